@@ -1,0 +1,30 @@
+"""Post-train language models on the hardware you have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trimtab.api import Result, train
+    from trimtab.core.errors import InputError, TrimtabError
+    from trimtab.recipe.schema import Recipe
+
+__all__ = ["InputError", "Recipe", "Result", "TrimtabError", "train"]
+
+# Names resolve on first use: `--help` and every reward worker import this package, and must start at once.
+_HOMES = {
+    "InputError": "core.errors",
+    "TrimtabError": "core.errors",
+    "Recipe": "recipe.schema",
+    "Result": "api",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    return getattr(import_module(f"trimtab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""How a batch becomes updates. Mathematics lives in pure functions."""

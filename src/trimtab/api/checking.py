@@ -1,0 +1,39 @@
+"""`check`: a dry run that writes nothing."""
+
+import logging
+
+from trimtab.api.inputs import checked_inputs, logged
+from trimtab.api.results import Findings
+from trimtab.core.interrupts import Interrupts
+from trimtab.core.progress import Progress
+from trimtab.core.text import plural
+from trimtab.recipe.resolved import decoding
+from trimtab.recipe.schema import Recipe
+
+_GROUPS = 4
+
+
+def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) -> Findings:
+    with logged(recipe, screen), Interrupts(), checked_inputs(recipe) as inputs:
+        from trimtab.api.job import Settled, announce, loaded, prepare
+        from trimtab.loop.signal_watch import SignalWatch
+        from trimtab.rollout.source import RolloutSource
+
+        job = prepare(inputs, Settled())
+        announce(job)
+        few = recipe.algorithm.model_copy(update={"rows_per_step": _GROUPS})
+        with loaded(job) as rollouts:
+            progress.activity(f"Sampling {plural(_GROUPS, 'group')}")
+            try:
+                batch = RolloutSource(rollouts, job.tasks.train, few, decoding(recipe.sampling)).next_batch(1)
+            finally:
+                progress.activity(None)
+        watch = SignalWatch()
+        watch.observe(batch)
+        return Findings(
+            rendered_row=job.codec.decode(batch.groups[0].episodes[0].prompt_ids.tolist()),
+            prompt_lengths=job.tasks.prompt_lengths,
+            batch=batch,
+            concerns=list(watch.concerns().values()),
+            groups_with_signal=watch.with_signal,
+        )

@@ -1,0 +1,30 @@
+"""`train`, up to the point where torch is needed."""
+
+import logging
+from pathlib import Path
+
+from trimtab.api.inputs import checked_inputs, logged
+from trimtab.api.results import Result
+from trimtab.core.errors import InputError
+from trimtab.core.interrupts import Interrupts
+from trimtab.core.progress import Progress
+from trimtab.recipe.scalars import anchor
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.variables import expand
+from trimtab.runs.folder import RunFolder
+from trimtab.runs.lock import locked
+
+
+def run_training(recipe: Recipe, *, restart: bool, screen: logging.Handler, progress: Progress) -> Result:
+    run_dir = recipe.run.dir or anchor(f"runs/{Path(recipe.model).name}")
+    recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
+    with logged(recipe, screen) as run_log, Interrupts() as interrupts:
+        folder = RunFolder(Path(anchor(expand(run_dir, "run.dir"))))
+        if Path(expand(recipe.model, "model")).is_relative_to(folder.path):
+            raise InputError(f"run.dir: {folder.path} holds the model that this run starts from. Choose another.")
+        folder.inspect()
+        with locked(folder.path), checked_inputs(recipe) as inputs:
+            folder.inspect()  # Another process may have written until the lock was ours.
+            from trimtab.api.session import Session
+
+            return Session(inputs, folder, restart=restart).run(run_log, interrupts, progress)

@@ -1,0 +1,91 @@
+"""The command line. It parses, calls `api`, and shows the outcome."""
+
+import io
+import sys
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+from trimtab.core.errors import TrimtabError
+from trimtab.core.text import printable
+
+
+def train(recipe: str, /, *overrides: str, restart: Annotated[bool, Parameter(negative="")] = False) -> None:
+    """Check, evaluate, train, and evaluate again. Resumes from the run folder's latest checkpoint.
+
+    Parameters
+    ----------
+    recipe
+        A YAML or JSON file, or demo.
+    overrides
+        Changes to the recipe, such as run.steps=20.
+    restart
+        Remove what trimtab wrote in the run folder, and start over.
+    """
+    from trimtab.recipe.schema import Recipe
+
+    checked = Recipe.load(recipe, overrides)
+
+    from trimtab.api.training import run_training
+    from trimtab.cli.display import open_display
+
+    screen, progress = open_display()
+    run_training(checked, restart=restart, screen=screen, progress=progress)
+
+
+def check(recipe: str, /, *overrides: str) -> None:
+    """A dry run: a row as the model sees it, a few sampled groups, and whether there is anything to learn from.
+
+    Parameters
+    ----------
+    recipe
+        A YAML or JSON file, or demo.
+    overrides
+        Changes to the recipe, such as sampling.temperature=0.8.
+    """
+    from trimtab.recipe.schema import Recipe
+
+    checked = Recipe.load(recipe, overrides)
+
+    from trimtab.api.checking import run_check
+    from trimtab.api.inputs import secrets_of
+    from trimtab.cli.display import open_display
+    from trimtab.cli.findings import show_findings
+
+    screen, progress = open_display()
+    show_findings(run_check(checked, screen=screen, progress=progress), secrets_of(checked))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A model can write what a console's code page lacks.
+            stream.reconfigure(errors="replace")
+    app = App(
+        name="trimtab",
+        help="Post-train language models on the hardware you have. To see it work, run: trimtab train demo",
+        help_format="plaintext",
+        version=_version,
+        result_action="return_value",
+    )
+    app.command(train)
+    app.command(check)
+    try:
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        command(*bound.args, **bound.kwargs)
+    except CycloptsError as error:
+        _fail(f"Error: {error} See trimtab --help.", 2)
+    except TrimtabError as error:
+        _fail(f"Error: {error}", error.exit_status)
+    except KeyboardInterrupt:
+        _fail("Interrupted.", 130)
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("trimtab")
+
+
+def _fail(message: str, status: int) -> None:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,117 @@
+"""A run on the screen: a live view on a terminal, and plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from statistics import fmean
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.core.progress import Progress
+from trimtab.core.records import Metrics
+from trimtab.core.text import excerpt, format_number, format_seconds
+
+_BARS = "▁▂▃▄▅▆▇█"
+_GRAPH_WIDTH = 30
+
+
+def open_display() -> tuple[logging.Handler, Progress]:
+    console = Console()
+    if not (sys.stdout.isatty() and console.is_interactive):
+        return logging.StreamHandler(sys.stdout), Progress()
+    return _Lines(console), LiveView(console)
+
+
+class _Lines(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "routine"):
+            return
+        is_warning = record.levelno >= logging.WARNING
+        style = "yellow" if is_warning else "bold" if hasattr(record, "headline") else ""
+        # Paths and code are left for the terminal to wrap, so that they can be copied.
+        self._console.print(Text(record.getMessage(), style=style), soft_wrap=not is_warning)
+
+
+class LiveView(Progress):
+    def __init__(self, console: Console) -> None:
+        self._spinner = Spinner("dots", style="cyan")
+        self._activity = ""
+        self._step = self._steps = 0
+        self._rewards: Sequence[float | None] = ()
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._stepped_at = 0.0
+        self._latest: tuple[Metrics, str, float | None] | None = None
+        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
+
+    def activity(self, text: str | None) -> None:
+        if text is not None:
+            self._activity = text
+            self._live.start(refresh=True)
+        elif self._live.is_started:
+            self._live.stop()
+            if self._latest:
+                self._live.console.print(self._table(running=False))
+
+    def position(self, step: int, steps: int, rewards: Sequence[float | None]) -> None:
+        self._step, self._steps, self._rewards = step, steps, rewards
+
+    def stepped(self, metrics: Metrics, completion: str, reward: float | None) -> None:
+        self._seconds = deque([*self._seconds, metrics["seconds"]], maxlen=10)
+        self._stepped_at = time.monotonic()
+        self._latest = metrics, completion, reward
+
+    def _render(self) -> RenderableType:
+        self._spinner.update(text=Text(self._activity))
+        return Group(self._table(running=True), self._spinner) if self._steps else self._spinner
+
+    def _table(self, *, running: bool) -> Table:
+        table = Table.grid(padding=(0, 1))
+        table.add_column(width=8, style="bold", no_wrap=True)
+        table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
+        table.expand = True
+        table.add_row()
+        bar = Table.grid(padding=(0, 2))
+        position = f"{self._step}/{self._steps}{self._time_left() if running else ''}"
+        bar.add_row(ProgressBar(self._steps, self._step, _GRAPH_WIDTH, complete_style="cyan"), position)
+        table.add_row("Step", bar)
+        if rewards := [reward for reward in self._rewards if reward is not None]:
+            span = max(1, min(5, len(rewards) // 3))
+            trend = f"  {fmean(rewards[:span]):.2f} → {fmean(rewards[-span:]):.2f}"
+            table.add_row(
+                "Reward", Text.assemble((sparkline(rewards, _GRAPH_WIDTH).ljust(_GRAPH_WIDTH), "green"), trend)
+            )
+        if self._latest:
+            metrics, completion, reward = self._latest
+            groups = f"{metrics['signal_share']:.0%} with signal, {metrics['solved_share']:.0%} solved"
+            speed = f"{metrics['completion_tokens'] / metrics['seconds']:.0f} tokens/s"
+            table.add_row("Groups", f"{groups}; {metrics['truncated_share']:.0%} cut off; {speed}")
+            table.add_row(
+                "Sample", Text.assemble((f"{format_number(reward, '.2f')}  ", "dim"), excerpt(completion, 300))
+            )
+        return table
+
+    def _time_left(self) -> str:
+        if not self._seconds or self._step == self._steps:
+            return ""
+        typical = fmean(self._seconds)
+        left = typical * (self._steps - self._step) - min(typical, time.monotonic() - self._stepped_at)
+        return f", about {format_seconds(left)} left"
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """More values than fit are averaged in runs."""
+    count = min(width, len(values))
+    points = [fmean(values[i * len(values) // count : (i + 1) * len(values) // count]) for i in range(count)]
+    low, span = min(points), max(points) - min(points) or 1
+    return "".join(_BARS[round((point - low) / span * (len(_BARS) - 1))] for point in points)

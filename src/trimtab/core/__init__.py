@@ -1,0 +1,1 @@
+"""Records, protocols, errors and units that every layer shares. No torch."""

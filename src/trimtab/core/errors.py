@@ -1,0 +1,35 @@
+"""Failures that a user can act on. Each message says what is wrong, where, and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TrimtabError(Exception):
+    """The run cannot go on."""
+
+    exit_status = 1
+
+
+class InputError(TrimtabError):
+    """A recipe, file, model or folder is not usable as given."""
+
+    exit_status = 2
+
+
+class DoesNotFitError(TrimtabError):
+    """The machine lacks the memory or the device."""
+
+    exit_status = 3
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid name, or lists them all if none is near."""
+    names = list(valid)
+    if nearest := get_close_matches(name.lower(), names, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

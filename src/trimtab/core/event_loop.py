@@ -1,0 +1,52 @@
+"""One asyncio loop for a whole run, driven from ordinary code."""
+
+import asyncio
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class EventLoop:
+    """Lives as long as the run, because users' async clients stay bound to the loop that first used them."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        task = self._loop.create_task(work)
+        try:
+            return self._complete(task)
+        except BaseException:
+            self._complete(self._loop.create_task(_cancel_others(task)))
+            raise
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _complete(self, task: asyncio.Task[T]) -> T:
+        if not _inside_a_loop():
+            return self._loop.run_until_complete(task)
+        # A notebook's own loop occupies this thread.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(self._loop.run_until_complete, task).result()
+            except KeyboardInterrupt:
+                self._loop.call_soon_threadsafe(task.cancel)
+                raise
+
+
+def _inside_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+async def _cancel_others(failed: asyncio.Task[Any]) -> None:
+    others = (asyncio.all_tasks() | {failed}) - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)

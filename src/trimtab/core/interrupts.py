@@ -1,0 +1,49 @@
+"""Ctrl-C and SIGTERM, timed so that they find the weights at a whole step."""
+
+import _thread
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+_PATIENCE_SECONDS = 20
+
+
+class Interrupts:
+    """Turns either signal into KeyboardInterrupt: at once, unless a step has begun to change the weights.
+
+    Then the step may finish first. A second signal, or a long wait, ends that, and the step is lost.
+    """
+
+    def __init__(self) -> None:
+        self.must_wait: Callable[[], bool] = lambda: False
+        self._timer: threading.Timer | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other thread may handle signals.
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_timer()
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def raise_if_waiting(self) -> None:
+        if self._timer:
+            self._stop_timer()
+            raise KeyboardInterrupt
+
+    def _handle(self, *_: object) -> None:
+        if self._timer or not self.must_wait():
+            self._stop_timer()
+            raise KeyboardInterrupt
+        self._timer = threading.Timer(_PATIENCE_SECONDS, _thread.interrupt_main)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

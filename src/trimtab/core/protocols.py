@@ -1,0 +1,108 @@
+"""The seams. The loop knows its parts only through these."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from trimtab.core.records import (
+    Batch,
+    Completion,
+    Floats,
+    Message,
+    Prompt,
+    Reply,
+    Report,
+    Request,
+    Row,
+    Sample,
+    Update,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Resumable(Protocol):
+    """Keeps its state in its own files inside a checkpoint's folder."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+class Loss(Protocol):
+    def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """One micro-batch's share of the update's loss, and statistics for each token.
+
+        All tensors are [tokens] and hold only tokens under the loss mask. The shares are summed, so the loss
+        divides by the whole update's token count itself.
+        """
+
+
+class Learner(Resumable, Protocol):
+    @property
+    def updates(self) -> int:
+        """How many optimizer updates have begun since this learner was made."""
+
+    def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
+        """Log-probabilities, 0 outside the loss mask, under the current or the starting weights."""
+
+    def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
+        """One optimizer update on one mini-batch."""
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """The weights that training changes."""
+
+    def export(self, folder: Path) -> None:
+        """Write the model as transformers or peft loads it."""
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Learners:
+    policy: Learner
+
+
+class Sampler(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None: ...
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+class Placement(Protocol):
+    @property
+    def learners(self) -> Learners: ...
+
+    def sampling(self) -> AbstractContextManager[Sampler]:
+        """A sampler that is awake and has the current weights, until the block ends."""
+
+    def close(self) -> None: ...
+
+
+class BatchSource(Resumable, Protocol):
+    def next_batch(self, step: int) -> Batch: ...
+
+
+class Algorithm(Resumable, Protocol):
+    def update(self, batch: Batch, learners: Learners) -> Report: ...
+
+
+class Env(Protocol):
+    """One episode. It speaks messages, and never sees a token."""
+
+    async def reset(self, row: Row) -> Prompt: ...
+
+    async def step(self, message: Message) -> Reply: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,141 @@
+"""What passes between the stages of a step: Task → Completion → Episode → Sample → Batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = Mapping[str, Any]
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Ids = NDArray[np.int64]
+Floats = NDArray[np.float32]
+Metrics = dict[str, Any]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    prompt: Prompt
+    row: Row
+    """The columns as the file has them."""
+    roles: Row
+    """The same values under the names of their roles, such as `prompt` and `answer`."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are drawn. A temperature of 0 takes the likeliest."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    decoding: Decoding
+    noise_key: tuple[int, ...]
+    """With a token's position, all that its random draw depends on."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: Ids
+    logprobs: Floats
+    """After temperature, before top-p, top-k and min-p."""
+    entropies: Floats
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An environment's answer to the model's message."""
+
+    content: Prompt = ""
+    reward: float | None = None
+    done: bool = True
+
+
+@dataclass(frozen=True)
+class Episode:
+    task: Task
+    messages: list[Message]
+    text: str
+    """What the model wrote last."""
+    prompt_ids: Ids
+    completion: Completion
+    reward: float | None = None
+    """The weighted sum, or None if nothing scored the episode."""
+    rewards: Mapping[str, Any] = field(default_factory=dict)
+    """Each reward's own score under `NAME`, and what else it returned under `NAME/KEY`."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence to learn from. Every array is as long as `ids`, and entry i describes the choice of token i."""
+
+    ids: Ids
+    loss_mask: NDArray[np.bool_]
+    values: Mapping[str, Floats] = field(default_factory=dict)
+    """Inputs of the loss by name: sampler log-probabilities, advantages and so on."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one task, which are each other's baseline."""
+
+    episodes: Sequence[Episode]
+    samples: Sequence[Sample]
+
+
+@dataclass(frozen=True)
+class Batch:
+    groups: Sequence[Group]
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Update:
+    """The outcome of one optimizer update."""
+
+    loss: float
+    grad_norm: float
+    """Before clipping. If it is not finite, the weights were left alone."""
+    statistics: Mapping[str, Floats]
+    """What the loss reported for each token that it saw."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The outcome of learning from one batch."""
+
+    metrics: Metrics
+    advantages: Sequence[Sequence[float | None]]
+    """By group and member; None where the episode was left out."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """A held-out mean with its 95% confidence interval."""
+
+    mean: float | None
+    interval: tuple[float, float] | None
+    count: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a recipe runs on this machine. It changes speed and memory, never the objective."""
+
+    device: str
+    micro_batch_tokens: int
+    checkpointing: bool
+    parallel_episodes: int

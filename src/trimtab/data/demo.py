@@ -1,0 +1,35 @@
+"""The rows of `trimtab train demo`. The held-out ones have other names and cities."""
+
+import json
+import random
+
+_NAMES = (
+    "Ana Ben Carla David Elena Frank Grace Henry Iris Jack Kate Leo Maria Nina Oscar Paul Rosa Sam Tom Vera "
+    "Adam Bella Chris Diana Eric Fiona George Hannah Ivan Julia Kevin Laura Mark Nora Omar Peter Rita Simon Tina Victor"
+)
+_CITIES = "Lima Paris Rome Tokyo Cairo Oslo Delhi Berlin Madrid Sydney Boston Dublin Seoul Vienna Lagos Quito"
+_HELD_OUT_NAMES = "Alice Bruno Clara Daniel Emma Felix Helen Igor James Lucy Martin Olga Pedro Ruth Sofia Walter"
+_HELD_OUT_CITIES = "Athens Lisbon Prague Toronto Nairobi Denver Munich Havana"
+
+
+def training_rows() -> list[dict[str, str]]:
+    return _rows(_NAMES.split(), _CITIES.split(), 512)
+
+
+def held_out_rows() -> list[dict[str, str]]:
+    return _rows(_HELD_OUT_NAMES.split(), _HELD_OUT_CITIES.split(), 64)
+
+
+def _rows(names: list[str], cities: list[str], count: int) -> list[dict[str, str]]:
+    # Only `random()` is promised to give the same numbers in every version of Python.
+    draw = random.Random(count).random
+    rows = []
+    for number in range(count):
+        name, city, age = names[number % len(names)], cities[int(draw() * len(cities))], 18 + int(draw() * 62)
+        rows.append(
+            {
+                "prompt": f"Convert to JSON with keys name and age: In {city} we met {name}, who is {age}.",
+                "answer": json.dumps({"name": name, "age": age}),
+            }
+        )
+    return rows

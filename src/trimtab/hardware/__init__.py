@@ -1,0 +1,1 @@
+"""The machine: which device to use, and how much memory there is."""

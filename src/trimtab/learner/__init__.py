@@ -1,0 +1,1 @@
+"""Gradients: micro-batches, the optimizer, and the learner in this process."""

@@ -1,0 +1,80 @@
+"""What a model's configuration says about it, before any weight is loaded."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.models.files import ModelFiles
+
+FAST_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma3", "phi3", "granite", "gpt2")
+"""A custom attention function gets no mask, so a model that keeps its window only there would be silently wrong.
+
+A type enters this table with a test against the stock forward, on sequences longer than its window.
+"""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    trust_remote_code: bool
+    fast: bool
+    parameters: int
+
+    @property
+    def text(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        limit = getattr(self.text, "max_position_embeddings", None) or getattr(self.text, "max_seq_len", None)
+        return limit if limit and limit > 0 else None
+
+    def skeleton(self) -> Any:
+        """The model without storage."""
+        return _skeleton(self.config, self.trust_remote_code)
+
+
+def read_architecture(files: ModelFiles, trust_remote_code: bool) -> Architecture:
+    try:
+        config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
+        model = _skeleton(config, trust_remote_code)
+    except Exception as error:
+        raise unloadable(files, error) from None
+    if getattr(config, "is_encoder_decoder", False) or _masked(config):
+        raise InputError(
+            f"model: {files.name} ({config.model_type}) is not a causal language model. Choose one that is."
+        )
+    fast = (
+        config.model_type in FAST_MODEL_TYPES
+        and type(model).__module__.startswith("transformers.models.")
+        and not getattr(config.get_text_config(), "use_bidirectional_attention", False)
+    )
+    return Architecture(config, trust_remote_code, fast, sum(p.numel() for p in model.parameters()))
+
+
+def unloadable(files: ModelFiles, error: Exception) -> InputError:
+    if "trust_remote_code" in str(error):
+        return InputError(f"model: {files.name} comes with its own code. If you trust it, set trust_remote_code: true.")
+    return InputError(
+        f"model: transformers cannot load {files.name} as a causal language model: {first_line(error)[:300]}"
+    )
+
+
+def cache_shape(text_config: Any) -> tuple[int, int, int]:
+    """Layers, key heads, and the size of a head."""
+    heads = getattr(text_config, "num_attention_heads", None) or 1
+    width = getattr(text_config, "head_dim", None) or text_config.hidden_size // heads
+    return text_config.num_hidden_layers, getattr(text_config, "num_key_value_heads", None) or heads, width
+
+
+def _masked(config: Any) -> bool:
+    return any(name.endswith("MaskedLM") for name in config.architectures or ())
+
+
+def _skeleton(config: Any, trust_remote_code: bool) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)

@@ -1,0 +1,140 @@
+"""Our attention inside stock models. A forward pass brings a layout, which knows who attends to whom."""
+
+import inspect
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import varlen
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from trimtab.models.tree import Tree
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    scale: float
+    window: int | None
+    """A token sees itself and the `window − 1` before it."""
+    softcap: float | None
+
+
+class Layout(Protocol):
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """All four are [tokens, heads, head size]. Keys and values may have fewer heads."""
+
+
+def register() -> str:
+    """The name to give transformers as `attn_implementation`."""
+    AttentionInterface.register("trimtab", _attend)
+    return "trimtab"
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    trimtab_layout: Layout,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)  # type: ignore[arg-type]
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return trimtab_layout.attend(layer, query, key, value).unsqueeze(0), None
+
+
+def cap(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else torch.tanh(scores / softcap) * softcap
+
+
+class TreeLayout:
+    """Each branch gathers the keys and values along its path, and attends causally, aligned at the bottom right."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._query_lengths = [branch.length for branch in tree.branches]
+        self._key_lengths = [len(branch.path) for branch in tree.branches]
+        self._paths = torch.from_numpy(np.concatenate([branch.path for branch in tree.branches])).to(device)
+        self._query_starts, self._key_starts = (
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            for lengths in (self._query_lengths, self._key_lengths)
+        )
+        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
+        if layer.softcap is None and has_varlen_kernel(query):
+            return self._all_branches(layer, query, key, value)
+        branches = zip(
+            query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths), strict=True
+        )
+        return torch.cat([self._one_branch(layer, *branch) for branch in branches])
+
+    def _all_branches(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return varlen.varlen_attn(  # type: ignore[return-value]
+            query.contiguous(),
+            key,
+            value,
+            self._query_starts,
+            self._key_starts,
+            max(self._query_lengths),
+            max(self._key_lengths),
+            scale=layer.scale,
+            window_size=(-1 if layer.window is None else layer.window - 1, 0),
+            enable_gqa=True,
+        )
+
+    def _one_branch(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        window = layer.window if layer.window is not None and layer.window < len(key) else None
+        is_square = len(query) == len(key) and window is None and layer.softcap is None
+        mask = None if is_square else self._mask(query, len(key), window)
+        query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+        if layer.softcap is not None or not query.is_cpu:
+            # Only the CPU's fused kernel takes a mask together with grouped heads.
+            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+        if layer.softcap is not None:
+            # Recomputed in the backward pass, since the scores are quadratic in length.
+            output = checkpoint(_capped, layer, query, key, value, mask, use_reentrant=False, preserve_rng_state=False)
+        else:
+            output = scaled_dot_product_attention(
+                query, key, value, mask, is_causal=is_square, scale=layer.scale, enable_gqa=query.is_cpu
+            )
+        return output.squeeze(0).transpose(0, 1)
+
+    def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+        """[queries, keys], to add to the scores. All layers share it."""
+        shape = len(query), keys, window
+        if shape not in self._masks:
+            places = torch.arange(keys, device=query.device)
+            distance = places[keys - len(query) :, None] - places
+            hidden = (distance < 0) | (distance >= (window or keys))
+            self._masks[shape] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._masks[shape]
+
+
+def _capped(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    scores = cap(query @ key.mT * layer.scale, layer.softcap) + mask
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def has_varlen_kernel(query: Tensor) -> bool:
+    """FlashAttention's conditions: Ampere or later, 16 bits, and heads of up to 256 in multiples of 8."""
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and query.shape[-1] in range(8, 257, 8)
+        and torch.version.hip is None
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+    )

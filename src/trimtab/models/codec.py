@@ -1,0 +1,178 @@
+"""Text and messages to token ids and back. Only text from outside is ever encoded, never what the model wrote."""
+
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.core.records import Ids, Message, Prompt
+from trimtab.data.table import RowError
+from trimtab.models.architecture import Architecture, unloadable
+from trimtab.models.files import ModelFiles, read_json
+from trimtab.recipe.fields import is_jinja
+from trimtab.recipe.schema import Chat
+
+# U+FDD0 and U+FDD1 are non-characters, set aside for a program's internal use.
+_STAND_IN = re.compile("\ufdd0([0-9a-f]+)\ufdd1")
+
+
+class Codec:
+    def __init__(self, files: ModelFiles, architecture: Architecture, chat: Chat) -> None:
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                files.tokenizer_folder, trust_remote_code=architecture.trust_remote_code
+            )
+        except Exception as error:
+            raise unloadable(files, error) from None
+        self._chat = chat
+        self._template = _choose_template(self.tokenizer, chat)
+        added = self.tokenizer.added_tokens_decoder.values()
+        specials = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
+        choices = "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
+        self._special = re.compile(f"({choices})")
+        self._needs_stand_in = re.compile(f"{choices}|\ufdd0")
+        self.end_ids = frozenset(_declared_end_ids(files, architecture, self.tokenizer) + self._end_of_turn())
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    def fingerprint(self) -> str:
+        return f"{zlib.crc32((self._template or '').encode()):08x}"
+
+    def messages(self, prompt: Prompt) -> list[Message]:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if self._chat.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._chat.system})
+        return messages
+
+    def encode(self, prompt: Prompt) -> Ids:
+        """The tokens after which the model writes its answer."""
+        if self.has_template:
+            ids = self._encode_chat(self.messages(prompt))
+        elif isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, verbose=False)
+            if ids[:2] == [self.tokenizer.bos_token_id] * 2:
+                del ids[0]  # The text brought its own.
+        else:
+            raise RowError("the prompt is a list of messages, but no chat template is in use. Set chat.template.")
+        if not ids:
+            raise RowError("the prompt comes to no tokens. Check the model's tokenizer and chat.template.")
+        return np.array(ids, dtype=np.int64)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Every token as text, special ones too."""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def completion_text(self, ids: Ids, stop: Sequence[str]) -> str:
+        """What a reward sees: no special tokens, and nothing after the stop string that ended it."""
+        kept = ids[:-1] if ids[-1] in self.end_ids else ids
+        text: str = self.tokenizer.decode(kept.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text[: min((text.index(string) + len(string) for string in stop if string in text), default=len(text))]
+
+    def save(self, folder: Path) -> None:
+        """Write the tokenizer with the recipe's `chat` settings as its template's defaults."""
+        tokenizer = deepcopy(self.tokenizer)
+        if self._template is None or self._chat != Chat():
+            tokenizer.chat_template = self._template and _defaults(self._chat) + self._template
+        tokenizer.save_pretrained(folder)
+
+    def _render(self, messages: list[Message], *, ask: bool) -> str:
+        options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
+        try:
+            return self.tokenizer.apply_chat_template(messages, **options | self._chat.template_args)
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise RowError(
+                f"the chat template fails on messages by {roles}: {first_line(error)}. "
+                "Change the messages, chat.system or chat.template."
+            ) from None
+
+    def _encode_chat(self, messages: list[Message]) -> list[int]:
+        """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn."""
+        text = self._render(self._disarm(messages), ask=True)
+        if not _STAND_IN.search(text):
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = []
+        for number, piece in enumerate(self._special.split(text)):
+            piece = _STAND_IN.sub(lambda found: bytes.fromhex(found[1]).decode(), piece)
+            is_text = number % 2 == 0
+            ids += self.tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=is_text, verbose=False)
+        return ids
+
+    def _disarm(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._needs_stand_in.sub(lambda found: f"\ufdd0{found[0].encode().hex()}\ufdd1", value)
+        if isinstance(value, dict):
+            return {key: self._disarm(item) for key, item in value.items()}
+        return [self._disarm(item) for item in value] if isinstance(value, list) else value
+
+    def _end_of_turn(self) -> list[int]:
+        """The special token that the template puts after an answer, which base models seldom list as an end."""
+        if not self.has_template:
+            return []
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
+        try:
+            _, found, after = self._render(exchange, ask=False).rpartition("Farewell")
+        except RowError:
+            return []  # If it fails on real rows too, that is reported with the row.
+        token = self._special.match(after.lstrip()) if found else None
+        return [self.tokenizer.convert_tokens_to_ids(token[0])] if token else []
+
+
+def _choose_template(tokenizer: Any, chat: Chat) -> str | None:
+    if chat.template is None:
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else None
+    elif chat.template == "none" or is_jinja(chat.template):
+        template = None if chat.template == "none" else chat.template
+    else:
+        try:
+            template = Path(chat.template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"chat.template: give Jinja text, a UTF-8 file of it, or none. ({error})") from None
+    if template is None and (chat.system is not None or chat.template_args):
+        key = "chat.system" if chat.system is not None else "chat.template_args"
+        raise InputError(f"{key}: needs a chat template, and none is in use. Remove it, or set chat.template.")
+    for name in chat.template_args:
+        if not name.isidentifier() or not re.search(rf"\b{name}\b", template or ""):
+            raise InputError(f"chat.template_args: the chat template has no variable {name}. Remove it.")
+    return template
+
+
+def _defaults(chat: Chat) -> str:
+    """Jinja that supplies the system prompt and the arguments wherever a caller gives none."""
+    lines = [
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
+        for name, value in chat.template_args.items()
+    ]
+    if chat.system is not None:
+        system = _literal([{"role": "system", "content": chat.system}])
+        lines.append(
+            f"{{%- if messages[0]['role'] != 'system' %}}{{%- set messages = {system} + messages %}}{{%- endif %}}"
+        )
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _declared_end_ids(files: ModelFiles, architecture: Architecture, tokenizer: Any) -> list[int]:
+    path = files.root.folder / "generation_config.json"
+    generation = read_json(path) if path.is_file() else {}
+    declared = generation.get("eos_token_id")
+    declared = getattr(architecture.text, "eos_token_id", None) if declared is None else declared
+    return [
+        i for i in (*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id) if i is not None
+    ]

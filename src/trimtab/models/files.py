@@ -1,0 +1,149 @@
+"""Where a model's files are. Weights are fetched last, once everything cheaper has been checked."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.recipe.scalars import anchor_unless_hub_id
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    """A hub id or an absolute path."""
+    folder: Path
+    commit: str | None
+    adapter_config: dict[str, Any] | None = None
+    base: "ModelFiles | None" = None
+    """What an adapter is applied to."""
+
+    @property
+    def root(self) -> "ModelFiles":
+        return self.base or self
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder if _has_tokenizer(self.folder) else self.root.folder
+
+    def fetch_weights(self) -> None:
+        if self.base:
+            self.base.fetch_weights()
+        for name in self._weight_names():
+            if self.commit and not self._weight_files():
+                log.info("Downloading the weights of %s.", self.name)
+                _download(self.name, self.commit, _shards(self.folder, name))
+        if not self._weight_files():
+            raise InputError(
+                f"model: {self.name} has no weights, or lacks a shard. It needs {self._weight_names()[0]}."
+            )
+
+    def fingerprint(self) -> str:
+        """Tells models apart without reading them whole: the commit, or blocks from all over the weights."""
+        digest = hashlib.sha256((self.base.fingerprint() if self.base else "").encode())
+        digest.update((self.commit or "").encode())
+        for path in [] if self.commit else self._weight_files():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(4096, size // 512)):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:16]
+
+    def _weight_names(self) -> tuple[str, ...]:
+        return _ADAPTER_WEIGHTS if self.base else _WEIGHTS
+
+    def _weight_files(self) -> list[Path]:
+        layouts = ([self.folder / shard for shard in _shards(self.folder, name)] for name in self._weight_names())
+        return next((files for files in layouts if all(file.is_file() for file in files)), [])
+
+
+def locate(name: str, revision: str | None, base_revision: str | None = None) -> ModelFiles:
+    """Find a model or an adapter, with its configuration and tokenizer on disk."""
+    files = _locate_one(name, revision)
+    if (files.folder / "adapter_config.json").is_file():
+        config = read_json(files.folder / "adapter_config.json")
+        if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
+            raise InputError(f"model: {name} is not a LoRA adapter that names its base model. Merge it into its base.")
+        try:
+            base_name = anchor_unless_hub_id(config["base_model_name_or_path"])
+            base = _locate_one(
+                base_name, None if Path(base_name).is_absolute() else base_revision or config.get("revision")
+            )
+        except InputError as error:
+            raise InputError(f"{error} It is the base named in {files.folder / 'adapter_config.json'}.") from None
+        files = ModelFiles(name, files.folder, files.commit, config, base)
+    if not (files.root.folder / "config.json").is_file():
+        raise InputError(f"model: {files.root.name} has no config.json. Name a folder made by save_pretrained.")
+    if not _has_tokenizer(files.tokenizer_folder):
+        raise InputError(f"model: {name} has no tokenizer. Add one with the tokenizer's save_pretrained.")
+    return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"model: {path} is not readable ({first_line(error)}). Copy or download it again.") from None
+
+
+def _locate_one(name: str, revision: str | None) -> ModelFiles:
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise InputError(f"model: {name} is not a folder. Give a hub id, a model folder or an adapter folder.")
+        if revision:
+            raise InputError(f"revision: applies only to a hub model, and {name} is a folder. Remove it.")
+        return ModelFiles(name, Path(name), None)
+    folder = _cached(name, revision) or _download(name, revision, _SMALL_FILES)
+    return ModelFiles(name, folder, folder.name)
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    """A cached copy is used without asking the hub, so that a run starts at once without a network."""
+    for marker in ("config.json", "adapter_config.json"):
+        try:
+            path = hub.try_to_load_from_cache(name, marker, revision=revision)
+        except ValueError as error:
+            raise InputError(f"model: {name} is neither a folder nor a hub id: {first_line(error)}") from None
+        if isinstance(path, str):
+            folder = Path(path).parent
+            # Weights come last, so their presence shows that the download of the small files was not cut off.
+            has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
+            if has_weights and (marker != "config.json" or _has_tokenizer(folder)):
+                return folder
+    return None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except hub.errors.GatedRepoError:
+        raise InputError(
+            f"model: {name} is gated. Accept its terms on huggingface.co, and run: hf auth login"
+        ) from None
+    except Exception as error:
+        raise InputError(
+            f"model: {name} is not a local folder, and could not be downloaded from the hub. "
+            f"Check the name, the revision and the network. ({first_line(error)})"
+        ) from None
+
+
+def _shards(folder: Path, name: str) -> list[str]:
+    index = folder / f"{name}.index.json"
+    return sorted(set(read_json(index).get("weight_map", {}).values())) or [name] if index.is_file() else [name]
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)

@@ -1,0 +1,109 @@
+"""A model as training sees it: samples in, the log-probabilities of their learned tokens out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from trimtab.core.records import Ids, Sample
+from trimtab.models.attention import Layout, TreeLayout
+from trimtab.models.output_layer import find_output_layer, pick_logprobs
+from trimtab.models.tree import pack
+
+
+class Policy(nn.Module):
+    """It stays in evaluation mode, which is what keeps dropout off."""
+
+    def __init__(self, tuned: Any, *, fast: bool) -> None:
+        super().__init__()
+        self.tuned = tuned.eval()
+        """A transformers model, or peft's wrapper around one."""
+        self.fast = fast
+        self.output_layer = find_output_layer(self.model, fast=fast)
+
+    @property
+    def model(self) -> Any:
+        """The transformers model, with any adapter's layers in it."""
+        return self.tuned.get_base_model() if self.has_adapter else self.tuned
+
+    @property
+    def has_adapter(self) -> bool:
+        return hasattr(self.tuned, "get_base_model")
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.tuned.named_parameters() if parameter.requires_grad}
+
+    def forward(self, samples: Sequence[Sample], temperature: float, *, checkpointing: bool = False) -> Tensor:
+        """[tokens under the loss masks], sample after sample. It reads no computed value, so it can be traced."""
+        inputs = [sample.ids[:-1] for sample in samples]
+        predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
+        targets = self._tensor(np.concatenate([sample.ids[1:][sample.loss_mask[1:]] for sample in samples]))
+        with _checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
+            states, paths = self._packed(inputs) if self.fast else self._padded(inputs)
+        rows = np.concatenate([path[places] for path, places in zip(paths, predictors, strict=True)])
+        states = states.index_select(0, self._tensor(rows))
+        if self.output_layer is None:
+            return pick_logprobs(states.float(), targets, temperature)
+        return self.output_layer.logprobs(states, targets, temperature)
+
+    def _packed(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
+        tree = pack(inputs)
+        ids, positions = self._tensor(tree.ids), self._tensor(tree.positions)
+        return run_decoder(decoder_of(self.model), ids, positions, TreeLayout(tree, self.device)), tree.paths
+
+    def _padded(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
+        """The stock forward pass. It gives the head's input, or the logits if there is no `output_layer`."""
+        width = max(map(len, inputs))
+        ids = self._tensor(np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in inputs]))
+        paths = [number * width + np.arange(len(row)) for number, row in enumerate(inputs)]
+        # The padding is on the right, where no real token can see it, so it needs no mask.
+        forward = partial(self.model, input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        if self.output_layer is None:
+            return forward().logits.flatten(0, 1), paths
+        seen: list[Tensor] = []
+
+        def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+            seen.append(arguments[0])
+            return (arguments[0][:, :1].detach(),)
+
+        with self.output_layer.head.register_forward_pre_hook(intercept):
+            forward()
+        return seen[0].flatten(0, 1), paths
+
+    def _tensor(self, array: Ids) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+
+def decoder_of(model: Any) -> Any:
+    """The text backbone, without the output layer or a vision tower."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def run_decoder(decoder: nn.Module, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    """ids and positions [tokens] → hidden states [tokens, width]."""
+    output = decoder(input_ids=ids[None], position_ids=positions[None], use_cache=False, trimtab_layout=layout)
+    return output.last_hidden_state.squeeze(0)
+
+
+@contextmanager
+def _checkpointed(model: nn.Module) -> Iterator[None]:
+    """Recompute each layer in the backward pass. transformers' own switch works only with dropout on."""
+    names = getattr(model, "_no_split_modules", None) or ()
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward

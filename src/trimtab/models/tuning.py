@@ -1,0 +1,79 @@
+"""Which weights change: an adapter's, or all of them."""
+
+from typing import Any
+
+import peft
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.core.errors import InputError, did_you_mean, first_line
+from trimtab.models.architecture import Architecture
+from trimtab.models.files import ModelFiles
+from trimtab.models.policy import decoder_of
+from trimtab.recipe.schema import Tuning
+
+_ADAPTER_KEYS = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
+
+
+def settle_tuning(tuning: Tuning, files: ModelFiles, architecture: Architecture) -> Tuning:
+    """Fill in rank and alpha, and refuse what could not be applied. No weight is needed for either."""
+    if tuning.method == "full":
+        return tuning
+    if files.adapter_config is not None:
+        return _continued(tuning, files.adapter_config)
+    rank = tuning.rank or 16
+    tuning = tuning.model_copy(update={"rank": rank, "alpha": tuning.alpha or 2.0 * rank})
+    add_adapter(architecture.skeleton(), tuning)
+    return tuning
+
+
+def add_adapter(model: Any, tuning: Tuning) -> Any:
+    whole = _matching(model, tuning.train_modules or (), "tuning.train_modules")
+    if tuning.targets:
+        targets = _matching(model, tuning.targets, "tuning.targets")
+    else:
+        head = model.get_output_embeddings()
+        linear = {m for m in decoder_of(model).modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+        targets = [name for name, module in model.named_modules() if module in linear]
+        if "mamba" in model.config.model_type:  # Its fused kernels read this layer's weight without calling it.
+            targets = [name for name in targets if not name.endswith("out_proj")]
+    targets = [name for name in targets if not any(f"{name}.".startswith(f"{other}.") for other in whole)]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=tuning.rank,
+        lora_alpha=tuning.alpha,
+        target_modules=targets,
+        modules_to_save=list(tuning.train_modules or ()) or None,
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
+    )
+    try:
+        return peft.get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"tuning.targets: LoRA cannot be applied there ({first_line(error)[:200]}). "
+            "Name linear layers, or set tuning.method to full."
+        ) from None
+
+
+def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str]:
+    """Full names of the modules meant. peft alone would pass over a misspelt one if another matched."""
+    names = [name for name, _ in model.named_modules()]
+    found = []
+    for suffix in suffixes:
+        if not (matches := [name for name in names if f".{name}".endswith(f".{suffix}")]):
+            weighted = (name for name, module in model.named_modules() if any(True for _ in module.parameters(False)))
+            valid = dict.fromkeys(name.rpartition(".")[2] for name in weighted)
+            raise InputError(f"{key}: the model has no module named {suffix}. {did_you_mean(suffix, valid)}")
+        found += matches
+    return found
+
+
+def _continued(tuning: Tuning, adapter: dict[str, Any]) -> Tuning:
+    for ours, theirs in _ADAPTER_KEYS.items():
+        wanted, actual = getattr(tuning, ours), adapter.get(theirs)
+        same = set(wanted) == set(actual or ()) if isinstance(wanted, tuple) else wanted in (None, actual)
+        if not same:
+            raise InputError(
+                f"tuning.{ours}: the adapter in `model` is trained on as it is, and has {actual}. Remove this key."
+            )
+    return tuning.model_copy(update={"rank": adapter["r"], "alpha": float(adapter["lora_alpha"])})

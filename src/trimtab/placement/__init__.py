@@ -1,0 +1,1 @@
+"""Where learners and samplers live, and when each sleeps."""

@@ -1,0 +1,1 @@
+"""The recipe: what to learn. `schema.py` has every key."""

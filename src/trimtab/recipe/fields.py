@@ -1,0 +1,114 @@
+"""The kinds of value that recipe keys take, and their shorthand forms."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from trimtab.core.errors import did_you_mean
+from trimtab.recipe.scalars import anchor, anchor_unless_hub_id, interpret
+from trimtab.recipe.tables import REWARDS
+
+IN_MEMORY = "<python"
+"""Starts what a saved recipe says in place of rows or a function that were passed from Python."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+        return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError(f"cannot be {str(value).lower()}")
+        return value
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ValueError("must be a name or a path")
+    if text.startswith(IN_MEMORY):
+        raise ValueError("was passed from Python and is not stored. Run the same Python code again, or name a file")
+    return text
+
+
+def _function(value: Any) -> Any:
+    if callable(value):
+        return value
+    file, _, name = _text(value).rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"must be written as file.py:function, not {str(value)!r}")
+    return f"{anchor(file, value)}:{name}"
+
+
+def _reward(value: Any) -> Any:
+    if isinstance(value, str) and value in REWARDS:
+        return str(value)
+    if isinstance(value, str) and value.isidentifier():
+        raise ValueError(
+            f"no built-in reward is named {value}. {did_you_mean(value, REWARDS)} Your own is written file.py:function"
+        )
+    return _function(value)
+
+
+def _rows(value: Any) -> Any:
+    return value if _are_rows(value) else anchor_unless_hub_id(_text(value))
+
+
+def _are_rows(value: Any) -> bool:
+    """Whether this is data passed from Python, as opposed to a list of places to read data from."""
+    if isinstance(value, str | bytes | Mapping) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        return False
+    if not isinstance(value, Sequence):
+        return True
+    return len(value) > 0 and isinstance(value[0], Mapping) and not _names_a_source(value[0])
+
+
+def _names_a_source(entry: Mapping[str, Any]) -> bool:
+    from_a_file = any(hasattr(key, "origin") for key in entry)
+    return from_a_file or ("path" in entry and set(entry) <= {"path", "subset", "split", "limit"})
+
+
+def _template(value: Any) -> str:
+    text = _text(value)
+    return str(text) if text == "none" or is_jinja(text) else anchor(text)
+
+
+def is_jinja(template: str) -> bool:
+    return "{{" in template or "{%" in template
+
+
+def as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_sources(value: Any) -> Any:
+    entries = [value] if _are_rows(value) else as_list(value)
+    return [entry if isinstance(entry, Mapping | BaseModel) else {"path": entry} for entry in entries]
+
+
+def as_rewards(value: Any) -> Any:
+    return [entry if isinstance(entry, Mapping | BaseModel) else {"use": entry} for entry in as_list(value)]
+
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Word = Annotated[str, Field(min_length=1)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(as_list)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
+Folder = Annotated[str, BeforeValidator(lambda value: anchor(_text(value)))]
+ModelName = Annotated[str, BeforeValidator(lambda value: anchor_unless_hub_id(_text(value)))]
+Template = Annotated[str, BeforeValidator(_template)]
+RowsOrPath = Annotated[Any, BeforeValidator(_rows)]
+Function = Annotated[Any, BeforeValidator(_function)]
+RewardFunction = Annotated[Any, BeforeValidator(_reward)]

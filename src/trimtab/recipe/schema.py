@@ -1,0 +1,224 @@
+"""Every recipe key, with its default and its help. `docs/recipe.md` is generated from this file."""
+
+import os
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+
+from trimtab.core.errors import did_you_mean
+from trimtab.recipe import fields as f
+from trimtab.recipe.files import read_tree
+from trimtab.recipe.problems import explain
+from trimtab.recipe.scalars import interpret
+from trimtab.recipe.tables import ALGORITHMS
+
+
+def key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Source(f.Section):
+    path: f.RowsOrPath = key(
+        ..., "A file, a folder of files, or a hub dataset id. In Python, also a sequence of dicts."
+    )
+    subset: f.Word | None = key(None, "A hub dataset's configuration.")
+    split: f.Word | None = key(None, "A hub dataset's split. By default `train`, and `test` under `data.eval`.")
+    limit: f.Count | None = key(None, "Read only the first so many rows.")
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(f.as_sources)]
+
+
+class Data(f.Section):
+    train: Sources = key(..., "Rows to learn from: a path, a mapping of the keys below, or a list of either.")
+    eval: tuple[Source, ...] | float | None = key(
+        None, "Held-out rows, written like `train`, or a share of it such as `0.05`. Without it there is no score."
+    )
+    columns: dict[str, f.Word] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
+    map: f.Function = key(None, "`file.py:function` that takes a row and returns a row.")
+    max_prompt_tokens: f.Count | None = key(None, "Longest prompt allowed. The model's context is always a limit.")
+    overlong: Literal["drop", "error"] = key("drop", "What a longer prompt causes. Dropped rows are counted.")
+
+    @field_validator("eval", mode="plain")
+    @classmethod
+    def _sources_or_share(cls, value: Any) -> Any:
+        share = interpret(value) if isinstance(value, str) else value
+        if isinstance(share, bool) or not isinstance(share, int | float):
+            return TypeAdapter(Sources).validate_python(value)
+        if not 0 < share < 1:
+            raise ValueError(f"a held-out share lies between 0 and 1, such as 0.05, not {share}")
+        return share
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _not_empty(cls, sources: Any) -> Any:
+        if sources == ():
+            raise ValueError("is empty. Name a file, or pass at least one row")
+        return sources
+
+
+class Chat(f.Section):
+    system: str | None = key(None, "System prompt for every row that has none of its own.")
+    template: f.Template | None = key(
+        None, "A Jinja chat template or its file, in place of the model's. `none` keeps text prompts raw."
+    )
+    template_args: f.Arguments = key({}, "Variables for the template, such as `{enable_thinking: false}`.")
+
+
+class Reward(f.Section):
+    use: f.RewardFunction = key(..., "A built-in name or `file.py:function`. In Python, also any callable.")
+    name: f.Word | None = key(None, "Its name in the metrics. By default the function's.")
+    weight: float = key(1.0, "Its factor in the sum.")
+    args: f.Arguments = key({}, "Fixed keyword arguments.")
+    timeout_seconds: float | None = key(None, "Time limit of one call. By default 30; for `math`, 4.", gt=0, le=1e6)
+    concurrency: f.Count | None = key(None, "Calls at once. By default 1 worker process, or 32 calls if async.")
+    isolate: bool = key(True, "Run a plain function in a worker process that can be stopped.")
+    on_error: Literal["skip", "zero", "stop"] = key(
+        "skip", "If a call raises or times out: leave this reward out, score 0, or end the run."
+    )
+
+
+class Algorithm(f.Section):
+    name: str = key("grpo", "The algorithm.")
+    rows_per_step: f.Count = key(4, "Prompts in a step.")
+    group_size: int = key(8, "Completions of each prompt.", ge=2)
+    updates_per_step: f.Count = key(1, "Mini-batches, of whole groups, that a step is split into.")
+    passes: f.Count = key(1, "Times that a step's batch is learned from.")
+    clip_low: float = key(0.2, "The ratio is clipped below at 1 − this. It is 1 in a step's first update.", gt=0, le=1)
+    clip_high: float = key(0.2, "The ratio is clipped above at 1 + this.", gt=0)
+    importance_cap: float = key(2.0, "Cap on the weight that corrects for sampler–learner differences.", ge=1)
+    kl_coef: float = key(0.0, "Weight in the loss of the KL divergence from the starting policy.", ge=0)
+    mask_truncated: bool = key(False, "Keep completions that were cut off out of the loss.")
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in ALGORITHMS:
+            raise ValueError(f"no algorithm is named {name}. {did_you_mean(name, ALGORITHMS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _a_group_for_each_update(self) -> Self:
+        if self.updates_per_step > self.rows_per_step:
+            raise ValueError(f"updates_per_step cannot exceed rows_per_step ({self.rows_per_step})")
+        return self
+
+
+class Sampling(f.Section):
+    max_new_tokens: f.Count = key(256, "Longest completion. The model's context is always a limit.")
+    temperature: float = key(1.0, "Divides the logits.", gt=0)
+    top_p: float = key(1.0, "Draw from the likeliest tokens that hold this much probability.", gt=0, le=1)
+    top_k: int = key(0, "Draw from this many likeliest tokens. 0 is off.", ge=0)
+    min_p: float = key(0.0, "Draw from tokens at least this likely, relative to the likeliest.", ge=0, le=1)
+    stop: f.Words = key((), "Strings that end a completion, and stay at its end.")
+    engine: Literal["builtin"] = key("builtin", "What samples.")
+
+
+class EvalSampling(f.Section):
+    max_new_tokens: f.Count | None = key(None, "As in `sampling`.")
+    temperature: float | None = key(None, "As in `sampling`; 0 takes the likeliest token.", ge=0)
+    top_p: float | None = key(None, "As in `sampling`.", gt=0, le=1)
+    top_k: int | None = key(None, "As in `sampling`.", ge=0)
+    min_p: float | None = key(None, "As in `sampling`.", ge=0, le=1)
+    stop: f.Words | None = key(None, "As in `sampling`.")
+
+
+class Tuning(f.Section):
+    method: Literal["lora", "full"] = key("lora", "Train an adapter, or every weight.")
+    rank: f.Count | None = key(None, "LoRA rank. By default 16, or that of the adapter in `model`.")
+    alpha: float | None = key(None, "LoRA scale. By default twice the rank.", gt=0)
+    targets: f.Words | None = key(None, "Layers that get an adapter. By default all linear ones but the output layer.")
+    train_modules: f.Words | None = key(None, "Modules trained whole beside the adapter, such as `lm_head`.")
+    dtype: Literal["auto", "float32", "bfloat16"] = key(
+        "auto", "Precision. `auto` is bfloat16 on a CUDA card that has it, and float32 elsewhere."
+    )
+
+    @model_validator(mode="after")
+    def _lora_keys_need_lora(self) -> Self:
+        unused = [name for name in ("rank", "alpha", "targets", "train_modules") if getattr(self, name) is not None]
+        if self.method == "full" and unused:
+            raise ValueError(
+                f"method: full has no use for {', '.join(unused)}. Remove each, or override it: tuning.{unused[0]}=null"
+            )
+        return self
+
+
+class Optimizer(f.Section):
+    name: Literal["adamw"] = key("adamw", "The optimizer.")
+    lr: float | None = key(None, "Learning rate. By default 1e-4 for LoRA and 5e-6 for full tuning.", gt=0)
+    schedule: Literal["constant"] = key("constant", "How the rate changes over the run.")
+    weight_decay: float = key(0.0, "Decoupled weight decay, on matrices only.", ge=0)
+    betas: tuple[f.Share, f.Share] = key((0.9, 0.999), "Adam's decay rates.")
+    max_grad_norm: float = key(1.0, "A longer gradient is scaled down to this norm. 0 is off.", ge=0)
+
+
+class Eval(f.Section):
+    every: f.Count | None = key(None, "Also evaluate every so many steps, besides before and after.")
+    samples: f.Count = key(1, "Completions of each held-out row.")
+    limit: f.Count | None = key(None, "Score only the first so many held-out rows.")
+    sampling: EvalSampling = key(EvalSampling.model_construct(), "Settings that differ from those of training.")
+
+
+class Run(f.Section):
+    dir: f.Folder | None = key(None, "The run folder. By default `runs/NAME` beside the recipe `NAME.yaml`.")
+    steps: f.Count | None = key(None, "Steps to train. By default 100. Raising it extends a finished run.")
+    epochs: float | None = key(None, "Passes over the rows, in place of `steps`.", gt=0)
+    seed: int = key(0, "Fixes the adapter's start, the order of rows and every draw.", ge=0, lt=2**63)
+    save_every: f.Count = key(10, "Steps between checkpoints. The last step is always saved.")
+    keep: f.Count = key(2, "Checkpoints kept.")
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("steps and epochs are both set. Keep one")
+        return self
+
+
+class Resources(f.Section):
+    device: Literal["cpu", "cuda", "mps"] | None = key(None, "By default CUDA, else Apple's MPS, else the CPU.")
+    micro_batch_tokens: f.Count | None = key(None, "Tokens in one forward pass. A longer sample goes alone.")
+    checkpointing: bool | None = key(None, "Recompute activations in the backward pass: less memory, more time.")
+    parallel_episodes: f.Count | None = key(None, "Completions sampled at once.")
+
+
+class _Checked(type(f.Section)):  # type: ignore[misc]
+    """Makes `Recipe(...)` report its problems as the command line does."""
+
+    def __call__(cls, /, **sections: Any) -> Any:
+        try:
+            return super().__call__(**sections)
+        except ValidationError as error:
+            raise explain(error, cls, sections) from None
+
+
+class Recipe(f.Section, metaclass=_Checked):
+    """What to learn. Sections are given as dicts, with the keys of a recipe file."""
+
+    version: Annotated[Literal[1], BeforeValidator(interpret)] = key(1, "The recipe format.")
+    model: f.ModelName = key(..., "A hub id, a model folder or an adapter folder.")
+    revision: f.Word | None = key(None, "A hub model's branch, tag or commit.")
+    trust_remote_code: bool = key(False, "Run Python code that comes with the model.")
+    data: Data = key(..., "The rows.")
+    chat: Chat = key(Chat.model_construct(), "How a prompt becomes tokens. It is saved with the result.")
+    reward: Annotated[tuple[Reward, ...], BeforeValidator(f.as_rewards)] = key(
+        ..., "A built-in name, `file.py:function`, or a list of those or of mappings with these keys.", min_length=1
+    )
+    algorithm: Algorithm = key(Algorithm.model_construct(), "How the model learns from rewards.")
+    sampling: Sampling = key(Sampling.model_construct(), "How completions are drawn.")
+    tuning: Tuning = key(Tuning.model_construct(), "Which weights change.")
+    optimizer: Optimizer = key(Optimizer.model_construct(), "How they change.")
+    eval: Eval = key(Eval.model_construct(), "The held-out score.")
+    run: Run = key(Run.model_construct(), "Length, seed and saving.")
+    resources: Resources = key(Resources.model_construct(), "Speed and memory only. What is not set is chosen.")
+
+    @model_validator(mode="after")
+    def _evaluation_has_rows(self) -> Self:
+        if self.data.eval is None and self.eval.model_dump(exclude_defaults=True):
+            raise ValueError("eval: nothing is held out. Set data.eval, or remove the eval section")
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
+        """Read a YAML or JSON file, or `demo`, and apply overrides such as `run.steps=20`."""
+        return cls(**read_tree(os.fspath(path), overrides))

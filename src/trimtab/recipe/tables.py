@@ -1,0 +1,28 @@
+"""Names that a recipe may use. Values are import strings, so that checking a name imports nothing."""
+
+REWARDS = {
+    "exact": "trimtab.rewards.builtin:exact",
+    "contains": "trimtab.rewards.builtin:contains",
+    "regex": "trimtab.rewards.builtin:regex",
+    "json": "trimtab.rewards.builtin:valid_json",
+    "length": "trimtab.rewards.builtin:length",
+    "math": "trimtab.rewards.math_answer:math_answer",
+}
+
+ALGORITHMS = {
+    "grpo": "trimtab.algorithms.policy_gradient:PolicyGradient",
+}
+
+READERS = {
+    ".jsonl": "trimtab.data.json_files:JsonFile",
+    ".ndjson": "trimtab.data.json_files:JsonFile",
+    ".json": "trimtab.data.json_files:JsonFile",
+    ".csv": "trimtab.data.csv_files:CsvFile",
+    ".tsv": "trimtab.data.csv_files:CsvFile",
+    ".parquet": "trimtab.data.parquet_files:ParquetFile",
+}
+
+GENERATED_ROWS = {
+    "demo:train": "trimtab.data.demo:training_rows",
+    "demo:eval": "trimtab.data.demo:held_out_rows",
+}

@@ -1,0 +1,121 @@
+"""Recipe text to plain containers of `Typed` scalars, and back."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.recipe.scalars import Typed
+
+MAX_NODES = 100_000
+MAX_DEPTH = 100
+_NULLS = ("", "~", "null", "Null", "NULL")
+_NOT_FINITE = re.compile(r"[-+]?\.(nan|inf)", re.IGNORECASE)
+
+
+def parse(text: str, name: str, folder: Path) -> Any:
+    try:
+        return _Builder(text, name, folder).document()
+    except MarkedYAMLError as error:
+        raise InputError(
+            f"{name} line {error.problem_mark.line + 1}: not valid YAML: {error.problem}. Indent with spaces, "
+            "and put single quotes around a value that holds ': ', '#' or a backslash."
+        ) from None
+    except YAMLError as error:
+        raise InputError(f"{name}: not valid YAML: {first_line(error)}. Save it as plain UTF-8 text.") from None
+
+
+def dump(tree: Any) -> str:
+    yaml = YAML(pure=True)
+    yaml.width = 4096
+    stream = io.StringIO()
+    yaml.dump(tree, stream)
+    return stream.getvalue()
+
+
+class _Builder:
+    """Builds from the parser's events, so that limits apply before an alias is ever expanded."""
+
+    def __init__(self, text: str, name: str, folder: Path) -> None:
+        self._events = iter(YAML(typ="safe", pure=True).parse(text))
+        self._name, self._folder = name, folder
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._nodes = 0
+
+    def document(self) -> Any:
+        documents = [
+            (event, self._node(next(self._events), "", 0))
+            for event in self._events
+            if isinstance(event, events.DocumentStartEvent)
+        ]
+        filled = [(event, tree) for event, tree in documents if tree is not None]
+        if len(filled) > 1:
+            raise self._error(filled[1][0], "a second document starts here. A recipe is one document: remove the ---.")
+        return filled[0][1] if filled else None
+
+    def _node(self, event: Any, key: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise self._error(event, f"nested more than {MAX_DEPTH} deep, which is the limit.")
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(event, f"the alias *{event.anchor} is undefined or forms a cycle. Write the value.")
+            value, size = self._anchors[event.anchor]
+            self._count(event, size)
+            return value
+        if event.tag is not None:
+            raise self._error(event, f"{key}: YAML tags ({event.tag}) are not allowed. Write a plain value.")
+        before = self._nodes
+        self._count(event, 1)
+        if isinstance(event, events.ScalarEvent):
+            value = self._scalar(event, key)
+        elif isinstance(event, events.SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self._events), events.SequenceEndEvent):
+                value.append(self._node(item, key, depth + 1))
+        else:
+            value = self._mapping(key, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._nodes - before
+        return value
+
+    def _scalar(self, event: Any, key: str) -> Typed | None:
+        quoted = event.style is not None
+        if not quoted and event.value in _NULLS:
+            return None
+        if not quoted and _NOT_FINITE.fullmatch(event.value):
+            raise self._error(event, f"{key}: {event.value} is not a finite number. Write one that is.")
+        # JSON spells a character beyond U+FFFF as two escapes, which the YAML parser leaves apart.
+        text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return Typed.at(text, self._place(event), self._folder, quoted=quoted)
+
+    def _mapping(self, parent: str, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        while not isinstance(event := next(self._events), events.MappingEndEvent):
+            name = self._node(event, parent, depth + 1)
+            if not isinstance(name, str):
+                raise self._error(event, "a key must be a name. Quote a value that starts with { or [.")
+            key = f"{parent}.{name}" if parent else name
+            if name in own:
+                raise self._error(event, f"the key {key} is repeated. Keep one of the two.")
+            own[name] = self._node(next(self._events), key, depth + 1)
+        merged = own.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise self._error(event, f"{parent}: << must name a mapping.")
+            own = other | own
+        return own
+
+    def _count(self, event: Any, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > MAX_NODES:
+            raise self._error(event, f"more than {MAX_NODES:,} nodes with aliases expanded, which is the limit.")
+
+    def _place(self, event: Any) -> str:
+        return f"{self._name} line {event.start_mark.line + 1}"
+
+    def _error(self, event: Any, problem: str) -> InputError:
+        return InputError(f"{self._place(event)}: {problem}")

@@ -1,0 +1,111 @@
+"""One entry of the recipe's `reward`: its function, where it runs, and what its failures mean."""
+
+import asyncio
+import inspect
+import logging
+import pkgutil
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.records import Episode
+from trimtab.core.text import excerpt
+from trimtab.recipe import schema
+from trimtab.recipe.tables import REWARDS
+from trimtab.recipe.user_code import load_function
+from trimtab.recipe.variables import expand
+from trimtab.rewards.calls import Call, Verdict
+from trimtab.rewards.conventions import recognise
+from trimtab.rewards.runners import InProcess, Runner, Workers
+
+log = logging.getLogger(__name__)
+
+_BROKEN_BATCHES_ALLOWED = 3
+
+
+class Reward:
+    def __init__(self, settings: schema.Reward) -> None:
+        use = expand(settings.use, "reward")
+        built_in = use if isinstance(use, str) and use in REWARDS else None
+        if isinstance(use, str):
+            function = pkgutil.resolve_name(REWARDS[use]) if built_in else load_function(use, "reward")
+            own_name = use.rpartition(":")[2]
+        else:
+            function, own_name = use, getattr(use, "__name__", type(use).__name__).strip("<>")
+        self.name = settings.name or own_name
+        self.weight = settings.weight
+        key = f"reward {self.name}"
+        args = expand(settings.args, key)
+        _check_built_in(built_in, args)
+        self.convention = recognise(function, args, key)
+
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self._time_limit = settings.timeout_seconds or (4 if built_in == "math" else 30)
+        # An answer too large to check in time is a wrong answer.
+        self._timeout_is_zero = built_in == "math"
+        self._on_error = settings.on_error
+        self._turns = asyncio.Semaphore(settings.concurrency or (32 if is_async else 1))
+        self.runner: Runner = (
+            InProcess(function, self._time_limit, is_async=is_async)
+            if is_async or not settings.isolate
+            else Workers(function if built_in else use, self._time_limit, key)
+        )
+        self._has_worked = False
+        self._broken_batches = 0
+        self._reported: set[bool] = set()
+
+    async def judge(self, groups: Sequence[Sequence[Episode]], step: int, steps: int) -> list[Verdict]:
+        """A verdict for each episode, group after group."""
+        parts = groups if self.convention.whole_groups else [[episode] for group in groups for episode in group]
+        results = await asyncio.gather(*(self._call(part, step, steps) for part in parts))
+        verdicts = [verdict for result in results for verdict in result]
+        self._stop_if_broken(verdicts)
+        return [replace(v, score=0.0) if v.error and self._on_error == "zero" else v for v in verdicts]
+
+    async def _call(self, episodes: Sequence[Episode], step: int, steps: int) -> list[Verdict]:
+        group_size = len(episodes) if self.convention.whole_groups else None
+        call = Call(self.convention.arguments(episodes, step, steps), group_size)
+        async with self._turns:
+            try:
+                verdicts = await self.runner.run(call)
+            except TimeoutError:
+                if self._timeout_is_zero:
+                    return [Verdict(0.0)]
+                verdicts = call.failed(f"It was stopped at its limit of {self._time_limit:g} s.", timed_out=True)
+        if verdicts[0].error and self._on_error == "stop":
+            raise TrimtabError(
+                f"The reward {self.name} failed on task {episodes[0].task.id} and the completion "
+                f'"{excerpt(episodes[0].text, 80)}", and its on_error is stop:\n{verdicts[0].error}'
+            )
+        return verdicts
+
+    def _stop_if_broken(self, verdicts: Sequence[Verdict]) -> None:
+        if all(verdict.error and not verdict.timed_out for verdict in verdicts):
+            self._broken_batches += 1
+            if not self._has_worked or self._broken_batches >= _BROKEN_BATCHES_ALLOWED:
+                raise TrimtabError(
+                    f"The reward {self.name} failed on every completion. Mend it, and run the same command again.\n"
+                    f"{verdicts[0].error}"
+                )
+        else:
+            self._has_worked, self._broken_batches = True, 0
+        for verdict in verdicts:
+            if verdict.error and verdict.timed_out not in self._reported:
+                self._reported.add(verdict.timed_out)
+                outcome = "scores 0" if self._on_error == "zero" else "is left out"
+                message = "The reward %s failed on a completion, and %s there. Later failures are only counted.\n%s"
+                log.warning(message, self.name, outcome, verdict.error)
+
+
+def _check_built_in(name: str | None, args: dict[str, Any]) -> None:
+    if name == "regex" and "pattern" in args:
+        try:
+            re.compile(str(args["pattern"]))
+        except re.error as error:
+            raise InputError(f"reward regex: args.pattern is not a regular expression: {error}.") from None
+    if name == "length" and "target" in args and not (type(args["target"]) is int and args["target"] > 0):
+        raise InputError(f"reward length: args.target is a number of tokens, 1 or more, not {args['target']!r}.")
+    if not isinstance(args.get("ignore_case", False), bool) and name:
+        raise InputError(f"reward {name}: args.ignore_case is true or false, not {args['ignore_case']!r}.")

@@ -1,0 +1,150 @@
+"""Where a reward function runs: in worker processes that can be killed, or in this one."""
+
+import asyncio
+import inspect
+import logging
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Protocol
+
+import cloudpickle
+import psutil
+
+from trimtab.core.errors import InputError
+from trimtab.rewards.calls import Call, Verdict
+from trimtab.rewards.worker import HEADER, frame
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 300
+_WITHOUT_A_WORKER = "To run it in the main process, set its isolate to false."
+
+
+class Runner(Protocol):
+    async def start(self) -> None: ...
+
+    async def run(self, call: Call) -> list[Verdict]:
+        """Raises TimeoutError at the time limit."""
+
+    async def close(self) -> None: ...
+
+
+class InProcess:
+    def __init__(self, function: Callable[..., Any], time_limit: float, *, is_async: bool) -> None:
+        self._function, self._time_limit, self._is_async = function, time_limit, is_async
+
+    async def start(self) -> None:
+        getattr(self._function, "warm_up", lambda: None)()
+
+    async def run(self, call: Call) -> list[Verdict]:
+        async with asyncio.timeout(self._time_limit):
+            if self._is_async:
+                return await call.run(self._function)
+            # A thread cannot be killed. One that overruns is left behind, and being a daemon it cannot block exit.
+            result: Future[list[Verdict]] = Future()
+            result.set_running_or_notify_cancel()
+            threading.Thread(target=lambda: result.set_result(call.run_plain(self._function)), daemon=True).start()
+            return await asyncio.wrap_future(result)
+
+    async def close(self) -> None:
+        pass
+
+
+class Workers:
+    """A pool that grows to as many processes as there are calls at once."""
+
+    def __init__(self, source: str | Callable[..., Any], time_limit: float, key: str) -> None:
+        try:
+            self._source = source if isinstance(source, str) else _pickled(source)
+        except Exception as error:
+            raise InputError(f"{key}: cannot be sent to a worker process ({error}). {_WITHOUT_A_WORKER}") from None
+        self._time_limit, self._key = time_limit, key
+        self._idle: list[_Worker] = []
+
+    async def start(self) -> None:
+        self._idle.append(await self._new_worker())
+
+    async def run(self, call: Call) -> list[Verdict]:
+        try:
+            request = cloudpickle.dumps(call)
+        except Exception as error:
+            return call.failed(f"The row cannot be sent to a worker process ({error}). {_WITHOUT_A_WORKER}")
+        worker = self._idle.pop() if self._idle else await self._new_worker()
+        try:
+            verdicts: list[Verdict] = await worker.ask(request, self._time_limit)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return call.failed(f"The reward's process died (exit status {await worker.kill()}).")
+        except BaseException:
+            await worker.kill()
+            raise
+        self._idle.append(worker)
+        return verdicts
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().kill()
+
+    async def _new_worker(self) -> "_Worker":
+        pipe = asyncio.subprocess.PIPE
+        # -P keeps a user's math.py or json.py in the working folder from shadowing the standard library.
+        command = [sys.executable, "-P", "-m", "trimtab.rewards.worker"]
+        process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
+        worker = _Worker(process, self._key)
+        try:
+            problem = await worker.ask(pickle.dumps((sys.path, self._source, self._time_limit)), _START_SECONDS)
+        except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
+            problem = "The process died or hung."
+        except BaseException:
+            await worker.kill()
+            raise
+        if problem:
+            await worker.kill()
+            raise InputError(f"{self._key}: could not be loaded in a worker process. {_WITHOUT_A_WORKER}\n{problem}")
+        return worker
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    """By value if it can be, since the module that defines a reward often imports torch too."""
+    module = inspect.getmodule(getattr(function, "func", function))
+    if module and not module.__name__.startswith("trimtab."):
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            with suppress(TypeError, pickle.PicklingError):
+                return cloudpickle.dumps(function)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    return cloudpickle.dumps(function)
+
+
+class _Worker:
+    def __init__(self, process: Any, key: str) -> None:
+        self._process, self._key = process, key
+        self._relay = asyncio.create_task(self._log_output())
+
+    async def ask(self, request: bytes, time_limit: float) -> Any:
+        async with asyncio.timeout(time_limit):
+            self._process.stdin.write(frame(request))
+            await self._process.stdin.drain()
+            (size,) = HEADER.unpack(await self._process.stdout.readexactly(HEADER.size))
+            return pickle.loads(await self._process.stdout.readexactly(size))
+
+    async def kill(self) -> int | None:
+        """Stop the process and whatever it started, and give its exit status."""
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self._process.pid)
+            for process in [*parent.children(recursive=True), parent] if self._process.returncode is None else []:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._process.stdin.close()
+        with suppress(TimeoutError):  # Something that it left behind may hold the pipes open.
+            await asyncio.wait_for(self._process.wait(), 2)
+        self._relay.cancel()
+        return self._process.returncode
+
+    async def _log_output(self) -> None:
+        while output := await self._process.stderr.read(2**16):
+            log.info("%s printed: %s", self._key, output.decode(errors="replace").rstrip())

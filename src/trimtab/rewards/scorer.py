@@ -1,0 +1,73 @@
+"""The weighted sum of a recipe's rewards."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from trimtab.core.errors import InputError
+from trimtab.core.records import Episode, Task
+from trimtab.recipe import schema
+from trimtab.rewards.calls import Verdict
+from trimtab.rewards.reward import Reward
+
+
+class Scorer:
+    def __init__(self, settings: Sequence[schema.Reward]) -> None:
+        self._rewards = [Reward(entry) for entry in settings]
+        if not any(reward.weight for reward in self._rewards):
+            raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
+        seen: Counter[str] = Counter()
+        for reward in self._rewards:
+            seen[reward.name] += 1
+            if seen[reward.name] > 1:
+                reward.name += f"_{seen[reward.name]}"
+
+    def problem_with(self, task: Task) -> str | None:
+        """Why some reward could not be called for this row."""
+        for reward in self._rewards:
+            if name := reward.convention.missing(task):
+                role = "answer" if name == "ground_truth" else name
+                return (
+                    f'no "{role}" column (found: {", ".join(task.row)}), which the reward {reward.name} needs. '
+                    f"Set data.columns.{role}, or give it in the reward's args. "
+                    "The generated text is the parameter named completion."
+                )
+        return None
+
+    def takes(self, role: str) -> bool:
+        """Whether some reward could receive this role of `data.columns`."""
+        conventions = [reward.convention for reward in self._rewards]
+        aliases = {role, "ground_truth"} if role == "answer" else {role}
+        return any(c.takes_any or aliases & (set(c.names) - set(c.supplied)) for c in conventions)
+
+    async def start(self) -> None:
+        for reward in self._rewards:
+            await reward.runner.start()
+
+    async def close(self) -> None:
+        for reward in self._rewards:
+            await reward.runner.close()
+
+    async def score(
+        self, groups: Sequence[Sequence[Episode]], step: int, steps: int
+    ) -> tuple[list[list[Episode]], int]:
+        """The episodes with their rewards, and how many verdicts were failures. `step` counts finished steps."""
+        by_reward = await asyncio.gather(*(reward.judge(groups, step, steps) for reward in self._rewards))
+        by_episode = zip(*by_reward, strict=True)
+        scored = [[self._sum(episode, next(by_episode)) for episode in group] for group in groups]
+        return scored, sum(verdict.error is not None for verdicts in by_reward for verdict in verdicts)
+
+    def _sum(self, episode: Episode, verdicts: Sequence[Verdict]) -> Episode:
+        terms = [] if episode.reward is None else [episode.reward]
+        rewards: dict[str, Any] = {}
+        for reward, verdict in zip(self._rewards, verdicts, strict=True):
+            rewards[reward.name] = verdict.score
+            rewards |= {f"{reward.name}/{key}": value for key, value in verdict.details.items()}
+            # A reward of weight 0 is only watched: it does not make an unscored completion count as 0.
+            if verdict.score is not None and reward.weight:
+                terms.append(reward.weight * verdict.score)
+        total = sum(terms)
+        return replace(episode, reward=total if terms and math.isfinite(total) else None, rewards=rewards)

@@ -1,0 +1,62 @@
+"""A process that runs one reward function, call after call, until its input ends.
+
+It is started as a module rather than through multiprocessing, which would import the user's main script again.
+"""
+
+import faulthandler
+import os
+import pickle
+import signal
+import struct
+import sys
+from typing import Any, BinaryIO
+
+from trimtab.recipe.user_code import load_function, user_traceback
+
+HEADER = struct.Struct("<Q")
+_ORPHAN_SECONDS = 5
+
+
+def frame(payload: bytes) -> bytes:
+    return HEADER.pack(len(payload)) + payload
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides what Ctrl-C means.
+    # The pipes move aside, so that a reward's own reading and printing cannot touch them.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+    sys.path[:], source, time_limit = pickle.loads(_receive(requests))
+    try:
+        function = load_function(source, "reward") if isinstance(source, str) else pickle.loads(source)
+        getattr(function, "warm_up", lambda: None)()
+    except Exception as error:
+        _send(replies, user_traceback(error))
+        return
+    _send(replies, None)
+    while True:
+        call = pickle.loads(_receive(requests))
+        # The trainer stops a call that overruns. If the trainer was killed, this watchdog does.
+        faulthandler.dump_traceback_later(time_limit + _ORPHAN_SECONDS, exit=True)
+        verdicts = call.run_plain(function)
+        faulthandler.cancel_dump_traceback_later()
+        _send(replies, verdicts)
+
+
+def _receive(stream: BinaryIO) -> bytes:
+    header = stream.read(HEADER.size)
+    if len(header) < HEADER.size:
+        os._exit(0)
+    return stream.read(HEADER.unpack(header)[0])
+
+
+def _send(stream: BinaryIO, message: Any) -> None:
+    stream.write(frame(pickle.dumps(message)))
+    stream.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Playing tasks: sample, then score."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from trimtab.core.errors import InputError
+from trimtab.core.event_loop import EventLoop
+from trimtab.core.protocols import Env, Placement, Sampler
+from trimtab.core.records import Decoding, Episode, Metrics, Request, Task
+from trimtab.data.table import RowError
+from trimtab.models.codec import Codec
+from trimtab.rewards.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    placement: Placement
+    codec: Codec
+    scorer: Scorer
+    make_env: Callable[[], Env]
+    loop: EventLoop
+    context: int | None
+    seed: int
+    steps: int
+
+    def play(
+        self, tasks: Mapping[int, Task], group_size: int, decoding: Decoding, *, stream: int, steps_done: int
+    ) -> tuple[list[list[Episode]], Metrics]:
+        """A group for each task. Draws depend on the seed, `stream` and the task's key in `tasks`."""
+
+        async def sample(sampler: Sampler) -> list[Episode]:
+            keys = [(self.seed, stream, slot, member) for slot in tasks for member in range(group_size)]
+            return await asyncio.gather(*(self._episode(sampler, tasks[key[2]], decoding, key) for key in keys))
+
+        start = time.perf_counter()
+        with self.placement.sampling() as sampler:
+            episodes = self.loop.run(sample(sampler))
+        sampled = time.perf_counter()
+        groups = [episodes[first : first + group_size] for first in range(0, len(episodes), group_size)]
+        groups, errors = self.loop.run(self.scorer.score(groups, steps_done, self.steps))
+        times = {"seconds/sample": sampled - start, "seconds/reward": time.perf_counter() - sampled}
+        return groups, {"reward_errors": errors} | times
+
+    async def _episode(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
+        env, turn = self.make_env(), 0
+        try:
+            prompt = await env.reset({**task.row, **task.roles})
+            try:
+                ids = self.codec.encode(prompt)
+            except RowError as error:
+                raise InputError(f"Task {task.id}: {error}") from None
+            if self.context is not None:
+                if len(ids) >= self.context:
+                    raise InputError(f"Task {task.id} fills the model's context. Set data.max_prompt_tokens lower.")
+                decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, self.context - len(ids)))
+            completion = await sampler.generate(Request(ids, decoding, (*key, turn)))
+            text = self.codec.completion_text(completion.ids, decoding.stop)
+            answer = {"role": "assistant", "content": text}
+            reply = await env.step(answer)
+        finally:
+            await env.close()
+        return Episode(task, [*self.codec.messages(prompt), answer], text, ids, completion, reply.reward)

@@ -1,0 +1,57 @@
+"""A first reading of the data, which needs no tokenizer and so reports a bad row at once."""
+
+from collections.abc import Sequence
+
+from trimtab.core.errors import InputError
+from trimtab.core.records import Prompt, Task
+from trimtab.data.index import Index
+from trimtab.data.table import RowError
+from trimtab.recipe.schema import Data, Source
+from trimtab.rewards.scorer import Scorer
+
+_SAMPLE_ROWS = 2000
+_SAMPLE_BYTES = 4 * 2**20
+
+Shape = tuple[str, ...]
+
+
+class Survey:
+    """Indexes the rows, and keeps the few prompts from which the others' token lengths can be bounded."""
+
+    def __init__(self, sources: Sequence[Source], data: Data, key: str, scorer: Scorer) -> None:
+        for role in data.columns:
+            if role != "prompt" and not scorer.takes(role):
+                raise InputError(
+                    f"data.columns.{role}: a role is prompt, or a parameter of a reward, and no reward takes "
+                    f"{role}. Remove it, or correct its name."
+                )
+        self.sources, self.key, self._scorer = sources, key, scorer
+        self.sample: list[Prompt] = []
+        self._sample_bytes = 0
+        self.extremes: dict[Shape, tuple[Prompt, Prompt]] = {}
+        """The shortest and the longest prompt of each shape."""
+        self._sizes: dict[Shape, tuple[int, int]] = {}
+        self.index = Index(sources, data, key, self._note)
+
+    def _note(self, task: Task) -> None:
+        if problem := self._scorer.problem_with(task):
+            raise RowError(problem)
+        prompt, size, shape = task.prompt, byte_size(task.prompt), shape_of(task.prompt)
+        if len(self.sample) < _SAMPLE_ROWS and self._sample_bytes < _SAMPLE_BYTES:
+            self.sample.append(prompt)
+            self._sample_bytes += size
+        least, most = self._sizes.get(shape, (size + 1, 0))
+        if not least <= size <= most:
+            shortest, longest = self.extremes.get(shape, (prompt, prompt))
+            self.extremes[shape] = prompt if size < least else shortest, prompt if size > most else longest
+            self._sizes[shape] = min(least, size), max(most, size)
+
+
+def shape_of(prompt: Prompt) -> Shape:
+    """Prompts of one shape get the same wrapping from a chat template."""
+    return () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
+
+
+def byte_size(prompt: Prompt) -> int:
+    """No tokenizer makes more tokens of a text than it has bytes."""
+    return len((prompt if isinstance(prompt, str) else repr(prompt)).encode(errors="replace"))

@@ -1,0 +1,70 @@
+"""Resumable state. A checkpoint is whole or absent: write, sync, rename, and only then delete an older one."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.core.errors import InputError, TrimtabError, first_line
+from trimtab.core.protocols import Resumable
+from trimtab.runs.durable import partial_name, sync
+
+
+class SaveError(TrimtabError):
+    """The disk refused."""
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*") if path.is_dir())
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self) -> int:
+        """0 if there is none."""
+        return max(self.steps(), default=0)
+
+    def save(self, step: int, parts: Iterable[Resumable], keep: int) -> None:
+        partial = partial_name(self._path(step))
+        try:
+            self._sweep()
+            partial.mkdir(parents=True)
+            for part in parts:
+                part.save(partial)
+            for path in [*partial.iterdir(), partial]:
+                sync(path)
+            partial.rename(self._path(step))
+            sync(self.folder)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise SaveError(
+                f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole. "
+                "Make room, and run the same command to resume."
+            ) from None
+        self.remove(self.steps()[:-keep])
+
+    def load(self, step: int, parts: Iterable[Resumable]) -> None:
+        try:
+            for part in parts:
+                part.load(self._path(step))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"The checkpoint {self._path(step)} is damaged ({first_line(error)}). "
+                "Delete that folder to resume from the one before it."
+            ) from None
+
+    def remove(self, steps: Iterable[int]) -> None:
+        self._sweep()
+        for step in steps:
+            self._path(step).rename(partial_name(self._path(step)))  # Half of one must never look like a whole.
+        self._sweep()
+
+    def _sweep(self) -> None:
+        for leftover in self.folder.glob(".step-*.partial"):
+            shutil.rmtree(leftover)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06}"

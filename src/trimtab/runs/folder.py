@@ -1,0 +1,118 @@
+"""The files of one run, and the care not to touch anyone else's."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.errors import InputError
+from trimtab.recipe import yaml_text
+from trimtab.recipe.scalars import interpret
+from trimtab.runs.checkpoints import Checkpoints
+from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.lock import LOCK_FILES
+from trimtab.runs.records import Records
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.log = path / "train.log"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.metrics, self.evals, self.samples = (Records(path / f"{n}.jsonl") for n in ("metrics", "evals", "samples"))
+        self.summary: dict[str, Any] = {}
+
+    def inspect(self) -> None:
+        """Read the summary, and refuse a folder that is not a run's."""
+        summary = self._read_json("summary.json")
+        if "format" in summary and "trimtab" in summary.get("versions", ()):
+            if summary["format"] != FORMAT:
+                raise InputError(f"run.dir: {self.path} was written by a newer trimtab. Upgrade, to go on with it.")
+            self.summary = summary
+        elif self.path.is_dir():
+            harmless = {*LOCK_FILES, ".summary.json.partial", ".DS_Store", ".gitkeep", ".gitignore"}
+            if others := sorted(path.name for path in self.path.iterdir() if path.name not in harmless):
+                raise InputError(
+                    f"run.dir: {self.path} holds other files ({', '.join(others[:3])}), and no summary.json of a "
+                    "trimtab run. Choose a new or empty folder."
+                )
+
+    def has_progress(self) -> bool:
+        trained = self.metrics.path.is_file() and self.metrics.path.stat().st_size > 0
+        return bool(self.summary) and not self.summary.get("restarting") and (trained or bool(self.checkpoints.steps()))
+
+    def stored_recipe(self) -> dict[str, Any]:
+        path = self.path / "recipe.yaml"
+        try:
+            tree = interpret(yaml_text.parse(path.read_text(encoding="utf-8-sig"), str(path), self.path))
+            if tree["run"]["dir"] and tree["tuning"]["dtype"]:
+                return dict(tree)
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        raise InputError(f"{path} is missing or damaged, so the run cannot resume. Restore it, or use --restart.")
+
+    def stored_plan(self) -> dict[str, Any]:
+        return self._read_json("plan.json")
+
+    def clear(self) -> None:
+        """Remove what trimtab wrote. The summary stays until it is replaced, since it marks the folder as ours."""
+        if not self.summary:
+            return
+        self.update_summary(restarting=True)  # If this is cut short, what is left must not be resumed.
+        self.checkpoints.remove(self.checkpoints.steps())
+        self._remove_model_files(self.summary.get("model_files", ()))
+        for path in (self.metrics.path, self.evals.path, self.samples.path, self.log):
+            path.unlink(missing_ok=True)
+        self.summary = {}
+
+    def begin(self, step: int, recipe: Mapping[str, Any], plan: Mapping[str, Any], **summary: Any) -> None:
+        """Make the folder say that `step` steps are done."""
+        self.update_summary(format=FORMAT, status="running", steps=step, **summary)
+        write_text(self.path / "recipe.yaml", yaml_text.dump(recipe))
+        write_text(self.path / "plan.json", to_json(plan, indent=2))
+        for records in (self.metrics, self.evals, self.samples):
+            records.cut_after(step)
+
+    def update_summary(self, **changes: Any) -> None:
+        self.summary |= changes
+        write_text(self.path / "summary.json", to_json(self.summary, indent=2))
+
+    def sync_records(self) -> None:
+        for records in (self.metrics, self.evals, self.samples):
+            sync(records.path)
+
+    def publish_model(self, write: Callable[[Path], None]) -> None:
+        """File by file, so that anything a user has put in `model/` stays there."""
+        partial = partial_name(self.model)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            write(partial)
+            names = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
+            self._remove_model_files(set(self.summary.get("model_files", ())) - set(names))
+            self.update_summary(model_files=names)
+            for name in names:
+                (self.model / name).parent.mkdir(parents=True, exist_ok=True)
+                sync(partial / name)
+                (partial / name).replace(self.model / name)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _remove_model_files(self, names: Any) -> None:
+        # Matched against what is there, so that a name in a summary from elsewhere cannot reach outside.
+        for path in list(self.model.rglob("*")):
+            if path.relative_to(self.model).as_posix() in names and not path.is_dir():
+                path.unlink()
+        with suppress(OSError):
+            self.model.rmdir()
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            if isinstance(content := json.loads((self.path / name).read_bytes()), dict):
+                return content
+        return {}

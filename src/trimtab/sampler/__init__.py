@@ -1,0 +1,1 @@
+"""Tokens: the built-in sampler, with a fast engine and a plain one."""

@@ -1,0 +1,67 @@
+"""The built-in sampler: callers await one completion each, and an engine batches whatever is waiting."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trimtab.core.records import Completion, Plan, Request
+from trimtab.hardware.devices import release_cached_memory
+from trimtab.models.policy import Policy
+from trimtab.sampler.fast_engine import FastEngine
+from trimtab.sampler.generation import Endings, Engine, Generation
+from trimtab.sampler.plain_engine import PlainEngine
+
+
+class BuiltinSampler:
+    def __init__(self, policy: Policy, endings: Endings, plan: Plan, *, graphs: bool | None = None) -> None:
+        self._policy, self._endings, self._device = policy, endings, plan.device
+        graphs = plan.device == "cuda" if graphs is None else graphs
+        self._engine: Engine = FastEngine(policy, plan, graphs=graphs) if policy.fast else PlainEngine(policy, plan)
+        self._waiting: deque[Generation] = deque()
+        self._promised: dict[Generation, asyncio.Future[Completion]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._current = False
+
+    async def generate(self, request: Request) -> Completion:
+        generation = Generation(request, self._endings)
+        promise = self._promised[generation] = asyncio.get_running_loop().create_future()
+        self._waiting.append(generation)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        return await promise
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, own in self._policy.trainable().items():
+            if weights[name] is not own:
+                own.copy_(weights[name])
+        self._current = False
+
+    def sleep(self) -> None:
+        self._waiting.clear()
+        self._promised.clear()
+        self._engine.release()
+        self._current = False
+        release_cached_memory(self._device)
+
+    def wake(self) -> None:
+        """The sampling copy and the cache are made at the first request, from the weights of that moment."""
+
+    async def _drive(self) -> None:
+        try:
+            if not self._current:
+                self._engine.refresh()
+                self._current = True
+            while self._promised:
+                for generation in self._engine.step(self._waiting):
+                    if not (promise := self._promised.pop(generation)).cancelled():
+                        promise.set_result(generation.completion())
+                await asyncio.sleep(0)
+        except Exception as error:
+            for promise in self._promised.values():
+                if not promise.done():
+                    promise.set_exception(error)
+            self.sleep()

@@ -1,0 +1,61 @@
+"""Sampling for any model: transformers' own `generate` runs the model, and our draw picks the tokens."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from trimtab.core.records import Plan
+from trimtab.models.policy import Policy
+from trimtab.sampler.draw import draw
+from trimtab.sampler.generation import Generation
+
+
+class PlainEngine:
+    def __init__(self, policy: Policy, plan: Plan) -> None:
+        self._model, self._rows = policy.model, plan.parallel_episodes
+
+    def refresh(self) -> None:
+        """It runs the policy's own weights."""
+
+    def release(self) -> None:
+        """It holds nothing between batches."""
+
+    @torch.no_grad()
+    def step(self, waiting: deque[Generation]) -> list[Generation]:
+        batch = [waiting.popleft()]
+        decoding = batch[0].request.decoding
+        while waiting and len(batch) < self._rows and waiting[0].request.decoding == decoding:
+            batch.append(waiting.popleft())
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            uniforms = torch.tensor([generation.uniform for generation in batch], dtype=torch.float64)
+            for generation, outcome in zip(batch, draw(logits.float(), uniforms, decoding).tolist(), strict=True):
+                if not generation.finish_reason:
+                    generation.add(*outcome)
+            tokens = torch.tensor([[generation.last_token] for generation in batch], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
+
+        def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+            return torch.tensor([generation.finish_reason is not None for generation in batch], device=ids.device)
+
+        prompts = [generation.request.prompt for generation in batch]
+        width = max(map(len, prompts))
+        ids = np.stack([np.pad(prompt, (width - len(prompt), 0), mode="edge") for prompt in prompts])
+        mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts])
+        # The model's own settings, such as a repetition penalty, would fill in whatever is not passed.
+        own_settings, self._model.generation_config = self._model.generation_config, GenerationConfig()
+        try:
+            self._model.generate(
+                input_ids=torch.from_numpy(ids).to(self._model.device),
+                attention_mask=torch.from_numpy(mask).long().to(self._model.device),
+                max_new_tokens=decoding.max_new_tokens,
+                use_cache=True,
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([finished]),
+            )
+        finally:
+            self._model.generation_config = own_settings
+        return batch
