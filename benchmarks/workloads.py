@@ -18,14 +18,12 @@ class Workload:
     worked_examples: int
     new_tokens: int
     goal: float
-    peer_micro_batch: int
-    """Sequences a pass for TRL: the fastest in the sweep of docs/benchmarks.md."""
 
 
 WORKLOADS = {
-    "short": Workload(worked_examples=0, new_tokens=96, goal=2, peer_micro_batch=2),
-    "long": Workload(worked_examples=3, new_tokens=64, goal=5, peer_micro_batch=2),
-    "deep": Workload(worked_examples=0, new_tokens=384, goal=2, peer_micro_batch=2),
+    "short": Workload(worked_examples=0, new_tokens=96, goal=2),
+    "long": Workload(worked_examples=3, new_tokens=64, goal=5),
+    "deep": Workload(worked_examples=0, new_tokens=384, goal=2),
 }
 
 

@@ -11,6 +11,7 @@ from trimtab.core.errors import InputError
 from trimtab.models import attention
 from trimtab.models.architecture import Architecture, unloadable
 from trimtab.models.files import ModelFiles
+from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
 from trimtab.models.tuning import add_adapter
 from trimtab.recipe.schema import Tuning
@@ -39,6 +40,7 @@ def load_policy(
         # peft would record the folder in the cache, which means nothing on another machine.
         config = model.peft_config["default"]
         config.base_model_name_or_path, config.revision = files.root.name, files.root.commit
+        make_lean(model)
     policy = Policy(model, fast=architecture.fast)
     _fix_rotary_tables(policy.model, longest)
     return policy

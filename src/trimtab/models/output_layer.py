@@ -1,6 +1,7 @@
 """From hidden states to log-probabilities, a chunk at a time, so that all the logits never exist at once."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,30 +33,38 @@ class OutputLayer:
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """hidden [tokens, width], targets [tokens] → [tokens] in float32."""
         rows = max(_FEWEST_ROWS, _CHUNK_LOGITS[hidden.device.type] // self.vocabulary)
-        if not torch.is_grad_enabled():
-            compute = self._chunk
-        elif any(parameter.requires_grad for parameter in self.head.parameters()):
-            compute = self._recomputed_chunk
-        else:
-            compute = self._linearised_chunk
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([compute(states, tokens, temperature) for states, tokens in chunks])
+        chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
+        trains_head = torch.is_grad_enabled() and any(p.requires_grad for p in self.head.parameters())
+        if trains_head or self.softcap is not None or type(self.head) is not nn.Linear:
+            again = partial(checkpoint, self._chunk, use_reentrant=False, preserve_rng_state=False)
+            return torch.cat([again(*chunk, temperature) for chunk in chunks])
+        # With a frozen head, a log-probability depends on one hidden state alone. Its gradient is therefore taken
+        # now, while the logits exist, and the backward pass only scales it.
+        buffer = hidden.new_empty(len(chunks[0][0]), self.head.out_features)
+        values, slopes = zip(*(self._linear_chunk(*chunk, temperature, buffer) for chunk in chunks), strict=True)
+        if not hidden.requires_grad:
+            return torch.cat(values)
+        return torch.cat(values) + ((hidden - hidden.detach()) * torch.cat(slopes)).sum(-1, dtype=torch.float32)
 
     def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         return pick_logprobs(self.logits(hidden), targets, temperature)
 
-    def _recomputed_chunk(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return checkpoint(self._chunk, hidden, targets, temperature, use_reentrant=False, preserve_rng_state=False)
-
-    def _linearised_chunk(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """With a frozen head, a log-probability depends on one hidden state alone.
-
-        Its gradient is therefore taken now, while the logits exist, and the backward pass only scales it.
-        """
-        point = hidden.detach().requires_grad_()
-        logprobs = self._chunk(point, targets, temperature)
-        (slope,) = torch.autograd.grad(logprobs.sum(), point)
-        return logprobs.detach() + ((hidden - point.detach()) * slope).sum(-1, dtype=torch.float32)
+    @torch.no_grad()
+    def _linear_chunk(self, hidden: Tensor, targets: Tensor, temperature: float, buffer: Tensor) -> tuple[Tensor, Any]:
+        """log p(target), and its gradient for `hidden`: (one-hot(target) − p) · weight · scale / temperature."""
+        head: Any = self.head
+        raw = torch.mm(hidden, head.weight.T, out=buffer[: len(hidden)])
+        if head.bias is not None:
+            raw += head.bias
+        factor = self.scale / temperature
+        logits = raw.float() if factor == 1 else raw.float().mul_(factor)
+        chosen = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, targets[:, None])
+        total = logits.exp_().sum(-1, keepdim=True)
+        logprobs = (chosen - total.log()).squeeze(-1)
+        if not hidden.requires_grad:
+            return logprobs, None
+        logits.scatter_add_(-1, targets[:, None], -total).mul_(-factor / total)
+        return logprobs, logits.to(raw.dtype) @ head.weight
 
 
 def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:

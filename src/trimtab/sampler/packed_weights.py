@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.hardware.devices import total_memory
+from trimtab.models.lean_lora import LeanLora
 
 
 def is_worthwhile(model: Any) -> bool:
@@ -38,23 +39,18 @@ def packed_copy(module: Any, rows: int) -> nn.Module:
     """Shares everything but the linear layers with `module`, which is left untouched."""
     if type(module) is nn.Linear or type(module) is Conv1D:
         return PackedLinear(_matrix(module), module.bias, rows)
+    if isinstance(module, LeanLora):
+        up, down, scale = module.factors()
+        return PackedLinear(
+            torch.addmm(_matrix(module.base_layer), up, down, alpha=scale), module.base_layer.bias, rows
+        )
     if isinstance(module, lora.LoraLayer):
-        return _folded(module, rows) if _is_plain_lora(module) else module
+        return module
     twin = copy.copy(module)
     twin._modules = {
         name: child if child is None else packed_copy(child, rows) for name, child in module._modules.items()
     }
     return twin
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    return type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None
-
-
-def _folded(layer: Any, rows: int) -> PackedLinear:
-    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
-    weight = torch.addmm(_matrix(layer.base_layer), up, down, alpha=layer.scaling["default"])
-    return PackedLinear(weight, layer.base_layer.bias, rows)
 
 
 def _matrix(layer: Any) -> Tensor:
