@@ -34,7 +34,7 @@ def device_name(device: str) -> str:
 def total_memory(device: str) -> int:
     """The total rather than what is free, so that the same command makes the same choices every time."""
     if device == "cuda":
-        return torch.cuda.get_device_properties().total_memory
+        return int(torch.cuda.get_device_properties().total_memory * torch.cuda.get_per_process_memory_fraction())
     return torch.mps.recommended_max_memory() if device == "mps" else psutil.virtual_memory().total
 
 

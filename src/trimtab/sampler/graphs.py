@@ -32,13 +32,15 @@ class Graphs:
         """The result is valid until the next call."""
         if extent not in self._captured:
             buffers = inputs.to(self._device, copy=True), uniforms.to(self._device, copy=True)
-            self._captured[extent] = *buffers, self.capture(lambda: step(extent, *buffers))
+            self._captured[extent] = *buffers, self._capture(lambda: step(extent, *buffers))
         input_buffer, uniform_buffer, replay = self._captured[extent]
         input_buffer.copy_(inputs)
         uniform_buffer.copy_(uniforms)
         return replay()
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self._device.type != "cuda":
+            return step  # The same shapes, padding and buffers, so that they can be checked without a GPU.
         # Libraries set themselves up on a first call, which may not happen during capture. The step writes the
         # same cache entries each time, so running it twice is harmless.
         side = torch.cuda.Stream()

@@ -1,0 +1,127 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from rich.console import Console
+
+from tests.runs_support import checkpoints, summary
+from trimtab.cli import main
+from trimtab.cli.display import LiveView, sparkline
+from trimtab.models.codec import Codec
+
+HOSTILE = "\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"
+SHOWN = r"\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"
+
+
+@pytest.fixture
+def job(recipe):
+    Path("job.json").write_text(json.dumps(recipe(reward="score.py:letters")))
+    return "job.json"
+
+
+def status_of(*arguments):
+    try:
+        main(list(arguments))
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), (["train", "demo", "run.step=1"], 2), (["check", "demo", "data.train=a.csv"], 2)],
+)
+def test_help_and_bad_recipes_and_bad_rows_need_no_torch(arguments, status):
+    Path("a.csv").write_text('prompt\n"open')
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "trimtab", *arguments], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "cyclopts" in imported, "torch" in imported) == (status, True, False)
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments", [["train"], ["trian", "demo"], ["train", "demo", "--fast"], ["train", "none.yaml"]]
+)
+def test_a_wrong_command_line_is_status_two(arguments, capsys):
+    assert status_of(*arguments) == 2
+    assert capsys.readouterr().err.startswith("Error: ")
+
+
+def test_off_a_terminal_train_prints_plain_lines_and_code_that_loads_the_result(job, capsys):
+    assert status_of("train", job, "--restart", "data.eval=0.2", "run.steps=3") == 0
+    output = capsys.readouterr().out
+    assert "\x1b" not in output
+    assert all(part in output for part in ("step 3/3  reward", "Before  0.", "After   0."))
+    names = {}
+    exec("\n".join(line.strip() for line in output.partition("Load the result:")[2].splitlines()), names)
+    assert any("lora_B" in name and weight.any() for name, weight in names["model"].named_parameters())
+
+
+def test_check_shows_the_row_and_the_verdict_and_writes_nothing(job, capsys, monkeypatch):
+    assert status_of("check", job, "chat.system=Be brief.") == 0
+    output = capsys.readouterr().out
+    assert all(part in output for part in ("  Be brief.<|im_end|>", "Prompts      shortest", "something to learn from"))
+    monkeypatch.setattr(Codec, "completion_text", lambda *_: HOSTILE)
+    assert status_of("check", job) == 0
+    output = capsys.readouterr().out
+    assert SHOWN in output
+    assert "Nothing is being learned" in output
+    assert not Path("run").exists()
+
+
+def test_an_error_that_quotes_a_users_text_shows_it_as_text(job, capsys):
+    Path("rows.jsonl").write_text(json.dumps({HOSTILE: 1}))
+    assert status_of("train", job) == 2
+    assert SHOWN in capsys.readouterr().err
+
+
+def test_the_live_view_answers_whether_it_is_learning_and_shows_text_as_text():
+    screen = io.StringIO()
+    view = LiveView(Console(file=screen, force_terminal=True, force_interactive=True, width=100, color_system=None))
+    view.position(3, 9, [0.0, None, 1.0])
+    metrics = {"seconds": 20.0, "signal_share": 0.5, "solved_share": 0, "truncated_share": 0, "completion_tokens": 80}
+    view.stepped(metrics, HOSTILE, 1.0)
+    view.activity("Training")
+    view.activity(None)
+    assert all(part in screen.getvalue() for part in ("3/9, about ", " left", "▁█", "0.00 → 1.00", SHOWN))
+
+
+def test_a_sparkline_averages_what_does_not_fit():
+    assert (sparkline([0, 0, 1, 0, 1, 1], 3), sparkline([2, 2], 9)) == ("▁▅█", "▁▁")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="It needs POSIX signals.")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_gives_a_checkpoint_and_status_130_and_leaves_no_child(job, number):
+    Path("score.py").write_text(
+        "import time\ndef letters(completions, trainer_state):\n    if trainer_state.global_step == 2:\n"
+        "        open('hanging', 'w')\n        time.sleep(600)\n    return [0, 1, 0, 1]\n"
+    )
+    command = [sys.executable, "-m", "trimtab", "train", job, "run.steps=9"]
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    while process.poll() is None and not Path("hanging").exists():
+        time.sleep(0.05)
+    children = process.children(recursive=True)
+    os.killpg(process.pid, number)  # A terminal signals the whole group.
+    output, errors = process.communicate(timeout=30)
+    assert (process.returncode, errors) == (130, "Interrupted.\n")
+    assert (checkpoints(), summary()["status"]) == ([2], "interrupted")
+    assert "checkpoint of step 2" in output
+    assert children
+    assert not any(child.is_running() for child in children)
+
+
+def test_nothing_needs_fork_fcntl_or_sigalrm():
+    sources = list(Path(__file__).parents[2].glob("src/**/*.py"))
+    words = ("os.fork", "import fcntl", "signal.alarm", "signal.SIGALRM", "import multiprocessing", "import resource")
+    assert sources
+    assert [(path.name, word) for path in sources for word in words if word in path.read_text(encoding="utf-8")] == []

@@ -1,0 +1,34 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _alone(request, tmp_path, monkeypatch):
+    """Each test has its own working folder, and the quick ones no hub."""
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of a family."""
+    from benchmarks.random_models import save_tiny
+
+    return functools.cache(lambda family="llama", **c: save_tiny(tmp_path_factory.mktemp(family), family, **c))
+
+
+@pytest.fixture
+def recipe(tiny):
+    """A small recipe, with the given sections merged in."""
+    from tests.runs_support import small_recipe
+
+    return lambda **changes: small_recipe(tiny(), **changes)

@@ -1,0 +1,92 @@
+"""Policies to test, and the slow, obvious reference that they are compared with."""
+
+import asyncio
+
+import numpy as np
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+from trimtab.core.records import Plan, Sample
+from trimtab.learner.local import LocalLearner
+from trimtab.models.architecture import read_architecture
+from trimtab.models.files import locate
+from trimtab.models.loading import load_policy
+from trimtab.models.tuning import settle_tuning
+from trimtab.recipe.schema import Optimizer, Tuning
+from trimtab.sampler.builtin import BuiltinSampler
+from trimtab.sampler.generation import Endings
+
+
+def make_policy(folder, longest=256, trained=True, **tuning):
+    files = locate(str(folder), None)
+    architecture = read_architecture(files, False)
+    tuning = settle_tuning(Tuning(**{"dtype": "float32"} | tuning), files, architecture)
+    policy = load_policy(files, architecture, tuning, device="cpu", seed=0, longest=longest)
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in policy.trainable().items():
+        if trained and "lora_B" in name:  # At its start of zero, an adapter could be ignored unnoticed.
+            parameter.data.normal_(std=0.05, generator=generator)
+    return policy
+
+
+def make_learner(policy, budget=4096, checkpointing=False, temperature=1.0, **optimizer):
+    plan = Plan("cpu", budget, checkpointing, 64)
+    return LocalLearner(
+        policy, Optimizer(**{"lr": 1e-2} | optimizer), plan, temperature=temperature, keep_reference=True
+    )
+
+
+def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False):
+    return BuiltinSampler(policy, Endings(end_ids, decode), Plan("cpu", budget, False, rows), graphs=graphs)
+
+
+def generate(sampler, requests):
+    async def all_of_them():
+        return await asyncio.gather(*map(sampler.generate, requests))
+
+    return asyncio.run(all_of_them())
+
+
+def stock_twin(folder, policy):
+    """transformers' and peft's own forward, with the policy's weights."""
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    if policy.has_adapter:
+        model = peft.get_peft_model(model, policy.tuned.peft_config["default"])
+    model.load_state_dict(policy.tuned.state_dict())
+    return model.eval()
+
+
+def stock_distributions(model, ids, temperature=1.0):
+    """Row i is the distribution of token i + 1."""
+    return (model(input_ids=torch.as_tensor(ids)[None]).logits[0, :-1].float() / temperature).log_softmax(-1)
+
+
+def stock_logprobs(model, sample, temperature=1.0):
+    logprobs = stock_distributions(model, sample.ids, temperature)
+    return logprobs[torch.arange(len(logprobs)), sample.ids[1:]][sample.loss_mask[1:]]
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None and p.grad.any()}
+
+
+def assert_same_gradients(found, expected, tolerance=1e-4):
+    scale = max(gradient.abs().max() for gradient in expected.values())
+    assert scale > 0
+    for name in found.keys() | expected.keys():
+        difference = found.get(name, 0) - expected.get(name, 0)
+        assert difference.abs().max() <= tolerance * scale, name
+
+
+def group_samples(seed=0, prompts=(14, 9), completions=(12, 5, 1, 12)):
+    """Groups whose prompts begin alike, and are longer than any tiny model's window."""
+    draw = np.random.default_rng(seed).integers
+    lead = draw(3, 260, 4)
+    samples = []
+    for size in prompts:
+        prompt = np.concatenate([lead, draw(3, 260, size)])
+        for length in completions:
+            ids = np.concatenate([prompt, draw(3, 260, length)])
+            samples.append(Sample(ids, np.arange(len(ids)) >= len(prompt)))
+    return samples

@@ -1,0 +1,166 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from trimtab import InputError, Recipe
+from trimtab.recipe import yaml_text
+from trimtab.recipe.resolved import to_tree
+
+LEAST = "model: some/model\ndata: {train: rows.jsonl}\nreward: exact\n"
+
+
+def load(text, *overrides, name="project/job.yaml"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Recipe.load(name, overrides)
+
+
+def refusal(text, *overrides):
+    with pytest.raises(InputError) as caught:
+        load(text, *overrides)
+    return str(caught.value)
+
+
+def test_paths_in_the_file_start_from_it_and_paths_in_overrides_from_the_shell(tmp_path):
+    recipe = load(LEAST.replace("exact", r"lib\score.py:f"), r"data.eval=held\out.csv")
+    assert recipe.model == "some/model"
+    assert Path(recipe.data.train[0].path) == tmp_path / "project/rows.jsonl"
+    assert recipe.reward[0].use == f"{tmp_path / 'project/lib/score.py'}:f"
+    assert Path(recipe.data.eval[0].path) == tmp_path / "held/out.csv"
+    assert Path(recipe.run.dir) == tmp_path / "project/runs/job"
+
+
+@pytest.mark.parametrize("name", ["2026-01-02", "1.10", "007", "no", "1e3"])
+def test_a_folder_is_named_as_it_was_typed(name):
+    assert Path(load(f"{LEAST}run: {{dir: {name}}}").run.dir).name == name
+    assert Path(load(LEAST, f"run.dir={name}").run.dir).name == name
+
+
+@pytest.mark.parametrize("rate", ["1e-4", '"1e-4"', "0.0001", "1.0E-4"])
+def test_a_rate_may_be_spelt_any_way(rate):
+    assert load(f"{LEAST}optimizer: {{lr: {rate}}}").optimizer.lr == 1e-4
+
+
+def test_aliases_and_merges_work_and_an_override_changes_only_its_own_key():
+    text = LEAST.replace("rows.jsonl", "rows.jsonl, eval: 0.1") + "sampling: &s {top_k: 5}\neval: {sampling: {<<: *s}}"
+    recipe = load(text.replace("{<<: *s}", "*s"), "sampling.top_k=9")
+    assert (recipe.sampling.top_k, recipe.eval.sampling.top_k, recipe.data.eval) == (9, 5, 0.1)
+    assert load(text).eval.sampling.top_k == 5
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"\xef\xbb\xbf" + LEAST.replace("\n", "\r\n").encode(),
+        f"---\n{LEAST}tuning:\nchat: {{}}\n...\n",
+        json.dumps(
+            {"model": "some/model", "data": {"train": ["rows.jsonl"]}, "reward": [{"use": "exact"}]}, indent="\t"
+        ),
+    ],
+)
+def test_other_spellings_give_the_same_recipe(text):
+    assert load(text) == load(LEAST)
+
+
+def test_overrides_reach_into_lists_and_shorthand():
+    recipe = load(
+        LEAST + "run: {epochs: 2}",
+        "data.train.limit=5",
+        "reward=[exact, {use: regex, args: {pattern: '1', flags: 2}}]",
+        "reward.1.weight=0.5",
+        "chat.system=Answer: briefly # always",
+        "sampling.stop=</answer>",
+        "run.steps=3",
+    )
+    assert (recipe.data.train[0].limit, recipe.reward[1].weight) == (5, 0.5)
+    assert recipe.reward[1].args == {"pattern": "1", "flags": 2}
+    assert (recipe.chat.system, recipe.sampling.stop) == ("Answer: briefly # always", ("</answer>",))
+    assert (recipe.run.steps, recipe.run.epochs) == (3, None)
+
+
+def test_all_problems_come_at_once_each_with_its_place_and_nearest_name():
+    text = LEAST.replace("exact", "exakt") + "optimiser: {}\nsampling:\n  temprature: 1\n  top_p: 2\nlr: 1\n"
+    message = refusal(text + "tuning: {method: lorra}", "algorithm.group_size=1", "run.steps=ten")
+    for part in [
+        "8 problems",
+        "job.yaml line 3: reward: no built-in reward is named exakt. Did you mean exact?",
+        "job.yaml line 4: optimiser: unknown key. Did you mean optimizer?",
+        "job.yaml line 6: sampling.temprature: unknown key. Did you mean sampling.temperature?",
+        "job.yaml line 7: sampling.top_p: must be less than or equal to 1, not '2'",
+        "job.yaml line 8: lr: unknown key. Did you mean optimizer.lr?",
+        "job.yaml line 9: tuning.method: cannot be 'lorra'. Did you mean lora?",
+        "override: algorithm.group_size: must be greater than or equal to 2",
+        "override: run.steps: must be a valid integer, not 'ten'",
+    ]:
+        assert part in message
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("optimizer: {lr: .nan}", "line 4: optimizer.lr: .nan is not a finite number"),
+        ("optimizer: {lr: inf}", "optimizer.lr: must be a finite number"),
+        ("model: other/model", "line 4: the key model is repeated"),
+        ("revision: !!python/object/apply:os.getcwd []", "line 4: revision: YAML tags"),
+        ("chat: &c {template_args: *c}", "forms a cycle"),
+        pytest.param(BOMB, "more than 100,000 nodes", id="aliases"),
+        pytest.param("#" * 2**20, "larger than 1 MiB", id="size"),
+        pytest.param("chat: " + "[" * 500 + "]" * 500, "more than 100 deep", id="depth"),
+        ("run:\n\tsteps: 1", "line 5: not valid YAML"),
+        ("---\nrun: {}", "a second document"),
+        ("run: {steps: true}", "run.steps: must be a valid integer"),
+        ("run: {steps: 1, epochs: 1}", "steps and epochs are both set"),
+        ("run: 5", "run: must be a mapping"),
+        ("version: 2", "version: cannot be 2"),
+        ("tuning: {method: full, rank: 8}", "full has no use for rank"),
+        ("eval: {limit: 5}", "nothing is held out"),
+        ("algorithm: {rows_per_step: 2, updates_per_step: 3}", "cannot exceed rows_per_step"),
+    ],
+)
+def test_what_cannot_work_is_refused(extra, message):
+    assert message in refusal(LEAST + extra)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("", [], "a recipe is a mapping"),
+        ("model: a/b", [], "reward: missing. Add it, as in `reward: exact`"),
+        (LEAST.encode("utf-16"), [], "Save the file as UTF-8"),
+        (LEAST, ["steps"], "written key=value"),
+        (LEAST, ["model.name=x"], "model is a single value"),
+        (LEAST, ["data.eval=1.5"], "between 0 and 1"),
+        (LEAST, ["data.eval={path: a.csv, limt: 1}"], "Did you mean data.eval.limit?"),
+        (LEAST, ["reward=score.py"], "file.py:function"),
+        (LEAST, ["reward=[]"], "reward: "),
+    ],
+)
+def test_bad_files_and_overrides_are_refused(text, overrides, message):
+    assert message in refusal(text, *overrides)
+
+
+def test_python_gets_the_same_errors():
+    with pytest.raises(InputError, match=r"run\.steps: cannot be true"):
+        Recipe(model="a/b", data={"train": [{"prompt": "Hi"}]}, reward=len, run={"steps": True})
+
+
+def test_a_stored_recipe_opens_as_the_same_recipe():
+    odd = "chat: {system: 'null', template_args: {a: '1e3', b: 1e-5, c: 'true', d: [], e: null}}\nsampling: {stop: \"\\n\"}"
+    recipe = load(LEAST + odd, "data.eval=0.25", "data.map=m.py:f", "run.dir=${HOME}/run")
+    assert load(yaml_text.dump(to_tree(recipe)), name="elsewhere/recipe.yaml") == recipe
+    assert recipe.run.dir == "${HOME}/run"
+
+
+def test_the_reference_page_matches_the_schema():
+    from scripts import recipe_reference as page
+
+    assert page.PAGE.read_text(encoding="utf-8").partition(page.MARK)[2] == page.reference()
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("examples/*.yaml")))
+def test_the_examples_are_valid(path):
+    assert Path(Recipe.load(path).run.dir).name == path.stem
