@@ -7,4 +7,4 @@ from environment import ROOT, hand_over, python_with
 
 if __name__ == "__main__":
     os.chdir(ROOT)
-    hand_over([python_with("[dev]"), "-m", "pytest", "-q", "-m", "not slow", *sys.argv[1:]])
+    hand_over([python_with("[dev]"), "-m", "pytest", "-q", "-n", "2", "-m", "not slow", *sys.argv[1:]])

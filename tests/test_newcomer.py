@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 def test_the_demo_learns_from_an_installed_wheel(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", ROOT], check=True)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    environment.pop("OMP_NUM_THREADS", None)
     where = subprocess.check_output([sys.executable, "-c", "import trimtab; print(trimtab.__file__)"], env=environment)
     assert where.startswith(bytes(tmp_path))
     subprocess.run(

@@ -82,7 +82,7 @@ def test_a_title_is_passed_over_whatever_the_columns_are_called():
 
 
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), max_size=12)
-tables = st.lists(st.fixed_dictionaries({"prompt": cells.map("p{}".format), "b": cells, "c": cells}), min_size=1)
+tables = st.lists(st.builds(lambda a, b, c: {"prompt": f"p{a}", "b": b, "c": c}, cells, cells, cells), min_size=1)
 
 
 @given(

@@ -149,8 +149,8 @@ def test_python_gets_the_same_errors():
 
 
 def test_a_stored_recipe_opens_as_the_same_recipe():
-    odd = "chat: {system: 'null', template_args: {a: '1e3', b: 1e-5, c: 'true', d: [], e: null}}\nsampling: {stop: \"\\n\"}"
-    recipe = load(LEAST + odd, "data.eval=0.25", "data.map=m.py:f", "run.dir=${HOME}/run")
+    odd = "chat: {system: 'null', template_args: {a: '1e3', b: 1e-5, c: 'true', d: [], e: null}}"
+    recipe = load(LEAST + odd, "data.eval=0.25", 'sampling.stop="\\n"', "data.map=m.py:f", "run.dir=${HOME}/run")
     assert load(yaml_text.dump(to_tree(recipe)), name="elsewhere/recipe.yaml") == recipe
     assert recipe.run.dir == "${HOME}/run"
 

@@ -53,6 +53,8 @@ def test_without_an_answer_json_must_be_an_object_or_array():
         ("The answer is 4", r"Adding gives $\boxed{4}$, as 2 + 2.", 1),
         ("-3", 3, 0),
         ("0", 0, 1),
+        ("It is 2^{3}.", "8", 1),
+        ("3^2 is 9, so 12", "12", 1),
         ("No idea.", "3", 0),
         ("9^{9^{9^9}}", "9", 0),
         (r"\boxed{9^{9^{9^9}}}", "3", 0),

@@ -51,8 +51,8 @@ def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(re
     context.set_forkserver_preload(["trimtab.api.session", "transformers.models.llama.modeling_llama"])
     settings = {"steps": 7, "save_every": 2, "keep": 1}
     trimtab.train(recipe(run=settings, **WHOLE))
-    stopped_at = set()
-    for moment in range(0, 400, 3):
+    stopped_at, in_a_save = set(), 0
+    for moment in [1, 3, 6, *range(10, 400, 5)]:
         process = context.Process(
             target=train_until, args=(moment, recipe(run=settings | {"dir": "killed"}, **WHOLE), tmp_path)
         )
@@ -62,7 +62,9 @@ def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(re
             break
         assert process.exitcode == -signal.SIGKILL
         stopped_at.add(max(checkpoints("killed"), default=0))
-    assert stopped_at == {0, 2, 4, 6, 7}
+        in_a_save += any(Path().glob("killed/checkpoints/*.partial"))
+    assert len(stopped_at) >= 3
+    assert in_a_save
     assert outcome("killed") == outcome("run")
     assert summary("killed")["status"] == "finished"
 

@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_output
 from trimtab.api.inputs import Inputs
 from trimtab.core.errors import DoesNotFitError, first_line
 from trimtab.core.records import Plan
-from trimtab.core.text import plural
+from trimtab.core.text import format_count, plural
 from trimtab.data.index import describe_dropped
 from trimtab.envs.one_turn import OneTurn
 from trimtab.hardware.devices import choose_device, choose_dtype, device_name
@@ -90,7 +90,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
 def announce(job: Job) -> None:
     recipe, tuning, tasks = job.recipe, job.recipe.tuning, job.tasks
     method = f"LoRA rank {tuning.rank}" if tuning.method == "lora" else "full tuning"
-    log.info("Model    %s (%.0fM parameters), %s", recipe.model, job.architecture.parameters / 1e6, method)
+    log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.architecture.parameters), method)
     log.info("Device   %s, %s", device_name(job.plan.device), tuning.dtype)
     log.info("Rows     %s to train on, %s held out", f"{len(tasks.train):,}", f"{len(tasks.held_out or ()):,}")
     batch = f"{plural(recipe.algorithm.rows_per_step, 'row')} × {recipe.algorithm.group_size} completions"

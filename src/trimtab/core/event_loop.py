@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_CANCEL_SECONDS = 4
+
 
 class EventLoop:
     """Lives as long as the run, because users' async clients stay bound to the loop that first used them."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_report_unless_interrupted)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         task = self._loop.create_task(work)
@@ -49,4 +52,10 @@ async def _cancel_others(failed: asyncio.Task[Any]) -> None:
     others = (asyncio.all_tasks() | {failed}) - {asyncio.current_task()}
     for task in others:
         task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+    # Bounded, because an interrupt can land inside asyncio itself and leave a task that will never wake.
+    await asyncio.wait([asyncio.gather(*others, return_exceptions=True)], timeout=_CANCEL_SECONDS)
+
+
+def _report_unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not isinstance(context.get("exception"), KeyboardInterrupt | asyncio.CancelledError):
+        loop.default_exception_handler(context)

@@ -20,6 +20,11 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
+def format_count(count: int) -> str:
+    size, suffix = next(((size, suffix) for size, suffix in ((1e9, "B"), (1e6, "M")) if count >= size), (1e3, "K"))
+    return f"{count / size:.3g}{suffix}"
+
+
 def format_seconds(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:

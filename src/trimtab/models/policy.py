@@ -1,6 +1,6 @@
 """A model as training sees it: samples in, the log-probabilities of their learned tokens out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -74,7 +74,7 @@ class Policy(nn.Module):
 
         def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
             seen.append(arguments[0])
-            return (arguments[0][:, :1].detach(),)
+            return (arguments[0][:1, :1].detach(),)
 
         with self.output_layer.head.register_forward_pre_hook(intercept):
             forward()
@@ -98,8 +98,7 @@ def run_decoder(decoder: nn.Module, ids: Tensor, positions: Tensor, layout: Layo
 @contextmanager
 def _checkpointed(model: nn.Module) -> Iterator[None]:
     """Recompute each layer in the backward pass. transformers' own switch works only with dropout on."""
-    names = getattr(model, "_no_split_modules", None) or ()
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+    layers = list(_layers(model, getattr(model, "_no_split_modules", None) or ()))
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     try:
@@ -107,3 +106,12 @@ def _checkpointed(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.forward
+
+
+def _layers(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Module]:
+    """The outermost only."""
+    if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in class_names:
+        yield module
+    else:
+        for child in module.children():
+            yield from _layers(child, class_names)

@@ -29,14 +29,7 @@ def settle_tuning(tuning: Tuning, files: ModelFiles, architecture: Architecture)
 
 def add_adapter(model: Any, tuning: Tuning) -> Any:
     whole = _matching(model, tuning.train_modules or (), "tuning.train_modules")
-    if tuning.targets:
-        targets = _matching(model, tuning.targets, "tuning.targets")
-    else:
-        head = model.get_output_embeddings()
-        linear = {m for m in decoder_of(model).modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
-        targets = [name for name, module in model.named_modules() if module in linear]
-        if "mamba" in model.config.model_type:  # Its fused kernels read this layer's weight without calling it.
-            targets = [name for name in targets if not name.endswith("out_proj")]
+    targets = _matching(model, tuning.targets, "tuning.targets") if tuning.targets else _linear_layers(model)
     targets = [name for name in targets if not any(f"{name}.".startswith(f"{other}.") for other in whole)]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -53,6 +46,20 @@ def add_adapter(model: Any, tuning: Tuning) -> Any:
             f"tuning.targets: LoRA cannot be applied there ({first_line(error)[:200]}). "
             "Name linear layers, or set tuning.method to full."
         ) from None
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """Not the output layer, a vision tower, a router of experts, or a layer that Mamba's kernels read directly."""
+    inside = set(decoder_of(model).modules()) - {model.get_output_embeddings()}
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, parent in model.named_modules()
+        for name, module in parent.named_children()
+        if module in inside
+        and isinstance(module, nn.Linear | Conv1D)
+        and name not in ("router", "gate")
+        and not (name == "out_proj" and hasattr(parent, "conv1d"))
+    ]
 
 
 def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str]:

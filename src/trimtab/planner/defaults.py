@@ -22,7 +22,7 @@ def default_plan(
     layer_bytes = (12 * text.hidden_size + 4 * (inner if isinstance(inner, int) else 4 * text.hidden_size)) * item
 
     # A prompt is computed once in each micro-batch that holds any of its group, so long prompts want large ones.
-    efficient = max(512 if device == "cpu" else 4096, 3 * prompt_tokens, prompt_tokens + 2 * new_tokens)
+    efficient = max(512 if device == "cpu" else 4096, 3 * prompt_tokens, prompt_tokens + 3 * new_tokens)
     wanted = pinned.micro_batch_tokens or efficient
     too_large = max(wanted, prompt_tokens + new_tokens) * layers * layer_bytes > room
     checkpointing = too_large if pinned.checkpointing is None else pinned.checkpointing

@@ -8,6 +8,8 @@ from typing import Any
 
 _LARGEST_EXPONENT = 10_000
 _NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+")
+_DELIMITER = re.compile(r"\$|\\boxed|\\\(|\\\[")
+_PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,} +\w")
 
 
 def math_answer(completion: str, answer: Any) -> float | None:
@@ -18,7 +20,7 @@ def math_answer(completion: str, answer: Any) -> float | None:
     if not expected:
         return None
     _, marker, final = completion.rpartition("####")
-    given = (_parse(final.strip().partition("\n")[0]) if marker else []) or _parse(completion)
+    given = (_given(final.strip().partition("\n")[0]) if marker else []) or _given(completion)
     if any(map(_is_astronomical, given)):
         return 0.0
     return float(_math_verify().verify(expected, given, timeout_seconds=None))
@@ -45,10 +47,18 @@ def _parse(text: str) -> list[Any]:
     return _math_verify().parse(text, parsing_timeout=None)
 
 
+def _given(text: str) -> list[Any]:
+    """A formula at the end is read whole even without delimiters. Otherwise 2^{9} would count as 9."""
+    last = next((word.rstrip(".,") for word in reversed(text.split()) if any(map(str.isdigit, word))), "")
+    if re.search(r"\^|\\[a-z]", last) and not _DELIMITER.search(text):
+        return _parse(f"${last}$")
+    return _parse(text)
+
+
 @lru_cache(maxsize=256)
 def _expected(answer: str) -> list[Any]:
     final = answer.rpartition("####")[2].strip()
-    is_bare_formula = not (_NUMBER.fullmatch(final) or re.search(r"\$|\\boxed|\\\(|\\\[|[A-Za-z]{2,} +\w", final))
+    is_bare_formula = not (_NUMBER.fullmatch(final) or _DELIMITER.search(final) or _PROSE.search(final))
     return (_parse(f"${final}$") if is_bare_formula else []) or _parse(final)
 
 

@@ -66,10 +66,14 @@ class DecodeLayout:
     ) -> None:
         """`ages` [rows] counts each row's cached tokens. `seats` [rows] and `occupants` [grid] are inverses."""
         device, heads = ages.device, cache.heads
-        self._prefixes = cache.prefixes[:, :, : extent.prefixes, :, : extent.prefix_tokens].flatten(2, 3)
-        self._own = cache.rows[:, :, : extent.rows, :, : extent.row_tokens].flatten(2, 3)
+        # Views for all the layers are made here at once: on a small model, each operation in `attend` counts.
+        prefixes = cache.prefixes[:, :, : extent.prefixes, :, : extent.prefix_tokens].flatten(2, 3)
+        own = cache.rows[:, :, : extent.rows, :, : extent.row_tokens].flatten(2, 3)
+        self._reads = list(zip(prefixes[:, 0].mT, prefixes[:, 1], own[:, 0].mT, own[:, 1], strict=True))
+        self._writes = list(zip(*cache.rows.flatten(2, 4).unbind(1), strict=True))
         self._sizes = [extent.prefix_tokens, extent.row_tokens]
-        self._write_at = torch.arange(extent.rows * heads, device=device), ages.repeat_interleave(heads)
+        self._write_at = torch.arange(extent.rows * heads, device=device) * cache.rows.shape[4]
+        self._write_at += ages[:, None].expand(-1, heads).flatten()
 
         head = torch.arange(heads, device=device)
         self._to_grid = (occupants.view(-1, 1, extent.seats) * heads + head[:, None]).flatten()
@@ -83,20 +87,20 @@ class DecodeLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, width = key.shape
-        (prefix_keys, prefix_values), (own_keys, own_values) = self._prefixes[layer.index], self._own[layer.index]
-        own_keys[self._write_at] = key.reshape(-1, width)
-        own_values[self._write_at] = value.reshape(-1, width)
+        prefix_keys, prefix_values, own_keys, own_values = self._reads[layer.index]
+        for store, new in zip(self._writes[layer.index], (key, value), strict=True):
+            store.index_copy_(0, self._write_at, new.reshape(-1, width))
 
         queries = (query * layer.scale).reshape(rows * heads, -1, width)
-        scores = torch.cat([self._shared_product(queries, prefix_keys.mT), torch.bmm(queries, own_keys.mT)], dim=-1)
+        scores = torch.cat([self._shared_product(queries, prefix_keys), torch.bmm(queries, own_keys)], dim=-1)
         scores = cap(scores, layer.softcap).add_(self._mask(layer.window, heads, scores.dtype))
         weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-        on_prefix, on_own = weights.split(self._sizes, dim=-1)
+        on_prefix, on_own = weights.split_with_sizes(self._sizes, -1)
         return self._shared_product(on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)
 
     def _shared_product(self, of_rows: Tensor, of_prefixes: Tensor) -> Tensor:
         """[rows × heads, queries, a] times each row's own [prefixes × heads, a, b]."""
-        grid = of_rows.index_select(0, self._to_grid).view(len(of_prefixes), -1, of_rows.shape[-1])
+        grid = of_rows.index_select(0, self._to_grid).view(of_prefixes.shape[0], -1, of_rows.shape[-1])
         product = torch.bmm(grid, of_prefixes).view(-1, of_rows.shape[1], of_prefixes.shape[-1])
         return product.index_select(0, self._from_grid)
 
@@ -104,5 +108,5 @@ class DecodeLayout:
         if window not in self._masks:
             hidden = self._unwritten if window is None else self._unwritten | (self._distance >= window)
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._masks[window] = mask.repeat_interleave(heads, dim=0)[:, None]
+            self._masks[window] = mask[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
         return self._masks[window]
