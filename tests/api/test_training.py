@@ -146,7 +146,7 @@ def test_nothing_is_cut_silently_at_the_context(tiny, recipe):
     write_rows("long.jsonl", [{"prompt": "x" * size} for size in (20, 300)])
     changes = {"model": tiny("gpt2", n_positions=48), "sampling": {"max_new_tokens": 100}}
     trimtab.train(recipe(data={"train": "long.jsonl"}, **changes))
-    assert (summary()["dropped_rows"], summary()["rows"]["train"]) == (1, 1)
+    assert summary()["rows"] == {"train": 1, "eval": 0, "dropped": 1}
     assert "Dropped 1 row for a prompt of more than 47 tokens" in Path("run/train.log").read_text()
     assert lines("metrics")[0]["truncated_share"] > 0.5
     with pytest.raises(trimtab.InputError, match=r"long\.jsonl line 2: the prompt has 31\d tokens and the limit is 47"):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import trimtab
+from benchmarks.random_models import save_tiny
 from tests.runs_support import summary
 
 
@@ -54,6 +55,7 @@ def drop_a_weight(model):
         (lambda model: [path.unlink() for path in model.glob("tokenizer*")], "has no tokenizer"),
         (lambda model: (model / "model.safetensors").write_bytes(b"version https://git-lfs"), "cannot load"),
         (drop_a_weight, "lacks 1 of its weights, such as model.norm.weight"),
+        (lambda model: save_tiny(model, vocab_size=100), "has no embedding for the token"),
         (shutil.rmtree, "is not a folder"),
     ],
 )

@@ -210,6 +210,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_works(recipe):
     assert outcome("run") == expected
 
 
+def test_a_finished_run_whose_checkpoints_were_deleted_is_not_trained_over(recipe):
+    trimtab.train(recipe())
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(trimtab.InputError, match="its checkpoints are gone"):
+        trimtab.train(recipe())
+
+
 def test_a_folder_in_use_is_refused_with_its_holder(recipe):
     with locked(Path("run").absolute()), pytest.raises(trimtab.InputError) as caught:
         trimtab.train(recipe(), restart=True)

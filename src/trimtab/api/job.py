@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import utils as hub_output
 from transformers.utils import logging as transformers_output
 
 from trimtab.api.inputs import Inputs
@@ -92,7 +91,7 @@ def announce(job: Job) -> None:
     method = f"LoRA rank {tuning.rank}" if tuning.method == "lora" else "full tuning"
     log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.architecture.parameters), method)
     log.info("Device   %s, %s", device_name(job.plan.device), tuning.dtype)
-    log.info("Rows     %s to train on, %s held out", f"{len(tasks.train):,}", f"{len(tasks.held_out or ()):,}")
+    log.info("Rows     %s", "{train:,} to train on, {eval:,} held out, {dropped:,} dropped".format(**tasks.counts()))
     batch = f"{plural(recipe.algorithm.rows_per_step, 'row')} × {recipe.algorithm.group_size} completions"
     log.info("Steps    %s of %s, learning rate %g", f"{job.steps:,}", batch, recipe.optimizer.lr)
     if not job.architecture.fast:
@@ -141,12 +140,12 @@ def loaded(job: Job) -> Iterator[Rollouts]:
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:
     """Downloads are over by now. The bars for loading and saving would only break up our own display."""
-    ours, hubs = transformers_output.is_progress_bar_enabled(), not hub_output.are_progress_bars_disabled()
+    were_on = transformers_output.is_progress_bar_enabled()
     transformers_output.disable_progress_bar()
     try:
         yield
     finally:
-        if ours and hubs:
+        if were_on:
             transformers_output.enable_progress_bar()
 
 

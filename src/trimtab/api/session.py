@@ -91,6 +91,8 @@ class Session:
         ]
         if job.steps < self._checkpoint:
             changes.append(f"run.steps is {job.steps}, and {self._checkpoint} steps are done already")
+        if "model_files" in summary and not self._checkpoint:
+            changes.append("it has a trained model, and its checkpoints are gone")
         if changes:
             raise InputError(
                 f"{self._folder.path} holds a run that this recipe cannot resume: {'; '.join(changes)}. "
@@ -130,8 +132,7 @@ class Session:
             model=job.recipe.model,
             revision=job.files.commit,
             base_revision=job.files.base and job.files.base.commit,
-            rows={"train": len(job.tasks.train), "eval": len(job.tasks.held_out or ())},
-            dropped_rows=sum(dropped.total() for dropped in job.tasks.dropped.values()),
+            rows=job.tasks.counts(),
             fingerprints=_fingerprints(job),
             machine=_machine(job),
             versions={name: version(name) for name in ("trimtab", "torch", "transformers", "peft")},
@@ -146,7 +147,7 @@ class Session:
 
         run.progress.activity("Saving the model")
         self._folder.publish_model(write_model)
-        after = run.scores and run.scores.at(run.done)
+        after = run.scores.at(run.done) if run.scores else None
         result = Result(
             dir=self._folder.path,
             model_dir=self._folder.model,

@@ -32,6 +32,7 @@ class Codec:
         except Exception as error:
             raise unloadable(files, error) from None
         self._chat = chat
+        self._vocabulary = architecture.text.vocab_size
         self._template = _choose_template(self.tokenizer, chat)
         added = self.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
@@ -65,6 +66,10 @@ class Codec:
             raise RowError("the prompt is a list of messages, but no chat template is in use. Set chat.template.")
         if not ids:
             raise RowError("the prompt comes to no tokens. Check the model's tokenizer and chat.template.")
+        if max(ids) >= self._vocabulary:
+            raise RowError(
+                f"the model has no embedding for the token {self.decode([max(ids)])!r}. Use its own tokenizer."
+            )
         return np.array(ids, dtype=np.int64)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -22,6 +22,10 @@ class TaskSets:
     prompt_lengths: list[int]
     """In tokens, of the first rows and the longest."""
 
+    def counts(self) -> dict[str, int]:
+        dropped = sum(reasons.total() for reasons in self.dropped.values())
+        return {"train": len(self.train), "eval": len(self.held_out or ()), "dropped": dropped}
+
 
 def settle_tasks(surveys: list[Survey], data: Data, codec: Codec, context: int | None) -> TaskSets:
     limit, cause = data.max_prompt_tokens or 2**62, "data.max_prompt_tokens"
