@@ -132,6 +132,7 @@ GOOD = '{"prompt": "a"}\n'
             "Query,Result\na,1\n",
             r'line 2: no "prompt" column \(found: Query, Result\). Set data.columns.prompt',
         ),
+        ("a.csv", "```csv\nprompt,answer\na,1\n```\n", "a.csv line 4: a Markdown code fence"),
         ("a.csv", "", "the file is empty"),
         ("a.csv", "prompt\n", "no usable row"),
         ("a.jsonl", GOOD + '{"prompt": "b"\n' + GOOD, "a.jsonl line 2: not valid JSON"),

@@ -53,6 +53,8 @@ class CsvFile(TextFile):
         for record in islice(self._records(self._header.offset, self._header.line), 1, None):
             if record.filled == self._header.filled:
                 raise self.error(record.line, "the header is repeated here. Delete this line.")
+            if record.cells == ["```"]:
+                raise self.error(record.line, "a Markdown code fence is not a row. Delete the ``` lines.")
             if any(cell.strip() for cell in record.cells[len(self._names) :]):
                 raise self.error(
                     record.line,
