@@ -172,6 +172,24 @@ def test_groups_that_are_all_right_are_solved_and_groups_that_are_all_wrong_lack
     assert lines("metrics")[-1]["solved_share"] == later
 
 
+def test_a_broken_reward_stops_the_run_early_in_a_long_evaluation_and_a_sound_one_sees_every_row(recipe):
+    seen, held_out = [], {"eval": [{"prompt": f"Held {n}", "n": n} for n in range(700)]}
+
+    def reward(completion, broken, n=None):
+        seen.append(n)
+        return 1 / (not broken)
+
+    def train(broken):
+        entry = {"use": reward, "isolate": False, "args": {"broken": broken}}
+        trimtab.train(recipe(reward=[entry], data=held_out, sampling={"max_new_tokens": 1}))
+
+    with pytest.raises(trimtab.TrimtabError, match="ZeroDivisionError"):
+        train(True)
+    assert len(seen) == 64
+    train(False)
+    assert [n for n in seen[64:] if n is not None] == [*range(700)] * 2
+
+
 def test_unscored_completions_are_left_out_and_counted(recipe):
     trimtab.train(recipe(reward=lambda completions: [None, 1, 0, float("nan")], run={"steps": 1}))
     assert (lines("metrics")[0]["unscored"], lines("metrics")[0]["reward"]) == (4, 0.5)

@@ -86,7 +86,7 @@ class LiveView(Progress):
         bar.add_row(ProgressBar(self._steps, self._step, _GRAPH_WIDTH, complete_style="cyan"), position)
         table.add_row("Step", bar)
         if rewards := [reward for reward in self._rewards if reward is not None]:
-            span = max(1, min(5, len(rewards) // 3))
+            span = max(1, min(10, len(rewards) // 10))
             trend = f"  {fmean(rewards[:span]):.2f} → {fmean(rewards[-span:]):.2f}"
             table.add_row(
                 "Reward", Text.assemble((sparkline(rewards, _GRAPH_WIDTH).ljust(_GRAPH_WIDTH), "green"), trend)

@@ -23,8 +23,9 @@ def default_plan(
 
     # A prompt is computed once in each micro-batch that holds any of its group, so long prompts want large ones.
     efficient = max(512 if device == "cpu" else 4096, 3 * prompt_tokens, prompt_tokens + 3 * new_tokens)
-    wanted = pinned.micro_batch_tokens or efficient
-    too_large = max(wanted, prompt_tokens + new_tokens) * layers * layer_bytes > room
+    # Smaller micro-batches cost less than recomputing, down to the size at which prompts stop being shared.
+    least = max(pinned.micro_batch_tokens or max(512, 3 * prompt_tokens), prompt_tokens + new_tokens)
+    too_large = least * layers * layer_bytes > room
     checkpointing = too_large if pinned.checkpointing is None else pinned.checkpointing
     token_bytes = layers * text.hidden_size * item + 2 * layer_bytes if checkpointing else layers * layer_bytes
 
@@ -32,7 +33,7 @@ def default_plan(
     episodes = min(64 if device == "cpu" else 256, max(1, room // episode_bytes))
     return Plan(
         device=device,
-        micro_batch_tokens=pinned.micro_batch_tokens or min(wanted, max(_SMALLEST_MICRO_BATCH, room // token_bytes)),
+        micro_batch_tokens=pinned.micro_batch_tokens or min(efficient, max(_SMALLEST_MICRO_BATCH, room // token_bytes)),
         checkpointing=checkpointing,
         parallel_episodes=pinned.parallel_episodes or episodes,
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean, stdev
 
 from trimtab.core.records import Decoding, Score
@@ -22,8 +23,10 @@ class Evaluator:
         """Every evaluation draws the same noise, so a change in score comes from the weights."""
         means = []
         stride = max(1, _EPISODES_AT_A_TIME // self._samples)
-        for first in range(0, self.rows, stride):
-            tasks = {number: self._tasks[number] for number in range(first, min(self.rows, first + stride))}
+        # A run's first stretch is short, so that a broken reward shows at once.
+        second = max(1, stride // 8) if step == 0 else stride
+        for first, end in pairwise([0, *range(second, self.rows, stride), self.rows]):
+            tasks = {number: self._tasks[number] for number in range(first, end)}
             groups, _ = self._rollouts.play(tasks, self._samples, self._decoding, stream=0, steps_done=step)
             scored = ([episode.reward for episode in group if episode.reward is not None] for group in groups)
             means += [fmean(rewards) for rewards in scored if rewards]
