@@ -9,7 +9,7 @@ from trimtab.algorithms.advantages import has_signal
 from trimtab.core.records import Batch
 from trimtab.core.text import plural
 
-_FEW = 0.25
+_FEW = 0.4
 _ENOUGH_GROUPS = 8
 _RECENT_STEPS = 240
 
