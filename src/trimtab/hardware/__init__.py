@@ -1,1 +1,1 @@
-"""The machine: which device to use, and how much memory there is."""
+"""The machine: its devices, their memory and their health."""
