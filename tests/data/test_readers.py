@@ -14,7 +14,7 @@ from trimtab import InputError
 from trimtab.data import json_files, table
 from trimtab.data.index import Index, hold_out
 from trimtab.data.order import shuffled
-from trimtab.recipe.schema import Data
+from trimtab.recipe.data_keys import Data
 
 ROWS = [
     {"question": "Agent, name?", "answer": "007"},

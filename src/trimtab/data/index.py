@@ -17,7 +17,7 @@ from trimtab.data.layouts import Layouts, prompt_columns
 from trimtab.data.order import shuffled
 from trimtab.data.sources import open_tables
 from trimtab.data.table import RowError, Table
-from trimtab.recipe.schema import Data, Source
+from trimtab.recipe.data_keys import Data, Source
 from trimtab.recipe.user_code import load_function, user_traceback
 from trimtab.recipe.variables import expand
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
 from trimtab.data.table import Table
+from trimtab.recipe.data_keys import Source
 from trimtab.recipe.scalars import anchor_unless_hub_id
-from trimtab.recipe.schema import Source
 from trimtab.recipe.tables import GENERATED_ROWS, READERS
 from trimtab.recipe.variables import expand
 

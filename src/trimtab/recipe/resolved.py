@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from trimtab.core.records import Decoding
+from trimtab.recipe.data_keys import Source
 from trimtab.recipe.fields import IN_MEMORY
-from trimtab.recipe.schema import EvalSampling, Recipe, Sampling, Source
+from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
 
 _MAY_CHANGE = (
     "resources.",

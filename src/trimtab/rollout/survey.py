@@ -6,7 +6,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.records import Prompt, Task
 from trimtab.data.index import Index
 from trimtab.data.table import RowError
-from trimtab.recipe.schema import Data, Source
+from trimtab.recipe.data_keys import Data, Source
 from trimtab.rewards.scorer import Scorer
 
 _SAMPLE_ROWS = 2000

@@ -9,7 +9,7 @@ from trimtab.core.records import Prompt, Task
 from trimtab.data.index import Index, Tasks, hold_out
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
-from trimtab.recipe.schema import Data
+from trimtab.recipe.data_keys import Data
 from trimtab.rollout.survey import Shape, Survey, byte_size, shape_of
 
 
