@@ -30,6 +30,12 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception type of its own, and it too is a RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

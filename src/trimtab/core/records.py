@@ -132,10 +132,15 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How a recipe runs on this machine. It changes speed and memory, never the objective."""
+class Knobs:
+    """How a recipe runs on one device. They change speed and memory, never the objective."""
 
     device: str
     micro_batch_tokens: int
     checkpointing: bool
     parallel_episodes: int
+    cache_tokens: int | None = None
+    sampling_copy: bool = False
+    offload: tuple[str, ...] = ()
+    attended_tokens: int | None = None
+    """The most that a micro-batch's samples may come to unpacked. Attention keeps keys and values for each."""

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
-from trimtab.core.records import Ids, Sample
+from trimtab.core.records import Ids, Knobs, Sample
 from trimtab.models.tree import cheapest_cuts
 
 
-def split(samples: Sequence[Sample], budget: int, *, packed: bool) -> list[list[int]]:
+def split(samples: Sequence[Sample], knobs: Knobs, *, packed: bool) -> list[list[int]]:
     """The numbers of the samples that have a loss, by micro-batch. One longer than the budget goes alone."""
     numbers = [number for number, sample in enumerate(samples) if sample.loss_mask.any()]
     inputs = [samples[number].ids[:-1] for number in numbers]
-    return [[numbers[i] for i in part] for part in (cheapest_cuts if packed else _padded_cuts)(inputs, budget)]
+    budget = knobs.micro_batch_tokens
+    parts = cheapest_cuts(inputs, budget, knobs.attended_tokens) if packed else _padded_cuts(inputs, budget)
+    return [[numbers[i] for i in part] for part in parts]
 
 
 def _padded_cuts(sequences: Sequence[Ids], budget: int) -> list[list[int]]:

@@ -1,78 +1,98 @@
-"""AdamW on float32 master weights, so that small updates are not rounded away in bfloat16."""
+"""AdamW on float32 master weights, so that small updates are not rounded away in 16 bits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
+from trimtab.learner.offload import Kept, OnDevice, Shelf
 from trimtab.recipe import schema
+
+STATE = ("weights", "first_moments", "second_moments")
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: schema.Optimizer, dtype: torch.dtype) -> None:
-        """An adapter comes in float32, and from here on computes in `dtype`. A float32 weight is its own master."""
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        settings: schema.Optimizer,
+        dtype: torch.dtype,
+        shelf: Shelf | None = None,
+    ) -> None:
+        """An adapter comes in float32, and from here on computes in `dtype`. A float32 weight is its own master.
+
+        With a `shelf` the state waits there, and an update fetches that of one weight at a time.
+        """
         assert settings.lr is not None, "The recipe has not been resolved."
-        self._parameters = parameters
-        self.masters = {name: _master(p, dtype if "lora_" in name else p.dtype) for name, p in parameters.items()}
-        self._max_norm = settings.max_grad_norm
-        groups = [
-            {"params": [m for m in self.masters.values() if m.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [m for m in self.masters.values() if m.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, fused=True)
+        self._parameters, self._settings, self._one_at_a_time = parameters, settings, shelf is not None
+        self._gradients: dict[str, Tensor] = {}
+        self.state: dict[str, dict[str, Kept]] = {kind: {} for kind in STATE}
+        self.steps = 0
+        keep = shelf or OnDevice
+        for name, parameter in parameters.items():
+            if (working := dtype if "lora_" in name else parameter.dtype) == torch.float32:
+                self.state["weights"][name] = OnDevice(parameter.detach())
+            else:
+                self.state["weights"][name] = keep(parameter.detach().to(torch.float32, copy=True))
+                parameter.data = parameter.data.to(working)
+            for kind in STATE[1:]:
+                self.state[kind][name] = keep(torch.zeros_like(parameter, dtype=torch.float32))
+            parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._gradients, name))
+
+    @property
+    def gradients(self) -> Mapping[str, Tensor]:
+        return self._gradients
 
     def drop_gradients(self) -> None:
-        for tensor in (*self._parameters.values(), *self.masters.values()):
-            tensor.grad = None
+        self._gradients.clear()
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
     def clip(self) -> Tensor:
         """Give the gradient's norm before clipping. A pass that was skipped counts as a gradient of zero."""
-        for master in self.masters.values():
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
-        norm = nn.utils.get_total_norm([master.grad for master in self.masters.values() if master.grad is not None])
-        if self._max_norm:
-            nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, norm)
+        for name, parameter in self._parameters.items():
+            if name not in self._gradients:
+                self._gradients[name] = torch.zeros_like(parameter, dtype=torch.float32)
+        gradients = [self._gradients[name] for name in self._parameters]
+        norm = nn.utils.get_total_norm(gradients)
+        if limit := self._settings.max_grad_norm:
+            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
+    @torch.no_grad()
     def step(self) -> None:
-        self._adam.step()
-        self._publish()
-
-    def state(self) -> dict[str, Tensor]:
-        moments = self._adam.state
-        return {f"{name}/{k}": v for name, master in self.masters.items() for k, v in moments.get(master, {}).items()}
-
-    @torch.no_grad()
-    def restore(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
-        self._adam.state.clear()
-        for name, master in self.masters.items():
-            master.copy_(weights[name])
-        for key, tensor in state.items():
-            name, _, kind = key.rpartition("/")
-            master = self.masters[name]
-            self._adam.state[master][kind] = tensor.to(master.device, copy=True)
-        self._publish()
+        for is_matrix in (True, False):
+            names = [name for name, parameter in self._parameters.items() if (parameter.ndim > 1) == is_matrix]
+            for part in [[name] for name in names] if self._one_at_a_time else filter(None, [names]):
+                self._update(part, self._settings.weight_decay if is_matrix else 0.0)
+        self.steps += 1
 
     @torch.no_grad()
-    def _publish(self) -> None:
-        for name, parameter in self._parameters.items():
-            if parameter is not self.masters[name]:
-                parameter.copy_(self.masters[name])
+    def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        for name, kept in self.state[kind].items():
+            kept.set(tensors[name])
+            if kind == "weights":
+                self._parameters[name].copy_(tensors[name])
+
+    def _update(self, names: Sequence[str], decay: float) -> None:
+        weights, firsts, seconds = fetched = [[self.state[kind][name].get() for name in names] for kind in STATE]
+        counts = list(torch.full((len(names),), float(self.steps), device=weights[0].device).unbind())
+        beta1, beta2 = self._settings.betas
+        options = {"lr": self._settings.lr, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": 1e-8}
+        gradients = [self._gradients[name] for name in names]
+        adamw(weights, gradients, firsts, seconds, [], counts, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
+        for kind, tensors in zip(STATE, fetched, strict=True):
+            for name, tensor in zip(names, tensors, strict=True):
+                self.state[kind][name].set(tensor)
+        for name, master in zip(names, weights, strict=True):
+            if self._parameters[name].dtype != torch.float32:
+                self._parameters[name].copy_(master)
 
 
-def _master(parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.float32:
-        return parameter
-    master = parameter.detach().to(torch.float32, copy=True)
-    parameter.data = parameter.data.to(dtype)
-    parameter.register_post_accumulate_grad_hook(partial(_accumulate, master))
-    return master
-
-
-def _accumulate(master: Tensor, parameter: Tensor) -> None:
+def _accumulate(gradients: dict[str, Tensor], name: str, parameter: Tensor) -> None:
     """Micro-batches add up in float32."""
     assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    gradients[name] = gradients[name].add_(parameter.grad) if name in gradients else parameter.grad.float()
     parameter.grad = None

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.models.files import ModelFiles
@@ -33,15 +39,17 @@ class Architecture:
         limit = getattr(self.text, "max_position_embeddings", None) or getattr(self.text, "max_seq_len", None)
         return limit if limit and limit > 0 else None
 
-    def skeleton(self) -> Any:
+    def skeleton(self, **options: Any) -> Any:
         """The model without storage."""
-        return _skeleton(self.config, self.trust_remote_code)
+        return _skeleton(loader_for(self.config), self.config, self.trust_remote_code, **options)
 
 
 def read_architecture(files: ModelFiles, trust_remote_code: bool) -> Architecture:
     try:
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
-        model = _skeleton(config, trust_remote_code)
+        model = whole = _skeleton(loader_for(config), config, trust_remote_code)
+        if _sees_images(config) and not hasattr(model.config, "vision_config"):  # Only its text half is loaded.
+            whole = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)
     except Exception as error:
         raise unloadable(files, error) from None
     if getattr(config, "is_encoder_decoder", False) or _masked(config):
@@ -53,7 +61,12 @@ def read_architecture(files: ModelFiles, trust_remote_code: bool) -> Architectur
         and type(model).__module__.startswith("transformers.models.")
         and not getattr(config.get_text_config(), "use_bidirectional_attention", False)
     )
-    return Architecture(config, trust_remote_code, fast, sum(p.numel() for p in model.parameters()))
+    return Architecture(config, trust_remote_code, fast, sum(p.numel() for p in whole.parameters()))
+
+
+def loader_for(config: Any) -> Any:
+    only_with_images = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _sees_images(config)
+    return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
 
 
 def unloadable(files: ModelFiles, error: Exception) -> InputError:
@@ -71,10 +84,14 @@ def cache_shape(text_config: Any) -> tuple[int, int, int]:
     return text_config.num_hidden_layers, getattr(text_config, "num_key_value_heads", None) or heads, width
 
 
+def _sees_images(config: Any) -> bool:
+    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def _masked(config: Any) -> bool:
     return any(name.endswith("MaskedLM") for name in config.architectures or ())
 
 
-def _skeleton(config: Any, trust_remote_code: bool) -> Any:
+def _skeleton(loader: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
+        return loader.from_config(deepcopy(config), trust_remote_code=trust_remote_code, **options)

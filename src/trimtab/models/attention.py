@@ -1,6 +1,5 @@
 """Our attention inside stock models. A forward pass brings a layout, which knows who attends to whom."""
 
-import inspect
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from trimtab.models.kernels import Kernels
 from trimtab.models.tree import Tree
 
 
@@ -61,7 +61,8 @@ def cap(scores: Tensor, softcap: float | None) -> Tensor:
 class TreeLayout:
     """Each branch gathers the keys and values along its path, and attends causally, aligned at the bottom right."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: Tree, device: torch.device, kernels: Kernels) -> None:
+        self._kernels = kernels
         self._query_lengths = [branch.length for branch in tree.branches]
         self._key_lengths = [len(branch.path) for branch in tree.branches]
         self._paths = torch.from_numpy(np.concatenate([branch.path for branch in tree.branches])).to(device)
@@ -73,7 +74,7 @@ class TreeLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
-        if layer.softcap is None and has_varlen_kernel(query):
+        if layer.softcap is None and self._kernels.has_varlen(query):
             return self._all_branches(layer, query, key, value)
         branches = zip(
             query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths), strict=True
@@ -99,7 +100,8 @@ class TreeLayout:
         is_square = len(query) == len(key) and window is None and layer.softcap is None
         mask = None if is_square else self._mask(query, len(key), window)
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-        if layer.softcap is not None or not query.is_cpu:
+        on_cpu = self._kernels.device == "cpu"
+        if layer.softcap is not None or not on_cpu:
             # Only the CPU's fused kernel takes a mask together with grouped heads.
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
         if layer.softcap is not None:
@@ -107,7 +109,7 @@ class TreeLayout:
             output = checkpoint(_capped, layer, query, key, value, mask, use_reentrant=False, preserve_rng_state=False)
         else:
             output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=is_square, scale=layer.scale, enable_gqa=query.is_cpu
+                query, key, value, mask, is_causal=is_square, scale=layer.scale, enable_gqa=on_cpu
             )
         return output.squeeze(0).transpose(0, 1)
 
@@ -125,16 +127,3 @@ class TreeLayout:
 def _capped(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     scores = cap(query @ key.mT * layer.scale, layer.softcap) + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-
-
-def has_varlen_kernel(query: Tensor) -> bool:
-    """FlashAttention's conditions: Ampere or later, 16 bits, and heads of up to 256 in multiples of 8."""
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and query.shape[-1] in range(8, 257, 8)
-        and torch.version.hip is None
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-    )

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-
 from trimtab.core.errors import InputError, first_line
 from trimtab.recipe.scalars import anchor_unless_hub_id
 
@@ -37,6 +35,10 @@ class ModelFiles:
     @property
     def tokenizer_folder(self) -> Path:
         return self.folder if _has_tokenizer(self.folder) else self.root.folder
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return _has_tokenizer(self.tokenizer_folder)
 
     def fetch_weights(self) -> None:
         if self.base:
@@ -70,24 +72,23 @@ class ModelFiles:
         return next((files for files in layouts if all(file.is_file() for file in files)), [])
 
 
-def locate(name: str, revision: str | None, base_revision: str | None = None) -> ModelFiles:
-    """Find a model or an adapter, with its configuration and tokenizer on disk."""
-    files = _locate_one(name, revision)
+def locate(name: str, revision: str | None, base_revision: str | None = None, *, to_plan: bool = False) -> ModelFiles:
+    """Find a model or an adapter, with its configuration on disk, and its tokenizer unless it is only `to_plan`."""
+    files = _locate_one(name, revision, to_plan)
     if (files.folder / "adapter_config.json").is_file():
         config = read_json(files.folder / "adapter_config.json")
         if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
             raise InputError(f"model: {name} is not a LoRA adapter that names its base model. Merge it into its base.")
         try:
             base_name = anchor_unless_hub_id(config["base_model_name_or_path"])
-            base = _locate_one(
-                base_name, None if Path(base_name).is_absolute() else base_revision or config.get("revision")
-            )
+            commit = None if Path(base_name).is_absolute() else base_revision or config.get("revision")
+            base = _locate_one(base_name, commit, to_plan)
         except InputError as error:
             raise InputError(f"{error} It is the base named in {files.folder / 'adapter_config.json'}.") from None
         files = ModelFiles(name, files.folder, files.commit, config, base)
     if not (files.root.folder / "config.json").is_file():
         raise InputError(f"model: {files.root.name} has no config.json. Name a folder made by save_pretrained.")
-    if not _has_tokenizer(files.tokenizer_folder):
+    if not (files.has_tokenizer or to_plan):
         raise InputError(f"model: {name} has no tokenizer. Add one with the tokenizer's save_pretrained.")
     return files
 
@@ -99,19 +100,21 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"model: {path} is not readable ({first_line(error)}). Copy or download it again.") from None
 
 
-def _locate_one(name: str, revision: str | None) -> ModelFiles:
+def _locate_one(name: str, revision: str | None, to_plan: bool) -> ModelFiles:
     if Path(name).is_absolute():
         if not Path(name).is_dir():
             raise InputError(f"model: {name} is not a folder. Give a hub id, a model folder or an adapter folder.")
         if revision:
             raise InputError(f"revision: applies only to a hub model, and {name} is a folder. Remove it.")
         return ModelFiles(name, Path(name), None)
-    folder = _cached(name, revision) or _download(name, revision, _SMALL_FILES)
+    folder = _cached(name, revision, to_plan) or _download(name, revision, _SMALL_FILES)
     return ModelFiles(name, folder, folder.name)
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _cached(name: str, revision: str | None, to_plan: bool) -> Path | None:
     """A cached copy is used without asking the hub, so that a run starts at once without a network."""
+    import huggingface_hub as hub
+
     for marker in ("config.json", "adapter_config.json"):
         try:
             path = hub.try_to_load_from_cache(name, marker, revision=revision)
@@ -121,12 +124,14 @@ def _cached(name: str, revision: str | None) -> Path | None:
             folder = Path(path).parent
             # Weights come last, so their presence shows that the download of the small files was not cut off.
             has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
-            if has_weights and (marker != "config.json" or _has_tokenizer(folder)):
+            if (has_weights or to_plan) and (marker != "config.json" or _has_tokenizer(folder)):
                 return folder
     return None
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    import huggingface_hub as hub
+
     try:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except hub.errors.GatedRepoError:

@@ -4,13 +4,13 @@ from typing import Any
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from trimtab.core.errors import InputError
+from trimtab.core.errors import InputError, is_out_of_memory
 from trimtab.models import attention
-from trimtab.models.architecture import Architecture, unloadable
+from trimtab.models.architecture import Architecture, loader_for, unloadable
 from trimtab.models.files import ModelFiles
+from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
 from trimtab.models.tuning import add_adapter
@@ -28,32 +28,51 @@ def load_policy(
             model = _load_base(files, architecture, getattr(torch, tuning.dtype), device)
             if files.base:
                 model = peft.PeftModel.from_pretrained(model, files.folder, is_trainable=True, torch_device=device)
-        except (InputError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
             raise unloadable(files, error) from None
-        if tuning.method == "full":
-            model = (model.merge_and_unload() if files.base else model).requires_grad_()
-        elif not files.base:
-            model = add_adapter(model, tuning)
-    if tuning.method == "lora":
-        # peft would record the folder in the cache, which means nothing on another machine.
-        config = model.peft_config["default"]
-        config.base_model_name_or_path, config.revision = files.root.name, files.root.commit
-        make_lean(model)
-    policy = Policy(model, fast=architecture.fast)
+        return make_policy(_tuned(model, files, tuning), architecture, longest)
+
+
+def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning) -> Any:
+    """What `load_policy` makes of the files, on the meta device."""
+    model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=_attention(architecture))
+    with torch.device("meta"):
+        if files.base:
+            config = peft.LoraConfig.from_pretrained(files.folder)
+            config.inference_mode, config.init_lora_weights, config.base_model_name_or_path = False, True, None
+            model = peft.get_peft_model(model, config)
+        return _tuned(model, files, tuning)
+
+
+def make_policy(tuned: Any, architecture: Architecture, longest: int, kernels: Kernels | None = None) -> Policy:
+    policy = Policy(tuned, fast=architecture.fast, kernels=kernels)
     _fix_rotary_tables(policy.model, longest)
     return policy
 
 
+def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
+    if tuning.method == "full":
+        return (model.merge_and_unload() if files.base else model).requires_grad_()
+    model = model if files.base else add_adapter(model, tuning)
+    # peft would record the folder in the cache, which means nothing on another machine.
+    config = model.peft_config["default"]
+    config.base_model_name_or_path, config.revision = files.root.name, files.root.commit
+    make_lean(model)
+    return model
+
+
+def _attention(architecture: Architecture) -> dict[str, str] | None:
+    return {"": attention.register(), "text_config": attention.register()} if architecture.fast else None
+
+
 def _load_base(files: ModelFiles, architecture: Architecture, dtype: torch.dtype, device: str) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = loader_for(architecture.config).from_pretrained(
         files.root.folder,
         dtype=dtype,
         device_map=device,
-        attn_implementation={"": attention.register(), "text_config": attention.register()}
-        if architecture.fast
-        else None,
+        attn_implementation=_attention(architecture),
         trust_remote_code=architecture.trust_remote_code,
         output_loading_info=True,
     )

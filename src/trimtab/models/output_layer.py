@@ -10,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from trimtab.models.attention import cap
 
-# On a CPU a chunk stays under glibc's 32 MiB threshold where it can, so that its memory is reused, not mapped anew.
-_CHUNK_LOGITS = {"cpu": 7 * 2**20, "mps": 2**25, "cuda": 2**26}
 _FEWEST_ROWS = 128
 
 
@@ -30,9 +28,9 @@ class OutputLayer:
     def finish(self, raw: Tensor) -> Tensor:
         return cap(raw if self.scale == 1 else raw * self.scale, self.softcap)
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, chunk_logits: int) -> Tensor:
         """hidden [tokens, width], targets [tokens] → [tokens] in float32."""
-        rows = max(_FEWEST_ROWS, _CHUNK_LOGITS[hidden.device.type] // self.vocabulary)
+        rows = max(_FEWEST_ROWS, chunk_logits // self.vocabulary)
         chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
         trains_head = torch.is_grad_enabled() and any(p.requires_grad for p in self.head.parameters())
         if trains_head or self.softcap is not None or type(self.head) is not nn.Linear:

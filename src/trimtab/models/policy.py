@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trimtab.core.records import Ids, Sample
 from trimtab.models.attention import Layout, TreeLayout
+from trimtab.models.kernels import Kernels
 from trimtab.models.output_layer import find_output_layer, pick_logprobs
 from trimtab.models.tree import pack
 
@@ -20,11 +21,12 @@ from trimtab.models.tree import pack
 class Policy(nn.Module):
     """It stays in evaluation mode, which is what keeps dropout off."""
 
-    def __init__(self, tuned: Any, *, fast: bool) -> None:
+    def __init__(self, tuned: Any, *, fast: bool, kernels: Kernels | None = None) -> None:
         super().__init__()
         self.tuned = tuned.eval()
         """A transformers model, or peft's wrapper around one."""
         self.fast = fast
+        self.kernels = kernels or Kernels.of(self.device)
         self.output_layer = find_output_layer(self.model, fast=fast)
 
     @property
@@ -54,12 +56,13 @@ class Policy(nn.Module):
         states = states.index_select(0, self._tensor(rows))
         if self.output_layer is None:
             return pick_logprobs(states.float(), targets, temperature)
-        return self.output_layer.logprobs(states, targets, temperature)
+        return self.output_layer.logprobs(states, targets, temperature, self.kernels.chunk_logits)
 
     def _packed(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
         tree = pack(inputs)
         ids, positions = self._tensor(tree.ids), self._tensor(tree.positions)
-        return run_decoder(decoder_of(self.model), ids, positions, TreeLayout(tree, self.device)), tree.paths
+        layout = TreeLayout(tree, self.device, self.kernels)
+        return run_decoder(decoder_of(self.model), ids, positions, layout), tree.paths
 
     def _padded(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
         """The stock forward pass. It gives the head's input, or the logits if there is no `output_layer`."""
@@ -98,7 +101,7 @@ def run_decoder(decoder: nn.Module, ids: Tensor, positions: Tensor, layout: Layo
 @contextmanager
 def _checkpointed(model: nn.Module) -> Iterator[None]:
     """Recompute each layer in the backward pass. transformers' own switch works only with dropout on."""
-    layers = list(_layers(model, getattr(model, "_no_split_modules", None) or ()))
+    layers = layers_of(model)
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     try:
@@ -106,6 +109,11 @@ def _checkpointed(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.forward
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks, those of a vision tower too."""
+    return list(_layers(model, getattr(model, "_no_split_modules", None) or ()))
 
 
 def _layers(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Module]:

@@ -45,8 +45,10 @@ def pack(sequences: Sequence[Ids]) -> Tree:
     return Tree(np.concatenate(ids), np.concatenate(positions), branches, [paths[n] for n in range(len(sequences))])
 
 
-def cheapest_cuts(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
+def cheapest_cuts(sequences: Sequence[Ids], budget: int, unpacked: int | None = None) -> list[list[int]]:
     """The sequences' numbers, in parts that each pack into `budget` tokens or hold one sequence.
+
+    `unpacked` also bounds the sum of a part's lengths.
 
     A cut costs the prefix that is shared across it, so the best cuts fall between groups. Ties go to fewer parts,
     then to a smaller largest part.
@@ -56,10 +58,11 @@ def cheapest_cuts(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
     best: list[tuple[float, int, int]] = [(0, 0, 0)] + [(math.inf, 0, 0)] * len(order)
     starts = [0] * len(best)
     for start in range(len(order)):
-        tokens, (total, parts, largest) = shared[start], best[start]
+        tokens, whole, (total, parts, largest) = shared[start], 0, best[start]
         for end in range(start + 1, len(best)):
             tokens += added[end - 1]
-            if tokens > budget and end > start + 1:
+            whole += len(sequences[order[end - 1]])
+            if (tokens > budget or whole > (unpacked or whole)) and end > start + 1:
                 break
             if (option := (total + tokens, parts + 1, max(largest, tokens))) < best[end]:
                 best[end], starts[end] = option, start

@@ -7,24 +7,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
-from trimtab.models.architecture import Architecture
-from trimtab.models.files import ModelFiles
 from trimtab.models.policy import decoder_of
 from trimtab.recipe.schema import Tuning
-
-_ADAPTER_KEYS = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
-
-
-def settle_tuning(tuning: Tuning, files: ModelFiles, architecture: Architecture) -> Tuning:
-    """Fill in rank and alpha, and refuse what could not be applied. No weight is needed for either."""
-    if tuning.method == "full":
-        return tuning
-    if files.adapter_config is not None:
-        return _continued(tuning, files.adapter_config)
-    rank = tuning.rank or 16
-    tuning = tuning.model_copy(update={"rank": rank, "alpha": tuning.alpha or 2.0 * rank})
-    add_adapter(architecture.skeleton(), tuning)
-    return tuning
 
 
 def add_adapter(model: Any, tuning: Tuning) -> Any:
@@ -73,14 +57,3 @@ def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str
             raise InputError(f"{key}: the model has no module named {suffix}. {did_you_mean(suffix, valid)}")
         found += matches
     return found
-
-
-def _continued(tuning: Tuning, adapter: dict[str, Any]) -> Tuning:
-    for ours, theirs in _ADAPTER_KEYS.items():
-        wanted, actual = getattr(tuning, ours), adapter.get(theirs)
-        same = set(wanted) == set(actual or ()) if isinstance(wanted, tuple) else wanted in (None, actual)
-        if not same:
-            raise InputError(
-                f"tuning.{ours}: the adapter in `model` is trained on as it is, and has {actual}. Remove this key."
-            )
-    return tuning.model_copy(update={"rank": adapter["r"], "alpha": float(adapter["lora_alpha"])})

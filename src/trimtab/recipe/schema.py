@@ -12,6 +12,7 @@ from trimtab.recipe.data_keys import Data
 from trimtab.recipe.fields import key
 from trimtab.recipe.files import read_tree
 from trimtab.recipe.problems import explain
+from trimtab.recipe.resource_keys import Resources
 from trimtab.recipe.scalars import interpret
 from trimtab.recipe.tables import ALGORITHMS
 
@@ -131,13 +132,6 @@ class Run(f.Section):
         if self.steps is not None and self.epochs is not None:
             raise ValueError("steps and epochs are both set. Keep one")
         return self
-
-
-class Resources(f.Section):
-    device: Literal["cpu", "cuda", "mps"] | None = key(None, "By default CUDA, else Apple's MPS, else the CPU.")
-    micro_batch_tokens: f.Count | None = key(None, "Tokens in one forward pass. A longer sample goes alone.")
-    checkpointing: bool | None = key(None, "Recompute activations in the backward pass: less memory, more time.")
-    parallel_episodes: f.Count | None = key(None, "Completions sampled at once.")
 
 
 class _Checked(type(f.Section)):  # type: ignore[misc]

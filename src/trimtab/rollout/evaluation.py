@@ -9,8 +9,8 @@ from trimtab.core.records import Decoding, Score
 from trimtab.data.index import Tasks
 from trimtab.recipe import schema
 from trimtab.rollout.episodes import Rollouts
+from trimtab.rollout.pacing import EPISODES_AT_A_TIME
 
-_EPISODES_AT_A_TIME = 512
 _Z = 1.959964
 
 
@@ -22,7 +22,7 @@ class Evaluator:
     def __call__(self, step: int) -> Score:
         """Every evaluation draws the same noise, so a change in score comes from the weights."""
         means = []
-        stride = max(1, _EPISODES_AT_A_TIME // self._samples)
+        stride = max(1, EPISODES_AT_A_TIME // self._samples)
         # A run's first stretch is short, so that a broken reward shows at once.
         second = max(1, stride // 8) if step == 0 else stride
         for first, end in pairwise([0, *range(second, self.rows, stride), self.rows]):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Completion, Plan, Request
+from trimtab.core.records import Completion, Knobs, Request
 from trimtab.hardware.devices import release_cached_memory
 from trimtab.models.policy import Policy
 from trimtab.sampler.fast_engine import FastEngine
@@ -16,10 +16,10 @@ from trimtab.sampler.plain_engine import PlainEngine
 
 
 class BuiltinSampler:
-    def __init__(self, policy: Policy, endings: Endings, plan: Plan, *, graphs: bool | None = None) -> None:
-        self._policy, self._endings, self._device = policy, endings, plan.device
-        graphs = plan.device == "cuda" if graphs is None else graphs
-        self._engine: Engine = FastEngine(policy, plan, graphs=graphs) if policy.fast else PlainEngine(policy, plan)
+    def __init__(self, policy: Policy, endings: Endings, knobs: Knobs, *, graphs: bool | None = None) -> None:
+        self._policy, self._endings, self._device = policy, endings, knobs.device
+        graphs = knobs.device == "cuda" if graphs is None else graphs
+        self._engine: Engine = FastEngine(policy, knobs, graphs=graphs) if policy.fast else PlainEngine(policy, knobs)
         self._waiting: deque[Generation] = deque()
         self._promised: dict[Generation, asyncio.Future[Completion]] = {}
         self._driver: asyncio.Task[None] | None = None

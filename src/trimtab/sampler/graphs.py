@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.sampler.kv_cache import Extent
+from trimtab.sampler.extent import Extent
 
 Step = Callable[[Extent, Tensor, Tensor], Tensor]
 

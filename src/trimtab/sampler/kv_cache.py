@@ -1,24 +1,12 @@
 """Keys and values for decoding: one copy for each prompt, and one for each completion's own tokens."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from trimtab.models.attention import Layer, TreeLayout, cap
+from trimtab.models.kernels import Kernels
 from trimtab.models.tree import Tree
-
-
-@dataclass(frozen=True)
-class Extent:
-    """The size of a cache, or of the part that one decoding step reads."""
-
-    prefixes: int
-    prefix_tokens: int
-    rows: int
-    row_tokens: int
-    seats: int
-    """The most rows that share one prefix."""
+from trimtab.sampler.extent import Extent
 
 
 class KVCache:
@@ -40,9 +28,9 @@ def move(store: Tensor, source: int, target: int, tokens: int) -> None:
 class PrefillLayout(TreeLayout):
     """Tree attention over new prompts, which also files each prompt's keys and values under its slot."""
 
-    def __init__(self, tree: Tree, slots: list[int], cache: KVCache) -> None:
+    def __init__(self, tree: Tree, slots: list[int], cache: KVCache, kernels: Kernels) -> None:
         device = cache.prefixes.device
-        super().__init__(tree, device)
+        super().__init__(tree, device, kernels)
         self._store = cache.prefixes
         self._sources = torch.cat([torch.from_numpy(path) for path in tree.paths]).to(device)
         self._slots = torch.tensor(slots).repeat_interleave(torch.tensor([len(p) for p in tree.paths])).to(device)

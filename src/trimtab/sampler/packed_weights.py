@@ -10,21 +10,18 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.hardware.devices import total_memory
 from trimtab.models.lean_lora import LeanLora
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-def is_worthwhile(model: Any) -> bool:
-    """Never in bfloat16, where folding rounds most of a small adapter away; and only where two copies fit well."""
-    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+def is_possible(model: Any) -> bool:
+    """Never in bfloat16, where folding rounds most of a small adapter away."""
     return (
         model.device.type == "cpu"
         and model.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        and weight_bytes < total_memory("cpu") / 4
     )
 
 
@@ -80,6 +77,12 @@ def packed_copy(module: Any, rows: int) -> Any:
         twin._modules[name] = packed_copy(child, rows)
         vars(twin)[name] = twin._modules[name]  # Found without going through Module.__getattr__.
     return twin
+
+
+def packed_sizes(model: Any) -> list[int]:
+    """The bytes of each weight that a copy would hold."""
+    layers = (layer for name, layer in model.named_modules() if "lora_" not in name)
+    return [layer.weight.nbytes for layer in layers if type(layer) in (nn.Linear, Conv1D)]
 
 
 def _can_pack(module: Any) -> bool:

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from trimtab.core.records import Plan
+from trimtab.core.records import Knobs
 from trimtab.models.policy import Policy
 from trimtab.sampler.draw import draw
+from trimtab.sampler.extent import padded_rows
 from trimtab.sampler.generation import Generation
 
 
 class PlainEngine:
-    def __init__(self, policy: Policy, plan: Plan) -> None:
-        self._model, self._rows = policy.model, plan.parallel_episodes
+    def __init__(self, policy: Policy, knobs: Knobs) -> None:
+        self._model, self._knobs = policy.model, knobs
 
     def refresh(self) -> None:
         """It runs the policy's own weights."""
@@ -25,9 +26,11 @@ class PlainEngine:
 
     @torch.no_grad()
     def step(self, waiting: deque[Generation]) -> list[Generation]:
+        longest = max(len(g.request.prompt) + g.request.decoding.max_new_tokens for g in waiting)
+        rows = padded_rows(longest, self._knobs.parallel_episodes, self._knobs.cache_tokens)
         batch = [waiting.popleft()]
         decoding = batch[0].request.decoding
-        while waiting and len(batch) < self._rows and waiting[0].request.decoding == decoding:
+        while waiting and len(batch) < rows and waiting[0].request.decoding == decoding:
             batch.append(waiting.popleft())
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from trimtab.core.records import Decoding, Ids
+from trimtab.sampler.extent import Extent, capacity_for
 from trimtab.sampler.generation import Generation
-from trimtab.sampler.kv_cache import Extent
 
 Move = tuple[Literal["rows", "prefixes"], int, int, int]
 """Which store, from which slot, to which, and how many tokens."""
@@ -27,20 +27,19 @@ class Prefix:
 class Scheduler:
     """Running rows and prefixes fill the first slots without gaps, so a step computes nothing for finished ones."""
 
-    def __init__(self, waiting: deque[Generation], most_rows: int) -> None:
+    def __init__(self, waiting: deque[Generation], most_rows: int, most_tokens: int | None = None) -> None:
         """Sized for what is waiting now. A later request that needs more waits until these are done."""
         self.decoding = _drawing(waiting[0])
         alike = [generation for generation in waiting if _drawing(generation) == self.decoding]
         sharing = Counter(map(_prefix_key, alike))
-        rows = min(most_rows, len(alike))
-        self.capacity = Extent(
-            # Room for stragglers of earlier groups beside the groups that fill the batch.
-            prefixes=min(len(sharing), rows, 4 * -(-rows // min(sharing.values()))),
+        wanted = Extent(
+            prefixes=len(sharing),
             prefix_tokens=max(1, *(len(generation.request.prompt) - 1 for generation in alike)),
-            rows=rows,
+            rows=len(alike),
             row_tokens=max(generation.request.decoding.max_new_tokens for generation in alike),
-            seats=min(rows, max(sharing.values())),
+            seats=max(sharing.values()),
         )
+        self.capacity = capacity_for(wanted, min(sharing.values()), most_rows, most_tokens)
         self.rows: list[Generation] = []
         self._prefixes: dict[bytes, Prefix] = {}
         self._prefix_of: dict[Generation, Prefix] = {}

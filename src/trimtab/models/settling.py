@@ -1,0 +1,29 @@
+"""The defaults of `tuning` that depend on the model's files."""
+
+from typing import Any
+
+from trimtab.core.errors import InputError
+from trimtab.models.files import ModelFiles
+from trimtab.recipe.schema import Tuning
+
+_ADAPTER_KEYS = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
+
+
+def settle_tuning(tuning: Tuning, files: ModelFiles) -> Tuning:
+    if tuning.method == "full":
+        return tuning
+    if files.adapter_config is not None:
+        return _continued(tuning, files.adapter_config)
+    rank = tuning.rank or 16
+    return tuning.model_copy(update={"rank": rank, "alpha": tuning.alpha or 2.0 * rank})
+
+
+def _continued(tuning: Tuning, adapter: dict[str, Any]) -> Tuning:
+    for ours, theirs in _ADAPTER_KEYS.items():
+        wanted, actual = getattr(tuning, ours), adapter.get(theirs)
+        same = set(wanted) == set(actual or ()) if isinstance(wanted, tuple) else wanted in (None, actual)
+        if not same:
+            raise InputError(
+                f"tuning.{ours}: the adapter in `model` is trained on as it is, and has {actual}. Remove this key."
+            )
+    return tuning.model_copy(update={"rank": adapter["r"], "alpha": float(adapter["lora_alpha"])})

@@ -1,0 +1,50 @@
+"""Answers about a model, from disk if they were traced before. Only a new question imports torch."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from trimtab.planner import questions as q
+from trimtab.planner.cache import digest, remembered
+
+
+class Answers:
+    def __init__(self, subject: q.Subject) -> None:
+        self._subject = subject
+        files = subject.files
+        described = [*files.root.folder.glob("config.json"), *sorted(files.root.folder.glob("*.py"))]
+        self._key = digest(
+            [path.read_bytes() for path in described],
+            files.adapter_config,
+            subject.tuning,
+            subject.optimizer.name,
+            {name: value for name, value in vars(subject).items() if name not in ("files", "tuning", "optimizer")},
+        )
+        self._facts = q.Facts(**remembered([self._key, "facts"], lambda: asdict(self._rehearsal.facts())))
+
+    def facts(self) -> q.Facts:
+        return self._facts
+
+    def learning(self, question: q.Learning) -> q.Learned:
+        return q.Learned(**self._ask(question, lambda: asdict(self._rehearsal.learning(question))))
+
+    def sampling(self, question: q.Sampling) -> q.Usage:
+        return self._ask(question, lambda: self._rehearsal.sampling(question))
+
+    def _ask(self, question: object, trace: Callable[[], Any]) -> Any:
+        def attempt() -> Any:
+            try:
+                return trace()
+            except q.UntraceableError as error:
+                return str(error)
+
+        if isinstance(answer := remembered([self._key, question], attempt), str):
+            raise q.UntraceableError(answer)
+        return answer
+
+    @cached_property
+    def _rehearsal(self) -> q.Oracle:
+        from trimtab.planner.rehearsal import Rehearsal
+
+        return Rehearsal(self._subject)

@@ -1,0 +1,35 @@
+"""Results that are slow to work out, kept in the user's cache folder. It is always safe to delete."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+
+def remembered(key: object, compute: Callable[[], Any]) -> Any:
+    """`key` is told from others by its repr. The result must be JSON."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab", _code())
+    path = folder / f"{digest(key)}.json"
+    with suppress(OSError, ValueError):  # One that is damaged or half written is worked out again.
+        return json.loads(path.read_bytes())
+    result = compute()
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result))
+    return result
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode(errors="replace")).hexdigest()[:32]
+
+
+@cache
+def _code() -> str:
+    """A trace is of the code that made it."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return digest(hashlib.sha256(b"".join(sources)).digest(), *map(version, ("torch", "transformers", "peft")))[:12]

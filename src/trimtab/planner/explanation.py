@@ -1,0 +1,58 @@
+"""Why a plan is what it is, in sentences."""
+
+from trimtab.core.records import Knobs
+from trimtab.core.text import format_bytes, plural
+from trimtab.planner.prediction import Predictor, Problem
+from trimtab.recipe.resource_keys import Resources
+
+_OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "the reference weights"}
+
+
+def reasons(predictor: Predictor, pinned: Resources, knobs: Knobs, fastest: Knobs, *, fits: bool) -> list[str]:
+    target = predictor.target
+    lines = [target.reason] if target.reason else []
+    room = f"{format_bytes(target.capacity)} ({target.bound_by})"
+    if not fits:
+        lines.append(f"Even the tightest plan does not fit in {room}.")
+    elif savings := _savings(predictor, knobs, fastest):
+        slower = predictor.step_seconds(knobs) / predictor.step_seconds(fastest) - 1
+        cost = f"A step takes about {slower:.0%} longer than with more memory." if slower >= 0.01 else ""
+        lines.append(f"To fit in {room}: {'; '.join(savings)}. {cost}".strip())
+    else:
+        lines.append(f"The fastest plan fits in {room}. Using more memory would gain under 5%.")
+    if pins := [key for key, value in pinned if value is not None and hasattr(knobs, key) and key != "device"]:
+        lines.append(f"Pinned by the recipe: {', '.join(pins)}.")
+    return lines
+
+
+def notes(problem: Problem, predictor: Predictor, untraceable: str | None, host_lacks: int) -> list[str]:
+    lines = []
+    if untraceable:
+        lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")
+    if problem.rows.estimated:
+        lines.append("The model has no tokenizer here, so lengths are estimated at 3 bytes a token.")
+    if predictor.facts.stored_quantized:
+        lines.append(f"The model is stored quantized, and is sized as if unpacked to {problem.recipe.tuning.dtype}.")
+    if "weights" in (problem.recipe.resources.offloaded() or ()) and not predictor.keeps_reference:
+        lines.append("No weights are idle in this run, so offloading them saves nothing.")
+    if host_lacks:
+        lines.append(f"The host has {format_bytes(host_lacks)} too little free memory for what is offloaded.")
+    return lines
+
+
+def _savings(predictor: Predictor, knobs: Knobs, fastest: Knobs) -> list[str]:
+    found = []
+    if knobs.checkpointing and not fastest.checkpointing:
+        found.append("activations are recomputed")
+    if knobs.micro_batch_tokens < fastest.micro_batch_tokens:
+        found.append(f"micro-batches have {knobs.micro_batch_tokens:,} tokens, not {fastest.micro_batch_tokens:,}")
+    if moved := [_OFFLOADED[part] for part in knobs.offload if part not in fastest.offload]:
+        place = "disk" if predictor.target.shares_host_memory else "the host's memory"
+        found.append(f"{' and '.join(moved)} go{'es' * (moved == [_OFFLOADED['optimizer']])} to {place}")
+    if fastest.sampling_copy and not knobs.sampling_copy:
+        found.append("no copy of the weights is packed for sampling")
+    for name, draws in predictor.draws().items():
+        rows, most = (predictor.in_use(draws, each)[0] for each in (knobs, fastest))
+        if rows < most:
+            found.append(f"{plural(rows, 'completion')} at a time to {name}, not {most}")
+    return found

@@ -1,0 +1,51 @@
+"""The memory that tensors do not show, as named lines.
+
+The host's figures were measured on Linux with a CPU build of torch. The GPU's are common values, never measured here.
+"""
+
+from collections.abc import Sequence
+
+from trimtab.planner.questions import Facts, Usage
+from trimtab.planner.target import Target
+from trimtab.recipe.schema import Reward
+
+MIB = 2**20
+SLACK = "allocator slack"
+
+_LIBRARIES = 430 * MIB
+_TOKENIZER_BYTES_A_WORD = 1000
+_KERNELS = 50 * MIB
+_KERNELS_A_THREAD = 8 * MIB
+_WORKER = {"math": 85 * MIB, None: 32 * MIB}
+_GPU_CONTEXT = 600 * MIB
+_GRAPHS = 64 * MIB
+
+
+def on_the_host(target: Target, facts: Facts, rewards: Sequence[Reward]) -> dict[str, int]:
+    workers = (r for r in rewards if r.isolate and r.use != "judge")
+    lines = {
+        "Python and libraries": _LIBRARIES,
+        "tokenizer": facts.vocabulary * _TOKENIZER_BYTES_A_WORD,
+        "reward workers": sum(_WORKER["math" if r.use == "math" else None] * (r.concurrency or 1) for r in workers),
+    }
+    # A notebook's variables, say, or a reward's own model. Rounded, so that noise does not change the plan.
+    excess = target.resident - sum(lines.values())
+    return lines | {"already in use": -(-excess // (32 * MIB)) * 32 * MIB if excess > 0 else 0}
+
+
+def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, host: dict[str, int]) -> dict[str, int]:
+    lines = dict(host) if target.shares_host_memory else {}
+    moving = usage.get("activations", 0) + usage.get("gradients", 0)
+    if phase == "load":
+        # On a CPU the files are mapped until the last weight is converted. A GPU gets a weight at a time.
+        lines["weight files"] = min(facts.converted_bytes, 2 * facts.largest_bytes if target.device else 2**62)
+    if target.device is None:
+        lines["compute kernels"] = 0 if phase == "load" else _KERNELS + _KERNELS_A_THREAD * (target.host.threads or 1)
+        # An allowance more than a forecast: the run gives freed memory back whenever it would go over.
+        lines[SLACK] = 48 * MIB + min(moving // 12, 512 * MIB)
+    else:
+        lines["GPU context and kernels"] = 0 if target.kind == "mps" else _GPU_CONTEXT
+        lines[SLACK] = 128 * MIB + moving // 10
+        if target.kind == "cuda" and facts.fast and usage.get("cache"):
+            lines["CUDA graphs"] = _GRAPHS + usage["activations"] // 2
+    return {name: size for name, size in lines.items() if size}

@@ -1,0 +1,217 @@
+"""The real learner and the real sampler, run on a model without storage."""
+
+import logging
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trimtab.core.errors import first_line
+from trimtab.core.records import Decoding, Knobs, Request, Sample
+from trimtab.learner.local import LocalLearner
+from trimtab.models.architecture import cache_shape, read_architecture
+from trimtab.models.kernels import Kernels
+from trimtab.models.loading import make_policy, tuned_skeleton
+from trimtab.models.policy import Policy, decoder_of
+from trimtab.planner import questions as q
+from trimtab.planner.census import count
+from trimtab.planner.few_layers import FewLayers, highest
+from trimtab.planner.tracer import Tracer
+from trimtab.sampler.draw import draw
+from trimtab.sampler.extent import padded_rows
+from trimtab.sampler.fast_engine import Wave, Weights
+from trimtab.sampler.generation import Endings, Generation
+from trimtab.sampler.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+class Rehearsal:
+    def __init__(self, subject: q.Subject) -> None:
+        self._subject = subject
+        self._architecture = read_architecture(subject.files, subject.trust_remote_code)
+        self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
+        model = self._tuned.get_base_model() if hasattr(self._tuned, "get_base_model") else self._tuned
+        depth = cache_shape(self._architecture.text)[0]
+        lists = (m for m in decoder_of(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
+        layers = next(lists, nn.ModuleList())
+        kinds = None if self._architecture.fast else getattr(self._architecture.text, "layer_types", None)
+        self._few = FewLayers(self._tuned, layers, kinds)
+        # Layers that read each other's keys and values cannot be left out.
+        self._all = FewLayers(self._tuned, layers, list(range(len(layers))))
+        self._facts = count(self._architecture, model, subject.tuning)
+
+    def facts(self) -> q.Facts:
+        return self._facts
+
+    def learning(self, question: q.Learning) -> q.Learned:
+        peaks = self._traced(FewLayers.extrapolate, partial(self._learn, question))
+        resting, update = highest(peaks, "resting"), highest(peaks, "optimizer")
+        return q.Learned(dict(resting), dict(highest(peaks)), dict(update), peaks["offloaded"].total())
+
+    def sampling(self, question: q.Sampling) -> q.Usage:
+        if self._architecture.fast:  # Its cache is made for the whole depth at once.
+            peaks = self._traced(FewLayers.shallow, partial(self._sample_fast, question))
+        else:
+            peaks = self._traced(FewLayers.extrapolate, partial(self._sample_plain, question))
+        return {kind: size for kind, size in highest(peaks).items() if kind != "weights"}
+
+    def _traced(self, method: Any, run: Any) -> Any:
+        with self._like_the_device():
+            for layers in (self._few, self._all):
+                try:
+                    return method(layers, run)
+                except TimeoutError as error:
+                    raise q.UntraceableError(str(error)) from None
+                except Exception as error:
+                    log.debug("Tracing failed.", exc_info=True)
+                    reason = _reason(error)
+        raise q.UntraceableError(reason)
+
+    @contextmanager
+    def _like_the_device(self) -> Iterator[None]:
+        # A fused kernel without a backward pass leaves training to the formula, whose memory is quadratic.
+        attention = sdpa_kernel(SDPBackend.MATH) if self._subject.device in ("mps", "xpu") else nullcontext()
+        quiet = patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+        with attention, quiet, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            yield
+
+    def _policy(self, tuned: Any, longest: int) -> Policy:
+        return make_policy(tuned, self._architecture, longest, Kernels(self._subject.device, self._subject.flash))
+
+    def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
+        subject = self._subject
+        samples = list(_samples(question.micro_batch))
+        knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload)
+        policy, shelf = self._policy(tuned, max(len(sample.ids) for sample in samples)), _Nowhere()
+        with tracer.making("optimizer"):
+            learner = LocalLearner(
+                policy,
+                subject.optimizer,
+                knobs,
+                temperature=1.0,
+                keep_reference=subject.keep_reference,
+                shelves=lambda: shelf,
+            )
+        tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
+        tracer.mark("resting")
+        tracer.mark(None)
+        for parameter in policy.trainable().values():
+            parameter.register_post_accumulate_grad_hook(
+                lambda _: tracer.label(learner.optimizer.gradients.values(), "gradients")
+            )
+
+        def clip(real: Any = learner.optimizer.clip) -> Tensor:
+            tracer.mark("optimizer")
+            with tracer.making("gradients"):
+                return real()
+
+        if question.several:  # As in any micro-batch but the first, the gradients exist already.
+            clip()
+            tracer.mark(None)
+        whole = [list(range(len(samples)))]
+        with (
+            patch.multiple(learner.optimizer, clip=clip, drop_gradients=lambda: None),
+            patch.object(learner, "micro_batches", lambda _: whole),
+        ):
+            learner.step(samples, _any_loss)
+        tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes)
+
+    @torch.no_grad()
+    def _sample_fast(self, question: q.Sampling, tracer: Tracer, tuned: Any) -> None:
+        policy, waiting = self._policy(tuned, question.prompt + question.new), _generations(question)
+        assert policy.output_layer is not None
+        scheduler = Scheduler(waiting, question.most_rows, question.most_tokens)
+        with tracer.making("cache"):
+            wave = Wave(policy, Weights(decoder_of(policy.model), policy.output_layer), scheduler, graphs=False)
+        prefixes = scheduler.admit(waiting)
+        wave.prefill(prefixes[: max(1, question.prefill_tokens // question.prompt)], question.prefill_tokens)
+        for generation in scheduler.rows:
+            generation.ids += [0] * (question.new - 1)
+        with patch.object(Generation, "add"):  # The last step is the largest, and no row need finish.
+            wave.decode()
+
+    @torch.no_grad()
+    def _sample_plain(self, question: q.Sampling, tracer: Tracer, tuned: Any) -> None:
+        """The first and the last pass of `generate`, whose own loop reads the tokens that it draws."""
+        longest = question.prompt + question.new
+        model = self._policy(tuned, longest).model
+        rows = min(question.groups * question.group_size, padded_rows(longest, question.most_rows, question.most_tokens))
+
+        def forward(new: int, cached: int = 0, **cache: Any) -> Any:
+            mask = torch.ones(rows, cached + new, dtype=torch.long)
+            mask[1:, 0] = 0  # A batch with padding needs a whole mask.
+            last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+            return model(torch.zeros(rows, new, dtype=torch.long), attention_mask=mask, use_cache=True, **last, **cache)
+
+        forward(question.prompt)
+        wanted = dict(tracer.peaks)
+        cache = {name: value for name, value in forward(longest - 1).items() if name != "logits"}
+        unwanted = tracer.peaks.keys() - wanted.keys()
+        tracer.relabel("activations", "cache")
+        logits = forward(1, longest - 1, **cache).logits[:, -1].to(torch.float32, copy=True)
+        draw(logits, torch.zeros(rows, dtype=torch.float64), _decoding(question))
+        tracer.peaks = {key: usage for key, usage in tracer.peaks.items() if key not in unwanted} | wanted
+
+
+class _Nowhere:
+    """A shelf that only adds up sizes."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def __call__(self, tensor: Tensor) -> "_Absent":
+        self.bytes += tensor.nbytes
+        return _Absent(tensor.shape, tensor.dtype)
+
+
+class _Absent:
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
+        self._shape, self._dtype = shape, dtype
+
+    def get(self) -> Tensor:
+        return torch.empty(self._shape, dtype=self._dtype)
+
+    def set(self, tensor: Tensor) -> None:
+        pass
+
+
+def _samples(shape: q.MicroBatch) -> Iterator[Sample]:
+    """No two prompts begin alike, nor two completions of one."""
+    for group, lengths in enumerate(shape.completions):
+        for member, length in enumerate(lengths):
+            ids = np.concatenate([_spelt(group, shape.prompt), _spelt(member if shape.prompt else group, length)])
+            yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt))
+
+
+def _spelt(number: int, length: int) -> Any:
+    return np.resize(np.array([number % 100, number // 100], dtype=np.int64), length)
+
+
+def _generations(question: q.Sampling) -> deque[Generation]:
+    prompts = [_spelt(group, question.prompt) for group in range(question.groups)]
+    requests = [Request(prompt, _decoding(question), (0,)) for prompt in prompts for _ in range(question.group_size)]
+    return deque(Generation(request, Endings((), str)) for request in requests)
+
+
+def _decoding(question: q.Sampling) -> Decoding:
+    return Decoding(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
+
+
+def _any_loss(logprobs: Tensor, _: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """A loss holds a few numbers a token, which is nothing beside the model's."""
+    return logprobs.sum(), {}
+
+
+def _reason(error: Exception) -> str:
+    if type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException"):
+        return f"what its code does depends on computed values ({first_line(error)})"
+    return f"its code fails without real weights ({first_line(error)[:160]})"

@@ -1,0 +1,97 @@
+"""When nothing fits: the smallest changes to the recipe that would, each checked by planning it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from statistics import quantiles
+from typing import Any
+
+from trimtab.core.errors import InputError
+from trimtab.models.settling import settle_tuning
+from trimtab.planner.prediction import Predictor, Problem, peak
+from trimtab.planner.search import Search
+from trimtab.recipe.resource_keys import Resources
+
+Changes = Mapping[str, Any]
+_FEWEST_NEW_TOKENS = 16
+_PINS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
+_MARGIN = 1.04
+
+
+def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any]]:
+    """`least` is the peak of the tightest plan."""
+
+    def need(changes: Changes) -> int | None:
+        """The peak of the tightest plan, if it fits."""
+        try:
+            changed = _changed(problem, changes)
+            predictor = Predictor(changed, rough=rough)
+        except InputError:
+            return None
+        if predictor.floor(("optimizer",)) > problem.target.capacity:
+            return None
+        size = peak(predictor.phases(Search(predictor, changed.recipe.resources).tightest()))
+        return size if size <= problem.target.capacity else None
+
+    singles = list(_simple_changes(problem))
+    found = [changes for changes in singles if need(changes)]
+    found += filter(None, [_shorter(problem, {}, need)])
+    together: dict[str, Any] = {}
+    for changes in singles:
+        together |= changes
+        if not found and need(together):
+            found.append(dict(together))
+    if not found and together:
+        found += filter(None, [_shorter(problem, together, need)])
+    listed = [{"overrides": _as_overrides(changes), "peak_bytes": need(changes)} for changes in found]
+    if (enough := -(-int(least * _MARGIN) // 2**26) * 64) * 2**20 <= (problem.target.free or 0):
+        listed.insert(0, {"overrides": [f"resources.memory_limit={enough}MiB"], "peak_bytes": least})
+    return listed
+
+
+def _simple_changes(problem: Problem) -> Iterator[Changes]:
+    """Those that change the result least come first."""
+    recipe, prompts = problem.recipe, problem.rows.prompts
+    if pins := {f"resources.{name}": None for name in _PINS if getattr(recipe.resources, name) is not None}:
+        yield pins
+    if len(prompts) > 1 and (most := int(quantiles(prompts, n=20, method="inclusive")[-1])) < 0.8 * max(prompts):
+        yield {"data.max_prompt_tokens": most}
+    if recipe.tuning.dtype == "float32":
+        yield {"tuning.dtype": "bfloat16"}
+    if recipe.tuning.method == "full":
+        yield {"tuning.method": "lora"}
+
+
+def _shorter(problem: Problem, others: Changes, need: Callable[[Changes], int | None]) -> Changes | None:
+    """The longest completions that fit, by halves."""
+    recipe = problem.recipe
+    present = max(recipe.sampling.max_new_tokens, recipe.eval.sampling.max_new_tokens or 0)
+
+    def with_length(length: int) -> Changes:
+        limits = {"sampling": recipe.sampling.max_new_tokens, "eval.sampling": recipe.eval.sampling.max_new_tokens}
+        return {**others, **{f"{key}.max_new_tokens": length for key, old in limits.items() if (old or 0) > length}}
+
+    lengths = [present >> shift for shift in range(1, present.bit_length()) if present >> shift >= _FEWEST_NEW_TOKENS]
+    if not lengths or not need(with_length(lengths[-1])):
+        return None
+    return with_length(lengths[bisect_left(lengths, True, key=lambda length: bool(need(with_length(length))))])
+
+
+def _changed(problem: Problem, changes: Changes) -> Problem:
+    recipe = problem.recipe
+    for key, value in changes.items():
+        recipe = _with(recipe, key.split("."), value)
+    problem.target.settle_dtype(recipe.tuning.dtype)
+    recipe = _with(recipe, ["tuning"], settle_tuning(recipe.tuning, problem.files))
+    limit = recipe.data.max_prompt_tokens or max(problem.rows.prompts)
+    rows = replace(problem.rows, prompts=[min(length, limit) for length in problem.rows.prompts])
+    return replace(problem, recipe=recipe, rows=rows)
+
+
+def _with(section: Any, names: list[str], value: Any) -> Any:
+    name, *rest = names
+    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
+
+
+def _as_overrides(changes: Changes) -> list[str]:
+    return [f"{key}={'null' if value is None else value}" for key, value in changes.items()]

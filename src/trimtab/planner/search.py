@@ -1,0 +1,183 @@
+"""The fastest knobs that fit. Traces are slow, so few are made, and the sizes between them are interpolated."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from trimtab.core.records import Knobs
+from trimtab.planner.prediction import Predictor, peak
+from trimtab.recipe.resource_keys import Resources
+from trimtab.sampler.extent import capacity_for
+
+_AS_FAST = 1.05
+"""Of the choices within this factor of the fastest, the smallest is taken."""
+_FILL = 0.97
+_LARGEST_MICRO_BATCH = 16384
+_MOST_ROWS = 512
+_STEPS_AN_EVALUATION = 10
+
+
+class Search:
+    def __init__(self, predictor: Predictor, pinned: Resources) -> None:
+        self._predictor, self._pinned = predictor, pinned
+
+    def best(self, capacity: int) -> Knobs:
+        """The tightest, if nothing fits."""
+        room, fastest = int(capacity * _FILL), self.fastest()
+        if self._predictor.floor(fastest.offload) <= room and self._peak(fastest) <= room:
+            return fastest
+        tightest = self.tightest()
+        if self._peak(tightest) > room:
+            return tightest
+        found = [tightest]
+        for resting in self._resting_offloads():
+            options = self._learning_options(resting)
+            could_win = min(map(self._predictor.learning_seconds, options)) + self._sampling_seconds(fastest)
+            if self._predictor.floor(resting) <= room and could_win * _AS_FAST < min(map(self._seconds, found)):
+                found += filter(None, [self._within(options, room)])
+        return min(found, key=self._seconds)
+
+    def fastest(self) -> Knobs:
+        """As if memory had no end."""
+        learning = _pick(self._learning_options(self._resting_offloads()[0]), self._predictor.learning_seconds)
+        return _pick(self._sampling_options(learning), self._sampling_seconds)
+
+    def tightest(self) -> Knobs:
+        return self._sampling_options(self._learning_options(self._resting_offloads()[-1])[0])[0]
+
+    def _within(self, options: list[Knobs], room: int) -> Knobs | None:
+        predictor = self._predictor
+        learning = _fastest_within(
+            options,
+            room,
+            seconds=predictor.learning_seconds,
+            memory=lambda knobs: peak(predictor.learning_phases(knobs)),
+            place=lambda knobs: ((knobs.checkpointing, knobs.offload), knobs.micro_batch_tokens),
+        )
+        if learning is None:
+            return None
+        resting = predictor.learned(learning).resting
+        return _fastest_within(
+            self._sampling_options(learning),
+            room,
+            seconds=self._sampling_seconds,
+            memory=lambda knobs: peak(predictor.sampling_phases(knobs, resting)),
+            place=lambda knobs: (knobs.sampling_copy, knobs.cache_tokens or 0),
+        )
+
+    def _resting_offloads(self) -> list[tuple[str, ...]]:
+        """What may wait off the device between steps, from least to most."""
+        if (pinned := self._pinned.offloaded()) is not None:
+            return [tuple(part for part in pinned if part != "activations")]
+        with_reference = [("weights",), ("optimizer", "weights")] if self._predictor.keeps_reference else [("optimizer",)]
+        return [(), *with_reference]
+
+    def _learning_options(self, resting: tuple[str, ...]) -> list[Knobs]:
+        """Smallest first."""
+        work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded()
+        counts = {*_parts(work.group_size), *(groups * work.group_size for groups in _parts(work.groups))}
+        sizes = sorted({work.tokens(count, packed=self._predictor.facts.fast) for count in counts})
+        sizes = [size for size in sizes if size <= max(sizes[0], _LARGEST_MICRO_BATCH, work.prompt * 2)]
+        recomputing = (True, False) if pinned.checkpointing is None else (pinned.checkpointing,)
+        moving = (True, False) if offloaded is None else ("activations" in offloaded,)
+        modes = list(product(recomputing, moving))
+        if len(modes) == 4:  # Moving all that a layer saves is never quicker than computing it again.
+            modes.remove((False, True))
+        return [
+            Knobs(self._predictor.target.kind, size, checkpointing, 1, offload=("activations",) * moves + resting)
+            for checkpointing, moves in modes
+            for size in ([pinned.micro_batch_tokens] if pinned.micro_batch_tokens else sizes)
+        ]
+
+    def _sampling_options(self, learning: Knobs) -> list[Knobs]:
+        """Smallest first."""
+        predictor, pinned = self._predictor, self._pinned
+        if not (calls := list(predictor.draws().values())):
+            return [learning]
+        counts = {count for draws in calls for count in _parts(min(draws.extent.rows, _MOST_ROWS))}
+        copies = (False, True) if pinned.sampling_copy is None else (pinned.sampling_copy,)
+        options = []
+        for rows in [pinned.parallel_episodes] if pinned.parallel_episodes else sorted(counts):
+            knobs = replace(learning, parallel_episodes=rows)
+            # A held-out row has its prompt to itself, so with a cache sized for training fewer run at once.
+            needs = [predictor.in_use(draws, knobs)[1] for draws in calls]
+            least = max(predictor.in_use(draws, replace(knobs, parallel_episodes=1))[1] for draws in calls)
+            sizes = {max(least, needs[0]), max(needs)}
+            if predictor.facts.fast:
+                lean = capacity_for(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
+                sizes |= {max(least, lean.tokens)} if lean.rows == min(rows, calls[0].extent.rows) else set()
+            options += [
+                replace(knobs, cache_tokens=size, sampling_copy=copy)
+                for size in ([pinned.cache_tokens] if pinned.cache_tokens else sizes)
+                for copy in (copies if predictor.can_copy else (False,))
+            ]
+        return sorted(options, key=lambda knobs: (knobs.sampling_copy, knobs.cache_tokens, knobs.parallel_episodes))
+
+    def _peak(self, knobs: Knobs) -> int:
+        return peak(self._predictor.phases(knobs))
+
+    def _seconds(self, knobs: Knobs) -> float:
+        return self._predictor.learning_seconds(knobs) + self._sampling_seconds(knobs)
+
+    def _sampling_seconds(self, knobs: Knobs) -> float:
+        """Evaluation has a fixed weight, so that the plan does not depend on the run's length."""
+        work, seconds = self._predictor.work, self._predictor.sampling_seconds
+        return seconds(work.sample, knobs) + seconds(work.evaluate, knobs) / _STEPS_AN_EVALUATION
+
+
+def _pick(options: Sequence[Knobs], seconds: Callable[[Knobs], float]) -> Knobs:
+    limit = _AS_FAST * min(map(seconds, options))
+    return next(option for option in options if seconds(option) <= limit)
+
+
+def _fastest_within(
+    options: Sequence[Knobs],
+    room: int,
+    *,
+    seconds: Callable[[Knobs], float],
+    memory: Callable[[Knobs], int],
+    place: Callable[[Knobs], tuple[Hashable, int]],
+) -> Knobs | None:
+    """`place` gives an option's family, and a size with which the family's memory grows about linearly."""
+    traced: dict[Knobs, int] = {}
+    points: dict[Hashable, dict[int, int]] = defaultdict(dict)
+
+    def trace(option: Knobs) -> int:
+        family, size = place(option)
+        traced[option] = points[family][size] = memory(option)
+        return traced[option]
+
+    def guess(option: Knobs) -> float:
+        family, size = place(option)
+        known = sorted(points[family].items())
+        return traced.get(option) or (float(np.interp(size, *zip(*known, strict=True))) if known else 0)
+
+    while hopeful := [option for option in options if guess(option) <= room]:
+        if trace(choice := _pick(hopeful, seconds)) <= room:
+            return choice
+        trace(next(option for option in options if place(option)[0] == place(choice)[0]))
+    return None
+
+
+def _parts(total: int) -> set[int]:
+    """Sizes that split a total into equal parts: all of it, a half, a third, a quarter, a sixth, and on to 1."""
+    divisors = (base << shift for shift in range(total.bit_length() + 1) for base in (1, 3))
+    return {math.ceil(total / divisor) for divisor in divisors}
+
+
+def tighter(knobs: Knobs, pinned: Resources, attempt: int, *, keeps_reference: bool) -> Knobs:
+    """After running out of memory for the `attempt`th time in one step. Which phase was too large is not known."""
+    everything = ("activations", "optimizer", "weights")[: 2 + keeps_reference]
+    wanted = {
+        "micro_batch_tokens": max(1, knobs.micro_batch_tokens // 2),
+        "parallel_episodes": max(1, knobs.parallel_episodes // 2),
+        "cache_tokens": knobs.cache_tokens and max(1, knobs.cache_tokens // 2),
+        "sampling_copy": False,
+        "checkpointing": knobs.checkpointing or attempt >= 2,
+        "offload": everything if attempt >= 3 else knobs.offload,
+    }
+    return replace(knobs, **{name: value for name, value in wanted.items() if getattr(pinned, name) is None})  # type: ignore[arg-type]
