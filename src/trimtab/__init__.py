@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trimtab.api import Result, train
     from trimtab.core.errors import InputError, TrimtabError
+    from trimtab.hardware.detection import detect
+    from trimtab.hardware.machine import Machine
     from trimtab.recipe.schema import Recipe
 
-__all__ = ["InputError", "Recipe", "Result", "TrimtabError", "train"]
+__all__ = ["InputError", "Machine", "Recipe", "Result", "TrimtabError", "detect", "train"]
 
 # Names resolve on first use: `--help` and every reward worker import this package, and must start at once.
 _HOMES = {
     "InputError": "core.errors",
     "TrimtabError": "core.errors",
+    "Machine": "hardware.machine",
+    "detect": "hardware.detection",
     "Recipe": "recipe.schema",
     "Result": "api",
     "train": "api",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NoReturn
 
 Backend = Literal["cuda", "rocm", "xpu", "mps"]
 
@@ -15,6 +15,8 @@ class Holder:
     name: str | None = None
     user: str | None = None
     memory_bytes: int | None = None
+    graphics: bool = False
+    """Whether it draws with the device, as a desktop or a browser does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,14 @@ class Device:
     precisions: tuple[str, ...] | None = None
     """Those of float32, bfloat16 and float16 that it computes natively."""
     holders: tuple[Holder, ...] = ()
+    load_percent: float | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    pci_address: str | None = None
+    numa_node: int | None = None
+    mig_instances: "tuple[Device, ...] | None" = None
+    """With MIG on, the parts that the card is split into. They share its index, and a process gets one of them."""
 
     @property
     def torch_type(self) -> str:
@@ -56,6 +66,12 @@ class Host:
     instructions: tuple[str, ...] = ()
     """Vector instruction sets, such as avx2, avx512f, avx512_bf16, amx_bf16 and neon."""
     free_disk_bytes: int | None = None
+    processor: str | None = None
+    physical_cores: int | None = None
+    """Of the whole machine, whatever the limits, like `logical_cores` and `load_percent`."""
+    logical_cores: int | None = None
+    load_percent: float | None = None
+    """The last minute's load average, as a share of the logical cores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,3 +84,23 @@ class Machine:
     versions: Mapping[str, str | None] = field(default_factory=dict, hash=False)
     notes: tuple[str, ...] = ()
     """A line for each thing that could not be read, saying why."""
+    hidden_devices: tuple[Device, ...] = ()
+    """The GPUs that a visibility mask leaves out."""
+    masks: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The variables that decide which GPUs are visible, where they are set."""
+
+    def __post_init__(self) -> None:
+        for name in ("versions", "masks"):
+            object.__setattr__(self, name, _ReadOnly(getattr(self, name)))
+
+
+class _ReadOnly(dict[str, str | None]):
+    """Unlike a mapping proxy, it can be pickled, copied and written as JSON."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("A Machine cannot be changed.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (dict(self),)

@@ -1,0 +1,89 @@
+"""Values as vendors and the kernel write them. N/A, and anything else that is not a value, is None."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MIB = 2**20
+GIB = 2**30
+# Vendors write MB for MiB.
+_BYTES = {"b": 1, "kb": 2**10, "kib": 2**10, "mb": MIB, "mib": MIB, "gb": GIB, "gib": GIB}
+_QUANTITY = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*([a-z%°]*)", re.IGNORECASE)
+_ABSENT = re.compile(r"|n/a|unknown|none|not supported|insufficient permissions|\[.*\]", re.IGNORECASE)
+
+
+def text(value: object) -> str | None:
+    return value.strip() if isinstance(value, str) and not _ABSENT.fullmatch(value.strip()) else None
+
+
+def number(value: object) -> float | None:
+    return quantity[0] if (quantity := _quantity(value)) else None
+
+
+def integer(value: object) -> int | None:
+    return None if (found := number(value)) is None else int(found)
+
+
+def size(value: object, unit: str = "b") -> int | None:
+    """Bytes. `unit` applies if the value names none."""
+    quantity = _quantity(value)
+    scale = quantity and _BYTES.get((quantity[1] or unit).lower())
+    return round(quantity[0] * scale) if quantity and scale else None
+
+
+def _quantity(value: object) -> tuple[float, str] | None:
+    if isinstance(value, Mapping):
+        value = f"{value.get('value')} {value.get('unit', '')}"
+    found = _QUANTITY.fullmatch(str(value).strip())
+    return (float(found[1]), found[2]) if found else None
+
+
+def scaled(value: float | None, divisor: float) -> float | None:
+    return None if value is None else value / divisor
+
+
+def remainder(total: int | None, part: int | None) -> int | None:
+    return None if total is None or part is None else max(0, total - part)
+
+
+def first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def pci_address(value: object) -> str | None:
+    """As Linux spells it: 0000:3b:00.0."""
+    found = re.fullmatch(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2}\.\d)", str(value).strip().lower())
+    return f"{int(found[1], 16):04x}:{found[2]}" if found else None
+
+
+def at(tree: object, *keys: str) -> Any:
+    """A value in nested JSON, where any level may be missing or read N/A."""
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, Mapping) else None
+    return tree
+
+
+def json_in(output: str) -> Any:
+    """The JSON among the warnings that tools print around it."""
+    start = re.search(r"^[ \t]*(?=\{|\[\s*[{\]])", output, re.MULTILINE)
+    if not start:
+        raise ValueError("it holds no JSON")
+    return json.JSONDecoder().raw_decode(output, start.end())[0]
+
+
+def contents(path: Path) -> str:
+    """A kernel's file, or nothing if this system lacks it."""
+    try:
+        return path.read_text("utf-8", "replace").strip("\0\n ")
+    except OSError:
+        return ""
+
+
+def pairs(lines: str, separator: str = r"\s") -> dict[str, str]:
+    """Lines of a key, a separator and a value."""
+    split = (re.split(separator, line.strip(), maxsplit=1) for line in lines.splitlines())
+    return {parts[0].strip(): parts[1].strip() for parts in split if len(parts) == 2}

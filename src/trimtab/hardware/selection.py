@@ -1,0 +1,66 @@
+"""The GPUs that `resources.device` and `resources.devices` leave to a run."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trimtab.core.errors import InputError
+from trimtab.hardware.machine import Device, Machine
+from trimtab.hardware.visibility import names_uuids
+
+
+def candidates(machine: Machine, device: str | None, ids: Sequence[int] | None) -> tuple[Device, ...]:
+    """In the order of `ids`, if there are any. Empty means the CPU. A card split by MIG gives its first instance."""
+    if device == "cpu":
+        if ids:
+            raise InputError("resources.devices names GPUs, but resources.device is cpu. Remove one of the two.")
+        return ()
+    usable: dict[int, Device] = {}
+    for gpu in machine.devices:
+        if device in (None, gpu.torch_type) and gpu.mig_instances != ():
+            part = replace(gpu.mig_instances[0], position=gpu.position) if gpu.mig_instances else gpu
+            usable.setdefault(gpu.index, part)
+    if device and not usable:
+        kinds = dict.fromkeys(gpu.torch_type for gpu in machine.devices if gpu.torch_type != device)
+        raise InputError(
+            f"resources.device: this machine has no {device} device to use.{_why_none(machine)} "
+            f"Choose from: {', '.join([*kinds, 'cpu'])}."
+        )
+    if not ids:
+        return tuple(usable.values())
+    if any(map(names_uuids, machine.masks.values())):
+        raise InputError(
+            f"resources.devices: no id is valid while {masks_of(machine)} picks GPUs by UUID. "
+            "Remove resources.devices, or unset the variable."
+        )
+    faults = dict.fromkeys(_fault(machine, id_, ids) for id_ in ids if id_ not in usable or ids.count(id_) > 1)
+    if faults:
+        valid = (
+            f"Valid ids: {', '.join(map(str, sorted(usable)))}."
+            if usable
+            else "There is no GPU to use: remove the key."
+        )
+        raise InputError(f"resources.devices: {'; '.join(faults)}. {valid}")
+    return tuple(usable[id_] for id_ in ids)
+
+
+def masks_of(machine: Machine) -> str:
+    return " with ".join(f"{name}={shlex.quote(mask)}" for name, mask in machine.masks.items())
+
+
+def _fault(machine: Machine, id_: int, ids: Sequence[int]) -> str:
+    if id_ < 0:
+        return f"{id_} is negative"
+    if any(gpu.index == id_ for gpu in machine.hidden_devices):
+        return f"GPU {id_} is hidden by {masks_of(machine)}"
+    if all(gpu.index != id_ for gpu in machine.devices):
+        return f"there is no GPU {id_}"
+    return f"{id_} is repeated" if ids.count(id_) > 1 else f"GPU {id_} has MIG on and no instance"
+
+
+def _why_none(machine: Machine) -> str:
+    if machine.devices:
+        return " MIG is on, with no instance." if any(gpu.mig_instances == () for gpu in machine.devices) else ""
+    if machine.hidden_devices:
+        return f" {masks_of(machine)} hides every GPU."
+    return "".join(f" {note}" for note in machine.notes)

@@ -1,0 +1,73 @@
+"""NVIDIA: NVML, else nvidia-smi, else a Jetson's device tree."""
+
+import os
+import sys
+from contextlib import suppress
+from dataclasses import replace
+
+from trimtab.hardware import tools
+from trimtab.hardware.holders import with_owners
+from trimtab.hardware.machine import Device, Machine
+from trimtab.hardware.vendors import cuda_order, jetson, nvidia_smi, nvml
+from trimtab.hardware.visibility import names_uuids
+
+_QUERY = (
+    "--query-gpu=index,name,uuid,pci.bus_id,driver_version,compute_cap,memory.total,memory.used,memory.free,"
+    "utilization.gpu,temperature.gpu,power.draw,power.limit"
+)
+
+
+def read() -> Machine:
+    found = nvml.read()
+    if not found.devices and tools.installed("nvidia-smi"):
+        try:
+            found = _through_tool()
+        except tools.ToolError as error:
+            found = Machine(notes=found.notes or (str(error),))
+    return found if found.devices else jetson.read() or found
+
+
+def _ask(*options: str) -> Machine:
+    return tools.ask(["nvidia-smi", *options], nvidia_smi.parse)
+
+
+def _through_tool() -> Machine:
+    """XML has the processes and the MIG instances, CSV the compute capability, and the list the instances' UUIDs."""
+    try:
+        found = _ask("-q", "-x")
+    except tools.ToolHungError:
+        raise
+    except tools.ToolError:
+        return _ask(_QUERY, "--format=csv")
+    cards = [with_owners(card) for card in found.devices]
+    with suppress(tools.ToolError):  # Drivers before 510 do not know compute_cap.
+        capabilities = {card.index: card.compute_capability for card in _ask(_QUERY, "--format=csv").devices}
+        cards = [replace(card, compute_capability=capabilities.get(card.index)) for card in cards]
+    if any(card.mig_instances for card in cards):
+        with suppress(tools.ToolError):
+            listed = {card.uuid: card.mig_instances or () for card in _ask("-L").devices}
+            cards = [_with_instances_named(card, listed.get(card.uuid, ())) for card in cards]
+    return replace(found, devices=tuple(cards))
+
+
+def _with_instances_named(card: Device, listed: tuple[Device, ...]) -> Device:
+    if not card.mig_instances or len(listed) != len(card.mig_instances):
+        return card
+    both = zip(card.mig_instances, listed, strict=True)
+    return replace(card, mig_instances=tuple(replace(part, name=named.name, uuid=named.uuid) for part, named in both))
+
+
+def in_cuda_order(found: Machine) -> Machine:
+    """The numbers in a mask are CUDA's. It puts the fastest card first, where NVML goes by PCI address."""
+    environment = dict(os.environ)
+    mask = environment.pop("CUDA_VISIBLE_DEVICES", "")
+    alike = len({card.name for card in found.devices if card.name}) < 2
+    if alike or mask in ("", "-1") or names_uuids(mask) or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return found
+    try:
+        order = tools.run([sys.executable, "-I", cuda_order.__file__], tools.TIME_LIMIT_SECONDS, environment).split()
+    except tools.ToolError:
+        note = "CUDA may number these unlike GPUs otherwise than nvidia-smi does. Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+        return replace(found, notes=(*found.notes, note))
+    cards = sorted(found.devices, key=lambda card: order.index(card.uuid) if card.uuid in order else len(order))
+    return replace(found, devices=tuple(cards))
