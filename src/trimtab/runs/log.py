@@ -14,6 +14,8 @@ FILE_ONLY = {"file_only": True}
 
 
 class RunLog(logging.Handler):
+    """The screen shows what its own level lets through, INFO if it has none. The file always has INFO at least."""
+
     def __init__(self, screen: logging.Handler, secrets: Secrets) -> None:
         super().__init__()
         self._screen, self._secrets = screen, secrets
@@ -23,7 +25,7 @@ class RunLog(logging.Handler):
 
     def __enter__(self) -> Self:
         self._before = self._logger.level, self._logger.propagate
-        self._logger.setLevel(logging.INFO)
+        self._logger.setLevel(min(self._screen.level or logging.INFO, logging.INFO))
         self._logger.propagate = False
         self._logger.addHandler(self)
         return self
@@ -39,7 +41,7 @@ class RunLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(self._secrets.hide(record.getMessage()))
         record.msg, record.args = f"Warning: {text}" if record.levelno == logging.WARNING else text, None
-        if not hasattr(record, "file_only"):
+        if record.levelno >= self._screen.level and not hasattr(record, "file_only"):
             self._screen.handle(record)
         self._unwritten.append(logging.Formatter("%(asctime)s %(message)s\n", "%Y-%m-%d %H:%M:%S").format(record))
         # On a full disk the lines wait, and the next save reports the trouble.
