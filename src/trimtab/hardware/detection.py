@@ -100,4 +100,4 @@ def _why_no_gpu() -> str:
     for path in _PCI_DEVICES.glob("*"):
         if contents(path / "vendor") == "0x10de" and contents(path / "class").startswith("0x03"):
             return "An NVIDIA GPU is fitted, but its driver is missing. Install it, or give the container --gpus all."
-    return "No GPU was found: NVML, nvidia-smi, amd-smi, rocm-smi and xpu-smi are missing or list none."
+    return "No GPU: nvidia-smi, amd-smi, rocm-smi and xpu-smi are missing or list none."

@@ -75,7 +75,7 @@ def _own(text: str) -> Machine | None:
 def _check_numbers(value: object, place: str) -> None:
     if isinstance(value, dict | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_numbers(item, f"{place}.{key}" if place else key)
+            _check_numbers(item, f"{place}.{key}" if place else str(key))
     elif isinstance(value, int | float) and not (-274 if place.endswith("celsius") else 0) <= value < 2**63:
         raise ValueError(f"{place} cannot be {value}")
 

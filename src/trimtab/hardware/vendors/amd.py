@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 from trimtab.hardware import tools
 from trimtab.hardware.background import in_background
-from trimtab.hardware.holders import with_owners
+from trimtab.hardware.holders import is_namesake, with_owners
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.vendors import amd_smi, amd_sysfs, rocm_smi
 
@@ -55,6 +55,7 @@ def _joined(listed: tuple[Device, ...], kernel: tuple[Device, ...]) -> tuple[Dev
 def _filled(card: Device, other: Device) -> Device:
     gaps = (field.name for field in fields(card) if getattr(card, field.name) in (None, ()))
     card = replace(card, **{name: getattr(other, name) for name in gaps})
+    card = replace(card, holders=tuple(holder for holder in card.holders if not is_namesake(holder.pid)))
     if other.shared_memory:
         return replace(
             card, shared_memory=True, memory_bytes=other.memory_bytes, used_bytes=other.used_bytes, free_bytes=None
