@@ -1,0 +1,42 @@
+"""What `trimtab doctor` does."""
+
+from collections.abc import Callable, Sequence
+
+from trimtab.core.errors import InputError
+from trimtab.doctor.checkup import Checkup, examine, review
+from trimtab.doctor.freeing import Claim, Outcome, claims_on, stop
+from trimtab.hardware.described import machine_from
+from trimtab.hardware.detection import detect
+
+
+def run_checkup(described: str | None) -> Checkup:
+    return examine(detect()) if described is None else review(machine_from(described))
+
+
+def glance() -> Checkup:
+    """Readings alone, with no test."""
+    return Checkup(detect())
+
+
+def free_device(index: int, agree: Callable[[Sequence[Claim]], bool]) -> list[Outcome]:
+    """`agree` is shown the holders first. Only those that it saw, and that still hold the device, are stopped."""
+    claims = _claims(index)
+    if not agree(claims):
+        return []
+    # The question may have waited for hours.
+    holding = {claim.holder.pid for claim in _claims(index)}
+    left = [claim for claim in claims if claim.process and claim.holder.pid not in holding]
+    stopped = stop([claim for claim in claims if claim not in left])
+    return [*(Outcome(claim.holder, "no longer holds it", True) for claim in left), *stopped]
+
+
+def _claims(index: int) -> list[Claim]:
+    machine = detect()
+    devices = [device for device in machine.devices if device.index == index]
+    if not devices:
+        ids = sorted({device.index for device in machine.devices})
+        hidden = any(device.index == index for device in machine.hidden_devices)
+        cause = f"GPU {index} is hidden by {' and '.join(machine.masks)}." if hidden else f"there is no GPU {index}."
+        rest = [f"Valid ids: {', '.join(map(str, ids))}."] if ids else machine.notes
+        raise InputError(" ".join([f"--free: {cause}", *rest]))
+    return [claim for device in devices for claim in claims_on(device)]

@@ -1,0 +1,231 @@
+"""What `trimtab doctor` prints."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.segment import Segment, Segments
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.api.doctoring import glance, run_checkup
+from trimtab.core.errors import DoesNotFitError
+from trimtab.core.text import excerpt, format_bytes, plural, printable
+from trimtab.doctor.checkup import Checkup
+from trimtab.doctor.problems import Problem, describe_holder
+from trimtab.hardware.fields import GIB
+from trimtab.hardware.machine import Device, Host, Machine
+from trimtab.hardware.selection import masks_of
+
+_HEALTH_STYLES = {"ok": "green", "busy": "yellow", "failed": "red"}
+_SOFTWARE = {"trimtab": "trimtab", "python": "Python", "torch": "torch", "transformers": "transformers"}
+_GPU_SOFTWARE = {"cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "xpu": "XPU"}
+_WATCH_SECONDS = 1.0
+
+
+def show_checkup(described: str | None, *, as_json: bool) -> None:
+    console = _console()
+    waits = console.is_terminal and described is None and not as_json
+    with console.status("Testing the hardware", spinner_style="cyan") if waits else nullcontext():
+        checkup = run_checkup(described)
+    if as_json:
+        print(json.dumps(checkup.as_json(), indent=2))
+    else:
+        print_checkup(console, checkup)
+    if checkup.healthy is False:
+        sys.exit(DoesNotFitError.exit_status)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 120, highlight=False)
+
+
+def print_checkup(console: Console, checkup: Checkup) -> None:
+    machine = checkup.machine
+    _print(console, _labelled([*_host_rows(machine.host), *_software_rows(machine), *_gpu_rows(machine)]))
+    if machine.devices:
+        _print(console, Group("", _device_table(checkup)))
+    if machine.notes:
+        _print(console, Group("", *(_plain(note, "dim") for note in machine.notes)))
+    if checkup.problems:
+        console.print()
+    for problem in checkup.problems:
+        _print_problem(console, problem)
+    console.print()
+    console.print(_verdict(checkup))
+
+
+def watch_readings() -> None:
+    """Anywhere but on a terminal, one table follows another."""
+    console = _console()
+    with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
+        while True:
+            frame = _frame(glance())
+            if console.is_interactive:
+                live.update(frame, refresh=True)
+            else:
+                _print(console, frame)
+            time.sleep(_WATCH_SECONDS)
+
+
+def _frame(checkup: Checkup) -> Group:
+    machine = checkup.machine
+    parts: list[RenderableType] = [_labelled(_host_rows(machine.host))]
+    if machine.devices:
+        parts += ["", _device_table(checkup)]
+    held = [
+        (f"GPU {gpu.index}", ", ".join(map(describe_holder, gpu.holders))) for gpu in machine.devices if gpu.holders
+    ]
+    if held:
+        parts += ["", _labelled(held)]
+    footer = (*machine.notes, f"{time.strftime('%H:%M:%S')}  Ctrl-C to stop")
+    return Group(*parts, "", *(_plain(line, "dim") for line in footer))
+
+
+def _print(console: Console, renderable: RenderableType) -> None:
+    """Without the spaces that tables put at the ends of lines, which would wrap when pasted into a report."""
+    for line in console.render_lines(renderable, pad=False):
+        while line and not line[-1].text.strip():
+            line.pop()
+        trimmed = [*line[:-1], *(Segment(last.text.rstrip(), last.style) for last in line[-1:])]
+        console.print(Segments([*trimmed, Segment.line()]))
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def _listed(*parts: object, between: str = ", ") -> str:
+    return between.join(str(part) for part in parts if part)
+
+
+def _labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", min_width=8, no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        if text:
+            table.add_row(label, _plain(text))
+    return table
+
+
+def _host_rows(host: Host) -> Iterator[tuple[str, str]]:
+    cores = host.physical_cores and plural(host.physical_cores, "core")
+    if cores and host.logical_cores and host.logical_cores != host.physical_cores:
+        cores += f" ({host.logical_cores} logical)"
+    limited = host.threads and host.threads != host.physical_cores and f"{host.threads} usable"
+    load = host.load_percent is not None and f"load {host.load_percent:.0f}%"
+    yield "System", _listed(host.system, host.processor)
+    yield "CPU", _listed(_listed(cores, limited, load), _listed(*host.instructions), between="; ")
+    free = "" if host.free_bytes is None else f"{format_bytes(host.free_bytes)} free of "
+    yield "Memory", f"{free}{format_bytes(host.memory_bytes)}" if host.memory_bytes else ""
+    yield "Disk", "" if host.free_disk_bytes is None else f"{format_bytes(host.free_disk_bytes)} free"
+
+
+def _software_rows(machine: Machine) -> Iterator[tuple[str, str]]:
+    def named(titles: dict[str, str]) -> str:
+        return _listed(
+            *(f"{title} {machine.versions[key]}" for key, title in titles.items() if machine.versions.get(key))
+        )
+
+    yield "Software", named(_SOFTWARE)
+    yield "Built on", named(_GPU_SOFTWARE)
+    newest = machine.versions.get("driver_cuda")
+    yield "Driver", _listed(machine.versions.get("driver"), newest and f"for CUDA {newest}")
+
+
+def _gpu_rows(machine: Machine) -> Iterator[tuple[str, str]]:
+    if machine.nodes > 1:
+        yield "Nodes", f"{machine.nodes}, each as shown"
+    # What is the same for every card of a model is said once, which leaves the table room for readings.
+    for kind in dict.fromkeys(map(_kind, machine.devices)):
+        yield "GPU", f"{sum(_kind(gpu) == kind for gpu in machine.devices)} × {kind}"
+    if machine.masks:
+        visible = len({gpu.index for gpu in machine.devices})
+        yield "Mask", f"{masks_of(machine)} leaves {visible} of {plural(visible + len(machine.hidden_devices), 'GPU')}"
+
+
+def _kind(gpu: Device) -> str:
+    capability = gpu.compute_capability
+    if capability and gpu.backend == "cuda":
+        capability = f"compute {capability}"
+    halves = [name for name in gpu.precisions or () if name != "float32"] or gpu.precisions or ()
+    facts = _listed(capability, *halves, gpu.shared_memory and "shares the host's memory")
+    return _listed(gpu.name or "unnamed", facts, between="; ")
+
+
+def _device_table(checkup: Checkup) -> Table:
+    gpus = checkup.machine.devices
+    rows = [_cells(gpu, checkup) for gpu in gpus]
+    if all(gpu.position == gpu.index for gpu in gpus):
+        rows = [row | {"As": ""} for row in rows]
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="bold")
+    for title in titles:
+        # Only the name may give way on a narrow screen.
+        table.add_column(
+            title, justify="left" if title in ("Name", "As", "Health") else "right", no_wrap=title != "Name"
+        )
+    for gpu, row in zip(gpus, rows, strict=True):
+        parts = [{"Name": f"  {_mig_profile(part)}", "Used, GiB": _memory(part)} for part in gpu.mig_instances or ()]
+        for cells in (row, *parts):
+            table.add_row(*(_cell(title, cells.get(title, "")) for title in titles))
+    return table
+
+
+def _cell(title: str, text: str) -> Text:
+    style = _HEALTH_STYLES.get(text, "") if title == "Health" else ""
+    return Text(excerpt(text, 60), style=style, no_wrap=True, overflow="ellipsis")
+
+
+def _cells(gpu: Device, checkup: Checkup) -> dict[str, str]:
+    def figure(value: float | None, unit: str = "") -> str:
+        return "" if value is None else f"{value:.0f}{unit}"
+
+    has_power = gpu.power_watts is not None or gpu.power_limit_watts is not None
+    return {
+        "GPU": str(gpu.index),
+        "As": "" if gpu.position is None else f"{gpu.torch_type}:{gpu.position}",
+        "Name": re.sub(r"^(NVIDIA|AMD|Intel(\(R\))?) (GeForce |Data Center GPU )?", "", gpu.name or ""),
+        "Used, GiB": _memory(gpu),
+        "Load": figure(gpu.load_percent, "%"),
+        "°C": figure(gpu.temperature_celsius),
+        "Watts": f"{figure(gpu.power_watts) or '?'}/{figure(gpu.power_limit_watts) or '?'}" if has_power else "",
+        "NUMA": figure(gpu.numa_node) if len({other.numa_node for other in checkup.machine.devices}) > 1 else "",
+        "Health": checkup.health_of(gpu) or "",
+    }
+
+
+def _memory(gpu: Device) -> str:
+    return "/".join("?" if size is None else f"{size / GIB:.1f}" for size in (gpu.used_bytes, gpu.memory_bytes))
+
+
+def _mig_profile(part: Device) -> str:
+    return f"MIG{(part.name or '').partition('MIG')[2]}"
+
+
+def _print_problem(console: Console, problem: Problem) -> None:
+    table = Table.grid(padding=(0, 1))
+    table.add_row(Text("✗", "bold red") if problem.fatal else Text("!", "bold yellow"), _plain(problem.text, "bold"))
+    table.add_row("", _plain(problem.remedy))
+    _print(console, table)
+    if problem.command:  # It is left for the terminal to wrap, so that it can be copied.
+        console.print(_plain(f"    {problem.command}", "cyan"), soft_wrap=True)
+
+
+def _verdict(checkup: Checkup) -> Text:
+    gpus = checkup.machine.devices
+    passed = [index for index, probe in checkup.probes.items() if not probe.fault]
+    if checkup.healthy is None:
+        return Text("This is a description: nothing was tested.", "dim")
+    if checkup.healthy:
+        target = "the CPU" if not passed else f"GPU {passed[0]}" if len(passed) == 1 else plural(len(passed), "GPU")
+        return Text(f"Healthy: ready to train on {target}.", "bold green")
+    count = plural(sum(problem.fatal for problem in checkup.problems), "problem")
+    ready = f" Ready to train: GPU {', '.join(map(str, passed))}." if 0 < len(passed) < len(gpus) else ""
+    return Text.assemble((f"Unhealthy: {count} to mend.", "bold red"), ready)

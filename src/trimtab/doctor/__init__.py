@@ -1,0 +1,1 @@
+"""Whether a machine can train, and what mends it if not."""

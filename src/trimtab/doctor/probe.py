@@ -1,0 +1,45 @@
+"""Trying a device in a child process, so that a hung driver cannot hang the command."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trimtab.hardware import tools
+from trimtab.hardware.background import in_background
+from trimtab.hardware.machine import Device
+
+TIME_LIMIT_SECONDS = 90.0
+"""It includes importing torch, perhaps from a cold network disk."""
+_PROGRAM = (sys.executable, "-P", "-m", "trimtab.doctor.multiply")
+_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    fault: str | None = None
+    """Why it failed, in a few words."""
+    cudnn: str | None = None
+
+
+def probe(device: Device | None) -> Probe:
+    """None is the CPU."""
+    identity = device and {key: getattr(device, key) for key in ("backend", "index", "position", "uuid", "pci_address")}
+    try:
+        output = tools.run([*_PROGRAM, json.dumps(identity)], TIME_LIMIT_SECONDS)
+        return Probe(**json.loads(output.splitlines()[-1]))
+    except tools.ToolHungError:
+        return Probe(f"no answer in {TIME_LIMIT_SECONDS:g} s")
+    except tools.ToolError as error:
+        return Probe(str(error).rstrip("."))
+    except tools.MALFORMED:
+        return Probe("it ended without an answer")
+
+
+def probe_each(devices: Sequence[Device]) -> dict[int, Probe]:
+    """By physical index."""
+    results: dict[int, Probe] = {}
+    for start in range(0, len(devices), _AT_ONCE):
+        running = {device.index: in_background(probe, device) for device in devices[start : start + _AT_ONCE]}
+        results |= {index: future.result() for index, future in running.items()}
+    return results
