@@ -3,9 +3,9 @@
 import json
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
+from time import sleep, strftime
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -70,7 +70,7 @@ def watch_readings() -> None:
                 live.update(frame, refresh=True)
             else:
                 _print(console, frame)
-            time.sleep(_WATCH_SECONDS)
+            sleep(_WATCH_SECONDS)
 
 
 def _frame(checkup: Checkup) -> Group:
@@ -83,7 +83,7 @@ def _frame(checkup: Checkup) -> Group:
     ]
     if held:
         parts += ["", _labelled(held)]
-    footer = (*machine.notes, f"{time.strftime('%H:%M:%S')}  Ctrl-C to stop")
+    footer = (*machine.notes, f"{strftime('%H:%M:%S')}  Ctrl-C to stop")
     return Group(*parts, "", *(_plain(line, "dim") for line in footer))
 
 

@@ -41,12 +41,13 @@ def torch_index(device: Device) -> int:
     seen = [module.get_device_properties(index) for index in range(module.device_count())]
     uuid = _digits(device.uuid)
     matches = [index for index, facts in enumerate(seen) if uuid and uuid in _spellings(device, facts)]
-    # A MIG instance may go by its card's UUID, and many of AMD's cards have none.
-    if not matches and (device.backend != "cuda" or not uuid or str(device.uuid).startswith("MIG-")):
+    # A MIG instance may go by its card's UUID, and HIP makes one up for a card without a serial number.
+    doubtful = not uuid or str(device.uuid).startswith("MIG-") or not all(hasattr(facts, "uuid") for facts in seen)
+    if not matches and (doubtful or device.backend == "rocm"):
         addresses = [_pci_address(facts) for facts in seen]
         if device.pci_address and all(addresses):
             matches = [index for index, found in enumerate(addresses) if found == device.pci_address.partition(".")[0]]
-        elif device.position is not None and device.position < len(seen):
+        elif doubtful and device.position is not None and device.position < len(seen):
             matches = [device.position]
     if not matches:
         raise DoesNotFitError(f"torch {torch.__version__} does not see GPU {device.index}. Run trimtab doctor.")
@@ -64,7 +65,7 @@ def _spellings(device: Device, facts: Any) -> set[str]:
         if device.backend == "rocm":
             return {digits, bytes.fromhex(digits).decode("ascii")}
         if device.backend == "xpu":
-            return {digits, bytes.fromhex(digits)[::-1].hex()}
+            return {digits, bytes.fromhex(digits[:-2] + "00")[::-1].hex()}  # The last byte numbers a card's tiles.
     return {digits}
 
 

@@ -27,7 +27,7 @@ def _xml(output: str) -> Machine | None:
     if start < 0:
         return None
     body, end, _ = output[start:].partition("</nvidia_smi_log>")
-    log = ElementTree.fromstring(body + end)
+    log = ElementTree.fromstring("\n" * output.count("\n", 0, start) + body + end)  # An error names the right line.
     versions = {
         "driver": _leaf(log, "driver_version", "kmd_version"),
         "driver_cuda": _leaf(log, "cuda_version", "cuda_umd_version"),

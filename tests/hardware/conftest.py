@@ -1,0 +1,1 @@
+from tests.hardware.stand_ins import install  # noqa: F401
