@@ -106,6 +106,10 @@ def test_each_gpu_is_tried_and_a_hung_or_crashed_one_does_not_hide_the_rest(doct
     assert "no answer in 2 s" in report["problems"][0]["text"] and "status 7" in report["problems"][1]["text"]
 
 
+def test_a_card_that_its_driver_has_lost_fails(probes):
+    assert "cannot reach" in probe.probe(Device(backend="cuda", index=0, position=0)).fault
+
+
 def test_an_old_driver_explains_a_failure_and_is_forgiven_without_one(doctor, install, probes, monkeypatch):
     install("nvidia-smi", {"-q -x": nvidia_xml(nvidia_card(0))})
     build(monkeypatch, cuda="13.0")

@@ -134,9 +134,9 @@ def _software_rows(machine: Machine) -> Iterator[tuple[str, str]]:
         )
 
     yield "Software", named(_SOFTWARE)
-    yield "Built on", named(_GPU_SOFTWARE)
+    yield "Runtime", named(_GPU_SOFTWARE)
     newest = machine.versions.get("driver_cuda")
-    yield "Driver", _listed(machine.versions.get("driver"), newest and f"for CUDA {newest}")
+    yield "Driver", _listed(machine.versions.get("driver"), newest and f"up to CUDA {newest}")
 
 
 def _gpu_rows(machine: Machine) -> Iterator[tuple[str, str]]:
@@ -220,7 +220,7 @@ def _print_problem(console: Console, problem: Problem) -> None:
 
 def _verdict(checkup: Checkup) -> Text:
     gpus = checkup.machine.devices
-    passed = [index for index, probe in checkup.probes.items() if not probe.fault]
+    passed = sorted(index for index, probe in checkup.probes.items() if not probe.fault)
     if checkup.healthy is None:
         return Text("This is a description: nothing was tested.", "dim")
     if checkup.healthy:

@@ -24,6 +24,8 @@ class Probe:
 
 def probe(device: Device | None) -> Probe:
     """None is the CPU."""
+    if device and not (device.name or device.uuid or device.memory_bytes):  # Another card might answer in its place.
+        return Probe("its driver cannot reach it")
     identity = device and {key: getattr(device, key) for key in ("backend", "index", "position", "uuid", "pci_address")}
     try:
         output = tools.run([*_PROGRAM, json.dumps(identity)], TIME_LIMIT_SECONDS)

@@ -150,9 +150,7 @@ def _failed_probes(machine: Machine, devices: Iterable[Device], probes: Mapping[
                 text, "Join the groups that may use it, and log in again:", "sudo usermod -aG render,video $USER"
             )
         else:
-            yield Problem(
-                text, "Restart the machine. If it fails again, reinstall the driver or have the card checked."
-            )
+            yield Problem(text, "Restart the machine. If that does not help, reinstall the driver.")
 
 
 def failed_cpu_probe(probe: Probe) -> Iterator[Problem]:

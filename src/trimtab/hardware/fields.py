@@ -17,7 +17,7 @@ _ABSENT = re.compile(r"|n/a|unknown|none|not supported|insufficient permissions|
 
 
 def text(value: object) -> str | None:
-    return value.strip() if isinstance(value, str) and not _ABSENT.fullmatch(value.strip()) else None
+    return " ".join(value.split()) if isinstance(value, str) and not _ABSENT.fullmatch(value.strip()) else None
 
 
 def number(value: object) -> float | None:
