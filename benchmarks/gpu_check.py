@@ -21,7 +21,7 @@ import torch
 import transformers
 
 from benchmarks import gpu_numbers, gpu_workloads
-from trimtab.hardware.devices import choose_device, device_name
+from trimtab.hardware.devices import best_device
 
 _LAST_START_SECONDS = 390
 
@@ -49,13 +49,18 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--toy", action="store_true", help="tiny shapes, on any device")
     parser.add_argument("--only", default="", help="run the checks whose names hold this text")
     options = parser.parse_args(arguments)
-    device = choose_device(None)
+    device = best_device()
     if device != "cuda" and not options.toy:
         parser.error("torch finds no CUDA device. Add --toy to run at toy size.")
 
     began, results = time.monotonic(), {}
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    report = {"device": device_name(device), "toy": options.toy, "versions": versions, "checks": results}
+    report = {
+        "device": torch.cuda.get_device_name() if device == "cuda" else device,
+        "toy": options.toy,
+        "versions": versions,
+        "checks": results,
+    }
     with tempfile.TemporaryDirectory() as folder:
         chosen = {n: c for n, c in checks(device, Path(folder), toy=options.toy).items() if options.only in n}
         if not chosen:

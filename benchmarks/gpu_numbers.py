@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import trimtab
 from benchmarks.random_models import FAST, VOCABULARY, save_tiny
-from trimtab.core.records import Completion, Decoding, Plan, Request, Sample
+from trimtab.core.records import Completion, Decoding, Knobs, Request, Sample
 from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
@@ -131,7 +131,7 @@ def _errors(found: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor,
 
 
 def _sample(policy: Policy, requests: list[Request], *, graphs: bool) -> list[Completion]:
-    sampler = BuiltinSampler(policy, Endings({2, 5}, str), Plan(policy.device.type, 512, False, 20), graphs=graphs)
+    sampler = BuiltinSampler(policy, Endings({2, 5}, str), Knobs(policy.device.type, 512, False, 20), graphs=graphs)
 
     async def sample_all() -> list[Completion]:
         return await asyncio.gather(*map(sampler.generate, requests))

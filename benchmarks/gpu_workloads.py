@@ -1,11 +1,10 @@
 """The part of the GPU check that is about speed and memory: random weights in real shapes, LoRA rank 16."""
 
 import asyncio
+import tempfile
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,18 +12,24 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.random_models import FAST
+from trimtab import Recipe, detect
 from trimtab.algorithms.policy_gradient import PolicyGradient
+from trimtab.api.planning import settled
 from trimtab.core.records import Batch, Completion, Decoding, Episode, Group, Request, Task
-from trimtab.hardware.devices import release_cached_memory
-from trimtab.hardware.memory import PeakMemory
+from trimtab.hardware.devices import bound_to, release_everything
+from trimtab.hardware.memory import MemoryWatch
 from trimtab.learner.local import LocalLearner
 from trimtab.models import attention
-from trimtab.models.architecture import Architecture
+from trimtab.models.files import locate
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
 from trimtab.models.tuning import add_adapter
 from trimtab.placement.local import LocalPlacement
-from trimtab.planner.defaults import default_plan
+from trimtab.planner.overheads import CONTEXT
+from trimtab.planner.planning import Planned, make_plan
+from trimtab.planner.prediction import Problem
+from trimtab.planner.target import choose_target
+from trimtab.planner.workload import Rows
 from trimtab.recipe import schema
 from trimtab.rollout.source import to_sample
 from trimtab.sampler.builtin import BuiltinSampler
@@ -61,25 +66,53 @@ WORKLOADS = {
 
 def measure(device: str, dtype: str, workload: Workload, *, baseline: bool = False) -> dict[str, Any]:
     """One whole step, after a short one as warm-up. The baseline is transformers' generate and a padded forward."""
-    with _capped(device, workload.cap_gib), PeakMemory(device) as memory:
-        config = AutoConfig.for_model(workload.family, **workload.shape)
-        with torch.device(device):
+    release_everything(device)
+    config = AutoConfig.for_model(workload.family, **workload.shape)
+    problem, planned = _planned(config, device, dtype, workload)
+    plan, tuning = planned.plan, problem.recipe.tuning
+    knobs = replace(planned.knobs, cache_tokens=None) if baseline else planned.knobs
+    context = plan.phases["load"]["overheads"].get(CONTEXT, 0)
+    cap = int(workload.cap_gib * 2**30) - context if workload.cap_gib else None
+    with bound_to(problem.target.device, cap) as place, MemoryWatch(device) as memory:
+        with torch.device(place):
             kernel = "sdpa" if baseline else attention.register()
             model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), attn_implementation=kernel)
-        architecture = Architecture(config, False, not baseline, model.num_parameters())
-        tuning = schema.Tuning(rank=16, alpha=32, dtype=dtype)
         tuned = add_adapter(model, tuning)
         make_lean(tuned)
         policy = Policy(tuned, fast=not baseline)
-        lengths = workload.prompt_tokens, workload.new_tokens
-        plan = default_plan(schema.Resources(), device, architecture, tuning, *lengths)
-        learner = LocalLearner(policy, schema.Optimizer(lr=1e-6), plan, temperature=1.0, keep_reference=False)
-        placement = LocalPlacement(learner, BuiltinSampler(policy, Endings((), str), plan))
+        learner = LocalLearner(policy, problem.recipe.optimizer, knobs, temperature=1.0, keep_reference=False)
+        placement = LocalPlacement(learner, BuiltinSampler(policy, Endings((), str), knobs))
         _step(placement, replace(workload, prompts=1, new_tokens=4), config.vocab_size)
         figures = _step(placement, workload, config.vocab_size)
-        peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": None}
+        peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": None if baseline else plan.peak_bytes - context}
+        if device == "cuda":  # These three show which of the planner's overheads is off, and by how much.
+            free, total = torch.cuda.mem_get_info()
+            peaks["context_bytes"] = total - free - torch.cuda.memory_reserved()
+            peaks["tensor_bytes"] = torch.cuda.max_memory_allocated()
+            peaks["predicted_tensor_bytes"] = max(
+                phase["peak_bytes"] - sum(phase["overheads"].values()) for phase in plan.phases.values()
+            )
     passed = figures["skipped_updates"] == 0 and figures["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
-    return {"passed": passed, "plan": asdict(plan), **figures, **peaks}
+    return {"passed": passed, "fits": plan.fits, "plan": plan.resources, **figures, **peaks}
+
+
+def _planned(config: Any, device: str, dtype: str, workload: Workload) -> tuple[Problem, Planned]:
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        recipe = Recipe(
+            model=folder,
+            data={"train": "demo:train"},
+            reward="exact",
+            algorithm={"rows_per_step": workload.prompts, "group_size": GROUP_SIZE},
+            sampling={"max_new_tokens": workload.new_tokens},
+            tuning={"dtype": dtype},
+            optimizer={"lr": 1e-6},
+            resources={"device": device, "memory_limit": workload.cap_gib and f"{workload.cap_gib}GiB"},
+        )
+        files = locate(folder, None, to_plan=True)
+        target = choose_target(detect(), recipe.resources, is_here=True)
+        problem = Problem(settled(recipe, files, target), files, Rows([workload.prompt_tokens], 8, 0), target)
+        return problem, make_plan(problem, suggest=False)
 
 
 def _step(placement: LocalPlacement, workload: Workload, vocabulary: int) -> dict[str, Any]:
@@ -108,16 +141,3 @@ def _step(placement: LocalPlacement, workload: Workload, vocabulary: int) -> dic
     tokens = sum(len(completion.ids) for completion in completions)
     rates = {"sample": tokens / (sampled - start), "learn": tokens / (end - sampled), "step": tokens / (end - start)}
     return {"tokens_per_second": rates} | {name: metrics[name] for name in ("logprob_gap", "skipped_updates")}
-
-
-@contextmanager
-def _capped(device: str, gib: float | None) -> Iterator[None]:
-    release_cached_memory(device)
-    if device != "cuda" or gib is None:
-        yield
-        return
-    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / torch.cuda.get_device_properties().total_memory))
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -13,6 +13,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spen
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Plans are cached for all the workers of one test run. Models stay where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.getbasetemp().parent / "cache"))
+
+
 @pytest.fixture(autouse=True)
 def _alone(request, tmp_path, monkeypatch):
     """Each test has its own working folder, and the quick ones no hub."""

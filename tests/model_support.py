@@ -7,12 +7,13 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM
 
-from trimtab.core.records import Plan, Sample
+from trimtab.core.records import Knobs, Sample
 from trimtab.learner.local import LocalLearner
+from trimtab.learner.offload import in_host_memory
 from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
-from trimtab.models.tuning import settle_tuning
+from trimtab.models.settling import settle_tuning
 from trimtab.recipe.schema import Optimizer, Tuning
 from trimtab.sampler.builtin import BuiltinSampler
 from trimtab.sampler.generation import Endings
@@ -21,7 +22,7 @@ from trimtab.sampler.generation import Endings
 def make_policy(folder, longest=256, trained=True, **tuning):
     files = locate(str(folder), None)
     architecture = read_architecture(files, False)
-    tuning = settle_tuning(Tuning(**{"dtype": "float32"} | tuning), files, architecture)
+    tuning = settle_tuning(Tuning(**{"dtype": "float32"} | tuning), files)
     policy = load_policy(files, architecture, tuning, device="cpu", seed=0, longest=longest)
     generator = torch.Generator().manual_seed(1)
     for name, parameter in policy.trainable().items():
@@ -30,15 +31,16 @@ def make_policy(folder, longest=256, trained=True, **tuning):
     return policy
 
 
-def make_learner(policy, budget=4096, checkpointing=False, temperature=1.0, **optimizer):
-    plan = Plan("cpu", budget, checkpointing, 64)
-    return LocalLearner(
-        policy, Optimizer(**{"lr": 1e-2} | optimizer), plan, temperature=temperature, keep_reference=True
-    )
+def make_learner(
+    policy, budget=4096, checkpointing=False, temperature=1.0, offload=(), shelves=in_host_memory, **optimizer
+):
+    knobs, settings = Knobs("cpu", budget, checkpointing, 64, offload=offload), Optimizer(**{"lr": 1e-2} | optimizer)
+    return LocalLearner(policy, settings, knobs, temperature=temperature, keep_reference=True, shelves=shelves)
 
 
-def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False):
-    return BuiltinSampler(policy, Endings(end_ids, decode), Plan("cpu", budget, False, rows), graphs=graphs)
+def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False, cache=None, copy=True):
+    knobs = Knobs("cpu", budget, False, rows, cache_tokens=cache, sampling_copy=copy)
+    return BuiltinSampler(policy, Endings(end_ids, decode), knobs, graphs=graphs)
 
 
 def generate(sampler, requests):

@@ -44,7 +44,9 @@ def checkpoints(run="run"):
 
 def outcome(run):
     """All that must not depend on whether the run was ever stopped."""
-    metrics = [{k: v for k, v in line.items() if not k.startswith("seconds")} for line in lines("metrics", run)]
+    metrics = [
+        {k: v for k, v in line.items() if not k.startswith(("seconds", "machine/"))} for line in lines("metrics", run)
+    ]
     weights = [path.read_bytes() for path in sorted(Path(run, "model").glob("*.safetensors"))]
     assert weights
     return metrics, lines("samples", run), lines("evals", run), weights

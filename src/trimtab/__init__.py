@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trimtab.api import Result, train
+    from trimtab.api import Result, plan, train
     from trimtab.core.errors import InputError, TrimtabError
+    from trimtab.core.plan import Plan
     from trimtab.hardware.detection import detect
     from trimtab.hardware.machine import Machine
     from trimtab.recipe.schema import Recipe
 
-__all__ = ["InputError", "Machine", "Recipe", "Result", "TrimtabError", "detect", "train"]
+__all__ = ["InputError", "Machine", "Plan", "Recipe", "Result", "TrimtabError", "detect", "plan", "train"]
 
 # Names resolve on first use: `--help` and every reward worker import this package, and must start at once.
 _HOMES = {
@@ -19,7 +20,9 @@ _HOMES = {
     "Machine": "hardware.machine",
     "detect": "hardware.detection",
     "Recipe": "recipe.schema",
+    "Plan": "core.plan",
     "Result": "api",
+    "plan": "api",
     "train": "api",
 }
 

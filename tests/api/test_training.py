@@ -33,7 +33,9 @@ def test_the_run_folder_holds_what_the_contract_says(recipe):
     assert (found["eval_before"], found["eval_after"]) == (result.eval_before, result.eval_after)
     assert found["peak_bytes"] > 2**27
     assert found["versions"]["torch"] == torch.__version__
-    assert list(json.loads(Path("run/plan.json").read_text())) == ["resources"]
+    plan = json.loads(Path("run/plan.json").read_text())
+    assert plan["fits"]
+    assert plan["peak_bytes"] == summary()["predicted_peak_bytes"]
     assert [(line["step"], line["count"]) for line in lines("evals")] == [(0, 2), (2, 2), (4, 2), (5, 2)]
     assert checkpoints() == [4, 5]
     assert [line["step"] for line in lines("metrics")] == [1, 2, 3, 4, 5]
@@ -107,7 +109,7 @@ def test_resources_change_neither_samples_nor_gradients(recipe):
     trimtab.train(recipe())
     tight = {"micro_batch_tokens": 1, "checkpointing": True, "parallel_episodes": 3}
     trimtab.train(recipe(resources=tight, run={"dir": "tight"}))
-    assert json.loads(Path("tight/plan.json").read_text())["resources"] == tight | {"device": "cpu"}
+    assert json.loads(Path("tight/plan.json").read_text())["resources"].items() >= tight.items()
     assert lines("samples", "tight") == lines("samples")
     for ours, theirs in zip(lines("metrics", "tight"), lines("metrics"), strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), abs=1e-5)
@@ -241,5 +243,6 @@ def test_bad_input_is_refused_before_weights_load_and_leaves_nothing(tiny, recip
 
 def test_the_public_surface_is_small():
     assert {name: getattr(trimtab, name).__name__ for name in trimtab.__all__} == {
-        name: name for name in ("InputError", "Recipe", "Result", "TrimtabError", "train")
+        name: name
+        for name in ("InputError", "Machine", "Plan", "Recipe", "Result", "TrimtabError", "detect", "plan", "train")
     }

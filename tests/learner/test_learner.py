@@ -79,7 +79,10 @@ def test_bfloat16_weights_move_as_far_as_float32_ones_at_a_tiny_rate(tiny, metho
         for _ in range(200):
             learner.step(sample, likelihood)
         assert {weight.dtype for weight in learner.weights().values()} == {getattr(torch, dtype)}
-        return sum((learner._optimizer.masters[name] - weight).abs().sum().item() for name, weight in start.items())
+        return sum(
+            (learner.optimizer.state["weights"][name].get() - weight).abs().sum().item()
+            for name, weight in start.items()
+        )
 
     assert distance("bfloat16") == pytest.approx(distance("float32"), rel=0.15)
 

@@ -18,7 +18,7 @@ from tests.model_support import (
     stock_twin,
 )
 from trimtab.core.records import Sample
-from trimtab.models import attention, output_layer
+from trimtab.models import output_layer
 from trimtab.models.architecture import FAST_MODEL_TYPES
 
 
@@ -100,7 +100,7 @@ def test_the_variable_length_call_means_the_same_as_the_branches(tiny, family, m
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[keys]))
         return torch.cat(outputs), None, None
 
-    monkeypatch.setattr(attention, "has_varlen_kernel", lambda query: True)
+    monkeypatch.setattr("trimtab.models.kernels.Kernels.has_varlen", lambda self, query: True)
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     assert_matches_stock(*pair(tiny(family)), group_samples())
     assert len(calls) == 2

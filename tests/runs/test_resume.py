@@ -187,7 +187,7 @@ def test_a_resumed_run_keeps_its_plan(recipe):
     plan["resources"]["micro_batch_tokens"] = 77
     Path("run/plan.json").write_text(json.dumps(plan))
     trimtab.train(recipe(run={"steps": 3}))
-    assert json.loads(Path("run/plan.json").read_text()) == plan
+    assert json.loads(Path("run/plan.json").read_text())["resources"] == plan["resources"]
 
 
 def test_a_project_that_was_moved_resumes(recipe, monkeypatch, tmp_path):

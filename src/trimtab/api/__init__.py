@@ -6,16 +6,21 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from trimtab.api.planning import run_plan
 from trimtab.api.results import Result
 from trimtab.api.training import run_training
+from trimtab.core.plan import Plan
 from trimtab.core.progress import Progress
+from trimtab.hardware.machine import Machine
 from trimtab.recipe.schema import Recipe
 
-__all__ = ["Result", "train"]
+__all__ = ["Result", "plan", "train"]
+
+AnyRecipe = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def train(recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str], *, restart: bool = False) -> Result:
-    """Check, evaluate, train and evaluate again, printing a line a step.
+def train(recipe: AnyRecipe, *, restart: bool = False) -> Result:
+    """Check, plan, evaluate, train and evaluate again, printing a line a step.
 
     `recipe` is a `Recipe`, a dict of its keys, the path of a recipe file, or "demo". A run resumes from its
     folder's latest checkpoint; `restart` removes what trimtab wrote there, and starts over.
@@ -23,6 +28,21 @@ def train(recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str], *, restar
     Raises `InputError` for bad input, and `TrimtabError` if the run cannot go on. KeyboardInterrupt passes
     through, after a checkpoint.
     """
-    if not isinstance(recipe, Recipe):
-        recipe = Recipe(**recipe) if isinstance(recipe, Mapping) else Recipe.load(recipe)
-    return run_training(recipe, restart=restart, screen=logging.StreamHandler(sys.stdout), progress=Progress())
+    screen = logging.StreamHandler(sys.stdout)
+    return run_training(_as_recipe(recipe), restart=restart, screen=screen, progress=Progress())
+
+
+def plan(recipe: AnyRecipe, machine: Machine | str | os.PathLike[str] | None = None) -> Plan:
+    """How a recipe would run, and in how much memory, without loading a weight.
+
+    `machine` is this one by default; or a `Machine`, a name such as "rtx3070", or the path of a saved description.
+    A recipe that does not fit is no error: see `fits` and `suggestions`.
+    """
+    machine = os.fspath(machine) if isinstance(machine, os.PathLike) else machine
+    return run_plan(_as_recipe(recipe), machine, screen=logging.StreamHandler(sys.stderr))
+
+
+def _as_recipe(recipe: AnyRecipe) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    return Recipe(**recipe) if isinstance(recipe, Mapping) else Recipe.load(recipe)

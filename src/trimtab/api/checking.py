@@ -4,6 +4,7 @@ import logging
 
 from trimtab.api.inputs import checked_inputs, logged
 from trimtab.api.results import Findings
+from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.text import plural
@@ -15,17 +16,25 @@ _GROUPS = 4
 
 def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) -> Findings:
     with logged(recipe, screen), Interrupts(), checked_inputs(recipe) as inputs:
-        from trimtab.api.job import Settled, announce, loaded, prepare
+        from trimtab.api.job import Settled, announce, plan_to_run, prepare
+        from trimtab.api.loading import loaded
         from trimtab.loop.signal_watch import SignalWatch
         from trimtab.rollout.source import RolloutSource
 
         job = prepare(inputs, Settled())
-        announce(job)
+        planned = plan_to_run(job)
+        announce(job, planned)
         few = recipe.algorithm.model_copy(update={"rows_per_step": _GROUPS})
-        with loaded(job) as rollouts:
+        with loaded(job, planned) as parts:
             progress.activity(f"Sampling {plural(_GROUPS, 'group')}")
             try:
-                batch = RolloutSource(rollouts, job.tasks.train, few, decoding(recipe.sampling)).next_batch(1)
+                batch = RolloutSource(parts.rollouts, job.tasks.train, few, decoding(recipe.sampling)).next_batch(1)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise DoesNotFitError(
+                    f"Out of memory: {first_line(error)}. Lower resources.parallel_episodes."
+                ) from None
             finally:
                 progress.activity(None)
         watch = SignalWatch()

@@ -11,11 +11,13 @@ from trimtab.recipe.schema import Recipe
 log = logging.getLogger(__name__)
 
 
-def say(result: Result, recipe: Recipe, before: Score | None, after: Score | None, seconds: float, peak: int) -> None:
+def say(
+    result: Result, recipe: Recipe, before: Score | None, after: Score | None, seconds: float, peaks: tuple[int, int]
+) -> None:
+    """`peaks` is the measured one and the predicted one."""
     log.info("")
-    log.info(
-        "Finished %s in %s. Peak memory %s.", plural(result.steps, "step"), format_seconds(seconds), format_bytes(peak)
-    )
+    finished = f"Finished {plural(result.steps, 'step')} in {format_seconds(seconds)}"
+    log.info("%s. Peak memory %s (predicted %s).", finished, *map(format_bytes, peaks))
     if before and after:
         log.info("  Before  %s", describe_score(before))
         log.info("  After   %s", describe_score(after))

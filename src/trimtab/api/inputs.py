@@ -1,4 +1,4 @@
-"""The first checks of any command: rewards and rows. They need no torch, so a mistake is reported at once."""
+"""The first checks of any command: devices, rewards and rows. They need no torch, so a mistake is reported at once."""
 
 import logging
 from collections.abc import Iterator
@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.event_loop import EventLoop
+from trimtab.hardware.detection import detect
+from trimtab.hardware.process import set_allocator_options
+from trimtab.hardware.selection import candidates
 from trimtab.recipe.resolved import to_tree
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import Secrets
@@ -26,17 +29,22 @@ class Inputs:
 @contextmanager
 def checked_inputs(recipe: Recipe) -> Iterator[Inputs]:
     """The rewards' workers run until the block ends."""
+    machine = detect()
+    candidates(machine, recipe.resources.device, recipe.resources.devices)
+    set_allocator_options(machine)
     scorer = Scorer(recipe.reward)
-    parts = {"data.train": recipe.data.train, "data.eval": recipe.data.eval}
-    surveys = [
-        Survey(sources, recipe.data, key, scorer) for key, sources in parts.items() if isinstance(sources, tuple)
-    ]
+    surveys = surveyed(recipe, scorer)
     with closing(EventLoop()) as loop:
         try:
             loop.run(scorer.start())
             yield Inputs(recipe, scorer, surveys, loop)
         finally:
             loop.run(scorer.close())
+
+
+def surveyed(recipe: Recipe, scorer: Scorer) -> list[Survey]:
+    parts = {"data.train": recipe.data.train, "data.eval": recipe.data.eval}
+    return [Survey(sources, recipe.data, key, scorer) for key, sources in parts.items() if isinstance(sources, tuple)]
 
 
 def secrets_of(recipe: Recipe) -> Secrets:

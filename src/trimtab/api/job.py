@@ -1,55 +1,48 @@
-"""A recipe made ready to run: everything is checked and settled, and only then are weights loaded."""
+"""A recipe made ready to run: everything is checked, settled and planned before a weight is loaded."""
 
 import logging
-import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from transformers.utils import logging as transformers_output
-
 from trimtab.api.inputs import Inputs
-from trimtab.core.errors import DoesNotFitError, first_line
-from trimtab.core.records import Plan
-from trimtab.core.text import format_count, plural
+from trimtab.api.planning import model_name, settled
+from trimtab.api.tokenised import tokenise
+from trimtab.core.errors import DoesNotFitError
+from trimtab.core.records import Knobs
+from trimtab.core.text import format_bytes, format_count, plural
 from trimtab.data.index import describe_dropped
-from trimtab.envs.one_turn import OneTurn
-from trimtab.hardware.devices import choose_device, choose_dtype, device_name
-from trimtab.learner.local import LocalLearner
-from trimtab.models.architecture import Architecture, read_architecture
+from trimtab.hardware.detection import detect
+from trimtab.hardware.machine import Machine
+from trimtab.hardware.memory import resident_memory
+from trimtab.hardware.process import limit_threads
+from trimtab.models.architecture import Architecture
 from trimtab.models.codec import Codec
-from trimtab.models.files import ModelFiles, locate
-from trimtab.models.loading import load_policy
-from trimtab.models.tuning import settle_tuning
-from trimtab.placement.local import LocalPlacement
-from trimtab.planner.defaults import default_plan
-from trimtab.recipe.scalars import anchor_unless_hub_id
+from trimtab.models.files import locate
+from trimtab.planner.explanation import shortfall
+from trimtab.planner.planning import Planned, make_plan
+from trimtab.planner.prediction import Problem
+from trimtab.planner.target import choose_target
+from trimtab.planner.workload import total_steps
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.variables import expand
-from trimtab.rollout.episodes import Rollouts
-from trimtab.rollout.task_sets import TaskSets, settle_tasks
-from trimtab.sampler.builtin import BuiltinSampler
-from trimtab.sampler.generation import Endings
+from trimtab.rollout.task_sets import TaskSets
 
 log = logging.getLogger(__name__)
-
-_LEARNING_RATES = {"lora": 1e-4, "full": 5e-6}
-_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Job:
     inputs: Inputs
-    recipe: Recipe
-    """With every default that affects the result written in."""
-    files: ModelFiles
+    machine: Machine
+    problem: Problem
     architecture: Architecture
     codec: Codec
     tasks: TaskSets
-    plan: Plan
     steps: int
+
+    @property
+    def recipe(self) -> Recipe:
+        """With every default that affects the result written in."""
+        return self.problem.recipe
 
 
 @dataclass(frozen=True)
@@ -62,35 +55,41 @@ class Settled:
 
 
 def prepare(inputs: Inputs, earlier: Settled) -> Job:
-    recipe = inputs.recipe
-    device = choose_device(recipe.resources.device)
-    name = anchor_unless_hub_id(expand(recipe.model, "model"))
+    recipe, name = inputs.recipe, model_name(inputs.recipe)
     revision = recipe.revision if Path(name).is_absolute() else earlier.revision or recipe.revision
     files = locate(name, revision, earlier.base_revision)
-    architecture = read_architecture(files, recipe.trust_remote_code)
-    codec = Codec(files, architecture, recipe.chat)
-    tasks = settle_tasks(inputs.surveys, recipe.data, codec, architecture.context)
-
-    dtype = choose_dtype(earlier.dtype or "auto" if recipe.tuning.dtype == "auto" else recipe.tuning.dtype, device)
-    tuning = settle_tuning(recipe.tuning, files, architecture).model_copy(update={"dtype": dtype})
-    optimizer = recipe.optimizer.model_copy(update={"lr": recipe.optimizer.lr or _LEARNING_RATES[tuning.method]})
-    run = recipe.run
-    if run.epochs:
-        steps = math.ceil(round(run.epochs * len(tasks.train) / recipe.algorithm.rows_per_step, 9)) or 1
-    else:
-        steps = run.steps or _STEPS
-        run = run.model_copy(update={"steps": steps})
-    recipe = recipe.model_copy(update={"tuning": tuning, "optimizer": optimizer, "run": run})
-    lengths = max(tasks.prompt_lengths), recipe.sampling.max_new_tokens
-    plan = default_plan(recipe.resources, device, architecture, tuning, *lengths)
-    return Job(inputs, recipe, files, architecture, codec, tasks, plan, steps)
+    tokenised = tokenise(recipe, files, inputs.surveys)
+    resident, machine = resident_memory(), detect()
+    limit_threads(machine.host)
+    target = choose_target(machine, recipe.resources, is_here=True, resident=resident)
+    recipe, steps = settled(recipe, files, target, earlier.dtype), total_steps(recipe, tokenised.rows.train)
+    if not recipe.run.epochs:
+        recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"steps": steps})})
+    problem = Problem(recipe, files, tokenised.rows, target)
+    return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
 
 
-def announce(job: Job) -> None:
-    recipe, tuning, tasks = job.recipe, job.recipe.tuning, job.tasks
+def plan_to_run(job: Job, stored: Knobs | None = None) -> Planned:
+    """The stored knobs while they fit, or else the best that do."""
+    planned = make_plan(job.problem, stored, suggest=False) if stored else None
+    if planned is None or not planned.plan.fits:
+        planned = make_plan(job.problem)
+    plan = planned.plan
+    # A rough figure errs on the large side, so it stops a run only if the weights alone are too large.
+    if not plan.fits and not (plan.rough and plan.phases["load"]["peak_bytes"] <= plan.capacity_bytes):
+        raise DoesNotFitError("\n".join(shortfall(plan) + list(plan.notes)))
+    return planned
+
+
+def announce(job: Job, planned: Planned) -> None:
+    recipe, tuning, tasks, plan = job.recipe, job.recipe.tuning, job.tasks, planned.plan
     method = f"LoRA rank {tuning.rank}" if tuning.method == "lora" else "full tuning"
     log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.architecture.parameters), method)
-    log.info("Device   %s, %s", device_name(job.plan.device), tuning.dtype)
+    log.info("Device   %s, %s", plan.device_name, tuning.dtype)
+    about = "roughly " * plan.rough
+    log.info("Memory   %s%s predicted, of %s", about, format_bytes(plan.peak_bytes), format_bytes(plan.capacity_bytes))
+    for reason in plan.reasons:
+        log.info("         %s", reason)
     log.info("Rows     %s", "{train:,} to train on, {eval:,} held out, {dropped:,} dropped".format(**tasks.counts()))
     batch = f"{plural(recipe.algorithm.rows_per_step, 'row')} × {recipe.algorithm.group_size} completions"
     log.info("Steps    %s of %s, learning rate %g", f"{job.steps:,}", batch, recipe.optimizer.lr)
@@ -101,67 +100,9 @@ def announce(job: Job) -> None:
         )
     if not job.codec.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
+    for note in plan.notes:
+        log.warning("%s", note)
     for key, dropped in tasks.dropped.items():
         log.warning("%s: %s", key, describe_dropped(dropped))
     if tasks.held_out is None:
         log.warning("Nothing is held out, so the run will report no score. Set data.eval to a file, or to 0.05.")
-
-
-@contextmanager
-def loaded(job: Job) -> Iterator[Rollouts]:
-    recipe, plan = job.recipe, job.plan
-    job.files.fetch_weights()
-    longest = max(job.tasks.prompt_lengths) + recipe.sampling.max_new_tokens
-    context = job.architecture.context
-    with _without_progress_bars(), _explaining_lack_of_memory(plan):
-        policy = load_policy(
-            job.files,
-            job.architecture,
-            recipe.tuning,
-            device=plan.device,
-            seed=recipe.run.seed,
-            longest=min(longest, context or longest),
-        )
-        learner = LocalLearner(
-            policy,
-            recipe.optimizer,
-            plan,
-            temperature=recipe.sampling.temperature,
-            keep_reference=recipe.algorithm.kl_coef > 0,
-        )
-        sampler = BuiltinSampler(policy, Endings(job.codec.end_ids, job.codec.decode), plan)
-        with closing(LocalPlacement(learner, sampler)) as placement:
-            inputs = job.inputs
-            yield Rollouts(
-                placement, job.codec, inputs.scorer, OneTurn, inputs.loop, context, recipe.run.seed, job.steps
-            )
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """Downloads are over by now. The bars for loading and saving would only break up our own display."""
-    were_on = transformers_output.is_progress_bar_enabled()
-    transformers_output.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if were_on:
-            transformers_output.enable_progress_bar()
-
-
-@contextmanager
-def _explaining_lack_of_memory(plan: Plan) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        # Only CUDA's allocator has an exception type of its own.
-        by_message = any(
-            words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
-        )
-        if not (by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)):
-            raise
-        raise DoesNotFitError(
-            f"Out of memory ({first_line(error)[:120]}). These change no result, and the run can resume with them: "
-            f"resources.checkpointing=true resources.micro_batch_tokens={max(1, plan.micro_batch_tokens // 2)} "
-            f"resources.parallel_episodes={max(1, plan.parallel_episodes // 2)}"
-        ) from None

@@ -1,10 +1,12 @@
 """One start of a run, fresh or resumed: from checked inputs to the saved model."""
 
 import logging
+import math
 import pkgutil
 import time
+import traceback
 from contextlib import suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,17 +15,20 @@ from safetensors import SafetensorError
 
 from trimtab.api import closing_words
 from trimtab.api.inputs import Inputs, secrets_of
-from trimtab.api.job import Job, Settled, announce, loaded, prepare
+from trimtab.api.job import Job, Settled, announce, plan_to_run, prepare
+from trimtab.api.loading import loaded
 from trimtab.api.results import Result
-from trimtab.core.errors import InputError, TrimtabError, first_line
+from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, first_line, is_out_of_memory
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
-from trimtab.core.records import Plan
-from trimtab.hardware.devices import total_memory
-from trimtab.hardware.memory import PeakMemory
+from trimtab.core.records import Knobs
+from trimtab.doctor.preflight import preflight
+from trimtab.hardware.devices import release_everything
 from trimtab.loop import train_loop
 from trimtab.loop.run import Run
 from trimtab.loop.scores import Scores
+from trimtab.planner.planning import Planned, knobs_from
+from trimtab.planner.setbacks import Setbacks
 from trimtab.recipe.resolved import decoding, refused_changes, to_tree
 from trimtab.recipe.tables import ALGORITHMS
 from trimtab.rollout.episodes import Rollouts
@@ -39,20 +44,46 @@ log = logging.getLogger(__name__)
 class Session:
     def __init__(self, inputs: Inputs, folder: RunFolder, *, restart: bool) -> None:
         self._began = time.perf_counter()
-        self._folder = folder
+        self._folder, self._has_begun = folder, False
         self._resuming = folder.has_progress() and not restart
         self._checkpoint = folder.checkpoints.latest() if self._resuming else 0
         self._job = self._resumed(inputs) if self._resuming else prepare(inputs, Settled())
 
     def run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
-        job, folder, recipe = self._job, self._folder, self._job.recipe
-        announce(job)
-        log.info("Folder   %s", folder.path)
-        with PeakMemory(job.plan.device) as memory, loaded(job) as rollouts:
+        job = self._job
+        try:
+            progress.activity("Planning")
+            planned = plan_to_run(job, self._stored_knobs())
+        finally:
+            progress.activity(None)
+        announce(job, planned)
+        log.info("Folder   %s", self._folder.path)
+        preflight(job.machine, job.problem.target.device, self._folder.path, self._disk_needed(planned))
+        setbacks = Setbacks(job.problem)
+        while True:
+            try:
+                return self._attempt(planned, run_log, interrupts, progress)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = first_line(error)[:160]
+            release_everything(job.problem.target.kind)
+            self._resuming = self._resuming or self._has_begun
+            self._checkpoint = self._folder.checkpoints.latest() if self._resuming else 0
+            try:
+                planned = setbacks.next_plan(planned, self._checkpoint, cause)
+            except DoesNotFitError as error:
+                self._record_stop(error)
+                raise
+
+    def _attempt(self, planned: Planned, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
+        job, recipe = self._job, self._job.recipe
+        with loaded(job, planned, self._folder.path) as parts:
+            rollouts = parts.rollouts
             source = RolloutSource(rollouts, job.tasks.train, recipe.algorithm, decoding(recipe.sampling))
             algorithm = pkgutil.resolve_name(ALGORITHMS[recipe.algorithm.name])(recipe.algorithm)
             run = Run(
-                folder=folder,
+                folder=self._folder,
                 settings=recipe.run,
                 steps=job.steps,
                 learner=rollouts.placement.learners.policy,
@@ -61,13 +92,14 @@ class Session:
                 progress=progress,
                 interrupts=interrupts,
                 secrets=secrets_of(recipe),
-                memory=memory,
+                memory=parts.memory,
+                device=job.problem.target.device,
             )
             try:
-                self._begin(run_log)
+                self._begin(planned, run_log)
                 run.start(self._checkpoint)
                 train_loop(run, source, algorithm, rollouts.placement)
-                return self._finish(run)
+                return self._finish(run, planned)
             except BaseException as error:
                 self._stop(run, error)
                 if isinstance(error, OSError | SafetensorError):
@@ -77,6 +109,7 @@ class Session:
                     ) from error
                 raise
             finally:
+                interrupts.must_wait = lambda: False
                 progress.activity(None)
 
     def _resumed(self, inputs: Inputs) -> Job:
@@ -98,13 +131,22 @@ class Session:
                 f"{self._folder.path} holds a run that this recipe cannot resume: {'; '.join(changes)}. "
                 "Use --restart to replace that run, or set another run.dir."
             )
-        plan = self._folder.stored_plan().get("resources", {})
-        unchanged = stored.get("resources", {}) == to_tree(job.recipe.resources) and summary.get("machine") == _machine(
-            job
-        )
-        if unchanged and plan.keys() == {field.name for field in fields(Plan)}:
-            return replace(job, plan=Plan(**plan))
         return job
+
+    def _stored_knobs(self) -> Knobs | None:
+        """The same plan gives the same bits, so it stays unless the machine or `resources` has changed."""
+        folder, job = self._folder, self._job
+        if not self._resuming or folder.summary.get("machine") != _machine(job):
+            return None
+        unchanged = folder.stored_recipe().get("resources", {}) == to_tree(job.recipe.resources)
+        return knobs_from(folder.stored_plan().get("resources", {})) if unchanged else None
+
+    def _disk_needed(self, planned: Planned) -> int:
+        settings, trained = self._job.recipe.run, 4 * planned.facts.trainable
+        saves = math.ceil((self._job.steps - self._checkpoint) / settings.save_every)
+        checkpoints = min(saves, max(1, settings.keep + 1 - len(self._folder.checkpoints.steps())))
+        offloaded = planned.plan.offloaded_bytes * self._job.problem.target.shares_host_memory
+        return (3 * checkpoints + 1) * trained + offloaded
 
     def _scores(self, rollouts: Rollouts, progress: Progress) -> Scores | None:
         recipe, held_out = self._job.recipe, self._job.tasks.held_out
@@ -113,7 +155,7 @@ class Session:
         evaluator = Evaluator(rollouts, held_out, recipe.eval, decoding(recipe.sampling, recipe.eval.sampling))
         return Scores(evaluator, recipe.eval, self._folder.evals, progress)
 
-    def _begin(self, run_log: RunLog) -> None:
+    def _begin(self, planned: Planned, run_log: RunLog) -> None:
         """The first write. Until the weights had loaded, bad input could still turn up, and must cost nothing."""
         job, folder = self._job, self._folder
         if not self._resuming:
@@ -121,26 +163,29 @@ class Session:
         folder.begin(
             self._checkpoint,
             to_tree(job.recipe),
-            {"resources": asdict(job.plan)},
+            asdict(planned.plan),
             total_steps=job.steps,
             eval_before=folder.summary.get("eval_before"),
             eval_after=None,
-            predicted_peak_bytes=None,
+            predicted_peak_bytes=planned.plan.peak_bytes,
             peak_bytes=folder.summary.get("peak_bytes"),
             warnings=[],
             error=None,
             model=job.recipe.model,
-            revision=job.files.commit,
-            base_revision=job.files.base and job.files.base.commit,
+            revision=job.problem.files.commit,
+            base_revision=job.problem.files.base and job.problem.files.base.commit,
             rows=job.tasks.counts(),
             fingerprints=_fingerprints(job),
             machine=_machine(job),
             versions={name: version(name) for name in ("trimtab", "torch", "transformers", "peft")},
         )
+        self._has_begun = True
         run_log.write_to(folder.log)
-        log.info("Plan: %s", ", ".join(f"{key} {value}" for key, value in asdict(job.plan).items()), extra=FILE_ONLY)
+        log.info(
+            "Plan: %s", ", ".join(f"{key} {value}" for key, value in planned.plan.resources.items()), extra=FILE_ONLY
+        )
 
-    def _finish(self, run: Run) -> Result:
+    def _finish(self, run: Run, planned: Planned) -> Result:
         def write_model(path: Path) -> None:
             run.learner.export(path)
             self._job.codec.save(path)
@@ -161,34 +206,47 @@ class Session:
             status="finished", eval_after=result.eval_after, peak_bytes=peak, warnings=result.warnings
         )
         run.progress.activity(None)
-        closing_words.say(result, self._job.recipe, run.before, after, time.perf_counter() - self._began, peak)
+        peaks = peak, planned.plan.peak_bytes
+        closing_words.say(result, self._job.recipe, run.before, after, time.perf_counter() - self._began, peaks)
         return result
 
     def _stop(self, run: Run, error: BaseException) -> None:
         """Keep every whole step, whatever went wrong."""
-        interrupted = isinstance(error, KeyboardInterrupt)
-        reason = None if interrupted else run.secrets.hide(str(error) or type(error).__name__)
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
+            run.learner.sleep()
         try:
             if not isinstance(error, SaveError):
                 run.save()
-        except (SaveError, OSError, RuntimeError) as also:
+        except (SaveError, OSError, RuntimeError, MemoryError) as also:
             log.warning("%s", first_line(also))
-        saved = self._folder.checkpoints.latest()
-        if self._folder.summary:
-            with suppress(OSError):
-                self._folder.update_summary(
-                    status="interrupted" if interrupted else "failed", steps=saved, error=reason
-                )
+        run.progress.activity(None)
+        if is_out_of_memory(error):
+            self._folder.update_summary(peak_bytes=run.peak_bytes())
+        else:
+            self._record_stop(error)
+
+    def _record_stop(self, error: BaseException) -> None:
+        if not self._has_begun:
+            return
+        interrupted, saved = isinstance(error, KeyboardInterrupt), self._folder.checkpoints.latest()
+        reason = None if interrupted else secrets_of(self._job.recipe).hide(str(error) or type(error).__name__)
+        with suppress(OSError):
+            self._folder.update_summary(status="interrupted" if interrupted else "failed", steps=saved, error=reason)
         if reason:
             log.error("Error: %s", reason, extra=FILE_ONLY)
-        run.progress.activity(None)
         if saved:
             log.info("Stopped, with a checkpoint of step %d. The same command resumes from it.", saved)
 
 
 def _fingerprints(job: Job) -> dict[str, str]:
-    return {"model": job.files.fingerprint(), "chat.template": job.codec.fingerprint(), **job.tasks.fingerprints}
+    return {
+        "model": job.problem.files.fingerprint(),
+        "chat.template": job.codec.fingerprint(),
+        **job.tasks.fingerprints,
+    }
 
 
 def _machine(job: Job) -> dict[str, Any]:
-    return {"device": job.plan.device, "memory_bytes": total_memory(job.plan.device)}
+    target = job.problem.target
+    return {"device": target.kind, "name": target.name, "memory_bytes": (target.device or target.host).memory_bytes}

@@ -2,17 +2,18 @@
 
 import io
 import sys
-from typing import Annotated
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError
 
 from trimtab.cli.doctor import doctor
+from trimtab.cli.options import LogLevel, Switch
+from trimtab.cli.plan import plan
 from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
 
 
-def train(recipe: str, /, *overrides: str, restart: Annotated[bool, Parameter(negative="")] = False) -> None:
-    """Check, evaluate, train, and evaluate again. Resumes from the run folder's latest checkpoint.
+def train(recipe: str, /, *overrides: str, restart: Switch = False, log_level: LogLevel = "info") -> None:
+    """Check, plan, evaluate, train, and evaluate again. Resumes from the run folder's latest checkpoint.
 
     Parameters
     ----------
@@ -22,6 +23,8 @@ def train(recipe: str, /, *overrides: str, restart: Annotated[bool, Parameter(ne
         Changes to the recipe, such as run.steps=20.
     restart
         Remove what trimtab wrote in the run folder, and start over.
+    log_level
+        The least that is shown. train.log always has info and above.
     """
     from trimtab.recipe.schema import Recipe
 
@@ -31,6 +34,7 @@ def train(recipe: str, /, *overrides: str, restart: Annotated[bool, Parameter(ne
     from trimtab.cli.display import open_display
 
     screen, progress = open_display()
+    screen.setLevel(log_level.upper())
     run_training(checked, restart=restart, screen=screen, progress=progress)
 
 
@@ -70,6 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     app.command(train)
     app.command(check)
+    app.command(plan)
     app.command(doctor)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)

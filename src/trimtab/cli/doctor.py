@@ -1,12 +1,7 @@
 """The options of `trimtab doctor`. All else is imported only when it runs."""
 
-from typing import Annotated
-
-from cyclopts import Parameter
-
+from trimtab.cli.options import Switch
 from trimtab.core.errors import InputError
-
-Switch = Annotated[bool, Parameter(negative="")]
 
 
 def doctor(

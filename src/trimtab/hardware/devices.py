@@ -1,43 +1,47 @@
-"""Choosing a device and a precision."""
+"""torch's side of a device."""
 
-import psutil
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
-from trimtab.core.errors import InputError
+from trimtab.hardware.machine import Device
+from trimtab.hardware.process import torch_index
 
 
-def choose_device(wanted: str | None) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    usable = [name for name, found in present.items() if found]
-    if wanted is not None and wanted not in usable:
-        raise InputError(
-            f"resources.device: torch {torch.__version__} finds no {wanted} device here. "
-            f"Choose from: {', '.join(usable)}; or install a build of torch for that device."
-        )
-    return wanted or usable[0]
+def best_device() -> str:
+    """For work that needs no plan."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
 
 
-def choose_dtype(wanted: str, device: str) -> str:
-    # Cards before Ampere (T4, V100) only emulate bfloat16.
-    native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if wanted == "bfloat16" and device == "cuda" and not native:
-        raise InputError(f"tuning.dtype: the {device_name(device)} has no bfloat16. Use float32 or auto.")
-    return wanted if wanted != "auto" else "bfloat16" if native else "float32"
-
-
-def device_name(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    return "Apple GPU" if device == "mps" else f"CPU, {torch.get_num_threads()} threads"
-
-
-def total_memory(device: str) -> int:
-    """The total rather than what is free, so that the same command makes the same choices every time."""
-    if device == "cuda":
-        return int(torch.cuda.get_device_properties().total_memory * torch.cuda.get_per_process_memory_fraction())
-    return torch.mps.recommended_max_memory() if device == "mps" else psutil.virtual_memory().total
+@contextmanager
+def bound_to(device: Device | None, cap: int | None) -> Iterator[str]:
+    """Gives torch's name for the device. Until the block ends it is the current one, and torch may take `cap` bytes."""
+    if device is None:
+        yield "cpu"
+        return
+    kind, index = device.torch_type, torch_index(device)
+    module = torch.get_device_module(kind)
+    with torch.accelerator.device_index(None if kind == "mps" else index):
+        before = 1.0 if kind == "mps" or not cap else module.get_per_process_memory_fraction()
+        if cap:
+            total = torch.mps.recommended_max_memory() if kind == "mps" else module.get_device_properties().total_memory
+            module.set_per_process_memory_fraction(min(before, cap / total))
+        try:
+            yield kind if kind == "mps" else f"{kind}:{index}"
+        finally:
+            if cap:
+                module.set_per_process_memory_fraction(before)
 
 
 def release_cached_memory(device: str) -> None:
     if device != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+def release_everything(device: str) -> None:
+    """After a model has been dropped. Its modules refer to each other, so only a collection frees them."""
+    gc.collect()
+    release_cached_memory(device)

@@ -11,7 +11,9 @@ from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learner, Resumable
 from trimtab.core.records import Batch, Metrics, Report, Score
 from trimtab.core.text import format_number
-from trimtab.hardware.memory import PeakMemory
+from trimtab.hardware.machine import Device
+from trimtab.hardware.memory import MemoryWatch
+from trimtab.hardware.readings import readings
 from trimtab.loop.scores import Scores
 from trimtab.loop.signal_watch import SignalWatch
 from trimtab.recipe import schema
@@ -36,11 +38,13 @@ class Run:
     progress: Progress
     interrupts: Interrupts
     secrets: Secrets
-    memory: PeakMemory
+    memory: MemoryWatch
+    device: Device | None
     watch: SignalWatch = field(default_factory=SignalWatch)
     done: int = 0
     before: Score | None = None
     _saved: int = 0
+    _outside_torch: int = 0
     _updates_at_done: int = 0
     _saving: bool = False
     _step_began: float = 0.0
@@ -69,7 +73,8 @@ class Run:
         seconds = time.perf_counter() - self._step_began
         learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
         metrics = {"step": step, **report.metrics, **self.watch.observe(batch), **batch.metrics}
-        metrics |= {"seconds/learn": learning, "seconds": seconds}
+        metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
+        self._outside_torch = _outside_torch(metrics)
         samples = self.secrets.hide(list(_sample_lines(step, batch, report)))
         self.folder.samples.append(samples)
         self.folder.metrics.append([metrics])
@@ -107,13 +112,19 @@ class Run:
                 self._saving = False
 
     def peak_bytes(self) -> int:
-        return max(self.memory.bytes, self.folder.summary.get("peak_bytes") or 0)
+        return max(self.memory.bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
     def _is_whole(self) -> bool:
         return self.learner.updates == self._updates_at_done
 
     def _everything(self) -> list[Resumable]:
         return [self.learner, self.watch, *self.parts]
+
+
+def _outside_torch(metrics: Metrics) -> int:
+    """A GPU's context and kernels, where the driver says what this process holds."""
+    held, reserved = metrics.get("machine/process_bytes"), metrics.get("machine/reserved_bytes")
+    return max(0, held - reserved) if held and reserved else 0
 
 
 def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Why a plan is what it is, in sentences."""
 
+from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, plural
 from trimtab.planner.prediction import Predictor, Problem
@@ -38,6 +39,21 @@ def notes(problem: Problem, predictor: Predictor, untraceable: str | None, host_
     if host_lacks:
         lines.append(f"The host has {format_bytes(host_lacks)} too little free memory for what is offloaded.")
     return lines
+
+
+def shortfall(plan: Plan) -> list[str]:
+    """Lines for a plan that does not fit."""
+    need, lacking = format_bytes(plan.peak_bytes), format_bytes(max(2**20, plan.peak_bytes - plan.capacity_bytes))
+    lines = [f"It does not fit. The tightest plan needs {'roughly ' * plan.rough}{need}, which is {lacking} too much."]
+    if plan.peak_bytes <= plan.capacity_bytes:
+        lines = ["It does not fit: the host lacks the memory for what is offloaded."]
+    if not plan.suggestions:
+        return [
+            *lines,
+            "No change to lengths, precision or method is enough. Choose a smaller model or a larger device.",
+        ]
+    lines.append("It would with any one of these lines added to the command:")
+    return lines + [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions]
 
 
 def _savings(predictor: Predictor, knobs: Knobs, fastest: Knobs) -> list[str]:

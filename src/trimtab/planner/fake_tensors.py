@@ -64,7 +64,7 @@ class FakeTensors:
         return FakeTensor(self._mode, meta, _CPU)
 
 
-def _signature(values: Any, tensors: list[Tensor]) -> Hashable:
+def _signature(values: Any, tensors: list[Tensor]) -> Any:
     """All that the shape of a result can depend on. The tensors among the values are added to `tensors`."""
     if isinstance(values, Tensor):
         tensors.append(values)

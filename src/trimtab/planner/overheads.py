@@ -11,6 +11,9 @@ from trimtab.recipe.schema import Reward
 
 MIB = 2**20
 SLACK = "allocator slack"
+CONTEXT = "GPU context and kernels"
+GIVE_BACK_MARGIN = 40 * MIB
+"""How far below the predicted peak a run on a CPU starts to give freed memory back."""
 
 _LIBRARIES = 430 * MIB
 _TOKENIZER_BYTES_A_WORD = 1000
@@ -44,7 +47,7 @@ def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, host: dict[
         # An allowance more than a forecast: the run gives freed memory back whenever it would go over.
         lines[SLACK] = 48 * MIB + min(moving // 12, 512 * MIB)
     else:
-        lines["GPU context and kernels"] = 0 if target.kind == "mps" else _GPU_CONTEXT
+        lines[CONTEXT] = 0 if target.kind == "mps" else _GPU_CONTEXT
         lines[SLACK] = 128 * MIB + moving // 10
         if target.kind == "cuda" and facts.fast and usage.get("cache"):
             lines["CUDA graphs"] = _GRAPHS + usage["activations"] // 2

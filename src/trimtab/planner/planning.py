@@ -21,6 +21,8 @@ class Planned:
     plan: Plan
     knobs: Knobs
     facts: Facts
+    longest: int
+    """The most tokens that a sequence of the run can have."""
 
 
 def make_plan(problem: Problem, knobs: Knobs | None = None, *, suggest: bool = True) -> Planned:
@@ -63,7 +65,8 @@ def _planned(problem: Problem, given: Knobs | None, untraceable: str | None, sug
         notes=explanation.notes(problem, predictor, untraceable, host_lacks),
         suggestions=remedies(problem, size, rough=bool(untraceable)) if suggest and not fits else [],
     )
-    return Planned(plan, knobs, predictor.facts)
+    longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.draws().values())])
+    return Planned(plan, knobs, predictor.facts, longest)
 
 
 def knobs_from(resources: dict[str, object]) -> Knobs | None:

@@ -27,6 +27,14 @@ class Problem:
     rows: Rows
     target: Target
 
+    @property
+    def keeps_reference(self) -> bool:
+        return self.recipe.algorithm.kl_coef > 0
+
+    @property
+    def offloadable(self) -> tuple[str, ...]:
+        return ("activations", "optimizer", "weights")[: 2 + self.keeps_reference]
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -48,7 +56,7 @@ class Predictor:
             recipe.trust_remote_code,
             recipe.tuning,
             recipe.optimizer,
-            keep_reference=recipe.algorithm.kl_coef > 0,
+            keep_reference=problem.keeps_reference,
             device=self.target.kind,
             flash=self.target.flash,
         )

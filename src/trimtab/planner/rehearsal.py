@@ -144,7 +144,9 @@ class Rehearsal:
         """The first and the last pass of `generate`, whose own loop reads the tokens that it draws."""
         longest = question.prompt + question.new
         model = self._policy(tuned, longest).model
-        rows = min(question.groups * question.group_size, padded_rows(longest, question.most_rows, question.most_tokens))
+        rows = min(
+            question.groups * question.group_size, padded_rows(longest, question.most_rows, question.most_tokens)
+        )
 
         def forward(new: int, cached: int = 0, **cache: Any) -> Any:
             mask = torch.ones(rows, cached + new, dtype=torch.long)
@@ -206,7 +208,7 @@ def _decoding(question: q.Sampling) -> Decoding:
     return Decoding(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
 
 
-def _any_loss(logprobs: Tensor, _: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+def _any_loss(logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
     """A loss holds a few numbers a token, which is nothing beside the model's."""
     return logprobs.sum(), {}
 

@@ -10,7 +10,6 @@ from trimtab.core.errors import InputError
 from trimtab.models.settling import settle_tuning
 from trimtab.planner.prediction import Predictor, Problem, peak
 from trimtab.planner.search import Search
-from trimtab.recipe.resource_keys import Resources
 
 Changes = Mapping[str, Any]
 _FEWEST_NEW_TOKENS = 16

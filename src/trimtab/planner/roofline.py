@@ -85,9 +85,11 @@ def sampling_seconds(draws: Draws, rows: int, facts: Facts, rates: Rates, knobs:
     layers = facts.layers * (0.15 if knobs.device == "cuda" and facts.fast else 1)
 
     def decoding(count: int) -> float:
-        weights = facts.weight_bytes * min(1, count * facts.active / facts.parameters * (not facts.fast) or 1)
+        weights = facts.weight_bytes * min(1, count * facts.active / facts.parameters)  # Not every expert is read.
         cache = count * facts.cache_bytes * (draws.typical_prompt / sharing + draws.new / 2) * (1 if facts.fast else 3)
-        return draws.new * rates.of_pass(2 * facts.active * count, weights + cache + 40 * count * facts.vocabulary, layers)
+        return draws.new * rates.of_pass(
+            2 * facts.active * count, weights + cache + 40 * count * facts.vocabulary, layers
+        )
 
     waves, rest = divmod(episodes, rows)
     seconds = prefill + waves * decoding(rows) + (decoding(rest) if rest else 0)

@@ -23,7 +23,10 @@ class Formula:
         state["weights"] = facts.trainable * item * self.subject.keep_reference
         kept = {kind: 0 if kind in question.offload else size for kind, size in state.items()}
         resting = {"weights": facts.weight_bytes + kept["weights"], "optimizer": kept["optimizer"]}
-        update = resting | {"gradients": 4 * facts.trainable, "activations": 6 * facts.largest_bytes * bool(question.offload)}
+        update = resting | {
+            "gradients": 4 * facts.trainable,
+            "activations": 6 * facts.largest_bytes * bool(question.offload),
+        }
         widths = facts.layers + 2 * _WIDTHS_A_LAYER if question.checkpointing else facts.layers * _WIDTHS_A_LAYER
         activations = question.micro_batch.attended * (widths * facts.width * item + 16 * facts.vocabulary)
         learn = update | {"activations": activations + 2 * min(facts.largest_bytes, 4 * facts.trainable)}

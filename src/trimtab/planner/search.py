@@ -73,7 +73,9 @@ class Search:
         """What may wait off the device between steps, from least to most."""
         if (pinned := self._pinned.offloaded()) is not None:
             return [tuple(part for part in pinned if part != "activations")]
-        with_reference = [("weights",), ("optimizer", "weights")] if self._predictor.keeps_reference else [("optimizer",)]
+        with_reference = (
+            [("weights",), ("optimizer", "weights")] if self._predictor.keeps_reference else [("optimizer",)]
+        )
         return [(), *with_reference]
 
     def _learning_options(self, resting: tuple[str, ...]) -> list[Knobs]:
@@ -153,8 +155,8 @@ def _fastest_within(
 
     def guess(option: Knobs) -> float:
         family, size = place(option)
-        known = sorted(points[family].items())
-        return traced.get(option) or (float(np.interp(size, *zip(*known, strict=True))) if known else 0)
+        sizes = sorted(known := points[family])
+        return traced.get(option) or (float(np.interp(size, sizes, [known[at] for at in sizes])) if known else 0)
 
     while hopeful := [option for option in options if guess(option) <= room]:
         if trace(choice := _pick(hopeful, seconds)) <= room:
@@ -167,17 +169,3 @@ def _parts(total: int) -> set[int]:
     """Sizes that split a total into equal parts: all of it, a half, a third, a quarter, a sixth, and on to 1."""
     divisors = (base << shift for shift in range(total.bit_length() + 1) for base in (1, 3))
     return {math.ceil(total / divisor) for divisor in divisors}
-
-
-def tighter(knobs: Knobs, pinned: Resources, attempt: int, *, keeps_reference: bool) -> Knobs:
-    """After running out of memory for the `attempt`th time in one step. Which phase was too large is not known."""
-    everything = ("activations", "optimizer", "weights")[: 2 + keeps_reference]
-    wanted = {
-        "micro_batch_tokens": max(1, knobs.micro_batch_tokens // 2),
-        "parallel_episodes": max(1, knobs.parallel_episodes // 2),
-        "cache_tokens": knobs.cache_tokens and max(1, knobs.cache_tokens // 2),
-        "sampling_copy": False,
-        "checkpointing": knobs.checkpointing or attempt >= 2,
-        "offload": everything if attempt >= 3 else knobs.offload,
-    }
-    return replace(knobs, **{name: value for name, value in wanted.items() if getattr(pinned, name) is None})  # type: ignore[arg-type]

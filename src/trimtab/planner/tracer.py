@@ -35,7 +35,7 @@ class Tracer(TorchDispatchMode):
         # What a step reports to its caller is all zeros.
         self._exits.enter_context(patch.object(FakeTensor, "numpy", lambda t: np.zeros(t.shape, np.float32)))
         self._exits.enter_context(patch.object(FakeTensor, "tolist", lambda t: np.zeros(t.shape).tolist()))
-        return super().__enter__()  # type: ignore[no-any-return]
+        return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)

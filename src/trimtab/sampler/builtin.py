@@ -56,7 +56,10 @@ class BuiltinSampler:
                 self._engine.refresh()
                 self._current = True
             while self._promised:
-                for generation in self._engine.step(self._waiting):
+                # In a notebook this is another thread, and the current device is a thread's own.
+                with torch.accelerator.device_index(None if self._device == "mps" else self._policy.device.index):
+                    finished = self._engine.step(self._waiting)
+                for generation in finished:
                     if not (promise := self._promised.pop(generation)).cancelled():
                         promise.set_result(generation.completion())
                 await asyncio.sleep(0)

@@ -1,0 +1,102 @@
+"""What `trimtab plan` prints."""
+
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.core.plan import Plan
+from trimtab.core.text import format_bytes, format_count, format_seconds, printable
+from trimtab.planner.explanation import shortfall
+from trimtab.recipe.schema import Recipe
+
+# Each part has its own shading too, so that the bars can be read without colour.
+_PARTS = {
+    "weights": ("█", "blue"),
+    "gradients": ("▓", "magenta"),
+    "optimizer": ("▒", "yellow"),
+    "activations": ("▚", "green"),
+    "cache": ("▤", "cyan"),
+    "overheads": ("░", "bright_black"),
+}
+
+
+def show_plan(plan: Plan, recipe: Recipe) -> None:
+    console = Console(highlight=False)
+    method = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}[recipe.tuning.method]
+    model = f"{recipe.model} ({format_count(plan.parameters)} parameters), {method}, {plan.dtype}"
+    console.print(_facts({"Model": model, "Device": f"{plan.device_name}, with {format_bytes(plan.capacity_bytes)}"}))
+    console.print()
+    _show_phases(console, plan)
+    console.print()
+    knobs = {key: value for key, value in plan.resources.items() if key not in ("device", "devices", "memory_limit")}
+    serving = {bits: format_bytes(size) for bits, size in plan.serving_bytes.items()}
+    lines = {
+        "Plan" if plan.fits else "Tightest": "  ".join(f"{key}={_as_typed(value)}" for key, value in knobs.items()),
+        "Why": " ".join(plan.reasons) if plan.fits else "",
+        "Offloaded": format_bytes(plan.offloaded_bytes) if plan.offloaded_bytes else "",
+        "Time": f"Roughly {format_seconds(max(1, plan.step_seconds))} a step, and {format_seconds(plan.run_seconds)} "
+        "for the run, at the longest lengths"
+        if plan.fits
+        else "",
+        "Serving": f"The result needs {serving['16bit']} in 16 bits, or {serving['4bit']} in 4",
+    }
+    console.print(_facts(lines))
+    console.print()
+    for note in plan.notes:
+        console.print(Text(printable(note), style="yellow"))
+    if plan.fits:
+        peak = f"{'roughly ' * plan.rough}{format_bytes(plan.peak_bytes)} of {format_bytes(plan.capacity_bytes)}"
+        console.print(Text(f"It fits: {peak}.", style="bold green"))
+    else:
+        first, *rest = shortfall(plan)
+        console.print(Text(first, style="bold red"))
+        console.print(Text("\n".join(rest)), soft_wrap=True)
+
+
+def _show_phases(console: Console, plan: Plan) -> None:
+    width = max(20, min(console.width, 100) - 22)
+    scale = max(plan.capacity_bytes, plan.peak_bytes) / width
+    edge = round(plan.capacity_bytes / scale)
+    fullest = max(plan.phases, key=lambda name: plan.phases[name]["peak_bytes"])
+    for name, phase in plan.phases.items():
+        ends = [round(total / scale) for total in accumulate(_sizes(phase).values(), initial=0)]
+        cells = [
+            look for look, (start, end) in zip(_PARTS.values(), pairwise(ends), strict=True) for _ in range(end - start)
+        ]
+        cells += [("·", "bright_black")] * (edge - len(cells)) + [(" ", "")] * (width - max(edge, len(cells)))
+        cells.insert(edge, ("│", "red" if phase["peak_bytes"] > plan.capacity_bytes else ""))
+        style = "bold" if name == fullest else ""
+        console.print(
+            Text.assemble((f"{name:<10}", style), *cells, (f" {format_bytes(phase['peak_bytes']):>10}", style))
+        )
+    console.print(Text(f"\nAt the peak, in {fullest}:"))
+    for part, size in _sizes(plan.phases[fullest]).items():
+        if size:
+            row = Table.grid(padding=(0, 1))
+            row.add_column(no_wrap=True)
+            named = plan.phases[fullest]["overheads"].items() if part == "overheads" else ()
+            detail = ", ".join(f"{name} {format_bytes(each)}".replace(" ", "\u00a0") for name, each in named)
+            row.add_row(Text.assemble("  ", _PARTS[part], f" {part:<12}{format_bytes(size):>10} "), Text(detail, "dim"))
+            console.print(row)
+
+
+def _sizes(phase: Mapping[str, Any]) -> dict[str, int]:
+    return {part: sum(phase[part].values()) if part == "overheads" else phase[part] for part in _PARTS}
+
+
+def _facts(lines: Mapping[str, str]) -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(width=9, style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in lines.items():
+        if text:
+            table.add_row(label, Text(printable(text)))
+    return table
+
+
+def _as_typed(value: Any) -> str:
+    return ",".join(value) or "false" if isinstance(value, list) else str(value).lower()
