@@ -6,6 +6,8 @@ from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
+from trimtab.cli.chat import chat
+from trimtab.cli.export import export
 from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
 
@@ -69,6 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
     )
     app.command(train)
     app.command(check)
+    app.command(chat)
+    app.command(export)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         command(*bound.args, **bound.kwargs)

@@ -1,0 +1,94 @@
+"""`trimtab chat`: a conversation with a run's result, and another with its base model if asked."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from transformers.utils import logging as transformers_output
+
+from trimtab.core.errors import DoesNotFitError, InputError, first_line
+from trimtab.core.records import Ids, Message
+from trimtab.core.text import plural
+from trimtab.data.table import RowError
+from trimtab.hardware.devices import choose_device
+from trimtab.models.kept_model import KeptModel, open_model
+from trimtab.models.replies import reply
+from trimtab.recipe.resolved import decoding
+from trimtab.runs.kept import KeptRun
+
+
+@dataclass
+class Speaker:
+    """A model, and the conversation as that model has had it."""
+
+    name: str
+    kept: KeptModel
+    model: Any
+    speaking: Callable[[], AbstractContextManager[Any]] = nullcontext
+    history: list[Message] = field(default_factory=list)
+
+    def answer(self, text: str, write: Callable[[str], None]) -> list[str]:
+        """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
+        settings, context = decoding(self.kept.run.settings.sampling), self.kept.architecture.context
+        history, prompt = self._fitted(text, settings.max_new_tokens)
+        room = min(settings.max_new_tokens, context - len(prompt)) if context else settings.max_new_tokens
+        with self.speaking(), _explaining_lack_of_memory():
+            answer, ending = reply(self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write)
+        remarks = []
+        if forgotten := (len(self.history) - len(history)) // 2:
+            remarks.append(f"The context is full: forgot the oldest {plural(forgotten, 'exchange')}.")
+        if ending == "length":
+            limit = "the run's sampling.max_new_tokens" if room == settings.max_new_tokens else "the end of the context"
+            remarks.append(f"Cut off at {plural(room, 'token')}, {limit}.")
+        if self.kept.codec.has_template:
+            self.history = [*history, {"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+        return remarks
+
+    def _fitted(self, text: str, wanted: int) -> tuple[list[Message], Ids]:
+        """The latest exchanges that leave room for an answer, and the prompt that they make with `text`."""
+        codec, context, history = self.kept.codec, self.kept.architecture.context, self.history
+        while True:
+            try:
+                prompt = codec.encode([*history, {"role": "user", "content": text}] if codec.has_template else text)
+            except RowError as error:
+                raise InputError(f"The message cannot be sent: {error}") from None
+            if not context or not history or len(prompt) + min(wanted, context // 2) <= context:
+                break
+            history = history[2:]
+        if context and len(prompt) >= context:
+            raise InputError(
+                f"The message makes a prompt of {len(prompt):,} tokens, and the model's context is {context:,}. "
+                "Send a shorter one."
+            )
+        return history, prompt
+
+
+def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
+    """The base model comes first."""
+    transformers_output.disable_progress_bar()
+    kept, device = open_model(run), choose_device(None)
+    if compare and kept.base is None:
+        raise InputError(
+            f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "
+            "Restore it, or leave out --compare."
+        )
+    with _explaining_lack_of_memory():
+        result = Speaker(f"step {run.step}", kept, kept.load(device))
+        if not compare or kept.base is None:
+            return [result]
+        if kept.has_adapter:
+            return [Speaker("base", kept, result.model, result.model.disable_adapter), result]
+        return [Speaker("base", kept, kept.load_untuned(kept.base, device)), result]
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise DoesNotFitError(
+            f"Out of memory ({first_line(error)[:120]}). Free the device, or leave out --compare. "
+            "With CUDA_VISIBLE_DEVICES empty, the model runs on the CPU."
+        ) from None

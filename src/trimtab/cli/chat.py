@@ -1,0 +1,26 @@
+"""`trimtab chat`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+
+def chat(run: str, /, *, step: str | None = None, compare: Annotated[bool, Parameter(negative="")] = False) -> None:
+    """Talk to a run's result, with the template and sampling settings of its training.
+
+    Parameters
+    ----------
+    run
+        A run folder.
+    step
+        A kept step's number, or best. By default the last.
+    compare
+        Show the base model's answers too.
+    """
+    from trimtab.runs.kept import open_run
+
+    kept = open_run(run, step)
+
+    from trimtab.cli.conversation import converse
+
+    converse(kept, compare=compare)

@@ -1,0 +1,71 @@
+"""A chat on the screen. Answers go to standard output, and everything else to standard error."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rich.console import Console
+from rich.text import Text
+
+from trimtab.api.chatting import Speaker, open_chat
+from trimtab.core.errors import InputError
+from trimtab.core.text import printable
+from trimtab.runs.kept import KeptRun
+
+
+def converse(run: KeptRun, *, compare: bool) -> None:
+    typed = sys.stdin.isatty()
+    with run.hiding_secrets():
+        with Console(stderr=True).status("Loading the model"):
+            speakers = open_chat(run, compare=compare)
+        if typed:
+            _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        if not speakers[0].kept.codec.has_template:
+            _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
+        for line in _typed_lines() if typed else _piped_lines():
+            if not line.strip():
+                continue
+            before = [speaker.history for speaker in speakers]
+            try:
+                for speaker in speakers:
+                    _show_answer(speaker, line, labelled=compare)
+            except (KeyboardInterrupt, InputError) as error:
+                if not typed:
+                    raise
+                for speaker, history in zip(speakers, before, strict=True):
+                    speaker.history = history
+                _remark(str(error) or "Stopped. That exchange is not kept.")
+            if typed:
+                print()
+
+
+def _show_answer(speaker: Speaker, line: str, *, labelled: bool) -> None:
+    if labelled:
+        Console().print(Text(f"{speaker.name}:", style="bold cyan"), end=" ")
+    try:
+        remarks = speaker.answer(line, lambda piece: print(printable(piece), end="", flush=True))
+    finally:
+        print(flush=True)
+    for remark in remarks:
+        _remark(remark)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # Importing it gives `input` editing and recall. Windows' console has its own.
+        import readline  # noqa: F401
+    with suppress(EOFError):
+        while True:
+            yield input("> ").encode(errors="replace").decode()
+    print()
+
+
+def _piped_lines() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, start=1):
+        try:
+            yield line.decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeDecodeError:
+            raise InputError(f"Line {number} of the input is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _remark(text: str) -> None:
+    Console(stderr=True).print(Text(printable(text), style="dim"), soft_wrap=True)

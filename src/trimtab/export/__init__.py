@@ -1,0 +1,22 @@
+"""A run's result, written for other programs."""
+
+from dataclasses import dataclass
+
+TARGETS = {
+    "adapter": "trimtab.export.adapter:write_adapter",
+    "hf": "trimtab.export.hf:write_hf",
+    "ollama": "trimtab.export.ollama:write_ollama",
+}
+"""Each takes a `KeptModel`, an empty folder and `--dtype`, and gives a `Written`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """What the terminal and the model card say of an export."""
+
+    what: str
+    library: str
+    usage: tuple[str, ...]
+    """Lines to run in the exported folder."""
+    facts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,60 @@
+"""`--to hf`: one merged model, as transformers and vLLM load it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trimtab.export import Written
+from trimtab.export.merging import Merge
+from trimtab.export.rounding import Rounding
+from trimtab.export.shards import write_shards
+from trimtab.export.text_files import copy_present, without_origin, write_json, write_text_files
+from trimtab.models.files import read_json
+from trimtab.models.kept_model import KeptModel
+
+
+def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
+    dtype = dtype or kept.run.settings.tuning.dtype
+    facts, warnings = write_merged(kept, folder, dtype, Rounding(dtype), "--dtype float32 keeps all of it.")
+    return Written(
+        what=f"a whole model in {dtype}",
+        library="transformers",
+        usage=(
+            'model = transformers.AutoModelForCausalLM.from_pretrained(".")',
+            'tokenizer = transformers.AutoTokenizer.from_pretrained(".")',
+        ),
+        facts=facts,
+        warnings=warnings,
+    )
+
+
+def write_merged(
+    kept: KeptModel, folder: Path, dtype: str, rounding: Rounding, remedy: str
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Gives facts and warnings. `remedy` is for when rounding loses much."""
+    merge = Merge(kept, dtype, rounding)
+    write_shards(merge.tensors(), folder, kept.architecture.parameters * getattr(torch, dtype).itemsize)
+    # The base's own file, since transformers would rewrite it with keys that other programs do not know.
+    config = without_origin(read_json(kept.frozen.folder / "config.json"), kept)
+    _set_dtype(config, dtype)
+    config["dtype"] = dtype
+    if merge.unties:
+        for part in (config, config.get("text_config", {})):
+            part["tie_word_embeddings"] = False
+    write_json(folder / "config.json", config)
+    copy_present(kept.frozen.folder, folder, "*processor_config.json", *["*.py"] * kept.run.trust_remote_code)
+    write_text_files(kept, folder)
+
+    if kept.frozen.folder == kept.run.saved:
+        return ("What rounding lost is not measured: that needs the base model and the step's checkpoint.",), ()
+    untied = ("The output layer is no longer tied to the embeddings, since training changed them apart.",)
+    return rounding.facts() + untied * merge.unties, rounding.warnings(remedy)
+
+
+def _set_dtype(config: dict[str, Any], dtype: str) -> None:
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype"):
+            config[key] = dtype
+        elif key.endswith("_config") and isinstance(value, dict):
+            _set_dtype(value, dtype)

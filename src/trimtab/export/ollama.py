@@ -1,0 +1,71 @@
+"""`--to ollama`: a folder from which `ollama create` makes a model that is prompted and stopped as in training."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from trimtab.export import Written, gguf
+from trimtab.export.hf import write_merged
+from trimtab.export.modelfile import modelfile
+from trimtab.export.rounding import Rounding
+from trimtab.export.text_files import write_json
+from trimtab.models.files import read_json
+from trimtab.models.kept_model import KeptModel
+
+_IMPORTED = {
+    "llama": ("default", "llama3"),
+    "qwen2": ("default",),
+    "gemma2": ("default",),
+    "gemma3_text": ("default",),
+    "gemma3": ("default", "linear"),
+}
+"""What Ollama imports from safetensors, with the kinds of rotary scaling that it then gets right."""
+
+
+def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
+    dtype, kind = dtype or kept.run.settings.tuning.dtype, kept.architecture.config.model_type
+    rope = _rope_keys(kept.architecture.text)
+    imports = rope.get("rope_scaling", {}).get("rope_type", "default") in _IMPORTED.get(kind, ())
+    converter = None if imports else gguf.find_converter(kind)
+    text, warnings = modelfile(f"./{gguf.FILE}" if converter else ".", kept.codec, kept.run.settings.sampling)
+
+    weights = folder / "merged" if converter else folder
+    weights.mkdir(exist_ok=True)
+    served = "float16" if dtype == "float32" and not converter else dtype
+    remedy = {"bfloat16": "--dtype float16 keeps more of it."}.get(served, "--to hf --dtype float32 keeps all of it.")
+    facts, rounded = write_merged(kept, weights, dtype, Rounding(served), remedy)
+    _settle_first_token(kept, weights)
+    if converter:
+        gguf.convert(converter, weights, folder, dtype)
+        shutil.rmtree(weights)
+    else:
+        config = read_json(folder / "config.json")
+        config.get("text_config", config).update(rope)
+        write_json(folder / "config.json", config)
+        facts = ("Ollama converts the weights to 16 bits, so its answers may differ from transformers'.", *facts)
+    (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
+    return Written(
+        what=f"a model for Ollama in {dtype}",
+        library="gguf" if converter else "transformers",
+        usage=("ollama create my-model", "ollama run my-model"),
+        facts=facts,
+        warnings=(*warnings, *rounded),
+    )
+
+
+def _rope_keys(text_config: Any) -> dict[str, Any]:
+    """Ollama passes over `rope_parameters` in silence, and reads the keys that came before it."""
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    scaling = dict(parameters.get("full_attention", parameters))
+    keys = {"rope_theta": scaling.pop("rope_theta", None)}
+    if "sliding_attention" in parameters:
+        keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+    return keys if scaling.get("rope_type", "default") == "default" else keys | {"rope_scaling": scaling}
+
+
+def _settle_first_token(kept: KeptModel, folder: Path) -> None:
+    """Ollama adds a start token if this file says so. A chat template brings its own, and raw text needs one."""
+    tokenizer = kept.codec.tokenizer
+    adds = not kept.codec.has_template and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    path = folder / "tokenizer_config.json"
+    write_json(path, read_json(path) | {"add_bos_token": adds, "add_eos_token": False})

@@ -1,0 +1,46 @@
+"""Tensors into safetensors files, holding no more than one file's worth."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trimtab.export.text_files import write_json
+
+SMALLEST, LARGEST = 2**26, 2**31
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, expected_bytes: int) -> None:
+    limit = min(max(expected_bytes // 8, SMALLEST), LARGEST)
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    size = total = 0
+
+    def flush() -> None:
+        nonlocal size
+        if held:
+            save_file(held, folder / str(len(shards)), {"format": "pt"})
+            shards.append(list(held))
+            held.clear()
+            size = 0
+
+    for key, tensor in tensors:
+        if size + tensor.nbytes > limit:
+            flush()
+        held[key] = tensor.contiguous()
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+        del tensor
+        if size >= limit:
+            flush()
+    flush()
+
+    count = len(shards)
+    names = (
+        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
+    )
+    for number, name in enumerate(names):
+        (folder / str(number)).rename(folder / name)
+    if count > 1:
+        places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})

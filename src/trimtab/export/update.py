@@ -1,0 +1,103 @@
+"""What training did to each tensor of the base model."""
+
+import re
+from copy import deepcopy
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.models.kept_model import KeptModel, require_bitsandbytes
+
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.|$)|\.modules_to_save\.default(?=\.)")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Update:
+    """Names are those of the model without an adapter."""
+
+    def __init__(self, kept: KeptModel) -> None:
+        model = kept.architecture.skeleton()
+        self._quantised = _quantised_layers(model) if kept.run.settings.tuning.method == "qlora" else {}
+        tuned = kept.tuned(model)
+        if (
+            kept.has_adapter
+            and (start := tuned.peft_config["default"].init_lora_weights) not in _STARTS_THAT_KEEP_THE_BASE
+        ):
+            raise _unmergeable(f"its start, {start}, rewrites the base model")
+        trained = kept.trained_weights(tuned)
+        self._readers = {id(tuned.get_parameter(name)): read for name, read in trained.items()}
+        self._layers: dict[str, Any] = {}
+        factors: set[int] = set()
+        for path, layer in tuned.named_modules():
+            if isinstance(layer, LoraLayer):
+                path = _WRAPPERS.sub("", path)
+                self._layers[f"{path}.{getattr(layer, 'parameter_name', 'weight')}"] = layer
+                if layer.lora_bias.get("default"):
+                    self._layers[f"{path}.bias"] = layer
+                factors |= {id(parameter) for parameter in _factors(layer).values()}
+        self._whole = {
+            _WRAPPERS.sub("", name): self._readers[id(parameter)]
+            for name, parameter in tuned.named_parameters(remove_duplicate=False)
+            if id(parameter) in self._readers and id(parameter) not in factors
+        }
+        self.trained = self._whole.keys() | self._layers.keys()
+        self.touched = self.trained | self._quantised.keys()
+
+    def before(self, name: str, weight: Tensor) -> Tensor:
+        """What training made of a weight in its dtype before the first step, in float32."""
+        if name in self._quantised:
+            transposed = self._quantised[name]
+            weight = _through_nf4(weight.T).T if transposed else _through_nf4(weight)
+        return weight.float()
+
+    def after(self, name: str, before: Tensor) -> Tensor:
+        weight = self._whole[name]().float() if name in self._whole else before
+        return self._merged(self._layers[name], name.rpartition(".")[2], weight) if name in self._layers else weight
+
+    @torch.no_grad()
+    def _merged(self, empty: Any, leaf: str, weight: Tensor) -> Tensor:
+        """peft's own merge, on a copy of the one layer, so that its variants (DoRA, rsLoRA) come out right."""
+        layer = deepcopy(empty)
+        for name, parameter in _factors(empty).items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(layer.get_submodule(owner), attribute, nn.Parameter(self._readers[id(parameter)]().float()))
+        base = layer.get_base_layer()
+        for name, parameter in list(base.named_parameters(recurse=False)):
+            if name == leaf:
+                setattr(base, name, nn.Parameter(weight.clone()))
+            elif name in ("weight", "bias"):  # A layer with a bias of its own merges both at once.
+                setattr(base, name, nn.Parameter(torch.zeros(parameter.shape)))
+        try:
+            layer.merge()
+        except NotImplementedError as error:
+            raise _unmergeable(first_line(error).rstrip(".")) from None
+        return getattr(base, leaf).data
+
+
+def _factors(layer: Any) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in layer.named_parameters(remove_duplicate=False) if not name.startswith("base_layer.")}
+
+
+def _quantised_layers(model: Any) -> dict[str, bool]:
+    """Weight → whether it is stored as [inputs, outputs], and so was transposed before it was quantised."""
+    require_bitsandbytes()
+    return {
+        f"{path}.weight": isinstance(module, Conv1D)
+        for path, module in model.named_modules()
+        if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+    }
+
+
+def _through_nf4(weight: Tensor) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    packed, state = quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")
+    return dequantize_4bit(packed, state).reshape(weight.shape)
+
+
+def _unmergeable(reason: str) -> InputError:
+    return InputError(f"This adapter cannot be merged: {reason}. Use --to adapter.")

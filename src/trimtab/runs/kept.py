@@ -1,0 +1,166 @@
+"""A run opened to be read: what it started from, and the trained weights of one of its steps."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from trimtab.core.errors import InputError, TrimtabError
+from trimtab.recipe import fields as f
+from trimtab.recipe.files import read_tree
+from trimtab.recipe.scalars import interpret
+from trimtab.recipe.schema import Chat, Sampling
+from trimtab.recipe.variables import Secrets
+from trimtab.runs.folder import RunFolder
+
+
+class SettledTuning(BaseModel):
+    method: Literal["lora", "qlora", "full"]
+    dtype: Literal["float32", "bfloat16", "float16"]
+    rank: f.Count | None = None
+    alpha: float | None = None
+    targets: f.Words | None = None
+    train_modules: f.Words | None = None
+
+
+class Settings(BaseModel):
+    """The part of a stored recipe that describes the result. Its rows and rewards may be long gone."""
+
+    model: f.Word
+    chat: Chat = Chat.model_construct()
+    sampling: Sampling = Sampling.model_construct()
+    tuning: SettledTuning
+
+
+class _Whereabouts(BaseModel):
+    dir: f.Folder
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptRun:
+    folder: RunFolder
+    tree: dict[str, Any]
+    """The whole stored recipe, unchecked."""
+    settings: Settings
+    step: int
+    checkpoint: Path | None
+    """The step's trainable parameters, in float32. None if only `saved` still holds them."""
+    saved: Path | None
+    """`model/`, if the run has ever finished. Its weights may be those of another step."""
+    trust_remote_code: bool
+    """Never taken from a run folder, which may be someone else's: only from a recipe that the user names."""
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets(str(self.tree))
+
+    @contextmanager
+    def hiding_secrets(self) -> Iterator[None]:
+        """No error from inside shows the value of a `${VARIABLE}`."""
+        try:
+            yield
+        except TrimtabError as error:
+            error.args = (self.secrets.hide(str(error)),)
+            raise
+
+    def relocated(self, name: str) -> str:
+        """A path from the stored recipe, followed to its new place if the whole project has been moved."""
+        origin = str(self.tree["run"]["dir"])
+        if not Path(name).is_absolute() or Path(name).exists() or Path(name).drive != Path(origin).drive:
+            return name
+        moved = os.path.normpath(self.folder.path / os.path.relpath(name, origin))
+        return moved if Path(moved).exists() else name
+
+
+def open_run(name: str, step: str | None = None) -> KeptRun:
+    """`name` is a run folder or its recipe; `step` a number, `best`, or None for the last. Nothing is written."""
+    path, trusted = _find(name)
+    folder = _inspected(path)
+    try:
+        tree = folder.stored_recipe()
+        settings = Settings.model_validate(tree)
+    except InputError:
+        raise InputError(f"{path / 'recipe.yaml'} is missing or damaged. Restore it.") from None
+    except ValidationError as error:
+        raise InputError(f"{path / 'recipe.yaml'}: {_first_problem(error)}. Restore the file.") from None
+    names = folder.summary.get("model_files")
+    saved = folder.model if names and all((folder.model / str(file)).is_file() for file in names) else None
+    checkpoints: dict[int, Path | None] = {
+        number: file
+        for number in folder.checkpoints.steps()
+        if (file := folder.checkpoints.folder / f"step-{number:06}" / "weights.safetensors").is_file()
+    }
+    if saved and folder.summary.get("status") == "finished" and isinstance(folder.summary.get("steps"), int):
+        checkpoints.setdefault(folder.summary["steps"], None)
+    number = _choose(step, sorted(checkpoints), folder)
+    return KeptRun(
+        folder=folder,
+        tree=tree,
+        settings=settings,
+        step=number,
+        checkpoint=checkpoints[number],
+        saved=saved,
+        trust_remote_code=trusted,
+    )
+
+
+def _find(name: str) -> tuple[Path, bool]:
+    path = Path(os.path.abspath(name))  # noqa: PTH100 (Path.absolute keeps "..")
+    if os.path.isdir(path) and (name != "demo" or (path / "summary.json").is_file()):  # noqa: PTH112 (never raises)
+        return path, False
+    if name != "demo" and not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        raise InputError(f"{name}: no such folder or file. Name a run folder, or the recipe that made it.")
+    tree = read_tree(name, ())
+    try:
+        given = _Whereabouts(
+            dir=tree["run"].get("dir") if isinstance(tree["run"], dict) else "",
+            trust_remote_code=interpret(tree.get("trust_remote_code")) or False,
+        )
+    except ValidationError as error:
+        raise InputError(f"{name}: {_first_problem(error)}. Mend the recipe, or name the run folder.") from None
+    is_stored = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
+    return path.parent if is_stored else Path(given.dir), given.trust_remote_code
+
+
+def _inspected(path: Path) -> RunFolder:
+    folder = RunFolder(path)
+    if (path / "summary.json").is_file():
+        try:
+            folder.inspect()
+        except InputError as error:
+            if "newer trimtab" in str(error):
+                raise InputError(f"{path} was written by a newer trimtab. Upgrade, to open it.") from None
+    if folder.summary:
+        return folder
+    if (path.parent / "summary.json").is_file():
+        raise InputError(f"{path} is not a run folder. Did you mean {path.parent}?")
+    raise InputError(f"{path} holds no summary.json of a trimtab run. Train first, or name the run's folder.")
+
+
+def _choose(step: str | None, kept: list[int], folder: RunFolder) -> int:
+    if not kept or folder.summary.get("restarting"):
+        raise InputError(f"{folder.path} has no checkpoint and no finished model. Train until it has saved one.")
+    choices = f"Kept steps: {', '.join(map(str, kept))}."
+    if step is None:
+        return kept[-1]
+    if step == "best":
+        number = folder.summary.get("best_step")
+        if number is None:
+            raise InputError(f"--step best: this run kept no best step, which needs run.keep_best. {choices}")
+    elif step.isascii() and step.isdecimal() and len(step) < 20:
+        number = int(step)
+    else:
+        raise InputError(f"--step: give a number or best, not {step!r}. {choices}")
+    if number not in kept:
+        raise InputError(f"--step {step}: {folder.path} has no checkpoint of step {number}. {choices}")
+    return int(number)
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
