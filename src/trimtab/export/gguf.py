@@ -24,8 +24,7 @@ def find_converter(kind: str) -> str:
 
 
 def convert(converter: str, source: Path, folder: Path, dtype: str) -> None:
-    # Left to itself, it names the model after the folder that it reads.
-    command = [converter, source, "--outfile", folder / FILE, "--outtype", _TYPES[dtype], "--model-name", "trimtab"]
+    command = [converter, str(source), "--outfile", str(folder / FILE), "--outtype", _TYPES[dtype]]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode or not (folder / FILE).is_file():
         ending = "".join(f"\n  {line}" for line in done.stderr.strip().splitlines()[-3:])

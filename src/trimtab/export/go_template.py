@@ -1,12 +1,16 @@
 """Ollama ignores a Jinja chat template, so a Go one is derived from what the Jinja one puts between messages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
+from jinja2 import TemplateError
+
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message
-from trimtab.data.table import RowError
-from trimtab.models.codec import Codec
+
+Render = Callable[[list[Message]], str]
+"""The Jinja template: messages to the prompt for an answer."""
 
 _MARKS = ("SYSTEM7f3a", "FIRST7f3a", "ANSWER7f3a", "SECOND7f3a")
 
@@ -56,16 +60,16 @@ class Joints:
         )
 
 
-def derive_joints(codec: Codec) -> tuple[Joints, list[str]]:
+def derive_joints(render: Render) -> tuple[Joints, list[str]]:
     """Also gives warnings, for conversations on which the result differs from the Jinja template."""
     system, first, answer, second = _MARKS
-    single = _split(_jinja(codec, None, [first]), first)
+    single = _split(_jinja(render, None, [first]), first)
     if single is None:
         raise InputError(
             "--to ollama: the chat template rewrites or drops a user's message, which Ollama's cannot. Use --to hf."
         )
-    with_system = _split(_jinja(codec, system, [first]), system, first)
-    longer = _split(_jinja(codec, None, [first, answer, second]), first, answer, second)
+    with_system = _split(_jinja(render, system, [first]), system, first)
+    longer = _split(_jinja(render, None, [first, answer, second]), first, answer, second)
     joints = Joints(
         opening=single[0],
         around_system=(with_system[0], with_system[1]) if with_system else None,
@@ -77,7 +81,7 @@ def derive_joints(codec: Codec) -> tuple[Joints, list[str]]:
     differing = [
         (prompt, count)
         for prompt, count in product((None, "Be brief.\nBe kind."), (1, 3, 5))
-        if _jinja(codec, prompt, turns[:count]) not in (None, joints.render(prompt, turns[:count]))
+        if _jinja(render, prompt, turns[:count]) not in (None, joints.render(prompt, turns[:count]))
     ]
     if (None, 1) in differing:
         raise InputError(
@@ -90,13 +94,13 @@ def derive_joints(codec: Codec) -> tuple[Joints, list[str]]:
     return joints, [f"With {case}, Ollama's prompt differs from the chat template's. Check TEMPLATE in the Modelfile."]
 
 
-def _jinja(codec: Codec, system: str | None, turns: list[str]) -> str | None:
+def _jinja(render: Render, system: str | None, turns: list[str]) -> str | None:
     """None if the template refuses such a conversation."""
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
     messages += [{"role": "assistant" if number % 2 else "user", "content": turn} for number, turn in enumerate(turns)]
     try:
-        return codec._render(codec.messages(messages), ask=True)
-    except RowError:
+        return render(messages)
+    except (TemplateError, TypeError):
         return None
 
 

@@ -16,6 +16,7 @@ from trimtab.models.kept_model import KeptModel
 
 def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     dtype = dtype or kept.run.settings.tuning.dtype
+    write_text_files(kept, folder)
     facts, warnings = write_merged(kept, folder, dtype, Rounding(dtype), "--dtype float32 keeps all of it.")
     return Written(
         what=f"a whole model in {dtype}",
@@ -32,7 +33,7 @@ def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
 def write_merged(
     kept: KeptModel, folder: Path, dtype: str, rounding: Rounding, remedy: str
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Gives facts and warnings. `remedy` is for when rounding loses much."""
+    """The weights and their configuration. Gives facts and warnings. `remedy` is for when rounding loses much."""
     merge = Merge(kept, dtype, rounding)
     write_shards(merge.tensors(), folder, kept.architecture.parameters * getattr(torch, dtype).itemsize)
     # The base's own file, since transformers would rewrite it with keys that other programs do not know.
@@ -44,7 +45,6 @@ def write_merged(
             part["tie_word_embeddings"] = False
     write_json(folder / "config.json", config)
     copy_present(kept.frozen.folder, folder, "*processor_config.json", *["*.py"] * kept.run.trust_remote_code)
-    write_text_files(kept, folder)
 
     if kept.frozen.folder == kept.run.saved:
         return ("What rounding lost is not measured: that needs the base model and the step's checkpoint.",), ()

@@ -1,15 +1,19 @@
 """Ollama's Modelfile: the template, the stop tokens and the sampling settings of training."""
 
+from functools import partial
+
 from trimtab.export.go_template import derive_joints
 from trimtab.models.codec import Codec
 from trimtab.recipe.schema import Sampling
 
 
-def modelfile(source: str, codec: Codec, sampling: Sampling) -> tuple[str, list[str]]:
-    """Its text, and warnings."""
-    lines, warnings = [f"FROM {source}"], []
-    if codec.has_template:
-        joints, warnings = derive_joints(codec)
+def modelfile(source: str, template: str | None, codec: Codec, sampling: Sampling) -> tuple[str, list[str]]:
+    """Its text, and warnings. `template` is the Jinja one, with the recipe's `chat` settings as its defaults."""
+    lines = [f"FROM {source}"]
+    warnings: list[str] = []
+    if template is not None:
+        options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+        joints, warnings = derive_joints(partial(codec.tokenizer.apply_chat_template, **options))
         lines.append(f'TEMPLATE """{joints.go()}"""')
         # A default that cannot be written here still applies, since the template holds it too.
         if system := _quoted(joints.default_system or ""):

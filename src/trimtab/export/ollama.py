@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.errors import InputError
 from trimtab.export import Written, gguf
 from trimtab.export.hf import write_merged
 from trimtab.export.modelfile import modelfile
 from trimtab.export.rounding import Rounding
-from trimtab.export.text_files import write_json
+from trimtab.export.text_files import write_json, write_text_files
 from trimtab.models.files import read_json
 from trimtab.models.kept_model import KeptModel
 
@@ -24,25 +25,35 @@ _IMPORTED = {
 
 def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     dtype, kind = dtype or kept.run.settings.tuning.dtype, kept.architecture.config.model_type
-    rope = _rope_keys(kept.architecture.text)
-    imports = rope.get("rope_scaling", {}).get("rope_type", "default") in _IMPORTED.get(kind, ())
-    converter = None if imports else gguf.find_converter(kind)
-    text, warnings = modelfile(f"./{gguf.FILE}" if converter else ".", kept.codec, kept.run.settings.sampling)
-
-    weights = folder / "merged" if converter else folder
-    weights.mkdir(exist_ok=True)
-    served = "float16" if dtype == "float32" and not converter else dtype
-    remedy = {"bfloat16": "--dtype float16 keeps more of it."}.get(served, "--to hf --dtype float32 keeps all of it.")
-    facts, rounded = write_merged(kept, weights, dtype, Rounding(served), remedy)
+    weights = folder / "merged"
+    weights.mkdir()
+    write_text_files(kept, weights)
     _settle_first_token(kept, weights)
+    rope = _rope_keys(kept.architecture.text)
+    scaling = rope.get("rope_scaling", {}).get("rope_type", "default")
+    imports = scaling in _IMPORTED.get(kind, ()) and _has_readable_vocabulary(weights)
+    converter = None if imports else gguf.find_converter(kind)
+    template = (weights / "chat_template.jinja").read_text(encoding="utf-8") if kept.codec.has_template else None
+    source = f"./{gguf.FILE}" if converter else "."
+    text, warnings = modelfile(source, template, kept.codec, kept.run.settings.sampling)
+
+    served = "float16" if dtype == "float32" and not converter else dtype
+    remedy = "--dtype float16 keeps more of it." if served == "bfloat16" else "Check the answers that Ollama gives."
+    facts, rounded = write_merged(kept, weights, dtype, Rounding(served), remedy)
+    config = read_json(weights / "config.json")
+    if kind == "gemma2" and config.get("tie_word_embeddings") is False:
+        raise InputError(
+            "--to ollama: Gemma 2 runs there only with its output layer tied to its embeddings. Use --to hf."
+        )
     if converter:
         gguf.convert(converter, weights, folder, dtype)
-        shutil.rmtree(weights)
     else:
-        config = read_json(folder / "config.json")
         config.get("text_config", config).update(rope)
-        write_json(folder / "config.json", config)
+        write_json(weights / "config.json", config)
+        for path in list(weights.iterdir()):
+            path.rename(folder / path.name)
         facts = ("Ollama converts the weights to 16 bits, so its answers may differ from transformers'.", *facts)
+    shutil.rmtree(weights)
     (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
     return Written(
         what=f"a model for Ollama in {dtype}",
@@ -61,6 +72,13 @@ def _rope_keys(text_config: Any) -> dict[str, Any]:
     if "sliding_attention" in parameters:
         keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
     return keys if scaling.get("rope_type", "default") == "default" else keys | {"rope_scaling": scaling}
+
+
+def _has_readable_vocabulary(folder: Path) -> bool:
+    """Without SentencePiece's file, Ollama takes any tokenizer for a byte-level one."""
+    if (folder / "tokenizer.model").is_file():
+        return True
+    return (folder / "tokenizer.json").is_file() and "ByteLevel" in str(read_json(folder / "tokenizer.json")["decoder"])
 
 
 def _settle_first_token(kept: KeptModel, folder: Path) -> None:

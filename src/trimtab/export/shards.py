@@ -9,6 +9,7 @@ from torch import Tensor
 from trimtab.export.text_files import write_json
 
 SMALLEST, LARGEST = 2**26, 2**31
+"""A file takes an eighth of the model, within these bounds. A larger tensor goes alone."""
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, expected_bytes: int) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,7 @@ class KeptModel:
                 raise InputError(misfit.format(name))
             return tensor
 
-        return {name: lambda name=name: read(name) for name in wanted}  # type: ignore[misc]
+        return {name: partial(read, name) for name in wanted}
 
     def load(self, device: str) -> Any:
         """The result, as stock transformers and peft run it."""

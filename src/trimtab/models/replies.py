@@ -43,7 +43,9 @@ def reply(
         answer = ids[0, len(prompt) :].cpu().numpy()
         if not ended:
             text = codec.completion_text(answer, decoding.stop)
-            ended = answer[-1] in codec.end_ids or any(string in codec.decode(answer) for string in decoding.stop)
+            ended = answer[-1] in codec.end_ids or any(
+                string in codec.decode(answer.tolist()) for string in decoding.stop
+            )
             whole = text.rstrip("\ufffd")  # The rest of a character's bytes may be in the next token.
             write(whole[shown:])
             shown = max(shown, len(whole))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe import fields as f
@@ -37,7 +37,7 @@ class Settings(BaseModel):
 
 
 class _Whereabouts(BaseModel):
-    dir: f.Folder
+    dir: f.Folder = Field(alias="run.dir")
     trust_remote_code: bool
 
 
@@ -117,10 +117,9 @@ def _find(name: str) -> tuple[Path, bool]:
         raise InputError(f"{name}: no such folder or file. Name a run folder, or the recipe that made it.")
     tree = read_tree(name, ())
     try:
-        given = _Whereabouts(
-            dir=tree["run"].get("dir") if isinstance(tree["run"], dict) else "",
-            trust_remote_code=interpret(tree.get("trust_remote_code")) or False,
-        )
+        folder = tree["run"].get("dir") if isinstance(tree["run"], dict) else None
+        trust = interpret(tree.get("trust_remote_code")) or False
+        given = _Whereabouts.model_validate({"run.dir": folder, "trust_remote_code": trust})
     except ValidationError as error:
         raise InputError(f"{name}: {_first_problem(error)}. Mend the recipe, or name the run folder.") from None
     is_stored = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
