@@ -17,10 +17,14 @@ def chat(run: str, /, *, step: str | None = None, compare: Annotated[bool, Param
     compare
         Show the base model's answers too.
     """
+    from rich.console import Console
+
     from trimtab.runs.kept import open_run
 
     kept = open_run(run, step)
+    with kept.hiding_secrets(), Console(stderr=True).status("Loading the model"):
+        from trimtab.api.chatting import open_chat
+        from trimtab.cli.conversation import converse
 
-    from trimtab.cli.conversation import converse
-
-    converse(kept, compare=compare)
+        speakers = open_chat(kept, compare=compare)
+    converse(kept, speakers)

@@ -7,36 +7,33 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.api.chatting import Speaker, open_chat
+from trimtab.api.chatting import Speaker
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 from trimtab.runs.kept import KeptRun
 
 
-def converse(run: KeptRun, *, compare: bool) -> None:
+def converse(run: KeptRun, speakers: list[Speaker]) -> None:
     typed = sys.stdin.isatty()
-    with run.hiding_secrets():
-        with Console(stderr=True).status("Loading the model"):
-            speakers = open_chat(run, compare=compare)
+    if typed:
+        _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
+    if not speakers[0].kept.codec.has_template:
+        _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
+    for line in _typed_lines() if typed else _piped_lines():
+        if not line.strip():
+            continue
+        before = [speaker.history for speaker in speakers]
+        try:
+            for speaker in speakers:
+                _show_answer(speaker, line, labelled=len(speakers) > 1)
+        except (KeyboardInterrupt, InputError) as error:
+            if not typed:
+                raise
+            for speaker, history in zip(speakers, before, strict=True):
+                speaker.history = history
+            _remark(str(error) or "Stopped. That exchange is not kept.")
         if typed:
-            _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
-        if not speakers[0].kept.codec.has_template:
-            _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
-        for line in _typed_lines() if typed else _piped_lines():
-            if not line.strip():
-                continue
-            before = [speaker.history for speaker in speakers]
-            try:
-                for speaker in speakers:
-                    _show_answer(speaker, line, labelled=compare)
-            except (KeyboardInterrupt, InputError) as error:
-                if not typed:
-                    raise
-                for speaker, history in zip(speakers, before, strict=True):
-                    speaker.history = history
-                _remark(str(error) or "Stopped. That exchange is not kept.")
-            if typed:
-                print()
+            print()
 
 
 def _show_answer(speaker: Speaker, line: str, *, labelled: bool) -> None:

@@ -43,10 +43,14 @@ class Merge:
                 yield from self._changed(group).items()
             else:
                 for key, read in group.stored.items():
-                    yield key, self._saved(key, self._as_trained(key, read()))
+                    yield key, self._unchanged(key, read())
             for name in missing_twins if self.unties else ():
                 self._stored.add(name)
                 yield self._base.key_for(name), self._merged(name, group.read()[group.name])
+
+    def _unchanged(self, key: str, stored: Tensor) -> Tensor:
+        """A detour through float32 would change nothing, and double the largest tensor."""
+        return self._saved(key, stored if self._trained_dtype == torch.float32 else self._as_trained(key, stored))
 
     def _changed(self, group: Group) -> dict[str, Tensor]:
         tensors = group.read()
