@@ -5,7 +5,9 @@ import sys
 
 from cyclopts import App, CycloptsError
 
+from trimtab.cli.chat import chat
 from trimtab.cli.doctor import doctor
+from trimtab.cli.export import export
 from trimtab.cli.options import LogLevel, Switch
 from trimtab.cli.plan import plan
 from trimtab.core.errors import TrimtabError
@@ -76,6 +78,8 @@ def main(arguments: list[str] | None = None) -> None:
     app.command(check)
     app.command(plan)
     app.command(doctor)
+    app.command(chat)
+    app.command(export)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         command(*bound.args, **bound.kwargs)

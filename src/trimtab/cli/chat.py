@@ -1,0 +1,30 @@
+"""`trimtab chat`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+
+def chat(run: str, /, *, step: str | None = None, compare: Annotated[bool, Parameter(negative="")] = False) -> None:
+    """Talk to a run's result, with the template and sampling settings of its training.
+
+    Parameters
+    ----------
+    run
+        A run folder.
+    step
+        A kept step's number, or best. By default the last.
+    compare
+        Show the base model's answers too.
+    """
+    from rich.console import Console
+
+    from trimtab.runs.kept import open_run
+
+    kept = open_run(run, step)
+    with kept.hiding_secrets(), Console(stderr=True).status("Loading the model"):
+        from trimtab.api.chatting import open_chat
+        from trimtab.cli.conversation import converse
+
+        speakers = open_chat(kept, compare=compare)
+    converse(kept, speakers)
