@@ -1,50 +1,70 @@
-"""Tasks by number. Every row is checked once; after that only its place in its file is remembered."""
+"""Rows by number. Every row is checked once; after that only its place in its file is remembered."""
 
 import hashlib
 import json
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from trimtab.core.errors import InputError
-from trimtab.core.records import Task
+from trimtab.core.records import Row, Task
 from trimtab.core.text import plural
-from trimtab.data.layouts import Layouts, prompt_columns
+from trimtab.data.layouts import TaskReading
 from trimtab.data.order import shuffled
 from trimtab.data.sources import open_tables
-from trimtab.data.table import RowError, Table
+from trimtab.data.table import RowError, Skipped, Table
 from trimtab.recipe.data_keys import Data, Source
 from trimtab.recipe.user_code import load_function, user_traceback
 from trimtab.recipe.variables import expand
 
-Inspector = Callable[[Task], str | None]
-"""Gives the reason to drop a task, or raises RowError, or returns None to keep it."""
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
-class Tasks(Protocol):
+class Numbered(Protocol[T_co]):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, number: int) -> Task: ...
+    def __getitem__(self, number: int, /) -> T_co: ...
 
 
-class Index:
-    def __init__(self, sources: Sequence[Source], data: Data, key: str, inspect: Inspector) -> None:
+Tasks = Numbered[Task]
+
+
+class Reading(Protocol[T_co]):
+    """What a kind of job makes of a row."""
+
+    @property
+    def column_hints(self) -> Collection[str]:
+        """Lower-case names of columns that it looks for."""
+
+    @property
+    def takes_text_files(self) -> bool: ...
+
+    def read(self, row: Row, name: str) -> T_co | str:
+        """The row's meaning, or the reason to drop it. Raises RowError."""
+
+
+class RowIndex(Generic[T]):
+    def __init__(
+        self, sources: Sequence[Source], data: Data, key: str, reading: Reading[T], inspect: Callable[[T], str | None]
+    ) -> None:
+        """`inspect` gives the reason to drop a row, or raises RowError, or returns None to keep it."""
         self.dropped: Counter[str] = Counter()
-        self._layouts = Layouts(data.columns)
+        self._reading = reading
         self._map = load_function(expand(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
         self._tables: list[Table] = []
         self._starts: list[int] = []
         self._locators = array("q")
         digest = hashlib.sha256()
         for source in sources:
-            for table, locator, number, row in islice(self._scan(source, data, key), source.limit):
+            for table, locator, number, row in islice(self._scan(source, key), source.limit):
                 try:
-                    task = self._task(len(self), row)
-                    reason = inspect(task) if task else "an empty prompt"
+                    item = self._read(len(self), row)
+                    reason = item if isinstance(item, str) else inspect(item)
                 except RowError as error:
                     raise InputError(f"{table.where(number)}: {error}") from None
                 if reason:
@@ -59,23 +79,27 @@ class Index:
     def __len__(self) -> int:
         return len(self._locators)
 
-    def __getitem__(self, number: int) -> Task:
+    def __getitem__(self, number: int) -> T:
         table = self._tables[bisect_right(self._starts, number) - 1]
         try:
-            if task := self._task(number, table.fetch(self._locators[number])):
-                return task
+            item = self._read(number, table.fetch(self._locators[number]))
         except RowError as error:
             raise InputError(f"A row that was sound at the start of the run no longer is: {error}") from None
-        raise InputError("A row lost its prompt during the run. data.map must give the same result every time.")
+        if isinstance(item, str):
+            raise InputError(f"A row would now be dropped for {item}. data.map must give the same result every time.")
+        return item
 
-    def _scan(self, source: Source, data: Data, key: str) -> Iterator[tuple[Table, int, int, Any]]:
-        for table in open_tables(source, key, prompt_columns(data.columns)):
+    def _scan(self, source: Source, key: str) -> Iterator[tuple[Table, int, int, Any]]:
+        for table in open_tables(source, key, self._reading.column_hints, text=self._reading.takes_text_files):
             self._tables.append(table)
             self._starts.append(len(self))
-            for entry in table.scan():
-                yield table, *entry
+            for locator, number, row in table.scan():
+                if isinstance(row, Skipped):
+                    self.dropped[row.reason] += 1
+                else:
+                    yield table, locator, number, row
 
-    def _task(self, number: int, row: Any) -> Task | None:
+    def _read(self, number: int, row: Any) -> T | str:
         if not isinstance(row, Mapping):
             raise RowError(f'the row is a {type(row).__name__}. Write an object, such as {{"prompt": "..."}}.')
         if self._map is not None:
@@ -85,32 +109,41 @@ class Index:
                 raise RowError(f"data.map failed on this row:\n{user_traceback(error)}") from None
             if not isinstance(row, Mapping):
                 raise RowError(f"data.map returned a {type(row).__name__}. It must return the row, as a dict.")
-        roles = self._layouts.roles(row)
-        if roles["prompt"] is None:
-            return None
-        return Task(str(number if row.get("id") in (None, "") else row["id"]), roles["prompt"], row, roles)
+        return self._reading.read(row, str(number if row.get("id") in (None, "") else row["id"]))
+
+
+class Index(RowIndex[Task]):
+    """Tasks for the model to answer."""
+
+    def __init__(self, sources: Sequence[Source], data: Data, key: str, inspect: Callable[[Task], str | None]) -> None:
+        super().__init__(sources, data, key, TaskReading(data.columns), inspect)
 
 
 @dataclass(frozen=True)
-class Part:
-    """A stretch of a fixed shuffle of the tasks. The run's seed has no say, so that seeds can be compared."""
+class Part(Generic[T]):
+    """A stretch of a fixed shuffle of the rows. The run's seed has no say, so that seeds can be compared."""
 
-    whole: Tasks
+    whole: Numbered[T]
     numbers: range
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, number: int) -> Task:
+    def __getitem__(self, number: int) -> T:
         return self.whole[shuffled(self.numbers[number], len(self.whole), "held out")]
 
 
-def hold_out(tasks: Tasks, share: float) -> tuple[Part, Part]:
-    """The tasks to train on, and the held-out ones."""
-    held = max(1, round(len(tasks) * share))
-    if held >= len(tasks):
-        raise InputError(f"data.eval: holding out {share} of {plural(len(tasks), 'row')} leaves none. Add rows.")
-    return Part(tasks, range(held, len(tasks))), Part(tasks, range(held))
+def hold_out(rows: Numbered[T], share: float) -> tuple[Part[T], Part[T]]:
+    """The rows to train on, and the held-out ones."""
+    held = max(1, round(len(rows) * share))
+    if held >= len(rows):
+        raise InputError(f"data.eval: holding out {share} of {plural(len(rows), 'row')} leaves none. Add rows.")
+    return Part(rows, range(held, len(rows))), Part(rows, range(held))
+
+
+def row_counts(train: Sized, held_out: Sized | None, dropped: Mapping[str, Counter[str]]) -> dict[str, int]:
+    total = sum(reasons.total() for reasons in dropped.values())
+    return {"train": len(train), "eval": len(held_out or ()), "dropped": total}
 
 
 def describe_dropped(dropped: Mapping[str, int]) -> str:

@@ -18,3 +18,9 @@ def shuffled(index: int, count: int, key: str) -> int:
         index = left << half | right
         if index < count:
             return index
+
+
+def row_at(cursor: int, count: int, seed: int) -> int:
+    """The row that a run meets after `cursor` others. Each epoch is its own shuffle, and no row is left over."""
+    epoch, place = divmod(cursor, count)
+    return shuffled(place, count, f"{seed}/{epoch}")

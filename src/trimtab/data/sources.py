@@ -1,19 +1,25 @@
 """From an entry of `data.train` or `data.eval` to the tables that it names."""
 
 import logging
+import os
 import pkgutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
+from trimtab.data.folders import matching, tracked_files, visible_files
 from trimtab.data.table import Table
+from trimtab.data.text_files import TextFiles
 from trimtab.recipe.data_keys import Source
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.tables import GENERATED_ROWS, READERS
 from trimtab.recipe.variables import expand
 
 log = logging.getLogger(__name__)
+
+_TEXT_SUFFIXES = (".txt", ".md")
+_BESIDE_DATA = ("readme", "license", "licence")
 
 
 class Listed:
@@ -32,8 +38,11 @@ class Listed:
         return f"{self._name} row {number}"
 
 
-def open_tables(source: Source, key: str, column_hints: Collection[str]) -> list[Table]:
+def open_tables(source: Source, key: str, column_hints: Collection[str], *, text: bool) -> list[Table]:
+    """`text` says whether the job can learn from files of plain text."""
     name = anchor_unless_hub_id(expand(source.path, key)) if isinstance(source.path, str) else None
+    if source.include and not (name and os.path.isdir(name)):  # noqa: PTH112 (Path.is_dir raises on a long name)
+        raise InputError(f"{key}: include chooses files in a folder, and {name or 'this'} is not one. Remove it.")
     if name and name not in GENERATED_ROWS and not Path(name).is_absolute():
         return [_hub_table(name, source, key)]
     if source.subset or source.split:
@@ -43,17 +52,57 @@ def open_tables(source: Source, key: str, column_hints: Collection[str]) -> list
     if name in GENERATED_ROWS:
         return [Listed(pkgutil.resolve_name(GENERATED_ROWS[name])(), name)]
     try:
-        files = _files(Path(name), key)
+        path = Path(name)
+        if text and path.is_dir() and not _holds_only_data(path, source.include):
+            return [_text_files(path, source.include, key)]
+        if text and path.suffix.lower() in _TEXT_SUFFIXES and path.is_file():
+            return [TextFiles(path.resolve().parent, [path.resolve().name])]
+        files = _files(path, source.include, key)
         return [pkgutil.resolve_name(READERS[file.suffix.lower()])(file, column_hints) for file in files]
     except OSError as error:
         raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _files(path: Path, key: str) -> list[Path]:
+def _holds_only_data(folder: Path, include: Sequence[str]) -> bool:
+    """A data set may come with a README and a licence."""
+    found = False
+    for name in map(Path, matching(visible_files(folder), include)):
+        if name.suffix.lower() in READERS:
+            found = True
+        elif name.stem.lower() not in _BESIDE_DATA:
+            return False
+    return found
+
+
+def _text_files(folder: Path, include: Sequence[str], key: str) -> Table:
+    tracked = tracked_files(folder, key)
+    names = _included(tracked or visible_files(folder), include, "tracked file" if tracked else "file", folder, key)
+    if tables := [name for name in names if "/" not in name and name.lower().endswith((".jsonl", ".parquet"))]:
+        log.warning(
+            "%s: %s holds other files beside %s, so each file is read as plain text. To read that one's rows, name it.",
+            *(key, folder, tables[0]),
+        )
+    return TextFiles(folder, names)
+
+
+def _included(names: Iterable[str], include: Sequence[str], noun: str, folder: Path, key: str) -> list[str]:
+    chosen = sorted(matching(names, include))
+    for pattern in include:
+        if not any(matching(chosen, [pattern])):
+            raise InputError(f"{key}: include: {pattern} matches no {noun} in {folder}. Correct it, or remove it.")
+    return chosen
+
+
+def _files(path: Path, include: Sequence[str], key: str) -> list[Path]:
     kinds = ", ".join(READERS)
     if path.is_dir():
-        if not (files := _data_files(path)):
-            raise InputError(f"{key}: the folder {path} holds no data file ({kinds}).")
+        below = (name for name in visible_files(path) if Path(name).suffix.lower() in READERS)
+        files = [path / n for n in _included(below, include, "data file", path, key)] if include else _data_files(path)
+        if not files:
+            raise InputError(
+                f"{key}: the folder {path} holds no data file ({kinds}). Choose those in its subfolders with include. "
+                "Text and source files suit algorithm.name: sft."
+            )
         log.info("%s reads %s from %s.", key, ", ".join(file.name for file in files), path)
         return files
     if not path.exists():

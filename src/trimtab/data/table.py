@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -14,6 +15,13 @@ _HELD_IN_MEMORY = 16 * 2**20
 
 class RowError(Exception):
     """A fault in one row. Whoever knows the file and the line adds them."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Stands in a scan for something that is not a row, and is counted."""
+
+    reason: str
 
 
 class Table(Protocol):

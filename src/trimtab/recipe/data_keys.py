@@ -4,9 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator
 
+from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
 from trimtab.recipe.scalars import interpret
+
+PIECE_TOKENS = 1024
+"""The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
+
+_ROLES = {"sft": ("prompt", "completion", "answer", "messages", "text"), "dpo": ("prompt", "chosen", "rejected")}
 
 
 class Source(f.Section):
@@ -15,6 +21,7 @@ class Source(f.Section):
     )
     subset: f.Word | None = key(None, "A hub dataset's configuration.")
     split: f.Word | None = key(None, "A hub dataset's split. By default `train`, and `test` under `data.eval`.")
+    include: f.Words = key((), "Globs that choose files in a folder, such as `['*.py', docs/]`.")
     limit: f.Count | None = key(None, "Read only the first so many rows.")
 
 
@@ -28,8 +35,53 @@ class Data(f.Section):
     )
     columns: dict[str, f.Word] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
     map: f.Function = key(None, "`file.py:function` that takes a row and returns a row.")
-    max_prompt_tokens: f.Count | None = key(None, "Longest prompt allowed. The model's context is always a limit.")
-    overlong: Literal["drop", "error"] = key("drop", "What a longer prompt causes. Dropped rows are counted.")
+    max_prompt_tokens: f.Count | None = key(
+        None, "Longest prompt allowed; not for SFT. The model's context is always a limit."
+    )
+    max_tokens: int | None = key(
+        None,
+        f"Longest sequence in SFT and DPO. By default {PIECE_TOKENS} for text that is split, else the model's context.",
+        ge=4,
+    )
+    overlong: Literal["drop", "split", "error"] | None = key(
+        None, "What a longer row causes. By default plain text is split, and other rows are dropped and counted."
+    )
+    train_on: Literal["assistant", "last", "all"] | None = key(
+        None, "What SFT learns of a conversation: the assistant's turns (the default), the last of them, or all of it."
+    )
+
+    @property
+    def splits_text(self) -> bool:
+        return self.overlong in (None, "split")
+
+    def unused_by(self, kind: Literal["rl", "sft", "dpo"]) -> list[str]:
+        """A sentence for each key that is set, and which this kind of job cannot honour."""
+        problems = []
+        if kind == "rl" and self.max_tokens is not None:
+            problems.append(
+                "data.max_tokens: only sft and dpo use it. Set data.max_prompt_tokens or sampling.max_new_tokens."
+            )
+        if kind == "sft" and self.max_prompt_tokens is not None:
+            problems.append("data.max_prompt_tokens: sft limits the whole row. Set data.max_tokens.")
+        if kind != "sft" and self.train_on is not None:
+            problems.append("data.train_on: only sft uses it. Remove it.")
+        if kind != "sft" and self.overlong == "split":
+            problems.append("data.overlong: only sft can split a row. Use drop or error.")
+        return problems + ([] if kind == "rl" else self._unused_roles(kind))
+
+    def _unused_roles(self, kind: str) -> list[str]:
+        known = [role for role in self.columns if role in _ROLES[kind]]
+        problems = [
+            f"data.columns.{role}: {kind} has no such role. {did_you_mean(role, _ROLES[kind])}"
+            for role in self.columns
+            if role not in known
+        ]
+        rivals = [{"completion", "answer"}, {"messages", "prompt"}, *({"text", r} for r in known if r != "text")]
+        return problems + [
+            f"data.columns: {' and '.join(sorted(pair))} are two ways to read a row. Keep one."
+            for pair in rivals
+            if pair <= set(known)
+        ]
 
     @field_validator("eval", mode="plain")
     @classmethod

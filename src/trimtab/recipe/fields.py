@@ -80,7 +80,7 @@ def _are_rows(value: Any) -> bool:
 
 def _names_a_source(entry: Mapping[str, Any]) -> bool:
     from_a_file = any(hasattr(key, "origin") for key in entry)
-    return from_a_file or ("path" in entry and set(entry) <= {"path", "subset", "split", "limit"})
+    return from_a_file or ("path" in entry and set(entry) <= {"path", "subset", "split", "include", "limit"})
 
 
 def _template(value: Any) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Prompt, Task
+from trimtab.data.columns import other_algorithm
 from trimtab.data.index import Index
 from trimtab.data.table import RowError
 from trimtab.recipe.data_keys import Data, Source
@@ -18,9 +19,9 @@ Shape = tuple[str, ...]
 class Survey:
     """Indexes the rows, and keeps the few prompts from which the others' token lengths can be bounded."""
 
-    def __init__(self, sources: Sequence[Source], data: Data, key: str, scorer: Scorer) -> None:
+    def __init__(self, sources: Sequence[Source], data: Data, key: str, scorer: Scorer | None = None) -> None:
         for role in data.columns:
-            if role != "prompt" and not scorer.takes(role):
+            if role != "prompt" and not (scorer and scorer.takes(role)):
                 raise InputError(
                     f"data.columns.{role}: a role is prompt, or a parameter of a reward, and no reward takes "
                     f"{role}. Remove it, or correct its name."
@@ -34,8 +35,8 @@ class Survey:
         self.index = Index(sources, data, key, self._note)
 
     def _note(self, task: Task) -> None:
-        if problem := self._scorer.problem_with(task):
-            raise RowError(problem)
+        if self._scorer and (problem := self._scorer.problem_with(task)):
+            raise RowError(problem + other_algorithm(task.row, "rl"))
         prompt, size, shape = task.prompt, byte_size(task.prompt), shape_of(task.prompt)
         if len(self.sample) < _SAMPLE_ROWS and self._sample_bytes < _SAMPLE_BYTES:
             self.sample.append(prompt)

@@ -6,7 +6,7 @@ from functools import cache
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Prompt, Task
-from trimtab.data.index import Index, Tasks, hold_out
+from trimtab.data.index import Index, Tasks, hold_out, row_counts
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
 from trimtab.recipe.data_keys import Data
@@ -23,8 +23,7 @@ class TaskSets:
     """In tokens, of the first rows and the longest."""
 
     def counts(self) -> dict[str, int]:
-        dropped = sum(reasons.total() for reasons in self.dropped.values())
-        return {"train": len(self.train), "eval": len(self.held_out or ()), "dropped": dropped}
+        return row_counts(self.train, self.held_out, self.dropped)
 
 
 def settle_tasks(surveys: list[Survey], data: Data, codec: Codec, context: int | None) -> TaskSets:
