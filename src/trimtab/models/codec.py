@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from copy import deepcopy
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +58,54 @@ class Codec:
     def encode(self, prompt: Prompt) -> Ids:
         """The tokens after which the model writes its answer."""
         if self.has_template:
-            ids = self._encode_chat(self.messages(prompt))
-        elif isinstance(prompt, str):
-            ids = self.tokenizer.encode(prompt, verbose=False)
-            if ids[:2] == [self.tokenizer.bos_token_id] * 2:
-                del ids[0]  # The text brought its own.
-        else:
+            return self.tokenise(self.render(self.messages(prompt), ask=True))
+        if not isinstance(prompt, str):
             raise RowError("the prompt is a list of messages, but no chat template is in use. Set chat.template.")
+        ids = self.tokenizer.encode(prompt, verbose=False)
+        if ids[:2] == [self.tokenizer.bos_token_id] * 2:
+            del ids[0]  # The text brought its own.
+        return self.checked(ids)
+
+    def render(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
+        """The template's text, for `tokenise`. `ask` adds what prompts the assistant's turn."""
+        options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
+        options |= self._chat.template_args | ({"tools": self._disarm(tools)} if tools else {})
+        try:
+            return self.tokenizer.apply_chat_template(self._disarm(messages), **options)
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise RowError(
+                f"the chat template fails on messages by {roles}: {first_line(error)}. "
+                "Change the messages, chat.system or chat.template."
+            ) from None
+
+    def tokenise(self, rendered: str) -> Ids:
+        """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn."""
+        ids: list[int] = []
+        pieces = self._special.split(rendered) if _STAND_IN.search(rendered) else [rendered]
+        for has_stand_in, run in groupby(pieces, lambda piece: bool(_STAND_IN.search(piece))):
+            text = _STAND_IN.sub(lambda found: bytes.fromhex(found[1]).decode(), "".join(run))
+            if not has_stand_in:
+                ids += self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            else:
+                ids += self.continuation(text) if ids and not self._starts_anew_after(ids[-1]) else self.literal(text)
+        return self.checked(ids)
+
+    def literal(self, text: str) -> list[int]:
+        """The text alone, with no special token, whatever it spells."""
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def continuation(self, text: str) -> list[int]:
+        """Like `literal`, without the space that some tokenizers put at the start of a text."""
+        for lead in ("a", "\n"):
+            head, ids = self.literal(lead), self.literal(lead + text)
+            if ids[: len(head)] == head:
+                return ids[len(head) :]
+        return self.literal(text)
+
+    def checked(self, ids: list[int]) -> Ids:
         if not ids:
-            raise RowError("the prompt comes to no tokens. Check the model's tokenizer and chat.template.")
+            raise RowError("the text comes to no tokens. Check the model's tokenizer and chat.template.")
         if max(ids) >= self._vocabulary:
             raise RowError(
                 f"the model has no embedding for the token {self.decode([max(ids)])!r}. Use its own tokenizer."
@@ -89,28 +129,9 @@ class Codec:
             tokenizer.chat_template = self._template and _defaults(self._chat) + self._template
         tokenizer.save_pretrained(folder)
 
-    def _render(self, messages: list[Message], *, ask: bool) -> str:
-        options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
-        try:
-            return self.tokenizer.apply_chat_template(messages, **options | self._chat.template_args)
-        except Exception as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise RowError(
-                f"the chat template fails on messages by {roles}: {first_line(error)}. "
-                "Change the messages, chat.system or chat.template."
-            ) from None
-
-    def _encode_chat(self, messages: list[Message]) -> list[int]:
-        """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn."""
-        text = self._render(self._disarm(messages), ask=True)
-        if not _STAND_IN.search(text):
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        ids = []
-        for number, piece in enumerate(self._special.split(text)):
-            piece = _STAND_IN.sub(lambda found: bytes.fromhex(found[1]).decode(), piece)
-            is_text = number % 2 == 0
-            ids += self.tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=is_text, verbose=False)
-        return ids
+    def _starts_anew_after(self, special: int) -> bool:
+        """Whether text after this token is tokenised as at the start of a text."""
+        return self.tokenizer.encode(self.decode([special]) + "a", add_special_tokens=False)[1:] == self.literal("a")
 
     def _disarm(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -125,7 +146,7 @@ class Codec:
             return []
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
         try:
-            _, found, after = self._render(exchange, ask=False).rpartition("Farewell")
+            _, found, after = self.render(exchange, ask=False).rpartition("Farewell")
         except RowError:
             return []  # If it fails on real rows too, that is reported with the row.
         token = self._special.match(after.lstrip()) if found else None
