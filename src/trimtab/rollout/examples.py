@@ -1,0 +1,103 @@
+"""The examples that SFT and DPO train on and hold out, and batches of them. Importing this needs no torch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trimtab.core.records import Batch, Group, Sample
+from trimtab.data.index import Numbered, hold_out, row_counts
+from trimtab.data.order import row_at
+from trimtab.recipe.data_keys import Data
+from trimtab.rollout.example_fit import FittedRows
+from trimtab.rollout.example_survey import ExampleSurvey
+from trimtab.rollout.example_tokens import Encoder
+
+if TYPE_CHECKING:
+    from trimtab.models.codec import Codec
+
+__all__ = ["Example", "ExampleSets", "ExampleSurvey", "Examples", "RowSource", "settle_examples"]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row, or a piece of a long document."""
+
+    id: str
+    samples: Sequence[Sample]
+    """For DPO, chosen and rejected. For SFT one, or several if the chat template rewrites earlier turns."""
+
+
+class Examples:
+    """Some of the rows, each tokenised when it is asked for."""
+
+    def __init__(self, fitted: FittedRows, rows: Numbered[int]) -> None:
+        self._fitted, self._rows = fitted, rows
+        counts = (fitted.pieces.count(rows[place]) for place in range(len(rows)))
+        self._ends = np.fromiter(counts, np.int64, len(rows)).cumsum() if fitted.pieces.any_split else None
+
+    def __len__(self) -> int:
+        return len(self._rows) if self._ends is None else int(self._ends[-1])
+
+    def __getitem__(self, number: int) -> Example:
+        if not 0 <= number < len(self):
+            raise IndexError(number)
+        place = number if self._ends is None else int(self._ends.searchsorted(number, side="right"))
+        row = self._rows[place]
+        lesson, count = self._fitted.index[row], self._fitted.pieces.count(row)
+        if self._ends is None or count == 1:
+            return Example(lesson.id, tuple(self._fitted.samples(lesson)))
+        piece = number - int(self._ends[place]) + count
+        return Example(f"{lesson.id}#{piece + 1}", (self._fitted.pieces.sample(row, piece),))
+
+
+@dataclass(frozen=True)
+class ExampleSets:
+    train: Examples
+    held_out: Examples | None
+    fingerprints: dict[str, str]
+    dropped: dict[str, Counter[str]]
+    lengths: list[tuple[int, int]]
+    """Tokens of a pair's prompt (0 for SFT) and of the rest: of the first rows, and an upper bound for all."""
+
+    def counts(self) -> dict[str, int]:
+        return row_counts(self.train, self.held_out, self.dropped)
+
+
+def settle_examples(surveys: Sequence[ExampleSurvey], data: Data, codec: "Codec", context: int | None) -> ExampleSets:
+    encoder = Encoder(codec, data.train_on)
+    fitted = {survey.key: FittedRows(survey, data, encoder, context) for survey in surveys}
+    rows = fitted["data.train"]
+    if isinstance(data.eval, float):
+        kept, held = hold_out(range(len(rows.index)), data.eval)
+        sets = {"data.train": Examples(rows, kept), "data.eval": Examples(rows, held)}
+    else:
+        sets = {key: Examples(part, range(len(part.index))) for key, part in fitted.items()}
+    return ExampleSets(
+        sets["data.train"],
+        sets.get("data.eval"),
+        fingerprints={key: part.index.fingerprint for key, part in fitted.items()},
+        dropped={key: part.index.dropped for key, part in fitted.items() if part.index.dropped},
+        lengths=[length for part in fitted.values() for length in part.lengths],
+    )
+
+
+class RowSource:
+    def __init__(self, examples: Numbered[Example], rows_per_step: int, seed: int) -> None:
+        self._examples, self._rows_per_step, self._seed = examples, rows_per_step, seed
+
+    def next_batch(self, step: int) -> Batch:
+        cursors = range((step - 1) * self._rows_per_step, step * self._rows_per_step)
+        examples = [self._examples[row_at(cursor, len(self._examples), self._seed)] for cursor in cursors]
+        masks = [sample.loss_mask for example in examples for sample in example.samples]
+        metrics = {"tokens": sum(map(len, masks)), "trained_tokens": sum(int(mask.sum()) for mask in masks)}
+        return Batch([Group(episodes=(), samples=example.samples) for example in examples], metrics)
+
+    def save(self, folder: Path) -> None:
+        """The step's number is the whole cursor, and the checkpoint has it."""
+
+    def load(self, folder: Path) -> None:
+        """See `save`."""

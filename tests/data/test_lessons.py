@@ -1,0 +1,150 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trimtab import InputError
+from trimtab.data.lessons import Document
+from trimtab.recipe.data_keys import Data
+from trimtab.recipe.resolved import to_tree
+from trimtab.rollout.examples import ExampleSurvey
+from trimtab.rollout.survey import Survey
+
+Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
+
+
+def survey(rows, kind="sft", **settings):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = Data(train="rows.jsonl", **settings)
+    return (
+        Survey(data.train, data, "data.train") if kind == "rl" else ExampleSurvey(data.train, data, "data.train", kind)
+    )
+
+
+def sides(row, *kind, **settings):
+    return [(side.messages, side.answers) for side in survey([row], *kind, **settings).index[0].sides]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [Q, A]},
+        {"messages": json.dumps([Q, A])},
+        {"prompt": "Q", "prompt_id": "x", "messages": [Q, A]},
+        {"messages": [Q], "answer": "A"},
+        {"Prompt": "Q", " COMPLETION ": "A", "answer": "other"},
+        {"prompt": [Q], "completion": [A]},
+        {"question": "Q", "answer": "A"},
+        {"problem": "Q", "solution": "A"},
+        {"Conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"instruction": "Q", "input": "", "output": "A", "text": "### Instruction: Q"},
+    ],
+)
+def test_every_sft_layout_gives_the_same_conversation(row):
+    assert sides(row) == [([Q, A], (1,))]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"Question": "Q", "Chosen": "A", "Rejected": "B", "system": ""},
+        {"prompt": [Q], "chosen": [A], "rejected": [B]},
+        {"chosen": [Q, A], "rejected": [Q, B]},
+        {"chosen": json.dumps([Q, A]), "rejected": json.dumps([Q, B])},
+        {"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A]},
+        {"conversations": [Q], "chosen": {"from": "gpt", "value": "A"}, "rejected": {"from": "gpt", "value": "B"}},
+    ],
+)
+def test_every_dpo_layout_gives_the_same_pair(row):
+    assert sides(row, "dpo") == [([Q, A], (1,)), ([Q, B], (1,))]
+
+
+def test_columns_name_the_roles_and_find_the_header():
+    with Path("rows.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["Export", "May"], ["Ask", "Say", "text"], ["Q", "A", "T"]])
+    data = Data(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
+    assert ExampleSurvey(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
+    assert survey([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
+
+
+def test_the_rest_of_a_row_reaches_the_conversation():
+    ((messages, answers),) = sides({"system": "S", "instruction": "Add", "input": "1 2", "output": 0})
+    assert ([message["content"] for message in messages], answers) == (["S", "Add\n\n1 2", "0"], (2,))
+
+
+def test_only_real_answers_are_to_be_learned():
+    assert sides({"messages": [A, Q, A | {"weight": 0}, Q, A | {"content": " "}, Q, B, Q]})[0][1] == (6,)
+    assert sides({"prompt": [Q, A, Q], "completion": "B"})[0][1] == (3,)
+
+
+def test_rows_with_nothing_to_learn_are_dropped_and_counted():
+    rows = [{"text": " "}, {"prompt": None, "completion": "A"}, {"prompt": "Q", "completion": ""}, {"messages": [Q]}]
+    index = survey([*rows, {"text": "T"}]).index
+    assert (len(index), list(index.dropped.values())) == (1, [1, 1, 1, 1])
+    pairs = [{"prompt": "Q", "chosen": "A", "rejected": other} for other in ("A ", "A", "B")]
+    assert survey(pairs, "dpo").index.dropped == {"a chosen answer that equals the rejected one": 2}
+    with pytest.raises(InputError, match=r"no usable row\. Dropped 2 rows for a chosen answer"):
+        survey(pairs[:2], "dpo")
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "message"),
+    [
+        ("sft", {"prompt": "Q", "chosen": "A", "rejected": "B"}, 'no "completion" column.*algorithm.name: dpo'),
+        ("sft", {"prompt": "Q"}, "data.columns.completion.*algorithm.name: grpo"),
+        ("sft", {"body": "T"}, r"SFT needs messages, text, or prompt and completion \(found: body\)"),
+        ("sft", {"messages": [Q, A], "text": "T"}, "data.columns.messages: messages or data.columns.text: text"),
+        ("sft", {"problem": "Q", "solution": "A", "answer": "B"}, "could be solution or answer"),
+        ("sft", {"prompt": "Q", "completion": [Q, A]}, "data.columns.messages"),
+        ("sft", {"prompt": "Q", "completion": {"a": 1}}, "the completion is a dict"),
+        ("sft", {"text": "\ud800"}, "the text holds half a character"),
+        ("sft", {"messages": [Q, A], "tools": "hammer"}, "not a list of JSON schemas"),
+        ("dpo", {"messages": [Q, A]}, 'no "chosen" column.*algorithm.name: sft'),
+        ("dpo", {"chosen": "A", "rejected": "B"}, 'no "prompt" column'),
+        ("dpo", {"chosen": [Q, A], "rejected": [Q | {"content": "Other"}, B]}, "do not answer the same prompt"),
+        ("rl", {"text": "T"}, 'no "prompt" column.*algorithm.name: sft'),
+    ],
+)
+def test_a_row_that_does_not_suit_is_refused_with_its_line(kind, row, message):
+    with pytest.raises(InputError, match=f"rows.jsonl line 2: .*{message}"):
+        survey([{"prompt": "Q", "completion": "A", "chosen": "A", "rejected": "B"}, row], kind)
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused_by"),
+    [
+        ({}, ""),
+        ({"overlong": "error"}, ""),
+        ({"max_tokens": 64}, "rl"),
+        ({"max_prompt_tokens": 64}, "sft"),
+        ({"train_on": "last"}, "rl dpo"),
+        ({"overlong": "split"}, "rl dpo"),
+        ({"columns": {"chosen": "a"}}, "sft"),
+        ({"columns": {"text": "a", "prompt": "b"}}, "sft dpo"),
+    ],
+)
+def test_a_key_that_a_job_cannot_honour_is_named_even_in_a_stored_recipe(settings, refused_by):
+    stored = Data(**to_tree(Data(train={"path": ".", "include": "*.py"}, **settings)))
+    assert stored.train[0].include == ("*.py",)
+    problems = {kind: stored.unused_by(kind) for kind in ("rl", "sft", "dpo")}
+    assert [kind for kind in problems if problems[kind]] == refused_by.split()
+    assert all(line.startswith(f"data.{next(iter(settings))}") for lines in problems.values() for line in lines)
+
+
+def test_a_key_that_the_rows_cannot_honour_is_refused():
+    with pytest.raises(InputError, match="only plain text can be split"):
+        survey([{"messages": [Q, A]}], overlong="split")
+    with pytest.raises(InputError, match="plain text, which has no turns"):
+        survey([{"text": "T"}], train_on="last")
+
+
+def test_sizes_are_known_without_a_tokenizer():
+    rows = [{"prompt": "é" * 3, "chosen": "A", "rejected": "B" * size} for size in [2] * 300 + [50]]
+    assert set(survey(rows, "dpo").byte_sizes) == {(6, 2), (6, 50)}
+    assert max(survey([{"text": "T" * 9000}], max_tokens=100).byte_sizes) == (0, 400)
+    code = "import sys, trimtab.rollout.examples; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
