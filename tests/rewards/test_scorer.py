@@ -11,33 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from trimtab import InputError, Recipe, TrimtabError
-from trimtab.core.records import Completion, Episode
-from trimtab.data.index import Index
-from trimtab.rewards.scorer import Scorer
-
-ROW = {"Question": "Q", "Answer": "A", "completion": "from the file"}
-
-
-def score(reward, texts=("x", "yy"), row=ROW):
-    recipe = Recipe(model="a/b", data={"train": [row]}, reward=reward)
-    task = Index(recipe.data.train, recipe.data, "data.train", lambda task: None)[0]
-    episodes = [
-        Episode(task, [{"role": "assistant", "content": t}], t, None, Completion(np.arange(len(t)), None, None, "stop"))
-        for t in texts
-    ]
-    scorer = Scorer(recipe.reward)
-    assert scorer.problem_with(task) is None
-
-    async def run():
-        try:
-            await scorer.start()
-            return await scorer.score([episodes], 3, 10)
-        finally:
-            await scorer.close()
-
-    (scored,), errors = asyncio.run(run())
-    return scored, errors
+from tests.rewards_support import score
+from trimtab import InputError, TrimtabError
 
 
 def rewards(*arguments, **options):

@@ -7,6 +7,8 @@ REWARDS = {
     "json": "trimtab.rewards.builtin:valid_json",
     "length": "trimtab.rewards.builtin:length",
     "math": "trimtab.rewards.math_answer:math_answer",
+    "overlong": "trimtab.rewards.overlong:Overlong",
+    "judge": "trimtab.rewards.judge:Judge",
 }
 
 ALGORITHMS = {

@@ -9,6 +9,10 @@ from typing import Any
 from trimtab.recipe.user_code import user_traceback
 
 
+class RewardError(Exception):
+    """A built-in reward's failure, whose message says more than a traceback would."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """One reward's word on one completion."""
@@ -33,6 +37,8 @@ class Call:
         try:
             result = self._invoke(function, logged)
             return self._verdicts(await result if inspect.isawaitable(result) else result, logged)
+        except RewardError as error:
+            return self.failed(str(error).strip())
         except (Exception, SystemExit) as error:
             return self.failed(user_traceback(error))
 

@@ -19,14 +19,16 @@ from trimtab.recipe.variables import expand
 from trimtab.rewards.calls import Call, Verdict
 from trimtab.rewards.conventions import recognise
 from trimtab.rewards.runners import InProcess, Runner, Workers
+from trimtab.rewards.setup import Setup
 
 log = logging.getLogger(__name__)
 
 _BROKEN_BATCHES_ALLOWED = 3
+_TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
 
 
 class Reward:
-    def __init__(self, settings: schema.Reward) -> None:
+    def __init__(self, settings: schema.Reward, max_new_tokens: int | None) -> None:
         use = expand(settings.use, "reward")
         built_in = use if isinstance(use, str) and use in REWARDS else None
         if isinstance(use, str):
@@ -38,11 +40,15 @@ class Reward:
         self.weight = settings.weight
         key = f"reward {self.name}"
         args = expand(settings.args, key)
+        self._time_limit = settings.timeout_seconds or _TIME_LIMITS.get(built_in, 30)
+        self._close = None
+        if built_in and isinstance(function, type):
+            function, args = function(Setup(key, args, settings.args, self._time_limit, max_new_tokens)), {}
+            self._close = getattr(function, "close", None)
         _check_built_in(built_in, args)
         self.convention = recognise(function, args, key)
 
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        self._time_limit = settings.timeout_seconds or (4 if built_in == "math" else 30)
         # An answer too large to check in time is a wrong answer.
         self._timeout_is_zero = built_in == "math"
         self._on_error = settings.on_error
@@ -63,6 +69,11 @@ class Reward:
         verdicts = [verdict for result in results for verdict in result]
         self._stop_if_broken(verdicts)
         return [replace(v, score=0.0) if v.error and self._on_error == "zero" else v for v in verdicts]
+
+    async def close(self) -> None:
+        await self.runner.close()
+        if self._close:
+            await self._close()
 
     async def _call(self, episodes: Sequence[Episode], step: int, steps: int) -> list[Verdict]:
         group_size = len(episodes) if self.convention.whole_groups else None

@@ -15,8 +15,8 @@ from trimtab.rewards.reward import Reward
 
 
 class Scorer:
-    def __init__(self, settings: Sequence[schema.Reward]) -> None:
-        self._rewards = [Reward(entry) for entry in settings]
+    def __init__(self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None) -> None:
+        self._rewards = [Reward(entry, max_new_tokens) for entry in settings]
         if not any(reward.weight for reward in self._rewards):
             raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
         seen: Counter[str] = Counter()
@@ -49,7 +49,7 @@ class Scorer:
 
     async def close(self) -> None:
         for reward in self._rewards:
-            await reward.runner.close()
+            await reward.close()
 
     async def score(
         self, groups: Sequence[Sequence[Episode]], step: int, steps: int
