@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
 LETTERS = "def letters(completion):\n    return sum('a' <= c <= 'z' for c in completion) / 8\n"
 
 
@@ -55,3 +57,30 @@ def outcome(run):
 def snapshot(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
     return {path: path.read_bytes() for path in files}
+
+
+def is_rehearsal():
+    """Whether this call is the planner's, on tensors without storage."""
+    return _get_current_dispatch_mode() is not None
+
+
+def on_call(monkeypatch, owner, name, number, action):
+    """Do something just after the so-manieth call of a method."""
+    original, calls = getattr(owner, name), []
+
+    def wrapper(*arguments, **options):
+        result = original(*arguments, **options)
+        if not is_rehearsal():
+            calls.append(None)
+            if len(calls) == number:
+                action()
+        return result
+
+    monkeypatch.setattr(owner, name, wrapper)
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return action

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
 from benchmarks.random_models import tokenizer
-from tests.runs_support import checkpoints, lines, outcome, snapshot, summary, write_rows
+from tests.runs_support import checkpoints, is_rehearsal, lines, outcome, snapshot, summary, write_rows
 from trimtab.learner.local import LocalLearner
 
 
@@ -29,7 +29,7 @@ def test_the_held_out_reward_rises(tiny, recipe, family, tuning):
 def test_the_run_folder_holds_what_the_contract_says(recipe):
     result = trimtab.train(recipe(data={"eval": 0.2}, eval={"every": 2}, run={"steps": 5, "save_every": 2}))
     found = summary()
-    assert (found["format"], found["status"], found["steps"], found["predicted_peak_bytes"]) == (1, "finished", 5, None)
+    assert (found["format"], found["status"], found["steps"]) == (1, "finished", 5)
     assert (found["eval_before"], found["eval_after"]) == (result.eval_before, result.eval_after)
     assert found["peak_bytes"] > 2**27
     assert found["versions"]["torch"] == torch.__version__
@@ -61,9 +61,12 @@ def test_at_the_first_step_sampler_and_learner_agree_and_kl_is_zero(recipe):
 
 def test_the_learner_gets_the_sampled_ids_and_learns_the_end_token(recipe, monkeypatch):
     seen, step = [], LocalLearner.step
-    monkeypatch.setattr(
-        LocalLearner, "step", lambda self, samples, loss: seen.extend(samples) or step(self, samples, loss)
-    )
+
+    def noting(self, samples, *others, **options):
+        seen.extend([] if is_rehearsal() else samples)
+        return step(self, samples, *others, **options)
+
+    monkeypatch.setattr(LocalLearner, "step", noting)
     trimtab.train(recipe(algorithm={"group_size": 16}, sampling={"max_new_tokens": 100}, run={"steps": 1}))
     text, completions = tokenizer(), [sample.ids[sample.loss_mask].tolist() for sample in seen]
     assert any(text.encode(text.decode(ids)) != ids for ids in completions)

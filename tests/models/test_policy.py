@@ -18,7 +18,7 @@ from tests.model_support import (
     stock_twin,
 )
 from trimtab.core.records import Sample
-from trimtab.models import output_layer
+from trimtab.models import kernels
 from trimtab.models.architecture import FAST_MODEL_TYPES
 
 
@@ -120,7 +120,7 @@ class LargestLogits(TorchDispatchMode):
     ("family", "method"), [("llama", "lora"), ("llama", "full"), ("gemma2", "lora"), ("cohere", "lora")]
 )
 def test_all_the_logits_never_exist_at_once(tiny, family, method, monkeypatch):
-    monkeypatch.setitem(output_layer._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(kernels._CHUNK_LOGITS, "cpu", 1)
     policy, samples = make_policy(tiny(family), method=method), group_samples(completions=(100, 90, 80))
     with LargestLogits() as largest:
         policy(samples, 1.0).sum().backward()

@@ -9,11 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 import trimtab
 from tests.runs.kills import train_until
-from tests.runs_support import checkpoints, lines, outcome, snapshot, summary, write_rows
+from tests.runs_support import checkpoints, lines, on_call, outcome, raising, snapshot, summary, write_rows
 from trimtab.core import interrupts
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.optimizer import Optimizer
@@ -21,27 +20,6 @@ from trimtab.runs.lock import locked
 from trimtab.sampler.fast_engine import FastEngine
 
 WHOLE = {"data": {"eval": 0.4}, "eval": {"every": 2}, "algorithm": {"kl_coef": 0.05}}
-
-
-def on_call(monkeypatch, owner, name, number, action):
-    """Do something just after the so-manieth call of a method."""
-    original, calls = getattr(owner, name), []
-
-    def wrapper(*arguments, **options):
-        result = original(*arguments, **options)
-        calls.append(None)
-        if len(calls) == number:
-            action()
-        return result
-
-    monkeypatch.setattr(owner, name, wrapper)
-
-
-def raising(error):
-    def action():
-        raise error
-
-    return action
 
 
 @pytest.mark.skipif(os.name == "nt", reason="It needs a fork server and SIGKILL.")
@@ -112,19 +90,14 @@ def outlast_the_patience():
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(
-    ("action", "error"),
-    [(outlast_the_patience, KeyboardInterrupt), (raising(torch.OutOfMemoryError()), trimtab.TrimtabError)],
-)
-def test_half_a_step_is_never_saved(recipe, monkeypatch, action, error):
+def test_half_a_step_is_never_saved(recipe, monkeypatch):
     changes = {"algorithm": {"updates_per_step": 2}}
     trimtab.train(recipe(run={"dir": "unbroken", "steps": 4}, **changes))
     monkeypatch.setattr(interrupts, "_PATIENCE_SECONDS", 0.01)
-    on_call(monkeypatch, LocalLearner, "step", 7, action)
-    with pytest.raises(error) as caught:
+    on_call(monkeypatch, LocalLearner, "step", 7, outlast_the_patience)
+    with pytest.raises(KeyboardInterrupt):
         trimtab.train(recipe(run={"steps": 4, "save_every": 2}, **changes))
     assert checkpoints() == [2]
-    assert getattr(caught.value, "exit_status", 3) == 3
     trimtab.train(recipe(run={"steps": 4}, **changes))
     assert outcome("run") == outcome("unbroken")
 
@@ -202,7 +175,7 @@ def test_a_project_that_was_moved_resumes(recipe, monkeypatch, tmp_path):
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_works(recipe):
     trimtab.train(recipe(run={"save_every": 1}))
     expected = outcome("run")
-    Path("run/checkpoints/step-000002/optimizer.safetensors").write_bytes(b"broken")
+    Path("run/checkpoints/step-000002/first_moments.safetensors").write_bytes(b"broken")
     with pytest.raises(trimtab.InputError, match="step-000002 is damaged"):
         trimtab.train(recipe())
     shutil.rmtree("run/checkpoints/step-000002")

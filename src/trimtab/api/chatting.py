@@ -12,7 +12,7 @@ from trimtab.core.errors import DoesNotFitError, InputError, first_line
 from trimtab.core.records import Ids, Message
 from trimtab.core.text import plural
 from trimtab.data.table import RowError
-from trimtab.hardware.devices import choose_device
+from trimtab.hardware.devices import best_device
 from trimtab.models.kept_model import KeptModel, open_model
 from trimtab.models.replies import reply
 from trimtab.recipe.resolved import decoding
@@ -68,7 +68,7 @@ class Speaker:
 def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
     """The base model comes first."""
     transformers_output.disable_progress_bar()
-    kept, device = open_model(run), choose_device(None)
+    kept, device = open_model(run), best_device()
     if compare and kept.base is None:
         raise InputError(
             f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "

@@ -32,7 +32,7 @@ def checked_inputs(recipe: Recipe) -> Iterator[Inputs]:
     machine = detect()
     candidates(machine, recipe.resources.device, recipe.resources.devices)
     set_allocator_options(machine)
-    scorer = Scorer(recipe.reward)
+    scorer = Scorer(recipe.reward, recipe.sampling.max_new_tokens)
     surveys = surveyed(recipe, scorer)
     with closing(EventLoop()) as loop:
         try:

@@ -33,7 +33,7 @@ def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.H
     with logged(recipe, screen):
         there = machine_from(machine) if isinstance(machine, str) else machine or detect()
         target = choose_target(there, recipe.resources, is_here=machine is None)
-        surveys = surveyed(recipe, Scorer(recipe.reward))
+        surveys = surveyed(recipe, Scorer(recipe.reward, recipe.sampling.max_new_tokens))
         files = locate(model_name(recipe), recipe.revision, to_plan=True)
         rows = _counted(recipe, files, surveys) if files.has_tokenizer else _estimated(recipe, surveys)
         return make_plan(Problem(settled(recipe, files, target), files, rows, target), suggest=suggest).plan

@@ -31,9 +31,10 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception type of its own, and it too is a RuntimeError."""
+    """Only a GPU's allocator has an exception type of its own."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_type or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
 
 
 def first_line(error: BaseException) -> str:

@@ -62,7 +62,7 @@ class BaseWeights:
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         groups: dict[str, Group] = {}
         # As from_pretrained does it. The order is the one in which experts are stacked.
-        for key, read in sorted(open_tensors(files._weight_files()).items(), key=lambda item: dot_natural_key(item[0])):
+        for key, read in sorted(open_tensors(files.weight_files()).items(), key=lambda item: dot_natural_key(item[0])):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             if name not in state and key in state:
                 name, pattern = key, None

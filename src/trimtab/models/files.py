@@ -44,10 +44,10 @@ class ModelFiles:
         if self.base:
             self.base.fetch_weights()
         for name in self._weight_names():
-            if self.commit and not self._weight_files():
+            if self.commit and not self.weight_files():
                 log.info("Downloading the weights of %s.", self.name)
                 _download(self.name, self.commit, _shards(self.folder, name))
-        if not self._weight_files():
+        if not self.weight_files():
             raise InputError(
                 f"model: {self.name} has no weights, or lacks a shard. It needs {self._weight_names()[0]}."
             )
@@ -56,7 +56,7 @@ class ModelFiles:
         """Tells models apart without reading them whole: the commit, or blocks from all over the weights."""
         digest = hashlib.sha256((self.base.fingerprint() if self.base else "").encode())
         digest.update((self.commit or "").encode())
-        for path in [] if self.commit else self._weight_files():
+        for path in [] if self.commit else self.weight_files():
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(4096, size // 512)):
@@ -67,7 +67,7 @@ class ModelFiles:
     def _weight_names(self) -> tuple[str, ...]:
         return _ADAPTER_WEIGHTS if self.base else _WEIGHTS
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         layouts = ([self.folder / shard for shard in _shards(self.folder, name)] for name in self._weight_names())
         return next((files for files in layouts if all(file.is_file() for file in files)), [])
 

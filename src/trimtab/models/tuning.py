@@ -42,7 +42,7 @@ def _linear_layers(model: Any) -> list[str]:
         if module in inside
         and isinstance(module, nn.Linear | Conv1D)
         and name not in ("router", "gate")
-        and not (name == "out_proj" and hasattr(parent, "conv1d"))
+        and not (name in ("out_proj", "dt_proj") and hasattr(parent, "conv1d"))
     ]
 
 

@@ -30,7 +30,9 @@ class Reward(f.Section):
     name: f.Word | None = key(None, "Its name in the metrics. By default the function's.")
     weight: float = key(1.0, "Its factor in the sum.")
     args: f.Arguments = key({}, "Fixed keyword arguments.")
-    timeout_seconds: float | None = key(None, "Time limit of one call. By default 30; for `math`, 4.", gt=0, le=1e6)
+    timeout_seconds: float | None = key(
+        None, "Time limit of one call. By default 30; for `math`, 4; for `judge`, 120.", gt=0, le=1e6
+    )
     concurrency: f.Count | None = key(None, "Calls at once. By default 1 worker process, or 32 calls if async.")
     isolate: bool = key(True, "Run a plain function in a worker process that can be stopped.")
     on_error: Literal["skip", "zero", "stop"] = key(
