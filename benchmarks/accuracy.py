@@ -43,7 +43,7 @@ CASES = [
     Case(GPT2, "lora", "long", 1700),
     Case(GPT2, "full", "short", overrides=("algorithm.kl_coef=0.05",)),
     Case("qwen3", "lora", "long", overrides=("data.eval=0.5", "eval.limit=8")),
-    Case("qwen3", "full", "short", 1500),
+    Case("qwen3", "full", "short", 1900),
     Case("olmo2", "lora", "short"),
     Case("olmo2", "full", "long", 2400),
 ]

@@ -15,10 +15,12 @@ from benchmarks.random_models import FAST
 from trimtab import Recipe, detect
 from trimtab.algorithms.policy_gradient import PolicyGradient
 from trimtab.api.planning import settled
-from trimtab.core.records import Batch, Completion, Decoding, Episode, Group, Request, Task
+from trimtab.core.protocols import Learners
+from trimtab.core.records import Batch, Completion, Decoding, Duties, Episode, Group, Request, Task
 from trimtab.hardware.devices import bound_to, release_everything
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.learner.local import LocalLearner
+from trimtab.learner.schedule import Schedule
 from trimtab.models import attention
 from trimtab.models.files import locate
 from trimtab.models.lean_lora import make_lean
@@ -27,7 +29,7 @@ from trimtab.models.tuning import add_adapter
 from trimtab.placement.local import LocalPlacement
 from trimtab.planner.overheads import CONTEXT
 from trimtab.planner.planning import Planned, make_plan
-from trimtab.planner.prediction import Problem
+from trimtab.planner.problem import Problem
 from trimtab.planner.target import choose_target
 from trimtab.planner.workload import Rows
 from trimtab.recipe import schema
@@ -80,8 +82,8 @@ def measure(device: str, dtype: str, workload: Workload, *, baseline: bool = Fal
         tuned = add_adapter(model, tuning)
         make_lean(tuned)
         policy = Policy(tuned, fast=not baseline)
-        learner = LocalLearner(policy, problem.recipe.optimizer, knobs, temperature=1.0, keep_reference=False)
-        placement = LocalPlacement(learner, BuiltinSampler(policy, Endings((), str), knobs))
+        learner = LocalLearner(policy, Schedule(problem.recipe.optimizer), knobs, Duties())
+        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, Endings((), str), knobs))
         _step(placement, replace(workload, prompts=1, new_tokens=4), config.vocab_size)
         figures = _step(placement, workload, config.vocab_size)
         peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": None if baseline else plan.peak_bytes - context}
@@ -136,7 +138,7 @@ def _step(placement: LocalPlacement, workload: Workload, vocabulary: int) -> dic
     ]
     groups = [episodes[first : first + GROUP_SIZE] for first in range(0, len(episodes), GROUP_SIZE)]
     batch = Batch([Group(group, list(map(to_sample, group))) for group in groups], {})
-    metrics = PolicyGradient(schema.Algorithm()).update(batch, placement.learners).metrics
+    metrics = PolicyGradient(schema.Algorithm(), workload.new_tokens).update(batch, placement.learners).metrics
     end = time.perf_counter()
     tokens = sum(len(completion.ids) for completion in completions)
     rates = {"sample": tokens / (sampled - start), "learn": tokens / (end - sampled), "step": tokens / (end - start)}

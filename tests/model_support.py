@@ -7,9 +7,10 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM
 
-from trimtab.core.records import Knobs, Sample
+from trimtab.core.records import Duties, Knobs, Sample
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.offload import in_host_memory
+from trimtab.learner.schedule import Schedule
 from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
@@ -32,10 +33,10 @@ def make_policy(folder, longest=256, trained=True, **tuning):
 
 
 def make_learner(
-    policy, budget=4096, checkpointing=False, temperature=1.0, offload=(), shelves=in_host_memory, **optimizer
+    policy, budget=4096, checkpointing=False, offload=(), shelves=in_host_memory, duties=None, **optimizer
 ):
     knobs, settings = Knobs("cpu", budget, checkpointing, 64, offload=offload), Optimizer(**{"lr": 1e-2} | optimizer)
-    return LocalLearner(policy, settings, knobs, temperature=temperature, keep_reference=True, shelves=shelves)
+    return LocalLearner(policy, Schedule(settings), knobs, duties or Duties(keep_reference=True), shelves)
 
 
 def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False, cache=None, copy=True):

@@ -86,7 +86,7 @@ def test_two_steps_equal_grpo_written_out(tiny, settings):
     settings, policy = Algorithm(rows_per_step=3, **settings), make_policy(tiny())
     stock, start = stock_twin(tiny(), policy), stock_twin(tiny(), policy)
     optimizer = torch.optim.AdamW([p for p in stock.parameters() if p.requires_grad], lr=3e-3, weight_decay=0)
-    algorithm, learners = PolicyGradient(settings), Learners(make_learner(policy, budget=50, lr=3e-3))
+    algorithm, learners = PolicyGradient(settings, 12), Learners(make_learner(policy, budget=50, lr=3e-3))
     for _ in range(2):
         batch = make_batch(stock)
         metrics = algorithm.update(batch, learners).metrics
@@ -101,14 +101,17 @@ def test_a_group_without_signal_costs_no_pass(tiny):
     policy = make_policy(tiny())
     batch = make_batch(stock_twin(tiny(), policy), [[0.7] * 4])
     policy.register_forward_pre_hook(lambda *_: pytest.fail("There was a forward pass."))
-    metrics = PolicyGradient(Algorithm()).update(batch, Learners(make_learner(policy))).metrics
+    metrics = PolicyGradient(Algorithm(), 12).update(batch, Learners(make_learner(policy))).metrics
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
 
 
 def test_bad_gradients_are_counted_and_three_in_a_row_stop_the_run(tiny):
     policy = make_policy(tiny())
     batch, learners = make_batch(stock_twin(tiny(), policy)), Learners(make_learner(policy))
-    algorithm, factors = PolicyGradient(Algorithm()), iter([torch.nan, torch.inf, 1, torch.nan, torch.nan, torch.nan])
+    algorithm, factors = (
+        PolicyGradient(Algorithm(), 12),
+        iter([torch.nan, torch.inf, 1, torch.nan, torch.nan, torch.nan]),
+    )
     next(iter(policy.trainable().values())).register_hook(lambda gradient: gradient * next(factors))
     assert [algorithm.update(batch, learners).metrics["skipped_updates"] for _ in range(5)] == [1, 1, 0, 1, 1]
     with pytest.raises(TrimtabError, match="3 updates in a row"):

@@ -41,10 +41,13 @@ def test_ten_tokens_of_loss_three_and_ninety_of_loss_one_average_to_one_point_tw
     learner = make_learner(make_policy(tiny()), budget)
     samples = [Sample(np.arange(3, 4 + size), np.arange(size + 1) > 0) for size in (10, 90)]
     samples = [
-        replace(sample, values={"sampled": score, "advantages": np.full_like(score, -loss)})
+        replace(
+            sample,
+            values={"sampled": score, "advantages": np.full_like(score, -loss), "weights": np.full_like(score, 0.01)},
+        )
         for sample, score, loss in zip(samples, learner.score(samples), (3, 1), strict=True)
     ]
-    assert learner.step(samples, PolicyLoss(Algorithm(), 100)).loss == pytest.approx(1.2, abs=1e-4)
+    assert learner.step(samples, PolicyLoss(Algorithm())).loss == pytest.approx(1.2, abs=1e-4)
 
 
 def test_a_masked_token_with_a_log_ratio_of_100_leaves_the_loss_finite(tiny):
@@ -55,8 +58,9 @@ def test_a_masked_token_with_a_log_ratio_of_100_leaves_the_loss_finite(tiny):
         "old": wild,
         "reference": np.where(wild == -100, 100, wild),
         "advantages": -np.ones_like(wild),
+        "weights": np.full_like(wild, 1 / 12),
     }
-    update = learner.step([replace(sample, values=values)], PolicyLoss(Algorithm(kl_coef=1), 12))
+    update = learner.step([replace(sample, values=values)], PolicyLoss(Algorithm(kl_coef=1)))
     assert update.loss == pytest.approx(1, abs=1e-4)
     assert math.isfinite(update.grad_norm)
 

@@ -1,19 +1,41 @@
-"""Losses of token log-probabilities. Every tensor is [tokens]."""
+"""Losses of what a model gives for each learned token. Every tensor is [tokens].
 
-from collections.abc import Mapping
+Each token comes with its share of the update's loss, `weights`, so micro-batches only have to be added up.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from trimtab.recipe import schema
+from trimtab.algorithms import kl
+from trimtab.recipe.algorithm_keys import Algorithm
 
-_LARGEST_LOG_RATIO = 20.0
+Statistics = dict[str, Tensor]
+
+
+def token_weights(lengths: Sequence[int], average: str, longest: int | None = None) -> list[float]:
+    """The share of one token of each sequence of an update. `constant` is that of Dr. GRPO (Liu et al., 2025)."""
+    if average == "token":
+        return [1 / sum(lengths)] * len(lengths) if lengths else []
+    return [1 / (len(lengths) * (longest if average == "constant" and longest else length)) for length in lengths]
+
+
+def sum_within(values: Tensor, groups: Tensor) -> Tensor:
+    """For each token, the sum over the tokens with the same number in `groups`."""
+    return torch.zeros_like(values).index_add(0, groups, values).index_select(0, groups)
+
+
+def sequence_log_ratio(log_ratio: Tensor, sequences: Tensor) -> Tensor:
+    """The mean over each sequence, as in GSPO (Zheng et al., 2025)."""
+    return sum_within(log_ratio, sequences) / sum_within(torch.ones_like(log_ratio), sequences)
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     """−min(r·A, clip(r)·A) of PPO (Schulman et al., 2017), and where the clip took effect."""
-    ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
+    ratio = log_ratio.clamp(max=kl.LARGEST_LOG_RATIO).exp()
     free, clipped = -ratio * advantages, -ratio.clamp(1 - low, 1 + high) * advantages
     return torch.where(clipped > free, clipped, free), clipped > free
 
@@ -23,25 +45,58 @@ def importance_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
     return (old - sampled).exp().clamp(max=cap)
 
 
-def kl_k3(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """q/p − log(q/p) − 1, an unbiased estimate of KL(p‖q) that is never negative (Schulman, 2020)."""
-    log_ratio = (reference - logprobs).clamp(max=_LARGEST_LOG_RATIO)
-    return log_ratio.expm1() - log_ratio
-
-
 @dataclass(frozen=True)
 class PolicyLoss:
-    settings: schema.Algorithm
-    tokens: int
-    """Of the whole update, including those whose pass is skipped."""
+    settings: Algorithm
 
-    def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
         settings = self.settings
-        old = values.get("old", logprobs.detach())
-        loss, clipped = clipped_surrogate(logprobs - old, values["advantages"], settings.clip_low, settings.clip_high)
+        old = values.get("old", outputs.detach())
+        log_ratio = (
+            sequence_log_ratio(outputs - old, values["sample"]) if settings.ratio == "sequence" else outputs - old
+        )
+        loss, clipped = clipped_surrogate(log_ratio, values["advantages"], settings.clip_low, settings.clip_high)
         loss = loss * importance_weights(old, values["sampled"], settings.importance_cap)
         statistics = {"clipped": clipped, "gap": (old - values["sampled"]).abs()}
         if settings.kl_coef:
-            statistics["kl"] = kl_k3(logprobs, values["reference"])
+            statistics["kl"] = kl.estimate(outputs, values["reference"], settings.kl_estimator)
             loss = loss + settings.kl_coef * statistics["kl"]
-        return loss.sum() / self.tokens, statistics
+        if settings.entropy_coef:
+            loss = loss - settings.entropy_coef * values["entropy"]
+        return (loss * values["weights"]).sum(), statistics
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """Half the squared error, of the value or of the clipped value, whichever is worse (Schulman et al., 2017)."""
+
+    clip: float
+
+    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
+        near = outputs.clamp(values["old_values"] - self.clip, values["old_values"] + self.clip)
+        free, clipped = (outputs - values["returns"]).square(), (near - values["returns"]).square()
+        loss = torch.where(clipped > free, clipped, free) / 2
+        return (loss * values["weights"]).sum(), {"clipped": clipped > free}
+
+
+def likelihood_loss(outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
+    return -(outputs * values["weights"]).sum(), {}
+
+
+def preference_loss(margins: Tensor) -> Tensor:
+    """DPO (Rafailov et al., 2023). A margin is β · (log π/π_ref of the chosen − that of the rejected)."""
+    return -logsigmoid(margins)
+
+
+@dataclass(frozen=True)
+class PreferenceLoss:
+    """Samples come in pairs: chosen, then rejected."""
+
+    beta: float
+
+    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
+        signs = 1 - 2 * (values["sample"] % 2)
+        margins = self.beta * sum_within(signs * (outputs - values["reference"]), values["sample"] // 2)
+        weights = values["weights"]
+        statistics = {"margin": margins * weights, "accuracy": (margins > 0) * weights}
+        return (preference_loss(margins) * weights).sum(), statistics

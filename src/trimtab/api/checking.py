@@ -20,8 +20,10 @@ def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) ->
         from trimtab.api.loading import loaded
         from trimtab.loop.signal_watch import SignalWatch
         from trimtab.rollout.source import RolloutSource
+        from trimtab.rollout.task_sets import TaskSets
 
         job = prepare(inputs, Settled())
+        assert isinstance(job.tasks, TaskSets)
         planned = plan_to_run(job)
         announce(job, planned)
         few = recipe.algorithm.model_copy(update={"rows_per_step": _GROUPS})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.event_loop import EventLoop
+from trimtab.core.extras import require
 from trimtab.hardware.detection import detect
 from trimtab.hardware.process import set_allocator_options
 from trimtab.hardware.selection import candidates
@@ -14,15 +15,18 @@ from trimtab.recipe.resolved import to_tree
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import Secrets
 from trimtab.rewards.scorer import Scorer
+from trimtab.rollout.example_survey import ExampleSurvey
 from trimtab.rollout.survey import Survey
 from trimtab.runs.log import RunLog
+
+Surveys = list[Survey] | list[ExampleSurvey]
 
 
 @dataclass(frozen=True)
 class Inputs:
     recipe: Recipe
     scorer: Scorer
-    surveys: list[Survey]
+    surveys: Surveys
     loop: EventLoop
 
 
@@ -32,7 +36,8 @@ def checked_inputs(recipe: Recipe) -> Iterator[Inputs]:
     machine = detect()
     candidates(machine, recipe.resources.device, recipe.resources.devices)
     set_allocator_options(machine)
-    scorer = Scorer(recipe.reward, recipe.sampling.max_new_tokens)
+    _check_packages(recipe)
+    scorer = scorer_for(recipe)
     surveys = surveyed(recipe, scorer)
     with closing(EventLoop()) as loop:
         try:
@@ -42,9 +47,27 @@ def checked_inputs(recipe: Recipe) -> Iterator[Inputs]:
             loop.run(scorer.close())
 
 
-def surveyed(recipe: Recipe, scorer: Scorer) -> list[Survey]:
+def scorer_for(recipe: Recipe) -> Scorer:
+    scorer = Scorer(recipe.reward, recipe.sampling.max_new_tokens)
+    if recipe.algorithm.resample:
+        scorer.check_metric(recipe.algorithm.resample.metric, "algorithm.resample.metric")
+    return scorer
+
+
+def surveyed(recipe: Recipe, scorer: Scorer) -> Surveys:
     parts = {"data.train": recipe.data.train, "data.eval": recipe.data.eval}
-    return [Survey(sources, recipe.data, key, scorer) for key, sources in parts.items() if isinstance(sources, tuple)]
+    named = {key: sources for key, sources in parts.items() if isinstance(sources, tuple)}
+    if (kind := recipe.algorithm.kind) in ("sft", "dpo"):
+        return [ExampleSurvey(sources, recipe.data, key, kind) for key, sources in named.items()]
+    return [Survey(sources, recipe.data, key, scorer) for key, sources in named.items()]
+
+
+def _check_packages(recipe: Recipe) -> None:
+    optimizers = [recipe.optimizer, *([recipe.algorithm.critic.optimizer] if recipe.algorithm.critic else [])]
+    if recipe.tuning.method == "qlora":
+        require("bitsandbytes", "quantized", "tuning.method: qlora")
+    if any(optimizer.name == "adamw_8bit" for optimizer in optimizers):
+        require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
 
 
 def secrets_of(recipe: Recipe) -> Secrets:

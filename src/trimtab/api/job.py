@@ -1,13 +1,14 @@
 """A recipe made ready to run: everything is checked, settled and planned before a weight is loaded."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trimtab.api.inputs import Inputs
-from trimtab.api.planning import model_name, settled
-from trimtab.api.tokenised import tokenise
-from trimtab.core.errors import DoesNotFitError
+from trimtab.api.planning import PARTNER_KEYS, model_name, partners, settled
+from trimtab.api.tokenised import check_partner, tokenise
+from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, format_count, plural
 from trimtab.data.index import describe_dropped
@@ -20,10 +21,11 @@ from trimtab.models.codec import Codec
 from trimtab.models.files import locate
 from trimtab.planner.explanation import shortfall
 from trimtab.planner.planning import Planned, make_plan
-from trimtab.planner.prediction import Problem
+from trimtab.planner.problem import Problem
 from trimtab.planner.target import choose_target
 from trimtab.planner.workload import total_steps
 from trimtab.recipe.schema import Recipe
+from trimtab.rollout.examples import ExampleSets
 from trimtab.rollout.task_sets import TaskSets
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ class Job:
     problem: Problem
     architecture: Architecture
     codec: Codec
-    tasks: TaskSets
+    tasks: TaskSets | ExampleSets
     steps: int
 
     @property
@@ -52,6 +54,7 @@ class Settled:
     dtype: str | None = None
     revision: str | None = None
     base_revision: str | None = None
+    partner_revisions: Mapping[str, str | None] = field(default_factory=dict)
 
 
 def prepare(inputs: Inputs, earlier: Settled) -> Job:
@@ -59,13 +62,21 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
     revision = recipe.revision if Path(name).is_absolute() else earlier.revision or recipe.revision
     files = locate(name, revision, earlier.base_revision)
     tokenised = tokenise(recipe, files, inputs.surveys)
+    others = partners(recipe, earlier.partner_revisions)
+    for role, theirs in others.items():
+        check_partner(PARTNER_KEYS[role], theirs, recipe, tokenised)
     resident, machine = resident_memory(), detect()
     limit_threads(machine.host)
     target = choose_target(machine, recipe.resources, is_here=True, resident=resident)
     recipe, steps = settled(recipe, files, target, earlier.dtype), total_steps(recipe, tokenised.rows.train)
+    if recipe.algorithm.critic and recipe.algorithm.critic.warmup_steps >= steps:
+        raise InputError(
+            f"algorithm.critic.warmup_steps: the run has {plural(steps, 'step')}, so the policy would never learn. "
+            "Lower it, or raise run.steps."
+        )
     if not recipe.run.epochs:
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"steps": steps})})
-    problem = Problem(recipe, files, tokenised.rows, target)
+    problem = Problem(recipe, files, tokenised.rows, target, others)
     return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
 
 
@@ -83,7 +94,7 @@ def plan_to_run(job: Job, stored: Knobs | None = None) -> Planned:
 
 def announce(job: Job, planned: Planned) -> None:
     recipe, tuning, tasks, plan = job.recipe, job.recipe.tuning, job.tasks, planned.plan
-    method = f"LoRA rank {tuning.rank}" if tuning.method == "lora" else "full tuning"
+    method = "full tuning" if tuning.method == "full" else f"{'Q' * (tuning.method == 'qlora')}LoRA rank {tuning.rank}"
     log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.architecture.parameters), method)
     log.info("Device   %s, %s", plan.device_name, tuning.dtype)
     about = "roughly " * plan.rough
@@ -91,8 +102,13 @@ def announce(job: Job, planned: Planned) -> None:
     for reason in plan.reasons:
         log.info("         %s", reason)
     log.info("Rows     %s", "{train:,} to train on, {eval:,} held out, {dropped:,} dropped".format(**tasks.counts()))
-    batch = f"{plural(recipe.algorithm.rows_per_step, 'row')} × {recipe.algorithm.group_size} completions"
-    log.info("Steps    %s of %s, learning rate %g", f"{job.steps:,}", batch, recipe.optimizer.lr)
+    algorithm = recipe.algorithm
+    batch = (
+        plural(algorithm.rows_per_step, "row") + f" × {plural(algorithm.group_size, 'completion')}" * algorithm.samples
+    )
+    log.info("Steps    %s of %s, %s, learning rate %g", f"{job.steps:,}", batch, algorithm.name, recipe.optimizer.lr)
+    if algorithm.teacher and recipe.reward:
+        log.info("The model learns from its teacher alone. The reward only scores it.")
     if not job.architecture.fast:
         log.info(
             "%s models take the plain path (stock attention, padded batches), which is slower.",

@@ -9,13 +9,18 @@ from pathlib import Path
 from transformers.utils import logging as transformers_output
 
 from trimtab.api.job import Job
+from trimtab.core.protocols import Learners, Placement
 from trimtab.envs.one_turn import OneTurn
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.learner.local import LocalLearner
-from trimtab.learner.offload import in_host_memory, on_disk
+from trimtab.learner.offload import Shelves, in_host_memory, on_disk
+from trimtab.learner.schedule import Schedule
+from trimtab.learner.scoring import Teacher
+from trimtab.models.architecture import read_architecture
+from trimtab.models.critic import twin_of
 from trimtab.models.loading import load_policy
-from trimtab.models.policy import layers_of
+from trimtab.models.policy import Policy, layers_of
 from trimtab.placement.local import LocalPlacement
 from trimtab.planner.overheads import CONTEXT, GIVE_BACK_MARGIN
 from trimtab.planner.planning import Planned
@@ -26,6 +31,7 @@ from trimtab.sampler.generation import Endings
 
 @dataclass(frozen=True)
 class Loaded:
+    placement: Placement
     rollouts: Rollouts
     memory: MemoryWatch
 
@@ -33,41 +39,58 @@ class Loaded:
 @contextmanager
 def loaded(job: Job, planned: Planned, scratch: Path | None = None) -> Iterator[Loaded]:
     """`scratch` is the folder for what is offloaded to disk."""
-    recipe, target, plan, knobs = job.recipe, job.problem.target, planned.plan, planned.knobs
-    job.problem.files.fetch_weights()
-    longest, context = planned.longest, job.architecture.context
+    recipe, target, plan = job.recipe, job.problem.target, planned.plan
+    for subject in job.problem.subjects().values():
+        subject.files.fetch_weights()
     limit = recipe.resources.memory_limit
     outside_torch = plan.phases["load"]["overheads"].get(CONTEXT, 0)
     ceiling = min(plan.peak_bytes, plan.capacity_bytes) - GIVE_BACK_MARGIN
+    shelves = partial(on_disk, scratch) if target.shares_host_memory else in_host_memory
     with (
         _without_progress_bars(),
         bound_to(target.device, limit and max(1, limit - outside_torch)) as device,
         MemoryWatch(target.kind, ceiling, limit or target.host.memory_bytes) as memory,
+        closing(_placed(job, planned, device, shelves, memory)) as placement,
     ):
-        policy = load_policy(
-            job.problem.files,
-            job.architecture,
-            recipe.tuning,
-            device=device,
-            seed=recipe.run.seed,
-            longest=min(longest, context or longest),
+        inputs, context = job.inputs, job.architecture.context
+        rollouts = Rollouts(
+            placement, job.codec, inputs.scorer, OneTurn, inputs.loop, context, recipe.run.seed, job.steps
         )
-        for layer in layers_of(policy.model) or [policy.model] if target.device is None else ():
+        yield Loaded(placement, rollouts, memory)
+
+
+def _placed(job: Job, planned: Planned, device: str, shelves: Shelves, memory: MemoryWatch) -> LocalPlacement:
+    algorithm, knobs, subjects = job.recipe.algorithm, planned.knobs, job.problem.subjects()
+    models: dict[str, Policy] = {}
+
+    def load(role: str) -> Policy:
+        subject = subjects[role]
+        architecture = (
+            job.architecture if role == "policy" else read_architecture(subject.files, subject.trust_remote_code)
+        )
+        longest = min(planned.longest, architecture.context or planned.longest)
+        options = {"device": device, "seed": job.recipe.run.seed, "longest": longest, "role": role}
+        models[role] = load_policy(subject.files, architecture, subject.tuning, **options)  # type: ignore[arg-type]
+        return models[role]
+
+    def learner(role: str, steps: int) -> LocalLearner:
+        schedule = Schedule(subjects[role].optimizer, steps, algorithm.updates_per_step * algorithm.passes)
+        return LocalLearner(models[role], schedule, knobs, subjects[role].duties, shelves)
+
+    teacher = critic = None
+    if "teacher" in subjects:
+        teacher = Teacher(load("teacher"), knobs, temperature=subjects["teacher"].duties.temperature, shelves=shelves)
+    policy = load("policy")
+    if algorithm.critic:
+        models["critic"] = load("critic") if algorithm.critic.model else twin_of(policy)
+        critic = learner("critic", job.steps)
+    learners = Learners(
+        learner("policy", job.steps - (algorithm.critic.warmup_steps if algorithm.critic else 0)), critic, teacher
+    )
+    for model in models.values() if device == "cpu" else ():
+        for layer in layers_of(model.model) or [model.model]:
             layer.register_forward_pre_hook(memory.check)
-        learner = LocalLearner(
-            policy,
-            recipe.optimizer,
-            knobs,
-            temperature=recipe.sampling.temperature,
-            keep_reference=job.problem.keeps_reference,
-            shelves=partial(on_disk, scratch) if target.shares_host_memory else in_host_memory,
-        )
-        sampler = BuiltinSampler(policy, Endings(job.codec.end_ids, job.codec.decode), knobs)
-        with closing(LocalPlacement(learner, sampler)) as placement:
-            inputs, seed = job.inputs, recipe.run.seed
-            yield Loaded(
-                Rollouts(placement, job.codec, inputs.scorer, OneTurn, inputs.loop, context, seed, job.steps), memory
-            )
+    return LocalPlacement(learners, BuiltinSampler(policy, Endings(job.codec.end_ids, job.codec.decode), knobs))
 
 
 @contextmanager

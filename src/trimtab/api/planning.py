@@ -3,10 +3,13 @@
 import logging
 import math
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from trimtab.api.inputs import logged, surveyed
+from trimtab.api.inputs import Surveys, logged, scorer_for, surveyed
+from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
@@ -15,16 +18,18 @@ from trimtab.models.files import ModelFiles, locate
 from trimtab.models.settling import settle_tuning
 from trimtab.planner.cache import remembered
 from trimtab.planner.planning import make_plan
-from trimtab.planner.prediction import Problem
+from trimtab.planner.problem import Problem
 from trimtab.planner.target import Target, choose_target
 from trimtab.planner.workload import Rows
+from trimtab.recipe.optimizer_keys import Optimizer
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand
-from trimtab.rewards.scorer import Scorer
 from trimtab.rollout.survey import Survey, byte_size
 
-_LEARNING_RATES = {"lora": 1e-4, "full": 5e-6}
+PARTNER_KEYS = {"critic": "algorithm.critic.model", "teacher": "algorithm.teacher"}
+_LEARNING_RATES = {"sft": (2e-4, 2e-5), "dpo": (2e-5, 1e-6), "critic": (2e-4, 1e-5), "distill": (2e-4, 1e-5)}
+"""With an adapter, and for all the weights."""
 _BYTES_A_TOKEN = 3
 _TEMPLATE_TOKENS = 40
 
@@ -33,25 +38,52 @@ def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.H
     with logged(recipe, screen):
         there = machine_from(machine) if isinstance(machine, str) else machine or detect()
         target = choose_target(there, recipe.resources, is_here=machine is None)
-        surveys = surveyed(recipe, Scorer(recipe.reward, recipe.sampling.max_new_tokens))
+        surveys = surveyed(recipe, scorer_for(recipe))
         files = locate(model_name(recipe), recipe.revision, to_plan=True)
         rows = _counted(recipe, files, surveys) if files.has_tokenizer else _estimated(recipe, surveys)
-        return make_plan(Problem(settled(recipe, files, target), files, rows, target), suggest=suggest).plan
+        problem = Problem(settled(recipe, files, target), files, rows, target, partners(recipe, {}, to_plan=True))
+        return make_plan(problem, suggest=suggest).plan
 
 
 def model_name(recipe: Recipe) -> str:
     return anchor_unless_hub_id(expand(recipe.model, "model"))
 
 
+def partners(recipe: Recipe, commits: Mapping[str, str | None], *, to_plan: bool = False) -> dict[str, ModelFiles]:
+    """The files of a teacher, or of a critic that has a model of its own. `commits` keeps a resumed run's."""
+    algorithm, found = recipe.algorithm, {}
+    for role, name in {"critic": algorithm.critic and algorithm.critic.model, "teacher": algorithm.teacher}.items():
+        if isinstance(name, str):
+            key = PARTNER_KEYS[role]
+            try:
+                found[role] = locate(anchor_unless_hub_id(expand(name, key)), commits.get(role), to_plan=to_plan)
+            except InputError as error:
+                raise InputError(re.sub("^model:", f"{key}:", str(error))) from None
+    return found
+
+
 def settled(recipe: Recipe, files: ModelFiles, target: Target, earlier_dtype: str | None = None) -> Recipe:
-    """With the defaults that depend on the model or the machine written in."""
+    """With the defaults that depend on other keys, the model or the machine written in."""
+    algorithm, is_full = recipe.algorithm, recipe.tuning.method == "full"
     dtype = target.settle_dtype(earlier_dtype or "auto" if recipe.tuning.dtype == "auto" else recipe.tuning.dtype)
     tuning = settle_tuning(recipe.tuning, files).model_copy(update={"dtype": dtype})
-    optimizer = recipe.optimizer.model_copy(update={"lr": recipe.optimizer.lr or _LEARNING_RATES[tuning.method]})
-    return recipe.model_copy(update={"tuning": tuning, "optimizer": optimizer})
+    if algorithm.critic:
+        critic = algorithm.critic.model_copy(
+            update={"optimizer": _with_rate(algorithm.critic.optimizer, "critic", is_full)}
+        )
+        algorithm = algorithm.model_copy(update={"critic": critic})
+    if algorithm.name == "dapo" and algorithm.overlong_penalty is None:
+        is_a_reward = any(reward.use == "overlong" for reward in recipe.reward)
+        algorithm = algorithm.model_copy(update={"overlong_penalty": 0.0 if is_a_reward else 1.0})
+    optimizer = _with_rate(recipe.optimizer, algorithm.kind, is_full)
+    return recipe.model_copy(update={"tuning": tuning, "optimizer": optimizer, "algorithm": algorithm})
 
 
-def _counted(recipe: Recipe, files: ModelFiles, surveys: list[Survey]) -> Rows:
+def _with_rate(optimizer: Optimizer, use: str, is_full: bool) -> Optimizer:
+    return optimizer.model_copy(update={"lr": optimizer.lr or _LEARNING_RATES.get(use, (1e-4, 5e-6))[is_full]})
+
+
+def _counted(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
     def count() -> dict[str, object]:
         from trimtab.api.tokenised import tokenise
 
@@ -61,17 +93,27 @@ def _counted(recipe: Recipe, files: ModelFiles, surveys: list[Survey]) -> Rows:
     paths = [*files.tokenizer_folder.iterdir(), files.root.folder / "config.json"]
     paths += [Path(template)] if template and os.path.isfile(template) else []  # noqa: PTH113 (it may be Jinja)
     stamps = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
-    keys = recipe.data.model_dump(exclude={"train", "eval", "map"}), recipe.chat, recipe.trust_remote_code
+    keys = recipe.data.model_dump(exclude={"train", "eval", "map"}), recipe.chat, recipe.algorithm.kind
     share = recipe.data.eval if isinstance(recipe.data.eval, float) else None
     return Rows(**remembered([stamps, keys, share, [survey.index.fingerprint for survey in surveys]], count))
 
 
-def _estimated(recipe: Recipe, surveys: list[Survey]) -> Rows:
-    prompts = [p for survey in surveys for p in [*survey.sample, *(longest for _, longest in survey.extremes.values())]]
-    extra = len((recipe.chat.system or "").encode())
-    lengths = [math.ceil((byte_size(prompt) + extra) / _BYTES_A_TOKEN) + _TEMPLATE_TOKENS for prompt in prompts]
+def _estimated(recipe: Recipe, surveys: Surveys) -> Rows:
+    data, system = recipe.data, len((recipe.chat.system or "").encode())
     train, held_out = [*(len(survey.index) for survey in surveys), 0][:2]
-    if isinstance(recipe.data.eval, float):
-        held_out = max(1, round(train * recipe.data.eval))
+    if isinstance(data.eval, float):
+        held_out = max(1, round(train * data.eval))
         train = max(1, train - held_out)
-    return Rows([min(n, recipe.data.max_prompt_tokens or n) for n in lengths], train, held_out, estimated=True)
+    sizes: list[tuple[int, int]] = []
+    for survey in surveys:
+        if isinstance(survey, Survey):
+            sizes += [(byte_size(p), 0) for p in [*survey.sample, *(most for _, most in survey.extremes.values())]]
+        else:
+            sizes += survey.byte_sizes
+
+    def tokens(size: int, limit: int | None) -> int:
+        return min(math.ceil((size + system) / _BYTES_A_TOKEN) + _TEMPLATE_TOKENS, limit or 2**62)
+
+    prompts = [prompt and tokens(prompt, data.max_prompt_tokens or data.max_tokens) for prompt, _ in sizes]
+    rests = [tokens(rest, data.max_tokens) for _, rest in sizes if not recipe.algorithm.samples]
+    return Rows(prompts, train, held_out, rests, estimated=True)

@@ -2,9 +2,9 @@
 
 import logging
 import math
-import pkgutil
 import time
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -17,6 +17,8 @@ from trimtab.api import closing_words
 from trimtab.api.inputs import Inputs, secrets_of
 from trimtab.api.job import Job, Settled, announce, plan_to_run, prepare
 from trimtab.api.loading import loaded
+from trimtab.api.parts import parts_for
+from trimtab.api.planning import PARTNER_KEYS
 from trimtab.api.results import Result
 from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, first_line, is_out_of_memory
 from trimtab.core.interrupts import Interrupts
@@ -29,11 +31,7 @@ from trimtab.loop.run import Run
 from trimtab.loop.scores import Scores
 from trimtab.planner.planning import Planned, knobs_from
 from trimtab.planner.setbacks import Setbacks
-from trimtab.recipe.resolved import decoding, refused_changes, to_tree
-from trimtab.recipe.tables import ALGORITHMS
-from trimtab.rollout.episodes import Rollouts
-from trimtab.rollout.evaluation import Evaluator
-from trimtab.rollout.source import RolloutSource
+from trimtab.recipe.resolved import refused_changes, to_tree
 from trimtab.runs.checkpoints import SaveError
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
@@ -78,27 +76,25 @@ class Session:
 
     def _attempt(self, planned: Planned, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
         job, recipe = self._job, self._job.recipe
-        with loaded(job, planned, self._folder.path) as parts:
-            rollouts = parts.rollouts
-            source = RolloutSource(rollouts, job.tasks.train, recipe.algorithm, decoding(recipe.sampling))
-            algorithm = pkgutil.resolve_name(ALGORITHMS[recipe.algorithm.name])(recipe.algorithm)
+        with loaded(job, planned, self._folder.path) as held:
+            parts, learners = parts_for(job, held), held.placement.learners
             run = Run(
                 folder=self._folder,
                 settings=recipe.run,
                 steps=job.steps,
-                learner=rollouts.placement.learners.policy,
-                parts=[source, algorithm],
-                scores=self._scores(rollouts, progress),
+                learners=learners,
+                parts=[parts.source, parts.algorithm],
+                scores=Scores(parts.evaluator, recipe.eval, self._folder.evals, progress) if parts.evaluator else None,
                 progress=progress,
                 interrupts=interrupts,
                 secrets=secrets_of(recipe),
-                memory=parts.memory,
+                memory=held.memory,
                 device=job.problem.target.device,
             )
             try:
                 self._begin(planned, run_log)
                 run.start(self._checkpoint)
-                train_loop(run, source, algorithm, rollouts.placement)
+                train_loop(run, parts.source, parts.algorithm, held.placement)
                 return self._finish(run, planned)
             except BaseException as error:
                 self._stop(run, error)
@@ -115,8 +111,10 @@ class Session:
     def _resumed(self, inputs: Inputs) -> Job:
         stored, summary = self._folder.stored_recipe(), self._folder.summary
         same_model = (stored.get("model"), stored.get("revision")) == (inputs.recipe.model, inputs.recipe.revision)
-        commits = (summary.get("revision"), summary.get("base_revision")) if same_model else ()
-        job = prepare(inputs, Settled(stored["tuning"]["dtype"], *commits))
+        commits = (summary.get("revision"), summary.get("base_revision")) if same_model else (None, None)
+        same_partners = _partner_names(stored) == _partner_names(to_tree(inputs.recipe))
+        partners = summary.get("partner_revisions", {}) if same_partners else {}
+        job = prepare(inputs, Settled(stored["tuning"]["dtype"], *commits, partners))
         changes = refused_changes(stored, job.recipe) or [
             f"the content of {key} has changed"
             for key, fingerprint in _fingerprints(job).items()
@@ -142,18 +140,11 @@ class Session:
         return knobs_from(folder.stored_plan().get("resources", {})) if unchanged else None
 
     def _disk_needed(self, planned: Planned) -> int:
-        settings, trained = self._job.recipe.run, 4 * planned.facts.trainable
+        settings, trained = self._job.recipe.run, 4 * planned.trainable
         saves = math.ceil((self._job.steps - self._checkpoint) / settings.save_every)
         checkpoints = min(saves, max(1, settings.keep + 1 - len(self._folder.checkpoints.steps())))
         offloaded = planned.plan.offloaded_bytes * self._job.problem.target.shares_host_memory
         return (3 * checkpoints + 1) * trained + offloaded
-
-    def _scores(self, rollouts: Rollouts, progress: Progress) -> Scores | None:
-        recipe, held_out = self._job.recipe, self._job.tasks.held_out
-        if held_out is None:
-            return None
-        evaluator = Evaluator(rollouts, held_out, recipe.eval, decoding(recipe.sampling, recipe.eval.sampling))
-        return Scores(evaluator, recipe.eval, self._folder.evals, progress)
 
     def _begin(self, planned: Planned, run_log: RunLog) -> None:
         """The first write. Until the weights had loaded, bad input could still turn up, and must cost nothing."""
@@ -174,6 +165,7 @@ class Session:
             model=job.recipe.model,
             revision=job.problem.files.commit,
             base_revision=job.problem.files.base and job.problem.files.base.commit,
+            partner_revisions={role: files.commit for role, files in job.problem.others.items()},
             rows=job.tasks.counts(),
             fingerprints=_fingerprints(job),
             machine=_machine(job),
@@ -187,7 +179,7 @@ class Session:
 
     def _finish(self, run: Run, planned: Planned) -> Result:
         def write_model(path: Path) -> None:
-            run.learner.export(path)
+            run.learners.policy.export(path)
             self._job.codec.save(path)
 
         run.progress.activity("Saving the model")
@@ -214,7 +206,8 @@ class Session:
         """Keep every whole step, whatever went wrong."""
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
-            run.learner.sleep()
+            for learner in run.learners.trained:
+                learner.sleep()
         try:
             if not isinstance(error, SaveError):
                 run.save()
@@ -239,10 +232,16 @@ class Session:
             log.info("Stopped, with a checkpoint of step %d. The same command resumes from it.", saved)
 
 
+def _partner_names(tree: Mapping[str, Any]) -> list[str | None]:
+    algorithm = tree.get("algorithm", {})
+    return [algorithm.get("teacher"), algorithm.get("critic", {}).get("model")]
+
+
 def _fingerprints(job: Job) -> dict[str, str]:
     return {
         "model": job.problem.files.fingerprint(),
         "chat.template": job.codec.fingerprint(),
+        **{PARTNER_KEYS[role]: files.fingerprint() for role, files in job.problem.others.items()},
         **job.tasks.fingerprints,
     }
 

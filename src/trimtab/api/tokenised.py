@@ -1,13 +1,16 @@
 """The rows as the model will see them."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from trimtab.api.inputs import Surveys
+from trimtab.core.errors import InputError
 from trimtab.models.architecture import Architecture, read_architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles
 from trimtab.planner.workload import Rows
-from trimtab.recipe.schema import Recipe
-from trimtab.rollout.survey import Survey
+from trimtab.recipe.schema import Chat, Recipe
+from trimtab.rollout.examples import ExampleSets, settle_examples
 from trimtab.rollout.task_sets import TaskSets, settle_tasks
 
 
@@ -15,14 +18,35 @@ from trimtab.rollout.task_sets import TaskSets, settle_tasks
 class Tokenised:
     architecture: Architecture
     codec: Codec
-    tasks: TaskSets
+    tasks: TaskSets | ExampleSets
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.tasks.prompt_lengths, len(self.tasks.train), len(self.tasks.held_out or ()))
+        tasks, counts = self.tasks, (len(self.tasks.train), len(self.tasks.held_out or ()))
+        if isinstance(tasks, TaskSets):
+            return Rows(tasks.prompt_lengths, *counts)
+        return Rows([prompt for prompt, _ in tasks.lengths], *counts, [rest for _, rest in tasks.lengths])
 
 
-def tokenise(recipe: Recipe, files: ModelFiles, surveys: list[Survey]) -> Tokenised:
+def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:
     architecture = read_architecture(files, recipe.trust_remote_code)
     codec = Codec(files, architecture, recipe.chat)
-    return Tokenised(architecture, codec, settle_tasks(surveys, recipe.data, codec, architecture.context))
+    settle: Any = settle_tasks if recipe.algorithm.samples else settle_examples
+    return Tokenised(architecture, codec, settle(surveys, recipe.data, codec, architecture.context))
+
+
+def check_partner(key: str, files: ModelFiles, recipe: Recipe, own: Tokenised) -> None:
+    """A teacher or a critic reads the policy's token ids, so they must mean the same to it."""
+    architecture = read_architecture(files, recipe.trust_remote_code)
+    ours, theirs = (codec.tokenizer.get_vocab() for codec in (own.codec, Codec(files, architecture, Chat())))
+    differing = sum(theirs.get(token) != number for token, number in ours.items())
+    if differing or architecture.text.vocab_size < own.architecture.text.vocab_size:
+        detail = f"{differing:,} of the model's {len(ours):,} tokens differ" if differing else "it has fewer embeddings"
+        raise InputError(f"{key}: {files.name} has another vocabulary ({detail}). Choose one of the same family.")
+    new = max(recipe.sampling.max_new_tokens, recipe.eval.sampling.max_new_tokens or 0)
+    longest = min(max(own.rows.prompts) + new, own.architecture.context or 2**62)
+    if longest > (architecture.context or longest):
+        raise InputError(
+            f"{key}: the context of {files.name} is {architecture.context:,} tokens, and a sequence may have "
+            f"{longest:,}. Lower sampling.max_new_tokens or data.max_prompt_tokens."
+        )

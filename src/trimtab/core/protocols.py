@@ -35,11 +35,12 @@ class Resumable(Protocol):
 
 
 class Loss(Protocol):
-    def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """One micro-batch's share of the update's loss, and statistics for each token.
 
-        All tensors are [tokens] and hold only tokens under the loss mask. The shares are summed, so the loss
-        divides by the whole update's token count itself.
+        All tensors are [tokens] and hold only tokens under the loss mask. `outputs` are log-probabilities, or a
+        critic's values. `values` are the samples' own, and `sample`, each token's sample within the micro-batch.
+        The shares are summed, so the loss divides by the whole update's size itself.
         """
 
 
@@ -49,7 +50,7 @@ class Learner(Resumable, Protocol):
         """How many optimizer updates have begun since this learner was made."""
 
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
-        """Log-probabilities, 0 outside the loss mask, under the current or the starting weights."""
+        """Log-probabilities or values, 0 outside the loss mask, under the current or the starting weights."""
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
         """One optimizer update on one mini-batch."""
@@ -65,9 +66,19 @@ class Learner(Resumable, Protocol):
     def wake(self) -> None: ...
 
 
+class Teacher(Protocol):
+    def score(self, samples: Sequence[Sample]) -> list[Floats]: ...
+
+
 @dataclass(frozen=True)
 class Learners:
     policy: Learner
+    critic: Learner | None = None
+    teacher: Teacher | None = None
+
+    @property
+    def trained(self) -> list[Learner]:
+        return [self.policy, self.critic] if self.critic else [self.policy]
 
 
 class Sampler(Protocol):

@@ -109,6 +109,7 @@ class Update:
     loss: float
     grad_norm: float
     """Before clipping. If it is not finite, the weights were left alone."""
+    lr: float
     statistics: Mapping[str, Floats]
     """What the loss reported for each token that it saw."""
 
@@ -118,7 +119,7 @@ class Report:
     """The outcome of learning from one batch."""
 
     metrics: Metrics
-    advantages: Sequence[Sequence[float | None]]
+    advantages: Sequence[Sequence[float | None]] = ()
     """By group and member; None where the episode was left out."""
 
 
@@ -144,3 +145,17 @@ class Knobs:
     offload: tuple[str, ...] = ()
     attended_tokens: int | None = None
     """The most that a micro-batch's samples may come to unpacked. Attention keeps keys and values for each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Duties:
+    """What the algorithm needs of a learner."""
+
+    temperature: float = 1.0
+    keep_reference: bool = False
+    entropy: bool = False
+    """Whether the loss gets each token's `entropy`, with its gradient."""
+    pairs: bool = False
+    """Whether samples come in twos that the loss must see together."""
+    prefix: str = ""
+    """Of its files in a checkpoint."""

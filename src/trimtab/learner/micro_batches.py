@@ -3,16 +3,37 @@
 from collections.abc import Sequence
 
 from trimtab.core.records import Ids, Knobs, Sample
-from trimtab.models.tree import cheapest_cuts
+from trimtab.models.tree import cheapest_cuts, pack
 
 
-def split(samples: Sequence[Sample], knobs: Knobs, *, packed: bool) -> list[list[int]]:
+def split(samples: Sequence[Sample], knobs: Knobs, *, packed: bool, pairs: bool = False) -> list[list[int]]:
     """The numbers of the samples that have a loss, by micro-batch. One longer than the budget goes alone."""
+    if pairs:
+        return _pair_cuts([sample.ids[:-1] for sample in samples], knobs, packed=packed)
     numbers = [number for number, sample in enumerate(samples) if sample.loss_mask.any()]
     inputs = [samples[number].ids[:-1] for number in numbers]
     budget = knobs.micro_batch_tokens
     parts = cheapest_cuts(inputs, budget, knobs.attended_tokens) if packed else _padded_cuts(inputs, budget)
     return [[numbers[i] for i in part] for part in parts]
+
+
+def _pair_cuts(sequences: Sequence[Ids], knobs: Knobs, *, packed: bool) -> list[list[int]]:
+    """Neighbours stay together, and in their order."""
+
+    def fits(numbers: list[int]) -> bool:
+        chosen = [sequences[number] for number in numbers]
+        if not packed:
+            return len(chosen) * max(map(len, chosen)) <= knobs.micro_batch_tokens
+        unpacked = sum(map(len, chosen))
+        return len(pack(chosen).ids) <= knobs.micro_batch_tokens and unpacked <= (knobs.attended_tokens or unpacked)
+
+    parts: list[list[int]] = []
+    for first in sorted(range(0, len(sequences), 2), key=lambda n: -max(len(sequences[n]), len(sequences[n + 1]))):
+        if parts and fits([*parts[-1], first, first + 1]):
+            parts[-1] += first, first + 1
+        else:
+            parts.append([first, first + 1])
+    return parts
 
 
 def _padded_cuts(sequences: Sequence[Ids], budget: int) -> list[list[int]]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from trimtab.learner import eight_bits
 from trimtab.learner.offload import Kept, OnDevice, Shelf
-from trimtab.recipe import schema
+from trimtab.recipe import optimizer_keys
 
 STATE = ("weights", "first_moments", "second_moments")
 
@@ -17,16 +18,16 @@ class Optimizer:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
-        settings: schema.Optimizer,
+        settings: optimizer_keys.Optimizer,
         dtype: torch.dtype,
         shelf: Shelf | None = None,
     ) -> None:
         """An adapter comes in float32, and from here on computes in `dtype`. A float32 weight is its own master.
 
-        With a `shelf` the state waits there, and an update fetches that of one weight at a time.
+        With a `shelf` the state waits there. Then, and in 8 bits, an update fetches that of one weight at a time.
         """
-        assert settings.lr is not None, "The recipe has not been resolved."
-        self._parameters, self._settings, self._one_at_a_time = parameters, settings, shelf is not None
+        self._parameters, self._settings = parameters, settings
+        self._one_at_a_time = shelf is not None or settings.name == "adamw_8bit"
         self._gradients: dict[str, Tensor] = {}
         self.state: dict[str, dict[str, Kept]] = {kind: {} for kind in STATE}
         self.steps = 0
@@ -37,8 +38,11 @@ class Optimizer:
             else:
                 self.state["weights"][name] = keep(parameter.detach().to(torch.float32, copy=True))
                 parameter.data = parameter.data.to(working)
-            for kind in STATE[1:]:
-                self.state[kind][name] = keep(torch.zeros_like(parameter, dtype=torch.float32))
+            for moments in (self.state[kind] for kind in STATE[1:]):
+                if settings.name == "adamw_8bit" and parameter.numel() >= eight_bits.SMALLEST:
+                    moments[name], moments[f"{name}/scales"] = map(keep, eight_bits.zeros_like(parameter))
+                else:
+                    moments[name] = keep(torch.zeros_like(parameter, dtype=torch.float32))
             parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._gradients, name))
 
     @property
@@ -50,23 +54,25 @@ class Optimizer:
         for parameter in self._parameters.values():
             parameter.grad = None
 
-    def clip(self) -> Tensor:
+    def clip(self, loss_scale: float = 1.0) -> Tensor:
         """Give the gradient's norm before clipping. A pass that was skipped counts as a gradient of zero."""
         for name, parameter in self._parameters.items():
             if name not in self._gradients:
                 self._gradients[name] = torch.zeros_like(parameter, dtype=torch.float32)
         gradients = [self._gradients[name] for name in self._parameters]
+        if loss_scale != 1:
+            torch._foreach_mul_(gradients, 1 / loss_scale)
         norm = nn.utils.get_total_norm(gradients)
         if limit := self._settings.max_grad_norm:
             torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, rate: float) -> None:
         for is_matrix in (True, False):
             names = [name for name, parameter in self._parameters.items() if (parameter.ndim > 1) == is_matrix]
             for part in [[name] for name in names] if self._one_at_a_time else filter(None, [names]):
-                self._update(part, self._settings.weight_decay if is_matrix else 0.0)
+                self._update(part, rate, self._settings.weight_decay if is_matrix else 0.0)
         self.steps += 1
 
     @torch.no_grad()
@@ -76,19 +82,29 @@ class Optimizer:
             if kind == "weights":
                 self._parameters[name].copy_(tensors[name])
 
-    def _update(self, names: Sequence[str], decay: float) -> None:
-        weights, firsts, seconds = fetched = [[self.state[kind][name].get() for name in names] for kind in STATE]
+    def _update(self, names: Sequence[str], rate: float, decay: float) -> None:
+        weights, firsts, seconds = fetched = [[self._get(kind, name) for name in names] for kind in STATE]
         counts = list(torch.full((len(names),), float(self.steps), device=weights[0].device).unbind())
         beta1, beta2 = self._settings.betas
-        options = {"lr": self._settings.lr, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": 1e-8}
+        options = {"lr": rate, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": 1e-8}
         gradients = [self._gradients[name] for name in names]
         adamw(weights, gradients, firsts, seconds, [], counts, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
         for kind, tensors in zip(STATE, fetched, strict=True):
             for name, tensor in zip(names, tensors, strict=True):
-                self.state[kind][name].set(tensor)
+                self._set(kind, name, tensor)
         for name, master in zip(names, weights, strict=True):
             if self._parameters[name].dtype != torch.float32:
                 self._parameters[name].copy_(master)
+
+    def _get(self, kind: str, name: str) -> Tensor:
+        tensor, scales = self.state[kind][name].get(), self.state[kind].get(f"{name}/scales")
+        return eight_bits.restored(tensor, scales.get(), signed=kind == "first_moments") if scales else tensor
+
+    def _set(self, kind: str, name: str, tensor: Tensor) -> None:
+        if scales := self.state[kind].get(f"{name}/scales"):
+            tensor, new_scales = eight_bits.quantized(tensor, signed=kind == "first_moments")
+            scales.set(new_scales)
+        self.state[kind][name].set(tensor)
 
 
 def _accumulate(gradients: dict[str, Tensor], name: str, parameter: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
-from trimtab.core.protocols import Learner, Resumable
+from trimtab.core.protocols import Learners, Resumable
 from trimtab.core.records import Batch, Metrics, Report, Score
 from trimtab.core.text import format_number
 from trimtab.hardware.machine import Device
@@ -31,7 +31,7 @@ class Run:
     folder: RunFolder
     settings: schema.Run
     steps: int
-    learner: Learner
+    learners: Learners
     parts: Sequence[Resumable]
     """Whatever else has state to save."""
     scores: Scores | None
@@ -72,18 +72,24 @@ class Run:
     def record(self, step: int, batch: Batch, report: Report) -> None:
         seconds = time.perf_counter() - self._step_began
         learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
-        metrics = {"step": step, **report.metrics, **self.watch.observe(batch), **batch.metrics}
+        metrics = {
+            "step": step,
+            **report.metrics,
+            **(self.watch.observe(batch) if self._has_rewards(batch) else {}),
+            **batch.metrics,
+        }
         metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
         self._outside_torch = _outside_torch(metrics)
         samples = self.secrets.hide(list(_sample_lines(step, batch, report)))
         self.folder.samples.append(samples)
         self.folder.metrics.append([metrics])
-        self.done, self._updates_at_done = step, self.learner.updates
+        self.done, self._updates_at_done = step, self._updates()
         self.interrupts.raise_if_waiting()
 
         log.info("%s", _step_line(metrics, self.steps), extra=ROUTINE)
         self.progress.position(step, self.steps, self.watch.recent_rewards)
-        self.progress.stepped(metrics, samples[0]["completion"], samples[0]["reward"])
+        if "signal_share" in metrics:
+            self.progress.stepped(metrics, samples[0]["completion"], samples[0]["reward"])
         concerns = self.watch.concerns() if self.watch.has_seen_enough(step) else {}
         for kind in sorted(concerns.keys() - self._warned):
             self._warned.add(kind)
@@ -114,11 +120,17 @@ class Run:
     def peak_bytes(self) -> int:
         return max(self.memory.bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
+    def _has_rewards(self, batch: Batch) -> bool:
+        return "reward" in batch.metrics and self.learners.teacher is None
+
     def _is_whole(self) -> bool:
-        return self.learner.updates == self._updates_at_done
+        return self._updates() == self._updates_at_done
+
+    def _updates(self) -> int:
+        return sum(learner.updates for learner in self.learners.trained)
 
     def _everything(self) -> list[Resumable]:
-        return [self.learner, self.watch, *self.parts]
+        return [*self.learners.trained, self.watch, *self.parts]
 
 
 def _outside_torch(metrics: Metrics) -> int:
@@ -128,7 +140,7 @@ def _outside_torch(metrics: Metrics) -> int:
 
 
 def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str, Any]]:
-    for number, group in enumerate(batch.groups[:_GROUPS_RECORDED]):
+    for number, group in enumerate(batch.groups[:_GROUPS_RECORDED] if report.advantages else ()):
         for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
             yield {
                 "step": step,
@@ -145,6 +157,8 @@ def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str,
 
 
 def _step_line(metrics: Metrics, steps: int) -> str:
+    if "signal_share" not in metrics:
+        return f"step {metrics['step']}/{steps}  loss {metrics['loss']:.3f}  {metrics['seconds']:.1f} s"
     return (
         f"step {metrics['step']}/{steps}  reward {format_number(metrics['reward'])}  "
         f"signal {metrics['signal_share']:.0%}  solved {metrics['solved_share']:.0%}  "

@@ -7,14 +7,16 @@ from trimtab.core.progress import Progress
 from trimtab.core.records import Score
 from trimtab.core.text import format_number, plural
 from trimtab.recipe import schema
-from trimtab.rollout.evaluation import Evaluator
+from trimtab.rollout.evaluation import Evaluator, LossEvaluator
 from trimtab.runs.records import Records
 
 log = logging.getLogger(__name__)
 
 
 class Scores:
-    def __init__(self, evaluator: Evaluator, settings: schema.Eval, records: Records, progress: Progress) -> None:
+    def __init__(
+        self, evaluator: Evaluator | LossEvaluator, settings: schema.Eval, records: Records, progress: Progress
+    ) -> None:
         self._evaluator, self._records, self._progress = evaluator, records, progress
         self.every = settings.every
         # Scores under other settings cannot be compared with these, so each line says which it had.

@@ -7,8 +7,9 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.core.errors import InputError, is_out_of_memory
-from trimtab.models import attention
+from trimtab.models import attention, four_bits
 from trimtab.models.architecture import Architecture, loader_for, unloadable
+from trimtab.models.critic import Critic
 from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
@@ -18,26 +19,35 @@ from trimtab.recipe.schema import Tuning
 
 
 def load_policy(
-    files: ModelFiles, architecture: Architecture, tuning: Tuning, *, device: str, seed: int, longest: int
+    files: ModelFiles,
+    architecture: Architecture,
+    tuning: Tuning,
+    *,
+    device: str,
+    seed: int,
+    longest: int,
+    role: str = "policy",
 ) -> Policy:
-    """`longest` is the most tokens that a sequence of the run can have."""
+    """`longest` is the most tokens that a sequence of the run can have. `role` is policy, critic or teacher."""
     files.fetch_weights()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            model = _load_base(files, architecture, getattr(torch, tuning.dtype), device)
+            model = _load_base(files, architecture, tuning, device)
             if files.base:
                 model = peft.PeftModel.from_pretrained(model, files.folder, is_trainable=True, torch_device=device)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
             raise unloadable(files, error) from None
-        return make_policy(_tuned(model, files, tuning), architecture, longest)
+        return make_policy(_tuned(model, files, tuning), architecture, longest, role)
 
 
 def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
     model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=_attention(architecture))
+    if tuning.method == "qlora":
+        four_bits.shrink_skeleton(model, getattr(torch, tuning.dtype))
     with torch.device("meta"):
         if files.base:
             config = peft.LoraConfig.from_pretrained(files.folder)
@@ -46,8 +56,11 @@ def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning
         return _tuned(model, files, tuning)
 
 
-def make_policy(tuned: Any, architecture: Architecture, longest: int, kernels: Kernels | None = None) -> Policy:
-    policy = Policy(tuned, fast=architecture.fast, kernels=kernels)
+def make_policy(
+    tuned: Any, architecture: Architecture, longest: int, role: str, kernels: Kernels | None = None
+) -> Policy:
+    tuned = tuned.requires_grad_(False) if role == "teacher" else tuned
+    policy = (Critic if role == "critic" else Policy)(tuned, fast=architecture.fast, kernels=kernels)
     _fix_rotary_tables(policy.model, longest)
     return policy
 
@@ -67,7 +80,9 @@ def _attention(architecture: Architecture) -> dict[str, str] | None:
     return {"": attention.register(), "text_config": attention.register()} if architecture.fast else None
 
 
-def _load_base(files: ModelFiles, architecture: Architecture, dtype: torch.dtype, device: str) -> Any:
+def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, device: str) -> Any:
+    dtype = getattr(torch, tuning.dtype)
+    options = {"quantization_config": four_bits.quantization(dtype)} if tuning.method == "qlora" else {}
     model, report = loader_for(architecture.config).from_pretrained(
         files.root.folder,
         dtype=dtype,
@@ -75,12 +90,15 @@ def _load_base(files: ModelFiles, architecture: Architecture, dtype: torch.dtype
         attn_implementation=_attention(architecture),
         trust_remote_code=architecture.trust_remote_code,
         output_loading_info=True,
+        **options,
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model: {files.root.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
             "They would be random. Name a complete causal language model."
         )
+    if tuning.method == "qlora":
+        four_bits.adopt_layers(model, dtype)
     model.name_or_path = model.config.name_or_path = files.root.name
     return model
 

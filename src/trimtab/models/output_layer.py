@@ -28,14 +28,16 @@ class OutputLayer:
     def finish(self, raw: Tensor) -> Tensor:
         return cap(raw if self.scale == 1 else raw * self.scale, self.softcap)
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, chunk_logits: int) -> Tensor:
-        """hidden [tokens, width], targets [tokens] → [tokens] in float32."""
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, temperature: float, chunk_logits: int, *, entropy: bool = False
+    ) -> Tensor:
+        """hidden [tokens, width], targets [tokens] → as `pick_logprobs`, in float32."""
         rows = max(_FEWEST_ROWS, chunk_logits // self.vocabulary)
         chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
         trains_head = torch.is_grad_enabled() and any(p.requires_grad for p in self.head.parameters())
-        if trains_head or self.softcap is not None or type(self.head) is not nn.Linear:
+        if entropy or trains_head or self.softcap is not None or type(self.head) is not nn.Linear:
             again = partial(checkpoint, self._chunk, use_reentrant=False, preserve_rng_state=False)
-            return torch.cat([again(*chunk, temperature) for chunk in chunks])
+            return torch.cat([again(*chunk, temperature, entropy) for chunk in chunks])
         # With a frozen head, a log-probability depends on one hidden state alone. Its gradient is therefore taken
         # now, while the logits exist, and the backward pass only scales it.
         buffer = hidden.new_empty(len(chunks[0][0]), self.head.out_features)
@@ -44,8 +46,8 @@ class OutputLayer:
             return torch.cat(values)
         return torch.cat(values) + ((hidden - hidden.detach()) * torch.cat(slopes)).sum(-1, dtype=torch.float32)
 
-    def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return pick_logprobs(self.logits(hidden), targets, temperature)
+    def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+        return pick_logprobs(self.logits(hidden), targets, temperature, entropy=entropy)
 
     @torch.no_grad()
     def _linear_chunk(self, hidden: Tensor, targets: Tensor, temperature: float, buffer: Tensor) -> tuple[Tensor, Any]:
@@ -65,9 +67,11 @@ class OutputLayer:
         return logprobs, logits.to(raw.dtype) @ head.weight
 
 
-def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    scaled = logits if temperature == 1 else logits / temperature
-    return scaled.log_softmax(-1).gather(-1, targets[:, None]).squeeze(-1)
+def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, *, entropy: bool = False) -> Tensor:
+    """[tokens]; or with `entropy`, [tokens, 2]: the target's log-probability, and the distribution's entropy."""
+    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    chosen = logprobs.gather(-1, targets[:, None]).squeeze(-1)
+    return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)], dim=-1) if entropy else chosen
 
 
 def find_output_layer(model: Any, *, fast: bool) -> OutputLayer | None:

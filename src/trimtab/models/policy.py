@@ -45,18 +45,24 @@ class Policy(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.tuned.named_parameters() if parameter.requires_grad}
 
-    def forward(self, samples: Sequence[Sample], temperature: float, *, checkpointing: bool = False) -> Tensor:
-        """[tokens under the loss masks], sample after sample. It reads no computed value, so it can be traced."""
+    def forward(
+        self, samples: Sequence[Sample], temperature: float, *, checkpointing: bool = False, entropy: bool = False
+    ) -> Tensor:
+        """For the tokens under the loss masks, sample after sample. It reads no computed value, so it can be traced."""
+        targets = self._tensor(np.concatenate([sample.ids[1:][sample.loss_mask[1:]] for sample in samples]))
+        states = self.states(samples, checkpointing=checkpointing, logits=self.output_layer is None)
+        if self.output_layer is None:
+            return pick_logprobs(states.float(), targets, temperature, entropy=entropy)
+        return self.output_layer.logprobs(states, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
+
+    def states(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
+        """What the output layer is given to predict each learned token; on the plain path, its `logits` if asked."""
         inputs = [sample.ids[:-1] for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
-        targets = self._tensor(np.concatenate([sample.ids[1:][sample.loss_mask[1:]] for sample in samples]))
         with _checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
-            states, paths = self._packed(inputs) if self.fast else self._padded(inputs)
+            states, paths = self._packed(inputs) if self.fast else self._padded(inputs, logits=logits)
         rows = np.concatenate([path[places] for path, places in zip(paths, predictors, strict=True)])
-        states = states.index_select(0, self._tensor(rows))
-        if self.output_layer is None:
-            return pick_logprobs(states.float(), targets, temperature)
-        return self.output_layer.logprobs(states, targets, temperature, self.kernels.chunk_logits)
+        return states.index_select(0, self._tensor(rows))
 
     def _packed(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
         tree = pack(inputs)
@@ -64,14 +70,14 @@ class Policy(nn.Module):
         layout = TreeLayout(tree, self.device, self.kernels)
         return run_decoder(decoder_of(self.model), ids, positions, layout), tree.paths
 
-    def _padded(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
-        """The stock forward pass. It gives the head's input, or the logits if there is no `output_layer`."""
+    def _padded(self, inputs: Sequence[Ids], *, logits: bool) -> tuple[Tensor, list[Ids]]:
+        """The stock forward pass."""
         width = max(map(len, inputs))
         ids = self._tensor(np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in inputs]))
         paths = [number * width + np.arange(len(row)) for number, row in enumerate(inputs)]
         # The padding is on the right, where no real token can see it, so it needs no mask.
         forward = partial(self.model, input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        if self.output_layer is None:
+        if logits:
             return forward().logits.flatten(0, 1), paths
         seen: list[Tensor] = []
 
@@ -79,7 +85,7 @@ class Policy(nn.Module):
             seen.append(arguments[0])
             return (arguments[0][:1, :1].detach(),)
 
-        with self.output_layer.head.register_forward_pre_hook(intercept):
+        with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
             forward()
         return seen[0].flatten(0, 1), paths
 

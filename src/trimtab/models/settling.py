@@ -12,6 +12,8 @@ _ADAPTER_KEYS = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"
 def settle_tuning(tuning: Tuning, files: ModelFiles) -> Tuning:
     if tuning.method == "full":
         return tuning
+    if tuning.method == "qlora" and (files.adapter_config or {}).get("use_dora"):
+        raise InputError("tuning.method: a DoRA adapter cannot be trained on a 4-bit base. Use lora.")
     if files.adapter_config is not None:
         return _continued(tuning, files.adapter_config)
     rank = tuning.rank or 16

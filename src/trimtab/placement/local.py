@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trimtab.core.protocols import Learner, Learners, Sampler
+from trimtab.core.protocols import Learners, Sampler
 
 
 class LocalPlacement:
-    def __init__(self, learner: Learner, sampler: Sampler) -> None:
-        self.learners = Learners(policy=learner)
+    def __init__(self, learners: Learners, sampler: Sampler) -> None:
+        self.learners = learners
         self._sampler = sampler
 
     @contextmanager
@@ -25,4 +25,5 @@ class LocalPlacement:
 
     def close(self) -> None:
         self._sampler.sleep()
-        self.learners.policy.sleep()
+        for learner in self.learners.trained:
+            learner.sleep()

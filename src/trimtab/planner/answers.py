@@ -19,7 +19,8 @@ class Answers:
             files.adapter_config,
             subject.tuning,
             subject.optimizer.name,
-            {name: value for name, value in vars(subject).items() if name not in ("files", "tuning", "optimizer")},
+            (subject.duties.keep_reference, subject.duties.entropy),
+            (subject.role, subject.trust_remote_code, subject.device, subject.flash),
         )
         self._facts = q.Facts(**remembered([self._key, "facts"], lambda: asdict(self._rehearsal.facts())))
 

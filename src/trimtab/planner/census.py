@@ -9,36 +9,36 @@ from trimtab.models.architecture import Architecture, cache_shape
 from trimtab.models.policy import decoder_of
 from trimtab.planner.questions import Facts
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler.packed_weights import packed_sizes
 
 
-def count(architecture: Architecture, model: Any, tuning: Tuning) -> Facts:
-    """`model` is on the meta device, with any adapter's layers in it."""
-    text, dtype = architecture.text, getattr(torch, tuning.dtype)
+def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
+    """`tuned` is the model on the meta device, as the run would hold it."""
+    text, dtype, plain = architecture.text, getattr(torch, tuning.dtype), architecture.skeleton()
     layers, key_heads, head_size = cache_shape(text)
-    base = [(name, weight) for name, weight in decoder_of(model).named_parameters() if "lora_" not in name]
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    matrices = [(name, weight) for name, weight in base if weight.ndim > 1 and id(weight) not in tables]
-    of_experts = sum(weight.numel() for name, weight in matrices if ".experts." in name)
-    in_layers = sum(weight.numel() for _, weight in matrices)
+    tables = {id(module.weight) for module in plain.modules() if isinstance(module, nn.Embedding)}
+    matrices = {n: p.numel() for n, p in decoder_of(plain).named_parameters() if p.ndim > 1 and id(p) not in tables}
+    in_layers, in_head = sum(matrices.values()), text.vocab_size * text.hidden_size
+    of_experts = sum(size for name, size in matrices.items() if ".experts." in name)
     stored = getattr(architecture.config, "dtype", None) or torch.bfloat16
-    head = model.get_output_embeddings()
+    is_mapped_as_it_is = stored == dtype and tuning.method != "qlora"
+    frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     return Facts(
         model_type=architecture.config.model_type,
         fast=architecture.fast,
         context=architecture.context,
         parameters=architecture.parameters,
-        active=in_layers - round(of_experts * (1 - _share_of_experts(text))) + text.vocab_size * text.hidden_size,
+        active=in_layers - round(of_experts * (1 - _share_of_experts(text))) + in_head,
         in_linear_layers=in_layers,
-        trainable=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        trainable=sum(p.numel() for p in tuned.parameters() if p.requires_grad),
         layers=layers,
         width=text.hidden_size,
         vocabulary=text.vocab_size,
         cache_bytes=layers * 2 * key_heads * head_size * dtype.itemsize,
-        weight_bytes=sum(weight.nbytes for weight in model.parameters()),
-        converted_bytes=0 if stored == dtype else architecture.parameters * stored.itemsize,
-        largest_bytes=max(weight.nbytes for weight in model.parameters()),
-        copy_bytes=sum(packed_sizes(decoder_of(model)) + packed_sizes(head)) if architecture.fast else 0,
+        weight_bytes=sum(tensor.nbytes for tensor in (*tuned.parameters(), *tuned.buffers())),
+        frozen_bytes=sum(tensor.nbytes for tensor in frozen),
+        converted_bytes=0 if is_mapped_as_it_is else architecture.parameters * stored.itemsize,
+        largest_bytes=max(p.numel() for p in plain.parameters()) * dtype.itemsize,
+        copy_bytes=4 * (in_layers + in_head) if architecture.fast else 0,
         stored_quantized=bool(getattr(architecture.config, "quantization_config", None)),
     )
 

@@ -3,10 +3,11 @@
 from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, plural
-from trimtab.planner.prediction import Predictor, Problem
+from trimtab.planner.prediction import Predictor
+from trimtab.planner.problem import Problem
 from trimtab.recipe.resource_keys import Resources
 
-_OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "the reference weights"}
+_OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "idle weights"}
 
 
 def reasons(predictor: Predictor, pinned: Resources, knobs: Knobs, fastest: Knobs, *, fits: bool) -> list[str]:
@@ -34,7 +35,7 @@ def notes(problem: Problem, predictor: Predictor, untraceable: str | None, host_
         lines.append("The model has no tokenizer here, so lengths are estimated at 3 bytes a token.")
     if predictor.facts.stored_quantized:
         lines.append(f"The model is stored quantized, and is sized as if unpacked to {problem.recipe.tuning.dtype}.")
-    if "weights" in (problem.recipe.resources.offloaded() or ()) and not predictor.keeps_reference:
+    if "weights" in (problem.recipe.resources.offloaded() or ()) and not predictor.has_idle_weights:
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
     if host_lacks:
         lines.append(f"The host has {format_bytes(host_lacks)} too little free memory for what is offloaded.")

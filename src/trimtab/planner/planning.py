@@ -6,8 +6,9 @@ from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.planner import explanation
-from trimtab.planner.prediction import Predictor, Problem, peak
-from trimtab.planner.questions import Facts, UntraceableError
+from trimtab.planner.prediction import Predictor, peak
+from trimtab.planner.problem import Problem
+from trimtab.planner.questions import UntraceableError
 from trimtab.planner.remedies import remedies
 from trimtab.planner.search import Search
 from trimtab.recipe.resource_keys import Resources
@@ -20,7 +21,8 @@ _NF4_BYTES = 0.516
 class Planned:
     plan: Plan
     knobs: Knobs
-    facts: Facts
+    trainable: int
+    """Weights, those of a critic too."""
     longest: int
     """The most tokens that a sequence of the run can have."""
 
@@ -66,7 +68,7 @@ def _planned(problem: Problem, given: Knobs | None, untraceable: str | None, sug
         suggestions=remedies(problem, size, rough=bool(untraceable)) if suggest and not fits else [],
     )
     longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.draws().values())])
-    return Planned(plan, knobs, predictor.facts, longest)
+    return Planned(plan, knobs, predictor.trainable, longest)
 
 
 def knobs_from(resources: dict[str, object]) -> Knobs | None:
@@ -92,7 +94,10 @@ def _as_resources(problem: Problem, knobs: Knobs) -> dict[str, object]:
     device = problem.target.device
     keys = asdict(knobs) | {"offload": list(knobs.offload), "attended_tokens": None}
     keys |= {"devices": device and [device.index], "memory_limit": problem.recipe.resources.memory_limit}
-    return {key: keys[key] for key in Resources.model_fields if keys[key] is not None}
+    unused = problem.recipe.unused()
+    return {
+        key: keys[key] for key in Resources.model_fields if keys[key] is not None and f"resources.{key}" not in unused
+    }
 
 
 def _serving_bytes(predictor: Predictor) -> dict[str, int]:

@@ -6,34 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from trimtab.core.records import Knobs
-from trimtab.models.files import ModelFiles
 from trimtab.planner import overheads, roofline
 from trimtab.planner import questions as q
 from trimtab.planner.answers import Answers
+from trimtab.planner.problem import Problem
 from trimtab.planner.rough import Formula
-from trimtab.planner.target import Target
-from trimtab.planner.workload import Draws, Rows, Workload
-from trimtab.recipe.schema import Recipe
+from trimtab.planner.workload import Draws, Workload
 from trimtab.sampler.extent import capacity_for, padded_rows
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "cache")
-
-
-@dataclass(frozen=True)
-class Problem:
-    recipe: Recipe
-    """With `tuning` and `optimizer` settled."""
-    files: ModelFiles
-    rows: Rows
-    target: Target
-
-    @property
-    def keeps_reference(self) -> bool:
-        return self.recipe.algorithm.kl_coef > 0
-
-    @property
-    def offloadable(self) -> tuple[str, ...]:
-        return ("activations", "optimizer", "weights")[: 2 + self.keeps_reference]
 
 
 @dataclass(frozen=True)
@@ -46,26 +27,27 @@ class Phase:
         return sum(self.tensors.values()) + sum(self.overheads.values())
 
 
+class _Model:
+    def __init__(self, subject: q.Subject, *, rough: bool) -> None:
+        answers = Answers(subject)
+        self.facts, self.trains = answers.facts(), subject.role != "teacher"
+        oracle: q.Oracle = Formula(subject, self.facts) if rough else answers
+        self.learning, self.sampling = cache(oracle.learning), cache(oracle.sampling)
+
+
 class Predictor:
     """Raises UntraceableError wherever it must trace and cannot, unless it is `rough`."""
 
     def __init__(self, problem: Problem, *, rough: bool = False) -> None:
-        recipe, self.target = problem.recipe, problem.target
-        subject = q.Subject(
-            problem.files,
-            recipe.trust_remote_code,
-            recipe.tuning,
-            recipe.optimizer,
-            keep_reference=problem.keeps_reference,
-            device=self.target.kind,
-            flash=self.target.flash,
-        )
-        answers = Answers(subject)
-        self.facts, self.keeps_reference = answers.facts(), subject.keep_reference
-        oracle: q.Oracle = Formula(subject, self.facts) if rough else answers
-        self._learning, self._sampling = cache(oracle.learning), cache(oracle.sampling)
+        recipe, self.target, self.has_idle_weights = problem.recipe, problem.target, problem.has_idle_weights
+        self._models = {role: _Model(subject, rough=rough) for role, subject in problem.subjects().items()}
+        self.facts = self._models["policy"].facts
+        self.trainable = sum(model.facts.trainable for model in self._models.values() if model.trains)
+        # A critic that starts from the policy's model shares its frozen weights.
+        self._shared = self.facts.frozen_bytes if "critic" in self._models and "critic" not in problem.others else 0
+        self._has_rows_to_score = not recipe.algorithm.samples and problem.rows.held_out > 0
         self.work = Workload.of(recipe, problem.rows, self.facts.context)
-        self.rates = roofline.Rates.of(self.target, recipe.tuning.dtype)
+        self.rates = roofline.Rates.of(self.target, recipe.tuning)
         self.host = overheads.on_the_host(self.target, self.facts, recipe.reward)
         self.can_copy = self.facts.fast and self.target.packs_weights and recipe.tuning.dtype == "float32"
 
@@ -76,40 +58,54 @@ class Predictor:
 
     def phases(self, knobs: Knobs) -> dict[str, Phase]:
         learned = self.learned(knobs)
-        resting, fetched = learned.resting, 4 * self.facts.trainable * ("optimizer" in knobs.offload)
+        sampling = self.sampling_phases(knobs, learned.resting)
+        # A checkpoint's files are written, and read, one at a time.
+        fetched = 4 * self.facts.trainable * ("optimizer" in knobs.offload and self.target.shares_host_memory)
+        phases = {"load": self._phase("load", {"weights": self._loaded_bytes(knobs.offload)})} | sampling
+        phases |= self.learning_phases(knobs)
+        if self._has_rows_to_score:
+            phases["evaluate"] = self._phase("evaluate", self.learned(knobs, backward=False).learn)
+        phases["save"] = self._phase("save", _added(learned.resting, {"optimizer": fetched}))
         return {
-            "load": self._phase("load", {"weights": self.facts.weight_bytes}),
-            **self.sampling_phases(knobs, resting, only="sample"),
-            **self.learning_phases(knobs),
-            **self.sampling_phases(knobs, resting, only="evaluate"),
-            # A checkpoint's files are written from the device's memory one at a time.
-            "save": self._phase("save", _added(resting, {"optimizer": fetched})),
+            name: phases[name]
+            for name in ("load", "sample", "learn", "optimizer", "evaluate", "save")
+            if name in phases
         }
 
     def learning_phases(self, knobs: Knobs) -> dict[str, Phase]:
         learned = self.learned(knobs)
         return {"learn": self._phase("learn", learned.learn), "optimizer": self._phase("optimizer", learned.optimizer)}
 
-    def sampling_phases(self, knobs: Knobs, resting: q.Usage, only: str | None = None) -> dict[str, Phase]:
+    def sampling_phases(self, knobs: Knobs, resting: q.Usage) -> dict[str, Phase]:
         phases = {}
         for name, draws in self.draws().items():
-            if only in (None, name):
-                rows, cache_tokens = self.in_use(draws, knobs)
-                shape = draws.prompt, draws.new, min(draws.groups, rows), draws.group_size, draws.sorts
-                usage = self._sampling(q.Sampling(*shape, rows, cache_tokens, knobs.micro_batch_tokens))
-                copy = {"weights": self.facts.copy_bytes * knobs.sampling_copy}
-                phases[name] = self._phase(name, _added(resting, usage, copy))
+            rows, cache_tokens = self.in_use(draws, knobs)
+            shape = draws.prompt, draws.new, min(draws.groups, rows), draws.group_size, draws.sorts
+            usage = self._models["policy"].sampling(q.Sampling(*shape, rows, cache_tokens, knobs.micro_batch_tokens))
+            copy = {"weights": self.facts.copy_bytes * knobs.sampling_copy}
+            phases[name] = self._phase(name, _added(resting, usage, copy))
         return phases
 
-    def learned(self, knobs: Knobs) -> q.Learned:
-        work, packed = self.work, self.facts.fast
-        several = work.tokens(work.groups * work.group_size, packed=packed) > knobs.micro_batch_tokens
-        worst = work.worst_micro_batch(knobs.micro_batch_tokens, packed=packed)
-        return self._learning(q.Learning(worst, several, knobs.checkpointing, knobs.offload))
+    def learned(self, knobs: Knobs, *, backward: bool = True) -> q.Learned:
+        """The models take turns, so each is at work while the others rest."""
+        work, each = self.work, []
+        for model in self._models.values():
+            worst = work.worst_micro_batch(knobs.micro_batch_tokens, packed=model.facts.fast)
+            several = work.needs_several(knobs.micro_batch_tokens, packed=model.facts.fast)
+            how = (several, knobs.checkpointing, True) if backward and model.trains else (False, False, False)
+            each.append(model.learning(q.Learning(worst, *how, knobs.offload)))
+        resting = Counter(_added(*(one.resting for one in each))) - Counter(weights=self._shared)
+
+        def fullest(usages: list[q.Usage]) -> q.Usage:
+            extras = [Counter(usage) - Counter(one.resting) for usage, one in zip(usages, each, strict=True)]
+            return dict(resting + max(extras, key=Counter.total))
+
+        peaks = fullest([one.learn for one in each]), fullest([one.optimizer for one in each])
+        return q.Learned(dict(resting), *peaks, sum(one.offloaded_bytes for one in each))
 
     def floor(self, offload: tuple[str, ...]) -> int:
         """Less than any step can take. It needs no trace."""
-        state = self.facts.trainable * (4 if "optimizer" in offload else 12)
+        state = self.facts.trainable * (4 if "optimizer" in offload else 6)
         return self._phase("optimizer", {"weights": self.facts.weight_bytes, "optimizer": state}).total
 
     def draws(self) -> dict[str, Draws]:
@@ -126,7 +122,11 @@ class Predictor:
         return rows, rows * longest
 
     def learning_seconds(self, knobs: Knobs) -> float:
-        return roofline.learning_seconds(self.work, self.facts, self.rates, knobs)
+        scorings = {"policy": self.work.scorings, "critic": 1, "teacher": 1}
+        return sum(
+            roofline.learning_seconds(self.work, model.facts, self.rates, knobs, scorings[role], trains=model.trains)
+            for role, model in self._models.items()
+        )
 
     def sampling_seconds(self, draws: Draws | None, knobs: Knobs) -> float:
         if draws is None:
@@ -138,12 +138,25 @@ class Predictor:
 
     def run_seconds(self, knobs: Knobs) -> float:
         work = self.work
-        calls = work.evaluated / work.evaluate.extent.rows if work.evaluate else 0
-        return work.steps * self.step_seconds(knobs) + calls * self.sampling_seconds(work.evaluate, knobs)
+        if work.evaluate:
+            evaluating = work.evaluated / work.evaluate.extent.rows * self.sampling_seconds(work.evaluate, knobs)
+        else:
+            batch = roofline.learning_seconds(work, self.facts, self.rates, knobs, 1 + work.scorings, trains=False)
+            evaluating = work.evaluated / work.groups * batch
+        return work.steps * self.step_seconds(knobs) + evaluating
+
+    def _loaded_bytes(self, offload: tuple[str, ...]) -> int:
+        """A teacher is loaded first, and if it is offloaded, leaves before the others come."""
+        trained = sum(model.facts.weight_bytes for model in self._models.values() if model.trains) - self._shared
+        teacher = sum(model.facts.weight_bytes for model in self._models.values() if not model.trains)
+        return max(trained, teacher) if "weights" in offload else trained + teacher
 
     def _phase(self, name: str, usage: q.Usage) -> Phase:
         tensors = {kind: usage.get(kind, 0) for kind in KINDS}
-        return Phase(tensors, overheads.of_phase(name, tensors, self.target, self.facts, self.host))
+        # While loading, it is the largest files that count.
+        models = [model.facts for model in self._models.values()] if name == "load" else [self.facts]
+        facts = max(models, key=lambda each: each.converted_bytes)
+        return Phase(tensors, overheads.of_phase(name, tensors, self.target, facts, self.host))
 
 
 def peak(phases: Mapping[str, Phase]) -> int:

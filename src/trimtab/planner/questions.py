@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from trimtab.core.records import Duties
 from trimtab.models.files import ModelFiles
-from trimtab.recipe.schema import Optimizer, Tuning
+from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.schema import Tuning
 
 Usage = dict[str, int]
 """Bytes by kind: weights, gradients, optimizer, activations and cache."""
@@ -18,11 +20,12 @@ class UntraceableError(Exception):
 class Subject:
     """A model as a run would hold it."""
 
+    role: str
     files: ModelFiles
-    trust_remote_code: bool
     tuning: Tuning
     optimizer: Optimizer
-    keep_reference: bool
+    duties: Duties
+    trust_remote_code: bool
     device: str
     flash: bool
 
@@ -45,6 +48,7 @@ class Facts:
     cache_bytes: int
     """Of one token's keys and values."""
     weight_bytes: int
+    frozen_bytes: int
     converted_bytes: int
     """The size of the weight files, if their type is not the run's."""
     largest_bytes: int
@@ -71,6 +75,7 @@ class Learning:
     several: bool
     """Whether an update can have more than one, so that gradients wait during a forward pass."""
     checkpointing: bool
+    backward: bool
     offload: tuple[str, ...]
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from trimtab.core.errors import first_line
 from trimtab.core.records import Decoding, Knobs, Request, Sample
 from trimtab.learner.local import LocalLearner
+from trimtab.learner.schedule import Schedule
+from trimtab.learner.scoring import Teacher
 from trimtab.models.architecture import cache_shape, read_architecture
 from trimtab.models.kernels import Kernels
 from trimtab.models.loading import make_policy, tuned_skeleton
@@ -47,7 +50,7 @@ class Rehearsal:
         self._few = FewLayers(self._tuned, layers, kinds)
         # Layers that read each other's keys and values cannot be left out.
         self._all = FewLayers(self._tuned, layers, list(range(len(layers))))
-        self._facts = count(self._architecture, model, subject.tuning)
+        self._facts = count(self._architecture, self._tuned, subject.tuning)
 
     def facts(self) -> q.Facts:
         return self._facts
@@ -85,44 +88,32 @@ class Rehearsal:
             yield
 
     def _policy(self, tuned: Any, longest: int) -> Policy:
-        return make_policy(tuned, self._architecture, longest, Kernels(self._subject.device, self._subject.flash))
+        return make_policy(
+            tuned, self._architecture, longest, self._subject.role, Kernels(self._subject.device, self._subject.flash)
+        )
 
     def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
-        subject = self._subject
-        samples = list(_samples(question.micro_batch))
+        subject, shelf, samples = self._subject, _Nowhere(), list(_samples(question.micro_batch))
         knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload)
-        policy, shelf = self._policy(tuned, max(len(sample.ids) for sample in samples)), _Nowhere()
+        policy = self._policy(tuned, max(len(sample.ids) for sample in samples))
+        scorer: Teacher | LocalLearner
         with tracer.making("optimizer"):
-            learner = LocalLearner(
-                policy,
-                subject.optimizer,
-                knobs,
-                temperature=1.0,
-                keep_reference=subject.keep_reference,
-                shelves=lambda: shelf,
-            )
-        tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
+            if subject.role == "teacher":
+                scorer = Teacher(policy, knobs, temperature=1.0, shelves=lambda: shelf)
+            else:
+                duties = replace(subject.duties, pairs=False)
+                scorer = LocalLearner(policy, Schedule(subject.optimizer), knobs, duties, lambda: shelf)
+                tracer.label([*policy.parameters(), *(kept.get() for kept in scorer.reference.values())], "weights")
         tracer.mark("resting")
+        tracer.mark("optimizer")
         tracer.mark(None)
-        for parameter in policy.trainable().values():
-            parameter.register_post_accumulate_grad_hook(
-                lambda _: tracer.label(learner.optimizer.gradients.values(), "gradients")
-            )
-
-        def clip(real: Any = learner.optimizer.clip) -> Tensor:
-            tracer.mark("optimizer")
-            with tracer.making("gradients"):
-                return real()
-
-        if question.several:  # As in any micro-batch but the first, the gradients exist already.
-            clip()
-            tracer.mark(None)
-        whole = [list(range(len(samples)))]
-        with (
-            patch.multiple(learner.optimizer, clip=clip, drop_gradients=lambda: None),
-            patch.object(learner, "micro_batches", lambda _: whole),
-        ):
-            learner.step(samples, _any_loss)
+        if isinstance(scorer, Teacher):
+            with patch.object(_Absent, "get", tracer.making("weights")(_Absent.get)):
+                scorer.score(samples)
+        elif question.backward:
+            _step(scorer, samples, tracer, several=question.several)
+        else:
+            scorer.score(samples, reference=subject.duties.keep_reference)
         tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes)
 
     @torch.no_grad()
@@ -164,6 +155,23 @@ class Rehearsal:
         tracer.peaks = {key: usage for key, usage in tracer.peaks.items() if key not in unwanted} | wanted
 
 
+def _step(learner: LocalLearner, samples: list[Sample], tracer: Tracer, *, several: bool) -> None:
+    optimizer, real_clip = learner.optimizer, learner.optimizer.clip
+    for weight in learner.weights().values():
+        weight.register_post_accumulate_grad_hook(lambda _: tracer.label(optimizer.gradients.values(), "gradients"))
+
+    def clip(scale: float = 1.0) -> Tensor:
+        tracer.mark("optimizer")
+        with tracer.making("gradients"):
+            return real_clip(scale)
+
+    if several:  # As in any micro-batch but the first, the gradients exist already.
+        clip()
+        tracer.mark(None)
+    with patch.multiple(optimizer, clip=clip, drop_gradients=lambda: None):
+        learner.step(samples, _any_loss)
+
+
 class _Nowhere:
     """A shelf that only adds up sizes."""
 
@@ -172,15 +180,15 @@ class _Nowhere:
 
     def __call__(self, tensor: Tensor) -> "_Absent":
         self.bytes += tensor.nbytes
-        return _Absent(tensor.shape, tensor.dtype)
+        return _Absent(tensor)
 
 
 class _Absent:
-    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
-        self._shape, self._dtype = shape, dtype
+    def __init__(self, tensor: Tensor) -> None:
+        self._shape, self._nothing = tensor.shape, tensor.new_empty(0)
 
     def get(self) -> Tensor:
-        return torch.empty(self._shape, dtype=self._dtype)
+        return self._nothing.new_empty(self._shape)
 
     def set(self, tensor: Tensor) -> None:
         pass
@@ -208,9 +216,9 @@ def _decoding(question: q.Sampling) -> Decoding:
     return Decoding(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
 
 
-def _any_loss(logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+def _any_loss(outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
     """A loss holds a few numbers a token, which is nothing beside the model's."""
-    return logprobs.sum(), {}
+    return (outputs + values.get("entropy", 0)).sum(), {}
 
 
 def _reason(error: Exception) -> str:

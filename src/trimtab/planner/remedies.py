@@ -8,12 +8,14 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.models.settling import settle_tuning
-from trimtab.planner.prediction import Predictor, Problem, peak
+from trimtab.planner.prediction import Predictor, peak
+from trimtab.planner.problem import Problem
 from trimtab.planner.search import Search
 
 Changes = Mapping[str, Any]
 _FEWEST_NEW_TOKENS = 16
 _PINS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
+_QLORA = {"tuning.method": "qlora"}
 _MARGIN = 1.04
 
 
@@ -34,6 +36,7 @@ def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any
 
     singles = list(_simple_changes(problem))
     found = [changes for changes in singles if need(changes)]
+    found = [c for c in found if not (c == _QLORA and {"tuning.method": "lora"} in found)]
     found += filter(None, [_shorter(problem, {}, need)])
     together: dict[str, Any] = {}
     for changes in singles:
@@ -53,22 +56,31 @@ def _simple_changes(problem: Problem) -> Iterator[Changes]:
     recipe, prompts = problem.recipe, problem.rows.prompts
     if pins := {f"resources.{name}": None for name in _PINS if getattr(recipe.resources, name) is not None}:
         yield pins
-    if len(prompts) > 1 and (most := int(quantiles(prompts, n=20, method="inclusive")[-1])) < 0.8 * max(prompts):
+    if (
+        recipe.algorithm.kind != "sft"
+        and len(prompts) > 1
+        and (most := int(quantiles(prompts, n=20, method="inclusive")[-1])) < 0.8 * max(prompts)
+    ):
         yield {"data.max_prompt_tokens": most}
     if recipe.tuning.dtype == "float32":
         yield {"tuning.dtype": "bfloat16"}
     if recipe.tuning.method == "full":
         yield {"tuning.method": "lora"}
+    if recipe.tuning.method != "qlora":
+        yield _QLORA
 
 
 def _shorter(problem: Problem, others: Changes, need: Callable[[Changes], int | None]) -> Changes | None:
-    """The longest completions that fit, by halves."""
+    """The longest completions or rows that fit, by halves."""
     recipe = problem.recipe
-    present = max(recipe.sampling.max_new_tokens, recipe.eval.sampling.max_new_tokens or 0)
+    limits = {"data.max_tokens": max(problem.rows.prompts) + max(problem.rows.completions, default=0)}
+    if recipe.algorithm.samples:
+        limits = {"sampling.max_new_tokens": recipe.sampling.max_new_tokens}
+        limits["eval.sampling.max_new_tokens"] = recipe.eval.sampling.max_new_tokens or 0
+    present = max(limits.values())
 
     def with_length(length: int) -> Changes:
-        limits = {"sampling": recipe.sampling.max_new_tokens, "eval.sampling": recipe.eval.sampling.max_new_tokens}
-        return {**others, **{f"{key}.max_new_tokens": length for key, old in limits.items() if (old or 0) > length}}
+        return {**others, **{key: length for key, old in limits.items() if old > length}}
 
     lengths = [present >> shift for shift in range(1, present.bit_length()) if present >> shift >= _FEWEST_NEW_TOKENS]
     if not lengths or not need(with_length(lengths[-1])):
@@ -84,6 +96,10 @@ def _changed(problem: Problem, changes: Changes) -> Problem:
     recipe = _with(recipe, ["tuning"], settle_tuning(recipe.tuning, problem.files))
     limit = recipe.data.max_prompt_tokens or max(problem.rows.prompts)
     rows = replace(problem.rows, prompts=[min(length, limit) for length in problem.rows.prompts])
+    if whole := recipe.data.max_tokens:
+        prompts = [min(length, whole - 2) for length in rows.prompts]
+        rests = [min(rest, whole - prompt) for prompt, rest in zip(prompts, rows.completions, strict=True)]
+        rows = replace(rows, prompts=prompts, completions=rests)
     return replace(problem, recipe=recipe, rows=rows)
 
 

@@ -74,7 +74,7 @@ class Search:
         if (pinned := self._pinned.offloaded()) is not None:
             return [tuple(part for part in pinned if part != "activations")]
         with_reference = (
-            [("weights",), ("optimizer", "weights")] if self._predictor.keeps_reference else [("optimizer",)]
+            [("weights",), ("optimizer", "weights")] if self._predictor.has_idle_weights else [("optimizer",)]
         )
         return [(), *with_reference]
 
@@ -82,7 +82,9 @@ class Search:
         """Smallest first."""
         work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded()
         counts = {*_parts(work.group_size), *(groups * work.group_size for groups in _parts(work.groups))}
-        sizes = sorted({work.tokens(count, packed=self._predictor.facts.fast) for count in counts})
+        sizes = sorted(
+            {work.tokens(count, packed=self._predictor.facts.fast) for count in counts if count >= work.fewest}
+        )
         sizes = [size for size in sizes if size <= max(sizes[0], _LARGEST_MICRO_BATCH, work.prompt * 2)]
         recomputing = (True, False) if pinned.checkpointing is None else (pinned.checkpointing,)
         moving = (True, False) if offloaded is None else ("activations" in offloaded,)

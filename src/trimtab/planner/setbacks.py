@@ -7,7 +7,7 @@ from typing import Any
 from trimtab.core.errors import DoesNotFitError
 from trimtab.core.records import Knobs
 from trimtab.planner.planning import Planned, make_plan
-from trimtab.planner.prediction import Problem
+from trimtab.planner.problem import Problem
 
 log = logging.getLogger(__name__)
 

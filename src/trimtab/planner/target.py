@@ -53,8 +53,8 @@ class Target:
         if self.kind in ("cpu", "mps"):
             return "float32" if wanted == "auto" else wanted
         if wanted == "bfloat16" and not self._has("bfloat16"):  # Cards before Ampere (T4, V100) only emulate it.
-            raise InputError(f"tuning.dtype: the {self.name} has no bfloat16. Use float32 or auto.")
-        return wanted if wanted != "auto" else "bfloat16" if self._has("bfloat16") else "float32"
+            raise InputError(f"tuning.dtype: the {self.name} has no bfloat16. Use float16 or auto.")
+        return wanted if wanted != "auto" else next(filter(self._has, ("bfloat16", "float16")), "float32")
 
     def _has(self, precision: str) -> bool:
         """A card that does not say is taken to be a recent one."""

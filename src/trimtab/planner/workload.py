@@ -22,6 +22,8 @@ class Rows:
     """Token counts of some rows, the longest among them."""
     train: int
     held_out: int
+    completions: Sequence[int] = ()
+    """For SFT and DPO, the tokens of the same rows after the prompt. SFT counts all of a row here."""
     estimated: bool = False
     """Whether the counts come from bytes, for want of a tokenizer."""
 
@@ -61,11 +63,25 @@ class Workload:
     sample: Draws | None
     evaluate: Draws | None
     evaluated: int
-    """Episodes in all the evaluations of the run."""
+    """Episodes or rows, in all the evaluations of the run."""
+    fewest: int = 1
+    """Samples in a micro-batch."""
 
     @classmethod
     def of(cls, recipe: Recipe, rows: Rows, context: int | None) -> Self:
         algorithm, limit = recipe.algorithm, context or 2**62
+        steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
+        evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / (recipe.eval.every or steps)))
+        if not algorithm.samples:
+            size = 2 if algorithm.kind == "dpo" else 1
+            completion = max(2, min(max(rows.completions), limit))
+            prompt = min(max(rows.prompts), limit - completion)
+            typical_lengths = (
+                min(prompt, round(fmean(rows.prompts))),
+                min(completion, math.ceil(fmean(rows.completions))),
+            )
+            batch = algorithm.rows_per_step, size, 1, size - 1
+            return cls(prompt, completion, *typical_lengths, *batch, steps, None, None, evaluated, fewest=size)
         prompts = [min(length, limit - 1) for length in rows.prompts]
         typical = round(fmean(prompts))
 
@@ -74,7 +90,6 @@ class Workload:
             return Draws(max(prompts), typical, new, groups, group_size, bool(settings.top_k or settings.top_p < 1))
 
         sample = draws(decoding(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
-        steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
         at_a_time = min(held_out, max(1, EPISODES_AT_A_TIME // recipe.eval.samples))
         evaluate = draws(decoding(recipe.sampling, recipe.eval.sampling), at_a_time, recipe.eval.samples)
         updates = algorithm.updates_per_step * algorithm.passes
@@ -86,11 +101,11 @@ class Workload:
             groups=math.ceil(algorithm.rows_per_step / algorithm.updates_per_step),
             group_size=algorithm.group_size,
             updates=updates,
-            scorings=((algorithm.kl_coef > 0) + (updates > 1)) / algorithm.passes,
+            scorings=(algorithm.needs_reference + bool(updates > 1 or algorithm.kl_in_reward)) / algorithm.passes,
             steps=steps,
             sample=sample,
             evaluate=evaluate if held_out else None,
-            evaluated=held_out * recipe.eval.samples * (1 + math.ceil(steps / (recipe.eval.every or steps))),
+            evaluated=evaluated,
         )
 
     @property
@@ -102,9 +117,13 @@ class Workload:
         prompts = math.ceil(samples / self.group_size) if packed else samples
         return prompts * self.prompt + samples * self.completion
 
+    def needs_several(self, budget: int, *, packed: bool) -> bool:
+        """Whether an update may have several micro-batches. A row for SFT may come to several sequences."""
+        return self.sample is None or self.tokens(self.groups * self.group_size, packed=packed) > budget
+
     def worst_micro_batch(self, budget: int, *, packed: bool) -> MicroBatch:
         """The most memory that a micro-batch of this budget can take."""
-        budget = max(budget, self.longest)
+        budget = max(budget, self.tokens(self.fewest, packed=packed))
         if not packed:
             rows = min(self.groups * self.group_size, budget // self.longest)
             return MicroBatch(self.prompt, ((self.completion,),) * rows)

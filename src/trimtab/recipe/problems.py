@@ -14,7 +14,6 @@ _EXAMPLES = {
     "model": "model: HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": "data: {train: train.jsonl}",
     "data.train": "train: train.jsonl",
-    "reward": "reward: exact",
 }
 
 

@@ -31,6 +31,8 @@ def to_tree(value: Any) -> Any:
         value = value.model_copy(update={"path": f"{IN_MEMORY} rows>"})
     if isinstance(value, BaseModel):
         tree = {name: to_tree(item) for name, item in value}
+        for section, _, name in (key.rpartition(".") for key in value.unused()) if isinstance(value, Recipe) else ():
+            (tree[section] if section else tree).pop(name, None)
         return {name: item for name, item in tree.items() if item not in (None, {}, [])}
     if isinstance(value, Mapping):
         return {str(key): to_tree(item) for key, item in value.items()}

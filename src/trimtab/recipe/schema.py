@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, ValidationError, ValidationInfo, field_validator, model_validator
 
-from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
+from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.recipe.data_keys import Data
 from trimtab.recipe.fields import key
 from trimtab.recipe.files import read_tree
+from trimtab.recipe.optimizer_keys import Optimizer
 from trimtab.recipe.problems import explain
 from trimtab.recipe.resource_keys import Resources
 from trimtab.recipe.scalars import interpret
-from trimtab.recipe.tables import ALGORITHMS
 
 
 class Chat(f.Section):
@@ -40,32 +40,6 @@ class Reward(f.Section):
     )
 
 
-class Algorithm(f.Section):
-    name: str = key("grpo", "The algorithm.")
-    rows_per_step: f.Count = key(4, "Prompts in a step.")
-    group_size: int = key(8, "Completions of each prompt.", ge=2)
-    updates_per_step: f.Count = key(1, "Mini-batches, of whole groups, that a step is split into.")
-    passes: f.Count = key(1, "Times that a step's batch is learned from.")
-    clip_low: float = key(0.2, "The ratio is clipped below at 1 − this. It is 1 in a step's first update.", gt=0, le=1)
-    clip_high: float = key(0.2, "The ratio is clipped above at 1 + this.", gt=0)
-    importance_cap: float = key(2.0, "Cap on the weight that corrects for sampler–learner differences.", ge=1)
-    kl_coef: float = key(0.0, "Weight in the loss of the KL divergence from the starting policy.", ge=0)
-    mask_truncated: bool = key(False, "Keep completions that were cut off out of the loss.")
-
-    @field_validator("name")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        if name not in ALGORITHMS:
-            raise ValueError(f"no algorithm is named {name}. {did_you_mean(name, ALGORITHMS)}")
-        return name
-
-    @model_validator(mode="after")
-    def _a_group_for_each_update(self) -> Self:
-        if self.updates_per_step > self.rows_per_step:
-            raise ValueError(f"updates_per_step cannot exceed rows_per_step ({self.rows_per_step})")
-        return self
-
-
 class Sampling(f.Section):
     max_new_tokens: f.Count = key(256, "Longest completion. The model's context is always a limit.")
     temperature: float = key(1.0, "Divides the logits.", gt=0)
@@ -86,13 +60,16 @@ class EvalSampling(f.Section):
 
 
 class Tuning(f.Section):
-    method: Literal["lora", "full"] = key("lora", "Train an adapter, or every weight.")
+    method: Literal["lora", "qlora", "full"] = key(
+        "lora", "Train an adapter, an adapter on a 4-bit base, or every weight."
+    )
     rank: f.Count | None = key(None, "LoRA rank. By default 16, or that of the adapter in `model`.")
     alpha: float | None = key(None, "LoRA scale. By default twice the rank.", gt=0)
     targets: f.Words | None = key(None, "Layers that get an adapter. By default all linear ones but the output layer.")
     train_modules: f.Words | None = key(None, "Modules trained whole beside the adapter, such as `lm_head`.")
-    dtype: Literal["auto", "float32", "bfloat16"] = key(
-        "auto", "Precision. `auto` is bfloat16 on a CUDA card that has it, and float32 elsewhere."
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
+        "auto",
+        "Precision. `auto` is bfloat16 on a card that has it, float16 on older ones, and float32 on CPUs and Macs.",
     )
 
     @model_validator(mode="after")
@@ -103,15 +80,6 @@ class Tuning(f.Section):
                 f"method: full has no use for {', '.join(unused)}. Remove each, or override it: tuning.{unused[0]}=null"
             )
         return self
-
-
-class Optimizer(f.Section):
-    name: Literal["adamw"] = key("adamw", "The optimizer.")
-    lr: float | None = key(None, "Learning rate. By default 1e-4 for LoRA and 5e-6 for full tuning.", gt=0)
-    schedule: Literal["constant"] = key("constant", "How the rate changes over the run.")
-    weight_decay: float = key(0.0, "Decoupled weight decay, on matrices only.", ge=0)
-    betas: tuple[f.Share, f.Share] = key((0.9, 0.999), "Adam's decay rates.")
-    max_grad_norm: float = key(1.0, "A longer gradient is scaled down to this norm. 0 is off.", ge=0)
 
 
 class Eval(f.Section):
@@ -155,10 +123,12 @@ class Recipe(f.Section, metaclass=_Checked):
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.")
     data: Data = key(..., "The rows.")
     chat: Chat = key(Chat.model_construct(), "How a prompt becomes tokens. It is saved with the result.")
+    algorithm: Algorithm = key(Algorithm.model_construct(), "How the model learns.")
     reward: Annotated[tuple[Reward, ...], BeforeValidator(f.as_rewards)] = key(
-        ..., "A built-in name, `file.py:function`, or a list of those or of mappings with these keys.", min_length=1
+        (),
+        "A built-in name, `file.py:function`, or a list of those or of mappings with these keys. RL needs one.",
+        validate_default=True,
     )
-    algorithm: Algorithm = key(Algorithm.model_construct(), "How the model learns from rewards.")
     sampling: Sampling = key(Sampling.model_construct(), "How completions are drawn.")
     tuning: Tuning = key(Tuning.model_construct(), "Which weights change.")
     optimizer: Optimizer = key(Optimizer.model_construct(), "How they change.")
@@ -166,11 +136,40 @@ class Recipe(f.Section, metaclass=_Checked):
     run: Run = key(Run.model_construct(), "Length, seed and saving.")
     resources: Resources = key(Resources.model_construct(), "Speed and memory only. What is not set is chosen.")
 
+    @field_validator("reward")
+    @classmethod
+    def _rl_has_one(cls, rewards: tuple[Reward, ...], info: ValidationInfo) -> tuple[Reward, ...]:
+        if not rewards and "algorithm" in info.data and info.data["algorithm"].kind in ("grpo", "ppo"):
+            raise ValueError("missing. Add it, as in `reward: exact`; or set algorithm.name to sft, dpo or distill")
+        return rewards
+
     @model_validator(mode="after")
     def _evaluation_has_rows(self) -> Self:
         if self.data.eval is None and self.eval.model_dump(exclude_defaults=True):
             raise ValueError("eval: nothing is held out. Set data.eval, or remove the eval section")
         return self
+
+    @model_validator(mode="after")
+    def _suits_the_algorithm(self) -> Self:
+        name, kind = self.algorithm.name, self.algorithm.kind
+        problems = [text.rstrip(".") for text in self.data.unused_by(kind if kind in ("sft", "dpo") else "rl")]
+        for path in self._idle_sections():
+            section, _, inner = path.rpartition(".")
+            if inner in (getattr(self, section) if section else self).model_fields_set:
+                problems.append(
+                    f"{path}: {name} samples nothing, so has no use for it. Remove it, or override it: {path}=null"
+                )
+        if problems:
+            raise ValueError(".\n  ".join(problems))
+        return self
+
+    def unused(self) -> list[str]:
+        """The keys that its algorithm has no use for, which a stored recipe leaves out."""
+        return [*self._idle_sections(), *(f"algorithm.{name}" for name in self.algorithm.unused())]
+
+    def _idle_sections(self) -> list[str]:
+        sampler = ["resources.parallel_episodes", "resources.cache_tokens", "resources.sampling_copy"]
+        return [] if self.algorithm.samples else ["reward", "sampling", "eval.samples", "eval.sampling", *sampler]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:

@@ -13,6 +13,10 @@ REWARDS = {
 
 ALGORITHMS = {
     "grpo": "trimtab.algorithms.policy_gradient:PolicyGradient",
+    "ppo": "trimtab.algorithms.ppo:Ppo",
+    "distill": "trimtab.algorithms.distillation:Distillation",
+    "sft": "trimtab.algorithms.supervised:Sft",
+    "dpo": "trimtab.algorithms.supervised:Dpo",
 }
 
 READERS = {

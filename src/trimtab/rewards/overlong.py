@@ -14,7 +14,7 @@ class Overlong:
             raise InputError(f"{setup.key}: it needs a run that samples, up to sampling.max_new_tokens. Remove it.")
         self._limit = setup.max_new_tokens
         buffer = setup.args.get("buffer")
-        self._buffer = max(1, self._limit // 5) if buffer is None else buffer
+        self._buffer = default_buffer(self._limit) if buffer is None else buffer
         if type(self._buffer) is not int or not 1 <= self._buffer <= self._limit:
             raise setup.error(
                 "buffer", f"is a number of tokens from 1 to sampling.max_new_tokens ({self._limit}), not {buffer!r}."
@@ -22,4 +22,12 @@ class Overlong:
 
     # Async, so that no worker process is started for a subtraction.
     async def __call__(self, episode: EpisodeView) -> float:
-        return max(-1.0, min(0.0, (self._limit - self._buffer - episode.token_count) / self._buffer))
+        return penalty(episode.token_count, self._limit, self._buffer)
+
+
+def penalty(tokens: int, limit: int, buffer: int) -> float:
+    return max(-1.0, min(0.0, (limit - buffer - tokens) / buffer))
+
+
+def default_buffer(limit: int) -> int:
+    return max(1, limit // 5)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab.core.errors import InputError
+from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.records import Episode, Task
 from trimtab.recipe import schema
 from trimtab.rewards.calls import Verdict
@@ -17,7 +17,7 @@ from trimtab.rewards.reward import Reward
 class Scorer:
     def __init__(self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None) -> None:
         self._rewards = [Reward(entry, max_new_tokens) for entry in settings]
-        if not any(reward.weight for reward in self._rewards):
+        if self._rewards and not any(reward.weight for reward in self._rewards):
             raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
         seen: Counter[str] = Counter()
         for reward in self._rewards:
@@ -37,6 +37,12 @@ class Scorer:
                 )
         return None
 
+    def check_metric(self, metric: str, key: str) -> None:
+        """Refuse what is neither `reward` nor a reward's `NAME` or `NAME/KEY`."""
+        names = [reward.name for reward in self._rewards]
+        if metric != "reward" and not any(f"{metric.removeprefix('reward/')}/".startswith(f"{n}/") for n in names):
+            raise InputError(f"{key}: no reward is named {metric}. {did_you_mean(metric, ['reward', *names])}")
+
     def takes(self, role: str) -> bool:
         """Whether some reward could receive this role of `data.columns`."""
         conventions = [reward.convention for reward in self._rewards]
@@ -55,6 +61,8 @@ class Scorer:
         self, groups: Sequence[Sequence[Episode]], step: int, steps: int
     ) -> tuple[list[list[Episode]], int]:
         """The episodes with their rewards, and how many verdicts were failures. `step` counts finished steps."""
+        if not self._rewards:
+            return [list(group) for group in groups], 0
         by_reward = await asyncio.gather(*(reward.judge(groups, step, steps) for reward in self._rewards))
         by_episode = zip(*by_reward, strict=True)
         scored = [[self._sum(episode, next(by_episode)) for episode in group] for group in groups]

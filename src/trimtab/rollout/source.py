@@ -1,42 +1,69 @@
 """Batches for reinforcement learning."""
 
-from collections import defaultdict
+import json
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
-from trimtab.core.records import Batch, Decoding, Episode, Group, Metrics, Sample, Task
+from trimtab.algorithms.advantages import has_signal
+from trimtab.core.records import Batch, Decoding, Episode, Group, Metrics, Sample
 from trimtab.data.index import Tasks
-from trimtab.data.order import shuffled
-from trimtab.recipe import schema
+from trimtab.data.order import row_at
+from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.rollout.episodes import Rollouts
 
 
 class RolloutSource:
-    def __init__(self, rollouts: Rollouts, tasks: Tasks, settings: schema.Algorithm, decoding: Decoding) -> None:
+    def __init__(self, rollouts: Rollouts, tasks: Tasks, settings: Algorithm, decoding: Decoding) -> None:
         self._rollouts, self._tasks, self._settings, self._decoding = rollouts, tasks, settings, decoding
+        # By step, so that a checkpoint is right even if the next batch had been sampled before it was saved.
+        self._cursors = {1: 0}
 
     def next_batch(self, step: int) -> Batch:
-        rows = self._settings.rows_per_step
-        tasks = {slot: self._task((step - 1) * rows + slot) for slot in range(rows)}
-        groups, metrics = self._rollouts.play(
-            tasks, self._settings.group_size, self._decoding, stream=step, steps_done=step - 1
-        )
-        episodes = [episode for group in groups for episode in group]
-        return Batch([Group(group, list(map(to_sample, group))) for group in groups], _describe(episodes) | metrics)
+        """The metrics cover every group that was sampled, those that were replaced too."""
+        rows, resample, cursor = self._settings.rows_per_step, self._settings.resample, self._cursors[step]
+        groups: list[list[Episode]] = []
+        totals: Counter[str] = Counter()
+        while not groups or (resample and len(groups) < rows * resample.max_rounds and self._lack_signal(groups)):
+            places = {slot: cursor + slot for slot in range(len(groups), len(groups) + rows)}
+            tasks = {
+                slot: self._tasks[row_at(at, len(self._tasks), self._rollouts.seed)] for slot, at in places.items()
+            }
+            played, metrics = self._rollouts.play(
+                tasks, self._settings.group_size, self._decoding, stream=step, steps_done=step - 1
+            )
+            groups += played
+            totals.update(metrics)
+        self._cursors = {step: cursor, step + 1: cursor + len(groups)}
+        metrics = _describe([episode for group in groups for episode in group]) | dict(totals)
+        if resample:
+            metrics["resample_rounds"] = len(groups) // rows
+            groups = sorted(groups, key=self._has_signal, reverse=True)[:rows]
+        return Batch([Group(group, list(map(to_sample, group))) for group in groups], metrics)
 
     def save(self, folder: Path) -> None:
-        """The step's number is the whole cursor, and the checkpoint has it."""
+        (folder / "source.json").write_text(json.dumps(self._cursors))
 
     def load(self, folder: Path) -> None:
-        """See `save`."""
+        self._cursors = {
+            int(step): cursor for step, cursor in json.loads((folder / "source.json").read_bytes()).items()
+        }
 
-    def _task(self, cursor: int) -> Task:
-        """Each epoch is its own shuffle, and a step may span two, so no row is ever left over."""
-        epoch, place = divmod(cursor, len(self._tasks))
-        return self._tasks[shuffled(place, len(self._tasks), f"{self._rollouts.seed}/{epoch}")]
+    def _lack_signal(self, groups: Sequence[Sequence[Episode]]) -> bool:
+        return sum(map(self._has_signal, groups)) < self._settings.rows_per_step
+
+    def _has_signal(self, group: Sequence[Episode]) -> bool:
+        assert self._settings.resample
+        return has_signal([measure(episode, self._settings.resample.metric) for episode in group])
+
+
+def measure(episode: Episode, metric: str) -> float | None:
+    """`reward`, or what one reward gave, as `NAME` or `NAME/KEY`."""
+    value = episode.reward if metric == "reward" else episode.rewards.get(metric.removeprefix("reward/"))
+    return value if isinstance(value, float) else None
 
 
 def to_sample(episode: Episode) -> Sample:

@@ -10,6 +10,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.models.four_bits import FourBitLinear
 from trimtab.models.lean_lora import LeanLora
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -79,18 +80,14 @@ def packed_copy(module: Any, rows: int) -> Any:
     return twin
 
 
-def packed_sizes(model: Any) -> list[int]:
-    """The bytes of each weight that a copy would hold."""
-    layers = (layer for name, layer in model.named_modules() if "lora_" not in name)
-    return [layer.weight.nbytes for layer in layers if type(layer) in (nn.Linear, Conv1D)]
-
-
 def _can_pack(module: Any) -> bool:
-    return type(module) in (nn.Linear, Conv1D, LeanLora)
+    return type(module) in (nn.Linear, Conv1D, FourBitLinear, LeanLora)
 
 
 def _folded(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The weight as [outputs, inputs], and the bias. GPT-2 stores the transpose."""
+    if isinstance(layer, FourBitLinear):
+        return layer.unpacked(), layer.bias
     if not isinstance(layer, LeanLora):
         return layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
     (weight, bias), (up, down, scale) = _folded(layer.base_layer), layer.factors()

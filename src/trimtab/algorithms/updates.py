@@ -1,0 +1,72 @@
+"""What every algorithm does with a learner: give it values for its loss, step it, and watch for divergence."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import TrimtabError
+from trimtab.core.protocols import Learner, Loss
+from trimtab.core.records import Floats, Metrics, Sample, Update
+
+log = logging.getLogger(__name__)
+
+_SKIPS_ALLOWED = 3
+
+
+class Stepping:
+    """The base of the algorithms. `state` goes into each checkpoint."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {"skips_in_a_row": {}}
+
+    def save(self, folder: Path) -> None:
+        (folder / "algorithm.json").write_text(json.dumps(self.state))
+
+    def load(self, folder: Path) -> None:
+        self.state = json.loads((folder / "algorithm.json").read_bytes())
+
+    def step(self, learner: Learner, samples: Sequence[Sample], loss: Loss, role: str = "policy") -> Update:
+        update, skips = learner.step(samples, loss), self.state["skips_in_a_row"]
+        skips[role] = 0 if math.isfinite(update.grad_norm) else skips.get(role, 0) + 1
+        gradient = "gradient" if role == "policy" else f"{role}'s gradient"
+        if skips[role] >= _SKIPS_ALLOWED:
+            raise TrimtabError(
+                f"The {gradient} was not finite in {_SKIPS_ALLOWED} updates in a row, so the run has stopped. "
+                "Its last checkpoint is kept. Try a lower optimizer.lr or tuning.dtype=float32, in a new run.dir."
+            )
+        if skips[role]:
+            log.warning("The %s was not finite, so this update was skipped.", gradient)
+        return update
+
+
+def summary(updates: Sequence[Update]) -> Metrics:
+    """No update at all, as while a critic warms up, counts as one that changed nothing."""
+    means = {name: fmean([getattr(u, name) for u in updates] or [0]) for name in ("loss", "grad_norm", "lr")}
+    return means | {"skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates)}
+
+
+def collected(updates: Sequence[Update], name: str) -> Floats:
+    return np.concatenate([np.zeros(0, np.float32), *(u.statistics[name] for u in updates if name in u.statistics)])
+
+
+def with_values(sample: Sample, **values: Floats | float) -> Sample:
+    """Each is one number for all the learned tokens, or one for each of them."""
+    spread = {name: np.zeros(len(sample.ids), dtype=np.float32) for name in values}
+    for name, value in values.items():
+        spread[name][sample.loss_mask] = value
+    return replace(sample, values={**sample.values, **spread})
+
+
+def with_scores(samples: Sequence[Sample], name: str, scores: Sequence[Floats]) -> list[Sample]:
+    return [replace(s, values={**s.values, name: score}) for s, score in zip(samples, scores, strict=True)]
+
+
+def learned(sample: Sample, name: str) -> Floats:
+    return sample.values[name][sample.loss_mask]

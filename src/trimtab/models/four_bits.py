@@ -1,0 +1,92 @@
+"""QLoRA's frozen layers: NF4 with double quantisation (Dettmers et al., 2023), through bitsandbytes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+_BLOCK, _OUTER_BLOCK = 64, 256
+
+
+class FourBitLinear(nn.Linear):
+    """Unpacks its weight for each product, so that sampling, learning and an export all compute with the same one.
+
+    bitsandbytes' own layer repacks itself for inference on some processors, and then cannot be trained through.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    levels: Tensor
+    offset: Tensor
+
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, packed: Tensor, bias: Any, **state: Tensor) -> None:
+        super().__init__(shape[1], shape[0], bias=False, device="meta")
+        self.weight, self.bias, self._dtype = nn.Parameter(packed, requires_grad=False), bias, dtype
+        for name, tensor in state.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def unpacked(self) -> Tensor:
+        operators, shape = torch.ops.bitsandbytes, (self.out_features, self.in_features)
+        maxima = operators.dequantize_blockwise(self.codes, self.scales, self.levels, _OUTER_BLOCK, torch.float32)
+        return operators.dequantize_4bit(self.weight, maxima + self.offset, _BLOCK, "nf4", shape, self._dtype).view(
+            shape
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = _Product.apply(inputs.flatten(0, -2), self)
+        rows = rows if self.bias is None else rows + self.bias
+        return rows if inputs.ndim == 2 else rows.unflatten(0, inputs.shape[:-1])
+
+
+class _Unfilled(FourBitLinear):
+    """Takes the same memory, and can be traced where bitsandbytes is not installed."""
+
+    def unpacked(self) -> Tensor:
+        return self.weight.new_empty(self.out_features, self.in_features, dtype=self._dtype)
+
+
+class _Product(torch.autograd.Function):
+    """The backward pass unpacks the weight again, where autograd would keep it."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, layer: FourBitLinear) -> Tensor:
+        context.layer = layer
+        return rows @ layer.unpacked().T
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ context.layer.unpacked(), None
+
+
+def quantization(dtype: torch.dtype) -> Any:
+    """With it, transformers quantises a weight at a time as it loads."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def adopt_layers(model: Any, dtype: torch.dtype) -> None:
+    """Put our layer in place of each that transformers has quantised."""
+    from bitsandbytes.nn import Linear4bit
+
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Linear4bit):
+            state: Any = layer.weight.quant_state
+            parts = {"codes": state.absmax, "scales": state.state2.absmax, "levels": state.state2.code}
+            ours = FourBitLinear(state.shape, dtype, layer.weight.data, layer.bias, offset=state.offset, **parts)
+            model.set_submodule(name, ours)
+
+
+def shrink_skeleton(model: Any, dtype: torch.dtype) -> None:
+    """Give a model on the meta device the layers that loading would."""
+    for name, layer in list(model.named_modules()):
+        if type(layer) in (nn.Linear, Conv1D) and layer is not model.get_output_embeddings():
+            shape = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+            blocks = -(-layer.weight.numel() // _BLOCK)
+            with torch.device("meta"):
+                packed = torch.empty(-(-layer.weight.numel() // 2), 1, dtype=torch.uint8)
+                parts = {"codes": torch.empty(blocks, dtype=torch.uint8), "levels": torch.empty(256)}
+                parts |= {"scales": torch.empty(-(-blocks // _OUTER_BLOCK)), "offset": torch.empty(())}
+            model.set_submodule(name, _Unfilled(shape, dtype, packed, layer.bias, **parts))

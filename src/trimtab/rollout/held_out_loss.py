@@ -1,0 +1,41 @@
+"""The held-out score of the algorithms that have no reward: a loss, so lower is better."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+
+from trimtab.algorithms.losses import preference_loss
+from trimtab.core.protocols import Learner, Teacher
+from trimtab.core.records import Episode
+from trimtab.rollout.examples import Example
+from trimtab.rollout.source import to_sample
+
+
+def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tuple[float, float]]:
+    """For each example: its loss a token, and how many tokens that is the mean of."""
+    scores = iter(learner.score([sample for example in examples for sample in example.samples]))
+    counts = [sum(int(sample.loss_mask.sum()) for sample in example.samples) for example in examples]
+    totals = [sum(float(score.sum(dtype=np.float64)) for score in islice(scores, len(e.samples))) for e in examples]
+    return [(-total / count, count) for total, count in zip(totals, counts, strict=True)]
+
+
+def preference_losses(examples: Sequence[Example], learner: Learner, beta: float) -> list[tuple[float, float]]:
+    samples = [sample for example in examples for sample in example.samples]
+    now, start = (
+        np.array([score.sum(dtype=np.float64) for score in learner.score(samples, reference=reference)])
+        for reference in (False, True)
+    )
+    margins = beta * ((now - start)[::2] - (now - start)[1::2])
+    return [(loss, 1) for loss in preference_loss(torch.from_numpy(margins)).tolist()]
+
+
+def teacher_losses(groups: Sequence[Sequence[Episode]], teacher: Teacher) -> list[tuple[float, float]]:
+    """For each row: the KL divergence from the teacher a token, estimated from the tokens drawn."""
+    scores = iter(teacher.score([to_sample(episode) for group in groups for episode in group]))
+    losses: list[tuple[float, float]] = []
+    for group in groups:
+        count = sum(len(episode.completion.ids) for episode in group)
+        losses.append((sum(float(e.completion.logprobs.sum() - next(scores).sum()) for e in group) / count, count))
+    return losses
