@@ -22,7 +22,7 @@ from trimtab.models.critic import twin_of
 from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy, layers_of
 from trimtab.placement.local import LocalPlacement
-from trimtab.planner.overheads import CONTEXT, GIVE_BACK_MARGIN
+from trimtab.planner.overheads import CONTEXT, ceiling
 from trimtab.planner.planning import Planned
 from trimtab.rollout.episodes import Rollouts
 from trimtab.sampler.builtin import BuiltinSampler
@@ -44,12 +44,11 @@ def loaded(job: Job, planned: Planned, scratch: Path | None = None) -> Iterator[
         subject.files.fetch_weights()
     limit = recipe.resources.memory_limit
     outside_torch = plan.phases["load"]["overheads"].get(CONTEXT, 0)
-    ceiling = min(plan.peak_bytes, plan.capacity_bytes) - GIVE_BACK_MARGIN
     shelves = partial(on_disk, scratch) if target.shares_host_memory else in_host_memory
     with (
         _without_progress_bars(),
         bound_to(target.device, limit and max(1, limit - outside_torch)) as device,
-        MemoryWatch(target.kind, ceiling, limit or target.host.memory_bytes) as memory,
+        MemoryWatch(target.kind, ceiling(plan), limit or target.host.memory_bytes) as memory,
         closing(_placed(job, planned, device, shelves, memory)) as placement,
     ):
         inputs, context = job.inputs, job.architecture.context

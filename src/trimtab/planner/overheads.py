@@ -4,7 +4,9 @@ The host's figures were measured on Linux with a CPU build of torch. The GPU's a
 """
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 
+from trimtab.core.plan import Plan
 from trimtab.planner.questions import Facts, Usage
 from trimtab.planner.target import Target
 from trimtab.recipe.schema import Reward
@@ -12,28 +14,32 @@ from trimtab.recipe.schema import Reward
 MIB = 2**20
 SLACK = "allocator slack"
 CONTEXT = "GPU context and kernels"
-GIVE_BACK_MARGIN = 40 * MIB
-"""How far below the predicted peak a run on a CPU starts to give freed memory back."""
 
-_LIBRARIES = 430 * MIB
-_TOKENIZER_BYTES_A_WORD = 1000
-_KERNELS = 50 * MIB
-_KERNELS_A_THREAD = 8 * MIB
-_WORKER = {"math": 85 * MIB, None: 32 * MIB}
+_LIBRARIES = 385 * MIB
+_BITSANDBYTES = 45 * MIB
+"""peft imports it wherever it is installed."""
+_TOKENIZER_BYTES_A_WORD = 900
+_WORKER = {"math": 60 * MIB, None: 22 * MIB}
 _GPU_CONTEXT = 600 * MIB
 _GRAPHS = 64 * MIB
 
 
 def on_the_host(target: Target, facts: Facts, rewards: Sequence[Reward]) -> dict[str, int]:
-    workers = (r for r in rewards if r.isolate and r.use != "judge")
+    workers = (r for r in rewards if r.isolate and r.use not in ("judge", "overlong"))
     lines = {
-        "Python and libraries": _LIBRARIES,
+        "Python and libraries": _LIBRARIES + _BITSANDBYTES * bool(find_spec("bitsandbytes")),
         "tokenizer": facts.vocabulary * _TOKENIZER_BYTES_A_WORD,
         "reward workers": sum(_WORKER["math" if r.use == "math" else None] * (r.concurrency or 1) for r in workers),
     }
     # A notebook's variables, say, or a reward's own model. Rounded, so that noise does not change the plan.
     excess = target.resident - sum(lines.values())
     return lines | {"already in use": -(-excess // (32 * MIB)) * 32 * MIB if excess > 0 else 0}
+
+
+def ceiling(plan: Plan) -> int:
+    """The resident memory at which a run on a CPU gives freed memory back: early enough to stay under its prediction."""
+    slack = max(phase["overheads"][SLACK] for phase in plan.phases.values())
+    return min(plan.peak_bytes, plan.capacity_bytes) - min(40 * MIB, slack // 2)
 
 
 def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, host: dict[str, int]) -> dict[str, int]:
@@ -43,9 +49,10 @@ def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, host: dict[
         # On a CPU the files are mapped until the last weight is converted. A GPU gets a weight at a time.
         lines["weight files"] = min(facts.converted_bytes, 2 * facts.largest_bytes if target.device else 2**62)
     if target.device is None:
-        lines["compute kernels"] = 0 if phase == "load" else _KERNELS + _KERNELS_A_THREAD * (target.host.threads or 1)
+        buffers = min(facts.weight_bytes // 10, (36 + 8 * (target.host.threads or 1)) * MIB)
+        lines["compute kernels"] = 0 if phase == "load" else 14 * MIB + buffers
         # An allowance more than a forecast: the run gives freed memory back whenever it would go over.
-        lines[SLACK] = 48 * MIB + min(moving // 12, 512 * MIB)
+        lines[SLACK] = 12 * MIB + min(sum(usage.values()) // 16, 36 * MIB) + min(moving // 12, 512 * MIB)
     else:
         lines[CONTEXT] = 0 if target.kind == "mps" else _GPU_CONTEXT
         lines[SLACK] = 128 * MIB + moving // 10

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoConfig
+
+from tests.model_support import make_learner, make_policy
+from trimtab.core.records import Duties, Sample
+from trimtab.models.files import locate
+from trimtab.planner import questions as q
+from trimtab.planner.rehearsal import Rehearsal
+from trimtab.planner.tracer import Tracer
+from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.schema import Tuning
+
+DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "vocab_size": 4096}
+SHAPE = q.MicroBatch(40, ((60, 60, 60),))
+
+
+def rehearsal(folder, method="lora", device="cpu", dtype="float32"):
+    tuning = Tuning(method=method, dtype=dtype, **({} if method == "full" else {"rank": 16, "alpha": 32}))
+    files = locate(str(folder), None, to_plan=True)
+    return Rehearsal(q.Subject("policy", files, tuning, Optimizer(lr=1), Duties(), False, device, device == "cuda"))
+
+
+def allocator_peak(work):
+    """The most that torch's CPU allocator had out, above what it had before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        work()
+    events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "checkpointing"),
+    [("llama", "lora", False), ("llama", "full", True), ("cohere", "full", False)],
+)
+def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, method, checkpointing):
+    folder = tiny(family, **DEEP)
+    traced = rehearsal(folder, method).learning(q.Learning(SHAPE, True, checkpointing, True, ()))
+    policy = make_policy(folder, method=method)
+    learner = make_learner(policy, 220 if policy.fast else 300, checkpointing, duties=Duties())
+    prompts = np.random.default_rng(0).integers(3, 260, (2, 40))
+    rows = [np.concatenate([prompt, np.full(60, member)]) for prompt in prompts for member in range(3)]
+    samples = [Sample(ids, np.arange(100) >= 40) for ids in rows]
+    real = allocator_peak(lambda: learner.step(samples, lambda outputs, _: (outputs.sum(), {})))
+    assert sum(traced.learn.values()) - sum(traced.resting.values()) == pytest.approx(real, rel=0.02)
+    assert traced.resting["weights"] == pytest.approx(sum(p.nbytes for p in policy.parameters()), rel=0.001)
+    assert traced.learn["gradients"] == sum(p.nbytes for p in policy.trainable().values())
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_layers_of_two_kinds_extrapolate_to_the_whole_model(tmp_path, method):
+    mixed = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0, 1, 2]}
+    AutoConfig.for_model("qwen3_moe", **DEEP | {"num_hidden_layers": 7, "head_dim": 8} | mixed).save_pretrained("moe")
+    few, whole = (rehearsal(tmp_path / "moe", method) for _ in range(2))
+    whole._few = whole._all
+    question = q.Learning(SHAPE, True, False, True, ())
+    answers = few.learning(question), whole.learning(question)
+    for part in ("resting", "learn", "optimizer"):
+        found, expected = (sum(getattr(answer, part).values()) for answer in answers)
+        assert found == pytest.approx(expected, rel=0.001)
+
+
+def test_each_knob_lowers_the_traced_memory_that_it_should(tiny):
+    model = rehearsal(tiny(**DEEP), "full", "cuda", "bfloat16")
+    plain, recomputed, moved = (
+        model.learning(q.Learning(SHAPE, True, checkpointing, True, offload))
+        for checkpointing, offload in [(False, ()), (True, ()), (False, ("activations", "optimizer"))]
+    )
+    assert max(recomputed.learn["activations"], moved.learn["activations"]) < plain.learn["activations"]
+    assert (plain.resting["optimizer"], moved.resting.get("optimizer", 0)) == (12 * model.facts().trainable, 0)
+    assert (plain.offloaded_bytes, moved.offloaded_bytes > plain.resting["optimizer"]) == (0, True)
+
+
+def test_any_function_can_be_traced_and_takes_no_memory():
+    with Tracer() as tracer:
+        tracer.mark("whole")
+        terabyte = torch.empty(2**38)
+        del terabyte
+        half = torch.empty(2**36) * 2
+        view = half[:10]
+        del half
+    assert tracer.peaks["whole"].total() == 2**40
+    assert tracer.live.total() == 2**38
+    del view
+    assert tracer.live.total() == 0
+
+
+def test_a_question_about_a_value_that_depends_on_weights_is_not_answered():
+    with Tracer() as tracer:
+        weight, counts = tracer.fake(torch.empty(4, device="meta")), torch.zeros(4)
+        assert torch.arange(4).sum().item() == 6
+        counts.add_(weight)
+        with pytest.raises(RuntimeError):
+            counts.nonzero()
