@@ -78,10 +78,12 @@ def unloadable(files: ModelFiles, error: Exception) -> InputError:
 
 
 def cache_shape(text_config: Any) -> tuple[int, int, int]:
-    """Layers, key heads, and the size of a head."""
-    heads = getattr(text_config, "num_attention_heads", None) or 1
-    width = getattr(text_config, "head_dim", None) or text_config.hidden_size // heads
-    return text_config.num_hidden_layers, getattr(text_config, "num_key_value_heads", None) or heads, width
+    """Layers, key heads, and the size of a head. Where layers differ, the last one's."""
+    layers = text_config.num_hidden_layers
+    config = text_config.per_layer_config[layers - 1] if getattr(text_config, "is_heterogeneous", False) else text_config
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return layers, getattr(config, "num_key_value_heads", None) or heads, width
 
 
 def _sees_images(config: Any) -> bool:

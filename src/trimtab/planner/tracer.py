@@ -1,6 +1,5 @@
 """Runs any torch code on tensors that have no storage, and counts the bytes that they would hold."""
 
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -15,11 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trimtab.planner.fake_tensors import FakeTensors
 
+_MOST_CALLS = 300_000
+"""About half a minute. A count rather than a time, so that a busy machine makes the same plan."""
+
 
 class Tracer(TorchDispatchMode):
     """`peaks` has, for each stretch between two calls of `mark`, the live bytes by kind at its fullest moment."""
 
-    def __init__(self, seconds: float = 60) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.live: Counter[str] = Counter()
         self.peaks: dict[Hashable, Counter[str]] = {}
@@ -27,11 +29,10 @@ class Tracer(TorchDispatchMode):
         self._storages: dict[int, tuple[str, int]] = {}
         self._kind, self._total, self._highest = "activations", 0, 0
         self._stretch: Hashable = None
-        self._seconds, self._deadline = seconds, 0.0
+        self._calls = 0
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
-        self._deadline = time.monotonic() + self._seconds
         # What a step reports to its caller is all zeros.
         self._exits.enter_context(patch.object(FakeTensor, "numpy", lambda t: np.zeros(t.shape, np.float32)))
         self._exits.enter_context(patch.object(FakeTensor, "tolist", lambda t: np.zeros(t.shape).tolist()))
@@ -74,8 +75,9 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "prim":
             return operator(*args, **kwargs or {})
-        if time.monotonic() > self._deadline:
-            raise TimeoutError(f"tracing took more than {self._seconds:.0f} s")
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            raise TimeoutError(f"one step makes more than {_MOST_CALLS:,} calls")
         result = self._fakes.call(operator, args, kwargs or {})
         if not (operator.is_view or operator._schema.is_mutable):
             for output in result if isinstance(result, list | tuple) else [result]:
