@@ -8,6 +8,7 @@ from cyclopts import App, CycloptsError
 from trimtab.cli.chat import chat
 from trimtab.cli.doctor import doctor
 from trimtab.cli.export import export
+from trimtab.cli.init import init
 from trimtab.cli.options import LogLevel, Switch
 from trimtab.cli.plan import plan
 from trimtab.core.errors import TrimtabError
@@ -74,6 +75,7 @@ def main(arguments: list[str] | None = None) -> None:
         version=_version,
         result_action="return_value",
     )
+    app.command(init)
     app.command(train)
     app.command(check)
     app.command(plan)

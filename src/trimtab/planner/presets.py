@@ -1,0 +1,99 @@
+"""How much training each preset asks for, and how that is cut to a machine's memory and speed."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from trimtab.core.errors import InputError
+from trimtab.core.plan import Plan
+from trimtab.planner.planning import make_plan
+from trimtab.planner.prediction import Predictor
+from trimtab.planner.problem import Problem
+from trimtab.planner.search import Search
+
+
+@dataclass(frozen=True)
+class Size:
+    method: str
+    tokens: int
+    """The longest completion in RL, and otherwise the longest row."""
+    rows_per_step: int
+    steps: int
+    scored: int
+    """Held-out rows."""
+
+
+@dataclass(frozen=True)
+class Preset:
+    seconds: int
+    """What its steps should take, unless even the fewest take longer."""
+    steps: tuple[int, int]
+    """The fewest and the most."""
+    epochs: int
+    scored: int
+    rl: tuple[int, int]
+    """Rows in a step, and tokens."""
+    supervised: tuple[int, int]
+
+    def wanted(self, *, samples: bool) -> Size:
+        rows, tokens = self.rl if samples else self.supervised
+        return Size("lora", tokens, rows, self.steps[0], self.scored)
+
+
+PRESETS = {
+    "quick": Preset(600, (15, 30), epochs=1, scored=32, rl=(2, 256), supervised=(8, 512)),
+    "balanced": Preset(3600, (30, 200), epochs=2, scored=100, rl=(8, 512), supervised=(16, 1024)),
+    "thorough": Preset(8 * 3600, (60, 1000), epochs=4, scored=300, rl=(16, 1024), supervised=(32, 2048)),
+}
+_FEWEST_ROWS = 2
+_FEWEST_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Sized:
+    size: Size
+    problem: Problem
+    plan: Plan
+
+
+def size_preset(preset: Preset, wanted: Size, pose: Callable[[Size], Problem]) -> Sized:
+    """The largest form of the preset that fits, or else the smallest, which does not."""
+    smallest = _paced(preset, wanted, pose)
+    for size in _shrinking(smallest):
+        try:
+            problem = pose(size)
+        except InputError:  # No row is this short, or the model cannot be held in 4 bits.
+            continue
+        smallest = size
+        could_fit = Predictor(problem).floor(("optimizer",)) <= problem.target.capacity
+        if could_fit and (plan := make_plan(problem, suggest=False).plan).fits:
+            smallest = replace(size, steps=_steps(preset, size, problem.rows.train, plan.step_seconds))
+            break
+    problem = pose(smallest)
+    return Sized(smallest, problem, make_plan(problem, suggest=False).plan)
+
+
+def _paced(preset: Preset, size: Size, pose: Callable[[Size], Problem]) -> Size:
+    """A slow machine gets smaller steps rather than too few. Time needs no trace."""
+    size = replace(size, rows_per_step=min(size.rows_per_step, pose(size).rows.train))
+    while size.rows_per_step >= 2 * _FEWEST_ROWS:
+        predictor = Predictor(problem := pose(size))
+        seconds = predictor.step_seconds(Search(predictor, problem.recipe.resources).fastest())
+        if preset.steps[0] * seconds <= preset.seconds:
+            break
+        size = replace(size, rows_per_step=size.rows_per_step // 2)
+    return size
+
+
+def _shrinking(size: Size) -> Iterator[Size]:
+    """Half the length is given up before 4 bits are used. The batch is left, since micro-batches absorb it."""
+    lengths = [size.tokens >> shift for shift in range(4) if not shift or size.tokens >> shift >= _FEWEST_TOKENS]
+    for stretch in (lengths[:2], lengths[2:]):
+        for method in ("lora", "qlora"):
+            yield from (replace(size, method=method, tokens=tokens) for tokens in stretch)
+
+
+def _steps(preset: Preset, size: Size, rows: int, step_seconds: float) -> int:
+    fewest, most = preset.steps
+    enough = min(most, preset.epochs * rows / size.rows_per_step, preset.seconds / step_seconds)
+    return max(fewest, 5 * math.floor(enough / 5))
