@@ -1,0 +1,81 @@
+"""The largest model, and its longest context, that the planner expects to train on one card. Nothing is measured.
+
+python -m benchmarks.capacity CONFIGS_FOLDER
+
+The folder has a subfolder with the config.json of each model of the ladder.
+"""
+
+import argparse
+from bisect import bisect_left
+from pathlib import Path
+
+from trimtab.api.planning import settled
+from trimtab.core.errors import InputError
+from trimtab.hardware.described import machine_from
+from trimtab.models.files import ModelFiles, locate
+from trimtab.planner.planning import make_plan
+from trimtab.planner.prediction import Predictor
+from trimtab.planner.problem import Problem
+from trimtab.planner.search import Search
+from trimtab.planner.target import choose_target
+from trimtab.planner.workload import Rows
+from trimtab.recipe.schema import Recipe
+
+LADDER = (
+    *("Qwen--Qwen2.5-0.5B", "Qwen--Qwen2.5-1.5B", "Qwen--Qwen2.5-3B"),
+    *("meta-llama--Llama-3.1-8B", "Qwen--Qwen2.5-32B", "meta-llama--Llama-3.1-70B"),
+)
+CARDS = {"8 GB": "rtx3070", "16 GB": "rtx4080-super", "24 GB": "rtx4090", "80 GB": "h100"}
+METHODS = {"LoRA": "lora", "QLoRA": "qlora", "full": "full"}
+CONTEXTS = (1024, 2048, 4096, 8192, 16384, 32768)
+PROMPT = 256
+
+
+def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int) -> bool:
+    """Only the tightest plan is traced: if any plan fits, that one does."""
+    sections = {"algorithm": {"name": algorithm}, "tuning": {"method": method}}
+    rows = Rows([0], 1000, 0, [context])
+    if algorithm == "grpo":
+        sections |= {"reward": "exact", "sampling": {"max_new_tokens": context - PROMPT}}
+        rows = Rows([PROMPT], 1000, 0)
+    recipe = Recipe(model=files.name, data={"train": "demo:train"}, **sections)
+    target = choose_target(machine_from(card), recipe.resources, is_here=False)
+    problem = Problem(settled(recipe, files, target), files, rows, target)
+    predictor = Predictor(problem)
+    if context > (predictor.facts.context or context) or predictor.floor(("optimizer",)) > target.capacity:
+        return False
+    return make_plan(problem, Search(predictor, recipe.resources).tightest(), suggest=False).plan.fits
+
+
+def largest(ladder: list[ModelFiles], card: str, algorithm: str, method: str) -> str:
+    for files in reversed(ladder):
+        if fits(files, card, algorithm, method, CONTEXTS[0]):
+            too_long = bisect_left(CONTEXTS, True, lo=1, key=lambda n: not fits(files, card, algorithm, method, n))
+            return f"{files.folder.name.rpartition('--')[2]}, {CONTEXTS[too_long - 1] // 1024}K"
+    return "none"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("configs", type=Path, metavar="CONFIGS_FOLDER")
+    folder = parser.parse_args().configs.absolute()
+    try:
+        ladder = [locate(str(folder / name), None, to_plan=True) for name in LADDER]
+    except InputError as error:
+        parser.error(f"{error} {folder} needs a subfolder with config.json for each of: {', '.join(LADDER)}.")
+    print("Predictions, not measurements: the largest model that trains, and its longest context in tokens.\n")
+    print("| Training |", " | ".join(f"{size} (`{card}`)" for size, card in CARDS.items()), "|")
+    print("|---" * (1 + len(CARDS)) + "|")
+    for algorithm in ("grpo", "sft"):
+        for label, method in METHODS.items():
+            cells = [largest(ladder, card, algorithm, method) for card in CARDS.values()]
+            print(f"| {algorithm.upper()}, {label} |", " | ".join(cells), "|", flush=True)
+    print(
+        f"\nModels tried: {', '.join(name.rpartition('--')[2] for name in LADDER)}. Contexts: powers of two from "
+        f"{CONTEXTS[0]:,} to {CONTEXTS[-1]:,}; for GRPO, {PROMPT} of them are the prompt. Each cell is the tightest "
+        "plan in bfloat16, with activations and optimizer state offloaded to a host that has room for them."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import pytest
+
+from benchmarks import capacity
+from trimtab.models.files import ModelFiles, locate
+
+
+@pytest.mark.parametrize(("room", "cell"), [(512, "none"), (5000, "1, 4K"), (8192, "8, 1K"), (10**9, "8, 32K")])
+def test_a_cell_has_the_largest_model_and_then_its_longest_context(monkeypatch, room, cell):
+    monkeypatch.setattr(capacity, "fits", lambda files, *rest: int(files.name) * rest[-1] <= room)
+    assert capacity.largest([ModelFiles(size, Path(size), None) for size in "18"], "h100", "sft", "lora") == cell
+
+
+def test_a_context_beyond_the_models_own_does_not_count(tiny):
+    files = locate(str(tiny(max_position_embeddings=1024)), None)
+    assert [capacity.fits(files, "rtx3070", "sft", "lora", context) for context in (1024, 2048)] == [True, False]

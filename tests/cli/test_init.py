@@ -1,0 +1,168 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import trimtab
+from tests.cli.test_commands import status_of
+from trimtab.api.goals import Goal, propose_goal
+from trimtab.api.recipe_text import recipe_text
+from trimtab.planner.presets import Preset
+from trimtab.recipe import yaml_text
+from trimtab.recipe.scalars import interpret
+
+SUMS = [{"question": f"{n}+1?", "answer": str(n + 1)} for n in range(20)]
+PAIRS = [{"prompt": f"Say {n}", "chosen": "yes", "rejected": "no"} for n in range(20)]
+
+
+def saved(rows, name="rows.jsonl"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+@pytest.fixture(autouse=True)
+def _small_presets(monkeypatch):
+    """All alike, so that one set of traces serves the three."""
+    small = Preset(600, (2, 2), epochs=1, scored=2, rl=(2, 8), supervised=(2, 64))
+    for name in ("quick", "balanced", "thorough"):
+        monkeypatch.setitem(trimtab.planner.presets.PRESETS, name, small)
+
+
+@pytest.fixture
+def typing(monkeypatch):
+    """A terminal at which these answers are typed. An exception is raised in its turn."""
+
+    def type_(*answers):
+        waiting = list(answers)
+
+        def next_answer():
+            if not isinstance(answer := waiting.pop(0), str):
+                raise answer
+            return answer
+
+        monkeypatch.setattr("builtins.input", next_answer)
+        monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+        monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+        return waiting
+
+    return type_
+
+
+@pytest.mark.parametrize(
+    ("row", "goal"),
+    [
+        ({"question": "q", "answer": "So 3 + 4.\n#### 7"}, Goal("grpo", "math")),
+        ({"problem": "q", "solution": r"It is \boxed{x^2}, as the steps above show."}, Goal("grpo", "math")),
+        ({"prompt": "q", "answer": '{"a": 1}'}, Goal("grpo", "json")),
+        ({"prompt": "q", "answer": "Paris"}, Goal("grpo", "exact")),
+        ({"prompt": "q", "answer": "A whole sentence, which no reward could compare."}, Goal("sft")),
+        ({"prompt": "q", "completion": "7"}, Goal("sft")),
+        ({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}]}, Goal("sft")),
+        ({"text": "Once upon a time"}, Goal("sft")),
+        (PAIRS[0], Goal("dpo")),
+        ({"prompt": "q"}, None),
+    ],
+)
+def test_the_proposed_goal_suits_the_rows(row, goal):
+    assert propose_goal(saved([row] * 3))[0] == goal
+
+
+@pytest.mark.parametrize(
+    "text", ["null", "true", "007", "a: b # c", "\\d+'\"\n", "\x1b[2J\x85\u2028", "é😀", "*x", "a:"]
+)
+def test_any_text_is_read_back_as_it_was(text):
+    tree = {"reward": {"args": {"pattern": text}}}
+    assert interpret(yaml_text.parse(recipe_text(tree), "recipe", Path.cwd())) == tree
+
+
+def test_a_recipe_for_a_folder_of_source_files_trains_from_anywhere(tiny, monkeypatch):
+    Path("my: #code").mkdir()
+    for number in range(4):
+        Path(f"my: #code/m{number}.py").write_text(f"print({number})\n" * 20)
+    assert status_of("init", "jobs/a.yaml", "--model", str(tiny()), "--data", "my: #code", "--machine", "cpu") == 0
+    text = Path("jobs/a.yaml").read_text()
+    assert '"../my: #code"' in text and "name: sft" in text and "resources:" not in text
+    monkeypatch.chdir("jobs")
+    assert status_of("train", "a.yaml") == 0
+    assert json.loads(Path("runs/a/summary.json").read_text())["eval_after"] > 0
+
+
+def test_a_config_is_enough_and_the_memory_shown_is_the_plans(tiny, capsys):
+    Path("bare").mkdir()
+    shutil.copy(tiny() / "config.json", "bare")
+    assert status_of("init", "--model", "bare", "--data", saved(PAIRS), "--machine", "rtx3070", "--yes") == 0
+    plan, shown = trimtab.plan("recipe.yaml", "rtx3070"), capsys.readouterr().out
+    assert plan.fits and trimtab.core.text.format_bytes(plan.peak_bytes) in shown
+    assert "needs its weights" in shown and shown.endswith("trimtab train recipe.yaml\n")
+    assert trimtab.Recipe.load("recipe.yaml").algorithm.name == "dpo"
+
+
+def test_wrong_answers_are_explained_and_asked_again(tiny, typing, capsys):
+    Path("recipe.yaml").write_text("mine")
+    waiting = typing(
+        *("maybe", "n", "new.yaml", "./\x1b[2J[red]", str(tiny()), "row.jsonl", saved(SUMS)),
+        *("dpo", "maths", "regex", "(", "regex", r"\d: #", "4", "", ""),
+    )
+    assert status_of("init", "--machine", "rtx3070") == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for words in (
+        "yes or no",
+        r"\x1b[2J[red]",
+        "mean rows.jsonl?",
+        '"chosen"',
+        "mean math?",
+        "not a regular",
+        "4 is not",
+    ):
+        assert words in shown
+    assert not waiting and Path("recipe.yaml").read_text() == "mine"
+    assert trimtab.Recipe.load("new.yaml").reward[0].args == {"pattern": r"\d: #"}
+
+
+def test_the_users_function_is_found_from_the_recipe_which_replaces_another_if_agreed(tiny, typing):
+    Path("score.py").write_text("def short(completion): return -len(completion)")
+    saved([], "jobs/a.yaml")
+    typing("y", "function", "score.py:short", "y")
+    options = "--model", str(tiny()), "--data", saved(SUMS), "--preset", "quick", "--machine", "rtx3070"
+    assert status_of("init", "jobs/a.yaml", *options) == 0
+    assert "reward: ../score.py:short\n" in Path("jobs/a.yaml").read_text()
+
+
+@pytest.mark.parametrize(("last", "status"), [(KeyboardInterrupt, 130), (EOFError, 130), ("no", 0)])
+def test_leaving_at_the_review_keeps_the_old_file(tiny, typing, last, status):
+    Path("recipe.yaml").write_text("mine")
+    typing("yes", "", "", last)
+    assert status_of("init", "--model", str(tiny()), "--data", saved(SUMS), "--machine", "rtx3070") == status
+    assert Path("recipe.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["rows.jsonl"], "never overwritten"),
+        (["."], "is a folder"),
+        (["a.json"], "a.yaml"),
+        (["--preset", "fast"], "balanced"),
+        (["--machine", "rtx3071"], "rtx3070"),
+        (["--data", ""], "--data is empty"),
+        (["--data", "rows.jsonl"], "Add an answer column"),
+    ],
+)
+def test_bad_input_writes_nothing(tiny, capsys, arguments, words):
+    before = Path(saved([{"prompt": "q"}])).read_text()
+    assert status_of("init", *arguments, "--model", str(tiny()), "--yes") == 2
+    assert words in capsys.readouterr().err
+    assert [path.read_text() for path in Path().iterdir()] == [before]
+
+
+@pytest.mark.parametrize(("width", "status"), [(2**18, 0), (2**22, 3)])
+def test_a_model_too_large_for_lora_gets_four_bits_or_exit_3(capsys, width, status):
+    saved([{"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": width}], "large/config.json")
+    options = "--model", "large", "--data", saved([{"text": "a"}] * 4), "--preset", "quick", "--machine", "rtx3070"
+    assert status_of("init", *options) == status
+    if status:
+        assert "smaller model" in capsys.readouterr().err and not Path("recipe.yaml").exists()
+    else:
+        assert trimtab.Recipe.load("recipe.yaml").tuning.method == "qlora"
