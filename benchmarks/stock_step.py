@@ -82,8 +82,7 @@ def _train(step: Step, tracer: Tracer, model: Any) -> None:
     """Two updates, since the optimizer's state appears only in the first."""
     model.train()
     if step.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": step.is_before(5)})
-        model.enable_input_require_grads()
+        model.activation_checkpointing_enable({"use_reentrant": step.is_before(5)})
     stock = model.get_base_model() if step.lora else model
     if step.is_before(4, 49):
         stock.loss_function = _loss_on_a_shifted_copy

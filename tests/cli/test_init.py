@@ -157,12 +157,20 @@ def test_bad_input_writes_nothing(tiny, capsys, arguments, words):
     assert [path.read_text() for path in Path().iterdir()] == [before]
 
 
-@pytest.mark.parametrize(("width", "status"), [(2**18, 0), (2**22, 3)])
-def test_a_model_too_large_for_lora_gets_four_bits_or_exit_3(capsys, width, status):
-    saved([{"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": width}], "large/config.json")
-    options = "--model", "large", "--data", saved([{"text": "a"}] * 4), "--preset", "quick", "--machine", "rtx3070"
-    assert status_of("init", *options) == status
-    if status:
-        assert "smaller model" in capsys.readouterr().err and not Path("recipe.yaml").exists()
-    else:
-        assert trimtab.Recipe.load("recipe.yaml").tuning.method == "qlora"
+def init_large(machine):
+    """For a model of 4B parameters."""
+    saved(
+        [{"model_type": "llama", "num_hidden_layers": 8, "intermediate_size": 2**15, "dtype": "bfloat16"}],
+        "large/config.json",
+    )
+    return status_of("init", "--model", "large", "--data", saved([{"text": "a"}] * 2), "--machine", machine)
+
+
+def test_a_model_too_large_for_lora_gets_four_bits():
+    assert init_large("rtx3070") == 0
+    assert trimtab.Recipe.load("recipe.yaml").tuning.method == "qlora"
+
+
+def test_when_no_preset_fits_the_planners_suggestions_are_shown(capsys):
+    assert init_large("cpu-9gb") == 3
+    assert "  tuning.dtype=bfloat16" in capsys.readouterr().err and not Path("recipe.yaml").exists()

@@ -103,7 +103,8 @@ class Interview:
             return Goal("grpo", ask(self._console, "Your function, as file.py:function", None, str))
         args: dict[str, str | int] = {}
         for key, question in _ARGUMENTS.get(name, {}).items():
-            args[key] = ask(self._console, question, None, _count if key == "target" else str)
+            accept: Callable[[str], str | int] = _count if key == "target" else str
+            args[key] = ask(self._console, question, None, accept)
         return Goal("grpo", name, args)
 
     def _offer(self, draft: Draft, target: Target, preset: str | None) -> Offer:

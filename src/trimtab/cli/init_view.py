@@ -96,15 +96,15 @@ def show_next(console: Console, draft: Draft, offer: Offer, machine: str | None)
 
 def refusal(smallest: Offer, plan: Plan, *, only: bool) -> str:
     """`only` says that the user asked for this preset, so that no other was tried."""
-    size = smallest.sized.size
     subject = f"The {smallest.name} preset does not fit" if only else "No preset fits"
     lines = [
-        f"{subject} {_device(plan)}, so nothing was written.",
-        f"The smallest tried was {_METHODS[size.method]} with {size.tokens:,} tokens. {shortfall(plan)[0]}",
+        f"{subject} on {_device(plan)}. Nothing was written.",
+        f"LoRA and QLoRA were tried, down to {smallest.sized.size.tokens:,} tokens. With LoRA at that length:",
+        shortfall(plan)[0],
     ]
     if not plan.suggestions:
         return "\n".join([*lines, *shortfall(plan)[1:]])
-    lines.append(f"A recipe with that length and tuning.method={size.method} would fit with any one of these lines:")
+    lines.append("A recipe of that length would fit with any one of these lines as overrides:")
     return "\n".join(lines + [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions])
 
 

@@ -57,20 +57,21 @@ class Sized:
 
 
 def size_preset(preset: Preset, wanted: Size, pose: Callable[[Size], Problem]) -> Sized:
-    """The largest form of the preset that fits, or else the smallest, which does not."""
-    smallest = _paced(preset, wanted, pose)
-    for size in _shrinking(smallest):
+    """The largest form of the preset that fits. Failing that, the shortest with LoRA, which has the most remedies."""
+    chosen = paced = _paced(preset, wanted, pose)
+    for size in _shrinking(paced):
         try:
             problem = pose(size)
         except InputError:  # No row is this short, or the model cannot be held in 4 bits.
             continue
-        smallest = size
         could_fit = Predictor(problem).floor(("optimizer",)) <= problem.target.capacity
         if could_fit and (plan := make_plan(problem, suggest=False).plan).fits:
-            smallest = replace(size, steps=_steps(preset, size, problem.rows.train, plan.step_seconds))
+            chosen = replace(size, steps=_steps(preset, size, problem.rows.train, plan.step_seconds))
             break
-    problem = pose(smallest)
-    return Sized(smallest, problem, make_plan(problem, suggest=False).plan)
+        if size.method == "lora":
+            chosen = size
+    problem = pose(chosen)
+    return Sized(chosen, problem, make_plan(problem, suggest=False).plan)
 
 
 def _paced(preset: Preset, size: Size, pose: Callable[[Size], Problem]) -> Size:
