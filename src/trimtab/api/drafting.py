@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.api.goals import Goal
 from trimtab.api.inputs import Surveys, scorer_for, surveyed
-from trimtab.api.planning import _counted, _estimated, settled
+from trimtab.api.planning import counted_rows, estimated_rows, settled
 from trimtab.api.recipe_text import recipe_text, seen_from
 from trimtab.core.errors import InputError
 from trimtab.hardware.described import machine_from
@@ -115,9 +115,11 @@ class Draft:
     def _rows_of(self, recipe: Recipe) -> Rows:
         if (limit := recipe.data.max_tokens) not in self._rows:
             if self.files.has_tokenizer:
-                self._rows[limit] = _counted(recipe, self.files, self._surveys)
+                self._rows[limit] = counted_rows(recipe, self.files, self._surveys)
             else:  # The estimate for text depends on the limit that its survey was made with.
-                self._rows[limit] = _estimated(recipe, surveyed(recipe, scorer_for(recipe)) if limit else self._surveys)
+                self._rows[limit] = estimated_rows(
+                    recipe, surveyed(recipe, scorer_for(recipe)) if limit else self._surveys
+                )
         return self._rows[limit]
 
     def _parsed(self, tree: dict[str, Any]) -> Recipe:

@@ -40,7 +40,7 @@ def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.H
         target = choose_target(there, recipe.resources, is_here=machine is None)
         surveys = surveyed(recipe, scorer_for(recipe))
         files = locate(model_name(recipe), recipe.revision, to_plan=True)
-        rows = _counted(recipe, files, surveys) if files.has_tokenizer else _estimated(recipe, surveys)
+        rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
         problem = Problem(settled(recipe, files, target), files, rows, target, partners(recipe, {}, to_plan=True))
         return make_plan(problem, suggest=suggest).plan
 
@@ -83,7 +83,7 @@ def _with_rate(optimizer: Optimizer, use: str, is_full: bool) -> Optimizer:
     return optimizer.model_copy(update={"lr": optimizer.lr or _LEARNING_RATES.get(use, (1e-4, 5e-6))[is_full]})
 
 
-def _counted(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
+def counted_rows(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
     def count() -> dict[str, object]:
         from trimtab.api.tokenised import tokenise
 
@@ -98,7 +98,7 @@ def _counted(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
     return Rows(**remembered([stamps, keys, share, [survey.index.fingerprint for survey in surveys]], count))
 
 
-def _estimated(recipe: Recipe, surveys: Surveys) -> Rows:
+def estimated_rows(recipe: Recipe, surveys: Surveys) -> Rows:
     data, system = recipe.data, len((recipe.chat.system or "").encode())
     train, held_out = [*(len(survey.index) for survey in surveys), 0][:2]
     if isinstance(data.eval, float):

@@ -80,7 +80,9 @@ def unloadable(files: ModelFiles, error: Exception) -> InputError:
 def cache_shape(text_config: Any) -> tuple[int, int, int]:
     """Layers, key heads, and the size of a head. Where layers differ, the last one's."""
     layers = text_config.num_hidden_layers
-    config = text_config.per_layer_config[layers - 1] if getattr(text_config, "is_heterogeneous", False) else text_config
+    config = (
+        text_config.per_layer_config[layers - 1] if getattr(text_config, "is_heterogeneous", False) else text_config
+    )
     heads = getattr(config, "num_attention_heads", None) or 1
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     return layers, getattr(config, "num_key_value_heads", None) or heads, width
