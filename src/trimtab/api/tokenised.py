@@ -8,6 +8,7 @@ from trimtab.core.errors import InputError
 from trimtab.models.architecture import Architecture, read_architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles
+from trimtab.models.four_bits import can_adopt
 from trimtab.planner.workload import Rows
 from trimtab.recipe.schema import Chat, Recipe
 from trimtab.rollout.examples import ExampleSets, settle_examples
@@ -30,6 +31,8 @@ class Tokenised:
 
 def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:
     architecture = read_architecture(files, recipe.trust_remote_code)
+    if recipe.tuning.method == "qlora":
+        _check_four_bits("model", files, architecture)
     codec = Codec(files, architecture, recipe.chat)
     settle: Any = settle_tasks if recipe.algorithm.samples else settle_examples
     return Tokenised(architecture, codec, settle(surveys, recipe.data, codec, architecture.context))
@@ -38,6 +41,8 @@ def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:
 def check_partner(key: str, files: ModelFiles, recipe: Recipe, own: Tokenised) -> None:
     """A teacher or a critic reads the policy's token ids, so they must mean the same to it."""
     architecture = read_architecture(files, recipe.trust_remote_code)
+    if recipe.tuning.method == "qlora" and recipe.algorithm.critic:
+        _check_four_bits(key, files, architecture)
     ours, theirs = (codec.tokenizer.get_vocab() for codec in (own.codec, Codec(files, architecture, Chat())))
     differing = sum(theirs.get(token) != number for token, number in ours.items())
     if differing or architecture.text.vocab_size < own.architecture.text.vocab_size:
@@ -49,4 +54,12 @@ def check_partner(key: str, files: ModelFiles, recipe: Recipe, own: Tokenised) -
         raise InputError(
             f"{key}: the context of {files.name} is {architecture.context:,} tokens, and a sequence may have "
             f"{longest:,}. Lower sampling.max_new_tokens or data.max_prompt_tokens."
+        )
+
+
+def _check_four_bits(key: str, files: ModelFiles, architecture: Architecture) -> None:
+    if not can_adopt(architecture.config):
+        raise InputError(
+            f"{key}: {files.root.name} is stored quantised, and not as qlora needs (NF4, with double quantisation). "
+            "Name the unquantised model."
         )

@@ -12,7 +12,9 @@ _BLOCK = 256
 
 def quantized(tensor: Tensor, *, signed: bool) -> tuple[Tensor, Tensor]:
     """The codes, and a scale for each block."""
-    return torch.ops.bitsandbytes.quantize_blockwise(tensor, _levels(signed).to(tensor.device), _BLOCK)
+    codes, scales = torch.ops.bitsandbytes.quantize_blockwise(tensor, _levels(signed).to(tensor.device), _BLOCK)
+    # A second moment rounds to 0 long before its first does, and Adam would then divide by epsilon alone.
+    return codes if signed else codes.clamp_(min=1), scales
 
 
 def restored(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:

@@ -26,6 +26,7 @@ from trimtab.learner.scoring import score, swapped_in
 from trimtab.models.policy import Policy
 
 _FIRST_LOSS_SCALE = 2.0**14
+_LARGEST_LOSS_SCALE = 2.0**24
 _UPDATES_TO_DOUBLE = 200
 
 
@@ -41,13 +42,8 @@ class LocalLearner:
         self, policy: Policy, schedule: Schedule, knobs: Knobs, duties: Duties, shelves: Shelves = in_host_memory
     ) -> None:
         """`shelves` is where `knobs.offload` puts things."""
-        self._policy, self._schedule, self._knobs, self._duties, self._shelves = (
-            policy,
-            schedule,
-            knobs,
-            duties,
-            shelves,
-        )
+        self._policy, self._schedule, self._knobs = policy, schedule, knobs
+        self._duties, self._shelves = duties, shelves
         self._parameters = policy.trainable()
         if not self._parameters:
             raise InputError("tuning: no weight is trainable. Check tuning.targets.")
@@ -66,7 +62,7 @@ class LocalLearner:
         """An offloaded reference comes back whole, into the room that the gradients take later."""
         assert self.reference or not reference, "No reference is kept."
         with swapped_in(self._parameters, self.reference if reference else {}):
-            return score(self._policy, samples, self._knobs, self._duties.temperature)
+            return score(self._policy, samples, self._knobs, self._duties.temperature, pairs=self._duties.pairs)
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
         counters, scale = self._counters, self._counters.loss_scale
@@ -81,9 +77,8 @@ class LocalLearner:
         counters.attempts += 1
         if math.isfinite(norm):
             self.optimizer.step(rate)
-            counters.loss_scale = scale * (
-                2 if self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0 else 1
-            )
+            doubles = self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0
+            counters.loss_scale = min(2 * scale, _LARGEST_LOSS_SCALE) if doubles else scale
         self.optimizer.drop_gradients()
         return Update(total.item(), norm, rate, {name: torch.cat(s).cpu().numpy() for name, s in statistics.items()})
 

@@ -14,9 +14,12 @@ from trimtab.models.policy import Policy
 
 
 @torch.no_grad()
-def score(policy: Policy, samples: Sequence[Sample], knobs: Knobs, temperature: float) -> list[Floats]:
+def score(
+    policy: Policy, samples: Sequence[Sample], knobs: Knobs, temperature: float, *, pairs: bool = False
+) -> list[Floats]:
+    """`pairs` are cut as they are for a step, so that the two passes round alike."""
     scores = [np.zeros(len(sample.ids), dtype=np.float32) for sample in samples]
-    for numbers in split(samples, knobs, packed=policy.fast):
+    for numbers in split(samples, knobs, packed=policy.fast, pairs=pairs):
         outputs = policy([samples[number] for number in numbers], temperature).cpu().numpy()
         for number in numbers:
             mask = samples[number].loss_mask

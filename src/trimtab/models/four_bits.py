@@ -67,6 +67,13 @@ def quantization(dtype: torch.dtype) -> Any:
     )
 
 
+def can_adopt(config: Any) -> bool:
+    """A model that is stored quantised loads as it is stored, whatever is asked for."""
+    stored = getattr(config, "quantization_config", None)
+    wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    return not stored or (wanted.items() <= stored.items() and stored.get("bnb_4bit_quant_storage") in (None, "uint8"))
+
+
 def adopt_layers(model: Any, dtype: torch.dtype) -> None:
     """Put our layer in place of each that transformers has quantised."""
     from bitsandbytes.nn import Linear4bit

@@ -7,12 +7,19 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
+from trimtab.models.four_bits import FourBitLinear
 from trimtab.models.policy import decoder_of
 from trimtab.recipe.schema import Tuning
 
 
 def add_adapter(model: Any, tuning: Tuning) -> Any:
     whole = _matching(model, tuning.train_modules or (), "tuning.train_modules")
+    for name in whole:
+        if any(isinstance(layer, FourBitLinear) for layer in model.get_submodule(name).modules()):
+            raise InputError(
+                f"tuning.train_modules: qlora keeps {name} in 4 bits, which cannot be trained. "
+                "Name only embeddings, norms or the output layer, or set tuning.method to lora."
+            )
     targets = _matching(model, tuning.targets, "tuning.targets") if tuning.targets else _linear_layers(model)
     targets = [name for name in targets if not any(f"{name}.".startswith(f"{other}.") for other in whole)]
     config = peft.LoraConfig(

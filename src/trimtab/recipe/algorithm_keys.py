@@ -60,7 +60,7 @@ class Critic(f.Section):
     warmup_steps: int = key(0, "First steps that train only the critic.", ge=0)
     value_clip: float = key(0.5, "How far a value may move from the one that the step began with.", gt=0)
     gamma: float = key(1.0, "Discount a token.", gt=0, le=1)
-    lam: float = key(0.95, "GAE's λ.", ge=0, le=1)
+    lam: float = key(1.0, "GAE's λ. Below 1, early tokens see the reward only through the critic.", ge=0, le=1)
 
 
 class Algorithm(f.Section):
@@ -144,6 +144,10 @@ class Algorithm(f.Section):
             ),
             f"{self.name} compares the completions of a group, so group_size must be 2 or more": (
                 self.kind == "grpo" and self.group_size < 2
+            ),
+            # A stored recipe spells out the default, and has to load again.
+            "kl_estimator has no use without kl_coef or kl_in_reward. Set one, or remove it": (
+                self.kl_estimator != "k3" and self.samples and not self.needs_reference
             ),
             "distill needs algorithm.teacher. Add it": self.kind == "distill" and not self.teacher,
             "sft has no max_new_tokens to divide by. Set loss_average to token or sequence": (

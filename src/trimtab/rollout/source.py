@@ -1,6 +1,7 @@
 """Batches for reinforcement learning."""
 
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +16,15 @@ from trimtab.data.order import row_at
 from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.rollout.episodes import Rollouts
 
+log = logging.getLogger(__name__)
+
 
 class RolloutSource:
     def __init__(self, rollouts: Rollouts, tasks: Tasks, settings: Algorithm, decoding: Decoding) -> None:
         self._rollouts, self._tasks, self._settings, self._decoding = rollouts, tasks, settings, decoding
         # By step, so that a checkpoint is right even if the next batch had been sampled before it was saved.
         self._cursors = {1: 0}
+        self._has_warned = False
 
     def next_batch(self, step: int) -> Batch:
         """The metrics cover every group that was sampled, those that were replaced too."""
@@ -40,6 +44,7 @@ class RolloutSource:
         self._cursors = {step: cursor, step + 1: cursor + len(groups)}
         metrics = _describe([episode for group in groups for episode in group]) | dict(totals)
         if resample:
+            self._warn_unless_measured(groups, resample.metric)
             metrics["resample_rounds"] = len(groups) // rows
             groups = sorted(groups, key=self._has_signal, reverse=True)[:rows]
         return Batch([Group(group, list(map(to_sample, group))) for group in groups], metrics)
@@ -51,6 +56,16 @@ class RolloutSource:
         self._cursors = {
             int(step): cursor for step, cursor in json.loads((folder / "source.json").read_bytes()).items()
         }
+
+    def _warn_unless_measured(self, groups: Sequence[Sequence[Episode]], metric: str) -> None:
+        """A reward's keys are known only once it has run, and it need not return each of them every time."""
+        if not self._has_warned and all(measure(episode, metric) is None for group in groups for episode in group):
+            self._has_warned = True
+            log.warning(
+                "algorithm.resample.metric: no completion of this step has a number for %s, so every round was "
+                "sampled in vain. Check its spelling.",
+                metric,
+            )
 
     def _lack_signal(self, groups: Sequence[Sequence[Episode]]) -> bool:
         return sum(map(self._has_signal, groups)) < self._settings.rows_per_step
