@@ -1,34 +1,40 @@
-"""One workload under trimtab, with its default resources."""
+"""One workload under trimtab, which plans it within a memory limit."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import trimtab
 from benchmarks import workloads as w
-from trimtab.data.order import shuffled
+from trimtab.data.order import row_at
 
 
-def run(prompts: list[str], new_tokens: int, dtype: str, folder: Path) -> list[tuple[int, float]]:
-    """Completion tokens and seconds of each step."""
+def run(job: w.Job, memory_limit: int) -> w.Steps:
+    workload, count = job.workload, len(job.rows)
     # Rows are shuffled, and the first step is dropped as warm-up. So that both sides are timed on the same rows,
     # each is put where the shuffle will look for it.
-    rows = {shuffled(place, len(prompts), "0/0"): {"prompt": prompt} for place, prompt in enumerate(prompts)}
+    rows = {row_at(place, count, seed=0): row for place, row in enumerate(job.rows)}
+    sections: dict[str, Any] = {"algorithm": {"name": workload.algorithm, "rows_per_step": workload.rows_per_step}}
+    if samples := workload.algorithm == "grpo":
+        sections["algorithm"]["group_size"] = w.GROUP_SIZE
+        sections |= {"reward": w.hash_reward, "sampling": {"max_new_tokens": workload.new_tokens}}
     recipe = trimtab.Recipe(
-        model=w.MODEL,
-        data={"train": [rows[number] for number in range(len(rows))]},
-        reward=w.hash_reward,
-        algorithm={"rows_per_step": w.ROWS_PER_STEP, "group_size": w.GROUP_SIZE},
-        sampling={"max_new_tokens": new_tokens},
-        tuning={"rank": w.RANK, "alpha": w.ALPHA, "dtype": dtype},
+        model=job.model,
+        data={"train": [rows[number] for number in range(count)], "overlong": "error"},
+        tuning={"rank": w.RANK, "alpha": w.ALPHA, "dtype": job.dtype},
         optimizer={"lr": w.LEARNING_RATE},
-        run={"dir": folder, "epochs": 1},
-        resources={"device": "cpu"},
+        run={"dir": job.folder, "epochs": 1},
+        resources={"device": "cpu", "memory_limit": memory_limit},
+        **sections,
     )
     trimtab.train(recipe)
-    samples, metrics = (
-        [json.loads(line) for line in (folder / name).read_bytes().splitlines()]
-        for name in ("samples.jsonl", "metrics.jsonl")
-    )
-    if [sample["prompt"] for sample in samples[:: w.GROUP_SIZE]] != prompts:
-        raise RuntimeError("The rows came in another order than the peer's.")
-    return [(line["completion_tokens"], line["seconds"]) for line in metrics]
+    if samples:
+        prompts = [sample["prompt"] for sample in _lines(job.folder / "samples.jsonl")[:: w.GROUP_SIZE]]
+        if prompts != [row["prompt"] for row in job.rows]:
+            raise RuntimeError("The rows came in another order than the peer's.")
+    tokens = "completion_tokens" if samples else "trained_tokens"
+    return [(line[tokens], line["seconds"]) for line in _lines(job.folder / "metrics.jsonl")]
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]

@@ -1,58 +1,93 @@
-"""One workload under TRL's GRPOTrainer."""
+"""One workload under TRL's trainer for it."""
 
 import time
-from pathlib import Path
 from typing import Any
+
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
 
 from benchmarks import workloads as w
 
 
-def run(prompts: list[str], new_tokens: int, dtype: str, micro_batch: int, folder: Path) -> list[tuple[int, float]]:
-    """Completion tokens and seconds of each step."""
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+class _Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: w.Steps = []
+        self.tokens = 0
 
-    tokens: list[int] = []
-    seconds: list[float] = []
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start = time.perf_counter()
 
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.steps.append((self.tokens, time.perf_counter() - self._start))
+        self.tokens = 0
+
+
+def run(job: w.Job, micro_batch: int) -> w.Steps:
+    """`micro_batch` counts sequences, of which a pair has two."""
+    clock = _Clock()
+    rows = [
+        {column: [{"role": "user" if column == "prompt" else "assistant", "content": text}] for column, text in row}
+        for row in map(dict.items, job.rows)
+    ]
+    parts = {
+        "model": job.model,
+        "train_dataset": Dataset.from_list(rows),
+        "peft_config": LoraConfig(r=w.RANK, lora_alpha=w.ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
+        "callbacks": [clock],
+    }
+    make = _sampling_trainer if job.workload.algorithm == "grpo" else _row_trainer
+    make(job, micro_batch, clock, parts).train()
+    return clock.steps
+
+
+def _sampling_trainer(job: w.Job, micro_batch: int, clock: _Clock, parts: dict[str, Any]) -> Any:
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        tokens.append(sum(map(len, completion_ids)))
+        clock.tokens += sum(map(len, completion_ids))
         return [w.hash_reward(messages[0]["content"]) for messages in completions]
 
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            seconds.append(time.perf_counter() - self.start)
-
-    config = GRPOConfig(
-        output_dir=str(folder),
-        use_cpu=True,
-        bf16=dtype == "bfloat16",
-        model_init_kwargs={"dtype": dtype},
-        activation_checkpointing=False,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=w.ROWS_PER_STEP * w.GROUP_SIZE // micro_batch,
+    config = trl.GRPOConfig(
+        **_settings(job, job.workload.rows_per_step * w.GROUP_SIZE, micro_batch),
         num_generations=w.GROUP_SIZE,
-        max_completion_length=new_tokens,
+        max_completion_length=job.workload.new_tokens,
         temperature=1.0,
         beta=0.0,
-        learning_rate=w.LEARNING_RATE,
-        max_steps=len(prompts) // w.ROWS_PER_STEP,
         shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
-    GRPOTrainer(
-        model=w.MODEL,
-        reward_funcs=reward,
-        args=config,
-        train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in prompts]),
-        peft_config=LoraConfig(r=w.RANK, lora_alpha=w.ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[Clock()],
-    ).train()
-    return list(zip(tokens, seconds, strict=True))
+    return trl.GRPOTrainer(reward_funcs=reward, args=config, **parts)
+
+
+def _row_trainer(job: w.Job, micro_batch: int, clock: _Clock, parts: dict[str, Any]) -> Any:
+    """DPO's reference is computed within the step, as ours is. Computing it ahead would only hide it from the clock."""
+    pairs = job.workload.algorithm == "dpo"
+    make_config, make_trainer = (trl.DPOConfig, trl.DPOTrainer) if pairs else (trl.SFTConfig, trl.SFTTrainer)
+    settings = _settings(job, job.workload.rows_per_step, max(1, micro_batch // (1 + pairs)))
+    trainer = make_trainer(args=make_config(**settings, max_length=None, train_sampling_strategy="sequential"), **parts)
+    training_step = trainer.training_step
+
+    def counted(model: Any, inputs: dict[str, Any], *others: Any) -> Any:
+        clock.tokens += int((inputs["completion_mask"] if pairs else inputs["labels"] != -100).sum())
+        return training_step(model, inputs, *others)
+
+    trainer.training_step = counted
+    return trainer
+
+
+def _settings(job: w.Job, batch: int, micro_batch: int) -> dict[str, Any]:
+    if batch % micro_batch:
+        raise SystemExit(f"--peer-micro-batch must divide a step's batch, and {micro_batch} does not divide {batch}.")
+    return {
+        "output_dir": str(job.folder),
+        "use_cpu": True,
+        "bf16": job.dtype == "bfloat16",
+        "model_init_kwargs": {"dtype": job.dtype},
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": batch // micro_batch,
+        "learning_rate": w.LEARNING_RATE,
+        "max_steps": len(job.rows) // job.workload.rows_per_step,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
