@@ -93,3 +93,34 @@ def group_samples(seed=0, prompts=(14, 9), completions=(12, 5, 1, 12)):
             ids = np.concatenate([prompt, draw(3, 260, length)])
             samples.append(Sample(ids, np.arange(len(ids)) >= len(prompt)))
     return samples
+
+
+def padded_pass(model, samples, temperature=1.0):
+    """One stock forward over a padded batch, with all its logits.
+
+    For each sample's learned tokens: their log-probabilities, the entropies, and the last hidden states.
+    """
+    ids = torch.nn.utils.rnn.pad_sequence([torch.as_tensor(sample.ids) for sample in samples], batch_first=True)
+    real = torch.arange(ids.shape[1]) < torch.tensor([len(sample.ids) for sample in samples])[:, None]
+    output = model(input_ids=ids, attention_mask=real.long(), output_hidden_states=True)
+    choices = torch.distributions.Categorical(logits=output.logits[:, :-1].float() / temperature)
+    every = choices.log_prob(ids[:, 1:]), choices.entropy(), output.hidden_states[-1]
+    return [[row[np.flatnonzero(s.loss_mask[1:])] for row, s in zip(rows, samples, strict=True)] for rows in every]
+
+
+def recorded(learner):
+    """A list that gains, at each update, the weights that it began with and their gradients."""
+    updates, step = [], learner.optimizer.step
+
+    def record(rate):
+        kinds = learner.weights(), learner.optimizer.gradients
+        updates.append([{name: tensor.detach().clone() for name, tensor in kind.items()} for kind in kinds])
+        step(rate)
+
+    learner.optimizer.step = record
+    return updates
+
+
+def set_weights(model, weights):
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    model.zero_grad()

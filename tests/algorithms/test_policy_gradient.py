@@ -1,19 +1,26 @@
 import statistics
+from itertools import cycle
 
-import numpy as np
 import pytest
 import torch
 
-from tests.model_support import group_samples, make_learner, make_policy, stock_logprobs, stock_twin
+from tests.algorithms.written_out import ESTIMATORS, LIMIT, assert_policy_updates, leave_the_start, make_batch, rows_of
+from tests.model_support import make_learner, make_policy, recorded, set_weights, stock_twin
 from trimtab import TrimtabError
 from trimtab.algorithms.advantages import group_advantages
+from trimtab.algorithms.kl import Controller
 from trimtab.algorithms.policy_gradient import PolicyGradient
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, Completion, Episode, Group
-from trimtab.recipe.schema import Algorithm
-from trimtab.rollout.source import to_sample
+from trimtab.core.records import Duties
+from trimtab.recipe.algorithm_keys import Algorithm, KlInReward
 
-REWARDS = [[1.0, 0.0, None, 0.25], [0.7] * 4, [0.0, 0.0, 1.0, 1.0]]
+PAPERS = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28},
+    "dr_grpo": {"advantage": "centered", "loss_average": "constant"},
+    "rloo": {"advantage": "leave_one_out", "loss_average": "constant"},
+    "gspo": {"ratio": "sequence", "loss_average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
+}
 
 
 def test_equal_rewards_give_exactly_zero_advantage():
@@ -25,76 +32,88 @@ def test_an_unscored_completion_is_left_out_of_the_baseline():
     assert group_advantages([None, 5.0]) == [None, 0.0]
 
 
-def make_batch(stock, rewards=REWARDS):
-    """The sampler's log-probabilities are off by enough to reach the importance cap."""
-    noise, samples = np.random.default_rng(0), iter(group_samples(prompts=(14, 9, 5)))
-    groups = []
-    for group in rewards:
-        episodes = []
-        for member, reward in enumerate(group):
-            sample = next(samples)
-            logprobs = stock_logprobs(stock, sample).detach().numpy()
-            logprobs += noise.normal(0, 0.6, len(logprobs))
-            completion = Completion(sample.ids[sample.loss_mask], logprobs, logprobs, "stop" if member else "length")
-            episodes.append(Episode(None, [], "", sample.ids[~sample.loss_mask], completion, reward))
-        groups.append(Group(episodes, list(map(to_sample, episodes))))
-    return Batch(groups, {})
+def add_advantages(rows, s):
+    for row in rows:
+        too_long = {LIMIT: 1, LIMIT - 1: 0.5}.get(len(row["episode"].completion.ids), 0)  # Over the last fifth.
+        kl = ESTIMATORS[s.get("kl_estimator", "k3")](row["old"], row["reference"]).sum().item()
+        penalty = s.get("overlong_penalty", 0) * too_long + s.get("kl_in_reward", {}).get("coef", 0) * kl
+        row["reward"] = row["episode"].reward - penalty
+    for row in rows:
+        others = [other["reward"] for other in rows if other["group"] == row["group"] and other is not row]
+        group = [row["reward"], *others]
+        row["advantage"] = {
+            "standardized": (row["reward"] - statistics.mean(group)) / (statistics.stdev(group) + 1e-6),
+            "centered": row["reward"] - statistics.mean(group),
+            "leave_one_out": row["reward"] - statistics.mean(others),
+        }[s.get("advantage", "standardized")]
+    return rows
 
 
-def obvious_step(stock, start, optimizer, batch, s):
-    """GRPO written out, with no pass skipped. Gives the mean loss, gradient norm, KL and clipped share."""
-    groups = []
-    for group in batch.groups:
-        scored = [episode.reward for episode in group.episodes if episode.reward is not None]
-        mean, deviation = statistics.mean(scored), statistics.stdev(scored) + 1e-6
-        kept = [
-            (sample, episode)
-            for sample, episode in zip(group.samples, group.episodes, strict=True)
-            if episode.reward is not None and not (s.mask_truncated and episode.completion.finish_reason == "length")
-        ]
-        groups.append([(x, e, (e.reward - mean) / deviation, stock_logprobs(stock, x).detach()) for x, e in kept])
-    losses, norms, kls, clips = [], [], [], []
-    for mini_batch in ([[g] for g in groups] if s.updates_per_step == 3 else [groups]) * s.passes:
-        terms = []
-        for sample, episode, advantage, old in (item for group in mini_batch for item in group):
-            new = stock_logprobs(stock, sample)
-            ratio = (new - old).exp()
-            free, clipped = ratio * advantage, ratio.clamp(1 - s.clip_low, 1 + s.clip_high) * advantage
-            weight = (old - torch.from_numpy(episode.completion.logprobs)).exp().clamp(max=s.importance_cap)
-            to_start = stock_logprobs(start, sample).detach() - new
-            kls.append(to_start.exp() - to_start - 1)
-            clips.append(clipped < free)
-            terms.append(-torch.min(free, clipped) * weight + s.kl_coef * kls[-1])
-        optimizer.zero_grad()
-        losses.append(torch.cat(terms).mean())
-        losses[-1].backward()
-        norms.append(torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0))
-        optimizer.step()
-    return [torch.hstack(values).float().mean().item() for values in (losses, norms, kls, clips)]
+def prepared(folder, budget=50, **duties):
+    policy = make_policy(folder)
+    stock, start = stock_twin(folder, policy), stock_twin(folder, policy)
+    duties = Duties(temperature=0.7, keep_reference=True, **duties)
+    learner = leave_the_start(make_learner(policy, budget, duties=duties, lr=3e-3, max_grad_norm=0))
+    set_weights(stock, learner.weights())
+    batch = make_batch(stock, temperature=0.7)
+    return learner, stock, batch, rows_of(batch, stock, start, 0.7)
+
+
+SPLITS = [("llama", 4096), ("llama", 1), ("cohere", 60), ("qwen2", 50)]
+CASES = [
+    {},
+    *({"name": name, "updates_per_step": 2, "passes": 2} for name in PAPERS),
+    *({"kl_coef": 0.5, "kl_estimator": name, "importance_cap": 1.2} for name in ESTIMATORS),
+    *({"kl_in_reward": {"coef": 0.1}, "kl_estimator": name, "advantage": "centered"} for name in ESTIMATORS),
+    *(
+        {"loss_average": kind, "mask_truncated": True, "entropy_coef": 0.3}
+        for kind in ("token", "sequence", "constant")
+    ),
+    {"name": "dapo", "overlong_penalty": 0.6},
+    {"updates_per_step": 3, "passes": 2, "clip_low": 0.1, "clip_high": 0.3},
+    {"passes": 2, "kl_coef": 0.1, "kl_in_reward": {"coef": 0.05}, "entropy_coef": 0.1},
+]
+
+
+@pytest.mark.parametrize(("keys", "split"), [*zip(CASES, cycle(SPLITS)), (CASES[5], SPLITS[0])], ids=str)
+def test_a_step_equals_the_objective_written_out(tiny, keys, split):
+    family, budget = split
+    learner, stock, batch, rows = prepared(tiny(family), budget, entropy="entropy_coef" in keys)
+    updates, expected = recorded(learner), PAPERS[keys.get("name", "grpo")] | keys
+    report = PolicyGradient(Algorithm(rows_per_step=3, **keys), LIMIT).update(batch, Learners(learner))
+    assert_policy_updates(updates, report.metrics, stock, add_advantages(rows, expected), 0.7, **expected)
+    advantages = [advantage for group in report.advantages for advantage in group]
+    assert advantages.pop(2) is None
+    assert advantages == pytest.approx([row["advantage"] for row in rows], abs=1e-4)
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "kl", "factor"),
     [
-        {},
-        {"kl_coef": 0.5, "importance_cap": 1.2},
-        {"mask_truncated": True},
-        {"updates_per_step": 3, "passes": 2, "clip_low": 0.1, "clip_high": 0.3, "kl_coef": 0.1},
+        ({}, 5.0, 1),
+        ({"target": 0.1}, 0.11, 1 + 0.1 * 50 / 10_000),
+        ({"target": 0.1, "horizon": 100}, 5.0, 1.1),
+        ({"target": 0.1, "horizon": 100}, 0.0, 0.9),
+        ({"target": 0.1, "horizon": 1}, 0.0, 0.8),
     ],
 )
-def test_two_steps_equal_grpo_written_out(tiny, settings):
-    settings, policy = Algorithm(rows_per_step=3, **settings), make_policy(tiny())
-    stock, start = stock_twin(tiny(), policy), stock_twin(tiny(), policy)
-    optimizer = torch.optim.AdamW([p for p in stock.parameters() if p.requires_grad], lr=3e-3, weight_decay=0)
-    algorithm, learners = PolicyGradient(settings, 12), Learners(make_learner(policy, budget=50, lr=3e-3))
-    for _ in range(2):
-        batch = make_batch(stock)
-        metrics = algorithm.update(batch, learners).metrics
-        loss, norm, kl, clipped = obvious_step(stock, start, optimizer, batch, settings)
-        found = [metrics[name] for name in ("loss", "grad_norm", "clipped_share")]
-        assert found == pytest.approx([loss, norm, clipped], rel=2e-3, abs=1e-5)
-        assert metrics["kl"] == (pytest.approx(kl, rel=2e-3, abs=1e-6) if settings.kl_coef else None)
-        assert (clipped > 0) == (settings.passes > 1)
+def test_the_controller_moves_the_weight_towards_its_target(settings, kl, factor):
+    controller = Controller(KlInReward(**settings), 0.5)
+    controller.observe(kl, completions=50)
+    assert controller.coef == pytest.approx(0.5 * factor, rel=1e-9)
+
+
+def test_the_next_step_is_penalised_with_the_adapted_weight(tiny):
+    learner, _, batch, rows = prepared(tiny())
+    learner.optimizer.step = lambda rate: None
+    kl = statistics.mean(ESTIMATORS["k3"](row["old"], row["reference"]).mean().item() for row in rows)
+    keys = {"advantage": "centered", "kl_in_reward": {"coef": 0.5, "target": kl / 1.1, "horizon": 22}}
+    algorithm = PolicyGradient(Algorithm(**keys), LIMIT)
+    first, second = (algorithm.update(batch, Learners(learner)) for _ in range(2))
+    assert (first.metrics["kl_in_reward_coef"], first.metrics["kl"]) == pytest.approx((0.5, kl), rel=1e-3)
+    assert second.metrics["kl_in_reward_coef"] == pytest.approx(0.525, rel=1e-3)
+    expected = [row["advantage"] for row in add_advantages(rows, keys | {"kl_in_reward": {"coef": 0.525}})]
+    assert second.advantages[2] == pytest.approx(expected[-4:], abs=1e-3)
 
 
 def test_a_group_without_signal_costs_no_pass(tiny):

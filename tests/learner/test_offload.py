@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.model_support import group_samples, make_learner, make_policy
+from trimtab.core.records import Duties
+from trimtab.learner.offload import in_host_memory, on_disk
+
+PARTS = ("activations", "optimizer", "weights")
+
+
+def trained(folder, tuning, options, offload=(), make_shelf=None):
+    """The weights and the reference's scores after two updates with a checkpoint between, and what was moved."""
+    moved, samples = [], group_samples(completions=(12, 5))
+
+    def shelves():
+        shelf = make_shelf()
+        return lambda tensor: moved.append(tensor.nbytes) or shelf(tensor)
+
+    for resumed in (False, True):
+        policy, duties = make_policy(folder, **tuning), Duties(keep_reference=True)
+        learner = make_learner(policy, 25, offload=offload, shelves=shelves, duties=duties, **options)
+        if resumed:
+            learner.load(Path())
+        learner.step(samples, lambda logprobs, _: (-logprobs.sum() / 60, {}))
+        learner.save(Path())
+    return dict(learner.weights()), np.concatenate(learner.score(samples, reference=True)), moved
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning", "options", "choices"),
+    [
+        ("llama", {}, {}, [(part,) for part in PARTS]),
+        ("cohere", {"dtype": "bfloat16"}, {"checkpointing": True}, [PARTS]),
+        ("gemma2", {"method": "full"}, {"name": "adamw_8bit", "weight_decay": 0.1}, [PARTS]),
+        ("llama", {"method": "qlora", "dtype": "float16"}, {}, [PARTS]),
+    ],
+)
+def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choices):
+    if "name" in options or tuning.get("method") == "qlora":
+        pytest.importorskip("bitsandbytes")
+    weights, scores, moved = trained(tiny(family), tuning, options)
+    assert not moved
+    for offload in choices:
+        for make_shelf in (in_host_memory, lambda: on_disk(tmp_path)):
+            found, reference, moved = trained(tiny(family), tuning, options, offload, make_shelf)
+            assert moved
+            torch.testing.assert_close(found, weights, atol=0, rtol=0)
+            np.testing.assert_array_equal(reference, scores)
