@@ -1,10 +1,14 @@
 """The rows as the model will see them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from trimtab.api.inputs import Surveys
 from trimtab.core.errors import InputError
+from trimtab.core.records import Ids
 from trimtab.models.architecture import Architecture, read_architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles
@@ -14,6 +18,8 @@ from trimtab.recipe.schema import Chat, Recipe
 from trimtab.rollout.examples import ExampleSets, settle_examples
 from trimtab.rollout.task_sets import TaskSets, settle_tasks
 
+_ROWS_COMPARED = 32
+
 
 @dataclass(frozen=True)
 class Tokenised:
@@ -21,12 +27,21 @@ class Tokenised:
     codec: Codec
     tasks: TaskSets | ExampleSets
 
-    @property
+    @cached_property
     def rows(self) -> Rows:
         tasks, counts = self.tasks, (len(self.tasks.train), len(self.tasks.held_out or ()))
+        spread = range(0, counts[0], -(-counts[0] // _ROWS_COMPARED))
         if isinstance(tasks, TaskSets):
-            return Rows(tasks.prompt_lengths, *counts)
-        return Rows([prompt for prompt, _ in tasks.lengths], *counts, [rest for _, rest in tasks.lengths])
+            common = _common_start([self.codec.encode(tasks.train[number].prompt) for number in spread])
+            return Rows(tasks.prompt_lengths, *counts, common=common)
+        firsts = [tasks.train[number].samples[0] for number in spread]
+        common = _common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
+        return Rows([prompt for prompt, _ in tasks.lengths], *counts, [rest for _, rest in tasks.lengths], common)
+
+
+def _common_start(prompts: Sequence[Ids]) -> int:
+    columns = zip(*prompts, strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
 
 
 def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:

@@ -1,9 +1,11 @@
 """Building a policy from its files."""
 
 from typing import Any
+from unittest.mock import patch
 
 import peft
 import torch
+from safetensors import safe_open
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.core.errors import InputError, is_out_of_memory
@@ -83,15 +85,16 @@ def _attention(architecture: Architecture) -> dict[str, str] | None:
 def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, device: str) -> Any:
     dtype = getattr(torch, tuning.dtype)
     options = {"quantization_config": four_bits.quantization(dtype)} if tuning.method == "qlora" else {}
-    model, report = loader_for(architecture.config).from_pretrained(
-        files.root.folder,
-        dtype=dtype,
-        device_map=device,
-        attn_implementation=_attention(architecture),
-        trust_remote_code=architecture.trust_remote_code,
-        output_loading_info=True,
-        **options,
-    )
+    with patch("transformers.modeling_utils.safe_open", _open_unmapped):
+        model, report = loader_for(architecture.config).from_pretrained(
+            files.root.folder,
+            dtype=dtype,
+            device_map=device,
+            attn_implementation=_attention(architecture),
+            trust_remote_code=architecture.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model: {files.root.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
@@ -101,6 +104,11 @@ def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, de
         four_bits.adopt_layers(model, dtype)
     model.name_or_path = model.config.name_or_path = files.root.name
     return model
+
+
+def _open_unmapped(file: str, **options: Any) -> Any:
+    """A mapped file stays resident until its last weight is read, beside the weights that were made of it."""
+    return safe_open(file, **options | {"backend": "pread"})
 
 
 def _fix_rotary_tables(model: Any, longest: int) -> None:

@@ -20,7 +20,8 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
     in_layers, in_head = sum(matrices.values()), text.vocab_size * text.hidden_size
     of_experts = sum(size for name, size in matrices.items() if ".experts." in name)
     stored = getattr(architecture.config, "dtype", None) or torch.bfloat16
-    is_mapped_as_it_is = stored == dtype and tuning.method != "qlora"
+    largest = max(p.numel() for p in plain.parameters())
+    staging = 2 * dtype.itemsize if tuning.method == "qlora" else stored.itemsize * (stored != dtype)
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     return Facts(
         model_type=architecture.config.model_type,
@@ -36,8 +37,8 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
         cache_bytes=layers * 2 * key_heads * head_size * dtype.itemsize,
         weight_bytes=sum(tensor.nbytes for tensor in (*tuned.parameters(), *tuned.buffers())),
         frozen_bytes=sum(tensor.nbytes for tensor in frozen),
-        converted_bytes=0 if is_mapped_as_it_is else architecture.parameters * stored.itemsize,
-        largest_bytes=max(p.numel() for p in plain.parameters()) * dtype.itemsize,
+        staging_bytes=largest * staging,
+        largest_bytes=largest * dtype.itemsize,
         copy_bytes=4 * (in_layers + in_head) if architecture.fast else 0,
         stored_quantized=bool(getattr(architecture.config, "quantization_config", None)),
     )

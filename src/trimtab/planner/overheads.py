@@ -37,7 +37,7 @@ def on_the_host(target: Target, facts: Facts, rewards: Sequence[Reward]) -> dict
 
 
 def ceiling(plan: Plan) -> int:
-    """The resident memory at which a run on a CPU gives freed memory back: early enough to stay under its prediction."""
+    """The resident memory at which a run on a CPU gives freed memory back, so as to stay under its prediction."""
     slack = max(phase["overheads"][SLACK] for phase in plan.phases.values())
     return min(plan.peak_bytes, plan.capacity_bytes) - min(40 * MIB, slack // 2)
 
@@ -46,8 +46,7 @@ def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, host: dict[
     lines = dict(host) if target.shares_host_memory else {}
     moving = usage.get("activations", 0) + usage.get("gradients", 0)
     if phase == "load":
-        # On a CPU the files are mapped until the last weight is converted. A GPU gets a weight at a time.
-        lines["weight files"] = min(facts.converted_bytes, 2 * facts.largest_bytes if target.device else 2**62)
+        lines["weights being converted"] = facts.staging_bytes
     if target.device is None:
         buffers = min(facts.weight_bytes // 10, (36 + 8 * (target.host.threads or 1)) * MIB)
         lines["compute kernels"] = 0 if phase == "load" else 14 * MIB + buffers

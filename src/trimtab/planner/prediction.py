@@ -153,9 +153,9 @@ class Predictor:
 
     def _phase(self, name: str, usage: q.Usage) -> Phase:
         tensors = {kind: usage.get(kind, 0) for kind in KINDS}
-        # While loading, it is the largest files that count.
+        # While loading, it is the largest weight that counts.
         models = [model.facts for model in self._models.values()] if name == "load" else [self.facts]
-        facts = max(models, key=lambda each: each.converted_bytes)
+        facts = max(models, key=lambda each: each.staging_bytes)
         return Phase(tensors, overheads.of_phase(name, tensors, self.target, facts, self.host))
 
 

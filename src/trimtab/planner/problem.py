@@ -43,12 +43,9 @@ class Problem:
         parts = {"policy": (self.files, recipe.tuning, recipe.optimizer, duties)}
         if algorithm.critic:
             files = self.others.get("critic", self.files)
-            parts["critic"] = (
-                files,
-                settle_tuning(recipe.tuning, files),
-                algorithm.critic.optimizer,
-                Duties(prefix="critic_"),
-            )
+            own = Tuning(method=recipe.tuning.method, dtype=recipe.tuning.dtype)  # An adapter brings its own shape.
+            tuning = settle_tuning(own if "critic" in self.others and files.base else recipe.tuning, files)
+            parts["critic"] = files, tuning, algorithm.critic.optimizer, Duties(prefix="critic_")
         if teacher := self.others.get("teacher"):
             whole = Tuning(method="full", dtype=recipe.tuning.dtype)
             parts["teacher"] = teacher, whole, recipe.optimizer, Duties(temperature=temperature)

@@ -49,8 +49,8 @@ class Facts:
     """Of one token's keys and values."""
     weight_bytes: int
     frozen_bytes: int
-    converted_bytes: int
-    """The size of the weight files, if their type is not the run's."""
+    staging_bytes: int
+    """What loading holds of a weight while it converts it."""
     largest_bytes: int
     copy_bytes: int
     """Of a sampling copy."""
@@ -63,6 +63,8 @@ class MicroBatch:
 
     prompt: int
     completions: tuple[tuple[int, ...], ...]
+    common: int = 0
+    """Of the prompt, what all groups share."""
 
     @property
     def attended(self) -> int:

@@ -1,5 +1,6 @@
 """The real learner and the real sampler, run on a model without storage."""
 
+import itertools
 import logging
 import warnings
 from collections import Counter, deque
@@ -195,14 +196,16 @@ class _Absent:
 
 
 def _samples(shape: q.MicroBatch) -> Iterator[Sample]:
-    """No two prompts begin alike, nor two completions of one."""
+    numbers = itertools.count()
     for group, lengths in enumerate(shape.completions):
-        for member, length in enumerate(lengths):
-            ids = np.concatenate([_spelt(group, shape.prompt), _spelt(member if shape.prompt else group, length)])
+        prompt = np.concatenate([_spelt(0, shape.common), _spelt(group, shape.prompt - shape.common)])
+        for length in lengths:
+            ids = np.concatenate([prompt, _spelt(next(numbers), length)])
             yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt))
 
 
 def _spelt(number: int, length: int) -> Any:
+    """Tokens that begin unlike those of any other number."""
     return np.resize(np.array([number % 100, number // 100], dtype=np.int64), length)
 
 

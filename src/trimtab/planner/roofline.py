@@ -62,8 +62,9 @@ def learning_seconds(
     budget = max(knobs.micro_batch_tokens, prompt + new)
     if not facts.fast:
         parts, tokens = work.groups * size / (budget // (prompt + new)), work.groups * size * (prompt + new)
-    elif (whole := budget // (prompt + size * new)) >= 1:
-        parts, tokens = work.groups / whole, work.groups * (prompt + size * new)
+    elif (whole := (budget - work.common) // (prompt - work.common + size * new)) >= 1:
+        parts = math.ceil(work.groups / whole)
+        tokens = parts * work.common + work.groups * (prompt - work.common + size * new)
     else:
         cuts = math.ceil(size / ((budget - prompt) // new))
         parts, tokens = work.groups * cuts, work.groups * (cuts * prompt + size * new)

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from trimtab.core.records import Decoding
 from trimtab.planner.questions import MicroBatch
@@ -24,6 +24,8 @@ class Rows:
     held_out: int
     completions: Sequence[int] = ()
     """For SFT and DPO, the tokens of the same rows after the prompt. SFT counts all of a row here."""
+    common: int = 0
+    """Tokens that the rows begin with alike, as with a system prompt or worked examples."""
     estimated: bool = False
     """Whether the counts come from bytes, for want of a tokenizer."""
 
@@ -64,49 +66,18 @@ class Workload:
     evaluate: Draws | None
     evaluated: int
     """Episodes or rows, in all the evaluations of the run."""
+    common: int
+    """Of the prompt, what all groups share."""
     fewest: int = 1
     """Samples in a micro-batch."""
 
     @classmethod
     def of(cls, recipe: Recipe, rows: Rows, context: int | None) -> Self:
-        algorithm, limit = recipe.algorithm, context or 2**62
         steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
         evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / (recipe.eval.every or steps)))
-        if not algorithm.samples:
-            size = 2 if algorithm.kind == "dpo" else 1
-            completion = max(2, min(max(rows.completions), limit))
-            prompt = min(max(rows.prompts), limit - completion)
-            typical_lengths = (
-                min(prompt, round(fmean(rows.prompts))),
-                min(completion, math.ceil(fmean(rows.completions))),
-            )
-            batch = algorithm.rows_per_step, size, 1, size - 1
-            return cls(prompt, completion, *typical_lengths, *batch, steps, None, None, evaluated, fewest=size)
-        prompts = [min(length, limit - 1) for length in rows.prompts]
-        typical = round(fmean(prompts))
-
-        def draws(settings: Decoding, groups: int, group_size: int) -> Draws:
-            new = min(settings.max_new_tokens, limit - min(prompts))
-            return Draws(max(prompts), typical, new, groups, group_size, bool(settings.top_k or settings.top_p < 1))
-
-        sample = draws(decoding(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
-        at_a_time = min(held_out, max(1, EPISODES_AT_A_TIME // recipe.eval.samples))
-        evaluate = draws(decoding(recipe.sampling, recipe.eval.sampling), at_a_time, recipe.eval.samples)
-        updates = algorithm.updates_per_step * algorithm.passes
-        return cls(
-            prompt=min(max(prompts), limit - sample.new),
-            completion=sample.new,
-            typical_prompt=min(typical, limit - sample.new),
-            typical_completion=sample.new,
-            groups=math.ceil(algorithm.rows_per_step / algorithm.updates_per_step),
-            group_size=algorithm.group_size,
-            updates=updates,
-            scorings=(algorithm.needs_reference + bool(updates > 1 or algorithm.kl_in_reward)) / algorithm.passes,
-            steps=steps,
-            sample=sample,
-            evaluate=evaluate if held_out else None,
-            evaluated=evaluated,
-        )
+        shape = _of_rollouts if recipe.algorithm.samples else _of_rows
+        fields = shape(recipe, rows, context or 2**62, held_out)
+        return cls(steps=steps, evaluated=evaluated, common=min(rows.common, fields["typical_prompt"]), **fields)
 
     @property
     def longest(self) -> int:
@@ -114,12 +85,15 @@ class Workload:
 
     def tokens(self, samples: int, *, packed: bool) -> int:
         """Of so many samples, group after group."""
-        prompts = math.ceil(samples / self.group_size) if packed else samples
-        return prompts * self.prompt + samples * self.completion
+        if not packed:
+            return samples * self.longest
+        prompts = math.ceil(samples / self.group_size)
+        return self.common + prompts * (self.prompt - self.common) + samples * self.completion
 
     def needs_several(self, budget: int, *, packed: bool) -> bool:
         """Whether an update may have several micro-batches. A row for SFT may come to several sequences."""
-        return self.sample is None or self.tokens(self.groups * self.group_size, packed=packed) > budget
+        unshared = replace(self, common=0).tokens(self.groups * self.group_size, packed=packed)
+        return self.sample is None or unshared > budget
 
     def worst_micro_batch(self, budget: int, *, packed: bool) -> MicroBatch:
         """The most memory that a micro-batch of this budget can take."""
@@ -127,15 +101,64 @@ class Workload:
         if not packed:
             rows = min(self.groups * self.group_size, budget // self.longest)
             return MicroBatch(self.prompt, ((self.completion,),) * rows)
-        groups: list[tuple[int, ...]] = []
-        while len(groups) < self.groups and budget > self.prompt + 1:
-            tokens = min(budget - self.prompt, self.group_size * self.completion)
+        # Only some rows were compared. If others share less, they still cannot exceed the budget.
+        budget = min(budget, replace(self, common=0).tokens(self.groups * self.group_size, packed=True)) - self.common
+        own, groups = self.prompt - self.common, list[tuple[int, ...]]()
+        while budget > own + 1:
+            tokens = min(budget - own, self.group_size * self.completion)
             whole, rest = divmod(tokens, self.completion)
             lengths = [self.completion] * whole + [rest] * (rest > 1)
             # Completions that end early leave room for more, and each has its own copy of the prompt's keys.
             groups.append((*lengths, *[2] * min(len(lengths), self.group_size - len(lengths))))
-            budget -= self.prompt + tokens
-        return MicroBatch(self.prompt, tuple(groups) or ((self.completion,),))
+            budget -= own + tokens
+        return MicroBatch(self.prompt, tuple(groups) or ((self.completion,),), self.common)
+
+
+def _of_rollouts(recipe: Recipe, rows: Rows, context: int, held_out: int) -> dict[str, Any]:
+    algorithm, prompts = recipe.algorithm, [min(length, context - 1) for length in rows.prompts]
+    typical, updates = round(fmean(prompts)), algorithm.updates_per_step * algorithm.passes
+
+    def draws(settings: Decoding, groups: int, group_size: int) -> Draws:
+        new = min(settings.max_new_tokens, context - min(prompts))
+        return Draws(max(prompts), typical, new, groups, group_size, bool(settings.top_k or settings.top_p < 1))
+
+    sample = draws(decoding(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
+    at_a_time = min(held_out, max(1, EPISODES_AT_A_TIME // recipe.eval.samples))
+    evaluate = draws(decoding(recipe.sampling, recipe.eval.sampling), at_a_time, recipe.eval.samples)
+    return {
+        "prompt": min(max(prompts), context - sample.new),
+        "completion": sample.new,
+        "typical_prompt": min(typical, context - sample.new),
+        "typical_completion": sample.new,
+        "groups": math.ceil(algorithm.rows_per_step / algorithm.updates_per_step),
+        "group_size": algorithm.group_size,
+        "updates": updates,
+        "scorings": (algorithm.needs_reference + bool(updates > 1 or algorithm.kl_in_reward)) / algorithm.passes,
+        "sample": sample,
+        "evaluate": evaluate if held_out else None,
+    }
+
+
+def _of_rows(recipe: Recipe, rows: Rows, context: int, held_out: int) -> dict[str, Any]:
+    """A pair is a group of two. A row for SFT is a group of one, whose prompt is what all rows begin with."""
+    is_pair = recipe.algorithm.kind == "dpo"
+    moved = 0 if is_pair else min(rows.common, min(rows.completions) - 1)
+    prompts, rests = [n + moved for n in rows.prompts], [min(n, context) - moved for n in rows.completions]
+    completion = max(2, *rests)
+    prompt = max(0, min(max(prompts), context - completion))
+    return {
+        "prompt": prompt,
+        "completion": completion,
+        "typical_prompt": min(prompt, round(fmean(prompts))),
+        "typical_completion": max(1, math.ceil(fmean(rests))),
+        "groups": recipe.algorithm.rows_per_step,
+        "group_size": 1 + is_pair,
+        "updates": 1,
+        "scorings": is_pair,
+        "sample": None,
+        "evaluate": None,
+        "fewest": 1 + is_pair,
+    }
 
 
 def total_steps(recipe: Recipe, rows: int) -> int:

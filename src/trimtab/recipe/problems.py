@@ -74,7 +74,7 @@ def _nearest_key(key: str, keys: list[str]) -> str:
     elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
     near = get_close_matches(name.lower(), siblings, n=1, cutoff=0.7)
     if elsewhere and not near:
-        return f"Did you mean {elsewhere[0]}?" + (" Write it nested, not dotted." if key in keys else "")
+        return f"Did you mean {min(elsewhere, key=len)}?" + (" Write it nested, not dotted." if key in keys else "")
     if near:
         return f"Did you mean {f'{parent}.' if parent else ''}{near[0]}?"
     return f"The keys here are: {', '.join(siblings)}"
