@@ -19,17 +19,18 @@ __all__ = ["Result", "plan", "train"]
 AnyRecipe = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def train(recipe: AnyRecipe, *, restart: bool = False) -> Result:
+def train(recipe: AnyRecipe, *, restart: bool = False, from_step: int | None = None) -> Result:
     """Check, plan, evaluate, train and evaluate again, printing a line a step.
 
     `recipe` is a `Recipe`, a dict of its keys, the path of a recipe file, or "demo". A run resumes from its
-    folder's latest checkpoint; `restart` removes what trimtab wrote there, and starts over.
+    folder's latest checkpoint; `restart` removes what trimtab wrote there, and starts over. `from_step` resumes
+    from an earlier checkpoint, and sets what came after it aside.
 
     Raises `InputError` for bad input, and `TrimtabError` if the run cannot go on. KeyboardInterrupt passes
     through, after a checkpoint.
     """
     screen = logging.StreamHandler(sys.stdout)
-    return run_training(_as_recipe(recipe), restart=restart, screen=screen, progress=Progress())
+    return run_training(_as_recipe(recipe), restart=restart, from_step=from_step, screen=screen, progress=Progress())
 
 
 def plan(recipe: AnyRecipe, machine: Machine | str | os.PathLike[str] | None = None) -> Plan:

@@ -1,32 +1,48 @@
 """The end of a run: did it learn, and how is the result loaded?"""
 
 import logging
+import time
 
 from trimtab.api.results import Result
 from trimtab.core.records import Score
 from trimtab.core.text import format_bytes, format_seconds, plural
-from trimtab.loop.scores import describe_score
+from trimtab.loop.run import Run
+from trimtab.loop.score_words import describe, describe_with_others, verdict
+from trimtab.loop.scores import best_step
 from trimtab.recipe.schema import Recipe
+from trimtab.rollout.estimates import paired_change
 
 log = logging.getLogger(__name__)
 
 
-def say(
-    result: Result, recipe: Recipe, before: Score | None, after: Score | None, seconds: float, peaks: tuple[int, int]
-) -> None:
-    """`peaks` is the measured one and the predicted one."""
+def say(result: Result, recipe: Recipe, run: Run) -> None:
+    is_finished, summary = run.done == run.steps, run.folder.summary
     log.info("")
-    finished = f"Finished {plural(result.steps, 'step')} in {format_seconds(seconds)}"
-    log.info("%s. Peak memory %s (predicted %s).", finished, *map(format_bytes, peaks))
-    if before and after:
-        log.info("  Before  %s", describe_score(before))
-        log.info("  After   %s", describe_score(after))
-        if verdict := _verdict(before, after):
-            log.info("%s", verdict, extra={"headline": True})
+    log.info(
+        "%s in %s. Peak memory %s (predicted %s).",
+        f"Finished {plural(run.done, 'step')}" if is_finished else f"Reached step {run.done:,} of {run.steps:,}",
+        format_seconds(time.perf_counter() - run.began),
+        format_bytes(summary["peak_bytes"]),
+        format_bytes(summary["predicted_peak_bytes"]),
+    )
+    if run.scores:
+        say_change(run.scores.by_step[0], run.scores.by_step[run.done])
+        if run.best:
+            _say_best(run.best, run.done, run.scores.by_step)
     for warning in result.warnings:
         log.warning("%s", warning)
+    if not is_finished:
+        log.info("The time of run.max_hours is up. To go on, run the same command again.", extra={"headline": True})
     log.info("")
     log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in loading_lines(result, recipe)))
+
+
+def say_change(before: Score, after: Score) -> None:
+    change = paired_change(before, after)
+    log.info("  Before  %s", describe_with_others(before))
+    log.info("  After   %s", describe_with_others(after))
+    log.info("  Change  %s", describe(change, "+.3f"))
+    log.info("%s", verdict(change), extra={"headline": True})
 
 
 def loading_lines(result: Result, recipe: Recipe) -> list[str]:
@@ -39,15 +55,9 @@ def loading_lines(result: Result, recipe: Recipe) -> list[str]:
     ]
 
 
-def _verdict(before: Score, after: Score) -> str | None:
-    if before.mean is None or after.mean is None:
-        return None
-    change = after.mean - before.mean
-    if change == 0:
-        return "The held-out score did not change."
-    text = f"The held-out score {'rose' if change > 0 else 'fell'} by {abs(change):.3f}"
-    if before.interval and after.interval:
-        lower, higher = sorted([before.interval, after.interval])
-        if lower[1] < higher[0]:
-            return f"{text}."
-    return f"{text}. The intervals overlap, so this may be chance."
+def _say_best(best: int, last: int, scores: dict[int, Score]) -> None:
+    words = f"The best step is {best}, with {scores[best].metric} {scores[best].mean:.3f}"
+    words += ", which is no better than the start." if best_step(scores, (0, best)) == 0 else "."
+    if best != last:
+        words += f" model/ holds step {last}: for the best, give --step best to trimtab eval, chat or export."
+    log.info("%s", words)

@@ -51,6 +51,8 @@ def scorer_for(recipe: Recipe) -> Scorer:
     scorer = Scorer(recipe.reward, recipe.sampling.max_new_tokens)
     if recipe.algorithm.resample:
         scorer.check_metric(recipe.algorithm.resample.metric, "algorithm.resample.metric")
+    if recipe.eval.metric and not recipe.eval.pass_k:
+        scorer.check_metric(recipe.eval.metric, "eval.metric")
     return scorer
 
 

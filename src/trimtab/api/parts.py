@@ -1,45 +1,75 @@
-"""The batch source, the algorithm and the evaluator that a recipe names."""
+"""The parts of the loop, as a recipe names them."""
 
 import pkgutil
 from dataclasses import dataclass
-from functools import partial
 
+from trimtab.api.inputs import secrets_of
 from trimtab.api.job import Job
 from trimtab.api.loading import Loaded
+from trimtab.core.progress import Progress
 from trimtab.core.protocols import Algorithm, BatchSource
-from trimtab.recipe.resolved import decoding
+from trimtab.loop.concerns import Concerns
+from trimtab.loop.journal import Journal
+from trimtab.loop.scores import Scores
+from trimtab.loop.signal_watch import watch_for
+from trimtab.loop.step_words import SHOWN
+from trimtab.loop.trends import Trends
+from trimtab.recipe.resolved import decoding, to_tree
 from trimtab.recipe.tables import ALGORITHMS
-from trimtab.rollout import held_out_loss
-from trimtab.rollout.evaluation import Evaluator, LossEvaluator
+from trimtab.rollout.evaluation import Evaluator, RolloutEvaluator, RowEvaluator
 from trimtab.rollout.examples import ExampleSets, RowSource
 from trimtab.rollout.source import RolloutSource
+from trimtab.runs.folder import RunFolder
+from trimtab.runs.score_lines import ScoreLines
+from trimtab.runs.trackers import Trackers
 
 
 @dataclass(frozen=True)
 class Parts:
     source: BatchSource
     algorithm: Algorithm
-    evaluator: Evaluator | LossEvaluator | None
+    evaluator: Evaluator | None
 
 
 def parts_for(job: Job, loaded: Loaded) -> Parts:
-    recipe, settings, tasks, learners = job.recipe, job.recipe.algorithm, job.tasks, loaded.placement.learners
-    make_algorithm = pkgutil.resolve_name(ALGORITHMS[settings.kind])
+    recipe, settings, tasks = job.recipe, job.recipe.algorithm, job.tasks
+    make_algorithm, evaluator = pkgutil.resolve_name(ALGORITHMS[settings.kind]), evaluator_for(job, loaded)
     if isinstance(tasks, ExampleSets):
-        losses = partial(held_out_loss.likelihood_losses, learner=learners.policy)
-        if settings.kind == "dpo":
-            losses = partial(held_out_loss.preference_losses, learner=learners.policy, beta=settings.beta)
         return Parts(
-            RowSource(tasks.train, settings.rows_per_step, recipe.run.seed),
-            make_algorithm(settings),
-            None if tasks.held_out is None else LossEvaluator(tasks.held_out, recipe.eval, losses),
+            RowSource(tasks.train, settings.rows_per_step, recipe.run.seed), make_algorithm(settings), evaluator
         )
+    source = RolloutSource(loaded.rollouts, tasks.train, settings, decoding(recipe.sampling))
+    return Parts(source, make_algorithm(settings, recipe.sampling.max_new_tokens), evaluator)
+
+
+def evaluator_for(job: Job, loaded: Loaded) -> Evaluator | None:
+    recipe, tasks, learners = job.recipe, job.tasks, loaded.placement.learners
+    if tasks.held_out is None:
+        return None
+    if isinstance(tasks, ExampleSets):
+        beta = recipe.algorithm.beta if recipe.algorithm.kind == "dpo" else None
+        return RowEvaluator(tasks.held_out, recipe.eval, learners.policy, beta)
     teacher = None if recipe.reward else learners.teacher
     evaluation = decoding(recipe.sampling, recipe.eval.sampling)
-    return Parts(
-        RolloutSource(loaded.rollouts, tasks.train, settings, decoding(recipe.sampling)),
-        make_algorithm(settings, recipe.sampling.max_new_tokens),
-        None
-        if tasks.held_out is None
-        else Evaluator(loaded.rollouts, tasks.held_out, recipe.eval, evaluation, teacher),
+    return RolloutEvaluator(loaded.rollouts, tasks.held_out, recipe.eval, evaluation, teacher)
+
+
+def scores_for(job: Job, evaluator: Evaluator | None, folder: RunFolder, progress: Progress) -> Scores | None:
+    settings, run = job.recipe.eval, job.recipe.run
+    every = settings.every or (run.save_every if run.keep_best else None)
+    return Scores(evaluator, every, ScoreLines(folder.evals, settings), progress) if evaluator else None
+
+
+def journal_for(job: Job, loaded: Loaded, folder: RunFolder, progress: Progress) -> Journal:
+    recipe, kind, secrets = job.recipe, job.recipe.algorithm.kind, secrets_of(job.recipe)
+    return Journal(
+        folder=folder,
+        steps=job.steps,
+        shown=SHOWN[kind],
+        concerns=Concerns(Trends(SHOWN[kind]), watch_for(kind)),
+        trackers=Trackers(recipe.run.trackers, folder.path, to_tree(recipe), secrets),
+        progress=progress,
+        secrets=secrets,
+        memory=loaded.memory,
+        device=job.problem.target.device,
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from trimtab.api.inputs import checked_inputs, logged
 from trimtab.api.results import Result
 from trimtab.core.errors import InputError
+from trimtab.core.extras import require
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.recipe.scalars import anchor
@@ -13,9 +14,16 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import locked
+from trimtab.runs.rewinding import step_to_resume
 
 
-def run_training(recipe: Recipe, *, restart: bool, screen: logging.Handler, progress: Progress) -> Result:
+def run_training(
+    recipe: Recipe, *, restart: bool, from_step: int | None = None, screen: logging.Handler, progress: Progress
+) -> Result:
+    if restart and from_step is not None:
+        raise InputError("--restart removes the checkpoint that --from-step needs. Give only one of them.")
+    for name in recipe.run.trackers:
+        require(name, name, "run.trackers")
     run_dir = recipe.run.dir or anchor(f"runs/{Path(recipe.model).name}")
     recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
     with logged(recipe, screen) as run_log, Interrupts() as interrupts:
@@ -25,6 +33,7 @@ def run_training(recipe: Recipe, *, restart: bool, screen: logging.Handler, prog
         folder.inspect()
         with locked(folder.path), checked_inputs(recipe) as inputs:
             folder.inspect()  # Another process may have written until the lock was ours.
+            checkpoint = None if restart else step_to_resume(folder, from_step)
             from trimtab.api.session import Session
 
-            return Session(inputs, folder, restart=restart).run(run_log, interrupts, progress)
+            return Session(inputs, folder, checkpoint, rewind=from_step is not None).run(run_log, interrupts, progress)

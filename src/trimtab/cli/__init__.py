@@ -7,6 +7,7 @@ from cyclopts import App, CycloptsError
 
 from trimtab.cli.chat import chat
 from trimtab.cli.doctor import doctor
+from trimtab.cli.eval import evaluate
 from trimtab.cli.export import export
 from trimtab.cli.options import LogLevel, Switch
 from trimtab.cli.plan import plan
@@ -14,7 +15,9 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
 
 
-def train(recipe: str, /, *overrides: str, restart: Switch = False, log_level: LogLevel = "info") -> None:
+def train(
+    recipe: str, /, *overrides: str, restart: Switch = False, from_step: int | None = None, log_level: LogLevel = "info"
+) -> None:
     """Check, plan, evaluate, train, and evaluate again. Resumes from the run folder's latest checkpoint.
 
     Parameters
@@ -25,6 +28,8 @@ def train(recipe: str, /, *overrides: str, restart: Switch = False, log_level: L
         Changes to the recipe, such as run.steps=20.
     restart
         Remove what trimtab wrote in the run folder, and start over.
+    from_step
+        Resume from this kept step. What came after it is set aside.
     log_level
         The least that is shown. train.log always has info and above.
     """
@@ -37,11 +42,11 @@ def train(recipe: str, /, *overrides: str, restart: Switch = False, log_level: L
 
     screen, progress = open_display()
     screen.setLevel(log_level.upper())
-    run_training(checked, restart=restart, screen=screen, progress=progress)
+    run_training(checked, restart=restart, from_step=from_step, screen=screen, progress=progress)
 
 
 def check(recipe: str, /, *overrides: str) -> None:
-    """A dry run: a row as the model sees it, a few sampled groups, and whether there is anything to learn from.
+    """A dry run: a row as the model sees it, token lengths, some samples, and whether there is anything to learn from.
 
     Parameters
     ----------
@@ -78,6 +83,7 @@ def main(arguments: list[str] | None = None) -> None:
     app.command(check)
     app.command(plan)
     app.command(doctor)
+    app.command(evaluate, name="eval")
     app.command(chat)
     app.command(export)
     try:

@@ -14,9 +14,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.core.progress import Progress
-from trimtab.core.records import Metrics
-from trimtab.core.text import excerpt, format_number, format_seconds
+from trimtab.core.progress import Progress, StepView
+from trimtab.core.text import excerpt, format_seconds
 
 _BARS = "▁▂▃▄▅▆▇█"
 _GRAPH_WIDTH = 30
@@ -48,10 +47,11 @@ class LiveView(Progress):
         self._spinner = Spinner("dots", style="cyan")
         self._activity = ""
         self._step = self._steps = 0
-        self._rewards: Sequence[float | None] = ()
+        self._name = ""
+        self._curve: Sequence[float] = ()
         self._seconds: deque[float] = deque(maxlen=10)
         self._stepped_at = 0.0
-        self._latest: tuple[Metrics, str, float | None] | None = None
+        self._latest: StepView | None = None
         self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
 
     def activity(self, text: str | None) -> None:
@@ -63,13 +63,13 @@ class LiveView(Progress):
             if self._latest:
                 self._live.console.print(self._table(running=False))
 
-    def position(self, step: int, steps: int, rewards: Sequence[float | None]) -> None:
-        self._step, self._steps, self._rewards = step, steps, rewards
+    def position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
+        self._step, self._steps, self._name, self._curve = step, steps, name[0].upper() + name[1:], curve
 
-    def stepped(self, metrics: Metrics, completion: str, reward: float | None) -> None:
-        self._seconds = deque([*self._seconds, metrics["seconds"]], maxlen=10)
+    def stepped(self, view: StepView) -> None:
+        self._seconds = deque([*self._seconds, view.seconds], maxlen=10)
         self._stepped_at = time.monotonic()
-        self._latest = metrics, completion, reward
+        self._latest = view
 
     def _render(self) -> RenderableType:
         self._spinner.update(text=Text(self._activity))
@@ -77,7 +77,7 @@ class LiveView(Progress):
 
     def _table(self, *, running: bool) -> Table:
         table = Table.grid(padding=(0, 1))
-        table.add_column(width=8, style="bold", no_wrap=True)
+        table.add_column(width=max(8, len(self._name)), style="bold", no_wrap=True)
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         table.expand = True
         table.add_row()
@@ -85,20 +85,17 @@ class LiveView(Progress):
         position = f"{self._step}/{self._steps}{self._time_left() if running else ''}"
         bar.add_row(ProgressBar(self._steps, self._step, _GRAPH_WIDTH, complete_style="cyan"), position)
         table.add_row("Step", bar)
-        if rewards := [reward for reward in self._rewards if reward is not None]:
-            span = max(1, min(10, len(rewards) // 10))
-            trend = f"  {fmean(rewards[:span]):.2f} → {fmean(rewards[-span:]):.2f}"
+        if curve := self._curve:
+            span = max(1, min(10, len(curve) // 10))
+            trend = f"  {fmean(curve[:span]):.2f} → {fmean(curve[-span:]):.2f}"
             table.add_row(
-                "Reward", Text.assemble((sparkline(rewards, _GRAPH_WIDTH).ljust(_GRAPH_WIDTH), "green"), trend)
+                self._name, Text.assemble((sparkline(curve, _GRAPH_WIDTH).ljust(_GRAPH_WIDTH), "green"), trend)
             )
-        if self._latest:
-            metrics, completion, reward = self._latest
-            groups = f"{metrics['signal_share']:.0%} with signal, {metrics['solved_share']:.0%} solved"
-            speed = f"{metrics['completion_tokens'] / metrics['seconds']:.0f} tokens/s"
-            table.add_row("Groups", f"{groups}; {metrics['truncated_share']:.0%} cut off; {speed}")
-            table.add_row(
-                "Sample", Text.assemble((f"{format_number(reward, '.2f')}  ", "dim"), excerpt(completion, 300))
-            )
+        if latest := self._latest:
+            table.add_row("Latest", Text(", ".join(latest.figures)))
+            if latest.completion is not None:
+                reward = "" if latest.reward is None else f"{latest.reward:.2f}  "
+                table.add_row("Sample", Text.assemble((reward, "dim"), excerpt(latest.completion, 300)))
         return table
 
     def _time_left(self) -> str:

@@ -1,16 +1,17 @@
 """What `trimtab check` prints."""
 
+from collections.abc import Sequence
 from statistics import median
 
 from rich.console import Console
 from rich.text import Text
 
 from trimtab.api.results import Findings
-from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
 from trimtab.recipe.variables import Secrets
 
 _SHOWN = 4
+_LONGEST_STRETCH = 2000
 
 
 def show_findings(findings: Findings, secrets: Secrets) -> None:
@@ -20,34 +21,39 @@ def show_findings(findings: Findings, secrets: Secrets) -> None:
     def say(text: str, style: str = "") -> None:
         console.print(Text(printable(secrets.hide(text)), style=style), soft_wrap=True)
 
-    say("\nA row as the model sees it", "bold")
-    say("\n".join(f"  {line}" for line in findings.rendered_row.rstrip("\n").split("\n")))
+    has_marks = any(learned for stretches in findings.row.values() for _, learned in stretches)
+    say(f"\nA row as the model sees it{', with the «learned tokens» marked' * has_marks}", "bold")
+    for name, stretches in findings.row.items():
+        if name:
+            say(f"{name}:", "dim")
+        for line in _marked(stretches, secrets).split():
+            console.print(Text("  ") + line, soft_wrap=True)
 
-    groups = findings.batch.groups
-    lengths = [len(episode.completion.ids) for group in groups for episode in group.episodes]
     say("\nTokens", "bold")
-    say(f"  Prompts      {_spread(findings.prompt_lengths)}")
-    say(f"  Completions  {_spread(lengths)}; {findings.batch.metrics['truncated_share']:.0%} cut off")
+    for name, lengths in findings.lengths.items():
+        say(f"  {name:<12} shortest {min(lengths)}, median {median(lengths):.0f}, longest {max(lengths)}")
+    if findings.remark:
+        say(f"  {findings.remark}")
 
-    for number, group in enumerate(groups, start=1):
-        ranked = sorted(group.episodes, key=_best_first)
-        say(f"\nGroup {number}: rewards {' '.join(format_number(episode.reward, '.3g') for episode in ranked)}", "bold")
-        question = next(m["content"] for m in reversed(ranked[0].messages[:-1]))
-        say(f"  {excerpt(secrets.hide(question), width - 2)}", "dim")
-        for episode in ranked if len(ranked) <= _SHOWN else ranked[: _SHOWN // 2] + ranked[-_SHOWN // 2 :]:
-            say(f"  {format_number(episode.reward, '.2f'):>6}  {excerpt(secrets.hide(episode.text), width - 10)}")
+    for number, group in enumerate(findings.groups, start=1):
+        say(f"\nGroup {number}: {findings.measure} {' '.join(format_number(m, '.3g') for _, m in group)}", "bold")
+        say(f"  {excerpt(secrets.hide(group[0][0].messages[-2]['content']), width - 2)}", "dim")
+        for episode, measure in group if len(group) <= _SHOWN else [*group[: _SHOWN // 2], *group[-_SHOWN // 2 :]]:
+            say(f"  {format_number(measure, '.2f'):>6}  {excerpt(secrets.hide(episode.text), width - 10)}")
 
     say("")
-    if findings.groups_with_signal:
-        found = f"rewards differ within {findings.groups_with_signal} of {len(groups)} groups"
-        say(f"There is something to learn from: {found}.", "bold green")
+    if findings.promise:
+        say(f"There is something to learn from: {findings.promise}.", "bold green")
     for concern in findings.concerns:
         console.print(Text(f"Warning: {concern}", style="yellow"), soft_wrap=not console.is_terminal)
 
 
-def _best_first(episode: Episode) -> tuple[bool, float]:
-    return episode.reward is None, -(episode.reward or 0)
-
-
-def _spread(lengths: list[int]) -> str:
-    return f"shortest {min(lengths)}, median {median(lengths):.0f}, longest {max(lengths)}"
+def _marked(stretches: Sequence[tuple[str, bool]], secrets: Secrets) -> Text:
+    """The marks are characters as well as colour, so that they show in a file too."""
+    marked = Text()
+    for text, learned in stretches:
+        shown, half = secrets.hide(text), _LONGEST_STRETCH // 2
+        if len(shown) > 2 * _LONGEST_STRETCH:
+            shown = f"{shown[:half]}\n[… {len(shown) - 2 * half:,} more characters …]\n{shown[-half:]}"
+        marked.append(f"«{printable(shown)}»" if learned else printable(shown), "green" if learned else None)
+    return marked

@@ -1,8 +1,19 @@
 """What a front end is told while a run goes on, beyond the log's lines."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from trimtab.core.records import Metrics
+
+@dataclass(frozen=True)
+class StepView:
+    """What is worth showing of one step."""
+
+    seconds: float
+    figures: Sequence[str]
+    """Each with its name or unit, such as `cut off 5%`."""
+    completion: str | None = None
+    reward: float | None = None
+    """Of that completion."""
 
 
 class Progress:
@@ -11,8 +22,8 @@ class Progress:
     def activity(self, text: str | None) -> None:
         """What is going on now. None when the work is over."""
 
-    def position(self, step: int, steps: int, rewards: Sequence[float | None]) -> None:
-        """Steps done, and the mean rewards of the latest."""
+    def position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
+        """Steps done, and the latest values of what training should improve, which `name` names."""
 
-    def stepped(self, metrics: Metrics, completion: str, reward: float | None) -> None:
-        """A step's metrics, and one of its completions."""
+    def stepped(self, view: StepView) -> None:
+        """A step has ended."""

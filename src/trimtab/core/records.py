@@ -130,6 +130,15 @@ class Score:
     mean: float | None
     interval: tuple[float, float] | None
     count: int
+    metric: str = "reward"
+    is_loss: bool = False
+    """Whether lower is better."""
+    values: Sequence[float | None] = ()
+    """Of each row, None where it has none. Two scores are compared row by row."""
+    weights: Sequence[float] = ()
+    """Of each row, where rows do not count alike."""
+    others: Mapping[str, "Score"] = field(default_factory=dict)
+    """What else the same evaluation measured."""
 
 
 @dataclass(frozen=True)

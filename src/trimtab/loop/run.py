@@ -1,32 +1,23 @@
-"""A run's bookkeeping: where it stands, what it has recorded, and when it saves and evaluates."""
+"""Where a run stands, and when it saves, evaluates and stops."""
 
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learners, Resumable
-from trimtab.core.records import Batch, Metrics, Report, Score
-from trimtab.core.text import format_number
-from trimtab.hardware.machine import Device
-from trimtab.hardware.memory import MemoryWatch
-from trimtab.hardware.readings import readings
-from trimtab.loop.scores import Scores
-from trimtab.loop.signal_watch import SignalWatch
+from trimtab.core.records import Batch, Report
+from trimtab.loop.journal import Journal
+from trimtab.loop.scores import Scores, best_step
 from trimtab.recipe import schema
-from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.log import ROUTINE
 
 log = logging.getLogger(__name__)
 
-_GROUPS_RECORDED = 4
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Run:
     folder: RunFolder
     settings: schema.Run
@@ -35,75 +26,55 @@ class Run:
     parts: Sequence[Resumable]
     """Whatever else has state to save."""
     scores: Scores | None
+    journal: Journal
     progress: Progress
     interrupts: Interrupts
-    secrets: Secrets
-    memory: MemoryWatch
-    device: Device | None
-    watch: SignalWatch = field(default_factory=SignalWatch)
+    began: float
+    """When the command did, by `time.perf_counter`."""
     done: int = 0
-    before: Score | None = None
+    best: int | None = None
     _saved: int = 0
-    _outside_torch: int = 0
     _updates_at_done: int = 0
     _saving: bool = False
     _step_began: float = 0.0
-    _warned: set[str] = field(default_factory=set)
 
     def start(self, checkpoint: int) -> None:
-        """Score the starting weights while they are still loaded, then move to the checkpoint, if there is one."""
+        self.journal.trackers.open(self.folder.summary["tracking_id"])
         if self.scores:
-            self.before = self.scores.at(0)
-            self.folder.update_summary(eval_before=self.before.mean)
+            self._score_earlier_steps(self.scores)
         if checkpoint:
             self.folder.checkpoints.load(checkpoint, self._everything())
             self.done = self._saved = checkpoint
             log.info("Resuming after step %d.", checkpoint)
         self.interrupts.must_wait = lambda: self._saving or not self._is_whole()
-        self.progress.position(self.done, self.steps, self.watch.recent_rewards)
+        self.journal.catch_up(self.done, self.scores.by_step if self.scores else {})
+        self._rotate()
         self.evaluate_if_due()
 
     def remaining_steps(self) -> Iterator[int]:
+        """At least one, however short the time, so that every start gets further."""
         for step in range(self.done + 1, self.steps + 1):
             self.progress.activity("Training")
             self._step_began = time.perf_counter()
             yield step
+            if self.settings.max_hours and time.perf_counter() - self.began >= 3600 * self.settings.max_hours:
+                return
 
     def record(self, step: int, batch: Batch, report: Report) -> None:
-        seconds = time.perf_counter() - self._step_began
-        learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
-        metrics = {
-            "step": step,
-            **report.metrics,
-            **(self.watch.observe(batch) if self._has_rewards(batch) else {}),
-            **batch.metrics,
-        }
-        metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
-        self._outside_torch = _outside_torch(metrics)
-        samples = self.secrets.hide(list(_sample_lines(step, batch, report)))
-        self.folder.samples.append(samples)
-        self.folder.metrics.append([metrics])
+        metrics, view = self.journal.write(step, batch, report, time.perf_counter() - self._step_began)
         self.done, self._updates_at_done = step, self._updates()
         self.interrupts.raise_if_waiting()
-
-        log.info("%s", _step_line(metrics, self.steps), extra=ROUTINE)
-        self.progress.position(step, self.steps, self.watch.recent_rewards)
-        if "signal_share" in metrics:
-            self.progress.stepped(metrics, samples[0]["completion"], samples[0]["reward"])
-        concerns = self.watch.concerns() if self.watch.has_seen_enough(step) else {}
-        for kind in sorted(concerns.keys() - self._warned):
-            self._warned.add(kind)
-            log.warning("%s", concerns[kind])
-        self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=list(concerns.values()))
+        self.journal.show(metrics, view)
 
     def save_if_due(self) -> None:
-        if self.done % self.settings.save_every == 0 or self.done == self.steps:
+        may_be_best = self.settings.keep_best and self.scores and self.scores.is_due(self.done)
+        if self.done % self.settings.save_every == 0 or may_be_best:
             self.save()
             self.interrupts.raise_if_waiting()
 
     def evaluate_if_due(self) -> None:
-        if self.scores and self.scores.every and self.done % self.scores.every == 0:
-            self.scores.at(self.done)
+        if self.scores and self.scores.is_due(self.done):
+            self.evaluate()
 
     def save(self) -> None:
         """Does nothing between two updates of one step: half a step is never saved."""
@@ -112,16 +83,35 @@ class Run:
             self._saving = True
             try:
                 self.folder.sync_records()
-                self.folder.checkpoints.save(self.done, self._everything(), self.settings.keep)
+                self.folder.checkpoints.save(self.done, self._everything())
                 self._saved = self.done
+                self._rotate()
             finally:
                 self._saving = False
 
-    def peak_bytes(self) -> int:
-        return max(self.memory.bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
+    def evaluate(self) -> None:
+        if self.scores and self.done not in self.scores.by_step:
+            self.scores.measure(self.done)
+            self.journal.show_score(self.done, self.scores.by_step)
+            self._rotate()
 
-    def _has_rewards(self, batch: Batch) -> bool:
-        return "reward" in batch.metrics and self.learners.teacher is None
+    def _score_earlier_steps(self, scores: Scores) -> None:
+        """The starting weights, while they are still loaded; and the best step, if the `eval` settings are new."""
+        scores.recall()
+        before = scores.by_step.get(0) or scores.measure(0)
+        self.folder.update_summary(eval_before=before.mean, eval_metric=before.metric)
+        if (best := self.folder.summary.get("best_step")) and best not in scores.by_step:
+            self.folder.checkpoints.load(best, [self.learners.policy])
+            scores.measure(best)
+
+    def _rotate(self) -> None:
+        """The best step follows from the records and the checkpoints, so a kill at any point here changes nothing."""
+        if self.settings.keep_best and self.scores:
+            self.best = best_step(self.scores.by_step, self.folder.checkpoints.steps())
+            if self.best != self.folder.summary.get("best_step"):
+                self.folder.sync_records()
+                self.folder.update_summary(best_step=self.best)
+        self.folder.checkpoints.rotate(self.settings.keep, self.best)
 
     def _is_whole(self) -> bool:
         return self._updates() == self._updates_at_done
@@ -130,38 +120,5 @@ class Run:
         return sum(learner.updates for learner in self.learners.trained)
 
     def _everything(self) -> list[Resumable]:
-        return [*self.learners.trained, self.watch, *self.parts]
-
-
-def _outside_torch(metrics: Metrics) -> int:
-    """A GPU's context and kernels, where the driver says what this process holds."""
-    held, reserved = metrics.get("machine/process_bytes"), metrics.get("machine/reserved_bytes")
-    return max(0, held - reserved) if held and reserved else 0
-
-
-def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str, Any]]:
-    for number, group in enumerate(batch.groups[:_GROUPS_RECORDED] if report.advantages else ()):
-        for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
-            yield {
-                "step": step,
-                "task_id": episode.task.id,
-                "group": number,
-                "prompt": episode.task.prompt,
-                "completion": episode.text,
-                "messages": episode.messages,
-                "reward": episode.reward,
-                "rewards": episode.rewards,
-                "advantage": advantage,
-                "finish_reason": episode.completion.finish_reason,
-            }
-
-
-def _step_line(metrics: Metrics, steps: int) -> str:
-    if "signal_share" not in metrics:
-        return f"step {metrics['step']}/{steps}  loss {metrics['loss']:.3f}  {metrics['seconds']:.1f} s"
-    return (
-        f"step {metrics['step']}/{steps}  reward {format_number(metrics['reward'])}  "
-        f"signal {metrics['signal_share']:.0%}  solved {metrics['solved_share']:.0%}  "
-        f"cut off {metrics['truncated_share']:.0%}  {metrics['seconds']:.1f} s  "
-        f"{metrics['completion_tokens'] / metrics['seconds']:.0f} tokens/s"
-    )
+        signal = self.journal.concerns.signal
+        return [*self.learners.trained, *([signal] if signal else []), *self.parts]

@@ -1,43 +1,46 @@
 """A run's held-out scores. Each is measured once, however often the run is resumed."""
 
 import logging
-import zlib
+from collections.abc import Iterable
 
 from trimtab.core.progress import Progress
 from trimtab.core.records import Score
-from trimtab.core.text import format_number, plural
-from trimtab.recipe import schema
-from trimtab.rollout.evaluation import Evaluator, LossEvaluator
-from trimtab.runs.records import Records
+from trimtab.core.text import plural
+from trimtab.loop.score_words import describe_briefly
+from trimtab.rollout.estimates import paired_change
+from trimtab.rollout.evaluation import Evaluator
+from trimtab.runs.score_lines import ScoreLines
 
 log = logging.getLogger(__name__)
 
 
 class Scores:
-    def __init__(
-        self, evaluator: Evaluator | LossEvaluator, settings: schema.Eval, records: Records, progress: Progress
-    ) -> None:
-        self._evaluator, self._records, self._progress = evaluator, records, progress
-        self.every = settings.every
-        # Scores under other settings cannot be compared with these, so each line says which it had.
-        chosen = settings.model_dump_json(exclude={"every"}, exclude_defaults=True)
-        self._settings = f"{zlib.crc32(chosen.encode()):08x}"
+    def __init__(self, evaluator: Evaluator, every: int | None, lines: ScoreLines, progress: Progress) -> None:
+        self._evaluator, self._every, self._lines, self._progress = evaluator, every, lines, progress
+        self.by_step: dict[int, Score] = {}
 
-    def at(self, step: int) -> Score:
-        """If it is not on record, the weights must be those of `step`."""
-        for line in self._records.read():
-            if line["step"] == step and line.get("settings") == self._settings:
-                return Score(line["score"], line["interval"] and tuple(line["interval"]), line["count"])
-        self._progress.activity(f"Scoring {plural(self._evaluator.rows, 'held-out row')}")
+    def recall(self) -> None:
+        self.by_step = self._lines.read()
+
+    def is_due(self, step: int) -> bool:
+        return self._every is not None and step % self._every == 0
+
+    def measure(self, step: int) -> Score:
+        """The weights must be those of `step`."""
+        rows = self._evaluator.rows
+        self._progress.activity(f"Scoring {plural(rows, 'held-out row')}")
         score = self._evaluator(step)
-        line = {"step": step, "score": score.mean, "interval": score.interval, "count": score.count}
-        self._records.append([line | {"settings": self._settings}])
-        log.info("Held-out score %s: %s", f"at step {step}" if step else "before training", describe_score(score))
-        if score.count < self._evaluator.rows:
-            log.warning("%s got no reward, and are not in it.", plural(self._evaluator.rows - score.count, "row"))
+        self._lines.append(step, score, paired_change(self.by_step[0], score) if step else None)
+        self.by_step[step] = score
+        log.info("%s", describe_briefly(step, score))
+        if score.count < rows:
+            lack = "had no finite loss" if score.is_loss else "got no reward"
+            log.warning("%s %s, and are not in it.", plural(rows - score.count, "row"), lack)
         return score
 
 
-def describe_score(score: Score) -> str:
-    interval = f"95% interval {score.interval[0]:.3f} to {score.interval[1]:.3f}, " if score.interval else ""
-    return f"{format_number(score.mean)} ({interval}{plural(score.count, 'row')})"
+def best_step(scores: dict[int, Score], among: Iterable[int]) -> int | None:
+    """Of equals, the earliest."""
+    scored = ((step, scores[step]) for step in among if step in scores)
+    costs = [(score.mean if score.is_loss else -score.mean, step) for step, score in scored if score.mean is not None]
+    return min(costs)[1] if costs else None

@@ -20,6 +20,9 @@ _MAY_CHANGE = (
     "run.epochs",
     "run.save_every",
     "run.keep",
+    "run.keep_best",
+    "run.max_hours",
+    "run.trackers",
     "trust_remote_code",
 )
 _REWARD_KEYS_THAT_MAY_CHANGE = ("name", "timeout_seconds", "concurrency", "isolate")

@@ -1,11 +1,13 @@
 """Recipe keys, with their defaults and their help. `docs/recipe.md` is generated from them."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ValidationError, ValidationInfo, field_validator, model_validator
 
+from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.recipe.data_keys import Data
@@ -15,6 +17,7 @@ from trimtab.recipe.optimizer_keys import Optimizer
 from trimtab.recipe.problems import explain
 from trimtab.recipe.resource_keys import Resources
 from trimtab.recipe.scalars import interpret
+from trimtab.recipe.tables import TRACKERS
 
 
 class Chat(f.Section):
@@ -87,6 +90,26 @@ class Eval(f.Section):
     samples: f.Count = key(1, "Completions of each held-out row.")
     limit: f.Count | None = key(None, "Score only the first so many held-out rows.")
     sampling: EvalSampling = key(EvalSampling.model_construct(), "Settings that differ from those of training.")
+    metric: f.Word | None = key(
+        None, "[The score](evaluation.md): `reward` (the default), a reward's `NAME` or `NAME/KEY`, or as in `pass@4`."
+    )
+
+    @property
+    def pass_k(self) -> int | None:
+        """The k of a `metric` that is pass@k. The letter itself stands for `samples`."""
+        found = re.fullmatch(r"pass@(k|[1-9][0-9]{0,8})", self.metric or "")
+        return None if not found else self.samples if found[1] == "k" else int(found[1])
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if (self.metric or "").startswith("pass@") and not self.pass_k:
+            raise ValueError(f"metric cannot be {self.metric}. Give a whole number from 1, as in pass@4")
+        if self.pass_k and self.pass_k > self.samples:
+            raise ValueError(
+                f"{self.metric} needs {self.pass_k} completions of each row, and samples is {self.samples}. "
+                f"Set eval.samples to {self.pass_k} or more"
+            )
+        return self
 
 
 class Run(f.Section):
@@ -96,6 +119,21 @@ class Run(f.Section):
     seed: int = key(0, "Fixes the adapter's start, the order of rows and every draw.", ge=0, lt=2**63)
     save_every: f.Count = key(10, "Steps between checkpoints. The last step is always saved.")
     keep: f.Count = key(2, "Checkpoints kept.")
+    keep_best: bool = key(
+        False, "Also keep the checkpoint with the [best held-out score](evaluation.md#the-best-step)."
+    )
+    max_hours: float | None = key(
+        None, "Stop after the step in which this time runs out. Each start has it anew.", gt=0
+    )
+    trackers: f.Words = key((), f"Where else the metrics go: {', '.join(f'`{name}`' for name in TRACKERS)}.")
+
+    @field_validator("trackers")
+    @classmethod
+    def _known_trackers(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in TRACKERS:
+                raise ValueError(f"no tracker is named {name}. {did_you_mean(name, TRACKERS)}")
+        return tuple(dict.fromkeys(names))
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -147,6 +185,13 @@ class Recipe(f.Section, metaclass=_Checked):
     def _evaluation_has_rows(self) -> Self:
         if self.data.eval is None and self.eval.model_dump(exclude_defaults=True):
             raise ValueError("eval: nothing is held out. Set data.eval, or remove the eval section")
+        if self.data.eval is None and self.run.keep_best:
+            raise ValueError("run.keep_best: nothing is held out, so no step is best. Set data.eval, or remove it")
+        if self.eval.metric and not self.reward:
+            raise ValueError(
+                f"eval.metric: with no reward, the score of {self.algorithm.name} is its held-out loss. "
+                "Remove it, or override it: eval.metric=null"
+            )
         return self
 
     @model_validator(mode="after")

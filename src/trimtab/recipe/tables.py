@@ -19,6 +19,12 @@ ALGORITHMS = {
     "dpo": "trimtab.algorithms.supervised:Dpo",
 }
 
+TRACKERS = {
+    "tensorboard": "trimtab.runs.trackers.event_files:TensorBoard",
+    "wandb": "trimtab.runs.trackers.weights_and_biases:WeightsAndBiases",
+}
+"""Each name is also that of its package, and of the extra that installs it."""
+
 READERS = {
     ".jsonl": "trimtab.data.json_files:JsonFile",
     ".ndjson": "trimtab.data.json_files:JsonFile",

@@ -1,23 +1,39 @@
 """The held-out score."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from statistics import fmean, stdev
+from statistics import fmean
+from typing import Protocol
 
-from trimtab.core.protocols import Teacher
-from trimtab.core.records import Decoding, Score
+import torch
+
+from trimtab.algorithms.losses import preference_loss
+from trimtab.core.errors import InputError, did_you_mean
+from trimtab.core.protocols import Learner, Teacher
+from trimtab.core.records import Decoding, Episode, Score
 from trimtab.data.index import Tasks
 from trimtab.recipe import schema
 from trimtab.rollout.episodes import Rollouts
-from trimtab.rollout.examples import Example, Examples
-from trimtab.rollout.held_out_loss import teacher_losses
+from trimtab.rollout.estimates import pass_at, summarise
+from trimtab.rollout.examples import Examples
+from trimtab.rollout.held_out_loss import likelihood_losses, preference_margins, teacher_losses
 from trimtab.rollout.pacing import EPISODES_AT_A_TIME
+from trimtab.rollout.source import measure
 
-_Z = 1.959964
+_PASS_MARK = 1 - 1e-9  # Weights such as 0.7, 0.2 and 0.1 add up to a little less than 1.
 
 
-class Evaluator:
+class Evaluator(Protocol):
+    rows: int
+
+    def __call__(self, step: int) -> Score:
+        """Of the weights as they are now, which are those of `step`."""
+
+
+class RolloutEvaluator:
+    """Every evaluation draws the same noise, so a change in score comes from the weights."""
+
     def __init__(
         self,
         rollouts: Rollouts,
@@ -27,62 +43,70 @@ class Evaluator:
         teacher: Teacher | None = None,
     ) -> None:
         """With a `teacher`, the score is the divergence from it."""
-        self._teacher = teacher
-        self._rollouts, self._tasks, self._samples, self._decoding = rollouts, tasks, settings.samples, decoding
+        self._rollouts, self._tasks, self._decoding, self._teacher = rollouts, tasks, decoding, teacher
+        self._samples = samples = settings.samples
+        self._metric = f"pass@{settings.pass_k}" if settings.pass_k else settings.metric or "reward"
+        # By name, with the k of those that are pass@k.
+        self._measured = {self._metric: settings.pass_k, "reward": None}
+        self._measured |= {f"pass@{samples}": samples} if samples > 1 else {}
         self.rows = min(len(tasks), settings.limit or len(tasks))
 
     def __call__(self, step: int) -> Score:
-        """Every evaluation draws the same noise, so a change in score comes from the weights."""
-        means: list[float] = []
-        losses: list[tuple[float, float]] = []
+        if self._teacher:
+            return _mean_loss([loss for part in self._played(step) for loss in teacher_losses(part, self._teacher)])
+        values: dict[str, list[float | None]] = {name: [] for name in self._measured}
+        given: set[str] = set()
+        for groups in self._played(step):
+            for name, k in self._measured.items():
+                values[name] += [_passing(group, k) if k else _mean(group, name) for group in groups]
+            given |= {name for group in groups for e in group for name in e.rewards if measure(e, name) is not None}
+        others = {name: summarise(each, metric=name) for name, each in values.items()}
+        score = others.pop(self._metric)
+        if (
+            step == 0 and score.count == 0 and given and "/" in self._metric
+        ):  # Keys are known only once a reward has run.
+            raise InputError(
+                f"eval.metric: no held-out completion got a number for {self._metric}. "
+                f"{did_you_mean(self._metric, sorted(given))}"
+            )
+        return replace(score, others=others)
+
+    def _played(self, step: int) -> Iterator[list[list[Episode]]]:
         stride = max(1, EPISODES_AT_A_TIME // self._samples)
         # A run's first stretch is short, so that a broken reward shows at once.
         second = max(1, stride // 8) if step == 0 else stride
         for first, end in pairwise([0, *range(second, self.rows, stride), self.rows]):
             tasks = {number: self._tasks[number] for number in range(first, end)}
-            groups, _ = self._rollouts.play(tasks, self._samples, self._decoding, stream=0, steps_done=step)
-            scored = ([episode.reward for episode in group if episode.reward is not None] for group in groups)
-            means += [fmean(rewards) for rewards in scored if rewards]
-            losses += teacher_losses(groups, self._teacher) if self._teacher else []
-        return summarise_weighted(losses) if self._teacher else summarise(means)
+            yield self._rollouts.play(tasks, self._samples, self._decoding, stream=0, steps_done=step)[0]
 
 
-class LossEvaluator:
-    def __init__(
-        self, examples: Examples, settings: schema.Eval, losses: Callable[[list[Example]], list[tuple[float, float]]]
-    ) -> None:
-        self._examples, self._losses = examples, losses
+class RowEvaluator:
+    def __init__(self, examples: Examples, settings: schema.Eval, learner: Learner, beta: float | None) -> None:
+        """With DPO's `beta`, the examples are pairs."""
+        self._examples, self._learner, self._beta = examples, learner, beta
         self.rows = min(len(examples), settings.limit or len(examples))
 
     def __call__(self, step: int) -> Score:
         ends = pairwise([*range(0, self.rows, EPISODES_AT_A_TIME), self.rows])
         parts = ([self._examples[number] for number in range(first, end)] for first, end in ends)
-        return summarise_weighted([loss for part in parts for loss in self._losses(part)])
+        if self._beta is None:
+            return _mean_loss([loss for part in parts for loss in likelihood_losses(part, self._learner)])
+        margins = [margin for part in parts for margin in preference_margins(part, self._learner, self._beta)]
+        losses = preference_loss(torch.tensor(margins, dtype=torch.float64)).tolist()
+        # A tie, as every pair is before training, counts half.
+        accuracy = summarise([0.5 if margin == 0 else float(margin > 0) for margin in margins], metric="accuracy")
+        return replace(summarise(losses, metric="loss", is_loss=True), others={"accuracy": accuracy})
 
 
-def summarise_weighted(values: Sequence[tuple[float, float]]) -> Score:
-    """Each row's value with its weight. The interval is a ratio estimator's, with rows as the units."""
-    total = sum(weight for _, weight in values)
-    mean = sum(value * weight for value, weight in values) / total
-    if len(values) == 1:
-        return Score(mean, None, 1)
-    squares = sum((weight * (value - mean)) ** 2 for value, weight in values)
-    half = _Z * math.sqrt(squares * len(values) / (len(values) - 1)) / total
-    return Score(mean, (mean - half, mean + half), len(values))
+def _mean_loss(losses: Sequence[tuple[float, float]]) -> Score:
+    return summarise([loss for loss, _ in losses], [tokens for _, tokens in losses], metric="loss", is_loss=True)
 
 
-def summarise(means: Sequence[float]) -> Score:
-    """Wilson's interval for right-or-wrong scores, which stays honest near 0 and 1; otherwise the normal one."""
-    count = len(means)
-    if count == 0:
-        return Score(None, None, 0)
-    mean = fmean(means)
-    if set(means) <= {0.0, 1.0}:
-        weight = _Z**2 / count
-        centre = (mean + weight / 2) / (1 + weight)
-        half = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
-        return Score(mean, (max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))), count)
-    if count == 1:
-        return Score(mean, None, 1)
-    half = _Z * stdev(means) / math.sqrt(count)
-    return Score(mean, (mean - half, mean + half), count)
+def _mean(group: Sequence[Episode], metric: str) -> float | None:
+    values = [value for episode in group if (value := measure(episode, metric)) is not None]
+    return fmean(values) if values else None
+
+
+def _passing(group: Sequence[Episode], k: int) -> float | None:
+    rewards = [episode.reward for episode in group if episode.reward is not None]
+    return pass_at(k, len(group), sum(reward >= _PASS_MARK for reward in rewards)) if rewards else None

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
-import torch
 
-from trimtab.algorithms.losses import preference_loss
 from trimtab.core.protocols import Learner, Teacher
 from trimtab.core.records import Episode
 from trimtab.rollout.examples import Example
@@ -21,14 +19,14 @@ def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tup
     return [(-total / count, count) for total, count in zip(totals, counts, strict=True)]
 
 
-def preference_losses(examples: Sequence[Example], learner: Learner, beta: float) -> list[tuple[float, float]]:
+def preference_margins(examples: Sequence[Example], learner: Learner, beta: float) -> list[float]:
+    """For each pair: how much more than at the start the chosen answer is preferred, times β."""
     samples = [sample for example in examples for sample in example.samples]
     now, start = (
         np.array([score.sum(dtype=np.float64) for score in learner.score(samples, reference=reference)])
         for reference in (False, True)
     )
-    margins = beta * ((now - start)[::2] - (now - start)[1::2])
-    return [(loss, 1) for loss in preference_loss(torch.from_numpy(margins)).tolist()]
+    return (beta * ((now - start)[::2] - (now - start)[1::2])).tolist()
 
 
 def teacher_losses(groups: Sequence[Sequence[Episode]], teacher: Teacher) -> list[tuple[float, float]]:

@@ -27,7 +27,7 @@ class Checkpoints:
         """0 if there is none."""
         return max(self.steps(), default=0)
 
-    def save(self, step: int, parts: Iterable[Resumable], keep: int) -> None:
+    def save(self, step: int, parts: Iterable[Resumable]) -> None:
         partial = partial_name(self._path(step))
         try:
             self._sweep()
@@ -44,7 +44,14 @@ class Checkpoints:
                 f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole. "
                 "Make room, and run the same command to resume."
             ) from None
-        self.remove(self.steps()[:-keep])
+
+    def rotate(self, keep: int, spared: int | None) -> None:
+        """Remove all but the latest `keep` and the step `spared`."""
+        self.remove([step for step in self.steps()[:-keep] if step != spared])
+
+    def move(self, step: int, to: "Checkpoints") -> None:
+        to.folder.mkdir(exist_ok=True)
+        self._path(step).rename(to._path(step))
 
     def load(self, step: int, parts: Iterable[Resumable]) -> None:
         try:

@@ -14,6 +14,7 @@ from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.durable import partial_name, sync, to_json, write_text
 from trimtab.runs.lock import LOCK_FILES
 from trimtab.runs.records import Records
+from trimtab.runs.trackers import remove_tracker_files
 
 FORMAT = 1
 
@@ -68,6 +69,7 @@ class RunFolder:
         self._remove_model_files(self.summary.get("model_files", ()))
         for path in (self.metrics.path, self.evals.path, self.samples.path, self.log):
             path.unlink(missing_ok=True)
+        remove_tracker_files(self.path)
         self.summary = {}
 
     def begin(self, step: int, recipe: Mapping[str, Any], plan: Mapping[str, Any], **summary: Any) -> None:
@@ -75,8 +77,12 @@ class RunFolder:
         self.update_summary(format=FORMAT, status="running", steps=step, **summary)
         write_text(self.path / "recipe.yaml", yaml_text.dump(recipe))
         write_text(self.path / "plan.json", to_json(plan, indent=2))
-        for records in (self.metrics, self.evals, self.samples):
-            records.cut_after(step)
+        self.cut_records(step)
+
+    def cut_records(self, step: int) -> None:
+        self.metrics.cut_after(step)
+        self.samples.cut_after(step)
+        self.evals.drop_after(step)  # Under new `eval` settings, earlier steps are scored again.
 
     def update_summary(self, **changes: Any) -> None:
         self.summary |= changes
@@ -103,11 +109,14 @@ class RunFolder:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
+    def model_files(self, names: Any) -> list[Path]:
+        """Matched against what is there, so that a name in a summary from elsewhere cannot reach outside."""
+        named = (path for path in self.model.rglob("*") if path.relative_to(self.model).as_posix() in names)
+        return [path for path in named if not path.is_dir()]
+
     def _remove_model_files(self, names: Any) -> None:
-        # Matched against what is there, so that a name in a summary from elsewhere cannot reach outside.
-        for path in list(self.model.rglob("*")):
-            if path.relative_to(self.model).as_posix() in names and not path.is_dir():
-                path.unlink()
+        for path in self.model_files(names):
+            path.unlink()
         with suppress(OSError):
             self.model.rmdir()
 

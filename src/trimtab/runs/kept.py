@@ -79,7 +79,7 @@ class KeptRun:
 
 def open_run(name: str, step: str | None = None) -> KeptRun:
     """`name` is a run folder or its recipe; `step` a number, `best`, or None for the last. Nothing is written."""
-    path, trusted = _find(name)
+    path, trusted = find_run(name)
     folder = _inspected(path)
     try:
         tree = folder.stored_recipe()
@@ -95,7 +95,8 @@ def open_run(name: str, step: str | None = None) -> KeptRun:
         for number in folder.checkpoints.steps()
         if (file := folder.checkpoints.folder / f"step-{number:06}" / "weights.safetensors").is_file()
     }
-    if saved and folder.summary.get("status") == "finished" and isinstance(folder.summary.get("steps"), int):
+    has_ended = folder.summary.get("status") in ("finished", "stopped")
+    if saved and has_ended and isinstance(folder.summary.get("steps"), int):
         checkpoints.setdefault(folder.summary["steps"], None)
     number = _choose(step, sorted(checkpoints), folder)
     return KeptRun(
@@ -109,7 +110,8 @@ def open_run(name: str, step: str | None = None) -> KeptRun:
     )
 
 
-def _find(name: str) -> tuple[Path, bool]:
+def find_run(name: str) -> tuple[Path, bool]:
+    """The run folder, which may not exist yet, and whether the user trusts the code of its model."""
     path = Path(os.path.abspath(name))  # noqa: PTH100 (Path.absolute keeps "..")
     if os.path.isdir(path) and (name != "demo" or (path / "summary.json").is_file()):  # noqa: PTH112 (never raises)
         return path, False

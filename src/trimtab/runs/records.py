@@ -2,13 +2,13 @@
 
 import json
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab.runs.durable import to_json
+from trimtab.runs.durable import to_json, write_text
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,15 @@ class Records:
         with self.path.open("ab") as file:
             file.write("".join(map(to_json, lines)).encode())
 
-    def read(self) -> list[dict[str, Any]]:
-        return [record for line in self.path.read_bytes().splitlines() if (record := _parse(line))]
+    def read(self) -> Iterator[dict[str, Any]]:
+        with self.path.open("rb") as file:
+            yield from filter(None, map(_parse, file))
+
+    def drop_after(self, step: int) -> None:
+        """As `cut_after`, for a file whose steps may be out of order."""
+        self.cut_after(step)
+        if any(record["step"] > step for record in self.read()):
+            write_text(self.path, "".join(to_json(record) for record in self.read() if record["step"] <= step))
 
     def cut_after(self, step: int) -> None:
         """Drop later steps, which are about to be run again, and any half-written line. Only the tail is read."""

@@ -1,0 +1,41 @@
+"""The end of a run that nothing has interrupted: the last checkpoint, the model, the last score and the summary."""
+
+from pathlib import Path
+
+from trimtab.api import closing_words
+from trimtab.api.job import Job
+from trimtab.api.results import Result
+from trimtab.loop.run import Run
+from trimtab.rollout.estimates import paired_change
+from trimtab.runs.score_lines import in_brief
+
+
+def finish(run: Run, job: Job) -> Result:
+    def write_model(path: Path) -> None:
+        run.learners.policy.export(path)
+        job.codec.save(path)
+
+    run.save()
+    run.interrupts.raise_if_waiting()
+    run.progress.activity("Saving the model")
+    run.folder.publish_model(write_model)
+    run.evaluate()
+    before, after = (run.scores.by_step[step] if run.scores else None for step in (0, run.done))
+    result = Result(
+        dir=run.folder.path,
+        model_dir=run.folder.model,
+        steps=run.done,
+        eval_before=before.mean if before else None,
+        eval_after=after.mean if after else None,
+        warnings=tuple(run.journal.concerns.by_kind().values()),
+    )
+    run.folder.update_summary(
+        status="finished" if run.done == run.steps else "stopped",
+        eval_after=result.eval_after,
+        eval_change=in_brief(paired_change(before, after)) if before and after else None,
+        peak_bytes=run.journal.peak_bytes(),
+        warnings=result.warnings,
+    )
+    run.progress.activity(None)
+    closing_words.say(result, job.recipe, run)
+    return result

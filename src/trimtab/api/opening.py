@@ -1,0 +1,50 @@
+"""A run's first write. Until the weights have loaded, bad input can still turn up, and must cost nothing."""
+
+import math
+import secrets
+from dataclasses import asdict
+from importlib.metadata import version
+
+from trimtab.api.job import Job
+from trimtab.api.resuming import fingerprints, machine_of
+from trimtab.planner.planning import Planned
+from trimtab.recipe.resolved import to_tree
+from trimtab.runs.folder import RunFolder
+
+
+def disk_needed(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) -> int:
+    settings, trained = job.recipe.run, 4 * planned.trainable
+    every = min(settings.save_every, (settings.keep_best and job.recipe.eval.every) or settings.save_every)
+    there = sum(not 0 < checkpoint < step for step in folder.checkpoints.steps())  # Later ones are set aside.
+    saves = math.ceil((job.steps - checkpoint) / every)
+    checkpoints = min(saves, max(1, settings.keep + settings.keep_best + 1 - there))
+    offloaded = planned.plan.offloaded_bytes * job.problem.target.shares_host_memory
+    return (3 * checkpoints + 1) * trained + offloaded
+
+
+def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) -> None:
+    best = folder.summary.get("best_step")
+    folder.begin(
+        checkpoint,
+        to_tree(job.recipe),
+        asdict(planned.plan),
+        total_steps=job.steps,
+        eval_before=folder.summary.get("eval_before"),
+        eval_after=None,
+        eval_metric=None,
+        eval_change=None,
+        best_step=best if job.recipe.run.keep_best and best in folder.checkpoints.steps() else None,
+        tracking_id=folder.summary.get("tracking_id") or secrets.token_hex(6),
+        predicted_peak_bytes=planned.plan.peak_bytes,
+        peak_bytes=folder.summary.get("peak_bytes"),
+        warnings=[],
+        error=None,
+        model=job.recipe.model,
+        revision=job.problem.files.commit,
+        base_revision=job.problem.files.base and job.problem.files.base.commit,
+        partner_revisions={role: files.commit for role, files in job.problem.others.items()},
+        rows=job.tasks.counts(),
+        fingerprints=fingerprints(job),
+        machine=machine_of(job),
+        versions={name: version(name) for name in ("trimtab", "torch", "transformers", "peft")},
+    )

@@ -1,0 +1,107 @@
+"""Scoring a kept step as its run did: the same model builder, plan, rows and draws."""
+
+import logging
+
+import torch
+
+from trimtab.api.closing_words import say_change
+from trimtab.api.inputs import Inputs
+from trimtab.api.job import Job, Settled, prepare
+from trimtab.api.loading import loaded
+from trimtab.api.parts import evaluator_for
+from trimtab.api.resuming import changed_contents, settled_by, stored_knobs
+from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
+from trimtab.core.progress import Progress
+from trimtab.core.protocols import Learner
+from trimtab.core.records import Knobs, Score
+from trimtab.core.text import plural
+from trimtab.loop.score_words import describe
+from trimtab.models.kept_model import open_model
+from trimtab.models.tensor_files import Readers, open_tensors
+from trimtab.planner.explanation import shortfall
+from trimtab.planner.planning import Planned, make_plan
+from trimtab.runs.kept import KeptRun
+from trimtab.runs.score_lines import ScoreLines
+
+log = logging.getLogger(__name__)
+
+
+def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Progress) -> Score:
+    """With no `run`, or if not `trained`, the starting model is scored."""
+    step = run.step if run and trained else 0
+    weights = _weights(run) if run and trained else None
+    job = _prepared(inputs, run)
+    before = _score_before(job, run) if run else None
+    try:
+        with loaded(job, _planned(job, stored_knobs(job, run.folder) if run else None)) as held:
+            if run and weights is not None:
+                _fill(held.placement.learners.policy, weights, run)
+            evaluator = evaluator_for(job, held)
+            assert evaluator
+            progress.activity(f"Scoring {plural(evaluator.rows, 'held-out row')}")
+            score = evaluator(step)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(
+            f"Out of memory ({first_line(error)[:160]}). Free some (see trimtab doctor), or wait for the run to end."
+        ) from None
+    progress.activity(None)
+    for each in (score, *score.others.values()):
+        moment = f"at step {step}" if step else "of the starting model"
+        log.info("Held-out %s %s: %s", each.metric, moment, describe(each))
+    if step and before and len(before.values) == len(score.values):
+        say_change(before, score)
+    return score
+
+
+def _prepared(inputs: Inputs, run: KeptRun | None) -> Job:
+    try:
+        return prepare(inputs, settled_by(run.folder, inputs.recipe) if run else Settled())
+    except InputError as error:
+        if run is None or "trust_remote_code" not in str(error):
+            raise
+        raise InputError(
+            f"{inputs.recipe.model} comes with its own code, and opening a run folder runs none. If you trust it, name "
+            f"a recipe that sets trust_remote_code: true in place of the folder, such as {run.folder.path}/recipe.yaml."
+        ) from None
+
+
+def _score_before(job: Job, run: KeptRun) -> Score | None:
+    """The run's own, if it was of the same rows. Trained weights mean nothing on another model, so that is refused."""
+    changed = changed_contents(job, run.folder)
+    if vital := [key for key in changed if not key.startswith("data.")]:
+        raise InputError(f"The content of {vital[0]} has changed since {run.folder.path} was trained. Restore it.")
+    if (key := "data.train" if isinstance(job.recipe.data.eval, float) else "data.eval") in changed:
+        log.warning("The rows of %s have changed since training, so this score cannot be compared with the run's.", key)
+        return None
+    return ScoreLines(run.folder.evals, job.recipe.eval).read().get(0)
+
+
+def _planned(job: Job, stored: Knobs | None) -> Planned:
+    """Nothing is learned here, so the phases that learn need not fit."""
+    for knobs in [stored, None] if stored else [None]:
+        planned = make_plan(job.problem, knobs, suggest=False)
+        needed = ("load",) if planned.plan.rough else ("load", "evaluate")
+        phases = [phase for name, phase in planned.plan.phases.items() if name in needed]
+        if all(phase["peak_bytes"] <= planned.plan.capacity_bytes for phase in phases):
+            return planned
+    raise DoesNotFitError("\n".join(shortfall(planned.plan)))
+
+
+def _weights(run: KeptRun) -> Readers:
+    if run.checkpoint:
+        return open_tensors([run.checkpoint])
+    parameters = open_model(run).load("cpu").named_parameters()
+    return {name: parameter.detach for name, parameter in parameters if parameter.requires_grad}
+
+
+@torch.no_grad()
+def _fill(learner: Learner, weights: Readers, run: KeptRun) -> None:
+    for name, parameter in learner.weights().items():
+        if name not in weights or (tensor := weights[name]()).shape != parameter.shape:
+            raise InputError(
+                f"Step {run.step} of {run.folder.path} does not fit its model and tuning, at {name}. "
+                "Restore the run's files."
+            )
+        parameter.copy_(tensor)

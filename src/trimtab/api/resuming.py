@@ -1,0 +1,74 @@
+"""What an earlier start of a run has fixed, and whether a recipe can go on from it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trimtab.api.inputs import Inputs
+from trimtab.api.job import Job, Settled, prepare
+from trimtab.api.planning import PARTNER_KEYS
+from trimtab.core.errors import InputError
+from trimtab.core.records import Knobs
+from trimtab.planner.planning import knobs_from
+from trimtab.recipe.resolved import refused_changes, to_tree
+from trimtab.recipe.schema import Recipe
+from trimtab.runs.folder import RunFolder
+
+
+def resumed_job(inputs: Inputs, folder: RunFolder, checkpoint: int) -> Job:
+    job = prepare(inputs, settled_by(folder, inputs.recipe))
+    changes = refused_changes(folder.stored_recipe(), job.recipe) or [
+        f"the content of {key} has changed" for key in changed_contents(job, folder)
+    ]
+    if job.steps < checkpoint:
+        changes.append(f"run.steps is {job.steps}, and {checkpoint} steps are done already")
+    if "model_files" in folder.summary and not checkpoint:
+        changes.append("it has a trained model, and its checkpoints are gone")
+    if changes:
+        raise InputError(
+            f"{folder.path} holds a run that this recipe cannot resume: {'; '.join(changes)}. "
+            "Use --restart to replace that run, or set another run.dir."
+        )
+    return job
+
+
+def settled_by(folder: RunFolder, recipe: Recipe) -> Settled:
+    stored, summary = folder.stored_recipe(), folder.summary
+    same_model = (stored.get("model"), stored.get("revision")) == (recipe.model, recipe.revision)
+    commits = (summary.get("revision"), summary.get("base_revision")) if same_model else (None, None)
+    now, then = _partner_names(to_tree(recipe)), _partner_names(stored)
+    partners = {
+        role: commit for role, commit in summary.get("partner_revisions", {}).items() if now.get(role) == then.get(role)
+    }
+    return Settled(stored["tuning"]["dtype"], *commits, partners)
+
+
+def changed_contents(job: Job, folder: RunFolder) -> list[str]:
+    stored = folder.summary.get("fingerprints", {})
+    return [key for key, fingerprint in fingerprints(job).items() if stored.get(key) != fingerprint]
+
+
+def stored_knobs(job: Job, folder: RunFolder) -> Knobs | None:
+    """The same plan gives the same bits, so it stays unless the machine or `resources` has changed."""
+    if folder.summary.get("machine") != machine_of(job):
+        return None
+    unchanged = folder.stored_recipe().get("resources", {}) == to_tree(job.recipe.resources)
+    return knobs_from(folder.stored_plan().get("resources", {})) if unchanged else None
+
+
+def fingerprints(job: Job) -> dict[str, str]:
+    return {
+        "model": job.problem.files.fingerprint(),
+        "chat.template": job.codec.fingerprint(),
+        **{PARTNER_KEYS[role]: files.fingerprint() for role, files in job.problem.others.items()},
+        **job.tasks.fingerprints,
+    }
+
+
+def machine_of(job: Job) -> dict[str, Any]:
+    target = job.problem.target
+    return {"device": target.kind, "name": target.name, "memory_bytes": (target.device or target.host).memory_bytes}
+
+
+def _partner_names(tree: Mapping[str, Any]) -> dict[str, str | None]:
+    algorithm = tree.get("algorithm", {})
+    return {"teacher": algorithm.get("teacher"), "critic": algorithm.get("critic", {}).get("model")}

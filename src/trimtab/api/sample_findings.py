@@ -1,0 +1,86 @@
+"""What `check` finds for the algorithms that sample."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from trimtab.api.job import Job
+from trimtab.api.loading import loaded
+from trimtab.api.results import Findings
+from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
+from trimtab.core.progress import Progress
+from trimtab.core.records import Batch, Episode
+from trimtab.core.text import plural
+from trimtab.loop.concerns import Concerns
+from trimtab.loop.signal_watch import SignalWatch, watch_for
+from trimtab.loop.step_words import SHOWN
+from trimtab.loop.trends import Trends
+from trimtab.planner.planning import Planned
+from trimtab.recipe.resolved import decoding
+from trimtab.rollout.held_out_loss import teacher_losses
+from trimtab.rollout.source import RolloutSource
+from trimtab.rollout.task_sets import TaskSets
+
+_GROUPS, _EPISODES = 4, 8
+_SAME_MODEL_NATS = 1e-4
+
+
+def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> Findings:
+    kind = job.recipe.algorithm.kind
+    batch, divergences = _sample(job, tasks, planned, progress)
+    episodes = [episode for group in batch.groups for episode in group.episodes]
+    watch = Concerns(Trends(SHOWN[kind]), watch_for(kind))
+    watch.trends.observe({"step": 1, **batch.metrics})
+    if watch.signal:
+        watch.signal.observe(batch)
+    concerns = list(watch.by_kind().values())
+    if watch.signal:
+        promise = _signal(watch.signal)
+    elif max(map(abs, divergences)) > _SAME_MODEL_NATS:
+        mean = fmean(divergences, [len(episode.completion.ids) for episode in episodes])
+        promise = f"the KL divergence from the teacher is about {mean:.3f} nats a token"
+    else:
+        promise = None
+        concerns.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
+    measures = iter(divergences or [episode.reward for episode in episodes])
+    groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
+    return Findings(
+        row={"": [(job.codec.decode(episodes[0].prompt_ids.tolist()), False)]},
+        lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
+        remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
+        groups=[_ranked(group, lowest_first=bool(divergences)) for group in groups],
+        measure="teacher KL" if divergences else "rewards",
+        promise=promise,
+        concerns=concerns,
+    )
+
+
+def _sample(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> tuple[Batch, list[float]]:
+    """A batch as it comes, with no group replaced; and each episode's divergence from the teacher, if there is one."""
+    algorithm = job.recipe.algorithm
+    groups = max(_GROUPS, _EPISODES // algorithm.group_size)
+    few = algorithm.model_copy(update={"rows_per_step": groups, "resample": None})
+    try:
+        with loaded(job, planned) as held:
+            progress.activity(f"Sampling {plural(groups, 'group')}")
+            batch = RolloutSource(held.rollouts, tasks.train, few, decoding(job.recipe.sampling)).next_batch(1)
+            teacher = held.placement.learners.teacher
+            alone = [[episode] for group in batch.groups for episode in group.episodes]
+            return batch, [loss for loss, _ in teacher_losses(alone, teacher)] if teacher else []
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(f"Out of memory: {first_line(error)}. Lower resources.parallel_episodes.") from None
+    finally:
+        progress.activity(None)
+
+
+def _signal(watch: SignalWatch) -> str | None:
+    if not watch.with_signal:
+        return None
+    if watch.across_batch:
+        return f"rewards range from {watch.lowest:.3g} to {watch.highest:.3g} across the batch"
+    return f"rewards differ within {watch.with_signal} of {watch.groups} groups"
+
+
+def _ranked(group: Sequence[tuple[Episode, float | None]], *, lowest_first: bool) -> list[tuple[Episode, float | None]]:
+    return sorted(group, key=lambda pair: (pair[1] is None, (pair[1] or 0) * (1 if lowest_first else -1)))

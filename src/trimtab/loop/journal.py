@@ -1,0 +1,112 @@
+"""Where a step's outcome goes: the run folder, the screen and the trackers."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trimtab.core.progress import Progress, StepView
+from trimtab.core.records import Batch, Metrics, Report, Score
+from trimtab.hardware.machine import Device
+from trimtab.hardware.memory import MemoryWatch
+from trimtab.hardware.readings import readings
+from trimtab.loop.concerns import Concerns
+from trimtab.loop.step_words import Shown
+from trimtab.recipe.variables import Secrets
+from trimtab.runs.folder import RunFolder
+from trimtab.runs.log import ROUTINE
+from trimtab.runs.trackers import Trackers
+
+log = logging.getLogger(__name__)
+
+_GROUPS_RECORDED = 4
+_STEPS_DRAWN = 240
+
+
+@dataclass(kw_only=True)
+class Journal:
+    folder: RunFolder
+    steps: int
+    shown: Shown
+    concerns: Concerns
+    trackers: Trackers
+    progress: Progress
+    secrets: Secrets
+    memory: MemoryWatch
+    device: Device | None
+    _outside_torch: int = 0
+
+    def catch_up(self, done: int, scores: dict[int, Score]) -> None:
+        """Go through the records of earlier starts. They hold no time of day, so steps are laid end to end."""
+        moment = time.time() - sum(line.get("seconds", 0) for line in self.folder.metrics.read())
+        if 0 in scores:
+            self.trackers.write(0, _tracked(scores[0]), moment)
+        for line in self.folder.metrics.read():
+            self.concerns.trends.observe(line)
+            if self.trackers:
+                step, moment = line["step"], moment + line.get("seconds", 0)
+                self.trackers.write(step, line | (_tracked(scores[step]) if step in scores else {}), moment)
+        self.concerns.compare(scores)
+        self._show_position(done)
+
+    def write(self, step: int, batch: Batch, report: Report, seconds: float) -> tuple[Metrics, StepView]:
+        """All that a checkpoint of the step relies on."""
+        learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
+        shares = self.concerns.signal.observe(batch) if self.concerns.signal else {}
+        metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
+        metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
+        self._outside_torch = _outside_torch(metrics)
+        samples = self.secrets.hide(list(_sample_lines(step, batch, report)))
+        self.folder.samples.append(samples)
+        self.folder.metrics.append([metrics])
+        sample = (samples[0]["completion"], samples[0]["reward"]) if samples else (None, None)
+        return metrics, StepView(seconds, self.shown.figures(metrics), *sample)
+
+    def show(self, metrics: Metrics, view: StepView) -> None:
+        step = metrics["step"]
+        log.info("%s", self.shown.line(metrics, self.steps), extra=ROUTINE)
+        self.concerns.trends.observe(metrics)
+        self._show_position(step)
+        self.progress.stepped(view)
+        self.trackers.write(step, metrics, time.time())
+        self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=self.concerns.warn(step))
+
+    def show_score(self, step: int, scores: dict[int, Score]) -> None:
+        self.trackers.write(step, _tracked(scores[step]), time.time())
+        self.concerns.compare(scores)
+        if step < self.steps:  # The closing words have the warnings of the last.
+            self.folder.update_summary(warnings=self.concerns.warn(step))
+
+    def peak_bytes(self) -> int:
+        return max(self.memory.bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
+
+    def _show_position(self, step: int) -> None:
+        self.progress.position(step, self.steps, self.shown.goal_name, self.concerns.trends.recent(_STEPS_DRAWN))
+
+
+def _tracked(score: Score) -> Metrics:
+    return {f"eval/{each.metric}": each.mean for each in (score, *score.others.values())}
+
+
+def _outside_torch(metrics: Metrics) -> int:
+    """A GPU's context and kernels, where the driver says what this process holds."""
+    held, reserved = metrics.get("machine/process_bytes"), metrics.get("machine/reserved_bytes")
+    return max(0, held - reserved) if held and reserved else 0
+
+
+def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str, Any]]:
+    for number, group in enumerate(batch.groups[:_GROUPS_RECORDED] if report.advantages else ()):
+        for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
+            yield {
+                "step": step,
+                "task_id": episode.task.id,
+                "group": number,
+                "prompt": episode.task.prompt,
+                "completion": episode.text,
+                "messages": episode.messages,
+                "reward": episode.reward,
+                "rewards": episode.rewards,
+                "advantage": advantage,
+                "finish_reason": episode.completion.finish_reason,
+            }

@@ -1,0 +1,59 @@
+"""What is shown of a step, for each kind of algorithm."""
+
+from dataclasses import dataclass
+
+from trimtab.core.records import Metrics
+from trimtab.core.text import format_number
+from trimtab.recipe.algorithm_keys import Kind
+
+_FIGURES = {
+    "reward": ("reward", ".3f"),
+    "loss": ("loss", ".3f"),
+    "teacher_kl": ("teacher KL", ".3f"),
+    "signal_share": ("signal", ".0%"),
+    "solved_share": ("solved", ".0%"),
+    "truncated_share": ("cut off", ".0%"),
+    "entropy": ("entropy", ".2f"),
+    "value_loss": ("value loss", ".3f"),
+    "accuracy": ("accuracy", ".0%"),
+    "margin": ("margin", ".3f"),
+    "grad_norm": ("grad norm", ".3g"),
+    "lr": ("lr", ".3g"),
+}
+
+
+@dataclass(frozen=True)
+class Shown:
+    goal: str
+    """The metric that training should improve."""
+    others: tuple[str, ...]
+    tokens: str = "completion_tokens"
+
+    @property
+    def goal_name(self) -> str:
+        return _FIGURES[self.goal][0]
+
+    def figures(self, metrics: Metrics) -> list[str]:
+        """All but the goal."""
+        speed = (
+            f"{metrics[self.tokens] / metrics['seconds']:,.0f} {'trained ' * (self.tokens == 'trained_tokens')}tokens/s"
+        )
+        return [*(_figure(key, metrics) for key in self.others if metrics.get(key) is not None), speed]
+
+    def line(self, metrics: Metrics, steps: int) -> str:
+        position, seconds = f"step {metrics['step']}/{steps}", f"{metrics['seconds']:.1f} s"
+        return "  ".join([position, _figure(self.goal, metrics), *self.figures(metrics), seconds])
+
+
+SHOWN: dict[Kind, Shown] = {
+    "grpo": Shown("reward", ("signal_share", "solved_share", "truncated_share", "entropy")),
+    "ppo": Shown("reward", ("value_loss", "truncated_share", "entropy")),
+    "distill": Shown("teacher_kl", ("reward", "truncated_share", "entropy")),
+    "sft": Shown("loss", ("grad_norm", "lr"), "trained_tokens"),
+    "dpo": Shown("loss", ("accuracy", "margin"), "trained_tokens"),
+}
+
+
+def _figure(key: str, metrics: Metrics) -> str:
+    name, spec = _FIGURES[key]
+    return f"{name} {format_number(metrics[key], spec)}"

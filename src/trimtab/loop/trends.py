@@ -1,0 +1,83 @@
+"""Trouble that shows in a run's curves."""
+
+import math
+from collections import defaultdict
+from statistics import fmean
+
+from trimtab.core.records import Metrics, Score
+from trimtab.loop.scores import best_step
+from trimtab.loop.step_words import Shown
+from trimtab.rollout.estimates import direction, paired_change
+
+_WINDOW = 5
+_COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.25
+_NEARLY_SOLVED, _STILL_RISING = 0.2, 0.05
+"""Shares of the range of the rewards seen."""
+
+
+class Trends:
+    """It needs no checkpoint: a resumed run shows it the lines of `metrics.jsonl` again."""
+
+    def __init__(self, shown: Shown) -> None:
+        self._shown, self._step = shown, 0
+        self._curves: dict[str, dict[int, float]] = defaultdict(dict)
+
+    def observe(self, metrics: Metrics) -> None:
+        self._step = metrics["step"]
+        for key in (self._shown.goal, "entropy", "truncated_share"):
+            if metrics.get(key) is not None and math.isfinite(metrics[key]):
+                self._curves[key][self._step] = metrics[key]
+
+    def recent(self, steps: int) -> list[float]:
+        """Of what training should improve."""
+        return self._between(self._shown.goal, self._step - steps, self._step)
+
+    def cut_off(self) -> str | None:
+        shares = self._between("truncated_share", self._step - _WINDOW, self._step)
+        if not shares or fmean(shares) <= 0.5:
+            return None
+        return (
+            f"Most completions are cut off: {fmean(shares):.0%} of the latest. "
+            "If they need more room, raise sampling.max_new_tokens."
+        )
+
+    def collapse(self, lowest: float, highest: float) -> str | None:
+        """Between those rewards. A model that is sure of itself is fine if it is right, or is getting there."""
+        ends = ("entropy", _WINDOW), ("entropy", self._step), ("reward", self._step - _WINDOW), ("reward", self._step)
+        first, now, earlier_reward, reward = (self._mean(key, end) for key, end in ends)
+        if first is None or now is None or earlier_reward is None or reward is None:
+            return None
+        span = highest - lowest
+        is_stuck = highest - reward > _NEARLY_SOLVED * span and reward - earlier_reward <= _STILL_RISING * span
+        if not is_stuck or now >= min(_COLLAPSED_NATS, _COLLAPSED_SHARE * first):
+            return None
+        return (
+            f"Entropy has collapsed, from {first:.2f} to {now:.2f} nats a token, with the reward stuck at {reward:.3f}: "
+            "the model has stopped trying other answers. In a new run, lower optimizer.lr, or set "
+            "algorithm.entropy_coef or algorithm.kl_coef."
+        )
+
+    def overfitting(self, scores: dict[int, Score]) -> str | None:
+        """The latest score is worse than the best beyond chance, though training has improved since."""
+        last, best = max(scores, default=0), best_step(scores, scores)
+        if best is None or best == last or direction(paired_change(scores[best], scores[last])) >= 0:
+            return None
+        goal, width = self._shown.goal, max(1, min(2 * _WINDOW, (last - best) // 2))
+        then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)
+        if then is None or now is None or (now <= then if goal == "reward" else now >= then):
+            return None
+        cause = "exploiting the reward, or memorising its rows" if goal == "reward" else "memorising its rows"
+        return (
+            f"The training {self._shown.goal_name} {'rose' if now > then else 'fell'} from {then:.3f} to {now:.3f} "
+            f"while the held-out {scores[last].metric} got worse, from {scores[best].mean:.3f} at step {best} to "
+            f"{scores[last].mean:.3f} at step {last}. The model may be {cause}. "
+            "Try more rows, fewer steps or a lower optimizer.lr; run.keep_best keeps the best step."
+        )
+
+    def _mean(self, key: str, end: int, width: int = _WINDOW) -> float | None:
+        values = self._between(key, end - width, end)
+        return fmean(values) if values else None
+
+    def _between(self, key: str, after: int, end: int) -> list[float]:
+        curve = self._curves[key]
+        return [curve[step] for step in range(after + 1, end + 1) if step in curve]

@@ -1,0 +1,80 @@
+"""Going back to an earlier checkpoint. What came after it moves to `set-aside/`, where it is a run folder of its own.
+
+The summary names the step before anything moves, and each move can be repeated. So after a kill, the next start
+completes the work.
+"""
+
+import shutil
+from itertools import count
+from pathlib import Path
+
+from trimtab.core.errors import InputError
+from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.folder import RunFolder
+
+
+def step_to_resume(folder: RunFolder, wanted: int | None) -> int | None:
+    """None for a new run, and 0 for one that stopped before its first checkpoint."""
+    pending = folder.summary.get("rewinding")
+    steps = folder.checkpoints.steps() if folder.has_progress() else []
+    kept = [step for step in steps if not pending or step <= pending["step"]]
+    if wanted is None:
+        return max(kept, default=0) if folder.has_progress() else None
+    if type(wanted) is not int or wanted not in kept:
+        remedy = f"Kept steps: {', '.join(map(str, kept))}." if kept else "Check run.dir, or leave out --from-step."
+        start = " To start over, use --restart." if wanted == 0 else ""
+        raise InputError(f"--from-step: {folder.path} has no checkpoint of step {wanted!r}. {remedy}{start}")
+    return wanted
+
+
+def rewind(folder: RunFolder, step: int) -> Path | None:
+    """Gives the folder that holds what came after `step`, if anything did."""
+    if folder.checkpoints.latest() <= step and not _has_later_metrics(folder, step):
+        return None
+    number = next(number for number in count(1) if not _place(folder, number).exists())
+    folder.update_summary(rewinding={"step": step, "number": number})
+    return complete_rewinding(folder)
+
+
+def complete_rewinding(folder: RunFolder) -> Path | None:
+    if not (pending := folder.summary.get("rewinding")):
+        return None
+    step, aside = pending["step"], RunFolder(_place(folder, int(pending["number"])))
+    if not aside.path.exists():
+        _copy_records(folder, aside.path)
+    for later in folder.checkpoints.steps():
+        if later > step:
+            folder.checkpoints.move(later, aside.checkpoints)
+    for path in folder.model_files(folder.summary.get("model_files", ())):
+        target = aside.model / path.relative_to(folder.model)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+    folder.cut_records(step)
+    folder.sync_records()
+    sync(folder.checkpoints.folder)
+    # A tracker's server cannot take steps back, so the curves go on under a new name.
+    for key in ("rewinding", "model_files", "tracking_id"):
+        folder.summary.pop(key, None)
+    folder.update_summary(status="running", steps=step)
+    return aside.path
+
+
+def _has_later_metrics(folder: RunFolder, step: int) -> bool:
+    return folder.metrics.path.is_file() and any(line["step"] > step for line in folder.metrics.read())
+
+
+def _place(folder: RunFolder, number: int) -> Path:
+    return folder.path / "set-aside" / str(number)
+
+
+def _copy_records(folder: RunFolder, to: Path) -> None:
+    partial = partial_name(to)
+    partial.mkdir(parents=True, exist_ok=True)
+    records = [each.path for each in (folder.metrics, folder.evals, folder.samples)]
+    for path in filter(Path.is_file, [*records, folder.path / "recipe.yaml", folder.path / "plan.json"]):
+        sync(Path(shutil.copyfile(path, partial / path.name)))
+    summary = {key: value for key, value in folder.summary.items() if key != "rewinding"}
+    write_text(partial / "summary.json", to_json(summary, indent=2))
+    sync(partial)
+    partial.rename(to)
+    sync(to.parent)

@@ -1,0 +1,36 @@
+"""TensorBoard. Each start writes one event file in place of the last, so no step is there twice."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from trimtab.runs.trackers import Tracked
+
+
+class TensorBoard:
+    def __init__(self, run: Tracked) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self.remove_files(run.folder)
+        path = run.folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.trimtab"
+        path.parent.mkdir(exist_ok=True)
+        # Its EventFileWriter writes from a thread, where a full disk could not be caught.
+        self._event, self._records = Event, RecordWriter(path.open("wb"))
+        self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+
+    def write(self, step: int, values: Mapping[str, float], moment: float) -> None:
+        summary = {"value": [{"tag": name, "simple_value": value} for name, value in values.items()]}
+        self._records.write(self._event(wall_time=moment, step=step, summary=summary).SerializeToString())
+        self._records.flush()
+
+    def close(self, *, failed: bool) -> None:
+        self._records.close()
+
+    @staticmethod
+    def remove_files(folder: Path) -> None:
+        for path in folder.glob("tensorboard/events.out.tfevents.*.trimtab"):
+            path.unlink()
+        with suppress(OSError):
+            (folder / "tensorboard").rmdir()
