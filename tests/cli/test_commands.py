@@ -14,6 +14,7 @@ from rich.console import Console
 from tests.runs_support import checkpoints, summary
 from trimtab.cli import main
 from trimtab.cli.display import LiveView, sparkline
+from trimtab.core.progress import StepView
 from trimtab.models.codec import Codec
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"
@@ -87,12 +88,12 @@ def test_an_error_that_quotes_a_users_text_shows_it_as_text(job, capsys):
 def test_the_live_view_answers_whether_it_is_learning_and_shows_text_as_text():
     screen = io.StringIO()
     view = LiveView(Console(file=screen, force_terminal=True, force_interactive=True, width=100, color_system=None))
-    view.position(3, 9, [0.0, None, 1.0])
-    metrics = {"seconds": 20.0, "signal_share": 0.5, "solved_share": 0, "truncated_share": 0, "completion_tokens": 80}
-    view.stepped(metrics, HOSTILE, 1.0)
+    view.position(3, 9, "reward", [0.0, 1.0])
+    view.stepped(StepView(20.0, ["signal 50%", "4 tokens/s"], HOSTILE, 1.0))
     view.activity("Training")
     view.activity(None)
     assert all(part in screen.getvalue() for part in ("3/9, about ", " left", "▁█", "0.00 → 1.00", SHOWN))
+    assert "signal 50%, 4 tokens/s" in screen.getvalue()
 
 
 def test_a_sparkline_averages_what_does_not_fit():

@@ -27,7 +27,7 @@ def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(re
     """Each start is killed a little later than the last, until one gets to the end. An epoch is 3 steps."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["trimtab.api.session", "transformers.models.llama.modeling_llama"])
-    settings = {"steps": 7, "save_every": 2, "keep": 1}
+    settings = {"steps": 7, "save_every": 2, "keep": 1, "keep_best": True}
     trimtab.train(recipe(run=settings, **WHOLE))
     stopped_at, in_a_save = set(), 0
     for moment in [1, 3, 6, *range(10, 400, 5)]:
@@ -44,7 +44,8 @@ def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(re
     assert len(stopped_at) >= 3
     assert in_a_save
     assert outcome("killed") == outcome("run")
-    assert summary("killed")["status"] == "finished"
+    assert (summary("killed")["status"], checkpoints("killed")) == ("finished", checkpoints())
+    assert all(summary("killed")[key] == summary()[key] for key in ("best_step", "eval_change", "warnings"))
 
 
 @pytest.mark.parametrize(

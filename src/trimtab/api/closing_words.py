@@ -15,7 +15,7 @@ from trimtab.rollout.estimates import paired_change
 log = logging.getLogger(__name__)
 
 
-def say(result: Result, recipe: Recipe, run: Run) -> None:
+def say(result: Result, recipe: Recipe, run: Run, again: str) -> None:
     is_finished, summary = run.done == run.steps, run.folder.summary
     log.info("")
     log.info(
@@ -26,18 +26,18 @@ def say(result: Result, recipe: Recipe, run: Run) -> None:
         format_bytes(summary["predicted_peak_bytes"]),
     )
     if run.scores:
-        say_change(run.scores.by_step[0], run.scores.by_step[run.done])
+        _say_change(run.scores.by_step[0], run.scores.by_step[run.done])
         if run.best:
             _say_best(run.best, run.done, run.scores.by_step)
     for warning in result.warnings:
         log.warning("%s", warning)
     if not is_finished:
-        log.info("The time of run.max_hours is up. To go on, run the same command again.", extra={"headline": True})
+        log.info("The time of run.max_hours is up. To go on, run %s.", again, extra={"headline": True})
     log.info("")
     log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in loading_lines(result, recipe)))
 
 
-def say_change(before: Score, after: Score) -> None:
+def _say_change(before: Score, after: Score) -> None:
     change = paired_change(before, after)
     log.info("  Before  %s", describe_with_others(before))
     log.info("  After   %s", describe_with_others(after))

@@ -10,7 +10,9 @@ from trimtab.rollout.estimates import paired_change
 from trimtab.runs.score_lines import in_brief
 
 
-def finish(run: Run, job: Job) -> Result:
+def finish(run: Run, job: Job, again: str) -> Result:
+    """`again` is what to run, if steps are left."""
+
     def write_model(path: Path) -> None:
         run.learners.policy.export(path)
         job.codec.save(path)
@@ -37,5 +39,5 @@ def finish(run: Run, job: Job) -> Result:
         warnings=result.warnings,
     )
     run.progress.activity(None)
-    closing_words.say(result, job.recipe, run)
+    closing_words.say(result, job.recipe, run, again)
     return result

@@ -4,7 +4,6 @@ import logging
 
 import torch
 
-from trimtab.api.closing_words import say_change
 from trimtab.api.inputs import Inputs
 from trimtab.api.job import Job, Settled, prepare
 from trimtab.api.loading import loaded
@@ -15,11 +14,12 @@ from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learner
 from trimtab.core.records import Knobs, Score
 from trimtab.core.text import plural
-from trimtab.loop.score_words import describe
+from trimtab.loop.score_words import describe, verdict
 from trimtab.models.kept_model import open_model
 from trimtab.models.tensor_files import Readers, open_tensors
 from trimtab.planner.explanation import shortfall
 from trimtab.planner.planning import Planned, make_plan
+from trimtab.rollout.estimates import paired_change
 from trimtab.runs.kept import KeptRun
 from trimtab.runs.score_lines import ScoreLines
 
@@ -51,7 +51,9 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
         moment = f"at step {step}" if step else "of the starting model"
         log.info("Held-out %s %s: %s", each.metric, moment, describe(each))
     if step and before and len(before.values) == len(score.values):
-        say_change(before, score)
+        change = paired_change(before, score)
+        log.info("Change since the start: %s", describe(change, "+.3f"))
+        log.info("%s", verdict(change), extra={"headline": True})
     return score
 
 

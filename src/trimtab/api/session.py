@@ -27,17 +27,19 @@ from trimtab.planner.setbacks import Setbacks
 from trimtab.runs.checkpoints import SaveError
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
-from trimtab.runs.rewinding import complete_rewinding, rewind
+from trimtab.runs.rewinding import complete_rewinding, rewind, step_to_resume
 
 log = logging.getLogger(__name__)
 
 
 class Session:
-    def __init__(self, inputs: Inputs, folder: RunFolder, checkpoint: int | None, *, rewind: bool) -> None:
-        """With no `checkpoint`, the run starts anew. With `rewind`, what came after the checkpoint is set aside."""
+    def __init__(self, inputs: Inputs, folder: RunFolder, *, restart: bool, from_step: int | None) -> None:
         self._began = time.perf_counter()
-        self._folder, self._has_begun, self._rewind = folder, False, rewind
+        self._folder, self._has_begun, self._rewind = folder, False, from_step is not None
+        checkpoint = None if restart else step_to_resume(folder, from_step)
         self._resuming, self._checkpoint = checkpoint is not None, checkpoint or 0
+        # Given again, either flag would undo this start's work.
+        self._again = "the same command" + " without --restart" * restart + " without --from-step" * self._rewind
         self._job = resumed_job(inputs, folder, self._checkpoint) if self._resuming else prepare(inputs, Settled())
 
     def run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
@@ -89,13 +91,13 @@ class Session:
                 self._begin(planned, run_log)
                 run.start(self._checkpoint)
                 train_loop(run, parts.source, parts.algorithm, held.placement)
-                return finish(run, job)
+                return finish(run, job, self._again)
             except BaseException as error:
                 self._stop(run, error)
                 if isinstance(error, OSError | SafetensorError):
                     raise TrimtabError(
                         f"A file could not be read or written: {first_line(error)}. "
-                        "Mend that, and run the same command to resume."
+                        f"Mend that, and run {self._again} to resume."
                     ) from error
                 raise
             finally:
@@ -144,4 +146,4 @@ class Session:
         if reason:
             log.error("Error: %s", reason, extra=FILE_ONLY)
         if saved:
-            log.info("Stopped, with a checkpoint of step %d. The same command resumes from it.", saved)
+            log.info("Stopped, with a checkpoint of step %d. To resume from it, run %s.", saved, self._again)

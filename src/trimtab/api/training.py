@@ -33,7 +33,7 @@ def run_training(
         folder.inspect()
         with locked(folder.path), checked_inputs(recipe) as inputs:
             folder.inspect()  # Another process may have written until the lock was ours.
-            checkpoint = None if restart else step_to_resume(folder, from_step)
+            step_to_resume(folder, from_step)  # A step that is not kept is refused before torch is imported.
             from trimtab.api.session import Session
 
-            return Session(inputs, folder, checkpoint, rewind=from_step is not None).run(run_log, interrupts, progress)
+            return Session(inputs, folder, restart=restart, from_step=from_step).run(run_log, interrupts, progress)

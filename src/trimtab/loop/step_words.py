@@ -35,9 +35,8 @@ class Shown:
 
     def figures(self, metrics: Metrics) -> list[str]:
         """All but the goal."""
-        speed = (
-            f"{metrics[self.tokens] / metrics['seconds']:,.0f} {'trained ' * (self.tokens == 'trained_tokens')}tokens/s"
-        )
+        unit = "trained tokens/s" if self.tokens == "trained_tokens" else "tokens/s"
+        speed = f"{metrics[self.tokens] / metrics['seconds']:,.0f} {unit}"
         return [*(_figure(key, metrics) for key in self.others if metrics.get(key) is not None), speed]
 
     def line(self, metrics: Metrics, steps: int) -> str:

@@ -52,8 +52,8 @@ class Trends:
         if not is_stuck or now >= min(_COLLAPSED_NATS, _COLLAPSED_SHARE * first):
             return None
         return (
-            f"Entropy has collapsed, from {first:.2f} to {now:.2f} nats a token, with the reward stuck at {reward:.3f}: "
-            "the model has stopped trying other answers. In a new run, lower optimizer.lr, or set "
+            f"Entropy has collapsed, from {first:.2f} to {now:.2f} nats a token, with the reward stuck at "
+            f"{reward:.3f}: the model has stopped trying other answers. In a new run, lower optimizer.lr, or set "
             "algorithm.entropy_coef or algorithm.kl_coef."
         )
 

@@ -62,9 +62,8 @@ class RolloutEvaluator:
             given |= {name for group in groups for e in group for name in e.rewards if measure(e, name) is not None}
         others = {name: summarise(each, metric=name) for name, each in values.items()}
         score = others.pop(self._metric)
-        if (
-            step == 0 and score.count == 0 and given and "/" in self._metric
-        ):  # Keys are known only once a reward has run.
+        # A reward's keys are known only once it has run.
+        if step == 0 and score.count == 0 and given and "/" in self._metric:
             raise InputError(
                 f"eval.metric: no held-out completion got a number for {self._metric}. "
                 f"{did_you_mean(self._metric, sorted(given))}"

@@ -10,8 +10,8 @@ from trimtab.runs.trackers import Tracked
 
 class TensorBoard:
     def __init__(self, run: Tracked) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
         self.remove_files(run.folder)
         path = run.folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.trimtab"
