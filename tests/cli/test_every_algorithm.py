@@ -22,7 +22,10 @@ def job(recipe, tiny):
         rows = {"reward": None, "sampling": None, "algorithm": {"name": name, "group_size": None}}
         sections = {
             "grpo": {},
-            "sft": rows,
+            "sft": rows
+            | {
+                "data": {"train": write_rows("sums.jsonl", [{"prompt": p["prompt"], "completion": "4"} for p in pairs])}
+            },
             "dpo": rows | {"data": {"train": write_rows("pairs.jsonl", pairs)}},
             "ppo": {"algorithm": {"name": name, "group_size": 1}},
             "distill": {"reward": None, "algorithm": {"name": name, "teacher": str(tiny(seed=1))}},
@@ -42,7 +45,7 @@ def score(name, step=None):
 @pytest.mark.parametrize(
     ("name", "checked", "trained"),
     [
-        ("sft", ["assistant\n  «0<|im_end|>»", "Learned      shortest 2"], ["trained tokens/s", "held-out loss"]),
+        ("sft", ["assistant\n  «4<|im_end|>»", "Learned      shortest 2"], ["trained tokens/s", "held-out loss"]),
         ("dpo", [r"«yes\x1b[2J<|im_end|>»", "«no<|im_end|>»", "longer in 100%"], ["  accuracy", "), accuracy 1.000"]),
         ("ppo", ["across the batch"], ["  value loss", "held-out reward"]),
         ("distill", ["Group 1: teacher KL", "nats a token"], ["step 2/2  teacher KL", "held-out loss"]),
@@ -51,7 +54,7 @@ def score(name, step=None):
 def test_check_and_train_speak_of_the_algorithm_and_eval_repeats_its_scores(job, capsys, name, checked, trained):
     main(["check", job(name)])
     output = capsys.readouterr().out
-    assert [part for part in checked if part not in output.replace("«1<", "«0<")] == []
+    assert [part for part in checked if part not in output] == []
     main(["train", "job.json"])
     output = capsys.readouterr().out
     assert [part for part in trained if part not in output] == []

@@ -53,7 +53,7 @@ def test_the_best_step_is_saved_and_outlasts_rotation_and_a_change_of_settings(r
 
 
 def test_a_key_that_no_reward_gives_is_named_with_those_that_are(recipe):
-    with pytest.raises(trimtab.InputError, match="scripted/hold. Did you mean scripted/held"):
+    with pytest.raises(trimtab.InputError, match=r"scripted/hold\. Did you mean scripted/held"):
         trimtab.train(recipe(reward=by_step(0.5), eval={"metric": "scripted/hold"}, **HELD_OUT))
 
 

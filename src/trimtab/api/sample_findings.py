@@ -41,7 +41,7 @@ def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progr
     else:
         promise = None
         concerns.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
-    measures = iter(divergences or [episode.reward for episode in episodes])
+    measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
     groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
     return Findings(
         row={"": [(job.codec.decode(episodes[0].prompt_ids.tolist()), False)]},

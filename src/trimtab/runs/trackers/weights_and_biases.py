@@ -19,7 +19,7 @@ class WeightsAndBiases:
 
         # Offline, wandb cannot resume, so the whole run is written again under the same id.
         _remove(run.folder, f"offline-run-*-trimtab-{run.id}")
-        # Only the recipe and the metrics leave. The rest could hold secrets, and its statistics probe the network.
+        # Only the recipe and the metrics leave. The rest could hold secrets, and its statistics can probe the network.
         settings = wandb.Settings(
             console="off",
             silent=True,
@@ -42,7 +42,7 @@ class WeightsAndBiases:
             reinit="create_new",
             settings=settings,
         )
-        self._first_missing = self._run.starting_step
+        self._first_missing = self._run.step
         if not self._run.offline:
             log.info("Curves   %s", self._run.url)
 
