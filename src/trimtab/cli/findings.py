@@ -42,10 +42,9 @@ def show_findings(findings: Findings, secrets: Secrets) -> None:
             say(f"  {format_number(measure, '.2f'):>6}  {excerpt(secrets.hide(episode.text), width - 10)}")
 
     say("")
-    if findings.promise:
-        say(f"There is something to learn from: {findings.promise}.", "bold green")
-    for concern in findings.concerns:
-        console.print(Text(f"Warning: {concern}", style="yellow"), soft_wrap=not console.is_terminal)
+    verdicts = [(f"There is something to learn from: {findings.promise}.", "bold green")] if findings.promise else []
+    for text, style in verdicts + [(f"Warning: {concern}", "yellow") for concern in findings.concerns]:
+        console.print(Text(text, style=style), soft_wrap=not console.is_terminal)
 
 
 def _marked(stretches: Sequence[tuple[str, bool]], secrets: Secrets) -> Text:

@@ -6,16 +6,16 @@ from trimtab.rollout.estimates import direction
 
 
 def describe(score: Score, spec: str = ".3f") -> str:
-    interval = f"95% interval {score.interval[0]:{spec}} to {score.interval[1]:{spec}}, " if score.interval else ""
-    return f"{format_number(score.mean, spec)} ({interval}{plural(score.count, 'row')})"
+    return f"{format_number(score.mean, spec)} ({', '.join([*_interval(score, spec), plural(score.count, 'row')])})"
 
 
 def describe_with_others(score: Score) -> str:
-    return describe(score) + "".join(f", {name} {format_number(other.mean)}" for name, other in score.others.items())
+    return describe(score) + _others(score)
 
 
 def describe_briefly(step: int, score: Score) -> str:
-    return f"Held-out {score.metric} {f'at step {step}' if step else 'before training'}: {describe_with_others(score)}"
+    interval = "".join(f" ({words})" for words in _interval(score))
+    return f"Held-out {score.metric} at step {step}: {format_number(score.mean)}{interval}{_others(score)}"
 
 
 def verdict(change: Score) -> str:
@@ -34,3 +34,11 @@ def verdict(change: Score) -> str:
         0: f"{moved}, which may be chance: the interval of the change includes 0.",
         -1: f"{moved}: the model got worse.",
     }[direction(change)]
+
+
+def _interval(score: Score, spec: str = ".3f") -> list[str]:
+    return [f"95% interval {score.interval[0]:{spec}} to {score.interval[1]:{spec}}"] if score.interval else []
+
+
+def _others(score: Score) -> str:
+    return "".join(f", {name} {format_number(other.mean)}" for name, other in score.others.items())
