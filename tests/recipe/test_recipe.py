@@ -90,7 +90,7 @@ def test_all_problems_come_at_once_each_with_its_place_and_nearest_name():
         "job.yaml line 7: sampling.top_p: must be less than or equal to 1, not '2'",
         "job.yaml line 8: lr: unknown key. Did you mean optimizer.lr?",
         "job.yaml line 9: tuning.method: cannot be 'lorra'. Did you mean lora?",
-        "override: algorithm.group_size: must be greater than or equal to 2",
+        "override: algorithm: grpo compares the completions of a group, so group_size must be 2 or more",
         "override: run.steps: must be a valid integer, not 'ten'",
     ]:
         assert part in message

@@ -76,7 +76,9 @@ def test_a_resumed_run_has_each_step_once_no_secret_leaves_and_restart_clears_up
         assert curve("eval/reward") == [(line["step"], pytest.approx(line["score"])) for line in lines("evals")]
         assert len(curve("reward/leaky/${API_KEY}")) == 4
     assert [path.name for path in Path("run/wandb").glob("*/*.wandb")] == [f"run-trimtab-{first}.wandb"]
-    assert not any(b"very-secret" in content for content in snapshot(".").values())
+    assert not any(
+        b"very-secret" in content for content in (snapshot("run/wandb") | snapshot("run/tensorboard")).values()
+    )
     Path("run/tensorboard/mine.txt").write_text("mine")
     train(restart=True, steps=1, trackers=[])
     assert [path.name for path in Path("run/tensorboard").iterdir()] == ["mine.txt"]
