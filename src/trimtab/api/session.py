@@ -31,6 +31,8 @@ from trimtab.runs.rewinding import complete_rewinding, rewind, step_to_resume
 
 log = logging.getLogger(__name__)
 
+_AGAIN = "the same command"
+
 
 class Session:
     def __init__(self, inputs: Inputs, folder: RunFolder, *, restart: bool, from_step: int | None) -> None:
@@ -39,10 +41,18 @@ class Session:
         checkpoint = None if restart else step_to_resume(folder, from_step)
         self._resuming, self._checkpoint = checkpoint is not None, checkpoint or 0
         # Given again, either flag would undo this start's work.
-        self._again = "the same command" + " without --restart" * restart + " without --from-step" * self._rewind
+        self._again = _AGAIN + " without --restart" * restart + " without --from-step" * self._rewind
         self._job = resumed_job(inputs, folder, self._checkpoint) if self._resuming else prepare(inputs, Settled())
 
     def run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
+        try:
+            return self._run(run_log, interrupts, progress)
+        except TrimtabError as error:
+            if self._has_begun:  # The parts that advise running again do not know of the flags.
+                error.args = (str(error).replace(_AGAIN, self._again),)
+            raise
+
+    def _run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
         job, folder = self._job, self._folder
         try:
             progress.activity("Planning")
@@ -97,7 +107,7 @@ class Session:
                 if isinstance(error, OSError | SafetensorError):
                     raise TrimtabError(
                         f"A file could not be read or written: {first_line(error)}. "
-                        f"Mend that, and run {self._again} to resume."
+                        f"Mend that, and run {_AGAIN} to resume."
                     ) from error
                 raise
             finally:

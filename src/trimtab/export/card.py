@@ -64,11 +64,16 @@ def model_card(kept: KeptModel, written: Written) -> str:
 
 
 def _scores(kept: KeptModel) -> str:
-    scores = {}
+    """Only those under the latest `eval` settings, since others cannot be compared with them."""
+    lines = []
     with suppress(OSError):
-        scores = {line["step"]: line.get("score") for line in kept.run.folder.evals.read()}
+        lines = list(kept.run.folder.evals.read())
+    scores = {line["step"]: line.get("score") for line in lines if line.get("settings") == lines[-1].get("settings")}
+    name = f"{_code(lines[-1]['metric'])} " if lines and lines[-1].get("metric") not in (None, "reward") else ""
     moments = {"before training": scores.get(0), "at this step": scores.get(kept.run.step)}
-    return ", ".join(f"{score:.3f} {moment}" for moment, score in moments.items() if isinstance(score, int | float))
+    return ", ".join(
+        f"{name}{score:.3f} {moment}" for moment, score in moments.items() if isinstance(score, int | float)
+    )
 
 
 def _code(value: object) -> str:

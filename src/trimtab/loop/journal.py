@@ -56,7 +56,7 @@ class Journal:
         shares = self.concerns.signal.observe(batch) if self.concerns.signal else {}
         metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
         metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
-        self._outside_torch = _outside_torch(metrics)
+        metrics, self._outside_torch = self.secrets.hide(metrics), _outside_torch(metrics)
         samples = self.secrets.hide(list(_sample_lines(step, batch, report)))
         self.folder.samples.append(samples)
         self.folder.metrics.append([metrics])

@@ -30,8 +30,8 @@ class Setbacks:
                 log.warning("Out of memory (%s). Going on from step %d with %s.", cause, checkpoint + 1, shown)
                 return make_plan(self._problem, replace(failed.knobs, **changes), suggest=False)
         raise DoesNotFitError(
-            f"Out of memory ({cause}), and no tighter plan is left to try. The same command resumes once there is "
-            "more room: free some (see trimtab doctor), raise resources.memory_limit, or unpin other resources keys."
+            f"Out of memory ({cause}), and no tighter plan is left to try. Free some (see trimtab doctor), raise "
+            "resources.memory_limit or unpin other resources keys, and run the same command to resume."
         )
 
     def _tighter(self, knobs: Knobs) -> dict[str, Any]:

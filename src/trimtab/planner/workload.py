@@ -74,7 +74,8 @@ class Workload:
     @classmethod
     def of(cls, recipe: Recipe, rows: Rows, context: int | None) -> Self:
         steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
-        evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / (recipe.eval.every or steps)))
+        every = recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else steps)
+        evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / every))
         shape = _of_rollouts if recipe.algorithm.samples else _of_rows
         fields = shape(recipe, rows, context or 2**62, held_out)
         return cls(steps=steps, evaluated=evaluated, common=min(rows.common, fields["typical_prompt"]), **fields)
