@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -106,7 +107,7 @@ def test_wrong_answers_are_explained_and_asked_again(tiny, typing, capsys):
         *("dpo", "maths", "regex", "(", "regex", r"\d: #", "4", "", ""),
     )
     assert status_of("init", "--machine", "rtx3070") == 0
-    shown = " ".join(capsys.readouterr().out.split())
+    shown = "".join(re.sub("\x1b\\[[0-9;]*m", "", capsys.readouterr().out).split())  # A long path wraps anywhere.
     for words in (
         "yes or no",
         r"\x1b[2J[red]",
@@ -116,7 +117,7 @@ def test_wrong_answers_are_explained_and_asked_again(tiny, typing, capsys):
         "not a regular",
         "4 is not",
     ):
-        assert words in shown
+        assert words.replace(" ", "") in shown
     assert not waiting and Path("recipe.yaml").read_text() == "mine"
     assert trimtab.Recipe.load("new.yaml").reward[0].args == {"pattern": r"\d: #"}
 
@@ -172,5 +173,5 @@ def test_a_model_too_large_for_lora_gets_four_bits():
 
 
 def test_when_no_preset_fits_the_planners_suggestions_are_shown(capsys):
-    assert init_large("cpu-9gb") == 3
+    assert init_large("cpu-4gb") == 3
     assert "  tuning.dtype=bfloat16" in capsys.readouterr().err and not Path("recipe.yaml").exists()

@@ -60,6 +60,7 @@ def test_what_the_recipe_pins_stays_pinned_and_a_plan_can_be_pinned_whole(job):
     assert trimtab.plan(job(f"resources={json.dumps(plan.resources)}"), "h100").phases == plan.phases
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_every_suggestion_does(job, capsys):
     overrides = ["tuning.method=full", "resources.memory_limit=7GiB"]
     job()
@@ -73,6 +74,7 @@ def test_when_nothing_fits_every_suggestion_does(job, capsys):
         assert trimtab.plan(job(*overrides, *suggestion["overrides"]), "rtx4090").fits
 
 
+@pytest.mark.slow
 def test_the_longest_completions_that_fit_are_suggested(job):
     overrides = ["sampling.max_new_tokens=16384", "resources.memory_limit=5GiB"]
     plan = trimtab.plan(job(*overrides), "rtx3070")

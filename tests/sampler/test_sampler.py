@@ -17,6 +17,7 @@ from tests.model_support import (
     stock_twin,
 )
 from trimtab import TrimtabError
+from trimtab.core.protocols import Learners
 from trimtab.core.records import Decoding, Request
 from trimtab.placement.local import LocalPlacement
 
@@ -124,7 +125,7 @@ def test_a_completion_ends_with_its_end_token_or_stop_string_or_is_cut_off(tiny,
 
 def test_after_sleep_and_wake_the_sampler_has_the_current_weights(tiny):
     policy, asked = make_policy(tiny()), requests(Decoding(8))
-    placement = LocalPlacement(make_learner(policy, lr=0.1), make_sampler(policy))
+    placement = LocalPlacement(Learners(make_learner(policy, lr=0.1)), make_sampler(policy))
     with placement.sampling() as sampler:
         before = generate(sampler, asked)
     placement.learners.policy.step(group_samples(), lambda logprobs, _: (logprobs.sum(), {}))
@@ -145,7 +146,7 @@ def test_a_sampler_with_its_own_policy_takes_the_learners_weights(tiny):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_hundred_weight_syncs_leave_the_frozen_base_bit_identical(tiny, dtype):
     policy = make_policy(tiny(), dtype=dtype)
-    placement = LocalPlacement(make_learner(policy), make_sampler(policy))
+    placement = LocalPlacement(Learners(make_learner(policy)), make_sampler(policy))
     frozen = {name: p.clone() for name, p in policy.named_parameters() if not p.requires_grad}
     for _ in range(100):
         with placement.sampling() as sampler:

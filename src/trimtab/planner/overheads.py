@@ -3,13 +3,12 @@
 The host's figures were measured on Linux with a CPU build of torch. The GPU's are common values, never measured here.
 """
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 
 from trimtab.core.plan import Plan
 from trimtab.planner.questions import Facts, Usage
 from trimtab.planner.target import Target
-from trimtab.recipe.schema import Reward
+from trimtab.recipe.schema import Recipe
 
 MIB = 2**20
 SLACK = "allocator slack"
@@ -17,17 +16,18 @@ CONTEXT = "GPU context and kernels"
 
 _LIBRARIES = 385 * MIB
 _BITSANDBYTES = 45 * MIB
-"""peft imports it wherever it is installed."""
+"""peft imports it for any adapter, wherever it is installed."""
 _TOKENIZER_BYTES_A_WORD = 900
 _WORKER = {"math": 60 * MIB, None: 22 * MIB}
 _GPU_CONTEXT = 600 * MIB
 _GRAPHS = 64 * MIB
 
 
-def on_the_host(target: Target, facts: Facts, rewards: Sequence[Reward]) -> dict[str, int]:
-    workers = (r for r in rewards if r.isolate and r.use not in ("judge", "overlong"))
+def on_the_host(target: Target, facts: Facts, recipe: Recipe) -> dict[str, int]:
+    may_quantize = recipe.tuning.method != "full" or recipe.optimizer.name == "adamw_8bit"
+    workers = (r for r in recipe.reward if r.isolate and r.use not in ("judge", "overlong"))
     lines = {
-        "Python and libraries": _LIBRARIES + _BITSANDBYTES * bool(find_spec("bitsandbytes")),
+        "Python and libraries": _LIBRARIES + _BITSANDBYTES * bool(may_quantize and find_spec("bitsandbytes")),
         "tokenizer": facts.vocabulary * _TOKENIZER_BYTES_A_WORD,
         "reward workers": sum(_WORKER["math" if r.use == "math" else None] * (r.concurrency or 1) for r in workers),
     }

@@ -48,7 +48,7 @@ class Predictor:
         self._has_rows_to_score = not recipe.algorithm.samples and problem.rows.held_out > 0
         self.work = Workload.of(recipe, problem.rows, self.facts.context)
         self.rates = roofline.Rates.of(self.target, recipe.tuning)
-        self.host = overheads.on_the_host(self.target, self.facts, recipe.reward)
+        self.host = overheads.on_the_host(self.target, self.facts, recipe)
         self.can_copy = self.facts.fast and self.target.packs_weights and recipe.tuning.dtype == "float32"
 
     def completed(self, knobs: Knobs) -> Knobs:
