@@ -13,9 +13,11 @@ from benchmarks.gpu_workloads import QWEN25_1_5B
 from tests.runs_support import write_rows
 from trimtab.cli import main
 from trimtab.hardware.described import machine_from
+from trimtab.hardware.machine import Host
 from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
 from trimtab.models.policy import Policy
+from trimtab.planner.target import choose_target
 
 CONFIGS = Path(__file__).parents[3] / "shared/data/models"
 GIB = 2**30
@@ -188,3 +190,23 @@ def test_every_reference_config_has_the_right_parameter_count():
     assert len(counts) == len(list(CONFIGS.glob("*/config.json")))
     for name, count in counts.items():
         assert f"{read_architecture(locate(str(CONFIGS / name), None, to_plan=True), False).parameters:,}" == count
+
+
+def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):
+    card = machine_from("rx7900xtx").devices[0]
+    built_in = replace(card, index=1, shared_memory=True, memory_bytes=60 * GIB, free_bytes=60 * GIB)
+    assert choose_target(trimtab.Machine(devices=(built_in, card)), job().resources, is_here=False).device == card
+
+
+def test_a_host_too_small_to_save_from_is_a_shortfall_that_a_limit_cannot_mend(job):
+    machine = replace(machine_from("h100"), host=Host(memory_bytes=4 * GIB, free_bytes=4 * GIB))
+    overrides = ["tuning.method=full", "sampling.max_new_tokens=16", "algorithm={rows_per_step: 1, group_size: 2}"]
+    plan = trimtab.plan(job(*overrides), machine)
+    assert (plan.fits, plan.peak_bytes < plan.capacity_bytes) == (False, True)
+    assert [each["overrides"] for each in plan.suggestions] == [["tuning.method=lora"]]
+
+
+def test_a_long_row_late_in_the_file_is_planned_for_when_a_longer_one_is_dropped(recipe):
+    rows = [{"prompt": "x" * length} for length in [1] * 2001 + [150, 900]]
+    plan = trimtab.plan(recipe(data={"train": rows, "max_prompt_tokens": 200}))
+    assert 150 < plan.resources["cache_tokens"] / 2 < 230

@@ -90,7 +90,8 @@ def test_after_three_tighter_plans_the_run_stops_and_can_be_resumed(recipe, monk
         (True, False, 7),
         (True, True, 7),
     ]
-    assert trimtab.train(recipe()).steps == 2
+    assert trimtab.train(recipe(resources={"parallel_episodes": 7})).steps == 2
+    assert (resources()["checkpointing"], resources()["offload"]) == (False, [])
 
 
 def test_a_run_that_cannot_fit_stops_before_its_weights_are_needed(tiny, recipe):

@@ -220,3 +220,11 @@ def test_restart_removes_only_what_trimtab_wrote_and_only_once_the_input_is_soun
     assert (checkpoints(), len(lines("metrics"))) == ([2], 2)
     assert all(path.read_text() == "mine" for path in mine)
     assert not Path("run/model/adapter_config.json").exists()
+
+
+def test_restarting_never_removes_a_model_that_the_new_run_needs(recipe):
+    result = trimtab.train(recipe(tuning={"method": "full"}))
+    before = snapshot("run")
+    with pytest.raises(trimtab.InputError, match="holds a model that this run starts from"):
+        trimtab.train(recipe(algorithm={"name": "distill", "teacher": result.model_dir}), restart=True)
+    assert snapshot("run") == before

@@ -64,6 +64,10 @@ def surveyed(recipe: Recipe, scorer: Scorer) -> Surveys:
     return [Survey(sources, recipe.data, key, scorer) for key, sources in named.items()]
 
 
+def can_split(recipe: Recipe, surveys: Surveys) -> bool:
+    return recipe.data.splits_text and isinstance(surveys[0], ExampleSurvey) and surveys[0].has_documents
+
+
 def _check_packages(recipe: Recipe) -> None:
     optimizers = [recipe.optimizer, *([recipe.algorithm.critic.optimizer] if recipe.algorithm.critic else [])]
     if recipe.tuning.method == "qlora":

@@ -80,7 +80,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
     return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
 
 
-def plan_to_run(job: Job, stored: Knobs | None = None) -> Planned:
+def plan_to_run(job: Job, stored: Knobs | None = None, *, begun: bool = False) -> Planned:
     """The stored knobs while they fit, or else the best that do."""
     planned = make_plan(job.problem, stored, suggest=False) if stored else None
     if planned is None or not planned.plan.fits:
@@ -88,7 +88,8 @@ def plan_to_run(job: Job, stored: Knobs | None = None) -> Planned:
     plan = planned.plan
     # A rough figure errs on the large side, so it stops a run only if the weights alone are too large.
     if not plan.fits and not (plan.rough and plan.phases["load"]["peak_bytes"] <= plan.capacity_bytes):
-        raise DoesNotFitError("\n".join(shortfall(plan) + list(plan.notes)))
+        anew = ["This run has begun, so any change outside resources needs a new run.dir."] * begun
+        raise DoesNotFitError("\n".join([*shortfall(plan), *anew, *plan.notes]))
     return planned
 
 

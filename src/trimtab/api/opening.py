@@ -39,6 +39,7 @@ def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) 
         peak_bytes=folder.summary.get("peak_bytes"),
         warnings=[],
         error=None,
+        out_of_memory=False,
         model=job.recipe.model,
         revision=job.problem.files.commit,
         base_revision=job.problem.files.base and job.problem.files.base.commit,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from trimtab.api.inputs import Surveys, logged, scorer_for, surveyed
+from trimtab.api.inputs import Surveys, can_split, logged, scorer_for, surveyed
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
 from trimtab.hardware.described import machine_from
@@ -116,4 +116,4 @@ def estimated_rows(recipe: Recipe, surveys: Surveys) -> Rows:
 
     prompts = [prompt and tokens(prompt, data.max_prompt_tokens or data.max_tokens) for prompt, _ in sizes]
     rests = [tokens(rest, data.max_tokens) for _, rest in sizes if not recipe.algorithm.samples]
-    return Rows(prompts, train, held_out, rests, estimated=True)
+    return Rows(prompts, train, held_out, rests, can_split=can_split(recipe, surveys), estimated=True)

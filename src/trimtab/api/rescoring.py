@@ -13,17 +13,18 @@ from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learner
 from trimtab.core.records import Knobs, Score
-from trimtab.core.text import plural
+from trimtab.core.text import format_bytes, plural
 from trimtab.loop.score_words import describe, verdict
 from trimtab.models.kept_model import open_model
 from trimtab.models.tensor_files import Readers, open_tensors
-from trimtab.planner.explanation import shortfall
 from trimtab.planner.planning import Planned, make_plan
 from trimtab.rollout.estimates import paired_change
 from trimtab.runs.kept import KeptRun
 from trimtab.runs.score_lines import ScoreLines
 
 log = logging.getLogger(__name__)
+
+_MAKE_ROOM = "Free some memory (see trimtab doctor), or wait for the run to end."
 
 
 def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Progress) -> Score:
@@ -43,9 +44,7 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise DoesNotFitError(
-            f"Out of memory ({first_line(error)[:160]}). Free some (see trimtab doctor), or wait for the run to end."
-        ) from None
+        raise DoesNotFitError(f"Out of memory ({first_line(error)[:160]}). {_MAKE_ROOM}") from None
     progress.activity(None)
     for each in (score, *score.others.values()):
         moment = f"at step {step}" if step else "of the starting model"
@@ -88,7 +87,8 @@ def _planned(job: Job, stored: Knobs | None) -> Planned:
         phases = [phase for name, phase in planned.plan.phases.items() if name in needed]
         if all(phase["peak_bytes"] <= planned.plan.capacity_bytes for phase in phases):
             return planned
-    raise DoesNotFitError("\n".join(shortfall(planned.plan)))
+    need, room = map(format_bytes, (max(phase["peak_bytes"] for phase in phases), planned.plan.capacity_bytes))
+    raise DoesNotFitError(f"Scoring needs {need}, and may take {room}. {_MAKE_ROOM}")
 
 
 def _weights(run: KeptRun) -> Readers:

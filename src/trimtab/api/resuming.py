@@ -48,8 +48,8 @@ def changed_contents(job: Job, folder: RunFolder) -> list[str]:
 
 
 def stored_knobs(job: Job, folder: RunFolder) -> Knobs | None:
-    """The same plan gives the same bits, so it stays unless the machine or `resources` has changed."""
-    if folder.summary.get("machine") != machine_of(job):
+    """The same plan gives the same bits, so it stays unless it failed, or the machine or `resources` has changed."""
+    if folder.summary.get("machine") != machine_of(job) or folder.summary.get("out_of_memory"):
         return None
     unchanged = folder.stored_recipe().get("resources", {}) == to_tree(job.recipe.resources)
     return knobs_from(folder.stored_plan().get("resources", {})) if unchanged else None

@@ -32,6 +32,7 @@ from trimtab.runs.rewinding import complete_rewinding, rewind, step_to_resume
 log = logging.getLogger(__name__)
 
 _AGAIN = "the same command"
+_WORTH_COLLECTING = 10**6
 
 
 class Session:
@@ -43,6 +44,7 @@ class Session:
         # Given again, either flag would undo this start's work.
         self._again = _AGAIN + " without --restart" * restart + " without --from-step" * self._rewind
         self._job = resumed_job(inputs, folder, self._checkpoint) if self._resuming else prepare(inputs, Settled())
+        folder.refuse_models(subject.files.root.folder for subject in self._job.problem.subjects().values())
 
     def run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
         try:
@@ -51,12 +53,15 @@ class Session:
             if self._has_begun:  # The parts that advise running again do not know of the flags.
                 error.args = (str(error).replace(_AGAIN, self._again),)
             raise
+        finally:
+            if self._job.architecture.parameters > _WORTH_COLLECTING:  # A later run is planned on what is free.
+                release_everything(self._job.problem.target.kind)
 
     def _run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
         job, folder = self._job, self._folder
         try:
             progress.activity("Planning")
-            planned = plan_to_run(job, stored_knobs(job, folder) if self._resuming else None)
+            planned = plan_to_run(job, stored_knobs(job, folder) if self._resuming else None, begun=self._resuming)
         finally:
             progress.activity(None)
         announce(job, planned)
@@ -78,6 +83,8 @@ class Session:
             try:
                 planned = setbacks.next_plan(planned, self._checkpoint, cause)
             except DoesNotFitError as error:
+                if self._has_begun:  # With more room, the plan should be made afresh.
+                    folder.update_summary(out_of_memory=True)
                 self._record_stop(error)
                 raise
 

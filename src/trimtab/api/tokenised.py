@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from trimtab.api.inputs import Surveys
+from trimtab.api.inputs import Surveys, can_split
 from trimtab.core.errors import InputError
 from trimtab.core.records import Ids
 from trimtab.models.architecture import Architecture, read_architecture
@@ -26,6 +26,7 @@ class Tokenised:
     architecture: Architecture
     codec: Codec
     tasks: TaskSets | ExampleSets
+    can_split: bool
 
     @cached_property
     def rows(self) -> Rows:
@@ -36,7 +37,13 @@ class Tokenised:
             return Rows(tasks.prompt_lengths, *counts, common=common)
         firsts = [tasks.train[number].samples[0] for number in spread]
         common = _common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
-        return Rows([prompt for prompt, _ in tasks.lengths], *counts, [rest for _, rest in tasks.lengths], common)
+        return Rows(
+            [prompt for prompt, _ in tasks.lengths],
+            *counts,
+            [rest for _, rest in tasks.lengths],
+            common,
+            self.can_split,
+        )
 
 
 def _common_start(prompts: Sequence[Ids]) -> int:
@@ -50,7 +57,8 @@ def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:
         _check_four_bits("model", files, architecture)
     codec = Codec(files, architecture, recipe.chat)
     settle: Any = settle_tasks if recipe.algorithm.samples else settle_examples
-    return Tokenised(architecture, codec, settle(surveys, recipe.data, codec, architecture.context))
+    tasks = settle(surveys, recipe.data, codec, architecture.context)
+    return Tokenised(architecture, codec, tasks, can_split(recipe, surveys))
 
 
 def check_partner(key: str, files: ModelFiles, recipe: Recipe, own: Tokenised) -> None:

@@ -28,8 +28,9 @@ def run_training(
     recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
     with logged(recipe, screen) as run_log, Interrupts() as interrupts:
         folder = RunFolder(Path(anchor(expand(run_dir, "run.dir"))))
-        if Path(expand(recipe.model, "model")).is_relative_to(folder.path):
-            raise InputError(f"run.dir: {folder.path} holds the model that this run starts from. Choose another.")
+        algorithm = recipe.algorithm
+        names = [recipe.model, algorithm.teacher, algorithm.critic.model if algorithm.critic else None]
+        folder.refuse_models(Path(expand(name, "model")) for name in names if name)
         folder.inspect()
         with locked(folder.path), checked_inputs(recipe) as inputs:
             folder.inspect()  # Another process may have written until the lock was ours.

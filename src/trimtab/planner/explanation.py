@@ -38,7 +38,7 @@ def notes(problem: Problem, predictor: Predictor, untraceable: str | None, host_
     if "weights" in (problem.recipe.resources.offloaded() or ()) and not predictor.has_idle_weights:
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
     if host_lacks:
-        lines.append(f"The host has {format_bytes(host_lacks)} too little free memory for what is offloaded.")
+        lines.append(f"The host has {format_bytes(host_lacks)} too little free memory to offload and to save.")
     return lines
 
 
@@ -47,7 +47,7 @@ def shortfall(plan: Plan) -> list[str]:
     need, lacking = format_bytes(plan.peak_bytes), format_bytes(max(2**20, plan.peak_bytes - plan.capacity_bytes))
     lines = [f"It does not fit. The tightest plan needs {'roughly ' * plan.rough}{need}, which is {lacking} too much."]
     if plan.peak_bytes <= plan.capacity_bytes:
-        lines = ["It does not fit: the host lacks the memory for what is offloaded."]
+        lines = ["It does not fit: the host lacks the memory to offload and to save."]
     if not plan.suggestions:
         return [
             *lines,

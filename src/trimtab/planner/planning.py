@@ -43,8 +43,7 @@ def _planned(problem: Problem, given: Knobs | None, untraceable: str | None, sug
     knobs = predictor.completed(given or search.best(target.capacity))
     phases, offloaded = predictor.phases(knobs), predictor.learned(knobs).offloaded_bytes
     size = _rounded_up(peak(phases)) if untraceable else peak(phases)
-    on_host = 0 if target.shares_host_memory else offloaded + sum(predictor.host.values())
-    host_lacks = max(0, on_host - (target.host.free_bytes or on_host) - target.resident) if offloaded else 0
+    host_lacks = predictor.host_lacks(knobs)
     fits = size <= target.capacity and not host_lacks
     plan = Plan(
         fits=fits,

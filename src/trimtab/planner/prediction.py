@@ -103,6 +103,14 @@ class Predictor:
         peaks = fullest([one.learn for one in each]), fullest([one.optimizer for one in each])
         return q.Learned(dict(resting), *peaks, sum(one.offloaded_bytes for one in each))
 
+    def host_lacks(self, knobs: Knobs) -> int:
+        """Beside a card, the host holds what is offloaded, and one file of a checkpoint while it is written."""
+        free = self.target.host.free_bytes
+        if self.target.shares_host_memory or free is None:
+            return 0
+        needed = self.learned(knobs).offloaded_bytes + 4 * self.facts.trainable + sum(self.host.values())
+        return max(0, needed - free - self.target.resident)
+
     def floor(self, offload: tuple[str, ...]) -> int:
         """Less than any step can take. It needs no trace."""
         state = self.facts.trainable * (4 if "optimizer" in offload else 6)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trimtab.core.errors import first_line
+from trimtab.core.extras import require
 from trimtab.core.records import Decoding, Knobs, Request, Sample
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.schedule import Schedule
@@ -40,6 +41,8 @@ log = logging.getLogger(__name__)
 
 class Rehearsal:
     def __init__(self, subject: q.Subject) -> None:
+        if subject.optimizer.name == "adamw_8bit":
+            require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
         self._subject = subject
         self._architecture = read_architecture(subject.files, subject.trust_remote_code)
         self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
@@ -75,6 +78,8 @@ class Rehearsal:
                     return method(layers, run)
                 except TimeoutError as error:
                     raise q.UntraceableError(str(error)) from None
+                except MemoryError:  # It says nothing about the model, so it must not be remembered.
+                    raise
                 except Exception as error:
                     log.debug("Tracing failed.", exc_info=True)
                     reason = _reason(error)
@@ -82,11 +87,19 @@ class Rehearsal:
 
     @contextmanager
     def _like_the_device(self) -> Iterator[None]:
-        # A fused kernel without a backward pass leaves training to the formula, whose memory is quadratic.
-        attention = sdpa_kernel(SDPBackend.MATH) if self._subject.device in ("mps", "xpu") else nullcontext()
+        attention = nullcontext() if self._has_fused_attention() else sdpa_kernel(SDPBackend.MATH)
         quiet = patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
         with attention, quiet, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             yield
+
+    def _has_fused_attention(self) -> bool:
+        """Without it torch falls back on the formula, whose memory is quadratic."""
+        subject, text = self._subject, self._architecture.text
+        if subject.device != "cuda" or self._architecture.fast:
+            return subject.device in ("cpu", "cuda")
+        # transformers passes grouped heads as they are, which on CUDA only FlashAttention takes.
+        is_grouped = cache_shape(text)[1] < getattr(text, "num_attention_heads", 1)
+        return not is_grouped or (subject.flash and subject.tuning.dtype != "float32")
 
     def _policy(self, tuned: Any, longest: int) -> Policy:
         return make_policy(

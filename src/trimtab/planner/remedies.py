@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from statistics import quantiles
+from operator import add
+from statistics import median, quantiles
 from typing import Any
 
 from trimtab.core.errors import InputError
@@ -13,7 +14,7 @@ from trimtab.planner.problem import Problem
 from trimtab.planner.search import Search
 
 Changes = Mapping[str, Any]
-_FEWEST_NEW_TOKENS = 16
+_FEWEST_TOKENS = 16
 _PINS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
 _QLORA = {"tuning.method": "qlora"}
 _MARGIN = 1.04
@@ -31,8 +32,15 @@ def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any
             return None
         if predictor.floor(("optimizer",)) > problem.target.capacity:
             return None
-        size = peak(predictor.phases(Search(predictor, changed.recipe.resources).tightest()))
-        return size if size <= problem.target.capacity else None
+        if changed.recipe.resources.sampling_copy and not predictor.can_copy:
+            return None
+        if changed.recipe.tuning.method == "qlora" and predictor.facts.stored_quantized:
+            return None
+        search, capacity = Search(predictor, changed.recipe.resources), problem.target.capacity
+        size = peak(predictor.phases(tightest := search.tightest()))
+        if size > capacity or (predictor.host_lacks(tightest) and predictor.host_lacks(search.best(capacity))):
+            return None
+        return size
 
     singles = list(_simple_changes(problem))
     found = [changes for changes in singles if need(changes)]
@@ -45,8 +53,9 @@ def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any
             found.append(dict(together))
     if not found and together:
         found += filter(None, [_shorter(problem, together, need)])
-    listed = [{"overrides": _as_overrides(changes), "peak_bytes": need(changes)} for changes in found]
-    if (enough := -(-int(least * _MARGIN) // 2**26) * 64) * 2**20 <= (problem.target.free or 0):
+    listed = [{"overrides": _as_overrides(changes, problem), "peak_bytes": need(changes)} for changes in found]
+    enough = -(-int(least * _MARGIN) // 2**26) * 64
+    if problem.target.capacity < least and enough * 2**20 <= (problem.target.free or 0):
         listed.insert(0, {"overrides": [f"resources.memory_limit={enough}MiB"], "peak_bytes": least})
     return listed
 
@@ -82,7 +91,11 @@ def _shorter(problem: Problem, others: Changes, need: Callable[[Changes], int | 
     def with_length(length: int) -> Changes:
         return {**others, **{key: length for key, old in limits.items() if old > length}}
 
-    lengths = [present >> shift for shift in range(1, present.bit_length()) if present >> shift >= _FEWEST_NEW_TOKENS]
+    rows, fewest = problem.rows, _FEWEST_TOKENS
+    if not recipe.algorithm.samples and not rows.can_split:  # Most of the rows must be left.
+        fewest = max(fewest, int(median(map(add, rows.prompts, rows.completions))))
+    halves = (max(fewest, present >> shift) for shift in range(1, present.bit_length()))
+    lengths = [length for length in dict.fromkeys(halves) if length < present]
     if not lengths or not need(with_length(lengths[-1])):
         return None
     return with_length(lengths[bisect_left(lengths, True, key=lambda length: bool(need(with_length(length))))])
@@ -97,8 +110,7 @@ def _changed(problem: Problem, changes: Changes) -> Problem:
     limit = recipe.data.max_prompt_tokens or max(problem.rows.prompts)
     rows = replace(problem.rows, prompts=[min(length, limit) for length in problem.rows.prompts])
     if whole := recipe.data.max_tokens:
-        prompts = [min(length, whole - 2) for length in rows.prompts]
-        rests = [min(rest, whole - prompt) for prompt, rest in zip(prompts, rows.completions, strict=True)]
+        prompts, rests = ([min(length, whole) for length in part] for part in (rows.prompts, rows.completions))
         rows = replace(rows, prompts=prompts, completions=rests)
     return replace(problem, recipe=recipe, rows=rows)
 
@@ -108,5 +120,7 @@ def _with(section: Any, names: list[str], value: Any) -> Any:
     return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
 
 
-def _as_overrides(changes: Changes) -> list[str]:
+def _as_overrides(changes: Changes, problem: Problem) -> list[str]:
+    if problem.recipe.data.overlong == "error" and any(key.startswith("data.max_") for key in changes):
+        changes = {**changes, "data.overlong": None}
     return [f"{key}={'null' if value is None else value}" for key, value in changes.items()]

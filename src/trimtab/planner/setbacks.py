@@ -25,10 +25,13 @@ class Setbacks:
             self._checkpoint, self._tries = checkpoint, 0
         while self._tries < _TRIES:
             self._tries += 1
-            if changes := self._tighter(failed.knobs):
+            if not (changes := self._tighter(failed.knobs)):
+                continue
+            planned = make_plan(self._problem, replace(failed.knobs, **changes), suggest=False)
+            if planned.plan.fits or planned.plan.rough:  # Offloading to a host without room would get the run killed.
                 shown = ", ".join(f"{key} {value}" for key, value in changes.items())
                 log.warning("Out of memory (%s). Going on from step %d with %s.", cause, checkpoint + 1, shown)
-                return make_plan(self._problem, replace(failed.knobs, **changes), suggest=False)
+                return planned
         raise DoesNotFitError(
             f"Out of memory ({cause}), and no tighter plan is left to try. Free some (see trimtab doctor), raise "
             "resources.memory_limit or unpin other resources keys, and run the same command to resume."

@@ -64,9 +64,12 @@ class Target:
 def choose_target(machine: Machine, pinned: Resources, *, is_here: bool, resident: int = 0) -> Target:
     """The emptiest GPU that the recipe allows and, on this machine, torch can use. Failing that, the CPU."""
     gpus = candidates(machine, pinned.device, pinned.devices)
-    if is_here and not (pinned.device or pinned.devices):
-        gpus = tuple(gpu for gpu in gpus if torch_supports(machine, gpu.backend))
-    rooms = [(_room(gpu, machine.host, resident), gpu) for gpu in gpus or (None,)]
+    if is_here:
+        usable = tuple(gpu for gpu in gpus if torch_supports(machine, gpu.backend))
+        gpus = usable or (gpus if pinned.device or pinned.devices else ())  # The pre-flight check explains the rest.
+    # A processor's own GPU may see more memory than a card beside it, and is far slower.
+    cards = tuple(gpu for gpu in gpus if not gpu.shared_memory) or gpus
+    rooms = [(_room(gpu, machine.host, resident), gpu) for gpu in cards or (None,)]
     (capacity, bound_by), device = max(rooms, key=lambda pair: pair[0][0] or 0)
     free = capacity
     if pinned.memory_limit and pinned.memory_limit <= (capacity or pinned.memory_limit):

@@ -26,6 +26,8 @@ class Rows:
     """For SFT and DPO, the tokens of the same rows after the prompt. SFT counts all of a row here."""
     common: int = 0
     """Tokens that the rows begin with alike, as with a system prompt or worked examples."""
+    can_split: bool = False
+    """Whether some are text, which a lower limit cuts into pieces. Any other row it would drop."""
     estimated: bool = False
     """Whether the counts come from bytes, for want of a tokenizer."""
 

@@ -59,8 +59,16 @@ def _within_limit(survey: Survey, data: Data, codec: Codec, limit: int, cause: s
     def might_not_fit(prompt: Prompt) -> bool:
         return wrapping(shape_of(prompt)) + byte_size(prompt) > limit
 
+    # Of the rows that stay: the most tokens among those that were counted, and the largest of the others.
+    most_tokens, largest = 0, list[Prompt]()
+
     def inspect(task: Task) -> str | None:
-        if not might_not_fit(task.prompt) or (length := len(codec.encode(task.prompt))) <= limit:
+        nonlocal most_tokens, largest
+        if not might_not_fit(task.prompt):
+            largest = [max([task.prompt, *largest], key=byte_size)]
+            return None
+        if (length := len(codec.encode(task.prompt))) <= limit:
+            most_tokens = max(most_tokens, length)
             return None
         if data.overlong == "error":
             raise RowError(
@@ -71,9 +79,10 @@ def _within_limit(survey: Survey, data: Data, codec: Codec, limit: int, cause: s
 
     longest = [prompt for _, prompt in survey.extremes.values()]
     index = Index(survey.sources, data, survey.key, inspect) if any(map(might_not_fit, longest)) else survey.index
-    measured = survey.sample + [prompt for prompt in longest if prompt not in survey.sample]
+    measured = survey.sample + [prompt for prompt in longest + largest if prompt not in survey.sample]
     try:
         lengths = [len(codec.encode(prompt)) for prompt in measured]
     except RowError as error:
         raise InputError(f"{survey.key}: {error}") from None
-    return index, [length for length in lengths if length <= limit] or [limit]
+    lengths = [length for length in lengths if length <= limit]
+    return index, lengths + [most_tokens] * (most_tokens > max(lengths, default=0)) or [limit]

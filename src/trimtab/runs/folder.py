@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,14 @@ class RunFolder:
                 raise InputError(
                     f"run.dir: {self.path} holds other files ({', '.join(others[:3])}), and no summary.json of a "
                     "trimtab run. Choose a new or empty folder."
+                )
+
+    def refuse_models(self, paths: Iterable[Path]) -> None:
+        """Training, or `--restart`, would replace a model that the run itself needs."""
+        for path in paths:
+            if path.is_absolute() and path.resolve().is_relative_to(self.path.resolve()):
+                raise InputError(
+                    f"run.dir: {self.path} holds a model that this run starts from, {path}. Choose another."
                 )
 
     def has_progress(self) -> bool:

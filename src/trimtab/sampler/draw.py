@@ -11,7 +11,8 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
 
     A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.
     """
-    if logits.is_mps:  # It has no float64.
+    # Apple's GPUs have no float64, nor have Intel's Arc A series.
+    if logits.is_mps or (logits.is_xpu and not torch.xpu.get_device_properties(logits.device).has_fp64):
         logits = logits.cpu()
     logprobs = (logits if decoding.temperature in (0, 1) else logits / decoding.temperature).log_softmax(-1)
     probabilities = logprobs.exp()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,13 +44,13 @@ class Graphs:
             return step  # The same shapes, padding and buffers, so that they can be checked without a GPU.
         # Libraries set themselves up on a first call, which may not happen during capture. The step writes the
         # same cache entries each time, so running it twice is harmless.
-        side = torch.cuda.Stream()
+        side = _side_stream(self._device)
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             step()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
             output = step()
         self._pool = graph.pool()
 
@@ -58,6 +59,12 @@ class Graphs:
             return output
 
         return replay
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has run on."""
+    return torch.cuda.Stream(device)
 
 
 def _power_of_two(at_least: int) -> int:
