@@ -32,8 +32,8 @@ WORKLOADS = {
     "short": Workload(new_tokens=96, goal=2),
     "long": Workload(worked_examples=3, new_tokens=64, goal=5),
     "deep": Workload(new_tokens=384, goal=2),
-    "sft": Workload(algorithm="sft", rows_per_step=16, peer_micro_batch=4, goal=1),
-    "dpo": Workload(algorithm="dpo", rows_per_step=16, peer_micro_batch=4, goal=1),
+    "sft": Workload(algorithm="sft", rows_per_step=16, peer_micro_batch=1, goal=1),
+    "dpo": Workload(algorithm="dpo", rows_per_step=16, goal=1),
 }
 
 

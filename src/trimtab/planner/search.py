@@ -16,6 +16,8 @@ from trimtab.sampler.extent import capacity_for
 _AS_FAST = 1.05
 """Of the choices within this factor of the fastest, the smallest is taken."""
 _FILL = 0.97
+_WORTH_MOVING = 0.05
+"""If all that could be offloaded is less than this share of the room, it is tried only as a last resort."""
 _LARGEST_MICRO_BATCH = 16384
 _MOST_ROWS = 512
 _STEPS_AN_EVALUATION = 10
@@ -34,7 +36,10 @@ class Search:
         if self._peak(tightest) > room:
             return tightest
         found = [tightest]
+        worth_moving = self._predictor.learned(tightest).offloaded_bytes > _WORTH_MOVING * room
         for resting in self._resting_offloads():
+            if len(found) > 1 and not worth_moving:
+                break
             options = self._learning_options(resting)
             could_win = min(map(self._predictor.learning_seconds, options)) + self._sampling_seconds(fastest)
             if self._predictor.floor(resting) <= room and could_win * _AS_FAST < min(map(self._seconds, found)):
