@@ -74,13 +74,13 @@ def main() -> None:
 
 def train_command(case: Case, data: Path, folder: Path, steps: int) -> list[str]:
     workload = w.WORKLOADS[case.workload]
-    rows = [json.dumps({"prompt": prompt}) for prompt in w.prompts(workload, data, 16)]
+    rows = list(map(json.dumps, w.rows(workload, data, 8)))
     (folder / "rows.jsonl").write_text("\n".join(rows), encoding="utf-8")
     recipe = {
         "model": str(_random_model(case.model, folder)) if case.model in RANDOM else case.model,
         "data": {"train": "rows.jsonl"},
         "reward": f"{w.__file__}:hash_reward",
-        "algorithm": {"rows_per_step": w.ROWS_PER_STEP, "group_size": w.GROUP_SIZE},
+        "algorithm": {"rows_per_step": workload.rows_per_step, "group_size": w.GROUP_SIZE},
         "sampling": {"max_new_tokens": case.new_tokens or workload.new_tokens},
         "tuning": {"method": case.method},
         "optimizer": {"lr": w.LEARNING_RATE},
