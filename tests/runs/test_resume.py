@@ -23,6 +23,7 @@ WHOLE = {"data": {"eval": 0.4}, "eval": {"every": 2}, "algorithm": {"kl_coef": 0
 
 
 @pytest.mark.skipif(os.name == "nt", reason="It needs a fork server and SIGKILL.")
+@pytest.mark.slow
 def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(recipe, tmp_path):
     """Each start is killed a little later than the last, until one gets to the end. An epoch is 3 steps."""
     context = multiprocessing.get_context("forkserver")
