@@ -14,7 +14,7 @@ from trimtab.loop.scores import Scores
 from trimtab.loop.signal_watch import watch_for
 from trimtab.loop.step_words import SHOWN
 from trimtab.loop.trends import Trends
-from trimtab.recipe.resolved import decoding, to_tree
+from trimtab.recipe.resolved import decoding, evaluation_interval, to_tree
 from trimtab.recipe.tables import ALGORITHMS
 from trimtab.rollout.evaluation import Evaluator, RolloutEvaluator, RowEvaluator
 from trimtab.rollout.examples import ExampleSets, RowSource
@@ -55,8 +55,7 @@ def evaluator_for(job: Job, loaded: Loaded) -> Evaluator | None:
 
 
 def scores_for(job: Job, evaluator: Evaluator | None, folder: RunFolder, progress: Progress) -> Scores | None:
-    settings, run = job.recipe.eval, job.recipe.run
-    every = settings.every or (run.save_every if run.keep_best else None)
+    settings, every = job.recipe.eval, evaluation_interval(job.recipe)
     return Scores(evaluator, every, ScoreLines(folder.evals, settings), progress) if evaluator else None
 
 

@@ -34,7 +34,7 @@ _BYTES_A_TOKEN = 3
 _TEMPLATE_TOKENS = 40
 
 
-def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.Handler, suggest: bool = True) -> Plan:
+def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.Handler) -> Plan:
     with logged(recipe, screen):
         there = machine_from(machine) if isinstance(machine, str) else machine or detect()
         target = choose_target(there, recipe.resources, is_here=machine is None)
@@ -42,7 +42,7 @@ def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.H
         files = locate(model_name(recipe), recipe.revision, to_plan=True)
         rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
         problem = Problem(settled(recipe, files, target), files, rows, target, partners(recipe, {}, to_plan=True))
-        return make_plan(problem, suggest=suggest).plan
+        return make_plan(problem).plan
 
 
 def model_name(recipe: Recipe) -> str:

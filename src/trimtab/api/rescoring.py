@@ -62,10 +62,7 @@ def _prepared(inputs: Inputs, run: KeptRun | None) -> Job:
     except InputError as error:
         if run is None or "trust_remote_code" not in str(error):
             raise
-        raise InputError(
-            f"{inputs.recipe.model} comes with its own code, and opening a run folder runs none. If you trust it, name "
-            f"a recipe that sets trust_remote_code: true in place of the folder, such as {run.folder.path}/recipe.yaml."
-        ) from None
+        raise run.untrusted(inputs.recipe.model) from None
 
 
 def _score_before(job: Job, run: KeptRun) -> Score | None:

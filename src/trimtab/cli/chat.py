@@ -1,11 +1,9 @@
 """`trimtab chat`."""
 
-from typing import Annotated
-
-from cyclopts import Parameter
+from trimtab.cli.options import Switch
 
 
-def chat(run: str, /, *, step: str | None = None, compare: Annotated[bool, Parameter(negative="")] = False) -> None:
+def chat(run: str, /, *, step: str | None = None, compare: Switch = False) -> None:
     """Talk to a run's result, with the template and sampling settings of its training.
 
     Parameters

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from trimtab.cli.options import Switch
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 
@@ -16,7 +17,7 @@ def export(
     out: str,
     step: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
-    force: Annotated[bool, Parameter(negative="")] = False,
+    force: Switch = False,
     machine: Annotated[str | None, Parameter(show=False)] = None,
 ) -> None:
     """Write a run's result for other programs, with its tokenizer, chat template and stop tokens.

@@ -10,12 +10,13 @@ from typing import Any
 import peft
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
 from trimtab.core.errors import InputError
 from trimtab.models.architecture import Architecture, read_architecture, unloadable
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles, locate, read_json
+from trimtab.models.four_bits import quantization
 from trimtab.models.tensor_files import Readers, open_tensors
 from trimtab.models.tuning import add_adapter
 from trimtab.recipe.fields import is_jinja
@@ -97,12 +98,7 @@ class KeptModel:
         options = {}
         if self.run.settings.tuning.method == "qlora":
             require_bitsandbytes()
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=self.dtype,
-            )
+            options["quantization_config"] = quantization(self.dtype)
         files.fetch_weights()
         try:
             return AutoModelForCausalLM.from_pretrained(
@@ -134,10 +130,7 @@ def open_model(run: KeptRun) -> KeptModel:
     except InputError as error:
         if "trust_remote_code" not in str(error):
             raise
-        raise InputError(
-            f"{frozen.name} comes with its own code, and opening a run folder runs none. If you trust it, name a "
-            f"recipe that sets trust_remote_code: true in place of the folder, such as {run.folder.path}/recipe.yaml."
-        ) from None
+        raise run.untrusted(frozen.name) from None
     return KeptModel(run=run, start=start, frozen=frozen, architecture=architecture, codec=codec)
 
 

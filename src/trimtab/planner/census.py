@@ -24,7 +24,6 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
     staging = 2 * dtype.itemsize if tuning.method == "qlora" else stored.itemsize * (stored != dtype)
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     return Facts(
-        model_type=architecture.config.model_type,
         fast=architecture.fast,
         context=architecture.context,
         parameters=architecture.parameters,

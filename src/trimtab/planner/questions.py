@@ -32,7 +32,6 @@ class Subject:
 
 @dataclass(frozen=True)
 class Facts:
-    model_type: str
     fast: bool
     context: int | None
     parameters: int

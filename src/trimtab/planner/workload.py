@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from trimtab.core.records import Decoding
 from trimtab.planner.questions import MicroBatch
-from trimtab.recipe.resolved import decoding
+from trimtab.recipe.resolved import decoding, evaluation_interval
 from trimtab.recipe.schema import Recipe
 from trimtab.rollout.pacing import EPISODES_AT_A_TIME
 from trimtab.sampler.extent import Extent
@@ -76,7 +76,7 @@ class Workload:
     @classmethod
     def of(cls, recipe: Recipe, rows: Rows, context: int | None) -> Self:
         steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
-        every = recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else steps)
+        every = evaluation_interval(recipe) or steps
         evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / every))
         shape = _of_rollouts if recipe.algorithm.samples else _of_rows
         fields = shape(recipe, rows, context or 2**62, held_out)

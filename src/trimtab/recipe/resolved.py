@@ -63,6 +63,11 @@ def decoding(sampling: Sampling, changes: EvalSampling | None = None) -> Decodin
     return Decoding(**settings | (changes.model_dump(exclude_none=True) if changes else {}))
 
 
+def evaluation_interval(recipe: Recipe) -> int | None:
+    """Steps between the evaluations in mid-run, if there are any."""
+    return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
+
+
 def _may_change(key: str) -> bool:
     parts = key.split(".")
     return key.startswith(_MAY_CHANGE) or (parts[0] == "reward" and parts[2] in _REWARD_KEYS_THAT_MAY_CHANGE)

@@ -68,6 +68,12 @@ class KeptRun:
             error.args = (self.secrets.hide(str(error)),)
             raise
 
+    def untrusted(self, model: str) -> InputError:
+        return InputError(
+            f"{model} comes with its own code, and opening a run folder runs none. If you trust it, name a "
+            f"recipe that sets trust_remote_code: true in place of the folder, such as {self.folder.path}/recipe.yaml."
+        )
+
     def relocated(self, name: str) -> str:
         """A path from the stored recipe, followed to its new place if the whole project has been moved."""
         origin = str(self.tree["run"]["dir"])
