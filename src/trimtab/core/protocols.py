@@ -84,6 +84,9 @@ class Learners:
 class Sampler(Protocol):
     async def generate(self, request: Request) -> Completion: ...
 
+    def forget(self, episode: tuple[int, ...]) -> None:
+        """The episode is over, so its cache is of no more use."""
+
     def load_weights(self, weights: Mapping[str, Tensor]) -> None: ...
 
     def sleep(self) -> None: ...

@@ -1,7 +1,7 @@
 """What passes between the stages of a step: Task → Completion → Episode → Sample → Batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +26,27 @@ class Task:
     """The same values under the names of their roles, such as `prompt` and `answer`."""
 
 
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A picture within a sequence, ready for the vision tower."""
+
+    digest: str
+    """The same for the same `inputs`."""
+    places: Ids
+    """The positions of the tokens whose embeddings the tower supplies, rising."""
+    inputs: Mapping[str, NDArray[Any]]
+    """What the model's image processor makes of this picture alone, such as `pixel_values` and `image_grid_thw`."""
+
+    def shifted(self, by: int) -> "Image":
+        return replace(self, places=self.places + by)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: Ids
+    images: tuple[Image, ...] = ()
+
+
 @dataclass(frozen=True)
 class Decoding:
     """How tokens are drawn. A temperature of 0 takes the likeliest."""
@@ -44,6 +65,12 @@ class Request:
     decoding: Decoding
     noise_key: tuple[int, ...]
     """With a token's position, all that its random draw depends on."""
+    images: tuple[Image, ...] = ()
+    episode: tuple[int, ...] | None = None
+    """Set where another turn may follow. The sampler then keeps the sequence's cache while it has room, and the
+    episode's next request computes only what is new. A request's result never depends on it."""
+    episode_tokens: int = 0
+    """The length that the episode's sequence may reach."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +103,12 @@ class Episode:
     """The weighted sum, or None if nothing scored the episode."""
     rewards: Mapping[str, Any] = field(default_factory=dict)
     """Each reward's own score under `NAME`, and what else it returned under `NAME/KEY`."""
+    error: str | None = None
+    """Why the environment could not finish the episode."""
+
+    @property
+    def finish_reason(self) -> str:
+        return self.completion.finish_reason
 
 
 @dataclass(frozen=True)
@@ -86,6 +119,7 @@ class Sample:
     loss_mask: NDArray[np.bool_]
     values: Mapping[str, Floats] = field(default_factory=dict)
     """Inputs of the loss by name: sampler log-probabilities, advantages and so on."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -143,7 +177,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Knobs:
-    """How a recipe runs on one device. They change speed and memory, never the objective."""
+    """How a recipe runs. They change speed and memory, never the objective."""
 
     device: str
     micro_batch_tokens: int
@@ -154,6 +188,13 @@ class Knobs:
     offload: tuple[str, ...] = ()
     attended_tokens: int | None = None
     """The most that a micro-batch's samples may come to unpacked. Attention keeps keys and values for each."""
+    workers: int = 1
+    """Learner processes, each with a device. They are data parallel × `sequence_parallel` × `tensor_parallel`."""
+    sharding: bool = False
+    sequence_parallel: int = 1
+    tensor_parallel: int = 1
+    sampler_devices: int = 0
+    """Beside the workers'. With none, every worker samples too."""
 
 
 @dataclass(frozen=True, kw_only=True)

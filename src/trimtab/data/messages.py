@@ -57,3 +57,9 @@ def _checked(text: str, name: str) -> str:
     except UnicodeEncodeError as error:
         raise RowError(f"the {name} holds half a character ({text[error.start]!a}). Remove it.") from None
     return text
+
+
+def pictures_in(messages: list[Message]) -> list[bytes]:
+    """The files' bytes, from parts like `{"type": "image", "image": bytes}`."""
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    return [part["image"] for part in parts if part["type"] == "image"]

@@ -108,5 +108,6 @@ def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str,
                 "reward": episode.reward,
                 "rewards": episode.rewards,
                 "advantage": advantage,
-                "finish_reason": episode.completion.finish_reason,
+                "finish_reason": episode.finish_reason,
+                **({"error": episode.error} if episode.error else {}),
             }

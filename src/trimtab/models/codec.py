@@ -13,10 +13,12 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.core.records import Ids, Message, Prompt
+from trimtab.core.records import Ids, Message, Prompt, Tokens
+from trimtab.data.messages import pictures_in
 from trimtab.data.table import RowError
 from trimtab.models.architecture import Architecture, unloadable
 from trimtab.models.files import ModelFiles, read_json
+from trimtab.models.tool_format import ToolFormat
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.schema import Chat
 
@@ -40,6 +42,7 @@ class Codec:
         choices = "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
         self._special = re.compile(f"({choices})")
         self._needs_stand_in = re.compile(f"{choices}|\ufdd0")
+        self.tool_format = ToolFormat(self)
         self.end_ids = frozenset(_declared_end_ids(files, architecture, self.tokenizer) + self._end_of_turn())
 
     @property
@@ -68,6 +71,10 @@ class Codec:
 
     def render(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
         """The template's text, for `tokenise`. `ask` adds what prompts the assistant's turn."""
+        messages, tools = self.tool_format.prepared(messages, tools)
+        return self.render_as_given(messages, ask=ask, tools=tools)
+
+    def render_as_given(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
         options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
         options |= self._chat.template_args | ({"tools": self._disarm(tools)} if tools else {})
         try:
@@ -90,6 +97,19 @@ class Codec:
             else:
                 ids += self.continuation(text) if ids and not self._starts_anew_after(ids[-1]) else self.literal(text)
         return self.checked(ids)
+
+    def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> Tokens:
+        """Like `tokenise`, for a template's text, or a part of it, with the pictures that stand in that text."""
+        if pictures:
+            raise RowError("it has an image, and the model takes none.")
+        return Tokens(self.tokenise(rendered))
+
+    def prompt(self, prompt: Prompt, tools: list[Any] | None = None) -> Tokens:
+        """The tokens after which the model writes its answer."""
+        if not self.has_template:
+            return Tokens(self.encode(prompt))
+        messages = self.messages(prompt)
+        return self.tokens(self.render(messages, ask=True, tools=tools), pictures_in(messages))
 
     def literal(self, text: str) -> list[int]:
         """The text alone, with no special token, whatever it spells."""

@@ -93,6 +93,7 @@ def _as_resources(problem: Problem, knobs: Knobs) -> dict[str, object]:
     device = problem.target.device
     keys = asdict(knobs) | {"offload": list(knobs.offload), "attended_tokens": None}
     keys |= {"devices": device and [device.index], "memory_limit": problem.recipe.resources.memory_limit}
+    keys["ray_address"] = problem.recipe.resources.ray_address
     unused = problem.recipe.unused()
     return {
         key: keys[key] for key in Resources.model_fields if keys[key] is not None and f"resources.{key}" not in unused

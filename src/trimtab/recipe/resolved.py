@@ -15,6 +15,7 @@ from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
 _MAY_CHANGE = (
     "resources.",
     "eval.",
+    "export.",
     "run.dir",
     "run.steps",
     "run.epochs",

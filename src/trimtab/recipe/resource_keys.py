@@ -23,6 +23,10 @@ def _bytes(value: Any) -> int:
     return size
 
 
+def _sharding(value: Any) -> Any:
+    return {"fsdp": True, "fsdp2": True, "full": True, "none": False}.get(str(value).lower(), value)
+
+
 class Resources(f.Section):
     device: Literal["cpu", "cuda", "mps", "xpu"] | None = key(
         None, "By default a GPU if torch can use one, else the CPU. AMD's cards are `cuda` too."
@@ -43,6 +47,16 @@ class Resources(f.Section):
     parallel_episodes: f.Count | None = key(None, "Most completions sampled at once.")
     cache_tokens: f.Count | None = key(None, "Most tokens in the sampler's cache. A longer sequence goes alone.")
     sampling_copy: bool | None = key(None, "Sample from a packed copy of the weights. Only in float32 on an x86 CPU.")
+    workers: f.Count | None = key(
+        None, "Learner processes, each with a device. More than one run on [Ray](cluster.md)."
+    )
+    sharding: Annotated[bool, BeforeValidator(_sharding)] | None = key(
+        None, "Split weights, gradients and optimizer state over the workers, with FSDP2."
+    )
+    sequence_parallel: f.Count | None = key(None, "Workers that share one micro-batch's tokens, as in Ulysses.")
+    tensor_parallel: f.Count | None = key(None, "Workers that share each layer's matrices.")
+    sampler_devices: int | None = key(None, "Devices that only sample. With 0, the workers take turns at both.", ge=0)
+    ray_address: f.Word | None = key(None, "A Ray cluster to join: `auto`, or its head as `HOST:PORT`.")
 
     @field_validator("offload", mode="plain")
     @classmethod

@@ -11,6 +11,8 @@ from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.recipe.data_keys import Data
+from trimtab.recipe.env_keys import Environment
+from trimtab.recipe.export_keys import Export
 from trimtab.recipe.fields import key
 from trimtab.recipe.files import read_tree
 from trimtab.recipe.optimizer_keys import Optimizer
@@ -26,6 +28,9 @@ class Chat(f.Section):
         None, "A Jinja chat template or its file, in place of the model's. `none` keeps text prompts raw."
     )
     template_args: f.Arguments = key({}, "Variables for the template, such as `{enable_thinking: false}`.")
+    max_pixels: f.Count | None = key(
+        None, "Larger images are scaled down to this many pixels, which bounds their tokens."
+    )
 
 
 class Reward(f.Section):
@@ -50,7 +55,7 @@ class Sampling(f.Section):
     top_k: int = key(0, "Draw from this many likeliest tokens. 0 is off.", ge=0)
     min_p: float = key(0.0, "Draw from tokens at least this likely, relative to the likeliest.", ge=0, le=1)
     stop: f.Words = key((), "Strings that end a completion, and stay at its end.")
-    engine: Literal["builtin"] = key("builtin", "What samples.")
+    engine: Literal["builtin", "vllm"] = key("builtin", "What samples: trimtab's own engine, or [vLLM](vllm.md).")
 
 
 class EvalSampling(f.Section):
@@ -167,12 +172,14 @@ class Recipe(f.Section, metaclass=_Checked):
         "A built-in name, `file.py:function`, or a list of those or of mappings with these keys. RL needs one.",
         validate_default=True,
     )
+    env: Environment | None = key(None, "[What the model acts in](agents.md), over several turns.")
     sampling: Sampling = key(Sampling.model_construct(), "How completions are drawn.")
     tuning: Tuning = key(Tuning.model_construct(), "Which weights change.")
     optimizer: Optimizer = key(Optimizer.model_construct(), "How they change.")
     eval: Eval = key(Eval.model_construct(), "The held-out score.")
     run: Run = key(Run.model_construct(), "Length, seed and saving.")
     resources: Resources = key(Resources.model_construct(), "Speed and memory only. What is not set is chosen.")
+    export: Export = key(Export.model_construct(), "Settings that only [another trainer](trainers.md) runs.")
 
     @field_validator("reward")
     @classmethod
@@ -214,7 +221,10 @@ class Recipe(f.Section, metaclass=_Checked):
 
     def _idle_sections(self) -> list[str]:
         sampler = ["resources.parallel_episodes", "resources.cache_tokens", "resources.sampling_copy"]
-        return [] if self.algorithm.samples else ["reward", "sampling", "eval.samples", "eval.sampling", *sampler]
+        sampler.append("resources.sampler_devices")
+        return (
+            [] if self.algorithm.samples else ["reward", "env", "sampling", "eval.samples", "eval.sampling", *sampler]
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:

@@ -33,6 +33,9 @@ class BuiltinSampler:
             self._driver = asyncio.create_task(self._drive())
         return await promise
 
+    def forget(self, episode: tuple[int, ...]) -> None:
+        """Nothing is kept between turns."""
+
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, own in self._policy.trainable().items():
