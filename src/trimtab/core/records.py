@@ -105,6 +105,7 @@ class Episode:
     """Each reward's own score under `NAME`, and what else it returned under `NAME/KEY`."""
     error: str | None = None
     """Why the environment could not finish the episode."""
+    images: tuple[Image, ...] = ()
 
     @property
     def finish_reason(self) -> str:

@@ -48,17 +48,19 @@ class Rollouts:
         try:
             prompt = await env.reset({**task.row, **task.roles})
             try:
-                ids = self.codec.encode(prompt)
+                tokens = self.codec.prompt(prompt)
             except RowError as error:
                 raise InputError(f"Task {task.id}: {error}") from None
+            ids = tokens.ids
             if self.context is not None:
                 if len(ids) >= self.context:
                     raise InputError(f"Task {task.id} fills the model's context. Set data.max_prompt_tokens lower.")
                 decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, self.context - len(ids)))
-            completion = await sampler.generate(Request(ids, decoding, (*key, turn)))
+            completion = await sampler.generate(Request(ids, decoding, (*key, turn), tokens.images))
             text = self.codec.completion_text(completion.ids, decoding.stop)
             answer = {"role": "assistant", "content": text}
             reply = await env.step(answer)
         finally:
             await env.close()
-        return Episode(task, [*self.codec.messages(prompt), answer], text, ids, completion, reply.reward)
+        messages = [*self.codec.messages(prompt), answer]
+        return Episode(task, messages, text, ids, completion, reply.reward, images=tokens.images)

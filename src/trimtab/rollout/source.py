@@ -85,7 +85,7 @@ def to_sample(episode: Episode) -> Sample:
     """The very ids that were sampled. Their text is never encoded again."""
     ids = np.concatenate([episode.prompt_ids, episode.completion.ids])
     sampled = np.pad(episode.completion.logprobs, (len(episode.prompt_ids), 0))
-    return Sample(ids, np.arange(len(ids)) >= len(episode.prompt_ids), {"sampled": sampled})
+    return Sample(ids, np.arange(len(ids)) >= len(episode.prompt_ids), {"sampled": sampled}, episode.images)
 
 
 def _describe(episodes: Sequence[Episode]) -> Metrics:
