@@ -1,6 +1,6 @@
 """From a problem to its plan."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
@@ -13,6 +13,7 @@ from trimtab.planner.remedies import remedies
 from trimtab.planner.search import Search
 from trimtab.recipe.resource_keys import Resources
 
+_LAYOUT = ("workers", "sharding", "sequence_parallel", "tensor_parallel", "sampler_devices")
 _NF4_BYTES = 0.516
 """A weight's four bits, and its share of the scales."""
 
@@ -40,7 +41,9 @@ def _planned(problem: Problem, given: Knobs | None, untraceable: str | None, sug
     if pinned.sampling_copy and not predictor.can_copy:
         raise InputError("resources.sampling_copy: needs float32 and the fast path, on an x86 CPU. Remove it.")
     search = Search(predictor, pinned)
-    knobs = predictor.completed(given or search.best(target.capacity))
+    layout = {name: value for name in _LAYOUT if (value := getattr(pinned, name)) is not None}
+    layout.setdefault("workers", (pinned.sequence_parallel or 1) * (pinned.tensor_parallel or 1))
+    knobs = predictor.completed(given or replace(search.best(target.capacity), **layout))
     phases, offloaded = predictor.phases(knobs), predictor.learned(knobs).offloaded_bytes
     size = _rounded_up(peak(phases)) if untraceable else peak(phases)
     host_lacks = predictor.host_lacks(knobs)
@@ -86,13 +89,14 @@ def knobs_from(resources: dict[str, object]) -> Knobs | None:
         checked.cache_tokens,
         bool(checked.sampling_copy),
         checked.offloaded() or (),
+        **{name: value for name in _LAYOUT if (value := getattr(checked, name)) is not None},
     )
 
 
 def _as_resources(problem: Problem, knobs: Knobs) -> dict[str, object]:
-    device = problem.target.device
+    devices = [gpu.index for gpu in problem.target.gpus[: knobs.workers + knobs.sampler_devices]]
     keys = asdict(knobs) | {"offload": list(knobs.offload), "attended_tokens": None}
-    keys |= {"devices": device and [device.index], "memory_limit": problem.recipe.resources.memory_limit}
+    keys |= {"devices": devices or None, "memory_limit": problem.recipe.resources.memory_limit}
     keys["ray_address"] = problem.recipe.resources.ray_address
     unused = problem.recipe.unused()
     return {

@@ -26,6 +26,9 @@ class Target:
     reason: str | None = None
     resident: int = 0
     """What the run's processes hold of the host's memory already."""
+    gpus: tuple[Device, ...] = ()
+    """Those of one node that the run may take, emptiest first. `device` is the first."""
+    nodes: int = 1
 
     @property
     def kind(self) -> str:
@@ -70,7 +73,8 @@ def choose_target(machine: Machine, pinned: Resources, *, is_here: bool, residen
     # A processor's own GPU may see more memory than a card beside it, and is far slower.
     cards = tuple(gpu for gpu in gpus if not gpu.shared_memory) or gpus
     rooms = [(_room(gpu, machine.host, resident), gpu) for gpu in cards or (None,)]
-    (capacity, bound_by), device = max(rooms, key=lambda pair: pair[0][0] or 0)
+    rooms.sort(key=lambda pair: -(pair[0][0] or 0))
+    (capacity, bound_by), device = rooms[0]
     free = capacity
     if pinned.memory_limit and pinned.memory_limit <= (capacity or pinned.memory_limit):
         capacity, bound_by = pinned.memory_limit, "resources.memory_limit"
@@ -85,7 +89,8 @@ def choose_target(machine: Machine, pinned: Resources, *, is_here: bool, residen
             f"One GPU of {len(gpus) * machine.nodes:,}, since a run uses only one: number {device.index}, "
             f"which has the most free memory ({format_bytes(free or capacity)})."
         )
-    return Target(device, machine.host, capacity, bound_by, free, reason, resident)
+    alike = tuple(gpu for _, gpu in rooms if gpu and device and gpu.backend == device.backend)
+    return Target(device, machine.host, capacity, bound_by, free, reason, resident, alike, machine.nodes)
 
 
 def _room(device: Device | None, host: Host, resident: int) -> tuple[int | None, str]:
