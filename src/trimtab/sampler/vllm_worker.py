@@ -1,0 +1,62 @@
+"""What runs inside each rank of vLLM. Only vLLM imports this."""
+
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+
+
+class Tempering(LogitsProcessor):  # type: ignore[misc]
+    """Turns logits into log-probabilities at each request's temperature, which leaves the draw as it was.
+
+    vLLM's own log-probabilities are from before temperature, or else from after top-p, top-k and min-p as well.
+    """
+
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        self._temperatures = torch.ones(req_states.max_num_reqs, dtype=torch.float32, device=req_states.device)
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        self._temperatures[req_idx].fill_((sampling_params.extra_args or {}).get("temperature", 1.0))  # Or a warm-up.
+        return True
+
+    def apply(self, logits: Tensor, ctx: Any) -> Tensor:
+        logits /= self._temperatures[ctx.expanded_idx_mapping].unsqueeze(-1)
+        return logits.log_softmax(-1)
+
+
+class Extension:
+    """vLLM makes this a base class of its worker."""
+
+    model_runner: Any
+    vllm_config: Any
+    device: torch.device
+
+    def check_tempering(self) -> None:
+        if not any(isinstance(stage, Tempering) for stage in self.model_runner.sampler.logits_processors):
+            raise RuntimeError("This build of vLLM ignores logits processors, so its log-probabilities would be wrong.")
+
+    def check_adapter(self, number: int) -> None:
+        """vLLM passes over the parts of an adapter that match none of its modules, and would sample without them."""
+        manager = self.model_runner.get_model().lora_manager
+        adapter = manager.get_adapter(number)
+        used = {id(manager._get_lora_layer_weights(adapter, module)) for module in manager.modules}
+        if unused := [name for name, weights in adapter.loras.items() if id(weights) not in used]:
+            raise RuntimeError(f"vLLM has no place for the adapter on {unused[0]}. Leave it out of tuning.targets.")
+
+    def begin_weights(self) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            start_reload(self.model_runner.get_model())
+
+    @torch.no_grad()
+    def load_bucket(self, path: str) -> None:
+        with set_current_vllm_config(self.vllm_config), safe_open(path, "pt") as file:
+            self.model_runner.get_model().load_weights((key, file.get_tensor(key)) for key in file.offset_keys())
+
+    def end_weights(self) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            finish_reload(self.model_runner.get_model(), self.vllm_config.model_config, self.device)
+        self.model_runner.on_target_weights_replaced()
