@@ -16,14 +16,20 @@ class EventLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(_report_unless_interrupted)
+        self._running: asyncio.Task[Any] | None = None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        task = self._loop.create_task(work)
+        task = self._running = self._loop.create_task(work)
         try:
             return self._complete(task)
         except BaseException:
             self._complete(self._loop.create_task(_cancel_others(task)))
             raise
+
+    def cancel(self) -> None:
+        """From any thread: cancel the work that `run` is doing now, if any. Its clean-up is left alone."""
+        if (task := self._running) and not task.done():
+            self._loop.call_soon_threadsafe(lambda: task.cancelling() or task.cancel())
 
     def close(self) -> None:
         self._loop.close()

@@ -28,7 +28,7 @@ _TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
 
 
 class Reward:
-    def __init__(self, settings: schema.Reward, max_new_tokens: int | None) -> None:
+    def __init__(self, settings: schema.Reward, max_new_tokens: int | None, patience: int = 1) -> None:
         use = expand(settings.use, "reward")
         built_in = use if isinstance(use, str) and use in REWARDS else None
         if isinstance(use, str):
@@ -58,6 +58,7 @@ class Reward:
             if is_async or not settings.isolate
             else Workers(function if built_in else use, self._time_limit, key)
         )
+        self._patience = patience
         self._has_worked = False
         self._broken_batches = 0
         self._reported: set[bool] = set()
@@ -95,7 +96,7 @@ class Reward:
     def _stop_if_broken(self, verdicts: Sequence[Verdict]) -> None:
         if all(verdict.error and not verdict.timed_out for verdict in verdicts):
             self._broken_batches += 1
-            if not self._has_worked or self._broken_batches >= _BROKEN_BATCHES_ALLOWED:
+            if self._broken_batches >= self._patience * (_BROKEN_BATCHES_ALLOWED if self._has_worked else 1):
                 raise TrimtabError(
                     f"The reward {self.name} failed on every completion. Mend it, and run the same command again.\n"
                     f"{verdicts[0].error}"

@@ -15,8 +15,9 @@ from trimtab.rewards.reward import Reward
 
 
 class Scorer:
-    def __init__(self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None) -> None:
-        self._rewards = [Reward(entry, max_new_tokens) for entry in settings]
+    def __init__(self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None, patience: int = 1) -> None:
+        """`patience` is how many calls of `score` count as one batch, before a reward is given up as broken."""
+        self._rewards = [Reward(entry, max_new_tokens, patience) for entry in settings]
         if self._rewards and not any(reward.weight for reward in self._rewards):
             raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
         seen: Counter[str] = Counter()
