@@ -26,7 +26,7 @@ Row = Mapping[str, str]
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _MEANINGS: dict[str, dict[str, Any]] = {
     "compile": {"no": None},
-    "sharding": {"none": None},
+    "sharding": {"none": False, "fsdp1-full-shard": True, "fsdp2-full-shard": True},
     "offload": {"none": None},
     "optimizer_in_backward": {"no": None},
     "metric": {"allocated": None, "active": None},
@@ -54,8 +54,6 @@ def is_strict(row: Row) -> bool:
 
 
 def step_of(row: Row) -> Step:
-    if _number(row, "gpus") > 1:
-        raise NotModelledError("several GPUs, which wait for sharding")
     if row["complete"] != "yes":
         raise NotModelledError("the source does not give all the settings")
     for column, meanings in _MEANINGS.items():
@@ -64,6 +62,8 @@ def step_of(row: Row) -> Step:
     meant = {column: meanings[row[column]] for column, meanings in _MEANINGS.items()}
     if (row["method"] == "qlora") != bool(meant["quantization"]):
         raise NotModelledError(f"method = {row['method']} contradicts quantization = {row['quantization']}")
+    if _number(row, "gpus") > 1 and not meant["sharding"]:
+        raise NotModelledError("several GPUs without sharding are not modelled")
     release = re.search(r"transformers (\d+)\.(\d+)", row["versions"])
     return Step(
         micro_batch=_number(row, "micro_batch"),
@@ -77,6 +77,7 @@ def step_of(row: Row) -> Step:
         checkpointing=meant["checkpointing"],
         attention=meant["attention"],
         fused_loss=meant["loss"],
+        shards=_number(row, "gpus"),
         transformers=(int(release[1]), int(release[2])) if release else None,
     )
 
@@ -144,8 +145,11 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"{options.csv} lacks columns. Add: {', '.join(missing)}.")
     if not options.configs.is_dir():
         parser.error(f"{options.configs} is not a folder. Give the one that has a subfolder for each model.")
-    strict, others = [row for row in rows if is_strict(row)], [row for row in rows if not is_strict(row)]
+    strict = [row for row in rows if is_strict(row)]
+    sharded = [row for row in rows if not is_strict(row) and is_strict(row | {"gpus": "1"})]
+    others = [row for row in rows if not is_strict(row | {"gpus": "1"})]
     report("Strict rows: stock transformers on one GPU, all settings known, allocated memory.", strict, options.configs)
+    report("The same on several GPUs, with FSDP's shards derived from the one-GPU trace.", sharded, options.configs)
     report("Other rows, traced with transformers' layers in place of the run's own.", others, options.configs)
 
 

@@ -40,6 +40,8 @@ class Step:
     attention: str = "shared_keys"
     """`shared_keys`, `copied_keys` or `eager`."""
     fused_loss: bool = False
+    shards: int = 1
+    """GPUs under FSDP, with a unit for each layer and one for the rest."""
     transformers: tuple[int, int] | None = None
     """The release that ran. None is the one installed."""
 
@@ -58,7 +60,24 @@ def peak_bytes(config_folder: Path, step: Step) -> int:
                 layer.cast_input_dtype_enabled = False  # peft's layer for bitsandbytes leaves that to autocast.
     with patch.object(nn.functional, "dropout", cuda_kernels.dropout):
         peaks = FewLayers(model, layers).extrapolate(partial(_train, step))
-    return max(usage.total() for usage in peaks.values())
+    if step.shards == 1:
+        return max(usage.total() for usage in peaks.values())
+    gathered = _gathered_bytes(model, layers)
+    return max(
+        (usage.total() - usage["activations"]) // step.shards
+        + usage["activations"]
+        + gathered * isinstance(stretch, tuple)  # The optimizer works on shards.
+        for stretch, usage in peaks.items()
+    )
+
+
+def _gathered_bytes(model: nn.Module, layers: nn.ModuleList) -> int:
+    """The outermost unit stays whole throughout a pass, beside the layer at work and the one fetched ahead."""
+
+    def size(module: nn.Module) -> int:
+        return sum(weight.nbytes for weight in module.parameters())
+
+    return size(model) - size(layers) + 2 * max(map(size, layers))
 
 
 def _skeleton(config_folder: Path, step: Step) -> Any:
@@ -89,6 +108,8 @@ def _train(step: Step, tracer: Tracer, model: Any) -> None:
     if step.is_before(4, 46):  # The model itself raised its logits to float32, and let go of the others.
         stock.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits.float())
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(lambda weight: tracer.label([weight.grad], "gradients"))
     optimizer = torch.optim.AdamW(weights, **{step.optimizer: True})
     ids = torch.zeros(step.micro_batch, step.tokens, dtype=torch.long)
     for update in range(2):
@@ -96,7 +117,8 @@ def _train(step: Step, tracer: Tracer, model: Any) -> None:
             tracer.mark(None)
             _loss(step, stock, ids).backward()
         tracer.mark(f"update {update}")
-        optimizer.step()
+        with tracer.making("optimizer"):
+            optimizer.step()
         optimizer.zero_grad()
 
 

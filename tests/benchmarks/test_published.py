@@ -33,6 +33,12 @@ def test_the_foreach_optimizer_holds_five_copies_of_the_weights(model):
     assert peak_bytes(model, Step(micro_batch=1, tokens=4, dtype=torch.bfloat16)) == pytest.approx(10 * WEIGHTS, 0.001)
 
 
+def test_under_fsdp_a_pass_holds_a_shard_the_outer_weights_and_two_layers(model):
+    adapted = published.step_of(ROW | {"method": "lora", "quantization": "none", "seq_len": "4"})
+    gathered = 2 * (2 * WORDS * WIDTH + 2 * 7 * WIDTH**2)
+    assert peak_bytes(model, replace(adapted, shards=8)) == pytest.approx(2 * WEIGHTS / 8 + gathered, rel=0.05)
+
+
 def test_the_older_loss_holds_fourteen_bytes_a_logit_at_its_peak(model):
     step = published.step_of(ROW | {"seq_len": "2048"})
     growth = peak_bytes(model, replace(step, micro_batch=4)) - peak_bytes(model, step)
@@ -49,7 +55,12 @@ def test_rows_that_cannot_be_set_up_are_named_with_the_reason(model, capsys):
     published.main(["runs.csv", "."])
     shown = capsys.readouterr().out
     assert "| run0 | 1.00 |" in shown and "on 1 of 4 rows" in shown
-    for words in ("sharding (1): run1", "gptq is not modelled (1): run2", "config.json (1): run3", "number (1): run4"):
+    for words in (
+        "sharding are not modelled (1): run1",
+        "gptq is not modelled (1): run2",
+        "config.json (1): run3",
+        "number (1): run4",
+    ):
         assert words in shown
 
 
