@@ -97,7 +97,7 @@ def _as_resources(problem: Problem, knobs: Knobs) -> dict[str, object]:
     devices = [gpu.index for gpu in problem.target.gpus[: knobs.workers + knobs.sampler_devices]]
     keys = asdict(knobs) | {"offload": list(knobs.offload), "attended_tokens": None}
     keys |= {"devices": devices or None, "memory_limit": problem.recipe.resources.memory_limit}
-    keys["ray_address"] = problem.recipe.resources.ray_address
+    keys |= {"ray_address": problem.recipe.resources.ray_address, "sampler_parallel": None}
     unused = problem.recipe.unused()
     return {
         key: keys[key] for key in Resources.model_fields if keys[key] is not None and f"resources.{key}" not in unused

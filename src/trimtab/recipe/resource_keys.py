@@ -32,7 +32,7 @@ class Resources(f.Section):
         None, "By default a GPU if torch can use one, else the CPU. AMD's cards are `cuda` too."
     )
     devices: Annotated[tuple[int, ...], BeforeValidator(f.as_list)] | None = key(
-        None, "The GPUs to choose from, by the numbers that `trimtab doctor` shows. A run takes the emptiest."
+        None, "The GPUs to choose from, by the numbers that `trimtab doctor` shows. A run takes the emptiest first."
     )
     memory_limit: Annotated[int, BeforeValidator(_bytes)] | None = key(
         None, "Such as `4GiB`. On a CPU, the resident memory of all the run's processes. By default what is free."
@@ -56,6 +56,7 @@ class Resources(f.Section):
     sequence_parallel: f.Count | None = key(None, "Workers that share one micro-batch's tokens, as in Ulysses.")
     tensor_parallel: f.Count | None = key(None, "Workers that share each layer's matrices.")
     sampler_devices: int | None = key(None, "Devices that only sample. With 0, the workers take turns at both.", ge=0)
+    sampler_parallel: f.Count | None = key(None, "Devices that share the matrices of one vLLM engine.")
     ray_address: f.Word | None = key(None, "A Ray cluster to join: `auto`, or its head as `HOST:PORT`.")
 
     @field_validator("offload", mode="plain")
