@@ -100,7 +100,9 @@ def _as_resources(problem: Problem, knobs: Knobs) -> dict[str, object]:
     keys |= {"ray_address": problem.recipe.resources.ray_address, "sampler_parallel": None}
     unused = problem.recipe.unused()
     return {
-        key: keys[key] for key in Resources.model_fields if keys[key] is not None and f"resources.{key}" not in unused
+        key: keys[key]
+        for key in Resources.model_fields
+        if keys.get(key) is not None and f"resources.{key}" not in unused
     }
 
 

@@ -58,6 +58,12 @@ class Resources(f.Section):
     sampler_devices: int | None = key(None, "Devices that only sample. With 0, the workers take turns at both.", ge=0)
     sampler_parallel: f.Count | None = key(None, "Devices that share the matrices of one vLLM engine.")
     ray_address: f.Word | None = key(None, "A Ray cluster to join: `auto`, or its head as `HOST:PORT`.")
+    collective_backend: Literal["nccl", "xccl", "gloo"] | None = key(
+        None, "What workers exchange GPU tensors with. By default the vendor's library."
+    )
+    collective_timeout_minutes: float | None = key(
+        None, "How long a worker waits for the others before the run restarts. By default 10.", gt=0
+    )
 
     @field_validator("offload", mode="plain")
     @classmethod
