@@ -1,11 +1,15 @@
 """Models with random weights and a generated tokenizer, for checks that must run without a network."""
 
+import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from trimtab.models.architecture import loader_for
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
@@ -32,6 +36,19 @@ _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_a
 _GEMMA = _TINY | _MIXED | {"query_pre_attn_scalar": 5}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
+_TILED = {
+    "text_config": _TINY | {"model_type": "llama", "vocab_size": 320},
+    "vision_config": _TOWER | {"image_size": 16, "patch_size": 4, "initializer_range": 0.15},
+    "scale_factor": 2,
+    "image_token_id": 266,
+    "pad_token_id": 0,
+    "initializer_range": 0.15,
+}
+_GRID_TEXT = _TINY | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+_GRID_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_GRID_TOWER |= {"patch_size": 4, "initializer_range": 0.15}
+_GRID_IDS = {"image_token_id": 266, "vision_start_token_id": 267, "vision_end_token_id": 268, "video_token_id": 269}
+
 FAST = {
     "llama": _TINY | {"tie_word_embeddings": True},
     "qwen2": _TINY | _MIXED | {"use_sliding_window": True},
@@ -44,6 +61,21 @@ FAST = {
         "vision_config": _TOWER | {"image_size": 16, "patch_size": 8},
         "mm_tokens_per_image": 4,
         "initializer_range": 0.15,
+        "image_token_index": 266,
+        "boi_token_index": 267,
+        "eoi_token_index": 268,
+    },
+    "idefics3": _TILED,
+    "smolvlm": _TILED,
+    "qwen2_5_vl": _GRID_IDS
+    | {
+        "text_config": _GRID_TEXT | _MIXED | {"use_sliding_window": True},
+        "vision_config": _GRID_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
+    },
+    "qwen3_vl": _GRID_IDS
+    | {
+        "text_config": _GRID_TEXT,
+        "vision_config": _GRID_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
     },
     "phi3": _TINY | {"sliding_window": WINDOW, "resid_pdrop": 0.1},
     "granite": _TINY | {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
@@ -62,8 +94,39 @@ PLAIN = {
 }
 """A logit scale; a window kept only in the mask; state-space layers; dropout outside a module; a scale of its own."""
 
+_SHADES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_TILES = {
+    "tokens": {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
+    | {"global_image_token": "<global-img>", "end_of_utterance_token": "<end_of_utterance>"}
+    | {f"tile_{row}_{column}_token": f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)},
+    "mark": "<image>",
+    "processor": {"image_seq_len": 4},
+    "images": _SHADES | {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
+}
+_GRIDS = {
+    "tokens": {"image_token": "<|image_pad|>", "vision_bos_token": "<|vision_start|>"}
+    | {"vision_eos_token": "<|vision_end|>", "video_token": "<|video_pad|>"},
+    "mark": "<|vision_start|><|image_pad|><|vision_end|>",
+    "processor": {},
+    "images": _SHADES | {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}},
+}
+SEEING: dict[str, dict[str, Any]] = {
+    "idefics3": _TILES | {"classes": ("Idefics3Processor", "Idefics3ImageProcessor")},
+    "smolvlm": _TILES | {"classes": ("SmolVLMProcessor", "SmolVLMImageProcessor")},
+    "qwen2_5_vl": _GRIDS | {"classes": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor")},
+    "qwen3_vl": _GRIDS | {"classes": ("Qwen3VLProcessor", "Qwen2VLImageProcessor")},
+    "gemma3": {
+        "tokens": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+        "mark": "<start_of_image>",
+        "processor": {"image_seq_length": 4},
+        "images": _SHADES | {"size": {"height": 16, "width": 16}},
+        "classes": ("Gemma3Processor", "Gemma3ImageProcessor"),
+    },
+}
+"""The families of `FAST` that take images, with what their tokenizers and processors need."""
 
-def tokenizer() -> Any:
+
+def tokenizer(family: str = "llama") -> Any:
     """A token for each byte, and a few merges, so that one text has several spellings."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     merges = [("a", "a"), ("t", "h"), ("th", "e"), ("e", "r"), ("i", "n"), ("u", "s"), ("us", "er")]
@@ -71,18 +134,41 @@ def tokenizer() -> Any:
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(specials)
+    named, template = {}, CHAT_TEMPLATE
+    if family in SEEING:
+        named, template = SEEING[family]["tokens"], _template_with_images(family)
+        core.add_special_tokens(list(named.values()))
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token=specials[0], eos_token=specials[2], chat_template=CHAT_TEMPLATE
+        tokenizer_object=core,
+        pad_token=specials[0],
+        eos_token=specials[2],
+        chat_template=template,
+        extra_special_tokens=named,
     )
+
+
+def _template_with_images(family: str) -> str:
+    """SmolVLM's own template shows only content that comes in parts, so ours for it does too."""
+    parts = "{% for part in m['content'] %}{% if part['type'] == 'image' %}" + SEEING[family]["mark"]
+    parts += "{% elif part['type'] == 'text' %}{{ part['text'] }}{% endif %}{% endfor %}"
+    either = "{% if m['content'] is string %}{{ m['content'] }}{% else %}" + parts + "{% endif %}"
+    return CHAT_TEMPLATE.replace("{{ m['content'] }}", parts if FAST[family] is _TILED else either)
 
 
 def save_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes: Any) -> Path:
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(FAST | PLAIN)[family] | changes))
+    config = AutoConfig.for_model(family, **deepcopy((FAST | PLAIN)[family] | changes))
+    model = loader_for(config).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.ndim == 1:  # Biases and norms start at 0 or 1, where leaving them out would go unnoticed.
+            # Biases, norms and Gemma's projection start at 0 or 1, where leaving them out would go unnoticed.
+            if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(family).save_pretrained(folder)
+    if seeing := SEEING.get(family):
+        processor, images = seeing["classes"]
+        files = {"processor": seeing["processor"], "preprocessor": seeing["images"] | {"image_processor_type": images}}
+        for name, settings in files.items():
+            (folder / f"{name}_config.json").write_text(json.dumps(settings | {"processor_class": processor}))
     return folder

@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.random_models import FAST, PLAIN, tokenizer
 from tests.model_support import (
+    assert_stock_agrees,
     generate,
     group_samples,
     make_learner,
     make_policy,
     make_sampler,
-    stock_distributions,
     stock_twin,
 )
 from trimtab import TrimtabError
@@ -28,15 +28,6 @@ def requests(decoding, sizes=(14, 9, 1, 30), members=3):
     draw = np.random.default_rng(0).integers
     prompts = [np.concatenate([[5, 6, 7], draw(3, 260, size)])[-size:] for size in sizes]
     return [Request(p, decoding, (0, slot, member)) for slot, p in enumerate(prompts) for member in range(members)]
-
-
-@torch.no_grad()
-def assert_stock_agrees(stock, asked, completions):
-    for request, completion in zip(asked, completions, strict=True):
-        ids = np.concatenate([request.prompt, completion.ids])
-        rows = stock_distributions(stock, ids, request.decoding.temperature)[len(request.prompt) - 1 :]
-        np.testing.assert_allclose(completion.logprobs, rows[range(len(rows)), completion.ids], atol=2e-4)
-        np.testing.assert_allclose(completion.entropies, -(rows * rows.exp()).sum(-1), atol=2e-4)
 
 
 def tokens(completions):

@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 
 from trimtab.core.records import Ids, Knobs, Sample
+from trimtab.models.rows import keys_of
 from trimtab.models.tree import cheapest_cuts, pack
 
 
 def split(samples: Sequence[Sample], knobs: Knobs, *, packed: bool, pairs: bool = False) -> list[list[int]]:
     """The numbers of the samples that have a loss, by micro-batch. One longer than the budget goes alone."""
     if pairs:
-        return _pair_cuts([sample.ids[:-1] for sample in samples], knobs, packed=packed)
+        return _pair_cuts([_inputs(sample) for sample in samples], knobs, packed=packed)
     numbers = [number for number, sample in enumerate(samples) if sample.loss_mask.any()]
-    inputs = [samples[number].ids[:-1] for number in numbers]
+    inputs = [_inputs(samples[number]) for number in numbers]
     budget = knobs.micro_batch_tokens
     parts = cheapest_cuts(inputs, budget, knobs.attended_tokens) if packed else _padded_cuts(inputs, budget)
     return [[numbers[i] for i in part] for part in parts]
+
+
+def _inputs(sample: Sample) -> Ids:
+    return keys_of(sample.ids[:-1], sample.images)
 
 
 def _pair_cuts(sequences: Sequence[Ids], knobs: Knobs, *, packed: bool) -> list[list[int]]:

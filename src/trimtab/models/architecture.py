@@ -14,9 +14,12 @@ from transformers import (
 )
 
 from trimtab.core.errors import InputError, first_line
+from trimtab.models import attention
 from trimtab.models.files import ModelFiles
+from trimtab.models.tower import SEEING_MODEL_TYPES
 
-FAST_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma3", "phi3", "granite", "gpt2")
+_TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "granite", "gpt2")
+FAST_MODEL_TYPES = (*_TEXT_MODEL_TYPES, *SEEING_MODEL_TYPES)
 """A custom attention function gets no mask, so a model that keeps its window only there would be silently wrong.
 
 A type enters this table with a test against the stock forward, on sequences longer than its window.
@@ -39,6 +42,17 @@ class Architecture:
         limit = getattr(self.text, "max_position_embeddings", None) or getattr(self.text, "max_seq_len", None)
         return limit if limit and limit > 0 else None
 
+    @property
+    def takes_images(self) -> bool:
+        """In trimtab. Other models with a tower are trained on text alone."""
+        return self.fast and self.config.model_type in SEEING_MODEL_TYPES
+
+    @property
+    def attention(self) -> dict[str, str] | None:
+        """What transformers is given as `attn_implementation`."""
+        ours = attention.register()
+        return {"": ours, "text_config": ours, "vision_config": "sdpa"} if self.fast else None
+
     def skeleton(self, **options: Any) -> Any:
         """The model without storage."""
         return _skeleton(loader_for(self.config), self.config, self.trust_remote_code, **options)
@@ -60,6 +74,8 @@ def read_architecture(files: ModelFiles, trust_remote_code: bool) -> Architectur
         config.model_type in FAST_MODEL_TYPES
         and type(model).__module__.startswith("transformers.models.")
         and not getattr(config.get_text_config(), "use_bidirectional_attention", False)
+        # These two can hold any decoder.
+        and (config.model_type not in ("idefics3", "smolvlm") or config.text_config.model_type in ("llama", "qwen2"))
     )
     return Architecture(config, trust_remote_code, fast, sum(p.numel() for p in whole.parameters()))
 

@@ -1,5 +1,6 @@
 """Our attention inside stock models. A forward pass brings a layout, which knows who attends to whom."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
@@ -12,8 +13,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from trimtab.core.records import Ids
 from trimtab.models.kernels import Kernels
-from trimtab.models.tree import Tree
+from trimtab.models.tree import Branch
 
 
 @dataclass(frozen=True)
@@ -61,25 +63,30 @@ def cap(scores: Tensor, softcap: float | None) -> Tensor:
 class TreeLayout:
     """Each branch gathers the keys and values along its path, and attends causally, aligned at the bottom right."""
 
-    def __init__(self, tree: Tree, device: torch.device, kernels: Kernels) -> None:
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, kernels: Kernels, ahead: Ids | None = None
+    ) -> None:
+        """`ahead` [tokens] is how many later tokens of its branch each token attends to as well."""
         self._kernels = kernels
-        self._query_lengths = [branch.length for branch in tree.branches]
-        self._key_lengths = [len(branch.path) for branch in tree.branches]
-        self._paths = torch.from_numpy(np.concatenate([branch.path for branch in tree.branches])).to(device)
+        self._query_lengths = [branch.length for branch in branches]
+        self._key_lengths = [len(branch.path) for branch in branches]
+        self._paths = torch.from_numpy(np.concatenate([branch.path for branch in branches])).to(device)
+        parts = [] if ahead is None else np.split(ahead, np.cumsum(self._query_lengths)[:-1])
+        self._ahead = {number: torch.from_numpy(part).to(device) for number, part in enumerate(parts) if part.any()}
         self._query_starts, self._key_starts = (
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
             for lengths in (self._query_lengths, self._key_lengths)
         )
-        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+        self._masks: dict[tuple[int | None, ...], Tensor] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
-        if layer.softcap is None and self._kernels.has_varlen(query):
+        if layer.softcap is None and not self._ahead and self._kernels.has_varlen(query):
             return self._all_branches(layer, query, key, value)
         branches = zip(
             query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths), strict=True
         )
-        return torch.cat([self._one_branch(layer, *branch) for branch in branches])
+        return torch.cat([self._one_branch(layer, number, *branch) for number, branch in enumerate(branches)])
 
     def _all_branches(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return varlen.varlen_attn(  # type: ignore[return-value]
@@ -95,10 +102,10 @@ class TreeLayout:
             enable_gqa=True,
         )
 
-    def _one_branch(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _one_branch(self, layer: Layer, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = layer.window if layer.window is not None and layer.window < len(key) else None
-        is_square = len(query) == len(key) and window is None and layer.softcap is None
-        mask = None if is_square else self._mask(query, len(key), window)
+        is_square = len(query) == len(key) and window is None and layer.softcap is None and number not in self._ahead
+        mask = None if is_square else self._mask(number, query, len(key), window)
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
         on_cpu = self._kernels.device == "cpu"
         if layer.softcap is not None or not on_cpu:
@@ -113,13 +120,14 @@ class TreeLayout:
             )
         return output.squeeze(0).transpose(0, 1)
 
-    def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+    def _mask(self, number: int, query: Tensor, keys: int, window: int | None) -> Tensor:
         """[queries, keys], to add to the scores. All layers share it."""
-        shape = len(query), keys, window
+        shape = len(query), keys, window, number if number in self._ahead else None
         if shape not in self._masks:
             places = torch.arange(keys, device=query.device)
             distance = places[keys - len(query) :, None] - places
-            hidden = (distance < 0) | (distance >= (window or keys))
+            earliest = -self._ahead[number][:, None] if number in self._ahead else 0
+            hidden = (distance < earliest) | (distance >= (window or keys))
             self._masks[shape] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[shape]
 

@@ -41,4 +41,7 @@ def twin_of(policy: Policy) -> Critic:
     """A critic that starts as the policy does, and shares whatever of it is frozen."""
     frozen = [*(p for p in policy.tuned.parameters() if not p.requires_grad), *policy.tuned.buffers()]
     tuned = copy.deepcopy(policy.tuned, {id(tensor): tensor for tensor in frozen})
-    return Critic(tuned, fast=policy.fast, kernels=policy.kernels)
+    critic = Critic(tuned, fast=policy.fast, kernels=policy.kernels)
+    if policy.tower and policy.tower.frozen:
+        critic.tower = policy.tower
+    return critic

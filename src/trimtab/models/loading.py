@@ -9,14 +9,14 @@ from safetensors import safe_open
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.core.errors import InputError, is_out_of_memory
-from trimtab.models import attention, four_bits
+from trimtab.models import four_bits
 from trimtab.models.architecture import Architecture, loader_for, unloadable
 from trimtab.models.critic import Critic
 from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
-from trimtab.models.tuning import add_adapter
+from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.schema import Tuning
 
 
@@ -47,7 +47,7 @@ def load_policy(
 
 def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
-    model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=_attention(architecture))
+    model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=architecture.attention)
     if tuning.method == "qlora":
         four_bits.shrink_skeleton(model, getattr(torch, tuning.dtype))
     with torch.device("meta"):
@@ -69,17 +69,13 @@ def make_policy(
 
 def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
     if tuning.method == "full":
-        return (model.merge_and_unload() if files.base else model).requires_grad_()
+        return train_whole(model.merge_and_unload() if files.base else model, tuning)
     model = model if files.base else add_adapter(model, tuning)
     # peft would record the folder in the cache, which means nothing on another machine.
     config = model.peft_config["default"]
     config.base_model_name_or_path, config.revision = files.root.name, files.root.commit
     make_lean(model)
     return model
-
-
-def _attention(architecture: Architecture) -> dict[str, str] | None:
-    return {"": attention.register(), "text_config": attention.register()} if architecture.fast else None
 
 
 def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, device: str) -> Any:
@@ -90,7 +86,7 @@ def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, de
             files.root.folder,
             dtype=dtype,
             device_map=device,
-            attn_implementation=_attention(architecture),
+            attn_implementation=architecture.attention,
             trust_remote_code=architecture.trust_remote_code,
             output_loading_info=True,
             **options,

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from trimtab.core.records import Ids, Sample
+from trimtab.core.records import Ids, Sample, Tokens
 from trimtab.models.attention import Layout, TreeLayout
+from trimtab.models.decoder import run_row
 from trimtab.models.kernels import Kernels
 from trimtab.models.output_layer import find_output_layer, pick_logprobs
-from trimtab.models.tree import pack
+from trimtab.models.rows import PackedRow, lookahead, pack_rows, row_of
+from trimtab.models.tower import SEEING_MODEL_TYPES, Tower, image_rules
+from trimtab.models.tower import decoder_of as decoder_of
 
 
 class Policy(nn.Module):
@@ -28,6 +31,8 @@ class Policy(nn.Module):
         self.fast = fast
         self.kernels = kernels or Kernels.of(self.device)
         self.output_layer = find_output_layer(self.model, fast=fast)
+        self.image_rules = image_rules(self.model.config)
+        self.tower = Tower(self.model) if fast and self.model.config.model_type in SEEING_MODEL_TYPES else None
 
     @property
     def model(self) -> Any:
@@ -57,21 +62,26 @@ class Policy(nn.Module):
 
     def states(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
         """What the output layer is given to predict each learned token; on the plain path, its `logits` if asked."""
-        inputs = [sample.ids[:-1] for sample in samples]
+        inputs = [Tokens(sample.ids[:-1], sample.images) for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
         with _checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
             states, paths = self._packed(inputs) if self.fast else self._padded(inputs, logits=logits)
         rows = np.concatenate([path[places] for path, places in zip(paths, predictors, strict=True)])
         return states.index_select(0, self._tensor(rows))
 
-    def _packed(self, inputs: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
-        tree = pack(inputs)
-        ids, positions = self._tensor(tree.ids), self._tensor(tree.positions)
-        layout = TreeLayout(tree, self.device, self.kernels)
-        return run_decoder(decoder_of(self.model), ids, positions, layout), tree.paths
+    def run_row(self, row: PackedRow, layout: Layout) -> Tensor:
+        """Hidden states [tokens, width]."""
+        return run_row(decoder_of(self.model), self.tower, row, layout, self.device)
 
-    def _padded(self, inputs: Sequence[Ids], *, logits: bool) -> tuple[Tensor, list[Ids]]:
+    def _packed(self, inputs: Sequence[Tokens]) -> tuple[Tensor, list[Ids]]:
+        tree, row = pack_rows([row_of(sequence, self.image_rules) for sequence in inputs])
+        layout = TreeLayout(tree.branches, self.device, self.kernels, lookahead(row, self.image_rules))
+        return self.run_row(row, layout), tree.paths
+
+    def _padded(self, sequences: Sequence[Tokens], *, logits: bool) -> tuple[Tensor, list[Ids]]:
         """The stock forward pass."""
+        assert not any(sequence.images for sequence in sequences), "Only the fast path takes images."
+        inputs = [sequence.ids for sequence in sequences]
         width = max(map(len, inputs))
         ids = self._tensor(np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in inputs]))
         paths = [number * width + np.arange(len(row)) for number, row in enumerate(inputs)]
@@ -91,17 +101,6 @@ class Policy(nn.Module):
 
     def _tensor(self, array: Ids) -> Tensor:
         return torch.from_numpy(array).to(self.device)
-
-
-def decoder_of(model: Any) -> Any:
-    """The text backbone, without the output layer or a vision tower."""
-    return getattr(model.base_model, "language_model", model.base_model)
-
-
-def run_decoder(decoder: nn.Module, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """ids and positions [tokens] → hidden states [tokens, width]."""
-    output = decoder(input_ids=ids[None], position_ids=positions[None], use_cache=False, trimtab_layout=layout)
-    return output.last_hidden_state.squeeze(0)
 
 
 @contextmanager
@@ -124,7 +123,9 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 def _layers(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Module]:
     """The outermost only."""
-    if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in class_names:
+    if isinstance(module, GradientCheckpointingLayer) or any(
+        kind.__name__ in class_names for kind in type(module).__mro__
+    ):
         yield module
     else:
         for child in module.children():

@@ -76,10 +76,10 @@ def cheapest_cuts(sequences: Sequence[Ids], budget: int, unpacked: int | None = 
 def _sort_by_prefix(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
     """The sequences' numbers in dictionary order, and how many tokens each shares with the one before it."""
     order = sorted(range(len(sequences)), key=lambda number: sequences[number].tobytes())
-    return order, [0, *(_common(sequences[a], sequences[b]) for a, b in pairwise(order))][: len(order)]
+    return order, [0, *(common_length(sequences[a], sequences[b]) for a, b in pairwise(order))][: len(order)]
 
 
-def _common(first: Ids, second: Ids) -> int:
+def common_length(first: Ids, second: Ids) -> int:
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
     return int(differences[0]) if len(differences) else size

@@ -8,8 +8,23 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
 from trimtab.models.four_bits import FourBitLinear
-from trimtab.models.policy import decoder_of
+from trimtab.models.tower import decoder_of, tower_weights
 from trimtab.recipe.schema import Tuning
+
+
+def train_whole(model: Any, tuning: Tuning) -> Any:
+    """Every weight but a vision tower's, of which only what `train_modules` names."""
+    named = _matching(model, tuning.train_modules or (), "tuning.train_modules")
+    wanted = {weight for name in named for weight in model.get_submodule(name).parameters()}
+    if named and not wanted & tower_weights(model):
+        raise InputError(
+            "tuning.train_modules: method: full trains these already. It needs the key only for a vision tower. "
+            "Remove it, or override it: tuning.train_modules=null"
+        )
+    model.requires_grad_()
+    for weight in tower_weights(model) - wanted:
+        weight.requires_grad = False
+    return model
 
 
 def add_adapter(model: Any, tuning: Tuning) -> Any:
@@ -27,7 +42,7 @@ def add_adapter(model: Any, tuning: Tuning) -> Any:
         r=tuning.rank,
         lora_alpha=tuning.alpha,
         target_modules=targets,
-        modules_to_save=list(tuning.train_modules or ()) or None,
+        modules_to_save=(whole if tower_weights(model) else list(tuning.train_modules or ())) or None,
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
     )
     try:
@@ -54,13 +69,17 @@ def _linear_layers(model: Any) -> list[str]:
 
 
 def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str]:
-    """Full names of the modules meant. peft alone would pass over a misspelt one if another matched."""
+    """Full names of the modules meant. peft alone would pass over a misspelt one if another matched.
+
+    A name that the decoder has too, such as `q_proj`, leaves a vision tower alone.
+    """
     names = [name for name, _ in model.named_modules()]
+    inside = set(decoder_of(model).modules())
     found = []
     for suffix in suffixes:
         if not (matches := [name for name in names if f".{name}".endswith(f".{suffix}")]):
             weighted = (name for name, module in model.named_modules() if any(True for _ in module.parameters(False)))
             valid = dict.fromkeys(name.rpartition(".")[2] for name in weighted)
             raise InputError(f"{key}: the model has no module named {suffix}. {did_you_mean(suffix, valid)}")
-        found += matches
+        found += [name for name in matches if model.get_submodule(name) in inside] or matches
     return found

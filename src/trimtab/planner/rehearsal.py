@@ -32,9 +32,9 @@ from trimtab.planner.few_layers import FewLayers, highest
 from trimtab.planner.tracer import Tracer
 from trimtab.sampler.draw import draw
 from trimtab.sampler.extent import padded_rows
-from trimtab.sampler.fast_engine import Wave, Weights
 from trimtab.sampler.generation import Endings, Generation
 from trimtab.sampler.scheduler import Scheduler
+from trimtab.sampler.wave import Wave, Weights
 
 log = logging.getLogger(__name__)
 
@@ -137,8 +137,9 @@ class Rehearsal:
         scheduler = Scheduler(waiting, question.most_rows, question.most_tokens)
         with tracer.making("cache"):
             wave = Wave(policy, Weights(decoder_of(policy.model), policy.output_layer), scheduler, graphs=False)
-        prefixes = scheduler.admit(waiting)
-        wave.prefill(prefixes[: max(1, question.prefill_tokens // question.prompt)], question.prefill_tokens)
+        admitted = scheduler.admit(waiting)
+        del admitted.prefixes[max(1, question.prefill_tokens // question.prompt) :]
+        wave.prefill(admitted, question.prefill_tokens)
         for generation in scheduler.rows:
             generation.ids += [0] * (question.new - 1)
         with patch.object(Generation, "add"):  # The last step is the largest, and no row need finish.

@@ -14,6 +14,10 @@ from trimtab.sampler.fast_engine import FastEngine
 from trimtab.sampler.generation import Endings, Engine, Generation
 from trimtab.sampler.plain_engine import PlainEngine
 
+_ROUNDS_FOR_TOOLS = 16
+"""A call to a tool takes many rounds of the event loop, and each would otherwise wait for a decoding step."""
+_STALLED_SECONDS = 0.005
+
 
 class BuiltinSampler:
     def __init__(self, policy: Policy, endings: Endings, knobs: Knobs, *, graphs: bool | None = None) -> None:
@@ -24,23 +28,28 @@ class BuiltinSampler:
         self._promised: dict[Generation, asyncio.Future[Completion]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._current = False
+        self._rounds = 1
 
     async def generate(self, request: Request) -> Completion:
         generation = Generation(request, self._endings)
         promise = self._promised[generation] = asyncio.get_running_loop().create_future()
         self._waiting.append(generation)
+        if request.episode is not None:
+            self._rounds = _ROUNDS_FOR_TOOLS
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         return await promise
 
     def forget(self, episode: tuple[int, ...]) -> None:
-        """Nothing is kept between turns."""
+        self._engine.forget(episode)
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name, own in self._policy.trainable().items():
-            if weights[name] is not own:
-                own.copy_(weights[name])
+        """All that training changes, or one bucket of it."""
+        own = self._policy.trainable()
+        for name, weight in weights.items():
+            if weight is not own[name]:
+                own[name].copy_(weight)
         self._current = False
 
     def sleep(self) -> None:
@@ -65,7 +74,10 @@ class BuiltinSampler:
                 for generation in finished:
                     if not (promise := self._promised.pop(generation)).cancelled():
                         promise.set_result(generation.completion())
-                await asyncio.sleep(0)
+                if not (finished or self._engine.is_running):  # The cache is full of episodes that await tools.
+                    await asyncio.sleep(_STALLED_SECONDS)
+                for _ in range(self._rounds):
+                    await asyncio.sleep(0)
         except Exception as error:
             for promise in self._promised.values():
                 if not promise.done():

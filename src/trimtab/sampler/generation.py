@@ -10,6 +10,7 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Completion, FinishReason, Request
+from trimtab.models.rows import keys_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Endings:
 class Generation:
     def __init__(self, request: Request, endings: Endings) -> None:
         self.request, self._endings = request, endings
+        self.keys = keys_of(request.prompt, request.images)
+        self.prefix_key = self.keys[:-1].tobytes()
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []
@@ -71,6 +74,12 @@ class Engine(Protocol):
 
     def step(self, waiting: deque[Generation]) -> list[Generation]:
         """Admit what fits, make some progress, and give what has finished."""
+
+    @property
+    def is_running(self) -> bool:
+        """Whether any generation has begun and not finished."""
+
+    def forget(self, episode: tuple[int, ...]) -> None: ...
 
     def release(self) -> None:
         """Forget all work in progress, and free the memory."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.sampler.extent import Extent
+from trimtab.sampler.extent import Extent, power_of_two
 
 Step = Callable[[Extent, Tensor, Tensor], Tensor]
 
@@ -25,9 +25,10 @@ class Graphs:
         self._pool: Any = None
 
     def round_up(self, needed: Extent) -> Extent:
-        rows = min(self._capacity.rows, _power_of_two(max(needed.rows, _FEWEST_ROWS)))
-        tokens = min(self._capacity.row_tokens, _power_of_two(max(needed.row_tokens, _FEWEST_TOKENS)))
-        return replace(self._capacity, rows=rows, row_tokens=tokens, prefixes=min(rows, self._capacity.prefixes))
+        rows = min(self._capacity.rows, power_of_two(max(needed.rows, _FEWEST_ROWS)))
+        tokens = min(self._capacity.row_tokens, power_of_two(max(needed.row_tokens, _FEWEST_TOKENS)))
+        prefixes = min(self._capacity.prefixes, max(rows, power_of_two(needed.prefixes)))
+        return replace(self._capacity, rows=rows, row_tokens=tokens, prefixes=prefixes)
 
     def run(self, step: Step, extent: Extent, inputs: Tensor, uniforms: Tensor) -> Tensor:
         """The result is valid until the next call."""
@@ -65,7 +66,3 @@ class Graphs:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for good, since cuBLAS keeps a workspace for each stream that it has run on."""
     return torch.cuda.Stream(device)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -1,45 +1,104 @@
-"""Keys and values for decoding: one copy for each prompt, and one for each completion's own tokens."""
+"""Keys and values for decoding: one copy for each prompt, and one for each sequence's own tokens."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from trimtab.core.records import Ids
 from trimtab.models.attention import Layer, TreeLayout, cap
 from trimtab.models.kernels import Kernels
-from trimtab.models.tree import Tree
+from trimtab.models.tree import Branch, Tree
 from trimtab.sampler.extent import Extent
 
 
 class KVCache:
+    """Each store is [2, slots, heads, tokens, width]. There is one a layer, so that resizing needs little room."""
+
     def __init__(self, shape: tuple[int, int, int], extent: Extent, dtype: torch.dtype, device: torch.device) -> None:
-        layers, self.heads, width = shape
+        layers, self.heads, self._width = shape
+        self._dtype, self.device = dtype, device
+        self.prefixes = [self._allocate(extent.prefixes, extent.prefix_tokens) for _ in range(layers)]
+        self.rows = [self._allocate(extent.rows, extent.row_tokens) for _ in range(layers)]
 
-        def allocate(slots: int, tokens: int) -> Tensor:
-            # Zeros, because masked entries are still multiplied, and 0 × NaN is NaN.
-            return torch.zeros(layers, 2, slots, self.heads, tokens, width, dtype=dtype, device=device)
+    def move_prefix(self, source: int, target: int, tokens: int) -> None:
+        for store in self.prefixes:
+            store[:, target, :, :tokens] = store[:, source, :, :tokens]
 
-        self.prefixes = allocate(extent.prefixes, extent.prefix_tokens)
-        self.rows = allocate(extent.rows, extent.row_tokens)
+    def move_row(self, source: int, target: int, tokens: int) -> None:
+        for store in self.rows:
+            store[:, target, :, :tokens] = store[:, source, :, :tokens]
 
+    def swap_rows(self, first: int, second: int, tokens: int) -> None:
+        for store in self.rows:
+            held = store[:, first, :, :tokens].clone()
+            store[:, first, :, :tokens] = store[:, second, :, :tokens]
+            store[:, second, :, :tokens] = held
 
-def move(store: Tensor, source: int, target: int, tokens: int) -> None:
-    store[:, :, target, :, :tokens] = store[:, :, source, :, :tokens]
+    def resize(self, extent: Extent) -> None:
+        sizes = (self.prefixes, extent.prefixes, extent.prefix_tokens), (self.rows, extent.rows, extent.row_tokens)
+        for layer in range(len(self.rows)):
+            for stores, slots, tokens in sizes:
+                if (stores[layer].shape[1], stores[layer].shape[3]) != (slots, tokens):
+                    kept, stores[layer] = stores[layer][:, :slots, :, :tokens], self._allocate(slots, tokens)
+                    stores[layer][:, : kept.shape[1], :, : kept.shape[3]] = kept
+
+    def _allocate(self, slots: int, tokens: int) -> Tensor:
+        # Zeros, because masked entries are still multiplied, and 0 × NaN is NaN.
+        return torch.zeros(2, slots, self.heads, tokens, self._width, dtype=self._dtype, device=self.device)
 
 
 class PrefillLayout(TreeLayout):
     """Tree attention over new prompts, which also files each prompt's keys and values under its slot."""
 
-    def __init__(self, tree: Tree, slots: list[int], cache: KVCache, kernels: Kernels) -> None:
-        device = cache.prefixes.device
-        super().__init__(tree, device, kernels)
-        self._store = cache.prefixes
-        self._sources = torch.cat([torch.from_numpy(path) for path in tree.paths]).to(device)
-        self._slots = torch.tensor(slots).repeat_interleave(torch.tensor([len(p) for p in tree.paths])).to(device)
-        self._places = torch.from_numpy(tree.positions).to(device)[self._sources]
+    def __init__(self, tree: Tree, slots: list[int], cache: KVCache, kernels: Kernels, ahead: Ids | None) -> None:
+        super().__init__(tree.branches, cache.device, kernels, ahead)
+        self._stores = cache.prefixes
+        self._sources = torch.from_numpy(np.concatenate(tree.paths)).to(cache.device)
+        self._at = _entries([(slot, 0, len(path)) for slot, path in zip(slots, tree.paths, strict=True)], cache.device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        for store, new in zip(self._store[layer.index], (key, value), strict=True):
-            store[self._slots, :, self._places] = new[self._sources]
+        for store, new in zip(self._stores[layer.index], (key, value), strict=True):
+            store[self._at] = new[self._sources]
         return super().attend(layer, query, key, value)
+
+
+class ResumeLayout(TreeLayout):
+    """What came between two turns, such as a tool's output. It is filed after its line's tokens, and attends to all."""
+
+    def __init__(
+        self, spans: Sequence[tuple[int, int, int, int, int]], cache: KVCache, kernels: Kernels, ahead: Ids | None
+    ) -> None:
+        """A span is a prefix's slot and length, then a line's slot and where its new tokens start and end."""
+        shared = {slot: length for slot, length, *_ in spans}
+        prefix_starts = dict(zip(shared, accumulate(shared.values(), initial=0), strict=False))
+        branches, own_start = [], sum(shared.values())
+        for prefix, length, _, start, end in spans:
+            path = np.concatenate([prefix_starts[prefix] + np.arange(length), own_start + np.arange(end)])
+            branches.append(Branch(end - start, path))
+            own_start += end
+        super().__init__(branches, cache.device, kernels, ahead)
+        self._cache = cache
+        self._shared = _entries([(slot, 0, length) for slot, length in shared.items()], cache.device)
+        self._own = _entries([(slot, 0, end) for _, _, slot, _, end in spans], cache.device)
+        self._new = _entries([span[2:] for span in spans], cache.device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        held = []
+        stores = zip(self._cache.prefixes[layer.index], self._cache.rows[layer.index], (key, value), strict=True)
+        for prefixes, rows, new in stores:
+            rows[self._new] = new
+            held.append(torch.cat([prefixes[self._shared], rows[self._own]]))
+        return super().attend(layer, query, *held)
+
+
+def _entries(runs: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, slice, Tensor]:
+    """An index that takes [tokens, heads, width] from half a store. A run is a slot, a start and an end."""
+    slots = np.concatenate([np.full(end - start, slot) for slot, start, end in runs])
+    places = np.concatenate([np.arange(start, end) for _, start, end in runs])
+    return torch.from_numpy(slots).to(device), slice(None), torch.from_numpy(places).to(device)
 
 
 class DecodeLayout:
@@ -54,13 +113,9 @@ class DecodeLayout:
     ) -> None:
         """`ages` [rows] counts each row's cached tokens. `seats` [rows] and `occupants` [grid] are inverses."""
         device, heads = ages.device, cache.heads
-        # Views for all the layers are made here at once: on a small model, each operation in `attend` counts.
-        prefixes = cache.prefixes[:, :, : extent.prefixes, :, : extent.prefix_tokens].flatten(2, 3)
-        own = cache.rows[:, :, : extent.rows, :, : extent.row_tokens].flatten(2, 3)
-        self._reads = list(zip(prefixes[:, 0].mT, prefixes[:, 1], own[:, 0].mT, own[:, 1], strict=True))
-        self._writes = list(zip(*cache.rows.flatten(2, 4).unbind(1), strict=True))
+        self._cache, self._extent = cache, extent
         self._sizes = [extent.prefix_tokens, extent.row_tokens]
-        self._write_at = torch.arange(extent.rows * heads, device=device) * cache.rows.shape[4]
+        self._write_at = torch.arange(extent.rows * heads, device=device) * cache.rows[0].shape[3]
         self._write_at += ages[:, None].expand(-1, heads).flatten()
 
         head = torch.arange(heads, device=device)
@@ -75,12 +130,14 @@ class DecodeLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, width = key.shape
-        prefix_keys, prefix_values, own_keys, own_values = self._reads[layer.index]
-        for store, new in zip(self._writes[layer.index], (key, value), strict=True):
+        extent, prefixes, own = self._extent, self._cache.prefixes[layer.index], self._cache.rows[layer.index]
+        prefix_keys, prefix_values = prefixes[:, : extent.prefixes, :, : extent.prefix_tokens].flatten(1, 2).unbind()
+        own_keys, own_values = own[:, :rows, :, : extent.row_tokens].flatten(1, 2).unbind()
+        for store, new in zip(own.view(2, -1, width).unbind(), (key, value), strict=True):
             store.index_copy_(0, self._write_at, new.reshape(-1, width))
 
         queries = (query * layer.scale).reshape(rows * heads, -1, width)
-        scores = torch.cat([self._shared_product(queries, prefix_keys), torch.bmm(queries, own_keys)], dim=-1)
+        scores = torch.cat([self._shared_product(queries, prefix_keys.mT), torch.bmm(queries, own_keys.mT)], dim=-1)
         scores = cap(scores, layer.softcap).add_(self._mask(layer.window, heads, scores.dtype))
         weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
         on_prefix, on_own = weights.split_with_sizes(self._sizes, -1)

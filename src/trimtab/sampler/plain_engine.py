@@ -15,6 +15,8 @@ from trimtab.sampler.generation import Generation
 
 
 class PlainEngine:
+    is_running = False
+
     def __init__(self, policy: Policy, knobs: Knobs) -> None:
         self._model, self._knobs = policy.model, knobs
 
@@ -23,6 +25,9 @@ class PlainEngine:
 
     def release(self) -> None:
         """It holds nothing between batches."""
+
+    def forget(self, episode: tuple[int, ...]) -> None:
+        """Each turn computes its whole history."""
 
     @torch.no_grad()
     def step(self, waiting: deque[Generation]) -> list[Generation]:

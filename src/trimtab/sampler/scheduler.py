@@ -1,118 +1,152 @@
-"""Continuous batching: which generations are running, and where in the cache each one sits."""
+"""Continuous batching: which generations run now, and how large the cache is for them."""
 
+import time
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from operator import methodcaller
 
-import numpy as np
-
-from trimtab.core.records import Decoding, Ids
-from trimtab.sampler.extent import Extent, capacity_for
+from trimtab.core.records import Decoding
+from trimtab.sampler.extent import Extent, capacity_for, grown
 from trimtab.sampler.generation import Generation
+from trimtab.sampler.slots import Line, Prefix, Slots
 
-Move = tuple[Literal["rows", "prefixes"], int, int, int]
-"""Which store, from which slot, to which, and how many tokens."""
+PATIENCE_SECONDS = 2.0
+"""How long an episode may be with its tools before it loses its cache to one that has not begun."""
 
 
-@dataclass(eq=False)
-class Prefix:
-    """A prompt without its last token, which each row feeds in as its own first."""
-
-    ids: Ids
-    slot: int
-    members: list[Generation] = field(default_factory=list)
+@dataclass
+class Admitted:
+    lines: list[Line] = field(default_factory=list)
+    prefixes: list[Prefix] = field(default_factory=list)
+    """Those that need computing."""
+    resumed: list[tuple[Line, int]] = field(default_factory=list)
+    """Each with the number of its prompt's tokens that the cache holds already."""
 
 
 class Scheduler:
-    """Running rows and prefixes fill the first slots without gaps, so a step computes nothing for finished ones."""
-
     def __init__(self, waiting: deque[Generation], most_rows: int, most_tokens: int | None = None) -> None:
-        """Sized for what is waiting now. A later request that needs more waits until these are done."""
-        self.decoding = _drawing(waiting[0])
-        alike = [generation for generation in waiting if _drawing(generation) == self.decoding]
-        sharing = Counter(map(_prefix_key, alike))
-        wanted = Extent(
-            prefixes=len(sharing),
-            prefix_tokens=max(1, *(len(generation.request.prompt) - 1 for generation in alike)),
-            rows=len(alike),
-            row_tokens=max(generation.request.decoding.max_new_tokens for generation in alike),
-            seats=max(sharing.values()),
-        )
-        self.capacity = capacity_for(wanted, min(sharing.values()), most_rows, most_tokens)
-        self.rows: list[Generation] = []
-        self._prefixes: dict[bytes, Prefix] = {}
-        self._prefix_of: dict[Generation, Prefix] = {}
+        """Sized for what is waiting now.
 
-    def admit(self, waiting: deque[Generation]) -> list[Prefix]:
-        """Start generations in order while there is room, and give the prefixes that need computing."""
-        new = []
-        while waiting and self._has_room(waiting[0]):
-            generation = waiting.popleft()
-            if (key := _prefix_key(generation)) not in self._prefixes:
-                self._prefixes[key] = Prefix(generation.request.prompt[:-1], len(self._prefixes))
-                new.append(self._prefixes[key])
-            self._prefix_of[generation] = self._prefixes[key]
-            self._prefixes[key].members.append(generation)
-            self.rows.append(generation)
-        return new
-
-    def retire(self) -> Iterator[Move]:
-        """Drop the finished rows, and give the moves that close the gaps."""
-        for slot in reversed(range(len(self.rows))):
-            if (generation := self.rows[slot]).finish_reason is None:
-                continue
-            last = self.rows.pop()
-            if last is not generation:
-                self.rows[slot] = last
-                yield "rows", len(self.rows), slot, len(last.ids)
-            prefix = self._prefix_of.pop(generation)
-            prefix.members.remove(generation)
-            if not prefix.members:
-                highest = max(self._prefixes.values(), key=lambda other: other.slot)
-                del self._prefixes[_prefix_key(generation)]
-                if highest is not prefix:
-                    yield "prefixes", highest.slot, prefix.slot, len(highest.ids)
-                    highest.slot = prefix.slot
-
-    def extent(self) -> Extent:
-        """The least that covers the running rows."""
-        prefixes = self._prefixes.values()
-        return Extent(
-            prefixes=len(prefixes),
-            prefix_tokens=max(1, *(len(prefix.ids) for prefix in prefixes)),
-            rows=len(self.rows),
-            row_tokens=max(len(generation.ids) for generation in self.rows) + 1,
-            seats=max(len(prefix.members) for prefix in prefixes),
-        )
-
-    def inputs(self, extent: Extent) -> Ids:
-        """One array, to be copied to the device at once: tokens, prefix lengths, ages, seats, then occupants.
-
-        Rows beyond the running ones are padding. They write to free slots, and their output is not read.
+        For episodes of several turns the cache grows within the limits. Any other request that needs more waits
+        until these are done.
         """
-        by_row = np.zeros((4, extent.rows), dtype=np.int64)
-        occupants = np.zeros(extent.prefixes * extent.seats, dtype=np.int64)
-        for slot, generation in enumerate(self.rows):
-            prefix = self._prefix_of[generation]
-            seat = prefix.slot * extent.seats + prefix.members.index(generation)
-            by_row[:, slot] = generation.last_token, len(prefix.ids), len(generation.ids), seat
-            occupants[seat] = slot
-        return np.concatenate([by_row.ravel(), occupants])
+        self.decoding = _drawing(waiting[0])
+        self._most_rows, self._most_tokens = most_rows, most_tokens
+        alike = [generation for generation in waiting if _drawing(generation) == self.decoding]
+        smallest_group = min(Counter(generation.prefix_key for generation in alike).values())
+        self.slots = Slots()
+        self.capacity = capacity_for(self._needed(alike), smallest_group, most_rows, most_tokens)
 
-    def _has_room(self, generation: Generation) -> bool:
-        if len(self.rows) == self.capacity.rows or _drawing(generation) != self.decoding:
+    @property
+    def rows(self) -> list[Generation]:
+        return [line.generation for line in self.slots.lines[: self.slots.running]]
+
+    def admit(self, waiting: deque[Generation]) -> Admitted:
+        """Start generations while there is room: later turns first, which would otherwise lose their cache."""
+        admitted, slots = Admitted(), self.slots
+        if slots.parked and not self._resume_all(waiting, admitted):
+            return admitted
+        while waiting and self._make_room(waiting[0], waiting):
+            line = slots.start(waiting.popleft())
+            admitted.lines.append(line)
+            if line.prefix.lines == 1:
+                admitted.prefixes.append(line.prefix)
+        return admitted
+
+    def retire(self) -> None:
+        for line in reversed(self.slots.lines[: self.slots.running]):
+            if line.generation.finish_reason:
+                goes_on = line.episode is not None and line.episode not in self.slots.parked
+                (self.slots.park if goes_on else self.slots.remove)(line)
+
+    def forget(self, episode: tuple[int, ...]) -> None:
+        if line := self.slots.parked.get(episode):
+            self.slots.remove(line)
+        for line in self.slots.lines:
+            if line.episode == episode:
+                line.episode = None
+
+    def _resume_all(self, waiting: deque[Generation], admitted: Admitted) -> bool:
+        """Whether none is left waiting."""
+        for generation in list(waiting):
+            if not (line := self.slots.parked.get(generation.request.episode)):
+                continue
+            held = line.reusable_by(generation)
+            if held < len(line.prefix):  # The template has rewritten the first prompt.
+                self.slots.remove(line)
+            elif self._make_room(generation, waiting):
+                waiting.remove(generation)
+                self.slots.resume(line, generation)
+                admitted.lines.append(line)
+                admitted.resumed.append((line, held))
+        return not any(generation.request.episode in self.slots.parked for generation in waiting)
+
+    def _make_room(self, generation: Generation, waiting: deque[Generation]) -> bool:
+        slots = self.slots
+        if slots.parked and not slots.running:
+            self.decoding = _drawing(generation)
+        if _drawing(generation) != self.decoding:
             return False
-        if generation.request.decoding.max_new_tokens > self.capacity.row_tokens:
+        if generation.request.episode is None and not slots.parked:
+            return self._fits(generation)
+        while not self._fits(generation) and not self._grow(generation, waiting):
+            if not (victim := self._victim(generation, waiting)):
+                return False
+            slots.remove(victim)
+        return True
+
+    def _fits(self, generation: Generation) -> bool:
+        slots, capacity = self.slots, self.capacity
+        if line := slots.parked.get(generation.request.episode):
+            return _row_tokens(generation, len(line.prefix)) <= capacity.row_tokens
+        length = len(generation.keys) - 1
+        if len(slots.lines) == capacity.rows or _row_tokens(generation, length) > capacity.row_tokens:
             return False
-        if prefix := self._prefixes.get(_prefix_key(generation)):
-            return len(prefix.members) < self.capacity.seats
-        fits = len(generation.request.prompt) - 1 <= self.capacity.prefix_tokens
-        return fits and len(self._prefixes) < self.capacity.prefixes
+        if (prefix := slots.prefixes.get(generation.prefix_key)) is not None:
+            return prefix.lines < capacity.seats
+        return length <= capacity.prefix_tokens and len(slots.prefixes) < capacity.prefixes
+
+    def _grow(self, generation: Generation, waiting: deque[Generation]) -> bool:
+        if generation.request.episode not in self.slots.parked and len(self.slots.lines) == self._most_rows:
+            return False
+        needed = self._needed([generation])
+        if needed.rows > 1 and needed.tokens > (self._most_tokens or needed.tokens):
+            return False
+        wanted = self._needed(list(waiting))
+        limits = self._most_rows, self._most_tokens, generation.request.episode_tokens
+        self.capacity = grown(self.capacity, needed, wanted, *limits)
+        self.slots.changes.append(methodcaller("resize", self.capacity))
+        return True
+
+    def _victim(self, generation: Generation, waiting: deque[Generation]) -> Line | None:
+        """A parked line to drop, so that the generation can run. Its episode's next turn computes it again."""
+        parked, episode = self.slots.parked, generation.request.episode
+        if episode not in parked:
+            line = next(iter(parked.values()), None)
+            return line if line and time.monotonic() - line.parked_at > PATIENCE_SECONDS else None
+        if self.slots.running:
+            return None
+        back = {other.request.episode for other in waiting}
+        return min((line for key, line in parked.items() if key != episode), key=lambda line: line.episode in back)
+
+    def _needed(self, generations: list[Generation]) -> Extent:
+        """The least that holds the present lines and these too."""
+        slots = self.slots
+        sharing = Counter({key: prefix.lines for key, prefix in slots.prefixes.items()})
+        prefixes = [len(prefix) for prefix in slots.prefixes.values()]
+        rows = [_row_tokens(line.generation, len(line.prefix)) for line in slots.lines]
+        for generation in generations:
+            line = slots.parked.get(generation.request.episode)
+            prefixes.append(len(line.prefix) if line else len(generation.keys) - 1)
+            rows.append(_row_tokens(generation, prefixes[-1]))
+            sharing.update(() if line else [generation.prefix_key])
+        return Extent(len(sharing), max(1, *prefixes), sharing.total(), max(rows), max(sharing.values()))
 
 
-def _prefix_key(generation: Generation) -> bytes:
-    return generation.request.prompt[:-1].tobytes()
+def _row_tokens(generation: Generation, prefix_tokens: int) -> int:
+    """A line that may be parked has one to spare, which padding writes to."""
+    request = generation.request
+    return len(request.prompt) - 1 - prefix_tokens + request.decoding.max_new_tokens + (request.episode is not None)
 
 
 def _drawing(generation: Generation) -> Decoding:
