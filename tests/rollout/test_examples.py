@@ -121,14 +121,44 @@ def test_the_answer_is_found_in_unusual_templates(tiny, caplog, template, expect
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
+ADD = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TRANSCRIPT = [
+    *chat("Q"),
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "three"},
+    {"role": "assistant", "content": "A"},
+]
+
+
 def test_tools_and_tool_calls_reach_the_template(tiny):
-    template = "{{ tools | tojson(indent=8) }}" + CHAT_TEMPLATE.replace("m['content']", "m.content ~ m.tool_calls")
-    ours, tools = codec_of(tiny(), template=template), [{"name": "add"}]
-    call = {"role": "assistant", "content": "", "tool_calls": ["add"]}
-    messages = [*chat("Q"), call, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "A"}]
-    found = samples(ours, {"messages": messages, "tools": json.dumps(tools)})
-    assert found[0].ids.tolist() == stock(ours, messages, chat_template=template, tools=tools)
-    assert learned(ours, found) == ["['add']<|im_end|>A<|im_end|>"]
+    calls = "m.content ~ (m.tool_calls[0].function | tojson if m.tool_calls else '')"
+    template = "{{ tools | tojson(indent=8) }}" + CHAT_TEMPLATE.replace("m['content']", calls)
+    ours = codec_of(tiny(), template=template)
+    found = samples(ours, {"messages": TRANSCRIPT, "tools": json.dumps([ADD])})
+    assert found[0].ids.tolist() == stock(ours, TRANSCRIPT, chat_template=template, tools=[ADD])
+    assert learned(ours, found) == ['{"name": "add", "arguments": {"a": 1}}<|im_end|>A<|im_end|>']
+
+
+def test_a_template_without_tools_learns_calls_as_rollouts_write_them_and_never_results(codec):
+    [found] = samples(codec, {"messages": TRANSCRIPT, "tools": [ADD]})
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    assert learned(codec, [found]) == [f"{call}<|im_end|>A<|im_end|>"]
+    asked = codec.encode(TRANSCRIPT[:3], [ADD])
+    assert found.ids[: len(asked)].tolist() == asked.tolist()
+    assert all(word in codec.decode(asked.tolist()) for word in ("Adds.", "three"))
+
+
+def test_tool_transcripts_of_openai_and_sharegpt_give_the_same_tokens(codec):
+    logged = {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    openai = [TRANSCRIPT[0], {"role": "assistant", "content": None, "tool_calls": [logged]}, *TRANSCRIPT[2:]]
+    said = {"human": "Q", "function_call": json.dumps(CALL["function"]), "observation": "three", "gpt": "A"}
+    rows = [
+        {"messages": TRANSCRIPT, "tools": [ADD]},
+        {"messages": openai, "tools": [ADD]},
+        {"conversations": [{"from": k, "value": v} for k, v in said.items()], "tools": json.dumps([ADD["function"]])},
+    ]
+    assert len({codec.decode(samples(codec, row)[0].ids.tolist()) for row in rows}) == 1
 
 
 @pytest.mark.parametrize(

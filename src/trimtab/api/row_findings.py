@@ -15,7 +15,7 @@ _MEASURED = 256
 
 def inspect_rows(examples: Examples, codec: Codec, *, pairs: bool) -> Findings:
     count = min(len(examples), _MEASURED)
-    rows = [examples[number * len(examples) // count].samples for number in range(count)]
+    rows = [examples.outline(number * len(examples) // count).samples for number in range(count)]
     learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
     if pairs:
         names = ["Chosen", "Rejected"]
@@ -40,6 +40,6 @@ def _stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
     """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
     ids, mask = sample.ids.tolist(), sample.loss_mask
     starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]
-    text = codec.decode(ids)
-    places = pairwise([*(len(codec.decode(ids[:start])) for start in starts), len(text)])
+    text = codec.display(ids)
+    places = pairwise([*(len(codec.display(ids[:start])) for start in starts), len(text)])
     return [(text[first:end], bool(mask[start])) for start, (first, end) in zip(starts, places, strict=True)]

@@ -33,9 +33,10 @@ class Tokenised:
         tasks, counts = self.tasks, (len(self.tasks.train), len(self.tasks.held_out or ()))
         spread = range(0, counts[0], -(-counts[0] // _ROWS_COMPARED))
         if isinstance(tasks, TaskSets):
-            common = _common_start([self.codec.encode(tasks.train[number].prompt) for number in spread])
+            prompts = [tasks.train[number].prompt for number in spread]
+            common = _common_start([self.codec.encode(prompt) for prompt in prompts]) if all(prompts) else 0
             return Rows(tasks.prompt_lengths, *counts, common=common)
-        firsts = [tasks.train[number].samples[0] for number in spread]
+        firsts = [tasks.train.outline(number).samples[0] for number in spread]
         common = _common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
         return Rows(
             [prompt for prompt, _ in tasks.lengths],

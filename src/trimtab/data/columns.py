@@ -1,13 +1,18 @@
 """Finding columns by name, and saying what a row with other columns would be good for."""
 
+import json
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any
 
 from trimtab.core.records import Row
+from trimtab.data.messages import is_blank
 from trimtab.data.table import RowError
 
 PROMPTS = ("prompt", "question", "problem")
 CHATS = ("messages", "conversations")
 ANSWERS = ("answer", "solution", "ground_truth", "output")
+IMAGES = ("image", "images")
 COMPLETIONS = ("completion", "response", *ANSWERS)
 
 Layout = dict[str, str]
@@ -61,6 +66,28 @@ def only_column(row: Row, role: str, *choices: Collection[str]) -> str | None:
         if found:
             return found[0]
     return None
+
+
+def image_columns(row: Row, given: Layout) -> Layout:
+    """A table that joins two data sets may have both usual names, and use one in each row."""
+    if any(role in given for role in IMAGES):
+        return {}
+    return {role: column for role in IMAGES if (column := find_column(row, role)) and column not in given.values()}
+
+
+def images_beside(row: Row, layout: Layout) -> list[Any]:
+    """What the row's image column holds, as a list."""
+    filled = {layout[role]: found for role in IMAGES if role in layout and (found := _listed(row[layout[role]]))}
+    if len(filled) > 1:
+        raise RowError(f"the images could be {' or '.join(filled)}. Set data.columns.image.")
+    return next(iter(filled.values()), [])
+
+
+def _listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # A spreadsheet holds a list as text.
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell if '"' in cell else cell.replace("'", '"'))
+    return [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if not is_blank(item)]
 
 
 def columns_named(row: Row, names: Collection[str]) -> list[str]:

@@ -15,6 +15,7 @@ from trimtab.core.records import Row, Task
 from trimtab.core.text import plural
 from trimtab.data.layouts import TaskReading
 from trimtab.data.order import shuffled
+from trimtab.data.pictures import Album
 from trimtab.data.sources import open_tables
 from trimtab.data.table import RowError, Skipped, Table
 from trimtab.recipe.data_keys import Data, Source
@@ -44,15 +45,25 @@ class Reading(Protocol[T_co]):
     @property
     def takes_text_files(self) -> bool: ...
 
-    def read(self, row: Row, name: str) -> T_co | str:
+    def read(self, row: Row, name: str, album: Album) -> T_co | str:
         """The row's meaning, or the reason to drop it. Raises RowError."""
 
 
 class RowIndex(Generic[T]):
     def __init__(
-        self, sources: Sequence[Source], data: Data, key: str, reading: Reading[T], inspect: Callable[[T], str | None]
+        self,
+        sources: Sequence[Source],
+        data: Data,
+        key: str,
+        reading: Reading[T],
+        inspect: Callable[[T], str | None],
+        *,
+        again: bool = False,
     ) -> None:
-        """`inspect` gives the reason to drop a row, or raises RowError, or returns None to keep it."""
+        """`inspect` gives the reason to drop a row, or raises RowError, or returns None to keep it.
+
+        `again` says that these rows have been read before, and their pictures found whole.
+        """
         self.dropped: Counter[str] = Counter()
         self._reading = reading
         self._map = load_function(expand(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
@@ -62,8 +73,9 @@ class RowIndex(Generic[T]):
         digest = hashlib.sha256()
         for source in sources:
             for table, locator, number, row in islice(self._scan(source, key), source.limit):
+                album = Album(table.folder, check=not again)
                 try:
-                    item = self._read(len(self), row)
+                    item = self._read(len(self), row, album)
                     reason = item if isinstance(item, str) else inspect(item)
                 except RowError as error:
                     raise InputError(f"{table.where(number)}: {error}") from None
@@ -71,6 +83,8 @@ class RowIndex(Generic[T]):
                     self.dropped[reason] += 1
                 else:
                     digest.update(_CANONICAL.encode(row).encode())
+                    for picture in album.contents:
+                        digest.update(picture)
                     self._locators.append(locator)
         self.fingerprint = digest.hexdigest()[:16]
         if not self._locators:
@@ -82,7 +96,7 @@ class RowIndex(Generic[T]):
     def __getitem__(self, number: int) -> T:
         table = self._tables[bisect_right(self._starts, number) - 1]
         try:
-            item = self._read(number, table.fetch(self._locators[number]))
+            item = self._read(number, table.fetch(self._locators[number]), Album(table.folder, check=False))
         except RowError as error:
             raise InputError(f"A row that was sound at the start of the run no longer is: {error}") from None
         if isinstance(item, str):
@@ -99,7 +113,7 @@ class RowIndex(Generic[T]):
                 else:
                     yield table, locator, number, row
 
-    def _read(self, number: int, row: Any) -> T | str:
+    def _read(self, number: int, row: Any, album: Album) -> T | str:
         if not isinstance(row, Mapping):
             raise RowError(f'the row is a {type(row).__name__}. Write an object, such as {{"prompt": "..."}}.')
         if self._map is not None:
@@ -109,14 +123,23 @@ class RowIndex(Generic[T]):
                 raise RowError(f"data.map failed on this row:\n{user_traceback(error)}") from None
             if not isinstance(row, Mapping):
                 raise RowError(f"data.map returned a {type(row).__name__}. It must return the row, as a dict.")
-        return self._reading.read(row, str(number if row.get("id") in (None, "") else row["id"]))
+        return self._reading.read(row, str(number if row.get("id") in (None, "") else row["id"]), album)
 
 
 class Index(RowIndex[Task]):
     """Tasks for the model to answer."""
 
-    def __init__(self, sources: Sequence[Source], data: Data, key: str, inspect: Callable[[Task], str | None]) -> None:
-        super().__init__(sources, data, key, TaskReading(data.columns), inspect)
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        data: Data,
+        key: str,
+        inspect: Callable[[Task], str | None],
+        *,
+        needs_prompt: bool = True,
+        again: bool = False,
+    ) -> None:
+        super().__init__(sources, data, key, TaskReading(data.columns, needs_prompt=needs_prompt), inspect, again=again)
 
 
 @dataclass(frozen=True)
@@ -152,7 +175,7 @@ def describe_dropped(dropped: Mapping[str, int]) -> str:
 
 def _stable(value: Any) -> str:
     """Text for a value that JSON lacks. The default repr holds an address, which differs between runs."""
-    text = repr(value)
+    text = hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else repr(value)
     return type(value).__name__ if " at 0x" in text or isinstance(value, set | frozenset) else text
 
 

@@ -26,13 +26,20 @@ class JsonFile(TextFile):
             yield from self._values()
             return
         for offset, line, text in self.lines():
-            if text.strip():
+            if text.lstrip().startswith("["):  # hud's task files may have several rows on a line.
+                self._parse(text.rstrip(), line)
+                with self.open_at(offset) as stream:
+                    cursor = _Cursor(self, stream, offset, line)
+                    cursor.peek()
+                    yield from ((~start, line, row) for start, _, row in self._array(cursor))
+            elif text.strip():
                 yield offset, line, self._parse(text.rstrip(), line)
 
     def fetch(self, locator: int) -> Any:
-        if self._row_per_line:
+        """A negative locator is the complement of the offset of a row that shares its line."""
+        if self._row_per_line and locator >= 0:
             return json.loads(next(self.lines(locator))[2].rstrip(), strict=False)
-        with self.open_at(locator) as stream:
+        with self.open_at(max(locator, ~locator)) as stream:
             return self._parse(self.decode(_Cursor(self, stream).take_value(), 1), 1)
 
     def _values(self) -> Iterator[tuple[int, int, Any]]:
@@ -42,14 +49,15 @@ class JsonFile(TextFile):
             cursor.peek()
             cursor.skip(_BOM)
             while cursor.peek():
-                if not cursor.skip("["):
-                    yield self._item(cursor)
-                    continue
-                while cursor.peek() != "]":
-                    yield self._item(cursor)
-                    if cursor.peek() != "]" and not cursor.skip(","):
-                        raise self.error(cursor.line, "not valid JSON: a comma or ] must follow the row. Add it.")
-                cursor.skip("]")
+                yield from self._array(cursor) if cursor.peek() == "[" else [self._item(cursor)]
+
+    def _array(self, cursor: "_Cursor") -> Iterator[tuple[int, int, Any]]:
+        cursor.skip("[")
+        while cursor.peek() != "]":
+            yield self._item(cursor)
+            if cursor.peek() != "]" and not cursor.skip(","):
+                raise self.error(cursor.line, "not valid JSON: a comma or ] must follow the row. Add it.")
+        cursor.skip("]")
 
     def _item(self, cursor: "_Cursor") -> tuple[int, int, Any]:
         offset, line = cursor.offset, cursor.line
@@ -74,10 +82,10 @@ class JsonFile(TextFile):
 class _Cursor:
     """Walks through JSON text while holding little more than one value."""
 
-    def __init__(self, file: TextFile, stream: Any) -> None:
+    def __init__(self, file: TextFile, stream: Any, offset: int = 0, line: int = 1) -> None:
         self._file, self._stream = file, stream
         self._buffer, self._at = "", 0
-        self.offset, self.line = 0, 1
+        self.offset, self.line = offset, line
 
     def peek(self) -> str:
         """The next character that is not white space, or nothing at the end."""

@@ -9,7 +9,8 @@ from typing import Any
 from trimtab.core.records import Message, Prompt, Row
 from trimtab.data import columns as c
 from trimtab.data.layouts import prompt_column, read_prompt
-from trimtab.data.messages import says_something, text_or_messages
+from trimtab.data.messages import says_something, text_of, text_or_messages, with_pictures
+from trimtab.data.pictures import Album
 from trimtab.data.table import RowError
 
 
@@ -39,6 +40,9 @@ class Dialogue:
 
 Lesson = Document | Dialogue
 
+_BESIDE = ("tools", *c.IMAGES)
+"""Roles that go with any way to read a row."""
+
 
 class SftReading:
     takes_text_files = True
@@ -48,12 +52,14 @@ class SftReading:
         self._layouts = c.KnownLayouts(named, _sft_layout)
         self.column_hints = _hints(columns, (*c.PROMPTS, *c.CHATS, "instruction", "text"))
 
-    def read(self, row: Row, name: str) -> Lesson | str:
+    def read(self, row: Row, name: str, album: Album) -> Lesson | str:
         layout = self._layouts.of(row)
         if "text" in layout:
             text = _answer(row[layout["text"]], "text")
             if isinstance(text, list):
                 raise RowError("the text is a list of messages. Name its column in data.columns.messages.")
+            if text and c.images_beside(row, layout):  # A caption.
+                return _dialogue(name, [_conversation(row, layout, album, "", text)])
             return Document(name, text) if text else "an empty text"
         if "messages" in layout:
             prompt = text_or_messages(row[layout["messages"]], "conversation", is_chat=True)
@@ -62,14 +68,14 @@ class SftReading:
             if prompt is None:
                 return "an empty conversation"
             if "completion" not in layout or prompt[-1]["role"] == "assistant":
-                return _dialogue(name, [_conversation(row, layout, [], prompt)])
+                return _dialogue(name, [_conversation(row, layout, album, [], prompt)])
         elif (prompt := read_prompt(row, layout["prompt"])) is None:
             return "an empty prompt"
         if (completion := _answer(row[layout["completion"]], "completion")) is None:
             return "an empty completion"
         if _is_whole(completion):
             raise RowError("the completion is a whole conversation. Name its column in data.columns.messages.")
-        return _dialogue(name, [_conversation(row, layout, prompt, completion)])
+        return _dialogue(name, [_conversation(row, layout, album, prompt, completion)])
 
 
 class DpoReading:
@@ -79,7 +85,7 @@ class DpoReading:
         self._layouts = c.KnownLayouts(columns, _dpo_layout)
         self.column_hints = _hints(columns, ("chosen", "rejected"))
 
-    def read(self, row: Row, name: str) -> Lesson | str:
+    def read(self, row: Row, name: str, album: Album) -> Lesson | str:
         layout = self._layouts.of(row)
         chosen, rejected = (_answer(row[layout[role]], f"{role} answer") for role in ("chosen", "rejected"))
         if chosen is None or rejected is None:
@@ -93,17 +99,18 @@ class DpoReading:
             raise c.missing_column(row, "prompt", "prompt", " Or write both answers as whole lists of messages.")
         elif (prompt := read_prompt(row, layout["prompt"])) is None:
             return "an empty prompt"
-        return _dialogue(name, [_conversation(row, layout, prompt, answer) for answer in (chosen, rejected)])
+        return _dialogue(name, [_conversation(row, layout, album, prompt, answer) for answer in (chosen, rejected)])
 
 
 def _hints(columns: Mapping[str, str], usual: Sequence[str]) -> Sequence[str]:
     return [name.strip().lower() for name in columns.values()] or usual
 
 
-def _sft_layout(row: Row, given: c.Layout) -> c.Layout:
+def _sft_layout(row: Row, named: c.Layout) -> c.Layout:
+    given = {role: column for role, column in named.items() if role not in _BESIDE}
     if "text" in given or "messages" in given:
-        return given | _surroundings(row)
-    others = {column: value for column, value in row.items() if column not in given.values()}
+        return given | _surroundings(row, named)
+    others = {column: value for column, value in row.items() if column not in named.values()}
     text = None if given else c.find_column(row, "text")
     prompt = given.get("prompt") or c.only_column(others, "prompt", c.PROMPTS, ["instruction"])
     chat = None if given and prompt else c.only_column(others, "messages", c.CHATS)
@@ -124,7 +131,7 @@ def _sft_layout(row: Row, given: c.Layout) -> c.Layout:
         )
         raise RowError(f"the row can be read in more than one way (columns: {', '.join(row)}). Set {keys}.")
     if readings:
-        return readings[0] | _surroundings(row)
+        return readings[0] | _surroundings(row, named)
     hint = c.other_algorithm(row, "sft")
     if prompt or completion:
         role = "completion" if prompt else "prompt"
@@ -136,7 +143,7 @@ def _sft_layout(row: Row, given: c.Layout) -> c.Layout:
 
 
 def _dpo_layout(row: Row, given: c.Layout) -> c.Layout:
-    layout = given | _surroundings(row)
+    layout = given | _surroundings(row, given)
     for role in ("chosen", "rejected"):
         if (column := given.get(role) or c.find_column(row, role)) is None:
             raise c.missing_column(row, role, role, c.other_algorithm(row, "dpo"))
@@ -145,8 +152,9 @@ def _dpo_layout(row: Row, given: c.Layout) -> c.Layout:
     return layout | ({"prompt": prompt} if prompt else {})
 
 
-def _surroundings(row: Row) -> c.Layout:
-    return {role: column for role in ("system", "tools") if (column := c.find_column(row, role))}
+def _surroundings(row: Row, given: c.Layout) -> c.Layout:
+    usual = {role: column for role in ("system", "tools") if role not in given and (column := c.find_column(row, role))}
+    return usual | c.image_columns(row, given) | {role: given[role] for role in _BESIDE if role in given}
 
 
 def _answer(value: Any, name: str) -> Prompt | None:
@@ -163,7 +171,7 @@ def _as_messages(value: Prompt, role: str) -> list[Message]:
 
 
 def _trimmed(answer: Prompt) -> list[Message]:
-    return [message | {"content": message["content"].strip()} for message in _as_messages(answer, "assistant")]
+    return [message | {"content": text_of(message["content"]).strip()} for message in _as_messages(answer, "assistant")]
 
 
 def _is_whole(answer: Prompt) -> bool:
@@ -181,13 +189,13 @@ def _part_ways(chosen: Prompt, rejected: Prompt) -> tuple[list[Message], list[Me
     return one[:fork], one[fork:], other[fork:]
 
 
-def _conversation(row: Row, layout: c.Layout, prompt: Prompt, rest: Prompt) -> Conversation:
+def _conversation(row: Row, layout: c.Layout, album: Album, prompt: Prompt, rest: Prompt) -> Conversation:
     """The assistant's messages in `rest` are the answers."""
     before, after = _as_messages(prompt, "user"), _as_messages(rest, "assistant")
     system = text_or_messages(row[layout["system"]], "system prompt") if "system" in layout else None
     if system and (before or after)[0]["role"] != "system":
         before = _as_messages(system, "system") + before
-    messages = before + after
+    messages = with_pictures(before + after, beside := c.images_beside(row, layout), album)
     # A greeting that opens a conversation answers nothing, and a weight of 0 marks a turn as context only.
     asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), len(messages))
     answers = tuple(
@@ -196,7 +204,7 @@ def _conversation(row: Row, layout: c.Layout, prompt: Prompt, rest: Prompt) -> C
         if messages[i]["role"] == "assistant" and says_something(messages[i]) and messages[i].get("weight") != 0
     )
     tools = _tools(row[layout["tools"]]) if "tools" in layout else None
-    was_text = isinstance(prompt, str) and isinstance(rest, str) and not (system or tools)
+    was_text = isinstance(prompt, str) and isinstance(rest, str) and not (system or tools or beside)
     return Conversation(messages, answers, was_text, tools)
 
 

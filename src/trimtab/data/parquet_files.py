@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 
 from trimtab.core.errors import InputError, first_line
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _BATCH_BYTES = 1024, 16 * 2**20
 
 
 class ParquetFile:
     def __init__(self, path: Path, column_hints: Collection[str] = ()) -> None:
         self._path = path
+        self.folder: Path | None = path.parent
 
     def scan(self) -> Iterator[tuple[int, int, Any]]:
         rows = (row for batch in self._batches(0) for row in batch.to_pylist())
@@ -36,7 +37,9 @@ class ParquetFile:
                 first_group = bisect_right(starts, first_row) - 1
                 skip = first_row - starts[first_group]
                 for group in range(first_group, file.num_row_groups):
-                    for batch in file.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
+                    about = file.metadata.row_group(group)
+                    rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * about.num_rows // max(1, about.total_byte_size))
+                    for batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
                         if skip < len(batch):
                             yield batch.slice(skip)
                         skip = max(0, skip - len(batch))

@@ -9,6 +9,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
 from trimtab.data.folders import matching, tracked_files, visible_files
+from trimtab.data.pictures import SUFFIXES
 from trimtab.data.table import Table
 from trimtab.data.text_files import TextFiles
 from trimtab.recipe.data_keys import Source
@@ -27,6 +28,7 @@ class Listed:
 
     def __init__(self, rows: Any, name: str) -> None:
         self._rows, self._name = rows, name
+        self.folder: Path | None = None
 
     def scan(self) -> Iterator[tuple[int, int, Any]]:
         return ((index, index + 1, row) for index, row in enumerate(self._rows))
@@ -64,12 +66,12 @@ def open_tables(source: Source, key: str, column_hints: Collection[str], *, text
 
 
 def _holds_only_data(folder: Path, include: Sequence[str]) -> bool:
-    """A data set may come with a README and a licence."""
+    """A data set may come with a README, a licence and its pictures."""
     found = False
     for name in map(Path, matching(visible_files(folder), include)):
         if name.suffix.lower() in READERS:
             found = True
-        elif name.stem.lower() not in _BESIDE_DATA:
+        elif name.stem.lower() not in _BESIDE_DATA and name.suffix.lower() not in SUFFIXES:
             return False
     return found
 
@@ -126,7 +128,10 @@ def _hub_table(name: str, source: Source, key: str) -> Table:
         raise InputError(
             f"{key}: {name} is not a local file, and hub datasets need one more package: pip install datasets"
         ) from None
-    split = source.split or ("test" if key == "data.eval" else "train")
+    name, _, named_split = name.partition(":")  # As hud writes it.
+    if named_split and source.split not in (None, named_split):
+        raise InputError(f"{key}: it names the split {named_split}, and {key}.split is {source.split}. Keep one.")
+    split = named_split or source.split or ("test" if key == "data.eval" else "train")
     try:
         return Listed(datasets.load_dataset(name, source.subset, split=split), f"{name} ({split})")
     except Exception as error:

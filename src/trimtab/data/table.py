@@ -25,6 +25,9 @@ class Skipped:
 
 
 class Table(Protocol):
+    folder: Path | None
+    """What the paths of images are relative to, if not the current folder."""
+
     def scan(self) -> Iterator[tuple[int, int, Any]]:
         """Each row, after a locator for `fetch` and a number for `where`."""
 
@@ -38,6 +41,7 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.folder: Path | None = path.parent
         self._stamp = self._current_stamp()
         # A small file is kept whole, so that editing it does not disturb a run.
         self._content = path.read_bytes() if self._stamp[0] <= _HELD_IN_MEMORY else None

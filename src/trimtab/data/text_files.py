@@ -18,6 +18,7 @@ class TextFiles:
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self._folder, self._names = folder.resolve(), names
         self._copies = Spool()
+        self.folder: Path | None = None
 
     def scan(self) -> Iterator[tuple[int, int, Any]]:
         for number, name in enumerate(self._names):

@@ -13,12 +13,13 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.core.records import Ids, Message, Prompt, Tokens
-from trimtab.data.messages import pictures_in
+from trimtab.core.records import Ids, Image, Message, Prompt, Tokens
+from trimtab.data.messages import parts_of, pictures_in, text_of
 from trimtab.data.table import RowError
 from trimtab.models.architecture import Architecture, unloadable
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.tool_format import ToolFormat
+from trimtab.models.vision import Vision, open_vision, why_blind
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.schema import Chat
 
@@ -36,12 +37,20 @@ class Codec:
             raise unloadable(files, error) from None
         self._chat = chat
         self._vocabulary = architecture.text.vocab_size
+        self.vision = open_vision(files, architecture, self.tokenizer, chat.max_pixels)
+        self._why_blind = why_blind(files, architecture.config)
+        if self.vision is None and chat.max_pixels is not None:
+            raise InputError(f"chat.max_pixels: it limits images, and {self._why_blind} Or remove the key.")
+        if self.vision and (older := files.tokenizer_folder / "chat_template.json").is_file():
+            self.tokenizer.chat_template = read_json(older).get("chat_template")  # The processor's own comes first.
         self._template = _choose_template(self.tokenizer, chat)
         added = self.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
+        specials |= {self.vision.mark, self.vision.token} if self.vision else set()
         choices = "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
         self._special = re.compile(f"({choices})")
         self._needs_stand_in = re.compile(f"{choices}|\ufdd0")
+        self._needs_parts = self.has_template and not self._shows("Farewell") and self._shows(parts_of("Farewell"))
         self.tool_format = ToolFormat(self)
         self.end_ids = frozenset(_declared_end_ids(files, architecture, self.tokenizer) + self._end_of_turn())
 
@@ -58,12 +67,14 @@ class Codec:
             messages.insert(0, {"role": "system", "content": self._chat.system})
         return messages
 
-    def encode(self, prompt: Prompt) -> Ids:
-        """The tokens after which the model writes its answer."""
+    def encode(self, prompt: Prompt, tools: list[Any] | None = None) -> Ids:
+        """The tokens after which the model writes its answer. No picture is decoded."""
         if self.has_template:
-            return self.tokenise(self.render(self.messages(prompt), ask=True))
+            messages = self.messages(prompt)
+            return self.tokenise(self.render(messages, ask=True, tools=tools), pictures_in(messages))
         if not isinstance(prompt, str):
-            raise RowError("the prompt is a list of messages, but no chat template is in use. Set chat.template.")
+            fact = "has an image" if pictures_in(prompt) and self.seeing() else "is a list of messages"
+            raise RowError(f"the prompt {fact}, but no chat template is in use. Set chat.template.")
         ids = self.tokenizer.encode(prompt, verbose=False)
         if ids[:2] == [self.tokenizer.bos_token_id] * 2:
             del ids[0]  # The text brought its own.
@@ -75,6 +86,10 @@ class Codec:
         return self.render_as_given(messages, ask=ask, tools=tools)
 
     def render_as_given(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
+        shown = [message | {"content": self._as_template_takes(message.get("content") or "")} for message in messages]
+        return self._apply_template(shown, ask=ask, tools=tools)
+
+    def _apply_template(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
         options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
         options |= self._chat.template_args | ({"tools": self._disarm(tools)} if tools else {})
         try:
@@ -86,8 +101,12 @@ class Codec:
                 "Change the messages, chat.system or chat.template."
             ) from None
 
-    def tokenise(self, rendered: str) -> Ids:
-        """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn."""
+    def tokenise(self, rendered: str, pictures: Sequence[bytes] = ()) -> Ids:
+        """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn.
+
+        `rendered` is a template's text, or a part of it, and `pictures` are those that stand in that text.
+        """
+        rendered = self.seeing().expanded(rendered, pictures) if pictures else rendered
         ids: list[int] = []
         pieces = self._special.split(rendered) if _STAND_IN.search(rendered) else [rendered]
         for has_stand_in, run in groupby(pieces, lambda piece: bool(_STAND_IN.search(piece))):
@@ -99,17 +118,23 @@ class Codec:
         return self.checked(ids)
 
     def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> Tokens:
-        """Like `tokenise`, for a template's text, or a part of it, with the pictures that stand in that text."""
-        if pictures:
-            raise RowError("it has an image, and the model takes none.")
-        return Tokens(self.tokenise(rendered))
+        """Like `tokenise`, with the pictures made ready for the model."""
+        ids = self.tokenise(rendered, pictures)
+        return Tokens(ids, self.images(ids, pictures))
 
     def prompt(self, prompt: Prompt, tools: list[Any] | None = None) -> Tokens:
-        """The tokens after which the model writes its answer."""
-        if not self.has_template:
-            return Tokens(self.encode(prompt))
-        messages = self.messages(prompt)
-        return self.tokens(self.render(messages, ask=True, tools=tools), pictures_in(messages))
+        """Like `encode`, with the pictures made ready for the model."""
+        ids = self.encode(prompt, tools)
+        return Tokens(ids, self.images(ids, pictures_in(prompt)))
+
+    def images(self, ids: Ids, pictures: Sequence[bytes]) -> tuple[Image, ...]:
+        """Those of a conversation's pictures that stand in `ids`, which begin where it does."""
+        return self.seeing().images(ids, pictures) if pictures else ()
+
+    def seeing(self) -> Vision:
+        if self.vision is None:
+            raise RowError(f"it has an image, and {self._why_blind}")
+        return self.vision
 
     def literal(self, text: str) -> list[int]:
         """The text alone, with no special token, whatever it spells."""
@@ -136,6 +161,14 @@ class Codec:
         """Every token as text, special ones too."""
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
+    def display(self, ids: Sequence[int]) -> str:
+        """Like `decode`, with each run of image tokens counted instead of spelled out."""
+        text = self.decode(ids)
+        if self.vision is None:
+            return text
+        token = self.vision.token
+        return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{len(run[0]) // len(token)}", text)
+
     def completion_text(self, ids: Ids, stop: Sequence[str]) -> str:
         """What a reward sees: no special tokens, and nothing after the stop string that ended it."""
         kept = ids[:-1] if ids[-1] in self.end_ids else ids
@@ -143,11 +176,26 @@ class Codec:
         return text[: min((text.index(string) + len(string) for string in stop if string in text), default=len(text))]
 
     def save(self, folder: Path) -> None:
-        """Write the tokenizer with the recipe's `chat` settings as its template's defaults."""
+        """Write the tokenizer and the image processor, with the recipe's `chat` settings as their defaults."""
         tokenizer = deepcopy(self.tokenizer)
         if self._template is None or self._chat != Chat():
-            tokenizer.chat_template = self._template and _defaults(self._chat) + self._template
+            tokenizer.chat_template = self._template and _defaults(self._chat, self._needs_parts) + self._template
         tokenizer.save_pretrained(folder)
+        if self.vision:
+            self.vision.save(folder)
+
+    def _as_template_takes(self, content: Any) -> Any:
+        """Some templates show only text, and some only parts. None needs a picture's bytes."""
+        if any(part["type"] == "image" for part in parts_of(content)):
+            self.seeing()
+            return [{"type": "image"} if part["type"] == "image" else part for part in content]
+        return [{"type": "text", "text": text_of(content)}] if self._needs_parts else text_of(content)
+
+    def _shows(self, content: Any) -> bool:
+        try:
+            return text_of(content) in self._apply_template([{"role": "user", "content": content}], ask=True)
+        except RowError:
+            return False
 
     def _starts_anew_after(self, special: int) -> bool:
         """Whether text after this token is tokenised as at the start of a text."""
@@ -192,14 +240,14 @@ def _choose_template(tokenizer: Any, chat: Chat) -> str | None:
     return template
 
 
-def _defaults(chat: Chat) -> str:
+def _defaults(chat: Chat, needs_parts: bool) -> str:
     """Jinja that supplies the system prompt and the arguments wherever a caller gives none."""
     lines = [
         f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
         for name, value in chat.template_args.items()
     ]
     if chat.system is not None:
-        system = _literal([{"role": "system", "content": chat.system}])
+        system = _literal([{"role": "system", "content": parts_of(chat.system) if needs_parts else chat.system}])
         lines.append(
             f"{{%- if messages[0]['role'] != 'system' %}}{{%- set messages = {system} + messages %}}{{%- endif %}}"
         )

@@ -37,6 +37,11 @@ class ModelFiles:
         return self.folder if _has_tokenizer(self.folder) else self.root.folder
 
     @property
+    def processor_folder(self) -> Path | None:
+        """Where the settings for images are."""
+        return next(filter(_has_image_processor, (self.folder, self.root.folder)), None)
+
+    @property
     def has_tokenizer(self) -> bool:
         return _has_tokenizer(self.tokenizer_folder)
 
@@ -148,6 +153,13 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 def _shards(folder: Path, name: str) -> list[str]:
     index = folder / f"{name}.index.json"
     return sorted(set(read_json(index).get("weight_map", {}).values())) or [name] if index.is_file() else [name]
+
+
+def _has_image_processor(folder: Path) -> bool:
+    whole = folder / "processor_config.json"
+    return (folder / "preprocessor_config.json").is_file() or (
+        whole.is_file() and "image_processor" in read_json(whole)
+    )
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trimtab.core.records import Ids, Message, Sample
+from trimtab.data.messages import pictures_in, text_of
 from trimtab.data.table import RowError
 
 if TYPE_CHECKING:
@@ -34,10 +35,11 @@ class Transcripts:
         self._warned: set[str] = set()
 
     def everything(self, messages: list[Message], tools: Tools) -> Sample:
-        ids = self._codec.tokenise(self._render(messages, tools, ask=False))
+        ids = self._codec.tokenise(self._render(messages, tools, ask=False), pictures := pictures_in(messages))
         if len(ids) < 2:
             raise RowError(_NOTHING_TO_LEARN)
-        return Sample(ids, np.arange(len(ids)) > 0)
+        mask = np.arange(len(ids)) > 0
+        return Sample(ids, mask & (ids != self._codec.seeing().token_id) if pictures else mask)
 
     def answers(self, messages: list[Message], turns: Sequence[int], tools: Tools) -> list[Sample]:
         """Turns share a sequence while its tokens extend theirs. If the template rewrites one, a new one starts."""
@@ -59,8 +61,8 @@ class Transcripts:
         if text == other:
             raise RowError(_NOTHING_TO_LEARN)
         before = self._text_before_answer(messages[:-1], tools, text, _shared_text(text, other))
-        ids = self._codec.tokenise(text)
-        start = max(1, shared_length(ids, self._codec.tokenise(before)) if before else 0)
+        ids = self._codec.tokenise(text, pictures := pictures_in(messages))
+        start = max(1, shared_length(ids, self._codec.tokenise(before, pictures)) if before else 0)
         self._warn_of_omissions(messages, text)
         if len(ends := np.flatnonzero(np.isin(ids[start:], self._end_ids))):
             return ids, start, start + int(ends[0]) + 1
@@ -90,7 +92,7 @@ class Transcripts:
 
     def _warn_of_omissions(self, messages: list[Message], text: str) -> None:
         for message in (self._codec.messages(messages)[0], messages[-1]):
-            words = (word for word in message["content"][:200].split()[:-1] if word.isalpha())
+            words = (word for word in text_of(message["content"])[:200].split()[:-1] if word.isalpha())
             if not all(word in text for word in words):
                 self._warn(
                     f"The chat template leaves out some of a row's {message['role']} message, so the model does not "

@@ -12,7 +12,11 @@ from trimtab.recipe.scalars import interpret
 PIECE_TOKENS = 1024
 """The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
 
-_ROLES = {"sft": ("prompt", "completion", "answer", "messages", "text"), "dpo": ("prompt", "chosen", "rejected")}
+_BESIDE = ("tools", "image", "images")
+_ROLES = {
+    "sft": ("prompt", "completion", "answer", "messages", "text", *_BESIDE),
+    "dpo": ("prompt", "chosen", "rejected", *_BESIDE),
+}
 
 
 class Source(f.Section):
@@ -76,7 +80,8 @@ class Data(f.Section):
             for role in self.columns
             if role not in known
         ]
-        rivals = [{"completion", "answer"}, {"messages", "prompt"}, *({"text", r} for r in known if r != "text")]
+        rivals = [{"completion", "answer"}, {"messages", "prompt"}, {"image", "images"}]
+        rivals += [{"text", role} for role in known if role not in ("text", "image", "images")]
         return problems + [
             f"data.columns: {' and '.join(sorted(pair))} are two ways to read a row. Keep one."
             for pair in rivals

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from trimtab.recipe.tables import GENERATED_ROWS, READERS
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w-]+)?)?")
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 

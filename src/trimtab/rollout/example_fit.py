@@ -12,7 +12,8 @@ from trimtab.data.lessons import Conversation, Dialogue, Document, Lesson
 from trimtab.data.spool import Spool
 from trimtab.data.table import RowError
 from trimtab.recipe.data_keys import PIECE_TOKENS, Data
-from trimtab.rollout.example_survey import ExampleSurvey, Shape, Size, larger, shape_of, size_of
+from trimtab.rollout.example_survey import ExampleSurvey, Shape, Size, larger, pictures_of, shape_of, size_of
+from trimtab.rollout.picture_tally import PictureTally
 
 if TYPE_CHECKING:
     from trimtab.rollout.example_tokens import Encoder
@@ -50,8 +51,10 @@ class Pieces:
 class FittedRows:
     """Only the first rows, the largest, and those with enough bytes to pass the limit are tokenised."""
 
-    def __init__(self, survey: ExampleSurvey, data: Data, encoder: "Encoder", context: int | None) -> None:
-        self._survey, self._data, self.encoder = survey, data, encoder
+    def __init__(
+        self, survey: ExampleSurvey, data: Data, encoder: "Encoder", context: int | None, pictures: PictureTally
+    ) -> None:
+        self._survey, self._data, self.encoder, self._pictures = survey, data, encoder, pictures
         self._limit, self._cause = data.max_tokens or _UNLIMITED, "data.max_tokens"
         if context is not None and context < self._limit:
             self._limit, self._cause = context, "the model's context"
@@ -64,18 +67,18 @@ class FittedRows:
         self.index = survey.index
         if not self._measured_from_survey():
             self._lengths, self._longest = [], (0, 0)
-            self.index = survey.read(self._inspect)
+            self.index = survey.read_again(self._inspect)
         self.lengths = [*self._lengths, self._longest]
 
-    def samples(self, lesson: Lesson) -> list[Sample]:
-        """Of a row that is not split."""
+    def samples(self, lesson: Lesson, *, pixels: bool) -> list[Sample]:
+        """Of a row that is not split. Without `pixels`, they have their images' tokens but not the images."""
         try:
             encoded = self.encoder.encode(lesson)
             if excess := self._excess(encoded.size, isinstance(lesson, Document)):
                 raise RowError(f"it has {excess}, though it has fewer bytes. Remove it.")
+            return self.encoder.with_images(encoded.samples, lesson) if pixels else encoded.samples
         except RowError as error:
             raise InputError(f"{self._survey.key}, row {lesson.id}: {error}") from None
-        return encoded.samples
 
     def _measured_from_survey(self) -> bool:
         """False if the rows must be read again: to drop or split some, or to find the line of a bad one."""
@@ -106,13 +109,15 @@ class FittedRows:
                 if self._data.overlong == "error":
                     raise RowError(f"the row has {excess}: {sum(length)} in all. Shorten it, or change data.overlong.")
                 if not (is_text and self._data.splits_text):
-                    return f"having {excess}"
+                    hint = ", images included; chat.max_pixels makes them shorter" * bool(pictures_of(lesson))
+                    return f"having {excess}{hint}"
                 to_split, length = encoded.samples[0].ids, (0, self._text_limit)
             if in_sample:
                 self._lengths.append(length)
         else:
             length = self._bound(shape, size)
         self._longest = larger(self._longest, length)
+        self._pictures.add_row(pictures_of(lesson))
         if self._survey.has_documents:
             self.pieces.add_row(to_split)
         return None

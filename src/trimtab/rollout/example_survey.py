@@ -2,13 +2,14 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message
 from trimtab.data.index import RowIndex
-from trimtab.data.lessons import Document, DpoReading, Lesson, SftReading
+from trimtab.data.lessons import Dialogue, Document, DpoReading, Lesson, SftReading
+from trimtab.data.messages import hollow, pictures_in
 from trimtab.recipe.data_keys import PIECE_TOKENS, Data, Source
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 256, 2**19
@@ -35,13 +36,14 @@ class ExampleSurvey:
         self.key, self._sources, self._data = key, sources, data
         self._reading = SftReading(data.columns) if kind == "sft" else DpoReading(data.columns)
         self.sample: list[Lesson] = []
+        """Here and in `largest`, pictures are left empty."""
         self.sizes: dict[Shape | None, Size] = {}
         """The most bytes among the rows of each shape. Under None are rows whose wrapping cannot be foreseen."""
         self.other_sizes: dict[Shape | None, Size] = {}
         """The same, without the rows in `largest`."""
         self._heap: list[tuple[int, int, Shape | None, Size, Lesson]] = []
-        self._rows = self._sample_bytes = self._heap_bytes = 0
-        self.index = self.read(self._note)
+        self._rows = self._sample_bytes = self._heap_bytes = self.most_pictures = 0
+        self.index = RowIndex(sources, data, key, self._reading, self._note)
         self.largest = [entry[-1] for entry in sorted(self._heap, reverse=True)]
         self.has_documents = Shape(()) in self.sizes
         if key == "data.train":
@@ -55,10 +57,13 @@ class ExampleSurvey:
         is_split = self._data.splits_text
         return [(0, min(size[1], piece)) if is_split and shape == Shape(()) else size for shape, size in found]
 
-    def read(self, inspect: Callable[[Lesson], str | None]) -> RowIndex[Lesson]:
-        return RowIndex(self._sources, self._data, self.key, self._reading, inspect)
+    def read_again(self, inspect: Callable[[Lesson], str | None]) -> RowIndex[Lesson]:
+        return RowIndex(self._sources, self._data, self.key, self._reading, inspect, again=True)
 
     def _note(self, lesson: Lesson) -> None:
+        if isinstance(lesson, Dialogue) and (pictures := pictures_of(lesson)):
+            self.most_pictures = max(self.most_pictures, len(pictures))
+            lesson = replace(lesson, sides=tuple(replace(s, messages=hollow(s.messages)) for s in lesson.sides))
         size = size_of(lesson)
         if len(self.sample) < _SAMPLE_ROWS and self._sample_bytes < _SAMPLE_BYTES:
             self.sample.append(lesson)
@@ -85,10 +90,10 @@ class ExampleSurvey:
 
 
 def shape_of(lesson: Lesson) -> Shape | None:
-    """None if the row holds tools, tool calls or other fields, which a template may write at any length."""
+    """None if the row holds pictures, tools, tool calls or other fields, which a template may write at any length."""
     if isinstance(lesson, Document):
         return Shape(())
-    if any(side.tools or any(len(message) > 2 for message in side.messages) for side in lesson.sides):
+    if any(side.tools or not all(map(_is_plain, side.messages)) for side in lesson.sides):
         return None
     return Shape(tuple((tuple(m["role"] for m in s.messages), s.answers, s.was_text) for s in lesson.sides))
 
@@ -101,9 +106,18 @@ def size_of(lesson: Lesson) -> Size:
     return _bytes(lesson.sides[0].messages[:fork]), max(_bytes(side.messages[fork:]) for side in lesson.sides)
 
 
+def pictures_of(lesson: Lesson) -> list[bytes]:
+    """Of a pair, those of the side with more."""
+    return [] if isinstance(lesson, Document) else max((pictures_in(side.messages) for side in lesson.sides), key=len)
+
+
 def larger(one: Size, other: Size) -> Size:
     return max(one[0], other[0]), max(one[1], other[1])
 
 
 def _bytes(messages: Sequence[Message]) -> int:
-    return sum(len((m["content"] if len(m) == 2 else repr(m)).encode()) for m in messages)
+    return sum(len((m["content"] if _is_plain(m) else repr(hollow([m]))).encode()) for m in messages)
+
+
+def _is_plain(message: Message) -> bool:
+    return len(message) == 2 and isinstance(message["content"], str) and message["role"] != "tool"

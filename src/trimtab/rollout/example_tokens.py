@@ -1,12 +1,13 @@
 """From a row for SFT or DPO to the samples that are learned from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trimtab.core.records import Sample
 from trimtab.data.lessons import Conversation, Document, Lesson
+from trimtab.data.messages import pictures_in
 from trimtab.data.table import RowError
 from trimtab.models.plain_text import PlainText
 from trimtab.models.transcripts import Transcripts, shared_length
@@ -28,7 +29,7 @@ class Encoded:
 
 class Encoder:
     def __init__(self, codec: "Codec", train_on: str | None) -> None:
-        self._train_on = train_on
+        self._codec, self._train_on = codec, train_on
         self._transcripts = Transcripts(codec) if codec.has_template else None
         self.plain = PlainText(codec)
 
@@ -39,15 +40,27 @@ class Encoder:
         sides = [self._conversation(side) for side in lesson.sides]
         return Encoded(sides[0]) if len(sides) == 1 else _pair(*sides)
 
+    def with_images(self, samples: list[Sample], lesson: Lesson) -> list[Sample]:
+        if isinstance(lesson, Document):
+            return samples
+        sides = lesson.sides if len(lesson.sides) > 1 else lesson.sides * len(samples)
+        return [
+            replace(sample, images=self._codec.images(sample.ids, pictures_in(side.messages)))
+            for sample, side in zip(samples, sides, strict=True)
+        ]
+
     def _conversation(self, side: Conversation) -> list[Sample]:
         if self._transcripts is not None:
             if self._train_on == "all":
                 return [self._transcripts.everything(side.messages, side.tools)]
             turns = side.answers[-1:] if self._train_on == "last" else side.answers
             return self._transcripts.answers(side.messages, turns, side.tools)
+        if pictures_in(side.messages):
+            self._codec.seeing()
         if not side.was_text:
             raise RowError(
-                "the row has messages, a system prompt or tools, but no chat template is in use. Set chat.template."
+                "the row has messages, a system prompt, images or tools, but no chat template is in use. "
+                "Set chat.template."
             )
         sample = self.plain.completed(*(message["content"] for message in side.messages))
         return [Sample(sample.ids, np.arange(len(sample.ids)) > 0) if self._train_on == "all" else sample]

@@ -15,6 +15,7 @@ from trimtab.recipe.data_keys import Data
 from trimtab.rollout.example_fit import FittedRows
 from trimtab.rollout.example_survey import ExampleSurvey
 from trimtab.rollout.example_tokens import Encoder
+from trimtab.rollout.picture_tally import PictureTally
 
 if TYPE_CHECKING:
     from trimtab.models.codec import Codec
@@ -43,13 +44,20 @@ class Examples:
         return len(self._rows) if self._ends is None else int(self._ends[-1])
 
     def __getitem__(self, number: int) -> Example:
+        return self._example(number, pixels=True)
+
+    def outline(self, number: int) -> Example:
+        """Its tokens, without the work of decoding its pictures."""
+        return self._example(number, pixels=False)
+
+    def _example(self, number: int, *, pixels: bool) -> Example:
         if not 0 <= number < len(self):
             raise IndexError(number)
         place = number if self._ends is None else int(self._ends.searchsorted(number, side="right"))
         row = self._rows[place]
         lesson, count = self._fitted.index[row], self._fitted.pieces.count(row)
         if self._ends is None or count == 1:
-            return Example(lesson.id, tuple(self._fitted.samples(lesson)))
+            return Example(lesson.id, tuple(self._fitted.samples(lesson, pixels=pixels)))
         piece = number - int(self._ends[place]) + count
         return Example(f"{lesson.id}#{piece + 1}", (self._fitted.pieces.sample(row, piece),))
 
@@ -62,14 +70,15 @@ class ExampleSets:
     dropped: dict[str, Counter[str]]
     lengths: list[tuple[int, int]]
     """Tokens of a pair's prompt (0 for SFT) and of the rest: of the first rows, and an upper bound for all."""
+    pictures: PictureTally
 
     def counts(self) -> dict[str, int]:
         return row_counts(self.train, self.held_out, self.dropped)
 
 
 def settle_examples(surveys: Sequence[ExampleSurvey], data: Data, codec: "Codec", context: int | None) -> ExampleSets:
-    encoder = Encoder(codec, data.train_on)
-    fitted = {survey.key: FittedRows(survey, data, encoder, context) for survey in surveys}
+    encoder, pictures = Encoder(codec, data.train_on), PictureTally(codec)
+    fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in surveys}
     rows = fitted["data.train"]
     if isinstance(data.eval, float):
         kept, held = hold_out(range(len(rows.index)), data.eval)
@@ -82,6 +91,7 @@ def settle_examples(surveys: Sequence[ExampleSurvey], data: Data, codec: "Codec"
         fingerprints={key: part.index.fingerprint for key, part in fitted.items()},
         dropped={key: part.index.dropped for key, part in fitted.items() if part.index.dropped},
         lengths=[length for part in fitted.values() for length in part.lengths],
+        pictures=pictures,
     )
 
 

@@ -1,11 +1,12 @@
 """A first reading of the data, which needs no tokenizer and so reports a bad row at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Prompt, Task
-from trimtab.data.columns import other_algorithm
+from trimtab.data.columns import IMAGES, other_algorithm
 from trimtab.data.index import Index
+from trimtab.data.messages import hollow, pictures_in
 from trimtab.data.table import RowError
 from trimtab.recipe.data_keys import Data, Source
 from trimtab.rewards.scorer import Scorer
@@ -19,25 +20,41 @@ Shape = tuple[str, ...]
 class Survey:
     """Indexes the rows, and keeps the few prompts from which the others' token lengths can be bounded."""
 
-    def __init__(self, sources: Sequence[Source], data: Data, key: str, scorer: Scorer | None = None) -> None:
-        for role in data.columns:
-            if role != "prompt" and not (scorer and scorer.takes(role)):
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        data: Data,
+        key: str,
+        scorer: Scorer | None = None,
+        *,
+        needs_prompt: bool = True,
+    ) -> None:
+        """Without `needs_prompt`, a user's environment makes the prompt, of whatever columns it likes."""
+        for role in data.columns if needs_prompt else ():
+            if role not in ("prompt", *IMAGES) and not (scorer and scorer.takes(role)):
                 raise InputError(
-                    f"data.columns.{role}: a role is prompt, or a parameter of a reward, and no reward takes "
+                    f"data.columns.{role}: a role is prompt, image, or a parameter of a reward, and no reward takes "
                     f"{role}. Remove it, or correct its name."
                 )
         self.sources, self.key, self._scorer = sources, key, scorer
+        self._data, self._needs_prompt = data, needs_prompt
         self.sample: list[Prompt] = []
-        self._sample_bytes = 0
+        """The first prompts. Here and in `extremes`, pictures are left empty."""
+        self._sample_bytes = self.most_pictures = 0
         self.extremes: dict[Shape, tuple[Prompt, Prompt]] = {}
         """The shortest and the longest prompt of each shape."""
         self._sizes: dict[Shape, tuple[int, int]] = {}
-        self.index = Index(sources, data, key, self._note)
+        self.index = Index(sources, data, key, self._note, needs_prompt=needs_prompt)
+
+    def read_again(self, inspect: Callable[[Task], str | None]) -> Index:
+        return Index(self.sources, self._data, self.key, inspect, needs_prompt=self._needs_prompt, again=True)
 
     def _note(self, task: Task) -> None:
         if self._scorer and (problem := self._scorer.problem_with(task)):
             raise RowError(problem + other_algorithm(task.row, "rl"))
-        prompt, size, shape = task.prompt, byte_size(task.prompt), shape_of(task.prompt)
+        self.most_pictures = max(self.most_pictures, count := len(pictures_in(task.prompt)))
+        prompt = hollow(task.prompt) if count else task.prompt
+        size, shape = byte_size(prompt), shape_of(prompt)
         if len(self.sample) < _SAMPLE_ROWS and self._sample_bytes < _SAMPLE_BYTES:
             self.sample.append(prompt)
             self._sample_bytes += size

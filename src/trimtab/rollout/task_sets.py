@@ -7,9 +7,11 @@ from functools import cache
 from trimtab.core.errors import InputError
 from trimtab.core.records import Prompt, Task
 from trimtab.data.index import Index, Tasks, hold_out, row_counts
+from trimtab.data.messages import pictures_in
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
 from trimtab.recipe.data_keys import Data
+from trimtab.rollout.picture_tally import PictureTally
 from trimtab.rollout.survey import Shape, Survey, byte_size, shape_of
 
 
@@ -21,6 +23,7 @@ class TaskSets:
     dropped: dict[str, Counter[str]]
     prompt_lengths: list[int]
     """In tokens, of the first rows and the longest."""
+    pictures: PictureTally
 
     def counts(self) -> dict[str, int]:
         return row_counts(self.train, self.held_out, self.dropped)
@@ -30,7 +33,11 @@ def settle_tasks(surveys: list[Survey], data: Data, codec: Codec, context: int |
     limit, cause = data.max_prompt_tokens or 2**62, "data.max_prompt_tokens"
     if context is not None and context <= limit:
         limit, cause = context - 1, f"the model's context is {context}"
-    settled = {survey.key: _within_limit(survey, data, codec, limit, cause) for survey in surveys}
+    bound, pictures = _Limit(data, codec, limit, cause), PictureTally(codec)
+    settled = {
+        survey.key: _each_measured(survey, bound, pictures) if survey.most_pictures else _within_limit(survey, bound)
+        for survey in surveys
+    }
     indexes = {key: index for key, (index, _) in settled.items()}
     train: Tasks = indexes["data.train"]
     held_out: Tasks | None = indexes.get("data.eval")
@@ -42,17 +49,59 @@ def settle_tasks(surveys: list[Survey], data: Data, codec: Codec, context: int |
         fingerprints={key: index.fingerprint for key, index in indexes.items()},
         dropped={key: index.dropped for key, index in indexes.items() if index.dropped},
         prompt_lengths=[length for _, lengths in settled.values() for length in lengths],
+        pictures=pictures,
     )
 
 
-def _within_limit(survey: Survey, data: Data, codec: Codec, limit: int, cause: str) -> tuple[Index, list[int]]:
+@dataclass(frozen=True)
+class _Limit:
+    data: Data
+    codec: Codec
+    tokens: int
+    cause: str
+
+    def length(self, prompt: Prompt) -> int:
+        """An empty prompt is one that an environment will make."""
+        return len(self.codec.encode(prompt)) if prompt else 1
+
+    def reason_to_drop(self, length: int) -> str | None:
+        if length <= self.tokens:
+            return None
+        if self.data.overlong == "error":
+            raise RowError(
+                f"the prompt has {length} tokens and the limit is {self.tokens} ({self.cause}). "
+                "Shorten it, or set data.overlong to drop."
+            )
+        return f"a prompt of more than {self.tokens} tokens ({self.cause})"
+
+
+def _each_measured(survey: Survey, limit: _Limit, pictures: PictureTally) -> tuple[Index, list[int]]:
+    """A picture's bytes do not bound its tokens. Its header gives them."""
+    first, longest = list[int](), 0
+
+    def inspect(task: Task) -> str | None:
+        nonlocal longest
+        if reason := limit.reason_to_drop(length := limit.length(task.prompt)):
+            return reason + ", images included; chat.max_pixels makes them shorter" * bool(pictures_in(task.prompt))
+        pictures.add_row(pictures_in(task.prompt))
+        longest = max(longest, length)
+        if len(first) < len(survey.sample):
+            first.append(length)
+        return None
+
+    index = survey.read_again(inspect)
+    return index, first + [longest] * (longest > max(first))
+
+
+def _within_limit(survey: Survey, bound: _Limit) -> tuple[Index, list[int]]:
     """The rows are read again only if one might be too long, or the template refuses one."""
+    limit = bound.tokens
 
     @cache
     def wrapping(shape: Shape) -> int:
         """At least as many tokens as the template adds."""
         try:
-            return len(codec.encode(survey.extremes[shape][0]))
+            return bound.length(survey.extremes[shape][0])
         except RowError:
             return limit + 1
 
@@ -67,21 +116,15 @@ def _within_limit(survey: Survey, data: Data, codec: Codec, limit: int, cause: s
         if not might_not_fit(task.prompt):
             largest = [max([task.prompt, *largest], key=byte_size)]
             return None
-        if (length := len(codec.encode(task.prompt))) <= limit:
+        if (length := bound.length(task.prompt)) <= limit:
             most_tokens = max(most_tokens, length)
-            return None
-        if data.overlong == "error":
-            raise RowError(
-                f"the prompt has {length} tokens and the limit is {limit} ({cause}). "
-                "Shorten it, or set data.overlong to drop."
-            )
-        return f"a prompt of more than {limit} tokens ({cause})"
+        return bound.reason_to_drop(length)
 
     longest = [prompt for _, prompt in survey.extremes.values()]
-    index = Index(survey.sources, data, survey.key, inspect) if any(map(might_not_fit, longest)) else survey.index
+    index = survey.read_again(inspect) if any(map(might_not_fit, longest)) else survey.index
     measured = survey.sample + [prompt for prompt in longest + largest if prompt not in survey.sample]
     try:
-        lengths = [len(codec.encode(prompt)) for prompt in measured]
+        lengths = [bound.length(prompt) for prompt in measured]
     except RowError as error:
         raise InputError(f"{survey.key}: {error}") from None
     lengths = [length for length in lengths if length <= limit]
