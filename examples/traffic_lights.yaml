@@ -1,0 +1,16 @@
+# Look at a traffic light, and say what to do. Only the picture tells the rows apart, so guessing scores 1/3.
+#
+#   python examples/traffic_lights.py
+#   trimtab train examples/traffic_lights.yaml
+model: HuggingFaceTB/SmolVLM-256M-Instruct
+data:
+  train: runs/traffic_lights_data/train.jsonl
+  eval: runs/traffic_lights_data/eval.jsonl
+chat:
+  max_pixels: 262144  # One tile of 512 × 512. Without this, every picture is cut into 17.
+reward: traffic_lights.py:right_action
+algorithm: {rows_per_step: 6, group_size: 8}
+sampling: {max_new_tokens: 3}
+optimizer: {lr: 3e-4}
+eval: {samples: 4}
+run: {steps: 16}
