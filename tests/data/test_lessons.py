@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from trimtab import InputError
@@ -148,3 +150,20 @@ def test_sizes_are_known_without_a_tokenizer():
     assert max(survey([{"text": "T" * 9000}], max_tokens=100).byte_sizes) == (0, 400)
     code = "import sys, trimtab.rollout.examples; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_parquet_does_not_lend_one_tool_anothers_arguments():
+    def row(name):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"name": name, "arguments": {name: 1}}]}
+        return {"messages": [Q, call], "tools": [{"name": name, "parameters": {name: {"type": "integer"}}}]}
+
+    rows = [row("add"), row("negate")]
+    pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
+    data = Data(train="rows.parquet")
+    index = ExampleSurvey(data.train, data, "data.train", "sft").index
+    assert [index[number] for number in range(2)] == [survey(rows).index[number] for number in range(2)]
+
+
+def test_a_line_may_hold_several_rows():
+    index = survey([{"prompt": "A"}, [{"prompt": "B"}, {"prompt": "é"}], [], {"prompt": "D"}], "rl").index
+    assert [index[number].prompt for number in range(len(index))] == ["A", "B", "é", "D"]

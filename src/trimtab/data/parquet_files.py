@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trimtab.core.errors import InputError, first_line
+from trimtab.data.table import without_padding
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 16 * 2**20
 
@@ -20,11 +21,11 @@ class ParquetFile:
         self.folder: Path | None = path.parent
 
     def scan(self) -> Iterator[tuple[int, int, Any]]:
-        rows = (row for batch in self._batches(0) for row in batch.to_pylist())
+        rows = (without_padding(row) for batch in self._batches(0) for row in batch.to_pylist())
         return ((index, index + 1, row) for index, row in enumerate(rows))
 
     def fetch(self, locator: int) -> Any:
-        return next(self._batches(locator)).slice(0, 1).to_pylist()[0]
+        return without_padding(next(self._batches(locator)).slice(0, 1).to_pylist()[0])
 
     def where(self, number: int) -> str:
         return f"{self._path} row {number}"

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from trimtab.core.errors import first_line
 from trimtab.core.text import excerpt
@@ -20,6 +20,7 @@ from trimtab.data.table import RowError
 MAX_PIXELS = 100_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm")
 _MAX_FILE_BYTES = 2**30
+_PREVIEW_SIDE = 1280
 # Pillow knows more, and runs Ghostscript for some.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
@@ -95,12 +96,16 @@ def decoded(content: bytes) -> Image.Image:
         return flat if turn is None else flat.transpose(turn)
 
 
-def as_png(image: Image.Image) -> bytes:
+def preview(content: bytes) -> bytes:
+    """A PNG to look at. A photograph at its full size would take tens of megabytes."""
+    picture = decoded(content)
+    picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    return _as_png(picture)
+
+
+def _as_png(image: Image.Image) -> bytes:
     file = io.BytesIO()
-    # PNG has no other colour space and no floats.
-    (image if image.mode in ("RGB", "RGBA", "L", "P") else _as_rgb(image)).save(
-        file, "PNG", compress_level=1, exif=image.getexif() or None
-    )
+    _as_rgb(image).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -125,8 +130,7 @@ def _content(source: Any) -> bytes:
     if isinstance(source, Image.Image):
         with _explained("an image"):
             _refuse_oversized(source, "an image")
-            source.load()
-            return as_png(source)
+            return _as_png(ImageOps.exif_transpose(source))
     kind = f"an object with {', '.join(map(str, source)) or 'nothing'}" if isinstance(source, Mapping) else None
     raise RowError(f"an image is given as {kind or type(source).__name__}. Give a path, bytes or a data URL.")
 

@@ -4,13 +4,14 @@ import logging
 import os
 import pkgutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
 from trimtab.data.folders import matching, tracked_files, visible_files
 from trimtab.data.pictures import SUFFIXES
-from trimtab.data.table import Table
+from trimtab.data.table import Table, without_padding
 from trimtab.data.text_files import TextFiles
 from trimtab.recipe.data_keys import Source
 from trimtab.recipe.scalars import anchor_unless_hub_id
@@ -40,6 +41,35 @@ class Listed:
         return f"{self._name} row {number}"
 
 
+class _Dataset(Listed):
+    """One of the `datasets` package, which keeps its rows in Arrow."""
+
+    def __init__(self, rows: Any, name: str) -> None:
+        # It would decode every picture on every reading, and fail on a broken one without naming the row. But only it
+        # can follow the paths that it makes into archives.
+        for column, kind in rows.features.items() if len(rows) else ():
+            if type(image := getattr(kind, "feature", kind)).__name__ == "Image":
+                stored = replace(image, decode=False)
+                undecoded = rows.cast_column(column, stored if image is kind else [stored])
+                rows = rows if "://" in _first_path(undecoded[0][column]) else undecoded
+        super().__init__(rows, name)
+
+    def scan(self) -> Iterator[tuple[int, int, Any]]:
+        return ((index, number, without_padding(row)) for index, number, row in super().scan())
+
+    def fetch(self, locator: int) -> Any:
+        return without_padding(super().fetch(locator))
+
+
+def _listed(rows: Any, name: str) -> Listed:
+    return (_Dataset if hasattr(rows, "cast_column") else Listed)(rows, name)
+
+
+def _first_path(cell: Any) -> str:
+    first = next(iter(cell), None) if isinstance(cell, list) else cell
+    return (first or {}).get("path") or ""
+
+
 def open_tables(source: Source, key: str, column_hints: Collection[str], *, text: bool) -> list[Table]:
     """`text` says whether the job can learn from files of plain text."""
     name = anchor_unless_hub_id(expand(source.path, key)) if isinstance(source.path, str) else None
@@ -50,7 +80,7 @@ def open_tables(source: Source, key: str, column_hints: Collection[str], *, text
     if source.subset or source.split:
         raise InputError(f"{key}: subset and split apply only to a hub dataset. Remove them, and name the file itself.")
     if name is None:
-        return [Listed(source.path, key)]
+        return [_listed(source.path, key)]
     if name in GENERATED_ROWS:
         return [Listed(pkgutil.resolve_name(GENERATED_ROWS[name])(), name)]
     try:
@@ -133,7 +163,7 @@ def _hub_table(name: str, source: Source, key: str) -> Table:
         raise InputError(f"{key}: it names the split {named_split}, and {key}.split is {source.split}. Keep one.")
     split = named_split or source.split or ("test" if key == "data.eval" else "train")
     try:
-        return Listed(datasets.load_dataset(name, source.subset, split=split), f"{name} ({split})")
+        return _listed(datasets.load_dataset(name, source.subset, split=split), f"{name} ({split})")
     except Exception as error:
         raise InputError(
             f"{key}: {name} is not a local file or folder, and could not be loaded from the hub: {first_line(error)} "

@@ -36,6 +36,20 @@ class Table(Protocol):
     def where(self, number: int) -> str: ...
 
 
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each tool the parameters of all the others, and each call their arguments, as nulls."""
+    return {name: _unpadded(cell, name.lower() == "tools") for name, cell in row.items()}
+
+
+def _unpadded(value: Any, in_tool: bool) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_unpadded(item, in_tool) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if value[key] is not None or not in_tool)
+    return {key: _unpadded(value[key], in_tool or key == "tool_calls") for key in kept}
+
+
 class TextFile:
     """A file that is read once in order, then at byte offsets."""
 
