@@ -8,6 +8,9 @@ from typing import Any
 
 from trimtab.core.progress import Progress, StepView
 from trimtab.core.records import Batch, Metrics, Report, Score
+from trimtab.data.messages import Part, with_image_parts
+from trimtab.data.pictures import preview
+from trimtab.data.table import RowError
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.hardware.readings import readings
@@ -15,6 +18,7 @@ from trimtab.loop.concerns import Concerns
 from trimtab.loop.step_words import Shown
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.images import Images
 from trimtab.runs.log import ROUTINE
 from trimtab.runs.trackers import Trackers
 
@@ -57,7 +61,7 @@ class Journal:
         metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
         metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
         metrics, self._outside_torch = self.secrets.hide(metrics), _outside_torch(metrics)
-        samples = self.secrets.hide(list(_sample_lines(step, batch, report)))
+        samples = self.secrets.hide(list(_sample_lines(step, batch, report, self.folder.images)))
         self.folder.samples.append(samples)
         self.folder.metrics.append([metrics])
         sample = (samples[0]["completion"], samples[0]["reward"]) if samples else (None, None)
@@ -95,16 +99,22 @@ def _outside_torch(metrics: Metrics) -> int:
     return max(0, held - reserved) if held and reserved else 0
 
 
-def _sample_lines(step: int, batch: Batch, report: Report) -> Iterator[dict[str, Any]]:
+def _sample_lines(step: int, batch: Batch, report: Report, images: Images) -> Iterator[dict[str, Any]]:
+    def stored(part: Part) -> Part:
+        try:
+            return {"type": "image", "path": images.keep(part["image"], preview)}
+        except RowError as error:  # It has already cost its episode.
+            return {"type": "text", "text": f"[{error}]"}
+
     for number, group in enumerate(batch.groups[:_GROUPS_RECORDED] if report.advantages else ()):
         for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
             yield {
                 "step": step,
                 "task_id": episode.task.id,
                 "group": number,
-                "prompt": episode.task.prompt,
+                "prompt": with_image_parts(episode.task.prompt, stored),
                 "completion": episode.text,
-                "messages": episode.messages,
+                "messages": with_image_parts(episode.messages, stored),
                 "reward": episode.reward,
                 "rewards": episode.rewards,
                 "advantage": advantage,

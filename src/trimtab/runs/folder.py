@@ -12,6 +12,7 @@ from trimtab.recipe import yaml_text
 from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.images import Images
 from trimtab.runs.lock import LOCK_FILES
 from trimtab.runs.records import Records
 from trimtab.runs.trackers import remove_tracker_files
@@ -25,6 +26,7 @@ class RunFolder:
         self.model = path / "model"
         self.log = path / "train.log"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.images = Images(path / "images")
         self.metrics, self.evals, self.samples = (Records(path / f"{n}.jsonl") for n in ("metrics", "evals", "samples"))
         self.summary: dict[str, Any] = {}
 
@@ -77,6 +79,7 @@ class RunFolder:
         self._remove_model_files(self.summary.get("model_files", ()))
         for path in (self.metrics.path, self.evals.path, self.samples.path, self.log):
             path.unlink(missing_ok=True)
+        self.images.remove()
         remove_tracker_files(self.path)
         self.summary = {}
 

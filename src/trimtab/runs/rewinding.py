@@ -73,6 +73,7 @@ def _copy_records(folder: RunFolder, to: Path) -> None:
     records = [each.path for each in (folder.metrics, folder.evals, folder.samples)]
     for path in filter(Path.is_file, [*records, folder.path / "recipe.yaml", folder.path / "plan.json"]):
         sync(Path(shutil.copyfile(path, partial / path.name)))
+    folder.images.copy_to(partial)
     summary = {key: value for key, value in folder.summary.items() if key != "rewinding"}
     write_text(partial / "summary.json", to_json(summary, indent=2))
     sync(partial)
