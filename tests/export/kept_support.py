@@ -6,11 +6,12 @@ from pathlib import Path
 import peft
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from trimtab.cli import main
+from trimtab.models.architecture import loader_for
 from trimtab.models.files import locate
-from trimtab.models.tuning import add_adapter
+from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.schema import Tuning
 
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
@@ -22,13 +23,18 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
     method, dtype = tuning.pop("method", "lora"), tuning.pop("dtype", "float32")
     if method != "full" and not files.base:
         tuning = {"rank": 4, "alpha": 8} | tuning
-    stock = AutoModelForCausalLM.from_pretrained(files.root.folder, dtype=getattr(torch, dtype))
+    loader = loader_for(AutoConfig.from_pretrained(files.root.folder))
+    stock = loader.from_pretrained(files.root.folder, dtype=getattr(torch, dtype))
     if method == "qlora":
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-        stock = AutoModelForCausalLM.from_pretrained(files.root.folder, quantization_config=nf4, device_map="cpu")
+        stock = loader.from_pretrained(files.root.folder, quantization_config=nf4, device_map="cpu")
+        for layer in stock.modules():
+            layer.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16, and takes only some shapes.
     else:
         stock = stock.float()
-    if method != "full":
+    if method == "full":
+        train_whole(stock, Tuning(method="full", **tuning))
+    else:
         torch.manual_seed(0)
         if files.base:
             stock = peft.PeftModel.from_pretrained(stock, files.folder, is_trainable=True)

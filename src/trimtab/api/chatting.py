@@ -1,16 +1,17 @@
 """`trimtab chat`: a conversation with a run's result, and another with its base model if asked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from transformers.utils import logging as transformers_output
 
-from trimtab.core.errors import DoesNotFitError, InputError, first_line
-from trimtab.core.records import Ids, Message
+from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
+from trimtab.core.records import Message, Tokens
 from trimtab.core.text import plural
+from trimtab.data.messages import parts_of
+from trimtab.data.pictures import picture_bytes, upright_size
 from trimtab.data.table import RowError
 from trimtab.hardware.devices import best_device
 from trimtab.models.kept_model import KeptModel, open_model
@@ -29,11 +30,22 @@ class Speaker:
     speaking: Callable[[], AbstractContextManager[Any]] = nullcontext
     history: list[Message] = field(default_factory=list)
 
-    def answer(self, text: str, write: Callable[[str], None]) -> list[str]:
+    def picture(self, path: str) -> bytes:
+        """The file's content, if this model can be shown it."""
+        try:
+            vision = self.kept.codec.seeing()
+            vision.count(upright_size(content := picture_bytes(path)))
+        except RowError as error:
+            raise InputError(f"The message cannot be sent: {error}") from None
+        return content
+
+    def answer(self, text: str, write: Callable[[str], None], pictures: Sequence[bytes] = ()) -> list[str]:
         """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
         settings, context = decoding(self.kept.run.settings.sampling), self.kept.architecture.context
-        history, prompt = self._fitted(text, settings.max_new_tokens)
-        room = min(settings.max_new_tokens, context - len(prompt)) if context else settings.max_new_tokens
+        parts = [{"type": "image", "image": picture} for picture in pictures]
+        asked = {"role": "user", "content": parts + parts_of(text) if pictures else text}
+        history, prompt = self._fitted(asked, settings.max_new_tokens)
+        room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
         with self.speaking(), _explaining_lack_of_memory():
             answer, ending = reply(self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write)
         remarks = []
@@ -43,23 +55,24 @@ class Speaker:
             limit = "the run's sampling.max_new_tokens" if room == settings.max_new_tokens else "the end of the context"
             remarks.append(f"Cut off at {plural(room, 'token')}, {limit}.")
         if self.kept.codec.has_template:
-            self.history = [*history, {"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+            self.history = [*history, asked, {"role": "assistant", "content": answer}]
         return remarks
 
-    def _fitted(self, text: str, wanted: int) -> tuple[list[Message], Ids]:
-        """The latest exchanges that leave room for an answer, and the prompt that they make with `text`."""
+    def _fitted(self, asked: Message, wanted: int) -> tuple[list[Message], Tokens]:
+        """The latest exchanges that leave room for an answer, and the prompt that they make with `asked`."""
         codec, context, history = self.kept.codec, self.kept.architecture.context, self.history
+        is_raw = not codec.has_template and isinstance(asked["content"], str)
         while True:
             try:
-                prompt = codec.encode([*history, {"role": "user", "content": text}] if codec.has_template else text)
+                prompt = codec.prompt(asked["content"] if is_raw else [*history, asked])
             except RowError as error:
                 raise InputError(f"The message cannot be sent: {error}") from None
-            if not context or not history or len(prompt) + min(wanted, context // 2) <= context:
+            if not context or not history or len(prompt.ids) + min(wanted, context // 2) <= context:
                 break
             history = history[2:]
-        if context and len(prompt) >= context:
+        if context and len(prompt.ids) >= context:
             raise InputError(
-                f"The message makes a prompt of {len(prompt):,} tokens, and the model's context is {context:,}. "
+                f"The message makes a prompt of {len(prompt.ids):,} tokens, and the model's context is {context:,}. "
                 "Send a shorter one."
             )
         return history, prompt
@@ -87,7 +100,9 @@ def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
 def _explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise DoesNotFitError(
             f"Out of memory ({first_line(error)[:120]}). Free the device, or leave out --compare. "
             "With CUDA_VISIBLE_DEVICES empty, the model runs on the CPU."

@@ -6,6 +6,8 @@ from trimtab.cli.options import Switch
 def chat(run: str, /, *, step: str | None = None, compare: Switch = False) -> None:
     """Talk to a run's result, with the template and sampling settings of its training.
 
+    For a vision model, the line `/image PATH` attaches a picture to the next message.
+
     Parameters
     ----------
     run

@@ -1,5 +1,6 @@
 """A chat on the screen. Answers go to standard output, and everything else to standard error."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,23 +10,33 @@ from rich.text import Text
 
 from trimtab.api.chatting import Speaker
 from trimtab.core.errors import InputError
-from trimtab.core.text import printable
+from trimtab.core.text import plural, printable
 from trimtab.runs.kept import KeptRun
+
+_ATTACH = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
 
 
 def converse(run: KeptRun, speakers: list[Speaker]) -> None:
     typed = sys.stdin.isatty()
     if typed:
         _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        if speakers[0].kept.codec.vision:
+            _remark("A line such as /image photo.jpg attaches a picture to your next message.")
     if not speakers[0].kept.codec.has_template:
         _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
+    pictures: list[bytes] = []
     for line in _typed_lines() if typed else _piped_lines():
         if not line.strip():
             continue
         before = [speaker.history for speaker in speakers]
         try:
+            if found := _ATTACH.fullmatch(line):
+                pictures.append(speakers[0].picture(_as_path(found[1])))
+                _remark(f"{plural(len(pictures), 'image')} will go with your next message.")
+                continue
+            sent, pictures = pictures, []
             for speaker in speakers:
-                _show_answer(speaker, line, labelled=len(speakers) > 1)
+                _show_answer(speaker, line, sent, labelled=len(speakers) > 1)
         except (KeyboardInterrupt, InputError) as error:
             if not typed:
                 raise
@@ -34,13 +45,22 @@ def converse(run: KeptRun, speakers: list[Speaker]) -> None:
             _remark(str(error) or "Stopped. That exchange is not kept.")
         if typed:
             print()
+    if pictures and not typed:
+        raise InputError("The input ends after /image. Add a line with the message that goes with it.")
 
 
-def _show_answer(speaker: Speaker, line: str, *, labelled: bool) -> None:
+def _as_path(typed: str | None) -> str:
+    """A terminal quotes the name of a file that is dropped on it, or escapes its spaces."""
+    if not typed:
+        raise InputError("/image needs the path of a picture after it.")
+    return typed[1:-1] if typed[0] == typed[-1] and typed[0] in "'\"" else re.sub(r"\\([ ()&'])", r"\1", typed)
+
+
+def _show_answer(speaker: Speaker, line: str, pictures: list[bytes], *, labelled: bool) -> None:
     if labelled:
         Console().print(Text(f"{speaker.name}:", style="bold cyan"), end=" ")
     try:
-        remarks = speaker.answer(line, lambda piece: print(printable(piece), end="", flush=True))
+        remarks = speaker.answer(line, lambda piece: print(printable(piece), end="", flush=True), pictures)
     finally:
         print(flush=True)
     for remark in remarks:

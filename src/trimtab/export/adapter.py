@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from trimtab.core.errors import InputError
 from trimtab.export import Written
 from trimtab.export.base_weights import BaseWeights
-from trimtab.export.card import base_name
+from trimtab.export.card import base_name, loading_lines
 from trimtab.export.text_files import write_text_files
 from trimtab.models.kept_model import KeptModel, adapter_state
 
@@ -43,10 +43,7 @@ def write_adapter(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     return Written(
         what=f"a LoRA adapter of rank {config.r}",
         library="peft",
-        usage=(
-            'model = peft.AutoPeftModelForCausalLM.from_pretrained(".")',
-            'tokenizer = transformers.AutoTokenizer.from_pretrained(".")',
-        ),
+        usage=loading_lines(kept, "peft.AutoPeftModelForCausalLM"),
         facts=(quantised,) if kept.run.settings.tuning.method == "qlora" else (),
         warnings=tuple(warnings),
     )

@@ -19,6 +19,14 @@ def base_name(kept: KeptModel) -> str:
     return kept.run.secrets.hide(kept.base.name)
 
 
+def loading_lines(kept: KeptModel, loader: str) -> tuple[str, ...]:
+    """`loader` is the class for a model of text. The one for images loads an adapter's folder too."""
+    if kept.architecture.takes_images:
+        loader = "transformers.AutoModelForImageTextToText"
+    reader = "processor = transformers.AutoProcessor" if kept.codec.vision else "tokenizer = transformers.AutoTokenizer"
+    return f'model = {loader}.from_pretrained(".")', f'{reader}.from_pretrained(".")'
+
+
 def model_card(kept: KeptModel, written: Written) -> str:
     run, tuning, name = kept.run, kept.run.settings.tuning, base_name(kept)
     commit = kept.base and kept.base.commit
@@ -34,6 +42,9 @@ def model_card(kept: KeptModel, written: Written) -> str:
         "Held-out score": _scores(kept),
         "Default system prompt": _code(run.settings.chat.system) if run.settings.chat.system else "",
         "Prompts": "Through the chat template" if kept.codec.has_template else "Raw text",
+        "Images": f"The processor is set to a limit of {pixels:,} pixels"
+        if (pixels := run.settings.chat.max_pixels)
+        else "",
         "Stop tokens": ", ".join(_code(kept.codec.decode([token])) for token in sorted(kept.codec.end_ids)),
         "Stop strings": ", ".join(map(_code, run.settings.sampling.stop)),
     }
@@ -41,7 +52,7 @@ def model_card(kept: KeptModel, written: Written) -> str:
         "---",
         *([f"base_model: {json.dumps(name)}"] if on_hub else []),
         f"library_name: {written.library}",
-        "pipeline_tag: text-generation",
+        f"pipeline_tag: {'image-text-to-text' if kept.codec.vision else 'text-generation'}",
         "tags: [trimtab]",
         "---",
         "",

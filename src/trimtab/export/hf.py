@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trimtab.export import Written
+from trimtab.export.card import loading_lines
 from trimtab.export.merging import Merge
 from trimtab.export.rounding import Rounding
 from trimtab.export.shards import write_shards
@@ -21,10 +22,7 @@ def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     return Written(
         what=f"a whole model in {dtype}",
         library="transformers",
-        usage=(
-            'model = transformers.AutoModelForCausalLM.from_pretrained(".")',
-            'tokenizer = transformers.AutoTokenizer.from_pretrained(".")',
-        ),
+        usage=loading_lines(kept, "transformers.AutoModelForCausalLM"),
         facts=facts,
         warnings=warnings,
     )
@@ -44,7 +42,8 @@ def write_merged(
         for part in (config, config.get("text_config", {})):
             part["tie_word_embeddings"] = False
     write_json(folder / "config.json", config)
-    copy_present(kept.frozen.folder, folder, "*processor_config.json", *["*.py"] * kept.run.trust_remote_code)
+    processor = [] if kept.codec.vision else ["*processor_config.json"]  # Otherwise the codec saves the run's own.
+    copy_present(kept.frozen.folder, folder, *processor, *["*.py"] * kept.run.trust_remote_code)
 
     if kept.frozen.folder == kept.run.saved:
         return ("What rounding lost is not measured: that needs the base model and the step's checkpoint.",), ()

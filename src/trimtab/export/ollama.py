@@ -25,6 +25,11 @@ _IMPORTED = {
 
 def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     dtype, kind = dtype or kept.run.settings.tuning.dtype, kept.architecture.config.model_type
+    if kept.architecture.takes_images and kind not in _IMPORTED:
+        raise InputError(
+            f"--to ollama: trimtab cannot give Ollama the vision tower of a {kind} model, and without it the model "
+            "would be blind. Use --to hf."
+        )
     weights = folder / "merged"
     weights.mkdir()
     write_text_files(kept, weights)
@@ -36,6 +41,10 @@ def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     template = (weights / "chat_template.jinja").read_text(encoding="utf-8") if kept.codec.has_template else None
     source = f"./{gguf.FILE}" if converter else "."
     text, warnings = modelfile(source, template, kept.codec, kept.run.settings.sampling)
+
+    if kept.codec.vision:
+        fate = "are left out of the GGUF file" if converter else "are prepared by Ollama, not as in training"
+        warnings.append(f"Images {fate}. To serve them as they were trained, use --to hf.")
 
     served = "float16" if dtype == "float32" and not converter else dtype
     remedy = "--dtype float16 keeps more of it." if served == "bfloat16" else "Check the answers that Ollama gives."

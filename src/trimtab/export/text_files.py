@@ -1,4 +1,4 @@
-"""What every export carries beside its weights: the tokenizer, the chat template and the stop tokens."""
+"""What every export carries beside its weights: the tokenizer, the processor, the chat template and the stop tokens."""
 
 import json
 import shutil

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.models.kept_model import KeptModel, require_bitsandbytes
+from trimtab.core.extras import require
+from trimtab.models.kept_model import KeptModel
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.|$)|\.modules_to_save\.default(?=\.)")
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -84,7 +85,7 @@ def _factors(layer: Any) -> dict[str, nn.Parameter]:
 
 def _quantised_layers(model: Any) -> dict[str, bool]:
     """Weight → whether it is stored as [inputs, outputs], and so was transposed before it was quantised."""
-    require_bitsandbytes()
+    require("bitsandbytes", "quantized", "A QLoRA run")
     return {
         f"{path}.weight": isinstance(module, Conv1D)
         for path, module in model.named_modules()

@@ -3,22 +3,21 @@
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
-from trimtab.core.errors import InputError
-from trimtab.models.architecture import Architecture, read_architecture, unloadable
+from trimtab.core.errors import InputError, is_out_of_memory
+from trimtab.core.extras import require
+from trimtab.models.architecture import Architecture, loader_for, read_architecture, unloadable
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles, locate, read_json
-from trimtab.models.four_bits import quantization
+from trimtab.models.four_bits import adopt_layers, quantization
 from trimtab.models.tensor_files import Readers, open_tensors
-from trimtab.models.tuning import add_adapter
+from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Chat, Tuning
@@ -52,7 +51,7 @@ class KeptModel:
     def tuned(self, model: Any) -> Any:
         """A base model or its skeleton, with the parameters trainable that training changed. They are not filled in."""
         if not self.has_adapter:
-            return model.requires_grad_()
+            return train_whole(model, Tuning(method="full", train_modules=self.run.settings.tuning.train_modules))
         source = self.run.saved or (self.start.folder if self.start and self.start.base else None)
         with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
             if source is None:
@@ -96,22 +95,25 @@ class KeptModel:
 
     def load_untuned(self, files: ModelFiles, device: str) -> Any:
         options = {}
-        if self.run.settings.tuning.method == "qlora":
-            require_bitsandbytes()
+        if in_four_bits := self.run.settings.tuning.method == "qlora":
+            require("bitsandbytes", "quantized", "A QLoRA run")
             options["quantization_config"] = quantization(self.dtype)
         files.fetch_weights()
         try:
-            return AutoModelForCausalLM.from_pretrained(
+            model = loader_for(self.architecture.config).from_pretrained(
                 files.folder,
                 dtype=self.dtype,
                 device_map=device,
                 trust_remote_code=self.run.trust_remote_code,
                 **options,
             )
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise unloadable(files, error) from None
+        if in_four_bits:
+            adopt_layers(model, self.dtype)
+        return model
 
 
 def open_model(run: KeptRun) -> KeptModel:
@@ -138,11 +140,6 @@ def adapter_state(tuned: Any) -> dict[str, Tensor]:
     """The model's own parameters, under the keys of peft's files."""
     state = tuned.state_dict(keep_vars=True)
     return peft.get_peft_model_state_dict(tuned, state_dict=state, save_embedding_layers=False)
-
-
-def require_bitsandbytes() -> None:
-    if find_spec("bitsandbytes") is None:
-        raise InputError("A QLoRA run needs bitsandbytes. Install it: pip install 'trimtab[quantized]'")
 
 
 def _start(run: KeptRun) -> ModelFiles:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteriaList
+from transformers import BatchFeature, GenerationConfig, StoppingCriteriaList
 
-from trimtab.core.records import Decoding, FinishReason, Ids
+from trimtab.core.records import Decoding, FinishReason, Tokens
 from trimtab.models.codec import Codec
 
 
@@ -28,7 +28,7 @@ def generation_settings(decoding: Decoding, codec: Codec) -> dict[str, Any]:
 
 
 def reply(
-    model: Any, codec: Codec, prompt: Ids, decoding: Decoding, write: Callable[[str], None]
+    model: Any, codec: Codec, prompt: Tokens, decoding: Decoding, write: Callable[[str], None]
 ) -> tuple[str, FinishReason]:
     """`write` gets the text piece by piece."""
     # generate fills every setting that it is not given from the model's own.
@@ -40,7 +40,7 @@ def reply(
 
     def watch(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         nonlocal text, shown, ended
-        answer = ids[0, len(prompt) :].cpu().numpy()
+        answer = ids[0, len(prompt.ids) :].cpu().numpy()
         if not ended:
             text = codec.completion_text(answer, decoding.stop)
             ended = answer[-1] in codec.end_ids or any(
@@ -51,7 +51,10 @@ def reply(
             shown = max(shown, len(whole))
         return torch.tensor([ended], device=ids.device)
 
-    ids = torch.from_numpy(prompt)[None].to(inner.device)
-    inner.generate(ids, attention_mask=torch.ones_like(ids), stopping_criteria=StoppingCriteriaList([watch]))
+    arrays = {"input_ids": prompt.ids[None]} | (codec.seeing().stock_inputs(prompt) if prompt.images else {})
+    inputs = BatchFeature(arrays, tensor_type="pt").to(device=inner.device, dtype=inner.dtype)
+    inner.generate(
+        **inputs, attention_mask=torch.ones_like(inputs["input_ids"]), stopping_criteria=StoppingCriteriaList([watch])
+    )
     write(text[shown:])
     return text, "stop" if ended else "length"

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from PIL import Image as Pillow
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.core.records import Ids, Image
+from trimtab.core.records import Ids, Image, Tokens
 from trimtab.data.pictures import Size, decoded, upright_size
 from trimtab.data.table import RowError
 from trimtab.models.architecture import Architecture
@@ -40,6 +40,9 @@ class Vision(ABC):
     """What a chat template writes for a picture."""
     largest_size: Size
     """No picture costs more than one of this size."""
+    _image_axis = 0
+    _kinds_name: str | None = None
+    """The stock model's argument that says which tokens are an image's."""
 
     def __init__(self, folder: Path, config: Any, tokenizer: Any, processor: Any) -> None:
         self._folder, self._config, self._tokenizer, self._processor = folder, config, tokenizer, processor
@@ -83,6 +86,15 @@ class Vision(ABC):
             places = places[count:]
         return tuple(found)
 
+    def stock_inputs(self, tokens: Tokens) -> dict[str, NDArray[Any]]:
+        """What the stock model takes beside `input_ids`, for a batch of this one sequence."""
+        joined = {
+            name: np.concatenate([image.inputs[name] for image in tokens.images], self._image_axis)
+            for name in tokens.images[0].inputs
+        }
+        kinds = (tokens.ids == self.token_id).astype(np.int64)[None]
+        return joined | ({self._kinds_name: kinds} if self._kinds_name else {})
+
     def blank(self, size: Size) -> Image:
         """An image that costs what a picture of this size does."""
         return Image(f"blank {size}", np.arange(self.count(size)), self._inputs(Pillow.new("RGB", size)))
@@ -114,6 +126,7 @@ class _Tiles(Vision):
 
     _EDGE = "<fake_token_around_image>"
     _MOST_ACROSS = 4
+    _image_axis = 1
 
     def text(self, size: Size) -> str:
         tower = self._config.vision_config
@@ -156,6 +169,8 @@ class _Tiles(Vision):
 class _Patches(Vision):
     """Qwen-VL keeps a picture's shape, and has a token for each square of 28 or 32 pixels."""
 
+    _kinds_name = "mm_token_type_ids"
+
     def text(self, size: Size) -> str:
         try:
             patches = self._processor.get_number_of_image_patches(size[1], size[0], {})
@@ -181,6 +196,8 @@ class _Patches(Vision):
 
 class _Square(Vision):
     """Gemma 3 scales every picture to one square."""
+
+    _kinds_name = "token_type_ids"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
