@@ -1,9 +1,8 @@
 """The learner in this process."""
 
-import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,19 +10,23 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Loss
 from trimtab.core.records import Duties, Floats, Knobs, Sample, Update
 from trimtab.hardware.devices import release_cached_memory
 from trimtab.learner.micro_batches import split
-from trimtab.learner.offload import OnDevice, Shelves, in_host_memory, offloaded_activations
+from trimtab.learner.offload import Kept, OnDevice, Shelves, in_host_memory, offloaded_activations
 from trimtab.learner.optimizer import STATE, Optimizer
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import score, swapped_in
+from trimtab.learner.state_files import StateFiles
+from trimtab.models.pieces import Piece
 from trimtab.models.policy import Policy
+from trimtab.models.tensor_files import Readers
+
+Statistics = dict[str, list[Tensor]]
 
 _FIRST_LOSS_SCALE = 2.0**14
 _LARGEST_LOSS_SCALE = 2.0**24
@@ -44,7 +47,8 @@ class LocalLearner:
         """`shelves` is where `knobs.offload` puts things."""
         self._policy, self._schedule, self._knobs = policy, schedule, knobs
         self._duties, self._shelves = duties, shelves
-        self._parameters = policy.trainable()
+        self._forward: Callable[..., Tensor] = policy
+        self._device, self._parameters = policy.device, self._trainable()
         if not self._parameters:
             raise InputError("tuning: no weight is trainable. Check tuning.targets.")
         shelf = shelves() if "optimizer" in knobs.offload else None
@@ -56,13 +60,15 @@ class LocalLearner:
         }
         self._scales_loss = policy.model.dtype == torch.float16
         self._counters = _Counters(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
+        whole = {name: Piece.whole(parameter.shape) for name, parameter in self._parameters.items()}
+        self._files = StateFiles(duties.prefix, whole, whole)
         self.updates = 0
 
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
         """An offloaded reference comes back whole, into the room that the gradients take later."""
         assert self.reference or not reference, "No reference is kept."
-        with swapped_in(self._parameters, self.reference if reference else {}):
-            return score(self._policy, samples, self._knobs, self._duties.temperature, pairs=self._duties.pairs)
+        with self._with_weights(self.reference if reference else {}):
+            return self._score(samples)
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
         counters, scale = self._counters, self._counters.loss_scale
@@ -80,32 +86,46 @@ class LocalLearner:
             doubles = self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0
             counters.loss_scale = min(2 * scale, _LARGEST_LOSS_SCALE) if doubles else scale
         self.optimizer.drop_gradients()
-        return Update(total.item(), norm, rate, {name: torch.cat(s).cpu().numpy() for name, s in statistics.items()})
+        return Update(total.item(), norm, rate, self._reported(statistics))
 
     def weights(self) -> Mapping[str, Tensor]:
         return self._parameters
 
+    def assign(self, weights: Readers) -> None:
+        """From whole tensors. Raises ValueError with the name of one that is missing or has another shape."""
+        for name, piece in self._files.held.items():
+            if name not in weights or (tensor := weights[name]()).shape != piece.whole_shape:
+                raise ValueError(name)
+            self.optimizer.restore("weights", name, tensor if piece.is_whole else piece.cut(tensor))
+
     def save(self, folder: Path) -> None:
         """A file at a time, each the size of the gradients, whose room is free by now."""
         for kind in STATE:
-            _write(self._fetched(kind), folder / f"{self._duties.prefix}{kind}.safetensors")
-        counters = asdict(self._counters) | {"steps": self.optimizer.steps}
-        (folder / f"{self._duties.prefix}optimizer.json").write_text(json.dumps(counters))
+            self._files.write(folder, kind, self._files.fetch(self.optimizer, kind, copy=False))
+        self._files.write_counters(folder, self._counted())
+
+    def snapshot(self) -> Callable[[Path], None]:
+        """A `save` of the present state, from a copy in the host's memory. It may run on a thread, once."""
+        files, counters = self._files, self._counted()
+        state = {kind: files.fetch(self.optimizer, kind, copy=True) for kind in STATE}
+
+        def write(folder: Path) -> None:
+            for kind in STATE:
+                files.write(folder, kind, state.pop(kind))
+            files.write_counters(folder, counters)
+
+        return write
 
     def load(self, folder: Path) -> None:
         try:
-            for kind in STATE:
-                self.optimizer.restore(kind, load_file(folder / f"{self._duties.prefix}{kind}.safetensors"))
+            counters = self._files.read(folder, self.optimizer)
         except SafetensorError as error:
             raise ValueError(str(error)) from None
-        counters = json.loads((folder / f"{self._duties.prefix}optimizer.json").read_bytes())
         self.optimizer.steps, self._counters = counters.pop("steps"), _Counters(**counters)
 
     def export(self, folder: Path) -> None:
         if self._policy.has_adapter:
-            state = self._policy.tuned.state_dict() | self._fetched("weights")
-            self._policy.tuned.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # peft's form, with every field left blank.
+            self._write_adapter(folder, self._files.fetch(self.optimizer, "weights", copy=False))
         else:
             self._policy.model.save_pretrained(folder)
 
@@ -119,44 +139,58 @@ class LocalLearner:
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
         return split(samples, self._knobs, packed=self._policy.fast, pairs=self._duties.pairs)
 
-    @torch.enable_grad()
-    def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, dict[str, list[Tensor]]]:
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return self._policy.trainable()
+
+    def _score(self, samples: Sequence[Sample]) -> list[Floats]:
+        return score(self._policy, samples, self._knobs, self._duties.temperature, pairs=self._duties.pairs)
+
+    def _with_weights(self, others: Mapping[str, Kept]) -> AbstractContextManager[None]:
+        return swapped_in(self._parameters, others)
+
+    def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, Statistics]:
         self.optimizer.drop_gradients()
-        duties, total = self._duties, torch.zeros((), device=self._policy.device)
-        statistics: dict[str, list[Tensor]] = defaultdict(list)
+        total = torch.zeros((), device=self._device)
+        statistics: Statistics = defaultdict(list)
         for numbers in self.micro_batches(samples):
-            part = [samples[number] for number in numbers]
-            with self._saving_activations():
-                outputs = self._policy(
-                    part, duties.temperature, checkpointing=self._knobs.checkpointing, entropy=duties.entropy
-                )
-            values = self._values(part)
-            if duties.entropy:
-                outputs, values["entropy"] = outputs.unbind(-1)
-            share, reported = loss(outputs, values)
-            (share if scale == 1 else share * scale).backward()
+            with torch.enable_grad():
+                share, reported = self._learn_from([samples[number] for number in numbers], loss, scale)
             total += share.detach()
             for name, each in reported.items():
                 statistics[name].append(each.detach().float())
         return total, statistics
 
+    def _learn_from(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, dict[str, Tensor]]:
+        duties = self._duties
+        with self._saving_activations():
+            outputs = self._forward(
+                samples, duties.temperature, checkpointing=self._knobs.checkpointing, entropy=duties.entropy
+            )
+        values = self._values(samples)
+        if duties.entropy:
+            outputs, values["entropy"] = outputs.unbind(-1)
+        share, reported = loss(outputs, values)
+        (share if scale == 1 else share * scale).backward()
+        return share, reported
+
+    def _reported(self, statistics: Statistics) -> dict[str, Floats]:
+        return {name: torch.cat(parts).cpu().numpy() for name, parts in statistics.items()}
+
     def _values(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """Only tokens under the mask reach the loss, so nothing outside it can overflow."""
         arrays = {name: np.concatenate([s.values[name][s.loss_mask] for s in samples]) for name in samples[0].values}
         arrays["sample"] = np.repeat(np.arange(len(samples)), [sample.loss_mask.sum() for sample in samples])
-        return {name: torch.from_numpy(array).to(self._policy.device) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
 
-    def _fetched(self, kind: str) -> dict[str, Tensor]:
-        return {name: kept.get().cpu() for name, kept in self.optimizer.state[kind].items()}
+    def _counted(self) -> dict[str, float]:
+        return asdict(self._counters) | {"steps": self.optimizer.steps}
+
+    def _write_adapter(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        state = self._policy.tuned.state_dict() | weights
+        self._policy.tuned.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's form, with every field left blank.
 
     def _saving_activations(self) -> AbstractContextManager[object]:
         if "activations" not in self._knobs.offload:
             return nullcontext()
         return offloaded_activations(self._shelves(), [*self._policy.parameters(), *self._policy.buffers()])
-
-
-def _write(tensors: Mapping[str, Tensor], path: Path) -> None:
-    try:
-        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
-    except SafetensorError as error:  # It wraps a full disk in its own type.
-        raise OSError(str(error)) from None

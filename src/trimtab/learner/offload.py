@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _SMALLEST_MOVED_BYTES = 2**12
 
@@ -85,7 +85,9 @@ def offloaded_activations(shelf: Shelf, staying: Iterable[Tensor]) -> AbstractCo
 
     def put(tensor: Tensor) -> Kept:
         is_expanded = 0 in tensor.stride()
-        if tensor.nbytes < _SMALLEST_MOVED_BYTES or is_expanded or tensor.untyped_storage() in storages:
+        # A sharded weight gets its storage only when its layer runs.
+        is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+        if tensor.nbytes < _SMALLEST_MOVED_BYTES or is_expanded or is_weight or tensor.untyped_storage() in storages:
             return OnDevice(tensor.detach())
         return shelf(tensor)
 

@@ -1,6 +1,6 @@
 """AdamW on float32 master weights, so that small updates are not rounded away in 16 bits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -27,7 +27,10 @@ class Optimizer:
         With a `shelf` the state waits there. Then, and in 8 bits, an update fetches that of one weight at a time.
         """
         self._parameters, self._settings = parameters, settings
-        self._one_at_a_time = shelf is not None or settings.name == "adamw_8bit"
+        self._devices = {parameter.device for parameter in parameters.values()}
+        self._one_at_a_time = shelf is not None or settings.name == "adamw_8bit" or len(self._devices) > 1
+        self.total_norm: Callable[[Mapping[str, Tensor]], Tensor] = _total_norm
+        """Where other workers hold a part of each gradient, this adds the parts up first."""
         self._gradients: dict[str, Tensor] = {}
         self.state: dict[str, dict[str, Kept]] = {kind: {} for kind in STATE}
         self.steps = 0
@@ -43,11 +46,15 @@ class Optimizer:
                     moments[name], moments[f"{name}/scales"] = map(keep, eight_bits.zeros_like(parameter))
                 else:
                     moments[name] = keep(torch.zeros_like(parameter, dtype=torch.float32))
-            parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._gradients, name))
+            parameter.register_post_accumulate_grad_hook(partial(_take, self._gradients, name))
 
     @property
     def gradients(self) -> Mapping[str, Tensor]:
         return self._gradients
+
+    def accumulate(self, name: str, gradient: Tensor) -> None:
+        """For a gradient that autograd does not leave on the parameter itself."""
+        _accumulate(self._gradients, name, gradient)
 
     def drop_gradients(self) -> None:
         self._gradients.clear()
@@ -59,12 +66,14 @@ class Optimizer:
         for name, parameter in self._parameters.items():
             if name not in self._gradients:
                 self._gradients[name] = torch.zeros_like(parameter, dtype=torch.float32)
-        gradients = [self._gradients[name] for name in self._parameters]
+        gradients = {name: self._gradients[name] for name in self._parameters}
         if loss_scale != 1:
-            torch._foreach_mul_(gradients, 1 / loss_scale)
-        norm = nn.utils.get_total_norm(gradients)
+            torch._foreach_mul_(list(gradients.values()), 1 / loss_scale)
+        norm = self.total_norm(gradients)
         if limit := self._settings.max_grad_norm:
-            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for device in self._devices:
+                torch._foreach_mul_([g for g in gradients.values() if g.device == device], factor.to(device))
         return norm
 
     @torch.no_grad()
@@ -76,11 +85,10 @@ class Optimizer:
         self.steps += 1
 
     @torch.no_grad()
-    def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        for name, kept in self.state[kind].items():
-            kept.set(tensors[name])
-            if kind == "weights":
-                self._parameters[name].copy_(tensors[name])
+    def restore(self, kind: str, name: str, tensor: Tensor) -> None:
+        self._set(kind, name, tensor.to(self._parameters[name].device, torch.float32))
+        if kind == "weights":
+            self._parameters[name].copy_(tensor)
 
     def _update(self, names: Sequence[str], rate: float, decay: float) -> None:
         weights, firsts, seconds = fetched = [[self._get(kind, name) for name in names] for kind in STATE]
@@ -107,8 +115,16 @@ class Optimizer:
         self.state[kind][name].set(tensor)
 
 
-def _accumulate(gradients: dict[str, Tensor], name: str, parameter: Tensor) -> None:
-    """Micro-batches add up in float32."""
+def _total_norm(gradients: Mapping[str, Tensor]) -> Tensor:
+    return nn.utils.get_total_norm(gradients.values())
+
+
+def _take(gradients: dict[str, Tensor], name: str, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    gradients[name] = gradients[name].add_(parameter.grad) if name in gradients else parameter.grad.float()
+    _accumulate(gradients, name, parameter.grad)
     parameter.grad = None
+
+
+def _accumulate(gradients: dict[str, Tensor], name: str, gradient: Tensor) -> None:
+    """Micro-batches add up in float32."""
+    gradients[name] = gradients[name].add_(gradient) if name in gradients else gradient.float()

@@ -1,6 +1,6 @@
 """Forward passes without a gradient, and the teacher, which makes no others."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,9 +18,14 @@ def score(
     policy: Policy, samples: Sequence[Sample], knobs: Knobs, temperature: float, *, pairs: bool = False
 ) -> list[Floats]:
     """`pairs` are cut as they are for a step, so that the two passes round alike."""
+    parts = split(samples, knobs, packed=policy.fast, pairs=pairs)
+    return by_sample(samples, ((part, policy([samples[n] for n in part], temperature).cpu().numpy()) for part in parts))
+
+
+def by_sample(samples: Sequence[Sample], found: Iterable[tuple[list[int], Floats]]) -> list[Floats]:
+    """`found` has each micro-batch's numbers and outputs."""
     scores = [np.zeros(len(sample.ids), dtype=np.float32) for sample in samples]
-    for numbers in split(samples, knobs, packed=policy.fast, pairs=pairs):
-        outputs = policy([samples[number] for number in numbers], temperature).cpu().numpy()
+    for numbers, outputs in found:
         for number in numbers:
             mask = samples[number].loss_mask
             scores[number][mask], outputs = np.split(outputs, [mask.sum()])
@@ -39,6 +44,19 @@ def swapped_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept
             parameters[name].data = data
 
 
+@contextmanager
+def copied_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept]) -> Iterator[None]:
+    """As `swapped_in`, for storage that something else holds on to."""
+    present = {name: parameters[name].data.clone() for name in others}
+    try:
+        for name, kept in others.items():
+            parameters[name].data.copy_(kept.get())
+        yield
+    finally:
+        for name, data in present.items():
+            parameters[name].data.copy_(data)
+
+
 class Teacher:
     """Its weights are idle for most of a step, so they may wait off the device."""
 
@@ -52,4 +70,7 @@ class Teacher:
 
     def score(self, samples: Sequence[Sample]) -> list[Floats]:
         with swapped_in(self._parameters, self._offloaded):
-            return score(self._policy, samples, self._knobs, self._temperature)
+            return self._score(samples)
+
+    def _score(self, samples: Sequence[Sample]) -> list[Floats]:
+        return score(self._policy, samples, self._knobs, self._temperature)

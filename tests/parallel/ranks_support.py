@@ -1,0 +1,130 @@
+"""Four processes that the tests share, and the learners that they build."""
+
+import multiprocessing
+import os
+import traceback
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from transformers.utils import logging as transformers_output
+
+from trimtab.core.records import Duties, Knobs
+from trimtab.learner.group import GroupLearner, GroupTeacher
+from trimtab.learner.local import LocalLearner
+from trimtab.learner.schedule import Schedule
+from trimtab.learner.scoring import Teacher
+from trimtab.models.architecture import read_architecture
+from trimtab.models.files import locate
+from trimtab.models.loading import load_policy
+from trimtab.models.settling import settle_tuning
+from trimtab.parallel.loading import load_part
+from trimtab.parallel.mesh import Mesh
+from trimtab.recipe.schema import Optimizer, Tuning
+
+PATIENCE = timedelta(seconds=120)
+
+
+def layout(data=1, sequence=1, tensor=1, *, budget=24, checkpointing=False, **knobs):
+    sizes = {"workers": data * sequence * tensor, "sequence_parallel": sequence, "tensor_parallel": tensor}
+    return Knobs("cpu", budget, checkpointing, 64, **sizes, **knobs)
+
+
+ALONE = layout(budget=4096)
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: object
+    tuning: dict = field(default_factory=dict)
+    role: str = "policy"
+    duties: Duties = field(default_factory=lambda: Duties(temperature=0.8, keep_reference=True))
+    optimizer: dict = field(default_factory=dict)
+
+    def subject(self):
+        files = locate(str(self.folder), None)
+        tuning = settle_tuning(Tuning(**{"dtype": "float32"} | self.tuning), files)
+        return files, read_architecture(files, False), tuning
+
+    def build(self, knobs):
+        """With one worker, the learner that knows nothing of ranks."""
+        options = {"seed": 0, "longest": 256, "role": self.role}
+        if knobs.workers == 1:
+            model, kinds = load_policy(*self.subject(), device="cpu", **options), (LocalLearner, Teacher)
+        else:
+            model = load_part(*self.subject(), Mesh(knobs, "cpu", PATIENCE), **options)
+            kinds = GroupLearner, GroupTeacher
+        if self.role == "teacher":
+            return kinds[1](model, knobs, temperature=self.duties.temperature)
+        return kinds[0](model, Schedule(Optimizer(**{"lr": 1e-2} | self.optimizer)), knobs, self.duties)
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+
+def whole_weights(learner):
+    buckets = learner.whole_weights() if isinstance(learner, GroupLearner) else [learner.weights()]
+    return {name: weight.detach().clone() for bucket in buckets for name, weight in bucket.items()}
+
+
+class Pool:
+    """They are forked from one that has done the imports."""
+
+    def __init__(self, folder):
+        self._folder, self._calls, self._members = folder, 0, []
+
+    def run(self, knobs, function, *arguments):
+        """What `function(knobs, *arguments)` gives on each rank."""
+        if knobs.workers == 1:
+            return [function(knobs, *arguments)]
+        self._members = self._members or self._start()
+        self._calls += 1
+        pipes, results = [pipe for _, pipe in self._members[: knobs.workers]], {}
+        for rank, pipe in enumerate(pipes):
+            pipe.send_bytes(cloudpickle.dumps((self._folder / str(self._calls), rank, knobs, function, arguments)))
+        try:
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                assert (ready := wait(waiting, 2 * PATIENCE.total_seconds())), "The ranks hang."
+                for pipe in ready:
+                    results[pipe], error = cloudpickle.loads(pipe.recv_bytes())
+                    assert not error, error
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, _ in self._members:
+            process.kill()
+            process.join()
+        self._members = []
+
+    def _start(self):
+        context, members = multiprocessing.get_context("forkserver"), []
+        context.set_forkserver_preload([__name__, "tests.model_support"])
+        for _ in range(4):
+            ours, theirs = context.Pipe()
+            members.append((context.Process(target=_serve, args=(theirs,), daemon=True), ours))
+            members[-1][0].start()
+            theirs.close()
+        return members
+
+
+def _serve(pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    transformers_output.disable_progress_bar()
+    while call := pipe.recv_bytes():
+        try:
+            file, rank, knobs, function, arguments = cloudpickle.loads(call)
+            store = dist.FileStore(str(file), knobs.workers)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=knobs.workers, timeout=PATIENCE)
+            answer = cloudpickle.dumps((function(knobs, *arguments), None))
+            dist.barrier()
+            dist.destroy_process_group()
+        except Exception:
+            answer = cloudpickle.dumps((None, traceback.format_exc()))
+        pipe.send_bytes(answer)

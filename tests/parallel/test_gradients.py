@@ -1,0 +1,151 @@
+"""Every layout against one process, which other tests compare with the stock forward."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.random_models import FAST, PLAIN, SEEING
+from tests.model_support import assert_same_gradients, group_samples, seen_prompt
+from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
+from trimtab.core.records import Duties, Sample
+from trimtab.learner.group import GroupLearner
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+
+FULL, LORA = {"method": "full"}, {"rank": 3}
+EVERYTHING = ("activations", "optimizer", "weights")
+LAYOUTS = {
+    "data": layout(2),
+    "sharded": layout(2, sharding=True),
+    "sharded by three, offloaded": layout(3, sharding=True, offload=EVERYTHING, checkpointing=True),
+    "sequence": layout(sequence=2),
+    "sequence past the key heads": layout(sequence=4, checkpointing=True),
+    "tensor": layout(tensor=2),
+    "data and tensor": layout(2, tensor=2, offload=EVERYTHING),
+    "sharded and sequence": layout(2, sequence=2, sharding=True),
+    "sharded and tensor": layout(2, tensor=2, sharding=True, checkpointing=True),
+    "sharded, sequence and tensor": layout(sequence=2, tensor=2, sharding=True),
+}
+MIXED = LAYOUTS["sharded, sequence and tensor"]
+
+
+def uneven_then_one():
+    """The second update leaves every rank but one with nothing to learn, and has fewer tokens than ranks."""
+    unlearned = Sample(np.arange(3, 9), np.zeros(6, dtype=bool))
+    return [[*group_samples(completions=(12, 5, 1)), unlearned], [unlearned, Sample(np.arange(5, 7), np.arange(2) > 0)]]
+
+
+def curved(outputs, values):
+    return ((outputs + 1).square() + values.get("entropy", 0)).sum() / 60, {"outputs": outputs}
+
+
+def preferred(outputs, values):
+    sums = outputs.new_zeros(int(values["sample"][-1]) + 1).index_add(0, values["sample"], outputs)
+    return -torch.nn.functional.logsigmoid(0.02 * (sums[::2] - sums[1::2])).sum(), {"outputs": outputs}
+
+
+def learn(knobs, job, batches, loss):
+    """Each update starts from seeded weights, since Adam would magnify the rounding of the one before."""
+    learner, found = job.build(knobs), []
+    step, start = learner.optimizer.step, whole_weights(learner)
+
+    def record(rate):
+        own = learner.optimizer.gradients
+        is_split = isinstance(learner, GroupLearner)
+        buckets = learner.part.gathered(start, own.__getitem__, torch.float32) if is_split else [own]
+        found[-1]["gradients"] = {name: tensor.clone() for bucket in buckets for name, tensor in bucket.items()}
+        step(rate)
+
+    learner.optimizer.step, generator = record, torch.Generator().manual_seed(0)
+    for samples in batches:
+        moved = {name: w + 0.03 * torch.randn(w.shape, generator=generator) for name, w in start.items()}
+        learner.assign({name: weight.detach for name, weight in moved.items()})
+        found.append({"scores": [learner.score(samples, reference=reference) for reference in (False, True, False)]})
+        found[-1]["update"] = learner.step(samples, loss)
+    return found
+
+
+def assert_as_one_process(pool, knobs, job, batches=None, loss=curved, tolerance=1e-5):
+    arguments = job, batches or uneven_then_one(), loss
+    expected = learn(ALONE, *arguments)
+    for rank in pool.run(knobs, learn, *arguments):
+        for ours, theirs in zip(rank, expected, strict=True):
+            assert_same_gradients(ours["gradients"], theirs["gradients"], tolerance)
+            torch.testing.assert_close(ours["scores"], theirs["scores"], atol=2 * tolerance, rtol=tolerance)
+            first, second = ours["update"], theirs["update"]
+            assert (first.loss, first.grad_norm) == pytest.approx((second.loss, second.grad_norm), rel=tolerance)
+            outputs = [np.sort(update.statistics["outputs"]) for update in (first, second)]
+            np.testing.assert_allclose(*outputs, atol=2 * tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("tuning", [LORA, FULL], ids=["lora", "full"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name, tuning):
+    assert_as_one_process(pool, LAYOUTS[name], Job(tiny(), tuning))
+
+
+@pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *SEEING)])
+def test_each_family_of_the_fast_path_can_be_split_every_way(pool, tiny, family):
+    for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "qwen2") else (FULL,):
+        assert_as_one_process(pool, MIXED, Job(tiny(family), tuning), uneven_then_one()[:1])
+
+
+@pytest.mark.parametrize("family", PLAIN)
+def test_models_of_the_plain_path_can_be_sharded(pool, tiny, family):
+    assert_as_one_process(pool, layout(2, sharding=True, budget=64), Job(tiny(family), FULL))
+
+
+@pytest.mark.parametrize("family", SEEING)
+def test_a_tower_is_trained_though_only_some_ranks_have_an_image(pool, tiny, family):
+    def sample(prompt, *reply):
+        ids = np.append(prompt.ids, reply)
+        return Sample(ids, np.arange(len(ids)) >= len(prompt.ids), images=prompt.images)
+
+    first, second = seen_prompt(family, 1), seen_prompt(family, 2, 1)
+    text = group_samples(prompts=(40,), completions=(9,))
+    batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
+    tower = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(family, "vision_model")
+    tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [tower]}
+    knobs = MIXED if family in ("idefics3", "qwen2_5_vl") else LAYOUTS["sharded and sequence"]
+    assert_as_one_process(pool, knobs, Job(tiny(family), tuning), batches)
+
+
+@pytest.mark.parametrize(("name", "tuning"), [("data", LORA), ("sharded", LORA), ("sharded and tensor", FULL)])
+def test_a_critic_learns_as_in_one_process(pool, tiny, name, tuning):
+    assert_as_one_process(pool, LAYOUTS[name], Job(tiny("qwen2"), tuning, "critic"))
+
+
+def test_a_pair_is_never_parted(pool, tiny):
+    samples, job = group_samples(prompts=(14, 9, 3), completions=(12, 5)), Job(tiny(), LORA)
+    job = job.but(duties=replace(job.duties, pairs=True))
+    assert_as_one_process(pool, LAYOUTS["sharded"], job, [samples, samples[:2]], preferred)
+
+
+def test_entropy_and_whole_modules_beside_an_adapter_get_their_gradients(pool, tiny):
+    tuning = LORA | {"train_modules": ["lm_head", "norm", "o_proj"]}
+    assert_as_one_process(pool, MIXED, Job(tiny("qwen2"), tuning, duties=Duties(entropy=True, keep_reference=True)))
+
+
+def test_a_four_bit_base_can_be_sharded(pool, tiny):
+    pytest.importorskip("bitsandbytes")
+    folder = tiny(hidden_size=64, intermediate_size=64)
+    assert_as_one_process(pool, layout(2, sharding=True), Job(folder, LORA | {"method": "qlora"}))
+
+
+@pytest.mark.parametrize(("dtype", "tuning"), [("bfloat16", LORA), ("float16", FULL)])
+def test_sixteen_bits_agree_to_their_rounding(pool, tiny, dtype, tuning):
+    job = Job(tiny(), tuning | {"dtype": dtype}, "critic" if dtype == "bfloat16" else "policy")
+    assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1], lambda o, v: curved(o / 8, v), tolerance=0.05)
+
+
+@pytest.mark.parametrize("name", ["sharded by three, offloaded", "data and tensor", "sharded and sequence"])
+def test_a_teacher_scores_as_in_one_process(pool, tiny, name):
+    def scores(knobs, job):
+        teacher = job.build(knobs)
+        return [teacher.score(samples) for samples in uneven_then_one()]
+
+    job = Job(tiny(), FULL, "teacher")
+    for rank in pool.run(LAYOUTS[name], scores, job):
+        torch.testing.assert_close(rank, scores(ALONE, job), atol=2e-5, rtol=0)
