@@ -1,0 +1,136 @@
+"""All that a run's episodes act in: checked at once, listed before the run, and opened for each episode."""
+
+import logging
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from trimtab.core.errors import InputError
+from trimtab.core.extras import require
+from trimtab.core.records import Task
+from trimtab.core.text import excerpt, plural
+from trimtab.data.table import RowError
+from trimtab.envs import hud
+from trimtab.envs.functions import Functions
+from trimtab.envs.own_env import OwnEnv, env_maker
+from trimtab.envs.servers import Server
+from trimtab.envs.side_loop import Host, SideLoop
+from trimtab.envs.stage import Stage
+from trimtab.recipe.env_keys import Environment
+from trimtab.recipe.variables import expand, fill_for_task, unset_in
+from trimtab.runs.log import FILE_ONLY
+
+log = logging.getLogger(__name__)
+
+_ON_SCREEN = 20
+
+
+class Environments:
+    def __init__(self, settings: Environment | None, folders: Sequence[Path] = ()) -> None:
+        """`folders` hold the data files. Nothing is started."""
+        self.settings = settings = settings or Environment()
+        self._folders = folders
+        self._make_own = env_maker(settings.use, settings.args) if settings.use else None
+        self._functions = Functions([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
+        self._servers = [Server(**tool.model_dump(exclude={"use"})) for tool in settings.tools if not tool.use]
+        self._task_servers: dict[str, Server] = {}
+        self._most_of_a_task = 0
+        self._reported: set[str] = set()
+        self._side: SideLoop | None = None
+
+    @property
+    def are_used(self) -> bool:
+        return bool(self._make_own or self.settings.tools or self._task_servers)
+
+    @property
+    def gives_rewards(self) -> bool:
+        """Whatever the row."""
+        return bool(self._make_own or self._functions.gives_rewards)
+
+    @property
+    def has_workers(self) -> bool:
+        return self._functions.workers is not None
+
+    @property
+    def local_servers(self) -> int:
+        """The most that one episode starts."""
+        return sum(server.command is not None for server in self._servers) + self._most_of_a_task
+
+    @property
+    def task_commands(self) -> list[str]:
+        return [server.shown for server in self._task_servers.values() if server.command]
+
+    def note(self, task: Task, *, is_trusted: bool) -> hud.HudTask | None:
+        """Check a row, and remember its servers. Raises RowError."""
+        if not hud.is_task(task.row):
+            return None
+        found = hud.read_task(task.row, self._folders)
+        for server in found.servers:
+            if not is_trusted and (server.command or "${" in repr(server)):
+                deed = "runs the command" if server.command else "sends your environment variables to"
+                raise RowError(
+                    f"this task is from a hub, and {deed} {excerpt(server.shown, 300)}. "
+                    "If you trust it, set trust_remote_code: true."
+                )
+            self._task_servers.setdefault(repr(server), server)
+        self._most_of_a_task = max(self._most_of_a_task, sum(server.command is not None for server in found.servers))
+        return found
+
+    def start(self) -> None:
+        """Check the servers, and list them before any is started."""
+        written = self._with_fillers(self._task_servers.values())
+        if written:
+            require("mcp", "mcp", "An MCP server")
+            from trimtab.envs.sessions import quieten_client
+
+            quieten_client()
+        for server, fill in written:
+            if problem := server.filled(fill).problem():
+                raise InputError(f"The MCP server {server.shown}: {problem}")
+        self._announce(list(dict.fromkeys(server.shown for server, _ in written)))
+        if unset := sorted({name for text in self._task_servers for name in unset_in(text)}):
+            log.warning("The tasks use variables that are not set, and so are empty: %s.", ", ".join(unset))
+        self._side = SideLoop(self.settings.timeout_seconds)
+        if self._functions.workers:
+            self._side.submit(self._functions.workers.start()).result()
+
+    def close(self) -> None:
+        if side := self._side:
+            self._side = None
+            side.close(self._close_workers)
+
+    def open(self, task: Task) -> Host[Stage]:
+        assert self._side
+        return Host(self._side, partial(self._stage, task))
+
+    def _stage(self, task: Task) -> Stage:
+        limit, sessions = self.settings.timeout_seconds, []
+        found = hud.read_task(task.row, self._folders) if hud.is_task(task.row) else hud.HudTask()
+        if written := self._with_fillers(found.servers):
+            from trimtab.envs.sessions import Session
+
+            sessions = [Session(server.filled(fill), server.shown, limit) for server, fill in written]
+        own = OwnEnv(self._make_own, limit) if self._make_own else None
+        return Stage(self._functions.tools, sessions, found, own, self._report)
+
+    def _with_fillers(self, of_tasks: Iterable[Server]) -> list[tuple[Server, Callable[[str], str]]]:
+        of_recipe: Callable[[str], str] = partial(expand, key="env.tools")
+        return [(server, of_recipe) for server in self._servers] + [(server, fill_for_task) for server in of_tasks]
+
+    def _announce(self, servers: Sequence[str]) -> None:
+        if servers:
+            log.info("Servers  Episodes will use these MCP servers. A command runs with your rights, without a shell.")
+        for number, shown in enumerate(servers):
+            log.info("         %s", shown.replace("\n", "\\n"), extra=FILE_ONLY if number >= _ON_SCREEN else None)
+        if len(servers) > _ON_SCREEN:
+            log.info("         and %s, which train.log lists.", plural(len(servers) - _ON_SCREEN, "other"))
+
+    def _report(self, name: str, text: str) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            log.warning("%s", text)
+
+    async def _close_workers(self) -> None:
+        if self._functions.workers:
+            await self._functions.workers.close()

@@ -1,0 +1,165 @@
+"""One episode's session with an MCP server, through the official client."""
+
+import asyncio
+import base64
+import logging
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import psutil
+from mcp import ClientSession, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+
+from trimtab.core.errors import first_line
+from trimtab.envs.outcomes import EpisodeError, Outcome, Tool, bounded, content_of, failure
+from trimtab.envs.servers import Server
+
+_CLOSE_SECONDS = 10
+_LAST_WORDS_SECONDS = 1
+_LINES_KEPT, _LONGEST_LINE = 30, 2**12
+_BAD_CALL = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+
+
+def quieten_client() -> None:
+    """It would print what servers send, and URLs with their secrets. Its failures reach us as exceptions too."""
+    for logger in map(logging.getLogger, ("mcp", "client")):
+        logger.propagate = False
+        logger.handlers = logger.handlers or [logging.NullHandler()]
+
+
+class Session:
+    def __init__(self, server: Server, name: str, time_limit: float) -> None:
+        """`server` has its variables filled in, and `name`, which errors use, has not."""
+        self._server, self._name, self._time_limit = server, name, time_limit
+        self._output: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._reader: threading.Thread | None = None
+        self._ready: asyncio.Future[ClientSession] = asyncio.get_running_loop().create_future()
+        self._closing = asyncio.Event()
+        self._holder: asyncio.Task[None] | None = None
+
+    async def open(self) -> list[Tool]:
+        self._holder = asyncio.create_task(self._hold())
+        async with self._watched("at its start"):
+            client, listed, cursor = await self._ready, [], None
+            while True:
+                page = await client.list_tools(params=types.PaginatedRequestParams(cursor=cursor) if cursor else None)
+                listed += page.tools
+                if not (cursor := page.next_cursor):
+                    break
+        return [
+            Tool(self._server.prefix + tool.name, (tool.description or "").strip(), tool.input_schema, partial(self._call, tool.name))
+            for tool in listed
+        ]
+
+    async def request(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        """A call that the server refuses is a result with `is_error`. Any other failure costs the episode."""
+        async with self._watched(f"in a call of {name}"):
+            try:
+                return await self._ready.result().call_tool(name, arguments)
+            except MCPError as error:
+                # Over HTTP, the client reports a gateway's failure or a lost session with codes of the protocol too.
+                if error.code == types.CONNECTION_CLOSED or (self._server.url and error.code not in _BAD_CALL):
+                    raise
+                return types.CallToolResult(content=[types.TextContent(text=f"Error: {error.message}")], is_error=True)
+
+    async def close(self) -> None:
+        if self._holder:
+            self._closing.set()
+            if self._ready.cancelled() or not self._ready.done():
+                self._holder.cancel()
+            await asyncio.wait([self._holder], timeout=_CLOSE_SECONDS)
+            self._holder.cancel()
+
+    def error(self, what: str) -> EpisodeError:
+        output = "".join(self._output.copy()).rstrip()
+        return EpisodeError(f"The MCP server {self._name} {what}" + f"\nIts error output:\n{output}" * bool(output))
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Outcome:
+        try:
+            return outcome_from(await self.request(name, arguments))
+        except ValueError:
+            raise self.error(f"sent an image that is not base64, from {name}.") from None
+
+    @asynccontextmanager
+    async def _watched(self, when: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._time_limit):
+                yield
+        except TimeoutError:
+            raise self.error(f"gave no answer {when} within {self._time_limit:g} s (env.timeout_seconds).") from None
+        except Exception as error:
+            if self._reader:
+                await asyncio.to_thread(self._reader.join, _LAST_WORDS_SECONDS)
+            raise self.error(f"failed {when}: {first_line(_innermost(error)).rstrip('.')}.") from None
+
+    async def _hold(self) -> None:
+        """The client must be closed in the task that opened it, and cancels that task if its transport fails."""
+        try:
+            async with AsyncExitStack() as stack:
+                streams = await (self._start(stack) if self._server.command else self._connect(stack))
+                client = await stack.enter_async_context(ClientSession(*streams, validate_tool_results=False))
+                await client.initialize()
+                self._ready.set_result(client)
+                await self._closing.wait()
+        except Exception as error:
+            if not self._ready.done():
+                self._ready.set_exception(error)
+
+    async def _connect(self, stack: AsyncExitStack) -> Any:
+        http = await stack.enter_async_context(httpx2.AsyncClient(headers=dict(self._server.headers), timeout=None))
+        transport = streamable_http_client(
+            str(self._server.url), http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+        )
+        return await stack.enter_async_context(transport)
+
+    async def _start(self, stack: AsyncExitStack) -> Any:
+        server, guard = self._server, list[str]()
+        if sys.platform != "win32":
+            script, library = Path(__file__).with_name("guard.py"), Path(psutil.__file__).parents[1]
+            guard = [sys.executable, "-I", "-S", str(script), str(os.getpid()), str(library)]
+        command, *args = *guard, str(server.command), *server.args
+        parameters = StdioServerParameters(command=command, args=args, env=dict(server.env), cwd=server.cwd)
+        source, sink = os.pipe()
+        self._reader = threading.Thread(target=self._keep_output, args=[source], daemon=True)
+        self._reader.start()
+        with os.fdopen(sink, "w") as errors:
+            return await stack.enter_async_context(stdio_client(parameters, errors))
+
+    def _keep_output(self, source: int) -> None:
+        """In memory only, since it may hold secrets. A long line goes whole, so that no secret is left cut in two."""
+        with os.fdopen(source, encoding="utf-8", errors="replace") as lines:
+            is_whole = True
+            while line := lines.readline(_LONGEST_LINE):
+                is_cut = len(line) == _LONGEST_LINE and not line.endswith("\n")
+                if is_whole:
+                    self._output.append("(a very long line)\n" if is_cut else line)
+                is_whole = not is_cut
+
+
+def outcome_from(result: types.CallToolResult) -> Outcome:
+    parts = [_part(block) for block in result.content]
+    if not parts and result.is_error:
+        return failure("the tool failed, and did not say why.")
+    return Outcome(bounded(parts) if parts else content_of(result.structured_content), failed=bool(result.is_error))
+
+
+def _part(block: Any) -> dict[str, Any]:
+    if block.type == "image":
+        return {"type": "image", "image": base64.b64decode(block.data)}
+    inner = getattr(block, "resource", block)
+    return {"type": "text", "text": getattr(inner, "text", f"[{block.type}: {getattr(inner, 'uri', 'not shown')}]")}
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """The client wraps a cause in groups, and in an error of its own."""
+    if isinstance(error, BaseExceptionGroup):
+        return _innermost(error.exceptions[0])
+    return error.__cause__ if isinstance(error.__cause__, httpx2.HTTPError) else error

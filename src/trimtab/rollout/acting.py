@@ -1,0 +1,136 @@
+"""Playing an episode in an environment, turn after turn."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from trimtab.core.errors import TrimtabError
+from trimtab.core.protocols import Sampler
+from trimtab.core.records import ENV_REWARD, Completion, Decoding, Episode, Request, Task, Tokens, Turn
+from trimtab.data.table import RowError
+from trimtab.envs.environments import Environments
+from trimtab.envs.outcomes import EpisodeError
+from trimtab.envs.side_loop import Host
+from trimtab.envs.stage import Stage, total
+from trimtab.models.codec import Codec
+from trimtab.models.dialogue import Dialogue
+
+log = logging.getLogger(__name__)
+
+_FAILURES_IN_A_ROW = 8
+
+
+@dataclass
+class _Play:
+    """An episode so far."""
+
+    task: Task
+    dialogue: Dialogue | None = None
+    first: Tokens = field(default_factory=lambda: Tokens(np.zeros(0, np.int64)))
+    completions: list[Completion] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    text: str = ""
+    tool_errors: int = 0
+    limit: str | None = None
+    final_reward: float | None = None
+
+    def episode(self, error: str | None = None) -> Episode:
+        is_cut = self.limit == "length" or any(each.finish_reason == "length" for each in self.completions)
+        ids, logprobs, entropies = (
+            np.concatenate([np.zeros(0, kind), *(getattr(each, name) for each in self.completions)])
+            for name, kind in (("ids", np.int64), ("logprobs", np.float32), ("entropies", np.float32))
+        )
+        reward = None if error else total([*(turn.reward for turn in self.turns), self.final_reward])
+        return Episode(
+            self.task,
+            self.dialogue.messages if self.dialogue else [],
+            self.text,
+            self.first.ids,
+            Completion(ids, logprobs, entropies, "length" if is_cut else "stop"),
+            reward,
+            {} if reward is None else {ENV_REWARD: reward},
+            error,
+            self.first.images,
+            tuple(self.dialogue.sequences if self.dialogue and not error else ()),
+            tuple(self.turns),
+            self.tool_errors,
+            out_of_turns=self.limit == "max_turns",
+        )
+
+
+class Actor:
+    def __init__(self, environments: Environments, codec: Codec, *, longest: int, at_once: int) -> None:
+        self._environments, self._settings, self._codec = environments, environments.settings, codec
+        self._longest, self._room = longest, asyncio.Semaphore(at_once)
+        self._has_worked = self._has_warned = False
+        self._failures = 0
+
+    async def episode(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
+        async with self._room:
+            play, host = _Play(task), self._environments.open(task)
+            try:
+                try:
+                    await self._play(play, host, sampler, decoding, key)
+                finally:
+                    sampler.forget(key)
+                play.final_reward = await host.ask(Stage.evaluate)
+                return play.episode()
+            except EpisodeError as error:
+                return play.episode(str(error))
+            except RowError as error:
+                return play.episode(f"The episode cannot be shown to the model: {error}")
+            finally:
+                await host.close()
+
+    def review(self, episodes: Sequence[Episode]) -> None:
+        """Stop the run if they all failed, unless they are too few to tell a broken environment from bad luck."""
+        failed = [episode for episode in episodes if episode.error]
+        self._failures = self._failures + len(failed) if len(failed) == len(episodes) else 0
+        self._has_worked |= not self._failures
+        if self._failures >= (_FAILURES_IN_A_ROW if self._has_worked else 1):
+            raise TrimtabError(
+                "The environment failed in every episode. Mend it, and run the same command again.\n"
+                f"Task {failed[0].task.id}: {failed[0].error}"
+            )
+        if failed and not self._has_warned:
+            self._has_warned = True
+            message = "An episode of task %s failed, and is left unscored. Later failures are only counted.\n%s"
+            log.warning(message, failed[0].task.id, failed[0].error)
+
+    async def _play(
+        self, play: _Play, host: Host[Stage], sampler: Sampler, decoding: Decoding, key: tuple[int, ...]
+    ) -> None:
+        prompt, tools = await host.ask(lambda stage: stage.reset(play.task))
+        forces_calls = self._settings.tool_choice == "required"
+        if forces_calls and not tools:
+            raise EpisodeError("env.tool_choice is required, and the episode has no tool. Give it one, or set auto.")
+        dialogue = play.dialogue = Dialogue(self._codec, prompt, tools, forces_calls=forces_calls)
+        for turn in range(self._settings.max_turns):
+            asked = dialogue.ask()
+            if (room := self._longest - len(asked.ids)) < 1:
+                if turn == 0:
+                    raise EpisodeError(
+                        f"The first prompt has {len(asked.ids):,} tokens with its tools, and an episode may have "
+                        f"{self._longest:,}. Raise env.max_tokens, if the model's context allows, or shorten it."
+                    )
+                play.limit = "length"
+                return
+            play.first = asked if turn == 0 else play.first
+            drawing = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, room))
+            kept = key if self._settings.max_turns > 1 else None
+            completion = await sampler.generate(Request(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest))
+            message, problem = dialogue.answer(asked, completion, decoding.stop)
+            play.completions.append(completion)
+            play.turns.append(Turn(len(dialogue.messages) - 1, len(completion.ids)))
+            play.text = dialogue.last_text
+            response = await host.ask(partial(Stage.step, message=message, problem=problem))
+            play.turns[-1] = replace(play.turns[-1], reward=response.reward)
+            play.tool_errors += response.tool_errors
+            dialogue.messages += response.messages
+            if response.done:
+                return
+        play.limit = "max_turns"
