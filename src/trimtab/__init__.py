@@ -7,14 +7,30 @@ if TYPE_CHECKING:
     from trimtab.api import Result, plan, train
     from trimtab.core.errors import InputError, TrimtabError
     from trimtab.core.plan import Plan
+    from trimtab.core.protocols import Env
+    from trimtab.core.records import Reply
     from trimtab.hardware.detection import detect
     from trimtab.hardware.machine import Machine
     from trimtab.recipe.schema import Recipe
 
-__all__ = ["InputError", "Machine", "Plan", "Recipe", "Result", "TrimtabError", "detect", "plan", "train"]
+__all__ = [
+    "Env",
+    "InputError",
+    "Machine",
+    "Plan",
+    "Recipe",
+    "Reply",
+    "Result",
+    "TrimtabError",
+    "detect",
+    "plan",
+    "train",
+]
 
 # Names resolve on first use: `--help` and every reward worker import this package, and must start at once.
 _HOMES = {
+    "Env": "core.protocols",
+    "Reply": "core.records",
     "InputError": "core.errors",
     "TrimtabError": "core.errors",
     "Machine": "hardware.machine",

@@ -129,14 +129,12 @@ def test_what_cannot_work_is_refused(extra, message):
     ("text", "overrides", "message"),
     [
         ("", [], "a recipe is a mapping"),
-        ("model: a/b", [], "reward: missing. Add it, as in `reward: exact`"),
         (LEAST.encode("utf-16"), [], "Save the file as UTF-8"),
         (LEAST, ["steps"], "written key=value"),
         (LEAST, ["model.name=x"], "model is a single value"),
         (LEAST, ["data.eval=1.5"], "between 0 and 1"),
         (LEAST, ["data.eval={path: a.csv, limt: 1}"], "Did you mean data.eval.limit?"),
         (LEAST, ["reward=score.py"], "file.py:function"),
-        (LEAST, ["reward=[]"], "reward: "),
     ],
 )
 def test_bad_files_and_overrides_are_refused(text, overrides, message):

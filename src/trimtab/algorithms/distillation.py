@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from trimtab.algorithms.on_policy import OnPolicy, Trajectory
-from trimtab.algorithms.updates import learned, with_values
+from trimtab.algorithms.on_policy import OnPolicy, Trajectory, keep_scores, samples_of
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Metrics
 
@@ -16,8 +15,10 @@ class Distillation(OnPolicy):
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         assert learners.teacher
         total, tokens = 0.0, 0
-        for each, scores in zip(trajectories, learners.teacher.score([t.sample for t in trajectories]), strict=True):
-            advantages = scores[each.sample.loss_mask] - learned(each.sample, "sampled")
-            each.advantage, each.sample = float(advantages.mean()), with_values(each.sample, advantages=advantages)
+        keep_scores(trajectories, "teacher", learners.teacher.score(samples_of(trajectories)))
+        for each in trajectories:
+            advantages = each.learned("teacher") - each.learned("sampled")
+            each.advantage = float(advantages.mean())
+            each.give("advantages", advantages)
             total, tokens = total - float(advantages.sum()), tokens + len(advantages)
-        return {"teacher_kl": total / tokens}
+        return {"teacher_kl": total / tokens if tokens else None}

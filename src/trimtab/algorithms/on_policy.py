@@ -1,7 +1,8 @@
 """Learning from the model's own completions. GRPO, PPO and distillation differ only in their advantages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from trimtab.algorithms import kl
 from trimtab.algorithms.losses import PolicyLoss, token_weights
-from trimtab.algorithms.updates import Stepping, collected, learned, summary, with_scores, with_values
+from trimtab.algorithms.updates import Stepping, collected, summary, with_scores, with_values
 from trimtab.core.protocols import Learner, Learners
 from trimtab.core.records import Batch, Episode, Floats, Metrics, Report, Sample
 from trimtab.recipe.algorithm_keys import Algorithm
@@ -23,9 +24,34 @@ class Trajectory:
     group: int
     member: int
     episode: Episode
-    sample: Sample
+    samples: list[Sample]
     advantage: float | None = None
     """For the record. Where tokens differ, their mean."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(int(sample.loss_mask.sum()) for sample in self.samples)
+
+    def learned(self, name: str) -> Floats:
+        """A value of each token that the model chose, in the order in which it chose them."""
+        return np.concatenate([sample.values[name][sample.loss_mask] for sample in self.samples])
+
+    def give(self, name: str, value: Floats | float) -> None:
+        """One number for all those tokens, or one for each."""
+        ends = np.cumsum([sample.loss_mask.sum() for sample in self.samples])
+        parts = np.split(np.broadcast_to(value, ends[-1]), ends[:-1])
+        self.samples = [with_values(s, **{name: part}) for s, part in zip(self.samples, parts, strict=True)]
+
+
+def samples_of(trajectories: Sequence[Trajectory]) -> list[Sample]:
+    return [sample for each in trajectories for sample in each.samples]
+
+
+def keep_scores(trajectories: Sequence[Trajectory], name: str, scores: Sequence[Floats]) -> None:
+    """`scores` are those of `samples_of(trajectories)`."""
+    scored = iter(with_scores(samples_of(trajectories), name, scores))
+    for each in trajectories:
+        each.samples = list(islice(scored, len(each.samples)))
 
 
 class OnPolicy(Stepping):
@@ -38,16 +64,11 @@ class OnPolicy(Stepping):
             self.state["kl_coef"] = settings.kl_in_reward.coef
 
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
-        """Give each its `advantage`, and its sample the value `advantages`."""
+        """Give each its `advantage`, and its samples the value `advantages`."""
         raise NotImplementedError
 
     def update(self, batch: Batch, learners: Learners) -> Report:
-        trajectories = [
-            Trajectory(number, member, episode, sample)
-            for number, group in enumerate(batch.groups)
-            for member, (episode, sample) in enumerate(zip(group.episodes, group.samples, strict=True))
-            if episode.reward is not None or not self.needs_reward
-        ]
+        trajectories = [t for t in _trajectories(batch) if t.episode.reward is not None or not self.needs_reward]
         if self.settings.kl_in_reward:
             self._score(trajectories, learners.policy, "old", "reference")
         metrics = self.assign_advantages(trajectories, learners)
@@ -60,15 +81,15 @@ class OnPolicy(Stepping):
 
     def learn(self, mini_batches: Sequence[Sequence[Trajectory]], learners: Learners) -> Metrics:
         settings = self.settings
-        tokens = max(1, settings.passes * sum(int(t.sample.loss_mask.sum()) for part in mini_batches for t in part))
+        tokens = max(1, settings.passes * sum(t.tokens for part in mini_batches for t in part))
         # A pass that would add nothing to the gradient is skipped. Its tokens have been counted in the weights.
         has_terms = settings.kl_coef or settings.entropy_coef
-        parts = [[t for t in part if has_terms or t.sample.values["advantages"].any()] for part in mini_batches]
+        parts = [[t for t in part if has_terms or t.learned("advantages").any()] for part in mini_batches]
         # With one update a step, the learner's own forward pass is the old policy.
         wanted = ["old"] * (settings.updates_per_step * settings.passes > 1) + ["reference"] * (settings.kl_coef > 0)
         self._score([t for part in parts for t in part], learners.policy, *wanted)
         loss = PolicyLoss(settings)
-        updates = [self.step(learners.policy, [t.sample for t in part], loss) for part in parts * settings.passes]
+        updates = [self.step(learners.policy, samples_of(part), loss) for part in parts * settings.passes]
         gaps = collected(updates, "gap")
         return summary(updates) | {
             "logprob_gap": float(gaps.max()) if len(gaps) else None,
@@ -78,15 +99,15 @@ class OnPolicy(Stepping):
 
     def shaped_reward(self, trajectory: Trajectory) -> float:
         """The reward with the length penalty, which no reported score includes."""
-        length, limit = len(trajectory.episode.completion.ids), self._max_new_tokens
+        length, limit = max(trajectory.episode.turn_tokens), self._max_new_tokens
         overlong = (self.settings.overlong_penalty or 0) * penalty(length, limit, default_buffer(limit))
         return (trajectory.episode.reward or 0) + overlong
 
-    def kl_penalties(self, sample: Sample) -> Floats:
+    def kl_penalties(self, trajectory: Trajectory) -> Floats:
         """What comes off the reward, for each learned token."""
         if not self.settings.kl_in_reward:
-            return np.zeros(sample.loss_mask.sum(), dtype=np.float32)
-        return self.state["kl_coef"] * self._kl(sample)
+            return np.zeros(trajectory.tokens, dtype=np.float32)
+        return self.state["kl_coef"] * self._kl(trajectory)
 
     def _mini_batches(self, trajectories: Sequence[Trajectory], groups: int) -> list[list[Trajectory]]:
         settings = self.settings
@@ -95,34 +116,37 @@ class OnPolicy(Stepping):
         ]
         parts = [[t for t in kept if t.group in numbers] for numbers in _shares(groups, settings.updates_per_step)]
         for part in parts:
-            lengths = [int(t.sample.loss_mask.sum()) for t in part]
-            for each, weight in zip(
-                part, token_weights(lengths, settings.loss_average, self._max_new_tokens), strict=True
-            ):
-                each.sample = with_values(each.sample, weights=weight)
+            weights = token_weights([t.tokens for t in part], settings.loss_average, self._max_new_tokens)
+            for each, weight in zip(part, weights, strict=True):
+                each.give("weights", weight)
         return parts
 
     def _score(self, trajectories: Sequence[Trajectory], learner: Learner, *names: str) -> None:
         for name in names:
-            if lacking := [t for t in trajectories if name not in t.sample.values]:
-                samples = [t.sample for t in lacking]
-                scored = with_scores(samples, name, learner.score(samples, reference=name == "reference"))
-                for each, sample in zip(lacking, scored, strict=True):
-                    each.sample = sample
+            if lacking := [t for t in trajectories if name not in t.samples[0].values]:
+                keep_scores(lacking, name, learner.score(samples_of(lacking), reference=name == "reference"))
 
-    def _kl(self, sample: Sample) -> Floats:
-        old, reference = (torch.from_numpy(learned(sample, name)) for name in ("old", "reference"))
+    def _kl(self, trajectory: Trajectory) -> Floats:
+        old, reference = (torch.from_numpy(trajectory.learned(name)) for name in ("old", "reference"))
         return kl.estimate(old, reference, self.settings.kl_estimator).numpy()
 
     def _adapt_kl(self, trajectories: Sequence[Trajectory]) -> Metrics:
         if not self.settings.kl_in_reward:
             return {}
         controller = kl.Controller(self.settings.kl_in_reward, used := self.state["kl_coef"])
-        mean = fmean(float(self._kl(t.sample).mean()) for t in trajectories) if trajectories else None
+        mean = fmean(float(self._kl(t).mean()) for t in trajectories) if trajectories else None
         if mean is not None:
             controller.observe(mean, len(trajectories))
         self.state["kl_coef"] = controller.coef
         return {"kl_in_reward_coef": used} | ({} if self.settings.kl_coef else {"kl": mean})
+
+
+def _trajectories(batch: Batch) -> Iterator[Trajectory]:
+    for number, group in enumerate(batch.groups):
+        samples = iter(group.samples)
+        for member, episode in enumerate(group.episodes):
+            if own := list(islice(samples, 1 if episode.sequences is None else len(episode.sequences))):
+                yield Trajectory(number, member, episode, own)
 
 
 def _shares(total: int, parts: int) -> list[set[int]]:

@@ -5,7 +5,6 @@ from itertools import groupby
 
 from trimtab.algorithms.advantages import group_advantages
 from trimtab.algorithms.on_policy import OnPolicy, Trajectory
-from trimtab.algorithms.updates import with_values
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Metrics
 
@@ -14,7 +13,8 @@ class PolicyGradient(OnPolicy):
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         for _, members in groupby(trajectories, key=lambda each: each.group):
             group = list(members)
-            rewards = [self.shaped_reward(each) - float(self.kl_penalties(each.sample).sum()) for each in group]
+            rewards = [self.shaped_reward(each) - float(self.kl_penalties(each).sum()) for each in group]
             for each, advantage in zip(group, group_advantages(rewards, self.settings.advantage), strict=True):
-                each.advantage, each.sample = advantage, with_values(each.sample, advantages=advantage or 0.0)
+                each.advantage = advantage
+                each.give("advantages", advantage or 0.0)
         return {}

@@ -66,7 +66,3 @@ def with_values(sample: Sample, **values: Floats | float) -> Sample:
 
 def with_scores(samples: Sequence[Sample], name: str, scores: Sequence[Floats]) -> list[Sample]:
     return [replace(s, values={**s.values, name: score}) for s, score in zip(samples, scores, strict=True)]
-
-
-def learned(sample: Sample, name: str) -> Floats:
-    return sample.values[name][sample.loss_mask]

@@ -11,11 +11,12 @@ from trimtab.core.errors import InputError
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.records import Score
+from trimtab.recipe.env_keys import Environment
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.kept import KeptRun, find_run, open_run
 
-_PATH_KEYS = ("model", "teacher", "path", "template", "use", "map")
+_PATH_KEYS = ("model", "teacher", "path", "template", "use", "map", "cwd")
 
 
 def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: Progress) -> Score:
@@ -34,7 +35,7 @@ def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: 
             f"{name}: nothing is held out, so there is nothing to score. Set data.eval in a recipe that is not trained "
             "yet. To score a trained model, give its model/ folder as that recipe's model."
         )
-    with logged(recipe, screen), Interrupts(), checked_inputs(recipe) as inputs:
+    with logged(recipe, screen), Interrupts(), checked_inputs(recipe, path if names_folder else None) as inputs:
         try:
             progress.activity("Loading the model")
             from trimtab.api.rescoring import rescore
@@ -55,14 +56,16 @@ def _is_trained(path: Path) -> bool:
 def _stored_recipe(run: KeptRun, names_folder: bool) -> Recipe:
     with run.hiding_secrets():
         recipe = Recipe(**_relocated(run.tree, run) | {"trust_remote_code": run.trust_remote_code})
-    functions = [recipe.data.map, *(reward.use for reward in recipe.reward)]
+    env = recipe.env or Environment()
+    functions = [recipe.data.map, env.use, *(each.use for each in (*recipe.reward, *env.tools))]
     files = [Path(function.rpartition(":")[0]) for function in functions if function and ":" in function]
-    for file in files if names_folder else ():
-        if file.resolve().is_relative_to(run.folder.path.resolve()):
-            raise InputError(
-                f"{file} came with the run folder, and opening a run folder runs none of its code. "
-                f"If you trust it, name {run.folder.path / 'recipe.yaml'} in place of the folder."
-            )
+    code = [str(file) for file in files if file.resolve().is_relative_to(run.folder.path.resolve())]
+    code += [f"The MCP server {tool.command or tool.url}" for tool in env.tools if not tool.use]
+    if names_folder and code:
+        raise InputError(
+            f"{code[0]} came with the run folder, and opening a run folder runs none of its code. "
+            f"If you trust it, name {run.folder.path / 'recipe.yaml'} in place of the folder."
+        )
     return recipe
 
 

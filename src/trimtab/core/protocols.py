@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trimtab.core.records import (
     Batch,
@@ -113,10 +113,18 @@ class Algorithm(Resumable, Protocol):
 
 
 class Env(Protocol):
-    """One episode. It speaks messages, and never sees a token."""
+    """One episode: each gets an instance of its own. It speaks messages, and never sees a token."""
 
-    async def reset(self, row: Row) -> Prompt: ...
+    tools: Sequence[Any] = ()
+    """What the model may call, read after `reset`: typed functions or methods, or JSON schemas that `step` answers."""
 
-    async def step(self, message: Message) -> Reply: ...
+    async def reset(self, row: Row) -> Prompt:
+        """The first prompt, as text or messages."""
 
-    async def close(self) -> None: ...
+    async def step(self, message: Message) -> Reply:
+        """Answer a message of the model's that no function or server has answered."""
+        return Reply(done=True)
+
+    async def close(self) -> None:
+        """Called last, however the episode ended."""
+        return

@@ -15,6 +15,9 @@ Floats = NDArray[np.float32]
 Metrics = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 
+ENV_REWARD = "env"
+"""The name of what an environment gave, among an episode's rewards."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -84,11 +87,23 @@ class Completion:
 
 @dataclass(frozen=True)
 class Reply:
-    """An environment's answer to the model's message."""
+    """An environment's answer to the model's message, or a tool's to a call."""
 
-    content: Prompt = ""
+    content: Any = ""
+    """Text or images. An `Env` may also give chat messages."""
     reward: float | None = None
-    done: bool = True
+    """For this turn. An episode's rewards are added up."""
+    done: bool = False
+    """Whether the episode is over."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    message: int
+    """Its place among the episode's messages."""
+    tokens: int
+    """How many the model chose."""
+    reward: float | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,7 @@ class Episode:
     """What the model wrote last."""
     prompt_ids: Ids
     completion: Completion
+    """Over several turns, all that the model chose, end to end."""
     reward: float | None = None
     """The weighted sum, or None if nothing scored the episode."""
     rewards: Mapping[str, Any] = field(default_factory=dict)
@@ -106,10 +122,25 @@ class Episode:
     error: str | None = None
     """Why the environment could not finish the episode."""
     images: tuple[Image, ...] = ()
+    sequences: "tuple[Sample, ...] | None" = None
+    """In an environment: one, or more where the chat template rewrote a turn, or none after an `error`."""
+    turns: tuple[Turn, ...] = ()
+    """In an environment."""
+    tool_errors: int = 0
+    out_of_turns: bool = False
 
     @property
     def finish_reason(self) -> str:
-        return self.completion.finish_reason
+        return "error" if self.error else "max_turns" if self.out_of_turns else self.completion.finish_reason
+
+    @property
+    def turn_tokens(self) -> list[int]:
+        return [turn.tokens for turn in self.turns] or [len(self.completion.ids)]
+
+    @property
+    def tool_calls(self) -> list[Any]:
+        """The model's own, without any in the prompt."""
+        return [call for turn in self.turns for call in self.messages[turn.message].get("tool_calls", ())]
 
 
 @dataclass(frozen=True)
@@ -129,6 +160,7 @@ class Group:
 
     episodes: Sequence[Episode]
     samples: Sequence[Sample]
+    """Each episode's in turn: its `sequences`, or else one."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +228,8 @@ class Knobs:
     tensor_parallel: int = 1
     sampler_devices: int = 0
     """Beside the workers'. With none, every worker samples too."""
+    sampler_parallel: int = 1
+    """Devices that share the matrices of one vLLM engine."""
 
 
 @dataclass(frozen=True, kw_only=True)

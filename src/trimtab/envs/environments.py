@@ -1,9 +1,10 @@
 """All that a run's episodes act in: checked at once, listed before the run, and opened for each episode."""
 
+import asyncio
 import logging
-
+import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from trimtab.core.errors import InputError
@@ -18,19 +19,20 @@ from trimtab.envs.servers import Server
 from trimtab.envs.side_loop import Host, SideLoop
 from trimtab.envs.stage import Stage
 from trimtab.recipe.env_keys import Environment
-from trimtab.recipe.variables import expand, fill_for_task, unset_in
+from trimtab.recipe.variables import Secrets, expand, fill_for_task, unset_in
 from trimtab.runs.log import FILE_ONLY
 
 log = logging.getLogger(__name__)
 
 _ON_SCREEN = 20
+_STARTS_AT_ONCE = max(4, os.cpu_count() or 1)
 
 
 class Environments:
-    def __init__(self, settings: Environment | None, folders: Sequence[Path] = ()) -> None:
-        """`folders` hold the data files. Nothing is started."""
+    def __init__(self, settings: Environment | None, folders: Sequence[Path], distrust: str | None) -> None:
+        """`folders` hold the data files. With `distrust`, which says why, a task may run no command."""
         self.settings = settings = settings or Environment()
-        self._folders = folders
+        self._folders, self._distrust = folders, distrust
         self._make_own = env_maker(settings.use, settings.args) if settings.use else None
         self._functions = Functions([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
         self._servers = [Server(**tool.model_dump(exclude={"use"})) for tool in settings.tools if not tool.use]
@@ -38,15 +40,11 @@ class Environments:
         self._most_of_a_task = 0
         self._reported: set[str] = set()
         self._side: SideLoop | None = None
+        self._starting = asyncio.Semaphore(_STARTS_AT_ONCE)
 
     @property
     def are_used(self) -> bool:
         return bool(self._make_own or self.settings.tools or self._task_servers)
-
-    @property
-    def gives_rewards(self) -> bool:
-        """Whatever the row."""
-        return bool(self._make_own or self._functions.gives_rewards)
 
     @property
     def has_workers(self) -> bool:
@@ -57,28 +55,32 @@ class Environments:
         """The most that one episode starts."""
         return sum(server.command is not None for server in self._servers) + self._most_of_a_task
 
-    @property
-    def task_commands(self) -> list[str]:
-        return [server.shown for server in self._task_servers.values() if server.command]
+    @cached_property
+    def secrets(self) -> Secrets:
+        """Of the tasks, once all have been noted."""
+        return Secrets(" ".join(self._task_servers))
 
-    def note(self, task: Task, *, is_trusted: bool) -> hud.HudTask | None:
+    def note(self, task: Task, *, needs_reward: bool) -> None:
         """Check a row, and remember its servers. Raises RowError."""
-        if not hud.is_task(task.row):
-            return None
         found = hud.read_task(task.row, self._folders)
+        if needs_reward and not (found.evaluate or self._make_own or self._functions.gives_rewards):
+            if found.servers:
+                raise RowError("the task has no evaluate_tool, and the recipe no reward. Add one of them.")
+            other = "; or let a tool give it, declared with `-> Reply`" if self._functions.tools else ""
+            raise InputError(
+                f"reward: missing. Add it, as in `reward: exact`{other}; or set algorithm.name to sft, dpo or distill."
+            )
         for server in found.servers:
-            if not is_trusted and (server.command or "${" in repr(server)):
+            if self._distrust and (server.command or "${" in repr(server)):
                 deed = "runs the command" if server.command else "sends your environment variables to"
-                raise RowError(
-                    f"this task is from a hub, and {deed} {excerpt(server.shown, 300)}. "
-                    "If you trust it, set trust_remote_code: true."
-                )
+                raise RowError(f"this task {deed} {excerpt(server.shown, 300)}. {self._distrust}")
             self._task_servers.setdefault(repr(server), server)
         self._most_of_a_task = max(self._most_of_a_task, sum(server.command is not None for server in found.servers))
-        return found
 
     def start(self) -> None:
         """Check the servers, and list them before any is started."""
+        if not self.are_used:
+            return
         written = self._with_fillers(self._task_servers.values())
         if written:
             require("mcp", "mcp", "An MCP server")
@@ -87,7 +89,7 @@ class Environments:
             quieten_client()
         for server, fill in written:
             if problem := server.filled(fill).problem():
-                raise InputError(f"The MCP server {server.shown}: {problem}")
+                raise InputError(self.secrets.hide(f"The MCP server {server.shown}: {problem}"))
         self._announce(list(dict.fromkeys(server.shown for server, _ in written)))
         if unset := sorted({name for text in self._task_servers for name in unset_in(text)}):
             log.warning("The tasks use variables that are not set, and so are empty: %s.", ", ".join(unset))
@@ -106,11 +108,11 @@ class Environments:
 
     def _stage(self, task: Task) -> Stage:
         limit, sessions = self.settings.timeout_seconds, []
-        found = hud.read_task(task.row, self._folders) if hud.is_task(task.row) else hud.HudTask()
+        found = hud.read_task(task.row, self._folders)
         if written := self._with_fillers(found.servers):
             from trimtab.envs.sessions import Session
 
-            sessions = [Session(server.filled(fill), server.shown, limit) for server, fill in written]
+            sessions = [Session(server.filled(fill), server.shown, limit, self._starting) for server, fill in written]
         own = OwnEnv(self._make_own, limit) if self._make_own else None
         return Stage(self._functions.tools, sessions, found, own, self._report)
 
@@ -129,7 +131,7 @@ class Environments:
     def _report(self, name: str, text: str) -> None:
         if name not in self._reported:
             self._reported.add(name)
-            log.warning("%s", text)
+            log.warning("%s", self.secrets.hide(text))
 
     async def _close_workers(self) -> None:
         if self._functions.workers:

@@ -23,23 +23,23 @@ class FunctionCall:
         except (Exception, SystemExit) as error:
             return _raised(error)
 
-    def run_plain(self, toolbox: "Toolbox") -> Outcome:
+    def run_plain(self, functions: Mapping[str, Callable[..., Any]]) -> Outcome:
         try:
-            return outcome_of(toolbox.functions[self.name](**self.arguments))
+            return outcome_of(functions[self.name](**self.arguments))
         except (Exception, SystemExit) as error:
             return _raised(error)
 
 
-class Toolbox:
+class Toolbox(dict[str, Callable[..., Any]]):
     """The plain functions, on their way to a worker process. Each is `file.py:function`, or pickled."""
 
     def __init__(self, sources: Mapping[str, str | bytes]) -> None:
+        super().__init__()
         self._sources = sources
-        self.functions: dict[str, Callable[..., Any]] = {}
 
     def warm_up(self) -> None:
         for name, source in self._sources.items():
-            self.functions[name] = load_function(source, "env.tools") if isinstance(source, str) else pickle.loads(source)
+            self[name] = load_function(source, "env.tools") if isinstance(source, str) else pickle.loads(source)
 
 
 def _raised(error: BaseException) -> Outcome:

@@ -43,7 +43,10 @@ class Signature:
                 "Give each a name and a JSON type, such as str, int, list[float] or a pydantic model."
             ) from None
         del self.parameters["additionalProperties"]
-        self.gives_rewards = Reply in (signature.return_annotation, *getattr(signature.return_annotation, "__args__", ()))
+        self.gives_rewards = Reply in (
+            signature.return_annotation,
+            *getattr(signature.return_annotation, "__args__", ()),
+        )
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any] | Outcome:
         """The arguments in their declared types, or the error for the model."""

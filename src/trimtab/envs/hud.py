@@ -28,13 +28,10 @@ class HudTask:
     system_prompt: str | None = None
 
 
-def is_task(row: Row) -> bool:
-    return _cell(row, "mcp_config") is not None
-
-
 def read_task(row: Row, folders: Sequence[Path] = ()) -> HudTask:
-    """`folders` hold the task files. Raises RowError."""
-    config = _object(row, "mcp_config")
+    """`folders` hold the task files. A row that is no hud task gives an empty one. Raises RowError."""
+    if (config := _object(row, "mcp_config")) is None:
+        return HudTask()
     config = config.get("mcpServers", config) if isinstance(config, Mapping) else config
     # A columnar file gives each row the servers of all rows, with null for those that it lacks.
     named = _without_nulls(config) if isinstance(config, Mapping) else None

@@ -35,7 +35,7 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     call: Callable[[dict[str, Any]], Awaitable[Outcome]] | None = None
-    """None for a tool of the user's `Env`, whose `step` gets the call."""
+    """None for a bare schema of the user's `Env`, whose `step` gets the call."""
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -121,7 +121,9 @@ def _plain(value: Any) -> Any:
 
 def _untitled(schema: Any) -> Any:
     if isinstance(schema, Mapping):
-        is_label = isinstance(schema.get("title"), str) and bool({"type", "anyOf", "$ref"} & schema.keys() or len(schema) == 1)
+        is_label = isinstance(schema.get("title"), str) and bool(
+            {"type", "anyOf", "$ref"} & schema.keys() or len(schema) == 1
+        )
         return {
             key: item if key in ("default", "const", "enum", "examples") and "type" in schema else _untitled(item)
             for key, item in schema.items()

@@ -10,20 +10,26 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Env
 from trimtab.core.records import Message, Prompt, Reply, Row
+from trimtab.envs.function_calls import FunctionCall
 from trimtab.envs.functions import Signature
-from trimtab.envs.outcomes import EpisodeError, Tool, as_reward, bounded, content_of
-from trimtab.recipe.user_code import load_function, user_traceback
+from trimtab.envs.outcomes import EpisodeError, Outcome, Tool, as_reward, bounded, content_of
+from trimtab.recipe.user_code import is_async, load_function, user_traceback
 from trimtab.recipe.variables import expand
+from trimtab.rewards.runners import in_thread
+
+_TOOLS = "The Env's tools"
 
 
 def env_maker(use: Any, args: Mapping[str, Any]) -> Callable[[], Env]:
     use, args = expand(use, "env.use"), expand(args, "env.args")
     kind = load_function(use, "env.use") if isinstance(use, str) else use
     name = getattr(kind, "__name__", "it")
-    for method in ("reset", "step") if isinstance(kind, type) else ():
+    for method in ("reset", "step") if isinstance(kind, type) or isinstance(use, str) else ():
         found = getattr(kind, method, None)
-        if not inspect.iscoroutinefunction(found) or found is getattr(Env, method):
-            raise InputError(f"env.use: {name} lacks `async def {method}`. An Env has async reset(row) and step(message).")
+        if not inspect.iscoroutinefunction(found) or found is Env.reset:
+            raise InputError(
+                f"env.use: {name} lacks `async def {method}`. An Env has async reset(row) and step(message)."
+            )
     try:
         # A subclass of a protocol shows a constructor that takes anything, unless it has its own.
         is_bare = isinstance(kind, type) and getattr(kind, "__init__", None) in (Env.__init__, object.__init__)
@@ -38,7 +44,6 @@ class OwnEnv:
         self._make, self._time_limit = make, time_limit
         self._env: Env | None = None
         self.tools: list[Tool] = []
-        self.signatures: dict[str, Signature] = {}
 
     async def reset(self, row: Row) -> Prompt:
         return await self._guarded("reset", partial(self._reset, row))
@@ -68,13 +73,22 @@ class OwnEnv:
     def _tool(self, tool: Any) -> Tool:
         if callable(tool):
             unbound = getattr(tool, "__func__", None)
-            signature = _method_signature(unbound) if unbound else _signature(tool)
-            self.signatures[signature.name] = signature
-            return Tool(signature.name, signature.description, signature.parameters)
+            signature = _method_signature(unbound) if unbound else Signature(tool, _TOOLS)
+            return Tool(
+                signature.name, signature.description, signature.parameters, partial(self._call, signature, tool)
+            )
         schema = tool.get("function", tool) if isinstance(tool, Mapping) else {}
         if not isinstance(schema.get("name"), str):
             raise EpisodeError(f"The Env's tools hold {tool!r:.80}. Give typed functions, or JSON schemas with a name.")
         return Tool(schema["name"], schema.get("description", ""), schema.get("parameters", {}))
+
+    async def _call(self, signature: Signature, function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
+        """A tool that overruns costs the episode, since it leaves the Env in no known state."""
+        if isinstance(checked := signature.checked(arguments), Outcome):
+            return checked
+        call = FunctionCall(signature.name, checked)
+        plain = partial(in_thread, partial(call.run_plain, {call.name: function}))
+        return await self._guarded(call.name, partial(call.run, function) if is_async(function) else plain)
 
     async def _guarded(self, method: str, call: Callable[[], Awaitable[Any]]) -> Any:
         limit = asyncio.timeout(self._time_limit)
@@ -92,14 +106,9 @@ class OwnEnv:
 
 
 @lru_cache(maxsize=256)
-def _signature(function: Callable[..., Any]) -> Signature:
-    return Signature(function, "The Env's tools")
-
-
-@lru_cache(maxsize=256)
 def _method_signature(function: Callable[..., Any]) -> Signature:
     """Every episode has its own instance, which the cache must not keep alive."""
-    return Signature(partial(function, None), "The Env's tools")
+    return Signature(partial(function, None), _TOOLS)
 
 
 def _prompt(value: Any) -> Any:

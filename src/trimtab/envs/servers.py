@@ -49,5 +49,9 @@ class Server:
         program = str(Path(self.cwd or "", self.command).absolute()) if os.path.dirname(self.command) else self.command  # noqa: PTH120 (Path drops a leading ./)
         if shutil.which(program, path=self.env.get("PATH")):
             return None
-        remedy = "No shell is used, so put the arguments under args." if " " in self.command else "Install it, or give its path."
+        remedy = (
+            "No shell is used, so put the arguments under args."
+            if " " in self.command
+            else "Install it, or give its path."
+        )
         return f"the program {self.command!r} is not found. {remedy}"

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from trimtab.envs.outcomes import EpisodeError, Outcome, Tool, bounded, content_
 from trimtab.envs.servers import Server
 
 _CLOSE_SECONDS = 10
+_HEAD_START_SECONDS = 5
 _LAST_WORDS_SECONDS = 1
 _LINES_KEPT, _LONGEST_LINE = 30, 2**12
 _BAD_CALL = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
@@ -36,9 +37,9 @@ def quieten_client() -> None:
 
 
 class Session:
-    def __init__(self, server: Server, name: str, time_limit: float) -> None:
+    def __init__(self, server: Server, name: str, time_limit: float, starting: asyncio.Semaphore) -> None:
         """`server` has its variables filled in, and `name`, which errors use, has not."""
-        self._server, self._name, self._time_limit = server, name, time_limit
+        self._server, self._name, self._time_limit, self._starting = server, name, time_limit, starting
         self._output: deque[str] = deque(maxlen=_LINES_KEPT)
         self._reader: threading.Thread | None = None
         self._ready: asyncio.Future[ClientSession] = asyncio.get_running_loop().create_future()
@@ -46,7 +47,10 @@ class Session:
         self._holder: asyncio.Task[None] | None = None
 
     async def open(self) -> list[Tool]:
-        self._holder = asyncio.create_task(self._hold())
+        # Programs that all start at once would each use up their time limit waiting for a core.
+        async with self._starting if self._server.command else nullcontext():
+            self._holder = asyncio.create_task(self._hold())
+            await asyncio.wait([self._ready], timeout=min(_HEAD_START_SECONDS, self._time_limit))
         async with self._watched("at its start"):
             client, listed, cursor = await self._ready, [], None
             while True:
@@ -55,7 +59,12 @@ class Session:
                 if not (cursor := page.next_cursor):
                     break
         return [
-            Tool(self._server.prefix + tool.name, (tool.description or "").strip(), tool.input_schema, partial(self._call, tool.name))
+            Tool(
+                self._server.prefix + tool.name,
+                (tool.description or "").strip(),
+                tool.input_schema,
+                partial(self._call, tool.name),
+            )
             for tool in listed
         ]
 

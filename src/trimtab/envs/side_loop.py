@@ -52,7 +52,7 @@ class SideLoop:
             where = "".join(traceback.format_stack(sys._current_frames().get(self._thread.ident or 0), limit=1))
             raise TrimtabError(
                 "An Env or an async tool has blocked every episode for longer than env.timeout_seconds. Await slow "
-                f"work, as in `await asyncio.to_thread(...)`, or make it a plain function in env.tools.\n{where.rstrip()}"
+                f"work, as in `await asyncio.to_thread(...)`, or make it a plain function.\n{where.rstrip()}"
             )
         return waiting.result()
 

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Message, Prompt, Reply, Task
-from trimtab.data.messages import text_or_messages
+from trimtab.data.messages import read_content
 from trimtab.data.table import RowError
 from trimtab.envs.hud import Call, HudTask, reward_in
-from trimtab.envs.outcomes import Content, EpisodeError, Outcome, Tool, failure
+from trimtab.envs.outcomes import Content, EpisodeError, Tool, failure
 from trimtab.envs.own_env import OwnEnv
 
 if TYPE_CHECKING:
     from trimtab.envs.sessions import Session
-
 
 
 @dataclass
@@ -150,17 +149,14 @@ class Stage:
             outcome = await tool.call(arguments)
         else:
             assert self._own
-            signature = self._own.signatures.get(name)
-            checked = signature.checked(arguments) if signature else arguments
-            if not isinstance(checked, Outcome):
-                typed = call | {"function": {"name": name, "arguments": checked}}
-                reply = await self._own.step(message | {"tool_calls": [typed]})
-                first, *others = _as_messages(reply.content) or _as_messages("")
-                response.messages += [first | label, *others]
-                return response.earn(reply.reward, reply.done)
-            outcome = checked
+            reply = await self._own.step(message | {"tool_calls": [call]})
+            first, *others = _as_messages(reply.content) or _as_messages("")
+            response.messages += [first | label, *others]
+            response.earn(reply.reward, reply.done)
+            return
         if outcome.report:
-            self._report(name, f"The tool {name} failed, and the model was told so. Later failures are only counted.\n{outcome.report}")
+            words = f"The tool {name} failed, and the model was told so. Later failures are only counted."
+            self._report(name, f"{words}\n{outcome.report}")
         response.messages.append(label | {"content": outcome.content})
         response.tool_errors += outcome.failed
         response.earn(outcome.reward, outcome.done)
@@ -183,7 +179,7 @@ def _followed_by(prompt: Prompt, content: Content) -> Prompt:
 def _checked(messages: list[Message]) -> list[Message]:
     """Read as a row's messages are, images included. Unlike those, they may all be empty."""
     try:
-        read = text_or_messages([*messages, {"role": "user", "content": "."}], "reply")
+        read = read_content([*messages, {"role": "user", "content": "."}], "reply")
     except RowError as error:
         raise EpisodeError(f"What the environment gave cannot be shown to the model: {error}") from None
     assert isinstance(read, list)

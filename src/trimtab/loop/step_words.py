@@ -13,6 +13,8 @@ _FIGURES = {
     "signal_share": ("signal", ".0%"),
     "solved_share": ("solved", ".0%"),
     "truncated_share": ("cut off", ".0%"),
+    "turns": ("turns", ".1f"),
+    "failed_episodes": ("failed", "d"),
     "entropy": ("entropy", ".2f"),
     "value_loss": ("value loss", ".3f"),
     "accuracy": ("accuracy", ".0%"),
@@ -44,10 +46,11 @@ class Shown:
         return "  ".join([position, _figure(self.goal, metrics), *self.figures(metrics), seconds])
 
 
+_OF_EPISODES = ("turns", "failed_episodes", "truncated_share", "entropy")
 SHOWN: dict[Kind, Shown] = {
-    "grpo": Shown("reward", ("signal_share", "solved_share", "truncated_share", "entropy")),
-    "ppo": Shown("reward", ("value_loss", "truncated_share", "entropy")),
-    "distill": Shown("teacher_kl", ("reward", "truncated_share", "entropy")),
+    "grpo": Shown("reward", ("signal_share", "solved_share", *_OF_EPISODES)),
+    "ppo": Shown("reward", ("value_loss", *_OF_EPISODES)),
+    "distill": Shown("teacher_kl", ("reward", *_OF_EPISODES)),
     "sft": Shown("loss", ("grad_norm", "lr"), "trained_tokens"),
     "dpo": Shown("loss", ("accuracy", "margin"), "trained_tokens"),
 }

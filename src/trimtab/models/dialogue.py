@@ -37,6 +37,8 @@ class Dialogue:
         self._forced = codec.decode(codec.tokenise(self._opening).tolist()) if forces_calls else ""
         self.messages = codec.messages(prompt)
         self.sequences: list[Sample] = []
+        self.last_text = ""
+        """Of the model's latest turn, calls included."""
         self._text, self._asked_text = "", ""
         self._ends: list[_TurnEnd] = []
         self._calls = 0
@@ -72,8 +74,8 @@ class Dialogue:
         if self._tools:
             written = self._forced + self._decoded_after(asked.ids, ids[: len(ids) - has_ended])
             message, problem = codec.tool_format.parse(written, self._tools, self._calls)
-        if message is None:
-            message = {"role": "assistant", "content": self._forced + codec.completion_text(ids, stop)}
+        self.last_text = self._forced + codec.completion_text(ids, stop)
+        message = message or {"role": "assistant", "content": self.last_text}
         self._calls += len(message.get("tool_calls", ()))
         self.messages.append(message)
         return message, problem

@@ -14,6 +14,7 @@ from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
 
 _MAY_CHANGE = (
     "resources.",
+    "env.timeout_seconds",
     "eval.",
     "export.",
     "run.dir",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
@@ -74,7 +74,9 @@ class Tuning(f.Section):
     rank: f.Count | None = key(None, "LoRA rank. By default 16, or that of the adapter in `model`.")
     alpha: float | None = key(None, "LoRA scale. By default twice the rank.", gt=0)
     targets: f.Words | None = key(None, "Layers that get an adapter. By default all linear ones but the output layer.")
-    train_modules: f.Words | None = key(None, "Modules trained whole beside the adapter, such as `lm_head`.")
+    train_modules: f.Words | None = key(
+        None, "Modules trained whole beside the adapter, such as `lm_head`. With `full`, a vision tower's to train too."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto",
         "Precision. `auto` is bfloat16 on a card that has it, float16 on older ones, and float32 on CPUs and Macs.",
@@ -82,7 +84,7 @@ class Tuning(f.Section):
 
     @model_validator(mode="after")
     def _lora_keys_need_lora(self) -> Self:
-        unused = [name for name in ("rank", "alpha", "targets", "train_modules") if getattr(self, name) is not None]
+        unused = [name for name in ("rank", "alpha", "targets") if getattr(self, name) is not None]
         if self.method == "full" and unused:
             raise ValueError(
                 f"method: full has no use for {', '.join(unused)}. Remove each, or override it: tuning.{unused[0]}=null"
@@ -169,8 +171,8 @@ class Recipe(f.Section, metaclass=_Checked):
     algorithm: Algorithm = key(Algorithm.model_construct(), "How the model learns.")
     reward: Annotated[tuple[Reward, ...], BeforeValidator(f.as_rewards)] = key(
         (),
-        "A built-in name, `file.py:function`, or a list of those or of mappings with these keys. RL needs one.",
-        validate_default=True,
+        "A built-in name, `file.py:function`, or a list of those or of mappings with these keys. "
+        "RL needs one, unless an [environment](agents.md) gives the rewards.",
     )
     env: Environment | None = key(None, "[What the model acts in](agents.md), over several turns.")
     sampling: Sampling = key(Sampling.model_construct(), "How completions are drawn.")
@@ -181,20 +183,13 @@ class Recipe(f.Section, metaclass=_Checked):
     resources: Resources = key(Resources.model_construct(), "Speed and memory only. What is not set is chosen.")
     export: Export = key(Export.model_construct(), "Settings that only [another trainer](trainers.md) runs.")
 
-    @field_validator("reward")
-    @classmethod
-    def _rl_has_one(cls, rewards: tuple[Reward, ...], info: ValidationInfo) -> tuple[Reward, ...]:
-        if not rewards and "algorithm" in info.data and info.data["algorithm"].kind in ("grpo", "ppo"):
-            raise ValueError("missing. Add it, as in `reward: exact`; or set algorithm.name to sft, dpo or distill")
-        return rewards
-
     @model_validator(mode="after")
     def _evaluation_has_rows(self) -> Self:
         if self.data.eval is None and self.eval.model_dump(exclude_defaults=True):
             raise ValueError("eval: nothing is held out. Set data.eval, or remove the eval section")
         if self.data.eval is None and self.run.keep_best:
             raise ValueError("run.keep_best: nothing is held out, so no step is best. Set data.eval, or remove it")
-        if self.eval.metric and not self.reward:
+        if self.eval.metric and not self.reward and self.algorithm.kind not in ("grpo", "ppo"):
             raise ValueError(
                 f"eval.metric: with no reward, the score of {self.algorithm.name} is its held-out loss. "
                 "Remove it, or override it: eval.metric=null"
@@ -221,7 +216,7 @@ class Recipe(f.Section, metaclass=_Checked):
 
     def _idle_sections(self) -> list[str]:
         sampler = ["resources.parallel_episodes", "resources.cache_tokens", "resources.sampling_copy"]
-        sampler.append("resources.sampler_devices")
+        sampler += ["resources.sampler_devices", "resources.sampler_parallel"]
         return (
             [] if self.algorithm.samples else ["reward", "env", "sampling", "eval.samples", "eval.sampling", *sampler]
         )

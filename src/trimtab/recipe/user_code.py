@@ -1,5 +1,6 @@
 """Functions that a recipe names as `file.py:function`."""
 
+import inspect
 import sys
 import traceback
 import zlib
@@ -18,6 +19,10 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
         own = [n for n, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
         raise InputError(f"{key}: {file} has no function {name}. {did_you_mean(name, own) if own else 'Define it.'}")
     return names[name]
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def user_traceback(error: BaseException) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from trimtab.core.errors import InputError
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_WITH_DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*)(?::-?([^}]*))?\}")
 _SHORTEST_SECRET = 6  # Hiding a value such as "1" would mangle every number in the log.
 
 
@@ -20,11 +21,20 @@ def expand(value: Any, key: str) -> Any:
     return _map_text(value, lambda text: _VARIABLE.sub(look_up, text))
 
 
+def fill_for_task(text: str) -> str:
+    """As hud documents it: a variable that is not set is empty, unless it is written `${VARIABLE:default}`."""
+    return _WITH_DEFAULT.sub(lambda found: os.environ.get(found[1], found[2] or ""), text)
+
+
+def unset_in(text: str) -> set[str]:
+    return set(_VARIABLE.findall(text)) - os.environ.keys()
+
+
 class Secrets:
     """Puts `${VARIABLE}` back wherever the value of one that the recipe uses turns up in output."""
 
     def __init__(self, recipe_text: str) -> None:
-        values = {os.environ.get(name, ""): name for name in _VARIABLE.findall(recipe_text)}
+        values = {os.environ.get(name, ""): name for name, _ in _WITH_DEFAULT.findall(recipe_text)}
         self._names = {v: values[v] for v in sorted(values, key=len, reverse=True) if len(v) >= _SHORTEST_SECRET}
 
     def hide(self, value: Any) -> Any:

@@ -20,6 +20,7 @@ class EpisodeView:
     tool_calls: list[Any]
     token_count: int
     finish_reason: str
+    turn_tokens: list[int]
 
 
 class Convention:
@@ -56,7 +57,13 @@ class Convention:
 
     def arguments(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
         (episode,) = episodes
-        view = EpisodeView(episode.messages, [], len(episode.completion.ids), episode.completion.finish_reason)
+        view = EpisodeView(
+            episode.messages,
+            episode.tool_calls,
+            len(episode.completion.ids),
+            episode.finish_reason,
+            episode.turn_tokens,
+        )
         supplied = {"completion": episode.text, "episode": view}
         return self._columns(episode.task) | {n: v for n, v in supplied.items() if n in self.names} | dict(self.args)
 
@@ -95,7 +102,9 @@ class Trl(Convention):
         is_chat = not isinstance(task.prompt, str)
         supplied = {
             "prompts": [task.prompt] * len(episodes),
-            "completions": [e.messages[-1:] if is_chat else e.text for e in episodes],
+            "completions": [
+                e.messages[e.turns[0].message if e.turns else -1 :] if is_chat else e.text for e in episodes
+            ],
             "completion_ids": [e.completion.ids.tolist() for e in episodes],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": None,

@@ -22,7 +22,7 @@ class Overlong:
 
     # Async, so that no worker process is started for a subtraction.
     async def __call__(self, episode: EpisodeView) -> float:
-        return penalty(episode.token_count, self._limit, self._buffer)
+        return penalty(max(episode.turn_tokens), self._limit, self._buffer)
 
 
 def penalty(tokens: int, limit: int, buffer: int) -> float:

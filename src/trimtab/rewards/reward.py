@@ -1,7 +1,6 @@
 """One entry of the recipe's `reward`: its function, where it runs, and what its failures mean."""
 
 import asyncio
-import inspect
 import logging
 import pkgutil
 import re
@@ -14,7 +13,7 @@ from trimtab.core.records import Episode
 from trimtab.core.text import excerpt
 from trimtab.recipe import schema
 from trimtab.recipe.tables import REWARDS
-from trimtab.recipe.user_code import load_function
+from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
 from trimtab.rewards.calls import Call, Verdict
 from trimtab.rewards.conventions import recognise
@@ -24,6 +23,7 @@ from trimtab.rewards.setup import Setup
 log = logging.getLogger(__name__)
 
 _BROKEN_BATCHES_ALLOWED = 3
+_WITHOUT_A_WORKER = "To run it in the main process, set its isolate to false."
 _TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
 
 
@@ -48,15 +48,15 @@ class Reward:
         _check_built_in(built_in, args)
         self.convention = recognise(function, args, key)
 
-        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        awaits = is_async(function)
         # An answer too large to check in time is a wrong answer.
         self._timeout_is_zero = built_in == "math"
         self._on_error = settings.on_error
-        self._turns = asyncio.Semaphore(settings.concurrency or (32 if is_async else 1))
+        self._turns = asyncio.Semaphore(settings.concurrency or (32 if awaits else 1))
         self.runner: Runner = (
-            InProcess(function, self._time_limit, is_async=is_async)
-            if is_async or not settings.isolate
-            else Workers(function if built_in else use, self._time_limit, key)
+            InProcess(function, self._time_limit, is_async=awaits)
+            if awaits or not settings.isolate
+            else Workers(function if built_in else use, self._time_limit, key, _WITHOUT_A_WORKER)
         )
         self._patience = patience
         self._has_worked = False

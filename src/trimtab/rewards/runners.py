@@ -1,4 +1,4 @@
-"""Where a reward function runs: in worker processes that can be killed, or in this one."""
+"""Where a user's function runs: in worker processes that can be killed, or in this one."""
 
 import asyncio
 import inspect
@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 import psutil
@@ -21,7 +21,9 @@ from trimtab.rewards.worker import HEADER, frame
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 300
-_WITHOUT_A_WORKER = "To run it in the main process, set its isolate to false."
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
 class Runner(Protocol):
@@ -31,6 +33,22 @@ class Runner(Protocol):
         """Raises TimeoutError at the time limit."""
 
     async def close(self) -> None: ...
+
+
+class Errand(Protocol[T_co]):
+    """A call that a worker can make."""
+
+    def run_plain(self, function: Any, /) -> T_co: ...
+
+    def failed(self, error: str, /) -> T_co: ...
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """A thread cannot be killed. One that overruns is left behind, and being a daemon it cannot block exit."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: result.set_result(work()), daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 class InProcess:
@@ -44,11 +62,7 @@ class InProcess:
         async with asyncio.timeout(self._time_limit):
             if self._is_async:
                 return await call.run(self._function)
-            # A thread cannot be killed. One that overruns is left behind, and being a daemon it cannot block exit.
-            result: Future[list[Verdict]] = Future()
-            result.set_running_or_notify_cancel()
-            threading.Thread(target=lambda: result.set_result(call.run_plain(self._function)), daemon=True).start()
-            return await asyncio.wrap_future(result)
+            return await in_thread(lambda: call.run_plain(self._function))
 
     async def close(self) -> None:
         pass
@@ -57,36 +71,40 @@ class InProcess:
 class Workers:
     """A pool that grows to as many processes as there are calls at once."""
 
-    def __init__(self, source: str | Callable[..., Any], time_limit: float, key: str) -> None:
-        try:
-            self._source = source if isinstance(source, str) else _pickled(source)
-        except Exception as error:
-            raise InputError(f"{key}: cannot be sent to a worker process ({error}). {_WITHOUT_A_WORKER}") from None
-        self._time_limit, self._key = time_limit, key
-        self._idle: list[_Worker] = []
+    def __init__(self, source: Any, time_limit: float, key: str, remedy: str, patience: float = 0) -> None:
+        """A call waits `patience` seconds for a busy worker before it starts another."""
+        self._source = source if isinstance(source, str) else pickled(source, key, remedy)
+        self._time_limit, self._key, self._remedy, self._patience = time_limit, key, remedy, patience
+        self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
 
     async def start(self) -> None:
-        self._idle.append(await self._new_worker())
+        self._idle.put_nowait(await self._new_worker())
 
-    async def run(self, call: Call) -> list[Verdict]:
+    async def run(self, call: Errand[T]) -> T:
         try:
             request = cloudpickle.dumps(call)
         except Exception as error:
-            return call.failed(f"The row cannot be sent to a worker process ({error}). {_WITHOUT_A_WORKER}")
-        worker = self._idle.pop() if self._idle else await self._new_worker()
+            return call.failed(f"Its arguments cannot be sent to a worker process ({error}). {self._remedy}")
+        worker = await self._free_worker()
         try:
-            verdicts: list[Verdict] = await worker.ask(request, self._time_limit)
+            result: T = await worker.ask(request, self._time_limit)
         except (asyncio.IncompleteReadError, ConnectionError):
-            return call.failed(f"The reward's process died (exit status {await worker.kill()}).")
+            return call.failed(f"Its process died (exit status {await worker.kill()}).")
         except BaseException:
             await worker.kill()
             raise
-        self._idle.append(worker)
-        return verdicts
+        self._idle.put_nowait(worker)
+        return result
 
     async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().kill()
+        await asyncio.gather(*(self._idle.get_nowait().kill() for _ in range(self._idle.qsize())))
+
+    async def _free_worker(self) -> "_Worker":
+        if self._patience or not self._idle.empty():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._patience):
+                    return await self._idle.get()
+        return await self._new_worker()
 
     async def _new_worker(self) -> "_Worker":
         pipe = asyncio.subprocess.PIPE
@@ -103,8 +121,15 @@ class Workers:
             raise
         if problem:
             await worker.kill()
-            raise InputError(f"{self._key}: could not be loaded in a worker process. {_WITHOUT_A_WORKER}\n{problem}")
+            raise InputError(f"{self._key}: could not be loaded in a worker process. {self._remedy}\n{problem}")
         return worker
+
+
+def pickled(function: Any, key: str, remedy: str) -> bytes:
+    try:
+        return _pickled(function)
+    except Exception as error:
+        raise InputError(f"{key}: cannot be sent to a worker process ({error}). {remedy}") from None
 
 
 def _pickled(function: Callable[..., Any]) -> bytes:

@@ -5,10 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
-from trimtab.core.records import Episode, Task
+from trimtab.core.records import ENV_REWARD, Episode, Task
 from trimtab.recipe import schema
 from trimtab.rewards.calls import Verdict
 from trimtab.rewards.reward import Reward
@@ -20,7 +19,7 @@ class Scorer:
         self._rewards = [Reward(entry, max_new_tokens, patience) for entry in settings]
         if self._rewards and not any(reward.weight for reward in self._rewards):
             raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
-        seen: Counter[str] = Counter()
+        seen = Counter([ENV_REWARD])
         for reward in self._rewards:
             seen[reward.name] += 1
             if seen[reward.name] > 1:
@@ -38,9 +37,9 @@ class Scorer:
                 )
         return None
 
-    def check_metric(self, metric: str, key: str) -> None:
+    def check_metric(self, metric: str, key: str, *, with_env: bool = False) -> None:
         """Refuse what is neither `reward` nor a reward's `NAME` or `NAME/KEY`."""
-        names = [reward.name for reward in self._rewards]
+        names = [*(reward.name for reward in self._rewards), *[ENV_REWARD] * with_env]
         if metric != "reward" and not any(f"{metric.removeprefix('reward/')}/".startswith(f"{n}/") for n in names):
             raise InputError(f"{key}: no reward is named {metric}. {did_you_mean(metric, ['reward', *names])}")
 
@@ -62,16 +61,17 @@ class Scorer:
         self, groups: Sequence[Sequence[Episode]], step: int, steps: int
     ) -> tuple[list[list[Episode]], int]:
         """The episodes with their rewards, and how many verdicts were failures. `step` counts finished steps."""
-        if not self._rewards:
+        whole = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
+        if not (self._rewards and whole):
             return [list(group) for group in groups], 0
-        by_reward = await asyncio.gather(*(reward.judge(groups, step, steps) for reward in self._rewards))
+        by_reward = await asyncio.gather(*(reward.judge(whole, step, steps) for reward in self._rewards))
         by_episode = zip(*by_reward, strict=True)
-        scored = [[self._sum(episode, next(by_episode)) for episode in group] for group in groups]
+        scored = [[e if e.error else self._sum(e, next(by_episode)) for e in group] for group in groups]
         return scored, sum(verdict.error is not None for verdicts in by_reward for verdict in verdicts)
 
     def _sum(self, episode: Episode, verdicts: Sequence[Verdict]) -> Episode:
         terms = [] if episode.reward is None else [episode.reward]
-        rewards: dict[str, Any] = {}
+        rewards = dict(episode.rewards)
         for reward, verdict in zip(self._rewards, verdicts, strict=True):
             rewards[reward.name] = verdict.score
             rewards |= {f"{reward.name}/{key}": value for key, value in verdict.details.items()}

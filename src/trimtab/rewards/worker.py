@@ -1,4 +1,4 @@
-"""A process that runs one reward function, call after call, until its input ends.
+"""A process that runs one reward function, or the tools, call after call, until its input ends.
 
 It is started as a module rather than through multiprocessing, which would import the user's main script again.
 """

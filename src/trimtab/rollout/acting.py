@@ -80,11 +80,16 @@ class Actor:
                 play.final_reward = await host.ask(Stage.evaluate)
                 return play.episode()
             except EpisodeError as error:
-                return play.episode(str(error))
+                return play.episode(self._environments.secrets.hide(str(error)))
             except RowError as error:
                 return play.episode(f"The episode cannot be shown to the model: {error}")
             finally:
                 await host.close()
+
+    def without_secrets(self, episode: Episode) -> Episode:
+        """For the record. A server may well echo a variable that its task gave it."""
+        hide = self._environments.secrets.hide
+        return replace(episode, messages=hide(episode.messages), text=hide(episode.text), rewards=hide(episode.rewards))
 
     def review(self, episodes: Sequence[Episode]) -> None:
         """Stop the run if they all failed, unless they are too few to tell a broken environment from bad luck."""
@@ -122,7 +127,9 @@ class Actor:
             play.first = asked if turn == 0 else play.first
             drawing = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, room))
             kept = key if self._settings.max_turns > 1 else None
-            completion = await sampler.generate(Request(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest))
+            completion = await sampler.generate(
+                Request(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest)
+            )
             message, problem = dialogue.answer(asked, completion, decoding.stop)
             play.completions.append(completion)
             play.turns.append(Turn(len(dialogue.messages) - 1, len(completion.ids)))

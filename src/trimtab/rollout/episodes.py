@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from trimtab.core.errors import InputError
 from trimtab.core.event_loop import EventLoop
-from trimtab.core.protocols import Env, Placement, Sampler
+from trimtab.core.protocols import Placement, Sampler
 from trimtab.core.records import Decoding, Episode, Metrics, Request, Task
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
 from trimtab.rewards.scorer import Scorer
+from trimtab.rollout.acting import Actor
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Rollouts:
     placement: Placement
     codec: Codec
     scorer: Scorer
-    make_env: Callable[[], Env]
+    actor: Actor | None
+    """None if a task is one prompt and one answer."""
     loop: EventLoop
     context: int | None
     seed: int
@@ -32,35 +34,33 @@ class Rollouts:
 
         async def sample(sampler: Sampler) -> list[Episode]:
             keys = [(self.seed, stream, slot, member) for slot in tasks for member in range(group_size)]
-            return await asyncio.gather(*(self._episode(sampler, tasks[key[2]], decoding, key) for key in keys))
+            episode = self.actor.episode if self.actor else self._one_turn
+            return await asyncio.gather(*(episode(sampler, tasks[key[2]], decoding, key) for key in keys))
 
         start = time.perf_counter()
         with self.placement.sampling() as sampler:
             episodes = self.loop.run(sample(sampler))
         sampled = time.perf_counter()
+        if self.actor:
+            self.actor.review(episodes)
         groups = [episodes[first : first + group_size] for first in range(0, len(episodes), group_size)]
         groups, errors = self.loop.run(self.scorer.score(groups, steps_done, self.steps))
+        if self.actor:
+            groups = [list(map(self.actor.without_secrets, group)) for group in groups]
         times = {"seconds/sample": sampled - start, "seconds/reward": time.perf_counter() - sampled}
         return groups, {"reward_errors": errors} | times
 
-    async def _episode(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
-        env, turn = self.make_env(), 0
+    async def _one_turn(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
         try:
-            prompt = await env.reset({**task.row, **task.roles})
-            try:
-                tokens = self.codec.prompt(prompt)
-            except RowError as error:
-                raise InputError(f"Task {task.id}: {error}") from None
-            ids = tokens.ids
-            if self.context is not None:
-                if len(ids) >= self.context:
-                    raise InputError(f"Task {task.id} fills the model's context. Set data.max_prompt_tokens lower.")
-                decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, self.context - len(ids)))
-            completion = await sampler.generate(Request(ids, decoding, (*key, turn), tokens.images))
-            text = self.codec.completion_text(completion.ids, decoding.stop)
-            answer = {"role": "assistant", "content": text}
-            reply = await env.step(answer)
-        finally:
-            await env.close()
-        messages = [*self.codec.messages(prompt), answer]
-        return Episode(task, messages, text, ids, completion, reply.reward, images=tokens.images)
+            tokens = self.codec.prompt(task.prompt)
+        except RowError as error:
+            raise InputError(f"Task {task.id}: {error}") from None
+        ids = tokens.ids
+        if self.context is not None:
+            if len(ids) >= self.context:
+                raise InputError(f"Task {task.id} fills the model's context. Set data.max_prompt_tokens lower.")
+            decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, self.context - len(ids)))
+        completion = await sampler.generate(Request(ids, decoding, (*key, 0), tokens.images))
+        text = self.codec.completion_text(completion.ids, decoding.stop)
+        messages = [*self.codec.messages(task.prompt), {"role": "assistant", "content": text}]
+        return Episode(task, messages, text, ids, completion, images=tokens.images)

@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.core.protocols import Learner, Teacher
 from trimtab.core.records import Episode
 from trimtab.rollout.examples import Example
-from trimtab.rollout.source import to_sample
+from trimtab.rollout.source import samples_in
 
 
 def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tuple[float, float]]:
@@ -31,9 +31,11 @@ def preference_margins(examples: Sequence[Example], learner: Learner, beta: floa
 
 def teacher_losses(groups: Sequence[Sequence[Episode]], teacher: Teacher) -> list[tuple[float, float]]:
     """For each row: the KL divergence from the teacher a token, estimated from the tokens drawn."""
-    scores = iter(teacher.score([to_sample(episode) for group in groups for episode in group]))
+    samples = [samples_in(group) for group in groups]
+    scores = iter(teacher.score([sample for own in samples for sample in own]))
     losses: list[tuple[float, float]] = []
-    for group in groups:
-        count = sum(len(episode.completion.ids) for episode in group)
-        losses.append((sum(float(e.completion.logprobs.sum() - next(scores).sum()) for e in group) / count, count))
+    for own in samples:
+        count = sum(int(sample.loss_mask.sum()) for sample in own)
+        total = sum(float(sample.values["sampled"].sum() - next(scores).sum()) for sample in own)
+        losses.append((total / max(1, count), count))
     return losses

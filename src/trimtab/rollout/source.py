@@ -47,7 +47,7 @@ class RolloutSource:
             self._warn_unless_measured(groups, resample.metric)
             metrics["resample_rounds"] = len(groups) // rows
             groups = sorted(groups, key=self._has_signal, reverse=True)[:rows]
-        return Batch([Group(group, list(map(to_sample, group))) for group in groups], metrics)
+        return Batch([Group(group, samples_in(group)) for group in groups], metrics)
 
     def save(self, folder: Path) -> None:
         (folder / "source.json").write_text(json.dumps(self._cursors))
@@ -81,6 +81,10 @@ def measure(episode: Episode, metric: str) -> float | None:
     return value if isinstance(value, float) else None
 
 
+def samples_in(episodes: Sequence[Episode]) -> list[Sample]:
+    return [sample for e in episodes for sample in ([to_sample(e)] if e.sequences is None else e.sequences)]
+
+
 def to_sample(episode: Episode) -> Sample:
     """The very ids that were sampled. Their text is never encoded again."""
     ids = np.concatenate([episode.prompt_ids, episode.completion.ids])
@@ -101,6 +105,16 @@ def _describe(episodes: Sequence[Episode]) -> Metrics:
         **{name: fmean(values) for name, values in parts.items()},
         "unscored": len(episodes) - len(rewards),
         "completion_tokens": len(entropies),
-        "entropy": float(entropies.mean()),
+        "entropy": float(entropies.mean()) if len(entropies) else None,
         "truncated_share": fmean(episode.completion.finish_reason == "length" for episode in episodes),
+    } | (_describe_acting(episodes) if episodes[0].sequences is not None else {})
+
+
+def _describe_acting(episodes: Sequence[Episode]) -> Metrics:
+    return {
+        "turns": fmean(len(episode.turns) for episode in episodes),
+        "tool_calls": sum(len(episode.tool_calls) for episode in episodes),
+        "tool_errors": sum(episode.tool_errors for episode in episodes),
+        "out_of_turns_share": fmean(episode.out_of_turns for episode in episodes),
+        "failed_episodes": sum(episode.error is not None for episode in episodes),
     }

@@ -28,8 +28,12 @@ class Survey:
         scorer: Scorer | None = None,
         *,
         needs_prompt: bool = True,
+        check: Callable[[Task], None] = lambda task: None,
     ) -> None:
-        """Without `needs_prompt`, a user's environment makes the prompt, of whatever columns it likes."""
+        """Without `needs_prompt`, a user's environment makes the prompt, of whatever columns it likes.
+
+        `check` sees each task, and may raise RowError.
+        """
         for role in data.columns if needs_prompt else ():
             if role not in ("prompt", *IMAGES) and not (scorer and scorer.takes(role)):
                 raise InputError(
@@ -37,7 +41,7 @@ class Survey:
                     f"{role}. Remove it, or correct its name."
                 )
         self.sources, self.key, self._scorer = sources, key, scorer
-        self._data, self._needs_prompt = data, needs_prompt
+        self._data, self._needs_prompt, self._check = data, needs_prompt, check
         self.sample: list[Prompt] = []
         """The first prompts. Here and in `extremes`, pictures are left empty."""
         self._sample_bytes = self.most_pictures = 0
@@ -50,6 +54,7 @@ class Survey:
         return Index(self.sources, self._data, self.key, inspect, needs_prompt=self._needs_prompt, again=True)
 
     def _note(self, task: Task) -> None:
+        self._check(task)
         if self._scorer and (problem := self._scorer.problem_with(task)):
             raise RowError(problem + other_algorithm(task.row, "rl"))
         self.most_pictures = max(self.most_pictures, count := len(pictures_in(task.prompt)))
