@@ -9,10 +9,10 @@ from trimtab.export import Written
 from trimtab.export.card import loading_lines
 from trimtab.export.merging import Merge
 from trimtab.export.rounding import Rounding
-from trimtab.export.shards import write_shards
 from trimtab.export.text_files import copy_present, without_origin, write_json, write_text_files
 from trimtab.models.files import read_json
 from trimtab.models.kept_model import KeptModel
+from trimtab.models.shards import write_shards
 
 
 def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
