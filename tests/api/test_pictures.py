@@ -2,15 +2,16 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText
 
 import trimtab
-from benchmarks.random_models import SEEING
+from benchmarks.random_models import FAST, SEEING, save_tiny, tokenizer
 from tests.export.kept_support import export, make_run, status_of
 from tests.pictures_support import asking, noise, saved, stock_inputs
 from tests.runs_support import lines, small_recipe, summary, write_rows
@@ -20,6 +21,7 @@ from trimtab.runs.folder import RunFolder
 from trimtab.runs.rewinding import rewind
 
 A, B = saved(noise(24, 16, seed=1)), saved(noise(10, 30, seed=2))
+SAMPLED = {"grpo": {"reward": "exact", "sampling": {"max_new_tokens": 2}}}
 slow = pytest.mark.slow
 
 
@@ -105,17 +107,45 @@ def test_rl_stores_each_picture_once_and_restart_removes_only_those(tiny, monkey
 def test_a_picture_for_a_model_of_text_names_its_row(tiny, name):
     rows = [{"prompt": "Q", "answer": "A"}, {"prompt": "Q", "answer": "A", "image": "a.png"}]
     with pytest.raises(trimtab.InputError, match=r"lessons.jsonl line 2: it has an image, and .* takes none"):
-        trimtab.train(lessons(tiny(), rows, name, **({"reward": "exact"} if name == "grpo" else {})))
+        trimtab.train(lessons(tiny(), rows, name, **SAMPLED.get(name, {})))
     assert not Path("run").exists()
 
 
-def test_check_counts_image_tokens_and_says_what_would_shorten_a_row(tiny, capsys):
+def test_a_teacher_must_see_the_pictures_as_the_model_does(tiny):
+    rows = [{"prompt": "Q", "image": "a.png"}]
+    recipe = lessons(tiny("qwen3_vl"), rows, "distill", sampling={"max_new_tokens": 2})
+    blind = save_tiny(Path("blind"), "qwen3")
+    tokenizer("qwen3_vl").save_pretrained(blind)
+    coarse = save_tiny(Path("coarse"), "qwen3_vl", vision_config=FAST["qwen3_vl"]["vision_config"] | {"patch_size": 8})
+    for teacher in (blind, coarse):
+        recipe["algorithm"]["teacher"] = str(teacher.resolve())
+        with pytest.raises(trimtab.InputError, match=r"algorithm.teacher: the rows have images"):
+            trimtab.train(recipe)
+
+
+@slow
+@pytest.mark.parametrize("name", ["distill", "ppo"])
+def test_a_second_model_is_shown_the_pictures_too(tiny, name):
+    write_rows("seen.jsonl", [{"prompt": "Q", "image": image} for image in ("a.png", "b b.png")])
+    recipe = small_recipe(tiny("qwen3_vl"), data={"train": "seen.jsonl"}, tuning={"method": "qlora"}, run={"steps": 1})
+    recipe["algorithm"]["name"] = name
+    if name == "distill":
+        recipe["algorithm"]["teacher"] = str(save_tiny(Path("teacher").resolve(), "qwen3_vl", seed=1))
+        del recipe["reward"]
+    trimtab.train(recipe)
+    [line] = lines("metrics")
+    assert line["logprob_gap"] < 1e-3 < line["grad_norm"]
+
+
+@pytest.mark.parametrize("name", ["sft", "grpo"])
+def test_check_counts_image_tokens_and_says_what_would_shorten_a_row(tiny, capsys, name):
     rows = [{"prompt": "Q", "answer": "A", "images": ["a.png"] * count} for count in (1, 9)]
-    Path("recipe.json").write_text(json.dumps(lessons(tiny("idefics3"), rows, "sft")))
+    Path("recipe.json").write_text(json.dumps(lessons(tiny("idefics3"), rows, name, **SAMPLED.get(name, {}))))
     assert status_of("check", "recipe.json") == 0
     shown = " ".join("".join(capsys.readouterr()).split())
     assert "<global-img><image>×4<fake" in shown
-    assert "Dropped 1 row for having more than 256 tokens (the model's context), images included; chat.max_p" in shown
+    assert re.search(r"Dropped 1 row for .* \(the model's context.*\), images included; chat.max_pixels", shown)
+    assert ("[image] Q" in shown) == (name == "grpo")
 
 
 @pytest.fixture
@@ -131,11 +161,11 @@ def chat(monkeypatch, capsys):
 @pytest.mark.parametrize(("family", "method"), [("idefics3", "lora"), ("qwen3_vl", "qlora"), ("gemma3", "full")])
 def test_chat_answers_about_attached_pictures_as_the_stock_model_does(tiny, chat, family, method):
     stock = make_run(tiny(family), recipe={"sampling": {"top_k": 1, "max_new_tokens": 4}}, method=method)
-    tokenizer, messages, expected = AutoTokenizer.from_pretrained(tiny(family)), [], ""
+    messages, expected = [], ""
     for asked in (asking("One", A), asking("Two", B, A)):
         inputs = stock_inputs(tiny(family), [*messages, asked])
         ids = stock.generate(**inputs, do_sample=False, max_new_tokens=4, eos_token_id=2)
-        answer = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        answer = tokenizer(family).decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         messages, expected = [*messages, asked, {"role": "assistant", "content": answer}], f"{expected}{answer}\n"
     assert chat("/image a.png\nOne\n/image 'b b.png'\n /image a.png\nTwo\n")[:2] == (0, printable(expected))
     assert chat("One\nTwo\n")[1] != printable(expected)

@@ -44,7 +44,7 @@ def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progr
     measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
     groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
     return Findings(
-        row={"": [(job.codec.decode(episodes[0].prompt_ids.tolist()), False)]},
+        row={"": [(job.codec.display(episodes[0].prompt_ids.tolist()), False)]},
         lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
         remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
         groups=[_ranked(group, lowest_first=bool(divergences)) for group in groups],

@@ -67,11 +67,17 @@ def check_partner(key: str, files: ModelFiles, recipe: Recipe, own: Tokenised) -
     architecture = read_architecture(files, recipe.trust_remote_code)
     if recipe.tuning.method == "qlora" and recipe.algorithm.critic:
         _check_four_bits(key, files, architecture)
-    ours, theirs = (codec.tokenizer.get_vocab() for codec in (own.codec, Codec(files, architecture, Chat())))
+    partner = Codec(files, architecture, Chat())
+    ours, theirs = (codec.tokenizer.get_vocab() for codec in (own.codec, partner))
     differing = sum(theirs.get(token) != number for token, number in ours.items())
     if differing or architecture.text.vocab_size < own.architecture.text.vocab_size:
         detail = f"{differing:,} of the model's {len(ours):,} tokens differ" if differing else "it has fewer embeddings"
         raise InputError(f"{key}: {files.name} has another vocabulary ({detail}). Choose one of the same family.")
+    if own.tasks.pictures.most and not own.codec.seeing().suits(partner.vision):
+        raise InputError(
+            f"{key}: the rows have images, and {files.name} cannot take them as they are cut up for the model. "
+            "Choose a vision model of the same family, with tiles and patches of the same size."
+        )
     new = max(recipe.sampling.max_new_tokens, recipe.eval.sampling.max_new_tokens or 0)
     longest = min(max(own.rows.prompts) + new, own.architecture.context or 2**62)
     if longest > (architecture.context or longest):

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from trimtab.api.results import Findings
 from trimtab.core.text import excerpt, format_number, printable
+from trimtab.data.messages import Content, parts_of
 from trimtab.recipe.variables import Secrets
 
 _SHOWN = 4
@@ -37,7 +38,7 @@ def show_findings(findings: Findings, secrets: Secrets) -> None:
 
     for number, group in enumerate(findings.groups, start=1):
         say(f"\nGroup {number}: {findings.measure} {' '.join(format_number(m, '.3g') for _, m in group)}", "bold")
-        say(f"  {excerpt(secrets.hide(group[0][0].messages[-2]['content']), width - 2)}", "dim")
+        say(f"  {excerpt(secrets.hide(_in_words(group[0][0].messages[-2]['content'])), width - 2)}", "dim")
         for episode, measure in group if len(group) <= _SHOWN else [*group[: _SHOWN // 2], *group[-_SHOWN // 2 :]]:
             say(f"  {format_number(measure, '.2f'):>6}  {excerpt(secrets.hide(episode.text), width - 10)}")
 
@@ -45,6 +46,10 @@ def show_findings(findings: Findings, secrets: Secrets) -> None:
     verdicts = [(f"There is something to learn from: {findings.promise}.", "bold green")] if findings.promise else []
     for text, style in verdicts + [(f"Warning: {concern}", "yellow") for concern in findings.concerns]:
         console.print(Text(text, style=style), soft_wrap=not console.is_terminal)
+
+
+def _in_words(content: Content) -> str:
+    return " ".join(part.get("text", "[image]") for part in parts_of(content))
 
 
 def _marked(stretches: Sequence[tuple[str, bool]], secrets: Secrets) -> Text:

@@ -95,6 +95,10 @@ class Vision(ABC):
         kinds = (tokens.ids == self.token_id).astype(np.int64)[None]
         return joined | ({self._kinds_name: kinds} if self._kinds_name else {})
 
+    def suits(self, other: "Vision | None") -> bool:
+        """Whether another model can read the images that are made for this one."""
+        return other is not None and self._geometry() == other._geometry()
+
     def blank(self, size: Size) -> Image:
         """An image that costs what a picture of this size does."""
         return Image(f"blank {size}", np.arange(self.count(size)), self._inputs(Pillow.new("RGB", size)))
@@ -110,6 +114,14 @@ class Vision(ABC):
             (folder / source.name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         if (source := self._folder / "video_preprocessor_config.json").is_file():
             shutil.copyfile(source, folder / source.name)
+
+    def _geometry(self) -> list[Any]:
+        tower = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size")
+        return [
+            *(getattr(self._config.vision_config, name, None) for name in tower),
+            *(getattr(self._config, name, None) for name in ("image_token_id", "scale_factor", "mm_tokens_per_image")),
+            np.round([self._processor.image_mean, self._processor.image_std], 4).tolist(),
+        ]
 
     def _inputs(self, picture: Pillow.Image) -> _Inputs:
         made = self._processor([picture], return_tensors="np")
