@@ -2,6 +2,8 @@
 
 import io
 import json
+import struct
+import zlib
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,6 +19,13 @@ def saved(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def claiming(width, height):
+    """A PNG with right checksums, whose header gives this size and whose data is too short for it."""
+    true = saved(noise())
+    header = b"IHDR" + struct.pack(">II", width, height) + true[24:29]
+    return true[:12] + header + struct.pack(">I", zlib.crc32(header)) + true[33:]
 
 
 def asking(text, *pictures):

@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText
 import trimtab
 from benchmarks.random_models import FAST, SEEING, save_tiny, tokenizer
 from tests.export.kept_support import export, make_run, status_of
-from tests.pictures_support import asking, noise, saved, stock_inputs
+from tests.pictures_support import asking, claiming, noise, saved, stock_inputs
 from tests.runs_support import lines, small_recipe, summary, write_rows
 from trimtab.core.text import printable
 from trimtab.models import vision
@@ -85,7 +85,7 @@ def test_rl_stores_each_picture_once_and_restart_removes_only_those(tiny, monkey
     decodings, decoded = [], vision.decoded
     monkeypatch.setattr(vision, "decoded", lambda content: decodings.append(content) or decoded(content))
     trimtab.train(recipe)
-    assert len(decodings) <= 4  # Neither once a row, nor once a completion.
+    assert len(decodings) <= 2  # The tower's output is kept, so pixels are made once for each picture.
     assert max(line["logprob_gap"] for line in lines("metrics")) < 1e-3
     for line in lines("samples"):
         part = line["messages"][0]["content"][0]
@@ -109,6 +109,14 @@ def test_a_picture_for_a_model_of_text_names_its_row(tiny, name):
     with pytest.raises(trimtab.InputError, match=r"lessons.jsonl line 2: it has an image, and .* takes none"):
         trimtab.train(lessons(tiny(), rows, name, **SAMPLED.get(name, {})))
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("name", ["grpo", "sft"])
+def test_a_png_that_fails_only_when_decoded_names_its_row(tiny, name):
+    Path("bad.png").write_bytes(claiming(30, 30))
+    rows = [{"id": "seventh", "prompt": "Q", "answer": "A", "image": "bad.png"}]
+    with pytest.raises(trimtab.InputError, match="seventh: an image is broken"):
+        trimtab.train(lessons(tiny("idefics3"), rows, name, **SAMPLED.get(name, {})))
 
 
 def test_a_teacher_must_see_the_pictures_as_the_model_does(tiny):
@@ -189,6 +197,7 @@ def test_chat_refuses_a_picture_that_it_cannot_send(tiny, chat):
         ("qwen2_5_vl", {"method": "full"}),
         *(pytest.param(family, {}, marks=slow) for family in SEEING if family != "idefics3"),
         pytest.param("qwen3_vl", {"method": "qlora"}, marks=slow),
+        pytest.param("gemma3", {"method": "full", "train_modules": ["vision_tower"]}, marks=slow),
         pytest.param("smolvlm", {"train_modules": ["connector"]}, marks=slow),
     ],
     ids=str,

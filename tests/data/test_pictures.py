@@ -1,7 +1,5 @@
 import base64
 import json
-import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageOps
 
-from tests.pictures_support import asking, noise, saved
+from tests.pictures_support import asking, claiming, noise, saved
 from trimtab import InputError
 from trimtab.data.messages import read_content
 from trimtab.data.pictures import decoded, picture_bytes, upright_size
@@ -107,12 +105,6 @@ def test_a_changed_picture_changes_the_fingerprint():
     before = of_rows({"prompt": "Q", "image": "pics/a.png"}).fingerprint
     Path("set/pics/a.png").write_bytes(B)
     assert index("set/rows.jsonl").fingerprint != before
-
-
-def claiming(width, height):
-    """A PNG whose header gives this size."""
-    header = b"IHDR" + struct.pack(">II", width, height) + A[24:29]
-    return A[:12] + header + struct.pack(">I", zlib.crc32(header)) + A[33:]
 
 
 @pytest.mark.parametrize(

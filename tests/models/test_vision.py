@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -32,7 +33,8 @@ def test_tokens_and_pixels_are_the_stock_processors(tiny, family):
     for image, picture in zip(tokens.images[:2], pictures, strict=False):
         alone = stock_inputs(tiny(family), [asking("", picture)])
         assert len(image.places) == (alone["input_ids"] == codec.vision.token_id).sum()
-        assert image.inputs.keys() == {name for name in alone if name.startswith(("pixel", "image"))}
+        assert image.inputs.keys() == {name for name in alone if name.startswith(("pixel_values", "image"))}
+        assert "pixel_attention_mask" not in alone or alone["pixel_attention_mask"].all()
         for name, values in image.inputs.items():
             np.testing.assert_array_equal(values, alone[name].numpy(), strict=True)
 
@@ -41,9 +43,9 @@ def test_tokens_and_pixels_are_the_stock_processors(tiny, family):
 def test_tiles_are_counted_from_the_size_as_the_processor_cuts_them(tiny, tmp_path, edge):
     path = shutil.copytree(tiny("idefics3"), tmp_path / "model") / "preprocessor_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": edge}}))
-    vision = codec_of(path.parent).vision
+    codec = codec_of(path.parent)
     for size in np.random.default_rng(0).integers(3, 70, (40, 2)).tolist():
-        image = vision.blank(tuple(size))
+        [image] = codec.prompt([asking("Q", saved(noise(*size)))]).images
         assert len(image.places) == 4 * image.inputs["pixel_values"].shape[1]
 
 
@@ -67,7 +69,15 @@ def test_a_limit_that_cannot_apply_is_refused_or_reported(tiny, caplog):
     assert "no fewer than 256 pixels" in caplog.text
 
 
-def test_equal_pictures_share_their_arrays(tiny):
+def test_an_image_waits_and_travels_as_its_file(tiny):
+    codec, picture = codec_of(tiny("qwen3_vl"), max_pixels=10**6), saved(noise(300, 200), "JPEG")
+    [image] = codec.prompt([asking("Q", picture)]).images
+    sent, pixels = pickle.dumps(image), image.inputs["pixel_values"]
+    assert len(sent) < 2 * len(picture) < pixels.nbytes / 10
+    np.testing.assert_array_equal(pickle.loads(sent).inputs["pixel_values"], pixels)
+
+
+def test_equal_pictures_share_their_inputs(tiny):
     codec = codec_of(tiny("qwen3_vl"))
     one, same, other = (codec.prompt([asking("Q" * n, saved(noise(seed=n // 2)))]).images[0] for n in range(3))
     assert one.inputs is same.inputs and one.digest == same.digest != other.digest

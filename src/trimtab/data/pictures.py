@@ -96,6 +96,13 @@ def decoded(content: bytes) -> Image.Image:
         return flat if turn is None else flat.transpose(turn)
 
 
+def check_png_data(content: bytes) -> None:
+    """Reading a row checks only a PNG's checksums, which is much faster. They can be right while its data is not."""
+    with _opened(content, "an image") as image:
+        if image.format == "PNG":
+            image.load()
+
+
 def preview(content: bytes) -> bytes:
     """A PNG to look at. A photograph at its full size would take tens of megabytes."""
     picture = decoded(content)

@@ -10,18 +10,17 @@ import logging
 import math
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image as Pillow
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image, Tokens
-from trimtab.data.pictures import Size, decoded, upright_size
+from trimtab.data.pictures import Size, check_png_data, decoded, upright_size
 from trimtab.data.table import RowError
 from trimtab.models.architecture import Architecture
 from trimtab.models.files import ModelFiles, read_json
@@ -31,8 +30,22 @@ log = logging.getLogger(__name__)
 FAMILIES = "SmolVLM, Qwen2.5-VL, Qwen3-VL or Gemma 3"
 
 
-class _Inputs(dict[str, NDArray[Any]]):
-    """A dict cannot be referred to weakly."""
+class _Inputs(Mapping[str, NDArray[Any]]):
+    """Pixels are made each time that they are read. Held, they would take 51 MiB for any picture of SmolVLM's."""
+
+    def __init__(self, picture: bytes, processor: Any, others: dict[str, NDArray[Any]]) -> None:
+        self._picture, self._processor, self._others = picture, processor, others
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name != "pixel_values":
+            return self._others[name]
+        return self._processor([decoded(self._picture)], return_tensors="np")[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("pixel_values", *self._others))
+
+    def __len__(self) -> int:
+        return 1 + len(self._others)
 
 
 class Vision(ABC):
@@ -75,13 +88,13 @@ class Vision(ABC):
         """Those of the pictures, from the first on, that `ids` has tokens for."""
         places, found = np.flatnonzero(ids == self.token_id), []
         for picture in pictures:
-            count = self.count(upright_size(picture))
+            count = self.count(size := upright_size(picture))
             if len(places) < count:
                 break
             digest = hashlib.sha256(picture).hexdigest()
-            # While any sequence holds a picture's arrays, every other with that picture gets the same ones.
             if (inputs := self._in_use.get(digest)) is None:
-                inputs = self._in_use[digest] = self._inputs(decoded(picture))
+                check_png_data(picture)
+                inputs = self._in_use[digest] = _Inputs(picture, self._processor, self._beside_pixels(size))
             found.append(Image(digest, places[:count], inputs))
             places = places[count:]
         return tuple(found)
@@ -98,10 +111,6 @@ class Vision(ABC):
     def suits(self, other: "Vision | None") -> bool:
         """Whether another model can read the images that are made for this one."""
         return other is not None and self._geometry() == other._geometry()
-
-    def blank(self, size: Size) -> Image:
-        """An image that costs what a picture of this size does."""
-        return Image(f"blank {size}", np.arange(self.count(size)), self._inputs(Pillow.new("RGB", size)))
 
     def save(self, folder: Path) -> None:
         """The files that `AutoProcessor` reads beside the tokenizer's, with the limit on pixels written in."""
@@ -123,9 +132,9 @@ class Vision(ABC):
             np.round([self._processor.image_mean, self._processor.image_std], 4).tolist(),
         ]
 
-    def _inputs(self, picture: Pillow.Image) -> _Inputs:
-        made = self._processor([picture], return_tensors="np")
-        return _Inputs({name: made[name] for name in made if name not in ("num_crops", "rows", "cols")})
+    def _beside_pixels(self, size: Size) -> dict[str, NDArray[Any]]:
+        """The tower's other inputs."""
+        return {}
 
     def _spelling(self, token_id: int) -> str:
         if (token := self._tokenizer.convert_ids_to_tokens(token_id)) is None:
@@ -184,17 +193,11 @@ class _Patches(Vision):
     _kinds_name = "mm_token_type_ids"
 
     def text(self, size: Size) -> str:
-        try:
-            patches = self._processor.get_number_of_image_patches(size[1], size[0], {})
-        except ValueError:
-            raise RowError(
-                f"an image is {size[0]:,} × {size[1]:,} pixels, and this model takes none that is more than 200 times "
-                "as long as it is wide. Crop or pad it."
-            ) from None
-        return self.token * int(patches // self._processor.merge_size**2)
+        return self.token * int(self._beside_pixels(size)["image_grid_thw"].prod() // self._processor.merge_size**2)
 
     def limit(self, max_pixels: int | None) -> int:
         bounds, side = self._processor.size, self._processor.patch_size * self._processor.merge_size
+        self._processor.do_resize = True  # Without it, only sides that are whole numbers of tokens would do.
         if max_pixels is not None:
             bounds.longest_edge = max(max_pixels, side**2)
             # Small pictures are scaled up to the lower bound and rounded up, which must not pass the upper one.
@@ -204,6 +207,21 @@ class _Patches(Vision):
         columns, rows = max(shapes, key=math.prod)
         self.largest_size = columns * side, rows * side
         return int(side**2)
+
+    def _beside_pixels(self, size: Size) -> dict[str, NDArray[Any]]:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        bounds, patch = self._processor.size, self._processor.patch_size
+        try:
+            height, width = smart_resize(
+                size[1], size[0], patch * self._processor.merge_size, bounds.shortest_edge, bounds.longest_edge
+            )
+        except ValueError:
+            raise RowError(
+                f"an image is {size[0]:,} × {size[1]:,} pixels, and this model takes none that is more than 200 times "
+                "as long as it is wide. Crop or pad it."
+            ) from None
+        return {"image_grid_thw": np.array([[1, height // patch, width // patch]], dtype=np.int64)}
 
 
 class _Square(Vision):
