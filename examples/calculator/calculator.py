@@ -1,0 +1,21 @@
+"""The tool, and the reward."""
+
+import operator
+import re
+
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def calculate(expression: str) -> int:
+    """Add, subtract or multiply two whole numbers."""
+    # The model writes this text, so it is never given to eval.
+    found = re.fullmatch(r"\s*(\d{1,18})\s*([-+*])\s*(\d{1,18})\s*", expression)
+    if not found:
+        raise ValueError("write two whole numbers with +, - or * between them")
+    return OPERATIONS[found[2]](int(found[1]), int(found[3]))
+
+
+def correct(completion: str, answer: int) -> float:
+    """Whether the last number of the last turn is the answer. A turn that is still a call answers nothing."""
+    numbers = re.findall(r"-?\d+", completion.replace(",", ""))
+    return float("<tool_call>" not in completion and numbers[-1:] == [str(answer)])

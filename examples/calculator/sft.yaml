@@ -1,0 +1,6 @@
+# The first stage of grpo.yaml: a few transcripts teach the form of a call.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: transcripts.jsonl}
+algorithm: {name: sft, rows_per_step: 3}
+optimizer: {lr: 5e-4}
+run: {steps: 12}

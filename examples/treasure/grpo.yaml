@@ -1,0 +1,13 @@
+# A small model learns to play a game that an MCP server runs. The rows are hud tasks, which bring the reward.
+#
+#   pip install mcp
+#   python examples/treasure/server.py &
+#   trimtab train examples/treasure/grpo.yaml
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: tasks.jsonl, eval: 0.3}
+env: {tool_choice: required, max_turns: 3, max_tokens: 512}
+algorithm: {rows_per_step: 2, group_size: 8}
+sampling: {max_new_tokens: 16}
+optimizer: {lr: 3e-4}
+eval: {samples: 6}
+run: {steps: 10}

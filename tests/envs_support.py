@@ -1,0 +1,80 @@
+"""Episodes in real environments, with a script in place of a model."""
+
+import asyncio
+import json
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from trimtab import Recipe
+from trimtab.api.inputs import environments_for, scorer_for, surveyed
+from trimtab.core.event_loop import EventLoop
+from trimtab.core.records import Completion, Decoding
+from trimtab.models.architecture import read_architecture
+from trimtab.models.codec import Codec
+from trimtab.models.files import locate
+from trimtab.recipe.schema import Chat
+from trimtab.rollout.acting import Actor
+from trimtab.rollout.episodes import Rollouts
+
+
+def codec_of(folder, **chat):
+    files = locate(str(folder), None)
+    return Codec(files, read_architecture(files, False), Chat(**chat))
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def spelt(codec, text):
+    """Letter by letter, which is not how the tokenizer would encode it. Then the end of the turn."""
+    ids = np.array([token for letter in text for token in codec.literal(letter)] + [codec.tokenizer.eos_token_id])
+    return Completion(ids, -ids.astype(np.float32) / 100, np.ones(len(ids), np.float32), "stop")
+
+
+class Script:
+    """A sampler, and its placement. Member m of a group says `scripts[m]`, and then "Done"."""
+
+    def __init__(self, codec, scripts):
+        self.codec, self.scripts, self.requests, self.forgotten = codec, scripts, [], []
+
+    @contextmanager
+    def sampling(self):
+        yield self
+
+    async def generate(self, request):
+        self.requests.append(request)
+        await asyncio.sleep(0)
+        *_, member, turn = request.noise_key
+        return spelt(self.codec, [*self.scripts[member], "Done"][min(turn, len(self.scripts[member]))])
+
+    def forget(self, episode):
+        self.forgotten.append(episode)
+
+
+@contextmanager
+def rollouts_of(codec, sampler, rows=({"prompt": "Go"},), longest=2**22, at_once=64, **sections):
+    recipe = Recipe(model="a/b", data={"train": rows}, **sections)
+    scorer, environments = scorer_for(recipe), environments_for(recipe)
+    (survey,) = surveyed(recipe, scorer, environments)
+    with closing(EventLoop()) as loop, closing(environments):
+        environments.start()
+        actor = Actor(environments, codec, longest=longest, at_once=at_once)
+        yield Rollouts(sampler, codec, scorer, actor, loop, None, 0, 1), survey.index
+
+
+def play(codec, *scripts, **sections):
+    """An episode for each script and row."""
+    with rollouts_of(codec, Script(codec, scripts), **sections) as (rollouts, tasks):
+        chosen = {number: tasks[number] for number in range(len(tasks))}
+        groups, _ = rollouts.play(chosen, len(scripts), Decoding(500), stream=1, steps_done=0)
+    return [episode for group in groups for episode in group]
+
+
+def results(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]
+
+
+async def one(completion):
+    return 1.0
