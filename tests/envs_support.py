@@ -23,7 +23,7 @@ def codec_of(folder, **chat):
     return Codec(files, read_architecture(files, False), Chat(**chat))
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 

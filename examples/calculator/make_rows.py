@@ -7,7 +7,10 @@ from pathlib import Path
 from calculator import OPERATIONS, calculate
 
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
-TOOL = {"type": "function", "function": {"name": "calculate", "description": calculate.__doc__, "parameters": PARAMETERS}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "calculate", "description": calculate.__doc__, "parameters": PARAMETERS},
+}
 STORIES = {
     "+": "A shop has {a} {things} and gets {b} more. How many has it now?",
     "-": "A shop has {a} {things} and sells {b}. How many has it now?",

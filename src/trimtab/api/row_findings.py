@@ -29,14 +29,14 @@ def inspect_rows(examples: Examples, codec: Codec, *, pairs: bool) -> Findings:
         share = sum(lengths["Learned"]) / sum(lengths["Rows"])
         promise = f"{plural(len(examples), 'row')}, with {share:.0%} of their tokens learned"
     return Findings(
-        row={name: _stretches(sample, codec) for name, sample in zip(names, rows[0], strict=True)},
+        row={name: stretches(sample, codec) for name, sample in zip(names, rows[0], strict=True)},
         lengths=lengths,
         remark=f"Measured on {count} rows, evenly spread." if count < len(examples) else "",
         promise=promise,
     )
 
 
-def _stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
+def stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
     """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
     ids, mask = sample.ids.tolist(), sample.loss_mask
     starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]

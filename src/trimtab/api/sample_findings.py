@@ -1,14 +1,16 @@
 """What `check` finds for the algorithms that sample."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from trimtab.api.job import Job
 from trimtab.api.loading import loaded
 from trimtab.api.results import Findings
+from trimtab.api.row_findings import stretches
 from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
 from trimtab.core.progress import Progress
-from trimtab.core.records import Batch, Episode
+from trimtab.core.records import Batch, Episode, Metrics
 from trimtab.core.text import plural
 from trimtab.loop.concerns import Concerns
 from trimtab.loop.signal_watch import SignalWatch, watch_for
@@ -43,7 +45,7 @@ def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progr
         concerns.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
     measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
     groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
-    return Findings(
+    findings = Findings(
         row={"": [(job.codec.display(episodes[0].prompt_ids.tolist()), False)]},
         lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
         remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
@@ -51,6 +53,33 @@ def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progr
         measure="teacher KL" if divergences else "rewards",
         promise=promise,
         concerns=concerns,
+    )
+    return _with_turns(findings, job, episodes, batch.metrics) if job.inputs.acting else findings
+
+
+def _with_turns(findings: Findings, job: Job, episodes: Sequence[Episode], metrics: Metrics) -> Findings:
+    """The row is the best episode, which shows most of how the environment works."""
+    whole = [(episode, episode.sequences) for episode in episodes if episode.sequences]
+    _, shown = max(whole, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))
+    hide = job.inputs.environments.secrets.hide
+    counts = [
+        f"{metrics['turns']:.1f} turns an episode",
+        plural(metrics["tool_calls"], "tool call"),
+        plural(metrics["tool_errors"], "error message") + " to the model",
+    ]
+    return replace(
+        findings,
+        row={
+            f"Sequence {number}" * (len(shown) > 1): [(hide(text), own) for text, own in stretches(sample, job.codec)]
+            for number, sample in enumerate(shown, start=1)
+        },
+        lengths={
+            "Prompts": [len(episode.prompt_ids) for episode, _ in whole],
+            "Turns": [tokens for episode, _ in whole for tokens in episode.turn_tokens],
+            "Episodes": [len(sequences[-1].ids) for _, sequences in whole],
+        },
+        remark=f"{', '.join(counts)}. Of {len(episodes)} episodes, {metrics['truncated_share']:.0%} were cut off, "
+        f"{metrics['out_of_turns_share']:.0%} ran out of turns, and {metrics['failed_episodes']} failed.",
     )
 
 

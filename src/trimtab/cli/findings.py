@@ -1,5 +1,6 @@
 """What `trimtab check` prints."""
 
+import json
 from collections.abc import Sequence
 from statistics import median
 
@@ -7,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trimtab.api.results import Findings
+from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
 from trimtab.data.messages import Content, parts_of
 from trimtab.recipe.variables import Secrets
@@ -38,14 +40,32 @@ def show_findings(findings: Findings, secrets: Secrets) -> None:
 
     for number, group in enumerate(findings.groups, start=1):
         say(f"\nGroup {number}: {findings.measure} {' '.join(format_number(m, '.3g') for _, m in group)}", "bold")
-        say(f"  {excerpt(secrets.hide(_in_words(group[0][0].messages[-2]['content'])), width - 2)}", "dim")
+        say(f"  {excerpt(secrets.hide(_question([episode for episode, _ in group])), width - 2)}", "dim")
         for episode, measure in group if len(group) <= _SHOWN else [*group[: _SHOWN // 2], *group[-_SHOWN // 2 :]]:
-            say(f"  {format_number(measure, '.2f'):>6}  {excerpt(secrets.hide(episode.text), width - 10)}")
+            say(f"  {format_number(measure, '.2f'):>6}  {excerpt(secrets.hide(_answer(episode)), width - 10)}")
 
     say("")
     verdicts = [(f"There is something to learn from: {findings.promise}.", "bold green")] if findings.promise else []
     for text, style in verdicts + [(f"Warning: {concern}", "yellow") for concern in findings.concerns]:
         console.print(Text(text, style=style), soft_wrap=not console.is_terminal)
+
+
+def _question(group: Sequence[Episode]) -> str:
+    asked = (e.messages[e.turns[0].message - 1 if e.turns else -2] for e in group if e.turns or not e.error)
+    return next((_in_words(message["content"]) for message in asked), f"Task {group[0].task.id}")
+
+
+def _answer(episode: Episode) -> str:
+    """All its turns, with each call in short."""
+    if episode.error:
+        return f"Failed: {episode.error}"
+    said = []
+    for message in (episode.messages[turn.message] for turn in episode.turns):
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        said += [f"{c['name']}({json.dumps(c['arguments'], ensure_ascii=False)[1:-1]})" for c in calls] or [
+            message["content"]
+        ]
+    return " → ".join(said) or episode.text
 
 
 def _in_words(content: Content) -> str:

@@ -24,7 +24,7 @@ class Trends:
 
     def observe(self, metrics: Metrics) -> None:
         self._step = metrics["step"]
-        for key in (self._shown.goal, "entropy", "truncated_share"):
+        for key in (self._shown.goal, "entropy", "truncated_share", "turns"):
             if metrics.get(key) is not None and math.isfinite(metrics[key]):
                 self._curves[key][self._step] = metrics[key]
 
@@ -36,9 +36,10 @@ class Trends:
         shares = self._between("truncated_share", self._step - _WINDOW, self._step)
         if not shares or fmean(shares) <= 0.5:
             return None
+        also = " or env.max_tokens" * bool(self._between("turns", self._step - 1, self._step))
         return (
             f"Most completions are cut off: {fmean(shares):.0%} of the latest. "
-            "If they need more room, raise sampling.max_new_tokens."
+            f"If they need more room, raise sampling.max_new_tokens{also}."
         )
 
     def collapse(self, lowest: float, highest: float) -> str | None:
