@@ -155,7 +155,7 @@ def test_bad_input_exits_2_before_any_weight_loads(recipe, tiny, cause, monkeypa
     if "qlora" in cause:
         pytest.importorskip("bitsandbytes")
     Path("recipe.json").write_text(json.dumps(recipe(**BAD[cause](tiny))))
-    monkeypatch.setattr("trimtab.api.placing.load_policy", lambda *_, **__: pytest.fail("Weights were loaded."))
+    monkeypatch.setattr("trimtab.api.building.load_policy", lambda *_, **__: pytest.fail("Weights were loaded."))
     with pytest.raises(SystemExit) as stop:
         main(["train", "recipe.json"])
     assert stop.value.code == 2

@@ -227,9 +227,9 @@ def test_only_the_users_own_are_stopped(child, user, reason):
 
 def test_preflight_on_the_cpu_starts_nothing_and_warns_of_an_idle_gpu(monkeypatch, caplog):
     monkeypatch.delattr(subprocess, "Popen")
-    preflight(Machine(), None, Path("runs/new"), 1)
+    preflight(Machine(), [], Path("runs/new"), 1)
     assert not caplog.messages
-    preflight(replace(machine_from("t4"), versions={"torch": "2.13.0+cpu"}), None, Path("runs/new"), 1)
+    preflight(replace(machine_from("t4"), versions={"torch": "2.13.0+cpu"}), [], Path("runs/new"), 1)
     assert "CPU build" in caplog.text and "pip install" in caplog.text
 
 
@@ -239,11 +239,11 @@ def test_preflight_warns_of_others_on_its_gpu_and_refuses_with_all_that_is_fatal
     build(monkeypatch, cuda="12.6")
     machine = detect()
     for gpu in machine.devices:
-        preflight(machine, gpu, Path(), 1)
+        preflight(machine, [gpu], Path(), 1)
     assert [message[:13] for message in caplog.messages] == ["GPU 0 is busy"]
     probes("print(json.dumps({'fault': 'out of memory'}))")
     with pytest.raises(DoesNotFitError, match=r"(?s)2 problems.*run\.dir.*--free 0"):
-        preflight(machine, machine.devices[0], Path(), 2**60)
+        preflight(machine, machine.devices[:1], Path(), 2**60)
 
 
 @pytest.mark.parametrize(

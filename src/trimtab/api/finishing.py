@@ -36,6 +36,7 @@ def finish(run: Run, job: Job, again: str) -> Result:
         eval_after=result.eval_after,
         eval_change=in_brief(paired_change(before, after)) if before and after else None,
         peak_bytes=run.journal.peak_bytes(),
+        worker_peak_bytes=run.journal.memory.of_workers or None,
         warnings=result.warnings,
     )
     run.progress.activity(None)

@@ -16,6 +16,7 @@ from trimtab.loop.step_words import SHOWN
 from trimtab.loop.trends import Trends
 from trimtab.recipe.resolved import decoding, evaluation_interval, to_tree
 from trimtab.recipe.tables import ALGORITHMS
+from trimtab.rollout.ahead import AheadSource, Overlapped
 from trimtab.rollout.evaluation import Evaluator, RolloutEvaluator, RowEvaluator
 from trimtab.rollout.examples import ExampleSets, RowSource
 from trimtab.rollout.source import RolloutSource
@@ -39,7 +40,11 @@ def parts_for(job: Job, loaded: Loaded) -> Parts:
             RowSource(tasks.train, settings.rows_per_step, recipe.run.seed), make_algorithm(settings), evaluator
         )
     source = RolloutSource(loaded.rollouts, tasks.train, settings, decoding(recipe.sampling))
-    return Parts(source, make_algorithm(settings, recipe.sampling.max_new_tokens), evaluator)
+    algorithm = make_algorithm(settings, recipe.sampling.max_new_tokens)
+    if settings.staleness:
+        ahead = AheadSource(source, job.steps)
+        return Parts(ahead, Overlapped(algorithm, ahead, loaded.placement), evaluator)
+    return Parts(source, algorithm, evaluator)
 
 
 def evaluator_for(job: Job, loaded: Loaded) -> Evaluator | None:

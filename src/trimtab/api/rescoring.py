@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 from trimtab.api.inputs import Inputs
 from trimtab.api.job import Job, Settled, prepare
 from trimtab.api.loading import loaded
@@ -95,12 +93,11 @@ def _weights(run: KeptRun) -> Readers:
     return {name: parameter.detach for name, parameter in parameters if parameter.requires_grad}
 
 
-@torch.no_grad()
 def _fill(learner: Learner, weights: Readers, run: KeptRun) -> None:
-    for name, parameter in learner.weights().items():
-        if name not in weights or (tensor := weights[name]()).shape != parameter.shape:
-            raise InputError(
-                f"Step {run.step} of {run.folder.path} does not fit its model and tuning, at {name}. "
-                "Restore the run's files."
-            )
-        parameter.copy_(tensor)
+    try:
+        learner.assign(weights)
+    except ValueError as name:
+        raise InputError(
+            f"Step {run.step} of {run.folder.path} does not fit its model and tuning, at {name}. "
+            "Restore the run's files."
+        ) from None

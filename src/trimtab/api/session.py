@@ -13,9 +13,11 @@ from trimtab.api.job import Settled, announce, plan_to_run, prepare
 from trimtab.api.loading import loaded
 from trimtab.api.opening import disk_needed, open_folder
 from trimtab.api.parts import journal_for, parts_for, scores_for
+from trimtab.api.placing import own_gpus, wait_for_room
+from trimtab.api.restarts import Restarts
 from trimtab.api.results import Result
 from trimtab.api.resuming import resumed_job, stored_knobs
-from trimtab.core.errors import DoesNotFitError, TrimtabError, first_line, is_out_of_memory
+from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, WorkerLostError, first_line, is_out_of_memory
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.doctor.preflight import preflight
@@ -66,27 +68,49 @@ class Session:
             progress.activity(None)
         announce(job, planned)
         log.info("Folder   %s", folder.path)
-        preflight(
-            job.machine, job.problem.target.device, folder.path, disk_needed(job, planned, folder, self._checkpoint)
-        )
-        setbacks = Setbacks(job.problem)
+        preflight(job.machine, own_gpus(job, planned), folder.path, disk_needed(job, planned, folder, self._checkpoint))
+        setbacks, restarts = Setbacks(job.problem), Restarts()
         while True:
             try:
                 return self._attempt(planned, run_log, interrupts, progress)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+            except (RuntimeError, MemoryError, WorkerLostError) as error:
+                if not _calls_for_another_try(error):
                     raise
-                cause = first_line(error)[:160]
+                cause, is_lost = first_line(error)[:160], isinstance(error, WorkerLostError)
             release_everything(job.problem.target.kind)
             if self._has_begun:
                 self._resuming, self._rewind, self._checkpoint = True, False, folder.checkpoints.latest()
             try:
-                planned = setbacks.next_plan(planned, self._checkpoint, cause)
-            except DoesNotFitError as error:
-                if self._has_begun:  # With more room, the plan should be made afresh.
+                if is_lost:
+                    interrupts.raise_if_waiting()
+                    restarts.allow(self._checkpoint, cause)
+                    planned = self._plan_after_loss(planned, progress)
+                    setbacks = setbacks if self._job is job else Setbacks((job := self._job).problem)
+                else:
+                    planned = setbacks.next_plan(planned, self._checkpoint, cause)
+            except (TrimtabError, KeyboardInterrupt) as error:
+                if self._has_begun and isinstance(error, DoesNotFitError):  # With more room, plan afresh.
                     folder.update_summary(out_of_memory=True)
                 self._record_stop(error)
                 raise
+
+    def _plan_after_loss(self, planned: Planned, progress: Progress) -> Planned:
+        """The same plan, if the cluster has room for it again in time. Otherwise one for what is left."""
+        inputs, folder = self._job.inputs, self._folder
+        try:
+            progress.activity("Waiting for the cluster")
+            if wait_for_room(self._job, planned):
+                return planned
+            progress.activity("Planning")
+            log.warning("The cluster has not made up for the loss, so the run is planned for what is left.")
+            self._job = resumed_job(inputs, folder, self._checkpoint) if self._resuming else prepare(inputs, Settled())
+            planned = plan_to_run(self._job, begun=self._resuming)
+        except InputError as error:
+            raise DoesNotFitError(f"What is left of the cluster cannot hold the run. {error}") from None
+        finally:
+            progress.activity(None)
+        announce(self._job, planned)
+        return planned
 
     def _attempt(self, planned: Planned, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
         job, folder = self._job, self._folder
@@ -145,10 +169,12 @@ class Session:
         try:
             if not isinstance(error, SaveError):
                 run.save()
-        except (SaveError, OSError, RuntimeError, MemoryError) as also:
+        except WorkerLostError:
+            pass  # The last checkpoint is all that there is.
+        except (TrimtabError, OSError, RuntimeError, MemoryError) as also:
             log.warning("%s", first_line(also))
         run.progress.activity(None)
-        if is_out_of_memory(error):
+        if _calls_for_another_try(error):
             self._folder.update_summary(peak_bytes=run.journal.peak_bytes())
         else:
             self._record_stop(error)
@@ -164,3 +190,7 @@ class Session:
             log.error("Error: %s", reason, extra=FILE_ONLY)
         if saved:
             log.info("Stopped, with a checkpoint of step %d. To resume from it, run %s.", saved, self._again)
+
+
+def _calls_for_another_try(error: BaseException) -> bool:
+    return isinstance(error, WorkerLostError) or is_out_of_memory(error)

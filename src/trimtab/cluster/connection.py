@@ -23,6 +23,8 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
 }
+_STORE_BYTES = 2**28
+"""Only batches pass through Ray's store, and what does not fit there goes by way of the disk."""
 
 
 def require_ray(address: str | None) -> None:
@@ -30,8 +32,8 @@ def require_ray(address: str | None) -> None:
 
 
 @contextmanager
-def own_ray(store_bytes: int) -> Iterator[None]:
-    """A Ray on this machine, whose processes end with the block or with this process. Or the caller's, if it has one."""
+def own_ray() -> Iterator[None]:
+    """A Ray on this machine, whose processes end with the block or with this process. Or the caller's own."""
     require_ray(None)
     import ray
     from ray._raylet import AuthenticationTokenLoader
@@ -50,7 +52,7 @@ def own_ray(store_bytes: int) -> Iterator[None]:
             with patch.dict(os.environ, _PRIVATE | paths | homes | token):
                 AuthenticationTokenLoader.instance().reset_cache()
                 # Devices are given to the workers by name. With a number of TPUs, Ray does not ask Google for it.
-                options = {"num_cpus": 0, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": store_bytes}
+                options = {"num_cpus": 0, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": _STORE_BYTES}
                 try:
                     _init("local", include_dashboard=False, **options)
                 except Exception as error:

@@ -47,19 +47,6 @@ def survey(address: str) -> Machine:
     return found
 
 
-def wait_for_room(address: str, resource: str, count: int, seconds: float) -> bool:
-    """Whether the cluster has that many of Ray's CPU or GPU within the time."""
-    with joined(address):
-        import ray
-
-        deadline = time.monotonic() + seconds
-        while ray.cluster_resources().get(resource, 0) < count:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(1)
-    return True
-
-
 def common_machine(nodes: Sequence[tuple[Machine, Mapping[str, float]]]) -> Machine:
     """From what each node found, and the resources that Ray may give out there."""
     machines = [

@@ -22,6 +22,10 @@ class DoesNotFitError(TrimtabError):
     exit_status = 3
 
 
+class WorkerLostError(TrimtabError):
+    """A worker has died or cannot be reached. New workers may well succeed."""
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid name, or lists them all if none is near."""
     names = list(valid)

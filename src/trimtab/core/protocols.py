@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +26,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+Writing = Callable[[], None]
+"""Waits until files that are being written elsewhere are on the disk. Any thread may call it."""
+
+
 class Resumable(Protocol):
     """Keeps its state in its own files inside a checkpoint's folder."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> Writing | None:
+        """The state may change as soon as this returns, whether or not the files are written."""
 
     def load(self, folder: Path) -> None: ...
 
@@ -55,8 +60,8 @@ class Learner(Resumable, Protocol):
     def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
         """One optimizer update on one mini-batch."""
 
-    def weights(self) -> Mapping[str, Tensor]:
-        """The weights that training changes."""
+    def assign(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
+        """Set all that training changes. Raises ValueError with the name of one that is missing or of another shape."""
 
     def export(self, folder: Path) -> None:
         """Write the model as transformers or peft loads it."""
@@ -100,6 +105,9 @@ class Placement(Protocol):
 
     def sampling(self) -> AbstractContextManager[Sampler]:
         """A sampler that is awake and has the current weights, until the block ends."""
+
+    def overlapping(self) -> AbstractContextManager[bool]:
+        """Whether the learners may work during `sampling`. If so, samplers keep the present weights in the block."""
 
     def close(self) -> None: ...
 

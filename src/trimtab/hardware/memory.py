@@ -49,6 +49,11 @@ class MemoryWatch:
             return torch.get_device_module(self._device).max_memory_reserved()
         return self._peak
 
+    @property
+    def of_workers(self) -> dict[str, int]:
+        """The peak of each of a run's Ray workers."""
+        return {}
+
     def check(self, *_: object) -> None:
         """Raises MemoryError if the limit was passed since the last call, by memory that was really in use."""
         if used := self._excess:

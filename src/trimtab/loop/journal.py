@@ -57,6 +57,7 @@ class Journal:
     def write(self, step: int, batch: Batch, report: Report, seconds: float) -> tuple[Metrics, StepView]:
         """All that a checkpoint of the step relies on."""
         learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
+        learning = report.metrics.get("seconds/learn", learning)  # Where it overlaps with sampling, it is timed.
         shares = self.concerns.signal.observe(batch) if self.concerns.signal else {}
         metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
         metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)

@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learners, Resumable
 from trimtab.core.records import Batch, Report
+from trimtab.hardware.background import in_background
 from trimtab.loop.journal import Journal
 from trimtab.loop.scores import Scores, best_step
 from trimtab.recipe import schema
@@ -36,6 +38,8 @@ class Run:
     _saved: int = 0
     _updates_at_done: int = 0
     _saving: bool = False
+    _writing: Future[None] | None = None
+    """A checkpoint that the workers are still writing."""
     _step_began: float = 0.0
 
     def start(self, checkpoint: int) -> None:
@@ -69,30 +73,42 @@ class Run:
     def save_if_due(self) -> None:
         may_be_best = self.settings.keep_best and self.scores and self.scores.is_due(self.done)
         if self.done % self.settings.save_every == 0 or may_be_best:
-            self.save()
-            self.interrupts.raise_if_waiting()
+            self._begin_saving()
+        if self._writing and self._writing.done():
+            self._finish_saving()
+        self.interrupts.raise_if_waiting()
 
     def evaluate_if_due(self) -> None:
         if self.scores and self.scores.is_due(self.done):
             self.evaluate()
 
     def save(self) -> None:
-        """Does nothing between two updates of one step: half a step is never saved."""
-        if self.done > self._saved and self._is_whole():
-            self.progress.activity("Saving")
-            self._saving = True
-            try:
-                self.folder.sync_records()
-                self.folder.checkpoints.save(self.done, self._everything())
-                self._saved = self.done
-                self._rotate()
-            finally:
-                self._saving = False
+        """Saves nothing new between two updates of one step: half a step is never saved."""
+        self._begin_saving()
+        self._finish_saving()
 
     def evaluate(self) -> None:
         if self.scores and self.done not in self.scores.by_step:
             self.scores.measure(self.done)
             self.journal.show_score(self.done, self.scores.by_step)
+            self._rotate()
+
+    def _begin_saving(self) -> None:
+        if self.done > self._saved and self._is_whole():
+            self.progress.activity("Saving")
+            self._finish_saving()
+            self._saving = True
+            try:
+                self.folder.sync_records()
+                writing = self.folder.checkpoints.save(self.done, self._everything())
+                self._saved, self._writing = self.done, in_background(writing) if writing else None
+                if not writing:
+                    self._rotate()
+            finally:
+                self._saving = False
+
+    def _finish_saving(self) -> None:
+        if self._writing:
             self._rotate()
 
     def _score_earlier_steps(self, scores: Scores) -> None:
@@ -106,6 +122,10 @@ class Run:
 
     def _rotate(self) -> None:
         """The best step follows from the records and the checkpoints, so a kill at any point here changes nothing."""
+        if self._writing:
+            self._writing.exception()  # An interrupt of this wait leaves it to be waited for again.
+            writing, self._writing = self._writing, None
+            writing.result()
         if self.settings.keep_best and self.scores:
             self.best = best_step(self.scores.by_step, self.folder.checkpoints.steps())
             if self.best != self.folder.summary.get("best_step"):

@@ -1,27 +1,30 @@
-"""One process and one device: the learner and the sampler share a policy, and take turns."""
+"""One process and one device: the learner and the sampler take turns."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from trimtab.core.protocols import Learners, Sampler
+from trimtab.learner.local import LocalLearner
 
 
 class LocalPlacement:
     def __init__(self, learners: Learners, sampler: Sampler) -> None:
-        self.learners = learners
-        self._sampler = sampler
+        assert isinstance(learners.policy, LocalLearner)
+        self.learners, self._policy, self._sampler = learners, learners.policy, sampler
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
-        learner = self.learners.policy
-        learner.sleep()
+        self._policy.sleep()
         self._sampler.wake()
         try:
-            self._sampler.load_weights(learner.weights())
+            self._sampler.load_weights(self._policy.weights())
             yield self._sampler
         finally:
             self._sampler.sleep()
-            learner.wake()
+            self._policy.wake()
+
+    def overlapping(self) -> AbstractContextManager[bool]:
+        return nullcontext(False)
 
     def close(self) -> None:
         self._sampler.sleep()

@@ -25,7 +25,7 @@ _PRESETS: dict[str, tuple[Kind, dict[str, Any]]] = {
 }
 _ON_POLICY = (
     *("group_size", "updates_per_step", "passes", "clip_low", "clip_high", "importance_cap", "loss_average"),
-    *("kl_coef", "kl_estimator", "entropy_coef", "mask_truncated"),
+    *("kl_coef", "kl_estimator", "entropy_coef", "mask_truncated", "staleness"),
 )
 _KEYS: dict[Kind, tuple[str, ...]] = {
     "grpo": (*_ON_POLICY, "ratio", "kl_in_reward", "overlong_penalty", "advantage", "resample"),
@@ -92,6 +92,9 @@ class Algorithm(f.Section):
     )
     mask_truncated: bool = key(False, "Keep completions that were cut off out of the loss.")
     resample: Resample | None = key(None, "Replace groups with no signal by new rows.")
+    staleness: int | None = key(
+        None, "With 1, the next batch is sampled before this one is learned, or meanwhile. By default 0.", ge=0, le=1
+    )
     critic: Critic | None = key(None, "PPO's value model, tuned by the same method as the policy.")
     beta: float = key(0.1, "DPO's β.", gt=0)
     teacher: f.ModelName | None = key(None, "The model that `distill` imitates. It needs the same vocabulary.")

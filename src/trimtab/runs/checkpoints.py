@@ -2,12 +2,13 @@
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.core.errors import InputError, TrimtabError, first_line
-from trimtab.core.protocols import Resumable
+from trimtab.core.protocols import Resumable, Writing
 from trimtab.runs.durable import partial_name, sync
 
 
@@ -27,23 +28,27 @@ class Checkpoints:
         """0 if there is none."""
         return max(self.steps(), default=0)
 
-    def save(self, step: int, parts: Iterable[Resumable]) -> None:
+    def save(self, step: int, parts: Iterable[Resumable]) -> Writing | None:
+        """If a part writes in the background, what this returns completes the checkpoint. Remove none until then."""
         partial = partial_name(self._path(step))
-        try:
+        with self._explained(step):
             self._sweep()
             partial.mkdir(parents=True)
-            for part in parts:
-                part.save(partial)
-            for path in [*partial.iterdir(), partial]:
-                sync(path)
-            partial.rename(self._path(step))
-            sync(self.folder)
-        except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise SaveError(
-                f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole. "
-                "Make room, and run the same command to resume."
-            ) from None
+            writings = [writing for part in parts if (writing := part.save(partial))]
+
+        def complete() -> None:
+            with self._explained(step):
+                for writing in writings:
+                    writing()
+                for path in [*partial.iterdir(), partial]:
+                    sync(path)
+                partial.rename(self._path(step))
+                sync(self.folder)
+
+        if writings:
+            return complete
+        complete()
+        return None
 
     def rotate(self, keep: int, spared: int | None) -> None:
         """Remove all but the latest `keep` and the step `spared`."""
@@ -68,6 +73,17 @@ class Checkpoints:
         for step in steps:
             self._path(step).rename(partial_name(self._path(step)))  # Half of one must never look like a whole.
         self._sweep()
+
+    @contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            shutil.rmtree(partial_name(self._path(step)), ignore_errors=True)
+            raise SaveError(
+                f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole. "
+                "Make room, and run the same command to resume."
+            ) from None
 
     def _sweep(self) -> None:
         for leftover in self.folder.glob(".step-*.partial"):

@@ -1,0 +1,193 @@
+"""Making a job's learners and sampler, in this process or in a Ray worker."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from transformers.utils import logging as transformers_output
+
+from trimtab.cluster.replica import Replica
+from trimtab.core.errors import InputError
+from trimtab.core.protocols import Learners, Sampler
+from trimtab.core.records import Knobs
+from trimtab.hardware.machine import Device
+from trimtab.hardware.memory import MemoryWatch
+from trimtab.learner.local import LocalLearner
+from trimtab.learner.offload import Shelves, in_host_memory, on_disk
+from trimtab.learner.schedule import Schedule
+from trimtab.learner.scoring import Teacher
+from trimtab.models.architecture import Architecture, read_architecture
+from trimtab.models.codec import Codec
+from trimtab.models.critic import twin_of
+from trimtab.models.files import ModelFiles, locate
+from trimtab.models.loading import load_policy
+from trimtab.models.policy import Policy, layers_of
+from trimtab.planner.questions import Subject
+from trimtab.recipe.algorithm_keys import Algorithm
+from trimtab.recipe.schema import Chat
+from trimtab.sampler.builtin import BuiltinSampler
+from trimtab.sampler.generation import Endings
+from trimtab.sampler.vllm import VllmSampler
+
+if TYPE_CHECKING:
+    from trimtab.cluster.worker import Post
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """It travels to the workers, so it holds none of the user's code or rows."""
+
+    subjects: Mapping[str, Subject]
+    algorithm: Algorithm
+    knobs: Knobs
+    uses_vllm: bool
+    end_ids: frozenset[int]
+    seed: int
+    steps: int
+    longest: int
+    offloads_to_disk: bool
+    scratch: Path | None
+    timeout: timedelta
+
+    def here(self, codec: Codec, site: "Site") -> tuple[Learners, Sampler]:
+        learners, policy = self._whole_learners(site)
+        return learners, self._sampler(site, policy, Endings(self.end_ids, codec.decode))
+
+    def on_worker(
+        self, post: "Post", device: str, memory: MemoryWatch, stack: ExitStack
+    ) -> tuple[Learners | None, Sampler | None, bool]:
+        stack.enter_context(without_progress_bars())
+        local, knobs = self._on_this_node(), self.knobs
+        site = Site(device, memory, stack, post.engine_devices)
+        is_whole = not knobs.sharding and knobs.tensor_parallel == 1
+        shares = bool(post.engine_devices) and post.rank is not None and is_whole and not self.uses_vllm
+        # A sampler with weights of its own comes first, and is asleep by the time that the learner needs the room.
+        sampler = local._worker_sampler(site, None, post) if post.engine_devices and not shares else None
+        if post.rank is None:
+            return None, sampler, False
+        learners, policy = local._group_learners(site)
+        return learners, local._worker_sampler(site, policy, post) if shares else sampler, shares
+
+    def _whole_learners(self, site: "Site") -> tuple[Learners, Policy]:
+        teacher = critic = None
+        if "teacher" in self.subjects:
+            teacher = Teacher(self._load("teacher", site), self.knobs, **self._teaching())
+        policy = self._load("policy", site)
+        if self.algorithm.critic:
+            model = self._load("critic", site) if self.algorithm.critic.model else twin_of(policy)
+            critic = LocalLearner(site.watched(model), *self._learning("critic"))
+        return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watched(policy)
+
+    def _group_learners(self, site: "Site") -> tuple[Learners, Policy]:
+        # FSDP2 and DTensor take a second and tens of megabytes to import.
+        from trimtab.learner.group import GroupLearner, GroupTeacher
+        from trimtab.parallel.loading import load_part
+        from trimtab.parallel.mesh import Mesh
+        from trimtab.parallel.part import Part, spread
+
+        mesh, teacher, critic = Mesh(self.knobs, site.device, self.timeout), None, None
+
+        def load(role: str) -> Part:
+            files, architecture, tuning, options = self._model(role)
+            return load_part(files, architecture, tuning, mesh, **options)
+
+        if "teacher" in self.subjects:
+            teacher = GroupTeacher(part := load("teacher"), self.knobs, **self._teaching())
+            site.watched(part.policy)
+        own = load("policy")
+        if self.algorithm.critic:
+            is_twin = mesh.whole and not self.algorithm.critic.model
+            part = spread(twin_of(own.policy), mesh) if is_twin else load("critic")
+            critic = GroupLearner(part, *self._learning("critic"))
+            site.watched(part.policy)
+        return Learners(GroupLearner(own, *self._learning("policy")), critic, teacher), site.watched(own.policy)
+
+    def _worker_sampler(self, site: "Site", policy: Policy | None, post: "Post") -> Sampler:
+        files, architecture, *_ = self._model("policy")
+        endings = Endings(self.end_ids, Codec(files, architecture, Chat()).decode)
+        if policy or self.uses_vllm:
+            return self._sampler(site, policy, endings)
+        own = site.watched(self._load("policy", site))
+        sampler = self._sampler(site, own, endings)
+        return sampler if post.rank is None else Replica(own, sampler)
+
+    def _sampler(self, site: "Site", policy: Policy | None, endings: Endings) -> Sampler:
+        if not self.uses_vllm:
+            assert policy
+            return BuiltinSampler(policy, endings, self.knobs)
+        files, architecture, tuning, options = self._model("policy")
+        devices = [device.uuid or str(device.index) for device in site.engine_devices if device]
+        sampler = VllmSampler(
+            files, architecture, tuning, endings, self.knobs, longest=options["longest"], devices=devices
+        )
+        return site.stack.enter_context(closing(sampler))
+
+    def _load(self, role: str, site: "Site") -> Policy:
+        files, architecture, tuning, options = self._model(role)
+        model = load_policy(files, architecture, tuning, device=site.device, **options)
+        return site.watched(model) if role == "teacher" else model
+
+    def _model(self, role: str) -> tuple[ModelFiles, Architecture, Any, dict[str, Any]]:
+        subject = self.subjects[role]
+        architecture = read_architecture(subject.files, subject.trust_remote_code)
+        longest = min(self.longest, architecture.context or self.longest)
+        return subject.files, architecture, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
+
+    def _learning(self, role: str) -> tuple[Schedule, Knobs, Any, Shelves]:
+        algorithm, subject = self.algorithm, self.subjects[role]
+        idle = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
+        schedule = Schedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
+        return schedule, self.knobs, subject.duties, self._shelves()
+
+    def _teaching(self) -> dict[str, Any]:
+        return {"temperature": self.subjects["teacher"].duties.temperature, "shelves": self._shelves()}
+
+    def _shelves(self) -> Shelves:
+        return partial(on_disk, self.scratch) if self.offloads_to_disk else in_host_memory
+
+    def _on_this_node(self) -> Self:
+        subjects = {role: replace(each, files=_found_again(each.files)) for role, each in self.subjects.items()}
+        return replace(self, subjects=subjects)
+
+
+@dataclass(frozen=True)
+class Site:
+    device: str
+    memory: MemoryWatch
+    stack: ExitStack
+    """Closed when the run is over."""
+    engine_devices: Sequence[Device | None]
+
+    def watched(self, model: Policy) -> Policy:
+        """On a CPU nothing else would stop a pass that goes over the limit."""
+        for layer in (layers_of(model.model) or [model.model]) if self.device == "cpu" else ():
+            layer.register_forward_pre_hook(self.memory.check)
+        return model
+
+
+def _found_again(files: ModelFiles) -> ModelFiles:
+    """A node that lacks the driver's copy of a hub model gets the same commit for itself."""
+    if files.folder.is_dir():
+        return replace(files, base=files.base and _found_again(files.base))
+    if not files.commit:
+        raise InputError(
+            f"model: a worker's node has no folder {files.folder}. Put the model where every node has it at the same "
+            "path, or give a hub id."
+        )
+    return locate(files.name, files.commit, files.base and files.base.commit, to_plan=True)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """The bars for loading and saving would only break up our own display."""
+    were_on = transformers_output.is_progress_bar_enabled()
+    transformers_output.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_on:
+            transformers_output.enable_progress_bar()

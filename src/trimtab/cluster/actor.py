@@ -1,0 +1,52 @@
+"""The Ray actor. It runs the driver's calls one at a time, on its process's main thread."""
+
+import logging
+import pickle
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trimtab.cluster.faults import Fault
+
+if TYPE_CHECKING:
+    from trimtab.cluster.worker import Worker
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+    fault: Fault | None
+    peak_bytes: int
+    logged: list[tuple[int, str]]
+    """Level and text."""
+
+
+class Actor:
+    """Calls and answers travel as bytes: Ray would hand over read-only arrays, which torch does not support."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+        self._logged = _Collected()
+        logger = logging.getLogger("trimtab")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self._logged)
+
+    def call(self, function: bytes) -> bytes:
+        value = fault = None
+        try:
+            from trimtab.cluster.worker import Worker  # Here, so that a broken installation is reported as any fault.
+
+            self._worker = self._worker or Worker()
+            value = pickle.loads(function)(self._worker)
+        except Exception as error:
+            fault = Fault.of(error)
+        logged, self._logged.lines = self._logged.lines, []
+        return pickle.dumps(Answer(value, fault, self._worker.peak_bytes if self._worker else 0, logged))
+
+
+class _Collected(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append((record.levelno, record.getMessage()))

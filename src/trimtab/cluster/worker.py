@@ -1,0 +1,194 @@
+"""What one worker holds, and all that the driver asks of it."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import ray
+import torch
+import torch.distributed as dist
+
+from trimtab.cluster import collectives, weights
+from trimtab.cluster.collectives import Rendezvous, Transport
+from trimtab.cluster.faults import DamagedError
+from trimtab.cluster.seating import assigned_device, pin_near
+from trimtab.cluster.serving import Serving
+from trimtab.core.errors import first_line
+from trimtab.core.protocols import Learners, Sampler
+from trimtab.hardware.background import in_background
+from trimtab.hardware.detection import detect
+from trimtab.hardware.devices import bound_to, release_everything
+from trimtab.hardware.machine import Device
+from trimtab.hardware.memory import MemoryWatch, return_free_memory
+from trimtab.hardware.process import set_allocator_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seat:
+    """A worker's share of its machine."""
+
+    kind: str
+    """torch's name for the kind of device."""
+    device: Device | None
+    """None on a CPU, and where Ray gives out the GPUs."""
+    threads: int
+    cap: int | None
+    """Bytes that torch may take of a GPU."""
+    ceiling: int | None
+    limit: int | None
+    """These two are `MemoryWatch`'s."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Post:
+    """A worker's duties."""
+
+    rank: int | None
+    """Among the learners. None if it only samples."""
+    learners: int
+    link_rank: int | None
+    """Among the first learner and the samplers on devices of their own."""
+    linked: int
+    engine_devices: Sequence[Device | None]
+    """What its sampler runs on. Empty if it has none."""
+
+
+class Builder(Protocol):
+    @property
+    def uses_vllm(self) -> bool: ...
+
+    def on_worker(
+        self, post: Post, device: str, memory: MemoryWatch, stack: ExitStack
+    ) -> tuple[Learners | None, Sampler | None, bool]:
+        """Also whether the sampler runs on the learner's own weights."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._empty()
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._memory.bytes if self._memory else 0
+
+    @property
+    def serving(self) -> Serving:
+        assert self._serving, "This worker does not sample."
+        return self._serving
+
+    def sit(self, seat: Seat) -> Device | None:
+        device = seat.device
+        if seat.kind != "cpu":
+            set_allocator_options(machine := detect())
+            device = device or assigned_device(machine, str(ray.get_gpu_ids()[0]))
+            pin_near(device)
+        torch.set_num_threads(seat.threads)
+        self._device = self._stack.enter_context(bound_to(device, seat.cap))
+        self._memory = self._stack.enter_context(MemoryWatch(seat.kind, seat.ceiling, seat.limit))
+        return device
+
+    def shares(self, file: Path, content: bytes) -> bool:
+        """Whether this node sees the driver's own file, and may write beside it."""
+        try:
+            tempfile.TemporaryFile(dir=file.parent).close()
+            return file.read_bytes() == content
+        except OSError:
+            return False
+
+    def host_rendezvous(self, address: str, *, one_node: bool) -> Rendezvous:
+        return collectives.host_rendezvous(address, self._stack, one_node=one_node)
+
+    def join(self, post: Post, rendezvous: Rendezvous, address: str, transport: Transport) -> None:
+        self._post, store = post, collectives.meet(rendezvous, address, transport)
+        if post.rank is not None:
+            # As a launcher would have set them, for a model's own code.
+            os.environ.update(RANK=str(post.rank), WORLD_SIZE=str(post.learners))
+            os.environ.update(MASTER_ADDR=rendezvous.address, MASTER_PORT=str(rendezvous.port))
+            os.environ["LOCAL_RANK"] = str(torch.device(self._device).index or 0)
+            collectives.join_learners(store, post.rank, post.learners, transport)
+            self._stack.callback(dist.destroy_process_group)
+        if post.link_rank is not None:
+            self._link = collectives.join_link(store, post.link_rank, post.linked, transport)
+
+    def build(self, builder: Builder) -> None:
+        assert self._post and self._memory
+        built = builder.on_worker(self._post, self._device, self._memory, self._stack)
+        (self._learners, sampler, self._shares_weights), self._uses_vllm = built, builder.uses_vllm
+        if sampler:
+            self._serving = Serving(sampler)
+            self._stack.callback(self._serving.close)
+
+    def leave(self) -> None:
+        kind = torch.device(self._device).type
+        self._stack.close()
+        self._empty()
+        release_everything(kind)
+        return_free_memory()
+
+    def as_learner(self, role: str, call: Callable[[Any], Any]) -> Any:
+        """Every rank has the whole result, and the first sends it."""
+        result = call(getattr(self._learners, role))
+        return None if dist.get_rank() else result
+
+    def restore(self, role: str, call: Callable[[Any], None]) -> None:
+        try:
+            self.as_learner(role, call)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedError(str(error)) from None
+
+    def begin_saving(self, role: str, folder: Path) -> None:
+        """Only the copy to the host's memory holds up the next step."""
+        self._saving[role] = in_background(getattr(self._learners, role).snapshot(), folder)
+
+    def saving_failure(self, role: str) -> str | None:
+        """None while the files are being written, and empty once they are."""
+        if not self._saving[role].done():
+            return None
+        return first_line(error) if (error := self._saving[role].exception()) else ""
+
+    def turn_to_sampling(self) -> None:
+        """On a device that learns and samples in turn."""
+        assert self._learners
+        for learner in self._learners.trained:
+            learner.sleep()
+        policy: Any = self._learners.policy
+        self._feed([policy.weights()] if self._shares_weights else policy.whole_weights())
+
+    def stop_sampling(self) -> None:
+        """vLLM on devices of its own stays awake, since asleep it drops its weights."""
+        if self._serving:
+            self._serving.stop(sleep=bool(self._learners) or not self._uses_vllm)
+        for learner in self._learners.trained if self._learners else ():
+            learner.wake()
+
+    def pass_weights(self) -> None:
+        """From the learners to samplers on devices of their own. All of them are asked at once."""
+        if self._learners is None:
+            self._feed(weights.received(self._link, self._device))
+            return
+        policy: Any = self._learners.policy
+        if self._link is None:
+            self._feed(policy.whole_weights())
+        else:
+            weights.send(self._link, policy.whole_weights(), self._device)
+
+    def _feed(self, buckets: Iterable[weights.Bucket]) -> None:
+        """A worker without a sampler goes through the buckets too, since making them takes every rank."""
+        for bucket in buckets:
+            if self._serving:
+                self._serving.load_weights(bucket)
+
+    def _empty(self) -> None:
+        self._device, self._uses_vllm, self._shares_weights = "cpu", False, False
+        self._post: Post | None = None
+        self._memory: MemoryWatch | None = None
+        self._learners: Learners | None = None
+        self._serving: Serving | None = None
+        self._link: Any = None
+        self._saving: dict[str, Future[None]] = {}

@@ -1,0 +1,63 @@
+"""Records in a checkpoint, as JSON with the arrays beside it. Reading them runs no code."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from trimtab.core import records
+
+_KINDS = {name: kind for name, kind in vars(records).items() if isinstance(kind, type) and is_dataclass(kind)}
+
+
+def write_records(stem: Path, value: Any) -> None:
+    """What is neither a record nor plain data, such as a date in a row, is kept as its text."""
+    arrays: dict[str, Any] = {}
+    numbers: dict[int, str] = {}
+
+    def stored(array: Any, owner: object) -> str:
+        """Once, however many of a group's episodes hold it."""
+        name = numbers.setdefault(id(owner), str(len(numbers)))
+        arrays[name] = np.ascontiguousarray(array)
+        return name
+
+    def plain(item: Any) -> Any:
+        if type(item) in _KINDS.values():
+            return {type(item).__name__: {field.name: plain(getattr(item, field.name)) for field in fields(item)}}
+        if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
+            return {"array": stored(item, item)}
+        if isinstance(item, bytes):
+            return {"bytes": stored(np.frombuffer(item, np.uint8), item)}
+        if isinstance(item, Mapping):
+            return {"dict": {str(key): plain(each) for key, each in item.items()}}
+        if isinstance(item, list | tuple):
+            return {"list" if isinstance(item, list) else "tuple": list(map(plain, item))}
+        return item if item is None or isinstance(item, str | int | float) else str(item)
+
+    stem.with_suffix(".json").write_text(json.dumps(plain(value)))
+    stem.with_suffix(".safetensors").write_bytes(save(arrays))
+
+
+def read_records(stem: Path) -> Any:
+    try:
+        arrays = load(stem.with_suffix(".safetensors").read_bytes())
+    except SafetensorError as error:
+        raise ValueError(str(error)) from None
+
+    def restored(item: Any) -> Any:
+        if not isinstance(item, dict):
+            return item
+        ((kind, content),) = item.items()
+        if kind in ("array", "bytes"):
+            return arrays[content] if kind == "array" else arrays[content].tobytes()
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(map(restored, content))
+        named = {key: restored(each) for key, each in dict(content).items()}
+        return named if kind == "dict" else _KINDS[kind](**named)
+
+    return restored(json.loads(stem.with_suffix(".json").read_bytes()))
