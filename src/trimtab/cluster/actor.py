@@ -2,7 +2,9 @@
 
 import logging
 import pickle
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab.cluster.faults import Fault
@@ -41,6 +43,14 @@ class Actor:
             fault = Fault.of(error)
         logged, self._logged.lines = self._logged.lines, []
         return pickle.dumps(Answer(value, fault, self._worker.peak_bytes if self._worker else 0, logged))
+
+    def shares(self, file: Path, content: bytes) -> bool:
+        """Whether this node sees the driver's own file, and may write beside it. It needs no torch, so it is quick."""
+        try:
+            tempfile.TemporaryFile(dir=file.parent).close()
+            return file.read_bytes() == content
+        except OSError:
+            return False
 
 
 class _Collected(logging.Handler):

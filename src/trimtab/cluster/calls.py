@@ -5,6 +5,7 @@ import pickle
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
@@ -50,6 +51,12 @@ class Member:
         except ray.exceptions.RayError as error:
             raise self.lost(error) from None
         return self.opened(answer)
+
+    def shares(self, file: Path) -> bool:
+        try:
+            return ray.get(self.actor.shares.remote(file, file.read_bytes()))
+        except ray.exceptions.RayError as error:
+            raise self.lost(error) from None
 
     def opened(self, sealed: bytes) -> Any:
         answer: Answer = pickle.loads(sealed)

@@ -1,7 +1,6 @@
 """What one worker holds, and all that the driver asks of it."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -92,14 +91,6 @@ class Worker:
         self._device = self._stack.enter_context(bound_to(device, seat.cap))
         self._memory = self._stack.enter_context(MemoryWatch(seat.kind, seat.ceiling, seat.limit))
         return device
-
-    def shares(self, file: Path, content: bytes) -> bool:
-        """Whether this node sees the driver's own file, and may write beside it."""
-        try:
-            tempfile.TemporaryFile(dir=file.parent).close()
-            return file.read_bytes() == content
-        except OSError:
-            return False
 
     def host_rendezvous(self, address: str, *, one_node: bool) -> Rendezvous:
         return collectives.host_rendezvous(address, self._stack, one_node=one_node)

@@ -64,11 +64,11 @@ def staffed(order: Order, builder: Builder) -> Iterator[tuple[RayPlacement, Memo
         CrewMemory(seat.kind, members) as memory,
     ):
         _name(members, order)
+        if order.address and order.folder:
+            _check_shared(order.folder, members[: order.knobs.workers])
         devices = ask_each({m: partial(Worker.sit, seat=seat) for m, seat in zip(members, order.seats, strict=True)})
         posts = _posts(members, devices, order)
         with closing(RayPlacement(posts, order.roles)) as placement:
-            if order.address and order.folder:
-                _check_shared(order.folder, members[: order.knobs.workers])
             _introduce(posts, order.transport)
             ask(members, partial(Worker.build, builder=builder))
             yield placement, memory
@@ -105,8 +105,8 @@ def _posts(members: Sequence[Member], devices: Sequence[Device | None], order: O
 
 def _check_shared(folder: Path, learners: Sequence[Member]) -> None:
     owner = folder / LOCK_FILES[1]  # It names this very process.
-    sees = ask(learners, partial(Worker.shares, file=owner, content=owner.read_bytes()))
-    if blind := dict.fromkeys(member.address for member, does in zip(learners, sees, strict=True) if not does):
+    of_nodes = {member.node: member for member in learners}.values()
+    if blind := [member.address for member in of_nodes if not member.shares(owner)]:
         raise InputError(
             f"run.dir: {folder} is not shared with {', '.join(blind)}, or cannot be written there. Each worker writes "
             "its part of a checkpoint, so choose a folder that every node has at the same path, such as an NFS mount "
