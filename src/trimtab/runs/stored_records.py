@@ -18,21 +18,26 @@ _KINDS = {name: kind for name, kind in vars(records).items() if isinstance(kind,
 def write_records(stem: Path, value: Any) -> None:
     """What is neither a record nor plain data, such as a date in a row, is kept as its text."""
     arrays: dict[str, Any] = {}
-    numbers: dict[int, str] = {}
+    seen: dict[int, tuple[Any, Any]] = {}
+    """With the item itself, whose id could otherwise pass to another."""
 
-    def stored(array: Any, owner: object) -> str:
-        """Once, however many of a group's episodes hold it."""
-        name = numbers.setdefault(id(owner), str(len(numbers)))
-        arrays[name] = np.ascontiguousarray(array)
+    def stored(array: Any) -> str:
+        arrays[name := str(len(arrays))] = np.ascontiguousarray(array)
         return name
 
     def plain(item: Any) -> Any:
+        """An array is stored once, however many of a group's episodes hold it."""
+        if id(item) not in seen:
+            seen[id(item)] = item, converted(item)
+        return seen[id(item)][1]
+
+    def converted(item: Any) -> Any:
         if type(item) in _KINDS.values():
             return {type(item).__name__: {field.name: plain(getattr(item, field.name)) for field in fields(item)}}
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-            return {"array": stored(item, item)}
+            return {"array": stored(item)}
         if isinstance(item, bytes):
-            return {"bytes": stored(np.frombuffer(item, np.uint8), item)}
+            return {"bytes": stored(np.frombuffer(item, np.uint8))}
         if isinstance(item, Mapping):
             return {"dict": {str(key): plain(each) for key, each in item.items()}}
         if isinstance(item, list | tuple):
