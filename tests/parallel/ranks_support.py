@@ -26,6 +26,7 @@ from trimtab.parallel.mesh import Mesh
 from trimtab.recipe.schema import Optimizer, Tuning
 
 PATIENCE = timedelta(seconds=120)
+_IMPORTED_LATE = ("pytest", "bitsandbytes", "transformers.models.llama.modeling_llama")
 
 
 def layout(data=1, sequence=1, tensor=1, *, budget=24, checkpointing=False, **knobs):
@@ -50,9 +51,9 @@ class Job:
         return files, read_architecture(files, False), tuning
 
     def build(self, knobs):
-        """With one worker, the learner that knows nothing of ranks."""
+        """`ALONE` gets the learner that knows nothing of ranks."""
         options = {"seed": 0, "longest": 256, "role": self.role}
-        if knobs.workers == 1:
+        if knobs is ALONE:
             model, kinds = load_policy(*self.subject(), device="cpu", **options), (LocalLearner, Teacher)
         else:
             model = load_part(*self.subject(), Mesh(knobs, "cpu", PATIENCE), **options)
@@ -78,7 +79,7 @@ class Pool:
 
     def run(self, knobs, function, *arguments):
         """What `function(knobs, *arguments)` gives on each rank."""
-        if knobs.workers == 1:
+        if knobs is ALONE:
             return [function(knobs, *arguments)]
         self._members = self._members or self._start()
         self._calls += 1
@@ -87,7 +88,8 @@ class Pool:
             pipe.send_bytes(cloudpickle.dumps((self._folder / str(self._calls), rank, knobs, function, arguments)))
         try:
             while waiting := [pipe for pipe in pipes if pipe not in results]:
-                assert (ready := wait(waiting, 2 * PATIENCE.total_seconds())), "The ranks hang."
+                ready = wait(waiting, 2 * PATIENCE.total_seconds())
+                assert ready, "The ranks hang."
                 for pipe in ready:
                     results[pipe], error = cloudpickle.loads(pipe.recv_bytes())
                     assert not error, error
@@ -104,7 +106,7 @@ class Pool:
 
     def _start(self):
         context, members = multiprocessing.get_context("forkserver"), []
-        context.set_forkserver_preload([__name__, "tests.model_support"])
+        context.set_forkserver_preload([__name__, "tests.model_support", *_IMPORTED_LATE])
         for _ in range(4):
             ours, theirs = context.Pipe()
             members.append((context.Process(target=_serve, args=(theirs,), daemon=True), ours))

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks.random_models import FAST, PLAIN, SEEING
 from tests.model_support import assert_same_gradients, group_samples, seen_prompt
@@ -20,6 +22,7 @@ LAYOUTS = {
     "data": layout(2),
     "sharded": layout(2, sharding=True),
     "sharded by three, offloaded": layout(3, sharding=True, offload=EVERYTHING, checkpointing=True),
+    "one worker, sharded": layout(sharding=True),
     "sequence": layout(sequence=2),
     "sequence past the key heads": layout(sequence=4, checkpointing=True),
     "tensor": layout(tensor=2),
@@ -83,7 +86,7 @@ def assert_as_one_process(pool, knobs, job, batches=None, loss=curved, tolerance
 @pytest.mark.parametrize("tuning", [LORA, FULL], ids=["lora", "full"])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name, tuning):
-    assert_as_one_process(pool, LAYOUTS[name], Job(tiny(), tuning))
+    assert_as_one_process(pool, LAYOUTS[name], Job(tiny(intermediate_size=49), tuning))
 
 
 @pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *SEEING)])
@@ -132,6 +135,22 @@ def test_a_four_bit_base_can_be_sharded(pool, tiny):
     pytest.importorskip("bitsandbytes")
     folder = tiny(hidden_size=64, intermediate_size=64)
     assert_as_one_process(pool, layout(2, sharding=True), Job(folder, LORA | {"method": "qlora"}))
+
+
+@pytest.mark.parametrize(
+    ("family", "knobs", "method", "settings"),
+    [
+        ("gpt2", MIXED, "full", {"fan_in_fan_out": True}),
+        ("llama", MIXED, "lora", {}),
+        ("llama", LAYOUTS["sharded"], "lora", {"use_dora": True}),
+    ],
+)
+def test_an_adapter_is_trained_on_or_merged_into_split_weights(pool, tiny, tmp_path, family, knobs, method, settings):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **settings)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny(family)), config).save_pretrained(
+        tmp_path / "adapter"
+    )
+    assert_as_one_process(pool, knobs, Job(tmp_path / "adapter", {"method": method}), uneven_then_one()[:1])
 
 
 @pytest.mark.parametrize(("dtype", "tuning"), [("bfloat16", LORA), ("float16", FULL)])

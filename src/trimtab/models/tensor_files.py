@@ -25,7 +25,7 @@ from trimtab.models.pieces import Piece
 
 Readers = dict[str, Callable[[], Tensor]]
 
-_PIECES, _FILES = "trimtab_pieces", "trimtab_files"
+_PIECES, _FILE = "trimtab_pieces", "trimtab_file"
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,13 @@ def open_pieces(path: Path) -> dict[str, list[Stored]]:
     found: dict[str, list[Stored]] = defaultdict(list)
     try:
         first = _open(path)
-        count = int((first.metadata() or {}).get(_FILES, 1))
-        for file in [first, *(_open(_numbered(path, number)) for number in range(1, count))]:
-            pieces = json.loads((file.metadata() or {}).get(_PIECES, "{}"))
+        count = int((first.metadata() or {}).get(_FILE, "1 of 1").rpartition(" ")[2])
+        for number in range(count):
+            file = _open(_numbered(path, number)) if number else first
+            header = file.metadata() or {}
+            if header.get(_FILE, "1 of 1") != f"{number + 1} of {count}":
+                raise ValueError(f"{_numbered(path, number).name} is not file {number + 1} of {count}")
+            pieces = json.loads(header.get(_PIECES, "{}"))
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 found[name].append(Stored(name, _piece(name, pieces, file.get_slice(name).get_shape()), file))
     except (SafetensorError, TypeError) as error:
@@ -96,7 +100,7 @@ def write_pieces(
 ) -> None:
     """File `number` of `count`. One alone is an ordinary safetensors file."""
     cut = {name: astuple(piece) for name, piece in pieces.items() if name in tensors and not piece.is_whole}
-    header = {_FILES: str(count), _PIECES: json.dumps(cut)} if count > 1 else None
+    header = {_FILE: f"{number + 1} of {count}", _PIECES: json.dumps(cut)} if count > 1 else None
     try:
         save_file({name: t.detach().contiguous() for name, t in tensors.items()}, _numbered(path, number), header)
     except SafetensorError as error:  # It wraps a full disk in its own type.

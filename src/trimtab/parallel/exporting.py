@@ -1,10 +1,11 @@
 """Writing a model whose weights are split, as transformers loads it. No rank holds more than a file's worth."""
 
 import math
-from collections import deque
+import re
+from collections import ChainMap, deque
 from collections.abc import Iterator
 from copy import deepcopy
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 from torch import Tensor
@@ -19,7 +20,9 @@ def write_model(part: Part, folder: Path) -> None:
     """Every rank calls it, and the first writes."""
     model = part.policy.model
     weights = dict(model.named_parameters())
-    wholes = part.gathered(weights, lambda name: local(weights[name]))
+    # A layer stays together, because the files may hold as one tensor what the model has as several.
+    layers = (names for _, names in groupby(weights, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)))
+    wholes = (dict(ChainMap(*part.gathered(names, lambda name: local(weights[name])))) for names in layers)
     if part.mesh.rank:
         deque(wholes, maxlen=0)
         return

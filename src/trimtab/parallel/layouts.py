@@ -1,5 +1,8 @@
 """Which layouts a model can take. Its configuration is enough to tell."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from trimtab.core.records import Knobs
 from trimtab.models.architecture import Architecture, cache_shape
 from trimtab.models.files import ModelFiles
@@ -14,10 +17,10 @@ def refusal(knobs: Knobs, architecture: Architecture, tuning: Tuning, files: Mod
             f"resources.workers: {knobs.workers} is not a multiple of sequence_parallel × tensor_parallel, which is "
             f"{sequence * tensor}. Change one of the three."
         )
-    if files.base and tuning.method == "full" and (knobs.sharding or tensor > 1):
+    if (knobs.sharding or tensor > 1) and (what := _needing_whole_matrices(files.adapter_config or {}, tuning)):
         return (
-            f"model: {files.name} is an adapter, and cannot be merged into weights that are split over workers. "
-            "Merge it first, with `trimtab export --to hf` or with peft, and name the result."
+            f"resources.{'sharding' if knobs.sharding else 'tensor_parallel'}: {files.name} is {what}, which needs "
+            "whole weights. Merge it first, with `trimtab export --to hf` or with peft, and name the result."
         )
     if sequence * tensor == 1:
         return None
@@ -28,6 +31,13 @@ def refusal(knobs: Knobs, architecture: Architecture, tuning: Tuning, files: Mod
             "Remove this key. resources.sharding works for any model."
         )
     return _about_heads(sequence, tensor, architecture, files) or _about_matrices(tensor, architecture, tuning, files)
+
+
+def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: Tuning) -> str | None:
+    start = adapter.get("init_lora_weights")
+    if isinstance(start, str) and start not in ("gaussian", "eva", "orthogonal"):
+        return f"an adapter that rewrites its base as it loads ({start})"
+    return "a DoRA adapter to be merged" if adapter.get("use_dora") and tuning.method == "full" else None
 
 
 def _about_heads(sequence: int, tensor: int, architecture: Architecture, files: ModelFiles) -> str | None:
@@ -50,8 +60,10 @@ def _about_matrices(tensor: int, architecture: Architecture, tuning: Tuning, fil
     adapter = files.adapter_config or {}
     if tensor == 1:
         return None
-    if tuning.method == "qlora" or getattr(architecture.config, "quantization_config", None):
-        what = "quantised weights"
+    if tuning.method == "qlora":
+        what = "the 4-bit weights of tuning.method: qlora"
+    elif getattr(architecture.config, "quantization_config", None):
+        what = f"the quantised weights of {files.name}"
     elif adapter.get("use_dora") or adapter.get("lora_bias"):
         what = "an adapter with DoRA or with biases"
     else:

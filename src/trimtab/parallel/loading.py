@@ -1,18 +1,20 @@
 """Loading a rank's part of a policy, without ever holding the whole.
 
 transformers reads the files as it always does, with its renaming, joining and quantising. As each matrix of a decoder
-layer arrives, the rank keeps its piece and leaves a stand-in with a shape and no size. Adapters are then added as in one
-process, so they start from the same random numbers.
+layer arrives, the rank keeps its piece and leaves a stand-in. Adapters are then added as in one process, so they start
+from the same random numbers.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial, partialmethod
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from peft.tuners.lora import layer as lora
+from torch import nn
 from transformers import core_model_loading
 
 from trimtab.core.errors import InputError
@@ -21,7 +23,8 @@ from trimtab.models.files import ModelFiles
 from trimtab.models.loading import load_policy
 from trimtab.parallel.layouts import refusal
 from trimtab.parallel.mesh import Mesh
-from trimtab.parallel.part import Hollowed, Part, decoder_layers, spread
+from trimtab.parallel.part import Part, decoder_layers, spread
+from trimtab.parallel.stand_ins import StandIns
 from trimtab.parallel.tensor_parallel import block_of
 from trimtab.recipe.schema import Tuning
 
@@ -39,14 +42,14 @@ def load_part(
     """As `load_policy`."""
     if reason := refusal(mesh.knobs, architecture, tuning, files):
         raise InputError(reason)
-    hollowed: Hollowed = {}
+    stand_ins, dtype = StandIns(on_host=mesh.on_host), getattr(torch, tuning.dtype)
     copied = (files.adapter_config or {}).get("modules_to_save") or tuning.train_modules or ()
-    with nullcontext() if mesh.whole else _keeping_pieces(mesh, getattr(torch, tuning.dtype), copied, hollowed):
+    with nullcontext() if mesh.whole else _keeping_pieces(mesh, dtype, copied, stand_ins):
         policy = load_policy(
             files, architecture, tuning, device=str(mesh.device), seed=seed, longest=longest, role=role
         )
-    part = spread(policy, mesh, hollowed)
-    if hollowed:
+    part = spread(policy, mesh, stand_ins)
+    if stand_ins:
         raise InputError(
             f"model: the weights of {files.name} are rewritten after they have been read, so they cannot be read in "
             "pieces. Set resources.sharding to false and resources.tensor_parallel to 1, or name a plain model."
@@ -55,13 +58,19 @@ def load_part(
 
 
 @contextmanager
-def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Any, hollowed: Hollowed) -> Iterator[None]:
+def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], stand_ins: StandIns) -> Iterator[None]:
     """`copied` are the modules that peft trains a copy of, for which it needs their values."""
-    place = core_model_loading.set_param_for_module
+    place, changes = core_model_loading.set_param_for_module, ExitStack()
+
+    def while_filled(module: nn.Module, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with stand_ins.filled(module):
+            return method(module, *arguments, **options)
 
     @cache
     def layer_prefixes(model: Any) -> tuple[str, ...]:
         layers = set(decoder_layers(model))
+        for layer in layers:  # The plain path probes its output layer, and some kernels refuse a stand-in.
+            changes.enter_context(patch.object(layer, "forward", partial(while_filled, layer, type(layer).forward)))
         return tuple(f"{name}." for name, module in model.named_modules() if module in layers)
 
     def place_hollow(model: Any, name: str, *arguments: Any, **options: Any) -> None:
@@ -73,16 +82,13 @@ def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Any, hollowed: Hollo
         if weight is None or weight.is_meta or weight.ndim < 2 or weight.dtype not in (dtype, torch.uint8):
             return
         piece = block_of(name, weight.shape, model.config.get_text_config(), mesh.tensor)
-        if mesh.sharding:
-            piece = piece.chunk(mesh.replicas.rank, mesh.replicas.size)
-        kept = piece.cut(weight.data)
-        weight.data = weight.data.new_zeros(()).expand(weight.shape)
-        hollowed[weight.untyped_storage()] = kept.cpu() if mesh.on_host else kept
+        stand_ins.hollow(weight, piece.chunk(mesh.replicas.rank, mesh.replicas.size) if mesh.sharding else piece)
 
-    with (
-        patch.object(core_model_loading, "set_param_for_module", place_hollow),
+    with changes:
+        changes.enter_context(patch.object(core_model_loading, "set_param_for_module", place_hollow))
         # The one would reserve room for the whole model on the device, and the other read ahead without a bound.
-        patch("transformers.modeling_utils.caching_allocator_warmup"),
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-    ):
+        changes.enter_context(patch("transformers.modeling_utils.caching_allocator_warmup"))
+        changes.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        for kind in (lora.Linear, lora.Conv1d, lora.ParamWrapper):  # A merge adds to each number by itself.
+            changes.enter_context(patch.object(kind, "merge", partialmethod(while_filled, kind.merge)))
         yield

@@ -1,7 +1,7 @@
 """One rank's part of a policy."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trimtab.core.records import Sample
+from trimtab.hardware.memory import return_free_memory
 from trimtab.models.pieces import Piece
-from trimtab.models.policy import Policy, decoder_of, layers_of
+from trimtab.models.policy import Policy, layers_of
+from trimtab.models.tower import decoder_of, tower_weights
 from trimtab.parallel import sharding, tensor_parallel
 from trimtab.parallel.collectives import Ranks, buckets
 from trimtab.parallel.mesh import Mesh
+from trimtab.parallel.stand_ins import StandIns
 from trimtab.parallel.ulysses import SharedOutputLayer, run_slice
-
-Hollowed = MutableMapping[torch.UntypedStorage, Tensor]
-"""This rank's pieces of the weights that loading left empty, by the storage of what stands in for each."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,9 @@ class Part:
         """`take` is given each micro-batch's gradient of a shard, once the ranks have added it up."""
 
         def hand_over(name: str, weight: Any) -> None:
+            if self.mesh.on_host and self.mesh.device.type != "cpu":
+                # Not every release of torch waits for the copy to the host before it calls this.
+                torch.accelerator.current_stream().synchronize()
             gradient, weight.grad = local(weight.grad), None
             if gradient.numel():
                 take(name, gradient)
@@ -122,14 +125,14 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return [layer for layer in layers_of(model) if layer in inside]
 
 
-def spread(policy: Policy, mesh: Mesh, hollowed: Hollowed | None = None) -> Part:
+def spread(policy: Policy, mesh: Mesh, stand_ins: StandIns | None = None) -> Part:
     """Cut a policy down to this rank's part, in place, a layer at a time."""
-    return _Spreading(policy, mesh, {} if hollowed is None else hollowed).part()
+    return _Spreading(policy, mesh, StandIns() if stand_ins is None else stand_ins).part()
 
 
 class _Spreading:
-    def __init__(self, policy: Policy, mesh: Mesh, hollowed: Hollowed) -> None:
-        self._policy, self._mesh, self._hollowed = policy, mesh, hollowed
+    def __init__(self, policy: Policy, mesh: Mesh, stand_ins: StandIns) -> None:
+        self._policy, self._mesh, self._stand_ins = policy, mesh, stand_ins
         self._dtype, self._text = policy.model.dtype, policy.model.config.get_text_config()
         self._holdings: dict[str, Holding] = {}
         self._masters: dict[str, Tensor] = {}
@@ -137,12 +140,11 @@ class _Spreading:
 
     def part(self) -> Part:
         policy, mesh = self._policy, self._mesh
-        tower = set(policy.model.base_model.parameters()) - set(decoder_of(policy.model).parameters())
-        if trained := {weight for weight in tower if weight.requires_grad}:
+        if trained := {weight for weight in tower_weights(policy.model) if weight.requires_grad}:
             # The backward pass must reach as far, collectives and all, on a rank that has no image.
             policy.model.get_input_embeddings().register_forward_hook(_wanting_gradient)
             self._unsharded |= set() if sharding.TAKES_UNUSED else trained
-        del tower, trained
+        del trained
         layers = set(decoder_layers(policy.model))
         for prefix, layer in [(name, module) for name, module in policy.tuned.named_modules() if module in layers]:
             self._cut_all(layer.named_parameters(prefix), in_layer=True)
@@ -150,6 +152,8 @@ class _Spreading:
                 tensor_parallel.connect(layer, mesh.tensor)
             if mesh.sharding:
                 sharding.shard(layer, mesh.replicas, mesh, unsharded=self._unsharded, is_root=False)
+            if self._stand_ins:  # The heap would keep the room of each piece that has moved into its layer.
+                return_free_memory()
         self._cut_all(((n.removeprefix("tuned."), w) for n, w in policy.named_parameters()), in_layer=False)
         if mesh.sharding:
             sharding.shard(policy, mesh.everyone, mesh, unsharded=self._unsharded, is_root=True)
@@ -181,10 +185,9 @@ class _Spreading:
         if is_sharded and dtype != weight.dtype:
             self._masters[name] = piece.cut(weight)
             weight.data = weight.data.to(dtype)
-        if self._hollowed and (loaded := self._hollowed.pop(weight.untyped_storage(), None)) is not None:
-            weight.data = weight.new_empty(block.shape)
-            block.fill(weight.data, piece, loaded)
-        elif not block.is_whole:
+        if self._stand_ins.fill(weight, block):
+            return
+        if not block.is_whole:
             weight.data = block.cut(weight)
         elif is_sharded:
             weight.data = weight.data.contiguous()

@@ -48,10 +48,9 @@ def connect(layer: nn.Module, ranks: Ranks) -> None:
     """Make a layer whose weights have been cut give the whole layer's output."""
     module: Any
     for name, module in layer.named_modules():
-        path = name.split(".")
-        if path[-1] in _CLOSING:
-            module.register_forward_hook(lambda _module, _inputs, output: ranks.total(output))
-        if set(path) & _CLOSING and isinstance(module, nn.Linear | Conv1D) and module.bias is not None:
+        if _CLOSING & module._modules.keys():
+            module.register_forward_hook(partial(_added_up, ranks))
+        if set(name.split(".")) & _CLOSING and isinstance(module, nn.Linear | Conv1D) and module.bias is not None:
             module.forward = partial(_with_share_of_bias, module, ranks.size)
         if isinstance(module, Conv1D):
             module.nf = module.weight.shape[1]
@@ -70,6 +69,11 @@ def _joined(path: set[str], text_config: Any) -> tuple[int, ...]:
         key_heads = cache_shape(text_config)[1]
         return text_config.num_attention_heads, key_heads, key_heads
     return (1, 1) if "gate_up_proj" in path else (1,)
+
+
+def _added_up(ranks: Ranks, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """Attention gives a tuple."""
+    return (ranks.total(output[0]), *output[1:]) if isinstance(output, tuple) else ranks.total(output)
 
 
 def _with_share_of_bias(module: Any, ranks: int, inputs: Tensor) -> Tensor:

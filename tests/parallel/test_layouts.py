@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from tests.parallel.ranks_support import Job, layout
+from trimtab.core.records import Knobs
+from trimtab.parallel.layouts import refusal
+
+
+def reason(knobs, folder, **tuning):
+    files, architecture, tuning = Job(folder, tuning).subject()
+    return refusal(knobs, architecture, tuning, files) or ""
+
+
+@pytest.mark.parametrize(
+    ("knobs", "family", "method", "words"),
+    [
+        (Knobs("cpu", 8, False, 1, workers=3, tensor_parallel=2), "llama", "lora", ["resources.workers: 3", "is 2"]),
+        (layout(sequence=3), "llama", "lora", ["sequence_parallel: 3", "4 attention heads", "1, 2, 4."]),
+        (layout(tensor=4), "llama", "full", ["tensor_parallel: 4", "2 key-value heads", "1, 2."]),
+        (layout(sequence=4, tensor=2), "llama", "lora", ["sequence_parallel: 4", "2 attention heads", "1, 2."]),
+        (layout(tensor=2), "llama", "qlora", ["tensor_parallel", "qlora", "resources.sharding"]),
+        (layout(sequence=2), "cohere", "lora", ["sequence_parallel", "cohere", "resources.sharding"]),
+        (layout(tensor=2), "cohere", "lora", ["tensor_parallel", "cohere"]),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_by_name(tiny, knobs, family, method, words):
+    found = reason(knobs, tiny(family), method=method)
+    assert all(word in found for word in words), found
+
+
+@pytest.mark.parametrize(
+    ("settings", "method", "knobs", "word"),
+    [
+        ({"use_dora": True}, "full", layout(2, sharding=True), "DoRA"),
+        ({"use_dora": True}, "lora", layout(tensor=2), "DoRA"),
+        ({"init_lora_weights": "pissa"}, "lora", layout(2, sharding=True), "pissa"),
+    ],
+)
+def test_an_adapter_that_needs_whole_matrices_is_refused_only_where_they_are_split(
+    tiny, tmp_path, settings, method, knobs, word
+):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny()), "r": 2, "lora_alpha": 2} | settings
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert word in reason(knobs, tmp_path, method=method)
+    assert not reason(layout(2, sequence=2), tmp_path, method=method)

@@ -1,0 +1,65 @@
+import gc
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from tests.model_support import group_samples
+from tests.parallel.ranks_support import ALONE, Job, layout
+from trimtab.hardware.memory import return_free_memory
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+
+
+def live_storages():
+    """Of every tensor in the process, so that a copy which something forgot counts too."""
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter, DTensor))
+    return {(each._local_tensor if type(each) is DTensor else each).untyped_storage() for each in tensors}
+
+
+def held_between_steps(knobs, job):
+    gc.freeze()
+    try:
+        learner, samples = job.build(knobs), group_samples(prompts=(3,), completions=(2, 2))
+        learner.step(samples, lambda logprobs, _: (logprobs.sum(), {}))
+        learner.score(samples, reference=True)
+        return sum(storage.nbytes() for storage in live_storages())
+    finally:
+        gc.unfreeze()
+
+
+@pytest.mark.parametrize("tuning", [{"method": "full"}, {"method": "lora", "dtype": "bfloat16"}, {"method": "qlora"}])
+def test_each_of_two_sharded_learners_holds_at_most_55_percent(pool, tiny, tuning):
+    if tuning["method"] == "qlora":
+        pytest.importorskip("bitsandbytes")
+    job = Job(tiny(hidden_size=128, intermediate_size=256), tuning)
+    whole = held_between_steps(ALONE, job)
+    shares = [held / whole for held in pool.run(layout(2, sharding=True), held_between_steps, job)]
+    print(tuning, shares)
+    assert all(0.45 <= share <= 0.55 for share in shares)
+
+
+def growth_while_loading(knobs, small, large):
+    def status(key):
+        return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    small.build(knobs)
+    return_free_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    large.build(knobs)
+    return status("VmHWM") - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the kernel's record of peak memory.")
+def test_no_rank_holds_the_whole_model_while_it_loads(pool, tiny):
+    folder = tiny(hidden_size=256, intermediate_size=1024, num_hidden_layers=32)
+    jobs = [Job(each, {"rank": 1}) for each in (tiny(), folder)]
+    size = (folder / "model.safetensors").stat().st_size
+    shares = [grown / size for grown in pool.run(layout(4, sharding=True), growth_while_loading, *jobs)]
+    print(shares)
+    assert max(shares) < 0.7
