@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 import sys
@@ -6,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.pictures_support import noise, saved
 from tests.rewards_support import score
 from trimtab import InputError, TrimtabError
 from trimtab.rewards import judge
@@ -84,6 +86,21 @@ def test_the_judge_sees_the_prompt_the_answer_and_the_rubric(server):
     assert "What is it?" in plain and "reference" not in plain
     assert "user: Sum?" in with_answer and re.search(r"<reference-\w+>\n0\n", with_answer)
     assert "Reward {rhyme}." in with_rubric
+
+
+def test_the_judge_is_sent_the_prompts_pictures_unless_it_takes_none(server):
+    url = "data:image/jpeg;base64," + base64.b64encode(saved(noise(), "JPEG")).decode()
+    row = {"question": "What is <image>?", "image": url}
+    judged(server, row=row)
+    judged(server, row=row, args={"images": False})
+    (label, picture, question), text = (request["messages"][0]["content"] for request in server.requests)
+    assert (label["text"], picture["image_url"]["url"], question["text"]) == ("[image 1]", url, text)
+    assert "user: What is [image 1]?\n" in text
+    with pytest.raises(InputError, match=r"args\.images must be true or false"):
+        judged(server, args={"images": "no"})
+    server.answer = lambda content: (400, {"error": "not a multimodal model"})
+    with pytest.raises(TrimtabError, match=r"set args\.images to false"):
+        judged(server, row=row, on_error="stop")
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ class Judge:
         self._openai = openai
         self._model, self._address, self._rubric = args["model"], args["base_url"], args.get("rubric")
         self._key = args.get("api_key")
+        self._sends_images = setup.args.get("images") is not False
         self._sampling: dict[str, Any] = {"temperature": 0}
         self._client = openai.AsyncOpenAI(
             base_url=self._address,
@@ -45,11 +46,14 @@ class Judge:
 
     async def __call__(self, completion: str, prompt: Prompt, answer: Any = None) -> dict[str, Any]:
         question = Question(self._rubric, prompt, completion, answer)
+        content = question.with_pictures() if self._sends_images else question.text
         try:
-            reply = self._without_key(await self._ask(question.text))
+            reply = self._without_key(await self._ask(content))
         except self._openai.APIStatusError as error:
             said = excerpt(self._without_key(error.response.text), 300)
             remedy = _REMEDIES.get(404 if error.status_code < 400 else error.status_code, "")
+            if not remedy and content != question.text:
+                remedy = "If the judge takes no images, set args.images to false."
             raise RewardError(f"{self._address} answered with status {error.status_code}: {said} {remedy}") from None
         except self._openai.OpenAIError as error:
             cause = self._without_key(first_line(error.__cause__ or error))
@@ -61,12 +65,12 @@ class Judge:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _ask(self, text: str) -> str:
+    async def _ask(self, content: Any) -> str:
         sampling = self._sampling
         try:
             # One user message, since not every model's template takes a system message.
             response = await self._client.chat.completions.create(
-                model=self._model, messages=[{"role": "user", "content": text}], **sampling
+                model=self._model, messages=[{"role": "user", "content": content}], **sampling
             )
             choice = response.choices[0]
             reply = choice.message.content or ""
@@ -74,7 +78,7 @@ class Judge:
             if not sampling or "temperature" not in error.message:
                 raise
             self._sampling = {}  # Reasoning models refuse any temperature but their own.
-            return await self._ask(text)
+            return await self._ask(content)
         except (AttributeError, LookupError, TypeError, ValueError):
             raise RewardError(f"{self._address} did not answer with a chat completion. Check args.base_url.") from None
         if choice.finish_reason == "length":
@@ -88,8 +92,10 @@ class Judge:
 
 def _checked(setup: Setup) -> dict[str, str]:
     """No message here shows a value, since any of them might be the key in the wrong place."""
-    setup.allow_only(list(_EXAMPLES))
+    setup.allow_only([*_EXAMPLES, "images"])
     args = {name: value for name, value in setup.args.items() if value is not None}
+    if not isinstance(args.pop("images", True), bool):
+        raise setup.error("images", "must be true or false.")
     for name in ("model", "base_url", *args):
         if not isinstance(args.get(name), str) or not args[name].strip():
             problem = "is empty, or not text" if name in args else "is missing"

@@ -1,11 +1,15 @@
 """What a judge is asked, and how its reply is read."""
 
+import base64
 import hashlib
+import io
 import json
 import re
 from typing import Any
 
-from trimtab.core.records import Prompt
+from PIL import Image
+
+from trimtab.core.records import Message, Prompt
 
 _SCALE = 10
 _RUBRIC = "Judge how correct, complete and clear the response is, and how well it does what the prompt asks."
@@ -26,7 +30,8 @@ class Question:
         self._completion = completion
         self._mark = mark = hashlib.sha256(completion.encode(errors="replace")).hexdigest()[:8]
         has_answer = answer is not None and bool(str(answer).strip())
-        asked = prompt if isinstance(prompt, str) else "\n\n".join(f"{m['role']}: {m['content']}" for m in prompt)
+        self._pictures: list[bytes] = []
+        asked = prompt if isinstance(prompt, str) else "\n\n".join(map(self._in_words, prompt))
         reference = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
         parts = {"prompt": asked} | ({"reference": reference} if has_answer else {}) | {"response": completion}
         self.text = "\n\n".join(
@@ -39,6 +44,13 @@ class Question:
                 f"on a last line of exactly this form:\nScore-{mark}: N",
             ]
         )
+
+    def with_pictures(self) -> str | list[dict[str, Any]]:
+        """A message's content: the prompt's pictures under their numbers, and then the text."""
+        parts: list[dict[str, Any]] = []
+        for number, picture in enumerate(self._pictures, start=1):
+            parts += [{"type": "text", "text": f"[image {number}]"}, _as_image_url(picture)]
+        return [*parts, {"type": "text", "text": self.text}] if parts else self.text
 
     def score(self, reply: str) -> float | None:
         """From 0 to 1, or None if the reply gives no score on the scale."""
@@ -55,6 +67,22 @@ class Question:
         own = [share for share in found if share not in claimed]
         # Leaving such a completion unscored would let it escape a low score.
         return own[-1] if own else 0.0 if found else None
+
+    def _in_words(self, message: Message) -> str:
+        def word(part: dict[str, Any]) -> str:
+            if part["type"] != "image":
+                return part["text"]
+            self._pictures.append(part["image"])
+            return f"[image {len(self._pictures)}]"
+
+        content = message["content"]
+        return f"{message['role']}: {content if isinstance(content, str) else ''.join(map(word, content))}"
+
+
+def _as_image_url(picture: bytes) -> dict[str, Any]:
+    with Image.open(io.BytesIO(picture)) as image:
+        kind = "jpeg" if image.format == "MPO" else str(image.format).lower()  # Pillow's name for many cameras' JPEG.
+    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"}}
 
 
 def _share(number: str, scale: str | None) -> float | None:
