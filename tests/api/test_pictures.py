@@ -17,6 +17,7 @@ from tests.pictures_support import asking, claiming, noise, saved, stock_inputs
 from tests.runs_support import lines, small_recipe, summary, write_rows
 from trimtab.core.text import printable
 from trimtab.models import vision
+from trimtab.planner.presets import PRESETS, Preset
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.rewinding import rewind
 
@@ -154,6 +155,16 @@ def test_check_counts_image_tokens_and_says_what_would_shorten_a_row(tiny, capsy
     assert "<global-img><image>×4<fake" in shown
     assert re.search(r"Dropped 1 row for .* \(the model's context.*\), images included; chat.max_pixels", shown)
     assert ("[image] Q" in shown) == (name == "grpo")
+
+
+@slow
+def test_init_leaves_room_for_the_pictures(tiny, monkeypatch):
+    for name in PRESETS:
+        monkeypatch.setitem(PRESETS, name, Preset(600, (1, 1), epochs=1, scored=2, rl=(2, 8), supervised=(2, 64)))
+    write_rows("seen.jsonl", [{"prompt": "Q", "completion": "A", "image": "a.png"}] * 4)
+    assert status_of("init", "--model", str(tiny("idefics3")), "--data", "seen.jsonl", "--machine", "cpu") == 0
+    assert trimtab.Recipe.load("recipe.yaml").chat.max_pixels == 896**2
+    assert status_of("check", "recipe.yaml") == 0  # A picture alone has more than 64 tokens.
 
 
 @pytest.fixture

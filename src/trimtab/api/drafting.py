@@ -30,6 +30,8 @@ DEMO_ROWS = "demo:train"
 _GROUP_SIZE = 8
 _ANSWERS_READ = 2000
 _BYTES_A_TOKEN = 3
+_MAX_PIXELS, _IMAGE_TOKENS = 896**2, 1032
+"""The fewest pixels that every family can keep to, and the most tokens that they then make, with their marks."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,10 @@ class Draft:
         self.file, self.model, self.data, self.goal = file, model, data, goal
         self._folder, self._samples = file.absolute().parent, goal.reward is not None
         self._held_out: str | float | None = "demo:eval" if data == DEMO_ROWS else None
+        self._pictures = 0
         first = self._parsed(self._tree(PRESETS["quick"].wanted(samples=self._samples)))
         self._surveys: Surveys = surveyed(first, scorer_for(first))
-        self._count = len(self._surveys[0].index)
+        self._count, self._pictures = len(self._surveys[0].index), self._surveys[0].most_pictures
         if self._held_out is None and self._count > 1:
             self._held_out = 0.1 if self._count < 3000 else 0.05 if self._count < 30_000 else 0.01
         self.files = model_files(model)
@@ -129,7 +132,7 @@ class Draft:
         tree: dict[str, Any] = {
             "model": seen_from(self._folder, anchor_unless_hub_id(self.model)),
             "data": {"train": seen_from(self._folder, anchor_unless_hub_id(self.data))},
-            "chat": None,
+            "chat": {"max_pixels": _MAX_PIXELS} if self._pictures else None,
             "reward": self._reward(),
             "algorithm": {"name": self.goal.algorithm, "rows_per_step": size.rows_per_step},
             "sampling": {"max_new_tokens": size.tokens} if self._samples else None,
@@ -143,7 +146,7 @@ class Draft:
         if self._samples:
             tree["algorithm"]["group_size"] = _GROUP_SIZE
         else:
-            tree["data"]["max_tokens"] = size.tokens
+            tree["data"]["max_tokens"] = size.tokens + self._pictures * _IMAGE_TOKENS
         if self.data == DEMO_ROWS:  # Without the demo's system prompt, its model earns no reward to learn from.
             demo = Recipe.load("demo")
             tree |= {"chat": {"system": demo.chat.system}, "optimizer": {"lr": demo.optimizer.lr}}

@@ -13,6 +13,7 @@ _COMMENTS = {
     "data.eval": "Held out, and scored before and after: rows, or a share.",
     "data.max_tokens": "Longer text is split, and longer rows are dropped.",
     "chat.system": "For every row that has no system prompt of its own.",
+    "chat.max_pixels": "Larger images are scaled down, which bounds their tokens.",
     "reward": "Scores each completion: a built-in, or file.py:function.",
     "algorithm.name": "How the model learns.",
     "algorithm.rows_per_step": "More makes a step steadier and slower.",

@@ -40,7 +40,9 @@ class Codec:
         self.vision = open_vision(files, architecture, self.tokenizer, chat.max_pixels)
         self._why_blind = why_blind(files, architecture.config)
         if self.vision is None and chat.max_pixels is not None:
-            raise InputError(f"chat.max_pixels: it limits images, and {self._why_blind} Or remove the key.")
+            raise InputError(
+                f"chat.max_pixels: it limits images, and {self._why_blind} If there are no images, remove it."
+            )
         if self.vision and (older := files.tokenizer_folder / "chat_template.json").is_file():
             self.tokenizer.chat_template = read_json(older).get("chat_template")  # The processor's own comes first.
         self._template = _choose_template(self.tokenizer, chat)
