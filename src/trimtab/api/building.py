@@ -1,21 +1,20 @@
 """Making a job's learners and sampler, in this process or in a Ray worker."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from transformers.utils import logging as transformers_output
 
+from trimtab.cluster.posts import Post, Site
 from trimtab.cluster.replica import Replica
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.core.records import Knobs
-from trimtab.hardware.machine import Device
-from trimtab.hardware.memory import MemoryWatch
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.offload import Shelves, in_host_memory, on_disk
 from trimtab.learner.schedule import Schedule
@@ -25,16 +24,13 @@ from trimtab.models.codec import Codec
 from trimtab.models.critic import twin_of
 from trimtab.models.files import ModelFiles, locate
 from trimtab.models.loading import load_policy
-from trimtab.models.policy import Policy, layers_of
+from trimtab.models.policy import Policy
 from trimtab.planner.questions import Subject
 from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.recipe.schema import Chat
 from trimtab.sampler.builtin import BuiltinSampler
 from trimtab.sampler.generation import Endings
 from trimtab.sampler.vllm import VllmSampler
-
-if TYPE_CHECKING:
-    from trimtab.cluster.worker import Post
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,26 +49,27 @@ class Blueprint:
     scratch: Path | None
     timeout: timedelta
 
-    def here(self, codec: Codec, site: "Site") -> tuple[Learners, Sampler]:
+    def here(self, codec: Codec, site: Site) -> tuple[Learners, Sampler]:
         learners, policy = self._whole_learners(site)
         return learners, self._sampler(site, policy, Endings(self.end_ids, codec.decode))
 
-    def on_worker(
-        self, post: "Post", device: str, memory: MemoryWatch, stack: ExitStack
-    ) -> tuple[Learners | None, Sampler | None, bool]:
-        stack.enter_context(without_progress_bars())
-        local, knobs = self._on_this_node(), self.knobs
-        site = Site(device, memory, stack, post.engine_devices)
-        is_whole = not knobs.sharding and knobs.tensor_parallel == 1
-        shares = bool(post.engine_devices) and post.rank is not None and is_whole and not self.uses_vllm
-        # A sampler with weights of its own comes first, and is asleep by the time that the learner needs the room.
-        sampler = local._worker_sampler(site, None, post) if post.engine_devices and not shares else None
-        if post.rank is None:
-            return None, sampler, False
-        learners, policy = local._group_learners(site)
-        return learners, local._worker_sampler(site, policy, post) if shares else sampler, shares
+    def own_sampler(self, post: Post, site: Site) -> Sampler | None:
+        is_whole = not self.knobs.sharding and self.knobs.tensor_parallel == 1
+        if not post.engine_devices or (post.rank is not None and is_whole and not self.uses_vllm):
+            return None
+        local = self._on_this_node()
+        with without_progress_bars():
+            own = None if self.uses_vllm else site.watched(local._load("policy", site))
+        sampler = local._sampler(site, own, local._endings())
+        return Replica(own, sampler) if own and post.rank is not None else sampler
 
-    def _whole_learners(self, site: "Site") -> tuple[Learners, Policy]:
+    def group_learners(self, site: Site, *, samples: bool) -> tuple[Learners, Sampler | None]:
+        local = self._on_this_node()
+        site.stack.enter_context(without_progress_bars())
+        learners, policy = local._group_learners(site)
+        return learners, local._sampler(site, policy, local._endings()) if samples else None
+
+    def _whole_learners(self, site: Site) -> tuple[Learners, Policy]:
         teacher = critic = None
         if "teacher" in self.subjects:
             teacher = Teacher(self._load("teacher", site), self.knobs, **self._teaching())
@@ -82,7 +79,7 @@ class Blueprint:
             critic = LocalLearner(site.watched(model), *self._learning("critic"))
         return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watched(policy)
 
-    def _group_learners(self, site: "Site") -> tuple[Learners, Policy]:
+    def _group_learners(self, site: Site) -> tuple[Learners, Policy]:
         # FSDP2 and DTensor take a second and tens of megabytes to import.
         from trimtab.learner.group import GroupLearner, GroupTeacher
         from trimtab.parallel.loading import load_part
@@ -106,16 +103,11 @@ class Blueprint:
             site.watched(part.policy)
         return Learners(GroupLearner(own, *self._learning("policy")), critic, teacher), site.watched(own.policy)
 
-    def _worker_sampler(self, site: "Site", policy: Policy | None, post: "Post") -> Sampler:
+    def _endings(self) -> Endings:
         files, architecture, *_ = self._model("policy")
-        endings = Endings(self.end_ids, Codec(files, architecture, Chat()).decode)
-        if policy or self.uses_vllm:
-            return self._sampler(site, policy, endings)
-        own = site.watched(self._load("policy", site))
-        sampler = self._sampler(site, own, endings)
-        return sampler if post.rank is None else Replica(own, sampler)
+        return Endings(self.end_ids, Codec(files, architecture, Chat()).decode)
 
-    def _sampler(self, site: "Site", policy: Policy | None, endings: Endings) -> Sampler:
+    def _sampler(self, site: Site, policy: Policy | None, endings: Endings) -> Sampler:
         if not self.uses_vllm:
             assert policy
             return BuiltinSampler(policy, endings, self.knobs)
@@ -126,7 +118,7 @@ class Blueprint:
         )
         return site.stack.enter_context(closing(sampler))
 
-    def _load(self, role: str, site: "Site") -> Policy:
+    def _load(self, role: str, site: Site) -> Policy:
         files, architecture, tuning, options = self._model(role)
         model = load_policy(files, architecture, tuning, device=site.device, **options)
         return site.watched(model) if role == "teacher" else model
@@ -152,21 +144,6 @@ class Blueprint:
     def _on_this_node(self) -> Self:
         subjects = {role: replace(each, files=_found_again(each.files)) for role, each in self.subjects.items()}
         return replace(self, subjects=subjects)
-
-
-@dataclass(frozen=True)
-class Site:
-    device: str
-    memory: MemoryWatch
-    stack: ExitStack
-    """Closed when the run is over."""
-    engine_devices: Sequence[Device | None]
-
-    def watched(self, model: Policy) -> Policy:
-        """On a CPU nothing else would stop a pass that goes over the limit."""
-        for layer in (layers_of(model.model) or [model.model]) if self.device == "cpu" else ():
-            layer.register_forward_pre_hook(self.memory.check)
-        return model
 
 
 def _found_again(files: ModelFiles) -> ModelFiles:

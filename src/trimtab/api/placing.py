@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from trimtab.api.building import Blueprint, Site, without_progress_bars
+from trimtab.api.building import Blueprint, without_progress_bars
 from trimtab.api.job import Job
 from trimtab.cluster.connection import joined, require_ray
+from trimtab.cluster.posts import Seat, Site
 from trimtab.core.protocols import Placement
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.machine import Device
@@ -83,7 +84,6 @@ def _here(job: Job, planned: Planned, blueprint: Blueprint) -> Iterator[tuple[Pl
 def _on_ray(job: Job, planned: Planned, blueprint: Blueprint) -> AbstractContextManager[tuple[Placement, MemoryWatch]]:
     require_ray(address := address_of(job))
     from trimtab.cluster.collectives import transport_for
-    from trimtab.cluster.worker import Seat
     from trimtab.placement.staffing import Order, staffed
 
     target, resources, plan, count = job.problem.target, job.recipe.resources, planned.plan, _count(planned)

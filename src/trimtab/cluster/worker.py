@@ -1,12 +1,11 @@
 """What one worker holds, and all that the driver asks of it."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import ray
 import torch
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from trimtab.cluster import collectives, weights
 from trimtab.cluster.collectives import Rendezvous, Transport
 from trimtab.cluster.faults import DamagedError
+from trimtab.cluster.posts import Builder, Post, Seat, Site
 from trimtab.cluster.seating import assigned_device, pin_near
 from trimtab.cluster.serving import Serving
 from trimtab.core.errors import first_line
@@ -25,46 +25,6 @@ from trimtab.hardware.devices import bound_to, release_everything
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch, return_free_memory
 from trimtab.hardware.process import set_allocator_options
-
-
-@dataclass(frozen=True, kw_only=True)
-class Seat:
-    """A worker's share of its machine."""
-
-    kind: str
-    """torch's name for the kind of device."""
-    device: Device | None
-    """None on a CPU, and where Ray gives out the GPUs."""
-    threads: int
-    cap: int | None
-    """Bytes that torch may take of a GPU."""
-    ceiling: int | None
-    limit: int | None
-    """These two are `MemoryWatch`'s."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Post:
-    """A worker's duties."""
-
-    rank: int | None
-    """Among the learners. None if it only samples."""
-    learners: int
-    link_rank: int | None
-    """Among the first learner and the samplers on devices of their own."""
-    linked: int
-    engine_devices: Sequence[Device | None]
-    """What its sampler runs on. Empty if it has none."""
-
-
-class Builder(Protocol):
-    @property
-    def uses_vllm(self) -> bool: ...
-
-    def on_worker(
-        self, post: Post, device: str, memory: MemoryWatch, stack: ExitStack
-    ) -> tuple[Learners | None, Sampler | None, bool]:
-        """Also whether the sampler runs on the learner's own weights."""
 
 
 class Worker:
@@ -107,13 +67,17 @@ class Worker:
         if post.link_rank is not None:
             self._link = collectives.join_link(store, post.link_rank, post.linked, transport)
 
-    def build(self, builder: Builder) -> None:
-        assert self._post and self._memory
-        built = builder.on_worker(self._post, self._device, self._memory, self._stack)
-        (self._learners, sampler, self._shares_weights), self._uses_vllm = built, builder.uses_vllm
-        if sampler:
-            self._serving = Serving(sampler)
-            self._stack.callback(self._serving.close)
+    def build_sampler(self, builder: Builder) -> None:
+        """Before any learner is built: an engine may reach over other workers' devices, and must be asleep by then."""
+        assert self._post
+        self._uses_vllm = builder.uses_vllm
+        self._serve(builder.own_sampler(self._post, self._site()))
+
+    def build_learners(self, builder: Builder) -> None:
+        assert self._post
+        self._shares_weights = bool(self._post.engine_devices) and self._serving is None
+        self._learners, sampler = builder.group_learners(self._site(), samples=self._shares_weights)
+        self._serve(sampler)
 
     def leave(self) -> None:
         kind = torch.device(self._device).type
@@ -148,6 +112,8 @@ class Worker:
         assert self._learners
         for learner in self._learners.trained:
             learner.sleep()
+        if self._uses_vllm:  # An engine wakes on its neighbours' devices too.
+            dist.barrier()
         policy: Any = self._learners.policy
         self._feed([policy.weights()] if self._shares_weights else policy.whole_weights())
 
@@ -168,6 +134,15 @@ class Worker:
             self._feed(policy.whole_weights())
         else:
             weights.send(self._link, policy.whole_weights(), self._device)
+
+    def _site(self) -> Site:
+        assert self._post and self._memory
+        return Site(self._device, self._memory, self._stack, self._post.engine_devices)
+
+    def _serve(self, sampler: Sampler | None) -> None:
+        if sampler:
+            self._serving = Serving(sampler)
+            self._stack.callback(self._serving.close)
 
     def _feed(self, buckets: Iterable[weights.Bucket]) -> None:
         """A worker without a sampler goes through the buckets too, since making them takes every rank."""

@@ -5,8 +5,9 @@ from contextlib import contextmanager, suppress
 
 from trimtab.cluster.calls import Member, ask, retire
 from trimtab.cluster.learner import ClusterLearner, ClusterTeacher
+from trimtab.cluster.posts import Post
 from trimtab.cluster.sampler import ClusterSampler
-from trimtab.cluster.worker import Post, Worker
+from trimtab.cluster.worker import Worker
 from trimtab.core.errors import TrimtabError
 from trimtab.core.protocols import Learners, Sampler
 

@@ -11,7 +11,8 @@ from trimtab.cluster.calls import Member, ask, ask_each
 from trimtab.cluster.collectives import Transport
 from trimtab.cluster.connection import joined, own_ray
 from trimtab.cluster.crew import hired, share_of
-from trimtab.cluster.worker import Builder, Post, Seat, Worker
+from trimtab.cluster.posts import Builder, Post, Seat
+from trimtab.cluster.worker import Worker
 from trimtab.core.errors import InputError
 from trimtab.core.records import Knobs
 from trimtab.hardware.machine import Device
@@ -67,10 +68,11 @@ def staffed(order: Order, builder: Builder) -> Iterator[tuple[RayPlacement, Memo
         if order.address and order.folder:
             _check_shared(order.folder, members[: order.knobs.workers])
         devices = ask_each({m: partial(Worker.sit, seat=seat) for m, seat in zip(members, order.seats, strict=True)})
-        posts = _posts(members, devices, order)
+        posts = assign_posts(members, devices, order.knobs, samples=order.samples)
         with closing(RayPlacement(posts, order.roles)) as placement:
             _introduce(posts, order.transport)
-            ask(members, partial(Worker.build, builder=builder))
+            ask(members, partial(Worker.build_sampler, builder=builder))
+            ask(members[: order.knobs.workers], partial(Worker.build_learners, builder=builder))
             yield placement, memory
 
 
@@ -81,10 +83,12 @@ def _name(members: Sequence[Member], order: Order) -> None:
         member.name += f" on {member.address}" if order.address else ""
 
 
-def _posts(members: Sequence[Member], devices: Sequence[Device | None], order: Order) -> dict[Member, Post]:
+def assign_posts(
+    members: Sequence[Member], devices: Sequence[Device | None], knobs: Knobs, *, samples: bool
+) -> dict[Member, Post]:
     """The first of each engine's workers runs it. The others only keep their devices for it."""
-    knobs, size = order.knobs, order.knobs.sampler_parallel
-    hosts = range(knobs.workers if knobs.sampler_devices else 0, len(members) * order.samples, size)
+    size = knobs.sampler_parallel
+    hosts = range(knobs.workers if knobs.sampler_devices else 0, len(members) * samples, size)
     if any(members[host].node != members[host + size - 1].node for host in hosts):
         raise InputError(
             f"resources.sampler_parallel: the cluster's free devices do not come in groups of {size} on one node. "

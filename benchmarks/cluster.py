@@ -1,0 +1,137 @@
+"""Two one-thread workers beside one process with one thread: speed, what each holds, and the planner's prediction.
+
+python -m benchmarks.cluster --data path/to/gsm8k/train.jsonl
+"""
+
+import argparse
+import gc
+import json
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks import workloads as w
+from benchmarks.watching import run_watched
+
+WORKLOADS = w.WORKLOADS | {"wide": replace(w.WORKLOADS["short"], rows_per_step=8, new_tokens=48)}
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    method: str
+    sharding: bool = False
+    sampler_devices: int = 0
+
+
+CASES = [
+    Case("sft", "lora"),
+    Case("wide", "lora"),
+    Case("short", "lora"),
+    Case("sft", "full", sharding=True),
+    Case("short", "full", sharding=True),
+    Case("short", "lora", sampler_devices=1),
+]
+"""With a sampler of its own, one worker learns, and `staleness` is 1 on both sides."""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path("../shared/data/gsm8k/train.jsonl"), help="GSM8K problems")
+    parser.add_argument("--model", default=w.MODEL)
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="by number, from 0")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--memory-only", action="store_true", help="skip the runs in one process")
+    parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.run:
+        train_and_count(options.run)
+        return
+    print(
+        "| Workload | Tuning | Layout | One, tokens/s | Two, tokens/s | Ratio | Held | Predicted | Measured | Error |"
+    )
+    print("|---|---|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
+    for case in (CASES[number] for number in options.cases):
+        two = measured(case, options, alone=False)
+        one = None if options.memory_only else measured(case, options, alone=True)
+        layout = "a learner and a sampler" if case.sampler_devices else "FSDP2" if case.sharding else "data parallel"
+        cells = [f"`{case.workload}`", case.method, layout]
+        cells += (
+            [f"{one['speed']:.1f}", f"{two['speed']:.1f}", f"{two['speed'] / one['speed']:.2f}×"] if one else [""] * 3
+        )
+        cells.append(f"{two['held'] / one['held']:.1%}" if one else f"{two['held'] / 2**20:.0f} MiB")
+        pairs = two["memory"].values()
+        cells += [", ".join(f"{pair[side] / 2**20:.0f}" for pair in pairs) for side in (0, 1)]
+        cells.append(", ".join(f"{predicted / peak - 1:+.1%}" for predicted, peak in pairs))
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def measured(case: Case, options: argparse.Namespace, *, alone: bool) -> dict:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        path = write_recipe(case, options.model, options.data, folder, options.steps + 1, alone=alone)
+        command = [sys.executable, "-m", "benchmarks.cluster", "--run", str(path)]
+        run_watched(command, env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
+        plan, summary = (json.loads((folder / f"run/{file}.json").read_bytes()) for file in ("plan", "summary"))
+        lines = list(map(json.loads, (folder / "run/metrics.jsonl").read_bytes().splitlines()))[1 : options.steps + 1]
+        held = int((folder / "held").read_text())
+    tokens = sum(line.get("completion_tokens") or line["trained_tokens"] for line in lines)
+    memory = {}
+    for worker, peak in (summary["worker_peak_bytes"] or {}).items():
+        role = "sampler" if worker.startswith("sampler") else "learner"
+        memory[role] = max(memory.get(role, (0, 0)), (plan["process_bytes"][role], peak))
+    return {"speed": tokens / sum(line["seconds"] for line in lines), "held": held, "memory": memory}
+
+
+def write_recipe(case: Case, model: str, data: Path, folder: Path, steps: int, *, alone: bool) -> Path:
+    workload = WORKLOADS[case.workload]
+    steps += case.sampler_devices  # With staleness the last step samples nothing, so it is not timed.
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, w.rows(workload, data, steps))), encoding="utf-8")
+    layout = {"workers": 2 - case.sampler_devices, "sharding": case.sharding}
+    recipe = {
+        "model": model,
+        "data": {"train": "rows.jsonl"},
+        "algorithm": {"name": workload.algorithm, "rows_per_step": workload.rows_per_step},
+        "tuning": {"method": case.method},
+        "optimizer": {"lr": w.LEARNING_RATE},
+        "run": {"dir": "run", "steps": steps},
+        "resources": {"device": "cpu"} | ({"workers": 1} if alone else layout),
+    }
+    if workload.new_tokens:
+        recipe |= {"reward": f"{w.__file__}:hash_reward", "sampling": {"max_new_tokens": workload.new_tokens}}
+        recipe["algorithm"] |= {"group_size": w.GROUP_SIZE, "staleness": case.sampler_devices}
+        recipe["resources"]["sampler_devices"] = 0 if alone else case.sampler_devices
+    (folder / "recipe.json").write_text(json.dumps(recipe))
+    return folder / "recipe.json"
+
+
+def train_and_count(recipe: Path) -> None:
+    """After the last step, counts every tensor that is alive in a learner's process. The fullest is written down."""
+    import trimtab
+    from trimtab.loop.run import Run
+
+    def live_bytes(_worker=None) -> int:
+        import torch
+
+        gc.collect()
+        plain = (torch.Tensor, torch.nn.Parameter)  # A DTensor's shard is one of these.
+        tensors = [each for each in gc.get_objects() if type(each) in plain and each.layout == torch.strided]
+        tensors += [each._local_tensor for each in gc.get_objects() if type(each).__name__ == "DTensor"]
+        storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def record_and_count(run, step, *outcome):
+        record(run, step, *outcome)
+        if step == run.steps:
+            if members := getattr(run.learners.policy, "_members", None):
+                from trimtab.cluster.calls import ask
+            (recipe.parent / "held").write_text(str(max(ask(members, live_bytes)) if members else live_bytes()))
+
+    record, Run.record = Run.record, record_and_count
+    trimtab.train(recipe)
+
+
+if __name__ == "__main__":
+    main()

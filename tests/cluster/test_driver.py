@@ -1,0 +1,161 @@
+"""What the driver and a worker decide for themselves. No Ray is started."""
+
+import asyncio
+import os
+import socket
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import trimtab
+from tests.runs_support import checkpoints, is_rehearsal, lines, summary
+from trimtab import InputError, TrimtabError
+from trimtab.cluster import seating
+from trimtab.cluster.survey import common_machine, survey
+from trimtab.core.errors import DoesNotFitError, WorkerLostError
+from trimtab.core.records import Decoding, Knobs, Request
+from trimtab.hardware.described import machine_from
+from trimtab.learner.local import LocalLearner
+
+pytest.importorskip("ray")
+
+
+def test_restarts_are_counted_from_the_last_checkpoint_and_end(recipe, monkeypatch):
+    """The second step fails twice, and the third for ever."""
+    step, losses = LocalLearner.step, Counter()
+
+    def losing(learner, *arguments):
+        number = 0 if is_rehearsal() else len(lines("metrics")) + 1
+        if number == 3 or (number == 2 and losses[2] < 2):
+            losses[number] += 1
+            raise WorkerLostError("worker 1 has died")
+        return step(learner, *arguments)
+
+    monkeypatch.setattr(LocalLearner, "step", losing)
+    with pytest.raises(TrimtabError, match="after 3 restarts that reached no new checkpoint: worker 1 has died"):
+        trimtab.train(recipe(run={"steps": 4}))
+    assert losses == {2: 2, 3: 4}
+    assert (summary()["status"], checkpoints()[-1], [line["step"] for line in lines("metrics")]) == (
+        "failed",
+        2,
+        [1, 2],
+    )
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("127.0.0.1:{port}", "refused"),
+        ("127.0.0.1", "not HOST:PORT"),
+        ("127.0.0.1:port", "integer"),
+        ("ray://127.0.0.1:{port}", "Ray Client"),
+        ("http://127.0.0.1:{port}", "dashboard"),
+    ],
+)
+def test_an_address_that_is_no_clusters_is_refused(address, cause):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match=f"resources.ray_address: could not join.*{cause}"):
+            survey(address.format(port=taken.getsockname()[1]))
+
+
+@pytest.mark.slow
+def test_a_server_that_never_answers_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InputError, match="could not join"):
+        survey(f"127.0.0.1:{silent.getsockname()[1]}")
+
+
+@pytest.mark.parametrize("resources", [{"workers": 2}, {"ray_address": "auto"}])
+def test_without_ray_the_error_says_how_to_install_it(recipe, monkeypatch, resources):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"needs ray\. Install it"):
+        trimtab.train(recipe(resources=resources))
+    assert not Path("run").exists()
+
+
+def test_a_parallel_size_that_does_not_divide_the_heads_is_refused_before_ray_starts(recipe, monkeypatch):
+    monkeypatch.setattr("trimtab.placement.staffing.own_ray", lambda: pytest.fail("Ray was started."))
+    with pytest.raises(InputError, match="sequence_parallel: 3 does not divide"):
+        trimtab.train(recipe(resources={"sequence_parallel": 3}))
+
+
+def test_nodes_that_differ_are_planned_as_the_poorest():
+    nodes = [(machine_from("8xh100"), {"GPU": 8, "CPU": 64}), (machine_from("4xt4"), {"GPU": 2, "CPU": 8})]
+    machine = common_machine(nodes)
+    assert (machine.nodes, machine.host.threads, machine.devices) == (2, 8, nodes[1][0].devices[:2])
+
+
+@pytest.mark.parametrize(
+    ("masks", "visible", "assigned", "physical"),
+    [
+        ({}, [0, 1, 2, 3], "2", 2),
+        ({"CUDA_VISIBLE_DEVICES": "3,1"}, [3, 1], "1", 1),
+        ({"CUDA_VISIBLE_DEVICES": "3,1"}, [3, 1], "3", 3),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-c,GPU-a"}, [2, 0], "GPU-a", 0),
+        ({"ROCR_VISIBLE_DEVICES": "2,3"}, [2, 3], "1", 3),
+        ({"ROCR_VISIBLE_DEVICES": "2,3", "HIP_VISIBLE_DEVICES": "1"}, [3], "1", 3),
+    ],
+)
+def test_a_worker_takes_the_gpu_that_ray_meant_under_any_mask(masks, visible, assigned, physical):
+    machine = machine_from("4xh100")
+    devices = tuple(replace(machine.devices[index], position=place) for place, index in enumerate(visible))
+    masked = replace(machine, devices=devices, masks=masks)
+    assert seating.assigned_device(masked, assigned).index == physical
+    with pytest.raises(DoesNotFitError, match="the GPU 7"):
+        seating.assigned_device(masked, "7")
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Only Linux pins.")
+@pytest.mark.parametrize(("node", "pinned"), [(1, {4, 5, 9}), (0, None), (None, None)])
+def test_a_worker_is_pinned_to_those_of_its_processors_that_are_near_its_gpu(monkeypatch, node, pinned):
+    for name, listed in {"node0": "0-3", "node1": "4-7,9"}.items():
+        Path(name).mkdir()
+        Path(name, "cpulist").write_text(f"{listed}\n")
+    threads = {}
+    monkeypatch.setattr(seating, "_NUMA_NODES", Path())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 8, 9})
+    monkeypatch.setattr(os, "sched_setaffinity", threads.__setitem__)
+    seating.pin_near(replace(machine_from("h100").devices[0], numa_node=node))
+    assert threads.get(os.getpid()) == pinned
+
+
+@pytest.mark.parametrize(("groups", "workers", "held"), [(4, 2, [2, 2]), (1, 4, [1] * 4), (3, 2, [2, 2])])
+def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(groups, workers, held):
+    from trimtab.cluster.sampler import ClusterSampler
+
+    class Echo(list):
+        async def ask_alone(self, call):
+            return call(SimpleNamespace(serving=self))
+
+        def exchange(self, new, over, more_to_come):
+            self.extend(request.noise_key[2] for request in new.values())
+            return {number: request.noise_key for number, request in new.items()}
+
+    async def ask():
+        return await asyncio.gather(*(sampler.generate(Request(np.zeros(1), Decoding(1), key)) for key in keys))
+
+    members = [Echo() for _ in range(workers)]
+    sampler, keys = ClusterSampler(members), [(0, 1, slot, member, 0) for slot in range(groups) for member in range(8)]
+    assert asyncio.run(ask()) == keys
+    assert [len(member) for member in members] == [groups * 8 // workers] * workers
+    assert [len(set(member)) for member in members] == held
+
+
+def test_each_vllm_engine_has_its_own_devices_and_only_its_first_worker_gets_weights():
+    from trimtab.cluster.calls import Member
+    from trimtab.placement.staffing import assign_posts
+
+    knobs = Knobs("cuda", 1, False, 1, workers=2, sampler_devices=4, sampler_parallel=2)
+    members = [Member(None, node, "") for node in "aaaabb"]
+    posts = assign_posts(members, "uvwxyz", knobs, samples=True).values()
+    assert [(post.rank, post.link_rank, "".join(post.engine_devices)) for post in posts] == [
+        *[(0, 0, ""), (1, None, "")],
+        *[(None, 1, "wx"), (None, None, ""), (None, 2, "yz"), (None, None, "")],
+    ]
+    with pytest.raises(InputError, match="groups of 2 on one node"):
+        assign_posts([Member(None, node, "") for node in "aaabbb"], "uvwxyz", knobs, samples=True)

@@ -1,0 +1,241 @@
+"""Whole runs on real Ray workers and real collectives, beside the same runs in one process."""
+
+import os
+import signal
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import trimtab
+from tests.runs_support import checkpoints, lines, on_call, outcome, raising, summary, write_rows
+from trimtab import Env, Reply, TrimtabError
+from trimtab.cli import main
+from trimtab.loop.journal import Journal
+
+ray = pytest.importorskip("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+TWO = {"workers": 2, "sharding": False}
+SHARDED = {"workers": 2, "sharding": True}
+SPLIT = {"workers": 1, "sampler_devices": 1}
+SCORED = {"data": {"eval": 0.4}, "run": {"steps": 3, "save_every": 1}}
+
+
+@pytest.fixture(scope="module")
+def crew():
+    """One Ray, whose workers serve run after run, since each takes seconds to import torch."""
+    from trimtab.cluster.actor import Actor
+    from trimtab.cluster.calls import Member, ask
+    from trimtab.cluster.connection import own_ray
+    from trimtab.cluster.worker import Worker
+
+    def small_buckets(_):
+        from trimtab.parallel import collectives
+
+        collectives.BUCKET_BYTES = 2**14
+
+    class Crew(list):
+        def fresh(self, count):
+            while len(self) < count:
+                self.append(Member(ray.remote(num_cpus=0)(Actor).remote(), "here", "127.0.0.1"))
+                self[-1].actor.call.remote(cloudpickle.dumps(small_buckets))
+            return [replace(member, usable=True, told=set()) for member in self[:count]]
+
+        def ask(self, number, call):
+            return ask(self.fresh(number + 1)[number:], call)[0]
+
+        @contextmanager
+        def hired(self, count, each):
+            members = self.fresh(count)
+            try:
+                yield members
+            finally:
+                leaving = [m.actor.call.remote(cloudpickle.dumps(Worker.leave)) for m in members if not m.usable]
+                for reference in leaving:
+                    with suppress(ray.exceptions.RayError):
+                        ray.get(reference, timeout=60)
+                self[:count] = [kept for kept, member in zip(self, members, strict=False) if not member.fate]
+
+    with own_ray(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trimtab.placement.staffing.hired", (workers := Crew()).hired)
+        yield workers
+
+
+def weights_of(run):
+    return {n: t for path in Path(run, "model").glob("*.safetensors") for n, t in load_file(path).items()}
+
+
+def assert_alike(run, other):
+    """The very same samples, and numbers that agree to rounding."""
+    for ours, theirs in zip(lines("samples", run), lines("samples", other), strict=True):
+        assert ours | {"advantage": 0} == theirs | {"advantage": 0}
+    for ours, theirs in zip(lines("metrics", run), lines("metrics", other), strict=True):
+        assert ours["grad_norm"] > 0
+        for name in {"loss", "grad_norm", "value_loss", "kl", "entropy"} & ours.keys():
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name
+    ours, theirs = weights_of(run), weights_of(other)
+    assert ours.keys() == theirs.keys()
+    # Adam turns the rounding of a gradient that is next to nothing into a whole step, here and there.
+    assert np.mean(np.concatenate([np.abs(ours[name] - theirs[name]).ravel() for name in ours]) < 1e-4) > 0.99
+    assert summary(run)["eval_after"] == pytest.approx(summary(other)["eval_after"], rel=1e-4)
+
+
+def beside_one_process(recipe, resources, **changes):
+    run = changes.pop("run", {})
+    trimtab.train(recipe(run=run | {"dir": "alone"}, **changes))
+    trimtab.train(recipe(run=run, resources=resources, **changes))
+    assert len(summary()["worker_peak_bytes"]) == resources["workers"] + resources.get("sampler_devices", 0)
+    assert_alike("run", "alone")
+
+
+@pytest.mark.parametrize(
+    ("resources", "tuning"),
+    [
+        (TWO, "lora"),
+        (SHARDED, "full"),
+        (SHARDED | {"offload": True}, "lora"),
+        (TWO | {"sequence_parallel": 2}, "lora"),
+        (TWO | {"tensor_parallel": 2}, "full"),
+        (SHARDED | {"sampler_devices": 1}, "full"),
+        ({"workers": 1, "sampler_devices": 2}, "lora"),
+    ],
+    ids=str,
+)
+def test_each_layout_draws_the_samples_of_one_process_and_learns_the_same(crew, recipe, resources, tuning):
+    algorithm = {"rows_per_step": 3, "kl_coef": 0.05}
+    beside_one_process(recipe, resources, tuning={"method": tuning}, algorithm=algorithm, **SCORED)
+    assert all(line["logprob_gap"] < 1e-3 for line in lines("metrics"))
+
+
+@pytest.mark.parametrize(("name", "resources"), [("ppo", TWO), ("ppo", SHARDED), ("distill", SHARDED)], ids=str)
+def test_a_critic_and_a_teacher_work_there(crew, recipe, tiny, name, resources):
+    teacher = {"teacher": str(tiny(seed=1))} if name == "distill" else {}
+    beside_one_process(recipe, resources, algorithm={"name": name} | teacher)
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_rows_are_learned_there(crew, tiny, name):
+    keys = ["completion"] if name == "sft" else ["chosen", "rejected"]
+    rows = [{"prompt": f"Row {n}"} | {key: key[: n % 5 + 1] * 2 for key in keys} for n in range(10)]
+
+    def recipe(run, resources=None):
+        return {
+            "model": str(tiny()),
+            "data": {"train": write_rows("rows.jsonl", rows), "eval": 0.2},
+            "algorithm": {"name": name, "rows_per_step": 3},
+            "optimizer": {"lr": 0.01},
+            "run": {"dir": "run", "steps": 2} | run,
+            "resources": {"device": "cpu"} | (resources or {}),
+        }
+
+    beside_one_process(recipe, SHARDED)
+
+
+def test_an_environment_takes_its_turns_there(crew, recipe):
+    class Letters(Env):
+        turns = 0
+
+        async def reset(self, row):
+            return f"Go {row['answer']}"
+
+        async def step(self, message):
+            self.turns += 1
+            return Reply("More", sum("a" <= c <= "z" for c in message["content"]) / 8, done=self.turns == 3)
+
+    beside_one_process(recipe, TWO, reward=None, env={"use": Letters, "max_tokens": 150})
+    assert all(line["turns"] == 3 for line in lines("metrics"))
+
+
+def test_sampling_while_learning_gives_the_run_of_one_process_and_resumes_exactly(crew, recipe, monkeypatch):
+    stale = {"algorithm": {"staleness": 1, "kl_coef": 0.05}, "data": {"eval": 0.4}, "eval": {"every": 2}}
+    beside_one_process(recipe, SPLIT, run={"steps": 4}, **stale)
+    broken = recipe(resources=SPLIT, run={"steps": 4, "dir": "broken"}, **stale)
+    on_call(monkeypatch, Journal, "show", 2, raising(KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        trimtab.train(broken)
+    assert checkpoints("broken") == [2]
+    trimtab.train(broken)
+    assert outcome("broken") == outcome("run")
+
+
+def test_a_reward_that_breaks_while_the_learners_work_loses_no_step(crew, recipe):
+    calls = []
+
+    def breaking(completion):
+        calls.append(None)
+        return len(completion) / (len(calls) <= 16)
+
+    with pytest.raises(TrimtabError, match="ZeroDivisionError"):
+        reward = [{"use": breaking, "isolate": False}]
+        trimtab.train(recipe(resources=SPLIT, reward=reward, algorithm={"staleness": 1}, run={"steps": 4}))
+    assert checkpoints() == [2]
+
+
+def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(crew, recipe, capsys):
+    full = {"tuning": {"method": "full"}, "data": {"eval": 0.4}, "eval": {"every": 1}}
+    trimtab.train(recipe(run={"dir": "alone", "steps": 3}, **full))
+    trimtab.train(recipe(resources=SHARDED, run={"save_every": 1}, **full))
+    capsys.readouterr()
+    main(["eval", "run", "--step", "1"])
+    assert f"at step 1: {lines('evals')[1]['mean']:.3f}" in capsys.readouterr().out
+    trimtab.train(recipe(run={"steps": 3}, **full))
+    assert_alike("run", "alone")
+
+
+def fail_in_update(number, action):
+    """For a worker to run. The fault comes once, between the forward and the backward pass."""
+
+    def install(_):
+        from trimtab.learner.group import GroupLearner
+
+        def values(learner, samples):
+            if learner.updates == number - 1:
+                del GroupLearner._values
+                action()
+            return super(GroupLearner, learner)._values(samples)
+
+        GroupLearner._values = values
+
+    return install
+
+
+def test_a_workers_exception_reaches_the_user_with_its_traceback(crew, recipe):
+    def divide_by_zero():
+        return 1 / 0
+
+    crew.ask(1, fail_in_update(1, divide_by_zero))
+    with pytest.raises(TrimtabError, match=r"(?s)worker 1 failed.\nTraceback.*in divide_by_zero.*ZeroDivisionError"):
+        trimtab.train(recipe(resources=SHARDED))
+    assert summary()["status"] == "failed"
+
+
+def test_a_workers_full_disk_leaves_the_checkpoint_before_whole(crew, recipe):
+    def install(_):
+        from trimtab.learner.state_files import StateFiles
+
+        def write(files, folder, *arguments):
+            if "000002" in folder.name:
+                StateFiles.write = original
+                raise OSError(28, "No space left on device")
+            original(files, folder, *arguments)
+
+        original, StateFiles.write = StateFiles.write, write
+
+    crew.ask(1, install)
+    with pytest.raises(TrimtabError, match=r"Step 2 could not be saved.*No space left on device, in worker 1"):
+        trimtab.train(recipe(resources=SHARDED, run={"save_every": 1, "keep": 1}))
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001"]
+
+
+def test_a_worker_killed_in_mid_step_costs_no_record(crew, recipe):
+    run = {"steps": 5, "save_every": 2}
+    trimtab.train(recipe(resources=SHARDED, run=run | {"dir": "unbroken"}, data={"eval": 0.4}))
+    crew.ask(1, fail_in_update(4, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    trimtab.train(recipe(resources=SHARDED, run=run, data={"eval": 0.4}))
+    assert "Restarting from step 3 (1 of 3): worker 1 has died." in Path("run/train.log").read_text()
+    assert outcome("run") == outcome("unbroken")
