@@ -6,6 +6,7 @@ import socket
 import sys
 from collections import Counter
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -129,7 +130,7 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
     from trimtab.cluster.sampler import ClusterSampler
 
     class Echo(list):
-        async def ask_alone(self, call):
+        async def ask_alone(self, call, seconds):
             return call(SimpleNamespace(serving=self))
 
         def exchange(self, new, over, more_to_come):
@@ -140,7 +141,10 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
         return await asyncio.gather(*(sampler.generate(Request(np.zeros(1), Decoding(1), key)) for key in keys))
 
     members = [Echo() for _ in range(workers)]
-    sampler, keys = ClusterSampler(members), [(0, 1, slot, member, 0) for slot in range(groups) for member in range(8)]
+    sampler, keys = (
+        ClusterSampler(members, timedelta(1)),
+        [(0, 1, slot, member, 0) for slot in range(groups) for member in range(8)],
+    )
     assert asyncio.run(ask()) == keys
     assert [len(member) for member in members] == [groups * 8 // workers] * workers
     assert [len(set(member)) for member in members] == held

@@ -1,5 +1,6 @@
 """Calling workers. When one fails, the others may wait for it in a collective for ever, so nobody waits for them."""
 
+import asyncio
 import logging
 import pickle
 import time
@@ -43,11 +44,16 @@ class Member:
     told: set[str] = field(default_factory=set)
     """What the crew has logged. Every rank has the same to say, and it is said once."""
 
-    async def ask_alone(self, call: "Call[T]") -> T:
+    async def ask_alone(self, call: "Call[T]", seconds: float) -> T:
         """For a call with no collective in it. Its failure leaves the worker fit to save a checkpoint."""
         _check([self])
         try:
-            answer = await self.actor.call.remote(cloudpickle.dumps(call))
+            async with asyncio.timeout(seconds):
+                answer = await self.actor.call.remote(cloudpickle.dumps(call))
+        except TimeoutError:
+            self.usable = False
+            self.fate = f"{self.name} gave no answer in {seconds:g} s (resources.collective_timeout_minutes)"
+            raise WorkerLostError(self.fate) from None
         except ray.exceptions.RayError as error:
             raise self.lost(error) from None
         return self.opened(answer)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -18,8 +19,8 @@ _Promise = asyncio.Future[Completion]
 class ClusterSampler:
     """For one stretch of sampling. The placement moves the weights, and wakes the workers' own samplers."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._lines = [_Line(member) for member in members]
+    def __init__(self, members: Sequence[Member], patience: timedelta) -> None:
+        self._lines = [_Line(member, patience.total_seconds()) for member in members]
         self._burst: list[tuple[Request, _Promise]] = []
         self._of_group: dict[tuple[int, ...], _Line] = {}
         self._of_episode: dict[tuple[int, ...], _Line] = {}
@@ -64,8 +65,8 @@ class ClusterSampler:
 class _Line:
     """To one worker."""
 
-    def __init__(self, member: Member) -> None:
-        self._member, self._numbers = member, count()
+    def __init__(self, member: Member, patience: float) -> None:
+        self._member, self._patience, self._numbers = member, patience, count()
         self._unsent: dict[int, Request] = {}
         self._carrier: asyncio.Task[None] | None = None
         self._promised: dict[int, _Promise] = {}
@@ -103,4 +104,6 @@ class _Line:
     async def _exchange(self) -> dict[int, Completion]:
         new, over, has_turns = self._unsent, self.over, bool(self.episodes)
         self._unsent, self.over = {}, []
-        return await self._member.ask_alone(lambda worker: worker.serving.exchange(new, over, more_to_come=has_turns))
+        return await self._member.ask_alone(
+            lambda worker: worker.serving.exchange(new, over, more_to_come=has_turns), self._patience
+        )

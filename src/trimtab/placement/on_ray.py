@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 
 from trimtab.cluster.calls import Member, ask, retire
 from trimtab.cluster.learner import ClusterLearner, ClusterTeacher
@@ -12,12 +13,13 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.protocols import Learners, Sampler
 
 _LEAVING_SECONDS = 25
+_HURRIED_SECONDS = 3
 
 
 class RayPlacement:
-    def __init__(self, posts: Mapping[Member, Post], roles: Collection[str]) -> None:
+    def __init__(self, posts: Mapping[Member, Post], roles: Collection[str], patience: timedelta) -> None:
         """`roles` are those of `Learners` that the workers hold."""
-        self._everyone = list(posts)
+        self._everyone, self._patience = list(posts), patience
         self._learning = [member for member, post in posts.items() if post.rank is not None]
         self._sampling = [member for member, post in posts.items() if post.engine_devices]
         self._is_split = len(self._learning) < len(self._everyone)
@@ -39,7 +41,7 @@ class RayPlacement:
             self._pass_weights()
         busy = self._sampling if self._is_split else self._learning
         try:
-            yield ClusterSampler(self._sampling)
+            yield ClusterSampler(self._sampling, self._patience)
         except BaseException:
             with suppress(TrimtabError):  # The first failure is the one to report.
                 ask(busy, Worker.stop_sampling)
@@ -63,10 +65,10 @@ class RayPlacement:
         finally:
             self._overlaps = False
 
-    def close(self) -> None:
-        """Workers that do not leave are killed afterwards."""
+    def close(self, *, hurried: bool = False) -> None:
+        """Workers that do not leave are killed afterwards. After a failure they may be busy with a long call."""
         with suppress(TrimtabError):
-            ask(self._everyone, Worker.leave, _LEAVING_SECONDS)
+            ask(self._everyone, Worker.leave, _HURRIED_SECONDS if hurried else _LEAVING_SECONDS)
 
     def _pass_weights(self) -> None:
         if self._passed != self._policy.version:

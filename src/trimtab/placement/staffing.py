@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,11 +69,15 @@ def staffed(order: Order, builder: Builder) -> Iterator[tuple[RayPlacement, Memo
             _check_shared(order.folder, members[: order.knobs.workers])
         devices = ask_each({m: partial(Worker.sit, seat=seat) for m, seat in zip(members, order.seats, strict=True)})
         posts = assign_posts(members, devices, order.knobs, samples=order.samples)
-        with closing(RayPlacement(posts, order.roles)) as placement:
+        placement, has_failed = RayPlacement(posts, order.roles, order.transport.timeout), True
+        try:
             _introduce(posts, order.transport)
             ask(members, partial(Worker.build_sampler, builder=builder))
             ask(members[: order.knobs.workers], partial(Worker.build_learners, builder=builder))
             yield placement, memory
+            has_failed = False
+        finally:
+            placement.close(hurried=has_failed)
 
 
 def _name(members: Sequence[Member], order: Order) -> None:
