@@ -29,11 +29,11 @@ class Workload:
 
 
 WORKLOADS = {
-    "short": Workload(new_tokens=96, goal=2),
-    "long": Workload(worked_examples=3, new_tokens=64, goal=5),
-    "deep": Workload(new_tokens=384, goal=2),
-    "sft": Workload(algorithm="sft", rows_per_step=16, peer_micro_batch=1, goal=1),
-    "dpo": Workload(algorithm="dpo", rows_per_step=16, goal=1),
+    "short": Workload(new_tokens=96, goal=3),
+    "long": Workload(worked_examples=3, new_tokens=64, goal=8),
+    "deep": Workload(new_tokens=384, goal=3),
+    "sft": Workload(algorithm="sft", rows_per_step=16, peer_micro_batch=1, goal=1.5),
+    "dpo": Workload(algorithm="dpo", rows_per_step=16, goal=1.5),
 }
 
 

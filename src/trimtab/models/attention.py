@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from trimtab.compiled import attention as compiled
 from trimtab.core.records import Ids
 from trimtab.models.kernels import Kernels
 from trimtab.models.tree import Branch
@@ -78,10 +79,17 @@ class TreeLayout:
             for lengths in (self._query_lengths, self._key_lengths)
         )
         self._masks: dict[tuple[int | None, ...], Tensor] = {}
+        self._compiled = None
+        if kernels.compiled:
+            later = torch.from_numpy(ahead).to(device, torch.long) if ahead is not None else None
+            self._compiled = compiled.Branches(self._query_starts, self._key_starts, self._paths, later)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        at_once = layer.softcap is None and not self._ahead and self._kernels.has_varlen(query)
+        if self._compiled and not at_once and layer.softcap is None and compiled.takes_heads(query):
+            return compiled.attend_tree(query, key, value, self._compiled, layer.window, layer.scale)
         key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
-        if layer.softcap is None and not self._ahead and self._kernels.has_varlen(query):
+        if at_once:
             return self._all_branches(layer, query, key, value)
         branches = zip(
             query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths), strict=True

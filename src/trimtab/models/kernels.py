@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch.nn.attention import varlen
 
+from trimtab.compiled.build import library_path
+
 # On a CPU a chunk stays under glibc's 32 MiB threshold where it can, so that its memory is reused, not mapped anew.
 _CHUNK_LOGITS = {"cpu": 7 * 2**20, "mps": 2**25, "xpu": 2**25, "cuda": 2**26}
 
@@ -26,6 +28,10 @@ class Kernels:
             and torch.cuda.get_device_capability(device) >= (8, 0)
         )
         return cls(device.type, flash)
+
+    @property
+    def compiled(self) -> bool:
+        return self.device == "cpu" and library_path() is not None
 
     @property
     def chunk_logits(self) -> int:

@@ -5,6 +5,10 @@ from typing import Any
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from trimtab.compiled.calling import takes
+from trimtab.compiled.products import Linear
+from trimtab.models.compiled_layers import CompiledLinear
+
 
 class LeanLora(lora.Linear):  # type: ignore[misc]
     """peft makes three more tensors the size of the output. On a CPU the gaps that they leave in the heap are
@@ -17,7 +21,10 @@ class LeanLora(lora.Linear):  # type: ignore[misc]
     def forward(self, inputs: Tensor) -> Tensor:
         up, down, scale = self.factors()
         rows = inputs.flatten(0, -2)
-        output = self.base_layer(rows)
+        base = self.base_layer
+        if type(base) is CompiledLinear and base.bias is None and takes(rows):
+            return Linear.apply(rows, base.weight, up, down, scale).unflatten(0, inputs.shape[:-1])
+        output = base(rows)
         low_rank = rows.to(down.dtype) @ down.T
         output.addmm_(low_rank.to(output.dtype), up.T.to(output.dtype), alpha=scale)
         return output.unflatten(0, inputs.shape[:-1])

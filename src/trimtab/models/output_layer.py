@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trimtab.compiled.calling import takes
+from trimtab.compiled.products import product
 from trimtab.models.attention import cap
+from trimtab.models.compiled_layers import CompiledLinear
 
 _FEWEST_ROWS = 128
 
@@ -35,7 +38,7 @@ class OutputLayer:
         rows = max(_FEWEST_ROWS, chunk_logits // self.vocabulary)
         chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
         trains_head = torch.is_grad_enabled() and any(p.requires_grad for p in self.head.parameters())
-        if entropy or trains_head or self.softcap is not None or type(self.head) is not nn.Linear:
+        if entropy or trains_head or self.softcap is not None or type(self.head) not in (nn.Linear, CompiledLinear):
             again = partial(checkpoint, self._chunk, use_reentrant=False, preserve_rng_state=False)
             return torch.cat([again(*chunk, temperature, entropy) for chunk in chunks])
         # With a frozen head, a log-probability depends on one hidden state alone. Its gradient is therefore taken
@@ -53,7 +56,8 @@ class OutputLayer:
     def _linear_chunk(self, hidden: Tensor, targets: Tensor, temperature: float, buffer: Tensor) -> tuple[Tensor, Any]:
         """log p(target), and its gradient for `hidden`: (one-hot(target) − p) · weight · scale / temperature."""
         head: Any = self.head
-        raw = torch.mm(hidden, head.weight.T, out=buffer[: len(hidden)])
+        multiply: Any = product if type(head) is CompiledLinear and takes(hidden) else torch.mm
+        raw = multiply(hidden, head.weight.T, out=buffer[: len(hidden)])
         if head.bias is not None:
             raw += head.bias
         factor = self.scale / temperature
@@ -64,7 +68,7 @@ class OutputLayer:
         if not hidden.requires_grad:
             return logprobs, None
         logits.scatter_add_(-1, targets[:, None], -total).mul_(-factor / total)
-        return logprobs, logits.to(raw.dtype) @ head.weight
+        return logprobs, multiply(logits.to(raw.dtype), head.weight)
 
 
 def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, *, entropy: bool = False) -> Tensor:

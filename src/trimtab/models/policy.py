@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trimtab.core.records import Ids, Sample, Tokens
 from trimtab.models.attention import Layout, TreeLayout
+from trimtab.models.compiled_layers import use_kernels
 from trimtab.models.decoder import run_row
 from trimtab.models.kernels import Kernels
 from trimtab.models.output_layer import find_output_layer, pick_logprobs
@@ -30,6 +31,8 @@ class Policy(nn.Module):
         """A transformers model, or peft's wrapper around one."""
         self.fast = fast
         self.kernels = kernels or Kernels.of(self.device)
+        if fast and self.kernels.compiled:
+            use_kernels(self.model)
         self.output_layer = find_output_layer(self.model, fast=fast)
         self.image_rules = image_rules(self.model.config)
         self.tower = Tower(self.model) if fast and self.model.config.model_type in SEEING_MODEL_TYPES else None

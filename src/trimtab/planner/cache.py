@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -10,10 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from trimtab.compiled.build import library_path
+from trimtab.core.user_cache import cache_folder
+
 
 def remembered(key: object, compute: Callable[[], Any]) -> Any:
     """`key` is told from others by its repr. The result must be JSON."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab", _code())
+    folder = cache_folder() / f"{_code()}-{'compiled' if library_path() else 'stock'}"
     path = folder / f"{digest(key)}.json"
     with suppress(OSError, ValueError):  # One that is damaged or half written is worked out again.
         return json.loads(path.read_bytes())

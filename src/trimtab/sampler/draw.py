@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from trimtab.compiled.rowwise import drawn
 from trimtab.core.records import Decoding
 
 
-def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
+def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding, *, compiled: bool = False) -> Tensor:
     """logits [rows, vocabulary], uniforms [rows] → [rows, 3] in float64: token, log-probability, entropy.
 
     A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.
     """
+    if compiled and decoding.temperature and not _truncates(decoding):
+        return drawn(logits, uniforms, decoding.temperature)
     # Apple's GPUs have no float64, nor have Intel's Arc A series.
     if logits.is_mps or (logits.is_xpu and not torch.xpu.get_device_properties(logits.device).has_fp64):
         logits = logits.cpu()
@@ -27,9 +30,13 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
     return torch.cat([tokens.double(), logprobs.gather(-1, tokens).double(), entropies.double()], dim=-1)
 
 
+def _truncates(decoding: Decoding) -> bool:
+    return bool(decoding.top_k or decoding.top_p < 1 or decoding.min_p)
+
+
 def _truncated(probabilities: Tensor, decoding: Decoding) -> Tensor:
     """Zero what top-k, then top-p, then min-p rule out, in the order of transformers."""
-    if not decoding.top_k and decoding.top_p == 1 and not decoding.min_p:
+    if not _truncates(decoding):
         return probabilities
     floor = probabilities.amax(-1, keepdim=True) * decoding.min_p
     if decoding.top_k or decoding.top_p < 1:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trimtab.compiled.attention import attend_cached, cache_operands
 from trimtab.core.records import Ids
 from trimtab.models.attention import Layer, TreeLayout, cap
 from trimtab.models.kernels import Kernels
@@ -99,6 +100,19 @@ def _entries(runs: Sequence[tuple[int, int, int]], device: torch.device) -> tupl
     slots = np.concatenate([np.full(end - start, slot) for slot, start, end in runs])
     places = np.concatenate([np.arange(start, end) for _, start, end in runs])
     return torch.from_numpy(slots).to(device), slice(None), torch.from_numpy(places).to(device)
+
+
+class CompiledDecodeLayout:
+    """`DecodeLayout` in one call a layer, which reads only what each row holds."""
+
+    def __init__(self, cache: KVCache, extent: Extent, prefix_lengths: Tensor, ages: Tensor, seats: Tensor) -> None:
+        self._cache, self._places = cache, torch.stack([seats // extent.seats, prefix_lengths, ages])
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attend_cached(query, key, value, cache_operands(*self.of_layer(layer.index), layer.window, layer.scale))
+
+    def of_layer(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self._cache.prefixes[index], self._cache.rows[index], self._places
 
 
 class DecodeLayout:

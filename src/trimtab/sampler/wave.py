@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trimtab.compiled.attention import takes_heads
 from trimtab.core.records import Decoding, Tokens
 from trimtab.models.architecture import cache_shape
 from trimtab.models.attention import Layout
@@ -18,7 +19,7 @@ from trimtab.sampler.draw import draw
 from trimtab.sampler.extent import Extent
 from trimtab.sampler.generation import Generation
 from trimtab.sampler.graphs import Graphs
-from trimtab.sampler.kv_cache import DecodeLayout, KVCache, PrefillLayout, ResumeLayout
+from trimtab.sampler.kv_cache import CompiledDecodeLayout, DecodeLayout, KVCache, PrefillLayout, ResumeLayout
 from trimtab.sampler.scheduler import Admitted, Scheduler
 from trimtab.sampler.slots import Line, Prefix
 
@@ -33,8 +34,12 @@ class Wave:
     def __init__(self, policy: Policy, weights: Weights, scheduler: Scheduler, *, graphs: bool) -> None:
         self.scheduler, self._policy, self._weights = scheduler, policy, weights
         self._device, self._rules = policy.device, policy.image_rules
-        shape = cache_shape(policy.model.config.get_text_config())
+        config = policy.model.config.get_text_config()
+        shape = cache_shape(config)
         self.cache = KVCache(shape, scheduler.capacity, policy.model.dtype, self._device)
+        one_query = self.cache.rows[0].new_empty(1, config.num_attention_heads, shape[2])
+        is_capped = getattr(config, "attn_logit_softcapping", None) is not None
+        self._compiled = policy.kernels.compiled and takes_heads(one_query) and not (is_capped or graphs)
         self._use_graphs = graphs
         self._graphs: tuple[Extent, Decoding, Graphs] | None = None
 
@@ -104,9 +109,10 @@ class Wave:
 
     def _forward(self, extent: Extent, inputs: Tensor, uniforms: Tensor) -> Tensor:
         tokens, prefix_lengths, ages, seats, shifts = inputs[: 5 * extent.rows].view(5, -1)
-        layout = DecodeLayout(self.cache, extent, prefix_lengths, ages, seats, inputs[5 * extent.rows :])
+        rows = self.cache, extent, prefix_lengths, ages, seats
+        layout = CompiledDecodeLayout(*rows) if self._compiled else DecodeLayout(*rows, inputs[5 * extent.rows :])
         hidden = run_decoder(self._weights.decoder, prefix_lengths + ages + shifts, layout, input_ids=tokens)
-        return draw(self._weights.output.logits(hidden), uniforms, self.scheduler.decoding)
+        return draw(self._weights.output.logits(hidden), uniforms, self.scheduler.decoding, compiled=self._compiled)
 
 
 def _unheld(line: Line, held: int) -> int:

@@ -1,0 +1,48 @@
+"""Compiling the kernels for this processor, once. The planner asks too, so this imports no torch."""
+
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from trimtab.core.user_cache import cache_folder
+
+log = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent
+_OPTIONS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared", "-fvisibility=hidden")
+_SECONDS = 300
+
+
+def library_path() -> Path | None:
+    """None where torch's operators are to be used."""
+    return None if os.environ.get("TRIMTAB_NO_COMPILE") or sys.platform != "linux" else built("native")
+
+
+@cache
+def built(processor: str) -> Path | None:
+    """`processor` is one of gcc's names. gcc's OpenMP is torch's too, so the two share their threads."""
+    compiler = ("gcc", f"-march={processor}", *_OPTIONS)
+    try:
+        features = _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
+        if b"__AVX2__" not in features or b"__FMA__" not in features:
+            return None
+        texts = [repr(compiler).encode(), features, *(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))]
+        path = cache_folder() / "kernels" / f"{hashlib.sha256(b''.join(texts)).hexdigest()[:16]}.so"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                _run(*compiler, *sorted(_SOURCES.glob("*.c")), "-lm", "-o", Path(scratch, path.name))
+                Path(scratch, path.name).replace(path)
+        return None if os.statvfs(path).f_flag & os.ST_NOEXEC else path
+    except (OSError, subprocess.SubprocessError) as error:
+        log.debug("The kernels were not compiled: %s %s", error, getattr(error, "stderr", ""))
+        return None
+
+
+def _run(*command: str | Path) -> bytes:
+    return subprocess.run(command, capture_output=True, check=True, timeout=_SECONDS).stdout

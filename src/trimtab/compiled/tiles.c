@@ -1,0 +1,110 @@
+/* Products and copies of blocks that are small enough for one core's caches. */
+
+#include "vectors.h"
+
+/* With constant `rows` and `vectors`, the sums stay in registers. */
+INLINE void tile(const int rows, const int vectors, long n, long k, Matrix a, const float *b, long b_row, float *c,
+                 long c_row, bool add, Ahead ahead) {
+    vec sums[TILE_ROWS][3];
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++) {
+        sums[i][v] = (vec){};
+        __builtin_prefetch(c + i * c_row + v * LANES, 1);
+    }
+    for (; k; k--, a.data += a.column, b += b_row, ahead.next += ahead.step) {
+        /* The fewer the rows, the more of the time is spent waiting for memory. */
+        UNROLLED for (int line = 0; line < vectors * LANES / 16 + (LANES == 8); line++)
+            __builtin_prefetch(ahead.next + 64 * line, 0, 2);
+        vec terms[3];
+        UNROLLED for (int v = 0; v < vectors; v++) terms[v] = *(const vec *)(b + v * LANES);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            vec factor = spread(a.data[i * a.row]);
+            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += factor * terms[v];
+        }
+    }
+    if (n == vectors * LANES) {
+        UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++) {
+            vec *to = (vec *)(c + i * c_row + v * LANES);
+            if (add) sums[i][v] += *to;
+            *to = sums[i][v];
+        }
+        return;
+    }
+    float whole[TILE_ROWS][PANEL];
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
+        *(vec *)&whole[i][v * LANES] = sums[i][v];
+    for (long i = 0; i < rows; i++)
+        for (long j = 0; j < n; j++) c[i * c_row + j] = add ? c[i * c_row + j] + whole[i][j] : whole[i][j];
+}
+
+typedef void Tile(long n, long k, const Matrix *a, const float *b, long b_row, float *c, long c_row, bool add, Ahead);
+
+#define DEFINE(rows, vectors)                                                                                          \
+    static void tile_##rows##_##vectors(long n, long k, const Matrix *a, const float *b, long b_row, float *c,         \
+                                        long c_row, bool add, Ahead ahead) {                                           \
+        tile(rows, vectors, n, k, *a, b, b_row, c, c_row, add, ahead);                                                 \
+    }
+#define NAME(rows, vectors) tile_##rows##_##vectors,
+#define WIDTHS(each, rows) each(rows, 1) each(rows, 2) each(rows, 3)
+#define UP_TO_4(each) WIDTHS(each, 1) WIDTHS(each, 2) WIDTHS(each, 3) WIDTHS(each, 4)
+#ifdef __AVX512F__
+#define SHAPES(each) UP_TO_4(each) WIDTHS(each, 5) WIDTHS(each, 6) WIDTHS(each, 7) WIDTHS(each, 8)
+#else
+#define SHAPES UP_TO_4
+#endif
+
+SHAPES(DEFINE)
+static Tile *const TILES[] = {SHAPES(NAME)};
+
+void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Ahead ahead) {
+    if (!ahead.step) ahead.next = (const char *)b; /* To fetch from nowhere is slow. */
+    for (long i = 0; i < m; i += TILE_ROWS)
+        for (long j = 0; j < n; j += PANEL, ahead.next += k * ahead.step) {
+            long rows = least(TILE_ROWS, m - i), columns = least(PANEL, n - j);
+            Matrix left = from(a, i, 0);
+            Tile *shaped = TILES[3 * (rows - 1) + parts_of(columns, LANES) - 1];
+            shaped(columns, k, &left, b + j, b_row, c + i * c_row + j, c_row, add, ahead);
+        }
+}
+
+void copy_rows(float *to, long to_row, const float *source, long row, const long *picks, long count, long width) {
+    for (long i = 0; i < count; i++) {
+        const float *line = source + (picks ? picks[i] : i) * row;
+        for (long j = 0; j < width; j += LANES) *(vec *)(to + i * to_row + j) = load(line + j, width - j, 0);
+    }
+}
+
+/* Interleaving the two halves, log2(LANES) times over, transposes a square. */
+INLINE void transpose(vec square[LANES]) {
+    const ints lane = COUNTING, low = lane / 2 + lane % 2 * LANES, high = low + LANES / 2;
+    UNROLLED for (int round = 1; round < LANES; round *= 2) {
+        vec mixed[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = __builtin_shuffle(square[i], square[i + LANES / 2], low);
+            mixed[2 * i + 1] = __builtin_shuffle(square[i], square[i + LANES / 2], high);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = mixed[i];
+    }
+}
+
+void copy_as_columns(float *to, long to_row, const float *source, long row, const long *picks, long count, long width) {
+    for (long i = 0; i < count; i += LANES) {
+        const float *lines[LANES];
+        for (int l = 0; l < LANES; l++) {
+            long number = least(i + l, count - 1);
+            lines[l] = source + (picks ? picks[number] : number) * row;
+        }
+        ints real = (ints)COUNTING < (int)least(LANES, count - i);
+        long j = 0;
+        for (; j + LANES <= width; j += LANES) {
+            vec square[LANES];
+            UNROLLED for (int l = 0; l < LANES; l++) {
+                square[l] = *(const vec *)(lines[l] + j);
+                __builtin_prefetch(lines[l] + LANES * row + j, 0, 2);
+            }
+            transpose(square);
+            UNROLLED for (int l = 0; l < LANES; l++) *(vec *)(to + (j + l) * to_row + i) = choose(real, square[l], (vec){});
+        }
+        for (; j < width; j++)
+            for (int l = 0; l < LANES; l++) to[j * to_row + i + l] = real[l] ? lines[l][j] : 0;
+    }
+}

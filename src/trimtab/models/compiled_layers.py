@@ -1,0 +1,65 @@
+"""Stock layers that run on the compiled kernels. Each keeps its weights and its name, and only changes its class."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+
+from trimtab.compiled import rowwise
+from trimtab.compiled.calling import takes
+from trimtab.compiled.products import Linear
+
+_PLAIN_NORMS = ("Llama", "Qwen2", "Qwen3", "Mistral", "Phi3", "Granite", "Qwen2_5_VL", "Qwen3VLText")
+_NORM_OFFSETS = {f"{family}RMSNorm": 0.0 for family in _PLAIN_NORMS} | {"Gemma2RMSNorm": 1.0, "Gemma3RMSNorm": 1.0}
+_GATED = {f"{family}MLP" for family in ("Llama", "Qwen2", "Qwen3", "Mistral", "Granite", "Qwen3VLText")}
+
+
+class CompiledLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if not takes(input):
+            return super().forward(input)
+        output = Linear.apply(input.reshape(-1, input.shape[-1]), self.weight, None, None, 1.0)
+        output = output if self.bias is None else output.add_(self.bias)
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], -1)
+
+
+class CompiledNorm(nn.Module):
+    weight: Tensor
+    constants: tuple[float, float]
+    """What is added to the weight, and to the mean square."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return rowwise.Norm.apply(inputs, self.weight, *self.constants) if takes(inputs) else super().forward(inputs)
+
+
+class CompiledMLP(nn.Module):
+    gate_proj: Any
+    up_proj: Any
+    down_proj: Any
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not takes(inputs):
+            return super().forward(inputs)
+        rows = inputs.flatten(0, -2)
+        output = self.down_proj(rowwise.Gate.apply(self.gate_proj(rows), self.up_proj(rows)))
+        return output.unflatten(0, inputs.shape[:-1])
+
+
+def use_kernels(model: nn.Module) -> None:
+    module: Any
+    for module in model.modules():
+        kind = type(module)
+        if kind is nn.Linear:
+            module.__class__ = CompiledLinear
+        elif kind.__name__ in _NORM_OFFSETS:
+            offset = _NORM_OFFSETS[kind.__name__]
+            module.constants = offset, float(module.eps if offset else module.variance_epsilon)
+            module.__class__ = _over(CompiledNorm, kind)
+        elif kind.__name__ in _GATED and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
+            module.__class__ = _over(CompiledMLP, kind)
+
+
+@cache
+def _over(ours: type, stock: type) -> type:
+    return type(f"Compiled{stock.__name__}", (ours, stock), {})
