@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trimtab.planner import questions as q
 from trimtab.planner.cache import digest, remembered
+from trimtab.planner.layout import Layout
+
+if TYPE_CHECKING:
+    from trimtab.planner.rehearsal import Rehearsal
 
 
 class Answers:
@@ -33,6 +37,13 @@ class Answers:
     def sampling(self, question: q.Sampling) -> q.Usage:
         return self._ask(question, lambda: self._rehearsal.sampling(question))
 
+    def seeing(self, question: q.Seeing) -> q.Seen:
+        return q.Seen(**self._ask(question, lambda: asdict(self._rehearsal.seeing(question))))
+
+    def refusal(self, layout: Layout) -> str | None:
+        """Why the model cannot be split so."""
+        return remembered([self._key, self._subject.files.name, layout], lambda: self._rehearsal.refusal(layout))
+
     def _ask(self, question: object, trace: Callable[[], Any]) -> Any:
         def attempt() -> Any:
             try:
@@ -45,7 +56,7 @@ class Answers:
         return answer
 
     @cached_property
-    def _rehearsal(self) -> q.Oracle:
+    def _rehearsal(self) -> "Rehearsal":
         from trimtab.planner.rehearsal import Rehearsal
 
         return Rehearsal(self._subject)

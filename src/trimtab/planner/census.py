@@ -7,6 +7,8 @@ from torch import nn
 
 from trimtab.models.architecture import Architecture, cache_shape
 from trimtab.models.policy import decoder_of
+from trimtab.models.tower import KEPT_BYTES, tower_weights
+from trimtab.parallel.part import decoder_layers
 from trimtab.planner.questions import Facts
 from trimtab.recipe.schema import Tuning
 
@@ -23,24 +25,43 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
     largest = max(p.numel() for p in plain.parameters())
     staging = 2 * dtype.itemsize if tuning.method == "qlora" else stored.itemsize * (stored != dtype)
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
+    model = tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned
+    weight_bytes, trainable = _sizes(tuned)
+    by_layer = [_sizes(layer) for layer in decoder_layers(model)] or [(0, 0)]
+    trains_tower = architecture.takes_images and any(weight.requires_grad for weight in tower_weights(model))
     return Facts(
         fast=architecture.fast,
         context=architecture.context,
         parameters=architecture.parameters,
         active=in_layers - round(of_experts * (1 - _share_of_experts(text))) + in_head,
         in_linear_layers=in_layers,
-        trainable=sum(p.numel() for p in tuned.parameters() if p.requires_grad),
+        trainable=trainable,
         layers=layers,
         width=text.hidden_size,
         vocabulary=text.vocab_size,
         cache_bytes=layers * 2 * key_heads * head_size * dtype.itemsize,
-        weight_bytes=sum(tensor.nbytes for tensor in (*tuned.parameters(), *tuned.buffers())),
+        weight_bytes=weight_bytes,
         frozen_bytes=sum(tensor.nbytes for tensor in frozen),
         staging_bytes=largest * staging,
         largest_bytes=largest * dtype.itemsize,
         copy_bytes=4 * (in_layers + in_head) if architecture.fast else 0,
         stored_quantized=bool(getattr(architecture.config, "quantization_config", None)),
+        item=dtype.itemsize,
+        heads=getattr(text, "num_attention_heads", None) or key_heads,
+        key_heads=key_heads,
+        outer_bytes=weight_bytes - sum(size for size, _ in by_layer),
+        outer_trainable=trainable - sum(trained for _, trained in by_layer),
+        layer_bytes=max(size for size, _ in by_layer),
+        layer_trainable=max(trained for _, trained in by_layer),
+        kept_embedding_bytes=0 if trains_tower else KEPT_BYTES,
+        trains_tower=trains_tower,
     )
+
+
+def _sizes(module: nn.Module) -> tuple[int, int]:
+    """Its bytes, and its trainable weights."""
+    held = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    return held, sum(p.numel() for p in module.parameters() if p.requires_grad)
 
 
 def _share_of_experts(text: Any) -> float:

@@ -4,15 +4,12 @@ from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, plural
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.problem import Problem
-from trimtab.recipe.resource_keys import Resources
 
 _OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "idle weights"}
 
 
-def reasons(predictor: Predictor, pinned: Resources, knobs: Knobs, fastest: Knobs, *, fits: bool) -> list[str]:
-    target = predictor.target
-    lines = [target.reason] if target.reason else []
+def reasons(predictor: Predictor, knobs: Knobs, fastest: Knobs, *, fits: bool) -> list[str]:
+    target, pinned, lines = predictor.target, predictor.problem.recipe.resources, []
     room = f"{format_bytes(target.capacity)} ({target.bound_by})"
     if not fits:
         lines.append(f"Even the tightest plan does not fit in {room}.")
@@ -22,21 +19,29 @@ def reasons(predictor: Predictor, pinned: Resources, knobs: Knobs, fastest: Knob
         lines.append(f"To fit in {room}: {'; '.join(savings)}. {cost}".strip())
     else:
         lines.append(f"The fastest plan fits in {room}. Using more memory would gain under 5%.")
+    if (draws := predictor.work.sample) and draws.turns:
+        lines.append(f"Each episode is counted at its limit, {draws.prompt + draws.new:,} tokens (env.max_tokens).")
+    if tokens := predictor.work.picture_tokens:
+        lines.append(f"Each picture is counted at {tokens:,} tokens (chat.max_pixels).")
     if pins := [key for key, value in pinned if value is not None and hasattr(knobs, key) and key != "device"]:
         lines.append(f"Pinned by the recipe: {', '.join(pins)}.")
     return lines
 
 
-def notes(problem: Problem, predictor: Predictor, untraceable: str | None, host_lacks: int) -> list[str]:
-    lines = []
+def notes(predictor: Predictor, untraceable: str | None, host_lacks: int) -> list[str]:
+    problem, layout, lines = predictor.problem, predictor.layout, []
     if untraceable:
         lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")
     if problem.rows.estimated:
         lines.append("The model has no tokenizer here, so lengths are estimated at 3 bytes a token.")
     if predictor.facts.stored_quantized:
         lines.append(f"The model is stored quantized, and is sized as if unpacked to {problem.recipe.tuning.dtype}.")
-    if "weights" in (problem.recipe.resources.offloaded() or ()) and not predictor.has_idle_weights:
+    if "weights" in (problem.recipe.resources.offloaded() or ()) and "weights" not in problem.offloadable(layout):
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
+    if problem.recipe.resources.sharding and not layout.sharding:
+        lines.append("With one worker there is nothing to shard. Set resources.workers to 2 or more.")
+    if layout.devices > (threads := predictor.target.host.threads or layout.devices) and predictor.target.count == 1:
+        lines.append(f"{layout.devices} workers share {plural(threads, 'thread')}, which is slower than fewer would be.")
     if host_lacks:
         lines.append(f"The host has {format_bytes(host_lacks)} too little free memory to offload and to save.")
     return lines
@@ -48,13 +53,16 @@ def shortfall(plan: Plan) -> list[str]:
     lines = [f"It does not fit. The tightest plan needs {'roughly ' * plan.rough}{need}, which is {lacking} too much."]
     if plan.peak_bytes <= plan.capacity_bytes:
         lines = ["It does not fit: the host lacks the memory to offload and to save."]
-    if not plan.suggestions:
-        return [
-            *lines,
-            "No change to lengths, precision or method is enough. Choose a smaller model or a larger device.",
-        ]
-    lines.append("It would with any one of these lines added to the command:")
-    return lines + [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions]
+    if plan.suggestions:
+        lines.append("It would with any one of these lines added to the command:")
+        lines += [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions]
+    else:
+        advice = " Choose a smaller model or a larger device." * (not plan.more_gpus)
+        lines.append(f"No change to lengths, precision or method is enough.{advice}")
+    if more := plan.more_gpus:
+        changes = f", with {' '.join(more['overrides'])}" * bool(more["overrides"])
+        lines.append(f"It would {'also ' * bool(plan.suggestions)}fit on {more['gpus']:,} such GPUs{changes}.")
+    return lines
 
 
 def _savings(predictor: Predictor, knobs: Knobs, fastest: Knobs) -> list[str]:
@@ -63,13 +71,14 @@ def _savings(predictor: Predictor, knobs: Knobs, fastest: Knobs) -> list[str]:
         found.append("activations are recomputed")
     if knobs.micro_batch_tokens < fastest.micro_batch_tokens:
         found.append(f"micro-batches have {knobs.micro_batch_tokens:,} tokens, not {fastest.micro_batch_tokens:,}")
-    if moved := [_OFFLOADED[part] for part in knobs.offload if part not in fastest.offload]:
+    names = _OFFLOADED | ({"weights": "the shards"} if predictor.problem.offloads_shards(predictor.layout) else {})
+    if moved := [names[part] for part in knobs.offload if part not in fastest.offload]:
         place = "disk" if predictor.target.shares_host_memory else "the host's memory"
         found.append(f"{' and '.join(moved)} go{'es' * (moved == [_OFFLOADED['optimizer']])} to {place}")
     if fastest.sampling_copy and not knobs.sampling_copy:
         found.append("no copy of the weights is packed for sampling")
-    for name, draws in predictor.draws().items():
-        rows, most = (predictor.in_use(draws, each)[0] for each in (knobs, fastest))
+    for name, draws in predictor.work.draws().items():
+        rows, most = (predictor.sampler.in_use(draws, each)[0] for each in (knobs, fastest))
         if rows < most:
             found.append(f"{plural(rows, 'completion')} at a time to {name}, not {most}")
     return found

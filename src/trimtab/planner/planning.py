@@ -1,19 +1,23 @@
 """From a problem to its plan."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
-from trimtab.planner import explanation
-from trimtab.planner.prediction import Predictor, peak
+from trimtab.hardware.machine import Device
+from trimtab.planner import candidates, explanation, layout_words
+from trimtab.planner.layout import KEYS, Layout
+from trimtab.planner.prediction import Predictor
 from trimtab.planner.problem import Problem
 from trimtab.planner.questions import UntraceableError
-from trimtab.planner.remedies import remedies
+from trimtab.planner.remedies import more_gpus, remedies
+from trimtab.planner.scaling import least_memory
 from trimtab.planner.search import Search
+from trimtab.planner.spreading import Spreading
 from trimtab.recipe.resource_keys import Resources
 
-_LAYOUT = ("workers", "sharding", "sequence_parallel", "tensor_parallel", "sampler_devices")
 _NF4_BYTES = 0.516
 """A weight's four bits, and its share of the scales."""
 
@@ -26,28 +30,41 @@ class Planned:
     """Weights, those of a critic too."""
     longest: int
     """The most tokens that a sequence of the run can have."""
+    devices: tuple[Device, ...]
+    """The workers', and then the samplers'. Empty on a CPU, or where a cluster gives them out."""
+    threads: int
+    """Of each worker and sampler."""
+    uses_ray: bool
+
+    @property
+    def process_bytes(self) -> Mapping[str, int]:
+        return self.plan.process_bytes
 
 
-def make_plan(problem: Problem, knobs: Knobs | None = None, *, suggest: bool = True) -> Planned:
-    """Search for the knobs, unless they are given."""
+def make_plan(problem: Problem, knobs: Knobs | None = None, *, suggest: bool = True, scale: bool = False) -> Planned:
+    """Search for the knobs, unless they are given. With `scale`, a machine of several GPUs gets `Plan.scaling`."""
+    problem.check()
     try:
-        return _planned(problem, knobs, None, suggest)
+        return _planned(Predictor.of(problem), knobs, None, suggest=suggest, scale=scale)
     except UntraceableError as error:
-        return _planned(problem, knobs, str(error), suggest)
+        return _planned(Predictor.of(problem, rough=True), knobs, str(error), suggest=suggest, scale=scale)
 
 
-def _planned(problem: Problem, given: Knobs | None, untraceable: str | None, suggest: bool) -> Planned:
-    predictor, target, pinned = Predictor(problem, rough=bool(untraceable)), problem.target, problem.recipe.resources
-    if pinned.sampling_copy and not predictor.can_copy:
-        raise InputError("resources.sampling_copy: needs float32 and the fast path, on an x86 CPU. Remove it.")
-    search = Search(predictor, pinned)
-    layout = {name: value for name in _LAYOUT if (value := getattr(pinned, name)) is not None}
-    layout.setdefault("workers", (pinned.sequence_parallel or 1) * (pinned.tensor_parallel or 1))
-    knobs = predictor.completed(given or replace(search.best(target.capacity), **layout))
-    phases, offloaded = predictor.phases(knobs), predictor.learned(knobs).offloaded_bytes
-    size = _rounded_up(peak(phases)) if untraceable else peak(phases)
-    host_lacks = predictor.host_lacks(knobs)
+def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, suggest: bool, scale: bool) -> Planned:
+    problem, rough = alone.problem, bool(untraceable)
+    if problem.recipe.resources.sampling_copy and not alone.can_copy:
+        raise InputError(
+            "resources.sampling_copy: needs float32, the fast path and the built-in sampler, on an x86 CPU. Remove it."
+        )
+    spreading = Spreading(alone)
+    if given is None or candidates.refusal(alone, Layout.of(given)):  # A stored plan's devices may be gone.
+        given = spreading.best()
+    predictor = alone.on(Layout.of(given))
+    knobs, target, footprint = predictor.completed(given), predictor.target, predictor.footprint
+    size = _rounded_up(predictor.peak_bytes(knobs)) if rough else predictor.peak_bytes(knobs)
+    host_lacks, uses_ray = footprint.host_lacks(knobs), problem.uses_ray(predictor.layout)
     fits = size <= target.capacity and not host_lacks
+    devices = () if problem.is_joined else target.gpus
     plan = Plan(
         fits=fits,
         parameters=predictor.facts.parameters,
@@ -55,22 +72,26 @@ def _planned(problem: Problem, given: Knobs | None, untraceable: str | None, sug
         capacity_bytes=target.capacity,
         phases={
             name: {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads}
-            for name, phase in phases.items()
+            for name, phase in footprint.phases(knobs).items()
         },
-        resources=_as_resources(problem, knobs),
+        process_bytes=footprint.process_bytes(knobs) if uses_ray else {"learner": size},
+        resources=_as_resources(problem, knobs, devices),
         device_name=target.name,
         dtype=problem.recipe.tuning.dtype,
-        rough=bool(untraceable),
-        offloaded_bytes=offloaded,
+        rough=rough,
+        offloaded_bytes=predictor.learned(knobs).offloaded_bytes,
         step_seconds=float(f"{predictor.step_seconds(knobs):.2g}"),
         run_seconds=float(f"{predictor.run_seconds(knobs):.2g}"),
         serving_bytes=_serving_bytes(predictor),
-        reasons=explanation.reasons(predictor, pinned, knobs, search.fastest(), fits=fits),
-        notes=explanation.notes(problem, predictor, untraceable, host_lacks),
-        suggestions=remedies(problem, size, rough=bool(untraceable)) if suggest and not fits else [],
+        reasons=(layout_words.reasons(predictor, spreading) if fits else [])
+        + explanation.reasons(predictor, knobs, Search(predictor).fastest(), fits=fits),
+        notes=explanation.notes(predictor, untraceable, host_lacks),
+        suggestions=remedies(problem, size, rough=rough) if suggest and not fits else [],
+        more_gpus=more_gpus(problem, rough=rough) if suggest and not fits else None,
+        scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
     )
-    longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.draws().values())])
-    return Planned(plan, knobs, predictor.trainable, longest)
+    longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])
+    return Planned(plan, knobs, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray)
 
 
 def knobs_from(resources: dict[str, object]) -> Knobs | None:
@@ -89,15 +110,13 @@ def knobs_from(resources: dict[str, object]) -> Knobs | None:
         checked.cache_tokens,
         bool(checked.sampling_copy),
         checked.offloaded() or (),
-        **{name: value for name in _LAYOUT if (value := getattr(checked, name)) is not None},
+        **{name: value for name in KEYS if (value := getattr(checked, name)) is not None},
     )
 
 
-def _as_resources(problem: Problem, knobs: Knobs) -> dict[str, object]:
-    devices = [gpu.index for gpu in problem.target.gpus[: knobs.workers + knobs.sampler_devices]]
-    keys = asdict(knobs) | {"offload": list(knobs.offload), "attended_tokens": None}
-    keys |= {"devices": devices or None, "memory_limit": problem.recipe.resources.memory_limit}
-    keys |= {"ray_address": problem.recipe.resources.ray_address, "sampler_parallel": None}
+def _as_resources(problem: Problem, knobs: Knobs, devices: tuple[Device, ...]) -> dict[str, object]:
+    keys = dict(problem.recipe.resources) | asdict(knobs)
+    keys |= {"offload": list(knobs.offload), "devices": [gpu.index for gpu in devices] or None}
     unused = problem.recipe.unused()
     return {
         key: keys[key]

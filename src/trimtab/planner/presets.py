@@ -10,6 +10,7 @@ from trimtab.planner.planning import make_plan
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.problem import Problem
 from trimtab.planner.search import Search
+from trimtab.planner.spreading import Spreading
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def size_preset(preset: Preset, wanted: Size, pose: Callable[[Size], Problem]) -
             problem = pose(size)
         except InputError:  # No row is this short, or the model cannot be held in 4 bits.
             continue
-        could_fit = Predictor(problem).floor(("optimizer",)) <= problem.target.capacity
+        could_fit = Search(Spreading(Predictor.of(problem)).tightest()).might_fit()
         if could_fit and (plan := make_plan(problem, suggest=False).plan).fits:
             chosen = replace(size, steps=_steps(preset, size, problem.rows.train, plan.step_seconds))
             break
@@ -78,8 +79,8 @@ def _paced(preset: Preset, size: Size, pose: Callable[[Size], Problem]) -> Size:
     """A slow machine gets smaller steps rather than too few. Time needs no trace."""
     size = replace(size, rows_per_step=min(size.rows_per_step, pose(size).rows.train))
     while size.rows_per_step >= 2 * _FEWEST_ROWS:
-        predictor = Predictor(problem := pose(size))
-        seconds = predictor.step_seconds(Search(predictor, problem.recipe.resources).fastest())
+        predictor = Predictor.of(pose(size))
+        seconds = predictor.step_seconds(Search(predictor).fastest())
         if preset.steps[0] * seconds <= preset.seconds:
             break
         size = replace(size, rows_per_step=size.rows_per_step // 2)

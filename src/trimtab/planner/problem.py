@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trimtab.core.errors import InputError
 from trimtab.core.records import Duties
 from trimtab.models.files import ModelFiles
 from trimtab.models.settling import settle_tuning
+from trimtab.planner.layout import Layout
 from trimtab.planner.questions import Subject
 from trimtab.planner.target import Target
 from trimtab.planner.workload import Rows
 from trimtab.recipe.schema import Recipe, Tuning
+from trimtab.rollout.pacing import Acting
+from trimtab.sampler import vllm_limits
 
 
 @dataclass(frozen=True)
@@ -21,14 +25,37 @@ class Problem:
     target: Target
     others: Mapping[str, ModelFiles] = field(default_factory=dict)
     """By role: a teacher, or a critic that does not start from the policy's model."""
+    acting: Acting | None = None
+    """None if each episode is one completion."""
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.recipe.algorithm.samples and self.recipe.sampling.engine == "vllm"
+
+    @property
+    def is_joined(self) -> bool:
+        return self.recipe.resources.ray_address is not None
+
+    def check(self) -> None:
+        """Raises InputError if the sampler cannot serve this run."""
+        if self.uses_vllm:
+            vllm_limits.check(self.recipe.tuning, self.files.adapter_config, self.target.kind)
+            if self.rows.pictures:
+                raise InputError(vllm_limits.NO_IMAGES)
+
+    def uses_ray(self, layout: Layout) -> bool:
+        return layout.devices > 1 or self.is_joined
 
     @property
     def has_idle_weights(self) -> bool:
         return self.recipe.algorithm.needs_reference or "teacher" in self.others
 
-    @property
-    def offloadable(self) -> tuple[str, ...]:
-        return ("activations", "optimizer", "weights")[: 2 + self.has_idle_weights]
+    def offloads_shards(self, layout: Layout) -> bool:
+        """Whether offloading `weights` is FSDP2's own, which moves every shard and its update to the host."""
+        return layout.is_sharded and not self.target.shares_host_memory
+
+    def offloadable(self, layout: Layout) -> tuple[str, ...]:
+        return ("activations", "optimizer", "weights")[: 2 + (self.has_idle_weights or self.offloads_shards(layout))]
 
     def subjects(self) -> dict[str, Subject]:
         """By role, the policy first."""

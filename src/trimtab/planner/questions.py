@@ -54,6 +54,24 @@ class Facts:
     copy_bytes: int
     """Of a sampling copy."""
     stored_quantized: bool
+    item: int
+    """The bytes of a number."""
+    heads: int
+    key_heads: int
+    outer_bytes: int
+    """Of the weights outside the decoder's layers."""
+    outer_trainable: int
+    layer_bytes: int
+    """Of the largest layer."""
+    layer_trainable: int
+    kept_embedding_bytes: int
+    """The most that a frozen vision tower keeps of its outputs."""
+    trains_tower: bool
+
+    @property
+    def products(self) -> int:
+        """About how many numbers a layer's matrices make of one token."""
+        return self.active // (self.layers * self.width)
 
 
 @dataclass(frozen=True)
@@ -64,6 +82,12 @@ class MicroBatch:
     completions: tuple[tuple[int, ...], ...]
     common: int = 0
     """Of the prompt, what all groups share."""
+    pictures: tuple[int, ...] = ()
+    """The tokens of those in each sample."""
+
+    @property
+    def packed(self) -> int:
+        return self.common + sum(self.prompt - self.common + sum(group) for group in self.completions)
 
     @property
     def attended(self) -> int:
@@ -78,6 +102,9 @@ class Learning:
     checkpointing: bool
     backward: bool
     offload: tuple[str, ...]
+    sequence: int = 1
+    tensor: int = 1
+    """The parallel sizes of the workers that compute it. The answer is for one of them."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +113,26 @@ class Learned:
     learn: Usage
     optimizer: Usage
     offloaded_bytes: int
+    offloaded_state: int
+    """Of those, what is not activations."""
+
+
+@dataclass(frozen=True)
+class Seeing:
+    """One picture's way through the vision tower."""
+
+    tokens: int
+    backward: bool
+    checkpointing: bool
+
+
+@dataclass(frozen=True)
+class Seen:
+    peak: int
+    kept: int
+    """For the backward pass."""
+    pixel_bytes: int
+    embedding_bytes: int
 
 
 @dataclass(frozen=True)
@@ -108,3 +155,5 @@ class Oracle(Protocol):
 
     def sampling(self, question: Sampling) -> Usage:
         """The cache and the activations, beyond what rests on the device."""
+
+    def seeing(self, question: Seeing) -> Seen: ...

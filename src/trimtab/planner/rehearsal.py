@@ -2,11 +2,12 @@
 
 import itertools
 import logging
+import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -18,17 +19,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trimtab.core.errors import first_line
 from trimtab.core.extras import require
-from trimtab.core.records import Decoding, Knobs, Request, Sample
+from trimtab.core.records import Decoding, Image, Knobs, Request, Sample
+from trimtab.learner.group import GroupLearner, GroupTeacher
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
 from trimtab.models.architecture import cache_shape, read_architecture
 from trimtab.models.kernels import Kernels
 from trimtab.models.loading import make_policy, tuned_skeleton
-from trimtab.models.policy import Policy, decoder_of
+from trimtab.models.policy import Policy, _checkpointed, decoder_of
+from trimtab.parallel.layouts import refusal
+from trimtab.parallel.part import spread
 from trimtab.planner import questions as q
+from trimtab.planner import seeing
 from trimtab.planner.census import count
 from trimtab.planner.few_layers import FewLayers, highest
+from trimtab.planner.layout import Layout
+from trimtab.planner.teams import lone_mesh
 from trimtab.planner.tracer import Tracer
 from trimtab.sampler.draw import draw
 from trimtab.sampler.extent import padded_rows
@@ -46,7 +53,7 @@ class Rehearsal:
         self._subject = subject
         self._architecture = read_architecture(subject.files, subject.trust_remote_code)
         self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
-        model = self._tuned.get_base_model() if hasattr(self._tuned, "get_base_model") else self._tuned
+        model = _unwrapped(self._tuned)
         depth = cache_shape(self._architecture.text)[0]
         lists = (m for m in decoder_of(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
         layers = next(lists, nn.ModuleList())
@@ -62,7 +69,8 @@ class Rehearsal:
     def learning(self, question: q.Learning) -> q.Learned:
         peaks = self._traced(FewLayers.extrapolate, partial(self._learn, question))
         resting, update = highest(peaks, "resting"), highest(peaks, "optimizer")
-        return q.Learned(dict(resting), dict(highest(peaks)), dict(update), peaks["offloaded"].total())
+        shelved = peaks["offloaded"]
+        return q.Learned(dict(resting), dict(highest(peaks)), dict(update), shelved["bytes"], shelved["state"])
 
     def sampling(self, question: q.Sampling) -> q.Usage:
         if self._architecture.fast:  # Its cache is made for the whole depth at once.
@@ -71,9 +79,31 @@ class Rehearsal:
             peaks = self._traced(FewLayers.extrapolate, partial(self._sample_plain, question))
         return {kind: size for kind, size in highest(peaks).items() if kind != "weights"}
 
-    def _traced(self, method: Any, run: Any) -> Any:
+    def seeing(self, question: q.Seeing) -> q.Seen:
+        config, tower = self._architecture.config, FewLayers(self._tuned, seeing.tower_layers(_unwrapped(self._tuned)))
+        image = seeing.stand_in(config, question.tokens, "")
+
+        def run(tracer: Tracer, tuned: Any) -> None:
+            model, pixels = _unwrapped(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
+            with torch.set_grad_enabled(question.backward), _checkpointed(model if question.checkpointing else nn.Identity()):
+                found = seeing.encode(model, image, tracer.fake(pixels))
+            tracer.mark("kept")
+            tracer.mark(None)
+            if question.backward:
+                found.sum().backward()
+
+        peaks = self._traced(FewLayers.extrapolate, run, [tower])
+        peak = max(usage["activations"] for usage in peaks.values())
+        embeddings = math.prod(seeing.embeddings_shape(config, question.tokens)) * self._facts.item
+        return q.Seen(peak, peaks["kept"]["activations"] * question.backward, image.inputs["pixel_values"].nbytes, embeddings)
+
+    def refusal(self, layout: Layout) -> str | None:
+        subject = self._subject
+        return refusal(Knobs(subject.device, 1, False, 1, **asdict(layout)), self._architecture, subject.tuning, subject.files)
+
+    def _traced(self, method: Any, run: Any, choices: Sequence[FewLayers] = ()) -> Any:
         with self._like_the_device():
-            for layers in (self._few, self._all):
+            for layers in choices or (self._few, self._all):
                 try:
                     return method(layers, run)
                 except TimeoutError as error:
@@ -107,28 +137,41 @@ class Rehearsal:
         )
 
     def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
-        subject, shelf, samples = self._subject, _Nowhere(), list(_samples(question.micro_batch))
-        knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload)
+        subject, shelf, config = self._subject, _Nowhere(), self._architecture.config
+        samples = list(_samples(question.micro_batch, config))
+        team = Layout(question.sequence * question.tensor, False, question.sequence, question.tensor)
+        knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload, **asdict(team))
         policy = self._policy(tuned, max(len(sample.ids) for sample in samples))
-        scorer: Teacher | LocalLearner
+        with ExitStack() as stack:
+            if policy.tower:  # It is traced by itself, with few of its own layers.
+                stack.enter_context(patch.object(policy.tower, "embeddings", partial(_embeddings, policy, config)))
+            scorer = self._scorer(policy, knobs, shelf, tracer, stack)
+            state = shelf.bytes
+            tracer.mark("resting")
+            tracer.mark("optimizer")
+            tracer.mark(None)
+            if isinstance(scorer, Teacher):
+                with patch.object(_Absent, "get", tracer.making("weights")(_Absent.get)):
+                    scorer.score(samples)
+            elif question.backward:
+                _step(scorer, samples, tracer, several=question.several)
+            else:
+                scorer.score(samples, reference=subject.duties.keep_reference)
+        tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes, state=state)
+
+    def _scorer(
+        self, policy: Policy, knobs: Knobs, shelf: "_Nowhere", tracer: Tracer, stack: ExitStack
+    ) -> Teacher | LocalLearner:
+        subject, is_team = self._subject, knobs.workers > 1
+        with tracer.making("weights"):
+            held: Any = spread(policy, stack.enter_context(lone_mesh(knobs))) if is_team else policy
         with tracer.making("optimizer"):
             if subject.role == "teacher":
-                scorer = Teacher(policy, knobs, temperature=1.0, shelves=lambda: shelf)
-            else:
-                duties = replace(subject.duties, pairs=False)
-                scorer = LocalLearner(policy, Schedule(subject.optimizer), knobs, duties, lambda: shelf)
-                tracer.label([*policy.parameters(), *(kept.get() for kept in scorer.reference.values())], "weights")
-        tracer.mark("resting")
-        tracer.mark("optimizer")
-        tracer.mark(None)
-        if isinstance(scorer, Teacher):
-            with patch.object(_Absent, "get", tracer.making("weights")(_Absent.get)):
-                scorer.score(samples)
-        elif question.backward:
-            _step(scorer, samples, tracer, several=question.several)
-        else:
-            scorer.score(samples, reference=subject.duties.keep_reference)
-        tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes)
+                return (GroupTeacher if is_team else Teacher)(held, knobs, temperature=1.0, shelves=lambda: shelf)
+            duties, kind = replace(subject.duties, pairs=False), GroupLearner if is_team else LocalLearner
+            learner = kind(held, Schedule(subject.optimizer), knobs, duties, lambda: shelf)
+            tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
+            return learner
 
     @torch.no_grad()
     def _sample_fast(self, question: q.Sampling, tracer: Tracer, tuned: Any) -> None:
@@ -209,13 +252,29 @@ class _Absent:
         pass
 
 
-def _samples(shape: q.MicroBatch) -> Iterator[Sample]:
+def _unwrapped(tuned: Any) -> Any:
+    return tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned
+
+
+def _embeddings(policy: Policy, config: Any, image: Image, _: torch.device) -> Tensor:
+    like = policy.model.get_input_embeddings().weight
+    return like.new_empty(seeing.embeddings_shape(config, len(image.places)))
+
+
+def _samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
     numbers = itertools.count()
     for group, lengths in enumerate(shape.completions):
         prompt = np.concatenate([_spelt(0, shape.common), _spelt(group, shape.prompt - shape.common)])
         for length in lengths:
-            ids = np.concatenate([prompt, _spelt(next(numbers), length)])
-            yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt))
+            ids = np.concatenate([prompt, _spelt(number := next(numbers), length)])
+            # They are as early as the sample has room for. Those beyond the prompt are its own.
+            start = max(0, min(shape.common, shape.prompt + max(lengths) - 2 - sum(shape.pictures)))
+            images = tuple(
+                seeing.stand_in(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
+                for begin, end in itertools.pairwise(itertools.accumulate(shape.pictures, initial=start))
+                if end < len(ids)
+            )
+            yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt), images=images)
 
 
 def _spelt(number: int, length: int) -> Any:

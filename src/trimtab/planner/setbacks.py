@@ -6,6 +6,7 @@ from typing import Any
 
 from trimtab.core.errors import DoesNotFitError
 from trimtab.core.records import Knobs
+from trimtab.planner.layout import Layout
 from trimtab.planner.planning import Planned, make_plan
 from trimtab.planner.problem import Problem
 
@@ -45,7 +46,7 @@ class Setbacks:
             "cache_tokens": knobs.cache_tokens and max(1, knobs.cache_tokens // 2),
             "sampling_copy": False,
             "checkpointing": knobs.checkpointing or self._tries >= 2,
-            "offload": self._problem.offloadable if self._tries == _TRIES else knobs.offload,
+            "offload": self._problem.offloadable(Layout.of(knobs)) if self._tries == _TRIES else knobs.offload,
         }
         pinned = self._problem.recipe.resources
         return {k: value for k, value in wanted.items() if getattr(pinned, k) is None and value != getattr(knobs, k)}

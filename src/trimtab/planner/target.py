@@ -1,9 +1,11 @@
-"""The one device that a plan is for, and how much of its memory the run may take."""
+"""The devices that a plan is for, and how much of their memory the run may take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Self
 
 from trimtab.core.errors import InputError
-from trimtab.core.text import format_bytes, plural
+from trimtab.core.text import plural
 from trimtab.hardware.machine import Device, Host, Machine
 from trimtab.hardware.selection import candidates
 from trimtab.hardware.versions import torch_supports
@@ -11,24 +13,83 @@ from trimtab.recipe.resource_keys import Resources
 
 _METAL_SHARE = 0.75
 """Of a Mac's memory, roughly what Metal lets one process use."""
+_USUAL_NODE = 8
+
+
+@dataclass(frozen=True)
+class _Room:
+    device: Device | None
+    free: int | None
+    bound_by: str
 
 
 @dataclass(frozen=True)
 class Target:
-    device: Device | None
-    """None is the CPU."""
+    rooms: tuple[_Room, ...]
+    """The devices of one node that the run may take, emptiest first."""
     host: Host
-    capacity: int
-    bound_by: str
-    """What sets the capacity, in words."""
-    free: int | None
-    """The capacity without `resources.memory_limit`."""
-    reason: str | None = None
+    limit: int | None = None
     resident: int = 0
     """What the run's processes hold of the host's memory already."""
-    gpus: tuple[Device, ...] = ()
-    """Those of one node that the run may take, emptiest first. `device` is the first."""
     nodes: int = 1
+    may_spread: bool = True
+    """False where Ray is not installed."""
+    taken: int = 1
+    """How many devices the run has. The properties describe the fullest of them."""
+
+    def taking(self, devices: int) -> Self:
+        return replace(self, taken=devices)
+
+    def grown_to(self, gpus: int) -> Self:
+        """So many like its emptiest GPU, in nodes as large as its own, or as usual."""
+        most = len(self.rooms) if self.nodes > 1 or self.shares_host_memory else max(len(self.rooms), _USUAL_NODE)
+        rooms = self.rooms[:1] * min(gpus, most)
+        return replace(self, rooms=rooms, nodes=-(-gpus // len(rooms)), may_spread=True, taken=1)
+
+    @property
+    def count(self) -> int:
+        """Of GPUs. A node without one counts as one device."""
+        return len(self.rooms) * self.nodes
+
+    @property
+    def gpus(self) -> tuple[Device, ...]:
+        """Those taken of one node."""
+        return tuple(room.device for room in self.rooms[: self.taken] if room.device)
+
+    @property
+    def per_node(self) -> int:
+        """The most of the run's workers and samplers on one node."""
+        if self.device or self.nodes == 1:
+            return len(self.gpus) or self.taken
+        return min(self.taken, max(1, (self.host.threads or 1) // self.threads))
+
+    @property
+    def threads(self) -> int:
+        """Of each of those."""
+        return max(1, (self.host.threads or 4) // (len(self.gpus) or -(-self.taken // self.nodes)))
+
+    @property
+    def device(self) -> Device | None:
+        """None is the CPU."""
+        return self._room.device
+
+    @property
+    def free(self) -> int | None:
+        """The capacity without `resources.memory_limit`."""
+        return self._room.free
+
+    @property
+    def capacity(self) -> int:
+        return min(size for size in (self.limit, self.free) if size is not None)
+
+    @property
+    def bound_by(self) -> str:
+        """What sets the capacity, in words."""
+        return "resources.memory_limit" if self.capacity == self.limit else self._room.bound_by
+
+    @property
+    def _room(self) -> _Room:
+        return self.rooms[min(self.taken, len(self.rooms)) - 1]
 
     @property
     def kind(self) -> str:
@@ -65,32 +126,30 @@ class Target:
 
 
 def choose_target(machine: Machine, pinned: Resources, *, is_here: bool, resident: int = 0) -> Target:
-    """The emptiest GPU that the recipe allows and, on this machine, torch can use. Failing that, the CPU."""
+    """The GPUs that the recipe allows and, on this machine, torch can use. Failing those, the CPU."""
     gpus = candidates(machine, pinned.device, pinned.devices)
     if is_here:
         usable = tuple(gpu for gpu in gpus if torch_supports(machine, gpu.backend))
         gpus = usable or (gpus if pinned.device or pinned.devices else ())  # The pre-flight check explains the rest.
     # A processor's own GPU may see more memory than a card beside it, and is far slower.
     cards = tuple(gpu for gpu in gpus if not gpu.shared_memory) or gpus
-    rooms = [(_room(gpu, machine.host, resident), gpu) for gpu in cards or (None,)]
-    rooms.sort(key=lambda pair: -(pair[0][0] or 0))
-    (capacity, bound_by), device = rooms[0]
-    free = capacity
-    if pinned.memory_limit and pinned.memory_limit <= (capacity or pinned.memory_limit):
-        capacity, bound_by = pinned.memory_limit, "resources.memory_limit"
-    if capacity is None:
+    rooms = [_Room(gpu, *_room(gpu, machine.host, resident)) for gpu in cards or (None,)]
+    first, *others = sorted(rooms, key=lambda room: -(room.free or 0))
+    if first.free is None and not pinned.memory_limit:
         raise InputError(
-            f"The memory of {device.name or 'the GPU' if device else 'this machine'} is not known. "
+            f"The memory of {first.device.name or 'the GPU' if first.device else 'this machine'} is not known. "
             "Give it as resources.memory_limit, such as resources.memory_limit=24GiB."
         )
-    reason = None
-    if device and len(gpus) * machine.nodes > 1:
-        reason = (
-            f"One GPU of {len(gpus) * machine.nodes:,}, since a run uses only one: number {device.index}, "
-            f"which has the most free memory ({format_bytes(free or capacity)})."
-        )
-    alike = tuple(gpu for _, gpu in rooms if gpu and device and gpu.backend == device.backend)
-    return Target(device, machine.host, capacity, bound_by, free, reason, resident, alike, machine.nodes)
+    alike = (room for room in others if _can_work_together(first, room) and (room.free or pinned.memory_limit))
+    may_spread = not is_here or find_spec("ray") is not None
+    return Target((first, *alike), machine.host, pinned.memory_limit, resident, machine.nodes, may_spread)
+
+
+def _can_work_together(first: _Room, second: _Room) -> bool:
+    one, other = first.device, second.device
+    if not (one and other) or one.backend != other.backend or one.shared_memory:
+        return False
+    return all(each in (other.precisions or (each,)) for each in {"bfloat16", "float16"} & set(one.precisions or ()))
 
 
 def _room(device: Device | None, host: Host, resident: int) -> tuple[int | None, str]:

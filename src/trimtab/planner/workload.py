@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any, Self
 
 from trimtab.core.records import Decoding
+from trimtab.planner.layout import Layout
 from trimtab.planner.questions import MicroBatch
 from trimtab.recipe.resolved import decoding, evaluation_interval
 from trimtab.recipe.schema import Recipe
-from trimtab.rollout.pacing import EPISODES_AT_A_TIME
+from trimtab.rollout.pacing import EPISODES_AT_A_TIME, Acting
 from trimtab.sampler.extent import Extent
 
 
@@ -30,6 +31,12 @@ class Rows:
     """Whether some are text, which a lower limit cuts into pieces. Any other row it would drop."""
     estimated: bool = False
     """Whether the counts come from bytes, for want of a tokenizer."""
+    pictures: int = 0
+    """The most in one row. The counts above include their tokens."""
+    picture_tokens: int = 0
+    """Of the costliest."""
+    largest_picture_tokens: int = 0
+    """Of any that a tool could return. 0 if the model takes none."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,17 @@ class Draws:
     groups: int
     group_size: int
     sorts: bool
+    turns: int = 0
+    """The most in an episode, if there is an environment. `new` is then all that an episode adds, tool output too."""
+    turn_tokens: int = 0
+
+    @property
+    def drawn(self) -> int:
+        return min(self.new, self.turns * self.turn_tokens or self.new)
+
+    def share(self, samplers: int) -> Self:
+        """A group stays with one sampler."""
+        return replace(self, groups=-(-self.groups // samplers))
 
     @property
     def extent(self) -> Extent:
@@ -72,19 +90,34 @@ class Workload:
     """Of the prompt, what all groups share."""
     fewest: int = 1
     """Samples in a micro-batch."""
+    pictures: int = 0
+    """The most in one sequence."""
+    picture_tokens: int = 0
 
     @classmethod
-    def of(cls, recipe: Recipe, rows: Rows, context: int | None) -> Self:
+    def of(cls, recipe: Recipe, rows: Rows, context: int | None, acting: Acting | None = None) -> Self:
         steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
         every = evaluation_interval(recipe) or steps
         evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / every))
-        shape = _of_rollouts if recipe.algorithm.samples else _of_rows
-        fields = shape(recipe, rows, context or 2**62, held_out)
+        if recipe.algorithm.samples:
+            fields = _of_rollouts(recipe, rows, context or 2**62, held_out, acting)
+        else:
+            fields = _of_rows(recipe, rows, context or 2**62)
+        fields |= _pictures(rows, fields["prompt"] + fields["completion"], acting)
         return cls(steps=steps, evaluated=evaluated, common=min(rows.common, fields["typical_prompt"]), **fields)
+
+    def share(self, layout: Layout) -> Self:
+        """Of the busiest team of workers, and the busiest sampler. Teams that outnumber the groups divide them."""
+        size = max(self.fewest, -(-self.group_size // max(1, layout.replicas // self.groups)))
+        sample, evaluate = (draws and draws.share(layout.samplers) for draws in (self.sample, self.evaluate))
+        return replace(self, groups=-(-self.groups // layout.replicas), group_size=size, sample=sample, evaluate=evaluate)
 
     @property
     def longest(self) -> int:
         return self.prompt + self.completion
+
+    def draws(self) -> dict[str, Draws]:
+        return {name: draws for name, draws in {"sample": self.sample, "evaluate": self.evaluate}.items() if draws}
 
     def tokens(self, samples: int, *, packed: bool) -> int:
         """Of so many samples, group after group."""
@@ -94,9 +127,9 @@ class Workload:
         return self.common + prompts * (self.prompt - self.common) + samples * self.completion
 
     def needs_several(self, budget: int, *, packed: bool) -> bool:
-        """Whether an update may have several micro-batches. A row for SFT may come to several sequences."""
+        """Whether an update may have several micro-batches. An episode, or a row for SFT, may be several sequences."""
         unshared = replace(self, common=0).tokens(self.groups * self.group_size, packed=packed)
-        return self.sample is None or unshared > budget
+        return self.sample is None or self.sample.turns > 1 or unshared > budget
 
     def worst_micro_batch(self, budget: int, *, packed: bool) -> MicroBatch:
         """The most memory that a micro-batch of this budget can take."""
@@ -114,16 +147,20 @@ class Workload:
             # Completions that end early leave room for more, and each has its own copy of the prompt's keys.
             groups.append((*lengths, *[2] * min(len(lengths), self.group_size - len(lengths))))
             budget -= own + tokens
-        return MicroBatch(self.prompt, tuple(groups) or ((self.completion,),), self.common)
+        shape = tuple(groups) or ((self.completion,),)
+        pictures = (self.picture_tokens,) * self.pictures
+        return MicroBatch(self.prompt, shape, self.common, pictures)
 
 
-def _of_rollouts(recipe: Recipe, rows: Rows, context: int, held_out: int) -> dict[str, Any]:
+def _of_rollouts(recipe: Recipe, rows: Rows, context: int, held_out: int, acting: Acting | None) -> dict[str, Any]:
+    context = max(2, acting.longest(max(rows.prompts), context)) if acting else context
     algorithm, prompts = recipe.algorithm, [min(length, context - 1) for length in rows.prompts]
     typical, updates = round(fmean(prompts)), algorithm.updates_per_step * algorithm.passes
 
     def draws(settings: Decoding, groups: int, group_size: int) -> Draws:
         new = min(settings.max_new_tokens, context - min(prompts))
-        return Draws(max(prompts), typical, new, groups, group_size, bool(settings.top_k or settings.top_p < 1))
+        one = Draws(max(prompts), typical, new, groups, group_size, bool(settings.top_k or settings.top_p < 1))
+        return replace(one, new=context - one.prompt, turns=acting.max_turns, turn_tokens=new) if acting else one
 
     sample = draws(decoding(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
     at_a_time = min(held_out, max(1, EPISODES_AT_A_TIME // recipe.eval.samples))
@@ -142,7 +179,7 @@ def _of_rollouts(recipe: Recipe, rows: Rows, context: int, held_out: int) -> dic
     }
 
 
-def _of_rows(recipe: Recipe, rows: Rows, context: int, held_out: int) -> dict[str, Any]:
+def _of_rows(recipe: Recipe, rows: Rows, context: int) -> dict[str, Any]:
     """A pair is a group of two. A row for SFT is a group of one, whose prompt is what all rows begin with."""
     is_pair = recipe.algorithm.kind == "dpo"
     moved = 0 if is_pair else min(rows.common, min(rows.completions) - 1)
@@ -164,7 +201,21 @@ def _of_rows(recipe: Recipe, rows: Rows, context: int, held_out: int) -> dict[st
     }
 
 
+def _pictures(rows: Rows, longest: int, acting: Acting | None) -> dict[str, int]:
+    """An environment may answer each turn with the largest picture that the episode has room for."""
+    shown = rows.largest_picture_tokens if acting else 0
+    tokens = min(max(rows.picture_tokens, shown), longest - 2)
+    most = rows.pictures + (acting.max_turns if acting and shown else 0)
+    return {"pictures": min(most, (longest - 2) // tokens), "picture_tokens": tokens} if most and tokens > 0 else {}
+
+
 def total_steps(recipe: Recipe, rows: int) -> int:
     if recipe.run.epochs:
         return math.ceil(round(recipe.run.epochs * rows / recipe.algorithm.rows_per_step, 9)) or 1
     return recipe.run.steps or 100
+
+
+def parts_of(total: int) -> set[int]:
+    """Sizes that split a total into equal parts: all of it, a half, a third, a quarter, a sixth, and on to 1."""
+    divisors = (base << shift for shift in range(total.bit_length() + 1) for base in (1, 3))
+    return {math.ceil(total / divisor) for divisor in divisors}
