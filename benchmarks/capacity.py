@@ -41,10 +41,10 @@ def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int
     recipe = Recipe(model=files.name, data={"train": "demo:train"}, **sections)
     target = choose_target(machine_from(card), recipe.resources, is_here=False)
     problem = Problem(settled(recipe, files, target), files, rows, target)
-    predictor = Predictor(problem)
-    if context > (predictor.facts.context or context) or predictor.floor(("optimizer",)) > target.capacity:
+    predictor = Predictor.of(problem)
+    if context > (predictor.facts.context or context) or predictor.footprint.floor(("optimizer",)) > target.capacity:
         return False
-    return make_plan(problem, Search(predictor, recipe.resources).tightest(), suggest=False).plan.fits
+    return make_plan(problem, Search(predictor).tightest(), suggest=False).plan.fits
 
 
 def largest(ladder: list[ModelFiles], card: str, algorithm: str, method: str) -> str:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trimtab.api.inputs import Inputs
-from trimtab.api.planning import PARTNER_KEYS, model_name, partners, settled
+from trimtab.api.planning import PARTNER_KEYS, model_name, partners, settled, target_now
 from trimtab.api.tokenised import check_partner, tokenise
+from trimtab.cluster.connection import require_ray
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, format_count, plural
@@ -19,14 +20,14 @@ from trimtab.hardware.process import limit_threads
 from trimtab.models.architecture import Architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import locate
-from trimtab.planner.explanation import shortfall
+from trimtab.planner.explanation import devices_of, shortfall
 from trimtab.planner.planning import Planned, make_plan
 from trimtab.planner.problem import Problem
-from trimtab.planner.target import choose_target
 from trimtab.planner.workload import total_steps
 from trimtab.recipe.schema import Recipe
 from trimtab.rollout.examples import ExampleSets
 from trimtab.rollout.task_sets import TaskSets
+from trimtab.sampler import vllm_limits
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ class Settled:
 
 def prepare(inputs: Inputs, earlier: Settled) -> Job:
     recipe, name = inputs.recipe, model_name(inputs.recipe)
+    if recipe.algorithm.samples and recipe.sampling.engine == "vllm":
+        vllm_limits.check_installed()
     revision = recipe.revision if Path(name).is_absolute() else earlier.revision or recipe.revision
     files = locate(name, revision, earlier.base_revision)
     tokenised = tokenise(recipe, files, inputs.surveys)
@@ -67,7 +70,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
         check_partner(PARTNER_KEYS[role], theirs, recipe, tokenised)
     resident, machine = resident_memory(), detect()
     limit_threads(machine.host)
-    target = choose_target(machine, recipe.resources, is_here=True, resident=resident)
+    target = target_now(recipe, machine, resident)
     recipe, steps = settled(recipe, files, target, earlier.dtype), total_steps(recipe, tokenised.rows.train)
     if recipe.algorithm.critic and recipe.algorithm.critic.warmup_steps >= steps:
         raise InputError(
@@ -76,7 +79,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
         )
     if not recipe.run.epochs:
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"steps": steps})})
-    problem = Problem(recipe, files, tokenised.rows, target, others)
+    problem = Problem(recipe, files, tokenised.rows, target, others, inputs.acting)
     return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
 
 
@@ -86,6 +89,8 @@ def plan_to_run(job: Job, stored: Knobs | None = None, *, begun: bool = False) -
     if planned is None or not planned.plan.fits:
         planned = make_plan(job.problem)
     plan = planned.plan
+    if planned.uses_ray:
+        require_ray(job.recipe.resources.ray_address)
     # A rough figure errs on the large side, so it stops a run only if the weights alone are too large.
     if not plan.fits and not (plan.rough and plan.phases["load"]["peak_bytes"] <= plan.capacity_bytes):
         anew = ["This run has begun, so any change outside resources needs a new run.dir."] * begun
@@ -97,7 +102,7 @@ def announce(job: Job, planned: Planned) -> None:
     recipe, tuning, tasks, plan = job.recipe, job.recipe.tuning, job.tasks, planned.plan
     method = "full tuning" if tuning.method == "full" else f"{'Q' * (tuning.method == 'qlora')}LoRA rank {tuning.rank}"
     log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.architecture.parameters), method)
-    log.info("Device   %s, %s", plan.device_name, tuning.dtype)
+    log.info("Device   %s, %s", devices_of(plan), tuning.dtype)
     about = "roughly " * plan.rough
     log.info("Memory   %s%s predicted, of %s", about, format_bytes(plan.peak_bytes), format_bytes(plan.capacity_bytes))
     for reason in plan.reasons:

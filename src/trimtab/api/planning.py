@@ -5,16 +5,16 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from trimtab.api.inputs import Surveys, can_split, logged, scorer_for, surveyed
+from trimtab.api.inputs import Surveys, acting_of, can_split, environments_for, logged, scorer_for, surveyed
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate, read_json
 from trimtab.models.settling import settle_tuning
 from trimtab.planner.cache import remembered
 from trimtab.planner.planning import make_plan
@@ -36,13 +36,34 @@ _TEMPLATE_TOKENS = 40
 
 def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.Handler) -> Plan:
     with logged(recipe, screen):
-        there = machine_from(machine) if isinstance(machine, str) else machine or detect()
-        target = choose_target(there, recipe.resources, is_here=machine is None)
-        surveys = surveyed(recipe, scorer_for(recipe))
-        files = locate(model_name(recipe), recipe.revision, to_plan=True)
-        rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
-        problem = Problem(settled(recipe, files, target), files, rows, target, partners(recipe, {}, to_plan=True))
-        return make_plan(problem).plan
+        return make_plan(problem_for(recipe, machine), scale=True).plan
+
+
+def problem_for(recipe: Recipe, machine: Machine | str | None) -> Problem:
+    if machine is None:
+        target = target_now(recipe, detect())
+    else:
+        there = machine_from(machine) if isinstance(machine, str) else machine
+        target = choose_target(there, recipe.resources, is_here=False)
+    environments = environments_for(recipe)
+    surveys = surveyed(recipe, scorer_for(recipe), environments)
+    files = locate(model_name(recipe), recipe.revision, to_plan=True)
+    rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, files, surveys)
+    others, acting = partners(recipe, {}, to_plan=True), acting_of(recipe, environments)
+    return Problem(settled(recipe, files, target), files, rows, target, others, acting)
+
+
+def target_now(recipe: Recipe, here: Machine, resident: int = 0) -> Target:
+    """This machine, or the cluster that the recipe joins."""
+    if (address := recipe.resources.ray_address) is None:
+        return choose_target(here, recipe.resources, is_here=True, resident=resident)
+    if recipe.resources.devices:
+        raise InputError(
+            "resources.devices: a cluster gives out its GPUs itself. Remove it, and set resources.workers."
+        )
+    from trimtab.cluster.survey import survey
+
+    return choose_target(survey(expand(address, "resources.ray_address")), recipe.resources, is_here=True)
 
 
 def model_name(recipe: Recipe) -> str:
@@ -98,7 +119,7 @@ def counted_rows(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
     return Rows(**remembered([stamps, keys, share, [survey.index.fingerprint for survey in surveys]], count))
 
 
-def estimated_rows(recipe: Recipe, surveys: Surveys) -> Rows:
+def estimated_rows(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
     data, system = recipe.data, len((recipe.chat.system or "").encode())
     train, held_out = [*(len(survey.index) for survey in surveys), 0][:2]
     if isinstance(data.eval, float):
@@ -110,10 +131,30 @@ def estimated_rows(recipe: Recipe, surveys: Surveys) -> Rows:
             sizes += [(byte_size(p), 0) for p in [*survey.sample, *(most for _, most in survey.extremes.values())]]
         else:
             sizes += survey.byte_sizes
+    pictures, each = max(survey.most_pictures for survey in surveys), _picture_tokens(recipe, files)
+    if pictures and not each:
+        raise InputError(f"model: the rows have images, and {files.name} gets none in trimtab. Choose a vision model.")
 
-    def tokens(size: int, limit: int | None) -> int:
-        return min(math.ceil((size + system) / _BYTES_A_TOKEN) + _TEMPLATE_TOKENS, limit or 2**62)
+    def tokens(size: int, limit: int | None, shown: int) -> int:
+        return min(math.ceil((size + system) / _BYTES_A_TOKEN) + _TEMPLATE_TOKENS + shown * each, limit or 2**62)
 
-    prompts = [prompt and tokens(prompt, data.max_prompt_tokens or data.max_tokens) for prompt, _ in sizes]
-    rests = [tokens(rest, data.max_tokens) for _, rest in sizes if not recipe.algorithm.samples]
-    return Rows(prompts, train, held_out, rests, can_split=can_split(recipe, surveys), estimated=True)
+    prompts = [size and tokens(size, data.max_prompt_tokens or data.max_tokens, pictures) for size, _ in sizes]
+    rests = [
+        tokens(rest, data.max_tokens, 0 if size else pictures) for size, rest in sizes if not recipe.algorithm.samples
+    ]
+    rows = Rows(prompts, train, held_out, rests, can_split=can_split(recipe, surveys), estimated=True)
+    return replace(rows, pictures=pictures, picture_tokens=each * bool(pictures), largest_picture_tokens=each)
+
+
+def _picture_tokens(recipe: Recipe, files: ModelFiles) -> int:
+    """0 if the model takes none."""
+    config, most = read_json(files.root.folder / "config.json"), recipe.chat.max_pixels
+
+    def estimate() -> int:
+        from trimtab.models.architecture import read_architecture
+        from trimtab.planner.seeing import estimated_tokens
+
+        architecture = read_architecture(files, recipe.trust_remote_code)
+        return estimated_tokens(architecture.config, most) if architecture.takes_images else 0
+
+    return remembered(["picture", config, most], estimate) if "vision_config" in config else 0

@@ -35,7 +35,7 @@ class Tokenised:
         if isinstance(tasks, TaskSets):
             prompts = [tasks.train[number].prompt for number in spread]
             common = _common_start([self.codec.encode(prompt) for prompt in prompts]) if all(prompts) else 0
-            return Rows(tasks.prompt_lengths, *counts, common=common)
+            return Rows(tasks.prompt_lengths, *counts, common=common, **self._pictures())
         firsts = [tasks.train.outline(number).samples[0] for number in spread]
         common = _common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
         return Rows(
@@ -44,7 +44,18 @@ class Tokenised:
             [rest for _, rest in tasks.lengths],
             common,
             self.can_split,
+            **self._pictures(),
         )
+
+    def _pictures(self) -> dict[str, Any]:
+        tally, vision = self.tasks.pictures, self.codec.vision
+        if vision is None:
+            return {}
+        return {
+            "pictures": tally.most,
+            "picture_tokens": vision.count(tally.costliest) if tally.costliest else 0,
+            "largest_picture_tokens": vision.count(vision.largest_size),
+        }
 
 
 def _common_start(prompts: Sequence[Ids]) -> int:

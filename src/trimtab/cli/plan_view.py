@@ -10,7 +10,8 @@ from rich.text import Text
 
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
-from trimtab.planner.explanation import shortfall
+from trimtab.planner.explanation import devices_of, shortfall
+from trimtab.planner.layout import Layout
 from trimtab.recipe.schema import Recipe
 
 # Each part has its own shading too, so that the bars can be read without colour.
@@ -22,22 +23,31 @@ _PARTS = {
     "cache": ("▤", "cyan"),
     "overheads": ("░", "bright_black"),
 }
+_KNOBS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
 
 
 def show_plan(plan: Plan, recipe: Recipe) -> None:
     console = Console(highlight=False)
     method = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}[recipe.tuning.method]
     model = f"{recipe.model} ({format_count(plan.parameters)} parameters), {method}, {plan.dtype}"
-    console.print(_facts({"Model": model, "Device": f"{plan.device_name}, with {format_bytes(plan.capacity_bytes)}"}))
+    device = f"{devices_of(plan)}, with {format_bytes(plan.capacity_bytes)}{' each' * _has_several_gpus(plan)}"
+    console.print(_facts({"Model": model, "Device": device}))
     console.print()
     _show_phases(console, plan)
     console.print()
-    knobs = {key: value for key, value in plan.resources.items() if key not in ("device", "devices", "memory_limit")}
+    usual = vars(Layout())
+    layout = {key: value for key, value in plan.resources.items() if value != usual.get(key, value)}
+    knobs = {key: value for key, value in plan.resources.items() if key in _KNOBS}
+    processes = (f"{format_bytes(size)} for a {role}" for role, size in plan.process_bytes.items())
     serving = {bits: format_bytes(size) for bits, size in plan.serving_bytes.items()}
     lines = {
-        "Plan" if plan.fits else "Tightest": "  ".join(f"{key}={_as_typed(value)}" for key, value in knobs.items()),
+        "Plan" if plan.fits else "Tightest": _as_keys(knobs),
+        "Layout": _as_keys(layout),
         "Why": " ".join(plan.reasons) if plan.fits else "",
-        "Offloaded": format_bytes(plan.offloaded_bytes) if plan.offloaded_bytes else "",
+        "Processes": ", and ".join(processes) if set(plan.process_bytes.values()) != {plan.peak_bytes} else "",
+        "Offloaded": format_bytes(plan.offloaded_bytes) + " by each worker" * ("workers" in layout)
+        if plan.offloaded_bytes
+        else "",
         "Time": f"Roughly {format_seconds(max(1, plan.step_seconds))} a step, and {format_seconds(plan.run_seconds)} "
         "for the run, at the longest lengths"
         if plan.fits
@@ -46,6 +56,8 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
     }
     console.print(_facts(lines))
     console.print()
+    if plan.scaling:
+        _show_scaling(console, plan)
     for note in plan.notes:
         console.print(Text(printable(note), style="yellow"))
     if plan.fits:
@@ -84,6 +96,29 @@ def _show_phases(console: Console, plan: Plan) -> None:
             console.print(row)
 
 
+def _show_scaling(console: Console, plan: Plan) -> None:
+    console.print("The least memory a GPU, with the smallest batches and nothing offloaded:")
+    across = max(1, (console.width - 10) // 6)
+    for start in range(0, len(plan.scaling), across):
+        rows = plan.scaling[start : start + across]
+        sizes = (
+            (
+                f"{gib:6.1f}" if (gib := row["peak_bytes"] / 2**30) < 99.95 else f"{gib:6.0f}",
+                "green" if row["peak_bytes"] <= plan.capacity_bytes else "red",
+            )
+            for row in rows
+        )
+        console.print(Text.assemble(("GPUs      ", "bold"), *(f"{row['gpus']:6}" for row in rows)))
+        console.print(Text.assemble(("GiB each  ", "bold"), *sizes))
+    console.print()
+
+
+def _has_several_gpus(plan: Plan) -> bool:
+    return (
+        plan.resources["device"] != "cpu" and plan.resources["workers"] + plan.resources.get("sampler_devices", 0) > 1
+    )
+
+
 def _sizes(phase: Mapping[str, Any]) -> dict[str, int]:
     return {part: sum(phase[part].values()) if part == "overheads" else phase[part] for part in _PARTS}
 
@@ -96,6 +131,10 @@ def _facts(lines: Mapping[str, str]) -> Table:
         if text:
             table.add_row(label, Text(printable(text)))
     return table
+
+
+def _as_keys(resources: Mapping[str, Any]) -> str:
+    return "  ".join(f"{key}={_as_typed(value)}" for key, value in resources.items())
 
 
 def _as_typed(value: Any) -> str:

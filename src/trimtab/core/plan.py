@@ -16,11 +16,13 @@ class Plan:
     parameters: int
     """The base model's, with any vision tower."""
     peak_bytes: int
-    """Of the fullest phase, with overheads."""
+    """Of the fullest phase on the fullest device, with overheads. On a CPU, of all the run's processes on a node."""
     capacity_bytes: int
     phases: Mapping[str, Mapping[str, Any]]
     """For each: `peak_bytes`, its parts `weights`, `gradients`, `optimizer`, `activations` and `cache`, and the rest
     as named `overheads`."""
+    process_bytes: Mapping[str, int]
+    """The peak of one `learner`, and of one `sampler` if those have devices of their own."""
     resources: Mapping[str, Any]
     """Under the recipe's key names."""
     device_name: str
@@ -37,3 +39,8 @@ class Plan:
     notes: Sequence[str]
     suggestions: Sequence[Mapping[str, Any]]
     """If nothing fits: `overrides` with which something would, and the least `peak_bytes` with them."""
+    more_gpus: Mapping[str, Any] | None
+    """If nothing fits: how many `gpus` of the same kind would do, with what `overrides`, and the least `peak_bytes`."""
+    scaling: Sequence[Mapping[str, Any]]
+    """From `plan`, for a machine of several GPUs: for 1 to 1,024 `gpus`, the least `peak_bytes` of each without
+    offloading, and its `layout`."""

@@ -67,8 +67,12 @@ def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> I
         "sharding": (False, True)[: 1 + (workers > 1)],
         "sequence_parallel": sizes(workers, allowed=predictor.facts.fast),
         # Its workers add up their results twice in every layer, which only a node's own links can bear.
-        "tensor_parallel": sizes(math.gcd(workers, per_node) if workers > per_node else workers, allowed=predictor.facts.fast),
-        "sampler_parallel": sizes(sampler_devices or workers, allowed=problem.uses_vllm and bool(problem.target.device)),
+        "tensor_parallel": sizes(
+            math.gcd(workers, per_node) if workers > per_node else workers, allowed=predictor.facts.fast
+        ),
+        "sampler_parallel": sizes(
+            sampler_devices or workers, allowed=problem.uses_vllm and bool(problem.target.device)
+        ),
     }
     options = (each if getattr(pinned, name) is None else [getattr(pinned, name)] for name, each in choices.items())
     for sharding, sequence, tensor, engine in product(*options):
@@ -111,7 +115,9 @@ def _engine_refusal(predictor: Predictor, layout: Layout) -> str | None:
     if not predictor.problem.uses_vllm:
         return f"{key} needs sampling.engine: vllm. The built-in sampler has a whole model on each device."
     if facts.heads % size or max(size, facts.key_heads) % min(size, facts.key_heads):
-        return f"{key} does not divide the model's {facts.heads} heads and {facts.key_heads} key-value heads. Change it."
+        return (
+            f"{key} does not divide the model's {facts.heads} heads and {facts.key_heads} key-value heads. Change it."
+        )
     if sampling % size:
         return f"{key} does not divide the {plural(sampling, 'device')} for sampling. Change one of the two."
     if predictor.problem.target.nodes > 1 and layout.devices > per_node and (per_node % size or layout.workers % size):

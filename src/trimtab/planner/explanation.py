@@ -19,17 +19,24 @@ def reasons(predictor: Predictor, knobs: Knobs, fastest: Knobs, *, fits: bool) -
         lines.append(f"To fit in {room}: {'; '.join(savings)}. {cost}".strip())
     else:
         lines.append(f"The fastest plan fits in {room}. Using more memory would gain under 5%.")
-    if (draws := predictor.work.sample) and draws.turns:
-        lines.append(f"Each episode is counted at its limit, {draws.prompt + draws.new:,} tokens (env.max_tokens).")
-    if tokens := predictor.work.picture_tokens:
-        lines.append(f"Each picture is counted at {tokens:,} tokens (chat.max_pixels).")
+    lines += _assumptions(predictor) if fits else []
     if pins := [key for key, value in pinned if value is not None and hasattr(knobs, key) and key != "device"]:
         lines.append(f"Pinned by the recipe: {', '.join(pins)}.")
     return lines
 
 
-def notes(predictor: Predictor, untraceable: str | None, host_lacks: int) -> list[str]:
-    problem, layout, lines = predictor.problem, predictor.layout, []
+def _assumptions(predictor: Predictor) -> list[str]:
+    lines = []
+    if (draws := predictor.work.sample) and draws.turns:
+        lines.append(f"Each episode is counted at {draws.prompt + draws.new:,} tokens, which env.max_tokens bounds.")
+    if tokens := predictor.work.picture_tokens:
+        lines.append(f"Each picture is counted at {tokens:,} tokens, which chat.max_pixels bounds.")
+    return lines
+
+
+def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fits: bool) -> list[str]:
+    problem, layout = predictor.problem, predictor.layout
+    lines = [] if fits else _assumptions(predictor)
     if untraceable:
         lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")
     if problem.rows.estimated:
@@ -41,10 +48,23 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int) -> lis
     if problem.recipe.resources.sharding and not layout.sharding:
         lines.append("With one worker there is nothing to shard. Set resources.workers to 2 or more.")
     if layout.devices > (threads := predictor.target.host.threads or layout.devices) and predictor.target.count == 1:
-        lines.append(f"{layout.devices} workers share {plural(threads, 'thread')}, which is slower than fewer would be.")
+        lines.append(
+            f"{layout.devices} workers share {plural(threads, 'thread')}, which is slower than fewer would be."
+        )
     if host_lacks:
         lines.append(f"The host has {format_bytes(host_lacks)} too little free memory to offload and to save.")
     return lines
+
+
+def devices_of(plan: Plan) -> str:
+    count = plan.resources["workers"] + plan.resources.get("sampler_devices", 0)
+    if count == 1:
+        return plan.device_name
+    return (
+        f"{plan.device_name}, {count:,} processes"
+        if plan.resources["device"] == "cpu"
+        else f"{count:,} × {plan.device_name}"
+    )
 
 
 def shortfall(plan: Plan) -> list[str]:

@@ -87,7 +87,9 @@ class Footprint:
         if takes_turns:
             phases |= self._sampling(knobs, resting)
         if not samples and self._problem.rows.held_out:
-            phases["evaluate"] = self._beside_sampler("evaluate", models.learned(self._work, knobs, backward=False).learn, knobs)
+            phases["evaluate"] = self._beside_sampler(
+                "evaluate", models.learned(self._work, knobs, backward=False).learn, knobs
+            )
         is_pooled = self._target.shares_host_memory
         # Without Ray, a checkpoint's files are written, and read, one at a time.
         fetched = 4 * self._facts.trainable * ("optimizer" in knobs.offload and is_pooled and not self._on_ray)
@@ -101,7 +103,10 @@ class Footprint:
 
     def _learning(self, knobs: Knobs) -> dict[str, Phase]:
         learned = self._models.learned(self._work, knobs)
-        adding_up = {overheads.COLLECTIVES: min(overheads.BUCKET, learned.optimizer.get("gradients", 0)) * (self._layout.workers > 1)}
+        adding_up = {
+            overheads.COLLECTIVES: min(overheads.BUCKET, learned.optimizer.get("gradients", 0))
+            * (self._layout.workers > 1)
+        }
         return {
             "learn": self._beside_sampler("learn", learned.learn, knobs),
             "optimizer": self._beside_sampler("optimizer", learned.optimizer, knobs, adding_up),
@@ -152,7 +157,9 @@ class Footprint:
             beside[f"{other}s"] = others * peak((self._of_sampler if other == "sampler" else self._of_learner)(knobs))
 
         def pooled(name: str, own: Phase) -> Phase:
-            lines = {key: size * (self._writers() if key == _SNAPSHOT else count) for key, size in own.overheads.items()}
+            lines = {
+                key: size * (self._writers() if key == _SNAPSHOT else count) for key, size in own.overheads.items()
+            }
             tensors = {kind: count * size for kind, size in own.tensors.items()}
             return Phase(tensors, dict(added(self._host_lines(name, knobs), lines, beside)))
 
@@ -174,7 +181,10 @@ class Footprint:
             lines["pixels"] = (episodes if problem.acting else rows) * work.pictures * seen.pixel_bytes
             # A tool may show any number of different pictures.
             distinct = 2**40 if problem.acting else (problem.rows.train + problem.rows.held_out) * work.pictures
-            kept = sum(min(m.facts.kept_embedding_bytes, distinct * seen.embedding_bytes) for m in self._models.by_role.values())
+            kept = sum(
+                min(m.facts.kept_embedding_bytes, distinct * seen.embedding_bytes)
+                for m in self._models.by_role.values()
+            )
             lines["pictures' embeddings"] = self._target.per_node * kept
         return lines
 

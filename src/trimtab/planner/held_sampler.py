@@ -70,4 +70,7 @@ class HeldSampler:
         )
         activations = max(self.policy.sampling(moment)["activations"] for moment in moments)
         # The cache grows a layer at a time, and that layer is held twice.
-        return {"cache": tokens * facts.cache_bytes, "activations": activations + tokens * facts.cache_bytes // facts.layers}
+        return {
+            "cache": tokens * facts.cache_bytes,
+            "activations": activations + tokens * facts.cache_bytes // facts.layers,
+        }

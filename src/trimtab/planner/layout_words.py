@@ -37,8 +37,8 @@ def _devices(predictor: Predictor, spreading: Spreading) -> str | None:
         other = spreading.fastest_on([target.count])
         if other and own[1] / other[1] >= _WORTH_TELLING:
             sentences.append(
-                f"Twice as many are taken only for {WORTH_DOUBLING} times the speed, and all {target.count:,} would give "
-                f"about {own[1] / other[1]:.1f}: for that, set {_as_overrides(other[0])}."
+                f"Twice as many are taken only for {WORTH_DOUBLING} times the speed, and all {target.count:,} would "
+                f"give about {own[1] / other[1]:.1f}: for that, set {_as_overrides(other[0])}."
             )
         else:
             sentences.append("More would gain little at this batch size.")
@@ -84,4 +84,6 @@ def _samplers(predictor: Predictor) -> str | None:
         return f"{what} take{verb} turns with the learners on the same device{'s' * (layout.workers > 1)}{copy}."
     if problem.recipe.algorithm.staleness:
         return f"{what} run{verb} apart, and draw{verb} the next batch while this one is learned."
-    return f"{what} run{verb} apart, and wait{verb} while the workers learn; algorithm.staleness=1 would overlap the two."
+    return (
+        f"{what} run{verb} apart, and wait{verb} while the workers learn; algorithm.staleness=1 would overlap the two."
+    )

@@ -57,7 +57,10 @@ def of_ray_worker(recipe: Recipe, facts: Facts) -> dict[str, int]:
 def of_episodes(acting: Acting, episodes: int, *, under_way: bool) -> dict[str, int]:
     """A server ends with its episode. A worker waits for the next."""
     count = acting.at_once(episodes)
-    return {"MCP servers": count * acting.servers * _SERVER * under_way, "tool workers": count * acting.has_workers * _TOOL_WORKER}
+    return {
+        "MCP servers": count * acting.servers * _SERVER * under_way,
+        "tool workers": count * acting.has_workers * _TOOL_WORKER,
+    }
 
 
 def of_collectives(target: Target, layout: Layout) -> dict[str, int]:

@@ -85,7 +85,7 @@ def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, 
         serving_bytes=_serving_bytes(predictor),
         reasons=(layout_words.reasons(predictor, spreading) if fits else [])
         + explanation.reasons(predictor, knobs, Search(predictor).fastest(), fits=fits),
-        notes=explanation.notes(predictor, untraceable, host_lacks),
+        notes=explanation.notes(predictor, untraceable, host_lacks, fits=fits),
         suggestions=remedies(problem, size, rough=rough) if suggest and not fits else [],
         more_gpus=more_gpus(problem, rough=rough) if suggest and not fits else None,
         scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],

@@ -31,7 +31,9 @@ class Predictor:
     @classmethod
     def of(cls, problem: Problem, *, rough: bool = False) -> Self:
         models = HeldModels(problem, Formula if rough else None)
-        return cls(problem, models, Workload.of(problem.recipe, problem.rows, models.policy.facts.context, problem.acting))
+        return cls(
+            problem, models, Workload.of(problem.recipe, problem.rows, models.policy.facts.context, problem.acting)
+        )
 
     def on(self, layout: Layout) -> "Predictor":
         return Predictor(self.problem, self.models, self.whole_work, layout)
@@ -78,7 +80,9 @@ class Predictor:
         counts = {self.sampler.in_use(draws, knobs)[0]}
         if draws.turns:  # While episodes are short, the cache holds all that are under way.
             counts.add(min(knobs.parallel_episodes, draws.extent.rows))
-        return sum(roofline.sampling_seconds(draws, rows, self.facts, self.rates, knobs) for rows in counts) / len(counts)
+        return sum(roofline.sampling_seconds(draws, rows, self.facts, self.rates, knobs) for rows in counts) / len(
+            counts
+        )
 
     def together(self, sampling: float, learning: float) -> float:
         """The seconds of a step, from those of its halves."""

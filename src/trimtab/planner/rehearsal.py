@@ -85,7 +85,10 @@ class Rehearsal:
 
         def run(tracer: Tracer, tuned: Any) -> None:
             model, pixels = _unwrapped(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
-            with torch.set_grad_enabled(question.backward), _checkpointed(model if question.checkpointing else nn.Identity()):
+            with (
+                torch.set_grad_enabled(question.backward),
+                _checkpointed(model if question.checkpointing else nn.Identity()),
+            ):
                 found = seeing.encode(model, image, tracer.fake(pixels))
             tracer.mark("kept")
             tracer.mark(None)
@@ -95,11 +98,15 @@ class Rehearsal:
         peaks = self._traced(FewLayers.extrapolate, run, [tower])
         peak = max(usage["activations"] for usage in peaks.values())
         embeddings = math.prod(seeing.embeddings_shape(config, question.tokens)) * self._facts.item
-        return q.Seen(peak, peaks["kept"]["activations"] * question.backward, image.inputs["pixel_values"].nbytes, embeddings)
+        return q.Seen(
+            peak, peaks["kept"]["activations"] * question.backward, image.inputs["pixel_values"].nbytes, embeddings
+        )
 
     def refusal(self, layout: Layout) -> str | None:
         subject = self._subject
-        return refusal(Knobs(subject.device, 1, False, 1, **asdict(layout)), self._architecture, subject.tuning, subject.files)
+        return refusal(
+            Knobs(subject.device, 1, False, 1, **asdict(layout)), self._architecture, subject.tuning, subject.files
+        )
 
     def _traced(self, method: Any, run: Any, choices: Sequence[FewLayers] = ()) -> Any:
         with self._like_the_device():

@@ -16,7 +16,6 @@ from trimtab.planner.problem import Problem
 from trimtab.planner.scaling import COUNTS, on_gpus
 from trimtab.planner.search import Search
 from trimtab.planner.spreading import Spreading
-from trimtab.planner.workload import Rows
 
 Changes = dict[str, Any]
 _FEWEST_TOKENS = 16
@@ -56,7 +55,11 @@ def more_gpus(problem: Problem, *, rough: bool) -> dict[str, Any] | None:
         if _need(on_gpus(problem, counts[-1]), changes, rough=rough, sketched=True):
             for count in counts:
                 if size := _need(on_gpus(problem, count), changes, rough=rough):
-                    unpinned = {f"resources.{key}": None for key in (*KEYS, "devices") if getattr(problem.recipe.resources, key) is not None}
+                    unpinned = {
+                        f"resources.{key}": None
+                        for key in (*KEYS, "devices")
+                        if getattr(problem.recipe.resources, key) is not None
+                    }
                     return {"gpus": count, "overrides": _as_overrides(unpinned | changes, problem), "peak_bytes": size}
     return None
 
@@ -99,8 +102,6 @@ def _simple_changes(problem: Problem) -> Iterator[Changes]:
         and (most := int(quantiles(prompts, n=20, method="inclusive")[-1])) < 0.8 * max(prompts)
     ):
         yield {"data.max_prompt_tokens": most}
-    if fewer := _smaller_pictures(problem):
-        yield {"chat.max_pixels": fewer}
     if recipe.tuning.dtype == "float32":
         yield {"tuning.dtype": "bfloat16"}
     if recipe.tuning.method == "full":
@@ -148,19 +149,7 @@ def _changed(problem: Problem, changes: Changes) -> Problem:
     if whole := recipe.data.max_tokens:
         prompts, rests = ([min(length, whole) for length in part] for part in (rows.prompts, rows.completions))
         rows = replace(rows, prompts=prompts, completions=rests)
-    if "chat.max_pixels" in changes:
-        rows = _with_smaller_pictures(rows)
     return replace(problem, recipe=recipe, rows=rows, acting=acting)
-
-
-def _smaller_pictures(problem: Problem) -> int | None:
-    return problem.rows.smaller_pictures[0] if problem.rows.smaller_pictures else None
-
-
-def _with_smaller_pictures(rows: Rows) -> Rows:
-    """Lengths are left as they are, which errs on the large side: the longest row may have no picture."""
-    tokens = rows.smaller_pictures[1]
-    return replace(rows, picture_tokens=min(tokens, rows.picture_tokens), largest_picture_tokens=tokens)
 
 
 def _with(section: Any, names: list[str], value: Any) -> Any:

@@ -50,7 +50,10 @@ class Rates:
         dtype, unpacks = tuning.dtype, tuning.method == "qlora"
         item, link = 4 if dtype == "float32" else 2, 1e9 if target.shares_host_memory else 8e9
         if target.device is None:
-            threads, instructions = min(target.threads, (target.host.threads or 4) / target.per_node), set(target.host.instructions)
+            threads, instructions = (
+                min(target.threads, (target.host.threads or 4) / target.per_node),
+                set(target.host.instructions),
+            )
             rate = threads**0.9 * (80e9 if "avx512f" in instructions else 50e9)
             if item == 2:
                 rate *= 2 if dtype == "bfloat16" and instructions & {"avx512_bf16", "amx_bf16"} else 1 / 16
@@ -98,9 +101,14 @@ def learning_seconds(
     through_layers = passes + (trains and knobs.checkpointing)
     flops = through_layers * in_layers + (passes + trains_all) * in_head
     layout = Layout.of(knobs)
-    weights, trained = layout.held(facts.outer_bytes, facts.weight_bytes), layout.held(facts.outer_trainable, facts.trainable)
+    weights, trained = (
+        layout.held(facts.outer_bytes, facts.weight_bytes),
+        layout.held(facts.outer_trainable, facts.trainable),
+    )
     traffic = through_layers * _weight_traffic(facts, rates) / layout.tensor_parallel + 12 * trained * trains
-    one = rates.of_pass(flops / parts / layout.team, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2))
+    one = rates.of_pass(
+        flops / parts / layout.team, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2)
+    )
     one += through_layers * _team_seconds(tokens / parts, facts, rates, layout)
     is_away = layout.is_sharded and "weights" in knobs.offload and rates.is_asynchronous
     if layout.is_sharded:
@@ -111,7 +119,9 @@ def learning_seconds(
         one = max(one, gathering) + min(one, gathering) * (_WAITING if rates.is_asynchronous else 1)
     if not trains:
         return parts * one + weights * ("weights" in knobs.offload) / rates.offload_bandwidth
-    saved = tokens * facts.layers * facts.width * rates.item * (1 if knobs.checkpointing else 25) / layout.sequence_parallel
+    saved = (
+        tokens * facts.layers * facts.width * rates.item * (1 if knobs.checkpointing else 25) / layout.sequence_parallel
+    )
     moved = {"activations": 2 * saved, "optimizer": 20 * trained * (not is_away), "weights": rates.item * trained}
     offloading = sum(moved[part] for part in knobs.offload) / rates.offload_bandwidth
     seconds = parts * one * (1 + _WAITING * ("activations" in knobs.offload))
@@ -123,7 +133,9 @@ def learning_seconds(
 def _team_seconds(tokens: float, facts: Facts, rates: Rates, layout: Layout) -> float:
     """Of one pass. In each layer, tensor parallelism adds the states up twice, and Ulysses trades them twice."""
     states, calls = facts.layers * tokens * facts.width * rates.item / layout.sequence_parallel, 2 * facts.layers
-    trading = rates.talking(3 * states / layout.tensor_parallel, calls, among=layout.sequence_parallel, span=layout.team)
+    trading = rates.talking(
+        3 * states / layout.tensor_parallel, calls, among=layout.sequence_parallel, span=layout.team
+    )
     return trading + rates.talking(4 * states, calls, among=layout.tensor_parallel)
 
 

@@ -1,6 +1,6 @@
 """Formulas in place of a trace: one for a model that cannot be traced, and one to tell which layouts are worth it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from trimtab.planner import questions as q
 from trimtab.planner.layout import Layout

@@ -44,7 +44,9 @@ class Search:
                 break
             options = self._learning_options(resting)
             could_win = min(map(self._predictor.learning_seconds, options)) + self.sampling_seconds(fastest)
-            if self._predictor.footprint.floor(resting) <= room and could_win * _AS_FAST < min(map(self._seconds, found)):
+            if self._predictor.footprint.floor(resting) <= room and could_win * _AS_FAST < min(
+                map(self._seconds, found)
+            ):
                 found += filter(None, [self._within(options, room)])
         return min(found, key=self._seconds)
 

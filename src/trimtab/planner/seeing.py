@@ -36,7 +36,9 @@ def stand_in(config: Any, tokens: int, name: str, start: int = 0) -> Image:
         shape = 1, 3, tower.image_size, tower.image_size
     else:
         shape = 1, -(-tokens // _tile_tokens(config)), 3, tower.image_size, tower.image_size
-    return Image(name, np.arange(start, start + tokens), {"pixel_values": np.broadcast_to(np.float32(0), shape)} | others)
+    return Image(
+        name, np.arange(start, start + tokens), {"pixel_values": np.broadcast_to(np.float32(0), shape)} | others
+    )
 
 
 def encode(model: Any, image: Image, pixels: Tensor) -> Tensor:

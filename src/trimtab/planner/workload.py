@@ -110,7 +110,9 @@ class Workload:
         """Of the busiest team of workers, and the busiest sampler. Teams that outnumber the groups divide them."""
         size = max(self.fewest, -(-self.group_size // max(1, layout.replicas // self.groups)))
         sample, evaluate = (draws and draws.share(layout.samplers) for draws in (self.sample, self.evaluate))
-        return replace(self, groups=-(-self.groups // layout.replicas), group_size=size, sample=sample, evaluate=evaluate)
+        return replace(
+            self, groups=-(-self.groups // layout.replicas), group_size=size, sample=sample, evaluate=evaluate
+        )
 
     @property
     def longest(self) -> int:
