@@ -121,7 +121,7 @@ class Draft:
                 self._rows[limit] = counted_rows(recipe, self.files, self._surveys)
             else:  # The estimate for text depends on the limit that its survey was made with.
                 self._rows[limit] = estimated_rows(
-                    recipe, self.files, surveyed(recipe, scorer_for(recipe)) if limit else self._surveys
+                    recipe, surveyed(recipe, scorer_for(recipe)) if limit else self._surveys
                 )
         return self._rows[limit]
 

@@ -48,7 +48,7 @@ def problem_for(recipe: Recipe, machine: Machine | str | None) -> Problem:
     environments = environments_for(recipe)
     surveys = surveyed(recipe, scorer_for(recipe), environments)
     files = locate(model_name(recipe), recipe.revision, to_plan=True)
-    rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, files, surveys)
+    rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
     others, acting = partners(recipe, {}, to_plan=True), acting_of(recipe, environments)
     return Problem(settled(recipe, files, target), files, rows, target, others, acting)
 
@@ -119,7 +119,8 @@ def counted_rows(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
     return Rows(**remembered([stamps, keys, share, [survey.index.fingerprint for survey in surveys]], count))
 
 
-def estimated_rows(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Rows:
+def estimated_rows(recipe: Recipe, surveys: Surveys) -> Rows:
+    files = locate(model_name(recipe), recipe.revision, to_plan=True)
     data, system = recipe.data, len((recipe.chat.system or "").encode())
     train, held_out = [*(len(survey.index) for survey in surveys), 0][:2]
     if isinstance(data.eval, float):
