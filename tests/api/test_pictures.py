@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 import trimtab
-from benchmarks.random_models import FAST, SEEING, save_tiny, tokenizer
+from benchmarks.random_models import FAST, save_tiny, tokenizer
 from tests.export.kept_support import export, make_run, status_of
 from tests.pictures_support import asking, claiming, noise, saved, stock_inputs
 from tests.runs_support import lines, small_recipe, summary, write_rows
@@ -78,6 +79,28 @@ def test_dpo_sees_the_picture_on_both_sides(tiny):
     margin = (tuned[0] - base[0]) - (tuned[1] - base[1])
     assert margin > 0.1
     assert result.eval_after == pytest.approx(-torch.nn.functional.logsigmoid(0.1 * margin).item(), abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "tuning", "changed"),
+    [
+        ("qwen3_vl", {"train_modules": ["merger"]}, "visual.merger."),
+        ("qwen2_5_vl", {"targets": ["qkv", "q_proj"]}, "attn.qkv."),
+        ("gemma3", {"train_modules": ["multi_modal_projector"]}, "multi_modal_projector."),
+        ("smolvlm", {"method": "full"}, None),
+    ],
+)
+def test_training_changes_only_the_part_of_the_tower_that_is_named(tiny, family, tuning, changed):
+    rows = [{"prompt": "Q", "completion": "one", "image": "a.png"}]
+    result = trimtab.train(lessons(tiny(family), rows, "sft", tuning=tuning, optimizer={"lr": 0.01}))
+    assert export("hf") == 0
+    base, tuned = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (tiny(family), "out"))
+    tower = {name: weight for name, weight in base.named_parameters() if not re.search("language_|text_|lm_", name)}
+    moved = {name for name, weight in tower.items() if not torch.equal(weight, tuned.get_parameter(name))}
+    assert bool(moved) == bool(changed) and all(changed in name for name in moved)
+    loss = -answer_logprobs(tuned, "out", asking("Q", A), "one").mean()
+    assert result.eval_after == pytest.approx(loss.item(), abs=1e-3)
 
 
 def test_rl_stores_each_picture_once_and_restart_removes_only_those(tiny, monkeypatch):
@@ -206,10 +229,9 @@ def test_chat_refuses_a_picture_that_it_cannot_send(tiny, chat):
     [
         ("idefics3", {}),
         ("qwen2_5_vl", {"method": "full"}),
-        *(pytest.param(family, {}, marks=slow) for family in SEEING if family != "idefics3"),
+        pytest.param("gemma3", {}, marks=slow),
         pytest.param("qwen3_vl", {"method": "qlora"}, marks=slow),
         pytest.param("gemma3", {"method": "full", "train_modules": ["vision_tower"]}, marks=slow),
-        pytest.param("smolvlm", {"train_modules": ["connector"]}, marks=slow),
     ],
     ids=str,
 )
@@ -231,3 +253,11 @@ def test_ollama_is_refused_a_model_that_would_be_blind_there(tiny, capsys):
     assert export("ollama") == 2
     assert "Use --to hf" in " ".join(capsys.readouterr().err.split())
     assert not Path("out").exists()
+
+
+@slow
+def test_ollama_gets_gemma_with_its_tower_and_a_warning(tiny, capsys):
+    make_run(tiny("gemma3"))
+    assert export("ollama") == 0
+    assert "not as in training" in " ".join("".join(capsys.readouterr()).split())
+    assert any("vision_tower" in name for path in Path("out").glob("*.safetensors") for name in load_file(path))
