@@ -50,7 +50,7 @@ class Resources(f.Section):
     workers: f.Count | None = key(
         None, "Learner processes, each with a device. More than one run on [Ray](cluster.md)."
     )
-    sharding: Annotated[bool, BeforeValidator(_sharding)] | None = key(
+    sharding: Annotated[bool | None, BeforeValidator(_sharding)] = key(
         None, "Split weights, gradients and optimizer state over the workers, with FSDP2."
     )
     sequence_parallel: f.Count | None = key(None, "Workers that share one micro-batch's tokens, as in Ulysses.")
