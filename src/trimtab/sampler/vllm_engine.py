@@ -41,7 +41,6 @@ class Engine:
             distributed_executor_backend="mp" if options["tensor_parallel_size"] > 1 else "uni",  # Never Ray.
         )
         self._vllm = LLMEngine.from_engine_args(arguments)
-        self._vllm.collective_rpc("check_tempering")
         self._asleep: set[str] = set()
         self._running: set[str] = set()
         self._version = 0

@@ -24,7 +24,7 @@ class AdapterSync:
 
     def __init__(self, skeleton: Any) -> None:
         self._config = config = skeleton.peft_config["default"]
-        self._names = {name for name, parameter in skeleton.named_parameters() if parameter.requires_grad}
+        self._names = _trained(skeleton)
         self._tensors: dict[str, Tensor] = {}
         rank = largest_rank(config.r, config.rank_pattern)
         self.options: dict[str, Any] = {"enable_lora": True, "max_lora_rank": min(r for r in RANKS if r >= rank)}
@@ -54,7 +54,7 @@ class FullSync:
 
     def __init__(self, skeleton: Any, files: ModelFiles) -> None:
         self._skeleton, self._stored = skeleton, open_tensors(files.weight_files())
-        self._names = {name for name, _ in skeleton.named_parameters()}
+        self._names = _trained(skeleton)
         self.options: dict[str, Any] = {}
         self.reset()
 
@@ -96,6 +96,10 @@ class FullSync:
         save_file({key: _alone(tensor) for key, tensor in tensors.items()}, path)
         engine.call("load_bucket", str(path))
         path.unlink()
+
+
+def _trained(skeleton: Any) -> set[str]:
+    return {name for name, parameter in skeleton.named_parameters() if parameter.requires_grad}
 
 
 def _copy(tensor: Tensor) -> Tensor:

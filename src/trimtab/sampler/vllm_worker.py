@@ -35,10 +35,6 @@ class Extension:
     vllm_config: Any
     device: torch.device
 
-    def check_tempering(self) -> None:
-        if not any(isinstance(stage, Tempering) for stage in self.model_runner.sampler.logits_processors):
-            raise RuntimeError("This build of vLLM ignores logits processors, so its log-probabilities would be wrong.")
-
     def check_adapter(self, number: int) -> None:
         """vLLM passes over the parts of an adapter that match none of its modules, and would sample without them."""
         manager = self.model_runner.get_model().lora_manager
