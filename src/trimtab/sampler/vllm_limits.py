@@ -21,7 +21,7 @@ def check_installed() -> None:
     """Without importing it."""
     if sys.platform != "linux":
         raise InputError(f"sampling.engine: vllm runs only on Linux. Here, {_INSTEAD}.")
-    command = f"pip install 'vllm=={RELEASE}.*' (the extra vllm)"
+    command = f"pip install 'vllm=={RELEASE}.*' (the extra vllm, which also sets torch's version)"
     try:
         found = version("vllm")
     except PackageNotFoundError:
@@ -30,9 +30,19 @@ def check_installed() -> None:
         raise InputError(f"sampling.engine: vllm needs vllm {RELEASE}, and {found} is installed. Run: {command}")
 
 
-def check(tuning: Tuning, adapter_config: Mapping[str, Any] | None, device_kind: str) -> None:
+def check_build(device_kind: str) -> None:
+    """A build of vLLM runs on one kind of device, whatever else the machine has."""
+    if (found := version("vllm")).endswith("+cpu") != (device_kind == "cpu"):
+        built, used = ("GPUs", "the CPU") if device_kind == "cpu" else ("CPUs", "a GPU")
+        raise InputError(
+            f"sampling.engine: vllm {found} is built for {built}, and this run is on {used}. "
+            f"Change resources.device, or {_INSTEAD}."
+        )
+
+
+def check(tuning: Tuning, adapter_config: Mapping[str, Any] | None, backend: str) -> None:
     """`tuning` is settled. `adapter_config` is that of the adapter which the run starts from."""
-    if problems := list(_problems(tuning, adapter_config or {}, device_kind)):
+    if problems := list(_problems(tuning, adapter_config or {}, backend)):
         raise InputError("\n".join(f"{problem}, or {_INSTEAD}." for problem in problems))
 
 
@@ -40,14 +50,14 @@ def largest_rank(rank: int, pattern: Mapping[str, int] | None) -> int:
     return max([rank, *(pattern or {}).values()])
 
 
-def _problems(tuning: Tuning, adapter: Mapping[str, Any], device_kind: str) -> Iterator[str]:
-    if device_kind not in ("cuda", "cpu"):
-        yield f"sampling.engine: trimtab runs vLLM on NVIDIA GPUs and CPUs, not on {device_kind}. Choose such a device"
+def _problems(tuning: Tuning, adapter: Mapping[str, Any], backend: str) -> Iterator[str]:
+    if backend not in ("cuda", "cpu"):
+        yield f"sampling.engine: trimtab runs vLLM on NVIDIA GPUs and CPUs, not on {backend}. Choose such a device"
     if tuning.method == "full":
         return
     if tuning.method == "qlora":
         yield "tuning.method: vLLM would not sample from the 4-bit base that qlora trains on. Use lora"
-    if tuning.dtype == "float32" and device_kind == "cuda":
+    if tuning.dtype == "float32" and backend == "cuda":
         yield "tuning.dtype: vLLM's kernels for adapters need 16 bits. Use bfloat16 or float16"
     if tuning.train_modules or adapter.get("modules_to_save"):
         yield "tuning.train_modules: vLLM takes no whole modules with an adapter. Set tuning.method to full"
