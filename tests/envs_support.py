@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import sys
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +18,14 @@ from trimtab.models.files import locate
 from trimtab.recipe.schema import Chat
 from trimtab.rollout.acting import Actor
 from trimtab.rollout.episodes import Rollouts
+
+BARE = {"command": sys.executable, "args": ["-S", str(Path(__file__).with_name("envs") / "bare_server.py")]}
+TASK = {
+    "prompt": "Count",
+    "mcp_config": {"game": BARE},
+    "setup_tool": {"name": "start", "arguments": {"at": 10}},
+    "evaluate_tool": {"name": "grade", "arguments": {"key": "reward"}},
+}
 
 
 def codec_of(folder, **chat):

@@ -10,7 +10,7 @@ env:
   max_turns: 2
   max_tokens: 384
 reward: calculator.py:correct
-algorithm: {rows_per_step: 3, group_size: 6}
+algorithm: {rows_per_step: 4, group_size: 4}
 sampling: {max_new_tokens: 48}
 optimizer: {lr: 2e-4}
-run: {steps: 10}
+run: {steps: 8}

@@ -1,10 +1,10 @@
-"""Write the example's rows beside this file. The transcripts show bare sums only; the problems are in words."""
+"""Write the example's rows beside this file."""
 
 import json
 import random
 from pathlib import Path
 
-from calculator import OPERATIONS, calculate
+from calculator import calculate
 
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
 TOOL = {
@@ -18,29 +18,29 @@ STORIES = {
 }
 
 
-def transcript(draw):
-    expression = f"{draw.randint(100, 999)} {draw.choice(list(OPERATIONS))} {draw.randint(11, 99)}"
-    call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
-    messages = [
-        {"role": "user", "content": f"What is {expression}?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": str(calculate(expression))},
-        {"role": "assistant", "content": str(calculate(expression))},
-    ]
-    return {"messages": messages, "tools": [TOOL]}
-
-
 def problem(draw, things):
     sign, a, b = draw.choice(list(STORIES)), draw.randint(100, 999), draw.randint(11, 99)
-    return {"prompt": STORIES[sign].format(a=a, b=b, things=draw.choice(things)), "answer": OPERATIONS[sign](a, b)}
+    prompt, expression = STORIES[sign].format(a=a, b=b, things=draw.choice(things)), f"{a} {sign} {b}"
+    return {"prompt": prompt, "expression": expression, "answer": calculate(expression)}
+
+
+def transcript(prompt, expression, answer):
+    call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
+    messages = [
+        {"role": "user", "content": prompt},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": str(answer)},
+        {"role": "assistant", "content": str(answer)},
+    ]
+    return {"messages": messages, "tools": [TOOL]}
 
 
 if __name__ == "__main__":
     draw = random.Random(0)
     files = {
-        "transcripts": [transcript(draw) for _ in range(128)],
+        "transcripts": [transcript(**problem(draw, ["pens", "cups"])) for _ in range(21)],
         "train": [problem(draw, ["pens", "cups", "nails", "hats", "maps", "eggs"]) for _ in range(256)],
-        "test": [problem(draw, ["lamps", "socks", "keys"]) for _ in range(48)],
+        "test": [problem(draw, ["lamps", "socks", "keys"]) for _ in range(32)],
     }
     for name, rows in files.items():
         Path(__file__).with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

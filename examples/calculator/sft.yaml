@@ -3,4 +3,4 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: transcripts.jsonl}
 algorithm: {name: sft, rows_per_step: 3}
 optimizer: {lr: 5e-4}
-run: {steps: 12}
+run: {epochs: 1}

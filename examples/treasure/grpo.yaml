@@ -7,7 +7,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: tasks.jsonl, eval: 0.3}
 env: {tool_choice: required, max_turns: 3, max_tokens: 512}
 algorithm: {rows_per_step: 2, group_size: 8}
-sampling: {max_new_tokens: 16}
+sampling: {max_new_tokens: 16, stop: </tool_call>}
 optimizer: {lr: 3e-4}
-eval: {samples: 6}
-run: {steps: 10}
+eval: {samples: 4}
+run: {steps: 8}

@@ -13,19 +13,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.envs_support import call, codec_of, one, play, results
+from tests.envs_support import BARE, TASK, call, codec_of, one, play, results
 from tests.pictures_support import noise
 from trimtab import InputError, Recipe, TrimtabError
 from trimtab.api.inputs import scorer_for, surveyed
 
 ROOT = Path(__file__).parents[2]
-BARE = {"command": sys.executable, "args": ["-S", str(Path(__file__).with_name("bare_server.py"))]}
-TASK = {
-    "prompt": "Count",
-    "mcp_config": {"game": BARE},
-    "setup_tool": {"name": "start", "arguments": {"at": 10}},
-    "evaluate_tool": {"name": "grade", "arguments": {"key": "reward"}},
-}
 COUNT = call("act", how="count")
 
 
