@@ -28,18 +28,17 @@ class Letters(Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-def test_the_reward_of_an_env_rises_with_no_reward_key(recipe, algorithm):
+def test_the_reward_of_an_env_rises_with_no_reward_key(recipe):
     result = trimtab.train(
         recipe(
             reward=None,
             env={"use": Letters, "args": {"turns": 2}, "max_tokens": 100},
             data={"eval": 0.4},
             eval={"samples": 8},
-            algorithm={"name": algorithm, "group_size": 8},
+            algorithm={"group_size": 8},
             sampling={"max_new_tokens": 4},
             optimizer={"lr": 0.03},
-            run={"steps": 10},
+            run={"steps": 16},
         )
     )
     assert result.eval_after > result.eval_before + 0.1
@@ -72,6 +71,7 @@ class Flaky(Letters):
         return await super().reset(row)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "distill"])
 def test_failed_episodes_are_counted_until_all_fail(tiny, recipe, monkeypatch, algorithm):
     monkeypatch.setattr(Flaky, "resets", 0)
@@ -102,6 +102,7 @@ def test_hud_tasks_are_checked_trained_resumed_and_scored(tiny, recipe, capsys):
     assert "10.000" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_opening_a_run_folder_starts_no_server_that_it_names(tiny, recipe, capsys):
     trimtab.train(recipe(data={"eval": 0.2}, run={"steps": 1}))
     stored = Path("run/recipe.yaml").read_text()

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import pytest
 
 from benchmarks.random_models import tokenizer
 from tests.envs_support import call, codec_of, spelt
+from tests.pictures_support import noise, saved
 from trimtab.core.records import Completion
 from trimtab.models.dialogue import Dialogue
 from trimtab.models.tool_dialects import DIALECTS, HERMES, MalformedError
 
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": PARAMETERS}}]
 FAMILIES = {
@@ -39,7 +42,7 @@ def family(tiny, tmp_path_factory):
         folder, words = tmp_path_factory.mktemp(name), tokenizer()
         words.add_special_tokens({"bos_token": "<s>", "eos_token": FAMILIES[name][0]})
         words.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
-        words.chat_template = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+        words.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
         words.save_pretrained(folder)
         for file in ("config.json", "model.safetensors"):
             (folder / file).write_bytes((tiny() / file).read_bytes())
@@ -117,6 +120,31 @@ def test_a_template_that_drops_reasoning_starts_a_new_sequence(family):
     dialogue = converse(Dialogue(codec, "Go", [], forces_calls=False), turns)
     assert [s.ids[s.loss_mask].tolist() for s in dialogue.sequences] == [turn.ids.tolist() for turn in turns]
     assert "Alpha" not in codec.decode(dialogue.sequences[1].ids.tolist())
+
+
+def test_the_space_that_a_template_adds_is_not_doubled(tiny):
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    codec = codec_of(tiny(), template=turns + "{{ 'assistant:' if add_generation_prompt }}")
+    dialogue = converse(Dialogue(codec, "Go", [], forces_calls=False), [spelt(codec, " Red")] * 2)
+    (sample,) = dialogue.sequences
+    assert codec.decode(sample.ids.tolist()).count("assistant: Red<|im_end|>") == 2
+
+
+def test_without_a_template_replies_follow_as_raw_text(tiny):
+    codec = codec_of(tiny(), template="none")
+    (sample,) = converse(Dialogue(codec, "Go", [], forces_calls=False), [spelt(codec, "the")] * 2).sequences
+    assert codec.decode(sample.ids.tolist()) == "Gothe<|im_end|>8the<|im_end|>"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm"])
+def test_each_seeing_familys_template_shows_an_image_in_a_result(tiny, name):
+    codec = codec_of(tiny(name), template=os.fspath(TEMPLATES / f"{name}.jinja"))
+    result = [{"type": "image", "image": saved(noise())}]
+    asked = converse(
+        Dialogue(codec, "Go", TOOLS, forces_calls=False), [spelt(codec, call("add", a=7))] * 2, result
+    ).ask()
+    places = np.concatenate([image.places for image in asked.images])
+    assert (len(asked.images), places.tolist()) == (2, np.flatnonzero(asked.ids == codec.vision.token_id).tolist())
 
 
 def test_a_result_cannot_end_a_turn(family):

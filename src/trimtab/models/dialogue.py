@@ -75,7 +75,8 @@ class Dialogue:
             written = self._forced + self._decoded_after(asked.ids, ids[: len(ids) - has_ended])
             message, problem = codec.tool_format.parse(written, self._tools, self._calls)
         self.last_text = self._forced + codec.completion_text(ids, stop)
-        message = message or {"role": "assistant", "content": self.last_text}
+        lead = codec.tool_format.answer_lead if codec.has_template else ""
+        message = message or {"role": "assistant", "content": self.last_text.removeprefix(lead)}
         self._calls += len(message.get("tool_calls", ()))
         self.messages.append(message)
         return message, problem

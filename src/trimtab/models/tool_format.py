@@ -59,6 +59,17 @@ class ToolFormat:
             self._cannot_read = True
         return HERMES
 
+    @cached_property
+    def answer_lead(self) -> str:
+        """The space that the template puts before an answer, and that the model therefore writes itself."""
+        try:
+            prompt = self._codec.render([_QUESTION], ask=True)
+            whole = self._codec.render([_QUESTION, {"role": "assistant", "content": _RESULT}], ask=False)
+        except RowError:
+            return ""
+        lead = whole.removeprefix(prompt).partition(_RESULT)[0]
+        return lead if lead.isspace() else ""
+
     def opening(self, tools: list[Any]) -> str:
         """What forces a call. It runs up to the model's first choice: the tool, or with only one, its arguments."""
         name = tools[0]["function"]["name"]
