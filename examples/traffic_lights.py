@@ -7,11 +7,11 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 FOLDER = Path(__file__).parent / "runs" / "traffic_lights_data"
-PROMPT = "You drive up to this light. Do you stop, wait or go?"
-LAMPS = {"stop": (235, 30, 30), "wait": (250, 200, 20), "go": (30, 200, 70)}
+PROMPT = "What color is the signal? Answer with one word."
+LAMPS = {"red": (235, 30, 30), "yellow": (250, 200, 20), "green": (30, 200, 70)}
 
 
-def right_action(completion: str, answer: str) -> float:
+def names_the_lamp(completion: str, answer: str) -> float:
     return float(completion.strip(" .").lower() == answer)
 
 
@@ -23,9 +23,9 @@ def draw(answer: str, chance: random.Random) -> Image.Image:
     left, top = chance.randint(5, 250 - side), chance.randint(5, 235 - 3 * side)
     pen.line([(left + side // 2, top), (left + side // 2, 256)], fill="gray", width=side // 6)
     pen.rounded_rectangle([left, top, left + side, top + 3 * side], radius=side // 5, fill=(25, 25, 25))
-    for place, (meaning, colour) in enumerate(LAMPS.items()):
+    for place, (name, colour) in enumerate(LAMPS.items()):
         centre = (left + side / 2, top + (place + 0.5) * side)
-        pen.circle(centre, 0.38 * side, fill=colour if meaning == answer else (70, 70, 70))
+        pen.circle(centre, 0.38 * side, fill=colour if name == answer else (70, 70, 70))
     return picture
 
 

@@ -1,4 +1,4 @@
-# Look at a traffic light, and say what to do. Only the picture tells the rows apart, so guessing scores 1/3.
+# Name the colour that a traffic light shows. Only the picture tells the rows apart, so guessing scores 1/3.
 #
 #   python examples/traffic_lights.py
 #   trimtab train examples/traffic_lights.yaml
@@ -8,9 +8,9 @@ data:
   eval: runs/traffic_lights_data/eval.jsonl
 chat:
   max_pixels: 262144  # One tile of 512 × 512. Without this, every picture is cut into 17.
-reward: traffic_lights.py:right_action
-algorithm: {rows_per_step: 6, group_size: 8}
+reward: traffic_lights.py:names_the_lamp
+algorithm: {rows_per_step: 4, group_size: 8}
 sampling: {max_new_tokens: 3}
-optimizer: {lr: 3e-4}
+optimizer: {lr: 1e-4}
 eval: {samples: 4}
-run: {steps: 16}
+run: {steps: 6}
