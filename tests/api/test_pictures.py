@@ -69,6 +69,18 @@ def test_the_sft_loss_is_the_stock_models_on_the_answers(tiny, family):
 
 
 @slow
+def test_the_lines_that_end_a_run_load_a_model_that_sees(tiny, capsys):
+    rows = [{"prompt": "Q", "completion": "A", "image": "a.png"}]
+    Path("recipe.json").write_text(json.dumps(lessons(tiny("idefics3"), rows, "sft")))
+    assert status_of("train", "recipe.json") == 0
+    shown = "".join(capsys.readouterr()).partition("Load the result:")[2]
+    exec("\n".join(line.strip() for line in shown.splitlines()), names := {})
+    assert names["processor"].image_seq_len == 4
+    loss = -answer_logprobs(names["model"], "run/model", asking("Q", A), "A").mean()
+    assert summary()["eval_after"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+@slow
 def test_dpo_sees_the_picture_on_both_sides(tiny):
     rows = [{"prompt": "Q", "chosen": "yes", "rejected": "no", "image": "a.png"}]
     result = trimtab.train(lessons(tiny("gemma3"), rows, "dpo", optimizer={"lr": 0.01}))

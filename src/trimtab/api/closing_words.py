@@ -47,11 +47,13 @@ def _say_change(before: Score, after: Score) -> None:
 
 def loading_lines(result: Result, recipe: Recipe) -> list[str]:
     arguments = "path, trust_remote_code=True" if recipe.trust_remote_code else "path"
+    sees = (result.model_dir / "preprocessor_config.json").is_file()
+    loader, reader = ("AutoModelForImageTextToText", "processor") if sees else ("AutoModelForCausalLM", "tokenizer")
     return [
-        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        f"from transformers import {loader}, Auto{reader.title()}",
         f"path = {str(result.model_dir)!r}",
-        f"model = AutoModelForCausalLM.from_pretrained({arguments}, dtype={recipe.tuning.dtype!r})",
-        f"tokenizer = AutoTokenizer.from_pretrained({arguments})",
+        f"model = {loader}.from_pretrained({arguments}, dtype={recipe.tuning.dtype!r})",
+        f"{reader} = Auto{reader.title()}.from_pretrained({arguments})",
     ]
 
 
