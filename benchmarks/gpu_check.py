@@ -21,18 +21,22 @@ import torch
 import transformers
 
 from benchmarks import gpu_numbers, gpu_workloads
+from benchmarks.random_models import FAST
+from trimtab import detect
 from trimtab.hardware.devices import best_device
+from trimtab.hardware.process import set_allocator_options
 
 _LAST_START_SECONDS = 390
 
 
 def checks(device: str, folder: Path, *, toy: bool) -> dict[str, Callable[[], dict[str, Any]]]:
-    families = ["gemma3_text"] if toy else list(gpu_numbers.FAST)
-    dtypes = ["float32", "bfloat16"] if device != "cuda" or torch.cuda.is_bf16_supported(False) else ["float32"]
+    families = ["gemma3"] if toy else list(FAST)
+    dtypes = ["float32", "bfloat16" if device != "cuda" or torch.cuda.is_bf16_supported(False) else "float16"]
     found = {}
     for dtype in dtypes:
         found[f"fast path, {dtype}"] = partial(gpu_numbers.fast_against_stock, device, dtype, families, folder)
         found[f"graphs, {dtype}"] = partial(gpu_numbers.graphed_against_eager, device, dtype, families, folder)
+        found[f"turns, {dtype}"] = partial(gpu_numbers.turns_against_learner, device, dtype, families, folder)
     found["learning and resuming"] = partial(gpu_numbers.learns_and_resumes, device, folder)
     workloads = {name: w.shrunk() if toy else w for name, w in gpu_workloads.WORKLOADS.items()}
     measure = partial(gpu_workloads.measure, device, "float32" if device == "cpu" else dtypes[-1])
@@ -49,6 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--toy", action="store_true", help="tiny shapes, on any device")
     parser.add_argument("--only", default="", help="run the checks whose names hold this text")
     options = parser.parse_args(arguments)
+    set_allocator_options(detect())  # As a run does, or the memory measured would not be a run's.
     device = best_device()
     if device != "cuda" and not options.toy:
         parser.error("torch finds no CUDA device. Add --toy to run at toy size.")
@@ -72,7 +77,8 @@ def main(arguments: list[str] | None = None) -> int:
             except Exception:  # One failure must not hide the others.
                 result = {"passed": False, "error": traceback.format_exc()}
             results[name] = result | {"seconds": round(time.monotonic() - start, 1)}
-            print(f"{'ok    ' if result['passed'] else 'FAILED'} {name}", flush=True)
+            verdict = "skipped" if "skipped" in result else "ok" if result["passed"] else "FAILED"
+            print(f"{verdict:7} {name}", flush=True)
             options.out.write_text(json.dumps(report, indent=2))
             gc.collect()
     return 0 if all(result["passed"] for result in results.values()) else 1

@@ -5,36 +5,40 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 import trimtab
-from benchmarks.random_models import FAST, VOCABULARY, save_tiny
-from trimtab.core.records import Completion, Decoding, Knobs, Request, Sample
-from trimtab.models.architecture import read_architecture
+from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
+from benchmarks.stock_forward import seen_prompt, stock_logprobs
+from trimtab.core.records import Completion, Decoding, Knobs, Request, Sample, Tokens
+from trimtab.models.architecture import loader_for, read_architecture
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy
+from trimtab.models.settling import settle_tuning
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.builtin import BuiltinSampler
 from trimtab.sampler.generation import Endings
 
+_LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
+
 
 def fast_against_stock(device: str, dtype: str, families: list[str], folder: Path) -> dict[str, Any]:
-    """Both are measured against the stock float32 forward. In bfloat16 ours may be off by 3 times as much as stock."""
-    draw = np.random.default_rng(0).integers
-    prompts = [draw(3, VOCABULARY - 8, size) for size in (40, 23)]
-    sequences = [np.concatenate([p, draw(3, VOCABULARY - 8, size)]) for p in prompts for size in (30, 9, 1)]
-    samples = [Sample(ids, np.arange(len(ids)) >= 23) for ids in sequences]
+    """Both are measured against the stock float32 forward. In 16 bits ours may be off by 3 times as much as stock."""
     errors = {}
     for family in families:
+        prompts = [_text(0, 40, _lead(family)), _text(1, 23)]
+        branches = [(prompt, _text(size, size, prompt)) for prompt in prompts for size in (30, 9, 1)]
+        samples = [Sample(t.ids, np.arange(len(t.ids)) >= len(p.ids), images=t.images) for p, t in branches]
         policy = _policy(folder, family, device, dtype)
-        ours = _with_gradient(policy.model, policy(samples, 1.0))
-        truth, stock = (_stock(folder / family, device, kind, samples) for kind in ("float32", dtype))
+        ours = _with_gradient(policy.model, policy(samples, 1.0), names := policy.trainable())
+        truth, stock = (_stock(folder / family, device, kind, samples, names) for kind in ("float32", dtype))
         errors[family] = {"ours": _errors(ours, truth), "stock": _errors(stock, truth)}
     passed = all(e["ours"][kind] <= 1e-3 + 3 * e["stock"][kind] for e in errors.values() for kind in e["ours"])
     return {"passed": passed, "errors": errors}
@@ -42,8 +46,7 @@ def fast_against_stock(device: str, dtype: str, families: list[str], folder: Pat
 
 def graphed_against_eager(device: str, dtype: str, families: list[str], folder: Path) -> dict[str, Any]:
     """Rounding can flip a draw, so log-probabilities are compared up to the first token that differs."""
-    draw = np.random.default_rng(0).integers
-    prompts = [draw(3, VOCABULARY - 8, size) for size in (40, 23, 1, 9, 30)]
+    prompts = [_text(size, size).ids for size in (40, 23, 1, 9, 30)]
     requests = [
         Request(prompt, Decoding(140, 0.8, top_p=0.95), (0, slot, member))
         for slot, prompt in enumerate(prompts)
@@ -60,12 +63,30 @@ def graphed_against_eager(device: str, dtype: str, families: list[str], folder: 
             gaps += np.abs(graphed.logprobs[:size] - eager.logprobs[:size])[agreed].tolist()
         same = float(np.mean([np.array_equal(graphed.ids, eager.ids) for graphed, eager in pairs]))
         found[family] = {"same_completions": same, "tokens_compared": len(gaps), "logprob_gap": max(gaps)}
-    least_same, largest_gap = (0.8, 1e-3) if dtype == "float32" else (0.0, 0.25)
+    least_same, largest_gap = 0.8 if dtype == "float32" else 0.0, _LARGEST_GAP[dtype]
     passed = all(
         f["same_completions"] >= least_same and f["logprob_gap"] < largest_gap and f["tokens_compared"] > 100
         for f in found.values()
     )
     return {"passed": passed, "families": found}
+
+
+def turns_against_learner(device: str, dtype: str, families: list[str], folder: Path) -> dict[str, Any]:
+    """Graphs over a cache that is kept between turns, and grows. Then again after sleep, with another adapter."""
+    gaps: dict[str, list[float]] = {family: [] for family in families}
+    for family in families:
+        policy = _policy(folder, family, device, dtype, "lora")
+        sampler = _sampler(policy, graphs=True)
+        for _ in range(2):
+            sampler.wake()
+            sampler.load_weights({name: 0.05 * torch.randn_like(w) for name, w in policy.trainable().items()})
+            samples = asyncio.run(_episodes(sampler, family))
+            sampler.sleep()
+            with torch.no_grad():
+                learned = policy(samples, 1.0).cpu().numpy()
+            sampled = np.concatenate([sample.values["sampled"] for sample in samples])
+            gaps[family].append(float(np.abs(learned - sampled).max()))
+    return {"passed": bool(np.max(list(gaps.values())) < _LARGEST_GAP[dtype]), "logprob_gaps": gaps}
 
 
 def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
@@ -101,26 +122,33 @@ def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
     }
 
 
-def _policy(folder: Path, family: str, device: str, dtype: str) -> Policy:
-    assert family in FAST
+def _policy(folder: Path, family: str, device: str, dtype: str, method: str = "full") -> Policy:
     files = locate(str(save_tiny(folder / family, family)), None)
-    tuning = Tuning(method="full", dtype=dtype)
+    tuning = settle_tuning(Tuning(method=method, dtype=dtype), files)
     return load_policy(files, read_architecture(files, False), tuning, device=device, seed=0, longest=256)
 
 
-def _stock(folder: Path, device: str, dtype: str, samples: list[Sample]) -> tuple[torch.Tensor, torch.Tensor]:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
-    parts = []
-    for sample in samples:
-        ids, mask = (torch.from_numpy(array).to(device) for array in (sample.ids, sample.loss_mask))
-        logprobs = model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(-1)
-        parts.append(logprobs.gather(-1, ids[1:, None])[mask[1:], 0])
-    return _with_gradient(model, torch.cat(parts))
+def _lead(family: str, picture: int = 0) -> Tokens:
+    """With an image, if the family takes one."""
+    return seen_prompt(family, *[picture] * (family in SEEING))
 
 
-def _with_gradient(model: Any, logprobs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _text(seed: int, size: int, after: Tokens | None = None) -> Tokens:
+    ids = np.random.default_rng(seed).integers(3, VOCABULARY - 8, size)
+    return Tokens(np.concatenate([after.ids, ids]), after.images) if after else Tokens(ids)
+
+
+def _stock(
+    folder: Path, device: str, dtype: str, samples: list[Sample], names: Collection[str]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    loader = loader_for(AutoConfig.from_pretrained(folder))
+    model = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
+    return _with_gradient(model, torch.cat([stock_logprobs(model, sample) for sample in samples]), names)
+
+
+def _with_gradient(model: Any, logprobs: torch.Tensor, names: Collection[str]) -> tuple[torch.Tensor, torch.Tensor]:
     logprobs.mean().backward()
-    return logprobs.detach(), torch.cat([p.grad.flatten().float() for p in model.parameters() if p.grad is not None])
+    return logprobs.detach(), torch.cat([model.get_parameter(name).grad.flatten().float() for name in names])
 
 
 def _errors(found: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor, torch.Tensor]) -> dict[str, float]:
@@ -130,8 +158,32 @@ def _errors(found: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor,
     }
 
 
+def _sampler(policy: Policy, *, graphs: bool) -> BuiltinSampler:
+    return BuiltinSampler(policy, Endings({2, 5}, str), Knobs(policy.device.type, 512, False, 20), graphs=graphs)
+
+
+async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
+    """A sample for each turn."""
+    samples = []
+
+    async def play(number: int) -> None:
+        first = _lead(family, number // 2)
+        ids, images = first.ids, first.images
+        for turn in range(3):
+            request = Request(ids, Decoding(3 + number), (0, number, turn), images, (number,), episode_tokens=200)
+            drawn, reply = await sampler.generate(request), _text(turn, 20, _lead(family, turn))
+            ids = np.concatenate([ids, drawn.ids])
+            samples.append(Sample(ids, np.arange(len(ids)) >= len(request.prompt), {"sampled": drawn.logprobs}, images))
+            images += tuple(image.shifted(len(ids)) for image in reply.images)
+            ids = np.concatenate([ids, reply.ids])
+        sampler.forget((number,))
+
+    await asyncio.gather(*map(play, range(4)))
+    return samples
+
+
 def _sample(policy: Policy, requests: list[Request], *, graphs: bool) -> list[Completion]:
-    sampler = BuiltinSampler(policy, Endings({2, 5}, str), Knobs(policy.device.type, 512, False, 20), graphs=graphs)
+    sampler = _sampler(policy, graphs=graphs)
 
     async def sample_all() -> list[Completion]:
         return await asyncio.gather(*map(sampler.generate, requests))

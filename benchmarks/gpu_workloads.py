@@ -72,6 +72,8 @@ def measure(device: str, dtype: str, workload: Workload, *, baseline: bool = Fal
     config = AutoConfig.for_model(workload.family, **workload.shape)
     problem, planned = _planned(config, device, dtype, workload)
     plan, tuning = planned.plan, problem.recipe.tuning
+    if not plan.fits and not workload.cap_gib:
+        return {"passed": True, "skipped": "The planner finds this device too small."}
     knobs = replace(planned.knobs, cache_tokens=None) if baseline else planned.knobs
     context = plan.phases["load"]["overheads"].get(CONTEXT, 0)
     cap = int(workload.cap_gib * 2**30) - context if workload.cap_gib else None

@@ -6,7 +6,10 @@ import numpy as np
 import peft
 import torch
 
-from trimtab.core.records import Duties, Image, Knobs, Sample, Tokens
+from benchmarks.stock_forward import seen_prompt as seen_prompt
+from benchmarks.stock_forward import stock_distributions
+from benchmarks.stock_forward import stock_logprobs as stock_logprobs
+from trimtab.core.records import Duties, Knobs, Sample
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.offload import in_host_memory
 from trimtab.learner.schedule import Schedule
@@ -59,44 +62,6 @@ def stock_twin(folder, policy):
     for name, weight in model.named_parameters():
         weight.requires_grad = policy.tuned.get_parameter(name).requires_grad
     return model.eval()
-
-
-def seen_prompt(family, *pictures):
-    """Text around random images, as the family's processor would give them. A picture is named by its seed."""
-    ids, images = [50, 51, 52], []
-    for seed in pictures:
-        noise = np.random.default_rng(seed).normal
-        if "qwen" in family:
-            inputs, runs = {"pixel_values": noise(size=(24, 96)), "image_grid_thw": np.array([[1, 4, 6]])}, [6]
-        elif family == "gemma3":
-            inputs, runs = {"pixel_values": noise(size=(1, 3, 16, 16))}, [4]
-        else:
-            inputs, runs = {"pixel_values": noise(size=(1, 3, 3, 16, 16))}, [4, 4, 4]
-        start = len(ids)
-        ids += [token for run in runs for token in (267, *[266] * run, 268)] + [60, 61]
-        inputs["pixel_values"] = inputs["pixel_values"].astype(np.float32)
-        images.append(Image(str(seed), start + np.flatnonzero(np.array(ids[start:]) == 266), inputs))
-    return Tokens(np.array(ids), tuple(images))
-
-
-def stock_distributions(model, ids, temperature=1.0, images=()):
-    """Row i is the distribution of token i + 1."""
-    inputs = {"input_ids": torch.as_tensor(ids)[None]}
-    if images:
-        for name, first in images[0].inputs.items():
-            inputs[name] = torch.tensor(np.concatenate([i.inputs[name] for i in images], int(first.ndim == 5)))
-        kinds = torch.zeros_like(inputs["input_ids"])
-        kinds[0, np.concatenate([image.places for image in images])] = 1
-        # The stock forward would look for an image wherever the model has drawn the image token itself.
-        assert (inputs["input_ids"][kinds == 0] != model.config.image_token_id).all()
-        if "qwen" in model.config.model_type or model.config.model_type == "gemma3":
-            inputs["token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"] = kinds
-    return (model(**inputs).logits[0, :-1].float() / temperature).log_softmax(-1)
-
-
-def stock_logprobs(model, sample, temperature=1.0):
-    logprobs = stock_distributions(model, sample.ids, temperature, sample.images)
-    return logprobs[torch.arange(len(logprobs)), sample.ids[1:]][sample.loss_mask[1:]]
 
 
 @torch.no_grad()
