@@ -24,6 +24,8 @@ TWO = {"workers": 2, "sharding": False}
 SHARDED = {"workers": 2, "sharding": True}
 SPLIT = {"workers": 1, "sampler_devices": 1}
 SCORED = {"data": {"eval": 0.4}, "run": {"steps": 3, "save_every": 1}}
+GENTLE = {"optimizer": {"lr": 1e-3}}
+"""Adam magnifies the rounding of small gradients, and at a high rate that flips a draw now and then."""
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def assert_alike(run, other):
     ours, theirs = weights_of(run), weights_of(other)
     assert ours.keys() == theirs.keys()
     # Adam turns the rounding of a gradient that is next to nothing into a whole step, here and there.
-    assert np.mean(np.concatenate([np.abs(ours[name] - theirs[name]).ravel() for name in ours]) < 1e-4) > 0.99
+    assert np.mean(np.concatenate([np.abs(ours[name] - theirs[name]).ravel() for name in ours]) < 1e-5) > 0.99
     assert summary(run)["eval_after"] == pytest.approx(summary(other)["eval_after"], rel=1e-4)
 
 
@@ -108,8 +110,8 @@ def beside_one_process(recipe, resources, **changes):
 )
 def test_each_layout_draws_the_samples_of_one_process_and_learns_the_same(crew, recipe, resources, tuning):
     algorithm = {"rows_per_step": 3, "kl_coef": 0.05}
-    beside_one_process(recipe, resources, tuning={"method": tuning}, algorithm=algorithm, **SCORED)
-    assert all(line["logprob_gap"] < 1e-3 for line in lines("metrics"))
+    beside_one_process(recipe, resources, tuning={"method": tuning}, algorithm=algorithm, **SCORED, **GENTLE)
+    assert all(line["logprob_gap"] < 1e-4 for line in lines("metrics"))
 
 
 @pytest.mark.parametrize(("name", "resources"), [("ppo", TWO), ("ppo", SHARDED), ("distill", SHARDED)], ids=str)
@@ -177,7 +179,7 @@ def test_a_reward_that_breaks_while_the_learners_work_loses_no_step(crew, recipe
 
 
 def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(crew, recipe, capsys):
-    full = {"tuning": {"method": "full"}, "data": {"eval": 0.4}, "eval": {"every": 1}}
+    full = {"tuning": {"method": "full"}, "data": {"eval": 0.4}, "eval": {"every": 1}} | GENTLE
     trimtab.train(recipe(run={"dir": "alone", "steps": 3}, **full))
     trimtab.train(recipe(resources=SHARDED, run={"save_every": 1}, **full))
     capsys.readouterr()

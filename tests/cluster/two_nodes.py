@@ -30,7 +30,7 @@ def start_node(address, *options, inside=()):
     quiet = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "0"}
     # A head would otherwise look for a route to a public name server, even though it is given its address.
     quiet |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if "--head" in options else {}
-    quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000"}
+    quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000", "RAY_worker_niceness": "0"}
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={address}", *options]
     command += ["--num-cpus=1", "--num-gpus=0", '--resources={"TPU": 0}', "--object-store-memory=100000000"]
     subprocess.run([*inside, *command], env=os.environ | quiet | quick, check=True, stdout=subprocess.DEVNULL)

@@ -75,5 +75,5 @@ def journal_for(job: Job, loaded: Loaded, folder: RunFolder, progress: Progress)
         progress=progress,
         secrets=secrets,
         memory=loaded.memory,
-        device=job.problem.target.device,
+        device=None if recipe.resources.ray_address else job.problem.target.device,
     )

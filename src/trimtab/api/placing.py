@@ -1,6 +1,5 @@
 """Loading a planned job onto its devices, within its memory limit."""
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import timedelta
@@ -28,7 +27,7 @@ _COLLECTIVE_MINUTES = 10
 def placed(job: Job, planned: Planned, scratch: Path | None) -> Iterator[tuple[Placement, MemoryWatch]]:
     """`scratch` is the run's folder, which also takes what is offloaded to disk."""
     recipe, subjects = job.recipe, job.problem.subjects()
-    for subject in () if address_of(job) else subjects.values():
+    for subject in () if _address(job) else subjects.values():
         subject.files.fetch_weights()
     blueprint = Blueprint(
         subjects=subjects,
@@ -43,30 +42,25 @@ def placed(job: Job, planned: Planned, scratch: Path | None) -> Iterator[tuple[P
         scratch=scratch,
         timeout=_patience(job),
     )
-    place = _on_ray if address_of(job) or _count(planned) > 1 else _here
+    place = _on_ray if planned.uses_ray else _here
     with without_progress_bars(), place(job, planned, blueprint) as held:
         yield held
 
 
 def wait_for_room(job: Job, planned: Planned) -> bool:
     """Whether the plan's workers can be reserved again, within the time that they would wait for each other."""
-    if not (address := address_of(job)):
+    if not (address := _address(job)):
         return True
     from trimtab.cluster.crew import has_room, share_of
 
     with joined(address):
-        each = share_of(job.problem.target.kind, _threads(job, planned))
+        each = share_of(job.problem.target.kind, planned.threads)
         return has_room(_count(planned), each, _patience(job).total_seconds())
 
 
-def address_of(job: Job) -> str | None:
+def _address(job: Job) -> str | None:
     address = job.recipe.resources.ray_address
     return expand(address, "resources.ray_address") if address else None
-
-
-def own_gpus(job: Job, planned: Planned) -> tuple[Device, ...]:
-    """Those of this machine that the run takes, the learners' first. On a joined cluster Ray gives them out."""
-    return () if address_of(job) else job.problem.target.gpus[: _count(planned)]
 
 
 @contextmanager
@@ -82,22 +76,23 @@ def _here(job: Job, planned: Planned, blueprint: Blueprint) -> Iterator[tuple[Pl
 
 
 def _on_ray(job: Job, planned: Planned, blueprint: Blueprint) -> AbstractContextManager[tuple[Placement, MemoryWatch]]:
-    require_ray(address := address_of(job))
+    require_ray(address := _address(job))
     from trimtab.cluster.collectives import transport_for
     from trimtab.placement.staffing import Order, staffed
 
     target, resources, plan, count = job.problem.target, job.recipe.resources, planned.plan, _count(planned)
-    gpus, limit = own_gpus(job, planned), resources.memory_limit or target.host.memory_bytes
+    limit = resources.memory_limit or target.host.memory_bytes
 
     def seat(number: int) -> Seat:
-        share = 1.0
+        role = "learner" if number < planned.knobs.workers else "sampler"
         return Seat(
             kind=target.kind,
-            device=gpus[number] if gpus else None,
-            threads=_threads(job, planned),
+            device=planned.devices[number] if planned.devices else None,
+            threads=planned.threads if address else min(planned.threads, torch.get_num_threads()),
             cap=_cap(job, planned),
-            ceiling=int(ceiling(plan) * share),
-            limit=limit and int(limit * share),
+            ceiling=ceiling(plan, role),
+            # On a CPU the limit is for all the processes, and each may go over its prediction by the same factor.
+            limit=limit and limit * plan.process_bytes[role] // plan.peak_bytes,
         )
 
     order = Order(
@@ -110,12 +105,6 @@ def _on_ray(job: Job, planned: Planned, blueprint: Blueprint) -> AbstractContext
         folder=blueprint.scratch,
     )
     return staffed(order, blueprint)
-
-
-def _threads(job, planned):
-    target = job.problem.target
-    threads = (target.host.threads or 1) if address_of(job) else torch.get_num_threads()
-    return max(1, threads // math.ceil(_count(planned) / target.nodes))
 
 
 def _patience(job: Job) -> timedelta:

@@ -13,7 +13,7 @@ from trimtab.api.job import Settled, announce, plan_to_run, prepare
 from trimtab.api.loading import loaded
 from trimtab.api.opening import disk_needed, open_folder
 from trimtab.api.parts import journal_for, parts_for, scores_for
-from trimtab.api.placing import own_gpus, wait_for_room
+from trimtab.api.placing import wait_for_room
 from trimtab.api.restarts import Restarts
 from trimtab.api.results import Result
 from trimtab.api.resuming import resumed_job, stored_knobs
@@ -68,7 +68,7 @@ class Session:
             progress.activity(None)
         announce(job, planned)
         log.info("Folder   %s", folder.path)
-        preflight(job.machine, own_gpus(job, planned), folder.path, disk_needed(job, planned, folder, self._checkpoint))
+        preflight(job.machine, planned.devices, folder.path, disk_needed(job, planned, folder, self._checkpoint))
         setbacks, restarts = Setbacks(job.problem), Restarts()
         while True:
             try:

@@ -22,6 +22,7 @@ _PRIVATE = {
     # Ray then listens on loopback, and does not look for its own address by way of a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # Not 15, at which any other busy program would all but stop the run.
 }
 _STORE_BYTES = 2**28
 """Only batches pass through Ray's store, and what does not fit there goes by way of the disk."""
