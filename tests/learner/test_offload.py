@@ -49,3 +49,10 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
             assert moved
             torch.testing.assert_close(found, weights, atol=0, rtol=0)
             np.testing.assert_array_equal(reference, scores)
+
+
+def test_a_tensor_comes_back_with_its_strides(tmp_path):
+    """CUDA's memory-efficient attention takes those of its saved output for granted."""
+    output = torch.randn(1, 5, 3, 8).transpose(1, 2)
+    for shelf in (in_host_memory(), on_disk(tmp_path)):
+        torch.testing.assert_close(shelf(output).get(), output, atol=0, rtol=0, check_stride=True)

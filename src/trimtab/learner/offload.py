@@ -57,17 +57,19 @@ class OnDisk:
     def __init__(self, file: IO[bytes], tensor: Tensor) -> None:
         self._file, self._offset = file, file.seek(0, 2)
         self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+        # The layout is kept: the backward pass of CUDA's memory-efficient attention assumes that of its output.
+        self._order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         self.set(tensor)
 
     def get(self) -> Tensor:
-        tensor = torch.empty(self._shape, dtype=self._dtype)
+        tensor = torch.empty_permuted(self._shape, self._order, dtype=self._dtype)
         self._file.seek(self._offset)
-        self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+        self._file.readinto(_bytes_of(tensor.permute(self._order)))  # type: ignore[attr-defined]
         return tensor.to(self._device)
 
     def set(self, tensor: Tensor) -> None:
         self._file.seek(self._offset)
-        self._file.write(_bytes_of(tensor.detach().to("cpu", self._dtype).contiguous()))
+        self._file.write(_bytes_of(tensor.detach().to("cpu", self._dtype).permute(self._order).contiguous()))
 
 
 def in_host_memory() -> Shelf:
