@@ -39,8 +39,7 @@ def test_each_of_two_sharded_learners_holds_at_most_55_percent(pool, tiny, tunin
     job = Job(tiny(hidden_size=128, intermediate_size=256), tuning)
     whole = held_between_steps(ALONE, job)
     shares = [held / whole for held in pool.run(layout(2, sharding=True), held_between_steps, job)]
-    print(tuning, shares)
-    assert all(0.45 <= share <= 0.55 for share in shares)
+    assert all(0.45 <= share <= 0.55 for share in shares), shares
 
 
 def growth_while_loading(knobs, small, large):
@@ -57,9 +56,8 @@ def growth_while_loading(knobs, small, large):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the kernel's record of peak memory.")
 def test_no_rank_holds_the_whole_model_while_it_loads(pool, tiny):
-    folder = tiny(hidden_size=256, intermediate_size=1024, num_hidden_layers=32)
+    folder = tiny(hidden_size=256, intermediate_size=2048, num_hidden_layers=16)
     jobs = [Job(each, {"rank": 1}) for each in (tiny(), folder)]
     size = (folder / "model.safetensors").stat().st_size
     shares = [grown / size for grown in pool.run(layout(4, sharding=True), growth_while_loading, *jobs)]
-    print(shares)
-    assert max(shares) < 0.7
+    assert max(shares) < 0.6
