@@ -46,7 +46,8 @@ def test_no_variables_value_is_exported(tiny, monkeypatch, capsys, to):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["verl"], "cannot export to verl. Choose from: adapter, hf, ollama"),
+        (["onnx"], "cannot export to onnx. Choose from: adapter, hf, ollama, verl"),
+        (["hf", "run.steps=3"], "run.steps=3: weights are exported as they were trained"),
         (["hf", "--machine", "8xh100"], "--machine"),
         (["hf", "--step", "3"], "no checkpoint of step 3. Kept steps: 2, 4."),
         (["hf", "--step", "best"], "run.keep_best"),

@@ -1,4 +1,4 @@
-"""A run's result, written for other programs."""
+"""A run's result, written for other programs; and a recipe, written for other trainers."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,14 @@ TARGETS = {
     "ollama": "trimtab.export.ollama:write_ollama",
 }
 """Each takes a `KeptModel`, an empty folder and `--dtype`, and gives a `Written`."""
+
+TRAINERS = {
+    "verl": "trimtab.export.trainers.verl:VERL",
+    "trl": "trimtab.export.trainers.trl:TRL",
+    "slime": "trimtab.export.trainers.slime:SLIME",
+    "trinity": "trimtab.export.trainers.trinity:TRINITY",
+}
+"""Each is a `Trainer`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The folder that an export goes to. It gets all of the export or none, and no one else's file is touched."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,7 +33,8 @@ class Destination:
         except OSError as error:
             raise self._unwritable(error) from None
         # Matched against what is there, so that a name in a manifest from elsewhere cannot reach outside.
-        earlier = {name for name in present & self._listed() if not (self.path / name).is_dir()}
+        listed = self._listed()
+        earlier = _files_in(self.path) & listed if listed else set()
         if present and not earlier:
             raise InputError(
                 f"--out: {self.path} holds other files ({', '.join(sorted(present)[:3])}), and no trimtab export. "
@@ -48,7 +50,7 @@ class Destination:
         with self._workplace() as place:
             new = place / "new"
             yield new
-            names = sorted(path.name for path in new.iterdir())
+            names = sorted(_files_in(new))
             write_text(new / MANIFEST, to_json({"format": 1, **manifest, "files": names}, indent=2))
             for name in names:
                 shutil.copymode(new / MANIFEST, new / name)  # safetensors leaves its files to their owner alone.
@@ -92,7 +94,9 @@ class Destination:
     def _swap(self, new: Path, old: Path, names: list[str]) -> None:
         """Old files all leave before a new one comes, so the folder never holds a mixture that would load."""
         earlier = self.check() - {MANIFEST}
-        if clashes := sorted({path.name for path in self.path.iterdir()} & set(names) - earlier):
+        taken = {name for name in names if os.path.lexists(self.path / name)}
+        folders = {str(folder) for name in names for folder in Path(name).parents}
+        if clashes := sorted((taken | _files_in(self.path) & folders) - earlier):
             raise InputError(f"--out: {self.path / clashes[0]} is not from the earlier export. Move it away.")
         manifest = self.path / MANIFEST
         before = manifest.read_text(encoding="utf-8") if manifest.exists() else None
@@ -103,6 +107,7 @@ class Destination:
             write_text(manifest, to_json({"format": 1, "files": sorted({*earlier, *names})}))
             for source, target in moves:
                 begun.append((source, target))
+                target.parent.mkdir(parents=True, exist_ok=True)
                 source.rename(target)
             (new / MANIFEST).replace(manifest)
         except BaseException:
@@ -114,6 +119,10 @@ class Destination:
             else:
                 write_text(manifest, before)
             raise
+        finally:
+            for folder in sorted({f for name in (*earlier, *names) for f in Path(name).parents[:-1]}, reverse=True):
+                with suppress(OSError):  # Only one that has been left empty goes.
+                    (self.path / folder).rmdir()
         sync(self.path)
 
     def _listed(self) -> set[str]:
@@ -123,3 +132,8 @@ class Destination:
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(f"--out: cannot write in {self.path}: {error.strerror}. Choose another folder.")
+
+
+def _files_in(folder: Path) -> set[str]:
+    """At any depth. A link counts as a file, and is not followed."""
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()}

@@ -1,0 +1,202 @@
+"""`trimtab export` to another trainer. torch is imported only to plan, or to tokenise rows for SFT and DPO."""
+
+import logging
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.api.inputs import Surveys, logged, scorer_for, secrets_of, surveyed
+from trimtab.api.planning import counted_rows, estimated_rows, model_name, partners, settled
+from trimtab.core.errors import InputError
+from trimtab.core.text import plural
+from trimtab.data.index import describe_dropped
+from trimtab.export import TRAINERS
+from trimtab.export.destination import Destination
+from trimtab.export.trainers import megatron
+from trimtab.export.trainers.files import write_readme
+from trimtab.export.trainers.job import Job, Trainer
+from trimtab.export.trainers.layout import Room, lay_out
+from trimtab.export.trainers.prompts import Prompts
+from trimtab.export.trainers.review import Review, review_for_all
+from trimtab.hardware.described import machine_from
+from trimtab.hardware.detection import detect
+from trimtab.models.files import ModelFiles, locate, read_json
+from trimtab.planner.planning import make_plan
+from trimtab.planner.problem import Problem
+from trimtab.planner.target import Target, choose_target
+from trimtab.planner.workload import total_steps
+from trimtab.recipe.resource_keys import Resources
+from trimtab.recipe.schema import Recipe
+from trimtab.rewards.reward import Reward
+from trimtab.rollout.survey import Survey
+
+Examples = dict[str, Callable[[], Iterator[dict[str, Any]]]]
+
+
+def export_job(
+    name: str, overrides: Sequence[str], to: str, machine: str | None, destination: Destination
+) -> tuple[list[str], list[str]]:
+    """What to tell the user, and the warnings."""
+    if (stored := Path(name, "recipe.yaml")).is_file():  # A run folder may be someone else's.
+        name, overrides = str(stored), ["trust_remote_code=false", *overrides]
+    recipe, trainer = Recipe.load(name, overrides), pkgutil.resolve_name(TRAINERS[to])
+    destination.check()
+    with logged(recipe, logging.NullHandler()):
+        review = Review(trainer.name, recipe)
+        job, rows = _prepare(review, trainer, machine, force=destination.force)
+        usage = ["pip install -r requirements.txt"] * recipe.algorithm.samples + ["bash launch.sh"]
+        with destination.staged(target=to) as folder:
+            trainer.write(job, folder)
+            write_readme(job, trainer, review, folder, usage)
+    lines = [f"Exported a job for {trainer.name} {trainer.version} to {destination.path}."]
+    lines += [f"Steps   {job.steps:,} of {recipe.algorithm.name}", f"Rows    {rows}", f"Layout  {job.layout}"]
+    lines += ["Differences:"] * bool(review.notes) + [f"  {note}" for note in review.notes]
+    lines += [trainer.needs, "To run it, from that folder:", *(f"  {line}" for line in usage)]
+    secrets = secrets_of(recipe)
+    return secrets.hide(lines), secrets.hide(review.changes)
+
+
+def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bool) -> tuple[Job, str]:
+    _refuse_other_kinds(review.recipe, trainer)
+    target = _target(review, trainer, machine)
+    surveys = surveyed(review.recipe, scorer_for(review.recipe))
+    _refuse_other_rows(review.recipe, surveys)
+    files = locate(model_name(review.recipe), review.recipe.revision, to_plan=review.recipe.algorithm.samples)
+    shape = megatron.Shape.of(read_json(files.root.folder / "config.json"))
+    if review.recipe.tuning.dtype == "auto":
+        review.set(
+            "tuning.dtype", target.settle_dtype("bfloat16" if trainer.needs_gpus and not target.device else "auto")
+        )
+    _review(review, trainer, files, shape)
+    if not force:
+        review.refuse_changes()
+    review.recipe = settled(review.recipe, files, target)
+
+    prompts, examples = None, Examples()
+    dropped = [survey.index.dropped for survey in surveys]
+    if review.recipe.algorithm.samples:
+        indexes = {survey.key: survey.index for survey in surveys if isinstance(survey, Survey)}
+        prompts = Prompts(review, files, indexes, shape.context)
+        counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
+        dropped.append(prompts.dropped)
+    else:
+        examples, counts, longest, dropped = _examples(review.recipe, files, surveys)
+    if not force:
+        review.refuse_changes()
+    layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, surveys), shape, longest)
+    recipe, base = review.recipe, files.base and secrets_of(review.recipe).hide(files.base.name)
+    job = Job(recipe, shape, layout, total_steps(recipe, counts[0]), prompts, examples, longest, base)
+    rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(map(describe_dropped, dropped))
+    return job, rows.strip()
+
+
+def _refuse_other_kinds(recipe: Recipe, trainer: Trainer) -> None:
+    kind = recipe.algorithm.kind
+    if kind not in trainer.kinds:
+        able = [to for to, name in TRAINERS.items() if kind in pkgutil.resolve_name(name).kinds]
+        remedy = f"Export it --to {' or '.join(able)}." if able else "Run it with trimtab train."
+        raise InputError(f"algorithm.name: {recipe.algorithm.name} cannot be exported to {trainer.name}. {remedy}")
+    if recipe.env is not None:
+        raise InputError("env: an export holds one turn and its reward, not tools or environments. Use trimtab train.")
+
+
+def _refuse_other_rows(recipe: Recipe, surveys: Surveys) -> None:
+    for survey in surveys:
+        if survey.most_pictures:
+            raise InputError(f"{survey.key}: rows with images cannot be exported. Use trimtab train.")
+        if isinstance(survey, Survey) and (not recipe.reward or survey.index[0].row.get("mcp_config")):
+            raise InputError(f"{survey.key}: tasks that bring their own tools cannot be exported. Use trimtab train.")
+
+
+def _target(review: Review, trainer: Trainer, machine: str | None) -> Target:
+    there = machine_from(machine) if machine else detect()
+    if trainer.needs_gpus and review.recipe.resources.device == "cpu":
+        review.note("resources.device", "runs only on GPUs, so what this section pins for a CPU is left out")
+        review.set("resources", Resources.model_construct())
+    # Whether this torch can use a GPU does not matter: the other trainer has its own.
+    target = choose_target(there, review.recipe.resources, is_here=False)
+    if trainer.needs_gpus and target.kind != "cuda":
+        if machine:
+            raise InputError(f"--machine: {trainer.name} needs NVIDIA or AMD GPUs, and {machine} has none.")
+        return replace(target, device=None, gpus=())
+    return target
+
+
+def _review(review: Review, trainer: Trainer, files: ModelFiles, shape: megatron.Shape) -> None:
+    recipe = review.recipe
+    if files.base and not trainer.takes_adapters:
+        raise InputError(
+            f"model: {trainer.name} cannot start from an adapter as trimtab does. "
+            "Merge it with trimtab export --to hf, and name that folder."
+        )
+    if recipe.export.megatron and trainer.engines.megatron:
+        megatron.check_model(recipe.export.megatron, shape)
+    review_for_all(review)
+    trainer.review(review, shape)
+    rewards = [Reward(entry, recipe.sampling.max_new_tokens) for entry in recipe.reward]
+    names = ", ".join(reward.name for reward in rewards if reward.convention.whole_groups)
+    review.note(
+        "reward", f"may give {names} less than a whole group at a time, which matters if it compares them", names
+    )
+
+
+def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, surveys: Surveys) -> Room:
+    """The plan is made only if the recipe leaves something for it to choose."""
+    recipe, pinned = review.recipe, review.recipe.resources
+    sizes = recipe.export.megatron if trainer.engines.megatron else None
+    room = Room(target.kind, target.nodes, len(target.gpus) or 1, target.capacity, pinned)
+    if trainer.needs_gpus and target.device is None:
+        if (sizes and megatron.fewest_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
+            raise InputError(
+                "This job needs several GPUs, and this machine has none. Name one, as in --machine 8xh100."
+            )
+        review.note("--machine", "needs a GPU and this machine has none, so the job is laid out for one, with no plan")
+        return replace(room, device="cuda")
+    knows_gpus = pinned.workers or room.nodes * room.per_node == 1
+    if pinned.micro_batch_tokens and (sizes or (knows_gpus and pinned.checkpointing is not None)):
+        return room
+    if trainer.needs_gpus:  # Their samplers, vLLM and SGLang, can split a model that ours cannot.
+        recipe = recipe.model_copy(update={"sampling": recipe.sampling.model_copy(update={"engine": "vllm"})})
+    rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
+    plan = make_plan(Problem(recipe, files, rows, target, partners(recipe, {}, to_plan=True)), suggest=False).plan
+    if plan.fits:
+        review.note("resources", "is given the sizes planned for trimtab's learner, and may need more memory")
+    else:
+        gpus = plural(room.nodes * room.per_node, "GPU") if target.device else "the CPU"
+        fact = f"gets {gpus} and the smallest micro-batches, since trimtab's learner would not fit. It may not either"
+        review.note("resources", fact)
+    planned = Resources.model_validate(plan.resources) if plan.fits else pinned
+    return replace(room, resources=planned, parameters=plan.parameters, fits=plan.fits)
+
+
+def _examples(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> tuple[Examples, tuple[int, int], int, list[Any]]:
+    """As token ids, so that the same tokens are learned whatever the chat template can mark."""
+    from trimtab.api.tokenised import tokenise
+    from trimtab.rollout.examples import ExampleSets
+
+    sets = tokenise(recipe, files, surveys).tasks
+    assert isinstance(sets, ExampleSets)
+    held_out = len(sets.held_out or ())
+    counts = len(sets.train), min(held_out, recipe.eval.limit or held_out)
+
+    def rows(examples: Any, count: int) -> Iterator[dict[str, Any]]:
+        for samples in (examples[number].samples for number in range(count)):
+            if recipe.algorithm.kind == "sft":
+                for sample in samples:
+                    labels = np.where(sample.loss_mask, sample.ids, -100)
+                    yield {"input_ids": sample.ids.tolist(), "labels": labels.tolist()}
+            else:
+                start = int(samples[0].loss_mask.argmax())
+                chosen, rejected = (sample.ids.tolist() for sample in samples)
+                yield {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+
+    examples: Examples = {
+        "train": partial(rows, sets.train, counts[0]),
+        "eval": partial(rows, sets.held_out, counts[1]),
+    }
+    return examples, counts, max(map(sum, sets.lengths)), list(sets.dropped.values())

@@ -1,0 +1,1 @@
+"""A recipe as a job for another trainer. Nothing here imports torch."""

@@ -1,0 +1,98 @@
+"""The files that exports share: rows, the rewards with all that they need to run, and the README."""
+
+import json
+import shutil
+import zipfile
+from collections.abc import Iterable, Mapping
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any
+
+from trimtab.export.trainers.job import Job, Trainer
+from trimtab.export.trainers.review import Review
+from trimtab.recipe.tables import REWARDS
+from trimtab.recipe.variables import expand
+
+_SOURCE = Path(__file__).parents[2]
+_CARRIED = (
+    *("__init__.py", "core/*.py", "recipe/*.py", "rewards/*.py"),
+    *("export/__init__.py", "export/trainers/__init__.py", "export/trainers/scoring.py"),
+)
+_PACKAGES = ("cloudpickle>=3", "numpy", "pydantic>=2.10", "ruamel.yaml>=0.18")
+_PACKAGE_OF = {"math": "math-verify>=0.9", "judge": "openai>=2"}
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="ascii", newline="\n") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def parts(job: Job) -> tuple[str, ...]:
+    return ("train", "eval") if job.evaluates else ("train",)
+
+
+def copy_wrapper(name: str, path: Path) -> None:
+    shutil.copyfile(Path(__file__).with_name("wrappers") / name, path)
+
+
+def write_rewards(job: Job, folder: Path, wrapper: str, *, scales_for_leave_one_out: bool = True) -> None:
+    """Leaving one out of a group's mean is the same as centring, after rewards are multiplied by G / (G − 1)."""
+    recipe, algorithm = job.recipe, job.recipe.algorithm
+    homes: dict[Path, str] = {}
+    entries = [
+        entry.model_dump(exclude_defaults=True) | {"use": _copied(expand(entry.use, "reward"), folder, homes)}
+        for entry in recipe.reward
+    ]
+    is_scaled = scales_for_leave_one_out and algorithm.advantage == "leave_one_out"
+    settings = {
+        "rewards": entries,
+        "max_new_tokens": recipe.sampling.max_new_tokens,
+        "overlong_penalty": algorithm.overlong_penalty or 0.0,
+        "scale": algorithm.group_size / (algorithm.group_size - 1) if is_scaled else 1.0,
+        "steps": job.steps,
+        "failures_allowed": algorithm.rows_per_step * algorithm.group_size,
+    }
+    write_json(folder / "rewards.json", settings)
+    copy_wrapper(wrapper, folder / "trimtab_reward.py")
+    with zipfile.ZipFile(folder / "trimtab.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(path for pattern in _CARRIED for path in _SOURCE.glob(pattern)):
+            archive.writestr(zipfile.ZipInfo(path.relative_to(_SOURCE.parent).as_posix()), path.read_bytes())
+    needed = [*_PACKAGES, *(_PACKAGE_OF[entry.use] for entry in recipe.reward if entry.use in _PACKAGE_OF)]
+    write_text(folder / "requirements.txt", "".join(f"{package}\n" for package in dict.fromkeys(needed)))
+
+
+def write_readme(job: Job, trainer: Trainer, review: Review, folder: Path, usage: Iterable[str]) -> None:
+    lines = [f"# {job.name}, for {trainer.name}", ""]
+    lines += [f"Exported by trimtab for {trainer.name} {trainer.version}. Layout: {job.layout}.", "", trainer.needs, ""]
+    lines += ["```sh", *usage, "```", ""]
+    lines += ["Checkpoints go to `output/`, and the same command resumes. Set `JOB_MODEL` if the model is elsewhere."]
+    for title, facts in {"Changes to what is learned": review.changes, "Other differences": review.notes}.items():
+        lines += ["", f"## {title}", "", *(f"- {fact}" for fact in facts)] if facts else []
+    write_text(folder / "README.md", "\n".join(lines) + "\n")
+
+
+def _copied(use: str, folder: Path, homes: dict[Path, str]) -> str:
+    """A reward's file goes into the export, with the modules beside it that it imports."""
+    if use in REWARDS:
+        return use
+    name, _, function = use.rpartition(":")
+    file = Path(name).absolute()
+    home = homes.setdefault(file.parent, "reward_code" + f"_{len(homes) + 1}" * bool(homes))
+    finder = ModuleFinder([str(file.parent)])
+    finder.run_script(str(file))
+    for module in finder.modules.values():
+        if source := getattr(module, "__file__", None):
+            copy = folder / home / Path(source).relative_to(file.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+    return f"{home}/{file.name}:{function}"

@@ -1,0 +1,79 @@
+"""What a trainer's writer is, and what it is given."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trimtab.export.trainers.layout import Engines, Layout
+from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.prompts import Prompts
+from trimtab.export.trainers.review import Review
+from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.schema import Recipe, Sampling
+
+NO_LIMIT = 1e9
+"""For a clip that cannot be turned off."""
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    """As the trainer can express it, with every default written in."""
+    shape: Shape
+    layout: Layout
+    steps: int
+    prompts: Prompts | None
+    """For the algorithms that sample."""
+    examples: dict[str, Callable[[], Iterator[dict[str, Any]]]]
+    """For SFT and DPO: token ids, under `train` and `eval`."""
+    longest: int
+    """The most tokens of a sequence."""
+    adapter_base: str | None
+    """Set if the model is an adapter."""
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[^\w-]", "_", Path(self.recipe.run.dir or "job").name, flags=re.ASCII) or "job"
+
+    @property
+    def seed(self) -> int:
+        return self.recipe.run.seed % 2**31
+
+    @property
+    def evaluates(self) -> bool:
+        return self.recipe.data.eval is not None
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.recipe.algorithm.rows_per_step // self.recipe.algorithm.updates_per_step
+
+    @property
+    def held_out_sampling(self) -> Sampling:
+        return self.recipe.sampling.model_copy(update=self.recipe.eval.sampling.model_dump(exclude_none=True))
+
+    def warmup(self, optimizer: Optimizer) -> int:
+        """In steps."""
+        return int(optimizer.warmup if optimizer.warmup >= 1 else math.ceil(round(optimizer.warmup * self.steps, 9)))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str
+    version: str
+    """The one that its exports were checked against."""
+    kinds: tuple[str, ...]
+    engines: Engines
+    review: Callable[[Review, Shape], None]
+    write: Callable[[Job, Path], None]
+    needs: str
+    """What `launch.sh` expects of the machine."""
+    needs_gpus: bool = True
+    takes_adapters: bool = False
+
+
+def narrows(sampling: Sampling) -> bool:
+    """Whether some tokens are never drawn. Engines then report renormalised log-probabilities, and ours does not."""
+    return sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0

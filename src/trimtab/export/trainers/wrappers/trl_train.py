@@ -1,0 +1,90 @@
+"""Trains the job of config.json with TRL. The result is saved in output/model."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+from transformers.trainer_utils import get_last_checkpoint
+
+
+class TokenisedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        """The rows are token ids already."""
+        return dataset
+
+
+TRAINERS = {
+    "grpo": (trl.GRPOConfig, trl.GRPOTrainer),
+    "sft": (trl.SFTConfig, trl.SFTTrainer),
+    "dpo": (trl.DPOConfig, TokenisedDpoTrainer),
+}
+
+
+def load_rows(part: str) -> Any:
+    """Not with load_dataset, which would turn text that looks like a date into one."""
+    if not (path := Path("data", f"{part}.jsonl")).exists():
+        return None
+    with path.open() as lines:
+        return datasets.Dataset.from_list([json.loads(line) for line in lines])
+
+
+def load_model(job: dict[str, Any], name: str, arguments: Any) -> Any:
+    base = os.path.expandvars(job["adapter_base"]) if job["adapter_base"] else None
+    source = {"revision": None if base else job["revision"], "trust_remote_code": arguments.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(base or name, **source)
+    for key, rate in config.to_dict().items():
+        if key.endswith(("dropout", "pdrop")) and rate:
+            setattr(config, key, 0.0)
+    options = {"config": config, "dtype": getattr(torch, job["dtype"])}
+    if job["method"] == "qlora":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=options["dtype"],
+            bnb_4bit_quant_storage=options["dtype"] if arguments.fsdp else torch.uint8,
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(base or name, **source, **options)
+    if base:
+        model = peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True)
+        return model.merge_and_unload().requires_grad_() if job["method"] == "full" else model
+    return model
+
+
+def main() -> None:
+    os.chdir(Path(__file__).resolve().parent)
+    job = json.loads(Path("config.json").read_bytes())
+    config_class, trainer_class = TRAINERS[job["trainer"]]
+    arguments = config_class(**job["arguments"])
+    transformers.set_seed(arguments.seed)
+    name = os.environ.get("JOB_MODEL") or os.path.expandvars(job["model"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, revision=job["revision"], trust_remote_code=arguments.trust_remote_code
+    )
+    tokenizer.chat_template = job["chat_template"] or tokenizer.chat_template
+    options = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", **job["lora"])} if job["lora"] else {}
+    if job["trainer"] == "grpo":
+        from trimtab_reward import reward
+
+        options["reward_funcs"] = reward
+    trainer = trainer_class(
+        model=load_model(job, name, arguments),
+        args=arguments,
+        processing_class=tokenizer,
+        train_dataset=load_rows("train"),
+        eval_dataset=load_rows("eval"),
+        **options,
+    )
+    Path(arguments.output_dir).mkdir(exist_ok=True)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output_dir))
+    trainer.save_model(str(Path(arguments.output_dir, "model")))
+
+
+if __name__ == "__main__":
+    main()
