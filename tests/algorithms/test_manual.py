@@ -24,7 +24,7 @@ def test_each_of_the_63_options_is_mapped_once_and_to_keys_that_exist():
     options = [name for row in rows for name in names(row[0])]
     assert len(options) == len(set(options)) == 63
     for _, here, note in rows:
-        assert names(here) or (here in ("The planner chooses", "Export only", "Not yet", "None") and note)
+        assert names(here) or (here in ("The planner chooses", "Export only", "None") and note)
         assert set(names(here + note)) <= keys
 
 

@@ -65,7 +65,7 @@ CHANGES = {
     "algorithm": {"rows_per_step": 4, "group_size": 3, "updates_per_step": 2, "passes": 2, "clip_low": 0.1}
     | {"clip_high": 0.3, "advantage": "centered", "ratio": "sequence", "importance_cap": 3, "kl_coef": 0.3}
     | {"loss_average": "constant", "kl_estimator": "abs", "entropy_coef": 0.1, "kl_in_reward": {}, "resample": {}}
-    | {"overlong_penalty": 0.5, "mask_truncated": True},
+    | {"overlong_penalty": 0.5, "mask_truncated": True, "staleness": 1},
     "sampling": {"max_new_tokens": 9, "temperature": 0.5, "top_p": 0.5, "top_k": 5, "min_p": 0.1, "stop": "x"},
     "optimizer": {"name": "adamw_8bit", "lr": 0.5, "schedule": "linear", "warmup": 1, "weight_decay": 0.1}
     | {"betas": [0.5, 0.5], "max_grad_norm": 2},

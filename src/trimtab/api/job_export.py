@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.api.inputs import Surveys, logged, scorer_for, secrets_of, surveyed
+from trimtab.api.inputs import Surveys, environments_for, logged, scorer_for, secrets_of, surveyed
 from trimtab.api.planning import counted_rows, estimated_rows, model_name, partners, settled
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
@@ -64,8 +64,7 @@ def export_job(
 def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bool) -> tuple[Job, str]:
     _refuse_other_kinds(review.recipe, trainer)
     target = _target(review, trainer, machine)
-    surveys = surveyed(review.recipe, scorer_for(review.recipe))
-    _refuse_other_rows(review.recipe, surveys)
+    surveys = _surveys(review.recipe)
     files = locate(model_name(review.recipe), review.recipe.revision, to_plan=review.recipe.algorithm.samples)
     shape = megatron.Shape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":
@@ -91,7 +90,9 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
     layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, surveys), shape, longest)
     recipe, base = review.recipe, files.base and secrets_of(review.recipe).hide(files.base.name)
     job = Job(recipe, shape, layout, total_steps(recipe, counts[0]), prompts, examples, longest, base)
-    rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(map(describe_dropped, dropped))
+    rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(
+        map(describe_dropped, filter(None, dropped))
+    )
     return job, rows.strip()
 
 
@@ -105,12 +106,15 @@ def _refuse_other_kinds(recipe: Recipe, trainer: Trainer) -> None:
         raise InputError("env: an export holds one turn and its reward, not tools or environments. Use trimtab train.")
 
 
-def _refuse_other_rows(recipe: Recipe, surveys: Surveys) -> None:
+def _surveys(recipe: Recipe) -> Surveys:
+    environments = environments_for(recipe)
+    surveys = surveyed(recipe, scorer_for(recipe), environments)
+    if environments.are_used:
+        raise InputError("data: tasks that bring their own tools cannot be exported. Use trimtab train.")
     for survey in surveys:
         if survey.most_pictures:
             raise InputError(f"{survey.key}: rows with images cannot be exported. Use trimtab train.")
-        if isinstance(survey, Survey) and (not recipe.reward or survey.index[0].row.get("mcp_config")):
-            raise InputError(f"{survey.key}: tasks that bring their own tools cannot be exported. Use trimtab train.")
+    return surveys
 
 
 def _target(review: Review, trainer: Trainer, machine: str | None) -> Target:
@@ -123,7 +127,7 @@ def _target(review: Review, trainer: Trainer, machine: str | None) -> Target:
     if trainer.needs_gpus and target.kind != "cuda":
         if machine:
             raise InputError(f"--machine: {trainer.name} needs NVIDIA or AMD GPUs, and {machine} has none.")
-        return replace(target, device=None, gpus=())
+        return choose_target(there, Resources.model_construct(device="cpu"), is_here=False)
     return target
 
 
@@ -149,7 +153,7 @@ def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, s
     """The plan is made only if the recipe leaves something for it to choose."""
     recipe, pinned = review.recipe, review.recipe.resources
     sizes = recipe.export.megatron if trainer.engines.megatron else None
-    room = Room(target.kind, target.nodes, len(target.gpus) or 1, target.capacity, pinned)
+    room = Room(target.kind, target.nodes, len(target.rooms), target.capacity, pinned)
     if trainer.needs_gpus and target.device is None:
         if (sizes and megatron.fewest_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
             raise InputError(
@@ -170,8 +174,7 @@ def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, s
         gpus = plural(room.nodes * room.per_node, "GPU") if target.device else "the CPU"
         fact = f"gets {gpus} and the smallest micro-batches, since trimtab's learner would not fit. It may not either"
         review.note("resources", fact)
-    planned = Resources.model_validate(plan.resources) if plan.fits else pinned
-    return replace(room, resources=planned, parameters=plan.parameters, fits=plan.fits)
+    return replace(room, resources=Resources.model_validate(plan.resources), parameters=plan.parameters, fits=plan.fits)
 
 
 def _examples(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> tuple[Examples, tuple[int, int], int, list[Any]]:
@@ -185,15 +188,21 @@ def _examples(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> tuple[Exam
     counts = len(sets.train), min(held_out, recipe.eval.limit or held_out)
 
     def rows(examples: Any, count: int) -> Iterator[dict[str, Any]]:
-        for samples in (examples[number].samples for number in range(count)):
+        for example in (examples[number] for number in range(count)):
+            samples = example.samples
             if recipe.algorithm.kind == "sft":
                 for sample in samples:
                     labels = np.where(sample.loss_mask, sample.ids, -100)
                     yield {"input_ids": sample.ids.tolist(), "labels": labels.tolist()}
             else:
                 start = int(samples[0].loss_mask.argmax())
-                chosen, rejected = (sample.ids.tolist() for sample in samples)
-                yield {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+                chosen, rejected = (sample.ids[sample.loss_mask].tolist() for sample in samples)
+                if not all(sample.loss_mask[start : start + sample.loss_mask.sum()].all() for sample in samples):
+                    raise InputError(
+                        f"data: an answer of row {example.id} has several turns, and TRL would also score the others' "
+                        "messages. End both answers after their first turn."
+                    )
+                yield {"prompt_ids": samples[0].ids[:start].tolist(), "chosen_ids": chosen, "rejected_ids": rejected}
 
     examples: Examples = {
         "train": partial(rows, sets.train, counts[0]),

@@ -56,6 +56,11 @@ class Layout:
     def workers(self) -> int:
         return self.nodes * self.per_node
 
+    @property
+    def on_host(self) -> bool:
+        """Whether FSDP's shards, and the optimizer's step, are in the host's memory."""
+        return self.sharding and "weights" in self.offload
+
     def __str__(self) -> str:
         where = "the CPU" if self.device == "cpu" else plural(self.workers, "GPU")
         parts = [where + f" on {self.nodes} nodes" * (self.nodes > 1)]
@@ -85,7 +90,7 @@ def lay_out(review: Review, engines: Engines, room: Room, shape: Shape, longest:
     algorithm, sizes = recipe.algorithm, recipe.export.megatron if engines.megatron else None
     # Megatron shards only the optimizer by itself, so a job that needed FSDP needs every GPU.
     takes_all = sizes or not room.fits or (planned.sharding and not engines.fsdp)
-    spare = planned.sampler_devices or 0
+    spare = (recipe.resources if sizes else planned).sampler_devices or 0
     workers = recipe.resources.workers or (total - spare if takes_all else planned.workers or 1)
     if not 0 < workers <= total - spare and room.device != "cpu":
         raise InputError(
@@ -135,7 +140,7 @@ def lay_out(review: Review, engines: Engines, room: Room, shape: Shape, longest:
         sampler_parallel=_sampler_parallel(room, shape, spare or nodes * per_node),
         micro_batch_tokens=max(tokens, longest),
         checkpointing=checkpointing,
-        offload=(planned.offloaded() or ()) if room.fits else ("optimizer", "weights"),
+        offload=planned.offloaded() or (),
         sharding=nodes * per_node > 1 and bool(planned.sharding or not room.fits or (planned.tensor_parallel or 1) > 1),
         sequence_parallel=ulysses,
         megatron=sizes,

@@ -63,6 +63,9 @@ def review_for_all(review: Review) -> None:
     rows, updates = recipe.algorithm.rows_per_step, recipe.algorithm.updates_per_step
     even = [count for count in range(1, updates + 1) if rows % count == 0]
     review.allow("algorithm.updates_per_step", even, f"splits a step's {rows} rows only evenly", even[-1])
+    review.note(
+        "algorithm.staleness", "is set to sample each batch with the latest weights", recipe.algorithm.staleness
+    )
     review.note("run.max_hours", "has no time limit, and runs every step", recipe.run.max_hours)
     review.note("run.keep_best", "is not told to keep the best checkpoint", recipe.run.keep_best)
     review.note("eval.metric", "reports the mean reward instead", recipe.eval.metric not in (None, "reward"))

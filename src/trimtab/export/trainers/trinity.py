@@ -221,6 +221,7 @@ def _trainer(job: Job) -> dict[str, Any]:
         "ulysses_sequence_parallel_size": layout.sequence_parallel,
         "param_offload": sizes.param_offload if sizes else "weights" in layout.offload,
         "optimizer_offload": sizes.optimizer_offload if sizes else "optimizer" in layout.offload,
+        "offload_policy": layout.on_host and not sizes,
         **({"megatron": megatron.parallel_sizes(sizes)} if sizes else {}),
         "trainer_config": inner,
     }

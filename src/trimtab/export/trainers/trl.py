@@ -111,7 +111,7 @@ def _arguments(job: Job) -> dict[str, Any]:
         "activation_checkpointing": layout.checkpointing and not layout.sharding,
     }
     if layout.sharding:
-        fsdp = {"activation_checkpointing": layout.checkpointing, "cpu_offload": "optimizer" in layout.offload}
+        fsdp = {"activation_checkpointing": layout.checkpointing, "cpu_offload": layout.on_host}
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": True, **fsdp}}
     if job.evaluates:
         samples = recipe.eval.samples if algorithm.samples else 1

@@ -213,7 +213,7 @@ def _engine(job: Job) -> dict[str, Any]:
     if not (sizes := layout.megatron):
         offload = {"param_offload": "weights" in layout.offload, "optimizer_offload": "optimizer" in layout.offload}
         precision = {"mixed_precision": {"param_dtype": "fp16"}} if dtype == "float16" else {}
-        return offload | {"dtype": dtype, "seed": job.seed} | precision
+        return offload | {"offload_policy": layout.on_host, "dtype": dtype, "seed": job.seed} | precision
     path = sizes.dist_checkpointing_path
     return megatron.parallel_sizes(sizes) | {
         "param_offload": sizes.param_offload,
