@@ -1,5 +1,6 @@
 """Four processes that the tests share, and the learners that they build."""
 
+import gc
 import multiprocessing
 import os
 import traceback
@@ -119,6 +120,7 @@ def _serve(pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     transformers_output.disable_progress_bar()
+    gc.freeze()
     while call := pipe.recv_bytes():
         try:
             file, rank, knobs, function, arguments = cloudpickle.loads(call)
@@ -129,4 +131,6 @@ def _serve(pipe):
             dist.destroy_process_group()
         except Exception:
             answer = cloudpickle.dumps((None, traceback.format_exc()))
+        gc.collect()  # The threads of a group that lingers keep polling.
+        gc.freeze()
         pipe.send_bytes(answer)

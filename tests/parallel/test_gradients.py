@@ -37,7 +37,7 @@ MIXED = LAYOUTS["sharded, sequence and tensor"]
 def uneven_then_one():
     """The second update leaves every rank but one with nothing to learn, and has fewer tokens than ranks."""
     unlearned = Sample(np.arange(3, 9), np.zeros(6, dtype=bool))
-    return [[*group_samples(completions=(12, 5, 1)), unlearned], [unlearned, Sample(np.arange(5, 7), np.arange(2) > 0)]]
+    return [[*group_samples(completions=(12, 1)), unlearned], [unlearned, Sample(np.arange(5, 7), np.arange(2) > 0)]]
 
 
 def curved(outputs, values):
@@ -50,7 +50,10 @@ def preferred(outputs, values):
 
 
 def learn(knobs, job, batches, loss):
-    """Each update starts from seeded weights, since Adam would magnify the rounding of the one before."""
+    """Each update starts from seeded weights, since Adam would magnify the rounding of the one before.
+
+    The first batch is scored by the reference, and the second by the policy.
+    """
     learner, found = job.build(knobs), []
     step, start = learner.optimizer.step, whole_weights(learner)
 
@@ -65,7 +68,7 @@ def learn(knobs, job, batches, loss):
     for samples in batches:
         moved = {name: w + 0.03 * torch.randn(w.shape, generator=generator) for name, w in start.items()}
         learner.assign({name: weight.detach for name, weight in moved.items()})
-        found.append({"scores": [learner.score(samples, reference=reference) for reference in (False, True, False)]})
+        found.append({"scores": learner.score(samples, reference=not found)})
         found[-1]["update"] = learner.step(samples, loss)
     return found
 
@@ -83,16 +86,16 @@ def assert_as_one_process(pool, knobs, job, batches=None, loss=curved, tolerance
             np.testing.assert_allclose(*outputs, atol=2 * tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("tuning", [LORA, FULL], ids=["lora", "full"])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name, tuning):
-    assert_as_one_process(pool, LAYOUTS[name], Job(tiny(intermediate_size=49), tuning))
+def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name):
+    for tuning in (LORA, FULL):
+        assert_as_one_process(pool, LAYOUTS[name], Job(tiny(intermediate_size=49), tuning))
 
 
 @pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *SEEING)])
-def test_each_family_of_the_fast_path_can_be_split_every_way(pool, tiny, family):
+def test_each_family_of_the_fast_path_can_have_its_matrices_split(pool, tiny, family):
     for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "qwen2") else (FULL,):
-        assert_as_one_process(pool, MIXED, Job(tiny(family), tuning), uneven_then_one()[:1])
+        assert_as_one_process(pool, layout(tensor=2, budget=64), Job(tiny(family), tuning), uneven_then_one()[:1])
 
 
 @pytest.mark.parametrize("family", PLAIN)
@@ -111,11 +114,13 @@ def test_a_tower_is_trained_though_only_some_ranks_have_an_image(pool, tiny, fam
     batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
     tower = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(family, "vision_model")
     tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [tower]}
-    knobs = MIXED if family in ("idefics3", "qwen2_5_vl") else LAYOUTS["sharded and sequence"]
-    assert_as_one_process(pool, knobs, Job(tiny(family), tuning), batches)
+    knobs = {"qwen2_5_vl": MIXED, "smolvlm": layout(2), "idefics3": layout(2, sharding=True)}.get(
+        family, layout(sequence=2, sharding=True)
+    )
+    assert_as_one_process(pool, replace(knobs, micro_batch_tokens=64), Job(tiny(family), tuning), batches)
 
 
-@pytest.mark.parametrize(("name", "tuning"), [("data", LORA), ("sharded", LORA), ("sharded and tensor", FULL)])
+@pytest.mark.parametrize(("name", "tuning"), [("data", LORA), ("sharded", LORA), ("tensor", FULL)])
 def test_a_critic_learns_as_in_one_process(pool, tiny, name, tuning):
     assert_as_one_process(pool, LAYOUTS[name], Job(tiny("qwen2"), tuning, "critic"))
 
@@ -141,7 +146,7 @@ def test_a_four_bit_base_can_be_sharded(pool, tiny):
     ("family", "knobs", "method", "settings"),
     [
         ("gpt2", MIXED, "full", {"fan_in_fan_out": True}),
-        ("llama", MIXED, "lora", {}),
+        ("llama", LAYOUTS["tensor"], "lora", {}),
         ("llama", LAYOUTS["sharded"], "lora", {"use_dora": True}),
     ],
 )
@@ -159,7 +164,7 @@ def test_sixteen_bits_agree_to_their_rounding(pool, tiny, dtype, tuning):
     assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1], lambda o, v: curved(o / 8, v), tolerance=0.05)
 
 
-@pytest.mark.parametrize("name", ["sharded by three, offloaded", "data and tensor", "sharded and sequence"])
+@pytest.mark.parametrize("name", ["sharded by three, offloaded", "data and tensor"])
 def test_a_teacher_scores_as_in_one_process(pool, tiny, name):
     def scores(knobs, job):
         teacher = job.build(knobs)

@@ -1,6 +1,7 @@
 import gc
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,8 @@ def held_between_steps(knobs, job):
         learner.score(samples, reference=True)
         return sum(storage.nbytes() for storage in live_storages())
     finally:
-        gc.unfreeze()
+        if knobs is ALONE:
+            gc.unfreeze()
 
 
 @pytest.mark.parametrize("tuning", [{"method": "full"}, {"method": "lora", "dtype": "bfloat16"}, {"method": "qlora"}])
@@ -40,6 +42,18 @@ def test_each_of_two_sharded_learners_holds_at_most_55_percent(pool, tiny, tunin
     whole = held_between_steps(ALONE, job)
     shares = [held / whole for held in pool.run(layout(2, sharding=True), held_between_steps, job)]
     assert all(0.45 <= share <= 0.55 for share in shares), shares
+
+
+def test_a_learner_that_is_dropped_frees_its_model(pool, tiny):
+    def is_freed(knobs, job):
+        learner = job.build(knobs)
+        learner.step(group_samples(prompts=(3,), completions=(2,)), lambda logprobs, _: (logprobs.sum(), {}))
+        weights = [weakref.ref(weight) for weight in learner.part.policy.parameters()]
+        del learner
+        gc.collect()
+        return not any(weight() is not None for weight in weights)
+
+    assert all(pool.run(layout(2, sharding=True), is_freed, Job(tiny())))
 
 
 def growth_while_loading(knobs, small, large):

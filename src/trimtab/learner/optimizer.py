@@ -32,6 +32,8 @@ class Optimizer:
         self.total_norm: Callable[[Mapping[str, Tensor]], Tensor] = _total_norm
         """Where other workers hold a part of each gradient, this adds the parts up first."""
         self._gradients: dict[str, Tensor] = {}
+        self.accumulate = partial(_accumulate, self._gradients)
+        """Takes a name and a gradient that autograd left elsewhere. A method would keep the model alive in a hook."""
         self.state: dict[str, dict[str, Kept]] = {kind: {} for kind in STATE}
         self.steps = 0
         keep = shelf or OnDevice
@@ -51,10 +53,6 @@ class Optimizer:
     @property
     def gradients(self) -> Mapping[str, Tensor]:
         return self._gradients
-
-    def accumulate(self, name: str, gradient: Tensor) -> None:
-        """For a gradient that autograd does not leave on the parameter itself."""
-        _accumulate(self._gradients, name, gradient)
 
     def drop_gradients(self) -> None:
         self._gradients.clear()

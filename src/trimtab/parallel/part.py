@@ -67,10 +67,14 @@ class Part:
         }
 
     def on_gradients(self, take: Callable[[str, Tensor], None]) -> None:
-        """`take` is given each micro-batch's gradient of a shard, once the ranks have added it up."""
+        """`take` is given each micro-batch's gradient of a shard, once the ranks have added it up.
+
+        It must not refer to the policy: the garbage collector does not see a cycle through a tensor's hook.
+        """
+        crosses_to_host = self.mesh.on_host and self.mesh.device.type != "cpu"
 
         def hand_over(name: str, weight: Any) -> None:
-            if self.mesh.on_host and self.mesh.device.type != "cpu":
+            if crosses_to_host:
                 # Not every release of torch waits for the copy to the host before it calls this.
                 torch.accelerator.current_stream().synchronize()
             gradient, weight.grad = local(weight.grad), None
