@@ -73,7 +73,7 @@ def test_the_lines_that_end_a_run_load_a_model_that_sees(tiny, capsys):
     rows = [{"prompt": "Q", "completion": "A", "image": "a.png"}]
     Path("recipe.json").write_text(json.dumps(lessons(tiny("idefics3"), rows, "sft")))
     assert status_of("train", "recipe.json") == 0
-    shown = "".join(capsys.readouterr()).partition("Load the result:")[2]
+    shown = capsys.readouterr().out.partition("Load the result:")[2]
     exec("\n".join(line.strip() for line in shown.splitlines()), names := {})
     assert names["processor"].image_seq_len == 4
     loss = -answer_logprobs(names["model"], "run/model", asking("Q", A), "A").mean()
