@@ -41,8 +41,8 @@ class Serving:
         self._sampler.load_weights(weights)
 
     def stop(self, *, sleep: bool) -> None:
-        """Whatever is still running is dropped."""
-        if tasks := asyncio.all_tasks(self._loop) if self._running else None:
+        """Whatever is still running is dropped, the sampler's own task included."""
+        if tasks := asyncio.all_tasks(self._loop):
             for task in tasks:
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(tasks))
