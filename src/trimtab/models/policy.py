@@ -67,7 +67,7 @@ class Policy(nn.Module):
         """What the output layer is given to predict each learned token; on the plain path, its `logits` if asked."""
         inputs = [Tokens(sample.ids[:-1], sample.images) for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
-        with _checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
+        with checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
             states, paths = self._packed(inputs) if self.fast else self._padded(inputs, logits=logits)
         rows = np.concatenate([path[places] for path, places in zip(paths, predictors, strict=True)])
         return states.index_select(0, self._tensor(rows))
@@ -107,7 +107,7 @@ class Policy(nn.Module):
 
 
 @contextmanager
-def _checkpointed(model: nn.Module) -> Iterator[None]:
+def checkpointed(model: nn.Module) -> Iterator[None]:
     """Recompute each layer in the backward pass. transformers' own switch works only with dropout on."""
     layers = layers_of(model)
     for layer in layers:

@@ -27,7 +27,7 @@ from trimtab.learner.scoring import Teacher
 from trimtab.models.architecture import cache_shape, read_architecture
 from trimtab.models.kernels import Kernels
 from trimtab.models.loading import make_policy, tuned_skeleton
-from trimtab.models.policy import Policy, _checkpointed, decoder_of
+from trimtab.models.policy import Policy, checkpointed, decoder_of
 from trimtab.parallel.layouts import refusal
 from trimtab.parallel.part import spread
 from trimtab.planner import questions as q
@@ -87,7 +87,7 @@ class Rehearsal:
             model, pixels = _unwrapped(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
             with (
                 torch.set_grad_enabled(question.backward),
-                _checkpointed(model if question.checkpointing else nn.Identity()),
+                checkpointed(model if question.checkpointing else nn.Identity()),
             ):
                 found = seeing.encode(model, image, tracer.fake(pixels))
             tracer.mark("kept")

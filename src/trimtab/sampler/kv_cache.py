@@ -1,6 +1,6 @@
 """Keys and values for decoding: one copy for each prompt, and one for each sequence's own tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -150,17 +150,17 @@ class DecodeLayout:
         for store, new in zip(own.view(2, -1, width).unbind(), (key, value), strict=True):
             store.index_copy_(0, self._write_at, new.reshape(-1, width))
 
-        queries = (query * layer.scale).reshape(rows * heads, -1, width)
-        scores = torch.cat([self._shared_product(queries, prefix_keys.mT), torch.bmm(queries, own_keys.mT)], dim=-1)
-        scores = cap(scores, layer.softcap).add_(self._mask(layer.window, heads, scores.dtype))
-        weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
+        queries = query.reshape(rows * heads, -1, width)
+        parts = self._shared(_scores, queries, prefix_keys.mT), _scores(queries, own_keys.mT)
+        scores = cap(torch.cat(parts, dim=-1).mul_(layer.scale), layer.softcap)
+        weights = scores.add_(self._mask(layer.window, heads, scores.dtype)).softmax(-1).to(value.dtype)
         on_prefix, on_own = weights.split_with_sizes(self._sizes, -1)
-        return self._shared_product(on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)
+        return self._shared(torch.bmm, on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)
 
-    def _shared_product(self, of_rows: Tensor, of_prefixes: Tensor) -> Tensor:
+    def _shared(self, times: Callable[[Tensor, Tensor], Tensor], of_rows: Tensor, of_prefixes: Tensor) -> Tensor:
         """[rows × heads, queries, a] times each row's own [prefixes × heads, a, b]."""
         grid = of_rows.index_select(0, self._to_grid).view(of_prefixes.shape[0], -1, of_rows.shape[-1])
-        product = torch.bmm(grid, of_prefixes).view(-1, of_rows.shape[1], of_prefixes.shape[-1])
+        product = times(grid, of_prefixes).view(-1, of_rows.shape[1], of_prefixes.shape[-1])
         return product.index_select(0, self._from_grid)
 
     def _mask(self, window: int | None, heads: int, dtype: torch.dtype) -> Tensor:
@@ -169,3 +169,10 @@ class DecodeLayout:
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
             self._masks[window] = mask[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
         return self._masks[window]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32, as the learner's kernels hold them. Qwen2's are too large for 16 bits to tell apart, or to hold."""
+    if queries.is_cuda and torch.version.cuda and queries.dtype != torch.float32:
+        return torch.bmm(queries, keys, torch.float32)
+    return torch.bmm(queries.float(), keys.float())
