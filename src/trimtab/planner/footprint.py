@@ -14,6 +14,8 @@ from trimtab.planner.workload import Workload
 KINDS = ("weights", "gradients", "optimizer", "activations", "cache")
 _PHASES = ("load", "sample", "learn", "optimizer", "evaluate", "save")
 _SNAPSHOT = "checkpoint being written"
+_PIXEL_COPIES = 3
+"""With the image processor's temporaries."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,8 @@ class Footprint:
     def _of_learner(self, knobs: Knobs) -> dict[str, Phase]:
         models, layout, samples = self._models, self._layout, self._work.sample is not None
         resting, takes_turns = models.learned(self._work, knobs).resting, samples and not layout.sampler_devices
-        loaded = models.loaded_bytes(layout, knobs.offload) + self._sampler.weight_bytes * takes_turns
-        phases = {"load": self._process("load", {"weights": loaded}, samples=takes_turns)} | self._learning(knobs)
+        loading = self._beside_sampler("load", {"weights": models.loaded_bytes(layout, knobs.offload)}, knobs)
+        phases = {"load": loading} | self._learning(knobs)
         if takes_turns:
             phases |= self._sampling(knobs, resting)
         if not samples and self._problem.rows.held_out:
@@ -177,8 +179,7 @@ class Footprint:
             lines |= overheads.of_episodes(problem.acting, at_once, under_way=name in work.draws())
         if work.pictures:
             seen = self._models.policy.seeing(q.Seeing(work.picture_tokens, backward=False, checkpointing=False))
-            rows = max(problem.recipe.algorithm.rows_per_step, samplers * work.evaluate.groups if work.evaluate else 0)
-            lines["pixels"] = (episodes if problem.acting else rows) * work.pictures * seen.pixel_bytes
+            lines["a picture's pixels"] = self._target.per_node * _PIXEL_COPIES * seen.pixel_bytes
             # A tool may show any number of different pictures.
             distinct = 2**40 if problem.acting else (problem.rows.train + problem.rows.held_out) * work.pictures
             kept = sum(

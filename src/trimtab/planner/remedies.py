@@ -51,7 +51,8 @@ def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any
 def more_gpus(problem: Problem, *, rough: bool) -> dict[str, Any] | None:
     """The first power of two beyond the machine's GPUs that would do, with vLLM only if none does without."""
     counts = [count for count in COUNTS if count > problem.target.count and problem.target.kind in ("cuda", "xpu")]
-    for changes in [{}, *[_VLLM] * _might_use_vllm(problem)] if counts else ():
+    needs_both = _might_use_vllm(problem) and not _need(problem, _VLLM, rough=rough)
+    for changes in [{}, *[_VLLM] * needs_both] if counts else ():
         if _need(on_gpus(problem, counts[-1]), changes, rough=rough, sketched=True):
             for count in counts:
                 if size := _need(on_gpus(problem, count), changes, rough=rough):

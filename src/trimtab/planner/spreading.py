@@ -18,6 +18,7 @@ _WORTH_SPLITTING = 1.05
 """The same, for each way of splitting the model or a micro-batch."""
 _AS_GOOD = 1.1
 _MOST_FOUND = 3
+_OTHER_PHASES = 0.05
 
 
 class Spreading:
@@ -47,7 +48,9 @@ class Spreading:
         def lack(layout: Layout) -> tuple[float, ...]:
             sketch = self._sketch.on(layout)
             sizes = [phase.total for phase in sketch.footprint.phases(Search(sketch).tightest()).values()]
-            return max(sizes) * _complexity(layout) / max(1, sketch.target.capacity), sum(sizes), layout.devices
+            # Where one phase is as full on every layout, the others decide.
+            size = (max(sizes) + _OTHER_PHASES * sum(sizes)) * _complexity(layout) ** _OTHER_PHASES
+            return size / max(1, sketch.target.capacity), layout.devices
 
         among = [layout for count in ([devices] if devices else self._roomiest()) for layout in self._layouts(count)]
         return self._predictor.on(min(among, key=lack) if len(among) > 1 else among[0])

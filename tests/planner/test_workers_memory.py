@@ -1,0 +1,76 @@
+"""The planner's count of a worker's tensors, against what real ranks take."""
+
+import ctypes
+import re
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trimtab
+from tests.parallel.ranks_support import Job, Pool, layout
+from trimtab.api.planning import problem_for
+from trimtab.core.records import Duties, Sample
+from trimtab.planner.layout import Layout
+from trimtab.planner.prediction import Predictor
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "vocab_size": 16384}
+PROMPT, NEW, GROUP = 100, 100, 4
+MMAP_THRESHOLD = -3
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    """Other tests would leave gaps in its heap."""
+    with closing(Pool(tmp_path_factory.mktemp("rendezvous"))) as pool:
+        yield pool
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def growth_in_a_step(knobs, job):
+    """Each tensor gets pages of its own, so that resident memory follows the live ones."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(MMAP_THRESHOLD, 2**14)
+    learner = job.build(knobs)
+    prompts = np.random.default_rng(0).integers(3, 250, (knobs.workers // knobs.sequence_parallel // knobs.tensor_parallel * 2, PROMPT))
+    rows = [np.concatenate([prompt, np.full(NEW, member)]) for prompt in prompts for member in range(GROUP)]
+    samples = [Sample(ids, np.arange(len(ids)) >= PROMPT) for ids in rows]
+    for _ in range(2):  # The first warms up the libraries.
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        learner.step(samples, lambda outputs, _: (outputs.sum(), {}))
+    return resident("VmHWM") - before
+
+
+@pytest.mark.parametrize(
+    ("method", "tied", "split"),
+    [
+        ("full", False, {"data": 2, "sharding": True}),
+        ("full", True, {"data": 2, "sharding": True}),
+        ("full", False, {"data": 2, "sharding": True, "checkpointing": True}),
+        ("lora", False, {"data": 2, "sharding": True, "checkpointing": True}),
+        ("lora", False, {"sequence": 2}),
+        ("full", False, {"tensor": 2}),
+        ("full", False, {"sequence": 2, "tensor": 2, "sharding": True}),
+    ],
+)
+def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, split):
+    folder = tiny(**SHAPE, tie_word_embeddings=tied, num_attention_heads=4, num_key_value_heads=2)
+    sections = {"algorithm": {"rows_per_step": 2 * split.get("data", 1), "group_size": GROUP}, "sampling": {"max_new_tokens": NEW}}
+    problem = problem_for(trimtab.Recipe(**recipe(model=str(folder), tuning={"method": method}, **sections)), "cpu")
+    problem = replace(problem, rows=replace(problem.rows, prompts=[PROMPT], common=0))
+    knobs = layout(budget=PROMPT + GROUP * NEW, **split)
+    learned = Predictor.of(problem).on(Layout.of(knobs)).learned(knobs)
+    counted = max(sum(learned.learn.values()), sum(learned.optimizer.values())) - sum(learned.resting.values())
+    measured = max(pool.run(knobs, growth_in_a_step, Job(folder, {"method": method}, duties=Duties())))
+    print("RESULT", method, tied, split, counted >> 20, measured >> 20, {k: v >> 20 for k, v in learned.learn.items()}, {k: v >> 20 for k, v in learned.resting.items()})
+    assert counted == pytest.approx(measured, rel=0.1)
