@@ -40,7 +40,9 @@ def growth_in_a_step(knobs, job):
     libc = ctypes.CDLL(None)
     libc.mallopt(MMAP_THRESHOLD, 2**14)
     learner = job.build(knobs)
-    prompts = np.random.default_rng(0).integers(3, 250, (knobs.workers // knobs.sequence_parallel // knobs.tensor_parallel * 2, PROMPT))
+    prompts = np.random.default_rng(0).integers(
+        3, 250, (knobs.workers // knobs.sequence_parallel // knobs.tensor_parallel * 2, PROMPT)
+    )
     rows = [np.concatenate([prompt, np.full(NEW, member)]) for prompt in prompts for member in range(GROUP)]
     samples = [Sample(ids, np.arange(len(ids)) >= PROMPT) for ids in rows]
     for _ in range(2):  # The first warms up the libraries.
@@ -65,12 +67,24 @@ def growth_in_a_step(knobs, job):
 )
 def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, split):
     folder = tiny(**SHAPE, tie_word_embeddings=tied, num_attention_heads=4, num_key_value_heads=2)
-    sections = {"algorithm": {"rows_per_step": 2 * split.get("data", 1), "group_size": GROUP}, "sampling": {"max_new_tokens": NEW}}
+    sections = {
+        "algorithm": {"rows_per_step": 2 * split.get("data", 1), "group_size": GROUP},
+        "sampling": {"max_new_tokens": NEW},
+    }
     problem = problem_for(trimtab.Recipe(**recipe(model=str(folder), tuning={"method": method}, **sections)), "cpu")
     problem = replace(problem, rows=replace(problem.rows, prompts=[PROMPT], common=0))
     knobs = layout(budget=PROMPT + GROUP * NEW, **split)
     learned = Predictor.of(problem).on(Layout.of(knobs)).learned(knobs)
     counted = max(sum(learned.learn.values()), sum(learned.optimizer.values())) - sum(learned.resting.values())
     measured = max(pool.run(knobs, growth_in_a_step, Job(folder, {"method": method}, duties=Duties())))
-    print("RESULT", method, tied, split, counted >> 20, measured >> 20, {k: v >> 20 for k, v in learned.learn.items()}, {k: v >> 20 for k, v in learned.resting.items()})
+    print(
+        "RESULT",
+        method,
+        tied,
+        split,
+        counted >> 20,
+        measured >> 20,
+        {k: v >> 20 for k, v in learned.learn.items()},
+        {k: v >> 20 for k, v in learned.resting.items()},
+    )
     assert counted == pytest.approx(measured, rel=0.1)

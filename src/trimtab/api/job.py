@@ -80,6 +80,8 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
     if not recipe.run.epochs:
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"steps": steps})})
     problem = Problem(recipe, files, tokenised.rows, target, others, inputs.acting)
+    if problem.uses_vllm:
+        vllm_limits.check_build(target.kind)
     return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
 
 

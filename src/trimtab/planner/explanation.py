@@ -45,6 +45,8 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
         lines.append(f"The model is stored quantized, and is sized as if unpacked to {problem.recipe.tuning.dtype}.")
     if "weights" in (problem.recipe.resources.offloaded() or ()) and "weights" not in problem.offloadable(layout):
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
+    if predictor.target.count > 1 and not predictor.target.may_spread:
+        lines.append("Without Ray a run uses one GPU. For several: pip install 'trimtab[cluster]'")
     if problem.recipe.resources.sharding and not layout.sharding:
         lines.append("With one worker there is nothing to shard. Set resources.workers to 2 or more.")
     if layout.devices > (threads := predictor.target.host.threads or layout.devices) and predictor.target.count == 1:

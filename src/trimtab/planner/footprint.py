@@ -96,7 +96,7 @@ class Footprint:
         # Without Ray, a checkpoint's files are written, and read, one at a time.
         fetched = 4 * self._facts.trainable * ("optimizer" in knobs.offload and is_pooled and not self._on_ray)
         saving = added(resting, {"optimizer": fetched})
-        phases["save"] = self._beside_sampler("save", saving, knobs, {_SNAPSHOT: self._snapshot_bytes() * is_pooled})
+        phases["save"] = self._beside_sampler("save", saving, knobs)
         return phases
 
     def _of_sampler(self, knobs: Knobs) -> dict[str, Phase]:
@@ -145,6 +145,7 @@ class Footprint:
             overheads.of_phase(name, tensors, target, facts, graphs=not is_vllm),
             overheads.of_collectives(target, self._layout),
             overheads.of_vllm(target, self._layout) if is_vllm and samples else {},
+            {_SNAPSHOT: self._snapshot_bytes()} if target.shares_host_memory and self._is_saving_in(name) else {},
             lines or {},
         )
         return Phase(tensors, dict(named))
@@ -198,6 +199,11 @@ class Footprint:
     def _snapshot_bytes(self) -> int:
         """On Ray a checkpoint is written in the background, from a copy of the weights and both moments."""
         return 12 * self._models.trainable(self._layout) * self._on_ray
+
+    def _is_saving_in(self, phase: str) -> bool:
+        """The next step begins meanwhile, unless only the last one is saved."""
+        first = "sample" if self._work.sample and not self._layout.sampler_devices else "learn"
+        return phase == "save" or (phase == first and self._work.steps > self._problem.recipe.run.save_every)
 
     def _writers(self) -> int:
         return self._on_node("learner") if self._layout.is_sharded else self._layout.tensor_parallel

@@ -18,13 +18,12 @@ def _devices(predictor: Predictor, spreading: Spreading) -> str | None:
     if target.count == 1 or (target.device is None and taken > target.count):
         return None
     unit = "GPU" if target.device else "node"
-    line = f"{'One' if taken == 1 else f'{taken:,}'} {unit}{'s' * (taken > 1)} of {target.count:,}"
+    line = f"One {unit} of {target.count:,}" if taken == 1 else f"{taken:,} {unit}s of {target.count:,}"
+    line = f"All {taken:,} {unit}s" if taken == target.count else line
     if target.device and target.nodes == 1 and taken < target.count and not problem.is_joined:
         numbers = ", ".join(str(gpu.index) for gpu in target.gpus)
         line += f", number{'s' * (taken > 1)} {numbers}, with the most free memory"
-    if not target.may_spread:
-        return f"{line}. To use several, install Ray: pip install 'trimtab[cluster]'."
-    if problem.recipe.resources.workers or not (own := spreading.fastest_on([taken])):
+    if problem.recipe.resources.workers or not target.may_spread or not (own := spreading.fastest_on([taken])):
         return f"{line}."
     sentences = [f"{line}."]
     if fewer := [count for count in spreading.counts if count < taken]:

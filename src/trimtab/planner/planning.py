@@ -65,6 +65,7 @@ def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, 
     host_lacks, uses_ray = footprint.host_lacks(knobs), problem.uses_ray(predictor.layout)
     fits = size <= target.capacity and not host_lacks
     devices = () if problem.is_joined else target.gpus
+    suggestions = remedies(problem, size, rough=rough) if suggest and not fits else []
     plan = Plan(
         fits=fits,
         parameters=predictor.facts.parameters,
@@ -86,8 +87,8 @@ def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, 
         reasons=(layout_words.reasons(predictor, spreading) if fits else [])
         + explanation.reasons(predictor, knobs, Search(predictor).fastest(), fits=fits),
         notes=explanation.notes(predictor, untraceable, host_lacks, fits=fits),
-        suggestions=remedies(problem, size, rough=rough) if suggest and not fits else [],
-        more_gpus=more_gpus(problem, rough=rough) if suggest and not fits else None,
+        suggestions=suggestions,
+        more_gpus=more_gpus(problem, suggestions, rough=rough) if suggest and not fits else None,
         scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
     )
     longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])

@@ -39,7 +39,7 @@ class Problem:
     def check(self) -> None:
         """Raises InputError if the sampler cannot serve this run."""
         if self.uses_vllm:
-            vllm_limits.check(self.recipe.tuning, self.files.adapter_config, self.target.kind)
+            vllm_limits.check(self.recipe.tuning, self.files.adapter_config, self.target.backend)
             if self.rows.pictures:
                 raise InputError(vllm_limits.NO_IMAGES)
 

@@ -48,21 +48,26 @@ def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any
     return listed
 
 
-def more_gpus(problem: Problem, *, rough: bool) -> dict[str, Any] | None:
-    """The first power of two beyond the machine's GPUs that would do, with vLLM only if none does without."""
-    counts = [count for count in COUNTS if count > problem.target.count and problem.target.kind in ("cuda", "xpu")]
-    needs_both = _might_use_vllm(problem) and not _need(problem, _VLLM, rough=rough)
-    for changes in [{}, *[_VLLM] * needs_both] if counts else ():
+def more_gpus(problem: Problem, suggestions: list[dict[str, Any]], *, rough: bool) -> dict[str, Any] | None:
+    """The first power of two beyond the GPUs in use that would do, with vLLM only if none does without.
+
+    None if a suggestion makes room on these without changing what is learned.
+    """
+    target, pinned = problem.target, problem.recipe.resources
+    if target.kind not in ("cuda", "xpu") or any(all(map(_keeps_the_job, each["overrides"])) for each in suggestions):
+        return None
+    counts = [count for count in COUNTS if count > (target.count if target.may_spread else 1)]
+    unpinned = {f"resources.{key}": None for key in (*KEYS, "devices") if getattr(pinned, key) is not None}
+    for changes in [{}, *[_VLLM] * _might_use_vllm(problem)] if counts else ():
         if _need(on_gpus(problem, counts[-1]), changes, rough=rough, sketched=True):
             for count in counts:
                 if size := _need(on_gpus(problem, count), changes, rough=rough):
-                    unpinned = {
-                        f"resources.{key}": None
-                        for key in (*KEYS, "devices")
-                        if getattr(problem.recipe.resources, key) is not None
-                    }
                     return {"gpus": count, "overrides": _as_overrides(unpinned | changes, problem), "peak_bytes": size}
     return None
+
+
+def _keeps_the_job(override: str) -> bool:
+    return override.startswith(("resources.", "sampling.engine"))
 
 
 def _need(problem: Problem, changes: Changes, *, rough: bool, sketched: bool = False) -> int | None:
@@ -86,7 +91,7 @@ def _need(problem: Problem, changes: Changes, *, rough: bool, sketched: bool = F
 
 def _might_use_vllm(problem: Problem) -> bool:
     """It helps by splitting the sampler's weights over GPUs."""
-    return problem.recipe.algorithm.samples and not problem.uses_vllm and problem.target.kind == "cuda"
+    return problem.recipe.algorithm.samples and not problem.uses_vllm and problem.target.backend == "cuda"
 
 
 def _simple_changes(problem: Problem) -> Iterator[Changes]:

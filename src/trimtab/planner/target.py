@@ -96,6 +96,11 @@ class Target:
         return self.device.torch_type if self.device else "cpu"
 
     @property
+    def backend(self) -> str:
+        """Unlike `kind`, it tells AMD's cards from NVIDIA's."""
+        return self.device.backend if self.device else "cpu"
+
+    @property
     def name(self) -> str:
         if self.device:
             return self.device.name or f"GPU {self.device.index}"
