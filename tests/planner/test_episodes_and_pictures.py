@@ -61,7 +61,7 @@ def test_shorter_episodes_are_suggested(recipe, tiny):
 def test_a_towers_trace_gives_the_real_allocators_peak(tiny, family):
     policy = make_policy(folder := tiny(family))
     config = policy.model.config
-    tokens = {"gemma3": getattr(config, "mm_tokens_per_image", 0)}.get(family, 64)
+    tokens = {"gemma3": getattr(config, "mm_tokens_per_image", 0)}.get(family, 256)
     image = stand_in(config, tokens, "real")
     image = replace(image, inputs={name: np.array(array) for name, array in image.inputs.items()})
     found = []

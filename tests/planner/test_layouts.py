@@ -69,7 +69,7 @@ def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(la
     assert not chosen(large(), "8xh100")[1]
     layout, fits, why = chosen(large(VLLM), "8xh100")
     assert (fits, layout.sampler_parallel > 1, layout.sampler_devices, "turns" in why) == (True, True, 0, True)
-    layout, fits, why = chosen(large(VLLM, "algorithm={staleness: 1, rows_per_step: 256}"), "2x8xh100")
+    layout, fits, why = chosen(large(VLLM, "algorithm={staleness: 1, rows_per_step: 16}"), "8xh100")
     assert (fits, layout.sampler_devices > 0, "draw" in why) == (True, True, True)
 
 
@@ -98,6 +98,7 @@ def test_without_ray_one_gpu_is_taken(large, monkeypatch):
     ],
 )
 def test_a_layout_that_cannot_run_is_refused(large, overrides, machine, words):
+    AutoConfig.for_model("llama", **LLAMA_70B | {"num_hidden_layers": 1}).save_pretrained("model")
     overrides = [VLLM if each == "vllm" else f"resources.{each}" for each in overrides.split()]
     with pytest.raises(trimtab.InputError, match=re.escape(words)):
         trimtab.plan(large(*overrides), machine)

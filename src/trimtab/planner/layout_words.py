@@ -80,7 +80,10 @@ def _samplers(predictor: Predictor) -> str | None:
     verb = "s" * (layout.samplers == 1)
     if not layout.sampler_devices:
         copy = ", with a second copy of the weights" * predictor.sampler.has_own_weights
-        return f"{what} take{verb} turns with the learners on the same device{'s' * (layout.workers > 1)}{copy}."
+        idle = " Only devices of their own would let algorithm.staleness save time." * bool(
+            problem.recipe.algorithm.staleness
+        )
+        return f"{what} take{verb} turns with the learners on the same device{'s' * (layout.workers > 1)}{copy}.{idle}"
     if problem.recipe.algorithm.staleness:
         return f"{what} run{verb} apart, and draw{verb} the next batch while this one is learned."
     return (
