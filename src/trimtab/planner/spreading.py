@@ -49,10 +49,12 @@ class Spreading:
             sketch = self._sketch.on(layout)
             sizes = [phase.total for phase in sketch.footprint.phases(Search(sketch).tightest()).values()]
             # Where one phase is as full on every layout, the others decide.
-            size = (max(sizes) + _OTHER_PHASES * sum(sizes)) * _complexity(layout) ** _OTHER_PHASES
+            size = (max(sizes) + _OTHER_PHASES * sum(sizes)) * math.sqrt(_complexity(layout))
             return size / max(1, sketch.target.capacity), layout.devices
 
         among = [layout for count in ([devices] if devices else self._roomiest()) for layout in self._layouts(count)]
+        # The last has the largest engine, which leaves the most room.
+        among = list({replace(layout, sampler_parallel=1): layout for layout in among}.values())
         return self._predictor.on(min(among, key=lack) if len(among) > 1 else among[0])
 
     def fastest_on(self, counts: Iterable[int]) -> tuple[Layout, float] | None:
