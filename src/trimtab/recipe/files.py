@@ -16,18 +16,22 @@ _RIVALS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 def read_tree(name: str, overrides: Iterable[str]) -> dict[str, Any]:
     path = Path(__file__).with_name("demo.yaml") if name == "demo" else Path(name).absolute()
     folder = Path.cwd() if name == "demo" else path.parent
-    tree = yaml_text.parse(_read(path, name), name, folder)
+    tree = yaml_text.parse(read_text(path, name), name, folder)
     if not isinstance(tree, dict):
         raise InputError(f"{name}: a recipe is a mapping with at least the keys model, data and reward.")
     for override in overrides:
-        tree = _override(tree, override)
+        tree = overridden(tree, override)
+    return with_run_dir(tree, path.stem, name, folder)
+
+
+def with_run_dir(tree: dict[str, Any], stem: str, name: str, folder: Path) -> dict[str, Any]:
     run = tree.get("run") or {}
     if isinstance(run, dict) and run.get("dir") is None:
-        tree["run"] = run | {"dir": Typed.at(f"runs/{path.stem}", name, folder)}
+        return tree | {"run": run | {"dir": Typed.at(f"runs/{stem}", name, folder)}}
     return tree
 
 
-def _read(path: Path, name: str) -> str:
+def read_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -40,18 +44,18 @@ def _read(path: Path, name: str) -> str:
         raise InputError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def _override(tree: dict[str, Any], override: str) -> dict[str, Any]:
+def overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not all(key.split(".")):
         raise InputError(f"{override}: an override is written key=value, such as run.steps=20.")
-    value = _value(text)
+    value = typed_value(text)
     if key in _RIVALS and value is not None:
         tree = _with(tree, "", _RIVALS[key].split("."), None)
     return _with(tree, "", key.split("."), value)
 
 
-def _value(text: str) -> Any:
+def typed_value(text: str) -> Any:
     """Lists, mappings and quoted text are YAML. Anything else is taken as typed, colons and all."""
     if text in ("", "null") or (text[0] in "[{'\"" and not text.startswith(("{{", "{%"))):
         return yaml_text.parse(text, f"override {text}", Path.cwd())

@@ -1,11 +1,14 @@
 """One process to a run folder. The system frees the lock when its holder dies, however it dies."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from trimtab.core.errors import InputError
@@ -40,3 +43,30 @@ def locked(folder: Path) -> Iterator[None]:
                 lock_file.unlink(missing_ok=True)
                 for path in made:
                     path.rmdir()
+
+
+@dataclass(frozen=True)
+class Holder:
+    name: str
+    process: psutil.Process | None
+    """None if it is another user's or on another host, and so can only be taken at its word."""
+
+
+def holder_of(folder: Path) -> Holder | None:
+    """The lock is not tried, since that would turn away a run that is just starting."""
+    lock_file, owner = (folder / name for name in LOCK_FILES)
+    try:
+        with owner.open(encoding="utf-8", errors="replace") as file:
+            named = re.fullmatch(r"process (\d{1,9}) on (.*)", file.read(1024))
+        if not named:
+            return None
+        if named[2] != socket.gethostname():
+            return Holder(named[0], None)
+        with suppress(psutil.AccessDenied):
+            process = psutil.Process(int(named[1]))
+            # After a kill the note stays, and its number may have passed to any other program.
+            holds = any(Path(file.path) == lock_file.resolve() for file in process.open_files())
+            return Holder(named[0], process) if holds else None
+        return Holder(named[0], None)
+    except (OSError, psutil.Error):
+        return None

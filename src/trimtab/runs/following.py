@@ -1,0 +1,161 @@
+"""Reading a run's records while it writes them. Each line is parsed once."""
+
+import json
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+_BLOCK_BYTES = 2**19
+_MOST_METRICS = 256
+
+Column = NDArray[np.float64]
+
+
+def parse_line(line: bytes) -> dict[str, Any] | None:
+    """None for a damaged one."""
+    try:
+        try:
+            record = from_json(line, cache_strings="keys")
+        except ValueError:  # The fast parser refuses a lone surrogate, and a byte-order mark.
+            record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and type(record.get("step")) is int else None
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A point stands for a stretch of steps, with their mean, least and greatest value."""
+
+    steps: list[int]
+    means: list[float]
+    lows: list[float]
+    highs: list[float]
+
+
+class Followed:
+    """A JSON Lines file that grows, and that a resumed run may cut back and write anew."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.revision = 0
+        """Rises whenever the content changes."""
+        self._lock = threading.Lock()
+        self._forget()
+
+    def refresh(self) -> None:
+        with self._lock:
+            try:
+                with self.path.open("rb") as file:
+                    for records in self._new_records(file):
+                        self._take(records)
+            except FileNotFoundError:
+                if self._place:
+                    self._forget()
+
+    def _new_records(self, file: BinaryIO) -> Iterator[list[dict[str, Any]]]:
+        file.seek(self._place - len(self._last))
+        if file.read(len(self._last)) != self._last:
+            self._forget()
+            file.seek(0)
+        self.has_half_line = False
+        while lines := file.readlines(_BLOCK_BYTES):
+            if not lines[-1].endswith(b"\n"):
+                self.has_half_line = bool(lines.pop().strip())
+            if lines:
+                parsed = [parse_line(line) for line in lines if not line.isspace()]
+                self.damaged += parsed.count(None)
+                self._place, self._last = self._place + sum(map(len, lines)), lines[-1]
+                yield [record for record in parsed if record]
+                self.revision += 1
+            file.seek(self._place)
+            if self.has_half_line or not lines:
+                return
+
+    def _forget(self) -> None:
+        self._place, self._last = 0, b""
+        self.damaged, self.has_half_line = 0, False
+        self.revision += 1
+
+    def _take(self, records: list[dict[str, Any]]) -> None:
+        raise NotImplementedError
+
+
+class Metrics(Followed):
+    """`metrics.jsonl`, as a column of numbers for each metric."""
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return [name for name, parts in self._columns.items() if name != "step" and parts]
+
+    def curve(self, name: str, points: int) -> Curve:
+        with self._lock:
+            parts = self._columns.get(name)
+            if not parts:
+                return Curve([], [], [], [])
+            parts[:] = [np.concatenate(parts, axis=1)]
+            steps, values = parts[0]
+        starts = np.arange(0, len(steps), math.ceil(len(steps) / points))
+        sizes = np.diff(starts, append=len(steps))
+        return Curve(
+            [int(step) for step in steps[starts + sizes - 1]],
+            np.add.reduceat(values / np.repeat(sizes, sizes), starts).tolist(),
+            np.minimum.reduceat(values, starts).tolist(),
+            np.maximum.reduceat(values, starts).tolist(),
+        )
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._columns: dict[str, list[Column]] = {}
+
+    def _take(self, records: list[dict[str, Any]]) -> None:
+        steps = _column(records, "step")
+        for name in sorted(set().union(*records)):
+            if name in self._columns or len(self._columns) < _MOST_METRICS:
+                pairs = np.stack([steps, _column(records, name)])
+                if (known := np.isfinite(pairs).all(axis=0)).any():
+                    self._columns.setdefault(name, []).append(pairs[:, known])
+
+
+class Evals(Followed):
+    """`evals.jsonl`, without each row's value."""
+
+    def lines(self) -> list[dict[str, Any]]:
+        """By step. Only those with the latest `eval` settings, since others cannot be compared with them."""
+        with self._lock:
+            return sorted(
+                {line["step"]: line for line in self._lines if line["settings"] == self._lines[-1]["settings"]}.values(),
+                key=lambda line: line["step"],
+            )
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._lines: list[dict[str, Any]] = []
+
+    def _take(self, records: list[dict[str, Any]]) -> None:
+        for record in records:
+            step, score, interval = _number(record["step"]), _number(record.get("score")), record.get("interval")
+            ends = [_number(end) for end in interval] if isinstance(interval, list) else []
+            if math.isfinite(step + score):
+                low, high = ends if len(ends) == 2 and math.isfinite(sum(ends)) else (score, score)
+                figures = {"step": int(step), "score": score, "low": low, "high": high}
+                self._lines.append(figures | {"settings": record.get("settings")})
+
+
+def _column(records: list[dict[str, Any]], name: str) -> Column:
+    values = [record.get(name) for record in records]
+    try:
+        return np.fromiter(values, np.float64, len(values))
+    except (TypeError, ValueError, OverflowError):
+        return np.array([_number(value) for value in values])
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else math.nan

@@ -1,0 +1,72 @@
+"""Where a run stands, for one who only looks. Whatever is wrong with its folder becomes a message."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from trimtab.runs.folder import FORMAT
+from trimtab.runs.lock import Holder, holder_of
+
+_LARGEST_SUMMARY = 2**24
+
+
+class Change(BaseModel):
+    score: float | None = None
+    interval: tuple[float, float] | None = None
+    count: int = 0
+
+
+class Summary(BaseModel):
+    """What is shown of `summary.json`."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    status: str = ""
+    steps: int = 0
+    total_steps: int | None = None
+    model: str = ""
+    eval_before: float | None = None
+    eval_after: float | None = None
+    eval_metric: str | None = None
+    eval_change: Change | None = None
+    best_step: int | None = None
+    predicted_peak_bytes: int | None = None
+    peak_bytes: int | None = None
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Overview:
+    state: str
+    """The summary's status, or else `starting`, `killed` or `unreadable`."""
+    summary: Summary = Summary()  # noqa: RUF009 (it is never changed)
+    holder: Holder | None = None
+    problem: str | None = None
+
+
+def overview(folder: Path) -> Overview:
+    holder = holder_of(folder)  # First: a run that ends writes its summary, and only then lets go.
+    try:
+        with (folder / "summary.json").open("rb") as file:
+            content = json.loads(file.read(_LARGEST_SUMMARY))
+        if content["format"] > FORMAT:
+            return Overview("unreadable", problem="This run was written by a newer trimtab. Upgrade, to open it.")
+        summary = Summary.model_validate(content)
+    except FileNotFoundError:
+        if holder:
+            return Overview("starting", holder=holder)
+        problem = "summary.json is missing"
+    except OSError as error:
+        problem = f"summary.json cannot be read: {error.strerror}"
+    except ValidationError as error:
+        problem = f"summary.json is damaged at {error.errors()[0]['loc'][0]}"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        problem = "summary.json is damaged"
+    else:
+        if summary.status != "running":
+            return Overview("starting" if holder else summary.status, summary, holder)
+        return Overview("running" if holder or holder_of(folder) else "killed", summary, holder)
+    return Overview("unreadable", holder=holder, problem=f"{problem}. Restore it, or remove the run's folder.")
