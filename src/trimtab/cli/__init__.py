@@ -12,6 +12,7 @@ from trimtab.cli.export import export
 from trimtab.cli.init import init
 from trimtab.cli.options import LogLevel, Switch
 from trimtab.cli.plan import plan
+from trimtab.cli.studio import studio
 from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
 
@@ -88,6 +89,7 @@ def main(arguments: list[str] | None = None) -> None:
     app.command(evaluate, name="eval")
     app.command(chat)
     app.command(export)
+    app.command(studio)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         command(*bound.args, **bound.kwargs)

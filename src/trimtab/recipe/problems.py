@@ -18,19 +18,22 @@ _EXAMPLES = {
 
 
 def explain(error: ValidationError, schema: type[BaseModel], given: Mapping[str, Any]) -> InputError:
+    lines = [": ".join(filter(None, [*_locate(given, path), problem])) for path, problem in listed(error, schema)]
+    if len(lines) == 1:
+        return InputError(lines[0])
+    return InputError("\n  ".join([f"The recipe has {len(lines)} problems:", *lines]))
+
+
+def listed(error: ValidationError, schema: type[BaseModel]) -> Iterator[tuple[tuple[int | str, ...], str]]:
+    """Each problem, after the path of its key."""
     keys = [key for key, _ in walk(schema)]
     details = error.errors()
     # A list whose only entry is wrong is also reported as too short.
     details = [d for d in details if d["type"] != "too_short" or not _has_inner_error(d, details)]
-    lines = []
     for detail in details:
-        origin, shown = _locate(given, detail["loc"])
         key = ".".join(part for part in detail["loc"] if isinstance(part, str))
         problem = _problem(detail, key, keys)
-        lines.append(": ".join(filter(None, [origin, shown, problem if problem[-1] in ".?" else f"{problem}."])))
-    if len(lines) == 1:
-        return InputError(lines[0])
-    return InputError("\n  ".join([f"The recipe has {len(lines)} problems:", *lines]))
+        yield detail["loc"], problem if problem[-1] in ".?" else f"{problem}."
 
 
 def walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:

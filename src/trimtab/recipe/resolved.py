@@ -50,7 +50,7 @@ def to_tree(value: Any) -> Any:
 
 def refused_changes(stored: Mapping[str, Any], recipe: Recipe) -> list[str]:
     """The differences from a run's stored recipe that would change what it learns."""
-    old, new = dict(_leaves(stored)), dict(_leaves(to_tree(recipe)))
+    old, new = dict(leaves(stored)), dict(leaves(to_tree(recipe)))
     return [
         f"{key} was {old.get(key, 'not set')}, and is now {new.get(key, 'not set')}"
         for key in {**old, **new}
@@ -82,11 +82,11 @@ def _from_run(value: Any, run_dir: str) -> Any:
     return value
 
 
-def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, list) and any(isinstance(item, Mapping) for item in node):
         node = dict(enumerate(node))
     if isinstance(node, Mapping):
         for name, item in node.items():
-            yield from _leaves(item, f"{prefix}{name}.")
+            yield from leaves(item, f"{prefix}{name}.")
     else:
         yield prefix[:-1], node
