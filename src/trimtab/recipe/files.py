@@ -9,37 +9,38 @@ from trimtab.recipe import yaml_text
 from trimtab.recipe.scalars import Typed
 
 MAX_BYTES = 2**20
+DEMO = Path(__file__).with_name("demo.yaml")
 _SHORTHAND = {"data.train": "path", "data.eval": "path", "reward": "use"}
 _RIVALS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 
 
 def read_tree(name: str, overrides: Iterable[str]) -> dict[str, Any]:
-    path = Path(__file__).with_name("demo.yaml") if name == "demo" else Path(name).absolute()
+    path = DEMO if name == "demo" else Path(name).absolute()
     folder = Path.cwd() if name == "demo" else path.parent
     tree = yaml_text.parse(read_text(path, name), name, folder)
     if not isinstance(tree, dict):
         raise InputError(f"{name}: a recipe is a mapping with at least the keys model, data and reward.")
     for override in overrides:
         tree = overridden(tree, override)
-    return with_run_dir(tree, path.stem, name, folder)
-
-
-def with_run_dir(tree: dict[str, Any], stem: str, name: str, folder: Path) -> dict[str, Any]:
     run = tree.get("run") or {}
     if isinstance(run, dict) and run.get("dir") is None:
-        return tree | {"run": run | {"dir": Typed.at(f"runs/{stem}", name, folder)}}
+        tree["run"] = run | {"dir": Typed.at(f"runs/{path.stem}", name, folder)}
     return tree
 
 
 def read_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"{name}: larger than 1 MiB, the limit for a recipe. Put rows in a data file.")
-        return content.decode("utf-8-sig")
+            return decoded(file.read(MAX_BYTES + 1), name)
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}. Give the path of a recipe file, or demo.") from None
+
+
+def decoded(content: bytes, name: str) -> str:
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{name}: larger than 1 MiB, the limit for a recipe. Put rows in a data file.")
+    try:
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
 

@@ -95,13 +95,13 @@ class Metrics(Followed):
         with self._lock:
             return [name for name, parts in self._columns.items() if name != "step" and parts]
 
+    def latest(self, name: str, count: int) -> list[float]:
+        return self._joined(name)[1, -count:].tolist()
+
     def curve(self, name: str, points: int) -> Curve:
-        with self._lock:
-            parts = self._columns.get(name)
-            if not parts:
-                return Curve([], [], [], [])
-            parts[:] = [np.concatenate(parts, axis=1)]
-            steps, values = parts[0]
+        steps, values = self._joined(name)
+        if not len(steps):
+            return Curve([], [], [], [])
         starts = np.arange(0, len(steps), math.ceil(len(steps) / points))
         sizes = np.diff(starts, append=len(steps))
         return Curve(
@@ -110,6 +110,13 @@ class Metrics(Followed):
             np.minimum.reduceat(values, starts).tolist(),
             np.maximum.reduceat(values, starts).tolist(),
         )
+
+    def _joined(self, name: str) -> Column:
+        """Its steps and its values."""
+        with self._lock:
+            if len(parts := self._columns.get(name, [])) > 1:
+                parts[:] = [np.concatenate(parts, axis=1)]
+            return parts[0] if parts else np.empty((2, 0))
 
     def _forget(self) -> None:
         super()._forget()

@@ -48,6 +48,7 @@ def locked(folder: Path) -> Iterator[None]:
 @dataclass(frozen=True)
 class Holder:
     name: str
+    since: float
     process: psutil.Process | None
     """None if it is another user's or on another host, and so can only be taken at its word."""
 
@@ -58,15 +59,16 @@ def holder_of(folder: Path) -> Holder | None:
     try:
         with owner.open(encoding="utf-8", errors="replace") as file:
             named = re.fullmatch(r"process (\d{1,9}) on (.*)", file.read(1024))
+            since = os.fstat(file.fileno()).st_mtime
         if not named:
             return None
         if named[2] != socket.gethostname():
-            return Holder(named[0], None)
+            return Holder(named[0], since, None)
         with suppress(psutil.AccessDenied):
             process = psutil.Process(int(named[1]))
             # After a kill the note stays, and its number may have passed to any other program.
             holds = any(Path(file.path) == lock_file.resolve() for file in process.open_files())
-            return Holder(named[0], process) if holds else None
-        return Holder(named[0], None)
+            return Holder(named[0], since, process) if holds else None
+        return Holder(named[0], since, None)
     except (OSError, psutil.Error):
         return None

@@ -1,6 +1,7 @@
 """Where a run stands, for one who only looks. Whatever is wrong with its folder becomes a message."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,12 +47,17 @@ class Overview:
     holder: Holder | None = None
     problem: str | None = None
 
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("starting", "running", "stopping")
 
-def overview(folder: Path) -> Overview:
-    holder = holder_of(folder)  # First: a run that ends writes its summary, and only then lets go.
+
+def overview(folder: Path, expected: Holder | None = None) -> Overview:
+    """`expected` is a process that may have yet to take the folder."""
+    holder = holder_of(folder) or expected  # First: a run that ends writes its summary, and only then lets go.
     try:
         with (folder / "summary.json").open("rb") as file:
-            content = json.loads(file.read(_LARGEST_SUMMARY))
+            content, written = json.loads(file.read(_LARGEST_SUMMARY)), os.fstat(file.fileno()).st_mtime
         if content["format"] > FORMAT:
             return Overview("unreadable", problem="This run was written by a newer trimtab. Upgrade, to open it.")
         summary = Summary.model_validate(content)
@@ -66,7 +72,7 @@ def overview(folder: Path) -> Overview:
     except (ValueError, KeyError, TypeError, RecursionError):
         problem = "summary.json is damaged"
     else:
-        if summary.status != "running":
-            return Overview("starting" if holder else summary.status, summary, holder)
-        return Overview("running" if holder or holder_of(folder) else "killed", summary, holder)
+        if holder and written < holder.since:
+            return Overview("starting", summary, holder)
+        return Overview("killed" if summary.status == "running" and not holder else summary.status, summary, holder)
     return Overview("unreadable", holder=holder, problem=f"{problem}. Restore it, or remove the run's folder.")

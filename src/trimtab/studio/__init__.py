@@ -1,0 +1,1 @@
+"""`trimtab studio`: the commands and the run folders, in a browser. Its own process never imports torch."""

@@ -1,0 +1,76 @@
+"""What a `Worker` can be asked. Only its process imports this."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trimtab.api.planning import run_plan
+from trimtab.core.plan import Plan
+from trimtab.core.records import Message
+from trimtab.planner.explanation import shortfall
+from trimtab.recipe import yaml_text
+from trimtab.recipe.schema import Recipe
+from trimtab.runs.kept import open_run
+
+if TYPE_CHECKING:
+    from trimtab.api.chatting import Speaker
+    from trimtab.api.previewing import Preview
+    from trimtab.doctor.checkup import Checkup
+
+
+def checkup() -> "Checkup":
+    from trimtab.api.doctoring import run_checkup
+
+    return run_checkup(None)
+
+
+def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, list[str]]:
+    """With what to say if it does not fit."""
+    found = run_plan(_recipe(text, folder), machine, screen=logging.NullHandler())
+    return found, [] if found.fits else shortfall(found)[: 1 if found.suggestions else None]
+
+
+def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
+    from trimtab.api.presetting import preset_overrides
+
+    return preset_overrides(yaml_text.parse(text, "recipe", folder), name, machine)
+
+
+def preview(text: str, folder: Path) -> "Preview":
+    from trimtab.api.previewing import run_preview
+
+    return run_preview(_recipe(text, folder))
+
+
+def answer(
+    run: str, step: str, text: str, histories: list[list[Message]], tell: Callable[[tuple[int, str]], None]
+) -> list[tuple[list[Message], list[str]]]:
+    """The base model's history and remarks, then the trained one's. The page keeps them, since a worker may end."""
+    speakers, hide = _speakers(run, step)
+    outcomes = []
+    for side, (speaker, history) in enumerate(zip(speakers, histories, strict=True)):
+        speaker.history = history
+        with hide():
+            remarks = speaker.answer(text, functools.partial(_tell_piece, tell, side))
+        outcomes.append((speaker.history, remarks))
+    return outcomes
+
+
+def _tell_piece(tell: Callable[[tuple[int, str]], None], side: int, piece: str) -> None:
+    tell((side, piece))
+
+
+@functools.cache
+def _speakers(run: str, step: str) -> "tuple[list[Speaker], Callable[[], AbstractContextManager[None]]]":
+    from trimtab.api.chatting import open_chat
+
+    kept = open_run(run, step)
+    with kept.hiding_secrets():
+        return open_chat(kept, compare=True), kept.hiding_secrets
+
+
+def _recipe(text: str, folder: Path) -> Recipe:
+    return Recipe(**yaml_text.parse(text, "recipe", folder))

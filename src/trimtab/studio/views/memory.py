@@ -1,0 +1,41 @@
+"""A plan's memory, as a bar for each phase."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trimtab.core.text import format_bytes
+from trimtab.studio.views.pieces import box, text
+
+_PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "overheads")
+_MOST_ROOM = 3
+"""A capacity of more than so many peaks is left off the scale, where it would squeeze the bars."""
+
+
+def memory_chart(phases: Mapping[str, Mapping[str, Any]], capacity: int, measured: int | None = None) -> None:
+    fullest = max(phases, key=lambda name: phases[name]["peak_bytes"])
+    peak = max(phases[fullest]["peak_bytes"], measured or 0)
+    has_edge = capacity <= _MOST_ROOM * peak
+    scale = max(peak, capacity * has_edge)
+    with box("phases"):
+        for name, phase in phases.items():
+            text(name, "strong" * (name == fullest))
+            with box("bar"):
+                for part, size in _sizes(phase).items():
+                    piece = box(part).style(f"width: {size / scale:.2%}")
+                    piece.props["title"] = f"{part}: {format_bytes(size)}"
+                if has_edge:
+                    box("edge").style(f"left: {capacity / scale:.2%}")
+            text(format_bytes(phase["peak_bytes"]), f"number {'error' * (phase['peak_bytes'] > capacity)}")
+        if measured:
+            text("measured", "strong")
+            with box("bar"):
+                box("measured").style(f"width: {measured / scale:.2%}")
+            text(format_bytes(measured), "number strong")
+    with box("legend"):
+        for part, size in _sizes(phases[fullest]).items():
+            text(f"{part} {format_bytes(size)}", f"key {part}").set_visibility(size > 0)
+        text(f"limit {format_bytes(capacity)}", "key limit").set_visibility(has_edge)
+
+
+def _sizes(phase: Mapping[str, Any]) -> dict[str, int]:
+    return {part: sum(phase[part].values()) if part == "overheads" else phase[part] for part in _PARTS}
