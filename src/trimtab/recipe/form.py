@@ -116,7 +116,9 @@ def with_value(node: Any, place: Place, value: Any, depth: int = 0) -> Any:
         entries[part : part + 1] = [] if new is None else [new]
         return entries[0] if len(entries) == 1 and not isinstance(node, list) else entries or None
     inner = with_value(value_at(node, (part,)), place, value, depth + 1)
-    changed = {name: item for name, item in {**_mapping(node), part: inner}.items() if name != part or inner is not None}
+    changed = {
+        name: item for name, item in {**_mapping(node), part: inner}.items() if name != part or inner is not None
+    }
     # An empty section that is off by default is on, with its defaults.
     is_kept = not depth or isinstance(place[depth - 1], int) or _key_at(place[:depth]).field.default is None
     return changed if changed or (is_kept and node is not None) else None

@@ -138,7 +138,9 @@ class Evals(Followed):
         """By step. Only those with the latest `eval` settings, since others cannot be compared with them."""
         with self._lock:
             return sorted(
-                {line["step"]: line for line in self._lines if line["settings"] == self._lines[-1]["settings"]}.values(),
+                {
+                    line["step"]: line for line in self._lines if line["settings"] == self._lines[-1]["settings"]
+                }.values(),
                 key=lambda line: line["step"],
             )
 

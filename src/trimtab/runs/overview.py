@@ -22,7 +22,7 @@ class Change(BaseModel):
 class Summary(BaseModel):
     """What is shown of `summary.json`."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
     status: str = ""
     steps: int = 0
@@ -43,7 +43,7 @@ class Summary(BaseModel):
 class Overview:
     state: str
     """The summary's status, or else `starting`, `killed` or `unreadable`."""
-    summary: Summary = Summary()  # noqa: RUF009 (it is never changed)
+    summary: Summary = Summary()  # noqa: RUF009 (it is frozen)
     holder: Holder | None = None
     problem: str | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.recipe import yaml_text
-from trimtab.recipe.files import MAX_BYTES, DEMO, decoded, overridden, read_text
+from trimtab.recipe.files import DEMO, MAX_BYTES, decoded, overridden, read_text
 from trimtab.recipe.form import Fault, Place, as_far_as_valid, checked, code_in, with_value
 from trimtab.recipe.rewriting import rewritten
 from trimtab.recipe.schema import Recipe

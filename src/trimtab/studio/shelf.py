@@ -48,7 +48,9 @@ class Shelf:
 
     def names(self) -> list[str]:
         """The latest first."""
-        return sorted({*self._find(self.root, _DEPTH), *self.launcher.pending()}, key=lambda name: (-self.changed(name), name))
+        return sorted(
+            {*self._find(self.root, _DEPTH), *self.launcher.pending()}, key=lambda name: (-self.changed(name), name)
+        )
 
     def changed(self, name: str) -> float:
         times = [0.0]

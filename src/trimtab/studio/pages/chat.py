@@ -42,7 +42,9 @@ class _ChatPage:
         with box("line composer"):
             self._message = entry("Message", hint="A message for both models", lines=True).classes("grow")
             self._message.props("autofocus").on(
-                "keydown.enter.exact.prevent", lambda event: self._send(event.args), js_handler="(e) => emit(e.target.value)"
+                "keydown.enter.exact.prevent",
+                lambda event: self._send(event.args),
+                js_handler="(e) => emit(e.target.value)",
             )
             self._go = button("Send", lambda: self._send(self._message.value), "send", "primary")
             self._halt = button("Stop", self._stop, "stop", "danger").set_visibility(False)

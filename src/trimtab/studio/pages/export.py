@@ -79,7 +79,9 @@ def _draw_job(studio: Studio) -> None:
         staged = studio.shelf.launcher.stage(".export", draft.recipe)
         return [str(staged), *[f"--machine={studio.machine}"] * bool(studio.machine)]
 
-    _draw_ending(draft.file.stem, target, arguments, "Force: replace an earlier export, and accept what the trainer lacks")
+    _draw_ending(
+        draft.file.stem, target, arguments, "Force: replace an earlier export, and accept what the trainer lacks"
+    )
 
 
 def _draw_ending(stem: str, target: ui.select, arguments: Callable[[], Awaitable[list[str]]], forcing: str) -> None:

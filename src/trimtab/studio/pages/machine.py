@@ -79,7 +79,10 @@ class MachinePage:
     def _draw_device(self, device: Device) -> None:
         kind = [device.compute_capability, *(device.precisions or ()), device.shared_memory and "shared memory"]
         name, limit = device.uuid or str(device.index), device.power_limit_watts
-        with card(f"GPU {device.index}: {device.name or 'unnamed'}", ", ".join(map(str, filter(None, kind)))) as (_, head):
+        with card(f"GPU {device.index}: {device.name or 'unnamed'}", ", ".join(map(str, filter(None, kind)))) as (
+            _,
+            head,
+        ):
             if health := self._studio.checkup and self._studio.checkup.health_of(device):
                 with head:
                     pill(health)
@@ -87,7 +90,9 @@ class MachinePage:
                 self._memory(name, device.used_bytes, device.memory_bytes)
                 self._gauge(name, "Load", device.load_percent, 100, "{:.0f}%")
                 self._gauge(name, "Temperature", device.temperature_celsius, 100, "{:.0f} °C")
-                self._gauge(name, "Power", device.power_watts, limit, "{:.0f} W" + (f" of {limit:.0f}" if limit else ""))
+                self._gauge(
+                    name, "Power", device.power_watts, limit, "{:.0f} W" + (f" of {limit:.0f}" if limit else "")
+                )
             parts = ", ".join(f"{part.name} ({size(part.memory_bytes)})" for part in device.mig_instances or ())
             if parts or device.holders:
                 facts({"Split into": parts, "Held by": ", ".join(map(describe_holder, device.holders))})

@@ -155,7 +155,9 @@ class RecipePage:
 
         with dialog("Save the recipe") as asked:
             with labelled("File name"):
-                name = entry("File name", printable(draft.file.name)).props("autofocus").on("keydown.enter", telling(save))
+                name = (
+                    entry("File name", printable(draft.file.name)).props("autofocus").on("keydown.enter", telling(save))
+                )
             text(f"In {draft.folder}, which its paths are relative to.", "muted")
             with box("line end"):
                 button("Download", lambda: ui.download.content(draft.text, draft.file.name), "download")

@@ -28,7 +28,9 @@ def show(studio: Studio, name: str) -> None:
             studio.run = name
             _RunPage(studio, name, heading)
         else:
-            notice(f"{studio.shelf.root} holds no such run. One that is stopped while starting leaves no folder.", "info")
+            notice(
+                f"{studio.shelf.root} holds no such run. One that is stopped while starting leaves no folder.", "info"
+            )
             link("See all runs", "/")
 
 
@@ -122,7 +124,11 @@ def _draw_figures(seen: Overview, goal: str, values: list[float], seconds: list[
     left = f", about {format_seconds(pace * ((summary.total_steps or 0) - summary.steps))} left" * seen.is_live
     figure("Steps", words.steps(summary), f"{pace:.3g} s a step{left}" * bool(pace), words.share_done(summary))
     mean = format_number(sum(values) / len(values)) if values else "–"
-    figure(f"Training {goal.replace('_kl', ' KL') or 'curve'}", mean, f"mean of the last {len(values)} steps" * bool(values))
+    figure(
+        f"Training {goal.replace('_kl', ' KL') or 'curve'}",
+        mean,
+        f"mean of the last {len(values)} steps" * bool(values),
+    )
     note = "nothing scored yet" if summary.eval_before is None else words.change(summary) or "before training"
     figure(f"Held-out {summary.eval_metric or 'score'}", words.scores(summary), note)
     figure("Peak memory", words.size(summary.peak_bytes), f"predicted {words.size(summary.predicted_peak_bytes)}")

@@ -115,7 +115,9 @@ class _SamplesPage:
                 notice(fault, "warning")
             self._draw_page(groups, wanted, places, place)
 
-    def _draw_page(self, groups: list[list[Recorded]], wanted: Filter, places: list[int | None], rest: int | None) -> None:
+    def _draw_page(
+        self, groups: list[list[Recorded]], wanted: Filter, places: list[int | None], rest: int | None
+    ) -> None:
         if not groups and wanted == Filter():
             empty("view_column", "No samples", "They appear after a run's first step. `sft` and `dpo` sample nothing.")
         elif not groups:

@@ -148,7 +148,9 @@ class Form:
         def draw_entries(entries: int) -> None:
             for number in range(min(entries, _MOST_ENTRIES)):
                 with box("entry"):
-                    icon_button(f"Remove {key.name} {number + 1}", partial(self.edit, (*key.place, number), None), "close")
+                    icon_button(
+                        f"Remove {key.name} {number + 1}", partial(self.edit, (*key.place, number), None), "close"
+                    )
                     self.draw_keys(key.inner(number), is_all=True)
 
         def update() -> None:

@@ -21,7 +21,9 @@ _PAGES = {
     "Export": ("/export", "ios_share"),
     "Chat": ("/chat", "chat_bubble_outline"),
 }
-_FORGET_TOKEN = "<script>if (/[?&]token=/.test(location.search)) history.replaceState(null, '', location.pathname)</script>"
+_FORGET_TOKEN = (
+    "<script>if (/[?&]token=/.test(location.search)) history.replaceState(null, '', location.pathname)</script>"
+)
 
 
 @contextmanager

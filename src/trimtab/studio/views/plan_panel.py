@@ -33,7 +33,9 @@ def machine_choice(studio: Studio, changed: Callable[[], object] = lambda: None)
 
     names = [_HERE, *(name for name, _ in catalogue.devices()), *_CLUSTERS, studio.machine or _HERE]
     made = choice("Machine", dict.fromkeys(names).keys(), studio.machine or _HERE, with_input=True)
-    made.on("new-value", lambda event: made.set_options({**made.options, event.args: event.args}, value=event.args), [None])
+    made.on(
+        "new-value", lambda event: made.set_options({**made.options, event.args: event.args}, value=event.args), [None]
+    )
     return made.on_value_change(chosen)
 
 
@@ -110,9 +112,11 @@ class PlanPanel:
         for note in plan.notes:
             notice(note, "warning")
         pace = f"roughly {format_seconds(max(1, plan.step_seconds))} a step, {format_seconds(plan.run_seconds)} in all"
-        with ui.expansion(f"{format_count(plan.parameters)} parameters, {plan.dtype}" + f", {pace}" * plan.fits).props(
-            "dense"
-        ).classes("details"):
+        with (
+            ui.expansion(f"{format_count(plan.parameters)} parameters, {plan.dtype}" + f", {pace}" * plan.fits)
+            .props("dense")
+            .classes("details")
+        ):
             text(" ".join(plan.reasons))
             facts({key: inline(value) for key, value in plan.resources.items() if value is not None})
 
