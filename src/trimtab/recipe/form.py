@@ -13,6 +13,7 @@ from trimtab.recipe.env_keys import URL_STARTS
 from trimtab.recipe.fields import as_list
 from trimtab.recipe.files import typed_value
 from trimtab.recipe.problems import listed, section_of, walk
+from trimtab.recipe.resolved import to_tree
 from trimtab.recipe.rewriting import inline
 from trimtab.recipe.scalars import interpret
 from trimtab.recipe.schema import Recipe
@@ -126,7 +127,7 @@ def with_value(node: Any, place: Place, value: Any, depth: int = 0) -> Any:
 
 def checked(tree: Mapping[str, Any]) -> tuple[Recipe | None, list[Fault]]:
     try:
-        return Recipe.model_validate(tree), []
+        return Recipe.model_validate(tree if tree.get("data") else {**tree, "data": {}}), []  # So its key is named.
     except ValidationError as error:
         return None, [fault for place, text in listed(error, Recipe) for fault in _faults(place, text)]
 
@@ -145,6 +146,27 @@ def as_far_as_valid(section: type[BaseModel], given: Any) -> Any:
     with suppress(ValidationError):  # An algorithm's name brings its own defaults.
         return section.model_validate(values)
     return section.model_construct(**values)
+
+
+def without_defaults(tree: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe spells every key out. This leaves those that say something."""
+    if not (recipe := checked(tree)[0]):
+        return tree
+
+    def prune(keys: list[Key]) -> None:
+        nonlocal tree
+        for key in keys:
+            if (value := value_at(tree, key.place)) is None:
+                continue
+            shorter = with_value(tree, key.place, None)
+            if (other := checked(shorter)[0]) and to_tree(other) == to_tree(recipe):
+                tree = shorter
+            else:
+                entries = [(number,) for number in range(len(as_list(value)))] if key.is_list else [()]
+                prune([inner for entry in entries for inner in key.inner(*entry)])
+
+    prune(keys_of())
+    return tree
 
 
 def code_in(tree: Any) -> list[str]:

@@ -7,8 +7,9 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.tables import REWARDS, TRACKERS
 
 FIRST = (
-    *("model", "data.train", "data.eval", "reward", "algorithm.name", "tuning.method", "optimizer.lr", "run.steps"),
-    *("algorithm.rows_per_step", "algorithm.group_size", "sampling.max_new_tokens"),
+    *("model", "data.train", "data.eval", "reward", "algorithm.name", "algorithm.rows_per_step"),
+    *("algorithm.group_size", "tuning.method", "tuning.rank", "optimizer.lr", "run.steps"),
+    *("sampling.max_new_tokens", "sampling.temperature"),
 )
 """The keys that matter most."""
 SUGGESTED: Mapping[str, Iterable[str]] = {"reward.use": REWARDS, "run.trackers": TRACKERS}
@@ -23,9 +24,10 @@ def idle_keys(recipe: Recipe, *, gpus: int) -> set[str]:
     applies = {
         "tuning.rank tuning.alpha tuning.targets tuning.train_modules": recipe.tuning.method != "full",
         "resources.sharding resources.sequence_parallel resources.tensor_parallel": is_cluster,
-        "resources.sampler_devices resources.ray_address": is_cluster,
+        "resources.sampler_devices resources.collective_backend resources.collective_timeout_minutes": is_cluster,
+        "resources.sampler_parallel": is_cluster and recipe.sampling.engine == "vllm",
         "eval run.keep_best": recipe.data.eval is not None,
-        "eval.metric": bool(recipe.reward),
+        "eval.metric": bool(recipe.reward or recipe.env),
         "data.train_on": algorithm.kind == "sft",
         "data.max_prompt_tokens": algorithm.kind != "sft",
         "data.max_tokens": not algorithm.samples,

@@ -4,19 +4,20 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trimtab.runs.folder import FORMAT
 from trimtab.runs.lock import Holder, holder_of
 
 _LARGEST_SUMMARY = 2**24
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Change(BaseModel):
     score: float | None = None
     interval: tuple[float, float] | None = None
-    count: int = 0
 
 
 class Summary(BaseModel):
@@ -25,16 +26,16 @@ class Summary(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
     status: str = ""
-    steps: int = 0
-    total_steps: int | None = None
+    steps: Whole = 0
+    total_steps: Whole | None = None
     model: str = ""
     eval_before: float | None = None
     eval_after: float | None = None
     eval_metric: str | None = None
     eval_change: Change | None = None
     best_step: int | None = None
-    predicted_peak_bytes: int | None = None
-    peak_bytes: int | None = None
+    predicted_peak_bytes: Whole | None = None
+    peak_bytes: Whole | None = None
     warnings: tuple[str, ...] = ()
     error: str | None = None
 

@@ -41,6 +41,8 @@ class Filter:
     """Or `error`, for an episode that its environment could not finish."""
     text: str = ""
     """In the completion, in any letter case."""
+    is_varied: bool = False
+    """Only groups whose rewards differ."""
 
     def admits(self, sample: Recorded) -> bool:
         reward, least, most = sample.reward, self.least_reward, self.most_reward
@@ -97,7 +99,7 @@ def _name(sample: Recorded) -> tuple[int, int]:
 
 
 def _close(group: list[Recorded], wanted: Filter, found: Found) -> None:
-    if any(map(wanted.admits, group)):
+    if any(map(wanted.admits, group)) and len({sample.reward for sample in group}) > wanted.is_varied:
         found.groups.append(group[::-1])
     group.clear()
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.recipe import yaml_text
-from trimtab.recipe.files import DEMO, MAX_BYTES, decoded, overridden, read_text
-from trimtab.recipe.form import Fault, Place, as_far_as_valid, checked, code_in, with_value
+from trimtab.recipe.files import DEMO, decoded, overridden, read_text
+from trimtab.recipe.form import Fault, Place, as_far_as_valid, checked, with_value, without_defaults
+from trimtab.recipe.resolved import to_tree
 from trimtab.recipe.rewriting import rewritten
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.durable import write_text
@@ -29,13 +30,13 @@ class Draft:
 
     def open_upload(self, name: str, content: bytes) -> None:
         """A browser does not say where a file was, so its paths are taken from the working folder."""
-        self._open(decoded(content[: MAX_BYTES + 1], name), Path(Path(name).name))
+        self._open(decoded(content, name), Path(Path(name).name))
 
-    def open_stored(self, name: str, text: str) -> None:
-        """A run's own recipe, for a new run. The run may be someone else's."""
-        self._open(text, Path(f"{Path(name).name}.yaml"))
-        self.set(("run", "dir"), None)
-        self.untrusted, self._opened = code_in(self.tree), self.text
+    def open_stored(self, name: str, tree: dict[str, Any], code: list[str]) -> None:
+        """A run's recipe, for a new run. The run may be someone else's."""
+        brief = without_defaults(with_value(tree, ("run", "dir"), None))
+        self._open(yaml_text.dump(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
+        self.untrusted = code
 
     @property
     def folder(self) -> Path:

@@ -11,7 +11,10 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.recipe import yaml_text
+from trimtab.recipe.fields import as_list
 from trimtab.recipe.files import read_text
+from trimtab.recipe.form import code_in
+from trimtab.recipe.resolved import leaves
 from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.following import Evals, Metrics
@@ -87,14 +90,18 @@ class Shelf:
             faults += record_faults(records.path.name, records.damaged, records.has_half_line)
         return *followed, faults
 
-    def recipe_text(self, name: str) -> str:
-        return read_text(self.inside(self.folder(name) / "recipe.yaml"), "recipe.yaml")
-
     def recipe(self, name: str) -> dict[str, Any]:
-        tree = interpret(yaml_text.parse(self.recipe_text(name), "recipe.yaml", self.root))
-        if not isinstance(tree, dict):
+        text = read_text(self.inside(self.folder(name) / "recipe.yaml"), "recipe.yaml")
+        if not isinstance(tree := interpret(yaml_text.parse(text, "recipe.yaml", self.root)), dict):
             raise InputError("recipe.yaml is damaged. Restore it.")
         return tree
+
+    def code(self, name: str) -> list[str]:
+        """What planning or training with a run's recipe would run."""
+        tree, folder = self.recipe(name), self.folder(name)
+        paths = [str(value) for _, values in leaves(tree.get("data")) for value in as_list(values)]
+        brought = [path for path in paths if _exists_within(folder / path, folder)]
+        return code_in(tree) + [f"any command in the rows of {path}" for path in brought]
 
     def kept_steps(self, name: str) -> list[int]:
         """The latest first."""
@@ -130,6 +137,10 @@ class Shelf:
                     yield path.relative_to(self.root).as_posix()
                 elif depth > 1 and not path.is_symlink():
                     yield from self._find(path, depth - 1)
+
+
+def _exists_within(path: Path, folder: Path) -> bool:
+    return os.path.exists(path) and path.resolve().is_relative_to(folder)  # noqa: PTH110 (never raises)
 
 
 def record_faults(file: str, damaged: int, has_half_line: bool) -> list[str]:

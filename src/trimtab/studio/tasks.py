@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from base64 import b64encode
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -46,15 +47,16 @@ def preview(text: str, folder: Path) -> "Preview":
 
 
 def answer(
-    run: str, step: str, text: str, histories: list[list[Message]], tell: Callable[[tuple[int, str]], None]
+    run: str, step: str, text: str, images: list[bytes], histories: list[list[Message]], tell: Callable[[tuple[int, str]], None]
 ) -> list[tuple[list[Message], list[str]]]:
     """The base model's history and remarks, then the trained one's. The page keeps them, since a worker may end."""
     speakers, hide = _speakers(run, step)
     outcomes = []
+    pictures = [speakers[-1].picture(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
     for side, (speaker, history) in enumerate(zip(speakers, histories, strict=True)):
         speaker.history = history
         with hide():
-            remarks = speaker.answer(text, functools.partial(_tell_piece, tell, side))
+            remarks = speaker.answer(text, functools.partial(_tell_piece, tell, side), pictures)
         outcomes.append((speaker.history, remarks))
     return outcomes
 

@@ -12,7 +12,7 @@ from trimtab.core.text import excerpt, printable
 from trimtab.runs.sample_search import Filter, search
 from trimtab.studio.state import Studio
 from trimtab.studio.views.frame import chosen_run, frame, no_runs
-from trimtab.studio.views.pieces import box, button, choice, empty, entry, notice, text
+from trimtab.studio.views.pieces import box, button, choice, empty, entry, file_picker, icon_button, notice, text
 from trimtab.studio.worker import Worker
 
 
@@ -39,7 +39,10 @@ class _ChatPage:
             self._step.on_value_change(self._change_step)
             button("Clear", self._clear, "restart_alt")
         self._thread = box("stack loose thread")
+        self._images: list[tuple[str, bytes]] = []
         with box("line composer"):
+            file_picker(icon_button("Attach an image", lambda: None, "add_photo_alternate"), "image/*", self._attach)
+            self._attached = box("contents")
             self._message = entry("Message", hint="A message for both models", lines=True).classes("grow")
             self._message.props("autofocus").on(
                 "keydown.enter.exact.prevent",
@@ -65,6 +68,12 @@ class _ChatPage:
             return list(dict.fromkeys(group[0].prompt for group in found.groups if isinstance(group[0].prompt, str)))
         return []
 
+    def _attach(self, name: str, content: bytes) -> None:
+        self._images.append((name, content))
+        with self._attached:
+            chip = ui.chip(excerpt(name, 30), color=None, removable=True)
+            chip.on_value_change(lambda: self._images.remove((name, content)))
+
     def _change_step(self) -> None:
         self._end()
         self._clear()
@@ -82,9 +91,10 @@ class _ChatPage:
             return
         self._message.set_value("")
         self._welcome.set_visibility(False)
-        sides, answers = [], []
+        self._attached.clear()
+        sides, answers, images, self._images = [], [], self._images, []
         with self._thread, box("stack") as turn:
-            text(message, "asked lines")
+            text("".join(f"[{name}] " for name, _ in images) + message, "asked lines")
             with box("halves"):
                 for title in ("Before: the base model", f"After: step {self._step.value:,}"):
                     with box("card answer") as side:
@@ -95,7 +105,7 @@ class _ChatPage:
         def heard(news: tuple[int, str]) -> None:
             answers[news[0]].text += printable(news[1])
 
-        question = str(self._shelf.folder(self._name)), str(self._step.value), message, self._histories
+        question = str(self._shelf.folder(self._name)), str(self._step.value), message, [each for _, each in images], self._histories
         self._answering = answering = asyncio.ensure_future(self._worker.call("answer", *question, listen=heard))
         self._show_busy(True)
         await asyncio.wait([answering])

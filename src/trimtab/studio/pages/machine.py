@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 
+import psutil
 from nicegui import ui
 
 from trimtab.core.errors import TrimtabError
@@ -70,7 +71,7 @@ class MachinePage:
             for device in machine.devices:
                 self._draw_device(device)
             with card("Host", host.processor or ""), box("figures plain"):
-                self._gauge("host", "Processor load", host.load_percent, 100, "{:.0f}%")
+                self._gauge("host", "Processor load", psutil.cpu_percent(), 100, "{:.0f}%")
                 if host.memory_bytes and host.free_bytes is not None:
                     self._memory("host", host.memory_bytes - host.free_bytes, host.memory_bytes)
                 figure("Free disk", size(host.free_disk_bytes), "in the working folder")

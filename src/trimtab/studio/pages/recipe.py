@@ -5,18 +5,29 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from nicegui import events, ui
+from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
-from trimtab.recipe.files import MAX_BYTES
 from trimtab.recipe.form import Fault
 from trimtab.studio.state import Studio
 from trimtab.studio.views.form import Form
 from trimtab.studio.views.frame import frame
-from trimtab.studio.views.pieces import Region, agreed, box, button, card, dialog, entry, labelled, telling, text
+from trimtab.studio.views.pieces import (
+    Region,
+    agreed,
+    box,
+    button,
+    card,
+    dialog,
+    entry,
+    file_picker,
+    labelled,
+    telling,
+    text,
+)
 from trimtab.studio.views.plan_panel import PlanPanel
 from trimtab.studio.views.preview import open_preview
 from trimtab.studio.views.run_actions import ask_to_start, is_trusted, may_discard
@@ -48,12 +59,9 @@ class RecipePage:
         ui.timer(0, self._match_theme, once=True)
 
     def _draw_actions(self) -> None:
-        upload = ui.upload(on_upload=self._uploaded, auto_upload=True).props('accept=".yaml,.yml,.json"')
-        upload.set_visibility(False)
         with box("line"):
             with button("Open", icon="folder_open"), ui.menu():
-                pick = f"() => runMethod({upload.id}, 'pickFiles', [])"  # A browser opens its picker only on a click.
-                ui.menu_item("A file…").on("click", js_handler=pick)
+                file_picker(ui.menu_item("A file…"), ".yaml,.yml,.json", self._open_upload)
                 ui.menu_item("The demo", self._open_demo)
             button("Save", self._ask_to_save, "save")
             self._start = button("Start", self._ask_to_start, "play_arrow", "primary")
@@ -109,13 +117,9 @@ class RecipePage:
             else:
                 self._editor.set_theme("githubLight")
 
-    async def _uploaded(self, event: events.UploadEventArguments) -> None:
-        content = b""
-        async for chunk in event.file.iterate():
-            content += chunk * (len(content) <= MAX_BYTES)
-        event.sender.run_method("reset")
+    async def _open_upload(self, name: str, content: bytes) -> None:
         if await may_discard(self._draft):
-            await telling(partial(self._draft.open_upload, event.file.name, content))()
+            self._draft.open_upload(name, content)
             self._refresh()
 
     async def _open_demo(self) -> None:

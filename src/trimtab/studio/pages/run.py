@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 from functools import partial
 
@@ -18,6 +19,7 @@ from trimtab.studio.views.memory import memory_chart
 from trimtab.studio.views.pieces import Region, address, box, button, card, figure, link, notice, pill, text, waiting
 from trimtab.studio.views.run_actions import ask_to_resume, edit_copy
 
+_DATES = re.compile(r"^\d{4}-\d\d-\d\d ", re.MULTILINE)
 _RECENT_STEPS = 10
 _LARGEST_PLAN = 2**20
 
@@ -72,7 +74,7 @@ class _RunPage:
         self._notices.show(seen.state, seen.problem or seen.summary.error, [*seen.summary.warnings, *lasting])
         self._figures.show(seen, *self._recent())
         self._memory.show(plan, seen.summary.peak_bytes)
-        self._log.set_text(printable(log))
+        self._log.set_text(printable(_DATES.sub("", log)))
         self._log_card.set_visibility(bool(log))
 
     def _recent(self) -> tuple[str, list[float], list[float]]:

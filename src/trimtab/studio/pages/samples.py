@@ -41,7 +41,7 @@ _RANGES: dict[str, tuple[str, Callable[[str], float]]] = {
     "least_reward": ("Reward from", float),
     "most_reward": ("Reward to", float),
 }
-_ENDINGS = {"": "any", "stop": "stop", "length": "length (cut off)", "error": "error"}
+_ENDINGS = {"": "any", "stop": "stop", "length": "length", "max_turns": "max_turns", "error": "error"}
 
 
 def show(studio: Studio, asked: str) -> None:
@@ -71,7 +71,8 @@ class _SamplesPage:
             with labelled("Finish reason"):
                 self._fields["finish_reason"] = choice("Finish reason", _ENDINGS, "")
             with labelled("Contains"):
-                self._fields["text"] = entry("Contains", hint="text in a completion").props("debounce=400")
+                self._fields["text"] = entry("Contains", hint="any text").props("debounce=400")
+            self._varied = ui.checkbox("Rewards differ", on_change=self._start_over).props("dense")
             icon_button("Show the latest", self._start_over, "refresh")
         for field in self._fields.values():
             field.on_value_change(self._start_over)
@@ -90,7 +91,7 @@ class _SamplesPage:
                     int(given[key])  # Refuses nan and inf.
             except (ValueError, OverflowError):
                 raise InputError(f"{label}: give a {'whole ' * (kind is int)}number.") from None
-        return Filter(**given)
+        return Filter(**given, is_varied=bool(self._varied.value))
 
     async def _turn_to(self, places: list[int | None]) -> None:
         self._searches += 1
@@ -160,10 +161,10 @@ def _draw_sample(run: str, sample: Recorded, widest: float, matches: bool) -> No
     tone = "good" if advantage > 0 else "error" if advantage < 0 else ""
     with box(f"sample {'faint' * (not matches)}").props("role=button tabindex=0") as made:
         with box("line"):
-            text("unscored" if sample.reward is None else f"{sample.reward:.3g}", "reward").props("title=Reward")
-            text(f"advantage {format_number(sample.advantage, '+.2f')}", f"grow advantage {tone}")
+            text("unscored" if sample.reward is None else f"reward {sample.reward:.3g}", "reward")
             if (ending := "error" if sample.error else sample.finish_reason) not in ("stop", None):
                 pill(str(ending))
+            text(f"advantage {format_number(sample.advantage, '+.2f' if advantage else '.0f')}", f"grow advantage {tone}")
         with box(f"meter {tone}"):
             half = min(1, abs(advantage) / widest) / 2
             box().style(f"margin-left: {0.5 - half * (advantage < 0):.1%}; width: {half:.1%}")

@@ -175,16 +175,16 @@ class _Field:
         self._is_filling, self._refusal = False, ""
         label = ".".join(str(part + 1 if isinstance(part, int) else part) for part in key.place)
         with box(f"field {'across' * (key.name == 'model')}") as self._box:
-            with box("line"):
-                text(key.name if key.name in FIRST else key.place[-1], "label mono grow")
-                self._limits = text("", "limits")
+            text(key.name if key.name in FIRST else key.place[-1], "label mono")
             if key.choices:
                 self._input: Any = choice(label, key.choices, clearable=True).props("clear-icon=close")
             else:
                 self._input = entry(label, lines=key.is_text and key.name.startswith("chat.")).props("debounce=300")
                 self._input.set_autocomplete(list(SUGGESTED.get(key.name, ())))
             self._faults = Region(form.draw_faults)
-            prose(key.field.description or "")
+            with box("about"):
+                prose(key.field.description or "")
+                self._limits = text("", "limits")
         self._input.on_value_change(self._typed)
         form.follow(self._box, self._fill)
 

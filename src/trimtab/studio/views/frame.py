@@ -11,7 +11,7 @@ from trimtab.studio.views.pieces import address, box, choice, empty, link, text
 
 LOGO = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32"><rect width="32" height="32" rx="8" fill="#0b7f8c"/>'
-    '<path d="M7 7h11v18c-6-2-11-9-11-18z" fill="#fff"/><path d="M20.500 12H25v9l-4.500 4z" fill="#9fe8e4"/></svg>'
+    '<path d="M5 24 16 8h5l-3 16z" fill="#fff"/><path d="m22 13 4 1 1 10h-7z" fill="#9fe8e4"/></svg>'
 )
 _PAGES = {
     "Machine": ("/machine", "memory"),

@@ -33,7 +33,8 @@ def memory_chart(phases: Mapping[str, Mapping[str, Any]], capacity: int, measure
             text(format_bytes(measured), "number strong")
     with box("legend"):
         for part, size in _sizes(phases[fullest]).items():
-            text(f"{part} {format_bytes(size)}", f"key {part}").set_visibility(size > 0)
+            if any(_sizes(phase)[part] for phase in phases.values()):
+                text(f"{part} {format_bytes(size)}" if size else part, f"key {part}")
         text(f"limit {format_bytes(capacity)}", "key limit").set_visibility(has_edge)
 
 

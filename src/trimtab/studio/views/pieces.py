@@ -8,17 +8,18 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from nicegui import ui
+from nicegui import events, ui
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
 
 _LONGEST = 40_000
+_LARGEST_FILE = 2**26
 _ICONS = {"error": "error_outline", "warning": "warning_amber", "info": "info_outline", "good": "check_circle_outline"}
 _TONES = {
     **dict.fromkeys(["running", "starting"], "info"),
     **dict.fromkeys(["finished", "ok"], "good"),
-    **dict.fromkeys(["stopping", "killed", "busy", "length"], "warning"),
+    **dict.fromkeys(["stopping", "killed", "busy", "length", "max_turns"], "warning"),
     **dict.fromkeys(["failed", "unreadable", "error"], "error"),
 }
 
@@ -85,6 +86,22 @@ def choice(label: str, options: Iterable[str] | Mapping[Any, str], value: Any = 
     made = ui.select({key: printable(name) for key, name in named.items()}, value=value, **more)
     made.props["aria-label"] = label
     return made.props("outlined dense options-dense hide-bottom-space")
+
+
+def file_picker(opener: ui.element, kinds: str, take: Callable[[str, bytes], Any]) -> None:
+    """A click on `opener` lets the user choose a file in the browser. `take` gets its name and content."""
+
+    async def uploaded(event: events.UploadEventArguments) -> None:
+        content = await event.file.read()
+        upload.reset()
+        await telling(lambda: take(event.file.name, content))()
+
+    with ui.context.client.content:
+        upload = ui.upload(on_upload=uploaded, auto_upload=True, max_file_size=_LARGEST_FILE).set_visibility(False)
+    upload.props["accept"] = kinds
+    upload.on_rejected(lambda: ui.notify(f"Choose a file of at most 64 MiB, of the kind {kinds}.", type="negative"))
+    # A browser opens its picker only within the click itself.
+    opener.on("click", js_handler=f"() => runMethod({upload.id}, 'pickFiles', [])")
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
-from trimtab.recipe.form import code_in
 from trimtab.studio.draft import Draft
 from trimtab.studio.state import Studio
 from trimtab.studio.views.pieces import address, agreed, box, button, dialog, entry, labelled, notice, text
@@ -56,7 +55,7 @@ def ask_to_start(studio: Studio) -> None:
 
 def ask_to_resume(studio: Studio, name: str) -> None:
     shelf = studio.shelf
-    summary, code = shelf.overview(name).summary, code_in(shelf.recipe(name))
+    summary, code = shelf.overview(name).summary, shelf.code(name)
     total, kept = summary.total_steps or summary.steps, shelf.kept_steps(name)
     is_done = summary.status == "finished"
 
@@ -81,9 +80,9 @@ def ask_to_resume(studio: Studio, name: str) -> None:
 
 
 async def edit_copy(studio: Studio, name: str) -> None:
-    stored = studio.shelf.recipe_text(name)
+    stored = studio.shelf.recipe(name), studio.shelf.code(name)
     if await may_discard(studio.draft):
-        studio.draft.open_stored(name, stored)
+        studio.draft.open_stored(name, *stored)
         ui.navigate.to("/recipe")
 
 

@@ -1,0 +1,245 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.runs_support import LETTERS, lines, summary, write_rows
+from tests.studio_support import MARKUP, made_run, sample, write_lines
+from trimtab.runs.lock import holder_of
+
+pytestmark = pytest.mark.slow
+
+RECIPE = """\
+# Write letters.
+model: {model}  # tiny
+data: {{train: rows.jsonl, eval: 0.2}}
+reward: {{use: "score.py:slowly", isolate: false}}
+algorithm: {{rows_per_step: 2, group_size: 4}}
+sampling: {{max_new_tokens: 8}}
+optimizer: {{lr: 0.01}}
+resources: {{device: cpu, memory_limit: 10MiB}}
+"""
+SLOWLY = "import time\ndef slowly(completion):\n    time.sleep(0.05)\n    return letters(completion)\n"
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def go(page, name):
+    page.get_by_role("navigation").get_by_role("link", name=name).click()
+    page.wait_for_function("name => document.title.startsWith(name) && window.did_handshake", arg=name)
+
+
+def field(page, key):
+    return page.locator(".field", has=page.get_by_label(key, exact=True))
+
+
+def type_in(page, key, value):
+    page.get_by_label(key, exact=True).fill(value)
+
+
+def choose(page, key, option):
+    page.locator(".q-select", has=page.get_by_label(key, exact=True)).click()
+    page.get_by_role("option", name=option).first.click()
+
+
+def says(page, selector, words):
+    expect(page.locator(selector).filter(has_text=words).first).to_be_visible()
+
+
+@pytest.fixture
+def no_run_left():
+    yield
+    for folder in Path("runs").glob("*"):
+        if holder := holder_of(folder):
+            holder.process.kill()
+
+
+def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_left):
+    write_rows("rows.jsonl", [{"prompt": f"Row {n}"} for n in range(10)])
+    Path("score.py").write_text(LETTERS + SLOWLY)
+    Path("mine.yaml").write_text(RECIPE.format(model=tiny()))
+    page, studio = visit("mine.yaml")
+    says(page, ".empty", "No runs yet")
+
+    go(page, "Recipe")
+    says(page, ".plan", "It does not fit")
+    page.locator(".suggestion", has_text="resources.memory_limit").get_by_role("button").click()
+    says(page, ".plan", "It fits")
+    press(page, "Preview data")
+    says(page, ".dialog", "8 rows to train on, 2 held out")
+    says(page, ".stretches", "Row ")
+    press(page, "Close")
+    press(page, "Presets")
+    page.get_by_text("Quick").click()
+    says(page, ".cm-content", "limit: 32")
+    for key, value in {"sampling.max_new_tokens": "8", "run.steps": "5000"}.items():
+        type_in(page, key, value)
+        says(page, ".cm-content", f"{key.split('.')[1]}: {value}")
+    page.get_by_text("resources", exact=True).first.click()
+    type_in(page, "resources.memory_limit", "")
+    says(page, ".cm-content", "resources: {device: cpu}")
+
+    press(page, "Start")
+    type_in(page, "Name", "first")
+    says(page, ".dialog", "runs/first")
+    press(page, "Start")
+    says(page, ".pill", "running")
+    says(page, ".figure", "mean of the last")
+    assert "torch" not in " ".join(each.path for each in studio.memory_maps())
+
+    studio.terminate()
+    studio.wait()
+    page, _ = visit("mine.yaml")
+    says(page, ".run", "running")
+    page.get_by_role("link", name="first").click()
+    says(page, ".chart", "Held-out score")
+    press(page, "Stop")
+    says(page, ".pill", "interrupted")
+    done = summary("runs/first")["steps"]
+    assert done > 0
+
+    press(page, "Resume")
+    type_in(page, "Steps in all", str(done + 2))
+    press(page, "Go on")
+    says(page, ".pill", "finished")
+    says(page, ".figure", f"{done + 2} / {done + 2}")
+    says(page, ".phases", "measured")
+    assert [line["step"] for line in lines("metrics", "runs/first")] == list(range(1, done + 3))
+
+    go(page, "Samples")
+    says(page, ".card-title", f"Step {done + 2}, group 2")
+    go(page, "Export")
+    choose(page, "Format", "Adapter")
+    page.locator(".weights-export").get_by_role("button", name="Export").click()
+    says(page, ".weights-export", f"Exported step {done + 2}")
+    assert Path("exports/first-adapter/adapter_model.safetensors").is_file()
+
+    go(page, "Chat")
+    type_in(page, "Message", "Row 1")
+    page.keyboard.press("Enter")
+    expect(page.locator(".answer")).to_have_count(2)
+    expect(page.locator(".pending")).to_have_count(0)
+    expect(page.locator(".thread .notice")).to_have_count(0)
+    assert all(page.locator(".answer .lines").all_text_contents())
+
+
+def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
+    text = "# Mine.\nmodel: ./absent  # soon\ndata: {train: rows.jsonl}\nreward: exact\n"
+    page, _ = visit()
+    go(page, "Recipe")
+    press(page, "Open")
+    with page.expect_file_chooser() as asked:
+        page.get_by_text("A file…").click()
+    asked.value.set_files({"name": "mine.yaml", "mimeType": "text/yaml", "buffer": text.encode()})
+    expect(page.get_by_label("model", exact=True)).to_have_value("./absent")
+    says(page, ".plan", "rows.jsonl")
+
+    type_in(page, "optimizer.lr", "-1")
+    expect(field(page, "optimizer.lr")).to_contain_text("must be greater than 0")
+    expect(page.get_by_role("button", name="Start")).to_be_disabled()
+    type_in(page, "optimizer.lr", "")
+    expect(page.locator(".cm-content")).not_to_contain_text("optimizer")
+
+    type_in(page, "Find a key", "gamma")
+    expect(field(page, "model")).to_be_hidden()
+    expect(field(page, "algorithm.critic.gamma")).to_be_hidden()
+    page.locator(".cm-content").click()
+    page.keyboard.press("Control+End")
+    page.keyboard.insert_text("algorithm: {name: ppo, critic: {gamma: 0.5}}\n")
+    expect(page.get_by_label("algorithm.critic.gamma")).to_have_value("0.5")
+    expect(field(page, "algorithm.critic.gamma")).to_be_visible()
+    type_in(page, "Find a key", "")
+    choose(page, "algorithm.name", "dapo")
+    press(page, "Remove algorithm.critic")
+    page.locator(".fold-head", has_text=re.compile("^reward")).click()
+    press(page, "Add to reward")
+    type_in(page, "reward.2.use", "math")
+    says(page, ".cm-content", "use: math")
+
+    press(page, "Save")
+    says(page, ".dialog", "File name")
+    press(page, "Save")
+    says(page, ".heading .pill", re.compile("^saved"))
+    rewards = "reward:\n  - exact\n  - {use: math}\nalgorithm: {name: dapo}"
+    assert Path("mine.yaml").read_text() == text.replace("reward: exact", rewards)
+
+    page.get_by_label("Machine", exact=True).fill("3xh100")
+    page.keyboard.press("Enter")
+    type_in(page, "Find a key", "sharding")
+    expect(field(page, "resources.sharding")).to_be_visible()
+    go(page, "Export")
+    page.get_by_role("switch", name="export.megatron").click()
+    type_in(page, "export.megatron.context_parallel_size", "0")
+    expect(field(page, "export.megatron.context_parallel_size")).to_contain_text("greater than or equal to 1")
+
+
+def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
+    good = made_run("runs/good", recipe="optimizer: {lr: 0.1}\nreward: score.py:f\n", warnings=[MARKUP])
+    (good / "images").mkdir()
+    for path in (good / "images/a.png", "outside.png"):
+        Image.new("RGB", (30, 20)).save(path)
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "<i>"}}}
+    messages = [
+        {"role": "user", "content": [{"type": "image", "path": "images/a.png"}, {"type": "text", "text": MARKUP}]},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "look", "content": "a cat"},
+    ]
+    odd = sample(4, completion=MARKUP, messages=messages, finish_reason="length", rewards={MARKUP: 1, "b": None})
+    write_lines(good / "samples.jsonl", [sample(1), sample(2, member=1), odd])
+    half = made_run("runs/half <b>&#", recipe="optimizer: {lr: 0.2}\nreward: score.py:f\n")
+    write_lines(half / "metrics.jsonl", [{"step": 1, "reward": 1, MARKUP: 2}], '{"step": 2, "rew')
+    (half / "plan.json").write_text(json.dumps({"phases": {"learn": {}}}))
+    made_run("runs/newer", format=99)
+    (made_run("runs/broken") / "summary.json").write_text("{")
+
+    page, _ = visit()
+    for name, words in {"good": "3 / 3", "newer": "newer trimtab", "broken": "summary.json is damaged"}.items():
+        expect(page.locator(".run", has=page.get_by_role("link", name=name))).to_contain_text(words)
+    assert "token" not in page.url
+    for name in ("good", "half <b>&#"):
+        page.get_by_role("checkbox", name=f"Select {name}").click()
+    press(page, "Compare")
+    says(page, ".table", re.compile(r"Where the recipes differ\s*optimizer.lr\s*0.1\s*0.2$"))
+    page.get_by_role("link", name="half").click()
+    says(page, ".notice", "half-written line")
+    says(page, ".notice", "plan.json is damaged")
+    for name in ("run", "samples", "export", "chat"):
+        page.goto(f"/{name}?run=newer")
+        says(page, ".notice", "newer trimtab")
+
+    page.goto("/samples?run=good")
+    expect(page.locator(".sample")).to_have_count(3)
+    type_in(page, "Reward from", "0.5")
+    expect(page.locator(".completion")).to_have_text(["2/0/1"])
+    type_in(page, "Reward from", "")
+    choose(page, "Finish reason", "length")
+    expect(page.locator(".completion")).to_have_text([MARKUP.replace("\x1b", "\\x1b").replace("\ud800", "\\ud800")])
+    page.locator(".sample").click()
+    says(page, ".call", 'look({"at": "<i>"})')
+    says(page, ".message.tool", "a cat")
+    expect(page.locator(".dialog img")).to_have_js_property("naturalWidth", 30)
+    assert page.request.get("/image?run=good&path=../../outside.png").status == 404
+    assert page.evaluate("window.ran") is None
+
+    page.goto("/run?run=good")
+    says(page, ".notice", "<b>bold</b> {{ 6*7 }} `${1}`")
+    assert page.evaluate("window.ran") is None
+    go(page, "Machine")
+    says(page, ".figure", "Memory in use")
+    says(page, ".facts", "torch")
+
+
+def test_a_start_that_is_refused_says_why(visit, no_run_left):
+    Path("mine.yaml").write_text("model: org/small\ndata: {train: absent.jsonl}\nreward: exact\n")
+    page, _ = visit("mine.yaml")
+    go(page, "Recipe")
+    press(page, "Start")
+    says(page, ".dialog", "runs/mine")
+    press(page, "Start")
+    says(page, ".pill", "failed")
+    says(page, ".notice", "absent.jsonl")
