@@ -1,6 +1,7 @@
 """Starting the studio: its socket, its routes, and the link that opens it."""
 
 import secrets
+import signal
 import socket
 import sys
 import threading
@@ -34,6 +35,7 @@ def serve(recipe: str | None, port: int | None, runs: str) -> None:
 
     gate = Gate(application(shelf, draft), token, port)
     config = uvicorn.Config(gate, log_level="warning", ws="wsproto", proxy_headers=False, timeout_graceful_shutdown=2)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either ends it in good order.
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 
