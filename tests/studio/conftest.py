@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from benchmarks import browser as driving
 
-PATIENCE_MS = int(__import__("os").environ.get("PAT", 180_000))
+PATIENCE_MS = 120_000
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,11 @@ SLOWLY = "import time\ndef slowly(completion):\n    time.sleep(0.05)\n    return
 
 
 def press(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def confirm(page, name):
+    page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
 
 
 def go(page, name):
@@ -73,7 +77,7 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     press(page, "Preview data")
     says(page, ".dialog", "8 rows to train on, 2 held out")
     says(page, ".stretches", "Row ")
-    press(page, "Close")
+    confirm(page, "Close")
     press(page, "Presets")
     page.get_by_text("Quick").click()
     says(page, ".cm-content", "limit: 32")
@@ -87,7 +91,7 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     press(page, "Start")
     type_in(page, "Name", "first")
     says(page, ".dialog", "runs/first")
-    press(page, "Start")
+    confirm(page, "Start")
     says(page, ".pill", "running")
     says(page, ".figure", "mean of the last")
     assert "torch" not in " ".join(each.path for each in studio.memory_maps())
@@ -105,7 +109,7 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
 
     press(page, "Resume")
     type_in(page, "Steps in all", str(done + 2))
-    press(page, "Go on")
+    confirm(page, "Go on")
     says(page, ".pill", "finished")
     says(page, ".figure", f"{done + 2} / {done + 2}")
     says(page, ".phases", "measured")
@@ -137,7 +141,7 @@ def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
         page.get_by_text("A file…").click()
     asked.value.set_files({"name": "mine.yaml", "mimeType": "text/yaml", "buffer": text.encode()})
     expect(page.get_by_label("model", exact=True)).to_have_value("./absent")
-    says(page, ".plan", "rows.jsonl")
+    expect(field(page, "data.train")).to_contain_text("rows.jsonl does not exist")
 
     type_in(page, "optimizer.lr", "-1")
     expect(field(page, "optimizer.lr")).to_contain_text("must be greater than 0")
@@ -163,7 +167,7 @@ def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
 
     press(page, "Save")
     says(page, ".dialog", "File name")
-    press(page, "Save")
+    confirm(page, "Save")
     says(page, ".heading .pill", re.compile("^saved"))
     rewards = "reward:\n  - exact\n  - {use: math}\nalgorithm: {name: dapo}"
     assert Path("mine.yaml").read_text() == text.replace("reward: exact", rewards)
@@ -240,6 +244,6 @@ def test_a_start_that_is_refused_says_why(visit, no_run_left):
     go(page, "Recipe")
     press(page, "Start")
     says(page, ".dialog", "runs/mine")
-    press(page, "Start")
+    confirm(page, "Start")
     says(page, ".pill", "failed")
     says(page, ".notice", "absent.jsonl")

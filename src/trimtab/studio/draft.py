@@ -54,6 +54,7 @@ class Draft:
         """While the text is no YAML, `tree` and `loose` stay as they were."""
         self.text, self.revision = text, self.revision + 1
         self.recipe: Recipe | None = None
+        self.note_refusal("")
         try:
             tree = yaml_text.parse(text, self.file.name, self.folder) or {}
             if not isinstance(tree, dict):
@@ -65,6 +66,11 @@ class Draft:
         self.recipe, self.faults = checked(tree)
         self.loose: Recipe = self.recipe or as_far_as_valid(Recipe, tree)
         self.defaults: Recipe = as_far_as_valid(Recipe, {"algorithm": {"name": self.loose.algorithm.name}})
+
+    def note_refusal(self, message: str) -> None:
+        """What only planning could find, such as a missing file. It stands beside the key that it begins with."""
+        name, _, problem = message.partition(": ")
+        self.refusals = [Fault(tuple(name.split(".")), problem)] if problem else []
 
     def trust(self) -> None:
         self.untrusted, self.revision = [], self.revision + 1

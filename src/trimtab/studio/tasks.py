@@ -8,10 +8,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trimtab.api.planning import run_plan
+from trimtab.api.inputs import logged
+from trimtab.api.planning import problem_for
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
-from trimtab.planner.explanation import shortfall
+from trimtab.core.text import format_bytes
+from trimtab.planner.explanation import devices_of, shortfall
+from trimtab.planner.planning import make_plan
 from trimtab.recipe import yaml_text
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.kept import open_run
@@ -28,10 +31,16 @@ def checkup() -> "Checkup":
     return run_checkup(None)
 
 
-def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, list[str]]:
-    """With what to say if it does not fit."""
-    found = run_plan(_recipe(text, folder), machine, screen=logging.NullHandler())
-    return found, [] if found.fits else shortfall(found)[: 1 if found.suggestions else None]
+def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
+    """With its verdict in words."""
+    recipe = _recipe(text, folder)
+    with logged(recipe, logging.NullHandler()):
+        found = make_plan(problem_for(recipe, machine)).plan
+    if found.fits:
+        peak = f"{'roughly ' * found.rough}{format_bytes(found.peak_bytes)} of {format_bytes(found.capacity_bytes)}"
+        return found, f"It fits: {peak} on {devices_of(found)}."
+    first, *rest = shortfall(found)
+    return found, " ".join([first, *rest[len(found.suggestions) + bool(found.suggestions) :]])
 
 
 def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
@@ -47,7 +56,12 @@ def preview(text: str, folder: Path) -> "Preview":
 
 
 def answer(
-    run: str, step: str, text: str, images: list[bytes], histories: list[list[Message]], tell: Callable[[tuple[int, str]], None]
+    run: str,
+    step: str,
+    text: str,
+    images: list[bytes],
+    histories: list[list[Message]],
+    tell: Callable[[tuple[int, str]], None],
 ) -> list[tuple[list[Message], list[str]]]:
     """The base model's history and remarks, then the trained one's. The page keeps them, since a worker may end."""
     speakers, hide = _speakers(run, step)

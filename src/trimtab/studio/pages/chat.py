@@ -105,7 +105,13 @@ class _ChatPage:
         def heard(news: tuple[int, str]) -> None:
             answers[news[0]].text += printable(news[1])
 
-        question = str(self._shelf.folder(self._name)), str(self._step.value), message, [each for _, each in images], self._histories
+        question = (
+            str(self._shelf.folder(self._name)),
+            str(self._step.value),
+            message,
+            [each for _, each in images],
+            self._histories,
+        )
         self._answering = answering = asyncio.ensure_future(self._worker.call("answer", *question, listen=heard))
         self._show_busy(True)
         await asyncio.wait([answering])

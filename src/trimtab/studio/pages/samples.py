@@ -164,7 +164,9 @@ def _draw_sample(run: str, sample: Recorded, widest: float, matches: bool) -> No
             text("unscored" if sample.reward is None else f"reward {sample.reward:.3g}", "reward")
             if (ending := "error" if sample.error else sample.finish_reason) not in ("stop", None):
                 pill(str(ending))
-            text(f"advantage {format_number(sample.advantage, '+.2f' if advantage else '.0f')}", f"grow advantage {tone}")
+            text(
+                f"advantage {format_number(sample.advantage, '+.2f' if advantage else '.0f')}", f"grow advantage {tone}"
+            )
         with box(f"meter {tone}"):
             half = min(1, abs(advantage) / widest) / 2
             box().style(f"margin-left: {0.5 - half * (advantage < 0):.1%}; width: {half:.1%}")

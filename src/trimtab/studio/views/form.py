@@ -93,9 +93,9 @@ class Form:
             faults = sum(any(fault.place[: len(p)] == p for p in places) for fault in self.draft.faults)
             given = sum(self.value(key) is not None and key.name not in FIRST for key in keys)
             badge.show(faults, given)
-            if self.wanted != searched:
-                searched = self.wanted
-                fold.set_value(bool(searched) and fold.visible)
+            if searched != self.wanted * fold.visible:
+                searched = self.wanted * fold.visible
+                fold.set_value(bool(searched))
 
         def draw_badge(faults: int, given: int) -> None:
             if faults or given:
@@ -216,7 +216,8 @@ class _Field:
             self._input.props["placeholder"] = default
         need = "required" if key.field.is_required() else f"default {default}" if spelt and default else ""
         self._limits.set_text(" · ".join(filter(None, [key.bounds, need])))
-        faults = [fault for fault in form.draft.faults if fault.place[: len(key.place)] == key.place]
+        known = [*form.draft.faults, *form.draft.refusals]
+        faults = [fault for fault in known if fault.place[: len(key.place)] == key.place]
         self._faults.show([Fault(key.place, self._refusal)] if self._refusal else faults)
         self._box.classes(**{"add" if faults or self._refusal else "remove": "wrong"})
 

@@ -97,8 +97,8 @@ def file_picker(opener: ui.element, kinds: str, take: Callable[[str, bytes], Any
         await telling(lambda: take(event.file.name, content))()
 
     with ui.context.client.content:
-        upload = ui.upload(on_upload=uploaded, auto_upload=True, max_file_size=_LARGEST_FILE).set_visibility(False)
-    upload.props["accept"] = kinds
+        upload = ui.upload(on_upload=uploaded, auto_upload=True, max_file_size=_LARGEST_FILE)
+    upload.style("display: none").props["accept"] = kinds
     upload.on_rejected(lambda: ui.notify(f"Choose a file of at most 64 MiB, of the kind {kinds}.", type="negative"))
     # A browser opens its picker only within the click itself.
     opener.on("click", js_handler=f"() => runMethod({upload.id}, 'pickFiles', [])")

@@ -79,12 +79,14 @@ class PlanPanel:
                 return
         if question == self._question():
             self._planned = question
+            self._draft.note_refusal("")
             with self._body.clear():
                 try:
                     self._draw_plan(*asking.result())
                 except TrimtabError as error:
                     notice(str(error))
-            self.refresh()
+                    self._draft.note_refusal(str(error))
+            self._changed()
 
     def _draw_obstacle(self, faults: int, is_untrusted: bool) -> None:
         async def trust() -> None:
@@ -97,12 +99,10 @@ class PlanPanel:
             with notice("Planning would run code that this run's recipe names.", "warning"):
                 button("Review", trust, kind="small")
 
-    def _draw_plan(self, plan: Plan, shortfall: list[str]) -> None:
-        peak = f"{'roughly ' * plan.rough}{format_bytes(plan.peak_bytes)} of {format_bytes(plan.capacity_bytes)}"
-        if plan.fits:
-            notice(f"It fits: {peak} on {plan.device_name}.", "good")
-        else:
-            notice(" ".join(shortfall))
+    def _draw_plan(self, plan: Plan, verdict: str) -> None:
+        notice(verdict, "good" if plan.fits else "error")
+        if plan.suggestions:
+            text("It would with any one of these:", "label")
         for suggestion in plan.suggestions:
             with box("line suggestion"):
                 text("\n".join(suggestion["overrides"]), "mono lines grow")
@@ -112,11 +112,8 @@ class PlanPanel:
         for note in plan.notes:
             notice(note, "warning")
         pace = f"roughly {format_seconds(max(1, plan.step_seconds))} a step, {format_seconds(plan.run_seconds)} in all"
-        with (
-            ui.expansion(f"{format_count(plan.parameters)} parameters, {plan.dtype}" + f", {pace}" * plan.fits)
-            .props("dense")
-            .classes("details")
-        ):
+        brief = f"{format_count(plan.parameters)} parameters, {plan.dtype}" + f", {pace}" * plan.fits
+        with ui.expansion(brief).props("dense").classes("details"):
             text(" ".join(plan.reasons))
             facts({key: inline(value) for key, value in plan.resources.items() if value is not None})
 
