@@ -1,6 +1,7 @@
 """The metrics and held-out scores of one run or several, as charts that follow the files."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _SMALL_CHARTS = 6
 _POINTS = 300
 _INK, _GRID = "#7f8b98", "rgba(127, 139, 152, 0.2)"
 _NUMBER = "(v) => Math.abs(v) >= 1e4 ? v.toLocaleString('en', {notation: 'compact'}) : String(+(+v).toPrecision(4))"
+_SIZE = "(v) => (v / 2 ** 30).toPrecision(3) + ' GiB'"
 
 
 class Curves:
@@ -88,23 +90,24 @@ class Curves:
     def _draw_charts(self, *metrics: str) -> None:
         """The held-out score has no name."""
         for metric in metrics:
-            title = metric.replace("_", " ") if metric else "Held-out score"
+            title = re.sub(r"\bkl\b", "KL", metric.replace("_", " ")) if metric else "Held-out score"
             with card(title[:1].upper() + title[1:], "" if metric else "with its 95% interval", "chart"):
-                self._charts[metric] = ui.echart(_axes(), renderer="svg")
+                self._charts[metric] = ui.echart(_axes(_SIZE if metric.endswith("_bytes") else _NUMBER), renderer="svg")
 
 
-def _axes() -> dict[str, Any]:
+def _axes(spelling: str) -> dict[str, Any]:
     axis = {"type": "value", "axisTick": {"show": False}, "axisLine": {"show": False}, "splitNumber": 4}
     labels = {"color": _INK, "fontSize": 11, ":formatter": _NUMBER, "hideOverlap": True}
     return {
         "animation": False,
         "textStyle": {"fontFamily": "inherit"},
-        "grid": {"left": 46, "right": 14, "top": 10, "bottom": 24},
-        "tooltip": {"trigger": "axis", "className": "tip", "confine": True, ":valueFormatter": _NUMBER},
+        "grid": {"left": 52, "right": 14, "top": 10, "bottom": 24},
+        "tooltip": {"trigger": "axis", "className": "tip", "confine": True, ":valueFormatter": spelling},
         "xAxis": axis
         | {"max": "dataMax", "minInterval": 1, "axisLabel": labels, "splitLine": {"show": False}}
         | {"axisPointer": {"label": {":formatter": "(p) => 'Step ' + p.value.toLocaleString('en')"}}},
-        "yAxis": axis | {"scale": True, "axisLabel": labels, "splitLine": {"lineStyle": {"color": _GRID}}},
+        "yAxis": axis
+        | {"scale": True, "axisLabel": labels | {":formatter": spelling}, "splitLine": {"lineStyle": {"color": _GRID}}},
         "series": [],
     }
 

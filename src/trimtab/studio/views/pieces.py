@@ -66,7 +66,7 @@ def telling(action: Callable[[], Any]) -> Callable[[], Awaitable[None]]:
     async def act() -> None:
         client = ui.context.client
         try:
-            if inspect.isawaitable(outcome := action()):
+            if inspect.iscoroutine(outcome := action()):
                 await outcome
         except TrimtabError as error:
             with client:
