@@ -39,7 +39,7 @@ def launched(folder, **variables):
 def flags(words):
     """Of slime's train.py, each with its values."""
     found = {}
-    for word in words[words.index("--") + 3 :]:
+    for word in words[2:]:
         if word.startswith("--"):
             values = found[word[2:]] = []
         else:

@@ -295,3 +295,27 @@ def test_the_command_takes_overrides_and_needs_no_gpu(tiny, capsys):
     for option in ({"step": "1"}, {"dtype": "float16"}):
         with pytest.raises(InputError, match=f"--{next(iter(option))}: "):
             run_export("recipe.json", to="verl", out="other", **option)
+
+
+def test_a_run_folder_s_code_runs_only_if_its_recipe_is_named(tiny):
+    Path("theirs").mkdir()
+    Path("theirs/own.py").write_text("open('ran', 'w').close()\ndef own(completion):\n    return 1\n")
+    recipe = small_recipe(tiny(), reward="own.py:own", data={"train": "../rows.jsonl"})
+    Path("theirs/recipe.yaml").write_text(json.dumps(recipe))
+    with pytest.raises(InputError, match="If you trust them, name theirs"):
+        run_export("theirs", to="verl", out="job")
+    assert not Path("ran").exists()
+    run_export("theirs", to="verl", out="job", overrides=["reward=exact"])
+    run_export("theirs/recipe.yaml", to="verl", out="job", force=True)
+    assert Path("ran").exists()
+
+
+def test_an_adapter_is_only_trained_on_where_it_would_also_be_the_reference(tiny):
+    Path("adapter").mkdir()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(tiny()), "r": 4, "lora_alpha": 8}
+    Path("adapter/adapter_config.json").write_text(json.dumps(settings))
+    for to, method in (("trl", "full"), ("verl", "lora")):
+        with pytest.raises(InputError, match="from an adapter. Merge it"):
+            export("adapter", to, force=True, tuning={"method": method})
+    export("adapter", "trl", tuning={"method": "lora"})
+    assert (config()["adapter_base"], config()["lora"]) == (str(tiny()), None)

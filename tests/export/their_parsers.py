@@ -111,7 +111,9 @@ def slime(words, deep):
     for name, home in {"slime.backends.megatron_utils": "SLIME", "megatron.training": "MEGATRON"}.items():
         package = sys.modules.setdefault(name, ModuleType(name))  # Their own starts need a GPU.
         package.__path__ = [str(Path(os.environ[home], *name.split(".")))]
-    sys.modules["megatron.training.utils"] = MagicMock(**{"get_device_arch_version.return_value": 9})
+    sys.modules["megatron.training.utils"] = MagicMock(
+        get_device_arch_version=lambda: 9, update_use_dist_ckpt=lambda parsed: setattr(parsed, "use_dist_ckpt", True)
+    )
     import torch
     from slime.utils import arguments
 
@@ -123,7 +125,7 @@ def slime(words, deep):
         parsed, left_over[:] = parse(parser, *given)
         return parsed, left_over
 
-    sys.argv = words[words.index("--") + 2 :]
+    sys.argv = words[1:]
     arguments.argparse.ArgumentParser.parse_known_args = parse_exactly
     try:
         parsed = arguments.parse_args()

@@ -1,6 +1,7 @@
 """`trimtab export` to another trainer. torch is imported only to plan, or to tokenise rows for SFT and DPO."""
 
 import logging
+import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -32,6 +33,7 @@ from trimtab.planner.target import Target, choose_target
 from trimtab.planner.workload import total_steps
 from trimtab.recipe.resource_keys import Resources
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.tables import REWARDS
 from trimtab.rewards.reward import Reward
 from trimtab.rollout.survey import Survey
 
@@ -42,9 +44,7 @@ def export_job(
     name: str, overrides: Sequence[str], to: str, machine: str | None, destination: Destination
 ) -> tuple[list[str], list[str]]:
     """What to tell the user, and the warnings."""
-    if (stored := Path(name, "recipe.yaml")).is_file():  # A run folder may be someone else's.
-        name, overrides = str(stored), ["trust_remote_code=false", *overrides]
-    recipe, trainer = Recipe.load(name, overrides), pkgutil.resolve_name(TRAINERS[to])
+    recipe, trainer = _recipe(name, overrides), pkgutil.resolve_name(TRAINERS[to])
     destination.check()
     with logged(recipe, logging.NullHandler()):
         review = Review(trainer.name, recipe)
@@ -59,6 +59,16 @@ def export_job(
     lines += [trainer.needs, "To run it, from that folder:", *(f"  {line}" for line in usage)]
     secrets = secrets_of(recipe)
     return secrets.hide(lines), secrets.hide(review.changes)
+
+
+def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
+    """A run folder may be someone else's, so no code that it names is run."""
+    if not os.path.isfile(stored := Path(name, "recipe.yaml")):  # noqa: PTH113 (never raises)
+        return Recipe.load(name, overrides)
+    recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
+    if recipe.data.map or any(entry.use not in REWARDS for entry in recipe.reward):
+        raise InputError(f"{name}: exporting it would run its reward or data.map. If you trust them, name {stored}.")
+    return recipe
 
 
 def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bool) -> tuple[Job, str]:
@@ -89,7 +99,8 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
         review.refuse_changes()
     layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, surveys), shape, longest)
     recipe, base = review.recipe, files.base and secrets_of(review.recipe).hide(files.base.name)
-    job = Job(recipe, shape, layout, total_steps(recipe, counts[0]), prompts, examples, longest, base)
+    steps, has_own_tokenizer = total_steps(recipe, counts[0]), files.tokenizer_folder == files.folder
+    job = Job(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer)
     rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(
         map(describe_dropped, filter(None, dropped))
     )
@@ -133,9 +144,9 @@ def _target(review: Review, trainer: Trainer, machine: str | None) -> Target:
 
 def _review(review: Review, trainer: Trainer, files: ModelFiles, shape: megatron.Shape) -> None:
     recipe = review.recipe
-    if files.base and not trainer.takes_adapters:
+    if files.base and not (trainer.takes_adapters and recipe.tuning.method != "full"):
         raise InputError(
-            f"model: {trainer.name} cannot start from an adapter as trimtab does. "
+            f"model: {trainer.name} cannot start this job from an adapter. "
             "Merge it with trimtab export --to hf, and name that folder."
         )
     if recipe.export.megatron and trainer.engines.megatron:

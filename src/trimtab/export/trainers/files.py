@@ -76,6 +76,7 @@ def write_readme(job: Job, trainer: Trainer, review: Review, folder: Path, usage
     lines += [f"Exported by trimtab for {trainer.name} {trainer.version}. Layout: {job.layout}.", "", trainer.needs, ""]
     lines += ["```sh", *usage, "```", ""]
     lines += ["Checkpoints go to `output/`, and the same command resumes. Set `JOB_MODEL` if the model is elsewhere."]
+    lines += ["The rewards need Python 3.11 or later."] * bool(job.prompts)
     for title, facts in {"Changes to what is learned": review.changes, "Other differences": review.notes}.items():
         lines += ["", f"## {title}", "", *(f"- {fact}" for fact in facts)] if facts else []
     write_text(folder / "README.md", "\n".join(lines) + "\n")

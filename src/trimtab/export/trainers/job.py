@@ -33,6 +33,7 @@ class Job:
     """The most tokens of a sequence."""
     adapter_base: str | None
     """Set if the model is an adapter."""
+    has_own_tokenizer: bool
 
     @property
     def name(self) -> str:

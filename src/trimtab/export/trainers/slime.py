@@ -16,16 +16,11 @@ from trimtab.export.trainers.review import Review, review_for_ray_trainers, revi
 from trimtab.export.trainers.slime_models import IN_ITS_SCRIPTS, SPELT_OUT, architecture_flags, rope_of
 from trimtab.recipe.optimizer_keys import Optimizer
 
-_FOLDERS = (
+_VARIABLES = (
     ': "${SLIME:=/root/slime}" "${MEGATRON:=/root/Megatron-LM}"',
-    """json() { python3 -c 'import json, sys; print(json.dumps(sys.argv[1]))' "$1"; }""",
+    'export PYTHONPATH="$PYTHONPATH:$MEGATRON" CUDA_DEVICE_MAX_CONNECTIONS=1',
 )
-_SUBMIT = (
-    r'VARIABLES="\"PYTHONPATH\": $(json "$PYTHONPATH:$MEGATRON"), \"CUDA_DEVICE_MAX_CONNECTIONS\": \"1\""',
-    RAY,
-    r'exec ray job submit --runtime-env-json "{\"env_vars\": {$VARIABLES}}" -- '
-    'python3 "$SLIME/train.py" "${ARGUMENTS[@]}" "$@"',
-)
+_COMMAND = 'exec python3 "$SLIME/train.py" "${ARGUMENTS[@]}" "$@"'
 
 
 def review_recipe(review: Review, shape: Shape) -> None:
@@ -46,6 +41,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
         fact = "samples until a step is full, with no limit, so it never ends a step in which no group has signal"
         review.note("algorithm.resample.max_rounds", fact, algorithm.resample.max_rounds > 1)
     review.note("sampling.top_p", "renormalises the learner's probabilities within top-p", recipe.sampling.top_p < 1)
+    review.note("algorithm.importance_cap", "is told not to correct, under top-k", recipe.sampling.top_k)
     review.note("reward", "counts a completion that nothing scored as 0 in its group's mean, and masks its loss")
     review.note("run.keep", "keeps every checkpoint")
     if sizes := recipe.export.megatron:
@@ -100,7 +96,7 @@ def write(job: Job, folder: Path) -> None:
         first = ['source "$SLIME/scripts/models/${SLIME_MODEL:?name a script of scripts/models, without .sh}.sh"']
         words = ['"${MODEL_ARGS[@]}"', *_words(flags)]
     write_arguments(folder, words, first + _critic(job))
-    write_launch(folder, [*_FOLDERS, *find_model(job, as_folder=True), "source ./config.sh", *_SUBMIT])
+    write_launch(folder, [*_VARIABLES, *find_model(job, as_folder=True), "source ./config.sh", RAY, _COMMAND])
 
 
 def _rollout(job: Job) -> dict[str, Any]:
@@ -185,6 +181,7 @@ def _critic(job: Job) -> list[str]:
     settings |= dict.fromkeys(("start_weight_decay", "end_weight_decay"), critic.optimizer.weight_decay)
     overrides = json.dumps(settings)[:-1] + ', "save": %s, "load": %s}'
     return [
+        """json() { python3 -c 'import json, sys; print(json.dumps(sys.argv[1]))' "$1"; }""",
         'CRITIC="$JOB_DIR/output/critic"',
         f'[ -f "$CRITIC/latest_checkpointed_iteration.txt" ] && START="$CRITIC" || START={shell_word(_start(job))}',
         "mkdir -p output",
@@ -215,6 +212,7 @@ def _layout(job: Job) -> dict[str, Any]:
         "use-dynamic-batch-size": True,
         "max-tokens-per-gpu": -(-layout.micro_batch_tokens // sizes.context_parallel_size),
         "balance-data": True,
+        "train-env-vars": json.dumps({"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
         "fp16": job.recipe.tuning.dtype == "float16",
         "accumulate-allreduce-grads-in-fp32": True,
         "attention-softmax-in-fp32": True,
@@ -261,5 +259,5 @@ SLIME = Trainer(
     review_recipe,
     write,
     "It needs slime's own image, or SLIME and MEGATRON set to the two checkouts. "
-    "On several nodes, start Ray on each first, and keep this folder at one path on all.",
+    "On several nodes, start Ray on each first, with this folder in PYTHONPATH.",
 )

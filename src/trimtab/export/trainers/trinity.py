@@ -41,6 +41,8 @@ def review_recipe(review: Review, shape: Shape) -> None:
     review.note("algorithm.loss_average", fact, algorithm.loss_average == "token")
     fact = "sums each completion's tokens, so the export scales max_grad_norm to match. Adam's step is the same"
     review.note("algorithm.loss_average", fact, algorithm.loss_average == "constant")
+    is_longer = (recipe.eval.sampling.max_new_tokens or 0) > recipe.sampling.max_new_tokens
+    review.note("eval.sampling.max_new_tokens", "has room only for training's longest sequence", is_longer)
     review.note("run.trackers", "reports to one tracker, the first", len(recipe.run.trackers) > 1)
 
 

@@ -63,6 +63,7 @@ def write(job: Job, folder: Path) -> None:
         "model": recipe.model,
         "revision": recipe.revision,
         "adapter_base": job.adapter_base,
+        "tokenizer": None if job.has_own_tokenizer else job.adapter_base,
         "method": tuning.method,
         # With float32 weights under autocast, small updates are not rounded away.
         "dtype": "float32" if tuning.method == "full" else tuning.dtype,
@@ -110,6 +111,8 @@ def _arguments(job: Job) -> dict[str, Any]:
         "gradient_accumulation_steps": each // micro,
         "activation_checkpointing": layout.checkpointing and not layout.sharding,
     }
+    if recipe.revision and recipe.tuning.method == "full":  # It loads the reference by itself.
+        settings["model_init_kwargs"] = {"revision": recipe.revision}
     if layout.sharding:
         fsdp = {"activation_checkpointing": layout.checkpointing, "cpu_offload": layout.on_host}
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": True, **fsdp}}

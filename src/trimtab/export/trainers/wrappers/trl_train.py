@@ -50,11 +50,10 @@ def load_model(job: dict[str, Any], name: str, arguments: Any) -> Any:
             bnb_4bit_compute_dtype=options["dtype"],
             bnb_4bit_quant_storage=options["dtype"] if arguments.fsdp else torch.uint8,
         )
-    model = transformers.AutoModelForCausalLM.from_pretrained(base or name, **source, **options)
-    if base:
-        model = peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True)
-        return model.merge_and_unload().requires_grad_() if job["method"] == "full" else model
-    return model
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vision_config")
+    loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    model = loader.from_pretrained(base or name, **source, **options)
+    return peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True) if base else model
 
 
 def main() -> None:
@@ -64,8 +63,9 @@ def main() -> None:
     arguments = config_class(**job["arguments"])
     transformers.set_seed(arguments.seed)
     name = os.environ.get("JOB_MODEL") or os.path.expandvars(job["model"])
+    source = os.path.expandvars(job["tokenizer"] or "") or name
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        name, revision=job["revision"], trust_remote_code=arguments.trust_remote_code
+        source, revision=None if job["tokenizer"] else job["revision"], trust_remote_code=arguments.trust_remote_code
     )
     tokenizer.chat_template = job["chat_template"] or tokenizer.chat_template
     options = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", **job["lora"])} if job["lora"] else {}
