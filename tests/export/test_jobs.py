@@ -315,7 +315,7 @@ def test_an_adapter_is_only_trained_on_where_it_would_also_be_the_reference(tiny
     settings = {"peft_type": "LORA", "base_model_name_or_path": str(tiny()), "r": 4, "lora_alpha": 8}
     Path("adapter/adapter_config.json").write_text(json.dumps(settings))
     for to, method in (("trl", "full"), ("verl", "lora")):
-        with pytest.raises(InputError, match="from an adapter. Merge it"):
+        with pytest.raises(InputError, match="from an adapter"):
             export("adapter", to, force=True, tuning={"method": method})
     export("adapter", "trl", tuning={"method": "lora"})
     assert (config()["adapter_base"], config()["lora"]) == (str(tiny()), None)

@@ -98,7 +98,7 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
     if not force:
         review.refuse_changes()
     layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, surveys), shape, longest)
-    recipe, base = review.recipe, files.base and secrets_of(review.recipe).hide(files.base.name)
+    recipe, base = review.recipe, secrets_of(review.recipe).hide(files.base.name) if files.base else None
     steps, has_own_tokenizer = total_steps(recipe, counts[0]), files.tokenizer_folder == files.folder
     job = Job(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer)
     rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(

@@ -44,7 +44,7 @@ class _Kept:
 class Prompts:
     def __init__(self, review: Review, files: ModelFiles, indexes: Mapping[str, Tasks], context: int) -> None:
         self._recipe = recipe = review.recipe
-        self._tokenizer = _tokenizer(files, recipe.trust_remote_code) if files.has_tokenizer else None
+        self._tokenizer: Any = _tokenizer(files, recipe.trust_remote_code) if files.has_tokenizer else None
         if self._tokenizer is None and recipe.chat.template:
             raise InputError(f"model: {files.name} has no tokenizer, which chat.template needs. Add its files.")
         self.template = self._tokenizer and choose_template(self._tokenizer, recipe.chat)
