@@ -41,9 +41,9 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
     processes = (f"{format_bytes(size)} for a {role}" for role, size in plan.process_bytes.items())
     serving = {bits: format_bytes(size) for bits, size in plan.serving_bytes.items()}
     lines = {
-        "Plan" if plan.fits else "Tightest": _as_keys(knobs),
         "Layout": _as_keys(layout),
-        "Why": " ".join(plan.reasons) if plan.fits else "",
+        "Plan" if plan.fits else "Tightest": _as_keys(knobs),
+        "Why": "\n".join(plan.reasons) if plan.fits else "",
         "Processes": ", and ".join(processes) if set(plan.process_bytes.values()) != {plan.peak_bytes} else "",
         "Offloaded": format_bytes(plan.offloaded_bytes) + " by each worker" * ("workers" in layout)
         if plan.offloaded_bytes
