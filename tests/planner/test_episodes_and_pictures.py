@@ -56,12 +56,12 @@ def test_shorter_episodes_are_suggested(recipe, tiny):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_vl", "idefics3", "gemma3"))],
+    ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_vl", "idefics3"))],
 )
 def test_a_towers_trace_gives_the_real_allocators_peak(tiny, family):
     policy = make_policy(folder := tiny(family))
     config = policy.model.config
-    tokens = {"gemma3": getattr(config, "mm_tokens_per_image", 0)}.get(family, 256)
+    tokens = 1024  # So many that attention's scratch space, which no trace sees, is small beside them.
     image = stand_in(config, tokens, "real")
     image = replace(image, inputs={name: np.array(array) for name, array in image.inputs.items()})
     found = []

@@ -191,7 +191,7 @@ class Footprint:
         return lines
 
     def _own_host_lines(self) -> q.Usage:
-        return overheads.of_ray_worker(self._problem.recipe, self._facts) if self._on_ray else {}
+        return overheads.of_ray_worker(self._problem.recipe, self._facts, self._layout) if self._on_ray else {}
 
     def _on_node(self, role: str) -> int:
         return min(self._counts[role], self._target.per_node)

@@ -33,6 +33,7 @@ _VLLM_GRAPHS = 512 * MIB
 _A_GROUP = 400 * MIB
 _RAY_CLIENT = 60 * MIB
 _RAY_WORKER = 70 * MIB
+_FSDP = 40 * MIB
 _RAY_PROCESSES = 530 * MIB
 _SERVER = 80 * MIB
 _TOOL_WORKER = 30 * MIB
@@ -50,8 +51,8 @@ def of_driver(problem: Problem, facts: Facts, *, on_ray: bool) -> dict[str, int]
     return lines | {"reward workers": rewards, "already in use": max(0, -(-excess // (32 * MIB)) * 32 * MIB)}
 
 
-def of_ray_worker(recipe: Recipe, facts: Facts) -> dict[str, int]:
-    return _interpreter(recipe, facts) | {"Ray and collectives": _RAY_WORKER}
+def of_ray_worker(recipe: Recipe, facts: Facts, layout: Layout) -> dict[str, int]:
+    return _interpreter(recipe, facts) | {"Ray and collectives": _RAY_WORKER + _FSDP * layout.is_sharded}
 
 
 def of_episodes(acting: Acting, episodes: int, *, under_way: bool) -> dict[str, int]:
