@@ -91,7 +91,8 @@ def _show_phases(console: Console, plan: Plan) -> None:
             row = Table.grid(padding=(0, 1))
             row.add_column(no_wrap=True)
             named = plan.phases[fullest]["overheads"].items() if part == "overheads" else ()
-            detail = ", ".join(f"{name} {format_bytes(each)}".replace(" ", "\u00a0") for name, each in named)
+            shown = (f"{name} {format_bytes(each)}" for name, each in named if each >= 2**20)
+            detail = ", ".join(line.replace(" ", "\u00a0") for line in shown)
             row.add_row(Text.assemble("  ", _PARTS[part], f" {part:<12}{format_bytes(size):>10} "), Text(detail, "dim"))
             console.print(row)
 
