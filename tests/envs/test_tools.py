@@ -116,7 +116,12 @@ def test_rewards_of_turns_and_of_the_recipe_add_up(codec):
     (episode,) = play(codec, script, env={"tools": pay}, reward=calls)
     assert [turn.reward for turn in episode.turns] == [0.25, 0.5]
     assert (episode.reward, episode.rewards) == (20.75, {"env": 0.75, "calls": 20})
-    assert play(codec, script, env={"tools": pay})[0].reward == 0.75
+    assert [episode.reward for episode in play(codec, script, [], env={"tools": pay})] == [0.75, 0]
+
+    async def cannot_tell(completion):
+        return None
+
+    assert play(codec, [], env={"tools": pay}, reward=cannot_tell)[0].reward is None
 
 
 class Counter(Env):

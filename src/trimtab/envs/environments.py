@@ -47,6 +47,11 @@ class Environments:
         return bool(self._make_own or self.settings.tools or self._task_servers)
 
     @property
+    def pays(self) -> bool:
+        """Whether it can give a reward, whatever the row."""
+        return bool(self._make_own or self._functions.gives_rewards)
+
+    @property
     def has_workers(self) -> bool:
         return self._functions.workers is not None
 
@@ -63,7 +68,7 @@ class Environments:
     def note(self, task: Task, *, needs_reward: bool) -> None:
         """Check a row, and remember its servers. Raises RowError."""
         found = hud.read_task(task.row, self._folders)
-        if needs_reward and not (found.evaluate or self._make_own or self._functions.gives_rewards):
+        if needs_reward and not (found.evaluate or self.pays):
             if found.servers:
                 raise RowError("the task has no evaluate_tool, and the recipe no reward. Add one of them.")
             other = "; or let a tool give it, declared with `-> Reply`" if self._functions.tools else ""

@@ -63,7 +63,8 @@ class Scorer:
         """The episodes with their rewards, and how many verdicts were failures. `step` counts finished steps."""
         whole = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
         if not (self._rewards and whole):
-            return [list(group) for group in groups], 0
+            # Where the environment alone pays, an episode that earned nothing has 0, and so is compared with the rest.
+            return [[replace(e, reward=e.rewards.get(ENV_REWARD)) for e in group] for group in groups], 0
         by_reward = await asyncio.gather(*(reward.judge(whole, step, steps) for reward in self._rewards))
         by_episode = zip(*by_reward, strict=True)
         scored = [[e if e.error else self._sum(e, next(by_episode)) for e in group] for group in groups]

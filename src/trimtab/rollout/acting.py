@@ -29,6 +29,7 @@ class _Play:
     """An episode so far."""
 
     task: Task
+    is_paid: bool
     dialogue: Dialogue | None = None
     first: Tokens = field(default_factory=lambda: Tokens(np.zeros(0, np.int64)))
     completions: list[Completion] = field(default_factory=list)
@@ -52,7 +53,7 @@ class _Play:
             self.first.ids,
             Completion(ids, logprobs, entropies, "length" if is_cut else "stop"),
             reward,
-            {} if reward is None else {ENV_REWARD: reward},
+            {ENV_REWARD: reward or 0.0} if reward is not None or (self.is_paid and not error) else {},
             error,
             self.first.images,
             tuple(self.dialogue.sequences if self.dialogue and not error else ()),
@@ -71,7 +72,7 @@ class Actor:
 
     async def episode(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
         async with self._room:
-            play, host = _Play(task), self._environments.open(task)
+            play, host = _Play(task, self._environments.pays), self._environments.open(task)
             try:
                 try:
                     await self._play(play, host, sampler, decoding, key)
