@@ -171,7 +171,7 @@ def test_a_reward_that_breaks_while_the_learners_work_loses_no_step(crew, recipe
         return len(completion) / (len(calls) <= 16)
 
     with pytest.raises(TrimtabError, match="ZeroDivisionError"):
-        reward = [{"use": breaking, "isolate": False}]
+        reward = [{"use": breaking, "isolate": False, "on_error": "stop"}]
         trimtab.train(recipe(resources=SPLIT, reward=reward, algorithm={"staleness": 1}, run={"steps": 4}))
     assert checkpoints() == [2]
 

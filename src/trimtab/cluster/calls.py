@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import cloudpickle
 import ray
+from ray import cloudpickle  # Only this one can send a reference into Ray's store.
 
 from trimtab.cluster.actor import Answer
 from trimtab.core.errors import WorkerLostError
