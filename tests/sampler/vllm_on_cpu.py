@@ -6,13 +6,19 @@ vLLM's CPU worker ignores sleep, so here sleep ruins what a GPU would drop.
 """
 
 import math
+from importlib.metadata import version
 from itertools import pairwise
 
 import torch
 
+from tests.sampler.vllm_stand_in import declare
+
+ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+
 
 def install(folder):
-    """With `folder` on the path, vLLM finds `register`."""
+    """With `folder` on the path, vLLM finds `register`, and trimtab a build for CPUs."""
+    declare(folder, f"{version('vllm')}+cpu")
     (info := folder / "vllm_on_cpu-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: vllm_on_cpu\nVersion: 0\n")
     (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\non_cpu = {__name__}:register\n")
