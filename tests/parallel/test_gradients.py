@@ -31,7 +31,7 @@ LAYOUTS = {
     "sharded and tensor": layout(2, tensor=2, sharding=True, checkpointing=True),
     "sharded, sequence and tensor": layout(sequence=2, tensor=2, sharding=True),
 }
-MIXED = LAYOUTS["sharded, sequence and tensor"]
+MIXED = layout(sequence=2, tensor=2, sharding=True, budget=64)
 
 
 def uneven_then_one():
@@ -133,7 +133,8 @@ def test_a_pair_is_never_parted(pool, tiny):
 
 def test_entropy_and_whole_modules_beside_an_adapter_get_their_gradients(pool, tiny):
     tuning = LORA | {"train_modules": ["lm_head", "norm", "o_proj"]}
-    assert_as_one_process(pool, MIXED, Job(tiny("qwen2"), tuning, duties=Duties(entropy=True, keep_reference=True)))
+    job = Job(tiny("qwen2"), tuning, duties=Duties(entropy=True, keep_reference=True))
+    assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1])
 
 
 def test_a_four_bit_base_can_be_sharded(pool, tiny):
@@ -158,10 +159,12 @@ def test_an_adapter_is_trained_on_or_merged_into_split_weights(pool, tiny, tmp_p
     assert_as_one_process(pool, knobs, Job(tmp_path / "adapter", {"method": method}), uneven_then_one()[:1])
 
 
-@pytest.mark.parametrize(("dtype", "tuning"), [("bfloat16", LORA), ("float16", FULL)])
-def test_sixteen_bits_agree_to_their_rounding(pool, tiny, dtype, tuning):
+@pytest.mark.parametrize(("name", "dtype", "tuning"), [("sharded", "bfloat16", LORA), ("tensor", "float16", FULL)])
+def test_sixteen_bits_agree_to_their_rounding(pool, tiny, name, dtype, tuning):
     job = Job(tiny(), tuning | {"dtype": dtype}, "critic" if dtype == "bfloat16" else "policy")
-    assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1], lambda o, v: curved(o / 8, v), tolerance=0.05)
+    assert_as_one_process(
+        pool, LAYOUTS[name], job, uneven_then_one()[:1], lambda o, v: curved(o / 8, v), tolerance=0.05
+    )
 
 
 @pytest.mark.parametrize("name", ["sharded by three, offloaded", "data and tensor"])

@@ -45,7 +45,7 @@ def _runnable(tmp_path, monkeypatch):
 
 def wide(tiny, family="llama"):
     """vLLM's attention takes no heads as small as the usual tiny models'."""
-    return tiny(family, head_dim=32)
+    return tiny(family, head_dim=32, use_sliding_window=False, layer_types=None)
 
 
 def make_vllm(folder, method, spread):

@@ -18,9 +18,9 @@ from trimtab.data.messages import parts_of, pictures_in, text_of
 from trimtab.data.table import RowError
 from trimtab.models.architecture import Architecture, unloadable
 from trimtab.models.files import ModelFiles, read_json
+from trimtab.models.template_choice import choose_template
 from trimtab.models.tool_format import ToolFormat
 from trimtab.models.vision import Vision, open_vision, why_blind
-from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.schema import Chat
 
 # U+FDD0 and U+FDD1 are non-characters, set aside for a program's internal use.
@@ -45,7 +45,7 @@ class Codec:
             )
         if self.vision and (older := files.tokenizer_folder / "chat_template.json").is_file():
             self.tokenizer.chat_template = read_json(older).get("chat_template")  # The processor's own comes first.
-        self._template = _choose_template(self.tokenizer, chat)
+        self._template = choose_template(self.tokenizer, chat)
         added = self.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
         specials |= {self.vision.mark, self.vision.token} if self.vision else set()
@@ -221,25 +221,6 @@ class Codec:
             return []  # If it fails on real rows too, that is reported with the row.
         token = self._special.match(after.lstrip()) if found else None
         return [self.tokenizer.convert_tokens_to_ids(token[0])] if token else []
-
-
-def _choose_template(tokenizer: Any, chat: Chat) -> str | None:
-    if chat.template is None:
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else None
-    elif chat.template == "none" or is_jinja(chat.template):
-        template = None if chat.template == "none" else chat.template
-    else:
-        try:
-            template = Path(chat.template).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"chat.template: give Jinja text, a UTF-8 file of it, or none. ({error})") from None
-    if template is None and (chat.system is not None or chat.template_args):
-        key = "chat.system" if chat.system is not None else "chat.template_args"
-        raise InputError(f"{key}: needs a chat template, and none is in use. Remove it, or set chat.template.")
-    for name in chat.template_args:
-        if not name.isidentifier() or not re.search(rf"\b{name}\b", template or ""):
-            raise InputError(f"chat.template_args: the chat template has no variable {name}. Remove it.")
-    return template
 
 
 def _defaults(chat: Chat, needs_parts: bool) -> str:

@@ -64,7 +64,7 @@ class Key:
         notes = [note for kind in _kinds(self.field.annotation) for note in getattr(kind, "__metadata__", ())]
         limits = [*self.field.metadata, *(limit for note in notes for limit in getattr(note, "metadata", ()))]
         pairs = [(sign, getattr(limit, name, None)) for name, sign in _BOUNDS.items() for limit in limits]
-        return ", ".join(dict.fromkeys(f"{sign} {edge:g}" for sign, edge in pairs if edge is not None))
+        return ", ".join(dict.fromkeys(f"{sign} {edge:,.10g}" for sign, edge in pairs if edge is not None))
 
     def inner(self, *entry: int) -> list["Key"]:
         return keys_of(self.section, (*self.place, *entry)) if self.section else []

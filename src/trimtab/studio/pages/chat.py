@@ -37,7 +37,7 @@ class _ChatPage:
         with heading:
             self._step = choice("Step", {step: f"step {step:,}" for step in steps}, steps[0])
             self._step.on_value_change(self._change_step)
-            button("Clear", self._clear, "restart_alt")
+            icon_button("Start a new conversation", self._clear, "restart_alt")
         self._thread = box("stack loose thread")
         self._images: list[tuple[str, bytes]] = []
         with box("line composer"):

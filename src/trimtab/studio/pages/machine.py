@@ -78,7 +78,8 @@ class MachinePage:
         self._facts.show(_system(machine), dict(machine.versions), machine.notes)
 
     def _draw_device(self, device: Device) -> None:
-        kind = [device.compute_capability, *(device.precisions or ()), device.shared_memory and "shared memory"]
+        capability = device.compute_capability and "compute " * (device.backend == "cuda") + device.compute_capability
+        kind = [capability, *(device.precisions or ()), device.shared_memory and "shared memory"]
         name, limit = device.uuid or str(device.index), device.power_limit_watts
         with card(f"GPU {device.index}: {device.name or 'unnamed'}", ", ".join(map(str, filter(None, kind)))) as (
             _,

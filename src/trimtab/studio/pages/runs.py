@@ -24,7 +24,7 @@ class RunsPage:
         self._order: list[str] = []
         with frame("Runs") as heading:
             with heading:
-                text(self._shelf.root, "muted grow clipped")
+                text(self._shelf.root, "muted grow clipped path")
                 self._filter = entry("Filter", hint="Filter by name").classes("picker")
                 self._compare = button("Compare", self._open_comparison, "stacked_line_chart").set_enabled(False)
                 link("New run", "/recipe", "button primary")
