@@ -123,6 +123,7 @@ def test_a_signal_gives_a_checkpoint_and_status_130_and_leaves_no_child(job, num
 
 def test_nothing_needs_fork_fcntl_or_sigalrm():
     sources = list(Path(__file__).parents[2].glob("src/**/*.py"))
-    words = ("os.fork", "import fcntl", "signal.alarm", "signal.SIGALRM", "import multiprocessing", "import resource")
+    words = ("os.fork", '"fork', "multiprocessing.Process(", "multiprocessing.Pool(", "ProcessPoolExecutor")
+    words += ("import fcntl", "signal.alarm", "signal.SIGALRM", "import resource")
     assert sources
     assert [(path.name, word) for path in sources for word in words if word in path.read_text(encoding="utf-8")] == []

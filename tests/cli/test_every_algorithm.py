@@ -92,7 +92,7 @@ def test_eval_takes_neither_trust_nor_code_from_a_run_folder(job, monkeypatch):
     trimtab.train(job("grpo", trust_remote_code=True))
     trusted = []
 
-    def noting(recipe):
+    def noting(recipe, *_):
         trusted.append(recipe.trust_remote_code)
         raise trimtab.InputError("Far enough")
 

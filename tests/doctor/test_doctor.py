@@ -90,7 +90,7 @@ def test_all_problems_come_at_once_with_their_remedies(doctor, install, probes, 
         r"[bold]serve\u202e (pid",
         "--free 1",
         "512 MiB",
-        "trimtab[datasets",
+        "trimtab[cluster,datasets",
     ):
         assert said in printed
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import peft
 import pytest
 import torch
@@ -68,3 +71,22 @@ def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
     planned, loaded = ({n: (t.shape, t.dtype) for n, t in (*m.named_parameters(), *m.named_buffers())} for m in models)
     assert planned == loaded
     assert {dtype for _, dtype in loaded.values()} == {torch.uint8, torch.float32}
+
+
+def test_bitsandbytes_downloads_nothing_on_a_processor_with_bfloat16(tmp_path):
+    (tmp_path / "kernels.py").write_text("def get_kernel(*_, **__):\n    raise SystemExit('asked the hub')\n")
+    script = """
+import ctypes, sys
+load = ctypes.cdll.LoadLibrary
+def with_bfloat16(path):
+    library = load(path)
+    library.has_avx512bf16_cpu = lambda: True
+    return library
+ctypes.cdll.LoadLibrary = with_bfloat16
+from trimtab.models.quantizer import import_bitsandbytes
+import_bitsandbytes()
+import kernels, bitsandbytes.backends.cpu.ops as operators
+print(operators.gemm_4bit_forward_kernel, kernels.__file__)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"None {tmp_path / 'kernels.py'}\n", "")

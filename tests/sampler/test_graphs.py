@@ -43,6 +43,7 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture
 def captured(monkeypatch):
+    monkeypatch.setenv("TRIMTAB_NO_COMPILE", "1")  # A GPU runs none of the C kernels, which no recording sees.
     recordings = []
 
     def capture(self, step):

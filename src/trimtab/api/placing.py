@@ -13,7 +13,6 @@ from trimtab.cluster.connection import joined, require_ray
 from trimtab.cluster.posts import Seat, Site
 from trimtab.core.protocols import Placement
 from trimtab.hardware.devices import bound_to
-from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.placement.local import LocalPlacement
 from trimtab.planner.overheads import CONTEXT, ceiling

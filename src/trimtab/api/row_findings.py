@@ -38,10 +38,10 @@ def inspect_rows(examples: Examples, codec: Codec, *, pairs: bool) -> Findings:
 
 def sequences(row: Sequence[Sample], codec: Codec, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
     names = _SIDES if pairs else [f"Sequence {number + 1}" * (len(row) > 1) for number in range(len(row))]
-    return {name: _stretches(sample, codec) for name, sample in zip(names, row, strict=True)}
+    return {name: stretches(sample, codec) for name, sample in zip(names, row, strict=True)}
 
 
-def _stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
+def stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
     """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
     ids, mask = sample.ids.tolist(), sample.loss_mask
     starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]

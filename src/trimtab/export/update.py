@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.extras import require
 from trimtab.models.kept_model import KeptModel
+from trimtab.models.quantizer import import_bitsandbytes
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.|$)|\.modules_to_save\.default(?=\.)")
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -94,6 +95,7 @@ def _quantised_layers(model: Any) -> dict[str, bool]:
 
 
 def _through_nf4(weight: Tensor) -> Tensor:
+    import_bitsandbytes()
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     packed, state = quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")

@@ -5,6 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from trimtab.models.quantizer import import_bitsandbytes
+
 SMALLEST = 4096
 """A smaller tensor stays in float32."""
 _BLOCK = 256
@@ -30,6 +32,7 @@ def zeros_like(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _levels(signed: bool) -> Tensor:
+    import_bitsandbytes()
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed=signed)

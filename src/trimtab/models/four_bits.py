@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.models.quantizer import import_bitsandbytes
+
 _BLOCK, _OUTER_BLOCK = 64, 256
 
 
@@ -62,6 +64,7 @@ class _Product(torch.autograd.Function):
 
 def quantization(dtype: torch.dtype) -> Any:
     """With it, transformers quantises a weight at a time as it loads."""
+    import_bitsandbytes()
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

@@ -16,6 +16,7 @@ from trimtab.models.architecture import Architecture, loader_for, read_architect
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles, locate, read_json
 from trimtab.models.four_bits import adopt_layers, quantization
+from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.tensor_files import Readers, open_tensors
 from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.fields import is_jinja
@@ -60,6 +61,7 @@ class KeptModel:
             config = peft.LoraConfig.from_pretrained(str(source))
             config.inference_mode = False
             config.megatron_config = None  # With it, peft imports a module that the file names.
+            import_bitsandbytes()
             return peft.get_peft_model(model, config)
 
     def trained_weights(self, tuned: Any) -> Readers:

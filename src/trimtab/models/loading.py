@@ -16,6 +16,7 @@ from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
+from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.schema import Tuning
 
@@ -37,6 +38,7 @@ def load_policy(
         try:
             model = _load_base(files, architecture, tuning, device)
             if files.base:
+                import_bitsandbytes()
                 model = peft.PeftModel.from_pretrained(model, files.folder, is_trainable=True, torch_device=device)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
@@ -54,6 +56,7 @@ def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning
         if files.base:
             config = peft.LoraConfig.from_pretrained(files.folder)
             config.inference_mode, config.init_lora_weights, config.base_model_name_or_path = False, True, None
+            import_bitsandbytes()
             model = peft.get_peft_model(model, config)
         return _tuned(model, files, tuning)
 

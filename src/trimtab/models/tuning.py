@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
 from trimtab.models.four_bits import FourBitLinear
+from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.tower import decoder_of, tower_weights
 from trimtab.recipe.schema import Tuning
 
@@ -45,6 +46,7 @@ def add_adapter(model: Any, tuning: Tuning) -> Any:
         modules_to_save=(whole if tower_weights(model) else list(tuning.train_modules or ())) or None,
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
     )
+    import_bitsandbytes()
     try:
         return peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
