@@ -155,7 +155,7 @@ def _found_again(files: ModelFiles) -> ModelFiles:
             f"model: a worker's node has no folder {files.folder}. Put the model where every node has it at the same "
             "path, or give a hub id."
         )
-    return locate(files.name, files.commit, files.base and files.base.commit, to_plan=True)
+    return locate(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
 
 
 @contextmanager

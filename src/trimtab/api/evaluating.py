@@ -57,7 +57,7 @@ def _stored_recipe(run: KeptRun, names_folder: bool) -> Recipe:
     with run.hiding_secrets():
         recipe = Recipe(**_relocated(run.tree, run) | {"trust_remote_code": run.trust_remote_code})
     env = recipe.env or Environment()
-    functions = [recipe.data.map, env.use, *(each.use for each in (*recipe.reward, *env.tools))]
+    functions = [recipe.data.map, env.use, *(each.use for each in recipe.reward), *(each.use for each in env.tools)]
     files = [Path(function.rpartition(":")[0]) for function in functions if function and ":" in function]
     code = [str(file) for file in files if file.resolve().is_relative_to(run.folder.path.resolve())]
     code += [f"The MCP server {tool.command or tool.url}" for tool in env.tools if not tool.use]

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from trimtab.core.errors import InputError
 
@@ -44,7 +45,7 @@ def host_rendezvous(address: str, stack: ExitStack, *, one_node: bool) -> Rendez
     if one_node:
         folder = stack.enter_context(TemporaryDirectory(prefix="trimtab-", ignore_cleanup_errors=True))
         return Rendezvous(address, file=str(Path(folder, "rendezvous")))
-    server = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)  # The system picks a free port.
+    server = TCPStore(address, 0, is_master=True, wait_for_workers=False)  # The system picks a free port.
     stack.callback(lambda: server)  # It serves for as long as something refers to it.
     return Rendezvous(address, server.port)
 
@@ -57,21 +58,21 @@ def meet(rendezvous: Rendezvous, address: str, transport: Transport) -> Any:
         if rendezvous.file:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     if rendezvous.file:
-        return dist.FileStore(rendezvous.file, -1)
-    return dist.TCPStore(rendezvous.address, rendezvous.port, timeout=transport.timeout)
+        return FileStore(rendezvous.file, -1)
+    return TCPStore(rendezvous.address, rendezvous.port, timeout=transport.timeout)
 
 
 def join_learners(store: Any, rank: int, size: int, transport: Transport) -> None:
     """torch's default group. Tensors on the host go by gloo, as those that FSDP has offloaded do."""
     backend = transport.backend
     backend = backend if backend == "gloo" else f"cpu:gloo,{transport.device}:{backend}"
-    store = dist.PrefixStore("learners", store)
+    store = PrefixStore("learners", store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=transport.timeout)
 
 
 def join_link(store: Any, rank: int, size: int, transport: Transport) -> Any:
     """The first learner and the samplers. It stands apart from the default group, which the samplers are not in."""
-    store = dist.PrefixStore("link", store)
+    store = PrefixStore("link", store)
     if transport.backend == "gloo":
         return dist.ProcessGroupGloo(store, rank, size, transport.timeout)
     kind = getattr(dist, f"ProcessGroup{transport.backend.upper()}")

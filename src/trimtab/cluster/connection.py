@@ -37,7 +37,7 @@ def own_ray() -> Iterator[None]:
     """A Ray on this machine, whose processes end with the block or with this process. Or the caller's own."""
     require_ray(None)
     import ray
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     if ray.is_initialized():
         yield

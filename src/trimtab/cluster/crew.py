@@ -50,7 +50,7 @@ def hired(count: int, each: dict[str, float] | None) -> Iterator[list[Member]]:
         for bundle, node in _node_by_node(ray.util.placement_group_table(group)["bundles_to_node_id"]):
             options: dict[str, Any] = {"num_cpus": each.get("CPU", 0), "num_gpus": each.get("GPU", 0)}
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
-            actor = ray.remote(runtime_env={"env_vars": environment}, **options)(Actor).remote()
+            actor: Any = ray.remote(runtime_env={"env_vars": environment}, **options)(Actor).remote()
             stack.callback(ray.kill, actor)
             members.append(Member(actor, node, addresses[node], told=told))
         yield members

@@ -28,6 +28,12 @@ from trimtab.hardware.process import set_allocator_options
 
 
 class Worker:
+    _post: Post | None
+    _memory: MemoryWatch | None
+    _learners: Learners | None
+    _serving: Serving | None
+    _link: Any
+
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._empty()
@@ -152,9 +158,5 @@ class Worker:
 
     def _empty(self) -> None:
         self._device, self._uses_vllm, self._shares_weights = "cpu", False, False
-        self._post: Post | None = None
-        self._memory: MemoryWatch | None = None
-        self._learners: Learners | None = None
-        self._serving: Serving | None = None
-        self._link: Any = None
+        self._post = self._memory = self._learners = self._serving = self._link = None
         self._saving: dict[str, Future[None]] = {}

@@ -52,7 +52,7 @@ def failure(message: str, report: str | None = None) -> Outcome:
 def outcome_of(result: Any) -> Outcome:
     """Of what a function returned."""
     # Whoever made a Reply has imported its module, which would otherwise cost each worker NumPy.
-    if isinstance(result, getattr(sys.modules.get("trimtab.core.records"), "Reply", ())):
+    if (records := sys.modules.get("trimtab.core.records")) and isinstance(result, records.Reply):
         return Outcome(content_of(result.content), reward=as_reward(result.reward), done=bool(result.done))
     return Outcome(content_of(result))
 

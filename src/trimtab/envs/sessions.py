@@ -134,8 +134,8 @@ class Session:
         if sys.platform != "win32":
             script, library = Path(__file__).with_name("guard.py"), Path(psutil.__file__).parents[1]
             guard = [sys.executable, "-I", "-S", str(script), str(os.getpid()), str(library)]
-        command, *args = *guard, str(server.command), *server.args
-        parameters = StdioServerParameters(command=command, args=args, env=dict(server.env), cwd=server.cwd)
+        words = [*guard, str(server.command), *server.args]
+        parameters = StdioServerParameters(command=words[0], args=words[1:], env=dict(server.env), cwd=server.cwd)
         source, sink = os.pipe()
         self._reader = threading.Thread(target=self._keep_output, args=[source], daemon=True)
         self._reader.start()

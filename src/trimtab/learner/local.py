@@ -24,7 +24,6 @@ from trimtab.learner.scoring import score, swapped_in
 from trimtab.learner.state_files import StateFiles
 from trimtab.models.pieces import Piece
 from trimtab.models.policy import Policy
-from trimtab.models.tensor_files import Readers
 
 Statistics = dict[str, list[Tensor]]
 
@@ -91,7 +90,7 @@ class LocalLearner:
     def weights(self) -> Mapping[str, Tensor]:
         return self._parameters
 
-    def assign(self, weights: Readers) -> None:
+    def assign(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
         """From whole tensors. Raises ValueError with the name of one that is missing or has another shape."""
         for name, piece in self._files.held.items():
             if name not in weights or (tensor := weights[name]()).shape != piece.whole_shape:

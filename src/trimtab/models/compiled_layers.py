@@ -49,7 +49,7 @@ class CompiledMLP(nn.Module):
 def use_kernels(model: nn.Module) -> None:
     module: Any
     for module in model.modules():
-        kind = type(module)
+        kind: Any = type(module)
         if kind is nn.Linear:
             module.__class__ = CompiledLinear
         elif kind.__name__ in _NORM_OFFSETS:

@@ -20,7 +20,7 @@ _FEWEST_ROWS = 128
 class OutputLayer:
     """logits = softcap · tanh(scale · head(hidden) / softcap)"""
 
-    head: nn.Module
+    head: Any
     vocabulary: int
     scale: float = 1.0
     softcap: float | None = None

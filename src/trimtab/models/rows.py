@@ -106,6 +106,6 @@ def _grid_positions(sequence: Tokens, merge: int) -> Ids:
     positions = np.tile(np.arange(len(sequence.ids)), (3, 1))
     for image in sequence.images:
         sides = _sides(image, merge)
-        positions[:, image.places] = positions[0, image.places[0]] + np.indices(sides).reshape(3, -1)
+        positions[:, image.places] = positions[0, image.places[0]] + np.indices(sides.tolist()).reshape(3, -1)
         positions[:, image.places[-1] + 1 :] -= len(image.places) - sides.max()
     return positions

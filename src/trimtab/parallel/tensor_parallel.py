@@ -51,7 +51,7 @@ def connect(layer: nn.Module, ranks: Ranks) -> None:
         if _CLOSING & module._modules.keys():
             module.register_forward_hook(partial(_added_up, ranks))
         if set(name.split(".")) & _CLOSING and isinstance(module, nn.Linear | Conv1D) and module.bias is not None:
-            module.forward = partial(_with_share_of_bias, module, ranks.size)
+            module.forward = partial(_with_share_of_bias, module, ranks.size)  # type: ignore[method-assign]
         if isinstance(module, Conv1D):
             module.nf = module.weight.shape[1]
         # The two families that join their projections take them apart again by sizes of their own.

@@ -10,7 +10,8 @@ from trimtab.learner.local import LocalLearner
 class LocalPlacement:
     def __init__(self, learners: Learners, sampler: Sampler) -> None:
         assert isinstance(learners.policy, LocalLearner)
-        self.learners, self._policy, self._sampler = learners, learners.policy, sampler
+        self.learners, self._sampler = learners, sampler
+        self._policy: LocalLearner = learners.policy
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:

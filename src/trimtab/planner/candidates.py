@@ -76,7 +76,7 @@ def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> I
     }
     options = (each if getattr(pinned, name) is None else [getattr(pinned, name)] for name, each in choices.items())
     for sharding, sequence, tensor, engine in product(*options):
-        layout = Layout(workers, sharding, sequence, tensor, sampler_devices, engine)
+        layout = Layout(workers, bool(sharding), sequence, tensor, sampler_devices, engine)
         if workers % layout.team == 0 and sharding == layout.is_sharded and not refusal(predictor, layout):
             yield layout
 

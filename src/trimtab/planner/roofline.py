@@ -113,8 +113,8 @@ def learning_seconds(
     is_away = layout.is_sharded and "weights" in knobs.offload and rates.is_asynchronous
     if layout.is_sharded:
         gathers = 2 * trains + scorings
-        size = (gathers * facts.weight_bytes + 4 * facts.trainable * trains) / layout.tensor_parallel
-        gathering = rates.talking(size, gathers * facts.layers, among=layout.workers)
+        gathered = (gathers * facts.weight_bytes + 4 * facts.trainable * trains) / layout.tensor_parallel
+        gathering = rates.talking(gathered, gathers * facts.layers, among=layout.workers)
         gathering += is_away * (gathers * weights + 4 * trained * trains) / rates.offload_bandwidth
         one = max(one, gathering) + min(one, gathering) * (_WAITING if rates.is_asynchronous else 1)
     if not trains:

@@ -48,4 +48,5 @@ def sharded(whole: q.Learned, question: q.Learning, facts: q.Facts, layout: Layo
     update["activations"] = 0 if away else round(whole.optimizer.get("activations", 0) * trained)
     state = round(whole.offloaded_state * trained) + pieces(whole.optimizer).total() * away
     offloaded = whole.offloaded_bytes - whole.offloaded_state + state
-    return q.Learned(dict(held(whole.resting)), dict(max(moments, key=Counter.total)), dict(update), offloaded, state)
+    fullest = max(moments, key=lambda moment: moment.total())
+    return q.Learned(dict(held(whole.resting)), dict(fullest), dict(update), offloaded, state)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
@@ -17,13 +18,15 @@ def lone_mesh(knobs: Knobs) -> Iterator[Mesh]:
 
     torch's own fake process group would replace any that the user's program has.
     """
-    silent = ("all_reduce", "all_to_all_single", "all_gather_object")
+    silent: dict[str, Any] = dict.fromkeys(
+        ("all_reduce", "all_to_all_single", "all_gather_object"), lambda *_, **__: None
+    )
     with patch.multiple(
         dist,
         get_world_size=lambda *_: knobs.workers,
         get_rank=lambda *_: 0,
         new_subgroups_by_enumeration=lambda *_, **__: (None, None),
         group=SimpleNamespace(WORLD=None),
-        **dict.fromkeys(silent, lambda *_, **__: None),
+        **silent,
     ):
         yield Mesh(knobs, "cpu")

@@ -43,6 +43,10 @@ class Curve:
 class Followed:
     """A JSON Lines file that grows, and that a resumed run may cut back and write anew."""
 
+    damaged: int
+    _place: int
+    _last: bytes
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.revision = 0

@@ -26,7 +26,15 @@ class PackedLayer(nn.Module):
         width, inner, self._index = attention.head_dim, products[2].widths[0], attention.layer_idx
         self._heads, key_heads = (size // width for size in products[0].widths[:2])
         self._widest = max(sum(product.widths) for product in products)
-        self._shape = addresses, len(first), inner, self._heads, key_heads, width, twin.input_layernorm.constants[1]
+        self._shape = (
+            addresses,
+            len(twin.input_layernorm.weight),
+            inner,
+            self._heads,
+            key_heads,
+            width,
+            twin.input_layernorm.constants[1],
+        )
         holder = attention.config if type(twin).__name__ == "MistralDecoderLayer" else attention
         self._settings = getattr(holder, "sliding_window", None), attention.scaling
 

@@ -15,7 +15,6 @@ import tempfile
 import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
 from queue import SimpleQueue
@@ -85,7 +84,8 @@ class EngineProcess:
     async def stream(self, prompt: list[int], settings: dict[str, Any]) -> AsyncGenerator[tuple[int, float], None]:
         """Tokens with their log-probabilities. Closing the stream drops the request."""
         number, answers, ended = next(self._numbers), asyncio.Queue[Any](), False
-        self._listeners[number] = partial(asyncio.get_running_loop().call_soon_threadsafe, answers.put_nowait)
+        loop = asyncio.get_running_loop()
+        self._listeners[number] = lambda answer: loop.call_soon_threadsafe(answers.put_nowait, answer)
         try:
             self._send(number, "add", prompt, settings)
             while not ended:

@@ -51,6 +51,7 @@ class FullSync:
 
     sleep_level = 2
     """The weights are dropped: they would be out of date on waking."""
+    _family: str
 
     def __init__(self, skeleton: Any, files: ModelFiles) -> None:
         self._skeleton, self._stored = skeleton, open_tensors(files.weight_files())

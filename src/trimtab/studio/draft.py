@@ -16,6 +16,12 @@ from trimtab.runs.durable import write_text
 
 
 class Draft:
+    file: Path
+    untrusted: list[str]
+    """Code that it names, and that the user has yet to allow."""
+    _line_end: str
+    _on_disk: str | None
+
     def __init__(self) -> None:
         self.revision = 0
         """Rises with each change."""
@@ -104,9 +110,7 @@ class Draft:
 
     def _open(self, text: str, file: Path) -> None:
         self.file, self._line_end = file.absolute(), "\r\n" if "\r\n" in text else "\n"
-        self.untrusted: list[str] = []
-        """Code that it names, and that the user has yet to allow."""
-        self._on_disk: str | None = None
+        self.untrusted, self._on_disk = [], None
         self._opened = _with_newlines(text)
         self.write("")
         self.write(self._opened)

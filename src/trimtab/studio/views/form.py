@@ -85,6 +85,7 @@ class Form:
     def _draw_fold(self, title: str, about: str, keys: list[Key]) -> None:
         """Its fields are made when it is first opened, which keeps the page light."""
         keys = [key for key in keys if key.section or key.name not in FIRST]
+        searched = ""
 
         def update() -> None:
             nonlocal searched
@@ -101,7 +102,6 @@ class Form:
             if faults or given:
                 text(plural(faults, "problem") if faults else f"{given} set", f"pill {'error' * bool(faults)}")
 
-        searched = ""
         with ui.expansion().props("dense duration=0") as fold:
             with fold.add_slot("header"), box("line grow fold-head"):
                 text(title, "strong mono")
@@ -134,7 +134,7 @@ class Form:
                 switch = ui.switch(on_change=switched).props("dense").set_visibility(key.field.default is None)
                 switch.props["aria-label"] = key.name
             faults = Region(self.draw_faults)
-            body = Region(lambda is_shown: is_shown and self.draw_keys(key.inner()))
+            body = Region(lambda is_shown: self.draw_keys(key.inner()) if is_shown else None)
         self.follow(group, update)
 
     def _draw_list(self, key: Key) -> None:

@@ -32,7 +32,7 @@ def machine_choice(studio: Studio, changed: Callable[[], object] = lambda: None)
         changed()
 
     names = [_HERE, *(name for name, _ in catalogue.devices()), *_CLUSTERS, studio.machine or _HERE]
-    made = choice("Machine", dict.fromkeys(names).keys(), studio.machine or _HERE, with_input=True)
+    made: Any = choice("Machine", dict.fromkeys(names).keys(), studio.machine or _HERE, with_input=True)
     made.on(
         "new-value", lambda event: made.set_options({**made.options, event.args: event.args}, value=event.args), [None]
     )

@@ -45,8 +45,9 @@ def _draw(preview: "Preview") -> None:
     for remark in preview.remarks:
         notice(remark, "warning")
     with box("line"):
-        pages = ui.pagination(1, len(preview.rows), on_change=lambda: row.show(pages.value)).props("unelevated")
+        pages = ui.pagination(1, len(preview.rows)).props("unelevated")
         if any(is_learned for stretches in preview.rows[0].values() for _, is_learned in stretches):
             text("Marked tokens are learned", "learned")
     row = Region(draw_row, "stack")
+    pages.on_value_change(lambda: row.show(pages.value))
     row.show(1)
