@@ -7,4 +7,5 @@ from environment import ROOT, hand_over, python_with
 
 if __name__ == "__main__":
     os.chdir(ROOT)
-    hand_over([python_with("[dev]"), "-m", "pytest", "-q", "-n", "2", "-m", "not slow", *sys.argv[1:]])
+    options = ["-q", "-n", "2", "--dist", "loadgroup", "-m", "not slow"]  # Tests that share a cluster are a group.
+    hand_over([python_with("[dev]"), "-m", "pytest", *options, *sys.argv[1:]])
