@@ -43,7 +43,6 @@ class Chatter(Env):
         return row["prompt"]
 
     async def step(self, message: Any) -> Reply:
-
         return Reply("The gate is still shut, and nobody has come to open it. What now?")
 
 
@@ -102,7 +101,8 @@ def prefill_counts(model: str, folder: Path, turns: int) -> Counter[str]:
     run, generate = Wave._run, BuiltinSampler.generate
 
     def counted_run(self: Wave, row: Any, layout: Any) -> None:
-        counts["computed"] += len(row)
+        if counts["new"]:  # Before the first request, it is the planner's trace.
+            counts["computed"] += len(row)
         run(self, row, layout)
 
     async def counted_generate(self: BuiltinSampler, request: Any) -> Any:

@@ -53,5 +53,5 @@ def test_killing_the_driver_leaves_no_process(recipe):
     finally:
         driver.kill()
         driver.wait()
-    left = psutil.wait_procs(started, timeout=60)[1]
+    left = psutil.wait_procs(started, timeout=20)[1]
     assert [p.cmdline() for p in left if p.status() != psutil.STATUS_ZOMBIE] == []

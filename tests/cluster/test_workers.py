@@ -182,7 +182,7 @@ def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(crew, recipe
     trimtab.train(recipe(resources=SHARDED, run={"save_every": 1}, **full))
     capsys.readouterr()
     main(["eval", "run", "--step", "1"])
-    assert f"at step 1: {lines('evals')[1]['mean']:.3f}" in capsys.readouterr().out
+    assert f"at step 1: {lines('evals')[1]['score']:.3f}" in capsys.readouterr().out
     trimtab.train(recipe(run={"steps": 3}, **full))
     assert_alike("run", "alone")
 

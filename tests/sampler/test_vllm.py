@@ -111,7 +111,7 @@ def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, fami
         if not GPUS:  # On a GPU, rounding depends on the batch.
             again = generate(sampler, plain[::-1])[::-1]
             assert [c.ids.tolist() for c in again] == [c.ids.tolist() for c in first]
-            stop = next(text for token in first[longest].ids if (text := decode([token])).isascii())
+            stop = next(text for token in first[longest].ids if (text := decode([token])) and text.isascii())
             (cut,) = generate(sampler, [replace(plain[longest], decoding=Decoding(12, 1.3, stop=(stop,)))])
             assert cut.finish_reason == "stop" and decode(cut.ids).index(stop) == len(decode(cut.ids)) - len(stop)
 

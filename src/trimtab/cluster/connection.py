@@ -14,6 +14,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import psutil
+
+from trimtab.cluster.janitor import janitor
 from trimtab.core.errors import InputError, TrimtabError, first_line
 from trimtab.core.extras import require
 
@@ -49,6 +52,7 @@ def own_ray() -> Iterator[None]:
         homes = {"HOME": home, "USERPROFILE": home}
         # The machine's other users can reach loopback too.
         token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        earlier = set(psutil.Process().children(recursive=True))
         try:
             with patch.dict(os.environ, _PRIVATE | paths | homes | token):
                 AuthenticationTokenLoader.instance().reset_cache()
@@ -58,7 +62,8 @@ def own_ray() -> Iterator[None]:
                     _init("local", include_dashboard=False, **options)
                 except Exception as error:
                     raise TrimtabError(f"Ray could not start: {first_line(error)}") from None
-            yield
+            with janitor(home, set(psutil.Process().children(recursive=True)) - earlier):
+                yield
         finally:
             ray.shutdown(wait_for_processes=True)
             AuthenticationTokenLoader.instance().reset_cache()
