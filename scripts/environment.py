@@ -20,7 +20,8 @@ def python_with(extras: str = "") -> str:
     stamp = _FOLDER / f"installed-{hashlib.sha256(wanted + bytes(ROOT) + extras.encode()).hexdigest()[:12]}"
     if not stamp.exists():
         print(f"Installing trimtab into {_FOLDER}. This happens once, and takes a few minutes.", flush=True)
-        venv.create(_FOLDER, with_pip=True)
+        if not python.with_stem("pip").exists():
+            venv.create(_FOLDER, symlinks=os.name != "nt", with_pip=True)
         install = [str(python), "-m", "pip", "install", "-c", "constraints.txt", "-e", f".{extras}"]
         if subprocess.call(install, cwd=ROOT):
             sys.exit("The installation failed: see pip's message above.")
