@@ -62,6 +62,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_learns_and_resumes_bit_for_bit(recipe, tiny, name, monkeypatch):
     if name in ("dr_grpo", "sft"):

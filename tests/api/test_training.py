@@ -17,7 +17,12 @@ from trimtab.learner.local import LocalLearner
 
 @pytest.mark.parametrize(
     ("family", "tuning"),
-    [("llama", {}), ("gpt2", {"method": "full"}), ("phimoe", {}), ("llama", {"dtype": "bfloat16"})],
+    [
+        ("llama", {}),
+        pytest.param("phimoe", {}, marks=pytest.mark.slow),
+        pytest.param("gpt2", {"method": "full"}, marks=pytest.mark.long),
+        pytest.param("llama", {"dtype": "bfloat16"}, marks=pytest.mark.long),
+    ],
 )
 def test_the_held_out_reward_rises(tiny, recipe, family, tuning):
     changes = {"data": {"eval": 0.4}, "eval": {"samples": 8}, "algorithm": {"group_size": 16}, "run": {"steps": 25}}
@@ -177,6 +182,7 @@ def test_groups_that_are_all_right_are_solved_and_groups_that_are_all_wrong_lack
     assert lines("metrics")[-1]["solved_share"] == later
 
 
+@pytest.mark.long
 def test_a_broken_reward_stops_the_run_early_in_a_long_evaluation_and_a_sound_one_sees_every_row(recipe):
     seen, held_out = [], {"eval": [{"prompt": f"Held {n}", "n": n} for n in range(700)]}
 

@@ -42,6 +42,7 @@ def score(name, step=None):
     return run_eval(name, step, screen=logging.NullHandler(), progress=Progress()).values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "checked", "trained"),
     [

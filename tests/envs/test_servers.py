@@ -63,6 +63,7 @@ def test_a_task_file_may_hold_arrays_json_text_and_several_servers(codec):
     assert [episode.reward for episode in play(codec, [], rows="tasks.jsonl")] == [10, 10, 10, 0, 3]
 
 
+@pytest.mark.slow
 def test_a_server_that_crashes_or_hangs_costs_its_episode_and_leaves_nothing(codec):
     scripts = [COUNT], [call("act", how="crash")], [call("act", how="hang")]
     fine, crashed, hung = play(codec, *scripts, env={"tools": BARE, "timeout_seconds": 2}, reward=one)

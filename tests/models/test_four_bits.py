@@ -73,6 +73,7 @@ def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
     assert {dtype for _, dtype in loaded.values()} == {torch.uint8, torch.float32}
 
 
+@pytest.mark.slow
 def test_bitsandbytes_downloads_nothing_on_a_processor_with_bfloat16(tmp_path):
     (tmp_path / "kernels.py").write_text("def get_kernel(*_, **__):\n    raise SystemExit('asked the hub')\n")
     script = """

@@ -50,6 +50,7 @@ def with_free(machine, gibs):
     return replace(machine, devices=tuple(devices))
 
 
+@pytest.mark.slow
 def test_a_model_that_no_card_holds_is_sharded_and_a_large_batch_takes_more_cards(large):
     layout, fits, why = chosen(large(*FULL_SFT), "4x8xh100")
     assert (fits, layout.sharding, layout.workers) == (True, True, 32)
@@ -65,6 +66,7 @@ def test_full_cards_are_passed_over(large):
     assert "4 GPUs of 8, numbers 1, 3, 4, 7" in why
 
 
+@pytest.mark.slow
 def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(large):
     assert not chosen(large(), "8xh100")[1]
     layout, fits, why = chosen(large(VLLM), "8xh100")

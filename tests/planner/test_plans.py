@@ -77,7 +77,7 @@ def test_when_nothing_fits_every_suggestion_does(job, capsys):
         assert trimtab.plan(job(*overrides, *suggestion["overrides"]), "rtx4090").fits
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_longest_completions_that_fit_are_suggested(job):
     overrides = ["sampling.max_new_tokens=16384", "resources.memory_limit=5GiB"]
     plan = trimtab.plan(job(*overrides), "rtx3070")
@@ -200,6 +200,7 @@ def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):
     assert choose_target(trimtab.Machine(devices=(built_in, card)), job().resources, is_here=False).device == card
 
 
+@pytest.mark.long
 def test_a_host_too_small_to_save_from_is_a_shortfall_that_a_limit_cannot_mend(job):
     machine = replace(machine_from("h100"), host=Host(memory_bytes=4 * GIB, free_bytes=4 * GIB))
     overrides = ["tuning.method=full", "sampling.max_new_tokens=16", "algorithm={rows_per_step: 1, group_size: 2}"]

@@ -42,7 +42,9 @@ def assert_same_run(one, other, step=2):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * scale)
 
 
-@pytest.mark.parametrize(("family", "method"), [("gemma2", "lora"), ("cohere", "full")])
+@pytest.mark.parametrize(
+    ("family", "method"), [("gemma2", "lora"), pytest.param("cohere", "full", marks=pytest.mark.long)]
+)
 def test_two_different_plans_give_the_same_samples_and_gradients(tiny, recipe, family, method):
     changes = {"model": tiny(family), "tuning": {"method": method}, "algorithm": {"kl_coef": 0.1}}
     changes |= {"optimizer": {"lr": 1e-4}, "data": {"eval": 0.3}}
@@ -52,6 +54,7 @@ def test_two_different_plans_give_the_same_samples_and_gradients(tiny, recipe, f
     assert_same_run("run", "tight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "call", "error", "resumed"),
     [
@@ -71,6 +74,7 @@ def test_out_of_memory_repeats_the_step_under_a_tighter_plan(recipe, monkeypatch
     assert_same_run("run", "unbroken", 4)
 
 
+@pytest.mark.slow
 def test_after_three_tighter_plans_the_run_stops_and_can_be_resumed(recipe, monkeypatch):
     backward, tried = LocalLearner._backward, []
 
@@ -115,6 +119,7 @@ def test_on_a_cpu_memory_in_use_beyond_the_limit_is_an_error():
     assert watch.bytes > limit + held.nbytes / 4
 
 
+@pytest.mark.slow
 def test_a_whole_command_stays_near_its_prediction_and_says_so(tiny, recipe):
     model = tiny(hidden_size=256, intermediate_size=1024, num_hidden_layers=4, vocab_size=8192)
     changes = {"model": str(model), "sampling": {"max_new_tokens": 64}, "tuning": {"method": "full"}}

@@ -50,7 +50,13 @@ def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(re
 
 
 @pytest.mark.parametrize(
-    "tuning", [{}, {"method": "full"}, {"dtype": "bfloat16"}, {"method": "full", "dtype": "bfloat16"}]
+    "tuning",
+    [
+        {},
+        pytest.param({"method": "full", "dtype": "bfloat16"}, marks=pytest.mark.slow),
+        pytest.param({"method": "full"}, marks=pytest.mark.long),
+        pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.long),
+    ],
 )
 def test_raising_steps_extends_a_finished_run_exactly(recipe, tuning):
     trimtab.train(recipe(tuning=tuning, run={"dir": "unbroken", "steps": 4}, **WHOLE))
@@ -64,6 +70,7 @@ def test_raising_steps_extends_a_finished_run_exactly(recipe, tuning):
     assert outcome("run") == outcome("unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "call", "algorithm", "saved"),
     [

@@ -53,6 +53,7 @@ def windowed(tiny):
     return policy, stock_twin(tiny("qwen2"), policy)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     episodes=st.lists(
