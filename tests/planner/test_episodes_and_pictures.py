@@ -89,3 +89,11 @@ def test_pictures_cost_what_max_pixels_allows_with_or_without_a_tokenizer(recipe
         assert large.resources["cache_tokens"] == small.resources["cache_tokens"] + 2 * 48
         lines = [each.phases["learn"]["overheads"]["pictures' embeddings"] for each in (small, large)]
         assert lines == [4 * tokens * 32 * 4 for tokens in (16, 64)]
+
+
+def test_one_question_about_different_pictures_is_shared_only_up_to_the_picture(recipe, tiny):
+    for side in (64, 65):
+        Path(f"{side}.png").write_bytes(saved(noise(side, side)))
+    rows = write_rows("seen.jsonl", [{"prompt": "What?", "image": f"{side}.png", "answer": "1"} for side in (64, 65)])
+    found = problem_for(trimtab.Recipe(**recipe(model=str(tiny("idefics3")), data={"train": rows})), "cpu-16gb").rows
+    assert 0 < found.common <= min(found.prompts) - found.picture_tokens

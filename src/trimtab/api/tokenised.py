@@ -34,10 +34,10 @@ class Tokenised:
         spread = range(0, counts[0], -(-counts[0] // _ROWS_COMPARED))
         if isinstance(tasks, TaskSets):
             prompts = [tasks.train[number].prompt for number in spread]
-            common = _common_start([self.codec.encode(prompt) for prompt in prompts]) if all(prompts) else 0
+            common = self._common_start([self.codec.encode(prompt) for prompt in prompts]) if all(prompts) else 0
             return Rows(tasks.prompt_lengths, *counts, common=common, **self._pictures())
         firsts = [tasks.train.outline(number).samples[0] for number in spread]
-        common = _common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
+        common = self._common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
         return Rows(
             [prompt for prompt, _ in tasks.lengths],
             *counts,
@@ -57,10 +57,11 @@ class Tokenised:
             "largest_picture_tokens": vision.count(vision.largest_size),
         }
 
-
-def _common_start(prompts: Sequence[Ids]) -> int:
-    columns = zip(*prompts, strict=False)
-    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    def _common_start(self, prompts: Sequence[Ids]) -> int:
+        """It ends at a picture, since different pictures have the same ids."""
+        picture = self.codec.vision.token_id if self.codec.vision else None
+        columns = zip(*prompts, strict=False)
+        return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1 and tokens[0] != picture, columns))
 
 
 def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:
