@@ -33,6 +33,7 @@ class Curves:
         self._revisions: list[int] | None = None
         self._charts: dict[str, ui.echart] = {}
         self._waiting = waiting("Reading the metrics")
+        ui.echart({}, renderer="svg").set_visibility(False)  # The browser loads the charts' library meanwhile.
         self._main = Region(self._draw_charts, "charts large")
         with box("line") as self._more:
             text("More metrics", "card-title grow")
