@@ -10,7 +10,7 @@ from tests.runs_support import LETTERS, lines, summary, write_rows
 from tests.studio_support import MARKUP, made_run, sample, write_lines
 from trimtab.runs.lock import holder_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]  # Groups start first, and these take longest.
 
 RECIPE = """\
 # Write letters.
