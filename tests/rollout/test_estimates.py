@@ -32,6 +32,15 @@ def test_other_scores_get_students_interval(count):
     assert summarise([*values, None, math.nan]).interval == t_interval(values)
 
 
+def test_an_interval_stays_within_the_range_of_a_share_or_a_loss():
+    low, high = [0.0] * 7 + [0.25], [1.0] * 7 + [0.75]
+    half = t_quantile(7) * stdev(low) / math.sqrt(8)
+    assert summarise(low).interval == pytest.approx((0, fmean(low) + half), abs=1e-4)
+    assert summarise(high).interval == pytest.approx((fmean(high) - half, 1), abs=1e-4)
+    assert summarise(high, is_loss=True).interval == t_interval(high)
+    assert summarise([-value for value in low]).interval == t_interval([-value for value in low])
+
+
 def test_one_row_has_no_interval_and_none_has_no_mean():
     assert (summarise([0.5]).interval, summarise([None]).mean) == (None, None)
 

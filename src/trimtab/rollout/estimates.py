@@ -18,7 +18,11 @@ def summarise(
     mean = interval = None
     if rows:
         mean, pulls = _mean_and_pulls(values, weights, rows)
-        interval = _wilson(mean, len(rows)) if _is_right_or_wrong(values, weights) else _student(mean, pulls)
+        if _is_right_or_wrong(values, weights):
+            interval = _wilson(mean, len(rows))
+        elif interval := _student(mean, pulls):
+            least, most = _range_of([values[row] or 0.0 for row in rows], is_loss)
+            interval = max(least, interval[0]), min(most, interval[1])
     return Score(mean, interval, len(rows), metric, is_loss, values, weights)
 
 
@@ -51,6 +55,13 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 def _is_right_or_wrong(values: Sequence[float | None], weights: Sequence[float]) -> bool:
     return not weights and set(values) <= {0.0, 1.0, None}
+
+
+def _range_of(values: Sequence[float], is_loss: bool) -> tuple[float, float]:
+    """Scores that all lie from 0 to 1 are taken for shares. An interval from −0.02 would name an impossible mean."""
+    if min(values) < 0:
+        return -math.inf, math.inf
+    return 0.0, 1.0 if max(values) <= 1 and not is_loss else math.inf
 
 
 def _mean_and_pulls(
