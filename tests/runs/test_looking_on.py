@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.studio_support import made_run, sample, write_lines
-from trimtab.runs import sample_search
+from trimtab.runs import following, sample_search
 from trimtab.runs.following import Evals, Metrics
 from trimtab.runs.lock import locked
 from trimtab.runs.overview import overview
@@ -37,6 +37,39 @@ def test_steps_that_a_resumed_run_wrote_anew_replace_the_old():
     write_lines(FILE, [{"step": 1, "loss": 1}, {"step": 2, "loss": 7}, {"step": 3, "loss": 8}])
     metrics.refresh()
     assert metrics.latest("loss", 9) == [1, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        b'{"step": 50, "loss": null, "kl": NaN}',
+        b'{"step": 50, "loss": -Infinity, "kl": 1e999}',
+        b'{"step": 50, "loss": "x", "kl": [[1]]}',
+        b'{"step": 50, "new": 4}',
+        b'{"step": 50, "\\ud800": 4}',
+        b'{"step": 50, "\xff": 4}',
+        b'{"step": 50, "loss": 1, "loss": 2}',
+        b'{"step": 50.0, "loss": 1}',
+        b'{"step": 50, "lo',
+        b'{"step": 50} {"step": 51}',
+        b'{"step": 50} null',
+        b'{"loss": 1}',
+        b"null",
+        b"",
+    ],
+)
+def test_lines_read_in_blocks_give_what_they_give_one_by_one(odd, monkeypatch):
+    lines = [json.dumps({"step": n, "loss": n / 7, "kl": n if n > 80 else None}).encode() for n in range(1, 200)]
+    FILE.write_bytes(b"\n".join([*lines[:49], odd, *lines[50:], b""]))
+    plain = followed()
+    parsed, parse = [], following.parse_line
+    monkeypatch.setattr(following, "parse_line", lambda line: parsed.append(line) or parse(line))
+    monkeypatch.setattr(following, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(following, "_MANY_LINES", 2)
+    fast = followed()
+    assert (sorted(fast.names()), fast.damaged) == (sorted(plain.names()), plain.damaged)
+    assert all(fast.curve(name, 999) == plain.curve(name, 999) for name in plain.names())
+    assert len(parsed) < 60 or b"ud800" in odd  # Arrow cannot spell that name.
 
 
 def test_a_thinned_curve_keeps_a_spike():

@@ -3,7 +3,7 @@
 import json
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-_BLOCK_BYTES = 2**19
+_BLOCK_BYTES = 2**20
+_MANY_LINES = 200
 _MOST_METRICS = 256
 
 Column = NDArray[np.float64]
@@ -58,13 +59,13 @@ class Followed:
         with self._lock:
             try:
                 with self.path.open("rb") as file:
-                    for records in self._new_records(file):
-                        self._take(records)
+                    for lines in self._new_lines(file):
+                        self._take_lines(lines)
             except FileNotFoundError:
                 if self._place:
                     self._forget()
 
-    def _new_records(self, file: BinaryIO) -> Iterator[list[dict[str, Any]]]:
+    def _new_lines(self, file: BinaryIO) -> Iterator[list[bytes]]:
         file.seek(self._place - len(self._last))
         if file.read(len(self._last)) != self._last:
             self._forget()
@@ -74,10 +75,8 @@ class Followed:
             if not lines[-1].endswith(b"\n"):
                 self.has_half_line = bool(lines.pop().strip())
             if lines:
-                parsed = [parse_line(line) for line in lines if not line.isspace()]
-                self.damaged += parsed.count(None)
                 self._place, self._last = self._place + sum(map(len, lines)), lines[-1]
-                yield [record for record in parsed if record]
+                yield lines
                 self.revision += 1
             file.seek(self._place)
             if self.has_half_line or not lines:
@@ -87,6 +86,11 @@ class Followed:
         self._place, self._last = 0, b""
         self.damaged, self.has_half_line = 0, False
         self.revision += 1
+
+    def _take_lines(self, lines: list[bytes]) -> None:
+        parsed = [parse_line(line) for line in lines if not line.isspace()]
+        self.damaged += parsed.count(None)
+        self._take([record for record in parsed if record])
 
     def _take(self, records: list[dict[str, Any]]) -> None:
         raise NotImplementedError
@@ -126,13 +130,23 @@ class Metrics(Followed):
         super()._forget()
         self._columns: dict[str, list[Column]] = {}
 
+    def _take_lines(self, lines: list[bytes]) -> None:
+        if len(lines) >= _MANY_LINES and self._columns and (columns := _regular_columns(lines, self._columns)):
+            for name, values in columns.items():
+                self._add(name, columns["step"], values)
+        else:
+            super()._take_lines(lines)
+
     def _take(self, records: list[dict[str, Any]]) -> None:
         steps = _column(records, "step")
         for name in sorted(set().union(*records)):
             if name in self._columns or len(self._columns) < _MOST_METRICS:
-                pairs = np.stack([steps, _column(records, name)])
-                if (known := np.isfinite(pairs).all(axis=0)).any():
-                    self._columns.setdefault(name, []).append(pairs[:, known])
+                self._add(name, steps, _column(records, name))
+
+    def _add(self, name: str, steps: Column, values: Column) -> None:
+        parts, pairs = self._columns.setdefault(name, []), np.stack([steps, values])
+        if (known := np.isfinite(pairs).all(axis=0)).any():
+            parts.append(pairs[:, known])
 
 
 class Evals(Followed):
@@ -160,6 +174,26 @@ class Evals(Followed):
                 low, high = ends if len(ends) == 2 and math.isfinite(sum(ends)) else (score, score)
                 figures = {"step": int(step), "score": score, "low": low, "high": high}
                 self._lines.append(figures | {"settings": record.get("settings")})
+
+
+def _regular_columns(lines: list[bytes], names: Iterable[str]) -> dict[str, Column] | None:
+    """Over twice as fast as a line at a time. None unless each line holds a step, and only numbers of these names."""
+    import pyarrow as pa  # A short run is not worth its 45 MiB.
+    from pyarrow.json import ParseOptions, ReadOptions, read_json
+
+    if not all(line.startswith(b"{") for line in lines):
+        return None
+    try:
+        schema = pa.schema(dict.fromkeys(names, pa.float64()) | {"step": pa.int64()})
+        options = ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+        table = read_json(pa.BufferReader(b"".join(lines)), ReadOptions(block_size=_BLOCK_BYTES // 8), options)
+    except ValueError:
+        return None
+    if table.num_rows != len(lines) or table["step"].null_count:
+        return None
+    # `to_numpy` would import pandas, which takes as long as the whole file.
+    rows = np.concatenate([np.asarray(batch.to_tensor(null_to_nan=True)) for batch in table.to_batches()])
+    return dict(zip(schema.names, rows.T.astype(np.float64), strict=True))
 
 
 def _column(records: list[dict[str, Any]], name: str) -> Column:
