@@ -19,7 +19,7 @@ from trimtab.learner.local import LocalLearner
     ("family", "tuning"),
     [
         ("llama", {}),
-        pytest.param("phimoe", {}, marks=pytest.mark.slow),
+        pytest.param("phimoe", {}, marks=pytest.mark.long),
         pytest.param("gpt2", {"method": "full"}, marks=pytest.mark.long),
         pytest.param("llama", {"dtype": "bfloat16"}, marks=pytest.mark.long),
     ],

@@ -14,12 +14,11 @@ import pytest
 from tests.runs_support import lines, summary
 
 pytest.importorskip("ray")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux.")]
+pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux.")]
 
 APART = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
-@pytest.mark.long
 def test_a_run_over_two_nodes_outlives_one_that_is_cut_off(recipe):
     if not shutil.which("ip") or subprocess.run([*APART, "true"], check=False).returncode:
         pytest.skip("It needs iproute2, and the right to make namespaces.")

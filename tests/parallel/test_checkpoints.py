@@ -54,7 +54,11 @@ def stored(folder):
     return {(k, name): read() for k in kinds for name, read in open_tensors([folder / f"{k}.safetensors"]).items()}
 
 
-@pytest.mark.parametrize("tuning", [{"method": "full"}, {"rank": 2, "dtype": "bfloat16"}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "tuning",
+    [pytest.param({"method": "full"}, marks=pytest.mark.long), {"rank": 2, "dtype": "bfloat16"}],
+    ids=["full", "lora"],
+)
 def test_a_checkpoint_passes_through_every_layout_unchanged(pool, tiny, tmp_path, tuning):
     job, layouts = Job(tiny("phi3"), tuning), [MIXED, SHARDED, ALONE, layout(2, tensor=2), layout(2)]
     folders = [tmp_path / str(number) for number in range(len(layouts) + 1)]

@@ -46,7 +46,7 @@ def test_a_plan_needs_only_the_config_and_its_parts_add_up(job):
     assert "estimated" in plan.notes[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_less_memory_gives_a_slower_plan_that_fits(job):
     plans = [trimtab.plan(job(f"resources.memory_limit={gib}GiB"), "h100") for gib in (60, 8, 5)]
     assert all(plan.fits and plan.peak_bytes <= plan.capacity_bytes for plan in plans)
@@ -106,7 +106,7 @@ def test_a_card_without_bfloat16_gets_float16(job):
         trimtab.plan(job("tuning.dtype=bfloat16"), "t4")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_critic_a_teacher_and_four_bits_are_planned(job):
     def weights(*overrides):
         return trimtab.plan(job("algorithm.rows_per_step=1", *overrides), "h100").phases["sample"]["weights"] / 1.5437e9

@@ -145,6 +145,7 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     assert all(page.locator(".answer .lines").all_text_contents())
 
 
+@pytest.mark.long
 def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
     text = "# Mine.\nmodel: ./absent  # soon\ndata: {train: rows.jsonl}\nreward: exact\n"
     page, _ = visit()
