@@ -63,6 +63,7 @@ def no_run_left():
             holder.process.kill()
 
 
+@pytest.mark.long
 def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_left):
     write_rows("rows.jsonl", [{"prompt": f"Row {n}"} for n in range(10)])
     Path("score.py").write_text(LETTERS + SLOWLY)
@@ -145,7 +146,6 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     assert all(page.locator(".answer .lines").all_text_contents())
 
 
-@pytest.mark.long
 def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
     text = "# Mine.\nmodel: ./absent  # soon\ndata: {train: rows.jsonl}\nreward: exact\n"
     page, _ = visit()
