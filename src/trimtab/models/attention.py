@@ -1,7 +1,9 @@
 """Our attention inside stock models. A forward pass brings a layout, which knows who attends to whom."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -17,6 +19,9 @@ from trimtab.compiled import attention as compiled
 from trimtab.core.records import Ids
 from trimtab.models.kernels import Kernels
 from trimtab.models.tree import Branch
+
+_MASK_ALIGNMENT = 16
+"""Memory-efficient SDPA pads a mask whose rows are not aligned, and each layer then saves its own padded copy."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class TreeLayout:
         self._paths = torch.from_numpy(np.concatenate([branch.path for branch in branches])).to(device)
         parts = [] if ahead is None else np.split(ahead, np.cumsum(self._query_lengths)[:-1])
         self._ahead = {number: torch.from_numpy(part).to(device) for number, part in enumerate(parts) if part.any()}
+        # Two tensors, even where they are equal: given one tensor twice, varlen_attn may choose cuDNN.
         self._query_starts, self._key_starts = (
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
             for lengths in (self._query_lengths, self._key_lengths)
@@ -107,7 +113,7 @@ class TreeLayout:
             max(self._key_lengths),
             scale=layer.scale,
             window_size=(-1 if layer.window is None else layer.window - 1, 0),
-            enable_gqa=True,
+            **_grouped_query_option(varlen.varlen_attn),
         )
 
     def _one_branch(self, layer: Layer, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -136,8 +142,18 @@ class TreeLayout:
             distance = places[keys - len(query) :, None] - places
             earliest = -self._ahead[number][:, None] if number in self._ahead else 0
             hidden = (distance < earliest) | (distance >= (window or keys))
-            self._masks[shape] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            aligned = query.new_zeros(len(query), keys + -keys % _MASK_ALIGNMENT)
+            self._masks[shape] = aligned[:, :keys].masked_fill_(hidden, -torch.inf)
         return self._masks[shape]
+
+
+@cache
+def _grouped_query_option(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
+    """Return the argument that allows fewer key heads than query heads.
+
+    The kernel has always taken them. torch 2.11 passes them on as they are, and later releases want a flag.
+    """
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def _capped(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

@@ -1,11 +1,9 @@
 """What the forward pass may assume of its device. The planner gives it those of a device that is not here."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch.nn.attention import varlen
 
 from trimtab.compiled.build import library_path
 
@@ -39,7 +37,4 @@ class Kernels:
 
     def has_varlen(self, query: torch.Tensor) -> bool:
         """It takes 16 bits, and heads of up to 256 in multiples of 8."""
-        return self.flash and _TAKES_GROUPS and query.dtype != torch.float32 and query.shape[-1] in range(8, 257, 8)
-
-
-_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+        return self.flash and query.dtype != torch.float32 and query.shape[-1] in range(8, 257, 8)
