@@ -13,6 +13,7 @@ from trimtab.api.recipe_text import recipe_text, seen_from
 from trimtab.core.errors import InputError
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
+from trimtab.hardware.process import threads_for_run
 from trimtab.models.files import ModelFiles, locate
 from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
 from trimtab.planner.problem import Problem
@@ -45,7 +46,8 @@ class Offer:
 
 def target_for(machine: str | None) -> Target:
     there = detect() if machine is None else machine_from(machine)
-    return choose_target(there, Resources(), is_here=machine is None)
+    target = choose_target(there, Resources(), is_here=machine is None)
+    return replace(target, torch_threads=threads_for_run(there.host)) if machine is None else target
 
 
 def model_files(model: str) -> ModelFiles:

@@ -14,6 +14,7 @@ from trimtab.core.plan import Plan
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
+from trimtab.hardware.process import threads_for_run
 from trimtab.models.files import ModelFiles, locate, read_json
 from trimtab.models.settling import settle_tuning
 from trimtab.planner.cache import remembered
@@ -56,7 +57,8 @@ def problem_for(recipe: Recipe, machine: Machine | str | None) -> Problem:
 def target_now(recipe: Recipe, here: Machine, resident: int = 0) -> Target:
     """This machine, or the cluster that the recipe joins."""
     if (address := recipe.resources.ray_address) is None:
-        return choose_target(here, recipe.resources, is_here=True, resident=resident)
+        target = choose_target(here, recipe.resources, is_here=True, resident=resident)
+        return replace(target, torch_threads=threads_for_run(here.host))
     if recipe.resources.devices:
         raise InputError(
             "resources.devices: a cluster gives out its GPUs itself. Remove it, and set resources.workers."

@@ -26,9 +26,27 @@ def limit_threads(host: Host) -> None:
     """torch counts the machine's cores, and threads beyond a container's quota only wait for each other."""
     import torch
 
-    chosen = any(os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
-    if host.threads and not chosen and host.threads < torch.get_num_threads():
-        torch.set_num_threads(host.threads)
+    if (threads := threads_for_run(host)) and threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+
+
+def threads_for_run(host: Host) -> int | None:
+    """Return how many threads torch computes with during a run in this process, without importing it.
+
+    That is torch's own count, lowered to what the host allows unless a variable has chosen it.
+    """
+    chosen = _threads_in_environment()
+    if torch := sys.modules.get("torch"):
+        present: int = torch.get_num_threads()
+        return present if chosen else min(present, host.threads or present)
+    # MKL starts no more threads than there are cores.
+    return min(chosen, host.physical_cores or chosen) if chosen else host.threads
+
+
+def _threads_in_environment() -> int | None:
+    """As in torch, MKL's variable wins. OpenMP's may list a count for each level of nesting."""
+    counts = (os.environ.get(name, "").partition(",")[0].strip() for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"))
+    return next((int(count) for count in counts if count.isdecimal() and int(count)), None)
 
 
 def torch_index(device: Device) -> int:

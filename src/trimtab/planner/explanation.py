@@ -41,6 +41,8 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
         lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")
     if problem.rows.estimated:
         lines.append("The model has no tokenizer here, so lengths are estimated at 3 bytes a token.")
+    if kind := predictor.target.unchecked_kind:
+        lines.append(f"No prediction of memory or speed has yet been checked against a run on {kind}.")
     if predictor.facts.stored_quantized:
         lines.append(f"The model is stored quantized, and is sized as if unpacked to {problem.recipe.tuning.dtype}.")
     if "weights" in (problem.recipe.resources.offloaded() or ()) and "weights" not in problem.offloadable(layout):

@@ -14,6 +14,7 @@ from trimtab.recipe.resource_keys import Resources
 _METAL_SHARE = 0.75
 """Of a Mac's memory, roughly what Metal lets one process use."""
 _USUAL_NODE = 8
+_GPU_KINDS = {"cuda": "an NVIDIA GPU", "rocm": "an AMD GPU", "xpu": "an Intel GPU", "mps": "an Apple GPU"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Target:
     """False where Ray is not installed."""
     taken: int = 1
     """How many devices the run has. The properties describe the fullest of them."""
+    torch_threads: int | None = None
+    """How many threads torch has in this process. None for a cluster, and for a machine that is not this one."""
 
     def taking(self, devices: int) -> Self:
         return replace(self, taken=devices)
@@ -65,8 +68,9 @@ class Target:
 
     @property
     def threads(self) -> int:
-        """Of each of those."""
-        return max(1, (self.host.threads or 4) // (len(self.gpus) or -(-self.taken // self.nodes)))
+        """How many threads each worker and sampler gets: its share of the cores, and no more than this process has."""
+        share = max(1, (self.host.threads or 4) // (len(self.gpus) or -(-self.taken // self.nodes)))
+        return min(share, self.torch_threads or share)
 
     @property
     def device(self) -> Device | None:
@@ -104,7 +108,17 @@ class Target:
     def name(self) -> str:
         if self.device:
             return self.device.name or f"GPU {self.device.index}"
-        return f"CPU, {plural(self.host.threads, 'thread')}" if self.host.threads else "CPU"
+        if self.taken == 1 and self.torch_threads:
+            return f"CPU, {plural(self.torch_threads, 'thread')}"
+        return f"CPU, {plural(self.threads * self.taken, 'thread')}" if self.host.threads else "CPU"
+
+    @property
+    def unchecked_kind(self) -> str | None:
+        """Names this kind of device if no prediction was ever compared with a run on one."""
+        if self.device:
+            return _GPU_KINDS[self.device.backend]
+        is_x86 = any(name.startswith("avx") for name in self.host.instructions)
+        return None if self.host.system == "Linux" and is_x86 else "a CPU other than x86 under Linux"
 
     @property
     def shares_host_memory(self) -> bool:
