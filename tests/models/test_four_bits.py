@@ -17,7 +17,9 @@ from tests.model_support import (
 )
 from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
+from trimtab.models.four_bits import FourBitLinear, quantize_in_place
 from trimtab.models.loading import tuned_skeleton
+from trimtab.models.pretrained import load_pretrained
 from trimtab.recipe.schema import Tuning
 
 pytest.importorskip("bitsandbytes")
@@ -73,11 +75,25 @@ def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
     assert {dtype for _, dtype in loaded.values()} == {torch.uint8, torch.float32}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_quantizing_in_memory_gives_the_layers_that_loading_gives(tiny, family, dtype):
+    files = locate(str(wide(tiny, family)), None)
+    loaded, converted = (
+        load_pretrained(files, dtype=dtype, device="cpu", in_four_bits=in_four_bits, trust_remote_code=False)
+        for in_four_bits in (True, False)
+    )
+    quantize_in_place(converted, dtype)
+    assert any(type(layer) is FourBitLinear for layer in converted.modules())
+    found, expected = (dict((*model.named_parameters(), *model.named_buffers())) for model in (converted, loaded))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 @pytest.mark.slow
-def test_bitsandbytes_downloads_nothing_on_a_processor_with_bfloat16(tmp_path):
-    (tmp_path / "kernels.py").write_text("def get_kernel(*_, **__):\n    raise SystemExit('asked the hub')\n")
+def test_bitsandbytes_downloads_nothing_on_a_processor_with_bfloat16():
     script = """
-import ctypes, sys
+import ctypes, sys, kernels
+kernels.get_kernel = lambda *_, **__: sys.exit('asked the hub')
 load = ctypes.cdll.LoadLibrary
 def with_bfloat16(path):
     library = load(path)
@@ -86,8 +102,8 @@ def with_bfloat16(path):
 ctypes.cdll.LoadLibrary = with_bfloat16
 from trimtab.models.quantizer import import_bitsandbytes
 import_bitsandbytes()
-import kernels, bitsandbytes.backends.cpu.ops as operators
-print(operators.gemm_4bit_forward_kernel, kernels.__file__)
+import bitsandbytes.backends.cpu.ops as operators
+print(operators.gemm_4bit_forward_kernel)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == (f"None {tmp_path / 'kernels.py'}\n", "")
+    assert (done.stdout, done.stderr) == ("None\n", "")

@@ -83,20 +83,43 @@ def adopt_layers(model: Any, dtype: torch.dtype) -> None:
 
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Linear4bit):
-            state: Any = layer.weight.quant_state
-            parts = {"codes": state.absmax, "scales": state.state2.absmax, "levels": state.state2.code}
-            ours = FourBitLinear(state.shape, dtype, layer.weight.data, layer.bias, offset=state.offset, **parts)
-            model.set_submodule(name, ours)
+            model.set_submodule(name, _from_packed(layer.weight.data, layer.weight.quant_state, layer.bias, dtype))
+
+
+def quantize_in_place(model: Any, dtype: torch.dtype) -> None:
+    """Give a model that is already in memory the 4-bit layers that loading would, each on its weight's device."""
+    import_bitsandbytes()
+    from bitsandbytes.functional import quantize_4bit
+
+    for name in quantized_layer_names(model):
+        layer = model.get_submodule(name)
+        weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
+        packed, state = quantize_4bit(
+            weight.to(dtype).contiguous(), blocksize=_BLOCK, compress_statistics=True, quant_type="nf4"
+        )
+        model.set_submodule(name, _from_packed(packed, state, layer.bias, dtype))
 
 
 def shrink_skeleton(model: Any, dtype: torch.dtype) -> None:
     """Give a model on the meta device the layers that loading would."""
-    for name, layer in list(model.named_modules()):
-        if type(layer) in (nn.Linear, Conv1D) and layer is not model.get_output_embeddings():
-            shape = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
-            blocks = -(-layer.weight.numel() // _BLOCK)
-            with torch.device("meta"):
-                packed = torch.empty(-(-layer.weight.numel() // 2), 1, dtype=torch.uint8)
-                parts = {"codes": torch.empty(blocks, dtype=torch.uint8), "levels": torch.empty(256)}
-                parts |= {"scales": torch.empty(-(-blocks // _OUTER_BLOCK)), "offset": torch.empty(())}
-            model.set_submodule(name, _Unfilled(shape, dtype, packed, layer.bias, **parts))
+    for name in quantized_layer_names(model):
+        layer = model.get_submodule(name)
+        shape = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+        blocks = -(-layer.weight.numel() // _BLOCK)
+        with torch.device("meta"):
+            packed = torch.empty(-(-layer.weight.numel() // 2), 1, dtype=torch.uint8)
+            parts = {"codes": torch.empty(blocks, dtype=torch.uint8), "levels": torch.empty(256)}
+            parts |= {"scales": torch.empty(-(-blocks // _OUTER_BLOCK)), "offset": torch.empty(())}
+        model.set_submodule(name, _Unfilled(shape, dtype, packed, layer.bias, **parts))
+
+
+def quantized_layer_names(model: Any) -> list[str]:
+    """The layers of an unquantized model that QLoRA keeps in 4 bits: every linear layer but the LM head."""
+    head = model.get_output_embeddings()
+    return [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D) and layer is not head]
+
+
+def _from_packed(packed: Tensor, state: Any, bias: Any, dtype: torch.dtype) -> FourBitLinear:
+    """`state` is bitsandbytes' QuantState for the packed weight."""
+    parts = {"codes": state.absmax, "scales": state.state2.absmax, "levels": state.state2.code}
+    return FourBitLinear(state.shape, dtype, packed, bias, offset=state.offset, **parts)

@@ -10,13 +10,12 @@ import peft
 import torch
 from torch import Tensor
 
-from trimtab.core.errors import InputError, is_out_of_memory
+from trimtab.core.errors import InputError
 from trimtab.core.extras import require
-from trimtab.models.architecture import Architecture, loader_for, read_architecture, unloadable
+from trimtab.models.architecture import Architecture, read_architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles, locate, read_json
-from trimtab.models.four_bits import adopt_layers, quantization
-from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.pretrained import load_pretrained, read_adapter_config
 from trimtab.models.tensor_files import Readers, open_tensors
 from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.fields import is_jinja
@@ -58,11 +57,7 @@ class KeptModel:
             if source is None:
                 shape = self.run.settings.tuning.model_dump(exclude={"method", "dtype"})
                 return add_adapter(model, Tuning(**shape))
-            config = peft.LoraConfig.from_pretrained(str(source))
-            config.inference_mode = False
-            config.megatron_config = None  # With it, peft imports a module that the file names.
-            import_bitsandbytes()
-            return peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, read_adapter_config(source))
 
     def trained_weights(self, tuned: Any) -> Readers:
         """By the names of `tuned`'s parameters. Empty if `frozen` is the result itself."""
@@ -96,26 +91,17 @@ class KeptModel:
         return tuned.eval()
 
     def load_untuned(self, files: ModelFiles, device: str) -> Any:
-        options = {}
+        """Load a base model in the run's precision."""
         if in_four_bits := self.run.settings.tuning.method == "qlora":
             require("bitsandbytes", "quantized", "A QLoRA run")
-            options["quantization_config"] = quantization(self.dtype)
         files.fetch_weights()
-        try:
-            model = loader_for(self.architecture.config).from_pretrained(
-                files.folder,
-                dtype=self.dtype,
-                device_map=device,
-                trust_remote_code=self.run.trust_remote_code,
-                **options,
-            )
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise unloadable(files, error) from None
-        if in_four_bits:
-            adopt_layers(model, self.dtype)
-        return model
+        return load_pretrained(
+            files,
+            dtype=self.dtype,
+            device=device,
+            in_four_bits=in_four_bits,
+            trust_remote_code=self.run.trust_remote_code,
+        )
 
 
 def open_model(run: KeptRun) -> KeptModel:

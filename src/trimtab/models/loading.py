@@ -1,22 +1,20 @@
 """Building a policy from its files."""
 
 from typing import Any
-from unittest.mock import patch
 
 import peft
 import torch
-from safetensors import safe_open
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from trimtab.core.errors import InputError, is_out_of_memory
 from trimtab.models import four_bits
-from trimtab.models.architecture import Architecture, loader_for, unloadable
+from trimtab.models.architecture import Architecture
 from trimtab.models.critic import Critic
 from trimtab.models.files import ModelFiles
+from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
-from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.pretrained import explaining_failures, load_pretrained, read_adapter_config
 from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.schema import Tuning
 
@@ -35,28 +33,26 @@ def load_policy(
     files.fetch_weights()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        try:
-            model = _load_base(files, architecture, tuning, device)
-            if files.base:
-                import_bitsandbytes()
-                model = peft.PeftModel.from_pretrained(model, files.folder, is_trainable=True, torch_device=device)
-        except Exception as error:
-            if isinstance(error, InputError) or is_out_of_memory(error):
-                raise
-            raise unloadable(files, error) from None
+        model = _load_base(files, architecture, tuning, device)
+        if files.base:
+            with explaining_failures(files):
+                config = read_adapter_config(files.folder)
+                model = peft.PeftModel.from_pretrained(
+                    model, files.folder, config=config, is_trainable=True, torch_device=device
+                )
         return make_policy(_tuned(model, files, tuning), architecture, longest, role)
 
 
 def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
+    without_hub_kernels(architecture.config)
     model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=architecture.attention)
     if tuning.method == "qlora":
         four_bits.shrink_skeleton(model, getattr(torch, tuning.dtype))
     with torch.device("meta"):
         if files.base:
-            config = peft.LoraConfig.from_pretrained(files.folder)
-            config.inference_mode, config.init_lora_weights, config.base_model_name_or_path = False, True, None
-            import_bitsandbytes()
+            config = read_adapter_config(files.folder)
+            config.init_lora_weights, config.base_model_name_or_path = True, None
             model = peft.get_peft_model(model, config)
         return _tuned(model, files, tuning)
 
@@ -82,32 +78,16 @@ def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
 
 
 def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, device: str) -> Any:
-    dtype = getattr(torch, tuning.dtype)
-    options = {"quantization_config": four_bits.quantization(dtype)} if tuning.method == "qlora" else {}
-    with patch("transformers.modeling_utils.safe_open", _open_unmapped):
-        model, report = loader_for(architecture.config).from_pretrained(
-            files.root.folder,
-            dtype=dtype,
-            device_map=device,
-            attn_implementation=architecture.attention,
-            trust_remote_code=architecture.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"model: {files.root.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
-            "They would be random. Name a complete causal language model."
-        )
-    if tuning.method == "qlora":
-        four_bits.adopt_layers(model, dtype)
+    model = load_pretrained(
+        files.root,
+        dtype=getattr(torch, tuning.dtype),
+        device=device,
+        in_four_bits=tuning.method == "qlora",
+        trust_remote_code=architecture.trust_remote_code,
+        attn_implementation=architecture.attention,
+    )
     model.name_or_path = model.config.name_or_path = files.root.name
     return model
-
-
-def _open_unmapped(file: str, **options: Any) -> Any:
-    """A mapped file stays resident until its last weight is read, beside the weights that were made of it."""
-    return safe_open(file, **options | {"backend": "pread"})
 
 
 def _fix_rotary_tables(model: Any, longest: int) -> None:

@@ -1,23 +1,19 @@
 """The import of bitsandbytes, which peft also makes for any adapter."""
 
 import logging
-import sys
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
+from trimtab.models.hub_kernels import block_hub_kernels
 
-@cache
+
 def import_bitsandbytes() -> None:
-    """On processors with bfloat16 it would download a kernel that we never call, or else warn that it could not."""
-    if not find_spec("bitsandbytes"):
-        return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    downloader = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    """Import bitsandbytes, if it is installed, without letting it download kernels.
+
+    It asks for one when it is imported on a processor with bfloat16, and for another on first use on a recent Mac.
+    It works without either, so its warning about the first is silenced.
+    """
+    block_hub_kernels()
+    if find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if downloader:
-            sys.modules["kernels"] = downloader

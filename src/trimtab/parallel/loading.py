@@ -5,12 +5,10 @@ layer arrives, the rank keeps its piece and leaves a stand-in. Adapters are then
 from the same random numbers.
 """
 
-import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial, partialmethod
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft.tuners.lora import layer as lora
@@ -21,6 +19,7 @@ from trimtab.core.errors import InputError
 from trimtab.models.architecture import Architecture
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import load_policy
+from trimtab.models.pretrained import replaced
 from trimtab.parallel.layouts import refusal
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.part import Part, decoder_layers, spread
@@ -70,7 +69,7 @@ def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], sta
     def layer_prefixes(model: Any) -> tuple[str, ...]:
         layers = set(decoder_layers(model))
         for layer in layers:  # The plain path probes its output layer, and some kernels refuse a stand-in.
-            changes.enter_context(patch.object(layer, "forward", partial(while_filled, layer, type(layer).forward)))
+            changes.enter_context(replaced(layer, "forward", partial(while_filled, layer, type(layer).forward)))
         return tuple(f"{name}." for name, module in model.named_modules() if module in layers)
 
     def place_hollow(model: Any, name: str, *arguments: Any, **options: Any) -> None:
@@ -85,10 +84,7 @@ def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], sta
         stand_ins.hollow(weight, piece.chunk(mesh.replicas.rank, mesh.replicas.size) if mesh.sharding else piece)
 
     with changes:
-        changes.enter_context(patch.object(core_model_loading, "set_param_for_module", place_hollow))
-        # The one would reserve room for the whole model on the device, and the other read ahead without a bound.
-        changes.enter_context(patch("transformers.modeling_utils.caching_allocator_warmup"))
-        changes.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        changes.enter_context(replaced(core_model_loading, "set_param_for_module", place_hollow))
         for kind in (lora.Linear, lora.Conv1d, lora.ParamWrapper):  # A merge adds to each number by itself.
-            changes.enter_context(patch.object(kind, "merge", partialmethod(while_filled, kind.merge)))
+            changes.enter_context(replaced(kind, "merge", partialmethod(while_filled, kind.merge)))
         yield

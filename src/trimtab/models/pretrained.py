@@ -1,0 +1,104 @@
+"""The one place where transformers reads a model's weights, for training, evaluation and chat.
+
+`from_pretrained` has several defaults that depend on the device. Each is decided here, so that a model loads the same
+way everywhere: from local files alone, with stock PyTorch layers, and with little memory beyond the weights.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from transformers import AutoConfig, core_model_loading, modeling_utils
+
+from trimtab.core.errors import InputError, is_out_of_memory
+from trimtab.models import four_bits
+from trimtab.models.architecture import loader_for, unloadable
+from trimtab.models.files import ModelFiles
+from trimtab.models.hub_kernels import without_hub_kernels
+from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.weight_reader import WeightFile, read_weight
+
+
+def load_pretrained(
+    files: ModelFiles, *, dtype: torch.dtype, device: str, in_four_bits: bool, trust_remote_code: bool, **options: Any
+) -> Any:
+    """Load a base model whose weights have been fetched. `options` go to `from_pretrained`."""
+    if in_four_bits:
+        options["quantization_config"] = four_bits.quantization(dtype)
+    with explaining_failures(files), _reading_one_weight_at_a_time():
+        config = without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+        if getattr(config, "quantization_config", None):
+            import_bitsandbytes()
+        model, report = loader_for(config).from_pretrained(
+            files.folder,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            use_kernels=False,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model: {files.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
+            "They would be random. Name a complete causal language model."
+        )
+    # A trusted folder's custom_generate/generate.py replaces `generate`, and the sampler relies on the stock one.
+    vars(model).pop("generate", None)
+    if in_four_bits:
+        four_bits.adopt_layers(model, dtype)
+    return model
+
+
+def read_adapter_config(folder: Path) -> Any:
+    """Read a LoRA adapter's config, ready for peft to build trainable layers from it."""
+    import_bitsandbytes()
+    config = peft.LoraConfig.from_pretrained(str(folder))
+    config.inference_mode = False
+    config.megatron_config = None  # With it, peft imports a module that the file names.
+    return config
+
+
+@contextmanager
+def explaining_failures(files: ModelFiles) -> Iterator[None]:
+    """Turn a library's failure to load these files into an InputError. An OOM stays what it is."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise unloadable(files, error) from None
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give a module, a class or an instance another attribute for the length of the block."""
+    was_own, previous = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, previous)
+        else:
+            delattr(owner, name)
+
+
+@contextmanager
+def _reading_one_weight_at_a_time() -> Iterator[None]:
+    """Bound what `from_pretrained` holds beside the weights. It has no arguments for these four choices."""
+    with ExitStack() as changes:
+        # The warm-up reserves one block of the whole model's size, even for a rank that keeps only a shard.
+        changes.enter_context(replaced(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None))
+        changes.enter_context(replaced(modeling_utils, "safe_open", WeightFile))
+        changes.enter_context(replaced(core_model_loading, "_materialize_copy", read_weight))
+        # Its threads read ahead without a bound.
+        if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:
+            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+            changes.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
+        yield
