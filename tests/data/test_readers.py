@@ -249,6 +249,7 @@ def test_a_shuffle_is_a_permutation(count, key):
 
 def test_a_held_out_share_is_never_trained_on():
     train, held = (
-        {task.prompt for task in part} for part in hold_out(index([{"prompt": f"p{n}"} for n in range(40)]), 0.1)
+        {task.prompt for task in part}
+        for part in hold_out(index([{"prompt": f"p{n}"} for n in range(40)]), 0.1, "random")
     )
     assert (len(train), len(held), train & held) == (36, 4, set())

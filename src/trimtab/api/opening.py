@@ -8,6 +8,7 @@ from importlib.metadata import version
 from trimtab.api.job import Job
 from trimtab.api.resuming import fingerprints, machine_of
 from trimtab.planner.planning import Planned
+from trimtab.recipe.changes import given_after_resume, given_keys
 from trimtab.recipe.resolved import to_tree
 from trimtab.runs.folder import RunFolder
 
@@ -24,11 +25,14 @@ def disk_needed(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) 
 
 def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) -> None:
     best = folder.summary.get("best_step")
+    recipe = job.inputs.recipe
+    given = given_after_resume(folder.given_keys(), recipe) if folder.has_progress() else given_keys(recipe)
     folder.begin(
         checkpoint,
         to_tree(job.recipe),
         asdict(planned.plan),
         total_steps=job.steps,
+        given_keys=given,
         eval_before=folder.summary.get("eval_before"),
         eval_after=None,
         eval_metric=None,

@@ -9,14 +9,15 @@ from trimtab.api.planning import PARTNER_KEYS
 from trimtab.core.errors import InputError
 from trimtab.core.records import Knobs
 from trimtab.planner.planning import knobs_from
-from trimtab.recipe.resolved import refused_changes, to_tree
+from trimtab.recipe.changes import added_keys, given_keys, refused_changes
+from trimtab.recipe.resolved import leaves, to_tree
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.folder import RunFolder
 
 
 def resumed_job(inputs: Inputs, folder: RunFolder, checkpoint: int) -> Job:
     job = prepare(inputs, settled_by(folder, inputs.recipe))
-    changes = refused_changes(folder.stored_recipe(), job.recipe) or [
+    changes = refused_changes(folder.stored_recipe(), job.recipe, given_keys(inputs.recipe)) or [
         f"the content of {key} has changed" for key in changed_contents(job, folder)
     ]
     if job.steps < checkpoint:
@@ -51,8 +52,13 @@ def stored_knobs(job: Job, folder: RunFolder) -> Knobs | None:
     """The same plan gives the same bits, so it stays unless it failed, or the machine or `resources` has changed."""
     if folder.summary.get("machine") != machine_of(job) or folder.summary.get("out_of_memory"):
         return None
-    unchanged = folder.stored_recipe().get("resources", {}) == to_tree(job.recipe.resources)
-    return knobs_from(folder.stored_plan().get("resources", {})) if unchanged else None
+    stored = folder.stored_recipe()
+    added = added_keys(stored, job.recipe, given_keys(job.inputs.recipe))
+    then = dict(leaves(stored.get("resources", {}), "resources."))
+    now = {
+        key: value for key, value in leaves(to_tree(job.recipe).get("resources", {}), "resources.") if key not in added
+    }
+    return knobs_from(folder.stored_plan().get("resources", {})) if now == then else None
 
 
 def fingerprints(job: Job) -> dict[str, str]:

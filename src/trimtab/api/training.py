@@ -9,12 +9,15 @@ from trimtab.core.errors import InputError
 from trimtab.core.extras import require
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
+from trimtab.recipe.changes import changed_defaults, inherit
 from trimtab.recipe.scalars import anchor
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import locked
 from trimtab.runs.rewinding import step_to_resume
+
+log = logging.getLogger(__name__)
 
 
 def run_training(
@@ -32,9 +35,20 @@ def run_training(
         names = [recipe.model, algorithm.teacher, algorithm.critic.model if algorithm.critic else None]
         folder.refuse_models(Path(expand(name, "model")) for name in names if name)
         folder.inspect()
-        with locked(folder.path), checked_inputs(recipe) as inputs:
+        with locked(folder.path):
             folder.inspect()  # Another process may have written until the lock was ours.
             step_to_resume(folder, from_step)  # A step that is not kept is refused before torch is imported.
-            from trimtab.api.session import Session
+            if folder.has_progress() and not restart:
+                recipe = _with_settings_of(folder, recipe)
+            with checked_inputs(recipe) as inputs:
+                from trimtab.api.session import Session
 
-            return Session(inputs, folder, restart=restart, from_step=from_step).run(run_log, interrupts, progress)
+                return Session(inputs, folder, restart=restart, from_step=from_step).run(run_log, interrupts, progress)
+
+
+def _with_settings_of(folder: RunFolder, recipe: Recipe) -> Recipe:
+    """The recipe, with the defaults that the run in `folder` began with."""
+    inherited = inherit(recipe, folder.stored_recipe(), folder.given_keys())
+    if kept := changed_defaults(recipe, inherited):
+        log.info("Defaults have changed since this run began. It keeps its own: %s.", ", ".join(kept))
+    return inherited

@@ -18,7 +18,7 @@ from trimtab.data.order import shuffled
 from trimtab.data.pictures import Album
 from trimtab.data.sources import open_tables
 from trimtab.data.table import RowError, Skipped, Table
-from trimtab.recipe.data_keys import Data, Source
+from trimtab.recipe.data_keys import Data, HoldOut, Source
 from trimtab.recipe.user_code import load_function, user_traceback
 from trimtab.recipe.variables import expand
 
@@ -144,24 +144,29 @@ class Index(RowIndex[Task]):
 
 @dataclass(frozen=True)
 class Part(Generic[T]):
-    """A stretch of a fixed shuffle of the rows. The run's seed has no say, so that seeds can be compared."""
+    """A range of the rows, or of a fixed shuffle of them. The run's seed has no say, so that seeds can be compared."""
 
     whole: Numbered[T]
     numbers: range
+    is_shuffled: bool
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, number: int) -> T:
-        return self.whole[shuffled(self.numbers[number], len(self.whole), "held out")]
+        place = self.numbers[number]
+        return self.whole[shuffled(place, len(self.whole), "held out") if self.is_shuffled else place]
 
 
-def hold_out(rows: Numbered[T], share: float) -> tuple[Part[T], Part[T]]:
+def hold_out(rows: Numbered[T], share: float, rule: HoldOut) -> tuple[Part[T], Part[T]]:
     """The rows to train on, and the held-out ones."""
     held = max(1, round(len(rows) * share))
     if held >= len(rows):
         raise InputError(f"data.eval: holding out {share} of {plural(len(rows), 'row')} leaves none. Add rows.")
-    return Part(rows, range(held, len(rows))), Part(rows, range(held))
+    if rule == "last":
+        kept = len(rows) - held
+        return Part(rows, range(kept), is_shuffled=False), Part(rows, range(kept, len(rows)), is_shuffled=False)
+    return Part(rows, range(held, len(rows)), is_shuffled=True), Part(rows, range(held), is_shuffled=True)
 
 
 def row_counts(train: Sized, held_out: Sized | None, dropped: Mapping[str, Counter[str]]) -> dict[str, int]:

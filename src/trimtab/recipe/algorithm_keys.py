@@ -1,6 +1,6 @@
 """The recipe's `algorithm` section, and which of its keys each algorithm uses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
@@ -115,12 +115,16 @@ class Algorithm(f.Section):
     def unused(self) -> list[str]:
         return [name for name in type(self).model_fields if name not in ("name", "rows_per_step", *_KEYS[self.kind])]
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _with_preset(cls, given: Any) -> Any:
+    def _with_preset(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        """A preset's values are defaults, so they do not count as set by the user."""
         if not isinstance(given, Mapping) or str(given.get("name")) not in _PRESETS:
-            return given
-        return _PRESETS[str(given["name"])][1] | {name: value for name, value in given.items() if value is not None}
+            return validate(given)
+        chosen = {name: value for name, value in given.items() if value is not None}
+        algorithm = validate(_PRESETS[str(given["name"])][1] | chosen)
+        algorithm.model_fields_set.intersection_update(chosen)
+        return algorithm
 
     @field_validator("name")
     @classmethod

@@ -1,8 +1,8 @@
 """The recipe's `data` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, TypeAdapter, field_validator
+from pydantic import BeforeValidator, TypeAdapter, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
@@ -11,6 +11,9 @@ from trimtab.recipe.scalars import interpret
 
 PIECE_TOKENS = 1024
 """The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
+
+HoldOut = Literal["random", "last"]
+"""A stored run names its rule, so a rule never changes. A new way to split gets a new name."""
 
 _BESIDE = ("tools", "image", "images")
 _ROLES = {
@@ -36,6 +39,9 @@ class Data(f.Section):
     train: Sources = key(..., "Rows to learn from: a path, a mapping of the keys below, or a list of either.")
     eval: tuple[Source, ...] | float | None = key(
         None, "Held-out rows, written like `train`, or a share of it such as `0.05`. Without it there is no score."
+    )
+    hold_out: HoldOut = key(
+        "random", "Which rows a share in `eval` takes: a fixed random choice, or the last ones, as for dated rows."
     )
     columns: dict[str, f.Word] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
     map: f.Function = key(None, "`file.py:function` that takes a row and returns a row.")
@@ -87,6 +93,13 @@ class Data(f.Section):
             for pair in rivals
             if pair <= set(known)
         ]
+
+    @model_validator(mode="after")
+    def _hold_out_needs_a_share(self) -> Self:
+        """A stored recipe spells out the default, and has to load with another `eval`."""
+        if self.hold_out != "random" and not isinstance(self.eval, float):
+            raise ValueError("hold_out has no use unless eval is a share, such as 0.05. Set one, or remove hold_out")
+        return self
 
     @field_validator("eval", mode="plain")
     @classmethod

@@ -1,8 +1,6 @@
-"""A recipe as it is stored with a run, and what may change when the run resumes."""
+"""A recipe as it is stored with a run, and the settings that follow from several of its keys."""
 
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,23 +9,6 @@ from trimtab.core.records import Decoding
 from trimtab.recipe.data_keys import Source
 from trimtab.recipe.fields import IN_MEMORY
 from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
-
-_MAY_CHANGE = (
-    "resources.",
-    "env.timeout_seconds",
-    "eval.",
-    "export.",
-    "run.dir",
-    "run.steps",
-    "run.epochs",
-    "run.save_every",
-    "run.keep",
-    "run.keep_best",
-    "run.max_hours",
-    "run.trackers",
-    "trust_remote_code",
-)
-_REWARD_KEYS_THAT_MAY_CHANGE = ("name", "timeout_seconds", "concurrency", "isolate")
 
 
 def to_tree(value: Any) -> Any:
@@ -48,18 +29,6 @@ def to_tree(value: Any) -> Any:
     return f"{IN_MEMORY} {getattr(value, '__name__', type(value).__name__)}>"
 
 
-def refused_changes(stored: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    """The differences from a run's stored recipe that would change what it learns."""
-    old, new = dict(leaves(stored)), dict(leaves(to_tree(recipe)))
-    return [
-        f"{key} was {old.get(key, 'not set')}, and is now {new.get(key, 'not set')}"
-        for key in {**old, **new}
-        if old.get(key) != new.get(key)
-        and not _may_change(key)
-        and _from_run(old.get(key), old["run.dir"]) != _from_run(new.get(key), new["run.dir"])
-    ]
-
-
 def decoding(sampling: Sampling, changes: EvalSampling | None = None) -> Decoding:
     settings = sampling.model_dump(exclude={"engine"})
     return Decoding(**settings | (changes.model_dump(exclude_none=True) if changes else {}))
@@ -68,18 +37,6 @@ def decoding(sampling: Sampling, changes: EvalSampling | None = None) -> Decodin
 def evaluation_interval(recipe: Recipe) -> int | None:
     """Steps between the evaluations in mid-run, if there are any."""
     return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
-
-
-def _may_change(key: str) -> bool:
-    parts = key.split(".")
-    return key.startswith(_MAY_CHANGE) or (parts[0] == "reward" and parts[2] in _REWARD_KEYS_THAT_MAY_CHANGE)
-
-
-def _from_run(value: Any, run_dir: str) -> Any:
-    """A path as seen from the run folder, which stays the same when a whole project is moved."""
-    if isinstance(value, str) and Path(value).is_absolute() and Path(value).drive == Path(run_dir).drive:
-        return os.path.relpath(value, run_dir)
-    return value
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

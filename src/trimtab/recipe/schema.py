@@ -211,8 +211,11 @@ class Recipe(f.Section, metaclass=_Checked):
         return self
 
     def unused(self) -> list[str]:
-        """The keys that its algorithm has no use for, which a stored recipe leaves out."""
-        return [*self._idle_sections(), *(f"algorithm.{name}" for name in self.algorithm.unused())]
+        """The keys that its algorithm and data have no use for, which a stored recipe leaves out."""
+        unused = [*self._idle_sections(), *(f"algorithm.{name}" for name in self.algorithm.unused())]
+        if not isinstance(self.data.eval, float):
+            unused.append("data.hold_out")
+        return unused
 
     def _idle_sections(self) -> list[str]:
         sampler = ["resources.parallel_episodes", "resources.cache_tokens", "resources.sampling_copy"]

@@ -81,7 +81,7 @@ def settle_examples(surveys: Sequence[ExampleSurvey], data: Data, codec: "Codec"
     fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in surveys}
     rows = fitted["data.train"]
     if isinstance(data.eval, float):
-        kept, held = hold_out(range(len(rows.index)), data.eval)
+        kept, held = hold_out(range(len(rows.index)), data.eval, data.hold_out)
         sets = {"data.train": Examples(rows, kept), "data.eval": Examples(rows, held)}
     else:
         sets = {key: Examples(part, range(len(part.index))) for key, part in fitted.items()}

@@ -42,7 +42,7 @@ def settle_tasks(surveys: list[Survey], data: Data, codec: Codec, context: int |
     train: Tasks = indexes["data.train"]
     held_out: Tasks | None = indexes.get("data.eval")
     if isinstance(data.eval, float):
-        train, held_out = hold_out(train, data.eval)
+        train, held_out = hold_out(train, data.eval, data.hold_out)
     return TaskSets(
         train,
         held_out,

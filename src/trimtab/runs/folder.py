@@ -12,15 +12,20 @@ from trimtab.recipe import yaml_text
 from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.formats import current_format, migrate
 from trimtab.runs.images import Images
 from trimtab.runs.lock import LOCK_FILES
 from trimtab.runs.records import Records
 from trimtab.runs.trackers import remove_tracker_files
 
-FORMAT = 1
+
+class FormatError(InputError):
+    """A run folder's format is newer than this release's, or is not a format at all."""
 
 
 class RunFolder:
+    """A run's folder: its summary, recipe, records, checkpoints and model."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
@@ -34,9 +39,11 @@ class RunFolder:
         """Read the summary, and refuse a folder that is not a run's."""
         summary = self._read_json("summary.json")
         if "format" in summary and "trimtab" in summary.get("versions", ()):
-            if summary["format"] != FORMAT:
-                raise InputError(f"run.dir: {self.path} was written by a newer trimtab. Upgrade, to go on with it.")
+            self._check_format(summary["format"])
             self.summary = summary
+            if summary["format"] < current_format():
+                with suppress(InputError):  # A run whose recipe is damaged can still be restarted.
+                    self.stored_recipe()
         elif self.path.is_dir():
             harmless = {*LOCK_FILES, ".summary.json.partial", ".DS_Store", ".gitkeep", ".gitignore"}
             if others := sorted(path.name for path in self.path.iterdir() if path.name not in harmless):
@@ -58,14 +65,21 @@ class RunFolder:
         return bool(self.summary) and not self.summary.get("restarting") and (trained or bool(self.checkpoints.steps()))
 
     def stored_recipe(self) -> dict[str, Any]:
+        """Read the run's recipe, and bring it and the summary up to the current format, in memory."""
         path = self.path / "recipe.yaml"
         try:
             tree = interpret(yaml_text.parse(path.read_text(encoding="utf-8-sig"), str(path), self.path))
             if tree["run"]["dir"] and tree["tuning"]["dtype"]:
+                migrate(self.summary, tree)
                 return dict(tree)
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             pass
         raise InputError(f"{path} is missing or damaged, so the run cannot resume. Restore it, or use --restart.")
+
+    def given_keys(self) -> list[str]:
+        """The keys of the stored recipe that the user set. The others are defaults of the release that began it."""
+        keys = self.summary.get("given_keys")
+        return [str(key) for key in keys] if isinstance(keys, list) else []
 
     def stored_plan(self) -> dict[str, Any]:
         return self._read_json("plan.json")
@@ -85,9 +99,12 @@ class RunFolder:
 
     def begin(self, step: int, recipe: Mapping[str, Any], plan: Mapping[str, Any], **summary: Any) -> None:
         """Make the folder say that `step` steps are done."""
-        self.update_summary(format=FORMAT, status="running", steps=step, **summary)
+        on_disk = self.summary.get("format", current_format())
+        self.update_summary(format=on_disk, status="running", steps=step, **summary)
         write_text(self.path / "recipe.yaml", yaml_text.dump(recipe))
         write_text(self.path / "plan.json", to_json(plan, indent=2))
+        if on_disk < current_format():  # Only now, so that a kill cannot leave an old recipe under the new number.
+            self.update_summary(format=current_format())
         self.cut_records(step)
 
     def cut_records(self, step: int) -> None:
@@ -124,6 +141,14 @@ class RunFolder:
         """Matched against what is there, so that a name in a summary from elsewhere cannot reach outside."""
         named = (path for path in self.model.rglob("*") if path.relative_to(self.model).as_posix() in names)
         return [path for path in named if not path.is_dir()]
+
+    def _check_format(self, number: object) -> None:
+        if type(number) is not int or number < 1:
+            raise FormatError(
+                f"{self.path / 'summary.json'} is damaged: its format is not a number from 1. Restore it."
+            )
+        if number > current_format():
+            raise FormatError(f"{self.path} was written by a newer trimtab. Upgrade, to open it.")
 
     def _remove_model_files(self, names: Any) -> None:
         for path in self.model_files(names):

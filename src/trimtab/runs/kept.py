@@ -15,7 +15,7 @@ from trimtab.recipe.files import read_tree
 from trimtab.recipe.scalars import interpret
 from trimtab.recipe.schema import Chat, Sampling
 from trimtab.recipe.variables import Secrets
-from trimtab.runs.folder import RunFolder
+from trimtab.runs.folder import FormatError, RunFolder
 
 
 class SettledTuning(BaseModel):
@@ -139,9 +139,10 @@ def _inspected(path: Path) -> RunFolder:
     if (path / "summary.json").is_file():
         try:
             folder.inspect()
-        except InputError as error:
-            if "newer trimtab" in str(error):
-                raise InputError(f"{path} was written by a newer trimtab. Upgrade, to open it.") from None
+        except FormatError:
+            raise
+        except InputError:
+            pass  # It holds no run, which is said below.
     if folder.summary:
         return folder
     if (path.parent / "summary.json").is_file():

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trimtab.runs.folder import FORMAT
+from trimtab.runs.formats import current_format
 from trimtab.runs.lock import Holder, holder_of
 
 _LARGEST_SUMMARY = 2**24
@@ -59,7 +59,7 @@ def overview(folder: Path, expected: Holder | None = None) -> Overview:
     try:
         with (folder / "summary.json").open("rb") as file:
             content, written = json.loads(file.read(_LARGEST_SUMMARY)), os.fstat(file.fileno()).st_mtime
-        if content["format"] > FORMAT:
+        if content["format"] > current_format():
             return Overview("unreadable", problem="This run was written by a newer trimtab. Upgrade, to open it.")
         summary = Summary.model_validate(content)
     except FileNotFoundError:

@@ -63,7 +63,7 @@ class Prompts:
         self.train: Tasks = kept["data.train"]
         self.held_out: Tasks = kept.get("data.eval", [])
         if isinstance(recipe.data.eval, float):
-            self.train, self.held_out = hold_out(self.train, recipe.data.eval)
+            self.train, self.held_out = hold_out(self.train, recipe.data.eval, recipe.data.hold_out)
         self.limit = min(self._longest + _SLACK_TOKENS, self._context - self._new)
         """No prompt has more tokens."""
         self._report(review)

@@ -1,0 +1,161 @@
+"""How a recipe relates to the one that is stored with a run: what it inherits on resume, and what it may change.
+
+A run records which keys its user gave. That tells the two ways in which a key can be unset apart. If it was never
+given, the run's value was a default, and stays even if the default has changed since. If it was given and has been
+deleted, the user has changed the recipe.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from trimtab.core.errors import InputError
+from trimtab.recipe.resolved import leaves, to_tree
+from trimtab.recipe.schema import Recipe
+
+_MAY_CHANGE = re.compile(
+    r"(resources|eval|export)\..*"
+    r"|trust_remote_code"
+    r"|env\.timeout_seconds"
+    r"|run\.(dir|steps|epochs|save_every|keep|keep_best|max_hours|trackers)"
+    r"|reward\.\d+\.(name|timeout_seconds|concurrency|isolate)"
+)
+
+# A run folder may be someone else's. So a recipe inherits only numbers and plain words, which cannot name code or a
+# server, and none of the keys that grant trust or describe the machine. `tuning.dtype` is settled with the device.
+_NEVER_INHERITED = re.compile(r"(resources|export|env\.tools)\..*|trust_remote_code|run\.trackers|tuning\.dtype|.*args")
+_PLAIN_WORD = re.compile(r"[\w.-]+")
+
+
+def given_keys(recipe: Recipe) -> list[str]:
+    """The dotted keys that the user set, such as `optimizer.lr` or `reward.0.use`."""
+    return [key for key, section, name in _keys(recipe) if name in section.model_fields_set]
+
+
+def given_after_resume(given_before: Collection[str], recipe: Recipe) -> list[str]:
+    """The keys to record as given when `recipe` resumes a run.
+
+    A key that cannot change keeps the record of the first start. Resuming from the stored recipe, which spells out
+    every default, must not make those defaults look like the user's choices.
+    """
+    fixed = [key for key in given_before if not _MAY_CHANGE.fullmatch(key)]
+    return fixed + [key for key in given_keys(recipe) if _MAY_CHANGE.fullmatch(key)]
+
+
+def inherit(recipe: Recipe, stored: Mapping[str, Any], given_before: Collection[str]) -> Recipe:
+    """Give each key that the user has never set the value that it has in the stored recipe."""
+    excluded = {*given_before, *given_keys(recipe), *recipe.unused()}
+    if recipe.run.epochs is not None:
+        excluded.add("run.steps")
+    values = {
+        key: value
+        for key, value in leaves(stored)
+        if key not in excluded and not _NEVER_INHERITED.fullmatch(key) and _is_plain(value)
+    }
+    inherited: Recipe = _with_defaults(recipe, values)
+    return inherited
+
+
+def changed_defaults(recipe: Recipe, inherited: Recipe) -> list[str]:
+    """The overrides, as `key=value`, by which `inherit` has replaced a default of this release."""
+    now, kept = dict(leaves(to_tree(recipe))), dict(leaves(to_tree(inherited)))
+    return [f"{key}={kept[key]}" for key in now if key in kept and kept[key] != now[key]]
+
+
+def refused_changes(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]) -> list[str]:
+    """Describe each difference from a run's stored recipe that would change what the run learns."""
+    old, new = dict(leaves(stored)), dict(leaves(to_tree(recipe)))
+    added = added_keys(stored, recipe, given)
+    return [
+        f"{key} was {old.get(key, 'not set')}, and is now {new.get(key, 'not set')}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+        and key not in added
+        and not _MAY_CHANGE.fullmatch(key)
+        and _from_run(old.get(key), old["run.dir"]) != _from_run(new.get(key), new["run.dir"])
+    ]
+
+
+def added_keys(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]) -> set[str]:
+    """The keys that the stored recipe lacks and that are at their default, as are those of a later release.
+
+    If such a default does not give the earlier behaviour, a migration in `runs/formats.py` has supplied the key. The
+    keys of a list entry or an optional section that the user has added do not count.
+    """
+    old = dict(leaves(stored))
+    added = set()
+    for key, section, name in _keys(recipe):
+        default = type(section).model_fields[name].default
+        is_default = key not in given or getattr(section, name) == default
+        if is_default and key not in old and _had_section(old, key.rpartition(".")[0]):
+            added.add(key)
+    return added
+
+
+def _had_section(old: Mapping[str, Any], section: str) -> bool:
+    """Whether the stored run had this section. A top-level section that every recipe has needs no stored key."""
+    field = Recipe.model_fields.get(section)
+    is_always_there = not section or (field is not None and isinstance(field.default, BaseModel))
+    return is_always_there or any(key.startswith(f"{section}.") for key in old)
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, BaseModel, str]]:
+    """Each key that holds a value, not a section: its dotted name, its section, and its name in that section."""
+    for name, value in _children(node):
+        if _children(value):
+            yield from _keys(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", node, name
+
+
+def _children(node: Any) -> list[tuple[str, Any]]:
+    """The fields of a section, or the entries of a list of sections. Any other value has none."""
+    if isinstance(node, BaseModel):
+        return list(node)
+    if isinstance(node, tuple) and all(isinstance(entry, BaseModel) for entry in node):
+        return [(str(number), entry) for number, entry in enumerate(node)]
+    return []
+
+
+def _with_defaults(node: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    """A copy of a section, or of a list of sections, that holds `values`. They still count as not given."""
+    if isinstance(node, tuple):
+        return tuple(_with_defaults(entry, values, f"{prefix}{name}.") for name, entry in _children(node))
+    updates = {}
+    for name, value in _children(node):
+        key = f"{prefix}{name}"
+        if _children(value):
+            updates[name] = _with_defaults(value, values, f"{key}.")
+        elif key in values and values[key] != to_tree(value):
+            updates[name] = _validated(key, values[key], type(node).model_fields[name])
+    copy = node.model_copy(update=updates)
+    copy.model_fields_set.intersection_update(node.model_fields_set)
+    return copy
+
+
+def _validated(key: str, value: Any, field: FieldInfo) -> Any:
+    kind: Any = Annotated[field.annotation, field]
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        raise InputError(
+            f"The run's recipe.yaml is damaged: {key} cannot be {value}. Restore it, or use --restart."
+        ) from None
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float) or (isinstance(value, str) and bool(_PLAIN_WORD.fullmatch(value)))
+
+
+def _from_run(value: Any, run_dir: str) -> Any:
+    """A path as seen from the run folder, which stays the same when a whole project is moved."""
+    if isinstance(value, str) and Path(value).is_absolute() and Path(value).drive == Path(run_dir).drive:
+        return os.path.relpath(value, run_dir)
+    return value
