@@ -13,13 +13,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spen
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("long"):
-            item.add_marker("slow")
-
-
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     """Plans are cached for all the workers of one test run. Models stay where they are."""

@@ -34,7 +34,6 @@ def test_the_wheel_has_every_file_and_trains_the_real_model(installed):
     assert step["logprob_gap"] < 1e-3
 
 
-@pytest.mark.long
 def test_the_demo_learns(installed):
     subprocess.run(DEMO, env=installed, check=True)
     found = summary("runs/demo")

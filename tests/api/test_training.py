@@ -19,9 +19,9 @@ from trimtab.learner.local import LocalLearner
     ("family", "tuning"),
     [
         ("llama", {}),
-        pytest.param("phimoe", {}, marks=pytest.mark.long),
-        pytest.param("gpt2", {"method": "full"}, marks=pytest.mark.long),
-        pytest.param("llama", {"dtype": "bfloat16"}, marks=pytest.mark.long),
+        pytest.param("phimoe", {}, marks=pytest.mark.slow),
+        pytest.param("gpt2", {"method": "full"}, marks=pytest.mark.slow),
+        pytest.param("llama", {"dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
 )
 def test_the_held_out_reward_rises(tiny, recipe, family, tuning):
@@ -182,7 +182,7 @@ def test_groups_that_are_all_right_are_solved_and_groups_that_are_all_wrong_lack
     assert lines("metrics")[-1]["solved_share"] == later
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_broken_reward_stops_the_run_early_in_a_long_evaluation_and_a_sound_one_sees_every_row(recipe):
     seen, held_out = [], {"eval": [{"prompt": f"Held {n}", "n": n} for n in range(700)]}
 

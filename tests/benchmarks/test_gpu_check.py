@@ -6,7 +6,7 @@ import pytest
 from benchmarks import gpu_check
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_gpu_check_passes_at_toy_size():
     status = gpu_check.main(["--toy", "--out", "report.json"])
     checks = json.loads(Path("report.json").read_text())["checks"]

@@ -102,7 +102,7 @@ def test_a_sparkline_averages_what_does_not_fit():
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="It needs POSIX signals.")
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_gives_a_checkpoint_and_status_130_and_leaves_no_child(job, number):
     Path("score.py").write_text(
         "import time\ndef letters(completions, trainer_state):\n    if trainer_state.global_step == 2:\n"

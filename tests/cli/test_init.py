@@ -172,7 +172,7 @@ def test_a_model_too_large_for_lora_gets_four_bits():
     assert trimtab.Recipe.load("recipe.yaml").tuning.method == "qlora"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_when_no_preset_fits_the_planners_suggestions_are_shown(capsys):
     assert init_large("cpu-4gb") == 3
     assert "  tuning.dtype=bfloat16" in capsys.readouterr().err and not Path("recipe.yaml").exists()

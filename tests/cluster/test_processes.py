@@ -14,7 +14,7 @@ import pytest
 from tests.runs_support import lines, summary
 
 pytest.importorskip("ray")
-pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux.")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux.")]
 
 APART = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 

@@ -135,7 +135,7 @@ def test_ollama_prompts_the_model_exactly_as_the_chat_template_does(tiny, ollama
     assert [answer["_debug_info"]["rendered_template"] for answer in ollama(CHATS, requests)] == expected
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_fine_tuned_answer_comes_back_from_ollama_and_stops(ollama):
     recipe = trimtab.Recipe.load("demo", ["run.dir=run", "run.steps=4", "data.eval=null", "tuning.dtype=float32"])
     trimtab.train(recipe)

@@ -75,7 +75,7 @@ def test_the_reference_stays_the_starting_policy(tiny, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["full", pytest.param("lora", marks=pytest.mark.long)])
+@pytest.mark.parametrize("method", ["full", "lora"])
 def test_bfloat16_weights_move_as_far_as_float32_ones_at_a_tiny_rate(tiny, method):
     def distance(dtype):
         learner = make_learner(make_policy(tiny(), method=method, dtype=dtype), lr=1e-6)

@@ -56,7 +56,7 @@ def stored(folder):
 
 @pytest.mark.parametrize(
     "tuning",
-    [pytest.param({"method": "full"}, marks=pytest.mark.long), {"rank": 2, "dtype": "bfloat16"}],
+    [{"method": "full"}, {"rank": 2, "dtype": "bfloat16"}],
     ids=["full", "lora"],
 )
 def test_a_checkpoint_passes_through_every_layout_unchanged(pool, tiny, tmp_path, tuning):

@@ -42,7 +42,7 @@ def test_fewer_servers_run_at_once_where_memory_is_short(recipe):
     assert (plan.fits, 1 < plan.resources["parallel_episodes"] < 8) == (True, True)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_shorter_episodes_are_suggested(recipe, tiny):
     def plan(tokens):
         model, env = tiny(max_position_embeddings=2**20), {"tools": [add], "max_tokens": tokens}

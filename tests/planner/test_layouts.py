@@ -132,7 +132,7 @@ def test_sharding_with_one_worker_is_said_to_do_nothing(recipe):
     assert (plan.resources["sharding"], "nothing to shard" in plan.notes[-1]) == (False, True)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_sampler_too_large_for_one_card_gets_vllm_suggested_and_then_fits(large, capsys):
     plan = make_plan(problem_for(large(), "2x8xh100")).plan
     assert (plan.fits, plan.suggestions[0]["overrides"], plan.more_gpus) == (False, [VLLM], None)
@@ -150,7 +150,7 @@ def test_a_sampler_too_large_for_one_card_gets_vllm_suggested_and_then_fits(larg
     assert weights / 8 < sizes[-1] < weights / 8 + 6
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_fewest_gpus_that_would_do_are_named(large):
     recipe = large(*FULL_SFT, "tuning.method=lora", "algorithm.rows_per_step=1", "resources.offload=false")
     count = trimtab.plan(recipe, "rtx4090").more_gpus["gpus"]

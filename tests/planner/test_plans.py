@@ -46,7 +46,7 @@ def test_a_plan_needs_only_the_config_and_its_parts_add_up(job):
     assert "estimated" in plan.notes[0]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_less_memory_gives_a_slower_plan_that_fits(job):
     plans = [trimtab.plan(job(f"resources.memory_limit={gib}GiB"), "h100") for gib in (60, 8, 5)]
     assert all(plan.fits and plan.peak_bytes <= plan.capacity_bytes for plan in plans)
@@ -77,7 +77,7 @@ def test_when_nothing_fits_every_suggestion_does(job, capsys):
         assert trimtab.plan(job(*overrides, *suggestion["overrides"]), "rtx4090").fits
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_longest_completions_that_fit_are_suggested(job):
     overrides = ["sampling.max_new_tokens=16384", "resources.memory_limit=5GiB"]
     plan = trimtab.plan(job(*overrides), "rtx3070")
@@ -106,7 +106,7 @@ def test_a_card_without_bfloat16_gets_float16(job):
         trimtab.plan(job("tuning.dtype=bfloat16"), "t4")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_critic_a_teacher_and_four_bits_are_planned(job):
     def weights(*overrides):
         return trimtab.plan(job("algorithm.rows_per_step=1", *overrides), "h100").phases["sample"]["weights"] / 1.5437e9
@@ -200,7 +200,7 @@ def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):
     assert choose_target(trimtab.Machine(devices=(built_in, card)), job().resources, is_here=False).device == card
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_host_too_small_to_save_from_is_a_shortfall_that_a_limit_cannot_mend(job):
     machine = replace(machine_from("h100"), host=Host(memory_bytes=4 * GIB, free_bytes=4 * GIB))
     overrides = ["tuning.method=full", "sampling.max_new_tokens=16", "algorithm={rows_per_step: 1, group_size: 2}"]

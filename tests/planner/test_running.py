@@ -43,7 +43,7 @@ def assert_same_run(one, other, step=2):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("gemma2", "lora"), pytest.param("cohere", "full", marks=pytest.mark.long)]
+    ("family", "method"), [("gemma2", "lora"), pytest.param("cohere", "full", marks=pytest.mark.slow)]
 )
 def test_two_different_plans_give_the_same_samples_and_gradients(tiny, recipe, family, method):
     changes = {"model": tiny(family), "tuning": {"method": method}, "algorithm": {"kl_coef": 0.1}}

@@ -49,7 +49,7 @@ def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, me
     assert traced.learn["gradients"] == sum(p.nbytes for p in policy.trainable().values())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_layers_of_two_kinds_extrapolate_to_the_whole_model(tmp_path, method):
     mixed = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0, 1, 2]}

@@ -17,7 +17,7 @@ from trimtab.core.records import Duties, Sample
 from trimtab.planner.layout import Layout
 from trimtab.planner.prediction import Predictor
 
-pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "vocab_size": 16384}
 PROMPT, NEW, GROUP = 100, 100, 4

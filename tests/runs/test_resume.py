@@ -54,8 +54,8 @@ def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(re
     [
         {},
         pytest.param({"method": "full", "dtype": "bfloat16"}, marks=pytest.mark.slow),
-        pytest.param({"method": "full"}, marks=pytest.mark.long),
-        pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.long),
+        pytest.param({"method": "full"}, marks=pytest.mark.slow),
+        pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
 )
 def test_raising_steps_extends_a_finished_run_exactly(recipe, tuning):

@@ -63,7 +63,6 @@ def no_run_left():
             holder.process.kill()
 
 
-@pytest.mark.long
 def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_left):
     write_rows("rows.jsonl", [{"prompt": f"Row {n}"} for n in range(10)])
     Path("score.py").write_text(LETTERS + SLOWLY)
