@@ -1,7 +1,19 @@
+import numpy as np
 import pytest
 import torch
 
-from tests.model_support import assert_same_gradients, group_samples, make_learner, make_policy, recorded
+from tests.model_support import (
+    assert_same_gradients,
+    generate,
+    group_samples,
+    make_learner,
+    make_policy,
+    make_sampler,
+    recorded,
+)
+from trimtab.algorithms.updates import Stepping
+from trimtab.core.errors import TrimtabError
+from trimtab.core.records import Decoding, Request
 from trimtab.learner import local
 from trimtab.learner.optimizer import STATE, Optimizer
 from trimtab.recipe import optimizer_keys
@@ -85,3 +97,23 @@ def test_eight_bit_adamw_throws_no_weight_far_when_a_small_gradient_is_followed_
     gradient = torch.logspace(0, -6, 256).repeat(16, 1)
     ours, exact = (moved(name, [gradient, 0 * gradient])[0] for name in ("adamw_8bit", "adamw"))
     assert ours.abs().max() < 1.5 * exact.abs().max()
+
+
+def overflowing(folder, dtype):
+    """Its residual stream outgrows float16, as Gemma's does."""
+    policy = make_policy(folder, dtype=dtype, method="full")
+    policy.model.model.layers[0].mlp.down_proj.weight.data.fill_(6e4)
+    return policy
+
+
+@pytest.mark.parametrize("family", ["llama", "cohere"])
+def test_an_overflow_of_float16_is_blamed_on_it_in_sampling_and_in_learning(tiny, family):
+    asked, blame = [Request(np.arange(3, 9), Decoding(2), (0,))], r"float16, which overflows.*tuning\.dtype=float32"
+    assert generate(make_sampler(overflowing(tiny(family), "float32")), asked)
+    with pytest.raises(TrimtabError, match=blame) as sampling:
+        generate(make_sampler(overflowing(tiny(family), "float16")), asked)
+    learner, algorithm = make_learner(overflowing(tiny(family), "float16")), Stepping()
+    with pytest.raises(TrimtabError, match=blame) as learning:
+        for _ in range(3):
+            algorithm.step(learner, group_samples(prompts=(2,)), lambda logprobs, _: (-logprobs.mean(), {}))
+    assert "optimizer.lr" not in f"{sampling.value} {learning.value}"

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.random_models import FAST, PLAIN, SEEING
 from tests.model_support import assert_same_gradients, group_samples, seen_prompt
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
+from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Duties, Sample
 from trimtab.learner.group import GroupLearner
 
@@ -176,3 +177,18 @@ def test_a_teacher_scores_as_in_one_process(pool, tiny, name):
     job = Job(tiny(), FULL, "teacher")
     for rank in pool.run(LAYOUTS[name], scores, job):
         torch.testing.assert_close(rank, scores(ALONE, job), atol=2e-5, rtol=0)
+
+
+def error_of_a_cut_graph(knobs, job):
+    learner = job.build(knobs)
+    layers = learner.part.policy.model.model.layers
+    layers[0].self_attn.q_norm.forward = torch.no_grad()(layers[0].self_attn.q_norm.forward)
+    with pytest.raises(TrimtabError) as caught:
+        learner.step(uneven_then_one()[1], curved)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["data", "sharded", "sharded, sequence and tensor"])
+def test_every_rank_reports_a_kernel_without_a_backward_pass(pool, tiny, name):
+    [message] = set(pool.run(LAYOUTS[name], error_of_a_cut_graph, Job(tiny("qwen3"), LORA)))
+    assert "layers.0.self_attn.q_proj.lora_A" in message and "layers.0.self_attn.q_norm" in message

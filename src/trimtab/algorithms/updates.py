@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.errors import TrimtabError
+from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.protocols import Learner, Loss
 from trimtab.core.records import Floats, Metrics, Sample, Update
 
@@ -39,7 +39,7 @@ class Stepping:
         if skips[role] >= _SKIPS_ALLOWED:
             raise TrimtabError(
                 f"The {gradient} was not finite in {_SKIPS_ALLOWED} updates in a row, so the run has stopped. "
-                "Its last checkpoint is kept. Try a lower optimizer.lr or tuning.dtype=float32, in a new run.dir."
+                f"Its last checkpoint is kept. {not_finite_advice(update.dtype)}"
             )
         if skips[role]:
             log.warning("The %s was not finite, so this update was skipped.", gradient)

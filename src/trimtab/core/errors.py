@@ -34,6 +34,19 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def not_finite_advice(dtype: str) -> str:
+    """Return the likely cause and the remedy, for a model that computes in `dtype` and gives inf or NaN."""
+    if dtype == "float16":
+        return (
+            "The run computes in float16, which overflows above 65,504, and some models' activations are larger. "
+            "Set tuning.dtype=float32 (or bfloat16, on a GPU that has it), with --restart or a new run.dir."
+        )
+    return (
+        "If the model was sound at the start, training has diverged: lower optimizer.lr, with --restart or a new "
+        "run.dir."
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only a GPU's allocator has an exception type of its own."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")

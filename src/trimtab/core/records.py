@@ -179,6 +179,8 @@ class Update:
     lr: float
     statistics: Mapping[str, Floats]
     """What the loss reported for each token that it saw."""
+    dtype: str = "float32"
+    """What the forward and backward passes computed in."""
 
 
 @dataclass(frozen=True)

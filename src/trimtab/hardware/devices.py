@@ -2,10 +2,11 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from trimtab.hardware.library_defaults import torch_settings
 from trimtab.hardware.machine import Device
 from trimtab.hardware.process import torch_index
 
@@ -16,12 +17,28 @@ def best_device() -> str:
     return accelerator.type if accelerator else "cpu"
 
 
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs have none, nor have Intel's Arc A series."""
+    return torch.xpu.get_device_properties(device).has_fp64 if device.type == "xpu" else device.type != "mps"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return the dtype as `tuning.dtype` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 @contextmanager
 def bound_to(device: Device | None, cap: int | None) -> Iterator[str]:
-    """Gives torch's name for the device. Until the block ends it is the current one, and torch may take `cap` bytes."""
-    if device is None:
-        yield "cpu"
-        return
+    """Yield torch's name for the device.
+
+    Until the block ends it is the current device, torch may take `cap` bytes of it, and `torch_settings` are in force.
+    """
+    with torch_settings(), _current_gpu(device, cap) if device else nullcontext("cpu") as name:
+        yield name
+
+
+@contextmanager
+def _current_gpu(device: Device, cap: int | None) -> Iterator[str]:
     kind, index = device.torch_type, torch_index(device)
     module = torch.get_device_module(kind)
     with torch.accelerator.device_index(None if kind == "mps" else index):

@@ -1,8 +1,9 @@
 """A learner and a teacher as one rank of several. All ranks make the same calls, and each gets the whole result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,16 @@ from torch import Tensor, nn
 from trimtab.core.protocols import Loss
 from trimtab.core.records import Duties, Floats, Knobs, Sample
 from trimtab.learner.dealing import rounds
+from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.local import LocalLearner, Statistics
 from trimtab.learner.offload import Kept, Shelves, in_host_memory
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher, by_sample, copied_in, swapped_in
 from trimtab.learner.state_files import StateFiles
 from trimtab.parallel.exporting import write_model
+from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.part import Part
+from trimtab.parallel.sharding import GradientArrivals
 
 _FILLER = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
 """What a rank with nothing left runs, since the others need its shards at every layer."""
@@ -31,6 +35,8 @@ class GroupLearner(LocalLearner):
         self.part, mesh = part, part.mesh
         super().__init__(part.policy, schedule, knobs, duties, shelves)
         self._forward, self._device = part, mesh.device
+        self._gradient_check = GradientCheck(part.policy, partial(_on_any_rank, mesh))
+        self._arrivals = GradientArrivals(part.policy) if mesh.sharding else None
         self.optimizer.total_norm = part.add_up
         part.on_gradients(self.optimizer.accumulate)
         for name in part.masters.keys() & self._parameters.keys():
@@ -71,8 +77,13 @@ class GroupLearner(LocalLearner):
     def _with_weights(self, others: Mapping[str, Kept]) -> AbstractContextManager[None]:
         return (copied_in if self.part.mesh.sharding else swapped_in)(self._parameters, others)
 
+    def _weights_with_gradient(self) -> Collection[str]:
+        return self._arrivals.names if self._arrivals else super()._weights_with_gradient()
+
     def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, Statistics]:
         mesh = self.part.mesh
+        if self._arrivals:
+            self._arrivals.names.clear()
         total, statistics = super()._backward(samples, loss, scale / mesh.row.size)
         mesh.data.add_up([total], mesh.device)
         return total, statistics
@@ -95,6 +106,12 @@ class GroupTeacher(Teacher):
 
     def _score(self, samples: Sequence[Sample]) -> list[Floats]:
         return _score(self.part, samples, _rounds(self.part, samples, self._knobs, pairs=False), self._temperature)
+
+
+def _on_any_rank(mesh: Mesh, flags: list[bool]) -> list[bool]:
+    counts = torch.tensor(flags, dtype=torch.int32, device=mesh.device)
+    mesh.everyone.add_up([counts], mesh.device)
+    return counts.bool().tolist()
 
 
 def _rounds(part: Part, samples: Sequence[Sample], knobs: Knobs, *, pairs: bool) -> list[list[int]]:

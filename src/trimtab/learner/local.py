@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Loss
 from trimtab.core.records import Duties, Floats, Knobs, Sample, Update
-from trimtab.hardware.devices import release_cached_memory
+from trimtab.hardware.devices import dtype_name, release_cached_memory
+from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.micro_batches import split
 from trimtab.learner.offload import Kept, OnDevice, Shelves, in_host_memory, offloaded_activations
 from trimtab.learner.optimizer import STATE, Optimizer
@@ -61,6 +63,7 @@ class LocalLearner:
         self._counters = _Counters(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
         whole = {name: Piece.whole(parameter.shape) for name, parameter in self._parameters.items()}
         self._files = StateFiles(duties.prefix, whole, whole)
+        self._gradient_check = GradientCheck(policy)
         self.updates = 0
 
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
@@ -72,8 +75,12 @@ class LocalLearner:
     def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
         counters, scale = self._counters, self._counters.loss_scale
         while True:
-            total, statistics = self._backward(samples, loss, scale)
-            norm = self.optimizer.clip(scale).item()  # The first computed value that the step reads.
+            with self._gradient_check.watching(samples):
+                total, statistics = self._backward(samples, loss, scale)
+            suspects = self._gradient_check.suspects(samples, self._weights_with_gradient())
+            if suspects and math.isfinite(total.item()):
+                self._gradient_check.verify(suspects, partial(self._output_is_nan, samples))
+            norm = self.optimizer.clip(scale).item()  # The first computed value that a usual step reads.
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(total.item()):
                 break
             scale /= 4  # The scale overflowed float16, so the same update is computed again.
@@ -85,7 +92,7 @@ class LocalLearner:
             doubles = self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0
             counters.loss_scale = min(2 * scale, _LARGEST_LOSS_SCALE) if doubles else scale
         self.optimizer.drop_gradients()
-        return Update(total.item(), norm, rate, self._reported(statistics))
+        return Update(total.item(), norm, rate, self._reported(statistics), dtype_name(self._policy.model.dtype))
 
     def weights(self) -> Mapping[str, Tensor]:
         return self._parameters
@@ -147,6 +154,15 @@ class LocalLearner:
     def _with_weights(self, others: Mapping[str, Kept]) -> AbstractContextManager[None]:
         return swapped_in(self._parameters, others)
 
+    def _weights_with_gradient(self) -> Collection[str]:
+        return self.optimizer.gradients
+
+    def _output_is_nan(self, samples: Sequence[Sample], nan_weights: Collection[str]) -> bool:
+        """The stand-ins take the room of the gradients that those weights lack."""
+        held = {name: weight for name, weight in self._parameters.items() if name in nan_weights}
+        with self._with_weights({name: OnDevice(torch.full_like(weight, torch.nan)) for name, weight in held.items()}):
+            return any(np.isnan(scores).any() for scores in self._score(samples))
+
     def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, Statistics]:
         self.optimizer.drop_gradients()
         total = torch.zeros((), device=self._device)
@@ -169,7 +185,8 @@ class LocalLearner:
         if duties.entropy:
             outputs, values["entropy"] = outputs.unbind(-1)
         share, reported = loss(outputs, values)
-        (share if scale == 1 else share * scale).backward()
+        if share.requires_grad:  # It has no graph if only a vision tower is trained, and these samples have no image.
+            (share if scale == 1 else share * scale).backward()
         return share, reported
 
     def _reported(self, statistics: Statistics) -> dict[str, Floats]:

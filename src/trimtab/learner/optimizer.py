@@ -60,7 +60,10 @@ class Optimizer:
             parameter.grad = None
 
     def clip(self, loss_scale: float = 1.0) -> Tensor:
-        """Give the gradient's norm before clipping. A pass that was skipped counts as a gradient of zero."""
+        """Clip the gradient, and return its norm before clipping.
+
+        A weight without a gradient gets zeros. The learner's `GradientCheck` has made sure that this is right.
+        """
         for name, parameter in self._parameters.items():
             if name not in self._gradients:
                 self._gradients[name] = torch.zeros_like(parameter, dtype=torch.float32)

@@ -1,11 +1,14 @@
 """FSDP2. Each decoder layer is a unit, and the rest of the policy is one more."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trimtab.parallel.collectives import Ranks
 from trimtab.parallel.mesh import Mesh
@@ -29,3 +32,28 @@ def shard(unit: nn.Module, ranks: Ranks, mesh: Mesh, *, unsharded: set[nn.Parame
     sharded.set_force_sum_reduction_for_comms(True)
     if TAKES_UNUSED:
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+class GradientArrivals:
+    """Records which weights of a sharded policy got a gradient from autograd on this rank.
+
+    The shards' gradients cannot tell, since FSDP2 gives zeros to a weight that got none. So the hooks go on the
+    gathered weights, which a unit holds only while it runs.
+    """
+
+    def __init__(self, policy: nn.Module) -> None:
+        self.names: set[str] = set()
+        """As in `Policy.trainable`."""
+        self._hooked = WeakIdKeyDictionary()
+        for prefix, unit in policy.named_modules():
+            if isinstance(unit, FSDPModule):
+                unit.register_forward_pre_hook(partial(self._hook_gathered_weights, prefix))
+
+    def _hook_gathered_weights(self, prefix: str, unit: nn.Module, _inputs: Any) -> None:
+        for name, weight in unit.named_parameters(prefix):
+            if weight.requires_grad and not isinstance(weight, DTensor) and weight not in self._hooked:
+                self._hooked[weight] = weight.register_hook(partial(_arrive, self.names, name.removeprefix("tuned.")))
+
+
+def _arrive(names: set[str], name: str, _gradient: torch.Tensor) -> None:
+    names.add(name)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trimtab.core.errors import TrimtabError
+from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.records import Completion, FinishReason, Request
 from trimtab.models.rows import keys_of
 
@@ -39,12 +39,11 @@ class Generation:
     def last_token(self) -> int:
         return self.ids[-1] if self.ids else int(self.request.prompt[-1])
 
-    def add(self, token: float, logprob: float, entropy: float) -> None:
-        """Take one row of `draw`."""
+    def add(self, token: float, logprob: float, entropy: float, *, dtype: str) -> None:
+        """Take one row of `draw`. `dtype` is what the model computes in."""
         if math.isnan(logprob):
             raise TrimtabError(
-                "The model's output is not a number, so nothing can be sampled. If it was sound at the start, "
-                "training has diverged: lower optimizer.lr, and use --restart."
+                f"The model's output is not a number, so nothing can be sampled. {not_finite_advice(dtype)}"
             )
         self.ids.append(int(token))
         self._logprobs.append(logprob)

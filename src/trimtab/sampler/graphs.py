@@ -1,4 +1,8 @@
-"""Decoding steps as CUDA graphs. A step is hundreds of small kernels, and launching them is most of its time."""
+"""Decoding steps as CUDA graphs. A step is hundreds of small kernels, and launching them is most of its time.
+
+Other devices use the same rounded shapes without a capture. MPS needs them, since it compiles and keeps a program for
+each new shape.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,7 +46,7 @@ class Graphs:
 
     def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self._device.type != "cuda":
-            return step  # The same shapes, padding and buffers, so that they can be checked without a GPU.
+            return step
         # Libraries set themselves up on a first call, which may not happen during capture. The step writes the
         # same cache entries each time, so running it twice is harmless.
         side = _side_stream(self._device)

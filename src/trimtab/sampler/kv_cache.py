@@ -148,7 +148,8 @@ class DecodeLayout:
         prefix_keys, prefix_values = prefixes[:, : extent.prefixes, :, : extent.prefix_tokens].flatten(1, 2).unbind()
         own_keys, own_values = own[:, :rows, :, : extent.row_tokens].flatten(1, 2).unbind()
         for store, new in zip(own.view(2, -1, width).unbind(), (key, value), strict=True):
-            store.index_copy_(0, self._write_at, new.reshape(-1, width))
+            # Not index_copy_, which on MPS goes through the whole store before torch 2.13.
+            store.index_put_((self._write_at,), new.reshape(-1, width))
 
         queries = query.reshape(rows * heads, -1, width)
         parts = self._shared(_scores, queries, prefix_keys.mT), _scores(queries, own_keys.mT)

@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from trimtab.core.records import Knobs
+from trimtab.hardware.devices import dtype_name
+from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
 from trimtab.models.policy import Policy
 from trimtab.sampler.draw import draw
 from trimtab.sampler.extent import padded_rows
@@ -19,6 +21,7 @@ class PlainEngine:
 
     def __init__(self, policy: Policy, knobs: Knobs) -> None:
         self._model, self._knobs = policy.model, knobs
+        pin_experts_kernel(self._model)
 
     def refresh(self) -> None:
         """It runs the policy's own weights."""
@@ -42,7 +45,7 @@ class PlainEngine:
             uniforms = torch.tensor([generation.uniform for generation in batch], dtype=torch.float64)
             for generation, outcome in zip(batch, draw(logits.float(), uniforms, decoding).tolist(), strict=True):
                 if not generation.finish_reason:
-                    generation.add(*outcome)
+                    generation.add(*outcome, dtype=dtype_name(self._model.dtype))
             tokens = torch.tensor([[generation.last_token] for generation in batch], device=logits.device)
             return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
 
@@ -63,6 +66,7 @@ class PlainEngine:
                 use_cache=True,
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
+                **GENERATE_OPTIONS,
             )
         finally:
             self._model.generation_config = own_settings

@@ -38,6 +38,7 @@ class VllmSampler:
         files.fetch_weights()
         skeleton, spread = tuned_skeleton(files, architecture, tuning), len(devices) or 1
         self._endings = endings
+        self._dtype = tuning.dtype
         self._sync = FullSync(skeleton, files.root) if tuning.method == "full" else AdapterSync(skeleton)
         cache_tokens = max(knobs.cache_tokens or knobs.parallel_episodes * longest, longest) + _SPARE_TOKENS
         options = self._sync.options | {
@@ -66,7 +67,7 @@ class VllmSampler:
         generation = Generation(request, self._endings)
         async with aclosing(self._engine.stream(request.prompt.tolist(), self._settings(request))) as drawn:
             async for token, logprob in drawn:
-                generation.add(token, logprob, -logprob)
+                generation.add(token, logprob, -logprob, dtype=self._dtype)
                 if generation.finish_reason:
                     return generation.completion()
         raise TrimtabError(f"vLLM gave up a completion after {len(generation.ids)} tokens.")

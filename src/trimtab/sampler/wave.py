@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trimtab.compiled.attention import takes_heads
 from trimtab.core.records import Decoding, Tokens
+from trimtab.hardware.devices import dtype_name
 from trimtab.models.architecture import cache_shape
 from trimtab.models.attention import Layout
 from trimtab.models.decoder import run_decoder, run_row
@@ -15,7 +16,7 @@ from trimtab.models.output_layer import OutputLayer
 from trimtab.models.policy import Policy
 from trimtab.models.rows import PackedRow, joined, lookahead, pack_rows, row_of, shift_after
 from trimtab.models.tree import cheapest_cuts
-from trimtab.sampler.draw import draw
+from trimtab.sampler.draw import draw, uniforms_for
 from trimtab.sampler.extent import Extent
 from trimtab.sampler.generation import Generation
 from trimtab.sampler.graphs import Graphs
@@ -34,6 +35,7 @@ class Wave:
     def __init__(self, policy: Policy, weights: Weights, scheduler: Scheduler, *, graphs: bool) -> None:
         self.scheduler, self._policy, self._weights = scheduler, policy, weights
         self._device, self._rules = policy.device, policy.image_rules
+        self._dtype = dtype_name(policy.model.dtype)
         config = policy.model.config.get_text_config()
         shape = cache_shape(config)
         self.cache = KVCache(shape, scheduler.capacity, policy.model.dtype, self._device)
@@ -63,12 +65,13 @@ class Wave:
         rows, extent = self.scheduler.rows, graphs.round_up(slots.extent()) if graphs else slots.extent()
         inputs = torch.from_numpy(slots.inputs(extent))
         uniforms = torch.tensor([row.uniform for row in rows] + [0.0] * (extent.rows - len(rows)), dtype=torch.float64)
+        uniforms = uniforms_for(self._device, uniforms)
         if graphs:
             drawn = graphs.run(self._forward, extent, inputs, uniforms)
         else:
             drawn = self._forward(extent, inputs.to(self._device), uniforms)
         for generation, outcome in zip(rows, drawn.tolist(), strict=False):
-            generation.add(*outcome)
+            generation.add(*outcome, dtype=self._dtype)
         self.scheduler.retire()
         return [generation for generation in rows if generation.finish_reason]
 
