@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import trimtab
-from trimtab.api.planning import target_now
+from trimtab.api.planning import settled, target_now
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.machine import Host, Machine
+from trimtab.models.files import locate
 from trimtab.planner.target import choose_target
 from trimtab.recipe.resource_keys import Resources
 
@@ -64,3 +65,32 @@ def test_a_plan_for_an_unchecked_device_says_so_once(recipe):
     assert [note for note in notes if "checked" in note] == [
         "No prediction of memory or speed has yet been checked against a run on an NVIDIA GPU."
     ]
+
+
+def dtype_on(machine, recipe, earlier=None):
+    recipe = trimtab.Recipe(**recipe | {"resources": {}})
+    target = choose_target(machine_from(machine), recipe.resources, is_here=False)
+    return settled(recipe, locate(recipe.model, None), target, earlier).tuning.dtype
+
+
+@pytest.mark.parametrize(
+    ("machine", "family", "earlier", "expected"),
+    [
+        ("t4", "llama", None, "float16"),
+        ("t4", "gemma2", None, "float32"),
+        ("v100", "gemma3", None, "float32"),
+        ("t4", "gemma2", "float16", "float16"),
+        ("rtx3070", "gemma2", None, "bfloat16"),
+        ("m1-max", "llama", None, "float32"),
+        ("m4", "llama", None, "bfloat16"),
+        ("m4", "llama", "float32", "float32"),
+    ],
+)
+def test_auto_suits_the_device_and_the_model_and_a_resumed_run(recipe, tiny, machine, family, earlier, expected):
+    assert dtype_on(machine, recipe(model=str(tiny(family))), earlier) == expected
+
+
+def test_auto_suits_a_teacher_too_and_a_named_dtype_stands(recipe, tiny):
+    gemma = str(tiny("gemma2"))
+    assert dtype_on("t4", recipe(algorithm={"name": "distill", "teacher": gemma})) == "float32"
+    assert dtype_on("t4", recipe(model=gemma, tuning={"dtype": "float16"})) == "float16"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.api.inputs import Surveys, environments_for, logged, scorer_for, secrets_of, surveyed
-from trimtab.api.planning import counted_rows, estimated_rows, model_name, partners, settled
+from trimtab.api.planning import counted_rows, estimated_rows, model_name, partners, settled, settled_dtype
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.data.index import describe_dropped
@@ -78,9 +78,8 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
     files = locate(model_name(review.recipe), review.recipe.revision, to_plan=review.recipe.algorithm.samples)
     shape = megatron.Shape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":
-        review.set(
-            "tuning.dtype", target.settle_dtype("bfloat16" if trainer.needs_gpus and not target.device else "auto")
-        )
+        is_for_unknown_gpus = trainer.needs_gpus and not target.device
+        review.set("tuning.dtype", "bfloat16" if is_for_unknown_gpus else settled_dtype(review.recipe, files, target))
     _review(review, trainer, files, shape)
     if not force:
         review.refuse_changes()

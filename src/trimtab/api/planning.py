@@ -16,7 +16,7 @@ from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.process import threads_for_run
 from trimtab.models.files import ModelFiles, locate, read_json
-from trimtab.models.settling import settle_tuning
+from trimtab.models.settling import overflows_float16, settle_tuning
 from trimtab.planner.cache import remembered
 from trimtab.planner.planning import make_plan
 from trimtab.planner.problem import Problem
@@ -88,7 +88,7 @@ def partners(recipe: Recipe, commits: Mapping[str, str | None], *, to_plan: bool
 def settled(recipe: Recipe, files: ModelFiles, target: Target, earlier_dtype: str | None = None) -> Recipe:
     """With the defaults that depend on other keys, the model or the machine written in."""
     algorithm, is_full = recipe.algorithm, recipe.tuning.method == "full"
-    dtype = target.settle_dtype(earlier_dtype or "auto" if recipe.tuning.dtype == "auto" else recipe.tuning.dtype)
+    dtype = settled_dtype(recipe, files, target, earlier_dtype)
     tuning = settle_tuning(recipe.tuning, files).model_copy(update={"dtype": dtype})
     if algorithm.critic:
         critic = algorithm.critic.model_copy(
@@ -100,6 +100,17 @@ def settled(recipe: Recipe, files: ModelFiles, target: Target, earlier_dtype: st
         algorithm = algorithm.model_copy(update={"overlong_penalty": 0.0 if is_a_reward else 1.0})
     optimizer = _with_rate(recipe.optimizer, algorithm.kind, is_full)
     return recipe.model_copy(update={"tuning": tuning, "optimizer": optimizer, "algorithm": algorithm})
+
+
+def settled_dtype(recipe: Recipe, files: ModelFiles, target: Target, earlier_dtype: str | None = None) -> str:
+    """Return the recipe's dtype. `auto` is that of a resumed run, or else the device's best that every model bears."""
+    if recipe.tuning.dtype != "auto":
+        return target.settle_dtype(recipe.tuning.dtype)
+    dtype = target.settle_dtype(earlier_dtype or "auto")
+    if dtype == "float16" and not earlier_dtype:
+        models = [files, *partners(recipe, {}, to_plan=True).values()]
+        return "float32" if any(map(overflows_float16, models)) else dtype
+    return dtype
 
 
 def _with_rate(optimizer: Optimizer, use: str, is_full: bool) -> Optimizer:

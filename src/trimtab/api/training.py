@@ -9,6 +9,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.extras import require
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
+from trimtab.hardware.process import allocator_options_restored
 from trimtab.recipe.changes import changed_defaults, inherit
 from trimtab.recipe.scalars import anchor
 from trimtab.recipe.schema import Recipe
@@ -40,10 +41,13 @@ def run_training(
             step_to_resume(folder, from_step)  # A step that is not kept is refused before torch is imported.
             if folder.has_progress() and not restart:
                 recipe = _with_settings_of(folder, recipe)
-            with checked_inputs(recipe) as inputs:
+            with allocator_options_restored(), checked_inputs(recipe) as inputs:
                 from trimtab.api.session import Session
+                from trimtab.hardware.library_defaults import torch_settings
 
-                return Session(inputs, folder, restart=restart, from_step=from_step).run(run_log, interrupts, progress)
+                with torch_settings():
+                    session = Session(inputs, folder, restart=restart, from_step=from_step)
+                    return session.run(run_log, interrupts, progress)
 
 
 def _with_settings_of(folder: RunFolder, recipe: Recipe) -> Recipe:

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from trimtab.core.errors import DoesNotFitError
@@ -20,6 +21,17 @@ def set_allocator_options(machine: Machine) -> None:
     supported = all(gpu.backend == "cuda" and not gpu.shared_memory for gpu in machine.devices)
     if machine.devices and supported and machine.host.system == "Linux":
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+@contextmanager
+def allocator_options_restored() -> Iterator[None]:
+    """Undo `set_allocator_options` at the end, so that the caller's later child processes do not inherit it."""
+    was_set = "PYTORCH_CUDA_ALLOC_CONF" in os.environ
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
 
 
 def limit_threads(host: Host) -> None:

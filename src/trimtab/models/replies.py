@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import BatchFeature, GenerationConfig, StoppingCriteriaList
 
 from trimtab.core.records import Decoding, FinishReason, Tokens
+from trimtab.hardware.library_defaults import GENERATE_OPTIONS, torch_settings
 from trimtab.models.codec import Codec
 
 
@@ -53,8 +54,12 @@ def reply(
 
     arrays = {"input_ids": prompt.ids[None]} | (codec.seeing().stock_inputs(prompt) if prompt.images else {})
     inputs = BatchFeature(arrays, tensor_type="pt").to(device=inner.device, dtype=inner.dtype)
-    inner.generate(
-        **inputs, attention_mask=torch.ones_like(inputs["input_ids"]), stopping_criteria=StoppingCriteriaList([watch])
-    )
+    with torch_settings():
+        inner.generate(
+            **inputs,
+            attention_mask=torch.ones_like(inputs["input_ids"]),
+            stopping_criteria=StoppingCriteriaList([watch]),
+            **GENERATE_OPTIONS,
+        )
     write(text[shown:])
     return text, "stop" if ended else "length"

@@ -3,10 +3,21 @@
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.models.files import ModelFiles
+from trimtab.models.files import ModelFiles, read_json
 from trimtab.recipe.schema import Tuning
 
 _ADAPTER_KEYS = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
+_OVERFLOWING_FAMILIES = ("gemma", "glm4", "gpt_oss", "plamo")
+"""Parts of a `model_type`. These were trained in bfloat16, and their activations outgrow float16."""
+
+
+def overflows_float16(files: ModelFiles) -> bool:
+    """Return whether the model, or the decoder inside it, is of a family that is known to overflow in float16."""
+    config = read_json(files.root.folder / "config.json")
+    model_types = [
+        str(part.get("model_type")) for part in (config, config.get("text_config")) if isinstance(part, dict)
+    ]
+    return any(family in model_type for model_type in model_types for family in _OVERFLOWING_FAMILIES)
 
 
 def settle_tuning(tuning: Tuning, files: ModelFiles) -> Tuning:

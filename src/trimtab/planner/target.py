@@ -133,10 +133,14 @@ class Target:
         return self.device is None and any(name.startswith("avx2") for name in self.host.instructions)
 
     def settle_dtype(self, wanted: str) -> str:
+        """Return the dtype that `tuning.dtype` means on this device, whatever the model."""
+        # bfloat16 also needs macOS 14, without which no torch that we support uses the GPU at all.
+        if wanted == "auto" and self.kind == "mps" and self.device and "bfloat16" in (self.device.precisions or ()):
+            return "bfloat16"
         if self.kind in ("cpu", "mps"):
             return "float32" if wanted == "auto" else wanted
         if wanted == "bfloat16" and not self._has("bfloat16"):  # Cards before Ampere (T4, V100) only emulate it.
-            raise InputError(f"tuning.dtype: the {self.name} has no bfloat16. Use float16 or auto.")
+            raise InputError(f"tuning.dtype: the {self.name} has no bfloat16. Use auto, float16 or float32.")
         return wanted if wanted != "auto" else next(filter(self._has, ("bfloat16", "float16")), "float32")
 
     def _has(self, precision: str) -> bool:

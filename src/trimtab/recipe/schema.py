@@ -79,7 +79,7 @@ class Tuning(f.Section):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto",
-        "Precision. `auto` is bfloat16 on a card that has it, float16 on older ones, and float32 on CPUs and Macs.",
+        "Precision. `auto` is bfloat16 on a GPU that has it, float16 on older cards if that is safe, or float32.",
     )
 
     @model_validator(mode="after")

@@ -1,0 +1,90 @@
+"""torch's switches are the same in every part of a run, and the caller gets its own back."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch import backends
+
+import trimtab
+from tests.model_support import generate, make_policy, make_sampler
+from trimtab.api.chatting import open_chat
+from trimtab.core.records import Decoding, Request
+from trimtab.hardware.devices import bound_to
+from trimtab.hardware.library_defaults import torch_settings
+from trimtab.runs.kept import open_run
+
+IN_A_RUN = {"cudnn sdpa": False, "benchmark": False, "float32": {"ieee"}, "16-bit sums": (False, False, False)}
+
+
+def switches():
+    matmul = backends.cuda.matmul
+    return {
+        "cudnn sdpa": backends.cuda.cudnn_sdp_enabled(),
+        "benchmark": backends.cudnn.benchmark,
+        "float32": {each.fp32_precision for each in (matmul, backends.cudnn.conv, backends.mkldnn.matmul)},
+        "16-bit sums": (
+            matmul.allow_fp16_reduced_precision_reduction,
+            matmul.allow_bf16_reduced_precision_reduction,
+            matmul.allow_fp16_accumulation,
+        ),
+    }
+
+
+@pytest.fixture(autouse=True)
+def _restored():
+    before = switches()
+    with torch_settings():
+        backends.cuda.enable_cudnn_sdp(True)
+        backends.cudnn.benchmark = True
+        backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+        yield
+    assert switches() == before
+
+
+@pytest.mark.parametrize("api", ["older", "newer"])
+def test_a_callers_tf32_is_off_on_a_device_and_back_after_an_error(api):
+    if api == "older":
+        torch.set_float32_matmul_precision("medium")
+    else:
+        backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = "tf32"
+    callers = switches()
+    with pytest.raises(KeyError), bound_to(None, None):
+        assert switches() == IN_A_RUN
+        assert not (backends.cuda.matmul.allow_tf32 or backends.cudnn.allow_tf32)  # These raise if the APIs disagree.
+        raise KeyError
+    assert switches() == callers
+    assert api == "newer" or torch.get_float32_matmul_precision() == "medium"
+
+
+def test_training_and_chat_run_under_the_settings_and_leave_none_behind(recipe, monkeypatch):
+    seen = []
+
+    def limit_threads(_):
+        torch.set_num_threads(1)
+
+    monkeypatch.setattr("trimtab.api.job.limit_threads", limit_threads)
+    monkeypatch.setattr(
+        "trimtab.api.inputs.set_allocator_options", lambda _: os.environ.update(PYTORCH_CUDA_ALLOC_CONF="")
+    )
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    torch.set_num_threads(2)
+    callers = switches()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(switches())):
+        trimtab.train(trimtab.Recipe(**recipe(run={"steps": 1}, sampling={"max_new_tokens": 2})))
+        assert (switches(), torch.get_num_threads()) == (callers, 2)
+        assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
+        [speaker], while_training = open_chat(open_run("run", None), compare=False), len(seen)
+        speaker.answer("Hello", lambda _: None)
+    assert 0 < while_training < len(seen) and all(each == IN_A_RUN for each in seen)
+    assert switches() == callers
+
+
+def test_generate_neither_compiles_nor_copies_experts_on_a_gpu(tiny, monkeypatch):
+    policy, configs = make_policy(tiny("phimoe")), []
+    monkeypatch.setattr("transformers.integrations.moe.get_best_experts_implementation", None, raising=False)
+    monkeypatch.setattr(policy.model, "_valid_auto_compile_criteria", lambda _, config: configs.append(config))
+    generate(make_sampler(policy), [Request(np.arange(3, 9), Decoding(2), (0,))])
+    assert configs and all(config.disable_compile for config in configs)
+    assert policy.model.config._experts_implementation == "grouped_mm"
