@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers import BertConfig, BertLMHeadModel
 
 from benchmarks.random_models import PLAIN
 from tests.model_support import group_samples, make_learner, make_policy, seen_prompt
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.models.critic import twin_of
+from trimtab.models.policy import Policy
+from trimtab.models.tuning import add_adapter
+from trimtab.recipe.schema import Tuning
 
 
 def likelihood(outputs, _):
@@ -97,7 +101,7 @@ def test_unused_weights_are_tested_once_and_only_experts_go_unmentioned(tiny, ca
     policy.register_forward_hook(lambda *_: passes.append(None))
     assert all(learner.step(few_samples(), likelihood).grad_norm > 0 for _ in range(3))
     assert len(passes) == 3 + 1
-    assert caplog.text.count("does not depend on 1 trainable weight, such as model.layers.0.mlp.unread.weight") == 1
+    assert caplog.text.count("1 trainable weight will not learn, such as model.layers.0.mlp.unread.weight") == 1
     assert all(weight.isfinite().all() for weight in learner.weights().values())
 
 
@@ -128,3 +132,9 @@ def test_a_trained_tower_needs_a_gradient_only_where_there_is_an_image(tiny, tar
     learner.step(few_samples(), likelihood)
     with pytest.raises(TrimtabError, match=r"vision_model.*fc1\.lora_A"):
         learner.step([seen_sample("idefics3")], likelihood)
+
+
+def test_an_output_layer_inside_a_larger_head_is_not_taken_for_a_cut():
+    config = BertConfig(vocab_size=272, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, is_decoder=True)
+    policy = Policy(add_adapter(BertLMHeadModel(config), Tuning(rank=2, alpha=2)), fast=False)
+    assert make_learner(policy).step(few_samples(), likelihood).grad_norm > 0

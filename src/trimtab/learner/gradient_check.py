@@ -41,8 +41,7 @@ class GradientCheck:
         self._weights = list(weights)
         self._tower = {name for name, weight in weights.items() if weight in tower}
         self._is_traced = any(map(is_fake, weights.values()))  # The planner's tensors have no values to test.
-        # A rotary embedding takes the hidden states only for their dtype, and would cost every run a test.
-        self._layers = {name: layer for name, layer in policy.tuned.named_modules() if not hasattr(layer, "rope_type")}
+        self._layers = _layers_to_watch(policy)
         self._cutting: set[str] = set()
         self._cleared: set[str] = set()
         self._watched_text = self._watched_images = False
@@ -105,7 +104,9 @@ class GradientCheck:
             )
         if unused := [name for name in weights if "expert" not in name]:
             count = plural(len(unused), "trainable weight")
-            log.warning("The model's output does not depend on %s, such as %s.", count, unused[0])
+            log.warning(
+                "%s will not learn, such as %s: unused by the model, or used only to pick indices.", count, unused[0]
+            )
         self._cleared.update(suspects)
 
     def _note(self, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -113,6 +114,20 @@ class GradientCheck:
         wants_gradient = torch.is_grad_enabled() and bool(inputs) and inputs[0].requires_grad
         if wants_gradient and outputs and not any(tensor.requires_grad for tensor in outputs):
             self._cutting.add(name)
+
+
+def _layers_to_watch(policy: Policy) -> dict[str, nn.Module]:
+    """Return every module but two kinds, whose outputs rightly have no gradient.
+
+    A rotary embedding takes the hidden states only for their dtype. And on the plain path the policy detaches the
+    output layer's input on purpose, to compute the logits in chunks, which cuts off the modules around that layer.
+    """
+    head = policy.model.get_output_embeddings()
+    return {
+        name: layer
+        for name, layer in policy.tuned.named_modules()
+        if not hasattr(layer, "rope_type") and (layer is head or head not in layer.modules())
+    }
 
 
 def _first_culprit(names: list[str], reach_output: Callable[[Collection[str]], bool]) -> str | None:

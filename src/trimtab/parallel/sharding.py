@@ -45,9 +45,9 @@ class GradientArrivals:
         self.names: set[str] = set()
         """As in `Policy.trainable`."""
         self._hooked = WeakIdKeyDictionary()
-        for prefix, unit in policy.named_modules():
-            if isinstance(unit, FSDPModule):
-                unit.register_forward_pre_hook(partial(self._hook_gathered_weights, prefix))
+        units: dict[str, Any] = {name: unit for name, unit in policy.named_modules() if isinstance(unit, FSDPModule)}
+        for prefix, unit in units.items():
+            unit.register_forward_pre_hook(partial(self._hook_gathered_weights, prefix))
 
     def _hook_gathered_weights(self, prefix: str, unit: nn.Module, _inputs: Any) -> None:
         for name, weight in unit.named_parameters(prefix):
