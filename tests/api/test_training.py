@@ -28,7 +28,7 @@ def test_the_held_out_reward_rises(tiny, recipe, family, tuning):
     changes = {"data": {"eval": 0.4}, "eval": {"samples": 8}, "algorithm": {"group_size": 16}, "run": {"steps": 25}}
     result = trimtab.train(recipe(model=tiny(family), tuning=tuning, optimizer={"lr": 0.02}, **changes))
     assert result.eval_after > result.eval_before + 0.1
-    assert ("plain path" in Path("run/train.log").read_text()) == (family == "phimoe")
+    assert ("slow path" in Path("run/train.log").read_text()) == (family == "phimoe")
 
 
 def test_the_run_folder_holds_what_the_contract_says(recipe):

@@ -13,8 +13,10 @@ from transformers.utils import logging as transformers_output
 from trimtab.cluster.posts import Post, Site
 from trimtab.cluster.replica import Replica
 from trimtab.core.errors import InputError
+from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.core.records import Knobs
+from trimtab.hardware.machine import Device, Machine
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.offload import Shelves, in_host_memory, on_disk
 from trimtab.learner.schedule import Schedule
@@ -31,6 +33,7 @@ from trimtab.recipe.schema import Chat
 from trimtab.sampler.builtin import BuiltinSampler
 from trimtab.sampler.generation import Endings
 from trimtab.sampler.vllm import VllmSampler
+from trimtab.selfcheck.verdicts import SelfCheck
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,10 @@ class Blueprint:
     offloads_to_disk: bool
     scratch: Path | None
     timeout: timedelta
+    self_check: SelfCheck
+
+    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
+        return self.self_check.run(self._on_this_node().subjects, machine, device, cap)
 
     def here(self, codec: Codec, site: Site) -> tuple[Learners, Sampler]:
         learners, policy = self._whole_learners(site)
@@ -125,7 +132,7 @@ class Blueprint:
 
     def _model(self, role: str) -> tuple[ModelFiles, Architecture, Any, dict[str, Any]]:
         subject = self.subjects[role]
-        architecture = read_architecture(subject.files, subject.trust_remote_code)
+        architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
         longest = min(self.longest, architecture.context or self.longest)
         return subject.files, architecture, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
 

@@ -1,16 +1,51 @@
 """What `trimtab doctor` does."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from trimtab.core.errors import InputError
+from trimtab.core.fast_paths import PATHS
 from trimtab.doctor.checkup import Checkup, examine, review
 from trimtab.doctor.freeing import Claim, Outcome, claims_on, stop
+from trimtab.doctor.problems import Problem
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
+from trimtab.hardware.process import set_allocator_options
+from trimtab.hardware.versions import version_of
+
+LIBRARIES = ("peft", "bitsandbytes", "triton")
+"""A full checkup also reports the versions of these."""
 
 
 def run_checkup(described: str | None) -> Checkup:
     return examine(detect()) if described is None else review(machine_from(described))
+
+
+def run_full_checkup() -> Checkup:
+    """The checkup, and each accelerated path on the CPU and on one working GPU of each model."""
+    from trimtab.selfcheck.machine_report import check_device
+
+    checkup = run_checkup(None)
+    machine = checkup.machine
+    working = {gpu.name: gpu for gpu in reversed(machine.devices) if checkup.health_of(gpu) == "ok"}
+    set_allocator_options(machine)
+    paths = tuple(result for device in (*working.values(), None) for result in check_device(device, machine.host))
+    failed = [
+        Problem(
+            f"On {result.device}, {PATHS[result.path].title} failed the check against stock transformers.",
+            "A run checks its own model, and goes on without a path that fails. Please paste this into a bug report.",
+            fatal=True,
+        )
+        for result in paths
+        if result.status == "failed"
+    ]
+    return replace(
+        checkup,
+        machine=replace(machine, versions={**machine.versions, **{name: version_of(name) for name in LIBRARIES}}),
+        problems=(*checkup.problems, *failed),
+        healthy=checkup.healthy and not failed,
+        paths=paths,
+    )
 
 
 def glance() -> Checkup:

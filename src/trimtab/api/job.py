@@ -1,15 +1,16 @@
 """A recipe made ready to run: everything is checked, settled and planned before a weight is loaded."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trimtab.api.inputs import Inputs
 from trimtab.api.planning import PARTNER_KEYS, model_name, partners, settled, target_now
 from trimtab.api.tokenised import check_partner, tokenise
 from trimtab.cluster.connection import require_ray
-from trimtab.core.errors import DoesNotFitError, InputError
+from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError
+from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, format_count, plural
 from trimtab.data.index import describe_dropped
@@ -28,6 +29,7 @@ from trimtab.recipe.schema import Recipe
 from trimtab.rollout.examples import ExampleSets
 from trimtab.rollout.task_sets import TaskSets
 from trimtab.sampler import vllm_limits
+from trimtab.selfcheck.verdicts import with_known_faults
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
         )
     if not recipe.run.epochs:
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"steps": steps})})
-    problem = Problem(recipe, files, tokenised.rows, target, others, inputs.acting)
+    problem = with_known_faults(Problem(recipe, files, tokenised.rows, target, others, inputs.acting), machine)
     if problem.uses_vllm:
         vllm_limits.check_build(target.kind)
     return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
@@ -100,6 +102,18 @@ def plan_to_run(job: Job, stored: Knobs | None = None, *, begun: bool = False) -
     return planned
 
 
+def replanned(job: Job, failure: PathsFailedError, plan: Callable[[Job], Planned]) -> tuple[Job, Planned]:
+    """The job without the paths that have failed the self-check, and its new plan. One line tells the user."""
+    job = replace(job, problem=replace(job.problem, faults=(*job.problem.faults, *failure.faults)))
+    try:
+        planned = plan(job)
+    except TrimtabError as error:
+        raise type(error)(f"{failure}\n{error}") from None
+    path = "" if planned.plan.fast_path else " on the slow path"
+    log.warning("%s The run goes on%s, with a new plan of %s.", failure, path, format_bytes(planned.plan.peak_bytes))
+    return job, planned
+
+
 def announce(job: Job, planned: Planned) -> None:
     recipe, tuning, tasks, plan = job.recipe, job.recipe.tuning, job.tasks, planned.plan
     method = "full tuning" if tuning.method == "full" else f"{'Q' * (tuning.method == 'qlora')}LoRA rank {tuning.rank}"
@@ -117,11 +131,6 @@ def announce(job: Job, planned: Planned) -> None:
     log.info("Steps    %s of %s, %s, learning rate %g", f"{job.steps:,}", batch, algorithm.name, recipe.optimizer.lr)
     if algorithm.teacher and recipe.reward:
         log.info("The model learns from its teacher alone. The reward only scores it.")
-    if not job.architecture.fast:
-        log.info(
-            "%s models take the plain path (stock attention, padded batches), which is slower.",
-            job.architecture.config.model_type,
-        )
     if not job.codec.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
     for note in plan.notes:

@@ -1,12 +1,13 @@
 """A planned job with its models loaded, ready to play episodes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.api.job import Job
+from trimtab.api.job import Job, replanned
 from trimtab.api.placing import placed
+from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.protocols import Placement
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.planner.planning import Planned
@@ -30,6 +31,19 @@ def loaded(job: Job, planned: Planned, scratch: Path | None = None) -> Iterator[
             placement, job.codec, inputs.scorer, _actor(job, planned), inputs.loop, context, seed, job.steps
         )
         yield Loaded(placement, rollouts, memory)
+
+
+@contextmanager
+def planned_and_loaded(job: Job, planned: Planned, plan: Callable[[Job], Planned]) -> Iterator[Loaded]:
+    """As `loaded`, for a command that keeps no plan. If the self-check turns a path off, `plan` makes a new one."""
+    with ExitStack() as stack:
+        while True:
+            try:
+                held = stack.enter_context(loaded(job, planned))
+                break
+            except PathsFailedError as failure:
+                job, planned = replanned(job, failure, plan)
+        yield held
 
 
 def _actor(job: Job, planned: Planned) -> Actor | None:

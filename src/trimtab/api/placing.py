@@ -11,6 +11,7 @@ from trimtab.api.building import Blueprint, without_progress_bars
 from trimtab.api.job import Job
 from trimtab.cluster.connection import joined, require_ray
 from trimtab.cluster.posts import Seat, Site
+from trimtab.core.fast_paths import require_agreement
 from trimtab.core.protocols import Placement
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.memory import MemoryWatch
@@ -18,13 +19,17 @@ from trimtab.placement.local import LocalPlacement
 from trimtab.planner.overheads import CONTEXT, ceiling
 from trimtab.planner.planning import Planned
 from trimtab.recipe.variables import expand
+from trimtab.selfcheck.verdicts import SelfCheck
 
 _COLLECTIVE_MINUTES = 10
 
 
 @contextmanager
 def placed(job: Job, planned: Planned, scratch: Path | None) -> Iterator[tuple[Placement, MemoryWatch]]:
-    """`scratch` is the run's folder, which also takes what is offloaded to disk."""
+    """`scratch` is the run's folder, which also takes what is offloaded to disk.
+
+    Raises PathsFailedError, before any weight is loaded, if the plan uses a path that fails the self-check.
+    """
     recipe, subjects = job.recipe, job.problem.subjects()
     for subject in () if _address(job) else subjects.values():
         subject.files.fetch_weights()
@@ -40,6 +45,7 @@ def placed(job: Job, planned: Planned, scratch: Path | None) -> Iterator[tuple[P
         offloads_to_disk=job.problem.target.shares_host_memory,
         scratch=scratch,
         timeout=_patience(job),
+        self_check=SelfCheck.of(job.problem),
     )
     place = _on_ray if planned.uses_ray else _here
     with without_progress_bars(), place(job, planned, blueprint) as held:
@@ -65,6 +71,7 @@ def _address(job: Job) -> str | None:
 @contextmanager
 def _here(job: Job, planned: Planned, blueprint: Blueprint) -> Iterator[tuple[Placement, MemoryWatch]]:
     target, limit = job.problem.target, job.recipe.resources.memory_limit
+    require_agreement([blueprint.check_paths(job.machine, target.device, _cap(job, planned))])
     with (
         bound_to(target.device, _cap(job, planned)) as device,
         MemoryWatch(target.kind, ceiling(planned.plan), limit or target.host.memory_bytes) as memory,

@@ -27,6 +27,7 @@ from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand
 from trimtab.rollout.survey import Survey, byte_size
+from trimtab.selfcheck.verdicts import with_known_faults
 
 PARTNER_KEYS = {"critic": "algorithm.critic.model", "teacher": "algorithm.teacher"}
 _LEARNING_RATES = {"sft": (2e-4, 2e-5), "dpo": (2e-5, 1e-6), "critic": (2e-4, 1e-5), "distill": (2e-4, 1e-5)}
@@ -42,7 +43,7 @@ def run_plan(recipe: Recipe, machine: Machine | str | None, *, screen: logging.H
 
 def problem_for(recipe: Recipe, machine: Machine | str | None) -> Problem:
     if machine is None:
-        target = target_now(recipe, detect())
+        target = target_now(recipe, here := detect())
     else:
         there = machine_from(machine) if isinstance(machine, str) else machine
         target = choose_target(there, recipe.resources, is_here=False)
@@ -51,7 +52,8 @@ def problem_for(recipe: Recipe, machine: Machine | str | None) -> Problem:
     files = locate(model_name(recipe), recipe.revision, to_plan=True)
     rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
     others, acting = partners(recipe, {}, to_plan=True), acting_of(recipe, environments)
-    return Problem(settled(recipe, files, target), files, rows, target, others, acting)
+    problem = Problem(settled(recipe, files, target), files, rows, target, others, acting)
+    return with_known_faults(problem, here) if machine is None else problem
 
 
 def target_now(recipe: Recipe, here: Machine, resident: int = 0) -> Target:

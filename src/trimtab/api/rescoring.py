@@ -1,10 +1,11 @@
 """Scoring a kept step as its run did: the same model builder, plan, rows and draws."""
 
 import logging
+from functools import partial
 
 from trimtab.api.inputs import Inputs
 from trimtab.api.job import Job, Settled, prepare
-from trimtab.api.loading import loaded
+from trimtab.api.loading import planned_and_loaded
 from trimtab.api.parts import evaluator_for
 from trimtab.api.resuming import changed_contents, settled_by, stored_knobs
 from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
@@ -31,8 +32,9 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     weights = _weights(run) if run and trained else None
     job = _prepared(inputs, run)
     before = _score_before(job, run) if run else None
+    plan = partial(_planned, stored=stored_knobs(job, run.folder) if run else None)
     try:
-        with loaded(job, _planned(job, stored_knobs(job, run.folder) if run else None)) as held:
+        with planned_and_loaded(job, plan(job), plan) as held:
             if run and weights is not None:
                 _fill(held.placement.learners.policy, weights, run)
             evaluator = evaluator_for(job, held)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from trimtab.api.job import Job
-from trimtab.api.loading import loaded
+from trimtab.api.job import Job, plan_to_run
+from trimtab.api.loading import planned_and_loaded
 from trimtab.api.results import Findings
 from trimtab.api.row_findings import stretches
 from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
@@ -89,7 +89,7 @@ def _sample(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> 
     groups = max(_GROUPS, _EPISODES // algorithm.group_size)
     few = algorithm.model_copy(update={"rows_per_step": groups, "resample": None})
     try:
-        with loaded(job, planned) as held:
+        with planned_and_loaded(job, planned, plan_to_run) as held:
             progress.activity(f"Sampling {plural(groups, 'group')}")
             batch = RolloutSource(held.rollouts, tasks.train, few, decoding(job.recipe.sampling)).next_batch(1)
             teacher = held.placement.learners.teacher

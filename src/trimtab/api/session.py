@@ -4,12 +4,13 @@ import logging
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 
 from safetensors import SafetensorError
 
 from trimtab.api.finishing import finish
 from trimtab.api.inputs import Inputs, secrets_of
-from trimtab.api.job import Settled, announce, plan_to_run, prepare
+from trimtab.api.job import Settled, announce, plan_to_run, prepare, replanned
 from trimtab.api.loading import loaded
 from trimtab.api.opening import disk_needed, open_folder
 from trimtab.api.parts import journal_for, parts_for, scores_for
@@ -18,6 +19,7 @@ from trimtab.api.restarts import Restarts
 from trimtab.api.results import Result
 from trimtab.api.resuming import resumed_job, stored_knobs
 from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, WorkerLostError, first_line, is_out_of_memory
+from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.doctor.preflight import preflight
@@ -73,6 +75,10 @@ class Session:
         while True:
             try:
                 return self._attempt(planned, run_log, interrupts, progress)
+            except PathsFailedError as failure:
+                self._job, planned = replanned(job, failure, partial(plan_to_run, begun=self._resuming))
+                setbacks = Setbacks((job := self._job).problem)
+                continue
             except (RuntimeError, MemoryError, WorkerLostError) as error:
                 if not _calls_for_another_try(error):
                     raise

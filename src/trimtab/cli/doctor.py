@@ -6,6 +6,7 @@ from trimtab.core.errors import InputError
 
 def doctor(
     *,
+    full: Switch = False,
     json: Switch = False,
     watch: Switch = False,
     free: int | None = None,
@@ -16,6 +17,8 @@ def doctor(
 
     Parameters
     ----------
+    full
+        Also test each accelerated path against stock transformers, on random weights. Paste this into a bug report.
     json
         Print only JSON, which --machine reads back.
     watch
@@ -28,9 +31,12 @@ def doctor(
         Show another machine: a name such as rtx3070 or 2x8xh100, or the saved output of --json or of a vendor's tool.
     """
     given = {"--watch": watch, "--free": free is not None, "--json": json, "--machine": machine is not None}
+    given["--full"] = full
     flags = [flag for flag, is_given in given.items() if is_given]
     if len(flags) > 1 and flags[0] in ("--watch", "--free"):
         raise InputError(f"{flags[0]} cannot be used with {flags[1]}.")
+    if full and machine is not None:
+        raise InputError("--full tests this machine, so it cannot be used with --machine.")
     if yes and free is None:
         raise InputError("--yes answers the question of --free. Add --free and a GPU's id.")
 
@@ -45,4 +51,4 @@ def doctor(
     else:
         from trimtab.cli.doctor_view import show_checkup
 
-        show_checkup(machine, as_json=json)
+        show_checkup(machine, full=full, as_json=json)

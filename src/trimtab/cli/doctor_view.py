@@ -13,8 +13,9 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.api.doctoring import glance, run_checkup
+from trimtab.api.doctoring import LIBRARIES, glance, run_checkup, run_full_checkup
 from trimtab.core.errors import DoesNotFitError
+from trimtab.core.fast_paths import PathResult
 from trimtab.core.text import excerpt, format_bytes, plural, printable
 from trimtab.doctor.checkup import Checkup
 from trimtab.doctor.problems import Problem, describe_holder
@@ -23,16 +24,17 @@ from trimtab.hardware.machine import Device, Host, Machine
 from trimtab.hardware.selection import masks_of
 
 _HEALTH_STYLES = {"ok": "green", "busy": "yellow", "failed": "red"}
-_SOFTWARE = {"trimtab": "trimtab", "python": "Python", "torch": "torch", "transformers": "transformers"}
+_PATH_STYLES = {"passed": "green", "failed": "red", "does not apply": "dim"}
+_SOFTWARE = {"trimtab": "trimtab", "python": "Python"} | {name: name for name in ("torch", "transformers", *LIBRARIES)}
 _GPU_SOFTWARE = {"cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "xpu": "XPU"}
 _WATCH_SECONDS = 1.0
 
 
-def show_checkup(described: str | None, *, as_json: bool) -> None:
+def show_checkup(described: str | None, *, full: bool, as_json: bool) -> None:
     console = _console()
     waits = console.is_terminal and described is None and not as_json
     with console.status("Testing the hardware", spinner_style="cyan") if waits else nullcontext():
-        checkup = run_checkup(described)
+        checkup = run_full_checkup() if full else run_checkup(described)
     if as_json:
         print(json.dumps(checkup.as_json(), indent=2))
     else:
@@ -52,6 +54,8 @@ def print_checkup(console: Console, checkup: Checkup) -> None:
         _print(console, Group("", _device_table(checkup)))
     if machine.notes:
         _print(console, Group("", *(_plain(note, "dim") for note in machine.notes)))
+    if checkup.paths:
+        _print(console, Group("", _path_table(checkup.paths)))
     if checkup.problems:
         console.print()
     for problem in checkup.problems:
@@ -175,6 +179,20 @@ def _device_table(checkup: Checkup) -> Table:
         parts = [{"Name": f"  {_mig_profile(part)}", "Used, GiB": _memory(part)} for part in gpu.mig_instances or ()]
         for cells in (row, *parts):
             table.add_row(*(_cell(title, cells.get(title, "")) for title in titles))
+    return table
+
+
+def _path_table(results: Iterable[PathResult]) -> Table:
+    table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="bold")
+    for title in ("Device", "Accelerated path", "Result"):
+        table.add_column(title, no_wrap=True)
+    table.add_column(overflow="fold")
+    for result in results:
+        detail = _listed(_listed(*result.dtypes), result.reason, between=": ")
+        style = _PATH_STYLES[result.status]
+        table.add_row(
+            result.device, result.path, Text(result.status, style), _plain(detail, style * bool(result.reason))
+        )
     return table
 
 

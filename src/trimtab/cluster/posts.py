@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
+from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
-from trimtab.hardware.machine import Device
+from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.models.policy import Policy, layers_of
 
@@ -59,6 +60,9 @@ class Site:
 class Builder(Protocol):
     @property
     def uses_vllm(self) -> bool: ...
+
+    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
+        """Run the self-check on this device, of which torch may take `cap` bytes."""
 
     def own_sampler(self, post: Post, site: Site) -> Sampler | None:
         """One with weights of its own, if the post needs that. Beside a learner it starts asleep."""

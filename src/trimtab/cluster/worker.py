@@ -18,6 +18,7 @@ from trimtab.cluster.posts import Builder, Post, Seat, Site
 from trimtab.cluster.seating import assigned_device, pin_near
 from trimtab.cluster.serving import Serving
 from trimtab.core.errors import first_line
+from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.hardware.background import in_background
 from trimtab.hardware.detection import detect
@@ -47,16 +48,21 @@ class Worker:
         assert self._serving, "This worker does not sample."
         return self._serving
 
-    def sit(self, seat: Seat) -> Device | None:
-        device = seat.device
+    def sit(self, seat: Seat, builder: Builder) -> tuple[Device | None, Verdict]:
+        """Run the self-check on the worker's device, and then bind the process to it.
+
+        The check comes first because it runs in a child process, and a GPU may admit only one process at a time.
+        """
+        device, machine = seat.device, detect()
         if seat.kind != "cpu":
-            set_allocator_options(machine := detect())
+            set_allocator_options(machine)
             device = device or assigned_device(machine, str(ray.get_gpu_ids()[0]))
             pin_near(device)
         torch.set_num_threads(seat.threads)
+        verdict = builder.check_paths(machine, device, seat.cap)
         self._device = self._stack.enter_context(bound_to(device, seat.cap))
         self._memory = self._stack.enter_context(MemoryWatch(seat.kind, seat.ceiling, seat.limit))
-        return device
+        return device, verdict
 
     def host_rendezvous(self, address: str, *, one_node: bool) -> Rendezvous:
         return collectives.host_rendezvous(address, self._stack, one_node=one_node)

@@ -27,6 +27,10 @@ class Plan:
     """Under the recipe's key names."""
     device_name: str
     dtype: str
+    fast_path: bool
+    """Whether the policy runs with tree attention and the built-in KV cache. If not, `notes` says why."""
+    turned_off: Sequence[Mapping[str, str]]
+    """Each accelerated `path` that the self-check turned off, with the `model` that was checked and the `reason`."""
     rough: bool
     """Whether memory comes from a cautious formula, because the model could not be traced."""
     offloaded_bytes: int

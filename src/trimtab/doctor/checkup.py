@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from trimtab.core.fast_paths import PathResult
 from trimtab.doctor import problems
 from trimtab.doctor.probe import Probe, probe, probe_each
 from trimtab.doctor.problems import Problem
@@ -21,6 +22,8 @@ class Checkup:
     """By physical index, for the GPUs that were tried."""
     healthy: bool | None = None
     """None for a machine that is only described."""
+    paths: tuple[PathResult, ...] = ()
+    """The results of `doctor --full`."""
 
     def health_of(self, device: Device) -> str | None:
         """ok, busy or failed; None if it was not tried."""
@@ -33,6 +36,8 @@ class Checkup:
         report = as_json(self.machine)
         for entry, device in zip(report["devices"], self.machine.devices, strict=True):
             entry["health"] = self.health_of(device)
+        if self.paths:
+            report["paths"] = [asdict(result) for result in self.paths]
         return report | {"healthy": self.healthy, "problems": [asdict(problem) for problem in self.problems]}
 
 

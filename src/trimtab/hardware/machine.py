@@ -53,6 +53,11 @@ class Device:
         """The value of `resources.device` that means it. torch calls AMD's cards cuda too."""
         return "cuda" if self.backend == "rocm" else self.backend
 
+    @property
+    def has_flash_attention(self) -> bool:
+        """It needs an NVIDIA card, Ampere or later. A card that lists no precisions is taken to be a recent one."""
+        return self.backend == "cuda" and "bfloat16" in (self.precisions or ("bfloat16",))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
@@ -72,6 +77,10 @@ class Host:
     logical_cores: int | None = None
     load_percent: float | None = None
     """The last minute's load average, as a share of the logical cores."""
+
+    @property
+    def has_avx2(self) -> bool:
+        return any(name.startswith("avx2") for name in self.instructions)
 
 
 @dataclass(frozen=True, kw_only=True)

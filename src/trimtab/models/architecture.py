@@ -18,8 +18,8 @@ from trimtab.models import attention
 from trimtab.models.files import ModelFiles
 from trimtab.models.tower import SEEING_MODEL_TYPES
 
-_TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "granite", "gpt2")
-FAST_MODEL_TYPES = (*_TEXT_MODEL_TYPES, *SEEING_MODEL_TYPES)
+TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "granite", "gpt2")
+FAST_MODEL_TYPES = (*TEXT_MODEL_TYPES, *SEEING_MODEL_TYPES)
 """A custom attention function gets no mask, so a model that keeps its window only there would be silently wrong.
 
 A type enters this table with a test against the stock forward, on sequences longer than its window.
@@ -30,8 +30,16 @@ A type enters this table with a test against the stock forward, on sequences lon
 class Architecture:
     config: Any
     trust_remote_code: bool
-    fast: bool
     parameters: int
+    paths_off: tuple[str, ...] = ()
+    """The accelerated paths that the recipe or the self-check has turned off, with those that need them."""
+    unsupported: str | None = None
+    """Why tree attention cannot run this model, as a clause. None if it can."""
+
+    @property
+    def fast(self) -> bool:
+        """Whether the model runs with tree attention and the built-in KV cache."""
+        return self.unsupported is None and "tree_attention" not in self.paths_off
 
     @property
     def text(self) -> Any:
@@ -45,20 +53,27 @@ class Architecture:
     @property
     def takes_images(self) -> bool:
         """In trimtab. Other models with a tower are trained on text alone."""
-        return self.fast and self.config.model_type in SEEING_MODEL_TYPES
+        return self.unsupported is None and self.config.model_type in SEEING_MODEL_TYPES
 
     @property
-    def attention(self) -> dict[str, str] | None:
+    def attention(self) -> dict[str, str] | str | None:
         """What transformers is given as `attn_implementation`."""
+        if not self.fast:
+            return self.stock_attention
         ours = attention.register()
-        return {"": ours, "text_config": ours, "vision_config": "sdpa"} if self.fast else None
+        return {"": ours, "text_config": ours, "vision_config": "sdpa"}
+
+    @property
+    def stock_attention(self) -> str | None:
+        """None leaves the choice to transformers. Its usual choice, SDPA, would ignore a soft cap on the scores."""
+        return "eager" if getattr(self.text, "attn_logit_softcapping", None) else None
 
     def skeleton(self, **options: Any) -> Any:
         """The model without storage."""
         return _skeleton(loader_for(self.config), self.config, self.trust_remote_code, **options)
 
 
-def read_architecture(files: ModelFiles, trust_remote_code: bool) -> Architecture:
+def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> Architecture:
     try:
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
         model = whole = _skeleton(loader_for(config), config, trust_remote_code)
@@ -70,14 +85,8 @@ def read_architecture(files: ModelFiles, trust_remote_code: bool) -> Architectur
         raise InputError(
             f"model: {files.name} ({config.model_type}) is not a causal language model. Choose one that is."
         )
-    fast = (
-        config.model_type in FAST_MODEL_TYPES
-        and type(model).__module__.startswith("transformers.models.")
-        and not getattr(config.get_text_config(), "use_bidirectional_attention", False)
-        # These two can hold any decoder.
-        and (config.model_type not in ("idefics3", "smolvlm") or config.text_config.model_type in ("llama", "qwen2"))
-    )
-    return Architecture(config, trust_remote_code, fast, sum(p.numel() for p in whole.parameters()))
+    parameters = sum(p.numel() for p in whole.parameters())
+    return Architecture(config, trust_remote_code, parameters, paths_off, _why_unsupported(config, model))
 
 
 def loader_for(config: Any) -> Any:
@@ -102,6 +111,19 @@ def cache_shape(text_config: Any) -> tuple[int, int, int]:
     heads = getattr(config, "num_attention_heads", None) or 1
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     return layers, getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def _why_unsupported(config: Any, model: Any) -> str | None:
+    text = config.get_text_config()
+    if not type(model).__module__.startswith("transformers.models."):
+        return "it comes with its own modeling code"
+    if config.model_type not in FAST_MODEL_TYPES:
+        return f"trimtab has no tree attention for {config.model_type} models"
+    if getattr(text, "use_bidirectional_attention", False):
+        return "its attention is bidirectional"
+    if config.model_type in ("idefics3", "smolvlm") and text.model_type not in ("llama", "qwen2"):
+        return f"trimtab has no tree attention for {config.model_type} with a {text.model_type} decoder"
+    return None
 
 
 def _sees_images(config: Any) -> bool:

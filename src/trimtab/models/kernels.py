@@ -16,6 +16,10 @@ class Kernels:
     device: str
     flash: bool = False
     """FlashAttention needs an NVIDIA card, Ampere or later."""
+    paths_off: tuple[str, ...] = ()
+    """The accelerated paths that must not be used."""
+    most_logits: int | None = None
+    """The size of a chunk of the LM head, if not the device's usual one."""
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -27,14 +31,27 @@ class Kernels:
         )
         return cls(device.type, flash)
 
+    def allows(self, path: str) -> bool:
+        return path not in self.paths_off
+
     @property
     def compiled(self) -> bool:
-        return self.device == "cpu" and library_path() is not None
+        return self.device == "cpu" and self.allows("cpu_kernels") and library_path() is not None
+
+    @property
+    def graphs(self) -> bool:
+        """Whether decoding steps are rounded to a few shapes. On CUDA each shape is captured as a graph."""
+        return self.device in ("cuda", "mps") and self.allows("graphed_decoding")
 
     @property
     def chunk_logits(self) -> int:
-        return _CHUNK_LOGITS[self.device]
+        return self.most_logits or _CHUNK_LOGITS[self.device]
 
     def has_varlen(self, query: torch.Tensor) -> bool:
         """It takes 16 bits, and heads of up to 256 in multiples of 8."""
-        return self.flash and query.dtype != torch.float32 and query.shape[-1] in range(8, 257, 8)
+        return (
+            self.flash
+            and self.allows("flash_attention")
+            and query.dtype != torch.float32
+            and query.shape[-1] in range(8, 257, 8)
+        )

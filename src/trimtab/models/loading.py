@@ -1,5 +1,6 @@
 """Building a policy from its files."""
 
+from dataclasses import replace
 from typing import Any
 
 import peft
@@ -61,8 +62,11 @@ def make_policy(
     tuned: Any, architecture: Architecture, longest: int, role: str, kernels: Kernels | None = None
 ) -> Policy:
     tuned = tuned.requires_grad_(False) if role == "teacher" else tuned
+    kernels = replace(kernels or Kernels.of(tuned.device), paths_off=architecture.paths_off)
+    if kernels.allows("fused_lora"):
+        make_lean(tuned)
     policy = (Critic if role == "critic" else Policy)(tuned, fast=architecture.fast, kernels=kernels)
-    _fix_rotary_tables(policy.model, longest)
+    fix_rotary_tables(policy.model, longest)
     return policy
 
 
@@ -73,7 +77,6 @@ def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
     # peft would record the folder in the cache, which means nothing on another machine.
     config = model.peft_config["default"]
     config.base_model_name_or_path, config.revision = files.root.name, files.root.commit
-    make_lean(model)
     return model
 
 
@@ -90,7 +93,7 @@ def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, de
     return model
 
 
-def _fix_rotary_tables(model: Any, longest: int) -> None:
+def fix_rotary_tables(model: Any, longest: int) -> None:
     """LongRoPE switches tables by the longest row in a batch, which would make results depend on batching.
 
     Dynamic scaling changes nothing within the context, but its check reads the device, which a CUDA graph forbids.

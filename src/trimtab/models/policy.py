@@ -1,6 +1,6 @@
 """A model as training sees it: samples in, the log-probabilities of their learned tokens out."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from trimtab.models.decoder import run_row
 from trimtab.models.kernels import Kernels
 from trimtab.models.output_layer import find_output_layer, pick_logprobs
 from trimtab.models.rows import PackedRow, lookahead, pack_rows, row_of
+from trimtab.models.stock_inputs import stock_inputs
 from trimtab.models.tower import SEEING_MODEL_TYPES, Tower, image_rules
 from trimtab.models.tower import decoder_of as decoder_of
 
@@ -31,9 +32,11 @@ class Policy(nn.Module):
         """A transformers model, or peft's wrapper around one."""
         self.fast = fast
         self.kernels = kernels or Kernels.of(self.device)
-        if fast and self.kernels.compiled:
+        if fast and self.kernels.compiled and self.kernels.allows("fused_layers"):
             use_kernels(self.model)
-        self.output_layer = find_output_layer(self.model, fast=fast)
+        chunked = self.kernels.allows("chunked_lm_head")
+        self.output_layer = find_output_layer(self.model, fast=fast) if chunked else None
+        """None if the model's own logits are used, those of a whole micro-batch at once."""
         self.image_rules = image_rules(self.model.config)
         self.tower = Tower(self.model) if fast and self.model.config.model_type in SEEING_MODEL_TYPES else None
 
@@ -50,6 +53,17 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.model.device
 
+    @property
+    def can_pack_for_sampling(self) -> bool:
+        """Whether the sampler may make a packed copy. In 16 bits, folding LoRA in would round most of it away."""
+        return (
+            self.kernels.allows("sampling_copy")
+            and self.device.type == "cpu"
+            and self.model.dtype == torch.float32
+            and torch.backends.mkldnn.is_available()
+            and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        )
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.tuned.named_parameters() if parameter.requires_grad}
 
@@ -64,7 +78,7 @@ class Policy(nn.Module):
         return self.output_layer.logprobs(states, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
 
     def states(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
-        """What the output layer is given to predict each learned token; on the plain path, its `logits` if asked."""
+        """What the output layer is given to predict each learned token; on the slow path, its `logits` if asked."""
         inputs = [Tokens(sample.ids[:-1], sample.images) for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
         with checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
@@ -82,16 +96,26 @@ class Policy(nn.Module):
         return self.run_row(row, layout), tree.paths
 
     def _padded(self, sequences: Sequence[Tokens], *, logits: bool) -> tuple[Tensor, list[Ids]]:
-        """The stock forward pass."""
-        assert not any(sequence.images for sequence in sequences), "Only the fast path takes images."
+        """The stock forward pass, over one padded batch. Sequences with images go through it one at a time."""
         inputs = [sequence.ids for sequence in sequences]
+        if any(sequence.images for sequence in sequences):
+            states = []
+            for sequence in sequences:
+                with stock_inputs(self.model, sequence) as arguments:
+                    states.append(self._stock_forward(arguments, logits=logits))
+            ends = np.cumsum([len(row) for row in inputs])
+            return torch.cat(states), np.split(np.arange(ends[-1]), ends[:-1])
         width = max(map(len, inputs))
         ids = self._tensor(np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in inputs]))
         paths = [number * width + np.arange(len(row)) for number, row in enumerate(inputs)]
         # The padding is on the right, where no real token can see it, so it needs no mask.
-        forward = partial(self.model, input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return self._stock_forward({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, logits=logits), paths
+
+    def _stock_forward(self, arguments: Mapping[str, Tensor], *, logits: bool) -> Tensor:
+        """[tokens, width]: the logits, or else what the LM head would be given."""
+        forward = partial(self.model, **arguments, use_cache=False)
         if logits:
-            return forward().logits.flatten(0, 1), paths
+            return forward().logits.flatten(0, 1)
         seen: list[Tensor] = []
 
         def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -100,7 +124,7 @@ class Policy(nn.Module):
 
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
             forward()
-        return seen[0].flatten(0, 1), paths
+        return seen[0].flatten(0, 1)
 
     def _tensor(self, array: Ids) -> Tensor:
         return torch.from_numpy(array).to(self.device)

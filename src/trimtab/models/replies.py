@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BatchFeature, GenerationConfig, StoppingCriteriaList
+from transformers import GenerationConfig, StoppingCriteriaList
 
 from trimtab.core.records import Decoding, FinishReason, Tokens
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, torch_settings
 from trimtab.models.codec import Codec
+from trimtab.models.stock_inputs import stock_inputs
 
 
 def generation_settings(decoding: Decoding, codec: Codec) -> dict[str, Any]:
@@ -52,14 +53,7 @@ def reply(
             shown = max(shown, len(whole))
         return torch.tensor([ended], device=ids.device)
 
-    arrays = {"input_ids": prompt.ids[None]} | (codec.seeing().stock_inputs(prompt) if prompt.images else {})
-    inputs = BatchFeature(arrays, tensor_type="pt").to(device=inner.device, dtype=inner.dtype)
-    with torch_settings():
-        inner.generate(
-            **inputs,
-            attention_mask=torch.ones_like(inputs["input_ids"]),
-            stopping_criteria=StoppingCriteriaList([watch]),
-            **GENERATE_OPTIONS,
-        )
+    with torch_settings(), stock_inputs(inner, prompt) as inputs:
+        inner.generate(**inputs, stopping_criteria=StoppingCriteriaList([watch]), **GENERATE_OPTIONS)
     write(text[shown:])
     return text, "stop" if ended else "length"

@@ -38,6 +38,10 @@ class ImageRules:
     """Qwen's multimodal positions: a token covers this many patches each way."""
     see_each_other: bool = False
     """Gemma's: attention within an image goes both ways."""
+    image_axis: int = 0
+    """The axis along which the stock model takes the inputs of several images."""
+    token_types_name: str | None = None
+    """The stock model's argument that says which tokens are an image's."""
 
 
 def keys_of(ids: Ids, images: Sequence[Image]) -> Ids:

@@ -50,8 +50,10 @@ def tower_weights(model: Any) -> set[nn.Parameter]:
 
 def image_rules(config: Any) -> ImageRules:
     if config.model_type in ("qwen2_5_vl", "qwen3_vl"):
-        return ImageRules(grid_merge=config.vision_config.spatial_merge_size)
-    return ImageRules(see_each_other=config.model_type == "gemma3")
+        return ImageRules(grid_merge=config.vision_config.spatial_merge_size, token_types_name="mm_token_type_ids")
+    if config.model_type == "gemma3":
+        return ImageRules(see_each_other=True, token_types_name="token_type_ids")
+    return ImageRules(image_axis=1)
 
 
 def _tiles(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.core.records import Ids, Image, Tokens
+from trimtab.core.records import Ids, Image
 from trimtab.data.pictures import Size, check_png_data, decoded, upright_size
 from trimtab.data.table import RowError
 from trimtab.models.architecture import Architecture
@@ -53,9 +53,6 @@ class Vision(ABC):
     """What a chat template writes for a picture."""
     largest_size: Size
     """No picture costs more than one of this size."""
-    _image_axis = 0
-    _kinds_name: str | None = None
-    """The stock model's argument that says which tokens are an image's."""
 
     def __init__(self, folder: Path, config: Any, tokenizer: Any, processor: Any) -> None:
         self._folder, self._config, self._tokenizer, self._processor = folder, config, tokenizer, processor
@@ -99,15 +96,6 @@ class Vision(ABC):
             places = places[count:]
         return tuple(found)
 
-    def stock_inputs(self, tokens: Tokens) -> dict[str, NDArray[Any]]:
-        """What the stock model takes beside `input_ids`, for a batch of this one sequence."""
-        joined = {
-            name: np.concatenate([image.inputs[name] for image in tokens.images], self._image_axis)
-            for name in tokens.images[0].inputs
-        }
-        kinds = (tokens.ids == self.token_id).astype(np.int64)[None]
-        return joined | ({self._kinds_name: kinds} if self._kinds_name else {})
-
     def suits(self, other: "Vision | None") -> bool:
         """Whether another model can read the images that are made for this one."""
         return other is not None and self._geometry() == other._geometry()
@@ -147,7 +135,6 @@ class _Tiles(Vision):
 
     _EDGE = "<fake_token_around_image>"
     _MOST_ACROSS = 4
-    _image_axis = 1
 
     def text(self, size: Size) -> str:
         tower = self._config.vision_config
@@ -190,8 +177,6 @@ class _Tiles(Vision):
 class _Patches(Vision):
     """Qwen-VL keeps a picture's shape, and has a token for each square of 28 or 32 pixels."""
 
-    _kinds_name = "mm_token_type_ids"
-
     def text(self, size: Size) -> str:
         return self.token * int(self._beside_pixels(size)["image_grid_thw"].prod() // self._processor.merge_size**2)
 
@@ -226,8 +211,6 @@ class _Patches(Vision):
 
 class _Square(Vision):
     """Gemma 3 scales every picture to one square."""
-
-    _kinds_name = "token_type_ids"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -14,6 +14,7 @@ from trimtab.cluster.crew import hired, share_of
 from trimtab.cluster.posts import Builder, Post, Seat
 from trimtab.cluster.worker import Worker
 from trimtab.core.errors import InputError
+from trimtab.core.fast_paths import require_agreement
 from trimtab.core.records import Knobs
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch
@@ -67,7 +68,10 @@ def staffed(order: Order, builder: Builder) -> Iterator[tuple[RayPlacement, Memo
         _name(members, order)
         if order.address and order.folder:
             _check_shared(order.folder, members[: order.knobs.workers])
-        devices = ask_each({m: partial(Worker.sit, seat=seat) for m, seat in zip(members, order.seats, strict=True)})
+        seats = zip(members, order.seats, strict=True)
+        seated = ask_each({member: partial(Worker.sit, seat=seat, builder=builder) for member, seat in seats})
+        devices, verdicts = zip(*seated, strict=True)
+        require_agreement(verdicts)
         posts = assign_posts(members, devices, order.knobs, samples=order.samples)
         placement, has_failed = RayPlacement(posts, order.roles, order.transport.timeout), True
         try:

@@ -24,7 +24,7 @@ class Answers:
             subject.tuning,
             subject.optimizer.name,
             (subject.duties.keep_reference, subject.duties.entropy),
-            (subject.role, subject.trust_remote_code, subject.device, subject.flash),
+            (subject.role, subject.trust_remote_code, subject.device, subject.flash, subject.paths_off),
         )
         self._facts = q.Facts(**remembered([self._key, "facts"], lambda: asdict(self._rehearsal.facts())))
 

@@ -15,7 +15,7 @@ from trimtab.core.user_cache import cache_folder
 
 def remembered(key: object, compute: Callable[[], Any]) -> Any:
     """`key` is told from others by its repr. The result must be JSON."""
-    folder = cache_folder() / f"{_code()}-{'compiled' if library_path() else 'stock'}"
+    folder = versioned_folder()
     path = folder / f"{digest(key)}.json"
     with suppress(OSError, ValueError):  # One that is damaged or half written is worked out again.
         return json.loads(path.read_bytes())
@@ -24,6 +24,11 @@ def remembered(key: object, compute: Callable[[], Any]) -> Any:
         folder.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(result))
     return result
+
+
+def versioned_folder() -> Path:
+    """The part of the cache for this source code and these versions of torch, transformers and peft."""
+    return cache_folder() / f"{_code()}-{'compiled' if library_path() else 'stock'}"
 
 
 def digest(*values: object) -> str:

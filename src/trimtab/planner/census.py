@@ -31,6 +31,7 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
     trains_tower = architecture.takes_images and any(weight.requires_grad for weight in tower_weights(model))
     return Facts(
         fast=architecture.fast,
+        unsupported=architecture.unsupported,
         context=architecture.context,
         parameters=architecture.parameters,
         active=in_layers - round(of_experts * (1 - _share_of_experts(text))) + in_head,

@@ -1,5 +1,6 @@
 """Why a plan is what it is, in sentences."""
 
+from trimtab.core.fast_paths import describe_faults
 from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, plural
@@ -37,6 +38,9 @@ def _assumptions(predictor: Predictor) -> list[str]:
 def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fits: bool) -> list[str]:
     problem, layout = predictor.problem, predictor.layout
     lines = [] if fits else _assumptions(predictor)
+    if problem.faults:
+        lines.append(describe_faults(problem.faults))
+    lines += _slow_paths(predictor)
     if untraceable:
         lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")
     if problem.rows.estimated:
@@ -57,6 +61,22 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
         )
     if host_lacks:
         lines.append(f"The host has {format_bytes(host_lacks)} too little free memory to offload and to save.")
+    return lines
+
+
+def _slow_paths(predictor: Predictor) -> list[str]:
+    """A sentence for each model that takes the slow path, with the reason."""
+    problem, lines = predictor.problem, []
+    for role in ("policy", *problem.others):
+        facts = predictor.models.by_role[role].facts
+        if facts.fast:
+            continue
+        if problem.recipe.resources.fast_path is False:
+            reason = "resources.fast_path is false"
+        else:
+            reason = facts.unsupported or "the self-check turned tree attention off"
+        name = "model" if role == "policy" else role
+        lines.append(f"The {name} takes the slow path (stock attention, padded batches), because {reason}.")
     return lines
 
 

@@ -52,7 +52,7 @@ def make_plan(problem: Problem, knobs: Knobs | None = None, *, suggest: bool = T
 
 def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, suggest: bool, scale: bool) -> Planned:
     problem, rough = alone.problem, bool(untraceable)
-    if problem.recipe.resources.sampling_copy and not alone.can_copy:
+    if problem.recipe.resources.sampling_copy and not (alone.can_copy or problem.faults):
         raise InputError(
             "resources.sampling_copy: needs float32, the fast path and the built-in sampler, on an x86 CPU. Remove it."
         )
@@ -79,6 +79,8 @@ def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, 
         resources=_as_resources(problem, knobs, devices),
         device_name=target.name,
         dtype=problem.recipe.tuning.dtype,
+        fast_path=predictor.facts.fast,
+        turned_off=[asdict(fault) for fault in problem.faults],
         rough=rough,
         offloaded_bytes=predictor.learned(knobs).offloaded_bytes,
         step_seconds=float(f"{predictor.step_seconds(knobs):.2g}"),

@@ -51,12 +51,16 @@ class Predictor:
 
     @property
     def can_copy(self) -> bool:
-        return self.facts.fast and self.target.packs_weights and self.facts.item == 4 and not self.problem.uses_vllm
+        is_allowed = self.facts.fast and "sampling_copy" not in self.problem.paths_off()
+        return is_allowed and self.target.packs_weights and self.facts.item == 4 and not self.problem.uses_vllm
 
     def completed(self, knobs: Knobs) -> Knobs:
-        """With the bound that keeps real micro-batches within the one that was traced."""
+        """With the bound that keeps real micro-batches within the one that was traced.
+
+        A stored plan may ask for a sampling copy that has failed the self-check since.
+        """
         worst = self.work.worst_micro_batch(knobs.micro_batch_tokens, packed=self.facts.fast)
-        return replace(knobs, attended_tokens=worst.attended)
+        return replace(knobs, attended_tokens=worst.attended, sampling_copy=knobs.sampling_copy and self.can_copy)
 
     def learned(self, knobs: Knobs) -> q.Learned:
         return self.models.learned(self.work, knobs)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trimtab.core.errors import InputError
+from trimtab.core.fast_paths import PATHS, PathFault, with_dependents
 from trimtab.core.records import Duties
 from trimtab.models.files import ModelFiles
 from trimtab.models.settling import settle_tuning
@@ -27,6 +28,8 @@ class Problem:
     """By role: a teacher, or a critic that does not start from the policy's model."""
     acting: Acting | None = None
     """None if each episode is one completion."""
+    faults: tuple[PathFault, ...] = ()
+    """The accelerated paths that the self-check has turned off."""
 
     @property
     def uses_vllm(self) -> bool:
@@ -57,6 +60,13 @@ class Problem:
     def offloadable(self, layout: Layout) -> tuple[str, ...]:
         return ("activations", "optimizer", "weights")[: 2 + (self.has_idle_weights or self.offloads_shards(layout))]
 
+    def paths_off(self, role: str = "policy") -> tuple[str, ...]:
+        """The accelerated paths that a model must not use. A critic made from the policy's model follows the policy."""
+        if self.recipe.resources.fast_path is False:
+            return tuple(PATHS)
+        checked_as = role if role in self.others else "policy"
+        return with_dependents(fault.path for fault in self.faults if fault.model == checked_as)
+
     def subjects(self) -> dict[str, Subject]:
         """By role, the policy first."""
         recipe, algorithm = self.recipe, self.recipe.algorithm
@@ -77,4 +87,4 @@ class Problem:
             whole = Tuning(method="full", dtype=recipe.tuning.dtype)
             parts["teacher"] = teacher, whole, recipe.optimizer, Duties(temperature=temperature)
         where = recipe.trust_remote_code, self.target.kind, self.target.flash
-        return {role: Subject(role, *part, *where) for role, part in parts.items()}
+        return {role: Subject(role, *part, *where, self.paths_off(role)) for role, part in parts.items()}

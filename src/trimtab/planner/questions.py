@@ -28,11 +28,15 @@ class Subject:
     trust_remote_code: bool
     device: str
     flash: bool
+    paths_off: tuple[str, ...] = ()
+    """The accelerated paths that it must not use."""
 
 
 @dataclass(frozen=True)
 class Facts:
     fast: bool
+    unsupported: str | None
+    """Why tree attention cannot run the model, whatever the recipe and the self-check say."""
     context: int | None
     parameters: int
     """Of the base model, with any vision tower."""

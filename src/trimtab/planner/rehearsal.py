@@ -51,7 +51,7 @@ class Rehearsal:
         if subject.optimizer.name == "adamw_8bit":
             require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
         self._subject = subject
-        self._architecture = read_architecture(subject.files, subject.trust_remote_code)
+        self._architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
         self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
         model = _unwrapped(self._tuned)
         depth = cache_shape(self._architecture.text)[0]
@@ -97,6 +97,8 @@ class Rehearsal:
 
         peaks = self._traced(FewLayers.extrapolate, run, [tower])
         peak = max(usage["activations"] for usage in peaks.values())
+        if not self._architecture.fast:  # The stock forward encodes all the tiles of an image at once.
+            peak *= seeing.encoder_passes(image)
         embeddings = math.prod(seeing.embeddings_shape(config, question.tokens)) * self._facts.item
         return q.Seen(
             peak, peaks["kept"]["activations"] * question.backward, image.inputs["pixel_values"].nbytes, embeddings
@@ -145,7 +147,9 @@ class Rehearsal:
 
     def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
         subject, shelf, config = self._subject, _Nowhere(), self._architecture.config
-        samples = list(_samples(question.micro_batch, config))
+        # The stock forward cannot be traced with images. It holds as much for their tokens as for text.
+        shape = question.micro_batch if self._architecture.fast else replace(question.micro_batch, pictures=())
+        samples = list(_samples(shape, config))
         team = Layout(question.sequence * question.tensor, False, question.sequence, question.tensor)
         knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload, **asdict(team))
         policy = self._policy(tuned, max(len(sample.ids) for sample in samples))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.records import Image
-from trimtab.models.tower import Tower, decoder_of, image_rules
+from trimtab.models.tower import TILES_AT_ONCE, Tower, decoder_of, image_rules
 
 _USUAL_PIXELS = 2**20
 _MOST_TILES = 17
@@ -44,6 +44,12 @@ def stand_in(config: Any, tokens: int, name: str, start: int = 0) -> Image:
 def encode(model: Any, image: Image, pixels: Tensor) -> Tensor:
     inputs: Any = {**image.inputs, "pixel_values": pixels}
     return Tower(model).embeddings(Image(image.digest, image.places, inputs), torch.device("cpu"))
+
+
+def encoder_passes(image: Image) -> int:
+    """In how many passes the fast path encodes the image. Only one that is cut into tiles takes several."""
+    pixels = image.inputs["pixel_values"]
+    return math.ceil(pixels.shape[1] / TILES_AT_ONCE) if pixels.ndim == 5 else 1
 
 
 def embeddings_shape(config: Any, tokens: int) -> tuple[int, int, int]:

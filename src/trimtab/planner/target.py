@@ -126,11 +126,11 @@ class Target:
 
     @property
     def flash(self) -> bool:
-        return self.device is not None and self.device.backend == "cuda" and self._has("bfloat16")
+        return self.device is not None and self.device.has_flash_attention
 
     @property
     def packs_weights(self) -> bool:
-        return self.device is None and any(name.startswith("avx2") for name in self.host.instructions)
+        return self.device is None and self.host.has_avx2
 
     def settle_dtype(self, wanted: str) -> str:
         """Return the dtype that `tuning.dtype` means on this device, whatever the model."""

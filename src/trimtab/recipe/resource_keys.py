@@ -47,6 +47,11 @@ class Resources(f.Section):
     parallel_episodes: f.Count | None = key(None, "Most completions sampled at once.")
     cache_tokens: f.Count | None = key(None, "Most tokens in the sampler's cache. A longer sequence goes alone.")
     sampling_copy: bool | None = key(None, "Sample from a packed copy of the weights. Only in float32 on an x86 CPU.")
+    fast_path: bool | None = key(
+        None,
+        "`false` runs transformers' own attention, layers, LM head and `generate`, which is slower. Otherwise a run "
+        "uses each accelerated path that its model has and that passes the [self-check](self-check.md).",
+    )
     workers: f.Count | None = key(
         None, "Learner processes, each with a device. More than one run on [Ray](cluster.md)."
     )

@@ -22,7 +22,7 @@ _STALLED_SECONDS = 0.005
 class BuiltinSampler:
     def __init__(self, policy: Policy, endings: Endings, knobs: Knobs, *, graphs: bool | None = None) -> None:
         self._policy, self._endings, self._device = policy, endings, knobs.device
-        graphs = knobs.device == "cuda" if graphs is None else graphs
+        graphs = policy.kernels.graphs if graphs is None else graphs
         self._engine: Engine = FastEngine(policy, knobs, graphs=graphs) if policy.fast else PlainEngine(policy, knobs)
         self._waiting: deque[Generation] = deque()
         self._promised: dict[Generation, asyncio.Future[Completion]] = {}

@@ -24,10 +24,10 @@ class FastEngine:
         self.release()
         assert self._policy.output_layer is not None
         decoder, output = decoder_of(self._policy.model), self._policy.output_layer
-        if self._knobs.sampling_copy and packed_weights.is_possible(self._policy.model):
-            rows = self._knobs.parallel_episodes
-            decoder = packed_weights.packed_copy(decoder, rows)
-            output = replace(output, head=packed_weights.packed_copy(output.head, rows))
+        if self._knobs.sampling_copy and self._policy.can_pack_for_sampling:
+            rows, kernels = self._knobs.parallel_episodes, self._policy.kernels
+            decoder = packed_weights.packed_copy(decoder, rows, kernels)
+            output = replace(output, head=packed_weights.packed_copy(output.head, rows, kernels))
         self._weights = Weights(decoder, output)
 
     def release(self) -> None:

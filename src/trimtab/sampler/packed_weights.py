@@ -10,35 +10,25 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.compiled.build import library_path
 from trimtab.compiled.products import Packed
 from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.four_bits import FourBitLinear
+from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import LeanLora
 from trimtab.sampler.packed_layer import PackedLayer, is_of_llamas_shape
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-def is_possible(model: Any) -> bool:
-    """Never in bfloat16, where folding rounds most of a small adapter away."""
-    return (
-        model.device.type == "cpu"
-        and model.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    )
-
-
 class PackedLinear(nn.Module):
-    def __init__(self, layers: Sequence[Any], rows: int) -> None:
+    def __init__(self, layers: Sequence[Any], rows: int, kernels: Kernels) -> None:
         """One product that gives the outputs of all the layers, side by side."""
         super().__init__()
         weights, biases = zip(*map(_folded, layers), strict=True)
         self.widths = [len(weight) for weight in weights]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self.bias = None if biases[0] is None else torch.cat(biases)
-        self.packed: Any = Packed(weight.T) if library_path() else _by_onednn(weight, rows)
+        self.packed: Any = Packed(weight.T) if kernels.compiled else _by_onednn(weight, rows)
 
     def forward(self, inputs: Tensor) -> Tensor:
         output = self.packed(inputs)
@@ -53,8 +43,8 @@ def _by_onednn(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
 class _Joined:
     """Layers that are given the same input. The first to be called computes for all: a call has a high fixed cost."""
 
-    def __init__(self, layers: Sequence[Any], rows: int) -> None:
-        self.linear = PackedLinear(layers, rows)
+    def __init__(self, layers: Sequence[Any], rows: int, kernels: Kernels) -> None:
+        self.linear = PackedLinear(layers, rows, kernels)
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
 
@@ -68,10 +58,10 @@ class _Joined:
 
 
 @torch.no_grad()
-def packed_copy(module: Any, rows: int) -> Any:
+def packed_copy(module: Any, rows: int, kernels: Kernels) -> Any:
     """Shares everything but the linear layers with `module`, which is left untouched."""
     if _can_pack(module):
-        return PackedLinear([module], rows)
+        return PackedLinear([module], rows, kernels)
     if module is None or isinstance(module, lora.LoraLayer):
         return module
     twin = copy.copy(module)
@@ -79,14 +69,14 @@ def packed_copy(module: Any, rows: int) -> Any:
     for names in _SAME_INPUT:
         layers = [twin._modules.get(name) for name in names]
         if all(map(_can_pack, layers)):
-            joined = _Joined(layers, rows)
+            joined = _Joined(layers, rows, kernels)
             for number, name in enumerate(names):
                 del twin._modules[name]
                 setattr(twin, name, partial(_Joined.output, joined, number))
     for name, child in twin._modules.items():
-        twin._modules[name] = packed_copy(child, rows)
+        twin._modules[name] = packed_copy(child, rows, kernels)
         vars(twin)[name] = twin._modules[name]  # Found without going through Module.__getattr__.
-    return _in_one_call(twin) if is_of_llamas_shape(module) else twin
+    return _in_one_call(twin) if kernels.allows("fused_decode_layer") and is_of_llamas_shape(module) else twin
 
 
 def _in_one_call(layer: Any) -> nn.Module:

@@ -1,16 +1,19 @@
 """Sampling for any model: transformers' own `generate` runs the model, and our draw picks the tokens."""
 
 from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from trimtab.core.records import Knobs
+from trimtab.core.records import Knobs, Request, Tokens
 from trimtab.hardware.devices import dtype_name
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
 from trimtab.models.policy import Policy
+from trimtab.models.stock_inputs import stock_inputs
 from trimtab.sampler.draw import draw
 from trimtab.sampler.extent import padded_rows
 from trimtab.sampler.generation import Generation
@@ -38,7 +41,7 @@ class PlainEngine:
         rows = padded_rows(longest, self._knobs.parallel_episodes, self._knobs.cache_tokens)
         batch = [waiting.popleft()]
         decoding = batch[0].request.decoding
-        while waiting and len(batch) < rows and waiting[0].request.decoding == decoding:
+        while waiting and len(batch) < rows and _can_share_batch(batch[0].request, waiting[0].request):
             batch.append(waiting.popleft())
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -52,22 +55,34 @@ class PlainEngine:
         def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
             return torch.tensor([generation.finish_reason is not None for generation in batch], device=ids.device)
 
-        prompts = [generation.request.prompt for generation in batch]
-        width = max(map(len, prompts))
-        ids = np.stack([np.pad(prompt, (width - len(prompt), 0), mode="edge") for prompt in prompts])
-        mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts])
         # The model's own settings, such as a repetition penalty, would fill in whatever is not passed.
         own_settings, self._model.generation_config = self._model.generation_config, GenerationConfig()
         try:
-            self._model.generate(
-                input_ids=torch.from_numpy(ids).to(self._model.device),
-                attention_mask=torch.from_numpy(mask).long().to(self._model.device),
-                max_new_tokens=decoding.max_new_tokens,
-                use_cache=True,
-                logits_processor=LogitsProcessorList([choose]),
-                stopping_criteria=StoppingCriteriaList([finished]),
-                **GENERATE_OPTIONS,
-            )
+            with self._inputs([generation.request for generation in batch]) as inputs:
+                self._model.generate(
+                    **inputs,
+                    max_new_tokens=decoding.max_new_tokens,
+                    use_cache=True,
+                    logits_processor=LogitsProcessorList([choose]),
+                    stopping_criteria=StoppingCriteriaList([finished]),
+                    **GENERATE_OPTIONS,
+                )
         finally:
             self._model.generation_config = own_settings
         return batch
+
+    def _inputs(self, requests: Sequence[Request]) -> AbstractContextManager[dict[str, Tensor]]:
+        """The prompts, padded on the left. A prompt with images is alone in its batch."""
+        if images := requests[0].images:
+            return stock_inputs(self._model, Tokens(requests[0].prompt, images))
+        prompts = [request.prompt for request in requests]
+        width = max(map(len, prompts))
+        ids = np.stack([np.pad(prompt, (width - len(prompt), 0), mode="edge") for prompt in prompts])
+        mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts])
+        arrays = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+        return nullcontext({name: torch.from_numpy(array).to(self._model.device) for name, array in arrays.items()})
+
+
+def _can_share_batch(first: Request, other: Request) -> bool:
+    """The stock model would encode the images of every row at once, in memory that no plan counts."""
+    return first.decoding == other.decoding and not (first.images or other.images)

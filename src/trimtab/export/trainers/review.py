@@ -8,7 +8,7 @@ from trimtab.core.errors import InputError
 from trimtab.recipe.schema import Recipe, Tuning
 
 _OURS_ALONE = (
-    *("devices", "parallel_episodes", "cache_tokens", "sampling_copy"),
+    *("devices", "parallel_episodes", "cache_tokens", "sampling_copy", "fast_path"),
     *("ray_address", "collective_backend", "collective_timeout_minutes"),
 )
 

@@ -1,0 +1,113 @@
+"""The accelerated paths: the places where trimtab's code replaces the stock code of transformers or peft.
+
+To add one, give it an entry in `PATHS`, run it only where its name is not in `Kernels.paths_off`, and say in
+`selfcheck/case.py` when it applies. The self-check and `trimtab doctor --full` then cover it.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trimtab.core.errors import TrimtabError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """One accelerated path, which can be turned off by itself."""
+
+    title: str
+    """Its name in a sentence."""
+    needs: tuple[str, ...] = ()
+    """The paths without which it cannot run."""
+
+
+PATHS = {
+    "fused_lora": FastPath("the fused LoRA layer"),
+    "chunked_lm_head": FastPath("the chunked LM head"),
+    "tree_attention": FastPath("tree attention", needs=("chunked_lm_head",)),
+    "flash_attention": FastPath("FlashAttention", needs=("tree_attention",)),
+    "cpu_kernels": FastPath("the compiled CPU kernels", needs=("tree_attention",)),
+    "fused_layers": FastPath("the fused linear, RMSNorm and SwiGLU layers", needs=("cpu_kernels",)),
+    "sampling_copy": FastPath("the packed sampling copy", needs=("tree_attention",)),
+    "fused_decode_layer": FastPath("the fused decoding layer", needs=("sampling_copy", "fused_layers")),
+    "graphed_decoding": FastPath("graphed decoding", needs=("tree_attention",)),
+}
+"""Each comes after the paths that it needs."""
+
+
+def with_dependents(names: Iterable[str]) -> tuple[str, ...]:
+    """These paths and all that need one of them, in the order of `PATHS`."""
+    found = set(names)
+    for name, path in PATHS.items():
+        if found.intersection(path.needs):
+            found.add(name)
+    return tuple(name for name in PATHS if name in found)
+
+
+@dataclass(frozen=True)
+class PathFault:
+    """An accelerated path that the self-check turned off."""
+
+    path: str
+    reason: str
+    """A clause that says what was found, such as "the learner's log-probabilities differ from transformers' by 0.8"."""
+    model: str = "policy"
+    """The role of the model that was checked: policy, critic or teacher."""
+
+
+@dataclass(frozen=True)
+class PathResult:
+    """The outcome for one accelerated path on one device."""
+
+    path: str
+    device: str
+    status: Literal["passed", "failed", "does not apply"]
+    dtypes: tuple[str, ...] = ()
+    """Those in which it passed, or else those in which it failed."""
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the self-check found on one device."""
+
+    faults: tuple[PathFault, ...]
+    """Only those of paths that the plan still uses."""
+    seconds: float
+    cached: bool
+    checked: bool
+    """False if the plan uses no accelerated path."""
+
+
+def require_agreement(verdicts: Sequence[Verdict]) -> None:
+    """Raise PathsFailedError if a path failed on any of the run's devices, and otherwise log that none did."""
+    faults = {(fault.model, fault.path): fault for verdict in verdicts for fault in verdict.faults}
+    if faults:
+        raise PathsFailedError(faults.values())
+    slowest = max(verdicts, key=lambda verdict: verdict.seconds)
+    if slowest.checked:
+        source = "cached" if slowest.cached else "checked"
+        log.info("Check    The accelerated paths in use agree with transformers (%s, %.2f s)", source, slowest.seconds)
+
+
+def describe_faults(faults: Iterable[PathFault]) -> str:
+    """One sentence that names each path and its reason."""
+    titles_by_cause: dict[tuple[str, str], list[str]] = {}
+    for fault in faults:
+        titles_by_cause.setdefault((fault.model, fault.reason), []).append(PATHS[fault.path].title)
+    clauses = []
+    for (model, reason), titles in titles_by_cause.items():
+        whose = "" if model == "policy" else f" for the {model}"
+        clauses.append(f"{' and '.join(titles)}{whose}, because {reason}")
+    return f"The self-check turned off {'; and '.join(clauses)}."
+
+
+class PathsFailedError(TrimtabError):
+    """The plan uses paths that have failed the self-check. It must be made again without them."""
+
+    def __init__(self, faults: Iterable[PathFault]) -> None:
+        self.faults = tuple(faults)
+        super().__init__(describe_faults(self.faults))

@@ -1,0 +1,256 @@
+"""Comparing trimtab's learner and sampler with the stock forward and backward of transformers and peft.
+
+The reference is the stock model in float32 on the CPU. The stock model also runs on the run's device and in its dtype,
+and its distance from the reference measures the rounding there. A path agrees if it is within a few times that
+distance, so rounding in 16 bits turns nothing off.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trimtab.core.records import Decoding, Knobs, Request, Sample, Tokens
+from trimtab.models import four_bits
+from trimtab.models.architecture import Architecture
+from trimtab.models.loading import fix_rotary_tables, make_policy
+from trimtab.models.policy import Policy
+from trimtab.models.stock_inputs import stock_inputs
+from trimtab.models.tuning import add_adapter
+from trimtab.recipe.schema import Tuning
+from trimtab.sampler.fast_engine import FastEngine
+from trimtab.sampler.generation import Endings, Generation
+from trimtab.selfcheck import inputs, small_model
+from trimtab.selfcheck.case import Case
+
+_TEMPERATURE = 0.8
+_ROUNDING_FACTOR = 5
+"""How many times the stock model's own rounding error a path may be off by."""
+_LEAST_TOLERANCE = 2e-4
+"""For float32, where the order of a sum is all that differs."""
+_LARGEST_RANK = 64
+_MOST_DECODING_STEPS = 200
+
+
+@dataclass(frozen=True)
+class _Learned:
+    """The result of one forward and backward pass, on the CPU."""
+
+    outputs: Tensor
+    """[tokens, 2]: the log-probability of each token in the loss, and the entropy there. Or the first column alone."""
+    gradients: dict[str, Tensor]
+
+
+class Comparison:
+    """Holds the stock results for one case on one device, and compares any set of paths with them."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        """Raises whatever the stock model raises."""
+        self._case, self._device, self._dtype = case, device, getattr(torch, case.usage.dtype)
+        self._weights = small_model.random_weights(case.config, self._dtype)
+        self._samples = inputs.training_samples(case)
+        self._reference = self._stock_model("cpu", torch.float32)
+        is_reference = device == "cpu" and self._dtype == torch.float32
+        self._stock = self._reference if is_reference else self._stock_model(device, self._dtype)
+        self._expected = self._learn_stock(self._reference)
+        self._rounded = self._expected if is_reference else self._learn_stock(self._stock)
+        if not all(tensor.isfinite().all() for each in self._rounded for tensor in each.gradients.values()):
+            raise FloatingPointError(f"the stock model's gradients are not finite in {case.usage.dtype}")
+        self._rounding = _largest_difference(self._rounded[1].outputs, self._expected[1].outputs)
+
+    def disagreement(self, paths_off: tuple[str, ...]) -> str | None:
+        """With every other path on: the first difference from the stock model, as a clause. None if there is none."""
+        policy = self._policy(paths_off)
+        if "chunked_lm_head" not in paths_off and policy.output_layer is None:
+            return "this model class changes its logits in a way that the chunked LM head does not"
+        differences = [self._compare_learning(policy)]
+        if self._case.usage.samples and policy.fast:
+            differences.append(self._compare_sampling(policy))
+        return next((difference for each in differences for difference in each), None)
+
+    def _compare_learning(self, policy: Policy) -> Iterator[str]:
+        """The second pass takes the other branches of the code: activation checkpointing, and the entropy."""
+        for is_second, expected, rounded in zip((False, True), self._expected, self._rounded, strict=True):
+            outputs = policy(self._samples, _TEMPERATURE, checkpointing=is_second, entropy=is_second)
+            outputs = outputs.view(len(outputs), -1)
+            found = _Learned(outputs.detach().cpu(), _gradients(policy.tuned, _loss(outputs, 0)))
+            error = _largest_difference(found.outputs, expected.outputs)
+            if not _within_rounding(error, self._rounding):
+                yield f"the learner's log-probabilities differ from transformers' by {error:.2g}"
+            error = _gradient_error(found, expected)
+            if not _within_rounding(error, _gradient_error(rounded, expected)):
+                yield f"a gradient differs from transformers' by {error:.1%}"
+
+    def _compare_sampling(self, policy: Policy) -> Iterator[str]:
+        """The plan may drop the sampling copy after an OOM, so the sampler is checked without it too."""
+        for sampling_copy in (False, True) if policy.can_pack_for_sampling else (False,):
+            for generation in _sample(policy, inputs.prompts(self._case), sampling_copy=sampling_copy):
+                yield from self._compare_completion(generation)
+
+    @torch.no_grad()
+    def _compare_completion(self, generation: Generation) -> Iterator[str]:
+        request, completion = generation.request, generation.completion()
+        sequence = Tokens(np.concatenate([request.prompt, completion.ids]), request.images)
+        logprobs = _distributions(self._reference, sequence)[len(request.prompt) - 1 :]
+        drawn = torch.from_numpy(completion.ids)
+        found = torch.from_numpy(np.stack([completion.logprobs, completion.entropies], axis=-1))
+        error = _largest_difference(found, _logprobs_and_entropies(logprobs, drawn))
+        if not _within_rounding(error, self._rounding):
+            yield f"the sampler's log-probabilities differ from transformers' by {error:.2g}"
+        # The rounding of a cumulative probability is far less than that of one token's log-probability.
+        if request.decoding.top_p == 1 and not _within_rounding(_draw_error(generation, logprobs), self._rounding / 4):
+            yield "the sampler draws other tokens than the model's distribution gives"
+
+    def _learn_stock(self, tuned: Any) -> tuple[_Learned, _Learned]:
+        """One sample at a time, with no packing or padding. First without the entropy in the loss, then with it."""
+        outputs: list[Tensor] = []
+        totals: tuple[dict[str, Tensor], ...] = ({}, {})
+        for sample in self._samples:
+            own = _stock_outputs(tuned, sample)
+            for columns, total in enumerate(totals, start=1):
+                loss = _loss(own[:, :columns], first_token=sum(map(len, outputs)))
+                for name, gradient in _gradients(tuned, loss, retain_graph=columns == 1).items():
+                    total[name] = total.get(name, 0) + gradient
+            outputs.append(own.detach().cpu())
+        joined = torch.cat(outputs)
+        return _Learned(joined[:, :1], totals[0]), _Learned(joined, totals[1])
+
+    def _stock_model(self, device: str, dtype: torch.dtype) -> Any:
+        def dequantize(model: Any) -> None:
+            """The 4-bit weights are the run's own, held in stock linear layers."""
+            for name, layer in self._base_model("eager").named_modules():
+                if isinstance(layer, four_bits.FourBitLinear):
+                    stock = model.get_submodule(name)
+                    stock.weight.data.copy_(layer.unpacked() if type(stock) is torch.nn.Linear else layer.unpacked().T)
+
+        model = small_model.build(self._case.config, dtype, "eager", self._weights).to(device)
+        if self._case.usage.method == "qlora":
+            dequantize(model)
+        fix_rotary_tables(model, small_model.CONTEXT)
+        return self._tune(model, dtype)
+
+    def _base_model(self, attention: Any) -> Any:
+        model = small_model.build(self._case.config, self._dtype, attention, self._weights).to(self._device)
+        if self._case.usage.method == "qlora":
+            four_bits.quantize_in_place(model, self._dtype)
+        return model
+
+    def _policy(self, paths_off: tuple[str, ...]) -> Policy:
+        architecture = Architecture(self._case.config, trust_remote_code=False, parameters=0, paths_off=paths_off)
+        tuned = self._tune(self._base_model(architecture.attention), self._dtype)
+        policy = make_policy(tuned, architecture, small_model.CONTEXT, "policy")
+        policy.kernels = replace(policy.kernels, most_logits=1)  # The smallest chunks, so that there are several.
+        return policy
+
+    def _tune(self, model: Any, dtype: torch.dtype) -> Any:
+        """Make the same kinds of weights trainable as the run does. An adapter gets random values throughout."""
+        usage = self._case.usage
+        if usage.method == "full":
+            return model.requires_grad_()
+        rank = min(usage.rank or 16, _LARGEST_RANK)
+        with torch.random.fork_rng(devices=[]):
+            tuned = add_adapter(model, Tuning(rank=rank, alpha=2.0 * rank))
+        generator = torch.Generator().manual_seed(1)
+        for name, weight in tuned.named_parameters():
+            if "lora_" in name:
+                values = 0.5 * torch.randn(weight.shape, generator=generator) / weight.shape[1] ** 0.5
+                weight.data = values.to(self._dtype).to(weight.device, dtype)
+            elif usage.trains_base and not (usage.method == "qlora" and "base_layer" in name):
+                weight.requires_grad = weight.is_floating_point()
+        return tuned.eval()
+
+
+def _sample(policy: Policy, prompts: Sequence[Tokens], *, sampling_copy: bool) -> list[Generation]:
+    """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
+    knobs = Knobs(policy.device.type, 128, False, parallel_episodes=9, sampling_copy=sampling_copy)
+    engine = FastEngine(policy, knobs, graphs=policy.kernels.graphs)
+    engine.refresh()
+
+    def complete(requests: Sequence[Request]) -> list[Generation]:
+        generations = [Generation(request, Endings((), str)) for request in requests]
+        waiting = deque(generations)
+        for _ in range(_MOST_DECODING_STEPS):
+            engine.step(waiting)
+            if all(generation.finish_reason for generation in generations):
+                return generations
+        raise RuntimeError("the sampler did not finish")
+
+    def request(number: int, prompt: Tokens, decoding: Decoding) -> Request:
+        episode = (number,) if number < 2 else None
+        return Request(prompt.ids, decoding, (0, number), prompt.images, episode, small_model.CONTEXT)
+
+    # Most rows take the shortest prompt, because the stock model computes each row's prompt again.
+    rows = zip((0, 1, 0, 1, 2, 2, 2, 2, 2, 2), (6, 3, 2, 5, 27, 1, 2, 3, 4, 3), strict=True)
+    first = complete([request(n, prompts[p], Decoding(length, _TEMPERATURE)) for n, (p, length) in enumerate(rows)])
+    second = []
+    for number, generation in enumerate(first[:2]):
+        so_far = Tokens(np.concatenate([generation.request.prompt, generation.ids]), generation.request.images)
+        prompt = inputs.append_text(so_far, 7, seed=number)
+        second.append(request(number, prompt, Decoding(3, _TEMPERATURE, top_p=0.9)))
+    return first + complete(second)
+
+
+def _distributions(tuned: Any, sequence: Tokens) -> Tensor:
+    """[tokens − 1, vocabulary]: the stock model's log-probabilities of each next token."""
+    with stock_inputs(tuned, Tokens(sequence.ids[:-1], sequence.images)) as arguments:
+        logits = tuned(**arguments, use_cache=False).logits[0]
+    return (logits.float() / _TEMPERATURE).log_softmax(-1)
+
+
+def _stock_outputs(tuned: Any, sample: Sample) -> Tensor:
+    first = int(sample.loss_mask.argmax())
+    logprobs = _distributions(tuned, Tokens(sample.ids, sample.images))[first - 1 :]
+    return _logprobs_and_entropies(logprobs, torch.from_numpy(sample.ids[first:]).to(logprobs.device))
+
+
+def _logprobs_and_entropies(logprobs: Tensor, tokens: Tensor) -> Tensor:
+    """logprobs [tokens, vocabulary], tokens [tokens] → [tokens, 2]."""
+    return torch.stack([logprobs.gather(-1, tokens[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)], dim=-1)
+
+
+def _loss(outputs: Tensor, first_token: int) -> Tensor:
+    """A sum in which each token has a weight of its own, so that gradients cannot be swapped unnoticed."""
+    places = torch.arange(first_token, first_token + len(outputs), device=outputs.device)
+    return (outputs * places.float().cos()[:, None]).sum()
+
+
+def _gradients(tuned: Any, loss: Tensor, *, retain_graph: bool = False) -> dict[str, Tensor]:
+    """Of every trainable weight, in float32 on the CPU. A weight that the loss does not reach gets zeros."""
+    weights = {name: weight for name, weight in tuned.named_parameters() if weight.requires_grad}
+    found = torch.autograd.grad(loss, list(weights.values()), retain_graph=retain_graph, materialize_grads=True)
+    return {name: gradient.float().cpu() for name, gradient in zip(weights, found, strict=True)}
+
+
+def _gradient_error(found: _Learned, expected: _Learned) -> float:
+    """The largest relative error of any one weight's gradient.
+
+    Some gradients are zero but for rounding, such as that of a key's bias, so none counts as far less than the median.
+    """
+    norms = torch.stack([gradient.norm() for gradient in expected.gradients.values()])
+    errors = torch.stack([(found.gradients[name] - gradient).norm() for name, gradient in expected.gradients.items()])
+    return (errors / norms.clamp(min=norms[norms > 0].median() / 10)).max().item()
+
+
+def _draw_error(generation: Generation, logprobs: Tensor) -> float:
+    """How far a draw's uniform number lies outside its token's stretch of the cumulative distribution, at most."""
+    replay, uniforms = Generation(generation.request, Endings((), str)), []
+    for token in generation.ids:
+        uniforms.append(replay.uniform)
+        replay.add(token, 0.0, 0.0, dtype="float32")
+    tokens, probabilities = torch.tensor(generation.ids)[:, None], logprobs.exp()
+    upper = probabilities.cumsum(-1).gather(-1, tokens)[:, 0]
+    lower = upper - probabilities.gather(-1, tokens)[:, 0]
+    return torch.maximum(lower - torch.tensor(uniforms), torch.tensor(uniforms) - upper).max().item()
+
+
+def _largest_difference(found: Tensor, expected: Tensor) -> float:
+    return (found - expected).abs().max().item()
+
+
+def _within_rounding(error: float, stock_error: float) -> bool:
+    """An error that is not a number is not."""
+    return error <= _LEAST_TOLERANCE + _ROUNDING_FACTOR * stock_error

@@ -1,0 +1,49 @@
+"""`trimtab doctor --full`: every accelerated path on this machine, on small random models of each text family."""
+
+from collections.abc import Sequence
+
+from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
+from trimtab.hardware.machine import Device, Host
+from trimtab.hardware.versions import version_of
+from trimtab.models.architecture import TEXT_MODEL_TYPES
+from trimtab.selfcheck.case import Case, Usage, why_unused
+from trimtab.selfcheck.diagnosis import find_failures
+from trimtab.selfcheck.small_model import small_config
+from trimtab.selfcheck.trials import Failure, Trials
+
+
+def check_device(device: Device | None, host: Host) -> list[PathResult]:
+    """A result for each path, over all the dtypes that the device has. None is the CPU. No verdict is cached."""
+    dtypes = (device.precisions or ("float32", "bfloat16")) if device else ("float32", "bfloat16")
+    failures: dict[str, dict[str, Failure]] = {}
+    unused: dict[str, dict[str, str | None]] = {}
+    for dtype in dtypes:
+        cases = _cases(dtype)
+        unused[dtype] = {path: why_unused(path, cases[0], device, host) for path in PATHS}
+        failures[dtype] = find_failures(Trials(cases, device), [path for path in PATHS if not unused[dtype][path]])
+
+    name = f"GPU {device.index}" if device else "CPU"
+    results = []
+    for path in PATHS:
+        failed = tuple(dtype for dtype in dtypes if path in failures[dtype])
+        used = [dtype for dtype in dtypes if not unused[dtype][path]]
+        tried = tuple(dtype for dtype in used if path not in with_dependents(failures[dtype]))
+        if failed:
+            results.append(PathResult(path, name, "failed", failed, failures[failed[0]][path].reason))
+        elif tried:
+            results.append(PathResult(path, name, "passed", tried))
+        else:
+            reason = "it needs a path that failed" if used else unused[dtypes[0]][path]
+            results.append(PathResult(path, name, "does not apply", reason=reason))
+    return results
+
+
+def _cases(dtype: str) -> Sequence[Case]:
+    """Each family under LoRA, and then Llama under the other methods. The first uses every path that any does."""
+    runs = [(family, "lora") for family in TEXT_MODEL_TYPES] + [("llama", "full")]
+    if version_of("bitsandbytes"):
+        runs.append(("llama", "qlora"))
+    return [
+        Case(small_config(family), Usage(dtype=dtype, method=method, samples=True), fast=True)
+        for family, method in runs
+    ]

@@ -1,0 +1,141 @@
+"""A small model with random weights that has another model's class and settings.
+
+The check must fit in the run's memory and take seconds, so it cannot hold the real model twice. The small one keeps
+what decides which code runs: the class, the head size, the ratio of query heads to KV heads, each type of layer, RoPE,
+biases, scales and activations.
+"""
+
+import math
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.models.architecture import Architecture, loader_for
+from trimtab.selfcheck.case import Case, Usage
+
+CONTEXT = 256
+TEXT_TOKENS = 250
+"""The ids below this one are ordinary text. Special tokens, such as an image's, are given the ids after it."""
+
+_LAYERS = 3
+_KV_HEADS = 2
+_WINDOW = 23
+"""Shorter than the check's sequences, so that a window which is ignored or off by one shows."""
+_SOFTCAP = 3.0
+"""Low enough to change the scores of random weights."""
+
+
+def case_for(architecture: Architecture, usage: Usage) -> Case:
+    """The case that stands for a run of this model.
+
+    A family without tree attention runs its own layers. Its accelerated paths, LoRA and the LM head, do not depend on
+    the class, so they are checked on a Llama. What the real class does to its logits is probed when it is loaded.
+    """
+    if architecture.fast:
+        return Case(_shrink(architecture.config), usage, fast=True)
+    return Case(small_config("llama"), usage, fast=False)
+
+
+def small_config(model_type: str) -> Any:
+    """The config of a small model of a family, for a check that has no run to take one from."""
+    shape = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    if model_type == "gpt2":  # It has no grouped heads.
+        shape = {"n_embd": 256, "n_head": 4}
+    return _shrink(AutoConfig.for_model(model_type, **shape))
+
+
+def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Weights, rounded to `dtype`, under which every layer has a clear effect on the output.
+
+    Under transformers' own initialisation attention is nearly uniform, and a wrong position would go unnoticed.
+    """
+    generator = torch.Generator().manual_seed(0)
+    model = build(config, torch.float32)
+    weights: dict[str, Tensor] = {}
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim == 1:  # Norms start at 1 and biases at 0, where leaving them out would change nothing.
+            values = weight.detach() + 0.2 * noise
+        else:
+            is_transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
+            fan_in = weight.shape[0] if is_transposed else weight[0].numel()
+            values = noise / math.sqrt(fan_in)
+        weights[name] = values.to(dtype)
+    return weights
+
+
+def build(config: Any, dtype: torch.dtype, attention: Any = "eager", weights: dict[str, Tensor] | None = None) -> Any:
+    """The stock model on the CPU. It draws nothing from torch's global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = loader_for(config).from_config(deepcopy(config), dtype=dtype, attn_implementation=attention)
+    with torch.no_grad():
+        for name, values in (weights or {}).items():
+            model.get_parameter(name).copy_(values)
+    return model.eval()
+
+
+def _shrink(original: Any) -> Any:
+    config = deepcopy(original)
+    text = config.get_text_config()
+    _shrink_decoder(text)
+    if hasattr(config, "vision_config"):
+        _shrink_vision_encoder(config, text.hidden_size)
+    for part in (config, text):
+        vars(part).pop("quantization_config", None)
+        special = [name for name in vars(part) if name.endswith(("_token_id", "_token_index"))]
+        for number, name in enumerate(special):
+            if getattr(part, name) is not None:
+                setattr(part, name, TEXT_TOKENS + 1 + number)
+    return config
+
+
+def _shrink_decoder(text: Any) -> None:
+    if layer_types := getattr(text, "layer_types", None):
+        first = layer_types[: _LAYERS - 1]
+        later = [kind for kind in dict.fromkeys(layer_types) if kind not in first]
+        text.layer_types = first + (later or layer_types[_LAYERS - 1 : _LAYERS])
+    text.num_hidden_layers = len(text.layer_types) if layer_types else min(_LAYERS, text.num_hidden_layers)
+
+    heads = text.num_attention_heads
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    if kv_heads > _KV_HEADS:
+        text.num_attention_heads = heads // kv_heads * _KV_HEADS
+        text.hidden_size = text.hidden_size // heads * text.num_attention_heads
+        _set_if_present(text, "num_key_value_heads", _KV_HEADS)
+
+    # The remainders stay, so that a kernel's code for a last, partial tile runs here if it would in the run.
+    text.vocab_size = 384 + text.vocab_size % 64
+    for name in ("intermediate_size", "n_inner"):
+        if (width := getattr(text, name, None)) is not None:
+            setattr(text, name, min(width, 256 + width % 64))
+
+    text.max_position_embeddings = max(text.max_position_embeddings, CONTEXT)
+    limits = {"sliding_window": _WINDOW, "attn_logit_softcapping": _SOFTCAP, "final_logit_softcapping": _SOFTCAP}
+    for name, limit in limits.items():
+        if value := getattr(text, name, None):
+            setattr(text, name, min(value, limit))
+
+
+def _shrink_vision_encoder(config: Any, text_width: int) -> None:
+    """The encoder is transformers' own on every path, so only the way in which its output is used matters."""
+    vision = config.vision_config
+    tokens_across = 3
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "depth": 2, "out_hidden_size": text_width, "num_position_embeddings": 16}
+    sizes["image_size"] = vision.patch_size * getattr(config, "scale_factor", 2) * tokens_across
+    for name, size in sizes.items():
+        _set_if_present(vision, name, size)
+    _set_if_present(vision, "fullatt_block_indexes", [1])
+    if deepstack := getattr(vision, "deepstack_visual_indexes", None):
+        vision.deepstack_visual_indexes = [0, 1][: len(deepstack)]
+    _set_if_present(config, "mm_tokens_per_image", tokens_across**2)
+
+
+def _set_if_present(config: Any, name: str, value: Any) -> None:
+    if getattr(config, name, None) is not None:
+        setattr(config, name, value)

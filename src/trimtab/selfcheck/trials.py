@@ -1,0 +1,102 @@
+"""Running one comparison, in this process on a CPU and in a child process on a GPU.
+
+A faulty GPU kernel can hang, or leave the CUDA context unusable for the rest of its process. The run could then not go
+on without that kernel, so each trial on a GPU has a process of its own. This module is also that process's program.
+"""
+
+import json
+import pickle
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from trimtab.core.errors import first_line, is_out_of_memory
+from trimtab.core.text import excerpt
+from trimtab.hardware import tools
+from trimtab.hardware.devices import bound_to
+from trimtab.hardware.machine import Device
+from trimtab.selfcheck.case import Case
+from trimtab.selfcheck.comparison import Comparison
+
+TIME_LIMIT_SECONDS = 300.0
+"""It includes importing torch, perhaps from a cold network disk."""
+_PROGRAM = (sys.executable, "-P", "-m", "trimtab.selfcheck.trials")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a trial did not pass."""
+
+    kind: Literal["wrong", "crashed", "no_reference", "out_of_memory"]
+    """wrong: a path disagreed or raised. crashed: the child process died or hung. no_reference: the stock model did
+    not run, so there is nothing to compare with."""
+    reason: str
+
+
+@dataclass
+class Trials:
+    """Runs the cases with one set of paths after another."""
+
+    cases: Sequence[Case]
+    device: Device | None
+    """None is the CPU."""
+    memory_cap: int | None = None
+    """The bytes that torch may take of a GPU."""
+
+    def __post_init__(self) -> None:
+        self._comparisons: dict[int, Comparison] = {}
+
+    def run(self, paths_off: tuple[str, ...]) -> Failure | None:
+        """None if every case agrees with the stock model while all other paths are on."""
+        return self.run_in_child(paths_off) if self.device else self.run_here(paths_off)
+
+    def run_here(self, paths_off: tuple[str, ...]) -> Failure | None:
+        with (
+            bound_to(self.device, self.memory_cap) as device,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            for number, case in enumerate(self.cases):
+                if failure := self._compare(number, device, paths_off):
+                    which = f", on a {case.config.model_type} model under {case.usage.method}"
+                    return replace(failure, reason=failure.reason + which) if len(self.cases) > 1 else failure
+        return None
+
+    def _compare(self, number: int, device: str, paths_off: tuple[str, ...]) -> Failure | None:
+        try:
+            if number not in self._comparisons:
+                self._comparisons[number] = Comparison(self.cases[number], device)
+            reason = self._comparisons[number].disagreement(paths_off)
+        except Exception as error:
+            if is_out_of_memory(error):
+                return Failure("out_of_memory", first_line(error))
+            raised = f"{type(error).__name__} ({excerpt(first_line(error), 160)})"
+            if number not in self._comparisons:
+                return Failure("no_reference", f"the stock model to compare with raised {raised}")
+            return Failure("wrong", f"it raised {raised}")
+        return Failure("wrong", reason) if reason else None
+
+    def run_in_child(self, paths_off: tuple[str, ...]) -> Failure | None:
+        with tempfile.TemporaryDirectory() as folder:
+            request = Path(folder, "trial.pickle")
+            request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), paths_off)))
+            try:
+                answer = json.loads(tools.run([*_PROGRAM, str(request)], TIME_LIMIT_SECONDS).splitlines()[-1])
+            except tools.ToolHungError:
+                return Failure("crashed", f"its check did not finish in {TIME_LIMIT_SECONDS:g} s")
+            except tools.ToolError as error:
+                return Failure("crashed", f"its check crashed ({str(error).rstrip('.')})")
+        return answer and Failure(**answer)
+
+
+if __name__ == "__main__":
+    trials, off = pickle.loads(Path(sys.argv[1]).read_bytes())
+    failure = trials.run_here(off)
+    print("\n" + json.dumps(failure and asdict(failure)))

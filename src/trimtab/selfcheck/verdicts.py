@@ -1,0 +1,131 @@
+"""The self-check of a run's models, and the cache of its verdicts. Only a check that is not cached imports torch."""
+
+import gc
+import json
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from trimtab.core.errors import first_line
+from trimtab.core.fast_paths import PATHS, PathFault, Verdict
+from trimtab.hardware.machine import Device, Machine
+from trimtab.hardware.versions import version_of
+from trimtab.models.files import read_json
+from trimtab.planner.cache import digest, versioned_folder
+from trimtab.planner.problem import Problem
+from trimtab.planner.questions import Subject
+from trimtab.selfcheck.case import Usage, why_unused
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    """The check of one run. It travels to the Ray workers, each of which runs it on its own device."""
+
+    usages: Mapping[str, Usage]
+    """By the role of each model that is checked."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "SelfCheck":
+        """A critic that starts from the policy's model shares the policy's verdict."""
+        recipe, usages = problem.recipe, {}
+        for role, subject in problem.subjects().items():
+            if recipe.resources.fast_path is not False and (role == "policy" or role in problem.others):
+                tuning = subject.tuning
+                trains_modules = tuning.train_modules or (subject.files.adapter_config or {}).get("modules_to_save")
+                usages[role] = Usage(
+                    dtype=tuning.dtype,
+                    method=tuning.method,
+                    rank=tuning.rank,
+                    trains_base=tuning.method == "full" or bool(trains_modules),
+                    samples=role == "policy" and recipe.algorithm.samples and not problem.uses_vllm,
+                    images=bool(problem.rows.pictures),
+                )
+        return cls(usages)
+
+    def run(self, subjects: Mapping[str, Subject], machine: Machine, device: Device | None, cap: int | None) -> Verdict:
+        """The faults among the paths that are still on. `cap` is the bytes that torch may take of a GPU."""
+        began, cached = time.perf_counter(), True
+        faults: list[PathFault] = []
+        for role, usage in self.usages.items():
+            subject = subjects[role]
+            file = _cache_file(subject, usage, machine, device)
+            if (reasons := _read(file)) is None:
+                reasons, cached = _check(subject, usage, machine, device, cap, file), False
+            faults += [PathFault(path, why, role) for path, why in reasons.items() if path not in subject.paths_off]
+        checked = any(len(subjects[role].paths_off) < len(PATHS) for role in self.usages)
+        return Verdict(tuple(faults), time.perf_counter() - began, cached, checked)
+
+
+def with_known_faults(problem: Problem, machine: Machine) -> Problem:
+    """The problem without the paths that an earlier check turned off on this machine. It runs no check."""
+    if problem.is_joined:
+        return problem
+    subjects = problem.subjects()
+    faults = [
+        PathFault(path, reason, role)
+        for role, usage in SelfCheck.of(problem).usages.items()
+        for path, reason in (_read(_cache_file(subjects[role], usage, machine, problem.target.device)) or {}).items()
+    ]
+    return replace(problem, faults=tuple(faults))
+
+
+def _check(
+    subject: Subject, usage: Usage, machine: Machine, device: Device | None, cap: int | None, file: Path
+) -> dict[str, str]:
+    """The reason for each path that fails. A crash or a hang may not happen again, so it is not cached."""
+    from trimtab.hardware.memory import return_free_memory
+    from trimtab.models.architecture import read_architecture
+    from trimtab.selfcheck.diagnosis import find_failures
+    from trimtab.selfcheck.small_model import case_for
+    from trimtab.selfcheck.trials import Trials
+
+    architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
+    try:
+        case = case_for(architecture, usage)
+    except Exception as error:  # A later transformers may have changed the config's fields.
+        return {"tree_attention": f"no small model to check could be made from the config ({first_line(error)[:160]})"}
+    paths = [name for name in PATHS if not why_unused(name, case, device, machine.host)]
+    failures = find_failures(Trials([case], device, cap), [name for name in paths if name not in subject.paths_off])
+    gc.collect()  # The small models refer to themselves, and the real one needs their room.
+    return_free_memory()
+    reasons = {path: failure.reason for path, failure in failures.items()}
+    if not subject.paths_off and all(failure.kind == "wrong" for failure in failures.values()):
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(reasons), encoding="utf-8")
+    return reasons
+
+
+def _read(file: Path) -> dict[str, str] | None:
+    """None if there is no verdict, or it is damaged."""
+    with suppress(OSError, ValueError):
+        reasons = json.loads(file.read_bytes())
+        if isinstance(reasons, dict) and reasons.keys() <= PATHS.keys():
+            return {path: str(reason) for path, reason in reasons.items()}
+    return None
+
+
+def _cache_file(subject: Subject, usage: Usage, machine: Machine, device: Device | None) -> Path:
+    """The folder's name stands for trimtab's source and the versions of torch, transformers and peft."""
+    config = read_json(subject.files.root.folder / "config.json")
+    hardware = (device.backend, device.name, device.compute_capability) if device else None
+    key = digest(
+        config,
+        usage,
+        (hardware, machine.host.processor, machine.host.instructions),
+        (sorted(machine.versions.items()), version_of("bitsandbytes"), version_of("triton")),
+        _modeling_sources(config),
+    )
+    return versioned_folder() / f"self-check-{key}.json"
+
+
+def _modeling_sources(config: Mapping[str, object]) -> list[bytes]:
+    """The model class's own source, which changes under one version number in an installation from git."""
+    spec, text = find_spec("transformers"), config.get("text_config")
+    models = Path(spec.origin).parent / "models" if spec and spec.origin else Path()
+    types = [str(part.get("model_type")) for part in (config, text) if isinstance(part, Mapping)]
+    names = [name.removesuffix("_text") for name in types if name.isidentifier()]
+    return [file.read_bytes() for name in names for file in models.glob(f"{name}/modeling_{name}.py")]
