@@ -19,7 +19,7 @@ RANDOM = {
     "qwen3": {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4},
     "olmo2": {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8},
 }
-"""Random weights, 12 layers, and SmolLM2's tokenizer. OLMo 2 takes the plain path."""
+"""Random weights, 12 layers, and SmolLM2's tokenizer. OLMo 2 takes the slow path."""
 
 
 @dataclass(frozen=True)

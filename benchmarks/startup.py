@@ -29,6 +29,7 @@ def main() -> None:
         report("A recipe error", [*TRIMTAB, "train", "demo", "run.step=1"], 2, runs=9)
         report("`detect()`", [sys.executable, "-c", "import trimtab; trimtab.detect()"], runs=9)
         report("`doctor`", [*TRIMTAB, "doctor"], runs=3)
+        report("`doctor --full`", [*TRIMTAB, "doctor", "--full"])
         Path(folder, "8b").mkdir()
         Path(folder, "8b/config.json").write_text(json.dumps({"model_type": "qwen3", **QWEN3_8B}))
         plan = [*TRIMTAB, "plan", "demo", "model=8b", "algorithm.rows_per_step=8", "sampling.max_new_tokens=1024"]

@@ -109,7 +109,7 @@ def replanned(job: Job, failure: PathsFailedError, plan: Callable[[Job], Planned
         planned = plan(job)
     except TrimtabError as error:
         raise type(error)(f"{failure}\n{error}") from None
-    path = "" if planned.plan.fast_path else " on the slow path"
+    path = "" if planned.plan.fast_path else " by the slow path"
     log.warning("%s The run goes on%s, with a new plan of %s.", failure, path, format_bytes(planned.plan.peak_bytes))
     return job, planned
 

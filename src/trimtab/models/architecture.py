@@ -16,6 +16,7 @@ from transformers import (
 from trimtab.core.errors import InputError, first_line
 from trimtab.models import attention
 from trimtab.models.files import ModelFiles
+from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.tower import SEEING_MODEL_TYPES
 
 TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "granite", "gpt2")
@@ -76,6 +77,7 @@ class Architecture:
 def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> Architecture:
     try:
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
+        config = without_hub_kernels(config)
         model = whole = _skeleton(loader_for(config), config, trust_remote_code)
         if _sees_images(config) and not hasattr(model.config, "vision_config"):  # Only its text half is loaded.
             whole = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)

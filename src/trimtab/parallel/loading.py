@@ -68,7 +68,7 @@ def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], sta
     @cache
     def layer_prefixes(model: Any) -> tuple[str, ...]:
         layers = set(decoder_layers(model))
-        for layer in layers:  # The plain path probes its output layer, and some kernels refuse a stand-in.
+        for layer in layers:  # The slow path probes its output layer, and some kernels refuse a stand-in.
             changes.enter_context(replaced(layer, "forward", partial(while_filled, layer, type(layer).forward)))
         return tuple(f"{name}." for name, module in model.named_modules() if module in layers)
 

@@ -57,5 +57,5 @@ def power_of_two(at_least: int) -> int:
 
 
 def padded_rows(row_tokens: int, most_rows: int, most_tokens: int | None) -> int:
-    """On the plain path, where each row has its own copy of its prompt."""
+    """On the slow path, where each row has its own copy of its prompt."""
     return most_rows if most_tokens is None else max(1, min(most_rows, most_tokens // row_tokens))

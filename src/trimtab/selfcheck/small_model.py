@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.models.architecture import Architecture, loader_for
+from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.selfcheck.case import Case, Usage
 
 CONTEXT = 256
@@ -72,7 +73,8 @@ def build(config: Any, dtype: torch.dtype, attention: Any = "eager", weights: di
     """The stock model on the CPU. It draws nothing from torch's global generator."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = loader_for(config).from_config(deepcopy(config), dtype=dtype, attn_implementation=attention)
+        config = without_hub_kernels(deepcopy(config))
+        model = loader_for(config).from_config(config, dtype=dtype, attn_implementation=attention)
     with torch.no_grad():
         for name, values in (weights or {}).items():
             model.get_parameter(name).copy_(values)
