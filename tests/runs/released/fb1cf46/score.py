@@ -1,0 +1,2 @@
+def letters(completion):
+    return sum("a" <= c <= "z" for c in completion) / 6

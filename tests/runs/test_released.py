@@ -1,0 +1,108 @@
+"""Run folders that a released trimtab wrote resume, evaluate and export, and give what that release gave.
+
+`write_released.py` made them, in another place, so they also stand for a project that has been moved.
+"""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+
+import trimtab
+from tests.runs.write_released import RECIPES, STORED_STEP, fingerprint, results
+from tests.runs_support import snapshot, summary
+from trimtab.api.evaluating import run_eval
+from trimtab.cli import main
+from trimtab.core.progress import Progress
+from trimtab.recipe.changes import given_keys
+from trimtab.recipe.resolved import leaves
+from trimtab.runs.folder import RunFolder
+from trimtab.runs.formats import current_format
+
+RELEASE = Path(__file__).with_name("released") / "fb1cf46"
+EXPECTED = json.loads((RELEASE / "expected.json").read_bytes())
+ONE_PROCESS = ["resources.workers=null", "resources.sharding=null"]
+each_run = pytest.mark.parametrize("name", RECIPES)
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path):
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+
+
+def close_to(values):
+    return pytest.approx(values, abs=2e-4)
+
+
+def opened(name):
+    folder = RunFolder(Path("runs", name).absolute())
+    folder.inspect()
+    return folder
+
+
+def exported_logits(name, to="hf"):
+    main(["export", f"runs/{name}", "--to", to, "--out", "out"])
+    return fingerprint("out")
+
+
+def assert_resumes_as_released(name, overrides):
+    settings = dict(leaves(opened(name).stored_recipe()))
+    trimtab.train(trimtab.Recipe.load(f"{name}.yaml", overrides))
+    assert f"Resuming after step {STORED_STEP}" in Path("runs", name, "train.log").read_text()
+    found, expected = results(f"runs/{name}"), EXPECTED[name]
+    assert found["samples"] == expected["samples"]
+    assert found["metrics"] == [close_to(line) for line in expected["metrics"]]
+    assert found["evals"] == [close_to(values) for values in expected["evals"]]
+    assert exported_logits(name) == close_to(expected["final_logits"])
+    assert summary(f"runs/{name}")["format"] == current_format()
+    now = dict(leaves(opened(name).stored_recipe()))
+    kept = [
+        key for key in settings if not key.startswith(("resources.", "run.steps")) and "/" not in str(settings[key])
+    ]
+    assert {key: now.get(key) for key in kept} == {key: settings[key] for key in kept}
+
+
+@pytest.mark.parametrize(
+    "name", ["grpo", *(pytest.param(n, marks=pytest.mark.slow) for n in ("ppo", "sft", "sharded"))]
+)
+def test_it_resumes_to_the_result_that_its_release_gave(name):
+    assert_resumes_as_released(name, ONE_PROCESS)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("ray")
+def test_a_sharded_checkpoint_resumes_on_sharded_workers():
+    pytest.importorskip("ray")
+    assert_resumes_as_released("sharded", [])
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo", "sft", pytest.param("sharded", marks=pytest.mark.slow)])
+def test_it_scores_the_same_held_out_rows_the_same(name):
+    before = snapshot("runs")
+    score = run_eval(f"runs/{name}", None, screen=logging.NullHandler(), progress=Progress())
+    _, at_stored_step, _ = EXPECTED[name]["evals"]
+    assert list(score.values) == close_to(at_stored_step)
+    assert snapshot("runs") == before
+
+
+@each_run
+def test_it_exports_the_same_model(name):
+    before = snapshot("runs")
+    assert exported_logits(name) == close_to(EXPECTED[name]["stored_logits"])
+    assert snapshot("runs") == before
+
+
+@each_run
+def test_the_migration_finds_the_keys_that_were_given(name):
+    """Format 1 did not record them. A key that was given its default value counts as not given."""
+    given = {*given_keys(trimtab.Recipe.load(f"{name}.yaml"))}
+    found = set(opened(name).given_keys())
+    assert found - given <= {"tuning.dtype", "trust_remote_code"}
+    assert given - found <= {"algorithm.name"}
+
+
+def test_a_key_deleted_from_its_recipe_is_still_refused():
+    with pytest.raises(trimtab.InputError, match=r"algorithm\.kl_coef was 0\.05, and is now 0\.0\."):
+        trimtab.train(trimtab.Recipe.load("grpo.yaml", ["algorithm.kl_coef=null"]))
