@@ -1,1 +1,1 @@
-from tests.hardware.stand_ins import install  # noqa: F401
+from tests.hardware.stand_ins import install, nvml  # noqa: F401

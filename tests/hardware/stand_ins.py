@@ -3,12 +3,14 @@
 import os
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 
+from tests.hardware.samples import uuid
 from trimtab.hardware import detection
-from trimtab.hardware.vendors import amd_sysfs, jetson
+from trimtab.hardware.vendors import amd_sysfs, cuda_order, jetson
 
 CAT, SLEEP = shutil.which("cat"), shutil.which("sleep")
 MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "CUDA_DEVICE_ORDER")
@@ -37,6 +39,7 @@ def install(tmp_path, monkeypatch):
     monkeypatch.setattr(amd_sysfs, "DEV", tmp_path / "dev")
     monkeypatch.setattr(jetson, "_DEVICE_TREE", tmp_path / "device-tree")
     monkeypatch.setattr(detection, "_PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(cuda_order, "__file__", str(tmp_path / "no-cuda.py"))
     build(monkeypatch)
 
     def install(name, answers):
@@ -50,6 +53,37 @@ def install(tmp_path, monkeypatch):
         (folder / name).chmod(0o755)
 
     return install
+
+
+@pytest.fixture
+def nvml(install, monkeypatch):
+    """Two cards, behind the real bindings' names. Whatever is not given is not supported."""
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "580.95.05",
+        "nvmlSystemGetCudaDriverVersion": lambda: 13020,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetName": lambda handle: "Tesla T4",
+        "nvmlDeviceGetUUID": uuid,
+        "nvmlDeviceGetPciInfo": lambda handle: SimpleNamespace(busId=f"00000000:E{handle}:00.0"),
+        "nvmlDeviceGetMemoryInfo": lambda handle, version=None: pynvml.c_nvmlMemory_t(total=900, free=500, used=300),
+        "nvmlDeviceGetCudaComputeCapability": lambda handle: (7, 5),
+        "nvmlDeviceGetUtilizationRates": lambda handle: pynvml.c_nvmlUtilization_t(gpu=0),
+        "nvmlDeviceGetTemperature": lambda handle, sensor: 50,
+        "nvmlDeviceGetPowerUsage": lambda handle: 26500,
+    }
+    for name in dir(pynvml):
+        if name.startswith(("nvmlDeviceGet", "nvmlSystemGet")):
+            monkeypatch.setattr(pynvml, name, fail(pynvml.NVML_ERROR_NOT_SUPPORTED))
+
+    def change(**functions):
+        for name, function in functions.items():
+            monkeypatch.setattr(pynvml, name, function)
+
+    change(**answers)
+    return change
 
 
 def build(monkeypatch, **backends):

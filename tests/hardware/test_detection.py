@@ -46,37 +46,6 @@ def test_a_card_without_a_driver_is_noticed(install, tmp_path):
     assert "driver is missing" in detect().notes[0]
 
 
-@pytest.fixture
-def nvml(install, monkeypatch):
-    """Two cards, behind the real bindings' names. Whatever is not given is not supported."""
-    answers = {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlSystemGetDriverVersion": lambda: "580.95.05",
-        "nvmlSystemGetCudaDriverVersion": lambda: 13020,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetName": lambda handle: "Tesla T4",
-        "nvmlDeviceGetUUID": uuid,
-        "nvmlDeviceGetPciInfo": lambda handle: SimpleNamespace(busId=f"00000000:E{handle}:00.0"),
-        "nvmlDeviceGetMemoryInfo": lambda handle, version=None: pynvml.c_nvmlMemory_t(total=900, free=500, used=300),
-        "nvmlDeviceGetCudaComputeCapability": lambda handle: (7, 5),
-        "nvmlDeviceGetUtilizationRates": lambda handle: pynvml.c_nvmlUtilization_t(gpu=0),
-        "nvmlDeviceGetTemperature": lambda handle, sensor: 50,
-        "nvmlDeviceGetPowerUsage": lambda handle: 26500,
-    }
-    for name in dir(pynvml):
-        if name.startswith(("nvmlDeviceGet", "nvmlSystemGet")):
-            monkeypatch.setattr(pynvml, name, fail(pynvml.NVML_ERROR_NOT_SUPPORTED))
-
-    def change(**functions):
-        for name, function in functions.items():
-            monkeypatch.setattr(pynvml, name, function)
-
-    change(**answers)
-    return change
-
-
 def test_nvml_gives_what_it_knows_and_leaves_the_rest_unknown(nvml, tmp_path):
     write(tmp_path, {"pci/0000:e1:00.0/numa_node": 1, "pci/0000:e0:00.0/numa_node": -1})
     machine = detect()

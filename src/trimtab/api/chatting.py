@@ -13,7 +13,9 @@ from trimtab.core.text import plural
 from trimtab.data.messages import parts_of
 from trimtab.data.pictures import picture_bytes, upright_size
 from trimtab.data.table import RowError
-from trimtab.hardware.devices import best_device
+from trimtab.doctor.preflight import check_gpus, preflight
+from trimtab.hardware.detection import detect
+from trimtab.hardware.fields import at
 from trimtab.models.kept_model import KeptModel, open_model
 from trimtab.models.replies import reply
 from trimtab.recipe.resolved import decoding
@@ -81,7 +83,8 @@ class Speaker:
 def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
     """The base model comes first."""
     transformers_output.disable_progress_bar()
-    kept, device = open_model(run), best_device()
+    device = _device_for(run)
+    kept = open_model(run)
     if compare and kept.base is None:
         raise InputError(
             f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "
@@ -94,6 +97,18 @@ def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
         if kept.has_adapter:
             return [Speaker("base", kept, result.model, result.model.disable_adapter), result]
         return [Speaker("base", kept, kept.load_untuned(kept.base, device)), result]
+
+
+def _device_for(run: KeptRun) -> str:
+    """The first visible GPU, once it has passed a test. The CPU if there is none, or if the run asked for it."""
+    if at(run.tree, "resources", "device") == "cpu":
+        return "cpu"
+    machine = detect()
+    gpus = check_gpus(machine)[:1]
+    if not gpus:
+        return "cpu"
+    preflight(machine, gpus)
+    return gpus[0].torch_type
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from trimtab.api.inputs import checked_inputs, logged
 from trimtab.api.results import Findings
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
+from trimtab.doctor.preflight import preflight
 from trimtab.recipe.schema import Recipe
 
 
@@ -19,6 +20,7 @@ def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) ->
         job = prepare(inputs, Settled())
         planned = plan_to_run(job)
         announce(job, planned)
+        preflight(job.machine, planned.devices)
         if isinstance(job.tasks, ExampleSets):
             return inspect_rows(job.tasks.train, job.codec, pairs=recipe.algorithm.kind == "dpo")
         return inspect_samples(job, job.tasks, planned, progress)

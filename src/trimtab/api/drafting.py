@@ -11,6 +11,7 @@ from trimtab.api.inputs import Surveys, scorer_for, surveyed
 from trimtab.api.planning import counted_rows, estimated_rows, settled
 from trimtab.api.recipe_text import recipe_text, seen_from
 from trimtab.core.errors import InputError
+from trimtab.doctor.preflight import check_gpus
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
 from trimtab.hardware.process import threads_for_run
@@ -46,6 +47,8 @@ class Offer:
 
 def target_for(machine: str | None) -> Target:
     there = detect() if machine is None else machine_from(machine)
+    if machine is None:
+        check_gpus(there)
     target = choose_target(there, Resources(), is_here=machine is None)
     return replace(target, torch_threads=threads_for_run(there.host)) if machine is None else target
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.event_loop import EventLoop
 from trimtab.core.extras import require
+from trimtab.doctor.preflight import require_healthy
 from trimtab.envs.environments import Environments
 from trimtab.hardware.detection import detect
 from trimtab.hardware.process import set_allocator_options
-from trimtab.hardware.selection import candidates
 from trimtab.recipe.data_keys import Source
 from trimtab.recipe.resolved import to_tree
 from trimtab.recipe.scalars import anchor_unless_hub_id
@@ -48,7 +48,7 @@ def checked_inputs(recipe: Recipe, foreign: Path | None = None) -> Iterator[Inpu
     """The workers of rewards and tools run until the block ends. Task files under `foreign` are not trusted."""
     machine = detect()
     if recipe.resources.ray_address is None:  # A cluster's head may have no GPU.
-        candidates(machine, recipe.resources.device, recipe.resources.devices)
+        require_healthy(machine, recipe.resources.device, recipe.resources.devices)
     set_allocator_options(machine)
     _check_packages(recipe)
     scorer, environments = scorer_for(recipe), environments_for(recipe, foreign)

@@ -11,6 +11,7 @@ from pathlib import Path
 from trimtab.api.inputs import Surveys, acting_of, can_split, environments_for, logged, scorer_for, surveyed
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
+from trimtab.doctor.preflight import check_gpus
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
@@ -59,6 +60,7 @@ def problem_for(recipe: Recipe, machine: Machine | str | None) -> Problem:
 def target_now(recipe: Recipe, here: Machine, resident: int = 0) -> Target:
     """This machine, or the cluster that the recipe joins."""
     if (address := recipe.resources.ray_address) is None:
+        check_gpus(here, recipe.resources.device, recipe.resources.devices)
         target = choose_target(here, recipe.resources, is_here=True, resident=resident)
         return replace(target, torch_threads=threads_for_run(here.host))
     if recipe.resources.devices:
@@ -67,7 +69,9 @@ def target_now(recipe: Recipe, here: Machine, resident: int = 0) -> Target:
         )
     from trimtab.cluster.survey import survey
 
-    return choose_target(survey(expand(address, "resources.ray_address")), recipe.resources, is_here=True)
+    cluster = survey(expand(address, "resources.ray_address"))
+    check_gpus(cluster, recipe.resources.device, is_here=False)
+    return choose_target(cluster, recipe.resources, is_here=True)
 
 
 def model_name(recipe: Recipe) -> str:

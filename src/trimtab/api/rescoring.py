@@ -13,6 +13,7 @@ from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learner
 from trimtab.core.records import Knobs, Score
 from trimtab.core.text import format_bytes, plural
+from trimtab.doctor.preflight import preflight
 from trimtab.loop.score_words import describe, verdict
 from trimtab.models.kept_model import open_model
 from trimtab.models.tensor_files import Readers, open_tensors
@@ -34,7 +35,9 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     before = _score_before(job, run) if run else None
     plan = partial(_planned, stored=stored_knobs(job, run.folder) if run else None)
     try:
-        with planned_and_loaded(job, plan(job), plan) as held:
+        planned = plan(job)
+        preflight(job.machine, planned.devices)
+        with planned_and_loaded(job, planned, plan) as held:
             if run and weights is not None:
                 _fill(held.placement.learners.policy, weights, run)
             evaluator = evaluator_for(job, held)

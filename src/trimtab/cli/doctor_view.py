@@ -52,8 +52,8 @@ def print_checkup(console: Console, checkup: Checkup) -> None:
     _print(console, _labelled([*_host_rows(machine.host), *_software_rows(machine), *_gpu_rows(machine)]))
     if machine.devices:
         _print(console, Group("", _device_table(checkup)))
-    if machine.notes:
-        _print(console, Group("", *(_plain(note, "dim") for note in machine.notes)))
+    if notes := [note for note in machine.notes if all(note != problem.text for problem in checkup.problems)]:
+        _print(console, Group("", *(_plain(note, "dim") for note in notes)))
     if checkup.paths:
         _print(console, Group("", _path_table(checkup.paths)))
     if checkup.problems:

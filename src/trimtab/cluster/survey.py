@@ -67,7 +67,12 @@ def common_machine(nodes: Sequence[tuple[Machine, Mapping[str, float]]]) -> Mach
     if any(len(machine.devices) > fewest for machine in machines):
         notes += (f"The nodes differ, so each is planned with {plural(fewest, 'GPU')}, as many as the poorest has.",)
     host = replace(poorest.host, **least)  # type: ignore[arg-type]
-    return replace(poorest, host=host, devices=poorest.devices[:fewest], nodes=len(machines), notes=notes)
+    faults = tuple(
+        fault for machine in machines for fault in machine.faults if machine is poorest or fault.index is None
+    )
+    return replace(
+        poorest, host=host, devices=poorest.devices[:fewest], nodes=len(machines), notes=notes, faults=faults
+    )
 
 
 def _knock(address: str) -> None:
@@ -110,7 +115,8 @@ def _surveyed() -> Machine:
                 raise InputError(
                     f"{where} has {name} {theirs or 'missing'}, and this machine {ours.get(name)}. Install the same."
                 )
-        found.append((machine, node["Resources"]))
+        faults = (replace(fault, text=f"Node {node['NodeManagerAddress']}: {fault.text}") for fault in machine.faults)
+        found.append((replace(machine, faults=tuple(faults)), node["Resources"]))
     return common_machine(found)
 
 

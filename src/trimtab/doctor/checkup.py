@@ -10,7 +10,7 @@ from trimtab.doctor.probe import Probe, probe, probe_each
 from trimtab.doctor.problems import Problem
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.saved import as_json
-from trimtab.hardware.selection import candidates
+from trimtab.hardware.selection import working_gpus
 from trimtab.hardware.versions import torch_supports
 
 
@@ -27,6 +27,8 @@ class Checkup:
 
     def health_of(self, device: Device) -> str | None:
         """ok, busy or failed; None if it was not tried."""
+        if any(fault.index == device.index for fault in self.machine.faults):
+            return "failed"
         if problems.is_busy(device):
             return "busy"
         tried = self.probes.get(device.index)
@@ -43,11 +45,12 @@ class Checkup:
 
 def examine(machine: Machine) -> Checkup:
     """The machine that this process runs on."""
-    gpus = candidates(machine, None, None)
+    gpus = working_gpus(machine)
     has_torch = bool(machine.versions.get("torch"))
     idle = [gpu for gpu in gpus if has_torch and torch_supports(machine, gpu.backend) and not problems.is_busy(gpu)]
     probes = probe_each(idle)
     found = [
+        *problems.failed_drivers(machine),
         *problems.wrong_build(machine, gpus),
         *problems.failed_devices(machine, gpus, probes),
         *problems.failed_cpu_probe(probe(None) if has_torch and not probes else Probe()),
@@ -65,8 +68,9 @@ def examine(machine: Machine) -> Checkup:
 
 def review(machine: Machine) -> Checkup:
     """A machine that is elsewhere: what its description alone shows."""
-    gpus = candidates(machine, None, None)
+    gpus = working_gpus(machine)
     found = (
+        *problems.failed_drivers(machine),
         *problems.wrong_build(machine, gpus),
         *problems.old_driver(machine, gpus),
         *problems.busy(gpus),

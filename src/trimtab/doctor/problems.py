@@ -11,6 +11,7 @@ from pathlib import Path
 from trimtab.core.text import excerpt, format_bytes
 from trimtab.doctor.probe import Probe
 from trimtab.hardware.detection import VENDORS
+from trimtab.hardware.faults import remedy_for
 from trimtab.hardware.fields import GIB, integer, number
 from trimtab.hardware.machine import Device, Holder, Machine
 from trimtab.hardware.selection import masks_of
@@ -33,6 +34,11 @@ class Problem:
     command: str | None = None
     fatal: bool = True
     """Whether it makes the machine unhealthy."""
+
+
+def failed_drivers(machine: Machine) -> Iterator[Problem]:
+    for fault in machine.faults:
+        yield Problem(fault.text, fault.remedy)
 
 
 def wrong_build(machine: Machine, devices: Sequence[Device]) -> Iterator[Problem]:
@@ -150,7 +156,7 @@ def _failed_probes(machine: Machine, devices: Iterable[Device], probes: Mapping[
                 text, "Join the groups that may use it, and log in again:", "sudo usermod -aG render,video $USER"
             )
         else:
-            yield Problem(text, "Restart the machine. If that does not help, reinstall the driver.")
+            yield Problem(text, remedy_for(fault))
 
 
 def failed_cpu_probe(probe: Probe) -> Iterator[Problem]:

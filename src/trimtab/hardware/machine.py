@@ -84,6 +84,17 @@ class Host:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fault:
+    """A GPU driver that fails or hangs, or a GPU that its driver cannot reach."""
+
+    backend: Backend
+    text: str
+    remedy: str
+    index: int | None = None
+    """The GPU's physical number, or None if the whole driver has failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Machine:
     host: Host = Host()
     devices: tuple[Device, ...] = ()
@@ -97,6 +108,8 @@ class Machine:
     """The GPUs that a visibility mask leaves out."""
     masks: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The variables that decide which GPUs are visible, where they are set."""
+    faults: tuple[Fault, ...] = ()
+    """The failures that keep a run from a GPU that it would otherwise use."""
 
     def __post_init__(self) -> None:
         for name in ("versions", "masks"):

@@ -4,22 +4,26 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trimtab.core.errors import InputError
-from trimtab.hardware.machine import Device, Machine
+from trimtab.core.errors import DoesNotFitError, InputError
+from trimtab.hardware.machine import Device, Fault, Machine
 from trimtab.hardware.visibility import names_uuids
+
+_ASK_FOR_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES=-1, or set resources.device to cpu in the recipe."
 
 
 def candidates(machine: Machine, device: str | None, ids: Sequence[int] | None) -> tuple[Device, ...]:
-    """In the order of `ids`, if there are any. Empty means the CPU. A card split by MIG gives its first instance."""
+    """The GPUs that a run may take, in the order of `ids` if there are any. Empty means the CPU.
+
+    Raises DoesNotFitError if a failed driver keeps the run from the GPUs that it would take.
+    """
     if device == "cpu":
         if ids:
             raise InputError("resources.devices names GPUs, but resources.device is cpu. Remove one of the two.")
         return ()
-    usable: dict[int, Device] = {}
-    for gpu in machine.devices:
-        if device in (None, gpu.torch_type) and gpu.mig_instances != ():
-            part = replace(gpu.mig_instances[0], position=gpu.position) if gpu.mig_instances else gpu
-            usable.setdefault(gpu.index, part)
+    usable = {gpu.index: gpu for gpu in working_gpus(machine) if device in (None, gpu.torch_type)}
+    blocking = [fault for fault in machine.faults if fault.index is None or not usable or fault.index in (ids or ())]
+    if blocking:
+        raise unhealthy([describe_fault(fault) for fault in blocking])
     if device and not usable:
         kinds = dict.fromkeys(gpu.torch_type for gpu in machine.devices if gpu.torch_type != device)
         raise InputError(
@@ -33,22 +37,42 @@ def candidates(machine: Machine, device: str | None, ids: Sequence[int] | None) 
             f"resources.devices: no id is valid while {masks_of(machine)} picks GPUs by UUID. "
             "Remove resources.devices, or unset the variable."
         )
-    faults = dict.fromkeys(_fault(machine, id_, ids) for id_ in ids if id_ not in usable or ids.count(id_) > 1)
-    if faults:
+    mistakes = dict.fromkeys(_mistake(machine, id_, ids) for id_ in ids if id_ not in usable or ids.count(id_) > 1)
+    if mistakes:
         valid = (
             f"Valid ids: {', '.join(map(str, sorted(usable)))}."
             if usable
             else "There is no GPU to use: remove the key."
         )
-        raise InputError(f"resources.devices: {'; '.join(faults)}. {valid}")
+        raise InputError(f"resources.devices: {'; '.join(mistakes)}. {valid}")
     return tuple(usable[id_] for id_ in ids)
+
+
+def working_gpus(machine: Machine) -> tuple[Device, ...]:
+    """The visible GPUs that their driver can reach. A card split by MIG gives its first instance."""
+    lost = {fault.index for fault in machine.faults}
+    gpus: dict[int, Device] = {}
+    for gpu in machine.devices:
+        if gpu.index not in lost and gpu.mig_instances != ():
+            part = replace(gpu.mig_instances[0], position=gpu.position) if gpu.mig_instances else gpu
+            gpus.setdefault(gpu.index, part)
+    return tuple(gpus.values())
+
+
+def describe_fault(fault: Fault) -> str:
+    return f"{fault.text.rstrip('.')}. {fault.remedy}"
+
+
+def unhealthy(problems: Sequence[str]) -> DoesNotFitError:
+    """The error for a machine whose GPU cannot be used, with the way to ask for the CPU instead."""
+    return DoesNotFitError("\n  ".join(["The GPU cannot be used.", *problems, _ASK_FOR_CPU]))
 
 
 def masks_of(machine: Machine) -> str:
     return " with ".join(f"{name}={shlex.quote(mask)}" for name, mask in machine.masks.items())
 
 
-def _fault(machine: Machine, id_: int, ids: Sequence[int]) -> str:
+def _mistake(machine: Machine, id_: int, ids: Sequence[int]) -> str:
     if id_ < 0:
         return f"{id_} is negative"
     if any(gpu.index == id_ for gpu in machine.hidden_devices):

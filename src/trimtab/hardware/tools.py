@@ -3,6 +3,7 @@
 import csv
 import shutil
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,14 +18,20 @@ T = TypeVar("T")
 TIME_LIMIT_SECONDS = 8.0
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, OverflowError, csv.Error)
 """What a parser raises on text of another shape."""
+_POLL_SECONDS = 0.2
+_MOST_OUTPUT_BYTES = 2**24
 
 
 class ToolError(Exception):
-    """Its message is one line that says why there is no answer."""
+    """A tool or a library gave no usable answer. The message says why in one line, and `output` is all that it said."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
 
 
 class ToolHungError(ToolError):
-    pass
+    """It did not end within its time limit."""
 
 
 def installed(tool: str) -> bool:
@@ -33,14 +40,20 @@ def installed(tool: str) -> bool:
 
 def ask(command: Sequence[str], parse: Callable[[str], T | None]) -> T:
     """What `parse` makes of the command's output. Raises ToolError."""
-    output = run(command, TIME_LIMIT_SECONDS)
+    output, complaint = _run(command, TIME_LIMIT_SECONDS, None)
     with suppress(*MALFORMED):
         if (parsed := parse(output)) is not None:
             return parsed
-    raise ToolError(f'{command[0]} printed something unexpected: "{excerpt(output.strip(), 60)}"')
+    shown = excerpt(output.strip() or complaint.strip(), 60)
+    raise ToolError(f'{command[0]} printed something unexpected: "{shown}"', output + complaint)
 
 
 def run(command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None) -> str:
+    """The command's standard output. Raises ToolError if it fails, and ToolHungError if it takes too long."""
+    return _run(command, seconds, environment)[0]
+
+
+def _run(command: Sequence[str], seconds: float, environment: Mapping[str, str] | None) -> tuple[str, str]:
     name = Path(command[0]).name
     try:
         process = subprocess.Popen(
@@ -49,30 +62,53 @@ def run(command: Sequence[str], seconds: float, environment: Mapping[str, str] |
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=environment,
-            encoding="utf-8-sig",
-            errors="replace",
         )
     except OSError as error:
         raise ToolError(f"{name} could not be started: {error.strerror}.") from None
     try:
-        output, complaint = process.communicate(timeout=seconds)
-    except subprocess.TimeoutExpired:
-        raise ToolHungError(f"{name} gave no answer in {seconds:g} s.") from None
+        output, complaint = map(_decoded, _collect(process, name, seconds))
     finally:
         if process.returncode is None:
             _abandon(process)
     if process.returncode:
-        last = (complaint.strip() or output.strip() or "it printed nothing").splitlines()[-1]
-        raise ToolError(f"{name} failed with status {process.returncode}: {excerpt(last, 200)}")
-    return output
+        gist = _gist(complaint.strip() or output.strip() or "it printed nothing")
+        raise ToolError(f"{name} failed with status {process.returncode}: {gist}", output + complaint)
+    return output, complaint
 
 
-def _abandon(process: subprocess.Popen[str]) -> None:
+def _collect(process: subprocess.Popen[bytes], name: str, seconds: float) -> tuple[bytes, bytes]:
+    """Standard output and error, once the process has ended. A child that it leaves may keep the pipes open."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        had_ended = process.poll() is not None
+        try:
+            return process.communicate(timeout=_POLL_SECONDS)
+        except subprocess.TimeoutExpired as partial:
+            output, complaint = partial.stdout or b"", partial.stderr or b""
+        if had_ended:
+            return output, complaint
+        if len(output) + len(complaint) > _MOST_OUTPUT_BYTES:
+            raise ToolError(f"{name} printed without end.")
+    raise ToolHungError(f"{name} gave no answer in {seconds:g} s.")
+
+
+def _decoded(output: bytes) -> str:
+    return output.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def _gist(complaint: str) -> str:
+    """The last line of a traceback. Of anything else the last few, since nvidia-smi gives details after the cause."""
+    lines = [line.strip() for line in complaint.splitlines() if line.strip()]
+    return excerpt("; ".join(lines[-1:] if "Traceback" in complaint else lines[-3:]), 200)
+
+
+def _abandon(process: subprocess.Popen[bytes]) -> None:
     """A process that is stuck inside a driver outlives even a kill, so the wait is short."""
     with suppress(psutil.Error):
         for child in psutil.Process(process.pid).children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
-    process.kill()
+    with suppress(PermissionError):  # A wrapper may have run it as another user.
+        process.kill()
     with suppress(subprocess.TimeoutExpired):
-        process.communicate(timeout=0.5)
+        process.wait(timeout=0.5)

@@ -21,6 +21,15 @@ def masks_for(backend: Backend, environment: Mapping[str, str]) -> dict[str, str
     return {name: environment[name] for name in names if name}
 
 
+def asks_for_cpu(backend: Backend, environment: Mapping[str, str]) -> bool:
+    """Whether a mask hides every GPU whatever the machine has, as an empty one or -1 does.
+
+    CUDA_VISIBLE_DEVICES counts for every vendor, since it is the usual way to ask for the CPU.
+    """
+    masks = masks_for("cuda", environment) | (masks_for(backend, environment) if backend == "rocm" else {})
+    return any(not (names_uuids(mask) or re.match(r"\s*\+?\d", mask)) for mask in masks.values())
+
+
 def names_uuids(mask: str) -> bool:
     return mask.lstrip().startswith(("GPU-", "MIG-"))
 

@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 
 from trimtab.hardware import tools
 from trimtab.hardware.background import in_background
+from trimtab.hardware.faults import failed
 from trimtab.hardware.holders import is_namesake, with_owners
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.vendors import amd_smi, amd_sysfs, rocm_smi
@@ -16,15 +17,17 @@ _ROCM_SMI = (
 
 def read() -> Machine:
     kernel = amd_sysfs.read()
-    found, notes = kernel, []
+    found, errors = kernel, []
     for tool, ask in (("amd-smi", _amd_smi), ("rocm-smi", _rocm_smi)):
         try:
             if tools.installed(tool) and (answer := ask()).devices:
                 found = replace(answer, devices=_joined(answer.devices, kernel.devices))
                 break
         except tools.ToolError as error:
-            notes.append(str(error))
-    return replace(found, devices=tuple(map(with_owners, found.devices)), notes=(*notes, *found.notes))
+            errors.append(error)
+    if not found.devices:
+        return failed("rocm", *errors)
+    return replace(found, devices=tuple(map(with_owners, found.devices)), notes=(*map(str, errors), *found.notes))
 
 
 def _rocm_smi() -> Machine:

@@ -42,7 +42,7 @@ def parse(output: str) -> Machine | None:
     if not re.search(r'"device_(name|list)"\s*:', output):
         return None
     report = json_in(output)
-    entries = report.get("device_list", [report]) if isinstance(report, dict) else report
+    entries = (report.get("device_list", [report]) or []) if isinstance(report, dict) else report
     entries = [entry for entry in entries if "GPU" in entry.get("device_type", "GPU").upper()]
     driver = first(*(text(entry.get("driver_version")) for entry in entries))
     return Machine(devices=tuple(map(_card, entries)), versions={"driver": driver})

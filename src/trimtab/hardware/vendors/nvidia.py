@@ -1,16 +1,21 @@
 """NVIDIA: NVML, else nvidia-smi, else a Jetson's device tree."""
 
+import functools
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
 
 from trimtab.hardware import tools
+from trimtab.hardware.faults import failed, remedy_for
 from trimtab.hardware.holders import with_owners
-from trimtab.hardware.machine import Device, Machine
+from trimtab.hardware.machine import Device, Fault, Machine
 from trimtab.hardware.vendors import cuda_order, jetson, nvidia_smi, nvml
 from trimtab.hardware.visibility import names_uuids
 
+START_LIMIT_SECONDS = 60.0
+"""For CUDA to start. Without persistence mode, each GPU adds seconds."""
 _QUERY = (
     "--query-gpu=index,name,uuid,pci.bus_id,driver_version,compute_cap,memory.total,memory.used,memory.free,"
     "utilization.gpu,temperature.gpu,power.draw,power.limit"
@@ -18,13 +23,36 @@ _QUERY = (
 
 
 def read() -> Machine:
-    found = nvml.read()
-    if not found.devices and tools.installed("nvidia-smi"):
+    errors = []
+    for source in (nvml.read, _through_tool) if tools.installed("nvidia-smi") else (nvml.read,):
         try:
-            found = _through_tool()
+            if (found := source()).devices:
+                return found
         except tools.ToolError as error:
-            found = Machine(notes=found.notes or (str(error),))
-    return found if found.devices else jetson.read() or found
+            errors.append(error)
+    return jetson.read() or failed("cuda", *errors)
+
+
+def cuda_fault() -> Fault | None:
+    """Start CUDA in a child process, without torch. It can fail or hang while NVML and nvidia-smi still answer."""
+    try:
+        _start_cuda(cuda_order.__file__)
+    except tools.ToolHungError:
+        text = f"NVIDIA's driver did not start CUDA in {START_LIMIT_SECONDS:g} s."
+    except tools.ToolError as error:
+        # If libcuda is not found here, torch may still find it through a search path of its own.
+        if not (status := re.search(r"CUDA error \d+", error.output)):
+            return None
+        text = f"NVIDIA's driver cannot start CUDA: {status[0]}."
+    else:
+        return None
+    return Fault(backend="cuda", text=text, remedy=remedy_for(text))
+
+
+@functools.cache
+def _start_cuda(program: str) -> None:
+    """Only a success is remembered, so that a command which checks twice waits once."""
+    tools.run([sys.executable, "-I", program], START_LIMIT_SECONDS)
 
 
 def _ask(*options: str) -> Machine:

@@ -5,33 +5,37 @@ from typing import Any
 
 import pynvml
 
+from trimtab.hardware.faults import remedy_for
 from trimtab.hardware.fields import first, pci_address, scaled
 from trimtab.hardware.holders import identified, is_namesake
-from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.machine import Device, Fault, Holder, Machine
+from trimtab.hardware.tools import ToolError
 
 
 def read() -> Machine:
-    """Empty if the library is not installed."""
+    """Empty if the library is not installed. Raises ToolError if the driver does not start."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return Machine()
-        return Machine(notes=(f"NVIDIA's driver does not start: {error}. Restart the machine, or reinstall it.",))
+        raise ToolError(f"NVIDIA's driver does not start: {error}.") from None
     try:
-        devices, notes = [], []
+        devices, faults = [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 devices.append(_card(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
             except pynvml.NVMLError as error:
                 devices.append(Device(backend="cuda", index=index))  # It keeps the later cards' places in a mask.
-                notes.append(f"NVIDIA's driver cannot reach GPU {index}: {error}.")
+                text = f"NVIDIA's driver cannot reach GPU {index}: {error}."
+                faults.append(Fault(backend="cuda", index=index, text=text, remedy=remedy_for(text)))
         cuda = _ask("nvmlSystemGetCudaDriverVersion")
         versions = {
             "driver": _ask("nvmlSystemGetDriverVersion"),
             "driver_cuda": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         }
-        return Machine(devices=tuple(devices), versions=versions, notes=tuple(notes))
+        notes = tuple(fault.text for fault in faults)
+        return Machine(devices=tuple(devices), versions=versions, notes=notes, faults=tuple(faults))
     finally:
         _ask("nvmlShutdown")
 
@@ -74,6 +78,8 @@ def _with_contents(device: Device, handle: object) -> Device:
     try:
         memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
         shared = error.value == pynvml.NVML_ERROR_NOT_SUPPORTED
     return replace(
         device,

@@ -4,6 +4,7 @@ import json
 import sys
 
 from trimtab.hardware import tools
+from trimtab.hardware.faults import failed
 from trimtab.hardware.machine import Backend, Device, Machine
 from trimtab.hardware.vendors.amd_cards import with_shared_pool
 
@@ -16,7 +17,7 @@ def read(backend: Backend) -> Machine:
         output = tools.run([sys.executable, "-P", "-m", __name__, backend], _TIME_LIMIT_SECONDS)
         cards = [Device(backend=backend, **facts) for facts in json.loads(output.splitlines()[-1])]
     except (tools.ToolError, *tools.MALFORMED) as error:
-        return Machine(notes=(f"torch could not list the GPUs: {error}",))
+        return failed(backend, tools.ToolError(f"torch could not list the GPUs: {error}"))
     if backend == "rocm":
         cards = [with_shared_pool(card, None, None) for card in cards]
     note = f"Only torch finds these GPUs. Readings need {'amd-smi' if backend == 'rocm' else 'xpu-smi'}."
