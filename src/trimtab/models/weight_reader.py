@@ -13,7 +13,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from trimtab.hardware.memory import return_free_memory
+
 CHUNK_BYTES = 8 * 2**20
+_LARGE_WEIGHT_BYTES = 2**20
 _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -59,6 +62,8 @@ class StoredWeight:
     def read(self, device: Any, dtype: torch.dtype | None) -> Tensor:
         stored_dtype = _FLOAT_DTYPES.get(self.get_dtype())
         begin, end = self.file.header[self.name]["data_offsets"]
+        if end - begin >= _LARGE_WEIGHT_BYTES:
+            return_free_memory()  # Converting the previous weight left gaps in the heap, which would add up.
         if stored_dtype is None or end - begin <= CHUNK_BYTES:
             return self.file.opened.get_tensor(self.name).to(device=device, dtype=dtype)
         weight = torch.empty(self.get_shape(), device=device, dtype=dtype or stored_dtype)

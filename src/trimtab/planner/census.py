@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from trimtab.models.architecture import Architecture, cache_shape
+from trimtab.models.four_bits import quantized_layer_names
 from trimtab.models.policy import decoder_of
 from trimtab.models.tower import KEPT_BYTES, tower_weights
 from trimtab.parallel.part import decoder_layers
@@ -21,9 +22,9 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
     matrices = {n: p.numel() for n, p in decoder_of(plain).named_parameters() if p.ndim > 1 and id(p) not in tables}
     in_layers, in_head = sum(matrices.values()), text.vocab_size * text.hidden_size
     of_experts = sum(size for name, size in matrices.items() if ".experts." in name)
-    stored = getattr(architecture.config, "dtype", None) or torch.bfloat16
+    stored_quantized = bool(getattr(architecture.config, "quantization_config", None))
     largest = max(p.numel() for p in plain.parameters())
-    staging = 2 * dtype.itemsize if tuning.method == "qlora" else stored.itemsize * (stored != dtype)
+    quantized = quantized_layer_names(plain) if tuning.method == "qlora" and not stored_quantized else []
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     model = tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned
     weight_bytes, trainable = _sizes(tuned)
@@ -43,10 +44,11 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
         cache_bytes=layers * 2 * key_heads * head_size * dtype.itemsize,
         weight_bytes=weight_bytes,
         frozen_bytes=sum(tensor.nbytes for tensor in frozen),
-        staging_bytes=largest * staging,
+        staging_bytes=_staging_bytes(plain, dtype, dequantizes=stored_quantized and tuning.method != "qlora"),
+        largest_quantized=max((plain.get_submodule(name).weight.numel() for name in quantized), default=0),
         largest_bytes=largest * dtype.itemsize,
         copy_bytes=4 * (in_layers + in_head) if architecture.fast else 0,
-        stored_quantized=bool(getattr(architecture.config, "quantization_config", None)),
+        stored_quantized=stored_quantized,
         item=dtype.itemsize,
         heads=getattr(text, "num_attention_heads", None) or key_heads,
         key_heads=key_heads,
@@ -57,6 +59,18 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
         kept_embedding_bytes=0 if trains_tower else KEPT_BYTES,
         trains_tower=trains_tower,
     )
+
+
+def _staging_bytes(model: Any, dtype: torch.dtype, *, dequantizes: bool) -> int:
+    """A weight that only changes its dtype is read in chunks, and needs no room of its own.
+
+    Experts that are stored one by one are held a second time while they are joined. A weight that is
+    stored quantized passes through two float32 copies.
+    """
+    matrices = [weight for layer in decoder_layers(model) for weight in layer.parameters()]
+    experts = max((weight.numel() for weight in matrices if weight.ndim == 3), default=0)
+    largest = max((weight.numel() for weight in matrices), default=0)
+    return max(experts * dtype.itemsize, 2 * 4 * largest * dequantizes)
 
 
 def _sizes(module: nn.Module) -> tuple[int, int]:

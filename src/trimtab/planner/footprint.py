@@ -139,7 +139,7 @@ class Footprint:
         target, is_vllm, tensors = self._target, self._sampler.is_vllm, {kind: usage.get(kind, 0) for kind in KINDS}
         # While loading, it is the largest weight that counts.
         models = [model.facts for model in self._models.by_role.values()] if name == "load" else [self._facts]
-        facts = max(models, key=lambda each: each.staging_bytes)
+        facts = max(models, key=lambda each: overheads.staging_bytes(each, target))
         named = added(
             self._own_host_lines() if target.shares_host_memory else {},
             overheads.of_phase(name, tensors, target, facts, graphs=not is_vllm),

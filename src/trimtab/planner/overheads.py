@@ -37,6 +37,10 @@ _FSDP = 40 * MIB
 _RAY_PROCESSES = 530 * MIB
 _SERVER = 80 * MIB
 _TOOL_WORKER = 30 * MIB
+_READ_BUFFER = 16 * MIB
+"""A chunk of a weight in the file's dtype and in the run's."""
+_QUANTIZER_BYTES_PER_ELEMENT = 15
+"""Without CUDA, bitsandbytes quantizes with torch's operators, through float32 and int32 copies of the weight."""
 
 
 def of_driver(problem: Problem, facts: Facts, *, on_ray: bool) -> dict[str, int]:
@@ -92,12 +96,20 @@ def ceiling(plan: Plan, role: str = "learner") -> int:
     return min(own, plan.capacity_bytes) - min(40 * MIB, slack // 2)
 
 
+def staging_bytes(facts: Facts, target: Target) -> int:
+    """The most that loading holds on the device beside the weights. It reads and converts one weight at a time."""
+    # On CUDA one kernel quantizes. The second copy is for a weight that is transposed first, as GPT-2's are.
+    working_bytes = facts.item if target.kind == "cuda" else _QUANTIZER_BYTES_PER_ELEMENT
+    quantizing = facts.largest_quantized * (facts.item + working_bytes)
+    return max(quantizing, facts.staging_bytes) + _READ_BUFFER * target.shares_host_memory
+
+
 def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, *, graphs: bool = True) -> dict[str, int]:
     """Of one process, on its device."""
     lines = {}
     moving = usage.get("activations", 0) + usage.get("gradients", 0)
     if phase == "load":
-        lines["weights being converted"] = facts.staging_bytes
+        lines["weights being converted"] = staging_bytes(facts, target)
     if target.device is None:
         buffers = min(facts.weight_bytes // 10, (36 + 8 * target.threads) * MIB)
         lines["compute kernels"] = 0 if phase == "load" else 14 * MIB + buffers

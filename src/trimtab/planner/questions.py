@@ -53,7 +53,9 @@ class Facts:
     weight_bytes: int
     frozen_bytes: int
     staging_bytes: int
-    """What loading holds of a weight while it converts it."""
+    """What loading holds beside the weights while it joins experts or dequantizes a weight."""
+    largest_quantized: int
+    """The elements of the largest weight that loading quantizes to 4 bits."""
     largest_bytes: int
     copy_bytes: int
     """Of a sampling copy."""

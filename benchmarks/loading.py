@@ -1,0 +1,90 @@
+"""The peak memory of loading a model with a large vocabulary, beside the planner's prediction. Linux only.
+
+python -m benchmarks.loading
+
+The model has random weights, Qwen3's vocabulary, and an embedding table and an LM head of its own. Each load runs in a
+fresh process on the CPU. The figures are what loading adds to the process's resident memory.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, logging
+
+from trimtab.hardware.detection import detect
+from trimtab.models.architecture import read_architecture
+from trimtab.models.files import locate
+from trimtab.models.loading import load_policy, tuned_skeleton
+from trimtab.planner import overheads
+from trimtab.planner.census import count
+from trimtab.planner.target import choose_target
+from trimtab.recipe.resource_keys import Resources
+from trimtab.recipe.schema import Tuning
+
+MIB = 2**20
+CASES = (
+    ("qlora", "bfloat16", "bfloat16"),
+    ("qlora", "bfloat16", "float16"),
+    ("qlora", "float32", "bfloat16"),
+    ("lora", "bfloat16", "bfloat16"),
+    ("lora", "bfloat16", "float32"),
+)
+"""The tuning method, the checkpoint's dtype and the run's."""
+
+
+@dataclass(frozen=True)
+class Load:
+    weight_bytes: int
+    predicted_bytes: int
+    measured_bytes: int
+
+
+def save_model(folder: Path, stored: str, width: int = 1024) -> Path:
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 8, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("qwen3", vocab_size=151_936, num_hidden_layers=4, tie_word_embeddings=False, **shape)
+    AutoModelForCausalLM.from_config(config, dtype=getattr(torch, stored)).save_pretrained(folder)
+    return folder
+
+
+def measure(folder: Path, method: str, dtype: str) -> Load:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_load, folder, method, dtype).result()
+
+
+def _load(folder: Path, method: str, dtype: str) -> Load:
+    logging.disable_progress_bar()
+    files = locate(str(folder), None, to_plan=True)
+    architecture = read_architecture(files, False)
+    tuning = Tuning(method=method, dtype=dtype, rank=16, alpha=32)
+    facts = count(architecture, tuned_skeleton(files, architecture, tuning), tuning)
+    target = choose_target(detect(), Resources(device="cpu"), is_here=True)
+    lines = overheads.of_phase("load", {"weights": facts.weight_bytes}, target, facts)
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the kernel's record of the peak.
+    before = _peak_resident_bytes()
+    load_policy(files, architecture, tuning, device="cpu", seed=0, longest=512)
+    return Load(facts.weight_bytes, facts.weight_bytes + sum(lines.values()), _peak_resident_bytes() - before)
+
+
+def _peak_resident_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    logging.disable_progress_bar()
+    print("| Tuning | Stored in | Run in | Weights, MiB | Predicted | Measured |\n|---|---|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {stored: save_model(Path(scratch, stored), stored) for stored in {case[1] for case in CASES}}
+        for method, stored, dtype in CASES:
+            load = measure(folders[stored], method, dtype)
+            sizes = (load.weight_bytes, load.predicted_bytes, load.measured_bytes)
+            print(f"| {method} | {stored} | {dtype} |", " | ".join(str(size // MIB) for size in sizes), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
