@@ -72,6 +72,11 @@ class ExampleSets:
     """Tokens of a pair's prompt (0 for SFT) and of the rest: of the first rows, and an upper bound for all."""
     pictures: PictureTally
 
+    @property
+    def held_out_is_trained_on(self) -> bool:
+        """Whether `data.eval` names the training rows themselves, so that a score says nothing about unseen rows."""
+        return self.fingerprints.get("data.eval") == self.fingerprints["data.train"]
+
     def counts(self) -> dict[str, int]:
         return row_counts(self.train, self.held_out, self.dropped)
 

@@ -25,6 +25,11 @@ class TaskSets:
     """In tokens, of the first rows and the longest."""
     pictures: PictureTally
 
+    @property
+    def held_out_is_trained_on(self) -> bool:
+        """Whether `data.eval` names the training rows themselves, so that a score says nothing about unseen rows."""
+        return self.fingerprints.get("data.eval") == self.fingerprints["data.train"]
+
     def counts(self) -> dict[str, int]:
         return row_counts(self.train, self.held_out, self.dropped)
 
