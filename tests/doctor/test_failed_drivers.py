@@ -320,3 +320,17 @@ def test_a_gpu_on_which_torch_fails_stops_every_command_that_loads_a_model(comma
     for arguments in (("check", "recipe.yaml"), ("train", "recipe.yaml"), ("eval", "run"), ("chat", "run")):
         status, printed = command(*arguments)
         assert (status, "GPU 0 failed the test: CUDA unknown error" in printed) == (3, True), (arguments, printed)
+
+
+def test_init_warns_of_a_gpu_that_it_leaves_out(command, install):
+    install("rocm-smi", {"--show": samples.ROCM_APU})
+    assert "Warning: torch 2.13.0 is a CPU build" in command("init", "--yes", "--model", "./missing")[1]
+
+
+def test_the_studio_gets_the_same_refusal_and_verdict(command, install):
+    from trimtab.studio import tasks
+
+    install("nvidia-smi", MISMATCH)
+    with pytest.raises(DoesNotFitError, match="version mismatch"):
+        tasks.plan("{model: org/model, data: {train: org/rows}, reward: exact}", Path.cwd(), None)
+    assert tasks.checkup().healthy is False

@@ -106,3 +106,18 @@ def test_the_migration_finds_the_keys_that_were_given(name):
 def test_a_key_deleted_from_its_recipe_is_still_refused():
     with pytest.raises(trimtab.InputError, match=r"algorithm\.kl_coef was 0\.05, and is now 0\.0\."):
         trimtab.train(trimtab.Recipe.load("grpo.yaml", ["algorithm.kl_coef=null"]))
+
+
+def test_a_job_exported_from_it_holds_out_the_same_rows_under_another_default(monkeypatch):
+    from trimtab.api import job_export
+
+    load = trimtab.Recipe.load
+
+    def load_with_another_default(*arguments):
+        recipe = load(*arguments)
+        data = recipe.data.model_copy(update={"hold_out": "last"})
+        data.model_fields_set.remove("hold_out")
+        return recipe.model_copy(update={"data": data})
+
+    monkeypatch.setattr(trimtab.Recipe, "load", load_with_another_default)
+    assert job_export._recipe("runs/sft", []).data.hold_out == "random"

@@ -31,11 +31,13 @@ from trimtab.planner.planning import make_plan
 from trimtab.planner.problem import Problem
 from trimtab.planner.target import Target, choose_target
 from trimtab.planner.workload import total_steps
+from trimtab.recipe.changes import inherit
 from trimtab.recipe.resource_keys import Resources
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.tables import REWARDS
 from trimtab.rewards.reward import Reward
 from trimtab.rollout.survey import Survey
+from trimtab.runs.folder import RunFolder
 
 Examples = dict[str, Callable[[], Iterator[dict[str, Any]]]]
 
@@ -68,6 +70,10 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
     if recipe.data.map or any(entry.use not in REWARDS for entry in recipe.reward):
         raise InputError(f"{name}: exporting it would run its reward or data.map. If you trust them, name {stored}.")
+    if stored.with_name("summary.json").is_file():  # An older run's recipe may lack keys that decide its split.
+        folder = RunFolder(stored.parent)
+        folder.inspect()
+        recipe = inherit(recipe, folder.stored_recipe(), folder.given_keys())
     return recipe
 
 

@@ -42,9 +42,9 @@ class Interview:
             if value is not None and not value.strip():
                 raise InputError(f"{option} is empty. Give it a value, or leave it out.")
         screen = logging.StreamHandler(sys.stderr)
-        screen.setLevel(logging.ERROR)  # The rows are read several times, and `check` reports on them.
         with RunLog(screen, Secrets("")):
             target = target_for(machine)
+            screen.setLevel(logging.ERROR)  # The rows are read several times, and `check` reports on them.
             file, overwrite = self._destination(name)
             draft = self._draft(file, self._model(model), data)
             offer = self._offer(draft, target, preset)
