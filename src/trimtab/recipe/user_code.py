@@ -4,12 +4,16 @@ import inspect
 import sys
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
+from trimtab.recipe.user_sources import UserFile, add_to_path, pin, read_user_file
+
+_loaded: dict[Path, UserFile] = {}
+_kept: dict[Path, UserFile] = {}
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
@@ -33,20 +37,47 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _load_module(path: Path, key: str) -> ModuleType:
+def loaded_file(path: Path, key: str) -> UserFile:
+    """Return the file as this process last loaded it. One that has not been loaded is read now, and not run."""
+    return _loaded.get(path.absolute()) or _read(path.absolute(), key)
+
+
+def loaded_files() -> dict[Path, UserFile]:
+    """Return the files that this process has loaded, for a worker process to pass to `keep_to`."""
+    return dict(_loaded)
+
+
+def keep_to(files: Mapping[Path, UserFile]) -> None:
+    """Make `load_function` use these sources, whatever is on disk by now."""
+    _kept.update(files)
+
+
+def _read(path: Path, key: str) -> UserFile:
     try:
-        source = path.read_bytes()
+        return read_user_file(path)
     except OSError as error:
-        raise InputError(f"{key}: {path}: {error.strerror}. A path in a recipe is relative to the recipe.") from None
+        raise InputError(
+            f"{key}: {error.filename or path}: {error.strerror}. A path in a recipe is relative to the recipe."
+        ) from None
+
+
+def _load_module(path: Path, key: str) -> ModuleType:
+    file = _loaded[path] = _kept.get(path) or _read(path, key)
     # Named after its content, so that a file is run once however often it is named, and again once edited.
-    name = f"{path.stem}_{zlib.crc32(bytes(path) + source):08x}"
+    texts = [bytes(path), file.source.text, *(file.modules[name].text for name in sorted(file.modules))]
+    name = f"{path.stem}_{zlib.crc32(b''.join(texts)):08x}"
+    # Relative imports resolve under a package of the file's own, so that two projects' `utils` cannot collide.
+    root_name = f"{name.replace('.', '_')}_root"
+    add_to_path(file)
+    pin({root_name + other if other[0] == "." else other: source for other, source in file.modules.items()})
     if name not in sys.modules:
+        root = sys.modules[root_name] = ModuleType(root_name)
+        root.__path__ = [str(file.root)]
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # It may import the files beside it.
+        module.__package__ = root_name + file.package
         try:
-            exec(compile(source, path, "exec"), vars(module))
+            exec(compile(file.source.text, path, "exec"), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise InputError(f"{key}: {path} failed when it was loaded:\n{user_traceback(error)}") from None

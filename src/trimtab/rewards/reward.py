@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pkgutil
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt
 from trimtab.recipe import schema
+from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.tables import REWARDS
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
@@ -23,6 +24,9 @@ from trimtab.rewards.setup import Setup
 log = logging.getLogger(__name__)
 
 _BROKEN_BATCHES_ALLOWED = 3
+_BUILT_IN_REVISION = 2
+"""Raise it when a built-in reward starts to score differently, so that old scores are not compared with new ones."""
+_SECRET_VARIABLE = re.compile(r"\$\{(\w*(?:KEY|TOKEN|SECRET|PASSWORD|AUTH|CREDENTIALS?)(?:_\w*)?)\}", re.IGNORECASE)
 _WITHOUT_A_WORKER = "To run it in the main process, set its isolate to false."
 _TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
 
@@ -40,6 +44,11 @@ class Reward:
         self.weight = settings.weight
         key = f"reward {self.name}"
         args = expand(settings.args, key)
+        code = [built_in, _BUILT_IN_REVISION] if built_in else code_fingerprint(use, "reward")
+        limit = max_new_tokens if built_in == "overlong" else None
+        self.fingerprint = fingerprint(
+            [code, _without_secrets(settings.args, key), limit, self.weight, settings.on_error]
+        )
         self._time_limit = settings.timeout_seconds or _TIME_LIMITS.get(built_in, 30)
         self._close = None
         if built_in and isinstance(function, type):
@@ -109,6 +118,15 @@ class Reward:
                 outcome = "scores 0" if self._on_error == "zero" else "is left out"
                 message = "The reward %s failed on a completion, and %s there. Later failures are only counted.\n%s"
                 log.warning(message, self.name, outcome, verdict.error)
+
+
+def _without_secrets(written: Any, key: str) -> Any:
+    """The arguments with their variables filled in, except those that hold credentials, which change no score."""
+    if isinstance(written, Mapping):
+        return {name: _without_secrets(value, key) for name, value in written.items() if name != "api_key"}
+    if isinstance(written, list):
+        return [_without_secrets(value, key) for value in written]
+    return expand(_SECRET_VARIABLE.sub(r"\1", written), key) if isinstance(written, str) else written
 
 
 def _check_built_in(name: str | None, args: dict[str, Any]) -> None:

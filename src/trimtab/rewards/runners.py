@@ -15,6 +15,8 @@ import cloudpickle
 import psutil
 
 from trimtab.core.errors import InputError
+from trimtab.recipe.fingerprints import local_modules
+from trimtab.recipe.user_code import loaded_files
 from trimtab.rewards.calls import Call, Verdict
 from trimtab.rewards.worker import HEADER, frame
 
@@ -74,6 +76,8 @@ class Workers:
     def __init__(self, source: Any, time_limit: float, key: str, remedy: str, patience: float = 0) -> None:
         """A call waits `patience` seconds for a busy worker before it starts another."""
         self._source = source if isinstance(source, str) else pickled(source, key, remedy)
+        # Every worker runs the code as it is now, even one that starts after the files have been edited.
+        self._code = (loaded_files(), {} if isinstance(source, str) else local_modules(source))
         self._time_limit, self._key, self._remedy, self._patience = time_limit, key, remedy, patience
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
 
@@ -113,7 +117,8 @@ class Workers:
         process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
         worker = _Worker(process, self._key)
         try:
-            problem = await worker.ask(pickle.dumps((sys.path, self._source, self._time_limit)), _START_SECONDS)
+            setup = pickle.dumps((sys.path, self._source, self._code, self._time_limit))
+            problem = await worker.ask(setup, _START_SECONDS)
         except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
             problem = "The process died or hung."
         except BaseException:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.records import ENV_REWARD, Episode, Task
 from trimtab.recipe import schema
+from trimtab.recipe.fingerprints import fingerprint
 from trimtab.rewards.calls import Verdict
 from trimtab.rewards.reward import Reward
 
@@ -24,6 +25,14 @@ class Scorer:
             seen[reward.name] += 1
             if seen[reward.name] > 1:
                 reward.name += f"_{seen[reward.name]}"
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that decides the scores: each reward's code, arguments, weight and `on_error`.
+
+        It describes the rewards as they were when the scorer was made, and is the same in every process.
+        """
+        return fingerprint([reward.fingerprint for reward in self._rewards])
 
     def problem_with(self, task: Task) -> str | None:
         """Why some reward could not be called for this row."""

@@ -11,7 +11,8 @@ import struct
 import sys
 from typing import Any, BinaryIO
 
-from trimtab.recipe.user_code import load_function, user_traceback
+from trimtab.recipe.user_code import keep_to, load_function, user_traceback
+from trimtab.recipe.user_sources import pin
 
 HEADER = struct.Struct("<Q")
 _ORPHAN_SECONDS = 5
@@ -29,7 +30,9 @@ def main() -> None:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
 
-    sys.path[:], source, time_limit = pickle.loads(_receive(requests))
+    sys.path[:], source, (files, modules), time_limit = pickle.loads(_receive(requests))
+    keep_to(files)
+    pin(modules)
     try:
         function = load_function(source, "reward") if isinstance(source, str) else pickle.loads(source)
         getattr(function, "warm_up", lambda: None)()

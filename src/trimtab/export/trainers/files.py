@@ -4,13 +4,13 @@ import json
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping
-from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
 from trimtab.export.trainers.job import Job, Trainer
 from trimtab.export.trainers.review import Review
 from trimtab.recipe.tables import REWARDS
+from trimtab.recipe.user_sources import read_user_file
 from trimtab.recipe.variables import expand
 
 _SOURCE = Path(__file__).parents[2]
@@ -87,13 +87,10 @@ def _copied(use: str, folder: Path, homes: dict[Path, str]) -> str:
     if use in REWARDS:
         return use
     name, _, function = use.rpartition(":")
-    file = Path(name).absolute()
-    home = homes.setdefault(file.parent, "reward_code" + f"_{len(homes) + 1}" * bool(homes))
-    finder = ModuleFinder([str(file.parent)])
-    finder.run_script(str(file))
-    for module in finder.modules.values():
-        if source := getattr(module, "__file__", None):
-            copy = folder / home / Path(source).relative_to(file.parent)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
-    return f"{home}/{file.name}:{function}"
+    file = read_user_file(Path(name).absolute())
+    home = homes.setdefault(file.root, "reward_code" + f"_{len(homes) + 1}" * bool(homes))
+    for source in (file.source, *file.modules.values()):
+        copy = folder / home / source.path.relative_to(file.root)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(source.text)
+    return f"{home}/{file.source.path.relative_to(file.root).as_posix()}:{function}"

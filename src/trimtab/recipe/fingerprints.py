@@ -1,0 +1,184 @@
+"""Digests that tell one version of a user's code from another, and are the same in every process."""
+
+import dis
+import hashlib
+import os
+import random
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from trimtab.recipe.user_code import loaded_file
+from trimtab.recipe.user_sources import Source, UserFile, read_user_file
+
+_DEEPEST = 60
+_TENSOR_SAMPLE = 2**16
+# Their state differs from process to process, and says nothing about the code.
+_VOLATILE = (random.Random, type(os.environ))
+
+
+def code_fingerprint(use: Any, key: str) -> str:
+    """Return the digest of a `file.py:function` reference, or of a callable or class.
+
+    For a reference, it covers the function's name, the file and the local modules that it imports, as this process
+    last loaded them, but not where they lie. `key` names the recipe key in errors. For a callable, see `fingerprint`.
+    """
+    if not isinstance(use, str):
+        return fingerprint(use)
+    file, _, name = use.rpartition(":")
+    return fingerprint([name, _texts(loaded_file(Path(file), key))])
+
+
+def fingerprint(value: Any) -> str:
+    """Return the digest of any value.
+
+    A function counts with its code, its defaults, its closure and the globals that it reads. The user's own modules
+    count with their source, and installed code by its name alone. Files that the code opens do not count.
+    """
+    return _Hasher().digest(value).hex()[:16]
+
+
+def local_modules(value: Any) -> dict[str, Source]:
+    """Return the source of the user's own modules that a callable needs, by module name."""
+    hasher = _Hasher()
+    hasher.digest(value)
+    return hasher.modules
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self.modules: dict[str, Source] = {}
+        # Each value is kept beside its digest, so that its id cannot be reused.
+        self._seen: dict[int, tuple[Any, bytes]] = {}
+
+    def digest(self, value: Any, depth: int = 0) -> bytes:
+        if type(value) in (str, int, float, complex, bool, type(None)):
+            return hashlib.sha256(ascii(value).encode()).digest()
+        if type(value) in (bytes, bytearray):
+            return hashlib.sha256(value).digest()
+        if id(value) not in self._seen:
+            self._seen[id(value)] = (value, b"cycle")
+            parts = self._parts(value) if depth < _DEEPEST else []
+            digests = [self.digest(part, depth + 1) for part in parts]
+            if isinstance(value, set | frozenset | dict):
+                digests.sort()
+            self._seen[id(value)] = (value, hashlib.sha256(type(value).__name__.encode() + b"".join(digests)).digest())
+        return self._seen[id(value)][1]
+
+    def _parts(self, value: Any) -> list[Any]:
+        """What a value is made of."""
+        if isinstance(value, _VOLATILE):
+            return []
+        if isinstance(value, dict):
+            return list(value.items())
+        if isinstance(value, list | tuple | set | frozenset):
+            return list(value)
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if isinstance(value, ModuleType):
+            return [value.__name__, self._module_texts(value.__name__, vars(value).get("__file__"))]
+        if isinstance(value, FunctionType):
+            return self._function_parts(value)
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, type):
+            return self._class_parts(value)
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            # A reward model is too large to read whole at each start, so evenly spaced values stand for it.
+            sample = value.detach().flatten()[:: 1 + value.numel() // _TENSOR_SAMPLE]
+            return [tuple(value.shape), None if value.is_meta else sample.cpu().double().numpy().tobytes()]
+        return [type(value), *_state(value)]
+
+    def _function_parts(self, function: FunctionType) -> list[Any]:
+        closure = [_contents(cell) for cell in function.__closure__ or ()]
+        if _is_installed(function.__code__.co_filename):  # It may be a decorator around the user's function.
+            return [function.__module__, function.__qualname__, closure]
+        self._note_module_of(function)
+        instructions = list(_instructions(function.__code__))
+        read = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        used_globals = {name: function.__globals__[name] for name in sorted(read) if name in function.__globals__}
+        imported = sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"})
+        imports = [self._imported_texts(name, function.__code__.co_filename) for name in imported]
+        return [function.__code__, function.__defaults__, function.__kwdefaults__, closure, used_globals, imports]
+
+    def _class_parts(self, kind: type) -> list[Any]:
+        module = sys.modules.get(kind.__module__)
+        file = vars(module).get("__file__") if module else None
+        if kind.__module__.partition(".")[0] in sys.stdlib_module_names or (file and _is_installed(file)):
+            return [kind.__module__, kind.__qualname__]
+        self._note_module_of(kind)
+        members = {
+            name: getattr(member, "__func__", member)
+            for name, member in vars(kind).items()
+            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+        }
+        return [kind.__bases__, members]
+
+    def _note_module_of(self, value: Any) -> None:
+        """A worker process may import the module of a function or class, so `modules` needs its source."""
+        module = sys.modules.get(value.__module__)
+        if module and value.__module__ != "__main__" and vars(module).get("__spec__"):
+            self._module_texts(value.__module__, vars(module).get("__file__"))
+
+    def _module_texts(self, name: str, path: str | None) -> Any:
+        if not path or _is_installed(path) or not path.endswith(".py") or not Path(path).is_file():
+            return None
+        file = read_user_file(Path(path).absolute())
+        self.modules[name] = file.source
+        self.modules |= {other: source for other, source in file.modules.items() if other[0] != "."}
+        if "." in name or file.source.path.stem == "__init__":
+            self.modules |= {other[1:]: source for other, source in file.modules.items() if other[0] == "."}
+        return _texts(file)
+
+    def _imported_texts(self, name: str, importer: str) -> Any:
+        """The source of a module beside `importer` that a function imports when it runs."""
+        if not name or not Path(importer).is_file():
+            return None
+        found = read_user_file(Path(importer).absolute()).modules.get(name)
+        return self._module_texts(name, str(found.path)) if found else None
+
+
+def _texts(file: UserFile) -> tuple[bytes, Mapping[str, bytes]]:
+    return file.source.text, {name: source.text for name, source in file.modules.items()}
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has not been assigned yet.
+        return None
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _state(value: Any) -> list[Any]:
+    """What pickle would store of an object. One that cannot be pickled, such as a lock, has only its type."""
+    try:
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced, getattr(value, "__wrapped__", None)]
+        return [*reduced[1:3], *(list(items) for items in reduced[3:5] if items is not None)]
+    except Exception:
+        return []
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_installed_folders())
+
+
+@cache
+def _installed_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return ("<frozen ", *(f"{folder}{os.sep}" for folder in [*folders, Path(__file__).parents[1]]))
