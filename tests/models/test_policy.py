@@ -85,7 +85,7 @@ def test_the_variable_length_call_means_the_same_as_the_branches(tiny, family, m
     """The CUDA kernel cannot run here, so a stand-in follows FlashAttention's documented meaning of each argument."""
     calls = []
 
-    def kernel(query, key, value, starts_q, starts_k, max_q, max_k, causal, scale, window, gqa, *_):
+    def kernel(query, key, value, starts_q, starts_k, max_q, max_k, causal, scale, window, *_):
         calls.append((max_q, max_k))
         assert starts_q.dtype == starts_k.dtype == torch.int32
         assert (max_q, max_k) == (starts_q.diff().max(), starts_k.diff().max())
