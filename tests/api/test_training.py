@@ -34,7 +34,7 @@ def test_the_held_out_reward_rises(tiny, recipe, family, tuning):
 def test_the_run_folder_holds_what_the_contract_says(recipe):
     result = trimtab.train(recipe(data={"eval": 0.2}, eval={"every": 2}, run={"steps": 5, "save_every": 2}))
     found = summary()
-    assert (found["format"], found["status"], found["steps"]) == (1, "finished", 5)
+    assert (found["format"], found["status"], found["steps"]) == (2, "finished", 5)
     assert (found["eval_before"], found["eval_after"]) == (result.eval_before, result.eval_after)
     assert found["peak_bytes"] > 2**27
     assert found["versions"]["torch"] == torch.__version__
