@@ -37,7 +37,7 @@ def run_row(decoder: Any, tower: Tower | None, row: PackedRow, layout: Layout, d
         # Qwen3-VL's own way of adding these goes through a mask, which makes the device wait and cannot be traced.
         for layer, added in zip(decoder.layers, deeper, strict=False):
             hooks.enter_context(layer.register_forward_hook(partial(_add, places, added)))
-        return run_decoder(decoder, positions, layout, inputs_embeds=embeddings.index_copy(0, places, first))
+        return run_decoder(decoder, positions, layout, inputs_embeds=embeddings.index_put((places,), first))
 
 
 def _add(places: Tensor, added: Tensor, _layer: nn.Module, _inputs: Any, hidden: Tensor) -> Tensor:
