@@ -97,7 +97,7 @@ def _defaults_of_format_1(recipe: Tree) -> Tree:
     else:
         defaults["optimizer.lr"] = _ADAPTER_RATES.get(algorithm, 1e-4)
         defaults["algorithm.critic.optimizer.lr"] = 2e-4
-        defaults["tuning.alpha"] = 2.0 * tuning["rank"]
+        defaults["tuning.alpha"] = 2.0 * tuning.get("rank", 16)
     return defaults
 
 
