@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trimtab import InputError
-from trimtab.data import json_files, table
+from trimtab.data import contents, json_files
 from trimtab.data.index import Index, hold_out
 from trimtab.data.order import shuffled
 from trimtab.recipe.data_keys import Data
@@ -29,9 +30,9 @@ def index(source, **settings):
     return Index(data.train, data, "data.train", lambda task: None)
 
 
-def read(name, content, **settings):
+def read(name, content, keys=(), **settings):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [task.row for task in index(name, **settings)]
+    return [task.row for task in index({"path": name, **dict(keys)}, **settings)]
 
 
 def as_csv(rows=ROWS, **dialect):
@@ -60,6 +61,7 @@ SAVED = {
     "cr.csv": as_csv().replace("\n", "\r"),
     "declared.csv": "sep=;\n" + as_csv(delimiter=";"),
     "typed-with-spaces.csv": as_csv(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "spaces-before-plain-cells.csv": re.sub(r",(\w.*)$", r", \1", as_csv(), flags=re.MULTILINE),
     "clean.jsonl": as_jsonl(),
     "windows.jsonl": "\ufeff" + as_jsonl().replace("\n", "\r\n\r\n"),
     "cr.jsonl": as_jsonl().replace("\n", "\r"),
@@ -89,7 +91,8 @@ tables = st.lists(st.builds(lambda a, b, c: {"prompt": f"p{a}", "b": b, "c": c},
     tables, st.sampled_from(",;\t|"), st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from(["", "\ufeff", "T\n\n"])
 )
 def test_any_table_comes_back_from_csv(rows, separator, ending, lead):
-    assert read("any.csv", (lead + as_csv(rows, delimiter=separator)).replace("\n", ending)) == rows
+    content = (lead + as_csv(rows, delimiter=separator)).replace("\n", ending)
+    assert read("any.csv", content, keys={"quoted": True}) == rows
 
 
 values = st.recursive(
@@ -126,7 +129,12 @@ GOOD = '{"prompt": "a"}\n'
         ("a.csv", "prompt,answer,answer\na,1,2\n", 'a.csv line 1: the header "answer" is repeated'),
         ("a.csv", "prompt,answer\na,1\nprompt,answer\n", "a.csv line 3: the header is repeated"),
         ("a.csv", "prompt\na\ncafé\n".encode("cp1252"), "a.csv line 3: not UTF-8. Save the file as UTF-8"),
-        ("a.csv", "prompt\na\n".encode("utf-16"), "a.csv line 1: not UTF-8"),
+        ("a.csv", "prompt\na\n".encode("utf-16")[:-1], "a.csv: not valid utf-16"),
+        ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\nc"\t3\n', "a.tsv line 2: a quote opens here.*quoted: false"),
+        ("a.tsv", 'prompt\tanswer\na\t"1\n\nb\t2"\n', "a.tsv line 2: a quote opens here"),
+        ("a.jsonl", '{"prompt": "a",}', "line 1: .*no comma after the last item"),
+        ("a.jsonl.gz", GOOD, "a.jsonl.gz: cannot be decompressed"),
+        ("a.xlsx", "PK", "not readable as an Excel workbook"),
         (
             "a.csv",
             "Query,Result\na,1\n",
@@ -150,7 +158,7 @@ GOOD = '{"prompt": "a"}\n'
         ("a.json", f"[\n{GOOD}{GOOD}]", "a.json line 3: not valid JSON: a comma"),
         ("a.json", f"[{GOOD}", "not valid JSON"),
         ("a.parquet", "text", "not readable as Parquet"),
-        ("a.xlsx", "PK", "Save it as one of"),
+        ("a.xls", "PK", "Save it as one of"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_line_and_cause(name, content, message):
@@ -227,7 +235,7 @@ def test_a_failing_map_names_the_row_and_shows_the_users_code():
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv"])
 def test_a_large_file_is_indexed_and_not_loaded(name, monkeypatch):
-    monkeypatch.setattr(table, "_HELD_IN_MEMORY", 0)
+    monkeypatch.setattr(contents, "_LARGEST_COPIED_FILE", 0)
     rows = [{"prompt": f"{n} " + "x" * 4000} for n in range(2500)]
     Path(name).write_text({"big.jsonl": as_jsonl, "big.json": json.dumps, "big.csv": as_csv}[name](rows))
     index([rows[0]])

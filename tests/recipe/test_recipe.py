@@ -129,7 +129,7 @@ def test_what_cannot_work_is_refused(extra, message):
     ("text", "overrides", "message"),
     [
         ("", [], "a recipe is a mapping"),
-        (LEAST.encode("utf-16"), [], "Save the file as UTF-8"),
+        ((LEAST + "# café").encode("cp1252"), [], "Save the file as UTF-8"),
         (LEAST, ["steps"], "written key=value"),
         (LEAST, ["model.name=x"], "model is a single value"),
         (LEAST, ["data.eval=1.5"], "between 0 and 1"),

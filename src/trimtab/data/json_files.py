@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trimtab.data.table import MAX_DEPTH, MAX_ROW_BYTES, RowError, TextFile
+from trimtab.data.table import MAX_DEPTH, MAX_ROW_BYTES, ReadOptions, RowError, TextFile
 
 _BOM = "\xef\xbb\xbf"
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -15,8 +16,8 @@ _TOO_DEEP = f"nested more than {MAX_DEPTH} deep, which is the limit."
 
 
 class JsonFile(TextFile):
-    def __init__(self, path: Path, column_hints: Collection[str] = ()) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
         with self.open_at(0) as stream:
             start = stream.read(_CHUNK).removeprefix(_BOM).lstrip()
         self._row_per_line = not re.match(r"\[|\{\s*[\r\n]", start)
@@ -138,8 +139,8 @@ class _Cursor:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise RowError(f'the key "{next(n for n in row if names.count(n) > 1)}" is repeated. Keep one of the two.')
+        ((repeated, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise RowError(f'the key "{repeated}" is repeated. Keep one of the two.')
     return row
 
 
@@ -154,6 +155,8 @@ def _diagnose(text: str, cause: str) -> str:
         return "JSON has no comments. Delete this one."
     if text.endswith("},"):
         return "a comma follows the row. JSON Lines has one object a line, with nothing between them."
+    if re.search(r",\s*[}\]]\s*$", text) and cause.startswith(("Expecting", "Illegal trailing")):
+        return f"not valid JSON: {cause}. JSON allows no comma after the last item: delete it."
     return f"not valid JSON: {cause}. Mend or delete the row."
 
 

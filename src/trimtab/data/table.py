@@ -1,16 +1,17 @@
 """What every reader offers, and what the readers of text files share."""
 
 import io
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 from trimtab.core.errors import InputError
+from trimtab.data.contents import Contents, marked_encoding
+from trimtab.data.spool import Spool
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_DEPTH = 100
-_HELD_IN_MEMORY = 16 * 2**20
 
 
 class RowError(Exception):
@@ -36,6 +37,36 @@ class Table(Protocol):
     def where(self, number: int) -> str: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read the files of one source. `encoding`, `sheet` and `quoted` are the source's keys."""
+
+    column_hints: Collection[str] = ()
+    """Lower-case names of columns, by which to tell a header from a title above it."""
+    encoding: str | None = None
+    sheet: str | None = None
+    quoted: bool | None = None
+    spool: Spool = field(default_factory=Spool)
+    """Takes the working copies of all the files, so that they share one bound on memory and one open file."""
+
+
+class Listed:
+    """Rows that something else already indexes, such as a Python sequence."""
+
+    def __init__(self, rows: Any, name: str) -> None:
+        self._rows, self._name = rows, name
+        self.folder: Path | None = None
+
+    def scan(self) -> Iterator[tuple[int, int, Any]]:
+        return ((index, index + 1, row) for index, row in enumerate(self._rows))
+
+    def fetch(self, locator: int) -> Any:
+        return self._rows[locator]
+
+    def where(self, number: int) -> str:
+        return f"{self._name} row {number}"
+
+
 def without_padding(row: dict[str, Any]) -> dict[str, Any]:
     """Arrow gives each tool the parameters of all the others, and each call their arguments, as nulls."""
     return {name: _unpadded(cell, name.lower() == "tools") for name, cell in row.items()}
@@ -53,12 +84,10 @@ def _unpadded(value: Any, in_tool: bool) -> Any:
 class TextFile:
     """A file that is read once in order, then at byte offsets."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path = path
         self.folder: Path | None = path.parent
-        self._stamp = self._current_stamp()
-        # A small file is kept whole, so that editing it does not disturb a run.
-        self._content = path.read_bytes() if self._stamp[0] <= _HELD_IN_MEMORY else None
+        self._contents = Contents(path, options.spool, options.encoding or marked_encoding(path))
 
     def where(self, number: int) -> str:
         return f"{self.path} line {number}"
@@ -71,9 +100,7 @@ class TextFile:
 
     def open_at(self, offset: int) -> io.TextIOWrapper:
         """The bytes as Latin-1: one character each, so lengths are offsets, and only CR and LF end a line."""
-        if self._content is None and self._current_stamp() != self._stamp:
-            raise InputError(f"{self.path} changed during the run. Put it back as it was to resume.")
-        binary: BinaryIO = self.path.open("rb") if self._content is None else io.BytesIO(self._content)
+        binary = self._contents.open()
         binary.seek(offset)
         return io.TextIOWrapper(binary, encoding="latin-1", newline="")
 
@@ -81,7 +108,11 @@ class TextFile:
         try:
             return raw if raw.isascii() else raw.encode("latin-1").decode("utf-8-sig")
         except UnicodeDecodeError as error:
-            raise self.error(line + raw.count("\n", 0, error.start), "not UTF-8. Save the file as UTF-8.") from None
+            raise self.error(
+                line + raw.count("\n", 0, error.start),
+                "not UTF-8. Save the file as UTF-8, or name its encoding, "
+                f"as in {{path: {self.path.name}, encoding: cp1252}} for Windows in Western Europe and the Americas.",
+            ) from None
 
     def lines(self, offset: int = 0, line: int = 1) -> Iterator[tuple[int, int, str]]:
         """Offset, number and text of each line."""
@@ -92,7 +123,3 @@ class TextFile:
                 yield offset, line, self.decode(raw, line)
                 offset += len(raw)
                 line += 1
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns

@@ -1,5 +1,7 @@
 """The recipe's `data` section."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator, model_validator
@@ -7,7 +9,7 @@ from pydantic import BeforeValidator, TypeAdapter, field_validator, model_valida
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.scalars import anchor
 
 PIECE_TOKENS = 1024
 """The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
@@ -27,9 +29,26 @@ class Source(f.Section):
         ..., "A file, a folder of files, or a hub dataset id. In Python, also a sequence of dicts."
     )
     subset: f.Word | None = key(None, "A hub dataset's configuration.")
-    split: f.Word | None = key(None, "A hub dataset's split. By default `train`, and `test` under `data.eval`.")
+    split: f.Word | None = key(
+        None, "The split of a hub dataset or a folder. By default `train`, and `test` under `data.eval`."
+    )
     include: f.Words = key((), "Globs that choose files in a folder, such as `['*.py', docs/]`.")
+    flat: bool | None = key(
+        None, "`true` reads a folder's plain data files as one, whatever splits they are named after."
+    )
     limit: f.Count | None = key(None, "Read only the first so many rows.")
+    encoding: f.Word | None = key(None, "That of text files which are not UTF-8 or UTF-16, such as `cp1252`.")
+    sheet: f.Word | None = key(None, "The worksheet of an `.xlsx` file, if several could hold the rows.")
+    quoted: bool | None = key(None, "`false` if quotes are ordinary characters in a CSV or TSV file.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError(f"no text encoding is named {name}. Give one such as cp1252 or shift_jis") from None
+        return name
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(f.as_sources)]
@@ -104,7 +123,7 @@ class Data(f.Section):
     @field_validator("eval", mode="plain")
     @classmethod
     def _sources_or_share(cls, value: Any) -> Any:
-        share = interpret(value) if isinstance(value, str) else value
+        share = _as_number(value) if isinstance(value, str) else value
         if isinstance(share, bool) or not isinstance(share, int | float):
             return TypeAdapter(Sources).validate_python(value)
         if not 0 < share < 1:
@@ -117,3 +136,13 @@ class Data(f.Section):
         if sources == ():
             raise ValueError("is empty. Name a file, or pass at least one row")
         return sources
+
+
+def _as_number(text: str) -> Any:
+    """A share may be in quotes, a percentage, or written with a decimal comma. Other text stays as it is."""
+    found = re.fullmatch(r"\s*([-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(%?)\s*", text)
+    if not found or (not found[2] and re.fullmatch(r"0[0-9]+", found[1])):
+        return text
+    number = float(found[1].replace(",", ".")) / (100 if found[2] else 1)
+    is_folder_name = getattr(text, "quoted", True) and not 0 < number < 1 and Path(anchor(text)).exists()
+    return text if is_folder_name else int(number) if number.is_integer() else number

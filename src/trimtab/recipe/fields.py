@@ -13,6 +13,8 @@ from trimtab.recipe.tables import REWARDS
 IN_MEMORY = "<python"
 """Starts what a saved recipe says in place of rows or a function that were passed from Python."""
 
+_SOURCE_KEYS = {"path", "subset", "split", "include", "flat", "limit", "encoding", "sheet", "quoted"}
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
@@ -80,7 +82,7 @@ def _are_rows(value: Any) -> bool:
 
 def _names_a_source(entry: Mapping[str, Any]) -> bool:
     from_a_file = any(hasattr(key, "origin") for key in entry)
-    return from_a_file or ("path" in entry and set(entry) <= {"path", "subset", "split", "include", "limit"})
+    return from_a_file or ("path" in entry and set(entry) <= _SOURCE_KEYS)
 
 
 def _template(value: Any) -> str:

@@ -1,5 +1,6 @@
 """A recipe file and its `key=value` overrides, as one tree ready for the schema."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def decoded(content: bytes, name: str) -> str:
     if len(content) > MAX_BYTES:
         raise InputError(f"{name}: larger than 1 MiB, the limit for a recipe. Put rows in a data file.")
     try:
-        return content.decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         raise InputError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from trimtab.recipe.tables import GENERATED_ROWS, READERS
+from trimtab.recipe.tables import GENERATED_ROWS, READERS, format_suffix
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w-]+)?)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w-][\w\[\]:%+-]*)?)?")
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -59,7 +59,7 @@ def anchor(text: str, typed: object = None) -> str:
 def anchor_unless_hub_id(text: str) -> str:
     """Afterwards a local file or folder is absolute, and a hub id is not."""
     path = anchor(text)
-    could_be_id = _HUB_ID.fullmatch(text) and Path(text).suffix.lower() not in READERS
+    could_be_id = _HUB_ID.fullmatch(text) and format_suffix(text) not in READERS
     if text in GENERATED_ROWS or (could_be_id and not os.path.exists(path)):  # noqa: PTH110
         return str(text)
     return path

@@ -1,5 +1,7 @@
 """Names that a recipe may use. Values are import strings, so that checking a name imports nothing."""
 
+from pathlib import PurePath
+
 REWARDS = {
     "exact": "trimtab.rewards.builtin:exact",
     "contains": "trimtab.rewards.builtin:contains",
@@ -32,9 +34,18 @@ READERS = {
     ".csv": "trimtab.data.csv_files:CsvFile",
     ".tsv": "trimtab.data.csv_files:CsvFile",
     ".parquet": "trimtab.data.parquet_files:ParquetFile",
+    ".xlsx": "trimtab.data.excel_files:ExcelFile",
 }
+
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 
 GENERATED_ROWS = {
     "demo:train": "trimtab.data.demo:training_rows",
     "demo:eval": "trimtab.data.demo:held_out_rows",
 }
+
+
+def format_suffix(name: str) -> str:
+    """The suffix that gives a file's format, in lower case: `.jsonl` for both a.jsonl and a.JSONL.gz."""
+    path = PurePath(name.lower())
+    return PurePath(path.stem).suffix if path.suffix in COMPRESSIONS else path.suffix

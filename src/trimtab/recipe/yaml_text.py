@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,36 @@ from trimtab.recipe.scalars import Typed
 
 MAX_NODES = 100_000
 MAX_DEPTH = 100
+MAX_ADDED_CHARACTERS = 4_000_000
+"""How much longer than its text a recipe may get, with its aliases expanded and each key spelled in full."""
 _NULLS = ("", "~", "null", "Null", "NULL")
 _NOT_FINITE = re.compile(r"[-+]?\.(nan|inf)", re.IGNORECASE)
+_MISTAKES = {
+    r"\s*```": "Delete the ``` lines of the Markdown code fence.",
+    r"\s*//": "A comment starts with #, not with //.",
+    r" *\t": "Indent with spaces, not with tabs.",
+    r"[ -]*([\w.]+:)?\xa0": "The line holds a no-break space, as text from a web page may. Type a plain space.",
+}
 
 
 def parse(text: str, name: str, folder: Path) -> Any:
     try:
         return _Builder(text, name, folder).document()
     except MarkedYAMLError as error:
-        raise InputError(
-            f"{name} line {error.problem_mark.line + 1}: not valid YAML: {error.problem}. Indent with spaces, "
-            "and put single quotes around a value that holds ': ', '#' or a backslash."
-        ) from None
+        number, remedy = _remedy(text, error.problem_mark.line)
+        raise InputError(f"{name} line {number + 1}: not valid YAML: {error.problem}. {remedy}") from None
     except YAMLError as error:
         raise InputError(f"{name}: not valid YAML: {first_line(error)}. Save it as plain UTF-8 text.") from None
+
+
+def _remedy(text: str, number: int) -> tuple[int, str]:
+    """The line to mend, counted from 0, and how. The parser may notice a mistake some lines after it."""
+    lines = re.split(r"\r\n?|\n", text)
+    for near in range(min(number, len(lines) - 1), max(number - 3, -1), -1):
+        for pattern, remedy in _MISTAKES.items():
+            if re.match(pattern, lines[near]):
+                return near, remedy
+    return number, "Indent with spaces, and put single quotes around a value that holds ': ', '#' or a backslash."
 
 
 def dump(tree: Any) -> str:
@@ -37,14 +54,25 @@ def dump(tree: Any) -> str:
     return stream.getvalue()
 
 
+@dataclass(frozen=True)
+class _Anchor:
+    """A value that aliases can repeat, and what each of them adds to the recipe."""
+
+    value: Any
+    nodes: int
+    characters: int
+    height: int
+
+
 class _Builder:
     """Builds from the parser's events, so that limits apply before an alias is ever expanded."""
 
     def __init__(self, text: str, name: str, folder: Path) -> None:
         self._events = iter(YAML(typ="safe", pure=True).parse(text))
         self._name, self._folder = name, folder
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._nodes = 0
+        self._anchors: dict[str, _Anchor] = {}
+        self._nodes = self._characters = self._deepest = 0
+        self._most_characters = len(text) + MAX_ADDED_CHARACTERS
 
     def document(self) -> Any:
         documents = [
@@ -58,18 +86,17 @@ class _Builder:
         return filled[0][1] if filled else None
 
     def _node(self, event: Any, key: str, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise self._error(event, f"nested more than {MAX_DEPTH} deep, which is the limit.")
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(event, f"the alias *{event.anchor} is undefined or forms a cycle. Write the value.")
-            value, size = self._anchors[event.anchor]
-            self._count(event, size)
-            return value
+            anchor = self._anchors[event.anchor]
+            self._count(event, anchor.nodes, anchor.characters + anchor.nodes * len(key), depth + anchor.height)
+            return anchor.value
         if event.tag is not None:
             raise self._error(event, f"{key}: YAML tags ({event.tag}) are not allowed. Write a plain value.")
-        before = self._nodes
-        self._count(event, 1)
+        nodes_before, characters_before, deepest_before = self._nodes, self._characters, self._deepest
+        self._deepest = depth
+        self._count(event, 1, len(key) + len(getattr(event, "value", "")), depth)
         if isinstance(event, events.ScalarEvent):
             value = self._scalar(event, key)
         elif isinstance(event, events.SequenceStartEvent):
@@ -79,7 +106,9 @@ class _Builder:
         else:
             value = self._mapping(key, depth)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._nodes - before
+            nodes, characters = self._nodes - nodes_before, self._characters - characters_before
+            self._anchors[event.anchor] = _Anchor(value, nodes, characters, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
         return value
 
     def _scalar(self, event: Any, key: str) -> Typed | None:
@@ -109,10 +138,16 @@ class _Builder:
             own = other | own
         return own
 
-    def _count(self, event: Any, nodes: int) -> None:
+    def _count(self, event: Any, nodes: int, characters: int, depth: int) -> None:
         self._nodes += nodes
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._error(event, f"nested more than {MAX_DEPTH} deep, which is the limit.")
         if self._nodes > MAX_NODES:
             raise self._error(event, f"more than {MAX_NODES:,} nodes with aliases expanded, which is the limit.")
+        if self._characters > self._most_characters:
+            raise self._error(event, f"aliases add more than {MAX_ADDED_CHARACTERS:,} characters, which is the limit.")
 
     def _place(self, event: Any) -> str:
         return f"{self._name} line {event.start_mark.line + 1}"

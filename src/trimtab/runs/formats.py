@@ -12,6 +12,7 @@ key that stored recipes spell out. Append one to `MIGRATIONS` when:
 """
 
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 from trimtab.recipe.resolved import leaves
@@ -84,6 +85,20 @@ def _to_format_2(summary: Tree, recipe: Tree) -> None:
     summary.setdefault("given_keys", [key for key, value in leaves(recipe) if value != defaults.get(key)])
     if isinstance(recipe["data"].get("eval"), float):
         recipe["data"].setdefault("hold_out", "random")
+    for sources in (recipe["data"].get("train"), recipe["data"].get("eval")):
+        for source in sources if isinstance(sources, list) else ():
+            _keep_reading_of_format_1(source)
+
+
+def _keep_reading_of_format_1(source: Tree) -> None:
+    """A folder had no splits, and every quote in a TSV file was taken to enclose a cell."""
+    path = source["path"]
+    suffix = PurePath(path).suffix.lower()
+    is_local = PurePath(path).is_absolute() or "${" in path
+    if is_local and suffix == ".tsv":
+        source.setdefault("quoted", True)
+    elif is_local and suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".parquet", ".txt", ".md"):
+        source.setdefault("flat", True)
 
 
 def _defaults_of_format_1(recipe: Tree) -> Tree:
