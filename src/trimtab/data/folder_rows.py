@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from trimtab.core.errors import InputError
 from trimtab.data.folders import matching, tracked_files, visible_files
 from trimtab.data.pictures import SUFFIXES
-from trimtab.data.splits import files_of_split, split_of
+from trimtab.data.split_names import files_of_split, split_of
 from trimtab.data.text_files import TEXT_SUFFIXES, describes_data
 from trimtab.recipe.data_keys import Source
 from trimtab.recipe.tables import READERS, format_suffix

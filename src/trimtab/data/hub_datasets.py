@@ -12,7 +12,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError, TrimtabError, first_line
 from trimtab.data.contents import Stamp
-from trimtab.data.splits import choose_split
+from trimtab.data.split_names import choose_split
 from trimtab.data.spool import Spool
 from trimtab.data.table import Listed, Table, without_padding
 from trimtab.recipe.data_keys import Source
