@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trimtab.api import Result, plan, train
-    from trimtab.core.errors import InputError, TrimtabError
+    from trimtab.core.errors import InputError, ServiceError, TrimtabError
     from trimtab.core.plan import Plan
     from trimtab.core.protocols import Env
     from trimtab.core.records import Reply
@@ -21,6 +21,7 @@ __all__ = [
     "Recipe",
     "Reply",
     "Result",
+    "ServiceError",
     "TrimtabError",
     "detect",
     "plan",
@@ -32,6 +33,7 @@ _HOMES = {
     "Env": "core.protocols",
     "Reply": "core.records",
     "InputError": "core.errors",
+    "ServiceError": "core.errors",
     "TrimtabError": "core.errors",
     "Machine": "hardware.machine",
     "detect": "hardware.detection",

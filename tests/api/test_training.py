@@ -217,9 +217,11 @@ def test_a_variables_value_reaches_the_reward_and_no_file_or_message(recipe, mon
         return {"score": len(key), "echo": key}
 
     trimtab.train(recipe(reward=[{"use": leaky, "args": {"key": "${API_KEY}"}}]))
-    assert lines("metrics")[0]["reward"] == len("very-secret-value")
+    assert max(sample["reward"] for sample in lines("samples")) == len("very-secret-value")
     with pytest.raises(trimtab.TrimtabError, match=r"Bad key \$\{API_KEY\}"):
         trimtab.train(recipe(reward=[{"use": leaky, "args": {"key": "${API_KEY}", "fail": True}}], run={"dir": "b"}))
+    errors = sum(line["reward_errors"] for line in lines("metrics"))
+    assert json.loads(Path("run/summary.json").read_text())["reward_errors"] == errors > 0
     assert not any(b"very-secret" in content for content in snapshot(".").values())
     assert "very-secret" not in "".join(capsys.readouterr())
     assert "${API_KEY}" in Path("run/recipe.yaml").read_text()

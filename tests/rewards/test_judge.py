@@ -24,6 +24,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+        self.server.headers = {name.lower(): value for name, value in self.headers.items()}
         if (answer := self.server.answer(body["messages"][0]["content"])) is None:
             return
         content = json.dumps(answer[1]).encode()
@@ -144,10 +145,55 @@ def test_a_model_that_refuses_a_temperature_is_asked_without(server):
     assert ["temperature" in request for request in server.requests] == [True, False]
 
 
-def test_a_silent_judge_leaves_only_that_completion_out(server):
+def test_a_completion_that_silences_the_judge_gains_nothing(server):
     server.answer = lambda text: server.over.wait() and None if "\nslow\n" in text else says("9")
     episodes, errors = judged(server, ["slow", "quick"], timeout_seconds=1.5)
-    assert ([episode.reward for episode in episodes], errors) == ([None, 0.9], 1)
+    assert ([episode.reward for episode in episodes], errors) == ([0, 0.9], 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        *(((status, {}), None) for status in (500, 503, 429, 401)),
+        (None, None),
+        ((400, {"error": "The content was filtered."}), 0),
+        (says("I cannot help with that."), 0),
+        (says(None, "content_filter"), 0),
+        (says("Score: 9", "length"), 0),
+    ],
+)
+def test_a_failure_of_the_service_leaves_the_whole_completion_unscored(server, answer, expected):
+    server.answer = lambda text: answer if "\ngood\n" in text else says("2")
+    listed = [{"use": "judge", "args": {"base_url": server.url, "model": "m"}}, "overlong"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(judge, "_RETRIES", 0)
+        episodes, errors = score(listed, ["good", "poor"], {"question": "Q"}, max_new_tokens=100)
+    assert ([episode.reward for episode in episodes], errors) == ([expected, 0.2], 1)
+
+
+def test_time_that_ran_out_on_a_failing_service_is_not_blamed_on_the_completion(server, monkeypatch):
+    monkeypatch.setattr(judge, "_RETRIES", 10**6)
+    server.answer = lambda text: (503, {}) if "\ngood\n" in text else says("2")
+    assert [episode.reward for episode in judged(server, ["good", "poor"], timeout_seconds=1.5)[0]] == [None, 0.2]
+
+
+def test_a_reply_may_be_a_list_of_parts(server):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Score: 1"}]}
+    server.answer = lambda text: says([{"type": "text", "text": "Score: "}, {"type": "text", "text": "8"}, thought])
+    assert judged(server)[0][0].reward == 0.8
+
+
+def test_the_judge_gets_only_the_headers_that_the_recipe_names(server, monkeypatch):
+    for name in ("ORG_ID", "PROJECT_ID", "API_KEY", "ADMIN_KEY"):
+        monkeypatch.setenv(f"OPENAI_{name}", "ambient")
+    names = ("X-Gateway", "Authorization", "User-Agent", "Accept", "Cookie", "Host")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(f"{name}: ambient" for name in names))
+    judged(server)
+    assert "ambient" not in str(server.headers)
+    monkeypatch.setenv("TEAM", "blue")
+    judged(server, args={"api_key": "${JUDGE_KEY}", "headers": {"OpenAI-Project": "${TEAM}"}})
+    assert "ambient" not in str(server.headers)
+    assert (server.headers["openai-project"], server.headers["authorization"]) == ("blue", f"Bearer {KEY}")
 
 
 @pytest.mark.parametrize(
@@ -189,6 +235,7 @@ def test_the_environment_supplies_neither_a_key_nor_a_host(server, monkeypatch):
         ({"base_url": "no scheme"}, "args.base_url is not usable"),
         ({"base_url": f"http://me:{KEY}@"}, "args.base_url is not usable"),
         ({"api_key": KEY}, "would be saved with the run"),
+        ({"headers": {"X-Key": KEY}}, "would be saved with the run"),
         ({"api_key": "${UNSET_JUDGE_KEY}"}, "UNSET_JUDGE_KEY is not set"),
     ],
 )

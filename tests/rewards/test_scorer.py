@@ -31,7 +31,7 @@ def test_a_reward_gets_the_parameters_that_it_declares():
 
 def test_rewards_are_weighted_and_one_that_abstains_is_left_out():
     def picky(completion):
-        return {"a": 10, "b": None, "c": float("nan"), "d": float("inf")}[completion]
+        return {"a": 10}.get(completion)
 
     listed = [{"use": picky, "weight": 0.5}, {"use": "regex", "args": {"pattern": "[ab]"}, "weight": -1}]
     assert rewards(listed, "abcd") == [4, -1, 0, 0]
@@ -111,13 +111,13 @@ async def moody_async(completion):
 
 
 @pytest.mark.parametrize("entry", [{"use": moody}, {"use": moody, "isolate": False}, {"use": moody_async}])
-def test_a_reward_that_hangs_or_raises_once_is_left_out_and_counted(entry):
+def test_a_reward_that_hangs_or_raises_once_counts_at_its_worst(entry):
     scored, errors = score(entry | {"timeout_seconds": 1}, ["a", "hang", "", "bb"])
-    assert ([episode.reward for episode in scored], errors) == ([1, None, None, 0.5], 2)
+    assert ([episode.reward for episode in scored], errors) == ([1, 0, 0, 0.5], 2)
 
 
 def test_a_worker_that_dies_is_replaced():
-    assert rewards(moody, ["die", "a"]) == [None, 1]
+    assert rewards(moody, ["die", "a"]) == [0, 1]
 
 
 def test_a_stopped_reward_takes_its_children_with_it():
@@ -126,7 +126,8 @@ def test_a_stopped_reward_takes_its_children_with_it():
         "    child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(60)'])\n"
         "    open('pid', 'w').write(str(child.pid))\n    child.wait()\n"
     )
-    assert rewards({"use": "score.py:f", "timeout_seconds": 2}, ["a"]) == [None]
+    with pytest.raises(TrimtabError, match="stopped at its limit of 2 s"):
+        rewards({"use": "score.py:f", "timeout_seconds": 2}, ["a"])
     pid = int(Path("pid").read_text())
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 

@@ -26,6 +26,13 @@ class WorkerLostError(TrimtabError):
     """A worker has died or cannot be reached. New workers may well succeed."""
 
 
+class ServiceError(Exception):
+    """Raise it in a reward when a service that it needs has failed, and the completion cannot be the cause.
+
+    The completion is then unscored. After any other exception, the reward counts at its worst.
+    """
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid name, or lists them all if none is near."""
     names = list(valid)

@@ -120,14 +120,20 @@ class Episode:
     rewards: Mapping[str, Any] = field(default_factory=dict)
     """Each reward's own score under `NAME`, and what else it returned under `NAME/KEY`."""
     error: str | None = None
-    """Why the environment could not finish the episode."""
+    """Why the environment could not finish the episode.
+
+    If the episode keeps its `sequences`, the model may be the cause, and every reward counts at its worst. Without
+    them it is unscored.
+    """
     images: tuple[Image, ...] = ()
     sequences: "tuple[Sample, ...] | None" = None
-    """In an environment: one, or more where the chat template rewrote a turn, or none after an `error`."""
+    """In an environment: one, or more where the chat template rewrote a turn. See also `error`."""
     turns: tuple[Turn, ...] = ()
     """In an environment."""
     tool_errors: int = 0
     out_of_turns: bool = False
+    failed_rewards: tuple[str, ...] = ()
+    """The rewards that failed on this episode, and count at their worst."""
 
     @property
     def finish_reason(self) -> str:

@@ -75,7 +75,8 @@ class Journal:
         self._show_position(step)
         self.progress.stepped(view)
         self.trackers.write(step, metrics, time.time())
-        self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=self.concerns.warn(step))
+        warnings, failures = self.concerns.warn(step), self.concerns.trends.failures
+        self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=warnings, **failures)
 
     def show_score(self, step: int, scores: dict[int, Score]) -> None:
         self.trackers.write(step, _tracked(scores[step]), time.time())

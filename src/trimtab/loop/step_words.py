@@ -15,6 +15,8 @@ _FIGURES = {
     "truncated_share": ("cut off", ".0%"),
     "turns": ("turns", ".1f"),
     "failed_episodes": ("failed", "d"),
+    "reward_errors": ("reward errors", "d"),
+    "unscored": ("unscored", "d"),
     "entropy": ("entropy", ".2f"),
     "value_loss": ("value loss", ".3f"),
     "accuracy": ("accuracy", ".0%"),
@@ -39,7 +41,10 @@ class Shown:
         """All but the goal."""
         unit = "trained tokens/s" if self.tokens == "trained_tokens" else "tokens/s"
         speed = f"{metrics[self.tokens] / metrics['seconds']:,.0f} {unit}"
-        return [*(_figure(key, metrics) for key in self.others if metrics.get(key) is not None), speed]
+        shown = [key for key in self.others if metrics.get(key) is not None]
+        # Distillation needs no reward, so a completion without one is not worth a word there.
+        counts = ("reward_errors", "unscored") if self.goal == "reward" else ("reward_errors",)
+        return [*(_figure(key, metrics) for key in (*shown, *filter(metrics.get, counts))), speed]
 
     def line(self, metrics: Metrics, steps: int) -> str:
         position, seconds = f"step {metrics['step']}/{steps}", f"{metrics['seconds']:.1f} s"

@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import fmean
 
 from trimtab.core.records import Metrics, Score
+from trimtab.core.text import plural
 from trimtab.loop.scores import best_step
 from trimtab.loop.step_words import Shown
 from trimtab.rollout.estimates import direction, paired_change
@@ -21,9 +22,13 @@ class Trends:
     def __init__(self, shown: Shown) -> None:
         self._shown, self._step = shown, 0
         self._curves: dict[str, dict[int, float]] = defaultdict(dict)
+        self.failures = {"reward_errors": 0, "unscored": 0} if shown.tokens == "completion_tokens" else {}
+        """Totals over the run's training steps, by their names in the metrics and the summary."""
 
     def observe(self, metrics: Metrics) -> None:
         self._step = metrics["step"]
+        for key in self.failures:
+            self.failures[key] += metrics.get(key) or 0
         for key in (self._shown.goal, "entropy", "truncated_share", "turns"):
             if metrics.get(key) is not None and math.isfinite(metrics[key]):
                 self._curves[key][self._step] = metrics[key]
@@ -31,6 +36,16 @@ class Trends:
     def recent(self, steps: int) -> list[float]:
         """Of what training should improve."""
         return self._between(self._shown.goal, self._step - steps, self._step)
+
+    def reward_failures(self) -> str | None:
+        if not (errors := self.failures.get("reward_errors")):
+            return None
+        unscored = self.failures["unscored"] if self._shown.goal == "reward" else 0
+        left_out = f", and {plural(unscored, 'completion')} went unscored" if unscored else ""
+        return (
+            f"Rewards have failed {plural(errors, 'time')} in training{left_out}. The log has the first failure of "
+            "each kind. Unless the completions are at fault, mend the reward or raise its timeout_seconds."
+        )
 
     def cut_off(self) -> str | None:
         shares = self._between("truncated_share", self._step - _WINDOW, self._step)

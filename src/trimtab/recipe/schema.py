@@ -43,8 +43,10 @@ class Reward(f.Section):
     )
     concurrency: f.Count | None = key(None, "Calls at once. By default 1 worker process, or 32 calls if async.")
     isolate: bool = key(True, "Run a plain function in a worker process that can be stopped.")
-    on_error: Literal["skip", "zero", "stop"] = key(
-        "skip", "If a call raises or times out: leave this reward out, score 0, or end the run."
+    on_error: Literal["worst", "skip", "zero", "stop"] = key(
+        "worst",
+        "If a call raises or times out: count this reward at its worst in the step, leave the completion unscored, "
+        "score 0, or end the run.",
     )
 
 

@@ -27,6 +27,7 @@ class Convention:
     """Ours: one completion a call, and the row's columns by name."""
 
     whole_groups = False
+    nan_is_none = False
     supplied: tuple[str, ...] = ("completion", "episode")
 
     def __init__(self, signature: inspect.Signature, args: Mapping[str, Any], key: str) -> None:
@@ -67,6 +68,10 @@ class Convention:
         supplied = {"completion": episode.text, "episode": view}
         return self._columns(episode.task) | {n: v for n, v in supplied.items() if n in self.names} | dict(self.args)
 
+    def advice(self, error: str, task: Task) -> str:
+        """What to add to a failure's message, where the calling convention is its likely cause."""
+        return ""
+
     def _columns(self, task: Task) -> dict[str, Any]:
         declared = {name: self.column(task, name) for name in self.names if name not in self.supplied}
         return (dict(task.row) if self.takes_any else {}) | {n: v for n, v in declared.items() if v is not _ABSENT}
@@ -95,6 +100,7 @@ class Trl(Convention):
     """A whole group a call, with every argument as a list. The caller adds `log_metric` and `log_extra`."""
 
     whole_groups = True
+    nan_is_none = True
     supplied = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
     def arguments(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:

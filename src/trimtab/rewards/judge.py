@@ -1,10 +1,13 @@
 """The `judge` reward: a model behind an OpenAI-compatible endpoint rates the completion."""
 
+import asyncio
 import re
+from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
-from trimtab.core.errors import InputError, first_line
+from trimtab.core.errors import InputError, ServiceError, first_line
 from trimtab.core.records import Prompt
 from trimtab.core.text import excerpt
 from trimtab.rewards.calls import RewardError
@@ -20,44 +23,61 @@ _EXAMPLES = {
     "rubric": "text that says what to reward",
 }
 _REMEDIES = {401: "Check args.api_key.", 403: "Check args.api_key.", 404: "Check args.model and args.base_url."}
+_REFUSALS = (400, 403, 413, 422, 451)
+"""The statuses with which a server turns down what it was sent, such as a text that is too long or is filtered."""
+_HEADER_VALUE = re.compile(r"(?:\w+ )?\$\{\w+\}")
+
+_outages: ContextVar[list[str | None]] = ContextVar("outages")
+"""For each attempt of the present call that has ended: how the service failed, or None if it did not."""
 
 
 class Judge:
+    """Asks a model to rate a completion.
+
+    It raises `ServiceError` if the endpoint fails, and `RewardError` if the completion may be the cause: a refusal,
+    a reply without a score, or no reply in time.
+    """
+
     def __init__(self, setup: Setup) -> None:
-        args = _checked(setup)
+        args, headers = _checked(setup), _checked_headers(setup)
         try:
             import openai
         except ImportError:
             raise InputError(f"{setup.key}: it needs one more package: pip install 'trimtab[judge]'") from None
         self._openai = openai
         self._model, self._address, self._rubric = args["model"], args["base_url"], args.get("rubric")
-        self._key = args.get("api_key")
+        self._key, self._time_limit = args.get("api_key"), setup.time_limit
         self._sends_images = setup.args.get("images") is not False
         self._sampling: dict[str, Any] = {"temperature": 0}
         self._client = openai.AsyncOpenAI(
             base_url=self._address,
-            # Given no key, the client would send the one in OPENAI_API_KEY, whoever the host is.
-            api_key=self._key or "none",
+            api_key="none",
             # The client backs off after 408, 409, 429, 5xx, a lost connection or a silence, and heeds Retry-After.
             max_retries=_RETRIES,
-            timeout=setup.time_limit / 2,
-            http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
+            timeout=openai.Timeout(setup.time_limit / 2, connect=setup.time_limit / 4),
+            http_client=_http_client(openai, {"authorization": f"Bearer {self._key or 'none'}"} | headers),
         )
 
     async def __call__(self, completion: str, prompt: Prompt, answer: Any = None) -> dict[str, Any]:
         question = Question(self._rubric, prompt, completion, answer)
         content = question.with_pictures() if self._sends_images else question.text
+        outages: list[str | None] = [None]
+        _outages.set(outages)
         try:
-            reply = self._without_key(await self._ask(content))
+            async with asyncio.timeout(self._time_limit):
+                reply = self._without_key(await self._ask(content))
         except self._openai.APIStatusError as error:
             said = excerpt(self._without_key(error.response.text), 300)
             remedy = _REMEDIES.get(404 if error.status_code < 400 else error.status_code, "")
             if not remedy and content != question.text:
                 remedy = "If the judge takes no images, set args.images to false."
-            raise RewardError(f"{self._address} answered with status {error.status_code}: {said} {remedy}") from None
-        except self._openai.OpenAIError as error:
-            cause = self._without_key(first_line(error.__cause__ or error))
-            raise RewardError(f"No answer from {self._address} ({cause}). Is the judge running there?") from None
+            kind = RewardError if error.status_code in _REFUSALS else ServiceError
+            raise kind(f"{self._address} answered with status {error.status_code}: {said} {remedy}") from None
+        except (self._openai.OpenAIError, TimeoutError):
+            if outages[-1]:
+                cause = self._without_key(outages[-1])
+                raise ServiceError(f"No answer from {self._address} ({cause}). Is the judge running there?") from None
+            raise RewardError(f"The judge did not reply within its timeout_seconds, {self._time_limit:g} s.") from None
         if (score := question.score(reply)) is None:
             raise RewardError(f'The judge gave no score from 0 to 10. Its reply ends: "{excerpt(reply[-200:], 300)}"')
         return {"score": score, "reply": reply[-_KEPT_CHARACTERS:]}
@@ -73,14 +93,14 @@ class Judge:
                 model=self._model, messages=[{"role": "user", "content": content}], **sampling
             )
             choice = response.choices[0]
-            reply = choice.message.content or ""
+            reply = _text_of(choice.message.content)
         except self._openai.BadRequestError as error:
             if not sampling or "temperature" not in error.message:
                 raise
             self._sampling = {}  # Reasoning models refuse any temperature but their own.
             return await self._ask(content)
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise RewardError(f"{self._address} did not answer with a chat completion. Check args.base_url.") from None
+            raise ServiceError(f"{self._address} did not answer with a chat completion. Check args.base_url.") from None
         if choice.finish_reason == "length":
             raise RewardError("The judge's reply was cut off before its verdict. Raise the server's limit on tokens.")
         return reply
@@ -90,10 +110,59 @@ class Judge:
         return text.replace(self._key, "[api_key]") if self._key else text
 
 
+def _http_client(openai: Any, headers: Mapping[str, str]) -> Any:
+    """An HTTP client that sends `headers` in place of the OpenAI client's, and notes how each attempt ends.
+
+    The OpenAI client adds keys, ids and headers from `OPENAI_*` variables, which are meant for another host.
+    """
+
+    class Client(openai.DefaultAsyncHttpxClient):  # type: ignore[misc]
+        async def send(self, request: Any, **options: Any) -> Any:
+            own = self.build_request(
+                request.method,
+                request.url,
+                content=request.content,
+                headers={"accept": "application/json", "content-type": "application/json", **headers},
+                extensions=request.extensions,
+            )
+            try:
+                response = await super().send(own, **options | {"auth": None, "follow_redirects": False})
+            except Exception as error:
+                # A server that took the request and is silent may be busy with this very completion.
+                _outages.get().append(None if type(error).__name__ == "ReadTimeout" else first_line(error))
+                raise
+            is_outage = response.status_code != 200 and response.status_code not in _REFUSALS
+            _outages.get().append(f"status {response.status_code}" if is_outage else None)
+            return response
+
+    return Client(follow_redirects=False)
+
+
+def _text_of(content: Any) -> str:
+    """Some servers give a message's content as a list of parts, with the judge's reasoning in a part of its own."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = [{"text": part} if isinstance(part, str) else dict(part) for part in content]
+    return "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
+
+
+def _checked_headers(setup: Setup) -> dict[str, str]:
+    headers = setup.args.get("headers") or {}
+    if not isinstance(headers, Mapping):
+        raise setup.error("headers", "must map names to variables, as in {OpenAI-Project: '${OPENAI_PROJECT_ID}'}.")
+    for written in (setup.written_args.get("headers") or {}).values():
+        if not (isinstance(written, str) and _HEADER_VALUE.fullmatch(written)):
+            raise setup.error("headers", "would be saved with the run. Give each value as a variable, such as ${NAME}.")
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[A-Za-z0-9_-]+", str(name)) and re.fullmatch(r"[ -~]+", value.strip())):
+            raise setup.error("headers", "has an empty value, or a character that no header may hold.")
+    return {name.lower(): value.strip() for name, value in headers.items()}
+
+
 def _checked(setup: Setup) -> dict[str, str]:
     """No message here shows a value, since any of them might be the key in the wrong place."""
-    setup.allow_only([*_EXAMPLES, "images"])
-    args = {name: value for name, value in setup.args.items() if value is not None}
+    setup.allow_only([*_EXAMPLES, "images", "headers"])
+    args = {name: value for name, value in setup.args.items() if value is not None and name != "headers"}
     if not isinstance(args.pop("images", True), bool):
         raise setup.error("images", "must be true or false.")
     for name in ("model", "base_url", *args):

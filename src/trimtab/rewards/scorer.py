@@ -2,19 +2,27 @@
 
 import asyncio
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from trimtab.core.errors import InputError, did_you_mean
+from trimtab.core.errors import InputError, TrimtabError, did_you_mean
 from trimtab.core.records import ENV_REWARD, Episode, Task
+from trimtab.core.text import excerpt
 from trimtab.recipe import schema
 from trimtab.recipe.fingerprints import fingerprint
-from trimtab.rewards.calls import Verdict
+from trimtab.rewards.calls import LARGEST_REWARD, Verdict
 from trimtab.rewards.reward import Reward
+from trimtab.rewards.worst import ScoreRanges
+
+_LONGEST_ERROR_LINE = 1000
 
 
 class Scorer:
+    """Scores episodes with all of a recipe's rewards, and decides what a failure of one counts for."""
+
     def __init__(self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None, patience: int = 1) -> None:
         """`patience` is how many calls of `score` count as one batch, before a reward is given up as broken."""
         self._rewards = [Reward(entry, max_new_tokens, patience) for entry in settings]
@@ -25,6 +33,7 @@ class Scorer:
             seen[reward.name] += 1
             if seen[reward.name] > 1:
                 reward.name += f"_{seen[reward.name]}"
+        self._weights = {ENV_REWARD: 1.0} | {reward.name: reward.weight for reward in self._rewards}
 
     @property
     def fingerprint(self) -> str:
@@ -67,26 +76,83 @@ class Scorer:
             await reward.close()
 
     async def score(
-        self, groups: Sequence[Sequence[Episode]], step: int, steps: int
+        self, groups: Sequence[Sequence[Episode]], step: int, steps: int, ranges: ScoreRanges | None = None
     ) -> tuple[list[list[Episode]], int]:
-        """The episodes with their rewards, and how many verdicts were failures. `step` counts finished steps."""
-        whole = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
-        if not (self._rewards and whole):
-            # Where the environment alone pays, an episode that earned nothing has 0, and so is compared with the rest.
-            return [[replace(e, reward=e.rewards.get(ENV_REWARD)) for e in group] for group in groups], 0
-        by_reward = await asyncio.gather(*(reward.judge(whole, step, steps) for reward in self._rewards))
-        by_episode = zip(*by_reward, strict=True)
-        scored = [[e if e.error else self._sum(e, next(by_episode)) for e in group] for group in groups]
-        return scored, sum(verdict.error is not None for verdicts in by_reward for verdict in verdicts)
+        """Return the episodes with their rewards, and how many verdicts were failures.
 
-    def _sum(self, episode: Episode, verdicts: Sequence[Verdict]) -> Episode:
-        terms = [] if episode.reward is None else [episode.reward]
-        rewards = dict(episode.rewards)
+        `step` counts finished steps. `ranges` holds what the rewards gave in earlier parts of the same step.
+        """
+        whole = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
+        by_reward = await asyncio.gather(*(reward.judge(whole, step, steps) for reward in self._rewards if whole))
+        by_episode = zip(*by_reward, strict=True)
+        scored = [
+            [self._crashed(e) if e.error else self._with_verdicts(e, next(by_episode, ())) for e in group]
+            for group in groups
+        ]
+        ranges = ranges or ScoreRanges()
+        ranges.observe(episode for group in scored for episode in group)
+        failures = sum(verdict.error is not None for verdicts in by_reward for verdict in verdicts)
+        return [self.with_worst(group, ranges) for group in scored], failures
+
+    def with_worst(self, group: Sequence[Episode], ranges: ScoreRanges) -> list[Episode]:
+        """Count each failed reward at the worst in `ranges`. It may be called again once `ranges` has seen more."""
+        settled = []
+        for episode in group:
+            if episode.failed_rewards:
+                rewards = dict(episode.rewards)
+                for name in episode.failed_rewards:
+                    rewards |= ranges.worst(name, self._weights[name])
+                episode = replace(episode, reward=self._total(rewards), rewards=rewards)
+            settled.append(episode)
+        return settled
+
+    def check_size(self, episode: Episode, largest: float, remedy: str) -> None:
+        """Stop the run, naming the reward, if a weighted term is too large to compute with."""
+        for name, weight in self._weights.items():
+            if isinstance(score := episode.rewards.get(name), float) and abs(weight * score) > largest:
+                raise TrimtabError(
+                    f"The reward {name} gave {score:.3g}{f', at a weight of {weight:g},' * (weight != 1)} on task "
+                    f'{episode.task.id} and the completion "{excerpt(episode.text, 80)}". That is beyond '
+                    f"±{largest:.0e}, and would overflow. {remedy}"
+                )
+
+    def _crashed(self, episode: Episode) -> Episode:
+        """No reward is called for an episode that the environment could not finish."""
+        if not episode.sequences:
+            return replace(episode, reward=None)
+        return replace(episode, failed_rewards=tuple(self._weights))
+
+    def _with_verdicts(self, episode: Episode, verdicts: Sequence[Verdict]) -> Episode:
+        rewards, failed, is_unscored = dict(episode.rewards), list(episode.failed_rewards), False
+        if not math.isfinite(rewards.get(ENV_REWARD, 0.0)):
+            del rewards[ENV_REWARD]
+            failed.append(ENV_REWARD)
         for reward, verdict in zip(self._rewards, verdicts, strict=True):
             rewards[reward.name] = verdict.score
             rewards |= {f"{reward.name}/{key}": value for key, value in verdict.details.items()}
-            # A reward of weight 0 is only watched: it does not make an unscored completion count as 0.
-            if verdict.score is not None and reward.weight:
-                terms.append(reward.weight * verdict.score)
-        total = sum(terms)
-        return replace(episode, reward=total if terms and math.isfinite(total) else None, rewards=rewards)
+            if verdict.error:
+                rewards[f"{reward.name}/error"] = _last_line(verdict.error)
+            if verdict.error and verdict.score is None:
+                if verdict.service_failed or reward.on_error == "skip":
+                    is_unscored |= bool(reward.weight)  # A reward of weight 0 is only logged.
+                else:
+                    failed.append(reward.name)
+        episode = replace(episode, rewards=rewards)
+        self.check_size(episode, LARGEST_REWARD, "Clip or rescale it, and run the same command again.")
+        if is_unscored:
+            return replace(episode, reward=None, failed_rewards=())
+        # An environment that paid nothing counts 0 where it alone pays. Beside other rewards, it leaves it to them.
+        counted = rewards | {ENV_REWARD: None} if episode.reward is None and self._rewards else rewards
+        return replace(episode, reward=self._total(counted), failed_rewards=tuple(failed))
+
+    def _total(self, rewards: Mapping[str, Any]) -> float | None:
+        """The weighted sum, or None if no reward that has a weight applies."""
+        scores = ((weight, rewards.get(name)) for name, weight in self._weights.items())
+        terms = [weight * score for weight, score in scores if weight and score is not None]
+        return sum(terms) if terms else None
+
+
+def _last_line(error: str) -> str:
+    """A long line is reduced to the exception's name. A secret that was cut in two could no longer be hidden."""
+    line = error.splitlines()[-1]
+    return line if len(line) <= _LONGEST_ERROR_LINE else re.split(r"[^\w.]", line, maxsplit=1)[0]

@@ -14,9 +14,12 @@ from trimtab.core.records import Batch, Decoding, Episode, Group, Metrics, Sampl
 from trimtab.data.index import Tasks
 from trimtab.data.order import row_at
 from trimtab.recipe.algorithm_keys import Algorithm
+from trimtab.rewards.worst import ScoreRanges
 from trimtab.rollout.episodes import Rollouts
 
 log = logging.getLogger(__name__)
+
+_LARGEST_UNSCALED_REWARD = 1e12
 
 
 class RolloutSource:
@@ -41,6 +44,11 @@ class RolloutSource:
             )
             groups += played
             totals.update(metrics)
+            if len(groups) > len(played) and any(e.failed_rewards for group in groups for e in group):
+                ranges = ScoreRanges()  # A failure counts at the worst of the whole step, not of its own round.
+                ranges.observe(episode for group in groups for episode in group)
+                groups = [self._rollouts.scorer.with_worst(group, ranges) for group in groups]
+        self._check_sizes(groups)
         self._cursors = {step: cursor, step + 1: cursor + len(groups)}
         metrics = _describe([episode for group in groups for episode in group]) | dict(totals)
         if resample:
@@ -56,6 +64,15 @@ class RolloutSource:
         self._cursors = {
             int(step): cursor for step, cursor in json.loads((folder / "source.json").read_bytes()).items()
         }
+
+    def _check_sizes(self, groups: Sequence[Sequence[Episode]]) -> None:
+        """Advantages that are not standardized, and a critic's targets, are as large as the rewards, in float32."""
+        kind = self._settings.kind
+        if kind == "ppo" or (kind == "grpo" and self._settings.advantage != "standardized"):
+            for episode in (episode for group in groups for episode in group):
+                if abs(episode.reward or 0) > _LARGEST_UNSCALED_REWARD:
+                    remedy = "Clip or rescale it, or use GRPO with algorithm.advantage=standardized."
+                    self._rollouts.scorer.check_size(episode, _LARGEST_UNSCALED_REWARD, remedy)
 
     def _warn_unless_measured(self, groups: Sequence[Sequence[Episode]], metric: str) -> None:
         """A reward's keys are known only once it has run, and it need not return each of them every time."""

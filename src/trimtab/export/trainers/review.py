@@ -6,6 +6,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.recipe.schema import Recipe, Tuning
+from trimtab.recipe.tables import REWARDS
 
 _OURS_ALONE = (
     *("devices", "parallel_episodes", "cache_tokens", "sampling_copy", "fast_path"),
@@ -70,6 +71,12 @@ def review_for_all(review: Review) -> None:
     review.note("run.keep_best", "is not told to keep the best checkpoint", recipe.run.keep_best)
     review.note("eval.metric", "reports the mean reward instead", recipe.eval.metric not in (None, "reward"))
     review.note("optimizer.warmup", "starts its warm-up at a rate of 0, one step behind", recipe.optimizer.warmup)
+    # A built-in reward of positive weight is 0 at its worst, in any trainer.
+    review.note(
+        "reward.on_error",
+        "scores a step in several calls, so worst is the lowest that the reward has given so far in that process",
+        any(each.on_error == "worst" and (each.use not in REWARDS or each.weight < 0) for each in recipe.reward),
+    )
     if pinned := [name for name in _OURS_ALONE if getattr(recipe.resources, name) is not None]:
         review.note("resources", f"is not given {', '.join(pinned)}, which only trimtab's own runs use")
 

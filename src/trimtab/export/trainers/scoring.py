@@ -13,6 +13,7 @@ from trimtab.recipe.schema import Reward
 from trimtab.recipe.tables import REWARDS
 from trimtab.rewards.overlong import default_buffer, penalty
 from trimtab.rewards.scorer import Scorer
+from trimtab.rewards.worst import ScoreRanges
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,15 @@ class Rewards:
         self._limit, self._steps = settings["max_new_tokens"], settings["steps"]
         self._overlong_penalty, self._scale = settings["overlong_penalty"], settings["scale"]
         self._scorer = Scorer(entries, self._limit, patience=settings["failures_allowed"])
+        # The trainer scores a step in many calls, and does not say where one ends. So the ranges are never reset.
+        self._ranges = ScoreRanges()
 
     async def score(self, task: str, answers: Sequence[Answer], step: int = 0) -> list[Score]:
         """`task` is a row's column of that name, and the answers are all to it."""
         fields = json.loads(task)
         asked = Task(fields["id"], fields["prompt"], fields["row"], fields["roles"] | {"prompt": fields["prompt"]})
-        (scored,), _ = await self._scorer.score([[self._episode(asked, a) for a in answers]], step, self._steps)
+        group = [self._episode(asked, answer) for answer in answers]
+        (scored,), _ = await self._scorer.score([group], step, self._steps, self._ranges)
         return [
             Score(
                 episode.reward if fields["held_out"] else self._to_learn_from(episode),
