@@ -1,87 +1,142 @@
-"""Does the GPU path give the right numbers, and how fast? No network and no downloads; under 8 minutes.
+"""Does the GPU path give the right numbers, and how fast? It needs no network, and ends within 9.5 minutes.
 
 python -m benchmarks.gpu_check --out report.json          on a CUDA card
 python -m benchmarks.gpu_check --out report.json --toy    anywhere, at toy size
+
+For a machine where nothing can be installed, see benchmarks/gpu_bundle.py.
 """
 
 import argparse
-import gc
 import json
+import platform
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
-from benchmarks import gpu_numbers, gpu_workloads
+from benchmarks import gpu_numbers, gpu_runs, gpu_workloads
+from benchmarks.gpu_worker import Check, Worker
 from benchmarks.random_models import FAST
 from trimtab import detect
 from trimtab.hardware.devices import best_device
 from trimtab.hardware.process import set_allocator_options
 
-_LAST_START_SECONDS = 390
+_TOTAL_SECONDS = 540
+"""With the start before it and the clean-up after it, the whole command stays under 10 minutes."""
 
 
-def checks(device: str, folder: Path, *, toy: bool) -> dict[str, Callable[[], dict[str, Any]]]:
+def checks(device: str, dtypes: list[str], folder: Path, *, toy: bool) -> dict[str, Check]:
+    """Return the checks, the most important first. The first of `dtypes` is the one that a run would choose."""
+    usual, *others = dtypes
     families = ["gemma3"] if toy else list(FAST)
-    dtypes = ["float32", "bfloat16" if device != "cuda" or torch.cuda.is_bf16_supported(False) else "float16"]
-    found = {}
-    for dtype in dtypes:
-        found[f"fast path, {dtype}"] = partial(gpu_numbers.fast_against_stock, device, dtype, families, folder)
-        found[f"graphs, {dtype}"] = partial(gpu_numbers.graphed_against_eager, device, dtype, families, folder)
-        found[f"turns, {dtype}"] = partial(gpu_numbers.turns_against_learner, device, dtype, families, folder)
-    found["learning and resuming"] = partial(gpu_numbers.learns_and_resumes, device, folder)
-    workloads = {name: w.shrunk() if toy else w for name, w in gpu_workloads.WORKLOADS.items()}
-    measure = partial(gpu_workloads.measure, device, "float32" if device == "cpu" else dtypes[-1])
-    found |= {f"workload {name}": partial(measure, workload) for name, workload in workloads.items()}
-    found["memory, capped at 8 GiB"] = partial(measure, replace(workloads["small card"], cap_gib=8))
-    for name in ("reasoning", "context"):
-        found[f"baseline {name}"] = partial(measure, workloads[name], baseline=True)
+    workloads = {name: each.shrunk() if toy else each for name, each in gpu_workloads.WORKLOADS.items()}
+
+    def numbers(dtype: str) -> dict[str, Check]:
+        return {
+            f"fast path, {dtype}": partial(gpu_numbers.fast_against_stock, device, dtype, families, folder),
+            f"graphs, {dtype}": partial(gpu_numbers.graphed_against_eager, device, dtype, families, folder),
+            f"turns, {dtype}": partial(gpu_numbers.turns_against_learner, device, dtype, families, folder),
+        }
+
+    measure = partial(gpu_workloads.measure, device, usual, folder)
+    new_lengths = partial(gpu_workloads.cost_of_new_lengths, device, usual, folder)
+    many_lengths = gpu_workloads.MANY_LENGTHS.shrunk() if toy else gpu_workloads.MANY_LENGTHS
+    adapter = partial(gpu_numbers.fast_against_stock, device, usual, ["llama", "qwen3"], folder)
+
+    found: dict[str, Check] = {"doctor --full": gpu_runs.doctor_full}
+    found["learning and resuming"] = partial(gpu_runs.learns_and_resumes, device, folder)
+    found |= numbers(usual)
+    found["workload reasoning"] = partial(measure, workloads.pop("reasoning"))
+    found["new lengths, fast path"] = partial(new_lengths, many_lengths)
+    found["new lengths, slow path"] = partial(new_lengths, replace(many_lengths, fast_path=False))
+    found["gradients, LoRA"] = partial(adapter, method="lora")
+    found["gradients, QLoRA"] = partial(adapter, method="qlora")
+    for name in gpu_runs.VARIANTS:
+        found[f"learning, {name}"] = partial(gpu_runs.learns, device, folder, name)
+    for dtype in others:
+        found |= numbers(dtype)
+    for name, workload in workloads.items():
+        found[f"workload {name}"] = partial(measure, workload)
     return found
+
+
+def run_checks(
+    chosen: Mapping[str, Check], report: dict[str, Any], out: Path, *, total_seconds: float, seconds_per_check: float
+) -> bool:
+    """Run the checks in order, and return whether all passed. `out` is written again before and after each."""
+    deadline = time.monotonic() + total_seconds
+    results = {name: {"passed": False, "error": "It was not started."} for name in chosen}
+
+    def record(name: str, result: dict[str, Any]) -> None:
+        results[name] = result
+        draft = out.with_name(f"{out.name}.partial")
+        draft.write_text(json.dumps(report | {"checks": results}, indent=2))
+        draft.replace(out)
+
+    with closing(Worker()) as worker:
+        for name, check in chosen.items():
+            start = time.monotonic()
+            if start >= deadline:
+                record(name, {"passed": False, "error": "No time was left for it. Run it with --only."})
+                print(f"not run {name}", flush=True)
+                continue
+            record(name, {"passed": False, "error": "It was started, and has not ended."})
+            result = worker.run(check, seconds=min(seconds_per_check, deadline - start))
+            record(name, result | {"seconds": round(time.monotonic() - start, 1)})
+            verdict = "skipped" if "skipped" in result else "ok" if result["passed"] else "FAILED"
+            cause = result.get("error", "").strip().rpartition("\n")[2]
+            print(f"{verdict:7} {name} ({results[name]['seconds']} s) {cause}".rstrip(), flush=True)
+    return all(result["passed"] for result in results.values())
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="the JSON report")
     parser.add_argument("--toy", action="store_true", help="tiny shapes, on any device")
-    parser.add_argument("--only", default="", help="run the checks whose names hold this text")
+    parser.add_argument("--only", action="append", help="run the checks whose names hold this text; may be repeated")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=_TOTAL_SECONDS,
+        help="the time for all checks, of which one may take a third (default: %(default)s)",
+    )
     options = parser.parse_args(arguments)
-    set_allocator_options(detect())  # As a run does, or the memory measured would not be a run's.
+    if not options.out.parent.is_dir():
+        parser.error(f"--out: there is no folder {options.out.parent}.")
+    machine = detect()
+    set_allocator_options(machine)  # As a run does, or the memory measured would not be a run's.
     device = best_device()
     if device != "cuda" and not options.toy:
         parser.error("torch finds no CUDA device. Add --toy to run at toy size.")
 
-    began, results = time.monotonic(), {}
-    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    # This process starts no CUDA context, which would take memory from the checks.
+    gpu = machine.devices[0] if machine.devices and device != "cpu" else None
+    dtypes = ["float32", "bfloat16", "float16"]
+    if gpu:
+        dtypes = [dtype for dtype in ("bfloat16", "float16", "float32") if dtype in (gpu.precisions or dtypes)]
+    libraries = {name: version(name) for name in ("trimtab", "torch", "transformers", "peft")}
     report = {
-        "device": torch.cuda.get_device_name() if device == "cuda" else device,
+        "device": gpu.name if gpu else device,
         "toy": options.toy,
-        "versions": versions,
-        "checks": results,
+        "versions": {"python": platform.python_version(), **libraries},
     }
     with tempfile.TemporaryDirectory() as folder:
-        chosen = {n: c for n, c in checks(device, Path(folder), toy=options.toy).items() if options.only in n}
-        if not chosen:
-            parser.error(f"no check's name holds {options.only!r}.")
-        for name, check in chosen.items():
-            start = time.monotonic()
-            try:
-                result = check() if start - began < _LAST_START_SECONDS else {"passed": False, "error": "out of time"}
-            except Exception:  # One failure must not hide the others.
-                result = {"passed": False, "error": traceback.format_exc()}
-            results[name] = result | {"seconds": round(time.monotonic() - start, 1)}
-            verdict = "skipped" if "skipped" in result else "ok" if result["passed"] else "FAILED"
-            print(f"{verdict:7} {name}", flush=True)
-            options.out.write_text(json.dumps(report, indent=2))
-            gc.collect()
-    return 0 if all(result["passed"] for result in results.values()) else 1
+        chosen = checks(device, dtypes, Path(folder), toy=options.toy)
+        for text in options.only or []:
+            if not any(text in name for name in chosen):
+                parser.error(f"--only: no check's name holds {text!r}. The checks are: {'; '.join(chosen)}.")
+        if options.only:
+            chosen = {name: check for name, check in chosen.items() if any(text in name for text in options.only)}
+        passed = run_checks(
+            chosen, report, options.out, total_seconds=options.seconds, seconds_per_check=options.seconds / 3
+        )
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -1,11 +1,7 @@
 """The part of the GPU check that is about right answers."""
 
 import asyncio
-import json
-import subprocess
-import sys
-import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +9,6 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-import trimtab
 from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
 from benchmarks.stock_forward import seen_prompt, stock_logprobs
 from trimtab.core.records import Completion, Decoding, Knobs, Request, Sample, Tokens
@@ -22,6 +17,7 @@ from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy
 from trimtab.models.settling import settle_tuning
+from trimtab.models.tuning import add_adapter
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.builtin import BuiltinSampler
 from trimtab.sampler.generation import Endings
@@ -29,16 +25,25 @@ from trimtab.sampler.generation import Endings
 _LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
 
 
-def fast_against_stock(device: str, dtype: str, families: list[str], folder: Path) -> dict[str, Any]:
+def fast_against_stock(
+    device: str, dtype: str, families: list[str], folder: Path, method: str = "full"
+) -> dict[str, Any]:
     """Both are measured against the stock float32 forward. In 16 bits ours may be off by 3 times as much as stock."""
     errors = {}
     for family in families:
         prompts = [_text(0, 40, _lead(family)), _text(1, 23)]
         branches = [(prompt, _text(size, size, prompt)) for prompt in prompts for size in (30, 9, 1)]
         samples = [Sample(t.ids, np.arange(len(t.ids)) >= len(p.ids), images=t.images) for p, t in branches]
-        policy = _policy(folder, family, device, dtype)
-        ours = _with_gradient(policy.model, policy(samples, 1.0), names := policy.trainable())
-        truth, stock = (_stock(folder / family, device, kind, samples, names) for kind in ("float32", dtype))
+        policy = _policy(folder, family, device, dtype, method)
+        trainable = policy.trainable()
+        if method != "full":  # LoRA's B starts at zero, where A gets no gradient.
+            for weight in trainable.values():
+                torch.nn.init.normal_(weight, std=0.05)
+        ours = _with_gradient(policy.tuned, policy(samples, 1.0), trainable)
+        tuning = _tuning(folder / family, method, dtype)
+        truth, stock = (
+            _stock(folder / family, device, kind, tuning, samples, trainable) for kind in ("float32", dtype)
+        )
         errors[family] = {"ours": _errors(ours, truth), "stock": _errors(stock, truth)}
     passed = all(e["ours"][kind] <= 1e-3 + 3 * e["stock"][kind] for e in errors.values() for kind in e["ours"])
     return {"passed": passed, "errors": errors}
@@ -89,43 +94,14 @@ def turns_against_learner(device: str, dtype: str, families: list[str], folder: 
     return {"passed": bool(np.max(list(gaps.values())) < _LARGEST_GAP[dtype]), "logprob_gaps": gaps}
 
 
-def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"Row {n}"}) + "\n" for n in range(64)))
-    (folder / "letters.py").write_text(
-        "def share(completion):\n    return sum('a' <= c <= 'z' for c in completion) / 8\n"
-    )
-    recipe = {
-        "model": str(save_tiny(folder / "learner")),
-        "data": {"train": "rows.jsonl", "eval": 0.5},
-        "reward": "letters.py:share",
-        "sampling": {"max_new_tokens": 8},
-        "optimizer": {"lr": 0.02},
-        "run": {"dir": "run", "steps": 40, "save_every": 2},
-        "resources": {"device": device},
-    }
-    (folder / "recipe.json").write_text(json.dumps(recipe))
-    command = [sys.executable, "-m", "trimtab", "train", str(folder / "recipe.json")]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not any(folder.glob("run/checkpoints/step-*")):
-            time.sleep(0.01)
-        process.kill()
-    killed_at = json.loads((folder / "run/summary.json").read_bytes())["steps"]
-    result = trimtab.train(folder / "recipe.json")
-    lines = [json.loads(line) for line in (result.dir / "metrics.jsonl").read_bytes().splitlines()]
-    resumed = 0 < killed_at < 40 and [line["step"] for line in lines] == list(range(1, 41))
-    return {
-        "passed": resumed and result.eval_after > result.eval_before + 0.2,
-        "killed_at": killed_at,
-        "before": result.eval_before,
-        "after": result.eval_after,
-        "logprob_gap": max(line["logprob_gap"] or 0 for line in lines),
-    }
-
-
 def _policy(folder: Path, family: str, device: str, dtype: str, method: str = "full") -> Policy:
     files = locate(str(save_tiny(folder / family, family)), None)
-    tuning = settle_tuning(Tuning(method=method, dtype=dtype), files)
+    tuning = _tuning(files.folder, method, dtype)
     return load_policy(files, read_architecture(files, False), tuning, device=device, seed=0, longest=256)
+
+
+def _tuning(model_folder: Path, method: str, dtype: str) -> Tuning:
+    return settle_tuning(Tuning(method=method, dtype=dtype), locate(str(model_folder), None))
 
 
 def _lead(family: str, picture: int = 0) -> Tokens:
@@ -139,11 +115,30 @@ def _text(seed: int, size: int, after: Tokens | None = None) -> Tokens:
 
 
 def _stock(
-    folder: Path, device: str, dtype: str, samples: list[Sample], names: Collection[str]
+    folder: Path, device: str, dtype: str, tuning: Tuning, samples: list[Sample], trainable: Mapping[str, torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the log-probabilities and gradient of stock transformers, with stock peft for an adapter."""
     loader = loader_for(AutoConfig.from_pretrained(folder))
-    model = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
-    return _with_gradient(model, torch.cat([stock_logprobs(model, sample) for sample in samples]), names)
+    model = tuned = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager", use_kernels=False).to(
+        device
+    )
+    if tuning.method == "qlora":
+        _round_to_four_bits(model, getattr(torch, tuning.dtype))
+    if tuning.method != "full":
+        tuned = add_adapter(model, tuning).eval()
+        tuned.load_state_dict(trainable, strict=False)
+    return _with_gradient(tuned, torch.cat([stock_logprobs(model, sample) for sample in samples]), trainable)
+
+
+@torch.no_grad()
+def _round_to_four_bits(model: Any, dtype: torch.dtype) -> None:
+    """Give each linear layer but the LM head the values that bitsandbytes' NF4 keeps of its weight in `dtype`."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
+            packed, state = quantize_4bit(layer.weight.to(dtype), compress_statistics=True, quant_type="nf4")
+            layer.weight.copy_(dequantize_4bit(packed, state))
 
 
 def _with_gradient(model: Any, logprobs: torch.Tensor, names: Collection[str]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,31 +1,34 @@
-"""The part of the GPU check that is about speed and memory: random weights in real shapes, LoRA rank 16."""
+"""The part of the GPU check that is about speed and memory: random weights in real shapes, loaded from a folder."""
 
 import asyncio
-import tempfile
+import json
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.random_models import FAST
+from benchmarks.random_models import FAST, tokenizer
 from trimtab import Recipe, detect
 from trimtab.algorithms.policy_gradient import PolicyGradient
 from trimtab.api.planning import settled
+from trimtab.core.fast_paths import PATHS
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Decoding, Duties, Episode, Group, Request, Task
 from trimtab.hardware.devices import bound_to, release_everything
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.learner.local import LocalLearner
 from trimtab.learner.schedule import Schedule
-from trimtab.models import attention
-from trimtab.models.files import locate
-from trimtab.models.lean_lora import make_lean
-from trimtab.models.policy import Policy
-from trimtab.models.tuning import add_adapter
+from trimtab.models.architecture import read_architecture
+from trimtab.models.files import ModelFiles, locate
+from trimtab.models.loading import load_policy
 from trimtab.placement.local import LocalPlacement
 from trimtab.planner.overheads import CONTEXT
 from trimtab.planner.planning import Planned, make_plan
@@ -46,49 +49,51 @@ GROUP_SIZE = 8
 
 @dataclass(frozen=True)
 class Workload:
+    """One GRPO step. Prompts have from half of `prompt_tokens` to all, and completions likewise."""
+
     family: str
     shape: dict[str, Any]
     prompt_tokens: int
     new_tokens: int
     cap_gib: float | None = None
     prompts: int = 8
+    method: str = "lora"
+    optimizer: str = "adamw"
+    dtype: str | None = None
+    """None is the device's usual one."""
+    fast_path: bool = True
 
     def shrunk(self) -> Self:
-        sizes = {"prompt_tokens": self.prompt_tokens // 64, "new_tokens": self.new_tokens // 128}
+        sizes = {"prompt_tokens": max(4, self.prompt_tokens // 64), "new_tokens": max(6, self.new_tokens // 128)}
         return replace(self, shape=FAST[self.family], prompts=2, **sizes)
 
 
+_REASONING = Workload("qwen2", QWEN25_1_5B, 128, 1024)
+_CONTEXT = Workload("qwen2", QWEN25_1_5B, 4096, 256)
+MANY_LENGTHS = Workload("qwen2", QWEN25_1_5B, 128, 128)
 WORKLOADS = {
-    "reasoning": Workload("qwen2", QWEN25_1_5B, 128, 1024),
-    "context": Workload("qwen2", QWEN25_1_5B, 4096, 256),
-    "large": Workload("qwen3", QWEN3_8B, 512, 512),
+    "reasoning": _REASONING,
+    "QLoRA": Workload("qwen3", QWEN3_8B, 128, 128, cap_gib=7.5, prompts=2, method="qlora"),
     "small card": Workload("qwen2", QWEN25_1_5B, 256, 512, cap_gib=5),
+    "float16": replace(MANY_LENGTHS, dtype="float16"),
+    "8-bit Adam": replace(MANY_LENGTHS, method="full", optimizer="adamw_8bit"),
+    "context": _CONTEXT,
+    "large": Workload("qwen3", QWEN3_8B, 512, 512),
+    "reasoning, slow path": replace(_REASONING, fast_path=False),
+    "context, slow path": replace(_CONTEXT, fast_path=False),
 }
+_TOO_SMALL = {"passed": True, "skipped": "The planner finds this device too small."}
 
 
-def measure(device: str, dtype: str, workload: Workload, *, baseline: bool = False) -> dict[str, Any]:
-    """One whole step, after a short one as warm-up. The baseline is transformers' generate and a padded forward."""
-    release_everything(device)
-    config = AutoConfig.for_model(workload.family, **workload.shape)
-    problem, planned = _planned(config, device, dtype, workload)
-    plan, tuning = planned.plan, problem.recipe.tuning
+def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:
+    """Measure the speed and memory of one whole step, after a short one as warm-up."""
+    problem, planned = _planned(device, dtype, folder, workload)
+    plan = planned.plan
     if not plan.fits and not workload.cap_gib:
-        return {"passed": True, "skipped": "The planner finds this device too small."}
-    knobs = replace(planned.knobs, cache_tokens=None) if baseline else planned.knobs
-    context = plan.phases["load"]["overheads"].get(CONTEXT, 0)
-    cap = int(workload.cap_gib * 2**30) - context if workload.cap_gib else None
-    with bound_to(problem.target.device, cap) as place, MemoryWatch(device) as memory:
-        with torch.device(place):
-            kernel = "sdpa" if baseline else attention.register()
-            model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), attn_implementation=kernel)
-        tuned = add_adapter(model, tuning)
-        make_lean(tuned)
-        policy = Policy(tuned, fast=not baseline)
-        learner = LocalLearner(policy, Schedule(problem.recipe.optimizer), knobs, Duties())
-        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, Endings((), str), knobs))
-        _step(placement, replace(workload, prompts=1, new_tokens=4), config.vocab_size)
-        figures = _step(placement, workload, config.vocab_size)
-        peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": None if baseline else plan.peak_bytes - context}
+        return _TOO_SMALL
+    with _loaded(problem, planned, workload) as (placement, memory):
+        step = _step(placement, workload)
+        peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(planned)}
         if device == "cuda":  # These three show which of the planner's overheads is off, and by how much.
             free, total = torch.cuda.mem_get_info()
             peaks["context_bytes"] = total - free - torch.cuda.memory_reserved()
@@ -96,36 +101,120 @@ def measure(device: str, dtype: str, workload: Workload, *, baseline: bool = Fal
             peaks["predicted_tensor_bytes"] = max(
                 phase["peak_bytes"] - sum(phase["overheads"].values()) for phase in plan.phases.values()
             )
-    passed = figures["skipped_updates"] == 0 and figures["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
-    return {"passed": passed, "fits": plan.fits, "plan": plan.resources, **figures, **peaks}
+    rates = {phase: step["tokens"] / seconds for phase, seconds in step["seconds"].items()}
+    figures = {"tokens_per_second": rates, "logprob_gap": step["logprob_gap"]}
+    figures["skipped_updates"] = step["skipped_updates"]
+    return {"passed": _is_sound(step, plan.dtype), "fits": plan.fits, "plan": plan.resources, **figures, **peaks}
 
 
-def _planned(config: Any, device: str, dtype: str, workload: Workload) -> tuple[Problem, Planned]:
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        recipe = Recipe(
-            model=folder,
-            data={"train": "demo:train"},
-            reward="exact",
-            algorithm={"rows_per_step": workload.prompts, "group_size": GROUP_SIZE},
-            sampling={"max_new_tokens": workload.new_tokens},
-            tuning={"dtype": dtype},
-            optimizer={"lr": 1e-6},
-            resources={"device": device, "memory_limit": workload.cap_gib and f"{workload.cap_gib}GiB"},
-        )
-        files = locate(folder, None, to_plan=True)
-        target = choose_target(detect(), recipe.resources, is_here=True)
-        problem = Problem(settled(recipe, files, target), files, Rows([workload.prompt_tokens], 8, 0), target)
-        return problem, make_plan(problem, suggest=False)
+def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:
+    """Time a step whose sequence lengths are new, and then a step with the same lengths.
+
+    A kernel that is planned or compiled for each length, as cuDNN's attention is, makes the first much slower. In
+    training most lengths are new. Only a GPU fails for its timings, since a CPU's depend on what else it runs.
+    """
+    problem, planned = _planned(device, dtype, folder, workload)
+    if not planned.plan.fits:
+        return _TOO_SMALL
+    with _loaded(problem, planned, workload) as (placement, _):
+        first, again = _step(placement, workload), _step(placement, workload)
+    slowed = [phase for phase in ("sample", "learn") if first["seconds"][phase] > 1.25 * again["seconds"][phase] + 1]
+    return {
+        "passed": _is_sound(first, dtype) and (device == "cpu" or not slowed),
+        "slowed_phases": slowed,
+        "distinct_lengths": first["distinct_lengths"],
+        "seconds_with_new_lengths": first["seconds"],
+        "seconds_with_known_lengths": again["seconds"],
+    }
 
 
-def _step(placement: LocalPlacement, workload: Workload, vocabulary: int) -> dict[str, Any]:
-    prompts = np.random.default_rng(0).integers(0, vocabulary, (workload.prompts, workload.prompt_tokens))
-    requests = [
-        Request(prompt, Decoding(workload.new_tokens), (0, slot, member))
+def _is_sound(step: dict[str, Any], dtype: str) -> bool:
+    """In float16, loss scaling skips updates by design until it has found its scale."""
+    updated = step["skipped_updates"] == 0 or dtype == "float16"
+    return updated and step["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
+
+
+def _context_bytes(planned: Planned) -> int:
+    return planned.plan.phases["load"]["overheads"].get(CONTEXT, 0)
+
+
+def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Problem, Planned]:
+    model = folder / f"{workload.family}-{workload.shape['hidden_size']}"
+    AutoConfig.for_model(workload.family, **workload.shape).save_pretrained(model)
+    tokenizer().save_pretrained(model)
+    recipe = Recipe(
+        model=str(model),
+        data={"train": "demo:train"},
+        reward="exact",
+        algorithm={"rows_per_step": workload.prompts, "group_size": GROUP_SIZE},
+        sampling={"max_new_tokens": workload.new_tokens},
+        tuning={"method": workload.method, "dtype": workload.dtype or dtype},
+        optimizer={"name": workload.optimizer, "lr": 1e-6},
+        resources={
+            "device": device,
+            "memory_limit": workload.cap_gib and f"{workload.cap_gib}GiB",
+            "fast_path": workload.fast_path,
+        },
+    )
+    files = locate(str(model), None)
+    target = choose_target(detect(), recipe.resources, is_here=True)
+    problem = Problem(settled(recipe, files, target), files, Rows([workload.prompt_tokens], 8, 0), target)
+    return problem, make_plan(problem, suggest=False)
+
+
+def _save_random_weights(files: ModelFiles, device: str) -> None:
+    """Write a bfloat16 checkpoint with a shard per weight, so that the model never has to be in memory whole."""
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(files.folder))
+    generator = torch.Generator(device).manual_seed(0)
+    shards = {}
+    for name, parameter in skeleton.named_parameters():
+        weight = 0.02 * torch.randn(parameter.shape, generator=generator, dtype=torch.bfloat16, device=device)
+        if name.endswith("norm.weight"):
+            weight += 1
+        shards[name] = f"{name}.safetensors"
+        save_file({name: weight.cpu()}, files.folder / shards[name], metadata={"format": "pt"})
+    (files.folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+
+
+@contextmanager
+def _loaded(problem: Problem, planned: Planned, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryWatch]]:
+    """Load the model as a run does, under the workload's memory cap, and take a short step as warm-up."""
+    files, recipe, knobs = problem.files, problem.recipe, planned.knobs
+    if not files.weight_files():
+        _save_random_weights(files, knobs.device)
+    release_everything(knobs.device)
+    architecture = read_architecture(files, False, paths_off=() if workload.fast_path else tuple(PATHS))
+    cap = int(workload.cap_gib * 2**30) - _context_bytes(planned) if workload.cap_gib else None
+    with bound_to(problem.target.device, cap) as place, MemoryWatch(knobs.device) as memory:
+        longest = workload.prompt_tokens + workload.new_tokens
+        policy = load_policy(files, architecture, recipe.tuning, device=place, seed=0, longest=longest)
+        learner = LocalLearner(policy, Schedule(recipe.optimizer), knobs, Duties())
+        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, Endings((), str), knobs))
+        _step(placement, replace(workload, prompts=1, prompt_tokens=workload.prompt_tokens // 4 + 1, new_tokens=4))
+        yield placement, memory
+
+
+def _requests(workload: Workload) -> list[Request]:
+    """No token ends a completion, so each has the length that its request allows."""
+    random = np.random.default_rng(0)
+
+    def length(longest: int) -> int:
+        return int(random.integers(longest // 2, longest)) + 1
+
+    prompts = [
+        random.integers(0, workload.shape["vocab_size"], length(workload.prompt_tokens))
+        for _ in range(workload.prompts)
+    ]
+    return [
+        Request(prompt, Decoding(length(workload.new_tokens)), (0, slot, member))
         for slot, prompt in enumerate(prompts)
         for member in range(GROUP_SIZE)
     ]
+
+
+def _step(placement: LocalPlacement, workload: Workload) -> dict[str, Any]:
+    requests = _requests(workload)
 
     async def sample_all() -> list[Completion]:
         with placement.sampling() as sampler:
@@ -142,6 +231,10 @@ def _step(placement: LocalPlacement, workload: Workload, vocabulary: int) -> dic
     batch = Batch([Group(group, list(map(to_sample, group))) for group in groups], {})
     metrics = PolicyGradient(schema.Algorithm(), workload.new_tokens).update(batch, placement.learners).metrics
     end = time.perf_counter()
-    tokens = sum(len(completion.ids) for completion in completions)
-    rates = {"sample": tokens / (sampled - start), "learn": tokens / (end - sampled), "step": tokens / (end - start)}
-    return {"tokens_per_second": rates} | {name: metrics[name] for name in ("logprob_gap", "skipped_updates")}
+    return {
+        "seconds": {"sample": sampled - start, "learn": end - sampled, "step": end - start},
+        "tokens": sum(len(completion.ids) for completion in completions),
+        "distinct_lengths": len({len(completion.ids) for completion in completions}),
+        "logprob_gap": metrics["logprob_gap"],
+        "skipped_updates": metrics["skipped_updates"],
+    }

@@ -1,0 +1,74 @@
+"""Runs the GPU checks in a child process, so that a hang, a crash or a broken CUDA context costs only one check."""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+from transformers.utils.logging import disable_progress_bar
+
+from trimtab.hardware.devices import best_device, release_everything
+from trimtab.hardware.library_defaults import torch_settings
+
+Check = Callable[[], dict[str, Any]]
+"""It can be pickled, and its result has `passed`."""
+
+
+class Worker:
+    """One child serves check after check, since importing torch is slow. It is replaced after any error."""
+
+    def __init__(self) -> None:
+        self._child: tuple[multiprocessing.process.BaseProcess, Connection] | None = None
+
+    def run(self, check: Check, *, seconds: float) -> dict[str, Any]:
+        process, connection = self._child = self._child or _start()
+        try:
+            connection.send(check)
+            if connection.poll(seconds):
+                result = connection.recv()
+            else:
+                result = {"passed": False, "error": f"It was stopped after {seconds:.0f} s."}
+        except (EOFError, ConnectionError):
+            process.join(5)
+            result = {"passed": False, "error": f"Its process died, with exit code {process.exitcode}."}
+        if "error" in result:
+            self.close()
+        return result
+
+    def close(self) -> None:
+        """Kill the child, and the processes that its check started."""
+        if self._child is None:
+            return
+        process, connection = self._child
+        self._child = None
+        descendants = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
+        for each in (process, *descendants):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.join(5)
+        connection.close()
+
+
+def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,))
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _serve(connection: Connection) -> None:
+    disable_progress_bar()
+    while True:
+        check = connection.recv()
+        try:
+            with torch_settings():
+                result = check()
+            release_everything(best_device())
+        except Exception:
+            result = {"passed": False, "error": traceback.format_exc()}
+        connection.send(result)
