@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,7 +49,7 @@ GROUP_SIZE = 8
 
 @dataclass(frozen=True)
 class Workload:
-    """One GRPO step. Prompts have from half of `prompt_tokens` to all, and completions likewise."""
+    """One GRPO step. Prompts have from half of `prompt_tokens` to all, and completions end at random."""
 
     family: str
     shape: dict[str, Any]
@@ -92,7 +92,8 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
     if not plan.fits and not workload.cap_gib:
         return _TOO_SMALL
     with _loaded(problem, planned, workload) as (placement, memory):
-        step = _step(placement, workload)
+        episodes, sampling = _sample(placement, workload)
+        metrics, learning = _learn(placement, workload, episodes)
         peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(planned)}
         if device == "cuda":  # These three show which of the planner's overheads is off, and by how much.
             free, total = torch.cuda.mem_get_info()
@@ -101,14 +102,25 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
             peaks["predicted_tensor_bytes"] = max(
                 phase["peak_bytes"] - sum(phase["overheads"].values()) for phase in plan.phases.values()
             )
-    rates = {phase: step["tokens"] / seconds for phase, seconds in step["seconds"].items()}
-    figures = {"tokens_per_second": rates, "logprob_gap": step["logprob_gap"]}
-    figures["skipped_updates"] = step["skipped_updates"]
-    return {"passed": _is_sound(step, plan.dtype), "fits": plan.fits, "plan": plan.resources, **figures, **peaks}
+    tokens = sum(len(episode.completion.ids) for episode in episodes)
+    return {
+        "passed": _is_sound(metrics, plan.dtype),
+        "fits": plan.fits,
+        "plan": plan.resources,
+        "tokens": tokens,
+        "tokens_per_second": {
+            "sample": tokens / sampling,
+            "learn": tokens / learning,
+            "step": tokens / (sampling + learning),
+        },
+        "logprob_gap": metrics["logprob_gap"],
+        "skipped_updates": metrics["skipped_updates"],
+        **peaks,
+    }
 
 
 def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:
-    """Time a step whose sequence lengths are new, and then a step with the same lengths.
+    """Time sampling and learning on sequence lengths that are new, and then on the same lengths again.
 
     A kernel that is planned or compiled for each length, as cuDNN's attention is, makes the first much slower. In
     training most lengths are new. Only a GPU fails for its timings, since a CPU's depend on what else it runs.
@@ -117,21 +129,24 @@ def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workloa
     if not planned.plan.fits:
         return _TOO_SMALL
     with _loaded(problem, planned, workload) as (placement, _):
-        first, again = _step(placement, workload), _step(placement, workload)
-    slowed = [phase for phase in ("sample", "learn") if first["seconds"][phase] > 1.25 * again["seconds"][phase] + 1]
+        episodes, first_sampling = _sample(placement, workload)
+        _, second_sampling = _sample(placement, workload)
+        metrics, first_learning = _learn(placement, workload, episodes)
+        _, second_learning = _learn(placement, workload, episodes)
+    new = {"sample": first_sampling, "learn": first_learning}
+    known = {"sample": second_sampling, "learn": second_learning}
+    slowed = [phase for phase in new if new[phase] > 1.25 * known[phase] + 1]
     return {
-        "passed": _is_sound(first, dtype) and (device == "cpu" or not slowed),
+        "passed": _is_sound(metrics, dtype) and (device == "cpu" or not slowed),
         "slowed_phases": slowed,
-        "distinct_lengths": first["distinct_lengths"],
-        "seconds_with_new_lengths": first["seconds"],
-        "seconds_with_known_lengths": again["seconds"],
+        "distinct_lengths": len({len(episode.completion.ids) for episode in episodes}),
+        "seconds_with_new_lengths": new,
+        "seconds_with_known_lengths": known,
     }
 
 
-def _is_sound(step: dict[str, Any], dtype: str) -> bool:
-    """In float16, loss scaling skips updates by design until it has found its scale."""
-    updated = step["skipped_updates"] == 0 or dtype == "float16"
-    return updated and step["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
+def _is_sound(metrics: Mapping[str, Any], dtype: str) -> bool:
+    return metrics["skipped_updates"] == 0 and metrics["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
 
 
 def _context_bytes(planned: Planned) -> int:
@@ -190,31 +205,27 @@ def _loaded(problem: Problem, planned: Planned, workload: Workload) -> Iterator[
         longest = workload.prompt_tokens + workload.new_tokens
         policy = load_policy(files, architecture, recipe.tuning, device=place, seed=0, longest=longest)
         learner = LocalLearner(policy, Schedule(recipe.optimizer), knobs, Duties())
-        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, Endings((), str), knobs))
-        _step(placement, replace(workload, prompts=1, prompt_tokens=workload.prompt_tokens // 4 + 1, new_tokens=4))
+        # Random weights draw tokens about evenly, so with this many end tokens two thirds of the completions end early.
+        end_ids = range(workload.shape["vocab_size"] // workload.new_tokens)
+        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, Endings(end_ids, str), knobs))
+        warm_up = replace(workload, prompts=1, prompt_tokens=workload.prompt_tokens // 4 + 1, new_tokens=4)
+        _learn(placement, warm_up, _sample(placement, warm_up)[0])
         yield placement, memory
 
 
-def _requests(workload: Workload) -> list[Request]:
-    """No token ends a completion, so each has the length that its request allows."""
+def _sample(placement: LocalPlacement, workload: Workload) -> tuple[list[Episode], float]:
+    """Return the rollouts, with arbitrary rewards, and the seconds that they took."""
     random = np.random.default_rng(0)
-
-    def length(longest: int) -> int:
-        return int(random.integers(longest // 2, longest)) + 1
-
-    prompts = [
-        random.integers(0, workload.shape["vocab_size"], length(workload.prompt_tokens))
-        for _ in range(workload.prompts)
+    lengths = [
+        workload.prompt_tokens,
+        *random.integers(workload.prompt_tokens // 2, workload.prompt_tokens, workload.prompts - 1),
     ]
-    return [
-        Request(prompt, Decoding(length(workload.new_tokens)), (0, slot, member))
+    prompts = [random.integers(0, workload.shape["vocab_size"], length) for length in lengths]
+    requests = [
+        Request(prompt, Decoding(workload.new_tokens), (0, slot, member))
         for slot, prompt in enumerate(prompts)
         for member in range(GROUP_SIZE)
     ]
-
-
-def _step(placement: LocalPlacement, workload: Workload) -> dict[str, Any]:
-    requests = _requests(workload)
 
     async def sample_all() -> list[Completion]:
         with placement.sampling() as sampler:
@@ -222,19 +233,18 @@ def _step(placement: LocalPlacement, workload: Workload) -> dict[str, Any]:
 
     start = time.perf_counter()
     completions = asyncio.run(sample_all())
-    sampled = time.perf_counter()
+    seconds = time.perf_counter() - start
     episodes = [
         Episode(Task("", "", {}, {}), [], "", request.prompt, completion, zlib.crc32(completion.ids) / 2**32)
         for request, completion in zip(requests, completions, strict=True)
     ]
+    return episodes, seconds
+
+
+def _learn(placement: LocalPlacement, workload: Workload, episodes: list[Episode]) -> tuple[Mapping[str, Any], float]:
+    """Take one GRPO update. Return its metrics, and the seconds that it took."""
     groups = [episodes[first : first + GROUP_SIZE] for first in range(0, len(episodes), GROUP_SIZE)]
     batch = Batch([Group(group, list(map(to_sample, group))) for group in groups], {})
+    start = time.perf_counter()
     metrics = PolicyGradient(schema.Algorithm(), workload.new_tokens).update(batch, placement.learners).metrics
-    end = time.perf_counter()
-    return {
-        "seconds": {"sample": sampled - start, "learn": end - sampled, "step": end - start},
-        "tokens": sum(len(completion.ids) for completion in completions),
-        "distinct_lengths": len({len(completion.ids) for completion in completions}),
-        "logprob_gap": metrics["logprob_gap"],
-        "skipped_updates": metrics["skipped_updates"],
-    }
+    return metrics, time.perf_counter() - start
