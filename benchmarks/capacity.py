@@ -2,7 +2,7 @@
 
 python -m benchmarks.capacity CONFIGS_FOLDER
 
-The folder has a subfolder with the config.json of each model of the ladder.
+The folder has a subfolder with the config.json of each model that is tried.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from trimtab.api.planning import settled
 from trimtab.core.errors import InputError
 from trimtab.hardware.described import machine_from
 from trimtab.models.files import ModelFiles, locate
-from trimtab.planner.planning import make_plan
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.problem import Problem
 from trimtab.planner.search import Search
@@ -29,6 +28,8 @@ CARDS = {"8 GB": "rtx3070", "16 GB": "rtx4080-super", "24 GB": "rtx4090", "80 GB
 METHODS = {"LoRA": "lora", "QLoRA": "qlora", "full": "full"}
 CONTEXTS = (1024, 2048, 4096, 8192, 16384, 32768)
 PROMPT = 256
+ON_8_GB = ("meta-llama--Llama-3.1-8B", "Qwen--Qwen3-8B")
+"""For these, the longest context with QLoRA on an 8 GB card is found to the nearest 1,024 tokens."""
 
 
 def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int) -> bool:
@@ -42,9 +43,10 @@ def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int
     target = choose_target(machine_from(card), recipe.resources, is_here=False)
     problem = Problem(settled(recipe, files, target), files, rows, target)
     predictor = Predictor.of(problem)
-    if context > (predictor.facts.context or context) or predictor.footprint.floor(("optimizer",)) > target.capacity:
+    search = Search(predictor)
+    if context > (predictor.facts.context or context) or not search.might_fit():
         return False
-    return make_plan(problem, Search(predictor).tightest(), suggest=False).plan.fits
+    return predictor.peak_bytes(search.tightest()) <= target.capacity
 
 
 def largest(ladder: list[ModelFiles], card: str, algorithm: str, method: str) -> str:
@@ -55,14 +57,22 @@ def largest(ladder: list[ModelFiles], card: str, algorithm: str, method: str) ->
     return "none"
 
 
+def longest_context(files: ModelFiles, card: str, algorithm: str, method: str) -> int:
+    """The most tokens that fit, as a multiple of the shortest context. Zero if even that does not."""
+    contexts = range(CONTEXTS[0], CONTEXTS[-1] + 1, CONTEXTS[0])
+    return CONTEXTS[0] * bisect_left(contexts, True, key=lambda n: not fits(files, card, algorithm, method, n))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("configs", type=Path, metavar="CONFIGS_FOLDER")
     folder = parser.parse_args().configs.absolute()
+    names = dict.fromkeys((*LADDER, *ON_8_GB))
     try:
-        ladder = [locate(str(folder / name), None, to_plan=True) for name in LADDER]
+        models = {name: locate(str(folder / name), None, to_plan=True) for name in names}
     except InputError as error:
-        parser.error(f"{error} {folder} needs a subfolder with config.json for each of: {', '.join(LADDER)}.")
+        parser.error(f"{error} {folder} needs a subfolder with config.json for each of: {', '.join(names)}.")
+    ladder = [models[name] for name in LADDER]
     print("Predictions, not measurements: the largest model that trains, and its longest context in tokens.\n")
     print("| Training |", " | ".join(f"{size} (`{card}`)" for size, card in CARDS.items()), "|")
     print("|---" * (1 + len(CARDS)) + "|")
@@ -75,6 +85,10 @@ def main() -> None:
         f"{CONTEXTS[0]:,} to {CONTEXTS[-1]:,}; for GRPO, {PROMPT} of them are the prompt. Each cell is the tightest "
         "plan in bfloat16, with activations and optimizer state offloaded to a host that has room for them."
     )
+    print("\n| QLoRA on 8 GB | SFT | GRPO |\n|---|--:|--:|")
+    for name in ON_8_GB:
+        lengths = [longest_context(models[name], CARDS["8 GB"], algorithm, "qlora") for algorithm in ("sft", "grpo")]
+        print(f"| {name.rpartition('--')[2]} |", " | ".join(f"{tokens:,}" for tokens in lengths), "|", flush=True)
 
 
 if __name__ == "__main__":

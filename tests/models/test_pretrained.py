@@ -63,8 +63,10 @@ def test_a_model_loads_offline_on_a_gpu_with_its_stock_layers(tiny, on_cuda, fam
 )
 def test_a_config_that_names_a_hub_kernel_runs_without_it(tiny, tmp_path, settings):
     ids = torch.arange(12)[None]
-    found = load(with_settings(tiny("phimoe"), tmp_path / "model", **settings))
-    assert torch.equal(found(ids).logits, load(tiny("phimoe"))(ids).logits)
+    folder = with_settings(tiny("phimoe"), tmp_path / "model", **settings)
+    expected = load(tiny("phimoe"))(ids).logits
+    assert torch.equal(load(folder)(ids).logits, expected)
+    torch.testing.assert_close(make_policy(folder, trained=False).model(ids).logits, expected)
 
 
 def test_a_sub_config_loses_its_hub_kernel_and_keeps_a_built_in_choice(tiny):

@@ -11,7 +11,6 @@ from trimtab.models import four_bits
 from trimtab.models.architecture import Architecture
 from trimtab.models.critic import Critic
 from trimtab.models.files import ModelFiles
-from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
@@ -46,7 +45,6 @@ def load_policy(
 
 def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
-    without_hub_kernels(architecture.config)
     model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=architecture.attention)
     if tuning.method == "qlora":
         four_bits.shrink_skeleton(model, getattr(torch, tuning.dtype))
