@@ -8,6 +8,7 @@ fails without a network, runs code that the user did not ask for, and may pick a
 import os
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -51,8 +52,7 @@ def without_hub_kernels(config: Any) -> Any:
 def _guard_downloads() -> None:
     """bitsandbytes imports `get_kernel` when it needs it. transformers has already bound it under another name."""
     if find_spec("kernels"):
-        import kernels
-
+        kernels: Any = import_module("kernels")
         kernels.get_kernel = hub_kernels.get_kernel_hub = _guarded(kernels.get_kernel)
 
 
