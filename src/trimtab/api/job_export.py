@@ -23,6 +23,7 @@ from trimtab.export.trainers.files import write_readme
 from trimtab.export.trainers.job import Job, Trainer
 from trimtab.export.trainers.layout import Room, lay_out
 from trimtab.export.trainers.prompts import Prompts
+from trimtab.export.trainers.requirements import write_requirements
 from trimtab.export.trainers.review import Review, review_for_all
 from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
@@ -51,9 +52,10 @@ def export_job(
     with logged(recipe, logging.NullHandler()):
         review = Review(trainer.name, recipe)
         job, rows = _prepare(review, trainer, machine, force=destination.force)
-        usage = ["pip install -r requirements.txt"] * recipe.algorithm.samples + ["bash launch.sh"]
+        usage = ["pip install -r requirements.txt", "bash launch.sh"]
         with destination.staged(target=to) as folder:
             trainer.write(job, folder)
+            write_requirements(job.recipe, folder)
             write_readme(job, trainer, review, folder, usage)
     lines = [f"Exported a job for {trainer.name} {trainer.version} to {destination.path}."]
     lines += [f"Steps   {job.steps:,} of {recipe.algorithm.name}", f"Rows    {rows}", f"Layout  {job.layout}"]

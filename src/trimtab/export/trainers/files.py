@@ -18,8 +18,6 @@ _CARRIED = (
     *("__init__.py", "core/*.py", "recipe/*.py", "rewards/*.py"),
     *("export/__init__.py", "export/trainers/__init__.py", "export/trainers/scoring.py"),
 )
-_PACKAGES = ("cloudpickle>=3", "numpy", "pydantic>=2.10", "ruamel.yaml>=0.18")
-_PACKAGE_OF = {"math": "math-verify>=0.9", "judge": "openai>=2"}
 
 
 def write_text(path: Path, text: str) -> None:
@@ -67,8 +65,6 @@ def write_rewards(job: Job, folder: Path, wrapper: str, *, scales_for_leave_one_
     with zipfile.ZipFile(folder / "trimtab.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for path in sorted(path for pattern in _CARRIED for path in _SOURCE.glob(pattern)):
             archive.writestr(zipfile.ZipInfo(path.relative_to(_SOURCE.parent).as_posix()), path.read_bytes())
-    needed = [*_PACKAGES, *(_PACKAGE_OF[entry.use] for entry in recipe.reward if entry.use in _PACKAGE_OF)]
-    write_text(folder / "requirements.txt", "".join(f"{package}\n" for package in dict.fromkeys(needed)))
 
 
 def write_readme(job: Job, trainer: Trainer, review: Review, folder: Path, usage: Iterable[str]) -> None:

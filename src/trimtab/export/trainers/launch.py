@@ -8,7 +8,11 @@ from trimtab.export.trainers.job import Job
 from trimtab.export.trainers.quoting import Live, shell_word
 
 MODEL = Live("${JOB_MODEL}")
-RAY = "ray status >/dev/null 2>&1 || ray start --head --disable-usage-stats"
+RAY = """if ! ray status >/dev/null 2>&1; then
+    # Ray starts only with a token. This keeps one that exists, and a Ray too old for tokens lacks the command.
+    ray get-auth-token --generate >/dev/null || true
+    ray start --head --disable-usage-stats
+fi"""
 
 _START = """#!/usr/bin/env bash
 set -euo pipefail
