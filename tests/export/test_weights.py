@@ -61,13 +61,18 @@ def test_a_run_that_started_from_an_adapter_keeps_that_adapters_arithmetic(tiny,
     assert same("adapter", stock)
 
 
-@pytest.mark.parametrize("layout", ["no prefix", "pickle"])
-def test_older_checkpoint_layouts_merge(tiny, layout):
+@pytest.mark.parametrize("layout", ["no prefix", "pickle", "old pickle", "old pickle from a GPU"])
+def test_older_checkpoint_layouts_merge(tiny, layout, monkeypatch):
     base = Path(shutil.copytree(tiny("gpt2"), "base"))
     weights = {key.removeprefix("transformer."): tensor.clone() for key, tensor in tensors(base).items()}
     (base / "model.safetensors").unlink()
-    if layout == "pickle":
-        torch.save(weights, base / "pytorch_model.bin")
+    if "pickle" in layout:
+        weights = {key: torch.nn.Parameter(tensor) for key, tensor in weights.items()}
+        weights["h.0.attn.bias"] = torch.ones(1, 1, 4, 4, dtype=torch.uint8)
+        with monkeypatch.context() as patch:
+            if "GPU" in layout:
+                patch.setattr("torch.serialization.location_tag", lambda _: "cuda:0")
+            torch.save(weights, base / "pytorch_model.bin", _use_new_zipfile_serialization="old" not in layout)
     else:
         save_file(weights, base / "model.safetensors")
     stock = make_run(base)
@@ -97,7 +102,7 @@ def test_rounding_is_reported_as_measured_against_the_exact_merge(tiny, capsys):
     stock = make_run(tiny(), dtype="bfloat16", size=0.001)
     base = {key: tensor.bfloat16().float() for key, tensor in tensors(tiny()).items()}
     exact = stock.merge_and_unload().state_dict()
-    assert export() == 0
+    assert export("hf", "--dtype", "bfloat16") == 0
     saved, said = tensors("out"), capsys.readouterr().out
     assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
     assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
@@ -105,6 +110,29 @@ def test_rounding_is_reported_as_measured_against_the_exact_merge(tiny, capsys):
     update = torch.cat([(exact[key] - base[key]).flatten() for key in saved]).norm()
     assert float(re.search(r"lost ([\d.]+)%", said)[1]) == pytest.approx(100 * float(error / update), abs=0.06)
     assert "--dtype float32 keeps all" in said
+
+
+@pytest.mark.parametrize(
+    ("family", "trained", "size", "expected"),
+    [
+        ("llama", "bfloat16", 0.1, "bfloat16"),
+        ("llama", "bfloat16", 0.004, "float16"),
+        ("llama", "bfloat16", 0.0001, "float32"),
+        ("gemma2", "bfloat16", 0.004, "float32"),
+        ("llama", "float16", 0.0001, "float32"),
+        ("llama", "float32", 0.1, "float32"),
+    ],
+)
+def test_the_default_dtype_is_the_narrowest_that_keeps_the_update(tiny, capsys, family, trained, size, expected):
+    exact = make_run(tiny(family), dtype=trained, size=size).merge_and_unload().state_dict()
+    base = {key: tensor.to(getattr(torch, trained)).float() for key, tensor in tensors(tiny(family)).items()}
+    assert export() == 0
+    saved = tensors("out")
+    assert {tensor.dtype for tensor in saved.values()} == {getattr(torch, expected)}
+    assert AutoModelForCausalLM.from_pretrained("out").dtype == getattr(torch, expected)
+    error = torch.cat([(saved[key].float() - exact[key]).flatten() for key in saved]).norm()
+    assert error <= 0.1 * torch.cat([(exact[key] - base[key]).flatten() for key in saved]).norm()
+    assert "The update is small" not in capsys.readouterr().out
 
 
 def test_weights_that_overflow_float16_are_refused(tiny, capsys):

@@ -7,7 +7,7 @@ import torch
 
 from trimtab.export import Written
 from trimtab.export.card import loading_lines
-from trimtab.export.merging import Merge
+from trimtab.export.merging import Merge, narrowest_dtype
 from trimtab.export.rounding import Rounding
 from trimtab.export.text_files import copy_present, without_origin, write_json, write_text_files
 from trimtab.models.files import read_json
@@ -16,9 +16,11 @@ from trimtab.models.shards import write_shards
 
 
 def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
-    dtype = dtype or kept.run.settings.tuning.dtype
+    dtype = dtype or narrowest_dtype(kept)
     write_text_files(kept, folder)
     facts, warnings = write_merged(kept, folder, dtype, Rounding(dtype), "--dtype float32 keeps all of it.")
+    if dtype not in (trained := kept.run.settings.tuning.dtype, "bfloat16") and trained != "float32":
+        facts += (f"Load it in {dtype} (in vLLM, --dtype {dtype}). Loading it in {trained} would round it again.",)
     return Written(
         what=f"a whole model in {dtype}",
         library="transformers",
@@ -32,7 +34,7 @@ def write_merged(
     kept: KeptModel, folder: Path, dtype: str, rounding: Rounding, remedy: str
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The weights and their configuration. Gives facts and warnings. `remedy` is for when rounding loses much."""
-    merge = Merge(kept, dtype, rounding)
+    merge = Merge(kept, dtype, [rounding])
     write_shards(merge.tensors(), folder, kept.architecture.parameters * getattr(torch, dtype).itemsize)
     # The base's own file, since transformers would rewrite it with keys that other programs do not know.
     config = without_origin(read_json(kept.frozen.folder / "config.json"), kept)

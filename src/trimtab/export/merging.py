@@ -1,26 +1,47 @@
 """The base model with the update in it, made tensor by tensor in float32 and under the base's own keys."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from trimtab.core.errors import InputError
 from trimtab.export.base_weights import BaseWeights, Group
-from trimtab.export.rounding import Rounding
+from trimtab.export.rounding import MOST_LOST, Rounding
 from trimtab.export.update import Update
 from trimtab.models.kept_model import KeptModel
+from trimtab.models.settling import overflows_float16
+
+
+def narrowest_dtype(kept: KeptModel) -> str:
+    """The narrowest dtype that keeps 90% of the update. It is never less precise than the one of training."""
+    trained = kept.run.settings.tuning.dtype
+    if trained == "float32" or kept.frozen.folder == kept.run.saved:
+        return trained
+    roundings = [Rounding(trained)]
+    if trained == "bfloat16" and not overflows_float16(kept.frozen):
+        roundings.append(Rounding("float16"))
+    weights = (tensor for _, tensor in Merge(kept, "float32", roundings).tensors() if tensor.numel())
+    largest = max(
+        abs(extreme.item()) for tensor in weights if tensor.is_floating_point() for extreme in tensor.aminmax()
+    )
+    for rounding in roundings:
+        if rounding.lost <= MOST_LOST and largest <= torch.finfo(getattr(torch, rounding.dtype)).max:
+            return rounding.dtype
+    return "float32"
 
 
 class Merge:
-    def __init__(self, kept: KeptModel, dtype: str, rounding: Rounding) -> None:
+    """Gives the merged tensors in `dtype`, and adds each trained one to the `roundings`."""
+
+    def __init__(self, kept: KeptModel, dtype: str, roundings: Sequence[Rounding]) -> None:
         if getattr(kept.architecture.config, "quantization_config", None):
             raise InputError(
                 f"{kept.frozen.name} is stored quantised, so nothing can be merged into it. Use --to adapter."
             )
         self._dtype_name, self._dtype, self._trained_dtype = dtype, getattr(torch, dtype), kept.dtype
-        self._rounding = rounding
+        self._roundings = roundings
         self._update, self._base = Update(kept), BaseWeights(kept.frozen, kept.architecture)
         self._in_float32 = set(getattr(self._base.model, "_keep_in_fp32_modules_strict", None) or ())
 
@@ -60,7 +81,8 @@ class Merge:
         before = self._update.before(name, self._as_trained(name, stored))
         after = self._update.after(name, before)
         if name in self._update.trained and (self.unties or name == self._first_stored(name)):
-            self._rounding.add(before, after)
+            for rounding in self._roundings:
+                rounding.add(before, after)
         return self._saved(name, after)
 
     def _first_stored(self, name: str) -> str:

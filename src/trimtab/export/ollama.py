@@ -7,6 +7,7 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.export import Written, gguf
 from trimtab.export.hf import write_merged
+from trimtab.export.merging import narrowest_dtype
 from trimtab.export.modelfile import modelfile
 from trimtab.export.rounding import Rounding
 from trimtab.export.text_files import write_json, write_text_files
@@ -24,7 +25,7 @@ _IMPORTED = {
 
 
 def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
-    dtype, kind = dtype or kept.run.settings.tuning.dtype, kept.architecture.config.model_type
+    kind = kept.architecture.config.model_type
     if kept.architecture.takes_images and kind not in _IMPORTED:
         raise InputError(
             f"--to ollama: trimtab cannot give Ollama the vision tower of a {kind} model, and without it the model "
@@ -46,6 +47,7 @@ def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
         fate = "are left out of the GGUF file" if converter else "are prepared by Ollama, not as in training"
         warnings.append(f"Images {fate}. To serve them as they were trained, use --to hf.")
 
+    dtype = dtype or narrowest_dtype(kept)
     served = "float16" if dtype == "float32" and not converter else dtype
     remedy = "--dtype float16 keeps more of it." if served == "bfloat16" else "Check the answers that Ollama gives."
     facts, rounded = write_merged(kept, weights, dtype, Rounding(served), remedy)

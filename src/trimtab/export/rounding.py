@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 _CHUNK = 2**20
-_WORTH_A_WARNING = 0.1
+MOST_LOST = 0.1
+"""The share of the update that a default export may lose. An explicit dtype that loses more gets a warning."""
 
 
 @dataclass
@@ -47,4 +48,4 @@ class Rounding:
     def warnings(self, remedy: str) -> tuple[str, ...]:
         if not self.changed:
             return ("Training changed no weight, so this is the base model.",)
-        return (f"The update is small beside {self.dtype}'s steps. {remedy}",) if self.lost > _WORTH_A_WARNING else ()
+        return (f"The update is small beside {self.dtype}'s steps. {remedy}",) if self.lost > MOST_LOST else ()

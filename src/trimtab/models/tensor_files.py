@@ -7,6 +7,7 @@ and how many files there are. All of it is safetensors and JSON, so reading it r
 import json
 import math
 import pickle
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -48,7 +49,7 @@ def open_tensors(paths: Iterable[Path]) -> Readers:
             if path.suffix == ".safetensors":
                 readers |= {name: partial(_whole, stored) for name, stored in open_pieces(path).items()}
             else:
-                readers |= {key: value.clone for key, value in torch.load(path, mmap=True, weights_only=True).items()}
+                readers |= {key: value.clone for key, value in _unpickled(path).items()}
         except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
             raise InputError(f"{path} is not readable ({first_line(error)[:200]}). Restore it.") from None
     return readers
@@ -105,6 +106,12 @@ def write_pieces(
         save_file({name: t.detach().contiguous() for name, t in tensors.items()}, _numbered(path, number), header)
     except SafetensorError as error:  # It wraps a full disk in its own type.
         raise OSError(str(error)) from None
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    """A `.bin` file's tensors, whatever device they were saved from. One from before torch 1.6 cannot be mapped."""
+    state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
+    return {key: value.detach() for key, value in state.items() if isinstance(value, Tensor)}
 
 
 def _open(path: Path) -> Any:
