@@ -10,7 +10,7 @@ from trimtab.core.records import Batch, Completion, Episode, Group, Sample
 LIMIT = 12
 REWARDS = [[1.0, 0.0, None, 0.25], [0.7] * 4, [0.0, 0.0, 1.0, 1.0]]
 ESTIMATORS = {
-    "k1": lambda p, q: p - q,
+    "k1": lambda p, q: (p - q - 0.5 * (p - q) ** 2).detach() + 0.5 * (p - q) ** 2,
     "abs": lambda p, q: (p - q).abs(),
     "k2": lambda p, q: 0.5 * (p - q) ** 2,
     "k3": lambda p, q: (q - p).exp() - (q - p) - 1,

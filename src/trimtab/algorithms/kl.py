@@ -22,6 +22,18 @@ def estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     return {"k1": difference, "abs": difference.abs(), "k2": difference.square() / 2}[estimator]
 
 
+def loss_term(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
+    """The estimate as a term of the loss, whose gradient pulls the policy towards the reference. All are [tokens].
+
+    The gradient of k1 itself is ∇log p, whose expectation is 0 wherever the reference is. So k1 keeps its value and
+    takes the KL's score-function gradient, d · ∇log p, which is also that of k2.
+    """
+    if estimator != "k1":
+        return estimate(logprobs, reference, estimator)
+    difference = (logprobs - reference).detach()
+    return difference + difference * (logprobs - logprobs.detach())
+
+
 @dataclass
 class Controller:
     """Fixed without a target, and otherwise adaptive (Ziegler et al., 2019)."""

@@ -59,7 +59,7 @@ class PolicyLoss:
         loss = loss * importance_weights(old, values["sampled"], settings.importance_cap)
         statistics = {"clipped": clipped, "gap": (old - values["sampled"]).abs()}
         if settings.kl_coef:
-            statistics["kl"] = kl.estimate(outputs, values["reference"], settings.kl_estimator)
+            statistics["kl"] = kl.loss_term(outputs, values["reference"], settings.kl_estimator)
             loss = loss + settings.kl_coef * statistics["kl"]
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * values["entropy"]

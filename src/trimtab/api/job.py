@@ -18,6 +18,7 @@ from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.memory import resident_memory
 from trimtab.hardware.process import limit_threads
+from trimtab.learner.schedule import describe_new_length
 from trimtab.models.architecture import Architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import locate
@@ -139,3 +140,21 @@ def announce(job: Job, planned: Planned) -> None:
         log.warning("%s: %s", key, describe_dropped(dropped))
     if tasks.held_out is None:
         log.warning("Nothing is held out, so the run will report no score. Set data.eval to a file, or to 0.05.")
+
+
+def announce_new_length(job: Job, done: int, old_steps: int) -> None:
+    """A schedule is spread over the whole run, so resuming with another length moves the learning rate."""
+    critic = job.recipe.algorithm.critic
+    optimizers = {"learning rate": (job.recipe.optimizer, critic.warmup_steps if critic else 0)}
+    if critic:
+        optimizers["critic's learning rate"] = (critic.optimizer, 0)
+    for name, (optimizer, idle) in optimizers.items():
+        if change := describe_new_length(optimizer, done, old_steps, job.steps, idle):
+            log.warning(
+                "The run now has %s, not %s, and its %s schedule is spread over them. The %s %s.",
+                plural(job.steps, "step"),
+                f"{old_steps:,}",
+                optimizer.schedule,
+                name,
+                change,
+            )

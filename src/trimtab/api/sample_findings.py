@@ -94,7 +94,8 @@ def _sample(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> 
             batch = RolloutSource(held.rollouts, tasks.train, few, decoding(job.recipe.sampling)).next_batch(1)
             teacher = held.placement.learners.teacher
             alone = [[episode] for group in batch.groups for episode in group.episodes]
-            return batch, [loss for loss, _ in teacher_losses(alone, teacher)] if teacher else []
+            losses = teacher_losses(alone, teacher, job.recipe.sampling.temperature) if teacher else []
+            return batch, [loss for loss, _ in losses]
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

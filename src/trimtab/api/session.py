@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from trimtab.api.finishing import finish
 from trimtab.api.inputs import Inputs, secrets_of
-from trimtab.api.job import Settled, announce, plan_to_run, prepare, replanned
+from trimtab.api.job import Settled, announce, announce_new_length, plan_to_run, prepare, replanned
 from trimtab.api.loading import loaded
 from trimtab.api.opening import disk_needed, open_folder
 from trimtab.api.parts import journal_for, parts_for, scores_for
@@ -69,6 +69,7 @@ class Session:
         finally:
             progress.activity(None)
         announce(job, planned)
+        announce_new_length(job, self._checkpoint, folder.summary.get("total_steps") or job.steps)
         log.info("Folder   %s", folder.path)
         preflight(job.machine, planned.devices, folder.path, disk_needed(job, planned, folder, self._checkpoint))
         setbacks, restarts = Setbacks(job.problem), Restarts()

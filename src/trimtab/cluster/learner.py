@@ -20,19 +20,23 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 
 
-class ClusterTeacher:
+class _ClusterModel:
+    """One model of a run, as all of its workers hold it."""
+
     def __init__(self, members: Sequence[Member], role: str) -> None:
         self._members, self._role = members, role
-
-    def score(self, samples: Sequence[Sample]) -> list[Floats]:
-        return self._all(lambda teacher: teacher.score(samples))
 
     def _all(self, call: Callable[[Any], T]) -> T:
         role = self._role
         return ask(self._members, lambda worker: worker.as_learner(role, call))[0]
 
 
-class ClusterLearner(ClusterTeacher):
+class ClusterTeacher(_ClusterModel):
+    def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
+        return self._all(lambda teacher: teacher.score(samples, temperature=temperature))
+
+
+class ClusterLearner(_ClusterModel):
     def __init__(self, members: Sequence[Member], role: str) -> None:
         super().__init__(members, role)
         self.updates = 0

@@ -72,7 +72,8 @@ class Learner(Resumable, Protocol):
 
 
 class Teacher(Protocol):
-    def score(self, samples: Sequence[Sample]) -> list[Floats]: ...
+    def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
+        """The log-probabilities of the learned tokens, by default at training's temperature."""
 
 
 @dataclass(frozen=True)

@@ -104,8 +104,8 @@ class GroupTeacher(Teacher):
         super().__init__(part.policy, own, temperature=temperature, shelves=shelves)
         self.part = part
 
-    def _score(self, samples: Sequence[Sample]) -> list[Floats]:
-        return _score(self.part, samples, _rounds(self.part, samples, self._knobs, pairs=False), self._temperature)
+    def _score(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        return _score(self.part, samples, _rounds(self.part, samples, self._knobs, pairs=False), temperature)
 
 
 def _on_any_rank(mesh: Mesh, flags: list[bool]) -> list[bool]:

@@ -68,9 +68,9 @@ class Teacher:
             for name, parameter in self._parameters.items():
                 self._offloaded[name], parameter.data = shelf(parameter.data), parameter.new_empty(0)
 
-    def score(self, samples: Sequence[Sample]) -> list[Floats]:
+    def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
         with swapped_in(self._parameters, self._offloaded):
-            return self._score(samples)
+            return self._score(samples, temperature or self._temperature)
 
-    def _score(self, samples: Sequence[Sample]) -> list[Floats]:
-        return score(self._policy, samples, self._knobs, self._temperature)
+    def _score(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        return score(self._policy, samples, self._knobs, temperature)

@@ -53,7 +53,8 @@ class RolloutEvaluator:
 
     def __call__(self, step: int) -> Score:
         if self._teacher:
-            return _mean_loss([loss for part in self._played(step) for loss in teacher_losses(part, self._teacher)])
+            parts = (teacher_losses(part, self._teacher, self._decoding.temperature) for part in self._played(step))
+            return _mean_loss([loss for part in parts for loss in part])
         values: dict[str, list[float | None]] = {name: [] for name in self._measured}
         given: set[str] = set()
         for groups in self._played(step):

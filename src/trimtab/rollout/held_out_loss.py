@@ -29,10 +29,15 @@ def preference_margins(examples: Sequence[Example], learner: Learner, beta: floa
     return (beta * ((now - start)[::2] - (now - start)[1::2])).tolist()
 
 
-def teacher_losses(groups: Sequence[Sequence[Episode]], teacher: Teacher) -> list[tuple[float, float]]:
-    """For each row: the KL divergence from the teacher a token, estimated from the tokens drawn."""
+def teacher_losses(
+    groups: Sequence[Sequence[Episode]], teacher: Teacher, temperature: float
+) -> list[tuple[float, float]]:
+    """For each row: the KL divergence from the teacher per token, estimated from the tokens drawn, and their number.
+
+    `temperature` is the one that they were drawn at. A greedy sampler reports log-probabilities at temperature 1.
+    """
     samples = [samples_in(group) for group in groups]
-    scores = iter(teacher.score([sample for own in samples for sample in own]))
+    scores = iter(teacher.score([sample for own in samples for sample in own], temperature=temperature or 1.0))
     losses: list[tuple[float, float]] = []
     for own in samples:
         count = sum(int(sample.loss_mask.sum()) for sample in own)

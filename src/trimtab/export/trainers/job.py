@@ -36,6 +36,12 @@ class Job:
     has_own_tokenizer: bool
 
     @property
+    def kl_loss_estimator(self) -> str:
+        """The estimator to give a trainer for the KL term in its loss. Theirs of k2 has the gradient of our k1."""
+        algorithm = self.recipe.algorithm
+        return "k2" if algorithm.kl_coef and algorithm.kl_estimator == "k1" else algorithm.kl_estimator
+
+    @property
     def name(self) -> str:
         return re.sub(r"[^\w-]", "_", Path(self.recipe.run.dir or "job").name, flags=re.ASCII) or "job"
 

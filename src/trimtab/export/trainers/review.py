@@ -91,6 +91,8 @@ def review_for_ray_trainers(review: Review) -> None:
     review.allow("tuning.dtype", ("bfloat16", "float16"), "computes in 16 bits", "bfloat16")
     for key in ("optimizer.name", "algorithm.critic.optimizer.name"):
         review.allow(key, ["adamw"], "has no 8-bit optimizer", "adamw")
+    has_k1_in_loss = recipe.algorithm.kl_coef and recipe.algorithm.kl_estimator == "k1"
+    review.note("algorithm.kl_estimator", "is given k2 for the loss, which has the same gradient", has_k1_in_loss)
     review.note("algorithm.critic", "starts the value head from random weights, not from 0", recipe.algorithm.critic)
 
 

@@ -148,7 +148,7 @@ def _algorithm(job: Job) -> dict[str, Any]:
         "entropy-coef": algorithm.entropy_coef,
         "use-kl-loss": algorithm.kl_coef > 0,
         "kl-loss-coef": algorithm.kl_coef,
-        "kl-loss-type": algorithm.kl_estimator,
+        "kl-loss-type": job.kl_loss_estimator,
         "kl-coef": algorithm.kl_in_reward and algorithm.kl_in_reward.coef,
         "dynamic-sampling-filter-path": "trimtab_reward.has_signal" if resamples else None,
         "attention-dropout": 0.0,

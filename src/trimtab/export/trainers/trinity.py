@@ -142,7 +142,7 @@ def _algorithm(job: Job) -> dict[str, Any]:
         "loss_agg_mode": average,
         # The sampler's probabilities stand in for the old policy's, unless their gap would pass for a change of policy.
         "bypass_old_logprobs": not (by_sequence or narrows(job.recipe.sampling)),
-        "kl_loss_fn": algorithm.kl_estimator if algorithm.kl_coef else "none",
+        "kl_loss_fn": job.kl_loss_estimator if algorithm.kl_coef else "none",
         "kl_loss_fn_args": {"kl_coef": algorithm.kl_coef},
         "entropy_loss_fn": "default" if algorithm.entropy_coef else "none",
         "entropy_loss_fn_args": {"entropy_coef": algorithm.entropy_coef},

@@ -188,7 +188,7 @@ def _actor(job: Job) -> dict[str, Any]:
         "entropy_coeff": algorithm.entropy_coef,
         "use_kl_loss": algorithm.kl_coef > 0,
         "kl_loss_coef": algorithm.kl_coef,
-        "kl_loss_type": algorithm.kl_estimator,
+        "kl_loss_type": job.kl_loss_estimator,
         "freeze_vision_tower": True,
         "data_loader_seed": job.seed,
     }
