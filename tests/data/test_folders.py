@@ -8,7 +8,6 @@ import pytest
 from trimtab import InputError
 from trimtab.data import spool
 from trimtab.recipe.data_keys import Data
-from trimtab.rollout.examples import ExampleSurvey
 from trimtab.rollout.survey import Survey
 
 CODE = {"main.py": "print(1)\n", "package.json": '{"name": "x"}\n', "src/a/b.py": "b = 2\n", "docs/é x.md": "# B\n"}
@@ -34,7 +33,7 @@ def track(files):
 
 def index(path=".", **source):
     data = Data(train={"path": path, **source})
-    return ExampleSurvey(data.train, data, "data.train", "sft").index
+    return Survey(data.train, data, "data.train", "sft").index
 
 
 def texts(*arguments, **source):

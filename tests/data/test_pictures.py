@@ -13,7 +13,6 @@ from trimtab import InputError
 from trimtab.data.messages import read_content
 from trimtab.data.pictures import decoded, picture_bytes, upright_size
 from trimtab.recipe.data_keys import Data
-from trimtab.rollout.example_survey import ExampleSurvey
 from trimtab.rollout.survey import Survey
 
 A, B = saved(noise(seed=1)), saved(noise(seed=2))
@@ -31,7 +30,7 @@ def _files(_alone):
 def index(train, kind="rl", **settings):
     data = Data(train=train, **settings)
     kinds = () if kind == "rl" else (kind,)
-    return (ExampleSurvey if kinds else Survey)(data.train, data, "data.train", *kinds).index
+    return Survey(data.train, data, "data.train", *kinds).index
 
 
 def of_rows(*rows, kind="rl", **settings):

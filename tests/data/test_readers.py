@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from trimtab import InputError
 from trimtab.data import contents, json_files
-from trimtab.data.index import Index, hold_out
+from trimtab.data.index import Index
 from trimtab.data.order import shuffled
 from trimtab.recipe.data_keys import Data
 
@@ -253,11 +253,3 @@ def test_a_large_file_is_indexed_and_not_loaded(name, monkeypatch):
 @given(st.integers(1, 70), st.text(max_size=3))
 def test_a_shuffle_is_a_permutation(count, key):
     assert sorted(shuffled(n, count, key) for n in range(count)) == list(range(count))
-
-
-def test_a_held_out_share_is_never_trained_on():
-    train, held = (
-        {task.prompt for task in part}
-        for part in hold_out(index([{"prompt": f"p{n}"} for n in range(40)]), 0.1, "random")
-    )
-    assert (len(train), len(held), train & held) == (36, 4, set())

@@ -1,5 +1,4 @@
 import json
-import logging
 import random
 import shutil
 from pathlib import Path
@@ -17,9 +16,11 @@ from trimtab.models.codec import Codec
 from trimtab.models.files import locate
 from trimtab.recipe.data_keys import Data
 from trimtab.recipe.schema import Chat
-from trimtab.rollout import example_survey
-from trimtab.rollout.example_tokens import Encoder
-from trimtab.rollout.examples import ExampleSurvey, RowSource, settle_examples
+from trimtab.rollout import survey
+from trimtab.rollout.examples import RowSource
+from trimtab.rollout.row_sets import settle_rows
+from trimtab.rollout.row_tokens import Encoder
+from trimtab.rollout.survey import Survey
 
 BOS, START, END = 0, 1, 2
 FORGETFUL = CHAT_TEMPLATE.replace("m['content']", "m.content if loop.last else m.content.split('</think>')[-1]")
@@ -57,7 +58,7 @@ def spaced(tiny, tmp_path_factory):
 def settle(codec, rows, kind="sft", context=4096, **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = Data(train="rows.jsonl", **settings)
-    return settle_examples([ExampleSurvey(data.train, data, "data.train", kind)], data, codec, context)
+    return settle_rows([Survey(data.train, data, "data.train", kind)], data, codec, context)
 
 
 def samples(codec, row, *arguments, **settings):
@@ -102,23 +103,23 @@ def test_a_template_that_rewrites_a_turn_starts_a_new_sequence(tiny):
 
 
 @pytest.mark.parametrize(
-    ("template", "expected", "warning"),
+    ("template", "expected"),
     [
-        (CHAT_TEMPLATE + "{% if not add_generation_prompt %}<|endoftext|>{% endif %}", "<A<|im_end|>", ""),
-        (CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>"), "<A<|im_end|>", ""),
+        (CHAT_TEMPLATE + "{% if not add_generation_prompt %}<|endoftext|>{% endif %}", "<A<|im_end|>"),
+        (CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>"), "<A<|im_end|>"),
         ("{% for m in messages %}{{ '<|im_end|>' if m.role == 'user' else ':' }}{{ m.content }}{% endfor %}",
-         ":<A<|im_end|>", ""),
-        ("{% for m in messages[1:] %}{{ messages[0].content if loop.last and m.role == 'user' }}[{{ m.content }}"
-         "{{ '<|im_end|>' if m.role == 'assistant' else ']' }}{% endfor %}", "<A<|im_end|>", "row's system message"),
-        ("{% for m in messages %}{{ m.content }};{% endfor %}", "<A;", "will not learn to stop"),
+         ":<A<|im_end|>"),
+        ("{% for m in messages[1:] %}{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}"
+         "{{ '<|im_end|>' if m.role == 'assistant' else ' [answer] ' }}{% endfor %}", "<A<|im_end|>"),
+        ("{% for m in messages %}{{ m.content }};{% endfor %}", "<A;<|im_end|>"),
     ],
     ids=["closes the chat", "opens reasoning", "closes no turn", "moves the system prompt", "has no end token"],
 )  # fmt: skip
-def test_the_answer_is_found_in_unusual_templates(tiny, caplog, template, expected, warning):
+def test_the_answer_is_found_in_unusual_templates(tiny, template, expected):
     ours = codec_of(tiny(), template=template, system="Be very brief")
-    with caplog.at_level(logging.WARNING):
-        assert learned(ours, samples(ours, {"prompt": "Q", "completion": "<A"})) == [expected]
-    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+    found = samples(ours, {"prompt": "Q", "completion": "<A"})
+    assert learned(ours, found) == [expected]
+    assert "Be very brief" in ours.decode(found[0].ids.tolist())
 
 
 ADD = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
@@ -241,8 +242,8 @@ def test_whole_files_are_held_out(codec):
 @pytest.mark.parametrize("kept", [5, 1000])
 @pytest.mark.parametrize("settings", [{}, {"max_tokens": 90}, {"max_prompt_tokens": 50}])
 def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(codec, monkeypatch, settings, kept):
-    monkeypatch.setattr(example_survey, "_SAMPLE_ROWS", 2)
-    monkeypatch.setattr(example_survey, "_LARGEST_ROWS", kept)
+    monkeypatch.setitem(survey._SAMPLE_ROWS, "dpo", 2)
+    monkeypatch.setitem(survey._LARGEST_ROWS, "dpo", kept)
     draw = random.Random(0)
     rows = [
         {
@@ -265,8 +266,8 @@ def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(codec, mon
 
 
 def test_few_rows_of_a_large_file_are_tokenised_at_the_start(codec, monkeypatch):
-    monkeypatch.setattr(example_survey, "_SAMPLE_ROWS", 10)
-    monkeypatch.setattr(example_survey, "_LARGEST_ROWS", 10)
+    monkeypatch.setitem(survey._SAMPLE_ROWS, "sft", 10)
+    monkeypatch.setitem(survey._LARGEST_ROWS, "sft", 10)
     seen, encode = [], Encoder.encode
     monkeypatch.setattr(Encoder, "encode", lambda self, lesson: seen.append(lesson) or encode(self, lesson))
     rows = [{"prompt": f"Q{number}", "completion": "the"} for number in range(2000)]

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 import trimtab
 from tests.runs_support import lines, snapshot, summary
-from trimtab.data.index import hold_out
+from trimtab.data.splits import hold_out
 from trimtab.recipe import algorithm_keys, yaml_text
 from trimtab.recipe.changes import given_after_resume, given_keys, inherit, refused_changes
 from trimtab.recipe.resolved import leaves, to_tree
@@ -140,9 +140,9 @@ def test_a_damaged_stored_value_is_named():
 
 def test_the_rules_for_holding_out_never_change():
     def split(rule):
-        return [[part[number] for number in range(len(part))] for part in hold_out(range(10), 0.3, rule)]
+        return [[part[number] for number in range(len(part))] for part in hold_out(10, 0.3, rule)]
 
-    assert split("random") == [[9, 8, 2, 7, 4, 5, 1], [6, 0, 3]]
+    assert split("random") == split("by_input") == [[9, 8, 2, 7, 4, 5, 1], [6, 0, 3]]
     assert split("last") == [[0, 1, 2, 3, 4, 5, 6], [7, 8, 9]]
     with pytest.raises(trimtab.InputError, match="hold_out has no use unless eval is a share"):
         load(data={"train": "org/rows", "hold_out": "last"})

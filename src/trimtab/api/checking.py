@@ -15,7 +15,7 @@ def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) ->
         from trimtab.api.job import Settled, announce, plan_to_run, prepare
         from trimtab.api.row_findings import inspect_rows
         from trimtab.api.sample_findings import inspect_samples
-        from trimtab.rollout.examples import ExampleSets
+        from trimtab.rollout.row_sets import ExampleSets
 
         job = prepare(inputs, Settled())
         planned = plan_to_run(job)

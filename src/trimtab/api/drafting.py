@@ -26,7 +26,6 @@ from trimtab.recipe.scalars import anchor, anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.tables import REWARDS
 from trimtab.recipe.variables import expand
-from trimtab.rollout.example_survey import ExampleSurvey
 
 DEMO_ROWS = "demo:train"
 _GROUP_SIZE = 8
@@ -104,7 +103,7 @@ class Draft:
     def _tokens(self, usual: int) -> int:
         """A preset's length, unless the rows call for another."""
         survey = self._surveys[0]
-        if isinstance(survey, ExampleSurvey):
+        if survey.kind != "rl":
             sizes = sorted(map(sum, survey.byte_sizes))
             # Text is split at the limit, but other rows are dropped, so nine in ten should be within it.
             return (

@@ -12,7 +12,6 @@ from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.data.columns import CHATS, columns_named
 from trimtab.recipe.data_keys import Data
-from trimtab.rollout.example_survey import ExampleSurvey
 from trimtab.rollout.survey import Survey
 
 _ROWS_READ = 200
@@ -35,11 +34,11 @@ def propose_goal(path: str) -> tuple[Goal | None, str]:
     data = Data.model_validate({"train": {"path": path, "limit": _ROWS_READ}})
     examples = None
     with suppress(InputError):
-        examples = ExampleSurvey(data.train, data, "data.train", "sft")
+        examples = Survey(data.train, data, "data.train", "sft")
     if examples and examples.has_documents:
         return Goal("sft"), "The data is plain text."
     with suppress(InputError):
-        ExampleSurvey(data.train, data, "data.train", "dpo")
+        Survey(data.train, data, "data.train", "dpo")
         return Goal("dpo"), "The rows have a chosen and a rejected answer."
     try:
         index = Survey(data.train, data, "data.train").index

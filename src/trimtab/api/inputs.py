@@ -22,12 +22,11 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.tables import GENERATED_ROWS
 from trimtab.recipe.variables import Secrets, expand
 from trimtab.rewards.scorer import Scorer
-from trimtab.rollout.example_survey import ExampleSurvey
 from trimtab.rollout.pacing import Acting
 from trimtab.rollout.survey import Survey
 from trimtab.runs.log import RunLog
 
-Surveys = list[Survey] | list[ExampleSurvey]
+Surveys = list[Survey]
 
 
 @dataclass(frozen=True)
@@ -92,12 +91,13 @@ def surveyed(recipe: Recipe, scorer: Scorer, environments: Environments | None =
     """`environments` learn of the servers that the rows name."""
     named = _named_sources(recipe)
     if (kind := recipe.algorithm.kind) in ("sft", "dpo"):
-        return [ExampleSurvey(sources, recipe.data, key, kind) for key, sources in named.items()]
+        return [Survey(sources, recipe.data, key, kind) for key, sources in named.items()]
     environments = environments or environments_for(recipe)
     check = partial(environments.note, needs_reward=kind != "distill" and not recipe.reward)
     needs_prompt = environments.settings.use is None
     surveys = [
-        Survey(each, recipe.data, key, scorer, needs_prompt=needs_prompt, check=check) for key, each in named.items()
+        Survey(each, recipe.data, key, "rl", scorer, needs_prompt=needs_prompt, check=check)
+        for key, each in named.items()
     ]
     if recipe.env and not environments.are_used:
         raise InputError("env: the model has nothing to act in. Set env.tools or env.use, or remove the section.")
@@ -116,7 +116,7 @@ def _named_sources(recipe: Recipe) -> dict[str, tuple[Source, ...]]:
 
 
 def can_split(recipe: Recipe, surveys: Surveys) -> bool:
-    return recipe.data.splits_text and isinstance(surveys[0], ExampleSurvey) and surveys[0].has_documents
+    return recipe.data.splits_text and surveys[0].has_documents
 
 
 def _check_packages(recipe: Recipe) -> None:

@@ -27,8 +27,7 @@ from trimtab.planner.planning import Planned, make_plan
 from trimtab.planner.problem import Problem
 from trimtab.planner.workload import total_steps
 from trimtab.recipe.schema import Recipe
-from trimtab.rollout.examples import ExampleSets
-from trimtab.rollout.task_sets import TaskSets
+from trimtab.rollout.row_sets import ExampleSets, TaskSets
 from trimtab.sampler import vllm_limits
 from trimtab.selfcheck.verdicts import with_known_faults
 
@@ -136,6 +135,8 @@ def announce(job: Job, planned: Planned) -> None:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
     for note in plan.notes:
         log.warning("%s", note)
+    if tasks.unused_columns:
+        log.info("These columns have no role, so the model does not see them: %s.", ", ".join(tasks.unused_columns))
     for key, dropped in tasks.dropped.items():
         log.warning("%s: %s", key, describe_dropped(dropped))
     if tasks.held_out is None:

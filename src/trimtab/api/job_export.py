@@ -37,7 +37,6 @@ from trimtab.recipe.resource_keys import Resources
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.tables import REWARDS
 from trimtab.rewards.reward import Reward
-from trimtab.rollout.survey import Survey
 from trimtab.runs.folder import RunFolder
 
 Examples = dict[str, Callable[[], Iterator[dict[str, Any]]]]
@@ -96,7 +95,7 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
     prompts, examples = None, Examples()
     dropped = [survey.index.dropped for survey in surveys]
     if review.recipe.algorithm.samples:
-        indexes = {survey.key: survey.index for survey in surveys if isinstance(survey, Survey)}
+        indexes = {survey.key: survey.index for survey in surveys}
         prompts = Prompts(review, files, indexes, shape.context)
         counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
         dropped.append(prompts.dropped)
@@ -198,7 +197,7 @@ def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, s
 def _examples(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> tuple[Examples, tuple[int, int], int, list[Any]]:
     """As token ids, so that the same tokens are learned whatever the chat template can mark."""
     from trimtab.api.tokenised import tokenise
-    from trimtab.rollout.examples import ExampleSets
+    from trimtab.rollout.row_sets import ExampleSets
 
     sets = tokenise(recipe, files, surveys).tasks
     assert isinstance(sets, ExampleSets)

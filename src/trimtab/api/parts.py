@@ -18,7 +18,8 @@ from trimtab.recipe.resolved import decoding, evaluation_interval, to_tree
 from trimtab.recipe.tables import ALGORITHMS
 from trimtab.rollout.ahead import AheadSource, Overlapped
 from trimtab.rollout.evaluation import Evaluator, RolloutEvaluator, RowEvaluator
-from trimtab.rollout.examples import ExampleSets, RowSource
+from trimtab.rollout.examples import RowSource
+from trimtab.rollout.row_sets import ExampleSets
 from trimtab.rollout.source import RolloutSource
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.score_lines import ScoreLines

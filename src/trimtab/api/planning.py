@@ -27,7 +27,6 @@ from trimtab.recipe.optimizer_keys import Optimizer
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand
-from trimtab.rollout.survey import Survey, byte_size
 from trimtab.selfcheck.verdicts import with_known_faults
 
 PARTNER_KEYS = {"critic": "algorithm.critic.model", "teacher": "algorithm.teacher"}
@@ -145,12 +144,7 @@ def estimated_rows(recipe: Recipe, surveys: Surveys) -> Rows:
     if isinstance(data.eval, float):
         held_out = max(1, round(train * data.eval))
         train = max(1, train - held_out)
-    sizes: list[tuple[int, int]] = []
-    for survey in surveys:
-        if isinstance(survey, Survey):
-            sizes += [(byte_size(p), 0) for p in [*survey.sample, *(most for _, most in survey.extremes.values())]]
-        else:
-            sizes += survey.byte_sizes
+    sizes = [size for survey in surveys for size in survey.byte_sizes]
     pictures, each = max(survey.most_pictures for survey in surveys), _picture_tokens(recipe, files)
     if pictures and not each:
         raise InputError(f"model: the rows have images, and {files.name} gets none in trimtab. Choose a vision model.")

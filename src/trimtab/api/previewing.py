@@ -26,7 +26,7 @@ class Preview:
 def run_preview(recipe: Recipe) -> Preview:
     from trimtab.api.row_findings import sequences
     from trimtab.api.tokenised import tokenise
-    from trimtab.rollout.examples import ExampleSets
+    from trimtab.rollout.row_sets import ExampleSets
 
     with logged(recipe, logging.NullHandler()):
         files = locate(model_name(recipe), recipe.revision, to_plan=True)
@@ -37,8 +37,8 @@ def run_preview(recipe: Recipe) -> Preview:
             pairs, longest = recipe.algorithm.kind == "dpo", max(map(sum, tasks.lengths))
             rows = [sequences(tasks.train.outline(number).samples, codec, pairs=pairs) for number in numbers]
         else:
-            prompts, longest = [tasks.train[number].prompt for number in numbers], max(tasks.prompt_lengths)
-            rows = [{"": [(codec.display(codec.encode(p).tolist()) if p else "", False)]} for p in prompts]
+            first, longest = [tasks.train[number] for number in numbers], max(tasks.prompt_lengths)
+            rows = [{"": [(codec.display(codec.encode_task(t).tolist()) if t.prompt else "", False)]} for t in first]
     remarks = [f"{key}: {describe_dropped(dropped)}" for key, dropped in tasks.dropped.items()]
     remarks += ["What the environment and its tools add to a prompt is not shown."] * (recipe.env is not None)
     hidden = [{name: [(hide(text), learned) for text, learned in parts] for name, parts in r.items()} for r in rows]

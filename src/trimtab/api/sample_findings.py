@@ -19,8 +19,8 @@ from trimtab.loop.trends import Trends
 from trimtab.planner.planning import Planned
 from trimtab.recipe.resolved import decoding
 from trimtab.rollout.held_out_loss import teacher_losses
+from trimtab.rollout.row_sets import TaskSets
 from trimtab.rollout.source import RolloutSource
-from trimtab.rollout.task_sets import TaskSets
 
 _GROUPS, _EPISODES = 4, 8
 _SAME_MODEL_NATS = 1e-4

@@ -15,8 +15,7 @@ from trimtab.models.files import ModelFiles
 from trimtab.models.four_bits import can_adopt
 from trimtab.planner.workload import Rows
 from trimtab.recipe.schema import Chat, Recipe
-from trimtab.rollout.examples import ExampleSets, settle_examples
-from trimtab.rollout.task_sets import TaskSets, settle_tasks
+from trimtab.rollout.row_sets import ExampleSets, TaskSets, settle_rows
 
 _ROWS_COMPARED = 32
 
@@ -33,8 +32,9 @@ class Tokenised:
         tasks, counts = self.tasks, (len(self.tasks.train), len(self.tasks.held_out or ()))
         spread = range(0, counts[0], -(-counts[0] // _ROWS_COMPARED))
         if isinstance(tasks, TaskSets):
-            prompts = [tasks.train[number].prompt for number in spread]
-            common = self._common_start([self.codec.encode(prompt) for prompt in prompts]) if all(prompts) else 0
+            some = [tasks.train[number] for number in spread]
+            prompts = [self.codec.encode_task(task) for task in some if task.prompt]
+            common = self._common_start(prompts) if len(prompts) == len(some) else 0
             return Rows(tasks.prompt_lengths, *counts, common=common, **self._pictures())
         firsts = [tasks.train.outline(number).samples[0] for number in spread]
         common = self._common_start([sample.ids[: sample.loss_mask.argmax()] for sample in firsts])
@@ -69,8 +69,7 @@ def tokenise(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> Tokenised:
     if recipe.tuning.method == "qlora":
         _check_four_bits("model", files, architecture)
     codec = Codec(files, architecture, recipe.chat)
-    settle: Any = settle_tasks if recipe.algorithm.samples else settle_examples
-    tasks = settle(surveys, recipe.data, codec, architecture.context)
+    tasks = settle_rows(surveys, recipe.data, codec, architecture.context)
     return Tokenised(architecture, codec, tasks, can_split(recipe, surveys))
 
 

@@ -23,10 +23,15 @@ ENV_REWARD = "env"
 class Task:
     id: str
     prompt: Prompt
+    """If it ends with an assistant's message, the model continues that message."""
     row: Row
     """The columns as the file has them."""
     roles: Row
     """The same values under the names of their roles, such as `prompt` and `answer`."""
+    tools: list[Any] | None = None
+    """The schemas of the tools that the row shows to the model."""
+    template_args: Row = field(default_factory=dict)
+    """The row's own variables for the chat template."""
 
 
 @dataclass(frozen=True, eq=False)

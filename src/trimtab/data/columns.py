@@ -1,12 +1,12 @@
 """Finding columns by name, and saying what a row with other columns would be good for."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from trimtab.core.records import Row
-from trimtab.data.messages import is_blank
+from trimtab.data.message_formats import is_blank
 from trimtab.data.table import RowError
 
 PROMPTS = ("prompt", "question", "problem")
@@ -14,29 +14,11 @@ CHATS = ("messages", "conversations")
 ANSWERS = ("answer", "solution", "ground_truth", "output")
 IMAGES = ("image", "images")
 COMPLETIONS = ("completion", "response", *ANSWERS)
+CHOSEN = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
+REJECTED = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
 
 Layout = dict[str, str]
 """Role → column."""
-
-
-class KnownLayouts:
-    """Rows of one file mostly share their columns, so each set of columns is worked out once."""
-
-    def __init__(self, columns: Mapping[str, str], complete: Callable[[Row, Layout], Layout]) -> None:
-        """`complete` adds the roles that `columns` leaves open."""
-        self._columns, self._complete = columns, complete
-        self._known: dict[tuple[str, ...], Layout] = {}
-
-    def of(self, row: Row) -> Layout:
-        names = tuple(row)
-        if names not in self._known:
-            if not all(isinstance(name, str) for name in names):
-                raise RowError("column names must be text.")
-            if len(self._known) > 1000:
-                self._known.clear()
-            given = {role: required_column(row, name, role) for role, name in self._columns.items()}
-            self._known[names] = self._complete(row, given)
-        return self._known[names]
 
 
 def find_column(row: Row, name: str) -> str | None:
@@ -101,10 +83,15 @@ def missing_column(row: Row, name: str, role: str, hint: str = "") -> RowError:
 def other_algorithm(row: Row, kind: str) -> str:
     """A sentence to end an error with, if the row suits another kind of job than this one."""
     has_prompt = columns_named(row, (*PROMPTS, "instruction"))
-    if columns_named(row, ["chosen"]) and columns_named(row, ["rejected"]):
+    if columns_named(row, (*CHOSEN, *CHATS, "response")) and columns_named(row, REJECTED):
         suited, remedy = "dpo", "algorithm.name: dpo"
     elif columns_named(row, ("text", *CHATS)) or (has_prompt and columns_named(row, COMPLETIONS)):
         suited, remedy = "sft", "algorithm.name: sft"
     else:
         suited, remedy = "rl" if has_prompt else kind, "algorithm.name: grpo, with a reward"
     return "" if suited == kind else f" As they are, these rows suit {remedy}."
+
+
+def first_column(row: Row, names: Collection[str]) -> str | None:
+    """The column with the first of these names that the row has."""
+    return next(filter(None, (find_column(row, name) for name in names)), None)

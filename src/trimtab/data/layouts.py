@@ -1,64 +1,128 @@
-"""Finding the prompt and the answer in a row, whatever its columns are called."""
+"""Which column of a row has which role, for RL, SFT and DPO."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Literal
 
-from trimtab.core.records import Prompt, Row, Task
+from trimtab.core.records import Row
 from trimtab.data import columns as c
-from trimtab.data.messages import text_or_messages, with_pictures
-from trimtab.data.pictures import Album
+from trimtab.data.table import RowError
+from trimtab.recipe.data_keys import CONTEXT_ROLES
+
+Kind = Literal["rl", "sft", "dpo"]
 
 _OTHER_PROMPTS = (*c.CHATS, "instruction")
+_USUAL_COLUMNS = {
+    "id": ("id",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "enable_thinking": ("enable_thinking",),
+}
+_USUAL_SFT_COLUMNS = {"label": ("label", "kto_tag"), "reasoning": ("reasoning_content",)}
+_WEAK_PROMPTS = {"query": ("response", *c.REJECTED), "input": ("output", *c.REJECTED)}
+"""Names that mean the prompt only beside one of these other columns."""
 
 
-class TaskReading:
-    """Rows as tasks for the model to answer."""
-
-    takes_text_files = False
-
-    def __init__(self, columns: Mapping[str, str], *, needs_prompt: bool = True) -> None:
-        """A user's environment may make its own prompt. A row without one is then a task with an empty prompt."""
-        self._columns, self._needs_prompt = columns, needs_prompt
-        self._layouts = c.KnownLayouts(columns, self._complete)
-        self.column_hints = [columns["prompt"].strip().lower()] if "prompt" in columns else c.PROMPTS + _OTHER_PROMPTS
-
-    def read(self, row: Row, name: str, album: Album) -> Task | str:
-        layout = self._layouts.of(row)
-        roles = {role: row[column] for role, column in layout.items()}
-        if not (self._needs_prompt or isinstance(roles.get("prompt"), str | list | tuple)):
-            return _unprompted(name, row, roles)
-        prompt = read_prompt(row, layout["prompt"])
-        roles["prompt"] = prompt = prompt and with_pictures(prompt, c.images_beside(row, layout), album)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            # A finished conversation: the model is to write its last turn.
-            roles["prompt"] = text_or_messages(prompt[:-1], "prompt")
-            roles.setdefault("answer", prompt[-1]["content"])
-        if isinstance(verl := row.get("reward_model"), Mapping) and "ground_truth" in verl:
-            roles["answer"] = roles["answer"] if "answer" in self._columns else verl["ground_truth"]
-        if roles["prompt"] is None:
-            return "an empty prompt" if self._needs_prompt else _unprompted(name, row, roles)
-        return Task(name, roles["prompt"], row, roles)
-
-    def _complete(self, row: Row, layout: c.Layout) -> c.Layout:
-        if (prompt := layout.get("prompt") or prompt_column(row)) is None and self._needs_prompt:
-            raise c.missing_column(row, "prompt", "prompt", c.other_algorithm(row, "rl"))
-        answer = layout.get("answer") or next(filter(None, (c.find_column(row, name) for name in c.ANSWERS)), None)
-        found = {role: column for role, column in {"prompt": prompt, "answer": answer}.items() if column}
-        return layout | c.image_columns(row, layout) | found
+def column_hints(kind: Kind, named: Mapping[str, str]) -> Collection[str]:
+    """Lower-case names of the columns that are looked for, by which a CSV file's header is found."""
+    if kind == "rl":
+        named = {role: name for role, name in named.items() if role in ("prompt", "messages")}
+    usual = (*c.PROMPTS, *_OTHER_PROMPTS)
+    by_kind = {"rl": usual, "sft": (*usual, "text", "response", "output"), "dpo": (*c.CHOSEN, *c.REJECTED)}
+    return [name.strip().lower() for name in named.values()] or by_kind[kind]
 
 
-def prompt_column(row: Row) -> str | None:
-    if "reward_model" in row and "prompt" in row:
-        return "prompt"
-    return c.only_column(row, "prompt", c.PROMPTS, _OTHER_PROMPTS)
+def find_layout(row: Row, kind: Kind, named: Mapping[str, str], ignored: Collection[str]) -> c.Layout:
+    """Return the column of each role. `named` is `data.columns`, and `ignored` columns get no other role.
+
+    A layout for RL or DPO may lack a prompt. Whether that is an error depends on the job and on the row's values.
+    """
+    if not all(isinstance(name, str) for name in row):
+        raise RowError("column names must be text.")
+    given = {role: c.required_column(row, name, role) for role, name in named.items()}
+    visible = {column: None for column in row if column.strip().lower() not in ignored or column in given.values()}
+    layout = {"rl": _rl_layout, "sft": _sft_layout, "dpo": _dpo_layout}[kind](visible, given)
+
+    # For RL, a column that is named for a reward's parameter may still be the id or the system prompt.
+    taken = {column for role, column in layout.items() if kind != "rl" or role in ("prompt", "messages", "answer")}
+    free = {column: None for column in visible if column not in taken}
+    usual = _USUAL_COLUMNS | (_USUAL_SFT_COLUMNS if kind == "sft" else {})
+    if layout.get("prompt", "").strip().lower() == "instruction":
+        usual |= {"prompt_suffix": ("input",) if "context" in ignored else ("input", "context")}
+    found = {role: column for role, names in usual.items() if (column := c.first_column(free, names))}
+    return found | c.image_columns(visible, given) | layout
 
 
-def read_prompt(row: Row, column: str) -> Prompt | None:
-    name = column.strip().lower()
-    prompt = text_or_messages(row[column], "prompt", is_chat=name in c.CHATS)
-    if name == "instruction" and isinstance(prompt, str) and (extra := row.get(c.find_column(row, "input") or "")):
-        return text_or_messages(f"{prompt}\n\n{extra}", "prompt")
-    return prompt
+def _prompt_column(row: Row) -> str | None:
+    if c.find_column(row, "reward_model") and (verl := c.find_column(row, "prompt")):
+        return verl
+    return c.only_column(row, "prompt", c.PROMPTS, _OTHER_PROMPTS, ["conversation"]) or _weak_prompt(row)
 
 
-def _unprompted(name: str, row: Row, roles: Row) -> Task:
-    return Task(name, "", row, {role: value for role, value in roles.items() if role != "prompt"})
+def _weak_prompt(row: Row) -> str | None:
+    return c.first_column(row, [name for name, partners in _WEAK_PROMPTS.items() if c.columns_named(row, partners)])
+
+
+def _rl_layout(row: Row, given: c.Layout) -> c.Layout:
+    found = {
+        "prompt": given.get("prompt") or given.get("messages") or _prompt_column(row),
+        "answer": given.get("answer") or c.first_column(row, c.ANSWERS),
+        "reward_model": None if "answer" in given else c.find_column(row, "reward_model"),
+    }
+    return {role: column for role, column in found.items() if column} | given
+
+
+def _sft_layout(row: Row, named: c.Layout) -> c.Layout:
+    named = {"completion" if role == "answer" else role: column for role, column in named.items()}
+    given = {role: column for role, column in named.items() if role not in (*CONTEXT_ROLES, "id", "label", "reasoning")}
+    if "text" in given or "messages" in given:
+        return named
+    others = {column: None for column in row if column not in named.values()}
+    text = None if given else c.find_column(row, "text")
+    prompt = given.get("prompt") or c.only_column(others, "prompt", c.PROMPTS, ["instruction"])
+    chat = None if given and prompt else c.only_column(others, "messages", c.CHATS)
+    if not (prompt or chat or text):
+        prompt = _weak_prompt({column: None for column in row if column in others or column == given.get("completion")})
+        chat = None if prompt else c.find_column(others, "conversation")
+    completion = given.get("completion")
+    if completion is None and (prompt or chat):
+        completion = c.only_column(others, "completion", c.COMPLETIONS[:1], c.COMPLETIONS)
+
+    readings = []
+    if prompt and completion:
+        readings.append({"prompt": prompt, "completion": completion})
+    if chat:
+        readings.append({"messages": chat} | ({"completion": completion} if completion else {}))
+    # Alpaca's own file repeats each row, ready formatted, as `text`.
+    if text and not (completion and c.find_column(row, "instruction")):
+        readings.append({"text": text})
+    if len(readings) > 1:
+        firsts = (next(iter(reading.items())) for reading in readings)
+        keys = " or ".join(f"data.columns.{role}: {column}" for role, column in firsts)
+        raise RowError(f"the row can be read in more than one way (columns: {', '.join(row)}). Set {keys}.")
+    if readings:
+        return named | readings[0]
+
+    hint = c.other_algorithm(row, "sft")
+    if prompt or completion:
+        role = "completion" if prompt else "prompt"
+        raise c.missing_column(row, role, role, hint)
+    raise RowError(
+        f"SFT needs messages, text, or prompt and completion (found: {', '.join(row) or 'none'}). "
+        f"Name yours in data.columns, under those roles.{hint}"
+    )
+
+
+def _dpo_layout(row: Row, given: c.Layout) -> c.Layout:
+    rejected = given.get("rejected") or c.first_column(row, c.REJECTED)
+    chosen = given.get("chosen") or c.first_column(row, c.CHOSEN)
+    if rejected and not chosen:  # ms-swift adds a rejected answer to a row for SFT.
+        chosen = c.first_column(row, ("response", "output", *c.CHATS))
+    if chosen is None or rejected is None:
+        role = "rejected" if chosen else "chosen"
+        raise c.missing_column(row, role, role, c.other_algorithm(row, "dpo"))
+    layout = given | {"chosen": chosen, "rejected": rejected}
+    others = {column: None for column in row if column not in layout.values()}
+    prompt = given.get("prompt") or _prompt_column(others | {"rejected": None})
+    return layout | ({"prompt": prompt} if prompt else {})

@@ -1,33 +1,29 @@
-"""A cell that holds text or chat messages, in the spellings that data sets use."""
+"""A cell that holds text or chat messages, and the images in those messages."""
 
 import json
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trimtab.core.records import Message, Prompt
 from trimtab.core.text import plural
+from trimtab.data.message_formats import MessageRules, check_text, is_blank, read_messages
 from trimtab.data.pictures import Album
 from trimtab.data.table import RowError
 
-_SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool", "ipython": "tool"}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_IMAGE_TYPES = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 _MARK = "<image>"
+_AS_GIVEN = MessageRules()
 
 Part = dict[str, Any]
 Content = str | list[Part]
 """A list only where there is an image: of `{"type": "text", "text": str}` and `{"type": "image", "image": bytes}`."""
 
 
-def text_or_messages(value: Any, name: str, *, is_chat: bool = False) -> Prompt | None:
+def text_or_messages(value: Any, name: str, rules: MessageRules = _AS_GIVEN, *, is_chat: bool = False) -> Prompt | None:
     """None if the cell is empty. `name` is what an error calls it. In a chat column, messages may be JSON text.
 
     Image parts hold what the row gave, if anything, until `with_pictures` has read them.
     """
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_blank(value):
         return None
     if isinstance(value, str) and is_chat and value.lstrip().startswith("["):
         try:
@@ -35,10 +31,10 @@ def text_or_messages(value: Any, name: str, *, is_chat: bool = False) -> Prompt 
         except (ValueError, RecursionError):
             raise RowError("the messages are not valid JSON. Write a list of {role, content} objects.") from None
     if isinstance(value, str):
-        return _checked(value, name) if value.strip() else None
+        return check_text(value, name)
     if not isinstance(value, list | tuple):
         raise RowError(f"the {name} is a {type(value).__name__}. Write it as text, or as a list of chat messages.")
-    messages = [_message(item, number, name) for number, item in enumerate(value, start=1)]
+    messages = read_messages(value, name, rules)
     return messages if any(says_something(m) for m in messages if m["role"] != "system") else None
 
 
@@ -49,7 +45,12 @@ def read_content(value: Any, name: str) -> Prompt | None:
 
 
 def says_something(message: Message) -> bool:
-    return bool(not isinstance(message["content"], str) or message["content"].strip() or message.get("tool_calls"))
+    return not is_blank(message["content"]) or "tool_calls" in message or "reasoning_content" in message
+
+
+def as_messages(value: Prompt, role: str) -> list[Message]:
+    """Return messages as they are, and text as one message of this role."""
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
 def parts_of(content: Content) -> list[Part]:
@@ -126,67 +127,3 @@ def _with_places(messages: list[Message], count: int) -> list[Message]:
 
 def _split(text: str) -> list[Part]:
     return [part for piece in text.split(_MARK) for part in ({"type": "image"}, *parts_of(piece))][1:]
-
-
-def _message(item: Any, number: int, name: str) -> Message:
-    if not isinstance(item, Mapping):
-        raise RowError(f"message {number} of the {name} is not an object. Give it a role and a content.")
-    message = {str(key).lower(): value for key, value in item.items() if value is not None}
-    speaker = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
-    if speaker == "function_call":  # ShareGPT's way to write a call.
-        call = _json(message.pop("value", None) or message.pop("content", None), number)
-        speaker, message["tool_calls"] = "assistant", call if isinstance(call, list) else [call]
-    if (role := _SPEAKERS.get(speaker, speaker)) not in _ROLES:
-        raise RowError(f"message {number} has the role {speaker!r}. Use one of {', '.join(_ROLES)}.")
-    if not {"content", "value", "tool_calls"} & {str(key).lower() for key in item}:
-        raise RowError(f'message {number} has no "content" (found: {", ".join(map(str, item))}). Add it.')
-    content = message.pop("content", None) or message.pop("value", "")
-    return {"role": role, "content": _content(content, role, number, name)} | message
-
-
-def _content(content: Any, role: str, number: int, name: str) -> Content:
-    if isinstance(content, str):
-        return _checked(content, name)
-    parts = [_part(item, name) for item in content] if isinstance(content, list | tuple) else [None]
-    if None not in parts:
-        known = [part for part in parts if part]
-        return known if any(part["type"] == "image" for part in known) else text_of(known)
-    if role == "tool" and all(part is None for part in parts):  # A result that was saved as the value that it is.
-        with suppress(TypeError):
-            return _checked(json.dumps(content, ensure_ascii=False), name)
-    raise RowError(f"the content of message {number} is not text or images. Nothing else can be trained on.")
-
-
-def _part(item: Any, name: str) -> Part | None:
-    """Parquet gives every part every other part's keys, as nulls."""
-    given = {key: value for key, value in item.items() if value is not None} if isinstance(item, Mapping) else {}
-    if given.get("type", "image" if "image" in given else None) in _IMAGE_TYPES:
-        sources = [{"image": given[key]} for key in _IMAGE_KEYS if key in given and not is_blank(given[key])]
-        return {"type": "image"} | (sources[0] if sources else {"index": given["index"]} if "index" in given else {})
-    return {"type": "text", "text": _checked(given["text"], name)} if isinstance(given.get("text"), str) else None
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(item is None for item in value.values())
-    return (
-        value is None
-        or (isinstance(value, float) and math.isnan(value))
-        or (isinstance(value, str) and not value.strip())
-    )
-
-
-def _json(value: Any, number: int) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise RowError(f"a tool call in message {number} is not valid JSON. Mend or delete the row.") from None
-
-
-def _checked(text: str, name: str) -> str:
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        raise RowError(f"the {name} holds half a character ({text[error.start]!a}). Remove it.") from None
-    return text

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.records import Completion, Ids, Message, Prompt, Sample, Tokens
-from trimtab.data.messages import pictures_in
+from trimtab.data.messages import pictures_in, text_of
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
 
@@ -48,7 +48,7 @@ class Dialogue:
         codec = self._codec
         if not codec.has_template:
             return self._raw()
-        text = self._asked_text = codec.render(self.messages, ask=True, tools=self._tools or None) + self._opening
+        text = self._asked_text = codec.render_prompt(self.messages, self._tools or None) + self._opening
         pictures = pictures_in(self.messages)
         while self._ends and not text.startswith(self._text[: self._ends[-1].characters]):
             self._ends.pop()
@@ -77,6 +77,10 @@ class Dialogue:
         self.last_text = self._forced + codec.completion_text(ids, stop)
         lead = codec.tool_format.answer_lead if codec.has_template else ""
         message = message or {"role": "assistant", "content": self.last_text.removeprefix(lead)}
+        if codec.has_template and self.messages[-1]["role"] == "assistant" and "tool_calls" not in self.messages[-1]:
+            opening = self.messages.pop()  # The model has continued it.
+            rest = message["content"] if "tool_calls" in message else self.last_text
+            message = opening | message | {"content": text_of(opening["content"]) + rest}
         self._calls += len(message.get("tool_calls", ()))
         self.messages.append(message)
         return message, problem

@@ -35,7 +35,6 @@ class ToolFormat:
         """Messages and tools as the chat template must be given them."""
         if not tools and not any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
             return messages, tools
-        messages = [_with_plain_calls(message) for message in messages]
         if self._template_takes_tools and not self._cannot_read:
             return messages, tools
         if not self._has_told:
@@ -103,7 +102,7 @@ class ToolFormat:
         """What the model would write to make the probe's call, without the token that ends its turn."""
         codec = self._codec
         prompt = codec.render([_QUESTION], ask=True, tools=_TOOLS)
-        whole = codec.render(_exchange()[:2], ask=False, tools=_TOOLS)
+        whole = codec.render(probe_exchange()[:2], ask=False, tools=_TOOLS)
         if whole.startswith(prompt):
             text = whole[len(prompt) :]
         else:  # The template asks in one way and records in another: it opens a reasoning block, for one.
@@ -116,7 +115,7 @@ class ToolFormat:
     @cached_property
     def _template_takes_tools(self) -> bool:
         try:
-            text = self._codec.render_as_given(_exchange(), ask=True, tools=_TOOLS)
+            text = self._codec.render_as_given(probe_exchange(), ask=True, tools=_TOOLS)
             listing = self._codec.render_as_given([_QUESTION], ask=True, tools=_TOOLS)
         except RowError:
             return False
@@ -135,30 +134,11 @@ def _tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, A
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _exchange() -> list[Message]:
+def probe_exchange() -> list[Message]:
+    """A question, a call and its result, with which to find out how a template writes them."""
     call = _tool_call(0, _NAME, {_KEY: "7"})
     result = {"role": "tool", "name": _NAME, "tool_call_id": call["id"], "content": _RESULT}
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
-
-
-def _with_plain_calls(message: Message) -> Message:
-    """Templates want arguments as an object, and OpenAI's transcripts hold them as JSON text."""
-    calls = message.get("tool_calls")
-    if not calls:
-        return {key: value for key, value in message.items() if key != "tool_calls"}
-    plain = []
-    try:
-        for call in json.loads(calls) if isinstance(calls, str) else calls:
-            function = call.get("function") or call
-            arguments = function.get("arguments") or {}
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            kept = {"id": call["id"]} if call.get("id") else {}
-            plain.append(kept | {"type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-        raise RowError(
-            'tool_calls cannot be read. Write a list of {"function": {"name": ..., "arguments": {...}}}.'
-        ) from None
-    return message | {"tool_calls": plain}
 
 
 def _as_text(messages: list[Message]) -> list[Message]:
@@ -174,7 +154,8 @@ def _as_text(messages: list[Message]) -> list[Message]:
         if role == "user" and after_result:
             content = _joined(plain.pop()["content"], "\n", content)
         after_result = message["role"] == "tool" or (after_result and role == "user")
-        plain.append({"role": role, "content": content})
+        reasoning = {key: value for key, value in message.items() if key == "reasoning_content"}
+        plain.append({"role": role, "content": content} | reasoning)
     return plain
 
 

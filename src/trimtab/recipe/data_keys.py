@@ -14,13 +14,14 @@ from trimtab.recipe.scalars import anchor
 PIECE_TOKENS = 1024
 """The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
 
-HoldOut = Literal["random", "last"]
+HoldOut = Literal["by_input", "random", "last"]
 """A stored run names its rule, so a rule never changes. A new way to split gets a new name."""
 
-_BESIDE = ("tools", "image", "images")
+CONTEXT_ROLES = ("system", "history", "prompt_suffix", "tools", "chat_template_kwargs", "image", "images")
+"""The roles in `data.columns` that add to a prompt, under every algorithm."""
 _ROLES = {
-    "sft": ("prompt", "completion", "answer", "messages", "text", *_BESIDE),
-    "dpo": ("prompt", "chosen", "rejected", *_BESIDE),
+    "sft": ("prompt", "completion", "answer", "messages", "text", "reasoning", "label", "id", *CONTEXT_ROLES),
+    "dpo": ("prompt", "chosen", "rejected", "id", *CONTEXT_ROLES),
 }
 
 
@@ -60,9 +61,14 @@ class Data(f.Section):
         None, "Held-out rows, written like `train`, or a share of it such as `0.05`. Without it there is no score."
     )
     hold_out: HoldOut = key(
-        "random", "Which rows a share in `eval` takes: a fixed random choice, or the last ones, as for dated rows."
+        "by_input",
+        "Which rows a share in `eval` takes: random inputs with all their rows, random rows, or the last rows.",
     )
     columns: dict[str, f.Word] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
+    ignore: f.Words = key(
+        (),
+        "Columns and message keys to leave out on purpose; also `reasoning`, `system_messages`, `text_beside_calls`.",
+    )
     map: f.Function = key(None, "`file.py:function` that takes a row and returns a row.")
     max_prompt_tokens: f.Count | None = key(
         None, "Longest prompt allowed; not for SFT. The model's context is always a limit."
@@ -77,6 +83,12 @@ class Data(f.Section):
     )
     train_on: Literal["assistant", "last", "all"] | None = key(
         None, "What SFT learns of a conversation: the assistant's turns (the default), the last of them, or all of it."
+    )
+    reader_version: int = key(
+        2,
+        "How rows are read. A run of the first release stores 1, and so keeps the rows that it began with.",
+        ge=1,
+        le=2,
     )
 
     @property
@@ -106,7 +118,7 @@ class Data(f.Section):
             if role not in known
         ]
         rivals = [{"completion", "answer"}, {"messages", "prompt"}, {"image", "images"}]
-        rivals += [{"text", role} for role in known if role not in ("text", "image", "images")]
+        rivals += [{"text", role} for role in known if role not in ("text", "image", "images", "id", "label")]
         return problems + [
             f"data.columns: {' and '.join(sorted(pair))} are two ways to read a row. Keep one."
             for pair in rivals
@@ -116,7 +128,7 @@ class Data(f.Section):
     @model_validator(mode="after")
     def _hold_out_needs_a_share(self) -> Self:
         """A stored recipe spells out the default, and has to load with another `eval`."""
-        if self.hold_out != "random" and not isinstance(self.eval, float):
+        if self.hold_out == "last" and not isinstance(self.eval, float):
             raise ValueError("hold_out has no use unless eval is a share, such as 0.05. Set one, or remove hold_out")
         return self
 

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.protocols import Sampler
-from trimtab.core.records import ENV_REWARD, Completion, Decoding, Episode, Request, Task, Tokens, Turn
+from trimtab.core.records import ENV_REWARD, Completion, Decoding, Episode, Prompt, Request, Task, Tokens, Turn
 from trimtab.data.table import RowError
 from trimtab.envs.environments import Environments
 from trimtab.envs.outcomes import EpisodeError
@@ -107,6 +108,17 @@ class Actor:
             message = "An episode of task %s failed, and is left unscored. Later failures are only counted.\n%s"
             log.warning(message, failed[0].task.id, failed[0].error)
 
+    def _check_row(self, task: Task, prompt: Prompt, tools: Sequence[Any]) -> None:
+        """Refuse what a row gives the model and an episode in an environment could not show."""
+        if prompt is task.prompt and isinstance(prompt, str) and self._codec.is_formatted(prompt):
+            raise EpisodeError("The prompt is already in the model's chat format. With env, write it as messages.")
+        offered = {tool["function"]["name"] for tool in tools}
+        if missing := [name for tool in task.tools or () if (name := tool["function"]["name"]) not in offered]:
+            raise EpisodeError(
+                f"The row lists the tool {missing[0]}, which the environment lacks. "
+                "Add it to env.tools, or set data.ignore: [tools]."
+            )
+
     async def _play(
         self, play: _Play, host: Host[Stage], sampler: Sampler, decoding: Decoding, key: tuple[int, ...]
     ) -> None:
@@ -114,7 +126,9 @@ class Actor:
         forces_calls = self._settings.tool_choice == "required"
         if forces_calls and not tools:
             raise EpisodeError("env.tool_choice is required, and the episode has no tool. Give it one, or set auto.")
-        dialogue = play.dialogue = Dialogue(self._codec, prompt, tools, forces_calls=forces_calls)
+        self._check_row(play.task, prompt, tools)
+        codec = self._codec.for_row(play.task.template_args)
+        dialogue = play.dialogue = Dialogue(codec, prompt, tools, forces_calls=forces_calls)
         for turn in range(self._settings.max_turns):
             asked = dialogue.ask()
             if (room := self._longest - len(asked.ids)) < 1:

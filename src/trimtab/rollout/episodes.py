@@ -52,7 +52,7 @@ class Rollouts:
 
     async def _one_turn(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
         try:
-            tokens = self.codec.prompt(task.prompt)
+            tokens = self.codec.for_row(task.template_args).prompt(task.prompt, task.tools)
         except RowError as error:
             raise InputError(f"Task {task.id}: {error}") from None
         ids = tokens.ids

@@ -1,26 +1,15 @@
 """The examples that SFT and DPO train on and hold out, and batches of them. Importing this needs no torch."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trimtab.core.records import Batch, Group, Sample
-from trimtab.data.index import Numbered, hold_out, row_counts
+from trimtab.data.index import Numbered
 from trimtab.data.order import row_at
-from trimtab.recipe.data_keys import Data
-from trimtab.rollout.example_fit import FittedRows
-from trimtab.rollout.example_survey import ExampleSurvey
-from trimtab.rollout.example_tokens import Encoder
-from trimtab.rollout.picture_tally import PictureTally
-
-if TYPE_CHECKING:
-    from trimtab.models.codec import Codec
-
-__all__ = ["Example", "ExampleSets", "ExampleSurvey", "Examples", "RowSource", "settle_examples"]
+from trimtab.rollout.row_fit import FittedRows
 
 
 @dataclass(frozen=True)
@@ -55,49 +44,11 @@ class Examples:
             raise IndexError(number)
         place = number if self._ends is None else int(self._ends.searchsorted(number, side="right"))
         row = self._rows[place]
-        lesson, count = self._fitted.index[row], self._fitted.pieces.count(row)
+        item, count = self._fitted.index[row], self._fitted.pieces.count(row)
         if self._ends is None or count == 1:
-            return Example(lesson.id, tuple(self._fitted.samples(lesson, pixels=pixels)))
+            return Example(item.id, tuple(self._fitted.samples(item, pixels=pixels)))
         piece = number - int(self._ends[place]) + count
-        return Example(f"{lesson.id}#{piece + 1}", (self._fitted.pieces.sample(row, piece),))
-
-
-@dataclass(frozen=True)
-class ExampleSets:
-    train: Examples
-    held_out: Examples | None
-    fingerprints: dict[str, str]
-    dropped: dict[str, Counter[str]]
-    lengths: list[tuple[int, int]]
-    """Tokens of a pair's prompt (0 for SFT) and of the rest: of the first rows, and an upper bound for all."""
-    pictures: PictureTally
-
-    @property
-    def held_out_is_trained_on(self) -> bool:
-        """Whether `data.eval` names the training rows themselves, so that a score says nothing about unseen rows."""
-        return self.fingerprints.get("data.eval") == self.fingerprints["data.train"]
-
-    def counts(self) -> dict[str, int]:
-        return row_counts(self.train, self.held_out, self.dropped)
-
-
-def settle_examples(surveys: Sequence[ExampleSurvey], data: Data, codec: "Codec", context: int | None) -> ExampleSets:
-    encoder, pictures = Encoder(codec, data.train_on), PictureTally(codec)
-    fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in surveys}
-    rows = fitted["data.train"]
-    if isinstance(data.eval, float):
-        kept, held = hold_out(range(len(rows.index)), data.eval, data.hold_out)
-        sets = {"data.train": Examples(rows, kept), "data.eval": Examples(rows, held)}
-    else:
-        sets = {key: Examples(part, range(len(part.index))) for key, part in fitted.items()}
-    return ExampleSets(
-        sets["data.train"],
-        sets.get("data.eval"),
-        fingerprints={key: part.index.fingerprint for key, part in fitted.items()},
-        dropped={key: part.index.dropped for key, part in fitted.items() if part.index.dropped},
-        lengths=[length for part in fitted.values() for length in part.lengths],
-        pictures=pictures,
-    )
+        return Example(f"{item.id}#{piece + 1}", (self._fitted.pieces.sample(row, piece),))
 
 
 class RowSource:

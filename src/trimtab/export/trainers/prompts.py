@@ -10,11 +10,14 @@ from typing import Any
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Message, Prompt, Task
 from trimtab.core.text import plural
-from trimtab.data.index import Tasks, describe_dropped, hold_out
-from trimtab.data.messages import text_of
+from trimtab.data.index import Index, Tasks, describe_dropped
+from trimtab.data.messages import as_messages, text_of
+from trimtab.data.splits import LEFT_OUT, Selection, split_rows
 from trimtab.export.trainers.review import Review
+from trimtab.models.chat_markup import TAG
 from trimtab.models.files import ModelFiles
 from trimtab.models.template_choice import choose_template
+from trimtab.models.token_limit import surely_exceeds
 
 _SLACK_TOKENS = 16
 """A trainer may tokenise a little differently, as by adding a second start token."""
@@ -29,20 +32,8 @@ class Row:
     """JSON of all that a reward may ask for. As text it passes unchanged through any trainer's tables."""
 
 
-@dataclass(frozen=True)
-class _Kept:
-    tasks: Tasks
-    numbers: "array[int]"
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, number: int) -> Task:
-        return self.tasks[self.numbers[number]]
-
-
 class Prompts:
-    def __init__(self, review: Review, files: ModelFiles, indexes: Mapping[str, Tasks], context: int) -> None:
+    def __init__(self, review: Review, files: ModelFiles, indexes: Mapping[str, Index[Task]], context: int) -> None:
         self._recipe = recipe = review.recipe
         self._tokenizer: Any = _tokenizer(files, recipe.trust_remote_code) if files.has_tokenizer else None
         if self._tokenizer is None and recipe.chat.template:
@@ -58,12 +49,16 @@ class Prompts:
             )
         self._longest, self._cramped = 0, 0
         self._lost_fields, self._lost_types = set[str](), set[str]()
+        self._lost_parts = set[str]()
         self.dropped: Counter[str] = Counter()
         kept = {key: self._fitting(key, tasks) for key, tasks in indexes.items()}
-        self.train: Tasks = kept["data.train"]
-        self.held_out: Tasks = kept.get("data.eval", [])
-        if isinstance(recipe.data.eval, float):
-            self.train, self.held_out = hold_out(self.train, recipe.data.eval, recipe.data.hold_out)
+        inputs = {key: index.inputs.select(kept[key]) for key, index in indexes.items()}
+        usable = {key: Selection(index, kept[key]) for key, index in indexes.items()}
+        split = split_rows(recipe.data, inputs["data.train"], inputs.get("data.eval"))
+        self.train: Tasks = Selection(usable["data.train"], split.train)
+        self.held_out: Tasks = Selection(usable.get("data.eval", usable["data.train"]), split.held_out or range(0))
+        if split.left_out:
+            self.dropped[LEFT_OUT] = split.left_out
         self.limit = min(self._longest + _SLACK_TOKENS, self._context - self._new)
         """No prompt has more tokens."""
         self._report(review)
@@ -94,16 +89,16 @@ class Prompts:
         options = {"chat_template": self.template, "add_generation_prompt": True, "tokenize": False}
         return self._tokenizer.apply_chat_template(messages, **options | self._recipe.chat.template_args)
 
-    def _fitting(self, key: str, tasks: Tasks) -> _Kept:
+    def _fitting(self, key: str, tasks: Tasks) -> "array[int]":
         data, numbers = self._recipe.data, array("q")
         limit = min(data.max_prompt_tokens or 2**62, self._context - 1)
         for number in range(len(tasks)):
             task = tasks[number]
-            length = self._length(key, task)
+            length = self._length(key, task, limit)
             self._json(task, key)
             if length > limit and data.overlong == "error":
                 raise InputError(
-                    f"{key}: the prompt of task {task.id} has {length} tokens and the limit is {limit}. "
+                    f"{key}: the prompt of task {task.id} has at least {length} tokens and the limit is {limit}. "
                     "Shorten it, or set data.overlong to drop."
                 )
             if length > limit:
@@ -116,15 +111,19 @@ class Prompts:
         if not numbers:
             cause = describe_dropped(self.dropped) or "Lower sampling.max_new_tokens: no prompt leaves room for it."
             raise InputError(f"{key}: no usable row. {cause}")
-        return _Kept(tasks, numbers)
+        return numbers
 
-    def _length(self, key: str, task: Task) -> int:
+    def _length(self, key: str, task: Task, limit: int) -> int:
+        """A huge prompt is counted only until it passes the limit."""
+        self._note_lost_parts(task)
         messages = self._messages(task.prompt)
         if self._tokenizer is None:  # No text has more tokens than bytes. The trainer drops what is too long.
             size = _TEMPLATE_BYTES + sum(len(message["content"].encode(errors="replace")) for message in messages)
             return min(size, self._recipe.data.max_prompt_tokens or size, self._context - self._new)
         if self.is_raw and not isinstance(task.prompt, str):
             raise InputError(f"{key}: task {task.id} is messages, but no chat template is in use. Set chat.template.")
+        if surely_exceeds(self._tokenizer, (message["content"] for message in messages), limit):
+            return limit + 1
         try:
             return len(self._tokenizer.encode(self.text(messages), add_special_tokens=False, verbose=False))
         except Exception as error:
@@ -132,6 +131,19 @@ class Prompts:
                 f"{key}: the chat template fails on task {task.id}: {first_line(error)}. "
                 "Change the messages, chat.system or chat.template."
             ) from None
+
+    def _note_lost_parts(self, task: Task) -> None:
+        """Another trainer gets plain messages, to which it applies the template and its generation prompt."""
+        tag = TAG.match(task.prompt[:100].lstrip()) if isinstance(task.prompt, str) and self.template else None
+        parts = {
+            "does not show a row's tools": task.tools,
+            "does not apply a row's chat_template_kwargs": task.template_args,
+            "starts a new turn after an assistant's opening words": as_messages(task.prompt, "user")[-1]["role"]
+            == "assistant",
+            "applies the chat template to prompts that are already in the chat format": tag
+            and tag[0] in self.text([{"role": "user", "content": "Hello"}]),
+        }
+        self._lost_parts.update(fact for fact, applies in parts.items() if applies)
 
     def _messages(self, prompt: Prompt) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -155,6 +167,8 @@ class Prompts:
             review.change("sampling.max_new_tokens", fact)
         if self._lost_fields:
             review.change("data", f"gets each message's role and text, without {', '.join(sorted(self._lost_fields))}")
+        for fact in sorted(self._lost_parts):
+            review.change("data", fact)
         kinds = ", ".join(sorted(self._lost_types))
         review.note("data", f"hands values of type {kinds} to the reward as text", kinds)
         fact = "drops long prompts by itself, since the model has no tokenizer here to count them with"

@@ -9,10 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from trimtab import InputError
-from trimtab.data.lessons import Document
+from trimtab.data.rows import Document
 from trimtab.recipe.data_keys import Data
 from trimtab.recipe.resolved import to_tree
-from trimtab.rollout.examples import ExampleSurvey
 from trimtab.rollout.survey import Survey
 
 Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
@@ -21,9 +20,7 @@ Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("a
 def survey(rows, kind="sft", **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = Data(train="rows.jsonl", **settings)
-    return (
-        Survey(data.train, data, "data.train") if kind == "rl" else ExampleSurvey(data.train, data, "data.train", kind)
-    )
+    return Survey(data.train, data, "data.train", kind)
 
 
 def sides(row, *kind, **settings):
@@ -69,7 +66,7 @@ def test_columns_name_the_roles_and_find_the_header():
     with Path("rows.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["Export", "May"], ["Ask", "Say", "text"], ["Q", "A", "T"]])
     data = Data(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
-    assert ExampleSurvey(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
+    assert Survey(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
     assert survey([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
 
 
@@ -148,7 +145,7 @@ def test_sizes_are_known_without_a_tokenizer():
     rows = [{"prompt": "é" * 3, "chosen": "A", "rejected": "B" * size} for size in [2] * 300 + [50]]
     assert set(survey(rows, "dpo").byte_sizes) == {(6, 2), (6, 50)}
     assert max(survey([{"text": "T" * 9000}], max_tokens=100).byte_sizes) == (0, 400)
-    code = "import sys, trimtab.rollout.examples; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    code = "import sys, trimtab.rollout.row_sets; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
@@ -160,7 +157,7 @@ def test_parquet_does_not_lend_one_tool_anothers_arguments():
     rows = [row("add"), row("negate")]
     pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
     data = Data(train="rows.parquet")
-    index = ExampleSurvey(data.train, data, "data.train", "sft").index
+    index = Survey(data.train, data, "data.train", "sft").index
     assert [index[number] for number in range(2)] == [survey(rows).index[number] for number in range(2)]
 
 

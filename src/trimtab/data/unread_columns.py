@@ -1,0 +1,62 @@
+"""Columns that have no role, but whose names say that they are meant for the model or for the loss.
+
+Training without such a column would teach something else than the row says, so the row is refused. Any other column
+without a role is taken for metadata, and is named when the run starts.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trimtab.core.records import Message
+from trimtab.data.layouts import Kind
+from trimtab.data.message_formats import is_empty, read_flag
+from trimtab.data.messages import text_of
+from trimtab.data.table import RowError
+
+_PROMPT_PARTS = ("input", "context", "passage", "choices", "options", "documents", "instruction")
+_SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
+_REASONING = ("reasoning", "thinking", "thought", "cot", "complex_cot", "chain_of_thought", "rationale")
+_WEIGHTS = ("weight", "sample_weight", "loss", "loss_weight", "loss_scale", "loss_mask")
+_MEDIA = ("audio", "audios", "video", "videos", "rejected_images")
+_CALLS = ("tool_calls", "function_call", "tools", "functions")
+
+
+def matters(column: str, kind: Kind) -> bool:
+    """Whether a column of this name must not be passed over."""
+    name = column.strip().lower()
+    if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA):
+        return True
+    return kind != "rl" and (name in (*_WEIGHTS, *_CALLS) or (kind == "sft" and name in _REASONING))
+
+
+def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:
+    """Refuse a column that `matters`, unless it is empty or the messages already say what it does."""
+    name = column.strip().lower()
+    if is_empty(value) or (name in _WEIGHTS and read_flag(value)):
+        return
+    if name in _WEIGHTS:
+        problem = 'may say how to learn the row, and every row counts alike. Remove rows or give turns "weight": 0'
+    elif name in _MEDIA:
+        problem = "holds media that cannot be shown to the model. Remove those rows"
+    elif name in _CALLS:
+        problem = "would not reach the model. Write calls in the assistant's message, and tools in one column"
+    elif is_within(value, messages):
+        return
+    else:
+        role = "reasoning" if name in _REASONING else "system" if name in _SYSTEM_PROMPTS else "prompt_suffix"
+        problem = f"would not reach the model. Set data.columns.{role}: {column}"
+    raise RowError(f'the column "{column}" {problem}, or set data.ignore: [{column}].')
+
+
+def is_within(value: Any, messages: Sequence[Message]) -> bool:
+    """Whether every text in a cell is somewhere in the messages."""
+    whole = "\n".join(text_of(message["content"]) + message.get("reasoning_content", "") for message in messages)
+    return all(text.strip() in whole for text in _texts(value))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)

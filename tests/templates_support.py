@@ -1,0 +1,49 @@
+"""Tiny models under the published chat templates that come with TRL, and rows as those models get them."""
+
+import json
+import re
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.random_models import tokenizer
+from tests.envs_support import codec_of
+from trimtab.recipe.data_keys import Data
+from trimtab.rollout.row_sets import settle_rows
+from trimtab.rollout.survey import Survey
+
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+SPECIAL = re.compile(
+    r"<\|[^<>\s'\"{}]+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|</?think>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+)
+# What these models' generation_config.json declares. The token that ends an ordinary answer is found by trimtab.
+OTHER_ENDS = ("<|call|>", "<|eom_id|>", "<|tool_response>")
+
+
+def codec_under(name, model, folder, **chat):
+    """A codec with this template. Its tags are special tokens, `<think>` among them."""
+    source, words = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), tokenizer()
+    words.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    words.add_tokens(sorted({*SPECIAL.findall(source), "<think>", "</think>"}), special_tokens=True)
+    words.chat_template = source
+    words.save_pretrained(folder)
+    ends = words.convert_tokens_to_ids(["</s>", *(token for token in OTHER_ENDS if token in source)])
+    config = json.loads((model / "config.json").read_text()) | {"vocab_size": len(words), "eos_token_id": ends}
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(model / "model.safetensors", folder)
+    return codec_of(folder, **chat)
+
+
+def settle(codec, rows, kind="sft", context=None, **settings):
+    data = Data(train=rows, **settings)
+    sources = {"data.train": data.train} | ({"data.eval": data.eval} if isinstance(data.eval, tuple) else {})
+    return settle_rows([Survey(each, data, key, kind) for key, each in sources.items()], data, codec, context)
+
+
+def shown(codec, row, kind="sft", **settings):
+    """The text of each of a row's sequences, and the text of the tokens in its loss."""
+    item = settle(codec, [row], kind, **settings).train[0]
+    if kind == "rl":
+        return [codec.decode(codec.encode_task(item).tolist())], [""]
+    whole = [codec.decode(sample.ids.tolist()) for sample in item.samples]
+    return whole, [codec.decode(sample.ids[sample.loss_mask].tolist()) for sample in item.samples]
