@@ -344,8 +344,12 @@ class Codec:
         if found and not after.strip():  # It closes no turn, so the model stops by opening the next.
             roles = ("user", "tool") if self.template_reads("tool_calls") else ("user",)
             return [token for token in map(self.opening_token, roles) if token is not None]
-        token = self._special.match(after.lstrip()) if found else None
-        return [self.tokenizer.convert_tokens_to_ids(token[0])] if token else []
+        if not found or not self._special.match(after.lstrip()):
+            return []
+        token, *later = self._special.findall(after)
+        if later and token in self.reasoning.separator:  # It ends each part of a turn, and a later token the turn.
+            token = later[-1]
+        return [self.tokenizer.convert_tokens_to_ids(token)]
 
 
 def _any_of(tokens: Collection[str]) -> str:

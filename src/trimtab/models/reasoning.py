@@ -25,9 +25,14 @@ class ReasoningFormat:
     def field(self) -> str | None:
         """The key of a message from which the template takes reasoning, if it has one."""
         mentioned = [name for name in _FIELDS if self._codec.template_reads(name)]
-        shown = [name for name in mentioned if self._shows(name)]
+        shown = [name for name in mentioned if _PROBE in self._rendered(name)]
         # Some templates show their field only beside a tool call, or only when thinking is enabled.
         return shown[0] if shown else "reasoning_content" if "reasoning_content" in mentioned else None
+
+    @property
+    def separator(self) -> str:
+        """What the template writes between the reasoning in its field and the answer."""
+        return self._rendered(self.field).partition(_PROBE)[2].partition("Farewell")[0] if self.field else ""
 
     def for_template(self, message: Message) -> Message:
         """Move `reasoning_content` to where the template looks for it."""
@@ -51,12 +56,12 @@ class ReasoningFormat:
             return message | {"content": answer.lstrip("\n")}
         return message | {"reasoning_content": reasoning.strip("\n"), "content": answer.lstrip("\n")}
 
-    def _shows(self, field: str) -> bool:
+    def _rendered(self, field: str) -> str:
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell", field: _PROBE}]
         try:
-            return _PROBE in self._codec.render_as_given(exchange, ask=False)
+            return self._codec.render_as_given(exchange, ask=False)
         except RowError:
-            return False
+            return ""
 
 
 def continue_prompt(prompt: str, answer: str) -> str:

@@ -119,13 +119,18 @@ class Transcripts:
         marked = MarkedConversation(messages, tools)
         if (key := ("answer", marked.structure(), repr(earlier_turns))) not in self._is_spliced:
             last = len(messages) - 1
-            text, _ = self._as_recorded(marked.messages, marked.tools)
+            text = self._until_end_of_turn(*self._as_recorded(marked.messages, marked.tools))
             if missing := marked.first_missing(text, reasoning_from=last, exempt=earlier_turns):
-                text, _ = self._as_served(marked.messages, marked.tools)
+                text = self._until_end_of_turn(*self._as_served(marked.messages, marked.tools))
                 if marked.first_missing(text, reasoning_from=last, exempt=earlier_turns):
                     raise missing.refusal()
             self._remember(key, is_spliced=missing is not None)
         return self._is_spliced[key]
+
+    def _until_end_of_turn(self, text: str, before: str) -> str:
+        """Whatever a template writes after the turn's first end token is not learned."""
+        places = (text.find(self._codec.decode([token]), len(before)) for token in self._end_ids)
+        return text[: min((place for place in places if place > len(before)), default=len(text))]
 
     def _as_recorded(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
         """The template's text of the conversation, and the part of it that comes before the last turn's answer."""
