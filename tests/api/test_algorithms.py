@@ -82,6 +82,7 @@ def test_it_learns_and_resumes_bit_for_bit(recipe, tiny, name, monkeypatch):
     assert outcome("again") == outcome("run")
 
 
+@pytest.mark.slow
 def test_a_stop_between_the_critics_update_and_the_policys_saves_no_half_step(recipe, tiny, monkeypatch):
     algorithm = {"name": "ppo", "group_size": 1, "critic": {"model": str(tiny("qwen2")), "warmup_steps": 2}}
     changes = {"algorithm": algorithm, "run": {"steps": 4, "save_every": 1}}
@@ -96,6 +97,7 @@ def test_a_stop_between_the_critics_update_and_the_policys_saves_no_half_step(re
     assert [line["grad_norm"] > 0 for line in lines("metrics")] == [False, False, True, True]
 
 
+@pytest.mark.slow
 def test_rl_and_dpo_start_from_the_model_that_sft_left(recipe):
     taught = trimtab.train(recipe(**from_rows("sft", CHATS), run={"dir": "sft"})).model_dir
     trimtab.train(recipe(model=taught, algorithm={"kl_coef": 0.1}, optimizer={"lr": 1e-4}))

@@ -26,6 +26,7 @@ from trimtab.learner.local import LocalLearner
 pytest.importorskip("ray")
 
 
+@pytest.mark.slow
 def test_restarts_are_counted_from_the_last_checkpoint_and_end(recipe, monkeypatch):
     """The second step fails twice, and the third for ever."""
     step, losses = LocalLearner.step, Counter()

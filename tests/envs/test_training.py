@@ -47,6 +47,7 @@ def test_the_reward_of_an_env_rises_with_no_reward_key(recipe):
         assert line["logprob_gap"] < 1e-3
 
 
+@pytest.mark.slow
 def test_forced_calls_of_a_plain_function_reach_the_records(tiny, recipe):
     Path("tools.py").write_text("def add(a: int):\n    return a + 1\n")
     env = {"tools": "tools.py:add", "tool_choice": "required", "max_turns": 2}

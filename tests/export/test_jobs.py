@@ -254,6 +254,7 @@ def test_a_variable_s_value_is_in_no_file_and_is_filled_in_at_launch(tiny, monke
         launched("verl")
 
 
+@pytest.mark.slow
 def test_the_wrapper_scores_without_trimtab_installed_and_the_export_imports_no_torch(tiny):
     rewards = [{"use": "score.py:letters", "weight": 2}, "exact"]
     export(tiny(), "verl", "first", reward=rewards, algorithm={"name": "dapo"})

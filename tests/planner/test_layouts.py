@@ -59,6 +59,7 @@ def test_a_model_that_no_card_holds_is_sharded_and_a_large_batch_takes_more_card
     assert (fits, layout.is_whole, 2 <= layout.workers <= 8) == (True, False, True)
 
 
+@pytest.mark.slow
 def test_full_cards_are_passed_over(large):
     machine = with_free("8xh100", [5, 79, 5, 78, 77, 5, 5, 76])
     layout, fits, why = chosen(large(*FULL_SFT, "tuning.method=lora"), machine)
@@ -75,6 +76,7 @@ def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(la
     assert (fits, layout.sampler_devices > 0, "draw" in why) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_without_ray_one_gpu_is_taken(large, monkeypatch):
     monkeypatch.setattr("trimtab.api.planning.detect", lambda: machine_from("8xh100"))
     monkeypatch.setattr("trimtab.planner.target.torch_supports", lambda *_: True)

@@ -56,6 +56,7 @@ def test_less_memory_gives_a_slower_plan_that_fits(job):
     assert "recomputed" in plans[2].reasons[0]
 
 
+@pytest.mark.slow
 def test_what_the_recipe_pins_stays_pinned_and_a_plan_can_be_pinned_whole(job):
     pins = {"micro_batch_tokens": 777, "checkpointing": True, "offload": ["optimizer"], "parallel_episodes": 5}
     plan = trimtab.plan(job(f"resources={json.dumps(pins)}"), "h100")
@@ -86,6 +87,7 @@ def test_the_longest_completions_that_fit_are_suggested(job):
     assert not trimtab.plan(job(*overrides, f"sampling.max_new_tokens={2 * length}"), "rtx3070").fits
 
 
+@pytest.mark.slow
 def test_the_emptiest_allowed_gpu_is_taken_and_the_plan_says_so(job):
     machine = machine_from("4xh100")
     free = [20 * GIB, 70 * GIB, 60 * GIB, 3 * GIB]
@@ -100,6 +102,7 @@ def test_the_emptiest_allowed_gpu_is_taken_and_the_plan_says_so(job):
         trimtab.plan(job("resources.devices=4"), machine)
 
 
+@pytest.mark.slow
 def test_a_card_without_bfloat16_gets_float16(job):
     assert trimtab.plan(job("algorithm={rows_per_step: 1, group_size: 2}"), "t4").dtype == "float16"
     with pytest.raises(trimtab.InputError, match="has no bfloat16"):
@@ -173,6 +176,7 @@ def test_a_memory_limit_has_units(job, text, size):
     assert job(f"resources.memory_limit={text}").resources.memory_limit == size
 
 
+@pytest.mark.slow
 def test_the_bars_stand_against_the_capacity(job, capsys):
     job()
     main(["plan", "job.yaml", "resources.memory_limit=8GiB", "--machine", "h100"])
