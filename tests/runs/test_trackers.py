@@ -4,6 +4,7 @@ import shutil
 import struct
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -98,3 +99,39 @@ def test_a_missing_package_gives_its_install_command_before_anything_is_written(
     with pytest.raises(trimtab.InputError, match="pip install wandb"):
         trimtab.train(recipe(run={"trackers": "wandb"}))
     assert not Path("run").exists()
+
+
+class WandbServer:
+    """Stands in for W&B's server, which keeps the first values that it gets for a step."""
+
+    def __init__(self):
+        self.runs = {}
+
+    def init(self, id, **_):
+        history = self.runs.setdefault(id, {})
+        first = max(history, default=-1) + 1
+
+        def log(values, step):
+            if step >= first:
+                history.setdefault(step, {}).update(values)
+
+        return SimpleNamespace(step=first, offline=False, url=id, tags=(), log=log, finish=lambda **_: None)
+
+
+def test_wandb_ends_with_the_values_of_the_records_after_a_kill(recipe, monkeypatch):
+    server = WandbServer()
+    monkeypatch.setattr(pytest.importorskip("wandb"), "init", server.init)
+
+    def train(steps):
+        run = {"trackers": "wandb", "save_every": 1, "steps": steps}
+        trimtab.train(recipe(data={"eval": 0.4}, eval={"every": 1}, run=run))
+        latest = list(server.runs.values())[-1]
+        assert [(step, row["seconds"]) for step, row in latest.items() if step] == [
+            (line["step"], line["seconds"]) for line in lines("metrics")
+        ]
+        assert [row["eval/reward"] for row in latest.values()] == [line["score"] for line in lines("evals")]
+        return len(server.runs)
+
+    assert [train(1), train(2)] == [1, 1]
+    shutil.rmtree("run/checkpoints/step-000002")  # As after a kill, W&B is ahead of the checkpoint.
+    assert [train(2), train(3)] == [2, 2]
