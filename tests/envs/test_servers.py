@@ -67,7 +67,7 @@ def test_a_task_file_may_hold_arrays_json_text_and_several_servers(codec):
 def test_a_server_that_crashes_or_hangs_costs_its_episode_and_leaves_nothing(codec):
     scripts = [COUNT], [call("act", how="crash")], [call("act", how="hang")]
     fine, crashed, hung = play(codec, *scripts, env={"tools": BARE, "timeout_seconds": 2}, reward=one)
-    assert (fine.reward, crashed.reward, hung.reward) == (1, None, None)
+    assert (fine.reward, crashed.reward, hung.reward) == (1, 0, 0)
     assert "The disk is on fire" in crashed.error
     assert "gave no answer in a call of act within 2 s" in hung.error
     until(lambda: not hung_processes())

@@ -154,7 +154,7 @@ def test_an_env_keeps_its_own_state_and_a_failure_costs_one_episode(codec, caplo
     two, four, raised, hung = play(codec, *scripts, rows=[{"goal": 3}], env=env, reward=one)
     assert two.messages[0]["content"] == "Count to 3"
     assert (results(two), two.reward, results(four), four.reward) == (["1", "2"], 1.5, ["4", "raw {'x': 1}"], 1.25)
-    assert (raised.reward, raised.sequences, raised.finish_reason, hung.reward) == (None, (), "error", None)
+    assert (raised.reward, len(raised.sequences), raised.finish_reason, hung.reward) == (0, 1, "error", 0)
     assert "1 / self.count" in raised.error
     assert "stopped at its limit of 0.5 s" in hung.error
     assert "ZeroDivisionError" in caplog.text

@@ -100,12 +100,15 @@ class Functions:
     async def _call(self, signature: Signature, function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
         if isinstance(checked := signature.checked(arguments), Outcome):
             return checked
-        call = FunctionCall(signature.name, checked)
+        outcome = await self._run(function, FunctionCall(signature.name, checked))
+        return outcome.of_tool(gives_rewards=signature.gives_rewards)
+
+    async def _run(self, function: Callable[..., Any], call: FunctionCall) -> Outcome:
         try:
             if self.workers and not is_async(function):
                 return await self.workers.run(call)
             async with asyncio.timeout(self._time_limit):
                 return await call.run(function)
         except TimeoutError:
-            words = f"{signature.name} was stopped at its limit of {self._time_limit:g} s."
+            words = f"{call.name} was stopped at its limit of {self._time_limit:g} s."
             return failure(words, f"{words} If it needs longer, raise env.timeout_seconds.")

@@ -5,9 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Row
 from trimtab.data.table import RowError
 from trimtab.envs.outcomes import as_reward
@@ -15,6 +17,14 @@ from trimtab.envs.servers import Server
 
 _REWARD_KEYS = ("reward", "grade", "score")
 _A_CALL = 'Write {"name": ..., "arguments": {...}}, or a list of those.'
+_AGENT_CONFIG = {
+    "system_prompt": str,
+    "allowed_tools": list,
+    "disallowed_tools": list,
+    "response_tool_name": str,
+    "append_setup_output": bool,
+    "initial_screenshot": bool,
+}
 
 Call = tuple[str, dict[str, Any]]
 
@@ -26,6 +36,21 @@ class HudTask:
     evaluate: Sequence[Call] = ()
     agent_tools: Sequence[str] = ()
     system_prompt: str | None = None
+    allowed_tools: Sequence[str] | None = None
+    """Globs, as are `disallowed_tools`. None allows every tool."""
+    disallowed_tools: Sequence[str] = ()
+    response_tool_name: str | None = None
+    append_setup_output: bool = True
+    initial_screenshot: bool = True
+
+    def offers(self, name: str) -> bool:
+        """Whether the model may call this tool. Those that set up and evaluate the task are always hidden."""
+        if any(name == hidden for hidden, _ in (*self.setup, *self.evaluate)):
+            return False
+        if self.agent_tools and name not in self.agent_tools:
+            return False
+        is_allowed = self.allowed_tools is None or any(fnmatchcase(name, glob) for glob in self.allowed_tools)
+        return is_allowed and not any(fnmatchcase(name, glob) for glob in self.disallowed_tools)
 
 
 def read_task(row: Row, folders: Sequence[Path] = ()) -> HudTask:
@@ -44,7 +69,9 @@ def read_task(row: Row, folders: Sequence[Path] = ()) -> HudTask:
         raise RowError("agent_tools is not a list of names. Write it as one, or leave it out.")
     if not isinstance(system, str | None):
         raise RowError("system_prompt is not text. Write it as text, or leave it out.")
-    return HudTask(servers, _calls(row, "setup_tool"), _calls(row, "evaluate_tool"), allowed, system)
+    agent = _agent_config(row)
+    system = "\n\n".join(filter(None, [system, agent.pop("system_prompt", None)])) or None
+    return HudTask(servers, _calls(row, "setup_tool"), _calls(row, "evaluate_tool"), allowed, system, **agent)
 
 
 def reward_in(results: Sequence[Any]) -> float | None:
@@ -54,11 +81,37 @@ def reward_in(results: Sequence[Any]) -> float | None:
         for block in result.content:
             with suppress(ValueError, RecursionError):
                 candidates.append(json.loads(getattr(block, "text", "")))
-        for found in candidates:
-            for key in _REWARD_KEYS if isinstance(found, Mapping) else ():
+        for found in (candidate for candidate in candidates if isinstance(candidate, Mapping)):
+            for key in _REWARD_KEYS:
                 if key in found:
                     return as_reward(found[key])
+            if isinstance(found.get("subscores"), Mapping) and isinstance(found.get("weights"), Mapping):
+                return _weighted_sum(found["subscores"], found["weights"])
     return 0.0
+
+
+def _weighted_sum(subscores: Mapping[str, Any], weights: Mapping[str, Any]) -> float | None:
+    """As in hud, a subscore with no weight does not count, and the weights are not normalised."""
+    try:
+        return as_reward(
+            sum(float(score) * float(weights[name]) for name, score in subscores.items() if name in weights)
+        )
+    except ValueError as error:
+        raise TypeError(f"subscores and weights must be numbers ({error})") from None
+
+
+def _agent_config(row: Row) -> dict[str, Any]:
+    given = _object(row, "agent_config") or {}
+    if not isinstance(given, Mapping):
+        raise RowError('agent_config is not an object. Write one, such as {"allowed_tools": ["search"]}.')
+    config = _without_nulls(given)
+    for name, value in config.items():
+        if (kind := _AGENT_CONFIG.get(name)) is None:
+            raise RowError(f"agent_config has the unknown key {name}. {did_you_mean(name, _AGENT_CONFIG)}")
+        if not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(v, str) for v in value)):
+            wanted = {str: "text", list: "a list of names", bool: "true or false"}[kind]
+            raise RowError(f"agent_config.{name} must be {wanted}.")
+    return config
 
 
 def _cell(row: Row, name: str) -> Any:

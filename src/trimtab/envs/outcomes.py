@@ -2,10 +2,9 @@
 
 import io
 import json
-import math
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any
 
 MAX_RESULT_BYTES = 2**20
@@ -16,7 +15,11 @@ Content = str | list[dict[str, Any]]
 
 
 class EpisodeError(Exception):
-    """The environment broke. It costs the episode, which is left unscored."""
+    """The environment broke. If the model has acted in it, the episode counts as the worst of its step."""
+
+
+class ServiceError(EpisodeError):
+    """A server cannot be reached, or is unavailable. The model is not the cause, so the episode is left unscored."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,12 @@ class Outcome:
     done: bool = False
     report: str | None = None
     """For the user, where the fault may well be the tool's."""
+    lost_reward: bool = False
+    """Whether a tool that gives rewards failed, and so may have left out a penalty."""
+
+    def of_tool(self, *, gives_rewards: bool) -> "Outcome":
+        """This outcome of a call that reached its function."""
+        return replace(self, lost_reward=True) if self.failed and gives_rewards else self
 
 
 @dataclass(frozen=True)
@@ -79,10 +88,10 @@ def bounded(content: Content) -> Content:
 
 
 def as_reward(value: Any) -> float | None:
-    """As with reward functions, NaN and infinity are no reward."""
+    """NaN and infinity stay as they are, and count as a failure of the reward. Raises TypeError."""
     if value is not None and (isinstance(value, str) or not hasattr(value, "__float__")):
         raise TypeError(f"a reward must be a number or None, not {value!r:.80}")
-    return float(value) if value is not None and math.isfinite(value) else None
+    return None if value is None else float(value)
 
 
 def _is_image(value: Any) -> bool:

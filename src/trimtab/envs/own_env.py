@@ -88,7 +88,8 @@ class OwnEnv:
             return checked
         call = FunctionCall(signature.name, checked)
         plain = partial(in_thread, partial(call.run_plain, {call.name: function}))
-        return await self._guarded(call.name, partial(call.run, function) if is_async(function) else plain)
+        outcome = await self._guarded(call.name, partial(call.run, function) if is_async(function) else plain)
+        return outcome.of_tool(gives_rewards=signature.gives_rewards)
 
     async def _guarded(self, method: str, call: Callable[[], Awaitable[Any]]) -> Any:
         limit = asyncio.timeout(self._time_limit)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.errors import did_you_mean
@@ -27,8 +30,11 @@ class Response:
     reward: float | None = None
     done: bool = False
     tool_errors: int = 0
+    lost_reward: bool = False
 
     def earn(self, reward: float | None, done: bool) -> None:
+        if reward is not None and not math.isfinite(reward):
+            reward, self.lost_reward = None, True
         self.reward, self.done = total([self.reward, reward]), self.done or done
 
 
@@ -61,10 +67,11 @@ class Stage:
         for tool in [*offered, *(self._own.tools if self._own else ())]:
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise EpisodeError(f"Two tools are named {tool.name}. Rename one.")
-        if observation:
+        if observation and self._hud.append_setup_output:
             from trimtab.envs.sessions import outcome_from
 
-            prompt = _followed_by(prompt, outcome_from(observation[0]).content)
+            content = outcome_from(observation[0]).content
+            prompt = _followed_by(prompt, content if self._hud.initial_screenshot else _text_of(content))
         if system := self._hud.system_prompt:
             prompt = [{"role": "system", "content": system}, *_as_messages(prompt)]
         return prompt if isinstance(prompt, str) else _checked(prompt), [tool.schema for tool in self._tools.values()]
@@ -107,23 +114,37 @@ class Stage:
         """Gives the tools that the model may see."""
         listed = await asyncio.gather(*(session.open() for session in self._sessions), return_exceptions=True)
         hud, first = self._hud, len(self._sessions) - len(self._hud.servers)
-        hidden, offered = {name for name, _ in (*hud.setup, *hud.evaluate)}, []
+        offered: list[tuple[int, Tool]] = []
         for number, (session, tools) in enumerate(zip(self._sessions, listed, strict=True)):
             if isinstance(tools, BaseException):
                 raise tools
             if number < first:
-                offered += tools
+                offered += [(number, tool) for tool in tools]
                 continue
             for tool in tools:
                 name = tool.name.removeprefix(hud.servers[number - first].prefix)
                 self._of_task[tool.name] = session, name
-                if name == "response":  # hud's way to hand a server the final answer.
+                if (hud.response_tool_name or "response") in (name, tool.name):  # It is handed the final answer.
                     self._answer_to = tool.name
-                elif tool.name not in hidden and tool.name in (hud.agent_tools or [tool.name]):
-                    offered.append(tool)
+                elif hud.offers(tool.name):
+                    offered.append((number, tool))
+        if hud.response_tool_name and not self._answer_to:
+            raise EpisodeError(self._no_such_tool("agent_config.response_tool_name", hud.response_tool_name))
         if hud.agent_tools and not self._of_task.keys() & set(hud.agent_tools):
             raise EpisodeError(self._no_such_tool("agent_tools", hud.agent_tools[0]))
-        return offered
+        return self._with_distinct_names(offered)
+
+    def _with_distinct_names(self, offered: Sequence[tuple[int, Tool]]) -> list[Tool]:
+        """Takes each tool after the number of its session. A name that is taken twice gets its server's in front."""
+        uses = Counter(tool.name for tool in [*self._functions, *(tool for _, tool in offered)])
+        titles = [re.sub(r"[^A-Za-z0-9]+", "_", session.title).strip("_") for session in self._sessions]
+        labels = [
+            title if title and titles.count(title) == 1 else f"server{number}" for number, title in enumerate(titles, 1)
+        ]
+        return [
+            replace(tool, name=f"{labels[number]}_{tool.name}") if uses[tool.name] > 1 else tool
+            for number, tool in offered
+        ]
 
     async def _call_for_task(self, key: str, calls: Sequence[Call]) -> list[Any]:
         results = []
@@ -159,11 +180,16 @@ class Stage:
             self._report(name, f"{words}\n{outcome.report}")
         response.messages.append(label | {"content": outcome.content})
         response.tool_errors += outcome.failed
+        response.lost_reward |= outcome.lost_reward
         response.earn(outcome.reward, outcome.done)
 
 
 def _as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def _text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
 
 
 def _followed_by(prompt: Prompt, content: Content) -> Prompt:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +15,7 @@ from trimtab.core.protocols import Sampler
 from trimtab.core.records import ENV_REWARD, Completion, Decoding, Episode, Prompt, Request, Task, Tokens, Turn
 from trimtab.data.table import RowError
 from trimtab.envs.environments import Environments
-from trimtab.envs.outcomes import EpisodeError
+from trimtab.envs.outcomes import EpisodeError, ServiceError
 from trimtab.envs.side_loop import Host
 from trimtab.envs.stage import Stage, total
 from trimtab.models.codec import Codec
@@ -39,28 +40,32 @@ class _Play:
     tool_errors: int = 0
     limit: str | None = None
     final_reward: float | None = None
+    lost_reward: bool = False
 
-    def episode(self, error: str | None = None) -> Episode:
+    def episode(self, error: str | None = None, *, is_unscored: bool = False) -> Episode:
+        """After an `error`, the turns so far stay in the loss at the step's worst reward, unless `is_unscored`."""
         is_cut = self.limit == "length" or any(each.finish_reason == "length" for each in self.completions)
         ids, logprobs, entropies = (
             np.concatenate([np.zeros(0, kind), *(getattr(each, name) for each in self.completions)])
             for name, kind in (("ids", np.int64), ("logprobs", np.float32), ("entropies", np.float32))
         )
-        reward = None if error else total([*(turn.reward for turn in self.turns), self.final_reward])
+        # What it had earned before a failure counts towards the worst, so that a crash cannot undo a penalty.
+        reward = None if is_unscored else total([*(turn.reward for turn in self.turns), self.final_reward])
         return Episode(
             self.task,
             self.dialogue.messages if self.dialogue else [],
             self.text,
             self.first.ids,
             Completion(ids, logprobs, entropies, "length" if is_cut else "stop"),
-            reward,
+            None if error else reward,
             {ENV_REWARD: reward or 0.0} if reward is not None or (self.is_paid and not error) else {},
             error,
             self.first.images,
-            tuple(self.dialogue.sequences if self.dialogue and not error else ()),
+            tuple(self.dialogue.sequences if self.dialogue and not is_unscored else ()),
             tuple(self.turns),
             self.tool_errors,
             out_of_turns=self.limit == "max_turns",
+            failed_rewards=(ENV_REWARD,) if self.lost_reward and not error else (),
         )
 
 
@@ -79,10 +84,15 @@ class Actor:
                     await self._play(play, host, sampler, decoding, key)
                 finally:
                     sampler.forget(key)
-                play.final_reward = await host.ask(Stage.evaluate)
+                final = await host.ask(Stage.evaluate)
+                if final is None or math.isfinite(final):
+                    play.final_reward = final
+                else:
+                    play.lost_reward = True
                 return play.episode()
             except EpisodeError as error:
-                return play.episode(self._environments.secrets.hide(str(error)))
+                text = self._environments.secrets.hide(str(error))
+                return play.episode(text, is_unscored=isinstance(error, ServiceError))
             except RowError as error:
                 return play.episode(f"The episode cannot be shown to the model: {error}")
             finally:
@@ -105,8 +115,10 @@ class Actor:
             )
         if failed and not self._has_warned:
             self._has_warned = True
-            message = "An episode of task %s failed, and is left unscored. Later failures are only counted.\n%s"
-            log.warning(message, failed[0].task.id, failed[0].error)
+            first = failed[0]
+            result = "counts as the worst of its step" if first.sequences else "is left unscored"
+            message = "An episode of task %s failed, and %s. Later failures are only counted.\n%s"
+            log.warning(message, first.task.id, result, first.error)
 
     def _check_row(self, task: Task, prompt: Prompt, tools: Sequence[Any]) -> None:
         """Refuse what a row gives the model and an episode in an environment could not show."""
@@ -152,6 +164,7 @@ class Actor:
             response = await host.ask(partial(Stage.step, message=message, problem=problem))
             play.turns[-1] = replace(play.turns[-1], reward=response.reward)
             play.tool_errors += response.tool_errors
+            play.lost_reward |= response.lost_reward
             dialogue.messages += response.messages
             if response.done:
                 return
