@@ -128,7 +128,7 @@ def _check_packages(recipe: Recipe) -> None:
 
 
 def secrets_of(recipe: Recipe) -> Secrets:
-    return Secrets(str(to_tree(recipe)))
+    return Secrets.of(to_tree(recipe))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -63,7 +64,7 @@ class Environments:
     @cached_property
     def secrets(self) -> Secrets:
         """Of the tasks, once all have been noted."""
-        return Secrets(" ".join(self._task_servers))
+        return _secrets_of(self._task_servers.values())
 
     def note(self, task: Task, *, needs_reward: bool) -> None:
         """Check a row, and remember its servers. Raises RowError."""
@@ -78,7 +79,9 @@ class Environments:
         for server in found.servers:
             if self._distrust and (server.command or "${" in repr(server)):
                 deed = "runs the command" if server.command else "sends your environment variables to"
-                raise RowError(f"this task {deed} {excerpt(server.shown, 300)}. {self._distrust}")
+                raise RowError(
+                    f"this task {deed} {excerpt(_secrets_of([server]).hide(server.shown), 300)}. {self._distrust}"
+                )
             self._task_servers.setdefault(repr(server), server)
         self._most_of_a_task = max(self._most_of_a_task, sum(server.command is not None for server in found.servers))
 
@@ -95,7 +98,7 @@ class Environments:
         for server, fill in written:
             if problem := server.filled(fill).problem():
                 raise InputError(self.secrets.hide(f"The MCP server {server.shown}: {problem}"))
-        self._announce(list(dict.fromkeys(server.shown for server, _ in written)))
+        self._announce(list(dict.fromkeys(self.secrets.hide(server.shown) for server, _ in written)))
         if unset := sorted({name for text in self._task_servers for name in unset_in(text)}):
             log.warning("The tasks use variables that are not set, and so are empty: %s.", ", ".join(unset))
         self._side = SideLoop(self.settings.timeout_seconds)
@@ -141,3 +144,7 @@ class Environments:
     async def _close_workers(self) -> None:
         if self._functions.workers:
             await self._functions.workers.close()
+
+
+def _secrets_of(servers: Iterable[Server]) -> Secrets:
+    return Secrets.of({"env": {"tools": [asdict(server) for server in servers]}})

@@ -15,6 +15,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from trimtab.core.errors import InputError
+from trimtab.recipe.credentials import differ_only_in_credentials, without_credentials
 from trimtab.recipe.resolved import leaves, to_tree
 from trimtab.recipe.schema import Recipe
 
@@ -69,13 +70,14 @@ def changed_defaults(recipe: Recipe, inherited: Recipe) -> list[str]:
 
 def refused_changes(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]) -> list[str]:
     """Describe each difference from a run's stored recipe that would change what the run learns."""
-    old, new = dict(leaves(stored)), dict(leaves(to_tree(recipe)))
+    old, new = (dict(leaves(without_credentials(tree))) for tree in (stored, to_tree(recipe)))
     added = added_keys(stored, recipe, given)
     return [
         f"{key} was {old.get(key, 'not set')}, and is now {new.get(key, 'not set')}"
         for key in {**old, **new}
         if old.get(key) != new.get(key)
         and key not in added
+        and not differ_only_in_credentials(old.get(key), new.get(key))
         and not _MAY_CHANGE.fullmatch(key)
         and _from_run(old.get(key), old["run.dir"]) != _from_run(new.get(key), new["run.dir"])
     ]

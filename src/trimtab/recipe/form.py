@@ -172,7 +172,7 @@ def without_defaults(tree: dict[str, Any]) -> dict[str, Any]:
 def code_in(tree: Any) -> list[str]:
     """What in a recipe would run on this machine, or send its variables elsewhere."""
     if isinstance(tree, str):
-        return [tree] if re.search(r"\.py:\w+$|^https?://", tree) else []
+        return [tree] if re.search(r"\.py:\w+$|^https?://|\$\{\w+\}", tree) else []
     if isinstance(tree, Mapping):
         own = [inline([tree["command"], *as_list(tree.get("args") or [])])] if tree.get("command") else []
         own += ["trust_remote_code"] * (str(tree.get("trust_remote_code") or "false").lower() != "false")

@@ -1,11 +1,14 @@
 """`${VARIABLE}` stays as written in a recipe, and is filled in from the environment where the value is used."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
+from urllib.parse import quote, unquote
 
 from trimtab.core.errors import InputError
+from trimtab.recipe.credentials import credentials_in
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _WITH_DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*)(?::-?([^}]*))?\}")
@@ -33,17 +36,39 @@ def unset_in(text: str) -> set[str]:
 class Secrets:
     """Puts `${VARIABLE}` back wherever the value of one that the recipe uses turns up in output."""
 
-    def __init__(self, recipe_text: str) -> None:
-        values = {os.environ.get(name, ""): name for name, _ in _WITH_DEFAULT.findall(recipe_text)}
-        self._names = {v: values[v] for v in sorted(values, key=len, reverse=True) if len(v) >= _SHORTEST_SECRET}
+    def __init__(self, recipe_text: str, credentials: Mapping[str, str] | None = None) -> None:
+        """`credentials` are values that the recipe spells out, by the name that stands for each."""
+        values = {name: os.environ.get(name, "") for name, _ in _WITH_DEFAULT.findall(recipe_text)}
+        self._names = {
+            form: name
+            for name, value in {**values, **(credentials or {})}.items()
+            for form in _forms(value)
+            if len(form) >= _SHORTEST_SECRET
+        }
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+
+    @classmethod
+    def of(cls, tree: Mapping[str, Any]) -> Self:
+        """The secrets of a recipe's tree: its variables, and the credentials that it spells out."""
+        return cls(str(tree), credentials_in(tree))
 
     def hide(self, value: Any) -> Any:
         return _map_text(value, self._hide_text) if self._names else value
 
     def _hide_text(self, text: str) -> str:
-        for secret, name in self._names.items():
-            text = text.replace(secret, f"${{{name}}}")
-        return text
+        return self._pattern.sub(lambda found: f"${{{self._names[found[0]]}}}", text)
+
+
+def _forms(value: str) -> set[str]:
+    """How a value may be printed: stripped, with other line ends, one line at a time, escaped, or inside a URL."""
+    whole = value.strip()
+    lines = [line.strip() for line in whole.splitlines()]
+    forms = set()
+    for text in {whole, "\n".join(lines), *lines}:
+        content = text.encode(errors="surrogateescape")
+        forms |= {text, repr(text)[1:-1], repr(content)[2:-1], quote(content, safe=""), quote(content), unquote(text)}
+        forms |= {json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
+    return forms
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -53,4 +78,6 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
         return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_map_text(item, change) for item in value]
+    if type(value) is tuple:
+        return tuple(_map_text(item, change) for item in value)
     return value

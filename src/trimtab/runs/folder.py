@@ -9,6 +9,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.recipe import yaml_text
+from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.durable import partial_name, sync, to_json, write_text
@@ -101,7 +102,7 @@ class RunFolder:
         """Make the folder say that `step` steps are done."""
         on_disk = self.summary.get("format", current_format())
         self.update_summary(format=on_disk, status="running", steps=step, **summary)
-        write_text(self.path / "recipe.yaml", yaml_text.dump(recipe))
+        write_text(self.path / "recipe.yaml", yaml_text.dump(without_credentials(recipe)))
         write_text(self.path / "plan.json", to_json(plan, indent=2))
         if on_disk < current_format():  # Only now, so that a kill cannot leave an old recipe under the new number.
             self.update_summary(format=current_format())

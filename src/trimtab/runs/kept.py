@@ -57,7 +57,7 @@ class KeptRun:
 
     @property
     def secrets(self) -> Secrets:
-        return Secrets(str(self.tree))
+        return Secrets.of(self.tree)
 
     @contextmanager
     def hiding_secrets(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Training and exporting are the commands themselves, each in a process of its own."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 
 from trimtab.core.errors import InputError
 from trimtab.recipe import yaml_text
+from trimtab.recipe.credentials import credentials_in, without_credentials
 from trimtab.recipe.resolved import to_tree
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.lock import Holder
@@ -30,16 +32,22 @@ class Launcher:
         self._folder = folder
         self._started: dict[str, tuple[subprocess.Popen[bytes], Holder]] = {}
         self._stopped: set[psutil.Process] = set()
+        self._credentials: dict[str, dict[str, str]] = {}
 
     def stage(self, name: str, recipe: Recipe) -> Path:
-        """With absolute paths, so that it means the same there."""
-        file = self.output(name).with_suffix(".yaml")
+        """With absolute paths, so that it means the same there. Its credentials go through `environment`."""
+        file, tree = self.output(name).with_suffix(".yaml"), to_tree(recipe)
+        self._credentials[name] = credentials_in(tree)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            file.write_text(yaml_text.dump(to_tree(recipe)), encoding="utf-8")
+            file.write_text(yaml_text.dump(without_credentials(tree)), encoding="utf-8")
         except OSError as error:
             raise InputError(f"{self._folder} cannot be written: {error.strerror}. Choose another --runs.") from None
         return file
+
+    def environment(self, name: str) -> dict[str, str]:
+        """The variables for a command on the recipe that was last staged under this name."""
+        return {**os.environ, **self._credentials.get(name, {})}
 
     def train(self, name: str, recipe: Path, folder: Path, *overrides: str) -> None:
         if self.holder(name):
@@ -50,6 +58,7 @@ class Launcher:
             with self.output(name).open("wb") as output:
                 child = subprocess.Popen(
                     [*_TRIMTAB, "train", recipe, f"run.dir={folder}", *overrides],
+                    env=self.environment(name),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -97,10 +106,10 @@ class Launcher:
         return self._folder / f"{zlib.crc32(name.encode(errors='replace')):08x}.log"
 
 
-async def run_command(*arguments: str) -> tuple[bool, str]:
+async def run_command(*arguments: str, env: dict[str, str] | None = None) -> tuple[bool, str]:
     """Whether it succeeded, and all that it said."""
     process = await asyncio.create_subprocess_exec(
-        *_TRIMTAB, *arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        *_TRIMTAB, *arguments, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
     output, _ = await process.communicate()
     return process.returncode == 0, output.decode(errors="replace").strip()

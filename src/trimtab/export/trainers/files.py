@@ -9,6 +9,7 @@ from typing import Any
 
 from trimtab.export.trainers.job import Job, Trainer
 from trimtab.export.trainers.review import Review
+from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.tables import REWARDS
 from trimtab.recipe.user_sources import read_user_file
 from trimtab.recipe.variables import expand
@@ -53,7 +54,7 @@ def write_rewards(job: Job, folder: Path, wrapper: str, *, scales_for_leave_one_
     ]
     is_scaled = scales_for_leave_one_out and algorithm.advantage == "leave_one_out"
     settings = {
-        "rewards": entries,
+        "rewards": without_credentials({"reward": entries})["reward"],
         "max_new_tokens": recipe.sampling.max_new_tokens,
         "overlong_penalty": algorithm.overlong_penalty or 0.0,
         "scale": algorithm.group_size / (algorithm.group_size - 1) if is_scaled else 1.0,

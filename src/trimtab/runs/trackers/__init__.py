@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trimtab.core.errors import first_line
+from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.tables import TRACKERS
 from trimtab.recipe.variables import Secrets
 
@@ -27,7 +28,7 @@ class Tracked:
     name: str
     id: str
     recipe: Mapping[str, Any]
-    """With every `${VARIABLE}` as written."""
+    """With every `${VARIABLE}` as written, and one in place of each credential."""
 
 
 class Tracker(Protocol):
@@ -55,7 +56,7 @@ class Trackers:
 
     def open(self, run_id: str) -> None:
         hide = self._secrets.hide
-        run = Tracked(self._folder, Path(hide(str(self._folder))).name, run_id, hide(self._recipe))
+        run = Tracked(self._folder, Path(hide(str(self._folder))).name, run_id, hide(without_credentials(self._recipe)))
         for name in self._names:
             with self._tolerating(name):
                 self._open[name] = pkgutil.resolve_name(TRACKERS[name])(run)

@@ -55,7 +55,7 @@ def _draw_weights(studio: Studio, asked: str) -> None:
         precision = [f"--dtype={dtype.value}"] * bool(dtype.value and dtype.enabled)
         return [str(shelf.folder(name)), f"--step={step.value}", *precision]
 
-    _draw_ending(Path(name).name, target, arguments, "Replace an earlier export")
+    _draw_ending(studio, Path(name).name, target, arguments, "Replace an earlier export")
 
 
 def _draw_job(studio: Studio) -> None:
@@ -80,11 +80,17 @@ def _draw_job(studio: Studio) -> None:
         return [str(staged), *[f"--machine={studio.machine}"] * bool(studio.machine)]
 
     _draw_ending(
-        draft.file.stem, target, arguments, "Force: replace an earlier export, and accept what the trainer lacks"
+        studio,
+        draft.file.stem,
+        target,
+        arguments,
+        "Force: replace an earlier export, and accept what the trainer lacks",
     )
 
 
-def _draw_ending(stem: str, target: ui.select, arguments: Callable[[], Awaitable[list[str]]], forcing: str) -> None:
+def _draw_ending(
+    studio: Studio, stem: str, target: ui.select, arguments: Callable[[], Awaitable[list[str]]], forcing: str
+) -> None:
     def usual() -> str:
         return printable(f"exports/{stem}-{target.value}")
 
@@ -95,7 +101,7 @@ def _draw_ending(stem: str, target: ui.select, arguments: Callable[[], Awaitable
         with outcome.clear():
             waiting("Exporting")
         flags = [f"--to={target.value}", f"--out={out.value.strip() or usual()}", *["--force"] * bool(force.value)]
-        has_worked, said = await run_command("export", *given, *flags)
+        has_worked, said = await run_command("export", *given, *flags, env=studio.shelf.launcher.environment(".export"))
         start.enable()
         first, _, rest = said.removeprefix("Error: ").partition("\n")
         with outcome.clear():
