@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.test_readers import ROWS, as_csv, as_jsonl, index, read
+from tests.pictures_support import noise, saved
 from trimtab import InputError
 from trimtab.data import contents, parquet_files
 
@@ -145,6 +146,12 @@ def test_a_long_value_that_rows_share_is_decoded_a_few_rows_at_a_time(monkeypatc
     assert max(sizes) < 20_000
 
 
+def test_parquet_that_repeats_a_long_value_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr(parquet_files, "EXPANSION_FLOOR", 2**20)
+    with pytest.raises(InputError, match="more than 10,000 times its size"):
+        read("a.parquet", as_parquet([{"prompt": "x" * 100_000}] * 200, compression="zstd"))
+
+
 @pytest.mark.parametrize("others", [0, 50])
 def test_a_parquet_row_past_the_size_limit_is_refused(monkeypatch, others):
     monkeypatch.setattr(parquet_files, "MAX_ROW_BYTES", 10_000)
@@ -187,3 +194,12 @@ def test_a_limit_or_a_slice_reads_only_what_it_needs_of_a_hub_dataset(hub):
         index("some/quiz")
     Path("hub/train-1.parquet").unlink()
     assert prompts("some/quiz:train[:10%]") == ["p0", "p1"]
+
+
+def test_streamed_images_stay_the_bytes_of_their_files(hub):
+    import datasets
+
+    image = saved(noise())
+    rows = datasets.Dataset.from_list([{"prompt": "a", "image": {"bytes": image, "path": None}}] * 3)
+    rows.cast_column("image", datasets.Image()).to_parquet("hub/train-0.parquet")
+    assert [task.row["image"]["bytes"] for task in index("some/quiz:train[:2]")] == [image] * 2

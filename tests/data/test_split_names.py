@@ -39,6 +39,7 @@ def read(key="data.train", path="d", **keys):
         (["Quiz_Train.JSONL"], ["quiz_dev.json"], ["dataset_info.json"]),
         (["train.jsonl.gz"], ["test.jsonl.gz"], ["README.md"]),
         (["train.jsonl"], ["test.jsonl"], ["train.jsonl.gz", "train.xlsx", "prepare.py", "stats.json"]),
+        (["quiz_train.json"], ["quiz_test.json"], ["notes.txt"]),
         (["contest.jsonl", "latest.jsonl"], ["test-1.jsonl", "test-2.jsonl"], []),
         (["code_eval_train.jsonl"], ["code_eval_test.jsonl"], []),
         (["data/train-00000-of-00001.jsonl"], ["data/test-00000-of-00001.jsonl"], ["README.md"]),
@@ -61,8 +62,8 @@ def test_split_and_include_choose_among_the_splits():
 
 
 def test_source_code_has_no_splits():
-    folder("train.py", "test.py", "eval.json")
-    assert len(read()) == 3
+    folder("train.py", "test.py", "train_config.json", "data/a.jsonl")
+    assert len(read()) == 4
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,7 @@ def test_source_code_has_no_splits():
         (["train.jsonl"], "data.eval", "has no test or validation split"),
         (["main/train.jsonl", "hard/train.jsonl"], "data.train", "several datasets: hard, main"),
         (["rows.jsonl", "prepare.py"], "data.train", r"both rows \(rows.jsonl\) and other files \(prepare.py\)"),
+        (["quiz.csv", "notes.txt"], "data.train", r"both rows \(quiz.csv\)"),
         (["README.md", "train.tar.gz"], "data.train", "no text but its README or licence, and train.tar.gz"),
     ],
 )

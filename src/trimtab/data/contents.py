@@ -149,10 +149,9 @@ def chunks(path: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
         raise InputError(f"{path}: cannot be decompressed ({first_line(error)}). Is it damaged or cut short?") from None
 
 
-def expands_too_far(path: Path, remedy: str) -> InputError:
+def expands_too_far(path: Path, remedy: str, limit: int = MAX_EXPANSION) -> InputError:
     return InputError(
-        f"{path}: it unpacks to more than {MAX_EXPANSION} times its size, which is the limit. "
-        f"If you trust it, {remedy}."
+        f"{path}: it unpacks to more than {limit:,} times its size, which is the limit. If you trust it, {remedy}."
     )
 
 

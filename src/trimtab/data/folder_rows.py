@@ -18,7 +18,6 @@ from trimtab.recipe.tables import READERS, format_suffix
 
 log = logging.getLogger(__name__)
 
-_ONLY_FOR_ROWS = (".jsonl", ".ndjson", ".parquet")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -32,10 +31,17 @@ def is_dataset(folder: Path, source: Source, key: str) -> bool:
         return bool(data)
     if flat or source.include:
         return False
-    near_the_top = sorted(name for name in data if PurePosixPath(name).parent.as_posix() in (".", "data"))
-    tables = [name for name in near_the_top if format_suffix(name) in _ONLY_FOR_ROWS or _stem(name) == "train"]
-    if any(split_of(name) == "train" and "/" not in name for name in tables):
+    at_the_top = sorted(name for name in data if "/" not in name)
+    # A JSON file is as likely to hold settings, such as train_config.json, unless the names say otherwise.
+    has_splits = len({split_of(name) for name in at_the_top} - {None}) > 1
+    tables = [
+        name
+        for name in at_the_top
+        if format_suffix(name) != ".json" or _stem(name) == "train" or (has_splits and split_of(name) == "train")
+    ]
+    if any(split_of(name) == "train" for name in tables):
         return True
+    tables += sorted(name for name in data if name.startswith("data/") and split_of(name) == "train")
     if tables:
         raise InputError(
             f"{key}: {folder} holds both rows ({tables[0]}) and other files ({min(others)}). To learn from the rows, "

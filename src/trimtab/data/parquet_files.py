@@ -18,6 +18,8 @@ from trimtab.data.table import MAX_ROW_BYTES, ReadOptions, without_padding
 _BATCH_ROWS, _BATCH_BYTES = 1024, 16 * 2**20
 _SMALL_GROUP_ROWS, _SMALL_GROUP_BYTES = 2048, 256 * 2**20
 _DECODED_VALUE_BYTES = 8
+_MAX_DECODED_EXPANSION = 10_000
+"""A value that rows share, such as a system prompt, is stored once, so honest files pass `MAX_EXPANSION` here."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class ParquetFile:
 
     def scan(self) -> Iterator[tuple[int, int, Any]]:
         self._first_rows, self._pieces = [], []
-        index = 0
+        index = decoded = 0
+        most_decoded = max(EXPANSION_FLOOR, _MAX_DECODED_EXPANSION * self._path.stat().st_size)
         with self._opened() as file:
             self._metadata = file.metadata
             for group in range(file.num_row_groups):
@@ -62,6 +65,8 @@ class ParquetFile:
                     self._add_piece(index, _InPlace(group, batch_rows))
                 for batch in file.iter_batches(batch_rows, row_groups=[group], use_threads=False):
                     self._refuse_long_rows(batch, index)
+                    if (decoded := decoded + batch.nbytes) > most_decoded:
+                        raise expands_too_far(self._path, "save it as JSON Lines", _MAX_DECODED_EXPANSION)
                     rows = batch.to_pylist()
                     if not is_small:
                         self._add_piece(index, self._copy(rows))
