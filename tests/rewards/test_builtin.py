@@ -1,7 +1,12 @@
 from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from benchmarks.math_reward import FOLDER, errors, read_pairs
+from trimtab import Recipe
+from trimtab.data.index import Index
 from trimtab.rewards.builtin import contains, exact, length, regex, valid_json
 from trimtab.rewards.math_answer import math_answer
 
@@ -63,3 +68,72 @@ def test_without_an_answer_json_must_be_an_object_or_array():
 )
 def test_math_compares_final_answers(completion, answer, score):
     assert math_answer(completion, answer) == score
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.txt")), ids=lambda path: path.stem)
+def test_math_pays_no_wrong_answer_and_refuses_at_most_one_right_answer_in_a_hundred(path):
+    pairs = read_pairs(path)
+    found = errors(math_answer, pairs)
+    assert [pair for pair in found if not pair.is_right] == []
+    assert len(found) <= sum(pair.is_right for pair in pairs) / 100, found
+
+
+def test_a_list_of_answers_is_needed_whole_by_math():
+    assert [math_answer(text, [2, 3]) for text in ("3, 2", "2")] == [1, 0]
+    assert math_answer("1/2", ["0.5"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("reward", "right", "wrong"),
+    [(exact, "Lima", "Rome"), (contains, "Lima", "Rome"), (valid_json, "[4]", "[9]"), (math_answer, "4", "9")],
+)
+@pytest.mark.parametrize(
+    ("form", "score"),
+    [
+        ("<think>WRONG</think>\nRIGHT", 1),
+        ("WRONG</think>RIGHT", 1),
+        ("<think>WRONG</think><answer> RIGHT </answer>", 1),
+        ("<think>RIGHT</think>WRONG", 0),
+        ("<think><answer>RIGHT</answer>", 0),
+        ("<answer>WRONG</answer><answer>RIGHT</answer>", 0),
+        ("WRONG or RIGHT", 0),
+        ("RIGHT or WRONG", 0),
+    ],
+)
+def test_only_the_one_final_answer_counts(reward, right, wrong, form, score):
+    assert reward(form.replace("RIGHT", right).replace("WRONG", wrong), right) == score
+
+
+@pytest.mark.parametrize(
+    "text", ["It is 142.", "4.5", "0.4", "-4", "-$4", "4,000", "3/4", "A4", "2^4", "1, 2, 3, 4", "4 5 6", "3\n4\n5"]
+)
+def test_contains_takes_no_part_of_a_number_and_no_list_of_guesses(text):
+    assert contains(text, 4) == contains(text, "4") == 0
+
+
+@pytest.mark.parametrize("text", ["4", "It is 4.", "3 + 1 = 4", "**4**", "$4.00", "4kg", "答案是4。", "4, I think"])
+def test_contains_finds_a_whole_number(text):
+    assert contains(text, 4) == contains(text, "4") == contains(text, 4.0) == 1
+
+
+def test_contains_finds_whole_words():
+    assert [contains("Limassol", "Lima"), contains("I know", "no"), contains("Lima's", "Lima")] == [0, 0, 1]
+    assert [contains("首都是北京市", "北京"), contains("Use C++.", "C++"), contains("cafe\u0301", "café")] == [1, 1, 1]
+
+
+def test_exact_compares_a_number_by_its_value_and_text_as_text():
+    assert [exact("7", 7.0), exact("7.0", 7), exact("1,200", 1200), exact("true", True), exact("0.00001", 1e-5)] == [
+        1
+    ] * 5
+    assert [exact("7.1", 7), exact("3.1", "3.10"), exact("1", True), exact("nan", float("nan"))] == [0, 0, 0, None]
+
+
+def test_json_ignores_the_nulls_with_which_parquet_pads_an_answer():
+    answers = [{"name": "Ada", "pets": [{"cat": 1}]}, {"age": 3, "pets": [{"dog": 2}]}]
+    pq.write_table(pa.table({"prompt": ["a", "b"], "answer": answers}), "rows.parquet")
+    data = Recipe(model="a/b", data={"train": "rows.parquet"}, reward="json").data
+    answer = Index(data.train, data, "data.train", lambda task: None)[0].roles["answer"]
+    assert valid_json('{"name": "Ada", "pets": [{"cat": 1}]}', answer) == 1
+    assert valid_json('{"name": "Ada", "pets": [{"cat": 1}], "age": 3}', answer) == 0
+    assert valid_json('{"pets": [{"cat": 1}]}', answer) == 0
+    assert valid_json("{}", '{"name": null}') == valid_json('{"a": 1, "a": 2}', {"a": 2}) == 0

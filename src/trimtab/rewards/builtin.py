@@ -1,43 +1,74 @@
 """The built-in rewards that compare text. Each returns None for a row whose answer is empty."""
 
 import json
+import math
 import re
+import unicodedata
+from decimal import Decimal
 from typing import Any
 
+from trimtab.rewards.final_answer import final_answer
+
 _NO_ANSWER: Any = object()
+_NUMBER = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}\b)?")
+# Scripts without spaces between words, such as Chinese and Thai, have no boundary to respect.
+_LETTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
+_OR_BEFORE = r"[\w*$\"',)] or (?:maybe |perhaps )?[*$\"'(]*\Z"
+_OR_AFTER = r"[*$\"',)]* or\b"
+# What makes a number part of a larger one, or one of a list, when it stands before it and after it.
+_JOINED_BEFORE = re.compile(rf"(?:{_LETTER}|\d[.,/:]|[\^√]\{{?|\d[,;]?\s+|\d,? and |{_OR_BEFORE})\Z")
+_JOINED_AFTER = re.compile(rf"[.,/:]\d|\^|[,;]?[ ]+-?\d|\n-?\d+(?:\n|\Z)|,? and -?\d+\b(?! [a-z])|{_OR_AFTER}")
 
 
 def exact(completion: str, answer: Any, ignore_case: bool = False) -> float | None:
-    """1 if the completion is the answer, white space around them aside."""
-    accepted = _accepted(answer, ignore_case)
-    return float(_folded(completion, ignore_case) in accepted) if accepted else None
+    """1 if the final answer is the row's, white space around them aside. A number is compared by its value."""
+    accepted = _accepted(answer)
+    given = _folded(final_answer(completion), ignore_case)
+
+    def equals(item: Any) -> bool:
+        if _is_number(item):
+            return bool(_NUMBER.fullmatch(given)) and _decimal(given) == _decimal(str(item))
+        return given in _spellings(item, ignore_case)
+
+    return float(any(map(equals, accepted))) if accepted else None
 
 
 def contains(completion: str, answer: Any, ignore_case: bool = False) -> float | None:
-    """1 if the answer occurs in the completion."""
-    accepted = _accepted(answer, ignore_case)
-    return float(any(text in _folded(completion, ignore_case) for text in accepted)) if accepted else None
+    """1 if the row's answer occurs in the final answer as a whole word or number, and not as one of several offered."""
+    accepted = _accepted(answer)
+    given = _folded(final_answer(completion), ignore_case)
+
+    def occurs(item: Any) -> bool:
+        if _is_number(item) or _NUMBER.fullmatch(str(item).strip()):
+            return _has_number(given, _decimal(str(item).strip()))
+        return any(_has_words(given, words) for words in _spellings(item, ignore_case))
+
+    return float(any(map(occurs, accepted))) if accepted else None
 
 
 def regex(completion: str, pattern: str) -> float:
-    """1 if the pattern is found in the completion."""
+    """1 if the pattern is found in the completion. It sees the reasoning too, so that it can check a format."""
     return float(re.search(str(pattern), completion) is not None)
 
 
 def valid_json(completion: str, answer: Any = _NO_ANSWER) -> float | None:
-    """1 if the whole completion is JSON that equals the answer; without an answer column, any object or array."""
-    if answer is None or answer == "":
+    """1 if the whole final answer is JSON that equals the row's; without an answer column, any object or array."""
+    if _is_empty(answer):
         return None
+    # A table pads each object with the other rows' keys, as nulls. JSON text is as its author wrote it.
+    may_be_padded = not isinstance(answer, str)
     if isinstance(answer, str):
         try:
             answer = json.loads(answer)
         except ValueError:
             raise ValueError(f"the json reward compares with the answer, which is not JSON: {answer[:60]!r}") from None
-    try:
-        value = json.loads(completion, parse_constant=_refuse)
-    except (ValueError, RecursionError):
-        return 0.0
-    return float(isinstance(value, dict | list) if answer is _NO_ANSWER else _same(value, answer))
+    for text in (completion, final_answer(completion)):  # A tag within one of the JSON's strings is only text.
+        try:
+            value = json.loads(text, parse_constant=_refuse, object_pairs_hook=_without_repeated_keys)
+        except (ValueError, RecursionError):
+            continue
+        return float(isinstance(value, dict | list) if answer is _NO_ANSWER else _same(value, answer, may_be_padded))
+    return 0.0
 
 
 def length(episode: Any, target: int) -> float:
@@ -45,23 +76,69 @@ def length(episode: Any, target: int) -> float:
     return min(episode.token_count, int(target)) / max(episode.token_count, int(target))
 
 
-def _accepted(answer: Any, ignore_case: bool) -> list[str]:
-    answers = answer if isinstance(answer, list | tuple) else [answer]
-    return [text for item in answers if item is not None and (text := _folded(str(item), ignore_case))]
+def _accepted(answer: Any) -> list[Any]:
+    return [item for item in (answer if isinstance(answer, list | tuple) else [answer]) if not _is_empty(item)]
+
+
+def _is_empty(answer: Any) -> bool:
+    is_missing = answer is None or (isinstance(answer, float) and math.isnan(answer))
+    return is_missing or (isinstance(answer, str) and not answer.strip())
+
+
+def _is_number(answer: Any) -> bool:
+    return isinstance(answer, int | float | Decimal) and not isinstance(answer, bool)
+
+
+def _decimal(number: str) -> Decimal:
+    return Decimal(number.replace(",", ""))
+
+
+def _spellings(answer: Any, ignore_case: bool) -> set[str]:
+    """A row's answer may have reasoning of its own, and a boolean may be written as Python or as JSON does."""
+    texts = [str(answer), json.dumps(answer)] if isinstance(answer, bool) else [final_answer(str(answer))]
+    return {_folded(text, ignore_case) for text in texts} - {""}
 
 
 def _folded(text: str, ignore_case: bool) -> str:
-    return text.strip().casefold() if ignore_case else text.strip()
+    text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("−", "-")
+    return text.casefold() if ignore_case else text
+
+
+def _has_number(text: str, number: Decimal) -> bool:
+    for found in _NUMBER.finditer(text):
+        before = text[max(0, found.start() - 20) : found.start()]
+        value = -_decimal(found[0]) if before.endswith("-$") else _decimal(found[0])
+        if value == number and not (_JOINED_BEFORE.search(before) or _JOINED_AFTER.match(text, found.end())):
+            return True
+    return False
+
+
+def _has_words(text: str, words: str) -> bool:
+    start = rf"(?<!{_LETTER})" if re.match(_LETTER, words[0]) else ""
+    end = rf"(?!{_LETTER}|[.,]\d)" if words[-1].isdigit() else rf"(?!{_LETTER})" if re.match(_LETTER, words[-1]) else ""
+    return any(
+        not re.search(_OR_BEFORE, text[max(0, found.start() - 20) : found.start()])
+        for found in re.finditer(rf"{start}{re.escape(words)}{end}(?!{_OR_AFTER})", text)
+    )
 
 
 def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _same(value: Any, answer: Any) -> bool:
-    """Equality in which true is not 1."""
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("a key with two values offers two answers")
+    return mapping
+
+
+def _same(value: Any, answer: Any, may_be_padded: bool) -> bool:
+    """Equality in which true is not 1. Where the answer may be padded, a key that is null there may be absent."""
     if isinstance(value, dict) and isinstance(answer, dict):
-        return value.keys() == answer.keys() and all(_same(value[key], answer[key]) for key in value)
+        has_keys = value.keys() <= answer.keys() if may_be_padded else value.keys() == answer.keys()
+        return has_keys and all(_same(value.get(key), answer[key], may_be_padded) for key in answer)
     if isinstance(value, list) and isinstance(answer, list):
-        return len(value) == len(answer) and all(map(_same, value, answer))
+        return len(value) == len(answer) and all(
+            _same(*pair, may_be_padded) for pair in zip(value, answer, strict=True)
+        )
     return value == answer and isinstance(value, bool) == isinstance(answer, bool)

@@ -1,0 +1,38 @@
+"""The part of a completion that the built-in rewards score: what it says outside its reasoning."""
+
+import re
+
+_TAG = r"think|thinking|thought|reasoning|seed:think"
+_OPENING = re.compile(rf"<(?:{_TAG})>|\[THINK\]|<\|begin_of_thought\|>|<start_working_out>", re.IGNORECASE)
+_CLOSING = re.compile(rf"</(?:{_TAG})>|\[/THINK\]|<\|end_of_thought\|>|<end_working_out>", re.IGNORECASE)
+_REASONING_TAG = re.compile(f"({_OPENING.pattern})|{_CLOSING.pattern}", re.IGNORECASE)
+_ANSWER = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.IGNORECASE | re.DOTALL)
+
+
+def without_reasoning(completion: str) -> str:
+    """Return the text outside `<think>` blocks and their like. A block that is never closed runs to the end."""
+    kept: list[str] = []
+    start, is_reasoning = 0, False
+    for tag in _REASONING_TAG.finditer(completion):
+        if tag[1] and not is_reasoning:
+            kept.append(completion[start : tag.start()])
+        elif not tag[1] and not is_reasoning:
+            kept.clear()  # The chat template opened the block, so all that came before was reasoning.
+        start, is_reasoning = tag.end(), bool(tag[1])
+    return "".join(kept if is_reasoning else [*kept, completion[start:]])
+
+
+def final_answer(completion: str) -> str:
+    """Return the text outside any reasoning, or only what its `<answer>` tags hold.
+
+    Tags that hold different answers are joined with "or", since together they are a hedge.
+    """
+    text = without_reasoning(completion)
+    tagged = dict.fromkeys(found[2].strip() for found in _ANSWER.finditer(text))
+    return " or ".join(filter(None, tagged)) if tagged else text.strip()
+
+
+def ends_in_reasoning(prompt: str) -> bool:
+    """Whether a prompt ends by opening a block of reasoning, as many reasoning models' templates do."""
+    tags = list(_OPENING.finditer(prompt))
+    return bool(tags) and not prompt[tags[-1].end() :].strip()

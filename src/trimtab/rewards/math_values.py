@@ -1,0 +1,324 @@
+"""Whether two answers are the same value. Numbers are compared here, and algebra by Math-Verify."""
+
+import logging
+import re
+from dataclasses import dataclass
+from decimal import Context, Decimal
+from fractions import Fraction
+from functools import cache, lru_cache
+from typing import Any
+
+from trimtab.rewards.math_notation import (
+    FUNCTIONS,
+    GROUPED_NUMBER,
+    MAGNITUDES,
+    UNITS,
+    as_latex,
+    closing_bracket,
+    with_digits,
+)
+
+_LARGEST_EXPONENT = 10_000
+_MOST_VALUES = 64
+_ROUNDED_DIGITS = 5
+"""A decimal with this many significant digits may stand for a value that has no end, as 0.33333 does for 1/3."""
+_FLOAT_DIGITS = 12
+"""A decimal with more significant digits than this was printed from a float, and its last ones are noise."""
+
+_TEXT = re.compile(r"\\(?:text[a-z]*|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol) *\{([^{}]*)\}")
+_SEPARATOR = re.compile(rf"(?P<kept>(?<![\d.,]\d)(?<![\d.])(?:{GROUPED_NUMBER}))|[(\[{{}}\])]|[,;]|\b(?:and|or)\b")
+_DECIMAL = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))(?: *(?:\\times|\\cdot|\*) *10\^\{([-+]?\d{1,4})\})?")
+_FRACTION = re.compile(r"(-?) *(?:(\d+)(?: +| *(?=\\)))?(?:(\d+) */ *(\d+)|\\frac *\{(\d+)\} *\{(\d+)\})")
+_REPEATING = re.compile(r"(-?)(\d*)\.(\d*?)(?:\\(?:overline|bar|dot) *\{?(\d+)\}?|(\d+?)\5+\d?(?:\.\.\.|\\l?dots))")
+_ARITHMETIC = re.compile(r"[-\d. ()]*\d[ )]*(?:(?:[-+*]|\\times|\\cdot)[ (]*[\d.]+[ )]*)+")
+_CURRENCY = re.compile(r"\\?\$|[€£¥₹]|\\(?:pounds|euro)\b|\b(?:Rs\.?|USD|EUR)(?= *\d)")
+_LEAD = re.compile(r"^(?:(?:the|final|answer|is|about|approximately|option)\b[ :]*|\\approx|=| )+", re.IGNORECASE)
+_UNIT = re.compile(
+    r"(?<=[\d})i°])(?P<unit> *° ?[CF]?| *[a-zA-Z\u4e00-\u9fff](?:[a-zA-Z\u4e00-\u9fff ./'-]|\^\{?-?\d\}?|\\cdot)*)$"
+)
+_CHANGES_THE_VALUE = re.compile(rf"\b(?:{FUNCTIONS}|squared|cubed|factorial|dozen|not|wrong|incorrect|infinity)\b")
+_RELATION = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])|\\[lg]t\b")
+
+
+@dataclass(frozen=True)
+class _Value:
+    """One value of an answer, apart from what was written around it."""
+
+    formula: str
+    name: str | None = None
+    """The `x` of `x = 5`."""
+    unit: str | None = None
+    is_percentage: bool = False
+    factor: int = 1
+    """The 1,000,000 of "2.5 million"."""
+
+
+def same_answer(expected: str, given: str) -> bool:
+    """Whether two answers in plain notation hold the same values, no more and no fewer."""
+    expected, given = _tidied(expected), _tidied(given)
+    if not given:
+        return False
+    if "." in expected and "," not in expected:  # Then the comma of 2,74 is a decimal one.
+        given = re.sub(r"^(-?\d+),(\d\d?)(?![\d,.])", r"\1.\2", given)
+    if _as_words(expected) == _as_words(given):
+        return True
+    (expected_brackets, wanted), (given_brackets, offered) = _elements(expected), _elements(given)
+    if len(offered) > _MOST_VALUES + len(wanted):
+        return False
+    if expected_brackets or given_brackets:  # A point, a vector or an interval.
+        if _RELATION.search(expected + given):
+            return _same_by_algebra(expected, given)
+        are_alike = len({expected_brackets, given_brackets} - {""}) == 1 and len(wanted) == len(offered)
+        return are_alike and all(map(same_answer, wanted, offered))
+    if len(wanted) == len(offered) == 1:
+        return _same_value(wanted[0], offered[0])
+    if _RELATION.search(expected + given) and r"\cup" in expected + given:
+        return _same_by_algebra(r"\cup ".join(wanted), r"\cup ".join(offered))
+    matches = [[same_answer(one, other) for other in offered] for one in wanted]
+    # A value may be said twice, as in "1/2, or 0.5", unless the expected answer itself counts repeats.
+    is_complete = all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+    return is_complete and (len(wanted) in (1, len(offered)) or len(set(wanted)) == len(wanted))
+
+
+def _tidied(answer: str) -> str:
+    """Remove markup, currency signs and the words that lead up to a value."""
+    count = 1
+    while count:
+        answer, count = _TEXT.subn(lambda found: found[1] if found[1] in ("e", "i") else f" {found[1]} ", answer)
+    answer = re.sub(r"\\(?:begin|end)\{(?:align|equation|gather)[a-z]*\*?\}|\*\*|\\[()\[\]]", " ", answer)
+    if "matrix" not in answer and "array" not in answer:
+        answer = answer.replace("&", "").replace("\\\\", " ")
+    answer = _LEAD.sub("", " ".join(_CURRENCY.sub("", answer).split()))
+    answer = re.sub(r"(?<!\.)\.$", "", answer).strip(" ,")
+    answer = re.sub(r"^[a-z] ?\\in(?![a-z]) ?|\( ?[a-z](?: ?, ?[a-z])+ ?\) ?= ?", "", answer)
+    if answer.startswith("{") and closing_bracket(answer, 0) == len(answer) - 1:
+        return _tidied(answer[1:-1])
+    return answer if re.search(r"\d", answer) else with_digits(answer)
+
+
+def _as_words(answer: str) -> str:
+    """For answers that are equal as text, such as a name or the letter of a choice."""
+    answer = re.sub(r"^\(? ?([A-Ea-e]) ?\)$", r"\1", answer)
+    return re.sub(r"(?<!\d) | (?!\d)", "", answer).casefold()
+
+
+def _elements(answer: str) -> tuple[str, list[str]]:
+    """Return an answer's values. If their order matters, also return the brackets around them."""
+    if answer.startswith(r"\{") and closing_bracket(answer, 1) == len(answer) - 1:
+        return "", _split(answer[2:-2], is_bracketed=True) or [r"\emptyset"]
+    if answer[:1] in ("(", "[") and closing_bracket(answer, 0) == len(answer) - 1:
+        inner = _split(answer[1:-1], is_bracketed=True)
+        return (answer[0] + answer[-1], inner) if len(inner) > 1 else ("", inner or [answer])
+    parts = [each.strip() for part in _split(answer) for each in part.split(r"\cup")]
+    values = []
+    for part in parts:
+        values += [part.replace(r"\pm", sign) for sign in "+-"] if r"\pm" in part else [part]
+    return "", values or [answer]
+
+
+def _split(text: str, *, is_bracketed: bool = False) -> list[str]:
+    """Split at the commas and conjunctions outside brackets. In `(1,200)`, the comma is not that of thousands."""
+    if is_bracketed and ", " not in text:
+        text = text.replace(",", ", ")
+    parts, start, depth = [], 0, 0
+    for found in _SEPARATOR.finditer(text):
+        if found[0] in "([{)]}":
+            depth += 1 if found[0] in "([{" else -1
+        elif depth == 0 and not found["kept"]:
+            parts.append(text[start : found.start()])
+            start = found.end()
+    return [stripped for part in (*parts, text[start:]) if (stripped := part.strip())]
+
+
+def _same_value(expected: str, given: str) -> bool:
+    if _RELATION.search(expected) or _RELATION.search(given):
+        return _same_by_algebra(expected, given)
+    if _is_equation(expected) or ("=" in expected and _is_equation(given)):
+        return _same_by_algebra(expected, given)
+    # The letter of "5m" is a unit, unless the expected answer has it as a variable.
+    attached = re.search(r"(?<=\d)[mgsLNJWV](?=(?:\^\{?\d\}?|/s.*)?$)", given)
+    if attached and _number(_readings(expected)[0].formula) is not None:
+        given = f"{given[: attached.start()]} {given[attached.start() :]}"
+    return any(_agree(one, other) for one in _readings(expected) for other in _readings(given))
+
+
+def _is_equation(answer: str) -> bool:
+    """Whether it relates variables, as `x + y = 1` does, and does not just name or work out a value."""
+    left, *right = answer.split("=")
+    has_variable = re.search(r"(?<![a-zA-Z\\])[a-z](?![a-zA-Z])", left)
+    return len(right) == 1 and bool(has_variable) and bool(re.search(r"[-+^]|^\d", left.strip()))
+
+
+def _readings(answer: str) -> list[_Value]:
+    """The end of a chain of equalities. Of `1/3 ≈ 0.33` both sides count, provided that they are in fact close."""
+    *earlier, last = re.split(r"(=|\\approx)", answer)
+    name = earlier[0].replace(" ", "") if earlier and re.fullmatch(r"[a-zA-Z]\s*", earlier[0]) else None
+    values = [_value(last, name)]
+    if earlier and earlier[-1] != "=":
+        exact = _value(earlier[-2], name)
+        one, other = _number(exact.formula), _number(values[0].formula)
+        if one is not None and other is not None and abs(one - other) <= abs(one) / 50:
+            values.append(exact)
+    return values
+
+
+def _value(text: str, name: str | None) -> _Value:
+    text = re.sub(rf"(?<![\d.])(?:{GROUPED_NUMBER})", lambda found: found[0].replace(",", ""), text.strip())
+    text = re.sub(r"(?<=\d)(?:\^\{? *)?(?:st|nd|rd|th)\b *\}?", "", text)
+    text = re.sub(r"^\( ?[A-E] ?\) *(?=[-\d\\])", "", text)  # The letter of a choice, before its value.
+    factor, unit = 1, None
+    if magnitude := re.search(rf"(?<=\d) ?({'|'.join(MAGNITUDES)})\b", text):
+        factor, text = MAGNITUDES[magnitude[1]], text[: magnitude.start()] + text[magnitude.end() :]
+    if percentage := re.fullmatch(r"(.*?) *%[a-zA-Z ]*", text):
+        text = percentage[1]
+    elif based := re.fullmatch(r"(\d[\dA-F.]*)_\{?(\d+)\}?", text):
+        text, unit = based[1], f"base {based[2]}"
+    elif found := next((each for each in _unit_candidates(text) if _is_unit(each["unit"])), None):
+        text, unit = text[: found.start()], _known_unit(found["unit"])
+    return _Value(as_latex(text.strip()), name, unit, bool(percentage), factor)
+
+
+def _unit_candidates(text: str) -> list[re.Match[str]]:
+    """The endings that may be a unit, longest first. None starts inside a word."""
+    starts = [found.start() for found in re.finditer(r"(?<=[\d})])|(?<=\\pi)", text)]
+    return [found for start in starts[-8:] if (found := _UNIT.match(text, start))]
+
+
+def _is_unit(ending: str) -> bool:
+    """Whether what follows a number is a unit or a noun. A letter right after it, as in `5m`, is a variable."""
+    first = re.split(r"[ ./^\\-]", ending.strip())[0]
+    if _CHANGES_THE_VALUE.search(ending) and not re.search(r"\w squared|\w cubed", ending):
+        return False
+    if "°" in ending or not first.isascii():
+        return True
+    if first in UNITS:
+        return len(first) > 1 or ending.startswith(" ")
+    is_word = first in ("sq", "in", "a", "of", "C") or (len(first) > 2 and bool(re.search("[aeiouy]", first[1:])))
+    return ending.startswith(" ") and is_word and first != "xyz" and (first != "a" or ending.strip() != "a")
+
+
+def _known_unit(ending: str) -> str | None:
+    """The standard spelling of a single common unit. Other words cannot be compared, and give None."""
+    return "deg" if ending.strip() == "°" else UNITS.get(ending.strip(" ."))
+
+
+def _agree(expected: _Value, given: _Value) -> bool:
+    if len({expected.name, given.name} - {None}) > 1 or len({expected.unit, given.unit} - {None}) > 1:
+        return False
+    if re.fullmatch(r"\d\d?:[0-5]\d", expected.formula):  # A time of day is no ratio: 4:30 is not 2:15.
+        return expected.formula.lstrip("0") == given.formula.lstrip("0")
+    if _DECIMAL.fullmatch(expected.formula) and _ARITHMETIC.fullmatch(given.formula):
+        return False  # To repeat the question's sum is not to answer it.
+    one, other = _number(expected.formula), _number(given.formula)
+    if one is None or other is None:
+        return expected.factor == given.factor and _same_by_algebra(expected.formula, given.formula)
+    scales = [Fraction(given.factor, expected.factor)]
+    if expected.is_percentage != given.is_percentage:  # Data sets write 25% as 25 or as 0.25.
+        scales.append(scales[0] * (100 if expected.is_percentage else Fraction(1, 100)))
+    allowed = (
+        _allowed_error(expected.formula, given.formula, other),
+        _allowed_error(given.formula, expected.formula, one),
+    )
+    return any(abs(one - other * scale) <= max(allowed[0], allowed[1] * scale) for scale in scales)
+
+
+def _allowed_error(formula: str, other_formula: str, other: Fraction) -> Fraction:
+    """How far a number may lie from the other because it was rounded. Two exact numbers must be equal."""
+    digits, last_place = _precision(formula)
+    other_digits, _ = _precision(other_formula)
+    if digits > _FLOAT_DIGITS:
+        return last_place * 10 ** (digits - _FLOAT_DIGITS) / 2
+    has_no_end = other_digits > _FLOAT_DIGITS or (not other_digits and not _has_short_decimal(other))
+    return last_place / 2 if digits >= _ROUNDED_DIGITS and has_no_end else Fraction(0)
+
+
+def _has_short_decimal(number: Fraction) -> bool:
+    """Whether it can be written exactly in 20 significant digits, so that nobody need round it."""
+    return Fraction(Context(prec=20).divide(Decimal(number.numerator), Decimal(number.denominator))) == number
+
+
+def _precision(formula: str) -> tuple[int, Fraction]:
+    """The significant digits of a number with a decimal point, and the value of its last place. Otherwise zeros."""
+    found = _DECIMAL.fullmatch(formula)
+    whole, _, decimals = found[1].lstrip("+-").partition(".") if found else ("", "", "")
+    if not found or not decimals.strip("0"):
+        return 0, Fraction(0)
+    return len((whole + decimals).lstrip("0")), Fraction(10) ** (int(found[2] or 0) - len(decimals))
+
+
+@lru_cache(maxsize=1024)
+def _number(formula: str) -> Fraction | None:
+    """The value of a real number: exact if it is rational, and otherwise to 40 digits."""
+    try:
+        if found := _DECIMAL.fullmatch(re.sub(r"^([-+]) +", r"\1", formula)):
+            return Fraction(found[1]) * Fraction(10) ** int(found[2] or 0)
+        if found := _FRACTION.fullmatch(formula):
+            sign, whole, *terms = found.groups()
+            return (int(whole or 0) + Fraction(*map(int, filter(None, terms)))) * (-1 if sign else 1)
+        if found := _REPEATING.fullmatch(formula):
+            sign, whole, head, period = found[1], found[2], found[3], found[4] or found[5]
+            tail = Fraction(int(period), 10 ** len(period) - 1)
+            return (int(whole + head or 0) + tail) / 10 ** len(head) * (-1 if sign else 1)
+        expression = _expression(formula)
+        if not getattr(expression, "is_number", False):
+            return None
+        if (exact := expression.doit()).is_Rational:
+            return Fraction(exact.p, exact.q)
+        # Rounding makes two forms of one irrational number the same fraction.
+        return Fraction(str(exact.evalf(60).evalf(40)))
+    except (ArithmeticError, ValueError, TypeError):
+        return None
+
+
+def _same_by_algebra(expected: str, given: str) -> bool:
+    one, other = _expression(as_latex(expected)), _expression(as_latex(given))
+    is_word = re.fullmatch(r"[a-zA-Z ]{2,}", expected) and not _is_product(expected)
+    if one is None or other is None or is_word:
+        return False
+    options = {"timeout_seconds": None, "allow_set_relation_comp": True}
+    return bool(_math_verify().verify(one, other, **options))
+
+
+def _is_product(letters: str) -> bool:
+    """Whether letters are variables, which may be reordered. The letters of a word may not: "eat" is not "tea"."""
+    return list(letters) == sorted(letters)
+
+
+@lru_cache(maxsize=1024)
+def _expression(formula: str) -> Any:
+    """Parse all of a formula, with its decimals as exact fractions. Return None if that cannot be done."""
+    import sympy
+    from latex2sympy2_extended import latex2sympy
+
+    if re.search(r"\d +\d", formula):  # The parser would add or multiply them.
+        return None
+    exact = re.sub(r"(\d*)\.(\d+)", lambda d: rf"(\frac{{{int(d[1] + d[2])}}}{{{10 ** len(d[2])}}})", formula)
+    exact = re.sub(r"^([^:]+):([^:]+)$", r"\\frac{\1}{\2}", exact).replace("°", r"^\circ")
+    try:
+        expression = latex2sympy(exact.replace("%", r"\%"), normalization_config=None)
+    except Exception:  # The parser raises plain exceptions.
+        return None
+    if not isinstance(expression, sympy.Basic):
+        return expression
+    return None if _is_astronomical(expression) else expression.subs(sympy.Symbol("i"), sympy.I)
+
+
+def _is_astronomical(expression: Any) -> bool:
+    """Whether it holds a power or factorial that could not be worked out in a lifetime, such as 9^9^9^9."""
+    import sympy
+
+    for node in sympy.postorder_traversal(expression):  # Innermost first, so each size is safe to evaluate.
+        if isinstance(node, sympy.Pow | sympy.factorial) and node.args[-1].is_number:
+            size = abs(node.args[-1].evalf(5))
+            if size.is_comparable and size > _LARGEST_EXPONENT:
+                return True
+    return False
+
+
+@cache
+def _math_verify() -> Any:
+    import math_verify
+
+    # Its own time limits need SIGALRM, so they are off and it would warn of that. The worker's limit stands in.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    return math_verify
