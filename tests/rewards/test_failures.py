@@ -14,13 +14,14 @@ import pytest
 from tests.rewards_support import score
 from trimtab import Recipe, ServiceError, TrimtabError
 from trimtab.algorithms.advantages import group_advantages
-from trimtab.core.records import Completion, Episode, Task
+from trimtab.core.records import Completion, Decoding, Episode, Task, Tokens
 from trimtab.export.trainers.scoring import Answer, Rewards
 from trimtab.loop.concerns import Concerns
 from trimtab.loop.step_words import SHOWN
 from trimtab.loop.trends import Trends
 from trimtab.recipe.algorithm_keys import Algorithm
 from trimtab.rewards.scorer import Scorer
+from trimtab.rollout.episodes import Rollouts
 from trimtab.rollout.source import RolloutSource
 
 
@@ -133,6 +134,34 @@ def source_of(rounds, **settings):
 def test_the_worst_is_that_of_the_whole_step_when_it_is_sampled_in_rounds():
     (group,) = source_of([["raise", "0"], ["-4", "-4"]], name="dapo").next_batch(1).groups
     assert [each.reward for each in group.episodes] == [-4, 0]
+
+
+def test_the_worst_is_that_of_the_whole_evaluation_when_it_is_scored_in_parts():
+    scorer = scorer_of(number)
+    parts = (asyncio.run(scorer.score([[episode("1"), episode(text)]], 0, 1))[0] for text in ("-1", "raise", "-3"))
+    rollouts = Rollouts(None, None, scorer, None, None, None, 0, 1)
+    assert [groups[0][1].reward for groups in rollouts.as_one_step(parts)] == [-1, -3, -3]
+
+
+@pytest.mark.parametrize(("text", "expected"), [("It may be 4", 0), ("It may be 9</think>4", 1)])
+def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_answer(text, expected):
+    def ids(text):
+        return np.array([*text.encode()])
+
+    async def generate(request):
+        return Completion(ids(text), None, None, "length")
+
+    codec = SimpleNamespace(
+        prompt=lambda prompt: Tokens(ids("Q<think>\n")),
+        messages=lambda prompt: [],
+        decode=lambda ids: bytes(ids).decode(),
+        completion_text=lambda *_: text,
+    )
+    scorer = scorer_of({"use": "contains", "isolate": False})
+    rollouts = Rollouts(None, codec, scorer, None, None, None, 0, 1)
+    task = Task("1", "Q", {}, {"answer": 4})
+    played = asyncio.run(rollouts._one_turn(SimpleNamespace(generate=generate), task, Decoding(9), ()))
+    assert asyncio.run(scorer.score([[played]], 0, 1))[0][0][0].reward == expected
 
 
 def test_a_reward_too_large_for_unscaled_advantages_is_named():

@@ -177,6 +177,13 @@ def test_time_that_ran_out_on_a_failing_service_is_not_blamed_on_the_completion(
     assert [episode.reward for episode in judged(server, ["good", "poor"], timeout_seconds=1.5)[0]] == [None, 0.2]
 
 
+def test_the_judge_sees_the_reasoning_only_if_asked(server):
+    judged(server, ["<think>private</think>public"])
+    judged(server, ["<think>private</think>public"], args={"reasoning": True})
+    asked = [request["messages"][0]["content"] for request in server.requests]
+    assert [("private" in text, "public" in text) for text in asked] == [(False, True), (True, True)]
+
+
 def test_a_reply_may_be_a_list_of_parts(server):
     thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Score: 1"}]}
     server.answer = lambda text: says([{"type": "text", "text": "Score: "}, {"type": "text", "text": "8"}, thought])

@@ -139,6 +139,8 @@ class Episode:
     out_of_turns: bool = False
     failed_rewards: tuple[str, ...] = ()
     """The rewards that failed on this episode, and count at their worst."""
+    is_all_reasoning: bool = False
+    """Whether the prompt opened a block of reasoning that the completion never closed."""
 
     @property
     def finish_reason(self) -> str:

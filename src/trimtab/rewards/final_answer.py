@@ -36,3 +36,7 @@ def ends_in_reasoning(prompt: str) -> bool:
     """Whether a prompt ends by opening a block of reasoning, as many reasoning models' templates do."""
     tags = list(_OPENING.finditer(prompt))
     return bool(tags) and not prompt[tags[-1].end() :].strip()
+
+
+def closes_reasoning(completion: str) -> bool:
+    return _CLOSING.search(completion) is not None

@@ -11,6 +11,7 @@ from trimtab.core.errors import InputError, ServiceError, first_line
 from trimtab.core.records import Prompt
 from trimtab.core.text import excerpt
 from trimtab.rewards.calls import RewardError
+from trimtab.rewards.final_answer import without_reasoning
 from trimtab.rewards.judge_text import Question
 from trimtab.rewards.setup import Setup
 
@@ -48,6 +49,7 @@ class Judge:
         self._model, self._address, self._rubric = args["model"], args["base_url"], args.get("rubric")
         self._key, self._time_limit = args.get("api_key"), setup.time_limit
         self._sends_images = setup.args.get("images") is not False
+        self.sees_reasoning = setup.args.get("reasoning") is True
         self._sampling: dict[str, Any] = {"temperature": 0}
         self._client = openai.AsyncOpenAI(
             base_url=self._address,
@@ -59,7 +61,8 @@ class Judge:
         )
 
     async def __call__(self, completion: str, prompt: Prompt, answer: Any = None) -> dict[str, Any]:
-        question = Question(self._rubric, prompt, completion, answer)
+        shown = completion if self.sees_reasoning else without_reasoning(completion)
+        question = Question(self._rubric, prompt, shown, answer)
         content = question.with_pictures() if self._sends_images else question.text
         outages: list[str | None] = [None]
         _outages.set(outages)
@@ -161,10 +164,11 @@ def _checked_headers(setup: Setup) -> dict[str, str]:
 
 def _checked(setup: Setup) -> dict[str, str]:
     """No message here shows a value, since any of them might be the key in the wrong place."""
-    setup.allow_only([*_EXAMPLES, "images", "headers"])
+    setup.allow_only([*_EXAMPLES, "images", "reasoning", "headers"])
     args = {name: value for name, value in setup.args.items() if value is not None and name != "headers"}
-    if not isinstance(args.pop("images", True), bool):
-        raise setup.error("images", "must be true or false.")
+    for name in ("images", "reasoning"):
+        if not isinstance(args.pop(name, True), bool):
+            raise setup.error(name, "must be true or false.")
     for name in ("model", "base_url", *args):
         if not isinstance(args.get(name), str) or not args[name].strip():
             problem = "is empty, or not text" if name in args else "is missing"

@@ -1,6 +1,7 @@
 """One entry of the recipe's `reward`: its function, where it runs, and what its failures mean."""
 
 import asyncio
+import inspect
 import logging
 import pkgutil
 import re
@@ -17,7 +18,8 @@ from trimtab.recipe.tables import REWARDS
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
 from trimtab.rewards.calls import Call, Verdict
-from trimtab.rewards.conventions import recognise
+from trimtab.rewards.conventions import FinalAnswer, recognise
+from trimtab.rewards.made import MadeInWorker, is_maker, make
 from trimtab.rewards.runners import InProcess, Runner, Workers
 from trimtab.rewards.setup import Setup
 
@@ -27,6 +29,7 @@ _BROKEN_BATCHES_ALLOWED = 3
 _FEWEST_MATH_TIME_OUTS = 4
 """Fewer than these in a row are taken for answers too large to check, and not for a time limit that is too short."""
 _JUDGE_GRACE_SECONDS = 5
+_OF_FINAL_ANSWERS = ("exact", "contains", "json", "math", "judge")
 _OUTCOMES = {"worst": "counts at its worst there", "zero": "scores 0 there", "skip": "leaves it unscored"}
 _BUILT_IN_REVISION = 2
 """Raise it when a built-in reward starts to score differently, so that old scores are not compared with new ones."""
@@ -39,6 +42,7 @@ class Reward:
     def __init__(self, settings: schema.Reward, max_new_tokens: int | None, patience: int = 1) -> None:
         use = expand(settings.use, "reward")
         built_in = use if isinstance(use, str) and use in REWARDS else None
+        function: Any
         if isinstance(use, str):
             function = pkgutil.resolve_name(REWARDS[use]) if built_in else load_function(use, "reward")
             own_name = use.rpartition(":")[2]
@@ -58,8 +62,13 @@ class Reward:
         if built_in and isinstance(function, type):
             function, args = function(Setup(key, args, settings.args, self._time_limit, max_new_tokens)), {}
             self._close = getattr(function, "close", None)
+        elif is_maker(function):
+            use = MadeInWorker(use, args, key)
+            function, args = make(function, args, key), {}
         _check_built_in(built_in, args)
         self.convention = recognise(function, args, key)
+        if built_in in _OF_FINAL_ANSWERS and not getattr(function, "sees_reasoning", False):
+            self.convention = FinalAnswer(inspect.signature(function), args, key)
 
         awaits = is_async(function)
         # An answer too large to check in time is a wrong answer.

@@ -47,7 +47,7 @@ class Scorer:
         """Why some reward could not be called for this row."""
         for reward in self._rewards:
             if name := reward.convention.missing(task):
-                role = "answer" if name == "ground_truth" else name
+                role = reward.convention.role(name)
                 return (
                     f'no "{role}" column (found: {", ".join(task.row)}), which the reward {reward.name} needs. '
                     f"Set data.columns.{role}, or give it in the reward's args. "
@@ -64,8 +64,9 @@ class Scorer:
     def takes(self, role: str) -> bool:
         """Whether some reward could receive this role of `data.columns`."""
         conventions = [reward.convention for reward in self._rewards]
-        aliases = {role, "ground_truth"} if role == "answer" else {role}
-        return any(c.takes_any or aliases & (set(c.names) - set(c.supplied)) for c in conventions)
+        return any(
+            c.takes_any or role in {c.role(name) for name in c.names if name not in c.supplied} for c in conventions
+        )
 
     async def start(self) -> None:
         for reward in self._rewards:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from trimtab.core.errors import InputError
@@ -11,8 +11,13 @@ from trimtab.core.protocols import Placement, Sampler
 from trimtab.core.records import Decoding, Episode, Metrics, Request, Task
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
+from trimtab.rewards.final_answer import closes_reasoning, ends_in_reasoning
 from trimtab.rewards.scorer import Scorer
+from trimtab.rewards.worst import ScoreRanges
 from trimtab.rollout.acting import Actor
+
+_TAG_TOKENS = 24
+"""Enough of a prompt's end to hold a tag that opens reasoning, even if each character is a token."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,22 @@ class Rollouts:
         times = {"seconds/sample": sampled - start, "seconds/reward": time.perf_counter() - sampled}
         return groups, {"reward_errors": errors} | times
 
+    def as_one_step(self, parts: Iterable[list[list[Episode]]]) -> Iterator[list[list[Episode]]]:
+        """Pass on the parts of an evaluation, with each failed reward at its worst over all of them.
+
+        From the first failure on, parts wait for the last one, without the inputs that only learning needs.
+        """
+        ranges = ScoreRanges()
+        waiting: list[list[list[Episode]]] = []
+        for groups in parts:
+            ranges.observe(episode for group in groups for episode in group)
+            if waiting or any(episode.failed_rewards for group in groups for episode in group):
+                waiting.append([[replace(e, images=(), sequences=None) for e in group] for group in groups])
+            else:
+                yield groups
+        for groups in waiting:
+            yield [self.scorer.with_worst(group, ranges) for group in groups]
+
     async def _one_turn(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
         try:
             tokens = self.codec.for_row(task.template_args).prompt(task.prompt, task.tools)
@@ -63,4 +84,7 @@ class Rollouts:
         completion = await sampler.generate(Request(ids, decoding, (*key, 0), tokens.images))
         text = self.codec.completion_text(completion.ids, decoding.stop)
         messages = [*self.codec.messages(task.prompt), {"role": "assistant", "content": text}]
-        return Episode(task, messages, text, ids, completion, images=tokens.images)
+        is_all_reasoning = ends_in_reasoning(self.codec.decode(ids[-_TAG_TOKENS:].tolist())) and not closes_reasoning(
+            self.codec.decode(completion.ids.tolist())
+        )
+        return Episode(task, messages, text, ids, completion, images=tokens.images, is_all_reasoning=is_all_reasoning)
