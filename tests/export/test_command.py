@@ -68,7 +68,7 @@ def test_bad_arguments_are_refused_with_a_remedy(tiny, capsys, arguments, words)
     [
         (lambda: shutil.rmtree("run"), "no such folder or file"),
         (lambda: shutil.rmtree("run/checkpoints"), "no checkpoint and no finished model"),
-        (lambda: Path("run/summary.json").write_text("{"), "no summary.json"),
+        (lambda: [Path("run", name).unlink() for name in ("summary.json", "recipe.yaml")], "no summary.json"),
         (lambda: edit("run/summary.json", format=99), "newer trimtab"),
         (lambda: edit("run/recipe.yaml", sampling={"top_p": 7}), "sampling.top_p"),
         (

@@ -101,10 +101,10 @@ def test_a_preset_is_a_default_too_and_its_value_can_still_be_given(monkeypatch)
 
 
 def test_deleting_a_key_is_a_change():
-    first = load(algorithm={"kl_coef": 0.1}, run={"dir": "/run", "keep": 7, "max_hours": 1})
+    first = load(algorithm={"kl_coef": 0.1}, run={"dir": "/run", "save_every": 7, "max_hours": 1})
     settings, refused = resume(to_tree(first), given_keys(first), load())
     assert refused == ["algorithm.kl_coef was 0.1, and is now 0.0"]
-    assert settings["run.keep"] == 2
+    assert settings["run.save_every"] == 10
     assert "run.max_hours" not in settings
 
 

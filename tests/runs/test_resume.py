@@ -185,10 +185,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_works(recipe):
     trimtab.train(recipe(run={"save_every": 1}))
     expected = outcome("run")
     Path("run/checkpoints/step-000002/first_moments.safetensors").write_bytes(b"broken")
-    with pytest.raises(trimtab.InputError, match="step-000002 is damaged"):
-        trimtab.train(recipe())
-    shutil.rmtree("run/checkpoints/step-000002")
     trimtab.train(recipe())
+    assert "step-000002 is damaged: first_moments.safetensors" in Path("run/train.log").read_text()
     assert outcome("run") == expected
 
 

@@ -23,8 +23,8 @@ def train(recipe: AnyRecipe, *, restart: bool = False, from_step: int | None = N
     """Check, plan, evaluate, train and evaluate again, printing a line a step.
 
     `recipe` is a `Recipe`, a dict of its keys, the path of a recipe file, or "demo". A run resumes from its
-    folder's latest checkpoint; `restart` removes what trimtab wrote there, and starts over. `from_step` resumes
-    from an earlier checkpoint, and sets what came after it aside.
+    folder's latest checkpoint; `restart` starts over, and replaces that run once the new one has a checkpoint.
+    `from_step` resumes from an earlier checkpoint, and sets what came after it aside.
 
     Raises `InputError` for bad input, and `TrimtabError` if the run cannot go on. KeyboardInterrupt passes
     through, after a checkpoint.

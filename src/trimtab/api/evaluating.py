@@ -17,7 +17,7 @@ from trimtab.recipe.env_keys import Environment
 from trimtab.recipe.resolved import leaves, to_tree
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.kept import KeptRun, find_run, open_run
+from trimtab.runs.kept import KeptRun, find_run, holds_run, open_run
 
 _PATH_KEYS = ("model", "teacher", "path", "template", "use", "map", "cwd")
 _NEVER_EXPANDED = ("chat.", "export.", "run.", "sampling.", "eval.")
@@ -30,7 +30,7 @@ def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: 
     reopen = None
     if names_folder or _is_trained(path):
         reopen = partial(open_run, name, None if step == "0" else step)
-        recipe = _stored_recipe(reopen(), None if names_folder else name)
+        recipe = _stored_recipe(reopen(verify=False), None if names_folder else name)
     elif step in (None, "0"):
         recipe = Recipe.load(name)
     else:
@@ -53,7 +53,7 @@ def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: 
 
 def _is_trained(path: Path) -> bool:
     folder = RunFolder(path)
-    if (path / "summary.json").is_file():
+    if holds_run(path):
         folder.inspect()
     return folder.has_progress()
 

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
-
-from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line
+from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line, is_file_error
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.text import format_bytes
 from trimtab.export import TARGETS, TRAINERS
@@ -71,14 +69,16 @@ def _export_weights(run: KeptRun, to: str, dtype: str | None, destination: Desti
             size = sum(path.stat().st_size for path in folder.iterdir())
     lines = [f"Exported step {run.step} to {destination.path}: {written.what}, {format_bytes(size)}."]
     lines += [*written.facts, "To use it, from that folder:", *(f"  {line}" for line in written.usage)]
-    return Report(run.secrets.hide(lines), run.secrets.hide(list(written.warnings)))
+    return Report(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *written.warnings]))
 
 
 @contextmanager
 def _explained(destination: Destination) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if not is_file_error(error):
+            raise
         raise TrimtabError(
             f"The export could not be written: {first_line(error)}. {destination.path} is as it was. "
             "Make room, or choose another --out."

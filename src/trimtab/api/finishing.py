@@ -1,5 +1,6 @@
 """The end of a run that nothing has interrupted: the last checkpoint, the model, the last score and the summary."""
 
+import logging
 from pathlib import Path
 
 from trimtab.api import closing_words
@@ -7,7 +8,10 @@ from trimtab.api.job import Job
 from trimtab.api.results import Result
 from trimtab.loop.run import Run
 from trimtab.rollout.estimates import paired_change
+from trimtab.runs.publishing import publish_model
 from trimtab.runs.score_lines import in_brief
+
+log = logging.getLogger(__name__)
 
 
 def finish(run: Run, job: Job, again: str) -> Result:
@@ -19,8 +23,9 @@ def finish(run: Run, job: Job, again: str) -> Result:
 
     run.save()
     run.interrupts.raise_if_waiting()
-    run.progress.activity("Saving the model")
-    run.folder.publish_model(write_model)
+    if not _is_model_current(run):
+        run.progress.activity("Saving the model")
+        publish_model(run.folder, run.done, write_model)
     run.evaluate()
     before, after = (run.scores.by_step[step] if run.scores else None for step in (0, run.done))
     result = Result(
@@ -42,3 +47,12 @@ def finish(run: Run, job: Job, again: str) -> Result:
     run.progress.activity(None)
     closing_words.say(result, job.recipe, run, again)
     return result
+
+
+def _is_model_current(run: Run) -> bool:
+    """Whether `model/` already holds this step, whole. A start that trained nothing then leaves it alone."""
+    if run.has_trained or run.folder.summary.get("model_step") != run.done or not run.folder.has_model():
+        return False
+    if problem := run.folder.model_damage():
+        log.warning("%s It is written again from the checkpoint.", problem)
+    return problem is None

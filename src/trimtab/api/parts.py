@@ -62,7 +62,7 @@ def evaluator_for(job: Job, loaded: Loaded) -> Evaluator | None:
 
 def scores_for(job: Job, evaluator: Evaluator | None, folder: RunFolder, progress: Progress) -> Scores | None:
     settings, every = job.recipe.eval, evaluation_interval(job.recipe)
-    return Scores(evaluator, every, ScoreLines(folder.evals, settings), progress) if evaluator else None
+    return Scores(evaluator, every, ScoreLines(folder, settings), progress) if evaluator else None
 
 
 def journal_for(job: Job, loaded: Loaded, folder: RunFolder, progress: Progress) -> Journal:

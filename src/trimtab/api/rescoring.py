@@ -29,6 +29,8 @@ _MAKE_ROOM = "Free some memory (see trimtab doctor), or wait for the run to end.
 
 def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Progress) -> Score:
     """With no `run`, or if not `trained`, the starting model is scored."""
+    for warning in run.warnings if run else ():
+        log.warning("%s", warning)
     step = run.step if run and trained else 0
     weights = _weights(run) if run and trained else None
     job = _prepared(inputs, run)
@@ -76,7 +78,7 @@ def _score_before(job: Job, run: KeptRun) -> Score | None:
     if (key := "data.train" if isinstance(job.recipe.data.eval, float) else "data.eval") in changed:
         log.warning("The rows of %s have changed since training, so this score cannot be compared with the run's.", key)
         return None
-    return ScoreLines(run.folder.evals, job.recipe.eval).read().get(0)
+    return ScoreLines(run.folder, job.recipe.eval).read().get(0)
 
 
 def _planned(job: Job, stored: Knobs | None) -> Planned:

@@ -15,14 +15,22 @@ from trimtab.recipe.schema import Recipe
 from trimtab.runs.folder import RunFolder
 
 
-def resumed_job(inputs: Inputs, folder: RunFolder, checkpoint: int) -> Job:
+def resumed_job(inputs: Inputs, folder: RunFolder, checkpoint: int, *, is_chosen: bool = False) -> Job:
+    """Prepare the job that goes on from `checkpoint`, which `is_chosen` if the user named it with `--from-step`."""
+    if folder.summary_problem and "fingerprints" not in folder.summary:
+        raise InputError(
+            f"{folder.summary_problem} Restore it to resume. Its checkpoints can still be exported, and --restart "
+            "replaces the run."
+        )
     job = prepare(inputs, settled_by(folder, inputs.recipe))
     changes = refused_changes(folder.stored_recipe(), job.recipe, given_keys(inputs.recipe)) or [
         f"the content of {key} has changed" for key in changed_contents(job, folder)
     ]
-    if job.steps < checkpoint:
-        changes.append(f"run.steps is {job.steps}, and {checkpoint} steps are done already")
-    if "model_files" in folder.summary and not checkpoint:
+    keeps_model = folder.has_model() and not is_chosen and not folder.summary.get("rewinding")
+    done = max(checkpoint, folder.summary.get("model_step") or 0) if keeps_model else checkpoint
+    if job.steps < done:
+        changes.append(f"run.steps is {job.steps}, and {done} steps are done already")
+    if folder.has_model() and not checkpoint:
         changes.append("it has a trained model, and its checkpoints are gone")
     if changes:
         raise InputError(

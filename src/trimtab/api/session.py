@@ -6,11 +6,9 @@ import traceback
 from contextlib import suppress
 from functools import partial
 
-from safetensors import SafetensorError
-
 from trimtab.api.finishing import finish
 from trimtab.api.inputs import Inputs, secrets_of
-from trimtab.api.job import Settled, announce, announce_new_length, plan_to_run, prepare, replanned
+from trimtab.api.job import Job, Settled, announce, announce_new_length, plan_to_run, prepare, replanned
 from trimtab.api.loading import loaded
 from trimtab.api.opening import disk_needed, open_folder
 from trimtab.api.parts import journal_for, parts_for, scores_for
@@ -18,7 +16,15 @@ from trimtab.api.placing import wait_for_room
 from trimtab.api.restarts import Restarts
 from trimtab.api.results import Result
 from trimtab.api.resuming import resumed_job, stored_knobs
-from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, WorkerLostError, first_line, is_out_of_memory
+from trimtab.core.errors import (
+    DoesNotFitError,
+    InputError,
+    TrimtabError,
+    WorkerLostError,
+    first_line,
+    is_file_error,
+    is_out_of_memory,
+)
 from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
@@ -31,7 +37,8 @@ from trimtab.planner.setbacks import Setbacks
 from trimtab.runs.checkpoints import SaveError
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
-from trimtab.runs.rewinding import complete_rewinding, rewind, step_to_resume
+from trimtab.runs.restarting import settle_restart, stage_restart
+from trimtab.runs.rewinding import complete_rewinding, latest_whole_step, rewind, step_to_resume
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +51,12 @@ class Session:
         self._began = time.perf_counter()
         self._folder, self._has_begun, self._rewind = folder, False, from_step is not None
         checkpoint = None if restart else step_to_resume(folder, from_step)
-        self._resuming, self._checkpoint = checkpoint is not None, checkpoint or 0
+        self._home = folder.path
+        self._resuming = checkpoint is not None
+        self._checkpoint = latest_whole_step(folder, checkpoint, is_chosen=self._rewind) if checkpoint else 0
         # Given again, either flag would undo this start's work.
         self._again = _AGAIN + " without --restart" * restart + " without --from-step" * self._rewind
-        self._job = resumed_job(inputs, folder, self._checkpoint) if self._resuming else prepare(inputs, Settled())
+        self._job = self._prepared(inputs)
         folder.refuse_models(subject.files.root.folder for subject in self._job.problem.subjects().values())
 
     def run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
@@ -60,6 +69,11 @@ class Session:
         finally:
             if self._job.architecture.parameters > _WORTH_COLLECTING:  # A later run is planned on what is free.
                 release_everything(self._job.problem.target.kind)
+
+    def _prepared(self, inputs: Inputs) -> Job:
+        if not self._resuming:
+            return prepare(inputs, Settled())
+        return resumed_job(inputs, self._folder, self._checkpoint, is_chosen=self._rewind)
 
     def _run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
         job, folder = self._job, self._folder
@@ -103,14 +117,13 @@ class Session:
 
     def _plan_after_loss(self, planned: Planned, progress: Progress) -> Planned:
         """The same plan, if the cluster has room for it again in time. Otherwise one for what is left."""
-        inputs, folder = self._job.inputs, self._folder
         try:
             progress.activity("Waiting for the cluster")
             if wait_for_room(self._job, planned):
                 return planned
             progress.activity("Planning")
             log.warning("The cluster has not made up for the loss, so the run is planned for what is left.")
-            self._job = resumed_job(inputs, folder, self._checkpoint) if self._resuming else prepare(inputs, Settled())
+            self._job = self._prepared(self._job.inputs)
             planned = plan_to_run(self._job, begun=self._resuming)
         except InputError as error:
             raise DoesNotFitError(f"What is left of the cluster cannot hold the run. {error}") from None
@@ -136,13 +149,13 @@ class Session:
                 began=self._began,
             )
             try:
-                self._begin(planned, run_log)
+                self._begin(run, planned, run_log)
                 run.start(self._checkpoint)
                 train_loop(run, parts.source, parts.algorithm, held.placement)
                 return finish(run, job, self._again)
             except BaseException as error:
                 self._stop(run, error)
-                if isinstance(error, OSError | SafetensorError):
+                if is_file_error(error):
                     raise TrimtabError(
                         f"A file could not be read or written: {first_line(error)}. "
                         f"Mend that, and run {_AGAIN} to resume."
@@ -152,29 +165,57 @@ class Session:
                 interrupts.must_wait = lambda: False
                 progress.activity(None)
                 run.journal.trackers.close(failed=folder.summary.get("status") == "failed")
+                if folder.path != self._home:
+                    self._abandon_restart()
 
-    def _begin(self, planned: Planned, run_log: RunLog) -> None:
+    def _begin(self, run: Run, planned: Planned, run_log: RunLog) -> None:
         folder = self._folder
-        if not self._resuming:
+        asides = [complete_rewinding(folder)]
+        if self._resuming and (self._rewind or folder.checkpoints.latest() > self._checkpoint):
+            asides.append(rewind(folder, self._checkpoint, keep_model=not self._rewind))
+        for aside in filter(None, asides):
+            log.info("The later steps are set aside in %s.", aside)
+        if not self._resuming and folder.has_progress():
+            stage_restart(folder)
+            run.replace_earlier_run = partial(self._replace_earlier_run, run_log)
+            log.info("The earlier run stays in place until this one has a checkpoint.")
+        elif not self._resuming:
             folder.clear()
-        for aside in (complete_rewinding(folder), self._rewind and rewind(folder, self._checkpoint)):
-            if aside:
-                log.info("The later steps are set aside in %s.", aside)
         open_folder(self._job, planned, folder, self._checkpoint)
-        self._has_begun = True
-        run_log.write_to(folder.log)
+        if not run.replace_earlier_run:
+            self._has_begun = True
+            run_log.write_to(folder.log)
         log.info(
             "Plan: %s", ", ".join(f"{key} {value}" for key, value in planned.plan.resources.items()), extra=FILE_ONLY
         )
 
+    def _replace_earlier_run(self, run_log: RunLog) -> None:
+        self._leave_staging()
+        self._has_begun = True
+        run_log.write_to(self._folder.log)
+
+    def _abandon_restart(self) -> None:
+        if not self._folder.checkpoints.steps() and not self._has_begun:
+            log.info("The new run has no checkpoint, so the earlier run in %s is unchanged.", self._home)
+        with suppress(OSError):  # The next start tries again.
+            self._leave_staging()
+
+    def _leave_staging(self) -> None:
+        settle_restart(self._home)
+        self._folder.point_at(self._home)
+        self._folder.inspect()
+
     def _stop(self, run: Run, error: BaseException) -> None:
-        """Keep every whole step, whatever went wrong."""
+        """Keep every whole step. A restart that fails before its first checkpoint keeps the earlier run instead."""
+        has_failed = not isinstance(error, KeyboardInterrupt) and not _calls_for_another_try(error)
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
             for learner in run.learners.trained:
                 learner.sleep()
         try:
-            if not isinstance(error, SaveError):
+            if has_failed and run.replace_earlier_run:
+                run.finish_saving()
+            elif not isinstance(error, SaveError):
                 run.save()
         except WorkerLostError:
             pass  # The last checkpoint is all that there is.

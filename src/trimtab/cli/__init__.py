@@ -29,7 +29,7 @@ def train(
     overrides
         Changes to the recipe, such as run.steps=20.
     restart
-        Remove what trimtab wrote in the run folder, and start over.
+        Start over. The run in the folder is replaced once the new one has a checkpoint.
     from_step
         Resume from this kept step. What came after it is set aside.
     log_level

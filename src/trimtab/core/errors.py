@@ -1,5 +1,6 @@
 """Failures that a user can act on. Each message says what is wrong, where, and what to do."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -59,6 +60,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return by_type or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
+def is_file_error(error: BaseException) -> bool:
+    """Whether reading or writing a file failed. safetensors has its own type for that, and tokenizers has none."""
+    is_from_rust = type(error) is Exception and re.search(r"\(os error \d+\)", str(error)) is not None
+    return isinstance(error, OSError) or type(error).__name__ == "SafetensorError" or is_from_rust
 
 
 def first_line(error: BaseException) -> str:

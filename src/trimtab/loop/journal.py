@@ -42,17 +42,23 @@ class Journal:
     _outside_torch: int = 0
 
     def catch_up(self, done: int, scores: dict[int, Score]) -> None:
-        """Go through the records of earlier starts. They hold no time of day, so steps are laid end to end."""
+        """Go through the records of earlier starts."""
+        for line in self.folder.metrics.read():
+            self.concerns.trends.observe(line)
+        self.concerns.compare(scores)
+        self._show_position(done)
+
+    def open_trackers(self, scores: dict[int, Score]) -> None:
+        """Give the trackers the records so far. Those hold no time of day, so steps are laid end to end."""
+        self.trackers.open(self.folder.summary["tracking_id"])
+        if not self.trackers:
+            return
         moment = time.time() - sum(line.get("seconds", 0) for line in self.folder.metrics.read())
         if 0 in scores:
             self.trackers.write(0, _tracked(scores[0]), moment)
         for line in self.folder.metrics.read():
-            self.concerns.trends.observe(line)
-            if self.trackers:
-                step, moment = line["step"], moment + line.get("seconds", 0)
-                self.trackers.write(step, line | (_tracked(scores[step]) if step in scores else {}), moment)
-        self.concerns.compare(scores)
-        self._show_position(done)
+            step, moment = line["step"], moment + line.get("seconds", 0)
+            self.trackers.write(step, line | (_tracked(scores[step]) if step in scores else {}), moment)
 
     def write(self, step: int, batch: Batch, report: Report, seconds: float) -> tuple[Metrics, StepView]:
         """All that a checkpoint of the step relies on."""

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learners, Resumable
-from trimtab.core.records import Batch, Report
+from trimtab.core.records import Batch, Report, Score
 from trimtab.hardware.background import in_background
 from trimtab.loop.journal import Journal
 from trimtab.loop.scores import Scores, best_step
@@ -33,7 +33,11 @@ class Run:
     interrupts: Interrupts
     began: float
     """When the command did, by `time.perf_counter`."""
+    replace_earlier_run: Callable[[], None] | None = None
+    """Under `--restart`, what to call once the first checkpoint is whole. It is None after that."""
     done: int = 0
+    has_trained: bool = False
+    """Whether this start has trained a step."""
     best: int | None = None
     _saved: int = 0
     _updates_at_done: int = 0
@@ -43,7 +47,6 @@ class Run:
     _step_began: float = 0.0
 
     def start(self, checkpoint: int) -> None:
-        self.journal.trackers.open(self.folder.summary["tracking_id"])
         if self.scores:
             self._score_earlier_steps(self.scores)
         if checkpoint:
@@ -51,7 +54,9 @@ class Run:
             self.done = self._saved = checkpoint
             log.info("Resuming after step %d.", checkpoint)
         self.interrupts.must_wait = lambda: self._saving or not self._is_whole()
-        self.journal.catch_up(self.done, self.scores.by_step if self.scores else {})
+        self.journal.catch_up(self.done, self._scores_by_step())
+        if not self.replace_earlier_run:  # Until it is replaced, the trackers' files are the earlier run's.
+            self.journal.open_trackers(self._scores_by_step())
         self._rotate()
         self.evaluate_if_due()
 
@@ -67,6 +72,7 @@ class Run:
     def record(self, step: int, batch: Batch, report: Report) -> None:
         metrics, view = self.journal.write(step, batch, report, time.perf_counter() - self._step_began)
         self.done, self._updates_at_done = step, self._updates()
+        self.has_trained = True
         self.interrupts.raise_if_waiting()
         self.journal.show(metrics, view)
 
@@ -75,7 +81,7 @@ class Run:
         if self.done % self.settings.save_every == 0 or may_be_best:
             self._begin_saving()
         if self._writing and self._writing.done():
-            self._finish_saving()
+            self.finish_saving()
         self.interrupts.raise_if_waiting()
 
     def evaluate_if_due(self) -> None:
@@ -85,7 +91,12 @@ class Run:
     def save(self) -> None:
         """Saves nothing new between two updates of one step: half a step is never saved."""
         self._begin_saving()
-        self._finish_saving()
+        self.finish_saving()
+
+    def finish_saving(self) -> None:
+        """Wait for a checkpoint that is being written in the background."""
+        if self._writing:
+            self._rotate()
 
     def evaluate(self) -> None:
         if self.scores and self.done not in self.scores.by_step:
@@ -96,10 +107,12 @@ class Run:
     def _begin_saving(self) -> None:
         if self.done > self._saved and self._is_whole():
             self.progress.activity("Saving")
-            self._finish_saving()
+            self.finish_saving()
             self._saving = True
             try:
                 self.folder.sync_records()
+                if self.folder.summary.get("retention") != self._retention():
+                    self.folder.update_summary(retention=self._retention())
                 writing = self.folder.checkpoints.save(self.done, self._everything())
                 self._saved, self._writing = self.done, in_background(writing) if writing else None
                 if not writing:
@@ -107,16 +120,15 @@ class Run:
             finally:
                 self._saving = False
 
-    def _finish_saving(self) -> None:
-        if self._writing:
-            self._rotate()
-
     def _score_earlier_steps(self, scores: Scores) -> None:
         """The starting weights, while they are still loaded; and the best step, if the `eval` settings are new."""
         scores.recall()
         before = scores.by_step.get(0) or scores.measure(0)
         self.folder.update_summary(eval_before=before.mean, eval_metric=before.metric)
         if (best := self.folder.summary.get("best_step")) and best not in scores.by_step:
+            if problem := self.folder.checkpoints.damage(best, "weights"):
+                log.warning("%s It was the best step, and cannot be scored again.", problem)
+                return
             self.folder.checkpoints.load(best, [self.learners.policy])
             scores.measure(best)
 
@@ -126,12 +138,25 @@ class Run:
             self._writing.exception()  # An interrupt of this wait leaves it to be waited for again.
             writing, self._writing = self._writing, None
             writing.result()
+        if self.replace_earlier_run and self._saved:
+            self.replace_earlier_run()
+            self.replace_earlier_run = None
+            self.journal.open_trackers(self._scores_by_step())
         if self.settings.keep_best and self.scores:
             self.best = best_step(self.scores.by_step, self.folder.checkpoints.steps())
             if self.best != self.folder.summary.get("best_step"):
                 self.folder.sync_records()
                 self.folder.update_summary(best_step=self.best)
-        self.folder.checkpoints.rotate(self.settings.keep, self.best)
+        if self.folder.summary.get("retention") == self._retention():
+            self.folder.checkpoints.rotate(self.settings.keep, self.best)
+
+    def _retention(self) -> dict[str, int | str | None]:
+        """What decides which checkpoints stay. It is recorded with each save, and deletes nothing before that."""
+        best_by = self.scores.digest if self.scores and self.settings.keep_best else None
+        return {"keep": self.settings.keep, "best_by": best_by}
+
+    def _scores_by_step(self) -> dict[int, Score]:
+        return self.scores.by_step if self.scores else {}
 
     def _is_whole(self) -> bool:
         return self._updates() == self._updates_at_done

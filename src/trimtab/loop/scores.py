@@ -19,6 +19,11 @@ class Scores:
         self._evaluator, self._every, self._lines, self._progress = evaluator, every, lines, progress
         self.by_step: dict[int, Score] = {}
 
+    @property
+    def digest(self) -> str:
+        """It is equal for scores that can be compared."""
+        return self._lines.digest
+
     def recall(self) -> None:
         self.by_step = self._lines.read()
 

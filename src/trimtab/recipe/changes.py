@@ -32,6 +32,9 @@ _MAY_CHANGE = re.compile(
 _NEVER_INHERITED = re.compile(r"(resources|export|env\.tools)\..*|trust_remote_code|run\.trackers|tuning\.dtype|.*args")
 _PLAIN_WORD = re.compile(r"[\w.-]+")
 
+RETENTION_KEYS = ("run.keep", "run.keep_best")
+"""These keep the run's values when they are left out, because going back to the defaults would delete checkpoints."""
+
 
 def given_keys(recipe: Recipe) -> list[str]:
     """The dotted keys that the user set, such as `optimizer.lr` or `reward.0.use`."""
@@ -50,7 +53,7 @@ def given_after_resume(given_before: Collection[str], recipe: Recipe) -> list[st
 
 def inherit(recipe: Recipe, stored: Mapping[str, Any], given_before: Collection[str]) -> Recipe:
     """Give each key that the user has never set the value that it has in the stored recipe."""
-    excluded = {*given_before, *given_keys(recipe), *recipe.unused()}
+    excluded = {*given_before} - {*RETENTION_KEYS} | {*given_keys(recipe), *recipe.unused()}
     if recipe.run.epochs is not None:
         excluded.add("run.steps")
     values = {

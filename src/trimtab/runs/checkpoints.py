@@ -1,4 +1,4 @@
-"""Resumable state. A checkpoint is whole or absent: write, sync, rename, and only then delete an older one."""
+"""Resumable state. A checkpoint is whole or absent: write, checksum, rename, and only then delete an older one."""
 
 import re
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trimtab.core.errors import InputError, TrimtabError, first_line
 from trimtab.core.protocols import Resumable, Writing
+from trimtab.runs.checksums import find_damage, seal
 from trimtab.runs.durable import partial_name, sync
 
 
@@ -40,8 +41,7 @@ class Checkpoints:
             with self._explained(step):
                 for writing in writings:
                     writing()
-                for path in [*partial.iterdir(), partial]:
-                    sync(path)
+                seal(partial)
                 partial.rename(self._path(step))
                 sync(self.folder)
 
@@ -57,6 +57,11 @@ class Checkpoints:
     def move(self, step: int, to: "Checkpoints") -> None:
         to.folder.mkdir(exist_ok=True)
         self._path(step).rename(to._path(step))
+
+    def damage(self, step: int, prefix: str = "") -> str | None:
+        """Say what is wrong with a checkpoint, if anything. With `prefix`, only the files so named are checked."""
+        problem = find_damage(self._path(step), prefix)
+        return problem and f"The checkpoint {self._path(step)} is damaged: {problem}."
 
     def load(self, step: int, parts: Iterable[Resumable]) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,16 @@ from trimtab.recipe import yaml_text
 from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
-from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.checksums import CHECKSUMS, find_damage
+from trimtab.runs.durable import sync, to_json, write_text
 from trimtab.runs.formats import current_format, migrate
 from trimtab.runs.images import Images
 from trimtab.runs.lock import LOCK_FILES
 from trimtab.runs.records import Records
 from trimtab.runs.trackers import remove_tracker_files
+
+_SUMMARY_COPY = ".summary.json.copy"
+_CHANGES_EVERY_STEP = {"steps", "peak_bytes", "warnings"}
 
 
 class FormatError(InputError):
@@ -28,6 +32,10 @@ class RunFolder:
     """A run's folder: its summary, recipe, records, checkpoints and model."""
 
     def __init__(self, path: Path) -> None:
+        self.point_at(path)
+
+    def point_at(self, path: Path) -> None:
+        """Read and write at `path` from now on. The summary is empty until `inspect` is called."""
         self.path = path
         self.model = path / "model"
         self.log = path / "train.log"
@@ -35,18 +43,26 @@ class RunFolder:
         self.images = Images(path / "images")
         self.metrics, self.evals, self.samples = (Records(path / f"{n}.jsonl") for n in ("metrics", "evals", "samples"))
         self.summary: dict[str, Any] = {}
+        self.summary_problem: str | None = None
+        """What to tell the user, if `summary.json` was lost and the summary had to be recovered."""
+        self._copied: dict[str, Any] = {}
 
     def inspect(self) -> None:
         """Read the summary, and refuse a folder that is not a run's."""
         summary = self._read_json("summary.json")
-        if "format" in summary and "trimtab" in summary.get("versions", ()):
+        if not _is_summary(summary):
+            summary = self._recovered_summary()
+        if summary:
             self._check_format(summary["format"])
             self.summary = summary
+            if summary.get("model_files") and summary.get("status") in ("finished", "stopped"):
+                summary.setdefault("model_step", summary.get("steps"))  # The first release did not record it.
             if summary["format"] < current_format():
                 with suppress(InputError):  # A run whose recipe is damaged can still be restarted.
                     self.stored_recipe()
         elif self.path.is_dir():
             harmless = {*LOCK_FILES, ".summary.json.partial", ".DS_Store", ".gitkeep", ".gitignore"}
+            harmless |= {_SUMMARY_COPY, f".{_SUMMARY_COPY}.partial"}
             if others := sorted(path.name for path in self.path.iterdir() if path.name not in harmless):
                 raise InputError(
                     f"run.dir: {self.path} holds other files ({', '.join(others[:3])}), and no summary.json of a "
@@ -63,7 +79,19 @@ class RunFolder:
 
     def has_progress(self) -> bool:
         trained = self.metrics.path.is_file() and self.metrics.path.stat().st_size > 0
-        return bool(self.summary) and not self.summary.get("restarting") and (trained or bool(self.checkpoints.steps()))
+        has_result = trained or bool(self.checkpoints.steps()) or self.has_model()
+        return bool(self.summary) and not self.summary.get("restarting") and has_result
+
+    def has_model(self) -> bool:
+        """Whether `model/` holds any file that this run wrote."""
+        return bool(self.model_files(self.summary.get("model_files", ())))
+
+    def model_damage(self) -> str | None:
+        """Say what is wrong with `model/`, if anything."""
+        listed = () if (self.model / CHECKSUMS).is_file() else self.summary.get("model_files", ())
+        missing = [name for name in listed if name != CHECKSUMS and not (self.model / str(name)).is_file()]
+        problem = f"{missing[0]} is missing" if missing else find_damage(self.model)
+        return problem and f"The model in {self.model} is damaged: {problem}."
 
     def stored_recipe(self) -> dict[str, Any]:
         """Read the run's recipe, and bring it and the summary up to the current format, in memory."""
@@ -116,32 +144,39 @@ class RunFolder:
     def update_summary(self, **changes: Any) -> None:
         self.summary |= changes
         write_text(self.path / "summary.json", to_json(self.summary, indent=2))
+        lasting = {key: value for key, value in self.summary.items() if key not in _CHANGES_EVERY_STEP}
+        if lasting != self._copied:
+            write_text(self.path / _SUMMARY_COPY, to_json(self.summary, indent=2))
+            self._copied = lasting
 
     def sync_records(self) -> None:
         for records in (self.metrics, self.evals, self.samples):
             sync(records.path)
 
-    def publish_model(self, write: Callable[[Path], None]) -> None:
-        """File by file, so that anything a user has put in `model/` stays there."""
-        partial = partial_name(self.model)
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        try:
-            write(partial)
-            names = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
-            self._remove_model_files(set(self.summary.get("model_files", ())) - set(names))
-            self.update_summary(model_files=names)
-            for name in names:
-                (self.model / name).parent.mkdir(parents=True, exist_ok=True)
-                sync(partial / name)
-                (partial / name).replace(self.model / name)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+    def copy_records(self, to: Path) -> None:
+        """Copy the recipe, the plan, the metrics, the scores and the samples with their images to another folder."""
+        records = [each.path for each in (self.metrics, self.evals, self.samples)]
+        for path in filter(Path.is_file, [*records, self.path / "recipe.yaml", self.path / "plan.json"]):
+            sync(Path(shutil.copyfile(path, to / path.name)))
+        self.images.copy_to(to)
 
     def model_files(self, names: Any) -> list[Path]:
         """Matched against what is there, so that a name in a summary from elsewhere cannot reach outside."""
         named = (path for path in self.model.rglob("*") if path.relative_to(self.model).as_posix() in names)
         return [path for path in named if not path.is_dir()]
+
+    def _recovered_summary(self) -> dict[str, Any]:
+        """The copy of a lost summary, or else the least that opens the checkpoints. It is empty if this is no run."""
+        if not (self.path / "recipe.yaml").is_file():
+            return {}
+        lost = f"{self.path / 'summary.json'} is missing or damaged"
+        if _is_summary(copy := self._read_json(_SUMMARY_COPY)):
+            self.summary_problem = f"{lost}, so its backup copy is used."
+            return copy
+        if any(self.checkpoints.folder.glob("step-*/weights.safetensors")):
+            self.summary_problem = f"{lost}, so the model and rows cannot be checked against those of the run."
+            return {"format": 1, "versions": {"trimtab": None}}
+        return {}
 
     def _check_format(self, number: object) -> None:
         if type(number) is not int or number < 1:
@@ -162,3 +197,7 @@ class RunFolder:
             if isinstance(content := json.loads((self.path / name).read_bytes()), dict):
                 return content
         return {}
+
+
+def _is_summary(content: Mapping[str, Any]) -> bool:
+    return "format" in content and isinstance(content.get("versions"), dict) and "trimtab" in content["versions"]

@@ -16,6 +16,7 @@ from trimtab.recipe.scalars import interpret
 from trimtab.recipe.schema import Chat, Sampling
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import FormatError, RunFolder
+from trimtab.runs.restarting import readable_run
 
 
 class SettledTuning(BaseModel):
@@ -54,6 +55,8 @@ class KeptRun:
     """`model/`, if the run has ever finished. Its weights may be those of another step."""
     trust_remote_code: bool
     """Never taken from a run folder, which may be someone else's: only from a recipe that the user names."""
+    warnings: tuple[str, ...] = ()
+    """What was found damaged, and what is used in its place."""
 
     @property
     def secrets(self) -> Secrets:
@@ -83,8 +86,11 @@ class KeptRun:
         return moved if Path(moved).exists() else name
 
 
-def open_run(name: str, step: str | None = None) -> KeptRun:
-    """`name` is a run folder or its recipe; `step` a number, `best`, or None for the last. Nothing is written."""
+def open_run(name: str, step: str | None = None, *, verify: bool = True) -> KeptRun:
+    """Open a run without writing to it. `name` is its folder or recipe; `step` a number, `best`, or None for the last.
+
+    Damaged weights are passed over, unless `verify` is off because the caller reads only the settings.
+    """
     path, trusted = find_run(name)
     folder = _inspected(path)
     try:
@@ -94,32 +100,33 @@ def open_run(name: str, step: str | None = None) -> KeptRun:
         raise InputError(f"{path / 'recipe.yaml'} is missing or damaged. Restore it.") from None
     except ValidationError as error:
         raise InputError(f"{path / 'recipe.yaml'}: {_first_problem(error)}. Restore the file.") from None
-    names = folder.summary.get("model_files")
-    saved = folder.model if names and all((folder.model / str(file)).is_file() for file in names) else None
-    checkpoints: dict[int, Path | None] = {
-        number: file
-        for number in folder.checkpoints.steps()
-        if (file := folder.checkpoints.folder / f"step-{number:06}" / "weights.safetensors").is_file()
-    }
-    has_ended = folder.summary.get("status") in ("finished", "stopped")
-    if saved and has_ended and isinstance(folder.summary.get("steps"), int):
-        checkpoints.setdefault(folder.summary["steps"], None)
-    number = _choose(step, sorted(checkpoints), folder)
+    problems = []
+    saved = folder.model if folder.has_model() else None
+    if saved and verify and (problem := folder.model_damage()):
+        problems.append(problem)
+        saved = None
+    sources = _weights_by_step(folder, with_model=saved is not None)
+    number, checkpoint = _first_whole(folder, step, sources, problems, verify=verify)
+    used = f"Step {number} is read from {checkpoint.parent if checkpoint else folder.model}."
+    warnings = [f"{problem} {used}" for problem in problems]
+    if folder.summary_problem:
+        warnings.append(folder.summary_problem)
     return KeptRun(
         folder=folder,
         tree=tree,
         settings=settings,
         step=number,
-        checkpoint=checkpoints[number],
+        checkpoint=checkpoint,
         saved=saved,
         trust_remote_code=trusted,
+        warnings=tuple(warnings),
     )
 
 
 def find_run(name: str) -> tuple[Path, bool]:
     """The run folder, which may not exist yet, and whether the user trusts the code of its model."""
     path = Path(os.path.abspath(name))  # noqa: PTH100 (Path.absolute keeps "..")
-    if os.path.isdir(path) and (name != "demo" or (path / "summary.json").is_file()):  # noqa: PTH112 (never raises)
+    if os.path.isdir(path) and (name != "demo" or (path / "recipe.yaml").is_file()):  # noqa: PTH112 (never raises)
         return path, False
     if name != "demo" and not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise InputError(f"{name}: no such folder or file. Name a run folder, or the recipe that made it.")
@@ -130,21 +137,57 @@ def find_run(name: str) -> tuple[Path, bool]:
         given = _Whereabouts.model_validate({"run.dir": folder, "trust_remote_code": trust})
     except ValidationError as error:
         raise InputError(f"{name}: {_first_problem(error)}. Mend the recipe, or name the run folder.") from None
-    is_stored = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
+    is_stored = path.name == "recipe.yaml" and holds_run(path.parent)
     return path.parent if is_stored else Path(given.dir), given.trust_remote_code
 
 
-def _inspected(path: Path) -> RunFolder:
+def holds_run(path: Path) -> bool:
+    """Whether a folder is a run's, even if its `summary.json` is lost."""
     folder = RunFolder(path)
-    if (path / "summary.json").is_file():
-        try:
-            folder.inspect()
-        except FormatError:
-            raise
-        except InputError:
-            pass  # It holds no run, which is said below.
-    if folder.summary:
-        return folder
+    try:
+        folder.inspect()
+    except FormatError:
+        raise
+    except (InputError, OSError):
+        return False
+    return bool(folder.summary)
+
+
+def _weights_by_step(folder: RunFolder, *, with_model: bool) -> dict[int, list[Path | None]]:
+    """The places that hold each step's weights, the preferred one first. None stands for `model/`."""
+    sources: dict[int, list[Path | None]] = {
+        number: [folder.checkpoints.folder / f"step-{number:06}" / "weights.safetensors"]
+        for number in folder.checkpoints.steps()
+    }
+    if with_model and isinstance(number := folder.summary.get("model_step"), int):
+        sources.setdefault(number, []).append(None)
+    return sources
+
+
+def _first_whole(
+    folder: RunFolder, step: str | None, sources: dict[int, list[Path | None]], problems: list[str], *, verify: bool
+) -> tuple[int, Path | None]:
+    """Choose the step and its source, and add those passed over to `problems`. Only the last step may be replaced."""
+    try:
+        chosen = _choose(step, sorted(sources), folder)
+    except InputError as error:
+        raise InputError(" ".join([*problems, str(error)])) from None
+    for number in sorted(sources, reverse=True) if step is None else [chosen]:
+        for file in sources[number]:
+            if file is None or not verify:
+                return number, file
+            problem = folder.checkpoints.damage(number, "weights")
+            if not problem and file.is_file():
+                return number, file
+            problems.append(problem or f"The checkpoint {file.parent} is damaged: {file.name} is missing.")
+    raise InputError(f"{' '.join(problems)} Restore it{' or choose another --step' if step else ''}.")
+
+
+def _inspected(path: Path) -> RunFolder:
+    if holds_run(path):
+        folder = RunFolder(path)
+        folder.inspect()
+        return readable_run(folder)
     if (path.parent / "summary.json").is_file():
         raise InputError(f"{path} is not a run folder. Did you mean {path.parent}?")
     raise InputError(f"{path} holds no summary.json of a trimtab run. Train first, or name the run's folder.")

@@ -4,13 +4,15 @@ The summary names the step before anything moves, and each move can be repeated.
 completes the work.
 """
 
-import shutil
+import logging
 from itertools import count
 from pathlib import Path
 
 from trimtab.core.errors import InputError
 from trimtab.runs.durable import partial_name, sync, to_json, write_text
 from trimtab.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def step_to_resume(folder: RunFolder, wanted: int | None) -> int | None:
@@ -27,12 +29,40 @@ def step_to_resume(folder: RunFolder, wanted: int | None) -> int | None:
     return wanted
 
 
-def rewind(folder: RunFolder, step: int) -> Path | None:
-    """Gives the folder that holds what came after `step`, if anything did."""
-    if folder.checkpoints.latest() <= step and not _has_later_metrics(folder, step):
+def latest_whole_step(folder: RunFolder, step: int, *, is_chosen: bool) -> int:
+    """Return `step`, or the latest whole checkpoint before it if that one is damaged. It is 0 if there is none.
+
+    A step that the user has chosen is never replaced by another, and a trained model is never trained again from 0.
+    """
+    problems = []
+    for kept in reversed([kept for kept in folder.checkpoints.steps() if kept <= step]):
+        if not (problem := folder.checkpoints.damage(kept)):
+            break
+        if is_chosen:
+            raise InputError(f"--from-step: {problem} Choose another step.")
+        problems.append(problem)
+    else:
+        kept = 0
+    if problems and not kept and folder.has_model():
+        raise InputError(
+            f"{' '.join(problems)} There is no earlier one to resume from. {folder.model} is unchanged: "
+            "to train it further, give it as the model of a new run."
+        )
+    for problem in problems:
+        log.warning("%s The run goes on from step %d.", problem, kept)
+    return kept
+
+
+def rewind(folder: RunFolder, step: int, *, keep_model: bool = False) -> Path | None:
+    """Set aside what came after `step`, and return the folder that holds it, if anything did.
+
+    With `keep_model`, `model/` stays where it is until the run replaces it.
+    """
+    has_later_model = (folder.summary.get("model_step") or 0) > step
+    if folder.checkpoints.latest() <= step and not has_later_model and not _has_later_metrics(folder, step):
         return None
     number = next(number for number in count(1) if not _place(folder, number).exists())
-    folder.update_summary(rewinding={"step": step, "number": number})
+    folder.update_summary(rewinding={"step": step, "number": number, "keep_model": keep_model})
     return complete_rewinding(folder)
 
 
@@ -45,7 +75,8 @@ def complete_rewinding(folder: RunFolder) -> Path | None:
     for later in folder.checkpoints.steps():
         if later > step:
             folder.checkpoints.move(later, aside.checkpoints)
-    for path in folder.model_files(folder.summary.get("model_files", ())):
+    model_keys = () if pending.get("keep_model") else ("model_files", "model_step")
+    for path in folder.model_files(folder.summary.get("model_files", ()) if model_keys else ()):
         target = aside.model / path.relative_to(folder.model)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
@@ -53,7 +84,7 @@ def complete_rewinding(folder: RunFolder) -> Path | None:
     folder.sync_records()
     sync(folder.checkpoints.folder)
     # A tracker's server cannot take steps back, so the curves go on under a new name.
-    for key in ("rewinding", "model_files", "tracking_id"):
+    for key in ("rewinding", "tracking_id", *model_keys):
         folder.summary.pop(key, None)
     folder.update_summary(status="running", steps=step)
     return aside.path
@@ -70,10 +101,7 @@ def _place(folder: RunFolder, number: int) -> Path:
 def _copy_records(folder: RunFolder, to: Path) -> None:
     partial = partial_name(to)
     partial.mkdir(parents=True, exist_ok=True)
-    records = [each.path for each in (folder.metrics, folder.evals, folder.samples)]
-    for path in filter(Path.is_file, [*records, folder.path / "recipe.yaml", folder.path / "plan.json"]):
-        sync(Path(shutil.copyfile(path, partial / path.name)))
-    folder.images.copy_to(partial)
+    folder.copy_records(partial)
     summary = {key: value for key, value in folder.summary.items() if key != "rewinding"}
     write_text(partial / "summary.json", to_json(summary, indent=2))
     sync(partial)
