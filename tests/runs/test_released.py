@@ -12,7 +12,7 @@ import pytest
 
 import trimtab
 from tests.runs.write_released import RECIPES, STORED_STEP, fingerprint, results
-from tests.runs_support import snapshot, summary
+from tests.runs_support import lines, snapshot, summary
 from trimtab.api.evaluating import run_eval
 from trimtab.cli import main
 from trimtab.core.progress import Progress
@@ -55,6 +55,8 @@ def assert_resumes_as_released(name, overrides):
     assert found["samples"] == expected["samples"]
     assert found["metrics"] == [close_to(line) for line in expected["metrics"]]
     assert found["evals"] == [close_to(values) for values in expected["evals"]]
+    of_the_start = [line for line in lines("evals", f"runs/{name}") if line["step"] == 0]
+    assert ["record" in line for line in of_the_start] == [False, True]  # The stored score is not relied on.
     assert exported_logits(name) == close_to(expected["final_logits"])
     assert summary(f"runs/{name}")["format"] == current_format()
     now = dict(leaves(opened(name).stored_recipe()))

@@ -77,7 +77,7 @@ def results(run):
         "samples": [
             f"{line['task_id']} {line['completion']}" for line in read("samples") if line["step"] > STORED_STEP
         ],
-        "evals": [line["values"] for line in read("evals")],
+        "evals": list({line["step"]: line["values"] for line in read("evals")}.values()),  # A step's latest score.
     }
 
 

@@ -7,10 +7,9 @@ from trimtab.api.results import Result
 from trimtab.core.records import Score
 from trimtab.core.text import format_bytes, format_seconds, plural
 from trimtab.loop.run import Run
-from trimtab.loop.score_words import describe, describe_with_others, verdict
-from trimtab.loop.scores import best_step
+from trimtab.loop.score_words import conclusion, describe, describe_with_others
 from trimtab.recipe.schema import Recipe
-from trimtab.rollout.estimates import paired_change
+from trimtab.rollout.comparison import best_step, compare
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +37,14 @@ def say(result: Result, recipe: Recipe, run: Run, again: str) -> None:
 
 
 def _say_change(before: Score, after: Score) -> None:
-    change = paired_change(before, after)
+    comparison = compare(before, after)
+    if after.on_training_rows:
+        log.info("These scores are on training rows.")
     log.info("  Before  %s", describe_with_others(before))
     log.info("  After   %s", describe_with_others(after))
-    log.info("  Change  %s", describe(change, "+.3f"))
-    log.info("%s", verdict(change), extra={"headline": True})
+    if comparison.change:
+        log.info("  Change  %s", describe(comparison.change, "+.3f"))
+    log.info("%s", conclusion(comparison), extra={"headline": True})
 
 
 def loading_lines(result: Result, recipe: Recipe) -> list[str]:

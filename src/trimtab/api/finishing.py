@@ -7,7 +7,7 @@ from trimtab.api import closing_words
 from trimtab.api.job import Job
 from trimtab.api.results import Result
 from trimtab.loop.run import Run
-from trimtab.rollout.estimates import paired_change
+from trimtab.rollout.comparison import Comparison, compare
 from trimtab.runs.publishing import publish_model
 from trimtab.runs.score_lines import in_brief
 
@@ -28,6 +28,7 @@ def finish(run: Run, job: Job, again: str) -> Result:
         publish_model(run.folder, run.done, write_model)
     run.evaluate()
     before, after = (run.scores.by_step[step] if run.scores else None for step in (0, run.done))
+    comparison = compare(before, after) if before and after else Comparison(None)
     result = Result(
         dir=run.folder.path,
         model_dir=run.folder.model,
@@ -39,7 +40,9 @@ def finish(run: Run, job: Job, again: str) -> Result:
     run.folder.update_summary(
         status="finished" if run.done == run.steps else "stopped",
         eval_after=result.eval_after,
-        eval_change=in_brief(paired_change(before, after)) if before and after else None,
+        eval_change=in_brief(comparison.change) if comparison.change else None,
+        eval_verdict=comparison.verdict,
+        eval_caveat=comparison.caveat,
         peak_bytes=run.journal.peak_bytes(),
         worker_peak_bytes=run.journal.memory.of_workers or None,
         warnings=result.warnings,

@@ -23,7 +23,8 @@ def disk_needed(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) 
     return (3 * checkpoints + 1) * trained + offloaded
 
 
-def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) -> None:
+def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int, python_values: str | None) -> None:
+    """`python_values` tells this job from others that share its default folder. It is None if `run.dir` was given."""
     best = folder.summary.get("best_step")
     recipe = job.inputs.recipe
     given = given_after_resume(folder.given_keys(), recipe) if folder.has_progress() else given_keys(recipe)
@@ -37,6 +38,9 @@ def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) 
         eval_after=None,
         eval_metric=None,
         eval_change=None,
+        eval_verdict=None,
+        eval_caveat=None,
+        python_values=python_values,
         best_step=best if job.recipe.run.keep_best and best in folder.checkpoints.steps() else None,
         tracking_id=folder.summary.get("tracking_id") or secrets.token_hex(6),
         predicted_peak_bytes=planned.plan.peak_bytes,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trimtab.api.inputs import secrets_of
 from trimtab.api.job import Job
 from trimtab.api.loading import Loaded
+from trimtab.api.provenance import score_record
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Algorithm, BatchSource
 from trimtab.loop.concerns import Concerns
@@ -17,7 +18,7 @@ from trimtab.loop.trends import Trends
 from trimtab.recipe.resolved import decoding, evaluation_interval, to_tree
 from trimtab.recipe.tables import ALGORITHMS
 from trimtab.rollout.ahead import AheadSource, Overlapped
-from trimtab.rollout.evaluation import Evaluator, RolloutEvaluator, RowEvaluator
+from trimtab.rollout.evaluation import Evaluator, RecordedEvaluator, RolloutEvaluator, RowEvaluator
 from trimtab.rollout.examples import RowSource
 from trimtab.rollout.row_sets import ExampleSets
 from trimtab.rollout.source import RolloutSource
@@ -30,7 +31,7 @@ from trimtab.runs.trackers import Trackers
 class Parts:
     source: BatchSource
     algorithm: Algorithm
-    evaluator: Evaluator | None
+    evaluator: RecordedEvaluator | None
 
 
 def parts_for(job: Job, loaded: Loaded) -> Parts:
@@ -48,7 +49,14 @@ def parts_for(job: Job, loaded: Loaded) -> Parts:
     return Parts(source, algorithm, evaluator)
 
 
-def evaluator_for(job: Job, loaded: Loaded) -> Evaluator | None:
+def evaluator_for(job: Job, loaded: Loaded) -> RecordedEvaluator | None:
+    evaluator = _plain_evaluator(job, loaded)
+    if evaluator is None:
+        return None
+    return RecordedEvaluator(evaluator, score_record(job), on_training_rows=job.tasks.held_out_is_trained_on)
+
+
+def _plain_evaluator(job: Job, loaded: Loaded) -> Evaluator | None:
     recipe, tasks, learners = job.recipe, job.tasks, loaded.placement.learners
     if tasks.held_out is None:
         return None
@@ -60,9 +68,10 @@ def evaluator_for(job: Job, loaded: Loaded) -> Evaluator | None:
     return RolloutEvaluator(loaded.rollouts, tasks.held_out, recipe.eval, evaluation, teacher)
 
 
-def scores_for(job: Job, evaluator: Evaluator | None, folder: RunFolder, progress: Progress) -> Scores | None:
-    settings, every = job.recipe.eval, evaluation_interval(job.recipe)
-    return Scores(evaluator, every, ScoreLines(folder, settings), progress) if evaluator else None
+def scores_for(job: Job, evaluator: RecordedEvaluator | None, folder: RunFolder, progress: Progress) -> Scores | None:
+    if evaluator is None:
+        return None
+    return Scores(evaluator, evaluation_interval(job.recipe), ScoreLines(folder, evaluator.record), progress)
 
 
 def journal_for(job: Job, loaded: Loaded, folder: RunFolder, progress: Progress) -> Journal:

@@ -14,11 +14,12 @@ from trimtab.core.protocols import Learner
 from trimtab.core.records import Knobs, Score
 from trimtab.core.text import format_bytes, plural
 from trimtab.doctor.preflight import preflight
-from trimtab.loop.score_words import describe, verdict
+from trimtab.loop.score_words import conclusion, describe, name_of
 from trimtab.models.kept_model import open_model
 from trimtab.models.tensor_files import Readers, open_tensors
 from trimtab.planner.planning import Planned, make_plan
-from trimtab.rollout.estimates import paired_change
+from trimtab.rollout.comparison import compare
+from trimtab.rollout.evaluation import RecordedEvaluator
 from trimtab.runs.kept import KeptRun
 from trimtab.runs.score_lines import ScoreLines
 
@@ -34,17 +35,20 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     step = run.step if run and trained else 0
     weights = _weights(run) if run and trained else None
     job = _prepared(inputs, run)
-    before = _score_before(job, run) if run else None
+    has_same_rows = _has_same_rows(job, run) if run else False
+    before = None
     plan = partial(_planned, stored=stored_knobs(job, run.folder) if run else None)
     try:
         planned = plan(job)
         preflight(job.machine, planned.devices)
         with planned_and_loaded(job, planned, plan) as held:
-            if run and weights is not None:
-                _fill(held.placement.learners.policy, weights, run)
             evaluator = evaluator_for(job, held)
             assert evaluator
-            progress.activity(f"Scoring {plural(evaluator.rows, 'held-out row')}")
+            evaluator.on_training_rows |= bool(run and has_same_rows and _was_scored_on_training_rows(run))
+            progress.activity(f"Scoring {plural(evaluator.rows, 'row')}")
+            if run and weights is not None:
+                before = _score_before(evaluator, run) if has_same_rows else None
+                _fill(held.placement.learners.policy, weights, run)
             score = evaluator(step)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -53,11 +57,12 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     progress.activity(None)
     for each in (score, *score.others.values()):
         moment = f"at step {step}" if step else "of the starting model"
-        log.info("Held-out %s %s: %s", each.metric, moment, describe(each))
-    if step and before and len(before.values) == len(score.values):
-        change = paired_change(before, score)
-        log.info("Change since the start: %s", describe(change, "+.3f"))
-        log.info("%s", verdict(change), extra={"headline": True})
+        log.info("%s %s: %s", name_of(score, each.metric), moment, describe(each))
+    if before:
+        comparison = compare(before, score)
+        if comparison.change:
+            log.info("Change since the start: %s", describe(comparison.change, "+.3f"))
+        log.info("%s", conclusion(comparison), extra={"headline": True})
     return score
 
 
@@ -70,15 +75,35 @@ def _prepared(inputs: Inputs, run: KeptRun | None) -> Job:
         raise run.untrusted(inputs.recipe.model) from None
 
 
-def _score_before(job: Job, run: KeptRun) -> Score | None:
-    """The run's own, if it was of the same rows. Trained weights mean nothing on another model, so that is refused."""
+def _score_before(evaluator: RecordedEvaluator, run: KeptRun) -> Score:
+    """The run's own score of its starting model if that has the same record, or else a new one."""
+    if stored := ScoreLines(run.folder, evaluator.record).read().get(0):
+        return stored
+    log.info("The run has no score of its start under this reward and these settings, so that is scored first.")
+    return evaluator(0)
+
+
+def _was_scored_on_training_rows(run: KeptRun) -> bool:
+    """This stays true after `data.train` has been edited."""
+    rows = run.folder.summary["fingerprints"]
+    return bool(run.folder.summary.get("eval_on_training_rows")) or rows.get("data.eval") == rows.get("data.train")
+
+
+def _has_same_rows(job: Job, run: KeptRun) -> bool:
+    """Whether the rows are those that the run held out. Trained weights on another model are refused."""
+    if "fingerprints" not in run.folder.summary:
+        return False
     changed = changed_contents(job, run.folder)
     if vital := [key for key in changed if not key.startswith("data.")]:
         raise InputError(f"The content of {vital[0]} has changed since {run.folder.path} was trained. Restore it.")
     if (key := "data.train" if isinstance(job.recipe.data.eval, float) else "data.eval") in changed:
-        log.warning("The rows of %s have changed since training, so this score cannot be compared with the run's.", key)
-        return None
-    return ScoreLines(run.folder, job.recipe.eval).read().get(0)
+        log.warning(
+            "The rows of %s have changed since training, so this score cannot be compared with the run's, and the "
+            "model may have been trained on some of them.",
+            key,
+        )
+        return False
+    return True
 
 
 def _planned(job: Job, stored: Knobs | None) -> Planned:

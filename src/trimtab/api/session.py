@@ -47,11 +47,14 @@ _WORTH_COLLECTING = 10**6
 
 
 class Session:
-    def __init__(self, inputs: Inputs, folder: RunFolder, *, restart: bool, from_step: int | None) -> None:
+    def __init__(
+        self, inputs: Inputs, folder: RunFolder, *, restart: bool, from_step: int | None, python_values: str | None
+    ) -> None:
         self._began = time.perf_counter()
         self._folder, self._has_begun, self._rewind = folder, False, from_step is not None
         checkpoint = None if restart else step_to_resume(folder, from_step)
         self._home = folder.path
+        self._python_values = python_values
         self._resuming = checkpoint is not None
         self._checkpoint = latest_whole_step(folder, checkpoint, is_chosen=self._rewind) if checkpoint else 0
         # Given again, either flag would undo this start's work.
@@ -181,7 +184,7 @@ class Session:
             log.info("The earlier run stays in place until this one has a checkpoint.")
         elif not self._resuming:
             folder.clear()
-        open_folder(self._job, planned, folder, self._checkpoint)
+        open_folder(self._job, planned, folder, self._checkpoint, self._python_values)
         if not run.replace_earlier_run:
             self._has_begun = True
             run_log.write_to(folder.log)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trimtab.api.default_folder import default_run_dir, python_values_digest
 from trimtab.api.inputs import checked_inputs, logged
 from trimtab.api.results import Result
 from trimtab.core.errors import InputError, TrimtabError, first_line, is_file_error
@@ -32,7 +33,10 @@ def run_training(
         raise InputError("--restart discards the checkpoint that --from-step needs. Give only one of them.")
     for name in recipe.run.trackers:
         require(name, name, "run.trackers")
-    run_dir = recipe.run.dir or anchor(f"runs/{Path(recipe.model).name}")
+    run_dir, python_values = recipe.run.dir, None
+    if run_dir is None:
+        python_values = python_values_digest(recipe)
+        run_dir = default_run_dir(recipe, python_values)
     recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
     with logged(recipe, screen) as run_log, Interrupts() as interrupts, _file_errors_explained():
         folder = RunFolder(Path(anchor(expand(run_dir, "run.dir"))))
@@ -55,7 +59,7 @@ def run_training(
                 from trimtab.hardware.library_defaults import torch_settings
 
                 with torch_settings():
-                    session = Session(inputs, folder, restart=restart, from_step=from_step)
+                    session = Session(inputs, folder, restart=restart, from_step=from_step, python_values=python_values)
                     return session.run(run_log, interrupts, progress)
 
 

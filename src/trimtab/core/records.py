@@ -221,6 +221,15 @@ class Score:
     """Of each row, where rows do not count alike."""
     others: Mapping[str, "Score"] = field(default_factory=dict)
     """What else the same evaluation measured."""
+    record: Mapping[str, str] = field(default_factory=dict)
+    """Digests of the rows, reward code, settings and model that produced it. Only equal records can be compared."""
+    on_training_rows: bool = False
+    unscored: int = 0
+    """Completions that have no value because a service or an environment failed."""
+    unscored_shares: Sequence[float] = ()
+    """If any are unscored, the share of each row's value that they leave unknown."""
+    extremes: Sequence[float] = ()
+    """The lowest and the highest value of any completion."""
 
 
 @dataclass(frozen=True)

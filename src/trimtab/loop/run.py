@@ -12,8 +12,9 @@ from trimtab.core.protocols import Learners, Resumable
 from trimtab.core.records import Batch, Report, Score
 from trimtab.hardware.background import in_background
 from trimtab.loop.journal import Journal
-from trimtab.loop.scores import Scores, best_step
+from trimtab.loop.scores import Scores
 from trimtab.recipe import schema
+from trimtab.rollout.comparison import best_step
 from trimtab.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -121,10 +122,15 @@ class Run:
                 self._saving = False
 
     def _score_earlier_steps(self, scores: Scores) -> None:
-        """The starting weights, while they are still loaded; and the best step, if the `eval` settings are new."""
+        """The starting weights, while they are still loaded; and the best step, if its score has another record."""
         scores.recall()
         before = scores.by_step.get(0) or scores.measure(0)
-        self.folder.update_summary(eval_before=before.mean, eval_metric=before.metric)
+        self.folder.update_summary(
+            eval_before=before.mean,
+            eval_metric=before.metric,
+            eval_record=dict(before.record),
+            eval_on_training_rows=before.on_training_rows,
+        )
         if (best := self.folder.summary.get("best_step")) and best not in scores.by_step:
             if problem := self.folder.checkpoints.damage(best, "weights"):
                 log.warning("%s It was the best step, and cannot be scored again.", problem)
@@ -144,11 +150,11 @@ class Run:
             self.journal.open_trackers(self._scores_by_step())
         if self.settings.keep_best and self.scores:
             self.best = best_step(self.scores.by_step, self.folder.checkpoints.steps())
-            if self.best != self.folder.summary.get("best_step"):
+            if self.best and self.best != self.folder.summary.get("best_step"):
                 self.folder.sync_records()
                 self.folder.update_summary(best_step=self.best)
         if self.folder.summary.get("retention") == self._retention():
-            self.folder.checkpoints.rotate(self.settings.keep, self.best)
+            self.folder.checkpoints.rotate(self.settings.keep, self.folder.summary.get("best_step"))
 
     def _retention(self) -> dict[str, int | str | None]:
         """What decides which checkpoints stay. It is recorded with each save, and deletes nothing before that."""

@@ -2,11 +2,19 @@
 
 from trimtab.core.records import Score
 from trimtab.core.text import format_number, plural
+from trimtab.rollout.comparison import Comparison
 from trimtab.rollout.estimates import direction
 
 
+def name_of(score: Score, metric: str | None = None) -> str:
+    """The score's name, or that of another `metric` of its evaluation, with the rows that it is of."""
+    metric = metric or score.metric
+    return f"Score on training rows: {metric}" if score.on_training_rows else f"Held-out {metric}"
+
+
 def describe(score: Score, spec: str = ".3f") -> str:
-    return f"{format_number(score.mean, spec)} ({', '.join([*_interval(score, spec), plural(score.count, 'row')])})"
+    facts = [*_interval(score, spec), plural(score.count, "row"), *_unscored(score)]
+    return f"{format_number(score.mean, spec)} ({', '.join(facts)})"
 
 
 def describe_with_others(score: Score) -> str:
@@ -14,12 +22,19 @@ def describe_with_others(score: Score) -> str:
 
 
 def describe_briefly(step: int, score: Score) -> str:
-    interval = "".join(f" ({words})" for words in _interval(score))
-    return f"Held-out {score.metric} at step {step}: {format_number(score.mean)}{interval}{_others(score)}"
+    facts = ", ".join([*_interval(score), *_unscored(score)])
+    return f"{name_of(score)} at step {step}: {format_number(score.mean)}{facts and f' ({facts})'}{_others(score)}"
+
+
+def conclusion(comparison: Comparison) -> str:
+    """The verdict in words, or the reason why there is none."""
+    if comparison.verdict and comparison.change:
+        return verdict(comparison.change)
+    return f"There is no verdict: {comparison.caveat}."
 
 
 def verdict(change: Score) -> str:
-    """Of a paired change."""
+    """Put a paired change in words. Only `conclusion` knows whether it may be judged."""
     subject = f"The held-out {change.metric}"
     if change.mean is None:
         return f"{subject} cannot be compared: no row was scored both times."
@@ -38,6 +53,10 @@ def verdict(change: Score) -> str:
 
 def _interval(score: Score, spec: str = ".3f") -> list[str]:
     return [f"95% interval {score.interval[0]:{spec}} to {score.interval[1]:{spec}}"] if score.interval else []
+
+
+def _unscored(score: Score) -> list[str]:
+    return [f"{plural(score.unscored, 'completion')} unscored"] if score.unscored else []
 
 
 def _others(score: Score) -> str:

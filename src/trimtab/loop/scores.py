@@ -1,21 +1,23 @@
-"""A run's held-out scores. Each is measured once, however often the run is resumed."""
+"""A run's held-out scores. Each is measured once, and again only if what produces it has changed on resume."""
 
 import logging
-from collections.abc import Iterable
 
 from trimtab.core.progress import Progress
 from trimtab.core.records import Score
 from trimtab.core.text import plural
 from trimtab.loop.score_words import describe_briefly
-from trimtab.rollout.estimates import paired_change
-from trimtab.rollout.evaluation import Evaluator
+from trimtab.rollout.comparison import compare
+from trimtab.rollout.evaluation import RecordedEvaluator
 from trimtab.runs.score_lines import ScoreLines
+from trimtab.runs.score_records import differences
 
 log = logging.getLogger(__name__)
 
 
 class Scores:
-    def __init__(self, evaluator: Evaluator, every: int | None, lines: ScoreLines, progress: Progress) -> None:
+    """The scores that have the evaluator's record, by step."""
+
+    def __init__(self, evaluator: RecordedEvaluator, every: int | None, lines: ScoreLines, progress: Progress) -> None:
         self._evaluator, self._every, self._lines, self._progress = evaluator, every, lines, progress
         self.by_step: dict[int, Score] = {}
 
@@ -25,7 +27,18 @@ class Scores:
         return self._lines.digest
 
     def recall(self) -> None:
+        """Read the scores of earlier starts that can be compared with this start's."""
         self.by_step = self._lines.read()
+        latest = self._lines.latest_record()
+        if latest is None or latest == self._lines.record:
+            return
+        if 0 in self.by_step:  # A change has been undone. Readers of the file go by the record of its last line.
+            self._lines.append(0, self.by_step[0], None)
+        elif latest:
+            changed = " and ".join(differences(latest, self._lines.record))
+            log.info("The earlier scores differ in %s, so the run is scored again from its start.", changed)
+        else:
+            log.info("The earlier scores do not record what produced them, so the run is scored again from its start.")
 
     def is_due(self, step: int) -> bool:
         return self._every is not None and step % self._every == 0
@@ -33,19 +46,14 @@ class Scores:
     def measure(self, step: int) -> Score:
         """The weights must be those of `step`."""
         rows = self._evaluator.rows
-        self._progress.activity(f"Scoring {plural(rows, 'held-out row')}")
+        self._progress.activity(
+            f"Scoring {plural(rows, 'training row' if self._evaluator.on_training_rows else 'held-out row')}"
+        )
         score = self._evaluator(step)
-        self._lines.append(step, score, paired_change(self.by_step[0], score) if step else None)
+        self._lines.append(step, score, compare(self.by_step[0], score).change if step else None)
         self.by_step[step] = score
         log.info("%s", describe_briefly(step, score))
         if score.count < rows:
             lack = "had no finite loss" if score.is_loss else "got no reward"
             log.warning("%s %s, and are not in it.", plural(rows - score.count, "row"), lack)
         return score
-
-
-def best_step(scores: dict[int, Score], among: Iterable[int]) -> int | None:
-    """Of equals, the earliest."""
-    scored = ((step, scores[step]) for step in among if step in scores)
-    costs = [(score.mean if score.is_loss else -score.mean, step) for step, score in scored if score.mean is not None]
-    return min(costs)[1] if costs else None

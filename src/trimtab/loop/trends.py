@@ -6,9 +6,8 @@ from statistics import fmean
 
 from trimtab.core.records import Metrics, Score
 from trimtab.core.text import plural
-from trimtab.loop.scores import best_step
 from trimtab.loop.step_words import Shown
-from trimtab.rollout.estimates import direction, paired_change
+from trimtab.rollout.comparison import best_step, compare
 
 _WINDOW = 5
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.25
@@ -76,7 +75,7 @@ class Trends:
     def overfitting(self, scores: dict[int, Score]) -> str | None:
         """The latest score is worse than the best beyond chance, though training has improved since."""
         last, best = max(scores, default=0), best_step(scores, scores)
-        if best is None or best == last or direction(paired_change(scores[best], scores[last])) >= 0:
+        if best is None or best == last or compare(scores[best], scores[last]).verdict != "worse":
             return None
         goal, width = self._shown.goal, max(1, min(2 * _WINDOW, (last - best) // 2))
         then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)

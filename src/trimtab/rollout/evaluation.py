@@ -1,6 +1,6 @@
 """The held-out score."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
@@ -31,6 +31,19 @@ class Evaluator(Protocol):
         """Of the weights as they are now, which are those of `step`."""
 
 
+class RecordedEvaluator:
+    """Gives each score of another evaluator the record of what produced it."""
+
+    def __init__(self, evaluator: Evaluator, record: Mapping[str, str], *, on_training_rows: bool) -> None:
+        self._evaluator = evaluator
+        self.rows = evaluator.rows
+        self.record = record
+        self.on_training_rows = on_training_rows
+
+    def __call__(self, step: int) -> Score:
+        return replace(self._evaluator(step), record=self.record, on_training_rows=self.on_training_rows)
+
+
 class RolloutEvaluator:
     """Every evaluation draws the same noise, so a change in score comes from the weights."""
 
@@ -57,9 +70,14 @@ class RolloutEvaluator:
             return _mean_loss([loss for part in parts for loss in part])
         values: dict[str, list[float | None]] = {name: [] for name in self._measured}
         given: set[str] = set()
+        unscored: list[int] = []
+        measures: set[float] = set()
+        source = "reward" if self._measured[self._metric] else self._metric
         for groups in self._played(step):
             for name, k in self._measured.items():
                 values[name] += [_passing(group, k) if k else _mean(group, name) for group in groups]
+            unscored += [sum(_is_unscored(episode, source) for episode in group) for group in groups]
+            measures |= {value for group in groups for e in group if (value := measure(e, source)) is not None}
             given |= {name for group in groups for e in group for name in e.rewards if measure(e, name) is not None}
         others = {name: summarise(each, metric=name) for name, each in values.items()}
         score = others.pop(self._metric)
@@ -69,7 +87,18 @@ class RolloutEvaluator:
                 f"eval.metric: no held-out completion got a number for {self._metric}. "
                 f"{did_you_mean(self._metric, sorted(given))}"
             )
-        return replace(score, others=others)
+        if self._measured[self._metric]:  # One unscored completion might have been the one that passes.
+            shares = [float(count > 0 and value != 1) for count, value in zip(unscored, score.values, strict=True)]
+            measures = {0.0, 1.0}
+        else:
+            shares = [count / self._samples for count in unscored]
+        return replace(
+            score,
+            others=others,
+            unscored=sum(unscored),
+            unscored_shares=shares if any(unscored) else (),
+            extremes=(min(measures), max(measures)) if measures else (),
+        )
 
     def _played(self, step: int) -> Iterator[list[list[Episode]]]:
         stride = max(1, EPISODES_AT_A_TIME // self._samples)
@@ -100,6 +129,12 @@ class RowEvaluator:
 
 def _mean_loss(losses: Sequence[tuple[float, float]]) -> Score:
     return summarise([loss for loss, _ in losses], [tokens for _, tokens in losses], metric="loss", is_loss=True)
+
+
+def _is_unscored(episode: Episode, metric: str) -> bool:
+    """Whether a failure left the episode without a value. A reward that returns None only does not apply."""
+    has_failed = episode.error is not None or any(name.endswith("/error") for name in episode.rewards)
+    return has_failed and measure(episode, metric) is None
 
 
 def _mean(group: Sequence[Episode], metric: str) -> float | None:

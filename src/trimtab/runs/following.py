@@ -153,7 +153,7 @@ class Evals(Followed):
     """`evals.jsonl`, without each row's value."""
 
     def lines(self) -> list[dict[str, Any]]:
-        """By step. Only those with the latest `eval` settings, since others cannot be compared with them."""
+        """By step. Only those with the latest record, since others cannot be compared with them."""
         with self._lock:
             return sorted(
                 {

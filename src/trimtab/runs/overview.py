@@ -33,6 +33,9 @@ class Summary(BaseModel):
     eval_after: float | None = None
     eval_metric: str | None = None
     eval_change: Change | None = None
+    eval_caveat: str | None = None
+    eval_record: dict[str, str] | None = None
+    eval_on_training_rows: bool = False
     best_step: int | None = None
     predicted_peak_bytes: Whole | None = None
     peak_bytes: Whole | None = None

@@ -1,33 +1,52 @@
 """A held-out score as a line of `evals.jsonl`."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from trimtab.core.records import Score
-from trimtab.recipe import schema
 from trimtab.runs.folder import RunFolder
 
 
 class ScoreLines:
-    """Scores under other `eval` settings cannot be compared with these, so each line says which it had."""
+    """The scores of a run that have one record. Lines with another record, or with none, are never read as scores."""
 
-    def __init__(self, folder: RunFolder, settings: schema.Eval) -> None:
-        chosen = settings.model_dump_json(exclude={"every"}, exclude_defaults=True)
-        self._folder, self.digest = folder, f"{zlib.crc32(chosen.encode()):08x}"
+    def __init__(self, folder: RunFolder, record: Mapping[str, str]) -> None:
+        self._folder, self.record = folder, dict(record)
+        self.digest = f"{zlib.crc32(json.dumps(self.record, sort_keys=True).encode()):08x}"
 
     def read(self) -> dict[int, Score]:
-        lines = self._folder.evals.read() if self._folder.evals.path.is_file() else ()
-        return {
-            line["step"]: _score(line) for line in lines if line.get("settings") == self.digest and "values" in line
-        }
+        return {line["step"]: _score(line) for line in self._lines() if line.get("record") == self.record}
+
+    def latest_record(self) -> Mapping[str, str] | None:
+        """The record of the last line. It is empty if that line has none, and None if there is no line."""
+        lines = self._lines()
+        return lines[-1].get("record", {}) if lines else None
 
     def append(self, step: int, score: Score, change: Score | None) -> None:
-        line = {"step": step, **in_brief(score), "metric": score.metric, "lower_is_better": score.is_loss}
-        line["change"] = in_brief(change) if change else None
-        line["others"] = {name: in_brief(other) for name, other in score.others.items()}
-        self._folder.evals.append([line | {"settings": self.digest, "values": score.values, "weights": score.weights}])
+        line = {
+            "step": step,
+            **in_brief(score),
+            "metric": score.metric,
+            "lower_is_better": score.is_loss,
+            "on_training_rows": score.on_training_rows,
+            "unscored": score.unscored,
+            "change": in_brief(change) if change else None,
+            "others": {name: in_brief(other) for name, other in score.others.items()},
+            "record": self.record,
+            "settings": self.digest,
+            "values": score.values,
+            "weights": score.weights,
+            "unscored_shares": score.unscored_shares,
+            "extremes": score.extremes,
+        }
+        self._folder.evals.append([line])
+
+    def _lines(self) -> list[dict[str, Any]]:
+        evals = self._folder.evals
+        return [line for line in evals.read() if "values" in line] if evals.path.is_file() else []
 
 
 def in_brief(score: Score) -> dict[str, Any]:
@@ -35,9 +54,13 @@ def in_brief(score: Score) -> dict[str, Any]:
 
 
 def _score(line: Mapping[str, Any]) -> Score:
-    others = {name: _from_brief(other, name) for name, other in line["others"].items()}
-    rows = {"values": line["values"], "weights": line["weights"]}
-    return replace(_from_brief(line, line["metric"]), is_loss=line["lower_is_better"], others=others, **rows)
+    same_names = ("values", "weights", "record", "on_training_rows", "unscored", "unscored_shares", "extremes")
+    return replace(
+        _from_brief(line, line["metric"]),
+        is_loss=line["lower_is_better"],
+        others={name: _from_brief(other, name) for name, other in line["others"].items()},
+        **{name: line[name] for name in same_names},
+    )
 
 
 def _from_brief(brief: Mapping[str, Any], metric: str) -> Score:

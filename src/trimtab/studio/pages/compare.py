@@ -65,6 +65,7 @@ def _look(shelf: Shelf, names: list[str]) -> tuple[dict[str, list[str]], dict[st
         except InputError as error:
             recipes.append(None)
             faults.append(f"{name}: {error}")
+    faults += words.not_comparable({name: each.summary for name, each in zip(names, seen, strict=True)})
     outcomes = {
         "State": [each.state for each in seen],
         "Steps": [words.steps(each.summary) for each in seen],
