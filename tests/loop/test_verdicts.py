@@ -12,6 +12,7 @@ from trimtab.api.default_folder import default_run_dir, python_values_digest
 from trimtab.api.evaluating import run_eval
 from trimtab.core.progress import Progress
 from trimtab.loop.score_words import conclusion
+from trimtab.rollout import evaluation
 from trimtab.rollout.comparison import best_step, compare
 from trimtab.rollout.estimates import summarise
 from trimtab.runs.folder import RunFolder
@@ -128,16 +129,29 @@ def test_a_score_on_the_training_rows_is_labelled_and_gets_no_verdict(recipe):
 
 @slow
 def test_an_evaluation_counts_its_unscored_completions(recipe):
-    def reward(answer, trainer_state):
-        if trainer_state.global_step == 2 and int(answer) % 4:
-            raise RuntimeError("The service is down.")
-        return float(trainer_state.global_step == 2)
+    def reward(completions, answer, trainer_state):
+        is_last = trainer_state.global_step == 2
+        if is_last and int(answer[0]) % 4:
+            raise trimtab.ServiceError("The judge is down.")
+        return [float(is_last or int(answer[0]) % 4 > 0)] * len(completions)
 
     held_out = [{"prompt": f"Other {n}", "answer": str(n)} for n in range(32)]
-    trimtab.train(recipe(reward=[{"use": reward, "isolate": False, "on_error": "skip"}], data={"eval": held_out}))
+    trimtab.train(recipe(reward=[{"use": reward, "isolate": False}], data={"eval": held_out}))
     assert (lines("evals")[-1]["unscored"], summary()["eval_verdict"]) == (24, None)
     assert "24 completions unscored" in log_of_training()
     assert "got better" not in log_of_training()
+
+
+@slow
+def test_a_failed_reward_counts_at_the_worst_of_the_whole_evaluation(recipe, monkeypatch):
+    def penalty(answer):
+        return -1 / {"0": 0, "7": 1}.get(answer, 4)
+
+    monkeypatch.setattr(evaluation, "EPISODES_AT_A_TIME", 4)
+    held_out = [{"prompt": f"Other {n}", "answer": str(n)} for n in (1, 2, 0, 3, 4, 5, 6, 7)]
+    train = [{"prompt": f"Row {n}", "answer": "1"} for n in range(4)]
+    trimtab.train(recipe(reward=[{"use": penalty, "isolate": False}], data={"train": train, "eval": held_out}))
+    assert [line["values"][2] for line in lines("evals")] == [-1, -1]
 
 
 @slow

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from trimtab.core.protocols import Learner, Teacher
 from trimtab.core.records import Decoding, Episode, Score
 from trimtab.data.index import Tasks
 from trimtab.recipe import schema
+from trimtab.rewards.worst import ScoreRanges
 from trimtab.rollout.episodes import Rollouts
 from trimtab.rollout.estimates import pass_at, summarise
 from trimtab.rollout.examples import Examples
@@ -68,17 +69,17 @@ class RolloutEvaluator:
         if self._teacher:
             parts = (teacher_losses(part, self._teacher, self._decoding.temperature) for part in self._played(step))
             return _mean_loss([loss for part in parts for loss in part])
-        values: dict[str, list[float | None]] = {name: [] for name in self._measured}
+        values: dict[str, list[float | None]] = {name: [None] * self.rows for name in self._measured}
+        unscored = [0] * self.rows
         given: set[str] = set()
-        unscored: list[int] = []
         measures: set[float] = set()
         source = "reward" if self._measured[self._metric] else self._metric
-        for groups in self._played(step):
+        for row, group in self._settled(step):
             for name, k in self._measured.items():
-                values[name] += [_passing(group, k) if k else _mean(group, name) for group in groups]
-            unscored += [sum(_is_unscored(episode, source) for episode in group) for group in groups]
-            measures |= {value for group in groups for e in group if (value := measure(e, source)) is not None}
-            given |= {name for group in groups for e in group for name in e.rewards if measure(e, name) is not None}
+                values[name][row] = _passing(group, k) if k else _mean(group, name)
+            unscored[row] = sum(_is_unscored(episode, source) for episode in group)
+            measures |= {value for episode in group if (value := measure(episode, source)) is not None}
+            given |= {name for episode in group for name in episode.rewards if measure(episode, name) is not None}
         others = {name: summarise(each, metric=name) for name, each in values.items()}
         score = others.pop(self._metric)
         # A reward's keys are known only once it has run.
@@ -99,6 +100,19 @@ class RolloutEvaluator:
             unscored_shares=shares if any(unscored) else (),
             extremes=(min(measures), max(measures)) if measures else (),
         )
+
+    def _settled(self, step: int) -> Iterator[tuple[int, list[Episode]]]:
+        """Yield each row's number and episodes. Failed rewards come last, at the worst of the whole evaluation."""
+        ranges = ScoreRanges()
+        with_failures = {}
+        for row, group in enumerate(chain.from_iterable(self._played(step))):
+            ranges.observe(group)
+            if any(episode.failed_rewards for episode in group):
+                with_failures[row] = group
+            else:
+                yield row, group
+        for row, group in with_failures.items():
+            yield row, self._rollouts.scorer.with_worst(group, ranges)
 
     def _played(self, step: int) -> Iterator[list[list[Episode]]]:
         stride = max(1, EPISODES_AT_A_TIME // self._samples)
