@@ -172,6 +172,17 @@ def test_a_run_keeps_a_small_file_and_stops_if_a_large_one_changes(monkeypatch, 
         in_place[0]
 
 
+def test_a_run_stops_if_an_image_file_changes():
+    noise().save("a.png")
+    found = index([{"prompt": "a", "image": None}, {"prompt": "b", "image": "a.png"}, {"prompt": "c", "image": None}])
+    before = Path("a.png").read_bytes()
+    noise().rotate(180).save("a.png")
+    with pytest.raises(InputError, match=r"The image a\.png changed during the run"):
+        found[1]
+    Path("a.png").write_bytes(before)
+    assert len(list(found)) == 3
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """`some/quiz` is a dataset whose second shard is broken, so reading all of it fails."""

@@ -59,6 +59,8 @@ class Index(Generic[T]):
         self._tables: list[Table] = []
         self._starts: list[int] = []
         self._locators = array("q")
+        self._image_checksums = array("I")
+        """By row, up to the last that has an image file."""
         digest = hashlib.sha256()
         for source in sources:
             for table, locator, number, row in islice(self._scan(source, key), source.limit):
@@ -74,6 +76,8 @@ class Index(Generic[T]):
                     digest.update(_CANONICAL.encode(row).encode())
                     for picture in album.contents:
                         digest.update(picture)
+                    if album.files:
+                        self._image_checksums.extend([0] * (len(self) - len(self._image_checksums)) + [album.checksum])
                     self._locators.append(locator)
                     self.inputs.append(*self._reader.input_hashes(cast("ParsedRow", item)))
         self.fingerprint = digest.hexdigest()[:16]
@@ -85,12 +89,16 @@ class Index(Generic[T]):
 
     def __getitem__(self, number: int) -> T:
         table = self._tables[bisect_right(self._starts, number) - 1]
+        album = Album(table.folder, check=False)
         try:
-            item = self._read(number, table.fetch(self._locators[number]), Album(table.folder, check=False))
+            item = self._read(number, table.fetch(self._locators[number]), album)
         except RowError as error:
             raise InputError(f"A row that was sound at the start of the run no longer is: {error}") from None
         if isinstance(item, str):
             raise InputError(f"A row would now be dropped for {item}. data.map must give the same result every time.")
+        if album.files and self._image_checksums[number : number + 1].tolist() != [album.checksum]:
+            names = " or ".join(map(str, album.files))
+            raise InputError(f"The image {names} changed during the run. Put it back as it was to resume.")
         return item
 
     def _scan(self, source: Source, key: str) -> Iterator[tuple[Table, int, int, Any]]:

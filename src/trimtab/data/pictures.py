@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +46,9 @@ class Album:
         """Paths are relative to `folder`, or else to the current one."""
         self._folder, self._check = folder or Path(), check
         self.contents: list[bytes] = []
+        self.files: list[Path] = []
+        self.checksum = 0
+        """Of the content of `files`, which unlike the row itself are read anew each time."""
 
     def read(self, source: Any) -> bytes:
         """From a path, bytes, a data URL, a Pillow image, or the struct that hub datasets store."""
@@ -53,6 +57,8 @@ class Album:
         if isinstance(source, Path) or (isinstance(source, str) and not _DATA_URL.match(source.strip())):
             path = self._path(str(source).strip())
             name, content = f"the image {path}", _file_content(path)
+            self.files.append(path)
+            self.checksum = zlib.crc32(content, self.checksum)
         else:
             name, content = "an image", _content(source)
         if self._check and content not in self.contents:

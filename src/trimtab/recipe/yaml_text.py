@@ -98,7 +98,7 @@ class _Builder:
         self._deepest = depth
         self._count(event, 1, len(key) + len(getattr(event, "value", "")), depth)
         if isinstance(event, events.ScalarEvent):
-            value = self._scalar(event, key)
+            value: Any = self._scalar(event, key)
         elif isinstance(event, events.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self._events), events.SequenceEndEvent):
