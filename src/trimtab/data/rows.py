@@ -155,6 +155,8 @@ class RowReader:
         if self._kind != "rl" and len(self.unused_columns) < _MOST_LAYOUTS:
             self.unused_columns |= dict.fromkeys(name for name in others if name != "path")
         unread = [name for name in others if unread_columns.matters(name, self._kind)]
+        if self._kind == "rl" and "mcp_config" in row:
+            unread = [name for name in unread if name != "system_prompt"]
         if self._is_for_reward:
             unread = [name for name in unread if not self._is_for_reward(name.strip().lower())]
         if len(self._layouts) > _MOST_LAYOUTS:
