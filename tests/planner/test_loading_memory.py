@@ -46,3 +46,15 @@ def test_an_8b_model_fits_an_8_gb_card_with_qlora(model, algorithm):
     plan = plan_on_8_gb(model, algorithm)
     assert (plan.fits, plan.rough) == (True, False)
     assert 100 * MIB < plan.phases["load"]["overheads"]["weights being converted"] < 300 * MIB
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs the reference configurations")
+def test_the_embedding_table_goes_to_the_host_when_a_desktop_takes_part_of_the_card():
+    plan = plan_on_8_gb("Qwen--Qwen3-8B", "grpo", "resources.memory_limit=6900MiB")
+    assert plan.fits
+    assert "weights" in plan.resources["offload"]
+    moved = plan.phases["load"]["weights"] - plan.phases["sample"]["weights"]
+    assert moved == pytest.approx(151_936 * 4096 * 2, abs=100 * MIB)
+    assert plan.offloaded_bytes >= 151_936 * 4096 * 2
+    assert "CUDA graphs" not in plan.phases["sample"]["overheads"]

@@ -25,6 +25,7 @@ from trimtab.models.architecture import Architecture, read_architecture
 from trimtab.models.codec import Codec
 from trimtab.models.critic import twin_of
 from trimtab.models.files import ModelFiles, locate
+from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy
 from trimtab.planner.questions import Subject
@@ -81,6 +82,8 @@ class Blueprint:
         if "teacher" in self.subjects:
             teacher = Teacher(self._load("teacher", site), self.knobs, **self._teaching())
         policy = self._load("policy", site)
+        if "weights" in self.knobs.offload and not self.offloads_to_disk:
+            offload_embedding_table(policy)
         if self.algorithm.critic:
             model = self._load("critic", site) if self.algorithm.critic.model else twin_of(policy)
             critic = LocalLearner(site.watched(model), *self._learning("critic"))

@@ -7,6 +7,7 @@ from torch import nn
 
 from trimtab.models.architecture import Architecture, cache_shape
 from trimtab.models.four_bits import quantized_layer_names
+from trimtab.models.host_embedding import movable_table_bytes
 from trimtab.models.policy import decoder_of
 from trimtab.models.tower import KEPT_BYTES, tower_weights
 from trimtab.parallel.part import decoder_layers
@@ -47,6 +48,7 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
         staging_bytes=_staging_bytes(plain, dtype, dequantizes=stored_quantized and tuning.method != "qlora"),
         largest_quantized=max((plain.get_submodule(name).weight.numel() for name in quantized), default=0),
         largest_bytes=largest * dtype.itemsize,
+        movable_table_bytes=movable_table_bytes(model, fast=architecture.fast),
         copy_bytes=4 * (in_layers + in_head) if architecture.fast else 0,
         stored_quantized=stored_quantized,
         item=dtype.itemsize,

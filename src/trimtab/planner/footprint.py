@@ -70,7 +70,7 @@ class Footprint:
         """Less than any step can take. It needs no trace."""
         layout, policy = self._layout, self._models.policy
         stays = not ("weights" in offload and self._problem.offloads_shards(layout))
-        weights = policy.weight_bytes(layout) * stays
+        weights = policy.weight_bytes(layout) * stays - self._models.table_on_host(layout, offload)
         state = policy.trainable(layout) * (4 if "optimizer" in offload else 6) * stays
         sampling = (self._sampler.weight_bytes + weights * (not layout.sampler_devices)) * bool(self._work.sample)
         learners = self._on_node("learner") if self._target.shares_host_memory else 1
@@ -117,12 +117,13 @@ class Footprint:
     def _sampling(self, knobs: Knobs, resting: q.Usage) -> dict[str, Phase]:
         facts = self._facts
         arriving = min(facts.item * facts.trainable, max(overheads.BUCKET, facts.largest_bytes))
+        graphs = not self._models.table_on_host(self._layout, knobs.offload)
         phases = {}
         for name, draws in self._work.draws().items():
             usage = added(resting, self._sampler.awake(draws, knobs))
             # The weights arrive before the cache is made.
             beyond = max(0, 2 * arriving * self._sampler.has_own_weights - usage["cache"] - usage["activations"])
-            phases[name] = self._process(name, usage, {overheads.COLLECTIVES: beyond}, samples=True)
+            phases[name] = self._process(name, usage, {overheads.COLLECTIVES: beyond}, samples=True, graphs=graphs)
         return phases
 
     def _beside_sampler(self, name: str, usage: q.Usage, knobs: Knobs, lines: q.Usage | None = None) -> Phase:
@@ -135,14 +136,16 @@ class Footprint:
             asleep = sum(sampler.awake(draws, knobs).values())
         return self._process(name, usage, added(lines or {}, {"sampler, asleep": asleep}), samples=True)
 
-    def _process(self, name: str, usage: q.Usage, lines: q.Usage | None = None, *, samples: bool = False) -> Phase:
+    def _process(
+        self, name: str, usage: q.Usage, lines: q.Usage | None = None, *, samples: bool = False, graphs: bool = True
+    ) -> Phase:
         target, is_vllm, tensors = self._target, self._sampler.is_vllm, {kind: usage.get(kind, 0) for kind in KINDS}
         # While loading, it is the largest weight that counts.
         models = [model.facts for model in self._models.by_role.values()] if name == "load" else [self._facts]
         facts = max(models, key=lambda each: overheads.staging_bytes(each, target))
         named = added(
             self._own_host_lines() if target.shares_host_memory else {},
-            overheads.of_phase(name, tensors, target, facts, graphs=not is_vllm),
+            overheads.of_phase(name, tensors, target, facts, graphs=graphs and not is_vllm),
             overheads.of_collectives(target, self._layout),
             overheads.of_vllm(target, self._layout) if is_vllm and samples else {},
             {_SNAPSHOT: self._snapshot_bytes()} if target.shares_host_memory and self._is_saving_in(name) else {},

@@ -48,6 +48,13 @@ class HeldModels:
     def trainable(self, layout: Layout) -> int:
         return sum(model.trainable(layout) for model in self.by_role.values())
 
+    def table_on_host(self, layout: Layout, offload: tuple[str, ...]) -> int:
+        """The bytes of the policy's embedding table, if offloading moves it. Only a run on one card does that."""
+        problem = self._problem
+        if "weights" not in offload or problem.target.shares_host_memory or problem.uses_ray(layout):
+            return 0
+        return self.policy.facts.movable_table_bytes
+
     def loaded_bytes(self, layout: Layout, offload: tuple[str, ...]) -> int:
         """A teacher is loaded first, and if it is offloaded, leaves before the others come."""
         models = self.by_role.values()
@@ -62,15 +69,18 @@ class HeldModels:
     def learned(self, work: Workload, knobs: Knobs, *, backward: bool = True) -> q.Learned:
         """The models take turns, so each is at work while the others rest."""
         each = [self._learned(model, work, knobs, backward and model.trains) for model in self.by_role.values()]
-        resting = added(*(one.resting for one in each)) - Counter(weights=self._shared_bytes(Layout.of(knobs)))
+        layout = Layout.of(knobs)
+        table = self.table_on_host(layout, knobs.offload)
+        resting = added(*(one.resting for one in each)) - Counter(weights=self._shared_bytes(layout) + table)
 
         def fullest(usages: list[q.Usage]) -> q.Usage:
             extras = [Counter(usage) - Counter(one.resting) for usage, one in zip(usages, each, strict=True)]
             return dict(resting + max(extras, key=Counter.total))
 
         peaks = fullest([one.learn for one in each]), fullest([one.optimizer for one in each])
-        offloaded = sum(one.offloaded_bytes for one in each), sum(one.offloaded_state for one in each)
-        return q.Learned(dict(resting), *peaks, *offloaded)
+        offloaded_bytes = table + sum(one.offloaded_bytes for one in each)
+        offloaded_state = table + sum(one.offloaded_state for one in each)
+        return q.Learned(dict(resting), *peaks, offloaded_bytes, offloaded_state)
 
     def _learned(self, model: Model, work: Workload, knobs: Knobs, backward: bool) -> q.Learned:
         layout, budget, packed = Layout.of(knobs), knobs.micro_batch_tokens, model.facts.fast

@@ -42,6 +42,12 @@ class Predictor:
         """For the same job with other `resources`, or on more devices of the same kind."""
         return Predictor(problem, self.models, self.whole_work)
 
+    def offloadable(self) -> tuple[str, ...]:
+        """The parts of `resources.offload` that would save memory in this run."""
+        if self.models.table_on_host(self.layout, ("weights",)):
+            return ("activations", "optimizer", "weights")
+        return self.problem.offloadable(self.layout)
+
     def sketched(self) -> "Predictor":
         return Predictor(self.problem, HeldModels(self.problem, Sketch), self.whole_work, self.layout)
 
@@ -84,9 +90,9 @@ class Predictor:
         counts = {self.sampler.in_use(draws, knobs)[0]}
         if draws.turns:  # While episodes are short, the cache holds all that are under way.
             counts.add(min(knobs.parallel_episodes, draws.extent.rows))
-        return sum(roofline.sampling_seconds(draws, rows, self.facts, self.rates, knobs) for rows in counts) / len(
-            counts
-        )
+        graphs = not self.models.table_on_host(self.layout, knobs.offload)
+        each = [roofline.sampling_seconds(draws, rows, self.facts, self.rates, knobs, graphs=graphs) for rows in counts]
+        return sum(each) / len(each)
 
     def together(self, sampling: float, learning: float) -> float:
         """The seconds of a step, from those of its halves."""

@@ -57,6 +57,8 @@ class Facts:
     largest_quantized: int
     """The elements of the largest weight that loading quantizes to 4 bits."""
     largest_bytes: int
+    movable_table_bytes: int
+    """Of the embedding table, if it can stay in the host's memory. Otherwise zero."""
     copy_bytes: int
     """Of a sampling copy."""
     stored_quantized: bool

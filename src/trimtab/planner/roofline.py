@@ -154,14 +154,14 @@ def _weight_traffic(facts: Facts, rates: Rates) -> float:
     return facts.weight_bytes + 2 * rates.item * facts.in_linear_layers * rates.unpacks
 
 
-def sampling_seconds(draws: Draws, rows: int, facts: Facts, rates: Rates, knobs: Knobs) -> float:
+def sampling_seconds(draws: Draws, rows: int, facts: Facts, rates: Rates, knobs: Knobs, *, graphs: bool) -> float:
     """If every completion runs to its limit, `rows` of them at a time."""
     episodes = draws.groups * draws.group_size
     sharing = min(rows, draws.group_size) if facts.fast else 1
     size, given = knobs.sampler_parallel, draws.typical_prompt / sharing + draws.new - draws.drawn
     prefill = 2 * facts.active * given * episodes / rates.flops / size
     # A CUDA graph leaves only the kernels' own small fixed cost.
-    layers = facts.layers * (0.15 if knobs.device == "cuda" and facts.fast else 1)
+    layers = facts.layers * (0.15 if graphs and knobs.device == "cuda" and facts.fast else 1)
 
     def decoding(count: int) -> float:
         weights = facts.copy_bytes if knobs.sampling_copy else _weight_traffic(facts, rates)

@@ -89,6 +89,8 @@ class Search:
         problem = self._predictor.problem
         if problem.offloads_shards(self._predictor.layout):
             return [(), ("optimizer",), ("optimizer", "weights")]
+        if self._predictor.models.table_on_host(self._predictor.layout, ("weights",)):
+            return [(), ("optimizer",), ("weights",), ("optimizer", "weights")]
         return [(), ("weights",), ("optimizer", "weights")] if problem.has_idle_weights else [(), ("optimizer",)]
 
     def _learning_options(self, resting: tuple[str, ...]) -> list[Knobs]:

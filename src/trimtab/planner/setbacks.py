@@ -8,6 +8,7 @@ from trimtab.core.errors import DoesNotFitError
 from trimtab.core.records import Knobs
 from trimtab.planner.layout import Layout
 from trimtab.planner.planning import Planned, make_plan
+from trimtab.planner.prediction import Predictor
 from trimtab.planner.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,9 @@ class Setbacks:
             "resources.memory_limit or unpin other resources keys, and run the same command to resume."
         )
 
+    def _offloadable(self, knobs: Knobs) -> tuple[str, ...]:
+        return Predictor.of(self._problem).on(Layout.of(knobs)).offloadable()
+
     def _tighter(self, knobs: Knobs) -> dict[str, Any]:
         """Which phase was too large is not known, so all shrink."""
         wanted = {
@@ -46,7 +50,7 @@ class Setbacks:
             "cache_tokens": knobs.cache_tokens and max(1, knobs.cache_tokens // 2),
             "sampling_copy": False,
             "checkpointing": knobs.checkpointing or self._tries >= 2,
-            "offload": self._problem.offloadable(Layout.of(knobs)) if self._tries == _TRIES else knobs.offload,
+            "offload": self._offloadable(knobs) if self._tries == _TRIES else knobs.offload,
         }
         pinned = self._problem.recipe.resources
         return {k: value for k, value in wanted.items() if getattr(pinned, k) is None and value != getattr(knobs, k)}
