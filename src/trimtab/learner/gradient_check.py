@@ -119,7 +119,7 @@ class GradientCheck:
 def _layers_to_watch(policy: Policy) -> dict[str, nn.Module]:
     """Return every module but two kinds, whose outputs rightly have no gradient.
 
-    A rotary embedding takes the hidden states only for their dtype. And on the plain path the policy detaches the
+    A rotary embedding takes the hidden states only for their dtype. And on the slow path the policy detaches the
     output layer's input on purpose, to compute the logits in chunks, which cuts off the modules around that layer.
     """
     head = policy.model.get_output_embeddings()

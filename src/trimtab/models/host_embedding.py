@@ -34,7 +34,7 @@ class HostEmbedding(nn.Module):
 def movable_table_bytes(model: Any, *, fast: bool) -> int:
     """The size of the embedding table if it can move to the host, and otherwise zero.
 
-    It must be frozen, have no adapter, and not be tied to the LM head. A model on the plain path may read the table
+    It must be frozen, have no adapter, and not be tied to the LM head. A model on the slow path may read the table
     directly, so its table stays.
     """
     if not fast or type(embedding := model.get_input_embeddings()) is not nn.Embedding:

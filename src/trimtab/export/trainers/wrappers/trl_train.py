@@ -52,7 +52,8 @@ def load_model(job: dict[str, Any], name: str, arguments: Any) -> Any:
         )
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vision_config")
     loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    model = loader.from_pretrained(base or name, **source, **options)
+    # On a GPU, transformers would otherwise download kernels, and may pick ones without a backward pass.
+    model = loader.from_pretrained(base or name, use_kernels=False, **source, **options)
     return peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True) if base else model
 
 
