@@ -214,10 +214,11 @@ def chat(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("family", "method"), [("idefics3", "lora"), ("qwen3_vl", "qlora"), ("gemma3", "full")])
 def test_chat_answers_about_attached_pictures_as_the_stock_model_does(tiny, chat, family, method):
-    stock = make_run(tiny(family), recipe={"sampling": {"top_k": 1, "max_new_tokens": 4}}, method=method)
+    model = tiny(family, seed=1)  # With seed 0 and torch 2.11, Gemma gives one answer whatever it is shown.
+    stock = make_run(model, recipe={"sampling": {"top_k": 1, "max_new_tokens": 4}}, method=method)
     messages, expected = [], ""
     for asked in (asking("One", A), asking("Two", B, A)):
-        inputs = stock_inputs(tiny(family), [*messages, asked])
+        inputs = stock_inputs(model, [*messages, asked])
         ids = stock.generate(**inputs, do_sample=False, max_new_tokens=4, eos_token_id=2)
         answer = tokenizer(family).decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         messages, expected = [*messages, asked, {"role": "assistant", "content": answer}], f"{expected}{answer}\n"

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import peft
@@ -37,7 +38,7 @@ def test_the_run_folder_holds_what_the_contract_says(recipe):
     assert (found["format"], found["status"], found["steps"]) == (2, "finished", 5)
     assert (found["eval_before"], found["eval_after"]) == (result.eval_before, result.eval_after)
     assert found["peak_bytes"] > 2**27
-    assert found["versions"]["torch"] == torch.__version__
+    assert found["versions"]["torch"] == version("torch")
     plan = json.loads(Path("run/plan.json").read_text())
     assert plan["fits"]
     assert plan["peak_bytes"] == summary()["predicted_peak_bytes"]
