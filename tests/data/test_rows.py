@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from trimtab import InputError
-from trimtab.data.rows import Document
+from trimtab.data.parsed_rows import Document
 from trimtab.recipe.data_keys import Data
 from trimtab.recipe.resolved import to_tree
 from trimtab.rollout.survey import Survey
@@ -60,6 +60,20 @@ def test_every_sft_layout_gives_the_same_conversation(row):
 )
 def test_every_dpo_layout_gives_the_same_pair(row):
     assert sides(row, "dpo") == [([Q, A], (1,)), ([Q, B], (1,))]
+
+
+@pytest.mark.parametrize("kind", ["rl", "sft", "dpo"])
+def test_the_shortcut_for_simple_rows_gives_what_the_full_reading_does(kind):
+    texts = ["Q", " é ", "", " ", "[1]", "<think>x</think>A", 7, None]
+    answers = {"rl": ["answer"], "sft": ["completion"], "dpo": ["chosen", "rejected"]}[kind]
+    rows = [
+        {"ID": one, "prompt": prompt} | dict(zip(answers, (one, other), strict=False))
+        for prompt in texts[:-2]
+        for one in texts
+        for other in texts[:3]
+    ]
+    quick, full = (survey(rows, kind, ignore=ignore).index for ignore in ([], ["unrelated"]))
+    assert (list(quick), quick.dropped) == (list(full), full.dropped)
 
 
 def test_columns_name_the_roles_and_find_the_header():

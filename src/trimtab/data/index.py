@@ -7,13 +7,13 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.core.text import plural
 from trimtab.data.pictures import Album
-from trimtab.data.rows import ParsedRow, RowReader
+from trimtab.data.rows import RowReader
 from trimtab.data.sources import open_tables
 from trimtab.data.splits import InputHashes
 from trimtab.data.table import RowError, Skipped, Table
@@ -66,7 +66,7 @@ class Index(Generic[T]):
             for table, locator, number, row in islice(self._scan(source, key), source.limit):
                 album = Album(table.folder, check=not again)
                 try:
-                    item = self._read(len(self), row, album)
+                    item: Any = self._read(len(self), row, album)
                     reason = item if isinstance(item, str) else inspect(item)
                 except RowError as error:
                     raise InputError(f"{table.where(number)}: {error}") from None
@@ -79,7 +79,7 @@ class Index(Generic[T]):
                     if album.files:
                         self._image_checksums.extend([0] * (len(self) - len(self._image_checksums)) + [album.checksum])
                     self._locators.append(locator)
-                    self.inputs.append(*self._reader.input_hashes(cast("ParsedRow", item)))
+                    self.inputs.append(*self._reader.input_hashes(item))
         self.fingerprint = digest.hexdigest()[:16]
         if not self._locators:
             raise InputError(f"{key}: no usable row. {describe_dropped(self.dropped) or 'The data is empty.'}")
@@ -121,7 +121,8 @@ class Index(Generic[T]):
                 raise RowError(f"data.map failed on this row:\n{user_traceback(error)}") from None
             if not isinstance(row, Mapping):
                 raise RowError(f"data.map returned a {type(row).__name__}. It must return the row, as a dict.")
-        return cast("T | str", self._reader.read(row, number, album))
+        item: Any = self._reader.read(row, number, album)
+        return item
 
 
 def describe_dropped(dropped: Mapping[str, int]) -> str:

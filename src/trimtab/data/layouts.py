@@ -14,12 +14,13 @@ _OTHER_PROMPTS = (*c.CHATS, "instruction")
 _USUAL_COLUMNS = {
     "id": ("id",),
     "system": ("system", "system_prompt"),
+    "label": ("label", "kto_tag"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "enable_thinking": ("enable_thinking",),
 }
-_USUAL_SFT_COLUMNS = {"label": ("label", "kto_tag"), "reasoning": ("reasoning_content",)}
+_USUAL_SFT_COLUMNS = {"reasoning": ("reasoning_content",)}
 _WEAK_PROMPTS = {"query": ("response", *c.REJECTED), "input": ("output", *c.REJECTED)}
 """Names that mean the prompt only beside one of these other columns."""
 
@@ -67,7 +68,7 @@ def _weak_prompt(row: Row) -> str | None:
 def _rl_layout(row: Row, given: c.Layout) -> c.Layout:
     found = {
         "prompt": given.get("prompt") or given.get("messages") or _prompt_column(row),
-        "answer": given.get("answer") or c.first_column(row, c.ANSWERS),
+        "answer": given.get("answer") or c.first_column(row, (*c.ANSWERS, "response", "completion")),
         "reward_model": None if "answer" in given else c.find_column(row, "reward_model"),
     }
     return {role: column for role, column in found.items() if column} | given

@@ -31,8 +31,8 @@ _CALLERS = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CONTENT_KEYS = {"content", "value", "tool_calls", "function_call", "refusal", *_REASONING_KEYS}
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
-_IMAGE_TYPES = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "value")
+_IMAGE_TYPES = ("image", "image_url", "input_image", "image_path")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "value", "content")
 
 _LEARN_FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
 _MAY_BE_A_FLAG = re.compile(r"loss|train|weight|mask|learn|label|skip|ignore|exclude")
@@ -61,15 +61,21 @@ class MessageRules:
 def read_messages(items: Sequence[Any], name: str, rules: MessageRules) -> list[Message]:
     """Read the list in a cell. `name` is what an error calls that cell."""
     messages: list[Message] = []
+    has_developer = False
     for number, item in enumerate(items, start=1):
-        if not isinstance(item, Mapping):
+        if not isinstance(item, (dict, Mapping)):
             raise RowError(f"message {number} of the {name} is not an object. Give it a role and a content.")
-        if len(item) == 2 and item.get("role") in ("user", "assistant") and isinstance(item.get("content"), str):
+        if (
+            len(item) == 2
+            and item.get("role") in ("system", "user", "assistant")
+            and isinstance(item.get("content"), str)
+        ):
             messages.append({"role": item["role"], "content": check_text(item["content"], name)})
             continue
         for fields in _turns_in(item, rules):
             _append(messages, fields, number, name, rules)
-    messages = _with_developer_as_system(messages)
+            has_developer = has_developer or (bool(messages) and messages[-1]["role"] == "developer")
+    messages = _with_developer_as_system(messages) if has_developer else messages
     return _without_ignored(messages, rules.ignored) if rules.ignored else messages
 
 
@@ -80,16 +86,18 @@ def read_flag(value: Any) -> bool | None:
 
 def is_blank(value: Any) -> bool:
     """Whether a cell holds nothing. Parquet spells that as a struct of nulls, and pandas as NaN."""
-    if isinstance(value, Mapping):
-        return all(item is None for item in value.values())
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    if value is None or isinstance(value, list):
+        return value is None
+    if isinstance(value, Mapping):
+        return all(item is None for item in value.values())
+    return isinstance(value, float) and math.isnan(value)
 
 
 def is_empty(value: Any) -> bool:
     """Like `is_blank`, and true of an empty list too."""
-    return is_blank(value) or (isinstance(value, list | tuple) and not value)
+    return value is None or is_blank(value) or (isinstance(value, list | tuple) and not value)
 
 
 def check_text(text: str, name: str) -> str:

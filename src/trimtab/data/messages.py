@@ -84,6 +84,8 @@ def hollow(prompt: Prompt) -> Any:
 
 def with_pictures(prompt: Prompt, beside: Sequence[Any], album: Album) -> Any:
     """Read every picture. Those `beside` the prompt go where it leaves places, or else before the user's words."""
+    if not beside and (isinstance(prompt, str) or all(isinstance(message["content"], str) for message in prompt)):
+        return prompt
     if beside and not any(_image_parts(prompt)):
         prompt = _with_places([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, len(beside))
     if not (parts := list(_image_parts(prompt))):

@@ -4,86 +4,41 @@ A row's prompt, with its system prompt, history, tools and template variables, i
 differ only in what follows it: nothing, an answer to learn, or a pair of answers.
 """
 
-import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from hashlib import blake2b
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
 from trimtab.core.records import Message, Prompt, Row, Task
 from trimtab.data import columns as c
 from trimtab.data import unread_columns
+from trimtab.data.cells import Cells, is_chat_column
 from trimtab.data.layouts import Kind, column_hints, find_layout
-from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag, without_reasoning
-from trimtab.data.messages import as_messages, pictures_in, says_something, text_of, text_or_messages, with_pictures
+from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag
+from trimtab.data.messages import as_messages, says_something, text_of, text_or_messages, with_pictures
+from trimtab.data.parsed_rows import (
+    ChatRow,
+    Conversation,
+    Document,
+    ParsedRow,
+    conversations_of,
+    hash_inputs,
+)
 from trimtab.data.pictures import Album
 from trimtab.data.table import RowError
-from trimtab.data.tool_calls import read_tools
 from trimtab.recipe.data_keys import Data
 
 _UNREAD_BY_VERSION_1 = (
     *("system_prompt", "history", "context", "functions", "function_call"),
     *("chat_template_kwargs", "enable_thinking", "label", "kto_tag"),
 )
+_BAD_ANSWER = 'a bad answer ("{}" is false)'
+_ROLES_FOR_REWARDS = ("prompt", "answer", *c.IMAGES)
+_SIMPLE_ROLES = {"rl": {"prompt"}, "sft": {"prompt", "completion"}, "dpo": {"prompt", "chosen", "rejected"}}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_LAYOUTS = 1000
 _LONGEST_WORD = 30
-
-
-@dataclass(frozen=True)
-class Document:
-    """A row of plain text, all of which is learned."""
-
-    id: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """Messages with all that the chat template needs to render them."""
-
-    messages: list[Message]
-    answers: tuple[int, ...] = ()
-    """The indexes of the messages that the model is to learn to write."""
-    was_text: bool = False
-    """The row gave nothing but a prompt and an answer as text, so it makes sense without a chat template too."""
-    tools: list[Any] | None = None
-    template_args: Row = field(default_factory=dict)
-    opening: tuple[int, int] | None = None
-    """The index of a message whose first words belong to the prompt, and their length in characters."""
-    is_raw: bool = False
-    """The prompt and the answer are two halves of one text, which no chat template is to wrap."""
-    text_prompt: str | None = field(default=None, compare=False)
-    """The prompt, if the row gave it as text. Only such a prompt can already be in the model's chat format."""
-
-
-@dataclass(frozen=True)
-class ChatRow:
-    """One conversation to imitate, or a chosen and a rejected one that begin alike."""
-
-    id: str
-    sides: tuple[Conversation, ...]
-
-
-ParsedRow = Task | Document | ChatRow
-
-
-def conversations_of(item: ParsedRow) -> tuple[Conversation, ...]:
-    """Return a row's conversations. That of a task is its prompt; a document has none."""
-    if isinstance(item, ChatRow):
-        return item.sides
-    if isinstance(item, Document) or not item.prompt:
-        return ()
-    own = item.prompt if isinstance(item.prompt, str) else item.roles.get("prompt")
-    side = Conversation(
-        as_messages(item.prompt, "user"),
-        was_text=isinstance(item.prompt, str),
-        tools=item.tools,
-        template_args=item.template_args,
-        text_prompt=own if isinstance(own, str) else None,
-    )
-    return (side,)
 
 
 class RowReader:
@@ -108,15 +63,17 @@ class RowReader:
         self._rules = MessageRules(frozenset(ignored))
         if self._is_strict and kind != "rl":
             self._rules = replace(self._rules, learned="all" if data.train_on == "all" else "assistant")
-        self._layouts: dict[tuple[str, ...], tuple[c.Layout, list[str]]] = {}
+        self._layouts: dict[tuple[str, ...], tuple[c.Layout, list[str], bool]] = {}
 
     def read(self, row: Row, number: int, album: Album) -> ParsedRow | str:
         """Return the row's meaning, or the reason to drop it. Raises RowError."""
-        layout, unread = self._layout(row)
+        layout, unread, is_simple = self._layout(row)
         cells = {role: row[column] for role, column in layout.items()}
-        name = str(number if is_blank(cells.get("id")) else cells["id"])
+        name = str(number if "id" not in cells or is_blank(cells["id"]) else cells["id"])
+        if is_simple and (simple := self._simple_row(name, row, cells)):
+            return simple
         read = self._task if self._kind == "rl" else self._sft_row if self._kind == "sft" else self._dpo_row
-        item = read(name, _Cells(row, layout, cells, album))
+        item = read(name, Cells(row, layout, cells, album, self._rules, self._is_strict))
         if unread and not isinstance(item, str | Document):
             messages = [message for side in conversations_of(item) for message in side.messages]
             for column in unread:
@@ -125,19 +82,18 @@ class RowReader:
 
     def input_hashes(self, item: ParsedRow) -> tuple[int, int]:
         """Hash what the model is given before the first answer that it learns or writes, and before the last."""
-        if isinstance(item, Document):
-            return (_hash(item.text.strip()),) * 2
         if isinstance(item, Task) and (not self._needs_prompt or not is_blank(item.row.get("mcp_config"))):
             # What an environment shows the model may depend on any column.
             cells = {column: value for column, value in item.row.items() if column.strip().lower() != "id"}
-            return (_hash(repr(sorted(cells.items()))),) * 2
-        side = conversations_of(item)[0]
-        ends = side.answers or (len(side.messages),)
-        first = _hash_of_input(side, ends[-1] if self._data.train_on == "last" else ends[0])
-        return first, first if len(ends) == 1 else _hash_of_input(side, ends[-1])
+            return (hash(repr(sorted(cells.items()))),) * 2
+        first, last = hash_inputs(item)
+        return last if self._data.train_on == "last" else first, last
 
-    def _layout(self, row: Row) -> tuple[c.Layout, list[str]]:
-        """The row's layout, and its columns without a role that must be checked. Most rows of a file share them."""
+    def _layout(self, row: Row) -> tuple[c.Layout, list[str], bool]:
+        """The row's layout, its columns without a role that must be checked, and whether it may be a `_simple_row`.
+
+        Most rows of a file share these.
+        """
         names = tuple(row)
         if names in self._layouts:
             return self._layouts[names]
@@ -161,23 +117,49 @@ class RowReader:
             unread = [name for name in unread if not self._is_for_reward(name.strip().lower())]
         if len(self._layouts) > _MOST_LAYOUTS:
             self._layouts.clear()
-        self._layouts[names] = layout, unread if self._is_strict and self._needs_prompt else []
+        unread = unread if self._is_strict and self._needs_prompt else []
+        is_simple = (
+            layout.keys() - {"id", "answer"} == _SIMPLE_ROLES[self._kind]
+            and not is_chat_column(layout["prompt"])
+            and not (unread or "id" in self._data.columns or self._data.ignore)
+        )
+        self._layouts[names] = layout, unread, is_simple
         return self._layouts[names]
 
-    def _task(self, name: str, cells: "_Cells") -> Task | str:
+    def _simple_row(self, name: str, row: Row, cells: dict[str, Any]) -> Task | ChatRow | None:
+        """A shortcut for the commonest rows, which have only a prompt and its answers, all as ordinary text."""
+        prompt = cells["prompt"]
+        if not _is_ordinary_text(prompt):
+            return None
+        if self._kind == "rl":
+            return Task(name, prompt, row, {role: value for role, value in cells.items() if role != "id"})
+        answers = [cells["completion"]] if self._kind == "sft" else [cells["chosen"], cells["rejected"]]
+        if not all(map(_is_ordinary_text, answers)) or (len(answers) == 2 and answers[0].strip() == answers[1].strip()):
+            return None
+        asked = {"role": "user", "content": prompt}
+        sides = [
+            Conversation([asked, {"role": "assistant", "content": answer}], (1,), was_text=True, text_prompt=prompt)
+            for answer in answers
+        ]
+        return ChatRow(name, tuple(sides))
+
+    def _task(self, name: str, cells: Cells) -> Task | str:
         roles = {
             role: value
             for role, value in cells.values.items()
-            if role in ("prompt", "answer", *c.IMAGES) or role in self._data.columns
+            if role in _ROLES_FOR_REWARDS or role in self._data.columns
         }
         if isinstance(verl := cells.get("reward_model"), Mapping) and "ground_truth" in verl:
             roles["answer"] = verl["ground_truth"]
         can_read = self._needs_prompt or isinstance(roles.get("prompt"), str | list | tuple)
-        prompt = self._prompt(cells) if can_read else None
+        prompt = cells.prompt() if can_read else None
         prompt = prompt and with_pictures(prompt, cells.images(), cells.album)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             if self._is_finished(cells, prompt[-1], roles.get("answer")):
-                roles.setdefault("answer", prompt[-1]["content"])
+                if "answer" not in roles and str(cells.get("label")).strip().lower() == "false":
+                    return _BAD_ANSWER.format(cells.layout["label"])
+                # An empty completion must not match a turn that is only a tool call.
+                roles.setdefault("answer", prompt[-1]["content"] or None)
                 prompt = prompt[:-1] if any(says_something(m) for m in prompt[:-1] if m["role"] != "system") else None
             elif not says_something(prompt[-1]):
                 prompt = prompt[:-1]
@@ -188,22 +170,31 @@ class RowReader:
         if not self._needs_prompt:
             return Task(name, prompt, cells.row, roles, template_args=cells.template_args())
         messages = as_messages(prompt, "user")
-        whole = self._with_context(cells, messages)
+        whole = cells.with_context(messages)
+        if not is_empty(cells.get("history")):  # Without the earlier turns, a judge could not follow the last.
+            roles["prompt"] = whole
         return Task(
             name, prompt if whole is messages else whole, cells.row, roles, cells.tools(), cells.template_args()
         )
 
-    def _is_finished(self, cells: "_Cells", last: Message, answer: Any) -> bool:
+    def _is_finished(self, cells: Cells, last: Message, answer: Any) -> bool:
         """Whether the assistant's turn that ends a prompt for RL is a reference answer, and not words to continue."""
         column = cells.layout["prompt"]
         if not self._is_strict or "messages" in self._data.columns:
             return True
         if "tool_calls" not in last:
-            if last.get("prefix") or "prompt" in self._data.columns or not _is_chat_column(column):
+            if last.get("prefix"):
+                return False
+            if "prompt" in self._data.columns or not is_chat_column(column):
+                if _ends_with_answer(last, answer):
+                    raise RowError(
+                        f'the column "{column}" ends with an assistant\'s turn that gives the answer away. Set '
+                        f'data.columns.messages: {column} to let the model write that turn, or give it "prefix": true.'
+                    )
                 return False
             if is_blank(answer) or not says_something(last) or unread_columns.is_within(answer, [last]):
                 return True
-        elif _is_chat_column(column):
+        elif is_chat_column(column):
             return True
         continued = "" if "tool_calls" in last else f"data.columns.prompt: {column} to let the model continue it, or "
         raise RowError(
@@ -211,16 +202,18 @@ class RowReader:
             f"Set {continued}data.columns.messages: {column} to let the model write that turn anew."
         )
 
-    def _sft_row(self, name: str, cells: "_Cells") -> Document | ChatRow | str:
+    def _sft_row(self, name: str, cells: Cells) -> Document | ChatRow | str:
         layout = cells.layout
         if self._is_marked_bad(cells):
-            return f'a bad answer ("{layout["label"]}" is false)'
+            return _BAD_ANSWER.format(layout["label"])
         if "text" in layout:
-            text = self._answer(cells.get("text"), "text")
+            text = cells.answer("text", "text")
             if isinstance(text, list):
                 raise RowError("the text is a list of messages. Name its column in data.columns.messages.")
             if text and cells.images():  # A caption.
                 return _chat_row(name, [self._conversation(cells, "", text)])
+            if text and self._is_strict:
+                _check_bare_text(cells, text)
             return Document(name, text) if text else "an empty text"
         if "messages" in layout:
             prompt = text_or_messages(cells.get("messages"), "conversation", self._rules, is_chat=True)
@@ -228,25 +221,25 @@ class RowReader:
                 raise RowError("the conversation is text. Write a list of messages, or set data.columns.text.")
             if prompt is None:
                 return "an empty conversation"
-            prompt = self._with_suffix(cells, prompt)
+            prompt = cells.with_suffix(prompt)
             if "completion" not in layout or (prompt[-1]["role"] == "assistant" and not self._goes_on(cells, prompt)):
                 return _chat_row(name, [self._conversation(cells, [], prompt)])
-        elif (prompt := self._prompt(cells)) is None:
+        elif (prompt := cells.prompt()) is None:
             return "an empty prompt"
-        if (completion := self._answer(cells.get("completion"), "completion")) is None:
+        if (completion := cells.answer("completion", "completion")) is None:
             return "an empty completion"
         if _is_whole(completion):
             raise RowError("the completion is a whole conversation. Name its column in data.columns.messages.")
         return _chat_row(name, [self._conversation(cells, prompt, completion)])
 
-    def _goes_on(self, cells: "_Cells", messages: list[Message]) -> bool:
+    def _goes_on(self, cells: Cells, messages: list[Message]) -> bool:
         """Whether the completion continues the last of the messages. An answer column only sums that turn up."""
         is_completion = cells.layout["completion"].strip().lower() == "completion" or "completion" in self._data.columns
         return (
             self._is_strict and is_completion and not unread_columns.is_within(cells.get("completion"), messages[-1:])
         )
 
-    def _is_marked_bad(self, cells: "_Cells") -> bool:
+    def _is_marked_bad(self, cells: Cells) -> bool:
         """Whether the row has KTO's mark of an answer to avoid. A label of 0 could just as well be a class."""
         if read_flag(label := cells.get("label")) is not False:
             return False
@@ -260,10 +253,10 @@ class RowReader:
             f"Set data.columns.label: {column} to leave such rows out, or data.ignore: [{column}] to learn them."
         )
 
-    def _dpo_row(self, name: str, cells: "_Cells") -> ChatRow | str:
-        is_chat = _is_chat_column(cells.layout["chosen"])
-        chosen = self._answer(cells.get("chosen"), "chosen answer", is_chat=is_chat)
-        rejected = self._answer(cells.get("rejected"), "rejected answer")
+    def _dpo_row(self, name: str, cells: Cells) -> ChatRow | str:
+        is_chat = is_chat_column(cells.layout["chosen"])
+        chosen = cells.answer("chosen", "chosen answer", is_chat=is_chat)
+        rejected = cells.answer("rejected", "rejected answer")
         if chosen is None or rejected is None:
             return "an empty answer"
         if is_chat and isinstance(chosen, list) and not _is_whole(rejected):  # It takes the place of the last turn.
@@ -274,24 +267,24 @@ class RowReader:
         if _is_whole(chosen) or _is_whole(rejected):
             prompt, chosen, rejected = _split_conversations(chosen, rejected)
             self._check_repeated_prompt(cells, prompt)
-            prompt = self._with_suffix(cells, prompt)
+            prompt = cells.with_suffix(prompt)
         elif "prompt" not in cells.layout:
             return ChatRow(name, self._split_texts(cells, chosen, rejected))
-        elif (prompt := self._prompt(cells)) is None:
+        elif (prompt := cells.prompt()) is None:
             return "an empty prompt"
         return _chat_row(name, [self._conversation(cells, prompt, answer) for answer in (chosen, rejected)])
 
-    def _check_repeated_prompt(self, cells: "_Cells", shared: list[Message]) -> None:
+    def _check_repeated_prompt(self, cells: Cells, shared: list[Message]) -> None:
         """A prompt column beside two whole conversations must say nothing that they do not."""
-        if self._is_strict and "prompt" in cells.layout and not _is_chat_column(column := cells.layout["prompt"]):
-            texts = [text_of(message["content"]) for message in as_messages(self._prompt(cells) or [], "user")]
+        if self._is_strict and "prompt" in cells.layout and not is_chat_column(column := cells.layout["prompt"]):
+            texts = [text_of(message["content"]) for message in as_messages(cells.prompt() or [], "user")]
             if "prompt_suffix" not in cells.layout and not unread_columns.is_within(texts, shared):
                 raise RowError(
                     f'chosen and rejected are whole conversations, which lack the text of the column "{column}". '
                     f"Add it to both, or set data.ignore: [{column}]."
                 )
 
-    def _split_texts(self, cells: "_Cells", chosen: Prompt, rejected: Prompt) -> tuple[Conversation, ...]:
+    def _split_texts(self, cells: Cells, chosen: Prompt, rejected: Prompt) -> tuple[Conversation, ...]:
         """Read two whole texts. Their prompt is the words with which both begin."""
         hint = " Or write both answers whole, as messages or as texts that begin with the prompt."
         if not isinstance(chosen, str) or not isinstance(rejected, str):
@@ -318,81 +311,7 @@ class RowReader:
             for text in (chosen, rejected)
         )
 
-    def _prompt(self, cells: "_Cells") -> Prompt | None:
-        value = cells.get("prompt")
-        is_chat = _is_chat_column(cells.layout["prompt"]) or (self._is_strict and _is_json_chat(value))
-        if cells.request() is not None:
-            value = value["messages"]
-        prompt = text_or_messages(value, "prompt", self._rules, is_chat=is_chat)
-        if prompt is None and self._is_strict and isinstance(suffix := cells.get("prompt_suffix"), str):
-            return text_or_messages(suffix, "prompt")
-        return prompt and self._with_suffix(cells, prompt)
-
-    def _with_suffix(self, cells: "_Cells", prompt: Any) -> Any:
-        """Add Alpaca's `input`, or another column with the role `prompt_suffix`, to the user's last words."""
-        if is_empty(suffix := cells.get("prompt_suffix")):
-            return prompt
-        if isinstance(suffix, list | tuple) and self._is_strict:
-            suffix = "\n".join(map(str, suffix))
-        if isinstance(prompt, str):
-            return text_or_messages(f"{prompt}\n\n{suffix}", "prompt")
-        asked = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=None)
-        if asked is None or not isinstance(prompt[asked]["content"], str):
-            column = cells.layout["prompt_suffix"]
-            raise RowError(f'the column "{column}" has no user\'s text to follow. Set data.ignore: [{column}].')
-        longer = prompt[asked] | {"content": self._with_suffix(cells, prompt[asked]["content"])}
-        return [*prompt[:asked], longer, *prompt[asked + 1 :]]
-
-    def _answer(self, value: Any, name: str, *, is_chat: bool = False) -> Prompt | None:
-        if isinstance(value, int | float) and not is_blank(value):
-            value = json.dumps(value)
-        elif isinstance(value, Mapping) and ("role" in value or "from" in value):
-            value = [value]
-        elif isinstance(value, str) and _is_json_chat(value):
-            is_chat = is_chat or '"assistant"' in value or '"gpt"' in value
-        elif isinstance(value, str) and name != "text" and "reasoning" in self._rules.ignored and not is_chat:
-            value = without_reasoning(value)
-        return text_or_messages(value, name, self._rules, is_chat=is_chat)
-
-    def _with_context(self, cells: "_Cells", messages: list[Message]) -> list[Message]:
-        """Put the row's system prompt and history before its messages. Returns the same list if it has neither."""
-        if not is_empty(cells.get("history")) and (history := self._history(cells)):
-            start = int(messages[0]["role"] == "system")
-            messages = messages[:start] + history + messages[start:]
-        if is_empty(system := cells.get("system")) or "system_messages" in self._rules.ignored:
-            return messages
-        if isinstance(system, list | tuple):  # Alone, a system message would count as an empty conversation.
-            system = [*system, {"role": "user", "content": "."}]
-        read = text_or_messages(system, "system prompt", self._rules)
-        opening = read[:-1] if isinstance(read, list) else as_messages(read or "", "system")
-        if messages[0]["role"] != "system":
-            return opening + messages
-        if self._is_strict and not unread_columns.is_within([m["content"] for m in opening], messages[:1]):
-            column = cells.layout["system"]
-            raise RowError(
-                f'the row has a system message, and another in the column "{column}". '
-                f"Keep one, or set data.ignore: [{column}]."
-            )
-        return messages
-
-    def _history(self, cells: "_Cells") -> list[Message]:
-        column, history = cells.layout["history"], cells.get("history")
-        with suppress(ValueError, RecursionError):
-            history = json.loads(history) if isinstance(history, str) else history
-        items: list[Any] = []
-        for item in history if isinstance(history, list | tuple) else [None]:
-            if isinstance(item, list | tuple) and len(item) == 2:
-                items += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
-            elif isinstance(item, Mapping):
-                items.append(item)
-            else:
-                raise RowError(
-                    f'the column "{column}" is not a list of [question, answer] pairs or of messages. '
-                    f"Write one, or set data.ignore: [{column}]."
-                )
-        return as_messages(text_or_messages(items, "history", self._rules) or [], "user")
-
-    def _conversation(self, cells: "_Cells", prompt: Prompt, rest: Prompt) -> Conversation:
+    def _conversation(self, cells: Cells, prompt: Prompt, rest: Prompt) -> Conversation:
         """Join a prompt and what follows it. The assistant's messages in `rest` are the answers."""
         before, after = as_messages(prompt, "user"), as_messages(rest, "assistant")
         opening = None
@@ -403,7 +322,7 @@ class RowReader:
             after = [*after[:-1], _with_reasoning(after[-1], str(reasoning), cells.layout["reasoning"])]
         own = before + after
         images = cells.images()
-        messages = self._with_context(cells, with_pictures(own, images, cells.album))
+        messages = cells.with_context(with_pictures(own, images, cells.album))
 
         first_of_rest = len(messages) - len(after)
         candidates = list(range(first_of_rest, len(messages)))
@@ -426,42 +345,22 @@ class RowReader:
         )
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """One row, with its cells by role."""
+def _is_ordinary_text(value: Any) -> bool:
+    """Whether a cell is text that is neither empty, nor possibly JSON, nor possibly malformed."""
+    if not isinstance(value, str) or not value or value[0] == "[" or value.isspace():
+        return False
+    return value.isascii() or not _SURROGATE.search(value)
 
-    row: Row
-    layout: c.Layout
-    values: Mapping[str, Any]
-    album: Album
 
-    def get(self, role: str) -> Any:
-        return self.values.get(role)
-
-    def images(self) -> list[Any]:
-        return c.images_beside(self.row, self.layout)
-
-    def request(self) -> Mapping[str, Any] | None:
-        """OpenAI's preference layout holds the messages and the tools in one object."""
-        prompt = self.values.get("prompt")
-        return prompt if isinstance(prompt, dict) and "messages" in prompt else None
-
-    def tools(self) -> list[Any] | None:
-        if (request := self.request()) and not is_empty(request.get("tools")):
-            return read_tools(request["tools"], self.layout["prompt"])
-        return None if is_blank(tools := self.get("tools")) else read_tools(tools, self.layout["tools"])
-
-    def template_args(self) -> dict[str, Any]:
-        args = self.get("chat_template_kwargs")
-        if args is None and "enable_thinking" not in self.values:
-            return {}
-        with suppress(ValueError, RecursionError):
-            args = json.loads(args) if isinstance(args, str) else args
-        if not is_blank(args) and not isinstance(args, Mapping):
-            column = self.layout["chat_template_kwargs"]
-            raise RowError(f'the column "{column}" is not a JSON object. Write one, or set data.ignore: [{column}].')
-        args = {"enable_thinking": read_flag(self.get("enable_thinking"))} | ({} if is_blank(args) else dict(args))
-        return {str(name): value for name, value in args.items() if value is not None}
+def _check_bare_text(cells: Cells, text: str) -> None:
+    """Plain text goes through no chat template, so a system prompt or tools beside it would be lost."""
+    for role in ("system", "history", "tools"):
+        if not is_empty(value := cells.get(role)) and not unread_columns.is_within(value, as_messages(text, "user")):
+            column = cells.layout[role]
+            raise RowError(
+                f'the row is plain text, to which the column "{column}" cannot be added. '
+                f"Write the row as messages, or set data.ignore: [{column}]."
+            )
 
 
 def _chat_row(name: str, sides: Sequence[Conversation]) -> ChatRow | str:
@@ -472,13 +371,10 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and says_something(message) and message.get("weight") != 0
 
 
-def _is_chat_column(column: str) -> bool:
-    return column.strip().lower() in (*c.CHATS, "conversation")
-
-
-def _is_json_chat(value: Any) -> bool:
-    """A spreadsheet can hold messages only as JSON text."""
-    return isinstance(value, str) and value.startswith(('[{"role":', '[{"from":', '[{"content":')) and value[-1] == "]"
+def _ends_with_answer(turn: Message, answer: Any) -> bool:
+    ending = text_of(turn["content"]).rstrip(" \n.$}*")
+    answer = "" if is_blank(answer) else str(answer).rstrip(" \n.$}*")
+    return bool(answer) and ending.endswith(answer) and not re.search(r"\w\Z", ending[: -len(answer)][-1:])
 
 
 def _is_whole(answer: Prompt) -> bool:
@@ -520,21 +416,3 @@ def _split_conversations(chosen: Prompt, rejected: Prompt) -> tuple[list[Message
             "chosen and rejected do not answer the same prompt. Make them the same up to an assistant's message."
         )
     return one[:fork], one[fork:], other[fork:]
-
-
-def _hash_of_input(side: Conversation, end: int) -> int:
-    """Hash the tools and the first `end` messages, whatever their spelling, ids and outer white space."""
-    messages = side.messages[:end]
-    texts: list[str | bytes] = [json.dumps(side.tools, sort_keys=True, default=str)] if side.tools else []
-    for message in messages:
-        texts += [message["role"], text_of(message["content"]).strip()]
-        texts += [json.dumps(call["function"], sort_keys=True, default=str) for call in message.get("tool_calls", ())]
-    return _hash(*texts, *pictures_in(messages))
-
-
-def _hash(*texts: str | bytes) -> int:
-    digest = blake2b(digest_size=8)
-    for text in texts:
-        digest.update(text if isinstance(text, bytes) else text.encode(errors="replace"))
-        digest.update(b"\0")
-    return int.from_bytes(digest.digest(), signed=True)

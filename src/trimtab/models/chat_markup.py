@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,40}\]")
 _PAIRS = ((r"<(\w+)>", r"</\1>"), (r"\[(\w+)\]", r"[/\1]"), (r"<\|(\w+)_start\|>", r"<|\1_end|>"))
 _WRITTEN_BY_THE_MODEL = re.compile("think|thought|reason|tool_call", re.IGNORECASE)
+_STRUCTURE = re.compile(r"s|im|inst|turn|system\w*|vision|image|img|audio|video|tool_res\w+", re.IGNORECASE)
+"""Names of pairs that are never an answer's text, even under a template that does not use them."""
 _QUESTION, _ANSWER = "probe_question", "probe_answer"
 
 
@@ -28,7 +30,8 @@ def answer_tokens(specials: Collection[str], reserved: Collection[str], template
             if not (match := re.fullmatch(pattern, opening)):
                 continue
             pair = {opening, match.expand(closing)}
-            is_structure = opening in template and not _WRITTEN_BY_THE_MODEL.search(opening)
+            is_in_template = opening in template and not _WRITTEN_BY_THE_MODEL.search(opening)
+            is_structure = is_in_template or _STRUCTURE.fullmatch(match[1])
             if all(token in specials and token not in reserved for token in pair) and not is_structure:
                 found |= pair
     return found

@@ -172,12 +172,7 @@ class Codec:
     def _apply_template(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
         options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
         options |= self._chat.template_args | ({"tools": self._disarm(tools, self._needs_stand_in)} if tools else {})
-        disarmed = [
-            self._disarm(
-                message, self._needs_stand_in_answer if message["role"] == "assistant" else self._needs_stand_in
-            )
-            for message in messages
-        ]
+        disarmed = list(map(self._disarm_message, messages))
         try:
             return self.tokenizer.apply_chat_template(disarmed, **options)
         except Exception as error:
@@ -324,6 +319,10 @@ class Codec:
     def _starts_anew_after(self, special: int) -> bool:
         """Whether text after this token is tokenised as at the start of a text."""
         return self.tokenizer.encode(self.decode([special]) + "a", add_special_tokens=False)[1:] == self.literal("a")
+
+    def _disarm_message(self, message: Message) -> Message:
+        tokens = self._needs_stand_in_answer if message["role"] == "assistant" else self._needs_stand_in
+        return {key: value if key == "role" else self._disarm(value, tokens) for key, value in message.items()}
 
     def _disarm(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Replace the text of these special tokens with stand-ins, which `tokenise` turns into ordinary text."""

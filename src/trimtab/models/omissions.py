@@ -52,10 +52,6 @@ class MarkedConversation:
         self.tools = [self._tool(tool["function"], n) for n, tool in enumerate(tools or (), start=1)] or None
         self.messages = [self._message(message, index) for index, message in enumerate(messages)]
 
-    def structure(self) -> str:
-        """A key that is the same for conversations of the same structure."""
-        return repr((self.messages, self.tools))
-
     def first_missing(self, text: str, *, reasoning_from: int, exempt: Collection[int] = ()) -> Field | None:
         """Return the first field that the rendered `text` lacks, apart from those of the `exempt` messages.
 
@@ -128,9 +124,24 @@ class MarkedConversation:
         return "".join(marked)
 
 
+def structure_of(messages: list[Message], tools: list[Any] | None) -> str:
+    """Return a key that is the same for conversations that a template treats alike."""
+    if not tools and all(map(_is_only_text, messages)):
+        return " ".join([message["role"] for message in messages])
+    marked = MarkedConversation(messages, tools)
+    return repr((marked.messages, marked.tools))
+
+
+def _is_only_text(message: Message) -> bool:
+    text = message["content"]
+    return len(message) == 2 and isinstance(text, str) and bool(text) and not text.isspace() and "think>" not in text
+
+
 def check_keys(codec: "Codec", messages: list[Message]) -> None:
     """Refuse the keys of a message that neither trimtab nor the chat template reads."""
     for number, message in enumerate(messages, start=1):
+        if len(message) == 2:
+            continue
         unread = [
             key
             for key, value in message.items()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 # A tokenizer needs some hundred times a text's size in memory.
-_BLOCK_CHARACTERS = 2**17
+_BLOCK_CHARACTERS = 2**16
 _TOKENS_ADDED_BY_A_CUT = 32
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from trimtab.core.records import Ids, Message, Sample
 from trimtab.data.messages import pictures_in
 from trimtab.data.table import RowError
-from trimtab.models.omissions import MarkedConversation, check_keys
+from trimtab.models.omissions import MarkedConversation, check_keys, structure_of
 from trimtab.models.reasoning import CLOSE, OPEN, continue_prompt
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ class Transcripts:
         """Refuse a prompt for RL that the model would not see whole."""
         if self._is_strict:
             check_keys(self._codec, messages)
-            marked = MarkedConversation(self._codec.messages(messages), tools)
-            if (key := ("prompt", marked.structure())) not in self._is_spliced:
+            if (key := ("prompt", structure_of(messages, tools))) not in self._is_spliced:
+                marked = MarkedConversation(self._codec.messages(messages), tools)
                 text = self._codec.render_prompt(marked.messages, marked.tools)
                 if missing := marked.first_missing(text, reasoning_from=len(marked.messages) - 1):
                     raise missing.refusal()
@@ -61,8 +61,8 @@ class Transcripts:
             raise RowError(_NOTHING_TO_LEARN)
         if self._is_strict:
             check_keys(self._codec, messages)
-            marked = MarkedConversation(messages, tools)
-            if (key := ("all", marked.structure())) not in self._is_spliced:
+            if (key := ("all", structure_of(messages, tools))) not in self._is_spliced:
+                marked = MarkedConversation(messages, tools)
                 text = self._render(marked.messages, marked.tools, ask=False)
                 if missing := marked.first_missing(text, reasoning_from=0):
                     raise RowError(f"with data.train_on: all, {missing.refusal()}")
@@ -116,8 +116,8 @@ class Transcripts:
 
     def _needs_splicing(self, messages: list[Message], tools: Tools, earlier_turns: Collection[int]) -> bool:
         """Whether only `_as_served` shows the whole conversation. If that does not either, it is refused."""
-        marked = MarkedConversation(messages, tools)
-        if (key := ("answer", marked.structure(), repr(earlier_turns))) not in self._is_spliced:
+        if (key := ("answer", structure_of(messages, tools), repr(earlier_turns))) not in self._is_spliced:
+            marked = MarkedConversation(messages, tools)
             last = len(messages) - 1
             text = self._until_end_of_turn(*self._as_recorded(marked.messages, marked.tools))
             if missing := marked.first_missing(text, reasoning_from=last, exempt=earlier_turns):

@@ -7,7 +7,7 @@ import numpy as np
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Ids, Sample
-from trimtab.data.rows import Document, ParsedRow
+from trimtab.data.parsed_rows import Document, ParsedRow
 from trimtab.data.spool import Spool
 from trimtab.data.table import RowError
 from trimtab.recipe.data_keys import PIECE_TOKENS, Data

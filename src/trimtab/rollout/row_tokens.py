@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.core.records import Row, Sample, Task
 from trimtab.data.messages import pictures_in, text_of
-from trimtab.data.rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
+from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.table import RowError
 from trimtab.models.plain_text import PlainText
 from trimtab.models.token_limit import surely_exceeds

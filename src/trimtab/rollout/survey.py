@@ -3,8 +3,8 @@
 import heapq
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message, Task
@@ -12,7 +12,8 @@ from trimtab.data.columns import other_algorithm
 from trimtab.data.index import Index
 from trimtab.data.layouts import Kind
 from trimtab.data.messages import hollow, pictures_in
-from trimtab.data.rows import ChatRow, Conversation, Document, ParsedRow, RowReader, conversations_of
+from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
+from trimtab.data.rows import RowReader
 from trimtab.data.table import RowError
 from trimtab.recipe.data_keys import CONTEXT_ROLES, PIECE_TOKENS, Data, Source
 from trimtab.rewards.scorer import Scorer
@@ -30,8 +31,7 @@ Size = tuple[int, int]
 """Of a prompt, and of the rest. RL has no rest, SFT counts all as the rest, and DPO the longer answer."""
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """Rows of one shape get the same wrapping from a chat template. A document has no sides."""
 
     sides: tuple[tuple[tuple[tuple[str, str], ...], tuple[int, ...], bool], ...] = ()
@@ -40,6 +40,8 @@ class Shape:
 
 
 DOCUMENT = Shape()
+_TEXT_PROMPT = Shape((((("user", "x"),), (), True),))
+_TEXT_EXCHANGE = ((("user", "x"), ("assistant", "x")), (1,), True)
 
 
 class Survey:
@@ -141,15 +143,27 @@ class Survey:
 
 def shape_of(item: ParsedRow) -> Shape | None:
     """None if the row holds pictures, tools, tool calls or other fields, which a template may write at any length."""
+    if isinstance(item, Task) and _is_untagged(item.prompt) and not (item.tools or item.template_args):
+        return _TEXT_PROMPT
     sides = conversations_of(item)
     if not sides:
         return DOCUMENT
     args = sides[0].template_args
     if args and not all(isinstance(value, str | int | float) for value in args.values()):
         return None
-    outlines = []
+    outlines: list[Any] = []
     for side in sides:
-        if side.tools or side.is_raw or not all(map(_is_plain, side.messages)):
+        if side.tools or side.is_raw:
+            return None
+        if (
+            side.was_text
+            and side.answers
+            and _is_untagged(side.text_prompt)
+            and "think>" not in side.messages[1]["content"]
+        ):
+            outlines.append(_TEXT_EXCHANGE)
+            continue
+        if not all(map(_is_plain, side.messages)):
             return None
         outlines.append((tuple(map(_outline, side.messages)), side.answers, side.was_text))
     return Shape(tuple(outlines), tuple(args.items()))
@@ -175,7 +189,9 @@ def size_of(item: ParsedRow) -> Size:
     if isinstance(item, Task):
         size = _utf8_length(item.prompt) if isinstance(item.prompt, str) else _bytes(item.prompt)
         return size + (len(repr(item.tools)) if item.tools else 0), 0
-    fork = min(side.answers[0] for side in item.sides) if len(item.sides) > 1 else 0
+    if len(item.sides) == 1:
+        return 0, _bytes(item.sides[0].messages)
+    fork = min(side.answers[0] for side in item.sides)
     return _bytes(item.sides[0].messages[:fork]), max(_bytes(side.messages[fork:]) for side in item.sides)
 
 
@@ -185,7 +201,7 @@ def pictures_of(item: ParsedRow) -> list[bytes]:
 
 
 def larger(one: Size, other: Size) -> Size:
-    return max(one[0], other[0]), max(one[1], other[1])
+    return one if one[0] >= other[0] and one[1] >= other[1] else (max(one[0], other[0]), max(one[1], other[1]))
 
 
 def _check_roles(data: Data, scorer: Scorer | None) -> None:
@@ -211,6 +227,11 @@ def _without_pictures(item: ParsedRow) -> ParsedRow:
     return replace(item, prompt=hollow(item.prompt)) if isinstance(item, Task) else item
 
 
+def _is_untagged(prompt: Any) -> bool:
+    """A quick test that passes most text prompts, and none with a leading tag."""
+    return isinstance(prompt, str) and prompt[:1].isalnum()
+
+
 def _outline(message: Message) -> tuple[str, str]:
     """A message's role, and what in its text may change how it is wrapped: `<think>` tags, or a leading tag."""
     role, text = message["role"], message["content"]
@@ -222,7 +243,10 @@ def _outline(message: Message) -> tuple[str, str]:
 
 
 def _bytes(messages: Sequence[Message]) -> int:
-    return sum(_utf8_length(m["content"] if _is_plain(m) else repr(hollow([m]))) for m in messages)
+    total = 0
+    for message in messages:
+        total += _utf8_length(message["content"] if _is_plain(message) else repr(hollow([message])))
+    return total
 
 
 def _utf8_length(text: str) -> int:

@@ -157,7 +157,7 @@ class Prompts:
             self._lost_types.add(type(value).__name__)
             return str(value)
 
-        fields = {"id": task.id, "prompt": task.prompt, "row": dict(task.row), "held_out": part == "eval"}
+        fields = {"id": task.id, "prompt": task.roles["prompt"], "row": dict(task.row), "held_out": part == "eval"}
         roles = {role: value for role, value in task.roles.items() if role != "prompt"}
         return json.dumps(fields | {"roles": roles}, default=as_text)
 
