@@ -14,7 +14,7 @@ from trimtab.core.progress import Progress
 from trimtab.loop.score_words import conclusion
 from trimtab.rollout import evaluation
 from trimtab.rollout.comparison import best_step, compare
-from trimtab.rollout.estimates import summarise
+from trimtab.rollout.estimates import summarise, units_of
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.overview import Summary
 from trimtab.studio.views.run_words import not_comparable
@@ -82,6 +82,30 @@ def test_a_loss_that_is_no_longer_finite_on_some_row_is_no_improvement():
     assert compare(before, after).verdict is None
 
 
+@pytest.mark.parametrize(("old", "new"), [(0.0, 1.0), (0.2, 0.7)])
+def test_copies_of_a_row_are_not_more_evidence(old, new):
+    def verdict(inputs):
+        units = units_of(inputs)
+        return compare(summarise([old] * 20, units=units), summarise([new] * 20, units=units)).verdict
+
+    assert verdict(range(20)) == verdict([*range(19), 0]) == "better"
+    assert "better" not in (verdict([7] * 20), verdict([7, 8] * 10))
+
+
+def test_rounding_is_no_improvement():
+    assert compare(summarise([2.0] * 20, is_loss=True), summarise([2 - 1e-7] * 20, is_loss=True)).verdict is None
+
+
+@slow
+def test_one_held_out_row_repeated_gives_no_interval(recipe):
+    sft = {"reward": None, "sampling": None, "algorithm": {"name": "sft", "group_size": None}}
+    rows = [{"prompt": f"Row {n}", "completion": "aaaa"} for n in range(10)] * 20
+    result = trimtab.train(recipe(data={"train": rows, "eval": 0.1}, **sft))
+    assert result.eval_after < result.eval_before
+    assert (summary()["eval_change"]["count"], summary()["eval_change"]["interval"]) == (20, None)
+    assert "got better" not in log_of_training()
+
+
 def test_a_step_is_not_best_for_the_rows_that_it_lacks():
     assert best_step({1: score([1.0, 1.0, 1.0, 0.0]), 2: score([1.0, None, None, None])}, [1, 2]) == 1
 
@@ -105,6 +129,7 @@ def test_adding_to_the_reward_is_no_improvement(recipe):
     assert second.eval_before == second.eval_after == pytest.approx(first.eval_before + 0.5)
     assert (summary()["best_step"], summary()["eval_verdict"]) == (1, "inconclusive")
     assert "differ in the reward" in log_of_training()
+    assert "steps 1 to 2 were trained with the earlier one" in log_of_training()
     assert "got better" not in log_of_training()
 
 

@@ -240,6 +240,22 @@ def test_one_flipped_bit_never_reaches_the_model_or_an_export(recipe, capsys):
 
 
 @slow
+@pytest.mark.xdist_group("ray")
+def test_sharded_workers_replace_an_earlier_run_and_pass_over_a_damaged_shard(recipe):
+    pytest.importorskip("ray")
+    sft = {"reward": None, "sampling": None, "algorithm": {"name": "sft", "group_size": None}}
+    trimtab.train(recipe(run={"steps": 5}, **sft))
+    sharded = recipe(resources={"workers": 2, "sharding": True}, run={"steps": 3, "save_every": 1}, **sft)
+    trimtab.train(sharded, restart=True)
+    assert (checkpoints(), len(lines("metrics"))) == ([2, 3], 3)
+    flip_a_bit("run/checkpoints/step-000003/second_moments.1.safetensors")
+    trimtab.train(recipe(run={"steps": 3}, **sft))
+    log = Path("run/train.log").read_text()
+    assert "second_moments.1.safetensors does not match its checksum" in log
+    assert "Resuming after step 2" in log
+
+
+@slow
 def test_a_run_whose_summary_is_lost_exports_and_resumes(recipe):
     trimtab.train(recipe(run={"dir": "unbroken", "steps": 3}))
     trimtab.train(recipe())

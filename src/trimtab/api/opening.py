@@ -1,5 +1,6 @@
 """A run's first write. Until the weights have loaded, bad input can still turn up, and must cost nothing."""
 
+import logging
 import math
 import secrets
 from dataclasses import asdict
@@ -11,6 +12,8 @@ from trimtab.planner.planning import Planned
 from trimtab.recipe.changes import given_after_resume, given_keys
 from trimtab.recipe.resolved import to_tree
 from trimtab.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def disk_needed(job: Job, planned: Planned, folder: RunFolder, checkpoint: int) -> int:
@@ -28,6 +31,13 @@ def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int, 
     best = folder.summary.get("best_step")
     recipe = job.inputs.recipe
     given = given_after_resume(folder.given_keys(), recipe) if folder.has_progress() else given_keys(recipe)
+    reward = job.inputs.scorer.fingerprint
+    if checkpoint and folder.summary.get("reward_fingerprint", reward) != reward:
+        log.warning(
+            "The reward has changed, and steps 1 to %d were trained with the earlier one. "
+            "To train with this one from the start, use --restart or another run.dir.",
+            checkpoint,
+        )
     folder.begin(
         checkpoint,
         to_tree(job.recipe),
@@ -54,6 +64,7 @@ def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int, 
         partner_revisions={role: files.commit for role, files in job.problem.others.items()},
         rows=job.tasks.counts(),
         fingerprints=fingerprints(job),
+        reward_fingerprint=reward,
         machine=machine_of(job),
         versions={name: version(name) for name in ("trimtab", "torch", "transformers", "peft")},
     )

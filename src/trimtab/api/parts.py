@@ -50,10 +50,12 @@ def parts_for(job: Job, loaded: Loaded) -> Parts:
 
 
 def evaluator_for(job: Job, loaded: Loaded) -> RecordedEvaluator | None:
-    evaluator = _plain_evaluator(job, loaded)
+    evaluator, tasks = _plain_evaluator(job, loaded), job.tasks
     if evaluator is None:
         return None
-    return RecordedEvaluator(evaluator, score_record(job), on_training_rows=job.tasks.held_out_is_trained_on)
+    return RecordedEvaluator(
+        evaluator, score_record(job), tasks.held_out_inputs, on_training_rows=tasks.held_out_is_trained_on
+    )
 
 
 def _plain_evaluator(job: Job, loaded: Loaded) -> Evaluator | None:

@@ -33,9 +33,10 @@ def _rows(job: Job) -> list[Any]:
     data, tasks = job.recipe.data, job.tasks
     count = tasks.counts()["eval"]
     count = min(count, job.recipe.eval.limit or count)
+    reading = [data.columns, data.ignore, data.reader_version]
     if isinstance(data.eval, float):
-        return [tasks.fingerprints["data.train"], data.eval, data.hold_out, data.columns, count]
-    return [tasks.fingerprints["data.eval"], data.columns, count]
+        return [tasks.fingerprints["data.train"], data.eval, data.hold_out, reading, count]
+    return [tasks.fingerprints["data.eval"], reading, count]
 
 
 def _settings(recipe: Recipe) -> list[Any]:

@@ -230,6 +230,8 @@ class Score:
     """If any are unscored, the share of each row's value that they leave unknown."""
     extremes: Sequence[float] = ()
     """The lowest and the highest value of any completion."""
+    units: Sequence[int] = ()
+    """If some rows repeat an input, the first row with each row's input. In an interval, such rows are one unit."""
 
 
 @dataclass(frozen=True)

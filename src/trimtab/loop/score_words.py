@@ -43,7 +43,7 @@ def verdict(change: Score) -> str:
     size = format(abs(change.mean), ".3f" if abs(change.mean) >= 0.001 else ".1g")
     moved = f"{subject} {'rose' if change.mean > 0 else 'fell'} by {size}"
     if change.interval is None:
-        return f"{moved}, but one row cannot tell that from chance."
+        return f"{moved}, but one distinct row cannot tell that from chance."
     return {
         1: f"{moved}: the model got better.",
         0: f"{moved}, which may be chance: the interval of the change includes 0.",

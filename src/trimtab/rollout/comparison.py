@@ -15,6 +15,10 @@ from trimtab.runs.score_records import differences
 
 Verdict = Literal["better", "worse", "inconclusive"]
 _VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "inconclusive"}
+_FEWEST_INPUTS = 4
+"""With fewer, rows that change by the same amount by chance would give an interval of no width."""
+_ROUNDING = 1e-6
+"""The share of a loss that float32 cannot resolve."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ def compare(before: Score, after: Score) -> Comparison:
     rows = _scored_rows([before, after])
     if any(_has_gaps(score, rows) for score in (before, after)) and _could_be_overturned(before, after, change):
         return Comparison(change, caveat=f"{_gaps(before, after, rows)}, which could overturn it")
+    if direction(change) and len({after.units[row] if after.units else row for row in rows}) < _FEWEST_INPUTS:
+        return Comparison(change, caveat=f"it takes at least {_FEWEST_INPUTS} held-out rows with different inputs")
+    if direction(change) and after.is_loss and abs(change.mean) < _ROUNDING * abs(before.mean or 0.0):
+        return Comparison(change, caveat="the change is within rounding error")
     return Comparison(change, _VERDICTS[direction(change)])
 
 
@@ -98,4 +106,4 @@ def _filled(score: Score, rows: set[int], fill: float) -> Score:
         None if row not in rows else fill if value is None else value + share * (fill - value)
         for row, (value, share) in enumerate(zip(score.values, shares, strict=True))
     ]
-    return summarise(values, score.weights, metric=score.metric, is_loss=score.is_loss)
+    return summarise(values, score.weights, metric=score.metric, is_loss=score.is_loss, units=score.units)

@@ -1,7 +1,9 @@
 """Means over held-out rows, and differences between two of them, with 95% confidence intervals."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 from trimtab.core.records import Score
 
@@ -10,7 +12,12 @@ _T_OF_FEW = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.3646
 
 
 def summarise(
-    values: Sequence[float | None], weights: Sequence[float] = (), *, metric: str = "reward", is_loss: bool = False
+    values: Sequence[float | None],
+    weights: Sequence[float] = (),
+    *,
+    metric: str = "reward",
+    is_loss: bool = False,
+    units: Sequence[int] = (),
 ) -> Score:
     """Wilson's interval for right-or-wrong scores, which stays honest near 0 and 1; otherwise Student's."""
     values = [value if value is not None and math.isfinite(value) else None for value in values]
@@ -18,12 +25,13 @@ def summarise(
     mean = interval = None
     if rows:
         mean, pulls = _mean_and_pulls(values, weights, rows)
+        pulls = [math.fsum(unit) for unit in _by_unit(pulls, rows, units)]
         if _is_right_or_wrong(values, weights):
-            interval = _wilson(mean, len(rows))
+            interval = _wilson(mean, len(pulls))
         elif interval := _student(mean, pulls):
             least, most = _range_of([values[row] or 0.0 for row in rows], is_loss)
             interval = max(least, interval[0]), min(most, interval[1])
-    return Score(mean, interval, len(rows), metric, is_loss, values, weights)
+    return Score(mean, interval, len(rows), metric, is_loss, values, weights, units=units)
 
 
 def paired_change(before: Score, after: Score) -> Score:
@@ -35,9 +43,10 @@ def paired_change(before: Score, after: Score) -> Score:
         (old, old_pulls), (new, new_pulls) = (_mean_and_pulls(s.values, s.weights, rows) for s in (before, after))
         change = new - old
         if _is_right_or_wrong([*before.values, *after.values], after.weights):
-            interval = _agresti_min(change, list(changes.values()))
+            interval = _agresti_min(change, [fmean(unit) for unit in _by_unit(changes.values(), rows, after.units)])
         else:
-            interval = _student(change, [a - b for a, b in zip(new_pulls, old_pulls, strict=True)])
+            pulls = [a - b for a, b in zip(new_pulls, old_pulls, strict=True)]
+            interval = _student(change, [math.fsum(unit) for unit in _by_unit(pulls, rows, after.units)])
     return Score(change, interval, len(rows), after.metric, after.is_loss)
 
 
@@ -51,6 +60,21 @@ def direction(change: Score) -> int:
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples hold one that passed: the unbiased estimator of Chen et al., 2021."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def units_of(inputs: Sequence[int]) -> list[int]:
+    """Return `Score.units` for rows with these hashes of their inputs. It is empty if they all differ."""
+    firsts: dict[int, int] = {}
+    units = [firsts.setdefault(each, row) for row, each in enumerate(inputs)]
+    return units if len(firsts) < len(units) else []
+
+
+def _by_unit(numbers: Iterable[float], rows: Sequence[int], units: Sequence[int]) -> list[list[float]]:
+    """Group the rows' numbers, so that copies of one row do not narrow an interval."""
+    groups: dict[int, list[float]] = defaultdict(list)
+    for row, number in zip(rows, numbers, strict=True):
+        groups[units[row] if units else row].append(number)
+    return list(groups.values())
 
 
 def _is_right_or_wrong(values: Sequence[float | None], weights: Sequence[float]) -> bool:

@@ -16,7 +16,7 @@ from trimtab.data.index import Tasks
 from trimtab.recipe import schema
 from trimtab.rewards.worst import ScoreRanges
 from trimtab.rollout.episodes import Rollouts
-from trimtab.rollout.estimates import pass_at, summarise
+from trimtab.rollout.estimates import pass_at, summarise, units_of
 from trimtab.rollout.examples import Examples
 from trimtab.rollout.held_out_loss import likelihood_losses, preference_margins, teacher_losses
 from trimtab.rollout.pacing import EPISODES_AT_A_TIME
@@ -33,16 +33,28 @@ class Evaluator(Protocol):
 
 
 class RecordedEvaluator:
-    """Gives each score of another evaluator the record of what produced it."""
+    """Gives each score of another evaluator the record of what produced it, and what is known of its rows."""
 
-    def __init__(self, evaluator: Evaluator, record: Mapping[str, str], *, on_training_rows: bool) -> None:
+    def __init__(
+        self, evaluator: Evaluator, record: Mapping[str, str], inputs: Sequence[int], *, on_training_rows: bool
+    ) -> None:
+        """`inputs` holds a hash of each held-out row's input."""
+        self._units = units_of(inputs[: evaluator.rows])
         self._evaluator = evaluator
         self.rows = evaluator.rows
         self.record = record
         self.on_training_rows = on_training_rows
 
     def __call__(self, step: int) -> Score:
-        return replace(self._evaluator(step), record=self.record, on_training_rows=self.on_training_rows)
+        score = self._evaluator(step)
+        if self._units:
+            others = {name: self._with_units(other) for name, other in score.others.items()}
+            score = replace(self._with_units(score), others=others)
+        return replace(score, record=self.record, on_training_rows=self.on_training_rows)
+
+    def _with_units(self, score: Score) -> Score:
+        interval = summarise(score.values, score.weights, is_loss=score.is_loss, units=self._units).interval
+        return replace(score, interval=interval, units=self._units)
 
 
 class RolloutEvaluator:

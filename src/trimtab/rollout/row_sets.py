@@ -28,6 +28,8 @@ class RowSets(Generic[RowsT]):
     held_out: RowsT | None
     held_out_is_trained_on: bool
     """Whether some held-out row's input is also trained on, so that a score says nothing about unseen rows."""
+    held_out_inputs: Sequence[int]
+    """A hash of each held-out row's input. Rows that share one are not independent evidence."""
     fingerprints: dict[str, str]
     dropped: dict[str, Counter[str]]
     lengths: list[Size]
@@ -63,6 +65,8 @@ def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: 
     if split.left_out:
         dropped["data.train"][LEFT_OUT] = split.left_out
 
+    inputs, held_out = (named_eval or train).index.inputs.last, split.held_out or range(0)
+
     def select(rows: FittedRows, numbers: Numbered[int]) -> Any:
         return Selection(rows.index, numbers) if surveys[0].kind == "rl" else Examples(rows, numbers)
 
@@ -70,6 +74,7 @@ def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: 
         train=select(train, split.train),
         held_out=None if split.held_out is None else select(named_eval or train, split.held_out),
         held_out_is_trained_on=split.held_out_is_trained_on,
+        held_out_inputs=[inputs[held_out[place]] for place in range(len(held_out))],
         fingerprints={key: rows.index.fingerprint for key, rows in fitted.items()},
         dropped={key: reasons for key, reasons in dropped.items() if reasons},
         lengths=[length for rows in fitted.values() for length in rows.lengths],

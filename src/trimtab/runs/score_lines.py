@@ -41,6 +41,7 @@ class ScoreLines:
             "weights": score.weights,
             "unscored_shares": score.unscored_shares,
             "extremes": score.extremes,
+            "units": score.units,
         }
         self._folder.evals.append([line])
 
@@ -60,6 +61,7 @@ def _score(line: Mapping[str, Any]) -> Score:
         is_loss=line["lower_is_better"],
         others={name: _from_brief(other, name) for name, other in line["others"].items()},
         **{name: line[name] for name in same_names},
+        units=line.get("units", ()),
     )
 
 
