@@ -222,6 +222,26 @@ def test_rows_are_those_that_a_run_would_use(tiny):
     assert train[0]["reward_model"] == {"ground_truth": "2026-01-02"}
 
 
+def test_held_out_rows_are_not_exported_for_training(tiny):
+    texts = [{"prompt": f"Row {n}"} for n in range(4)]
+    export(tiny(), "trl", data={"train": write_rows("all.jsonl", texts), "eval": write_rows("some.jsonl", texts[:2])})
+    assert [row["prompt"][0]["content"] for row in rows("job/data/train.jsonl")] == ["Row 2", "Row 3"]
+
+
+@pytest.mark.parametrize(
+    ("row", "lost"),
+    [
+        ({"prompt": "Q", "tools": [{"name": "add"}]}, "tools"),
+        ({"prompt": "Q", "chat_template_kwargs": {"mood": "calm"}}, "chat_template_kwargs"),
+        ({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "So"}]}, "opening words"),
+        ({"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"}, "already in the chat format"),
+    ],
+)
+def test_what_another_trainer_would_lose_of_a_row_is_refused(tiny, row, lost):
+    with pytest.raises(InputError, match=lost):
+        export(tiny(), "trl", data={"train": write_rows("own.jsonl", [row])})
+
+
 def test_raw_prompts_stay_raw(tiny):
     for to in ("trl", "slime"):
         export(tiny(), to, force=True, chat={"template": "none"})

@@ -6,9 +6,12 @@ import json
 import numpy as np
 import pytest
 
+import trimtab
 from tests.envs_support import spelt
+from tests.runs_support import lines, summary
 from tests.templates_support import codec_under, settle, shown
 from trimtab import InputError
+from trimtab.models.codec import Codec
 from trimtab.models.dialogue import Dialogue
 from trimtab.rollout import survey
 
@@ -227,6 +230,7 @@ FORMATTED = f"<|im_start|>user\nQ<|im_end|>\n{ASK}"
         ("qwen2_5", "sft", {"text": "T", "system": "S"}, '"system"', {"ignore": "system"}),
         ("qwen2_5", "rl", {"prompt": "Q", "choices": ["x"]}, '"choices"', {"columns": {"prompt_suffix": "choices"}}),
         ("qwen2_5", "rl", {"prompt": [said("system", "S"), Q], "system": "T"}, '"system"', {"ignore": "system"}),
+        ("qwen2_5", "rl", {"prompt": "Q", "messages": [Q, A, Q, A]}, "turns", {"columns": {"messages": "messages"}}),
         ("qwen2_5", "rl", {"prompt": FORMATTED, "system": "S"}, "chat format", {"ignore": "system"}),
         ("qwen2_5", "rl", {"prompt": "Q", "enable_thinking": False}, "enable_thinking", {"ignore": "enable_thinking"}),
         ("qwen2_5", "rl", {"messages": [Q, A], "answer": 4}, '"messages"', {"columns": {"prompt": "messages"}}),
@@ -275,3 +279,33 @@ def test_a_huge_row_is_dropped_without_tokenising_all_of_it(qwen, monkeypatch, k
     sets = settle(qwen, [row("the " * 2_500_000), row("short")], kind, context=4096, **settings)
     assert (len(sets.train), sets.counts()["dropped"]) == (1, 1)
     assert sum(sizes) < 200_000
+
+
+def test_a_long_conversation_stays_if_each_of_its_sequences_fits(under):
+    messages = [Q, A | {"reasoning_content": "x" * 10_000}] * 7
+    assert len(settle(under("qwen3"), [{"messages": messages}], context=12_000).train) == 1
+
+
+@pytest.mark.slow
+def test_a_run_samples_from_all_of_a_row_and_keeps_held_out_rows_out(recipe):
+    template = "{{ mood }}{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    rows = [
+        {"ID": f"r{n}", "prompt": f"Q{n}", "system": "S", "chat_template_kwargs": {"mood": "Calm"}} for n in range(4)
+    ]
+
+    def length(prompts, completions, **columns):
+        assert all(isinstance(text, str) for text in prompts + completions)
+        return [float(len(text)) for text in completions]
+
+    asked, encode = [], Codec.prompt
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Codec, "prompt", lambda self, *a: asked.append(self.decode(self.encode(*a))) or encode(self, *a))
+        settings = recipe(
+            data={"train": rows, "eval": rows[:2]},
+            chat={"template": template},
+            reward=[{"use": length, "isolate": False, "on_error": "stop"}],
+        )
+        trimtab.train(settings)
+    assert set(asked) == {f"Calm[S][Q{n}]" for n in range(4)}
+    assert {line["task_id"] for line in lines("samples")} == {"r2", "r3"}
+    assert summary()["rows"] == {"train": 2, "eval": 2, "dropped": 2}

@@ -66,9 +66,11 @@ def _weak_prompt(row: Row) -> str | None:
 
 
 def _rl_layout(row: Row, given: c.Layout) -> c.Layout:
+    prompt = given.get("prompt") or given.get("messages") or _prompt_column(row)
+    is_swift = "prompt" not in given and (prompt or "").strip().lower() == "query"
     found = {
-        "prompt": given.get("prompt") or given.get("messages") or _prompt_column(row),
-        "answer": given.get("answer") or c.first_column(row, (*c.ANSWERS, "response", "completion")),
+        "prompt": prompt,
+        "answer": given.get("answer") or c.first_column(row, (*c.ANSWERS, "response") if is_swift else c.ANSWERS),
         "reward_model": None if "answer" in given else c.find_column(row, "reward_model"),
     }
     return {role: column for role, column in found.items() if column} | given

@@ -123,7 +123,7 @@ def _turns_in(item: Mapping[Any, Any], rules: MessageRules) -> Iterator[dict[str
 def _append(messages: list[Message], fields: dict[str, Any], number: int, name: str, rules: MessageRules) -> None:
     found = ", ".join(fields)
     has_content = not _CONTENT_KEYS.isdisjoint(fields)
-    fields = {key: value for key, value in fields.items() if value is not None}
+    fields = {key: value for key, value in fields.items() if isinstance(value, str | Mapping) or not is_blank(value)}
     speaker = str(_take(fields, "role", "from") or "").strip().lower()
     role = "assistant" if speaker in _CALLERS else _SPEAKERS.get(speaker, speaker)
     if role not in _ROLES:
@@ -139,6 +139,8 @@ def _append(messages: list[Message], fields: dict[str, Any], number: int, name: 
     calls += [call for part in parts if part["type"] == "call" for call in read_calls(part["call"], number)]
     thoughts = [part["text"] for part in parts if part["type"] == "reasoning"]
     thoughts += [fields.pop(key) for key in _REASONING_KEYS if isinstance(fields.get(key), str)]
+    if not is_empty(fields.pop("reasoning_content", None)):
+        raise RowError(f"the reasoning_content of message {number} is not text. Write it as text.")
     reasoning = "\n\n".join(dict.fromkeys(check_text(text, name) for text in thoughts if text.strip()))
     if role != "assistant" and (calls or reasoning):
         raise RowError(f"message {number} has tool calls or reasoning, and is not the assistant's. Correct its role.")
@@ -180,9 +182,10 @@ def _join_calls(turn: Message, calling: Message, number: int) -> None:
 
 def _is_learned(fields: dict[str, Any], role: str, number: int, rules: MessageRules) -> bool:
     """Remove a message's training flags from `fields`, and return False if they keep it out of the loss."""
-    flags = {key: fields.pop(key) for key in list(fields) if _MAY_BE_A_FLAG.search(key)}
     if rules.learned == "none":
-        return flags.get("weight") != 0
+        flags = {key: fields.pop(key, None) for key in (*_LEARN_FLAGS, "masked")}
+        return flags["weight"] != 0
+    flags = {key: fields.pop(key) for key in list(fields) if _MAY_BE_A_FLAG.search(key)}
     is_learned = True
     for key, value in flags.items():
         if is_empty(value):

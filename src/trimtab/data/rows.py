@@ -113,6 +113,8 @@ class RowReader:
         unread = [name for name in others if unread_columns.matters(name, self._kind)]
         if self._kind == "rl" and "mcp_config" in row:
             unread = [name for name in unread if name != "system_prompt"]
+        if "prompt" in self._data.columns:  # The user has chosen it over any conversation.
+            unread = [name for name in unread if not is_chat_column(name)]
         if self._is_for_reward:
             unread = [name for name in unread if not self._is_for_reward(name.strip().lower())]
         if len(self._layouts) > _MOST_LAYOUTS:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trimtab.core.records import Message
+from trimtab.data.columns import CHATS
 from trimtab.data.layouts import Kind
 from trimtab.data.message_formats import is_empty, read_flag
 from trimtab.data.messages import text_of
@@ -26,7 +27,9 @@ def matters(column: str, kind: Kind) -> bool:
     name = column.strip().lower()
     if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA):
         return True
-    return kind != "rl" and (name in (*_WEIGHTS, *_CALLS) or (kind == "sft" and name in _REASONING))
+    if kind == "rl":
+        return name in CHATS
+    return name in (*_WEIGHTS, *_CALLS) or (kind == "sft" and name in _REASONING)
 
 
 def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:
@@ -34,7 +37,11 @@ def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:
     name = column.strip().lower()
     if is_empty(value) or (name in _WEIGHTS and read_flag(value)):
         return
-    if name in _WEIGHTS:
+    if name in CHATS:
+        if not _adds_turns(value, messages):
+            return
+        problem = f"has turns that the prompt lacks. Set data.columns.messages: {column}"
+    elif name in _WEIGHTS:
         problem = 'may say how to learn the row, and every row counts alike. Remove rows or give turns "weight": 0'
     elif name in _MEDIA:
         problem = "holds media that cannot be shown to the model. Remove those rows"
@@ -52,6 +59,11 @@ def is_within(value: Any, messages: Sequence[Message]) -> bool:
     """Whether every text in a cell is somewhere in the messages."""
     whole = "\n".join(text_of(message["content"]) + message.get("reasoning_content", "") for message in messages)
     return all(text.strip() in whole for text in _texts(value))
+
+
+def _adds_turns(chat: Any, prompt: Sequence[Message]) -> bool:
+    """Whether a conversation beside a prompt is more than that prompt and one answer."""
+    return isinstance(chat, list | tuple) and len(chat) > len(prompt) + 1
 
 
 def _texts(value: Any) -> Iterator[str]:

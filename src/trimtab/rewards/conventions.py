@@ -190,7 +190,7 @@ class Trl(Convention):
     def arguments(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
         task = episodes[0].task
         supplied = self._of_episodes(episodes) | {
-            "prompts": [task.prompt] * len(episodes),
+            "prompts": [_own_prompt(task)] * len(episodes),
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": None,
             "log_extra": None,
@@ -205,12 +205,12 @@ class Trl(Convention):
         return super().column(task, "answer") if value is _ABSENT and name == "solution" else value
 
     def advice(self, error: str, task: Task) -> str:
-        if isinstance(task.prompt, str) and "string indices must be integers" in error:
+        if isinstance(_own_prompt(task), str) and "string indices must be integers" in error:
             return (
                 "\nThis reward reads each completion as chat messages, and as in TRL, it gets them only if the prompt "
                 'is a chat. Write the prompt as [{"role": "user", "content": "..."}], in the rows or with data.map.'
             )
-        if not isinstance(task.prompt, str) and re.search(r"'list' object has no attribute|got 'list'", error):
+        if not isinstance(_own_prompt(task), str) and re.search(r"'list' object has no attribute|got 'list'", error):
             return (
                 "\nAs in TRL, a completion is a list of messages where the prompt is a chat. "
                 'Read its text as completion[0]["content"], or make the prompt plain text.'
@@ -218,7 +218,7 @@ class Trl(Convention):
         return ""
 
     def _of_episodes(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        is_chat = not isinstance(episodes[0].task.prompt, str)
+        is_chat = not isinstance(_own_prompt(episodes[0].task), str)
         return {
             "completions": [
                 e.messages[e.turns[0].message if e.turns else -1 :] if is_chat else e.text for e in episodes
@@ -243,6 +243,11 @@ class Swift(Trl):
             "finish_reason": [episode.finish_reason for episode in episodes],
             "is_truncated": [episode.finish_reason == "length" for episode in episodes],
         }
+
+
+def _own_prompt(task: Task) -> Any:
+    """The prompt as its column has it. A `system` column does not turn text into a chat, as in TRL."""
+    return task.roles.get("prompt", task.prompt)
 
 
 def recognise(function: Callable[..., Any], args: Mapping[str, Any], key: str) -> Convention:

@@ -55,7 +55,8 @@ class Encoder:
         """Whether a huge row has more than `limit` tokens, found without tokenising all of it."""
         if isinstance(item, Document):
             return surely_exceeds(self._codec.tokenizer, [item.text], limit)
-        return any(surely_exceeds(self._codec.tokenizer, _texts(side), limit) for side in conversations_of(item))
+        sides = (_texts(side, whole=self._train_on == "all") for side in conversations_of(item))
+        return any(surely_exceeds(self._codec.tokenizer, texts, limit) for texts in sides)
 
     def with_images(self, samples: list[Sample], item: ParsedRow) -> list[Sample]:
         if not isinstance(item, ChatRow):
@@ -114,13 +115,17 @@ class Encoder:
         return self._transcripts[key]
 
 
-def _texts(side: Conversation) -> Iterator[str]:
-    """The texts that the longest sequence of a conversation holds, if it is rendered whole."""
-    messages = side.messages[: side.answers[-1] + 1] if side.answers else side.messages
+def _texts(side: Conversation, *, whole: bool) -> Iterator[str]:
+    """The texts of a conversation's longest sequence. A template may show only one turn's reasoning at a time."""
+    messages = side.messages if whole or not side.answers else side.messages[: side.answers[-1] + 1]
+    longest_reasoning = ""
     for message in messages:
-        yield text_of(message["content"])
-        yield message.get("reasoning_content", "")
+        text = text_of(message["content"])
+        in_tags, _, text = text.rpartition("</think>") if message["role"] == "assistant" else ("", "", text)
+        longest_reasoning = max(longest_reasoning, in_tags, message.get("reasoning_content", ""), key=len)
+        yield text
         yield from (str(call["function"]["arguments"]) for call in message.get("tool_calls", ()))
+    yield longest_reasoning
     yield from map(str, [*(side.tools or ()), *side.template_args.values()])
 
 

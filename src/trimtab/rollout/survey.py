@@ -238,6 +238,8 @@ def _outline(message: Message) -> tuple[str, str]:
     if role == "assistant" and "think>" in text:
         pieces = enumerate(_THINK_TAGS.split(text))
         return role, "".join(piece if number % 2 else "x" * bool(piece.strip()) for number, piece in pieces)
+    if not text or text.isspace():
+        return role, ""
     tag = _LEADING_TAG.match(text) if role == "user" else None
     return role, f"{tag[1]}x" if tag else "x"
 
