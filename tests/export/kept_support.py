@@ -5,6 +5,7 @@ from pathlib import Path
 
 import peft
 import torch
+import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -85,3 +86,11 @@ def status_of(*arguments):
 
 def export(to="hf", *options, run="run", out="out"):
     return status_of("export", run, "--to", to, "--out", out, *options)
+
+
+def run_lines(text, first, folder="."):
+    """The `model` that the printed code loads. The code starts at the line that has `first`."""
+    code = text[text.rindex("\n", 0, text.index(first)) :].partition("```")[0]
+    names = {"peft": peft, "transformers": transformers}
+    exec("\n".join(line.strip() for line in code.replace('"."', repr(folder)).splitlines()), names)
+    return names["model"]

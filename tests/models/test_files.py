@@ -18,13 +18,13 @@ def model(tiny):
     return Path(shutil.copytree(tiny(), "model")).absolute()
 
 
-def test_a_cached_hub_model_starts_without_asking_the_hub(tiny, recipe, tmp_path, monkeypatch):
+def test_a_cached_hub_model_starts_when_the_hub_does_not_answer(tiny, recipe, tmp_path, monkeypatch):
     repository, commit = tmp_path / "cache/models--some--tiny", "ab" * 20
     shutil.copytree(tiny(), repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("The hub was asked."))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("It was downloaded again."))
     trimtab.train(recipe(model="some/tiny"))
     assert summary()["revision"] == commit
     adapter = json.loads(Path("run/model/adapter_config.json").read_text())

@@ -49,6 +49,9 @@ class Blueprint:
     seed: int
     steps: int
     longest: int
+    """The most tokens in a sequence, of training or of evaluation."""
+    rotary_length: int
+    """The length that picks LongRoPE's table."""
     offloads_to_disk: bool
     scratch: Path | None
     timeout: timedelta
@@ -121,11 +124,10 @@ class Blueprint:
         if not self.uses_vllm:
             assert policy
             return BuiltinSampler(policy, endings, self.knobs)
-        files, architecture, tuning, options = self._model("policy")
+        files, architecture, tuning, _ = self._model("policy")
+        longest = min(self.longest, architecture.context or self.longest)
         devices = [device.uuid or str(device.index) for device in site.engine_devices if device]
-        sampler = VllmSampler(
-            files, architecture, tuning, endings, self.knobs, longest=options["longest"], devices=devices
-        )
+        sampler = VllmSampler(files, architecture, tuning, endings, self.knobs, longest=longest, devices=devices)
         return site.stack.enter_context(closing(sampler))
 
     def _load(self, role: str, site: Site) -> Policy:
@@ -136,7 +138,7 @@ class Blueprint:
     def _model(self, role: str) -> tuple[ModelFiles, Architecture, Any, dict[str, Any]]:
         subject = self.subjects[role]
         architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
-        longest = min(self.longest, architecture.context or self.longest)
+        longest = min(self.rotary_length, architecture.context or self.rotary_length)
         return subject.files, architecture, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
 
     def _learning(self, role: str) -> tuple[Schedule, Knobs, Any, Shelves]:

@@ -8,13 +8,12 @@ from trimtab.core.records import Score
 from trimtab.core.text import format_bytes, format_seconds, plural
 from trimtab.loop.run import Run
 from trimtab.loop.score_words import conclusion, describe, describe_with_others
-from trimtab.recipe.schema import Recipe
 from trimtab.rollout.comparison import best_step, compare
 
 log = logging.getLogger(__name__)
 
 
-def say(result: Result, recipe: Recipe, run: Run, again: str) -> None:
+def say(result: Result, loading_lines: list[str], run: Run, again: str) -> None:
     is_finished, summary = run.done == run.steps, run.folder.summary
     log.info("")
     log.info(
@@ -33,7 +32,7 @@ def say(result: Result, recipe: Recipe, run: Run, again: str) -> None:
     if not is_finished:
         log.info("The time of run.max_hours is up. To go on, run %s.", again, extra={"headline": True})
     log.info("")
-    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in loading_lines(result, recipe)))
+    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in loading_lines))
 
 
 def _say_change(before: Score, after: Score) -> None:
@@ -45,18 +44,6 @@ def _say_change(before: Score, after: Score) -> None:
     if comparison.change:
         log.info("  Change  %s", describe(comparison.change, "+.3f"))
     log.info("%s", conclusion(comparison), extra={"headline": True})
-
-
-def loading_lines(result: Result, recipe: Recipe) -> list[str]:
-    arguments = "path, trust_remote_code=True" if recipe.trust_remote_code else "path"
-    sees = (result.model_dir / "preprocessor_config.json").is_file()
-    loader, reader = ("AutoModelForImageTextToText", "processor") if sees else ("AutoModelForCausalLM", "tokenizer")
-    return [
-        f"from transformers import {loader}, Auto{reader.title()}",
-        f"path = {str(result.model_dir)!r}",
-        f"model = {loader}.from_pretrained({arguments}, dtype={recipe.tuning.dtype!r})",
-        f"{reader} = Auto{reader.title()}.from_pretrained({arguments})",
-    ]
 
 
 def _say_best(best: int, last: int, scores: dict[int, Score]) -> None:

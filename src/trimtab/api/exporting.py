@@ -56,7 +56,7 @@ def run_export(
 def _export_weights(run: KeptRun, to: str, dtype: str | None, destination: Destination) -> Report:
     destination.check()
 
-    from trimtab.export.card import model_card
+    from trimtab.export.card import write_card
     from trimtab.models.kept_model import open_model
 
     with Interrupts(), run.hiding_secrets(), _explained(destination):
@@ -65,7 +65,7 @@ def _export_weights(run: KeptRun, to: str, dtype: str | None, destination: Desti
             raise InputError(f"--out: the run started from {destination.path}, and needs it. Choose another folder.")
         with destination.staged(target=to, step=run.step) as folder:
             written = pkgutil.resolve_name(TARGETS[to])(kept, folder, dtype)
-            (folder / "README.md").write_text(model_card(kept, written), encoding="utf-8", newline="\n")
+            write_card(kept, written, folder)
             size = sum(path.stat().st_size for path in folder.iterdir())
     lines = [f"Exported step {run.step} to {destination.path}: {written.what}, {format_bytes(size)}."]
     lines += [*written.facts, "To use it, from that folder:", *(f"  {line}" for line in written.usage)]

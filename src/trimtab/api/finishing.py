@@ -6,6 +6,7 @@ from pathlib import Path
 from trimtab.api import closing_words
 from trimtab.api.job import Job
 from trimtab.api.results import Result
+from trimtab.api.saving import complete_model, loading_lines
 from trimtab.loop.run import Run
 from trimtab.rollout.comparison import Comparison, compare
 from trimtab.runs.publishing import publish_model
@@ -19,7 +20,7 @@ def finish(run: Run, job: Job, again: str) -> Result:
 
     def write_model(path: Path) -> None:
         run.learners.policy.export(path)
-        job.codec.save(path)
+        complete_model(job, path)
 
     run.save()
     run.interrupts.raise_if_waiting()
@@ -48,7 +49,7 @@ def finish(run: Run, job: Job, again: str) -> Result:
         warnings=result.warnings,
     )
     run.progress.activity(None)
-    closing_words.say(result, job.recipe, run, again)
+    closing_words.say(result, loading_lines(job, result.model_dir), run, again)
     return result
 
 

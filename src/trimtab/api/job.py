@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trimtab.api.inputs import Inputs
+from trimtab.api.model_checks import check_models, why_unmergeable
 from trimtab.api.planning import PARTNER_KEYS, model_name, partners, settled, target_now
 from trimtab.api.tokenised import check_partner, tokenise
 from trimtab.cluster.connection import require_ray
@@ -65,7 +66,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
     if recipe.algorithm.samples and recipe.sampling.engine == "vllm":
         vllm_limits.check_installed()
     revision = recipe.revision if Path(name).is_absolute() else earlier.revision or recipe.revision
-    files = locate(name, revision, earlier.base_revision)
+    files = locate(name, revision, earlier.base_revision, refresh=not (earlier.revision or earlier.base_revision))
     tokenised = tokenise(recipe, files, inputs.surveys)
     others = partners(recipe, earlier.partner_revisions)
     for role, theirs in others.items():
@@ -84,6 +85,7 @@ def prepare(inputs: Inputs, earlier: Settled) -> Job:
     problem = with_known_faults(Problem(recipe, files, tokenised.rows, target, others, inputs.acting), machine)
     if problem.uses_vllm:
         vllm_limits.check_build(target.kind)
+    check_models(problem, tokenised.architecture)
     return Job(inputs, machine, problem, tokenised.architecture, tokenised.codec, tokenised.tasks, steps)
 
 
@@ -133,6 +135,8 @@ def announce(job: Job, planned: Planned) -> None:
         log.info("The model learns from its teacher alone. The reward only scores it.")
     if not job.codec.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
+    if reason := why_unmergeable(job.problem):
+        log.warning("%s, so the result can be exported only --to adapter, and not as one merged model.", reason)
     for note in plan.notes:
         log.warning("%s", note)
     if tasks.unused_columns:

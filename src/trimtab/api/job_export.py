@@ -82,7 +82,8 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
     _refuse_other_kinds(review.recipe, trainer)
     target = _target(review, trainer, machine)
     surveys = _surveys(review.recipe)
-    files = locate(model_name(review.recipe), review.recipe.revision, to_plan=review.recipe.algorithm.samples)
+    name, revision = model_name(review.recipe), review.recipe.revision
+    files = locate(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
     shape = megatron.Shape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":
         is_for_unknown_gpus = trainer.needs_gpus and not target.device

@@ -12,6 +12,7 @@ from trimtab.planner.planning import Planned
 from trimtab.recipe.changes import given_after_resume, given_keys
 from trimtab.recipe.resolved import to_tree
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.stages import as_json, earlier_stages
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ def open_folder(job: Job, planned: Planned, folder: RunFolder, checkpoint: int, 
         revision=job.problem.files.commit,
         base_revision=job.problem.files.base and job.problem.files.base.commit,
         partner_revisions={role: files.commit for role, files in job.problem.others.items()},
+        earlier_stages=as_json(earlier_stages(folder, job.problem.files.folder)),
         rows=job.tasks.counts(),
         fingerprints=fingerprints(job),
         reward_fingerprint=reward,

@@ -9,6 +9,7 @@ import torch
 
 from trimtab.api.building import Blueprint, without_progress_bars
 from trimtab.api.job import Job
+from trimtab.api.rotary_length import rotary_length
 from trimtab.cluster.connection import joined, require_ray
 from trimtab.cluster.posts import Seat, Site
 from trimtab.core.fast_paths import require_agreement
@@ -42,6 +43,7 @@ def placed(job: Job, planned: Planned, scratch: Path | None) -> Iterator[tuple[P
         seed=recipe.run.seed,
         steps=job.steps,
         longest=planned.longest,
+        rotary_length=rotary_length(job, planned.longest),
         offloads_to_disk=job.problem.target.shares_host_memory,
         scratch=scratch,
         timeout=_patience(job),

@@ -17,7 +17,7 @@ from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.process import threads_for_run
 from trimtab.models.files import ModelFiles, locate, read_json
-from trimtab.models.settling import overflows_float16, settle_tuning
+from trimtab.models.settling import overflows_float16, refuse_full_tuning_of_quantised, settle_tuning
 from trimtab.planner.cache import remembered
 from trimtab.planner.planning import make_plan
 from trimtab.planner.problem import Problem
@@ -84,7 +84,8 @@ def partners(recipe: Recipe, commits: Mapping[str, str | None], *, to_plan: bool
         if isinstance(name, str):
             key = PARTNER_KEYS[role]
             try:
-                found[role] = locate(anchor_unless_hub_id(expand(name, key)), commits.get(role), to_plan=to_plan)
+                name, commit = anchor_unless_hub_id(expand(name, key)), commits.get(role)
+                found[role] = locate(name, commit, to_plan=to_plan, refresh=not (commit or to_plan))
             except InputError as error:
                 raise InputError(re.sub("^model:", f"{key}:", str(error))) from None
     return found
@@ -93,6 +94,8 @@ def partners(recipe: Recipe, commits: Mapping[str, str | None], *, to_plan: bool
 def settled(recipe: Recipe, files: ModelFiles, target: Target, earlier_dtype: str | None = None) -> Recipe:
     """With the defaults that depend on other keys, the model or the machine written in."""
     algorithm, is_full = recipe.algorithm, recipe.tuning.method == "full"
+    if earlier_dtype is None:  # A run that has begun goes on.
+        refuse_full_tuning_of_quantised("model", files, recipe.tuning)
     dtype = settled_dtype(recipe, files, target, earlier_dtype)
     tuning = settle_tuning(recipe.tuning, files).model_copy(update={"dtype": dtype})
     if algorithm.critic:

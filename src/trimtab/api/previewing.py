@@ -29,7 +29,7 @@ def run_preview(recipe: Recipe) -> Preview:
     from trimtab.rollout.row_sets import ExampleSets
 
     with logged(recipe, logging.NullHandler()):
-        files = locate(model_name(recipe), recipe.revision, to_plan=True)
+        files = locate(model_name(recipe), recipe.revision, to_plan=True, refresh=True)
         tokenised = tokenise(recipe, files, surveyed(recipe, scorer_for(recipe)))
         tasks, codec, hide = tokenised.tasks, tokenised.codec, secrets_of(recipe).hide
         numbers = range(min(_ROWS, len(tasks.train)))

@@ -10,6 +10,7 @@ from trimtab.api.finishing import finish
 from trimtab.api.inputs import Inputs, secrets_of
 from trimtab.api.job import Job, Settled, announce, announce_new_length, plan_to_run, prepare, replanned
 from trimtab.api.loading import loaded
+from trimtab.api.model_checks import check_tokens_can_be_learned
 from trimtab.api.opening import disk_needed, open_folder
 from trimtab.api.parts import journal_for, parts_for, scores_for
 from trimtab.api.placing import wait_for_room
@@ -85,6 +86,8 @@ class Session:
             planned = plan_to_run(job, stored_knobs(job, folder) if self._resuming else None, begun=self._resuming)
         finally:
             progress.activity(None)
+        if not self._resuming:
+            check_tokens_can_be_learned(job.problem, job.architecture, job.codec, job.tasks.train)
         announce(job, planned)
         announce_new_length(job, self._checkpoint, folder.summary.get("total_steps") or job.steps)
         log.info("Folder   %s", folder.path)

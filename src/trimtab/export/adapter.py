@@ -9,7 +9,9 @@ from trimtab.export import Written
 from trimtab.export.base_weights import BaseWeights
 from trimtab.export.card import base_name, loading_lines
 from trimtab.export.text_files import write_text_files
-from trimtab.models.kept_model import KeptModel, adapter_state
+from trimtab.models.adapter_embeddings import frozen_embeddings
+from trimtab.models.kept_model import KeptModel
+from trimtab.models.pretrained import adapter_state
 
 
 def write_adapter(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
@@ -26,6 +28,7 @@ def write_adapter(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
         for group in BaseWeights(kept.frozen, kept.architecture).groups:
             if group.names & buffers.keys():
                 tensors |= {buffers[name]: tensor for name, tensor in group.read().items() if name in buffers}
+    tensors |= {key: read() for key, read in frozen_embeddings(kept.adapter, tuned).items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
     config = tuned.peft_config["default"]
@@ -43,7 +46,7 @@ def write_adapter(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     return Written(
         what=f"a LoRA adapter of rank {config.r}",
         library="peft",
-        usage=loading_lines(kept, "peft.AutoPeftModelForCausalLM"),
+        usage=loading_lines(kept, "peft.AutoPeftModelForCausalLM", is_adapter=True),
         facts=(quantised,) if kept.run.settings.tuning.method == "qlora" else (),
         warnings=tuple(warnings),
     )

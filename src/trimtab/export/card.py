@@ -1,14 +1,14 @@
 """The model card. It names no file of the machine that made it."""
 
 import json
-from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from trimtab.core.text import excerpt
 from trimtab.export import Written
 from trimtab.models.kept_model import KeptModel
-
-_METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
+from trimtab.models.loading_advice import attention_argument, base_lacks_end_tokens, resized_vocabulary
+from trimtab.runs.durable import to_json, write_text
+from trimtab.runs.stages import STAGES_FILE, Stage, as_json, earlier_stages, stage_of
 
 
 def base_name(kept: KeptModel) -> str:
@@ -19,27 +19,53 @@ def base_name(kept: KeptModel) -> str:
     return kept.run.secrets.hide(kept.base.name)
 
 
-def loading_lines(kept: KeptModel, loader: str) -> tuple[str, ...]:
+def loading_lines(kept: KeptModel, loader: str, *, is_adapter: bool = False) -> tuple[str, ...]:
     """`loader` is the class for a model of text. The one for images loads an adapter's folder too."""
     if kept.architecture.takes_images:
         loader = "transformers.AutoModelForImageTextToText"
     reader = "processor = transformers.AutoProcessor" if kept.codec.vision else "tokenizer = transformers.AutoTokenizer"
-    return f'model = {loader}.from_pretrained(".")', f'{reader}.from_pretrained(".")'
+    if not is_adapter:
+        return f'model = {loader}.from_pretrained(".")', f'{reader}.from_pretrained(".")'
+    attention = attention_argument(kept.architecture)
+    lines = [f'model = {loader}.from_pretrained("."{attention})']
+    if size := resized_vocabulary(kept.frozen, kept.architecture):
+        loader = loader.replace("peft.AutoPeftModel", "transformers.AutoModel")
+        lines = [
+            'config = peft.PeftConfig.from_pretrained(".")',
+            f"model = {loader}.from_pretrained(config.base_model_name_or_path, revision=config.revision{attention})",
+            f"model.resize_token_embeddings({size})",
+            'model = peft.PeftModel.from_pretrained(model, ".")',
+        ]
+    if base_lacks_end_tokens(kept.frozen, kept.architecture, kept.codec):
+        lines.append('model.generation_config = transformers.GenerationConfig.from_pretrained(".")')
+    return *lines, f'{reader}.from_pretrained(".")'
 
 
-def model_card(kept: KeptModel, written: Written) -> str:
-    run, tuning, name = kept.run, kept.run.settings.tuning, base_name(kept)
+def write_card(kept: KeptModel, written: Written, folder: Path) -> None:
+    """Write the model card, and the stages of training for the card of any run that starts from this export."""
+    run = kept.run
+    stages = [*earlier_stages(run.folder, kept.start and kept.start.folder), stage_of(run.folder, run.step)]
+    write_text(folder / "README.md", _model_card(kept, written, stages))
+    write_text(folder / STAGES_FILE, to_json(run.secrets.hide(as_json(stages)), indent=2))
+
+
+def _model_card(kept: KeptModel, written: Written, stages: list[Stage]) -> str:
+    run, name, own, is_first = kept.run, base_name(kept), stages[-1], len(stages) == 1
     commit = kept.base and kept.base.commit
-    on_hub = commit and not Path(name).is_absolute() and "${" not in name
+    on_hub = bool(commit) and not Path(name).is_absolute() and "${" not in name
     name = name if on_hub else PureWindowsPath(name).name  # It splits at either kind of slash.
-    method = _METHODS[tuning.method] + (f" of rank {tuning.rank}" if tuning.rank else "")
-    algorithm = run.tree.get("algorithm")
+    if not (on_hub or is_first):  # The run's own base may be an earlier stage's result, which no reader has.
+        name, commit = stages[0].start, stages[0].commit
+        on_hub = bool(commit) and written.library != "peft"
+    from_adapter = is_first and kept.adapter is not None
+    before = "with the starting adapter" if from_adapter else "before training"
     rows = {
         "Base model": _code(name) + (f" at {_code(commit)}" if commit and on_hub else ""),
-        "Algorithm": _code(algorithm.get("name")) if isinstance(algorithm, dict) else "",
-        "Tuning": f"{method}, in {tuning.dtype}",
+        "Starting adapter": _code(own.start) if from_adapter else "",
+        "Algorithm": ", then ".join(_code(stage.algorithm) for stage in stages if stage.algorithm),
+        "Tuning": own.tuning,
         "Step": str(run.step),
-        "Held-out score": _scores(kept),
+        "Score" if own.on_training_rows else "Held-out score": _scores(own, before, "at this step") if is_first else "",
         "Default system prompt": _code(run.settings.chat.system) if run.settings.chat.system else "",
         "Prompts": "Through the chat template" if kept.codec.has_template else "Raw text",
         "Images": f"The processor is set to a limit of {pixels:,} pixels"
@@ -64,6 +90,7 @@ def model_card(kept: KeptModel, written: Written) -> str:
         "|---|---|",
         *(f"| {label} | {value} |" for label, value in rows.items() if value),
         "",
+        *_stage_table(stages),
         *(f"{fact}\n" for fact in written.facts),
         "To use it, from this folder:",
         "",
@@ -74,17 +101,25 @@ def model_card(kept: KeptModel, written: Written) -> str:
     return run.secrets.hide("\n".join(lines) + "\n")
 
 
-def _scores(kept: KeptModel) -> str:
-    """Only those under the latest `eval` settings, since others cannot be compared with them."""
-    lines = []
-    with suppress(OSError):
-        lines = list(kept.run.folder.evals.read())
-    scores = {line["step"]: line.get("score") for line in lines if line.get("settings") == lines[-1].get("settings")}
-    name = f"{_code(lines[-1]['metric'])} " if lines and lines[-1].get("metric") not in (None, "reward") else ""
-    moments = {"before training": scores.get(0), "at this step": scores.get(kept.run.step)}
-    return ", ".join(
-        f"{name}{score:.3f} {moment}" for moment, score in moments.items() if isinstance(score, int | float)
-    )
+def _stage_table(stages: list[Stage]) -> list[str]:
+    """Nothing for a single stage, whose scores stand with the other facts."""
+    if len(stages) == 1:
+        return []
+    lines = ["It was trained in stages, each starting from the last. Each has its own held-out rows and score.", ""]
+    lines += ["| Stage | Algorithm | Tuning | Steps | Held-out score |", "|---|---|---|---|---|"]
+    for number, stage in enumerate(stages, 1):
+        scores = _scores(stage, "before this stage", "after it") or "Not measured"
+        steps = "Unknown" if stage.step is None else stage.step
+        lines.append(f"| {number} | {_code(stage.algorithm)} | {_code(stage.tuning)} | {steps} | {scores} |")
+    return [*lines, ""]
+
+
+def _scores(stage: Stage, before: str, after: str) -> str:
+    """`before` and `after` are the words for the two moments."""
+    name = f"{_code(stage.metric)} " if stage.metric not in (None, "reward") else ""
+    scores = {before: stage.score_before, after: stage.score_after}
+    words = ", ".join(f"{name}{score:.3f} {moment}" for moment, score in scores.items() if score is not None)
+    return f"{words} (on training rows, not held-out ones)" if words and stage.on_training_rows else words
 
 
 def _code(value: object) -> str:

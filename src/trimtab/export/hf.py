@@ -40,6 +40,10 @@ def write_merged(
     config = without_origin(read_json(kept.frozen.folder / "config.json"), kept)
     _set_dtype(config, dtype)
     config["dtype"] = dtype
+    if kept.adapter:
+        config.get("text_config", config)["vocab_size"] = kept.architecture.text.vocab_size
+    if attention := kept.architecture.stock_attention:
+        config["attn_implementation"] = attention
     if merge.unties:
         for part in (config, config.get("text_config", {})):
             part["tie_word_embeddings"] = False

@@ -11,7 +11,7 @@ from trimtab.export.base_weights import BaseWeights, Group
 from trimtab.export.rounding import MOST_LOST, Rounding
 from trimtab.export.update import Update
 from trimtab.models.kept_model import KeptModel
-from trimtab.models.settling import overflows_float16
+from trimtab.models.settling import overflows_float16, stored_quantization
 
 
 def narrowest_dtype(kept: KeptModel) -> str:
@@ -36,7 +36,7 @@ class Merge:
     """Gives the merged tensors in `dtype`, and adds each trained one to the `roundings`."""
 
     def __init__(self, kept: KeptModel, dtype: str, roundings: Sequence[Rounding]) -> None:
-        if getattr(kept.architecture.config, "quantization_config", None):
+        if stored_quantization(kept.frozen):
             raise InputError(
                 f"{kept.frozen.name} is stored quantised, so nothing can be merged into it. Use --to adapter."
             )
@@ -54,7 +54,8 @@ class Merge:
             raise InputError(f"{kept.frozen.name} lacks the weight {missing[0]}. Restore the model.")
         if strays := sorted(self._update.trained - self._ties.keys()):
             raise InputError(f"This adapter cannot be merged: the base model has no {strays[0]}. Use --to adapter.")
-        self.unties = kept.has_adapter and any(len(self._ties[name]) > 1 for name in self._update.trained)
+        trained_alone = self._update.trained - self._update.token_rows.keys()
+        self.unties = (kept.has_adapter or kept.was_untied) and any(len(self._ties[name]) > 1 for name in trained_alone)
         """peft trains one side of a tie apart from the other, so the result needs both."""
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -78,7 +79,7 @@ class Merge:
         return group.as_stored({name: self._merged(name, tensors.pop(name)) for name in list(tensors)})
 
     def _merged(self, name: str, stored: Tensor) -> Tensor:
-        before = self._update.before(name, self._as_trained(name, stored))
+        before = self._update.before(name, self._as_trained(name, self._update.loaded(name, stored)))
         after = self._update.after(name, before)
         if name in self._update.trained and (self.unties or name == self._first_stored(name)):
             for rounding in self._roundings:

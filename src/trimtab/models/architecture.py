@@ -15,6 +15,7 @@ from transformers import (
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.models import attention
+from trimtab.models.adapter_embeddings import adapter_vocabulary
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.tower import SEEING_MODEL_TYPES
@@ -66,8 +67,8 @@ class Architecture:
 
     @property
     def stock_attention(self) -> str | None:
-        """None leaves the choice to transformers. Its usual choice, SDPA, would ignore a soft cap on the scores."""
-        return "eager" if getattr(self.text, "attn_logit_softcapping", None) else None
+        """The `attn_implementation` with which stock transformers computes this model correctly."""
+        return stock_attention(self.config)
 
     def skeleton(self, **options: Any) -> Any:
         """The model without storage."""
@@ -79,6 +80,9 @@ def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tup
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
         config = without_hub_kernels(config)
         model = whole = _skeleton(loader_for(config), config, trust_remote_code)
+        if files.base and (size := adapter_vocabulary(files, model)) != config.get_text_config().vocab_size:
+            config.get_text_config().vocab_size = size
+            model = whole = _skeleton(loader_for(config), config, trust_remote_code)
         if _sees_images(config) and not hasattr(model.config, "vision_config"):  # Only its text half is loaded.
             whole = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)
     except Exception as error:
@@ -89,6 +93,11 @@ def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tup
         )
     parameters = sum(p.numel() for p in whole.parameters())
     return Architecture(config, trust_remote_code, parameters, paths_off, _why_unsupported(config, model))
+
+
+def stock_attention(config: Any) -> str | None:
+    """None leaves the choice to transformers. Its usual choice, SDPA, would ignore a soft cap on the scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
 def loader_for(config: Any) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trimtab.recipe.scalars import anchor_unless_hub_id
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_HUB_TIMEOUT_SECONDS = 3
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -48,6 +50,10 @@ class ModelFiles:
     def fetch_weights(self) -> None:
         if self.base:
             self.base.fetch_weights()
+        self.fetch_own_weights()
+
+    def fetch_own_weights(self) -> None:
+        """Download this model's weights, or this adapter's without those of its base, unless they are here."""
         for name in self._weight_names():
             if self.commit and not self.weight_files():
                 log.info("Downloading the weights of %s.", self.name)
@@ -77,9 +83,15 @@ class ModelFiles:
         return next((files for files in layouts if all(file.is_file() for file in files)), [])
 
 
-def locate(name: str, revision: str | None, base_revision: str | None = None, *, to_plan: bool = False) -> ModelFiles:
-    """Find a model or an adapter, with its configuration on disk, and its tokenizer unless it is only `to_plan`."""
-    files = _locate_one(name, revision, to_plan)
+def locate(
+    name: str, revision: str | None, base_revision: str | None = None, *, to_plan: bool = False, refresh: bool = False
+) -> ModelFiles:
+    """Find a model or an adapter, with its configuration on disk, and its tokenizer unless it is only `to_plan`.
+
+    A cached copy is used as it is, unless `refresh` is set, as for a new run. The hub is then asked for the present
+    commit and its files, and the cached copy serves only if the hub does not answer.
+    """
+    files = _locate_one(name, revision, to_plan, refresh)
     if (files.folder / "adapter_config.json").is_file():
         config = read_json(files.folder / "adapter_config.json")
         if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
@@ -87,10 +99,12 @@ def locate(name: str, revision: str | None, base_revision: str | None = None, *,
         try:
             base_name = anchor_unless_hub_id(config["base_model_name_or_path"])
             commit = None if Path(base_name).is_absolute() else base_revision or config.get("revision")
-            base = _locate_one(base_name, commit, to_plan)
+            base = _locate_one(base_name, commit, to_plan, refresh)
         except InputError as error:
             raise InputError(f"{error} It is the base named in {files.folder / 'adapter_config.json'}.") from None
         files = ModelFiles(name, files.folder, files.commit, config, base)
+        if files.commit and not to_plan:
+            files.fetch_own_weights()  # They give the size of its vocabulary.
     if not (files.root.folder / "config.json").is_file():
         raise InputError(f"model: {files.root.name} has no config.json. Name a folder made by save_pretrained.")
     if not (files.has_tokenizer or to_plan):
@@ -105,19 +119,40 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"model: {path} is not readable ({first_line(error)}). Copy or download it again.") from None
 
 
-def _locate_one(name: str, revision: str | None, to_plan: bool) -> ModelFiles:
+def _locate_one(name: str, revision: str | None, to_plan: bool, refresh: bool) -> ModelFiles:
     if Path(name).is_absolute():
         if not Path(name).is_dir():
             raise InputError(f"model: {name} is not a folder. Give a hub id, a model folder or an adapter folder.")
         if revision:
             raise InputError(f"revision: applies only to a hub model, and {name} is a folder. Remove it.")
         return ModelFiles(name, Path(name), None)
-    folder = _cached(name, revision, to_plan) or _download(name, revision, _SMALL_FILES)
+    folder = _cached(name, revision, to_plan)
+    if folder is None or (refresh and _is_outdated(name, revision, folder)):
+        folder = _download(name, revision, _SMALL_FILES)
     return ModelFiles(name, folder, folder.name)
 
 
+def _is_outdated(name: str, revision: str | None, folder: Path) -> bool:
+    """Whether the hub has a newer commit, or small files that the cache lacks, as peft leaves out the tokenizer."""
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(name, revision=revision or "main", timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception:  # Offline, unreachable or refusing: the cached copy is all that there is.
+        if not _has_tokenizer(folder):
+            log.warning(
+                "The hub does not answer, and the cached copy of %s has no tokenizer, so its base's is used. "
+                "If the adapter has one of its own, connect and start again.",
+                name,
+            )
+        return False
+    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+    return info.sha != folder.name or not all((folder / name).is_file() for name in wanted)
+
+
 def _cached(name: str, revision: str | None, to_plan: bool) -> Path | None:
-    """A cached copy is used without asking the hub, so that a run starts at once without a network."""
+    """The folder of a cached copy that can be used without the hub, if there is one."""
     import huggingface_hub as hub
 
     for marker in ("config.json", "adapter_config.json"):

@@ -86,6 +86,15 @@ def adopt_layers(model: Any, dtype: torch.dtype) -> None:
             model.set_submodule(name, _from_packed(layer.weight.data, layer.weight.quant_state, layer.bias, dtype))
 
 
+def keep_trainable(model: Any) -> None:
+    """Stop bitsandbytes' own layers from repacking themselves for inference, after which no gradient passes them."""
+    from bitsandbytes.nn import Linear4bit
+
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit):
+            layer.support_avx512bf16_for_cpu = False
+
+
 def quantize_in_place(model: Any, dtype: torch.dtype) -> None:
     """Give a model that is already in memory the 4-bit layers that loading would, each on its weight's device."""
     import_bitsandbytes()

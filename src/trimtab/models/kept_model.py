@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from trimtab.core.errors import InputError
 from trimtab.core.extras import require
+from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings, resize_vocabulary
 from trimtab.models.architecture import Architecture, read_architecture
 from trimtab.models.codec import Codec
 from trimtab.models.files import ModelFiles, locate, read_json
-from trimtab.models.pretrained import load_pretrained, read_adapter_config
-from trimtab.models.tensor_files import Readers, open_tensors
+from trimtab.models.pretrained import adapter_state, load_pretrained, read_adapter_config
+from trimtab.models.tensor_files import Readers, open_tensors, stored_shapes
 from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.scalars import anchor_unless_hub_id
@@ -31,7 +32,9 @@ class KeptModel:
     start: ModelFiles | None
     """The recipe's `model`. None if it is gone or has changed, and the result does not depend on it."""
     frozen: ModelFiles
-    """Holds every weight that `trained_weights` does not."""
+    """Holds every weight that `trained_weights` does not, but for the embeddings that `adapter` brings."""
+    adapter: ModelFiles | None
+    """The adapter that the run started from, or the run's own in its place."""
     architecture: Architecture
     codec: Codec
 
@@ -48,9 +51,21 @@ class KeptModel:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.run.settings.tuning.dtype)
 
+    @cached_property
+    def was_untied(self) -> bool:
+        """Whether full tuning began by merging an adapter that had trained one side of tied embeddings."""
+        if self.has_adapter or not (self.adapter and self.run.checkpoint):
+            return False
+        model, trained = self.architecture.skeleton(), stored_shapes([self.run.checkpoint])
+        is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        return is_tied and all(f"{path}.weight" in trained for path in embedding_paths(model))
+
     def tuned(self, model: Any) -> Any:
         """A base model or its skeleton, with the parameters trainable that training changed. They are not filled in."""
         if not self.has_adapter:
+            if self.was_untied:
+                head = model.get_output_embeddings()
+                head.weight = torch.nn.Parameter(head.weight.detach().clone())
             return train_whole(model, Tuning(method="full", train_modules=self.run.settings.tuning.train_modules))
         source = self.run.saved or (self.start.folder if self.start and self.start.base else None)
         with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
@@ -69,6 +84,7 @@ class KeptModel:
             names = {id(parameter): name for name, parameter in wanted.items()}
             keys = {key: names.get(id(tensor)) for key, tensor in adapter_state(tuned).items()}
             found = {name: read for key, read in open_tensors([path]).items() if (name := keys.get(key, key))}
+            found = {name: found[name] for name in found.keys() - frozen_embeddings(self.adapter, tuned).keys()}
         else:
             return {}
         misfit = f"{path} does not fit the run's model and tuning, at {{}}. Restore the run's files."
@@ -86,7 +102,7 @@ class KeptModel:
         """The result, as stock transformers and peft run it."""
         tuned = self.tuned(self.load_untuned(self.frozen, device))
         with torch.no_grad():
-            for name, read in self.trained_weights(tuned).items():
+            for name, read in (frozen_embeddings(self.adapter, tuned) | self.trained_weights(tuned)).items():
                 tuned.get_parameter(name).copy_(read())
         return tuned.eval()
 
@@ -95,13 +111,15 @@ class KeptModel:
         if in_four_bits := self.run.settings.tuning.method == "qlora":
             require("bitsandbytes", "quantized", "A QLoRA run")
         files.fetch_weights()
-        return load_pretrained(
+        model = load_pretrained(
             files,
             dtype=self.dtype,
             device=device,
             in_four_bits=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
         )
+        resize_vocabulary(model, self.architecture.text.vocab_size)
+        return model
 
 
 def open_model(run: KeptRun) -> KeptModel:
@@ -113,21 +131,16 @@ def open_model(run: KeptRun) -> KeptModel:
             raise
         start = None
     is_whole = run.settings.tuning.method == "full" and run.checkpoint is None
-    frozen = (locate(str(run.saved), None) if start is None or is_whole else start).root
+    source = locate(str(run.saved), None) if start is None or is_whole else start
+    frozen, adapter = source.root, source if source.base else None
     try:
-        architecture = read_architecture(frozen, run.trust_remote_code)
+        architecture = read_architecture(source, run.trust_remote_code)
         codec = _codec(run, start or frozen, frozen, architecture)
     except InputError as error:
         if "trust_remote_code" not in str(error):
             raise
         raise run.untrusted(frozen.name) from None
-    return KeptModel(run=run, start=start, frozen=frozen, architecture=architecture, codec=codec)
-
-
-def adapter_state(tuned: Any) -> dict[str, Tensor]:
-    """The model's own parameters, under the keys of peft's files."""
-    state = tuned.state_dict(keep_vars=True)
-    return peft.get_peft_model_state_dict(tuned, state_dict=state, save_embedding_layers=False)
+    return KeptModel(run=run, start=start, frozen=frozen, adapter=adapter, architecture=architecture, codec=codec)
 
 
 def _start(run: KeptRun) -> ModelFiles:

@@ -5,6 +5,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.models import four_bits
@@ -14,7 +15,7 @@ from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
 from trimtab.models.policy import Policy
-from trimtab.models.pretrained import explaining_failures, load_pretrained, read_adapter_config
+from trimtab.models.pretrained import explaining_failures, load_adapter, load_pretrained, read_adapter_config
 from trimtab.models.tuning import add_adapter, train_whole
 from trimtab.recipe.schema import Tuning
 
@@ -29,17 +30,13 @@ def load_policy(
     longest: int,
     role: str = "policy",
 ) -> Policy:
-    """`longest` is the most tokens that a sequence of the run can have. `role` is policy, critic or teacher."""
+    """`longest` is the most tokens that a sequence can have in training. `role` is policy, critic or teacher."""
     files.fetch_weights()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = _load_base(files, architecture, tuning, device)
         if files.base:
-            with explaining_failures(files):
-                config = read_adapter_config(files.folder)
-                model = peft.PeftModel.from_pretrained(
-                    model, files.folder, config=config, is_trainable=True, torch_device=device
-                )
+            model = load_adapter(model, files, device)
         return make_policy(_tuned(model, files, tuning), architecture, longest, role)
 
 
@@ -52,7 +49,8 @@ def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning
         if files.base:
             config = read_adapter_config(files.folder)
             config.init_lora_weights, config.base_model_name_or_path = True, None
-            model = peft.get_peft_model(model, config)
+            with explaining_failures(files):
+                model = peft.get_peft_model(model, config)
         return _tuned(model, files, tuning)
 
 
@@ -70,12 +68,23 @@ def make_policy(
 
 def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
     if tuning.method == "full":
-        return train_whole(model.merge_and_unload() if files.base else model, tuning)
+        return train_whole(_merged(model) if files.base else model, tuning)
     model = model if files.base else add_adapter(model, tuning)
     # peft would record the folder in the cache, which means nothing on another machine.
     config = model.peft_config["default"]
     config.base_model_name_or_path, config.revision = files.root.name, files.root.commit
     return model
+
+
+def _merged(tuned: Any) -> Any:
+    """The base with its adapter merged in. LoRA on one side of tied embeddings unties them, or it would change both."""
+    model = tuned.get_base_model()
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(isinstance(layer, LoraLayer) for layer in (embeddings, head)) and embeddings.weight is head.weight:
+        plain_head = head.get_base_layer() if isinstance(head, LoraLayer) else head
+        plain_head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return tuned.merge_and_unload()
 
 
 def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, device: str) -> Any:

@@ -16,10 +16,12 @@ from transformers import AutoConfig, core_model_loading, modeling_utils
 
 from trimtab.core.errors import InputError, is_out_of_memory
 from trimtab.models import four_bits
-from trimtab.models.architecture import loader_for, unloadable
+from trimtab.models.adapter_embeddings import adapter_vocabulary, embedding_keys, resize_vocabulary
+from trimtab.models.architecture import loader_for, stock_attention, unloadable
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.tensor_files import stored_shapes
 from trimtab.models.weight_reader import WeightFile, read_weight
 
 
@@ -33,6 +35,7 @@ def load_pretrained(
         config = without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
         if getattr(config, "quantization_config", None):
             import_bitsandbytes()
+        options.setdefault("attn_implementation", stock_attention(config))
         model, report = loader_for(config).from_pretrained(
             files.folder,
             config=config,
@@ -52,7 +55,51 @@ def load_pretrained(
     vars(model).pop("generate", None)
     if in_four_bits:
         four_bits.adopt_layers(model, dtype)
+    elif getattr(model, "is_loaded_in_4bit", False):
+        four_bits.keep_trainable(model)
     return model
+
+
+def load_adapter(model: Any, files: ModelFiles, device: str) -> Any:
+    """Put the adapter in `files` on its base, ready to be trained on. Weights that do not fit are refused.
+
+    `PeftModel.from_pretrained` only warns of them, and its strict mode refuses embeddings that peft itself saved twice.
+    """
+    with explaining_failures(files):
+        resize_vocabulary(model, adapter_vocabulary(files, model))
+        config = read_adapter_config(files.folder)
+        config.base_model_name_or_path = None
+        renamings = getattr(model, "_checkpoint_conversion_mapping", {})
+        try:
+            tuned = peft.get_peft_model(model, config)
+            report = tuned.load_adapter(
+                str(files.folder),
+                "default",
+                is_trainable=True,
+                torch_device=device,
+                key_mapping=renamings,
+                strict_adapter_check="ignore",
+            )
+        except (KeyError, ValueError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            fact = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
+            raise _misfit(files, fact) from None
+    if report.missing_keys:
+        raise _misfit(files, f"it lacks {report.missing_keys[0]}")
+    # peft would also load stray weights of the base, and then leave them out of what it saves.
+    saved_again = {tuple(key.split(".")[-2:]) for key in adapter_state(tuned)}
+    others = (key for key in stored_shapes(files.weight_files()) if "lora_" not in key)
+    strays = [*report.unexpected_keys, *(key for key in others if tuple(key.split(".")[-2:]) not in saved_again)]
+    if unplaced := sorted(set(strays) - embedding_keys(strays, model).keys()):
+        raise _misfit(files, f"there is no place for {unplaced[0]}")
+    return tuned
+
+
+def adapter_state(tuned: Any) -> dict[str, torch.Tensor]:
+    """The model's own parameters, under the keys of peft's files."""
+    state = tuned.state_dict(keep_vars=True)
+    return peft.get_peft_model_state_dict(tuned, state_dict=state, save_embedding_layers=False)
 
 
 def read_adapter_config(folder: Path) -> Any:
@@ -87,6 +134,13 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, previous)
         else:
             delattr(owner, name)
+
+
+def _misfit(files: ModelFiles, fact: str) -> InputError:
+    return InputError(
+        f"model: the weights of the adapter {files.name} do not match its adapter_config.json and its base, "
+        f"{files.root.name}: {fact.rstrip('.')}. Check that file's base_model_name_or_path and target_modules."
+    )
 
 
 @contextmanager

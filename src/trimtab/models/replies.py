@@ -15,13 +15,19 @@ from trimtab.models.stock_inputs import stock_inputs
 
 def generation_settings(decoding: Decoding, codec: Codec) -> dict[str, Any]:
     """Drawing and stopping as in training, by transformers' names. Its own default `top_k` is 50."""
-    ends = sorted(codec.end_ids, key=lambda token: (token != codec.tokenizer.eos_token_id, token))
     settings = {
         "do_sample": True,
         "temperature": decoding.temperature,
         "top_p": decoding.top_p,
         "top_k": decoding.top_k,
-        "min_p": decoding.min_p or None,
+    }
+    return settings | ({"min_p": decoding.min_p} if decoding.min_p else {}) | token_settings(codec)
+
+
+def token_settings(codec: Codec) -> dict[str, Any]:
+    """The tokens that start, end and pad an answer, by transformers' names."""
+    ends = sorted(codec.end_ids, key=lambda token: (token != codec.tokenizer.eos_token_id, token))
+    settings = {
         "bos_token_id": codec.tokenizer.bos_token_id,
         "eos_token_id": ends or None,
         "pad_token_id": next((token for token in (codec.tokenizer.pad_token_id, *ends) if token is not None), None),

@@ -20,6 +20,25 @@ def overflows_float16(files: ModelFiles) -> bool:
     return any(family in model_type for model_type in model_types for family in _OVERFLOWING_FAMILIES)
 
 
+def stored_quantization(files: ModelFiles) -> dict[str, Any] | None:
+    """Return the `quantization_config` of a model that is stored quantised, or of an adapter's base that is."""
+    config = read_json(files.root.folder / "config.json")
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+
+
+def refuse_full_tuning_of_quantised(key: str, files: ModelFiles, tuning: Tuning) -> None:
+    if tuning.method == "full" and stored_quantization(files):
+        raise InputError(
+            f"{key}: {files.root.name} is stored quantised, and tuning.method: full needs the original weights. "
+            "Name the unquantised model, or set tuning.method to lora."
+        )
+
+
+def rewrites_its_base(init_lora_weights: object) -> bool:
+    """Return whether peft changes the base model's weights as it loads an adapter with this setting, as for PiSSA."""
+    return isinstance(init_lora_weights, str) and init_lora_weights not in ("gaussian", "eva", "orthogonal")
+
+
 def settle_tuning(tuning: Tuning, files: ModelFiles) -> Tuning:
     if tuning.method == "full":
         return tuning

@@ -9,7 +9,8 @@ import math
 import pickle
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
 from operator import index
@@ -45,14 +46,31 @@ def open_tensors(paths: Iterable[Path]) -> Readers:
     """The files stay open, so a checkpoint can be read to its end while a live run replaces it."""
     readers: Readers = {}
     for path in paths:
-        try:
+        with _explaining_damage(path):
             if path.suffix == ".safetensors":
                 readers |= {name: partial(_whole, stored) for name, stored in open_pieces(path).items()}
             else:
                 readers |= {key: value.clone for key, value in _unpickled(path).items()}
-        except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
-            raise InputError(f"{path} is not readable ({first_line(error)[:200]}). Restore it.") from None
     return readers
+
+
+def stored_shapes(paths: Iterable[Path]) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor in these files, which a model or an adapter was saved to."""
+    shapes = {}
+    for path in paths:
+        with _explaining_damage(path):
+            if path.suffix == ".safetensors":
+                shapes |= {name: stored[0].piece.whole_shape for name, stored in open_pieces(path).items()}
+            else:
+                shapes |= {key: tuple(tensor.shape) for key, tensor in _unpickled(path).items()}
+    return shapes
+
+
+def read_rows(path: Path, key: str, rows: Sequence[int]) -> Tensor:
+    """Some rows of a stored matrix, in float32. The file is mapped, so that the other rows are never read."""
+    with _explaining_damage(path):
+        matrix = safe_open(path, "pt").get_tensor(key) if path.suffix == ".safetensors" else _unpickled(path)[key]
+        return matrix[list(rows)].float()
 
 
 def open_pieces(path: Path) -> dict[str, list[Stored]]:
@@ -106,6 +124,14 @@ def write_pieces(
         save_file({name: t.detach().contiguous() for name, t in tensors.items()}, _numbered(path, number), header)
     except SafetensorError as error:  # It wraps a full disk in its own type.
         raise OSError(str(error)) from None
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is not readable ({first_line(error)[:200]}). Restore it.") from None
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:

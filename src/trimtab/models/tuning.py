@@ -22,7 +22,8 @@ def train_whole(model: Any, tuning: Tuning) -> Any:
             "tuning.train_modules: method: full trains these already. It needs the key only for a vision tower. "
             "Remove it, or override it: tuning.train_modules=null"
         )
-    model.requires_grad_()
+    for weight in model.parameters():
+        weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantised.
     for weight in tower_weights(model) - wanted:
         weight.requires_grad = False
     return model

@@ -6,6 +6,7 @@ from typing import Any
 from trimtab.core.records import Knobs
 from trimtab.models.architecture import Architecture, cache_shape
 from trimtab.models.files import ModelFiles
+from trimtab.models.settling import rewrites_its_base
 from trimtab.recipe.schema import Tuning
 
 
@@ -35,7 +36,7 @@ def refusal(knobs: Knobs, architecture: Architecture, tuning: Tuning, files: Mod
 
 def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: Tuning) -> str | None:
     start = adapter.get("init_lora_weights")
-    if isinstance(start, str) and start not in ("gaussian", "eva", "orthogonal"):
+    if rewrites_its_base(start):
         return f"an adapter that rewrites its base as it loads ({start})"
     return "a DoRA adapter to be merged" if adapter.get("use_dora") and tuning.method == "full" else None
 

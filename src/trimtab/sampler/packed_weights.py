@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -62,7 +62,7 @@ def packed_copy(module: Any, rows: int, kernels: Kernels) -> Any:
     """Shares everything but the linear layers with `module`, which is left untouched."""
     if _can_pack(module):
         return PackedLinear([module], rows, kernels)
-    if module is None or isinstance(module, lora.LoraLayer):
+    if module is None or isinstance(module, BaseTunerLayer):
         return module
     twin = copy.copy(module)
     twin._modules = dict(module._modules)

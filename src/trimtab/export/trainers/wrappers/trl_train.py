@@ -42,6 +42,8 @@ def load_model(job: dict[str, Any], name: str, arguments: Any) -> Any:
         if key.endswith(("dropout", "pdrop")) and rate:
             setattr(config, key, 0.0)
     options = {"config": config, "dtype": getattr(torch, job["dtype"])}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA would ignore the soft cap.
     if job["method"] == "qlora":
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,

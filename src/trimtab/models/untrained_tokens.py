@@ -1,0 +1,64 @@
+"""Finds tokens whose row of the LM head was never trained, as a base model's chat tokens often were not.
+
+Pretraining pushes the rows of all the tokens that it never sees the same way, so they end up nearly equal. Rows that
+were added later are zeros, or the mean of the others. While the head is frozen, no hidden state can single one out.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+
+from trimtab.models.adapter_embeddings import embedding_paths
+from trimtab.models.architecture import Architecture
+from trimtab.models.files import ModelFiles
+from trimtab.models.tensor_files import read_rows, stored_shapes
+
+_ROWS_SAMPLED = 256
+_SAME_ROW = 0.05
+"""Rows this close count as one, as a share of a typical row's distance from the mean.
+
+SmolLM2-135M's end-of-turn row is 0.02 from an unused one, and that of its Instruct version 0.20.
+"""
+
+
+def untrained_tokens(
+    files: ModelFiles, architecture: Architecture, tokens: Collection[int], added_tokens: Collection[int]
+) -> list[int]:
+    """Those of `tokens` whose rows are untrained. Unused rows are looked for among the tokenizer's added tokens."""
+    size = architecture.text.vocab_size
+    wanted = sorted(token for token in tokens if token < size)
+    if not wanted or (head := _find_head(files, architecture)) is None:
+        return []
+    spread = range(0, size, max(1, size // _ROWS_SAMPLED))
+    padding = range(max(0, size - 8), size)
+    others = sorted({*wanted, *padding, *spread, *sorted(t for t in added_tokens if t < size)[-2 * _ROWS_SAMPLED :]})
+    rows = dict(zip(others, read_rows(*head, others), strict=True))
+    sample = torch.stack([rows[token] for token in spread])
+    mean = sample.mean(0)
+    typical = (sample - mean).norm(dim=1).median()
+    # The mean of a sample is about typical / sqrt(its size) away from that of all the rows.
+    mean_error = 1.5 * typical / len(sample) ** 0.5
+
+    def is_untrained(token: int) -> bool:
+        rivals = torch.stack([torch.zeros_like(mean), *(row for other, row in rows.items() if other != token)])
+        has_twin = (rivals - rows[token]).norm(dim=1).min() < _SAME_ROW * typical
+        return bool(has_twin or (rows[token] - mean).norm() < _SAME_ROW * typical + mean_error)
+
+    return list(filter(is_untrained, wanted))
+
+
+def _find_head(files: ModelFiles, architecture: Architecture) -> tuple[Path, str] | None:
+    """The file and the key of the LM head's weight: an adapter's before its base's, and else the tied embeddings'."""
+    model = architecture.skeleton()
+    if (head := model.get_output_embeddings()) is None:
+        return None
+    paths = [path for path in reversed(embedding_paths(model)) if model.get_submodule(path).weight is head.weight]
+    for source in [files, files.base] if files.base else [files]:
+        stored = {path: stored_shapes([path]) for path in source.weight_files()}
+        for layer in (path.rpartition(".")[2] for path in paths):
+            for file, shapes in stored.items():
+                for key, shape in shapes.items():
+                    if shape == head.weight.shape and layer in key.split("."):
+                        return file, key
+    return None

@@ -1,0 +1,80 @@
+"""The runs that made a model, each with its own scores, as when GRPO starts from the result of SFT."""
+
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from trimtab.core.errors import InputError
+from trimtab.runs.folder import RunFolder
+
+STAGES_FILE = "trimtab_stages.json"
+"""In an export, so that a run that starts from it knows its history."""
+
+_METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
+_MOST_STAGES = 100
+
+
+class Stage(BaseModel):
+    """One run's part in a model. It names no path of the machine that it ran on."""
+
+    start: str
+    """The hub id of the model that it started from, or the name of that model's folder."""
+    commit: str | None
+    algorithm: str | None
+    tuning: str
+    step: int | None
+    metric: str | None
+    score_before: float | None
+    score_after: float | None
+    on_training_rows: bool = False
+
+
+_STAGES = TypeAdapter(list[Stage])
+
+
+def stage_of(folder: RunFolder, step: int | None) -> Stage:
+    """Describe a run up to `step`, with only the scores that can be compared with its latest one."""
+    recipe, commit = folder.stored_recipe(), folder.summary.get("revision")
+    tuning, model = recipe["tuning"], str(recipe["model"])
+    is_on_hub = commit and not Path(model).is_absolute() and "${" not in model
+    lines = list(folder.evals.read()) if folder.evals.path.is_file() else []
+    scores = {line["step"]: line.get("score") for line in lines if line.get("settings") == lines[-1].get("settings")}
+    rank = f" of rank {tuning['rank']}" if tuning.get("rank") else ""
+    return Stage(
+        start=model if is_on_hub else PureWindowsPath(model).name,  # It splits at either kind of slash.
+        commit=commit if is_on_hub else None,
+        algorithm=recipe.get("algorithm", {}).get("name"),
+        tuning=f"{_METHODS[tuning['method']]}{rank}, in {tuning['dtype']}",
+        step=step,
+        metric=lines[-1].get("metric") if lines else None,
+        score_before=scores.get(0),
+        score_after=scores.get(step),
+        on_training_rows=bool(lines and lines[-1].get("on_training_rows")),
+    )
+
+
+def earlier_stages(folder: RunFolder, start: Path | None, depth: int = 0) -> list[Stage]:
+    """The stages before this run: as it recorded them when it began, or else as its starting model tells them now."""
+    with suppress(KeyError, ValueError):
+        return _STAGES.validate_python(folder.summary["earlier_stages"])
+    return stages_behind(start, depth) if start else []
+
+
+def stages_behind(model: Path, depth: int = 0) -> list[Stage]:
+    """The stages that made an export or a run's `model/`. Any other folder has none, nor has a damaged record."""
+    with suppress(OSError, ValueError, KeyError, TypeError, InputError):
+        if (model / STAGES_FILE).is_file():
+            return _STAGES.validate_json((model / STAGES_FILE).read_bytes())[-_MOST_STAGES:]
+        folder = RunFolder(model.resolve().parent)
+        if folder.model == model.resolve() and depth < _MOST_STAGES:
+            folder.inspect()
+            start = Path(folder.summary["model"])
+            earlier = earlier_stages(folder, start if start.is_absolute() else None, depth + 1)
+            return [*earlier, stage_of(folder, folder.summary.get("model_step"))]
+    return []
+
+
+def as_json(stages: list[Stage]) -> list[dict[str, Any]]:
+    return [stage.model_dump() for stage in stages]
