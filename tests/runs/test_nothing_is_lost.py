@@ -271,6 +271,42 @@ def test_a_run_whose_summary_is_lost_exports_and_resumes(recipe):
 
 
 @slow
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_disk_that_fills_at_any_file_is_explained_and_loses_nothing(recipe, monkeypatch, restart):
+    job = recipe(data={"eval": 0.2})
+    trimtab.train(recipe(data={"eval": 0.2}, run={"dir": "unbroken"}))
+    trimtab.train(recipe(data={"eval": 0.2}, run={"steps": 1}))
+    Path("run").rename("earlier")
+    original, tried, is_full = Path.open, set(), False
+
+    def open_on_a_filling_disk(path, mode="r", *arguments, **options):
+        """The disk fills at the first file that it has not filled at before, and stays full."""
+        nonlocal is_full
+        if mode[0] in "wa" and "run" in path.parts and (is_full or path.absolute() not in tried):
+            tried.update([] if is_full else [path.absolute()])
+            is_full = True
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return original(path, mode, *arguments, **options)
+
+    while True:
+        shutil.rmtree("run", ignore_errors=True)
+        shutil.copytree("earlier", "run")
+        is_full = False
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", open_on_a_filling_disk)
+            try:
+                trimtab.train(job, restart=restart)
+                break
+            except trimtab.TrimtabError as error:
+                assert "No space left" in str(error)
+        kept = open_run("run")
+        assert kept.step in (1, 2)
+        assert kept.warnings == ()
+    assert len(tried) > 10
+    assert outcome("run")[3] == outcome("unbroken")[3]
+
+
+@slow
 @pytest.mark.parametrize(
     "error", [Exception("No space left on device (os error 28)"), OSError(errno.ENOSPC, "No space left on device")]
 )
