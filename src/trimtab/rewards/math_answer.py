@@ -10,7 +10,10 @@ from trimtab.rewards.math_notation import plain_notation
 from trimtab.rewards.math_text import is_prose, stated_answer
 from trimtab.rewards.math_values import same_answer
 
-_MARKED = re.compile(r"####|\\boxed|\\fbox")
+# A marked answer, several lines or sentences, a label before a colon, or a script other than Latin and Greek.
+_SIGNS_OF_A_SOLUTION = re.compile(
+    r"####|\\boxed|\\fbox|\n(?!.*\\end)|\. |[^\W\d][\"'*]*: |[\u0400-\u1fff\u3040-\ud7af]", re.DOTALL
+)
 
 
 def math_answer(completion: str, answer: Any) -> float | None:
@@ -35,7 +38,5 @@ math_answer.warm_up = warm_up  # type: ignore[attr-defined]
 def _answer_in(text: str) -> str:
     """A single line without words is all answer. Anything else is a solution that states one."""
     text = final_answer(text)
-    is_solution = (
-        _MARKED.search(text) or is_prose(text) or re.search(r"\n(?!.*\\end)|[\u4e00-\u9fff]|\. ", text, re.DOTALL)
-    )
+    is_solution = _SIGNS_OF_A_SOLUTION.search(text) or is_prose(text)
     return stated_answer(text) if is_solution else plain_notation(text)

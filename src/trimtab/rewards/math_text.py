@@ -46,13 +46,15 @@ _UNIT_AFTER = re.compile(
 )
 _NOT_ANSWERS = re.compile(
     r"<<[^<>\n]*>>"  # GSM8K's notes for a calculator.
-    r"|^ *(?:[-*•] |\d{1,2}[.)] (?=\S)|#+ *\d+[.)] )"  # Bullets, and the numbers of items and headings.
+    r"|^ *(?:[-*•] |\d{1,2}[.)] (?=\S)|\(?[a-e][.)] (?=\S)|#+ *\d+[.)] )"  # Bullets, and the numbers of items and headings.
     r"|\b(?:step|part|case|method) \d+ ?[:.)]",
     re.IGNORECASE | re.MULTILINE,
 )
 _ABOUT = r"(?:about|approximately|roughly|around|exactly|just|simply|indeed|therefore|thus|then|actually|equal to)"
+_ROUGHLY = r"\bor (?:about|approximately|roughly|around)\b"
 _ANNOUNCEMENT = (
-    r"(?:\banswers?\b(?: to (?:the|this|your) \w+)?(?:[\s*:=]|\b(?:is|are|(?:would|will|should|must) be)\b)+"
+    r"(?:\b(?:answers?|correct (?:option|choice))\b(?: to (?:the|this|your) \w+)?"
+    r"(?:[\s*:=\"]|\b(?:is|are|(?:would|will|should|must) be)\b)+"
     r"|####|答案[是为:]+)"
     rf"(?:[\s*:#,]|{_ABOUT})*"
 )
@@ -102,6 +104,7 @@ def stated_answer(solution: str) -> str:
     text = _NOT_ANSWERS.sub("", plain_notation(solution))
     # Delimiters around a box would hide it.
     text = _DELIMITED.sub(lambda found: f" {_content(found)} " if _BOX.search(found[0]) else found[0], text)
+    text = re.sub(r"\*\*[a-z-]{3,20}\*\*", lambda bold: with_digits(bold[0]), text)
     words = _announced_words(text)
     if words and (in_digits := with_digits(words[1])) != words[1]:
         text = text[: words.start(1)] + in_digits + text[words.end(1) :]
@@ -119,7 +122,8 @@ def stated_answer(solution: str) -> str:
         first -= 1
     while last + 1 < len(mentions) and _are_offered_together(text, mentions[last], mentions[last + 1]):
         last += 1
-    return ", ".join(mention.formula for mention in mentions[first : last + 1])
+    is_rounded = last == first + 1 and re.search(_ROUGHLY, text[mentions[first].end : mentions[last].start])
+    return (r" \approx " if is_rounded else ", ").join(mention.formula for mention in mentions[first : last + 1])
 
 
 def is_prose(text: str) -> bool:
@@ -162,7 +166,7 @@ def _mentions(text: str) -> Iterator[_Mention]:
                     return
                 formula = text[position:end] if token[0].endswith("{") else token[0].split()[-1].rstrip(".")
                 position = end + token[0].endswith("{")
-                yield _Mention(token.start(), position, _BOX.sub("{", formula), is_boxed=True)
+                yield _Mention(token.start(), position, _in_box(formula), is_boxed=True)
             elif kind == "delimited":
                 formula = token[0][2:-2] if token[0][:2] in ("$$", r"\[", r"\(") else token[0][1:-1]
                 unit = _unit_after(text, position) if re.search(r"\d\s*$", formula) else ""
@@ -173,6 +177,13 @@ def _mentions(text: str) -> Iterator[_Mention]:
                 depth += (kind == "opening") - (kind == "closing")
     if mention := _from_run(text, run):
         yield mention
+
+
+def _in_box(content: str) -> str:
+    """A box may hold a whole sentence, or another box."""
+    content = _BOX.sub("{", content)
+    unwrapped = re.sub(r"\\text\w* *\{([^{}]*)\}", r" \1 ", content)
+    return stated_answer(unwrapped) if re.match(r"\s*[a-zA-Z]{2,} +[a-zA-Z]{2,} .*\d", unwrapped) else content
 
 
 def _is_two_prices(delimited: str) -> bool:

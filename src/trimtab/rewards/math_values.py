@@ -30,7 +30,10 @@ _SEPARATOR = re.compile(rf"(?P<kept>(?<![\d.,]\d)(?<![\d.])(?:{GROUPED_NUMBER}))
 _DECIMAL = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))(?: *(?:\\times|\\cdot|\*) *10\^\{([-+]?\d{1,4})\})?")
 _FRACTION = re.compile(r"(-?) *(?:(\d+)(?: +| *(?=\\)))?(?:(\d+) */ *(\d+)|\\frac *\{(\d+)\} *\{(\d+)\})")
 _REPEATING = re.compile(r"(-?)(\d*)\.(\d*?)(?:\\(?:overline|bar|dot) *\{?(\d+)\}?|(\d+?)\5+\d?(?:\.\.\.|\\l?dots))")
-_ARITHMETIC = re.compile(r"[-\d. ()]*\d[ )]*(?:(?:[-+*]|\\times|\\cdot)[ (]*[\d.]+[ )]*)+")
+_UNFINISHED = re.compile(
+    r".*[\d)}] *[-+] *[\d(\\a-z].*|.*\\(?:arc)?(?:sin|cos|tan).*|[-\d. ()]+(?:(?:\*|\\times|\\cdot)[-\d. ()]+)+"
+)
+"""A sum, a product of plain numbers or a trigonometric function that has not been worked out."""
 _CURRENCY = re.compile(r"\\?\$|[€£¥₹]|\\(?:pounds|euro)\b|\b(?:Rs\.?|USD|EUR)(?= *\d)")
 _LEAD = re.compile(r"^(?:(?:the|final|answer|is|about|approximately|option)\b[ :]*|\\approx|=| )+", re.IGNORECASE)
 _UNIT = re.compile(
@@ -72,8 +75,8 @@ def same_answer(expected: str, given: str) -> bool:
         return are_alike and all(map(same_answer, wanted, offered))
     if len(wanted) == len(offered) == 1:
         return _same_value(wanted[0], offered[0])
-    if _RELATION.search(expected + given) and r"\cup" in expected + given:
-        return _same_by_algebra(r"\cup ".join(wanted), r"\cup ".join(offered))
+    if len(wanted) == 1 and re.fullmatch(r"[1-9]\d{1,2}(?:,[1-9]\d\d)+", expected):  # 45,135 may be two numbers.
+        wanted = wanted if all(same_answer(expected, each) for each in offered) else expected.split(",")
     matches = [[same_answer(one, other) for other in offered] for one in wanted]
     # A value may be said twice, as in "1/2, or 0.5", unless the expected answer itself counts repeats.
     is_complete = all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
@@ -137,7 +140,7 @@ def _same_value(expected: str, given: str) -> bool:
         return _same_by_algebra(expected, given)
     # The letter of "5m" is a unit, unless the expected answer has it as a variable.
     attached = re.search(r"(?<=\d)[mgsLNJWV](?=(?:\^\{?\d\}?|/s.*)?$)", given)
-    if attached and _number(_readings(expected)[0].formula) is not None:
+    if attached and any(_number(each.formula) is not None for each in _readings(expected)):
         given = f"{given[: attached.start()]} {given[attached.start() :]}"
     return any(_agree(one, other) for one in _readings(expected) for other in _readings(given))
 
@@ -150,16 +153,20 @@ def _is_equation(answer: str) -> bool:
 
 
 def _readings(answer: str) -> list[_Value]:
-    """The end of a chain of equalities. Of `1/3 ≈ 0.33` both sides count, provided that they are in fact close."""
+    """The end of a chain of equalities. Of `1/3 ≈ 0.33` both sides count, and of `3 ≈ 4`, which is a hedge, neither."""
     *earlier, last = re.split(r"(=|\\approx)", answer)
     name = earlier[0].replace(" ", "") if earlier and re.fullmatch(r"[a-zA-Z]\s*", earlier[0]) else None
-    values = [_value(last, name)]
-    if earlier and earlier[-1] != "=":
-        exact = _value(earlier[-2], name)
-        one, other = _number(exact.formula), _number(values[0].formula)
-        if one is not None and other is not None and abs(one - other) <= abs(one) / 50:
-            values.append(exact)
-    return values
+    rounded = _value(last, name)
+    if not earlier or earlier[-1] == "=":
+        return [rounded]
+    exact = _value(earlier[-2], name)
+    one, other = _number(exact.formula), _number(rounded.formula)
+    if one is None or other is None or (exact.unit != rounded.unit and None not in (exact.unit, rounded.unit)):
+        return [rounded]
+    scales = [1, 100] if rounded.is_percentage and not exact.is_percentage else [1]
+    last_place = _precision(rounded.formula)[1] or 1
+    is_close = any(abs(one * scale - other) < max(abs(other) / 50, last_place) for scale in scales)
+    return [rounded, exact] if is_close else []
 
 
 def _value(text: str, name: str | None) -> _Value:
@@ -207,8 +214,9 @@ def _agree(expected: _Value, given: _Value) -> bool:
         return False
     if re.fullmatch(r"\d\d?:[0-5]\d", expected.formula):  # A time of day is no ratio: 4:30 is not 2:15.
         return expected.formula.lstrip("0") == given.formula.lstrip("0")
-    if _DECIMAL.fullmatch(expected.formula) and _ARITHMETIC.fullmatch(given.formula):
-        return False  # To repeat the question's sum is not to answer it.
+    is_plain = _DECIMAL.fullmatch(expected.formula) or _FRACTION.fullmatch(expected.formula)
+    if is_plain and _UNFINISHED.fullmatch(given.formula):
+        return False  # To repeat what the question asks to work out is not to answer it.
     one, other = _number(expected.formula), _number(given.formula)
     if one is None or other is None:
         return expected.factor == given.factor and _same_by_algebra(expected.formula, given.formula)
@@ -266,7 +274,7 @@ def _number(formula: str) -> Fraction | None:
             return Fraction(exact.p, exact.q)
         # Rounding makes two forms of one irrational number the same fraction.
         return Fraction(str(exact.evalf(60).evalf(40)))
-    except (ArithmeticError, ValueError, TypeError):
+    except Exception:  # Such as a division by zero, or a number that is not real.
         return None
 
 
@@ -296,11 +304,11 @@ def _expression(formula: str) -> Any:
     exact = re.sub(r"^([^:]+):([^:]+)$", r"\\frac{\1}{\2}", exact).replace("°", r"^\circ")
     try:
         expression = latex2sympy(exact.replace("%", r"\%"), normalization_config=None)
-    except Exception:  # The parser raises plain exceptions.
+        if not isinstance(expression, sympy.Basic):
+            return expression
+        return None if _is_astronomical(expression) else expression.subs(sympy.Symbol("i"), sympy.I)
+    except Exception:  # The parser raises plain exceptions, and SymPy many kinds.
         return None
-    if not isinstance(expression, sympy.Basic):
-        return expression
-    return None if _is_astronomical(expression) else expression.subs(sympy.Symbol("i"), sympy.I)
 
 
 def _is_astronomical(expression: Any) -> bool:
