@@ -13,7 +13,7 @@ _UNIT_NAMES = """
     ft foot feet; yd yard; mi mile; mg milligram; g gram; kg kilogram; lb pound; oz ounce; ton tonne;
     ml mL milliliter millilitre; L liter litre; gal gallon; ms; s sec second; min minute; h hr hour; day; week; month;
     yr year; mph; kph kmh; dollar USD; cent; euro EUR; deg degree; rad radian; am; pm; N newton; J joule; kJ; W watt;
-    kW; kWh; V volt; K kelvin; Hz; Pa; kPa; eV; mol mole; MB; GB
+    kW; kWh; V volt; K kelvin; Hz; Pa; kPa; eV; mol mole; MB; GB; ohm; A amp ampere
 """
 UNITS = {
     spelling: names.split()[0]

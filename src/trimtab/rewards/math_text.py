@@ -46,8 +46,8 @@ _UNIT_AFTER = re.compile(
 )
 _NOT_ANSWERS = re.compile(
     r"<<[^<>\n]*>>"  # GSM8K's notes for a calculator.
-    r"|^ *(?:[-*•] |\d{1,2}[.)] (?=\S)|\(?[a-e][.)] (?=\S)|#+ *\d+[.)] )"  # Bullets, and the numbers of items and headings.
-    r"|\b(?:step|part|case|method) \d+ ?[:.)]",
+    r"|^ *(?:[-*•] |\d{1,2}[.)] (?=\S)|\(?[a-e][.)] (?=\S)|#+ *\d+[.)] )"  # Bullets, and items' numbers.
+    r"|\b(?:step|case|method) \d+\b[:.)]?",
     re.IGNORECASE | re.MULTILINE,
 )
 _ABOUT = r"(?:about|approximately|roughly|around|exactly|just|simply|indeed|therefore|thus|then|actually|equal to)"
@@ -81,6 +81,7 @@ _OPENING_CLAUSE = re.compile(
 )
 _MOST_IN_A_SENTENCE = 50
 _SHORT_WORDS = {"or", "to", "is", "in", "of", "so", "if", "it", "we", "and", "by"}
+_POSSIBLE_TOO = re.compile(r"[\s*$]*(?:is |seems |would be )?(?:also )?(?:possible|plausible)\b(?! [a-z])")
 _HEDGES = {"or", "maybe", "perhaps", "possibly", "alternatively", "either", "might", "could", "also"}
 _FILLERS = _HEDGES | {"and", "it", "s", "is", "be", "may", "the", "answer", "else", "even", "but", "probably", "text"}
 
@@ -316,6 +317,8 @@ def _are_offered_together(text: str, first: _Mention, second: _Mention) -> bool:
     """Whether two values in a row are parts of one answer, or alternatives to each other."""
     gap = text[first.end : second.start].lower()
     words = re.findall(r"[a-z]+|或|和", re.sub(r"\b[a-z](?:_\S+)? ?=", "", gap))
+    if _POSSIBLE_TOO.match(text, second.end):
+        words.append("maybe")
     others = [word for word in words if word not in _FILLERS]
     if _HEDGES.intersection(words) - {"also", "could", "might"} or "或" in words:
         is_near = len(others) <= (2 if first.is_boxed == second.is_boxed or "or" in words else 0)

@@ -25,7 +25,7 @@ _ROUNDED_DIGITS = 5
 _FLOAT_DIGITS = 12
 """A decimal with more significant digits than this was printed from a float, and its last ones are noise."""
 
-_TEXT = re.compile(r"\\(?:text[a-z]*|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol) *\{([^{}]*)\}")
+_TEXT = re.compile(r"\\(?:text[a-z]*|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol) *\{((?:[^{}]|\{[^{}]*\})*)\}")
 _SEPARATOR = re.compile(rf"(?P<kept>(?<![\d.,]\d)(?<![\d.])(?:{GROUPED_NUMBER}))|[(\[{{}}\])]|[,;]|\b(?:and|or)\b")
 _DECIMAL = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))(?: *(?:\\times|\\cdot|\*) *10\^\{([-+]?\d{1,4})\})?")
 _FRACTION = re.compile(r"(-?) *(?:(\d+)(?: +| *(?=\\)))?(?:(\d+) */ *(\d+)|\\frac *\{(\d+)\} *\{(\d+)\})")
@@ -35,7 +35,9 @@ _UNFINISHED = re.compile(
 )
 """A sum, a product of plain numbers or a trigonometric function that has not been worked out."""
 _CURRENCY = re.compile(r"\\?\$|[€£¥₹]|\\(?:pounds|euro)\b|\b(?:Rs\.?|USD|EUR)(?= *\d)")
-_LEAD = re.compile(r"^(?:(?:the|final|answer|is|about|approximately|option)\b[ :]*|\\approx|=| )+", re.IGNORECASE)
+_LEAD = re.compile(
+    r"^(?:(?:the|final|answer|is|about|approximately|option)\b[ :]*|\\approx|=>?|->|→| )+", re.IGNORECASE
+)
 _UNIT = re.compile(
     r"(?<=[\d})i°])(?P<unit> *° ?[CF]?| *[a-zA-Z\u4e00-\u9fff](?:[a-zA-Z\u4e00-\u9fff ./'-]|\^\{?-?\d\}?|\\cdot)*)$"
 )
@@ -92,7 +94,7 @@ def _tidied(answer: str) -> str:
     if "matrix" not in answer and "array" not in answer:
         answer = answer.replace("&", "").replace("\\\\", " ")
     answer = _LEAD.sub("", " ".join(_CURRENCY.sub("", answer).split()))
-    answer = re.sub(r"(?<!\.)\.$", "", answer).strip(" ,")
+    answer = re.sub(r"(?<!\.)\.$", "", answer).strip(' ,"')
     answer = re.sub(r"^[a-z] ?\\in(?![a-z]) ?|\( ?[a-z](?: ?, ?[a-z])+ ?\) ?= ?", "", answer)
     if answer.startswith("{") and closing_bracket(answer, 0) == len(answer) - 1:
         return _tidied(answer[1:-1])

@@ -1,6 +1,7 @@
 """Playing tasks: sample, then score."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,12 +10,15 @@ from trimtab.core.errors import InputError
 from trimtab.core.event_loop import EventLoop
 from trimtab.core.protocols import Placement, Sampler
 from trimtab.core.records import Decoding, Episode, Metrics, Request, Task
+from trimtab.core.text import plural
 from trimtab.data.table import RowError
 from trimtab.models.codec import Codec
 from trimtab.rewards.final_answer import closes_reasoning, ends_in_reasoning
 from trimtab.rewards.scorer import Scorer
 from trimtab.rewards.worst import ScoreRanges
 from trimtab.rollout.acting import Actor
+
+log = logging.getLogger(__name__)
 
 _TAG_TOKENS = 24
 """Enough of a prompt's end to hold a tag that opens reasoning, even if each character is a token."""
@@ -68,6 +72,8 @@ class Rollouts:
                 waiting.append([[replace(e, images=(), sequences=None) for e in group] for group in groups])
             else:
                 yield groups
+        if failed := sum(bool(e.failed_rewards) for groups in waiting for group in groups for e in group):
+            log.warning("A reward failed on %s, and counts at its worst there.", plural(failed, "held-out completion"))
         for groups in waiting:
             yield [self.scorer.with_worst(group, ranges) for group in groups]
 

@@ -117,7 +117,7 @@ class RolloutEvaluator:
         """Yield each row's number and episodes. Failed rewards come last, at the worst of the whole evaluation."""
         ranges = ScoreRanges()
         with_failures = {}
-        for row, group in enumerate(chain.from_iterable(self._played(step))):
+        for row, group in enumerate(chain.from_iterable(self._rollouts.as_one_step(self._played(step)))):
             ranges.observe(group)
             if any(episode.failed_rewards for episode in group):
                 with_failures[row] = group
