@@ -78,6 +78,11 @@ def test_math_pays_no_wrong_answer_and_refuses_at_most_one_right_answer_in_a_hun
     assert len(found) <= sum(pair.is_right for pair in pairs) / 100, found
 
 
+@pytest.mark.parametrize("text", ["0." + "12" * 4000, "(" * 3000 + "7" + ")" * 3000, "answer " + "* " * 8000], ids=len)
+def test_a_model_that_repeats_itself_is_simply_wrong(text):
+    assert math_answer(text, "7") == 0
+
+
 def test_a_list_of_answers_is_needed_whole_by_math():
     assert [math_answer(text, [2, 3]) for text in ("3, 2", "2")] == [1, 0]
     assert math_answer("1/2", ["0.5"]) == 1

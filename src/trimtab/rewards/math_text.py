@@ -54,9 +54,9 @@ _ABOUT = r"(?:about|approximately|roughly|around|exactly|just|simply|indeed|ther
 _ROUGHLY = r"\bor (?:about|approximately|roughly|around)\b"
 _ANNOUNCEMENT = (
     r"(?:\b(?:answers?|correct (?:option|choice))\b(?: to (?:the|this|your) \w+)?"
-    r"(?:[\s*:=\"]|\b(?:is|are|(?:would|will|should|must) be)\b)+"
+    r"(?:[\s*:=\"]|\b(?:is|are|(?:would|will|should|must) be)\b)++"
     r"|####|答案[是为:]+)"
-    rf"(?:[\s*:#,]|{_ABOUT})*"
+    rf"(?:[\s*:#,]|{_ABOUT}\b)*+"
 )
 _ANNOUNCED = re.compile(rf"{_ANNOUNCEMENT}(?:\\?[$(\[]|[€£¥₹\s])*(?:[a-z] ?= ?)?\Z", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"[.!?](?=[\s*]|\Z)|\n")

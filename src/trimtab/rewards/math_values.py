@@ -20,6 +20,8 @@ from trimtab.rewards.math_notation import (
 
 _LARGEST_EXPONENT = 10_000
 _MOST_VALUES = 64
+_SPARE_CHARACTERS = 400
+"""An answer that is this much longer than expected is a model repeating itself, and would take seconds to parse."""
 _ROUNDED_DIGITS = 5
 """A decimal with this many significant digits may stand for a value that has no end, as 0.33333 does for 1/3."""
 _FLOAT_DIGITS = 12
@@ -60,6 +62,8 @@ class _Value:
 
 def same_answer(expected: str, given: str) -> bool:
     """Whether two answers in plain notation hold the same values, no more and no fewer."""
+    if len(given) > _SPARE_CHARACTERS + 2 * len(expected):
+        return False
     expected, given = _tidied(expected), _tidied(given)
     if not given:
         return False
