@@ -18,7 +18,7 @@ def test_text_rewards():
     assert [length(SimpleNamespace(token_count=n), 10) for n in (5, 10, 20)] == [0.5, 1, 0.5]
 
 
-@pytest.mark.parametrize("reward", [exact, contains, valid_json, math_answer])
+@pytest.mark.parametrize("reward", [exact, contains, valid_json, math_answer, regex, length])
 @pytest.mark.parametrize("answer", [None, ""])
 def test_an_empty_answer_scores_nothing(reward, answer):
     assert reward("", answer) is None

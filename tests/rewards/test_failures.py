@@ -152,8 +152,9 @@ def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_ans
         return Completion(ids(text), None, None, "length")
 
     codec = SimpleNamespace(
-        prompt=lambda prompt: Tokens(ids("Q<think>\n")),
-        messages=lambda prompt: [],
+        for_row=lambda *_: codec,
+        prompt=lambda *_: Tokens(ids("Q<think>\n")),
+        messages=lambda *_: [],
         decode=lambda ids: bytes(ids).decode(),
         completion_text=lambda *_: text,
     )

@@ -46,9 +46,9 @@ def contains(completion: str, answer: Any, ignore_case: bool = False) -> float |
     return float(any(map(occurs, accepted))) if accepted else None
 
 
-def regex(completion: str, pattern: str) -> float:
+def regex(completion: str, pattern: str | None) -> float | None:
     """1 if the pattern is found in the completion. It sees the reasoning too, so that it can check a format."""
-    return float(re.search(str(pattern), completion) is not None)
+    return None if pattern in (None, "") else float(re.search(str(pattern), completion) is not None)
 
 
 def valid_json(completion: str, answer: Any = _NO_ANSWER) -> float | None:
@@ -71,8 +71,10 @@ def valid_json(completion: str, answer: Any = _NO_ANSWER) -> float | None:
     return 0.0
 
 
-def length(episode: Any, target: int) -> float:
+def length(episode: Any, target: Any) -> float | None:
     """1 at `target` tokens, falling in proportion on either side: 0.5 at half or twice as many."""
+    if _is_empty(target):
+        return None
     return min(episode.token_count, int(target)) / max(episode.token_count, int(target))
 
 
