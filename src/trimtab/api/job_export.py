@@ -38,6 +38,7 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.tables import REWARDS
 from trimtab.rewards.reward import Reward
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.kept import holds_run
 
 Examples = dict[str, Callable[[], Iterator[dict[str, Any]]]]
 
@@ -71,7 +72,7 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
     if recipe.data.map or any(entry.use not in REWARDS for entry in recipe.reward):
         raise InputError(f"{name}: exporting it would run its reward or data.map. If you trust them, name {stored}.")
-    if stored.with_name("summary.json").is_file():  # An older run's recipe may lack keys that decide its split.
+    if holds_run(stored.parent):  # An older run's recipe may lack keys that decide its split.
         folder = RunFolder(stored.parent)
         folder.inspect()
         recipe = inherit(recipe, folder.stored_recipe(), folder.given_keys())
