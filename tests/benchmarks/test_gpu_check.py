@@ -17,7 +17,7 @@ def report():
 
 @pytest.mark.slow
 def test_the_gpu_check_passes_at_toy_size():
-    status = gpu_check.main(["--toy", "--out", "report.json"])
+    status = gpu_check.main(["--toy", "--out", "report.json", "--seconds", "3600"])
     checks = report()
     assert {name: check for name, check in checks.items() if not check["passed"] or "skipped" in check} == {}
     assert (status, len(checks), next(iter(checks))) == (0, 27, "doctor --full")
