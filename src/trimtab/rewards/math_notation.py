@@ -1,6 +1,7 @@
 """The many ways to write one number or formula, reduced to one: Unicode signs, number words, units and plain text."""
 
 import re
+from typing import Any
 from unicodedata import normalize
 
 FUNCTIONS = r"sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|csc|sec(?=\s*[(x\\])|log|ln|exp|pi"
@@ -47,7 +48,7 @@ _SIGNS = str.maketrans(
     | {"≥": r"\ge ", "\u222a": r"\cup ", "∈": r"\in ", "∅": r"\emptyset ", "。": ". ", "、": ", ", "…": "...", "º": "°"}
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
-_REWRITES = [
+_REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
         r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+": lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}",
