@@ -16,6 +16,7 @@ from trimtab import InputError
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 QUICK = ("qwen3", "glm4moe", "gptoss", "deepseek_r1_distill", "llama3_1", "gemma3", "mistral")
+SHOW_EVERYTHING = ("qwen2_5", "qwen3", "glm4moe", "deepseek_r1_distill", "gemma3", "mistral", "smollm2")
 ROWS = 16
 
 
@@ -130,4 +131,4 @@ def test_every_marker_reaches_the_tokens_and_only_answers_the_loss(tiny, tmp_pat
         assert '\\"q' not in whole, (row, whole)
         assert not re.search("[\ufdd0-\ufdd4]", whole)
     record_property("refusals", dict(refusals))
-    assert refusals.total() < ROWS * 0.9, refusals
+    assert refusals.total() <= (0 if name in SHOW_EVERYTHING else ROWS * 0.75), refusals
