@@ -20,7 +20,10 @@ _READ_KEYS = ("role", "content", "tool_calls", "reasoning_content", "weight", "p
 _METADATA_KEYS = ("name", "id", "tool_call_id", "timestamp", "metadata", "annotations", "eot", "ipython")
 _THINK_TAGS = re.compile(f"({OPEN}|{CLOSE})")
 _REMEDIES = {
-    "reasoning": "Set another chat.template, or data.ignore: [reasoning] to train without it.",
+    "reasoning": (
+        "If the template has a variable that turns thinking on, set it in chat.template_args. "
+        "Otherwise set another chat.template, or data.ignore: [reasoning] to train without it."
+    ),
     "system": "Set another chat.template, or remove chat.system and set data.ignore: [system_messages].",
     "beside": "Set another chat.template, or data.ignore: [text_beside_calls] to train without it.",
     "tools": "Set another chat.template, or data.ignore: [tools] to train without them.",
