@@ -61,6 +61,8 @@ def test_without_an_answer_json_must_be_an_object_or_array():
         ("It is 2^{3}.", "8", 1),
         ("3^2 is 9, so 12", "12", 1),
         ("No idea.", "3", 0),
+        ("She earns **18** a day.", "18", 1),
+        ("Total = **7** + **2** = **9**", "9", 1),
         ("9^{9^{9^9}}", "9", 0),
         (r"\boxed{9^{9^{9^9}}}", "3", 0),
         (r"$(10^{10})!$", "3", 0),

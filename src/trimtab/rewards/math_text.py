@@ -29,7 +29,7 @@ _TOKEN = re.compile(
     rf"""(?P<delimited>{_DELIMITED.pattern})
     |(?P<box>{_BOX.pattern})
     |(?P<number>(?:{GROUPED_NUMBER}|\d+(?:,\d\d?(?!,?\d))?)(?:\.\d+(?:\.\.\.)?|\.(?=\\overline))?(?:[eE][-+]?\d+\b)?|(?<![\w.])\.\d+)
-    |(?P<operator>[-+*/^_=<>]|!=|(?<=\d):(?=\d)|(?<=\d\ ):(?=\ \d)|(?<=\d\ )x(?=\ \d)
+    |(?P<operator>[-+/^_=<>]|(?<!\*)\*(?!\*)|!=|(?<=\d):(?=\d)|(?<=\d\ ):(?=\ \d)|(?<=\d\ )x(?=\ \d)
         |\\(?:times|cdot|div|pm|approx|[lgn]eq?|cup|in)(?![a-zA-Z]))
     |(?P<text>{_TEXT_COMMAND})
     |(?P<opening>\\?\{{|[(\[])|(?P<closing>\\?\}}|[)\]])
