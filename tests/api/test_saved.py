@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import trimtab
 from benchmarks.random_models import save_tiny
-from tests.export.kept_support import export, logits, make_run, run_lines
+from tests.export.kept_support import export, logits, make_run, run_lines, status_of
 from tests.runs_support import lines, summary, write_rows
 from trimtab.learner.schedule import describe_new_length
 from trimtab.models.architecture import read_architecture
@@ -22,7 +22,7 @@ from trimtab.recipe.schema import Optimizer
 from trimtab.runs.kept import open_run
 
 
-@pytest.mark.parametrize(("training", "evaluation"), [(1.0, 0.6), (0.7, 0)])
+@pytest.mark.parametrize(("training", "evaluation"), [(1.0, 0.6), pytest.param(0.7, 0, marks=pytest.mark.slow)])
 def test_a_student_that_equals_its_teacher_has_no_divergence_at_any_temperature(recipe, tiny, training, evaluation):
     settings = recipe(
         reward=None,
@@ -35,6 +35,7 @@ def test_a_student_that_equals_its_teacher_has_no_divergence_at_any_temperature(
     assert trimtab.train(settings).eval_before == pytest.approx(0, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_longer_run_says_what_its_rate_will_do_before_it_trains(recipe, capsys):
     trimtab.train(recipe(optimizer={"schedule": "cosine"}))
     assert "schedule is spread" not in "".join(capsys.readouterr())
@@ -90,7 +91,7 @@ def no_loading(monkeypatch):
     monkeypatch.setattr("trimtab.api.building.load_policy", lambda *_, **__: pytest.fail("Weights were loaded."))
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("method", ["full", pytest.param("lora", marks=pytest.mark.slow)])
 def test_every_result_stops_where_the_template_ends_a_turn(sft, base, capsys, method):
     trimtab.train(sft(model=base, tuning={"method": method}))
     assert run_lines(capsys.readouterr().out, "from transformers").generation_config.eos_token_id == [0, 2]
@@ -110,21 +111,26 @@ def test_lora_is_refused_if_the_end_of_a_turn_was_never_trained(sft, base, no_lo
     untrain(base, how)
     with pytest.raises(trimtab.InputError, match=r"write <\|im_end\|>.* Set tuning.train_modules: \[lm_head\]"):
         trimtab.train(sft(model=base))
+    Path("recipe.json").write_text(json.dumps(sft(model=str(base))))
+    assert status_of("check", "recipe.json") == 2
     assert not Path("run/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_student_that_could_not_end_a_turn_as_its_teacher_does_is_refused(recipe, tiny, base, no_loading):
     untrain(base, "zeros")
     with pytest.raises(trimtab.InputError, match="could not learn to end its answers"):
         trimtab.train(recipe(model=base, algorithm={"name": "distill", "teacher": str(tiny("qwen2"))}))
 
 
+@pytest.mark.slow
 def test_the_key_that_the_refusal_names_trains_the_row(sft, base):
     untrain(base, "zeros")
     trimtab.train(sft(model=base, tuning={"train_modules": ["lm_head"]}))
     assert load_file("run/model/adapter_model.safetensors")["base_model.model.lm_head.weight"][2].any()
 
 
+@pytest.mark.slow
 def test_an_untrained_token_that_the_rows_do_not_teach_is_no_obstacle(sft, base):
     untrain(base, "zeros")
     documents = write_rows("text.jsonl", [{"text": f"Document {n}"} for n in range(4)])
@@ -138,15 +144,8 @@ def test_a_real_base_models_chat_tokens_are_told_from_those_of_its_instruct_vers
     assert untrained_tokens(files, read_architecture(files, False), [0, 1, 2], range(17)) == expected
 
 
-@pytest.mark.parametrize(
-    "way",
-    [
-        "adapter",
-        pytest.param("full", marks=pytest.mark.slow),
-        pytest.param("export", marks=pytest.mark.slow),
-        pytest.param("unrecorded", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["adapter", "full", "export", "unrecorded"])
 def test_the_card_lists_each_stage_with_its_own_scores(sft, recipe, tiny, way):
     first = trimtab.train(sft(run={"dir": "first"}, tuning={"method": "full" if way == "full" else "lora"}))
     if way == "export":

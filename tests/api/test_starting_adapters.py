@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ import trimtab
 from tests.export.kept_support import export, run_lines
 from tests.model_support import make_policy
 from tests.runs_support import lines
+from trimtab.learner.scoring import Teacher
 from trimtab.models.kept_model import open_model
 from trimtab.runs.kept import open_run
 
@@ -120,3 +122,35 @@ def test_an_adapters_embeddings_reach_training_and_every_result(tiny, recipe, ca
     assert export(out="again") == 0
     assert agree(saved, AutoModelForCausalLM.from_pretrained("again"))
     assert json.loads(Path("again/config.json").read_text())["vocab_size"] == size
+
+
+@SLOW
+def test_a_teacher_that_is_an_adapter_keeps_all_of_it_in_bfloat16(tiny, recipe):
+    make_adapter(tiny())
+    settings = recipe(
+        model="start",
+        algorithm={"name": "distill", "teacher": "start"},
+        tuning={"dtype": "bfloat16"},
+        run={"steps": 1},
+    )
+    seen = []
+    score = Teacher._score
+
+    def watch(teacher, *arguments):
+        seen.append(teacher._policy.has_adapter and not teacher._policy.trainable())
+        return score(teacher, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Teacher, "_score", watch)
+        trimtab.train(settings)
+    assert seen
+    assert all(seen)
+    assert lines("metrics")[0]["teacher_kl"] == pytest.approx(0, abs=0.01)
+
+
+@SLOW
+def test_a_job_for_trl_loads_an_adapter_with_added_tokens(tiny):
+    trl_train = pytest.importorskip("trimtab.export.trainers.wrappers.trl_train")
+    start = make_adapter(tiny("qwen2"), 280)
+    job = {"adapter_base": str(tiny("qwen2")), "revision": None, "dtype": "float32", "method": "lora"}
+    assert agree(trl_train.load_model(job, "start", SimpleNamespace(trust_remote_code=False)).eval(), start)

@@ -65,3 +65,4 @@ def test_sft_and_dpo_have_our_own_losses_over_two_steps(tiny, name):
     runpy.run_path(str(Path("job/train.py").absolute()), run_name="__main__")
     assert [line["loss"] for line in logged(".")] == pytest.approx(ours, rel=1e-3)
     assert ours[1] < ours[0] - 0.01
+    assert json.loads(Path("output/model/generation_config.json").read_text())["eos_token_id"] == [2]

@@ -52,6 +52,7 @@ def hub(monkeypatch, tiny):
     return hub
 
 
+@pytest.mark.slow
 def test_a_new_run_takes_the_present_commit_and_a_begun_or_pinned_one_keeps_its_own(hub, tiny, recipe):
     trimtab.train(recipe(model="some/base", run={"steps": 1}))
     assert (summary()["revision"], hub.downloads) == (OLD, [])

@@ -135,8 +135,8 @@ def announce(job: Job, planned: Planned) -> None:
         log.info("The model learns from its teacher alone. The reward only scores it.")
     if not job.codec.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
-    if reason := why_unmergeable(job.problem):
-        log.warning("%s, so the result can be exported only --to adapter, and not as one merged model.", reason)
+    if obstacle := why_unmergeable(job.problem):
+        log.warning("%s, so the result can be exported only --to adapter, and not as one merged model.", obstacle)
     for note in plan.notes:
         log.warning("%s", note)
     if tasks.unused_columns:

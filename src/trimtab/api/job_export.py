@@ -95,6 +95,7 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
     review.recipe = settled(review.recipe, files, target)
 
     prompts, examples = None, Examples()
+    end_ids: tuple[int, ...] = ()
     dropped = [survey.index.dropped for survey in surveys]
     if review.recipe.algorithm.samples:
         indexes = {survey.key: survey.index for survey in surveys}
@@ -102,13 +103,17 @@ def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bo
         counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
         dropped.append(prompts.dropped)
     else:
-        examples, counts, longest, dropped = _examples(review.recipe, files, surveys)
+        from trimtab.api.tokenised import tokenise
+
+        tokenised = tokenise(review.recipe, files, surveys)
+        end_ids = tuple(sorted(tokenised.codec.end_ids))
+        examples, counts, longest, dropped = _examples(review.recipe, tokenised.tasks)
     if not force:
         review.refuse_changes()
     layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, surveys), shape, longest)
     recipe, base = review.recipe, secrets_of(review.recipe).hide(files.base.name) if files.base else None
     steps, has_own_tokenizer = total_steps(recipe, counts[0]), files.tokenizer_folder == files.folder
-    job = Job(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer)
+    job = Job(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer, end_ids)
     rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(
         map(describe_dropped, filter(None, dropped))
     )
@@ -196,12 +201,10 @@ def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, s
     return replace(room, resources=Resources.model_validate(plan.resources), parameters=plan.parameters, fits=plan.fits)
 
 
-def _examples(recipe: Recipe, files: ModelFiles, surveys: Surveys) -> tuple[Examples, tuple[int, int], int, list[Any]]:
+def _examples(recipe: Recipe, sets: object) -> tuple[Examples, tuple[int, int], int, list[Any]]:
     """As token ids, so that the same tokens are learned whatever the chat template can mark."""
-    from trimtab.api.tokenised import tokenise
     from trimtab.rollout.row_sets import ExampleSets
 
-    sets = tokenise(recipe, files, surveys).tasks
     assert isinstance(sets, ExampleSets)
     held_out = len(sets.held_out or ())
     counts = len(sets.train), min(held_out, recipe.eval.limit or held_out)

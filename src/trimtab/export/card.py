@@ -44,7 +44,7 @@ def loading_lines(kept: KeptModel, loader: str, *, is_adapter: bool = False) -> 
 def write_card(kept: KeptModel, written: Written, folder: Path) -> None:
     """Write the model card, and the stages of training for the card of any run that starts from this export."""
     run = kept.run
-    stages = [*earlier_stages(run.folder, kept.start and kept.start.folder), stage_of(run.folder, run.step)]
+    stages = [*earlier_stages(run.folder, kept.start.folder if kept.start else None), stage_of(run.folder, run.step)]
     write_text(folder / "README.md", _model_card(kept, written, stages))
     write_text(folder / STAGES_FILE, to_json(run.secrets.hide(as_json(stages)), indent=2))
 

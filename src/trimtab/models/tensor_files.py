@@ -56,7 +56,7 @@ def open_tensors(paths: Iterable[Path]) -> Readers:
 
 def stored_shapes(paths: Iterable[Path]) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor in these files, which a model or an adapter was saved to."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path in paths:
         with _explaining_damage(path):
             if path.suffix == ".safetensors":

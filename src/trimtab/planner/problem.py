@@ -7,7 +7,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS, PathFault, with_dependents
 from trimtab.core.records import Duties
 from trimtab.models.files import ModelFiles
-from trimtab.models.settling import settle_tuning
+from trimtab.models.settling import settle_tuning, stored_quantization
 from trimtab.planner.layout import Layout
 from trimtab.planner.questions import Subject
 from trimtab.planner.target import Target
@@ -84,7 +84,11 @@ class Problem:
             tuning = settle_tuning(own if "critic" in self.others and files.base else recipe.tuning, files)
             parts["critic"] = files, tuning, algorithm.critic.optimizer, Duties(prefix="critic_")
         if teacher := self.others.get("teacher"):
-            whole = Tuning(method="full", dtype=recipe.tuning.dtype)
-            parts["teacher"] = teacher, whole, recipe.optimizer, Duties(temperature=temperature)
+            # Merging an adapter into 16-bit or quantised weights would round most of it away.
+            keeps_adapter = teacher.base and (recipe.tuning.dtype != "float32" or stored_quantization(teacher))
+            tuning = settle_tuning(
+                Tuning(method="lora" if keeps_adapter else "full", dtype=recipe.tuning.dtype), teacher
+            )
+            parts["teacher"] = teacher, tuning, recipe.optimizer, Duties(temperature=temperature)
         where = recipe.trust_remote_code, self.target.kind, self.target.flash
         return {role: Subject(role, *part, *where, self.paths_off(role)) for role, part in parts.items()}

@@ -34,6 +34,8 @@ class Job:
     adapter_base: str | None
     """Set if the model is an adapter."""
     has_own_tokenizer: bool
+    end_ids: tuple[int, ...]
+    """For SFT and DPO: the tokens at which the trained model must stop."""
 
     @property
     def kl_loss_estimator(self) -> str:

@@ -69,6 +69,7 @@ def write(job: Job, folder: Path) -> None:
         "dtype": "float32" if tuning.method == "full" else tuning.dtype,
         "lora": None if tuning.method == "full" or job.adapter_base else adapter,
         "chat_template": prompts.template if prompts and recipe.chat.template else None,
+        "end_ids": job.end_ids,
         "arguments": _arguments(job) | _for_the_algorithm(job),
     }
     write_json(folder / "config.json", config)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,12 @@ def load_model(job: dict[str, Any], name: str, arguments: Any) -> Any:
     loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     # On a GPU, transformers would otherwise download kernels, and may pick ones without a backward pass.
     model = loader.from_pretrained(base or name, use_kernels=False, **source, **options)
-    return peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True) if base else model
+    if not base:
+        return model
+    for key, tensor in peft.load_peft_weights(name, device="cpu", revision=job["revision"]).items():
+        if re.search(r"\.(embed_tokens|wte|lm_head)\.(base_layer\.)?weight$", key):  # It may have added tokens.
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)
+    return peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True)
 
 
 def main() -> None:
@@ -76,8 +82,9 @@ def main() -> None:
         from trimtab_reward import reward
 
         options["reward_funcs"] = reward
+    model = load_model(job, name, arguments)
     trainer = trainer_class(
-        model=load_model(job, name, arguments),
+        model=model,
         args=arguments,
         processing_class=tokenizer,
         train_dataset=load_rows("train"),
@@ -86,7 +93,10 @@ def main() -> None:
     )
     Path(arguments.output_dir).mkdir(exist_ok=True)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output_dir))
-    trainer.save_model(str(Path(arguments.output_dir, "model")))
+    trainer.save_model(result := str(Path(arguments.output_dir, "model")))
+    if job["end_ids"] and trainer.is_world_process_zero():  # A base model may not list the end of a turn.
+        model.generation_config.eos_token_id = job["end_ids"]
+        model.generation_config.save_pretrained(result)
 
 
 if __name__ == "__main__":
