@@ -1,5 +1,6 @@
 """Which weights change: an adapter's, or all of them."""
 
+import warnings
 from typing import Any
 
 import peft
@@ -49,7 +50,10 @@ def add_adapter(model: Any, tuning: Tuning) -> Any:
     )
     import_bitsandbytes()
     try:
-        return peft.get_peft_model(model, config)
+        with warnings.catch_warnings():
+            # Training one side of tied embeddings is meant, and an export unties them.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+            return peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise InputError(
             f"tuning.targets: LoRA cannot be applied there ({first_line(error)[:200]}). "
