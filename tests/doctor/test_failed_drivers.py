@@ -35,6 +35,7 @@ def says(text, status=1, stream=1):
 
 MISMATCH = says("Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 580.95", 18)
 PCI_VENDORS = {"nvidia-smi": "0x10de", "amd-smi": "0x1002", "rocm-smi": "0x1002", "xpu-smi": "0x8086"}
+LOST_ITS_ONLY_GPU = says("Unable to determine the device handle for GPU0: Unknown Error\nNo devices were found", 6)
 NO_CARD = [
     ("nvidia-smi", says("NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.", 9)),
     ("nvidia-smi", says("NVIDIA-SMI couldn't find libnvidia-ml.so library in your system.", 12)),
@@ -124,6 +125,11 @@ def test_a_child_that_keeps_the_pipe_open_does_not_hide_a_tools_answer(install):
     with pytest.raises(tools.ToolError, match=r"status 18: .*version mismatch"):
         tools.run(["tool"], 30)
     os.kill(int(Path("child").read_text()), signal.SIGKILL)
+
+
+def test_a_tool_that_has_lost_its_only_gpu_is_a_fault(install):
+    install("nvidia-smi", LOST_ITS_ONLY_GPU)
+    assert "power and cooling" in refusal()
 
 
 @pytest.mark.parametrize(("tool", "script"), NO_CARD)

@@ -59,7 +59,8 @@ def test_a_key_that_no_reward_gives_is_named_with_those_that_are(recipe):
 
 def test_for_sft_the_lowest_loss_is_best_and_memorising_is_warned_of(recipe):
     train, held_out = (
-        [{"prompt": f"Row {n}", "completion": text} for n in range(4)] for text in ("aaaaaaaa", "zqxjkvw")
+        [{"prompt": f"Row {n}", "completion": text} for n in numbers]
+        for numbers, text in [(range(4), "aaaaaaaa"), (range(4, 8), "zqxjkvw")]
     )
     sft = {"reward": None, "sampling": None, "algorithm": {"name": "sft", "group_size": None}}
     run = {"steps": 8, "save_every": 2, "keep": 1, "keep_best": True}

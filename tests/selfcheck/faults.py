@@ -45,6 +45,14 @@ def head_misplaces_later_chunks(patch):
     wrap(patch, output_layer.OutputLayer, "_linear_chunk", chunk)
 
 
+def head_is_wrong_without_gradients(patch):
+    def chunk(real, layer, hidden, *arguments):
+        logprobs, slopes = real(layer, hidden, *arguments)
+        return logprobs if hidden.requires_grad else 1.5 * logprobs, slopes
+
+    wrap(patch, output_layer.OutputLayer, "_linear_chunk", chunk)
+
+
 def positions_follow_the_packed_row(patch):
     def pack(real, rows):
         tree, row = real(rows)
@@ -123,6 +131,14 @@ def class_keeps_a_window_in_its_mask(patch):
         return real(**options, and_mask_function=is_near)
 
     wrap(patch, llama, "create_causal_mask", mask)
+
+
+def class_differs_in_every_fourth_layer(patch):
+    def forward(real, layer, *arguments, **options):
+        is_stock = "trimtab_layout" not in options
+        return arguments[0] if is_stock and layer.self_attn.layer_idx % 4 == 3 else real(layer, *arguments, **options)
+
+    wrap(patch, llama.LlamaDecoderLayer, "forward", forward)
 
 
 def class_drops_unknown_arguments(patch):

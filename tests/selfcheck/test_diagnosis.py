@@ -56,7 +56,8 @@ def test_a_correct_path_passes_in_every_dtype(tiny, family, dtype, method):
 def test_a_published_config_passes_on_a_small_model(name):
     case = case_of(CONFIGS / name)
     assert failures_of(case) == {}
-    assert case.config.get_text_config().num_hidden_layers <= 3
+    assert case.config.get_text_config().num_hidden_layers <= 6
+    assert case.config.get_text_config().hidden_size <= 1024
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,7 @@ def test_a_published_config_passes_on_a_small_model(name):
         (faults.lora_has_no_backward, "llama", "fused_lora"),
         (faults.head_ignores_the_temperature, "llama", "chunked_lm_head"),
         (faults.head_misplaces_later_chunks, "mamba", "chunked_lm_head"),
+        (faults.head_is_wrong_without_gradients, "llama", "chunked_lm_head"),
         (faults.positions_follow_the_packed_row, "llama", "tree_attention"),
         (faults.window_is_one_too_long, "mistral", "tree_attention"),
         (faults.soft_cap_is_ignored, "gemma2", "tree_attention"),
@@ -102,6 +104,12 @@ def test_rounding_in_16_bits_does_not_hide_a_fault(tiny, monkeypatch, fault):
 
 
 @slow
+def test_a_change_in_a_later_layer_is_found(tiny, monkeypatch):
+    faults.class_differs_in_every_fourth_layer(monkeypatch)
+    assert list(failures_of(case_of(tiny(num_hidden_layers=8)))) == ["tree_attention"]
+
+
+@slow
 def test_graphed_decoding_is_checked_where_it_is_used(tiny, monkeypatch):
     monkeypatch.setattr(Kernels, "graphs", property(lambda kernels: kernels.allows("graphed_decoding")))
     assert failures_of(case := case_of(tiny()), also=["graphed_decoding"]) == {}
@@ -134,7 +142,8 @@ def test_running_out_of_memory_is_not_a_verdict(tiny, monkeypatch):
 
 
 CRASHING = """
-import os, runpy, time
+import atexit, os, runpy, time
+atexit.register(print, "a library says goodbye")
 from trimtab.sampler import packed_weights
 packed_weights.packed_copy = lambda *_: {action}
 runpy.run_module("trimtab.selfcheck.trials", run_name="__main__")

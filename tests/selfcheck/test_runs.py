@@ -1,20 +1,24 @@
 """What a run does with the self-check's verdict, and with `resources.fast_path`."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trimtab
-from benchmarks.random_models import SEEING
+from benchmarks.random_models import FAST, PLAIN, SEEING
+from benchmarks.watching import run_watched
 from tests.pictures_support import noise
 from tests.runs_support import lines, outcome, write_rows
 from tests.selfcheck import faults
 from trimtab.cli import main
 from trimtab.core.fast_paths import PATHS
 from trimtab.models import attention, lean_lora, output_layer
-from trimtab.selfcheck import trials, verdicts
+from trimtab.selfcheck import comparison, trials, verdicts
+from trimtab.selfcheck.stock_code import is_patched
 
 slow = pytest.mark.slow
 
@@ -70,8 +74,8 @@ def test_a_run_goes_on_without_a_broken_path_and_trains_as_stock(recipe, monkeyp
 
     trimtab.train(recipe(resources={"fast_path": False}, run={"dir": "stock"}))
     assert_same_training("run", "stock")
-    later = trimtab.plan(recipe())
-    assert (later.fast_path, later.turned_off) == (fast, stored_plan()["turned_off"])
+    is_cached = not fault.__name__.startswith("class_")  # A verdict on a patched class holds for no other process.
+    assert trimtab.plan(recipe()).turned_off == (stored_plan()["turned_off"] if is_cached else [])
     assert trimtab.plan(recipe(), "cpu-16gb").turned_off == []
 
 
@@ -101,6 +105,30 @@ def test_a_verdict_holds_for_one_config_dtype_method_and_set_of_versions(recipe,
     assert is_checked()
     monkeypatch.setattr(verdicts, "version_of", lambda _: "99.0")
     assert is_checked()
+
+
+@slow
+def test_a_patched_class_is_checked_whatever_the_cache_says_and_leaves_no_verdict(recipe, monkeypatch):
+    trimtab.train(recipe())
+    with monkeypatch.context() as patch:
+        faults.class_keeps_a_window_in_its_mask(patch)
+        trimtab.train(recipe(run={"dir": "patched"}))
+    trimtab.train(recipe(run={"dir": "later"}))
+    assert [stored_plan(run)["fast_path"] for run in ("run", "patched", "later")] == [True, False, True]
+
+
+@slow
+def test_an_error_of_the_system_turns_a_path_off_for_one_run_only(recipe, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(comparison, "_sample", lambda *_, **__: Path("missing").read_bytes())
+        trimtab.train(recipe())
+    trimtab.train(recipe(run={"dir": "later"}))
+    assert [stored_plan(run)["fast_path"] for run in ("run", "later")] == [False, True]
+
+
+@pytest.mark.parametrize("family", [*FAST, *PLAIN])
+def test_stock_code_does_not_count_as_patched(tiny, family):
+    assert not is_patched(json.loads((tiny(family) / "config.json").read_bytes()))
 
 
 @slow
@@ -169,3 +197,13 @@ def test_doctor_full_reports_each_path_and_exits_3_if_one_fails(monkeypatch, cap
     assert "failed" in shown["chunked_lm_head"]
     assert "log-probabilities differ" in shown["chunked_lm_head"]
     assert "needs a path that failed" in shown["tree_attention"]
+
+
+@slow
+def test_the_check_of_a_wide_model_stays_within_the_memory_that_was_planned(recipe, tiny):
+    wide = tiny(hidden_size=1536, num_attention_heads=12, num_hidden_layers=3, intermediate_size=512)
+    Path("job.json").write_text(json.dumps(recipe(model=str(wide), tuning={"dtype": "bfloat16"}, run={"steps": 1})))
+    environment = os.environ | {"XDG_CACHE_HOME": str(Path("cache").absolute())}
+    _, peak = run_watched([sys.executable, "-m", "trimtab", "train", "job.json"], 0, env=environment)
+    assert "(checked, " in Path("run/train.log").read_text()
+    assert peak < 1.05 * stored_plan()["peak_bytes"]

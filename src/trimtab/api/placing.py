@@ -73,7 +73,8 @@ def _address(job: Job) -> str | None:
 @contextmanager
 def _here(job: Job, planned: Planned, blueprint: Blueprint) -> Iterator[tuple[Placement, MemoryWatch]]:
     target, limit = job.problem.target, job.recipe.resources.memory_limit
-    require_agreement([blueprint.check_paths(job.machine, target.device, _cap(job, planned))])
+    with MemoryWatch("cpu", ceiling(planned.plan)):  # It gives freed memory back, as it does during the run.
+        require_agreement([blueprint.check_paths(job.machine, target.device, _cap(job, planned))])
     with (
         bound_to(target.device, _cap(job, planned)) as device,
         MemoryWatch(target.kind, ceiling(planned.plan), limit or target.host.memory_bytes) as memory,

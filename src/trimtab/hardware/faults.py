@@ -15,12 +15,14 @@ _NO_GPU = re.compile(
     r"|could not be started|cannot open shared object file|No module named|Unable to find (amdsmi|the rocm_smi)",
     re.IGNORECASE,
 )
+_LOST = r"is lost|fallen off|determine the device handle|requires re(set|start)"
+"""A tool that has lost its only GPU also says that it found none."""
 _REMEDIES = {
     r"version mismatch|\berror 80[34]\b": (
         "The driver was probably updated while the old one was loaded. Restart the machine. "
         "If that does not help, reinstall the driver."
     ),
-    r"is lost|fallen off|determine the device handle|requires re(set|start)": (
+    _LOST: (
         "Restart the machine. If the GPU is lost again, check its power and cooling, and look for errors in dmesg."
     ),
     r"permission|access blocked": (
@@ -56,7 +58,7 @@ def failed(backend: Backend, *errors: ToolError) -> Machine:
     faults = [
         Fault(backend=backend, text=str(error), remedy=remedy_for(f"{error} {error.output}"))
         for error in errors
-        if isinstance(error, ToolHungError) or not _NO_GPU.search(f"{error} {error.output}")
+        if isinstance(error, ToolHungError) or not _only_says_no_gpu(f"{error} {error.output}")
     ]
     return Machine(notes=tuple(map(str, errors)), faults=tuple(faults[:1]))
 
@@ -74,6 +76,10 @@ def driverless(backend: Backend, vendor: str, pci_devices: Path) -> Fault | None
             f"as with docker run {_CONTAINER_OPTIONS[backend]}."
         ),
     )
+
+
+def _only_says_no_gpu(message: str) -> bool:
+    return bool(_NO_GPU.search(message)) and not re.search(f"{_LOST}|version mismatch", message, re.IGNORECASE)
 
 
 def _is_card(backend: Backend, path: Path) -> bool:

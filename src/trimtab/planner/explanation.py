@@ -4,6 +4,7 @@ from trimtab.core.fast_paths import describe_faults
 from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.core.text import format_bytes, plural
+from trimtab.core.user_cache import cache_folder
 from trimtab.planner.prediction import Predictor
 
 _OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "idle weights"}
@@ -39,7 +40,7 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
     problem, layout = predictor.problem, predictor.layout
     lines = [] if fits else _assumptions(predictor)
     if problem.faults:
-        lines.append(describe_faults(problem.faults))
+        lines.append(f"{describe_faults(problem.faults)} To check again, delete {cache_folder()}.")
     lines += _slow_paths(predictor)
     if untraceable:
         lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")

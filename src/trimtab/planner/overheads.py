@@ -104,12 +104,22 @@ def staging_bytes(facts: Facts, target: Target) -> int:
     return max(quantizing, facts.staging_bytes) + _READ_BUFFER * target.shares_host_memory
 
 
+def _self_check_bytes(facts: Facts) -> int:
+    """The copies of the self-check's small model, and their gradients. They are freed before the weights load."""
+    width = min(facts.width, 512)
+    parameters = min(facts.layers, 6) * 5 * width**2
+    is_fully_tuned = 2 * facts.trainable > facts.parameters
+    return parameters * (48 if is_fully_tuned else 24)
+
+
 def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, *, graphs: bool = True) -> dict[str, int]:
     """Of one process, on its device."""
     lines = {}
     moving = usage.get("activations", 0) + usage.get("gradients", 0)
     if phase == "load":
         lines["weights being converted"] = staging_bytes(facts, target)
+    if phase == "load" and target.device is None:
+        lines["self-check"] = max(0, _self_check_bytes(facts) - usage["weights"])
     if target.device is None:
         buffers = min(facts.weight_bytes // 10, (36 + 8 * target.threads) * MIB)
         lines["compute kernels"] = 0 if phase == "load" else 14 * MIB + buffers

@@ -73,7 +73,12 @@ class Comparison:
         return next((difference for each in differences for difference in each), None)
 
     def _compare_learning(self, policy: Policy) -> Iterator[str]:
-        """The second pass takes the other branches of the code: activation checkpointing, and the entropy."""
+        """Three passes take the code's three routes: scoring alone, learning, and checkpointing with the entropy."""
+        with torch.no_grad():
+            scored = policy(self._samples, _TEMPERATURE).cpu()
+        error = _largest_difference(scored[:, None], self._expected[0].outputs)
+        if not _within_rounding(error, self._rounding):
+            yield f"the learner's log-probabilities differ from transformers' by {error:.2g}"
         for is_second, expected, rounded in zip((False, True), self._expected, self._rounded, strict=True):
             outputs = policy(self._samples, _TEMPERATURE, checkpointing=is_second, entropy=is_second)
             outputs = outputs.view(len(outputs), -1)

@@ -1,8 +1,8 @@
 """A small model with random weights that has another model's class and settings.
 
 The check must fit in the run's memory and take seconds, so it cannot hold the real model twice. The small one keeps
-what decides which code runs: the class, the head size, the ratio of query heads to KV heads, each type of layer, RoPE,
-biases, scales and activations.
+what decides which code runs: the class, the head size, grouped KV heads, each type of layer, RoPE, biases, scales and
+activations.
 """
 
 import math
@@ -22,8 +22,10 @@ CONTEXT = 256
 TEXT_TOKENS = 250
 """The ids below this one are ordinary text. Special tokens, such as an image's, are given the ids after it."""
 
-_LAYERS = 3
+_LAYERS = 6
+"""Enough for a model that treats every fourth or sixth layer differently."""
 _KV_HEADS = 2
+_WIDTH = 512
 _WINDOW = 23
 """Shorter than the check's sequences, so that a window which is ignored or off by one shows."""
 _SOFTCAP = 3.0
@@ -46,7 +48,7 @@ def small_config(model_type: str) -> Any:
     shape = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     if model_type == "gpt2":  # It has no grouped heads.
         shape = {"n_embd": 256, "n_head": 4}
-    return _shrink(AutoConfig.for_model(model_type, **shape))
+    return _shrink(AutoConfig.for_model(model_type, **shape), layers=2)
 
 
 def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -81,10 +83,10 @@ def build(config: Any, dtype: torch.dtype, attention: Any = "eager", weights: di
     return model.eval()
 
 
-def _shrink(original: Any) -> Any:
+def _shrink(original: Any, layers: int = _LAYERS) -> Any:
     config = deepcopy(original)
     text = config.get_text_config()
-    _shrink_decoder(text)
+    _shrink_decoder(text, layers)
     if hasattr(config, "vision_config"):
         _shrink_vision_encoder(config, text.hidden_size)
     for part in (config, text):
@@ -96,19 +98,20 @@ def _shrink(original: Any) -> Any:
     return config
 
 
-def _shrink_decoder(text: Any) -> None:
+def _shrink_decoder(text: Any, layers: int) -> None:
     if layer_types := getattr(text, "layer_types", None):
-        first = layer_types[: _LAYERS - 1]
+        first = layer_types[: layers - 1]
         later = [kind for kind in dict.fromkeys(layer_types) if kind not in first]
-        text.layer_types = first + (later or layer_types[_LAYERS - 1 : _LAYERS])
-    text.num_hidden_layers = len(text.layer_types) if layer_types else min(_LAYERS, text.num_hidden_layers)
+        text.layer_types = first + (later or layer_types[layers - 1 : layers])
+    text.num_hidden_layers = len(text.layer_types) if layer_types else min(layers, text.num_hidden_layers)
 
     heads = text.num_attention_heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
-    if kv_heads > _KV_HEADS:
-        text.num_attention_heads = heads // kv_heads * _KV_HEADS
-        text.hidden_size = text.hidden_size // heads * text.num_attention_heads
-        _set_if_present(text, "num_key_value_heads", _KV_HEADS)
+    width_per_head, kept_kv_heads = text.hidden_size // heads, min(kv_heads, _KV_HEADS)
+    group_size = min(heads // kv_heads, max(2, _WIDTH // (kept_kv_heads * width_per_head)))
+    text.num_attention_heads = kept_kv_heads * group_size
+    text.hidden_size = text.num_attention_heads * width_per_head
+    _set_if_present(text, "num_key_value_heads", kept_kv_heads)
 
     # The remainders stay, so that a kernel's code for a last, partial tile runs here if it would in the run.
     text.vocab_size = 384 + text.vocab_size % 64

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -24,7 +25,7 @@ from trimtab.hardware.machine import Device
 from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.comparison import Comparison
 
-TIME_LIMIT_SECONDS = 300.0
+TIME_LIMIT_SECONDS = 180.0
 """It includes importing torch, perhaps from a cold network disk."""
 _PROGRAM = (sys.executable, "-P", "-m", "trimtab.selfcheck.trials")
 
@@ -34,8 +35,8 @@ class Failure:
     """Why a trial did not pass."""
 
     kind: Literal["wrong", "crashed", "no_reference", "out_of_memory"]
-    """wrong: a path disagreed or raised. crashed: the child process died or hung. no_reference: the stock model did
-    not run, so there is nothing to compare with."""
+    """wrong: a path disagreed or raised. crashed: the child process died or hung, or the system refused a call.
+    no_reference: the stock model did not run, so there is nothing to compare with."""
     reason: str
 
 
@@ -48,13 +49,15 @@ class Trials:
     """None is the CPU."""
     memory_cap: int | None = None
     """The bytes that torch may take of a GPU."""
+    in_this_process: bool = False
+    """Whether trials on a GPU do without a child process too."""
 
     def __post_init__(self) -> None:
         self._comparisons: dict[int, Comparison] = {}
 
     def run(self, paths_off: tuple[str, ...]) -> Failure | None:
         """None if every case agrees with the stock model while all other paths are on."""
-        return self.run_in_child(paths_off) if self.device else self.run_here(paths_off)
+        return self.run_in_child(paths_off) if self.device and not self.in_this_process else self.run_here(paths_off)
 
     def run_here(self, paths_off: tuple[str, ...]) -> Failure | None:
         with (
@@ -64,7 +67,9 @@ class Trials:
             warnings.catch_warnings(action="ignore"),
         ):
             for number, case in enumerate(self.cases):
-                if failure := self._compare(number, device, paths_off):
+                with _without_onednn() if device == "cpu" and case.usage.dtype != "float32" else nullcontext():
+                    failure = self._compare(number, device, paths_off)
+                if failure:
                     which = f", on a {case.config.model_type} model under {case.usage.method}"
                     return replace(failure, reason=failure.reason + which) if len(self.cases) > 1 else failure
         return None
@@ -80,23 +85,31 @@ class Trials:
             raised = f"{type(error).__name__} ({excerpt(first_line(error), 160)})"
             if number not in self._comparisons:
                 return Failure("no_reference", f"the stock model to compare with raised {raised}")
-            return Failure("wrong", f"it raised {raised}")
+            return Failure("crashed" if isinstance(error, OSError) else "wrong", f"it raised {raised}")
         return Failure("wrong", reason) if reason else None
 
     def run_in_child(self, paths_off: tuple[str, ...]) -> Failure | None:
         with tempfile.TemporaryDirectory() as folder:
-            request = Path(folder, "trial.pickle")
+            request, answer = Path(folder, "trial.pickle"), Path(folder, "failure.json")
             request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), paths_off)))
             try:
-                answer = json.loads(tools.run([*_PROGRAM, str(request)], TIME_LIMIT_SECONDS).splitlines()[-1])
+                tools.run([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
             except tools.ToolHungError:
                 return Failure("crashed", f"its check did not finish in {TIME_LIMIT_SECONDS:g} s")
             except tools.ToolError as error:
                 return Failure("crashed", f"its check crashed ({str(error).rstrip('.')})")
-        return answer and Failure(**answer)
+            if not answer.exists():
+                return Failure("crashed", "its check ended without an answer")
+            fields = json.loads(answer.read_bytes())
+        return Failure(**fields) if fields else None
+
+
+def _without_onednn() -> AbstractContextManager[None]:
+    """oneDNN keeps code for each shape of 16-bit product for good. The check's would cost the run about 90 MiB."""
+    return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
 
 
 if __name__ == "__main__":
     trials, off = pickle.loads(Path(sys.argv[1]).read_bytes())
     failure = trials.run_here(off)
-    print("\n" + json.dumps(failure and asdict(failure)))
+    Path(sys.argv[2]).write_text(json.dumps(failure and asdict(failure)), encoding="utf-8")

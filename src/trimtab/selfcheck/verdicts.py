@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from trimtab.core.errors import first_line
@@ -18,6 +17,7 @@ from trimtab.planner.cache import digest, versioned_folder
 from trimtab.planner.problem import Problem
 from trimtab.planner.questions import Subject
 from trimtab.selfcheck.case import Usage, why_unused
+from trimtab.selfcheck.stock_code import is_patched, modeling_sources
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ def with_known_faults(problem: Problem, machine: Machine) -> Problem:
 
 
 def _check(
-    subject: Subject, usage: Usage, machine: Machine, device: Device | None, cap: int | None, file: Path
+    subject: Subject, usage: Usage, machine: Machine, device: Device | None, cap: int | None, file: Path | None
 ) -> dict[str, str]:
-    """The reason for each path that fails. A crash or a hang may not happen again, so it is not cached."""
+    """The reason for each path that fails. A crash, a hang or the system's error may not recur, so it is not cached."""
     from trimtab.hardware.memory import return_free_memory
     from trimtab.models.architecture import read_architecture
     from trimtab.selfcheck.diagnosis import find_failures
@@ -88,44 +88,42 @@ def _check(
     except Exception as error:  # A later transformers may have changed the config's fields.
         return {"tree_attention": f"no small model to check could be made from the config ({first_line(error)[:160]})"}
     paths = [name for name in PATHS if not why_unused(name, case, device, machine.host)]
-    failures = find_failures(Trials([case], device, cap), [name for name in paths if name not in subject.paths_off])
+    paths = [name for name in paths if name not in subject.paths_off]
+    # A child process would not have this one's patches.
+    failures = find_failures(Trials([case], device, cap, in_this_process=file is None), paths)
     gc.collect()  # The small models refer to themselves, and the real one needs their room.
     return_free_memory()
     reasons = {path: failure.reason for path, failure in failures.items()}
-    if not subject.paths_off and all(failure.kind == "wrong" for failure in failures.values()):
+    if file and not subject.paths_off and all(failure.kind == "wrong" for failure in failures.values()):
         with suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(reasons), encoding="utf-8")
     return reasons
 
 
-def _read(file: Path) -> dict[str, str] | None:
+def _read(file: Path | None) -> dict[str, str] | None:
     """None if there is no verdict, or it is damaged."""
-    with suppress(OSError, ValueError):
-        reasons = json.loads(file.read_bytes())
+    with suppress(OSError, ValueError, RecursionError):
+        reasons = file and json.loads(file.read_bytes())
         if isinstance(reasons, dict) and reasons.keys() <= PATHS.keys():
             return {path: str(reason) for path, reason in reasons.items()}
     return None
 
 
-def _cache_file(subject: Subject, usage: Usage, machine: Machine, device: Device | None) -> Path:
-    """The folder's name stands for trimtab's source and the versions of torch, transformers and peft."""
+def _cache_file(subject: Subject, usage: Usage, machine: Machine, device: Device | None) -> Path | None:
+    """None if this process has patched the model's code, since a verdict then holds for no other.
+
+    The folder's name stands for trimtab's source and the versions of torch, transformers and peft.
+    """
     config = read_json(subject.files.root.folder / "config.json")
+    if is_patched(config):
+        return None
     hardware = (device.backend, device.name, device.compute_capability) if device else None
     key = digest(
         config,
         usage,
         (hardware, machine.host.processor, machine.host.instructions),
         (sorted(machine.versions.items()), version_of("bitsandbytes"), version_of("triton")),
-        _modeling_sources(config),
+        modeling_sources(config),
     )
     return versioned_folder() / f"self-check-{key}.json"
-
-
-def _modeling_sources(config: Mapping[str, object]) -> list[bytes]:
-    """The model class's own source, which changes under one version number in an installation from git."""
-    spec, text = find_spec("transformers"), config.get("text_config")
-    models = Path(spec.origin).parent / "models" if spec and spec.origin else Path()
-    types = [str(part.get("model_type")) for part in (config, text) if isinstance(part, Mapping)]
-    names = [name.removesuffix("_text") for name in types if name.isidentifier()]
-    return [file.read_bytes() for name in names for file in models.glob(f"{name}/modeling_{name}.py")]
