@@ -110,3 +110,10 @@ def test_a_key_that_could_not_work_is_refused_and_leaves_nothing(recipe, changes
     with pytest.raises(trimtab.InputError, match=message):
         trimtab.train(recipe(**changes))
     assert not Path("run").exists()
+
+
+def test_a_run_that_ends_on_a_gradient_that_is_not_finite_says_so(recipe):
+    rows = [{"prompt": f"Row {n}", "completion": "a"} for n in range(4)]
+    sft = {"reward": None, "sampling": None, "algorithm": {"name": "sft", "group_size": None}}
+    result = trimtab.train(recipe(data={"train": rows}, optimizer={"lr": 1e30}, run={"steps": 3}, **sft))
+    assert any("may have diverged" in warning for warning in result.warnings)

@@ -119,3 +119,10 @@ def test_a_run_folder_calls_no_server_and_reads_no_variable_without_consent(rewa
     YAML().dump(dict(stored) | {"reward": [reward]}, Path("run/recipe.yaml"))
     with pytest.raises(trimtab.InputError, match=f"{named}.* came with the run folder"):
         evaluate("run")
+
+
+@pytest.mark.parametrize("name", ["openai_key", "judge_key", "grader_token"])
+def test_an_argument_that_is_named_like_a_key_and_looks_random_is_a_credential(name):
+    arguments = {name: "Zq81kd02Mx7bTr55aLw9Pe3Vn6Hs4Yc", "answer_key": "solution", "eos_token": "</s>"}
+    stored = without_credentials({"reward": [{"use": "score.py:score", "args": arguments}]})["reward"][0]["args"]
+    assert stored == arguments | {name: f"${{TRIMTAB_REWARD_0_ARGS_{name.upper()}}}"}

@@ -144,3 +144,30 @@ def test_json_ignores_the_nulls_with_which_parquet_pads_an_answer():
     assert valid_json('{"name": "Ada", "pets": [{"cat": 1}], "age": 3}', answer) == 0
     assert valid_json('{"pets": [{"cat": 1}]}', answer) == 0
     assert valid_json("{}", '{"name": null}') == valid_json('{"a": 1, "a": 2}', {"a": 2}) == 0
+
+
+@pytest.mark.parametrize(
+    ("reward", "completion", "answer", "score"),
+    [
+        (contains, "On July 20, 1969.", 1969, 1),
+        (contains, "In 1969, 3 men flew.", 1969, 1),
+        (contains, "It is 3, 4 or 5.", 3, 0),
+        (contains, "It is 4 million", 4, 0),
+        (contains, "It is 3-4", 3, 0),
+        (contains, "A, B, C, D", "C", 0),
+        (contains, "A, B and C", "A", 0),
+        (contains, "It is C, I think.", "C", 1),
+        (contains, "yes/no", "no", 0),
+        (contains, "yes/no", "yes", 0),
+        (contains, "C++", "C", 0),
+        (math_answer, r"\boxed{5\text{ thousandths}}", "5", 0),
+        (math_answer, "The answer is 5 squared.", "5", 0),
+        (math_answer, "The answer is 2 and a half.", "2", 0),
+        (math_answer, "The answer is 2 and a half.", "2.5", 1),
+        (math_answer, r"\boxed{\textbf{(C) } 12}", "C", 1),
+        (math_answer, r"\boxed{\textbf{(B) } 12}", "C", 0),
+        (math_answer, r"\boxed{(C) \text{ or } (D)}", "C", 0),
+    ],
+)
+def test_the_words_around_a_value_decide_whether_it_is_the_answer(reward, completion, answer, score):
+    assert reward(completion, answer) == score

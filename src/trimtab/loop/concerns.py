@@ -33,6 +33,7 @@ class Concerns:
     def by_kind(self) -> dict[str, str]:
         signal, found = self.signal, {"cut off": self.trends.cut_off(), "overfitting": self._overfitting}
         found["reward failures"] = self.trends.reward_failures()
+        found["divergence"] = self.trends.divergence()
         if signal and signal.lowest is not None and signal.highest is not None:
             found["collapse"] = self.trends.collapse(signal.lowest, signal.highest)
         return (signal.concerns() if signal else {}) | {kind: text for kind, text in found.items() if text}

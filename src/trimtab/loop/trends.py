@@ -23,9 +23,11 @@ class Trends:
         self._curves: dict[str, dict[int, float]] = defaultdict(dict)
         self.failures = {"reward_errors": 0, "unscored": 0} if shown.tokens == "completion_tokens" else {}
         """Totals over the run's training steps, by their names in the metrics and the summary."""
+        self._skipped_in_last_step = 0
 
     def observe(self, metrics: Metrics) -> None:
         self._step = metrics["step"]
+        self._skipped_in_last_step = metrics.get("skipped_updates") or 0
         for key in self.failures:
             self.failures[key] += metrics.get(key) or 0
         for key in (self._shown.goal, "entropy", "truncated_share", "turns"):
@@ -44,6 +46,14 @@ class Trends:
         return (
             f"Rewards have failed {plural(errors, 'time')} in training{left_out}. The log has the first failure of "
             "each kind. Unless the completions are at fault, mend the reward or raise its timeout_seconds."
+        )
+
+    def divergence(self) -> str | None:
+        if not self._skipped_in_last_step:
+            return None
+        return (
+            f"The gradient was not finite in the latest step, {self._step}, so the model may have diverged. "
+            "Do not use it without checking its answers. In a new run, lower optimizer.lr."
         )
 
     def cut_off(self) -> str | None:

@@ -127,4 +127,5 @@ def _holds_only_a_credential(text: str, place: tuple[str, ...], of_server: str |
         option = previous if isinstance(previous, str) and previous.startswith("-") else ""
         return bool(re.fullmatch(_SERVER_NAME, option.lower()[-100:])) and not text.startswith("-")
     could_be_a_token = name in ("token", "key", "auth") and bool(re.fullmatch(r"(?=.*[0-9-])[\w.~+/=-]{12,}", text))
-    return could_be_a_token or bool(re.fullmatch(_ARGUMENT_NAME, name))
+    is_a_random_key = bool(re.fullmatch(_SERVER_NAME, name) and _RANDOM_VALUE.match(text))
+    return could_be_a_token or is_a_random_key or bool(re.fullmatch(_ARGUMENT_NAME, name))

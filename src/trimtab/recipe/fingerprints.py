@@ -4,6 +4,7 @@ import dis
 import hashlib
 import os
 import random
+import re
 import site
 import sys
 import sysconfig
@@ -13,9 +14,11 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from trimtab.recipe.user_code import loaded_file
+from trimtab.recipe.user_code import loaded_constants, loaded_file
 from trimtab.recipe.user_sources import Source, UserFile, read_user_file
 
+_VARIABLE_READ = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)""")
+_CREDENTIAL = re.compile(r"(?i)(?:api_?key|_token|secret|password)$")
 _DEEPEST = 60
 _TENSOR_SAMPLE = 2**16
 # Their state differs from process to process, and says nothing about the code.
@@ -26,12 +29,17 @@ def code_fingerprint(use: Any, key: str) -> str:
     """Return the digest of a `file.py:function` reference, or of a callable or class.
 
     For a reference, it covers the function's name, the file and the local modules that it imports, as this process
-    last loaded them, but not where they lie. `key` names the recipe key in errors. For a callable, see `fingerprint`.
+    last loaded them, but not where they lie. It also covers the environment variables that they name, and the values
+    that the file defined as it loaded. `key` names the recipe key in errors. For a callable, see `fingerprint`.
     """
     if not isinstance(use, str):
         return fingerprint(use)
     file, _, name = use.rpartition(":")
-    return fingerprint([name, _texts(loaded_file(Path(file), key))])
+    source, modules = _texts(loaded_file(Path(file), key))
+    variables = {found.decode() for text in (source, *modules.values()) for found in _VARIABLE_READ.findall(text)}
+    settings = {f"${each}": os.environ.get(each) for each in variables} | dict(loaded_constants(Path(file)))
+    # A new key for the same service is no change to the code.
+    return fingerprint([name, source, modules, {k: v for k, v in settings.items() if not _CREDENTIAL.search(k)}])
 
 
 def fingerprint(value: Any) -> str:

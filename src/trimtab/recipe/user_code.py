@@ -1,10 +1,13 @@
 """Functions that a recipe names as `file.py:function`."""
 
+import hashlib
 import inspect
+import json
 import sys
 import traceback
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +17,7 @@ from trimtab.recipe.user_sources import UserFile, add_to_path, pin, read_user_fi
 
 _loaded: dict[Path, UserFile] = {}
 _kept: dict[Path, UserFile] = {}
+_constants: dict[Path, dict[str, str]] = {}
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
@@ -40,6 +44,11 @@ def user_traceback(error: BaseException) -> str:
 def loaded_file(path: Path, key: str) -> UserFile:
     """Return the file as this process last loaded it. One that has not been loaded is read now, and not run."""
     return _loaded.get(path.absolute()) or _read(path.absolute(), key)
+
+
+def loaded_constants(path: Path) -> Mapping[str, str]:
+    """Return digests of the numbers, texts and tables that the file defined as it loaded, perhaps from other files."""
+    return _constants.get(path.absolute(), {})
 
 
 def loaded_files() -> dict[Path, UserFile]:
@@ -81,4 +90,15 @@ def _load_module(path: Path, key: str) -> ModuleType:
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise InputError(f"{key}: {path} failed when it was loaded:\n{user_traceback(error)}") from None
+        _constants[path] = _plain_values(module)
     return sys.modules[name]
+
+
+def _plain_values(module: ModuleType) -> dict[str, str]:
+    """A digest of each global that JSON can hold."""
+    digests = {}
+    for name, value in vars(module).items():
+        if not name.startswith("__"):
+            with suppress(TypeError, ValueError, RecursionError):
+                digests[name] = hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    return digests

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from trimtab.rewards.final_answer import final_answer
+from trimtab.rewards.math_notation import CHANGES_THE_NUMBER, MAGNITUDES
 
 _NO_ANSWER: Any = object()
 _NUMBER = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}\b)?")
@@ -16,8 +17,17 @@ _LETTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7
 _OR_BEFORE = r"[\w*$\"',)] or (?:maybe |perhaps )?[*$\"'(]*\Z"
 _OR_AFTER = r"[*$\"',)]* or\b"
 # What makes a number part of a larger one, or one of a list, when it stands before it and after it.
-_JOINED_BEFORE = re.compile(rf"(?:{_LETTER}|\d[.,/:]|[\^√]\{{?|\d[,;]?\s+|\d,? and |{_OR_BEFORE})\Z")
-_JOINED_AFTER = re.compile(rf"[.,/:]\d|\^|[,;]?[ ]+-?\d|\n-?\d+(?:\n|\Z)|,? and -?\d+\b(?! [a-z])|{_OR_AFTER}")
+_JOINED_BEFORE = re.compile(rf"(?:{_LETTER}|\d[-–.,/:]|[\^√]\{{?|\d[,;]?\s+|\d,? and |{_OR_BEFORE})\Z")
+_COUNTS_SOMETHING = r" (?!or\b|and\b|maybe\b|perhaps\b)[a-z]"
+_JOINED_AFTER = re.compile(
+    rf"[-–.,/:]\d|\^|;?[ ]+-?\d|,[ ]+-?\d++(?!{_COUNTS_SOMETHING})|\n-?\d+(?:\n|\Z)|,? and -?\d+\b(?! [a-z])"
+    rf"|{_OR_AFTER}| (?:{'|'.join(MAGNITUDES)}|{CHANGES_THE_NUMBER}|and a half)\b"
+)
+_DAY_OF_A_DATE = re.compile(r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.? \d\d?,? \Z")
+# What makes a word one of several offered, as in `yes/no` and `A, B, C`, or a part of a name such as `C++`.
+_OFFERED_BEFORE = re.compile(rf"{_OR_BEFORE}|\w/\Z")
+_OFFERED_AFTER = rf"{_OR_AFTER}|/\w|\+\+|#"
+_LIST_OF_LETTERS = re.compile(r"\b[A-Za-z]\b\)?(?:(?:[,;]? and |[,;] ?)\(?[A-Za-z]\b(?!'| (?!and\b)[a-z])\)?)+")
 
 
 def exact(completion: str, answer: Any, ignore_case: bool = False) -> float | None:
@@ -110,7 +120,8 @@ def _has_number(text: str, number: Decimal) -> bool:
     for found in _NUMBER.finditer(text):
         before = text[max(0, found.start() - 20) : found.start()]
         value = -_decimal(found[0]) if before.endswith("-$") else _decimal(found[0])
-        if value == number and not (_JOINED_BEFORE.search(before) or _JOINED_AFTER.match(text, found.end())):
+        is_joined_before = _JOINED_BEFORE.search(before) and not _DAY_OF_A_DATE.search(before)
+        if value == number and not (is_joined_before or _JOINED_AFTER.match(text, found.end())):
             return True
     return False
 
@@ -118,9 +129,11 @@ def _has_number(text: str, number: Decimal) -> bool:
 def _has_words(text: str, words: str) -> bool:
     start = rf"(?<!{_LETTER})" if re.match(_LETTER, words[0]) else ""
     end = rf"(?!{_LETTER}|[.,]\d)" if words[-1].isdigit() else rf"(?!{_LETTER})" if re.match(_LETTER, words[-1]) else ""
+    if len(words) == 1:
+        text = _LIST_OF_LETTERS.sub("", text)
     return any(
-        not re.search(_OR_BEFORE, text[max(0, found.start() - 20) : found.start()])
-        for found in re.finditer(rf"{start}{re.escape(words)}{end}(?!{_OR_AFTER})", text)
+        not _OFFERED_BEFORE.search(text[max(0, found.start() - 20) : found.start()])
+        for found in re.finditer(rf"{start}{re.escape(words)}{end}(?!{_OFFERED_AFTER})", text)
     )
 
 

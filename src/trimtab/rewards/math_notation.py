@@ -8,6 +8,8 @@ FUNCTIONS = r"sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|csc|sec(?
 GROUPED_NUMBER = r"[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)|[1-9]\d?(?:,\d\d)+,\d{3}(?!,?\d)"
 """With commas between thousands, or as Indian English groups digits."""
 MAGNITUDES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+CHANGES_THE_NUMBER = r"squared|cubed|factorial|(?:fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths"
+"""Words after which a number is no longer the value."""
 
 _UNIT_NAMES = """
     mm millimeter millimetre; cm centimeter centimetre; m meter metre; km kilometer kilometre; nm; inch inches;
@@ -61,6 +63,7 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?! ?\d)": lambda found: found[0].replace(" ", ""),
         r"\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])|\\!": "",
         r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~": " ",
+        r"(?<![\d.])(\d+) and a half\b": r"\1.5",
         r"\\varnothing": r"\\emptyset",
         r"(?<=\d) *(?:\\Omega|Ω)": " ohm",
         r"(?<=\d) *(?:\\mu|[μµ]) ?(?=\\text|[a-zA-Z])": " micro ",

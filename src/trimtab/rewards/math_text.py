@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trimtab.rewards.math_notation import (
+    CHANGES_THE_NUMBER,
     FUNCTIONS,
     GROUPED_NUMBER,
     MAGNITUDES,
@@ -41,7 +42,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _UNIT_AFTER = re.compile(
-    rf"(?: (?:{'|'.join(MAGNITUDES)})\b)?"
+    rf"(?: (?:{'|'.join(MAGNITUDES)}|{CHANGES_THE_NUMBER})\b)?"
     rf"(?: ?(?:(?:square|sq\.?|cubic) )?(?:{_UNIT})(?![a-zA-Z])(?:\^\{{?-?\d\}}?)?(?:/[a-z]+(?:\^\{{?\d\}}?)?)?)?"
 )
 _NOT_ANSWERS = re.compile(

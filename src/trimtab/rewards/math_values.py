@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from trimtab.rewards.math_notation import (
+    CHANGES_THE_NUMBER,
     FUNCTIONS,
     GROUPED_NUMBER,
     MAGNITUDES,
@@ -43,7 +44,8 @@ _LEAD = re.compile(
 _UNIT = re.compile(
     r"(?<=[\d})i°])(?P<unit> *° ?[CF]?| *[a-zA-Z\u4e00-\u9fff](?:[a-zA-Z\u4e00-\u9fff ./'-]|\^\{?-?\d\}?|\\cdot)*)$"
 )
-_CHANGES_THE_VALUE = re.compile(rf"\b(?:{FUNCTIONS}|squared|cubed|factorial|dozen|not|wrong|incorrect|infinity)\b")
+_CHANGES_THE_VALUE = re.compile(rf"\b(?:{FUNCTIONS}|{CHANGES_THE_NUMBER}|dozen|not|wrong|incorrect|infinity)\b")
+_CHOICE_WITH_VALUE = re.compile(r"\( ?([A-E]) ?\)(?!.*\b[A-E]\b).+")
 _RELATION = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])|\\[lg]t\b")
 
 
@@ -70,6 +72,8 @@ def same_answer(expected: str, given: str) -> bool:
     if "." in expected and "," not in expected:  # Then the comma of 2,74 is a decimal one.
         given = re.sub(r"^(-?\d+),(\d\d?)(?![\d,.])", r"\1.\2", given)
     if _as_words(expected) == _as_words(given):
+        return True
+    if (choice := _CHOICE_WITH_VALUE.fullmatch(given)) and _as_words(expected) == choice[1].casefold():
         return True
     (expected_brackets, wanted), (given_brackets, offered) = _elements(expected), _elements(given)
     if len(offered) > _MOST_VALUES + len(wanted):
