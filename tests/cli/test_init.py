@@ -174,5 +174,5 @@ def test_a_model_too_large_for_lora_gets_four_bits():
 
 @pytest.mark.slow
 def test_when_no_preset_fits_the_planners_suggestions_are_shown(capsys):
-    assert init_large("cpu-4gb") == 3
+    assert init_large("cpu-5gb") == 3
     assert "  tuning.dtype=bfloat16" in capsys.readouterr().err and not Path("recipe.yaml").exists()
