@@ -254,3 +254,11 @@ def test_stock_loads_keep_the_soft_cap_on_attention(tiny, monkeypatch, to):
         assert export(to) == 0
         model = run_lines(Path("out/README.md").read_text(), "model = ", "out")
     assert torch.allclose(logits(model), logits(stock), atol=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first_share", "is_learned"), [(None, True), (0.4, False)])
+def test_a_score_on_rows_that_an_earlier_stage_learned_is_labelled(sft, first_share, is_learned):
+    trimtab.train(sft(run={"dir": "first"}, data={"eval": first_share}))
+    trimtab.train(sft(model="first/model", data={"eval": 0.4}))
+    assert summary()["eval_on_training_rows"] is is_learned

@@ -1,11 +1,13 @@
 """Held-out rows never reach training, whatever way they were named or repeated."""
 
 import random
-from array import array
 
 import pytest
 
-from trimtab.data.splits import InputHashes, split_rows
+from trimtab import Recipe
+from trimtab.api.inputs import scorer_for, surveyed
+from trimtab.data.input_hashes import InputHashes, only_turn
+from trimtab.data.splits import split_rows
 from trimtab.recipe.data_keys import Data
 from trimtab.rollout.survey import Survey
 
@@ -47,8 +49,10 @@ def test_rows_with_the_same_input_fall_on_one_side(kind, rule):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_share_is_met_as_nearly_as_whole_inputs_allow(seed):
     draw = random.Random(seed)
-    inputs = array("q", [int(draw.paretovariate(0.4)) for _ in range(300)])
-    found = split_rows(Data(train="rows", eval=0.2), InputHashes(inputs, inputs), None)
+    inputs, hashes = [int(draw.paretovariate(0.4)) for _ in range(300)], InputHashes()
+    for given in inputs:
+        hashes.append(only_turn(given))
+    found = split_rows(Data(train="rows", eval=0.2), hashes, None)
     train, held = numbers(found.train), numbers(found.held_out)
     assert sorted(train + held) == list(range(300))
     assert not {inputs[number] for number in train} & (distinct := {inputs[number] for number in held})
@@ -93,3 +97,70 @@ def test_a_stored_run_keeps_its_rows_and_their_order_and_its_leak_is_marked():
     assert found.held_out_is_trained_on
     found = split([{"prompt": "A"}, {"prompt": "B"}], [{"prompt": "A"}], **stored)
     assert (numbers(found.train), found.held_out_is_trained_on) == ([0, 1], True)
+
+
+def chat(*texts, unlearned=()):
+    return {"messages": [turn | {"weight": 0} if n in unlearned else turn for n, turn in enumerate(turns(*texts))]}
+
+
+def transcript(question, chosen, rejected):
+    start = f"\n\nHuman: {question}\n\nAssistant: "
+    return {"chosen": start + chosen, "rejected": start + rejected}
+
+
+SAME_INPUTS = {
+    "longer": ("sft", lambda q: chat("Hi", "Hello", q, "A", "Thanks", "OK"), lambda q: chat("Hi", "Hello", q, "A")),
+    "shorter": ("sft", lambda q: chat("Hi", "Hello", q, "A"), lambda q: chat("Hi", "Hello", q, "A", "Thanks", "OK")),
+    "flagged": ("sft", lambda q: chat(q, "A", "More", "B"), lambda q: chat(q, "A", "More", "B", unlearned=[1])),
+    "context": ("sft", lambda q: chat(q, "A", "More", "B", unlearned=[1]), lambda q: chat(q, "A")),
+    "prompt": ("rl", lambda q: chat(q, "A", "More"), lambda q: {"prompt": q}),
+    "texts": ("dpo", lambda q: transcript(q, "I am good", "I am bad"), lambda q: transcript(q, "Sure", "No")),
+}
+
+
+@pytest.mark.parametrize(("kind", "one", "other"), SAME_INPUTS.values(), ids=SAME_INPUTS)
+def test_a_held_out_conversation_is_not_trained_on_in_another_form(kind, one, other):
+    rows, others = ([form(f"Q{number}") for number in range(12)] for form in (one, other))
+    found = split(rows, others[:4], kind)
+    assert (numbers(found.train), found.held_out_is_trained_on) == (list(range(4, 12)), False)
+    found = split(rows + others, 0.25, kind)
+    train, held = ({number % 12 for number in numbers(part)} for part in (found.train, found.held_out))
+    assert (len(train), len(held), train & held) == (9, 3, set())
+
+
+@pytest.mark.parametrize("job", [{"algorithm": {"name": "sft"}}, {"reward": "exact"}])
+def test_the_recipes_system_prompt_is_part_of_the_input(job):
+    rows = [{"prompt": f"Q{number}", "answer": "A"} for number in range(3)]
+    data = {"train": rows, "eval": [rows[0] | {"system": "Be brief."}, rows[1] | {"system": "Be kind."}]}
+    recipe = Recipe(model="any/model", data=data, chat={"system": "Be brief."}, **job)
+    train, held_out = (survey.index.inputs for survey in surveyed(recipe, scorer_for(recipe)))
+    assert numbers(split_rows(recipe.data, train, held_out).train) == [1, 2]
+
+
+def test_few_shot_examples_do_not_make_rows_one():
+    rows = [chat(f"Example {number % 2}", "Yes", "Another", "No", f"Q{number}", "A") for number in range(40)]
+    found = split(rows, 0.1, "sft")
+    assert (len(found.train), len(found.held_out), found.warning) == (36, 4, None)
+    prompts = [chat(f"Example {number % 20}", "Yes", f"Q{number}") for number in range(50)]
+    assert len(split(prompts[:40], prompts[40:]).train) == 40
+
+
+def test_a_row_that_is_only_the_opening_of_others_is_not_held_out_unnoticed():
+    rows = [chat("Hi", "Hello", f"Q{number}", "A") for number in range(9)]
+    for place in range(10):
+        assert place not in numbers(split([*rows[:place], chat("Hi", "Hello"), *rows[place:]], 0.5, "sft").held_out)
+    assert split(rows, [chat("Hi", "Hello")], "sft").held_out_is_trained_on
+
+
+def test_a_share_that_is_missed_by_far_is_reported():
+    found = split([{"prompt": f"Q{number % 2}"} for number in range(40)], 0.1)
+    assert "asks for 4 rows, and holds out 20 of 40" in found.warning
+
+
+def test_answers_to_one_prompt_are_held_out_by_their_text():
+    rows = [{"prompt": "Write a poem", "completion": f"Poem {number % 20}"} for number in range(40)]
+    found = split(rows, 0.2, "sft")
+    train, held = ({number % 20 for number in numbers(part)} for part in (found.train, found.held_out))
+    assert (len(held), train & held, found.held_out_is_trained_on) == (4, set(), False)
+    assert len(set(found.held_out_inputs)) == 4
+    assert split(rows, rows, "sft").held_out_is_trained_on

@@ -11,6 +11,7 @@ from tests.envs_support import spelt
 from tests.runs_support import lines, summary
 from tests.templates_support import codec_under, settle, shown
 from trimtab import InputError
+from trimtab.api.inputs import scorer_for, surveyed
 from trimtab.models.codec import Codec
 from trimtab.models.dialogue import Dialogue
 from trimtab.rollout import survey
@@ -230,7 +231,7 @@ FORMATTED = f"<|im_start|>user\nQ<|im_end|>\n{ASK}"
         ("qwen2_5", "sft", {"text": "T", "system": "S"}, '"system"', {"ignore": "system"}),
         ("qwen2_5", "rl", {"prompt": "Q", "choices": ["x"]}, '"choices"', {"columns": {"prompt_suffix": "choices"}}),
         ("qwen2_5", "rl", {"prompt": [said("system", "S"), Q], "system": "T"}, '"system"', {"ignore": "system"}),
-        ("qwen2_5", "rl", {"prompt": "Q", "messages": [Q, A, Q, A]}, "turns", {"columns": {"messages": "messages"}}),
+        ("qwen2_5", "rl", {"prompt": "P", "messages": [Q, A, Q, A]}, "turns", {"columns": {"messages": "messages"}}),
         ("qwen2_5", "rl", {"prompt": FORMATTED, "system": "S"}, "chat format", {"ignore": "system"}),
         ("qwen2_5", "rl", {"prompt": "Q", "enable_thinking": False}, "enable_thinking", {"ignore": "enable_thinking"}),
         ("qwen2_5", "rl", {"messages": [Q, A], "answer": 4}, '"messages"', {"columns": {"prompt": "messages"}}),
@@ -309,3 +310,35 @@ def test_a_run_samples_from_all_of_a_row_and_keeps_held_out_rows_out(recipe):
     assert set(asked) == {f"Calm[S][Q{n}]" for n in range(4)}
     assert {line["task_id"] for line in lines("samples")} == {"r2", "r3"}
     assert summary()["rows"] == {"train": 2, "eval": 2, "dropped": 2}
+
+
+def test_rl_names_the_columns_that_reach_neither_the_model_nor_a_reward():
+    row = {"question": "Q", "A": "One", "B": "Two", "Level": 1, "answer": "A"}
+    recipe = trimtab.Recipe(model="any/model", data={"train": [row]}, reward=lambda completion, level: 1.0)
+    assert list(surveyed(recipe, scorer_for(recipe))[0].reader.unused_columns) == ["A", "B"]
+
+
+@pytest.mark.parametrize(("column", "skips"), [("train", False), ("Use for training", False), ("skip", True)])
+@pytest.mark.parametrize("kind", [*ENDINGS, "text"])
+def test_a_flag_that_may_say_not_to_learn_a_row_is_refused(qwen, kind, column, skips):
+    row, kind = ({"text": "T"}, "sft") if kind == "text" else ({"prompt": "Q"} | ENDINGS[kind], kind)
+    with pytest.raises(InputError, match=f'"{column}" is {skips}, which may say not to learn'):
+        settle(qwen, [row | {column: skips}], kind)
+    assert len(settle(qwen, [row | {column: not skips}, row | {column: "Express"}], kind).train) == 2
+    assert len(settle(qwen, [row | {column: skips}], kind, ignore=[column]).train) == 1
+
+
+def test_a_messages_metadata_is_accepted_and_not_shown(qwen):
+    notes = {"language": "English", "redacted": False, "toxic": False, "country": "Peru", "turn_identifier": 7}
+    assert shown(qwen, {"messages": [Q | notes, A | notes]}) == shown(qwen, {"messages": [Q, A]})
+
+
+def test_a_conversation_beside_a_prompt_for_rl_may_go_on_from_it(qwen):
+    more = [said("user", "More"), A]
+    assert settle(qwen, [{"prompt": "Q", "messages": [Q, A, *more]}], "rl").train[0].prompt == "Q"
+    for row in (
+        {"prompt": "More", "messages": [Q, A, *more]},
+        {"prompt": "Q", "messages": [said("system", "S"), Q, A]},
+    ):
+        with pytest.raises(InputError, match="has turns that the prompt lacks"):
+            settle(qwen, [row], "rl")

@@ -89,14 +89,14 @@ def acting_of(recipe: Recipe, environments: Environments) -> Acting | None:
 
 def surveyed(recipe: Recipe, scorer: Scorer, environments: Environments | None = None) -> Surveys:
     """`environments` learn of the servers that the rows name."""
-    named = _named_sources(recipe)
+    named, system = _named_sources(recipe), recipe.chat.system
     if (kind := recipe.algorithm.kind) in ("sft", "dpo"):
-        return [Survey(sources, recipe.data, key, kind) for key, sources in named.items()]
+        return [Survey(sources, recipe.data, key, kind, default_system=system) for key, sources in named.items()]
     environments = environments or environments_for(recipe)
     check = partial(environments.note, needs_reward=kind != "distill" and not recipe.reward)
     needs_prompt = environments.settings.use is None
     surveys = [
-        Survey(each, recipe.data, key, "rl", scorer, needs_prompt=needs_prompt, check=check)
+        Survey(each, recipe.data, key, "rl", scorer, needs_prompt=needs_prompt, check=check, default_system=system)
         for key, each in named.items()
     ]
     if recipe.env and not environments.are_used:

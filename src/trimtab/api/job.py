@@ -143,6 +143,8 @@ def announce(job: Job, planned: Planned) -> None:
         log.info("These columns have no role, so the model does not see them: %s.", ", ".join(tasks.unused_columns))
     for key, dropped in tasks.dropped.items():
         log.warning("%s: %s", key, describe_dropped(dropped))
+    if tasks.split_warning:
+        log.warning("%s", tasks.split_warning)
     if tasks.held_out is None:
         log.warning("Nothing is held out, so the run will report no score. Set data.eval to a file, or to 0.05.")
 

@@ -24,6 +24,7 @@ from trimtab.rollout.row_sets import ExampleSets
 from trimtab.rollout.source import RolloutSource
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.score_lines import ScoreLines
+from trimtab.runs.stages import stages_behind
 from trimtab.runs.trackers import Trackers
 
 
@@ -53,9 +54,16 @@ def evaluator_for(job: Job, loaded: Loaded) -> RecordedEvaluator | None:
     evaluator, tasks = _plain_evaluator(job, loaded), job.tasks
     if evaluator is None:
         return None
-    return RecordedEvaluator(
-        evaluator, score_record(job), tasks.held_out_inputs, on_training_rows=tasks.held_out_is_trained_on
-    )
+    is_trained_on = tasks.held_out_is_trained_on or _was_learned_by_an_earlier_stage(job)
+    return RecordedEvaluator(evaluator, score_record(job), tasks.held_out_inputs, on_training_rows=is_trained_on)
+
+
+def _was_learned_by_an_earlier_stage(job: Job) -> bool:
+    """Whether the held-out rows come from the training data of a run that made the starting model."""
+    data, start = job.recipe.data, job.problem.files.folder
+    share = (data.eval, data.hold_out) if isinstance(data.eval, float) else None
+    source = job.tasks.fingerprints["data.train" if share else "data.eval"]
+    return any(stage.has_learned(source, share) for stage in stages_behind(start))
 
 
 def _plain_evaluator(job: Job, loaded: Loaded) -> Evaluator | None:

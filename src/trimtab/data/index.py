@@ -12,10 +12,10 @@ from typing import Any, Generic, Protocol, TypeVar
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.core.text import plural
+from trimtab.data.input_hashes import InputHashes
 from trimtab.data.pictures import Album
 from trimtab.data.rows import RowReader
 from trimtab.data.sources import open_tables
-from trimtab.data.splits import InputHashes
 from trimtab.data.table import RowError, Skipped, Table
 from trimtab.recipe.data_keys import Data, Source
 from trimtab.recipe.user_code import load_function, user_traceback
@@ -79,7 +79,7 @@ class Index(Generic[T]):
                     if album.files:
                         self._image_checksums.extend([0] * (len(self) - len(self._image_checksums)) + [album.checksum])
                     self._locators.append(locator)
-                    self.inputs.append(*self._reader.input_hashes(item))
+                    self.inputs.append(self._reader.input_hashes(item))
         self.fingerprint = digest.hexdigest()[:16]
         if not self._locators:
             raise InputError(f"{key}: no usable row. {describe_dropped(self.dropped) or 'The data is empty.'}")

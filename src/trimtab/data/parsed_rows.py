@@ -1,11 +1,10 @@
 """What a row is once it has been read: a task for RL, a document, or one or two conversations."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.core.records import Message, Row, Task
-from trimtab.data.messages import as_messages, pictures_in, text_of
+from trimtab.data.messages import as_messages
 
 
 @dataclass(frozen=True)
@@ -61,34 +60,3 @@ def conversations_of(item: ParsedRow) -> tuple[Conversation, ...]:
         text_prompt=own if isinstance(own, str) else None,
     )
     return (side,)
-
-
-def hash_inputs(item: ParsedRow) -> tuple[int, int]:
-    """Hash the model's input before a row's first answer, and before its last.
-
-    These are Python's own 64-bit hashes, which differ between processes. Only whether two are equal has a meaning.
-    """
-    if isinstance(item, Document):
-        first = hash(item.text.strip())
-    elif isinstance(item, Task) and isinstance(item.prompt, str) and not item.tools:
-        first = hash(("user", item.prompt.strip()))
-    elif (side := conversations_of(item)[0]).was_text and not side.tools:
-        first = hash(("user", side.messages[0]["content"].strip()))
-    else:
-        ends = side.answers or (len(side.messages),)
-        first = _hash_of_input(side, ends[0])
-        return first, first if len(ends) == 1 else _hash_of_input(side, ends[-1])
-    return first, first
-
-
-def _hash_of_input(side: Conversation, end: int) -> int:
-    """Hash the tools and the first `end` messages, whatever their spelling, ids and outer white space."""
-    texts: list[str | bytes] = [json.dumps(side.tools, sort_keys=True, default=str)] if side.tools else []
-    for message in side.messages[:end]:
-        content = message["content"]
-        texts += (message["role"], text_of(content).strip())
-        if not isinstance(content, str):
-            texts += pictures_in([message])
-        for call in message.get("tool_calls", ()):
-            texts.append(json.dumps(call["function"], sort_keys=True, default=str))
-    return hash(tuple(texts))

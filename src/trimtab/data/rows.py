@@ -14,17 +14,11 @@ from trimtab.core.records import Message, Prompt, Row, Task
 from trimtab.data import columns as c
 from trimtab.data import unread_columns
 from trimtab.data.cells import Cells, is_chat_column
+from trimtab.data.input_hashes import Turn, hash_turns, only_turn
 from trimtab.data.layouts import Kind, column_hints, find_layout
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag
 from trimtab.data.messages import as_messages, says_something, text_of, text_or_messages, with_pictures
-from trimtab.data.parsed_rows import (
-    ChatRow,
-    Conversation,
-    Document,
-    ParsedRow,
-    conversations_of,
-    hash_inputs,
-)
+from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.pictures import Album
 from trimtab.data.table import RowError
 from trimtab.recipe.data_keys import Data
@@ -45,17 +39,25 @@ class RowReader:
     """Turns a row into what a job of one kind trains on."""
 
     def __init__(
-        self, data: Data, kind: Kind, *, needs_prompt: bool = True, is_for_reward: Callable[[str], bool] | None = None
+        self,
+        data: Data,
+        kind: Kind,
+        *,
+        needs_prompt: bool = True,
+        is_for_reward: Callable[[str], bool] | None = None,
+        default_system: str | None = None,
     ) -> None:
         """Without `needs_prompt`, a user's environment makes the prompt, of whatever columns it likes.
 
         `is_for_reward` says whether a reward reads a column, which then need not reach the model.
+        `default_system` is the system prompt of a row that has none.
         """
         self.column_hints = column_hints(kind, data.columns)
         self.takes_text_files = kind == "sft"
         self.unused_columns: dict[str, None] = {}
-        """For SFT and DPO, the columns that were taken for metadata, in the order in which they were met."""
+        """The columns that were taken for metadata, in the order in which they were met."""
         self._data, self._kind, self._needs_prompt, self._is_for_reward = data, kind, needs_prompt, is_for_reward
+        self._default_system = default_system
         self._is_strict = data.reader_version > 1
         ignored = {name.strip().lower() for name in data.ignore}
         if not self._is_strict:
@@ -74,20 +76,22 @@ class RowReader:
             return simple
         read = self._task if self._kind == "rl" else self._sft_row if self._kind == "sft" else self._dpo_row
         item = read(name, Cells(row, layout, cells, album, self._rules, self._is_strict))
-        if unread and not isinstance(item, str | Document):
+        if unread and isinstance(item, Document):
+            for column in unread:
+                unread_columns.check_flag(column, row[column])
+        elif unread and not isinstance(item, str):
             messages = [message for side in conversations_of(item) for message in side.messages]
             for column in unread:
                 unread_columns.check_unread(column, row[column], messages)
         return item
 
-    def input_hashes(self, item: ParsedRow) -> tuple[int, int]:
-        """Hash what the model is given before the first answer that it learns or writes, and before the last."""
+    def input_hashes(self, item: ParsedRow) -> list[Turn]:
+        """Hash what the model is given before each answer, up to the last that it learns or writes."""
         if isinstance(item, Task) and (not self._needs_prompt or not is_blank(item.row.get("mcp_config"))):
             # What an environment shows the model may depend on any column.
             cells = {column: value for column, value in item.row.items() if column.strip().lower() != "id"}
-            return (hash(repr(sorted(cells.items()))),) * 2
-        first, last = hash_inputs(item)
-        return last if self._data.train_on == "last" else first, last
+            return only_turn(hash(repr(sorted(cells.items()))))
+        return hash_turns(item, self._default_system, learns_last_only=self._data.train_on == "last")
 
     def _layout(self, row: Row) -> tuple[c.Layout, list[str], bool]:
         """The row's layout, its columns without a role that must be checked, and whether it may be a `_simple_row`.
@@ -108,15 +112,16 @@ class RowReader:
         others = [
             name for name in names if name not in layout.values() and name.strip().lower() not in self._rules.ignored
         ]
-        if self._kind != "rl" and len(self.unused_columns) < _MOST_LAYOUTS:
+        if takes := self._is_for_reward:
+            others = [name for name in others if not (takes(name) or takes(name.strip().lower()))]
+        is_for_environment = self._kind == "rl" and (not self._needs_prompt or "mcp_config" in row)
+        if not is_for_environment and len(self.unused_columns) < _MOST_LAYOUTS:
             self.unused_columns |= dict.fromkeys(name for name in others if name != "path")
         unread = [name for name in others if unread_columns.matters(name, self._kind)]
         if self._kind == "rl" and "mcp_config" in row:
             unread = [name for name in unread if name != "system_prompt"]
         if "prompt" in self._data.columns:  # The user has chosen it over any conversation.
             unread = [name for name in unread if not is_chat_column(name)]
-        if self._is_for_reward:
-            unread = [name for name in unread if not self._is_for_reward(name.strip().lower())]
         if len(self._layouts) > _MOST_LAYOUTS:
             self._layouts.clear()
         unread = unread if self._is_strict and self._needs_prompt else []

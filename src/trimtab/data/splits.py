@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
+from trimtab.data.input_hashes import InputHashes
 from trimtab.data.order import shuffled
 from trimtab.recipe.data_keys import Data, HoldOut
 
@@ -21,22 +22,8 @@ Hashes = NDArray[np.int64]
 
 LEFT_OUT = "having the same input as a held-out row"
 _SHUFFLE_KEY = "held out"
-
-
-@dataclass
-class InputHashes:
-    """For each row, a hash of the model's input before the row's first answer, and one before its last."""
-
-    first: "array[int]" = field(default_factory=lambda: array("q"))
-    last: "array[int]" = field(default_factory=lambda: array("q"))
-
-    def append(self, first: int, last: int) -> None:
-        self.first.append(first)
-        self.last.append(last)
-
-    def select(self, numbers: Sequence[int]) -> "InputHashes":
-        """Return the hashes of these rows only."""
-        return InputHashes(array("q", (self.first[n] for n in numbers)), array("q", (self.last[n] for n in numbers)))
+_FEWEST_BRANCHES, _LEAST_SHARE_OF_BRANCHES = 5, 0.05
+"""An exchange is a scripted opening if so many different inputs follow it, as a number and as a share of the rows."""
 
 
 @dataclass(frozen=True)
@@ -62,31 +49,61 @@ class Split:
     left_out: int = 0
     """How many rows of `data.train` are not trained on because a held-out row has their input."""
     held_out_is_trained_on: bool = False
+    held_out_inputs: Sequence[int] = ()
+    """A hash of each held-out row's input. Rows that share one are not independent evidence."""
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What identifies each row. It is the first input after any scripted opening whose answer some row learns."""
+
+    own: Hashes
+    last: Hashes
+    earlier: Hashes
+    """The inputs that come before a row's own, of all rows."""
+    row_of_earlier: NDArray[np.intp]
+
+    def rows_with(self, inputs: Hashes) -> NDArray[np.bool_]:
+        """Return for each row whether it has one of these inputs, as its own or in its beginning."""
+        found = np.isin(self.own, inputs)
+        found[self.row_of_earlier[np.isin(self.earlier, inputs)]] = True
+        return found
 
 
 def split_rows(data: Data, train: InputHashes, named_eval: InputHashes | None) -> Split:
     """Divide the rows. `named_eval` is given if `data.eval` names rows of its own."""
-    count = len(train.first)
     if named_eval is None and not isinstance(data.eval, float):
-        return Split(range(count), None)
-    greeting = _common_opening(train)
-    inputs = _inputs(train, greeting)
+        return Split(range(len(train)), None)
+    parts = [train] if named_eval is None else [train, named_eval]
+    openings = _scripted_openings(train)
+    learned = np.concatenate([np.asarray(part.inputs)[np.asarray(part.is_learned) != 0] for part in parts])
+    inputs = [_identify(part, openings, learned, by_answer=False) for part in parts]
+    if (inputs[0].own == inputs[0].own[0]).all():  # As with "Write a poem", only the answers can be new to the model.
+        inputs = [_identify(part, openings, learned, by_answer=True) for part in parts]
+    split = _divide(data, *inputs)
+    assert split.held_out is not None
+    return replace(split, held_out_inputs=inputs[-1].last[_listed(split.held_out)].tolist())
+
+
+def _divide(data: Data, train: _Inputs, named_eval: _Inputs | None = None) -> Split:
+    count = len(train.own)
     if named_eval is not None:
-        split = Split(range(count), range(len(named_eval.first)))
-        is_shared = np.isin(inputs, _inputs(named_eval, greeting))
+        split = Split(range(count), range(len(named_eval.own)))
+        is_shared = train.rows_with(named_eval.own)
         is_kept = ~is_shared
     else:
         assert isinstance(data.eval, float)
         kept, held = hold_out(count, data.eval, data.hold_out)
         split = Split(kept, held)
-        distinct = len(np.unique(inputs))
-        if distinct == count:
+        distinct, is_opening = len(np.unique(train.own)), np.isin(train.own, train.earlier)
+        if distinct == count and not is_opening.any():
             return split
         if data.hold_out == "by_input" and distinct > 1:
-            return _split_by_input(inputs, len(held))
+            return _split_by_input(train.own, is_opening, len(held))
         is_held = np.zeros(count, dtype=np.bool_)
-        is_held[[held[place] for place in range(len(held))]] = True
-        is_shared = np.isin(inputs, inputs[is_held]) & ~is_held
+        is_held[_listed(held)] = True
+        is_shared = train.rows_with(train.own[is_held]) & ~is_held
         is_kept = ~(is_shared | is_held)
     if not is_shared.any():
         return split
@@ -122,27 +139,53 @@ class _Shuffled:
         return shuffled(self.places[number], self.count, _SHUFFLE_KEY)
 
 
-def _common_opening(train: InputHashes) -> int | None:
-    """The first input of most rows, if there is one. It is a scripted greeting, and does not identify a row."""
-    openings, counts = np.unique(np.frombuffer(train.first, np.int64), return_counts=True)
-    return int(openings[counts.argmax()]) if counts.max() > max(1, len(train.first) / 2) else None
+def _scripted_openings(train: InputHashes) -> Hashes:
+    """Return the inputs of greetings and few-shot examples, which many rows share before they go different ways."""
+    inputs, exchanges = np.asarray(train.inputs), np.asarray(train.exchanges)
+    goes_on = np.ones(len(inputs), dtype=np.bool_)
+    goes_on[np.asarray(train.bounds)[1:] - 1] = False
+    turns = np.flatnonzero(goes_on)
+    branches = turns[np.unique(inputs[turns + 1], return_index=True)[1]]
+    in_most_rows = np.intersect1d(_repeated(inputs[turns], len(train) / 2), _repeated(inputs[branches], 1))
+    many = max(_FEWEST_BRANCHES - 1, _LEAST_SHARE_OF_BRANCHES * len(train))
+    is_scripted = np.isin(exchanges[branches], _repeated(exchanges[branches], many))
+    return np.union1d(in_most_rows, inputs[branches[is_scripted]])
 
 
-def _inputs(hashes: InputHashes, greeting: int | None) -> Hashes:
-    first, last = np.frombuffer(hashes.first, np.int64), np.frombuffer(hashes.last, np.int64)
-    return first if greeting is None else np.where(first == greeting, last, first)
+def _repeated(hashes: Hashes, more_than: float) -> Hashes:
+    values, counts = np.unique(hashes, return_counts=True)
+    return values[counts > more_than]
 
 
-def _split_by_input(inputs: Hashes, wanted: int) -> Split:
-    """Hold out whole groups of rows that share an input, in random order, until about `wanted` rows are."""
+def _identify(hashes: InputHashes, openings: Hashes, learned: Hashes, *, by_answer: bool) -> _Inputs:
+    """With `by_answer`, an input counts together with its answer."""
+    inputs, bounds = np.asarray(hashes.inputs), np.asarray(hashes.bounds)
+    values = np.asarray(hashes.exchanges) if by_answer else inputs
+    if len(inputs) == len(hashes):
+        return _Inputs(values, values, values[:0], np.arange(0))
+    turns, starts, lasts = np.arange(len(inputs)), bounds[:-1], bounds[1:] - 1
+    row_of_turn = np.repeat(np.arange(len(hashes)), np.diff(bounds))
+    end_of_opening = np.maximum.reduceat(np.where(np.isin(inputs, openings), turns, -1), starts)
+    can_identify = (turns > end_of_opening[row_of_turn]) & np.isin(inputs, learned)
+    own = np.minimum.reduceat(np.where(can_identify, turns, lasts[row_of_turn]), starts)
+    is_earlier = turns < own[row_of_turn]
+    return _Inputs(values[own], values[lasts], values[is_earlier], row_of_turn[is_earlier])
+
+
+def _split_by_input(inputs: Hashes, is_opening: NDArray[np.bool_], wanted: int) -> Split:
+    """Hold out whole groups of rows that share an input, in random order, until about `wanted` rows are.
+
+    A row that is only the opening of other rows is never held out, since they would teach it.
+    """
     _, first_rows, group_of_row, sizes = np.unique(inputs, return_index=True, return_inverse=True, return_counts=True)
     in_file_order = first_rows.argsort()
+    in_file_order = in_file_order[~is_opening[first_rows[in_file_order]]]
     chosen: list[int] = []
     missing = wanted
-    for place in range(len(sizes)):
+    for place in range(len(in_file_order)):
         if missing <= 0 or len(chosen) == len(sizes) - 1:
             break
-        group = in_file_order[shuffled(place, len(sizes), _SHUFFLE_KEY)]
+        group = in_file_order[shuffled(place, len(in_file_order), _SHUFFLE_KEY)]
         if sizes[group] < 2 * missing:  # A larger one would pass the share by more than is now missing.
             chosen.append(group)
             missing -= sizes[group]
@@ -152,7 +195,19 @@ def _split_by_input(inputs: Hashes, wanted: int) -> Split:
     firsts = first_rows[chosen]
     repeats = np.setdiff1d(np.flatnonzero(is_held), firsts)
     # `eval.limit` takes the first rows, so each input comes once before any comes again.
-    return Split(_numbers(np.flatnonzero(~is_held)), _numbers(np.concatenate([firsts, repeats])))
+    held = _numbers(np.concatenate([firsts, repeats]))
+    warning = None
+    if not wanted / 1.5 <= len(held) <= wanted * 1.5:
+        warning = (
+            f"data.eval asks for {plural(wanted, 'row')}, and holds out {len(held):,} of {len(inputs):,}, because rows "
+            f"with the same input stay together and there are {len(sizes):,} different inputs. "
+            "To choose the rows yourself, set data.eval to a file."
+        )
+    return Split(_numbers(np.flatnonzero(~is_held)), held, warning=warning)
+
+
+def _listed(numbers: "Numbered[int]") -> list[int]:
+    return [numbers[place] for place in range(len(numbers))]
 
 
 def _numbers(rows: NDArray[np.intp]) -> "array[int]":

@@ -4,6 +4,7 @@ Training without such a column would teach something else than the row says, so 
 without a role is taken for metadata, and is named when the run starts.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,12 +21,20 @@ _REASONING = ("reasoning", "thinking", "thought", "cot", "complex_cot", "chain_o
 _WEIGHTS = ("weight", "sample_weight", "loss", "loss_weight", "loss_scale", "loss_mask")
 _MEDIA = ("audio", "audios", "video", "videos", "rejected_images")
 _CALLS = ("tool_calls", "function_call", "tools", "functions")
+_FLAG_TO_LEARN = re.compile(
+    r"((is|do|should|use|used|include|keep)_)?((for|in)_)?(train|training|trainable|learn)(_on)?"
+    r"|(should_)?(keep|include)"
+)
+_FLAG_TO_SKIP = re.compile(
+    r"((is|should)_)?(skip|skipped|excluded?|ignored?|masked|discard|drop)(_((from|in|for)_)?(train|training|loss))?"
+    r"|(no|not|dont|do_not)_(for_)?(train|training|learn|loss)"
+)
 
 
 def matters(column: str, kind: Kind) -> bool:
     """Whether a column of this name must not be passed over."""
     name = column.strip().lower()
-    if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA):
+    if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or _value_that_skips(name) is not None:
         return True
     if kind == "rl":
         return name in CHATS
@@ -35,6 +44,9 @@ def matters(column: str, kind: Kind) -> bool:
 def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:
     """Refuse a column that `matters`, unless it is empty or the messages already say what it does."""
     name = column.strip().lower()
+    if _value_that_skips(name) is not None:
+        check_flag(column, value)
+        return
     if is_empty(value) or (name in _WEIGHTS and read_flag(value)):
         return
     if name in CHATS:
@@ -55,6 +67,23 @@ def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:
     raise RowError(f'the column "{column}" {problem}, or set data.ignore: [{column}].')
 
 
+def check_flag(column: str, value: Any) -> None:
+    """Refuse a row with a flag that may say not to learn it."""
+    name = column.strip().lower()
+    skips = False if name in _WEIGHTS else _value_that_skips(name)
+    if skips is not None and read_flag(value) is skips:
+        raise RowError(
+            f'the column "{column}" is {value}, which may say not to learn the row. '
+            f"Remove such rows, or set data.ignore: [{column}] to learn them."
+        )
+
+
+def _value_that_skips(name: str) -> bool | None:
+    """The value by which a column of this name would keep its row out of training. None if it is no such flag."""
+    name = re.sub("[ -]", "_", name)
+    return True if _FLAG_TO_SKIP.fullmatch(name) else False if _FLAG_TO_LEARN.fullmatch(name) else None
+
+
 def is_within(value: Any, messages: Sequence[Message]) -> bool:
     """Whether every text in a cell is somewhere in the messages."""
     whole = "\n".join(text_of(message["content"]) + message.get("reasoning_content", "") for message in messages)
@@ -62,8 +91,16 @@ def is_within(value: Any, messages: Sequence[Message]) -> bool:
 
 
 def _adds_turns(chat: Any, prompt: Sequence[Message]) -> bool:
-    """Whether a conversation beside a prompt is more than that prompt and one answer."""
-    return isinstance(chat, list | tuple) and len(chat) > len(prompt) + 1
+    """Whether a conversation beside a prompt is more than that prompt and one answer, and begins otherwise."""
+    if not isinstance(chat, list | tuple) or len(chat) <= len(prompt) + 1:
+        return False
+    without_system = [message for message in prompt if message["role"] != "system"]
+    return not (_begins_with(chat, prompt) or _begins_with(chat, without_system))
+
+
+def _begins_with(chat: Sequence[Any], prompt: Sequence[Message]) -> bool:
+    pairs = zip(chat, prompt, strict=False)
+    return all(text_of(message["content"]).strip() in map(str.strip, _texts(turn)) for turn, message in pairs)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from trimtab.models.codec import Codec
 
 _READ_KEYS = ("role", "content", "tool_calls", "reasoning_content", "weight", "prefix")
-_METADATA_KEYS = ("name", "id", "tool_call_id", "timestamp", "metadata", "annotations", "eot", "ipython")
+_METADATA_KEYS = (
+    *("name", "id", "uuid", "index", "turn", "source", "metadata", "meta", "annotations", "eot", "ipython"),
+    *("timestamp", "time", "date", "created", "language", "lang", "country", "state", "header", "hashed_ip"),
+    *("redacted", "toxic", "model", "temperature", "top_p", "seed", "usage", "token_counter", "system_fingerprint"),
+    *("finish_reason", "stop_reason", "logprobs", "num_tokens"),
+)
+_METADATA_ENDINGS = ("_id", "_identifier", "_at", "_time", "_timestamp", "_count", "_moderation")
 _THINK_TAGS = re.compile(f"({OPEN}|{CLOSE})")
 _REMEDIES = {
     "reasoning": (
@@ -149,7 +155,7 @@ def check_keys(codec: "Codec", messages: list[Message]) -> None:
             key
             for key, value in message.items()
             if key not in _READ_KEYS and key not in _METADATA_KEYS and value not in (None, "", [], {})
-            if not codec.template_reads(key)
+            if not key.endswith(_METADATA_ENDINGS) and not codec.template_reads(key)
         ]
         if unread:
             raise RowError(

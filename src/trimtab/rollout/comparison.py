@@ -37,7 +37,8 @@ def compare(before: Score, after: Score) -> Comparison:
         return Comparison(None, caveat=f"the two scores differ in {' and '.join(changed)}")
     change = paired_change(before, after)
     if before.on_training_rows or after.on_training_rows:
-        return Comparison(change, caveat="the model was trained on these rows. Hold out others with data.eval")
+        advice = "Set data.eval to rows with prompts that are new to it"
+        return Comparison(change, caveat=f"the model was trained on these rows. {advice}")
     if change.mean is None:
         return Comparison(change, caveat="no row was scored both times")
     rows = _scored_rows([before, after])

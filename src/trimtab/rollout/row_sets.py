@@ -30,13 +30,14 @@ class RowSets(Generic[RowsT]):
     """Whether some held-out row's input is also trained on, so that a score says nothing about unseen rows."""
     held_out_inputs: Sequence[int]
     """A hash of each held-out row's input. Rows that share one are not independent evidence."""
+    split_warning: str | None
     fingerprints: dict[str, str]
     dropped: dict[str, Counter[str]]
     lengths: list[Size]
     """In tokens, of the first rows and of the longest. For SFT and DPO, the last is an upper bound for all rows."""
     pictures: PictureTally
     unused_columns: Sequence[str]
-    """For SFT and DPO, the columns that were taken for metadata."""
+    """The columns that were taken for metadata. They reach neither the model nor a reward."""
 
     def counts(self) -> dict[str, int]:
         dropped = sum(reasons.total() for reasons in self.dropped.values())
@@ -65,8 +66,6 @@ def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: 
     if split.left_out:
         dropped["data.train"][LEFT_OUT] = split.left_out
 
-    inputs, held_out = (named_eval or train).index.inputs.last, split.held_out or range(0)
-
     def select(rows: FittedRows, numbers: Numbered[int]) -> Any:
         return Selection(rows.index, numbers) if surveys[0].kind == "rl" else Examples(rows, numbers)
 
@@ -74,7 +73,8 @@ def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: 
         train=select(train, split.train),
         held_out=None if split.held_out is None else select(named_eval or train, split.held_out),
         held_out_is_trained_on=split.held_out_is_trained_on,
-        held_out_inputs=[inputs[held_out[place]] for place in range(len(held_out))],
+        held_out_inputs=split.held_out_inputs,
+        split_warning=split.warning,
         fingerprints={key: rows.index.fingerprint for key, rows in fitted.items()},
         dropped={key: reasons for key, reasons in dropped.items() if reasons},
         lengths=[length for rows in fitted.values() for length in rows.lengths],

@@ -57,16 +57,23 @@ class Survey:
         *,
         needs_prompt: bool = True,
         check: Callable[[Task], None] = lambda task: None,
+        default_system: str | None = None,
     ) -> None:
         """Without `needs_prompt`, a user's environment makes the prompt, of whatever columns it likes.
 
-        `check` sees each task, and may raise RowError.
+        `check` sees each task, and may raise RowError. `default_system` is `chat.system`.
         """
         if kind == "rl" and needs_prompt:
             _check_roles(data, scorer)
         self.key, self.kind = key, kind
         self._sources, self._data, self._scorer, self._check = sources, data, scorer, check
-        self.reader = RowReader(data, kind, needs_prompt=needs_prompt, is_for_reward=scorer.takes if scorer else None)
+        self.reader = RowReader(
+            data,
+            kind,
+            needs_prompt=needs_prompt,
+            is_for_reward=scorer.takes if scorer else None,
+            default_system=default_system,
+        )
         self.sample: list[ParsedRow] = []
         """The first rows. Here and in `largest`, pictures are left empty."""
         self.sizes: dict[Shape | None, Size] = {}

@@ -29,6 +29,14 @@ class Stage(BaseModel):
     score_before: float | None
     score_after: float | None
     on_training_rows: bool = False
+    train_fingerprint: str | None = None
+    """Of the rows of its `data.train`, including any that it held out."""
+    held_out_share: tuple[float, str] | None = None
+    """Its `data.eval` and `data.hold_out`, if it held out a share of those rows."""
+
+    def has_learned(self, fingerprint: str, share: tuple[float, str] | None) -> bool:
+        """Whether it may have trained on this share of the rows with this fingerprint. None stands for all of them."""
+        return self.train_fingerprint == fingerprint and (share is None or share != self.held_out_share)
 
 
 _STAGES = TypeAdapter(list[Stage])
@@ -41,6 +49,7 @@ def stage_of(folder: RunFolder, step: int | None) -> Stage:
     is_on_hub = commit and not Path(model).is_absolute() and "${" not in model
     lines = list(folder.evals.read()) if folder.evals.path.is_file() else []
     scores = {line["step"]: line.get("score") for line in lines if line.get("settings") == lines[-1].get("settings")}
+    data = recipe.get("data", {})
     rank = f" of rank {tuning['rank']}" if tuning.get("rank") else ""
     return Stage(
         start=model if is_on_hub else PureWindowsPath(model).name,  # It splits at either kind of slash.
@@ -52,6 +61,8 @@ def stage_of(folder: RunFolder, step: int | None) -> Stage:
         score_before=scores.get(0),
         score_after=scores.get(step),
         on_training_rows=bool(lines and lines[-1].get("on_training_rows")),
+        train_fingerprint=folder.summary.get("fingerprints", {}).get("data.train"),
+        held_out_share=(data["eval"], data.get("hold_out", "")) if isinstance(data.get("eval"), float) else None,
     )
 
 
