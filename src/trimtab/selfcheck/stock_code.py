@@ -37,7 +37,8 @@ def _functions(module: Any) -> Iterator[Any]:
         if inspect.isfunction(value):
             yield value
         elif inspect.isclass(value) and "forward" in vars(value):
-            yield vars(value)["forward"]
+            forward = vars(value)["forward"]
+            yield forward.__func__ if isinstance(forward, staticmethod) else forward
 
 
 def _package_of(function: Any) -> str:
