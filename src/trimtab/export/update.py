@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.extras import require
 from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings
+from trimtab.models.four_bits import quantized_layer_names
 from trimtab.models.kept_model import KeptModel
 from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.settling import rewrites_its_base
@@ -121,11 +122,7 @@ def _factors(layer: Any) -> dict[str, nn.Parameter]:
 def _quantised_layers(model: Any) -> dict[str, bool]:
     """Weight → whether it is stored as [inputs, outputs], and so was transposed before it was quantised."""
     require("bitsandbytes", "quantized", "A QLoRA run")
-    return {
-        f"{path}.weight": isinstance(module, Conv1D)
-        for path, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
-    }
+    return {f"{path}.weight": isinstance(model.get_submodule(path), Conv1D) for path in quantized_layer_names(model)}
 
 
 def _through_nf4(weight: Tensor) -> Tensor:
