@@ -1,0 +1,68 @@
+"""The Python API page documents every public name, with its parameters and fields."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import trimtab
+
+PAGE = (Path(__file__).parents[2] / "docs" / "python-api.md").read_text(encoding="utf-8")
+SECTIONS = dict(re.findall(r"^## [^`\n]*`(\w+)`[^\n]*\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
+
+
+def parameters(function):
+    """The parameters as the page writes them: with defaults, and without annotations or `self`."""
+    listed = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([p for p in listed if p.name != "self"]))
+
+
+def fields(record):
+    """The fields of a dataclass, and of the dataclasses that it contains."""
+    names = set()
+    for field in dataclasses.fields(record):
+        names.add(field.name)
+        for part in (field.type, *getattr(field.type, "__args__", ())):
+            if dataclasses.is_dataclass(part):
+                names |= fields(part)
+    return names
+
+
+def members(public):
+    if inspect.isfunction(public):
+        return set(inspect.signature(public).parameters)
+    if dataclasses.is_dataclass(public):
+        return fields(public)
+    if public is trimtab.Recipe:
+        return set(public.model_fields)
+    inherited = {name for base in public.__bases__ for name in dir(base)}
+    return {name for name in vars(public) if not name.startswith("_")} - inherited
+
+
+def test_there_is_a_section_for_each_public_name_and_for_no_other():
+    assert set(SECTIONS) == set(trimtab.__all__)
+
+
+@pytest.mark.parametrize("name", trimtab.__all__)
+def test_each_section_names_every_parameter_and_field_and_has_an_example(name):
+    assert members(getattr(trimtab, name)) - set(re.findall(r"`(\w+)`", SECTIONS[name])) == set()
+    assert "```python" in SECTIONS[name]
+
+
+@pytest.mark.parametrize(
+    "name", ["train", "plan", "detect", "Reply", "Recipe.load", "Env.reset", "Env.step", "Env.close"]
+)
+def test_each_signature_is_the_real_one(name):
+    owner, _, method = name.partition(".")
+    function = getattr(getattr(trimtab, owner), method) if method else getattr(trimtab, owner)
+    assert (method or owner) + parameters(function) in SECTIONS[owner]
+
+
+def test_the_examples_that_need_no_model_run(capsys):
+    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    without_a_model = [code for code in examples if not re.search(r"trimtab\.(train|plan)\(", code)]
+    for code in without_a_model:
+        exec(code, {"trimtab": trimtab})
+    assert "Did you mean data.train?" in capsys.readouterr().out
