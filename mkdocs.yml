@@ -62,8 +62,8 @@ extra_css: [site.css]
 
 plugins:
   - search:
-      # Also split words at dots, so that "max_hours" finds `run.max_hours`.
-      separator: '[\s\-,:;!=\[\]()"`/]+|\.(?!\d)'
+      # Split words at punctuation, but keep a recipe key such as run.max_hours in one piece.
+      separator: '[\s\-,:;!=\[\]()"`/]+|\.(?!\w)'
 
 markdown_extensions:
   - toc:
