@@ -15,11 +15,11 @@ from typing import Any
 from unittest.mock import patch
 
 from trimtab import Env, Recipe, Reply
-from trimtab.api.training import run_training
+from trimtab.commands.train import run_training
 from trimtab.core.progress import Progress
 from trimtab.envs.functions import Functions
-from trimtab.sampler.builtin import BuiltinSampler
-from trimtab.sampler.wave import Wave
+from trimtab.sampler.engine import BuiltinSampler
+from trimtab.sampler.model_runner import Wave
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, GROUP_SIZE, TURNS = 4, 8, 4

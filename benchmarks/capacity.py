@@ -9,16 +9,16 @@ import argparse
 from bisect import bisect_left
 from pathlib import Path
 
-from trimtab.api.planning import settled
 from trimtab.core.errors import InputError
-from trimtab.hardware.described import machine_from
+from trimtab.hardware.machine_spec import machine_from
+from trimtab.job.device_budget import choose_target
+from trimtab.job.job import Problem
 from trimtab.models.files import ModelFiles, locate
+from trimtab.planner.batch_search import Search
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.problem import Problem
-from trimtab.planner.search import Search
-from trimtab.planner.target import choose_target
 from trimtab.planner.workload import Rows
 from trimtab.recipe.schema import Recipe
+from trimtab.training.resolve import settled
 
 LADDER = (
     *("Qwen--Qwen2.5-0.5B", "Qwen--Qwen2.5-1.5B", "Qwen--Qwen2.5-3B"),

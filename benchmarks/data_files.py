@@ -89,7 +89,7 @@ def measure(path: Path) -> dict[str, float | bool]:
     """Read the file in this process. Linux keeps the parent's peak in `ru_maxrss`, so the peak is read from /proc."""
     from trimtab import InputError, Recipe
     from trimtab.data.index import Index
-    from trimtab.recipe.data_keys import Data
+    from trimtab.recipe.data import Data
 
     if library := {".parquet": "pyarrow.parquet", ".xlsx": "openpyxl", "": "datasets"}.get(path.suffix):
         __import__(library)

@@ -12,15 +12,15 @@ from transformers import AutoConfig
 from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
 from benchmarks.stock_forward import seen_prompt, stock_logprobs
 from trimtab.core.records import Completion, Decoding, Knobs, Request, Sample, Tokens
-from trimtab.models.architecture import loader_for, read_architecture
+from trimtab.job.defaults import settle_tuning
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
+from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
-from trimtab.models.settling import settle_tuning
-from trimtab.models.tuning import add_adapter
+from trimtab.models.spec import loader_for, read_architecture
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler.builtin import BuiltinSampler
-from trimtab.sampler.generation import Endings
+from trimtab.sampler.engine import BuiltinSampler
+from trimtab.sampler.sequence import Endings
 
 _LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
 

@@ -17,28 +17,28 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.random_models import FAST, tokenizer
 from trimtab import Recipe, detect
-from trimtab.algorithms.policy_gradient import PolicyGradient
-from trimtab.api.planning import settled
+from trimtab.algorithms.grpo import PolicyGradient
 from trimtab.core.fast_paths import PATHS
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Decoding, Duties, Episode, Group, Request, Task
 from trimtab.hardware.devices import bound_to, release_everything
 from trimtab.hardware.memory import MemoryWatch
-from trimtab.learner.local import LocalLearner
+from trimtab.job.device_budget import choose_target
+from trimtab.job.job import Problem
+from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
-from trimtab.models.architecture import read_architecture
 from trimtab.models.files import ModelFiles, locate
 from trimtab.models.loading import load_policy
-from trimtab.placement.local import LocalPlacement
-from trimtab.planner.overheads import CONTEXT
-from trimtab.planner.planning import Planned, make_plan
-from trimtab.planner.problem import Problem
-from trimtab.planner.target import choose_target
+from trimtab.models.spec import read_architecture
+from trimtab.planner.memory.overheads import CONTEXT
+from trimtab.planner.plan import Planned, make_plan
 from trimtab.planner.workload import Rows
 from trimtab.recipe import schema
-from trimtab.rollout.source import to_sample
-from trimtab.sampler.builtin import BuiltinSampler
-from trimtab.sampler.generation import Endings
+from trimtab.rollout.batches import to_sample
+from trimtab.sampler.engine import BuiltinSampler
+from trimtab.sampler.sequence import Endings
+from trimtab.training.local_placement import LocalPlacement
+from trimtab.training.resolve import settled
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768}

@@ -17,13 +17,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from trimtab.hardware.detection import detect
-from trimtab.models.architecture import read_architecture
+from trimtab.job.device_budget import choose_target
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy, tuned_skeleton
-from trimtab.planner import overheads
-from trimtab.planner.census import count
-from trimtab.planner.target import choose_target
-from trimtab.recipe.resource_keys import Resources
+from trimtab.models.spec import read_architecture
+from trimtab.planner.memory import overheads
+from trimtab.planner.trace.model_stats import count
+from trimtab.recipe.resources import Resources
 from trimtab.recipe.schema import Tuning
 
 MIB = 2**20

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from benchmarks import cuda_kernels
-from trimtab.models.four_bits import FourBitLinear, shrink_skeleton
 from trimtab.models.policy import decoder_of
-from trimtab.planner.few_layers import FewLayers
-from trimtab.planner.tracer import Tracer
+from trimtab.models.quantization import FourBitLinear, shrink_skeleton
+from trimtab.planner.trace.extrapolate import FewLayers
+from trimtab.planner.trace.tracer import Tracer
 
 _ATTENTION = {"shared_keys": cuda_kernels.flash_attention, "copied_keys": cuda_kernels.sdpa}
 

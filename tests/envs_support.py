@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from trimtab import Recipe
-from trimtab.api.inputs import environments_for, scorer_for, surveyed
 from trimtab.core.event_loop import EventLoop
 from trimtab.core.records import Completion, Decoding
-from trimtab.models.architecture import read_architecture
-from trimtab.models.codec import Codec
+from trimtab.job.inputs import environments_for, scorer_for, surveyed
 from trimtab.models.files import locate
+from trimtab.models.spec import read_architecture
 from trimtab.recipe.schema import Chat
-from trimtab.rollout.acting import Actor
-from trimtab.rollout.episodes import Rollouts
+from trimtab.rollout.agent_loop import Actor
+from trimtab.rollout.runner import Rollouts
+from trimtab.tokenization.chat_tokenizer import Codec
 
 BARE = {"command": sys.executable, "args": ["-S", str(Path(__file__).with_name("envs") / "bare_server.py")]}
 TASK = {

@@ -10,16 +10,16 @@ from benchmarks.stock_forward import seen_prompt as seen_prompt
 from benchmarks.stock_forward import stock_distributions
 from benchmarks.stock_forward import stock_logprobs as stock_logprobs
 from trimtab.core.records import Duties, Knobs, Sample
-from trimtab.learner.local import LocalLearner
+from trimtab.job.defaults import settle_tuning
+from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import in_host_memory
 from trimtab.learner.schedule import Schedule
-from trimtab.models.architecture import loader_for, read_architecture
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
-from trimtab.models.settling import settle_tuning
+from trimtab.models.spec import loader_for, read_architecture
 from trimtab.recipe.schema import Optimizer, Tuning
-from trimtab.sampler.builtin import BuiltinSampler
-from trimtab.sampler.generation import Endings
+from trimtab.sampler.engine import BuiltinSampler
+from trimtab.sampler.sequence import Endings
 
 
 def make_policy(folder, longest=256, trained=True, **tuning):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.random_models import tokenizer
 from tests.envs_support import codec_of
-from trimtab.recipe.data_keys import Data
-from trimtab.rollout.row_sets import settle_rows
-from trimtab.rollout.survey import Survey
+from trimtab.preprocess.dataset import settle_rows
+from trimtab.preprocess.scan import Survey
+from trimtab.recipe.data import Data
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 SPECIAL = re.compile(

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trimtab.api import Result, plan, train
+    from trimtab.commands import Result, plan, train
     from trimtab.core.errors import InputError, ServiceError, TrimtabError
     from trimtab.core.plan import Plan
     from trimtab.core.protocols import Env
@@ -39,9 +39,9 @@ _HOMES = {
     "detect": "hardware.detection",
     "Recipe": "recipe.schema",
     "Plan": "core.plan",
-    "Result": "api",
-    "plan": "api",
-    "train": "api",
+    "Result": "commands",
+    "plan": "commands",
+    "train": "commands",
 }
 
 

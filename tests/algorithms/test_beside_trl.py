@@ -14,12 +14,12 @@ from tests.model_support import (
     set_weights,
     stock_twin,
 )
-from trimtab.algorithms.policy_gradient import PolicyGradient
+from trimtab.algorithms.grpo import PolicyGradient
 from trimtab.algorithms.supervised import Dpo, Sft
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Duties, Episode, Group, Sample
 from trimtab.recipe.schema import Algorithm
-from trimtab.rollout.source import to_sample
+from trimtab.rollout.batches import to_sample
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

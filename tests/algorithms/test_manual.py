@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 import trimtab
-from trimtab.recipe.problems import walk
 from trimtab.recipe.schema import Algorithm
+from trimtab.recipe.validation_errors import walk
 
 DOCS = Path(__file__).parents[2] / "docs"
 

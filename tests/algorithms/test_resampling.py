@@ -6,7 +6,7 @@ import pytest
 from trimtab.core.records import Completion, Episode
 from trimtab.data.order import row_at
 from trimtab.recipe.schema import Algorithm
-from trimtab.rollout.source import RolloutSource
+from trimtab.rollout.batches import RolloutSource
 
 ORDER = [row_at(place, 20, 0) for place in range(20)]
 

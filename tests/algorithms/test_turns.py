@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.model_support import assert_same_gradients, make_learner, make_policy, recorded
+from trimtab.algorithms.grpo import PolicyGradient
 from trimtab.algorithms.on_policy import Trajectory
-from trimtab.algorithms.policy_gradient import PolicyGradient
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Episode, Group, Sample, Turn

@@ -15,7 +15,7 @@ from tests.runs_support import checkpoints, summary
 from trimtab.cli import main
 from trimtab.cli.display import LiveView, sparkline
 from trimtab.core.progress import StepView
-from trimtab.models.codec import Codec
+from trimtab.tokenization.chat_tokenizer import Codec
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"
 SHOWN = r"\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"

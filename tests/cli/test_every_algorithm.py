@@ -9,8 +9,8 @@ import pytest
 
 import trimtab
 from tests.runs_support import lines, snapshot, write_rows
-from trimtab.api.evaluating import run_eval
 from trimtab.cli import main
+from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
 from trimtab.runs.lock import locked
 
@@ -97,7 +97,7 @@ def test_eval_takes_neither_trust_nor_code_from_a_run_folder(job, monkeypatch):
         trusted.append(recipe.trust_remote_code)
         raise trimtab.InputError("Far enough")
 
-    monkeypatch.setattr("trimtab.api.evaluating.checked_inputs", noting)
+    monkeypatch.setattr("trimtab.commands.eval.checked_inputs", noting)
     for name in ("run", "job.json"):
         with pytest.raises(trimtab.InputError, match="Far enough"):
             score(name)

@@ -7,10 +7,10 @@ import pytest
 
 import trimtab
 from tests.cli.test_commands import status_of
-from trimtab.api.goals import Goal, propose_goal
-from trimtab.api.recipe_text import recipe_text
+from trimtab.commands.init_goals import Goal, propose_goal
+from trimtab.commands.recipe_text import recipe_text
 from trimtab.planner.presets import Preset
-from trimtab.recipe import yaml_text
+from trimtab.recipe import yaml_io
 from trimtab.recipe.scalars import interpret
 
 SUMS = [{"question": f"{n}+1?", "answer": str(n + 1)} for n in range(20)]
@@ -75,7 +75,7 @@ def test_the_proposed_goal_suits_the_rows(row, goal):
 )
 def test_any_text_is_read_back_as_it_was(text):
     tree = {"reward": {"args": {"pattern": text}}}
-    assert interpret(yaml_text.parse(recipe_text(tree), "recipe", Path.cwd())) == tree
+    assert interpret(yaml_io.parse(recipe_text(tree), "recipe", Path.cwd())) == tree
 
 
 def test_a_recipe_for_a_folder_of_source_files_trains_from_anywhere(tiny, monkeypatch):

@@ -16,12 +16,12 @@ import pytest
 import trimtab
 from tests.runs_support import checkpoints, is_rehearsal, lines, summary
 from trimtab import InputError, TrimtabError
-from trimtab.cluster import seating
-from trimtab.cluster.survey import common_machine, survey
+from trimtab.cluster import affinity
+from trimtab.cluster.resources import common_machine, survey
 from trimtab.core.errors import DoesNotFitError, WorkerLostError
 from trimtab.core.records import Decoding, Knobs, Request
-from trimtab.hardware.described import machine_from
-from trimtab.learner.local import LocalLearner
+from trimtab.hardware.machine_spec import machine_from
+from trimtab.learner.learner import LocalLearner
 
 pytest.importorskip("ray")
 
@@ -81,7 +81,7 @@ def test_without_ray_the_error_says_how_to_install_it(recipe, monkeypatch, resou
 
 
 def test_a_parallel_size_that_does_not_divide_the_heads_is_refused_before_ray_starts(recipe, monkeypatch):
-    monkeypatch.setattr("trimtab.placement.staffing.own_ray", lambda: pytest.fail("Ray was started."))
+    monkeypatch.setattr("trimtab.cluster.launch.own_ray", lambda: pytest.fail("Ray was started."))
     with pytest.raises(InputError, match="sequence_parallel: 3 does not divide"):
         trimtab.train(recipe(resources={"sequence_parallel": 3}))
 
@@ -107,9 +107,9 @@ def test_a_worker_takes_the_gpu_that_ray_meant_under_any_mask(masks, visible, as
     machine = machine_from("4xh100")
     devices = tuple(replace(machine.devices[index], position=place) for place, index in enumerate(visible))
     masked = replace(machine, devices=devices, masks=masks)
-    assert seating.assigned_device(masked, assigned).index == physical
+    assert affinity.assigned_device(masked, assigned).index == physical
     with pytest.raises(DoesNotFitError, match="the GPU 7"):
-        seating.assigned_device(masked, "7")
+        affinity.assigned_device(masked, "7")
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Only Linux pins.")
@@ -119,16 +119,16 @@ def test_a_worker_is_pinned_to_those_of_its_processors_that_are_near_its_gpu(mon
         Path(name).mkdir()
         Path(name, "cpulist").write_text(f"{listed}\n")
     threads = {}
-    monkeypatch.setattr(seating, "_NUMA_NODES", Path())
+    monkeypatch.setattr(affinity, "_NUMA_NODES", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 8, 9})
     monkeypatch.setattr(os, "sched_setaffinity", threads.__setitem__)
-    seating.pin_near(replace(machine_from("h100").devices[0], numa_node=node))
+    affinity.pin_near(replace(machine_from("h100").devices[0], numa_node=node))
     assert threads.get(os.getpid()) == pinned
 
 
 @pytest.mark.parametrize(("groups", "workers", "held"), [(4, 2, [2, 2]), (1, 4, [1] * 4), (3, 2, [2, 2])])
 def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(groups, workers, held):
-    from trimtab.cluster.sampler import ClusterSampler
+    from trimtab.cluster.remote_sampler import ClusterSampler
 
     class Echo(list):
         async def ask_alone(self, call, seconds):
@@ -152,8 +152,8 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
 
 
 def test_each_vllm_engine_has_its_own_devices_and_only_its_first_worker_gets_weights():
-    from trimtab.cluster.calls import Member
-    from trimtab.placement.staffing import assign_posts
+    from trimtab.cluster.launch import assign_posts
+    from trimtab.cluster.rpc import Member
 
     knobs = Knobs("cuda", 1, False, 1, workers=2, sampler_devices=4, sampler_parallel=2)
     members = [Member(None, node, "") for node in "aaaabb"]

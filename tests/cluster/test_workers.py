@@ -15,7 +15,7 @@ import trimtab
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, summary, write_rows
 from trimtab import Env, Reply, TrimtabError
 from trimtab.cli import main
-from trimtab.loop.journal import Journal
+from trimtab.training.logger import Journal
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -32,8 +32,8 @@ GENTLE = {"optimizer": {"lr": 1e-3}}
 def crew():
     """One Ray, whose workers serve run after run, since each takes seconds to import torch."""
     from trimtab.cluster.actor import Actor
-    from trimtab.cluster.calls import Member, ask
     from trimtab.cluster.connection import own_ray
+    from trimtab.cluster.rpc import Member, ask
     from trimtab.cluster.worker import Worker
 
     def small_buckets(_):
@@ -64,7 +64,7 @@ def crew():
                 self[:count] = [kept for kept, member in zip(self, members, strict=False) if not member.fate]
 
     with own_ray(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trimtab.placement.staffing.hired", (workers := Crew()).hired)
+        patch.setattr("trimtab.cluster.launch.hired", (workers := Crew()).hired)
         yield workers
 
 
@@ -191,7 +191,7 @@ def fail_in_update(number, action):
     """For a worker to run. The fault comes once, between the forward and the backward pass."""
 
     def install(_):
-        from trimtab.learner.group import GroupLearner
+        from trimtab.learner.distributed import GroupLearner
 
         def values(learner, samples):
             if learner.updates == number - 1:
@@ -216,7 +216,7 @@ def test_a_workers_exception_reaches_the_user_with_its_traceback(crew, recipe):
 
 def test_a_workers_full_disk_leaves_the_checkpoint_before_whole(crew, recipe):
     def install(_):
-        from trimtab.learner.state_files import StateFiles
+        from trimtab.learner.checkpoint import StateFiles
 
         def write(files, folder, *arguments):
             if "000002" in folder.name:

@@ -56,7 +56,7 @@ def refusal(recipe):
 
 
 def main():
-    from trimtab.loop.journal import Journal
+    from trimtab.training.logger import Journal
 
     # A socket's path may have 107 bytes.
     shell("mount -t tmpfs none /mnt")

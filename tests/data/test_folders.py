@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from trimtab import InputError
-from trimtab.data import spool
-from trimtab.recipe.data_keys import Data
-from trimtab.rollout.survey import Survey
+from trimtab.data.readers import spool
+from trimtab.preprocess.scan import Survey
+from trimtab.recipe.data import Data
 
 CODE = {"main.py": "print(1)\n", "package.json": '{"name": "x"}\n', "src/a/b.py": "b = 2\n", "docs/é x.md": "# B\n"}
 SUMMARY = json.dumps({"format": 1, "versions": {"trimtab": "0.1.0"}})

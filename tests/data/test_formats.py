@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.test_readers import ROWS, as_csv, as_jsonl, index, read
-from tests.pictures_support import noise, saved
+from tests.images_support import noise, saved
 from trimtab import InputError
-from trimtab.data import contents, parquet_files
+from trimtab.data.readers import contents, parquet
 
 COMPRESS = {
     "gz": gzip.compress,
@@ -136,25 +136,23 @@ def test_a_row_of_a_large_row_group_is_fetched_without_reading_the_group(monkeyp
 
 
 def test_a_long_value_that_rows_share_is_decoded_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(parquet_files, "_BATCH_BYTES", 10_000)
-    sizes, check = [], parquet_files.ParquetFile._refuse_long_rows
-    monkeypatch.setattr(
-        parquet_files.ParquetFile, "_refuse_long_rows", lambda *a: sizes.append(a[1].nbytes) or check(*a)
-    )
+    monkeypatch.setattr(parquet, "_BATCH_BYTES", 10_000)
+    sizes, check = [], parquet.ParquetFile._refuse_long_rows
+    monkeypatch.setattr(parquet.ParquetFile, "_refuse_long_rows", lambda *a: sizes.append(a[1].nbytes) or check(*a))
     for cell in ("x" * 2000, [{"role": "user", "content": "x" * 2000}]):
         assert len(read("a.parquet", as_parquet([{"prompt": cell}] * 100))) == 100
     assert max(sizes) < 20_000
 
 
 def test_parquet_that_repeats_a_long_value_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr(parquet_files, "EXPANSION_FLOOR", 2**20)
+    monkeypatch.setattr(parquet, "EXPANSION_FLOOR", 2**20)
     with pytest.raises(InputError, match="more than 10,000 times its size"):
         read("a.parquet", as_parquet([{"prompt": "x" * 100_000}] * 200, compression="zstd"))
 
 
 @pytest.mark.parametrize("others", [0, 50])
 def test_a_parquet_row_past_the_size_limit_is_refused(monkeypatch, others):
-    monkeypatch.setattr(parquet_files, "MAX_ROW_BYTES", 10_000)
+    monkeypatch.setattr(parquet, "MAX_ROW_BYTES", 10_000)
     with pytest.raises(InputError, match=f"row {others + 1}: .*larger than 64 MiB"):
         read("a.parquet", as_parquet([{"prompt": "a"}] * others + [{"prompt": "x" * 20_000}]))
 

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trimtab import InputError
-from trimtab.data import contents, json_files
 from trimtab.data.index import Index
 from trimtab.data.order import shuffled
-from trimtab.recipe.data_keys import Data
+from trimtab.data.readers import contents
+from trimtab.data.readers import json as json_files
+from trimtab.recipe.data import Data
 
 ROWS = [
     {"question": "Agent, name?", "answer": "007"},

@@ -10,9 +10,9 @@ import pytest
 
 from trimtab import InputError
 from trimtab.data.parsed_rows import Document
-from trimtab.recipe.data_keys import Data
-from trimtab.recipe.resolved import to_tree
-from trimtab.rollout.survey import Survey
+from trimtab.preprocess.scan import Survey
+from trimtab.recipe.data import Data
+from trimtab.recipe.stored import to_tree
 
 Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
 
@@ -159,7 +159,7 @@ def test_sizes_are_known_without_a_tokenizer():
     rows = [{"prompt": "é" * 3, "chosen": "A", "rejected": "B" * size} for size in [2] * 300 + [50]]
     assert set(survey(rows, "dpo").byte_sizes) == {(6, 2), (6, 50)}
     assert max(survey([{"text": "T" * 9000}], max_tokens=100).byte_sizes) == (0, 400)
-    code = "import sys, trimtab.rollout.row_sets; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    code = "import sys, trimtab.preprocess.dataset; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from tests.data.test_folders import write
 from trimtab import InputError, Recipe
+from trimtab.data.readers.base import Skipped
 from trimtab.data.sources import open_tables
-from trimtab.data.table import Skipped
 from trimtab.recipe.changes import given_keys, inherit, refused_changes
-from trimtab.recipe.data_keys import Source
-from trimtab.recipe.resolved import to_tree
+from trimtab.recipe.data import Source
+from trimtab.recipe.stored import to_tree
 from trimtab.runs.formats import migrate
 
 

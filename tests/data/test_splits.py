@@ -5,11 +5,11 @@ import random
 import pytest
 
 from trimtab import Recipe
-from trimtab.api.inputs import scorer_for, surveyed
 from trimtab.data.input_hashes import InputHashes, only_turn
 from trimtab.data.splits import split_rows
-from trimtab.recipe.data_keys import Data
-from trimtab.rollout.survey import Survey
+from trimtab.job.inputs import scorer_for, surveyed
+from trimtab.preprocess.scan import Survey
+from trimtab.recipe.data import Data
 
 
 def turns(*texts):

@@ -16,8 +16,8 @@ from trimtab.cli import main
 from trimtab.core.errors import DoesNotFitError
 from trimtab.doctor import freeing, probe, problems
 from trimtab.doctor.preflight import preflight
-from trimtab.hardware.described import machine_from
 from trimtab.hardware.machine import Device, Holder
+from trimtab.hardware.machine_spec import machine_from
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.log import RunLog
 

@@ -19,12 +19,12 @@ from tests.hardware.samples import GIB, nvidia_card, nvidia_xml
 from tests.hardware.stand_ins import SLEEP, build, fail, write
 from trimtab import detect
 from trimtab.cli import main
-from trimtab.cluster.survey import common_machine
+from trimtab.cluster.resources import common_machine
 from trimtab.core.errors import DoesNotFitError
 from trimtab.doctor import probe
 from trimtab.doctor.preflight import check_gpus
-from trimtab.hardware import detection, tools
-from trimtab.hardware.described import machine_from
+from trimtab.hardware import detection, vendor_tools
+from trimtab.hardware.machine_spec import machine_from
 from trimtab.hardware.selection import candidates
 from trimtab.hardware.vendors import cuda_order, nvidia
 
@@ -96,13 +96,13 @@ def test_a_tool_that_fails_or_prints_garbage_is_a_fault(install, tool, script, s
 @pytest.mark.parametrize("tool", PCI_VENDORS)
 def test_a_tool_that_hangs_is_a_fault(install, monkeypatch, tool):
     install(tool, f"{SLEEP} 60")
-    monkeypatch.setattr(tools, "TIME_LIMIT_SECONDS", 0.1)
+    monkeypatch.setattr(vendor_tools, "TIME_LIMIT_SECONDS", 0.1)
     assert f"{tool} gave no answer in 0.1 s. Restart the machine" in refusal()
 
 
 def test_a_tool_that_cannot_be_killed_is_left_behind(install, monkeypatch):
     install("nvidia-smi", f"exec {SLEEP} 60")
-    monkeypatch.setattr(tools, "TIME_LIMIT_SECONDS", 0.1)
+    monkeypatch.setattr(vendor_tools, "TIME_LIMIT_SECONDS", 0.1)
     survivors = []
     monkeypatch.setattr(subprocess.Popen, "kill", lambda process: survivors.append(process))
     assert "gave no answer" in refusal()
@@ -114,16 +114,16 @@ def test_a_tool_that_cannot_be_killed_is_left_behind(install, monkeypatch):
 
 def test_a_tool_that_prints_without_end_is_stopped(install, monkeypatch):
     install("nvidia-smi", "while :; do echo more; done")
-    monkeypatch.setattr(tools, "_MOST_OUTPUT_BYTES", 100)
+    monkeypatch.setattr(vendor_tools, "_MOST_OUTPUT_BYTES", 100)
     assert "printed without end" in refusal()
 
 
 def test_a_child_that_keeps_the_pipe_open_does_not_hide_a_tools_answer(install):
     install("tool", f"{SLEEP} 60 & echo $!")
-    os.kill(int(tools.run(["tool"], 30)), signal.SIGKILL)
+    os.kill(int(vendor_tools.run(["tool"], 30)), signal.SIGKILL)
     install("tool", f"{SLEEP} 60 & echo $! > child; {MISMATCH}")
-    with pytest.raises(tools.ToolError, match=r"status 18: .*version mismatch"):
-        tools.run(["tool"], 30)
+    with pytest.raises(vendor_tools.ToolError, match=r"status 18: .*version mismatch"):
+        vendor_tools.run(["tool"], 30)
     os.kill(int(Path("child").read_text()), signal.SIGKILL)
 
 

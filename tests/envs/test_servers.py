@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from tests.envs_support import BARE, TASK, call, codec_of, one, play, results
-from tests.pictures_support import noise
+from tests.images_support import noise
 from trimtab import InputError, Recipe, TrimtabError
-from trimtab.api.inputs import scorer_for, surveyed
+from trimtab.job.inputs import scorer_for, surveyed
 
 ROOT = Path(__file__).parents[2]
 COUNT = call("act", how="count")
@@ -87,7 +87,7 @@ def test_a_tasks_variable_reaches_the_server_and_no_record(codec, monkeypatch, c
 
 
 def test_a_task_from_a_hub_runs_a_command_only_if_trusted(monkeypatch):
-    from trimtab.data.table import Listed
+    from trimtab.data.readers.base import Listed
 
     monkeypatch.setattr("trimtab.data.sources.hub_table", lambda name, *_: Listed([TASK], name))
     recipe = Recipe(model="a/b", data={"train": "someone/tasks"})
@@ -118,8 +118,8 @@ def test_no_server_outlives_a_killed_run():
     code = f"""
 import asyncio
 from trimtab.core.records import Task
-from trimtab.envs.environments import Environments
-from trimtab.recipe.env_keys import Environment
+from trimtab.envs.factory import Environments
+from trimtab.recipe.env import Environment
 
 async def hang(host):
     await host.ask(lambda stage: stage.reset(task))

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from tests.envs_support import Script, call, codec_of, one, play, results, rollouts_of
-from tests.pictures_support import noise, saved
+from tests.images_support import noise, saved
 from trimtab import Env, InputError, Reply, TrimtabError
 from trimtab.core.records import Decoding
 from trimtab.envs.functions import Functions
-from trimtab.envs.outcomes import CUT_MARK, content_of
+from trimtab.envs.tool_result import CUT_MARK, content_of
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.runs_support import small_recipe
-from trimtab.api.exporting import run_export
+from trimtab.commands.export import run_export
 
 PINNED = {"device": None, "micro_batch_tokens": 512, "checkpointing": False, "workers": 1}
 """With these no plan is needed."""

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests.export.kept_support import export, make_run, same
+from tests.export.saved_run_support import export, make_run, same
 from tests.runs_support import snapshot
 
 

@@ -13,11 +13,11 @@ from ruamel.yaml import YAML
 from tests.export.jobs_support import NASTY, export, flags, launched, overrides, rows
 from tests.runs_support import small_recipe, snapshot, write_rows
 from trimtab import InputError, Recipe
-from trimtab.api.exporting import run_export
 from trimtab.cli import main
+from trimtab.commands.export import run_export
 from trimtab.export import TRAINERS
 from trimtab.export.trainers import megatron
-from trimtab.recipe.problems import walk
+from trimtab.recipe.validation_errors import walk
 
 BATCH = {"rows_per_step": 8, "group_size": 4, "updates_per_step": 2}
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
 from benchmarks.random_models import CHAT_TEMPLATE
-from tests.export.kept_support import export, make_run, same
+from tests.export.saved_run_support import export, make_run, same
 from trimtab.data.demo import held_out_rows
 
 ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.export.jobs_support import export
-from trimtab.recipe.tables import REWARDS
+from trimtab.recipe.registry import REWARDS
 
 ALONE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 ARGUMENTS = {"judge": {"model": "m", "base_url": "http://127.0.0.1:9/v1", "rubric": "Is it kind?"}}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import trimtab
-from tests.export.kept_support import export, logits, make_run, same
+from tests.export.saved_run_support import export, logits, make_run, same
 
 
 def tensors(folder):

@@ -7,8 +7,8 @@ from tests.hardware import samples
 from tests.hardware.samples import GIB, MIB, nvidia_card, nvidia_xml
 from trimtab import InputError
 from trimtab.hardware import catalogue
-from trimtab.hardware.described import machine_from
 from trimtab.hardware.machine import Device
+from trimtab.hardware.machine_spec import machine_from
 from trimtab.hardware.saved import as_json
 
 CAPTURES = Path(__file__).parents[3] / "shared/data/device-output"

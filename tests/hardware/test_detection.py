@@ -16,7 +16,7 @@ from tests.hardware import samples
 from tests.hardware.samples import GIB, MIB, nvidia_card, nvidia_xml, uuid
 from tests.hardware.stand_ins import SLEEP, build, fail, write
 from trimtab import detect
-from trimtab.hardware import cgroups, detection, holders, tools
+from trimtab.hardware import cgroups, detection, holders, vendor_tools
 from trimtab.hardware.host import read_host
 from trimtab.hardware.vendors import cuda_order
 
@@ -184,7 +184,7 @@ def test_a_broken_tool_gives_one_line(install, tool, script, said):
 
 def test_a_hung_tool_is_ended_with_its_children(install, monkeypatch):
     install("nvidia-smi", f"{SLEEP} 60 & echo $! > child; wait")
-    monkeypatch.setattr(tools, "TIME_LIMIT_SECONDS", 0.5)
+    monkeypatch.setattr(vendor_tools, "TIME_LIMIT_SECONDS", 0.5)
     assert detect().notes == ("nvidia-smi gave no answer in 0.5 s.",)
     pid = int(Path("child").read_text())
     assert all(p.info["status"] == "zombie" for p in psutil.process_iter(["status"]) if p.pid == pid)

@@ -9,11 +9,11 @@ from torch import backends
 
 import trimtab
 from tests.model_support import generate, make_policy, make_sampler
-from trimtab.api.chatting import open_chat
+from trimtab.commands.chat import open_chat
 from trimtab.core.records import Decoding, Request
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.library_defaults import torch_settings
-from trimtab.runs.kept import open_run
+from trimtab.runs.saved_run import open_run
 
 IN_A_RUN = {"cudnn sdpa": False, "benchmark": False, "float32": {"ieee"}, "16-bit sums": (False, False, False)}
 
@@ -64,9 +64,9 @@ def test_training_and_chat_run_under_the_settings_and_leave_none_behind(recipe, 
     def limit_threads(_):
         torch.set_num_threads(1)
 
-    monkeypatch.setattr("trimtab.api.job.limit_threads", limit_threads)
+    monkeypatch.setattr("trimtab.training.planning.limit_threads", limit_threads)
     monkeypatch.setattr(
-        "trimtab.api.inputs.set_allocator_options", lambda _: os.environ.update(PYTORCH_CUDA_ALLOC_CONF="")
+        "trimtab.job.inputs.set_allocator_options", lambda _: os.environ.update(PYTORCH_CUDA_ALLOC_CONF="")
     )
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     torch.set_num_threads(2)

@@ -11,8 +11,8 @@ from tests.model_support import group_samples, make_learner, make_policy, seen_p
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.models.critic import twin_of
+from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
-from trimtab.models.tuning import add_adapter
 from trimtab.recipe.schema import Tuning
 
 

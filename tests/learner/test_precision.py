@@ -11,12 +11,12 @@ from tests.model_support import (
     make_sampler,
     recorded,
 )
-from trimtab.algorithms.updates import Stepping
+from trimtab.algorithms.base import Stepping
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Decoding, Request
-from trimtab.learner import local
+from trimtab.learner import learner as local
 from trimtab.learner.optimizer import STATE, Optimizer
-from trimtab.recipe import optimizer_keys
+from trimtab.recipe import optimizer as optimizer_keys
 
 
 def stepped(folder, dtype, factor):

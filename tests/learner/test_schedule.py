@@ -2,7 +2,7 @@ import pytest
 
 from tests.model_support import group_samples, make_policy, recorded
 from trimtab.core.records import Duties, Knobs
-from trimtab.learner.local import LocalLearner
+from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.recipe.schema import Optimizer
 

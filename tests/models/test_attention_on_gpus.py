@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from trimtab.models import attention
 from trimtab.models.attention import Layer, TreeLayout
 from trimtab.models.kernels import Kernels
-from trimtab.models.tree import pack
+from trimtab.models.packing import pack
 
 CPU = torch.device("cpu")
 FORKED = [[*range(3, 16), *tail] for tail in ([20, 21, 22, 23, 24, 25], [30], [40, 41])]

@@ -6,10 +6,10 @@ import torch
 import trimtab
 from tests.model_support import assert_same_gradients, gradients, group_samples, make_policy
 from tests.runs_support import small_recipe
-from trimtab.api import building, placing
 from trimtab.models.critic import twin_of
 from trimtab.models.host_embedding import HostEmbedding, movable_table_bytes, offload_embedding_table
 from trimtab.models.kernels import Kernels
+from trimtab.training import model_factory, placement
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -67,7 +67,9 @@ def test_a_run_that_offloads_weights_from_a_card_saves_the_same_adapter(tiny, mo
         offload_embedding_table(policy)
         embeddings.append(type(policy.model.get_input_embeddings()))
 
-    monkeypatch.setattr(building, "offload_embedding_table", offload)
-    monkeypatch.setattr(placing, "Blueprint", lambda **f: replace(building.Blueprint(**f), offloads_to_disk=False))
+    monkeypatch.setattr(model_factory, "offload_embedding_table", offload)
+    monkeypatch.setattr(
+        placement, "Blueprint", lambda **f: replace(model_factory.Blueprint(**f), offloads_to_disk=False)
+    )
     assert train("moved") == expected
     assert embeddings == [HostEmbedding]

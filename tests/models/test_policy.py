@@ -19,7 +19,7 @@ from tests.model_support import (
 )
 from trimtab.core.records import Sample
 from trimtab.models import kernels
-from trimtab.models.architecture import FAST_MODEL_TYPES
+from trimtab.models.spec import FAST_MODEL_TYPES
 
 
 def assert_matches_stock(policy, stock, samples, **options):

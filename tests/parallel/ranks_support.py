@@ -14,14 +14,14 @@ import torch.distributed as dist
 from transformers.utils import logging as transformers_output
 
 from trimtab.core.records import Duties, Knobs
-from trimtab.learner.group import GroupLearner, GroupTeacher
-from trimtab.learner.local import LocalLearner
+from trimtab.job.defaults import settle_tuning
+from trimtab.learner.distributed import GroupLearner, GroupTeacher
+from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
-from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
-from trimtab.models.settling import settle_tuning
+from trimtab.models.spec import read_architecture
 from trimtab.parallel.loading import load_part
 from trimtab.parallel.mesh import Mesh
 from trimtab.recipe.schema import Optimizer, Tuning

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.model_support import group_samples
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
-from trimtab.models.tensor_files import open_tensors
+from trimtab.models.safetensors_io import open_tensors
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 

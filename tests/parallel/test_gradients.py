@@ -13,7 +13,7 @@ from tests.model_support import assert_same_gradients, group_samples, seen_promp
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Duties, Sample
-from trimtab.learner.group import GroupLearner
+from trimtab.learner.distributed import GroupLearner
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 

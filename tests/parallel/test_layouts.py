@@ -4,7 +4,7 @@ import pytest
 
 from tests.parallel.ranks_support import Job, layout
 from trimtab.core.records import Knobs
-from trimtab.parallel.layouts import refusal
+from trimtab.parallel.validate import refusal
 
 
 def reason(knobs, folder, **tuning):

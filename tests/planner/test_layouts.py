@@ -10,15 +10,15 @@ from transformers import AutoConfig
 
 import trimtab
 from tests.runs_support import write_rows
-from trimtab.api.planning import problem_for
 from trimtab.cli import main
-from trimtab.hardware.described import machine_from
 from trimtab.hardware.machine import Host, Machine
-from trimtab.planner import layout_words
-from trimtab.planner.layout import Layout
-from trimtab.planner.planning import knobs_from, make_plan
+from trimtab.hardware.machine_spec import machine_from
+from trimtab.planner import explain_layout
+from trimtab.planner.layout_search import Spreading
+from trimtab.planner.parallel_dims import Layout
+from trimtab.planner.plan import knobs_from, make_plan
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.spreading import Spreading
+from trimtab.training.resolve import problem_for
 
 GIB = 2**30
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
@@ -41,7 +41,7 @@ def chosen(recipe, machine):
     predictor = Predictor.of(problem_for(recipe, machine)).sketched()
     knobs = (spreading := Spreading(predictor)).best()
     predictor = predictor.on(Layout.of(knobs))
-    return predictor.layout, predictor.fits(knobs), " ".join(layout_words.reasons(predictor, spreading))
+    return predictor.layout, predictor.fits(knobs), " ".join(explain_layout.reasons(predictor, spreading))
 
 
 def with_free(machine, gibs):
@@ -78,11 +78,11 @@ def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(la
 
 @pytest.mark.slow
 def test_without_ray_one_gpu_is_taken(large, monkeypatch):
-    monkeypatch.setattr("trimtab.api.planning.detect", lambda: machine_from("8xh100"))
-    monkeypatch.setattr("trimtab.planner.target.torch_supports", lambda *_: True)
+    monkeypatch.setattr("trimtab.training.resolve.detect", lambda: machine_from("8xh100"))
+    monkeypatch.setattr("trimtab.job.device_budget.torch_supports", lambda *_: True)
     recipe = large(*FULL_SFT, "tuning.method=lora")
     assert chosen(recipe, None)[0].workers > 1
-    monkeypatch.setattr("trimtab.planner.target.find_spec", lambda _: None)
+    monkeypatch.setattr("trimtab.job.device_budget.find_spec", lambda _: None)
     assert chosen(recipe, None)[:2] == (Layout(), False)
 
 
@@ -117,7 +117,7 @@ def test_on_a_cpu_the_peak_is_that_of_all_the_processes(recipe):
 
 def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkeypatch):
     cluster = Machine(host=Host(memory_bytes=7 * GIB, free_bytes=5 * GIB, threads=4), nodes=2)
-    monkeypatch.setattr("trimtab.cluster.survey.survey", {"head:6379": cluster}.__getitem__)
+    monkeypatch.setattr("trimtab.cluster.resources.survey", {"head:6379": cluster}.__getitem__)
 
     def problem(**resources):
         return problem_for(trimtab.Recipe(**recipe(resources={"ray_address": "head:6379"} | resources)), None)

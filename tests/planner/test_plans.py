@@ -12,12 +12,12 @@ import trimtab
 from benchmarks.gpu_workloads import QWEN25_1_5B
 from tests.runs_support import write_rows
 from trimtab.cli import main
-from trimtab.hardware.described import machine_from
 from trimtab.hardware.machine import Host
-from trimtab.models.architecture import read_architecture
+from trimtab.hardware.machine_spec import machine_from
+from trimtab.job.device_budget import choose_target
 from trimtab.models.files import locate
 from trimtab.models.policy import Policy
-from trimtab.planner.target import choose_target
+from trimtab.models.spec import read_architecture
 
 CONFIGS = Path(__file__).parents[3] / "shared/data/models"
 GIB = 2**30

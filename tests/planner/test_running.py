@@ -15,7 +15,7 @@ from tests.runs_support import checkpoints, is_rehearsal, lines, on_call, raisin
 from trimtab.hardware import devices
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch, resident_memory
-from trimtab.learner.local import LocalLearner
+from trimtab.learner.learner import LocalLearner
 from trimtab.sampler.fast_engine import FastEngine
 
 TIGHT = {

@@ -7,10 +7,10 @@ from transformers import AutoConfig
 from tests.model_support import make_learner, make_policy
 from trimtab.core.records import Duties, Sample
 from trimtab.models.files import locate
-from trimtab.planner import questions as q
-from trimtab.planner.rehearsal import Rehearsal
-from trimtab.planner.tracer import Tracer
-from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.planner.trace import queries as q
+from trimtab.planner.trace.dry_run import Rehearsal
+from trimtab.planner.trace.tracer import Tracer
+from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Tuning
 
 DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "vocab_size": 4096}

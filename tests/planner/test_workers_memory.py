@@ -12,10 +12,10 @@ import pytest
 
 import trimtab
 from tests.parallel.ranks_support import Job, Pool, layout
-from trimtab.api.planning import problem_for
 from trimtab.core.records import Duties, Sample
-from trimtab.planner.layout import Layout
+from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.prediction import Predictor
+from trimtab.training.resolve import problem_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 

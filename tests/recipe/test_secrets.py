@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 import trimtab
 from tests.envs_support import BARE
 from tests.runs_support import snapshot, summary, write_rows
-from trimtab.api.evaluating import run_eval
+from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
 from trimtab.recipe.credentials import credentials_in, with_credentials, without_credentials
 from trimtab.recipe.variables import Secrets

@@ -16,13 +16,13 @@ from trimtab import Recipe, ServiceError, TrimtabError
 from trimtab.algorithms.advantages import group_advantages
 from trimtab.core.records import Completion, Decoding, Episode, Task, Tokens
 from trimtab.export.trainers.scoring import Answer, Rewards
-from trimtab.loop.concerns import Concerns
-from trimtab.loop.step_words import SHOWN
-from trimtab.loop.trends import Trends
-from trimtab.recipe.algorithm_keys import Algorithm
+from trimtab.recipe.algorithm import Algorithm
 from trimtab.rewards.scorer import Scorer
-from trimtab.rollout.episodes import Rollouts
-from trimtab.rollout.source import RolloutSource
+from trimtab.rollout.batches import RolloutSource
+from trimtab.rollout.runner import Rollouts
+from trimtab.training.health import Concerns
+from trimtab.training.step_format import SHOWN
+from trimtab.training.trends import Trends
 
 
 async def number(completion):

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.pictures_support import noise, saved
+from tests.images_support import noise, saved
 from tests.rewards_support import score
 from trimtab import InputError, TrimtabError
 from trimtab.rewards import judge

@@ -9,10 +9,10 @@ from ruamel.yaml import YAML
 import trimtab
 from tests.runs_support import lines, snapshot, summary
 from trimtab.data.splits import hold_out
-from trimtab.recipe import algorithm_keys, yaml_text
+from trimtab.recipe import algorithm, yaml_io
 from trimtab.recipe.changes import given_after_resume, given_keys, inherit, refused_changes
-from trimtab.recipe.resolved import leaves, to_tree
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import leaves, to_tree
 from trimtab.runs import folder as folder_module
 from trimtab.runs import formats
 from trimtab.runs.folder import RunFolder
@@ -93,7 +93,7 @@ def test_a_key_that_was_never_given_keeps_the_default_that_the_run_began_with(ke
 
 def test_a_preset_is_a_default_too_and_its_value_can_still_be_given(monkeypatch):
     first = load(algorithm={"name": "dapo"})
-    monkeypatch.setitem(algorithm_keys._PRESETS["dapo"][1], "clip_high", 0.3)
+    monkeypatch.setitem(algorithm._PRESETS["dapo"][1], "clip_high", 0.3)
     settings, refused = resume(to_tree(first), given_keys(first), load(algorithm={"name": "dapo"}))
     assert (settings["algorithm.clip_high"], refused) == (0.28, [])
     _, refused = resume(to_tree(first), given_keys(first), load(algorithm={"name": "dapo", "clip_high": 0.3}))
@@ -208,7 +208,7 @@ def test_a_migration_that_is_cut_short_is_done_again(older, monkeypatch, writes)
 
 
 def test_an_older_run_with_a_damaged_recipe_can_be_restarted_but_not_resumed(older):
-    (older / "recipe.yaml").write_text(yaml_text.dump(stored_recipe() | {"sampling": 5}))
+    (older / "recipe.yaml").write_text(yaml_io.dump(stored_recipe() | {"sampling": 5}))
     with pytest.raises(trimtab.InputError, match="missing or damaged"):
         opened(older).stored_recipe()
     opened(older).clear()

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 import trimtab
-from tests.export.kept_support import export, same
+from tests.export.saved_run_support import export, same
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, snapshot, summary
-from trimtab.learner.local import LocalLearner
-from trimtab.models.codec import Codec
+from trimtab.learner.learner import LocalLearner
 from trimtab.runs.checksums import CHECKSUMS, find_damage
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.kept import open_run
 from trimtab.runs.publishing import complete_publishing, publish_model
 from trimtab.runs.restarting import settle_restart, stage_restart
+from trimtab.runs.saved_run import open_run
+from trimtab.tokenization.chat_tokenizer import Codec
 
 slow = pytest.mark.slow
 RECIPE = {"model": "a/b", "tuning": {"method": "full", "dtype": "float32"}, "run": {"dir": "/run"}}

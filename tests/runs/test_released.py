@@ -13,11 +13,11 @@ import pytest
 import trimtab
 from tests.runs.write_released import RECIPES, STORED_STEP, fingerprint, results
 from tests.runs_support import lines, snapshot, summary
-from trimtab.api.evaluating import run_eval
 from trimtab.cli import main
+from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
 from trimtab.recipe.changes import given_keys
-from trimtab.recipe.resolved import leaves
+from trimtab.recipe.stored import leaves
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.formats import current_format
 
@@ -111,7 +111,7 @@ def test_a_key_deleted_from_its_recipe_is_still_refused():
 
 
 def test_a_job_exported_from_it_holds_out_the_same_rows_under_another_default(monkeypatch):
-    from trimtab.api import job_export
+    from trimtab.commands import export_job
 
     load = trimtab.Recipe.load
 
@@ -122,4 +122,4 @@ def test_a_job_exported_from_it_holds_out_the_same_rows_under_another_default(mo
         return recipe.model_copy(update={"data": data})
 
     monkeypatch.setattr(trimtab.Recipe, "load", load_with_another_default)
-    assert job_export._recipe("runs/sft", []).data.hold_out == "random"
+    assert export_job._recipe("runs/sft", []).data.hold_out == "random"

@@ -14,7 +14,7 @@ import trimtab
 from tests.runs.kills import train_until
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, snapshot, summary, write_rows
 from trimtab.core import interrupts
-from trimtab.learner.local import LocalLearner
+from trimtab.learner.learner import LocalLearner
 from trimtab.learner.optimizer import Optimizer
 from trimtab.runs.lock import locked
 from trimtab.sampler.fast_engine import FastEngine
@@ -27,7 +27,7 @@ WHOLE = {"data": {"eval": 0.4}, "eval": {"every": 2}, "algorithm": {"kl_coef": 0
 def test_after_kills_at_any_moment_the_run_equals_an_unbroken_one_bit_for_bit(recipe, tmp_path):
     """Each start is killed a little later than the last, until one gets to the end. An epoch is 3 steps."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trimtab.api.session", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(["trimtab.training.trainer", "transformers.models.llama.modeling_llama"])
     settings = {"steps": 7, "save_every": 2, "keep": 1, "keep_best": True}
     trimtab.train(recipe(run=settings, **WHOLE))
     stopped_at, in_a_save = set(), 0

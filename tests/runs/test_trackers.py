@@ -10,7 +10,7 @@ import pytest
 
 import trimtab
 from tests.runs_support import lines, on_call, raising, snapshot, summary
-from trimtab.runs.trackers.event_files import TensorBoard
+from trimtab.runs.trackers.tensorboard import TensorBoard
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 from tests.model_support import generate, make_policy, make_sampler
 from trimtab.core.records import Decoding, Request
 from trimtab.hardware.devices import has_float64
-from trimtab.sampler import draw as drawing
-from trimtab.sampler.draw import draw, uniforms_for
-from trimtab.sampler.wave import Wave
+from trimtab.sampler import sampling as drawing
+from trimtab.sampler.model_runner import Wave
+from trimtab.sampler.sampling import draw, uniforms_for
 
 MPS = torch.device("mps")
 

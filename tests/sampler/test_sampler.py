@@ -19,7 +19,7 @@ from tests.model_support import (
 from trimtab import TrimtabError
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Decoding, Request
-from trimtab.placement.local import LocalPlacement
+from trimtab.training.local_placement import LocalPlacement
 
 ENDS = tuple(range(2, 20))
 

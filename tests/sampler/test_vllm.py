@@ -17,12 +17,12 @@ from tests.model_support import generate, make_policy, stock_distributions, stoc
 from tests.runs_support import lines
 from tests.sampler import vllm_on_cpu, vllm_stand_in
 from trimtab.core.records import Decoding, Knobs, Request
-from trimtab.models.architecture import read_architecture
+from trimtab.job.defaults import settle_tuning
 from trimtab.models.files import locate
-from trimtab.models.settling import settle_tuning
+from trimtab.models.spec import read_architecture
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler.generation import Endings
-from trimtab.sampler.vllm import VllmSampler
+from trimtab.sampler.sequence import Endings
+from trimtab.sampler.vllm.sampler import VllmSampler
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +94,7 @@ def trained(policy):
 def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, family, method, spread):
     if 0 < GPUS < spread:
         pytest.skip("too few GPUs")
-    monkeypatch.setattr("trimtab.sampler.vllm_weights.BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("trimtab.sampler.vllm.weight_sync.BUCKET_BYTES", 20_000)
     folder = shutil.copytree(wide(tiny, family), tmp_path / "model")
     own = {"do_sample": True, "temperature": 0.1, "top_k": 1, "repetition_penalty": 5.0, "eos_token_id": [*range(99)]}
     (folder / "generation_config.json").write_text(json.dumps(own))

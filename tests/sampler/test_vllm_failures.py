@@ -10,8 +10,8 @@ import trimtab
 from tests.sampler import vllm_stand_in
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler import vllm_limits
-from trimtab.sampler.vllm_process import EngineProcess
+from trimtab.sampler.vllm import checks
+from trimtab.sampler.vllm.client import EngineProcess
 
 LORA = {"rank": 16, "dtype": "bfloat16"}
 
@@ -30,9 +30,9 @@ LORA = {"rank": 16, "dtype": "bfloat16"}
     ],
 )
 def test_what_vllm_would_sample_wrongly_is_refused(tuning, adapter, backend, cause):
-    vllm_limits.check(Tuning(**LORA), None, "cuda")
+    checks.check(Tuning(**LORA), None, "cuda")
     with pytest.raises(InputError, match=f"{cause}.*sampling.engine to builtin"):
-        vllm_limits.check(Tuning(**LORA | tuning), adapter, backend)
+        checks.check(Tuning(**LORA | tuning), adapter, backend)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,8 @@ def test_what_vllm_would_sample_wrongly_is_refused(tuning, adapter, backend, cau
     [
         (None, {}, "needs vllm. Install it: pip install"),
         ("0.3.5", {}, "0.3.5 is installed"),
-        (f"{vllm_limits.RELEASE}.1", {}, "built for GPUs, and this run is on the CPU"),
-        (f"{vllm_limits.RELEASE}.1+cpu", {"tuning": {"train_modules": ["norm"]}}, "tuning.train_modules"),
+        (f"{checks.RELEASE}.1", {}, "built for GPUs, and this run is on the CPU"),
+        (f"{checks.RELEASE}.1+cpu", {"tuning": {"train_modules": ["norm"]}}, "tuning.train_modules"),
     ],
 )
 def test_a_run_is_refused_before_its_weights_load(recipe, monkeypatch, version, changes, cause):
@@ -50,7 +50,7 @@ def test_a_run_is_refused_before_its_weights_load(recipe, monkeypatch, version, 
             raise PackageNotFoundError(name)
         return version
 
-    monkeypatch.setattr(vllm_limits, "version", installed)
+    monkeypatch.setattr(checks, "version", installed)
     monkeypatch.setattr("trimtab.models.loading._load_base", None)
     with pytest.raises(InputError, match=cause):
         trimtab.train(trimtab.Recipe(**recipe(sampling={"engine": "vllm"}, **changes)))

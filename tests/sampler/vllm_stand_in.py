@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from trimtab.sampler.vllm_limits import RELEASE
+from trimtab.sampler.vllm.checks import RELEASE
 
 
 def install(folder, source=f"from {__name__} import *\nprovide_modules()\n"):

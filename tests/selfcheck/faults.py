@@ -6,10 +6,10 @@ from functools import wraps
 import torch
 from transformers.models.llama import modeling_llama as llama
 
-from trimtab.compiled import attention as compiled_attention
-from trimtab.compiled import rowwise
-from trimtab.models import attention, lean_lora, output_layer, policy
-from trimtab.sampler import draw, graphs, kv_cache, packed_layer, packed_weights
+from trimtab.cpu_kernels import attention as compiled_attention
+from trimtab.cpu_kernels import rowwise
+from trimtab.models import attention, lean_lora, lm_head, policy
+from trimtab.sampler import cpu_fused, cuda_graphs, kv_cache, packed_layer, sampling
 
 
 def wrap(monkeypatch, owner, name, change):
@@ -35,14 +35,14 @@ def head_ignores_the_temperature(patch):
     def chunk(real, layer, hidden, targets, _temperature, buffer):
         return real(layer, hidden, targets, 1.0, buffer)
 
-    wrap(patch, output_layer.OutputLayer, "_linear_chunk", chunk)
+    wrap(patch, lm_head.OutputLayer, "_linear_chunk", chunk)
 
 
 def head_misplaces_later_chunks(patch):
     def chunk(real, layer, hidden, targets, temperature, buffer):
         return real(layer, hidden, targets.roll(int(len(hidden) < len(buffer))), temperature, buffer)
 
-    wrap(patch, output_layer.OutputLayer, "_linear_chunk", chunk)
+    wrap(patch, lm_head.OutputLayer, "_linear_chunk", chunk)
 
 
 def head_is_wrong_without_gradients(patch):
@@ -50,7 +50,7 @@ def head_is_wrong_without_gradients(patch):
         logprobs, slopes = real(layer, hidden, *arguments)
         return logprobs if hidden.requires_grad else 1.5 * logprobs, slopes
 
-    wrap(patch, output_layer.OutputLayer, "_linear_chunk", chunk)
+    wrap(patch, lm_head.OutputLayer, "_linear_chunk", chunk)
 
 
 def positions_follow_the_packed_row(patch):
@@ -86,7 +86,7 @@ def compiled_attention_gives_nan(patch):
 
 
 def compiled_draw_ignores_its_uniform(patch):
-    wrap(patch, draw, "drawn", lambda real, logits, uniforms, temperature: real(logits, 1 - uniforms, temperature))
+    wrap(patch, sampling, "drawn", lambda real, logits, uniforms, temperature: real(logits, 1 - uniforms, temperature))
 
 
 def fused_norm_has_a_wrong_backward(patch):
@@ -96,7 +96,7 @@ def fused_norm_has_a_wrong_backward(patch):
 
 
 def sampling_copy_drops_lora(patch):
-    wrap(patch, packed_weights, "_folded", lambda real, layer: real(getattr(layer, "base_layer", layer)))
+    wrap(patch, cpu_fused, "_folded", lambda real, layer: real(getattr(layer, "base_layer", layer)))
 
 
 def fused_decode_layer_does_nothing(patch):
@@ -104,7 +104,7 @@ def fused_decode_layer_does_nothing(patch):
 
 
 def graphs_replay_stale_inputs(patch):
-    patch.setattr(graphs.Graphs, "_capture", lambda _, step: lambda first=step(): first)  # noqa: B008
+    patch.setattr(cuda_graphs.Graphs, "_capture", lambda _, step: lambda first=step(): first)  # noqa: B008
 
 
 def class_scales_its_logits(patch):

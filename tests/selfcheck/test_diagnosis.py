@@ -12,9 +12,9 @@ from trimtab import detect
 from trimtab.core.errors import DoesNotFitError
 from trimtab.core.fast_paths import PATHS
 from trimtab.models import attention
-from trimtab.models.architecture import read_architecture
 from trimtab.models.files import locate
 from trimtab.models.kernels import Kernels
+from trimtab.models.spec import read_architecture
 from trimtab.selfcheck import comparison, trials
 from trimtab.selfcheck.case import Usage, why_unused
 from trimtab.selfcheck.diagnosis import find_failures

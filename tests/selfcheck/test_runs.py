@@ -11,12 +11,12 @@ import pytest
 import trimtab
 from benchmarks.random_models import FAST, PLAIN, SEEING
 from benchmarks.watching import run_watched
-from tests.pictures_support import noise
+from tests.images_support import noise
 from tests.runs_support import lines, outcome, write_rows
 from tests.selfcheck import faults
 from trimtab.cli import main
 from trimtab.core.fast_paths import PATHS
-from trimtab.models import attention, lean_lora, output_layer
+from trimtab.models import attention, lean_lora, lm_head
 from trimtab.selfcheck import comparison, trials, verdicts
 from trimtab.selfcheck.stock_code import is_patched
 
@@ -167,7 +167,7 @@ def test_fast_path_false_runs_only_stock_code_and_trains_alike(recipe, tiny, mon
     trials_run.clear()
     for owner, name in (attention.TreeLayout, "attend"), (lean_lora.LeanLora, "forward"):
         monkeypatch.setattr(owner, name, faults.fail)
-    monkeypatch.setattr(output_layer.OutputLayer, "logprobs", faults.fail)
+    monkeypatch.setattr(lm_head.OutputLayer, "logprobs", faults.fail)
     trimtab.train(recipe(**settings, resources={"fast_path": False}, run={"dir": "stock"}))
     assert_same_training("run", "stock")
     assert not trials_run

@@ -9,7 +9,7 @@ from tests.studio_support import made_run
 from trimtab.cli import main
 from trimtab.core.errors import InputError
 from trimtab.studio.draft import Draft
-from trimtab.studio.shelf import Shelf
+from trimtab.studio.run_index import Shelf
 
 TEXT = "# Mine.\nmodel: org/small  # é\ndata: {train: rows.jsonl}\nreward: exact\n"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trimtab.recipe.algorithm_keys import KlInReward
+from trimtab.recipe.algorithm import KlInReward
 
 LARGEST_LOG_RATIO = 20.0
 _HORIZON = 10_000

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from trimtab.algorithms import kl
-from trimtab.recipe.algorithm_keys import Algorithm
+from trimtab.recipe.algorithm import Algorithm
 
 Statistics = dict[str, Tensor]
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from trimtab.algorithms import kl
+from trimtab.algorithms.base import Stepping, collected, summary, with_scores, with_values
 from trimtab.algorithms.losses import PolicyLoss, token_weights
-from trimtab.algorithms.updates import Stepping, collected, summary, with_scores, with_values
 from trimtab.core.protocols import Learner, Learners
 from trimtab.core.records import Batch, Episode, Floats, Metrics, Report, Sample
-from trimtab.recipe.algorithm_keys import Algorithm
+from trimtab.recipe.algorithm import Algorithm
 from trimtab.rewards.overlong import default_buffer, penalty
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from trimtab.algorithms.advantages import gae, whitened
+from trimtab.algorithms.base import summary
 from trimtab.algorithms.losses import ValueLoss
 from trimtab.algorithms.on_policy import OnPolicy, Trajectory, keep_scores, samples_of
-from trimtab.algorithms.updates import summary
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Floats, Metrics
 

@@ -1,10 +1,10 @@
 """Learning from rows as they are: SFT and DPO."""
 
+from trimtab.algorithms.base import Stepping, collected, summary, with_scores, with_values
 from trimtab.algorithms.losses import PreferenceLoss, likelihood_loss, token_weights
-from trimtab.algorithms.updates import Stepping, collected, summary, with_scores, with_values
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Report
-from trimtab.recipe.algorithm_keys import Algorithm
+from trimtab.recipe.algorithm import Algorithm
 
 
 class _FromRows(Stepping):

@@ -39,8 +39,8 @@ def train(
 
     checked = Recipe.load(recipe, overrides)
 
-    from trimtab.api.training import run_training
     from trimtab.cli.display import open_display
+    from trimtab.commands.train import run_training
 
     screen, progress = open_display()
     screen.setLevel(log_level.upper())
@@ -61,10 +61,10 @@ def check(recipe: str, /, *overrides: str) -> None:
 
     checked = Recipe.load(recipe, overrides)
 
-    from trimtab.api.checking import run_check
-    from trimtab.api.inputs import secrets_of
     from trimtab.cli.display import open_display
     from trimtab.cli.findings import show_findings
+    from trimtab.commands.check import run_check
+    from trimtab.job.inputs import secrets_of
 
     screen, progress = open_display()
     show_findings(run_check(checked, screen=screen, progress=progress), secrets_of(checked))

@@ -22,14 +22,14 @@ def chat(run: str, /, *, step: str | None = None, compare: Switch = False) -> No
     from rich.console import Console
 
     from trimtab.core.text import printable
-    from trimtab.runs.kept import open_run
+    from trimtab.runs.saved_run import open_run
 
     kept = open_run(run, step)
     for warning in kept.secrets.hide(list(kept.warnings)):
         print(printable(f"Warning: {warning}"), file=sys.stderr)
     with kept.hiding_secrets(), Console(stderr=True).status("Loading the model"):
-        from trimtab.api.chatting import open_chat
         from trimtab.cli.conversation import converse
+        from trimtab.commands.chat import open_chat
 
         speakers = open_chat(kept, compare=compare)
     converse(kept, speakers)

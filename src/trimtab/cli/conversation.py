@@ -8,10 +8,10 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.api.chatting import Speaker
+from trimtab.commands.chat import Speaker
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural, printable
-from trimtab.runs.kept import KeptRun
+from trimtab.runs.saved_run import KeptRun
 
 _ATTACH = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
 

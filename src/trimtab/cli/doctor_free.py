@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trimtab.api.doctoring import free_device
+from trimtab.commands.doctor import free_device
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.text import printable
 from trimtab.doctor.freeing import Claim

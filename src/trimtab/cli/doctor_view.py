@@ -13,14 +13,14 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.api.doctoring import LIBRARIES, glance, run_checkup, run_full_checkup
+from trimtab.commands.doctor import LIBRARIES, glance, run_checkup, run_full_checkup
 from trimtab.core.errors import DoesNotFitError
 from trimtab.core.fast_paths import PathResult
 from trimtab.core.text import excerpt, format_bytes, plural, printable
 from trimtab.doctor.checkup import Checkup
 from trimtab.doctor.problems import Problem, describe_holder
-from trimtab.hardware.fields import GIB
 from trimtab.hardware.machine import Device, Host, Machine
+from trimtab.hardware.parsing import GIB
 from trimtab.hardware.selection import masks_of
 
 _HEALTH_STYLES = {"ok": "green", "busy": "yellow", "failed": "red"}

@@ -11,8 +11,8 @@ def evaluate(run_or_recipe: str, /, *, step: str | None = None) -> None:
     step
         A kept step's number, best, or 0 for the starting model. By default the last.
     """
-    from trimtab.api.evaluating import run_eval
     from trimtab.cli.display import open_display
+    from trimtab.commands.eval import run_eval
 
     screen, progress = open_display()
     run_eval(run_or_recipe, step, screen=screen, progress=progress)

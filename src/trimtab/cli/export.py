@@ -42,7 +42,7 @@ def export(
     from rich.console import Console
     from rich.text import Text
 
-    from trimtab.api.exporting import run_export
+    from trimtab.commands.export import run_export
 
     with Console(stderr=True).status("Exporting"):
         report = run_export(

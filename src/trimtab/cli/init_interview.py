@@ -11,15 +11,15 @@ from typing import TypeVar
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.api.drafting import DEMO_ROWS, Draft, Offer, check_model, target_for
-from trimtab.api.goals import Goal, propose_goal
 from trimtab.cli import init_view as view
 from trimtab.cli.questions import agrees, ask, chosen
+from trimtab.commands.init import DEMO_ROWS, Draft, Offer, check_model, target_for
+from trimtab.commands.init_goals import Goal, propose_goal
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.text import printable
-from trimtab.planner.planning import make_plan
+from trimtab.job.device_budget import Target
+from trimtab.planner.plan import make_plan
 from trimtab.planner.presets import PRESETS
-from trimtab.planner.target import Target
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.log import RunLog

@@ -9,10 +9,10 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.api.drafting import Draft, Offer
+from trimtab.commands.init import Draft, Offer
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural, printable
-from trimtab.planner.explanation import shortfall
+from trimtab.planner.explain import shortfall
 
 GOALS = {
     "math": "Reach the row's answer, a number or a formula",

@@ -26,9 +26,9 @@ def plan(recipe: str, /, *overrides: str, machine: str | None = None, json: Swit
     import logging
     from dataclasses import asdict
 
-    from trimtab.api.planning import run_plan
     from trimtab.core.errors import DoesNotFitError
-    from trimtab.runs.durable import to_json
+    from trimtab.runs.files import to_json
+    from trimtab.training.resolve import run_plan
 
     found = run_plan(checked, machine, screen=logging.StreamHandler(sys.stderr))
     if json:

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
-from trimtab.planner.explanation import devices_of, shortfall
-from trimtab.planner.layout import Layout
+from trimtab.planner.explain import devices_of, shortfall
+from trimtab.planner.parallel_dims import Layout
 from trimtab.recipe.schema import Recipe
 
 # Each part has its own shading too, so that the bars can be read without colour.

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import psutil
 
-from trimtab.cluster.janitor import janitor
+from trimtab.cluster.reaper import janitor
 from trimtab.core.errors import InputError, TrimtabError, first_line
 from trimtab.core.extras import require
 

@@ -11,12 +11,12 @@ import ray
 import torch
 import torch.distributed as dist
 
-from trimtab.cluster import collectives, weights
-from trimtab.cluster.collectives import Rendezvous, Transport
+from trimtab.cluster import process_groups, weight_sync
+from trimtab.cluster.affinity import assigned_device, pin_near
 from trimtab.cluster.faults import DamagedError
-from trimtab.cluster.posts import Builder, Post, Seat, Site
-from trimtab.cluster.seating import assigned_device, pin_near
+from trimtab.cluster.process_groups import Rendezvous, Transport
 from trimtab.cluster.serving import Serving
+from trimtab.cluster.worker_spec import Builder, Post, Seat, Site
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
@@ -65,19 +65,19 @@ class Worker:
         return device, verdict
 
     def host_rendezvous(self, address: str, *, one_node: bool) -> Rendezvous:
-        return collectives.host_rendezvous(address, self._stack, one_node=one_node)
+        return process_groups.host_rendezvous(address, self._stack, one_node=one_node)
 
     def join(self, post: Post, rendezvous: Rendezvous, address: str, transport: Transport) -> None:
-        self._post, store = post, collectives.meet(rendezvous, address, transport)
+        self._post, store = post, process_groups.meet(rendezvous, address, transport)
         if post.rank is not None:
             # As a launcher would have set them, for a model's own code.
             os.environ.update(RANK=str(post.rank), WORLD_SIZE=str(post.learners))
             os.environ.update(MASTER_ADDR=rendezvous.address, MASTER_PORT=str(rendezvous.port))
             os.environ["LOCAL_RANK"] = str(torch.device(self._device).index or 0)
-            collectives.join_learners(store, post.rank, post.learners, transport)
+            process_groups.join_learners(store, post.rank, post.learners, transport)
             self._stack.callback(dist.destroy_process_group)
         if post.link_rank is not None:
-            self._link = collectives.join_link(store, post.link_rank, post.linked, transport)
+            self._link = process_groups.join_link(store, post.link_rank, post.linked, transport)
 
     def build_sampler(self, builder: Builder) -> None:
         """Before any learner is built: an engine may reach over other workers' devices, and must be asleep by then."""
@@ -139,13 +139,13 @@ class Worker:
     def pass_weights(self) -> None:
         """From the learners to samplers on devices of their own. All of them are asked at once."""
         if self._learners is None:
-            self._feed(weights.received(self._link, self._device))
+            self._feed(weight_sync.received(self._link, self._device))
             return
         policy: Any = self._learners.policy
         if self._link is None:
             self._feed(policy.whole_weights())
         else:
-            weights.send(self._link, policy.whole_weights(), self._device)
+            weight_sync.send(self._link, policy.whole_weights(), self._device)
 
     def _site(self) -> Site:
         assert self._post and self._memory
@@ -156,7 +156,7 @@ class Worker:
             self._serving = Serving(sampler)
             self._stack.callback(self._serving.close)
 
-    def _feed(self, buckets: Iterable[weights.Bucket]) -> None:
+    def _feed(self, buckets: Iterable[weight_sync.Bucket]) -> None:
         """A worker without a sampler goes through the buckets too, since making them takes every rank."""
         for bucket in buckets:
             if self._serving:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trimtab.core.records import Row
 from trimtab.data.message_formats import is_blank
-from trimtab.data.table import RowError
+from trimtab.data.readers.base import RowError
 
 PROMPTS = ("prompt", "question", "problem")
 CHATS = ("messages", "conversations")

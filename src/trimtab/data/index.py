@@ -12,12 +12,12 @@ from typing import Any, Generic, Protocol, TypeVar
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.core.text import plural
+from trimtab.data.images import Album
 from trimtab.data.input_hashes import InputHashes
-from trimtab.data.pictures import Album
+from trimtab.data.readers.base import RowError, Skipped, Table
 from trimtab.data.rows import RowReader
 from trimtab.data.sources import open_tables
-from trimtab.data.table import RowError, Skipped, Table
-from trimtab.recipe.data_keys import Data, Source
+from trimtab.recipe.data import Data, Source
 from trimtab.recipe.user_code import load_function, user_traceback
 from trimtab.recipe.variables import expand
 

@@ -14,14 +14,14 @@ from trimtab.core.records import Message, Prompt, Row, Task
 from trimtab.data import columns as c
 from trimtab.data import unread_columns
 from trimtab.data.cells import Cells, is_chat_column
+from trimtab.data.column_roles import Kind, column_hints, find_layout
+from trimtab.data.images import Album
 from trimtab.data.input_hashes import Turn, hash_turns, only_turn
-from trimtab.data.layouts import Kind, column_hints, find_layout
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag
 from trimtab.data.messages import as_messages, says_something, text_of, text_or_messages, with_pictures
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
-from trimtab.data.pictures import Album
-from trimtab.data.table import RowError
-from trimtab.recipe.data_keys import Data
+from trimtab.data.readers.base import RowError
+from trimtab.recipe.data import Data
 
 _UNREAD_BY_VERSION_1 = (
     *("system_prompt", "history", "context", "functions", "function_call"),

@@ -10,13 +10,13 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.text import excerpt
-from trimtab.data.folder_rows import data_files, is_dataset, text_files
-from trimtab.data.hub_datasets import ArrowDataset, hub_table, is_saved_dataset, saved_table
-from trimtab.data.table import Listed, ReadOptions, Table
-from trimtab.data.text_files import TEXT_SUFFIXES, TextFiles
-from trimtab.recipe.data_keys import Source
+from trimtab.data.readers.base import Listed, ReadOptions, Table
+from trimtab.data.readers.folder_rows import data_files, is_dataset, text_files
+from trimtab.data.readers.hub import ArrowDataset, hub_table, is_saved_dataset, saved_table
+from trimtab.data.readers.text import TEXT_SUFFIXES, TextFiles
+from trimtab.recipe.data import Source
+from trimtab.recipe.registry import GENERATED_ROWS, READERS, format_suffix
 from trimtab.recipe.scalars import anchor_unless_hub_id
-from trimtab.recipe.tables import GENERATED_ROWS, READERS, format_suffix
 from trimtab.recipe.variables import expand
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import excerpt
-from trimtab.recipe.data_keys import Source
+from trimtab.recipe.data import Source
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.data.input_hashes import InputHashes
 from trimtab.data.order import shuffled
-from trimtab.recipe.data_keys import Data, HoldOut
+from trimtab.recipe.data import Data, HoldOut
 
 if TYPE_CHECKING:
     from trimtab.data.index import Numbered

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trimtab.core.records import Message
+from trimtab.data.column_roles import Kind
 from trimtab.data.columns import CHATS
-from trimtab.data.layouts import Kind
 from trimtab.data.message_formats import is_empty, read_flag
 from trimtab.data.messages import text_of
-from trimtab.data.table import RowError
+from trimtab.data.readers.base import RowError
 
 _PROMPT_PARTS = ("input", "context", "passage", "choices", "options", "documents", "instruction")
 _SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")

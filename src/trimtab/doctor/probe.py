@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trimtab.hardware import tools
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.background import in_background
 from trimtab.hardware.machine import Device
 
@@ -28,13 +28,13 @@ def probe(device: Device | None) -> Probe:
         return Probe("its driver cannot reach it")
     identity = device and {key: getattr(device, key) for key in ("backend", "index", "position", "uuid", "pci_address")}
     try:
-        output = tools.run([*_PROGRAM, json.dumps(identity)], TIME_LIMIT_SECONDS)
+        output = vendor_tools.run([*_PROGRAM, json.dumps(identity)], TIME_LIMIT_SECONDS)
         return Probe(**json.loads(output.splitlines()[-1]))
-    except tools.ToolHungError:
+    except vendor_tools.ToolHungError:
         return Probe(f"no answer in {TIME_LIMIT_SECONDS:g} s")
-    except tools.ToolError as error:
+    except vendor_tools.ToolError as error:
         return Probe(str(error).rstrip("."))
-    except tools.MALFORMED:
+    except vendor_tools.MALFORMED:
         return Probe("it ended without an answer")
 
 

@@ -12,8 +12,8 @@ from trimtab.core.text import excerpt, format_bytes
 from trimtab.doctor.probe import Probe
 from trimtab.hardware.detection import VENDORS
 from trimtab.hardware.faults import remedy_for
-from trimtab.hardware.fields import GIB, integer, number
 from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.parsing import GIB, integer, number
 from trimtab.hardware.selection import masks_of
 from trimtab.hardware.versions import torch_supports, version_of
 

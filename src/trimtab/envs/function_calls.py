@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trimtab.envs.outcomes import Outcome, failure, outcome_of
+from trimtab.envs.tool_result import Outcome, failure, outcome_of
 from trimtab.recipe.user_code import load_function, user_traceback
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Row
-from trimtab.data.table import RowError
-from trimtab.envs.outcomes import as_reward
-from trimtab.envs.servers import Server
+from trimtab.data.readers.base import RowError
+from trimtab.envs.mcp_server import Server
+from trimtab.envs.tool_result import as_reward
 
 _REWARD_KEYS = ("reward", "grade", "score")
 _A_CALL = 'Write {"name": ..., "arguments": {...}}, or a list of those.'

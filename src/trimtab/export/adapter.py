@@ -9,8 +9,8 @@ from trimtab.export import Written
 from trimtab.export.base_weights import BaseWeights
 from trimtab.export.card import base_name, loading_lines
 from trimtab.export.text_files import write_text_files
+from trimtab.export.trained_model import KeptModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
-from trimtab.models.kept_model import KeptModel
 from trimtab.models.pretrained import adapter_state
 
 

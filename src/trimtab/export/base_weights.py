@@ -15,9 +15,9 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from trimtab.models.architecture import Architecture
 from trimtab.models.files import ModelFiles
-from trimtab.models.tensor_files import Readers, open_tensors
+from trimtab.models.safetensors_io import Readers, open_tensors
+from trimtab.models.spec import Architecture
 
 
 @dataclass

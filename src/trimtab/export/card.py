@@ -5,9 +5,9 @@ from pathlib import Path, PureWindowsPath
 
 from trimtab.core.text import excerpt
 from trimtab.export import Written
-from trimtab.models.kept_model import KeptModel
-from trimtab.models.loading_advice import attention_argument, base_lacks_end_tokens, resized_vocabulary
-from trimtab.runs.durable import to_json, write_text
+from trimtab.export.loading_advice import attention_argument, base_lacks_end_tokens, resized_vocabulary
+from trimtab.export.trained_model import KeptModel
+from trimtab.runs.files import to_json, write_text
 from trimtab.runs.stages import STAGES_FILE, Stage, as_json, earlier_stages, stage_of
 
 

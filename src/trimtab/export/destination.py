@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trimtab.core.errors import InputError
-from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.files import partial_name, sync, to_json, write_text
 
 MANIFEST = "trimtab_export.json"
 _STAGING = ".trimtab_export.partial"

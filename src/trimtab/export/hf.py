@@ -7,11 +7,11 @@ import torch
 
 from trimtab.export import Written
 from trimtab.export.card import loading_lines
-from trimtab.export.merging import Merge, narrowest_dtype
+from trimtab.export.merge import Merge, narrowest_dtype
 from trimtab.export.rounding import Rounding
 from trimtab.export.text_files import copy_present, without_origin, write_json, write_text_files
+from trimtab.export.trained_model import KeptModel
 from trimtab.models.files import read_json
-from trimtab.models.kept_model import KeptModel
 from trimtab.models.shards import write_shards
 
 

@@ -3,8 +3,8 @@
 from functools import partial
 
 from trimtab.export.go_template import derive_joints
-from trimtab.models.codec import Codec
 from trimtab.recipe.schema import Sampling
+from trimtab.tokenization.chat_tokenizer import Codec
 
 
 def modelfile(source: str, template: str | None, codec: Codec, sampling: Sampling) -> tuple[str, list[str]]:

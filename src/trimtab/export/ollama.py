@@ -7,12 +7,12 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.export import Written, gguf
 from trimtab.export.hf import write_merged
-from trimtab.export.merging import narrowest_dtype
+from trimtab.export.merge import narrowest_dtype
 from trimtab.export.modelfile import modelfile
 from trimtab.export.rounding import Rounding
 from trimtab.export.text_files import write_json, write_text_files
+from trimtab.export.trained_model import KeptModel
 from trimtab.models.files import read_json
-from trimtab.models.kept_model import KeptModel
 
 _IMPORTED = {
     "llama": ("default", "llama3"),

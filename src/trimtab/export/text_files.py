@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from trimtab.export.generation import generation_settings
+from trimtab.export.trained_model import KeptModel
 from trimtab.models.files import read_json
-from trimtab.models.kept_model import KeptModel
-from trimtab.models.replies import generation_settings
-from trimtab.recipe.resolved import decoding
+from trimtab.recipe.stored import decoding
 
 
 def write_text_files(kept: KeptModel, folder: Path) -> None:

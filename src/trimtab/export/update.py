@@ -13,12 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.extras import require
+from trimtab.export.trained_model import KeptModel
+from trimtab.job.defaults import rewrites_its_base
 from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings
-from trimtab.models.four_bits import quantized_layer_names
-from trimtab.models.kept_model import KeptModel
+from trimtab.models.quantization import quantized_layer_names
 from trimtab.models.quantizer import import_bitsandbytes
-from trimtab.models.settling import rewrites_its_base
-from trimtab.models.tensor_files import Readers
+from trimtab.models.safetensors_io import Readers
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.|$)|\.modules_to_save\.default(?=\.)")
 

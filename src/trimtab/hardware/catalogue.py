@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trimtab.hardware.fields import GIB, MIB
 from trimtab.hardware.machine import Backend, Device
+from trimtab.hardware.parsing import GIB, MIB
 from trimtab.hardware.precisions import precisions_of
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from trimtab.hardware.fields import contents, first, integer, pairs
+from trimtab.hardware.parsing import contents, first, integer, pairs
 
 PROCESS = Path("/proc/self")
 

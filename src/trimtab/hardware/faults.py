@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from trimtab.hardware.fields import contents
 from trimtab.hardware.machine import Backend, Fault, Machine
-from trimtab.hardware.tools import ToolError, ToolHungError
+from trimtab.hardware.parsing import contents
+from trimtab.hardware.vendor_tools import ToolError, ToolHungError
 
 # What a vendor's tool or library says when it is installed on a machine without that vendor's GPU or kernel driver.
 _NO_GPU = re.compile(

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 
 from trimtab.hardware import cgroups
-from trimtab.hardware.fields import contents, pairs
 from trimtab.hardware.machine import Host
-from trimtab.hardware.tools import ToolError
+from trimtab.hardware.parsing import contents, pairs
+from trimtab.hardware.vendor_tools import ToolError
 from trimtab.hardware.vendors import apple
 
 _CPUINFO = Path("/proc/cpuinfo")

@@ -10,11 +10,11 @@ from contextlib import suppress
 import psutil
 
 from trimtab.hardware.background import in_background
-from trimtab.hardware.completion import completed
 from trimtab.hardware.detection import VENDORS
-from trimtab.hardware.fields import first
+from trimtab.hardware.device_defaults import completed
 from trimtab.hardware.host import host_memory
 from trimtab.hardware.machine import Backend, Device, Host
+from trimtab.hardware.parsing import first
 
 _PATIENCE_SECONDS = 0.02
 _REST_FACTOR = 10

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.hardware.completion import completed
-from trimtab.hardware.fields import MIB, json_in
+from trimtab.hardware.device_defaults import completed
 from trimtab.hardware.machine import Machine
-from trimtab.hardware.tools import MALFORMED
+from trimtab.hardware.parsing import MIB, json_in
+from trimtab.hardware.vendor_tools import MALFORMED
 from trimtab.hardware.vendors import amd_smi, apple, intel, jetson, nvidia_smi, rocm_smi
 from trimtab.hardware.visibility import visible
 

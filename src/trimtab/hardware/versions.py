@@ -6,8 +6,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from trimtab.hardware.fields import contents, first
 from trimtab.hardware.machine import Backend, Machine
+from trimtab.hardware.parsing import contents, first
 
 
 def installed_versions() -> dict[str, str | None]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from trimtab.core.records import Ids, Knobs, Sample
-from trimtab.models.rows import keys_of
-from trimtab.models.tree import cheapest_cuts, pack
+from trimtab.models.packed_inputs import keys_of
+from trimtab.models.packing import cheapest_cuts, pack
 
 
 def split(samples: Sequence[Sample], knobs: Knobs, *, packed: bool, pairs: bool = False) -> list[list[int]]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from trimtab.learner import eight_bits
+from trimtab.learner import adam8bit
 from trimtab.learner.offload import Kept, OnDevice, Shelf
-from trimtab.recipe import optimizer_keys
+from trimtab.recipe import optimizer
 
 STATE = ("weights", "first_moments", "second_moments")
 
@@ -18,7 +18,7 @@ class Optimizer:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
-        settings: optimizer_keys.Optimizer,
+        settings: optimizer.Optimizer,
         dtype: torch.dtype,
         shelf: Shelf | None = None,
     ) -> None:
@@ -44,8 +44,8 @@ class Optimizer:
                 self.state["weights"][name] = keep(parameter.detach().to(torch.float32, copy=True))
                 parameter.data = parameter.data.to(working)
             for moments in (self.state[kind] for kind in STATE[1:]):
-                if settings.name == "adamw_8bit" and parameter.numel() >= eight_bits.SMALLEST:
-                    moments[name], moments[f"{name}/scales"] = map(keep, eight_bits.zeros_like(parameter))
+                if settings.name == "adamw_8bit" and parameter.numel() >= adam8bit.SMALLEST:
+                    moments[name], moments[f"{name}/scales"] = map(keep, adam8bit.zeros_like(parameter))
                 else:
                     moments[name] = keep(torch.zeros_like(parameter, dtype=torch.float32))
             parameter.register_post_accumulate_grad_hook(partial(_take, self._gradients, name))
@@ -107,11 +107,11 @@ class Optimizer:
 
     def _get(self, kind: str, name: str) -> Tensor:
         tensor, scales = self.state[kind][name].get(), self.state[kind].get(f"{name}/scales")
-        return eight_bits.restored(tensor, scales.get(), signed=kind == "first_moments") if scales else tensor
+        return adam8bit.restored(tensor, scales.get(), signed=kind == "first_moments") if scales else tensor
 
     def _set(self, kind: str, name: str, tensor: Tensor) -> None:
         if scales := self.state[kind].get(f"{name}/scales"):
-            tensor, new_scales = eight_bits.quantized(tensor, signed=kind == "first_moments")
+            tensor, new_scales = adam8bit.quantized(tensor, signed=kind == "first_moments")
             scales.set(new_scales)
         self.state[kind][name].set(tensor)
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.optimizer import Optimizer
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trimtab.models.files import ModelFiles
-from trimtab.models.tensor_files import Readers, open_tensors, stored_shapes
+from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
 
 _PEFT_PREFIX = "base_model.model."
 

@@ -15,10 +15,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from trimtab.compiled import attention as compiled
 from trimtab.core.records import Ids
+from trimtab.cpu_kernels import attention as compiled
 from trimtab.models.kernels import Kernels
-from trimtab.models.tree import Branch
+from trimtab.models.packing import Branch
 
 _MASK_ALIGNMENT = 16
 """Memory-efficient SDPA pads a mask whose rows are not aligned, and each layer then saves its own padded copy."""

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from trimtab.compiled import rowwise
-from trimtab.compiled.calling import takes
-from trimtab.compiled.products import Linear
+from trimtab.cpu_kernels import rowwise
+from trimtab.cpu_kernels.calling import takes
+from trimtab.cpu_kernels.products import Linear
 
 _PLAIN_NORMS = ("Llama", "Qwen2", "Qwen3", "Mistral", "Phi3", "Granite", "Qwen2_5_VL", "Qwen3VLText")
 _NORM_OFFSETS = {f"{family}RMSNorm": 0.0 for family in _PLAIN_NORMS} | {"Gemma2RMSNorm": 1.0, "Gemma3RMSNorm": 1.0}

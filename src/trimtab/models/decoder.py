@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.models.attention import Layout
-from trimtab.models.rows import PackedRow
-from trimtab.models.tower import Tower
+from trimtab.models.packed_inputs import PackedRow
+from trimtab.models.vision_encoder import Tower
 
 
 def run_decoder(decoder: nn.Module, positions: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from trimtab.compiled.build import library_path
+from trimtab.cpu_kernels.build import library_path
 
 # On a CPU a chunk stays under glibc's 32 MiB threshold where it can, so that its memory is reused, not mapped anew.
 _CHUNK_LOGITS = {"cpu": 7 * 2**20, "mps": 2**25, "xpu": 2**25, "cuda": 2**26}

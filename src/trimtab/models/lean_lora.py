@@ -5,8 +5,8 @@ from typing import Any
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from trimtab.compiled.calling import takes
-from trimtab.compiled.products import Linear
+from trimtab.cpu_kernels.calling import takes
+from trimtab.cpu_kernels.products import Linear
 from trimtab.models.compiled_layers import CompiledLinear
 
 

@@ -8,15 +8,15 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from trimtab.models import four_bits
-from trimtab.models.architecture import Architecture
+from trimtab.models import quantization
 from trimtab.models.critic import Critic
 from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import Kernels
 from trimtab.models.lean_lora import make_lean
+from trimtab.models.lora import add_adapter, train_whole
 from trimtab.models.policy import Policy
 from trimtab.models.pretrained import explaining_failures, load_adapter, load_pretrained, read_adapter_config
-from trimtab.models.tuning import add_adapter, train_whole
+from trimtab.models.spec import Architecture
 from trimtab.recipe.schema import Tuning
 
 
@@ -44,7 +44,7 @@ def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning
     """What `load_policy` makes of the files, on the meta device."""
     model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=architecture.attention)
     if tuning.method == "qlora":
-        four_bits.shrink_skeleton(model, getattr(torch, tuning.dtype))
+        quantization.shrink_skeleton(model, getattr(torch, tuning.dtype))
     with torch.device("meta"):
         if files.base:
             config = read_adapter_config(files.folder)

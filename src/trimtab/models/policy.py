@@ -16,11 +16,11 @@ from trimtab.models.attention import Layout, TreeLayout
 from trimtab.models.compiled_layers import use_kernels
 from trimtab.models.decoder import run_row
 from trimtab.models.kernels import Kernels
-from trimtab.models.output_layer import find_output_layer, pick_logprobs
-from trimtab.models.rows import PackedRow, lookahead, pack_rows, row_of
+from trimtab.models.lm_head import find_output_layer, pick_logprobs
+from trimtab.models.packed_inputs import PackedRow, lookahead, pack_rows, row_of
 from trimtab.models.stock_inputs import stock_inputs
-from trimtab.models.tower import SEEING_MODEL_TYPES, Tower, image_rules
-from trimtab.models.tower import decoder_of as decoder_of
+from trimtab.models.vision_encoder import SEEING_MODEL_TYPES, Tower, image_rules
+from trimtab.models.vision_encoder import decoder_of as decoder_of
 
 
 class Policy(nn.Module):

@@ -15,13 +15,13 @@ import torch
 from transformers import AutoConfig, core_model_loading, modeling_utils
 
 from trimtab.core.errors import InputError, is_out_of_memory
-from trimtab.models import four_bits
+from trimtab.models import quantization
 from trimtab.models.adapter_embeddings import adapter_vocabulary, embedding_keys, resize_vocabulary
-from trimtab.models.architecture import loader_for, stock_attention, unloadable
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.quantizer import import_bitsandbytes
-from trimtab.models.tensor_files import stored_shapes
+from trimtab.models.safetensors_io import stored_shapes
+from trimtab.models.spec import loader_for, stock_attention, unloadable
 from trimtab.models.weight_reader import WeightFile, read_weight
 
 
@@ -30,7 +30,7 @@ def load_pretrained(
 ) -> Any:
     """Load a base model whose weights have been fetched. `options` go to `from_pretrained`."""
     if in_four_bits:
-        options["quantization_config"] = four_bits.quantization(dtype)
+        options["quantization_config"] = quantization.quantization(dtype)
     with explaining_failures(files), _reading_one_weight_at_a_time():
         config = without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
         if getattr(config, "quantization_config", None):
@@ -54,9 +54,9 @@ def load_pretrained(
     # A trusted folder's custom_generate/generate.py replaces `generate`, and the sampler relies on the stock one.
     vars(model).pop("generate", None)
     if in_four_bits:
-        four_bits.adopt_layers(model, dtype)
+        quantization.adopt_layers(model, dtype)
     elif getattr(model, "is_loaded_in_4bit", False):
-        four_bits.keep_trainable(model)
+        quantization.keep_trainable(model)
     return model
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.records import Tokens
-from trimtab.models.tower import image_rules
+from trimtab.models.vision_encoder import image_rules
 
 
 @contextmanager

@@ -16,15 +16,15 @@ from torch import nn
 from transformers import core_model_loading
 
 from trimtab.core.errors import InputError
-from trimtab.models.architecture import Architecture
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import load_policy
 from trimtab.models.pretrained import replaced
-from trimtab.parallel.layouts import refusal
+from trimtab.models.spec import Architecture
 from trimtab.parallel.mesh import Mesh
-from trimtab.parallel.part import Part, decoder_layers, spread
-from trimtab.parallel.stand_ins import StandIns
+from trimtab.parallel.placeholders import StandIns
+from trimtab.parallel.sharded_model import Part, decoder_layers, spread
 from trimtab.parallel.tensor_parallel import block_of
+from trimtab.parallel.validate import refusal
 from trimtab.recipe.schema import Tuning
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.models.architecture import cache_shape
-from trimtab.models.pieces import Piece
+from trimtab.models.spec import cache_shape
+from trimtab.models.tensor_slice import Piece
 from trimtab.parallel.collectives import Ranks
 
 _OPENING = {"q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "gate_proj", "up_proj", "gate_up_proj", "c_fc"}

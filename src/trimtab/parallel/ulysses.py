@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trimtab.models.attention import Layer, Layout
-from trimtab.models.output_layer import OutputLayer
+from trimtab.models.lm_head import OutputLayer
 from trimtab.parallel.collectives import Ranks
 
 

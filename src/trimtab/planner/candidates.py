@@ -7,7 +7,7 @@ from itertools import product
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
-from trimtab.planner.layout import KEYS, Layout
+from trimtab.planner.parallel_dims import KEYS, Layout
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.workload import parts_of
 

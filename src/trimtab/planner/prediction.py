@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Self
 
 from trimtab.core.records import Knobs
-from trimtab.planner import questions as q
+from trimtab.job.job import Problem
 from trimtab.planner import roofline
-from trimtab.planner.footprint import Footprint, peak
-from trimtab.planner.held_models import HeldModels
-from trimtab.planner.held_sampler import HeldSampler
-from trimtab.planner.layout import Layout
-from trimtab.planner.problem import Problem
-from trimtab.planner.rough import Formula, Sketch
+from trimtab.planner.memory.analytic import Formula, Sketch
+from trimtab.planner.memory.learner_tensors import HeldModels
+from trimtab.planner.memory.phases import Footprint, peak
+from trimtab.planner.memory.sampler_tensors import HeldSampler
+from trimtab.planner.parallel_dims import Layout
+from trimtab.planner.trace import queries as q
 from trimtab.planner.workload import Draws, Workload
 
 _ALONE = Layout()

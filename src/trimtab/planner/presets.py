@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
-from trimtab.planner.planning import make_plan
+from trimtab.job.job import Problem
+from trimtab.planner.batch_search import Search
+from trimtab.planner.layout_search import Spreading
+from trimtab.planner.plan import make_plan
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.problem import Problem
-from trimtab.planner.search import Search
-from trimtab.planner.spreading import Spreading
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Self
 
 from trimtab.core.records import Knobs
 from trimtab.hardware.catalogue import speed_of
-from trimtab.planner.layout import Layout
-from trimtab.planner.questions import Facts
-from trimtab.planner.target import Target
+from trimtab.job.device_budget import Target
+from trimtab.planner.parallel_dims import Layout
+from trimtab.planner.trace.queries import Facts
 from trimtab.planner.workload import Draws, Workload
 from trimtab.recipe.schema import Tuning
 

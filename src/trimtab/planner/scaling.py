@@ -3,11 +3,11 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from trimtab.planner.layout import KEYS
+from trimtab.job.job import Problem
+from trimtab.planner.batch_search import Search
+from trimtab.planner.layout_search import Spreading
+from trimtab.planner.parallel_dims import KEYS
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.problem import Problem
-from trimtab.planner.search import Search
-from trimtab.planner.spreading import Spreading
 
 COUNTS = tuple(1 << power for power in range(11))
 

@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Any, Self
 
 from trimtab.core.records import Decoding
-from trimtab.planner.layout import Layout
-from trimtab.planner.questions import MicroBatch
-from trimtab.recipe.resolved import decoding, evaluation_interval
+from trimtab.planner.parallel_dims import Layout
+from trimtab.planner.trace.queries import MicroBatch
 from trimtab.recipe.schema import Recipe
-from trimtab.rollout.pacing import EPISODES_AT_A_TIME, Acting
-from trimtab.sampler.extent import Extent
+from trimtab.recipe.stored import decoding, evaluation_interval
+from trimtab.rollout.limits import EPISODES_AT_A_TIME, Acting
+from trimtab.sampler.cache_shape import Extent
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from pydantic.fields import FieldInfo
 
 from trimtab.core.errors import InputError
 from trimtab.recipe.credentials import differ_only_in_credentials, without_credentials
-from trimtab.recipe.resolved import leaves, to_tree
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import leaves, to_tree
 
 _MAY_CHANGE = re.compile(
     r"(resources|eval|export)\..*"

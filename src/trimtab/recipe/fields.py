@@ -7,8 +7,8 @@ from typing import Annotated, Any, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
+from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.scalars import anchor, anchor_unless_hub_id, interpret
-from trimtab.recipe.tables import REWARDS
 
 IN_MEMORY = "<python"
 """Starts what a saved recipe says in place of rows or a function that were passed from Python."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from trimtab.recipe.tables import GENERATED_ROWS, READERS, format_suffix
+from trimtab.recipe.registry import GENERATED_ROWS, READERS, format_suffix
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w-][\w\[\]:%+-]*)?)?")
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")

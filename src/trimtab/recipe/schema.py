@@ -9,17 +9,17 @@ from pydantic import BeforeValidator, ValidationError, field_validator, model_va
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
-from trimtab.recipe.algorithm_keys import Algorithm
-from trimtab.recipe.data_keys import Data
-from trimtab.recipe.env_keys import Environment
-from trimtab.recipe.export_keys import Export
+from trimtab.recipe.algorithm import Algorithm
+from trimtab.recipe.data import Data
+from trimtab.recipe.env import Environment
 from trimtab.recipe.fields import key
 from trimtab.recipe.files import read_tree
-from trimtab.recipe.optimizer_keys import Optimizer
-from trimtab.recipe.problems import explain
-from trimtab.recipe.resource_keys import Resources
+from trimtab.recipe.megatron import Export
+from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.registry import TRACKERS
+from trimtab.recipe.resources import Resources
 from trimtab.recipe.scalars import interpret
-from trimtab.recipe.tables import TRACKERS
+from trimtab.recipe.validation_errors import explain
 
 
 class Chat(f.Section):

@@ -14,14 +14,14 @@ from trimtab.core.records import Episode
 from trimtab.core.text import excerpt
 from trimtab.recipe import schema
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
-from trimtab.recipe.tables import REWARDS
+from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
 from trimtab.rewards.calls import Call, Verdict
 from trimtab.rewards.conventions import FinalAnswer, recognise
 from trimtab.rewards.made import MadeInWorker, is_maker, make
-from trimtab.rewards.runners import InProcess, Runner, Workers
 from trimtab.rewards.setup import Setup
+from trimtab.rewards.worker_pool import InProcess, Runner, Workers
 
 log = logging.getLogger(__name__)
 

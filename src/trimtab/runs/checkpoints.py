@@ -10,7 +10,7 @@ from pathlib import Path
 from trimtab.core.errors import InputError, TrimtabError, first_line
 from trimtab.core.protocols import Resumable, Writing
 from trimtab.runs.checksums import find_damage, seal
-from trimtab.runs.durable import partial_name, sync
+from trimtab.runs.files import partial_name, sync
 
 
 class SaveError(TrimtabError):

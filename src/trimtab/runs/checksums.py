@@ -9,7 +9,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from trimtab.core.errors import first_line
-from trimtab.runs.durable import sync, to_json, write_text
+from trimtab.runs.files import sync, to_json, write_text
 
 CHECKSUMS = "checksums.json"
 _ALGORITHM = "xxh3_128"

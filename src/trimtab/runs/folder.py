@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_text
+from trimtab.recipe import yaml_io
 from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.checksums import CHECKSUMS, find_damage
-from trimtab.runs.durable import sync, to_json, write_text
+from trimtab.runs.files import sync, to_json, write_text
 from trimtab.runs.formats import current_format, migrate
 from trimtab.runs.images import Images
 from trimtab.runs.lock import LOCK_FILES
@@ -97,7 +97,7 @@ class RunFolder:
         """Read the run's recipe, and bring it and the summary up to the current format, in memory."""
         path = self.path / "recipe.yaml"
         try:
-            tree = interpret(yaml_text.parse(path.read_text(encoding="utf-8-sig"), str(path), self.path))
+            tree = interpret(yaml_io.parse(path.read_text(encoding="utf-8-sig"), str(path), self.path))
             if tree["run"]["dir"] and tree["tuning"]["dtype"]:
                 migrate(self.summary, tree)
                 return dict(tree)
@@ -130,7 +130,7 @@ class RunFolder:
         """Make the folder say that `step` steps are done."""
         on_disk = self.summary.get("format", current_format())
         self.update_summary(format=on_disk, status="running", steps=step, **summary)
-        write_text(self.path / "recipe.yaml", yaml_text.dump(without_credentials(recipe)))
+        write_text(self.path / "recipe.yaml", yaml_io.dump(without_credentials(recipe)))
         write_text(self.path / "plan.json", to_json(plan, indent=2))
         if on_disk < current_format():  # Only now, so that a kill cannot leave an old recipe under the new number.
             self.update_summary(format=current_format())

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from trimtab.recipe.resolved import leaves
+from trimtab.recipe.stored import leaves
 
 Tree = dict[str, Any]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.runs.durable import partial_name, sync
+from trimtab.runs.files import partial_name, sync
 
 _NAME = "[0-9a-f]" * 64 + ".png"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.runs.checksums import files_in, seal
-from trimtab.runs.durable import partial_name, sync
+from trimtab.runs.files import partial_name, sync
 from trimtab.runs.folder import RunFolder
 
 

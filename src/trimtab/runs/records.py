@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab.runs.durable import to_json, write_text
+from trimtab.runs.files import to_json, write_text
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ of that replacement can be repeated, so the next start completes one that a kill
 import shutil
 from pathlib import Path
 
-from trimtab.runs.durable import sync
+from trimtab.runs.files import sync
 from trimtab.runs.folder import RunFolder
 
 _STAGING = ".restart"

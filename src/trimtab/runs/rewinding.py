@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from trimtab.core.errors import InputError
-from trimtab.runs.durable import partial_name, sync, to_json, write_text
+from trimtab.runs.files import partial_name, sync, to_json, write_text
 from trimtab.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)

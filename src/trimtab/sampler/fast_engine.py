@@ -7,11 +7,11 @@ import torch
 
 from trimtab.core.records import Knobs
 from trimtab.models.policy import Policy
-from trimtab.models.tower import decoder_of
-from trimtab.sampler import packed_weights
-from trimtab.sampler.generation import Generation
+from trimtab.models.vision_encoder import decoder_of
+from trimtab.sampler import cpu_fused
+from trimtab.sampler.model_runner import Wave, Weights
 from trimtab.sampler.scheduler import Scheduler
-from trimtab.sampler.wave import Wave, Weights
+from trimtab.sampler.sequence import Generation
 
 
 class FastEngine:
@@ -26,8 +26,8 @@ class FastEngine:
         decoder, output = decoder_of(self._policy.model), self._policy.output_layer
         if self._knobs.sampling_copy and self._policy.can_pack_for_sampling:
             rows, kernels = self._knobs.parallel_episodes, self._policy.kernels
-            decoder = packed_weights.packed_copy(decoder, rows, kernels)
-            output = replace(output, head=packed_weights.packed_copy(output.head, rows, kernels))
+            decoder = cpu_fused.packed_copy(decoder, rows, kernels)
+            output = replace(output, head=cpu_fused.packed_copy(output.head, rows, kernels))
         self._weights = Weights(decoder, output)
 
     def release(self) -> None:

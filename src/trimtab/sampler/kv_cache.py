@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.compiled.attention import attend_cached, cache_operands
 from trimtab.core.records import Ids
+from trimtab.cpu_kernels.attention import attend_cached, cache_operands
 from trimtab.models.attention import Layer, TreeLayout, cap
 from trimtab.models.kernels import Kernels
-from trimtab.models.tree import Branch, Tree
-from trimtab.sampler.extent import Extent
+from trimtab.models.packing import Branch, Tree
+from trimtab.sampler.cache_shape import Extent
 
 
 class KVCache:

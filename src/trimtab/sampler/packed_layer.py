@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trimtab.compiled.attention import cache_operands
-from trimtab.compiled.calling import call
+from trimtab.cpu_kernels.attention import cache_operands
+from trimtab.cpu_kernels.calling import call
 from trimtab.models.compiled_layers import CompiledMLP, CompiledNorm
 from trimtab.sampler.kv_cache import CompiledDecodeLayout
 

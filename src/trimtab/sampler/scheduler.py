@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from operator import methodcaller
 
 from trimtab.core.records import Decoding
-from trimtab.sampler.extent import Extent, capacity_for, grown
-from trimtab.sampler.generation import Generation
-from trimtab.sampler.slots import Line, Prefix, Slots
+from trimtab.sampler.cache_shape import Extent, capacity_for, grown
+from trimtab.sampler.sequence import Generation
+from trimtab.sampler.slot_manager import Line, Prefix, Slots
 
 PATIENCE_SECONDS = 2.0
 """How long an episode may be with its tools before it loses its cache to one that has not begun."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trimtab.compiled.build import library_path
+from trimtab.cpu_kernels.build import library_path
 from trimtab.hardware.machine import Device, Host
 
 

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from trimtab.core.records import Decoding, Knobs, Request, Sample, Tokens
-from trimtab.models import four_bits
-from trimtab.models.architecture import Architecture
+from trimtab.models import quantization
 from trimtab.models.loading import fix_rotary_tables, make_policy
+from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
+from trimtab.models.spec import Architecture
 from trimtab.models.stock_inputs import stock_inputs
-from trimtab.models.tuning import add_adapter
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.fast_engine import FastEngine
-from trimtab.sampler.generation import Endings, Generation
+from trimtab.sampler.sequence import Endings, Generation
 from trimtab.selfcheck import inputs, small_model
 from trimtab.selfcheck.case import Case
 
@@ -128,7 +128,7 @@ class Comparison:
         def dequantize(model: Any) -> None:
             """The 4-bit weights are the run's own, held in stock linear layers."""
             for name, layer in self._base_model("eager").named_modules():
-                if isinstance(layer, four_bits.FourBitLinear):
+                if isinstance(layer, quantization.FourBitLinear):
                     stock = model.get_submodule(name)
                     stock.weight.data.copy_(layer.unpacked() if type(stock) is torch.nn.Linear else layer.unpacked().T)
 
@@ -141,7 +141,7 @@ class Comparison:
     def _base_model(self, attention: Any) -> Any:
         model = small_model.build(self._case.config, self._dtype, attention, self._weights).to(self._device)
         if self._case.usage.method == "qlora":
-            four_bits.quantize_in_place(model, self._dtype)
+            quantization.quantize_in_place(model, self._dtype)
         return model
 
     def _policy(self, paths_off: tuple[str, ...]) -> Policy:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from trimtab.core.records import Sample, Tokens
-from trimtab.planner.seeing import stand_in
+from trimtab.planner.trace.vision import stand_in
 from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.small_model import TEXT_TOKENS
 

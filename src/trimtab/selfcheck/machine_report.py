@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.versions import version_of
-from trimtab.models.architecture import TEXT_MODEL_TYPES
+from trimtab.models.spec import TEXT_MODEL_TYPES
 from trimtab.selfcheck.case import Case, Usage, why_unused
 from trimtab.selfcheck.diagnosis import find_failures
 from trimtab.selfcheck.small_model import small_config

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.models.architecture import Architecture, loader_for
 from trimtab.models.hub_kernels import without_hub_kernels
+from trimtab.models.spec import Architecture, loader_for
 from trimtab.selfcheck.case import Case, Usage
 
 CONTEXT = 256

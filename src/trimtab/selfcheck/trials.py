@@ -19,7 +19,7 @@ import torch
 
 from trimtab.core.errors import first_line, is_out_of_memory
 from trimtab.core.text import excerpt
-from trimtab.hardware import tools
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.machine import Device
 from trimtab.selfcheck.case import Case
@@ -93,10 +93,10 @@ class Trials:
             request, answer = Path(folder, "trial.pickle"), Path(folder, "failure.json")
             request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), paths_off)))
             try:
-                tools.run([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
-            except tools.ToolHungError:
+                vendor_tools.run([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
+            except vendor_tools.ToolHungError:
                 return Failure("crashed", f"its check did not finish in {TIME_LIMIT_SECONDS:g} s")
-            except tools.ToolError as error:
+            except vendor_tools.ToolError as error:
                 return Failure("crashed", f"its check crashed ({str(error).rstrip('.')})")
             if not answer.exists():
                 return Failure("crashed", "its check ended without an answer")

@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trimtab.core.disk_cache import digest, versioned_folder
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import PATHS, PathFault, Verdict
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.versions import version_of
+from trimtab.job.job import Problem
 from trimtab.models.files import read_json
-from trimtab.planner.cache import digest, versioned_folder
-from trimtab.planner.problem import Problem
-from trimtab.planner.questions import Subject
+from trimtab.planner.trace.queries import Subject
 from trimtab.selfcheck.case import Usage, why_unused
 from trimtab.selfcheck.stock_code import is_patched, modeling_sources
 
@@ -77,7 +77,7 @@ def _check(
 ) -> dict[str, str]:
     """The reason for each path that fails. A crash, a hang or the system's error may not recur, so it is not cached."""
     from trimtab.hardware.memory import return_free_memory
-    from trimtab.models.architecture import read_architecture
+    from trimtab.models.spec import read_architecture
     from trimtab.selfcheck.diagnosis import find_failures
     from trimtab.selfcheck.small_model import case_for
     from trimtab.selfcheck.trials import Trials

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_text
+from trimtab.recipe import yaml_io
 from trimtab.recipe.files import DEMO, decoded, overridden, read_text
-from trimtab.recipe.form import Fault, Place, as_far_as_valid, checked, with_value, without_defaults
-from trimtab.recipe.resolved import to_tree
-from trimtab.recipe.rewriting import rewritten
 from trimtab.recipe.schema import Recipe
-from trimtab.runs.durable import write_text
+from trimtab.recipe.stored import to_tree
+from trimtab.runs.files import write_text
+from trimtab.studio.editor.form_model import Fault, Place, as_far_as_valid, checked, with_value, without_defaults
+from trimtab.studio.editor.yaml_edit import rewritten
 
 
 class Draft:
@@ -41,7 +41,7 @@ class Draft:
     def open_stored(self, name: str, tree: dict[str, Any], code: list[str]) -> None:
         """A run's recipe, for a new run. The run may be someone else's."""
         brief = without_defaults(with_value(tree, ("run", "dir"), None))
-        self._open(yaml_text.dump(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
+        self._open(yaml_io.dump(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
         self.untrusted = code
 
     @property
@@ -62,7 +62,7 @@ class Draft:
         self.recipe: Recipe | None = None
         self.note_refusal("")
         try:
-            tree = yaml_text.parse(text, self.file.name, self.folder) or {}
+            tree = yaml_io.parse(text, self.file.name, self.folder) or {}
             if not isinstance(tree, dict):
                 raise InputError("A recipe is a mapping with at least the keys model, data and reward.")
         except InputError as error:

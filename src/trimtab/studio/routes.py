@@ -10,7 +10,7 @@ from nicegui import app, ui
 from trimtab.core.errors import InputError
 from trimtab.studio.draft import Draft
 from trimtab.studio.pages import chat, compare, export, machine, recipe, run, runs, samples
-from trimtab.studio.shelf import Shelf
+from trimtab.studio.run_index import Shelf
 from trimtab.studio.state import Studio
 from trimtab.studio.views.frame import LOGO
 from trimtab.studio.worker import end_workers

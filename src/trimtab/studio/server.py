@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trimtab.core.errors import InputError
 from trimtab.studio.draft import Draft
-from trimtab.studio.shelf import Shelf
+from trimtab.studio.run_index import Shelf
 
 _USUAL_PORT = 8642
 
@@ -30,7 +30,7 @@ def serve(recipe: str | None, port: int | None, runs: str) -> None:
 
     import uvicorn
 
-    from trimtab.studio.gate import Gate
+    from trimtab.studio.auth import Gate
     from trimtab.studio.routes import application
 
     gate = Gate(application(shelf, draft), token, port)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trimtab.studio.draft import Draft
-from trimtab.studio.shelf import Shelf
+from trimtab.studio.run_index import Shelf
 from trimtab.studio.worker import Worker
 
 if TYPE_CHECKING:

@@ -8,25 +8,25 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trimtab.api.inputs import logged
-from trimtab.api.planning import problem_for
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
-from trimtab.planner.explanation import devices_of, shortfall
-from trimtab.planner.planning import make_plan
-from trimtab.recipe import yaml_text
+from trimtab.job.inputs import logged
+from trimtab.planner.explain import devices_of, shortfall
+from trimtab.planner.plan import make_plan
+from trimtab.recipe import yaml_io
 from trimtab.recipe.schema import Recipe
-from trimtab.runs.kept import open_run
+from trimtab.runs.saved_run import open_run
+from trimtab.training.resolve import problem_for
 
 if TYPE_CHECKING:
-    from trimtab.api.chatting import Speaker
-    from trimtab.api.previewing import Preview
+    from trimtab.commands.chat import Speaker
+    from trimtab.commands.preview import Preview
     from trimtab.doctor.checkup import Checkup
 
 
 def checkup() -> "Checkup":
-    from trimtab.api.doctoring import run_checkup
+    from trimtab.commands.doctor import run_checkup
 
     return run_checkup(None)
 
@@ -44,13 +44,13 @@ def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
 
 
 def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
-    from trimtab.api.presetting import preset_overrides
+    from trimtab.commands.init_presets import preset_overrides
 
-    return preset_overrides(yaml_text.parse(text, "recipe", folder), name, machine)
+    return preset_overrides(yaml_io.parse(text, "recipe", folder), name, machine)
 
 
 def preview(text: str, folder: Path) -> "Preview":
-    from trimtab.api.previewing import run_preview
+    from trimtab.commands.preview import run_preview
 
     return run_preview(_recipe(text, folder))
 
@@ -81,7 +81,7 @@ def _tell_piece(tell: Callable[[tuple[int, str]], None], side: int, piece: str) 
 
 @functools.cache
 def _speakers(run: str, step: str) -> "tuple[list[Speaker], Callable[[], AbstractContextManager[None]]]":
-    from trimtab.api.chatting import open_chat
+    from trimtab.commands.chat import open_chat
 
     kept = open_run(run, step)
     with kept.hiding_secrets():
@@ -89,4 +89,4 @@ def _speakers(run: str, step: str) -> "tuple[list[Speaker], Callable[[], Abstrac
 
 
 def _recipe(text: str, folder: Path) -> Recipe:
-    return Recipe(**yaml_text.parse(text, "recipe", folder))
+    return Recipe(**yaml_io.parse(text, "recipe", folder))

@@ -10,7 +10,7 @@ from typing import Any
 from trimtab.export.trainers.job import Job, Trainer
 from trimtab.export.trainers.review import Review
 from trimtab.recipe.credentials import without_credentials
-from trimtab.recipe.tables import REWARDS
+from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.user_sources import read_user_file
 from trimtab.recipe.variables import expand
 

@@ -11,7 +11,7 @@ from trimtab.export.trainers.layout import Engines, Layout
 from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.export.trainers.review import Review
-from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Recipe, Sampling
 
 NO_LIMIT = 1e9

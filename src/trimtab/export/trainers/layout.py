@@ -9,8 +9,8 @@ from trimtab.core.text import plural
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.review import Review
-from trimtab.recipe.export_keys import Megatron
-from trimtab.recipe.resource_keys import Resources
+from trimtab.recipe.megatron import Megatron
+from trimtab.recipe.resources import Resources
 
 Samplers = Literal["shared", "either", "apart"]
 """Whether a trainer's samplers take turns on the learners' GPUs, or have their own."""

@@ -14,10 +14,10 @@ from trimtab.data.index import Index, Tasks, describe_dropped
 from trimtab.data.messages import as_messages, text_of
 from trimtab.data.splits import LEFT_OUT, Selection, split_rows
 from trimtab.export.trainers.review import Review
-from trimtab.models.chat_markup import TAG
 from trimtab.models.files import ModelFiles
-from trimtab.models.template_choice import choose_template
-from trimtab.models.token_limit import surely_exceeds
+from trimtab.tokenization.chat_markup import TAG
+from trimtab.tokenization.chat_template import choose_template
+from trimtab.tokenization.token_limit import surely_exceeds
 
 _SLACK_TOKENS = 16
 """A trainer may tokenise a little differently, as by adding a second start token."""

@@ -5,8 +5,8 @@ from functools import reduce
 from typing import Any
 
 from trimtab.core.errors import InputError
+from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe, Tuning
-from trimtab.recipe.tables import REWARDS
 
 _OURS_ALONE = (
     *("devices", "parallel_episodes", "cache_tokens", "sampling_copy", "fast_path"),

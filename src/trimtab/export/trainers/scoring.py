@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.records import Completion, Episode, Task
+from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Reward
-from trimtab.recipe.tables import REWARDS
 from trimtab.rewards.overlong import default_buffer, penalty
 from trimtab.rewards.scorer import Scorer
 from trimtab.rewards.worst import ScoreRanges

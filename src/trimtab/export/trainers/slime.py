@@ -14,7 +14,7 @@ from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.quoting import Live, shell_word
 from trimtab.export.trainers.review import Review, review_for_ray_trainers, review_held_out_sampling
 from trimtab.export.trainers.slime_models import IN_ITS_SCRIPTS, SPELT_OUT, architecture_flags, rope_of
-from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.optimizer import Optimizer
 
 _VARIABLES = (
     ': "${SLIME:=/root/slime}" "${MEGATRON:=/root/Megatron-LM}"',

@@ -14,7 +14,7 @@ from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.export.trainers.quoting import HYDRA_FUNCTION, Live, hydra_override
 from trimtab.export.trainers.review import Review, review_for_ray_trainers, review_held_out_sampling
-from trimtab.recipe.optimizer_keys import Optimizer
+from trimtab.recipe.optimizer import Optimizer
 
 _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant": "seq-mean-token-sum-norm"}
 _ROWS_AT_A_TIME = 4096

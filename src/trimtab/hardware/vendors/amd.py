@@ -2,7 +2,7 @@
 
 from dataclasses import fields, replace
 
-from trimtab.hardware import tools
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.background import in_background
 from trimtab.hardware.faults import failed
 from trimtab.hardware.holders import is_namesake, with_owners
@@ -20,10 +20,10 @@ def read() -> Machine:
     found, errors = kernel, []
     for tool, ask in (("amd-smi", _amd_smi), ("rocm-smi", _rocm_smi)):
         try:
-            if tools.installed(tool) and (answer := ask()).devices:
+            if vendor_tools.installed(tool) and (answer := ask()).devices:
                 found = replace(answer, devices=_joined(answer.devices, kernel.devices))
                 break
-        except tools.ToolError as error:
+        except vendor_tools.ToolError as error:
             errors.append(error)
     if not found.devices:
         return failed("rocm", *errors)
@@ -31,12 +31,12 @@ def read() -> Machine:
 
 
 def _rocm_smi() -> Machine:
-    return tools.ask(_ROCM_SMI.split(), rocm_smi.parse)
+    return vendor_tools.ask(_ROCM_SMI.split(), rocm_smi.parse)
 
 
 def _amd_smi() -> Machine:
     static, *others = (
-        in_background(tools.ask, ["amd-smi", command, "--json"], amd_smi.entries_in)
+        in_background(vendor_tools.ask, ["amd-smi", command, "--json"], amd_smi.entries_in)
         for command in ("static", "metric", "process")
     )
     notes = dict.fromkeys(str(other.exception()) for other in others if other.exception())

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from trimtab.hardware.fields import text
 from trimtab.hardware.machine import Device
+from trimtab.hardware.parsing import text
 
 _APU_TARGETS = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115.)")
 _APU_NAMES = re.compile(r"MI300A|Radeon(\(TM\))? (\d{3}M|80\d0S|Graphics)\b")

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from trimtab.hardware.fields import at, first, integer, json_in, number, pci_address, size, text
 from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.parsing import at, first, integer, json_in, number, pci_address, size, text
 from trimtab.hardware.vendors.amd_cards import target_of, uuid_of, with_shared_pool
 
 Entries = dict[int, dict[str, Any]]

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from trimtab.hardware.fields import contents, first, integer, number, pairs, scaled
 from trimtab.hardware.holders import is_namesake
 from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.parsing import contents, first, integer, number, pairs, scaled
 from trimtab.hardware.vendors.amd_cards import uuid_of, with_shared_pool
 
 SYS = Path("/sys")

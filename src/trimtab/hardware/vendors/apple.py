@@ -4,9 +4,9 @@ import platform
 import re
 from dataclasses import replace
 
-from trimtab.hardware import tools
-from trimtab.hardware.fields import first, integer, json_in, pairs, size, text
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.machine import Device, Host, Machine
+from trimtab.hardware.parsing import first, integer, json_in, pairs, size, text
 
 _INSTRUCTIONS = {"avx1_0": "avx", "avx2_0": "avx2", "avx512f": "avx512f", "neon": "neon", "arm.FEAT_BF16": "bf16"}
 
@@ -18,14 +18,16 @@ def read() -> Machine:
     if not gpus:
         return Machine(notes=("No GPU: this Mac has no Apple silicon.",))
     try:
-        gpu = tools.ask(["ioreg", "-r", "-d", "1", "-w", "0", "-c", "IOAccelerator"], lambda out: _read(gpus[0], out))
-    except tools.ToolError as error:
+        gpu = vendor_tools.ask(
+            ["ioreg", "-r", "-d", "1", "-w", "0", "-c", "IOAccelerator"], lambda out: _read(gpus[0], out)
+        )
+    except vendor_tools.ToolError as error:
         return Machine(devices=gpus, notes=(str(error),))
     return Machine(devices=(gpu,))
 
 
 def ask_sysctl() -> Machine:
-    return tools.ask(["sysctl", "hw", "machdep.cpu"], _sysctl)
+    return vendor_tools.ask(["sysctl", "hw", "machdep.cpu"], _sysctl)
 
 
 def _read(gpu: Device, output: str) -> Device | None:

@@ -5,17 +5,17 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from trimtab.hardware import tools
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.background import in_background
-from trimtab.hardware.fields import MIB, first, integer, json_in, number, pci_address, remainder, size, text
 from trimtab.hardware.holders import with_owners
 from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.parsing import MIB, first, integer, json_in, number, pci_address, remainder, size, text
 
 
 def read() -> Machine:
-    if not tools.installed("xpu-smi"):
+    if not vendor_tools.installed("xpu-smi"):
         return Machine()
-    listed = tools.ask(["xpu-smi", "discovery", "-j"], parse)
+    listed = vendor_tools.ask(["xpu-smi", "discovery", "-j"], parse)
     answers = [answer.result() for answer in [in_background(_examine, card) for card in listed.devices]]
     return Machine(
         devices=tuple(with_owners(answer.devices[0]) for answer in answers),
@@ -28,11 +28,11 @@ def _examine(card: Device) -> Machine:
     """The list has no memory size, and no readings."""
     found, choice = Machine(devices=(card,)), ["-d", str(card.index), "-j"]
     try:
-        found = tools.ask(["xpu-smi", "discovery", *choice], parse)
+        found = vendor_tools.ask(["xpu-smi", "discovery", *choice], parse)
         card = replace(found.devices[0], index=card.index, pci_address=card.pci_address)
-        card = tools.ask(["xpu-smi", "stats", *choice], lambda output: _with_readings(card, json_in(output)))
-        card = tools.ask(["xpu-smi", "ps", *choice], lambda output: _with_holders(card, json_in(output)))
-    except tools.ToolError as error:
+        card = vendor_tools.ask(["xpu-smi", "stats", *choice], lambda output: _with_readings(card, json_in(output)))
+        card = vendor_tools.ask(["xpu-smi", "ps", *choice], lambda output: _with_holders(card, json_in(output)))
+    except vendor_tools.ToolError as error:
         found = replace(found, notes=(str(error),))
     return replace(found, devices=(card,))
 

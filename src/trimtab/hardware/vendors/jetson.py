@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from trimtab.hardware.fields import MIB, contents
 from trimtab.hardware.machine import Device, Host, Machine
+from trimtab.hardware.parsing import MIB, contents
 
 _DEVICE_TREE = Path("/proc/device-tree")
 _CAPABILITIES = {"tegra210": "5.3", "tegra186": "6.2", "tegra194": "7.2", "tegra234": "8.7", "tegra264": "11.0"}

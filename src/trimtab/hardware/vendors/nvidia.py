@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 
-from trimtab.hardware import tools
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.faults import failed, remedy_for
 from trimtab.hardware.holders import with_owners
 from trimtab.hardware.machine import Device, Fault, Machine
@@ -24,11 +24,11 @@ _QUERY = (
 
 def read() -> Machine:
     errors = []
-    for source in (nvml.read, _through_tool) if tools.installed("nvidia-smi") else (nvml.read,):
+    for source in (nvml.read, _through_tool) if vendor_tools.installed("nvidia-smi") else (nvml.read,):
         try:
             if (found := source()).devices:
                 return found
-        except tools.ToolError as error:
+        except vendor_tools.ToolError as error:
             errors.append(error)
     return jetson.read() or failed("cuda", *errors)
 
@@ -37,9 +37,9 @@ def cuda_fault() -> Fault | None:
     """Start CUDA in a child process, without torch. It can fail or hang while NVML and nvidia-smi still answer."""
     try:
         _start_cuda(cuda_order.__file__)
-    except tools.ToolHungError:
+    except vendor_tools.ToolHungError:
         text = f"NVIDIA's driver did not start CUDA in {START_LIMIT_SECONDS:g} s."
-    except tools.ToolError as error:
+    except vendor_tools.ToolError as error:
         # If libcuda is not found here, torch may still find it through a search path of its own.
         if not (status := re.search(r"CUDA error \d+", error.output)):
             return None
@@ -52,27 +52,27 @@ def cuda_fault() -> Fault | None:
 @functools.cache
 def _start_cuda(program: str) -> None:
     """Only a success is remembered, so that a command which checks twice waits once."""
-    tools.run([sys.executable, "-I", program], START_LIMIT_SECONDS)
+    vendor_tools.run([sys.executable, "-I", program], START_LIMIT_SECONDS)
 
 
 def _ask(*options: str) -> Machine:
-    return tools.ask(["nvidia-smi", *options], nvidia_smi.parse)
+    return vendor_tools.ask(["nvidia-smi", *options], nvidia_smi.parse)
 
 
 def _through_tool() -> Machine:
     """XML has the processes and the MIG instances, CSV the compute capability, and the list the instances' UUIDs."""
     try:
         found = _ask("-q", "-x")
-    except tools.ToolHungError:
+    except vendor_tools.ToolHungError:
         raise
-    except tools.ToolError:
+    except vendor_tools.ToolError:
         return _ask(_QUERY, "--format=csv")
     cards = [with_owners(card) for card in found.devices]
-    with suppress(tools.ToolError):  # Drivers before 510 do not know compute_cap.
+    with suppress(vendor_tools.ToolError):  # Drivers before 510 do not know compute_cap.
         capabilities = {card.index: card.compute_capability for card in _ask(_QUERY, "--format=csv").devices}
         cards = [replace(card, compute_capability=capabilities.get(card.index)) for card in cards]
     if any(card.mig_instances for card in cards):
-        with suppress(tools.ToolError):
+        with suppress(vendor_tools.ToolError):
             listed = {card.uuid: card.mig_instances or () for card in _ask("-L").devices}
             cards = [_with_instances_named(card, listed.get(card.uuid, ())) for card in cards]
     return replace(found, devices=tuple(cards))
@@ -93,8 +93,10 @@ def in_cuda_order(found: Machine) -> Machine:
     if alike or mask in ("", "-1") or names_uuids(mask) or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return found
     try:
-        order = tools.run([sys.executable, "-I", cuda_order.__file__], tools.TIME_LIMIT_SECONDS, environment).split()
-    except tools.ToolError:
+        order = vendor_tools.run(
+            [sys.executable, "-I", cuda_order.__file__], vendor_tools.TIME_LIMIT_SECONDS, environment
+        ).split()
+    except vendor_tools.ToolError:
         note = "CUDA may number these unlike GPUs otherwise than nvidia-smi does. Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
         return replace(found, notes=(*found.notes, note))
     cards = sorted(found.devices, key=lambda card: order.index(card.uuid) if card.uuid in order else len(order))

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from trimtab.hardware import precisions
-from trimtab.hardware.fields import first, integer, number, pci_address, size, text
 from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.parsing import first, integer, number, pci_address, size, text
 
 _SHARED = re.compile(r"\[?(N/A|Not Supported)\]?", re.IGNORECASE)
 """What stands for the memory of a GPU that has none of its own."""

@@ -6,10 +6,10 @@ from typing import Any
 import pynvml
 
 from trimtab.hardware.faults import remedy_for
-from trimtab.hardware.fields import first, pci_address, scaled
 from trimtab.hardware.holders import identified, is_namesake
 from trimtab.hardware.machine import Device, Fault, Holder, Machine
-from trimtab.hardware.tools import ToolError
+from trimtab.hardware.parsing import first, pci_address, scaled
+from trimtab.hardware.vendor_tools import ToolError
 
 
 def read() -> Machine:

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from trimtab.hardware import tools
+from trimtab.hardware import vendor_tools
 from trimtab.hardware.faults import failed
 from trimtab.hardware.machine import Backend, Device, Machine
 from trimtab.hardware.vendors.amd_cards import with_shared_pool
@@ -14,10 +14,10 @@ _TIME_LIMIT_SECONDS = 60
 def read(backend: Backend) -> Machine:
     """Only the visible GPUs, numbered as torch numbers them."""
     try:
-        output = tools.run([sys.executable, "-P", "-m", __name__, backend], _TIME_LIMIT_SECONDS)
+        output = vendor_tools.run([sys.executable, "-P", "-m", __name__, backend], _TIME_LIMIT_SECONDS)
         cards = [Device(backend=backend, **facts) for facts in json.loads(output.splitlines()[-1])]
-    except (tools.ToolError, *tools.MALFORMED) as error:
-        return failed(backend, tools.ToolError(f"torch could not list the GPUs: {error}"))
+    except (vendor_tools.ToolError, *vendor_tools.MALFORMED) as error:
+        return failed(backend, vendor_tools.ToolError(f"torch could not list the GPUs: {error}"))
     if backend == "rocm":
         cards = [with_shared_pool(card, None, None) for card in cards]
     note = f"Only torch finds these GPUs. Readings need {'amd-smi' if backend == 'rocm' else 'xpu-smi'}."

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from trimtab.core.errors import first_line
 from trimtab.recipe.credentials import without_credentials
-from trimtab.recipe.tables import TRACKERS
+from trimtab.recipe.registry import TRACKERS
 from trimtab.recipe.variables import Secrets
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.text import excerpt, printable
-from trimtab.runs.sample_search import Filter, search
+from trimtab.studio.run_reader.sample_search import Filter, search
 from trimtab.studio.state import Studio
+from trimtab.studio.views.elements import box, button, choice, empty, entry, file_picker, icon_button, notice, text
 from trimtab.studio.views.frame import chosen_run, frame, no_runs
-from trimtab.studio.views.pieces import box, button, choice, empty, entry, file_picker, icon_button, notice, text
 from trimtab.studio.worker import Worker
 
 

@@ -7,14 +7,14 @@ from typing import Any
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.recipe.resolved import leaves
-from trimtab.recipe.rewriting import inline
-from trimtab.studio.shelf import Shelf
+from trimtab.recipe.stored import leaves
+from trimtab.studio.editor.yaml_edit import inline
+from trimtab.studio.run_index import Shelf
 from trimtab.studio.state import Studio
-from trimtab.studio.views import run_words as words
+from trimtab.studio.views import run_summary as words
 from trimtab.studio.views.curves import COLOURS, Curves
+from trimtab.studio.views.elements import Region, address, box, card, link, notice, text
 from trimtab.studio.views.frame import frame
-from trimtab.studio.views.pieces import Region, address, box, card, link, notice, text
 
 
 def show(studio: Studio, asked: list[str]) -> None:

@@ -13,9 +13,9 @@ from trimtab.doctor.problems import describe_holder
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Device, Machine
 from trimtab.studio.state import Studio
+from trimtab.studio.views.elements import Region, box, button, card, facts, figure, notice, pill, text, waiting
 from trimtab.studio.views.frame import frame
-from trimtab.studio.views.pieces import Region, box, button, card, facts, figure, notice, pill, text, waiting
-from trimtab.studio.views.run_words import size
+from trimtab.studio.views.run_summary import size
 from trimtab.studio.worker import Worker
 
 _SECONDS = 2

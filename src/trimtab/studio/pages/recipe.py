@@ -9,13 +9,11 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
-from trimtab.hardware.described import machine_from
 from trimtab.hardware.detection import detect
-from trimtab.recipe.form import Fault
+from trimtab.hardware.machine_spec import machine_from
+from trimtab.studio.editor.form_model import Fault
 from trimtab.studio.state import Studio
-from trimtab.studio.views.form import Form
-from trimtab.studio.views.frame import frame
-from trimtab.studio.views.pieces import (
+from trimtab.studio.views.elements import (
     Region,
     agreed,
     box,
@@ -28,6 +26,8 @@ from trimtab.studio.views.pieces import (
     telling,
     text,
 )
+from trimtab.studio.views.form import Form
+from trimtab.studio.views.frame import frame
 from trimtab.studio.views.plan_panel import PlanPanel
 from trimtab.studio.views.preview import open_preview
 from trimtab.studio.views.run_actions import ask_to_start, is_trusted, may_discard

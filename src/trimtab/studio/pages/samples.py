@@ -10,12 +10,11 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import format_number, plural, printable
-from trimtab.runs.sample_search import Filter, Recorded, search
-from trimtab.studio.shelf import Shelf, record_faults
+from trimtab.studio.run_index import Shelf, record_faults
+from trimtab.studio.run_reader.sample_search import Filter, Recorded, search
 from trimtab.studio.state import Studio
 from trimtab.studio.views.conversation import calls_of, content, conversation
-from trimtab.studio.views.frame import chosen_run, frame, no_runs
-from trimtab.studio.views.pieces import (
+from trimtab.studio.views.elements import (
     box,
     button,
     card,
@@ -31,6 +30,7 @@ from trimtab.studio.views.pieces import (
     text,
     waiting,
 )
+from trimtab.studio.views.frame import chosen_run, frame, no_runs
 
 _GROUPS = 4
 _CARDS = 32

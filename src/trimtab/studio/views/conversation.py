@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trimtab.studio.views.pieces import address, box, link, text
+from trimtab.studio.views.elements import address, box, link, text
 
 _MOST_PARTS = 200
 

@@ -9,9 +9,9 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
-from trimtab.runs.following import Curve, Evals, Metrics
-from trimtab.studio.shelf import Shelf
-from trimtab.studio.views.pieces import Region, box, card, choice, text, waiting
+from trimtab.studio.run_index import Shelf
+from trimtab.studio.run_reader.tail import Curve, Evals, Metrics
+from trimtab.studio.views.elements import Region, box, card, choice, text, waiting
 
 COLOURS = ("#12a0ad", "#e8833a", "#8b6fe0", "#d6558e", "#5aa84f", "#4a86e8", "#c2a019", "#8a94a0")
 GOALS = ("teacher_kl", "reward", "loss")

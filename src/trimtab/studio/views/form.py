@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from trimtab.core.errors import InputError
 from trimtab.core.text import excerpt, plural
 from trimtab.recipe.fields import as_list
-from trimtab.recipe.form import Fault, Key, Place, key_named, keys_of, value_at
-from trimtab.recipe.relevance import FIRST, SUGGESTED, idle_keys
 from trimtab.studio.draft import Draft
-from trimtab.studio.views.pieces import Region, box, button, card, choice, entry, icon_button, prose, text
+from trimtab.studio.editor.form_model import Fault, Key, Place, key_named, keys_of, value_at
+from trimtab.studio.editor.relevance import FIRST, SUGGESTED, idle_keys
+from trimtab.studio.views.elements import Region, box, button, card, choice, entry, icon_button, prose, text
 
 _MOST_ENTRIES = 32
 

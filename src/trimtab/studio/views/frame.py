@@ -7,7 +7,7 @@ from nicegui import ui
 
 from trimtab.core.text import printable
 from trimtab.studio.state import Studio
-from trimtab.studio.views.pieces import address, box, choice, empty, link, text
+from trimtab.studio.views.elements import address, box, choice, empty, link, text
 
 LOGO = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32"><rect width="32" height="32" rx="8" fill="#0b7f8c"/>'

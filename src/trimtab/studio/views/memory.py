@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.core.text import format_bytes
-from trimtab.studio.views.pieces import box, text
+from trimtab.studio.views.elements import box, text
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "overheads")
 _MOST_ROOM = 3

@@ -13,10 +13,10 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural
 from trimtab.hardware import catalogue
-from trimtab.recipe.rewriting import inline
+from trimtab.studio.editor.yaml_edit import inline
 from trimtab.studio.state import Studio
+from trimtab.studio.views.elements import Region, box, button, card, choice, facts, icon_button, notice, text, waiting
 from trimtab.studio.views.memory import memory_chart
-from trimtab.studio.views.pieces import Region, box, button, card, choice, facts, icon_button, notice, text, waiting
 from trimtab.studio.views.run_actions import is_trusted
 
 _HERE = "This machine"

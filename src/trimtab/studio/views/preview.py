@@ -6,11 +6,11 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.studio.state import Studio
-from trimtab.studio.views.pieces import Region, box, dialog, notice, text, waiting
+from trimtab.studio.views.elements import Region, box, dialog, notice, text, waiting
 from trimtab.studio.views.run_actions import is_trusted
 
 if TYPE_CHECKING:
-    from trimtab.api.previewing import Preview
+    from trimtab.commands.preview import Preview
 
 _LONGEST_STRETCH = 4000
 

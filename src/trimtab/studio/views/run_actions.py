@@ -9,7 +9,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 from trimtab.studio.draft import Draft
 from trimtab.studio.state import Studio
-from trimtab.studio.views.pieces import address, agreed, box, button, dialog, entry, labelled, notice, text
+from trimtab.studio.views.elements import address, agreed, box, button, dialog, entry, labelled, notice, text
 
 UNTRUSTED = "This recipe comes from a run folder, and it runs or calls the following. Go on only if you trust it."
 

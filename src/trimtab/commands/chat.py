@@ -1,0 +1,124 @@
+"""`trimtab chat`: a conversation with a run's result, and another with its base model if asked."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from transformers.utils import logging as transformers_output
+
+from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
+from trimtab.core.records import Message, Tokens
+from trimtab.core.text import plural
+from trimtab.data.images import picture_bytes, upright_size
+from trimtab.data.messages import parts_of
+from trimtab.data.readers.base import RowError
+from trimtab.doctor.preflight import check_gpus, preflight
+from trimtab.export.generation import reply
+from trimtab.export.trained_model import KeptModel, open_model
+from trimtab.hardware.detection import detect
+from trimtab.hardware.parsing import at
+from trimtab.recipe.stored import decoding
+from trimtab.runs.saved_run import KeptRun
+
+
+@dataclass
+class Speaker:
+    """A model, and the conversation as that model has had it."""
+
+    name: str
+    kept: KeptModel
+    model: Any
+    speaking: Callable[[], AbstractContextManager[Any]] = nullcontext
+    history: list[Message] = field(default_factory=list)
+
+    def picture(self, path: str) -> bytes:
+        """The file's content, if this model can be shown it."""
+        try:
+            vision = self.kept.codec.seeing()
+            vision.count(upright_size(content := picture_bytes(path)))
+        except RowError as error:
+            raise InputError(f"The message cannot be sent: {error}") from None
+        return content
+
+    def answer(self, text: str, write: Callable[[str], None], pictures: Sequence[bytes] = ()) -> list[str]:
+        """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
+        settings, context = decoding(self.kept.run.settings.sampling), self.kept.architecture.context
+        parts = [{"type": "image", "image": picture} for picture in pictures]
+        asked = {"role": "user", "content": parts + parts_of(text) if pictures else text}
+        history, prompt = self._fitted(asked, settings.max_new_tokens)
+        room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
+        with self.speaking(), _explaining_lack_of_memory():
+            answer, ending = reply(self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write)
+        remarks = []
+        if forgotten := (len(self.history) - len(history)) // 2:
+            remarks.append(f"The context is full: forgot the oldest {plural(forgotten, 'exchange')}.")
+        if ending == "length":
+            limit = "the run's sampling.max_new_tokens" if room == settings.max_new_tokens else "the end of the context"
+            remarks.append(f"Cut off at {plural(room, 'token')}, {limit}.")
+        if self.kept.codec.has_template:
+            self.history = [*history, asked, {"role": "assistant", "content": answer}]
+        return remarks
+
+    def _fitted(self, asked: Message, wanted: int) -> tuple[list[Message], Tokens]:
+        """The latest exchanges that leave room for an answer, and the prompt that they make with `asked`."""
+        codec, context, history = self.kept.codec, self.kept.architecture.context, self.history
+        is_raw = not codec.has_template and isinstance(asked["content"], str)
+        while True:
+            try:
+                prompt = codec.prompt(asked["content"] if is_raw else [*history, asked])
+            except RowError as error:
+                raise InputError(f"The message cannot be sent: {error}") from None
+            if not context or not history or len(prompt.ids) + min(wanted, context // 2) <= context:
+                break
+            history = history[2:]
+        if context and len(prompt.ids) >= context:
+            raise InputError(
+                f"The message makes a prompt of {len(prompt.ids):,} tokens, and the model's context is {context:,}. "
+                "Send a shorter one."
+            )
+        return history, prompt
+
+
+def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
+    """The base model comes first."""
+    transformers_output.disable_progress_bar()
+    device = _device_for(run)
+    kept = open_model(run)
+    if compare and kept.base is None:
+        raise InputError(
+            f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "
+            "Restore it, or leave out --compare."
+        )
+    with _explaining_lack_of_memory():
+        result = Speaker(f"step {run.step}", kept, kept.load(device))
+        if not compare or kept.base is None:
+            return [result]
+        if kept.has_adapter:
+            return [Speaker("base", kept, result.model, result.model.disable_adapter), result]
+        return [Speaker("base", kept, kept.load_untuned(kept.base, device)), result]
+
+
+def _device_for(run: KeptRun) -> str:
+    """The first visible GPU, once it has passed a test. The CPU if there is none, or if the run asked for it."""
+    if at(run.tree, "resources", "device") == "cpu":
+        return "cpu"
+    machine = detect()
+    gpus = check_gpus(machine)[:1]
+    if not gpus:
+        return "cpu"
+    preflight(machine, gpus)
+    return gpus[0].torch_type
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(
+            f"Out of memory ({first_line(error)[:120]}). Free the device, or leave out --compare. "
+            "With CUDA_VISIBLE_DEVICES empty, the model runs on the CPU."
+        ) from None

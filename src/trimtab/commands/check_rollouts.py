@@ -1,0 +1,116 @@
+"""What `check` finds for the algorithms that sample."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from trimtab.commands.check_rows import stretches
+from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
+from trimtab.core.progress import Progress
+from trimtab.core.records import Batch, Episode, Metrics
+from trimtab.core.text import plural
+from trimtab.evaluation.held_out_loss import teacher_losses
+from trimtab.planner.plan import Planned
+from trimtab.preprocess.dataset import TaskSets
+from trimtab.recipe.stored import decoding
+from trimtab.rollout.batches import RolloutSource
+from trimtab.training.health import Concerns
+from trimtab.training.loading import planned_and_loaded
+from trimtab.training.planning import Job, plan_to_run
+from trimtab.training.results import Findings
+from trimtab.training.reward_signal import SignalWatch, watch_for
+from trimtab.training.step_format import SHOWN
+from trimtab.training.trends import Trends
+
+_GROUPS, _EPISODES = 4, 8
+_SAME_MODEL_NATS = 1e-4
+
+
+def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> Findings:
+    kind = job.recipe.algorithm.kind
+    batch, divergences = _sample(job, tasks, planned, progress)
+    episodes = [episode for group in batch.groups for episode in group.episodes]
+    watch = Concerns(Trends(SHOWN[kind]), watch_for(kind))
+    watch.trends.observe({"step": 1, **batch.metrics})
+    if watch.signal:
+        watch.signal.observe(batch)
+    concerns = list(watch.by_kind().values())
+    if watch.signal:
+        promise = _signal(watch.signal)
+    elif max(map(abs, divergences)) > _SAME_MODEL_NATS:
+        mean = fmean(divergences, [len(episode.completion.ids) for episode in episodes])
+        promise = f"the KL divergence from the teacher is about {mean:.3f} nats a token"
+    else:
+        promise = None
+        concerns.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
+    measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
+    groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
+    findings = Findings(
+        row={"": [(job.codec.display(episodes[0].prompt_ids.tolist()), False)]},
+        lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
+        remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
+        groups=[_ranked(group, lowest_first=bool(divergences)) for group in groups],
+        measure="teacher KL" if divergences else "rewards",
+        promise=promise,
+        concerns=concerns,
+    )
+    return _with_turns(findings, job, episodes, batch.metrics) if job.inputs.acting else findings
+
+
+def _with_turns(findings: Findings, job: Job, episodes: Sequence[Episode], metrics: Metrics) -> Findings:
+    """The row is the best episode, which shows most of how the environment works."""
+    whole = [(episode, episode.sequences) for episode in episodes if episode.sequences]
+    _, shown = max(whole, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))
+    hide = job.inputs.environments.secrets.hide
+    counts = [
+        f"{metrics['turns']:.1f} turns an episode",
+        plural(metrics["tool_calls"], "tool call"),
+        plural(metrics["tool_errors"], "error message") + " to the model",
+    ]
+    return replace(
+        findings,
+        row={
+            f"Sequence {number}" * (len(shown) > 1): [(hide(text), own) for text, own in stretches(sample, job.codec)]
+            for number, sample in enumerate(shown, start=1)
+        },
+        lengths={
+            "Prompts": [len(episode.prompt_ids) for episode, _ in whole],
+            "Turns": [tokens for episode, _ in whole for tokens in episode.turn_tokens],
+            "Episodes": [len(sequences[-1].ids) for _, sequences in whole],
+        },
+        remark=f"{', '.join(counts)}. Of {len(episodes)} episodes, {metrics['truncated_share']:.0%} were cut off, "
+        f"{metrics['out_of_turns_share']:.0%} ran out of turns, and {metrics['failed_episodes']} failed.",
+    )
+
+
+def _sample(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> tuple[Batch, list[float]]:
+    """A batch as it comes, with no group replaced; and each episode's divergence from the teacher, if there is one."""
+    algorithm = job.recipe.algorithm
+    groups = max(_GROUPS, _EPISODES // algorithm.group_size)
+    few = algorithm.model_copy(update={"rows_per_step": groups, "resample": None})
+    try:
+        with planned_and_loaded(job, planned, plan_to_run) as held:
+            progress.activity(f"Sampling {plural(groups, 'group')}")
+            batch = RolloutSource(held.rollouts, tasks.train, few, decoding(job.recipe.sampling)).next_batch(1)
+            teacher = held.placement.learners.teacher
+            alone = [[episode] for group in batch.groups for episode in group.episodes]
+            losses = teacher_losses(alone, teacher, job.recipe.sampling.temperature) if teacher else []
+            return batch, [loss for loss, _ in losses]
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(f"Out of memory: {first_line(error)}. Lower resources.parallel_episodes.") from None
+    finally:
+        progress.activity(None)
+
+
+def _signal(watch: SignalWatch) -> str | None:
+    if not watch.with_signal:
+        return None
+    if watch.across_batch:
+        return f"rewards range from {watch.lowest:.3g} to {watch.highest:.3g} across the batch"
+    return f"rewards differ within {watch.with_signal} of {watch.groups} groups"
+
+
+def _ranked(group: Sequence[tuple[Episode, float | None]], *, lowest_first: bool) -> list[tuple[Episode, float | None]]:
+    return sorted(group, key=lambda pair: (pair[1] is None, (pair[1] or 0) * (1 if lowest_first else -1)))

@@ -1,0 +1,50 @@
+"""What `check` finds for SFT and DPO. It needs no weights."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from trimtab.core.records import Sample
+from trimtab.core.text import plural
+from trimtab.preprocess.examples import Examples
+from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.training.results import Findings
+
+_MEASURED = 256
+_SIDES = ("Chosen", "Rejected")
+
+
+def inspect_rows(examples: Examples, codec: Codec, *, pairs: bool) -> Findings:
+    count = min(len(examples), _MEASURED)
+    rows = [examples.outline(number * len(examples) // count).samples for number in range(count)]
+    learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
+    if pairs:
+        lengths = {"Prompts": [int(row[0].loss_mask.argmax()) for row in rows]}
+        lengths |= {name: [row[side] for row in learned] for side, name in enumerate(_SIDES)}
+        longer = sum(chosen > rejected for chosen, rejected in learned) / count
+        promise = f"{plural(len(examples), 'pair')}; the chosen answer is the longer in {longer:.0%}"
+    else:
+        lengths = {"Rows": [sum(len(sample.ids) for sample in row) for row in rows], "Learned": list(map(sum, learned))}
+        share = sum(lengths["Learned"]) / sum(lengths["Rows"])
+        promise = f"{plural(len(examples), 'row')}, with {share:.0%} of their tokens learned"
+    return Findings(
+        row=sequences(rows[0], codec, pairs=pairs),
+        lengths=lengths,
+        remark=f"Measured on {count} rows, evenly spread." if count < len(examples) else "",
+        promise=promise,
+    )
+
+
+def sequences(row: Sequence[Sample], codec: Codec, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
+    names = _SIDES if pairs else [f"Sequence {number + 1}" * (len(row) > 1) for number in range(len(row))]
+    return {name: stretches(sample, codec) for name, sample in zip(names, row, strict=True)}
+
+
+def stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
+    """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
+    ids, mask = sample.ids.tolist(), sample.loss_mask
+    starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]
+    text = codec.display(ids)
+    places = pairwise([*(len(codec.display(ids[:start])) for start in starts), len(text)])
+    return [(text[first:end], bool(mask[start])) for start, (first, end) in zip(starts, places, strict=True)]

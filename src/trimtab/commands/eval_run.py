@@ -1,0 +1,135 @@
+"""Scoring a kept step as its run did: the same model builder, plan, rows and draws."""
+
+import logging
+from functools import partial
+
+from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
+from trimtab.core.progress import Progress
+from trimtab.core.protocols import Learner
+from trimtab.core.records import Knobs, Score
+from trimtab.core.text import format_bytes, plural
+from trimtab.doctor.preflight import preflight
+from trimtab.evaluation.comparison import compare
+from trimtab.evaluation.evaluators import RecordedEvaluator
+from trimtab.evaluation.format import conclusion, describe, name_of
+from trimtab.export.trained_model import open_model
+from trimtab.job.inputs import Inputs
+from trimtab.models.safetensors_io import Readers, open_tensors
+from trimtab.planner.plan import Planned, make_plan
+from trimtab.runs.eval_log import ScoreLines
+from trimtab.runs.saved_run import KeptRun
+from trimtab.training.loading import planned_and_loaded
+from trimtab.training.parts import evaluator_for
+from trimtab.training.planning import Job, Settled, prepare
+from trimtab.training.resume import changed_contents, settled_by, stored_knobs
+
+log = logging.getLogger(__name__)
+
+_MAKE_ROOM = "Free some memory (see trimtab doctor), or wait for the run to end."
+
+
+def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Progress) -> Score:
+    """With no `run`, or if not `trained`, the starting model is scored."""
+    for warning in run.warnings if run else ():
+        log.warning("%s", warning)
+    step = run.step if run and trained else 0
+    weights = _weights(run) if run and trained else None
+    job = _prepared(inputs, run)
+    has_same_rows = _has_same_rows(job, run) if run else False
+    before = None
+    plan = partial(_planned, stored=stored_knobs(job, run.folder) if run else None)
+    try:
+        planned = plan(job)
+        preflight(job.machine, planned.devices)
+        with planned_and_loaded(job, planned, plan) as held:
+            evaluator = evaluator_for(job, held)
+            assert evaluator
+            evaluator.on_training_rows |= bool(run and has_same_rows and _was_scored_on_training_rows(run))
+            progress.activity(f"Scoring {plural(evaluator.rows, 'row')}")
+            if run and weights is not None:
+                before = _score_before(evaluator, run) if has_same_rows else None
+                _fill(held.placement.learners.policy, weights, run)
+            score = evaluator(step)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(f"Out of memory ({first_line(error)[:160]}). {_MAKE_ROOM}") from None
+    progress.activity(None)
+    for each in (score, *score.others.values()):
+        moment = f"at step {step}" if step else "of the starting model"
+        log.info("%s %s: %s", name_of(score, each.metric), moment, describe(each))
+    if before:
+        comparison = compare(before, score)
+        if comparison.change:
+            log.info("Change since the start: %s", describe(comparison.change, "+.3f"))
+        log.info("%s", conclusion(comparison), extra={"headline": True})
+    return score
+
+
+def _prepared(inputs: Inputs, run: KeptRun | None) -> Job:
+    try:
+        return prepare(inputs, settled_by(run.folder, inputs.recipe) if run else Settled())
+    except InputError as error:
+        if run is None or "trust_remote_code" not in str(error):
+            raise
+        raise run.untrusted(inputs.recipe.model) from None
+
+
+def _score_before(evaluator: RecordedEvaluator, run: KeptRun) -> Score:
+    """The run's own score of its starting model if that has the same record, or else a new one."""
+    if stored := ScoreLines(run.folder, evaluator.record).read().get(0):
+        return stored
+    log.info("The run has no score of its start under this reward and these settings, so that is scored first.")
+    return evaluator(0)
+
+
+def _was_scored_on_training_rows(run: KeptRun) -> bool:
+    """This stays true after `data.train` has been edited."""
+    rows = run.folder.summary["fingerprints"]
+    return bool(run.folder.summary.get("eval_on_training_rows")) or rows.get("data.eval") == rows.get("data.train")
+
+
+def _has_same_rows(job: Job, run: KeptRun) -> bool:
+    """Whether the rows are those that the run held out. Trained weights on another model are refused."""
+    if "fingerprints" not in run.folder.summary:
+        return False
+    changed = changed_contents(job, run.folder)
+    if vital := [key for key in changed if not key.startswith("data.")]:
+        raise InputError(f"The content of {vital[0]} has changed since {run.folder.path} was trained. Restore it.")
+    if (key := "data.train" if isinstance(job.recipe.data.eval, float) else "data.eval") in changed:
+        log.warning(
+            "The rows of %s have changed since training, so this score cannot be compared with the run's, and the "
+            "model may have been trained on some of them.",
+            key,
+        )
+        return False
+    return True
+
+
+def _planned(job: Job, stored: Knobs | None) -> Planned:
+    """Nothing is learned here, so the phases that learn need not fit."""
+    for knobs in [stored, None] if stored else [None]:
+        planned = make_plan(job.problem, knobs, suggest=False)
+        needed = ("load",) if planned.plan.rough else ("load", "evaluate")
+        phases = [phase for name, phase in planned.plan.phases.items() if name in needed]
+        if all(phase["peak_bytes"] <= planned.plan.capacity_bytes for phase in phases):
+            return planned
+    need, room = map(format_bytes, (max(phase["peak_bytes"] for phase in phases), planned.plan.capacity_bytes))
+    raise DoesNotFitError(f"Scoring needs {need}, and may take {room}. {_MAKE_ROOM}")
+
+
+def _weights(run: KeptRun) -> Readers:
+    if run.checkpoint:
+        return open_tensors([run.checkpoint])
+    parameters = open_model(run).load("cpu").named_parameters()
+    return {name: parameter.detach for name, parameter in parameters if parameter.requires_grad}
+
+
+def _fill(learner: Learner, weights: Readers, run: KeptRun) -> None:
+    try:
+        learner.assign(weights)
+    except ValueError as name:
+        raise InputError(
+            f"Step {run.step} of {run.folder.path} does not fit its model and tuning, at {name}. "
+            "Restore the run's files."
+        ) from None

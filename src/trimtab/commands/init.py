@@ -1,0 +1,168 @@
+"""`init`: from a model, rows and a goal to recipes that fit. What is planned is the very text that is written."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trimtab.commands.init_goals import Goal
+from trimtab.commands.recipe_text import recipe_text, seen_from
+from trimtab.core.errors import InputError
+from trimtab.doctor.preflight import check_gpus
+from trimtab.hardware.detection import detect
+from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.process import threads_for_run
+from trimtab.job.device_budget import Target, choose_target
+from trimtab.job.inputs import Surveys, scorer_for, surveyed
+from trimtab.job.job import Problem
+from trimtab.models.files import ModelFiles, locate
+from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
+from trimtab.planner.workload import Rows
+from trimtab.recipe import yaml_io
+from trimtab.recipe.registry import REWARDS
+from trimtab.recipe.resources import Resources
+from trimtab.recipe.scalars import anchor, anchor_unless_hub_id
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.variables import expand
+from trimtab.training.resolve import counted_rows, estimated_rows, settled
+
+DEMO_ROWS = "demo:train"
+_GROUP_SIZE = 8
+_ANSWERS_READ = 2000
+_BYTES_A_TOKEN = 3
+_MAX_PIXELS, _IMAGE_TOKENS = 896**2, 1032
+"""The fewest pixels that every family can keep to, and the most tokens that they then make, with their marks."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    sized: Sized
+    text: str
+    too_long: int
+    """Rows that its limit on tokens drops."""
+
+
+def target_for(machine: str | None) -> Target:
+    there = detect() if machine is None else machine_from(machine)
+    if machine is None:
+        check_gpus(there)
+    target = choose_target(there, Resources(), is_here=machine is None)
+    return replace(target, torch_threads=threads_for_run(there.host)) if machine is None else target
+
+
+def model_files(model: str) -> ModelFiles:
+    return locate(anchor_unless_hub_id(expand(model, "model")), None, to_plan=True)
+
+
+def check_model(model: str) -> None:
+    files = model_files(model)
+
+    from trimtab.models.spec import read_architecture
+
+    read_architecture(files, trust_remote_code=False)
+
+
+class Draft:
+    """Making one reads all the rows, and so checks that they suit the goal."""
+
+    def __init__(self, file: Path, model: str, data: str, goal: Goal) -> None:
+        self.file, self.model, self.data, self.goal = file, model, data, goal
+        self._folder, self._samples = file.absolute().parent, goal.reward is not None
+        self._held_out: str | float | None = "demo:eval" if data == DEMO_ROWS else None
+        self._pictures = 0
+        first = self._parsed(self._tree(PRESETS["quick"].wanted(samples=self._samples)))
+        self._surveys: Surveys = surveyed(first, scorer_for(first))
+        self._count, self._pictures = len(self._surveys[0].index), self._surveys[0].most_pictures
+        if self._held_out is None and self._count > 1:
+            self._held_out = 0.1 if self._count < 3000 else 0.05 if self._count < 30_000 else 0.01
+        self.files = model_files(model)
+        self._rows: dict[int | None, Rows] = {}
+
+    def offer(self, name: str, target: Target) -> Offer:
+        def pose(size: Size) -> Problem:
+            recipe = self._parsed(self._tree(size))
+            return Problem(settled(recipe, self.files, target), self.files, self._rows_of(recipe), target)
+
+        wanted = PRESETS[name].wanted(samples=self._samples)
+        sized = size_preset(PRESETS[name], replace(wanted, tokens=self._tokens(wanted.tokens)), pose)
+        tree, recipe, rows = self._tree(sized.size), sized.problem.recipe, sized.problem.rows
+        tree["tuning"]["rank"], tree["optimizer"]["lr"] = recipe.tuning.rank, recipe.optimizer.lr
+        too_long = max(0, sum(len(survey.index) for survey in self._surveys) - rows.train - rows.held_out)
+        return Offer(name, sized, recipe_text(tree), too_long)
+
+    def write(self, offer: Offer, *, overwrite: bool) -> None:
+        try:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            with self.file.open("w" if overwrite else "x", encoding="utf-8", newline="\n") as stream:
+                stream.write(offer.text)
+        except OSError as error:
+            raise InputError(f"{self.file} cannot be written: {error.strerror}. Name another file.") from None
+
+    def _tokens(self, usual: int) -> int:
+        """A preset's length, unless the rows call for another."""
+        survey = self._surveys[0]
+        if survey.kind != "rl":
+            sizes = sorted(map(sum, survey.byte_sizes))
+            # Text is split at the limit, but other rows are dropped, so nine in ten should be within it.
+            return (
+                usual
+                if survey.has_documents
+                else max(usual, _power_of_two(sizes[len(sizes) * 9 // 10] / _BYTES_A_TOKEN))
+            )
+        if self.goal.reward in ("exact", "json"):  # All of the completion is the answer.
+            answers = [survey.index[n].roles.get("answer") for n in range(min(self._count, _ANSWERS_READ))]
+            texts = [a if isinstance(a, str) else json.dumps(a, default=str) for a in answers if a is not None]
+            return max(32, _power_of_two(max(len(text.encode()) for text in texts) / 2)) if texts else usual
+        if isinstance(target := self.goal.args.get("target"), int):
+            return _power_of_two(1.5 * target)
+        return usual
+
+    def _rows_of(self, recipe: Recipe) -> Rows:
+        if (limit := recipe.data.max_tokens) not in self._rows:
+            if self.files.has_tokenizer:
+                self._rows[limit] = counted_rows(recipe, self.files, self._surveys)
+            else:  # The estimate for text depends on the limit that its survey was made with.
+                self._rows[limit] = estimated_rows(
+                    recipe, surveyed(recipe, scorer_for(recipe)) if limit else self._surveys
+                )
+        return self._rows[limit]
+
+    def _parsed(self, tree: dict[str, Any]) -> Recipe:
+        return Recipe(**yaml_io.parse(recipe_text(tree), "the new recipe", self._folder))
+
+    def _tree(self, size: Size) -> dict[str, Any]:
+        tree: dict[str, Any] = {
+            "model": seen_from(self._folder, anchor_unless_hub_id(self.model)),
+            "data": {"train": seen_from(self._folder, anchor_unless_hub_id(self.data))},
+            "chat": {"max_pixels": _MAX_PIXELS} if self._pictures else None,
+            "reward": self._reward(),
+            "algorithm": {"name": self.goal.algorithm, "rows_per_step": size.rows_per_step},
+            "sampling": {"max_new_tokens": size.tokens} if self._samples else None,
+            "tuning": {"method": size.method},
+            "optimizer": {},
+            "eval": {"limit": size.scored} if self._held_out else None,
+            "run": {"steps": size.steps},
+        }
+        if self._held_out:
+            tree["data"]["eval"] = self._held_out
+        if self._samples:
+            tree["algorithm"]["group_size"] = _GROUP_SIZE
+        else:
+            tree["data"]["max_tokens"] = size.tokens + self._pictures * _IMAGE_TOKENS
+        if self.data == DEMO_ROWS:  # Without the demo's system prompt, its model earns no reward to learn from.
+            demo = Recipe.load("demo")
+            tree |= {"chat": {"system": demo.chat.system}, "optimizer": {"lr": demo.optimizer.lr}}
+        return {name: section for name, section in tree.items() if section is not None}
+
+    def _reward(self) -> Any:
+        use = self.goal.reward
+        if use and use not in REWARDS:
+            file, _, function = use.rpartition(":")
+            use = f"{seen_from(self._folder, anchor(file))}:{function}" if file else use
+        return {"use": use, "args": self.goal.args} if self.goal.args else use
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (math.ceil(least) - 1).bit_length()

@@ -1,0 +1,34 @@
+"""A preset of `init`, sized for a recipe that exists."""
+
+import logging
+from functools import cache, reduce
+from typing import Any
+
+from trimtab.job.inputs import logged
+from trimtab.job.job import Problem
+from trimtab.planner.presets import PRESETS, Size, size_preset
+from trimtab.recipe.files import overridden
+from trimtab.recipe.schema import Recipe
+from trimtab.training.resolve import problem_for
+
+
+def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> list[str]:
+    recipe = Recipe(**tree)
+    samples = recipe.algorithm.samples
+
+    def overrides(size: Size) -> list[str]:
+        rows = max(size.rows_per_step, recipe.algorithm.updates_per_step)
+        return [
+            f"tuning.method={size.method}",
+            f"algorithm.rows_per_step={rows}",
+            f"{'sampling.max_new_tokens' if samples else 'data.max_tokens'}={size.tokens}",
+            f"run.steps={size.steps}",
+            *[f"eval.limit={size.scored}"] * (recipe.data.eval is not None),
+        ]
+
+    @cache
+    def pose(size: Size) -> Problem:
+        return problem_for(Recipe(**reduce(overridden, overrides(size), tree)), machine)
+
+    with logged(recipe, logging.NullHandler()):
+        return overrides(size_preset(PRESETS[name], PRESETS[name].wanted(samples=samples), pose).size)

@@ -1,0 +1,1 @@
+"""Held-out scores: measuring them, their confidence intervals, and comparing two of them."""

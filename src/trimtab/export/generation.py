@@ -1,0 +1,65 @@
+"""One answer from transformers' `generate`, handed over as it is written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StoppingCriteriaList
+
+from trimtab.core.records import Decoding, FinishReason, Tokens
+from trimtab.hardware.library_defaults import GENERATE_OPTIONS, torch_settings
+from trimtab.models.stock_inputs import stock_inputs
+from trimtab.tokenization.chat_tokenizer import Codec
+
+
+def generation_settings(decoding: Decoding, codec: Codec) -> dict[str, Any]:
+    """Drawing and stopping as in training, by transformers' names. Its own default `top_k` is 50."""
+    settings = {
+        "do_sample": True,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        "top_k": decoding.top_k,
+    }
+    return settings | ({"min_p": decoding.min_p} if decoding.min_p else {}) | token_settings(codec)
+
+
+def token_settings(codec: Codec) -> dict[str, Any]:
+    """The tokens that start, end and pad an answer, by transformers' names."""
+    ends = sorted(codec.end_ids, key=lambda token: (token != codec.tokenizer.eos_token_id, token))
+    settings = {
+        "bos_token_id": codec.tokenizer.bos_token_id,
+        "eos_token_id": ends or None,
+        "pad_token_id": next((token for token in (codec.tokenizer.pad_token_id, *ends) if token is not None), None),
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def reply(
+    model: Any, codec: Codec, prompt: Tokens, decoding: Decoding, write: Callable[[str], None]
+) -> tuple[str, FinishReason]:
+    """`write` gets the text piece by piece."""
+    # generate fills every setting that it is not given from the model's own.
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner.generation_config = GenerationConfig(
+        max_new_tokens=decoding.max_new_tokens, **generation_settings(decoding, codec)
+    )
+    text, shown, ended = "", 0, False
+
+    def watch(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        nonlocal text, shown, ended
+        answer = ids[0, len(prompt.ids) :].cpu().numpy()
+        if not ended:
+            text = codec.completion_text(answer, decoding.stop)
+            ended = answer[-1] in codec.end_ids or any(
+                string in codec.decode(answer.tolist()) for string in decoding.stop
+            )
+            whole = text.rstrip("\ufffd")  # The rest of a character's bytes may be in the next token.
+            write(whole[shown:])
+            shown = max(shown, len(whole))
+        return torch.tensor([ended], device=ids.device)
+
+    with torch_settings(), stock_inputs(inner, prompt) as inputs:
+        inner.generate(**inputs, stopping_criteria=StoppingCriteriaList([watch]), **GENERATE_OPTIONS)
+    write(text[shown:])
+    return text, "stop" if ended else "length"

@@ -1,0 +1,174 @@
+"""The model of a run's kept step: its base, its tokenizer, and its trained weights."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+
+from trimtab.core.errors import InputError
+from trimtab.core.extras import require
+from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings, resize_vocabulary
+from trimtab.models.files import ModelFiles, locate, read_json
+from trimtab.models.lora import add_adapter, train_whole
+from trimtab.models.pretrained import adapter_state, load_pretrained, read_adapter_config
+from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
+from trimtab.models.spec import Architecture, read_architecture
+from trimtab.recipe.fields import is_jinja
+from trimtab.recipe.scalars import anchor_unless_hub_id
+from trimtab.recipe.schema import Chat, Tuning
+from trimtab.recipe.variables import expand
+from trimtab.runs.saved_run import KeptRun
+from trimtab.tokenization.chat_tokenizer import Codec
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptModel:
+    run: KeptRun
+    start: ModelFiles | None
+    """The recipe's `model`. None if it is gone or has changed, and the result does not depend on it."""
+    frozen: ModelFiles
+    """Holds every weight that `trained_weights` does not, but for the embeddings that `adapter` brings."""
+    adapter: ModelFiles | None
+    """The adapter that the run started from, or the run's own in its place."""
+    architecture: Architecture
+    codec: Codec
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.run.settings.tuning.method != "full"
+
+    @property
+    def base(self) -> ModelFiles | None:
+        """The untuned model, if it can still be found."""
+        return self.frozen if self.has_adapter else self.start and self.start.root
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.run.settings.tuning.dtype)
+
+    @cached_property
+    def was_untied(self) -> bool:
+        """Whether full tuning began by merging an adapter that had trained one side of tied embeddings."""
+        if self.has_adapter or not (self.adapter and self.run.checkpoint):
+            return False
+        model, trained = self.architecture.skeleton(), stored_shapes([self.run.checkpoint])
+        is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        return is_tied and all(f"{path}.weight" in trained for path in embedding_paths(model))
+
+    def tuned(self, model: Any) -> Any:
+        """A base model or its skeleton, with the parameters trainable that training changed. They are not filled in."""
+        if not self.has_adapter:
+            if self.was_untied:
+                head = model.get_output_embeddings()
+                head.weight = torch.nn.Parameter(head.weight.detach().clone())
+            return train_whole(model, Tuning(method="full", train_modules=self.run.settings.tuning.train_modules))
+        source = self.run.saved or (self.start.folder if self.start and self.start.base else None)
+        with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
+            if source is None:
+                shape = self.run.settings.tuning.model_dump(exclude={"method", "dtype"})
+                return add_adapter(model, Tuning(**shape))
+            return peft.get_peft_model(model, read_adapter_config(source))
+
+    def trained_weights(self, tuned: Any) -> Readers:
+        """By the names of `tuned`'s parameters. Empty if `frozen` is the result itself."""
+        wanted = {name: parameter for name, parameter in tuned.named_parameters() if parameter.requires_grad}
+        if path := self.run.checkpoint:
+            found = open_tensors([path])
+        elif self.has_adapter:
+            path = self.run.folder.model / "adapter_model.safetensors"
+            names = {id(parameter): name for name, parameter in wanted.items()}
+            keys = {key: names.get(id(tensor)) for key, tensor in adapter_state(tuned).items()}
+            found = {name: read for key, read in open_tensors([path]).items() if (name := keys.get(key, key))}
+            found = {name: found[name] for name in found.keys() - frozen_embeddings(self.adapter, tuned).keys()}
+        else:
+            return {}
+        misfit = f"{path} does not fit the run's model and tuning, at {{}}. Restore the run's files."
+        if odd := sorted(wanted.keys() ^ found.keys()):
+            raise InputError(misfit.format(odd[0]))
+
+        def read(name: str) -> Tensor:
+            if (tensor := found[name]()).shape != wanted[name].shape:
+                raise InputError(misfit.format(name))
+            return tensor
+
+        return {name: partial(read, name) for name in wanted}
+
+    def load(self, device: str) -> Any:
+        """The result, as stock transformers and peft run it."""
+        tuned = self.tuned(self.load_untuned(self.frozen, device))
+        with torch.no_grad():
+            for name, read in (frozen_embeddings(self.adapter, tuned) | self.trained_weights(tuned)).items():
+                tuned.get_parameter(name).copy_(read())
+        return tuned.eval()
+
+    def load_untuned(self, files: ModelFiles, device: str) -> Any:
+        """Load a base model in the run's precision."""
+        if in_four_bits := self.run.settings.tuning.method == "qlora":
+            require("bitsandbytes", "quantized", "A QLoRA run")
+        files.fetch_weights()
+        model = load_pretrained(
+            files,
+            dtype=self.dtype,
+            device=device,
+            in_four_bits=in_four_bits,
+            trust_remote_code=self.run.trust_remote_code,
+        )
+        resize_vocabulary(model, self.architecture.text.vocab_size)
+        return model
+
+
+def open_model(run: KeptRun) -> KeptModel:
+    """Reads configurations and the tokenizer, and no weights."""
+    try:
+        start = _start(run)
+    except InputError:
+        if not _can_do_without_start(run):
+            raise
+        start = None
+    is_whole = run.settings.tuning.method == "full" and run.checkpoint is None
+    source = locate(str(run.saved), None) if start is None or is_whole else start
+    frozen, adapter = source.root, source if source.base else None
+    try:
+        architecture = read_architecture(source, run.trust_remote_code)
+        codec = _codec(run, start or frozen, frozen, architecture)
+    except InputError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise run.untrusted(frozen.name) from None
+    return KeptModel(run=run, start=start, frozen=frozen, adapter=adapter, architecture=architecture, codec=codec)
+
+
+def _start(run: KeptRun) -> ModelFiles:
+    summary = run.folder.summary
+    name = run.relocated(anchor_unless_hub_id(expand(run.settings.model, "model")))
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"The run started from {name}, which is gone. Put it back there.")
+    files = locate(name, None if Path(name).is_absolute() else summary.get("revision"), summary.get("base_revision"))
+    if summary.get("fingerprints", {}).get("model") not in (None, files.fingerprint()):
+        raise InputError(f"The weights in {name} are not those that the run started from. Restore them.")
+    return files
+
+
+def _can_do_without_start(run: KeptRun) -> bool:
+    """`model/` replaces a fully tuned model, or an adapter that was trained on. It cannot replace an adapter's base."""
+    if run.saved is None or run.settings.tuning.method == "full":
+        return run.saved is not None
+    base = read_json(run.saved / "adapter_config.json").get("base_model_name_or_path")
+    return base not in (run.settings.model, anchor_unless_hub_id(expand(run.settings.model, "model")))
+
+
+def _codec(run: KeptRun, start: ModelFiles, frozen: ModelFiles, architecture: Architecture) -> Codec:
+    if run.saved:  # Its template has the recipe's `chat` settings as defaults.
+        return Codec(replace(frozen, folder=run.saved, base=frozen), architecture, Chat())
+    chat = run.settings.chat
+    if chat.template and not is_jinja(chat.template):
+        chat = chat.model_copy(update={"template": run.relocated(chat.template)})
+    codec = Codec(start, architecture, chat)
+    if run.folder.summary.get("fingerprints", {}).get("chat.template") not in (None, codec.fingerprint()):
+        raise InputError(f"The chat template in {chat.template or start.name} has changed since training. Restore it.")
+    return codec

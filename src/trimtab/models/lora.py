@@ -1,0 +1,92 @@
+"""Which weights change: an adapter's, or all of them."""
+
+import warnings
+from typing import Any
+
+import peft
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.core.errors import InputError, did_you_mean, first_line
+from trimtab.models.quantization import FourBitLinear
+from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.vision_encoder import decoder_of, tower_weights
+from trimtab.recipe.schema import Tuning
+
+
+def train_whole(model: Any, tuning: Tuning) -> Any:
+    """Every weight but a vision tower's, of which only what `train_modules` names."""
+    named = _matching(model, tuning.train_modules or (), "tuning.train_modules")
+    wanted = {weight for name in named for weight in model.get_submodule(name).parameters()}
+    if named and not wanted & tower_weights(model):
+        raise InputError(
+            "tuning.train_modules: method: full trains these already. It needs the key only for a vision tower. "
+            "Remove it, or override it: tuning.train_modules=null"
+        )
+    for weight in model.parameters():
+        weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantised.
+    for weight in tower_weights(model) - wanted:
+        weight.requires_grad = False
+    return model
+
+
+def add_adapter(model: Any, tuning: Tuning) -> Any:
+    whole = _matching(model, tuning.train_modules or (), "tuning.train_modules")
+    for name in whole:
+        if any(isinstance(layer, FourBitLinear) for layer in model.get_submodule(name).modules()):
+            raise InputError(
+                f"tuning.train_modules: qlora keeps {name} in 4 bits, which cannot be trained. "
+                "Name only embeddings, norms or the output layer, or set tuning.method to lora."
+            )
+    targets = _matching(model, tuning.targets, "tuning.targets") if tuning.targets else _linear_layers(model)
+    targets = [name for name in targets if not any(f"{name}.".startswith(f"{other}.") for other in whole)]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=tuning.rank,
+        lora_alpha=tuning.alpha,
+        target_modules=targets,
+        modules_to_save=(whole if tower_weights(model) else list(tuning.train_modules or ())) or None,
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
+    )
+    import_bitsandbytes()
+    try:
+        with warnings.catch_warnings():
+            # Training one side of tied embeddings is meant, and an export unties them.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+            return peft.get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"tuning.targets: LoRA cannot be applied there ({first_line(error)[:200]}). "
+            "Name linear layers, or set tuning.method to full."
+        ) from None
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """Not the output layer, a vision tower, a router of experts, or a layer that Mamba's kernels read directly."""
+    inside = set(decoder_of(model).modules()) - {model.get_output_embeddings()}
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, parent in model.named_modules()
+        for name, module in parent.named_children()
+        if module in inside
+        and isinstance(module, nn.Linear | Conv1D)
+        and name not in ("router", "gate")
+        and not (name in ("out_proj", "dt_proj") and hasattr(parent, "conv1d"))
+    ]
+
+
+def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str]:
+    """Full names of the modules meant. peft alone would pass over a misspelt one if another matched.
+
+    A name that the decoder has too, such as `q_proj`, leaves a vision tower alone.
+    """
+    names = [name for name, _ in model.named_modules()]
+    inside = set(decoder_of(model).modules())
+    found = []
+    for suffix in suffixes:
+        if not (matches := [name for name in names if f".{name}".endswith(f".{suffix}")]):
+            weighted = (name for name, module in model.named_modules() if any(True for _ in module.parameters(False)))
+            valid = dict.fromkeys(name.rpartition(".")[2] for name in weighted)
+            raise InputError(f"{key}: the model has no module named {suffix}. {did_you_mean(suffix, valid)}")
+        found += [name for name in matches if model.get_submodule(name) in inside] or matches
+    return found

@@ -1,0 +1,150 @@
+"""What a model's configuration says about it, before any weight is loaded."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.models import attention
+from trimtab.models.adapter_embeddings import adapter_vocabulary
+from trimtab.models.files import ModelFiles
+from trimtab.models.hub_kernels import without_hub_kernels
+from trimtab.models.vision_encoder import SEEING_MODEL_TYPES
+
+TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "granite", "gpt2")
+FAST_MODEL_TYPES = (*TEXT_MODEL_TYPES, *SEEING_MODEL_TYPES)
+"""A custom attention function gets no mask, so a model that keeps its window only there would be silently wrong.
+
+A type enters this table with a test against the stock forward, on sequences longer than its window.
+"""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    trust_remote_code: bool
+    parameters: int
+    paths_off: tuple[str, ...] = ()
+    """The accelerated paths that the recipe or the self-check has turned off, with those that need them."""
+    unsupported: str | None = None
+    """Why tree attention cannot run this model, as a clause. None if it can."""
+
+    @property
+    def fast(self) -> bool:
+        """Whether the model runs with tree attention and the built-in KV cache."""
+        return self.unsupported is None and "tree_attention" not in self.paths_off
+
+    @property
+    def text(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        limit = getattr(self.text, "max_position_embeddings", None) or getattr(self.text, "max_seq_len", None)
+        return limit if limit and limit > 0 else None
+
+    @property
+    def takes_images(self) -> bool:
+        """In trimtab. Other models with a tower are trained on text alone."""
+        return self.unsupported is None and self.config.model_type in SEEING_MODEL_TYPES
+
+    @property
+    def attention(self) -> dict[str, str] | str | None:
+        """What transformers is given as `attn_implementation`."""
+        if not self.fast:
+            return self.stock_attention
+        ours = attention.register()
+        return {"": ours, "text_config": ours, "vision_config": "sdpa"}
+
+    @property
+    def stock_attention(self) -> str | None:
+        """The `attn_implementation` with which stock transformers computes this model correctly."""
+        return stock_attention(self.config)
+
+    def skeleton(self, **options: Any) -> Any:
+        """The model without storage."""
+        return _skeleton(loader_for(self.config), self.config, self.trust_remote_code, **options)
+
+
+def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> Architecture:
+    try:
+        config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
+        config = without_hub_kernels(config)
+        model = whole = _skeleton(loader_for(config), config, trust_remote_code)
+        if files.base and (size := adapter_vocabulary(files, model)) != config.get_text_config().vocab_size:
+            config.get_text_config().vocab_size = size
+            model = whole = _skeleton(loader_for(config), config, trust_remote_code)
+        if _sees_images(config) and not hasattr(model.config, "vision_config"):  # Only its text half is loaded.
+            whole = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)
+    except Exception as error:
+        raise unloadable(files, error) from None
+    if getattr(config, "is_encoder_decoder", False) or _masked(config):
+        raise InputError(
+            f"model: {files.name} ({config.model_type}) is not a causal language model. Choose one that is."
+        )
+    parameters = sum(p.numel() for p in whole.parameters())
+    return Architecture(config, trust_remote_code, parameters, paths_off, _why_unsupported(config, model))
+
+
+def stock_attention(config: Any) -> str | None:
+    """None leaves the choice to transformers. Its usual choice, SDPA, would ignore a soft cap on the scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def loader_for(config: Any) -> Any:
+    only_with_images = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _sees_images(config)
+    return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
+
+
+def unloadable(files: ModelFiles, error: Exception) -> InputError:
+    if "trust_remote_code" in str(error):
+        return InputError(f"model: {files.name} comes with its own code. If you trust it, set trust_remote_code: true.")
+    return InputError(
+        f"model: transformers cannot load {files.name} as a causal language model: {first_line(error)[:300]}"
+    )
+
+
+def cache_shape(text_config: Any) -> tuple[int, int, int]:
+    """Layers, key heads, and the size of a head. Where layers differ, the last one's."""
+    layers = text_config.num_hidden_layers
+    config = (
+        text_config.per_layer_config[layers - 1] if getattr(text_config, "is_heterogeneous", False) else text_config
+    )
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return layers, getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def _why_unsupported(config: Any, model: Any) -> str | None:
+    text = config.get_text_config()
+    if not type(model).__module__.startswith("transformers.models."):
+        return "it comes with its own modeling code"
+    if config.model_type not in FAST_MODEL_TYPES:
+        return f"trimtab has no tree attention for {config.model_type} models"
+    if getattr(text, "use_bidirectional_attention", False):
+        return "its attention is bidirectional"
+    if config.model_type in ("idefics3", "smolvlm") and text.model_type not in ("llama", "qwen2"):
+        return f"trimtab has no tree attention for {config.model_type} with a {text.model_type} decoder"
+    return None
+
+
+def _sees_images(config: Any) -> bool:
+    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _masked(config: Any) -> bool:
+    return any(name.endswith("MaskedLM") for name in config.architectures or ())
+
+
+def _skeleton(loader: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:
+    with torch.device("meta"):
+        return loader.from_config(deepcopy(config), trust_remote_code=trust_remote_code, **options)

@@ -1,0 +1,81 @@
+"""The vision tower, which turns an image into embeddings for the decoder. It keeps its stock attention."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trimtab.core.records import Image
+from trimtab.models.packed_inputs import ImageRules
+
+KEPT_BYTES = 2**27
+"""Of a frozen tower's latest outputs, in host memory. Sampling and learning then encode an image once between them."""
+
+TILES_AT_ONCE = 2
+
+
+class Tower:
+    def __init__(self, model: Any) -> None:
+        self._body, self._encode = model.base_model, _ENCODERS[model.config.model_type]
+        self.frozen = not any(weight.requires_grad for weight in tower_weights(model))
+        self._kept: OrderedDict[str, Tensor] = OrderedDict()
+
+    def embeddings(self, image: Image, device: torch.device) -> Tensor:
+        """[depths, tokens, width]. The first is the decoder's input. Any others are added after its first layers."""
+        if image.digest in self._kept:
+            self._kept.move_to_end(image.digest)
+            return self._kept[image.digest].to(device)
+        inputs = {name: torch.tensor(array, device=device) for name, array in image.inputs.items()}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._body.dtype)
+        found = self._encode(self._body, inputs)
+        if self.frozen:
+            self._kept[image.digest] = found.cpu()
+            while sum(kept.nbytes for kept in self._kept.values()) > KEPT_BYTES:
+                self._kept.popitem(last=False)
+        return found
+
+
+def decoder_of(model: Any) -> Any:
+    """The text backbone, without the output layer or a vision tower."""
+    body = model.base_model
+    return getattr(body, "language_model", None) or getattr(body, "text_model", body)
+
+
+def tower_weights(model: Any) -> set[nn.Parameter]:
+    """Those of the encoder and of its projection. A model of text alone has none."""
+    return set(model.base_model.parameters()) - set(decoder_of(model).parameters())
+
+
+def image_rules(config: Any) -> ImageRules:
+    if config.model_type in ("qwen2_5_vl", "qwen3_vl"):
+        return ImageRules(grid_merge=config.vision_config.spatial_merge_size, token_types_name="mm_token_type_ids")
+    if config.model_type == "gemma3":
+        return ImageRules(see_each_other=True, token_types_name="token_type_ids")
+    return ImageRules(image_axis=1)
+
+
+def _tiles(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    """One image's tiles have one size, so there is no padding to mask."""
+    parts = inputs["pixel_values"].flatten(0, 1).split(TILES_AT_ONCE)
+    return torch.cat([body.connector(body.vision_model(part).last_hidden_state) for part in parts]).flatten(0, 1)[None]
+
+
+def _grid(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    output = body.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"], return_dict=True)
+    return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", ())])
+
+
+def _square(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    return body.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output.flatten(0, 1)[None]
+
+
+_ENCODERS: dict[str, Callable[[Any, Mapping[str, Tensor]], Tensor]] = {
+    "idefics3": _tiles,
+    "smolvlm": _tiles,
+    "qwen2_5_vl": _grid,
+    "qwen3_vl": _grid,
+    "gemma3": _square,
+}
+SEEING_MODEL_TYPES = tuple(_ENCODERS)

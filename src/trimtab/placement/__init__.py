@@ -1,1 +1,0 @@
-"""Where learners and samplers live, and when each sleeps."""

@@ -1,0 +1,142 @@
+"""From a problem to its plan."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from trimtab.core.errors import InputError
+from trimtab.core.plan import Plan
+from trimtab.core.records import Knobs
+from trimtab.hardware.machine import Device
+from trimtab.job.job import Problem
+from trimtab.planner import candidates, explain, explain_layout
+from trimtab.planner.batch_search import Search
+from trimtab.planner.layout_search import Spreading
+from trimtab.planner.parallel_dims import KEYS, Layout
+from trimtab.planner.prediction import Predictor
+from trimtab.planner.scaling import least_memory
+from trimtab.planner.suggestions import more_gpus, remedies
+from trimtab.planner.trace.queries import UntraceableError
+from trimtab.recipe.resources import Resources
+
+_NF4_BYTES = 0.516
+"""A weight's four bits, and its share of the scales."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    knobs: Knobs
+    trainable: int
+    """Weights, those of a critic too."""
+    longest: int
+    """The most tokens that a sequence of the run can have."""
+    devices: tuple[Device, ...]
+    """The workers', and then the samplers'. Empty on a CPU, or where a cluster gives them out."""
+    threads: int
+    """Of each worker and sampler."""
+    uses_ray: bool
+
+    @property
+    def process_bytes(self) -> Mapping[str, int]:
+        return self.plan.process_bytes
+
+
+def make_plan(problem: Problem, knobs: Knobs | None = None, *, suggest: bool = True, scale: bool = False) -> Planned:
+    """Search for the knobs, unless they are given. With `scale`, a machine of several GPUs gets `Plan.scaling`."""
+    problem.check()
+    try:
+        return _planned(Predictor.of(problem), knobs, None, suggest=suggest, scale=scale)
+    except UntraceableError as error:
+        return _planned(Predictor.of(problem, rough=True), knobs, str(error), suggest=suggest, scale=scale)
+
+
+def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, suggest: bool, scale: bool) -> Planned:
+    problem, rough = alone.problem, bool(untraceable)
+    if problem.recipe.resources.sampling_copy and not (alone.can_copy or problem.faults):
+        raise InputError(
+            "resources.sampling_copy: needs float32, the fast path and the built-in sampler, on an x86 CPU. Remove it."
+        )
+    spreading = Spreading(alone)
+    if given is None or candidates.refusal(alone, Layout.of(given)):  # A stored plan's devices may be gone.
+        given = spreading.best()
+    predictor = alone.on(Layout.of(given))
+    knobs, target, footprint = predictor.completed(given), predictor.target, predictor.footprint
+    size = _rounded_up(predictor.peak_bytes(knobs)) if rough else predictor.peak_bytes(knobs)
+    host_lacks, uses_ray = footprint.host_lacks(knobs), problem.uses_ray(predictor.layout)
+    fits = size <= target.capacity and not host_lacks
+    devices = () if problem.is_joined else target.gpus
+    suggestions = remedies(problem, size, rough=rough) if suggest and not fits else []
+    plan = Plan(
+        fits=fits,
+        parameters=predictor.facts.parameters,
+        peak_bytes=size,
+        capacity_bytes=target.capacity,
+        phases={
+            name: {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads}
+            for name, phase in footprint.phases(knobs).items()
+        },
+        process_bytes=footprint.process_bytes(knobs) if uses_ray else {"learner": size},
+        resources=_as_resources(problem, knobs, devices),
+        device_name=target.name,
+        dtype=problem.recipe.tuning.dtype,
+        fast_path=predictor.facts.fast,
+        turned_off=[asdict(fault) for fault in problem.faults],
+        rough=rough,
+        offloaded_bytes=predictor.learned(knobs).offloaded_bytes,
+        step_seconds=float(f"{predictor.step_seconds(knobs):.2g}"),
+        run_seconds=float(f"{predictor.run_seconds(knobs):.2g}"),
+        serving_bytes=_serving_bytes(predictor),
+        reasons=(explain_layout.reasons(predictor, spreading) if fits else [])
+        + explain.reasons(predictor, knobs, Search(predictor).fastest(), fits=fits),
+        notes=explain.notes(predictor, untraceable, host_lacks, fits=fits),
+        suggestions=suggestions,
+        more_gpus=more_gpus(problem, suggestions, rough=rough) if suggest and not fits else None,
+        scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
+    )
+    longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])
+    return Planned(plan, knobs, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray)
+
+
+def knobs_from(resources: dict[str, object]) -> Knobs | None:
+    """Those of a stored plan, if it has them all."""
+    try:
+        checked = Resources.model_validate(resources)
+    except ValueError:
+        return None
+    if not (checked.device and checked.micro_batch_tokens) or checked.checkpointing is None:
+        return None
+    return Knobs(
+        checked.device,
+        checked.micro_batch_tokens,
+        checked.checkpointing,
+        checked.parallel_episodes or 1,
+        checked.cache_tokens,
+        bool(checked.sampling_copy),
+        checked.offloaded() or (),
+        **{name: value for name in KEYS if (value := getattr(checked, name)) is not None},
+    )
+
+
+def _as_resources(problem: Problem, knobs: Knobs, devices: tuple[Device, ...]) -> dict[str, object]:
+    keys = dict(problem.recipe.resources) | asdict(knobs)
+    keys |= {"offload": list(knobs.offload), "devices": [gpu.index for gpu in devices] or None}
+    unused = problem.recipe.unused()
+    return {
+        key: keys[key]
+        for key in Resources.model_fields
+        if keys.get(key) is not None and f"resources.{key}" not in unused
+    }
+
+
+def _serving_bytes(predictor: Predictor) -> dict[str, int]:
+    """The weights, and one sequence's cache in 16 bits."""
+    facts = predictor.facts
+    others = 2 * (facts.parameters - facts.in_linear_layers)
+    others += predictor.work.longest * facts.cache_bytes * 2 // predictor.rates.item
+    return {"16bit": others + 2 * facts.in_linear_layers, "4bit": others + round(_NF4_BYTES * facts.in_linear_layers)}
+
+
+def _rounded_up(size: int) -> int:
+    """To a figure that does not look exact."""
+    unit = 1 << max(28, size.bit_length() - 4)
+    return -(-size // unit) * unit

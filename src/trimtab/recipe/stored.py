@@ -1,0 +1,49 @@
+"""A recipe as it is stored with a run, and the settings that follow from several of its keys."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from trimtab.core.records import Decoding
+from trimtab.recipe.data import Source
+from trimtab.recipe.fields import IN_MEMORY
+from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
+
+
+def to_tree(value: Any) -> Any:
+    """Plain containers, without unset keys. What exists only in this process is named, not stored."""
+    if isinstance(value, Source) and not isinstance(value.path, str):
+        value = value.model_copy(update={"path": f"{IN_MEMORY} rows>"})
+    if isinstance(value, BaseModel):
+        tree = {name: to_tree(item) for name, item in value}
+        for section, _, name in (key.rpartition(".") for key in value.unused()) if isinstance(value, Recipe) else ():
+            (tree[section] if section else tree).pop(name, None)
+        return {name: item for name, item in tree.items() if item not in (None, {}, [])}
+    if isinstance(value, Mapping):
+        return {str(key): to_tree(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_tree(item) for item in value]
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    return f"{IN_MEMORY} {getattr(value, '__name__', type(value).__name__)}>"
+
+
+def decoding(sampling: Sampling, changes: EvalSampling | None = None) -> Decoding:
+    settings = sampling.model_dump(exclude={"engine"})
+    return Decoding(**settings | (changes.model_dump(exclude_none=True) if changes else {}))
+
+
+def evaluation_interval(recipe: Recipe) -> int | None:
+    """Steps between the evaluations in mid-run, if there are any."""
+    return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
+
+
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(node, list) and any(isinstance(item, Mapping) for item in node):
+        node = dict(enumerate(node))
+    if isinstance(node, Mapping):
+        for name, item in node.items():
+            yield from leaves(item, f"{prefix}{name}.")
+    else:
+        yield prefix[:-1], node

@@ -1,0 +1,33 @@
+"""How much is asked of the sampler, and of environments, at once."""
+
+from dataclasses import dataclass
+
+from trimtab.recipe.env import ROOM_TOKENS
+
+EPISODES_AT_A_TIME = 512
+"""In an evaluation."""
+
+_WITH_PROCESSES = 32
+
+
+@dataclass(frozen=True)
+class Acting:
+    """What the episodes of a run with an environment may take."""
+
+    max_turns: int
+    max_tokens: int | None
+    servers: int
+    """Local MCP servers that one episode starts."""
+    has_workers: bool
+    """Whether an episode may keep a worker process busy, with a plain function as its tool."""
+    pinned: bool
+    """Whether the recipe sets `resources.parallel_episodes`."""
+
+    def longest(self, prompt: int, context: int | None) -> int:
+        """An episode's tokens, tool descriptions and output included. `prompt` is the longest of the rows."""
+        return min(self.max_tokens or prompt + ROOM_TOKENS, context or 2**62)
+
+    def at_once(self, parallel_episodes: int) -> int:
+        """Episodes under way, each with its servers and its worker. The argument is over all samplers."""
+        is_capped = (self.servers or self.has_workers) and not self.pinned
+        return min(parallel_episodes, _WITH_PROCESSES) if is_capped else parallel_episodes

@@ -1,0 +1,101 @@
+"""A copy of a model for sampling on a CPU: LoRA folded in, and weights laid out for products with few rows."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.cpu_kernels.products import Packed
+from trimtab.models.compiled_layers import CompiledLinear
+from trimtab.models.kernels import Kernels
+from trimtab.models.lean_lora import LeanLora
+from trimtab.models.quantization import FourBitLinear
+from trimtab.sampler.packed_layer import PackedLayer, is_of_llamas_shape
+
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, layers: Sequence[Any], rows: int, kernels: Kernels) -> None:
+        """One product that gives the outputs of all the layers, side by side."""
+        super().__init__()
+        weights, biases = zip(*map(_folded, layers), strict=True)
+        self.widths = [len(weight) for weight in weights]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self.bias = None if biases[0] is None else torch.cat(biases)
+        self.packed: Any = Packed(weight.T) if kernels.compiled else _by_onednn(weight, rows)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = self.packed(inputs)
+        return output if self.bias is None else output.add_(self.bias)
+
+
+def _by_onednn(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, packed, None, "none", [], "")
+
+
+class _Joined:
+    """Layers that are given the same input. The first to be called computes for all: a call has a high fixed cost."""
+
+    def __init__(self, layers: Sequence[Any], rows: int, kernels: Kernels) -> None:
+        self.linear = PackedLinear(layers, rows, kernels)
+        self._inputs: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def output(self, number: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or number not in self._unclaimed:
+            outputs = self.linear.forward(inputs).split_with_sizes(self.linear.widths, -1)
+            self._inputs, self._unclaimed = inputs, dict(enumerate(outputs))
+        if len(self._unclaimed) == 1:
+            self._inputs = None
+        return self._unclaimed.pop(number)
+
+
+@torch.no_grad()
+def packed_copy(module: Any, rows: int, kernels: Kernels) -> Any:
+    """Shares everything but the linear layers with `module`, which is left untouched."""
+    if _can_pack(module):
+        return PackedLinear([module], rows, kernels)
+    if module is None or isinstance(module, BaseTunerLayer):
+        return module
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    for names in _SAME_INPUT:
+        layers = [twin._modules.get(name) for name in names]
+        if all(map(_can_pack, layers)):
+            joined = _Joined(layers, rows, kernels)
+            for number, name in enumerate(names):
+                del twin._modules[name]
+                setattr(twin, name, partial(_Joined.output, joined, number))
+    for name, child in twin._modules.items():
+        twin._modules[name] = packed_copy(child, rows, kernels)
+        vars(twin)[name] = twin._modules[name]  # Found without going through Module.__getattr__.
+    return _in_one_call(twin) if kernels.allows("fused_decode_layer") and is_of_llamas_shape(module) else twin
+
+
+def _in_one_call(layer: Any) -> nn.Module:
+    parts = layer.self_attn.q_proj, layer.self_attn.o_proj, layer.mlp.gate_proj, layer.mlp.down_proj
+    products = [part.args[0].linear if isinstance(part, partial) else part for part in parts]
+    counts = [len(product.widths) if isinstance(product, PackedLinear) else 0 for product in products]
+    fits = counts == [3, 1, 2, 1] and all(product.bias is None for product in products[1:])
+    return PackedLayer(layer, products) if fits else layer
+
+
+def _can_pack(module: Any) -> bool:
+    return type(module) in (nn.Linear, CompiledLinear, Conv1D, FourBitLinear, LeanLora)
+
+
+def _folded(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight as [outputs, inputs], and the bias. GPT-2 stores the transpose."""
+    if isinstance(layer, FourBitLinear):
+        return layer.unpacked(), layer.bias
+    if not isinstance(layer, LeanLora):
+        return layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
+    (weight, bias), (up, down, scale) = _folded(layer.base_layer), layer.factors()
+    return torch.addmm(weight, up, down, alpha=scale), bias

@@ -1,0 +1,85 @@
+"""The built-in sampler: callers await one completion each, and an engine batches whatever is waiting."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trimtab.core.records import Completion, Knobs, Request
+from trimtab.hardware.devices import release_cached_memory
+from trimtab.models.policy import Policy
+from trimtab.sampler.fast_engine import FastEngine
+from trimtab.sampler.hf_engine import PlainEngine
+from trimtab.sampler.sequence import Endings, Engine, Generation
+
+_ROUNDS_FOR_TOOLS = 16
+"""A call to a tool takes many rounds of the event loop, and each would otherwise wait for a decoding step."""
+_STALLED_SECONDS = 0.005
+
+
+class BuiltinSampler:
+    def __init__(self, policy: Policy, endings: Endings, knobs: Knobs, *, graphs: bool | None = None) -> None:
+        self._policy, self._endings, self._device = policy, endings, knobs.device
+        graphs = policy.kernels.graphs if graphs is None else graphs
+        self._engine: Engine = FastEngine(policy, knobs, graphs=graphs) if policy.fast else PlainEngine(policy, knobs)
+        self._waiting: deque[Generation] = deque()
+        self._promised: dict[Generation, asyncio.Future[Completion]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._current = False
+        self._rounds = 1
+
+    async def generate(self, request: Request) -> Completion:
+        generation = Generation(request, self._endings)
+        promise = self._promised[generation] = asyncio.get_running_loop().create_future()
+        self._waiting.append(generation)
+        if request.episode is not None:
+            self._rounds = _ROUNDS_FOR_TOOLS
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        return await promise
+
+    def forget(self, episode: tuple[int, ...]) -> None:
+        self._engine.forget(episode)
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """All that training changes, or one bucket of it."""
+        own = self._policy.trainable()
+        for name, weight in weights.items():
+            if weight is not own[name]:
+                own[name].copy_(weight)
+        self._current = False
+
+    def sleep(self) -> None:
+        self._waiting.clear()
+        self._promised.clear()
+        self._engine.release()
+        self._current = False
+        release_cached_memory(self._device)
+
+    def wake(self) -> None:
+        """The sampling copy and the cache are made at the first request, from the weights of that moment."""
+
+    async def _drive(self) -> None:
+        try:
+            if not self._current:
+                self._engine.refresh()
+                self._current = True
+            while self._promised:
+                # In a notebook this is another thread, and the current device is a thread's own.
+                with torch.accelerator.device_index(None if self._device == "mps" else self._policy.device.index):
+                    finished = self._engine.step(self._waiting)
+                for generation in finished:
+                    if not (promise := self._promised.pop(generation)).cancelled():
+                        promise.set_result(generation.completion())
+                if not (finished or self._engine.is_running):  # The cache is full of episodes that await tools.
+                    await asyncio.sleep(_STALLED_SECONDS)
+                for _ in range(self._rounds):
+                    await asyncio.sleep(0)
+        except Exception as error:
+            for promise in self._promised.values():
+                if not promise.done():
+                    promise.set_exception(error)
+            self.sleep()

@@ -1,0 +1,88 @@
+"""Sampling for any model: transformers' own `generate` runs the model, and our draw picks the tokens."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from trimtab.core.records import Knobs, Request, Tokens
+from trimtab.hardware.devices import dtype_name
+from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
+from trimtab.models.policy import Policy
+from trimtab.models.stock_inputs import stock_inputs
+from trimtab.sampler.cache_shape import padded_rows
+from trimtab.sampler.sampling import draw
+from trimtab.sampler.sequence import Generation
+
+
+class PlainEngine:
+    is_running = False
+
+    def __init__(self, policy: Policy, knobs: Knobs) -> None:
+        self._model, self._knobs = policy.model, knobs
+        pin_experts_kernel(self._model)
+
+    def refresh(self) -> None:
+        """It runs the policy's own weights."""
+
+    def release(self) -> None:
+        """It holds nothing between batches."""
+
+    def forget(self, episode: tuple[int, ...]) -> None:
+        """Each turn computes its whole history."""
+
+    @torch.no_grad()
+    def step(self, waiting: deque[Generation]) -> list[Generation]:
+        longest = max(len(g.request.prompt) + g.request.decoding.max_new_tokens for g in waiting)
+        rows = padded_rows(longest, self._knobs.parallel_episodes, self._knobs.cache_tokens)
+        batch = [waiting.popleft()]
+        decoding = batch[0].request.decoding
+        while waiting and len(batch) < rows and _can_share_batch(batch[0].request, waiting[0].request):
+            batch.append(waiting.popleft())
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            uniforms = torch.tensor([generation.uniform for generation in batch], dtype=torch.float64)
+            for generation, outcome in zip(batch, draw(logits.float(), uniforms, decoding).tolist(), strict=True):
+                if not generation.finish_reason:
+                    generation.add(*outcome, dtype=dtype_name(self._model.dtype))
+            tokens = torch.tensor([[generation.last_token] for generation in batch], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
+
+        def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+            return torch.tensor([generation.finish_reason is not None for generation in batch], device=ids.device)
+
+        # The model's own settings, such as a repetition penalty, would fill in whatever is not passed.
+        own_settings, self._model.generation_config = self._model.generation_config, GenerationConfig()
+        try:
+            with self._inputs([generation.request for generation in batch]) as inputs:
+                self._model.generate(
+                    **inputs,
+                    max_new_tokens=decoding.max_new_tokens,
+                    use_cache=True,
+                    logits_processor=LogitsProcessorList([choose]),
+                    stopping_criteria=StoppingCriteriaList([finished]),
+                    **GENERATE_OPTIONS,
+                )
+        finally:
+            self._model.generation_config = own_settings
+        return batch
+
+    def _inputs(self, requests: Sequence[Request]) -> AbstractContextManager[dict[str, Tensor]]:
+        """The prompts, padded on the left. A prompt with images is alone in its batch."""
+        if images := requests[0].images:
+            return stock_inputs(self._model, Tokens(requests[0].prompt, images))
+        prompts = [request.prompt for request in requests]
+        width = max(map(len, prompts))
+        ids = np.stack([np.pad(prompt, (width - len(prompt), 0), mode="edge") for prompt in prompts])
+        mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts])
+        arrays = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+        return nullcontext({name: torch.from_numpy(array).to(self._model.device) for name, array in arrays.items()})
+
+
+def _can_share_batch(first: Request, other: Request) -> bool:
+    """The stock model would encode the images of every row at once, in memory that no plan counts."""
+    return first.decoding == other.decoding and not (first.images or other.images)

@@ -1,0 +1,122 @@
+"""The work done in one cache, from an idle engine to an idle engine."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trimtab.core.records import Decoding, Tokens
+from trimtab.cpu_kernels.attention import takes_heads
+from trimtab.hardware.devices import dtype_name
+from trimtab.models.attention import Layout
+from trimtab.models.decoder import run_decoder, run_row
+from trimtab.models.lm_head import OutputLayer
+from trimtab.models.packed_inputs import PackedRow, joined, lookahead, pack_rows, row_of, shift_after
+from trimtab.models.packing import cheapest_cuts
+from trimtab.models.policy import Policy
+from trimtab.models.spec import cache_shape
+from trimtab.sampler.cache_shape import Extent
+from trimtab.sampler.cuda_graphs import Graphs
+from trimtab.sampler.kv_cache import CompiledDecodeLayout, DecodeLayout, KVCache, PrefillLayout, ResumeLayout
+from trimtab.sampler.sampling import draw, uniforms_for
+from trimtab.sampler.scheduler import Admitted, Scheduler
+from trimtab.sampler.sequence import Generation
+from trimtab.sampler.slot_manager import Line, Prefix
+
+
+@dataclass(frozen=True)
+class Weights:
+    decoder: nn.Module
+    output: OutputLayer
+
+
+class Wave:
+    def __init__(self, policy: Policy, weights: Weights, scheduler: Scheduler, *, graphs: bool) -> None:
+        self.scheduler, self._policy, self._weights = scheduler, policy, weights
+        self._device, self._rules = policy.device, policy.image_rules
+        self._dtype = dtype_name(policy.model.dtype)
+        config = policy.model.config.get_text_config()
+        shape = cache_shape(config)
+        self.cache = KVCache(shape, scheduler.capacity, policy.model.dtype, self._device)
+        one_query = self.cache.rows[0].new_empty(1, config.num_attention_heads, shape[2])
+        is_capped = getattr(config, "attn_logit_softcapping", None) is not None
+        self._compiled = policy.kernels.compiled and takes_heads(one_query) and not (is_capped or graphs)
+        self._use_graphs = graphs
+        self._graphs: tuple[Extent, Decoding, Graphs] | None = None
+
+    def prefill(self, admitted: Admitted, budget: int) -> None:
+        self._rearrange()
+        for line in admitted.lines:
+            line.shift = shift_after(line.generation.request.images, self._rules)
+        self._begin([prefix for prefix in admitted.prefixes if len(prefix)], budget)
+        part: list[tuple[Line, int]] = []
+        for line, held in admitted.resumed:
+            if _unheld(line, held):
+                if part and sum(_unheld(*other) for other in part) + _unheld(line, held) > budget:
+                    self._resume(part)
+                    part = []
+                part.append((line, held))
+        if part:
+            self._resume(part)
+
+    def decode(self) -> list[Generation]:
+        slots, graphs = self.scheduler.slots, self._current_graphs()
+        rows, extent = self.scheduler.rows, graphs.round_up(slots.extent()) if graphs else slots.extent()
+        inputs = torch.from_numpy(slots.inputs(extent))
+        uniforms = torch.tensor([row.uniform for row in rows] + [0.0] * (extent.rows - len(rows)), dtype=torch.float64)
+        uniforms = uniforms_for(self._device, uniforms)
+        if graphs:
+            drawn = graphs.run(self._forward, extent, inputs, uniforms)
+        else:
+            drawn = self._forward(extent, inputs.to(self._device), uniforms)
+        for generation, outcome in zip(rows, drawn.tolist(), strict=False):
+            generation.add(*outcome, dtype=self._dtype)
+        self.scheduler.retire()
+        return [generation for generation in rows if generation.finish_reason]
+
+    def _rearrange(self) -> None:
+        changes = self.scheduler.slots.changes
+        for change in changes:
+            change(self.cache)
+        changes.clear()
+
+    def _current_graphs(self) -> Graphs | None:
+        """A graph holds the cache's addresses and the way of drawing."""
+        capacity, decoding = self.scheduler.capacity, self.scheduler.decoding
+        if self._use_graphs and not (self._graphs and self._graphs[0] is capacity and self._graphs[1] == decoding):
+            self._graphs = capacity, decoding, Graphs(capacity, self._device)
+        return self._graphs[2] if self._graphs else None
+
+    def _begin(self, new: list[Prefix], budget: int) -> None:
+        """Prompts that begin alike, as with a system prompt or worked examples, share that part too."""
+        rows = [row_of(prefix.tokens, self._rules) for prefix in new]
+        for part in cheapest_cuts([row.keys for row in rows], budget):
+            tree, row = pack_rows([rows[i] for i in part])
+            slots, ahead = [new[i].slot for i in part], lookahead(row, self._rules)
+            self._run(row, PrefillLayout(tree, slots, self.cache, self._policy.kernels, ahead))
+
+    def _resume(self, resumed: list[tuple[Line, int]]) -> None:
+        rows, spans = [], []
+        for line, held in resumed:
+            request, prefix = line.generation.request, line.prefix
+            whole = row_of(Tokens(request.prompt, request.images), self._rules)
+            rows.append(whole.take(np.arange(held, len(whole) - 1)))
+            slot = self.scheduler.slots.lines.index(line)
+            spans.append((prefix.slot, len(prefix), slot, held - len(prefix), line.age))
+        row = joined(rows)
+        self._run(row, ResumeLayout(spans, self.cache, self._policy.kernels, lookahead(row, self._rules)))
+
+    def _run(self, row: PackedRow, layout: Layout) -> None:
+        run_row(self._weights.decoder, self._policy.tower, row, layout, self._device)
+
+    def _forward(self, extent: Extent, inputs: Tensor, uniforms: Tensor) -> Tensor:
+        tokens, prefix_lengths, ages, seats, shifts = inputs[: 5 * extent.rows].view(5, -1)
+        rows = self.cache, extent, prefix_lengths, ages, seats
+        layout = CompiledDecodeLayout(*rows) if self._compiled else DecodeLayout(*rows, inputs[5 * extent.rows :])
+        hidden = run_decoder(self._weights.decoder, prefix_lengths + ages + shifts, layout, input_ids=tokens)
+        return draw(self._weights.output.logits(hidden), uniforms, self.scheduler.decoding, compiled=self._compiled)
+
+
+def _unheld(line: Line, held: int) -> int:
+    return len(line.generation.keys) - 1 - held

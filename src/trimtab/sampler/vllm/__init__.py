@@ -1,0 +1,1 @@
+"""vLLM as the sampler. It runs in a process of its own."""

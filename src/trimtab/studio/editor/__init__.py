@@ -1,0 +1,1 @@
+"""Edits a recipe as a form and as YAML text."""

@@ -1,0 +1,1 @@
+"""Turns text, chat messages, tool calls and images into token ids, and back."""

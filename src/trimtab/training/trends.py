@@ -1,0 +1,108 @@
+"""Trouble that shows in a run's curves."""
+
+import math
+from collections import defaultdict
+from statistics import fmean
+
+from trimtab.core.records import Metrics, Score
+from trimtab.core.text import plural
+from trimtab.evaluation.comparison import best_step, compare
+from trimtab.training.step_format import Shown
+
+_WINDOW = 5
+_COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.25
+_NEARLY_SOLVED, _STILL_RISING = 0.2, 0.05
+"""Shares of the range of the rewards seen."""
+
+
+class Trends:
+    """It needs no checkpoint: a resumed run shows it the lines of `metrics.jsonl` again."""
+
+    def __init__(self, shown: Shown) -> None:
+        self._shown, self._step = shown, 0
+        self._curves: dict[str, dict[int, float]] = defaultdict(dict)
+        self.failures = {"reward_errors": 0, "unscored": 0} if shown.tokens == "completion_tokens" else {}
+        """Totals over the run's training steps, by their names in the metrics and the summary."""
+        self._skipped_in_last_step = 0
+
+    def observe(self, metrics: Metrics) -> None:
+        self._step = metrics["step"]
+        self._skipped_in_last_step = metrics.get("skipped_updates") or 0
+        for key in self.failures:
+            self.failures[key] += metrics.get(key) or 0
+        for key in (self._shown.goal, "entropy", "truncated_share", "turns"):
+            if metrics.get(key) is not None and math.isfinite(metrics[key]):
+                self._curves[key][self._step] = metrics[key]
+
+    def recent(self, steps: int) -> list[float]:
+        """Of what training should improve."""
+        return self._between(self._shown.goal, self._step - steps, self._step)
+
+    def reward_failures(self) -> str | None:
+        if not (errors := self.failures.get("reward_errors")):
+            return None
+        unscored = self.failures["unscored"] if self._shown.goal == "reward" else 0
+        left_out = f", and {plural(unscored, 'completion')} went unscored" if unscored else ""
+        return (
+            f"Rewards have failed {plural(errors, 'time')} in training{left_out}. The log has the first failure of "
+            "each kind. Unless the completions are at fault, mend the reward or raise its timeout_seconds."
+        )
+
+    def divergence(self) -> str | None:
+        if not self._skipped_in_last_step:
+            return None
+        return (
+            f"The gradient was not finite in the latest step, {self._step}, so the model may have diverged. "
+            "Do not use it without checking its answers. In a new run, lower optimizer.lr."
+        )
+
+    def cut_off(self) -> str | None:
+        shares = self._between("truncated_share", self._step - _WINDOW, self._step)
+        if not shares or fmean(shares) <= 0.5:
+            return None
+        also = " or env.max_tokens" * bool(self._between("turns", self._step - 1, self._step))
+        return (
+            f"Most completions are cut off: {fmean(shares):.0%} of the latest. "
+            f"If they need more room, raise sampling.max_new_tokens{also}."
+        )
+
+    def collapse(self, lowest: float, highest: float) -> str | None:
+        """Between those rewards. A model that is sure of itself is fine if it is right, or is getting there."""
+        ends = ("entropy", _WINDOW), ("entropy", self._step), ("reward", self._step - _WINDOW), ("reward", self._step)
+        first, now, earlier_reward, reward = (self._mean(key, end) for key, end in ends)
+        if first is None or now is None or earlier_reward is None or reward is None:
+            return None
+        span = highest - lowest
+        is_stuck = highest - reward > _NEARLY_SOLVED * span and reward - earlier_reward <= _STILL_RISING * span
+        if not is_stuck or now >= min(_COLLAPSED_NATS, _COLLAPSED_SHARE * first):
+            return None
+        return (
+            f"Entropy has collapsed, from {first:.2f} to {now:.2f} nats a token, with the reward stuck at "
+            f"{reward:.3f}: the model has stopped trying other answers. In a new run, lower optimizer.lr, or set "
+            "algorithm.entropy_coef or algorithm.kl_coef."
+        )
+
+    def overfitting(self, scores: dict[int, Score]) -> str | None:
+        """The latest score is worse than the best beyond chance, though training has improved since."""
+        last, best = max(scores, default=0), best_step(scores, scores)
+        if best is None or best == last or compare(scores[best], scores[last]).verdict != "worse":
+            return None
+        goal, width = self._shown.goal, max(1, min(2 * _WINDOW, (last - best) // 2))
+        then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)
+        if then is None or now is None or (now <= then if goal == "reward" else now >= then):
+            return None
+        cause = "exploiting the reward, or memorising its rows" if goal == "reward" else "memorising its rows"
+        return (
+            f"The training {self._shown.goal_name} {'rose' if now > then else 'fell'} from {then:.3f} to {now:.3f} "
+            f"while the held-out {scores[last].metric} got worse, from {scores[best].mean:.3f} at step {best} to "
+            f"{scores[last].mean:.3f} at step {last}. The model may be {cause}. "
+            "Try more rows, fewer steps or a lower optimizer.lr; run.keep_best keeps the best step."
+        )
+
+    def _mean(self, key: str, end: int, width: int = _WINDOW) -> float | None:
+        values = self._between(key, end - width, end)
+        return fmean(values) if values else None
+
+    def _between(self, key: str, after: int, end: int) -> list[float]:
+        curve = self._curves[key]
+        return [curve[step] for step in range(after + 1, end + 1) if step in curve]

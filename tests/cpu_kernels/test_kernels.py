@@ -1,0 +1,134 @@
+"""The compiled kernels against torch in float64, for this processor's vectors and for AVX2's."""
+
+import ctypes
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trimtab.core.records import Decoding
+from trimtab.cpu_kernels import build, calling, products, rowwise
+from trimtab.models.attention import Layer, TreeLayout
+from trimtab.models.kernels import Kernels
+from trimtab.models.packing import pack
+from trimtab.sampler.sampling import draw
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("gcc") and torch.backends.cpu.get_cpu_capability().startswith("AVX")), reason="needs gcc and AVX2"
+)
+
+
+@pytest.fixture(autouse=True, scope="module", params=["native", pytest.param("haswell", marks=pytest.mark.slow)])
+def _library(request):
+    library, threads = ctypes.CDLL(build.built(request.param)), torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as changes:
+        for module in (calling, products):
+            changes.setattr(module, "library", lambda: library)
+        calling._typed.cache_clear()
+        yield
+    calling._typed.cache_clear()
+    torch.set_num_threads(threads)
+
+
+def random(*shape, transposed=False):
+    """Cut from a larger tensor of NaNs, so that a read past any edge shows."""
+    shape = shape[::-1] if transposed else shape
+    tensor = torch.full([size + 2 for size in shape], torch.nan)[(slice(1, -1),) * len(shape)].normal_()
+    return tensor.T if transposed else tensor
+
+
+def assert_like_float64(ours, theirs, *inputs, tolerance=2e-5):
+    """The result and every gradient, relative to the largest value of each."""
+    results = []
+    for function, dtype in ((ours, torch.float32), (theirs, torch.float64)):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        upstream = torch.arange(output.numel()).sin().view(output.shape).to(dtype)
+        results.append([output, *torch.autograd.grad(output, leaves, upstream)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).abs().max() <= tolerance * max(1, expected.abs().max())
+
+
+sizes = st.sampled_from([1, 2, 7, 8, 16, 17, 47, 48, 49, 100, 333])
+
+
+@settings(max_examples=120)
+@given(sizes, sizes, st.sampled_from([1, 15, 64, 639, 641, 1300]), st.sampled_from([1, 16, 700]), st.integers(0, 15))
+def test_a_product_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
+    shapes = (m, k), (k, n), (m, rank), (rank, n)
+    a, b, x, y = (random(*shape, transposed=bool(layouts >> i & 1)) for i, shape in enumerate(shapes))
+    plain = a.double() @ b.double()
+    for found, expected in [
+        (products.product(a, b), plain),
+        (products.Packed(b)(a), plain),
+        (products.product(a, b, x, y), plain + x.double() @ y.double()),
+    ]:
+        torch.testing.assert_close(found.double(), expected, atol=3e-4, rtol=0)
+
+
+def test_a_row_of_a_product_depends_on_neither_the_other_rows_nor_the_threads():
+    a, b = random(90, 700), random(700, 500)
+    torch.set_num_threads(1)
+    expected = products.product(a, b)
+    for threads in (2, 3, 16):
+        torch.set_num_threads(threads)
+        assert torch.equal(products.product(a, b), expected)
+        assert torch.equal(products.product(a[5:8], b), expected[5:8])
+        assert torch.equal(products.Packed(b)(a[5:22]), expected[5:22])
+    torch.set_num_threads(1)
+
+
+def test_a_linear_layer_with_lora_has_autograds_gradients():
+    assert_like_float64(
+        lambda rows, weight, up, down: products.Linear.apply(rows, weight, up, down, 0.5),
+        lambda rows, weight, up, down: rows @ (weight + 0.5 * up @ down).T,
+        *(random(37, 70), random(50, 70), random(50, 4), random(4, 70)),
+    )
+
+
+@pytest.mark.parametrize("width", [5, 32, 70])
+def test_norm_and_gate_have_autograds_gradients(width):
+    assert_like_float64(
+        lambda x, weight: rowwise.Norm.apply(x, weight, 1.0, 0.01),
+        lambda x, weight: torch.rms_norm(x, [width], 1 + weight, 0.01),
+        *(random(2, 9, width), random(width)),
+    )
+    gates = random(9, width).mul_(torch.logspace(-1, 3, 9)[:, None])
+    assert_like_float64(rowwise.Gate.apply, lambda x, y: x * x.sigmoid() * y, gates, random(9, width))
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 10), (7, 1, 256)])
+@pytest.mark.parametrize(("window", "lookahead"), [(None, 0), (70, 0), (300, 9)])
+def test_tree_attention_over_many_blocks_is_that_of_sdpa(heads, key_heads, width, window, lookahead):
+    tails = [np.full(length, number) for number, length in enumerate([1, 30, 210], start=1)]
+    tree = pack([np.concatenate([np.zeros(size, int), tail]) for size, tail in zip([200, 200, 7], tails, strict=True)])
+    ahead = np.where(np.arange(len(tree.ids)) < 150, lookahead, 0) if lookahead else None
+    layout, layer = TreeLayout(tree.branches, "cpu", Kernels("cpu"), ahead), Layer(0, width**-0.5, window, None)
+
+    def attend(*inputs):
+        output = layout.attend(layer, *inputs)
+        assert ("_Tree" in output.grad_fn.name()) == (output.dtype == torch.float32)
+        return output
+
+    assert_like_float64(attend, attend, *(random(len(tree.ids), n, width) for n in (heads, key_heads, key_heads)))
+
+
+@pytest.mark.parametrize("words", [3, 128, 5003])
+def test_a_draw_is_torchs(words):
+    torch.manual_seed(0)
+    logits, uniforms = random(200, words) * 4, torch.rand(200, dtype=torch.float64)
+    logits[:, 0], uniforms[:2] = -torch.inf, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    found, expected = (draw(logits, uniforms, Decoding(1, 0.7), compiled=compiled) for compiled in (True, False))
+    assert found[1, 1].isfinite()
+    found[1] = expected[1]  # At the very end of the sum, rounding decides between the last few words.
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+def test_what_is_not_a_number_stays_so():
+    logits = torch.zeros(2, 300)
+    logits[:, 77] = torch.tensor([torch.nan, torch.inf])
+    assert rowwise.drawn(logits, torch.tensor([0.5, 0.5]).double(), 1)[:, 1].isnan().all()
+    assert rowwise.gated(logits, torch.ones(2, 300))[0, 77].isnan()

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.model_support import group_samples
+from trimtab.core.records import Knobs, Sample
+from trimtab.learner.seqlen_balancing import deal, rounds
+
+
+def unrelated(lengths):
+    return [Sample(np.full(size + 1, number), np.arange(size + 1) > 0) for number, size in enumerate(lengths)]
+
+
+def computed(samples, hand):
+    """Each distinct prefix is a token of the packed row."""
+    return len({tuple(samples[n].ids[:end]) for n in hand for end in range(1, len(samples[n].ids))})
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(1, 40), max_size=12), st.integers(1, 5), st.booleans(), st.booleans())
+def test_each_sample_is_learned_once_and_sharded_hands_keep_in_step(lengths, hands, packed, pairs):
+    samples, knobs = unrelated(lengths * 2), Knobs("cpu", 50, False, 1, sharding=True)
+    dealt = [rounds(samples, knobs, hands, own, packed=packed, pairs=pairs) for own in range(hands)]
+    parts = [part for hand in dealt for part in hand]
+    assert sorted(number for part in parts for number in part) == list(range(len(samples)))
+    assert len(set(map(len, dealt))) == 1
+    if pairs:
+        assert all(
+            first % 2 == 0 and part[2 * i + 1] == first + 1 for part in parts for i, first in enumerate(part[::2])
+        )
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_tokens_are_balanced_rather_than_samples(packed):
+    samples = unrelated([10, 10, 10, 60, 10, 10, 10])
+    assert [computed(samples, hand) for hand in deal(samples, 2, packed=packed, pairs=False)] == [60, 60]
+
+
+def test_a_group_stays_with_its_prompt():
+    samples = group_samples(prompts=(90, 90), completions=(3, 4, 5, 6))
+    assert sorted(deal(samples, 2, packed=True, pairs=False)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_one_group_is_spread_over_all_hands():
+    samples = group_samples(prompts=(5,), completions=(30,) * 8)
+    assert list(map(len, deal(samples, 4, packed=True, pairs=False))) == [2] * 4

@@ -1,0 +1,105 @@
+"""What a CUDA graph demands of a decoding step, checked on a CPU by recording the step and replaying it."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.random_models import FAST, SEEING, save_tiny
+from tests.model_support import assert_stock_agrees, generate, make_policy, make_sampler, seen_prompt, stock_twin
+from tests.sampler.test_turns import ENDS, play, play_all, text
+from trimtab.core.records import Decoding, Request
+from trimtab.sampler.cuda_graphs import Graphs
+
+WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+aten = torch.ops.aten
+
+
+class Recording(TorchDispatchMode):
+    """Like a graph, it keeps the operations and their tensors, and never runs the Python around them again."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        options = options or {}
+        with self:
+            if (result := operation.decompose(*arguments, **options)) is not NotImplemented:
+                return result
+        assert not WAITING & set(operation.tags), f"{operation} may make the host wait for the device."
+        assert operation is not aten.lift_fresh.default or not arguments[0].ndim, "A tensor is made on the host."
+        result = operation(*arguments, **options)
+        if not operation.is_view:
+            self.calls.append((operation, arguments, options, result))
+        return result
+
+    def replay(self):
+        for operation, arguments, options, result in self.calls:
+            for kept, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
+                kept.copy_(new)
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    monkeypatch.setenv("TRIMTAB_NO_COMPILE", "1")  # A GPU runs none of the C kernels, which no recording sees.
+    recordings = []
+
+    def capture(self, step):
+        step()
+        with Recording() as recording, monkeypatch.context() as patch:
+            for reader in ("tolist", "numpy", "cpu"):
+                patch.setattr(torch.Tensor, reader, None)
+            output = step()
+        recordings.append(recording)
+        return lambda: recording.replay() or output
+
+    monkeypatch.setattr(Graphs, "_capture", capture)
+    monkeypatch.setattr("trimtab.sampler.cuda_graphs._FEWEST_ROWS", 2)
+    return recordings
+
+
+def graphed(policy, **plan):
+    return make_sampler(policy, graphs=True, copy=False, **plan)
+
+
+def requests(first, **decoding):
+    return [Request(first.ids, Decoding(4, **decoding), (0, 0, member), first.images) for member in range(2)]
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_every_family_can_be_captured(tiny, captured, family):
+    policy = make_policy(tiny(family))
+    first = seen_prompt(family, 0) if family in SEEING else text(0, 9)
+    asked = requests(first, temperature=0.8, top_k=50, top_p=0.9, min_p=0.01)
+    completions = generate(graphed(policy, end_ids=range(260, 320)), asked)
+    assert len(captured) < max(len(completion.ids) for completion in completions)
+    assert_stock_agrees(stock_twin(tiny(family), policy), asked, completions)
+
+
+def test_rotary_tables_that_depend_on_length_can_be_captured(tmp_path, captured):
+    folder = save_tiny(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    policy, asked = make_policy(folder), requests(text(0, 9))
+    assert_stock_agrees(stock_twin(folder, policy), asked, generate(graphed(policy), asked))
+    assert captured
+
+
+def test_graphs_follow_a_cache_that_grows(tiny, captured):
+    policy = make_policy(tiny("qwen2"))
+    sampler = graphed(policy, end_ids=ENDS)
+    played = play_all(*(play(sampler, n, text(0, 8), [text(n, 15)] * 2, pause=20 * n) for n in range(3)))
+    assert_stock_agrees(stock_twin(tiny("qwen2"), policy), *played)
+    assert len(captured) > 1
+
+
+def test_graphs_follow_weights_that_have_moved_and_another_temperature(tiny, captured):
+    policy = make_policy(tiny())
+    sampler, asked = graphed(policy), requests(text(0, 9)) + requests(text(1, 5), temperature=0.5)
+    before = generate(sampler, asked)
+    for weight in policy.trainable().values():
+        weight.data = weight.data * 3
+    sampler.load_weights(policy.trainable())
+    after = generate(sampler, asked)
+    assert_stock_agrees(stock_twin(tiny(), policy), asked, after)
+    assert not np.array_equal(before[0].logprobs, after[0].logprobs)

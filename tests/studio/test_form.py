@@ -1,0 +1,171 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trimtab.recipe import yaml_io
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import to_tree
+from trimtab.recipe.validation_errors import walk
+from trimtab.studio.editor.form_model import (
+    as_far_as_valid,
+    checked,
+    code_in,
+    key_named,
+    value_at,
+    with_value,
+    without_defaults,
+)
+from trimtab.studio.editor.relevance import FIRST, SUGGESTED, idle_keys
+from trimtab.studio.editor.yaml_edit import rewritten
+
+COMMENTED = """\
+# What to learn.
+model: org/small   # the small one
+
+data:
+  # Rows.
+  train: rows.jsonl
+  eval: 0.1  # held out
+chat:
+  system: |  # two lines
+    Be brief.
+    # Not a comment.
+reward:
+  - exact  # first
+  - {use: length, args: {target: 5}}
+algorithm: {rows_per_step: 2, group_size: 8}  # small
+# The end.
+"""
+LEAST = {"model": "org/small", "data": {"train": "rows.jsonl"}, "reward": "exact"}
+
+
+def parse(text):
+    return yaml_io.parse(text, "recipe", Path())
+
+
+def edited(text, place, value):
+    return rewritten(text, with_value(parse(text), place, value))
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "old", "new"),
+    [
+        (("model",), "org/large", "org/small", "org/large"),
+        (("algorithm", "group_size"), "4", "group_size: 8", "group_size: 4"),
+        (("algorithm", "name"), "dapo", "group_size: 8}", "group_size: 8, name: dapo}"),
+        (("algorithm", "rows_per_step"), None, "rows_per_step: 2, ", ""),
+        (("data", "eval"), None, "eval: 0.1  # held out", "# held out"),
+        (("data", "map"), "a: #b", "# held out\n", '# held out\n  map: "a: #b"\n'),
+        (("reward", 1, "weight"), "2", "{target: 5}}", "{target: 5}, weight: 2}"),
+        (("run", "steps"), "5", "# small\n", "# small\nrun:\n  steps: 5\n"),
+    ],
+)
+def test_an_edit_changes_only_its_own_place(place, value, old, new):
+    assert edited(COMMENTED, place, value) == COMMENTED.replace(old, new)
+
+
+PLACES = [
+    *(tuple(name.split(".")) for name in (*FIRST, "chat.system", "algorithm.kl_in_reward.coef")),
+    *[("reward", 0), ("reward", 0, "weight"), ("data", "train", 0, "limit")],
+]
+VALUES = st.none() | st.text(max_size=6) | st.sampled_from(["null", "- a", "*a", "a # b", "1e-4", {}, ["a", "b"]])
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.sampled_from(PLACES), VALUES), max_size=4))
+def test_any_edits_keep_every_comment_and_say_what_was_set(edits):
+    text = COMMENTED
+    for place, value in edits:
+        tree = with_value(parse(text), place, value)
+        text = rewritten(text, tree)
+        assert parse(text) == tree
+    for comment in set(re.findall("#.*", COMMENTED)) - {"# Not a comment."}:
+        assert comment in text
+
+
+def test_json_stays_json():
+    assert edited('{"model": "a", "run": {"steps": 1}}', ("run", "seed"), parse("3")) == (
+        '{"model": "a", "run": {"steps": 1, "seed": 3}}'
+    )
+
+
+def test_an_edit_does_not_reach_the_other_users_of_an_alias():
+    text = "optimizer: &same {lr: 1}\nalgorithm: {critic: {optimizer: *same}}\n"
+    tree = parse(edited(text, ("optimizer", "lr"), "2"))
+    assert (tree["optimizer"], tree["algorithm"]["critic"]["optimizer"]) == ({"lr": "2"}, {"lr": "1"})
+
+
+def test_shorthand_is_read_and_spelt_out_only_when_it_must_be():
+    assert value_at(LEAST, ("reward", 0, "use")) == "exact"
+    assert value_at({"env": {"tools": ["http://127.0.0.1/mcp"]}}, ("env", "tools", 0, "url")) == "http://127.0.0.1/mcp"
+    assert with_value(LEAST, ("reward", 0, "weight"), "2")["reward"] == {"use": "exact", "weight": "2"}
+
+
+def test_clearing_its_last_key_leaves_a_section_switched_on():
+    tree = {"algorithm": {"kl_in_reward": {"coef": 1}}, "run": {"steps": 1}}
+    assert with_value(tree, ("algorithm", "kl_in_reward", "coef"), None)["algorithm"] == {"kl_in_reward": {}}
+    assert "run" not in with_value(tree, ("run", "steps"), None)
+
+
+def test_keys_have_the_schemas_choices_and_bounds():
+    assert {*FIRST, *SUGGESTED} <= dict(walk(Recipe)).keys()
+    assert key_named("algorithm.name").choices[:2] == ["grpo", "dapo"]
+    assert key_named("tuning.method").choices == ["lora", "qlora", "full"]
+    assert key_named("resources.sharding").choices == ["true", "false"]
+    assert key_named("resources.offload").choices == []
+    bounds = [key_named(name).bounds for name in ("sampling.top_p", "run.steps", "optimizer.betas", "model")]
+    assert bounds == ["> 0, ≤ 1", "≥ 1", "≥ 0, < 1", ""]
+    assert key_named("chat.system").parsed("[Be] brief") == "[Be] brief"
+    assert key_named("sampling.stop").parsed("[a, b]") == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("change", "place", "removable"),
+    [
+        ({"sampling": {"top_p": 2}}, ("sampling", "top_p"), None),
+        ({"reward": ["exact", {"use": "exact", "weight": "x"}]}, ("reward", 1, "weight"), None),
+        ({"algorithm": {"group_size": 1}}, ("algorithm", "group_size"), None),
+        ({"algorithm": {"name": "distill"}}, ("algorithm", "teacher"), None),
+        ({"algorithm": {"beta": 1}}, ("algorithm", "beta"), "algorithm.beta"),
+        ({"algorithm": {"name": "sft"}}, ("reward",), "reward"),
+        ({"tuning": {"method": "full", "rank": 4}}, ("tuning", "rank"), "tuning.rank"),
+        ({"run": {"keep_best": True}}, ("run", "keep_best"), None),
+        ({"data": None}, ("data", "train"), None),
+    ],
+)
+def test_a_problem_stands_beside_the_key_at_fault(change, place, removable):
+    assert [(fault.place, fault.removable) for fault in checked(LEAST | change)[1]] == [(place, removable)]
+
+
+def test_keys_apply_by_algorithm_method_and_machine_even_in_a_wrong_recipe():
+    def idle(gpus=1, **change):
+        return idle_keys(as_far_as_valid(Recipe, {"model": None} | change), gpus=gpus)
+
+    assert {"algorithm.critic.gamma", "resources.sharding", "algorithm.teacher"} <= idle()
+    assert "tuning.rank" in idle(tuning={"method": "full", "rank": "x"}) - idle()
+    assert "algorithm.critic.gamma" not in idle(algorithm={"name": "ppo", "group_size": "x"})
+    assert "algorithm.teacher" not in idle(algorithm={"name": "distill"})
+    assert "resources.sharding" not in idle(gpus=2) | idle(resources={"workers": 2})
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([name for name, _ in walk(Recipe)]), VALUES | st.sampled_from([[[]], [{}], {"a": {}}]))
+def test_no_value_at_any_key_breaks_the_reading_of_a_recipe(name, value):
+    tree = with_value(LEAST, tuple(name.split(".")), value)
+    recipe, faults = checked(tree)
+    assert (recipe is None) == bool(faults)
+    assert "model" not in idle_keys(as_far_as_valid(Recipe, tree), gpus=1)
+
+
+def test_a_stored_recipe_is_cut_to_what_it_says():
+    said = LEAST | {"algorithm": {"name": "dapo", "clip_high": 0.2}, "data": {"train": [{"path": "org/rows"}]}}
+    assert without_defaults(to_tree(Recipe(**said))) == said | {"reward": [{"use": "exact"}]}
+
+
+def test_code_that_a_recipe_names_is_found():
+    tree = {"trust_remote_code": True, "reward": ["exact", "a.py:f"], "env": {"tools": [{"command": "x", "args": "y"}]}}
+    assert code_in(tree) == ["trust_remote_code", "a.py:f", "[x, y]"]
+    assert code_in(to_tree(Recipe(**LEAST))) == []

@@ -1,0 +1,66 @@
+from types import SimpleNamespace
+
+import pytest
+
+from trimtab.evaluation.stats import summarise
+from trimtab.training.reward_signal import watch_for
+from trimtab.training.step_format import SHOWN
+from trimtab.training.trends import Trends
+
+FALLING = [1.0] * 5 + [0.02] * 10
+
+
+def trends(kind="grpo", **curves):
+    found = Trends(SHOWN[kind])
+    for step, values in enumerate(zip(*curves.values(), strict=True), start=1):
+        found.observe({"step": step, **dict(zip(curves, values, strict=True))})
+    return found
+
+
+def concerns(kind, *batches):
+    watch = watch_for(kind)
+    for batch in batches:
+        groups = [SimpleNamespace(episodes=[SimpleNamespace(reward=reward) for reward in group]) for group in batch]
+        watch.observe(SimpleNamespace(groups=groups))
+    return list(watch.concerns())
+
+
+@pytest.mark.parametrize(
+    ("entropy", "reward", "warns"),
+    [
+        (FALLING, [0.3] * 15, True),
+        (FALLING, [0.3] * 5 + [0.95] * 10, False),
+        (FALLING, [step / 25 for step in range(15)], False),
+        ([0.03] * 15, [0.3] * 15, False),
+        ([1.0] * 15, [0.3] * 15, False),
+    ],
+    ids=["stuck", "solved", "rising", "always low", "steady"],
+)
+def test_entropy_has_collapsed_only_if_it_fell_and_the_reward_is_stuck(entropy, reward, warns):
+    assert bool(trends(entropy=entropy, reward=reward).collapse(0, 1)) == warns
+
+
+def test_cut_off_completions_are_judged_by_the_latest_steps():
+    assert "90% of the latest" in trends(truncated_share=[0] * 50 + [0.9] * 5).cut_off()
+    assert trends(truncated_share=[1] * 50 + [0.1] * 5).cut_off() is None
+
+
+@pytest.mark.parametrize(("kind", "goal", "better"), [("grpo", "reward", 1), ("sft", "loss", -1)])
+def test_overfitting_needs_training_that_improves_and_a_score_that_worsens_beyond_chance(kind, goal, better):
+    def scores(*gains, noise=0.01):
+        rows = [[row + better * gain + noise * (-1) ** (row + n) for row in range(10)] for n, gain in enumerate(gains)]
+        return {10 * n: summarise(values, metric=goal, is_loss=better < 0) for n, values in enumerate(rows)}
+
+    improving, worsening = (trends(kind, **{goal: [sign * step for step in range(20)]}) for sign in (better, -better))
+    assert "at step 10 to" in improving.overfitting(scores(0, 2, 1))
+    assert improving.overfitting(scores(0, 1, 2)) is None
+    assert improving.overfitting(scores(0, 2, 1, noise=5)) is None
+    assert worsening.overfitting(scores(0, 2, 1)) is None
+
+
+def test_ppo_finds_signal_across_the_batch_and_grpo_only_within_groups():
+    assert concerns("grpo", [[0, 0], [1, 1]]) == ["none"]
+    assert concerns("ppo", [[0, 0], [1, 1]]) == concerns("ppo", [[0], [1]]) == concerns("ppo", [[0]], [[1]]) == []
+    assert concerns("ppo", [[1], [1]], [[1], [1]]) == ["none"]
+    assert concerns("ppo", [[0], [1]], *[[[0], [0]]] * 5) == ["few"]
+    assert [watch_for(kind) for kind in ("sft", "dpo", "distill")] == [None] * 3
