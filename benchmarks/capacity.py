@@ -11,14 +11,13 @@ from pathlib import Path
 
 from trimtab.core.errors import InputError
 from trimtab.hardware.machine_spec import machine_from
-from trimtab.job.device_budget import choose_target
-from trimtab.job.job import Problem
+from trimtab.job.defaults import fill_defaults
+from trimtab.job.device_budget import device_budget
+from trimtab.job.job import Job, RowStats
 from trimtab.models.files import ModelFiles, locate
 from trimtab.planner.batch_search import Search
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.workload import Rows
 from trimtab.recipe.schema import Recipe
-from trimtab.training.resolve import settled
 
 LADDER = (
     *("Qwen--Qwen2.5-0.5B", "Qwen--Qwen2.5-1.5B", "Qwen--Qwen2.5-3B"),
@@ -35,14 +34,14 @@ ON_8_GB = ("meta-llama--Llama-3.1-8B", "Qwen--Qwen3-8B")
 def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int) -> bool:
     """Only the tightest plan is traced: if any plan fits, that one does."""
     sections = {"algorithm": {"name": algorithm}, "tuning": {"method": method}}
-    rows = Rows([0], 1000, 0, [context])
+    rows = RowStats([0], 1000, 0, [context])
     if algorithm == "grpo":
         sections |= {"reward": "exact", "sampling": {"max_new_tokens": context - PROMPT}}
-        rows = Rows([PROMPT], 1000, 0)
+        rows = RowStats([PROMPT], 1000, 0)
     recipe = Recipe(model=files.name, data={"train": "demo:train"}, **sections)
-    target = choose_target(machine_from(card), recipe.resources, is_here=False)
-    problem = Problem(settled(recipe, files, target), files, rows, target)
-    predictor = Predictor.of(problem)
+    target = device_budget(machine_from(card), recipe.resources, is_here=False)
+    job = Job(fill_defaults(recipe, files, target), files, rows, target)
+    predictor = Predictor.of(job)
     search = Search(predictor)
     if context > (predictor.facts.context or context) or not search.might_fit():
         return False

@@ -110,7 +110,7 @@ def write_recipe(case: Case, model: str, data: Path, folder: Path, steps: int, *
 def train_and_count(recipe: Path) -> None:
     """After the last step, counts every tensor that is alive in a learner's process. The fullest is written down."""
     import trimtab
-    from trimtab.training.state import Run
+    from trimtab.training.state import TrainState
 
     def live_bytes(_worker=None) -> int:
         import torch
@@ -126,10 +126,10 @@ def train_and_count(recipe: Path) -> None:
         record(run, step, *outcome)
         if step == run.steps:
             if members := getattr(run.learners.policy, "_members", None):
-                from trimtab.cluster.rpc import ask
-            (recipe.parent / "held").write_text(str(max(ask(members, live_bytes)) if members else live_bytes()))
+                from trimtab.cluster.rpc import call_all
+            (recipe.parent / "held").write_text(str(max(call_all(members, live_bytes)) if members else live_bytes()))
 
-    record, Run.record = Run.record, record_and_count
+    record, TrainState.record = TrainState.record, record_and_count
     trimtab.train(recipe)
 
 

@@ -11,16 +11,16 @@ from transformers import AutoConfig
 
 from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
 from benchmarks.stock_forward import seen_prompt, stock_logprobs
-from trimtab.core.records import Completion, Decoding, Knobs, Request, Sample, Tokens
-from trimtab.job.defaults import settle_tuning
+from trimtab.core.records import Completion, GenerationRequest, Knobs, ModelInput, Sample, SamplingParams
+from trimtab.job.defaults import resolve_lora_config
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
-from trimtab.models.spec import loader_for, read_architecture
+from trimtab.models.spec import loader_for, read_model_spec
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.engine import BuiltinSampler
-from trimtab.sampler.sequence import Endings
+from trimtab.sampler.sequence import StopCriteria
 
 _LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
 
@@ -53,7 +53,7 @@ def graphed_against_eager(device: str, dtype: str, families: list[str], folder: 
     """Rounding can flip a draw, so log-probabilities are compared up to the first token that differs."""
     prompts = [_text(size, size).ids for size in (40, 23, 1, 9, 30)]
     requests = [
-        Request(prompt, Decoding(140, 0.8, top_p=0.95), (0, slot, member))
+        GenerationRequest(prompt, SamplingParams(140, 0.8, top_p=0.95), (0, slot, member))
         for slot, prompt in enumerate(prompts)
         for member in range(5)
     ]
@@ -97,21 +97,21 @@ def turns_against_learner(device: str, dtype: str, families: list[str], folder: 
 def _policy(folder: Path, family: str, device: str, dtype: str, method: str = "full") -> Policy:
     files = locate(str(save_tiny(folder / family, family)), None)
     tuning = _tuning(files.folder, method, dtype)
-    return load_policy(files, read_architecture(files, False), tuning, device=device, seed=0, longest=256)
+    return load_policy(files, read_model_spec(files, False), tuning, device=device, seed=0, longest=256)
 
 
 def _tuning(model_folder: Path, method: str, dtype: str) -> Tuning:
-    return settle_tuning(Tuning(method=method, dtype=dtype), locate(str(model_folder), None))
+    return resolve_lora_config(Tuning(method=method, dtype=dtype), locate(str(model_folder), None))
 
 
-def _lead(family: str, picture: int = 0) -> Tokens:
+def _lead(family: str, picture: int = 0) -> ModelInput:
     """With an image, if the family takes one."""
     return seen_prompt(family, *[picture] * (family in SEEING))
 
 
-def _text(seed: int, size: int, after: Tokens | None = None) -> Tokens:
+def _text(seed: int, size: int, after: ModelInput | None = None) -> ModelInput:
     ids = np.random.default_rng(seed).integers(3, VOCABULARY - 8, size)
-    return Tokens(np.concatenate([after.ids, ids]), after.images) if after else Tokens(ids)
+    return ModelInput(np.concatenate([after.ids, ids]), after.images) if after else ModelInput(ids)
 
 
 def _stock(
@@ -154,7 +154,7 @@ def _errors(found: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor,
 
 
 def _sampler(policy: Policy, *, graphs: bool) -> BuiltinSampler:
-    return BuiltinSampler(policy, Endings({2, 5}, str), Knobs(policy.device.type, 512, False, 20), graphs=graphs)
+    return BuiltinSampler(policy, StopCriteria({2, 5}, str), Knobs(policy.device.type, 512, False, 20), graphs=graphs)
 
 
 async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
@@ -165,7 +165,9 @@ async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
         first = _lead(family, number // 2)
         ids, images = first.ids, first.images
         for turn in range(3):
-            request = Request(ids, Decoding(3 + number), (0, number, turn), images, (number,), episode_tokens=200)
+            request = GenerationRequest(
+                ids, SamplingParams(3 + number), (0, number, turn), images, (number,), episode_tokens=200
+            )
             drawn, reply = await sampler.generate(request), _text(turn, 20, _lead(family, turn))
             ids = np.concatenate([ids, drawn.ids])
             samples.append(Sample(ids, np.arange(len(ids)) >= len(request.prompt), {"sampled": drawn.logprobs}, images))
@@ -177,7 +179,7 @@ async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
     return samples
 
 
-def _sample(policy: Policy, requests: list[Request], *, graphs: bool) -> list[Completion]:
+def _sample(policy: Policy, requests: list[GenerationRequest], *, graphs: bool) -> list[Completion]:
     sampler = _sampler(policy, graphs=graphs)
 
     async def sample_all() -> list[Completion]:

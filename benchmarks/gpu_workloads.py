@@ -17,28 +17,36 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.random_models import FAST, tokenizer
 from trimtab import Recipe, detect
-from trimtab.algorithms.grpo import PolicyGradient
+from trimtab.algorithms.grpo import Grpo
 from trimtab.core.fast_paths import PATHS
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, Completion, Decoding, Duties, Episode, Group, Request, Task
+from trimtab.core.records import (
+    Batch,
+    Completion,
+    Episode,
+    GenerationRequest,
+    Group,
+    LearnerConfig,
+    SamplingParams,
+    Task,
+)
 from trimtab.hardware.devices import bound_to, release_everything
 from trimtab.hardware.memory import MemoryWatch
-from trimtab.job.device_budget import choose_target
-from trimtab.job.job import Problem
+from trimtab.job.defaults import fill_defaults
+from trimtab.job.device_budget import device_budget
+from trimtab.job.job import Job, RowStats
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.models.files import ModelFiles, locate
 from trimtab.models.loading import load_policy
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory.overheads import CONTEXT
-from trimtab.planner.plan import Planned, make_plan
-from trimtab.planner.workload import Rows
+from trimtab.planner.plan import ExecutionPlan, make_plan
 from trimtab.recipe import schema
 from trimtab.rollout.batches import to_sample
 from trimtab.sampler.engine import BuiltinSampler
-from trimtab.sampler.sequence import Endings
-from trimtab.training.local_placement import LocalPlacement
-from trimtab.training.resolve import settled
+from trimtab.sampler.sequence import StopCriteria
+from trimtab.training.placement import LocalPlacement
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768}
@@ -87,11 +95,11 @@ _TOO_SMALL = {"passed": True, "skipped": "The planner finds this device too smal
 
 def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:
     """Measure the speed and memory of one whole step, after a short one as warm-up."""
-    problem, planned = _planned(device, dtype, folder, workload)
+    job, planned = _planned(device, dtype, folder, workload)
     plan = planned.plan
     if not plan.fits and not workload.cap_gib:
         return _TOO_SMALL
-    with _loaded(problem, planned, workload) as (placement, memory):
+    with _loaded(job, planned, workload) as (placement, memory):
         episodes, sampling = _sample(placement, workload)
         metrics, learning = _learn(placement, workload, episodes)
         peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(planned)}
@@ -125,10 +133,10 @@ def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workloa
     A kernel that is planned or compiled for each length, as cuDNN's attention is, makes the first much slower. In
     training most lengths are new. Only a GPU fails for its timings, since a CPU's depend on what else it runs.
     """
-    problem, planned = _planned(device, dtype, folder, workload)
+    job, planned = _planned(device, dtype, folder, workload)
     if not planned.plan.fits:
         return _TOO_SMALL
-    with _loaded(problem, planned, workload) as (placement, _):
+    with _loaded(job, planned, workload) as (placement, _):
         episodes, first_sampling = _sample(placement, workload)
         _, second_sampling = _sample(placement, workload)
         metrics, first_learning = _learn(placement, workload, episodes)
@@ -149,11 +157,11 @@ def _is_sound(metrics: Mapping[str, Any], dtype: str) -> bool:
     return metrics["skipped_updates"] == 0 and metrics["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
 
 
-def _context_bytes(planned: Planned) -> int:
+def _context_bytes(planned: ExecutionPlan) -> int:
     return planned.plan.phases["load"]["overheads"].get(CONTEXT, 0)
 
 
-def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Problem, Planned]:
+def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Job, ExecutionPlan]:
     model = folder / f"{workload.family}-{workload.shape['hidden_size']}"
     AutoConfig.for_model(workload.family, **workload.shape).save_pretrained(model)
     tokenizer().save_pretrained(model)
@@ -172,9 +180,9 @@ def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple
         },
     )
     files = locate(str(model), None)
-    target = choose_target(detect(), recipe.resources, is_here=True)
-    problem = Problem(settled(recipe, files, target), files, Rows([workload.prompt_tokens], 8, 0), target)
-    return problem, make_plan(problem, suggest=False)
+    target = device_budget(detect(), recipe.resources, is_here=True)
+    job = Job(fill_defaults(recipe, files, target), files, RowStats([workload.prompt_tokens], 8, 0), target)
+    return job, make_plan(job, suggest=False)
 
 
 def _save_random_weights(files: ModelFiles, device: str) -> None:
@@ -193,21 +201,21 @@ def _save_random_weights(files: ModelFiles, device: str) -> None:
 
 
 @contextmanager
-def _loaded(problem: Problem, planned: Planned, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryWatch]]:
+def _loaded(job: Job, planned: ExecutionPlan, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryWatch]]:
     """Load the model as a run does, under the workload's memory cap, and take a short step as warm-up."""
-    files, recipe, knobs = problem.files, problem.recipe, planned.knobs
+    files, recipe, knobs = job.files, job.recipe, planned.knobs
     if not files.weight_files():
         _save_random_weights(files, knobs.device)
     release_everything(knobs.device)
-    architecture = read_architecture(files, False, paths_off=() if workload.fast_path else tuple(PATHS))
+    spec = read_model_spec(files, False, paths_off=() if workload.fast_path else tuple(PATHS))
     cap = int(workload.cap_gib * 2**30) - _context_bytes(planned) if workload.cap_gib else None
-    with bound_to(problem.target.device, cap) as place, MemoryWatch(knobs.device) as memory:
+    with bound_to(job.budget.device, cap) as place, MemoryWatch(knobs.device) as memory:
         longest = workload.prompt_tokens + workload.new_tokens
-        policy = load_policy(files, architecture, recipe.tuning, device=place, seed=0, longest=longest)
-        learner = LocalLearner(policy, Schedule(recipe.optimizer), knobs, Duties())
+        policy = load_policy(files, spec, recipe.tuning, device=place, seed=0, longest=longest)
+        learner = LocalLearner(policy, Schedule(recipe.optimizer), knobs, LearnerConfig())
         # Random weights draw tokens about evenly, so with this many end tokens two thirds of the completions end early.
         end_ids = range(workload.shape["vocab_size"] // workload.new_tokens)
-        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, Endings(end_ids, str), knobs))
+        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, StopCriteria(end_ids, str), knobs))
         warm_up = replace(workload, prompts=1, prompt_tokens=workload.prompt_tokens // 4 + 1, new_tokens=4)
         _learn(placement, warm_up, _sample(placement, warm_up)[0])
         yield placement, memory
@@ -222,13 +230,14 @@ def _sample(placement: LocalPlacement, workload: Workload) -> tuple[list[Episode
     ]
     prompts = [random.integers(0, workload.shape["vocab_size"], length) for length in lengths]
     requests = [
-        Request(prompt, Decoding(workload.new_tokens), (0, slot, member))
+        GenerationRequest(prompt, SamplingParams(workload.new_tokens), (0, slot, member))
         for slot, prompt in enumerate(prompts)
         for member in range(GROUP_SIZE)
     ]
 
     async def sample_all() -> list[Completion]:
         with placement.sampling() as sampler:
+            placement.sync_weights()
             return await asyncio.gather(*map(sampler.generate, requests))
 
     start = time.perf_counter()
@@ -246,5 +255,5 @@ def _learn(placement: LocalPlacement, workload: Workload, episodes: list[Episode
     groups = [episodes[first : first + GROUP_SIZE] for first in range(0, len(episodes), GROUP_SIZE)]
     batch = Batch([Group(group, list(map(to_sample, group))) for group in groups], {})
     start = time.perf_counter()
-    metrics = PolicyGradient(schema.Algorithm(), workload.new_tokens).update(batch, placement.learners).metrics
+    metrics = Grpo(schema.Algorithm(), workload.new_tokens).update(batch, placement.learners).metrics
     return metrics, time.perf_counter() - start

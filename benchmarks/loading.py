@@ -17,10 +17,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from trimtab.hardware.detection import detect
-from trimtab.job.device_budget import choose_target
+from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy, tuned_skeleton
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory import overheads
 from trimtab.planner.trace.model_stats import count
 from trimtab.recipe.resources import Resources
@@ -59,14 +59,14 @@ def measure(folder: Path, method: str, dtype: str) -> Load:
 def _load(folder: Path, method: str, dtype: str) -> Load:
     logging.disable_progress_bar()
     files = locate(str(folder), None, to_plan=True)
-    architecture = read_architecture(files, False)
+    spec = read_model_spec(files, False)
     tuning = Tuning(method=method, dtype=dtype, rank=16, alpha=32)
-    facts = count(architecture, tuned_skeleton(files, architecture, tuning), tuning)
-    target = choose_target(detect(), Resources(device="cpu"), is_here=True)
+    facts = count(spec, tuned_skeleton(files, spec, tuning), tuning)
+    target = device_budget(detect(), Resources(device="cpu"), is_here=True)
     lines = overheads.of_phase("load", {"weights": facts.weight_bytes}, target, facts)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the kernel's record of the peak.
     before = _peak_resident_bytes()
-    load_policy(files, architecture, tuning, device="cpu", seed=0, longest=512)
+    load_policy(files, spec, tuning, device="cpu", seed=0, longest=512)
     return Load(facts.weight_bytes, facts.weight_bytes + sum(lines.values()), _peak_resident_bytes() - before)
 
 

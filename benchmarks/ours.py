@@ -10,10 +10,10 @@ from trimtab.data.order import row_at
 
 
 def run(job: w.Job, memory_limit: int) -> w.Steps:
-    workload, count = job.workload, len(job.rows)
+    workload, count = job.workload, len(job.row_stats)
     # Rows are shuffled, and the first step is dropped as warm-up. So that both sides are timed on the same rows,
     # each is put where the shuffle will look for it.
-    rows = {row_at(place, count, seed=0): row for place, row in enumerate(job.rows)}
+    rows = {row_at(place, count, seed=0): row for place, row in enumerate(job.row_stats)}
     sections: dict[str, Any] = {"algorithm": {"name": workload.algorithm, "rows_per_step": workload.rows_per_step}}
     if samples := workload.algorithm == "grpo":
         sections["algorithm"]["group_size"] = w.GROUP_SIZE
@@ -30,7 +30,7 @@ def run(job: w.Job, memory_limit: int) -> w.Steps:
     trimtab.train(recipe)
     if samples:
         prompts = [sample["prompt"] for sample in _lines(job.folder / "samples.jsonl")[:: w.GROUP_SIZE]]
-        if prompts != [row["prompt"] for row in job.rows]:
+        if prompts != [row["prompt"] for row in job.row_stats]:
             raise RuntimeError("The rows came in another order than the peer's.")
     tokens = "completion_tokens" if samples else "trained_tokens"
     return [(line[tokens], line["seconds"]) for line in _lines(job.folder / "metrics.jsonl")]

@@ -29,7 +29,7 @@ def run(job: w.Job, micro_batch: int) -> w.Steps:
     clock = _Clock()
     rows = [
         {column: [{"role": "user" if column == "prompt" else "assistant", "content": text}] for column, text in row}
-        for row in map(dict.items, job.rows)
+        for row in map(dict.items, job.row_stats)
     ]
     parts = {
         "model": job.model,
@@ -86,7 +86,7 @@ def _settings(job: w.Job, batch: int, micro_batch: int) -> dict[str, Any]:
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": batch // micro_batch,
         "learning_rate": w.LEARNING_RATE,
-        "max_steps": len(job.rows) // job.workload.rows_per_step,
+        "max_steps": len(job.row_stats) // job.workload.rows_per_step,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Ids, Image, Sample, Tokens
+from trimtab.core.records import Ids, Image, ModelInput, Sample
 
 
-def seen_prompt(family: str, *pictures: int) -> Tokens:
+def seen_prompt(family: str, *pictures: int) -> ModelInput:
     """Text around random images, as the family's processor would give them. A picture is named by its seed."""
     ids, images = [50, 51, 52], []
     for seed in pictures:
@@ -25,7 +25,7 @@ def seen_prompt(family: str, *pictures: int) -> Tokens:
         ids += [token for run in runs for token in (267, *[266] * run, 268)] + [60, 61]
         inputs["pixel_values"] = inputs["pixel_values"].astype(np.float32)
         images.append(Image(str(seed), start + np.flatnonzero(np.array(ids[start:]) == 266), inputs))
-    return Tokens(np.array(ids), tuple(images))
+    return ModelInput(np.array(ids), tuple(images))
 
 
 def stock_distributions(model: Any, ids: Ids, temperature: float = 1.0, images: Sequence[Image] = ()) -> Tensor:

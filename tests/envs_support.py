@@ -10,14 +10,14 @@ import numpy as np
 
 from trimtab import Recipe
 from trimtab.core.event_loop import EventLoop
-from trimtab.core.records import Completion, Decoding
-from trimtab.job.inputs import environments_for, scorer_for, surveyed
+from trimtab.core.records import Completion, SamplingParams
+from trimtab.job.inputs import environments_for, scan_rows, scorer_for
 from trimtab.models.files import locate
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Chat
-from trimtab.rollout.agent_loop import Actor
-from trimtab.rollout.runner import Rollouts
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.rollout.agent_loop import AgentLoop
+from trimtab.rollout.runner import RolloutRunner
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 BARE = {"command": sys.executable, "args": ["-S", str(Path(__file__).with_name("envs") / "bare_server.py")]}
 TASK = {
@@ -30,7 +30,7 @@ TASK = {
 
 def codec_of(folder, **chat):
     files = locate(str(folder), None)
-    return Codec(files, read_architecture(files, False), Chat(**chat))
+    return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
 
 
 def call(name, /, **arguments):
@@ -44,14 +44,10 @@ def spelt(codec, text):
 
 
 class Script:
-    """A sampler, and its placement. Member m of a group says `scripts[m]`, and then "Done"."""
+    """A sampler. Member m of a group says `scripts[m]`, and then "Done"."""
 
     def __init__(self, codec, scripts):
         self.codec, self.scripts, self.requests, self.forgotten = codec, scripts, [], []
-
-    @contextmanager
-    def sampling(self):
-        yield self
 
     async def generate(self, request):
         self.requests.append(request)
@@ -64,21 +60,27 @@ class Script:
 
 
 @contextmanager
-def rollouts_of(codec, sampler, rows=({"prompt": "Go"},), longest=2**22, at_once=64, **sections):
+def rollouts_of(codec, rows=({"prompt": "Go"},), longest=2**22, at_once=64, **sections):
     recipe = Recipe(model="a/b", data={"train": rows}, **sections)
     scorer, environments = scorer_for(recipe), environments_for(recipe)
-    (survey,) = surveyed(recipe, scorer, environments)
+    (survey,) = scan_rows(recipe, scorer, environments)
     with closing(EventLoop()) as loop, closing(environments):
         environments.start()
-        actor = Actor(environments, codec, longest=longest, at_once=at_once)
-        yield Rollouts(sampler, codec, scorer, actor, loop, None, 0, 1), survey.index
+        actor = AgentLoop(environments, codec, longest=longest, at_once=at_once)
+        yield (
+            RolloutRunner(
+                tokenizer=codec, scorer=scorer, agent_loop=actor, event_loop=loop, context=None, seed=0, steps=1
+            ),
+            survey.index,
+        )
 
 
 def play(codec, *scripts, **sections):
     """An episode for each script and row."""
-    with rollouts_of(codec, Script(codec, scripts), **sections) as (rollouts, tasks):
+    with rollouts_of(codec, **sections) as (rollouts, tasks):
         chosen = {number: tasks[number] for number in range(len(tasks))}
-        groups, _ = rollouts.play(chosen, len(scripts), Decoding(500), stream=1, steps_done=0)
+        sampled = rollouts.sample(Script(codec, scripts), chosen, len(scripts), SamplingParams(500), stream=1)
+        groups, _ = rollouts.score(sampled, steps_done=0)
     return [episode for group in groups for episode in group]
 
 

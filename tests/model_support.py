@@ -9,24 +9,24 @@ import torch
 from benchmarks.stock_forward import seen_prompt as seen_prompt
 from benchmarks.stock_forward import stock_distributions
 from benchmarks.stock_forward import stock_logprobs as stock_logprobs
-from trimtab.core.records import Duties, Knobs, Sample
-from trimtab.job.defaults import settle_tuning
+from trimtab.core.records import Knobs, LearnerConfig, Sample
+from trimtab.job.defaults import resolve_lora_config
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import in_host_memory
 from trimtab.learner.schedule import Schedule
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
-from trimtab.models.spec import loader_for, read_architecture
+from trimtab.models.spec import loader_for, read_model_spec
 from trimtab.recipe.schema import Optimizer, Tuning
 from trimtab.sampler.engine import BuiltinSampler
-from trimtab.sampler.sequence import Endings
+from trimtab.sampler.sequence import StopCriteria
 
 
 def make_policy(folder, longest=256, trained=True, **tuning):
     files = locate(str(folder), None)
-    architecture = read_architecture(files, False)
-    tuning = settle_tuning(Tuning(**{"dtype": "float32"} | tuning), files)
-    policy = load_policy(files, architecture, tuning, device="cpu", seed=0, longest=longest)
+    spec = read_model_spec(files, False)
+    tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | tuning), files)
+    policy = load_policy(files, spec, tuning, device="cpu", seed=0, longest=longest)
     generator = torch.Generator().manual_seed(1)
     for name, parameter in policy.trainable().items():
         if trained and "lora_B" in name:  # At its start of zero, an adapter could be ignored unnoticed.
@@ -38,12 +38,12 @@ def make_learner(
     policy, budget=4096, checkpointing=False, offload=(), shelves=in_host_memory, duties=None, **optimizer
 ):
     knobs, settings = Knobs("cpu", budget, checkpointing, 64, offload=offload), Optimizer(**{"lr": 1e-2} | optimizer)
-    return LocalLearner(policy, Schedule(settings), knobs, duties or Duties(keep_reference=True), shelves)
+    return LocalLearner(policy, Schedule(settings), knobs, duties or LearnerConfig(keep_reference=True), shelves)
 
 
 def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False, cache=None, copy=True):
     knobs = Knobs("cpu", budget, False, rows, cache_tokens=cache, sampling_copy=copy)
-    return BuiltinSampler(policy, Endings(end_ids, decode), knobs, graphs=graphs)
+    return BuiltinSampler(policy, StopCriteria(end_ids, decode), knobs, graphs=graphs)
 
 
 def generate(sampler, requests):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.random_models import tokenizer
 from tests.envs_support import codec_of
-from trimtab.preprocess.dataset import settle_rows
-from trimtab.preprocess.scan import Survey
+from trimtab.preprocess.dataset import build_dataset
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -37,7 +37,7 @@ def codec_under(name, model, folder, **chat):
 def settle(codec, rows, kind="sft", context=None, **settings):
     data = Data(train=rows, **settings)
     sources = {"data.train": data.train} | ({"data.eval": data.eval} if isinstance(data.eval, tuple) else {})
-    return settle_rows([Survey(each, data, key, kind) for key, each in sources.items()], data, codec, context)
+    return build_dataset([RowScan(each, data, key, kind) for key, each in sources.items()], data, codec, context)
 
 
 def shown(codec, row, kind="sft", **settings):

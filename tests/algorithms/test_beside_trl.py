@@ -14,11 +14,11 @@ from tests.model_support import (
     set_weights,
     stock_twin,
 )
-from trimtab.algorithms.grpo import PolicyGradient
+from trimtab.algorithms.grpo import Grpo
 from trimtab.algorithms.supervised import Dpo, Sft
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, Completion, Duties, Episode, Group, Sample
-from trimtab.recipe.schema import Algorithm
+from trimtab.core.records import Batch, Completion, Episode, Group, LearnerConfig, Sample
+from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rollout.batches import to_sample
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -32,7 +32,7 @@ def both_sides(tiny, texts, **duties):
     folder = tiny(attention_dropout=0.0)
     policy = make_policy(folder)
     stock = stock_twin(folder, policy)
-    learner = make_learner(policy, 30, duties=Duties(keep_reference=True, **duties), lr=3e-3, max_grad_norm=0)
+    learner = make_learner(policy, 30, duties=LearnerConfig(keep_reference=True, **duties), lr=3e-3, max_grad_norm=0)
     return learner, {
         "model": stock,
         "processing_class": tokenizer(),
@@ -67,7 +67,7 @@ def test_sft(tiny):
     trainer = trl.SFTTrainer(args=trl.SFTConfig(**QUIET), **parts)
     inputs = moved_on(learner, trainer)
     groups = [Group((), [sample]) for sample in samples_of(inputs, inputs["labels"] != -100)]
-    assert_agree(Sft(Algorithm(name="sft")), groups, learner, trainer, inputs)
+    assert_agree(Sft(AlgorithmConfig(name="sft")), groups, learner, trainer, inputs)
 
 
 def test_dpo(tiny):
@@ -77,7 +77,7 @@ def test_dpo(tiny):
     inputs = moved_on(learner, trainer)
     samples = samples_of(inputs, inputs["completion_mask"].bool())
     groups = [Group((), samples[number :: len(rows)]) for number in range(len(rows))]
-    assert_agree(Dpo(Algorithm(name="dpo")), groups, learner, trainer, inputs)
+    assert_agree(Dpo(AlgorithmConfig(name="dpo")), groups, learner, trainer, inputs)
 
 
 @pytest.mark.parametrize(
@@ -108,4 +108,4 @@ def test_the_grpo_family_on_completions_that_trl_sampled(tiny, ours, theirs):
         logprobs = learner.score([Sample(ids, np.arange(len(ids)) >= len(prompt))])[0][len(prompt) :]
         episodes.append(Episode(None, [], "", prompt, Completion(answer, logprobs, None, "stop"), reward))
     groups = [Group(group, list(map(to_sample, group))) for group in (episodes[:4], episodes[4:])]
-    assert_agree(PolicyGradient(Algorithm(kl_coef=0.5, **ours), LIMIT), groups, learner, trainer, inputs, 1e-4)
+    assert_agree(Grpo(AlgorithmConfig(kl_coef=0.5, **ours), LIMIT), groups, learner, trainer, inputs, 1e-4)

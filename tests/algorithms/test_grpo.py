@@ -8,11 +8,11 @@ from tests.algorithms.written_out import ESTIMATORS, LIMIT, assert_policy_update
 from tests.model_support import make_learner, make_policy, recorded, set_weights, stock_twin
 from trimtab import TrimtabError
 from trimtab.algorithms.advantages import group_advantages
-from trimtab.algorithms.grpo import PolicyGradient
+from trimtab.algorithms.grpo import Grpo
 from trimtab.algorithms.kl import Controller
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Duties
-from trimtab.recipe.algorithm import Algorithm, KlInReward
+from trimtab.core.records import LearnerConfig
+from trimtab.recipe.algorithm import AlgorithmConfig, KlInReward
 
 PAPERS = {
     "grpo": {},
@@ -52,7 +52,7 @@ def add_advantages(rows, s):
 def prepared(folder, budget=50, **duties):
     policy = make_policy(folder)
     stock, start = stock_twin(folder, policy), stock_twin(folder, policy)
-    duties = Duties(temperature=0.7, keep_reference=True, **duties)
+    duties = LearnerConfig(temperature=0.7, keep_reference=True, **duties)
     learner = leave_the_start(make_learner(policy, budget, duties=duties, lr=3e-3, max_grad_norm=0))
     set_weights(stock, learner.weights())
     batch = make_batch(stock, temperature=0.7)
@@ -80,7 +80,7 @@ def test_a_step_equals_the_objective_written_out(tiny, keys, split):
     family, budget = split
     learner, stock, batch, rows = prepared(tiny(family), budget, entropy="entropy_coef" in keys)
     updates, expected = recorded(learner), PAPERS[keys.get("name", "grpo")] | keys
-    report = PolicyGradient(Algorithm(rows_per_step=3, **keys), LIMIT).update(batch, Learners(learner))
+    report = Grpo(AlgorithmConfig(rows_per_step=3, **keys), LIMIT).update(batch, Learners(learner))
     assert_policy_updates(updates, report.metrics, stock, add_advantages(rows, expected), 0.7, **expected)
     advantages = [advantage for group in report.advantages for advantage in group]
     assert advantages.pop(2) is None
@@ -108,7 +108,7 @@ def test_the_next_step_is_penalised_with_the_adapted_weight(tiny):
     learner.optimizer.step = lambda rate: None
     kl = statistics.mean(ESTIMATORS["k3"](row["old"], row["reference"]).mean().item() for row in rows)
     keys = {"advantage": "centered", "kl_in_reward": {"coef": 0.5, "target": kl / 1.1, "horizon": 22}}
-    algorithm = PolicyGradient(Algorithm(**keys), LIMIT)
+    algorithm = Grpo(AlgorithmConfig(**keys), LIMIT)
     first, second = (algorithm.update(batch, Learners(learner)) for _ in range(2))
     assert (first.metrics["kl_in_reward_coef"], first.metrics["kl"]) == pytest.approx((0.5, kl), rel=1e-3)
     assert second.metrics["kl_in_reward_coef"] == pytest.approx(0.525, rel=1e-3)
@@ -120,7 +120,7 @@ def test_a_group_without_signal_costs_no_pass(tiny):
     policy = make_policy(tiny())
     batch = make_batch(stock_twin(tiny(), policy), [[0.7] * 4])
     policy.register_forward_pre_hook(lambda *_: pytest.fail("There was a forward pass."))
-    metrics = PolicyGradient(Algorithm(), 12).update(batch, Learners(make_learner(policy))).metrics
+    metrics = Grpo(AlgorithmConfig(), 12).update(batch, Learners(make_learner(policy))).metrics
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
 
 
@@ -128,7 +128,7 @@ def test_bad_gradients_are_counted_and_three_in_a_row_stop_the_run(tiny):
     policy = make_policy(tiny())
     batch, learners = make_batch(stock_twin(tiny(), policy)), Learners(make_learner(policy))
     algorithm, factors = (
-        PolicyGradient(Algorithm(), 12),
+        Grpo(AlgorithmConfig(), 12),
         iter([torch.nan, torch.inf, 1, torch.nan, torch.nan, torch.nan]),
     )
     next(iter(policy.trainable().values())).register_hook(lambda gradient: gradient * next(factors))

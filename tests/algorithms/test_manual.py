@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import trimtab
-from trimtab.recipe.schema import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.validation_errors import walk
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -32,4 +32,4 @@ def test_the_table_of_keys_says_which_each_algorithm_uses():
     rows = [row for row in table_rows("algorithms.md") if "✓" in row]
     for column, name in enumerate(("grpo", "ppo", "distill", "sft", "dpo"), start=1):
         unticked = {key for row in rows if not row[column] for key in names(row[0])}
-        assert unticked == set(Algorithm.model_construct(name=name).unused())
+        assert unticked == set(AlgorithmConfig.model_construct(name=name).unused())

@@ -17,7 +17,7 @@ from tests.model_support import (
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
 from trimtab.models.critic import twin_of
-from trimtab.recipe.schema import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
 
 
 def learners_for(policy, budget=50):
@@ -75,7 +75,7 @@ def test_a_step_equals_ppo_written_out_with_masked_tokens_in_the_middle(tiny, fa
     )
     policy_updates, critic_updates = map(recorded, learners.trained)
 
-    metrics = Ppo(Algorithm(name="ppo", rows_per_step=3, **keys), w.LIMIT).update(batch, learners).metrics
+    metrics = Ppo(AlgorithmConfig(name="ppo", rows_per_step=3, **keys), w.LIMIT).update(batch, learners).metrics
 
     w.assert_policy_updates(policy_updates, metrics, stock, rows, **keys)
     losses, clip, was_clipped = [], critic.get("value_clip", 0.5), False
@@ -100,7 +100,7 @@ def test_while_the_critic_warms_up_it_alone_changes(tiny, tuning):
     policy, samples = make_policy(tiny("mistral"), **tuning), group_samples()
     batch, trainable = w.make_batch(stock_twin(tiny("mistral"), policy)), list(policy.trainable())
     before = policy(samples, 1.0).detach()
-    learners, algorithm = learners_for(policy), Ppo(Algorithm(name="ppo", critic={"warmup_steps": 2}), w.LIMIT)
+    learners, algorithm = learners_for(policy), Ppo(AlgorithmConfig(name="ppo", critic={"warmup_steps": 2}), w.LIMIT)
     assert list(policy.trainable()) == trainable
     for step in (1, 2, 3):
         values = np.concatenate(learners.critic.score(samples))

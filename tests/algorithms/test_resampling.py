@@ -1,12 +1,11 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
+from tests.rollout_support import next_batch
 from trimtab.core.records import Completion, Episode
 from trimtab.data.order import row_at
-from trimtab.recipe.schema import Algorithm
-from trimtab.rollout.batches import RolloutSource
+from trimtab.recipe.algorithm import AlgorithmConfig
+from trimtab.rollout.batches import RolloutBatches
 
 ORDER = [row_at(place, 20, 0) for place in range(20)]
 
@@ -15,17 +14,20 @@ def source_for(with_signal, metric="reward", rounds=3):
     """The rows that a run meets at the places `with_signal` get rewards that differ. `tie/value` never differs."""
     played, completion = [], Completion(np.array([5]), np.zeros(1), np.zeros(1), "stop")
 
-    def play(tasks, group_size, decoding, *, stream, steps_done):
+    def sample(sampler, tasks, group_size, params, *, stream):
         played.extend((stream, slot, ORDER.index(task)) for slot, task in tasks.items())
         rewards = {place: (0.0, float(place in with_signal)) for place in map(ORDER.index, tasks.values())}
-        groups = [
+        return [
             [Episode(place, [], "", np.array([3]), completion, reward, {"tie/value": 1.0}) for reward in group]
             for place, group in rewards.items()
         ]
-        return groups, {"reward_errors": 1}
 
-    settings = Algorithm(name="dapo", rows_per_step=2, group_size=2, resample={"metric": metric, "max_rounds": rounds})
-    return RolloutSource(SimpleNamespace(seed=0, play=play), range(20), settings, None), played
+    settings = AlgorithmConfig(
+        name="dapo", rows_per_step=2, group_size=2, resample={"metric": metric, "max_rounds": rounds}
+    )
+    batches = RolloutBatches(range(20), settings, None, None, 0)
+    batches.next_batch = lambda step: next_batch(batches, step, sample, lambda groups, **_: (groups, 1))
+    return batches, played
 
 
 def places(batch):

@@ -18,10 +18,10 @@ from tests.model_support import (
 )
 from trimtab.algorithms.supervised import Dpo, Sft
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, Duties, Group, Sample
-from trimtab.recipe.schema import Algorithm
+from trimtab.core.records import Batch, Group, LearnerConfig, Sample
+from trimtab.recipe.algorithm import AlgorithmConfig
 
-PAIRS = Duties(keep_reference=True, pairs=True)
+PAIRS = LearnerConfig(keep_reference=True, pairs=True)
 
 
 def pairs():
@@ -46,7 +46,7 @@ def test_sft_equals_the_cross_entropy_of_each_row_alone(tiny, family, budget, ki
     groups = [slice(0, 1), slice(1, 3), slice(3, 4), slice(4, 5)]  # One conversation takes two sequences.
     stock, learner = stock_twin(tiny(family), policy), make_learner(policy, budget, max_grad_norm=0)
     updates, batch = recorded(learner), Batch([Group((), samples[group]) for group in groups], {})
-    metrics = Sft(Algorithm(name="sft", loss_average=kind)).update(batch, Learners(learner)).metrics
+    metrics = Sft(AlgorithmConfig(name="sft", loss_average=kind)).update(batch, Learners(learner)).metrics
     logprobs = padded_pass(stock, samples)[0]
     loss = average([-torch.cat(logprobs[group]) for group in groups], kind)
     loss.backward()
@@ -57,7 +57,9 @@ def test_sft_equals_the_cross_entropy_of_each_row_alone(tiny, family, budget, ki
 def test_sft_packs_its_rows_into_one_without_padding(tiny):
     policy = make_policy(tiny())
     shapes, samples = tokens_seen(policy), [Sample(np.arange(n, 2 * n), np.arange(n) > 0) for n in (30, 4, 19)]
-    Sft(Algorithm(name="sft")).update(Batch([Group((), [s]) for s in samples], {}), Learners(make_learner(policy)))
+    Sft(AlgorithmConfig(name="sft")).update(
+        Batch([Group((), [s]) for s in samples], {}), Learners(make_learner(policy))
+    )
     assert shapes == [(1, 29 + 3 + 18)]
 
 
@@ -68,7 +70,7 @@ def test_dpo_equals_its_formula(tiny, family, budget):
     learner = leave_the_start(make_learner(policy, budget, duties=PAIRS, max_grad_norm=0))
     set_weights(stock, learner.weights())
     updates = recorded(learner)
-    metrics = Dpo(Algorithm(name="dpo", beta=0.3)).update(batch, Learners(learner)).metrics
+    metrics = Dpo(AlgorithmConfig(name="dpo", beta=0.3)).update(batch, Learners(learner)).metrics
     now, then = (torch.stack([each.sum() for each in padded_pass(model, samples)[0]]) for model in (stock, start))
     margins = 0.3 * ((now[::2] - then[::2]) - (now[1::2] - then[1::2]))
     loss = -margins.sigmoid().log().mean()
@@ -82,7 +84,7 @@ def test_dpo_equals_its_formula(tiny, family, budget):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_from_a_trained_adapter_dpo_starts_at_ln_2_with_no_margin(tiny, dtype):
     learner = make_learner(make_policy(tiny(), dtype=dtype), 50, duties=PAIRS)
-    first, second = (Dpo(Algorithm(name="dpo")).update(pairs()[1], Learners(learner)).metrics for _ in range(2))
+    first, second = (Dpo(AlgorithmConfig(name="dpo")).update(pairs()[1], Learners(learner)).metrics for _ in range(2))
     assert (first["loss"], first["margin"], first["accuracy"]) == (pytest.approx(math.log(2)), 0, 0)
     assert second["loss"] < 0.6
 
@@ -90,5 +92,7 @@ def test_from_a_trained_adapter_dpo_starts_at_ln_2_with_no_margin(tiny, dtype):
 def test_however_small_the_micro_batch_a_pair_computes_its_prompt_once(tiny):
     policy, samples = make_policy(tiny()), group_samples(prompts=(14,), completions=(12, 5))
     shapes = tokens_seen(policy)
-    Dpo(Algorithm(name="dpo")).update(Batch([Group((), samples)], {}), Learners(make_learner(policy, 1, duties=PAIRS)))
+    Dpo(AlgorithmConfig(name="dpo")).update(
+        Batch([Group((), samples)], {}), Learners(make_learner(policy, 1, duties=PAIRS))
+    )
     assert shapes == [(1, 18 + 11 + 4)] * 2  # For the reference, and for the policy.

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from tests.model_support import assert_same_gradients, make_learner, make_policy, recorded
-from trimtab.algorithms.grpo import PolicyGradient
+from trimtab.algorithms.grpo import Grpo
 from trimtab.algorithms.on_policy import Trajectory
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Episode, Group, Sample, Turn
 from trimtab.models.critic import twin_of
-from trimtab.recipe.schema import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
 
 PLACES = np.arange(14)
 FIRST, SECOND = (PLACES >= 4) & (PLACES < 7), PLACES >= 12
@@ -38,7 +38,7 @@ def test_a_turns_reward_falls_on_its_last_token_and_tool_output_does_not_discoun
 
     played = episode(0, (1.0, 2.0), 6.0, split=True)
     trajectory = Trajectory(0, 0, played, list(played.sequences))
-    Ppo(Algorithm(name="ppo", critic={"gamma": 0.5, "lam": 1}), 8).assign_advantages(
+    Ppo(AlgorithmConfig(name="ppo", critic={"gamma": 0.5, "lam": 1}), 8).assign_advantages(
         [trajectory], Learners(None, Zero())
     )
     assert trajectory.learned("returns").tolist() == [0.75, 1.5, 3, 4, 8]
@@ -52,9 +52,9 @@ def test_neither_a_split_nor_a_failed_episode_changes_the_gradient(tiny, keys):
         episodes[1:1] = [replace(episodes[0], reward=None, error="It crashed.", sequences=())] * split
         policy = make_policy(tiny())
         learners = Learners(make_learner(policy), make_learner(twin_of(policy)))
-        updates, kind = recorded(learners.policy), Ppo if "name" in keys else PolicyGradient
+        updates, kind = recorded(learners.policy), Ppo if "name" in keys else Grpo
         batch = Batch([Group(episodes, [sample for each in episodes for sample in each.sequences])], {})
-        advantages = kind(Algorithm(**keys), 8).update(batch, learners).advantages[0]
+        advantages = kind(AlgorithmConfig(**keys), 8).update(batch, learners).advantages[0]
         assert (advantages[1] is None) == split
         found.append(updates[0][1])
     assert_same_gradients(*found)

@@ -11,7 +11,7 @@ from tests.export.saved_run_support import make_run, status_of
 from trimtab.commands.chat import open_chat
 from trimtab.core.text import printable
 from trimtab.runs.saved_run import open_run
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 GREEDY = {"top_k": 1, "max_new_tokens": 6}
 
@@ -78,7 +78,7 @@ def test_without_a_template_each_line_is_continued_up_to_a_stop_string(tiny, cha
 
 def test_model_text_stays_text(tiny, chat, monkeypatch):
     make_run(tiny(), recipe={"sampling": GREEDY})
-    monkeypatch.setattr(Codec, "completion_text", lambda *_: "\x1b[2J[bold]hi[/]\r")
+    monkeypatch.setattr(ChatTokenizer, "completion_text", lambda *_: "\x1b[2J[bold]hi[/]\r")
     assert chat("Hi\n")[1] == "\\x1b[2J[bold]hi[/]\\r\n"
 
 
@@ -100,7 +100,7 @@ def test_piped_input_that_cannot_be_sent_is_refused(tiny, chat, text, words):
 
 def test_at_a_terminal_ctrl_c_and_an_overlong_message_lose_only_that_exchange(tiny, monkeypatch, capsys):
     stock = make_run(tiny(), recipe={"sampling": GREEDY})
-    typed, text_of, line = ["One", "Stop this", "b" * 300, "Two"], Codec.completion_text, None
+    typed, text_of, line = ["One", "Stop this", "b" * 300, "Two"], ChatTokenizer.completion_text, None
 
     def type_next(_):
         nonlocal line
@@ -116,7 +116,7 @@ def test_at_a_terminal_ctrl_c_and_an_overlong_message_lose_only_that_exchange(ti
 
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("builtins.input", type_next)
-    monkeypatch.setattr(Codec, "completion_text", interrupted)
+    monkeypatch.setattr(ChatTokenizer, "completion_text", interrupted)
     assert status_of("chat", "run") == 0
     out, err = capsys.readouterr()
     assert out.endswith(printable(greedy(stock, tiny(), ["One", "Two"])[1]) + "\n\n\n")

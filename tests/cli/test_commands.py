@@ -15,7 +15,7 @@ from tests.runs_support import checkpoints, summary
 from trimtab.cli import main
 from trimtab.cli.display import LiveView, sparkline
 from trimtab.core.progress import StepView
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"
 SHOWN = r"\x1b[2J\x1b]0;title\x07[bold red]hi[/]\r<b>"
@@ -71,7 +71,7 @@ def test_check_shows_the_row_and_the_verdict_and_writes_nothing(job, capsys, mon
     assert status_of("check", job, "chat.system=Be brief.") == 0
     output = capsys.readouterr().out
     assert all(part in output for part in ("  Be brief.<|im_end|>", "Prompts      shortest", "something to learn from"))
-    monkeypatch.setattr(Codec, "completion_text", lambda *_: HOSTILE)
+    monkeypatch.setattr(ChatTokenizer, "completion_text", lambda *_: HOSTILE)
     assert status_of("check", job) == 0
     output = capsys.readouterr().out
     assert SHOWN in output

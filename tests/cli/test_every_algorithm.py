@@ -97,7 +97,7 @@ def test_eval_takes_neither_trust_nor_code_from_a_run_folder(job, monkeypatch):
         trusted.append(recipe.trust_remote_code)
         raise trimtab.InputError("Far enough")
 
-    monkeypatch.setattr("trimtab.commands.eval.checked_inputs", noting)
+    monkeypatch.setattr("trimtab.commands.eval.open_inputs", noting)
     for name in ("run", "job.json"):
         with pytest.raises(trimtab.InputError, match="Far enough"):
             score(name)

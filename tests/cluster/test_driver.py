@@ -19,7 +19,7 @@ from trimtab import InputError, TrimtabError
 from trimtab.cluster import affinity
 from trimtab.cluster.resources import common_machine, survey
 from trimtab.core.errors import DoesNotFitError, WorkerLostError
-from trimtab.core.records import Decoding, Knobs, Request
+from trimtab.core.records import GenerationRequest, Knobs, SamplingParams
 from trimtab.hardware.machine_spec import machine_from
 from trimtab.learner.learner import LocalLearner
 
@@ -139,7 +139,9 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
             return {number: request.noise_key for number, request in new.items()}
 
     async def ask():
-        return await asyncio.gather(*(sampler.generate(Request(np.zeros(1), Decoding(1), key)) for key in keys))
+        return await asyncio.gather(
+            *(sampler.generate(GenerationRequest(np.zeros(1), SamplingParams(1), key)) for key in keys)
+        )
 
     members = [Echo() for _ in range(workers)]
     sampler, keys = (
@@ -153,14 +155,14 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
 
 def test_each_vllm_engine_has_its_own_devices_and_only_its_first_worker_gets_weights():
     from trimtab.cluster.launch import assign_posts
-    from trimtab.cluster.rpc import Member
+    from trimtab.cluster.rpc import WorkerHandle
 
     knobs = Knobs("cuda", 1, False, 1, workers=2, sampler_devices=4, sampler_parallel=2)
-    members = [Member(None, node, "") for node in "aaaabb"]
+    members = [WorkerHandle(None, node, "") for node in "aaaabb"]
     posts = assign_posts(members, "uvwxyz", knobs, samples=True).values()
     assert [(post.rank, post.link_rank, "".join(post.engine_devices)) for post in posts] == [
         *[(0, 0, ""), (1, None, "")],
         *[(None, 1, "wx"), (None, None, ""), (None, 2, "yz"), (None, None, "")],
     ]
     with pytest.raises(InputError, match="groups of 2 on one node"):
-        assign_posts([Member(None, node, "") for node in "aaabbb"], "uvwxyz", knobs, samples=True)
+        assign_posts([WorkerHandle(None, node, "") for node in "aaabbb"], "uvwxyz", knobs, samples=True)

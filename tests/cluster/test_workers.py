@@ -15,7 +15,7 @@ import trimtab
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, summary, write_rows
 from trimtab import Env, Reply, TrimtabError
 from trimtab.cli import main
-from trimtab.training.logger import Journal
+from trimtab.training.logger import MetricsLogger
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -33,7 +33,7 @@ def crew():
     """One Ray, whose workers serve run after run, since each takes seconds to import torch."""
     from trimtab.cluster.actor import Actor
     from trimtab.cluster.connection import own_ray
-    from trimtab.cluster.rpc import Member, ask
+    from trimtab.cluster.rpc import WorkerHandle, call_all
     from trimtab.cluster.worker import Worker
 
     def small_buckets(_):
@@ -44,12 +44,12 @@ def crew():
     class Crew(list):
         def fresh(self, count):
             while len(self) < count:
-                self.append(Member(ray.remote(num_cpus=0)(Actor).remote(), "here", "127.0.0.1"))
+                self.append(WorkerHandle(ray.remote(num_cpus=0)(Actor).remote(), "here", "127.0.0.1"))
                 self[-1].actor.call.remote(cloudpickle.dumps(small_buckets))
             return [replace(member, usable=True, told=set()) for member in self[:count]]
 
         def ask(self, number, call):
-            return ask(self.fresh(number + 1)[number:], call)[0]
+            return call_all(self.fresh(number + 1)[number:], call)[0]
 
         @contextmanager
         def hired(self, count, each):
@@ -155,7 +155,7 @@ def test_sampling_while_learning_gives_the_run_of_one_process_and_resumes_exactl
     stale = {"algorithm": {"staleness": 1, "kl_coef": 0.05}, "data": {"eval": 0.4}, "eval": {"every": 2}}
     beside_one_process(recipe, SPLIT, run={"steps": 4}, **stale)
     broken = recipe(resources=SPLIT, run={"steps": 4, "dir": "broken"}, **stale)
-    on_call(monkeypatch, Journal, "show", 2, raising(KeyboardInterrupt))
+    on_call(monkeypatch, MetricsLogger, "show", 2, raising(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         trimtab.train(broken)
     assert checkpoints("broken") == [2]

@@ -56,7 +56,7 @@ def refusal(recipe):
 
 
 def main():
-    from trimtab.training.logger import Journal
+    from trimtab.training.logger import MetricsLogger
 
     # A socket's path may have 107 bytes.
     shell("mount -t tmpfs none /mnt")
@@ -73,7 +73,7 @@ def main():
     }
     with patch.dict(os.environ, RAY_AUTH_TOKEN="another"):
         found["wrong token"] = refusal(recipe)
-    show = Journal.show
+    show = MetricsLogger.show
 
     def show_and_cut(journal, metrics, view):
         show(journal, metrics, view)
@@ -84,7 +84,7 @@ def main():
             subprocess.run(CUT, check=True)
             start_node(HEAD, f"--address={ADDRESS}")  # As an autoscaler would.
 
-    Journal.show = show_and_cut
+    MetricsLogger.show = show_and_cut
     trimtab.train(recipe)
     Path("found.json").write_text(json.dumps(found))
 

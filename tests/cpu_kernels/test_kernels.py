@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trimtab.core.records import Decoding
+from trimtab.core.records import SamplingParams
 from trimtab.cpu_kernels import build, calling, products, rowwise
 from trimtab.models.attention import Layer, TreeLayout
 from trimtab.models.kernels import Kernels
@@ -121,7 +121,7 @@ def test_a_draw_is_torchs(words):
     torch.manual_seed(0)
     logits, uniforms = random(200, words) * 4, torch.rand(200, dtype=torch.float64)
     logits[:, 0], uniforms[:2] = -torch.inf, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
-    found, expected = (draw(logits, uniforms, Decoding(1, 0.7), compiled=compiled) for compiled in (True, False))
+    found, expected = (draw(logits, uniforms, SamplingParams(1, 0.7), compiled=compiled) for compiled in (True, False))
     assert found[1, 1].isfinite()
     found[1] = expected[1]  # At the very end of the sum, rounding decides between the last few words.
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)

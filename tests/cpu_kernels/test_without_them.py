@@ -15,14 +15,18 @@ from tests.model_support import (
     make_sampler,
     stock_twin,
 )
-from trimtab.core.records import Decoding, Request
+from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.cpu_kernels import build
 from trimtab.sampler import packed_layer
 
 
 def requests():
     prompts = [np.random.default_rng(size).integers(3, 260, size) for size in (1, 14, 230)]
-    return [Request(p, Decoding(12, 0.8), (0, slot, member)) for slot, p in enumerate(prompts) for member in range(2)]
+    return [
+        GenerationRequest(p, SamplingParams(12, 0.8), (0, slot, member))
+        for slot, p in enumerate(prompts)
+        for member in range(2)
+    ]
 
 
 @pytest.mark.parametrize("family", FAST)

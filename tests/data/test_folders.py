@@ -7,7 +7,7 @@ import pytest
 
 from trimtab import InputError
 from trimtab.data.readers import spool
-from trimtab.preprocess.scan import Survey
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
 
 CODE = {"main.py": "print(1)\n", "package.json": '{"name": "x"}\n', "src/a/b.py": "b = 2\n", "docs/é x.md": "# B\n"}
@@ -33,7 +33,7 @@ def track(files):
 
 def index(path=".", **source):
     data = Data(train={"path": path, **source})
-    return Survey(data.train, data, "data.train", "sft").index
+    return RowScan(data.train, data, "data.train", "sft").index
 
 
 def texts(*arguments, **source):
@@ -131,7 +131,7 @@ def test_text_files_are_refused_for_rl():
     write({"a.py": "a"})
     data = Data(train=".")
     with pytest.raises(InputError, match=r"suit algorithm\.name: sft"):
-        Survey(data.train, data, "data.train")
+        RowScan(data.train, data, "data.train")
 
 
 def test_editing_a_file_does_not_disturb_a_run(monkeypatch):

@@ -12,7 +12,7 @@ from tests.images_support import asking, claiming, noise, saved
 from trimtab import InputError
 from trimtab.data.images import decoded, picture_bytes, upright_size
 from trimtab.data.messages import read_content
-from trimtab.preprocess.scan import Survey
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
 
 A, B = saved(noise(seed=1)), saved(noise(seed=2))
@@ -30,7 +30,7 @@ def _files(_alone):
 def index(train, kind="rl", **settings):
     data = Data(train=train, **settings)
     kinds = () if kind == "rl" else (kind,)
-    return Survey(data.train, data, "data.train", *kinds).index
+    return RowScan(data.train, data, "data.train", *kinds).index
 
 
 def of_rows(*rows, kind="rl", **settings):

@@ -10,7 +10,7 @@ import pytest
 
 from trimtab import InputError
 from trimtab.data.parsed_rows import Document
-from trimtab.preprocess.scan import Survey
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
 from trimtab.recipe.stored import to_tree
 
@@ -20,7 +20,7 @@ Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("a
 def survey(rows, kind="sft", **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = Data(train="rows.jsonl", **settings)
-    return Survey(data.train, data, "data.train", kind)
+    return RowScan(data.train, data, "data.train", kind)
 
 
 def sides(row, *kind, **settings):
@@ -80,7 +80,7 @@ def test_columns_name_the_roles_and_find_the_header():
     with Path("rows.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["Export", "May"], ["Ask", "Say", "text"], ["Q", "A", "T"]])
     data = Data(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
-    assert Survey(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
+    assert RowScan(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
     assert survey([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
 
 
@@ -171,7 +171,7 @@ def test_parquet_does_not_lend_one_tool_anothers_arguments():
     rows = [row("add"), row("negate")]
     pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
     data = Data(train="rows.parquet")
-    index = Survey(data.train, data, "data.train", "sft").index
+    index = RowScan(data.train, data, "data.train", "sft").index
     assert [index[number] for number in range(2)] == [survey(rows).index[number] for number in range(2)]
 
 

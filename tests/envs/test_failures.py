@@ -72,7 +72,7 @@ def test_a_call_that_breaks_a_server_counts_as_worst_and_an_outage_is_unscored(c
 
 
 def test_a_server_that_can_no_longer_be_reached_leaves_the_episode_unscored(codec, url, monkeypatch):
-    monkeypatch.setattr("trimtab.rollout.agent_loop.Actor.review", lambda *_: None)
+    monkeypatch.setattr("trimtab.rollout.agent_loop.AgentLoop.review", lambda *_: None)
     script = [call("act", how="stop listening"), call("act", how="count")]
     (episode,) = play(codec, script, env={"tools": f"{url}handshake"}, reward=one)
     assert (episode.reward, episode.sequences, len(episode.turns)) == (None, (), 2)

@@ -16,7 +16,7 @@ import pytest
 from tests.envs_support import BARE, TASK, call, codec_of, one, play, results
 from tests.images_support import noise
 from trimtab import InputError, Recipe, TrimtabError
-from trimtab.job.inputs import scorer_for, surveyed
+from trimtab.job.inputs import scan_rows, scorer_for
 
 ROOT = Path(__file__).parents[2]
 COUNT = call("act", how="count")
@@ -92,8 +92,8 @@ def test_a_task_from_a_hub_runs_a_command_only_if_trusted(monkeypatch):
     monkeypatch.setattr("trimtab.data.sources.hub_table", lambda name, *_: Listed([TASK], name))
     recipe = Recipe(model="a/b", data={"train": "someone/tasks"})
     with pytest.raises(InputError, match=r"row 1: this task runs the command .*bare_server.*trust_remote_code"):
-        surveyed(recipe, scorer_for(recipe))
-    assert len(surveyed(recipe.model_copy(update={"trust_remote_code": True}), scorer_for(recipe))[0].index) == 1
+        scan_rows(recipe, scorer_for(recipe))
+    assert len(scan_rows(recipe.model_copy(update={"trust_remote_code": True}), scorer_for(recipe))[0].index) == 1
 
 
 @pytest.mark.parametrize(

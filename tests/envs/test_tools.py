@@ -11,7 +11,7 @@ import pytest
 from tests.envs_support import Script, call, codec_of, one, play, results, rollouts_of
 from tests.images_support import noise, saved
 from trimtab import Env, InputError, Reply, TrimtabError
-from trimtab.core.records import Decoding
+from trimtab.core.records import SamplingParams
 from trimtab.envs.functions import Functions
 from trimtab.envs.tool_result import CUT_MARK, content_of
 
@@ -96,8 +96,8 @@ def test_turns_and_tokens_are_limited(codec):
     (episode,) = play(codec, [call("add", a=1)] * 30, env={"tools": add}, reward=one)
     assert (len(episode.turns), episode.finish_reason, episode.reward) == (20, "max_turns", 1)
     sampler = Script(codec, [[call("add", a=1)] * 30])
-    with rollouts_of(codec, sampler, longest=700, env={"tools": add}, reward=one) as (rollouts, tasks):
-        ((episode,),), _ = rollouts.play({0: tasks[0]}, 1, Decoding(500), stream=1, steps_done=0)
+    with rollouts_of(codec, longest=700, env={"tools": add}, reward=one) as (rollouts, tasks):
+        ((episode,),) = rollouts.sample(sampler, {0: tasks[0]}, 1, SamplingParams(500), stream=1)
     assert episode.finish_reason == "length"
     assert {len(request.prompt) + request.decoding.max_new_tokens for request in sampler.requests} == {700}
     assert {request.episode for request in sampler.requests} == set(sampler.forgotten) == {(0, 1, 0, 0)}
@@ -191,7 +191,7 @@ class Blocking:
     [
         ({"reward": None}, "reward: missing. Add it, as in `reward: exact`"),
         ({"reward": None, "env": {"tools": add}}, "declared with `-> Reply`"),
-        ({"env": {"max_turns": 3}}, "nothing to act in"),
+        ({"env": {"max_turns": 3}}, "no tools and no environment"),
         ({"env": {"tools": [add, add]}}, "two tools are named add"),
         ({"env": {"tools": lambda: 0}}, "a tool needs a name"),
         ({"env": {"use": Blocking}}, "lacks `async def reset`"),

@@ -10,7 +10,7 @@ from torch import backends
 import trimtab
 from tests.model_support import generate, make_policy, make_sampler
 from trimtab.commands.chat import open_chat
-from trimtab.core.records import Decoding, Request
+from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.library_defaults import torch_settings
 from trimtab.runs.saved_run import open_run
@@ -64,7 +64,7 @@ def test_training_and_chat_run_under_the_settings_and_leave_none_behind(recipe, 
     def limit_threads(_):
         torch.set_num_threads(1)
 
-    monkeypatch.setattr("trimtab.training.planning.limit_threads", limit_threads)
+    monkeypatch.setattr("trimtab.training.resolve.limit_threads", limit_threads)
     monkeypatch.setattr(
         "trimtab.job.inputs.set_allocator_options", lambda _: os.environ.update(PYTORCH_CUDA_ALLOC_CONF="")
     )
@@ -85,6 +85,6 @@ def test_generate_neither_compiles_nor_copies_experts_on_a_gpu(tiny, monkeypatch
     policy, configs = make_policy(tiny("phimoe")), []
     monkeypatch.setattr("transformers.integrations.moe.get_best_experts_implementation", None, raising=False)
     monkeypatch.setattr(policy.model, "_valid_auto_compile_criteria", lambda _, config: configs.append(config))
-    generate(make_sampler(policy), [Request(np.arange(3, 9), Decoding(2), (0,))])
+    generate(make_sampler(policy), [GenerationRequest(np.arange(3, 9), SamplingParams(2), (0,))])
     assert configs and all(config.disable_compile for config in configs)
     assert policy.model.config._experts_implementation == "grouped_mm"

@@ -8,7 +8,7 @@ import torch
 from tests.model_support import group_samples, make_learner, make_policy, stock_logprobs, stock_twin
 from trimtab.algorithms.losses import PolicyLoss
 from trimtab.core.records import Sample
-from trimtab.recipe.schema import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
 
 
 def likelihood(logprobs, values):
@@ -47,7 +47,7 @@ def test_ten_tokens_of_loss_three_and_ninety_of_loss_one_average_to_one_point_tw
         )
         for sample, score, loss in zip(samples, learner.score(samples), (3, 1), strict=True)
     ]
-    assert learner.step(samples, PolicyLoss(Algorithm())).loss == pytest.approx(1.2, abs=1e-4)
+    assert learner.step(samples, PolicyLoss(AlgorithmConfig())).loss == pytest.approx(1.2, abs=1e-4)
 
 
 def test_a_masked_token_with_a_log_ratio_of_100_leaves_the_loss_finite(tiny):
@@ -60,7 +60,7 @@ def test_a_masked_token_with_a_log_ratio_of_100_leaves_the_loss_finite(tiny):
         "advantages": -np.ones_like(wild),
         "weights": np.full_like(wild, 1 / 12),
     }
-    update = learner.step([replace(sample, values=values)], PolicyLoss(Algorithm(kl_coef=1)))
+    update = learner.step([replace(sample, values=values)], PolicyLoss(AlgorithmConfig(kl_coef=1)))
     assert update.loss == pytest.approx(1, abs=1e-4)
     assert math.isfinite(update.grad_norm)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.model_support import group_samples, make_learner, make_policy
-from trimtab.core.records import Duties
+from trimtab.core.records import LearnerConfig
 from trimtab.learner.offload import in_host_memory, on_disk
 
 PARTS = ("activations", "optimizer", "weights")
@@ -20,7 +20,7 @@ def trained(folder, tuning, options, offload=(), make_shelf=None):
         return lambda tensor: moved.append(tensor.nbytes) or shelf(tensor)
 
     for resumed in (False, True):
-        policy, duties = make_policy(folder, **tuning), Duties(keep_reference=True)
+        policy, duties = make_policy(folder, **tuning), LearnerConfig(keep_reference=True)
         learner = make_learner(policy, 25, offload=offload, shelves=shelves, duties=duties, **options)
         if resumed:
             learner.load(Path())

@@ -11,9 +11,9 @@ from tests.model_support import (
     make_sampler,
     recorded,
 )
-from trimtab.algorithms.base import Stepping
+from trimtab.algorithms.base import BaseAlgorithm
 from trimtab.core.errors import TrimtabError
-from trimtab.core.records import Decoding, Request
+from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.learner import learner as local
 from trimtab.learner.optimizer import STATE, Optimizer
 from trimtab.recipe import optimizer as optimizer_keys
@@ -108,11 +108,14 @@ def overflowing(folder, dtype):
 
 @pytest.mark.parametrize("family", ["llama", "cohere"])
 def test_an_overflow_of_float16_is_blamed_on_it_in_sampling_and_in_learning(tiny, family):
-    asked, blame = [Request(np.arange(3, 9), Decoding(2), (0,))], r"float16, which overflows.*tuning\.dtype=float32"
+    asked, blame = (
+        [GenerationRequest(np.arange(3, 9), SamplingParams(2), (0,))],
+        r"float16, which overflows.*tuning\.dtype=float32",
+    )
     assert generate(make_sampler(overflowing(tiny(family), "float32")), asked)
     with pytest.raises(TrimtabError, match=blame) as sampling:
         generate(make_sampler(overflowing(tiny(family), "float16")), asked)
-    learner, algorithm = make_learner(overflowing(tiny(family), "float16")), Stepping()
+    learner, algorithm = make_learner(overflowing(tiny(family), "float16")), BaseAlgorithm()
     with pytest.raises(TrimtabError, match=blame) as learning:
         for _ in range(3):
             algorithm.step(learner, group_samples(prompts=(2,)), lambda logprobs, _: (-logprobs.mean(), {}))

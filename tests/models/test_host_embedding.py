@@ -69,7 +69,7 @@ def test_a_run_that_offloads_weights_from_a_card_saves_the_same_adapter(tiny, mo
 
     monkeypatch.setattr(model_factory, "offload_embedding_table", offload)
     monkeypatch.setattr(
-        placement, "Blueprint", lambda **f: replace(model_factory.Blueprint(**f), offloads_to_disk=False)
+        placement, "ModelFactory", lambda **f: replace(model_factory.ModelFactory(**f), offloads_to_disk=False)
     )
     assert train("moved") == expected
     assert embeddings == [HostEmbedding]

@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 from transformers.utils import logging as transformers_output
 
-from trimtab.core.records import Duties, Knobs
-from trimtab.job.defaults import settle_tuning
+from trimtab.core.records import Knobs, LearnerConfig
+from trimtab.job.defaults import resolve_lora_config
 from trimtab.learner.distributed import GroupLearner, GroupTeacher
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.parallel.loading import load_part
 from trimtab.parallel.mesh import Mesh
 from trimtab.recipe.schema import Optimizer, Tuning
@@ -43,13 +43,13 @@ class Job:
     folder: object
     tuning: dict = field(default_factory=dict)
     role: str = "policy"
-    duties: Duties = field(default_factory=lambda: Duties(temperature=0.8, keep_reference=True))
+    duties: LearnerConfig = field(default_factory=lambda: LearnerConfig(temperature=0.8, keep_reference=True))
     optimizer: dict = field(default_factory=dict)
 
     def subject(self):
         files = locate(str(self.folder), None)
-        tuning = settle_tuning(Tuning(**{"dtype": "float32"} | self.tuning), files)
-        return files, read_architecture(files, False), tuning
+        tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | self.tuning), files)
+        return files, read_model_spec(files, False), tuning
 
     def build(self, knobs):
         """`ALONE` gets the learner that knows nothing of ranks."""

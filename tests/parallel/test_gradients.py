@@ -12,7 +12,7 @@ from benchmarks.random_models import FAST, PLAIN, SEEING
 from tests.model_support import assert_same_gradients, group_samples, seen_prompt
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from trimtab.core.errors import TrimtabError
-from trimtab.core.records import Duties, Sample
+from trimtab.core.records import LearnerConfig, Sample
 from trimtab.learner.distributed import GroupLearner
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
@@ -134,7 +134,7 @@ def test_a_pair_is_never_parted(pool, tiny):
 
 def test_entropy_and_whole_modules_beside_an_adapter_get_their_gradients(pool, tiny):
     tuning = LORA | {"train_modules": ["lm_head", "norm", "o_proj"]}
-    job = Job(tiny("qwen2"), tuning, duties=Duties(entropy=True, keep_reference=True))
+    job = Job(tiny("qwen2"), tuning, duties=LearnerConfig(entropy=True, keep_reference=True))
     assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1])
 
 

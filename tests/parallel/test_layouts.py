@@ -8,8 +8,8 @@ from trimtab.parallel.validate import refusal
 
 
 def reason(knobs, folder, **tuning):
-    files, architecture, tuning = Job(folder, tuning).subject()
-    return refusal(knobs, architecture, tuning, files) or ""
+    files, spec, tuning = Job(folder, tuning).subject()
+    return refusal(knobs, spec, tuning, files) or ""
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import pytest
 import trimtab
 from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import machine_from
-from trimtab.job.device_budget import choose_target
+from trimtab.job.defaults import fill_defaults
+from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate
 from trimtab.recipe.resources import Resources
-from trimtab.training.resolve import settled, target_now
+from trimtab.training.resolve import available_budget, locate_other_models
 
 GIB = 2**30
 
@@ -39,7 +40,7 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setitem(sys.modules, "torch", imported and SimpleNamespace(get_num_threads=lambda: imported))
-    target = target_now(SimpleNamespace(resources=Resources()), Machine(host=host()))
+    target = available_budget(Resources(), Machine(host=host()))
     assert target.name.removesuffix("s") == f"CPU, {expected} thread"
     assert target.taking(3).name == f"CPU, {3 * min(2, expected)} threads"
 
@@ -56,7 +57,7 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
     ],
 )
 def test_only_predictions_for_linux_on_x86_were_checked(machine, kind):
-    found = choose_target(machine, Resources(), is_here=False).unchecked_kind
+    found = device_budget(machine, Resources(), is_here=False).unchecked_kind
     assert found is None if kind is None else kind in found
 
 
@@ -69,8 +70,9 @@ def test_a_plan_for_an_unchecked_device_says_so_once(recipe):
 
 def dtype_on(machine, recipe, earlier=None):
     recipe = trimtab.Recipe(**recipe | {"resources": {}})
-    target = choose_target(machine_from(machine), recipe.resources, is_here=False)
-    return settled(recipe, locate(recipe.model, None), target, earlier).tuning.dtype
+    target = device_budget(machine_from(machine), recipe.resources, is_here=False)
+    others = locate_other_models(recipe.algorithm, {}).values()
+    return fill_defaults(recipe, locate(recipe.model, None), target, others, earlier).tuning.dtype
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from tests.images_support import noise, saved
 from tests.model_support import make_policy
 from tests.planner.test_tracing import allocator_peak, rehearsal
 from tests.runs_support import write_rows
+from trimtab.models.dummy_images import embeddings_shape, stand_in
 from trimtab.planner.plan import make_plan
 from trimtab.planner.trace import queries as q
-from trimtab.planner.trace.vision import embeddings_shape, stand_in
-from trimtab.training.resolve import problem_for
+from trimtab.training.resolve import job_to_plan
 
 MIB = 2**20
 
@@ -26,7 +26,7 @@ def add(a: int, b: int) -> int:
 
 def test_an_episode_is_planned_at_its_limit_with_its_servers(recipe):
     env = {"tools": [add, {"command": "server"}], "max_tokens": 200}
-    planned = make_plan(problem_for(trimtab.Recipe(**recipe(env=env)), "cpu-16gb"))
+    planned = make_plan(job_to_plan(trimtab.Recipe(**recipe(env=env)), "cpu-16gb"))
     knobs, phases = planned.knobs, planned.plan.phases
     assert (planned.longest, knobs.micro_batch_tokens >= 200, knobs.parallel_episodes) == (200, True, 8)
     assert 8 * 170 < knobs.cache_tokens <= 8 * 200
@@ -95,5 +95,7 @@ def test_one_question_about_different_pictures_is_shared_only_up_to_the_picture(
     for side in (64, 65):
         Path(f"{side}.png").write_bytes(saved(noise(side, side)))
     rows = write_rows("seen.jsonl", [{"prompt": "What?", "image": f"{side}.png", "answer": "1"} for side in (64, 65)])
-    found = problem_for(trimtab.Recipe(**recipe(model=str(tiny("idefics3")), data={"train": rows})), "cpu-16gb").rows
+    found = job_to_plan(
+        trimtab.Recipe(**recipe(model=str(tiny("idefics3")), data={"train": rows})), "cpu-16gb"
+    ).row_stats
     assert 0 < found.common <= min(found.prompts) - found.picture_tokens

@@ -11,14 +11,14 @@ from transformers import AutoConfig
 import trimtab
 from tests.runs_support import write_rows
 from trimtab.cli import main
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import machine_from
 from trimtab.planner import explain_layout
 from trimtab.planner.layout_search import Spreading
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.plan import knobs_from, make_plan
 from trimtab.planner.prediction import Predictor
-from trimtab.training.resolve import problem_for
+from trimtab.training.resolve import job_to_plan
 
 GIB = 2**30
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
@@ -38,9 +38,9 @@ def large():
 
 def chosen(recipe, machine):
     """By the formula alone, which is quick: the layout, whether it fits, and why it was chosen."""
-    predictor = Predictor.of(problem_for(recipe, machine)).sketched()
+    predictor = Predictor.of(job_to_plan(recipe, machine)).sketched()
     knobs = (spreading := Spreading(predictor)).best()
-    predictor = predictor.on(Layout.of(knobs))
+    predictor = predictor.on(ParallelDims.of(knobs))
     return predictor.layout, predictor.fits(knobs), " ".join(explain_layout.reasons(predictor, spreading))
 
 
@@ -83,7 +83,7 @@ def test_without_ray_one_gpu_is_taken(large, monkeypatch):
     recipe = large(*FULL_SFT, "tuning.method=lora")
     assert chosen(recipe, None)[0].workers > 1
     monkeypatch.setattr("trimtab.job.device_budget.find_spec", lambda _: None)
-    assert chosen(recipe, None)[:2] == (Layout(), False)
+    assert chosen(recipe, None)[:2] == (ParallelDims(), False)
 
 
 @pytest.mark.parametrize(
@@ -112,21 +112,21 @@ def test_on_a_cpu_the_peak_is_that_of_all_the_processes(recipe):
     plan = trimtab.plan(recipe(resources={"workers": 2, "sampler_devices": 1, "sharding": False}), "cpu-16gb")
     each, lines = plan.process_bytes, max(plan.phases.values(), key=lambda phase: phase["peak_bytes"])["overheads"]
     assert plan.peak_bytes == 2 * each["learner"] + each["sampler"] + lines["driver"] + lines["Ray's own processes"]
-    assert Layout.of(knobs_from(json.loads(json.dumps(plan.resources)))) == Layout(2, sampler_devices=1)
+    assert ParallelDims.of(knobs_from(json.loads(json.dumps(plan.resources)))) == ParallelDims(2, sampler_devices=1)
 
 
 def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkeypatch):
     cluster = Machine(host=Host(memory_bytes=7 * GIB, free_bytes=5 * GIB, threads=4), nodes=2)
     monkeypatch.setattr("trimtab.cluster.resources.survey", {"head:6379": cluster}.__getitem__)
 
-    def problem(**resources):
-        return problem_for(trimtab.Recipe(**recipe(resources={"ray_address": "head:6379"} | resources)), None)
+    def job(**resources):
+        return job_to_plan(trimtab.Recipe(**recipe(resources={"ray_address": "head:6379"} | resources)), None)
 
-    planned = make_plan(problem(workers=4))
+    planned = make_plan(job(workers=4))
     assert (planned.plan.capacity_bytes, planned.threads, planned.uses_ray) == (5 * GIB, 2, True)
     assert 2 < planned.plan.peak_bytes / planned.process_bytes["learner"] < 4.5  # Two, the driver and Ray.
     with pytest.raises(trimtab.InputError, match="9 workers need 9 CPUs, and the cluster has 8"):
-        make_plan(problem(workers=9))
+        make_plan(job(workers=9))
 
 
 def test_sharding_with_one_worker_is_said_to_do_nothing(recipe):
@@ -136,7 +136,7 @@ def test_sharding_with_one_worker_is_said_to_do_nothing(recipe):
 
 @pytest.mark.slow
 def test_a_sampler_too_large_for_one_card_gets_vllm_suggested_and_then_fits(large, capsys):
-    plan = make_plan(problem_for(large(), "2x8xh100")).plan
+    plan = make_plan(job_to_plan(large(), "2x8xh100")).plan
     assert (plan.fits, plan.suggestions[0]["overrides"], plan.more_gpus) == (False, [VLLM], None)
     main(["plan", "job.yaml", VLLM, "--machine", "2x8xh100"])
     shown = capsys.readouterr().out
@@ -157,4 +157,4 @@ def test_the_fewest_gpus_that_would_do_are_named(large):
     recipe = large(*FULL_SFT, "tuning.method=lora", "algorithm.rows_per_step=1", "resources.offload=false")
     count = trimtab.plan(recipe, "rtx4090").more_gpus["gpus"]
     machines = [f"{-(-n // 8)}x{min(n, 8)}xrtx4090" for n in (count // 2, count)]
-    assert [make_plan(problem_for(recipe, each), suggest=False).plan.fits for each in machines] == [False, True]
+    assert [make_plan(job_to_plan(recipe, each), suggest=False).plan.fits for each in machines] == [False, True]

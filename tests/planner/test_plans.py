@@ -14,10 +14,10 @@ from tests.runs_support import write_rows
 from trimtab.cli import main
 from trimtab.hardware.machine import Host
 from trimtab.hardware.machine_spec import machine_from
-from trimtab.job.device_budget import choose_target
+from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate
 from trimtab.models.policy import Policy
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 
 CONFIGS = Path(__file__).parents[3] / "shared/data/models"
 GIB = 2**30
@@ -195,13 +195,13 @@ def test_every_reference_config_has_the_right_parameter_count():
     counts["openai--gpt-oss-20b"] = "20,914,757,184"  # The published total counts quantisation scales.
     assert len(counts) == len(list(CONFIGS.glob("*/config.json")))
     for name, count in counts.items():
-        assert f"{read_architecture(locate(str(CONFIGS / name), None, to_plan=True), False).parameters:,}" == count
+        assert f"{read_model_spec(locate(str(CONFIGS / name), None, to_plan=True), False).parameters:,}" == count
 
 
 def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):
     card = machine_from("rx7900xtx").devices[0]
     built_in = replace(card, index=1, shared_memory=True, memory_bytes=60 * GIB, free_bytes=60 * GIB)
-    assert choose_target(trimtab.Machine(devices=(built_in, card)), job().resources, is_here=False).device == card
+    assert device_budget(trimtab.Machine(devices=(built_in, card)), job().resources, is_here=False).device == card
 
 
 @pytest.mark.slow

@@ -5,7 +5,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
 from tests.model_support import make_learner, make_policy
-from trimtab.core.records import Duties, Sample
+from trimtab.core.records import LearnerConfig, Sample
+from trimtab.job.job import ModelRole
 from trimtab.models.files import locate
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.dry_run import Rehearsal
@@ -20,7 +21,9 @@ SHAPE = q.MicroBatch(40, ((60, 60, 60),))
 def rehearsal(folder, method="lora", device="cpu", dtype="float32"):
     tuning = Tuning(method=method, dtype=dtype, **({} if method == "full" else {"rank": 16, "alpha": 32}))
     files = locate(str(folder), None, to_plan=True)
-    return Rehearsal(q.Subject("policy", files, tuning, Optimizer(lr=1), Duties(), False, device, device == "cuda"))
+    return Rehearsal(
+        ModelRole("policy", files, tuning, Optimizer(lr=1), LearnerConfig(), False, device, device == "cuda")
+    )
 
 
 def allocator_peak(work):
@@ -39,7 +42,7 @@ def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, me
     folder = tiny(family, **DEEP)
     traced = rehearsal(folder, method).learning(q.Learning(SHAPE, True, checkpointing, True, ()))
     policy = make_policy(folder, method=method)
-    learner = make_learner(policy, 220 if policy.fast else 300, checkpointing, duties=Duties())
+    learner = make_learner(policy, 220 if policy.fast else 300, checkpointing, duties=LearnerConfig())
     prompts = np.random.default_rng(0).integers(3, 260, (2, 40))
     rows = [np.concatenate([prompt, np.full(60, member)]) for prompt in prompts for member in range(3)]
     samples = [Sample(ids, np.arange(100) >= 40) for ids in rows]

@@ -12,10 +12,10 @@ import pytest
 
 import trimtab
 from tests.parallel.ranks_support import Job, Pool, layout
-from trimtab.core.records import Duties, Sample
-from trimtab.planner.parallel_dims import Layout
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.records import LearnerConfig, Sample
 from trimtab.planner.prediction import Predictor
-from trimtab.training.resolve import problem_for
+from trimtab.training.resolve import job_to_plan
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -69,10 +69,10 @@ def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, 
         "algorithm": {"rows_per_step": 2 * split.get("data", 1), "group_size": GROUP},
         "sampling": {"max_new_tokens": NEW},
     }
-    problem = problem_for(trimtab.Recipe(**recipe(model=str(folder), tuning={"method": method}, **sections)), "cpu")
-    problem = replace(problem, rows=replace(problem.rows, prompts=[PROMPT], common=0))
+    job = job_to_plan(trimtab.Recipe(**recipe(model=str(folder), tuning={"method": method}, **sections)), "cpu")
+    job = replace(job, row_stats=replace(job.row_stats, prompts=[PROMPT], common=0))
     knobs = layout(budget=PROMPT + GROUP * NEW, **split)
-    learned = Predictor.of(problem).on(Layout.of(knobs)).learned(knobs)
+    learned = Predictor.of(job).on(ParallelDims.of(knobs)).learned(knobs)
     counted = max(sum(learned.learn.values()), sum(learned.optimizer.values())) - sum(learned.resting.values())
-    measured = max(pool.run(knobs, growth_in_a_step, Job(folder, {"method": method}, duties=Duties())))
+    measured = max(pool.run(knobs, growth_in_a_step, Job(folder, {"method": method}, duties=LearnerConfig())))
     assert 0.95 < counted / measured < 1.15  # FSDP2's buffers are added to the fullest moment, wherever that is.

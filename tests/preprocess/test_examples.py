@@ -11,16 +11,16 @@ from benchmarks.random_models import CHAT_TEMPLATE
 from trimtab import InputError
 from trimtab.data.order import shuffled
 from trimtab.models.files import locate
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.preprocess import scan
-from trimtab.preprocess.dataset import settle_rows
-from trimtab.preprocess.examples import RowSource
+from trimtab.preprocess.dataset import build_dataset
+from trimtab.preprocess.examples import ExampleBatches
 from trimtab.preprocess.row_tokens import Encoder
-from trimtab.preprocess.scan import Survey
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
 from trimtab.recipe.schema import Chat
 from trimtab.tokenization import plain_text
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 BOS, START, END = 0, 1, 2
 FORGETFUL = CHAT_TEMPLATE.replace("m['content']", "m.content if loop.last else m.content.split('</think>')[-1]")
@@ -32,7 +32,7 @@ def chat(*texts):
 
 def codec_of(folder, **settings):
     files = locate(str(folder), None)
-    return Codec(files, read_architecture(files, False), Chat(**settings))
+    return ChatTokenizer(files, read_model_spec(files, False), Chat(**settings))
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def spaced(tiny, tmp_path_factory):
 def settle(codec, rows, kind="sft", context=4096, **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = Data(train="rows.jsonl", **settings)
-    return settle_rows([Survey(data.train, data, "data.train", kind)], data, codec, context)
+    return build_dataset([RowScan(data.train, data, "data.train", kind)], data, codec, context)
 
 
 def samples(codec, row, *arguments, **settings):
@@ -277,7 +277,7 @@ def test_few_rows_of_a_large_file_are_tokenised_at_the_start(codec, monkeypatch)
 
 def test_batches_follow_each_epochs_shuffle_and_count_their_tokens(codec):
     examples = settle(codec, [{"text": "x" * size} for size in range(1, 6)]).train
-    batches = [RowSource(examples, 2, seed=7).next_batch(step) for step in range(1, 6)]
+    batches = [ExampleBatches(examples, 2, seed=7).next_batch(step) for step in range(1, 6)]
     sizes = [len(group.samples[0].ids) - 1 for batch in batches for group in batch.groups]
     assert sizes == [shuffled(place, 5, f"7/{epoch}") + 1 for epoch in (0, 1) for place in range(5)]
     assert batches[0].metrics == {"tokens": sum(sizes[:2]) + 2, "trained_tokens": sum(sizes[:2])}

@@ -11,9 +11,9 @@ from tests.envs_support import spelt
 from tests.runs_support import lines, summary
 from tests.templates_support import codec_under, settle, shown
 from trimtab import InputError
-from trimtab.job.inputs import scorer_for, surveyed
+from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.preprocess import scan
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.tokenization.multi_turn import Dialogue
 
 ASK = "<|im_start|>assistant\n"
@@ -298,9 +298,11 @@ def test_a_run_samples_from_all_of_a_row_and_keeps_held_out_rows_out(recipe):
         assert all(isinstance(text, str) for text in prompts + completions)
         return [float(len(text)) for text in completions]
 
-    asked, encode = [], Codec.prompt
+    asked, encode = [], ChatTokenizer.prompt
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Codec, "prompt", lambda self, *a: asked.append(self.decode(self.encode(*a))) or encode(self, *a))
+        patch.setattr(
+            ChatTokenizer, "prompt", lambda self, *a: asked.append(self.decode(self.encode(*a))) or encode(self, *a)
+        )
         settings = recipe(
             data={"train": rows, "eval": rows[:2]},
             chat={"template": template},
@@ -315,7 +317,7 @@ def test_a_run_samples_from_all_of_a_row_and_keeps_held_out_rows_out(recipe):
 def test_rl_names_the_columns_that_reach_neither_the_model_nor_a_reward():
     row = {"question": "Q", "A": "One", "B": "Two", "Level": 1, "answer": "A"}
     recipe = trimtab.Recipe(model="any/model", data={"train": [row]}, reward=lambda completion, level: 1.0)
-    assert list(surveyed(recipe, scorer_for(recipe))[0].reader.unused_columns) == ["A", "B"]
+    assert list(scan_rows(recipe, scorer_for(recipe))[0].reader.unused_columns) == ["A", "B"]
 
 
 @pytest.mark.parametrize(("column", "skips"), [("train", False), ("Use for training", False), ("skip", True)])

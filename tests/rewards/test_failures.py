@@ -12,17 +12,18 @@ import numpy as np
 import pytest
 
 from tests.rewards_support import score
+from tests.rollout_support import next_batch
 from trimtab import Recipe, ServiceError, TrimtabError
 from trimtab.algorithms.advantages import group_advantages
-from trimtab.core.records import Completion, Decoding, Episode, Task, Tokens
+from trimtab.core.records import Completion, Episode, ModelInput, SamplingParams, Task
 from trimtab.export.trainers.scoring import Answer, Rewards
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
+from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.rewards.scorer import Scorer
-from trimtab.rollout.batches import RolloutSource
-from trimtab.rollout.runner import Rollouts
-from trimtab.training.health import Concerns
-from trimtab.training.step_format import SHOWN
-from trimtab.training.trends import Trends
+from trimtab.rollout.batches import RolloutBatches
+from trimtab.rollout.runner import RolloutRunner
+from trimtab.training.health import HealthMonitor
+from trimtab.training.step_format import StepFormat
 
 
 async def number(completion):
@@ -121,25 +122,31 @@ def test_an_episode_that_the_model_may_have_crashed_counts_at_the_worst_of_every
     assert [each.reward for each in scored] == [-3, -3, None, -1]
 
 
-def source_of(rounds, **settings):
+def first_batch(rounds, **settings):
     scorer, left = scorer_of(number), list(rounds)
 
-    def play(*_, **__):
-        return asyncio.run(scorer.score([list(map(episode, left.pop(0)))], 0, 1))[0], {}
+    def sample(*_, **__):
+        return [list(map(episode, left.pop(0)))]
 
-    algorithm = Algorithm(rows_per_step=1, group_size=2, **settings)
-    return RolloutSource(SimpleNamespace(seed=0, play=play, scorer=scorer), range(9), algorithm, None)
+    batches = RolloutBatches(range(9), AlgorithmConfig(rows_per_step=1, group_size=2, **settings), None, scorer, 0)
+    return next_batch(batches, 1, sample, lambda groups, **_: asyncio.run(scorer.score(groups, 0, 1)))
+
+
+def runner_of(tokenizer, scorer):
+    return RolloutRunner(
+        tokenizer=tokenizer, scorer=scorer, agent_loop=None, event_loop=None, context=None, seed=0, steps=1
+    )
 
 
 def test_the_worst_is_that_of_the_whole_step_when_it_is_sampled_in_rounds():
-    (group,) = source_of([["raise", "0"], ["-4", "-4"]], name="dapo").next_batch(1).groups
+    (group,) = first_batch([["raise", "0"], ["-4", "-4"]], name="dapo").groups
     assert [each.reward for each in group.episodes] == [-4, 0]
 
 
 def test_the_worst_is_that_of_the_whole_evaluation_when_it_is_scored_in_parts():
     scorer = scorer_of(number)
     parts = (asyncio.run(scorer.score([[episode("1"), episode(text)]], 0, 1))[0] for text in ("-1", "raise", "-3"))
-    rollouts = Rollouts(None, None, scorer, None, None, None, 0, 1)
+    rollouts = runner_of(None, scorer)
     assert [groups[0][1].reward for groups in rollouts.as_one_step(parts)] == [-1, -3, -3]
 
 
@@ -153,30 +160,30 @@ def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_ans
 
     codec = SimpleNamespace(
         for_row=lambda *_: codec,
-        prompt=lambda *_: Tokens(ids("Q<think>\n")),
+        prompt=lambda *_: ModelInput(ids("Q<think>\n")),
         messages=lambda *_: [],
         decode=lambda ids: bytes(ids).decode(),
         completion_text=lambda *_: text,
     )
     scorer = scorer_of({"use": "contains", "isolate": False})
-    rollouts = Rollouts(None, codec, scorer, None, None, None, 0, 1)
+    rollouts = runner_of(codec, scorer)
     task = Task("1", "Q", {}, {"answer": 4})
-    played = asyncio.run(rollouts._one_turn(SimpleNamespace(generate=generate), task, Decoding(9), ()))
+    played = asyncio.run(rollouts._one_turn(SimpleNamespace(generate=generate), task, SamplingParams(9), ()))
     assert asyncio.run(scorer.score([[played]], 0, 1))[0][0][0].reward == expected
 
 
 def test_a_reward_too_large_for_unscaled_advantages_is_named():
-    assert source_of([["1e30", "0"]]).next_batch(1).metrics["reward"] == 5e29
+    assert first_batch([["1e30", "0"]]).metrics["reward"] == 5e29
     with pytest.raises(TrimtabError, match=r"The reward number gave 1e\+30"):
-        source_of([["1e30", "0"]], name="dr_grpo").next_batch(1)
+        first_batch([["1e30", "0"]], name="dr_grpo")
 
 
 def test_failures_are_counted_on_the_steps_line_and_in_the_warnings():
-    concerns = Concerns(Trends(SHOWN["grpo"]), None)
+    concerns = HealthMonitor(ALGORITHMS["grpo"])
     sound = {"step": 1, "reward": 1.0, "seconds": 1, "completion_tokens": 1, "reward_errors": 0, "unscored": 0}
     failing = sound | {"reward_errors": 3, "unscored": 1}
-    assert "errors" not in SHOWN["grpo"].line(sound, 9)
-    assert "reward errors 3  unscored 1" in SHOWN["grpo"].line(failing, 9)
+    assert "errors" not in StepFormat(ALGORITHMS["grpo"]).line(sound, 9)
+    assert "reward errors 3  unscored 1" in StepFormat(ALGORITHMS["grpo"]).line(failing, 9)
     for metrics in (failing, sound, failing):
         concerns.trends.observe(metrics)
     assert "failed 6 times in training, and 2 completions went unscored" in concerns.by_kind()["reward failures"]

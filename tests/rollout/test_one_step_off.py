@@ -8,7 +8,7 @@ import trimtab
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising
 from trimtab.core.records import Image, Sample, Task
 from trimtab.runs.batch_io import read_records, write_records
-from trimtab.training.logger import Journal
+from trimtab.training.logger import MetricsLogger
 
 STALE = {"algorithm": {"staleness": 1}, "optimizer": {"lr": 0.05}}
 
@@ -23,7 +23,7 @@ def test_a_batch_comes_from_the_weights_of_a_step_before_and_a_checkpoint_holds_
     assert [completions("run", step) == completions("still", step) for step in (1, 2, 3)] == [True, True, False]
     assert [line["logprob_gap"] > 1e-3 for line in lines("metrics")] == [False, True, True]
     broken = recipe(run={"steps": 3, "dir": "broken"}, **STALE)
-    on_call(monkeypatch, Journal, "show", 1, raising(KeyboardInterrupt))
+    on_call(monkeypatch, MetricsLogger, "show", 1, raising(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         trimtab.train(broken)
     assert checkpoints("broken") == [1]

@@ -9,7 +9,8 @@ from ruamel.yaml import YAML
 import trimtab
 from tests.runs_support import lines, snapshot, summary
 from trimtab.data.splits import hold_out
-from trimtab.recipe import algorithm, yaml_io
+from trimtab.recipe import yaml_io
+from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.recipe.changes import given_after_resume, given_keys, inherit, refused_changes
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import leaves, to_tree
@@ -93,7 +94,7 @@ def test_a_key_that_was_never_given_keeps_the_default_that_the_run_began_with(ke
 
 def test_a_preset_is_a_default_too_and_its_value_can_still_be_given(monkeypatch):
     first = load(algorithm={"name": "dapo"})
-    monkeypatch.setitem(algorithm._PRESETS["dapo"][1], "clip_high", 0.3)
+    monkeypatch.setitem(ALGORITHMS["dapo"].defaults, "clip_high", 0.3)
     settings, refused = resume(to_tree(first), given_keys(first), load(algorithm={"name": "dapo"}))
     assert (settings["algorithm.clip_high"], refused) == (0.28, [])
     _, refused = resume(to_tree(first), given_keys(first), load(algorithm={"name": "dapo", "clip_high": 0.3}))

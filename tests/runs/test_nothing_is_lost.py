@@ -18,7 +18,7 @@ from trimtab.runs.folder import RunFolder
 from trimtab.runs.publishing import complete_publishing, publish_model
 from trimtab.runs.restarting import settle_restart, stage_restart
 from trimtab.runs.saved_run import open_run
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 slow = pytest.mark.slow
 RECIPE = {"model": "a/b", "tuning": {"method": "full", "dtype": "float32"}, "run": {"dir": "/run"}}
@@ -313,7 +313,7 @@ def test_a_disk_that_fills_at_any_file_is_explained_and_loses_nothing(recipe, mo
 def test_a_full_disk_at_the_tokenizer_is_explained_and_keeps_the_earlier_model(recipe, monkeypatch, capsys, error):
     trimtab.train(recipe())
     before = snapshot("run/model")
-    monkeypatch.setattr(Codec, "save", lambda *_: raising(error)())
+    monkeypatch.setattr(ChatTokenizer, "save", lambda *_: raising(error)())
     with pytest.raises(trimtab.TrimtabError, match=r"could not be read or written: .*No space left"):
         trimtab.train(recipe(run={"steps": 3}))
     assert snapshot("run/model") == before

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.random_models import FAST, SEEING, save_tiny
 from tests.model_support import assert_stock_agrees, generate, make_policy, make_sampler, seen_prompt, stock_twin
 from tests.sampler.test_turns import ENDS, play, play_all, text
-from trimtab.core.records import Decoding, Request
+from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.sampler.cuda_graphs import Graphs
 
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -65,7 +65,9 @@ def graphed(policy, **plan):
 
 
 def requests(first, **decoding):
-    return [Request(first.ids, Decoding(4, **decoding), (0, 0, member), first.images) for member in range(2)]
+    return [
+        GenerationRequest(first.ids, SamplingParams(4, **decoding), (0, 0, member), first.images) for member in range(2)
+    ]
 
 
 @pytest.mark.parametrize("family", FAST)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.model_support import generate, make_policy, make_sampler
-from trimtab.core.records import Decoding, Request, Sample
+from trimtab.core.records import GenerationRequest, Sample, SamplingParams
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [("bfloat16", 40), ("float16", 500)])
@@ -16,6 +16,6 @@ def test_decoding_agrees_with_learning_where_attention_scores_are_large(tiny, dt
             projection.weight[3::4], projection.bias[3::4] = 0, bias
     policy.model.model.rotary_emb.inv_freq[-1] = 0
     prompt = np.arange(30, 50)
-    (drawn,) = generate(make_sampler(policy, end_ids=()), [Request(prompt, Decoding(20), (0,))])
+    (drawn,) = generate(make_sampler(policy, end_ids=()), [GenerationRequest(prompt, SamplingParams(20), (0,))])
     learned = policy([Sample(np.concatenate([prompt, drawn.ids]), np.arange(40) >= 20)], 1.0)
     np.testing.assert_allclose(drawn.logprobs, learned, atol=0.1)

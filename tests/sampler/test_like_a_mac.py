@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.model_support import generate, make_policy, make_sampler
-from trimtab.core.records import Decoding, Request
+from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.hardware.devices import has_float64
 from trimtab.sampler import sampling as drawing
 from trimtab.sampler.model_runner import Wave
@@ -34,7 +34,7 @@ class Calls(TorchDispatchMode):
     "settings", [{}, {"temperature": 0.0}, {"top_k": 2}, {"top_p": 0.9}, {"top_p": 1e-12}, {"min_p": 0.01}]
 )
 def test_fixed_point_draws_the_tokens_of_float64_in_any_batch(settings):
-    generator, decoding = torch.Generator().manual_seed(0), Decoding(1, **settings)
+    generator, decoding = torch.Generator().manual_seed(0), SamplingParams(1, **settings)
     logits = torch.randn(64, 5000, generator=generator) * torch.linspace(0.1, 8, 64)[:, None]
     uniforms = torch.rand(64, dtype=torch.float64, generator=generator)
     fractions = uniforms_for(MPS, uniforms)
@@ -48,13 +48,13 @@ def test_fixed_point_draws_the_tokens_of_float64_in_any_batch(settings):
 def test_the_extreme_draws_in_fixed_point_never_pick_a_token_that_is_ruled_out():
     logits = torch.tensor([[-torch.inf, 1.0, 2.0, -torch.inf]] * 2)
     fractions = uniforms_for(MPS, torch.tensor([0.0, 1 - 2**-53], dtype=torch.float64))
-    assert draw(logits, fractions, Decoding(1))[:, 0].tolist() == [1, 2]
+    assert draw(logits, fractions, SamplingParams(1))[:, 0].tolist() == [1, 2]
 
 
 def test_decoding_has_few_shapes_no_float64_and_no_scan_of_the_cache(tiny, monkeypatch):
     monkeypatch.setenv("TRIMTAB_NO_COMPILE", "1")
     policy, calls, counts, forward = make_policy(tiny()), Calls(), [], Wave._forward
-    asked = [Request(np.arange(3, 12), Decoding(12), (0, member)) for member in range(5)]
+    asked = [GenerationRequest(np.arange(3, 12), SamplingParams(12), (0, member)) for member in range(5)]
     ends = range(200, 230)
     expected = generate(make_sampler(policy, end_ids=ends, copy=False), asked)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.random_models import SEEING
 from tests.model_support import assert_stock_agrees, make_policy, make_sampler, seen_prompt, stock_twin
-from trimtab.core.records import Decoding, Request, Tokens
+from trimtab.core.records import GenerationRequest, ModelInput, SamplingParams
 from trimtab.sampler import kv_cache, scheduler
 
 ENDS = tuple(range(2, 40))
@@ -17,7 +17,9 @@ async def play(sampler, number, first, replies, pause=0, rewrite=0):
     """An episode. `rewrite` drops so many tokens from the end of the history before each reply."""
     turns, ids, images = [], first.ids, first.images
     for turn, reply in enumerate([*replies, None]):
-        request = Request(ids, Decoding(6), (0, number, turn), images, episode=(number,), episode_tokens=200)
+        request = GenerationRequest(
+            ids, SamplingParams(6), (0, number, turn), images, episode=(number,), episode_tokens=200
+        )
         turns.append((request, completion := await sampler.generate(request)))
         if reply is not None:
             history = np.concatenate([ids, completion.ids])
@@ -38,7 +40,7 @@ def play_all(*episodes):
 
 
 def text(seed, size):
-    return Tokens(np.random.default_rng(seed).integers(40, 260, size))
+    return ModelInput(np.random.default_rng(seed).integers(40, 260, size))
 
 
 def counting(policy):
@@ -101,7 +103,7 @@ def test_an_episode_whose_tool_is_slow_gives_up_its_place(tiny, monkeypatch):
     sampler = make_sampler(policy, rows=1)
 
     async def behind_one_that_never_returns():
-        await sampler.generate(Request(text(0, 5).ids, Decoding(2), (0,), episode=(9,)))
+        await sampler.generate(GenerationRequest(text(0, 5).ids, SamplingParams(2), (0,), episode=(9,)))
         return await asyncio.wait_for(play(sampler, 1, text(1, 5), [text(2, 5)]), 60)
 
     assert_stock_agrees(stock_twin(tiny(), policy), *play_all(behind_one_that_never_returns()))

@@ -16,12 +16,12 @@ from benchmarks.random_models import tokenizer
 from tests.model_support import generate, make_policy, stock_distributions, stock_twin
 from tests.runs_support import lines
 from tests.sampler import vllm_on_cpu, vllm_stand_in
-from trimtab.core.records import Decoding, Knobs, Request
-from trimtab.job.defaults import settle_tuning
+from trimtab.core.records import GenerationRequest, Knobs, SamplingParams
+from trimtab.job.defaults import resolve_lora_config
 from trimtab.models.files import locate
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler.sequence import Endings
+from trimtab.sampler.sequence import StopCriteria
 from trimtab.sampler.vllm.sampler import VllmSampler
 
 pytestmark = pytest.mark.slow
@@ -50,15 +50,18 @@ def wide(tiny, family="llama"):
 
 def make_vllm(folder, method, spread):
     files = locate(str(folder), None)
-    tuning, endings = settle_tuning(Tuning(method=method, dtype=DTYPE), files), Endings(ENDS, tokenizer().decode)
-    architecture, knobs = read_architecture(files, False), Knobs("cpu", 64, False, 5)
-    return VllmSampler(files, architecture, tuning, endings, knobs, longest=90, devices=list(map(str, range(spread))))
+    tuning, endings = (
+        resolve_lora_config(Tuning(method=method, dtype=DTYPE), files),
+        StopCriteria(ENDS, tokenizer().decode),
+    )
+    spec, knobs = read_model_spec(files, False), Knobs("cpu", 64, False, 5)
+    return VllmSampler(files, spec, tuning, endings, knobs, longest=90, devices=list(map(str, range(spread))))
 
 
 def requests(decoding):
     """The prompts fill blocks of the prefix cache, and need more than one prefill."""
     prompts = np.random.default_rng(0).integers(20, 260, (2, 70))
-    return [Request(p, decoding, (0, slot, member)) for slot, p in enumerate(prompts) for member in range(2)]
+    return [GenerationRequest(p, decoding, (0, slot, member)) for slot, p in enumerate(prompts) for member in range(2)]
 
 
 @torch.no_grad()
@@ -98,8 +101,12 @@ def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, fami
     folder = shutil.copytree(wide(tiny, family), tmp_path / "model")
     own = {"do_sample": True, "temperature": 0.1, "top_k": 1, "repetition_penalty": 5.0, "eos_token_id": [*range(99)]}
     (folder / "generation_config.json").write_text(json.dumps(own))
-    policy, decode, plain = make_policy(folder, method=method), tokenizer().decode, requests(Decoding(12, 1.3))
-    others = [Decoding(12, 0.6, top_p=0.9, top_k=5, min_p=0.01), Decoding(12, 0.0), Decoding(12, 0.005)]
+    policy, decode, plain = make_policy(folder, method=method), tokenizer().decode, requests(SamplingParams(12, 1.3))
+    others = [
+        SamplingParams(12, 0.6, top_p=0.9, top_k=5, min_p=0.01),
+        SamplingParams(12, 0.0),
+        SamplingParams(12, 0.005),
+    ]
     with closing(make_vllm(folder, method, spread)) as sampler:
         sampler.wake()
         sampler.load_weights(policy.trainable())
@@ -112,7 +119,7 @@ def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, fami
             again = generate(sampler, plain[::-1])[::-1]
             assert [c.ids.tolist() for c in again] == [c.ids.tolist() for c in first]
             stop = next(text for token in first[longest].ids if (text := decode([token])) and text.isascii())
-            (cut,) = generate(sampler, [replace(plain[longest], decoding=Decoding(12, 1.3, stop=(stop,)))])
+            (cut,) = generate(sampler, [replace(plain[longest], decoding=SamplingParams(12, 1.3, stop=(stop,)))])
             assert cut.finish_reason == "stop" and decode(cut.ids).index(stop) == len(decode(cut.ids)) - len(stop)
 
         # Awake, with the old weights' prefixes in the cache, twice with no request between, and a tensor at a time.

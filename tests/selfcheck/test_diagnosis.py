@@ -14,7 +14,7 @@ from trimtab.core.fast_paths import PATHS
 from trimtab.models import attention
 from trimtab.models.files import locate
 from trimtab.models.kernels import Kernels
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.selfcheck import comparison, trials
 from trimtab.selfcheck.case import Usage, why_unused
 from trimtab.selfcheck.diagnosis import find_failures
@@ -26,9 +26,9 @@ slow = pytest.mark.slow
 
 
 def case_of(folder, dtype="float32", method="lora"):
-    architecture = read_architecture(locate(str(folder), None, to_plan=True), False)
-    usage = Usage(dtype=dtype, method=method, samples=True, images=architecture.takes_images)
-    return case_for(architecture, usage)
+    spec = read_model_spec(locate(str(folder), None, to_plan=True), False)
+    usage = Usage(dtype=dtype, method=method, samples=True, images=spec.takes_images)
+    return case_for(spec, usage)
 
 
 def failures_of(case, also=()):

@@ -7,16 +7,16 @@ from transformers import AutoTokenizer
 
 from trimtab import InputError
 from trimtab.models.files import locate
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Chat
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 START, END = 1, 2
 
 
 def codec(folder, **chat):
     files = locate(str(folder), None)
-    return Codec(files, read_architecture(files, False), Chat(**chat))
+    return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
 
 
 def test_a_prompt_is_exactly_what_the_template_gives(tiny):

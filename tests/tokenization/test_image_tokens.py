@@ -10,16 +10,16 @@ from tests.images_support import asking, noise, saved, stock_inputs
 from trimtab import InputError
 from trimtab.data.readers.base import RowError
 from trimtab.models.files import locate
-from trimtab.models.spec import read_architecture
+from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Chat
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 SIZES = [(24, 16), (5, 40), (33, 33), (100, 49), (1, 1), (3, 3), (90, 4)]
 
 
 def codec_of(folder, **chat):
     files = locate(str(folder), None)
-    return Codec(files, read_architecture(files, False), Chat(**chat))
+    return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
 
 
 @pytest.mark.parametrize("family", SEEING)

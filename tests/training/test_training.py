@@ -110,7 +110,7 @@ def test_a_run_from_an_adapter_has_that_adapter_as_its_reference(recipe, method)
     assert second.eval_before == first.eval_after != first.eval_before
     assert [line["kl"] > 1e-6 for line in lines("metrics")] == [False, True]
     assert snapshot("first") == before
-    with pytest.raises(trimtab.InputError, match=r"tuning\.rank: the adapter .* has 4"):
+    with pytest.raises(trimtab.InputError, match=r"tuning\.rank: the run continues the adapter .* has 4"):
         trimtab.train(recipe(model=first.model_dir, tuning={"rank": 8}, run={"dir": "third"}))
 
 

@@ -3,22 +3,22 @@ from types import SimpleNamespace
 import pytest
 
 from trimtab.evaluation.stats import summarise
-from trimtab.training.reward_signal import watch_for
-from trimtab.training.step_format import SHOWN
+from trimtab.recipe.algorithm_specs import ALGORITHMS
+from trimtab.training.health import HealthMonitor
 from trimtab.training.trends import Trends
 
 FALLING = [1.0] * 5 + [0.02] * 10
 
 
 def trends(kind="grpo", **curves):
-    found = Trends(SHOWN[kind])
+    found = Trends(ALGORITHMS[kind])
     for step, values in enumerate(zip(*curves.values(), strict=True), start=1):
         found.observe({"step": step, **dict(zip(curves, values, strict=True))})
     return found
 
 
 def concerns(kind, *batches):
-    watch = watch_for(kind)
+    watch = HealthMonitor(ALGORITHMS[kind]).signal
     for batch in batches:
         groups = [SimpleNamespace(episodes=[SimpleNamespace(reward=reward) for reward in group]) for group in batch]
         watch.observe(SimpleNamespace(groups=groups))
@@ -63,4 +63,4 @@ def test_ppo_finds_signal_across_the_batch_and_grpo_only_within_groups():
     assert concerns("ppo", [[0, 0], [1, 1]]) == concerns("ppo", [[0], [1]]) == concerns("ppo", [[0]], [[1]]) == []
     assert concerns("ppo", [[1], [1]], [[1], [1]]) == ["none"]
     assert concerns("ppo", [[0], [1]], *[[[0], [0]]] * 5) == ["few"]
-    assert [watch_for(kind) for kind in ("sft", "dpo", "distill")] == [None] * 3
+    assert [HealthMonitor(ALGORITHMS[kind]).signal for kind in ("sft", "dpo", "distill")] == [None] * 3

@@ -13,14 +13,14 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.protocols import Learner, Loss
-from trimtab.core.records import Floats, Metrics, Sample, Update
+from trimtab.core.records import Floats, Metrics, Sample, UpdateResult
 
 log = logging.getLogger(__name__)
 
 _SKIPS_ALLOWED = 3
 
 
-class Stepping:
+class BaseAlgorithm:
     """The base of the algorithms. `state` goes into each checkpoint."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Stepping:
     def load(self, folder: Path) -> None:
         self.state = json.loads((folder / "algorithm.json").read_bytes())
 
-    def step(self, learner: Learner, samples: Sequence[Sample], loss: Loss, role: str = "policy") -> Update:
+    def step(self, learner: Learner, samples: Sequence[Sample], loss: Loss, role: str = "policy") -> UpdateResult:
         update, skips = learner.step(samples, loss), self.state["skips_in_a_row"]
         skips[role] = 0 if math.isfinite(update.grad_norm) else skips.get(role, 0) + 1
         gradient = "gradient" if role == "policy" else f"{role}'s gradient"
@@ -46,13 +46,13 @@ class Stepping:
         return update
 
 
-def summary(updates: Sequence[Update]) -> Metrics:
+def summary(updates: Sequence[UpdateResult]) -> Metrics:
     """No update at all, as while a critic warms up, counts as one that changed nothing."""
     means = {name: fmean([getattr(u, name) for u in updates] or [0]) for name in ("loss", "grad_norm", "lr")}
     return means | {"skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates)}
 
 
-def collected(updates: Sequence[Update], name: str) -> Floats:
+def collected(updates: Sequence[UpdateResult], name: str) -> Floats:
     return np.concatenate([np.zeros(0, np.float32), *(u.statistics[name] for u in updates if name in u.statistics)])
 
 

@@ -9,7 +9,7 @@ from trimtab.core.protocols import Learners
 from trimtab.core.records import Metrics
 
 
-class PolicyGradient(OnPolicy):
+class Grpo(OnPolicy):
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         for _, members in groupby(trajectories, key=lambda each: each.group):
             group = list(members)

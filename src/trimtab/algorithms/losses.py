@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from trimtab.algorithms import kl
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
 
 Statistics = dict[str, Tensor]
 
@@ -47,7 +47,7 @@ def importance_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    settings: Algorithm
+    settings: AlgorithmConfig
 
     def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
         settings = self.settings

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from trimtab.algorithms import kl
-from trimtab.algorithms.base import Stepping, collected, summary, with_scores, with_values
+from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
 from trimtab.algorithms.losses import PolicyLoss, token_weights
 from trimtab.core.protocols import Learner, Learners
-from trimtab.core.records import Batch, Episode, Floats, Metrics, Report, Sample
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport
+from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rewards.overlong import default_buffer, penalty
 
 
@@ -54,10 +54,10 @@ def keep_scores(trajectories: Sequence[Trajectory], name: str, scores: Sequence[
         each.samples = list(islice(scored, len(each.samples)))
 
 
-class OnPolicy(Stepping):
+class OnPolicy(BaseAlgorithm):
     needs_reward = True
 
-    def __init__(self, settings: Algorithm, max_new_tokens: int) -> None:
+    def __init__(self, settings: AlgorithmConfig, max_new_tokens: int) -> None:
         super().__init__()
         self.settings, self._max_new_tokens = settings, max_new_tokens
         if settings.kl_in_reward:
@@ -67,7 +67,7 @@ class OnPolicy(Stepping):
         """Give each its `advantage`, and its samples the value `advantages`."""
         raise NotImplementedError
 
-    def update(self, batch: Batch, learners: Learners) -> Report:
+    def update(self, batch: Batch, learners: Learners) -> StepReport:
         trajectories = [t for t in _trajectories(batch) if t.episode.reward is not None or not self.needs_reward]
         if self.settings.kl_in_reward:
             self._score(trajectories, learners.policy, "old", "reference")
@@ -77,7 +77,7 @@ class OnPolicy(Stepping):
         advantages: list[list[float | None]] = [[None] * len(group.episodes) for group in batch.groups]
         for each in trajectories:
             advantages[each.group][each.member] = each.advantage
-        return Report(metrics, advantages)
+        return StepReport(metrics, advantages)
 
     def learn(self, mini_batches: Sequence[Sequence[Trajectory]], learners: Learners) -> Metrics:
         settings = self.settings

@@ -1,34 +1,34 @@
 """Learning from rows as they are: SFT and DPO."""
 
-from trimtab.algorithms.base import Stepping, collected, summary, with_scores, with_values
+from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
 from trimtab.algorithms.losses import PreferenceLoss, likelihood_loss, token_weights
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, Report
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.core.records import Batch, StepReport
+from trimtab.recipe.algorithm import AlgorithmConfig
 
 
-class _FromRows(Stepping):
-    def __init__(self, settings: Algorithm) -> None:
+class _FromRows(BaseAlgorithm):
+    def __init__(self, settings: AlgorithmConfig) -> None:
         super().__init__()
         self.settings = settings
 
 
 class Sft(_FromRows):
-    def update(self, batch: Batch, learners: Learners) -> Report:
+    def update(self, batch: Batch, learners: Learners) -> StepReport:
         """A conversation that takes several sequences is still one, where sequences are averaged."""
         lengths = [sum(int(sample.loss_mask.sum()) for sample in group.samples) for group in batch.groups]
         weights = token_weights(lengths, self.settings.loss_average)
         samples = [with_values(s, weights=w) for g, w in zip(batch.groups, weights, strict=True) for s in g.samples]
-        return Report(summary([self.step(learners.policy, samples, likelihood_loss)]))
+        return StepReport(summary([self.step(learners.policy, samples, likelihood_loss)]))
 
 
 class Dpo(_FromRows):
-    def update(self, batch: Batch, learners: Learners) -> Report:
+    def update(self, batch: Batch, learners: Learners) -> StepReport:
         lengths = [sum(int(sample.loss_mask.sum()) for sample in pair.samples) for pair in batch.groups]
         weights = token_weights(lengths, "sequence")  # A pair's loss is spread evenly over its tokens.
         samples = [with_values(s, weights=w) for g, w in zip(batch.groups, weights, strict=True) for s in g.samples]
         samples = with_scores(samples, "reference", learners.policy.score(samples, reference=True))
         update = self.step(learners.policy, samples, PreferenceLoss(self.settings.beta))
-        return Report(
+        return StepReport(
             summary([update]) | {name: float(collected([update], name).sum()) for name in ("accuracy", "margin")}
         )

@@ -64,7 +64,7 @@ def check(recipe: str, /, *overrides: str) -> None:
     from trimtab.cli.display import open_display
     from trimtab.cli.findings import show_findings
     from trimtab.commands.check import run_check
-    from trimtab.job.inputs import secrets_of
+    from trimtab.recipe.stored import secrets_of
 
     screen, progress = open_display()
     show_findings(run_check(checked, screen=screen, progress=progress), secrets_of(checked))

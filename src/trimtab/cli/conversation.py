@@ -11,12 +11,12 @@ from rich.text import Text
 from trimtab.commands.chat import Speaker
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural, printable
-from trimtab.runs.saved_run import KeptRun
+from trimtab.runs.saved_run import SavedRun
 
 _ATTACH = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
 
 
-def converse(run: KeptRun, speakers: list[Speaker]) -> None:
+def converse(run: SavedRun, speakers: list[Speaker]) -> None:
     typed = sys.stdin.isatty()
     if typed:
         _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")

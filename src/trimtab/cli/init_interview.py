@@ -17,7 +17,7 @@ from trimtab.commands.init import DEMO_ROWS, Draft, Offer, check_model, target_f
 from trimtab.commands.init_goals import Goal, propose_goal
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.text import printable
-from trimtab.job.device_budget import Target
+from trimtab.job.device_budget import DeviceBudget
 from trimtab.planner.plan import make_plan
 from trimtab.planner.presets import PRESETS
 from trimtab.recipe.schema import Recipe
@@ -107,7 +107,7 @@ class Interview:
             args[key] = ask(self._console, question, None, accept)
         return Goal("grpo", name, args)
 
-    def _offer(self, draft: Draft, target: Target, preset: str | None) -> Offer:
+    def _offer(self, draft: Draft, target: DeviceBudget, preset: str | None) -> Offer:
         offers = {}
         for name in [preset] if preset else PRESETS:
             with self._working(f"Planning the {name} preset"):
@@ -115,7 +115,7 @@ class Interview:
         if not (fitting := [name for name, offer in offers.items() if offer.sized.plan.fits]):
             smallest = min(offers.values(), key=lambda offer: offer.sized.plan.peak_bytes)
             with self._working("Looking for changes that would fit"):
-                plan = make_plan(smallest.sized.problem).plan
+                plan = make_plan(smallest.sized.job).plan
             raise DoesNotFitError(view.refusal(smallest, plan, only=preset is not None))
 
         def accept(answer: str) -> Offer:

@@ -46,7 +46,7 @@ def show_presets(console: Console, offers: Sequence[Offer], default: str) -> Non
     for heading in ("Tokens", "Batch", "Steps", "Memory", "Steps/hour", "Time"):
         table.add_column(heading, justify="right")
     for number, offer in enumerate(offers, 1):
-        size, plan, algorithm = offer.sized.size, offer.sized.plan, offer.sized.problem.recipe.algorithm
+        size, plan, algorithm = offer.sized.size, offer.sized.plan, offer.sized.job.recipe.algorithm
         batch = f"{size.rows_per_step}×{algorithm.group_size}" if algorithm.samples else str(size.rows_per_step)
         pace = (_steps_an_hour(plan), format_seconds(max(1, plan.run_seconds))) if plan.fits else ("no room", "")
         table.add_row(
@@ -59,7 +59,7 @@ def show_presets(console: Console, offers: Sequence[Offer], default: str) -> Non
 
 def show_review(console: Console, draft: Draft, offer: Offer) -> None:
     size, plan, goal = offer.sized.size, offer.sized.plan, draft.goal
-    recipe, rows = offer.sized.problem.recipe, offer.sized.problem.rows
+    recipe, rows = offer.sized.job.recipe, offer.sized.job.row_stats
     arguments = "".join(f", {key} {value}" for key, value in goal.args.items())
     each = f" × {recipe.algorithm.group_size} completions" if goal.reward else ""
     lines = {
@@ -112,7 +112,7 @@ def _warnings(draft: Draft, offer: Offer) -> list[str]:
     found = []
     if offer.too_long:
         found.append(f"{plural(offer.too_long, 'row')} will be dropped as too long.")
-    if not offer.sized.problem.rows.held_out:
+    if not offer.sized.job.row_stats.held_out:
         found.append("One row is too few to hold any out, so the run will report no score.")
     if not draft.files.has_tokenizer or not (draft.files.commit or draft.files.weight_files()):
         found.append("To train, the model's folder needs its weights and its tokenizer.")

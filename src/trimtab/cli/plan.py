@@ -23,14 +23,13 @@ def plan(recipe: str, /, *overrides: str, machine: str | None = None, json: Swit
 
     checked = Recipe.load(recipe, overrides)
 
-    import logging
     from dataclasses import asdict
 
+    from trimtab import commands
     from trimtab.core.errors import DoesNotFitError
     from trimtab.runs.files import to_json
-    from trimtab.training.resolve import run_plan
 
-    found = run_plan(checked, machine, screen=logging.StreamHandler(sys.stderr))
+    found = commands.plan(checked, machine)
     if json:
         print(to_json(asdict(found), indent=2), end="")
     else:

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
 from trimtab.planner.explain import devices_of, shortfall
-from trimtab.planner.parallel_dims import Layout
 from trimtab.recipe.schema import Recipe
 
 # Each part has its own shading too, so that the bars can be read without colour.
@@ -35,7 +35,7 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
     console.print()
     _show_phases(console, plan)
     console.print()
-    usual = vars(Layout())
+    usual = vars(ParallelDims())
     layout = {key: value for key, value in plan.resources.items() if value != usual.get(key, value)}
     knobs = {key: value for key, value in plan.resources.items() if key in _KNOBS}
     processes = (f"{format_bytes(size)} for a {role}" for role, size in plan.process_bytes.items())

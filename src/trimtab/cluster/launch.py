@@ -11,9 +11,9 @@ from trimtab.cluster.connection import joined, own_ray
 from trimtab.cluster.placement import RayPlacement
 from trimtab.cluster.placement_group import hired, share_of
 from trimtab.cluster.process_groups import Transport
-from trimtab.cluster.rpc import Member, ask, ask_each
+from trimtab.cluster.rpc import WorkerHandle, call_all, call_each
 from trimtab.cluster.worker import Worker
-from trimtab.cluster.worker_spec import Builder, Post, Seat
+from trimtab.cluster.worker_spec import Builder, WorkerResources, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import require_agreement
 from trimtab.core.records import Knobs
@@ -23,11 +23,11 @@ from trimtab.runs.lock import LOCK_FILES
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class LaunchSpec:
     address: str | None
     """Of the cluster to join. None is this machine."""
     knobs: Knobs
-    seats: Sequence[Seat]
+    seats: Sequence[WorkerResources]
     """The learners' first."""
     transport: Transport
     roles: Sequence[str]
@@ -39,7 +39,7 @@ class Order:
 class CrewMemory(MemoryWatch):
     """The fullest GPU. On CPUs, the fullest node's workers, or here all the run's processes if that is more."""
 
-    def __init__(self, kind: str, members: Sequence[Member]) -> None:
+    def __init__(self, kind: str, members: Sequence[WorkerHandle]) -> None:
         super().__init__("cpu")
         self._kind, self._members = kind, members
 
@@ -58,7 +58,7 @@ class CrewMemory(MemoryWatch):
 
 
 @contextmanager
-def staffed(order: Order, builder: Builder) -> Iterator[tuple[RayPlacement, MemoryWatch]]:
+def launch_workers(order: LaunchSpec, builder: Builder) -> Iterator[tuple[RayPlacement, MemoryWatch]]:
     seat = order.seats[0]
     with (
         joined(order.address) if order.address else own_ray(),
@@ -69,22 +69,22 @@ def staffed(order: Order, builder: Builder) -> Iterator[tuple[RayPlacement, Memo
         if order.address and order.folder:
             _check_shared(order.folder, members[: order.knobs.workers])
         seats = zip(members, order.seats, strict=True)
-        seated = ask_each({member: partial(Worker.sit, seat=seat, builder=builder) for member, seat in seats})
+        seated = call_each({member: partial(Worker.sit, seat=seat, builder=builder) for member, seat in seats})
         devices, verdicts = zip(*seated, strict=True)
         require_agreement(verdicts)
         posts = assign_posts(members, devices, order.knobs, samples=order.samples)
         placement, has_failed = RayPlacement(posts, order.roles, order.transport.timeout), True
         try:
             _introduce(posts, order.transport)
-            ask(members, partial(Worker.build_sampler, builder=builder))
-            ask(members[: order.knobs.workers], partial(Worker.build_learners, builder=builder))
+            call_all(members, partial(Worker.build_sampler, builder=builder))
+            call_all(members[: order.knobs.workers], partial(Worker.build_learners, builder=builder))
             yield placement, memory
             has_failed = False
         finally:
             placement.close(hurried=has_failed)
 
 
-def _name(members: Sequence[Member], order: Order) -> None:
+def _name(members: Sequence[WorkerHandle], order: LaunchSpec) -> None:
     learners = order.knobs.workers
     for number, member in enumerate(members):
         member.name = f"worker {number}" if number < learners else f"sampler {number - learners}"
@@ -92,8 +92,8 @@ def _name(members: Sequence[Member], order: Order) -> None:
 
 
 def assign_posts(
-    members: Sequence[Member], devices: Sequence[Device | None], knobs: Knobs, *, samples: bool
-) -> dict[Member, Post]:
+    members: Sequence[WorkerHandle], devices: Sequence[Device | None], knobs: Knobs, *, samples: bool
+) -> dict[WorkerHandle, WorkerRole]:
     """The first of each engine's workers runs it. The others only keep their devices for it."""
     size = knobs.sampler_parallel
     hosts = range(knobs.workers if knobs.sampler_devices else 0, len(members) * samples, size)
@@ -104,7 +104,7 @@ def assign_posts(
         )
     linked = [0, *hosts] if knobs.sampler_devices else []
     return {
-        member: Post(
+        member: WorkerRole(
             rank=number if number < knobs.workers else None,
             learners=knobs.workers,
             link_rank=linked.index(number) if number in linked else None,
@@ -115,7 +115,7 @@ def assign_posts(
     }
 
 
-def _check_shared(folder: Path, learners: Sequence[Member]) -> None:
+def _check_shared(folder: Path, learners: Sequence[WorkerHandle]) -> None:
     owner = folder / LOCK_FILES[1]  # It names this very process.
     of_nodes = {member.node: member for member in learners}.values()
     if blind := [member.address for member in of_nodes if not member.shares(owner)]:
@@ -126,8 +126,8 @@ def _check_shared(folder: Path, learners: Sequence[Member]) -> None:
         )
 
 
-def _introduce(posts: Mapping[Member, Post], transport: Transport) -> None:
+def _introduce(posts: Mapping[WorkerHandle, WorkerRole], transport: Transport) -> None:
     first, one_node = next(iter(posts)), len({member.node for member in posts}) == 1
-    (rendezvous,) = ask([first], partial(Worker.host_rendezvous, address=first.address, one_node=one_node))
+    (rendezvous,) = call_all([first], partial(Worker.host_rendezvous, address=first.address, one_node=one_node))
     join = partial(Worker.join, rendezvous=rendezvous, transport=transport)
-    ask_each({member: partial(join, post=post, address=member.address) for member, post in posts.items()})
+    call_each({member: partial(join, post=post, address=member.address) for member, post in posts.items()})

@@ -6,9 +6,9 @@ from datetime import timedelta
 
 from trimtab.cluster.remote_learner import ClusterLearner, ClusterTeacher
 from trimtab.cluster.remote_sampler import ClusterSampler
-from trimtab.cluster.rpc import Member, ask, retire
+from trimtab.cluster.rpc import WorkerHandle, call_all, retire
 from trimtab.cluster.worker import Worker
-from trimtab.cluster.worker_spec import Post
+from trimtab.cluster.worker_spec import WorkerRole
 from trimtab.core.errors import TrimtabError
 from trimtab.core.protocols import Learners, Sampler
 
@@ -17,7 +17,7 @@ _HURRIED_SECONDS = 3
 
 
 class RayPlacement:
-    def __init__(self, posts: Mapping[Member, Post], roles: Collection[str], patience: timedelta) -> None:
+    def __init__(self, posts: Mapping[WorkerHandle, WorkerRole], roles: Collection[str], patience: timedelta) -> None:
         """`roles` are those of `Learners` that the workers hold."""
         self._everyone, self._patience = list(posts), patience
         self._learning = [member for member, post in posts.items() if post.rank is not None]
@@ -36,24 +36,30 @@ class RayPlacement:
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
         if not self._is_split:
-            ask(self._learning, Worker.turn_to_sampling)
-        elif not self._overlaps:
-            self._pass_weights()
+            call_all(self._learning, Worker.start_sampling)
         busy = self._sampling if self._is_split else self._learning
         try:
             yield ClusterSampler(self._sampling, self._patience)
         except BaseException:
             with suppress(TrimtabError):  # The first failure is the one to report.
-                ask(busy, Worker.stop_sampling)
+                call_all(busy, Worker.stop_sampling)
             raise
-        ask(busy, Worker.stop_sampling)
+        call_all(busy, Worker.stop_sampling)
+
+    def sync_weights(self) -> None:
+        """Samplers with devices of their own get a broadcast, and only if the weights have changed."""
+        if not self._is_split:
+            call_all(self._learning, Worker.sync_weights_locally)
+        elif not self._overlaps and self._passed != self._policy.version:
+            call_all([*self._learning, *self._sampling], Worker.broadcast_weights)
+            self._passed = self._policy.version
 
     @contextmanager
     def overlapping(self) -> Iterator[bool]:
         if not self._is_split:
             yield False
             return
-        self._pass_weights()
+        self.sync_weights()
         # Another thread is about to step the learners, so from here on there is no whole step to save.
         self._policy.updates += 1
         self._overlaps = True
@@ -68,9 +74,4 @@ class RayPlacement:
     def close(self, *, hurried: bool = False) -> None:
         """Workers that do not leave are killed afterwards. After a failure they may be busy with a long call."""
         with suppress(TrimtabError):
-            ask(self._everyone, Worker.leave, _HURRIED_SECONDS if hurried else _LEAVING_SECONDS)
-
-    def _pass_weights(self) -> None:
-        if self._passed != self._policy.version:
-            ask([*self._learning, *self._sampling], Worker.pass_weights)
-            self._passed = self._policy.version
+            call_all(self._everyone, Worker.leave, _HURRIED_SECONDS if hurried else _LEAVING_SECONDS)

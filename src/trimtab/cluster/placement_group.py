@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trimtab.cluster.actor import Actor
-from trimtab.cluster.rpc import Member
+from trimtab.cluster.rpc import WorkerHandle
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.text import plural
 
@@ -24,7 +24,7 @@ _MASKS_KEPT = {
 
 
 @contextmanager
-def hired(count: int, each: dict[str, float] | None) -> Iterator[list[Member]]:
+def hired(count: int, each: dict[str, float] | None) -> Iterator[list[WorkerHandle]]:
     """Node by node. `each` is what one reserves; with None they run here, and the driver gives out devices."""
     environment = dict(_MASKS_KEPT)
     if each is None:
@@ -52,7 +52,7 @@ def hired(count: int, each: dict[str, float] | None) -> Iterator[list[Member]]:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
             actor: Any = ray.remote(runtime_env={"env_vars": environment}, **options)(Actor).remote()
             stack.callback(ray.kill, actor)
-            members.append(Member(actor, node, addresses[node], told=told))
+            members.append(WorkerHandle(actor, node, addresses[node], told=told))
         yield members
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
-from trimtab.cluster.rpc import Member, ask
+from trimtab.cluster.rpc import WorkerHandle, call_all
 from trimtab.core.protocols import Loss, Writing
-from trimtab.core.records import Floats, Sample, Update
+from trimtab.core.records import Floats, Sample, UpdateResult
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,12 +23,12 @@ _POLL_SECONDS = 0.1
 class _ClusterModel:
     """One model of a run, as all of its workers hold it."""
 
-    def __init__(self, members: Sequence[Member], role: str) -> None:
+    def __init__(self, members: Sequence[WorkerHandle], role: str) -> None:
         self._members, self._role = members, role
 
     def _all(self, call: Callable[[Any], T]) -> T:
         role = self._role
-        return ask(self._members, lambda worker: worker.as_learner(role, call))[0]
+        return call_all(self._members, lambda worker: worker.as_learner(role, call))[0]
 
 
 class ClusterTeacher(_ClusterModel):
@@ -37,7 +37,7 @@ class ClusterTeacher(_ClusterModel):
 
 
 class ClusterLearner(_ClusterModel):
-    def __init__(self, members: Sequence[Member], role: str) -> None:
+    def __init__(self, members: Sequence[WorkerHandle], role: str) -> None:
         super().__init__(members, role)
         self.updates = 0
         self.version = 0
@@ -46,7 +46,7 @@ class ClusterLearner(_ClusterModel):
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
         return self._all(lambda learner: learner.score(samples, reference=reference))
 
-    def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
+    def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
         self.updates += 1  # The driver cannot tell when the workers go from the gradient on to the weights.
         self.version += 1
         return self._all(lambda learner: learner.step(samples, loss))
@@ -58,7 +58,7 @@ class ClusterLearner(_ClusterModel):
 
     def save(self, folder: Path) -> Writing:
         role = self._role
-        ask(self._members, lambda worker: worker.begin_saving(role, folder))
+        call_all(self._members, lambda worker: worker.begin_saving(role, folder))
         return self._wait_until_written
 
     def load(self, folder: Path) -> None:
@@ -77,12 +77,12 @@ class ClusterLearner(_ClusterModel):
     def _restore(self, call: Callable[[Any], None]) -> None:
         role = self._role
         self.version += 1
-        ask(self._members, lambda worker: worker.restore(role, call))
+        call_all(self._members, lambda worker: worker.restore(role, call))
 
     def _wait_until_written(self) -> None:
         """It asks and asks again, because a call that waited would hold up the next step's."""
         role = self._role
-        while None in (failures := ask(self._members, lambda worker: worker.saving_failure(role))):
+        while None in (failures := call_all(self._members, lambda worker: worker.saving_failure(role))):
             time.sleep(_POLL_SECONDS)
         for member, failure in zip(self._members, failures, strict=True):
             if failure:

@@ -7,8 +7,8 @@ from datetime import timedelta
 from itertools import count
 from typing import TYPE_CHECKING
 
-from trimtab.cluster.rpc import Member
-from trimtab.core.records import Completion, Request
+from trimtab.cluster.rpc import WorkerHandle
+from trimtab.core.records import Completion, GenerationRequest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,13 +19,13 @@ _Promise = asyncio.Future[Completion]
 class ClusterSampler:
     """For one stretch of sampling. The placement moves the weights, and wakes the workers' own samplers."""
 
-    def __init__(self, members: Sequence[Member], patience: timedelta) -> None:
+    def __init__(self, members: Sequence[WorkerHandle], patience: timedelta) -> None:
         self._lines = [_Line(member, patience.total_seconds()) for member in members]
-        self._burst: list[tuple[Request, _Promise]] = []
+        self._burst: list[tuple[GenerationRequest, _Promise]] = []
         self._of_group: dict[tuple[int, ...], _Line] = {}
         self._of_episode: dict[tuple[int, ...], _Line] = {}
 
-    async def generate(self, request: Request) -> Completion:
+    async def generate(self, request: GenerationRequest) -> Completion:
         loop = asyncio.get_running_loop()
         if not self._burst:
             loop.call_soon(self._deal)  # After the tasks that are ready now, which bring the rest of the burst.
@@ -65,9 +65,9 @@ class ClusterSampler:
 class _Line:
     """To one worker."""
 
-    def __init__(self, member: Member, patience: float) -> None:
+    def __init__(self, member: WorkerHandle, patience: float) -> None:
         self._member, self._patience, self._numbers = member, patience, count()
-        self._unsent: dict[int, Request] = {}
+        self._unsent: dict[int, GenerationRequest] = {}
         self._carrier: asyncio.Task[None] | None = None
         self._promised: dict[int, _Promise] = {}
         self._single: set[int] = set()
@@ -79,7 +79,7 @@ class _Line:
     def load(self) -> int:
         return len(self._single) + len(self.episodes)
 
-    def send(self, request: Request, promise: _Promise) -> None:
+    def send(self, request: GenerationRequest, promise: _Promise) -> None:
         number = next(self._numbers)
         self._unsent[number], self._promised[number] = request, promise
         if request.episode is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trimtab.core.protocols import Sampler
-from trimtab.core.records import Completion, Request
+from trimtab.core.records import Completion, GenerationRequest
 from trimtab.hardware.devices import release_cached_memory
 from trimtab.models.policy import Policy
 
@@ -20,7 +20,7 @@ class Replica:
         self._frozen = {p: p.data.cpu() for p in policy.parameters() if not p.requires_grad}
         self.sleep()
 
-    async def generate(self, request: Request) -> Completion:
+    async def generate(self, request: GenerationRequest) -> Completion:
         return await self._sampler.generate(request)
 
     def forget(self, episode: tuple[int, ...]) -> None:

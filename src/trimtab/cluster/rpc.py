@@ -30,7 +30,7 @@ _LARGEST_INLINE_BYTES = 2**16
 
 
 @dataclass(eq=False)
-class Member:
+class WorkerHandle:
     """The driver's side of one worker."""
 
     actor: Any
@@ -89,20 +89,20 @@ class Member:
         return kind(self.fate)
 
 
-def ask(members: Sequence[Member], call: "Call[T]", seconds: float | None = None) -> list[T]:
+def call_all(members: Sequence[WorkerHandle], call: "Call[T]", seconds: float | None = None) -> list[T]:
     """The same of each. Within `seconds`, or they count as lost."""
     payload: Any = cloudpickle.dumps(call)
     payload = ray.put(payload) if len(payload) > _LARGEST_INLINE_BYTES and len(members) > 1 else payload
     return _answers(dict.fromkeys(members, payload), seconds)
 
 
-def ask_each(calls: Mapping[Member, "Call[T]"], seconds: float | None = None) -> list[T]:
+def call_each(calls: Mapping[WorkerHandle, "Call[T]"], seconds: float | None = None) -> list[T]:
     return _answers({member: cloudpickle.dumps(call) for member, call in calls.items()}, seconds)
 
 
-def _answers(payloads: Mapping[Member, Any], seconds: float | None) -> list[Any]:
+def _answers(payloads: Mapping[WorkerHandle, Any], seconds: float | None) -> list[Any]:
     _check(payloads)
-    waiting: dict[Any, Member] = {}
+    waiting: dict[Any, WorkerHandle] = {}
     try:
         for member, payload in payloads.items():
             waiting[member.actor.call.remote(payload)] = member
@@ -117,8 +117,8 @@ def _answers(payloads: Mapping[Member, Any], seconds: float | None) -> list[Any]
     return [values[member] for member in payloads]
 
 
-def _gathered(waiting: dict[Any, Member], seconds: float | None) -> dict[Member, Any]:
-    values: dict[Member, Any] = {}
+def _gathered(waiting: dict[Any, WorkerHandle], seconds: float | None) -> dict[WorkerHandle, Any]:
+    values: dict[WorkerHandle, Any] = {}
     deadline = time.monotonic() + seconds if seconds else float("inf")
     symptom: WorkerLostError | None = None
     while waiting and time.monotonic() < deadline:
@@ -136,11 +136,11 @@ def _gathered(waiting: dict[Any, Member], seconds: float | None) -> dict[Member,
     return values
 
 
-def _check(members: Collection[Member]) -> None:
+def _check(members: Collection[WorkerHandle]) -> None:
     if not all(member.usable for member in members):
         raise WorkerLostError(next((m.fate for m in members if m.fate), "the workers were given up"))
 
 
-def retire(members: Iterable[Member]) -> None:
+def retire(members: Iterable[WorkerHandle]) -> None:
     for member in members:
         member.usable = False

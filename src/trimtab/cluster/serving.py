@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from trimtab.core.protocols import Sampler
-from trimtab.core.records import Completion, Request
+from trimtab.core.records import Completion, GenerationRequest
 
 _SLICE_SECONDS = 1.0
 """Short enough for an interrupt, and long enough that the pause between two slices does not count."""
@@ -22,7 +22,7 @@ class Serving:
         self._running: dict[int, asyncio.Task[Completion]] = {}
 
     def exchange(
-        self, new: Mapping[int, Request], over: Sequence[tuple[int, ...]], *, more_to_come: bool
+        self, new: Mapping[int, GenerationRequest], over: Sequence[tuple[int, ...]], *, more_to_come: bool
     ) -> dict[int, Completion]:
         """The sampler sees all that is `new` before it starts on any. `over` are episodes to forget."""
         for episode in over:

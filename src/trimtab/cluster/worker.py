@@ -16,7 +16,7 @@ from trimtab.cluster.affinity import assigned_device, pin_near
 from trimtab.cluster.faults import DamagedError
 from trimtab.cluster.process_groups import Rendezvous, Transport
 from trimtab.cluster.serving import Serving
-from trimtab.cluster.worker_spec import Builder, Post, Seat, Site
+from trimtab.cluster.worker_spec import Builder, DeviceContext, WorkerResources, WorkerRole
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
@@ -29,7 +29,7 @@ from trimtab.hardware.process import set_allocator_options
 
 
 class Worker:
-    _post: Post | None
+    _post: WorkerRole | None
     _memory: MemoryWatch | None
     _learners: Learners | None
     _serving: Serving | None
@@ -48,7 +48,7 @@ class Worker:
         assert self._serving, "This worker does not sample."
         return self._serving
 
-    def sit(self, seat: Seat, builder: Builder) -> tuple[Device | None, Verdict]:
+    def sit(self, seat: WorkerResources, builder: Builder) -> tuple[Device | None, Verdict]:
         """Run the self-check on the worker's device, and then bind the process to it.
 
         The check comes first because it runs in a child process, and a GPU may admit only one process at a time.
@@ -67,7 +67,7 @@ class Worker:
     def host_rendezvous(self, address: str, *, one_node: bool) -> Rendezvous:
         return process_groups.host_rendezvous(address, self._stack, one_node=one_node)
 
-    def join(self, post: Post, rendezvous: Rendezvous, address: str, transport: Transport) -> None:
+    def join(self, post: WorkerRole, rendezvous: Rendezvous, address: str, transport: Transport) -> None:
         self._post, store = post, process_groups.meet(rendezvous, address, transport)
         if post.rank is not None:
             # As a launcher would have set them, for a model's own code.
@@ -119,13 +119,17 @@ class Worker:
             return None
         return first_line(error) if (error := self._saving[role].exception()) else ""
 
-    def turn_to_sampling(self) -> None:
-        """On a device that learns and samples in turn."""
+    def start_sampling(self) -> None:
+        """Put the learners to sleep, on a device that learns and samples in turn."""
         assert self._learners
         for learner in self._learners.trained:
             learner.sleep()
         if self._uses_vllm:  # An engine wakes on its neighbours' devices too.
             dist.barrier()
+
+    def sync_weights_locally(self) -> None:
+        """Give this worker's sampler the policy's weights, gathered from the other ranks if they are sharded."""
+        assert self._learners
         policy: Any = self._learners.policy
         self._feed([policy.weights()] if self._shares_weights else policy.whole_weights())
 
@@ -136,7 +140,7 @@ class Worker:
         for learner in self._learners.trained if self._learners else ():
             learner.wake()
 
-    def pass_weights(self) -> None:
+    def broadcast_weights(self) -> None:
         """From the learners to samplers on devices of their own. All of them are asked at once."""
         if self._learners is None:
             self._feed(weight_sync.received(self._link, self._device))
@@ -147,9 +151,9 @@ class Worker:
         else:
             weight_sync.send(self._link, policy.whole_weights(), self._device)
 
-    def _site(self) -> Site:
+    def _site(self) -> DeviceContext:
         assert self._post and self._memory
-        return Site(self._device, self._memory, self._stack, self._post.engine_devices)
+        return DeviceContext(self._device, self._memory, self._stack, self._post.engine_devices)
 
     def _serve(self, sampler: Sampler | None) -> None:
         if sampler:

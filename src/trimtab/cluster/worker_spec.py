@@ -13,7 +13,7 @@ from trimtab.models.policy import Policy, layers_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class WorkerResources:
     """A worker's share of its machine."""
 
     kind: str
@@ -29,7 +29,7 @@ class Seat:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Post:
+class WorkerRole:
     """A worker's duties."""
 
     rank: int | None
@@ -43,7 +43,7 @@ class Post:
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceContext:
     device: str
     memory: MemoryWatch
     stack: ExitStack
@@ -64,8 +64,8 @@ class Builder(Protocol):
     def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
         """Run the self-check on this device, of which torch may take `cap` bytes."""
 
-    def own_sampler(self, post: Post, site: Site) -> Sampler | None:
+    def own_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
         """One with weights of its own, if the post needs that. Beside a learner it starts asleep."""
 
-    def group_learners(self, site: Site, *, samples: bool) -> tuple[Learners, Sampler | None]:
+    def group_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
         """With `samples`, also a sampler on the policy's own weights."""

@@ -10,8 +10,10 @@ from trimtab.commands.train import run_training
 from trimtab.core.plan import Plan
 from trimtab.core.progress import Progress
 from trimtab.hardware.machine import Machine
+from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
-from trimtab.training.resolve import run_plan
+from trimtab.runs.log import run_log_for
+from trimtab.training.resolve import job_to_plan
 from trimtab.training.results import Result
 
 __all__ = ["Result", "plan", "train"]
@@ -40,7 +42,9 @@ def plan(recipe: AnyRecipe, machine: Machine | str | os.PathLike[str] | None = N
     A recipe that does not fit is no error: see `fits` and `suggestions`.
     """
     machine = os.fspath(machine) if isinstance(machine, os.PathLike) else machine
-    return run_plan(_as_recipe(recipe), machine, screen=logging.StreamHandler(sys.stderr))
+    recipe = _as_recipe(recipe)
+    with run_log_for(recipe, logging.StreamHandler(sys.stderr)):
+        return make_plan(job_to_plan(recipe, machine), scale=True).plan
 
 
 def _as_recipe(recipe: AnyRecipe) -> Recipe:

@@ -1,25 +1,27 @@
 """`trimtab chat`: a conversation with a run's result, and another with its base model if asked."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers.utils import logging as transformers_output
 
-from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
-from trimtab.core.records import Message, Tokens
+from trimtab.core.errors import InputError, explain_out_of_memory
+from trimtab.core.records import Message, ModelInput
 from trimtab.core.text import plural
 from trimtab.data.images import picture_bytes, upright_size
 from trimtab.data.messages import parts_of
 from trimtab.data.readers.base import RowError
 from trimtab.doctor.preflight import check_gpus, preflight
 from trimtab.export.generation import reply
-from trimtab.export.trained_model import KeptModel, open_model
+from trimtab.export.trained_model import TrainedModel, open_model
 from trimtab.hardware.detection import detect
 from trimtab.hardware.parsing import at
-from trimtab.recipe.stored import decoding
-from trimtab.runs.saved_run import KeptRun
+from trimtab.recipe.stored import sampling_params
+from trimtab.runs.saved_run import SavedRun
+
+_OOM_REMEDY = "Free the device, or leave out --compare. With CUDA_VISIBLE_DEVICES empty, the model runs on the CPU."
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Speaker:
     """A model, and the conversation as that model has had it."""
 
     name: str
-    kept: KeptModel
+    kept: TrainedModel
     model: Any
     speaking: Callable[[], AbstractContextManager[Any]] = nullcontext
     history: list[Message] = field(default_factory=list)
@@ -43,12 +45,12 @@ class Speaker:
 
     def answer(self, text: str, write: Callable[[str], None], pictures: Sequence[bytes] = ()) -> list[str]:
         """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
-        settings, context = decoding(self.kept.run.settings.sampling), self.kept.architecture.context
+        settings, context = sampling_params(self.kept.run.settings.sampling), self.kept.spec.context
         parts = [{"type": "image", "image": picture} for picture in pictures]
         asked = {"role": "user", "content": parts + parts_of(text) if pictures else text}
         history, prompt = self._fitted(asked, settings.max_new_tokens)
         room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
-        with self.speaking(), _explaining_lack_of_memory():
+        with self.speaking(), explain_out_of_memory(_OOM_REMEDY):
             answer, ending = reply(self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write)
         remarks = []
         if forgotten := (len(self.history) - len(history)) // 2:
@@ -60,9 +62,9 @@ class Speaker:
             self.history = [*history, asked, {"role": "assistant", "content": answer}]
         return remarks
 
-    def _fitted(self, asked: Message, wanted: int) -> tuple[list[Message], Tokens]:
+    def _fitted(self, asked: Message, wanted: int) -> tuple[list[Message], ModelInput]:
         """The latest exchanges that leave room for an answer, and the prompt that they make with `asked`."""
-        codec, context, history = self.kept.codec, self.kept.architecture.context, self.history
+        codec, context, history = self.kept.codec, self.kept.spec.context, self.history
         is_raw = not codec.has_template and isinstance(asked["content"], str)
         while True:
             try:
@@ -80,7 +82,7 @@ class Speaker:
         return history, prompt
 
 
-def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
+def open_chat(run: SavedRun, *, compare: bool) -> list[Speaker]:
     """The base model comes first."""
     transformers_output.disable_progress_bar()
     device = _device_for(run)
@@ -90,7 +92,7 @@ def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
             f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "
             "Restore it, or leave out --compare."
         )
-    with _explaining_lack_of_memory():
+    with explain_out_of_memory(_OOM_REMEDY):
         result = Speaker(f"step {run.step}", kept, kept.load(device))
         if not compare or kept.base is None:
             return [result]
@@ -99,7 +101,7 @@ def open_chat(run: KeptRun, *, compare: bool) -> list[Speaker]:
         return [Speaker("base", kept, kept.load_untuned(kept.base, device)), result]
 
 
-def _device_for(run: KeptRun) -> str:
+def _device_for(run: SavedRun) -> str:
     """The first visible GPU, once it has passed a test. The CPU if there is none, or if the run asked for it."""
     if at(run.tree, "resources", "device") == "cpu":
         return "cpu"
@@ -109,16 +111,3 @@ def _device_for(run: KeptRun) -> str:
         return "cpu"
     preflight(machine, gpus)
     return gpus[0].torch_type
-
-
-@contextmanager
-def _explaining_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise DoesNotFitError(
-            f"Out of memory ({first_line(error)[:120]}). Free the device, or leave out --compare. "
-            "With CUDA_VISIBLE_DEVICES empty, the model runs on the CPU."
-        ) from None

@@ -5,32 +5,31 @@ from dataclasses import replace
 from statistics import fmean
 
 from trimtab.commands.check_rows import stretches
-from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
+from trimtab.core.errors import explain_out_of_memory
 from trimtab.core.progress import Progress
 from trimtab.core.records import Batch, Episode, Metrics
 from trimtab.core.text import plural
 from trimtab.evaluation.held_out_loss import teacher_losses
-from trimtab.planner.plan import Planned
-from trimtab.preprocess.dataset import TaskSets
-from trimtab.recipe.stored import decoding
-from trimtab.rollout.batches import RolloutSource
-from trimtab.training.health import Concerns
-from trimtab.training.loading import planned_and_loaded
-from trimtab.training.planning import Job, plan_to_run
+from trimtab.job.job import RunnableJob
+from trimtab.planner.plan import ExecutionPlan
+from trimtab.preprocess.dataset import PromptDataset
+from trimtab.recipe.stored import sampling_params
+from trimtab.rollout.batches import RolloutBatches
+from trimtab.training.health import HealthMonitor
+from trimtab.training.loop import collect_rollouts
+from trimtab.training.placement import load_models_or_replan
+from trimtab.training.planning import plan_to_run
 from trimtab.training.results import Findings
-from trimtab.training.reward_signal import SignalWatch, watch_for
-from trimtab.training.step_format import SHOWN
-from trimtab.training.trends import Trends
+from trimtab.training.reward_signal import RewardSignal
 
 _GROUPS, _EPISODES = 4, 8
 _SAME_MODEL_NATS = 1e-4
 
 
-def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> Findings:
-    kind = job.recipe.algorithm.kind
-    batch, divergences = _sample(job, tasks, planned, progress)
+def inspect_samples(job: RunnableJob, tasks: PromptDataset, execution: ExecutionPlan, progress: Progress) -> Findings:
+    batch, divergences = _sample(job, tasks, execution, progress)
     episodes = [episode for group in batch.groups for episode in group.episodes]
-    watch = Concerns(Trends(SHOWN[kind]), watch_for(kind))
+    watch = HealthMonitor(job.recipe.algorithm.spec)
     watch.trends.observe({"step": 1, **batch.metrics})
     if watch.signal:
         watch.signal.observe(batch)
@@ -46,7 +45,7 @@ def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progr
     measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
     groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
     findings = Findings(
-        row={"": [(job.codec.display(episodes[0].prompt_ids.tolist()), False)]},
+        row={"": [(job.tokenizer.display(episodes[0].prompt_ids.tolist()), False)]},
         lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
         remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
         groups=[_ranked(group, lowest_first=bool(divergences)) for group in groups],
@@ -54,10 +53,10 @@ def inspect_samples(job: Job, tasks: TaskSets, planned: Planned, progress: Progr
         promise=promise,
         concerns=concerns,
     )
-    return _with_turns(findings, job, episodes, batch.metrics) if job.inputs.acting else findings
+    return _with_turns(findings, job, episodes, batch.metrics) if job.episode_limits else findings
 
 
-def _with_turns(findings: Findings, job: Job, episodes: Sequence[Episode], metrics: Metrics) -> Findings:
+def _with_turns(findings: Findings, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> Findings:
     """The row is the best episode, which shows most of how the environment works."""
     whole = [(episode, episode.sequences) for episode in episodes if episode.sequences]
     _, shown = max(whole, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))
@@ -70,7 +69,9 @@ def _with_turns(findings: Findings, job: Job, episodes: Sequence[Episode], metri
     return replace(
         findings,
         row={
-            f"Sequence {number}" * (len(shown) > 1): [(hide(text), own) for text, own in stretches(sample, job.codec)]
+            f"Sequence {number}" * (len(shown) > 1): [
+                (hide(text), own) for text, own in stretches(sample, job.tokenizer)
+            ]
             for number, sample in enumerate(shown, start=1)
         },
         lengths={
@@ -83,28 +84,29 @@ def _with_turns(findings: Findings, job: Job, episodes: Sequence[Episode], metri
     )
 
 
-def _sample(job: Job, tasks: TaskSets, planned: Planned, progress: Progress) -> tuple[Batch, list[float]]:
+def _sample(
+    job: RunnableJob, tasks: PromptDataset, execution: ExecutionPlan, progress: Progress
+) -> tuple[Batch, list[float]]:
     """A batch as it comes, with no group replaced; and each episode's divergence from the teacher, if there is one."""
     algorithm = job.recipe.algorithm
     groups = max(_GROUPS, _EPISODES // algorithm.group_size)
     few = algorithm.model_copy(update={"rows_per_step": groups, "resample": None})
-    try:
-        with planned_and_loaded(job, planned, plan_to_run) as held:
-            progress.activity(f"Sampling {plural(groups, 'group')}")
-            batch = RolloutSource(held.rollouts, tasks.train, few, decoding(job.recipe.sampling)).next_batch(1)
-            teacher = held.placement.learners.teacher
-            alone = [[episode] for group in batch.groups for episode in group.episodes]
-            losses = teacher_losses(alone, teacher, job.recipe.sampling.temperature) if teacher else []
-            return batch, [loss for loss, _ in losses]
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise DoesNotFitError(f"Out of memory: {first_line(error)}. Lower resources.parallel_episodes.") from None
-    finally:
-        progress.activity(None)
+    batches = RolloutBatches(
+        tasks.train, few, sampling_params(job.recipe.sampling), job.inputs.scorer, job.recipe.run.seed
+    )
+    with (
+        explain_out_of_memory("Lower resources.parallel_episodes."),
+        load_models_or_replan(job, execution, plan_to_run) as models,
+        progress.showing(f"Sampling {plural(groups, 'group')}"),
+    ):
+        batch = collect_rollouts(1, batches, models.rollouts, models.placement)
+        teacher = models.placement.learners.teacher
+        alone = [[episode] for group in batch.groups for episode in group.episodes]
+        losses = teacher_losses(alone, teacher, job.recipe.sampling.temperature) if teacher else []
+        return batch, [loss for loss, _ in losses]
 
 
-def _signal(watch: SignalWatch) -> str | None:
+def _signal(watch: RewardSignal) -> str | None:
     if not watch.with_signal:
         return None
     if watch.across_batch:

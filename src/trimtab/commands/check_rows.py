@@ -8,14 +8,14 @@ import numpy as np
 from trimtab.core.records import Sample
 from trimtab.core.text import plural
 from trimtab.preprocess.examples import Examples
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.training.results import Findings
 
 _MEASURED = 256
 _SIDES = ("Chosen", "Rejected")
 
 
-def inspect_rows(examples: Examples, codec: Codec, *, pairs: bool) -> Findings:
+def inspect_rows(examples: Examples, codec: ChatTokenizer, *, pairs: bool) -> Findings:
     count = min(len(examples), _MEASURED)
     rows = [examples.outline(number * len(examples) // count).samples for number in range(count)]
     learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
@@ -36,12 +36,12 @@ def inspect_rows(examples: Examples, codec: Codec, *, pairs: bool) -> Findings:
     )
 
 
-def sequences(row: Sequence[Sample], codec: Codec, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
+def sequences(row: Sequence[Sample], codec: ChatTokenizer, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
     names = _SIDES if pairs else [f"Sequence {number + 1}" * (len(row) > 1) for number in range(len(row))]
     return {name: stretches(sample, codec) for name, sample in zip(names, row, strict=True)}
 
 
-def stretches(sample: Sample, codec: Codec) -> list[tuple[str, bool]]:
+def stretches(sample: Sample, codec: ChatTokenizer) -> list[tuple[str, bool]]:
     """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
     ids, mask = sample.ids.tolist(), sample.loss_mask
     starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]

@@ -10,21 +10,22 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
-from trimtab.core.records import Score
-from trimtab.job.inputs import checked_inputs, logged
+from trimtab.core.records import EvalResult
+from trimtab.job.inputs import open_inputs
 from trimtab.recipe.credentials import credentials_in, lacks_credentials, with_credentials
 from trimtab.recipe.env import Environment
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import leaves, to_tree
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.saved_run import KeptRun, find_run, holds_run, open_run
+from trimtab.runs.log import run_log_for
+from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
 
 _PATH_KEYS = ("model", "teacher", "path", "template", "use", "map", "cwd")
 _NEVER_EXPANDED = ("chat.", "export.", "run.", "sampling.", "eval.")
 _VARIABLE_OR_SERVER = re.compile(r"\$\{\w+\}|^https?://\S+$")
 
 
-def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: Progress) -> Score:
+def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: Progress) -> EvalResult:
     path, _ = find_run(name)
     names_folder = path.is_dir() and Path(name).is_dir() and path.samefile(name)
     reopen = None
@@ -40,7 +41,7 @@ def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: 
             f"{name}: nothing is held out, so there is nothing to score. Set data.eval in a recipe that is not trained "
             "yet. To score a trained model, give its model/ folder as that recipe's model."
         )
-    with logged(recipe, screen), Interrupts(), checked_inputs(recipe, path if names_folder else None) as inputs:
+    with run_log_for(recipe, screen), Interrupts(), open_inputs(recipe, path if names_folder else None) as inputs:
         try:
             progress.activity("Loading the model")
             from trimtab.commands.eval_run import rescore
@@ -58,7 +59,7 @@ def _is_trained(path: Path) -> bool:
     return folder.has_progress()
 
 
-def _stored_recipe(run: KeptRun, named_recipe: str | None) -> Recipe:
+def _stored_recipe(run: SavedRun, named_recipe: str | None) -> Recipe:
     """`named_recipe` is the file that the user gave, if not the folder. It has the credentials, and gives consent."""
     credentials = {}
     if named_recipe and lacks_credentials(run.tree):
@@ -76,7 +77,7 @@ def _stored_recipe(run: KeptRun, named_recipe: str | None) -> Recipe:
     return recipe
 
 
-def _needing_consent(recipe: Recipe, run: KeptRun) -> Iterator[str]:
+def _needing_consent(recipe: Recipe, run: SavedRun) -> Iterator[str]:
     """What an evaluation would run, call or read because the folder, which may be someone else's, says so."""
     env = recipe.env or Environment()
     functions = [recipe.data.map, env.use, *(each.use for each in recipe.reward), *(each.use for each in env.tools)]
@@ -92,7 +93,7 @@ def _needing_consent(recipe: Recipe, run: KeptRun) -> Iterator[str]:
             yield f"{found[0]} in {key}"
 
 
-def _relocated(node: Any, run: KeptRun, key: str = "") -> Any:
+def _relocated(node: Any, run: SavedRun, key: str = "") -> Any:
     if isinstance(node, Mapping):
         return {name: item if name.endswith("args") else _relocated(item, run, name) for name, item in node.items()}
     if isinstance(node, list):

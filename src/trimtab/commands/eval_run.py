@@ -3,10 +3,15 @@
 import logging
 from functools import partial
 
-from trimtab.core.errors import DoesNotFitError, InputError, first_line, is_out_of_memory
+from trimtab.core.errors import (
+    DoesNotFitError,
+    InputError,
+    UntrustedCodeError,
+    explain_out_of_memory,
+)
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learner
-from trimtab.core.records import Knobs, Score
+from trimtab.core.records import EvalResult, Knobs
 from trimtab.core.text import format_bytes, plural
 from trimtab.doctor.preflight import preflight
 from trimtab.evaluation.comparison import compare
@@ -14,21 +19,22 @@ from trimtab.evaluation.evaluators import RecordedEvaluator
 from trimtab.evaluation.format import conclusion, describe, name_of
 from trimtab.export.trained_model import open_model
 from trimtab.job.inputs import Inputs
+from trimtab.job.job import Job, RunnableJob
 from trimtab.models.safetensors_io import Readers, open_tensors
-from trimtab.planner.plan import Planned, make_plan
-from trimtab.runs.eval_log import ScoreLines
-from trimtab.runs.saved_run import KeptRun
-from trimtab.training.loading import planned_and_loaded
-from trimtab.training.parts import evaluator_for
-from trimtab.training.planning import Job, Settled, prepare
-from trimtab.training.resume import changed_contents, settled_by, stored_knobs
+from trimtab.planner.plan import ExecutionPlan, make_plan
+from trimtab.runs.eval_log import EvalLog
+from trimtab.runs.saved_run import SavedRun
+from trimtab.training.evaluator import build_evaluator
+from trimtab.training.placement import load_models_or_replan
+from trimtab.training.resolve import job_to_run
+from trimtab.training.resume import changed_contents, resume_pins, stored_knobs
 
 log = logging.getLogger(__name__)
 
 _MAKE_ROOM = "Free some memory (see trimtab doctor), or wait for the run to end."
 
 
-def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Progress) -> Score:
+def rescore(inputs: Inputs, run: SavedRun | None, *, trained: bool, progress: Progress) -> EvalResult:
     """With no `run`, or if not `trained`, the starting model is scored."""
     for warning in run.warnings if run else ():
         log.warning("%s", warning)
@@ -38,22 +44,17 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     has_same_rows = _has_same_rows(job, run) if run else False
     before = None
     plan = partial(_planned, stored=stored_knobs(job, run.folder) if run else None)
-    try:
-        planned = plan(job)
-        preflight(job.machine, planned.devices)
-        with planned_and_loaded(job, planned, plan) as held:
-            evaluator = evaluator_for(job, held)
-            assert evaluator
-            evaluator.on_training_rows |= bool(run and has_same_rows and _was_scored_on_training_rows(run))
-            progress.activity(f"Scoring {plural(evaluator.rows, 'row')}")
-            if run and weights is not None:
-                before = _score_before(evaluator, run) if has_same_rows else None
-                _fill(held.placement.learners.policy, weights, run)
-            score = evaluator(step)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise DoesNotFitError(f"Out of memory ({first_line(error)[:160]}). {_MAKE_ROOM}") from None
+    execution = plan(job)
+    preflight(job.machine, execution.devices)
+    with explain_out_of_memory(_MAKE_ROOM), load_models_or_replan(job, execution, plan) as models:
+        evaluator = build_evaluator(job, models)
+        assert evaluator
+        evaluator.on_training_rows |= bool(run and has_same_rows and _was_scored_on_training_rows(run))
+        progress.activity(f"Scoring {plural(evaluator.rows, 'row')}")
+        if run and weights is not None:
+            before = _score_before(evaluator, run) if has_same_rows else None
+            _fill(models.placement.learners.policy, weights, run)
+        score = evaluator(step)
     progress.activity(None)
     for each in (score, *score.others.values()):
         moment = f"at step {step}" if step else "of the starting model"
@@ -66,30 +67,30 @@ def rescore(inputs: Inputs, run: KeptRun | None, *, trained: bool, progress: Pro
     return score
 
 
-def _prepared(inputs: Inputs, run: KeptRun | None) -> Job:
+def _prepared(inputs: Inputs, run: SavedRun | None) -> RunnableJob:
     try:
-        return prepare(inputs, settled_by(run.folder, inputs.recipe) if run else Settled())
-    except InputError as error:
-        if run is None or "trust_remote_code" not in str(error):
+        return job_to_run(inputs, resume_pins(run.folder, inputs.recipe) if run else None)
+    except UntrustedCodeError:
+        if run is None:
             raise
         raise run.untrusted(inputs.recipe.model) from None
 
 
-def _score_before(evaluator: RecordedEvaluator, run: KeptRun) -> Score:
+def _score_before(evaluator: RecordedEvaluator, run: SavedRun) -> EvalResult:
     """The run's own score of its starting model if that has the same record, or else a new one."""
-    if stored := ScoreLines(run.folder, evaluator.record).read().get(0):
+    if stored := EvalLog(run.folder, evaluator.record).read().get(0):
         return stored
     log.info("The run has no score of its start under this reward and these settings, so that is scored first.")
     return evaluator(0)
 
 
-def _was_scored_on_training_rows(run: KeptRun) -> bool:
+def _was_scored_on_training_rows(run: SavedRun) -> bool:
     """This stays true after `data.train` has been edited."""
     rows = run.folder.summary["fingerprints"]
     return bool(run.folder.summary.get("eval_on_training_rows")) or rows.get("data.eval") == rows.get("data.train")
 
 
-def _has_same_rows(job: Job, run: KeptRun) -> bool:
+def _has_same_rows(job: RunnableJob, run: SavedRun) -> bool:
     """Whether the rows are those that the run held out. Trained weights on another model are refused."""
     if "fingerprints" not in run.folder.summary:
         return False
@@ -106,26 +107,26 @@ def _has_same_rows(job: Job, run: KeptRun) -> bool:
     return True
 
 
-def _planned(job: Job, stored: Knobs | None) -> Planned:
+def _planned(job: Job, stored: Knobs | None) -> ExecutionPlan:
     """Nothing is learned here, so the phases that learn need not fit."""
     for knobs in [stored, None] if stored else [None]:
-        planned = make_plan(job.problem, knobs, suggest=False)
-        needed = ("load",) if planned.plan.rough else ("load", "evaluate")
-        phases = [phase for name, phase in planned.plan.phases.items() if name in needed]
-        if all(phase["peak_bytes"] <= planned.plan.capacity_bytes for phase in phases):
-            return planned
-    need, room = map(format_bytes, (max(phase["peak_bytes"] for phase in phases), planned.plan.capacity_bytes))
+        execution = make_plan(job, knobs, suggest=False)
+        needed = ("load",) if execution.plan.rough else ("load", "evaluate")
+        phases = [phase for name, phase in execution.plan.phases.items() if name in needed]
+        if all(phase["peak_bytes"] <= execution.plan.capacity_bytes for phase in phases):
+            return execution
+    need, room = map(format_bytes, (max(phase["peak_bytes"] for phase in phases), execution.plan.capacity_bytes))
     raise DoesNotFitError(f"Scoring needs {need}, and may take {room}. {_MAKE_ROOM}")
 
 
-def _weights(run: KeptRun) -> Readers:
+def _weights(run: SavedRun) -> Readers:
     if run.checkpoint:
         return open_tensors([run.checkpoint])
     parameters = open_model(run).load("cpu").named_parameters()
     return {name: parameter.detach for name, parameter in parameters if parameter.requires_grad}
 
 
-def _fill(learner: Learner, weights: Readers, run: KeptRun) -> None:
+def _fill(learner: Learner, weights: Readers, run: SavedRun) -> None:
     try:
         learner.assign(weights)
     except ValueError as name:

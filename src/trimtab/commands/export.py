@@ -12,7 +12,7 @@ from trimtab.core.interrupts import Interrupts
 from trimtab.core.text import format_bytes
 from trimtab.export import TARGETS, TRAINERS
 from trimtab.export.destination import Destination
-from trimtab.runs.saved_run import KeptRun, open_run
+from trimtab.runs.saved_run import SavedRun, open_run
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def run_export(
     return _export_weights(open_run(name, step), to, dtype, destination)
 
 
-def _export_weights(run: KeptRun, to: str, dtype: str | None, destination: Destination) -> Report:
+def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Destination) -> Report:
     destination.check()
 
     from trimtab.export.card import write_card

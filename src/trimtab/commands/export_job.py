@@ -18,27 +18,32 @@ from trimtab.export import TRAINERS
 from trimtab.export.destination import Destination
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.files import write_readme
-from trimtab.export.trainers.job import Job, Trainer
+from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.layout import Room, lay_out
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.export.trainers.requirements import write_requirements
 from trimtab.export.trainers.review import Review, review_for_all
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import machine_from
-from trimtab.job.device_budget import Target, choose_target
-from trimtab.job.inputs import Surveys, environments_for, logged, scorer_for, secrets_of, surveyed
-from trimtab.job.job import Problem
+from trimtab.job.defaults import fill_defaults, resolve_dtype, total_steps
+from trimtab.job.device_budget import DeviceBudget, device_budget
+from trimtab.job.inputs import environments_for, scan_rows, scorer_for
+from trimtab.job.job import Job
+from trimtab.job.row_stats import row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate, read_json
 from trimtab.planner.plan import make_plan
-from trimtab.planner.workload import total_steps
+from trimtab.preprocess.scan import RowScan
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.changes import inherit
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import secrets_of
 from trimtab.rewards.reward import Reward
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.log import run_log_for
 from trimtab.runs.saved_run import holds_run
-from trimtab.training.resolve import counted_rows, estimated_rows, model_name, partners, settled, settled_dtype
+from trimtab.training.resolve import locate_other_models, model_location
 
 Examples = dict[str, Callable[[], Iterator[dict[str, Any]]]]
 
@@ -49,7 +54,7 @@ def export_job(
     """What to tell the user, and the warnings."""
     recipe, trainer = _recipe(name, overrides), pkgutil.resolve_name(TRAINERS[to])
     destination.check()
-    with logged(recipe, logging.NullHandler()):
+    with run_log_for(recipe, logging.NullHandler()):
         review = Review(trainer.name, recipe)
         job, rows = _prepare(review, trainer, machine, force=destination.force)
         usage = ["pip install -r requirements.txt", "bash launch.sh"]
@@ -79,49 +84,53 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     return recipe
 
 
-def _prepare(review: Review, trainer: Trainer, machine: str | None, *, force: bool) -> tuple[Job, str]:
+def _prepare(review: Review, trainer: ExternalTrainer, machine: str | None, *, force: bool) -> tuple[ExportedJob, str]:
     _refuse_other_kinds(review.recipe, trainer)
     target = _target(review, trainer, machine)
-    surveys = _surveys(review.recipe)
-    name, revision = model_name(review.recipe), review.recipe.revision
+    scans = _surveys(review.recipe)
+    name, revision = model_location(review.recipe.model), review.recipe.revision
     files = locate(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
+    others = locate_other_models(review.recipe.algorithm, {}, to_plan=True).values()
     shape = megatron.Shape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":
         is_for_unknown_gpus = trainer.needs_gpus and not target.device
-        review.set("tuning.dtype", "bfloat16" if is_for_unknown_gpus else settled_dtype(review.recipe, files, target))
+        review.set(
+            "tuning.dtype",
+            "bfloat16" if is_for_unknown_gpus else resolve_dtype(review.recipe.tuning, [files, *others], target),
+        )
     _review(review, trainer, files, shape)
     if not force:
         review.refuse_changes()
-    review.recipe = settled(review.recipe, files, target)
+    review.recipe = fill_defaults(review.recipe, files, target, others)
 
     prompts, examples = None, Examples()
     end_ids: tuple[int, ...] = ()
-    dropped = [survey.index.dropped for survey in surveys]
+    dropped = [survey.index.dropped for survey in scans]
     if review.recipe.algorithm.samples:
-        indexes = {survey.key: survey.index for survey in surveys}
+        indexes = {survey.key: survey.index for survey in scans}
         prompts = Prompts(review, files, indexes, shape.context)
         counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
         dropped.append(prompts.dropped)
     else:
-        from trimtab.job.tokenize import tokenise
+        from trimtab.job.tokenize import tokenize_rows
 
-        tokenised = tokenise(review.recipe, files, surveys)
-        end_ids = tuple(sorted(tokenised.codec.end_ids))
-        examples, counts, longest, dropped = _examples(review.recipe, tokenised.tasks)
+        _, tokenizer, dataset = tokenize_rows(review.recipe, files, scans)
+        end_ids = tuple(sorted(tokenizer.end_ids))
+        examples, counts, longest, dropped = _examples(review.recipe, dataset)
     if not force:
         review.refuse_changes()
-    layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, surveys), shape, longest)
+    layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, scans), shape, longest)
     recipe, base = review.recipe, secrets_of(review.recipe).hide(files.base.name) if files.base else None
     steps, has_own_tokenizer = total_steps(recipe, counts[0]), files.tokenizer_folder == files.folder
-    job = Job(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer, end_ids)
+    job = ExportedJob(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer, end_ids)
     rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(
         map(describe_dropped, filter(None, dropped))
     )
     return job, rows.strip()
 
 
-def _refuse_other_kinds(recipe: Recipe, trainer: Trainer) -> None:
-    kind = recipe.algorithm.kind
+def _refuse_other_kinds(recipe: Recipe, trainer: ExternalTrainer) -> None:
+    kind = recipe.algorithm.spec.kind
     if kind not in trainer.kinds:
         able = [to for to, name in TRAINERS.items() if kind in pkgutil.resolve_name(name).kinds]
         remedy = f"Export it --to {' or '.join(able)}." if able else "Run it with trimtab train."
@@ -130,32 +139,32 @@ def _refuse_other_kinds(recipe: Recipe, trainer: Trainer) -> None:
         raise InputError("env: an export holds one turn and its reward, not tools or environments. Use trimtab train.")
 
 
-def _surveys(recipe: Recipe) -> Surveys:
+def _surveys(recipe: Recipe) -> list[RowScan]:
     environments = environments_for(recipe)
-    surveys = surveyed(recipe, scorer_for(recipe), environments)
+    scans = scan_rows(recipe, scorer_for(recipe), environments)
     if environments.are_used:
         raise InputError("data: tasks that bring their own tools cannot be exported. Use trimtab train.")
-    for survey in surveys:
+    for survey in scans:
         if survey.most_pictures:
             raise InputError(f"{survey.key}: rows with images cannot be exported. Use trimtab train.")
-    return surveys
+    return scans
 
 
-def _target(review: Review, trainer: Trainer, machine: str | None) -> Target:
+def _target(review: Review, trainer: ExternalTrainer, machine: str | None) -> DeviceBudget:
     there = machine_from(machine) if machine else detect()
     if trainer.needs_gpus and review.recipe.resources.device == "cpu":
         review.note("resources.device", "runs only on GPUs, so what this section pins for a CPU is left out")
         review.set("resources", Resources.model_construct())
     # Whether this torch can use a GPU does not matter: the other trainer has its own.
-    target = choose_target(there, review.recipe.resources, is_here=False)
+    target = device_budget(there, review.recipe.resources, is_here=False)
     if trainer.needs_gpus and target.kind != "cuda":
         if machine:
             raise InputError(f"--machine: {trainer.name} needs NVIDIA or AMD GPUs, and {machine} has none.")
-        return choose_target(there, Resources.model_construct(device="cpu"), is_here=False)
+        return device_budget(there, Resources.model_construct(device="cpu"), is_here=False)
     return target
 
 
-def _review(review: Review, trainer: Trainer, files: ModelFiles, shape: megatron.Shape) -> None:
+def _review(review: Review, trainer: ExternalTrainer, files: ModelFiles, shape: megatron.Shape) -> None:
     recipe = review.recipe
     if files.base and not (trainer.takes_adapters and recipe.tuning.method != "full"):
         raise InputError(
@@ -173,7 +182,9 @@ def _review(review: Review, trainer: Trainer, files: ModelFiles, shape: megatron
     )
 
 
-def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, surveys: Surveys) -> Room:
+def _room(
+    review: Review, trainer: ExternalTrainer, target: DeviceBudget, files: ModelFiles, scans: list[RowScan]
+) -> Room:
     """The plan is made only if the recipe leaves something for it to choose."""
     recipe, pinned = review.recipe, review.recipe.resources
     sizes = recipe.export.megatron if trainer.engines.megatron else None
@@ -190,8 +201,10 @@ def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, s
         return room
     if trainer.needs_gpus:  # Their samplers, vLLM and SGLang, can split a model that ours cannot.
         recipe = recipe.model_copy(update={"sampling": recipe.sampling.model_copy(update={"engine": "vllm"})})
-    rows = counted_rows(recipe, files, surveys) if files.has_tokenizer else estimated_rows(recipe, surveys)
-    plan = make_plan(Problem(recipe, files, rows, target, partners(recipe, {}, to_plan=True)), suggest=False).plan
+    rows = row_stats_to_plan(recipe, files, scans)
+    plan = make_plan(
+        Job(recipe, files, rows, target, locate_other_models(recipe.algorithm, {}, to_plan=True)), suggest=False
+    ).plan
     if plan.fits:
         review.note("resources", "is given the sizes planned for trimtab's learner, and may need more memory")
     else:
@@ -203,16 +216,16 @@ def _room(review: Review, trainer: Trainer, target: Target, files: ModelFiles, s
 
 def _examples(recipe: Recipe, sets: object) -> tuple[Examples, tuple[int, int], int, list[Any]]:
     """As token ids, so that the same tokens are learned whatever the chat template can mark."""
-    from trimtab.preprocess.dataset import ExampleSets
+    from trimtab.preprocess.dataset import ExampleDataset
 
-    assert isinstance(sets, ExampleSets)
+    assert isinstance(sets, ExampleDataset)
     held_out = len(sets.held_out or ())
     counts = len(sets.train), min(held_out, recipe.eval.limit or held_out)
 
     def rows(examples: Any, count: int) -> Iterator[dict[str, Any]]:
         for example in (examples[number] for number in range(count)):
             samples = example.samples
-            if recipe.algorithm.kind == "sft":
+            if recipe.algorithm.spec.rows == RowFormat.EXAMPLES:
                 for sample in samples:
                     labels = np.where(sample.loss_mask, sample.ids, -100)
                     yield {"input_ids": sample.ids.tolist(), "labels": labels.tolist()}

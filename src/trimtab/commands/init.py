@@ -9,28 +9,25 @@ from typing import Any
 from trimtab.commands.init_goals import Goal
 from trimtab.commands.recipe_text import recipe_text, seen_from
 from trimtab.core.errors import InputError
-from trimtab.doctor.preflight import check_gpus
-from trimtab.hardware.detection import detect
-from trimtab.hardware.machine_spec import machine_from
-from trimtab.hardware.process import threads_for_run
-from trimtab.job.device_budget import Target, choose_target
-from trimtab.job.inputs import Surveys, scorer_for, surveyed
-from trimtab.job.job import Problem
+from trimtab.job.defaults import fill_defaults
+from trimtab.job.device_budget import DeviceBudget
+from trimtab.job.inputs import scan_rows, scorer_for
+from trimtab.job.job import Job, RowStats
+from trimtab.job.row_stats import BYTES_PER_TOKEN, row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate
 from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
-from trimtab.planner.workload import Rows
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe import yaml_io
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.scalars import anchor, anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.variables import expand
-from trimtab.training.resolve import counted_rows, estimated_rows, settled
+from trimtab.training.resolve import budget_on, model_location
 
 DEMO_ROWS = "demo:train"
 _GROUP_SIZE = 8
 _ANSWERS_READ = 2000
-_BYTES_A_TOKEN = 3
 _MAX_PIXELS, _IMAGE_TOKENS = 896**2, 1032
 """The fewest pixels that every family can keep to, and the most tokens that they then make, with their marks."""
 
@@ -44,24 +41,20 @@ class Offer:
     """Rows that its limit on tokens drops."""
 
 
-def target_for(machine: str | None) -> Target:
-    there = detect() if machine is None else machine_from(machine)
-    if machine is None:
-        check_gpus(there)
-    target = choose_target(there, Resources(), is_here=machine is None)
-    return replace(target, torch_threads=threads_for_run(there.host)) if machine is None else target
+def target_for(machine: str | None) -> DeviceBudget:
+    return budget_on(machine, Resources())
 
 
 def model_files(model: str) -> ModelFiles:
-    return locate(anchor_unless_hub_id(expand(model, "model")), None, to_plan=True)
+    return locate(model_location(model), None, to_plan=True)
 
 
 def check_model(model: str) -> None:
     files = model_files(model)
 
-    from trimtab.models.spec import read_architecture
+    from trimtab.models.spec import read_model_spec
 
-    read_architecture(files, trust_remote_code=False)
+    read_model_spec(files, trust_remote_code=False)
 
 
 class Draft:
@@ -73,21 +66,21 @@ class Draft:
         self._held_out: str | float | None = "demo:eval" if data == DEMO_ROWS else None
         self._pictures = 0
         first = self._parsed(self._tree(PRESETS["quick"].wanted(samples=self._samples)))
-        self._surveys: Surveys = surveyed(first, scorer_for(first))
+        self._surveys: list[RowScan] = scan_rows(first, scorer_for(first))
         self._count, self._pictures = len(self._surveys[0].index), self._surveys[0].most_pictures
         if self._held_out is None and self._count > 1:
             self._held_out = 0.1 if self._count < 3000 else 0.05 if self._count < 30_000 else 0.01
         self.files = model_files(model)
-        self._rows: dict[int | None, Rows] = {}
+        self._rows: dict[int | None, RowStats] = {}
 
-    def offer(self, name: str, target: Target) -> Offer:
-        def pose(size: Size) -> Problem:
+    def offer(self, name: str, target: DeviceBudget) -> Offer:
+        def pose(size: Size) -> Job:
             recipe = self._parsed(self._tree(size))
-            return Problem(settled(recipe, self.files, target), self.files, self._rows_of(recipe), target)
+            return Job(fill_defaults(recipe, self.files, target), self.files, self._rows_of(recipe), target)
 
         wanted = PRESETS[name].wanted(samples=self._samples)
         sized = size_preset(PRESETS[name], replace(wanted, tokens=self._tokens(wanted.tokens)), pose)
-        tree, recipe, rows = self._tree(sized.size), sized.problem.recipe, sized.problem.rows
+        tree, recipe, rows = self._tree(sized.size), sized.job.recipe, sized.job.row_stats
         tree["tuning"]["rank"], tree["optimizer"]["lr"] = recipe.tuning.rank, recipe.optimizer.lr
         too_long = max(0, sum(len(survey.index) for survey in self._surveys) - rows.train - rows.held_out)
         return Offer(name, sized, recipe_text(tree), too_long)
@@ -103,13 +96,13 @@ class Draft:
     def _tokens(self, usual: int) -> int:
         """A preset's length, unless the rows call for another."""
         survey = self._surveys[0]
-        if survey.kind != "rl":
+        if survey.kind != RowFormat.PROMPTS:
             sizes = sorted(map(sum, survey.byte_sizes))
             # Text is split at the limit, but other rows are dropped, so nine in ten should be within it.
             return (
                 usual
                 if survey.has_documents
-                else max(usual, _power_of_two(sizes[len(sizes) * 9 // 10] / _BYTES_A_TOKEN))
+                else max(usual, _power_of_two(sizes[len(sizes) * 9 // 10] / BYTES_PER_TOKEN))
             )
         if self.goal.reward in ("exact", "json"):  # All of the completion is the answer.
             answers = [survey.index[n].roles.get("answer") for n in range(min(self._count, _ANSWERS_READ))]
@@ -119,14 +112,11 @@ class Draft:
             return _power_of_two(1.5 * target)
         return usual
 
-    def _rows_of(self, recipe: Recipe) -> Rows:
+    def _rows_of(self, recipe: Recipe) -> RowStats:
         if (limit := recipe.data.max_tokens) not in self._rows:
-            if self.files.has_tokenizer:
-                self._rows[limit] = counted_rows(recipe, self.files, self._surveys)
-            else:  # The estimate for text depends on the limit that its survey was made with.
-                self._rows[limit] = estimated_rows(
-                    recipe, surveyed(recipe, scorer_for(recipe)) if limit else self._surveys
-                )
+            # Without a tokenizer, the estimate for text depends on the limit that its scan was made with.
+            scans = scan_rows(recipe, scorer_for(recipe)) if limit and not self.files.has_tokenizer else self._surveys
+            self._rows[limit] = row_stats_to_plan(recipe, self.files, scans)
         return self._rows[limit]
 
     def _parsed(self, tree: dict[str, Any]) -> Recipe:

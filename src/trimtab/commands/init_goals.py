@@ -11,7 +11,8 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.data.columns import CHATS, columns_named
-from trimtab.preprocess.scan import Survey
+from trimtab.preprocess.scan import RowScan
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data
 
 _ROWS_READ = 200
@@ -34,14 +35,14 @@ def propose_goal(path: str) -> tuple[Goal | None, str]:
     data = Data.model_validate({"train": {"path": path, "limit": _ROWS_READ}})
     examples = None
     with suppress(InputError):
-        examples = Survey(data.train, data, "data.train", "sft")
+        examples = RowScan(data.train, data, "data.train", RowFormat.EXAMPLES)
     if examples and examples.has_documents:
         return Goal("sft"), "The data is plain text."
     with suppress(InputError):
-        Survey(data.train, data, "data.train", "dpo")
+        RowScan(data.train, data, "data.train", RowFormat.PAIRS)
         return Goal("dpo"), "The rows have a chosen and a rejected answer."
     try:
-        index = Survey(data.train, data, "data.train").index
+        index = RowScan(data.train, data, "data.train").index
     except InputError as error:
         if not examples:
             remedy = r"Set data\.columns\.(\w+)\."  # There is no recipe yet to set it in.

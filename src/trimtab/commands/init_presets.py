@@ -4,12 +4,12 @@ import logging
 from functools import cache, reduce
 from typing import Any
 
-from trimtab.job.inputs import logged
-from trimtab.job.job import Problem
+from trimtab.job.job import Job
 from trimtab.planner.presets import PRESETS, Size, size_preset
 from trimtab.recipe.files import overridden
 from trimtab.recipe.schema import Recipe
-from trimtab.training.resolve import problem_for
+from trimtab.runs.log import run_log_for
+from trimtab.training.resolve import job_to_plan
 
 
 def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> list[str]:
@@ -27,8 +27,8 @@ def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> li
         ]
 
     @cache
-    def pose(size: Size) -> Problem:
-        return problem_for(Recipe(**reduce(overridden, overrides(size), tree)), machine)
+    def pose(size: Size) -> Job:
+        return job_to_plan(Recipe(**reduce(overridden, overrides(size), tree)), machine)
 
-    with logged(recipe, logging.NullHandler()):
+    with run_log_for(recipe, logging.NullHandler()):
         return overrides(size_preset(PRESETS[name], PRESETS[name].wanted(samples=samples), pose).size)

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trimtab.data.index import describe_dropped
-from trimtab.job.inputs import logged, scorer_for, secrets_of, surveyed
+from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.models.files import locate
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe
-from trimtab.training.resolve import model_name
+from trimtab.recipe.stored import secrets_of
+from trimtab.runs.log import run_log_for
+from trimtab.training.resolve import model_location
 
 _ROWS = 8
 
@@ -25,16 +28,16 @@ class Preview:
 
 def run_preview(recipe: Recipe) -> Preview:
     from trimtab.commands.check_rows import sequences
-    from trimtab.job.tokenize import tokenise
-    from trimtab.preprocess.dataset import ExampleSets
+    from trimtab.job.tokenize import tokenize_rows
+    from trimtab.preprocess.dataset import ExampleDataset
 
-    with logged(recipe, logging.NullHandler()):
-        files = locate(model_name(recipe), recipe.revision, to_plan=True, refresh=True)
-        tokenised = tokenise(recipe, files, surveyed(recipe, scorer_for(recipe)))
-        tasks, codec, hide = tokenised.tasks, tokenised.codec, secrets_of(recipe).hide
+    with run_log_for(recipe, logging.NullHandler()):
+        files = locate(model_location(recipe.model), recipe.revision, to_plan=True, refresh=True)
+        _, codec, tasks = tokenize_rows(recipe, files, scan_rows(recipe, scorer_for(recipe)))
+        hide = secrets_of(recipe).hide
         numbers = range(min(_ROWS, len(tasks.train)))
-        if isinstance(tasks, ExampleSets):
-            pairs, longest = recipe.algorithm.kind == "dpo", max(map(sum, tasks.lengths))
+        if isinstance(tasks, ExampleDataset):
+            pairs, longest = recipe.algorithm.spec.rows == RowFormat.PAIRS, max(map(sum, tasks.lengths))
             rows = [sequences(tasks.train.outline(number).samples, codec, pairs=pairs) for number in numbers]
         else:
             first, longest = [tasks.train[number] for number in numbers], max(tasks.prompt_lengths)

@@ -1,23 +1,22 @@
-"""`train`, up to the point where torch is needed."""
+"""`trimtab train`. The cheap checks come first, so that a mistake is reported before torch is imported."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from trimtab.commands.default_folder import default_run_dir, python_values_digest
-from trimtab.core.errors import InputError, TrimtabError, first_line, is_file_error
+from trimtab.core.errors import InputError, explain_file_errors
 from trimtab.core.extras import require
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.hardware.process import allocator_options_restored
-from trimtab.job.inputs import checked_inputs, logged
+from trimtab.job.inputs import open_inputs
 from trimtab.recipe.changes import RETENTION_KEYS, changed_defaults, inherit
 from trimtab.recipe.scalars import anchor
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import locked
+from trimtab.runs.log import run_log_for
 from trimtab.runs.publishing import complete_publishing
 from trimtab.runs.restarting import settle_restart
 from trimtab.runs.rewinding import step_to_resume
@@ -29,8 +28,9 @@ log = logging.getLogger(__name__)
 def run_training(
     recipe: Recipe, *, restart: bool, from_step: int | None = None, screen: logging.Handler, progress: Progress
 ) -> Result:
+    """Lock the run folder, open the recipe's rewards and rows, and hand them to the `Trainer`."""
     if restart and from_step is not None:
-        raise InputError("--restart discards the checkpoint that --from-step needs. Give only one of them.")
+        raise InputError("--restart discards the checkpoint that --from-step needs.", remedy="Give only one of them.")
     for name in recipe.run.trackers:
         require(name, name, "run.trackers")
     run_dir, python_values = recipe.run.dir, None
@@ -38,33 +38,45 @@ def run_training(
         python_values = python_values_digest(recipe)
         run_dir = default_run_dir(recipe, python_values)
     recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
-    with logged(recipe, screen) as run_log, Interrupts() as interrupts, _file_errors_explained():
-        folder = RunFolder(Path(anchor(expand(run_dir, "run.dir"))))
-        algorithm = recipe.algorithm
-        names = [recipe.model, algorithm.teacher, algorithm.critic.model if algorithm.critic else None]
-        folder.refuse_models(Path(expand(name, "model")) for name in names if name)
-        folder.inspect()
+
+    with run_log_for(recipe, screen) as run_log, Interrupts() as interrupts, explain_file_errors(resumable=False):
+        folder = _inspect_folder(run_dir, recipe)
         with locked(folder.path):
-            settle_restart(folder.path)
-            folder.inspect()  # Another process may have written until the lock was ours.
-            if folder.summary:
-                complete_publishing(folder)
-            if folder.summary_problem and "fingerprints" in folder.summary:
-                log.warning("%s", folder.summary_problem)
-            step_to_resume(folder, from_step)  # A step that is not kept is refused before torch is imported.
+            _finish_interrupted_writes(folder)
+            step_to_resume(folder, from_step)  # This refuses a step that has no checkpoint.
             if folder.has_progress() and not restart:
-                recipe = _with_settings_of(folder, recipe)
-            with allocator_options_restored(), checked_inputs(recipe) as inputs:
+                recipe = _with_defaults_of_run(folder, recipe)
+            with allocator_options_restored(), open_inputs(recipe) as inputs:
                 from trimtab.hardware.library_defaults import torch_settings
-                from trimtab.training.trainer import Session
+                from trimtab.training.run_start import RunStart
+                from trimtab.training.trainer import Trainer
 
                 with torch_settings():
-                    session = Session(inputs, folder, restart=restart, from_step=from_step, python_values=python_values)
-                    return session.run(run_log, interrupts, progress)
+                    start = RunStart(folder, run_log, restart=restart, from_step=from_step, python_values=python_values)
+                    return Trainer(inputs, start, interrupts, progress).train()
 
 
-def _with_settings_of(folder: RunFolder, recipe: Recipe) -> Recipe:
-    """The recipe, with the defaults that the run in `folder` began with."""
+def _inspect_folder(run_dir: str, recipe: Recipe) -> RunFolder:
+    """Refuse a folder that holds one of the recipe's models, or files that are not a run's."""
+    folder, algorithm = RunFolder(Path(anchor(expand(run_dir, "run.dir")))), recipe.algorithm
+    models = [recipe.model, algorithm.teacher, algorithm.critic.model if algorithm.critic else None]
+    folder.refuse_models(Path(expand(name, "model")) for name in models if name)
+    folder.inspect()
+    return folder
+
+
+def _finish_interrupted_writes(folder: RunFolder) -> None:
+    """Complete a restart, or the replacement of `model/`, that a kill left half done."""
+    settle_restart(folder.path)
+    folder.inspect()  # Another process may have written until the lock was ours.
+    if folder.summary:
+        complete_publishing(folder)
+    if folder.summary_problem and "fingerprints" in folder.summary:
+        log.warning("%s", folder.summary_problem)
+
+
+def _with_defaults_of_run(folder: RunFolder, recipe: Recipe) -> Recipe:
+    """Return the recipe with the defaults that the run in `folder` began with."""
     inherited = inherit(recipe, folder.stored_recipe(), folder.given_keys())
     kept = changed_defaults(recipe, inherited)
     retention = [override for override in kept if override.partition("=")[0] in RETENTION_KEYS]
@@ -73,16 +85,3 @@ def _with_settings_of(folder: RunFolder, recipe: Recipe) -> Recipe:
     if defaults := [override for override in kept if override not in retention]:
         log.info("Defaults have changed since this run began. It keeps its own: %s.", ", ".join(defaults))
     return inherited
-
-
-@contextmanager
-def _file_errors_explained() -> Iterator[None]:
-    """Report a full disk, or another file error, that comes before the run's loop has started."""
-    try:
-        yield
-    except Exception as error:
-        if not is_file_error(error):
-            raise
-        raise TrimtabError(
-            f"A file could not be read or written: {first_line(error)}. Mend that, and run the same command."
-        ) from error

@@ -1,20 +1,51 @@
-"""Failures that a user can act on. Each message says what is wrong, where, and what to do."""
+"""Errors that a user can act on. Each says what is wrong, where, and what to do."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+SAME_COMMAND = "the same command"
 
 
 class TrimtabError(Exception):
-    """The run cannot go on."""
+    """An error that ends a command. It prints as `key: problem remedy`.
+
+    `key` is the recipe key or the flag at fault, if there is one, and `remedy` tells the user what to do. If the error
+    is `resumable`, it also says how to resume the run afterwards.
+    """
 
     exit_status = 1
+
+    def __init__(
+        self, problem: str = "", *, key: str | None = None, remedy: str | None = None, resumable: bool = False
+    ) -> None:
+        super().__init__(problem)
+        self.problem, self.key, self.remedy, self.resumable = str(problem), key, remedy, resumable
+        self.resume_command = SAME_COMMAND
+
+    def __str__(self) -> str:
+        resume = f"Then run {self.resume_command} to resume." if self.resumable else None
+        advice = " ".join(filter(None, (self.remedy, resume)))
+        separator = "\n" if "\n" in self.problem else " "  # After a traceback or a list, advice gets its own line.
+        text = f"{self.problem}{separator}{advice}" if advice else self.problem
+        return f"{self.key}: {text}" if self.key else text
+
+    def redact(self, hide: Callable[[str], str]) -> None:
+        """Pass every text that the error holds through `hide`."""
+        self.problem = hide(self.problem)
+        self.key, self.remedy = self.key and hide(self.key), self.remedy and hide(self.remedy)
+        self.args = (self.problem,)
 
 
 class InputError(TrimtabError):
     """A recipe, file, model or folder is not usable as given."""
 
     exit_status = 2
+
+
+class UntrustedCodeError(InputError):
+    """A model comes with its own code, and the recipe does not set `trust_remote_code`."""
 
 
 class DoesNotFitError(TrimtabError):
@@ -60,6 +91,34 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return by_type or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
+def is_retryable(error: BaseException) -> bool:
+    """Whether the trainer goes back to the last checkpoint and tries again: after an OOM or the loss of a worker."""
+    return isinstance(error, WorkerLostError) or is_out_of_memory(error)
+
+
+@contextmanager
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
+    """Turn an OOM into a `DoesNotFitError`, for a command that does not retry."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(f"Out of memory ({first_line(error)[:160]}).", remedy=remedy) from None
+
+
+@contextmanager
+def explain_file_errors(*, resumable: bool) -> Iterator[None]:
+    """Turn a full disk, or any other failure to read or write a file, into a `TrimtabError`."""
+    try:
+        yield
+    except Exception as error:
+        if not is_file_error(error):
+            raise
+        problem = f"A file could not be read or written: {first_line(error)}."
+        raise TrimtabError(problem, remedy="Fix that first.", resumable=resumable) from error
 
 
 def is_file_error(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """What a front end is told while a run goes on, beyond the log's lines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -21,6 +22,15 @@ class Progress:
 
     def activity(self, text: str | None) -> None:
         """What is going on now. None when the work is over."""
+
+    @contextmanager
+    def showing(self, text: str) -> Iterator[None]:
+        """Show an activity until the block ends."""
+        self.activity(text)
+        try:
+            yield
+        finally:
+            self.activity(None)
 
     def position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
         """Steps done, and the latest values of what training should improve, which `name` names."""

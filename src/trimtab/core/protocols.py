@@ -12,14 +12,14 @@ from trimtab.core.records import (
     Batch,
     Completion,
     Floats,
+    GenerationRequest,
     Message,
     Prompt,
     Reply,
-    Report,
-    Request,
     Row,
     Sample,
-    Update,
+    StepReport,
+    UpdateResult,
 )
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Learner(Resumable, Protocol):
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
         """Log-probabilities or values, 0 outside the loss mask, under the current or the starting weights."""
 
-    def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
+    def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
         """One optimizer update on one mini-batch."""
 
     def assign(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
@@ -88,7 +88,7 @@ class Learners:
 
 
 class Sampler(Protocol):
-    async def generate(self, request: Request) -> Completion: ...
+    async def generate(self, request: GenerationRequest) -> Completion: ...
 
     def forget(self, episode: tuple[int, ...]) -> None:
         """The episode is over, so its cache is of no more use."""
@@ -101,24 +101,28 @@ class Sampler(Protocol):
 
 
 class Placement(Protocol):
+    """Where the learners and samplers run, and how they share devices: in this process, or on Ray workers."""
+
     @property
     def learners(self) -> Learners: ...
 
     def sampling(self) -> AbstractContextManager[Sampler]:
-        """A sampler that is awake and has the current weights, until the block ends."""
+        """Wake the samplers until the block ends. Learners on the same devices sleep meanwhile."""
+
+    def sync_weights(self) -> None:
+        """Give the samplers the policy's current weights. Call it first in each `sampling` block."""
 
     def overlapping(self) -> AbstractContextManager[bool]:
-        """Whether the learners may work during `sampling`. If so, samplers keep the present weights in the block."""
+        """Yield whether the learners can update during `sampling`, because the samplers have devices of their own.
+
+        If so, the samplers get the current weights now and keep them: `sync_weights` does nothing in the block.
+        """
 
     def close(self) -> None: ...
 
 
-class BatchSource(Resumable, Protocol):
-    def next_batch(self, step: int) -> Batch: ...
-
-
 class Algorithm(Resumable, Protocol):
-    def update(self, batch: Batch, learners: Learners) -> Report: ...
+    def update(self, batch: Batch, learners: Learners) -> StepReport: ...
 
 
 class Env(Protocol):

@@ -15,6 +15,9 @@ Floats = NDArray[np.float32]
 Metrics = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 
+NO_LIMIT = 2**62
+"""Stands for a limit on tokens that is not set, as for a model without a context length."""
+
 ENV_REWARD = "env"
 """The name of what an environment gave, among an episode's rewards."""
 
@@ -50,13 +53,13 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class ModelInput:
     ids: Ids
     images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
-class Decoding:
+class SamplingParams:
     """How tokens are drawn. A temperature of 0 takes the likeliest."""
 
     max_new_tokens: int
@@ -68,9 +71,9 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     prompt: Ids
-    decoding: Decoding
+    decoding: SamplingParams
     noise_key: tuple[int, ...]
     """With a token's position, all that its random draw depends on."""
     images: tuple[Image, ...] = ()
@@ -183,7 +186,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateResult:
     """The outcome of one optimizer update."""
 
     loss: float
@@ -197,7 +200,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Report:
+class StepReport:
     """The outcome of learning from one batch."""
 
     metrics: Metrics
@@ -206,7 +209,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Score:
+class EvalResult:
     """A held-out mean with its 95% confidence interval."""
 
     mean: float | None
@@ -219,7 +222,7 @@ class Score:
     """Of each row, None where it has none. Two scores are compared row by row."""
     weights: Sequence[float] = ()
     """Of each row, where rows do not count alike."""
-    others: Mapping[str, "Score"] = field(default_factory=dict)
+    others: Mapping[str, "EvalResult"] = field(default_factory=dict)
     """What else the same evaluation measured."""
     record: Mapping[str, str] = field(default_factory=dict)
     """Digests of the rows, reward code, settings and model that produced it. Only equal records can be compared."""
@@ -259,7 +262,7 @@ class Knobs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Duties:
+class LearnerConfig:
     """What the algorithm needs of a learner."""
 
     temperature: float = 1.0

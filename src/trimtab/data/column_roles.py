@@ -1,14 +1,12 @@
 """Which column of a row has which role, for RL, SFT and DPO."""
 
 from collections.abc import Collection, Mapping
-from typing import Literal
 
 from trimtab.core.records import Row
 from trimtab.data import columns as c
 from trimtab.data.readers.base import RowError
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES
-
-Kind = Literal["rl", "sft", "dpo"]
 
 _OTHER_PROMPTS = (*c.CHATS, "instruction")
 _USUAL_COLUMNS = {
@@ -25,16 +23,20 @@ _WEAK_PROMPTS = {"query": ("response", *c.REJECTED), "input": ("output", *c.REJE
 """Names that mean the prompt only beside one of these other columns."""
 
 
-def column_hints(kind: Kind, named: Mapping[str, str]) -> Collection[str]:
+def column_hints(kind: RowFormat, named: Mapping[str, str]) -> Collection[str]:
     """Lower-case names of the columns that are looked for, by which a CSV file's header is found."""
-    if kind == "rl":
+    if kind == RowFormat.PROMPTS:
         named = {role: name for role, name in named.items() if role in ("prompt", "messages")}
     usual = (*c.PROMPTS, *_OTHER_PROMPTS)
-    by_kind = {"rl": usual, "sft": (*usual, "text", "response", "output"), "dpo": (*c.CHOSEN, *c.REJECTED)}
+    by_kind = {
+        RowFormat.PROMPTS: usual,
+        RowFormat.EXAMPLES: (*usual, "text", "response", "output"),
+        RowFormat.PAIRS: (*c.CHOSEN, *c.REJECTED),
+    }
     return [name.strip().lower() for name in named.values()] or by_kind[kind]
 
 
-def find_layout(row: Row, kind: Kind, named: Mapping[str, str], ignored: Collection[str]) -> c.Layout:
+def find_layout(row: Row, kind: RowFormat, named: Mapping[str, str], ignored: Collection[str]) -> c.Layout:
     """Return the column of each role. `named` is `data.columns`, and `ignored` columns get no other role.
 
     A layout for RL or DPO may lack a prompt. Whether that is an error depends on the job and on the row's values.
@@ -43,12 +45,18 @@ def find_layout(row: Row, kind: Kind, named: Mapping[str, str], ignored: Collect
         raise RowError("column names must be text.")
     given = {role: c.required_column(row, name, role) for role, name in named.items()}
     visible = {column: None for column in row if column.strip().lower() not in ignored or column in given.values()}
-    layout = {"rl": _rl_layout, "sft": _sft_layout, "dpo": _dpo_layout}[kind](visible, given)
+    layout = {RowFormat.PROMPTS: _rl_layout, RowFormat.EXAMPLES: _sft_layout, RowFormat.PAIRS: _dpo_layout}[kind](
+        visible, given
+    )
 
     # For RL, a column that is named for a reward's parameter may still be the id or the system prompt.
-    taken = {column for role, column in layout.items() if kind != "rl" or role in ("prompt", "messages", "answer")}
+    taken = {
+        column
+        for role, column in layout.items()
+        if kind != RowFormat.PROMPTS or role in ("prompt", "messages", "answer")
+    }
     free = {column: None for column in visible if column not in taken}
-    usual = _USUAL_COLUMNS | (_USUAL_SFT_COLUMNS if kind == "sft" else {})
+    usual = _USUAL_COLUMNS | (_USUAL_SFT_COLUMNS if kind == RowFormat.EXAMPLES else {})
     if layout.get("prompt", "").strip().lower() == "instruction":
         usual |= {"prompt_suffix": ("input",) if "context" in ignored else ("input", "context")}
     found = {role: column for role, names in usual.items() if (column := c.first_column(free, names))}
@@ -107,7 +115,7 @@ def _sft_layout(row: Row, named: c.Layout) -> c.Layout:
     if readings:
         return named | readings[0]
 
-    hint = c.other_algorithm(row, "sft")
+    hint = c.other_algorithm(row, RowFormat.EXAMPLES)
     if prompt or completion:
         role = "completion" if prompt else "prompt"
         raise c.missing_column(row, role, role, hint)
@@ -124,7 +132,7 @@ def _dpo_layout(row: Row, given: c.Layout) -> c.Layout:
         chosen = c.first_column(row, ("response", "output", *c.CHATS))
     if chosen is None or rejected is None:
         role = "rejected" if chosen else "chosen"
-        raise c.missing_column(row, role, role, c.other_algorithm(row, "dpo"))
+        raise c.missing_column(row, role, role, c.other_algorithm(row, RowFormat.PAIRS))
     layout = given | {"chosen": chosen, "rejected": rejected}
     others = {column: None for column in row if column not in layout.values()}
     prompt = given.get("prompt") or _prompt_column(others | {"rejected": None})

@@ -8,6 +8,7 @@ from typing import Any
 from trimtab.core.records import Row
 from trimtab.data.message_formats import is_blank
 from trimtab.data.readers.base import RowError
+from trimtab.recipe.algorithm_specs import RowFormat
 
 PROMPTS = ("prompt", "question", "problem")
 CHATS = ("messages", "conversations")
@@ -80,15 +81,15 @@ def missing_column(row: Row, name: str, role: str, hint: str = "") -> RowError:
     return RowError(f'no "{name}" column (found: {", ".join(row) or "none"}). Set data.columns.{role}.{hint}')
 
 
-def other_algorithm(row: Row, kind: str) -> str:
+def other_algorithm(row: Row, kind: RowFormat) -> str:
     """A sentence to end an error with, if the row suits another kind of job than this one."""
     has_prompt = columns_named(row, (*PROMPTS, "instruction"))
     if columns_named(row, (*CHOSEN, *CHATS, "response")) and columns_named(row, REJECTED):
-        suited, remedy = "dpo", "algorithm.name: dpo"
+        suited, remedy = RowFormat.PAIRS, "algorithm.name: dpo"
     elif columns_named(row, ("text", *CHATS)) or (has_prompt and columns_named(row, COMPLETIONS)):
-        suited, remedy = "sft", "algorithm.name: sft"
+        suited, remedy = RowFormat.EXAMPLES, "algorithm.name: sft"
     else:
-        suited, remedy = "rl" if has_prompt else kind, "algorithm.name: grpo, with a reward"
+        suited, remedy = RowFormat.PROMPTS if has_prompt else kind, "algorithm.name: grpo, with a reward"
     return "" if suited == kind else f" As they are, these rows suit {remedy}."
 
 

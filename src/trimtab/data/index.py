@@ -17,6 +17,7 @@ from trimtab.data.input_hashes import InputHashes
 from trimtab.data.readers.base import RowError, Skipped, Table
 from trimtab.data.rows import RowReader
 from trimtab.data.sources import open_tables
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data, Source
 from trimtab.recipe.user_code import load_function, user_traceback
 from trimtab.recipe.variables import expand
@@ -54,7 +55,7 @@ class Index(Generic[T]):
         """
         self.dropped: Counter[str] = Counter()
         self.inputs = InputHashes()
-        self._reader = reader or RowReader(data, "rl")
+        self._reader = reader or RowReader(data, RowFormat.PROMPTS)
         self._map = load_function(expand(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
         self._tables: list[Table] = []
         self._starts: list[int] = []

@@ -14,13 +14,14 @@ from trimtab.core.records import Message, Prompt, Row, Task
 from trimtab.data import columns as c
 from trimtab.data import unread_columns
 from trimtab.data.cells import Cells, is_chat_column
-from trimtab.data.column_roles import Kind, column_hints, find_layout
+from trimtab.data.column_roles import column_hints, find_layout
 from trimtab.data.images import Album
 from trimtab.data.input_hashes import Turn, hash_turns, only_turn
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag
 from trimtab.data.messages import as_messages, says_something, text_of, text_or_messages, with_pictures
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.readers.base import RowError
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data
 
 _UNREAD_BY_VERSION_1 = (
@@ -29,7 +30,11 @@ _UNREAD_BY_VERSION_1 = (
 )
 _BAD_ANSWER = 'a bad answer ("{}" is false)'
 _ROLES_FOR_REWARDS = ("prompt", "answer", *c.IMAGES)
-_SIMPLE_ROLES = {"rl": {"prompt"}, "sft": {"prompt", "completion"}, "dpo": {"prompt", "chosen", "rejected"}}
+_SIMPLE_ROLES = {
+    RowFormat.PROMPTS: {"prompt"},
+    RowFormat.EXAMPLES: {"prompt", "completion"},
+    RowFormat.PAIRS: {"prompt", "chosen", "rejected"},
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_LAYOUTS = 1000
 _LONGEST_WORD = 30
@@ -41,7 +46,7 @@ class RowReader:
     def __init__(
         self,
         data: Data,
-        kind: Kind,
+        kind: RowFormat,
         *,
         needs_prompt: bool = True,
         is_for_reward: Callable[[str], bool] | None = None,
@@ -53,7 +58,7 @@ class RowReader:
         `default_system` is the system prompt of a row that has none.
         """
         self.column_hints = column_hints(kind, data.columns)
-        self.takes_text_files = kind == "sft"
+        self.takes_text_files = kind == RowFormat.EXAMPLES
         self.unused_columns: dict[str, None] = {}
         """The columns that were taken for metadata, in the order in which they were met."""
         self._data, self._kind, self._needs_prompt, self._is_for_reward = data, kind, needs_prompt, is_for_reward
@@ -61,9 +66,9 @@ class RowReader:
         self._is_strict = data.reader_version > 1
         ignored = {name.strip().lower() for name in data.ignore}
         if not self._is_strict:
-            ignored |= {*_UNREAD_BY_VERSION_1, *(("system", "tools") if kind == "rl" else ())}
+            ignored |= {*_UNREAD_BY_VERSION_1, *(("system", "tools") if kind == RowFormat.PROMPTS else ())}
         self._rules = MessageRules(frozenset(ignored))
-        if self._is_strict and kind != "rl":
+        if self._is_strict and kind != RowFormat.PROMPTS:
             self._rules = replace(self._rules, learned="all" if data.train_on == "all" else "assistant")
         self._layouts: dict[tuple[str, ...], tuple[c.Layout, list[str], bool]] = {}
 
@@ -74,7 +79,13 @@ class RowReader:
         name = str(number if "id" not in cells or is_blank(cells["id"]) else cells["id"])
         if is_simple and (simple := self._simple_row(name, row, cells)):
             return simple
-        read = self._task if self._kind == "rl" else self._sft_row if self._kind == "sft" else self._dpo_row
+        read = (
+            self._task
+            if self._kind == RowFormat.PROMPTS
+            else self._sft_row
+            if self._kind == RowFormat.EXAMPLES
+            else self._dpo_row
+        )
         item = read(name, Cells(row, layout, cells, album, self._rules, self._is_strict))
         if unread and isinstance(item, Document):
             for column in unread:
@@ -105,8 +116,8 @@ class RowReader:
         if not self._needs_prompt:
             kept = ("id", "prompt", "answer", "reward_model", "chat_template_kwargs", *c.IMAGES, *self._data.columns)
             layout = {role: column for role, column in layout.items() if role in kept}
-        elif self._kind == "rl" and "prompt" not in layout:
-            raise c.missing_column(row, "prompt", "prompt", c.other_algorithm(row, "rl"))
+        elif self._kind == RowFormat.PROMPTS and "prompt" not in layout:
+            raise c.missing_column(row, "prompt", "prompt", c.other_algorithm(row, RowFormat.PROMPTS))
         elif "mcp_config" in row and layout.get("system") == "system_prompt":
             del layout["system"]  # The environment of a hud task adds it.
         others = [
@@ -114,11 +125,11 @@ class RowReader:
         ]
         if takes := self._is_for_reward:
             others = [name for name in others if not (takes(name) or takes(name.strip().lower()))]
-        is_for_environment = self._kind == "rl" and (not self._needs_prompt or "mcp_config" in row)
+        is_for_environment = self._kind == RowFormat.PROMPTS and (not self._needs_prompt or "mcp_config" in row)
         if not is_for_environment and len(self.unused_columns) < _MOST_LAYOUTS:
             self.unused_columns |= dict.fromkeys(name for name in others if name != "path")
         unread = [name for name in others if unread_columns.matters(name, self._kind)]
-        if self._kind == "rl" and "mcp_config" in row:
+        if self._kind == RowFormat.PROMPTS and "mcp_config" in row:
             unread = [name for name in unread if name != "system_prompt"]
         if "prompt" in self._data.columns:  # The user has chosen it over any conversation.
             unread = [name for name in unread if not is_chat_column(name)]
@@ -138,9 +149,9 @@ class RowReader:
         prompt = cells["prompt"]
         if not _is_ordinary_text(prompt):
             return None
-        if self._kind == "rl":
+        if self._kind == RowFormat.PROMPTS:
             return Task(name, prompt, row, {role: value for role, value in cells.items() if role != "id"})
-        answers = [cells["completion"]] if self._kind == "sft" else [cells["chosen"], cells["rejected"]]
+        answers = [cells["completion"]] if self._kind == RowFormat.EXAMPLES else [cells["chosen"], cells["rejected"]]
         if not all(map(_is_ordinary_text, answers)) or (len(answers) == 2 and answers[0].strip() == answers[1].strip()):
             return None
         asked = {"role": "user", "content": prompt}
@@ -333,7 +344,9 @@ class RowReader:
 
         first_of_rest = len(messages) - len(after)
         candidates = list(range(first_of_rest, len(messages)))
-        if self._kind == "sft" and not is_empty(cells.get("history")):  # As LLaMA-Factory and ms-swift learn it.
+        if self._kind == RowFormat.EXAMPLES and not is_empty(
+            cells.get("history")
+        ):  # As LLaMA-Factory and ms-swift learn it.
             candidates[:0] = range(min(first_of_rest, len(messages) - len(own) + (own[0]["role"] == "system")))
         # A greeting that opens a conversation answers nothing.
         asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), len(messages))

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trimtab.core.records import Message
-from trimtab.data.column_roles import Kind
 from trimtab.data.columns import CHATS
 from trimtab.data.message_formats import is_empty, read_flag
 from trimtab.data.messages import text_of
 from trimtab.data.readers.base import RowError
+from trimtab.recipe.algorithm_specs import RowFormat
 
 _PROMPT_PARTS = ("input", "context", "passage", "choices", "options", "documents", "instruction")
 _SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
@@ -31,14 +31,14 @@ _FLAG_TO_SKIP = re.compile(
 )
 
 
-def matters(column: str, kind: Kind) -> bool:
+def matters(column: str, kind: RowFormat) -> bool:
     """Whether a column of this name must not be passed over."""
     name = column.strip().lower()
     if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or _value_that_skips(name) is not None:
         return True
-    if kind == "rl":
+    if kind == RowFormat.PROMPTS:
         return name in CHATS
-    return name in (*_WEIGHTS, *_CALLS) or (kind == "sft" and name in _REASONING)
+    return name in (*_WEIGHTS, *_CALLS) or (kind == RowFormat.EXAMPLES and name in _REASONING)
 
 
 def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:

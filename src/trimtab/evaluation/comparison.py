@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trimtab.core.records import Score
+from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.stats import direction, paired_change, summarise
 from trimtab.runs.score_records import differences
@@ -25,13 +25,13 @@ _ROUNDING = 1e-6
 class Comparison:
     """The change from one score to another, with either a verdict or the reason why there is none."""
 
-    change: Score | None
+    change: EvalResult | None
     """Over the rows that were scored both times. None if the two scores measure different things."""
     verdict: Verdict | None = None
     caveat: str | None = None
 
 
-def compare(before: Score, after: Score) -> Comparison:
+def compare(before: EvalResult, after: EvalResult) -> Comparison:
     """Compare two scores of one run, row by row."""
     if changed := differences(before.record, after.record):
         return Comparison(None, caveat=f"the two scores differ in {' and '.join(changed)}")
@@ -51,7 +51,7 @@ def compare(before: Score, after: Score) -> Comparison:
     return Comparison(change, _VERDICTS[direction(change)])
 
 
-def best_step(scores: Mapping[int, Score], among: Iterable[int]) -> int | None:
+def best_step(scores: Mapping[int, EvalResult], among: Iterable[int]) -> int | None:
     """Return the step with the best score, and of equals the earliest. What a score lacks counts at its worst."""
     candidates = {step: scores[step] for step in among if step in scores and scores[step].mean is not None}
     if any(score.unscored or score.count < len(score.values) for score in candidates.values()):
@@ -62,7 +62,7 @@ def best_step(scores: Mapping[int, Score], among: Iterable[int]) -> int | None:
     return min(costs)[1] if costs else None
 
 
-def _could_be_overturned(before: Score, after: Score, change: Score) -> bool:
+def _could_be_overturned(before: EvalResult, after: EvalResult, change: EvalResult) -> bool:
     """Whether the verdict changes when the gaps are filled in most against it, or most in its favour."""
     if after.is_loss:  # A loss that is missing was not finite, so nothing bounds it.
         return True
@@ -73,7 +73,7 @@ def _could_be_overturned(before: Score, after: Score, change: Score) -> bool:
     return not direction(least) == direction(change) == direction(most)
 
 
-def _scored_rows(scores: Iterable[Score]) -> set[int]:
+def _scored_rows(scores: Iterable[EvalResult]) -> set[int]:
     """The rows that should have a value. The others are rows to which the reward never applied."""
     rows: set[int] = set()
     for score in scores:
@@ -82,25 +82,25 @@ def _scored_rows(scores: Iterable[Score]) -> set[int]:
     return rows
 
 
-def _has_gaps(score: Score, rows: set[int]) -> bool:
+def _has_gaps(score: EvalResult, rows: set[int]) -> bool:
     return any(score.unscored_shares) or score.count < len(rows)
 
 
-def _gaps(before: Score, after: Score, rows: set[int]) -> str:
+def _gaps(before: EvalResult, after: EvalResult, rows: set[int]) -> str:
     if before.unscored or after.unscored:
         return f"the evaluations left {before.unscored:,} and {after.unscored:,} completions unscored"
     lacking = sum(before.values[row] is None or after.values[row] is None for row in rows)
     return f"only one of the two evaluations has a value for {plural(lacking, 'row')}"
 
 
-def _range(scores: Iterable[Score]) -> tuple[float, float]:
+def _range(scores: Iterable[EvalResult]) -> tuple[float, float]:
     """The range of the values seen, widened to hold 0. Values from 0 to 1 are taken for shares, which can reach 1."""
     seen = [value for score in scores for value in (*score.values, *score.extremes) if value is not None]
     low, high = min(0.0, *seen), max(0.0, *seen)
     return low, max(high, 1.0) if low == 0 else high
 
 
-def _filled(score: Score, rows: set[int], fill: float) -> Score:
+def _filled(score: EvalResult, rows: set[int], fill: float) -> EvalResult:
     """The score as it would be if everything that it lacks in `rows` had the value `fill`."""
     shares: Sequence[float] = score.unscored_shares or [0.0] * len(score.values)
     values = [

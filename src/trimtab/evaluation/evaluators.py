@@ -10,8 +10,8 @@ import torch
 
 from trimtab.algorithms.losses import preference_loss
 from trimtab.core.errors import InputError, did_you_mean
-from trimtab.core.protocols import Learner, Teacher
-from trimtab.core.records import Decoding, Episode, Score
+from trimtab.core.protocols import Learner, Placement, Teacher
+from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
 from trimtab.evaluation.held_out_loss import likelihood_losses, preference_margins, teacher_losses
 from trimtab.evaluation.stats import pass_at, summarise, units_of
@@ -20,7 +20,7 @@ from trimtab.recipe import schema
 from trimtab.rewards.worst import ScoreRanges
 from trimtab.rollout.batches import measure
 from trimtab.rollout.limits import EPISODES_AT_A_TIME
-from trimtab.rollout.runner import Rollouts
+from trimtab.rollout.runner import RolloutRunner
 
 _PASS_MARK = 1 - 1e-9  # Weights such as 0.7, 0.2 and 0.1 add up to a little less than 1.
 
@@ -28,7 +28,7 @@ _PASS_MARK = 1 - 1e-9  # Weights such as 0.7, 0.2 and 0.1 add up to a little les
 class Evaluator(Protocol):
     rows: int
 
-    def __call__(self, step: int) -> Score:
+    def __call__(self, step: int) -> EvalResult:
         """Of the weights as they are now, which are those of `step`."""
 
 
@@ -45,14 +45,14 @@ class RecordedEvaluator:
         self.record = record
         self.on_training_rows = on_training_rows
 
-    def __call__(self, step: int) -> Score:
+    def __call__(self, step: int) -> EvalResult:
         score = self._evaluator(step)
         if self._units:
             others = {name: self._with_units(other) for name, other in score.others.items()}
             score = replace(self._with_units(score), others=others)
         return replace(score, record=self.record, on_training_rows=self.on_training_rows)
 
-    def _with_units(self, score: Score) -> Score:
+    def _with_units(self, score: EvalResult) -> EvalResult:
         interval = summarise(score.values, score.weights, is_loss=score.is_loss, units=self._units).interval
         return replace(score, interval=interval, units=self._units)
 
@@ -62,14 +62,16 @@ class RolloutEvaluator:
 
     def __init__(
         self,
-        rollouts: Rollouts,
+        rollouts: RolloutRunner,
+        placement: Placement,
         tasks: Tasks,
         settings: schema.Eval,
-        decoding: Decoding,
+        decoding: SamplingParams,
         teacher: Teacher | None = None,
     ) -> None:
         """With a `teacher`, the score is the divergence from it."""
         self._rollouts, self._tasks, self._decoding, self._teacher = rollouts, tasks, decoding, teacher
+        self._placement = placement
         self._samples = samples = settings.samples
         self._metric = f"pass@{settings.pass_k}" if settings.pass_k else settings.metric or "reward"
         # By name, with the k of those that are pass@k.
@@ -77,7 +79,7 @@ class RolloutEvaluator:
         self._measured |= {f"pass@{samples}": samples} if samples > 1 else {}
         self.rows = min(len(tasks), settings.limit or len(tasks))
 
-    def __call__(self, step: int) -> Score:
+    def __call__(self, step: int) -> EvalResult:
         if self._teacher:
             parts = (teacher_losses(part, self._teacher, self._decoding.temperature) for part in self._played(step))
             return _mean_loss([loss for part in parts for loss in part])
@@ -132,7 +134,10 @@ class RolloutEvaluator:
         second = max(1, stride // 8) if step == 0 else stride
         for first, end in pairwise([0, *range(second, self.rows, stride), self.rows]):
             tasks = {number: self._tasks[number] for number in range(first, end)}
-            yield self._rollouts.play(tasks, self._samples, self._decoding, stream=0, steps_done=step)[0]
+            with self._placement.sampling() as sampler:
+                self._placement.sync_weights()
+                sampled = self._rollouts.sample(sampler, tasks, self._samples, self._decoding, stream=0)
+            yield self._rollouts.score(sampled, steps_done=step)[0]
 
 
 class RowEvaluator:
@@ -141,7 +146,7 @@ class RowEvaluator:
         self._examples, self._learner, self._beta = examples, learner, beta
         self.rows = min(len(examples), settings.limit or len(examples))
 
-    def __call__(self, step: int) -> Score:
+    def __call__(self, step: int) -> EvalResult:
         ends = pairwise([*range(0, self.rows, EPISODES_AT_A_TIME), self.rows])
         parts = ([self._examples[number] for number in range(first, end)] for first, end in ends)
         if self._beta is None:
@@ -153,7 +158,7 @@ class RowEvaluator:
         return replace(summarise(losses, metric="loss", is_loss=True), others={"accuracy": accuracy})
 
 
-def _mean_loss(losses: Sequence[tuple[float, float]]) -> Score:
+def _mean_loss(losses: Sequence[tuple[float, float]]) -> EvalResult:
     return summarise([loss for loss, _ in losses], [tokens for _, tokens in losses], metric="loss", is_loss=True)
 
 

@@ -1,27 +1,27 @@
 """Held-out scores in words."""
 
-from trimtab.core.records import Score
+from trimtab.core.records import EvalResult
 from trimtab.core.text import format_number, plural
 from trimtab.evaluation.comparison import Comparison
 from trimtab.evaluation.stats import direction
 
 
-def name_of(score: Score, metric: str | None = None) -> str:
+def name_of(score: EvalResult, metric: str | None = None) -> str:
     """The score's name, or that of another `metric` of its evaluation, with the rows that it is of."""
     metric = metric or score.metric
     return f"Score on training rows: {metric}" if score.on_training_rows else f"Held-out {metric}"
 
 
-def describe(score: Score, spec: str = ".3f") -> str:
+def describe(score: EvalResult, spec: str = ".3f") -> str:
     facts = [*_interval(score, spec), plural(score.count, "row"), *_unscored(score)]
     return f"{format_number(score.mean, spec)} ({', '.join(facts)})"
 
 
-def describe_with_others(score: Score) -> str:
+def describe_with_others(score: EvalResult) -> str:
     return describe(score) + _others(score)
 
 
-def describe_briefly(step: int, score: Score) -> str:
+def describe_briefly(step: int, score: EvalResult) -> str:
     facts = ", ".join([*_interval(score), *_unscored(score)])
     return f"{name_of(score)} at step {step}: {format_number(score.mean)}{facts and f' ({facts})'}{_others(score)}"
 
@@ -33,7 +33,7 @@ def conclusion(comparison: Comparison) -> str:
     return f"There is no verdict: {comparison.caveat}."
 
 
-def verdict(change: Score) -> str:
+def verdict(change: EvalResult) -> str:
     """Put a paired change in words. Only `conclusion` knows whether it may be judged."""
     subject = f"The held-out {change.metric}"
     if change.mean is None:
@@ -51,13 +51,13 @@ def verdict(change: Score) -> str:
     }[direction(change)]
 
 
-def _interval(score: Score, spec: str = ".3f") -> list[str]:
+def _interval(score: EvalResult, spec: str = ".3f") -> list[str]:
     return [f"95% interval {score.interval[0]:{spec}} to {score.interval[1]:{spec}}"] if score.interval else []
 
 
-def _unscored(score: Score) -> list[str]:
+def _unscored(score: EvalResult) -> list[str]:
     return [f"{plural(score.unscored, 'completion')} unscored"] if score.unscored else []
 
 
-def _others(score: Score) -> str:
+def _others(score: EvalResult) -> str:
     return "".join(f", {name} {format_number(other.mean)}" for name, other in score.others.items())

@@ -3,23 +3,23 @@
 import logging
 
 from trimtab.core.progress import Progress
-from trimtab.core.records import Score
+from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.comparison import compare
 from trimtab.evaluation.evaluators import RecordedEvaluator
 from trimtab.evaluation.format import describe_briefly
-from trimtab.runs.eval_log import ScoreLines
+from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.score_records import differences
 
 log = logging.getLogger(__name__)
 
 
-class Scores:
+class EvalHistory:
     """The scores that have the evaluator's record, by step."""
 
-    def __init__(self, evaluator: RecordedEvaluator, every: int | None, lines: ScoreLines, progress: Progress) -> None:
+    def __init__(self, evaluator: RecordedEvaluator, every: int | None, lines: EvalLog, progress: Progress) -> None:
         self._evaluator, self._every, self._lines, self._progress = evaluator, every, lines, progress
-        self.by_step: dict[int, Score] = {}
+        self.by_step: dict[int, EvalResult] = {}
 
     @property
     def digest(self) -> str:
@@ -43,7 +43,7 @@ class Scores:
     def is_due(self, step: int) -> bool:
         return self._every is not None and step % self._every == 0
 
-    def measure(self, step: int) -> Score:
+    def measure(self, step: int) -> EvalResult:
         """The weights must be those of `step`."""
         rows = self._evaluator.rows
         self._progress.activity(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from trimtab.core.records import Score
+from trimtab.core.records import EvalResult
 
 _Z = 1.959964
 _T_OF_FEW = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.364624, 2.306004)
@@ -18,7 +18,7 @@ def summarise(
     metric: str = "reward",
     is_loss: bool = False,
     units: Sequence[int] = (),
-) -> Score:
+) -> EvalResult:
     """Wilson's interval for right-or-wrong scores, which stays honest near 0 and 1; otherwise Student's."""
     values = [value if value is not None and math.isfinite(value) else None for value in values]
     rows = [row for row, value in enumerate(values) if value is not None]
@@ -31,10 +31,10 @@ def summarise(
         elif interval := _student(mean, pulls):
             least, most = _range_of([values[row] or 0.0 for row in rows], is_loss)
             interval = max(least, interval[0]), min(most, interval[1])
-    return Score(mean, interval, len(rows), metric, is_loss, values, weights, units=units)
+    return EvalResult(mean, interval, len(rows), metric, is_loss, values, weights, units=units)
 
 
-def paired_change(before: Score, after: Score) -> Score:
+def paired_change(before: EvalResult, after: EvalResult) -> EvalResult:
     """`after` less `before`, over the rows that have a value in both. How hard each row is cancels out."""
     pairs = enumerate(zip(before.values, after.values, strict=True))
     changes = {row: new - old for row, (old, new) in pairs if old is not None and new is not None}
@@ -47,10 +47,10 @@ def paired_change(before: Score, after: Score) -> Score:
         else:
             pulls = [a - b for a, b in zip(new_pulls, old_pulls, strict=True)]
             interval = _student(change, [math.fsum(unit) for unit in _by_unit(pulls, rows, after.units)])
-    return Score(change, interval, len(rows), after.metric, after.is_loss)
+    return EvalResult(change, interval, len(rows), after.metric, after.is_loss)
 
 
-def direction(change: Score) -> int:
+def direction(change: EvalResult) -> int:
     """1 if it is for the better, −1 if for the worse, and 0 if it may be chance."""
     if change.interval is None or change.interval[0] <= 0 <= change.interval[1]:
         return 0
@@ -63,7 +63,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def units_of(inputs: Sequence[int]) -> list[int]:
-    """Return `Score.units` for rows with these hashes of their inputs. It is empty if they all differ."""
+    """Return `EvalResult.units` for rows with these hashes of their inputs. It is empty if they all differ."""
     firsts: dict[int, int] = {}
     units = [firsts.setdefault(each, row) for row, each in enumerate(inputs)]
     return units if len(firsts) < len(units) else []

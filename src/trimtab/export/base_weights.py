@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
 
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import Readers, open_tensors
-from trimtab.models.spec import Architecture
+from trimtab.models.spec import ModelSpec
 
 
 @dataclass
@@ -53,9 +53,9 @@ class Group:
 
 
 class BaseWeights:
-    def __init__(self, files: ModelFiles, architecture: Architecture) -> None:
+    def __init__(self, files: ModelFiles, spec: ModelSpec) -> None:
         files.fetch_weights()
-        self.model = model = architecture.skeleton()
+        self.model = model = spec.skeleton()
         state, transforms = model.state_dict(), get_model_conversion_mapping(model)
         renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]

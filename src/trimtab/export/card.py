@@ -6,12 +6,12 @@ from pathlib import Path, PureWindowsPath
 from trimtab.core.text import excerpt
 from trimtab.export import Written
 from trimtab.export.loading_advice import attention_argument, base_lacks_end_tokens, resized_vocabulary
-from trimtab.export.trained_model import KeptModel
+from trimtab.export.trained_model import TrainedModel
 from trimtab.runs.files import to_json, write_text
 from trimtab.runs.stages import STAGES_FILE, Stage, as_json, earlier_stages, stage_of
 
 
-def base_name(kept: KeptModel) -> str:
+def base_name(kept: TrainedModel) -> str:
     """A hub id or a path, with any `${VARIABLE}` as the recipe wrote it."""
     written = kept.run.settings.model
     if kept.base is None or ("${" in written and kept.start is kept.base):
@@ -19,16 +19,16 @@ def base_name(kept: KeptModel) -> str:
     return kept.run.secrets.hide(kept.base.name)
 
 
-def loading_lines(kept: KeptModel, loader: str, *, is_adapter: bool = False) -> tuple[str, ...]:
+def loading_lines(kept: TrainedModel, loader: str, *, is_adapter: bool = False) -> tuple[str, ...]:
     """`loader` is the class for a model of text. The one for images loads an adapter's folder too."""
-    if kept.architecture.takes_images:
+    if kept.spec.takes_images:
         loader = "transformers.AutoModelForImageTextToText"
     reader = "processor = transformers.AutoProcessor" if kept.codec.vision else "tokenizer = transformers.AutoTokenizer"
     if not is_adapter:
         return f'model = {loader}.from_pretrained(".")', f'{reader}.from_pretrained(".")'
-    attention = attention_argument(kept.architecture)
+    attention = attention_argument(kept.spec)
     lines = [f'model = {loader}.from_pretrained("."{attention})']
-    if size := resized_vocabulary(kept.frozen, kept.architecture):
+    if size := resized_vocabulary(kept.frozen, kept.spec):
         loader = loader.replace("peft.AutoPeftModel", "transformers.AutoModel")
         lines = [
             'config = peft.PeftConfig.from_pretrained(".")',
@@ -36,12 +36,12 @@ def loading_lines(kept: KeptModel, loader: str, *, is_adapter: bool = False) -> 
             f"model.resize_token_embeddings({size})",
             'model = peft.PeftModel.from_pretrained(model, ".")',
         ]
-    if base_lacks_end_tokens(kept.frozen, kept.architecture, kept.codec):
+    if base_lacks_end_tokens(kept.frozen, kept.spec, kept.codec):
         lines.append('model.generation_config = transformers.GenerationConfig.from_pretrained(".")')
     return *lines, f'{reader}.from_pretrained(".")'
 
 
-def write_card(kept: KeptModel, written: Written, folder: Path) -> None:
+def write_card(kept: TrainedModel, written: Written, folder: Path) -> None:
     """Write the model card, and the stages of training for the card of any run that starts from this export."""
     run = kept.run
     stages = [*earlier_stages(run.folder, kept.start.folder if kept.start else None), stage_of(run.folder, run.step)]
@@ -49,7 +49,7 @@ def write_card(kept: KeptModel, written: Written, folder: Path) -> None:
     write_text(folder / STAGES_FILE, to_json(run.secrets.hide(as_json(stages)), indent=2))
 
 
-def _model_card(kept: KeptModel, written: Written, stages: list[Stage]) -> str:
+def _model_card(kept: TrainedModel, written: Written, stages: list[Stage]) -> str:
     run, name, own, is_first = kept.run, base_name(kept), stages[-1], len(stages) == 1
     commit = kept.base and kept.base.commit
     on_hub = bool(commit) and not Path(name).is_absolute() and "${" not in name

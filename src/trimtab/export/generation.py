@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from trimtab.core.records import Decoding, FinishReason, Tokens
+from trimtab.core.records import FinishReason, ModelInput, SamplingParams
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, torch_settings
 from trimtab.models.stock_inputs import stock_inputs
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
-def generation_settings(decoding: Decoding, codec: Codec) -> dict[str, Any]:
+def generation_settings(decoding: SamplingParams, codec: ChatTokenizer) -> dict[str, Any]:
     """Drawing and stopping as in training, by transformers' names. Its own default `top_k` is 50."""
     settings = {
         "do_sample": True,
@@ -24,7 +24,7 @@ def generation_settings(decoding: Decoding, codec: Codec) -> dict[str, Any]:
     return settings | ({"min_p": decoding.min_p} if decoding.min_p else {}) | token_settings(codec)
 
 
-def token_settings(codec: Codec) -> dict[str, Any]:
+def token_settings(codec: ChatTokenizer) -> dict[str, Any]:
     """The tokens that start, end and pad an answer, by transformers' names."""
     ends = sorted(codec.end_ids, key=lambda token: (token != codec.tokenizer.eos_token_id, token))
     settings = {
@@ -36,7 +36,7 @@ def token_settings(codec: Codec) -> dict[str, Any]:
 
 
 def reply(
-    model: Any, codec: Codec, prompt: Tokens, decoding: Decoding, write: Callable[[str], None]
+    model: Any, codec: ChatTokenizer, prompt: ModelInput, decoding: SamplingParams, write: Callable[[str], None]
 ) -> tuple[str, FinishReason]:
     """`write` gets the text piece by piece."""
     # generate fills every setting that it is not given from the model's own.

@@ -10,12 +10,12 @@ from trimtab.export.card import loading_lines
 from trimtab.export.merge import Merge, narrowest_dtype
 from trimtab.export.rounding import Rounding
 from trimtab.export.text_files import copy_present, without_origin, write_json, write_text_files
-from trimtab.export.trained_model import KeptModel
+from trimtab.export.trained_model import TrainedModel
 from trimtab.models.files import read_json
 from trimtab.models.shards import write_shards
 
 
-def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
+def write_hf(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:
     dtype = dtype or narrowest_dtype(kept)
     write_text_files(kept, folder)
     facts, warnings = write_merged(kept, folder, dtype, Rounding(dtype), "--dtype float32 keeps all of it.")
@@ -31,18 +31,18 @@ def write_hf(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
 
 
 def write_merged(
-    kept: KeptModel, folder: Path, dtype: str, rounding: Rounding, remedy: str
+    kept: TrainedModel, folder: Path, dtype: str, rounding: Rounding, remedy: str
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The weights and their configuration. Gives facts and warnings. `remedy` is for when rounding loses much."""
     merge = Merge(kept, dtype, [rounding])
-    write_shards(merge.tensors(), folder, kept.architecture.parameters * getattr(torch, dtype).itemsize)
+    write_shards(merge.tensors(), folder, kept.spec.parameters * getattr(torch, dtype).itemsize)
     # The base's own file, since transformers would rewrite it with keys that other programs do not know.
     config = without_origin(read_json(kept.frozen.folder / "config.json"), kept)
     _set_dtype(config, dtype)
     config["dtype"] = dtype
     if kept.adapter:
-        config.get("text_config", config)["vocab_size"] = kept.architecture.text.vocab_size
-    if attention := kept.architecture.stock_attention:
+        config.get("text_config", config)["vocab_size"] = kept.spec.text.vocab_size
+    if attention := kept.spec.stock_attention:
         config["attn_implementation"] = attention
     if merge.unties:
         for part in (config, config.get("text_config", {})):

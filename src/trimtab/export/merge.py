@@ -9,12 +9,13 @@ from torch import Tensor
 from trimtab.core.errors import InputError
 from trimtab.export.base_weights import BaseWeights, Group
 from trimtab.export.rounding import MOST_LOST, Rounding
-from trimtab.export.trained_model import KeptModel
+from trimtab.export.trained_model import TrainedModel
 from trimtab.export.update import Update
-from trimtab.job.defaults import overflows_float16, stored_quantization
+from trimtab.job.defaults import overflows_float16
+from trimtab.models.files import stored_quantization
 
 
-def narrowest_dtype(kept: KeptModel) -> str:
+def narrowest_dtype(kept: TrainedModel) -> str:
     """The narrowest dtype that keeps 90% of the update. It is never less precise than the one of training."""
     trained = kept.run.settings.tuning.dtype
     if trained == "float32" or kept.frozen.folder == kept.run.saved:
@@ -35,14 +36,14 @@ def narrowest_dtype(kept: KeptModel) -> str:
 class Merge:
     """Gives the merged tensors in `dtype`, and adds each trained one to the `roundings`."""
 
-    def __init__(self, kept: KeptModel, dtype: str, roundings: Sequence[Rounding]) -> None:
+    def __init__(self, kept: TrainedModel, dtype: str, roundings: Sequence[Rounding]) -> None:
         if stored_quantization(kept.frozen):
             raise InputError(
                 f"{kept.frozen.name} is stored quantised, so nothing can be merged into it. Use --to adapter."
             )
         self._dtype_name, self._dtype, self._trained_dtype = dtype, getattr(torch, dtype), kept.dtype
         self._roundings = roundings
-        self._update, self._base = Update(kept), BaseWeights(kept.frozen, kept.architecture)
+        self._update, self._base = Update(kept), BaseWeights(kept.frozen, kept.spec)
         self._in_float32 = set(getattr(self._base.model, "_keep_in_fp32_modules_strict", None) or ())
 
         sharing = defaultdict(list)

@@ -4,10 +4,10 @@ from functools import partial
 
 from trimtab.export.go_template import derive_joints
 from trimtab.recipe.schema import Sampling
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
-def modelfile(source: str, template: str | None, codec: Codec, sampling: Sampling) -> tuple[str, list[str]]:
+def modelfile(source: str, template: str | None, codec: ChatTokenizer, sampling: Sampling) -> tuple[str, list[str]]:
     """Its text, and warnings. `template` is the Jinja one, with the recipe's `chat` settings as its defaults."""
     lines = [f"FROM {source}"]
     warnings: list[str] = []

@@ -11,7 +11,7 @@ from trimtab.export.merge import narrowest_dtype
 from trimtab.export.modelfile import modelfile
 from trimtab.export.rounding import Rounding
 from trimtab.export.text_files import write_json, write_text_files
-from trimtab.export.trained_model import KeptModel
+from trimtab.export.trained_model import TrainedModel
 from trimtab.models.files import read_json
 
 _IMPORTED = {
@@ -24,9 +24,9 @@ _IMPORTED = {
 """What Ollama imports from safetensors, with the kinds of rotary scaling that it then gets right."""
 
 
-def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
-    kind = kept.architecture.config.model_type
-    if kept.architecture.takes_images and kind not in _IMPORTED:
+def write_ollama(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:
+    kind = kept.spec.config.model_type
+    if kept.spec.takes_images and kind not in _IMPORTED:
         raise InputError(
             f"--to ollama: trimtab cannot give Ollama the vision tower of a {kind} model, and without it the model "
             "would be blind. Use --to hf."
@@ -35,7 +35,7 @@ def write_ollama(kept: KeptModel, folder: Path, dtype: str | None) -> Written:
     weights.mkdir()
     write_text_files(kept, weights)
     _settle_first_token(kept, weights)
-    rope = _rope_keys(kept.architecture.text)
+    rope = _rope_keys(kept.spec.text)
     scaling = rope.get("rope_scaling", {}).get("rope_type", "default")
     imports = scaling in _IMPORTED.get(kind, ()) and _has_readable_vocabulary(weights)
     converter = None if imports else gguf.find_converter(kind)
@@ -92,7 +92,7 @@ def _has_readable_vocabulary(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() and "ByteLevel" in str(read_json(folder / "tokenizer.json")["decoder"])
 
 
-def _settle_first_token(kept: KeptModel, folder: Path) -> None:
+def _settle_first_token(kept: TrainedModel, folder: Path) -> None:
     """Ollama adds a start token if this file says so. A chat template brings its own, and raw text needs one."""
     tokenizer = kept.codec.tokenizer
     adds = not kept.codec.has_template and tokenizer.encode("a")[0] == tokenizer.bos_token_id

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.export.generation import generation_settings
-from trimtab.export.trained_model import KeptModel
+from trimtab.export.trained_model import TrainedModel
 from trimtab.models.files import read_json
-from trimtab.recipe.stored import decoding
+from trimtab.recipe.stored import sampling_params
 
 
-def write_text_files(kept: KeptModel, folder: Path) -> None:
+def write_text_files(kept: TrainedModel, folder: Path) -> None:
     kept.codec.save(folder)
     if (others := folder / "additional_chat_templates").is_dir():  # Training used none of them.
         shutil.rmtree(others)
@@ -21,11 +21,11 @@ def write_text_files(kept: KeptModel, folder: Path) -> None:
     source = (kept.start or kept.frozen).root.folder
     if (source / "tokenizer.model").is_file():
         copy_present(source, folder, "tokenizer.model", "added_tokens.json")
-    settings = generation_settings(decoding(kept.run.settings.sampling), kept.codec)
+    settings = generation_settings(sampling_params(kept.run.settings.sampling), kept.codec)
     write_json(folder / "generation_config.json", settings)
 
 
-def without_origin(config: dict[str, Any], kept: KeptModel) -> dict[str, Any]:
+def without_origin(config: dict[str, Any], kept: TrainedModel) -> dict[str, Any]:
     """No path of this machine, and no pointer to code that the user has not trusted."""
     dropped = {"_name_or_path", "name_or_path", "is_local", "local_files_only"}
     if not kept.run.trust_remote_code:

@@ -10,33 +10,33 @@ import peft
 import torch
 from torch import Tensor
 
-from trimtab.core.errors import InputError
+from trimtab.core.errors import InputError, UntrustedCodeError
 from trimtab.core.extras import require
 from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings, resize_vocabulary
 from trimtab.models.files import ModelFiles, locate, read_json
 from trimtab.models.lora import add_adapter, train_whole
 from trimtab.models.pretrained import adapter_state, load_pretrained, read_adapter_config
 from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
-from trimtab.models.spec import Architecture, read_architecture
+from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Chat, Tuning
 from trimtab.recipe.variables import expand
-from trimtab.runs.saved_run import KeptRun
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.runs.saved_run import SavedRun
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeptModel:
-    run: KeptRun
+class TrainedModel:
+    run: SavedRun
     start: ModelFiles | None
     """The recipe's `model`. None if it is gone or has changed, and the result does not depend on it."""
     frozen: ModelFiles
     """Holds every weight that `trained_weights` does not, but for the embeddings that `adapter` brings."""
     adapter: ModelFiles | None
     """The adapter that the run started from, or the run's own in its place."""
-    architecture: Architecture
-    codec: Codec
+    spec: ModelSpec
+    codec: ChatTokenizer
 
     @property
     def has_adapter(self) -> bool:
@@ -56,7 +56,7 @@ class KeptModel:
         """Whether full tuning began by merging an adapter that had trained one side of tied embeddings."""
         if self.has_adapter or not (self.adapter and self.run.checkpoint):
             return False
-        model, trained = self.architecture.skeleton(), stored_shapes([self.run.checkpoint])
+        model, trained = self.spec.skeleton(), stored_shapes([self.run.checkpoint])
         is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
         return is_tied and all(f"{path}.weight" in trained for path in embedding_paths(model))
 
@@ -118,11 +118,11 @@ class KeptModel:
             in_four_bits=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
         )
-        resize_vocabulary(model, self.architecture.text.vocab_size)
+        resize_vocabulary(model, self.spec.text.vocab_size)
         return model
 
 
-def open_model(run: KeptRun) -> KeptModel:
+def open_model(run: SavedRun) -> TrainedModel:
     """Reads configurations and the tokenizer, and no weights."""
     try:
         start = _start(run)
@@ -134,16 +134,14 @@ def open_model(run: KeptRun) -> KeptModel:
     source = locate(str(run.saved), None) if start is None or is_whole else start
     frozen, adapter = source.root, source if source.base else None
     try:
-        architecture = read_architecture(source, run.trust_remote_code)
-        codec = _codec(run, start or frozen, frozen, architecture)
-    except InputError as error:
-        if "trust_remote_code" not in str(error):
-            raise
+        spec = read_model_spec(source, run.trust_remote_code)
+        codec = _codec(run, start or frozen, frozen, spec)
+    except UntrustedCodeError:
         raise run.untrusted(frozen.name) from None
-    return KeptModel(run=run, start=start, frozen=frozen, adapter=adapter, architecture=architecture, codec=codec)
+    return TrainedModel(run=run, start=start, frozen=frozen, adapter=adapter, spec=spec, codec=codec)
 
 
-def _start(run: KeptRun) -> ModelFiles:
+def _start(run: SavedRun) -> ModelFiles:
     summary = run.folder.summary
     name = run.relocated(anchor_unless_hub_id(expand(run.settings.model, "model")))
     if Path(name).is_absolute() and not Path(name).is_dir():
@@ -154,7 +152,7 @@ def _start(run: KeptRun) -> ModelFiles:
     return files
 
 
-def _can_do_without_start(run: KeptRun) -> bool:
+def _can_do_without_start(run: SavedRun) -> bool:
     """`model/` replaces a fully tuned model, or an adapter that was trained on. It cannot replace an adapter's base."""
     if run.saved is None or run.settings.tuning.method == "full":
         return run.saved is not None
@@ -162,13 +160,13 @@ def _can_do_without_start(run: KeptRun) -> bool:
     return base not in (run.settings.model, anchor_unless_hub_id(expand(run.settings.model, "model")))
 
 
-def _codec(run: KeptRun, start: ModelFiles, frozen: ModelFiles, architecture: Architecture) -> Codec:
+def _codec(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
     if run.saved:  # Its template has the recipe's `chat` settings as defaults.
-        return Codec(replace(frozen, folder=run.saved, base=frozen), architecture, Chat())
+        return ChatTokenizer(replace(frozen, folder=run.saved, base=frozen), spec, Chat())
     chat = run.settings.chat
     if chat.template and not is_jinja(chat.template):
         chat = chat.model_copy(update={"template": run.relocated(chat.template)})
-    codec = Codec(start, architecture, chat)
+    codec = ChatTokenizer(start, spec, chat)
     if run.folder.summary.get("fingerprints", {}).get("chat.template") not in (None, codec.fingerprint()):
         raise InputError(f"The chat template in {chat.template or start.name} has changed since training. Restore it.")
     return codec

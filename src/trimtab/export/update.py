@@ -13,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.extras import require
-from trimtab.export.trained_model import KeptModel
-from trimtab.job.defaults import rewrites_its_base
+from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings
+from trimtab.models.files import rewrites_its_base
 from trimtab.models.quantization import quantized_layer_names
 from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.safetensors_io import Readers
@@ -26,15 +26,15 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.|
 class Update:
     """Names are those of the model without an adapter."""
 
-    def __init__(self, kept: KeptModel) -> None:
-        model = kept.architecture.skeleton()
+    def __init__(self, kept: TrainedModel) -> None:
+        model = kept.spec.skeleton()
         self._quantised = _quantised_layers(model) if kept.run.settings.tuning.method == "qlora" else {}
         tables = {
             f"{path}.{name}"
             for path in embedding_paths(model)
             for name, _ in model.get_submodule(path).named_parameters(recurse=False)
         }
-        self._resizable, self._vocabulary = tables if kept.adapter else set(), kept.architecture.text.vocab_size
+        self._resizable, self._vocabulary = tables if kept.adapter else set(), kept.spec.text.vocab_size
         tuned = kept.tuned(model)
         brought = {id(tuned.get_parameter(name)): read for name, read in frozen_embeddings(kept.adapter, tuned).items()}
         self._brought = _by_plain_name(tuned, brought)

@@ -1,14 +1,87 @@
-"""The defaults of `tuning` that depend on the model's files."""
+"""Every default that depends on other keys, on the model or on the machine. Constant defaults are in the schema."""
 
+import math
+from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.models.files import ModelFiles, read_json
-from trimtab.recipe.schema import Tuning
+from trimtab.job.device_budget import DeviceBudget
+from trimtab.models.files import ModelFiles, read_json, refuse_full_tuning_of_quantized
+from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.resources import Resources
+from trimtab.recipe.schema import Recipe, Tuning
 
-_ADAPTER_KEYS = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
+_STEPS = 100
+_LORA_RANK = 16
+_CRITIC_ADAPTER_LR, _CRITIC_FULL_LR = 2e-4, 1e-5
+_COLLECTIVE_TIMEOUT_MINUTES = 10
+_PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
 _OVERFLOWING_FAMILIES = ("gemma", "glm4", "gpt_oss", "plamo")
 """Parts of a `model_type`. These were trained in bfloat16, and their activations outgrow float16."""
+
+
+def fill_defaults(
+    recipe: Recipe,
+    files: ModelFiles,
+    budget: DeviceBudget,
+    other_models: Iterable[ModelFiles] = (),
+    resumed_dtype: str | None = None,
+) -> Recipe:
+    """Return the recipe with its dtype, LoRA shape, learning rates and overlong penalty written in."""
+    algorithm, spec = recipe.algorithm, recipe.algorithm.spec
+    is_full = recipe.tuning.method == "full"
+    if resumed_dtype is None:  # A run that has begun goes on.
+        refuse_full_tuning_of_quantized("model", files, recipe.tuning.method)
+    dtype = resolve_dtype(recipe.tuning, [files, *other_models], budget, resumed_dtype)
+    tuning = resolve_lora_config(recipe.tuning, files).model_copy(update={"dtype": dtype})
+    optimizer = _with_default_lr(recipe.optimizer, spec.full_lr if is_full else spec.adapter_lr)
+    if critic := algorithm.critic:
+        critic_optimizer = _with_default_lr(critic.optimizer, _CRITIC_FULL_LR if is_full else _CRITIC_ADAPTER_LR)
+        algorithm = algorithm.model_copy(update={"critic": critic.model_copy(update={"optimizer": critic_optimizer})})
+    if spec.overlong_penalty is not None and algorithm.overlong_penalty is None:
+        is_a_reward = any(reward.use == "overlong" for reward in recipe.reward)
+        algorithm = algorithm.model_copy(update={"overlong_penalty": 0.0 if is_a_reward else spec.overlong_penalty})
+    return recipe.model_copy(update={"tuning": tuning, "optimizer": optimizer, "algorithm": algorithm})
+
+
+def resolve_dtype(
+    tuning: Tuning, models: Iterable[ModelFiles], budget: DeviceBudget, resumed_dtype: str | None = None
+) -> str:
+    """Return the dtype to compute in. `auto` is a resumed run's, or else the device's best that suits every model."""
+    if tuning.dtype != "auto":
+        return budget.settle_dtype(tuning.dtype)
+    dtype = budget.settle_dtype(resumed_dtype or "auto")
+    if dtype == "float16" and not resumed_dtype and any(map(overflows_float16, models)):
+        return "float32"
+    return dtype
+
+
+def resolve_lora_config(tuning: Tuning, files: ModelFiles) -> Tuning:
+    """Return `tuning` with its rank and alpha: those of the adapter that the run starts from, or the defaults."""
+    if tuning.method == "full":
+        return tuning
+    if files.adapter_config is not None:
+        return _continue_adapter(tuning, files.adapter_config)
+    rank = tuning.rank or _LORA_RANK
+    return tuning.model_copy(update={"rank": rank, "alpha": tuning.alpha or 2.0 * rank})
+
+
+def total_steps(recipe: Recipe, training_rows: int) -> int:
+    """Return the number of steps: `run.steps`, or enough for `run.epochs` over the rows."""
+    if recipe.run.epochs:
+        return math.ceil(round(recipe.run.epochs * training_rows / recipe.algorithm.rows_per_step, 9)) or 1
+    return recipe.run.steps or _STEPS
+
+
+def evaluation_interval(recipe: Recipe) -> int | None:
+    """Return the steps between evaluations during the run. `run.keep_best` needs a score at every checkpoint."""
+    return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
+
+
+def collective_timeout(resources: Resources) -> timedelta:
+    """Return how long workers wait for each other."""
+    return timedelta(minutes=resources.collective_timeout_minutes or _COLLECTIVE_TIMEOUT_MINUTES)
 
 
 def overflows_float16(files: ModelFiles) -> bool:
@@ -20,42 +93,17 @@ def overflows_float16(files: ModelFiles) -> bool:
     return any(family in model_type for model_type in model_types for family in _OVERFLOWING_FAMILIES)
 
 
-def stored_quantization(files: ModelFiles) -> dict[str, Any] | None:
-    """Return the `quantization_config` of a model that is stored quantised, or of an adapter's base that is."""
-    config = read_json(files.root.folder / "config.json")
-    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+def _with_default_lr(optimizer: Optimizer, default: float) -> Optimizer:
+    return optimizer.model_copy(update={"lr": optimizer.lr or default})
 
 
-def refuse_full_tuning_of_quantised(key: str, files: ModelFiles, tuning: Tuning) -> None:
-    if tuning.method == "full" and stored_quantization(files):
-        raise InputError(
-            f"{key}: {files.root.name} is stored quantised, and tuning.method: full needs the original weights. "
-            "Name the unquantised model, or set tuning.method to lora."
-        )
-
-
-def rewrites_its_base(init_lora_weights: object) -> bool:
-    """Return whether peft changes the base model's weights as it loads an adapter with this setting, as for PiSSA."""
-    return isinstance(init_lora_weights, str) and init_lora_weights not in ("gaussian", "eva", "orthogonal")
-
-
-def settle_tuning(tuning: Tuning, files: ModelFiles) -> Tuning:
-    if tuning.method == "full":
-        return tuning
-    if tuning.method == "qlora" and (files.adapter_config or {}).get("use_dora"):
-        raise InputError("tuning.method: a DoRA adapter cannot be trained on a 4-bit base. Use lora.")
-    if files.adapter_config is not None:
-        return _continued(tuning, files.adapter_config)
-    rank = tuning.rank or 16
-    return tuning.model_copy(update={"rank": rank, "alpha": tuning.alpha or 2.0 * rank})
-
-
-def _continued(tuning: Tuning, adapter: dict[str, Any]) -> Tuning:
-    for ours, theirs in _ADAPTER_KEYS.items():
+def _continue_adapter(tuning: Tuning, adapter: dict[str, Any]) -> Tuning:
+    if tuning.method == "qlora" and adapter.get("use_dora"):
+        raise InputError("a DoRA adapter cannot be trained on a 4-bit base.", key="tuning.method", remedy="Use lora.")
+    for ours, theirs in _PEFT_NAMES.items():
         wanted, actual = getattr(tuning, ours), adapter.get(theirs)
-        same = set(wanted) == set(actual or ()) if isinstance(wanted, tuple) else wanted in (None, actual)
-        if not same:
-            raise InputError(
-                f"tuning.{ours}: the adapter in `model` is trained on as it is, and has {actual}. Remove this key."
-            )
+        agrees = set(wanted) == set(actual or ()) if isinstance(wanted, tuple) else wanted in (None, actual)
+        if not agrees:
+            problem = f"the run continues the adapter in `model`, which has {actual}."
+            raise InputError(problem, key=f"tuning.{ours}", remedy="Remove this key.")
     return tuning.model_copy(update={"rank": adapter["r"], "alpha": float(adapter["lora_alpha"])})

@@ -25,7 +25,7 @@ class _Room:
 
 
 @dataclass(frozen=True)
-class Target:
+class DeviceBudget:
     rooms: tuple[_Room, ...]
     """The devices of one node that the run may take, emptiest first."""
     host: Host
@@ -148,7 +148,7 @@ class Target:
         return self.device is not None and precision in (self.device.precisions or (precision,))
 
 
-def choose_target(machine: Machine, pinned: Resources, *, is_here: bool, resident: int = 0) -> Target:
+def device_budget(machine: Machine, pinned: Resources, *, is_here: bool, resident: int = 0) -> DeviceBudget:
     """The GPUs that the recipe allows and, on this machine, torch can use. Failing those, the CPU."""
     gpus = candidates(machine, pinned.device, pinned.devices)
     if is_here:
@@ -165,7 +165,7 @@ def choose_target(machine: Machine, pinned: Resources, *, is_here: bool, residen
         )
     alike = (room for room in others if _can_work_together(first, room) and (room.free or pinned.memory_limit))
     may_spread = not is_here or find_spec("ray") is not None
-    return Target((first, *alike), machine.host, pinned.memory_limit, resident, machine.nodes, may_spread)
+    return DeviceBudget((first, *alike), machine.host, pinned.memory_limit, resident, machine.nodes, may_spread)
 
 
 def _can_work_together(first: _Room, second: _Room) -> bool:

@@ -1,122 +1,122 @@
-"""The first checks of any command: devices, rewards and rows. They need no torch, so a mistake is reported at once."""
+"""Opens a recipe's rewards, environments and rows. This needs no torch, so a mistake is reported at once."""
 
-import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.errors import InputError
 from trimtab.core.event_loop import EventLoop
 from trimtab.core.extras import require
 from trimtab.doctor.preflight import require_healthy
 from trimtab.envs.factory import Environments
 from trimtab.hardware.detection import detect
 from trimtab.hardware.process import set_allocator_options
-from trimtab.preprocess.scan import Survey
-from trimtab.recipe.data import Source
+from trimtab.preprocess.scan import RowScan
+from trimtab.recipe.data import Data, Source
 from trimtab.recipe.registry import GENERATED_ROWS
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import to_tree
-from trimtab.recipe.variables import Secrets, expand
+from trimtab.recipe.variables import expand
 from trimtab.rewards.scorer import Scorer
-from trimtab.rollout.limits import Acting
-from trimtab.runs.log import RunLog
-
-Surveys = list[Survey]
+from trimtab.rollout.limits import EpisodeLimits
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """What the user brings to a job, checked and ready to use: the recipe, its rewards, environments and rows."""
+
     recipe: Recipe
+    """The recipe as the user gave it, without the defaults that depend on the model or the machine."""
     scorer: Scorer
     environments: Environments
-    surveys: Surveys
-    loop: EventLoop
-
-    @property
-    def acting(self) -> Acting | None:
-        return acting_of(self.recipe, self.environments)
+    scans: list[RowScan]
+    """The first pass over `data.train`, and over `data.eval` if that names rows of its own."""
+    event_loop: EventLoop
 
 
 @contextmanager
-def checked_inputs(recipe: Recipe, foreign: Path | None = None) -> Iterator[Inputs]:
-    """The workers of rewards and tools run until the block ends. Task files under `foreign` are not trusted."""
+def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None) -> Iterator[Inputs]:
+    """Check the devices, packages, rewards and rows, and keep the workers of rewards and tools running in the block.
+
+    Task files under `untrusted_folder` may not start servers.
+    """
     machine = detect()
     if recipe.resources.ray_address is None:  # A cluster's head may have no GPU.
         require_healthy(machine, recipe.resources.device, recipe.resources.devices)
     set_allocator_options(machine)
     _check_packages(recipe)
-    scorer, environments = scorer_for(recipe), environments_for(recipe, foreign)
-    surveys = surveyed(recipe, scorer, environments)
-    with closing(EventLoop()) as loop, closing(environments):
+    scorer, environments = scorer_for(recipe), environments_for(recipe, untrusted_folder)
+    scans = scan_rows(recipe, scorer, environments)
+    with closing(EventLoop()) as event_loop, closing(environments):
         try:
             environments.start()
-            loop.run(scorer.start())
-            yield Inputs(recipe, scorer, environments, surveys, loop)
+            event_loop.run(scorer.start())
+            yield Inputs(recipe, scorer, environments, scans, event_loop)
         finally:
-            loop.run(scorer.close())
+            event_loop.run(scorer.close())
 
 
 def scorer_for(recipe: Recipe) -> Scorer:
     return Scorer(recipe.reward, recipe.sampling.max_new_tokens)
 
 
-def environments_for(recipe: Recipe, foreign: Path | None = None) -> Environments:
+def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> Environments:
     folders, distrust = [], None
-    for key, sources in _named_sources(recipe).items():
+    for key, sources in _sources_by_key(recipe.data).items():
         for name in (source.path for source in sources if isinstance(source.path, str)):
             path = Path(anchor_unless_hub_id(expand(name, key)))
             if path.is_absolute():
                 folders.append(path if os.path.isdir(path) else path.parent)  # noqa: PTH112 (never raises)
-                if foreign and path.resolve().is_relative_to(foreign.resolve()):
-                    distrust = f"It came with the run folder. If you trust it, name {foreign / 'recipe.yaml'} instead."
+                if untrusted_folder and path.resolve().is_relative_to(untrusted_folder.resolve()):
+                    stored_recipe = untrusted_folder / "recipe.yaml"
+                    distrust = f"It came with the run folder. If you trust it, name {stored_recipe} instead."
             elif name not in GENERATED_ROWS and not recipe.trust_remote_code:
                 distrust = f"The rows of {name} come from a hub. If you trust them, set trust_remote_code: true."
     return Environments(recipe.env, folders, distrust)
 
 
-def acting_of(recipe: Recipe, environments: Environments) -> Acting | None:
-    """Once the rows have been surveyed. None if a task is one prompt and one answer."""
+def scan_rows(recipe: Recipe, scorer: Scorer, environments: Environments | None = None) -> list[RowScan]:
+    """Read and check every row once. `environments` is told of any servers that the rows name."""
+    sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
+    scan = partial(RowScan, data=recipe.data, kind=spec.rows, default_system=recipe.chat.system)
+    if not recipe.algorithm.samples:
+        return [scan(each, key=key) for key, each in sources.items()]
+    environments = environments or environments_for(recipe)
+    check = partial(environments.note, needs_reward=spec.learns_from_rewards and not recipe.reward)
+    needs_prompt = environments.settings.use is None
+    scans = [
+        scan(each, key=key, scorer=scorer, needs_prompt=needs_prompt, check=check) for key, each in sources.items()
+    ]
+    has_env = environments.are_used
+    if recipe.env and not has_env:
+        remedy = "Set env.tools or env.use, or remove the section."
+        raise InputError("the model has no tools and no environment.", key="env", remedy=remedy)
+    if recipe.algorithm.resample:
+        scorer.check_metric(recipe.algorithm.resample.metric, "algorithm.resample.metric", with_env=has_env)
+    if recipe.eval.metric and not recipe.eval.pass_k:
+        scorer.check_metric(recipe.eval.metric, "eval.metric", with_env=has_env)
+    return scans
+
+
+def episode_limits(recipe: Recipe, environments: Environments) -> EpisodeLimits | None:
+    """Return the limits on multi-turn episodes, or None without an environment. Call it after `scan_rows`."""
     if not environments.are_used:
         return None
-    settings, pinned = environments.settings, recipe.resources.parallel_episodes is not None
-    return Acting(settings.max_turns, settings.max_tokens, environments.local_servers, environments.has_workers, pinned)
+    env, is_pinned = environments.settings, recipe.resources.parallel_episodes is not None
+    return EpisodeLimits(env.max_turns, env.max_tokens, environments.local_servers, environments.has_workers, is_pinned)
 
 
-def surveyed(recipe: Recipe, scorer: Scorer, environments: Environments | None = None) -> Surveys:
-    """`environments` learn of the servers that the rows name."""
-    named, system = _named_sources(recipe), recipe.chat.system
-    if (kind := recipe.algorithm.kind) in ("sft", "dpo"):
-        return [Survey(sources, recipe.data, key, kind, default_system=system) for key, sources in named.items()]
-    environments = environments or environments_for(recipe)
-    check = partial(environments.note, needs_reward=kind != "distill" and not recipe.reward)
-    needs_prompt = environments.settings.use is None
-    surveys = [
-        Survey(each, recipe.data, key, "rl", scorer, needs_prompt=needs_prompt, check=check, default_system=system)
-        for key, each in named.items()
-    ]
-    if recipe.env and not environments.are_used:
-        raise InputError("env: the model has nothing to act in. Set env.tools or env.use, or remove the section.")
-    if recipe.algorithm.resample:
-        scorer.check_metric(
-            recipe.algorithm.resample.metric, "algorithm.resample.metric", with_env=environments.are_used
-        )
-    if recipe.eval.metric and not recipe.eval.pass_k:
-        scorer.check_metric(recipe.eval.metric, "eval.metric", with_env=environments.are_used)
-    return surveys
+def can_split(data: Data, scans: Sequence[RowScan]) -> bool:
+    """Whether the training rows are documents, which are split at the limit on tokens instead of being dropped."""
+    return data.splits_text and scans[0].has_documents
 
 
-def _named_sources(recipe: Recipe) -> dict[str, tuple[Source, ...]]:
-    parts = {"data.train": recipe.data.train, "data.eval": recipe.data.eval}
+def _sources_by_key(data: Data) -> dict[str, tuple[Source, ...]]:
+    parts = {"data.train": data.train, "data.eval": data.eval}
     return {key: sources for key, sources in parts.items() if isinstance(sources, tuple)}
-
-
-def can_split(recipe: Recipe, surveys: Surveys) -> bool:
-    return recipe.data.splits_text and surveys[0].has_documents
 
 
 def _check_packages(recipe: Recipe) -> None:
@@ -125,19 +125,3 @@ def _check_packages(recipe: Recipe) -> None:
         require("bitsandbytes", "quantized", "tuning.method: qlora")
     if any(optimizer.name == "adamw_8bit" for optimizer in optimizers):
         require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
-
-
-def secrets_of(recipe: Recipe) -> Secrets:
-    return Secrets.of(to_tree(recipe))
-
-
-@contextmanager
-def logged(recipe: Recipe, screen: logging.Handler) -> Iterator[RunLog]:
-    """Neither the log nor an error shows the value of a `${VARIABLE}`."""
-    secrets = secrets_of(recipe)
-    with RunLog(screen, secrets) as run_log:
-        try:
-            yield run_log
-        except TrimtabError as error:
-            error.args = (secrets.hide(str(error)),)
-            raise

@@ -1,94 +1,167 @@
-"""What is to be planned, and the models that it holds."""
+"""The resolved job, which the planner and the trainer both read. `training/resolve.py` makes one from a recipe."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS, PathFault, with_dependents
-from trimtab.core.records import Duties
-from trimtab.job.defaults import settle_tuning, stored_quantization
-from trimtab.job.device_budget import Target
-from trimtab.models.files import ModelFiles
-from trimtab.planner.parallel_dims import Layout
-from trimtab.planner.trace.queries import Subject
-from trimtab.planner.workload import Rows
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.records import LearnerConfig
+from trimtab.hardware.machine import Machine
+from trimtab.job.defaults import resolve_lora_config, total_steps
+from trimtab.job.device_budget import DeviceBudget
+from trimtab.models.files import ModelFiles, stored_quantization
+from trimtab.recipe.algorithm_specs import RowFormat
+from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Recipe, Tuning
-from trimtab.rollout.limits import Acting
-from trimtab.sampler.vllm import checks
+from trimtab.rollout.limits import EpisodeLimits
+from trimtab.sampler.vllm import checks as vllm_checks
+
+if TYPE_CHECKING:
+    from trimtab.job.inputs import Inputs
+    from trimtab.models.spec import ModelSpec
+    from trimtab.preprocess.dataset import ExampleDataset, PromptDataset
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
+
+MODEL_KEYS = {"policy": "model", "critic": "algorithm.critic.model", "teacher": "algorithm.teacher"}
+"""The recipe key that names the model of each role."""
 
 
 @dataclass(frozen=True)
-class Problem:
-    recipe: Recipe
-    """With `tuning` and `optimizer` settled."""
+class RowStats:
+    """The number of rows and their lengths in tokens, which is all that the planner needs to know of the data."""
+
+    prompts: Sequence[int]
+    """The prompt lengths of some rows, including the longest."""
+    train: int
+    held_out: int
+    completions: Sequence[int] = ()
+    """For SFT and DPO, the tokens of the same rows after the prompt. SFT counts the whole row here."""
+    common: int = 0
+    """The length of the prefix that all rows share, such as a system prompt or few-shot examples."""
+    can_split: bool = False
+    """Whether some rows are plain text, which a lower token limit splits. Any other row would be dropped."""
+    estimated: bool = False
+    """Whether the lengths are estimated from bytes, because the model has no tokenizer."""
+    pictures: int = 0
+    """The most images in one row. The lengths above include their tokens."""
+    picture_tokens: int = 0
+    """The tokens of the largest image in the rows."""
+    largest_picture_tokens: int = 0
+    """The tokens of the largest image that a tool could return, or 0 if the model takes no images."""
+
+
+@dataclass(frozen=True)
+class ModelRole:
+    """One of a job's models, which is its policy, critic or teacher, with the settings that it is loaded with."""
+
+    role: str
     files: ModelFiles
-    rows: Rows
-    target: Target
-    others: Mapping[str, ModelFiles] = field(default_factory=dict)
+    tuning: Tuning
+    optimizer: Optimizer
+    duties: LearnerConfig
+    trust_remote_code: bool
+    device: str
+    flash: bool
+    paths_off: tuple[str, ...] = ()
+    """The accelerated paths that it must not use."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A recipe resolved against its models, its rows and a machine. Making one loads no weights."""
+
+    recipe: Recipe
+    """The recipe with its defaults filled in by `job/defaults.py`."""
+    files: ModelFiles
+    """The files of the policy's model."""
+    row_stats: RowStats
+    budget: DeviceBudget
+    other_models: Mapping[str, ModelFiles] = field(default_factory=dict)
     """By role: a teacher, or a critic that does not start from the policy's model."""
-    acting: Acting | None = None
-    """None if each episode is one completion."""
+    episode_limits: EpisodeLimits | None = None
+    """None if there is no environment, so that each episode is one completion."""
     faults: tuple[PathFault, ...] = ()
     """The accelerated paths that the self-check has turned off."""
 
     @property
-    def uses_vllm(self) -> bool:
-        return self.recipe.algorithm.samples and self.recipe.sampling.engine == "vllm"
+    def steps(self) -> int:
+        return total_steps(self.recipe, self.row_stats.train)
 
     @property
-    def is_joined(self) -> bool:
+    def joins_cluster(self) -> bool:
         return self.recipe.resources.ray_address is not None
 
-    def check(self) -> None:
-        """Raises InputError if the sampler cannot serve this run."""
-        if self.uses_vllm:
-            checks.check(self.recipe.tuning, self.files.adapter_config, self.target.backend)
-            if self.rows.pictures:
-                raise InputError(checks.NO_IMAGES)
+    def check_sampler(self) -> None:
+        """Raise `InputError` if the job asks for vLLM, and vLLM cannot sample for it."""
+        if self.recipe.uses_vllm:
+            vllm_checks.check(self.recipe.tuning, self.files.adapter_config, self.budget.backend)
+            if self.row_stats.pictures:
+                raise InputError(vllm_checks.NO_IMAGES)
 
-    def uses_ray(self, layout: Layout) -> bool:
-        return layout.devices > 1 or self.is_joined
+    def uses_ray(self, dims: ParallelDims) -> bool:
+        return dims.devices > 1 or self.joins_cluster
 
     @property
     def has_idle_weights(self) -> bool:
-        return self.recipe.algorithm.needs_reference or "teacher" in self.others
+        """Whether the job holds a reference model or a teacher, whose weights are needed for only part of a step."""
+        return self.recipe.algorithm.needs_reference or "teacher" in self.other_models
 
-    def offloads_shards(self, layout: Layout) -> bool:
-        """Whether offloading `weights` is FSDP2's own, which moves every shard and its update to the host."""
-        return layout.is_sharded and not self.target.shares_host_memory
+    def offloads_shards(self, dims: ParallelDims) -> bool:
+        """Whether offloading `weights` means FSDP2's CPU offload, which moves each shard and its update to the host."""
+        return dims.is_sharded and not self.budget.shares_host_memory
 
-    def offloadable(self, layout: Layout) -> tuple[str, ...]:
-        return ("activations", "optimizer", "weights")[: 2 + (self.has_idle_weights or self.offloads_shards(layout))]
+    def offloadable(self, dims: ParallelDims) -> tuple[str, ...]:
+        """Return the values that `resources.offload` can take for this job."""
+        if self.has_idle_weights or self.offloads_shards(dims):
+            return ("activations", "optimizer", "weights")
+        return ("activations", "optimizer")
 
     def paths_off(self, role: str = "policy") -> tuple[str, ...]:
-        """The accelerated paths that a model must not use. A critic made from the policy's model follows the policy."""
+        """Return the accelerated paths that a model must not use. A critic made from the policy follows the policy."""
         if self.recipe.resources.fast_path is False:
             return tuple(PATHS)
-        checked_as = role if role in self.others else "policy"
+        checked_as = role if role in self.other_models else "policy"
         return with_dependents(fault.path for fault in self.faults if fault.model == checked_as)
 
-    def subjects(self) -> dict[str, Subject]:
-        """By role, the policy first."""
+    def roles(self) -> dict[str, ModelRole]:
+        """Return the job's models by role, the policy first."""
         recipe, algorithm = self.recipe, self.recipe.algorithm
-        temperature = recipe.sampling.temperature
-        duties = Duties(
-            temperature=temperature,
+        policy_config = LearnerConfig(
+            temperature=recipe.sampling.temperature,
             keep_reference=algorithm.needs_reference,
             entropy=algorithm.entropy_coef > 0,
-            pairs=algorithm.kind == "dpo",
+            pairs=algorithm.spec.rows == RowFormat.PAIRS,
         )
-        parts = {"policy": (self.files, recipe.tuning, recipe.optimizer, duties)}
+        models = {"policy": (self.files, recipe.tuning, recipe.optimizer, policy_config)}
         if algorithm.critic:
-            files = self.others.get("critic", self.files)
-            own = Tuning(method=recipe.tuning.method, dtype=recipe.tuning.dtype)  # An adapter brings its own shape.
-            tuning = settle_tuning(own if "critic" in self.others and files.base else recipe.tuning, files)
-            parts["critic"] = files, tuning, algorithm.critic.optimizer, Duties(prefix="critic_")
-        if teacher := self.others.get("teacher"):
-            # Merging an adapter into 16-bit or quantised weights would round most of it away.
+            files, tuning = self.other_models.get("critic", self.files), recipe.tuning
+            if "critic" in self.other_models and files.base:  # An adapter brings its own rank and targets.
+                tuning = Tuning(method=tuning.method, dtype=tuning.dtype)
+            tuning = resolve_lora_config(tuning, files)
+            models["critic"] = files, tuning, algorithm.critic.optimizer, LearnerConfig(prefix="critic_")
+        if teacher := self.other_models.get("teacher"):
+            # Merging an adapter into 16-bit or quantized weights would round most of it away.
             keeps_adapter = teacher.base and (recipe.tuning.dtype != "float32" or stored_quantization(teacher))
-            tuning = settle_tuning(
-                Tuning(method="lora" if keeps_adapter else "full", dtype=recipe.tuning.dtype), teacher
-            )
-            parts["teacher"] = teacher, tuning, recipe.optimizer, Duties(temperature=temperature)
-        where = recipe.trust_remote_code, self.target.kind, self.target.flash
-        return {role: Subject(role, *part, *where, self.paths_off(role)) for role, part in parts.items()}
+            tuning = Tuning(method="lora" if keeps_adapter else "full", dtype=recipe.tuning.dtype)
+            config = LearnerConfig(temperature=recipe.sampling.temperature)
+            models["teacher"] = teacher, resolve_lora_config(tuning, teacher), recipe.optimizer, config
+        shared = recipe.trust_remote_code, self.budget.kind, self.budget.flash
+        return {role: ModelRole(role, *own, *shared, self.paths_off(role)) for role, own in models.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnableJob(Job):
+    """A job for this machine or its cluster, with its rows tokenized and its rewards and environments open.
+
+    `trimtab plan` makes only the plain `Job`, which needs neither torch nor the machine itself.
+    """
+
+    inputs: Inputs
+    machine: Machine
+    spec: ModelSpec
+    tokenizer: ChatTokenizer
+    dataset: PromptDataset | ExampleDataset

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.protocols import Loss
-from trimtab.core.records import Duties, Floats, Knobs, Sample
+from trimtab.core.records import Floats, Knobs, LearnerConfig, Sample
 from trimtab.learner.checkpoint import StateFiles
 from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.learner import LocalLearner, Statistics
@@ -30,7 +30,7 @@ _FILLER = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
 
 class GroupLearner(LocalLearner):
     def __init__(
-        self, part: Part, schedule: Schedule, knobs: Knobs, duties: Duties, shelves: Shelves = in_host_memory
+        self, part: Part, schedule: Schedule, knobs: Knobs, duties: LearnerConfig, shelves: Shelves = in_host_memory
     ) -> None:
         self.part, mesh = part, part.mesh
         super().__init__(part.policy, schedule, knobs, duties, shelves)

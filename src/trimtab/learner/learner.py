@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Loss
-from trimtab.core.records import Duties, Floats, Knobs, Sample, Update
+from trimtab.core.records import Floats, Knobs, LearnerConfig, Sample, UpdateResult
 from trimtab.hardware.devices import dtype_name, release_cached_memory
 from trimtab.learner.checkpoint import StateFiles
 from trimtab.learner.gradient_check import GradientCheck
@@ -43,7 +43,7 @@ class _Counters:
 
 class LocalLearner:
     def __init__(
-        self, policy: Policy, schedule: Schedule, knobs: Knobs, duties: Duties, shelves: Shelves = in_host_memory
+        self, policy: Policy, schedule: Schedule, knobs: Knobs, duties: LearnerConfig, shelves: Shelves = in_host_memory
     ) -> None:
         """`shelves` is where `knobs.offload` puts things."""
         self._policy, self._schedule, self._knobs = policy, schedule, knobs
@@ -72,7 +72,7 @@ class LocalLearner:
         with self._with_weights(self.reference if reference else {}):
             return self._score(samples)
 
-    def step(self, samples: Sequence[Sample], loss: Loss) -> Update:
+    def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
         counters, scale = self._counters, self._counters.loss_scale
         while True:
             with self._gradient_check.watching(samples):
@@ -92,7 +92,7 @@ class LocalLearner:
             doubles = self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0
             counters.loss_scale = min(2 * scale, _LARGEST_LOSS_SCALE) if doubles else scale
         self.optimizer.drop_gradients()
-        return Update(total.item(), norm, rate, self._reported(statistics), dtype_name(self._policy.model.dtype))
+        return UpdateResult(total.item(), norm, rate, self._reported(statistics), dtype_name(self._policy.model.dtype))
 
     def weights(self) -> Mapping[str, Tensor]:
         return self._parameters

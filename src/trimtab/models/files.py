@@ -60,7 +60,7 @@ class ModelFiles:
                 _download(self.name, self.commit, _shards(self.folder, name))
         if not self.weight_files():
             raise InputError(
-                f"model: {self.name} has no weights, or lacks a shard. It needs {self._weight_names()[0]}."
+                f"{self.name} has no weights, or lacks a shard. It needs {self._weight_names()[0]}.", key="model"
             )
 
     def fingerprint(self) -> str:
@@ -95,20 +95,25 @@ def locate(
     if (files.folder / "adapter_config.json").is_file():
         config = read_json(files.folder / "adapter_config.json")
         if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
-            raise InputError(f"model: {name} is not a LoRA adapter that names its base model. Merge it into its base.")
+            raise InputError(
+                f"{name} is not a LoRA adapter that names its base model. Merge it into its base.", key="model"
+            )
         try:
             base_name = anchor_unless_hub_id(config["base_model_name_or_path"])
             commit = None if Path(base_name).is_absolute() else base_revision or config.get("revision")
             base = _locate_one(base_name, commit, to_plan, refresh)
         except InputError as error:
-            raise InputError(f"{error} It is the base named in {files.folder / 'adapter_config.json'}.") from None
+            error.remedy = (
+                f"{error.remedy or ''} It is the base named in {files.folder / 'adapter_config.json'}.".lstrip()
+            )
+            raise
         files = ModelFiles(name, files.folder, files.commit, config, base)
         if files.commit and not to_plan:
             files.fetch_own_weights()  # They give the size of its vocabulary.
     if not (files.root.folder / "config.json").is_file():
-        raise InputError(f"model: {files.root.name} has no config.json. Name a folder made by save_pretrained.")
+        raise InputError(f"{files.root.name} has no config.json. Name a folder made by save_pretrained.", key="model")
     if not (files.has_tokenizer or to_plan):
-        raise InputError(f"model: {name} has no tokenizer. Add one with the tokenizer's save_pretrained.")
+        raise InputError(f"{name} has no tokenizer. Add one with the tokenizer's save_pretrained.", key="model")
     return files
 
 
@@ -116,13 +121,17 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"model: {path} is not readable ({first_line(error)}). Copy or download it again.") from None
+        raise InputError(
+            f"{path} is not readable ({first_line(error)}). Copy or download it again.", key="model"
+        ) from None
 
 
 def _locate_one(name: str, revision: str | None, to_plan: bool, refresh: bool) -> ModelFiles:
     if Path(name).is_absolute():
         if not Path(name).is_dir():
-            raise InputError(f"model: {name} is not a folder. Give a hub id, a model folder or an adapter folder.")
+            raise InputError(
+                f"{name} is not a folder. Give a hub id, a model folder or an adapter folder.", key="model"
+            )
         if revision:
             raise InputError(f"revision: applies only to a hub model, and {name} is a folder. Remove it.")
         return ModelFiles(name, Path(name), None)
@@ -159,7 +168,7 @@ def _cached(name: str, revision: str | None, to_plan: bool) -> Path | None:
         try:
             path = hub.try_to_load_from_cache(name, marker, revision=revision)
         except ValueError as error:
-            raise InputError(f"model: {name} is neither a folder nor a hub id: {first_line(error)}") from None
+            raise InputError(f"{name} is neither a folder nor a hub id: {first_line(error)}", key="model") from None
         if isinstance(path, str):
             folder = Path(path).parent
             # Weights come last, so their presence shows that the download of the small files was not cut off.
@@ -176,12 +185,13 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except hub.errors.GatedRepoError:
         raise InputError(
-            f"model: {name} is gated. Accept its terms on huggingface.co, and run: hf auth login"
+            f"{name} is gated. Accept its terms on huggingface.co, and run: hf auth login", key="model"
         ) from None
     except Exception as error:
         raise InputError(
-            f"model: {name} is not a local folder, and could not be downloaded from the hub. "
-            f"Check the name, the revision and the network. ({first_line(error)})"
+            f"{name} is not a local folder, and could not be downloaded from the hub. "
+            f"Check the name, the revision and the network. ({first_line(error)})",
+            key="model",
         ) from None
 
 
@@ -199,3 +209,20 @@ def _has_image_processor(folder: Path) -> bool:
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def stored_quantization(files: ModelFiles) -> dict[str, Any] | None:
+    """Return the `quantization_config` of a model that is stored quantised, or of an adapter's base that is."""
+    config = read_json(files.root.folder / "config.json")
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+
+
+def rewrites_its_base(init_lora_weights: object) -> bool:
+    """Return whether peft changes the base model's weights as it loads an adapter with this setting, as for PiSSA."""
+    return isinstance(init_lora_weights, str) and init_lora_weights not in ("gaussian", "eva", "orthogonal")
+
+
+def refuse_full_tuning_of_quantized(key: str, files: ModelFiles, method: str) -> None:
+    if method == "full" and stored_quantization(files):
+        problem = f"{files.root.name} is stored quantized, and tuning.method: full needs the original weights."
+        raise InputError(problem, key=key, remedy="Name the unquantized model, or set tuning.method to lora.")

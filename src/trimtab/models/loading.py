@@ -16,13 +16,13 @@ from trimtab.models.lean_lora import make_lean
 from trimtab.models.lora import add_adapter, train_whole
 from trimtab.models.policy import Policy
 from trimtab.models.pretrained import explaining_failures, load_adapter, load_pretrained, read_adapter_config
-from trimtab.models.spec import Architecture
+from trimtab.models.spec import ModelSpec
 from trimtab.recipe.schema import Tuning
 
 
 def load_policy(
     files: ModelFiles,
-    architecture: Architecture,
+    spec: ModelSpec,
     tuning: Tuning,
     *,
     device: str,
@@ -34,15 +34,15 @@ def load_policy(
     files.fetch_weights()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = _load_base(files, architecture, tuning, device)
+        model = _load_base(files, spec, tuning, device)
         if files.base:
             model = load_adapter(model, files, device)
-        return make_policy(_tuned(model, files, tuning), architecture, longest, role)
+        return make_policy(_tuned(model, files, tuning), spec, longest, role)
 
 
-def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning) -> Any:
+def tuned_skeleton(files: ModelFiles, spec: ModelSpec, tuning: Tuning) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
-    model = architecture.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=architecture.attention)
+    model = spec.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=spec.attention)
     if tuning.method == "qlora":
         quantization.shrink_skeleton(model, getattr(torch, tuning.dtype))
     with torch.device("meta"):
@@ -54,14 +54,12 @@ def tuned_skeleton(files: ModelFiles, architecture: Architecture, tuning: Tuning
         return _tuned(model, files, tuning)
 
 
-def make_policy(
-    tuned: Any, architecture: Architecture, longest: int, role: str, kernels: Kernels | None = None
-) -> Policy:
+def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: Kernels | None = None) -> Policy:
     tuned = tuned.requires_grad_(False) if role == "teacher" else tuned
-    kernels = replace(kernels or Kernels.of(tuned.device), paths_off=architecture.paths_off)
+    kernels = replace(kernels or Kernels.of(tuned.device), paths_off=spec.paths_off)
     if kernels.allows("fused_lora"):
         make_lean(tuned)
-    policy = (Critic if role == "critic" else Policy)(tuned, fast=architecture.fast, kernels=kernels)
+    policy = (Critic if role == "critic" else Policy)(tuned, fast=spec.fast, kernels=kernels)
     fix_rotary_tables(policy.model, longest)
     return policy
 
@@ -87,14 +85,14 @@ def _merged(tuned: Any) -> Any:
     return tuned.merge_and_unload()
 
 
-def _load_base(files: ModelFiles, architecture: Architecture, tuning: Tuning, device: str) -> Any:
+def _load_base(files: ModelFiles, spec: ModelSpec, tuning: Tuning, device: str) -> Any:
     model = load_pretrained(
         files.root,
         dtype=getattr(torch, tuning.dtype),
         device=device,
         in_four_bits=tuning.method == "qlora",
-        trust_remote_code=architecture.trust_remote_code,
-        attn_implementation=architecture.attention,
+        trust_remote_code=spec.trust_remote_code,
+        attn_implementation=spec.attention,
     )
     model.name_or_path = model.config.name_or_path = files.root.name
     return model

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from trimtab.core.records import Ids, Image, Tokens
+from trimtab.core.records import Ids, Image, ModelInput
 from trimtab.models.packing import Tree, pack
 
 
@@ -54,7 +54,7 @@ def keys_of(ids: Ids, images: Sequence[Image]) -> Ids:
     return keys
 
 
-def row_of(sequence: Tokens, rules: ImageRules) -> PackedRow:
+def row_of(sequence: ModelInput, rules: ImageRules) -> PackedRow:
     parts = np.zeros_like(sequence.ids)
     for image in sequence.images:
         parts[image.places] = np.arange(len(image.places))
@@ -105,7 +105,7 @@ def _sides(image: Image, merge: int) -> Ids:
     return image.inputs["image_grid_thw"].reshape(3) // (1, merge, merge)
 
 
-def _grid_positions(sequence: Tokens, merge: int) -> Ids:
+def _grid_positions(sequence: ModelInput, merge: int) -> Ids:
     """An image takes up only as many positions as its longer side has tokens."""
     positions = np.tile(np.arange(len(sequence.ids)), (3, 1))
     for image in sequence.images:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from trimtab.core.records import Ids, Sample, Tokens
+from trimtab.core.records import Ids, ModelInput, Sample
 from trimtab.models.attention import Layout, TreeLayout
 from trimtab.models.compiled_layers import use_kernels
 from trimtab.models.decoder import run_row
@@ -79,7 +79,7 @@ class Policy(nn.Module):
 
     def states(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
         """What the output layer is given to predict each learned token; on the slow path, its `logits` if asked."""
-        inputs = [Tokens(sample.ids[:-1], sample.images) for sample in samples]
+        inputs = [ModelInput(sample.ids[:-1], sample.images) for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
         with checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
             states, paths = self._packed(inputs) if self.fast else self._padded(inputs, logits=logits)
@@ -90,12 +90,12 @@ class Policy(nn.Module):
         """Hidden states [tokens, width]."""
         return run_row(decoder_of(self.model), self.tower, row, layout, self.device)
 
-    def _packed(self, inputs: Sequence[Tokens]) -> tuple[Tensor, list[Ids]]:
+    def _packed(self, inputs: Sequence[ModelInput]) -> tuple[Tensor, list[Ids]]:
         tree, row = pack_rows([row_of(sequence, self.image_rules) for sequence in inputs])
         layout = TreeLayout(tree.branches, self.device, self.kernels, lookahead(row, self.image_rules))
         return self.run_row(row, layout), tree.paths
 
-    def _padded(self, sequences: Sequence[Tokens], *, logits: bool) -> tuple[Tensor, list[Ids]]:
+    def _padded(self, sequences: Sequence[ModelInput], *, logits: bool) -> tuple[Tensor, list[Ids]]:
         """The stock forward pass, over one padded batch. Sequences with images go through it one at a time."""
         inputs = [sequence.ids for sequence in sequences]
         if any(sequence.images for sequence in sequences):

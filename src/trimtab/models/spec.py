@@ -13,7 +13,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from trimtab.core.errors import InputError, first_line
+from trimtab.core.errors import InputError, UntrustedCodeError, first_line
 from trimtab.models import attention
 from trimtab.models.adapter_embeddings import adapter_vocabulary
 from trimtab.models.files import ModelFiles
@@ -29,7 +29,7 @@ A type enters this table with a test against the stock forward, on sequences lon
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ModelSpec:
     config: Any
     trust_remote_code: bool
     parameters: int
@@ -75,7 +75,7 @@ class Architecture:
         return _skeleton(loader_for(self.config), self.config, self.trust_remote_code, **options)
 
 
-def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> Architecture:
+def read_model_spec(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> ModelSpec:
     try:
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
         config = without_hub_kernels(config)
@@ -92,7 +92,7 @@ def read_architecture(files: ModelFiles, trust_remote_code: bool, paths_off: tup
             f"model: {files.name} ({config.model_type}) is not a causal language model. Choose one that is."
         )
     parameters = sum(p.numel() for p in whole.parameters())
-    return Architecture(config, trust_remote_code, parameters, paths_off, _why_unsupported(config, model))
+    return ModelSpec(config, trust_remote_code, parameters, paths_off, _why_unsupported(config, model))
 
 
 def stock_attention(config: Any) -> str | None:
@@ -107,7 +107,11 @@ def loader_for(config: Any) -> Any:
 
 def unloadable(files: ModelFiles, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
-        return InputError(f"model: {files.name} comes with its own code. If you trust it, set trust_remote_code: true.")
+        return UntrustedCodeError(
+            f"{files.name} comes with its own code.",
+            key="model",
+            remedy="If you trust it, set trust_remote_code: true.",
+        )
     return InputError(
         f"model: transformers cannot load {files.name} as a causal language model: {first_line(error)[:300]}"
     )

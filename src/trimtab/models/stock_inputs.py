@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.records import Tokens
+from trimtab.core.records import ModelInput
 from trimtab.models.vision_encoder import image_rules
 
 
 @contextmanager
-def stock_inputs(model: Any, sequence: Tokens) -> Iterator[dict[str, Tensor]]:
+def stock_inputs(model: Any, sequence: ModelInput) -> Iterator[dict[str, Tensor]]:
     """Gives the keyword arguments for a batch of this one sequence. The model must be called inside the block.
 
     A model may sample the image token itself, and transformers would then look for one more image. Such a token is

@@ -12,7 +12,7 @@ import torch
 from trimtab.models.adapter_embeddings import embedding_paths
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import read_rows, stored_shapes
-from trimtab.models.spec import Architecture
+from trimtab.models.spec import ModelSpec
 
 _ROWS_SAMPLED = 256
 _SAME_ROW = 0.05
@@ -23,12 +23,12 @@ SmolLM2-135M's end-of-turn row is 0.02 from an unused one, and that of its Instr
 
 
 def untrained_tokens(
-    files: ModelFiles, architecture: Architecture, tokens: Collection[int], added_tokens: Collection[int]
+    files: ModelFiles, spec: ModelSpec, tokens: Collection[int], added_tokens: Collection[int]
 ) -> list[int]:
     """Those of `tokens` whose rows are untrained. Unused rows are looked for among the tokenizer's added tokens."""
-    size = architecture.text.vocab_size
+    size = spec.text.vocab_size
     wanted = sorted(token for token in tokens if token < size)
-    if not wanted or (head := _find_head(files, architecture)) is None:
+    if not wanted or (head := _find_head(files, spec)) is None:
         return []
     spread = range(0, size, max(1, size // _ROWS_SAMPLED))
     padding = range(max(0, size - 8), size)
@@ -48,9 +48,9 @@ def untrained_tokens(
     return list(filter(is_untrained, wanted))
 
 
-def _find_head(files: ModelFiles, architecture: Architecture) -> tuple[Path, str] | None:
+def _find_head(files: ModelFiles, spec: ModelSpec) -> tuple[Path, str] | None:
     """The file and the key of the LM head's weight: an adapter's before its base's, and else the tied embeddings'."""
-    model = architecture.skeleton()
+    model = spec.skeleton()
     if (head := model.get_output_embeddings()) is None:
         return None
     paths = [path for path in reversed(embedding_paths(model)) if model.get_submodule(path).weight is head.weight]

@@ -19,7 +19,7 @@ from trimtab.core.errors import InputError
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import load_policy
 from trimtab.models.pretrained import replaced
-from trimtab.models.spec import Architecture
+from trimtab.models.spec import ModelSpec
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.placeholders import StandIns
 from trimtab.parallel.sharded_model import Part, decoder_layers, spread
@@ -30,7 +30,7 @@ from trimtab.recipe.schema import Tuning
 
 def load_part(
     files: ModelFiles,
-    architecture: Architecture,
+    spec: ModelSpec,
     tuning: Tuning,
     mesh: Mesh,
     *,
@@ -39,14 +39,12 @@ def load_part(
     role: str = "policy",
 ) -> Part:
     """As `load_policy`."""
-    if reason := refusal(mesh.knobs, architecture, tuning, files):
+    if reason := refusal(mesh.knobs, spec, tuning, files):
         raise InputError(reason)
     stand_ins, dtype = StandIns(on_host=mesh.on_host), getattr(torch, tuning.dtype)
     copied = (files.adapter_config or {}).get("modules_to_save") or tuning.train_modules or ()
     with nullcontext() if mesh.whole else _keeping_pieces(mesh, dtype, copied, stand_ins):
-        policy = load_policy(
-            files, architecture, tuning, device=str(mesh.device), seed=seed, longest=longest, role=role
-        )
+        policy = load_policy(files, spec, tuning, device=str(mesh.device), seed=seed, longest=longest, role=role)
     part = spread(policy, mesh, stand_ins)
     if stand_ins:
         raise InputError(

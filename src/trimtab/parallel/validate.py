@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.core.records import Knobs
-from trimtab.job.defaults import rewrites_its_base
-from trimtab.models.files import ModelFiles
-from trimtab.models.spec import Architecture, cache_shape
+from trimtab.models.files import ModelFiles, rewrites_its_base
+from trimtab.models.spec import ModelSpec, cache_shape
 from trimtab.recipe.schema import Tuning
 
 
-def refusal(knobs: Knobs, architecture: Architecture, tuning: Tuning, files: ModelFiles) -> str | None:
+def refusal(knobs: Knobs, spec: ModelSpec, tuning: Tuning, files: ModelFiles) -> str | None:
     """Why the model cannot be laid out so, or None if it can."""
     sequence, tensor = knobs.sequence_parallel, knobs.tensor_parallel
     if knobs.workers % (sequence * tensor):
@@ -25,13 +24,13 @@ def refusal(knobs: Knobs, architecture: Architecture, tuning: Tuning, files: Mod
         )
     if sequence * tensor == 1:
         return None
-    if not architecture.fast:
+    if not spec.fast:
         return (
             f"resources.{'tensor' if tensor > 1 else 'sequence'}_parallel: {files.name} "
-            f"({architecture.config.model_type}) runs with its stock attention, whose heads trimtab cannot split. "
+            f"({spec.config.model_type}) runs with its stock attention, whose heads trimtab cannot split. "
             "Remove this key. resources.sharding works for any model."
         )
-    return _about_heads(sequence, tensor, architecture, files) or _about_matrices(tensor, architecture, tuning, files)
+    return _about_heads(sequence, tensor, spec, files) or _about_matrices(tensor, spec, tuning, files)
 
 
 def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: Tuning) -> str | None:
@@ -41,8 +40,8 @@ def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: Tuning) -> str |
     return "a DoRA adapter to be merged" if adapter.get("use_dora") and tuning.method == "full" else None
 
 
-def _about_heads(sequence: int, tensor: int, architecture: Architecture, files: ModelFiles) -> str | None:
-    heads, key_heads = architecture.text.num_attention_heads, cache_shape(architecture.text)[1]
+def _about_heads(sequence: int, tensor: int, spec: ModelSpec, files: ModelFiles) -> str | None:
+    heads, key_heads = spec.text.num_attention_heads, cache_shape(spec.text)[1]
     if key_heads % tensor:
         return (
             f"resources.tensor_parallel: {tensor} does not divide the {key_heads} key-value heads of {files.name}. "
@@ -57,13 +56,13 @@ def _about_heads(sequence: int, tensor: int, architecture: Architecture, files: 
     return None
 
 
-def _about_matrices(tensor: int, architecture: Architecture, tuning: Tuning, files: ModelFiles) -> str | None:
+def _about_matrices(tensor: int, spec: ModelSpec, tuning: Tuning, files: ModelFiles) -> str | None:
     adapter = files.adapter_config or {}
     if tensor == 1:
         return None
     if tuning.method == "qlora":
         what = "the 4-bit weights of tuning.method: qlora"
-    elif getattr(architecture.config, "quantization_config", None):
+    elif getattr(spec.config, "quantization_config", None):
         what = f"the quantised weights of {files.name}"
     elif adapter.get("use_dora") or adapter.get("lora_bias"):
         what = "an adapter with DoRA or with biases"

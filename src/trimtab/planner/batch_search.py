@@ -27,7 +27,7 @@ class Search:
     """On the predictor's layout."""
 
     def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._pinned = predictor, predictor.problem.recipe.resources
+        self._predictor, self._pinned = predictor, predictor.job.recipe.resources
 
     def best(self) -> Knobs:
         """The tightest, if nothing fits."""
@@ -64,7 +64,7 @@ class Search:
         return self._sampling_options(self._learning_options(self._resting_offloads()[-1])[0], fewest=True)[0]
 
     def _within(self, options: list[Knobs], room: int) -> Knobs | None:
-        predictor, acts = self._predictor, self._predictor.problem.acting is not None
+        predictor, acts = self._predictor, self._predictor.job.episode_limits is not None
         learning = _fastest_within(
             options,
             room,
@@ -86,12 +86,12 @@ class Search:
         """What may wait off the device between steps, from least to most."""
         if (pinned := self._pinned.offloaded()) is not None:
             return [tuple(part for part in pinned if part != "activations")]
-        problem = self._predictor.problem
-        if problem.offloads_shards(self._predictor.layout):
+        job = self._predictor.job
+        if job.offloads_shards(self._predictor.layout):
             return [(), ("optimizer",), ("optimizer", "weights")]
         if self._predictor.models.table_on_host(self._predictor.layout, ("weights",)):
             return [(), ("optimizer",), ("weights",), ("optimizer", "weights")]
-        return [(), ("weights",), ("optimizer", "weights")] if problem.has_idle_weights else [(), ("optimizer",)]
+        return [(), ("weights",), ("optimizer", "weights")] if job.has_idle_weights else [(), ("optimizer",)]
 
     def _learning_options(self, resting: tuple[str, ...]) -> list[Knobs]:
         """Smallest first."""
@@ -129,7 +129,7 @@ class Search:
             sizes = {max(least, needs[0]), max(needs)}
             if calls[0].turns:  # Few episodes reach their limit, and the sampler makes room when they do.
                 sizes |= {max(least, needs[0] >> shift) for shift in (1, 2, 3)}
-            elif predictor.facts.fast and not predictor.problem.uses_vllm:
+            elif predictor.facts.fast and not predictor.job.recipe.uses_vllm:
                 lean = capacity_for(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
                 sizes |= {max(least, lean.tokens)} if lean.rows == min(rows, calls[0].extent.rows) else set()
             options += [

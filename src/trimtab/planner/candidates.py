@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import product
 
 from trimtab.core.errors import InputError
+from trimtab.core.parallel_dims import KEYS, ParallelDims
 from trimtab.core.text import plural
-from trimtab.planner.parallel_dims import KEYS, Layout
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.workload import parts_of
 
@@ -15,10 +15,10 @@ _LARGEST_GROUP = 8
 """Of sequence or tensor parallelism, or of an engine, unless the recipe asks for more."""
 
 
-def smallest(predictor: Predictor) -> Layout:
+def smallest(predictor: Predictor) -> ParallelDims:
     """Raises InputError if the pins allow none."""
-    pinned = predictor.problem.recipe.resources
-    layout = Layout(**{name: value for name in KEYS if (value := getattr(pinned, name)) is not None})
+    pinned = predictor.job.recipe.resources
+    layout = ParallelDims(**{name: value for name in KEYS if (value := getattr(pinned, name)) is not None})
     workers = pinned.workers or math.lcm(layout.team, 1 if layout.sampler_devices else layout.sampler_parallel)
     if layout.sharding and workers == 1 and not pinned.workers and _most(predictor) > layout.sampler_devices + 1:
         workers = 2
@@ -33,14 +33,14 @@ def smallest(predictor: Predictor) -> Layout:
 
 def counts(predictor: Predictor) -> list[int]:
     """Of devices: any number within a node, and beyond that, whole nodes."""
-    target, least = predictor.problem.target, smallest(predictor).devices
+    target, least = predictor.job.budget, smallest(predictor).devices
     per_node = len(target.rooms)
     found = {*range(1, per_node + 1), *(nodes * per_node for nodes in parts_of(target.nodes))}
     return sorted({least, *(count for count in found if least < count <= _most(predictor))})
 
 
-def layouts(predictor: Predictor, devices: int) -> list[Layout]:
-    pinned, least = predictor.problem.recipe.resources, smallest(predictor)
+def layouts(predictor: Predictor, devices: int) -> list[ParallelDims]:
+    pinned, least = predictor.job.recipe.resources, smallest(predictor)
     if not predictor.work.sample or pinned.sampler_devices is not None:
         apart = {least.sampler_devices}
     else:
@@ -53,12 +53,12 @@ def layouts(predictor: Predictor, devices: int) -> list[Layout]:
 
 
 def _most(predictor: Predictor) -> int:
-    return predictor.problem.target.count if predictor.problem.target.may_spread else 1
+    return predictor.job.budget.count if predictor.job.budget.may_spread else 1
 
 
-def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> Iterator[Layout]:
-    problem = predictor.problem
-    pinned, per_node = problem.recipe.resources, problem.target.taking(workers + sampler_devices).per_node
+def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> Iterator[ParallelDims]:
+    job = predictor.job
+    pinned, per_node = job.recipe.resources, job.budget.taking(workers + sampler_devices).per_node
 
     def sizes(total: int, *, allowed: bool) -> list[int]:
         return [size for size in range(1, _LARGEST_GROUP + 1) if total % size == 0] if allowed else [1]
@@ -70,18 +70,16 @@ def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> I
         "tensor_parallel": sizes(
             math.gcd(workers, per_node) if workers > per_node else workers, allowed=predictor.facts.fast
         ),
-        "sampler_parallel": sizes(
-            sampler_devices or workers, allowed=problem.uses_vllm and bool(problem.target.device)
-        ),
+        "sampler_parallel": sizes(sampler_devices or workers, allowed=job.recipe.uses_vllm and bool(job.budget.device)),
     }
     options = (each if getattr(pinned, name) is None else [getattr(pinned, name)] for name, each in choices.items())
     for sharding, sequence, tensor, engine in product(*options):
-        layout = Layout(workers, bool(sharding), sequence, tensor, sampler_devices, engine)
+        layout = ParallelDims(workers, bool(sharding), sequence, tensor, sampler_devices, engine)
         if workers % layout.team == 0 and sharding == layout.is_sharded and not refusal(predictor, layout):
             yield layout
 
 
-def refusal(predictor: Predictor, layout: Layout) -> str | None:
+def refusal(predictor: Predictor, layout: ParallelDims) -> str | None:
     """Why the layout cannot run."""
     if layout.workers % layout.team:
         return (
@@ -91,28 +89,28 @@ def refusal(predictor: Predictor, layout: Layout) -> str | None:
     return predictor.models.refusal(layout) or _engine_refusal(predictor, layout) or _shortage(predictor, layout)
 
 
-def _shortage(predictor: Predictor, layout: Layout) -> str | None:
+def _shortage(predictor: Predictor, layout: ParallelDims) -> str | None:
     """This machine's own processors may be shared by any number of workers."""
-    problem, target = predictor.problem, predictor.problem.target
+    job, target = predictor.job, predictor.job.budget
     available, unit = (target.count, "GPU") if target.device else (target.nodes * (target.host.threads or 1), "CPU")
-    if layout.devices <= available or not (target.device or problem.is_joined):
+    if layout.devices <= available or not (target.device or job.joins_cluster):
         return None
     wanted = plural(layout.workers, "worker")
     wanted += f" and {plural(layout.sampler_devices, 'sampler device')}" * bool(layout.sampler_devices)
-    keys = [key for key in (*KEYS, "devices") if key != "sharding" and getattr(problem.recipe.resources, key)]
-    place = "the cluster has" if problem.is_joined else "the run may choose from"
+    keys = [key for key in (*KEYS, "devices") if key != "sharding" and getattr(job.recipe.resources, key)]
+    place = "the cluster has" if job.joins_cluster else "the run may choose from"
     return (
         f"resources: {wanted} need {plural(layout.devices, unit)}, and {place} {available:,}. "
         f"Change or remove {', '.join(f'resources.{key}' for key in keys)}."
     )
 
 
-def _engine_refusal(predictor: Predictor, layout: Layout) -> str | None:
+def _engine_refusal(predictor: Predictor, layout: ParallelDims) -> str | None:
     if (size := layout.sampler_parallel) == 1:
         return None
-    facts, per_node = predictor.facts, predictor.problem.target.taking(layout.devices).per_node
+    facts, per_node = predictor.facts, predictor.job.budget.taking(layout.devices).per_node
     key, sampling = f"resources.sampler_parallel: {size}", layout.sampler_devices or layout.workers
-    if not predictor.problem.uses_vllm:
+    if not predictor.job.recipe.uses_vllm:
         return f"{key} needs sampling.engine: vllm. The built-in sampler has a whole model on each device."
     if facts.heads % size or max(size, facts.key_heads) % min(size, facts.key_heads):
         return (
@@ -120,6 +118,6 @@ def _engine_refusal(predictor: Predictor, layout: Layout) -> str | None:
         )
     if sampling % size:
         return f"{key} does not divide the {plural(sampling, 'device')} for sampling. Change one of the two."
-    if predictor.problem.target.nodes > 1 and layout.devices > per_node and (per_node % size or layout.workers % size):
+    if predictor.job.budget.nodes > 1 and layout.devices > per_node and (per_node % size or layout.workers % size):
         return f"{key} would spread an engine over two nodes, which have {plural(per_node, 'device')} each. Lower it."
     return None

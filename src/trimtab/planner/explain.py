@@ -11,7 +11,7 @@ _OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state"
 
 
 def reasons(predictor: Predictor, knobs: Knobs, fastest: Knobs, *, fits: bool) -> list[str]:
-    target, pinned, lines = predictor.target, predictor.problem.recipe.resources, []
+    target, pinned, lines = predictor.target, predictor.job.recipe.resources, []
     room = f"{format_bytes(target.capacity)} ({target.bound_by})"
     if not fits:
         lines.append(f"Even the tightest plan does not fit in {room}.")
@@ -37,24 +37,24 @@ def _assumptions(predictor: Predictor) -> list[str]:
 
 
 def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fits: bool) -> list[str]:
-    problem, layout = predictor.problem, predictor.layout
+    job, layout = predictor.job, predictor.layout
     lines = [] if fits else _assumptions(predictor)
-    if problem.faults:
-        lines.append(f"{describe_faults(problem.faults)} To check again, delete {cache_folder()}.")
+    if job.faults:
+        lines.append(f"{describe_faults(job.faults)} To check again, delete {cache_folder()}.")
     lines += _slow_paths(predictor)
     if untraceable:
         lines.append(f"This plan is rough. The model cannot be traced: {untraceable}. A cautious formula stands in.")
-    if problem.rows.estimated:
+    if job.row_stats.estimated:
         lines.append("The model has no tokenizer here, so lengths are estimated at 3 bytes a token.")
     if kind := predictor.target.unchecked_kind:
         lines.append(f"No prediction of memory or speed has yet been checked against a run on {kind}.")
     if predictor.facts.stored_quantized:
-        lines.append(f"The model is stored quantized, and is sized as if unpacked to {problem.recipe.tuning.dtype}.")
-    if "weights" in (problem.recipe.resources.offloaded() or ()) and "weights" not in predictor.offloadable():
+        lines.append(f"The model is stored quantized, and is sized as if unpacked to {job.recipe.tuning.dtype}.")
+    if "weights" in (job.recipe.resources.offloaded() or ()) and "weights" not in predictor.offloadable():
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
     if predictor.target.count > 1 and not predictor.target.may_spread:
         lines.append("Without Ray a run uses one GPU. For several: pip install 'trimtab[cluster]'")
-    if problem.recipe.resources.sharding and not layout.sharding:
+    if job.recipe.resources.sharding and not layout.sharding:
         lines.append("With one worker there is nothing to shard. Set resources.workers to 2 or more.")
     if layout.devices > (threads := predictor.target.host.threads or layout.devices) and predictor.target.count == 1:
         lines.append(
@@ -67,12 +67,12 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
 
 def _slow_paths(predictor: Predictor) -> list[str]:
     """A sentence for each model that takes the slow path, with the reason."""
-    problem, lines = predictor.problem, []
-    for role in ("policy", *problem.others):
+    job, lines = predictor.job, []
+    for role in ("policy", *job.other_models):
         facts = predictor.models.by_role[role].facts
         if facts.fast:
             continue
-        if problem.recipe.resources.fast_path is False:
+        if job.recipe.resources.fast_path is False:
             reason = "resources.fast_path is false"
         else:
             reason = facts.unsupported or "the self-check turned tree attention off"
@@ -116,7 +116,7 @@ def _savings(predictor: Predictor, knobs: Knobs, fastest: Knobs) -> list[str]:
         found.append("activations are recomputed")
     if knobs.micro_batch_tokens < fastest.micro_batch_tokens:
         found.append(f"micro-batches have {knobs.micro_batch_tokens:,} tokens, not {fastest.micro_batch_tokens:,}")
-    names = _OFFLOADED | ({"weights": "the shards"} if predictor.problem.offloads_shards(predictor.layout) else {})
+    names = _OFFLOADED | ({"weights": "the shards"} if predictor.job.offloads_shards(predictor.layout) else {})
     if moved := [names[part] for part in knobs.offload if part not in fastest.offload]:
         place = "disk" if predictor.target.shares_host_memory else "the host's memory"
         found.append(f"{' and '.join(moved)} go{'es' * (moved == [_OFFLOADED['optimizer']])} to {place}")

@@ -1,8 +1,8 @@
 """Why a run is spread as it is, in sentences."""
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.text import format_bytes, plural
 from trimtab.planner.layout_search import WORTH_DOUBLING, Spreading
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.prediction import Predictor
 
 _WORTH_TELLING = 1.15
@@ -14,16 +14,16 @@ def reasons(predictor: Predictor, spreading: Spreading) -> list[str]:
 
 
 def _devices(predictor: Predictor, spreading: Spreading) -> str | None:
-    problem, target, taken = predictor.problem, predictor.target, predictor.layout.devices
+    job, target, taken = predictor.job, predictor.target, predictor.layout.devices
     if target.count == 1 or (target.device is None and taken > target.count):
         return None
     unit = "GPU" if target.device else "node"
     line = f"One {unit} of {target.count:,}" if taken == 1 else f"{taken:,} {unit}s of {target.count:,}"
     line = f"All {taken:,} {unit}s" if taken == target.count else line
-    if target.device and target.nodes == 1 and taken < target.count and not problem.is_joined:
+    if target.device and target.nodes == 1 and taken < target.count and not job.joins_cluster:
         numbers = ", ".join(str(gpu.index) for gpu in target.gpus)
         line += f", number{'s' * (taken > 1)} {numbers}, with the most free memory"
-    if problem.recipe.resources.workers or not target.may_spread or not (own := spreading.fastest_on([taken])):
+    if job.recipe.resources.workers or not target.may_spread or not (own := spreading.fastest_on([taken])):
         return f"{line}."
     sentences = [f"{line}."]
     if fewer := [count for count in spreading.counts if count < taken]:
@@ -44,7 +44,7 @@ def _devices(predictor: Predictor, spreading: Spreading) -> str | None:
     return " ".join(sentences)
 
 
-def _as_overrides(layout: Layout) -> str:
+def _as_overrides(layout: ParallelDims) -> str:
     keys = ["workers", *["sampler_devices"] * bool(layout.sampler_devices)]
     return " ".join(f"resources.{key}={getattr(layout, key)}" for key in keys)
 
@@ -71,20 +71,20 @@ def _learners(predictor: Predictor) -> str | None:
 
 
 def _samplers(predictor: Predictor) -> str | None:
-    layout, problem = predictor.layout, predictor.problem
-    if predictor.work.sample is None or (layout.devices == 1 and not problem.uses_vllm):
+    layout, job = predictor.layout, predictor.job
+    if predictor.work.sample is None or (layout.devices == 1 and not job.recipe.uses_vllm):
         return None
-    what = plural(layout.samplers, "vLLM engine" if problem.uses_vllm else "sampler")
+    what = plural(layout.samplers, "vLLM engine" if job.recipe.uses_vllm else "sampler")
     if layout.sampler_parallel > 1:
         what += f" over {layout.sampler_parallel} devices{' each' * (layout.samplers > 1)}"
     verb = "s" * (layout.samplers == 1)
     if not layout.sampler_devices:
         copy = ", with a second copy of the weights" * predictor.sampler.has_own_weights
         idle = " Only devices of their own would let algorithm.staleness save time." * bool(
-            problem.recipe.algorithm.staleness
+            job.recipe.algorithm.staleness
         )
         return f"{what} take{verb} turns with the learners on the same device{'s' * (layout.workers > 1)}{copy}.{idle}"
-    if problem.recipe.algorithm.staleness:
+    if job.recipe.algorithm.staleness:
         return f"{what} run{verb} apart, and draw{verb} the next batch while this one is learned."
     return (
         f"{what} run{verb} apart, and wait{verb} while the workers learn; algorithm.staleness=1 would overlap the two."

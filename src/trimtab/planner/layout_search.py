@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import Knobs
 from trimtab.planner import candidates
 from trimtab.planner.batch_search import Search
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.prediction import Predictor
 
 WORTH_DOUBLING = 1.5
@@ -45,7 +45,7 @@ class Spreading:
     def tightest(self, devices: int | None = None) -> Predictor:
         """On the layout that should leave the most room: of so many devices, if that is given."""
 
-        def lack(layout: Layout) -> tuple[float, ...]:
+        def lack(layout: ParallelDims) -> tuple[float, ...]:
             sketch = self._sketch.on(layout)
             sizes = [phase.total for phase in sketch.footprint.phases(Search(sketch).tightest()).values()]
             # Where one phase is as full on every layout, the others decide.
@@ -57,17 +57,17 @@ class Spreading:
         among = list({replace(layout, sampler_parallel=1): layout for layout in among}.values())
         return self._predictor.on(min(among, key=lack) if len(among) > 1 else among[0])
 
-    def fastest_on(self, counts: Iterable[int]) -> tuple[Layout, float] | None:
+    def fastest_on(self, counts: Iterable[int]) -> tuple[ParallelDims, float] | None:
         """By the formula alone, with its seconds. None if nothing would fit on any of these numbers of devices."""
         return next(self._promising([layout for count in counts for layout in self._layouts(count)]), None)
 
     def _roomiest(self) -> set[int]:
         """More devices never need more of each, but the next one may be fuller, or their number may divide nothing."""
-        target, counts = self._predictor.problem.target, [count for count in self.counts if self._layouts(count)]
+        target, counts = self._predictor.job.budget, [count for count in self.counts if self._layouts(count)]
         most = {(target.taking(count).capacity, count.bit_count() == 1): count for count in counts}
         return set(most.values())
 
-    def _promising(self, layouts: list[Layout]) -> Iterator[tuple[Layout, float]]:
+    def _promising(self, layouts: list[ParallelDims]) -> Iterator[tuple[ParallelDims, float]]:
         """Those that the formula says would fit, cheapest first. Each waits under its cost without a memory limit."""
         queue = [(_cost(layout, self._hope(layout)), number, 0.0) for number, layout in enumerate(layouts)]
         heapq.heapify(queue)
@@ -78,16 +78,16 @@ class Spreading:
             elif found := self._sketched(layouts[number]):
                 heapq.heappush(queue, (_cost(layouts[number], found[1]), number, found[1]))
 
-    def _hope(self, layout: Layout) -> float:
+    def _hope(self, layout: ParallelDims) -> float:
         learning = self._learning(replace(layout, sampler_devices=0, sampler_parallel=1))
         return self._sketch.on(layout).together(self._sampling(layout.samplers, layout.sampler_parallel), learning)
 
-    def _least_learning(self, layout: Layout) -> float:
+    def _least_learning(self, layout: ParallelDims) -> float:
         sketch = self._sketch.on(layout)
         return sketch.learning_seconds(Search(sketch).fastest_learning())
 
     def _least_sampling(self, samplers: int, size: int) -> float:
-        search = Search(self._sketch.on(Layout(samplers * size, sampler_parallel=size)))
+        search = Search(self._sketch.on(ParallelDims(samplers * size, sampler_parallel=size)))
         return search.sampling_seconds(search.fastest())
 
 
@@ -98,9 +98,9 @@ def _searched(predictor: Predictor) -> tuple[Knobs, float] | None:
     return knobs, predictor.together(search.sampling_seconds(knobs), predictor.learning_seconds(knobs))
 
 
-def _cost(layout: Layout, seconds: float) -> float:
+def _cost(layout: ParallelDims, seconds: float) -> float:
     return seconds * _complexity(layout) * WORTH_DOUBLING ** math.log2(layout.devices)
 
 
-def _complexity(layout: Layout) -> float:
+def _complexity(layout: ParallelDims) -> float:
     return _WORTH_SPLITTING ** (layout.sharding + (layout.sequence_parallel > 1) + (layout.tensor_parallel > 1))

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from trimtab.core.errors import InputError
+from trimtab.core.parallel_dims import KEYS, ParallelDims
 from trimtab.core.plan import Plan
 from trimtab.core.records import Knobs
 from trimtab.hardware.machine import Device
-from trimtab.job.job import Problem
+from trimtab.job.job import Job
 from trimtab.planner import candidates, explain, explain_layout
 from trimtab.planner.batch_search import Search
 from trimtab.planner.layout_search import Spreading
-from trimtab.planner.parallel_dims import KEYS, Layout
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.scaling import least_memory
 from trimtab.planner.suggestions import more_gpus, remedies
@@ -23,7 +23,7 @@ _NF4_BYTES = 0.516
 
 
 @dataclass(frozen=True)
-class Planned:
+class ExecutionPlan:
     plan: Plan
     knobs: Knobs
     trainable: int
@@ -41,31 +41,33 @@ class Planned:
         return self.plan.process_bytes
 
 
-def make_plan(problem: Problem, knobs: Knobs | None = None, *, suggest: bool = True, scale: bool = False) -> Planned:
+def make_plan(job: Job, knobs: Knobs | None = None, *, suggest: bool = True, scale: bool = False) -> ExecutionPlan:
     """Search for the knobs, unless they are given. With `scale`, a machine of several GPUs gets `Plan.scaling`."""
-    problem.check()
+    job.check_sampler()
     try:
-        return _planned(Predictor.of(problem), knobs, None, suggest=suggest, scale=scale)
+        return _planned(Predictor.of(job), knobs, None, suggest=suggest, scale=scale)
     except UntraceableError as error:
-        return _planned(Predictor.of(problem, rough=True), knobs, str(error), suggest=suggest, scale=scale)
+        return _planned(Predictor.of(job, rough=True), knobs, str(error), suggest=suggest, scale=scale)
 
 
-def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, suggest: bool, scale: bool) -> Planned:
-    problem, rough = alone.problem, bool(untraceable)
-    if problem.recipe.resources.sampling_copy and not (alone.can_copy or problem.faults):
+def _planned(
+    alone: Predictor, given: Knobs | None, untraceable: str | None, *, suggest: bool, scale: bool
+) -> ExecutionPlan:
+    job, rough = alone.job, bool(untraceable)
+    if job.recipe.resources.sampling_copy and not (alone.can_copy or job.faults):
         raise InputError(
             "resources.sampling_copy: needs float32, the fast path and the built-in sampler, on an x86 CPU. Remove it."
         )
     spreading = Spreading(alone)
-    if given is None or candidates.refusal(alone, Layout.of(given)):  # A stored plan's devices may be gone.
+    if given is None or candidates.refusal(alone, ParallelDims.of(given)):  # A stored plan's devices may be gone.
         given = spreading.best()
-    predictor = alone.on(Layout.of(given))
+    predictor = alone.on(ParallelDims.of(given))
     knobs, target, footprint = predictor.completed(given), predictor.target, predictor.footprint
     size = _rounded_up(predictor.peak_bytes(knobs)) if rough else predictor.peak_bytes(knobs)
-    host_lacks, uses_ray = footprint.host_lacks(knobs), problem.uses_ray(predictor.layout)
+    host_lacks, uses_ray = footprint.host_lacks(knobs), job.uses_ray(predictor.layout)
     fits = size <= target.capacity and not host_lacks
-    devices = () if problem.is_joined else target.gpus
-    suggestions = remedies(problem, size, rough=rough) if suggest and not fits else []
+    devices = () if job.joins_cluster else target.gpus
+    suggestions = remedies(job, size, rough=rough) if suggest and not fits else []
     plan = Plan(
         fits=fits,
         parameters=predictor.facts.parameters,
@@ -76,11 +78,11 @@ def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, 
             for name, phase in footprint.phases(knobs).items()
         },
         process_bytes=footprint.process_bytes(knobs) if uses_ray else {"learner": size},
-        resources=_as_resources(problem, knobs, devices),
+        resources=_as_resources(job, knobs, devices),
         device_name=target.name,
-        dtype=problem.recipe.tuning.dtype,
+        dtype=job.recipe.tuning.dtype,
         fast_path=predictor.facts.fast,
-        turned_off=[asdict(fault) for fault in problem.faults],
+        turned_off=[asdict(fault) for fault in job.faults],
         rough=rough,
         offloaded_bytes=predictor.learned(knobs).offloaded_bytes,
         step_seconds=float(f"{predictor.step_seconds(knobs):.2g}"),
@@ -90,11 +92,11 @@ def _planned(alone: Predictor, given: Knobs | None, untraceable: str | None, *, 
         + explain.reasons(predictor, knobs, Search(predictor).fastest(), fits=fits),
         notes=explain.notes(predictor, untraceable, host_lacks, fits=fits),
         suggestions=suggestions,
-        more_gpus=more_gpus(problem, suggestions, rough=rough) if suggest and not fits else None,
+        more_gpus=more_gpus(job, suggestions, rough=rough) if suggest and not fits else None,
         scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
     )
     longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])
-    return Planned(plan, knobs, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray)
+    return ExecutionPlan(plan, knobs, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray)
 
 
 def knobs_from(resources: dict[str, object]) -> Knobs | None:
@@ -117,10 +119,10 @@ def knobs_from(resources: dict[str, object]) -> Knobs | None:
     )
 
 
-def _as_resources(problem: Problem, knobs: Knobs, devices: tuple[Device, ...]) -> dict[str, object]:
-    keys = dict(problem.recipe.resources) | asdict(knobs)
+def _as_resources(job: Job, knobs: Knobs, devices: tuple[Device, ...]) -> dict[str, object]:
+    keys = dict(job.recipe.resources) | asdict(knobs)
     keys |= {"offload": list(knobs.offload), "devices": [gpu.index for gpu in devices] or None}
-    unused = problem.recipe.unused()
+    unused = job.recipe.unused()
     return {
         key: keys[key]
         for key in Resources.model_fields

@@ -4,61 +4,59 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import Knobs
-from trimtab.job.job import Problem
+from trimtab.job.job import Job
 from trimtab.planner import roofline
 from trimtab.planner.memory.analytic import Formula, Sketch
 from trimtab.planner.memory.learner_tensors import HeldModels
 from trimtab.planner.memory.phases import Footprint, peak
 from trimtab.planner.memory.sampler_tensors import HeldSampler
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.trace import queries as q
 from trimtab.planner.workload import Draws, Workload
 
-_ALONE = Layout()
+_ALONE = ParallelDims()
 
 
 class Predictor:
     """Raises UntraceableError wherever it must trace and cannot, unless it is `rough`."""
 
-    def __init__(self, problem: Problem, models: HeldModels, whole: Workload, layout: Layout = _ALONE) -> None:
-        self.problem, self.models, self.whole_work, self.layout = problem, models, whole, layout
-        self.facts, self.target = models.policy.facts, problem.target.taking(layout.devices)
+    def __init__(self, job: Job, models: HeldModels, whole: Workload, layout: ParallelDims = _ALONE) -> None:
+        self.job, self.models, self.whole_work, self.layout = job, models, whole, layout
+        self.facts, self.target = models.policy.facts, job.budget.taking(layout.devices)
         self.work = whole.share(layout)
-        self.sampler = HeldSampler(models.policy, layout, problem.uses_vllm, whole.picture_tokens)
-        self.footprint = Footprint(problem, models, self.sampler, self.work)
+        self.sampler = HeldSampler(models.policy, layout, job.recipe.uses_vllm, whole.picture_tokens)
+        self.footprint = Footprint(job, models, self.sampler, self.work)
 
     @classmethod
-    def of(cls, problem: Problem, *, rough: bool = False) -> Self:
-        models = HeldModels(problem, Formula if rough else None)
-        return cls(
-            problem, models, Workload.of(problem.recipe, problem.rows, models.policy.facts.context, problem.acting)
-        )
+    def of(cls, job: Job, *, rough: bool = False) -> Self:
+        models = HeldModels(job, Formula if rough else None)
+        return cls(job, models, Workload.of(job.recipe, job.row_stats, models.policy.facts.context, job.episode_limits))
 
-    def on(self, layout: Layout) -> "Predictor":
-        return Predictor(self.problem, self.models, self.whole_work, layout)
+    def on(self, layout: ParallelDims) -> "Predictor":
+        return Predictor(self.job, self.models, self.whole_work, layout)
 
-    def within(self, problem: Problem) -> "Predictor":
+    def within(self, job: Job) -> "Predictor":
         """For the same job with other `resources`, or on more devices of the same kind."""
-        return Predictor(problem, self.models, self.whole_work)
+        return Predictor(job, self.models, self.whole_work)
 
     def offloadable(self) -> tuple[str, ...]:
         """The parts of `resources.offload` that would save memory in this run."""
         if self.models.table_on_host(self.layout, ("weights",)):
             return ("activations", "optimizer", "weights")
-        return self.problem.offloadable(self.layout)
+        return self.job.offloadable(self.layout)
 
     def sketched(self) -> "Predictor":
-        return Predictor(self.problem, HeldModels(self.problem, Sketch), self.whole_work, self.layout)
+        return Predictor(self.job, HeldModels(self.job, Sketch), self.whole_work, self.layout)
 
     @cached_property
     def rates(self) -> roofline.Rates:
-        return roofline.Rates.of(self.target, self.problem.recipe.tuning)
+        return roofline.Rates.of(self.target, self.job.recipe.tuning)
 
     @property
     def can_copy(self) -> bool:
-        is_allowed = self.facts.fast and "sampling_copy" not in self.problem.paths_off()
-        return is_allowed and self.target.packs_weights and self.facts.item == 4 and not self.problem.uses_vllm
+        is_allowed = self.facts.fast and "sampling_copy" not in self.job.paths_off()
+        return is_allowed and self.target.packs_weights and self.facts.item == 4 and not self.job.recipe.uses_vllm
 
     def completed(self, knobs: Knobs) -> Knobs:
         """With the bound that keeps real micro-batches within the one that was traced.
@@ -96,7 +94,7 @@ class Predictor:
 
     def together(self, sampling: float, learning: float) -> float:
         """The seconds of a step, from those of its halves."""
-        overlap = self.layout.sampler_devices and self.problem.recipe.algorithm.staleness
+        overlap = self.layout.sampler_devices and self.job.recipe.algorithm.staleness
         has_own_weights = self.sampler.has_own_weights and self.work.sample is not None
         handover = roofline.handover_seconds(self.facts, self.rates, self.layout, has_own_weights=has_own_weights)
         return handover + (max(sampling, learning) if overlap else sampling + learning)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from trimtab.core.errors import InputError
 from trimtab.core.plan import Plan
-from trimtab.job.job import Problem
+from trimtab.job.job import Job
 from trimtab.planner.batch_search import Search
 from trimtab.planner.layout_search import Spreading
 from trimtab.planner.plan import make_plan
@@ -53,31 +53,31 @@ _FEWEST_TOKENS = 64
 @dataclass(frozen=True)
 class Sized:
     size: Size
-    problem: Problem
+    job: Job
     plan: Plan
 
 
-def size_preset(preset: Preset, wanted: Size, pose: Callable[[Size], Problem]) -> Sized:
+def size_preset(preset: Preset, wanted: Size, pose: Callable[[Size], Job]) -> Sized:
     """The largest form of the preset that fits. Failing that, the shortest with LoRA, which has the most remedies."""
     chosen = paced = _paced(preset, wanted, pose)
     for size in _shrinking(paced):
         try:
-            problem = pose(size)
+            job = pose(size)
         except InputError:  # No row is this short, or the model cannot be held in 4 bits.
             continue
-        could_fit = Search(Spreading(Predictor.of(problem)).tightest()).might_fit()
-        if could_fit and (plan := make_plan(problem, suggest=False).plan).fits:
-            chosen = replace(size, steps=_steps(preset, size, problem.rows.train, plan.step_seconds))
+        could_fit = Search(Spreading(Predictor.of(job)).tightest()).might_fit()
+        if could_fit and (plan := make_plan(job, suggest=False).plan).fits:
+            chosen = replace(size, steps=_steps(preset, size, job.row_stats.train, plan.step_seconds))
             break
         if size.method == "lora":
             chosen = size
-    problem = pose(chosen)
-    return Sized(chosen, problem, make_plan(problem, suggest=False).plan)
+    job = pose(chosen)
+    return Sized(chosen, job, make_plan(job, suggest=False).plan)
 
 
-def _paced(preset: Preset, size: Size, pose: Callable[[Size], Problem]) -> Size:
+def _paced(preset: Preset, size: Size, pose: Callable[[Size], Job]) -> Size:
     """A slow machine gets smaller steps rather than too few. Time needs no trace."""
-    size = replace(size, rows_per_step=min(size.rows_per_step, pose(size).rows.train))
+    size = replace(size, rows_per_step=min(size.rows_per_step, pose(size).row_stats.train))
     while size.rows_per_step >= 2 * _FEWEST_ROWS:
         predictor = Predictor.of(pose(size))
         seconds = predictor.step_seconds(Search(predictor).fastest())

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import Knobs
 from trimtab.hardware.catalogue import speed_of
-from trimtab.job.device_budget import Target
-from trimtab.planner.parallel_dims import Layout
-from trimtab.planner.trace.queries import Facts
+from trimtab.job.device_budget import DeviceBudget
+from trimtab.planner.trace.queries import ModelStats
 from trimtab.planner.workload import Draws, Workload
 from trimtab.recipe.schema import Tuning
 
@@ -46,7 +46,7 @@ class Rates:
     per_node: int
 
     @classmethod
-    def of(cls, target: Target, tuning: Tuning) -> Self:
+    def of(cls, target: DeviceBudget, tuning: Tuning) -> Self:
         dtype, unpacks = tuning.dtype, tuning.method == "qlora"
         item, link = 4 if dtype == "float32" else 2, 1e9 if target.shares_host_memory else 8e9
         if target.device is None:
@@ -79,7 +79,7 @@ class Rates:
 
 
 def learning_seconds(
-    work: Workload, facts: Facts, rates: Rates, knobs: Knobs, scorings: float, *, trains: bool
+    work: Workload, facts: ModelStats, rates: Rates, knobs: Knobs, scorings: float, *, trains: bool
 ) -> float:
     """Of one model in one step, on the team whose share `work` is. `scorings` counts its passes without a gradient."""
     prompt, new, size = work.typical_prompt, work.typical_completion, work.group_size
@@ -100,7 +100,7 @@ def learning_seconds(
     passes = 2 * trains + trains_all + scorings
     through_layers = passes + (trains and knobs.checkpointing)
     flops = through_layers * in_layers + (passes + trains_all) * in_head
-    layout = Layout.of(knobs)
+    layout = ParallelDims.of(knobs)
     weights, trained = (
         layout.held(facts.outer_bytes, facts.weight_bytes),
         layout.held(facts.outer_trainable, facts.trainable),
@@ -130,7 +130,7 @@ def learning_seconds(
     return work.updates * (seconds + offloading + 40 * trained / (_HOST_BANDWIDTH if is_away else rates.bandwidth))
 
 
-def _team_seconds(tokens: float, facts: Facts, rates: Rates, layout: Layout) -> float:
+def _team_seconds(tokens: float, facts: ModelStats, rates: Rates, layout: ParallelDims) -> float:
     """Of one pass. In each layer, tensor parallelism adds the states up twice, and Ulysses trades them twice."""
     states, calls = facts.layers * tokens * facts.width * rates.item / layout.sequence_parallel, 2 * facts.layers
     trading = rates.talking(
@@ -139,7 +139,7 @@ def _team_seconds(tokens: float, facts: Facts, rates: Rates, layout: Layout) -> 
     return trading + rates.talking(4 * states, calls, among=layout.tensor_parallel)
 
 
-def handover_seconds(facts: Facts, rates: Rates, layout: Layout, *, has_own_weights: bool) -> float:
+def handover_seconds(facts: ModelStats, rates: Rates, layout: ParallelDims, *, has_own_weights: bool) -> float:
     """Each step, to wake a sampler that has weights of its own, and to bring it up to date."""
     seconds = _RAY_SECONDS * (layout.devices > 1)
     if has_own_weights:
@@ -149,12 +149,12 @@ def handover_seconds(facts: Facts, rates: Rates, layout: Layout, *, has_own_weig
     return seconds
 
 
-def _weight_traffic(facts: Facts, rates: Rates) -> float:
+def _weight_traffic(facts: ModelStats, rates: Rates) -> float:
     """A weight in 4 bits is unpacked for each product: written, and read again."""
     return facts.weight_bytes + 2 * rates.item * facts.in_linear_layers * rates.unpacks
 
 
-def sampling_seconds(draws: Draws, rows: int, facts: Facts, rates: Rates, knobs: Knobs, *, graphs: bool) -> float:
+def sampling_seconds(draws: Draws, rows: int, facts: ModelStats, rates: Rates, knobs: Knobs, *, graphs: bool) -> float:
     """If every completion runs to its limit, `rows` of them at a time."""
     episodes = draws.groups * draws.group_size
     sharing = min(rows, draws.group_size) if facts.fast else 1

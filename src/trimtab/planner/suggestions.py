@@ -9,13 +9,14 @@ from statistics import median, quantiles
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.job.defaults import settle_tuning
-from trimtab.job.job import Problem
+from trimtab.core.parallel_dims import KEYS
+from trimtab.job.defaults import resolve_lora_config
+from trimtab.job.job import Job
 from trimtab.planner.batch_search import Search
 from trimtab.planner.layout_search import Spreading
-from trimtab.planner.parallel_dims import KEYS
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.scaling import COUNTS, on_gpus
+from trimtab.recipe.algorithm_specs import RowFormat
 
 Changes = dict[str, Any]
 _FEWEST_TOKENS = 16
@@ -25,44 +26,44 @@ _VLLM = {"sampling.engine": "vllm"}
 _MARGIN = 1.04
 
 
-def remedies(problem: Problem, least: int, *, rough: bool) -> list[dict[str, Any]]:
+def remedies(job: Job, least: int, *, rough: bool) -> list[dict[str, Any]]:
     """`least` is the peak of the tightest plan."""
 
     def need(changes: Changes) -> int | None:
-        return _need(problem, changes, rough=rough)
+        return _need(job, changes, rough=rough)
 
-    singles = list(_simple_changes(problem))
+    singles = list(_simple_changes(job))
     found = [changes for changes in singles if need(changes)]
     found = [c for c in found if not (c == _QLORA and {"tuning.method": "lora"} in found)]
-    found += filter(None, [_shorter(problem, {}, need)])
+    found += filter(None, [_shorter(job, {}, need)])
     # vLLM cannot sample from 4 bits, so a line has one of the two at most.
     chains = [list(accumulate((c for c in singles if c != other), or_)) for other in (_QLORA, _VLLM)]
     if not found:
         found += islice(filter(need, chain(*chains)), 1)
     if not found:
-        found += islice(filter(None, (_shorter(problem, each[-1], need) for each in chains if each)), 1)
-    listed = [{"overrides": _as_overrides(changes, problem), "peak_bytes": need(changes)} for changes in found]
+        found += islice(filter(None, (_shorter(job, each[-1], need) for each in chains if each)), 1)
+    listed = [{"overrides": _as_overrides(changes, job), "peak_bytes": need(changes)} for changes in found]
     enough = -(-int(least * _MARGIN) // 2**26) * 64
-    if problem.target.capacity < least and enough * 2**20 <= (problem.target.free or 0):
+    if job.budget.capacity < least and enough * 2**20 <= (job.budget.free or 0):
         listed.insert(0, {"overrides": [f"resources.memory_limit={enough}MiB"], "peak_bytes": least})
     return listed
 
 
-def more_gpus(problem: Problem, suggestions: list[dict[str, Any]], *, rough: bool) -> dict[str, Any] | None:
+def more_gpus(job: Job, suggestions: list[dict[str, Any]], *, rough: bool) -> dict[str, Any] | None:
     """The first power of two beyond the GPUs in use that would do, with vLLM only if none does without.
 
     None if a suggestion makes room on these without changing what is learned.
     """
-    target, pinned = problem.target, problem.recipe.resources
+    target, pinned = job.budget, job.recipe.resources
     if target.kind not in ("cuda", "xpu") or any(all(map(_keeps_the_job, each["overrides"])) for each in suggestions):
         return None
     counts = [count for count in COUNTS if count > (target.count if target.may_spread else 1)]
     unpinned = {f"resources.{key}": None for key in (*KEYS, "devices") if getattr(pinned, key) is not None}
-    for changes in [{}, *[_VLLM] * _might_use_vllm(problem)] if counts else ():
-        if _need(on_gpus(problem, counts[-1]), changes, rough=rough, sketched=True):
+    for changes in [{}, *[_VLLM] * _might_use_vllm(job)] if counts else ():
+        if _need(on_gpus(job, counts[-1]), changes, rough=rough, sketched=True):
             for count in counts:
-                if size := _need(on_gpus(problem, count), changes, rough=rough):
-                    return {"gpus": count, "overrides": _as_overrides(unpinned | changes, problem), "peak_bytes": size}
+                if size := _need(on_gpus(job, count), changes, rough=rough):
+                    return {"gpus": count, "overrides": _as_overrides(unpinned | changes, job), "peak_bytes": size}
     return None
 
 
@@ -70,11 +71,11 @@ def _keeps_the_job(override: str) -> bool:
     return override.startswith(("resources.", "sampling.engine"))
 
 
-def _need(problem: Problem, changes: Changes, *, rough: bool, sketched: bool = False) -> int | None:
+def _need(job: Job, changes: Changes, *, rough: bool, sketched: bool = False) -> int | None:
     """The peak of the tightest plan, if it fits."""
     try:
-        changed = _changed(problem, changes)
-        changed.check()
+        changed = _changed(job, changes)
+        changed.check_sampler()
         predictor = Spreading(Predictor.of(changed, rough=rough)).tightest()
     except InputError:
         return None
@@ -89,21 +90,21 @@ def _need(problem: Problem, changes: Changes, *, rough: bool, sketched: bool = F
     return size if not each.footprint.host_lacks(tightest) or each.fits(Search(each).best()) else None
 
 
-def _might_use_vllm(problem: Problem) -> bool:
+def _might_use_vllm(job: Job) -> bool:
     """It helps by splitting the sampler's weights over GPUs."""
-    return problem.recipe.algorithm.samples and not problem.uses_vllm and problem.target.backend == "cuda"
+    return job.recipe.algorithm.samples and not job.recipe.uses_vllm and job.budget.backend == "cuda"
 
 
-def _simple_changes(problem: Problem) -> Iterator[Changes]:
+def _simple_changes(job: Job) -> Iterator[Changes]:
     """Those that change the result least come first."""
-    recipe, prompts = problem.recipe, problem.rows.prompts
+    recipe, prompts = job.recipe, job.row_stats.prompts
     for names in (_PINS, KEYS):
         if pins := {f"resources.{name}": None for name in names if getattr(recipe.resources, name) is not None}:
             yield pins
-    if _might_use_vllm(problem) and problem.target.count > 1:
+    if _might_use_vllm(job) and job.budget.count > 1:
         yield _VLLM
     if (
-        recipe.algorithm.kind != "sft"
+        recipe.algorithm.spec.rows != RowFormat.EXAMPLES
         and len(prompts) > 1
         and (most := int(quantiles(prompts, n=20, method="inclusive")[-1])) < 0.8 * max(prompts)
     ):
@@ -116,24 +117,24 @@ def _simple_changes(problem: Problem) -> Iterator[Changes]:
         yield _QLORA
 
 
-def _shorter(problem: Problem, others: Changes, need: Callable[[Changes], int | None]) -> Changes | None:
+def _shorter(job: Job, others: Changes, need: Callable[[Changes], int | None]) -> Changes | None:
     """The longest completions or rows that fit, by halves."""
-    recipe = problem.recipe
-    limits = {"data.max_tokens": max(problem.rows.prompts) + max(problem.rows.completions, default=0)}
+    recipe = job.recipe
+    limits = {"data.max_tokens": max(job.row_stats.prompts) + max(job.row_stats.completions, default=0)}
     if recipe.algorithm.samples:
         limits = {"sampling.max_new_tokens": recipe.sampling.max_new_tokens}
         limits["eval.sampling.max_new_tokens"] = recipe.eval.sampling.max_new_tokens or 0
-    if problem.acting:
-        limits = {"env.max_tokens": problem.acting.longest(max(problem.rows.prompts), None)}
+    if job.episode_limits:
+        limits = {"env.max_tokens": job.episode_limits.longest(max(job.row_stats.prompts), None)}
     present = max(limits.values())
 
     def with_length(length: int) -> Changes:
         return {**others, **{key: length for key, old in limits.items() if old > length}}
 
-    rows, fewest = problem.rows, _FEWEST_TOKENS
+    rows, fewest = job.row_stats, _FEWEST_TOKENS
     if not recipe.algorithm.samples and not rows.can_split:  # Most of the rows must be left.
         fewest = max(fewest, int(median(map(add, rows.prompts, rows.completions))))
-    if problem.acting:
+    if job.episode_limits:
         fewest += max(rows.prompts) + recipe.sampling.max_new_tokens
     halves = (max(fewest, present >> shift) for shift in range(1, present.bit_length()))
     lengths = [length for length in dict.fromkeys(halves) if length < present]
@@ -142,20 +143,20 @@ def _shorter(problem: Problem, others: Changes, need: Callable[[Changes], int | 
     return with_length(lengths[bisect_left(lengths, True, key=lambda length: bool(need(with_length(length))))])
 
 
-def _changed(problem: Problem, changes: Changes) -> Problem:
-    recipe, acting = problem.recipe, problem.acting
+def _changed(job: Job, changes: Changes) -> Job:
+    recipe, acting = job.recipe, job.episode_limits
     if acting and "env.max_tokens" in changes:
         acting = replace(acting, max_tokens=changes["env.max_tokens"])
     for key, value in changes.items():
         recipe = recipe if key.startswith("env.") else _with(recipe, key.split("."), value)
-    problem.target.settle_dtype(recipe.tuning.dtype)
-    recipe = _with(recipe, ["tuning"], settle_tuning(recipe.tuning, problem.files))
-    limit = recipe.data.max_prompt_tokens or max(problem.rows.prompts)
-    rows = replace(problem.rows, prompts=[min(length, limit) for length in problem.rows.prompts])
+    job.budget.settle_dtype(recipe.tuning.dtype)
+    recipe = _with(recipe, ["tuning"], resolve_lora_config(recipe.tuning, job.files))
+    limit = recipe.data.max_prompt_tokens or max(job.row_stats.prompts)
+    rows = replace(job.row_stats, prompts=[min(length, limit) for length in job.row_stats.prompts])
     if whole := recipe.data.max_tokens:
         prompts, rests = ([min(length, whole) for length in part] for part in (rows.prompts, rows.completions))
         rows = replace(rows, prompts=prompts, completions=rests)
-    return replace(problem, recipe=recipe, rows=rows, acting=acting)
+    return replace(job, recipe=recipe, row_stats=rows, episode_limits=acting)
 
 
 def _with(section: Any, names: list[str], value: Any) -> Any:
@@ -163,7 +164,7 @@ def _with(section: Any, names: list[str], value: Any) -> Any:
     return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
 
 
-def _as_overrides(changes: Changes, problem: Problem) -> list[str]:
-    if problem.recipe.data.overlong == "error" and any(key.startswith("data.max_") for key in changes):
+def _as_overrides(changes: Changes, job: Job) -> list[str]:
+    if job.recipe.data.overlong == "error" and any(key.startswith("data.max_") for key in changes):
         changes = {**changes, "data.overlong": None}
     return [f"{key}={'null' if value is None else value}" for key, value in changes.items()]

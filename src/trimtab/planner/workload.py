@@ -1,42 +1,20 @@
 """The shape of a run's work: how long its sequences are, and how many come at once."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-from trimtab.core.records import Decoding
-from trimtab.planner.parallel_dims import Layout
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.records import NO_LIMIT, SamplingParams
+from trimtab.job.defaults import evaluation_interval, total_steps
+from trimtab.job.job import RowStats
 from trimtab.planner.trace.queries import MicroBatch
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import decoding, evaluation_interval
-from trimtab.rollout.limits import EPISODES_AT_A_TIME, Acting
+from trimtab.recipe.stored import sampling_params
+from trimtab.rollout.limits import EPISODES_AT_A_TIME, EpisodeLimits
 from trimtab.sampler.cache_shape import Extent
-
-
-@dataclass(frozen=True)
-class Rows:
-    """What planning needs to know of the data."""
-
-    prompts: Sequence[int]
-    """Token counts of some rows, the longest among them."""
-    train: int
-    held_out: int
-    completions: Sequence[int] = ()
-    """For SFT and DPO, the tokens of the same rows after the prompt. SFT counts all of a row here."""
-    common: int = 0
-    """Tokens that the rows begin with alike, as with a system prompt or worked examples."""
-    can_split: bool = False
-    """Whether some are text, which a lower limit cuts into pieces. Any other row it would drop."""
-    estimated: bool = False
-    """Whether the counts come from bytes, for want of a tokenizer."""
-    pictures: int = 0
-    """The most in one row. The counts above include their tokens."""
-    picture_tokens: int = 0
-    """Of the costliest."""
-    largest_picture_tokens: int = 0
-    """Of any that a tool could return. 0 if the model takes none."""
 
 
 @dataclass(frozen=True)
@@ -95,18 +73,18 @@ class Workload:
     picture_tokens: int = 0
 
     @classmethod
-    def of(cls, recipe: Recipe, rows: Rows, context: int | None, acting: Acting | None = None) -> Self:
+    def of(cls, recipe: Recipe, rows: RowStats, context: int | None, acting: EpisodeLimits | None = None) -> Self:
         steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
         every = evaluation_interval(recipe) or steps
         evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / every))
         if recipe.algorithm.samples:
-            fields = _of_rollouts(recipe, rows, context or 2**62, held_out, acting)
+            fields = _of_rollouts(recipe, rows, context or NO_LIMIT, held_out, acting)
         else:
-            fields = _of_rows(recipe, rows, context or 2**62)
+            fields = _of_rows(recipe, rows, context or NO_LIMIT)
         fields |= _pictures(rows, fields["prompt"] + fields["completion"], acting)
         return cls(steps=steps, evaluated=evaluated, common=min(rows.common, fields["typical_prompt"]), **fields)
 
-    def share(self, layout: Layout) -> Self:
+    def share(self, layout: ParallelDims) -> Self:
         """Of the busiest team of workers, and the busiest sampler. Teams that outnumber the groups divide them."""
         size = max(self.fewest, -(-self.group_size // max(1, layout.replicas // self.groups)))
         sample, evaluate = (draws and draws.share(layout.samplers) for draws in (self.sample, self.evaluate))
@@ -154,19 +132,21 @@ class Workload:
         return MicroBatch(self.prompt, shape, self.common, pictures)
 
 
-def _of_rollouts(recipe: Recipe, rows: Rows, context: int, held_out: int, acting: Acting | None) -> dict[str, Any]:
+def _of_rollouts(
+    recipe: Recipe, rows: RowStats, context: int, held_out: int, acting: EpisodeLimits | None
+) -> dict[str, Any]:
     context = max(2, acting.longest(max(rows.prompts), context)) if acting else context
     algorithm, prompts = recipe.algorithm, [min(length, context - 1) for length in rows.prompts]
     typical, updates = round(fmean(prompts)), algorithm.updates_per_step * algorithm.passes
 
-    def draws(settings: Decoding, groups: int, group_size: int) -> Draws:
+    def draws(settings: SamplingParams, groups: int, group_size: int) -> Draws:
         new = min(settings.max_new_tokens, context - min(prompts))
         one = Draws(max(prompts), typical, new, groups, group_size, bool(settings.top_k or settings.top_p < 1))
         return replace(one, new=context - one.prompt, turns=acting.max_turns, turn_tokens=new) if acting else one
 
-    sample = draws(decoding(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
+    sample = draws(sampling_params(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
     at_a_time = min(held_out, max(1, EPISODES_AT_A_TIME // recipe.eval.samples))
-    evaluate = draws(decoding(recipe.sampling, recipe.eval.sampling), at_a_time, recipe.eval.samples)
+    evaluate = draws(sampling_params(recipe.sampling, recipe.eval.sampling), at_a_time, recipe.eval.samples)
     return {
         "prompt": min(max(prompts), context - sample.new),
         "completion": sample.new,
@@ -181,9 +161,9 @@ def _of_rollouts(recipe: Recipe, rows: Rows, context: int, held_out: int, acting
     }
 
 
-def _of_rows(recipe: Recipe, rows: Rows, context: int) -> dict[str, Any]:
+def _of_rows(recipe: Recipe, rows: RowStats, context: int) -> dict[str, Any]:
     """A pair is a group of two. A row for SFT is a group of one, whose prompt is what all rows begin with."""
-    is_pair = recipe.algorithm.kind == "dpo"
+    is_pair = recipe.algorithm.spec.rows == RowFormat.PAIRS
     moved = 0 if is_pair else min(rows.common, min(rows.completions) - 1)
     prompts, rests = [n + moved for n in rows.prompts], [min(n, context) - moved for n in rows.completions]
     completion = max(2, *rests)
@@ -203,18 +183,12 @@ def _of_rows(recipe: Recipe, rows: Rows, context: int) -> dict[str, Any]:
     }
 
 
-def _pictures(rows: Rows, longest: int, acting: Acting | None) -> dict[str, int]:
+def _pictures(rows: RowStats, longest: int, acting: EpisodeLimits | None) -> dict[str, int]:
     """An environment may answer each turn with the largest picture that the episode has room for."""
     shown = rows.largest_picture_tokens if acting else 0
     tokens = min(max(rows.picture_tokens, shown), longest - 2)
     most = rows.pictures + (acting.max_turns if acting and shown else 0)
     return {"pictures": min(most, (longest - 2) // tokens), "picture_tokens": tokens} if most and tokens > 0 else {}
-
-
-def total_steps(recipe: Recipe, rows: int) -> int:
-    if recipe.run.epochs:
-        return math.ceil(round(recipe.run.epochs * rows / recipe.algorithm.rows_per_step, 9)) or 1
-    return recipe.run.steps or 100
 
 
 def parts_of(total: int) -> set[int]:

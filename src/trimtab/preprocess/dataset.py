@@ -11,17 +11,18 @@ from trimtab.preprocess.examples import Examples
 from trimtab.preprocess.image_stats import PictureTally
 from trimtab.preprocess.length_limits import FittedRows
 from trimtab.preprocess.row_tokens import Encoder
-from trimtab.preprocess.scan import Size, Survey
+from trimtab.preprocess.scan import RowScan, Size
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 RowsT = TypeVar("RowsT", bound=Numbered[Any])
 
 
 @dataclass(frozen=True)
-class RowSets(Generic[RowsT]):
+class SplitDataset(Generic[RowsT]):
     """A run's training rows and held-out rows, with what was learned about them on the way."""
 
     train: RowsT
@@ -44,7 +45,7 @@ class RowSets(Generic[RowsT]):
         return {"train": len(self.train), "eval": len(self.held_out or ()), "dropped": dropped}
 
 
-class TaskSets(RowSets[Tasks]):
+class PromptDataset(SplitDataset[Tasks]):
     """The rows of a job that samples its answers."""
 
     @property
@@ -52,14 +53,16 @@ class TaskSets(RowSets[Tasks]):
         return [prompt for prompt, _ in self.lengths]
 
 
-class ExampleSets(RowSets[Examples]):
+class ExampleDataset(SplitDataset[Examples]):
     """The rows of SFT or DPO."""
 
 
-def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: int | None) -> TaskSets | ExampleSets:
+def build_dataset(
+    scans: Sequence[RowScan], data: Data, codec: "ChatTokenizer", context: int | None
+) -> PromptDataset | ExampleDataset:
     """Fit the surveyed rows to the model, and divide them into training rows and held-out rows."""
     encoder, pictures = Encoder(codec, data), PictureTally(codec)
-    fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in surveys}
+    fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in scans}
     train, named_eval = fitted["data.train"], fitted.get("data.eval")
     split = split_rows(data, train.index.inputs, named_eval.index.inputs if named_eval else None)
     dropped = {key: rows.index.dropped.copy() for key, rows in fitted.items()}
@@ -67,9 +70,9 @@ def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: 
         dropped["data.train"][LEFT_OUT] = split.left_out
 
     def select(rows: FittedRows, numbers: Numbered[int]) -> Any:
-        return Selection(rows.index, numbers) if surveys[0].kind == "rl" else Examples(rows, numbers)
+        return Selection(rows.index, numbers) if scans[0].kind == RowFormat.PROMPTS else Examples(rows, numbers)
 
-    return (TaskSets if surveys[0].kind == "rl" else ExampleSets)(
+    return (PromptDataset if scans[0].kind == RowFormat.PROMPTS else ExampleDataset)(
         train=select(train, split.train),
         held_out=None if split.held_out is None else select(named_eval or train, split.held_out),
         held_out_is_trained_on=split.held_out_is_trained_on,
@@ -79,5 +82,5 @@ def settle_rows(surveys: Sequence[Survey], data: Data, codec: "Codec", context: 
         dropped={key: reasons for key, reasons in dropped.items() if reasons},
         lengths=[length for rows in fitted.values() for length in rows.lengths],
         pictures=pictures,
-        unused_columns=list(surveys[0].reader.unused_columns),
+        unused_columns=list(scans[0].reader.unused_columns),
     )

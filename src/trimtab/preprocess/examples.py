@@ -51,7 +51,7 @@ class Examples:
         return Example(f"{item.id}#{piece + 1}", (self._fitted.pieces.sample(row, piece),))
 
 
-class RowSource:
+class ExampleBatches:
     def __init__(self, examples: Numbered[Example], rows_per_step: int, seed: int) -> None:
         self._examples, self._rows_per_step, self._seed = examples, rows_per_step, seed
 

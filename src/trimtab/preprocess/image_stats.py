@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from trimtab.data.images import Size, upright_size
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
 class PictureTally:
-    def __init__(self, codec: "Codec") -> None:
+    def __init__(self, codec: "ChatTokenizer") -> None:
         self._codec = codec
         self._rows = self._total = self._most_tokens = 0
         self.most = 0

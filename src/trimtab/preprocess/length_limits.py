@@ -12,7 +12,8 @@ from trimtab.data.readers.base import RowError
 from trimtab.data.readers.spool import Spool
 from trimtab.preprocess.image_stats import PictureTally
 from trimtab.preprocess.row_tokens import Encoder
-from trimtab.preprocess.scan import DOCUMENT, Shape, Size, Survey, larger, pictures_of, size_of, skeleton_of
+from trimtab.preprocess.scan import DOCUMENT, RowScan, Shape, Size, larger, pictures_of, size_of, skeleton_of
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import PIECE_TOKENS, Data
 
 _UNLIMITED = 2**62
@@ -53,14 +54,14 @@ class FittedRows:
     """
 
     def __init__(
-        self, survey: Survey, data: Data, encoder: Encoder, context: int | None, pictures: PictureTally
+        self, survey: RowScan, data: Data, encoder: Encoder, context: int | None, pictures: PictureTally
     ) -> None:
         self._survey, self._data, self.encoder, self._pictures = survey, data, encoder, pictures
         self._limit, self._cause = data.max_tokens or _UNLIMITED, "data.max_tokens"
         self._prompt_limit, self._prompt_cause = data.max_prompt_tokens or _UNLIMITED, "data.max_prompt_tokens"
-        if context is not None and survey.kind == "rl" and context <= self._prompt_limit:
+        if context is not None and survey.kind == RowFormat.PROMPTS and context <= self._prompt_limit:
             self._prompt_limit, self._prompt_cause = context - 1, f"the model's context is {context}"
-        elif context is not None and survey.kind != "rl" and context < self._limit:
+        elif context is not None and survey.kind != RowFormat.PROMPTS and context < self._limit:
             self._limit, self._cause = context, "the model's context"
         self._text_limit = min(self._limit, data.max_tokens or PIECE_TOKENS) if data.splits_text else self._limit
         self._wrappings: dict[Shape | None, Size] = {None: (_UNLIMITED, _UNLIMITED)}
@@ -75,7 +76,7 @@ class FittedRows:
             self.index = survey.read_again(self._inspect)
             if self._largest_unmeasured:
                 self._measure(self._largest_unmeasured[1])
-        is_counted = survey.kind == "rl" and self._longest in self._lengths
+        is_counted = survey.kind == RowFormat.PROMPTS and self._longest in self._lengths
         self.lengths = self._lengths if is_counted else [*self._lengths, self._longest]
 
     def samples(self, item: ParsedRow, *, pixels: bool) -> list[Sample]:
@@ -96,7 +97,7 @@ class FittedRows:
         try:
             self._lengths = [self.encoder.encode(item).size for item in survey.sample]
             # A plan for RL rests on the prompts that were counted. Bytes would overstate them several times.
-            others = {} if survey.kind == "rl" else survey.other_sizes
+            others = {} if survey.kind == RowFormat.PROMPTS else survey.other_sizes
             for size in self._lengths + [self._bound(shape, size) for shape, size in others.items()]:
                 self._longest = larger(self._longest, size)
             for item in survey.largest:
@@ -125,7 +126,7 @@ class FittedRows:
             if in_sample:
                 self._lengths.append(length)
             self._longest = larger(self._longest, length)
-        elif self._survey.kind != "rl":
+        elif self._survey.kind != RowFormat.PROMPTS:
             self._longest = larger(self._longest, self._bound(shape, size))
         elif not self._largest_unmeasured or sum(size) > self._largest_unmeasured[0]:
             self._largest_unmeasured = sum(size), item
@@ -138,7 +139,7 @@ class FittedRows:
         self._longest = larger(self._longest, self.encoder.encode(item).size)
 
     def _refuse_or_drop(self, item: ParsedRow, excess: str, tokens: int | None) -> str:
-        is_task = self._survey.kind == "rl"
+        is_task = self._survey.kind == RowFormat.PROMPTS
         if self._data.overlong == "error":
             if is_task and tokens:
                 problem = f"the prompt has {tokens} tokens and the limit is {self._prompt_limit} ({self._prompt_cause})"
@@ -150,14 +151,17 @@ class FittedRows:
 
     def _excess_of_huge_row(self, item: ParsedRow, size: Size) -> str | None:
         """The limit that a row passes by so much that it need not be tokenised whole, which could exhaust memory."""
-        is_task = self._survey.kind == "rl"
+        is_task = self._survey.kind == RowFormat.PROMPTS
         limit = self._prompt_limit if is_task else self._limit
         if limit < _UNLIMITED and self.encoder.surely_exceeds(item, limit):
             return self._excess((limit + 1, 0) if is_task else (0, limit + 1), isinstance(item, Document))
         return None
 
     def _excess(self, length: Size, is_text: bool) -> str | None:
-        if sum(length) > (limit := self._text_limit if is_text else self._limit) and self._survey.kind != "rl":
+        if (
+            sum(length) > (limit := self._text_limit if is_text else self._limit)
+            and self._survey.kind != RowFormat.PROMPTS
+        ):
             return f"more than {limit} tokens ({self._cause})"
         if length[0] > self._prompt_limit:
             return f"a prompt of more than {self._prompt_limit} tokens ({self._prompt_cause})"

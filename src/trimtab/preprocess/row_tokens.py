@@ -16,7 +16,7 @@ from trimtab.tokenization.plain_text import PlainText
 from trimtab.tokenization.token_limit import surely_exceeds
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _MOST_TEMPLATE_VARIANTS = 64
 
@@ -37,7 +37,7 @@ class Encoded:
 class Encoder:
     """Tokenises rows, and refuses those of which some part would not reach the model."""
 
-    def __init__(self, codec: "Codec", data: Data) -> None:
+    def __init__(self, codec: "ChatTokenizer", data: Data) -> None:
         self._codec, self._train_on, self._is_strict = codec, data.train_on, data.reader_version > 1
         self._transcripts: dict[str, Transcripts] = {}
         self.plain = PlainText(codec)

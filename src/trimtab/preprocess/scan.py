@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message, Task
-from trimtab.data.column_roles import Kind
 from trimtab.data.columns import other_algorithm
 from trimtab.data.index import Index
 from trimtab.data.messages import hollow, pictures_in
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.readers.base import RowError
 from trimtab.data.rows import RowReader
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES, PIECE_TOKENS, Data, Source
 from trimtab.rewards.scorer import Scorer
 
-_SAMPLE_ROWS = {"rl": 2000, "sft": 256, "dpo": 256}
-_SAMPLE_BYTES = {"rl": 4 * 2**20, "sft": 2**19, "dpo": 2**19}
-_LARGEST_ROWS = {"rl": 32, "sft": 2000, "dpo": 2000}
+_SAMPLE_ROWS = {RowFormat.PROMPTS: 2000, RowFormat.EXAMPLES: 256, RowFormat.PAIRS: 256}
+_SAMPLE_BYTES = {RowFormat.PROMPTS: 4 * 2**20, RowFormat.EXAMPLES: 2**19, RowFormat.PAIRS: 2**19}
+_LARGEST_ROWS = {RowFormat.PROMPTS: 32, RowFormat.EXAMPLES: 2000, RowFormat.PAIRS: 2000}
 _LARGEST_BYTES = 4 * 2**20
 _MOST_SHAPES, _MOST_BYTES_OF_A_SPECIMEN = 256, 2**17
 _BYTES_PER_TOKEN = 4
@@ -44,7 +44,7 @@ _TEXT_PROMPT = Shape((((("user", "x"),), (), True),))
 _TEXT_EXCHANGE = ((("user", "x"), ("assistant", "x")), (1,), True)
 
 
-class Survey:
+class RowScan:
     """Indexes the rows, and keeps the first and the largest, from which the others' token counts can be bounded."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Survey:
         sources: Sequence[Source],
         data: Data,
         key: str,
-        kind: Kind = "rl",
+        kind: RowFormat = RowFormat.PROMPTS,
         scorer: Scorer | None = None,
         *,
         needs_prompt: bool = True,
@@ -63,7 +63,7 @@ class Survey:
 
         `check` sees each task, and may raise RowError. `default_system` is `chat.system`.
         """
-        if kind == "rl" and needs_prompt:
+        if kind == RowFormat.PROMPTS and needs_prompt:
             _check_roles(data, scorer)
         self.key, self.kind = key, kind
         self._sources, self._data, self._scorer, self._check = sources, data, scorer, check
@@ -87,8 +87,8 @@ class Survey:
         self._rows = self._sample_bytes = self._heap_bytes = 0
         self.index: Index[Any] = Index(sources, data, key, self._note, self.reader)
         self.largest = [entry[-1] for entry in sorted(self._heap, reverse=True)]
-        self.has_documents = kind == "sft" and DOCUMENT in self.sizes
-        if key == "data.train" and kind != "rl":
+        self.has_documents = kind == RowFormat.EXAMPLES and DOCUMENT in self.sizes
+        if key == "data.train" and kind != RowFormat.PROMPTS:
             self._refuse_idle_keys()
 
     @property
@@ -112,7 +112,7 @@ class Survey:
         if isinstance(item, Task):
             self._check(item)
             if self._scorer and (problem := self._scorer.problem_with(item)):
-                raise RowError(problem + other_algorithm(item.row, "rl"))
+                raise RowError(problem + other_algorithm(item.row, RowFormat.PROMPTS))
         shape = shape_of(item)
         if shape is None and (pictures := pictures_of(item)):
             self.most_pictures = max(self.most_pictures, len(pictures))
@@ -176,14 +176,14 @@ def shape_of(item: ParsedRow) -> Shape | None:
     return Shape(tuple(outlines), tuple(args.items()))
 
 
-def skeleton_of(shape: Shape, kind: Kind) -> ParsedRow:
+def skeleton_of(shape: Shape, kind: RowFormat) -> ParsedRow:
     """Return the smallest row of a shape. Its tokens bound those that the template adds to any other."""
     args = dict(shape.template_args)
     sides = [
         Conversation([{"role": role, "content": text} for role, text in messages], answers, was_text, None, args)
         for messages, answers, was_text in shape.sides
     ]
-    if kind != "rl":
+    if kind != RowFormat.PROMPTS:
         return ChatRow("", tuple(sides)) if sides else Document("", "x")
     prompt = sides[0].messages[0]["content"] if sides and sides[0].was_text else sides[0].messages if sides else ""
     return Task("", prompt, {}, {}, None, args)

@@ -7,33 +7,10 @@ from pydantic import BeforeValidator, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
+from trimtab.recipe.algorithm_specs import ALGORITHMS, AlgorithmSpec, RowFormat
 from trimtab.recipe.fields import key
 from trimtab.recipe.optimizer import Optimizer
 
-Kind = Literal["grpo", "ppo", "distill", "sft", "dpo"]
-
-_PRESETS: dict[str, tuple[Kind, dict[str, Any]]] = {
-    "grpo": ("grpo", {}),
-    "dapo": ("grpo", {"clip_high": 0.28, "resample": {}}),
-    "dr_grpo": ("grpo", {"advantage": "centered", "loss_average": "constant"}),
-    "rloo": ("grpo", {"advantage": "leave_one_out", "loss_average": "constant"}),
-    "gspo": ("grpo", {"ratio": "sequence", "loss_average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}),
-    "ppo": ("ppo", {"critic": {}}),
-    "distill": ("distill", {"group_size": 2, "rows_per_step": 8}),
-    "sft": ("sft", {"rows_per_step": 16}),
-    "dpo": ("dpo", {"rows_per_step": 16}),
-}
-_ON_POLICY = (
-    *("group_size", "updates_per_step", "passes", "clip_low", "clip_high", "importance_cap", "loss_average"),
-    *("kl_coef", "kl_estimator", "entropy_coef", "mask_truncated", "staleness"),
-)
-_KEYS: dict[Kind, tuple[str, ...]] = {
-    "grpo": (*_ON_POLICY, "ratio", "kl_in_reward", "overlong_penalty", "advantage", "resample"),
-    "ppo": (*_ON_POLICY, "kl_in_reward", "overlong_penalty", "critic"),
-    "distill": (*_ON_POLICY, "teacher"),
-    "sft": ("loss_average",),
-    "dpo": ("beta",),
-}
 _VERL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 
 
@@ -63,9 +40,9 @@ class Critic(f.Section):
     lam: float = key(1.0, "GAE's λ. Below 1, early tokens see the reward only through the critic.", ge=0, le=1)
 
 
-class Algorithm(f.Section):
+class AlgorithmConfig(f.Section):
     name: str = key(
-        "grpo", f"One of {', '.join(f'`{n}`' for n in _PRESETS)}. Each has [its own defaults](algorithms.md)."
+        "grpo", f"One of {', '.join(f'`{n}`' for n in ALGORITHMS)}. Each has [its own defaults](algorithms.md)."
     )
     rows_per_step: f.Count = key(4, "Rows in a step.")
     group_size: f.Count = key(8, "Completions of each prompt.")
@@ -100,37 +77,42 @@ class Algorithm(f.Section):
     teacher: f.ModelName | None = key(None, "The model that `distill` imitates. It needs the same vocabulary.")
 
     @property
-    def kind(self) -> Kind:
-        return _PRESETS[self.name][0]
+    def spec(self) -> AlgorithmSpec:
+        return ALGORITHMS[self.name]
 
     @property
     def samples(self) -> bool:
         """Whether it learns from the model's own completions."""
-        return self.kind not in ("sft", "dpo")
+        return self.spec.rows == RowFormat.PROMPTS
 
     @property
     def needs_reference(self) -> bool:
-        return self.kind == "dpo" or self.kl_coef > 0 or self.kl_in_reward is not None
+        return self.spec.needs_reference or self.kl_coef > 0 or self.kl_in_reward is not None
+
+    @property
+    def preference_beta(self) -> float | None:
+        """`beta` if the algorithm learns from pairs, and otherwise None."""
+        return self.beta if self.spec.rows == RowFormat.PAIRS else None
 
     def unused(self) -> list[str]:
-        return [name for name in type(self).model_fields if name not in ("name", "rows_per_step", *_KEYS[self.kind])]
+        return [name for name in type(self).model_fields if name not in ("name", "rows_per_step", *self.spec.keys)]
 
     @model_validator(mode="wrap")
     @classmethod
     def _with_preset(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         """A preset's values are defaults, so they do not count as set by the user."""
-        if not isinstance(given, Mapping) or str(given.get("name")) not in _PRESETS:
+        if not isinstance(given, Mapping) or str(given.get("name")) not in ALGORITHMS:
             return validate(given)
         chosen = {name: value for name, value in given.items() if value is not None}
-        algorithm = validate(_PRESETS[str(given["name"])][1] | chosen)
+        algorithm = validate({**ALGORITHMS[str(given["name"])].defaults, **chosen})
         algorithm.model_fields_set.intersection_update(chosen)
         return algorithm
 
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name not in _PRESETS:
-            raise ValueError(f"no algorithm is named {name}. {did_you_mean(name, _PRESETS)}")
+        if name not in ALGORITHMS:
+            raise ValueError(f"no algorithm is named {name}. {did_you_mean(name, ALGORITHMS)}")
         return name
 
     @model_validator(mode="after")
@@ -150,15 +132,15 @@ class Algorithm(f.Section):
                 self.updates_per_step > self.rows_per_step
             ),
             f"{self.name} compares the completions of a group, so group_size must be 2 or more": (
-                self.kind == "grpo" and self.group_size < 2
+                self.spec.compares_within_groups and self.group_size < 2
             ),
             # A stored recipe spells out the default, and has to load again.
             "kl_estimator has no use without kl_coef or kl_in_reward. Set one, or remove it": (
                 self.kl_estimator != "k3" and self.samples and not self.needs_reference
             ),
-            "distill needs algorithm.teacher. Add it": self.kind == "distill" and not self.teacher,
-            "sft has no max_new_tokens to divide by. Set loss_average to token or sequence": (
-                self.kind == "sft" and self.loss_average == "constant"
+            f"{self.name} needs algorithm.teacher. Add it": self.spec.needs_teacher and not self.teacher,
+            f"{self.name} has no max_new_tokens to divide by. Set loss_average to token or sequence": (
+                not self.samples and self.loss_average == "constant"
             ),
         }
         return problems + [fault for fault, is_present in faults.items() if is_present]

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, TypeAdapter, field_validator, model_valida
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.fields import key
 from trimtab.recipe.scalars import anchor
 
@@ -20,8 +21,18 @@ HoldOut = Literal["by_input", "random", "last"]
 CONTEXT_ROLES = ("system", "history", "prompt_suffix", "tools", "chat_template_kwargs", "image", "images")
 """The roles in `data.columns` that add to a prompt, under every algorithm."""
 _ROLES = {
-    "sft": ("prompt", "completion", "answer", "messages", "text", "reasoning", "label", "id", *CONTEXT_ROLES),
-    "dpo": ("prompt", "chosen", "rejected", "id", *CONTEXT_ROLES),
+    RowFormat.EXAMPLES: (
+        "prompt",
+        "completion",
+        "answer",
+        "messages",
+        "text",
+        "reasoning",
+        "label",
+        "id",
+        *CONTEXT_ROLES,
+    ),
+    RowFormat.PAIRS: ("prompt", "chosen", "rejected", "id", *CONTEXT_ROLES),
 }
 
 
@@ -95,22 +106,22 @@ class Data(f.Section):
     def splits_text(self) -> bool:
         return self.overlong in (None, "split")
 
-    def unused_by(self, kind: Literal["rl", "sft", "dpo"]) -> list[str]:
+    def unused_by(self, kind: RowFormat) -> list[str]:
         """A sentence for each key that is set, and which this kind of job cannot honour."""
         problems = []
-        if kind == "rl" and self.max_tokens is not None:
+        if kind == RowFormat.PROMPTS and self.max_tokens is not None:
             problems.append(
                 "data.max_tokens: only sft and dpo use it. Set data.max_prompt_tokens or sampling.max_new_tokens."
             )
-        if kind == "sft" and self.max_prompt_tokens is not None:
+        if kind == RowFormat.EXAMPLES and self.max_prompt_tokens is not None:
             problems.append("data.max_prompt_tokens: sft limits the whole row. Set data.max_tokens.")
-        if kind != "sft" and self.train_on is not None:
+        if kind != RowFormat.EXAMPLES and self.train_on is not None:
             problems.append("data.train_on: only sft uses it. Remove it.")
-        if kind != "sft" and self.overlong == "split":
+        if kind != RowFormat.EXAMPLES and self.overlong == "split":
             problems.append("data.overlong: only sft can split a row. Use drop or error.")
-        return problems + ([] if kind == "rl" else self._unused_roles(kind))
+        return problems + ([] if kind == RowFormat.PROMPTS else self._unused_roles(kind))
 
-    def _unused_roles(self, kind: str) -> list[str]:
+    def _unused_roles(self, kind: RowFormat) -> list[str]:
         known = [role for role in self.columns if role in _ROLES[kind]]
         problems = [
             f"data.columns.{role}: {kind} has no such role. {did_you_mean(role, _ROLES[kind])}"

@@ -13,14 +13,6 @@ REWARDS = {
     "judge": "trimtab.rewards.judge:Judge",
 }
 
-ALGORITHMS = {
-    "grpo": "trimtab.algorithms.grpo:PolicyGradient",
-    "ppo": "trimtab.algorithms.ppo:Ppo",
-    "distill": "trimtab.algorithms.distillation:Distillation",
-    "sft": "trimtab.algorithms.supervised:Sft",
-    "dpo": "trimtab.algorithms.supervised:Dpo",
-}
-
 TRACKERS = {
     "tensorboard": "trimtab.runs.trackers.tensorboard:TensorBoard",
     "wandb": "trimtab.runs.trackers.wandb:WeightsAndBiases",

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ValidationError, field_validator, model_va
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.data import Data
 from trimtab.recipe.env import Environment
 from trimtab.recipe.fields import key
@@ -170,7 +170,7 @@ class Recipe(f.Section, metaclass=_Checked):
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.")
     data: Data = key(..., "The rows.")
     chat: Chat = key(Chat.model_construct(), "How a prompt becomes tokens. It is saved with the result.")
-    algorithm: Algorithm = key(Algorithm.model_construct(), "How the model learns.")
+    algorithm: AlgorithmConfig = key(AlgorithmConfig.model_construct(), "How the model learns.")
     reward: Annotated[tuple[Reward, ...], BeforeValidator(f.as_rewards)] = key(
         (),
         "A built-in name, `file.py:function`, or a list of those or of mappings with these keys. "
@@ -191,7 +191,7 @@ class Recipe(f.Section, metaclass=_Checked):
             raise ValueError("eval: nothing is held out. Set data.eval, or remove the eval section")
         if self.data.eval is None and self.run.keep_best:
             raise ValueError("run.keep_best: nothing is held out, so no step is best. Set data.eval, or remove it")
-        if self.eval.metric and not self.reward and self.algorithm.kind not in ("grpo", "ppo"):
+        if self.eval.metric and not self.reward and not self.algorithm.spec.learns_from_rewards:
             raise ValueError(
                 f"eval.metric: with no reward, the score of {self.algorithm.name} is its held-out loss. "
                 "Remove it, or override it: eval.metric=null"
@@ -200,8 +200,8 @@ class Recipe(f.Section, metaclass=_Checked):
 
     @model_validator(mode="after")
     def _suits_the_algorithm(self) -> Self:
-        name, kind = self.algorithm.name, self.algorithm.kind
-        problems = [text.rstrip(".") for text in self.data.unused_by(kind if kind in ("sft", "dpo") else "rl")]
+        name = self.algorithm.name
+        problems = [text.rstrip(".") for text in self.data.unused_by(self.algorithm.spec.rows)]
         for path in self._idle_sections():
             section, _, inner = path.rpartition(".")
             if inner in (getattr(self, section) if section else self).model_fields_set:
@@ -211,6 +211,10 @@ class Recipe(f.Section, metaclass=_Checked):
         if problems:
             raise ValueError(".\n  ".join(problems))
         return self
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.algorithm.samples and self.sampling.engine == "vllm"
 
     def unused(self) -> list[str]:
         """The keys that its algorithm and data have no use for, which a stored recipe leaves out."""

@@ -5,10 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trimtab.core.records import Decoding
+from trimtab.core.records import SamplingParams
 from trimtab.recipe.data import Source
 from trimtab.recipe.fields import IN_MEMORY
 from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
+from trimtab.recipe.variables import Secrets
 
 
 def to_tree(value: Any) -> Any:
@@ -29,14 +30,14 @@ def to_tree(value: Any) -> Any:
     return f"{IN_MEMORY} {getattr(value, '__name__', type(value).__name__)}>"
 
 
-def decoding(sampling: Sampling, changes: EvalSampling | None = None) -> Decoding:
+def sampling_params(sampling: Sampling, changes: EvalSampling | None = None) -> SamplingParams:
     settings = sampling.model_dump(exclude={"engine"})
-    return Decoding(**settings | (changes.model_dump(exclude_none=True) if changes else {}))
+    return SamplingParams(**settings | (changes.model_dump(exclude_none=True) if changes else {}))
 
 
-def evaluation_interval(recipe: Recipe) -> int | None:
-    """Steps between the evaluations in mid-run, if there are any."""
-    return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
+def secrets_of(recipe: Recipe) -> Secrets:
+    """Return the recipe's credentials and the values of its variables, which no log or record may show."""
+    return Secrets.of(to_tree(recipe))
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -154,8 +154,9 @@ class Reward:
             return
         if self._broken_batches >= self._patience * (_BROKEN_BATCHES_ALLOWED if self._has_worked else 1):
             raise TrimtabError(
-                f"The reward {self.name} failed on every completion. Mend it, and run the same command again.\n"
-                f"{verdicts[0].error}"
+                f"The reward {self.name} failed on every completion.\n{verdicts[0].error}",
+                remedy="Fix the reward.",
+                resumable=True,
             )
 
     def _report_first_failures(self, verdicts: Sequence[Verdict]) -> None:

@@ -139,7 +139,7 @@ class Scorer:
                 else:
                     failed.append(reward.name)
         episode = replace(episode, rewards=rewards)
-        self.check_size(episode, LARGEST_REWARD, "Clip or rescale it, and run the same command again.")
+        self.check_size(episode, LARGEST_REWARD, "Clip or rescale it.")
         if is_unscored:
             return replace(episode, reward=None, failed_rewards=())
         # An environment that paid nothing counts 0 where it alone pays. Beside other rewards, it leaves it to them.

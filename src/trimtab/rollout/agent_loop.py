@@ -12,13 +12,23 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.protocols import Sampler
-from trimtab.core.records import ENV_REWARD, Completion, Decoding, Episode, Prompt, Request, Task, Tokens, Turn
+from trimtab.core.records import (
+    ENV_REWARD,
+    Completion,
+    Episode,
+    GenerationRequest,
+    ModelInput,
+    Prompt,
+    SamplingParams,
+    Task,
+    Turn,
+)
 from trimtab.data.readers.base import RowError
 from trimtab.envs.async_thread import Host
 from trimtab.envs.episode_env import Stage, total
 from trimtab.envs.factory import Environments
 from trimtab.envs.tool_result import EpisodeError, ServiceError
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.tokenization.multi_turn import Dialogue
 
 log = logging.getLogger(__name__)
@@ -33,7 +43,7 @@ class _Play:
     task: Task
     is_paid: bool
     dialogue: Dialogue | None = None
-    first: Tokens = field(default_factory=lambda: Tokens(np.zeros(0, np.int64)))
+    first: ModelInput = field(default_factory=lambda: ModelInput(np.zeros(0, np.int64)))
     completions: list[Completion] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     text: str = ""
@@ -69,14 +79,14 @@ class _Play:
         )
 
 
-class Actor:
-    def __init__(self, environments: Environments, codec: Codec, *, longest: int, at_once: int) -> None:
+class AgentLoop:
+    def __init__(self, environments: Environments, codec: ChatTokenizer, *, longest: int, at_once: int) -> None:
         self._environments, self._settings, self._codec = environments, environments.settings, codec
         self._longest, self._room = longest, asyncio.Semaphore(at_once)
         self._has_worked = self._has_warned = False
         self._failures = 0
 
-    async def episode(self, sampler: Sampler, task: Task, decoding: Decoding, key: tuple[int, ...]) -> Episode:
+    async def episode(self, sampler: Sampler, task: Task, decoding: SamplingParams, key: tuple[int, ...]) -> Episode:
         async with self._room:
             play, host = _Play(task, self._environments.pays), self._environments.open(task)
             try:
@@ -110,8 +120,9 @@ class Actor:
         self._has_worked |= not self._failures
         if self._failures >= (_FAILURES_IN_A_ROW if self._has_worked else 1):
             raise TrimtabError(
-                "The environment failed in every episode. Mend it, and run the same command again.\n"
-                f"Task {failed[0].task.id}: {failed[0].error}"
+                f"The environment failed in every episode.\nTask {failed[0].task.id}: {failed[0].error}",
+                remedy="Fix the environment.",
+                resumable=True,
             )
         if failed and not self._has_warned:
             self._has_warned = True
@@ -132,7 +143,7 @@ class Actor:
             )
 
     async def _play(
-        self, play: _Play, host: Host[Stage], sampler: Sampler, decoding: Decoding, key: tuple[int, ...]
+        self, play: _Play, host: Host[Stage], sampler: Sampler, decoding: SamplingParams, key: tuple[int, ...]
     ) -> None:
         prompt, tools = await host.ask(lambda stage: stage.reset(play.task))
         forces_calls = self._settings.tool_choice == "required"
@@ -155,7 +166,7 @@ class Actor:
             drawing = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, room))
             kept = key if self._settings.max_turns > 1 else None
             completion = await sampler.generate(
-                Request(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest)
+                GenerationRequest(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest)
             )
             message, problem = dialogue.answer(asked, completion, decoding.stop)
             play.completions.append(completion)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -10,47 +10,54 @@ from statistics import fmean
 import numpy as np
 
 from trimtab.algorithms.advantages import has_signal
-from trimtab.core.records import Batch, Decoding, Episode, Group, Metrics, Sample
+from trimtab.core.records import Batch, Episode, Group, Metrics, Sample, SamplingParams, Task
 from trimtab.data.index import Tasks
 from trimtab.data.order import row_at
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.recipe.algorithm import AlgorithmConfig
+from trimtab.rewards.scorer import Scorer
 from trimtab.rewards.worst import ScoreRanges
-from trimtab.rollout.runner import Rollouts
+from trimtab.runs.batch_io import read_records, write_records
 
 log = logging.getLogger(__name__)
 
 _LARGEST_UNSCALED_REWARD = 1e12
 
 
-class RolloutSource:
-    def __init__(self, rollouts: Rollouts, tasks: Tasks, settings: Algorithm, decoding: Decoding) -> None:
-        self._rollouts, self._tasks, self._settings, self._decoding = rollouts, tasks, settings, decoding
+class RolloutBatches:
+    """Chooses each step's tasks, and assembles the scored groups into a batch. `training/loop.py` does the sampling."""
+
+    def __init__(
+        self, tasks: Tasks, settings: AlgorithmConfig, sampling_params: SamplingParams, scorer: Scorer, seed: int
+    ) -> None:
+        self.group_size, self.sampling_params = settings.group_size, sampling_params
+        self._tasks, self._settings, self._scorer, self._seed = tasks, settings, scorer, seed
         # By step, so that a checkpoint is right even if the next batch had been sampled before it was saved.
         self._cursors = {1: 0}
         self._has_warned = False
 
-    def next_batch(self, step: int) -> Batch:
-        """The metrics cover every group that was sampled, those that were replaced too."""
+    def next_tasks(self, step: int, groups: Sequence[Sequence[Episode]]) -> dict[int, Task]:
+        """Return the tasks of the step's next round by their slot in the step, or none if `groups` are enough."""
+        rows, resample = self._settings.rows_per_step, self._settings.resample
+        if groups and not (resample and len(groups) < rows * resample.max_rounds and self._lack_signal(groups)):
+            return {}
+        cursor, slots = self._cursors[step], range(len(groups), len(groups) + rows)
+        return {slot: self._tasks[row_at(cursor + slot, len(self._tasks), self._seed)] for slot in slots}
+
+    def join_rounds(self, earlier: list[list[Episode]], latest: list[list[Episode]]) -> list[list[Episode]]:
+        """Return the groups of all rounds so far. A failed reward counts at its worst over the whole step."""
+        groups = earlier + latest
+        if not (earlier and any(episode.failed_rewards for group in groups for episode in group)):
+            return groups
+        ranges = ScoreRanges()
+        ranges.observe(episode for group in groups for episode in group)
+        return [self._scorer.with_worst(group, ranges) for group in groups]
+
+    def make_batch(self, step: int, groups: list[list[Episode]], totals: Metrics) -> Batch:
+        """Return the step's batch. Its metrics cover every group that was sampled, including any that were replaced."""
         rows, resample, cursor = self._settings.rows_per_step, self._settings.resample, self._cursors[step]
-        groups: list[list[Episode]] = []
-        totals: Counter[str] = Counter()
-        while not groups or (resample and len(groups) < rows * resample.max_rounds and self._lack_signal(groups)):
-            places = {slot: cursor + slot for slot in range(len(groups), len(groups) + rows)}
-            tasks = {
-                slot: self._tasks[row_at(at, len(self._tasks), self._rollouts.seed)] for slot, at in places.items()
-            }
-            played, metrics = self._rollouts.play(
-                tasks, self._settings.group_size, self._decoding, stream=step, steps_done=step - 1
-            )
-            groups += played
-            totals.update(metrics)
-            if len(groups) > len(played) and any(e.failed_rewards for group in groups for e in group):
-                ranges = ScoreRanges()  # A failure counts at the worst of the whole step, not of its own round.
-                ranges.observe(episode for group in groups for episode in group)
-                groups = [self._rollouts.scorer.with_worst(group, ranges) for group in groups]
         self._check_sizes(groups)
         self._cursors = {step: cursor, step + 1: cursor + len(groups)}
-        metrics = _describe([episode for group in groups for episode in group]) | dict(totals)
+        metrics = _describe([episode for group in groups for episode in group]) | totals
         if resample:
             self._warn_unless_measured(groups, resample.metric)
             metrics["resample_rounds"] = len(groups) // rows
@@ -67,12 +74,14 @@ class RolloutSource:
 
     def _check_sizes(self, groups: Sequence[Sequence[Episode]]) -> None:
         """Advantages that are not standardized, and a critic's targets, are as large as the rewards, in float32."""
-        kind = self._settings.kind
-        if kind == "ppo" or (kind == "grpo" and self._settings.advantage != "standardized"):
+        spec = self._settings.spec
+        if spec.learns_from_rewards and not (
+            spec.compares_within_groups and self._settings.advantage == "standardized"
+        ):
             for episode in (episode for group in groups for episode in group):
                 if abs(episode.reward or 0) > _LARGEST_UNSCALED_REWARD:
                     remedy = "Clip or rescale it, or use GRPO with algorithm.advantage=standardized."
-                    self._rollouts.scorer.check_size(episode, _LARGEST_UNSCALED_REWARD, remedy)
+                    self._scorer.check_size(episode, _LARGEST_UNSCALED_REWARD, remedy)
 
     def _warn_unless_measured(self, groups: Sequence[Sequence[Episode]], metric: str) -> None:
         """A reward's keys are known only once it has run, and it need not return each of them every time."""
@@ -90,6 +99,32 @@ class RolloutSource:
     def _has_signal(self, group: Sequence[Episode]) -> bool:
         assert self._settings.resample
         return has_signal([measure(episode, self._settings.resample.metric) for episode in group])
+
+
+class PendingBatches:
+    """The batches that `algorithm.staleness: 1` has sampled ahead, by step. They are part of a checkpoint."""
+
+    def __init__(self) -> None:
+        self._batches: dict[int, Batch] = {}
+        self.failure: BaseException | None = None
+        """What stopped the sampling of the next batch. It is raised when that batch is asked for."""
+
+    def get(self, step: int) -> Batch | None:
+        if self.failure:
+            raise self.failure
+        return self._batches.get(step)
+
+    def put(self, step: int, batch: Batch) -> None:
+        self._batches[step] = batch
+
+    def remove(self, step: int) -> None:
+        del self._batches[step]
+
+    def save(self, folder: Path) -> None:
+        write_records(folder / "ahead", list(self._batches.items()))
+
+    def load(self, folder: Path) -> None:
+        self._batches = dict(read_records(folder / "ahead"))
 
 
 def measure(episode: Episode, metric: str) -> float | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trimtab.core.records import NO_LIMIT
 from trimtab.recipe.env import ROOM_TOKENS
 
 EPISODES_AT_A_TIME = 512
@@ -11,7 +12,7 @@ _WITH_PROCESSES = 32
 
 
 @dataclass(frozen=True)
-class Acting:
+class EpisodeLimits:
     """What the episodes of a run with an environment may take."""
 
     max_turns: int
@@ -25,7 +26,7 @@ class Acting:
 
     def longest(self, prompt: int, context: int | None) -> int:
         """An episode's tokens, tool descriptions and output included. `prompt` is the longest of the rows."""
-        return min(self.max_tokens or prompt + ROOM_TOKENS, context or 2**62)
+        return min(self.max_tokens or prompt + ROOM_TOKENS, context or NO_LIMIT)
 
     def at_once(self, parallel_episodes: int) -> int:
         """Episodes under way, each with its servers and its worker. The argument is over all samplers."""

@@ -86,8 +86,9 @@ class Checkpoints:
         except OSError as error:
             shutil.rmtree(partial_name(self._path(step)), ignore_errors=True)
             raise SaveError(
-                f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole. "
-                "Make room, and run the same command to resume."
+                f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole.",
+                remedy="Make room on the disk.",
+                resumable=True,
             ) from None
 
     def _sweep(self) -> None:

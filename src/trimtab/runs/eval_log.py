@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trimtab.core.records import Score
+from trimtab.core.records import EvalResult
 from trimtab.runs.folder import RunFolder
 
 
-class ScoreLines:
+class EvalLog:
     """The scores of a run that have one record. Lines with another record, or with none, are never read as scores."""
 
     def __init__(self, folder: RunFolder, record: Mapping[str, str]) -> None:
         self._folder, self.record = folder, dict(record)
         self.digest = f"{zlib.crc32(json.dumps(self.record, sort_keys=True).encode()):08x}"
 
-    def read(self) -> dict[int, Score]:
+    def read(self) -> dict[int, EvalResult]:
         return {line["step"]: _score(line) for line in self._lines() if line.get("record") == self.record}
 
     def latest_record(self) -> Mapping[str, str] | None:
@@ -25,7 +25,7 @@ class ScoreLines:
         lines = self._lines()
         return lines[-1].get("record", {}) if lines else None
 
-    def append(self, step: int, score: Score, change: Score | None) -> None:
+    def append(self, step: int, score: EvalResult, change: EvalResult | None) -> None:
         line = {
             "step": step,
             **in_brief(score),
@@ -50,11 +50,11 @@ class ScoreLines:
         return [line for line in evals.read() if "values" in line] if evals.path.is_file() else []
 
 
-def in_brief(score: Score) -> dict[str, Any]:
+def in_brief(score: EvalResult) -> dict[str, Any]:
     return {"score": score.mean, "interval": score.interval, "count": score.count}
 
 
-def _score(line: Mapping[str, Any]) -> Score:
+def _score(line: Mapping[str, Any]) -> EvalResult:
     same_names = ("values", "weights", "record", "on_training_rows", "unscored", "unscored_shares", "extremes")
     return replace(
         _from_brief(line, line["metric"]),
@@ -65,5 +65,5 @@ def _score(line: Mapping[str, Any]) -> Score:
     )
 
 
-def _from_brief(brief: Mapping[str, Any], metric: str) -> Score:
-    return Score(brief["score"], brief["interval"] and tuple(brief["interval"]), brief["count"], metric)
+def _from_brief(brief: Mapping[str, Any], metric: str) -> EvalResult:
+    return EvalResult(brief["score"], brief["interval"] and tuple(brief["interval"]), brief["count"], metric)

@@ -1,11 +1,15 @@
 """Where a command's messages go: the screen at once, and `train.log` once there is a run to keep them with."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.variables import Secrets
 
 ROUTINE = {"routine": True}
@@ -50,3 +54,15 @@ class RunLog(logging.Handler):
                 with self._path.open("a", encoding="utf-8") as file:
                     file.writelines(self._unwritten)
                 self._unwritten.clear()
+
+
+@contextmanager
+def run_log_for(recipe: Recipe, screen: logging.Handler) -> Iterator[RunLog]:
+    """Log to `screen` in the block. Neither the log nor an error that leaves the block shows the recipe's secrets."""
+    secrets = secrets_of(recipe)
+    with RunLog(screen, secrets) as run_log:
+        try:
+            yield run_log
+        except TrimtabError as error:
+            error.redact(secrets.hide)
+            raise

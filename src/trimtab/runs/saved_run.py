@@ -43,7 +43,7 @@ class _Whereabouts(BaseModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeptRun:
+class SavedRun:
     folder: RunFolder
     tree: dict[str, Any]
     """The whole stored recipe, unchecked."""
@@ -68,7 +68,7 @@ class KeptRun:
         try:
             yield
         except TrimtabError as error:
-            error.args = (self.secrets.hide(str(error)),)
+            error.redact(self.secrets.hide)
             raise
 
     def untrusted(self, model: str) -> InputError:
@@ -86,7 +86,7 @@ class KeptRun:
         return moved if Path(moved).exists() else name
 
 
-def open_run(name: str, step: str | None = None, *, verify: bool = True) -> KeptRun:
+def open_run(name: str, step: str | None = None, *, verify: bool = True) -> SavedRun:
     """Open a run without writing to it. `name` is its folder or recipe; `step` a number, `best`, or None for the last.
 
     Damaged weights are passed over, unless `verify` is off because the caller reads only the settings.
@@ -111,7 +111,7 @@ def open_run(name: str, step: str | None = None, *, verify: bool = True) -> Kept
     warnings = [f"{problem} {used}" for problem in problems]
     if folder.summary_problem:
         warnings.append(folder.summary_problem)
-    return KeptRun(
+    return SavedRun(
         folder=folder,
         tree=tree,
         settings=settings,

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Completion, Knobs, Request
+from trimtab.core.records import Completion, GenerationRequest, Knobs
 from trimtab.hardware.devices import release_cached_memory
 from trimtab.models.policy import Policy
 from trimtab.sampler.fast_engine import FastEngine
 from trimtab.sampler.hf_engine import PlainEngine
-from trimtab.sampler.sequence import Endings, Engine, Generation
+from trimtab.sampler.sequence import Engine, Generation, StopCriteria
 
 _ROUNDS_FOR_TOOLS = 16
 """A call to a tool takes many rounds of the event loop, and each would otherwise wait for a decoding step."""
@@ -20,7 +20,7 @@ _STALLED_SECONDS = 0.005
 
 
 class BuiltinSampler:
-    def __init__(self, policy: Policy, endings: Endings, knobs: Knobs, *, graphs: bool | None = None) -> None:
+    def __init__(self, policy: Policy, endings: StopCriteria, knobs: Knobs, *, graphs: bool | None = None) -> None:
         self._policy, self._endings, self._device = policy, endings, knobs.device
         graphs = policy.kernels.graphs if graphs is None else graphs
         self._engine: Engine = FastEngine(policy, knobs, graphs=graphs) if policy.fast else PlainEngine(policy, knobs)
@@ -30,7 +30,7 @@ class BuiltinSampler:
         self._current = False
         self._rounds = 1
 
-    async def generate(self, request: Request) -> Completion:
+    async def generate(self, request: GenerationRequest) -> Completion:
         generation = Generation(request, self._endings)
         promise = self._promised[generation] = asyncio.get_running_loop().create_future()
         self._waiting.append(generation)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from trimtab.core.records import Knobs, Request, Tokens
+from trimtab.core.records import GenerationRequest, Knobs, ModelInput
 from trimtab.hardware.devices import dtype_name
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
 from trimtab.models.policy import Policy
@@ -71,10 +71,10 @@ class PlainEngine:
             self._model.generation_config = own_settings
         return batch
 
-    def _inputs(self, requests: Sequence[Request]) -> AbstractContextManager[dict[str, Tensor]]:
+    def _inputs(self, requests: Sequence[GenerationRequest]) -> AbstractContextManager[dict[str, Tensor]]:
         """The prompts, padded on the left. A prompt with images is alone in its batch."""
         if images := requests[0].images:
-            return stock_inputs(self._model, Tokens(requests[0].prompt, images))
+            return stock_inputs(self._model, ModelInput(requests[0].prompt, images))
         prompts = [request.prompt for request in requests]
         width = max(map(len, prompts))
         ids = np.stack([np.pad(prompt, (width - len(prompt), 0), mode="edge") for prompt in prompts])
@@ -83,6 +83,6 @@ class PlainEngine:
         return nullcontext({name: torch.from_numpy(array).to(self._model.device) for name, array in arrays.items()})
 
 
-def _can_share_batch(first: Request, other: Request) -> bool:
+def _can_share_batch(first: GenerationRequest, other: GenerationRequest) -> bool:
     """The stock model would encode the images of every row at once, in memory that no plan counts."""
     return first.decoding == other.decoding and not (first.images or other.images)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.records import Decoding, Tokens
+from trimtab.core.records import ModelInput, SamplingParams
 from trimtab.cpu_kernels.attention import takes_heads
 from trimtab.hardware.devices import dtype_name
 from trimtab.models.attention import Layout
@@ -43,7 +43,7 @@ class Wave:
         is_capped = getattr(config, "attn_logit_softcapping", None) is not None
         self._compiled = policy.kernels.compiled and takes_heads(one_query) and not (is_capped or graphs)
         self._use_graphs = graphs
-        self._graphs: tuple[Extent, Decoding, Graphs] | None = None
+        self._graphs: tuple[Extent, SamplingParams, Graphs] | None = None
 
     def prefill(self, admitted: Admitted, budget: int) -> None:
         self._rearrange()
@@ -100,7 +100,7 @@ class Wave:
         rows, spans = [], []
         for line, held in resumed:
             request, prefix = line.generation.request, line.prefix
-            whole = row_of(Tokens(request.prompt, request.images), self._rules)
+            whole = row_of(ModelInput(request.prompt, request.images), self._rules)
             rows.append(whole.take(np.arange(held, len(whole) - 1)))
             slot = self.scheduler.slots.lines.index(line)
             spans.append((prefix.slot, len(prefix), slot, held - len(prefix), line.age))

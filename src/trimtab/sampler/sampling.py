@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Decoding
+from trimtab.core.records import SamplingParams
 from trimtab.cpu_kernels.rowwise import drawn
 from trimtab.hardware.devices import has_float64
 
@@ -14,7 +14,7 @@ _PROBABILITY_BITS = 60
 _FRACTION_BITS = 31
 
 
-def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding, *, compiled: bool = False) -> Tensor:
+def draw(logits: Tensor, uniforms: Tensor, decoding: SamplingParams, *, compiled: bool = False) -> Tensor:
     """logits [rows, vocabulary], uniforms [rows] → [rows, 3]: token, log-probability, entropy.
 
     A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.
@@ -64,11 +64,11 @@ def _fraction_of(totals: Tensor, fractions: Tensor | float) -> Tensor:
     return high * fractions + ((low * fractions) >> _FRACTION_BITS)
 
 
-def _truncates(decoding: Decoding) -> bool:
+def _truncates(decoding: SamplingParams) -> bool:
     return bool(decoding.top_k or decoding.top_p < 1 or decoding.min_p)
 
 
-def _truncated(probabilities: Tensor, decoding: Decoding, fixed_point: bool) -> Tensor:
+def _truncated(probabilities: Tensor, decoding: SamplingParams, fixed_point: bool) -> Tensor:
     """Zero what top-k, then top-p, then min-p rule out, in the order of transformers."""
     if not _truncates(decoding):
         return probabilities

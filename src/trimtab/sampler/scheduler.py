@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from operator import methodcaller
 
-from trimtab.core.records import Decoding
+from trimtab.core.records import SamplingParams
 from trimtab.sampler.cache_shape import Extent, capacity_for, grown
 from trimtab.sampler.sequence import Generation
 from trimtab.sampler.slot_manager import Line, Prefix, Slots
@@ -149,6 +149,6 @@ def _row_tokens(generation: Generation, prefix_tokens: int) -> int:
     return len(request.prompt) - 1 - prefix_tokens + request.decoding.max_new_tokens + (request.episode is not None)
 
 
-def _drawing(generation: Generation) -> Decoding:
+def _drawing(generation: Generation) -> SamplingParams:
     """The settings that rows of one batch must share."""
     return replace(generation.request.decoding, max_new_tokens=0, stop=())

@@ -9,19 +9,19 @@ from typing import Protocol
 import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
-from trimtab.core.records import Completion, FinishReason, Request
+from trimtab.core.records import Completion, FinishReason, GenerationRequest
 from trimtab.models.packed_inputs import keys_of
 
 
 @dataclass(frozen=True)
-class Endings:
+class StopCriteria:
     end_ids: Collection[int]
     decode: Callable[[Sequence[int]], str]
     """For finding stop strings. What it gives is never encoded again."""
 
 
 class Generation:
-    def __init__(self, request: Request, endings: Endings) -> None:
+    def __init__(self, request: GenerationRequest, endings: StopCriteria) -> None:
         self.request, self._endings = request, endings
         self.keys = keys_of(request.prompt, request.images)
         self.prefix_key = self.keys[:-1].tobytes()

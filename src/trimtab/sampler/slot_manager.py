@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.records import Ids, Tokens
+from trimtab.core.records import Ids, ModelInput
 from trimtab.models.packing import common_length
 from trimtab.sampler.cache_shape import Extent
 from trimtab.sampler.sequence import Generation
@@ -24,7 +24,7 @@ class Prefix:
     """A first prompt without its last token, which each line feeds in as its own first."""
 
     key: bytes
-    tokens: Tokens
+    tokens: ModelInput
     slot: int
     lines: int = 0
 
@@ -67,7 +67,7 @@ class Slots:
     def start(self, generation: Generation) -> Line:
         key, request = generation.prefix_key, generation.request
         if key not in self.prefixes:
-            self.prefixes[key] = Prefix(key, Tokens(request.prompt[:-1], request.images), len(self.prefixes))
+            self.prefixes[key] = Prefix(key, ModelInput(request.prompt[:-1], request.images), len(self.prefixes))
         line = Line(generation, self.prefixes[key], request.episode)
         line.prefix.lines += 1
         self.lines.append(line)

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Decoding, Knobs, Request, Sample, Tokens
+from trimtab.core.records import GenerationRequest, Knobs, ModelInput, Sample, SamplingParams
 from trimtab.models import quantization
 from trimtab.models.loading import fix_rotary_tables, make_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
-from trimtab.models.spec import Architecture
+from trimtab.models.spec import ModelSpec
 from trimtab.models.stock_inputs import stock_inputs
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.fast_engine import FastEngine
-from trimtab.sampler.sequence import Endings, Generation
+from trimtab.sampler.sequence import Generation, StopCriteria
 from trimtab.selfcheck import inputs, small_model
 from trimtab.selfcheck.case import Case
 
@@ -99,7 +99,7 @@ class Comparison:
     @torch.no_grad()
     def _compare_completion(self, generation: Generation) -> Iterator[str]:
         request, completion = generation.request, generation.completion()
-        sequence = Tokens(np.concatenate([request.prompt, completion.ids]), request.images)
+        sequence = ModelInput(np.concatenate([request.prompt, completion.ids]), request.images)
         logprobs = _distributions(self._reference, sequence)[len(request.prompt) - 1 :]
         drawn = torch.from_numpy(completion.ids)
         found = torch.from_numpy(np.stack([completion.logprobs, completion.entropies], axis=-1))
@@ -145,9 +145,9 @@ class Comparison:
         return model
 
     def _policy(self, paths_off: tuple[str, ...]) -> Policy:
-        architecture = Architecture(self._case.config, trust_remote_code=False, parameters=0, paths_off=paths_off)
-        tuned = self._tune(self._base_model(architecture.attention), self._dtype)
-        policy = make_policy(tuned, architecture, small_model.CONTEXT, "policy")
+        spec = ModelSpec(self._case.config, trust_remote_code=False, parameters=0, paths_off=paths_off)
+        tuned = self._tune(self._base_model(spec.attention), self._dtype)
+        policy = make_policy(tuned, spec, small_model.CONTEXT, "policy")
         policy.kernels = replace(policy.kernels, most_logits=1)  # The smallest chunks, so that there are several.
         return policy
 
@@ -169,14 +169,14 @@ class Comparison:
         return tuned.eval()
 
 
-def _sample(policy: Policy, prompts: Sequence[Tokens], *, sampling_copy: bool) -> list[Generation]:
+def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[Generation]:
     """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
     knobs = Knobs(policy.device.type, 128, False, parallel_episodes=9, sampling_copy=sampling_copy)
     engine = FastEngine(policy, knobs, graphs=policy.kernels.graphs)
     engine.refresh()
 
-    def complete(requests: Sequence[Request]) -> list[Generation]:
-        generations = [Generation(request, Endings((), str)) for request in requests]
+    def complete(requests: Sequence[GenerationRequest]) -> list[Generation]:
+        generations = [Generation(request, StopCriteria((), str)) for request in requests]
         waiting = deque(generations)
         for _ in range(_MOST_DECODING_STEPS):
             engine.step(waiting)
@@ -184,31 +184,33 @@ def _sample(policy: Policy, prompts: Sequence[Tokens], *, sampling_copy: bool) -
                 return generations
         raise RuntimeError("the sampler did not finish")
 
-    def request(number: int, prompt: Tokens, decoding: Decoding) -> Request:
+    def request(number: int, prompt: ModelInput, decoding: SamplingParams) -> GenerationRequest:
         episode = (number,) if number < 2 else None
-        return Request(prompt.ids, decoding, (0, number), prompt.images, episode, small_model.CONTEXT)
+        return GenerationRequest(prompt.ids, decoding, (0, number), prompt.images, episode, small_model.CONTEXT)
 
     # Most rows take the shortest prompt, because the stock model computes each row's prompt again.
     rows = zip((0, 1, 0, 1, 2, 2, 2, 2, 2, 2), (6, 3, 2, 5, 27, 1, 2, 3, 4, 3), strict=True)
-    first = complete([request(n, prompts[p], Decoding(length, _TEMPERATURE)) for n, (p, length) in enumerate(rows)])
+    first = complete(
+        [request(n, prompts[p], SamplingParams(length, _TEMPERATURE)) for n, (p, length) in enumerate(rows)]
+    )
     second = []
     for number, generation in enumerate(first[:2]):
-        so_far = Tokens(np.concatenate([generation.request.prompt, generation.ids]), generation.request.images)
+        so_far = ModelInput(np.concatenate([generation.request.prompt, generation.ids]), generation.request.images)
         prompt = inputs.append_text(so_far, 7, seed=number)
-        second.append(request(number, prompt, Decoding(3, _TEMPERATURE, top_p=0.9)))
+        second.append(request(number, prompt, SamplingParams(3, _TEMPERATURE, top_p=0.9)))
     return first + complete(second)
 
 
-def _distributions(tuned: Any, sequence: Tokens) -> Tensor:
+def _distributions(tuned: Any, sequence: ModelInput) -> Tensor:
     """[tokens − 1, vocabulary]: the stock model's log-probabilities of each next token."""
-    with stock_inputs(tuned, Tokens(sequence.ids[:-1], sequence.images)) as arguments:
+    with stock_inputs(tuned, ModelInput(sequence.ids[:-1], sequence.images)) as arguments:
         logits = tuned(**arguments, use_cache=False).logits[0]
     return (logits.float() / _TEMPERATURE).log_softmax(-1)
 
 
 def _stock_outputs(tuned: Any, sample: Sample) -> Tensor:
     first = int(sample.loss_mask.argmax())
-    logprobs = _distributions(tuned, Tokens(sample.ids, sample.images))[first - 1 :]
+    logprobs = _distributions(tuned, ModelInput(sample.ids, sample.images))[first - 1 :]
     return _logprobs_and_entropies(logprobs, torch.from_numpy(sample.ids[first:]).to(logprobs.device))
 
 
@@ -242,7 +244,7 @@ def _gradient_error(found: _Learned, expected: _Learned) -> float:
 
 def _draw_error(generation: Generation, logprobs: Tensor) -> float:
     """How far a draw's uniform number lies outside its token's stretch of the cumulative distribution, at most."""
-    replay, uniforms = Generation(generation.request, Endings((), str)), []
+    replay, uniforms = Generation(generation.request, StopCriteria((), str)), []
     for token in generation.ids:
         uniforms.append(replay.uniform)
         replay.add(token, 0.0, 0.0, dtype="float32")

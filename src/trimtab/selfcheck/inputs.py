@@ -4,19 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from trimtab.core.records import Sample, Tokens
-from trimtab.planner.trace.vision import stand_in
+from trimtab.core.records import ModelInput, Sample
+from trimtab.models.dummy_images import stand_in
 from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.small_model import TEXT_TOKENS
 
 _IMAGE_TOKENS = 18
 
 
-def prompts(case: Case) -> list[Tokens]:
+def prompts(case: Case) -> list[ModelInput]:
     """Two prompts that begin alike, with an image each if the run has images, and a prompt of one token."""
-    opening = append_text(Tokens(np.empty(0, dtype=np.int64)), 11, seed=0)
+    opening = append_text(ModelInput(np.empty(0, dtype=np.int64)), 11, seed=0)
     openings = [_append_image(opening, case, seed) if case.usage.images else opening for seed in (1, 2)]
-    return [append_text(openings[0], 59, seed=1), append_text(openings[1], 18, seed=2), Tokens(opening.ids[-1:])]
+    return [append_text(openings[0], 59, seed=1), append_text(openings[1], 18, seed=2), ModelInput(opening.ids[-1:])]
 
 
 def training_samples(case: Case) -> list[Sample]:
@@ -36,16 +36,16 @@ def training_samples(case: Case) -> list[Sample]:
     ]
 
 
-def append_text(tokens: Tokens, count: int, *, seed: int) -> Tokens:
+def append_text(tokens: ModelInput, count: int, *, seed: int) -> ModelInput:
     """The sequence with so many random tokens after it."""
     ids = np.random.default_rng(seed).integers(0, TEXT_TOKENS, count)
     return replace(tokens, ids=np.concatenate([tokens.ids, ids]))
 
 
-def _append_image(tokens: Tokens, case: Case, seed: int) -> Tokens:
+def _append_image(tokens: ModelInput, case: Case, seed: int) -> ModelInput:
     count = getattr(case.config, "mm_tokens_per_image", _IMAGE_TOKENS)
     image = stand_in(case.config, count, name=str(seed), start=len(tokens.ids))
     pixels = np.random.default_rng(seed).standard_normal(image.inputs["pixel_values"].shape, dtype=np.float32)
     image = replace(image, inputs={**image.inputs, "pixel_values": pixels})
     ids = np.concatenate([tokens.ids, np.full(count, case.config.image_token_id)])
-    return Tokens(ids, (*tokens.images, image))
+    return ModelInput(ids, (*tokens.images, image))

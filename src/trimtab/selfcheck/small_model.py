@@ -15,7 +15,7 @@ from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.models.hub_kernels import without_hub_kernels
-from trimtab.models.spec import Architecture, loader_for
+from trimtab.models.spec import ModelSpec, loader_for
 from trimtab.selfcheck.case import Case, Usage
 
 CONTEXT = 256
@@ -32,14 +32,14 @@ _SOFTCAP = 3.0
 """Low enough to change the scores of random weights."""
 
 
-def case_for(architecture: Architecture, usage: Usage) -> Case:
+def case_for(spec: ModelSpec, usage: Usage) -> Case:
     """The case that stands for a run of this model.
 
     A family without tree attention runs its own layers. Its accelerated paths, LoRA and the LM head, do not depend on
     the class, so they are checked on a Llama. What the real class does to its logits is probed when it is loaded.
     """
-    if architecture.fast:
-        return Case(_shrink(architecture.config), usage, fast=True)
+    if spec.fast:
+        return Case(_shrink(spec.config), usage, fast=True)
     return Case(small_config("llama"), usage, fast=False)
 
 

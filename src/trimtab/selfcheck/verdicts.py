@@ -7,17 +7,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-from trimtab.core.disk_cache import digest, versioned_folder
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import PATHS, PathFault, Verdict
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.versions import version_of
-from trimtab.job.job import Problem
+from trimtab.job.disk_cache import digest, versioned_folder
+from trimtab.job.job import Job, ModelRole
 from trimtab.models.files import read_json
-from trimtab.planner.trace.queries import Subject
 from trimtab.selfcheck.case import Usage, why_unused
 from trimtab.selfcheck.stock_code import is_patched, modeling_sources
+
+JobT = TypeVar("JobT", bound=Job)
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,11 @@ class SelfCheck:
     """By the role of each model that is checked."""
 
     @classmethod
-    def of(cls, problem: Problem) -> "SelfCheck":
+    def of(cls, job: Job) -> "SelfCheck":
         """A critic that starts from the policy's model shares the policy's verdict."""
-        recipe, usages = problem.recipe, {}
-        for role, subject in problem.subjects().items():
-            if recipe.resources.fast_path is not False and (role == "policy" or role in problem.others):
+        recipe, usages = job.recipe, {}
+        for role, subject in job.roles().items():
+            if recipe.resources.fast_path is not False and (role == "policy" or role in job.other_models):
                 tuning = subject.tuning
                 trains_modules = tuning.train_modules or (subject.files.adapter_config or {}).get("modules_to_save")
                 usages[role] = Usage(
@@ -40,12 +42,14 @@ class SelfCheck:
                     method=tuning.method,
                     rank=tuning.rank,
                     trains_base=tuning.method == "full" or bool(trains_modules),
-                    samples=role == "policy" and recipe.algorithm.samples and not problem.uses_vllm,
-                    images=bool(problem.rows.pictures),
+                    samples=role == "policy" and recipe.algorithm.samples and not job.recipe.uses_vllm,
+                    images=bool(job.row_stats.pictures),
                 )
         return cls(usages)
 
-    def run(self, subjects: Mapping[str, Subject], machine: Machine, device: Device | None, cap: int | None) -> Verdict:
+    def run(
+        self, subjects: Mapping[str, ModelRole], machine: Machine, device: Device | None, cap: int | None
+    ) -> Verdict:
         """The faults among the paths that are still on. `cap` is the bytes that torch may take of a GPU."""
         began, cached = time.perf_counter(), True
         faults: list[PathFault] = []
@@ -59,32 +63,32 @@ class SelfCheck:
         return Verdict(tuple(faults), time.perf_counter() - began, cached, checked)
 
 
-def with_known_faults(problem: Problem, machine: Machine) -> Problem:
+def with_known_faults(job: JobT, machine: Machine) -> JobT:
     """The problem without the paths that an earlier check turned off on this machine. It runs no check."""
-    if problem.is_joined:
-        return problem
-    subjects = problem.subjects()
+    if job.joins_cluster:
+        return job
+    subjects = job.roles()
     faults = [
         PathFault(path, reason, role)
-        for role, usage in SelfCheck.of(problem).usages.items()
-        for path, reason in (_read(_cache_file(subjects[role], usage, machine, problem.target.device)) or {}).items()
+        for role, usage in SelfCheck.of(job).usages.items()
+        for path, reason in (_read(_cache_file(subjects[role], usage, machine, job.budget.device)) or {}).items()
     ]
-    return replace(problem, faults=tuple(faults))
+    return replace(job, faults=tuple(faults))
 
 
 def _check(
-    subject: Subject, usage: Usage, machine: Machine, device: Device | None, cap: int | None, file: Path | None
+    subject: ModelRole, usage: Usage, machine: Machine, device: Device | None, cap: int | None, file: Path | None
 ) -> dict[str, str]:
     """The reason for each path that fails. A crash, a hang or the system's error may not recur, so it is not cached."""
     from trimtab.hardware.memory import return_free_memory
-    from trimtab.models.spec import read_architecture
+    from trimtab.models.spec import read_model_spec
     from trimtab.selfcheck.diagnosis import find_failures
     from trimtab.selfcheck.small_model import case_for
     from trimtab.selfcheck.trials import Trials
 
-    architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
+    spec = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
     try:
-        case = case_for(architecture, usage)
+        case = case_for(spec, usage)
     except Exception as error:  # A later transformers may have changed the config's fields.
         return {"tree_attention": f"no small model to check could be made from the config ({first_line(error)[:160]})"}
     paths = [name for name in PATHS if not why_unused(name, case, device, machine.host)]
@@ -110,7 +114,7 @@ def _read(file: Path | None) -> dict[str, str] | None:
     return None
 
 
-def _cache_file(subject: Subject, usage: Usage, machine: Machine, device: Device | None) -> Path | None:
+def _cache_file(subject: ModelRole, usage: Usage, machine: Machine, device: Device | None) -> Path | None:
     """None if this process has patched the model's code, since a verdict then holds for no other.
 
     The folder's name stands for trimtab's source and the versions of torch, transformers and peft.

@@ -80,7 +80,7 @@ class Shelf:
     def follow(self, name: str) -> tuple[Metrics, Evals, list[str]]:
         """Up to date, with what is wrong with them."""
         if (seen := self.overview(name)).state == "unreadable":
-            raise InputError(seen.problem)
+            raise InputError(seen.problem or "")
         followed, faults = self.records(name), []
         for records in followed:
             try:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
-from trimtab.job.inputs import logged
 from trimtab.planner.explain import devices_of, shortfall
 from trimtab.planner.plan import make_plan
 from trimtab.recipe import yaml_io
 from trimtab.recipe.schema import Recipe
+from trimtab.runs.log import run_log_for
 from trimtab.runs.saved_run import open_run
-from trimtab.training.resolve import problem_for
+from trimtab.training.resolve import job_to_plan
 
 if TYPE_CHECKING:
     from trimtab.commands.chat import Speaker
@@ -34,8 +34,8 @@ def checkup() -> "Checkup":
 def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
     """With its verdict in words."""
     recipe = _recipe(text, folder)
-    with logged(recipe, logging.NullHandler()):
-        found = make_plan(problem_for(recipe, machine)).plan
+    with run_log_for(recipe, logging.NullHandler()):
+        found = make_plan(job_to_plan(recipe, machine)).plan
     if found.fits:
         peak = f"{'roughly ' * found.rough}{format_bytes(found.peak_bytes)} of {format_bytes(found.capacity_bytes)}"
         return found, f"It fits: {peak} on {devices_of(found)}."

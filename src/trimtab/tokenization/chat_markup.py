@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trimtab.data.readers.base import RowError
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,40}\]")
 _PAIRS = ((r"<(\w+)>", r"</\1>"), (r"\[(\w+)\]", r"[/\1]"), (r"<\|(\w+)_start\|>", r"<|\1_end|>"))
@@ -51,7 +51,7 @@ class ChatMarkup:
     generation_prompt: str = ""
 
     @classmethod
-    def of(cls, codec: "Codec") -> "ChatMarkup":
+    def of(cls, codec: "ChatTokenizer") -> "ChatMarkup":
         question = [{"role": "user", "content": _QUESTION}]
         try:
             asking = codec.render_as_given(question, ask=True)

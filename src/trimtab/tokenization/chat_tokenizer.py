@@ -14,11 +14,11 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.core.records import Ids, Image, Message, Prompt, Row, Task, Tokens
+from trimtab.core.records import Ids, Image, Message, ModelInput, Prompt, Row, Task
 from trimtab.data.messages import parts_of, pictures_in, text_of
 from trimtab.data.readers.base import RowError
 from trimtab.models.files import ModelFiles, read_json
-from trimtab.models.spec import Architecture, unloadable
+from trimtab.models.spec import ModelSpec, unloadable
 from trimtab.recipe.schema import Chat
 from trimtab.tokenization.chat_markup import ChatMarkup, answer_tokens
 from trimtab.tokenization.chat_template import choose_template
@@ -33,18 +33,18 @@ _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "conten
 _NOT_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template", "tokenize", "conversation")
 
 
-class Codec:
-    def __init__(self, files: ModelFiles, architecture: Architecture, chat: Chat) -> None:
+class ChatTokenizer:
+    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: Chat) -> None:
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(
-                files.tokenizer_folder, trust_remote_code=architecture.trust_remote_code
+                files.tokenizer_folder, trust_remote_code=spec.trust_remote_code
             )
         except Exception as error:
             raise unloadable(files, error) from None
         self._chat = chat
-        self._vocabulary = architecture.text.vocab_size
-        self.vision = open_vision(files, architecture, self.tokenizer, chat.max_pixels)
-        self._why_blind = why_blind(files, architecture.config)
+        self._vocabulary = spec.text.vocab_size
+        self.vision = open_vision(files, spec, self.tokenizer, chat.max_pixels)
+        self._why_blind = why_blind(files, spec.config)
         if self.vision is None and chat.max_pixels is not None:
             raise InputError(
                 f"chat.max_pixels: it limits images, and {self._why_blind} If there are no images, remove it."
@@ -55,7 +55,7 @@ class Codec:
         added = self.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
         specials |= {self.vision.mark, self.vision.token} if self.vision else set()
-        declared_ends = _declared_end_ids(files, architecture, self.tokenizer)
+        declared_ends = _declared_end_ids(files, spec, self.tokenizer)
         reserved = {self.tokenizer.bos_token, *self.tokenizer.convert_ids_to_tokens(declared_ends)}
         in_answers = answer_tokens(specials, reserved, self._template or "")
         self._special = re.compile(f"({_any_of(specials)})")
@@ -84,7 +84,7 @@ class Codec:
         name = re.escape(key)
         return bool(re.search(rf"""\w\.{name}\b|(\[|\.get\()\s*['"]{name}['"]""", self._template or ""))
 
-    def for_row(self, template_args: Row) -> "Codec":
+    def for_row(self, template_args: Row) -> "ChatTokenizer":
         """Return a codec that gives the template a row's own variables, over those of `chat.template_args`."""
         if not template_args:
             return self
@@ -199,15 +199,15 @@ class Codec:
                 ids += self.continuation(text) if ids and not self._starts_anew_after(ids[-1]) else self.literal(text)
         return self.checked(ids)
 
-    def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> Tokens:
+    def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> ModelInput:
         """Like `tokenise`, with the pictures made ready for the model."""
         ids = self.tokenise(rendered, pictures)
-        return Tokens(ids, self.images(ids, pictures))
+        return ModelInput(ids, self.images(ids, pictures))
 
-    def prompt(self, prompt: Prompt, tools: list[Any] | None = None) -> Tokens:
+    def prompt(self, prompt: Prompt, tools: list[Any] | None = None) -> ModelInput:
         """Like `encode`, with the pictures made ready for the model."""
         ids = self.encode(prompt, tools)
-        return Tokens(ids, self.images(ids, pictures_in(prompt)))
+        return ModelInput(ids, self.images(ids, pictures_in(prompt)))
 
     def images(self, ids: Ids, pictures: Sequence[bytes]) -> tuple[Image, ...]:
         """Those of a conversation's pictures that stand in `ids`, which begin where it does."""
@@ -378,11 +378,11 @@ def _literal(value: Any) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _declared_end_ids(files: ModelFiles, architecture: Architecture, tokenizer: Any) -> list[int]:
+def _declared_end_ids(files: ModelFiles, spec: ModelSpec, tokenizer: Any) -> list[int]:
     path = files.root.folder / "generation_config.json"
     generation = read_json(path) if path.is_file() else {}
     declared = generation.get("eos_token_id")
-    declared = getattr(architecture.text, "eos_token_id", None) if declared is None else declared
+    declared = getattr(spec.text, "eos_token_id", None) if declared is None else declared
     return [
         i for i in (*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id) if i is not None
     ]

@@ -23,7 +23,7 @@ from trimtab.core.records import Ids, Image
 from trimtab.data.images import Size, check_png_data, decoded, upright_size
 from trimtab.data.readers.base import RowError
 from trimtab.models.files import ModelFiles, read_json
-from trimtab.models.spec import Architecture
+from trimtab.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -235,17 +235,17 @@ _KINDS: dict[str, type[Vision]] = {
 }
 
 
-def open_vision(files: ModelFiles, architecture: Architecture, tokenizer: Any, max_pixels: int | None) -> Vision | None:
+def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: int | None) -> Vision | None:
     """None for a model of another family, or one that was saved without its processor."""
     from transformers import AutoImageProcessor
 
-    if not architecture.takes_images or (folder := files.processor_folder) is None:
+    if not spec.takes_images or (folder := files.processor_folder) is None:
         return None
     try:
         processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     except Exception as error:
         raise InputError(f"model: the image processor in {folder} cannot be loaded: {first_line(error)}") from None
-    vision = _KINDS[architecture.config.model_type](folder, architecture.config, tokenizer, processor)
+    vision = _KINDS[spec.config.model_type](folder, spec.config, tokenizer, processor)
     fewest = vision.limit(max_pixels)
     if max_pixels is not None and max_pixels < fewest:
         log.warning("chat.max_pixels: this model sees an image in no fewer than %s pixels, and will.", f"{fewest:,}")

@@ -19,7 +19,7 @@ from trimtab.tokenization.omissions import MarkedConversation, check_keys, struc
 from trimtab.tokenization.reasoning import CLOSE, OPEN, continue_prompt
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 # These are non-characters, which Unicode sets aside for a program's internal use.
 _OTHER_ANSWER = {"role": "assistant", "content": "\ufdd2"}
@@ -35,7 +35,7 @@ Tools = list[Any] | None
 class Transcripts:
     """Tokenises the conversations of SFT and DPO, and checks that no part of one, or of a prompt for RL, is lost."""
 
-    def __init__(self, codec: "Codec", *, is_strict: bool = True) -> None:
+    def __init__(self, codec: "ChatTokenizer", *, is_strict: bool = True) -> None:
         """Without `is_strict`, the template's text is taken as it is, whatever it lacks."""
         self._codec, self._is_strict = codec, is_strict
         self._end_ids = list(codec.end_ids)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.records import Completion, Ids, Message, Prompt, Sample, Tokens
+from trimtab.core.records import Completion, Ids, Message, ModelInput, Prompt, Sample
 from trimtab.data.messages import pictures_in, text_of
 from trimtab.data.readers.base import RowError
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _LEAD_TOKENS = 8
 
@@ -27,7 +27,7 @@ class _TurnEnd:
 
 
 class Dialogue:
-    def __init__(self, codec: Codec, prompt: Prompt, tools: list[Any], *, forces_calls: bool) -> None:
+    def __init__(self, codec: ChatTokenizer, prompt: Prompt, tools: list[Any], *, forces_calls: bool) -> None:
         if tools and not codec.has_template:
             raise RowError("tools need a chat template, and none is in use. Set chat.template.")
         if tools:
@@ -43,7 +43,7 @@ class Dialogue:
         self._ends: list[_TurnEnd] = []
         self._calls = 0
 
-    def ask(self) -> Tokens:
+    def ask(self) -> ModelInput:
         """The tokens after which the model writes its next turn. Those that force a call are among them."""
         codec = self._codec
         if not codec.has_template:
@@ -62,9 +62,9 @@ class Dialogue:
         rest = codec.tokens(anchor * anchored + text[end.characters :], pictures[end.pictures :])
         images = [image for image in latest.images if image.places[0] < len(kept)]
         images += [image.shifted(len(kept) - anchored) for image in rest.images]
-        return Tokens(np.concatenate([kept, rest.ids[anchored:]]), tuple(images))
+        return ModelInput(np.concatenate([kept, rest.ids[anchored:]]), tuple(images))
 
-    def answer(self, asked: Tokens, completion: Completion, stop: tuple[str, ...]) -> tuple[Message, str | None]:
+    def answer(self, asked: ModelInput, completion: Completion, stop: tuple[str, ...]) -> tuple[Message, str | None]:
         """Record a turn. Gives its message, and what to tell the model if it holds a malformed call."""
         self._learn(asked, completion)
         codec, ids, has_ended = self._codec, completion.ids, completion.ids[-1] in self._codec.end_ids
@@ -85,7 +85,7 @@ class Dialogue:
         self.messages.append(message)
         return message, problem
 
-    def _learn(self, asked: Tokens, completion: Completion) -> None:
+    def _learn(self, asked: ModelInput, completion: Completion) -> None:
         ids = np.concatenate([asked.ids, completion.ids])
         mask, sampled = np.arange(len(ids)) >= len(asked.ids), np.pad(completion.logprobs, (len(asked.ids), 0))
         if self.sequences and np.array_equal(self.sequences[-1].ids, asked.ids[: len(self.sequences[-1].ids)]):
@@ -98,7 +98,7 @@ class Dialogue:
         lead = before[-_LEAD_TOKENS:].tolist()
         return self._codec.decode(lead + ids.tolist())[len(self._codec.decode(lead)) :]
 
-    def _raw(self) -> Tokens:
+    def _raw(self) -> ModelInput:
         """Without a template, each reply's text follows the model's."""
         if not self.sequences:
             return self._codec.prompt(self._prompt)
@@ -107,4 +107,4 @@ class Dialogue:
         if not all(isinstance(reply, str) for reply in replies):
             raise RowError("an image in a reply needs a chat template, and none is in use. Set chat.template.")
         added = np.array(self._codec.continuation("".join(replies)), dtype=np.int64)
-        return Tokens(np.concatenate([self.sequences[-1].ids, added]), self.sequences[-1].images)
+        return ModelInput(np.concatenate([self.sequences[-1].ids, added]), self.sequences[-1].images)

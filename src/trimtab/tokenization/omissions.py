@@ -14,7 +14,7 @@ from trimtab.data.readers.base import RowError
 from trimtab.tokenization.reasoning import CLOSE, OPEN
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _READ_KEYS = ("role", "content", "tool_calls", "reasoning_content", "weight", "prefix")
 _METADATA_KEYS = (
@@ -146,7 +146,7 @@ def _is_only_text(message: Message) -> bool:
     return len(message) == 2 and isinstance(text, str) and bool(text) and not text.isspace() and "think>" not in text
 
 
-def check_keys(codec: "Codec", messages: list[Message]) -> None:
+def check_keys(codec: "ChatTokenizer", messages: list[Message]) -> None:
     """Refuse the keys of a message that neither trimtab nor the chat template reads."""
     for number, message in enumerate(messages, start=1):
         if len(message) == 2:

@@ -10,7 +10,7 @@ import numpy as np
 from trimtab.core.records import Ids, Sample
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 # A tokenizer needs some hundred times a text's size in memory, so a long text goes in blocks.
 _BLOCK = 2**18
@@ -18,7 +18,7 @@ _UP_TO_A_WORDS_END = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
 
 
 class PlainText:
-    def __init__(self, codec: "Codec") -> None:
+    def __init__(self, codec: "ChatTokenizer") -> None:
         self._codec = codec
         first = codec.tokenizer.encode("a")[:1]
         self.start: list[int] = first if first == [codec.tokenizer.bos_token_id] else []

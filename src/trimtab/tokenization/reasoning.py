@@ -8,7 +8,7 @@ from trimtab.core.records import Message
 from trimtab.data.readers.base import RowError
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 OPEN, CLOSE = "<think>", "</think>"
 _FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -18,7 +18,7 @@ _PROBE = "probe_reasoning"
 class ReasoningFormat:
     """Asks the template which field it reads, never the model's name."""
 
-    def __init__(self, codec: "Codec") -> None:
+    def __init__(self, codec: "ChatTokenizer") -> None:
         self._codec = codec
 
     @cached_property

@@ -14,7 +14,7 @@ from trimtab.data.readers.base import RowError
 from trimtab.tokenization.tool_parsers import DIALECTS, HERMES, Dialect, MalformedError
 
 if TYPE_CHECKING:
-    from trimtab.tokenization.chat_tokenizer import Codec
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _HOW_TO_CALL = f"To call one, write:\n{HERMES.example}"
 
 
 class ToolFormat:
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: ChatTokenizer) -> None:
         self._codec = codec
         self._cannot_read = False
         self._has_told = False

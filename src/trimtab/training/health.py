@@ -2,8 +2,9 @@
 
 import logging
 
-from trimtab.core.records import Score
-from trimtab.training.reward_signal import SignalWatch
+from trimtab.core.records import EvalResult
+from trimtab.recipe.algorithm_specs import AlgorithmSpec
+from trimtab.training.reward_signal import RewardSignal
 from trimtab.training.trends import Trends
 
 log = logging.getLogger(__name__)
@@ -11,13 +12,14 @@ log = logging.getLogger(__name__)
 _EARLY_STEPS = 3
 
 
-class Concerns:
-    def __init__(self, trends: Trends, signal: SignalWatch | None) -> None:
-        self.trends, self.signal = trends, signal
+class HealthMonitor:
+    def __init__(self, spec: AlgorithmSpec) -> None:
+        self.trends = Trends(spec)
+        self.signal = RewardSignal(across_batch=not spec.compares_within_groups) if spec.learns_from_rewards else None
         self._overfitting: str | None = None
         self._warned: set[str] = set()
 
-    def compare(self, scores: dict[int, Score]) -> None:
+    def compare(self, scores: dict[int, EvalResult]) -> None:
         self._overfitting = self.trends.overfitting(scores)
 
     def warn(self, step: int) -> list[str]:

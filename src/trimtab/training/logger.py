@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trimtab.core.progress import Progress, StepView
-from trimtab.core.records import Batch, Metrics, Report, Score
+from trimtab.core.records import Batch, EvalResult, Metrics, StepReport
 from trimtab.data.images import preview
 from trimtab.data.messages import Part, with_image_parts
 from trimtab.data.readers.base import RowError
@@ -19,8 +19,8 @@ from trimtab.runs.folder import RunFolder
 from trimtab.runs.images import Images
 from trimtab.runs.log import ROUTINE
 from trimtab.runs.trackers import Trackers
-from trimtab.training.health import Concerns
-from trimtab.training.step_format import Shown
+from trimtab.training.health import HealthMonitor
+from trimtab.training.step_format import StepFormat
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ _STEPS_DRAWN = 240
 
 
 @dataclass(kw_only=True)
-class Journal:
+class MetricsLogger:
     folder: RunFolder
     steps: int
-    shown: Shown
-    concerns: Concerns
+    step_format: StepFormat
+    health: HealthMonitor
     trackers: Trackers
     progress: Progress
     secrets: Secrets
@@ -41,14 +41,14 @@ class Journal:
     device: Device | None
     _outside_torch: int = 0
 
-    def catch_up(self, done: int, scores: dict[int, Score]) -> None:
+    def catch_up(self, done: int, scores: dict[int, EvalResult]) -> None:
         """Go through the records of earlier starts."""
         for line in self.folder.metrics.read():
-            self.concerns.trends.observe(line)
-        self.concerns.compare(scores)
+            self.health.trends.observe(line)
+        self.health.compare(scores)
         self._show_position(done)
 
-    def open_trackers(self, scores: dict[int, Score]) -> None:
+    def open_trackers(self, scores: dict[int, EvalResult]) -> None:
         """Give the trackers the records so far. Those hold no time of day, so steps are laid end to end."""
         self.trackers.open(self.folder.summary["tracking_id"])
         if not self.trackers:
@@ -60,11 +60,11 @@ class Journal:
             step, moment = line["step"], moment + line.get("seconds", 0)
             self.trackers.write(step, line | (_tracked(scores[step]) if step in scores else {}), moment)
 
-    def write(self, step: int, batch: Batch, report: Report, seconds: float) -> tuple[Metrics, StepView]:
+    def write(self, step: int, batch: Batch, report: StepReport, seconds: float) -> tuple[Metrics, StepView]:
         """All that a checkpoint of the step relies on."""
         learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
         learning = report.metrics.get("seconds/learn", learning)  # Where it overlaps with sampling, it is timed.
-        shares = self.concerns.signal.observe(batch) if self.concerns.signal else {}
+        shares = self.health.signal.observe(batch) if self.health.signal else {}
         metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
         metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
         metrics, self._outside_torch = self.secrets.hide(metrics), _outside_torch(metrics)
@@ -72,32 +72,34 @@ class Journal:
         self.folder.samples.append(samples)
         self.folder.metrics.append([metrics])
         sample = (samples[0]["completion"], samples[0]["reward"]) if samples else (None, None)
-        return metrics, StepView(seconds, self.shown.figures(metrics), *sample)
+        return metrics, StepView(seconds, self.step_format.figures(metrics), *sample)
 
     def show(self, metrics: Metrics, view: StepView) -> None:
         step = metrics["step"]
-        log.info("%s", self.shown.line(metrics, self.steps), extra=ROUTINE)
-        self.concerns.trends.observe(metrics)
+        log.info("%s", self.step_format.line(metrics, self.steps), extra=ROUTINE)
+        self.health.trends.observe(metrics)
         self._show_position(step)
         self.progress.stepped(view)
         self.trackers.write(step, metrics, time.time())
-        warnings, failures = self.concerns.warn(step), self.concerns.trends.failures
+        warnings, failures = self.health.warn(step), self.health.trends.failures
         self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=warnings, **failures)
 
-    def show_score(self, step: int, scores: dict[int, Score]) -> None:
+    def show_score(self, step: int, scores: dict[int, EvalResult]) -> None:
         self.trackers.write(step, _tracked(scores[step]), time.time())
-        self.concerns.compare(scores)
+        self.health.compare(scores)
         if step < self.steps:  # The closing words have the warnings of the last.
-            self.folder.update_summary(warnings=self.concerns.warn(step))
+            self.folder.update_summary(warnings=self.health.warn(step))
 
     def peak_bytes(self) -> int:
         return max(self.memory.bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
     def _show_position(self, step: int) -> None:
-        self.progress.position(step, self.steps, self.shown.goal_name, self.concerns.trends.recent(_STEPS_DRAWN))
+        self.progress.position(
+            step, self.steps, self.step_format.main_metric_label, self.health.trends.recent(_STEPS_DRAWN)
+        )
 
 
-def _tracked(score: Score) -> Metrics:
+def _tracked(score: EvalResult) -> Metrics:
     return {f"eval/{each.metric}": each.mean for each in (score, *score.others.values())}
 
 
@@ -107,7 +109,7 @@ def _outside_torch(metrics: Metrics) -> int:
     return max(0, held - reserved) if held and reserved else 0
 
 
-def _sample_lines(step: int, batch: Batch, report: Report, images: Images) -> Iterator[dict[str, Any]]:
+def _sample_lines(step: int, batch: Batch, report: StepReport, images: Images) -> Iterator[dict[str, Any]]:
     def stored(part: Part) -> Part:
         try:
             return {"type": "image", "path": images.keep(part["image"], preview)}

@@ -11,12 +11,13 @@ from typing import Any, Self
 from transformers.utils import logging as transformers_output
 
 from trimtab.cluster.replica import Replica
-from trimtab.cluster.worker_spec import Post, Site
+from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.core.records import Knobs
 from trimtab.hardware.machine import Device, Machine
+from trimtab.job.job import ModelRole
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import Shelves, in_host_memory, on_disk
 from trimtab.learner.schedule import Schedule
@@ -26,23 +27,22 @@ from trimtab.models.files import ModelFiles, locate
 from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy
-from trimtab.models.spec import Architecture, read_architecture
-from trimtab.planner.trace.queries import Subject
-from trimtab.recipe.algorithm import Algorithm
+from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.schema import Chat
 from trimtab.sampler.engine import BuiltinSampler
-from trimtab.sampler.sequence import Endings
+from trimtab.sampler.sequence import StopCriteria
 from trimtab.sampler.vllm.sampler import VllmSampler
 from trimtab.selfcheck.verdicts import SelfCheck
-from trimtab.tokenization.chat_tokenizer import Codec
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class ModelFactory:
     """It travels to the workers, so it holds none of the user's code or rows."""
 
-    subjects: Mapping[str, Subject]
-    algorithm: Algorithm
+    roles: Mapping[str, ModelRole]
+    algorithm: AlgorithmConfig
     knobs: Knobs
     uses_vllm: bool
     end_ids: frozenset[int]
@@ -58,13 +58,13 @@ class Blueprint:
     self_check: SelfCheck
 
     def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
-        return self.self_check.run(self._on_this_node().subjects, machine, device, cap)
+        return self.self_check.run(self._on_this_node().roles, machine, device, cap)
 
-    def here(self, codec: Codec, site: Site) -> tuple[Learners, Sampler]:
+    def here(self, codec: ChatTokenizer, site: DeviceContext) -> tuple[Learners, Sampler]:
         learners, policy = self._whole_learners(site)
-        return learners, self._sampler(site, policy, Endings(self.end_ids, codec.decode))
+        return learners, self._sampler(site, policy, StopCriteria(self.end_ids, codec.decode))
 
-    def own_sampler(self, post: Post, site: Site) -> Sampler | None:
+    def own_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
         is_whole = not self.knobs.sharding and self.knobs.tensor_parallel == 1
         if not post.engine_devices or (post.rank is not None and is_whole and not self.uses_vllm):
             return None
@@ -74,15 +74,15 @@ class Blueprint:
         sampler = local._sampler(site, own, local._endings())
         return Replica(own, sampler) if own and post.rank is not None else sampler
 
-    def group_learners(self, site: Site, *, samples: bool) -> tuple[Learners, Sampler | None]:
+    def group_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
         local = self._on_this_node()
         site.stack.enter_context(without_progress_bars())
         learners, policy = local._group_learners(site)
         return learners, local._sampler(site, policy, local._endings()) if samples else None
 
-    def _whole_learners(self, site: Site) -> tuple[Learners, Policy]:
+    def _whole_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
         teacher = critic = None
-        if "teacher" in self.subjects:
+        if "teacher" in self.roles:
             teacher = Teacher(self._load("teacher", site), self.knobs, **self._teaching())
         policy = self._load("policy", site)
         if "weights" in self.knobs.offload and not self.offloads_to_disk:
@@ -92,7 +92,7 @@ class Blueprint:
             critic = LocalLearner(site.watched(model), *self._learning("critic"))
         return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watched(policy)
 
-    def _group_learners(self, site: Site) -> tuple[Learners, Policy]:
+    def _group_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
         # FSDP2 and DTensor take a second and tens of megabytes to import.
         from trimtab.learner.distributed import GroupLearner, GroupTeacher
         from trimtab.parallel.loading import load_part
@@ -102,10 +102,10 @@ class Blueprint:
         mesh, teacher, critic = Mesh(self.knobs, site.device, self.timeout), None, None
 
         def load(role: str) -> Part:
-            files, architecture, tuning, options = self._model(role)
-            return load_part(files, architecture, tuning, mesh, **options)
+            files, spec, tuning, options = self._model(role)
+            return load_part(files, spec, tuning, mesh, **options)
 
-        if "teacher" in self.subjects:
+        if "teacher" in self.roles:
             teacher = GroupTeacher(part := load("teacher"), self.knobs, **self._teaching())
             site.watched(part.policy)
         own = load("policy")
@@ -116,46 +116,46 @@ class Blueprint:
             site.watched(part.policy)
         return Learners(GroupLearner(own, *self._learning("policy")), critic, teacher), site.watched(own.policy)
 
-    def _endings(self) -> Endings:
-        files, architecture, *_ = self._model("policy")
-        return Endings(self.end_ids, Codec(files, architecture, Chat()).decode)
+    def _endings(self) -> StopCriteria:
+        files, spec, *_ = self._model("policy")
+        return StopCriteria(self.end_ids, ChatTokenizer(files, spec, Chat()).decode)
 
-    def _sampler(self, site: Site, policy: Policy | None, endings: Endings) -> Sampler:
+    def _sampler(self, site: DeviceContext, policy: Policy | None, endings: StopCriteria) -> Sampler:
         if not self.uses_vllm:
             assert policy
             return BuiltinSampler(policy, endings, self.knobs)
-        files, architecture, tuning, _ = self._model("policy")
-        longest = min(self.longest, architecture.context or self.longest)
+        files, spec, tuning, _ = self._model("policy")
+        longest = min(self.longest, spec.context or self.longest)
         devices = [device.uuid or str(device.index) for device in site.engine_devices if device]
-        sampler = VllmSampler(files, architecture, tuning, endings, self.knobs, longest=longest, devices=devices)
+        sampler = VllmSampler(files, spec, tuning, endings, self.knobs, longest=longest, devices=devices)
         return site.stack.enter_context(closing(sampler))
 
-    def _load(self, role: str, site: Site) -> Policy:
-        files, architecture, tuning, options = self._model(role)
-        model = load_policy(files, architecture, tuning, device=site.device, **options)
+    def _load(self, role: str, site: DeviceContext) -> Policy:
+        files, spec, tuning, options = self._model(role)
+        model = load_policy(files, spec, tuning, device=site.device, **options)
         return site.watched(model) if role == "teacher" else model
 
-    def _model(self, role: str) -> tuple[ModelFiles, Architecture, Any, dict[str, Any]]:
-        subject = self.subjects[role]
-        architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
-        longest = min(self.rotary_length, architecture.context or self.rotary_length)
-        return subject.files, architecture, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
+    def _model(self, role: str) -> tuple[ModelFiles, ModelSpec, Any, dict[str, Any]]:
+        subject = self.roles[role]
+        spec = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
+        longest = min(self.rotary_length, spec.context or self.rotary_length)
+        return subject.files, spec, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
 
     def _learning(self, role: str) -> tuple[Schedule, Knobs, Any, Shelves]:
-        algorithm, subject = self.algorithm, self.subjects[role]
+        algorithm, subject = self.algorithm, self.roles[role]
         idle = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
         schedule = Schedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
         return schedule, self.knobs, subject.duties, self._shelves()
 
     def _teaching(self) -> dict[str, Any]:
-        return {"temperature": self.subjects["teacher"].duties.temperature, "shelves": self._shelves()}
+        return {"temperature": self.roles["teacher"].duties.temperature, "shelves": self._shelves()}
 
     def _shelves(self) -> Shelves:
         return partial(on_disk, self.scratch) if self.offloads_to_disk else in_host_memory
 
     def _on_this_node(self) -> Self:
-        subjects = {role: replace(each, files=_found_again(each.files)) for role, each in self.subjects.items()}
-        return replace(self, subjects=subjects)
+        subjects = {role: replace(each, files=_found_again(each.files)) for role, each in self.roles.items()}
+        return replace(self, roles=subjects)
 
 
 def _found_again(files: ModelFiles) -> ModelFiles:

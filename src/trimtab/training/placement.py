@@ -1,130 +1,204 @@
-"""Loading a planned job onto its devices, within its memory limit."""
+"""Loads a planned job's models onto its devices, either in this process or on Ray workers."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from trimtab.cluster.connection import joined, require_ray
-from trimtab.cluster.worker_spec import Seat, Site
-from trimtab.core.fast_paths import require_agreement
-from trimtab.core.protocols import Placement
+from trimtab.cluster.worker_spec import DeviceContext, WorkerResources
+from trimtab.core.fast_paths import PathsFailedError, require_agreement
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.protocols import Learners, Placement, Sampler
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.memory import MemoryWatch
+from trimtab.job.defaults import collective_timeout
+from trimtab.job.job import Job, RunnableJob
+from trimtab.learner.learner import LocalLearner
 from trimtab.planner.memory.overheads import CONTEXT, ceiling
-from trimtab.planner.plan import Planned
+from trimtab.planner.plan import ExecutionPlan
+from trimtab.recipe.resources import Resources
 from trimtab.recipe.variables import expand
+from trimtab.rollout.agent_loop import AgentLoop
+from trimtab.rollout.runner import RolloutRunner
 from trimtab.selfcheck.verdicts import SelfCheck
-from trimtab.training.local_placement import LocalPlacement
-from trimtab.training.model_factory import Blueprint, without_progress_bars
-from trimtab.training.planning import Job
+from trimtab.training.model_factory import ModelFactory, without_progress_bars
+from trimtab.training.planning import replan_without_failed_paths
 from trimtab.training.rotary_length import rotary_length
 
-_COLLECTIVE_MINUTES = 10
+
+class LocalPlacement:
+    """A learner and a sampler in this process, which take turns on one device. See `cluster/placement.py` for Ray."""
+
+    def __init__(self, learners: Learners, sampler: Sampler) -> None:
+        assert isinstance(learners.policy, LocalLearner)
+        self.learners, self._sampler = learners, sampler
+        self._policy: LocalLearner = learners.policy
+
+    @contextmanager
+    def sampling(self) -> Iterator[Sampler]:
+        self._policy.sleep()
+        self._sampler.wake()
+        try:
+            yield self._sampler
+        finally:
+            self._sampler.sleep()
+            self._policy.wake()
+
+    def sync_weights(self) -> None:
+        """The built-in sampler shares the learner's tensors, so only vLLM makes a copy of these."""
+        self._sampler.load_weights(self._policy.weights())
+
+    def overlapping(self) -> AbstractContextManager[bool]:
+        return nullcontext(False)
+
+    def close(self) -> None:
+        self._sampler.sleep()
+        for learner in self.learners.trained:
+            learner.sleep()
+
+
+@dataclass(frozen=True)
+class LoadedModels:
+    """A job's learners and samplers on their devices, with the runner of its rollouts and the meter of its memory."""
+
+    placement: Placement
+    rollouts: RolloutRunner
+    memory: MemoryWatch
 
 
 @contextmanager
-def placed(job: Job, planned: Planned, scratch: Path | None) -> Iterator[tuple[Placement, MemoryWatch]]:
-    """`scratch` is the run's folder, which also takes what is offloaded to disk.
+def load_models(job: RunnableJob, execution: ExecutionPlan, run_dir: Path | None = None) -> Iterator[LoadedModels]:
+    """Run the self-check, and load the weights. `run_dir` also takes any tensors that are offloaded to disk.
 
-    Raises PathsFailedError, before any weight is loaded, if the plan uses a path that fails the self-check.
+    Raises `PathsFailedError`, before any weight is loaded, if the plan uses a path that fails the self-check.
     """
-    recipe, subjects = job.recipe, job.problem.subjects()
-    for subject in () if _address(job) else subjects.values():
-        subject.files.fetch_weights()
-    blueprint = Blueprint(
-        subjects=subjects,
+    recipe, roles = job.recipe, job.roles()
+    if not job.joins_cluster:
+        for model in roles.values():
+            model.files.fetch_weights()
+    factory = ModelFactory(
+        roles=roles,
         algorithm=recipe.algorithm,
-        knobs=planned.knobs,
-        uses_vllm=recipe.algorithm.samples and recipe.sampling.engine == "vllm",
-        end_ids=job.codec.end_ids,
+        knobs=execution.knobs,
+        uses_vllm=recipe.uses_vllm,
+        end_ids=job.tokenizer.end_ids,
         seed=recipe.run.seed,
         steps=job.steps,
-        longest=planned.longest,
-        rotary_length=rotary_length(job, planned.longest),
-        offloads_to_disk=job.problem.target.shares_host_memory,
-        scratch=scratch,
-        timeout=_patience(job),
-        self_check=SelfCheck.of(job.problem),
+        longest=execution.longest,
+        rotary_length=rotary_length(job, execution.longest),
+        offloads_to_disk=job.budget.shares_host_memory,
+        scratch=run_dir,
+        timeout=collective_timeout(recipe.resources),
+        self_check=SelfCheck.of(job),
     )
-    place = _on_ray if planned.uses_ray else _here
-    with without_progress_bars(), place(job, planned, blueprint) as held:
-        yield held
+    place = _place_on_ray if execution.uses_ray else _place_locally
+    with without_progress_bars(), place(job, execution, factory) as (placement, memory):
+        rollouts = RolloutRunner(
+            tokenizer=job.tokenizer,
+            scorer=job.inputs.scorer,
+            agent_loop=_build_agent_loop(job, execution),
+            event_loop=job.inputs.event_loop,
+            context=job.spec.context,
+            seed=recipe.run.seed,
+            steps=job.steps,
+        )
+        yield LoadedModels(placement, rollouts, memory)
 
 
-def wait_for_room(job: Job, planned: Planned) -> bool:
-    """Whether the plan's workers can be reserved again, within the time that they would wait for each other."""
-    if not (address := _address(job)):
+@contextmanager
+def load_models_or_replan(
+    job: RunnableJob, execution: ExecutionPlan, plan: Callable[[Job], ExecutionPlan]
+) -> Iterator[LoadedModels]:
+    """Load the models for `check` or `eval`. If the self-check turns a path off, `plan` makes a new plan first."""
+    with ExitStack() as stack:
+        while True:
+            try:
+                models = stack.enter_context(load_models(job, execution))
+                break
+            except PathsFailedError as failure:
+                job, execution = replan_without_failed_paths(job, failure, plan)
+        yield models
+
+
+def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:
+    """Return whether the plan's workers can be reserved again, within the time that they would wait for each other."""
+    if not (address := _ray_address(job.recipe.resources)):
         return True
     from trimtab.cluster.placement_group import has_room, share_of
 
+    workers, per_worker = ParallelDims.of(execution.knobs).devices, share_of(job.budget.kind, execution.threads)
     with joined(address):
-        each = share_of(job.problem.target.kind, planned.threads)
-        return has_room(_count(planned), each, _patience(job).total_seconds())
-
-
-def _address(job: Job) -> str | None:
-    address = job.recipe.resources.ray_address
-    return expand(address, "resources.ray_address") if address else None
+        return has_room(workers, per_worker, collective_timeout(job.recipe.resources).total_seconds())
 
 
 @contextmanager
-def _here(job: Job, planned: Planned, blueprint: Blueprint) -> Iterator[tuple[Placement, MemoryWatch]]:
-    target, limit = job.problem.target, job.recipe.resources.memory_limit
-    with MemoryWatch("cpu", ceiling(planned.plan)):  # It gives freed memory back, as it does during the run.
-        require_agreement([blueprint.check_paths(job.machine, target.device, _cap(job, planned))])
+def _place_locally(
+    job: RunnableJob, execution: ExecutionPlan, factory: ModelFactory
+) -> Iterator[tuple[Placement, MemoryWatch]]:
+    budget, resources = job.budget, job.recipe.resources
+    gpu_limit = _torch_memory_limit(resources, execution)
+    with MemoryWatch("cpu", ceiling(execution.plan)):  # It returns freed memory to the system, as during the run.
+        require_agreement([factory.check_paths(job.machine, budget.device, gpu_limit)])
     with (
-        bound_to(target.device, _cap(job, planned)) as device,
-        MemoryWatch(target.kind, ceiling(planned.plan), limit or target.host.memory_bytes) as memory,
+        bound_to(budget.device, gpu_limit) as device,
+        MemoryWatch(budget.kind, ceiling(execution.plan), resources.memory_limit or budget.host.memory_bytes) as memory,
         ExitStack() as stack,
-        closing(LocalPlacement(*blueprint.here(job.codec, Site(device, memory, stack, [target.device])))) as placement,
     ):
-        yield placement, memory
+        learners, sampler = factory.here(job.tokenizer, DeviceContext(device, memory, stack, [budget.device]))
+        with closing(LocalPlacement(learners, sampler)) as placement:
+            yield placement, memory
 
 
-def _on_ray(job: Job, planned: Planned, blueprint: Blueprint) -> AbstractContextManager[tuple[Placement, MemoryWatch]]:
-    require_ray(address := _address(job))
-    from trimtab.cluster.launch import Order, staffed
+def _place_on_ray(
+    job: RunnableJob, execution: ExecutionPlan, factory: ModelFactory
+) -> AbstractContextManager[tuple[Placement, MemoryWatch]]:
+    budget, resources, plan = job.budget, job.recipe.resources, execution.plan
+    require_ray(address := _ray_address(resources))
+    from trimtab.cluster.launch import LaunchSpec, launch_workers
     from trimtab.cluster.process_groups import transport_for
 
-    target, resources, plan, count = job.problem.target, job.recipe.resources, planned.plan, _count(planned)
-    limit = resources.memory_limit or target.host.memory_bytes
+    host_limit = resources.memory_limit or budget.host.memory_bytes
 
-    def seat(number: int) -> Seat:
-        role = "learner" if number < planned.knobs.workers else "sampler"
-        return Seat(
-            kind=target.kind,
-            device=planned.devices[number] if planned.devices else None,
-            threads=planned.threads if address else min(planned.threads, torch.get_num_threads()),
-            cap=_cap(job, planned),
+    def worker_resources(number: int) -> WorkerResources:
+        role = "learner" if number < execution.knobs.workers else "sampler"
+        return WorkerResources(
+            kind=budget.kind,
+            device=execution.devices[number] if execution.devices else None,
+            threads=execution.threads if address else min(execution.threads, torch.get_num_threads()),
+            cap=_torch_memory_limit(resources, execution),
             ceiling=ceiling(plan, role),
             # On a CPU the limit is for all the processes, and each may go over its prediction by the same factor.
-            limit=limit and limit * plan.process_bytes[role] // plan.peak_bytes,
+            limit=host_limit and host_limit * plan.process_bytes[role] // plan.peak_bytes,
         )
 
-    order = Order(
+    launch = LaunchSpec(
         address=address,
-        knobs=planned.knobs,
-        seats=[seat(number) for number in range(count)],
-        transport=transport_for(target.kind, resources.collective_backend, blueprint.timeout),
-        roles=list(blueprint.subjects),
+        knobs=execution.knobs,
+        seats=[worker_resources(number) for number in range(ParallelDims.of(execution.knobs).devices)],
+        transport=transport_for(budget.kind, resources.collective_backend, factory.timeout),
+        roles=list(factory.roles),
         samples=job.recipe.algorithm.samples,
-        folder=blueprint.scratch,
+        folder=factory.scratch,
     )
-    return staffed(order, blueprint)
+    return launch_workers(launch, factory)
 
 
-def _patience(job: Job) -> timedelta:
-    return timedelta(minutes=job.recipe.resources.collective_timeout_minutes or _COLLECTIVE_MINUTES)
+def _build_agent_loop(job: RunnableJob, execution: ExecutionPlan) -> AgentLoop | None:
+    if (limits := job.episode_limits) is None:
+        return None
+    longest = limits.longest(max(job.row_stats.prompts), job.spec.context)
+    at_once = limits.at_once(execution.knobs.parallel_episodes * ParallelDims.of(execution.knobs).samplers)
+    return AgentLoop(job.inputs.environments, job.tokenizer, longest=longest, at_once=at_once)
 
 
-def _count(planned: Planned) -> int:
-    return planned.knobs.workers + planned.knobs.sampler_devices
+def _ray_address(resources: Resources) -> str | None:
+    return expand(resources.ray_address, "resources.ray_address") if resources.ray_address else None
 
 
-def _cap(job: Job, planned: Planned) -> int | None:
-    """What torch may take of a GPU."""
-    limit = job.recipe.resources.memory_limit
-    return limit and max(1, limit - planned.plan.phases["load"]["overheads"].get(CONTEXT, 0))
+def _torch_memory_limit(resources: Resources, execution: ExecutionPlan) -> int | None:
+    """Return the bytes that torch may allocate on a GPU: `resources.memory_limit` less the CUDA context."""
+    context_bytes = execution.plan.phases["load"]["overheads"].get(CONTEXT, 0)
+    return resources.memory_limit and max(1, resources.memory_limit - context_bytes)

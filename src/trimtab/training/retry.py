@@ -1,27 +1,82 @@
-"""After a worker is lost: whether to start again."""
+"""Whether and how a run is tried again after an out-of-memory error (OOM) or the loss of a worker.
+
+`Trainer.train` catches the failure, and goes back to the last checkpoint with the plan that it gets here.
+"""
 
 import logging
+from dataclasses import dataclass, replace
+from typing import Any
 
-from trimtab.core.errors import TrimtabError
+from trimtab.core.errors import DoesNotFitError, TrimtabError
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.records import Knobs
+from trimtab.job.job import Job
+from trimtab.planner.plan import ExecutionPlan, make_plan
+from trimtab.planner.prediction import Predictor
 
 log = logging.getLogger(__name__)
 
-_TRIES = 3
+MAX_RETRIES = 3
 
 
-class Restarts:
-    """Counted from each checkpoint anew, so a long run outlives many losses, and one that gets no further stops."""
+@dataclass
+class RetryCounter:
+    """Counts retries since the last checkpoint, so that a long run outlives many failures and a stuck one stops."""
 
-    def __init__(self) -> None:
-        self._checkpoint, self._tries = -1, 0
+    checkpoint: int = -1
+    count: int = 0
 
-    def allow(self, checkpoint: int, cause: str) -> None:
-        if checkpoint != self._checkpoint:
-            self._checkpoint, self._tries = checkpoint, 0
-        if self._tries == _TRIES:
-            raise TrimtabError(
-                f"The run has stopped after {_TRIES} restarts that reached no new checkpoint: {cause}. A worker that "
-                "dies without a word has often run out of the host's memory. Mend the cause, and run the same command."
-            )
-        self._tries += 1
-        log.warning("Restarting from step %d (%d of %d): %s.", checkpoint + 1, self._tries, _TRIES, cause)
+    def allows_another(self, checkpoint: int) -> bool:
+        """Count one more retry from `checkpoint`, and return whether it is within the limit."""
+        self.count = self.count + 1 if checkpoint == self.checkpoint else 1
+        self.checkpoint = checkpoint
+        return self.count <= MAX_RETRIES
+
+
+def plan_after_oom(job: Job, failed: Knobs, retries: RetryCounter, checkpoint: int, cause: str) -> ExecutionPlan:
+    """Return a plan that needs less memory and computes the same gradient, or raise `DoesNotFitError`."""
+    while retries.allows_another(checkpoint):
+        if not (changes := _smaller_settings(job, failed, retries.count)):
+            continue
+        execution = make_plan(job, replace(failed, **changes), suggest=False)
+        if execution.plan.fits or execution.plan.rough:  # Offloading to a host without room would get the run killed.
+            shown = ", ".join(f"{key} {value}" for key, value in changes.items())
+            log.warning("Out of memory (%s). Going on from step %d with %s.", cause, checkpoint + 1, shown)
+            return execution
+    raise DoesNotFitError(
+        f"Out of memory ({cause}), and no tighter plan is left to try.",
+        remedy="Free some memory (see trimtab doctor), raise resources.memory_limit, or unset other resources keys.",
+        resumable=True,
+    )
+
+
+def count_restart(retries: RetryCounter, checkpoint: int, cause: str) -> None:
+    """Log a restart after the loss of a worker, or raise `TrimtabError` if there have been too many."""
+    if not retries.allows_another(checkpoint):
+        raise TrimtabError(
+            f"The run has stopped after {MAX_RETRIES} restarts that reached no new checkpoint: {cause}. "
+            "A worker that dies without an error message has often run out of host memory.",
+            remedy="Fix the cause.",
+            resumable=True,
+        )
+    log.warning("Restarting from step %d (%d of %d): %s.", checkpoint + 1, retries.count, MAX_RETRIES, cause)
+
+
+def _smaller_settings(job: Job, knobs: Knobs, retry: int) -> dict[str, Any]:
+    """Halve every batch size, since the phase that overflowed is unknown. Keys that the recipe sets are kept.
+
+    The second retry also turns on gradient checkpointing, and the last one offloads everything that can be.
+    """
+    offload = knobs.offload
+    if retry == MAX_RETRIES:
+        offload = Predictor.of(job).on(ParallelDims.of(knobs)).offloadable()
+    wanted = {
+        "micro_batch_tokens": max(1, knobs.micro_batch_tokens // 2),
+        "parallel_episodes": max(1, knobs.parallel_episodes // 2),
+        "cache_tokens": knobs.cache_tokens and max(1, knobs.cache_tokens // 2),
+        "sampling_copy": False,
+        "checkpointing": knobs.checkpointing or retry >= 2,
+        "offload": offload,
+    }
+    pinned = job.recipe.resources
+    return {key: new for key, new in wanted.items() if getattr(pinned, key) is None and new != getattr(knobs, key)}

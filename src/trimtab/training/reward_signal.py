@@ -8,14 +8,13 @@ from pathlib import Path
 from trimtab.algorithms.advantages import has_signal
 from trimtab.core.records import Batch
 from trimtab.core.text import plural
-from trimtab.recipe.algorithm import Kind
 
 _FEW = 0.4
 _ENOUGH = 8
 
 
 @dataclass
-class SignalWatch:
+class RewardSignal:
     across_batch: bool = False
     """A critic lets PPO compare any completion with any other, so its whole batch counts as one group."""
     groups: int = 0
@@ -81,8 +80,3 @@ class SignalWatch:
 
     def _is_solved(self, rewards: Sequence[float | None]) -> bool:
         return self.lowest != self.highest and set(rewards) == {self.highest}
-
-
-def watch_for(kind: Kind) -> SignalWatch | None:
-    """None for the algorithms that do not learn from rewards."""
-    return SignalWatch(across_batch=kind == "ppo") if kind in ("grpo", "ppo") else None

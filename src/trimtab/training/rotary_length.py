@@ -3,26 +3,26 @@
 from collections.abc import Iterator
 
 from trimtab.core.errors import InputError
-from trimtab.models.spec import Architecture, read_architecture
-from trimtab.preprocess.dataset import ExampleSets
-from trimtab.training.planning import Job
+from trimtab.job.job import RunnableJob
+from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.preprocess.dataset import ExampleDataset
 
 
-def rotary_length(job: Job, longest: int) -> int:
+def rotary_length(job: RunnableJob, longest: int) -> int:
     """A length that picks the same tables as training's longest sequence. Evaluation has no say in it.
 
     `longest` is the plan's bound, which covers evaluation too, and may be far above any real sequence.
     """
-    partners = [read_architecture(files, job.recipe.trust_remote_code) for files in job.problem.others.values()]
-    limits = [limit for each in (job.architecture, *partners) if (limit := _short_context(each)) and limit < longest]
+    partners = [read_model_spec(files, job.recipe.trust_remote_code) for files in job.other_models.values()]
+    limits = [limit for each in (job.spec, *partners) if (limit := _short_context(each)) and limit < longest]
     if not limits:
         return longest
     trained = 0
     for length in _training_lengths(job):
         if (trained := max(trained, length)) > max(limits):
             break
-    own = _short_context(job.architecture)
-    if job.problem.uses_vllm and own and trained <= own < longest:
+    own = _short_context(job.spec)
+    if job.recipe.uses_vllm and own and trained <= own < longest:
         raise InputError(
             f"eval: a held-out sequence may have {longest:,} tokens. Above {own:,}, vLLM would use this model's long "
             "rotary table for training's samples too. Lower eval.sampling.max_new_tokens or data.max_prompt_tokens, "
@@ -31,19 +31,19 @@ def rotary_length(job: Job, longest: int) -> int:
     return min(trained, longest)
 
 
-def _short_context(architecture: Architecture) -> int | None:
+def _short_context(spec: ModelSpec) -> int | None:
     """The most tokens for which a LongRoPE model uses its short table. None for any other model."""
-    rope = getattr(architecture.text, "rope_parameters", None) or {}
+    rope = getattr(spec.text, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
-def _training_lengths(job: Job) -> Iterator[int]:
+def _training_lengths(job: RunnableJob) -> Iterator[int]:
     """The most tokens that each training row can come to."""
-    tasks, acting = job.tasks, job.inputs.acting
+    tasks, acting = job.dataset, job.episode_limits
     for number in range(len(tasks.train)):
-        if isinstance(tasks, ExampleSets):
+        if isinstance(tasks, ExampleDataset):
             yield from (len(sample.ids) for sample in tasks.train.outline(number).samples)
         else:
             prompt = tasks.train[number].prompt
-            tokens = len(job.codec.encode(prompt)) if prompt else 1
+            tokens = len(job.tokenizer.encode(prompt)) if prompt else 1
             yield acting.longest(tokens, None) if acting else tokens + job.recipe.sampling.max_new_tokens

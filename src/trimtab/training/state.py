@@ -9,27 +9,27 @@ from dataclasses import dataclass
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learners, Resumable
-from trimtab.core.records import Batch, Report, Score
+from trimtab.core.records import Batch, EvalResult, StepReport
 from trimtab.evaluation.comparison import best_step
-from trimtab.evaluation.history import Scores
+from trimtab.evaluation.history import EvalHistory
 from trimtab.hardware.background import in_background
 from trimtab.recipe import schema
 from trimtab.runs.folder import RunFolder
-from trimtab.training.logger import Journal
+from trimtab.training.logger import MetricsLogger
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Run:
+class TrainState:
     folder: RunFolder
     settings: schema.Run
     steps: int
     learners: Learners
-    parts: Sequence[Resumable]
+    other_state: Sequence[Resumable]
     """Whatever else has state to save."""
-    scores: Scores | None
-    journal: Journal
+    evals: EvalHistory | None
+    logger: MetricsLogger
     progress: Progress
     interrupts: Interrupts
     began: float
@@ -48,16 +48,16 @@ class Run:
     _step_began: float = 0.0
 
     def start(self, checkpoint: int) -> None:
-        if self.scores:
-            self._score_earlier_steps(self.scores)
+        if self.evals:
+            self._score_earlier_steps(self.evals)
         if checkpoint:
             self.folder.checkpoints.load(checkpoint, self._everything())
             self.done = self._saved = checkpoint
             log.info("Resuming after step %d.", checkpoint)
         self.interrupts.must_wait = lambda: self._saving or not self._is_whole()
-        self.journal.catch_up(self.done, self._scores_by_step())
+        self.logger.catch_up(self.done, self._scores_by_step())
         if not self.replace_earlier_run:  # Until it is replaced, the trackers' files are the earlier run's.
-            self.journal.open_trackers(self._scores_by_step())
+            self.logger.open_trackers(self._scores_by_step())
         self._rotate()
         self.evaluate_if_due()
 
@@ -70,15 +70,15 @@ class Run:
             if self.settings.max_hours and time.perf_counter() - self.began >= 3600 * self.settings.max_hours:
                 return
 
-    def record(self, step: int, batch: Batch, report: Report) -> None:
-        metrics, view = self.journal.write(step, batch, report, time.perf_counter() - self._step_began)
+    def record(self, step: int, batch: Batch, report: StepReport) -> None:
+        metrics, view = self.logger.write(step, batch, report, time.perf_counter() - self._step_began)
         self.done, self._updates_at_done = step, self._updates()
         self.has_trained = True
         self.interrupts.raise_if_waiting()
-        self.journal.show(metrics, view)
+        self.logger.show(metrics, view)
 
     def save_if_due(self) -> None:
-        may_be_best = self.settings.keep_best and self.scores and self.scores.is_due(self.done)
+        may_be_best = self.settings.keep_best and self.evals and self.evals.is_due(self.done)
         if self.done % self.settings.save_every == 0 or may_be_best:
             self._begin_saving()
         if self._writing and self._writing.done():
@@ -86,7 +86,7 @@ class Run:
         self.interrupts.raise_if_waiting()
 
     def evaluate_if_due(self) -> None:
-        if self.scores and self.scores.is_due(self.done):
+        if self.evals and self.evals.is_due(self.done):
             self.evaluate()
 
     def save(self) -> None:
@@ -100,9 +100,9 @@ class Run:
             self._rotate()
 
     def evaluate(self) -> None:
-        if self.scores and self.done not in self.scores.by_step:
-            self.scores.measure(self.done)
-            self.journal.show_score(self.done, self.scores.by_step)
+        if self.evals and self.done not in self.evals.by_step:
+            self.evals.measure(self.done)
+            self.logger.show_score(self.done, self.evals.by_step)
             self._rotate()
 
     def _begin_saving(self) -> None:
@@ -121,7 +121,7 @@ class Run:
             finally:
                 self._saving = False
 
-    def _score_earlier_steps(self, scores: Scores) -> None:
+    def _score_earlier_steps(self, scores: EvalHistory) -> None:
         """The starting weights, while they are still loaded; and the best step, if its score has another record."""
         scores.recall()
         before = scores.by_step.get(0) or scores.measure(0)
@@ -147,9 +147,9 @@ class Run:
         if self.replace_earlier_run and self._saved:
             self.replace_earlier_run()
             self.replace_earlier_run = None
-            self.journal.open_trackers(self._scores_by_step())
-        if self.settings.keep_best and self.scores:
-            self.best = best_step(self.scores.by_step, self.folder.checkpoints.steps())
+            self.logger.open_trackers(self._scores_by_step())
+        if self.settings.keep_best and self.evals:
+            self.best = best_step(self.evals.by_step, self.folder.checkpoints.steps())
             if self.best and self.best != self.folder.summary.get("best_step"):
                 self.folder.sync_records()
                 self.folder.update_summary(best_step=self.best)
@@ -158,11 +158,11 @@ class Run:
 
     def _retention(self) -> dict[str, int | str | None]:
         """What decides which checkpoints stay. It is recorded with each save, and deletes nothing before that."""
-        best_by = self.scores.digest if self.scores and self.settings.keep_best else None
+        best_by = self.evals.digest if self.evals and self.settings.keep_best else None
         return {"keep": self.settings.keep, "best_by": best_by}
 
-    def _scores_by_step(self) -> dict[int, Score]:
-        return self.scores.by_step if self.scores else {}
+    def _scores_by_step(self) -> dict[int, EvalResult]:
+        return self.evals.by_step if self.evals else {}
 
     def _is_whole(self) -> bool:
         return self._updates() == self._updates_at_done
@@ -171,5 +171,5 @@ class Run:
         return sum(learner.updates for learner in self.learners.trained)
 
     def _everything(self) -> list[Resumable]:
-        signal = self.journal.concerns.signal
-        return [*self.learners.trained, *([signal] if signal else []), *self.parts]
+        signal = self.logger.health.signal
+        return [*self.learners.trained, *([signal] if signal else []), *self.other_state]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trimtab.core.records import Metrics
 from trimtab.core.text import format_number
-from trimtab.recipe.algorithm import Kind
+from trimtab.recipe.algorithm_specs import AlgorithmSpec, RowFormat
 
 _FIGURES = {
     "reward": ("reward", ".3f"),
@@ -27,38 +27,28 @@ _FIGURES = {
 
 
 @dataclass(frozen=True)
-class Shown:
-    goal: str
-    """The metric that training should improve."""
-    others: tuple[str, ...]
-    tokens: str = "completion_tokens"
+class StepFormat:
+    """Formats the metrics of a step that its algorithm's entry asks to show."""
+
+    spec: AlgorithmSpec
 
     @property
-    def goal_name(self) -> str:
-        return _FIGURES[self.goal][0]
+    def main_metric_label(self) -> str:
+        return _FIGURES[self.spec.main_metric][0]
 
     def figures(self, metrics: Metrics) -> list[str]:
         """All but the goal."""
-        unit = "trained tokens/s" if self.tokens == "trained_tokens" else "tokens/s"
-        speed = f"{metrics[self.tokens] / metrics['seconds']:,.0f} {unit}"
-        shown = [key for key in self.others if metrics.get(key) is not None]
+        samples = self.spec.rows == RowFormat.PROMPTS
+        tokens, unit = ("completion_tokens", "tokens/s") if samples else ("trained_tokens", "trained tokens/s")
+        speed = f"{metrics[tokens] / metrics['seconds']:,.0f} {unit}"
+        shown = [key for key in self.spec.shown_metrics if metrics.get(key) is not None]
         # Distillation needs no reward, so a completion without one is not worth a word there.
-        counts = ("reward_errors", "unscored") if self.goal == "reward" else ("reward_errors",)
+        counts = ("reward_errors", "unscored") if self.spec.learns_from_rewards else ("reward_errors",)
         return [*(_figure(key, metrics) for key in (*shown, *filter(metrics.get, counts))), speed]
 
     def line(self, metrics: Metrics, steps: int) -> str:
         position, seconds = f"step {metrics['step']}/{steps}", f"{metrics['seconds']:.1f} s"
-        return "  ".join([position, _figure(self.goal, metrics), *self.figures(metrics), seconds])
-
-
-_OF_EPISODES = ("turns", "failed_episodes", "truncated_share", "entropy")
-SHOWN: dict[Kind, Shown] = {
-    "grpo": Shown("reward", ("signal_share", "solved_share", *_OF_EPISODES)),
-    "ppo": Shown("reward", ("value_loss", *_OF_EPISODES)),
-    "distill": Shown("teacher_kl", ("reward", *_OF_EPISODES)),
-    "sft": Shown("loss", ("grad_norm", "lr"), "trained_tokens"),
-    "dpo": Shown("loss", ("accuracy", "margin"), "trained_tokens"),
-}
+        return "  ".join([position, _figure(self.spec.main_metric, metrics), *self.figures(metrics), seconds])
 
 
 def _figure(key: str, metrics: Metrics) -> str:

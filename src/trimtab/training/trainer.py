@@ -1,9 +1,9 @@
-"""One start of a run, fresh or resumed: from checked inputs to the saved model."""
+"""The `Trainer`, which takes a run from its checked inputs to its saved model."""
 
 import logging
+import pkgutil
 import time
 import traceback
-from contextlib import suppress
 from functools import partial
 
 from trimtab.core.errors import (
@@ -11,240 +11,227 @@ from trimtab.core.errors import (
     InputError,
     TrimtabError,
     WorkerLostError,
+    explain_file_errors,
     first_line,
-    is_file_error,
     is_out_of_memory,
+    is_retryable,
 )
 from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
+from trimtab.core.protocols import Algorithm
 from trimtab.doctor.preflight import preflight
+from trimtab.evaluation.history import EvalHistory
 from trimtab.hardware.devices import release_everything
-from trimtab.job.inputs import Inputs, secrets_of
-from trimtab.planner.plan import Planned
+from trimtab.job.defaults import evaluation_interval
+from trimtab.job.inputs import Inputs
+from trimtab.job.job import RunnableJob
+from trimtab.job.model_checks import check_tokens_can_be_learned
+from trimtab.planner.plan import ExecutionPlan
+from trimtab.preprocess.dataset import ExampleDataset
+from trimtab.preprocess.examples import ExampleBatches
+from trimtab.recipe.stored import sampling_params, secrets_of, to_tree
+from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.runs.checkpoints import SaveError
-from trimtab.runs.folder import RunFolder
-from trimtab.runs.log import FILE_ONLY, RunLog
-from trimtab.runs.restarting import settle_restart, stage_restart
-from trimtab.runs.rewinding import complete_rewinding, latest_whole_step, rewind, step_to_resume
-from trimtab.training.finishing import finish
-from trimtab.training.loading import loaded
-from trimtab.training.loop import train_loop
-from trimtab.training.model_checks import check_tokens_can_be_learned
-from trimtab.training.oom_retry import Setbacks
-from trimtab.training.opening import disk_needed, open_folder
-from trimtab.training.parts import journal_for, parts_for, scores_for
-from trimtab.training.placement import wait_for_room
-from trimtab.training.planning import Job, Settled, announce, announce_new_length, plan_to_run, prepare, replanned
+from trimtab.runs.eval_log import EvalLog
+from trimtab.runs.trackers import Trackers
+from trimtab.training.evaluator import build_evaluator
+from trimtab.training.finish import finish_run
+from trimtab.training.health import HealthMonitor
+from trimtab.training.logger import MetricsLogger
+from trimtab.training.loop import TrainingLoop
+from trimtab.training.placement import LoadedModels, load_models, wait_for_workers
+from trimtab.training.planning import announce, announce_new_length, plan_to_run, replan_without_failed_paths
+from trimtab.training.resolve import job_to_run
 from trimtab.training.results import Result
-from trimtab.training.resume import resumed_job, stored_knobs
-from trimtab.training.retry import Restarts
-from trimtab.training.state import Run
+from trimtab.training.resume import job_to_resume, stored_knobs
+from trimtab.training.retry import RetryCounter, count_restart, plan_after_oom
+from trimtab.training.run_start import RunStart
+from trimtab.training.state import TrainState
+from trimtab.training.step_format import StepFormat
 
 log = logging.getLogger(__name__)
 
-_AGAIN = "the same command"
-_WORTH_COLLECTING = 10**6
+_TINY_MODEL_PARAMETERS = 10**6
 
 
-class Session:
-    def __init__(
-        self, inputs: Inputs, folder: RunFolder, *, restart: bool, from_step: int | None, python_values: str | None
-    ) -> None:
+class Trainer:
+    """Trains one run, new or resumed. Read `train` first, then `_load_and_train`, then `training/loop.py`."""
+
+    def __init__(self, inputs: Inputs, start: RunStart, interrupts: Interrupts, progress: Progress) -> None:
         self._began = time.perf_counter()
-        self._folder, self._has_begun, self._rewind = folder, False, from_step is not None
-        checkpoint = None if restart else step_to_resume(folder, from_step)
-        self._home = folder.path
-        self._python_values = python_values
-        self._resuming = checkpoint is not None
-        self._checkpoint = latest_whole_step(folder, checkpoint, is_chosen=self._rewind) if checkpoint else 0
-        # Given again, either flag would undo this start's work.
-        self._again = _AGAIN + " without --restart" * restart + " without --from-step" * self._rewind
-        self._job = self._prepared(inputs)
-        folder.refuse_models(subject.files.root.folder for subject in self._job.problem.subjects().values())
+        self._start, self._interrupts, self._progress = start, interrupts, progress
+        self._oom_retries, self._restarts = RetryCounter(), RetryCounter()
+        self._job = self._resolve_job(inputs)
+        start.folder.refuse_models(model.files.root.folder for model in self._job.roles().values())
 
-    def run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
+    def train(self) -> Result:
+        """Plan the run, check that it can start, and train it. After a failure that allows it, try again."""
+        job, start = self._job, self._start
         try:
-            return self._run(run_log, interrupts, progress)
+            with self._progress.showing("Planning"):
+                stored = stored_knobs(job, start.folder) if start.is_resuming else None
+                execution = plan_to_run(job, stored, is_resuming=start.is_resuming)
+            if not start.is_resuming:
+                check_tokens_can_be_learned(job)
+            announce(job, execution.plan)
+            announce_new_length(job, start.checkpoint, start.folder.summary.get("total_steps") or job.steps)
+            log.info("Folder   %s", start.folder.path)
+            preflight(job.machine, execution.devices, start.folder.path, start.disk_needed(job, execution))
+            return self._train_with_retries(execution)
         except TrimtabError as error:
-            if self._has_begun:  # The parts that advise running again do not know of the flags.
-                error.args = (str(error).replace(_AGAIN, self._again),)
+            start.set_resume_command(error)
             raise
         finally:
-            if self._job.architecture.parameters > _WORTH_COLLECTING:  # A later run is planned on what is free.
-                release_everything(self._job.problem.target.kind)
+            if job.spec.parameters > _TINY_MODEL_PARAMETERS:  # A later run in this process is planned on what is free.
+                release_everything(job.budget.kind)
 
-    def _prepared(self, inputs: Inputs) -> Job:
-        if not self._resuming:
-            return prepare(inputs, Settled())
-        return resumed_job(inputs, self._folder, self._checkpoint, is_chosen=self._rewind)
-
-    def _run(self, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
-        job, folder = self._job, self._folder
-        try:
-            progress.activity("Planning")
-            planned = plan_to_run(job, stored_knobs(job, folder) if self._resuming else None, begun=self._resuming)
-        finally:
-            progress.activity(None)
-        if not self._resuming:
-            check_tokens_can_be_learned(job.problem, job.architecture, job.codec, job.tasks.train)
-        announce(job, planned)
-        announce_new_length(job, self._checkpoint, folder.summary.get("total_steps") or job.steps)
-        log.info("Folder   %s", folder.path)
-        preflight(job.machine, planned.devices, folder.path, disk_needed(job, planned, folder, self._checkpoint))
-        setbacks, restarts = Setbacks(job.problem), Restarts()
+    def _train_with_retries(self, execution: ExecutionPlan) -> Result:
         while True:
             try:
-                return self._attempt(planned, run_log, interrupts, progress)
+                return self._load_and_train(execution)
             except PathsFailedError as failure:
-                self._job, planned = replanned(job, failure, partial(plan_to_run, begun=self._resuming))
-                setbacks = Setbacks((job := self._job).problem)
+                plan = partial(plan_to_run, is_resuming=self._start.is_resuming)
+                self._job, execution = replan_without_failed_paths(self._job, failure, plan)
+                self._oom_retries = RetryCounter()
                 continue
             except (RuntimeError, MemoryError, WorkerLostError) as error:
-                if not _calls_for_another_try(error):
+                if not is_retryable(error):
                     raise
-                cause, is_lost = first_line(error)[:160], isinstance(error, WorkerLostError)
-            release_everything(job.problem.target.kind)
-            if self._has_begun:
-                self._resuming, self._rewind, self._checkpoint = True, False, folder.checkpoints.latest()
-            try:
-                if is_lost:
-                    interrupts.raise_if_waiting()
-                    restarts.allow(self._checkpoint, cause)
-                    planned = self._plan_after_loss(planned, progress)
-                    setbacks = setbacks if self._job is job else Setbacks((job := self._job).problem)
-                else:
-                    planned = setbacks.next_plan(planned, self._checkpoint, cause)
-            except (TrimtabError, KeyboardInterrupt) as error:
-                if self._has_begun and isinstance(error, DoesNotFitError):  # With more room, plan afresh.
-                    folder.update_summary(out_of_memory=True)
-                self._record_stop(error)
-                raise
+                cause, lost_a_worker = first_line(error)[:160], isinstance(error, WorkerLostError)
+            # This is outside the `except` block, because the error's traceback keeps the models alive.
+            execution = self._recover(execution, cause, lost_a_worker=lost_a_worker)
 
-    def _plan_after_loss(self, planned: Planned, progress: Progress) -> Planned:
-        """The same plan, if the cluster has room for it again in time. Otherwise one for what is left."""
-        try:
-            progress.activity("Waiting for the cluster")
-            if wait_for_room(self._job, planned):
-                return planned
-            progress.activity("Planning")
-            log.warning("The cluster has not made up for the loss, so the run is planned for what is left.")
-            self._job = self._prepared(self._job.inputs)
-            planned = plan_to_run(self._job, begun=self._resuming)
-        except InputError as error:
-            raise DoesNotFitError(f"What is left of the cluster cannot hold the run. {error}") from None
-        finally:
-            progress.activity(None)
-        announce(self._job, planned)
-        return planned
-
-    def _attempt(self, planned: Planned, run_log: RunLog, interrupts: Interrupts, progress: Progress) -> Result:
-        job, folder = self._job, self._folder
-        with loaded(job, planned, folder.path) as held:
-            parts = parts_for(job, held)
-            run = Run(
-                folder=folder,
-                settings=job.recipe.run,
-                steps=job.steps,
-                learners=held.placement.learners,
-                parts=[parts.source, parts.algorithm],
-                scores=scores_for(job, parts.evaluator, folder, progress),
-                journal=journal_for(job, held, folder, progress),
-                progress=progress,
-                interrupts=interrupts,
-                began=self._began,
-            )
+    def _load_and_train(self, execution: ExecutionPlan) -> Result:
+        """Load the models, build the parts of the loop, and train from the checkpoint to the last step."""
+        job, start = self._job, self._start
+        with load_models(job, execution, start.folder.path) as models, explain_file_errors(resumable=True):
+            loop = self._build_loop(models)
+            state = loop.state
             try:
-                self._begin(run, planned, run_log)
-                run.start(self._checkpoint)
-                train_loop(run, parts.source, parts.algorithm, held.placement)
-                return finish(run, job, self._again)
+                state.replace_earlier_run = start.open_folder(job, execution)
+                state.start(start.checkpoint)
+                loop.run()
+                return finish_run(state, job, start.resume_command)
             except BaseException as error:
-                self._stop(run, error)
-                if is_file_error(error):
-                    raise TrimtabError(
-                        f"A file could not be read or written: {first_line(error)}. "
-                        f"Mend that, and run {_AGAIN} to resume."
-                    ) from error
+                self._save_after_failure(state, error)
                 raise
             finally:
-                interrupts.must_wait = lambda: False
-                progress.activity(None)
-                run.journal.trackers.close(failed=folder.summary.get("status") == "failed")
-                if folder.path != self._home:
-                    self._abandon_restart()
+                self._interrupts.must_wait = lambda: False
+                self._progress.activity(None)
+                state.logger.trackers.close(failed=start.folder.summary.get("status") == "failed")
+                start.close_folder()
 
-    def _begin(self, run: Run, planned: Planned, run_log: RunLog) -> None:
-        folder = self._folder
-        asides = [complete_rewinding(folder)]
-        if self._resuming and (self._rewind or folder.checkpoints.latest() > self._checkpoint):
-            asides.append(rewind(folder, self._checkpoint, keep_model=not self._rewind))
-        for aside in filter(None, asides):
-            log.info("The later steps are set aside in %s.", aside)
-        if not self._resuming and folder.has_progress():
-            stage_restart(folder)
-            run.replace_earlier_run = partial(self._replace_earlier_run, run_log)
-            log.info("The earlier run stays in place until this one has a checkpoint.")
-        elif not self._resuming:
-            folder.clear()
-        open_folder(self._job, planned, folder, self._checkpoint, self._python_values)
-        if not run.replace_earlier_run:
-            self._has_begun = True
-            run_log.write_to(folder.log)
-        log.info(
-            "Plan: %s", ", ".join(f"{key} {value}" for key, value in planned.plan.resources.items()), extra=FILE_ONLY
+    def _build_loop(self, models: LoadedModels) -> TrainingLoop:
+        job, recipe, folder = self._job, self._job.recipe, self._start.folder
+        settings = recipe.algorithm
+
+        algorithm: Algorithm
+        batches: ExampleBatches | RolloutBatches
+        algorithm_class = pkgutil.resolve_name(settings.spec.implementation)
+        if isinstance(job.dataset, ExampleDataset):
+            algorithm = algorithm_class(settings)
+            batches = ExampleBatches(job.dataset.train, settings.rows_per_step, recipe.run.seed)
+        else:
+            algorithm = algorithm_class(settings, recipe.sampling.max_new_tokens)
+            params = sampling_params(recipe.sampling)
+            batches = RolloutBatches(job.dataset.train, settings, params, job.inputs.scorer, recipe.run.seed)
+        pending = PendingBatches() if settings.staleness else None
+
+        evals = None
+        if evaluator := build_evaluator(job, models):
+            eval_log = EvalLog(folder, evaluator.record)
+            evals = EvalHistory(evaluator, evaluation_interval(recipe), eval_log, self._progress)
+
+        secrets = secrets_of(recipe)
+        logger = MetricsLogger(
+            folder=folder,
+            steps=job.steps,
+            step_format=StepFormat(settings.spec),
+            health=HealthMonitor(settings.spec),
+            trackers=Trackers(recipe.run.trackers, folder.path, to_tree(recipe), secrets),
+            progress=self._progress,
+            secrets=secrets,
+            memory=models.memory,
+            device=None if job.joins_cluster else job.budget.device,
+        )
+        state = TrainState(
+            folder=folder,
+            settings=recipe.run,
+            steps=job.steps,
+            learners=models.placement.learners,
+            other_state=[*([pending] if pending else []), batches, algorithm],
+            evals=evals,
+            logger=logger,
+            progress=self._progress,
+            interrupts=self._interrupts,
+            began=self._began,
+        )
+        return TrainingLoop(
+            state=state,
+            algorithm=algorithm,
+            placement=models.placement,
+            rollouts=models.rollouts,
+            batches=batches,
+            pending=pending,
         )
 
-    def _replace_earlier_run(self, run_log: RunLog) -> None:
-        self._leave_staging()
-        self._has_begun = True
-        run_log.write_to(self._folder.log)
+    def _resolve_job(self, inputs: Inputs) -> RunnableJob:
+        start = self._start
+        if not start.is_resuming:
+            return job_to_run(inputs)
+        return job_to_resume(inputs, start.folder, start.checkpoint, is_chosen=start.is_rewinding)
 
-    def _abandon_restart(self) -> None:
-        if not self._folder.checkpoints.steps() and not self._has_begun:
-            log.info("The new run has no checkpoint, so the earlier run in %s is unchanged.", self._home)
-        with suppress(OSError):  # The next start tries again.
-            self._leave_staging()
-
-    def _leave_staging(self) -> None:
-        settle_restart(self._home)
-        self._folder.point_at(self._home)
-        self._folder.inspect()
-
-    def _stop(self, run: Run, error: BaseException) -> None:
-        """Keep every whole step. A restart that fails before its first checkpoint keeps the earlier run instead."""
-        has_failed = not isinstance(error, KeyboardInterrupt) and not _calls_for_another_try(error)
+    def _save_after_failure(self, state: TrainState, error: BaseException) -> None:
+        """Save every whole step. A `--restart` that fails before its first checkpoint keeps the earlier run instead."""
+        has_failed = not isinstance(error, KeyboardInterrupt) and not is_retryable(error)
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
-            for learner in run.learners.trained:
+            for learner in state.learners.trained:
                 learner.sleep()
         try:
-            if has_failed and run.replace_earlier_run:
-                run.finish_saving()
+            if has_failed and state.replace_earlier_run:
+                state.finish_saving()
             elif not isinstance(error, SaveError):
-                run.save()
+                state.save()
         except WorkerLostError:
             pass  # The last checkpoint is all that there is.
-        except (TrimtabError, OSError, RuntimeError, MemoryError) as also:
-            log.warning("%s", first_line(also))
-        run.progress.activity(None)
-        if _calls_for_another_try(error):
-            self._folder.update_summary(peak_bytes=run.journal.peak_bytes())
+        except (TrimtabError, OSError, RuntimeError, MemoryError) as second_error:
+            log.warning("%s", first_line(second_error))
+        self._progress.activity(None)
+        if is_retryable(error):
+            state.folder.update_summary(peak_bytes=state.logger.peak_bytes())
         else:
-            self._record_stop(error)
+            self._start.record_stop(error, secrets_of(self._job.recipe))
 
-    def _record_stop(self, error: BaseException) -> None:
-        if not self._has_begun:
-            return
-        interrupted, saved = isinstance(error, KeyboardInterrupt), self._folder.checkpoints.latest()
-        reason = None if interrupted else secrets_of(self._job.recipe).hide(str(error) or type(error).__name__)
-        with suppress(OSError):
-            self._folder.update_summary(status="interrupted" if interrupted else "failed", steps=saved, error=reason)
-        if reason:
-            log.error("Error: %s", reason, extra=FILE_ONLY)
-        if saved:
-            log.info("Stopped, with a checkpoint of step %d. To resume from it, run %s.", saved, self._again)
+    def _recover(self, failed: ExecutionPlan, cause: str, *, lost_a_worker: bool) -> ExecutionPlan:
+        """Free the device and go back to the last checkpoint, after an OOM or the loss of a worker."""
+        start = self._start
+        release_everything(self._job.budget.kind)
+        start.go_back_to_latest_checkpoint()
+        try:
+            if not lost_a_worker:
+                return plan_after_oom(self._job, failed.knobs, self._oom_retries, start.checkpoint, cause)
+            self._interrupts.raise_if_waiting()
+            count_restart(self._restarts, start.checkpoint, cause)
+            return self._plan_after_worker_loss(failed)
+        except (TrimtabError, KeyboardInterrupt) as error:
+            if start.has_begun and isinstance(error, DoesNotFitError):  # The next start must not reuse this plan.
+                start.folder.update_summary(out_of_memory=True)
+            start.record_stop(error, secrets_of(self._job.recipe))
+            raise
 
-
-def _calls_for_another_try(error: BaseException) -> bool:
-    return isinstance(error, WorkerLostError) or is_out_of_memory(error)
+    def _plan_after_worker_loss(self, failed: ExecutionPlan) -> ExecutionPlan:
+        """Keep the plan if the cluster has room for it again in time, and otherwise plan for the nodes that remain."""
+        try:
+            with self._progress.showing("Waiting for the cluster"):
+                if wait_for_workers(self._job, failed):
+                    return failed
+            log.warning("The cluster has not made up for the loss, so the run is planned for what is left.")
+            with self._progress.showing("Planning"):
+                self._job, self._oom_retries = self._resolve_job(self._job.inputs), RetryCounter()
+                execution = plan_to_run(self._job, is_resuming=self._start.is_resuming)
+        except InputError as error:
+            raise DoesNotFitError(f"What is left of the cluster cannot hold the run. {error}") from None
+        announce(self._job, execution.plan)
+        return execution

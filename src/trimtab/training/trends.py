@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
-from trimtab.core.records import Metrics, Score
+from trimtab.core.records import EvalResult, Metrics
 from trimtab.core.text import plural
 from trimtab.evaluation.comparison import best_step, compare
-from trimtab.training.step_format import Shown
+from trimtab.recipe.algorithm_specs import AlgorithmSpec, RowFormat
+from trimtab.training.step_format import StepFormat
 
 _WINDOW = 5
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.25
@@ -18,10 +19,10 @@ _NEARLY_SOLVED, _STILL_RISING = 0.2, 0.05
 class Trends:
     """It needs no checkpoint: a resumed run shows it the lines of `metrics.jsonl` again."""
 
-    def __init__(self, shown: Shown) -> None:
-        self._shown, self._step = shown, 0
+    def __init__(self, spec: AlgorithmSpec) -> None:
+        self._spec, self._step = spec, 0
         self._curves: dict[str, dict[int, float]] = defaultdict(dict)
-        self.failures = {"reward_errors": 0, "unscored": 0} if shown.tokens == "completion_tokens" else {}
+        self.failures = {"reward_errors": 0, "unscored": 0} if spec.rows == RowFormat.PROMPTS else {}
         """Totals over the run's training steps, by their names in the metrics and the summary."""
         self._skipped_in_last_step = 0
 
@@ -30,18 +31,18 @@ class Trends:
         self._skipped_in_last_step = metrics.get("skipped_updates") or 0
         for key in self.failures:
             self.failures[key] += metrics.get(key) or 0
-        for key in (self._shown.goal, "entropy", "truncated_share", "turns"):
+        for key in (self._spec.main_metric, "entropy", "truncated_share", "turns"):
             if metrics.get(key) is not None and math.isfinite(metrics[key]):
                 self._curves[key][self._step] = metrics[key]
 
     def recent(self, steps: int) -> list[float]:
         """Of what training should improve."""
-        return self._between(self._shown.goal, self._step - steps, self._step)
+        return self._between(self._spec.main_metric, self._step - steps, self._step)
 
     def reward_failures(self) -> str | None:
         if not (errors := self.failures.get("reward_errors")):
             return None
-        unscored = self.failures["unscored"] if self._shown.goal == "reward" else 0
+        unscored = self.failures["unscored"] if self._spec.learns_from_rewards else 0
         left_out = f", and {plural(unscored, 'completion')} went unscored" if unscored else ""
         return (
             f"Rewards have failed {plural(errors, 'time')} in training{left_out}. The log has the first failure of "
@@ -82,18 +83,19 @@ class Trends:
             "algorithm.entropy_coef or algorithm.kl_coef."
         )
 
-    def overfitting(self, scores: dict[int, Score]) -> str | None:
+    def overfitting(self, scores: dict[int, EvalResult]) -> str | None:
         """The latest score is worse than the best beyond chance, though training has improved since."""
         last, best = max(scores, default=0), best_step(scores, scores)
         if best is None or best == last or compare(scores[best], scores[last]).verdict != "worse":
             return None
-        goal, width = self._shown.goal, max(1, min(2 * _WINDOW, (last - best) // 2))
+        goal, width = self._spec.main_metric, max(1, min(2 * _WINDOW, (last - best) // 2))
         then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)
         if then is None or now is None or (now <= then if goal == "reward" else now >= then):
             return None
         cause = "exploiting the reward, or memorising its rows" if goal == "reward" else "memorising its rows"
+        label = StepFormat(self._spec).main_metric_label
         return (
-            f"The training {self._shown.goal_name} {'rose' if now > then else 'fell'} from {then:.3f} to {now:.3f} "
+            f"The training {label} {'rose' if now > then else 'fell'} from {then:.3f} to {now:.3f} "
             f"while the held-out {scores[last].metric} got worse, from {scores[best].mean:.3f} at step {best} to "
             f"{scores[last].mean:.3f} at step {last}. The model may be {cause}. "
             "Try more rows, fewer steps or a lower optimizer.lr; run.keep_best keeps the best step."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trimtab.export.trainers.job import Job, Trainer
+from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.review import Review
 from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.registry import REWARDS
@@ -36,7 +36,7 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def parts(job: Job) -> tuple[str, ...]:
+def parts(job: ExportedJob) -> tuple[str, ...]:
     return ("train", "eval") if job.evaluates else ("train",)
 
 
@@ -44,7 +44,7 @@ def copy_wrapper(name: str, path: Path) -> None:
     shutil.copyfile(Path(__file__).with_name("wrappers") / name, path)
 
 
-def write_rewards(job: Job, folder: Path, wrapper: str, *, scales_for_leave_one_out: bool = True) -> None:
+def write_rewards(job: ExportedJob, folder: Path, wrapper: str, *, scales_for_leave_one_out: bool = True) -> None:
     """Leaving one out of a group's mean is the same as centring, after rewards are multiplied by G / (G − 1)."""
     recipe, algorithm = job.recipe, job.recipe.algorithm
     homes: dict[Path, str] = {}
@@ -68,7 +68,9 @@ def write_rewards(job: Job, folder: Path, wrapper: str, *, scales_for_leave_one_
             archive.writestr(zipfile.ZipInfo(path.relative_to(_SOURCE.parent).as_posix()), path.read_bytes())
 
 
-def write_readme(job: Job, trainer: Trainer, review: Review, folder: Path, usage: Iterable[str]) -> None:
+def write_readme(
+    job: ExportedJob, trainer: ExternalTrainer, review: Review, folder: Path, usage: Iterable[str]
+) -> None:
     lines = [f"# {job.name}, for {trainer.name}", ""]
     lines += [f"Exported by trimtab for {trainer.name} {trainer.version}. Layout: {job.layout}.", "", trainer.needs, ""]
     lines += ["```sh", *usage, "```", ""]

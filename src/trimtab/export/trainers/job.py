@@ -19,7 +19,7 @@ NO_LIMIT = 1e9
 
 
 @dataclass(frozen=True)
-class Job:
+class ExportedJob:
     recipe: Recipe
     """As the trainer can express it, with every default written in."""
     shape: Shape
@@ -69,14 +69,14 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class ExternalTrainer:
     name: str
     version: str
     """The one that its exports were checked against."""
     kinds: tuple[str, ...]
     engines: Engines
     review: Callable[[Review, Shape], None]
-    write: Callable[[Job, Path], None]
+    write: Callable[[ExportedJob, Path], None]
     needs: str
     """What `launch.sh` expects of the machine."""
     needs_gpus: bool = True

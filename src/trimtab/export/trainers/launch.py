@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trimtab.export.trainers.files import write_text
-from trimtab.export.trainers.job import Job
+from trimtab.export.trainers.job import ExportedJob
 from trimtab.export.trainers.quoting import Live, shell_word
 
 MODEL = Live("${JOB_MODEL}")
@@ -35,7 +35,7 @@ def write_arguments(folder: Path, words: Iterable[str], first: Iterable[str] = (
     write_text(folder / "config.sh", "\n".join(lines) + "\n")
 
 
-def find_model(job: Job, *, as_folder: bool = False) -> list[str]:
+def find_model(job: ExportedJob, *, as_folder: bool = False) -> list[str]:
     """Sets JOB_MODEL. These trainers take no revision, so a pinned one is downloaded first."""
     recipe = job.recipe
     lines = [f'[ -n "${{JOB_MODEL:-}}" ] || JOB_MODEL={shell_word(Live(recipe.model))}']

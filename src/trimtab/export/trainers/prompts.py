@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.core.records import Message, Prompt, Task
+from trimtab.core.records import NO_LIMIT, Message, Prompt, Task
 from trimtab.core.text import plural
 from trimtab.data.index import Index, Tasks, describe_dropped
 from trimtab.data.messages import as_messages, text_of
@@ -41,7 +41,7 @@ class Prompts:
         self.template = self._tokenizer and choose_template(self._tokenizer, recipe.chat)
         self.are_counted = self._tokenizer is not None
         self.is_raw = self.are_counted and self.template is None
-        self._new, self._context = recipe.sampling.max_new_tokens, context or 2**62
+        self._new, self._context = recipe.sampling.max_new_tokens, context or NO_LIMIT
         if self._new >= self._context:
             raise InputError(
                 f"sampling.max_new_tokens: {review.trainer} needs room for it after each prompt, and the model's "
@@ -91,7 +91,7 @@ class Prompts:
 
     def _fitting(self, key: str, tasks: Tasks) -> "array[int]":
         data, numbers = self._recipe.data, array("q")
-        limit = min(data.max_prompt_tokens or 2**62, self._context - 1)
+        limit = min(data.max_prompt_tokens or NO_LIMIT, self._context - 1)
         for number in range(len(tasks)):
             task = tasks[number]
             length = self._length(key, task, limit)

@@ -7,7 +7,7 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.files import parts, write_json, write_rewards, write_rows
-from trimtab.export.trainers.job import Job, Trainer
+from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.launch import MODEL, RAY, find_model, here, write_arguments, write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
@@ -72,7 +72,7 @@ def _review_model(review: Review, shape: Shape) -> None:
     review.note("model", fact, rope["rope_type"] == "llama3" and rope.get("factor") != 8)
 
 
-def write(job: Job, folder: Path) -> None:
+def write(job: ExportedJob, folder: Path) -> None:
     recipe, prompts = job.recipe, job.prompts
     assert prompts
     is_rendered = prompts.is_raw or recipe.chat.template  # It cannot be given another template.
@@ -99,7 +99,7 @@ def write(job: Job, folder: Path) -> None:
     write_launch(folder, [*_VARIABLES, *find_model(job, as_folder=True), "source ./config.sh", RAY, _COMMAND])
 
 
-def _rollout(job: Job) -> dict[str, Any]:
+def _rollout(job: ExportedJob) -> dict[str, Any]:
     algorithm, sampling, held_out = job.recipe.algorithm, job.recipe.sampling, job.held_out_sampling
     assert job.prompts
     flags = {
@@ -134,7 +134,7 @@ def _rollout(job: Job) -> dict[str, Any]:
     return flags
 
 
-def _algorithm(job: Job) -> dict[str, Any]:
+def _algorithm(job: ExportedJob) -> dict[str, Any]:
     algorithm, critic = job.recipe.algorithm, job.recipe.algorithm.critic
     resamples = algorithm.resample and algorithm.resample.max_rounds > 1
     flags = {
@@ -161,7 +161,7 @@ def _algorithm(job: Job) -> dict[str, Any]:
     return flags
 
 
-def _optimizer(job: Job, optimizer: Optimizer) -> dict[str, Any]:
+def _optimizer(job: ExportedJob, optimizer: Optimizer) -> dict[str, Any]:
     return {
         "lr": optimizer.lr,
         "lr-decay-style": optimizer.schedule,
@@ -173,7 +173,7 @@ def _optimizer(job: Job, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _critic(job: Job) -> list[str]:
+def _critic(job: ExportedJob) -> list[str]:
     """Its settings are a file, which must hold paths that are known only at launch."""
     if not (critic := job.recipe.algorithm.critic):
         return []
@@ -190,7 +190,7 @@ def _critic(job: Job) -> list[str]:
     ]
 
 
-def _layout(job: Job) -> dict[str, Any]:
+def _layout(job: ExportedJob) -> dict[str, Any]:
     layout, sizes = job.layout, job.layout.megatron
     assert sizes
     parallel, recomputed = megatron.parallel_sizes(sizes), megatron.recomputation(sizes)
@@ -219,7 +219,7 @@ def _layout(job: Job) -> dict[str, Any]:
     }
 
 
-def _run(job: Job) -> dict[str, Any]:
+def _run(job: ExportedJob) -> dict[str, Any]:
     run = job.recipe.run
     flags = {
         "hf-checkpoint": MODEL,
@@ -236,7 +236,7 @@ def _run(job: Job) -> dict[str, Any]:
     return flags
 
 
-def _start(job: Job) -> Live:
+def _start(job: ExportedJob) -> Live:
     path = job.layout.megatron and job.layout.megatron.dist_checkpointing_path
     return Live(path) if path else MODEL
 
@@ -251,7 +251,7 @@ def _words(flags: dict[str, Any]) -> list[str]:
     return lines
 
 
-SLIME = Trainer(
+SLIME = ExternalTrainer(
     "slime",
     "0.3.1",
     ("grpo", "ppo"),

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.files import parts, write_rewards, write_rows, write_text
-from trimtab.export.trainers.job import NO_LIMIT, Job, Trainer, narrows
+from trimtab.export.trainers.job import NO_LIMIT, ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import MODEL, RAY, find_model, here, write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
@@ -46,7 +46,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
     review.note("run.trackers", "reports to one tracker, the first", len(recipe.run.trackers) > 1)
 
 
-def write(job: Job, folder: Path) -> None:
+def write(job: ExportedJob, folder: Path) -> None:
     assert job.prompts
     for part in parts(job):  # It loads a folder, not a file. Text would be taken for a date if it looked like one.
         rows = ({"task": row.task, "messages": json.dumps(row.messages)} for row in job.prompts.rows(part))
@@ -60,7 +60,7 @@ def write(job: Job, folder: Path) -> None:
     write_launch(folder, [*find_model(job), RAY, 'exec trinity run --config "$JOB_DIR/config.yaml"'])
 
 
-def _settings(job: Job, prompts: Prompts) -> dict[str, Any]:
+def _settings(job: ExportedJob, prompts: Prompts) -> dict[str, Any]:
     recipe, algorithm, layout = job.recipe, job.recipe.algorithm, job.layout
     gpus = layout.workers + layout.samplers
     held_out = _tasks("eval", job.held_out_sampling, prompts) | {"repeat_times": recipe.eval.samples}
@@ -100,7 +100,7 @@ def _settings(job: Job, prompts: Prompts) -> dict[str, Any]:
     }
 
 
-def _model(job: Job, prompts: Prompts) -> dict[str, Any]:
+def _model(job: ExportedJob, prompts: Prompts) -> dict[str, Any]:
     recipe, tuning, critic = job.recipe, job.recipe.tuning, job.recipe.algorithm.critic
     thinks = recipe.chat.template_args.get("enable_thinking")
     settings: dict[str, Any] = {
@@ -121,7 +121,7 @@ def _model(job: Job, prompts: Prompts) -> dict[str, Any]:
     return settings
 
 
-def _algorithm(job: Job) -> dict[str, Any]:
+def _algorithm(job: ExportedJob) -> dict[str, Any]:
     algorithm, optimizer, critic = job.recipe.algorithm, job.recipe.optimizer, job.recipe.algorithm.critic
     average = _AVERAGES[algorithm.loss_average]
     clips = {"clip_range_low": algorithm.clip_low, "clip_range_high": algorithm.clip_high, "loss_agg_mode": average}
@@ -133,7 +133,7 @@ def _algorithm(job: Job) -> dict[str, Any]:
     else:
         advantage, arguments = "opmd", {"opmd_baseline": "mean"}  # The reward less its group's mean.
     settings = {
-        "algorithm_type": algorithm.kind,
+        "algorithm_type": algorithm.spec.kind,
         "repeat_times": algorithm.group_size,
         "advantage_fn": advantage,
         "advantage_fn_args": arguments,
@@ -162,7 +162,7 @@ def _algorithm(job: Job) -> dict[str, Any]:
     return settings
 
 
-def _gradient_limit(job: Job) -> float:
+def _gradient_limit(job: ExportedJob) -> float:
     scale = job.recipe.sampling.max_new_tokens if job.recipe.algorithm.loss_average == "constant" else 1
     return job.recipe.optimizer.max_grad_norm * scale or NO_LIMIT
 
@@ -184,7 +184,7 @@ def _tasks(part: str, sampling: Sampling, prompts: Prompts, mask_truncated: bool
     }
 
 
-def _trainer(job: Job) -> dict[str, Any]:
+def _trainer(job: ExportedJob) -> dict[str, Any]:
     recipe, layout, sizes = job.recipe, job.layout, job.layout.megatron
     algorithm, updates = recipe.algorithm, recipe.algorithm.updates_per_step
     sharers = sizes.context_parallel_size if sizes else layout.sequence_parallel
@@ -229,7 +229,7 @@ def _trainer(job: Job) -> dict[str, Any]:
     }
 
 
-TRINITY = Trainer(
+TRINITY = ExternalTrainer(
     "Trinity-RFT",
     "0.6.0",
     ("grpo", "ppo"),

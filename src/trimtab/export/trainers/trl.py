@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.export.trainers.files import copy_wrapper, parts, write_json, write_rewards, write_rows
-from trimtab.export.trainers.job import Job, Trainer, narrows
+from trimtab.export.trainers.job import ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.review import Review, review_held_out_sampling
+from trimtab.recipe.algorithm_specs import RowFormat
 
 _LOSSES = {"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}
 _SCHEDULES = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": "linear"}
@@ -19,7 +20,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
     review.note("export.megatron", "has no Megatron, and leaves this section unused", recipe.export.megatron)
     if recipe.tuning.method == "full":
         review.lack("tuning.train_modules", "is not told to train a vision tower")
-    if algorithm.kind == "sft":
+    if algorithm.spec.rows == RowFormat.EXAMPLES:
         review.allow("algorithm.loss_average", ["token"], "averages SFT's loss over tokens", "token")
     if not algorithm.samples:
         return
@@ -39,7 +40,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
     review_held_out_sampling(review, ())
 
 
-def write(job: Job, folder: Path) -> None:
+def write(job: ExportedJob, folder: Path) -> None:
     recipe, tuning, layout, prompts = job.recipe, job.recipe.tuning, job.layout, job.prompts
     for part in parts(job):
         if prompts:
@@ -59,7 +60,7 @@ def write(job: Job, folder: Path) -> None:
         "modules_to_save": tuning.train_modules,
     }
     config = {
-        "trainer": recipe.algorithm.kind,
+        "trainer": recipe.algorithm.spec.kind,
         "model": recipe.model,
         "revision": recipe.revision,
         "adapter_base": job.adapter_base,
@@ -79,12 +80,12 @@ def write(job: Job, folder: Path) -> None:
     write_launch(folder, [f"exec {runner if layout.workers > 1 else 'python3'} train.py"])
 
 
-def _arguments(job: Job) -> dict[str, Any]:
+def _arguments(job: ExportedJob) -> dict[str, Any]:
     recipe, algorithm, optimizer, layout = job.recipe, job.recipe.algorithm, job.recipe.optimizer, job.layout
     updates = algorithm.updates_per_step * algorithm.passes  # Its steps are these, not batches.
     each = job.rows_per_update * (algorithm.group_size if algorithm.samples else 1) // layout.workers
     # It pads, and shares no prompt, so a micro-batch is counted in whole sequences.
-    room = max(1, layout.micro_batch_tokens // (job.longest * (2 if algorithm.kind == "dpo" else 1)))
+    room = max(1, layout.micro_batch_tokens // (job.longest * (2 if algorithm.spec.rows == RowFormat.PAIRS else 1)))
     micro = max(size for size in range(1, min(room, each) + 1) if each % size == 0)
     settings: dict[str, Any] = {
         "output_dir": "output",
@@ -125,10 +126,10 @@ def _arguments(job: Job) -> dict[str, Any]:
     return settings
 
 
-def _for_the_algorithm(job: Job) -> dict[str, Any]:
+def _for_the_algorithm(job: ExportedJob) -> dict[str, Any]:
     recipe, algorithm, sampling = job.recipe, job.recipe.algorithm, job.recipe.sampling
     if not algorithm.samples:  # The rows are token ids that fit already.
-        return {"max_length": None} | ({"beta": algorithm.beta} if algorithm.kind == "dpo" else {})
+        return {"max_length": None} | ({"beta": algorithm.beta} if algorithm.spec.rows == RowFormat.PAIRS else {})
     settings: dict[str, Any] = {
         "generation_batch_size": algorithm.rows_per_step * algorithm.group_size,
         "num_generations": algorithm.group_size,
@@ -166,7 +167,7 @@ def _for_the_algorithm(job: Job) -> dict[str, Any]:
     return settings
 
 
-TRL = Trainer(
+TRL = ExternalTrainer(
     "TRL",
     "1.20.0",
     ("grpo", "sft", "dpo"),

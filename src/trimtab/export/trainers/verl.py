@@ -7,7 +7,7 @@ from typing import Any
 
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.files import parts, write_rewards
-from trimtab.export.trainers.job import NO_LIMIT, Job, Trainer, narrows
+from trimtab.export.trainers.job import NO_LIMIT, ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import MODEL, find_model, here, write_arguments, write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
@@ -46,7 +46,7 @@ def review_fsdp_optimizers(review: Review) -> None:
         review.note(f"{key}.weight_decay", "also decays norms and biases", review.value(f"{key}.weight_decay"))
 
 
-def write(job: Job, folder: Path) -> None:
+def write(job: ExportedJob, folder: Path) -> None:
     assert job.prompts
     for part in parts(job):
         _write_parquet(job.prompts, part, folder / "data" / f"{part}.parquet")
@@ -58,7 +58,7 @@ def write(job: Job, folder: Path) -> None:
     write_launch(folder, [*find_model(job), "source ./config.sh", command])
 
 
-def optimizer_settings(job: Job, optimizer: Optimizer, updates_per_step: int = 1) -> dict[str, Any]:
+def optimizer_settings(job: ExportedJob, optimizer: Optimizer, updates_per_step: int = 1) -> dict[str, Any]:
     settings = {
         "lr": optimizer.lr,
         "lr_warmup_steps": job.warmup(optimizer) * updates_per_step,
@@ -72,7 +72,7 @@ def optimizer_settings(job: Job, optimizer: Optimizer, updates_per_step: int = 1
     return settings | {"lr_decay_style": optimizer.schedule, "override_optimizer_config": betas}
 
 
-def _settings(job: Job, prompts: Prompts) -> dict[str, Any]:
+def _settings(job: ExportedJob, prompts: Prompts) -> dict[str, Any]:
     recipe, algorithm, layout = job.recipe, job.recipe.algorithm, job.layout
     reward = {"path": here("trimtab_reward.py")}
     settings: dict[str, Any] = {
@@ -115,7 +115,7 @@ def _settings(job: Job, prompts: Prompts) -> dict[str, Any]:
     return settings
 
 
-def _data(job: Job, prompts: Prompts) -> dict[str, Any]:
+def _data(job: ExportedJob, prompts: Prompts) -> dict[str, Any]:
     return {
         "train_files": here("data/train.parquet"),
         "val_files": here(f"data/{parts(job)[-1]}.parquet"),  # It loads some, even if it never evaluates.
@@ -130,7 +130,7 @@ def _data(job: Job, prompts: Prompts) -> dict[str, Any]:
     }
 
 
-def _algorithm(job: Job) -> dict[str, Any]:
+def _algorithm(job: ExportedJob) -> dict[str, Any]:
     algorithm = job.recipe.algorithm
     correction = None if narrows(job.recipe.sampling) else "token"
     settings: dict[str, Any] = {
@@ -147,7 +147,7 @@ def _algorithm(job: Job) -> dict[str, Any]:
     return settings | ({"gamma": algorithm.critic.gamma, "lam": algorithm.critic.lam} if algorithm.critic else {})
 
 
-def _model(job: Job, path: Live) -> dict[str, Any]:
+def _model(job: ExportedJob, path: Live) -> dict[str, Any]:
     tuning, layout, prompts = job.recipe.tuning, job.layout, job.prompts
     settings: dict[str, Any] = {"path": path, "trust_remote_code": job.recipe.trust_remote_code}
     if prompts and prompts.is_raw:
@@ -168,12 +168,12 @@ def _model(job: Job, path: Live) -> dict[str, Any]:
     }
 
 
-def without_dropout(job: Job) -> dict[str, float]:
+def without_dropout(job: ExportedJob) -> dict[str, float]:
     config = job.shape.config
     return {name: 0.0 for name, rate in config.items() if name.endswith(("dropout", "pdrop")) and rate}
 
 
-def _actor(job: Job) -> dict[str, Any]:
+def _actor(job: ExportedJob) -> dict[str, Any]:
     algorithm = job.recipe.algorithm
     return _learner(job, job.recipe.optimizer, "fsdp_config") | {
         "ppo_mini_batch_size": job.rows_per_update,
@@ -194,7 +194,7 @@ def _actor(job: Job) -> dict[str, Any]:
     }
 
 
-def _learner(job: Job, optimizer: Optimizer, fsdp_key: str) -> dict[str, Any]:
+def _learner(job: ExportedJob, optimizer: Optimizer, fsdp_key: str) -> dict[str, Any]:
     """The critic inherits none of this from the actor."""
     layout = job.layout
     sharers = layout.megatron.context_parallel_size if layout.megatron else layout.sequence_parallel
@@ -208,7 +208,7 @@ def _learner(job: Job, optimizer: Optimizer, fsdp_key: str) -> dict[str, Any]:
     return settings | {"strategy": "fsdp2", fsdp_key: _engine(job) | ulysses} | (ulysses if fsdp_key != "fsdp" else {})
 
 
-def _engine(job: Job) -> dict[str, Any]:
+def _engine(job: ExportedJob) -> dict[str, Any]:
     layout, dtype = job.layout, job.recipe.tuning.dtype
     if not (sizes := layout.megatron):
         offload = {"param_offload": "weights" in layout.offload, "optimizer_offload": "optimizer" in layout.offload}
@@ -227,7 +227,7 @@ def _engine(job: Job) -> dict[str, Any]:
     }
 
 
-def _rollout(job: Job) -> dict[str, Any]:
+def _rollout(job: ExportedJob) -> dict[str, Any]:
     recipe, held_out = job.recipe, job.held_out_sampling
     drawing, validating = (
         {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
@@ -287,7 +287,7 @@ def _write_parquet(prompts: Prompts, part: str, path: Path) -> None:
             writer.write_table(pa.Table.from_pylist(some, schema))
 
 
-VERL = Trainer(
+VERL = ExternalTrainer(
     "verl",
     "0.9.1",
     ("grpo", "ppo"),

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from trimtab.planner.parallel_dims import Layout
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.job.job import ModelRole
 from trimtab.planner.trace import queries as q
 from trimtab.sampler.cache_shape import padded_rows
 
@@ -15,14 +16,14 @@ _UNSPLIT_WIDTHS = 6
 class Formula:
     """It errs on the large side."""
 
-    subject: q.Subject
-    counted: q.Facts
+    subject: ModelRole
+    counted: q.ModelStats
 
-    def facts(self) -> q.Facts:
+    def facts(self) -> q.ModelStats:
         return self.counted
 
     def learning(self, question: q.Learning) -> q.Learned:
-        facts, layout = self.counted, Layout(tensor_parallel=question.tensor)
+        facts, layout = self.counted, ParallelDims(tensor_parallel=question.tensor)
         trainable = layout.held(facts.outer_trainable, facts.trainable) * (self.subject.role != "teacher")
         state = {"optimizer": trainable * self._state_bytes()}
         state["weights"] = trainable * facts.item * self.subject.duties.keep_reference

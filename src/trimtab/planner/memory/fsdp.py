@@ -6,11 +6,13 @@ FSDP2 frees a weight by emptying its storage, which a trace does not see. So its
 from collections import Counter
 from dataclasses import replace
 
-from trimtab.planner.parallel_dims import Layout
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.planner.trace import queries as q
 
 
-def sharded(whole: q.Learned, question: q.Learning, facts: q.Facts, layout: Layout, *, away: bool) -> q.Learned:
+def sharded(
+    whole: q.Learned, question: q.Learning, facts: q.ModelStats, layout: ParallelDims, *, away: bool
+) -> q.Learned:
     """`whole` was traced with the gradients in place. With `away`, the shards wait in the host's memory.
 
     Each layer is a unit, and so is all that is outside the layers, which stays gathered throughout a pass.

@@ -5,57 +5,57 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import Knobs
-from trimtab.job.job import Problem
+from trimtab.job.job import Job, ModelRole
 from trimtab.planner.memory.fsdp import sharded
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.cache import Answers
 from trimtab.planner.workload import Workload
 
-StandIn = Callable[[q.Subject, q.Facts], q.Oracle]
+StandIn = Callable[[ModelRole, q.ModelStats], q.Oracle]
 
 
 class Model:
-    def __init__(self, subject: q.Subject, stand_in: StandIn | None) -> None:
+    def __init__(self, subject: ModelRole, stand_in: StandIn | None) -> None:
         answers = Answers(subject)
         self.facts, self.trains = answers.facts(), subject.role != "teacher"
         oracle = stand_in(subject, self.facts) if stand_in else answers
         self.learning, self.sampling, self.seeing = cache(oracle.learning), cache(oracle.sampling), cache(oracle.seeing)
         self.refusal = cache(answers.refusal)
 
-    def weight_bytes(self, layout: Layout) -> int:
+    def weight_bytes(self, layout: ParallelDims) -> int:
         return layout.held(self.facts.outer_bytes, self.facts.weight_bytes)
 
-    def trainable(self, layout: Layout) -> int:
+    def trainable(self, layout: ParallelDims) -> int:
         return layout.held(self.facts.outer_trainable, self.facts.trainable) * self.trains
 
 
 class HeldModels:
-    def __init__(self, problem: Problem, stand_in: StandIn | None) -> None:
+    def __init__(self, job: Job, stand_in: StandIn | None) -> None:
         """A `stand_in` answers in place of traces."""
-        self._problem = problem
-        self.by_role = {role: Model(subject, stand_in) for role, subject in problem.subjects().items()}
+        self._job = job
+        self.by_role = {role: Model(subject, stand_in) for role, subject in job.roles().items()}
         self.policy = self.by_role["policy"]
 
-    def refusal(self, layout: Layout) -> str | None:
+    def refusal(self, layout: ParallelDims) -> str | None:
         """Why one of them cannot be split so."""
         if layout.workers == 1:
             return None
-        team = Layout(layout.team, layout.sharding, layout.sequence_parallel, layout.tensor_parallel)
+        team = ParallelDims(layout.team, layout.sharding, layout.sequence_parallel, layout.tensor_parallel)
         return next(filter(None, (model.refusal(team) for model in self.by_role.values())), None)
 
-    def trainable(self, layout: Layout) -> int:
+    def trainable(self, layout: ParallelDims) -> int:
         return sum(model.trainable(layout) for model in self.by_role.values())
 
-    def table_on_host(self, layout: Layout, offload: tuple[str, ...]) -> int:
+    def table_on_host(self, layout: ParallelDims, offload: tuple[str, ...]) -> int:
         """The bytes of the policy's embedding table, if offloading moves it. Only a run on one card does that."""
-        problem = self._problem
-        if "weights" not in offload or problem.target.shares_host_memory or problem.uses_ray(layout):
+        job = self._job
+        if "weights" not in offload or job.budget.shares_host_memory or job.uses_ray(layout):
             return 0
         return self.policy.facts.movable_table_bytes
 
-    def loaded_bytes(self, layout: Layout, offload: tuple[str, ...]) -> int:
+    def loaded_bytes(self, layout: ParallelDims, offload: tuple[str, ...]) -> int:
         """A teacher is loaded first, and if it is offloaded, leaves before the others come."""
         models = self.by_role.values()
         trained = sum(model.weight_bytes(layout) for model in models if model.trains) - self._shared_bytes(layout)
@@ -69,7 +69,7 @@ class HeldModels:
     def learned(self, work: Workload, knobs: Knobs, *, backward: bool = True) -> q.Learned:
         """The models take turns, so each is at work while the others rest."""
         each = [self._learned(model, work, knobs, backward and model.trains) for model in self.by_role.values()]
-        layout = Layout.of(knobs)
+        layout = ParallelDims.of(knobs)
         table = self.table_on_host(layout, knobs.offload)
         resting = added(*(one.resting for one in each)) - Counter(weights=self._shared_bytes(layout) + table)
 
@@ -83,7 +83,7 @@ class HeldModels:
         return q.Learned(dict(resting), *peaks, offloaded_bytes, offloaded_state)
 
     def _learned(self, model: Model, work: Workload, knobs: Knobs, backward: bool) -> q.Learned:
-        layout, budget, packed = Layout.of(knobs), knobs.micro_batch_tokens, model.facts.fast
+        layout, budget, packed = ParallelDims.of(knobs), knobs.micro_batch_tokens, model.facts.fast
         shape = work.worst_micro_batch(budget, packed=packed)
         how = (work.needs_several(budget, packed=packed), knobs.checkpointing, True) if backward else (False,) * 3
         question = q.Learning(shape, *how, knobs.offload, layout.sequence_parallel, layout.tensor_parallel)
@@ -95,12 +95,12 @@ class HeldModels:
         whole = _with_tower(model, replace(question, several=backward, offload=offload))
         return sharded(whole, question, model.facts, layout, away=away)
 
-    def _is_away(self, layout: Layout, offload: tuple[str, ...]) -> bool:
-        return "weights" in offload and self._problem.offloads_shards(layout)
+    def _is_away(self, layout: ParallelDims, offload: tuple[str, ...]) -> bool:
+        return "weights" in offload and self._job.offloads_shards(layout)
 
-    def _shared_bytes(self, layout: Layout) -> int:
+    def _shared_bytes(self, layout: ParallelDims) -> int:
         """A critic that starts from the policy's model shares its frozen weights, unless they are split."""
-        is_twin = "critic" in self.by_role and "critic" not in self._problem.others and layout.is_whole
+        is_twin = "critic" in self.by_role and "critic" not in self._job.other_models and layout.is_whole
         return self.policy.facts.frozen_bytes * is_twin
 
 

@@ -5,13 +5,13 @@ The host's figures were measured on Linux with a CPU build of torch. The GPU's a
 
 from importlib.util import find_spec
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.plan import Plan
-from trimtab.job.device_budget import Target
-from trimtab.job.job import Problem
-from trimtab.planner.parallel_dims import Layout
-from trimtab.planner.trace.queries import Facts, Usage
+from trimtab.job.device_budget import DeviceBudget
+from trimtab.job.job import Job
+from trimtab.planner.trace.queries import ModelStats, Usage
 from trimtab.recipe.schema import Recipe
-from trimtab.rollout.limits import Acting
+from trimtab.rollout.limits import EpisodeLimits
 
 MIB = 2**20
 SLACK = "allocator slack"
@@ -43,23 +43,23 @@ _QUANTIZER_BYTES_PER_ELEMENT = 15
 """Without CUDA, bitsandbytes quantizes with torch's operators, through float32 and int32 copies of the weight."""
 
 
-def of_driver(problem: Problem, facts: Facts, *, on_ray: bool) -> dict[str, int]:
+def of_driver(job: Job, facts: ModelStats, *, on_ray: bool) -> dict[str, int]:
     """The run's first process, and those that live as long as it does."""
-    recipe, lines = problem.recipe, _interpreter(problem.recipe, facts)
+    recipe, lines = job.recipe, _interpreter(job.recipe, facts)
     workers = (r for r in recipe.reward if r.isolate and r.use not in ("judge", "overlong"))
     rewards = sum(_WORKER["math" if r.use == "math" else None] * (r.concurrency or 1) for r in workers)
     # A notebook's variables, say, or a reward's own model. Rounded, so that noise does not change the plan.
-    excess = problem.target.resident - sum(lines.values()) - rewards
+    excess = job.budget.resident - sum(lines.values()) - rewards
     if on_ray:
         lines = {"driver": sum(lines.values()) + _RAY_CLIENT, "Ray's own processes": _RAY_PROCESSES}
     return lines | {"reward workers": rewards, "already in use": max(0, -(-excess // (32 * MIB)) * 32 * MIB)}
 
 
-def of_ray_worker(recipe: Recipe, facts: Facts, layout: Layout) -> dict[str, int]:
+def of_ray_worker(recipe: Recipe, facts: ModelStats, layout: ParallelDims) -> dict[str, int]:
     return _interpreter(recipe, facts) | {"Ray and collectives": _RAY_WORKER + _FSDP * layout.is_sharded}
 
 
-def of_episodes(acting: Acting, episodes: int, *, under_way: bool) -> dict[str, int]:
+def of_episodes(acting: EpisodeLimits, episodes: int, *, under_way: bool) -> dict[str, int]:
     """A server ends with its episode. A worker waits for the next."""
     count = acting.at_once(episodes)
     return {
@@ -68,20 +68,20 @@ def of_episodes(acting: Acting, episodes: int, *, under_way: bool) -> dict[str, 
     }
 
 
-def of_collectives(target: Target, layout: Layout) -> dict[str, int]:
+def of_collectives(target: DeviceBudget, layout: ParallelDims) -> dict[str, int]:
     """The vendor's library takes buffers on the device for each group of workers that talks."""
     groups = (layout.workers > 1) + (layout.sampler_devices > 0)
     groups += (layout.team < layout.workers) * ((layout.sequence_parallel > 1) + 2 * (layout.tensor_parallel > 1))
     return {COLLECTIVES: groups * _A_GROUP * (target.device is not None)}
 
 
-def of_vllm(target: Target, layout: Layout) -> dict[str, int]:
+def of_vllm(target: DeviceBudget, layout: ParallelDims) -> dict[str, int]:
     """Beside its tensors, asleep or awake."""
     on_device = _GPU_CONTEXT + _VLLM_GRAPHS + _A_GROUP * (layout.sampler_parallel > 1)
     return {VLLM: on_device * (target.device is not None) + VLLM_PROCESS * target.shares_host_memory}
 
 
-def _interpreter(recipe: Recipe, facts: Facts) -> dict[str, int]:
+def _interpreter(recipe: Recipe, facts: ModelStats) -> dict[str, int]:
     may_quantize = recipe.tuning.method != "full" or recipe.optimizer.name == "adamw_8bit"
     return {
         "Python and libraries": _LIBRARIES + _BITSANDBYTES * bool(may_quantize and find_spec("bitsandbytes")),
@@ -96,7 +96,7 @@ def ceiling(plan: Plan, role: str = "learner") -> int:
     return min(own, plan.capacity_bytes) - min(40 * MIB, slack // 2)
 
 
-def staging_bytes(facts: Facts, target: Target) -> int:
+def staging_bytes(facts: ModelStats, target: DeviceBudget) -> int:
     """The most that loading holds on the device beside the weights. It reads and converts one weight at a time."""
     # On CUDA one kernel quantizes. The second copy is for a weight that is transposed first, as GPT-2's are.
     working_bytes = facts.item if target.kind == "cuda" else _QUANTIZER_BYTES_PER_ELEMENT
@@ -104,7 +104,7 @@ def staging_bytes(facts: Facts, target: Target) -> int:
     return max(quantizing, facts.staging_bytes) + _READ_BUFFER * target.shares_host_memory
 
 
-def _self_check_bytes(facts: Facts) -> int:
+def _self_check_bytes(facts: ModelStats) -> int:
     """The copies of the self-check's small model, and their gradients. They are freed before the weights load."""
     width = min(facts.width, 512)
     parameters = min(facts.layers, 6) * 5 * width**2
@@ -112,7 +112,9 @@ def _self_check_bytes(facts: Facts) -> int:
     return parameters * (48 if is_fully_tuned else 24)
 
 
-def of_phase(phase: str, usage: Usage, target: Target, facts: Facts, *, graphs: bool = True) -> dict[str, int]:
+def of_phase(
+    phase: str, usage: Usage, target: DeviceBudget, facts: ModelStats, *, graphs: bool = True
+) -> dict[str, int]:
     """Of one process, on its device."""
     lines = {}
     moving = usage.get("activations", 0) + usage.get("gradients", 0)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trimtab.core.records import Knobs
-from trimtab.job.job import Problem
+from trimtab.job.job import Job
 from trimtab.planner.memory import overheads
 from trimtab.planner.memory.learner_tensors import HeldModels, added
 from trimtab.planner.memory.sampler_tensors import HeldSampler
@@ -35,10 +35,10 @@ def peak(phases: Mapping[str, Phase]) -> int:
 class Footprint:
     """A card holds one process. Memory that is the host's holds all those of a node."""
 
-    def __init__(self, problem: Problem, models: HeldModels, sampler: HeldSampler, work: Workload) -> None:
-        self._problem, self._models, self._sampler, self._work = problem, models, sampler, work
+    def __init__(self, job: Job, models: HeldModels, sampler: HeldSampler, work: Workload) -> None:
+        self._job, self._models, self._sampler, self._work = job, models, sampler, work
         self._layout, self._facts = sampler.layout, models.policy.facts
-        self._target, self._on_ray = problem.target.taking(self._layout.devices), problem.uses_ray(self._layout)
+        self._target, self._on_ray = job.budget.taking(self._layout.devices), job.uses_ray(self._layout)
         self._counts = {"learner": self._layout.workers, "sampler": self._layout.sampler_devices}
 
     def phases(self, knobs: Knobs) -> dict[str, Phase]:
@@ -69,7 +69,7 @@ class Footprint:
     def floor(self, offload: tuple[str, ...]) -> int:
         """Less than any step can take. It needs no trace."""
         layout, policy = self._layout, self._models.policy
-        stays = not ("weights" in offload and self._problem.offloads_shards(layout))
+        stays = not ("weights" in offload and self._job.offloads_shards(layout))
         weights = policy.weight_bytes(layout) * stays - self._models.table_on_host(layout, offload)
         state = policy.trainable(layout) * (4 if "optimizer" in offload else 6) * stays
         sampling = (self._sampler.weight_bytes + weights * (not layout.sampler_devices)) * bool(self._work.sample)
@@ -88,7 +88,7 @@ class Footprint:
         phases = {"load": loading} | self._learning(knobs)
         if takes_turns:
             phases |= self._sampling(knobs, resting)
-        if not samples and self._problem.rows.held_out:
+        if not samples and self._job.row_stats.held_out:
             phases["evaluate"] = self._beside_sampler(
                 "evaluate", models.learned(self._work, knobs, backward=False).learn, knobs
             )
@@ -173,19 +173,19 @@ class Footprint:
 
     def _host_lines(self, name: str, knobs: Knobs) -> q.Usage:
         """What a node has once."""
-        problem, work, samplers = self._problem, self._work, self._layout.samplers
-        lines = overheads.of_driver(problem, self._facts, on_ray=self._on_ray)
+        job, work, samplers = self._job, self._work, self._layout.samplers
+        lines = overheads.of_driver(job, self._facts, on_ray=self._on_ray)
         if name == "load":
             return lines
         episodes = samplers * max((draws.extent.rows for draws in work.draws().values()), default=0)
-        if problem.acting:
+        if job.episode_limits:
             at_once = min(episodes, samplers * knobs.parallel_episodes)
-            lines |= overheads.of_episodes(problem.acting, at_once, under_way=name in work.draws())
+            lines |= overheads.of_episodes(job.episode_limits, at_once, under_way=name in work.draws())
         if work.pictures:
             seen = self._models.policy.seeing(q.Seeing(work.picture_tokens, backward=False, checkpointing=False))
             lines["a picture's pixels"] = self._target.per_node * _PIXEL_COPIES * seen.pixel_bytes
             # A tool may show any number of different pictures.
-            distinct = 2**40 if problem.acting else (problem.rows.train + problem.rows.held_out) * work.pictures
+            distinct = 2**40 if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.pictures
             kept = sum(
                 min(m.facts.kept_embedding_bytes, distinct * seen.embedding_bytes)
                 for m in self._models.by_role.values()
@@ -194,7 +194,7 @@ class Footprint:
         return lines
 
     def _own_host_lines(self) -> q.Usage:
-        return overheads.of_ray_worker(self._problem.recipe, self._facts, self._layout) if self._on_ray else {}
+        return overheads.of_ray_worker(self._job.recipe, self._facts, self._layout) if self._on_ray else {}
 
     def _on_node(self, role: str) -> int:
         return min(self._counts[role], self._target.per_node)
@@ -206,7 +206,7 @@ class Footprint:
     def _is_saving_in(self, phase: str) -> bool:
         """The next step begins meanwhile, unless only the last one is saved."""
         first = "sample" if self._work.sample and not self._layout.sampler_devices else "learn"
-        return phase == "save" or (phase == first and self._work.steps > self._problem.recipe.run.save_every)
+        return phase == "save" or (phase == first and self._work.steps > self._job.recipe.run.save_every)
 
     def _writers(self) -> int:
         return self._on_node("learner") if self._layout.is_sharded else self._layout.tensor_parallel

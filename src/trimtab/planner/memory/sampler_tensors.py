@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import Knobs
 from trimtab.planner.memory import vllm
 from trimtab.planner.memory.learner_tensors import Model, added
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.trace import queries as q
 from trimtab.planner.workload import Draws
 from trimtab.sampler.cache_shape import capacity_for, padded_rows
@@ -14,7 +14,7 @@ from trimtab.sampler.cache_shape import capacity_for, padded_rows
 @dataclass(frozen=True)
 class HeldSampler:
     policy: Model
-    layout: Layout
+    layout: ParallelDims
     is_vllm: bool
     picture_tokens: int
 

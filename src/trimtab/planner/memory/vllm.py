@@ -7,7 +7,7 @@ _LOGIT_COPIES = 3
 _UNSPLIT_WIDTHS = 6
 
 
-def usage(facts: q.Facts, size: int, *, rows: int, cache_tokens: int, prefill_tokens: int) -> q.Usage:
+def usage(facts: q.ModelStats, size: int, *, rows: int, cache_tokens: int, prefill_tokens: int) -> q.Usage:
     """`size` is the engine's devices. With fewer key heads than that, each is held several times."""
     prefill = prefill_tokens * facts.item * (_UNSPLIT_WIDTHS * facts.width + facts.products // size)
     return {

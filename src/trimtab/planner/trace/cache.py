@@ -5,8 +5,9 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from trimtab.core.disk_cache import digest, remembered
-from trimtab.planner.parallel_dims import Layout
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.job.disk_cache import digest, disk_cached
+from trimtab.job.job import ModelRole
 from trimtab.planner.trace import queries as q
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Answers:
-    def __init__(self, subject: q.Subject) -> None:
+    def __init__(self, subject: ModelRole) -> None:
         self._subject = subject
         files = subject.files
         described = [*files.root.folder.glob("config.json"), *sorted(files.root.folder.glob("*.py"))]
@@ -26,9 +27,9 @@ class Answers:
             (subject.duties.keep_reference, subject.duties.entropy),
             (subject.role, subject.trust_remote_code, subject.device, subject.flash, subject.paths_off),
         )
-        self._facts = q.Facts(**remembered([self._key, "facts"], lambda: asdict(self._rehearsal.facts())))
+        self._facts = q.ModelStats(**disk_cached([self._key, "facts"], lambda: asdict(self._rehearsal.facts())))
 
-    def facts(self) -> q.Facts:
+    def facts(self) -> q.ModelStats:
         return self._facts
 
     def learning(self, question: q.Learning) -> q.Learned:
@@ -40,9 +41,9 @@ class Answers:
     def seeing(self, question: q.Seeing) -> q.Seen:
         return q.Seen(**self._ask(question, lambda: asdict(self._rehearsal.seeing(question))))
 
-    def refusal(self, layout: Layout) -> str | None:
+    def refusal(self, layout: ParallelDims) -> str | None:
         """Why the model cannot be split so."""
-        return remembered([self._key, self._subject.files.name, layout], lambda: self._rehearsal.refusal(layout))
+        return disk_cached([self._key, self._subject.files.name, layout], lambda: self._rehearsal.refusal(layout))
 
     def _ask(self, question: object, trace: Callable[[], Any]) -> Any:
         def attempt() -> Any:
@@ -51,7 +52,7 @@ class Answers:
             except q.UntraceableError as error:
                 return str(error)
 
-        if isinstance(answer := remembered([self._key, question], attempt), str):
+        if isinstance(answer := disk_cached([self._key, question], attempt), str):
             raise q.UntraceableError(answer)
         return answer
 

@@ -19,20 +19,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trimtab.core.errors import first_line
 from trimtab.core.extras import require
-from trimtab.core.records import Decoding, Image, Knobs, Request, Sample
+from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.records import GenerationRequest, Image, Knobs, Sample, SamplingParams
+from trimtab.job.job import ModelRole
 from trimtab.learner.distributed import GroupLearner, GroupTeacher
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
+from trimtab.models import dummy_images
 from trimtab.models.kernels import Kernels
 from trimtab.models.loading import make_policy, tuned_skeleton
 from trimtab.models.policy import Policy, checkpointed, decoder_of
-from trimtab.models.spec import cache_shape, read_architecture
+from trimtab.models.spec import cache_shape, read_model_spec
 from trimtab.parallel.sharded_model import spread
 from trimtab.parallel.validate import refusal
-from trimtab.planner.parallel_dims import Layout
 from trimtab.planner.trace import queries as q
-from trimtab.planner.trace import vision
 from trimtab.planner.trace.extrapolate import FewLayers, highest
 from trimtab.planner.trace.fake_process_group import lone_mesh
 from trimtab.planner.trace.model_stats import count
@@ -41,17 +42,17 @@ from trimtab.sampler.cache_shape import padded_rows
 from trimtab.sampler.model_runner import Wave, Weights
 from trimtab.sampler.sampling import draw
 from trimtab.sampler.scheduler import Scheduler
-from trimtab.sampler.sequence import Endings, Generation
+from trimtab.sampler.sequence import Generation, StopCriteria
 
 log = logging.getLogger(__name__)
 
 
 class Rehearsal:
-    def __init__(self, subject: q.Subject) -> None:
+    def __init__(self, subject: ModelRole) -> None:
         if subject.optimizer.name == "adamw_8bit":
             require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
         self._subject = subject
-        self._architecture = read_architecture(subject.files, subject.trust_remote_code, subject.paths_off)
+        self._architecture = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
         self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
         model = _unwrapped(self._tuned)
         depth = cache_shape(self._architecture.text)[0]
@@ -63,7 +64,7 @@ class Rehearsal:
         self._all = FewLayers(self._tuned, layers, list(range(len(layers))))
         self._facts = count(self._architecture, self._tuned, subject.tuning)
 
-    def facts(self) -> q.Facts:
+    def facts(self) -> q.ModelStats:
         return self._facts
 
     def learning(self, question: q.Learning) -> q.Learned:
@@ -80,8 +81,11 @@ class Rehearsal:
         return {kind: size for kind, size in highest(peaks).items() if kind != "weights"}
 
     def seeing(self, question: q.Seeing) -> q.Seen:
-        config, tower = self._architecture.config, FewLayers(self._tuned, vision.tower_layers(_unwrapped(self._tuned)))
-        image = vision.stand_in(config, question.tokens, "")
+        config, tower = (
+            self._architecture.config,
+            FewLayers(self._tuned, dummy_images.tower_layers(_unwrapped(self._tuned))),
+        )
+        image = dummy_images.stand_in(config, question.tokens, "")
 
         def run(tracer: Tracer, tuned: Any) -> None:
             model, pixels = _unwrapped(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
@@ -89,7 +93,7 @@ class Rehearsal:
                 torch.set_grad_enabled(question.backward),
                 checkpointed(model if question.checkpointing else nn.Identity()),
             ):
-                found = vision.encode(model, image, tracer.fake(pixels))
+                found = dummy_images.encode(model, image, tracer.fake(pixels))
             tracer.mark("kept")
             tracer.mark(None)
             if question.backward:
@@ -98,13 +102,13 @@ class Rehearsal:
         peaks = self._traced(FewLayers.extrapolate, run, [tower])
         peak = max(usage["activations"] for usage in peaks.values())
         if not self._architecture.fast:  # The stock forward encodes all the tiles of an image at once.
-            peak *= vision.encoder_passes(image)
-        embeddings = math.prod(vision.embeddings_shape(config, question.tokens)) * self._facts.item
+            peak *= dummy_images.encoder_passes(image)
+        embeddings = math.prod(dummy_images.embeddings_shape(config, question.tokens)) * self._facts.item
         return q.Seen(
             peak, peaks["kept"]["activations"] * question.backward, image.inputs["pixel_values"].nbytes, embeddings
         )
 
-    def refusal(self, layout: Layout) -> str | None:
+    def refusal(self, layout: ParallelDims) -> str | None:
         subject = self._subject
         return refusal(
             Knobs(subject.device, 1, False, 1, **asdict(layout)), self._architecture, subject.tuning, subject.files
@@ -150,7 +154,7 @@ class Rehearsal:
         # The stock forward cannot be traced with images. It holds as much for their tokens as for text.
         shape = question.micro_batch if self._architecture.fast else replace(question.micro_batch, pictures=())
         samples = list(_samples(shape, config))
-        team = Layout(question.sequence * question.tensor, False, question.sequence, question.tensor)
+        team = ParallelDims(question.sequence * question.tensor, False, question.sequence, question.tensor)
         knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload, **asdict(team))
         policy = self._policy(tuned, max(len(sample.ids) for sample in samples))
         with ExitStack() as stack:
@@ -269,7 +273,7 @@ def _unwrapped(tuned: Any) -> Any:
 
 def _embeddings(policy: Policy, config: Any, image: Image, _: torch.device) -> Tensor:
     like = policy.model.get_input_embeddings().weight
-    return like.new_empty(vision.embeddings_shape(config, len(image.places)))
+    return like.new_empty(dummy_images.embeddings_shape(config, len(image.places)))
 
 
 def _samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
@@ -281,7 +285,7 @@ def _samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
             # They are as early as the sample has room for. Those beyond the prompt are its own.
             start = max(0, min(shape.common, shape.prompt + max(lengths) - 2 - sum(shape.pictures)))
             images = tuple(
-                vision.stand_in(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
+                dummy_images.stand_in(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
                 for begin, end in itertools.pairwise(itertools.accumulate(shape.pictures, initial=start))
                 if end < len(ids)
             )
@@ -295,12 +299,14 @@ def _spelt(number: int, length: int) -> Any:
 
 def _generations(question: q.Sampling) -> deque[Generation]:
     prompts = [_spelt(group, question.prompt) for group in range(question.groups)]
-    requests = [Request(prompt, _decoding(question), (0,)) for prompt in prompts for _ in range(question.group_size)]
-    return deque(Generation(request, Endings((), str)) for request in requests)
+    requests = [
+        GenerationRequest(prompt, _decoding(question), (0,)) for prompt in prompts for _ in range(question.group_size)
+    ]
+    return deque(Generation(request, StopCriteria((), str)) for request in requests)
 
 
-def _decoding(question: q.Sampling) -> Decoding:
-    return Decoding(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
+def _decoding(question: q.Sampling) -> SamplingParams:
+    return SamplingParams(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
 
 
 def _any_loss(outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -8,34 +8,34 @@ from torch import nn
 from trimtab.models.host_embedding import movable_table_bytes
 from trimtab.models.policy import decoder_of
 from trimtab.models.quantization import quantized_layer_names
-from trimtab.models.spec import Architecture, cache_shape
+from trimtab.models.spec import ModelSpec, cache_shape
 from trimtab.models.vision_encoder import KEPT_BYTES, tower_weights
 from trimtab.parallel.sharded_model import decoder_layers
-from trimtab.planner.trace.queries import Facts
+from trimtab.planner.trace.queries import ModelStats
 from trimtab.recipe.schema import Tuning
 
 
-def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
+def count(spec: ModelSpec, tuned: Any, tuning: Tuning) -> ModelStats:
     """`tuned` is the model on the meta device, as the run would hold it."""
-    text, dtype, plain = architecture.text, getattr(torch, tuning.dtype), architecture.skeleton()
+    text, dtype, plain = spec.text, getattr(torch, tuning.dtype), spec.skeleton()
     layers, key_heads, head_size = cache_shape(text)
     tables = {id(module.weight) for module in plain.modules() if isinstance(module, nn.Embedding)}
     matrices = {n: p.numel() for n, p in decoder_of(plain).named_parameters() if p.ndim > 1 and id(p) not in tables}
     in_layers, in_head = sum(matrices.values()), text.vocab_size * text.hidden_size
     of_experts = sum(size for name, size in matrices.items() if ".experts." in name)
-    stored_quantized = bool(getattr(architecture.config, "quantization_config", None))
+    stored_quantized = bool(getattr(spec.config, "quantization_config", None))
     largest = max(p.numel() for p in plain.parameters())
     quantized = quantized_layer_names(plain) if tuning.method == "qlora" and not stored_quantized else []
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     model = tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned
     weight_bytes, trainable = _sizes(tuned)
     by_layer = [_sizes(layer) for layer in decoder_layers(model)] or [(0, 0)]
-    trains_tower = architecture.takes_images and any(weight.requires_grad for weight in tower_weights(model))
-    return Facts(
-        fast=architecture.fast,
-        unsupported=architecture.unsupported,
-        context=architecture.context,
-        parameters=architecture.parameters,
+    trains_tower = spec.takes_images and any(weight.requires_grad for weight in tower_weights(model))
+    return ModelStats(
+        fast=spec.fast,
+        unsupported=spec.unsupported,
+        context=spec.context,
+        parameters=spec.parameters,
         active=in_layers - round(of_experts * (1 - _share_of_experts(text))) + in_head,
         in_linear_layers=in_layers,
         trainable=trainable,
@@ -48,8 +48,8 @@ def count(architecture: Architecture, tuned: Any, tuning: Tuning) -> Facts:
         staging_bytes=_staging_bytes(plain, dtype, dequantizes=stored_quantized and tuning.method != "qlora"),
         largest_quantized=max((plain.get_submodule(name).weight.numel() for name in quantized), default=0),
         largest_bytes=largest * dtype.itemsize,
-        movable_table_bytes=movable_table_bytes(model, fast=architecture.fast),
-        copy_bytes=4 * (in_layers + in_head) if architecture.fast else 0,
+        movable_table_bytes=movable_table_bytes(model, fast=spec.fast),
+        copy_bytes=4 * (in_layers + in_head) if spec.fast else 0,
         stored_quantized=stored_quantized,
         item=dtype.itemsize,
         heads=getattr(text, "num_attention_heads", None) or key_heads,

@@ -3,11 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from trimtab.core.records import Duties
-from trimtab.models.files import ModelFiles
-from trimtab.recipe.optimizer import Optimizer
-from trimtab.recipe.schema import Tuning
-
 Usage = dict[str, int]
 """Bytes by kind: weights, gradients, optimizer, activations and cache."""
 
@@ -17,23 +12,7 @@ class UntraceableError(Exception):
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model as a run would hold it."""
-
-    role: str
-    files: ModelFiles
-    tuning: Tuning
-    optimizer: Optimizer
-    duties: Duties
-    trust_remote_code: bool
-    device: str
-    flash: bool
-    paths_off: tuple[str, ...] = ()
-    """The accelerated paths that it must not use."""
-
-
-@dataclass(frozen=True)
-class Facts:
+class ModelStats:
     fast: bool
     unsupported: str | None
     """Why tree attention cannot run the model, whatever the recipe and the self-check say."""
@@ -157,7 +136,7 @@ class Sampling:
 
 
 class Oracle(Protocol):
-    def facts(self) -> Facts: ...
+    def facts(self) -> ModelStats: ...
 
     def learning(self, question: Learning) -> Learned: ...
 

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from trimtab.core.errors import InputError, TrimtabError
-from trimtab.core.records import Completion, Knobs, Request
+from trimtab.core.records import Completion, GenerationRequest, Knobs
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
-from trimtab.models.spec import Architecture, cache_shape
+from trimtab.models.spec import ModelSpec, cache_shape
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler.sequence import Endings, Generation
+from trimtab.sampler.sequence import Generation, StopCriteria
 from trimtab.sampler.vllm.checks import NO_IMAGES
 from trimtab.sampler.vllm.client import EngineProcess
 from trimtab.sampler.vllm.weight_sync import AdapterSync, FullSync
@@ -26,9 +26,9 @@ class VllmSampler:
     def __init__(
         self,
         files: ModelFiles,
-        architecture: Architecture,
+        spec: ModelSpec,
         tuning: Tuning,
-        endings: Endings,
+        endings: StopCriteria,
         knobs: Knobs,
         *,
         longest: int,
@@ -36,26 +36,26 @@ class VllmSampler:
     ) -> None:
         """One engine over all `devices`, which are entries of CUDA_VISIBLE_DEVICES. It starts asleep."""
         files.fetch_weights()
-        skeleton, spread = tuned_skeleton(files, architecture, tuning), len(devices) or 1
+        skeleton, spread = tuned_skeleton(files, spec, tuning), len(devices) or 1
         self._endings = endings
         self._dtype = tuning.dtype
         self._sync = FullSync(skeleton, files.root) if tuning.method == "full" else AdapterSync(skeleton)
         cache_tokens = max(knobs.cache_tokens or knobs.parallel_episodes * longest, longest) + _SPARE_TOKENS
         options = self._sync.options | {
             "model": str(files.root.folder),
-            "trust_remote_code": architecture.trust_remote_code,
+            "trust_remote_code": spec.trust_remote_code,
             "dtype": tuning.dtype,
             "tensor_parallel_size": spread,
             "max_model_len": longest,
             "max_num_seqs": knobs.parallel_episodes,
             "max_num_batched_tokens": max(knobs.micro_batch_tokens, knobs.parallel_episodes),
-            "kv_cache_memory_bytes": cache_tokens * _token_bytes(architecture, tuning.dtype, spread),
+            "kv_cache_memory_bytes": cache_tokens * _token_bytes(spec, tuning.dtype, spread),
         }
         self._engine = EngineProcess(options, devices)
         self._asleep, self._ready = False, False
         self.sleep()
 
-    async def generate(self, request: Request) -> Completion:
+    async def generate(self, request: GenerationRequest) -> Completion:
         """Each entropy is the token's surprise, whose mean over draws from the whole distribution is the entropy."""
         if request.images:
             raise InputError(NO_IMAGES)
@@ -96,7 +96,7 @@ class VllmSampler:
     def close(self) -> None:
         self._engine.close()
 
-    def _settings(self, request: Request) -> dict[str, Any]:
+    def _settings(self, request: GenerationRequest) -> dict[str, Any]:
         decoding = request.decoding
         noise = np.random.SeedSequence(request.noise_key[0], spawn_key=request.noise_key[1:])
         return {
@@ -112,7 +112,7 @@ class VllmSampler:
         }
 
 
-def _token_bytes(architecture: Architecture, dtype: str, spread: int) -> int:
+def _token_bytes(spec: ModelSpec, dtype: str, spread: int) -> int:
     """Of one device's cache. Where devices outnumber the key heads, each keeps a copy of one."""
-    layers, key_heads, head_size = cache_shape(architecture.text)
+    layers, key_heads, head_size = cache_shape(spec.text)
     return layers * 2 * max(1, key_heads // spread) * head_size * (4 if dtype == "float32" else 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.registry import REWARDS, TRACKERS
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.validation_errors import walk
@@ -28,8 +29,8 @@ def idle_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "resources.sampler_parallel": is_cluster and recipe.sampling.engine == "vllm",
         "eval run.keep_best": recipe.data.eval is not None,
         "eval.metric": bool(recipe.reward or recipe.env),
-        "data.train_on": algorithm.kind == "sft",
-        "data.max_prompt_tokens": algorithm.kind != "sft",
+        "data.train_on": algorithm.spec.rows == RowFormat.EXAMPLES,
+        "data.max_prompt_tokens": algorithm.spec.rows != RowFormat.EXAMPLES,
         "data.max_tokens": not algorithm.samples,
         "algorithm.kl_estimator": algorithm.needs_reference,
         "algorithm.kl_in_reward.horizon": bool(algorithm.kl_in_reward and algorithm.kl_in_reward.target),

@@ -7,7 +7,7 @@ from trimtab.core.records import Knobs
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """The fields are those of `Knobs`, and keys of `resources`."""
 
     workers: int = 1
@@ -53,4 +53,4 @@ class Layout:
         return whole // self.workers if self.is_sharded else outer + (whole - outer) // self.tensor_parallel
 
 
-KEYS = tuple(field.name for field in fields(Layout))
+KEYS = tuple(field.name for field in fields(ParallelDims))

@@ -13,7 +13,7 @@ from trimtab.core.user_cache import cache_folder
 from trimtab.cpu_kernels.build import library_path
 
 
-def remembered(key: object, compute: Callable[[], Any]) -> Any:
+def disk_cached(key: object, compute: Callable[[], Any]) -> Any:
     """`key` is told from others by its repr. The result must be JSON."""
     folder = versioned_folder()
     path = folder / f"{digest(key)}.json"

@@ -1,0 +1,149 @@
+"""What a run's models could not learn, hold or ship. Each is found before any weight is loaded."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+
+from trimtab.core.errors import InputError, first_line
+from trimtab.core.records import NO_LIMIT
+from trimtab.core.text import excerpt
+from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
+from trimtab.job.tokenize import check_qlora_base
+from trimtab.models.adapter_embeddings import frozen_embeddings
+from trimtab.models.files import ModelFiles, refuse_full_tuning_of_quantized, rewrites_its_base, stored_quantization
+from trimtab.models.loading import tuned_skeleton
+from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.models.untrained_tokens import untrained_tokens
+from trimtab.preprocess.examples import Examples
+from trimtab.recipe.schema import Chat
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
+
+_ROWS_INSPECTED = 32
+
+
+def check_models(job: RunnableJob) -> None:
+    """Refuse what the models' configurations rule out."""
+    recipe, spec = job.recipe, job.spec
+    _check_quantisation("model", job.files, spec, job, is_trained=True)
+    for role, files in job.other_models.items():
+        key, other_spec = MODEL_KEYS[role], read_model_spec(files, recipe.trust_remote_code)
+        if role == "critic" and recipe.tuning.method == "qlora":
+            check_qlora_base(key, files, other_spec)
+        _check_reads_policy_tokens(key, files, other_spec, job)
+        if role == "critic":
+            refuse_full_tuning_of_quantized(key, files, recipe.tuning.method)
+        _check_quantisation(key, files, other_spec, job, is_trained=role == "critic")
+        _check_context(key, files, other_spec.context, job)
+    if job.recipe.uses_vllm and job.files.base and recipe.tuning.method != "full":
+        tuned = tuned_skeleton(job.files, spec, recipe.tuning)
+        if frozen_embeddings(job.files, tuned) or tuned.peft_config["default"].trainable_token_indices:
+            raise InputError(
+                f"model: vLLM would sample without the embeddings that the adapter {job.files.name} brings. "
+                "Merge it into its base, or set sampling.engine to builtin."
+            )
+
+
+def _check_reads_policy_tokens(key: str, files: ModelFiles, spec: ModelSpec, job: RunnableJob) -> None:
+    """A teacher or a critic reads the policy's token ids and image inputs, so they must mean the same to it."""
+    other = ChatTokenizer(files, spec, Chat())
+    ours, theirs = (each.tokenizer.get_vocab() for each in (job.tokenizer, other))
+    differing = sum(theirs.get(token) != number for token, number in ours.items())
+    if differing or spec.text.vocab_size < job.spec.text.vocab_size:
+        detail = f"{differing:,} of the model's {len(ours):,} tokens differ" if differing else "it has fewer embeddings"
+        problem = f"{files.name} has another vocabulary ({detail})."
+        raise InputError(problem, key=key, remedy="Choose one of the same family.")
+    if job.dataset.pictures.most and not job.tokenizer.seeing().suits(other.vision):
+        problem = f"the rows have images, and {files.name} cannot take them as they are cut up for the model."
+        remedy = "Choose a vision model of the same family, with tiles and patches of the same size."
+        raise InputError(problem, key=key, remedy=remedy)
+
+
+def _check_context(key: str, files: ModelFiles, context: int | None, job: RunnableJob) -> None:
+    """A teacher or a critic must be able to read the longest sequence that the policy can write."""
+    if context is None:
+        return
+    fact, prompt = f"the context of {files.name} is {context:,} tokens", max(job.row_stats.prompts)
+    new_tokens = max(job.recipe.sampling.max_new_tokens, job.recipe.eval.sampling.max_new_tokens or 0)
+    if (longest := min(prompt + new_tokens, job.spec.context or NO_LIMIT)) > context:
+        remedy = "Lower sampling.max_new_tokens or data.max_prompt_tokens."
+        raise InputError(f"{fact}, and a sequence may have {longest:,}.", key=key, remedy=remedy)
+    if job.episode_limits and (longest := job.episode_limits.longest(prompt, job.spec.context)) > context:
+        remedy = f"Set env.max_tokens to {context} or less."
+        raise InputError(f"{fact}, and an episode may have {longest:,} over all its turns.", key=key, remedy=remedy)
+
+
+def why_unmergeable(job: Job) -> str | None:
+    """Why the run's adapter will not be merged into its base, as a clause. None if it can be."""
+    files = job.files
+    if job.recipe.tuning.method == "full":
+        return None
+    if stored_quantization(files):
+        return f"{files.root.name} is stored quantised"
+    if rewrites_its_base(start := (files.adapter_config or {}).get("init_lora_weights")):
+        return f"The adapter's start, {start}, rewrites its base"
+    return None
+
+
+def check_tokens_can_be_learned(job: RunnableJob) -> None:
+    """Refuse to teach a frozen LM head a token that it has never been trained on, such as the end of a turn.
+
+    The loss would fall, and the model would still not write the token.
+    """
+    recipe, files, teacher = job.recipe, job.files, job.other_models.get("teacher")
+    spec, codec, rows = job.spec, job.tokenizer, job.dataset.train
+    if recipe.tuning.method == "full" or not (teacher or isinstance(rows, Examples)):
+        return
+    added = codec.tokenizer.added_tokens_decoder.keys() | codec.end_ids
+    taught = added.intersection(_learned_tokens(rows)) if isinstance(rows, Examples) else codec.end_ids
+    files.fetch_weights()
+    try:
+        untrained = untrained_tokens(files, spec, taught, added)
+    except InputError:
+        return  # Loading the model says what is wrong with its files.
+    if untrained and teacher:
+        teacher.fetch_weights()
+        theirs = untrained_tokens(teacher, read_model_spec(teacher, recipe.trust_remote_code), untrained, added)
+        untrained = [token for token in untrained if token not in theirs]
+    if not untrained:
+        return
+    model = tuned_skeleton(files, spec, recipe.tuning).get_base_model()
+    head = model.get_output_embeddings()
+    if any(weight.requires_grad for weight in head.parameters()):
+        return
+    name = next(path for path, module in model.named_modules() if module is head).rpartition(".")[2]
+    remedy = f"Set tuning.train_modules: [{', '.join([*(recipe.tuning.train_modules or ()), name])}], or"
+    ends = [token for token in untrained if token in codec.end_ids]
+    token = excerpt(codec.decode((ends or untrained)[:1]), 60)
+    raise InputError(
+        f"model: {files.root.name} was never trained to write {token}, and LoRA leaves the LM head frozen, "
+        f"so it could not learn {'to end its answers' if ends else 'that token'}. "
+        f"{'Set' if files.base else remedy} tuning.method: full, or start from an instruction-tuned model."
+    )
+
+
+def _learned_tokens(examples: Examples) -> Iterable[int]:
+    for number in range(0, len(examples), -(-len(examples) // _ROWS_INSPECTED)):
+        for sample in examples.outline(number).samples:
+            yield from sample.ids[sample.loss_mask].tolist()
+
+
+def _check_quantisation(key: str, files: ModelFiles, spec: ModelSpec, job: Job, *, is_trained: bool) -> None:
+    """Ask transformers whether it can load a model that is stored quantised, and pass gradients through it."""
+    config = spec.config
+    if not (stored := getattr(config, "quantization_config", None) or getattr(spec.text, "quantization_config", None)):
+        return
+    from transformers.quantizers import AutoHfQuantizer
+
+    start = f"{key}: {files.root.name} is stored quantised ({stored.get('quant_method', 'bitsandbytes')})"
+    import_bitsandbytes()
+    try:
+        quantizer = AutoHfQuantizer.from_config(deepcopy(stored), pre_quantized=True)
+        if not job.joins_cluster:  # A cluster's workers may have other devices and packages.
+            quantizer.validate_environment(device_map={"": job.budget.kind}, weights_only=True)
+    except Exception as error:
+        raise InputError(
+            f"{start}, and transformers cannot load it here: {first_line(error)[:200].rstrip('.')}. "
+            "Name the unquantised model."
+        ) from None
+    if is_trained and not (quantizer.is_trainable or getattr(quantizer.quantization_config, "dequantize", False)):
+        raise InputError(f"{start}, which passes no gradients. Name the unquantised model, with tuning.method: qlora.")

@@ -1,0 +1,78 @@
+"""Row statistics for a plan, without importing torch where that can be avoided."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from trimtab.core.errors import InputError
+from trimtab.core.records import NO_LIMIT
+from trimtab.job.disk_cache import disk_cached
+from trimtab.job.inputs import can_split
+from trimtab.job.job import RowStats
+from trimtab.models.files import ModelFiles, read_json
+from trimtab.preprocess.scan import RowScan
+from trimtab.recipe.schema import Recipe
+
+BYTES_PER_TOKEN = 3
+"""A cautious average, for estimates that are made without a tokenizer."""
+_CHAT_TEMPLATE_TOKENS = 40
+
+
+def row_stats_to_plan(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> RowStats:
+    """Count the rows' tokens, or estimate them from bytes if the model comes without a tokenizer."""
+    return _count_with_cache(recipe, files, scans) if files.has_tokenizer else _estimate(recipe, files, scans)
+
+
+def _count_with_cache(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> RowStats:
+    def count() -> dict[str, object]:
+        from trimtab.job.tokenize import measure_rows, tokenize_rows
+
+        _, tokenizer, dataset = tokenize_rows(recipe, files, scans)
+        return asdict(measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, scans)))
+
+    template = recipe.chat.template
+    paths = [*files.tokenizer_folder.iterdir(), files.root.folder / "config.json"]
+    paths += [Path(template)] if template and os.path.isfile(template) else []  # noqa: PTH113 (it may be Jinja)
+    stamps = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
+    settings = recipe.data.model_dump(exclude={"train", "eval", "map"}), recipe.chat, recipe.algorithm.spec.rows
+    share = recipe.data.eval if isinstance(recipe.data.eval, float) else None
+    return RowStats(**disk_cached([stamps, settings, share, [scan.index.fingerprint for scan in scans]], count))
+
+
+def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> RowStats:
+    data, system_bytes = recipe.data, len((recipe.chat.system or "").encode())
+    train, held_out = [*(len(scan.index) for scan in scans), 0][:2]
+    if isinstance(data.eval, float):
+        held_out = max(1, round(train * data.eval))
+        train = max(1, train - held_out)
+    images, image_tokens = max(scan.most_pictures for scan in scans), _estimate_image_tokens(recipe, files)
+    if images and not image_tokens:
+        problem = f"the rows have images, and {files.name} cannot take images in trimtab."
+        raise InputError(problem, key="model", remedy="Choose a vision model.")
+
+    def tokens(size: int, limit: int | None, images: int) -> int:
+        text_tokens = math.ceil((size + system_bytes) / BYTES_PER_TOKEN) + _CHAT_TEMPLATE_TOKENS
+        return min(text_tokens + images * image_tokens, limit or NO_LIMIT)
+
+    sizes = [size for scan in scans for size in scan.byte_sizes]
+    prompts = [size and tokens(size, data.max_prompt_tokens or data.max_tokens, images) for size, _ in sizes]
+    rests = [tokens(rest, data.max_tokens, 0 if size else images) for size, rest in sizes]
+    completions = [] if recipe.algorithm.samples else rests
+    stats = RowStats(prompts, train, held_out, completions, can_split=can_split(data, scans), estimated=True)
+    return replace(stats, pictures=images, picture_tokens=images and image_tokens, largest_picture_tokens=image_tokens)
+
+
+def _estimate_image_tokens(recipe: Recipe, files: ModelFiles) -> int:
+    """Return the most tokens that one image can take, or 0 if the model takes no images."""
+    config, max_pixels = read_json(files.root.folder / "config.json"), recipe.chat.max_pixels
+
+    def estimate() -> int:
+        from trimtab.models.dummy_images import estimated_tokens
+        from trimtab.models.spec import read_model_spec
+
+        spec = read_model_spec(files, recipe.trust_remote_code)
+        return estimated_tokens(spec.config, max_pixels) if spec.takes_images else 0
+
+    return disk_cached(["image", config, max_pixels], estimate) if "vision_config" in config else 0

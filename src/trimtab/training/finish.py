@@ -1,0 +1,102 @@
+"""The end of a run: the last checkpoint, the saved model, the last evaluation and the closing summary."""
+
+import logging
+import time
+from pathlib import Path
+
+from trimtab.core.records import EvalResult
+from trimtab.core.text import format_bytes, format_seconds, plural
+from trimtab.evaluation.comparison import Comparison, best_step, compare
+from trimtab.evaluation.format import conclusion, describe, describe_with_others
+from trimtab.job.job import RunnableJob
+from trimtab.runs.eval_log import in_brief
+from trimtab.runs.publishing import publish_model
+from trimtab.training.results import Result
+from trimtab.training.save_model import complete_model, loading_lines
+from trimtab.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Result:
+    """Save, evaluate and report a run that has done its last step or has used up `run.max_hours`."""
+
+    def write_model(path: Path) -> None:
+        state.learners.policy.export(path)
+        complete_model(job, path)
+
+    state.save()
+    state.interrupts.raise_if_waiting()
+    if not _is_saved_model_current(state):
+        state.progress.activity("Saving the model")
+        publish_model(state.folder, state.done, write_model)
+    state.evaluate()
+    before, after = (state.evals.by_step[step] if state.evals else None for step in (0, state.done))
+    comparison = compare(before, after) if before and after else Comparison(None)
+    result = Result(
+        dir=state.folder.path,
+        model_dir=state.folder.model,
+        steps=state.done,
+        eval_before=before.mean if before else None,
+        eval_after=after.mean if after else None,
+        warnings=tuple(state.logger.health.by_kind().values()),
+    )
+    is_finished = state.done == state.steps
+    state.folder.update_summary(
+        status="finished" if is_finished else "stopped",
+        eval_after=result.eval_after,
+        eval_change=in_brief(comparison.change) if comparison.change else None,
+        eval_verdict=comparison.verdict,
+        eval_caveat=comparison.caveat,
+        peak_bytes=state.logger.peak_bytes(),
+        worker_peak_bytes=state.logger.memory.of_workers or None,
+        warnings=result.warnings,
+    )
+
+    state.progress.activity(None)
+    log.info("")
+    log.info(
+        "%s in %s. Peak memory %s (predicted %s).",
+        f"Finished {plural(state.done, 'step')}" if is_finished else f"Reached step {state.done:,} of {state.steps:,}",
+        format_seconds(time.perf_counter() - state.began),
+        format_bytes(state.folder.summary["peak_bytes"]),
+        format_bytes(state.folder.summary["predicted_peak_bytes"]),
+    )
+    if before and after:
+        _log_change(before, after, comparison)
+    if state.evals and state.best:
+        _log_best_step(state.best, state.done, state.evals.by_step)
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    if not is_finished:
+        log.info("The time of run.max_hours is up. To go on, run %s.", resume_command, extra={"headline": True})
+    log.info("")
+    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in loading_lines(job, result.model_dir)))
+    return result
+
+
+def _is_saved_model_current(state: TrainState) -> bool:
+    """Whether `model/` already holds this step undamaged, so that a start that trained nothing can leave it alone."""
+    if state.has_trained or state.folder.summary.get("model_step") != state.done or not state.folder.has_model():
+        return False
+    if damage := state.folder.model_damage():
+        log.warning("%s It is written again from the checkpoint.", damage)
+    return damage is None
+
+
+def _log_change(before: EvalResult, after: EvalResult, comparison: Comparison) -> None:
+    if after.on_training_rows:
+        log.info("These scores are on training rows.")
+    log.info("  Before  %s", describe_with_others(before))
+    log.info("  After   %s", describe_with_others(after))
+    if comparison.change:
+        log.info("  Change  %s", describe(comparison.change, "+.3f"))
+    log.info("%s", conclusion(comparison), extra={"headline": True})
+
+
+def _log_best_step(best: int, last: int, scores: dict[int, EvalResult]) -> None:
+    message = f"The best step is {best}, with {scores[best].metric} {scores[best].mean:.3f}"
+    message += ", which is no better than the start." if best_step(scores, (0, best)) == 0 else "."
+    if best != last:
+        message += f" model/ holds step {last}: for the best, give --step best to trimtab eval, chat or export."
+    log.info("%s", message)
