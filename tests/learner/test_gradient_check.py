@@ -11,6 +11,7 @@ from tests.model_support import group_samples, make_learner, make_policy, seen_p
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.models.critic import twin_of
+from trimtab.models.families import Capabilities
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
 from trimtab.recipe.schema import Tuning
@@ -136,5 +137,5 @@ def test_a_trained_tower_needs_a_gradient_only_where_there_is_an_image(tiny, tar
 
 def test_an_output_layer_inside_a_larger_head_is_not_taken_for_a_cut():
     config = BertConfig(vocab_size=272, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, is_decoder=True)
-    policy = Policy(add_adapter(BertLMHeadModel(config), Tuning(rank=2, alpha=2)), fast=False)
+    policy = Policy(add_adapter(BertLMHeadModel(config), Tuning(rank=2, alpha=2)), capabilities=Capabilities())
     assert make_learner(policy).step(few_samples(), likelihood).grad_norm > 0

@@ -22,7 +22,7 @@ def test_a_table_on_the_host_gives_the_same_logprobs_and_gradients(tiny, dtype):
     assert_same_gradients(gradients(moved.tuned), gradients(stock.tuned))
     assert moved.model.dtype == stock.model.dtype
     saved = sum(p.nbytes for p in stock.parameters()) - sum(p.nbytes for p in moved.parameters())
-    assert saved == movable_table_bytes(stock.model, fast=True) > 0
+    assert saved == movable_table_bytes(stock.model, stock.capabilities) > 0
 
 
 def test_the_table_stays_on_the_host_and_the_model_keeps_its_device(tiny):

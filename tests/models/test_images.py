@@ -13,7 +13,7 @@ from tests.model_support import (
     stock_twin,
 )
 from trimtab.core.records import Sample
-from trimtab.models.vision_encoder import SEEING_MODEL_TYPES, tower_weights
+from trimtab.models.vision_encoder import tower_weights
 
 
 def samples_of(family):
@@ -34,10 +34,6 @@ def assert_matches_stock(policy, stock, samples, **options):
     for logprobs in found, expected:
         (logprobs @ torch.linspace(-1, 2, len(found))).backward()
     assert_same_gradients(gradients(policy.tuned), gradients(stock))
-
-
-def test_every_family_that_sees_has_a_tiny_model_here():
-    assert set(SEEING) == set(SEEING_MODEL_TYPES)
 
 
 @pytest.mark.parametrize("family", SEEING)

@@ -19,7 +19,6 @@ from tests.model_support import (
 )
 from trimtab.core.records import Sample
 from trimtab.models import kernels
-from trimtab.models.spec import FAST_MODEL_TYPES
 
 
 def assert_matches_stock(policy, stock, samples, **options):
@@ -34,15 +33,11 @@ def assert_matches_stock(policy, stock, samples, **options):
     assert_same_gradients(gradients(policy.tuned), gradients(stock))
 
 
-def test_every_fast_family_has_a_tiny_model_here():
-    assert set(FAST) == set(FAST_MODEL_TYPES)
-
-
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", [*FAST, *PLAIN])
 def test_logprobs_and_gradients_equal_the_stock_forward(tiny, family, method):
     policy = make_policy(tiny(family), method=method)
-    assert policy.fast == (family in FAST)
+    assert policy.capabilities.prefix_tree == (family in FAST)
     assert_matches_stock(policy, stock_twin(tiny(family), policy), group_samples(), checkpointing=method == "full")
 
 

@@ -42,7 +42,9 @@ def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, me
     folder = tiny(family, **DEEP)
     traced = rehearsal(folder, method).learning(q.Learning(SHAPE, True, checkpointing, True, ()))
     policy = make_policy(folder, method=method)
-    learner = make_learner(policy, 220 if policy.fast else 300, checkpointing, duties=LearnerConfig())
+    learner = make_learner(
+        policy, 220 if policy.capabilities.prefix_tree else 300, checkpointing, duties=LearnerConfig()
+    )
     prompts = np.random.default_rng(0).integers(3, 260, (2, 40))
     rows = [np.concatenate([prompt, np.full(60, member)]) for prompt in prompts for member in range(3)]
     samples = [Sample(ids, np.arange(100) >= 40) for ids in rows]

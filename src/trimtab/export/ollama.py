@@ -22,6 +22,8 @@ _IMPORTED = {
     "gemma3": ("default", "linear"),
 }
 """What Ollama imports from safetensors, with the kinds of rotary scaling that it then gets right."""
+_TIED_HEAD_ONLY = {"gemma2": "Gemma 2"}
+"""The families that Ollama runs only with tied embeddings, with their names for the message."""
 
 
 def write_ollama(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:
@@ -52,9 +54,10 @@ def write_ollama(kept: TrainedModel, folder: Path, dtype: str | None) -> Written
     remedy = "--dtype float16 keeps more of it." if served == "bfloat16" else "Check the answers that Ollama gives."
     facts, rounded = write_merged(kept, weights, dtype, Rounding(served), remedy)
     config = read_json(weights / "config.json")
-    if kind == "gemma2" and config.get("tie_word_embeddings") is False:
+    if kind in _TIED_HEAD_ONLY and config.get("tie_word_embeddings") is False:
         raise InputError(
-            "--to ollama: Gemma 2 runs there only with its output layer tied to its embeddings. Use --to hf."
+            f"--to ollama: {_TIED_HEAD_ONLY[kind]} runs there only with its output layer tied to its embeddings. "
+            "Use --to hf."
         )
     if converter:
         gguf.convert(converter, weights, folder, dtype)

@@ -7,6 +7,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.job.device_budget import DeviceBudget
+from trimtab.models.families import family_of
 from trimtab.models.files import ModelFiles, read_json, refuse_full_tuning_of_quantized
 from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.resources import Resources
@@ -17,8 +18,6 @@ _LORA_RANK = 16
 _CRITIC_ADAPTER_LR, _CRITIC_FULL_LR = 2e-4, 1e-5
 _COLLECTIVE_TIMEOUT_MINUTES = 10
 _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
-_OVERFLOWING_FAMILIES = ("gemma", "glm4", "gpt_oss", "plamo")
-"""Parts of a `model_type`. These were trained in bfloat16, and their activations outgrow float16."""
 
 
 def fill_defaults(
@@ -90,7 +89,7 @@ def overflows_float16(files: ModelFiles) -> bool:
     model_types = [
         str(part.get("model_type")) for part in (config, config.get("text_config")) if isinstance(part, dict)
     ]
-    return any(family in model_type for model_type in model_types for family in _OVERFLOWING_FAMILIES)
+    return any(family_of(model_type).overflows_float16 for model_type in model_types)
 
 
 def _with_default_lr(optimizer: Optimizer, default: float) -> Optimizer:

@@ -115,7 +115,8 @@ def _on_any_rank(mesh: Mesh, flags: list[bool]) -> list[bool]:
 
 
 def _rounds(part: Part, samples: Sequence[Sample], knobs: Knobs, *, pairs: bool) -> list[list[int]]:
-    return rounds(samples, knobs, part.mesh.data.size, part.mesh.data.rank, packed=part.policy.fast, pairs=pairs)
+    packed = part.policy.capabilities.prefix_tree
+    return rounds(samples, knobs, part.mesh.data.size, part.mesh.data.rank, packed=packed, pairs=pairs)
 
 
 @torch.no_grad()

@@ -143,7 +143,7 @@ class LocalLearner:
         """The weights never left the device, and gradients are made by the next step."""
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return split(samples, self._knobs, packed=self._policy.fast, pairs=self._duties.pairs)
+        return split(samples, self._knobs, packed=self._policy.capabilities.prefix_tree, pairs=self._duties.pairs)
 
     def _trainable(self) -> dict[str, nn.Parameter]:
         return self._policy.trainable()

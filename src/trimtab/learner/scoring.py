@@ -18,7 +18,7 @@ def score(
     policy: Policy, samples: Sequence[Sample], knobs: Knobs, temperature: float, *, pairs: bool = False
 ) -> list[Floats]:
     """`pairs` are cut as they are for a step, so that the two passes round alike."""
-    parts = split(samples, knobs, packed=policy.fast, pairs=pairs)
+    parts = split(samples, knobs, packed=policy.capabilities.prefix_tree, pairs=pairs)
     return by_sample(samples, ((part, policy([samples[n] for n in part], temperature).cpu().numpy()) for part in parts))
 
 

@@ -9,10 +9,11 @@ from transformers.activations import SiLUActivation
 from trimtab.cpu_kernels import rowwise
 from trimtab.cpu_kernels.calling import takes
 from trimtab.cpu_kernels.products import Linear
+from trimtab.models.families import FAMILIES
 
-_PLAIN_NORMS = ("Llama", "Qwen2", "Qwen3", "Mistral", "Phi3", "Granite", "Qwen2_5_VL", "Qwen3VLText")
-_NORM_OFFSETS = {f"{family}RMSNorm": 0.0 for family in _PLAIN_NORMS} | {"Gemma2RMSNorm": 1.0, "Gemma3RMSNorm": 1.0}
-_GATED = {f"{family}MLP" for family in ("Llama", "Qwen2", "Qwen3", "Mistral", "Granite", "Qwen3VLText")}
+# The classes of every family, because a vision-language model may hold another family's decoder.
+_NORM_OFFSETS = {family.norm_class: family.norm_offset for family in FAMILIES.values() if family.norm_class}
+_GATED = {family.mlp_class for family in FAMILIES.values() if family.mlp_class}
 
 
 class CompiledLinear(nn.Linear):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Sample
+from trimtab.models.families import Capabilities
 from trimtab.models.kernels import Kernels
 from trimtab.models.policy import Policy
 
@@ -16,8 +17,8 @@ from trimtab.models.policy import Policy
 class Critic(Policy):
     """Its output for a token is the value of the state in which that token was chosen."""
 
-    def __init__(self, tuned: Any, *, fast: bool, kernels: Kernels | None = None) -> None:
-        super().__init__(tuned, fast=fast, kernels=kernels)
+    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: Kernels | None = None) -> None:
+        super().__init__(tuned, capabilities=capabilities, kernels=kernels)
         if (head := self.model.get_output_embeddings()) is None:
             raise InputError("algorithm.critic.model: the model has no output layer to put a value head beside.")
         embeddings = set(self.model.get_input_embeddings().parameters())
@@ -41,7 +42,7 @@ def twin_of(policy: Policy) -> Critic:
     """A critic that starts as the policy does, and shares whatever of it is frozen."""
     frozen = [*(p for p in policy.tuned.parameters() if not p.requires_grad), *policy.tuned.buffers()]
     tuned = copy.deepcopy(policy.tuned, {id(tensor): tensor for tensor in frozen})
-    critic = Critic(tuned, fast=policy.fast, kernels=policy.kernels)
+    critic = Critic(tuned, capabilities=policy.capabilities, kernels=policy.kernels)
     if policy.tower and policy.tower.frozen:
         critic.tower = policy.tower
     return critic

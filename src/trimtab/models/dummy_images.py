@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.records import Image
-from trimtab.models.vision_encoder import TILES_AT_ONCE, Tower, decoder_of, image_rules
+from trimtab.models.families import ImageLayout
+from trimtab.models.vision_encoder import TILES_AT_ONCE, Tower, decoder_of, image_layout, image_rules
 
 _USUAL_PIXELS = 2**20
 _MOST_TILES = 17
@@ -19,7 +20,7 @@ def estimated_tokens(config: Any, max_pixels: int | None) -> int:
     tower = config.vision_config
     if merge := image_rules(config).grid_merge:
         return max(1, (max_pixels or _USUAL_PIXELS) // (tower.patch_size * merge) ** 2)
-    if hasattr(config, "mm_tokens_per_image"):
+    if image_layout(config) is ImageLayout.SQUARE:
         return int(config.mm_tokens_per_image)
     tiles = min(max_pixels // tower.image_size**2, _MOST_TILES) if max_pixels else _MOST_TILES
     return max(1, tiles) * _tile_tokens(config)
@@ -32,7 +33,7 @@ def stand_in(config: Any, tokens: int, name: str, start: int = 0) -> Image:
         rows = next(rows for rows in range(math.isqrt(tokens), 0, -1) if tokens % rows == 0)
         others["image_grid_thw"] = np.array([[1, rows * merge, tokens // rows * merge]])
         shape: tuple[int, ...] = tokens * merge**2, 3 * tower.temporal_patch_size * tower.patch_size**2
-    elif hasattr(config, "mm_tokens_per_image"):
+    elif image_layout(config) is ImageLayout.SQUARE:
         shape = 1, 3, tower.image_size, tower.image_size
     else:
         shape = 1, -(-tokens // _tile_tokens(config)), 3, tower.image_size, tower.image_size

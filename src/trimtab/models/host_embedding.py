@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trimtab.hardware.devices import release_cached_memory
+from trimtab.models.families import Capabilities
 from trimtab.models.policy import Policy
 
 
@@ -31,13 +32,13 @@ class HostEmbedding(nn.Module):
         return nn.functional.embedding(ids.cpu(), self.table).to(ids.device)
 
 
-def movable_table_bytes(model: Any, *, fast: bool) -> int:
+def movable_table_bytes(model: Any, capabilities: Capabilities) -> int:
     """The size of the embedding table if it can move to the host, and otherwise zero.
 
     It must be frozen, have no adapter, and not be tied to the LM head. A model on the slow path may read the table
     directly, so its table stays.
     """
-    if not fast or type(embedding := model.get_input_embeddings()) is not nn.Embedding:
+    if not capabilities.host_embedding or type(embedding := model.get_input_embeddings()) is not nn.Embedding:
         return 0
     uses = sum(weight is embedding.weight for _, weight in model.named_parameters(remove_duplicate=False))
     return 0 if uses > 1 or embedding.weight.requires_grad else embedding.weight.nbytes
@@ -45,7 +46,7 @@ def movable_table_bytes(model: Any, *, fast: bool) -> int:
 
 def offload_embedding_table(policy: Policy) -> None:
     """Move the policy's table to the host, if it can move. Call it before a sampler is built on the policy."""
-    if not movable_table_bytes(policy.model, fast=policy.fast):
+    if not movable_table_bytes(policy.model, policy.capabilities):
         return
     policy.model.set_input_embeddings(HostEmbedding(policy.model.get_input_embeddings()))
     # A CUDA graph cannot record a lookup on the host.

@@ -12,6 +12,7 @@ from trimtab.cpu_kernels.calling import takes
 from trimtab.cpu_kernels.products import product
 from trimtab.models.attention import cap
 from trimtab.models.compiled_layers import CompiledLinear
+from trimtab.models.families import Capabilities, family_of
 
 _FEWEST_ROWS = 128
 
@@ -78,7 +79,7 @@ def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, *, entrop
     return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)], dim=-1) if entropy else chosen
 
 
-def find_output_layer(model: Any, *, fast: bool) -> OutputLayer | None:
+def find_output_layer(model: Any, capabilities: Capabilities) -> OutputLayer | None:
     """None if the model does something to its logits that the formula above does not describe."""
     head, config = model.get_output_embeddings(), model.config
     if head is None:
@@ -86,9 +87,10 @@ def find_output_layer(model: Any, *, fast: bool) -> OutputLayer | None:
     vocabulary = config.get_text_config().vocab_size
     softcap = getattr(config, "final_logit_softcapping", None)
     divisor = getattr(config, "logits_scaling", None) or 1.0
-    if fast:
-        scale = 1 / divisor if config.model_type == "granite" else 1.0
-        return OutputLayer(head, vocabulary, scale, softcap if config.model_type.startswith("gemma") else None)
+    if capabilities.custom_attention:  # The stock forward cannot be probed, so the family's entry says what it does.
+        family = family_of(config.model_type)
+        scale = 1 / divisor if family.divides_logits else 1.0
+        return OutputLayer(head, vocabulary, scale, softcap if family.caps_logits else None)
     layer = OutputLayer(head, vocabulary, (getattr(config, "logit_scale", None) or 1.0) / divisor, softcap)
     return layer if _describes(layer, model) else None
 

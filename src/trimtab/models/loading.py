@@ -59,7 +59,7 @@ def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: K
     kernels = replace(kernels or Kernels.of(tuned.device), paths_off=spec.paths_off)
     if kernels.allows("fused_lora"):
         make_lean(tuned)
-    policy = (Critic if role == "critic" else Policy)(tuned, fast=spec.fast, kernels=kernels)
+    policy = (Critic if role == "critic" else Policy)(tuned, capabilities=spec.capabilities, kernels=kernels)
     fix_rotary_tables(policy.model, longest)
     return policy
 

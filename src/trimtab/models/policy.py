@@ -15,30 +15,31 @@ from trimtab.core.records import Ids, ModelInput, Sample
 from trimtab.models.attention import Layout, TreeLayout
 from trimtab.models.compiled_layers import use_kernels
 from trimtab.models.decoder import run_row
+from trimtab.models.families import Capabilities
 from trimtab.models.kernels import Kernels
 from trimtab.models.lm_head import find_output_layer, pick_logprobs
 from trimtab.models.packed_inputs import PackedRow, lookahead, pack_rows, row_of
 from trimtab.models.stock_inputs import stock_inputs
-from trimtab.models.vision_encoder import SEEING_MODEL_TYPES, Tower, image_rules
+from trimtab.models.vision_encoder import Tower, image_rules
 from trimtab.models.vision_encoder import decoder_of as decoder_of
 
 
 class Policy(nn.Module):
     """It stays in evaluation mode, which is what keeps dropout off."""
 
-    def __init__(self, tuned: Any, *, fast: bool, kernels: Kernels | None = None) -> None:
+    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: Kernels | None = None) -> None:
         super().__init__()
         self.tuned = tuned.eval()
         """A transformers model, or peft's wrapper around one."""
-        self.fast = fast
+        self.capabilities = capabilities
         self.kernels = kernels or Kernels.of(self.device)
-        if fast and self.kernels.compiled and self.kernels.allows("fused_layers"):
+        if capabilities.compiled_layers and self.kernels.compiled and self.kernels.allows("fused_layers"):
             use_kernels(self.model)
         chunked = self.kernels.allows("chunked_lm_head")
-        self.output_layer = find_output_layer(self.model, fast=fast) if chunked else None
+        self.output_layer = find_output_layer(self.model, capabilities) if chunked else None
         """None if the model's own logits are used, those of a whole micro-batch at once."""
         self.image_rules = image_rules(self.model.config)
-        self.tower = Tower(self.model) if fast and self.model.config.model_type in SEEING_MODEL_TYPES else None
+        self.tower = Tower(self.model) if capabilities.vision_encoder else None
 
     @property
     def model(self) -> Any:
@@ -82,7 +83,8 @@ class Policy(nn.Module):
         inputs = [ModelInput(sample.ids[:-1], sample.images) for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
         with checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
-            states, paths = self._packed(inputs) if self.fast else self._padded(inputs, logits=logits)
+            is_packed = self.capabilities.prefix_tree
+            states, paths = self._packed(inputs) if is_packed else self._padded(inputs, logits=logits)
         rows = np.concatenate([path[places] for path, places in zip(paths, predictors, strict=True)])
         return states.index_select(0, self._tensor(rows))
 

@@ -1,7 +1,7 @@
 """What a model's configuration says about it, before any weight is loaded."""
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,16 +16,9 @@ from transformers import (
 from trimtab.core.errors import InputError, UntrustedCodeError, first_line
 from trimtab.models import attention
 from trimtab.models.adapter_embeddings import adapter_vocabulary
+from trimtab.models.families import Capabilities, ModelFamily, family_of
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
-from trimtab.models.vision_encoder import SEEING_MODEL_TYPES
-
-TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "granite", "gpt2")
-FAST_MODEL_TYPES = (*TEXT_MODEL_TYPES, *SEEING_MODEL_TYPES)
-"""A custom attention function gets no mask, so a model that keeps its window only there would be silently wrong.
-
-A type enters this table with a test against the stock forward, on sequences longer than its window.
-"""
 
 
 @dataclass(frozen=True)
@@ -39,9 +32,15 @@ class ModelSpec:
     """Why tree attention cannot run this model, as a clause. None if it can."""
 
     @property
-    def fast(self) -> bool:
-        """Whether the model runs with tree attention and the built-in KV cache."""
-        return self.unsupported is None and "tree_attention" not in self.paths_off
+    def family(self) -> ModelFamily:
+        return family_of(self.config.model_type)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What a run may use: the family's capabilities, unless the config or a path that is off rules them out."""
+        if self.unsupported or "tree_attention" in self.paths_off:
+            return Capabilities()
+        return replace(self.family.capabilities, vision_encoder=self.takes_images)
 
     @property
     def text(self) -> Any:
@@ -55,12 +54,12 @@ class ModelSpec:
     @property
     def takes_images(self) -> bool:
         """In trimtab. Other models with a tower are trained on text alone."""
-        return self.unsupported is None and self.config.model_type in SEEING_MODEL_TYPES
+        return self.unsupported is None and self.family.images is not None
 
     @property
     def attention(self) -> dict[str, str] | str | None:
         """What transformers is given as `attn_implementation`."""
-        if not self.fast:
+        if not self.capabilities.custom_attention:
             return self.stock_attention
         ours = attention.register()
         return {"": ours, "text_config": ours, "vision_config": "sdpa"}
@@ -129,14 +128,14 @@ def cache_shape(text_config: Any) -> tuple[int, int, int]:
 
 
 def _why_unsupported(config: Any, model: Any) -> str | None:
-    text = config.get_text_config()
+    text, family = config.get_text_config(), family_of(config.model_type)
     if not type(model).__module__.startswith("transformers.models."):
         return "it comes with its own modeling code"
-    if config.model_type not in FAST_MODEL_TYPES:
+    if not family.capabilities.custom_attention:
         return f"trimtab has no tree attention for {config.model_type} models"
     if getattr(text, "use_bidirectional_attention", False):
         return "its attention is bidirectional"
-    if config.model_type in ("idefics3", "smolvlm") and text.model_type not in ("llama", "qwen2"):
+    if family.decoder_types and text.model_type not in family.decoder_types:
         return f"trimtab has no tree attention for {config.model_type} with a {text.model_type} decoder"
     return None
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.records import Image
+from trimtab.models.families import ImageLayout, family_of
 from trimtab.models.packed_inputs import ImageRules
 
 KEPT_BYTES = 2**27
@@ -18,7 +19,7 @@ TILES_AT_ONCE = 2
 
 class Tower:
     def __init__(self, model: Any) -> None:
-        self._body, self._encode = model.base_model, _ENCODERS[model.config.model_type]
+        self._body, self._encode = model.base_model, _ENCODERS[image_layout(model.config)]
         self.frozen = not any(weight.requires_grad for weight in tower_weights(model))
         self._kept: OrderedDict[str, Tensor] = OrderedDict()
 
@@ -48,12 +49,22 @@ def tower_weights(model: Any) -> set[nn.Parameter]:
     return set(model.base_model.parameters()) - set(decoder_of(model).parameters())
 
 
+def image_layout(config: Any) -> ImageLayout:
+    """Return how images become tokens, for a model of a family that takes them."""
+    images = family_of(config.model_type).images
+    assert images is not None, "Rows with images are refused for a model that takes none."
+    return images.layout
+
+
 def image_rules(config: Any) -> ImageRules:
-    if config.model_type in ("qwen2_5_vl", "qwen3_vl"):
-        return ImageRules(grid_merge=config.vision_config.spatial_merge_size, token_types_name="mm_token_type_ids")
-    if config.model_type == "gemma3":
-        return ImageRules(see_each_other=True, token_types_name="token_type_ids")
-    return ImageRules(image_axis=1)
+    if (images := family_of(config.model_type).images) is None:
+        return ImageRules()
+    return ImageRules(
+        grid_merge=config.vision_config.spatial_merge_size if images.layout is ImageLayout.PATCHES else None,
+        see_each_other=images.bidirectional,
+        image_axis=1 if images.layout is ImageLayout.TILES else 0,
+        token_types_name=images.token_types_name,
+    )
 
 
 def _tiles(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -71,11 +82,8 @@ def _square(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:
     return body.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output.flatten(0, 1)[None]
 
 
-_ENCODERS: dict[str, Callable[[Any, Mapping[str, Tensor]], Tensor]] = {
-    "idefics3": _tiles,
-    "smolvlm": _tiles,
-    "qwen2_5_vl": _grid,
-    "qwen3_vl": _grid,
-    "gemma3": _square,
+_ENCODERS: dict[ImageLayout, Callable[[Any, Mapping[str, Tensor]], Tensor]] = {
+    ImageLayout.TILES: _tiles,
+    ImageLayout.PATCHES: _grid,
+    ImageLayout.SQUARE: _square,
 }
-SEEING_MODEL_TYPES = tuple(_ENCODERS)

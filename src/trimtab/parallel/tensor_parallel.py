@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.models.families import FAMILIES, family_of
 from trimtab.models.spec import cache_shape
 from trimtab.models.tensor_slice import Piece
 from trimtab.parallel.collectives import Ranks
 
-_OPENING = {"q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "gate_proj", "up_proj", "gate_up_proj", "c_fc"}
-_CLOSING = {"o_proj", "down_proj", "c_proj"}
+_OPENING = {name for family in FAMILIES.values() for name in family.column_parallel}
+_CLOSING = {name for family in FAMILIES.values() for name in family.row_parallel}
 
 
 def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) -> Piece:
@@ -33,8 +34,8 @@ def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) ->
         dimension = 1
     else:
         return whole
-    if text_config.model_type == "gpt2" and len(shape) == 2 and not path & {"lora_A", "lora_B"}:
-        dimension = 1 - dimension  # Conv1D keeps its matrix transposed.
+    if family_of(text_config.model_type).transposed_weights and len(shape) == 2 and not path & {"lora_A", "lora_B"}:
+        dimension = 1 - dimension
     shares = _joined(path, text_config)
     sizes = [shape[dimension] * share // sum(shares) for share in shares]
     spans = tuple(

@@ -24,9 +24,11 @@ def refusal(knobs: Knobs, spec: ModelSpec, tuning: Tuning, files: ModelFiles) ->
         )
     if sequence * tensor == 1:
         return None
-    if not spec.fast:
+    lacks_tensor = tensor > 1 and not spec.capabilities.tensor_parallel
+    lacks_sequence = sequence > 1 and not spec.capabilities.sequence_parallel
+    if lacks_tensor or lacks_sequence:
         return (
-            f"resources.{'tensor' if tensor > 1 else 'sequence'}_parallel: {files.name} "
+            f"resources.{'tensor' if lacks_tensor else 'sequence'}_parallel: {files.name} "
             f"({spec.config.model_type}) runs with its stock attention, whose heads trimtab cannot split. "
             "Remove this key. resources.sharding works for any model."
         )

@@ -97,9 +97,8 @@ class Search:
         """Smallest first."""
         work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded()
         counts = {*parts_of(work.group_size), *(groups * work.group_size for groups in parts_of(work.groups))}
-        sizes = sorted(
-            {work.tokens(count, packed=self._predictor.facts.fast) for count in counts if count >= work.fewest}
-        )
+        packed = self._predictor.facts.capabilities.prefix_tree
+        sizes = sorted({work.tokens(count, packed=packed) for count in counts if count >= work.fewest})
         layout, kind = self._predictor.layout, self._predictor.target.kind
         sizes = [size for size in sizes if size <= max(sizes[0], _LARGEST_MICRO_BATCH * layout.team, work.prompt * 2)]
         recomputing = (True, False) if pinned.checkpointing is None else (pinned.checkpointing,)
@@ -129,7 +128,7 @@ class Search:
             sizes = {max(least, needs[0]), max(needs)}
             if calls[0].turns:  # Few episodes reach their limit, and the sampler makes room when they do.
                 sizes |= {max(least, needs[0] >> shift) for shift in (1, 2, 3)}
-            elif predictor.facts.fast and not predictor.job.recipe.uses_vllm:
+            elif predictor.facts.capabilities.kv_cache and not predictor.job.recipe.uses_vllm:
                 lean = capacity_for(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
                 sizes |= {max(least, lean.tokens)} if lean.rows == min(rows, calls[0].extent.rows) else set()
             options += [

@@ -63,12 +63,13 @@ def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> I
     def sizes(total: int, *, allowed: bool) -> list[int]:
         return [size for size in range(1, _LARGEST_GROUP + 1) if total % size == 0] if allowed else [1]
 
+    capabilities = predictor.facts.capabilities
     choices = {
         "sharding": (False, True)[: 1 + (workers > 1)],
-        "sequence_parallel": sizes(workers, allowed=predictor.facts.fast),
+        "sequence_parallel": sizes(workers, allowed=capabilities.sequence_parallel),
         # Its workers add up their results twice in every layer, which only a node's own links can bear.
         "tensor_parallel": sizes(
-            math.gcd(workers, per_node) if workers > per_node else workers, allowed=predictor.facts.fast
+            math.gcd(workers, per_node) if workers > per_node else workers, allowed=capabilities.tensor_parallel
         ),
         "sampler_parallel": sizes(sampler_devices or workers, allowed=job.recipe.uses_vllm and bool(job.budget.device)),
     }

@@ -70,7 +70,7 @@ def _slow_paths(predictor: Predictor) -> list[str]:
     job, lines = predictor.job, []
     for role in ("policy", *job.other_models):
         facts = predictor.models.by_role[role].facts
-        if facts.fast:
+        if facts.capabilities.custom_attention:
             continue
         if job.recipe.resources.fast_path is False:
             reason = "resources.fast_path is false"

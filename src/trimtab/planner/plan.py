@@ -81,7 +81,7 @@ def _planned(
         resources=_as_resources(job, knobs, devices),
         device_name=target.name,
         dtype=job.recipe.tuning.dtype,
-        fast_path=predictor.facts.fast,
+        fast_path=predictor.facts.capabilities.custom_attention,
         turned_off=[asdict(fault) for fault in job.faults],
         rough=rough,
         offloaded_bytes=predictor.learned(knobs).offloaded_bytes,

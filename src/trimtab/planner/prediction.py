@@ -55,7 +55,7 @@ class Predictor:
 
     @property
     def can_copy(self) -> bool:
-        is_allowed = self.facts.fast and "sampling_copy" not in self.job.paths_off()
+        is_allowed = self.facts.capabilities.kv_cache and "sampling_copy" not in self.job.paths_off()
         return is_allowed and self.target.packs_weights and self.facts.item == 4 and not self.job.recipe.uses_vllm
 
     def completed(self, knobs: Knobs) -> Knobs:
@@ -63,7 +63,7 @@ class Predictor:
 
         A stored plan may ask for a sampling copy that has failed the self-check since.
         """
-        worst = self.work.worst_micro_batch(knobs.micro_batch_tokens, packed=self.facts.fast)
+        worst = self.work.worst_micro_batch(knobs.micro_batch_tokens, packed=self.facts.capabilities.prefix_tree)
         return replace(knobs, attended_tokens=worst.attended, sampling_copy=knobs.sampling_copy and self.can_copy)
 
     def learned(self, knobs: Knobs) -> q.Learned:

@@ -84,7 +84,7 @@ def learning_seconds(
     """Of one model in one step, on the team whose share `work` is. `scorings` counts its passes without a gradient."""
     prompt, new, size = work.typical_prompt, work.typical_completion, work.group_size
     budget = max(knobs.micro_batch_tokens, prompt + new)
-    if not facts.fast:
+    if not facts.capabilities.prefix_tree:
         parts, tokens = work.groups * size / (budget // (prompt + new)), work.groups * size * (prompt + new)
     elif (whole := (budget - work.common) // (prompt - work.common + size * new)) >= 1:
         parts = math.ceil(work.groups / whole)
@@ -157,16 +157,18 @@ def _weight_traffic(facts: ModelStats, rates: Rates) -> float:
 def sampling_seconds(draws: Draws, rows: int, facts: ModelStats, rates: Rates, knobs: Knobs, *, graphs: bool) -> float:
     """If every completion runs to its limit, `rows` of them at a time."""
     episodes = draws.groups * draws.group_size
-    sharing = min(rows, draws.group_size) if facts.fast else 1
+    has_kv_cache = facts.capabilities.kv_cache
+    sharing = min(rows, draws.group_size) if has_kv_cache else 1
     size, given = knobs.sampler_parallel, draws.typical_prompt / sharing + draws.new - draws.drawn
     prefill = 2 * facts.active * given * episodes / rates.flops / size
     # A CUDA graph leaves only the kernels' own small fixed cost.
-    layers = facts.layers * (0.15 if graphs and knobs.device == "cuda" and facts.fast else 1)
+    layers = facts.layers * (0.15 if graphs and knobs.device == "cuda" and has_kv_cache else 1)
 
     def decoding(count: int) -> float:
         weights = facts.copy_bytes if knobs.sampling_copy else _weight_traffic(facts, rates)
         weights *= min(1, count * facts.active / facts.parameters)  # Not every expert is read.
-        cache = count * facts.cache_bytes * (draws.typical_prompt / sharing + draws.new / 2) * (1 if facts.fast else 3)
+        cache = count * facts.cache_bytes * (draws.typical_prompt / sharing + draws.new / 2)
+        cache *= 1 if has_kv_cache else 3
         traffic = (weights + cache) / size + 40 * count * facts.vocabulary
         talking = rates.talking(4 * count * facts.layers * facts.width * rates.item, facts.layers / 2, among=size)
         return draws.drawn * (rates.of_pass(2 * facts.active * count / size, traffic, layers) + talking)

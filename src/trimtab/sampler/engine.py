@@ -23,7 +23,9 @@ class BuiltinSampler:
     def __init__(self, policy: Policy, endings: StopCriteria, knobs: Knobs, *, graphs: bool | None = None) -> None:
         self._policy, self._endings, self._device = policy, endings, knobs.device
         graphs = policy.kernels.graphs if graphs is None else graphs
-        self._engine: Engine = FastEngine(policy, knobs, graphs=graphs) if policy.fast else PlainEngine(policy, knobs)
+        self._engine: Engine = (
+            FastEngine(policy, knobs, graphs=graphs) if policy.capabilities.kv_cache else PlainEngine(policy, knobs)
+        )
         self._waiting: deque[Generation] = deque()
         self._promised: dict[Generation, asyncio.Future[Completion]] = {}
         self._driver: asyncio.Task[None] | None = None

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from trimtab.cpu_kernels.attention import cache_operands
 from trimtab.cpu_kernels.calling import call
 from trimtab.models.compiled_layers import CompiledMLP, CompiledNorm
+from trimtab.models.families import FAMILIES
 from trimtab.sampler.kv_cache import CompiledDecodeLayout
 
-_FAMILIES = {f"{family}DecoderLayer" for family in ("Llama", "Qwen2", "Qwen3", "Qwen3VLText", "Mistral")}
-"""Each is tested against its stock forward."""
+_FAMILY_OF_LAYER = {family.decoder_layer_class: family for family in FAMILIES.values() if family.decoder_layer_class}
+"""By the name of the layer's class. Each is tested against its stock forward."""
 
 
 class PackedLayer(nn.Module):
@@ -35,7 +36,7 @@ class PackedLayer(nn.Module):
             width,
             twin.input_layernorm.constants[1],
         )
-        holder = attention.config if type(twin).__name__ == "MistralDecoderLayer" else attention
+        holder = attention.config if _FAMILY_OF_LAYER[type(twin).__name__].window_in_config else attention
         self._settings = getattr(holder, "sliding_window", None), attention.scaling
 
     def forward(self, hidden: Tensor, **inputs: Any) -> Tensor:
@@ -54,7 +55,7 @@ class PackedLayer(nn.Module):
 def is_of_llamas_shape(layer: Any) -> bool:
     """Not if training has wrapped a part of it."""
     return (
-        type(layer).__name__ in _FAMILIES
+        type(layer).__name__ in _FAMILY_OF_LAYER
         and isinstance(layer.mlp, CompiledMLP)
         and type(layer.self_attn).__name__.endswith("Attention")
         and all(norm is None or isinstance(norm, CompiledNorm) for norm in _norms(layer))

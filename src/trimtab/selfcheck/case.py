@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.cpu_kernels.build import library_path
 from trimtab.hardware.machine import Device, Host
+from trimtab.models.families import Capabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,15 +29,16 @@ class Case:
 
     config: Any
     usage: Usage
-    fast: bool
-    """Whether it stands for a model of a family that has tree attention."""
+    capabilities: Capabilities
+    """Those of the model that it stands for."""
 
 
 def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str | None:
     """Why a run would not use this path, as a clause. None if it would. A `device` of None is the CPU."""
     usage, is_float32 = case.usage, case.usage.dtype == "float32"
-    family = {"the model's family has no fast path": case.fast}
-    sampler = family | {"the run does not use the built-in sampler": usage.samples}
+    unsupported = "the model's family has no fast path"
+    attention = {unsupported: case.capabilities.custom_attention}
+    sampler = {unsupported: case.capabilities.kv_cache, "the run does not use the built-in sampler": usage.samples}
     on_x86 = {
         "it is for CPUs": device is None,
         "it needs float32": is_float32,
@@ -46,12 +48,12 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
     conditions: dict[str, dict[str, Any]] = {
         "fused_lora": {"the run has no adapter": usage.method != "full"},
         "chunked_lm_head": {},
-        "tree_attention": family,
-        "flash_attention": family
+        "tree_attention": attention,
+        "flash_attention": attention
         | {"it needs an NVIDIA GPU, Ampere or later": device and device.has_flash_attention}
         | {"it needs 16 bits": not is_float32},
-        "cpu_kernels": family | compiled,
-        "fused_layers": family | compiled,
+        "cpu_kernels": attention | compiled,
+        "fused_layers": {unsupported: case.capabilities.compiled_layers} | compiled,
         "sampling_copy": sampler | on_x86,
         "fused_decode_layer": sampler | compiled,
         "graphed_decoding": sampler | {"it needs an NVIDIA, AMD or Apple GPU": device and device.backend != "xpu"},

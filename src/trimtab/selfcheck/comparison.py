@@ -68,7 +68,7 @@ class Comparison:
         if "chunked_lm_head" not in paths_off and policy.output_layer is None:
             return "this model class changes its logits in a way that the chunked LM head does not"
         differences = [self._compare_learning(policy)]
-        if self._case.usage.samples and policy.fast:
+        if self._case.usage.samples and policy.capabilities.kv_cache:
             differences.append(self._compare_sampling(policy))
         return next((difference for each in differences for difference in each), None)
 

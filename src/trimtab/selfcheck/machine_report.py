@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.versions import version_of
-from trimtab.models.spec import TEXT_MODEL_TYPES
+from trimtab.models.families import FAMILIES
 from trimtab.selfcheck.case import Case, Usage, why_unused
 from trimtab.selfcheck.diagnosis import find_failures
 from trimtab.selfcheck.small_model import small_config
@@ -40,10 +40,11 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
 
 def _cases(dtype: str) -> Sequence[Case]:
     """Each family under LoRA, and then Llama under the other methods. The first uses every path that any does."""
-    runs = [(family, "lora") for family in TEXT_MODEL_TYPES] + [("llama", "full")]
+    names = [name for name, family in FAMILIES.items() if family.capabilities.custom_attention and not family.images]
+    runs = [(name, "lora") for name in names] + [("llama", "full")]
     if version_of("bitsandbytes"):
         runs.append(("llama", "qlora"))
     return [
-        Case(small_config(family), Usage(dtype=dtype, method=method, samples=True), fast=True)
-        for family, method in runs
+        Case(small_config(name), Usage(dtype=dtype, method=method, samples=True), FAMILIES[name].capabilities)
+        for name, method in runs
     ]

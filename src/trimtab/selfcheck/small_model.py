@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.models.families import family_of
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.spec import ModelSpec, loader_for
 from trimtab.selfcheck.case import Case, Usage
@@ -38,17 +39,13 @@ def case_for(spec: ModelSpec, usage: Usage) -> Case:
     A family without tree attention runs its own layers. Its accelerated paths, LoRA and the LM head, do not depend on
     the class, so they are checked on a Llama. What the real class does to its logits is probed when it is loaded.
     """
-    if spec.fast:
-        return Case(_shrink(spec.config), usage, fast=True)
-    return Case(small_config("llama"), usage, fast=False)
+    config = _shrink(spec.config) if spec.capabilities.custom_attention else small_config("llama")
+    return Case(config, usage, spec.capabilities)
 
 
 def small_config(model_type: str) -> Any:
     """The config of a small model of a family, for a check that has no run to take one from."""
-    shape = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    if model_type == "gpt2":  # It has no grouped heads.
-        shape = {"n_embd": 256, "n_head": 4}
-    return _shrink(AutoConfig.for_model(model_type, **shape), layers=2)
+    return _shrink(AutoConfig.for_model(model_type, **family_of(model_type).small_shape), layers=2)
 
 
 def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:

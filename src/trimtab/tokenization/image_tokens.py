@@ -22,12 +22,12 @@ from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image
 from trimtab.data.images import Size, check_png_data, decoded, upright_size
 from trimtab.data.readers.base import RowError
+from trimtab.models.families import FAMILIES, ImageLayout, family_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec
+from trimtab.models.vision_encoder import image_layout
 
 log = logging.getLogger(__name__)
-
-FAMILIES = "SmolVLM, Qwen2.5-VL, Qwen3-VL or Gemma 3"
 
 
 class _Inputs(Mapping[str, NDArray[Any]]):
@@ -226,12 +226,10 @@ class _Square(Vision):
         return math.prod(self.largest_size)
 
 
-_KINDS: dict[str, type[Vision]] = {
-    "idefics3": _Tiles,
-    "smolvlm": _Tiles,
-    "qwen2_5_vl": _Patches,
-    "qwen3_vl": _Patches,
-    "gemma3": _Square,
+_KINDS: dict[ImageLayout, type[Vision]] = {
+    ImageLayout.TILES: _Tiles,
+    ImageLayout.PATCHES: _Patches,
+    ImageLayout.SQUARE: _Square,
 }
 
 
@@ -245,7 +243,7 @@ def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: 
         processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     except Exception as error:
         raise InputError(f"model: the image processor in {folder} cannot be loaded: {first_line(error)}") from None
-    vision = _KINDS[spec.config.model_type](folder, spec.config, tokenizer, processor)
+    vision = _KINDS[image_layout(spec.config)](folder, spec.config, tokenizer, processor)
     fewest = vision.limit(max_pixels)
     if max_pixels is not None and max_pixels < fewest:
         log.warning("chat.max_pixels: this model sees an image in no fewer than %s pixels, and will.", f"{fewest:,}")
@@ -254,7 +252,8 @@ def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: 
 
 def why_blind(files: ModelFiles, config: Any) -> str:
     """What to tell a user who has images for a model that `open_vision` finds nothing for."""
-    if config.model_type in _KINDS and files.processor_folder is None:
+    if family_of(config.model_type).images and files.processor_folder is None:
         return f"{files.name} has no preprocessor_config.json. Add it with its processor's save_pretrained."
     fact = "gets none in trimtab" if hasattr(config, "vision_config") else "takes none"
-    return f"{files.name} ({config.model_type}) {fact}. Choose {FAMILIES}."
+    *titles, last = dict.fromkeys(family.images.title for family in FAMILIES.values() if family.images)
+    return f"{files.name} ({config.model_type}) {fact}. Choose {', '.join(titles)} or {last}."

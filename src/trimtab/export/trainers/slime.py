@@ -64,7 +64,7 @@ def _review_model(review: Review, shape: Shape) -> None:
         raise InputError(f"model: its config.json lacks {missing[0]}, which slime must be told. Add it.")
     rope = rope_of(shape)
     lacking = [name for name in ("mlp_bias", "use_sliding_window") if config.get(name)]
-    lacking += ["attention_bias"] * (kind != "qwen2" and bool(config.get("attention_bias")))
+    lacking += ["attention_bias"] * (not SPELT_OUT[kind].qkv_bias and bool(config.get("attention_bias")))
     lacking += [f"{rope['rope_type']} rotary scaling"] * (rope["rope_type"] not in ("default", "llama3"))
     if lacking:
         review.change("model", f"builds it without {', '.join(lacking)}")

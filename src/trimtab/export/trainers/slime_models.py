@@ -1,10 +1,26 @@
 """A model's architecture in Megatron's flags, which slime does not read from config.json."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from trimtab.export.trainers.megatron import Shape
 
-SPELT_OUT = ("llama", "qwen2", "qwen3", "qwen3_moe")
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronAttention:
+    """What Megatron must be told about a family's attention, which its config.json does not say."""
+
+    qkv_bias: bool = False
+    qk_norm: bool = False
+
+
+SPELT_OUT = {
+    "llama": MegatronAttention(),
+    "qwen2": MegatronAttention(qkv_bias=True),
+    "qwen3": MegatronAttention(qk_norm=True),
+    "qwen3_moe": MegatronAttention(qk_norm=True),
+}
+"""The model types whose flags `architecture_flags` writes."""
 IN_ITS_SCRIPTS = (
     *("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "mimo"),
     *("minimax_m2", "qwen2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
@@ -20,7 +36,7 @@ def rope_of(shape: Shape) -> dict[str, Any]:
 
 
 def architecture_flags(shape: Shape) -> dict[str, Any]:
-    config, rope, kind = shape.config, rope_of(shape), shape.config["model_type"]
+    config, rope, attention = shape.config, rope_of(shape), SPELT_OUT[shape.config["model_type"]]
     flags = {
         "num-layers": shape.layers,
         "hidden-size": config["hidden_size"],
@@ -32,8 +48,8 @@ def architecture_flags(shape: Shape) -> dict[str, Any]:
         "vocab-size": config["vocab_size"],
         "swiglu": True,
         "disable-bias-linear": True,
-        "add-qkv-bias": kind == "qwen2",
-        "qk-layernorm": kind.startswith("qwen3"),
+        "add-qkv-bias": attention.qkv_bias,
+        "qk-layernorm": attention.qk_norm,
         "normalization": "RMSNorm",
         "norm-epsilon": config.get("rms_norm_eps", 1e-6),
         "position-embedding-type": "rope",

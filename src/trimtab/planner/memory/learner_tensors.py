@@ -83,7 +83,7 @@ class HeldModels:
         return q.Learned(dict(resting), *peaks, offloaded_bytes, offloaded_state)
 
     def _learned(self, model: Model, work: Workload, knobs: Knobs, backward: bool) -> q.Learned:
-        layout, budget, packed = ParallelDims.of(knobs), knobs.micro_batch_tokens, model.facts.fast
+        layout, budget, packed = ParallelDims.of(knobs), knobs.micro_batch_tokens, model.facts.capabilities.prefix_tree
         shape = work.worst_micro_batch(budget, packed=packed)
         how = (work.needs_several(budget, packed=packed), knobs.checkpointing, True) if backward else (False,) * 3
         question = q.Learning(shape, *how, knobs.offload, layout.sequence_parallel, layout.tensor_parallel)

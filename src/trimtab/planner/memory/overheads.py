@@ -130,6 +130,6 @@ def of_phase(
     else:
         lines[CONTEXT] = 0 if target.kind == "mps" else _GPU_CONTEXT
         lines[SLACK] = 128 * MIB + moving // 10
-        if graphs and target.kind == "cuda" and facts.fast and usage.get("cache"):
+        if graphs and target.kind == "cuda" and facts.capabilities.kv_cache and usage.get("cache"):
             lines["CUDA graphs"] = _GRAPHS + usage["activations"] // 2
     return lines

@@ -36,7 +36,7 @@ class HeldSampler:
         """The rows that would run at once at their longest, and the tokens of their cache."""
         if self.is_vllm:
             return vllm.extent(draws, knobs.parallel_episodes, knobs.cache_tokens)
-        if self.policy.facts.fast:
+        if self.policy.facts.capabilities.kv_cache:
             extent = capacity_for(draws.extent, draws.group_size, knobs.parallel_episodes, knobs.cache_tokens)
             # For episodes the cache grows as they do, up to its limit.
             return extent.rows, max(extent.tokens, (knobs.cache_tokens or 0) * bool(draws.turns))
@@ -61,7 +61,7 @@ class HeldSampler:
         """The fuller of two moments: the longest episodes being read anew, and all episodes drawing at once."""
         facts, tokens, turn = self.policy.facts, question.most_tokens or 0, min(draws.turn_tokens, draws.new)
         history, rows = draws.prompt + draws.new - turn, min(knobs.parallel_episodes, draws.extent.rows)
-        if not facts.fast:
+        if not facts.capabilities.kv_cache:
             return self.policy.sampling(replace(question, prompt=history, new=turn, groups=rows, group_size=1))
         reread = max(1, min(tokens, question.prefill_tokens) // history)
         moments = (

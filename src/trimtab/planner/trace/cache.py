@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.parallel_dims import ParallelDims
 from trimtab.job.disk_cache import digest, disk_cached
 from trimtab.job.job import ModelRole
+from trimtab.models.families import Capabilities
 from trimtab.planner.trace import queries as q
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ class Answers:
             (subject.duties.keep_reference, subject.duties.entropy),
             (subject.role, subject.trust_remote_code, subject.device, subject.flash, subject.paths_off),
         )
-        self._facts = q.ModelStats(**disk_cached([self._key, "facts"], lambda: asdict(self._rehearsal.facts())))
+        stats = disk_cached([self._key, "facts"], lambda: asdict(self._rehearsal.facts()))
+        self._facts = q.ModelStats(**stats | {"capabilities": Capabilities(**stats["capabilities"])})
 
     def facts(self) -> q.ModelStats:
         return self._facts

@@ -53,12 +53,13 @@ class Rehearsal:
             require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
         self._subject = subject
         self._architecture = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
+        self._capabilities = self._architecture.capabilities
         self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
         model = _unwrapped(self._tuned)
         depth = cache_shape(self._architecture.text)[0]
         lists = (m for m in decoder_of(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
         layers = next(lists, nn.ModuleList())
-        kinds = None if self._architecture.fast else getattr(self._architecture.text, "layer_types", None)
+        kinds = None if self._capabilities.custom_attention else getattr(self._architecture.text, "layer_types", None)
         self._few = FewLayers(self._tuned, layers, kinds)
         # Layers that read each other's keys and values cannot be left out.
         self._all = FewLayers(self._tuned, layers, list(range(len(layers))))
@@ -74,7 +75,7 @@ class Rehearsal:
         return q.Learned(dict(resting), dict(highest(peaks)), dict(update), shelved["bytes"], shelved["state"])
 
     def sampling(self, question: q.Sampling) -> q.Usage:
-        if self._architecture.fast:  # Its cache is made for the whole depth at once.
+        if self._capabilities.kv_cache:  # Its cache is made for the whole depth at once.
             peaks = self._traced(FewLayers.shallow, partial(self._sample_fast, question))
         else:
             peaks = self._traced(FewLayers.extrapolate, partial(self._sample_plain, question))
@@ -101,7 +102,7 @@ class Rehearsal:
 
         peaks = self._traced(FewLayers.extrapolate, run, [tower])
         peak = max(usage["activations"] for usage in peaks.values())
-        if not self._architecture.fast:  # The stock forward encodes all the tiles of an image at once.
+        if not self._capabilities.vision_encoder:  # The stock forward encodes all the tiles of an image at once.
             peak *= dummy_images.encoder_passes(image)
         embeddings = math.prod(dummy_images.embeddings_shape(config, question.tokens)) * self._facts.item
         return q.Seen(
@@ -138,7 +139,7 @@ class Rehearsal:
     def _has_fused_attention(self) -> bool:
         """Without it torch falls back on the formula, whose memory is quadratic."""
         subject, text = self._subject, self._architecture.text
-        if subject.device != "cuda" or self._architecture.fast:
+        if subject.device != "cuda" or self._capabilities.custom_attention:
             return subject.device in ("cpu", "cuda")
         # transformers passes grouped heads as they are, which on CUDA only FlashAttention takes.
         is_grouped = cache_shape(text)[1] < getattr(text, "num_attention_heads", 1)
@@ -152,7 +153,7 @@ class Rehearsal:
     def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
         subject, shelf, config = self._subject, _Nowhere(), self._architecture.config
         # The stock forward cannot be traced with images. It holds as much for their tokens as for text.
-        shape = question.micro_batch if self._architecture.fast else replace(question.micro_batch, pictures=())
+        shape = question.micro_batch if self._capabilities.prefix_tree else replace(question.micro_batch, pictures=())
         samples = list(_samples(shape, config))
         team = ParallelDims(question.sequence * question.tensor, False, question.sequence, question.tensor)
         knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload, **asdict(team))

@@ -32,7 +32,7 @@ def count(spec: ModelSpec, tuned: Any, tuning: Tuning) -> ModelStats:
     by_layer = [_sizes(layer) for layer in decoder_layers(model)] or [(0, 0)]
     trains_tower = spec.takes_images and any(weight.requires_grad for weight in tower_weights(model))
     return ModelStats(
-        fast=spec.fast,
+        capabilities=spec.capabilities,
         unsupported=spec.unsupported,
         context=spec.context,
         parameters=spec.parameters,
@@ -48,8 +48,8 @@ def count(spec: ModelSpec, tuned: Any, tuning: Tuning) -> ModelStats:
         staging_bytes=_staging_bytes(plain, dtype, dequantizes=stored_quantized and tuning.method != "qlora"),
         largest_quantized=max((plain.get_submodule(name).weight.numel() for name in quantized), default=0),
         largest_bytes=largest * dtype.itemsize,
-        movable_table_bytes=movable_table_bytes(model, fast=spec.fast),
-        copy_bytes=4 * (in_layers + in_head) if spec.fast else 0,
+        movable_table_bytes=movable_table_bytes(model, spec.capabilities),
+        copy_bytes=4 * (in_layers + in_head) if spec.capabilities.kv_cache else 0,
         stored_quantized=stored_quantized,
         item=dtype.itemsize,
         heads=getattr(text, "num_attention_heads", None) or key_heads,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from trimtab.models.families import Capabilities
+
 Usage = dict[str, int]
 """Bytes by kind: weights, gradients, optimizer, activations and cache."""
 
@@ -13,7 +15,7 @@ class UntraceableError(Exception):
 
 @dataclass(frozen=True)
 class ModelStats:
-    fast: bool
+    capabilities: Capabilities
     unsupported: str | None
     """Why tree attention cannot run the model, whatever the recipe and the self-check say."""
     context: int | None
