@@ -8,6 +8,7 @@ from typing import Any
 
 from trimtab.core.records import EvalResult
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.summary import ScoreSummary
 
 
 class EvalLog:
@@ -50,7 +51,7 @@ class EvalLog:
         return [line for line in evals.read() if "values" in line] if evals.path.is_file() else []
 
 
-def in_brief(score: EvalResult) -> dict[str, Any]:
+def in_brief(score: EvalResult) -> ScoreSummary:
     return {"score": score.mean, "interval": score.interval, "count": score.count}
 
 

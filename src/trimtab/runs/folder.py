@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, Unpack, cast
 
 from trimtab.core.errors import InputError
 from trimtab.recipe import yaml_io
@@ -14,10 +14,11 @@ from trimtab.recipe.scalars import interpret
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.checksums import CHECKSUMS, find_damage
 from trimtab.runs.files import sync, to_json, write_text
-from trimtab.runs.formats import current_format, migrate
+from trimtab.runs.formats import Tree, current_format, migrate
 from trimtab.runs.images import Images
 from trimtab.runs.lock import LOCK_FILES
 from trimtab.runs.records import Records
+from trimtab.runs.summary import RunSummary
 from trimtab.runs.trackers import remove_tracker_files
 
 _SUMMARY_COPY = ".summary.json.copy"
@@ -42,16 +43,15 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.images = Images(path / "images")
         self.metrics, self.evals, self.samples = (Records(path / f"{n}.jsonl") for n in ("metrics", "evals", "samples"))
-        self.summary: dict[str, Any] = {}
+        self.summary: RunSummary = {}
         self.summary_problem: str | None = None
         """What to tell the user, if `summary.json` was lost and the summary had to be recovered."""
         self._copied: dict[str, Any] = {}
 
     def inspect(self) -> None:
         """Read the summary, and refuse a folder that is not a run's."""
-        summary = self._read_json("summary.json")
-        if not _is_summary(summary):
-            summary = self._recovered_summary()
+        content = self._read_json("summary.json")
+        summary = content if _is_summary(content) else self._recovered_summary()
         if summary:
             self._check_format(summary["format"])
             self.summary = summary
@@ -99,7 +99,7 @@ class RunFolder:
         try:
             tree = interpret(yaml_io.parse(path.read_text(encoding="utf-8-sig"), str(path), self.path))
             if tree["run"]["dir"] and tree["tuning"]["dtype"]:
-                migrate(self.summary, tree)
+                migrate(cast(Tree, self.summary), tree)  # An older format may have other keys.
                 return dict(tree)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             pass
@@ -126,10 +126,13 @@ class RunFolder:
         remove_tracker_files(self.path)
         self.summary = {}
 
-    def begin(self, step: int, recipe: Mapping[str, Any], plan: Mapping[str, Any], **summary: Any) -> None:
+    def begin(
+        self, step: int, recipe: Mapping[str, Any], plan: Mapping[str, Any], **summary: Unpack[RunSummary]
+    ) -> None:
         """Make the folder say that `step` steps are done."""
         on_disk = self.summary.get("format", current_format())
-        self.update_summary(format=on_disk, status="running", steps=step, **summary)
+        opening: RunSummary = {"format": on_disk, "status": "running", "steps": step}
+        self.update_summary(**opening | summary)
         write_text(self.path / "recipe.yaml", yaml_io.dump(without_credentials(recipe)))
         write_text(self.path / "plan.json", to_json(plan, indent=2))
         if on_disk < current_format():  # Only now, so that a kill cannot leave an old recipe under the new number.
@@ -141,7 +144,7 @@ class RunFolder:
         self.samples.cut_after(step)
         self.evals.drop_after(step)  # Under new `eval` settings, earlier steps are scored again.
 
-    def update_summary(self, **changes: Any) -> None:
+    def update_summary(self, **changes: Unpack[RunSummary]) -> None:
         self.summary |= changes
         write_text(self.path / "summary.json", to_json(self.summary, indent=2))
         lasting = {key: value for key, value in self.summary.items() if key not in _CHANGES_EVERY_STEP}
@@ -160,12 +163,12 @@ class RunFolder:
             sync(Path(shutil.copyfile(path, to / path.name)))
         self.images.copy_to(to)
 
-    def model_files(self, names: Any) -> list[Path]:
+    def model_files(self, names: Container[str]) -> list[Path]:
         """Matched against what is there, so that a name in a summary from elsewhere cannot reach outside."""
         named = (path for path in self.model.rglob("*") if path.relative_to(self.model).as_posix() in names)
         return [path for path in named if not path.is_dir()]
 
-    def _recovered_summary(self) -> dict[str, Any]:
+    def _recovered_summary(self) -> RunSummary:
         """The copy of a lost summary, or else the least that opens the checkpoints. It is empty if this is no run."""
         if not (self.path / "recipe.yaml").is_file():
             return {}
@@ -186,7 +189,7 @@ class RunFolder:
         if number > current_format():
             raise FormatError(f"{self.path} was written by a newer trimtab. Upgrade, to open it.")
 
-    def _remove_model_files(self, names: Any) -> None:
+    def _remove_model_files(self, names: Container[str]) -> None:
         for path in self.model_files(names):
             path.unlink()
         with suppress(OSError):
@@ -199,5 +202,5 @@ class RunFolder:
         return {}
 
 
-def _is_summary(content: Mapping[str, Any]) -> bool:
+def _is_summary(content: Mapping[str, Any]) -> TypeGuard[RunSummary]:
     return "format" in content and isinstance(content.get("versions"), dict) and "trimtab" in content["versions"]

@@ -75,17 +75,20 @@ def complete_rewinding(folder: RunFolder) -> Path | None:
     for later in folder.checkpoints.steps():
         if later > step:
             folder.checkpoints.move(later, aside.checkpoints)
-    model_keys = () if pending.get("keep_model") else ("model_files", "model_step")
-    for path in folder.model_files(folder.summary.get("model_files", ()) if model_keys else ()):
+    moves_model = not pending.get("keep_model")
+    for path in folder.model_files(folder.summary.get("model_files", ()) if moves_model else ()):
         target = aside.model / path.relative_to(folder.model)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
     folder.cut_records(step)
     folder.sync_records()
     sync(folder.checkpoints.folder)
+    del folder.summary["rewinding"]
     # A tracker's server cannot take steps back, so the curves go on under a new name.
-    for key in ("rewinding", "tracking_id", *model_keys):
-        folder.summary.pop(key, None)
+    folder.summary.pop("tracking_id", None)
+    if moves_model:
+        folder.summary.pop("model_files", None)
+        folder.summary.pop("model_step", None)
     folder.update_summary(status="running", steps=step)
     return aside.path
 

@@ -42,13 +42,14 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
         warnings=tuple(state.logger.health.by_kind().values()),
     )
     is_finished = state.done == state.steps
+    peak_bytes = state.logger.peak_bytes()
     state.folder.update_summary(
         status="finished" if is_finished else "stopped",
         eval_after=result.eval_after,
         eval_change=in_brief(comparison.change) if comparison.change else None,
         eval_verdict=comparison.verdict,
         eval_caveat=comparison.caveat,
-        peak_bytes=state.logger.peak_bytes(),
+        peak_bytes=peak_bytes,
         worker_peak_bytes=state.logger.memory.of_workers or None,
         warnings=result.warnings,
     )
@@ -59,7 +60,7 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
         "%s in %s. Peak memory %s (predicted %s).",
         f"Finished {plural(state.done, 'step')}" if is_finished else f"Reached step {state.done:,} of {state.steps:,}",
         format_seconds(time.perf_counter() - state.began),
-        format_bytes(state.folder.summary["peak_bytes"]),
+        format_bytes(peak_bytes),
         format_bytes(state.folder.summary["predicted_peak_bytes"]),
     )
     if before and after:

@@ -13,6 +13,7 @@ from trimtab.recipe.changes import added_keys, given_keys, refused_changes
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import leaves, to_tree
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.summary import MachineSummary
 from trimtab.training.resolve import ResumePins, job_to_run
 
 
@@ -78,7 +79,7 @@ def fingerprints(job: RunnableJob) -> dict[str, str]:
     }
 
 
-def machine_summary(budget: DeviceBudget) -> dict[str, Any]:
+def machine_summary(budget: DeviceBudget) -> MachineSummary:
     """Return what `summary.json` records of the device, to tell on resume whether it is the same one."""
     return {"device": budget.kind, "name": budget.name, "memory_bytes": (budget.device or budget.host).memory_bytes}
 

@@ -159,7 +159,7 @@ class RunStart:
             out_of_memory=False,
             model=job.recipe.model,
             revision=job.files.commit,
-            base_revision=job.files.base and job.files.base.commit,
+            base_revision=job.files.base.commit if job.files.base else None,
             partner_revisions={role: files.commit for role, files in job.other_models.items()},
             earlier_stages=as_json(earlier_stages(folder, job.files.folder)),
             rows=job.dataset.counts(),

@@ -15,6 +15,7 @@ from trimtab.evaluation.history import EvalHistory
 from trimtab.hardware.background import in_background
 from trimtab.recipe import schema
 from trimtab.runs.folder import RunFolder
+from trimtab.runs.summary import Retention
 from trimtab.training.logger import MetricsLogger
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ class TrainState:
         if self.folder.summary.get("retention") == self._retention():
             self.folder.checkpoints.rotate(self.settings.keep, self.folder.summary.get("best_step"))
 
-    def _retention(self) -> dict[str, int | str | None]:
+    def _retention(self) -> Retention:
         """What decides which checkpoints stay. It is recorded with each save, and deletes nothing before that."""
         best_by = self.evals.digest if self.evals and self.settings.keep_best else None
         return {"keep": self.settings.keep, "best_by": best_by}

@@ -8,6 +8,7 @@ from trimtab.core.records import EvalResult, Metrics
 from trimtab.core.text import plural
 from trimtab.evaluation.comparison import best_step, compare
 from trimtab.recipe.algorithm_specs import AlgorithmSpec, RowFormat
+from trimtab.runs.summary import FailureCounts
 from trimtab.training.step_format import StepFormat
 
 _WINDOW = 5
@@ -22,15 +23,16 @@ class Trends:
     def __init__(self, spec: AlgorithmSpec) -> None:
         self._spec, self._step = spec, 0
         self._curves: dict[str, dict[int, float]] = defaultdict(dict)
-        self.failures = {"reward_errors": 0, "unscored": 0} if spec.rows == RowFormat.PROMPTS else {}
+        self.failures: FailureCounts = {"reward_errors": 0, "unscored": 0} if spec.rows == RowFormat.PROMPTS else {}
         """Totals over the run's training steps, by their names in the metrics and the summary."""
         self._skipped_in_last_step = 0
 
     def observe(self, metrics: Metrics) -> None:
         self._step = metrics["step"]
         self._skipped_in_last_step = metrics.get("skipped_updates") or 0
-        for key in self.failures:
-            self.failures[key] += metrics.get(key) or 0
+        if self.failures:
+            self.failures["reward_errors"] += metrics.get("reward_errors") or 0
+            self.failures["unscored"] += metrics.get("unscored") or 0
         for key in (self._spec.main_metric, "entropy", "truncated_share", "turns"):
             if metrics.get(key) is not None and math.isfinite(metrics[key]):
                 self._curves[key][self._step] = metrics[key]
