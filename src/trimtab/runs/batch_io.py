@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,22 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trimtab.core import records
+from trimtab.core.records import Batch, Completion, Episode, Group, Image, Reply, Sample, Task, Turn
 
-_KINDS = {name: kind for name, kind in vars(records).items() if isinstance(kind, type) and is_dataclass(kind)}
+RECORD_TYPES: dict[str, type] = {
+    "Batch": Batch,
+    "Group": Group,
+    "Episode": Episode,
+    "Task": Task,
+    "Completion": Completion,
+    "Turn": Turn,
+    "Sample": Sample,
+    "Image": Image,
+    "Reply": Reply,  # It is public, so a user's code can put one in a row.
+}
+"""The records that can be stored, by their tag in the file. The tags and the records' field names are a file format."""
+
+_TAGS = {record_type: tag for tag, record_type in RECORD_TYPES.items()}
 
 
 def write_records(stem: Path, value: Any) -> None:
@@ -32,8 +45,8 @@ def write_records(stem: Path, value: Any) -> None:
         return seen[id(item)][1]
 
     def converted(item: Any) -> Any:
-        if type(item) in _KINDS.values():
-            return {type(item).__name__: {field.name: plain(getattr(item, field.name)) for field in fields(item)}}
+        if tag := _TAGS.get(type(item)):
+            return {tag: {field.name: plain(getattr(item, field.name)) for field in fields(item)}}
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
             return {"array": stored(item)}
         if isinstance(item, bytes):
@@ -63,6 +76,6 @@ def read_records(stem: Path) -> Any:
         if kind in ("list", "tuple"):
             return (list if kind == "list" else tuple)(map(restored, content))
         named = {key: restored(each) for key, each in dict(content).items()}
-        return named if kind == "dict" else _KINDS[kind](**named)
+        return named if kind == "dict" else RECORD_TYPES[kind](**named)
 
     return restored(json.loads(stem.with_suffix(".json").read_bytes()))
