@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.plan import Plan
+from trimtab.core.plan import Plan, bytes_by_part
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
 from trimtab.planner.explain import devices_of, shortfall
 from trimtab.recipe.schema import Recipe
@@ -75,9 +75,10 @@ def _show_phases(console: Console, plan: Plan) -> None:
     edge = round(plan.capacity_bytes / scale)
     fullest = max(plan.phases, key=lambda name: plan.phases[name]["peak_bytes"])
     for name, phase in plan.phases.items():
-        ends = [round(total / scale) for total in accumulate(_sizes(phase).values(), initial=0)]
+        sizes = bytes_by_part(phase)
+        ends = [round(total / scale) for total in accumulate(sizes.values(), initial=0)]
         cells = [
-            look for look, (start, end) in zip(_PARTS.values(), pairwise(ends), strict=True) for _ in range(end - start)
+            _PARTS[part] for part, (start, end) in zip(sizes, pairwise(ends), strict=True) for _ in range(end - start)
         ]
         cells += [("·", "bright_black")] * (edge - len(cells)) + [(" ", "")] * (width - max(edge, len(cells)))
         cells.insert(edge, ("│", "red" if phase["peak_bytes"] > plan.capacity_bytes else ""))
@@ -86,7 +87,7 @@ def _show_phases(console: Console, plan: Plan) -> None:
             Text.assemble((f"{name:<10}", style), *cells, (f" {format_bytes(phase['peak_bytes']):>10}", style))
         )
     console.print(Text(f"\nAt the peak, in {fullest}:"))
-    for part, size in _sizes(plan.phases[fullest]).items():
+    for part, size in bytes_by_part(plan.phases[fullest]).items():
         if size:
             row = Table.grid(padding=(0, 1))
             row.add_column(no_wrap=True)
@@ -118,10 +119,6 @@ def _has_several_gpus(plan: Plan) -> bool:
     return (
         plan.resources["device"] != "cpu" and plan.resources["workers"] + plan.resources.get("sampler_devices", 0) > 1
     )
-
-
-def _sizes(phase: Mapping[str, Any]) -> dict[str, int]:
-    return {part: sum(phase[part].values()) if part == "overheads" else phase[part] for part in _PARTS}
 
 
 def _facts(lines: Mapping[str, str]) -> Table:

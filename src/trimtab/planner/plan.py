@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import cast
 
 from trimtab.core.errors import InputError
 from trimtab.core.parallel_dims import KEYS, ParallelDims
-from trimtab.core.plan import Plan
+from trimtab.core.plan import PhaseMemory, Plan
 from trimtab.core.records import Knobs
 from trimtab.hardware.machine import Device
 from trimtab.job.job import Job
@@ -74,7 +75,7 @@ def _planned(
         peak_bytes=size,
         capacity_bytes=target.capacity,
         phases={
-            name: {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads}
+            name: cast(PhaseMemory, {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads})
             for name, phase in footprint.phases(knobs).items()
         },
         process_bytes=footprint.process_bytes(knobs) if uses_ray else {"learner": size},
@@ -82,7 +83,7 @@ def _planned(
         device_name=target.name,
         dtype=job.recipe.tuning.dtype,
         fast_path=predictor.facts.capabilities.custom_attention,
-        turned_off=[asdict(fault) for fault in job.faults],
+        turned_off=[{"path": fault.path, "reason": fault.reason, "model": fault.model} for fault in job.faults],
         rough=rough,
         offloaded_bytes=predictor.learned(knobs).offloaded_bytes,
         step_seconds=float(f"{predictor.step_seconds(knobs):.2g}"),

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from trimtab.core.parallel_dims import KEYS
+from trimtab.core.plan import ScalingPoint
 from trimtab.job.job import Job
 from trimtab.planner.batch_search import Search
 from trimtab.planner.layout_search import Spreading
@@ -12,14 +13,15 @@ from trimtab.planner.prediction import Predictor
 COUNTS = tuple(1 << power for power in range(11))
 
 
-def least_memory(predictor: Predictor) -> list[dict[str, Any]]:
+def least_memory(predictor: Predictor) -> list[ScalingPoint]:
     """With the smallest batches and checkpointing. Offloading is left out, as it only moves the need to the host."""
-    job, found = predictor.job, list[dict[str, Any]]()
+    job, found = predictor.job, list[ScalingPoint]()
     free = dict.fromkeys(("micro_batch_tokens", "checkpointing", "parallel_episodes", "cache_tokens"))
     for count in sorted({*COUNTS, job.budget.count}):
         spreading = Spreading(predictor.within(on_gpus(job, count, **free, offload=False)))
         tightest = spreading.tightest(count)
-        row = {"peak_bytes": tightest.peak_bytes(Search(tightest).tightest()), "layout": asdict(tightest.layout)}
+        peak_bytes = tightest.peak_bytes(Search(tightest).tightest())
+        row = ScalingPoint(peak_bytes=peak_bytes, layout=asdict(tightest.layout), gpus=count)
         # Some may be left idle.
         found.append(min([row, *found[-1:]], key=lambda each: each["peak_bytes"]) | {"gpus": count})
     return found

@@ -10,6 +10,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.parallel_dims import KEYS
+from trimtab.core.plan import MoreGpus, Suggestion
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.job.job import Job
 from trimtab.planner.batch_search import Search
@@ -26,7 +27,7 @@ _VLLM = {"sampling.engine": "vllm"}
 _MARGIN = 1.04
 
 
-def remedies(job: Job, least: int, *, rough: bool) -> list[dict[str, Any]]:
+def remedies(job: Job, least: int, *, rough: bool) -> list[Suggestion]:
     """`least` is the peak of the tightest plan."""
 
     def need(changes: Changes) -> int | None:
@@ -42,14 +43,14 @@ def remedies(job: Job, least: int, *, rough: bool) -> list[dict[str, Any]]:
         found += islice(filter(need, chain(*chains)), 1)
     if not found:
         found += islice(filter(None, (_shorter(job, each[-1], need) for each in chains if each)), 1)
-    listed = [{"overrides": _as_overrides(changes, job), "peak_bytes": need(changes)} for changes in found]
+    listed = [Suggestion(overrides=_as_overrides(each, job), peak_bytes=size) for each in found if (size := need(each))]
     enough = -(-int(least * _MARGIN) // 2**26) * 64
     if job.budget.capacity < least and enough * 2**20 <= (job.budget.free or 0):
         listed.insert(0, {"overrides": [f"resources.memory_limit={enough}MiB"], "peak_bytes": least})
     return listed
 
 
-def more_gpus(job: Job, suggestions: list[dict[str, Any]], *, rough: bool) -> dict[str, Any] | None:
+def more_gpus(job: Job, suggestions: list[Suggestion], *, rough: bool) -> MoreGpus | None:
     """The first power of two beyond the GPUs in use that would do, with vLLM only if none does without.
 
     None if a suggestion makes room on these without changing what is learned.

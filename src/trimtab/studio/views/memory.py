@@ -1,17 +1,16 @@
 """A plan's memory, as a bar for each phase."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from trimtab.core.plan import PhaseMemory, bytes_by_part
 from trimtab.core.text import format_bytes
 from trimtab.studio.views.elements import box, text
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "overheads")
 _MOST_ROOM = 3
 """A capacity of more than so many peaks is left off the scale, where it would squeeze the bars."""
 
 
-def memory_chart(phases: Mapping[str, Mapping[str, Any]], capacity: int, measured: int | None = None) -> None:
+def memory_chart(phases: Mapping[str, PhaseMemory], capacity: int, measured: int | None = None) -> None:
     fullest = max(phases, key=lambda name: phases[name]["peak_bytes"])
     peak = max(phases[fullest]["peak_bytes"], measured or 0)
     has_edge = capacity <= _MOST_ROOM * peak
@@ -20,7 +19,7 @@ def memory_chart(phases: Mapping[str, Mapping[str, Any]], capacity: int, measure
         for name, phase in phases.items():
             text(name, "strong" * (name == fullest))
             with box("bar"):
-                for part, size in _sizes(phase).items():
+                for part, size in bytes_by_part(phase).items():
                     piece = box(part).style(f"width: {size / scale:.2%}")
                     piece.props["title"] = f"{part}: {format_bytes(size)}"
                 if has_edge:
@@ -32,11 +31,7 @@ def memory_chart(phases: Mapping[str, Mapping[str, Any]], capacity: int, measure
                 box("measured").style(f"width: {measured / scale:.2%}")
             text(format_bytes(measured), "number strong")
     with box("legend"):
-        for part, size in _sizes(phases[fullest]).items():
-            if any(_sizes(phase)[part] for phase in phases.values()):
+        for part, size in bytes_by_part(phases[fullest]).items():
+            if any(bytes_by_part(phase)[part] for phase in phases.values()):
                 text(f"{part} {format_bytes(size)}" if size else part, f"key {part}")
         text(f"limit {format_bytes(capacity)}", "key limit").set_visibility(has_edge)
-
-
-def _sizes(phase: Mapping[str, Any]) -> dict[str, int]:
-    return {part: sum(phase[part].values()) if part == "overheads" else phase[part] for part in _PARTS}
