@@ -34,7 +34,7 @@ class Step:
     autocast: torch.dtype | None = None
     lora: LoraConfig | None = None
     four_bits: str | None = None
-    """`single` or `double` quantisation."""
+    """`single` or `double` quantization."""
     optimizer: str = "foreach"
     checkpointing: bool = False
     attention: str = "shared_keys"

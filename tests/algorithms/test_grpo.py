@@ -103,7 +103,7 @@ def test_the_controller_moves_the_weight_towards_its_target(settings, kl, factor
     assert controller.coef == pytest.approx(0.5 * factor, rel=1e-9)
 
 
-def test_the_next_step_is_penalised_with_the_adapted_weight(tiny):
+def test_the_next_step_is_penalized_with_the_adapted_weight(tiny):
     learner, _, batch, rows = prepared(tiny())
     learner.optimizer.step = lambda rate: None
     kl = statistics.mean(ESTIMATORS["k3"](row["old"], row["reference"]).mean().item() for row in rows)

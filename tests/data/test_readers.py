@@ -201,7 +201,7 @@ CHAT = [{"role": "user", "content": "Q"}]
         ({"prompt": CHAT, "question": "raw", "reward_model": {"ground_truth": "A"}}, CHAT),
     ],
 )
-def test_common_layouts_are_recognised(row, prompt):
+def test_common_layouts_are_recognized(row, prompt):
     pq.write_table(pa.Table.from_pylist([row]), "rows.parquet")
     for source in ([row], "rows.parquet"):
         assert (index(source)[0].prompt, index(source)[0].roles["answer"]) == (prompt, "A")

@@ -57,7 +57,7 @@ def test_a_key_that_no_reward_gives_is_named_with_those_that_are(recipe):
         trimtab.train(recipe(reward=by_step(0.5), eval={"metric": "scripted/hold"}, **HELD_OUT))
 
 
-def test_for_sft_the_lowest_loss_is_best_and_memorising_is_warned_of(recipe):
+def test_for_sft_the_lowest_loss_is_best_and_memorizing_is_warned_of(recipe):
     train, held_out = (
         [{"prompt": f"Row {n}", "completion": text} for n in numbers]
         for numbers, text in [(range(4), "aaaaaaaa"), (range(4, 8), "zqxjkvw")]

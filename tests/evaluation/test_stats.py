@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from trimtab.evaluation.format import verdict
-from trimtab.evaluation.stats import paired_change, pass_at, summarise
+from trimtab.evaluation.stats import paired_change, pass_at, summarize
 
 
 def t_quantile(freedom):
@@ -22,27 +22,27 @@ def t_interval(values):
 
 
 def test_right_or_wrong_scores_get_wilsons_interval():
-    assert summarise([1.0] * 8 + [0.0] * 2).interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    assert summarise([0.0] * 64).interval == pytest.approx((0, 0.0566), abs=1e-4)
+    assert summarize([1.0] * 8 + [0.0] * 2).interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert summarize([0.0] * 64).interval == pytest.approx((0, 0.0566), abs=1e-4)
 
 
 @pytest.mark.parametrize("count", [*range(2, 12), 200])
 def test_other_scores_get_students_interval(count):
     values = np.random.default_rng(count).normal(size=count).tolist()
-    assert summarise([*values, None, math.nan]).interval == t_interval(values)
+    assert summarize([*values, None, math.nan]).interval == t_interval(values)
 
 
 def test_an_interval_stays_within_the_range_of_a_share_or_a_loss():
     low, high = [0.0] * 7 + [0.25], [1.0] * 7 + [0.75]
     half = t_quantile(7) * stdev(low) / math.sqrt(8)
-    assert summarise(low).interval == pytest.approx((0, fmean(low) + half), abs=1e-4)
-    assert summarise(high).interval == pytest.approx((fmean(high) - half, 1), abs=1e-4)
-    assert summarise(high, is_loss=True).interval == t_interval(high)
-    assert summarise([-value for value in low]).interval == t_interval([-value for value in low])
+    assert summarize(low).interval == pytest.approx((0, fmean(low) + half), abs=1e-4)
+    assert summarize(high).interval == pytest.approx((fmean(high) - half, 1), abs=1e-4)
+    assert summarize(high, is_loss=True).interval == t_interval(high)
+    assert summarize([-value for value in low]).interval == t_interval([-value for value in low])
 
 
 def test_one_row_has_no_interval_and_none_has_no_mean():
-    assert (summarise([0.5]).interval, summarise([None]).mean) == (None, None)
+    assert (summarize([0.5]).interval, summarize([None]).mean) == (None, None)
 
 
 def test_pass_at_k_is_the_share_of_all_choices_of_k_that_hold_a_pass():
@@ -55,12 +55,12 @@ def test_pairing_finds_a_small_steady_gain_that_two_intervals_would_hide():
     random = np.random.default_rng(0)
     old = random.normal(size=30)
     new = old + random.normal(0.1, 0.05, size=30)
-    before, after = summarise([*old, None, 9.0]), summarise([*new, 9.0, None])
+    before, after = summarize([*old, None, 9.0]), summarize([*new, 9.0, None])
     change = paired_change(before, after)
     assert after.interval[0] < before.interval[1]
     assert (change.count, change.interval) == (30, t_interval((new - old).tolist()))
     assert "got better" in verdict(change)
-    losses = (summarise(values.tolist(), metric="loss", is_loss=True) for values in (old, new))
+    losses = (summarize(values.tolist(), metric="loss", is_loss=True) for values in (old, new))
     assert "loss rose" in (words := verdict(paired_change(*losses)))
     assert "got worse" in words
 
@@ -73,15 +73,15 @@ def test_the_change_in_a_loss_over_tokens_has_the_spread_that_leaving_out_each_r
     def difference(rows):
         return np.average(new[rows], weights=tokens[1, rows]) - np.average(old[rows], weights=tokens[0, rows])
 
-    change = paired_change(summarise(old.tolist(), tokens[0].tolist()), summarise(new.tolist(), tokens[1].tolist()))
+    change = paired_change(summarize(old.tolist(), tokens[0].tolist()), summarize(new.tolist(), tokens[1].tolist()))
     jackknife = np.std([difference(np.arange(400) != row) for row in range(400)]) * math.sqrt(399)
     assert change.mean == pytest.approx(difference(np.arange(400)))
     assert change.interval[1] - change.mean == pytest.approx(t_quantile(399) * jackknife, rel=0.02)
 
 
 def test_a_few_rows_that_turn_right_prove_nothing_and_many_do():
-    assert "may be chance" in verdict(paired_change(summarise([0.0] * 2), summarise([1.0] * 2)))
-    change = paired_change(summarise([0.0] * 12 + [1.0] * 28), summarise([1.0] * 10 + [0.0] * 4 + [1.0] * 26))
+    assert "may be chance" in verdict(paired_change(summarize([0.0] * 2), summarize([1.0] * 2)))
+    change = paired_change(summarize([0.0] * 12 + [1.0] * 28), summarize([1.0] * 10 + [0.0] * 4 + [1.0] * 26))
     padded, cells = np.array([1, -1, 0]), np.array([10.5, 2.5, 29])
     centre = np.average(padded, weights=cells)
     half = 1.959964 * math.sqrt(np.average((padded - centre) ** 2, weights=cells) / 42)

@@ -14,7 +14,7 @@ from trimtab.core.progress import Progress
 from trimtab.evaluation import evaluators
 from trimtab.evaluation.comparison import best_step, compare
 from trimtab.evaluation.format import conclusion
-from trimtab.evaluation.stats import summarise, units_of
+from trimtab.evaluation.stats import summarize, units_of
 from trimtab.runs.folder import RunFolder
 from trimtab.studio.run_reader.overview import Summary
 from trimtab.studio.views.run_summary import not_comparable
@@ -26,7 +26,7 @@ UNCHANGING = {"data": {"eval": 0.4}, "optimizer": {"lr": 1e-9}}
 def score(values, **facts):
     """None stands for a row whose one completion was unscored."""
     shares = [float(value is None) for value in values]
-    return replace(summarise(values), **{"unscored": int(sum(shares)), "unscored_shares": shares} | facts)
+    return replace(summarize(values), **{"unscored": int(sum(shares)), "unscored_shares": shares} | facts)
 
 
 def log_of_training():
@@ -72,13 +72,13 @@ def test_a_row_that_is_partly_unscored_counts_by_its_share():
 
 
 def test_rows_that_a_reward_never_applies_to_are_no_gap_but_rows_that_it_stops_applying_to_are():
-    after = summarise([1.0] * 10 + [None] * 30)
-    assert compare(summarise([0.0] * 10 + [None] * 30), after).verdict == "better"
-    assert compare(summarise([0.0] * 10 + [1.0] * 30), after).verdict is None
+    after = summarize([1.0] * 10 + [None] * 30)
+    assert compare(summarize([0.0] * 10 + [None] * 30), after).verdict == "better"
+    assert compare(summarize([0.0] * 10 + [1.0] * 30), after).verdict is None
 
 
 def test_a_loss_that_is_no_longer_finite_on_some_row_is_no_improvement():
-    before, after = (summarise(values, is_loss=True) for values in ([2.0] * 20, [1.0] * 19 + [float("inf")]))
+    before, after = (summarize(values, is_loss=True) for values in ([2.0] * 20, [1.0] * 19 + [float("inf")]))
     assert compare(before, after).verdict is None
 
 
@@ -86,14 +86,14 @@ def test_a_loss_that_is_no_longer_finite_on_some_row_is_no_improvement():
 def test_copies_of_a_row_are_not_more_evidence(old, new):
     def verdict(inputs):
         units = units_of(inputs)
-        return compare(summarise([old] * 20, units=units), summarise([new] * 20, units=units)).verdict
+        return compare(summarize([old] * 20, units=units), summarize([new] * 20, units=units)).verdict
 
     assert verdict(range(20)) == verdict([*range(19), 0]) == "better"
     assert "better" not in (verdict([7] * 20), verdict([7, 8] * 10))
 
 
 def test_rounding_is_no_improvement():
-    assert compare(summarise([2.0] * 20, is_loss=True), summarise([2 - 1e-7] * 20, is_loss=True)).verdict is None
+    assert compare(summarize([2.0] * 20, is_loss=True), summarize([2 - 1e-7] * 20, is_loss=True)).verdict is None
 
 
 @slow

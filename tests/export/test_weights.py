@@ -44,7 +44,7 @@ def test_a_merged_export_equals_base_plus_update_and_keeps_the_bases_keys(tiny, 
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_qlora_merges_into_the_dequantised_base(tiny, family):
+def test_qlora_merges_into_the_dequantized_base(tiny, family):
     stock = make_run(tiny(family), method="qlora")
     assert export() == 0
     assert same("out", stock)

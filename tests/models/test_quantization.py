@@ -50,13 +50,13 @@ def test_a_saved_adapter_gives_the_same_numbers_under_stock_bitsandbytes_and_pef
     assert_same_gradients(ours, gradients(stock))
 
     whole = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path).eval()
-    unquantised = torch.cat(padded_pass(whole, samples)[0])
-    assert not torch.allclose(unquantised, found, atol=0.01)
-    torch.testing.assert_close(make_policy(tmp_path, trained=False)(samples, 1.0), unquantised, atol=1e-4, rtol=0)
+    unquantized = torch.cat(padded_pass(whole, samples)[0])
+    assert not torch.allclose(unquantized, found, atol=0.01)
+    torch.testing.assert_close(make_policy(tmp_path, trained=False)(samples, 1.0), unquantized, atol=1e-4, rtol=0)
     assert torch.equal(make_policy(tmp_path, trained=False, method="qlora")(samples, 1.0), found)
 
 
-def test_a_model_stored_in_nf4_equals_one_quantised_as_it_loads(tiny, tmp_path):
+def test_a_model_stored_in_nf4_equals_one_quantized_as_it_loads(tiny, tmp_path):
     stock_four_bits(folder := wide(tiny, "qwen2")).save_pretrained(tmp_path)
     tokenizer().save_pretrained(tmp_path)
     stored, fresh = (make_policy(each, method="qlora")(group_samples(), 1.0) for each in (tmp_path, folder))

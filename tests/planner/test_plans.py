@@ -192,7 +192,7 @@ def test_every_reference_config_has_the_right_parameter_count():
         line.split("|") for line in (CONFIGS / "SOURCES.md").read_text().splitlines() if re.match(r"\| \S+--\w", line)
     ]
     counts = {row[1].strip(): row[6].strip() or row[5].strip() for row in rows}
-    counts["openai--gpt-oss-20b"] = "20,914,757,184"  # The published total counts quantisation scales.
+    counts["openai--gpt-oss-20b"] = "20,914,757,184"  # The published total counts quantization scales.
     assert len(counts) == len(list(CONFIGS.glob("*/config.json")))
     for name, count in counts.items():
         assert f"{read_model_spec(locate(str(CONFIGS / name), None, to_plan=True), False).parameters:,}" == count

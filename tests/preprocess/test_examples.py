@@ -265,7 +265,7 @@ def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(codec, mon
         assert max(true) <= max(found) <= max(true) * (1 if kept > 40 else 2)
 
 
-def test_few_rows_of_a_large_file_are_tokenised_at_the_start(codec, monkeypatch):
+def test_few_rows_of_a_large_file_are_tokenized_at_the_start(codec, monkeypatch):
     monkeypatch.setitem(scan._SAMPLE_ROWS, "sft", 10)
     monkeypatch.setitem(scan._LARGEST_ROWS, "sft", 10)
     seen, encode = [], Encoder.encode

@@ -274,7 +274,7 @@ def test_a_stored_run_reads_its_rows_as_it_did(qwen):
         ("dpo", lambda text: {"prompt": "Q", "chosen": "A", "rejected": text}, {}),
     ],
 )
-def test_a_huge_row_is_dropped_without_tokenising_all_of_it(qwen, monkeypatch, kind, row, settings):
+def test_a_huge_row_is_dropped_without_tokenizing_all_of_it(qwen, monkeypatch, kind, row, settings):
     sizes, encode = [], qwen.tokenizer.encode
     monkeypatch.setattr(qwen.tokenizer, "encode", lambda text, **k: sizes.append(len(text)) or encode(text, **k))
     sets = settle(qwen, [row("the " * 2_500_000), row("short")], kind, context=4096, **settings)

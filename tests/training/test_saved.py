@@ -218,25 +218,25 @@ def test_a_partner_must_hold_a_whole_episode(recipe, tiny, no_loading, role):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "full", "full needs the original weights"),
         ({"quant_method": "fp8"}, "full", "full needs the original weights"),
-        ({"quant_method": "awq", "bits": 4}, "lora", r"stored quantised \(awq\)"),
-        ({"quant_method": "exl2"}, "lora", r"stored quantised \(exl2\)"),
+        ({"quant_method": "awq", "bits": 4}, "lora", r"stored quantized \(awq\)"),
+        ({"quant_method": "exl2"}, "lora", r"stored quantized \(exl2\)"),
     ],
 )
-def test_a_quantised_model_that_cannot_be_trained_is_refused(recipe, base, no_loading, stored, method, cause):
+def test_a_quantized_model_that_cannot_be_trained_is_refused(recipe, base, no_loading, stored, method, cause):
     edit(base / "config.json", quantization_config=stored)
     with pytest.raises(trimtab.InputError, match=cause):
         trimtab.train(recipe(model=base, tuning={"method": method}))
 
 
 @pytest.mark.slow
-def test_a_quantised_base_says_first_that_it_cannot_be_merged_and_can_teach(recipe, tiny, capsys):
+def test_a_quantized_base_says_first_that_it_cannot_be_merged_and_can_teach(recipe, tiny, capsys):
     pytest.importorskip("bitsandbytes")
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     shutil.copytree(tiny(), "nf4")
     AutoModelForCausalLM.from_pretrained(tiny(), quantization_config=nf4, device_map="cpu").save_pretrained("nf4")
     trimtab.train(recipe(model="nf4", tuning={"method": "qlora"}))
     log = " ".join("".join(capsys.readouterr()).split())
-    assert "is stored quantised, so the result can be exported only --to adapter" in log
+    assert "is stored quantized, so the result can be exported only --to adapter" in log
     assert export("adapter") == 0
     assert trimtab.train(recipe(model="nf4", run={"dir": "plain"})).steps == 2
     assert all(line["logprob_gap"] < 1e-3 and line["grad_norm"] > 0 for line in lines("metrics", "plain"))

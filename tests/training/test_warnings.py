@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trimtab.evaluation.stats import summarise
+from trimtab.evaluation.stats import summarize
 from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.training.health import HealthMonitor
 from trimtab.training.trends import Trends
@@ -49,7 +49,7 @@ def test_cut_off_completions_are_judged_by_the_latest_steps():
 def test_overfitting_needs_training_that_improves_and_a_score_that_worsens_beyond_chance(kind, goal, better):
     def scores(*gains, noise=0.01):
         rows = [[row + better * gain + noise * (-1) ** (row + n) for row in range(10)] for n, gain in enumerate(gains)]
-        return {10 * n: summarise(values, metric=goal, is_loss=better < 0) for n, values in enumerate(rows)}
+        return {10 * n: summarize(values, metric=goal, is_loss=better < 0) for n, values in enumerate(rows)}
 
     improving, worsening = (trends(kind, **{goal: [sign * step for step in range(20)]}) for sign in (better, -better))
     assert "at step 10 to" in improving.overfitting(scores(0, 2, 1))

@@ -1,4 +1,4 @@
-"""`trimtab export` to another trainer. torch is imported only to plan, or to tokenise rows for SFT and DPO."""
+"""`trimtab export` to another trainer. torch is imported only to plan, or to tokenize rows for SFT and DPO."""
 
 import logging
 import os

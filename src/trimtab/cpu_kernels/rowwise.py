@@ -8,11 +8,11 @@ from torch import Tensor
 from trimtab.cpu_kernels.calling import Argument, call, dense_rows
 
 
-def normalised(inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+def normalized(inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
     """inputs / rms(inputs) · (offset + weight)"""
     inputs = inputs.contiguous()
     output = torch.empty_like(inputs)
-    call("normalise", output, *_norm_operands(inputs, weight), offset, epsilon)
+    call("normalize", output, *_norm_operands(inputs, weight), offset, epsilon)
     return output
 
 
@@ -21,16 +21,16 @@ class Norm(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
         context.settings = offset, epsilon
         context.save_for_backward(inputs, weight)
-        return normalised(inputs, weight, offset, epsilon)
+        return normalized(inputs, weight, offset, epsilon)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (offset, epsilon) = context.saved_tensors, context.settings
         to_inputs, to_weight = inputs.new_empty(inputs.shape), None
         operands = _norm_operands(inputs.contiguous(), weight)
-        call("normalise_backward", to_inputs, upstream.contiguous(), *operands, offset, epsilon)
+        call("normalize_backward", to_inputs, upstream.contiguous(), *operands, offset, epsilon)
         if context.needs_input_grad[1]:
-            to_weight = normalised(inputs, torch.ones_like(weight), 0.0, epsilon).mul_(upstream).flatten(0, -2).sum(0)
+            to_weight = normalized(inputs, torch.ones_like(weight), 0.0, epsilon).mul_(upstream).flatten(0, -2).sum(0)
         return to_inputs, to_weight, None, None
 
 

@@ -91,7 +91,7 @@ def reward_in(results: Sequence[Any]) -> float | None:
 
 
 def _weighted_sum(subscores: Mapping[str, Any], weights: Mapping[str, Any]) -> float | None:
-    """As in hud, a subscore with no weight does not count, and the weights are not normalised."""
+    """As in hud, a subscore with no weight does not count, and the weights are not normalized."""
     try:
         return as_reward(
             sum(float(score) * float(weights[name]) for name, score in subscores.items() if name in weights)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
-from trimtab.evaluation.stats import direction, paired_change, summarise
+from trimtab.evaluation.stats import direction, paired_change, summarize
 from trimtab.runs.score_records import differences
 
 Verdict = Literal["better", "worse", "inconclusive"]
@@ -107,4 +107,4 @@ def _filled(score: EvalResult, rows: set[int], fill: float) -> EvalResult:
         None if row not in rows else fill if value is None else value + share * (fill - value)
         for row, (value, share) in enumerate(zip(score.values, shares, strict=True))
     ]
-    return summarise(values, score.weights, metric=score.metric, is_loss=score.is_loss, units=score.units)
+    return summarize(values, score.weights, metric=score.metric, is_loss=score.is_loss, units=score.units)

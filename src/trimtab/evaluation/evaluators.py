@@ -14,7 +14,7 @@ from trimtab.core.protocols import Learner, Placement, Teacher
 from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
 from trimtab.evaluation.held_out_loss import likelihood_losses, preference_margins, teacher_losses
-from trimtab.evaluation.stats import pass_at, summarise, units_of
+from trimtab.evaluation.stats import pass_at, summarize, units_of
 from trimtab.preprocess.examples import Examples
 from trimtab.recipe import schema
 from trimtab.rewards.worst import ScoreRanges
@@ -53,7 +53,7 @@ class RecordedEvaluator:
         return replace(score, record=self.record, on_training_rows=self.on_training_rows)
 
     def _with_units(self, score: EvalResult) -> EvalResult:
-        interval = summarise(score.values, score.weights, is_loss=score.is_loss, units=self._units).interval
+        interval = summarize(score.values, score.weights, is_loss=score.is_loss, units=self._units).interval
         return replace(score, interval=interval, units=self._units)
 
 
@@ -94,7 +94,7 @@ class RolloutEvaluator:
             unscored[row] = sum(_is_unscored(episode, source) for episode in group)
             measures |= {value for episode in group if (value := measure(episode, source)) is not None}
             given |= {name for episode in group for name in episode.rewards if measure(episode, name) is not None}
-        others = {name: summarise(each, metric=name) for name, each in values.items()}
+        others = {name: summarize(each, metric=name) for name, each in values.items()}
         score = others.pop(self._metric)
         # A reward's keys are known only once it has run.
         if step == 0 and score.count == 0 and given and "/" in self._metric:
@@ -154,12 +154,12 @@ class RowEvaluator:
         margins = [margin for part in parts for margin in preference_margins(part, self._learner, self._beta)]
         losses = preference_loss(torch.tensor(margins, dtype=torch.float64)).tolist()
         # A tie, as every pair is before training, counts half.
-        accuracy = summarise([0.5 if margin == 0 else float(margin > 0) for margin in margins], metric="accuracy")
-        return replace(summarise(losses, metric="loss", is_loss=True), others={"accuracy": accuracy})
+        accuracy = summarize([0.5 if margin == 0 else float(margin > 0) for margin in margins], metric="accuracy")
+        return replace(summarize(losses, metric="loss", is_loss=True), others={"accuracy": accuracy})
 
 
 def _mean_loss(losses: Sequence[tuple[float, float]]) -> EvalResult:
-    return summarise([loss for loss, _ in losses], [tokens for _, tokens in losses], metric="loss", is_loss=True)
+    return summarize([loss for loss, _ in losses], [tokens for _, tokens in losses], metric="loss", is_loss=True)
 
 
 def _is_unscored(episode: Episode, metric: str) -> bool:

@@ -11,7 +11,7 @@ _Z = 1.959964
 _T_OF_FEW = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.364624, 2.306004)
 
 
-def summarise(
+def summarize(
     values: Sequence[float | None],
     weights: Sequence[float] = (),
     *,

@@ -42,11 +42,11 @@ def write_adapter(kept: TrainedModel, folder: Path, dtype: str | None) -> Writte
             "adapter_config.json names the base model as this machine knows it. Elsewhere, load the base first and "
             "use peft.PeftModel.from_pretrained, or export --to hf."
         )
-    quantised = "It was trained on a base in 4 bits (NF4, double quantisation), and does best on one."
+    quantized = "It was trained on a base in 4 bits (NF4, double quantization), and does best on one."
     return Written(
         what=f"a LoRA adapter of rank {config.r}",
         library="peft",
         usage=loading_lines(kept, "peft.AutoPeftModelForCausalLM", is_adapter=True),
-        facts=(quantised,) if kept.run.settings.tuning.method == "qlora" else (),
+        facts=(quantized,) if kept.run.settings.tuning.method == "qlora" else (),
         warnings=tuple(warnings),
     )

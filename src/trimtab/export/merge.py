@@ -39,7 +39,7 @@ class Merge:
     def __init__(self, kept: TrainedModel, dtype: str, roundings: Sequence[Rounding]) -> None:
         if stored_quantization(kept.frozen):
             raise InputError(
-                f"{kept.frozen.name} is stored quantised, so nothing can be merged into it. Use --to adapter."
+                f"{kept.frozen.name} is stored quantized, so nothing can be merged into it. Use --to adapter."
             )
         self._dtype_name, self._dtype, self._trained_dtype = dtype, getattr(torch, dtype), kept.dtype
         self._roundings = roundings

@@ -25,7 +25,7 @@ def modelfile(source: str, template: str | None, codec: ChatTokenizer, sampling:
             lines.append(f"PARAMETER stop {quoted}")
         elif stop:
             warnings.append(f"A Modelfile cannot hold the stop string {stop!r}. Pass it in a request's options.")
-    # Ollama's own defaults would cut the distribution short, and penalise repetition.
+    # Ollama's own defaults would cut the distribution short, and penalize repetition.
     settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "min_p"}) | {"repeat_penalty": 1.0}
     lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
     return "\n".join(lines) + "\n", warnings

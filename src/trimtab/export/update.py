@@ -28,7 +28,7 @@ class Update:
 
     def __init__(self, kept: TrainedModel) -> None:
         model = kept.spec.skeleton()
-        self._quantised = _quantised_layers(model) if kept.run.settings.tuning.method == "qlora" else {}
+        self._quantized = _quantized_layers(model) if kept.run.settings.tuning.method == "qlora" else {}
         tables = {
             f"{path}.{name}"
             for path in embedding_paths(model)
@@ -61,7 +61,7 @@ class Update:
                 )
         self._whole = _by_plain_name(tuned, {key: read for key, read in self._readers.items() if key not in factors})
         self.trained = self._whole.keys() | self._layers.keys() | self.token_rows.keys()
-        self.touched = self.trained | self._quantised.keys() | self._resizable
+        self.touched = self.trained | self._quantized.keys() | self._resizable
 
     def loaded(self, name: str, stored: Tensor) -> Tensor:
         """A tensor of the base model, as the adapter that the run started from has replaced or resized it."""
@@ -74,8 +74,8 @@ class Update:
 
     def before(self, name: str, weight: Tensor) -> Tensor:
         """What training made of a weight in its dtype before the first step, in float32."""
-        if name in self._quantised:
-            transposed = self._quantised[name]
+        if name in self._quantized:
+            transposed = self._quantized[name]
             weight = _through_nf4(weight.T).T if transposed else _through_nf4(weight)
         return weight.float()
 
@@ -119,8 +119,8 @@ def _factors(layer: Any) -> dict[str, nn.Parameter]:
     return {name: p for name, p in layer.named_parameters(remove_duplicate=False) if not name.startswith("base_layer.")}
 
 
-def _quantised_layers(model: Any) -> dict[str, bool]:
-    """Weight → whether it is stored as [inputs, outputs], and so was transposed before it was quantised."""
+def _quantized_layers(model: Any) -> dict[str, bool]:
+    """Weight → whether it is stored as [inputs, outputs], and so was transposed before it was quantized."""
     require("bitsandbytes", "quantized", "A QLoRA run")
     return {f"{path}.weight": isinstance(model.get_submodule(path), Conv1D) for path in quantized_layer_names(model)}
 

@@ -24,7 +24,7 @@ _ROWS_INSPECTED = 32
 def check_models(job: RunnableJob) -> None:
     """Refuse what the models' configurations rule out."""
     recipe, spec = job.recipe, job.spec
-    _check_quantisation("model", job.files, spec, job, is_trained=True)
+    _check_quantization("model", job.files, spec, job, is_trained=True)
     for role, files in job.other_models.items():
         key, other_spec = MODEL_KEYS[role], read_model_spec(files, recipe.trust_remote_code)
         if role == "critic" and recipe.tuning.method == "qlora":
@@ -32,7 +32,7 @@ def check_models(job: RunnableJob) -> None:
         _check_reads_policy_tokens(key, files, other_spec, job)
         if role == "critic":
             refuse_full_tuning_of_quantized(key, files, recipe.tuning.method)
-        _check_quantisation(key, files, other_spec, job, is_trained=role == "critic")
+        _check_quantization(key, files, other_spec, job, is_trained=role == "critic")
         _check_context(key, files, other_spec.context, job)
     if job.recipe.uses_vllm and job.files.base and recipe.tuning.method != "full":
         tuned = tuned_skeleton(job.files, spec, recipe.tuning)
@@ -78,7 +78,7 @@ def why_unmergeable(job: Job) -> str | None:
     if job.recipe.tuning.method == "full":
         return None
     if stored_quantization(files):
-        return f"{files.root.name} is stored quantised"
+        return f"{files.root.name} is stored quantized"
     if rewrites_its_base(start := (files.adapter_config or {}).get("init_lora_weights")):
         return f"The adapter's start, {start}, rewrites its base"
     return None
@@ -127,14 +127,14 @@ def _learned_tokens(examples: Examples) -> Iterable[int]:
             yield from sample.ids[sample.loss_mask].tolist()
 
 
-def _check_quantisation(key: str, files: ModelFiles, spec: ModelSpec, job: Job, *, is_trained: bool) -> None:
-    """Ask transformers whether it can load a model that is stored quantised, and pass gradients through it."""
+def _check_quantization(key: str, files: ModelFiles, spec: ModelSpec, job: Job, *, is_trained: bool) -> None:
+    """Ask transformers whether it can load a model that is stored quantized, and pass gradients through it."""
     config = spec.config
     if not (stored := getattr(config, "quantization_config", None) or getattr(spec.text, "quantization_config", None)):
         return
     from transformers.quantizers import AutoHfQuantizer
 
-    start = f"{key}: {files.root.name} is stored quantised ({stored.get('quant_method', 'bitsandbytes')})"
+    start = f"{key}: {files.root.name} is stored quantized ({stored.get('quant_method', 'bitsandbytes')})"
     import_bitsandbytes()
     try:
         quantizer = AutoHfQuantizer.from_config(deepcopy(stored), pre_quantized=True)
@@ -143,7 +143,7 @@ def _check_quantisation(key: str, files: ModelFiles, spec: ModelSpec, job: Job, 
     except Exception as error:
         raise InputError(
             f"{start}, and transformers cannot load it here: {first_line(error)[:200].rstrip('.')}. "
-            "Name the unquantised model."
+            "Name the unquantized model."
         ) from None
     if is_trained and not (quantizer.is_trainable or getattr(quantizer.quantization_config, "dequantize", False)):
-        raise InputError(f"{start}, which passes no gradients. Name the unquantised model, with tuning.method: qlora.")
+        raise InputError(f"{start}, which passes no gradients. Name the unquantized model, with tuning.method: qlora.")

@@ -212,7 +212,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def stored_quantization(files: ModelFiles) -> dict[str, Any] | None:
-    """Return the `quantization_config` of a model that is stored quantised, or of an adapter's base that is."""
+    """Return the `quantization_config` of a model that is stored quantized, or of an adapter's base that is."""
     config = read_json(files.root.folder / "config.json")
     return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
 

@@ -24,7 +24,7 @@ def train_whole(model: Any, tuning: Tuning) -> Any:
             "Remove it, or override it: tuning.train_modules=null"
         )
     for weight in model.parameters():
-        weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantised.
+        weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantized.
     for weight in tower_weights(model) - wanted:
         weight.requires_grad = False
     return model

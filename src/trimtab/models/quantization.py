@@ -1,4 +1,4 @@
-"""QLoRA's frozen layers: NF4 with double quantisation (Dettmers et al., 2023), through bitsandbytes."""
+"""QLoRA's frozen layers: NF4 with double quantization (Dettmers et al., 2023), through bitsandbytes."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ class _Product(torch.autograd.Function):
 
 
 def quantization(dtype: torch.dtype) -> Any:
-    """With it, transformers quantises a weight at a time as it loads."""
+    """With it, transformers quantizes a weight at a time as it loads."""
     import_bitsandbytes()
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
@@ -71,14 +71,14 @@ def quantization(dtype: torch.dtype) -> Any:
 
 
 def can_adopt(config: Any) -> bool:
-    """A model that is stored quantised loads as it is stored, whatever is asked for."""
+    """A model that is stored quantized loads as it is stored, whatever is asked for."""
     stored = getattr(config, "quantization_config", None)
     wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     return not stored or (wanted.items() <= stored.items() and stored.get("bnb_4bit_quant_storage") in (None, "uint8"))
 
 
 def adopt_layers(model: Any, dtype: torch.dtype) -> None:
-    """Put our layer in place of each that transformers has quantised."""
+    """Put our layer in place of each that transformers has quantized."""
     from bitsandbytes.nn import Linear4bit
 
     for name, layer in list(model.named_modules()):

@@ -1,6 +1,6 @@
 """Loading a rank's part of a policy, without ever holding the whole.
 
-transformers reads the files as it always does, with its renaming, joining and quantising. As each matrix of a decoder
+transformers reads the files as it always does, with its renaming, joining and quantizing. As each matrix of a decoder
 layer arrives, the rank keeps its piece and leaves a stand-in. Adapters are then added as in one process, so they start
 from the same random numbers.
 """

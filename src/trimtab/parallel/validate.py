@@ -65,7 +65,7 @@ def _about_matrices(tensor: int, spec: ModelSpec, tuning: Tuning, files: ModelFi
     if tuning.method == "qlora":
         what = "the 4-bit weights of tuning.method: qlora"
     elif getattr(spec.config, "quantization_config", None):
-        what = f"the quantised weights of {files.name}"
+        what = f"the quantized weights of {files.name}"
     elif adapter.get("use_dora") or adapter.get("lora_bias"):
         what = "an adapter with DoRA or with biases"
     else:

@@ -22,7 +22,7 @@ class Example:
 
 
 class Examples:
-    """Some of the rows, each tokenised when it is asked for."""
+    """Some of the rows, each tokenized when it is asked for."""
 
     def __init__(self, fitted: FittedRows, rows: Numbered[int]) -> None:
         self._fitted, self._rows = fitted, rows

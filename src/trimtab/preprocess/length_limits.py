@@ -1,4 +1,4 @@
-"""Fitting surveyed rows to the limit on tokens, while tokenising as few of them as will do."""
+"""Fitting surveyed rows to the limit on tokens, while tokenizing as few of them as will do."""
 
 import math
 from contextlib import suppress
@@ -21,7 +21,7 @@ _STORED = np.dtype(np.int32)
 
 
 class Pieces:
-    """The tokens of documents that are too long, by row, so that a piece is read without tokenising its document.
+    """The tokens of documents that are too long, by row, so that a piece is read without tokenizing its document.
 
     A piece begins with BOS, if a text does, and the last token of the piece before it. Neither is learned there, so
     each token of the document is learned exactly once.
@@ -49,7 +49,7 @@ class Pieces:
 class FittedRows:
     """The rows that are within the limits on tokens.
 
-    Only these are tokenised: the first, the largest, one of each shape, those without a shape, and those with enough
+    Only these are tokenized: the first, the largest, one of each shape, those without a shape, and those with enough
     bytes to pass a limit.
     """
 
@@ -150,7 +150,7 @@ class FittedRows:
         return f"{reason}, images included; chat.max_pixels makes them shorter" if pictures_of(item) else reason
 
     def _excess_of_huge_row(self, item: ParsedRow, size: Size) -> str | None:
-        """The limit that a row passes by so much that it need not be tokenised whole, which could exhaust memory."""
+        """The limit that a row passes by so much that it need not be tokenized whole, which could exhaust memory."""
         is_task = self._survey.kind == RowFormat.PROMPTS
         limit = self._prompt_limit if is_task else self._limit
         if limit < _UNLIMITED and self.encoder.surely_exceeds(item, limit):
@@ -177,7 +177,7 @@ class FittedRows:
         """At least as many tokens as a row of this shape and so many bytes has."""
         if shape is not None and shape not in self._wrappings:
             self._wrappings[shape] = self._wrappings[None]
-            with suppress(RowError):  # Each such row is then tokenised, and the first reports it with its line.
+            with suppress(RowError):  # Each such row is then tokenized, and the first reports it with its line.
                 if specimen := self._survey.specimens.get(shape):
                     self.encoder.encode(specimen)
                 self._wrappings[shape] = self.encoder.encode(skeleton_of(shape, self._survey.kind)).size

@@ -35,7 +35,7 @@ class Encoded:
 
 
 class Encoder:
-    """Tokenises rows, and refuses those of which some part would not reach the model."""
+    """Tokenizes rows, and refuses those of which some part would not reach the model."""
 
     def __init__(self, codec: "ChatTokenizer", data: Data) -> None:
         self._codec, self._train_on, self._is_strict = codec, data.train_on, data.reader_version > 1
@@ -52,7 +52,7 @@ class Encoder:
         return Encoded(sides[0]) if len(sides) == 1 else _pair(*sides)
 
     def surely_exceeds(self, item: ParsedRow, limit: int) -> bool:
-        """Whether a huge row has more than `limit` tokens, found without tokenising all of it."""
+        """Whether a huge row has more than `limit` tokens, found without tokenizing all of it."""
         if isinstance(item, Document):
             return surely_exceeds(self._codec.tokenizer, [item.text], limit)
         sides = (_texts(side, whole=self._train_on == "all") for side in conversations_of(item))

@@ -250,7 +250,7 @@ def _own_prompt(task: Task) -> Any:
     return task.roles.get("prompt", task.prompt)
 
 
-def recognise(function: Callable[..., Any], args: Mapping[str, Any], key: str) -> Convention:
+def recognize(function: Callable[..., Any], args: Mapping[str, Any], key: str) -> Convention:
     """Return the convention by which to call a function."""
     try:
         signature = inspect.signature(function)

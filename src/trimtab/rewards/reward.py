@@ -18,7 +18,7 @@ from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
 from trimtab.rewards.calls import Call, Verdict
-from trimtab.rewards.conventions import FinalAnswer, recognise
+from trimtab.rewards.conventions import FinalAnswer, recognize
 from trimtab.rewards.made import MadeInWorker, is_maker, make
 from trimtab.rewards.setup import Setup
 from trimtab.rewards.worker_pool import InProcess, Runner, Workers
@@ -66,7 +66,7 @@ class Reward:
             use = MadeInWorker(use, args, key)
             function, args = make(function, args, key), {}
         _check_built_in(built_in, args)
-        self.convention = recognise(function, args, key)
+        self.convention = recognize(function, args, key)
         if built_in in _OF_FINAL_ANSWERS and not getattr(function, "sees_reasoning", False):
             self.convention = FinalAnswer(inspect.signature(function), args, key)
 

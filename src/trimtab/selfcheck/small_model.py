@@ -51,7 +51,7 @@ def small_config(model_type: str) -> Any:
 def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     """Weights, rounded to `dtype`, under which every layer has a clear effect on the output.
 
-    Under transformers' own initialisation attention is nearly uniform, and a wrong position would go unnoticed.
+    Under transformers' own initialization attention is nearly uniform, and a wrong position would go unnoticed.
     """
     generator = torch.Generator().manual_seed(0)
     model = build(config, torch.float32)

@@ -120,7 +120,7 @@ class ChatTokenizer:
             return self.checked(self.as_written(self.markup.as_prompt(prompt)))
         if self.has_template:
             messages = self.messages(prompt)
-            return self.tokenise(self.render_prompt(messages, tools), pictures_in(messages))
+            return self.tokenize(self.render_prompt(messages, tools), pictures_in(messages))
         if tools or not isinstance(prompt, str):
             fact = "has an image" if pictures_in(prompt) and self.seeing() else "has messages, a system prompt or tools"
             raise RowError(f"the prompt {fact}, but no chat template is in use. Set chat.template.")
@@ -160,7 +160,7 @@ class ChatTokenizer:
         return self.render([*history, unfinished], ask=False, tools=tools).rpartition(_END_OF_OPENING)[0]
 
     def render(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
-        """The template's text, for `tokenise`. `ask` adds what prompts the assistant's turn."""
+        """The template's text, for `tokenize`. `ask` adds what prompts the assistant's turn."""
         messages, tools = self.tool_format.prepared(messages, tools)
         messages = [self.reasoning.for_template(message) for message in messages]
         return self.render_as_given(messages, ask=ask, tools=tools)
@@ -182,7 +182,7 @@ class ChatTokenizer:
                 "Change the messages, chat.system or chat.template."
             ) from None
 
-    def tokenise(self, rendered: str, pictures: Sequence[bytes] = ()) -> Ids:
+    def tokenize(self, rendered: str, pictures: Sequence[bytes] = ()) -> Ids:
         """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn.
 
         The exception is an assistant's use of tokens such as `<think>`.
@@ -200,8 +200,8 @@ class ChatTokenizer:
         return self.checked(ids)
 
     def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> ModelInput:
-        """Like `tokenise`, with the pictures made ready for the model."""
-        ids = self.tokenise(rendered, pictures)
+        """Like `tokenize`, with the pictures made ready for the model."""
+        ids = self.tokenize(rendered, pictures)
         return ModelInput(ids, self.images(ids, pictures))
 
     def prompt(self, prompt: Prompt, tools: list[Any] | None = None) -> ModelInput:
@@ -317,7 +317,7 @@ class ChatTokenizer:
             return False
 
     def _starts_anew_after(self, special: int) -> bool:
-        """Whether text after this token is tokenised as at the start of a text."""
+        """Whether text after this token is tokenized as at the start of a text."""
         return self.tokenizer.encode(self.decode([special]) + "a", add_special_tokens=False)[1:] == self.literal("a")
 
     def _disarm_message(self, message: Message) -> Message:
@@ -325,7 +325,7 @@ class ChatTokenizer:
         return {key: value if key == "role" else self._disarm(value, tokens) for key, value in message.items()}
 
     def _disarm(self, value: Any, tokens: re.Pattern[str]) -> Any:
-        """Replace the text of these special tokens with stand-ins, which `tokenise` turns into ordinary text."""
+        """Replace the text of these special tokens with stand-ins, which `tokenize` turns into ordinary text."""
         if isinstance(value, str):
             return tokens.sub(lambda found: f"\ufdd0{found[0].encode().hex()}\ufdd1", value)
         if isinstance(value, dict):

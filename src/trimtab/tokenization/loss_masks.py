@@ -33,7 +33,7 @@ Tools = list[Any] | None
 
 
 class Transcripts:
-    """Tokenises the conversations of SFT and DPO, and checks that no part of one, or of a prompt for RL, is lost."""
+    """Tokenizes the conversations of SFT and DPO, and checks that no part of one, or of a prompt for RL, is lost."""
 
     def __init__(self, codec: "ChatTokenizer", *, is_strict: bool = True) -> None:
         """Without `is_strict`, the template's text is taken as it is, whatever it lacks."""
@@ -56,7 +56,7 @@ class Transcripts:
     def everything(self, messages: list[Message], tools: Tools) -> Sample:
         """Return the whole conversation, with the loss on every token."""
         messages = self._codec.messages(messages)
-        ids = self._codec.tokenise(self._render(messages, tools, ask=False), pictures := pictures_in(messages))
+        ids = self._codec.tokenize(self._render(messages, tools, ask=False), pictures := pictures_in(messages))
         if len(ids) < 2:
             raise RowError(_NOTHING_TO_LEARN)
         if self._is_strict:
@@ -107,8 +107,8 @@ class Transcripts:
             content = messages[-1]["content"]
             divided = messages[-1] | {"content": content[:given] + _END_OF_OPENING + content[given:]}
             before = render([*messages[:-1], divided], tools)[0].rpartition(_END_OF_OPENING)[0]
-        ids = self._codec.tokenise(text, pictures := pictures_in(messages))
-        start = max(1, shared_length(ids, self._codec.tokenise(before, pictures)) if before else 0)
+        ids = self._codec.tokenize(text, pictures := pictures_in(messages))
+        start = max(1, shared_length(ids, self._codec.tokenize(before, pictures)) if before else 0)
         if len(ends := np.flatnonzero(np.isin(ids[start:], self._end_ids))):
             return ids, start, start + int(ends[0]) + 1
         ids = np.append(ids, self._end_of_open_turn(messages[-1]))

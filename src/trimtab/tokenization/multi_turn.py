@@ -34,7 +34,7 @@ class Dialogue:
             assert codec.tool_format.dialect  # It settles how tools are shown.
         self._codec, self._prompt, self._tools = codec, prompt, tools
         self._opening = codec.tool_format.opening(tools) if forces_calls else ""
-        self._forced = codec.decode(codec.tokenise(self._opening).tolist()) if forces_calls else ""
+        self._forced = codec.decode(codec.tokenize(self._opening).tolist()) if forces_calls else ""
         self.messages = codec.messages(prompt)
         self.sequences: list[Sample] = []
         self.last_text = ""
@@ -58,7 +58,7 @@ class Dialogue:
         kept = latest.ids[: end.tokens]
         # Text after a special token may be encoded otherwise than at the start of a text.
         anchor = codec.decode([int(kept[-1])]) if kept[-1] in codec.end_ids else ""
-        anchored = int(bool(anchor) and codec.tokenise(anchor).tolist() == [kept[-1]])
+        anchored = int(bool(anchor) and codec.tokenize(anchor).tolist() == [kept[-1]])
         rest = codec.tokens(anchor * anchored + text[end.characters :], pictures[end.pictures :])
         images = [image for image in latest.images if image.places[0] < len(kept)]
         images += [image.shifted(len(kept) - anchored) for image in rest.images]

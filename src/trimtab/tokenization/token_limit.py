@@ -1,4 +1,4 @@
-"""Telling that a huge text has too many tokens, without the memory that tokenising all of it would take."""
+"""Telling that a huge text has too many tokens, without the memory that tokenizing all of it would take."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ _TOKENS_ADDED_BY_A_CUT = 32
 
 
 def surely_exceeds(tokenizer: Any, texts: Iterable[str], limit: int) -> bool:
-    """Whether the texts together have more than `limit` tokens. False also if they are short enough to tokenise whole.
+    """Whether the texts together have more than `limit` tokens. False also if they are short enough to tokenize whole.
 
     They are counted a block at a time, and only until the limit is passed.
     """

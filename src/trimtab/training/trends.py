@@ -94,7 +94,7 @@ class Trends:
         then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)
         if then is None or now is None or (now <= then if goal == "reward" else now >= then):
             return None
-        cause = "exploiting the reward, or memorising its rows" if goal == "reward" else "memorising its rows"
+        cause = "exploiting the reward, or memorizing its rows" if goal == "reward" else "memorizing its rows"
         label = StepFormat(self._spec).main_metric_label
         return (
             f"The training {label} {'rose' if now > then else 'fell'} from {then:.3f} to {now:.3f} "

@@ -74,14 +74,14 @@ class ExcelFile:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         elif not (sheets := [sheet for sheet in book.worksheets if sheet.title.lower() == wanted.lower()]):
             raise InputError(f"{self._path}: no sheet is named {wanted}. {did_you_mean(wanted, titles)}")
-        headers, recognised = {}, []
+        headers, recognized = {}, []
         for sheet in sheets:
             if preview := list(islice(self._records(sheet), PREVIEW_ROWS)):
                 rank, index = likeliest_header(preview, self._options.column_hints)
                 headers[sheet.title] = preview[index]
                 if rank[0]:
-                    recognised.append(sheet.title)
-        candidates = recognised or list(headers)
+                    recognized.append(sheet.title)
+        candidates = recognized or list(headers)
         if not candidates:
             raise InputError(f"{self._path}: the sheet is empty. It needs a header and at least one row.")
         if len(candidates) > 1:

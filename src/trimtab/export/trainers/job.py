@@ -84,5 +84,5 @@ class ExternalTrainer:
 
 
 def narrows(sampling: Sampling) -> bool:
-    """Whether some tokens are never drawn. Engines then report renormalised log-probabilities, and ours does not."""
+    """Whether some tokens are never drawn. Engines then report renormalized log-probabilities, and ours does not."""
     return sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0

@@ -1,4 +1,4 @@
-"""The rows of an RL job, as the other trainer will tokenise them. Those too long for it are dropped here."""
+"""The rows of an RL job, as the other trainer will tokenize them. Those too long for it are dropped here."""
 
 import json
 from array import array
@@ -20,7 +20,7 @@ from trimtab.tokenization.chat_template import choose_template
 from trimtab.tokenization.token_limit import surely_exceeds
 
 _SLACK_TOKENS = 16
-"""A trainer may tokenise a little differently, as by adding a second start token."""
+"""A trainer may tokenize a little differently, as by adding a second start token."""
 _TEMPLATE_BYTES = 256
 
 

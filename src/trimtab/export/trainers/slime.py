@@ -40,7 +40,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
         review.allow("algorithm.resample.metric", ["reward"], "is set to compare whole rewards", "reward")
         fact = "samples until a step is full, with no limit, so it never ends a step in which no group has signal"
         review.note("algorithm.resample.max_rounds", fact, algorithm.resample.max_rounds > 1)
-    review.note("sampling.top_p", "renormalises the learner's probabilities within top-p", recipe.sampling.top_p < 1)
+    review.note("sampling.top_p", "renormalizes the learner's probabilities within top-p", recipe.sampling.top_p < 1)
     review.note("algorithm.importance_cap", "is told not to correct, under top-k", recipe.sampling.top_k)
     review.note("reward", "counts a completion that nothing scored as 0 in its group's mean, and masks its loss")
     review.note("run.keep", "keeps every checkpoint")
@@ -143,7 +143,7 @@ def _algorithm(job: ExportedJob) -> dict[str, Any]:
         "calculate-per-token-loss": algorithm.loss_average == "token",
         "eps-clip": algorithm.clip_low,
         "eps-clip-high": algorithm.clip_high,
-        "use-tis": not job.recipe.sampling.top_k,  # Its learner would not renormalise within top-k.
+        "use-tis": not job.recipe.sampling.top_k,  # Its learner would not renormalize within top-k.
         "tis-clip": algorithm.importance_cap,
         "entropy-coef": algorithm.entropy_coef,
         "use-kl-loss": algorithm.kl_coef > 0,

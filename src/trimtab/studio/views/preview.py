@@ -22,7 +22,7 @@ async def open_preview(studio: Studio) -> None:
     if not await is_trusted(draft):
         return
     with dialog("The rows as the model sees them", "wide"), box("stack") as body:
-        waiting("Reading and tokenising the rows")
+        waiting("Reading and tokenizing the rows")
     try:
         outcome = await studio.planner.call("preview", draft.text, draft.folder)
     except TrimtabError as error:

@@ -14,7 +14,7 @@ import trl
 from transformers.trainer_utils import get_last_checkpoint
 
 
-class TokenisedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
+class TokenizedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         """The rows are token ids already."""
         return dataset
@@ -23,7 +23,7 @@ class TokenisedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
 TRAINERS = {
     "grpo": (trl.GRPOConfig, trl.GRPOTrainer),
     "sft": (trl.SFTConfig, trl.SFTTrainer),
-    "dpo": (trl.DPOConfig, TokenisedDpoTrainer),
+    "dpo": (trl.DPOConfig, TokenizedDpoTrainer),
 }
 
 
