@@ -1,4 +1,7 @@
-# Prefer bare JSON to JSON wrapped in talk. The pairs are made from the demo's rows.
+# DPO teaches the model to prefer bare JSON to JSON with an introduction and a code fence.
+# pairs.py turns each of the demo's rows into a chosen and a rejected answer.
+#
+#   trimtab train examples/dpo.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: demo:train

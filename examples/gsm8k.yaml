@@ -7,8 +7,8 @@
 #
 #   trimtab train examples/gsm8k.yaml data.train=train.jsonl data.eval=test.jsonl
 #
-# This model is small enough for a laptop, but solves too few of these problems to learn much from them, and the
-# run says so. On a GPU, try model=Qwen/Qwen2.5-1.5B-Instruct algorithm.rows_per_step=16 run.steps=200.
+# This model is small enough for a laptop, but it solves too few of these problems to learn much, and the run warns
+# about that. On a GPU, try model=Qwen/Qwen2.5-1.5B-Instruct algorithm.rows_per_step=16 run.steps=200.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: {path: openai/gsm8k, subset: main, split: train}

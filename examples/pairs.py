@@ -1,4 +1,4 @@
-"""Turns a row of the demo into a pair for DPO."""
+"""The `data.map` function of dpo.yaml, which turns one of the demo's rows into a preference pair."""
 
 import json
 

@@ -1,4 +1,7 @@
-# The demo's task, with a critic in place of a group's baseline. The critic shares the policy's frozen weights.
+# The demo's task, trained with PPO. A learned critic provides the baseline, where GRPO uses the group's mean reward.
+# The critic has its own LoRA adapter, and shares the frozen base weights with the policy.
+#
+#   trimtab train examples/ppo.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: demo:train

@@ -1,6 +1,10 @@
-# The demo's rows by SFT, on a base in 4 bits and with Adam's moments in 8. It needs: pip install bitsandbytes
+# SFT on the demo's rows in little memory: the base model is quantized to 4 bits (QLoRA), and Adam's state to 8 bits.
 #
-# 4 bits cost a model this small too much for RL to start from: it gets none of the demo's rows right.
+#   pip install bitsandbytes
+#   trimtab train examples/qlora.yaml
+#
+# This example uses SFT because a model this small gets none of the demo's rows right once it is quantized.
+# RL would have no success to reinforce.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: demo:train

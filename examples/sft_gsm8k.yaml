@@ -1,4 +1,9 @@
-# Learn to write worked solutions. The rows have the columns question and answer.
+# SFT on the worked solutions of GSM8K's word problems.
+#
+#   pip install datasets
+#   trimtab train examples/sft_gsm8k.yaml
+#
+# To use files of your own, with `question` and `answer` columns:
 #
 #   trimtab train examples/sft_gsm8k.yaml data.train=path/to/train.jsonl data.eval=path/to/test.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct

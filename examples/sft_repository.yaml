@@ -1,4 +1,5 @@
-# Teach a small model a code base: here, trimtab's own. Whole files are held out.
+# SFT on the Python files of a code base, as plain text. A tenth of the files is held out for evaluation.
+# By default it trains on trimtab's own repository. To use yours:
 #
 #   trimtab train examples/sft_repository.yaml data.train.path=path/to/your/repository
 model: HuggingFaceTB/SmolLM2-135M-Instruct

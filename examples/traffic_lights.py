@@ -1,4 +1,4 @@
-"""The reward of traffic_lights.yaml. Run it to draw the pictures and write the rows."""
+"""The reward for traffic_lights.yaml. Run this file first, to draw the images and write the rows."""
 
 import json
 import random
@@ -15,25 +15,25 @@ def names_the_lamp(completion: str, answer: str) -> float:
     return float(completion.strip(" .").lower() == answer)
 
 
-def draw(answer: str, chance: random.Random) -> Image.Image:
-    """A traffic light with one lamp lit, of any size, anywhere under some sky."""
-    sky = (chance.randint(120, 220), chance.randint(160, 230), chance.randint(200, 255))
-    picture = Image.new("RGB", (256, 256), sky)
-    pen, side = ImageDraw.Draw(picture), chance.randint(40, 70)
-    left, top = chance.randint(5, 250 - side), chance.randint(5, 235 - 3 * side)
+def draw(answer: str, rng: random.Random) -> Image.Image:
+    """Draw a traffic light with one lamp lit. Its size, its position and the color of the sky are random."""
+    sky = (rng.randint(120, 220), rng.randint(160, 230), rng.randint(200, 255))
+    image = Image.new("RGB", (256, 256), sky)
+    pen, side = ImageDraw.Draw(image), rng.randint(40, 70)
+    left, top = rng.randint(5, 250 - side), rng.randint(5, 235 - 3 * side)
     pen.line([(left + side // 2, top), (left + side // 2, 256)], fill="gray", width=side // 6)
     pen.rounded_rectangle([left, top, left + side, top + 3 * side], radius=side // 5, fill=(25, 25, 25))
-    for place, (name, colour) in enumerate(LAMPS.items()):
-        centre = (left + side / 2, top + (place + 0.5) * side)
-        pen.circle(centre, 0.38 * side, fill=colour if name == answer else (70, 70, 70))
-    return picture
+    for place, (name, color) in enumerate(LAMPS.items()):
+        center = (left + side / 2, top + (place + 0.5) * side)
+        pen.circle(center, 0.38 * side, fill=color if name == answer else (70, 70, 70))
+    return image
 
 
 def write(name: str, count: int) -> None:
-    chance, rows = random.Random(name), []
+    rng, rows = random.Random(name), []
     for number in range(count):
         answer, path = list(LAMPS)[number % len(LAMPS)], f"{name}-{number}.png"
-        draw(answer, chance).save(FOLDER / path)
+        draw(answer, rng).save(FOLDER / path)
         rows.append({"prompt": PROMPT, "image": path, "answer": answer})
     (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -42,4 +42,4 @@ if __name__ == "__main__":
     FOLDER.mkdir(parents=True, exist_ok=True)
     write("train", 24)
     write("eval", 30)
-    print(f"Wrote the pictures and rows to {FOLDER}")
+    print(f"Wrote the images and rows to {FOLDER}")

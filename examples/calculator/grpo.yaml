@@ -1,4 +1,4 @@
-# A small model learns to solve word problems with a calculator, which is a plain Python function.
+# A small model learns to solve word problems by calling a calculator. The tool is a plain Python function.
 #
 #   python examples/calculator/make_rows.py
 #   trimtab train examples/calculator/sft.yaml

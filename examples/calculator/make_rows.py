@@ -1,4 +1,4 @@
-"""Write the example's rows beside this file."""
+"""Write the SFT transcripts, and the training and test problems for GRPO, next to this file."""
 
 import json
 import random

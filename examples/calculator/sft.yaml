@@ -1,4 +1,4 @@
-# The first stage of grpo.yaml: a few transcripts teach the form of a call.
+# Run this before grpo.yaml. A few transcripts teach the model the format of a tool call.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: transcripts.jsonl}
 algorithm: {name: sft, rows_per_step: 3}

@@ -1,4 +1,5 @@
-# A small model learns to play a game that an MCP server runs. The rows are hud tasks, which bring the reward.
+# A small model learns to play a game on an MCP server. The recipe has no `reward`, because the rows are tasks in
+# hud's format: each names the server, a tool that sets up the game, and a tool that scores it.
 #
 #   pip install mcp
 #   python examples/treasure/server.py &

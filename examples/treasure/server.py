@@ -14,7 +14,7 @@ STEPS = {"north": (0, 1), "south": (0, -1), "east": (1, 0), "west": (-1, 0)}
 
 @dataclass
 class Game:
-    """Where the treasure is, as seen from the player."""
+    """The treasure's position relative to the player, and its distance at the start of the game."""
 
     east: int
     north: int
@@ -53,7 +53,7 @@ async def move(direction: Literal["north", "south", "east", "west"], context: Co
 
 @server.tool()
 async def score(context: Context) -> dict:
-    """End the game. The reward is the share of the way that was covered."""
+    """End the game. The reward is the fraction of the starting distance that the player covered."""
     game = games.pop(context.headers["mcp-session-id"])
     return {"reward": max(0, 1 - game.distance / game.start)}
 
