@@ -8,7 +8,14 @@ nav:
       - index.md
       - README: readme.md
       - changelog.md
+  - Tutorials:
+      - tutorials/rl.md
+      - tutorials/sft.md
+      - tutorials/agent.md
+      - examples.md
   - Guides:
+      - guides/not-learning.md
+      - guides/small-gpu.md
       - init.md
       - studio.md
       - shipping.md
