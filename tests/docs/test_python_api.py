@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -19,15 +20,12 @@ def parameters(function):
     return str(inspect.Signature([p for p in listed if p.name != "self"]))
 
 
-def fields(record):
-    """The fields of a dataclass, and of the dataclasses that it contains."""
-    names = set()
-    for field in dataclasses.fields(record):
-        names.add(field.name)
-        for part in (field.type, *getattr(field.type, "__args__", ())):
-            if dataclasses.is_dataclass(part):
-                names |= fields(part)
-    return names
+def fields(annotation):
+    """The fields of a dataclass or TypedDict, and of all those that it contains."""
+    if dataclasses.is_dataclass(annotation) or typing.is_typeddict(annotation):
+        own = annotation.__annotations__
+        return set(own).union(*map(fields, own.values()))
+    return set().union(*map(fields, typing.get_args(annotation)))
 
 
 def members(public):
@@ -37,8 +35,9 @@ def members(public):
         return fields(public)
     if public is trimtab.Recipe:
         return set(public.model_fields)
-    inherited = {name for base in public.__bases__ for name in dir(base)}
-    return {name for name in vars(public) if not name.startswith("_")} - inherited
+    if issubclass(public, Exception):  # An error's fields are the parameters of its own constructor, if it has one.
+        return members(public.__init__) - {"self"} if "__init__" in vars(public) else set()
+    return {name for name in vars(public) if not name.startswith("_")}
 
 
 def test_there_is_a_section_for_each_public_name_and_for_no_other():
