@@ -14,7 +14,7 @@
 EXPORTED void attend_cached(float *output, float *log_totals, HEADS(query), HEADS(key), HEADS(value), long heads,
                             long key_heads, long width, CACHE);
 EXPORTED void packed_product(float *c, long m, long n, long k, const float *a, const float *panels, long threads);
-EXPORTED void normalise(float *y, const float *x, const float *weight, long rows, long width, double offset,
+EXPORTED void normalize(float *y, const float *x, const float *weight, long rows, long width, double offset,
                         double epsilon, long threads);
 EXPORTED void gate(float *y, const float *gates, long gate_row, const float *ups, long up_row, long rows, long width,
                    long threads);

@@ -28,14 +28,14 @@ EXPORTED void decode_layer(float *hidden, float *spare, float *other, float *log
                            long inner, long heads, long key_heads, long width, double epsilon, const float *cosines,
                            const float *sines, CACHE) {
     long joined = (heads + 2 * key_heads) * width;
-    normalise(spare, hidden, w->first_norm, rows, size, 0, epsilon, threads);
+    normalize(spare, hidden, w->first_norm, rows, size, 0, epsilon, threads);
     packed_product(other, rows, joined, size, spare, w->opening, threads);
     if (w->opening_bias) add_rows(other, w->opening_bias, 0, rows, joined);
     float *query = other, *key = query + heads * width, *value = key + key_heads * width;
     for (long i = 0; i < rows; i++) {
         if (w->query_norm) {
-            normalise(query + i * joined, query + i * joined, w->query_norm, heads, width, 0, epsilon, 1);
-            normalise(key + i * joined, key + i * joined, w->key_norm, key_heads, width, 0, epsilon, 1);
+            normalize(query + i * joined, query + i * joined, w->query_norm, heads, width, 0, epsilon, 1);
+            normalize(key + i * joined, key + i * joined, w->key_norm, key_heads, width, 0, epsilon, 1);
         }
         for (long head = 0; head < heads + key_heads; head++)
             rotate(query + i * joined + head * width, cosines + i * width, sines + i * width, width / 2);
@@ -45,7 +45,7 @@ EXPORTED void decode_layer(float *hidden, float *spare, float *other, float *log
     packed_product(other, rows, size, heads * width, spare, w->closing, threads);
     add_rows(hidden, other, size, rows, size);
 
-    normalise(spare, hidden, w->second_norm, rows, size, 0, epsilon, threads);
+    normalize(spare, hidden, w->second_norm, rows, size, 0, epsilon, threads);
     packed_product(other, rows, 2 * inner, size, spare, w->widening, threads);
     gate(spare, other, 2 * inner, other + inner, 2 * inner, rows, inner, threads);
     packed_product(other, rows, size, inner, spare, w->narrowing, threads);

@@ -12,7 +12,7 @@ INLINE float inverse_root_mean_square(const float *x, long width, float epsilon)
 }
 
 /* y = x / rms(x) · (offset + weight) */
-EXPORTED void normalise(float *y, const float *x, const float *weight, long rows, long width, double offset,
+EXPORTED void normalize(float *y, const float *x, const float *weight, long rows, long width, double offset,
                         double epsilon, long threads) {
     ROWS(rows, width) {
         long at = i * width;
@@ -21,7 +21,7 @@ EXPORTED void normalise(float *y, const float *x, const float *weight, long rows
     }
 }
 
-EXPORTED void normalise_backward(float *to_x, const float *upstream, const float *x, const float *weight, long rows,
+EXPORTED void normalize_backward(float *to_x, const float *upstream, const float *x, const float *weight, long rows,
                                  long width, double offset, double epsilon, long threads) {
     ROWS(rows, width) {
         long at = i * width;
