@@ -11,7 +11,8 @@ from transformers import AutoConfig
 
 from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
 from benchmarks.stock_forward import seen_prompt, stock_logprobs
-from trimtab.core.records import Completion, GenerationRequest, Knobs, ModelInput, Sample, SamplingParams
+from trimtab.core.records import Completion, GenerationRequest, ModelInput, Sample, SamplingParams
+from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
@@ -154,7 +155,8 @@ def _errors(found: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor,
 
 
 def _sampler(policy: Policy, *, graphs: bool) -> BuiltinSampler:
-    return BuiltinSampler(policy, StopCriteria({2, 5}, str), Knobs(policy.device.type, 512, False, 20), graphs=graphs)
+    settings = SamplerSettings(micro_batch_tokens=512, parallel_episodes=20)
+    return BuiltinSampler(policy, StopCriteria({2, 5}, str), settings, graphs=graphs)
 
 
 async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:

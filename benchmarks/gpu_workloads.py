@@ -203,19 +203,20 @@ def _save_random_weights(files: ModelFiles, device: str) -> None:
 @contextmanager
 def _loaded(job: Job, planned: ExecutionPlan, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryWatch]]:
     """Load the model as a run does, under the workload's memory cap, and take a short step as warm-up."""
-    files, recipe, knobs = job.files, job.recipe, planned.knobs
+    files, recipe, settings = job.files, job.recipe, planned.settings
     if not files.weight_files():
-        _save_random_weights(files, knobs.device)
-    release_everything(knobs.device)
+        _save_random_weights(files, settings.device)
+    release_everything(settings.device)
     spec = read_model_spec(files, False, paths_off=() if workload.fast_path else tuple(PATHS))
     cap = int(workload.cap_gib * 2**30) - _context_bytes(planned) if workload.cap_gib else None
-    with bound_to(job.budget.device, cap) as place, MemoryWatch(knobs.device) as memory:
+    with bound_to(job.budget.device, cap) as place, MemoryWatch(settings.device) as memory:
         longest = workload.prompt_tokens + workload.new_tokens
         policy = load_policy(files, spec, recipe.tuning, device=place, seed=0, longest=longest)
-        learner = LocalLearner(policy, Schedule(recipe.optimizer), knobs, LearnerConfig())
+        learner = LocalLearner(policy, Schedule(recipe.optimizer), settings.learner, LearnerConfig())
         # Random weights draw tokens about evenly, so with this many end tokens two thirds of the completions end early.
         end_ids = range(workload.shape["vocab_size"] // workload.new_tokens)
-        placement = LocalPlacement(Learners(learner), BuiltinSampler(policy, StopCriteria(end_ids, str), knobs))
+        sampler = BuiltinSampler(policy, StopCriteria(end_ids, str), settings.sampler)
+        placement = LocalPlacement(Learners(learner), sampler)
         warm_up = replace(workload, prompts=1, prompt_tokens=workload.prompt_tokens // 4 + 1, new_tokens=4)
         _learn(placement, warm_up, _sample(placement, warm_up)[0])
         yield placement, memory

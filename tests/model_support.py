@@ -9,7 +9,8 @@ import torch
 from benchmarks.stock_forward import seen_prompt as seen_prompt
 from benchmarks.stock_forward import stock_distributions
 from benchmarks.stock_forward import stock_logprobs as stock_logprobs
-from trimtab.core.records import Knobs, LearnerConfig, Sample
+from trimtab.core.records import LearnerConfig, Sample
+from trimtab.core.settings import LearnerSettings, SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import in_host_memory
@@ -37,13 +38,16 @@ def make_policy(folder, longest=256, trained=True, **tuning):
 def make_learner(
     policy, budget=4096, checkpointing=False, offload=(), shelves=in_host_memory, duties=None, **optimizer
 ):
-    knobs, settings = Knobs("cpu", budget, checkpointing, 64, offload=offload), Optimizer(**{"lr": 1e-2} | optimizer)
-    return LocalLearner(policy, Schedule(settings), knobs, duties or LearnerConfig(keep_reference=True), shelves)
+    settings = LearnerSettings(micro_batch_tokens=budget, checkpointing=checkpointing, offload=offload)
+    schedule = Schedule(Optimizer(**{"lr": 1e-2} | optimizer))
+    return LocalLearner(policy, schedule, settings, duties or LearnerConfig(keep_reference=True), shelves)
 
 
 def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False, cache=None, copy=True):
-    knobs = Knobs("cpu", budget, False, rows, cache_tokens=cache, sampling_copy=copy)
-    return BuiltinSampler(policy, StopCriteria(end_ids, decode), knobs, graphs=graphs)
+    settings = SamplerSettings(
+        micro_batch_tokens=budget, parallel_episodes=rows, cache_tokens=cache, sampling_copy=copy
+    )
+    return BuiltinSampler(policy, StopCriteria(end_ids, decode), settings, graphs=graphs)
 
 
 def generate(sampler, requests):

@@ -19,7 +19,8 @@ from trimtab import InputError, TrimtabError
 from trimtab.cluster import affinity
 from trimtab.cluster.resources import common_machine, survey
 from trimtab.core.errors import DoesNotFitError, WorkerLostError
-from trimtab.core.records import GenerationRequest, Knobs, SamplingParams
+from trimtab.core.records import GenerationRequest, SamplingParams
+from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine_spec import machine_from
 from trimtab.learner.learner import LocalLearner
 
@@ -157,12 +158,12 @@ def test_each_vllm_engine_has_its_own_devices_and_only_its_first_worker_gets_wei
     from trimtab.cluster.launch import assign_posts
     from trimtab.cluster.rpc import WorkerHandle
 
-    knobs = Knobs("cuda", 1, False, 1, workers=2, sampler_devices=4, sampler_parallel=2)
+    dims = ParallelDims(workers=2, sampler_devices=4, sampler_parallel=2)
     members = [WorkerHandle(None, node, "") for node in "aaaabb"]
-    posts = assign_posts(members, "uvwxyz", knobs, samples=True).values()
+    posts = assign_posts(members, "uvwxyz", dims, samples=True).values()
     assert [(post.rank, post.link_rank, "".join(post.engine_devices)) for post in posts] == [
         *[(0, 0, ""), (1, None, "")],
         *[(None, 1, "wx"), (None, None, ""), (None, 2, "yz"), (None, None, "")],
     ]
     with pytest.raises(InputError, match="groups of 2 on one node"):
-        assign_posts([WorkerHandle(None, node, "") for node in "aaabbb"], "uvwxyz", knobs, samples=True)
+        assign_posts([WorkerHandle(None, node, "") for node in "aaabbb"], "uvwxyz", dims, samples=True)

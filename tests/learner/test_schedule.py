@@ -1,7 +1,8 @@
 import pytest
 
 from tests.model_support import group_samples, make_policy, recorded
-from trimtab.core.records import Knobs, LearnerConfig
+from trimtab.core.records import LearnerConfig
+from trimtab.core.settings import LearnerSettings
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.recipe.schema import Optimizer
@@ -27,7 +28,7 @@ def test_the_rate_of_each_step_is_shared_by_its_updates(settings, rates):
 def test_the_weights_move_at_the_scheduled_rate(tiny):
     """Adam's first update moves a weight by the rate, whatever its gradient."""
     schedule = Schedule(Optimizer(lr=0.01, warmup=4), steps=10)
-    learner = LocalLearner(make_policy(tiny()), schedule, Knobs("cpu", 4096, False, 1), LearnerConfig())
+    learner = LocalLearner(make_policy(tiny()), schedule, LearnerSettings(micro_batch_tokens=4096), LearnerConfig())
     updates = recorded(learner)
     assert learner.step(group_samples(), lambda logprobs, _: (logprobs.sum(), {})).lr == 0.0025
     moves = [(weight - updates[0][0][name]).abs().max().item() for name, weight in learner.weights().items()]

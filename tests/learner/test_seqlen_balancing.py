@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.model_support import group_samples
-from trimtab.core.records import Knobs, Sample
+from trimtab.core.records import Sample
+from trimtab.core.settings import LearnerSettings
 from trimtab.learner.seqlen_balancing import deal, rounds
 
 
@@ -20,8 +21,10 @@ def computed(samples, hand):
 @settings(max_examples=40)
 @given(st.lists(st.integers(1, 40), max_size=12), st.integers(1, 5), st.booleans(), st.booleans())
 def test_each_sample_is_learned_once_and_sharded_hands_keep_in_step(lengths, hands, packed, pairs):
-    samples, knobs = unrelated(lengths * 2), Knobs("cpu", 50, False, 1, sharding=True)
-    dealt = [rounds(samples, knobs, hands, own, packed=packed, pairs=pairs) for own in range(hands)]
+    samples, learner_settings = unrelated(lengths * 2), LearnerSettings(micro_batch_tokens=50)
+    dealt = [
+        rounds(samples, learner_settings, hands, own, packed=packed, pairs=pairs, sharding=True) for own in range(hands)
+    ]
     parts = [part for hand in dealt for part in hand]
     assert sorted(number for part in parts for number in part) == list(range(len(samples)))
     assert len(set(map(len, dealt))) == 1

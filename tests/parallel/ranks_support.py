@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from transformers.utils import logging as transformers_output
 
-from trimtab.core.records import Knobs, LearnerConfig
+from trimtab.core.records import LearnerConfig
+from trimtab.core.settings import ExecutionSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.learner.distributed import GroupLearner, GroupTeacher
 from trimtab.learner.learner import LocalLearner
@@ -30,9 +31,9 @@ PATIENCE = timedelta(seconds=120)
 _IMPORTED_LATE = ("pytest", "bitsandbytes", "transformers.models.llama.modeling_llama")
 
 
-def layout(data=1, sequence=1, tensor=1, *, budget=24, checkpointing=False, **knobs):
+def layout(data=1, sequence=1, tensor=1, *, budget=24, **keys):
     sizes = {"workers": data * sequence * tensor, "sequence_parallel": sequence, "tensor_parallel": tensor}
-    return Knobs("cpu", budget, checkpointing, 64, **sizes, **knobs)
+    return ExecutionSettings.from_flat("cpu", micro_batch_tokens=budget, parallel_episodes=64, **sizes, **keys)
 
 
 ALONE = layout(budget=4096)
@@ -51,17 +52,18 @@ class Job:
         tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | self.tuning), files)
         return files, read_model_spec(files, False), tuning
 
-    def build(self, knobs):
+    def build(self, settings):
         """`ALONE` gets the learner that knows nothing of ranks."""
         options = {"seed": 0, "longest": 256, "role": self.role}
-        if knobs is ALONE:
+        if settings is ALONE:
             model, kinds = load_policy(*self.subject(), device="cpu", **options), (LocalLearner, Teacher)
         else:
-            model = load_part(*self.subject(), Mesh(knobs, "cpu", PATIENCE), **options)
+            mesh = Mesh(settings.dims, "cpu", PATIENCE, offload_weights="weights" in settings.learner.offload)
+            model = load_part(*self.subject(), mesh, **options)
             kinds = GroupLearner, GroupTeacher
         if self.role == "teacher":
-            return kinds[1](model, knobs, temperature=self.duties.temperature)
-        return kinds[0](model, Schedule(Optimizer(**{"lr": 1e-2} | self.optimizer)), knobs, self.duties)
+            return kinds[1](model, settings.learner, temperature=self.duties.temperature)
+        return kinds[0](model, Schedule(Optimizer(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.duties)
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -78,15 +80,15 @@ class Pool:
     def __init__(self, folder):
         self._folder, self._calls, self._members = folder, 0, []
 
-    def run(self, knobs, function, *arguments):
-        """What `function(knobs, *arguments)` gives on each rank."""
-        if knobs is ALONE:
-            return [function(knobs, *arguments)]
+    def run(self, settings, function, *arguments):
+        """What `function(settings, *arguments)` gives on each rank."""
+        if settings is ALONE:
+            return [function(settings, *arguments)]
         self._members = self._members or self._start()
         self._calls += 1
-        pipes, results = [pipe for _, pipe in self._members[: knobs.workers]], {}
+        pipes, results = [pipe for _, pipe in self._members[: settings.dims.workers]], {}
         for rank, pipe in enumerate(pipes):
-            pipe.send_bytes(cloudpickle.dumps((self._folder / str(self._calls), rank, knobs, function, arguments)))
+            pipe.send_bytes(cloudpickle.dumps((self._folder / str(self._calls), rank, settings, function, arguments)))
         try:
             while waiting := [pipe for pipe in pipes if pipe not in results]:
                 ready = wait(waiting, 2 * PATIENCE.total_seconds())
@@ -123,10 +125,10 @@ def _serve(pipe):
     gc.freeze()
     while call := pipe.recv_bytes():
         try:
-            file, rank, knobs, function, arguments = cloudpickle.loads(call)
-            store = dist.FileStore(str(file), knobs.workers)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=knobs.workers, timeout=PATIENCE)
-            answer = cloudpickle.dumps((function(knobs, *arguments), None))
+            file, rank, settings, function, arguments = cloudpickle.loads(call)
+            store = dist.FileStore(str(file), settings.dims.workers)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=settings.dims.workers, timeout=PATIENCE)
+            answer = cloudpickle.dumps((function(settings, *arguments), None))
             dist.barrier()
             dist.destroy_process_group()
         except Exception:

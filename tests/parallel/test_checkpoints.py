@@ -25,9 +25,9 @@ def step(learner, seed=0):
     return learner.step(group_samples(seed, prompts=(9,), completions=(6, 3, 4)), likelihood)
 
 
-def save_while_learning(knobs, job, folder):
+def save_while_learning(settings, job, folder):
     """The files are written after the weights have moved on. Gives the weights of both moments."""
-    learner = job.build(knobs)
+    learner = job.build(settings)
     step(learner)
     saved, write = whole_weights(learner), learner.snapshot()
     step(learner, 1)
@@ -36,8 +36,8 @@ def save_while_learning(knobs, job, folder):
     return saved, whole_weights(learner)
 
 
-def resume(knobs, job, folder, copy=None):
-    learner = job.build(knobs)
+def resume(settings, job, folder, copy=None):
+    learner = job.build(settings)
     learner.load(folder)
     if copy:
         learner.save(copy)
@@ -68,11 +68,11 @@ def test_a_checkpoint_passes_through_every_layout_unchanged(pool, tiny, tmp_path
     assert {path.suffix for path in folders[0].iterdir()} == {".safetensors", ".json"}
     first = stored(folders[0])
     torch.testing.assert_close({n: first["weights", n].to(w.dtype) for n, w in saved.items()}, saved, atol=0, rtol=0)
-    for knobs, source, copy in zip(layouts, folders, folders[1:], strict=False):
-        weights = pool.run(knobs, resume, job, source, copy)[-1]
+    for settings, source, copy in zip(layouts, folders, folders[1:], strict=False):
+        weights = pool.run(settings, resume, job, source, copy)[-1]
         torch.testing.assert_close(stored(copy), first, atol=0, rtol=0)
-        if knobs is MIXED or "dtype" not in tuning:
-            torch.testing.assert_close(weights, unbroken, atol=0 if knobs is MIXED else 2e-4, rtol=0)
+        if settings is MIXED or "dtype" not in tuning:
+            torch.testing.assert_close(weights, unbroken, atol=0 if settings is MIXED else 2e-4, rtol=0)
 
 
 def test_eight_bit_moments_resume_exactly_under_their_layout_and_closely_under_another(pool, tiny, tmp_path):
@@ -86,7 +86,7 @@ def test_eight_bit_moments_resume_exactly_under_their_layout_and_closely_under_a
 
 
 @pytest.mark.parametrize(
-    ("family", "knobs", "tuning"),
+    ("family", "settings", "tuning"),
     [
         ("llama", MIXED, {"method": "full"}),
         ("phimoe", SHARDED, {"method": "full"}),
@@ -95,15 +95,15 @@ def test_eight_bit_moments_resume_exactly_under_their_layout_and_closely_under_a
         ("llama", layout(2), {"rank": 2}),
     ],
 )
-def test_an_export_from_pieces_is_that_of_one_process(pool, tiny, tmp_path, family, knobs, tuning):
-    def export(knobs, folder):
-        learner = job.build(knobs)
+def test_an_export_from_pieces_is_that_of_one_process(pool, tiny, tmp_path, family, settings, tuning):
+    def export(settings, folder):
+        learner = job.build(settings)
         learner.load(tmp_path)
         learner.export(folder)
 
     job, ours, theirs = Job(tiny(family), tuning), tmp_path / "ours", tmp_path / "theirs"
     save_while_learning(ALONE, job, tmp_path)
-    pool.run(knobs, export, ours)
+    pool.run(settings, export, ours)
     export(ALONE, theirs)
     assert {path.name for path in ours.iterdir()} == {path.name for path in theirs.iterdir()}
     torch.testing.assert_close(contents(ours, "*.safetensors"), contents(theirs, "*.safetensors"), atol=0, rtol=0)
@@ -114,12 +114,12 @@ def test_an_export_from_pieces_is_that_of_one_process(pool, tiny, tmp_path, fami
 
 
 def test_one_ranks_infinite_gradient_is_skipped_by_all(pool, tiny):
-    def attempt(knobs, job):
-        learner = job.build(knobs)
+    def attempt(settings, job):
+        learner = job.build(settings)
         before, factor = whole_weights(learner), math.inf if learner.part.mesh.rank == 1 else 1
         update = learner.step(group_samples(), lambda logprobs, _: (logprobs.sum() * factor, {}))
         torch.testing.assert_close(whole_weights(learner), before, atol=0, rtol=0)
         return update.grad_norm
 
-    for knobs in (layout(2), SHARDED):
-        assert not any(map(math.isfinite, pool.run(knobs, attempt, Job(tiny()))))
+    for settings in (layout(2), SHARDED):
+        assert not any(map(math.isfinite, pool.run(settings, attempt, Job(tiny()))))

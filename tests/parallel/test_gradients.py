@@ -50,12 +50,12 @@ def preferred(outputs, values):
     return -torch.nn.functional.logsigmoid(0.02 * (sums[::2] - sums[1::2])).sum(), {"outputs": outputs}
 
 
-def learn(knobs, job, batches, loss):
+def learn(settings, job, batches, loss):
     """Each update starts from seeded weights, since Adam would magnify the rounding of the one before.
 
     The first batch is scored by the reference, and the second by the policy.
     """
-    learner, found = job.build(knobs), []
+    learner, found = job.build(settings), []
     step, start = learner.optimizer.step, whole_weights(learner)
 
     def record(rate):
@@ -74,10 +74,10 @@ def learn(knobs, job, batches, loss):
     return found
 
 
-def assert_as_one_process(pool, knobs, job, batches=None, loss=curved, tolerance=1e-5):
+def assert_as_one_process(pool, settings, job, batches=None, loss=curved, tolerance=1e-5):
     arguments = job, batches or uneven_then_one(), loss
     expected = learn(ALONE, *arguments)
-    for rank in pool.run(knobs, learn, *arguments):
+    for rank in pool.run(settings, learn, *arguments):
         for ours, theirs in zip(rank, expected, strict=True):
             assert_same_gradients(ours["gradients"], theirs["gradients"], tolerance)
             torch.testing.assert_close(ours["scores"], theirs["scores"], atol=2 * tolerance, rtol=tolerance)
@@ -115,10 +115,10 @@ def test_a_tower_is_trained_though_only_some_ranks_have_an_image(pool, tiny, fam
     batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
     tower = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(family, "vision_model")
     tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [tower]}
-    knobs = {"qwen2_5_vl": MIXED, "smolvlm": layout(2), "idefics3": layout(2, sharding=True)}.get(
+    settings = {"qwen2_5_vl": MIXED, "smolvlm": layout(2), "idefics3": layout(2, sharding=True)}.get(
         family, layout(sequence=2, sharding=True)
     )
-    assert_as_one_process(pool, replace(knobs, micro_batch_tokens=64), Job(tiny(family), tuning), batches)
+    assert_as_one_process(pool, settings.with_changes(micro_batch_tokens=64), Job(tiny(family), tuning), batches)
 
 
 @pytest.mark.parametrize(("name", "tuning"), [("data", LORA), ("sharded", LORA), ("tensor", FULL)])
@@ -145,19 +145,21 @@ def test_a_four_bit_base_can_be_sharded(pool, tiny):
 
 
 @pytest.mark.parametrize(
-    ("family", "knobs", "method", "settings"),
+    ("family", "settings", "method", "lora_options"),
     [
         ("gpt2", MIXED, "full", {"fan_in_fan_out": True}),
         ("llama", LAYOUTS["tensor"], "lora", {}),
         ("llama", LAYOUTS["sharded"], "lora", {"use_dora": True}),
     ],
 )
-def test_an_adapter_is_trained_on_or_merged_into_split_weights(pool, tiny, tmp_path, family, knobs, method, settings):
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **settings)
+def test_an_adapter_is_trained_on_or_merged_into_split_weights(
+    pool, tiny, tmp_path, family, settings, method, lora_options
+):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **lora_options)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny(family)), config).save_pretrained(
         tmp_path / "adapter"
     )
-    assert_as_one_process(pool, knobs, Job(tmp_path / "adapter", {"method": method}), uneven_then_one()[:1])
+    assert_as_one_process(pool, settings, Job(tmp_path / "adapter", {"method": method}), uneven_then_one()[:1])
 
 
 @pytest.mark.parametrize(("name", "dtype", "tuning"), [("sharded", "bfloat16", LORA), ("tensor", "float16", FULL)])
@@ -170,8 +172,8 @@ def test_sixteen_bits_agree_to_their_rounding(pool, tiny, name, dtype, tuning):
 
 @pytest.mark.parametrize("name", ["sharded by three, offloaded", "data and tensor"])
 def test_a_teacher_scores_as_in_one_process(pool, tiny, name):
-    def scores(knobs, job):
-        teacher = job.build(knobs)
+    def scores(settings, job):
+        teacher = job.build(settings)
         return [teacher.score(samples) for samples in uneven_then_one()]
 
     job = Job(tiny(), FULL, "teacher")
@@ -179,8 +181,8 @@ def test_a_teacher_scores_as_in_one_process(pool, tiny, name):
         torch.testing.assert_close(rank, scores(ALONE, job), atol=2e-5, rtol=0)
 
 
-def error_of_a_cut_graph(knobs, job):
-    learner = job.build(knobs)
+def error_of_a_cut_graph(settings, job):
+    learner = job.build(settings)
     layers = learner.part.policy.model.model.layers
     layers[0].self_attn.q_norm.forward = torch.no_grad()(layers[0].self_attn.q_norm.forward)
     with pytest.raises(TrimtabError) as caught:

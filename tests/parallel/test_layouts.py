@@ -3,19 +3,18 @@ import json
 import pytest
 
 from tests.parallel.ranks_support import Job, layout
-from trimtab.core.records import Knobs
 from trimtab.parallel.validate import refusal
 
 
-def reason(knobs, folder, **tuning):
+def reason(settings, folder, **tuning):
     files, spec, tuning = Job(folder, tuning).subject()
-    return refusal(knobs, spec, tuning, files) or ""
+    return refusal(settings.dims, spec, tuning, files) or ""
 
 
 @pytest.mark.parametrize(
-    ("knobs", "family", "method", "words"),
+    ("settings", "family", "method", "words"),
     [
-        (Knobs("cpu", 8, False, 1, workers=3, tensor_parallel=2), "llama", "lora", ["resources.workers: 3", "is 2"]),
+        (layout(tensor=2).with_changes(workers=3), "llama", "lora", ["resources.workers: 3", "is 2"]),
         (layout(sequence=3), "llama", "lora", ["sequence_parallel: 3", "4 attention heads", "1, 2, 4."]),
         (layout(tensor=4), "llama", "full", ["tensor_parallel: 4", "2 key-value heads", "1, 2."]),
         (layout(sequence=4, tensor=2), "llama", "lora", ["sequence_parallel: 4", "2 attention heads", "1, 2."]),
@@ -24,13 +23,13 @@ def reason(knobs, folder, **tuning):
         (layout(tensor=2), "cohere", "lora", ["tensor_parallel", "cohere"]),
     ],
 )
-def test_a_layout_that_cannot_work_is_refused_by_name(tiny, knobs, family, method, words):
-    found = reason(knobs, tiny(family), method=method)
+def test_a_layout_that_cannot_work_is_refused_by_name(tiny, settings, family, method, words):
+    found = reason(settings, tiny(family), method=method)
     assert all(word in found for word in words), found
 
 
 @pytest.mark.parametrize(
-    ("settings", "method", "knobs", "word"),
+    ("lora_options", "method", "settings", "word"),
     [
         ({"use_dora": True}, "full", layout(2, sharding=True), "DoRA"),
         ({"use_dora": True}, "lora", layout(tensor=2), "DoRA"),
@@ -38,9 +37,9 @@ def test_a_layout_that_cannot_work_is_refused_by_name(tiny, knobs, family, metho
     ],
 )
 def test_an_adapter_that_needs_whole_matrices_is_refused_only_where_they_are_split(
-    tiny, tmp_path, settings, method, knobs, word
+    tiny, tmp_path, lora_options, method, settings, word
 ):
-    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny()), "r": 2, "lora_alpha": 2} | settings
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny()), "r": 2, "lora_alpha": 2} | lora_options
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    assert word in reason(knobs, tmp_path, method=method)
+    assert word in reason(settings, tmp_path, method=method)
     assert not reason(layout(2, sequence=2), tmp_path, method=method)

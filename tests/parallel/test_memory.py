@@ -22,15 +22,15 @@ def live_storages():
     return {(each._local_tensor if type(each) is DTensor else each).untyped_storage() for each in tensors}
 
 
-def held_between_steps(knobs, job):
+def held_between_steps(settings, job):
     gc.freeze()
     try:
-        learner, samples = job.build(knobs), group_samples(prompts=(3,), completions=(2, 2))
+        learner, samples = job.build(settings), group_samples(prompts=(3,), completions=(2, 2))
         learner.step(samples, lambda logprobs, _: (logprobs.sum(), {}))
         learner.score(samples, reference=True)
         return sum(storage.nbytes() for storage in live_storages())
     finally:
-        if knobs is ALONE:
+        if settings is ALONE:
             gc.unfreeze()
 
 
@@ -45,8 +45,8 @@ def test_each_of_two_sharded_learners_holds_at_most_55_percent(pool, tiny, tunin
 
 
 def test_a_learner_that_is_dropped_frees_its_model(pool, tiny):
-    def is_freed(knobs, job):
-        learner = job.build(knobs)
+    def is_freed(settings, job):
+        learner = job.build(settings)
         learner.step(group_samples(prompts=(3,), completions=(2,)), lambda logprobs, _: (logprobs.sum(), {}))
         weights = [weakref.ref(weight) for weight in learner.part.policy.parameters()]
         del learner
@@ -56,15 +56,15 @@ def test_a_learner_that_is_dropped_frees_its_model(pool, tiny):
     assert all(pool.run(layout(2, sharding=True), is_freed, Job(tiny())))
 
 
-def growth_while_loading(knobs, small, large):
+def growth_while_loading(settings, small, large):
     def status(key):
         return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-    small.build(knobs)
+    small.build(settings)
     return_free_memory()
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
-    large.build(knobs)
+    large.build(settings)
     return status("VmHWM") - before
 
 

@@ -27,9 +27,13 @@ def add(a: int, b: int) -> int:
 def test_an_episode_is_planned_at_its_limit_with_its_servers(recipe):
     env = {"tools": [add, {"command": "server"}], "max_tokens": 200}
     planned = make_plan(job_to_plan(trimtab.Recipe(**recipe(env=env)), "cpu-16gb"))
-    knobs, phases = planned.knobs, planned.plan.phases
-    assert (planned.longest, knobs.micro_batch_tokens >= 200, knobs.parallel_episodes) == (200, True, 8)
-    assert 8 * 170 < knobs.cache_tokens <= 8 * 200
+    settings, phases = planned.settings, planned.plan.phases
+    assert (planned.longest, settings.learner.micro_batch_tokens >= 200, settings.sampler.parallel_episodes) == (
+        200,
+        True,
+        8,
+    )
+    assert 8 * 170 < settings.sampler.cache_tokens <= 8 * 200
     assert phases["sample"]["overheads"]["MCP servers"] == 8 * 80 * MIB
     assert phases["learn"]["overheads"].keys() & {"MCP servers", "tool workers"} == {"tool workers"}
     assert "Each episode is counted at 200 tokens" in " ".join(planned.plan.reasons)

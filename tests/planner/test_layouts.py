@@ -11,12 +11,12 @@ from transformers import AutoConfig
 import trimtab
 from tests.runs_support import write_rows
 from trimtab.cli import main
-from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import machine_from
 from trimtab.planner import explain_layout
 from trimtab.planner.layout_search import Spreading
-from trimtab.planner.plan import knobs_from, make_plan
+from trimtab.planner.plan import make_plan, settings_from
 from trimtab.planner.prediction import Predictor
 from trimtab.training.resolve import job_to_plan
 
@@ -39,9 +39,9 @@ def large():
 def chosen(recipe, machine):
     """By the formula alone, which is quick: the layout, whether it fits, and why it was chosen."""
     predictor = Predictor.of(job_to_plan(recipe, machine)).sketched()
-    knobs = (spreading := Spreading(predictor)).best()
-    predictor = predictor.on(ParallelDims.of(knobs))
-    return predictor.layout, predictor.fits(knobs), " ".join(explain_layout.reasons(predictor, spreading))
+    settings = (spreading := Spreading(predictor)).best()
+    predictor = predictor.on(settings.dims)
+    return predictor.layout, predictor.fits(settings), " ".join(explain_layout.reasons(predictor, spreading))
 
 
 def with_free(machine, gibs):
@@ -112,7 +112,7 @@ def test_on_a_cpu_the_peak_is_that_of_all_the_processes(recipe):
     plan = trimtab.plan(recipe(resources={"workers": 2, "sampler_devices": 1, "sharding": False}), "cpu-16gb")
     each, lines = plan.process_bytes, max(plan.phases.values(), key=lambda phase: phase["peak_bytes"])["overheads"]
     assert plan.peak_bytes == 2 * each["learner"] + each["sampler"] + lines["driver"] + lines["Ray's own processes"]
-    assert ParallelDims.of(knobs_from(json.loads(json.dumps(plan.resources)))) == ParallelDims(2, sampler_devices=1)
+    assert settings_from(json.loads(json.dumps(plan.resources))).dims == ParallelDims(2, sampler_devices=1)
 
 
 def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkeypatch):

@@ -80,7 +80,7 @@ def test_after_three_tighter_plans_the_run_stops_and_can_be_resumed(recipe, monk
 
     def failing(self, *arguments):
         if not is_rehearsal() and Path("run/metrics.jsonl").stat().st_size:
-            tried.append(self._knobs)
+            tried.append((self._settings.checkpointing, bool(self._settings.offload), resources()["parallel_episodes"]))
             raise torch.OutOfMemoryError("CUDA out of memory")
         return backward(self, *arguments)
 
@@ -88,7 +88,7 @@ def test_after_three_tighter_plans_the_run_stops_and_can_be_resumed(recipe, monk
         patch.setattr(LocalLearner, "_backward", failing)
         trimtab.train(recipe(resources={"parallel_episodes": 7}))
     assert (caught.value.exit_status, summary()["status"], checkpoints()) == (3, "failed", [1])
-    assert [(k.checkpointing, bool(k.offload), k.parallel_episodes) for k in tried] == [
+    assert tried == [
         (False, False, 7),
         (False, False, 7),
         (True, False, 7),

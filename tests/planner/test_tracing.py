@@ -68,7 +68,7 @@ def test_layers_of_two_kinds_extrapolate_to_the_whole_model(tmp_path, method):
         assert found == pytest.approx(expected, rel=0.001)
 
 
-def test_each_knob_lowers_the_traced_memory_that_it_should(tiny):
+def test_each_setting_lowers_the_traced_memory_that_it_should(tiny):
     model = rehearsal(tiny(**DEEP), "full", "cuda", "bfloat16")
     plain, recomputed, moved = (
         model.learning(q.Learning(SHAPE, True, checkpointing, True, offload))

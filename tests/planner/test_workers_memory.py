@@ -12,7 +12,6 @@ import pytest
 
 import trimtab
 from tests.parallel.ranks_support import Job, Pool, layout
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import LearnerConfig, Sample
 from trimtab.planner.prediction import Predictor
 from trimtab.training.resolve import job_to_plan
@@ -35,13 +34,13 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def growth_in_a_step(knobs, job):
+def growth_in_a_step(settings, job):
     """Each tensor gets pages of its own, so that resident memory follows the live ones."""
     libc = ctypes.CDLL(None)
     libc.mallopt(MMAP_THRESHOLD, 2**14)
-    learner = job.build(knobs)
+    learner = job.build(settings)
     prompts = np.random.default_rng(0).integers(
-        3, 250, (knobs.workers // knobs.sequence_parallel // knobs.tensor_parallel * 2, PROMPT)
+        3, 250, (settings.dims.workers // settings.dims.sequence_parallel // settings.dims.tensor_parallel * 2, PROMPT)
     )
     rows = [np.concatenate([prompt, np.full(NEW, member)]) for prompt in prompts for member in range(GROUP)]
     samples = [Sample(ids, np.arange(len(ids)) >= PROMPT) for ids in rows]
@@ -71,8 +70,8 @@ def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, 
     }
     job = job_to_plan(trimtab.Recipe(**recipe(model=str(folder), tuning={"method": method}, **sections)), "cpu")
     job = replace(job, row_stats=replace(job.row_stats, prompts=[PROMPT], common=0))
-    knobs = layout(budget=PROMPT + GROUP * NEW, **split)
-    learned = Predictor.of(job).on(ParallelDims.of(knobs)).learned(knobs)
+    settings = layout(budget=PROMPT + GROUP * NEW, **split)
+    learned = Predictor.of(job).on(settings.dims).learned(settings)
     counted = max(sum(learned.learn.values()), sum(learned.optimizer.values())) - sum(learned.resting.values())
-    measured = max(pool.run(knobs, growth_in_a_step, Job(folder, {"method": method}, duties=LearnerConfig())))
+    measured = max(pool.run(settings, growth_in_a_step, Job(folder, {"method": method}, duties=LearnerConfig())))
     assert 0.95 < counted / measured < 1.15  # FSDP2's buffers are added to the fullest moment, wherever that is.

@@ -17,8 +17,8 @@ from safetensors import safe_open
 import trimtab
 from tests.runs_support import lines, summary
 from trimtab.core.fast_paths import PathResult
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import EvalResult
+from trimtab.core.settings import ParallelDims
 from trimtab.doctor.checkup import Checkup
 from trimtab.doctor.problems import Problem
 from trimtab.hardware.machine import Device, Fault, Holder, Machine

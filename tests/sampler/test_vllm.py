@@ -16,7 +16,8 @@ from benchmarks.random_models import tokenizer
 from tests.model_support import generate, make_policy, stock_distributions, stock_twin
 from tests.runs_support import lines
 from tests.sampler import vllm_on_cpu, vllm_stand_in
-from trimtab.core.records import GenerationRequest, Knobs, SamplingParams
+from trimtab.core.records import GenerationRequest, SamplingParams
+from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.models.files import locate
 from trimtab.models.spec import read_model_spec
@@ -54,8 +55,8 @@ def make_vllm(folder, method, spread):
         resolve_lora_config(Tuning(method=method, dtype=DTYPE), files),
         StopCriteria(ENDS, tokenizer().decode),
     )
-    spec, knobs = read_model_spec(files, False), Knobs("cpu", 64, False, 5)
-    return VllmSampler(files, spec, tuning, endings, knobs, longest=90, devices=list(map(str, range(spread))))
+    spec, settings = read_model_spec(files, False), SamplerSettings(micro_batch_tokens=64, parallel_episodes=5)
+    return VllmSampler(files, spec, tuning, endings, settings, longest=90, devices=list(map(str, range(spread))))
 
 
 def requests(decoding):

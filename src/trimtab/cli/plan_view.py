@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.plan import Plan, bytes_by_part
+from trimtab.core.settings import FLAT_KEYS, PARALLEL_KEYS, ParallelDims
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
 from trimtab.planner.explain import devices_of, shortfall
 from trimtab.recipe.schema import Recipe
@@ -23,7 +23,7 @@ _PARTS = {
     "cache": ("▤", "cyan"),
     "overheads": ("░", "bright_black"),
 }
-_KNOBS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
+_LEARNER_AND_SAMPLER_KEYS = FLAT_KEYS - {"device", *PARALLEL_KEYS}
 
 
 def show_plan(plan: Plan, recipe: Recipe) -> None:
@@ -37,12 +37,12 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
     console.print()
     usual = vars(ParallelDims())
     layout = {key: value for key, value in plan.resources.items() if value != usual.get(key, value)}
-    knobs = {key: value for key, value in plan.resources.items() if key in _KNOBS}
+    settings = {key: value for key, value in plan.resources.items() if key in _LEARNER_AND_SAMPLER_KEYS}
     processes = (f"{format_bytes(size)} for a {role}" for role, size in plan.process_bytes.items())
     serving = {bits: format_bytes(size) for bits, size in plan.serving_bytes.items()}
     lines = {
         "Layout": _as_keys(layout),
-        "Plan" if plan.fits else "Tightest": _as_keys(knobs),
+        "Plan" if plan.fits else "Tightest": _as_keys(settings),
         "Why": "\n".join(plan.reasons) if plan.fits else "",
         "Processes": ", and ".join(processes) if set(plan.process_bytes.values()) != {plan.peak_bytes} else "",
         "Offloaded": format_bytes(plan.offloaded_bytes) + " by each worker" * ("workers" in layout)

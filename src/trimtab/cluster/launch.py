@@ -16,7 +16,7 @@ from trimtab.cluster.worker import Worker
 from trimtab.cluster.worker_spec import Builder, WorkerResources, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import require_agreement
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.runs.lock import LOCK_FILES
@@ -26,7 +26,7 @@ from trimtab.runs.lock import LOCK_FILES
 class LaunchSpec:
     address: str | None
     """Of the cluster to join. None is this machine."""
-    knobs: Knobs
+    dims: ParallelDims
     seats: Sequence[WorkerResources]
     """The learners' first."""
     transport: Transport
@@ -67,17 +67,17 @@ def launch_workers(order: LaunchSpec, builder: Builder) -> Iterator[tuple[RayPla
     ):
         _name(members, order)
         if order.address and order.folder:
-            _check_shared(order.folder, members[: order.knobs.workers])
+            _check_shared(order.folder, members[: order.dims.workers])
         seats = zip(members, order.seats, strict=True)
         seated = call_each({member: partial(Worker.sit, seat=seat, builder=builder) for member, seat in seats})
         devices, verdicts = zip(*seated, strict=True)
         require_agreement(verdicts)
-        posts = assign_posts(members, devices, order.knobs, samples=order.samples)
+        posts = assign_posts(members, devices, order.dims, samples=order.samples)
         placement, has_failed = RayPlacement(posts, order.roles, order.transport.timeout), True
         try:
             _introduce(posts, order.transport)
             call_all(members, partial(Worker.build_sampler, builder=builder))
-            call_all(members[: order.knobs.workers], partial(Worker.build_learners, builder=builder))
+            call_all(members[: order.dims.workers], partial(Worker.build_learners, builder=builder))
             yield placement, memory
             has_failed = False
         finally:
@@ -85,28 +85,28 @@ def launch_workers(order: LaunchSpec, builder: Builder) -> Iterator[tuple[RayPla
 
 
 def _name(members: Sequence[WorkerHandle], order: LaunchSpec) -> None:
-    learners = order.knobs.workers
+    learners = order.dims.workers
     for number, member in enumerate(members):
         member.name = f"worker {number}" if number < learners else f"sampler {number - learners}"
         member.name += f" on {member.address}" if order.address else ""
 
 
 def assign_posts(
-    members: Sequence[WorkerHandle], devices: Sequence[Device | None], knobs: Knobs, *, samples: bool
+    members: Sequence[WorkerHandle], devices: Sequence[Device | None], dims: ParallelDims, *, samples: bool
 ) -> dict[WorkerHandle, WorkerRole]:
     """The first of each engine's workers runs it. The others only keep their devices for it."""
-    size = knobs.sampler_parallel
-    hosts = range(knobs.workers if knobs.sampler_devices else 0, len(members) * samples, size)
+    size = dims.sampler_parallel
+    hosts = range(dims.workers if dims.sampler_devices else 0, len(members) * samples, size)
     if any(members[host].node != members[host + size - 1].node for host in hosts):
         raise InputError(
             f"resources.sampler_parallel: the cluster's free devices do not come in groups of {size} on one node. "
             "Lower it, or wait for the cluster's other jobs."
         )
-    linked = [0, *hosts] if knobs.sampler_devices else []
+    linked = [0, *hosts] if dims.sampler_devices else []
     return {
         member: WorkerRole(
-            rank=number if number < knobs.workers else None,
-            learners=knobs.workers,
+            rank=number if number < dims.workers else None,
+            learners=dims.workers,
             link_rank=linked.index(number) if number in linked else None,
             linked=len(linked),
             engine_devices=devices[number : number + size] if number in hosts else (),

@@ -11,7 +11,8 @@ from trimtab.core.errors import (
 )
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learner
-from trimtab.core.records import EvalResult, Knobs
+from trimtab.core.records import EvalResult
+from trimtab.core.settings import ExecutionSettings
 from trimtab.core.text import format_bytes, plural
 from trimtab.doctor.preflight import preflight
 from trimtab.evaluation.comparison import compare
@@ -27,7 +28,7 @@ from trimtab.runs.saved_run import SavedRun
 from trimtab.training.evaluator import build_evaluator
 from trimtab.training.placement import load_models_or_replan
 from trimtab.training.resolve import job_to_run
-from trimtab.training.resume import changed_contents, resume_pins, stored_knobs
+from trimtab.training.resume import changed_contents, resume_pins, stored_settings
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def rescore(inputs: Inputs, run: SavedRun | None, *, trained: bool, progress: Pr
     job = _prepared(inputs, run)
     has_same_rows = _has_same_rows(job, run) if run else False
     before = None
-    plan = partial(_planned, stored=stored_knobs(job, run.folder) if run else None)
+    plan = partial(_planned, stored=stored_settings(job, run.folder) if run else None)
     execution = plan(job)
     preflight(job.machine, execution.devices)
     with explain_out_of_memory(_MAKE_ROOM), load_models_or_replan(job, execution, plan) as models:
@@ -107,10 +108,10 @@ def _has_same_rows(job: RunnableJob, run: SavedRun) -> bool:
     return True
 
 
-def _planned(job: Job, stored: Knobs | None) -> ExecutionPlan:
+def _planned(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
     """Nothing is learned here, so the phases that learn need not fit."""
-    for knobs in [stored, None] if stored else [None]:
-        execution = make_plan(job, knobs, suggest=False)
+    for settings in [stored, None] if stored else [None]:
+        execution = make_plan(job, settings, suggest=False)
         needed = ("load",) if execution.plan.rough else ("load", "evaluate")
         phases = [phase for name, phase in execution.plan.phases.items() if name in needed]
         if all(phase["peak_bytes"] <= execution.plan.capacity_bytes for phase in phases):

@@ -237,30 +237,6 @@ class EvalResult:
     """If some rows repeat an input, the first row with each row's input. In an interval, such rows are one unit."""
 
 
-@dataclass(frozen=True)
-class Knobs:
-    """How a recipe runs. They change speed and memory, never the objective."""
-
-    device: str
-    micro_batch_tokens: int
-    checkpointing: bool
-    parallel_episodes: int
-    cache_tokens: int | None = None
-    sampling_copy: bool = False
-    offload: tuple[str, ...] = ()
-    attended_tokens: int | None = None
-    """The most that a micro-batch's samples may come to unpacked. Attention keeps keys and values for each."""
-    workers: int = 1
-    """Learner processes, each with a device. They are data parallel × `sequence_parallel` × `tensor_parallel`."""
-    sharding: bool = False
-    sequence_parallel: int = 1
-    tensor_parallel: int = 1
-    sampler_devices: int = 0
-    """Beside the workers'. With none, every worker samples too."""
-    sampler_parallel: int = 1
-    """Devices that share the matrices of one vLLM engine."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class LearnerConfig:
     """What the algorithm needs of a learner."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS, PathFault, with_dependents
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import LearnerConfig
+from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Machine
 from trimtab.job.defaults import resolve_lora_config, total_steps
 from trimtab.job.device_budget import DeviceBudget

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.protocols import Loss
-from trimtab.core.records import Floats, Knobs, LearnerConfig, Sample
+from trimtab.core.records import Floats, LearnerConfig, Sample
+from trimtab.core.settings import LearnerSettings
 from trimtab.learner.checkpoint import StateFiles
 from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.learner import LocalLearner, Statistics
@@ -30,10 +31,15 @@ _FILLER = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
 
 class GroupLearner(LocalLearner):
     def __init__(
-        self, part: Part, schedule: Schedule, knobs: Knobs, duties: LearnerConfig, shelves: Shelves = in_host_memory
+        self,
+        part: Part,
+        schedule: Schedule,
+        settings: LearnerSettings,
+        duties: LearnerConfig,
+        shelves: Shelves = in_host_memory,
     ) -> None:
         self.part, mesh = part, part.mesh
-        super().__init__(part.policy, schedule, knobs, duties, shelves)
+        super().__init__(part.policy, schedule, settings, duties, shelves)
         self._forward, self._device = part, mesh.device
         self._gradient_check = GradientCheck(part.policy, partial(_on_any_rank, mesh))
         self._arrivals = GradientArrivals(part.policy) if mesh.sharding else None
@@ -66,7 +72,7 @@ class GroupLearner(LocalLearner):
             write_model(part, folder)
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return _rounds(self.part, samples, self._knobs, pairs=self._duties.pairs)
+        return _rounds(self.part, samples, self._settings, pairs=self._duties.pairs)
 
     def _trainable(self) -> dict[str, nn.Parameter]:
         return self.part.trainable()
@@ -98,14 +104,16 @@ class GroupLearner(LocalLearner):
 
 
 class GroupTeacher(Teacher):
-    def __init__(self, part: Part, knobs: Knobs, *, temperature: float, shelves: Shelves = in_host_memory) -> None:
+    def __init__(
+        self, part: Part, settings: LearnerSettings, *, temperature: float, shelves: Shelves = in_host_memory
+    ) -> None:
         """Sharded weights are offloaded by FSDP2."""
-        own = replace(knobs, offload=()) if knobs.sharding else knobs
+        own = replace(settings, offload=()) if part.mesh.sharding else settings
         super().__init__(part.policy, own, temperature=temperature, shelves=shelves)
         self.part = part
 
     def _score(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        return _score(self.part, samples, _rounds(self.part, samples, self._knobs, pairs=False), temperature)
+        return _score(self.part, samples, _rounds(self.part, samples, self._settings, pairs=False), temperature)
 
 
 def _on_any_rank(mesh: Mesh, flags: list[bool]) -> list[bool]:
@@ -114,9 +122,9 @@ def _on_any_rank(mesh: Mesh, flags: list[bool]) -> list[bool]:
     return counts.bool().tolist()
 
 
-def _rounds(part: Part, samples: Sequence[Sample], knobs: Knobs, *, pairs: bool) -> list[list[int]]:
-    packed = part.policy.capabilities.prefix_tree
-    return rounds(samples, knobs, part.mesh.data.size, part.mesh.data.rank, packed=packed, pairs=pairs)
+def _rounds(part: Part, samples: Sequence[Sample], settings: LearnerSettings, *, pairs: bool) -> list[list[int]]:
+    packed, data = part.policy.capabilities.prefix_tree, part.mesh.data
+    return rounds(samples, settings, data.size, data.rank, packed=packed, pairs=pairs, sharding=part.mesh.sharding)
 
 
 @torch.no_grad()

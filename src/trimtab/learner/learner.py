@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Loss
-from trimtab.core.records import Floats, Knobs, LearnerConfig, Sample, UpdateResult
+from trimtab.core.records import Floats, LearnerConfig, Sample, UpdateResult
+from trimtab.core.settings import LearnerSettings
 from trimtab.hardware.devices import dtype_name, release_cached_memory
 from trimtab.learner.checkpoint import StateFiles
 from trimtab.learner.gradient_check import GradientCheck
@@ -43,19 +44,24 @@ class _Counters:
 
 class LocalLearner:
     def __init__(
-        self, policy: Policy, schedule: Schedule, knobs: Knobs, duties: LearnerConfig, shelves: Shelves = in_host_memory
+        self,
+        policy: Policy,
+        schedule: Schedule,
+        settings: LearnerSettings,
+        duties: LearnerConfig,
+        shelves: Shelves = in_host_memory,
     ) -> None:
-        """`shelves` is where `knobs.offload` puts things."""
-        self._policy, self._schedule, self._knobs = policy, schedule, knobs
+        """`shelves` is where `settings.offload` puts things."""
+        self._policy, self._schedule, self._settings = policy, schedule, settings
         self._duties, self._shelves = duties, shelves
         self._forward: Callable[..., Tensor] = policy
         self._device, self._parameters = policy.device, self._trainable()
         if not self._parameters:
             raise InputError("tuning: no weight is trainable. Check tuning.targets.")
-        shelf = shelves() if "optimizer" in knobs.offload else None
+        shelf = shelves() if "optimizer" in settings.offload else None
         self.optimizer = Optimizer(self._parameters, schedule.settings, policy.model.dtype, shelf)
         # Only what training changes is copied: with LoRA, the starting adapter.
-        keep = shelves() if "weights" in knobs.offload else OnDevice
+        keep = shelves() if "weights" in settings.offload else OnDevice
         self.reference = {
             name: keep(p.detach().clone()) for name, p in self._parameters.items() if duties.keep_reference
         }
@@ -137,19 +143,19 @@ class LocalLearner:
 
     def sleep(self) -> None:
         self.optimizer.drop_gradients()
-        release_cached_memory(self._knobs.device)
+        release_cached_memory(self._device.type)
 
     def wake(self) -> None:
         """The weights never left the device, and gradients are made by the next step."""
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return split(samples, self._knobs, packed=self._policy.capabilities.prefix_tree, pairs=self._duties.pairs)
+        return split(samples, self._settings, packed=self._policy.capabilities.prefix_tree, pairs=self._duties.pairs)
 
     def _trainable(self) -> dict[str, nn.Parameter]:
         return self._policy.trainable()
 
     def _score(self, samples: Sequence[Sample]) -> list[Floats]:
-        return score(self._policy, samples, self._knobs, self._duties.temperature, pairs=self._duties.pairs)
+        return score(self._policy, samples, self._settings, self._duties.temperature, pairs=self._duties.pairs)
 
     def _with_weights(self, others: Mapping[str, Kept]) -> AbstractContextManager[None]:
         return swapped_in(self._parameters, others)
@@ -179,7 +185,7 @@ class LocalLearner:
         duties = self._duties
         with self._saving_activations():
             outputs = self._forward(
-                samples, duties.temperature, checkpointing=self._knobs.checkpointing, entropy=duties.entropy
+                samples, duties.temperature, checkpointing=self._settings.checkpointing, entropy=duties.entropy
             )
         values = self._values(samples)
         if duties.entropy:
@@ -207,6 +213,6 @@ class LocalLearner:
         (folder / "README.md").unlink(missing_ok=True)  # peft's form, with every field left blank.
 
     def _saving_activations(self) -> AbstractContextManager[object]:
-        if "activations" not in self._knobs.offload:
+        if "activations" not in self._settings.offload:
             return nullcontext()
         return offloaded_activations(self._shelves(), [*self._policy.parameters(), *self._policy.buffers()])

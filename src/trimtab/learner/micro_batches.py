@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
-from trimtab.core.records import Ids, Knobs, Sample
+from trimtab.core.records import Ids, Sample
+from trimtab.core.settings import LearnerSettings
 from trimtab.models.packed_inputs import keys_of
 from trimtab.models.packing import cheapest_cuts, pack
 
 
-def split(samples: Sequence[Sample], knobs: Knobs, *, packed: bool, pairs: bool = False) -> list[list[int]]:
+def split(
+    samples: Sequence[Sample], settings: LearnerSettings, *, packed: bool, pairs: bool = False
+) -> list[list[int]]:
     """The numbers of the samples that have a loss, by micro-batch. One longer than the budget goes alone."""
     if pairs:
-        return _pair_cuts([_inputs(sample) for sample in samples], knobs, packed=packed)
+        return _pair_cuts([_inputs(sample) for sample in samples], settings, packed=packed)
     numbers = [number for number, sample in enumerate(samples) if sample.loss_mask.any()]
     inputs = [_inputs(samples[number]) for number in numbers]
-    budget = knobs.micro_batch_tokens
-    parts = cheapest_cuts(inputs, budget, knobs.attended_tokens) if packed else _padded_cuts(inputs, budget)
+    budget = settings.micro_batch_tokens
+    parts = cheapest_cuts(inputs, budget, settings.attended_tokens) if packed else _padded_cuts(inputs, budget)
     return [[numbers[i] for i in part] for part in parts]
 
 
@@ -22,15 +25,17 @@ def _inputs(sample: Sample) -> Ids:
     return keys_of(sample.ids[:-1], sample.images)
 
 
-def _pair_cuts(sequences: Sequence[Ids], knobs: Knobs, *, packed: bool) -> list[list[int]]:
+def _pair_cuts(sequences: Sequence[Ids], settings: LearnerSettings, *, packed: bool) -> list[list[int]]:
     """Neighbours stay together, and in their order."""
 
     def fits(numbers: list[int]) -> bool:
         chosen = [sequences[number] for number in numbers]
         if not packed:
-            return len(chosen) * max(map(len, chosen)) <= knobs.micro_batch_tokens
+            return len(chosen) * max(map(len, chosen)) <= settings.micro_batch_tokens
         unpacked = sum(map(len, chosen))
-        return len(pack(chosen).ids) <= knobs.micro_batch_tokens and unpacked <= (knobs.attended_tokens or unpacked)
+        return len(pack(chosen).ids) <= settings.micro_batch_tokens and unpacked <= (
+            settings.attended_tokens or unpacked
+        )
 
     parts: list[list[int]] = []
     for first in sorted(range(0, len(sequences), 2), key=lambda n: -max(len(sequences[n]), len(sequences[n + 1]))):

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from trimtab.core.records import Floats, Knobs, Sample
+from trimtab.core.records import Floats, Sample
+from trimtab.core.settings import LearnerSettings
 from trimtab.learner.micro_batches import split
 from trimtab.learner.offload import Kept, Shelves, in_host_memory
 from trimtab.models.policy import Policy
@@ -15,10 +16,10 @@ from trimtab.models.policy import Policy
 
 @torch.no_grad()
 def score(
-    policy: Policy, samples: Sequence[Sample], knobs: Knobs, temperature: float, *, pairs: bool = False
+    policy: Policy, samples: Sequence[Sample], settings: LearnerSettings, temperature: float, *, pairs: bool = False
 ) -> list[Floats]:
     """`pairs` are cut as they are for a step, so that the two passes round alike."""
-    parts = split(samples, knobs, packed=policy.capabilities.prefix_tree, pairs=pairs)
+    parts = split(samples, settings, packed=policy.capabilities.prefix_tree, pairs=pairs)
     return by_sample(samples, ((part, policy([samples[n] for n in part], temperature).cpu().numpy()) for part in parts))
 
 
@@ -60,10 +61,12 @@ def copied_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept]
 class Teacher:
     """Its weights are idle for most of a step, so they may wait off the device."""
 
-    def __init__(self, policy: Policy, knobs: Knobs, *, temperature: float, shelves: Shelves = in_host_memory) -> None:
-        self._policy, self._knobs, self._temperature = policy, knobs, temperature
+    def __init__(
+        self, policy: Policy, settings: LearnerSettings, *, temperature: float, shelves: Shelves = in_host_memory
+    ) -> None:
+        self._policy, self._settings, self._temperature = policy, settings, temperature
         self._parameters, self._offloaded = dict(policy.named_parameters()), {}
-        if "weights" in knobs.offload:
+        if "weights" in settings.offload:
             shelf = shelves()
             for name, parameter in self._parameters.items():
                 self._offloaded[name], parameter.data = shelf(parameter.data), parameter.new_empty(0)
@@ -73,4 +76,4 @@ class Teacher:
             return self._score(samples, temperature or self._temperature)
 
     def _score(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        return score(self._policy, samples, self._knobs, temperature)
+        return score(self._policy, samples, self._settings, temperature)

@@ -5,23 +5,31 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 
-from trimtab.core.records import Ids, Knobs, Sample
+from trimtab.core.records import Ids, Sample
+from trimtab.core.settings import LearnerSettings
 from trimtab.learner.micro_batches import split
 from trimtab.models.packed_inputs import keys_of
 from trimtab.models.packing import pack
 
 
 def rounds(
-    samples: Sequence[Sample], knobs: Knobs, hands: int, own: int, *, packed: bool, pairs: bool
+    samples: Sequence[Sample],
+    settings: LearnerSettings,
+    hands: int,
+    own: int,
+    *,
+    packed: bool,
+    pairs: bool,
+    sharding: bool,
 ) -> list[list[int]]:
     """The micro-batches of hand `own`. With sharding every hand has as many, so some may be empty."""
 
     def cut(hand: list[int]) -> list[list[int]]:
-        parts = split([samples[number] for number in hand], knobs, packed=packed, pairs=pairs)
+        parts = split([samples[number] for number in hand], settings, packed=packed, pairs=pairs)
         return [[hand[i] for i in part] for part in parts]
 
     dealt = deal(samples, hands, packed=packed, pairs=pairs)
-    if not knobs.sharding:
+    if not sharding:
         return cut(dealt[own])
     # The workers wait for each other at every layer, so large micro-batches should meet large ones.
     parts = [cut(hand) for hand in dealt]

@@ -39,7 +39,7 @@ def load_part(
     role: str = "policy",
 ) -> Part:
     """As `load_policy`."""
-    if reason := refusal(mesh.knobs, spec, tuning, files):
+    if reason := refusal(mesh.dims, spec, tuning, files):
         raise InputError(reason)
     stand_ins, dtype = StandIns(on_host=mesh.on_host), getattr(torch, tuning.dtype)
     copied = (files.adapter_config or {}).get("modules_to_save") or tuning.train_modules or ()

@@ -7,25 +7,27 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ParallelDims
 from trimtab.parallel.collectives import Ranks
 
 _Value = TypeVar("_Value")
 
 
 class Mesh:
-    def __init__(self, knobs: Knobs, device: str, timeout: timedelta | None = None) -> None:
+    def __init__(
+        self, dims: ParallelDims, device: str, timeout: timedelta | None = None, *, offload_weights: bool = False
+    ) -> None:
         """Every rank of the default process group makes one. torch's new groups do not inherit its `timeout`."""
-        assert dist.get_world_size() == knobs.workers, "The default group must be the learners, and no one else."
-        self.rank, self.device, self.sharding = dist.get_rank(), torch.device(device), knobs.sharding
-        self.on_host = knobs.sharding and "weights" in knobs.offload
+        assert dist.get_world_size() == dims.workers, "The default group must be the learners, and no one else."
+        self.rank, self.device, self.sharding = dist.get_rank(), torch.device(device), dims.sharding
+        self.on_host = dims.sharding and offload_weights
         """Whether shards wait in the host's memory, and are updated there."""
-        self.knobs, self._timeout = knobs, timeout
-        self._grid = np.arange(knobs.workers).reshape(-1, knobs.sequence_parallel, knobs.tensor_parallel)
-        self.everyone = Ranks(knobs.workers, self.rank, dist.group.WORLD)
+        self.dims, self._timeout = dims, timeout
+        self._grid = np.arange(dims.workers).reshape(-1, dims.sequence_parallel, dims.tensor_parallel)
+        self.everyone = Ranks(dims.workers, self.rank, dist.group.WORLD)
         self.alone = Ranks()
         self.data, self.sequence, self.tensor = self._along(0), self._along(1), self._along(2)
-        self.replicas = self._along(0, 1, always=knobs.sharding)
+        self.replicas = self._along(0, 1, always=dims.sharding)
         """Those that compute with the same part of each layer."""
         self.row = self._along(1, 2)
         """Those that work on the same micro-batch."""

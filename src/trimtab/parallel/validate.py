@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ParallelDims
 from trimtab.models.files import ModelFiles, rewrites_its_base
 from trimtab.models.spec import ModelSpec, cache_shape
 from trimtab.recipe.schema import Tuning
 
 
-def refusal(knobs: Knobs, spec: ModelSpec, tuning: Tuning, files: ModelFiles) -> str | None:
+def refusal(dims: ParallelDims, spec: ModelSpec, tuning: Tuning, files: ModelFiles) -> str | None:
     """Why the model cannot be laid out so, or None if it can."""
-    sequence, tensor = knobs.sequence_parallel, knobs.tensor_parallel
-    if knobs.workers % (sequence * tensor):
+    sequence, tensor = dims.sequence_parallel, dims.tensor_parallel
+    if dims.workers % (sequence * tensor):
         return (
-            f"resources.workers: {knobs.workers} is not a multiple of sequence_parallel × tensor_parallel, which is "
+            f"resources.workers: {dims.workers} is not a multiple of sequence_parallel × tensor_parallel, which is "
             f"{sequence * tensor}. Change one of the three."
         )
-    if (knobs.sharding or tensor > 1) and (what := _needing_whole_matrices(files.adapter_config or {}, tuning)):
+    if (dims.sharding or tensor > 1) and (what := _needing_whole_matrices(files.adapter_config or {}, tuning)):
         return (
-            f"resources.{'sharding' if knobs.sharding else 'tensor_parallel'}: {files.name} is {what}, which needs "
+            f"resources.{'sharding' if dims.sharding else 'tensor_parallel'}: {files.name} is {what}, which needs "
             "whole weights. Merge it first, with `trimtab export --to hf` or with peft, and name the result."
         )
     if sequence * tensor == 1:

@@ -1,1 +1,1 @@
-"""How a recipe runs on a machine: the fastest knobs that fit, and their memory by phase."""
+"""How a recipe runs on a machine: the fastest settings that fit, and their memory by phase."""

@@ -1,13 +1,14 @@
-"""The fastest knobs that fit. Traces are slow, so few are made, and the sizes between them are interpolated."""
+"""The fastest settings that fit. Traces are slow, so few are made, and the sizes between them are interpolated."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import product
+from operator import attrgetter
 
 import numpy as np
 
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings
 from trimtab.planner.memory.phases import peak
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.workload import parts_of
@@ -29,10 +30,13 @@ class Search:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._pinned = predictor, predictor.job.recipe.resources
 
-    def best(self) -> Knobs:
+    def best(self) -> ExecutionSettings:
         """The tightest, if nothing fits."""
         room, fastest = int(self._predictor.target.capacity * _FILL), self.fastest()
-        if self._predictor.footprint.floor(fastest.offload) <= room and self._predictor.peak_bytes(fastest) <= room:
+        if (
+            self._predictor.footprint.floor(fastest.learner.offload) <= room
+            and self._predictor.peak_bytes(fastest) <= room
+        ):
             return fastest
         tightest = self.tightest()
         if self._predictor.peak_bytes(tightest) > room:
@@ -50,27 +54,27 @@ class Search:
                 found += filter(None, [self._within(options, room)])
         return min(found, key=self._seconds)
 
-    def fastest(self) -> Knobs:
+    def fastest(self) -> ExecutionSettings:
         """As if memory had no end."""
         return _pick(self._sampling_options(self.fastest_learning()), self.sampling_seconds)
 
-    def fastest_learning(self) -> Knobs:
+    def fastest_learning(self) -> ExecutionSettings:
         return _pick(self._learning_options(self._resting_offloads()[0]), self._predictor.learning_seconds)
 
     def might_fit(self) -> bool:
         return self._predictor.footprint.floor(self._resting_offloads()[-1]) <= self._predictor.target.capacity
 
-    def tightest(self) -> Knobs:
+    def tightest(self) -> ExecutionSettings:
         return self._sampling_options(self._learning_options(self._resting_offloads()[-1])[0], fewest=True)[0]
 
-    def _within(self, options: list[Knobs], room: int) -> Knobs | None:
+    def _within(self, options: list[ExecutionSettings], room: int) -> ExecutionSettings | None:
         predictor, acts = self._predictor, self._predictor.job.episode_limits is not None
         learning = _fastest_within(
             options,
             room,
             seconds=predictor.learning_seconds,
-            memory=lambda knobs: peak(predictor.footprint.learning_phases(knobs)),
-            place=lambda knobs: ((knobs.checkpointing, knobs.offload), knobs.micro_batch_tokens),
+            memory=lambda settings: peak(predictor.footprint.learning_phases(settings)),
+            place=lambda each: ((each.learner.checkpointing, each.learner.offload), each.learner.micro_batch_tokens),
         )
         if learning is None:
             return None
@@ -79,7 +83,10 @@ class Search:
             room,
             seconds=self.sampling_seconds,
             memory=self._predictor.peak_bytes,
-            place=lambda knobs: ((knobs.sampling_copy, acts and knobs.parallel_episodes), knobs.cache_tokens or 0),
+            place=lambda each: (
+                (each.sampler.sampling_copy, acts and each.sampler.parallel_episodes),
+                each.sampler.cache_tokens or 0,
+            ),
         )
 
     def _resting_offloads(self) -> list[tuple[str, ...]]:
@@ -93,7 +100,7 @@ class Search:
             return [(), ("optimizer",), ("weights",), ("optimizer", "weights")]
         return [(), ("weights",), ("optimizer", "weights")] if job.has_idle_weights else [(), ("optimizer",)]
 
-    def _learning_options(self, resting: tuple[str, ...]) -> list[Knobs]:
+    def _learning_options(self, resting: tuple[str, ...]) -> list[ExecutionSettings]:
         """Smallest first."""
         work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded()
         counts = {*parts_of(work.group_size), *(groups * work.group_size for groups in parts_of(work.groups))}
@@ -107,12 +114,18 @@ class Search:
         if len(modes) == 4:  # Moving all that a layer saves is never quicker than computing it again.
             modes.remove((False, True))
         return [
-            Knobs(kind, size, checkpointing, 1, offload=("activations",) * moves + resting, **vars(layout))
+            ExecutionSettings.from_flat(
+                kind,
+                micro_batch_tokens=size,
+                checkpointing=checkpointing,
+                offload=("activations",) * moves + resting,
+                **vars(layout),
+            )
             for checkpointing, moves in modes
             for size in ([pinned.micro_batch_tokens] if pinned.micro_batch_tokens else sizes)
         ]
 
-    def _sampling_options(self, learning: Knobs, *, fewest: bool = False) -> list[Knobs]:
+    def _sampling_options(self, learning: ExecutionSettings, *, fewest: bool = False) -> list[ExecutionSettings]:
         """Smallest first."""
         predictor, pinned = self._predictor, self._pinned
         if not (calls := list(predictor.work.draws().values())):
@@ -121,10 +134,11 @@ class Search:
         copies = (False, True) if pinned.sampling_copy is None else (pinned.sampling_copy,)
         options = []
         for rows in [pinned.parallel_episodes] if pinned.parallel_episodes else [1] if fewest else sorted(counts):
-            knobs = replace(learning, parallel_episodes=rows)
+            settings = learning.with_changes(parallel_episodes=rows)
             # A held-out row has its prompt to itself, so with a cache sized for training fewer run at once.
-            needs = [predictor.sampler.in_use(draws, knobs)[1] for draws in calls]
-            least = max(predictor.sampler.in_use(draws, replace(knobs, parallel_episodes=1))[1] for draws in calls)
+            needs = [predictor.sampler.in_use(draws, settings.sampler)[1] for draws in calls]
+            one_row = replace(settings.sampler, parallel_episodes=1)
+            least = max(predictor.sampler.in_use(draws, one_row)[1] for draws in calls)
             sizes = {max(least, needs[0]), max(needs)}
             if calls[0].turns:  # Few episodes reach their limit, and the sampler makes room when they do.
                 sizes |= {max(least, needs[0] >> shift) for shift in (1, 2, 3)}
@@ -132,44 +146,46 @@ class Search:
                 lean = capacity_for(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
                 sizes |= {max(least, lean.tokens)} if lean.rows == min(rows, calls[0].extent.rows) else set()
             options += [
-                replace(knobs, cache_tokens=size, sampling_copy=copy)
+                settings.with_changes(cache_tokens=size, sampling_copy=copy)
                 for size in ([pinned.cache_tokens] if pinned.cache_tokens else sizes)
                 for copy in (copies if predictor.can_copy else (False,))
             ]
-        return sorted(options, key=lambda knobs: (knobs.sampling_copy, knobs.cache_tokens, knobs.parallel_episodes))
+        return sorted(
+            options, key=attrgetter("sampler.sampling_copy", "sampler.cache_tokens", "sampler.parallel_episodes")
+        )
 
-    def _seconds(self, knobs: Knobs) -> float:
-        return self._predictor.learning_seconds(knobs) + self.sampling_seconds(knobs)
+    def _seconds(self, settings: ExecutionSettings) -> float:
+        return self._predictor.learning_seconds(settings) + self.sampling_seconds(settings)
 
-    def sampling_seconds(self, knobs: Knobs) -> float:
+    def sampling_seconds(self, settings: ExecutionSettings) -> float:
         """Evaluation has a fixed weight, so that the plan does not depend on the run's length."""
         work, seconds = self._predictor.work, self._predictor.sampling_seconds
-        return seconds(work.sample, knobs) + seconds(work.evaluate, knobs) / _STEPS_AN_EVALUATION
+        return seconds(work.sample, settings) + seconds(work.evaluate, settings) / _STEPS_AN_EVALUATION
 
 
-def _pick(options: Sequence[Knobs], seconds: Callable[[Knobs], float]) -> Knobs:
+def _pick(options: Sequence[ExecutionSettings], seconds: Callable[[ExecutionSettings], float]) -> ExecutionSettings:
     limit = _AS_FAST * min(map(seconds, options))
     return next(option for option in options if seconds(option) <= limit)
 
 
 def _fastest_within(
-    options: Sequence[Knobs],
+    options: Sequence[ExecutionSettings],
     room: int,
     *,
-    seconds: Callable[[Knobs], float],
-    memory: Callable[[Knobs], int],
-    place: Callable[[Knobs], tuple[Hashable, int]],
-) -> Knobs | None:
+    seconds: Callable[[ExecutionSettings], float],
+    memory: Callable[[ExecutionSettings], int],
+    place: Callable[[ExecutionSettings], tuple[Hashable, int]],
+) -> ExecutionSettings | None:
     """`place` gives an option's family, and a size with which the family's memory grows about linearly."""
-    traced: dict[Knobs, int] = {}
+    traced: dict[ExecutionSettings, int] = {}
     points: dict[Hashable, dict[int, int]] = defaultdict(dict)
 
-    def trace(option: Knobs) -> int:
+    def trace(option: ExecutionSettings) -> int:
         family, size = place(option)
         traced[option] = points[family][size] = memory(option)
         return traced[option]
 
-    def guess(option: Knobs) -> float:
+    def guess(option: ExecutionSettings) -> float:
         family, size = place(option)
         sizes = sorted(known := points[family])
         return traced.get(option) or (float(np.interp(size, sizes, [known[at] for at in sizes])) if known else 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from trimtab.core.errors import InputError
-from trimtab.core.parallel_dims import KEYS, ParallelDims
+from trimtab.core.settings import PARALLEL_KEYS, ParallelDims
 from trimtab.core.text import plural
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.workload import parts_of
@@ -18,7 +18,7 @@ _LARGEST_GROUP = 8
 def smallest(predictor: Predictor) -> ParallelDims:
     """Raises InputError if the pins allow none."""
     pinned = predictor.job.recipe.resources
-    layout = ParallelDims(**{name: value for name in KEYS if (value := getattr(pinned, name)) is not None})
+    layout = ParallelDims(**{name: value for name in PARALLEL_KEYS if (value := getattr(pinned, name)) is not None})
     workers = pinned.workers or math.lcm(layout.team, 1 if layout.sampler_devices else layout.sampler_parallel)
     if layout.sharding and workers == 1 and not pinned.workers and _most(predictor) > layout.sampler_devices + 1:
         workers = 2
@@ -98,7 +98,7 @@ def _shortage(predictor: Predictor, layout: ParallelDims) -> str | None:
         return None
     wanted = plural(layout.workers, "worker")
     wanted += f" and {plural(layout.sampler_devices, 'sampler device')}" * bool(layout.sampler_devices)
-    keys = [key for key in (*KEYS, "devices") if key != "sharding" and getattr(job.recipe.resources, key)]
+    keys = [key for key in (*PARALLEL_KEYS, "devices") if key != "sharding" and getattr(job.recipe.resources, key)]
     place = "the cluster has" if job.joins_cluster else "the run may choose from"
     return (
         f"resources: {wanted} need {plural(layout.devices, unit)}, and {place} {available:,}. "

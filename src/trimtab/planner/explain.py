@@ -2,7 +2,7 @@
 
 from trimtab.core.fast_paths import describe_faults
 from trimtab.core.plan import Plan
-from trimtab.core.records import Knobs
+from trimtab.core.settings import FLAT_KEYS, ExecutionSettings
 from trimtab.core.text import format_bytes, plural
 from trimtab.core.user_cache import cache_folder
 from trimtab.planner.prediction import Predictor
@@ -10,19 +10,19 @@ from trimtab.planner.prediction import Predictor
 _OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "idle weights"}
 
 
-def reasons(predictor: Predictor, knobs: Knobs, fastest: Knobs, *, fits: bool) -> list[str]:
+def reasons(predictor: Predictor, settings: ExecutionSettings, fastest: ExecutionSettings, *, fits: bool) -> list[str]:
     target, pinned, lines = predictor.target, predictor.job.recipe.resources, []
     room = f"{format_bytes(target.capacity)} ({target.bound_by})"
     if not fits:
         lines.append(f"Even the tightest plan does not fit in {room}.")
-    elif savings := _savings(predictor, knobs, fastest):
-        slower = predictor.step_seconds(knobs) / predictor.step_seconds(fastest) - 1
+    elif savings := _savings(predictor, settings, fastest):
+        slower = predictor.step_seconds(settings) / predictor.step_seconds(fastest) - 1
         cost = f"A step takes about {slower:.0%} longer than with more memory." if slower >= 0.01 else ""
         lines.append(f"To fit in {room}: {'; '.join(savings)}. {cost}".strip())
     else:
         lines.append(f"The fastest plan fits in {room}. Using more memory would gain under 5%.")
     lines += _assumptions(predictor) if fits else []
-    if pins := [key for key, value in pinned if value is not None and hasattr(knobs, key) and key != "device"]:
+    if pins := [key for key, value in pinned if value is not None and key in FLAT_KEYS and key != "device"]:
         lines.append(f"Pinned by the recipe: {', '.join(pins)}.")
     return lines
 
@@ -110,20 +110,22 @@ def shortfall(plan: Plan) -> list[str]:
     return lines
 
 
-def _savings(predictor: Predictor, knobs: Knobs, fastest: Knobs) -> list[str]:
+def _savings(predictor: Predictor, settings: ExecutionSettings, fastest: ExecutionSettings) -> list[str]:
     found = []
-    if knobs.checkpointing and not fastest.checkpointing:
+    if settings.learner.checkpointing and not fastest.learner.checkpointing:
         found.append("activations are recomputed")
-    if knobs.micro_batch_tokens < fastest.micro_batch_tokens:
-        found.append(f"micro-batches have {knobs.micro_batch_tokens:,} tokens, not {fastest.micro_batch_tokens:,}")
+    if settings.learner.micro_batch_tokens < fastest.learner.micro_batch_tokens:
+        found.append(
+            f"micro-batches have {settings.learner.micro_batch_tokens:,} tokens, not {fastest.learner.micro_batch_tokens:,}"
+        )
     names = _OFFLOADED | ({"weights": "the shards"} if predictor.job.offloads_shards(predictor.layout) else {})
-    if moved := [names[part] for part in knobs.offload if part not in fastest.offload]:
+    if moved := [names[part] for part in settings.learner.offload if part not in fastest.learner.offload]:
         place = "disk" if predictor.target.shares_host_memory else "the host's memory"
         found.append(f"{' and '.join(moved)} go{'es' * (moved == [_OFFLOADED['optimizer']])} to {place}")
-    if fastest.sampling_copy and not knobs.sampling_copy:
+    if fastest.sampler.sampling_copy and not settings.sampler.sampling_copy:
         found.append("no copy of the weights is packed for sampling")
     for name, draws in predictor.work.draws().items():
-        rows, most = (predictor.sampler.in_use(draws, each)[0] for each in (knobs, fastest))
+        rows, most = (predictor.sampler.in_use(draws, each.sampler)[0] for each in (settings, fastest))
         if rows < most:
             found.append(f"{plural(rows, 'completion')} at a time to {name}, not {most}")
     return found

@@ -1,6 +1,6 @@
 """Why a run is spread as it is, in sentences."""
 
-from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.settings import ParallelDims
 from trimtab.core.text import format_bytes, plural
 from trimtab.planner.layout_search import WORTH_DOUBLING, Spreading
 from trimtab.planner.prediction import Predictor

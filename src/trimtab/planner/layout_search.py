@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings, ParallelDims
 from trimtab.planner import candidates
 from trimtab.planner.batch_search import Search
 from trimtab.planner.prediction import Predictor
@@ -31,10 +30,10 @@ class Spreading:
         self._learning, self._sampling = cache(self._least_learning), cache(self._least_sampling)
         self._sketched = cache(lambda layout: _searched(self._sketch.on(layout)))
 
-    def best(self) -> Knobs:
+    def best(self) -> ExecutionSettings:
         """The tightest, if nothing fits."""
         layouts = [layout for count in self.counts for layout in self._layouts(count)]
-        found: dict[Knobs, float] = {}
+        found: dict[ExecutionSettings, float] = {}
         for layout, seconds in self._promising(layouts) if len(layouts) > 1 else ():
             if len(found) == _MOST_FOUND or _cost(layout, seconds) * _AS_GOOD > min(found.values(), default=math.inf):
                 break
@@ -91,11 +90,11 @@ class Spreading:
         return search.sampling_seconds(search.fastest())
 
 
-def _searched(predictor: Predictor) -> tuple[Knobs, float] | None:
+def _searched(predictor: Predictor) -> tuple[ExecutionSettings, float] | None:
     search = Search(predictor)
-    if not search.might_fit() or not predictor.fits(knobs := search.best()):
+    if not search.might_fit() or not predictor.fits(settings := search.best()):
         return None
-    return knobs, predictor.together(search.sampling_seconds(knobs), predictor.learning_seconds(knobs))
+    return settings, predictor.together(search.sampling_seconds(settings), predictor.learning_seconds(settings))
 
 
 def _cost(layout: ParallelDims, seconds: float) -> float:

@@ -1,13 +1,12 @@
 """From a problem to its plan."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import cast
 
 from trimtab.core.errors import InputError
-from trimtab.core.parallel_dims import KEYS, ParallelDims
 from trimtab.core.plan import PhaseMemory, Plan
-from trimtab.core.records import Knobs
+from trimtab.core.settings import FLAT_KEYS, ExecutionSettings
 from trimtab.hardware.machine import Device
 from trimtab.job.job import Job
 from trimtab.planner import candidates, explain, explain_layout
@@ -26,7 +25,7 @@ _NF4_BYTES = 0.516
 @dataclass(frozen=True)
 class ExecutionPlan:
     plan: Plan
-    knobs: Knobs
+    settings: ExecutionSettings
     trainable: int
     """Weights, those of a critic too."""
     longest: int
@@ -42,17 +41,19 @@ class ExecutionPlan:
         return self.plan.process_bytes
 
 
-def make_plan(job: Job, knobs: Knobs | None = None, *, suggest: bool = True, scale: bool = False) -> ExecutionPlan:
-    """Search for the knobs, unless they are given. With `scale`, a machine of several GPUs gets `Plan.scaling`."""
+def make_plan(
+    job: Job, settings: ExecutionSettings | None = None, *, suggest: bool = True, scale: bool = False
+) -> ExecutionPlan:
+    """Search for the settings, unless they are given. With `scale`, a machine of several GPUs gets `Plan.scaling`."""
     job.check_sampler()
     try:
-        return _planned(Predictor.of(job), knobs, None, suggest=suggest, scale=scale)
+        return _planned(Predictor.of(job), settings, None, suggest=suggest, scale=scale)
     except UntraceableError as error:
-        return _planned(Predictor.of(job, rough=True), knobs, str(error), suggest=suggest, scale=scale)
+        return _planned(Predictor.of(job, rough=True), settings, str(error), suggest=suggest, scale=scale)
 
 
 def _planned(
-    alone: Predictor, given: Knobs | None, untraceable: str | None, *, suggest: bool, scale: bool
+    alone: Predictor, given: ExecutionSettings | None, untraceable: str | None, *, suggest: bool, scale: bool
 ) -> ExecutionPlan:
     job, rough = alone.job, bool(untraceable)
     if job.recipe.resources.sampling_copy and not (alone.can_copy or job.faults):
@@ -60,12 +61,12 @@ def _planned(
             "resources.sampling_copy: needs float32, the fast path and the built-in sampler, on an x86 CPU. Remove it."
         )
     spreading = Spreading(alone)
-    if given is None or candidates.refusal(alone, ParallelDims.of(given)):  # A stored plan's devices may be gone.
+    if given is None or candidates.refusal(alone, given.dims):  # A stored plan's devices may be gone.
         given = spreading.best()
-    predictor = alone.on(ParallelDims.of(given))
-    knobs, target, footprint = predictor.completed(given), predictor.target, predictor.footprint
-    size = _rounded_up(predictor.peak_bytes(knobs)) if rough else predictor.peak_bytes(knobs)
-    host_lacks, uses_ray = footprint.host_lacks(knobs), job.uses_ray(predictor.layout)
+    predictor = alone.on(given.dims)
+    settings, target, footprint = predictor.completed(given), predictor.target, predictor.footprint
+    size = _rounded_up(predictor.peak_bytes(settings)) if rough else predictor.peak_bytes(settings)
+    host_lacks, uses_ray = footprint.host_lacks(settings), job.uses_ray(predictor.layout)
     fits = size <= target.capacity and not host_lacks
     devices = () if job.joins_cluster else target.gpus
     suggestions = remedies(job, size, rough=rough) if suggest and not fits else []
@@ -76,31 +77,33 @@ def _planned(
         capacity_bytes=target.capacity,
         phases={
             name: cast(PhaseMemory, {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads})
-            for name, phase in footprint.phases(knobs).items()
+            for name, phase in footprint.phases(settings).items()
         },
-        process_bytes=footprint.process_bytes(knobs) if uses_ray else {"learner": size},
-        resources=_as_resources(job, knobs, devices),
+        process_bytes=footprint.process_bytes(settings) if uses_ray else {"learner": size},
+        resources=_as_resources(job, settings, devices),
         device_name=target.name,
         dtype=job.recipe.tuning.dtype,
         fast_path=predictor.facts.capabilities.custom_attention,
         turned_off=[{"path": fault.path, "reason": fault.reason, "model": fault.model} for fault in job.faults],
         rough=rough,
-        offloaded_bytes=predictor.learned(knobs).offloaded_bytes,
-        step_seconds=float(f"{predictor.step_seconds(knobs):.2g}"),
-        run_seconds=float(f"{predictor.run_seconds(knobs):.2g}"),
+        offloaded_bytes=predictor.learned(settings).offloaded_bytes,
+        step_seconds=float(f"{predictor.step_seconds(settings):.2g}"),
+        run_seconds=float(f"{predictor.run_seconds(settings):.2g}"),
         serving_bytes=_serving_bytes(predictor),
         reasons=(explain_layout.reasons(predictor, spreading) if fits else [])
-        + explain.reasons(predictor, knobs, Search(predictor).fastest(), fits=fits),
+        + explain.reasons(predictor, settings, Search(predictor).fastest(), fits=fits),
         notes=explain.notes(predictor, untraceable, host_lacks, fits=fits),
         suggestions=suggestions,
         more_gpus=more_gpus(job, suggestions, rough=rough) if suggest and not fits else None,
         scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
     )
     longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])
-    return ExecutionPlan(plan, knobs, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray)
+    return ExecutionPlan(
+        plan, settings, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray
+    )
 
 
-def knobs_from(resources: dict[str, object]) -> Knobs | None:
+def settings_from(resources: dict[str, object]) -> ExecutionSettings | None:
     """Those of a stored plan, if it has them all."""
     try:
         checked = Resources.model_validate(resources)
@@ -108,21 +111,15 @@ def knobs_from(resources: dict[str, object]) -> Knobs | None:
         return None
     if not (checked.device and checked.micro_batch_tokens) or checked.checkpointing is None:
         return None
-    return Knobs(
-        checked.device,
-        checked.micro_batch_tokens,
-        checked.checkpointing,
-        checked.parallel_episodes or 1,
-        checked.cache_tokens,
-        bool(checked.sampling_copy),
-        checked.offloaded() or (),
-        **{name: value for name in KEYS if (value := getattr(checked, name)) is not None},
+    keys = dict(checked) | {"offload": checked.offloaded()}
+    return ExecutionSettings.from_flat(
+        **{key: value for key, value in keys.items() if key in FLAT_KEYS and value is not None}
     )
 
 
-def _as_resources(job: Job, knobs: Knobs, devices: tuple[Device, ...]) -> dict[str, object]:
-    keys = dict(job.recipe.resources) | asdict(knobs)
-    keys |= {"offload": list(knobs.offload), "devices": [gpu.index for gpu in devices] or None}
+def _as_resources(job: Job, settings: ExecutionSettings, devices: tuple[Device, ...]) -> dict[str, object]:
+    keys = dict(job.recipe.resources) | settings.to_flat()
+    keys |= {"offload": list(settings.learner.offload), "devices": [gpu.index for gpu in devices] or None}
     unused = job.recipe.unused()
     return {
         key: keys[key]

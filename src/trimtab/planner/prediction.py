@@ -1,11 +1,9 @@
-"""The memory and the time of a recipe, on one layout and under given knobs."""
+"""The memory and the time of a recipe, on one layout and under given settings."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings, ParallelDims
 from trimtab.job.job import Job
 from trimtab.planner import roofline
 from trimtab.planner.memory.analytic import Formula, Sketch
@@ -58,38 +56,43 @@ class Predictor:
         is_allowed = self.facts.capabilities.kv_cache and "sampling_copy" not in self.job.paths_off()
         return is_allowed and self.target.packs_weights and self.facts.item == 4 and not self.job.recipe.uses_vllm
 
-    def completed(self, knobs: Knobs) -> Knobs:
+    def completed(self, settings: ExecutionSettings) -> ExecutionSettings:
         """With the bound that keeps real micro-batches within the one that was traced.
 
         A stored plan may ask for a sampling copy that has failed the self-check since.
         """
-        worst = self.work.worst_micro_batch(knobs.micro_batch_tokens, packed=self.facts.capabilities.prefix_tree)
-        return replace(knobs, attended_tokens=worst.attended, sampling_copy=knobs.sampling_copy and self.can_copy)
+        worst = self.work.worst_micro_batch(
+            settings.learner.micro_batch_tokens, packed=self.facts.capabilities.prefix_tree
+        )
+        sampling_copy = settings.sampler.sampling_copy and self.can_copy
+        return settings.with_changes(attended_tokens=worst.attended, sampling_copy=sampling_copy)
 
-    def learned(self, knobs: Knobs) -> q.Learned:
-        return self.models.learned(self.work, knobs)
+    def learned(self, settings: ExecutionSettings) -> q.Learned:
+        return self.models.learned(self.work, settings)
 
-    def peak_bytes(self, knobs: Knobs) -> int:
-        return peak(self.footprint.phases(knobs))
+    def peak_bytes(self, settings: ExecutionSettings) -> int:
+        return peak(self.footprint.phases(settings))
 
-    def fits(self, knobs: Knobs) -> bool:
-        return self.peak_bytes(knobs) <= self.target.capacity and not self.footprint.host_lacks(knobs)
+    def fits(self, settings: ExecutionSettings) -> bool:
+        return self.peak_bytes(settings) <= self.target.capacity and not self.footprint.host_lacks(settings)
 
-    def learning_seconds(self, knobs: Knobs) -> float:
+    def learning_seconds(self, settings: ExecutionSettings) -> float:
         scorings = {"policy": self.work.scorings, "critic": 1, "teacher": 1}
         return sum(
-            roofline.learning_seconds(self.work, model.facts, self.rates, knobs, scorings[role], trains=model.trains)
+            roofline.learning_seconds(self.work, model.facts, self.rates, settings, scorings[role], trains=model.trains)
             for role, model in self.models.by_role.items()
         )
 
-    def sampling_seconds(self, draws: Draws | None, knobs: Knobs) -> float:
+    def sampling_seconds(self, draws: Draws | None, settings: ExecutionSettings) -> float:
         if draws is None:
             return 0.0
-        counts = {self.sampler.in_use(draws, knobs)[0]}
+        counts = {self.sampler.in_use(draws, settings.sampler)[0]}
         if draws.turns:  # While episodes are short, the cache holds all that are under way.
-            counts.add(min(knobs.parallel_episodes, draws.extent.rows))
-        graphs = not self.models.table_on_host(self.layout, knobs.offload)
-        each = [roofline.sampling_seconds(draws, rows, self.facts, self.rates, knobs, graphs=graphs) for rows in counts]
+            counts.add(min(settings.sampler.parallel_episodes, draws.extent.rows))
+        graphs = not self.models.table_on_host(self.layout, settings.learner.offload)
+        each = [
+            roofline.sampling_seconds(draws, rows, self.facts, self.rates, settings, graphs=graphs) for rows in counts
+        ]
         return sum(each) / len(each)
 
     def together(self, sampling: float, learning: float) -> float:
@@ -99,14 +102,14 @@ class Predictor:
         handover = roofline.handover_seconds(self.facts, self.rates, self.layout, has_own_weights=has_own_weights)
         return handover + (max(sampling, learning) if overlap else sampling + learning)
 
-    def step_seconds(self, knobs: Knobs) -> float:
-        return self.together(self.sampling_seconds(self.work.sample, knobs), self.learning_seconds(knobs))
+    def step_seconds(self, settings: ExecutionSettings) -> float:
+        return self.together(self.sampling_seconds(self.work.sample, settings), self.learning_seconds(settings))
 
-    def run_seconds(self, knobs: Knobs) -> float:
+    def run_seconds(self, settings: ExecutionSettings) -> float:
         work, whole = self.work, self.whole_work
         if whole.evaluate:
-            evaluating = work.evaluated / whole.evaluate.extent.rows * self.sampling_seconds(work.evaluate, knobs)
+            evaluating = work.evaluated / whole.evaluate.extent.rows * self.sampling_seconds(work.evaluate, settings)
         else:
-            batch = roofline.learning_seconds(work, self.facts, self.rates, knobs, 1 + work.scorings, trains=False)
+            batch = roofline.learning_seconds(work, self.facts, self.rates, settings, 1 + work.scorings, trains=False)
             evaluating = work.evaluated / whole.groups * batch
-        return work.steps * self.step_seconds(knobs) + evaluating
+        return work.steps * self.step_seconds(settings) + evaluating

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings, ParallelDims
 from trimtab.hardware.catalogue import speed_of
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.planner.trace.queries import ModelStats
@@ -79,11 +78,11 @@ class Rates:
 
 
 def learning_seconds(
-    work: Workload, facts: ModelStats, rates: Rates, knobs: Knobs, scorings: float, *, trains: bool
+    work: Workload, facts: ModelStats, rates: Rates, settings: ExecutionSettings, scorings: float, *, trains: bool
 ) -> float:
     """Of one model in one step, on the team whose share `work` is. `scorings` counts its passes without a gradient."""
     prompt, new, size = work.typical_prompt, work.typical_completion, work.group_size
-    budget = max(knobs.micro_batch_tokens, prompt + new)
+    budget = max(settings.learner.micro_batch_tokens, prompt + new)
     if not facts.capabilities.prefix_tree:
         parts, tokens = work.groups * size / (budget // (prompt + new)), work.groups * size * (prompt + new)
     elif (whole := (budget - work.common) // (prompt - work.common + size * new)) >= 1:
@@ -98,9 +97,9 @@ def learning_seconds(
     in_head = 2 * work.groups * size * new * head
     trains_all = trains and facts.trainable > facts.parameters / 2
     passes = 2 * trains + trains_all + scorings
-    through_layers = passes + (trains and knobs.checkpointing)
+    through_layers = passes + (trains and settings.learner.checkpointing)
     flops = through_layers * in_layers + (passes + trains_all) * in_head
-    layout = ParallelDims.of(knobs)
+    layout = settings.dims
     weights, trained = (
         layout.held(facts.outer_bytes, facts.weight_bytes),
         layout.held(facts.outer_trainable, facts.trainable),
@@ -110,7 +109,7 @@ def learning_seconds(
         flops / parts / layout.team, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2)
     )
     one += through_layers * _team_seconds(tokens / parts, facts, rates, layout)
-    is_away = layout.is_sharded and "weights" in knobs.offload and rates.is_asynchronous
+    is_away = layout.is_sharded and "weights" in settings.learner.offload and rates.is_asynchronous
     if layout.is_sharded:
         gathers = 2 * trains + scorings
         gathered = (gathers * facts.weight_bytes + 4 * facts.trainable * trains) / layout.tensor_parallel
@@ -118,13 +117,18 @@ def learning_seconds(
         gathering += is_away * (gathers * weights + 4 * trained * trains) / rates.offload_bandwidth
         one = max(one, gathering) + min(one, gathering) * (_WAITING if rates.is_asynchronous else 1)
     if not trains:
-        return parts * one + weights * ("weights" in knobs.offload) / rates.offload_bandwidth
+        return parts * one + weights * ("weights" in settings.learner.offload) / rates.offload_bandwidth
     saved = (
-        tokens * facts.layers * facts.width * rates.item * (1 if knobs.checkpointing else 25) / layout.sequence_parallel
+        tokens
+        * facts.layers
+        * facts.width
+        * rates.item
+        * (1 if settings.learner.checkpointing else 25)
+        / layout.sequence_parallel
     )
     moved = {"activations": 2 * saved, "optimizer": 20 * trained * (not is_away), "weights": rates.item * trained}
-    offloading = sum(moved[part] for part in knobs.offload) / rates.offload_bandwidth
-    seconds = parts * one * (1 + _WAITING * ("activations" in knobs.offload))
+    offloading = sum(moved[part] for part in settings.learner.offload) / rates.offload_bandwidth
+    seconds = parts * one * (1 + _WAITING * ("activations" in settings.learner.offload))
     if not layout.is_sharded:
         seconds += rates.talking(8 * trained, 2, among=layout.workers // layout.tensor_parallel, span=layout.workers)
     return work.updates * (seconds + offloading + 40 * trained / (_HOST_BANDWIDTH if is_away else rates.bandwidth))
@@ -154,18 +158,20 @@ def _weight_traffic(facts: ModelStats, rates: Rates) -> float:
     return facts.weight_bytes + 2 * rates.item * facts.in_linear_layers * rates.unpacks
 
 
-def sampling_seconds(draws: Draws, rows: int, facts: ModelStats, rates: Rates, knobs: Knobs, *, graphs: bool) -> float:
+def sampling_seconds(
+    draws: Draws, rows: int, facts: ModelStats, rates: Rates, settings: ExecutionSettings, *, graphs: bool
+) -> float:
     """If every completion runs to its limit, `rows` of them at a time."""
     episodes = draws.groups * draws.group_size
     has_kv_cache = facts.capabilities.kv_cache
     sharing = min(rows, draws.group_size) if has_kv_cache else 1
-    size, given = knobs.sampler_parallel, draws.typical_prompt / sharing + draws.new - draws.drawn
+    size, given = settings.dims.sampler_parallel, draws.typical_prompt / sharing + draws.new - draws.drawn
     prefill = 2 * facts.active * given * episodes / rates.flops / size
     # A CUDA graph leaves only the kernels' own small fixed cost.
-    layers = facts.layers * (0.15 if graphs and knobs.device == "cuda" and has_kv_cache else 1)
+    layers = facts.layers * (0.15 if graphs and settings.device == "cuda" and has_kv_cache else 1)
 
     def decoding(count: int) -> float:
-        weights = facts.copy_bytes if knobs.sampling_copy else _weight_traffic(facts, rates)
+        weights = facts.copy_bytes if settings.sampler.sampling_copy else _weight_traffic(facts, rates)
         weights *= min(1, count * facts.active / facts.parameters)  # Not every expert is read.
         cache = count * facts.cache_bytes * (draws.typical_prompt / sharing + draws.new / 2)
         cache *= 1 if has_kv_cache else 3
@@ -175,4 +181,4 @@ def sampling_seconds(draws: Draws, rows: int, facts: ModelStats, rates: Rates, k
 
     waves, rest = divmod(episodes, rows)
     seconds = prefill + waves * decoding(rows) + (decoding(rest) if rest else 0)
-    return seconds * _COPY_GAIN + 8 * facts.copy_bytes / rates.bandwidth if knobs.sampling_copy else seconds
+    return seconds * _COPY_GAIN + 8 * facts.copy_bytes / rates.bandwidth if settings.sampler.sampling_copy else seconds

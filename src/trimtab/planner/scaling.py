@@ -3,8 +3,8 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from trimtab.core.parallel_dims import KEYS
 from trimtab.core.plan import ScalingPoint
+from trimtab.core.settings import PARALLEL_KEYS
 from trimtab.job.job import Job
 from trimtab.planner.batch_search import Search
 from trimtab.planner.layout_search import Spreading
@@ -29,6 +29,6 @@ def least_memory(predictor: Predictor) -> list[ScalingPoint]:
 
 def on_gpus(job: Job, count: int, **pins: Any) -> Job:
     """With the layout left to the planner."""
-    resources = job.recipe.resources.model_copy(update=dict.fromkeys(KEYS) | pins)
+    resources = job.recipe.resources.model_copy(update=dict.fromkeys(PARALLEL_KEYS) | pins)
     recipe = job.recipe.model_copy(update={"resources": resources})
     return replace(job, recipe=recipe, budget=job.budget.grown_to(count))

@@ -9,8 +9,8 @@ from statistics import median, quantiles
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.core.parallel_dims import KEYS
 from trimtab.core.plan import MoreGpus, Suggestion
+from trimtab.core.settings import PARALLEL_KEYS
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.job.job import Job
 from trimtab.planner.batch_search import Search
@@ -59,7 +59,7 @@ def more_gpus(job: Job, suggestions: list[Suggestion], *, rough: bool) -> MoreGp
     if target.kind not in ("cuda", "xpu") or any(all(map(_keeps_the_job, each["overrides"])) for each in suggestions):
         return None
     counts = [count for count in COUNTS if count > (target.count if target.may_spread else 1)]
-    unpinned = {f"resources.{key}": None for key in (*KEYS, "devices") if getattr(pinned, key) is not None}
+    unpinned = {f"resources.{key}": None for key in (*PARALLEL_KEYS, "devices") if getattr(pinned, key) is not None}
     for changes in [{}, *[_VLLM] * _might_use_vllm(job)] if counts else ():
         if _need(on_gpus(job, counts[-1]), changes, rough=rough, sketched=True):
             for count in counts:
@@ -99,7 +99,7 @@ def _might_use_vllm(job: Job) -> bool:
 def _simple_changes(job: Job) -> Iterator[Changes]:
     """Those that change the result least come first."""
     recipe, prompts = job.recipe, job.row_stats.prompts
-    for names in (_PINS, KEYS):
+    for names in (_PINS, PARALLEL_KEYS):
         if pins := {f"resources.{name}": None for name in names if getattr(recipe.resources, name) is not None}:
             yield pins
     if _might_use_vllm(job) and job.budget.count > 1:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.records import NO_LIMIT, SamplingParams
+from trimtab.core.settings import ParallelDims
 from trimtab.job.defaults import evaluation_interval, total_steps
 from trimtab.job.job import RowStats
 from trimtab.planner.trace.queries import MicroBatch

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Completion, GenerationRequest, Knobs
+from trimtab.core.records import Completion, GenerationRequest
+from trimtab.core.settings import SamplerSettings
 from trimtab.hardware.devices import release_cached_memory
 from trimtab.models.policy import Policy
 from trimtab.sampler.fast_engine import FastEngine
@@ -20,11 +21,15 @@ _STALLED_SECONDS = 0.005
 
 
 class BuiltinSampler:
-    def __init__(self, policy: Policy, endings: StopCriteria, knobs: Knobs, *, graphs: bool | None = None) -> None:
-        self._policy, self._endings, self._device = policy, endings, knobs.device
+    def __init__(
+        self, policy: Policy, endings: StopCriteria, settings: SamplerSettings, *, graphs: bool | None = None
+    ) -> None:
+        self._policy, self._endings, self._device = policy, endings, policy.device.type
         graphs = policy.kernels.graphs if graphs is None else graphs
         self._engine: Engine = (
-            FastEngine(policy, knobs, graphs=graphs) if policy.capabilities.kv_cache else PlainEngine(policy, knobs)
+            FastEngine(policy, settings, graphs=graphs)
+            if policy.capabilities.kv_cache
+            else PlainEngine(policy, settings)
         )
         self._waiting: deque[Generation] = deque()
         self._promised: dict[Generation, asyncio.Future[Completion]] = {}

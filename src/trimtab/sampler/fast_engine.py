@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from trimtab.core.records import Knobs
+from trimtab.core.settings import SamplerSettings
 from trimtab.models.policy import Policy
 from trimtab.models.vision_encoder import decoder_of
 from trimtab.sampler import cpu_fused
@@ -15,8 +15,8 @@ from trimtab.sampler.sequence import Generation
 
 
 class FastEngine:
-    def __init__(self, policy: Policy, knobs: Knobs, *, graphs: bool) -> None:
-        self._policy, self._knobs, self._use_graphs = policy, knobs, graphs
+    def __init__(self, policy: Policy, settings: SamplerSettings, *, graphs: bool) -> None:
+        self._policy, self._settings, self._use_graphs = policy, settings, graphs
         self._weights: Weights | None = None
         self._wave: Wave | None = None
 
@@ -24,8 +24,8 @@ class FastEngine:
         self.release()
         assert self._policy.output_layer is not None
         decoder, output = decoder_of(self._policy.model), self._policy.output_layer
-        if self._knobs.sampling_copy and self._policy.can_pack_for_sampling:
-            rows, kernels = self._knobs.parallel_episodes, self._policy.kernels
+        if self._settings.sampling_copy and self._policy.can_pack_for_sampling:
+            rows, kernels = self._settings.parallel_episodes, self._policy.kernels
             decoder = cpu_fused.packed_copy(decoder, rows, kernels)
             output = replace(output, head=cpu_fused.packed_copy(output.head, rows, kernels))
         self._weights = Weights(decoder, output)
@@ -45,10 +45,10 @@ class FastEngine:
     def step(self, waiting: deque[Generation]) -> list[Generation]:
         assert self._weights is not None, "The sampler is asleep."
         if self._wave is None:
-            scheduler = Scheduler(waiting, self._knobs.parallel_episodes, self._knobs.cache_tokens)
+            scheduler = Scheduler(waiting, self._settings.parallel_episodes, self._settings.cache_tokens)
             self._wave = Wave(self._policy, self._weights, scheduler, graphs=self._use_graphs)
         wave = self._wave
-        wave.prefill(wave.scheduler.admit(waiting), self._knobs.micro_batch_tokens)
+        wave.prefill(wave.scheduler.admit(waiting), self._settings.micro_batch_tokens)
         finished = wave.decode() if self.is_running else []
         if not wave.scheduler.slots.lines and not (finished and waiting):
             self._wave = None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from trimtab.core.records import GenerationRequest, Knobs, ModelInput
+from trimtab.core.records import GenerationRequest, ModelInput
+from trimtab.core.settings import SamplerSettings
 from trimtab.hardware.devices import dtype_name
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
 from trimtab.models.policy import Policy
@@ -22,8 +23,8 @@ from trimtab.sampler.sequence import Generation
 class PlainEngine:
     is_running = False
 
-    def __init__(self, policy: Policy, knobs: Knobs) -> None:
-        self._model, self._knobs = policy.model, knobs
+    def __init__(self, policy: Policy, settings: SamplerSettings) -> None:
+        self._model, self._settings = policy.model, settings
         pin_experts_kernel(self._model)
 
     def refresh(self) -> None:
@@ -38,7 +39,7 @@ class PlainEngine:
     @torch.no_grad()
     def step(self, waiting: deque[Generation]) -> list[Generation]:
         longest = max(len(g.request.prompt) + g.request.decoding.max_new_tokens for g in waiting)
-        rows = padded_rows(longest, self._knobs.parallel_episodes, self._knobs.cache_tokens)
+        rows = padded_rows(longest, self._settings.parallel_episodes, self._settings.cache_tokens)
         batch = [waiting.popleft()]
         decoding = batch[0].request.decoding
         while waiting and len(batch) < rows and _can_share_batch(batch[0].request, waiting[0].request):

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.core.records import GenerationRequest, Knobs, ModelInput, Sample, SamplingParams
+from trimtab.core.records import GenerationRequest, ModelInput, Sample, SamplingParams
+from trimtab.core.settings import SamplerSettings
 from trimtab.models import quantization
 from trimtab.models.loading import fix_rotary_tables, make_policy
 from trimtab.models.lora import add_adapter
@@ -171,8 +172,8 @@ class Comparison:
 
 def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[Generation]:
     """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
-    knobs = Knobs(policy.device.type, 128, False, parallel_episodes=9, sampling_copy=sampling_copy)
-    engine = FastEngine(policy, knobs, graphs=policy.kernels.graphs)
+    settings = SamplerSettings(micro_batch_tokens=128, parallel_episodes=9, sampling_copy=sampling_copy)
+    engine = FastEngine(policy, settings, graphs=policy.kernels.graphs)
     engine.refresh()
 
     def complete(requests: Sequence[GenerationRequest]) -> list[Generation]:

@@ -15,7 +15,7 @@ from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings, LearnerSettings
 from trimtab.hardware.machine import Device, Machine
 from trimtab.job.job import ModelRole
 from trimtab.learner.learner import LocalLearner
@@ -43,7 +43,7 @@ class ModelFactory:
 
     roles: Mapping[str, ModelRole]
     algorithm: AlgorithmConfig
-    knobs: Knobs
+    settings: ExecutionSettings
     uses_vllm: bool
     end_ids: frozenset[int]
     seed: int
@@ -65,7 +65,7 @@ class ModelFactory:
         return learners, self._sampler(site, policy, StopCriteria(self.end_ids, codec.decode))
 
     def own_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
-        is_whole = not self.knobs.sharding and self.knobs.tensor_parallel == 1
+        is_whole = not self.settings.dims.sharding and self.settings.dims.tensor_parallel == 1
         if not post.engine_devices or (post.rank is not None and is_whole and not self.uses_vllm):
             return None
         local = self._on_this_node()
@@ -83,9 +83,9 @@ class ModelFactory:
     def _whole_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
         teacher = critic = None
         if "teacher" in self.roles:
-            teacher = Teacher(self._load("teacher", site), self.knobs, **self._teaching())
+            teacher = Teacher(self._load("teacher", site), self.settings.learner, **self._teaching())
         policy = self._load("policy", site)
-        if "weights" in self.knobs.offload and not self.offloads_to_disk:
+        if "weights" in self.settings.learner.offload and not self.offloads_to_disk:
             offload_embedding_table(policy)
         if self.algorithm.critic:
             model = self._load("critic", site) if self.algorithm.critic.model else twin_of(policy)
@@ -99,14 +99,16 @@ class ModelFactory:
         from trimtab.parallel.mesh import Mesh
         from trimtab.parallel.sharded_model import Part, spread
 
-        mesh, teacher, critic = Mesh(self.knobs, site.device, self.timeout), None, None
+        offload_weights = "weights" in self.settings.learner.offload
+        mesh = Mesh(self.settings.dims, site.device, self.timeout, offload_weights=offload_weights)
+        teacher = critic = None
 
         def load(role: str) -> Part:
             files, spec, tuning, options = self._model(role)
             return load_part(files, spec, tuning, mesh, **options)
 
         if "teacher" in self.roles:
-            teacher = GroupTeacher(part := load("teacher"), self.knobs, **self._teaching())
+            teacher = GroupTeacher(part := load("teacher"), self.settings.learner, **self._teaching())
             site.watched(part.policy)
         own = load("policy")
         if self.algorithm.critic:
@@ -123,11 +125,11 @@ class ModelFactory:
     def _sampler(self, site: DeviceContext, policy: Policy | None, endings: StopCriteria) -> Sampler:
         if not self.uses_vllm:
             assert policy
-            return BuiltinSampler(policy, endings, self.knobs)
+            return BuiltinSampler(policy, endings, self.settings.sampler)
         files, spec, tuning, _ = self._model("policy")
         longest = min(self.longest, spec.context or self.longest)
         devices = [device.uuid or str(device.index) for device in site.engine_devices if device]
-        sampler = VllmSampler(files, spec, tuning, endings, self.knobs, longest=longest, devices=devices)
+        sampler = VllmSampler(files, spec, tuning, endings, self.settings.sampler, longest=longest, devices=devices)
         return site.stack.enter_context(closing(sampler))
 
     def _load(self, role: str, site: DeviceContext) -> Policy:
@@ -141,11 +143,11 @@ class ModelFactory:
         longest = min(self.rotary_length, spec.context or self.rotary_length)
         return subject.files, spec, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
 
-    def _learning(self, role: str) -> tuple[Schedule, Knobs, Any, Shelves]:
+    def _learning(self, role: str) -> tuple[Schedule, LearnerSettings, Any, Shelves]:
         algorithm, subject = self.algorithm, self.roles[role]
         idle = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
         schedule = Schedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
-        return schedule, self.knobs, subject.duties, self._shelves()
+        return schedule, self.settings.learner, subject.duties, self._shelves()
 
     def _teaching(self) -> dict[str, Any]:
         return {"temperature": self.roles["teacher"].duties.temperature, "shelves": self._shelves()}

@@ -10,7 +10,6 @@ import torch
 from trimtab.cluster.connection import joined, require_ray
 from trimtab.cluster.worker_spec import DeviceContext, WorkerResources
 from trimtab.core.fast_paths import PathsFailedError, require_agreement
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.protocols import Learners, Placement, Sampler
 from trimtab.hardware.devices import bound_to
 from trimtab.hardware.memory import MemoryWatch
@@ -82,7 +81,7 @@ def load_models(job: RunnableJob, execution: ExecutionPlan, run_dir: Path | None
     factory = ModelFactory(
         roles=roles,
         algorithm=recipe.algorithm,
-        knobs=execution.knobs,
+        settings=execution.settings,
         uses_vllm=recipe.uses_vllm,
         end_ids=job.tokenizer.end_ids,
         seed=recipe.run.seed,
@@ -129,7 +128,7 @@ def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:
         return True
     from trimtab.cluster.placement_group import has_room, share_of
 
-    workers, per_worker = ParallelDims.of(execution.knobs).devices, share_of(job.budget.kind, execution.threads)
+    workers, per_worker = execution.settings.dims.devices, share_of(job.budget.kind, execution.threads)
     with joined(address):
         return has_room(workers, per_worker, collective_timeout(job.recipe.resources).total_seconds())
 
@@ -163,7 +162,7 @@ def _place_on_ray(
     host_limit = resources.memory_limit or budget.host.memory_bytes
 
     def worker_resources(number: int) -> WorkerResources:
-        role = "learner" if number < execution.knobs.workers else "sampler"
+        role = "learner" if number < execution.settings.dims.workers else "sampler"
         return WorkerResources(
             kind=budget.kind,
             device=execution.devices[number] if execution.devices else None,
@@ -176,8 +175,8 @@ def _place_on_ray(
 
     launch = LaunchSpec(
         address=address,
-        knobs=execution.knobs,
-        seats=[worker_resources(number) for number in range(ParallelDims.of(execution.knobs).devices)],
+        dims=execution.settings.dims,
+        seats=[worker_resources(number) for number in range(execution.settings.dims.devices)],
         transport=transport_for(budget.kind, resources.collective_backend, factory.timeout),
         roles=list(factory.roles),
         samples=job.recipe.algorithm.samples,
@@ -190,7 +189,7 @@ def _build_agent_loop(job: RunnableJob, execution: ExecutionPlan) -> AgentLoop |
     if (limits := job.episode_limits) is None:
         return None
     longest = limits.longest(max(job.row_stats.prompts), job.spec.context)
-    at_once = limits.at_once(execution.knobs.parallel_episodes * ParallelDims.of(execution.knobs).samplers)
+    at_once = limits.at_once(execution.settings.sampler.parallel_episodes * execution.settings.dims.samplers)
     return AgentLoop(job.inputs.environments, job.tokenizer, longest=longest, at_once=at_once)
 
 

@@ -8,7 +8,7 @@ from trimtab.cluster.connection import require_ray
 from trimtab.core.errors import DoesNotFitError, TrimtabError
 from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.plan import Plan
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings
 from trimtab.core.text import format_bytes, format_count, plural
 from trimtab.data.index import describe_dropped
 from trimtab.job.job import Job, RunnableJob
@@ -20,7 +20,7 @@ from trimtab.planner.plan import ExecutionPlan, make_plan
 log = logging.getLogger(__name__)
 
 
-def plan_to_run(job: Job, stored: Knobs | None = None, *, is_resuming: bool = False) -> ExecutionPlan:
+def plan_to_run(job: Job, stored: ExecutionSettings | None = None, *, is_resuming: bool = False) -> ExecutionPlan:
     """Return the plan with a resumed run's `stored` settings if they still fit, or else the fastest that fits."""
     execution = make_plan(job, stored, suggest=False) if stored else None
     if execution is None or not execution.plan.fits:

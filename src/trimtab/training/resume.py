@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import MODEL_KEYS, RunnableJob
-from trimtab.planner.plan import knobs_from
+from trimtab.planner.plan import settings_from
 from trimtab.recipe.changes import added_keys, given_keys, refused_changes
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import leaves, to_tree
@@ -55,7 +55,7 @@ def changed_contents(job: RunnableJob, folder: RunFolder) -> list[str]:
     return [key for key, fingerprint in fingerprints(job).items() if stored.get(key) != fingerprint]
 
 
-def stored_knobs(job: RunnableJob, folder: RunFolder) -> Knobs | None:
+def stored_settings(job: RunnableJob, folder: RunFolder) -> ExecutionSettings | None:
     """Return the settings of the run's plan, unless it ran out of memory or the machine or `resources` has changed.
 
     Reusing them makes a resumed run bit-identical to one that was never stopped.
@@ -66,7 +66,7 @@ def stored_knobs(job: RunnableJob, folder: RunFolder) -> Knobs | None:
     added = added_keys(stored, job.recipe, given_keys(job.inputs.recipe))
     then, now = (dict(leaves(tree.get("resources", {}), "resources.")) for tree in (stored, to_tree(job.recipe)))
     is_unchanged = then == {key: value for key, value in now.items() if key not in added}
-    return knobs_from(folder.stored_plan().get("resources", {})) if is_unchanged else None
+    return settings_from(folder.stored_plan().get("resources", {})) if is_unchanged else None
 
 
 def fingerprints(job: RunnableJob) -> dict[str, str]:

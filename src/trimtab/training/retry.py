@@ -4,12 +4,11 @@
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from trimtab.core.errors import DoesNotFitError, TrimtabError
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings
 from trimtab.job.job import Job
 from trimtab.planner.plan import ExecutionPlan, make_plan
 from trimtab.planner.prediction import Predictor
@@ -33,12 +32,14 @@ class RetryCounter:
         return self.count <= MAX_RETRIES
 
 
-def plan_after_oom(job: Job, failed: Knobs, retries: RetryCounter, checkpoint: int, cause: str) -> ExecutionPlan:
+def plan_after_oom(
+    job: Job, failed: ExecutionSettings, retries: RetryCounter, checkpoint: int, cause: str
+) -> ExecutionPlan:
     """Return a plan that needs less memory and computes the same gradient, or raise `DoesNotFitError`."""
     while retries.allows_another(checkpoint):
         if not (changes := _smaller_settings(job, failed, retries.count)):
             continue
-        execution = make_plan(job, replace(failed, **changes), suggest=False)
+        execution = make_plan(job, failed.with_changes(**changes), suggest=False)
         if execution.plan.fits or execution.plan.rough:  # Offloading to a host without room would get the run killed.
             shown = ", ".join(f"{key} {value}" for key, value in changes.items())
             log.warning("Out of memory (%s). Going on from step %d with %s.", cause, checkpoint + 1, shown)
@@ -62,21 +63,21 @@ def count_restart(retries: RetryCounter, checkpoint: int, cause: str) -> None:
     log.warning("Restarting from step %d (%d of %d): %s.", checkpoint + 1, retries.count, MAX_RETRIES, cause)
 
 
-def _smaller_settings(job: Job, knobs: Knobs, retry: int) -> dict[str, Any]:
+def _smaller_settings(job: Job, settings: ExecutionSettings, retry: int) -> dict[str, Any]:
     """Halve every batch size, since the phase that overflowed is unknown. Keys that the recipe sets are kept.
 
     The second retry also turns on gradient checkpointing, and the last one offloads everything that can be.
     """
-    offload = knobs.offload
+    offload = settings.learner.offload
     if retry == MAX_RETRIES:
-        offload = Predictor.of(job).on(ParallelDims.of(knobs)).offloadable()
+        offload = Predictor.of(job).on(settings.dims).offloadable()
     wanted = {
-        "micro_batch_tokens": max(1, knobs.micro_batch_tokens // 2),
-        "parallel_episodes": max(1, knobs.parallel_episodes // 2),
-        "cache_tokens": knobs.cache_tokens and max(1, knobs.cache_tokens // 2),
+        "micro_batch_tokens": max(1, settings.learner.micro_batch_tokens // 2),
+        "parallel_episodes": max(1, settings.sampler.parallel_episodes // 2),
+        "cache_tokens": settings.sampler.cache_tokens and max(1, settings.sampler.cache_tokens // 2),
         "sampling_copy": False,
-        "checkpointing": knobs.checkpointing or retry >= 2,
+        "checkpointing": settings.learner.checkpointing or retry >= 2,
         "offload": offload,
     }
-    pinned = job.recipe.resources
-    return {key: new for key, new in wanted.items() if getattr(pinned, key) is None and new != getattr(knobs, key)}
+    pinned, current = job.recipe.resources, settings.to_flat()
+    return {key: new for key, new in wanted.items() if getattr(pinned, key) is None and new != current[key]}

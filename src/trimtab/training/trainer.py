@@ -44,7 +44,7 @@ from trimtab.training.placement import LoadedModels, load_models, wait_for_worke
 from trimtab.training.planning import announce, announce_new_length, plan_to_run, replan_without_failed_paths
 from trimtab.training.resolve import job_to_run
 from trimtab.training.results import Result
-from trimtab.training.resume import job_to_resume, stored_knobs
+from trimtab.training.resume import job_to_resume, stored_settings
 from trimtab.training.retry import RetryCounter, count_restart, plan_after_oom
 from trimtab.training.run_start import RunStart
 from trimtab.training.state import TrainState
@@ -70,7 +70,7 @@ class Trainer:
         job, start = self._job, self._start
         try:
             with self._progress.showing("Planning"):
-                stored = stored_knobs(job, start.folder) if start.is_resuming else None
+                stored = stored_settings(job, start.folder) if start.is_resuming else None
                 execution = plan_to_run(job, stored, is_resuming=start.is_resuming)
             if not start.is_resuming:
                 check_tokens_can_be_learned(job)
@@ -211,7 +211,7 @@ class Trainer:
         start.go_back_to_latest_checkpoint()
         try:
             if not lost_a_worker:
-                return plan_after_oom(self._job, failed.knobs, self._oom_retries, start.checkpoint, cause)
+                return plan_after_oom(self._job, failed.settings, self._oom_retries, start.checkpoint, cause)
             self._interrupts.raise_if_waiting()
             count_restart(self._restarts, start.checkpoint, cause)
             return self._plan_after_worker_loss(failed)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.settings import ParallelDims
 from trimtab.job.job import ModelRole
 from trimtab.planner.trace import queries as q
 from trimtab.sampler.cache_shape import padded_rows

@@ -6,7 +6,7 @@ FSDP2 frees a weight by emptying its storage, which a trace does not see. So its
 from collections import Counter
 from dataclasses import replace
 
-from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.settings import ParallelDims
 from trimtab.planner.trace import queries as q
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings, ParallelDims
 from trimtab.job.job import Job, ModelRole
 from trimtab.planner.memory.fsdp import sharded
 from trimtab.planner.trace import queries as q
@@ -66,11 +65,11 @@ class HeldModels:
         uncut = max(model.facts.outer_bytes * layout.is_sharded + model.facts.layer_bytes for model in models)
         return uncut + (trained + teacher) * (not self._is_away(layout, offload))
 
-    def learned(self, work: Workload, knobs: Knobs, *, backward: bool = True) -> q.Learned:
+    def learned(self, work: Workload, settings: ExecutionSettings, *, backward: bool = True) -> q.Learned:
         """The models take turns, so each is at work while the others rest."""
-        each = [self._learned(model, work, knobs, backward and model.trains) for model in self.by_role.values()]
-        layout = ParallelDims.of(knobs)
-        table = self.table_on_host(layout, knobs.offload)
+        each = [self._learned(model, work, settings, backward and model.trains) for model in self.by_role.values()]
+        layout = settings.dims
+        table = self.table_on_host(layout, settings.learner.offload)
         resting = added(*(one.resting for one in each)) - Counter(weights=self._shared_bytes(layout) + table)
 
         def fullest(usages: list[q.Usage]) -> q.Usage:
@@ -82,16 +81,23 @@ class HeldModels:
         offloaded_state = table + sum(one.offloaded_state for one in each)
         return q.Learned(dict(resting), *peaks, offloaded_bytes, offloaded_state)
 
-    def _learned(self, model: Model, work: Workload, knobs: Knobs, backward: bool) -> q.Learned:
-        layout, budget, packed = ParallelDims.of(knobs), knobs.micro_batch_tokens, model.facts.capabilities.prefix_tree
+    def _learned(self, model: Model, work: Workload, settings: ExecutionSettings, backward: bool) -> q.Learned:
+        layout, budget = settings.dims, settings.learner.micro_batch_tokens
+        packed = model.facts.capabilities.prefix_tree
         shape = work.worst_micro_batch(budget, packed=packed)
-        how = (work.needs_several(budget, packed=packed), knobs.checkpointing, True) if backward else (False,) * 3
-        question = q.Learning(shape, *how, knobs.offload, layout.sequence_parallel, layout.tensor_parallel)
+        how = (
+            (work.needs_several(budget, packed=packed), settings.learner.checkpointing, True)
+            if backward
+            else (False,) * 3
+        )
+        question = q.Learning(shape, *how, settings.learner.offload, layout.sequence_parallel, layout.tensor_parallel)
         if not layout.is_sharded:
             return _with_tower(model, question)
-        away = self._is_away(layout, knobs.offload)
+        away = self._is_away(layout, settings.learner.offload)
         # What FSDP2 offloads is traced in place, and a sharded teacher is offloaded in no other way.
-        offload = tuple(part for part in knobs.offload if model.trains and (part == "activations" or not away))
+        offload = tuple(
+            part for part in settings.learner.offload if model.trains and (part == "activations" or not away)
+        )
         whole = _with_tower(model, replace(question, several=backward, offload=offload))
         return sharded(whole, question, model.facts, layout, away=away)
 

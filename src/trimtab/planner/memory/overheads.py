@@ -5,8 +5,8 @@ The host's figures were measured on Linux with a CPU build of torch. The GPU's a
 
 from importlib.util import find_spec
 
-from trimtab.core.parallel_dims import ParallelDims
 from trimtab.core.plan import Plan
+from trimtab.core.settings import ParallelDims
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.job import Job
 from trimtab.planner.trace.queries import ModelStats, Usage

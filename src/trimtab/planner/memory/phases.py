@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ExecutionSettings
 from trimtab.job.job import Job
 from trimtab.planner.memory import overheads
 from trimtab.planner.memory.learner_tensors import HeldModels, added
@@ -41,30 +41,30 @@ class Footprint:
         self._target, self._on_ray = job.budget.taking(self._layout.devices), job.uses_ray(self._layout)
         self._counts = {"learner": self._layout.workers, "sampler": self._layout.sampler_devices}
 
-    def phases(self, knobs: Knobs) -> dict[str, Phase]:
-        by_role = [self._on_device(role, phases, knobs) for role, phases in self._processes(knobs).items()]
+    def phases(self, settings: ExecutionSettings) -> dict[str, Phase]:
+        by_role = [self._on_device(role, phases, settings) for role, phases in self._processes(settings).items()]
         each = {name: [phases[name] for phases in by_role if name in phases] for name in _PHASES}
         return {name: max(phases, key=lambda phase: phase.total) for name, phases in each.items() if phases}
 
-    def learning_phases(self, knobs: Knobs) -> dict[str, Phase]:
-        return self._on_device("learner", self._learning(knobs), knobs)
+    def learning_phases(self, settings: ExecutionSettings) -> dict[str, Phase]:
+        return self._on_device("learner", self._learning(settings), settings)
 
-    def process_bytes(self, knobs: Knobs) -> dict[str, int]:
+    def process_bytes(self, settings: ExecutionSettings) -> dict[str, int]:
         if not self._on_ray:
-            return {"learner": peak(self.phases(knobs))}
-        return {role: peak(phases) for role, phases in self._processes(knobs).items()}
+            return {"learner": peak(self.phases(settings))}
+        return {role: peak(phases) for role, phases in self._processes(settings).items()}
 
-    def host_lacks(self, knobs: Knobs) -> int:
+    def host_lacks(self, settings: ExecutionSettings) -> int:
         """Beside cards, the host holds what is offloaded or asleep, and a checkpoint while it is written."""
         target, free = self._target, self._target.host.free_bytes
         if target.shares_host_memory or free is None:
             return 0
-        each = self._models.learned(self._work, knobs).offloaded_bytes + self._sampler.parked_bytes
+        each = self._models.learned(self._work, settings).offloaded_bytes + self._sampler.parked_bytes
         # Without Ray, a checkpoint is written a file at a time.
         saving = self._snapshot_bytes() * self._writers() if self._on_ray else 4 * self._facts.trainable
         processes = sum(self._own_host_lines().values()) + overheads.VLLM_PROCESS * self._sampler.is_vllm
         needed = self._on_node("learner") * each + saving + target.per_node * processes
-        return max(0, needed + sum(self._host_lines("sample", knobs).values()) - free - target.resident)
+        return max(0, needed + sum(self._host_lines("sample", settings).values()) - free - target.resident)
 
     def floor(self, offload: tuple[str, ...]) -> int:
         """Less than any step can take. It needs no trace."""
@@ -76,64 +76,70 @@ class Footprint:
         learners = self._on_node("learner") if self._target.shares_host_memory else 1
         return max(learners * self._process("optimizer", {"weights": weights, "optimizer": state}).total, sampling)
 
-    def _processes(self, knobs: Knobs) -> dict[str, dict[str, Phase]]:
+    def _processes(self, settings: ExecutionSettings) -> dict[str, dict[str, Phase]]:
         if self._layout.sampler_devices:
-            return {"learner": self._of_learner(knobs), "sampler": self._of_sampler(knobs)}
-        return {"learner": self._of_learner(knobs)}
+            return {"learner": self._of_learner(settings), "sampler": self._of_sampler(settings)}
+        return {"learner": self._of_learner(settings)}
 
-    def _of_learner(self, knobs: Knobs) -> dict[str, Phase]:
+    def _of_learner(self, settings: ExecutionSettings) -> dict[str, Phase]:
         models, layout, samples = self._models, self._layout, self._work.sample is not None
-        resting, takes_turns = models.learned(self._work, knobs).resting, samples and not layout.sampler_devices
-        loading = self._beside_sampler("load", {"weights": models.loaded_bytes(layout, knobs.offload)}, knobs)
-        phases = {"load": loading} | self._learning(knobs)
+        resting, takes_turns = models.learned(self._work, settings).resting, samples and not layout.sampler_devices
+        loading = self._beside_sampler(
+            "load", {"weights": models.loaded_bytes(layout, settings.learner.offload)}, settings
+        )
+        phases = {"load": loading} | self._learning(settings)
         if takes_turns:
-            phases |= self._sampling(knobs, resting)
+            phases |= self._sampling(settings, resting)
         if not samples and self._job.row_stats.held_out:
             phases["evaluate"] = self._beside_sampler(
-                "evaluate", models.learned(self._work, knobs, backward=False).learn, knobs
+                "evaluate", models.learned(self._work, settings, backward=False).learn, settings
             )
         is_pooled = self._target.shares_host_memory
         # Without Ray, a checkpoint's files are written, and read, one at a time.
-        fetched = 4 * self._facts.trainable * ("optimizer" in knobs.offload and is_pooled and not self._on_ray)
+        fetched = (
+            4 * self._facts.trainable * ("optimizer" in settings.learner.offload and is_pooled and not self._on_ray)
+        )
         saving = added(resting, {"optimizer": fetched})
-        phases["save"] = self._beside_sampler("save", saving, knobs)
+        phases["save"] = self._beside_sampler("save", saving, settings)
         return phases
 
-    def _of_sampler(self, knobs: Knobs) -> dict[str, Phase]:
+    def _of_sampler(self, settings: ExecutionSettings) -> dict[str, Phase]:
         loading = self._process("load", {"weights": self._sampler.weight_bytes}, samples=True)
-        return {"load": loading} | self._sampling(knobs, {})
+        return {"load": loading} | self._sampling(settings, {})
 
-    def _learning(self, knobs: Knobs) -> dict[str, Phase]:
-        learned = self._models.learned(self._work, knobs)
+    def _learning(self, settings: ExecutionSettings) -> dict[str, Phase]:
+        learned = self._models.learned(self._work, settings)
         adding_up = {
             overheads.COLLECTIVES: min(overheads.BUCKET, learned.optimizer.get("gradients", 0))
             * (self._layout.workers > 1)
         }
         return {
-            "learn": self._beside_sampler("learn", learned.learn, knobs),
-            "optimizer": self._beside_sampler("optimizer", learned.optimizer, knobs, adding_up),
+            "learn": self._beside_sampler("learn", learned.learn, settings),
+            "optimizer": self._beside_sampler("optimizer", learned.optimizer, settings, adding_up),
         }
 
-    def _sampling(self, knobs: Knobs, resting: q.Usage) -> dict[str, Phase]:
+    def _sampling(self, settings: ExecutionSettings, resting: q.Usage) -> dict[str, Phase]:
         facts = self._facts
         arriving = min(facts.item * facts.trainable, max(overheads.BUCKET, facts.largest_bytes))
-        graphs = not self._models.table_on_host(self._layout, knobs.offload)
+        graphs = not self._models.table_on_host(self._layout, settings.learner.offload)
         phases = {}
         for name, draws in self._work.draws().items():
-            usage = added(resting, self._sampler.awake(draws, knobs))
+            usage = added(resting, self._sampler.awake(draws, settings.sampler))
             # The weights arrive before the cache is made.
             beyond = max(0, 2 * arriving * self._sampler.has_own_weights - usage["cache"] - usage["activations"])
             phases[name] = self._process(name, usage, {overheads.COLLECTIVES: beyond}, samples=True, graphs=graphs)
         return phases
 
-    def _beside_sampler(self, name: str, usage: q.Usage, knobs: Knobs, lines: q.Usage | None = None) -> Phase:
+    def _beside_sampler(
+        self, name: str, usage: q.Usage, settings: ExecutionSettings, lines: q.Usage | None = None
+    ) -> Phase:
         """With what a sampler that sleeps on the same device leaves there. On a CPU, vLLM cannot sleep."""
         draws, sampler = self._work.sample, self._sampler
         if draws is None or self._layout.sampler_devices:
             return self._process(name, usage, lines)
         asleep = sampler.parked_bytes * self._target.shares_host_memory
         if sampler.is_vllm and self._target.device is None:
-            asleep = sum(sampler.awake(draws, knobs).values())
+            asleep = sum(sampler.awake(draws, settings.sampler).values())
         return self._process(name, usage, added(lines or {}, {"sampler, asleep": asleep}), samples=True)
 
     def _process(
@@ -153,25 +159,27 @@ class Footprint:
         )
         return Phase(tensors, dict(named))
 
-    def _on_device(self, role: str, phases: dict[str, Phase], knobs: Knobs) -> dict[str, Phase]:
+    def _on_device(self, role: str, phases: dict[str, Phase], settings: ExecutionSettings) -> dict[str, Phase]:
         if not self._target.shares_host_memory:
             return phases
         count, other = self._on_node(role), "sampler" if role == "learner" else "learner"
         beside = {}
         # A process gives memory back only near its own peak, so those of the other role count in full.
         if others := min(self._counts[other], self._target.per_node - count):
-            beside[f"{other}s"] = others * peak((self._of_sampler if other == "sampler" else self._of_learner)(knobs))
+            beside[f"{other}s"] = others * peak(
+                (self._of_sampler if other == "sampler" else self._of_learner)(settings)
+            )
 
         def pooled(name: str, own: Phase) -> Phase:
             lines = {
                 key: size * (self._writers() if key == _SNAPSHOT else count) for key, size in own.overheads.items()
             }
             tensors = {kind: count * size for kind, size in own.tensors.items()}
-            return Phase(tensors, dict(added(self._host_lines(name, knobs), lines, beside)))
+            return Phase(tensors, dict(added(self._host_lines(name, settings), lines, beside)))
 
         return {name: pooled(name, phase) for name, phase in phases.items()}
 
-    def _host_lines(self, name: str, knobs: Knobs) -> q.Usage:
+    def _host_lines(self, name: str, settings: ExecutionSettings) -> q.Usage:
         """What a node has once."""
         job, work, samplers = self._job, self._work, self._layout.samplers
         lines = overheads.of_driver(job, self._facts, on_ray=self._on_ray)
@@ -179,7 +187,7 @@ class Footprint:
             return lines
         episodes = samplers * max((draws.extent.rows for draws in work.draws().values()), default=0)
         if job.episode_limits:
-            at_once = min(episodes, samplers * knobs.parallel_episodes)
+            at_once = min(episodes, samplers * settings.sampler.parallel_episodes)
             lines |= overheads.of_episodes(job.episode_limits, at_once, under_way=name in work.draws())
         if work.pictures:
             seen = self._models.policy.seeing(q.Seeing(work.picture_tokens, backward=False, checkpointing=False))

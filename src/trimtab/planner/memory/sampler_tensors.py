@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ParallelDims, SamplerSettings
 from trimtab.planner.memory import vllm
 from trimtab.planner.memory.learner_tensors import Model, added
 from trimtab.planner.trace import queries as q
@@ -32,35 +31,35 @@ class HeldSampler:
         sleeps = self.has_own_weights and not self.layout.sampler_devices
         return self.policy.facts.frozen_bytes * sleeps // self.layout.sampler_parallel
 
-    def in_use(self, draws: Draws, knobs: Knobs) -> tuple[int, int]:
+    def in_use(self, draws: Draws, settings: SamplerSettings) -> tuple[int, int]:
         """The rows that would run at once at their longest, and the tokens of their cache."""
         if self.is_vllm:
-            return vllm.extent(draws, knobs.parallel_episodes, knobs.cache_tokens)
+            return vllm.extent(draws, settings.parallel_episodes, settings.cache_tokens)
         if self.policy.facts.capabilities.kv_cache:
-            extent = capacity_for(draws.extent, draws.group_size, knobs.parallel_episodes, knobs.cache_tokens)
+            extent = capacity_for(draws.extent, draws.group_size, settings.parallel_episodes, settings.cache_tokens)
             # For episodes the cache grows as they do, up to its limit.
-            return extent.rows, max(extent.tokens, (knobs.cache_tokens or 0) * bool(draws.turns))
+            return extent.rows, max(extent.tokens, (settings.cache_tokens or 0) * bool(draws.turns))
         longest = draws.prompt + draws.new
-        rows = min(draws.extent.rows, padded_rows(longest, knobs.parallel_episodes, knobs.cache_tokens))
+        rows = min(draws.extent.rows, padded_rows(longest, settings.parallel_episodes, settings.cache_tokens))
         return rows, rows * longest
 
-    def awake(self, draws: Draws, knobs: Knobs) -> q.Usage:
-        facts, (rows, tokens), budget = self.policy.facts, self.in_use(draws, knobs), knobs.micro_batch_tokens
+    def awake(self, draws: Draws, settings: SamplerSettings) -> q.Usage:
+        facts, (rows, tokens), budget = self.policy.facts, self.in_use(draws, settings), settings.micro_batch_tokens
         if self.is_vllm:
-            size, rows = self.layout.sampler_parallel, knobs.parallel_episodes
+            size, rows = self.layout.sampler_parallel, settings.parallel_episodes
             return vllm.usage(facts, size, rows=rows, cache_tokens=tokens, prefill_tokens=budget)
         shape = draws.prompt, draws.new, min(draws.groups, rows), draws.group_size, draws.sorts
         question = q.Sampling(*shape, rows, tokens, budget)
-        usage = self._of_episodes(question, draws, knobs) if draws.turns else self.policy.sampling(question)
+        usage = self._of_episodes(question, draws, settings) if draws.turns else self.policy.sampling(question)
         if self.picture_tokens:
             tower = self.policy.seeing(q.Seeing(self.picture_tokens, backward=False, checkpointing=False))
             usage = usage | {"activations": max(usage["activations"], tower.peak)}
-        return dict(added(usage, {"weights": self.weight_bytes + facts.copy_bytes * knobs.sampling_copy}))
+        return dict(added(usage, {"weights": self.weight_bytes + facts.copy_bytes * settings.sampling_copy}))
 
-    def _of_episodes(self, question: q.Sampling, draws: Draws, knobs: Knobs) -> q.Usage:
+    def _of_episodes(self, question: q.Sampling, draws: Draws, settings: SamplerSettings) -> q.Usage:
         """The fuller of two moments: the longest episodes being read anew, and all episodes drawing at once."""
         facts, tokens, turn = self.policy.facts, question.most_tokens or 0, min(draws.turn_tokens, draws.new)
-        history, rows = draws.prompt + draws.new - turn, min(knobs.parallel_episodes, draws.extent.rows)
+        history, rows = draws.prompt + draws.new - turn, min(settings.parallel_episodes, draws.extent.rows)
         if not facts.capabilities.kv_cache:
             return self.policy.sampling(replace(question, prompt=history, new=turn, groups=rows, group_size=1))
         reread = max(1, min(tokens, question.prefill_tokens) // history)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from trimtab.core.parallel_dims import ParallelDims
+from trimtab.core.settings import ParallelDims
 from trimtab.job.disk_cache import digest, disk_cached
 from trimtab.job.job import ModelRole
 from trimtab.models.families import Capabilities

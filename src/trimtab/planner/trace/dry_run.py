@@ -7,7 +7,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -19,8 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trimtab.core.errors import first_line
 from trimtab.core.extras import require
-from trimtab.core.parallel_dims import ParallelDims
-from trimtab.core.records import GenerationRequest, Image, Knobs, Sample, SamplingParams
+from trimtab.core.records import GenerationRequest, Image, Sample, SamplingParams
+from trimtab.core.settings import LearnerSettings, ParallelDims
 from trimtab.job.job import ModelRole
 from trimtab.learner.distributed import GroupLearner, GroupTeacher
 from trimtab.learner.learner import LocalLearner
@@ -111,9 +111,7 @@ class Rehearsal:
 
     def refusal(self, layout: ParallelDims) -> str | None:
         subject = self._subject
-        return refusal(
-            Knobs(subject.device, 1, False, 1, **asdict(layout)), self._architecture, subject.tuning, subject.files
-        )
+        return refusal(layout, self._architecture, subject.tuning, subject.files)
 
     def _traced(self, method: Any, run: Any, choices: Sequence[FewLayers] = ()) -> Any:
         with self._like_the_device():
@@ -156,12 +154,14 @@ class Rehearsal:
         shape = question.micro_batch if self._capabilities.prefix_tree else replace(question.micro_batch, pictures=())
         samples = list(_samples(shape, config))
         team = ParallelDims(question.sequence * question.tensor, False, question.sequence, question.tensor)
-        knobs = Knobs(subject.device, 2**62, question.checkpointing, 1, offload=question.offload, **asdict(team))
+        settings = LearnerSettings(
+            micro_batch_tokens=2**62, checkpointing=question.checkpointing, offload=question.offload
+        )
         policy = self._policy(tuned, max(len(sample.ids) for sample in samples))
         with ExitStack() as stack:
             if policy.tower:  # It is traced by itself, with few of its own layers.
                 stack.enter_context(patch.object(policy.tower, "embeddings", partial(_embeddings, policy, config)))
-            scorer = self._scorer(policy, knobs, shelf, tracer, stack)
+            scorer = self._scorer(policy, settings, team, shelf, tracer, stack)
             state = shelf.bytes
             tracer.mark("resting")
             tracer.mark("optimizer")
@@ -176,16 +176,22 @@ class Rehearsal:
         tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes, state=state)
 
     def _scorer(
-        self, policy: Policy, knobs: Knobs, shelf: "_Nowhere", tracer: Tracer, stack: ExitStack
+        self,
+        policy: Policy,
+        settings: LearnerSettings,
+        team: ParallelDims,
+        shelf: "_Nowhere",
+        tracer: Tracer,
+        stack: ExitStack,
     ) -> Teacher | LocalLearner:
-        subject, is_team = self._subject, knobs.workers > 1
+        subject, is_team = self._subject, team.workers > 1
         with tracer.making("weights"):
-            held: Any = spread(policy, stack.enter_context(lone_mesh(knobs))) if is_team else policy
+            held: Any = spread(policy, stack.enter_context(lone_mesh(team))) if is_team else policy
         with tracer.making("optimizer"):
             if subject.role == "teacher":
-                return (GroupTeacher if is_team else Teacher)(held, knobs, temperature=1.0, shelves=lambda: shelf)
+                return (GroupTeacher if is_team else Teacher)(held, settings, temperature=1.0, shelves=lambda: shelf)
             duties, kind = replace(subject.duties, pairs=False), GroupLearner if is_team else LocalLearner
-            learner = kind(held, Schedule(subject.optimizer), knobs, duties, lambda: shelf)
+            learner = kind(held, Schedule(subject.optimizer), settings, duties, lambda: shelf)
             tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
             return learner
 

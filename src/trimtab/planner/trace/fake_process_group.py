@@ -8,12 +8,12 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from trimtab.core.records import Knobs
+from trimtab.core.settings import ParallelDims
 from trimtab.parallel.mesh import Mesh
 
 
 @contextmanager
-def lone_mesh(knobs: Knobs) -> Iterator[Mesh]:
+def lone_mesh(dims: ParallelDims) -> Iterator[Mesh]:
     """Collectives fill buffers that their caller made, so without them the same memory is taken.
 
     torch's own fake process group would replace any that the user's program has.
@@ -23,10 +23,10 @@ def lone_mesh(knobs: Knobs) -> Iterator[Mesh]:
     )
     with patch.multiple(
         dist,
-        get_world_size=lambda *_: knobs.workers,
+        get_world_size=lambda *_: dims.workers,
         get_rank=lambda *_: 0,
         new_subgroups_by_enumeration=lambda *_, **__: (None, None),
         group=SimpleNamespace(WORLD=None),
         **silent,
     ):
-        yield Mesh(knobs, "cpu")
+        yield Mesh(dims, "cpu")

@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from trimtab.core.errors import InputError, TrimtabError
-from trimtab.core.records import Completion, GenerationRequest, Knobs
+from trimtab.core.records import Completion, GenerationRequest
+from trimtab.core.settings import SamplerSettings
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec, cache_shape
@@ -29,7 +30,7 @@ class VllmSampler:
         spec: ModelSpec,
         tuning: Tuning,
         endings: StopCriteria,
-        knobs: Knobs,
+        settings: SamplerSettings,
         *,
         longest: int,
         devices: Sequence[str] = (),
@@ -40,15 +41,15 @@ class VllmSampler:
         self._endings = endings
         self._dtype = tuning.dtype
         self._sync = FullSync(skeleton, files.root) if tuning.method == "full" else AdapterSync(skeleton)
-        cache_tokens = max(knobs.cache_tokens or knobs.parallel_episodes * longest, longest) + _SPARE_TOKENS
+        cache_tokens = max(settings.cache_tokens or settings.parallel_episodes * longest, longest) + _SPARE_TOKENS
         options = self._sync.options | {
             "model": str(files.root.folder),
             "trust_remote_code": spec.trust_remote_code,
             "dtype": tuning.dtype,
             "tensor_parallel_size": spread,
             "max_model_len": longest,
-            "max_num_seqs": knobs.parallel_episodes,
-            "max_num_batched_tokens": max(knobs.micro_batch_tokens, knobs.parallel_episodes),
+            "max_num_seqs": settings.parallel_episodes,
+            "max_num_batched_tokens": max(settings.micro_batch_tokens, settings.parallel_episodes),
             "kv_cache_memory_bytes": cache_tokens * _token_bytes(spec, tuning.dtype, spread),
         }
         self._engine = EngineProcess(options, devices)

@@ -1,0 +1,105 @@
+"""The settings that the planner chooses. They change a run's speed and memory, never its objective.
+
+Field names are also the keys of `resources` in a recipe and in plan.json, so renaming one changes a file format.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSettings:
+    """How a learner or a teacher keeps its forward and backward passes within memory."""
+
+    micro_batch_tokens: int
+    attended_tokens: int | None = None
+    """The most that a micro-batch's samples may come to unpacked. Attention keeps keys and values for each."""
+    checkpointing: bool = False
+    offload: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    """How much a sampler generates at once, and from which weights."""
+
+    micro_batch_tokens: int
+    """The most tokens in one prefill pass. The same key of `resources` sets the learner's limit."""
+    parallel_episodes: int = 1
+    cache_tokens: int | None = None
+    sampling_copy: bool = False
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """How a run is spread over devices."""
+
+    workers: int = 1
+    """Learner processes, each with a device. They are data parallel × `sequence_parallel` × `tensor_parallel`."""
+    sharding: bool = False
+    sequence_parallel: int = 1
+    tensor_parallel: int = 1
+    sampler_devices: int = 0
+    """Beside the workers'. With none, every worker samples too."""
+    sampler_parallel: int = 1
+    """Devices that share the matrices of one vLLM engine."""
+
+    @property
+    def devices(self) -> int:
+        return self.workers + self.sampler_devices
+
+    @property
+    def team(self) -> int:
+        """Workers that compute one micro-batch together."""
+        return self.sequence_parallel * self.tensor_parallel
+
+    @property
+    def replicas(self) -> int:
+        """Teams, each with its own part of the batch."""
+        return self.workers // self.team
+
+    @property
+    def samplers(self) -> int:
+        return (self.sampler_devices or self.workers) // self.sampler_parallel
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.sharding and self.workers > 1
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each worker holds the whole model."""
+        return not self.is_sharded and self.tensor_parallel == 1
+
+    def held(self, outer: int, whole: int) -> int:
+        """A worker's part of something that is as large as the weights, of which `outer` is outside the layers."""
+        return whole // self.workers if self.is_sharded else outer + (whole - outer) // self.tensor_parallel
+
+
+_KEYS_BY_PART = {
+    part: tuple(field.name for field in fields(part)) for part in (LearnerSettings, SamplerSettings, ParallelDims)
+}
+PARALLEL_KEYS = _KEYS_BY_PART[ParallelDims]
+FLAT_KEYS = frozenset({"device"}.union(*_KEYS_BY_PART.values()))
+
+
+@dataclass(frozen=True)
+class ExecutionSettings:
+    """All the settings of a run. The planner, the OOM retry and plan.json address them by flat key."""
+
+    device: str
+    learner: LearnerSettings
+    sampler: SamplerSettings
+    dims: ParallelDims
+
+    @classmethod
+    def from_flat(cls, device: str, **keys: Any) -> Self:
+        """Give each key to every part that has a field of that name."""
+        assert keys.keys() <= FLAT_KEYS, f"Unknown settings: {keys.keys() - FLAT_KEYS}"
+        parts = (part(**{name: keys[name] for name in names if name in keys}) for part, names in _KEYS_BY_PART.items())
+        return cls(device, *parts)
+
+    def to_flat(self) -> dict[str, Any]:
+        return {"device": self.device} | vars(self.learner) | vars(self.sampler) | vars(self.dims)
+
+    def with_changes(self, **keys: Any) -> Self:
+        return self.from_flat(**self.to_flat() | keys)
