@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
 from benchmarks.stock_forward import seen_prompt, stock_logprobs
-from trimtab.core.records import Completion, GenerationRequest, ModelInput, Sample, SamplingParams
+from trimtab.core.records import Completion, GenerationRequest, ModelInput, Sample, SamplingParams, TokenValues
 from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.models.files import locate
@@ -90,7 +90,7 @@ def turns_against_learner(device: str, dtype: str, families: list[str], folder: 
             sampler.sleep()
             with torch.no_grad():
                 learned = policy(samples, 1.0).cpu().numpy()
-            sampled = np.concatenate([sample.values["sampled"] for sample in samples])
+            sampled = np.concatenate([sample.values.rollout_logprobs for sample in samples])
             gaps[family].append(float(np.abs(learned - sampled).max()))
     return {"passed": bool(np.max(list(gaps.values())) < _LARGEST_GAP[dtype]), "logprob_gaps": gaps}
 
@@ -172,7 +172,8 @@ async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
             )
             drawn, reply = await sampler.generate(request), _text(turn, 20, _lead(family, turn))
             ids = np.concatenate([ids, drawn.ids])
-            samples.append(Sample(ids, np.arange(len(ids)) >= len(request.prompt), {"sampled": drawn.logprobs}, images))
+            values = TokenValues(rollout_logprobs=drawn.logprobs)
+            samples.append(Sample(ids, np.arange(len(ids)) >= len(request.prompt), values, images))
             images += tuple(image.shifted(len(ids)) for image in reply.images)
             ids = np.concatenate([ids, reply.ids])
         sampler.forget((number,))

@@ -10,7 +10,7 @@ from trimtab.algorithms.grpo import Grpo
 from trimtab.algorithms.on_policy import Trajectory
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, Completion, Episode, Group, Sample, Turn
+from trimtab.core.records import Batch, Completion, Episode, Group, Sample, TokenValues, Turn
 from trimtab.models.critic import twin_of
 from trimtab.recipe.algorithm import AlgorithmConfig
 
@@ -21,8 +21,8 @@ FIRST, SECOND = (PLACES >= 4) & (PLACES < 7), PLACES >= 12
 def episode(seed, rewards, final, *, split):
     """Three tokens, a tool's output, and two more."""
     ids, sampled = np.random.default_rng(seed).integers(3, 260, 14), np.full(14, -5, np.float32)
-    sequences = [Sample(ids[:7], FIRST[:7], {"sampled": sampled[:7]})] * split
-    sequences.append(Sample(ids, SECOND | (FIRST & (not split)), {"sampled": sampled}))
+    sequences = [Sample(ids[:7], FIRST[:7], TokenValues(rollout_logprobs=sampled[:7]))] * split
+    sequences.append(Sample(ids, SECOND | (FIRST & (not split)), TokenValues(rollout_logprobs=sampled)))
     completion, turns = (
         Completion(ids[FIRST | SECOND], None, None, "stop"),
         (Turn(1, 3, rewards[0]), Turn(3, 2, rewards[1])),
@@ -41,7 +41,7 @@ def test_a_turns_reward_falls_on_its_last_token_and_tool_output_does_not_discoun
     Ppo(AlgorithmConfig(name="ppo", critic={"gamma": 0.5, "lam": 1}), 8).assign_advantages(
         [trajectory], Learners(None, Zero())
     )
-    assert trajectory.learned("returns").tolist() == [0.75, 1.5, 3, 4, 8]
+    assert trajectory.masked_values("returns").tolist() == [0.75, 1.5, 3, 4, 8]
 
 
 @pytest.mark.parametrize("keys", [{"loss_average": "sequence", "kl_coef": 0.1}, {"name": "ppo"}], ids=str)

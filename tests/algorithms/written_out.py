@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.model_support import assert_same_gradients, gradients, group_samples, padded_pass, set_weights
-from trimtab.core.records import Batch, Completion, Episode, Group, Sample
+from trimtab.core.records import Batch, Completion, Episode, Group, Sample, TokenValues
 
 LIMIT = 12
 REWARDS = [[1.0, 0.0, None, 0.25], [0.7] * 4, [0.0, 0.0, 1.0, 1.0]]
@@ -37,7 +37,7 @@ def make_batch(stock, rewards=REWARDS, *, temperature=1.0, noise=0.6, holes=Fals
             sampled[sample.loss_mask] = logprobs.numpy() + draw.normal(0, noise, len(logprobs))
             completion = Completion(ids, sampled[sample.loss_mask], None, "length" if len(ids) == LIMIT else "stop")
             groups[-1].episodes.append(Episode(None, [], "", prompt, completion, reward))
-            groups[-1].samples.append(Sample(sample.ids, sample.loss_mask, {"sampled": sampled}))
+            groups[-1].samples.append(Sample(sample.ids, sample.loss_mask, TokenValues(rollout_logprobs=sampled)))
     return Batch(groups, {})
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.model_support import group_samples, make_learner, make_policy, stock_logprobs, stock_twin
 from trimtab.algorithms.losses import PolicyLoss
-from trimtab.core.records import Sample
+from trimtab.core.records import Sample, TokenValues
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 
@@ -43,7 +43,9 @@ def test_ten_tokens_of_loss_three_and_ninety_of_loss_one_average_to_one_point_tw
     samples = [
         replace(
             sample,
-            values={"sampled": score, "advantages": np.full_like(score, -loss), "weights": np.full_like(score, 0.01)},
+            values=TokenValues(
+                rollout_logprobs=score, advantages=np.full_like(score, -loss), loss_weights=np.full_like(score, 0.01)
+            ),
         )
         for sample, score, loss in zip(samples, learner.score(samples), (3, 1), strict=True)
     ]
@@ -53,13 +55,13 @@ def test_ten_tokens_of_loss_three_and_ninety_of_loss_one_average_to_one_point_tw
 def test_a_masked_token_with_a_log_ratio_of_100_leaves_the_loss_finite(tiny):
     learner, sample = make_learner(make_policy(tiny())), group_samples()[0]
     wild = np.where(sample.loss_mask, learner.score([sample])[0], -100).astype(np.float32)
-    values = {
-        "sampled": wild,
-        "old": wild,
-        "reference": np.where(wild == -100, 100, wild),
-        "advantages": -np.ones_like(wild),
-        "weights": np.full_like(wild, 1 / 12),
-    }
+    values = TokenValues(
+        rollout_logprobs=wild,
+        old_logprobs=wild,
+        reference_logprobs=np.where(wild == -100, 100, wild),
+        advantages=-np.ones_like(wild),
+        loss_weights=np.full_like(wild, 1 / 12),
+    )
     update = learner.step([replace(sample, values=values)], PolicyLoss(AlgorithmConfig(kl_coef=1)))
     assert update.loss == pytest.approx(1, abs=1e-4)
     assert math.isfinite(update.grad_norm)

@@ -41,12 +41,13 @@ def uneven_then_one():
     return [[*group_samples(completions=(12, 1)), unlearned], [unlearned, Sample(np.arange(5, 7), np.arange(2) > 0)]]
 
 
-def curved(outputs, values):
-    return ((outputs + 1).square() + values.get("entropy", 0)).sum() / 60, {"outputs": outputs}
+def curved(outputs, inputs):
+    entropy = 0 if inputs.entropy is None else inputs.entropy
+    return ((outputs + 1).square() + entropy).sum() / 60, {"outputs": outputs}
 
 
-def preferred(outputs, values):
-    sums = outputs.new_zeros(int(values["sample"][-1]) + 1).index_add(0, values["sample"], outputs)
+def preferred(outputs, inputs):
+    sums = outputs.new_zeros(int(inputs.sequence_ids[-1]) + 1).index_add(0, inputs.sequence_ids, outputs)
     return -torch.nn.functional.logsigmoid(0.02 * (sums[::2] - sums[1::2])).sum(), {"outputs": outputs}
 
 

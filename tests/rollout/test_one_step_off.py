@@ -35,7 +35,7 @@ def test_records_come_back_as_they_were_with_each_array_stored_once():
     pixels, stem = np.arange(6000, dtype=np.float32).reshape(2, -1).T, Path("records")
     image = Image("digest", np.array([1]), {"pixel_values": pixels})
     task = Task("7", [{"content": [b"\0png", "\ud800", None]}], {"day": datetime.date(2026, 1, 2), "tuple": 1.5}, {})
-    write_records(stem, [task, *(Sample(np.array([n, 4]), np.array([False, True]), {}, (image,)) for n in range(8))])
+    write_records(stem, [task, *(Sample(np.array([n, 4]), np.array([False, True]), images=(image,)) for n in range(8))])
     back, *samples = read_records(stem)
     assert back == Task("7", task.prompt, {"day": "2026-01-02", "tuple": 1.5}, {})
     assert [sample.ids.tolist() for sample in samples] == [[n, 4] for n in range(8)]

@@ -111,7 +111,7 @@ def test_the_sampled_ids_are_kept_where_encoding_would_change_them(family):
     dialogue = converse(Dialogue(codec, "Go", [], forces_calls=False), [turn, turn])
     (sample,) = dialogue.sequences
     assert learned(dialogue) == turn.ids.tolist() * 2
-    np.testing.assert_array_equal(sample.values["sampled"][sample.loss_mask], np.tile(turn.logprobs, 2))
+    np.testing.assert_array_equal(sample.values.rollout_logprobs[sample.loss_mask], np.tile(turn.logprobs, 2))
 
 
 def test_a_template_that_drops_reasoning_starts_a_new_sequence(family):

@@ -13,7 +13,7 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.protocols import Learner, Loss
-from trimtab.core.records import Floats, Metrics, Sample, UpdateResult
+from trimtab.core.records import Floats, Metrics, Sample, TokenValueName, UpdateResult
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +56,12 @@ def collected(updates: Sequence[UpdateResult], name: str) -> Floats:
     return np.concatenate([np.zeros(0, np.float32), *(u.statistics[name] for u in updates if name in u.statistics)])
 
 
-def with_values(sample: Sample, **values: Floats | float) -> Sample:
-    """Each is one number for all the learned tokens, or one for each of them."""
-    spread = {name: np.zeros(len(sample.ids), dtype=np.float32) for name in values}
-    for name, value in values.items():
-        spread[name][sample.loss_mask] = value
-    return replace(sample, values={**sample.values, **spread})
+def with_values(sample: Sample, name: TokenValueName, value: Floats | float) -> Sample:
+    """`value` is one number for all the tokens under the loss mask, or one for each of them."""
+    spread = np.zeros(len(sample.ids), dtype=np.float32)
+    spread[sample.loss_mask] = value
+    return replace(sample, values=replace(sample.values, **{name: spread}))
 
 
-def with_scores(samples: Sequence[Sample], name: str, scores: Sequence[Floats]) -> list[Sample]:
-    return [replace(s, values={**s.values, name: score}) for s, score in zip(samples, scores, strict=True)]
+def with_scores(samples: Sequence[Sample], name: TokenValueName, scores: Sequence[Floats]) -> list[Sample]:
+    return [replace(s, values=replace(s.values, **{name: score})) for s, score in zip(samples, scores, strict=True)]

@@ -15,10 +15,10 @@ class Distillation(OnPolicy):
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         assert learners.teacher
         total, tokens = 0.0, 0
-        keep_scores(trajectories, "teacher", learners.teacher.score(samples_of(trajectories)))
+        keep_scores(trajectories, "teacher_logprobs", learners.teacher.score(samples_of(trajectories)))
         for each in trajectories:
-            advantages = each.learned("teacher") - each.learned("sampled")
+            advantages = each.masked_values("teacher_logprobs") - each.masked_values("rollout_logprobs")
             each.advantage = float(advantages.mean())
-            each.give("advantages", advantages)
+            each.set_token_values("advantages", advantages)
             total, tokens = total - float(advantages.sum()), tokens + len(advantages)
         return {"teacher_kl": total / tokens if tokens else None}

@@ -16,5 +16,5 @@ class Grpo(OnPolicy):
             rewards = [self.shaped_reward(each) - float(self.kl_penalties(each).sum()) for each in group]
             for each, advantage in zip(group, group_advantages(rewards, self.settings.advantage), strict=True):
                 each.advantage = advantage
-                each.give("advantages", advantage or 0.0)
+                each.set_token_values("advantages", advantage or 0.0)
         return {}

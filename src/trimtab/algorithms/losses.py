@@ -1,9 +1,9 @@
 """Losses of what a model gives for each learned token. Every tensor is [tokens].
 
-Each token comes with its share of the update's loss, `weights`, so micro-batches only have to be added up.
+Each token comes with its share of the update's loss, `loss_weights`, so micro-batches only have to be added up.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from trimtab.algorithms import kl
+from trimtab.core.protocols import LossInputs
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 Statistics = dict[str, Tensor]
@@ -49,21 +50,24 @@ def importance_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
 class PolicyLoss:
     settings: AlgorithmConfig
 
-    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
+        assert inputs.rollout_logprobs is not None and inputs.advantages is not None and inputs.loss_weights is not None
         settings = self.settings
-        old = values.get("old", outputs.detach())
+        old = outputs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
         log_ratio = (
-            sequence_log_ratio(outputs - old, values["sample"]) if settings.ratio == "sequence" else outputs - old
+            sequence_log_ratio(outputs - old, inputs.sequence_ids) if settings.ratio == "sequence" else outputs - old
         )
-        loss, clipped = clipped_surrogate(log_ratio, values["advantages"], settings.clip_low, settings.clip_high)
-        loss = loss * importance_weights(old, values["sampled"], settings.importance_cap)
-        statistics = {"clipped": clipped, "gap": (old - values["sampled"]).abs()}
+        loss, clipped = clipped_surrogate(log_ratio, inputs.advantages, settings.clip_low, settings.clip_high)
+        loss = loss * importance_weights(old, inputs.rollout_logprobs, settings.importance_cap)
+        statistics = {"clipped": clipped, "gap": (old - inputs.rollout_logprobs).abs()}
         if settings.kl_coef:
-            statistics["kl"] = kl.loss_term(outputs, values["reference"], settings.kl_estimator)
+            assert inputs.reference_logprobs is not None
+            statistics["kl"] = kl.loss_term(outputs, inputs.reference_logprobs, settings.kl_estimator)
             loss = loss + settings.kl_coef * statistics["kl"]
         if settings.entropy_coef:
-            loss = loss - settings.entropy_coef * values["entropy"]
-        return (loss * values["weights"]).sum(), statistics
+            assert inputs.entropy is not None
+            loss = loss - settings.entropy_coef * inputs.entropy
+        return (loss * inputs.loss_weights).sum(), statistics
 
 
 @dataclass(frozen=True)
@@ -72,15 +76,17 @@ class ValueLoss:
 
     clip: float
 
-    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
-        near = outputs.clamp(values["old_values"] - self.clip, values["old_values"] + self.clip)
-        free, clipped = (outputs - values["returns"]).square(), (near - values["returns"]).square()
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
+        assert inputs.old_values is not None and inputs.returns is not None and inputs.loss_weights is not None
+        near = outputs.clamp(inputs.old_values - self.clip, inputs.old_values + self.clip)
+        free, clipped = (outputs - inputs.returns).square(), (near - inputs.returns).square()
         loss = torch.where(clipped > free, clipped, free) / 2
-        return (loss * values["weights"]).sum(), {"clipped": clipped > free}
+        return (loss * inputs.loss_weights).sum(), {"clipped": clipped > free}
 
 
-def likelihood_loss(outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
-    return -(outputs * values["weights"]).sum(), {}
+def likelihood_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
+    assert inputs.loss_weights is not None
+    return -(outputs * inputs.loss_weights).sum(), {}
 
 
 def preference_loss(margins: Tensor) -> Tensor:
@@ -94,9 +100,10 @@ class PreferenceLoss:
 
     beta: float
 
-    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Statistics]:
-        signs = 1 - 2 * (values["sample"] % 2)
-        margins = self.beta * sum_within(signs * (outputs - values["reference"]), values["sample"] // 2)
-        weights = values["weights"]
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
+        assert inputs.reference_logprobs is not None and inputs.loss_weights is not None
+        signs = 1 - 2 * (inputs.sequence_ids % 2)
+        margins = self.beta * sum_within(signs * (outputs - inputs.reference_logprobs), inputs.sequence_ids // 2)
+        weights = inputs.loss_weights
         statistics = {"margin": margins * weights, "accuracy": (margins > 0) * weights}
         return (preference_loss(margins) * weights).sum(), statistics

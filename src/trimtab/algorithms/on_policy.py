@@ -12,7 +12,7 @@ from trimtab.algorithms import kl
 from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
 from trimtab.algorithms.losses import PolicyLoss, token_weights
 from trimtab.core.protocols import Learner, Learners
-from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport
+from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport, TokenValueName
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rewards.overlong import default_buffer, penalty
 
@@ -32,22 +32,22 @@ class Trajectory:
     def tokens(self) -> int:
         return sum(int(sample.loss_mask.sum()) for sample in self.samples)
 
-    def learned(self, name: str) -> Floats:
+    def masked_values(self, name: TokenValueName) -> Floats:
         """A value of each token that the model chose, in the order in which it chose them."""
-        return np.concatenate([sample.values[name][sample.loss_mask] for sample in self.samples])
+        return np.concatenate([sample.values.require(name)[sample.loss_mask] for sample in self.samples])
 
-    def give(self, name: str, value: Floats | float) -> None:
+    def set_token_values(self, name: TokenValueName, value: Floats | float) -> None:
         """One number for all those tokens, or one for each."""
         ends = np.cumsum([sample.loss_mask.sum() for sample in self.samples])
         parts = np.split(np.broadcast_to(value, ends[-1]), ends[:-1])
-        self.samples = [with_values(s, **{name: part}) for s, part in zip(self.samples, parts, strict=True)]
+        self.samples = [with_values(s, name, part) for s, part in zip(self.samples, parts, strict=True)]
 
 
 def samples_of(trajectories: Sequence[Trajectory]) -> list[Sample]:
     return [sample for each in trajectories for sample in each.samples]
 
 
-def keep_scores(trajectories: Sequence[Trajectory], name: str, scores: Sequence[Floats]) -> None:
+def keep_scores(trajectories: Sequence[Trajectory], name: TokenValueName, scores: Sequence[Floats]) -> None:
     """`scores` are those of `samples_of(trajectories)`."""
     scored = iter(with_scores(samples_of(trajectories), name, scores))
     for each in trajectories:
@@ -70,7 +70,7 @@ class OnPolicy(BaseAlgorithm):
     def update(self, batch: Batch, learners: Learners) -> StepReport:
         trajectories = [t for t in _trajectories(batch) if t.episode.reward is not None or not self.needs_reward]
         if self.settings.kl_in_reward:
-            self._score(trajectories, learners.policy, "old", "reference")
+            self._score(trajectories, learners.policy, "old_logprobs", "reference_logprobs")
         metrics = self.assign_advantages(trajectories, learners)
         metrics |= self.learn(self._mini_batches(trajectories, len(batch.groups)), learners)
         metrics |= self._adapt_kl(trajectories)
@@ -84,10 +84,13 @@ class OnPolicy(BaseAlgorithm):
         tokens = max(1, settings.passes * sum(t.tokens for part in mini_batches for t in part))
         # A pass that would add nothing to the gradient is skipped. Its tokens have been counted in the weights.
         has_terms = settings.kl_coef or settings.entropy_coef
-        parts = [[t for t in part if has_terms or t.learned("advantages").any()] for part in mini_batches]
+        parts = [[t for t in part if has_terms or t.masked_values("advantages").any()] for part in mini_batches]
+        trained = [t for part in parts for t in part]
         # With one update a step, the learner's own forward pass is the old policy.
-        wanted = ["old"] * (settings.updates_per_step * settings.passes > 1) + ["reference"] * (settings.kl_coef > 0)
-        self._score([t for part in parts for t in part], learners.policy, *wanted)
+        if settings.updates_per_step * settings.passes > 1:
+            self._score(trained, learners.policy, "old_logprobs")
+        if settings.kl_coef > 0:
+            self._score(trained, learners.policy, "reference_logprobs")
         loss = PolicyLoss(settings)
         updates = [self.step(learners.policy, samples_of(part), loss) for part in parts * settings.passes]
         gaps = collected(updates, "gap")
@@ -118,16 +121,17 @@ class OnPolicy(BaseAlgorithm):
         for part in parts:
             weights = token_weights([t.tokens for t in part], settings.loss_average, self._max_new_tokens)
             for each, weight in zip(part, weights, strict=True):
-                each.give("weights", weight)
+                each.set_token_values("loss_weights", weight)
         return parts
 
-    def _score(self, trajectories: Sequence[Trajectory], learner: Learner, *names: str) -> None:
+    def _score(self, trajectories: Sequence[Trajectory], learner: Learner, *names: TokenValueName) -> None:
         for name in names:
-            if lacking := [t for t in trajectories if name not in t.samples[0].values]:
-                keep_scores(lacking, name, learner.score(samples_of(lacking), reference=name == "reference"))
+            if lacking := [t for t in trajectories if getattr(t.samples[0].values, name) is None]:
+                keep_scores(lacking, name, learner.score(samples_of(lacking), reference=name == "reference_logprobs"))
 
     def _kl(self, trajectory: Trajectory) -> Floats:
-        old, reference = (torch.from_numpy(trajectory.learned(name)) for name in ("old", "reference"))
+        old = torch.from_numpy(trajectory.masked_values("old_logprobs"))
+        reference = torch.from_numpy(trajectory.masked_values("reference_logprobs"))
         return kl.estimate(old, reference, self.settings.kl_estimator).numpy()
 
     def _adapt_kl(self, trajectories: Sequence[Trajectory]) -> Metrics:

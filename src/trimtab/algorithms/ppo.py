@@ -18,12 +18,12 @@ class Ppo(OnPolicy):
         settings, raw = self.settings.critic, []
         keep_scores(trajectories, "old_values", learners.critic.score(samples_of(trajectories)))
         for each in trajectories:
-            values = each.learned("old_values")
+            values = each.masked_values("old_values")
             raw.append(gae(self._token_rewards(each), values, settings.gamma, settings.lam))
-            each.give("returns", raw[-1] + values)
+            each.set_token_values("returns", raw[-1] + values)
         for each, advantages in zip(trajectories, whitened(raw), strict=True):
             each.advantage = float(advantages.mean())
-            each.give("advantages", advantages)
+            each.set_token_values("advantages", advantages)
         return {"value_explained": _explained_variance(trajectories)}
 
     def learn(self, mini_batches: Sequence[Sequence[Trajectory]], learners: Learners) -> Metrics:
@@ -50,5 +50,6 @@ class Ppo(OnPolicy):
 def _explained_variance(trajectories: Sequence[Trajectory]) -> float | None:
     if not trajectories:
         return None
-    returns, values = (np.concatenate([t.learned(name) for t in trajectories]) for name in ("returns", "old_values"))
+    returns = np.concatenate([t.masked_values("returns") for t in trajectories])
+    values = np.concatenate([t.masked_values("old_values") for t in trajectories])
     return float(1 - (returns - values).var() / returns.var()) if returns.var() else None

@@ -3,8 +3,13 @@
 from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
 from trimtab.algorithms.losses import PreferenceLoss, likelihood_loss, token_weights
 from trimtab.core.protocols import Learners
-from trimtab.core.records import Batch, StepReport
+from trimtab.core.records import Batch, Sample, StepReport
 from trimtab.recipe.algorithm import AlgorithmConfig
+
+
+def _weighted_samples(batch: Batch, weights: list[float]) -> list[Sample]:
+    groups = zip(batch.groups, weights, strict=True)
+    return [with_values(sample, "loss_weights", weight) for group, weight in groups for sample in group.samples]
 
 
 class _FromRows(BaseAlgorithm):
@@ -18,7 +23,7 @@ class Sft(_FromRows):
         """A conversation that takes several sequences is still one, where sequences are averaged."""
         lengths = [sum(int(sample.loss_mask.sum()) for sample in group.samples) for group in batch.groups]
         weights = token_weights(lengths, self.settings.loss_average)
-        samples = [with_values(s, weights=w) for g, w in zip(batch.groups, weights, strict=True) for s in g.samples]
+        samples = _weighted_samples(batch, weights)
         return StepReport(summary([self.step(learners.policy, samples, likelihood_loss)]))
 
 
@@ -26,8 +31,8 @@ class Dpo(_FromRows):
     def update(self, batch: Batch, learners: Learners) -> StepReport:
         lengths = [sum(int(sample.loss_mask.sum()) for sample in pair.samples) for pair in batch.groups]
         weights = token_weights(lengths, "sequence")  # A pair's loss is spread evenly over its tokens.
-        samples = [with_values(s, weights=w) for g, w in zip(batch.groups, weights, strict=True) for s in g.samples]
-        samples = with_scores(samples, "reference", learners.policy.score(samples, reference=True))
+        samples = _weighted_samples(batch, weights)
+        samples = with_scores(samples, "reference_logprobs", learners.policy.score(samples, reference=True))
         update = self.step(learners.policy, samples, PreferenceLoss(self.settings.beta))
         return StepReport(
             summary([update]) | {name: float(collected([update], name).sum()) for name in ("accuracy", "margin")}

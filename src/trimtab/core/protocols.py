@@ -19,6 +19,7 @@ from trimtab.core.records import (
     Row,
     Sample,
     StepReport,
+    TokenValues,
     UpdateResult,
 )
 
@@ -39,13 +40,22 @@ class Resumable(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class LossInputs(TokenValues["Tensor"]):
+    """The token values of a micro-batch's samples, end to end, with what the learner adds."""
+
+    sequence_ids: Tensor
+    """The index of each token's sample within the micro-batch."""
+    entropy: Tensor | None = None
+    """With its gradient. It is set if `LearnerConfig.entropy` is."""
+
+
 class Loss(Protocol):
-    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """One micro-batch's share of the update's loss, and statistics for each token.
 
         All tensors are [tokens] and hold only tokens under the loss mask. `outputs` are log-probabilities, or a
-        critic's values. `values` are the samples' own, and `sample`, each token's sample within the micro-batch.
-        The shares are summed, so the loss divides by the whole update's size itself.
+        critic's values. The shares are summed, so the loss divides by the whole update's size itself.
         """
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -159,14 +159,54 @@ class Episode:
         return [call for turn in self.turns for call in self.messages[turn.message].get("tool_calls", ())]
 
 
+_Array = TypeVar("_Array")
+TokenValueName = Literal[
+    "rollout_logprobs",
+    "old_logprobs",
+    "reference_logprobs",
+    "teacher_logprobs",
+    "advantages",
+    "loss_weights",
+    "returns",
+    "old_values",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenValues(Generic[_Array]):
+    """The per-token inputs of a loss. Each is None until the rollout or the algorithm sets it."""
+
+    rollout_logprobs: _Array | None = None
+    """From the sampler, as it drew the tokens."""
+    old_logprobs: _Array | None = None
+    """From the learner, before the step's first update."""
+    reference_logprobs: _Array | None = None
+    teacher_logprobs: _Array | None = None
+    advantages: _Array | None = None
+    loss_weights: _Array | None = None
+    """Each token's share of the whole update's loss."""
+    returns: _Array | None = None
+    old_values: _Array | None = None
+    """From the critic, before the step's first update."""
+
+    def require(self, name: TokenValueName) -> _Array:
+        """Return a field that must have been set by now."""
+        value: _Array | None = getattr(self, name)
+        assert value is not None, f"{name} has not been set."
+        return value
+
+    def present(self) -> dict[str, _Array]:
+        """Return the fields that are set, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
 @dataclass(frozen=True)
 class Sample:
     """One sequence to learn from. Every array is as long as `ids`, and entry i describes the choice of token i."""
 
     ids: Ids
     loss_mask: NDArray[np.bool_]
-    values: Mapping[str, Floats] = field(default_factory=dict)
-    """Inputs of the loss by name: sampler log-probabilities, advantages and so on."""
+    values: TokenValues[Floats] = field(default_factory=TokenValues)
     images: tuple[Image, ...] = ()
 
 

@@ -95,7 +95,7 @@ class ExecutionSettings:
     def from_flat(cls, device: str, **keys: Any) -> Self:
         """Give each key to every part that has a field of that name."""
         assert keys.keys() <= FLAT_KEYS, f"Unknown settings: {keys.keys() - FLAT_KEYS}"
-        parts = (part(**{name: keys[name] for name in names if name in keys}) for part, names in _KEYS_BY_PART.items())
+        parts: list[Any] = [part(**{k: keys[k] for k in names if k in keys}) for part, names in _KEYS_BY_PART.items()]
         return cls(device, *parts)
 
     def to_flat(self) -> dict[str, Any]:

@@ -41,6 +41,6 @@ def teacher_losses(
     losses: list[tuple[float, float]] = []
     for own in samples:
         count = sum(int(sample.loss_mask.sum()) for sample in own)
-        total = sum(float(sample.values["sampled"].sum() - next(scores).sum()) for sample in own)
+        total = sum(float(sample.values.require("rollout_logprobs").sum() - next(scores).sum()) for sample in own)
         losses.append((total / max(1, count), count))
     return losses

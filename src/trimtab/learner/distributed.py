@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.protocols import Loss
+from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample
 from trimtab.core.settings import LearnerSettings
 from trimtab.learner.checkpoint import StateFiles
@@ -137,5 +137,5 @@ def _score(part: Part, samples: Sequence[Sample], micro_batches: list[list[int]]
     return by_sample(samples, (found for share in part.mesh.collect(own) for found in share))
 
 
-def _no_loss(outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+def _no_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     return outputs.sum() * 0, {}

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from trimtab.core.errors import InputError
-from trimtab.core.protocols import Loss
+from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample, UpdateResult
 from trimtab.core.settings import LearnerSettings
 from trimtab.hardware.devices import dtype_name, release_cached_memory
@@ -187,10 +187,8 @@ class LocalLearner:
             outputs = self._forward(
                 samples, duties.temperature, checkpointing=self._settings.checkpointing, entropy=duties.entropy
             )
-        values = self._values(samples)
-        if duties.entropy:
-            outputs, values["entropy"] = outputs.unbind(-1)
-        share, reported = loss(outputs, values)
+        outputs, entropy = outputs.unbind(-1) if duties.entropy else (outputs, None)
+        share, reported = loss(outputs, self._loss_inputs(samples, entropy))
         if share.requires_grad:  # It has no graph if only a vision tower is trained, and these samples have no image.
             (share if scale == 1 else share * scale).backward()
         return share, reported
@@ -198,11 +196,13 @@ class LocalLearner:
     def _reported(self, statistics: Statistics) -> dict[str, Floats]:
         return {name: torch.cat(parts).cpu().numpy() for name, parts in statistics.items()}
 
-    def _values(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def _loss_inputs(self, samples: Sequence[Sample], entropy: Tensor | None) -> LossInputs:
         """Only tokens under the mask reach the loss, so nothing outside it can overflow."""
-        arrays = {name: np.concatenate([s.values[name][s.loss_mask] for s in samples]) for name in samples[0].values}
-        arrays["sample"] = np.repeat(np.arange(len(samples)), [sample.loss_mask.sum() for sample in samples])
-        return {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        names = samples[0].values.present()
+        arrays = {name: np.concatenate([getattr(s.values, name)[s.loss_mask] for s in samples]) for name in names}
+        arrays["sequence_ids"] = np.repeat(np.arange(len(samples)), [sample.loss_mask.sum() for sample in samples])
+        tensors = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        return LossInputs(entropy=entropy, **tensors)
 
     def _counted(self) -> dict[str, float]:
         return asdict(self._counters) | {"steps": self.optimizer.steps}

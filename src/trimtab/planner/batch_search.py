@@ -33,10 +33,8 @@ class Search:
     def best(self) -> ExecutionSettings:
         """The tightest, if nothing fits."""
         room, fastest = int(self._predictor.target.capacity * _FILL), self.fastest()
-        if (
-            self._predictor.footprint.floor(fastest.learner.offload) <= room
-            and self._predictor.peak_bytes(fastest) <= room
-        ):
+        floor = self._predictor.footprint.floor(fastest.learner.offload)
+        if floor <= room and self._predictor.peak_bytes(fastest) <= room:
             return fastest
         tightest = self.tightest()
         if self._predictor.peak_bytes(tightest) > room:
@@ -150,9 +148,8 @@ class Search:
                 for size in ([pinned.cache_tokens] if pinned.cache_tokens else sizes)
                 for copy in (copies if predictor.can_copy else (False,))
             ]
-        return sorted(
-            options, key=attrgetter("sampler.sampling_copy", "sampler.cache_tokens", "sampler.parallel_episodes")
-        )
+        by_size = attrgetter("sampler.sampling_copy", "sampler.cache_tokens", "sampler.parallel_episodes")
+        return sorted(options, key=by_size)
 
     def _seconds(self, settings: ExecutionSettings) -> float:
         return self._predictor.learning_seconds(settings) + self.sampling_seconds(settings)

@@ -114,10 +114,8 @@ def _savings(predictor: Predictor, settings: ExecutionSettings, fastest: Executi
     found = []
     if settings.learner.checkpointing and not fastest.learner.checkpointing:
         found.append("activations are recomputed")
-    if settings.learner.micro_batch_tokens < fastest.learner.micro_batch_tokens:
-        found.append(
-            f"micro-batches have {settings.learner.micro_batch_tokens:,} tokens, not {fastest.learner.micro_batch_tokens:,}"
-        )
+    if (tokens := settings.learner.micro_batch_tokens) < fastest.learner.micro_batch_tokens:
+        found.append(f"micro-batches have {tokens:,} tokens, not {fastest.learner.micro_batch_tokens:,}")
     names = _OFFLOADED | ({"weights": "the shards"} if predictor.job.offloads_shards(predictor.layout) else {})
     if moved := [names[part] for part in settings.learner.offload if part not in fastest.learner.offload]:
         place = "disk" if predictor.target.shares_host_memory else "the host's memory"

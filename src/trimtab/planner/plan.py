@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from trimtab.core.errors import InputError
 from trimtab.core.plan import PhaseMemory, Plan
@@ -98,9 +98,8 @@ def _planned(
         scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
     )
     longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])
-    return ExecutionPlan(
-        plan, settings, alone.models.trainable(alone.layout), longest, devices, target.threads, uses_ray
-    )
+    trainable = alone.models.trainable(alone.layout)
+    return ExecutionPlan(plan, settings, trainable, longest, devices, target.threads, uses_ray)
 
 
 def settings_from(resources: dict[str, object]) -> ExecutionSettings | None:
@@ -111,10 +110,8 @@ def settings_from(resources: dict[str, object]) -> ExecutionSettings | None:
         return None
     if not (checked.device and checked.micro_batch_tokens) or checked.checkpointing is None:
         return None
-    keys = dict(checked) | {"offload": checked.offloaded()}
-    return ExecutionSettings.from_flat(
-        **{key: value for key, value in keys.items() if key in FLAT_KEYS and value is not None}
-    )
+    keys: dict[str, Any] = dict(checked) | {"offload": checked.offloaded()}
+    return ExecutionSettings.from_flat(**{key: keys[key] for key in FLAT_KEYS if keys.get(key) is not None})
 
 
 def _as_resources(job: Job, settings: ExecutionSettings, devices: tuple[Device, ...]) -> dict[str, object]:

@@ -61,9 +61,8 @@ class Predictor:
 
         A stored plan may ask for a sampling copy that has failed the self-check since.
         """
-        worst = self.work.worst_micro_batch(
-            settings.learner.micro_batch_tokens, packed=self.facts.capabilities.prefix_tree
-        )
+        budget = settings.learner.micro_batch_tokens
+        worst = self.work.worst_micro_batch(budget, packed=self.facts.capabilities.prefix_tree)
         sampling_copy = settings.sampler.sampling_copy and self.can_copy
         return settings.with_changes(attended_tokens=worst.attended, sampling_copy=sampling_copy)
 

@@ -82,7 +82,8 @@ def learning_seconds(
 ) -> float:
     """Of one model in one step, on the team whose share `work` is. `scorings` counts its passes without a gradient."""
     prompt, new, size = work.typical_prompt, work.typical_completion, work.group_size
-    budget = max(settings.learner.micro_batch_tokens, prompt + new)
+    learner, layout = settings.learner, settings.dims
+    budget = max(learner.micro_batch_tokens, prompt + new)
     if not facts.capabilities.prefix_tree:
         parts, tokens = work.groups * size / (budget // (prompt + new)), work.groups * size * (prompt + new)
     elif (whole := (budget - work.common) // (prompt - work.common + size * new)) >= 1:
@@ -97,9 +98,8 @@ def learning_seconds(
     in_head = 2 * work.groups * size * new * head
     trains_all = trains and facts.trainable > facts.parameters / 2
     passes = 2 * trains + trains_all + scorings
-    through_layers = passes + (trains and settings.learner.checkpointing)
+    through_layers = passes + (trains and learner.checkpointing)
     flops = through_layers * in_layers + (passes + trains_all) * in_head
-    layout = settings.dims
     weights, trained = (
         layout.held(facts.outer_bytes, facts.weight_bytes),
         layout.held(facts.outer_trainable, facts.trainable),
@@ -109,7 +109,7 @@ def learning_seconds(
         flops / parts / layout.team, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2)
     )
     one += through_layers * _team_seconds(tokens / parts, facts, rates, layout)
-    is_away = layout.is_sharded and "weights" in settings.learner.offload and rates.is_asynchronous
+    is_away = layout.is_sharded and "weights" in learner.offload and rates.is_asynchronous
     if layout.is_sharded:
         gathers = 2 * trains + scorings
         gathered = (gathers * facts.weight_bytes + 4 * facts.trainable * trains) / layout.tensor_parallel
@@ -117,18 +117,18 @@ def learning_seconds(
         gathering += is_away * (gathers * weights + 4 * trained * trains) / rates.offload_bandwidth
         one = max(one, gathering) + min(one, gathering) * (_WAITING if rates.is_asynchronous else 1)
     if not trains:
-        return parts * one + weights * ("weights" in settings.learner.offload) / rates.offload_bandwidth
+        return parts * one + weights * ("weights" in learner.offload) / rates.offload_bandwidth
     saved = (
         tokens
         * facts.layers
         * facts.width
         * rates.item
-        * (1 if settings.learner.checkpointing else 25)
+        * (1 if learner.checkpointing else 25)
         / layout.sequence_parallel
     )
     moved = {"activations": 2 * saved, "optimizer": 20 * trained * (not is_away), "weights": rates.item * trained}
-    offloading = sum(moved[part] for part in settings.learner.offload) / rates.offload_bandwidth
-    seconds = parts * one * (1 + _WAITING * ("activations" in settings.learner.offload))
+    offloading = sum(moved[part] for part in learner.offload) / rates.offload_bandwidth
+    seconds = parts * one * (1 + _WAITING * ("activations" in learner.offload))
     if not layout.is_sharded:
         seconds += rates.talking(8 * trained, 2, among=layout.workers // layout.tensor_parallel, span=layout.workers)
     return work.updates * (seconds + offloading + 40 * trained / (_HOST_BANDWIDTH if is_away else rates.bandwidth))

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from trimtab.algorithms.advantages import has_signal
-from trimtab.core.records import Batch, Episode, Group, Metrics, Sample, SamplingParams, Task
+from trimtab.core.records import Batch, Episode, Group, Metrics, Sample, SamplingParams, Task, TokenValues
 from trimtab.data.index import Tasks
 from trimtab.data.order import row_at
 from trimtab.recipe.algorithm import AlgorithmConfig
@@ -141,7 +141,9 @@ def to_sample(episode: Episode) -> Sample:
     """The very ids that were sampled. Their text is never encoded again."""
     ids = np.concatenate([episode.prompt_ids, episode.completion.ids])
     sampled = np.pad(episode.completion.logprobs, (len(episode.prompt_ids), 0))
-    return Sample(ids, np.arange(len(ids)) >= len(episode.prompt_ids), {"sampled": sampled}, episode.images)
+    return Sample(
+        ids, np.arange(len(ids)) >= len(episode.prompt_ids), TokenValues(rollout_logprobs=sampled), episode.images
+    )
 
 
 def _describe(episodes: Sequence[Episode]) -> Metrics:

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trimtab.core.records import Batch, Completion, Episode, Group, Image, Reply, Sample, Task, Turn
+from trimtab.core.records import Batch, Completion, Episode, Group, Image, Reply, Sample, Task, TokenValues, Turn
 
 RECORD_TYPES: dict[str, type] = {
     "Batch": Batch,
@@ -26,6 +26,8 @@ RECORD_TYPES: dict[str, type] = {
 """The records that can be stored, by their tag in the file. The tags and the records' field names are a file format."""
 
 _TAGS = {record_type: tag for tag, record_type in RECORD_TYPES.items()}
+_ROLLOUT_LOGPROBS_KEY = "sampled"
+"""A sample's `TokenValues` are stored as a dict, where `rollout_logprobs` has this key."""
 
 
 def write_records(stem: Path, value: Any) -> None:
@@ -47,6 +49,8 @@ def write_records(stem: Path, value: Any) -> None:
     def converted(item: Any) -> Any:
         if tag := _TAGS.get(type(item)):
             return {tag: {field.name: plain(getattr(item, field.name)) for field in fields(item)}}
+        if isinstance(item, TokenValues):
+            return converted(_with_key_renamed(item.present(), "rollout_logprobs", _ROLLOUT_LOGPROBS_KEY))
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
             return {"array": stored(item)}
         if isinstance(item, bytes):
@@ -76,6 +80,14 @@ def read_records(stem: Path) -> Any:
         if kind in ("list", "tuple"):
             return (list if kind == "list" else tuple)(map(restored, content))
         named = {key: restored(each) for key, each in dict(content).items()}
+        if kind == "Sample":
+            named["values"] = TokenValues(
+                **_with_key_renamed(named["values"], _ROLLOUT_LOGPROBS_KEY, "rollout_logprobs")
+            )
         return named if kind == "dict" else RECORD_TYPES[kind](**named)
 
     return restored(json.loads(stem.with_suffix(".json").read_bytes()))
+
+
+def _with_key_renamed(values: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new if key == old else key: value for key, value in values.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.records import Completion, Ids, Message, ModelInput, Prompt, Sample
+from trimtab.core.records import Completion, Ids, Message, ModelInput, Prompt, Sample, TokenValues
 from trimtab.data.messages import pictures_in, text_of
 from trimtab.data.readers.base import RowError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -90,8 +90,9 @@ class Dialogue:
         mask, sampled = np.arange(len(ids)) >= len(asked.ids), np.pad(completion.logprobs, (len(asked.ids), 0))
         if self.sequences and np.array_equal(self.sequences[-1].ids, asked.ids[: len(self.sequences[-1].ids)]):
             earlier = self.sequences.pop()
-            mask[: len(earlier.ids)], sampled[: len(earlier.ids)] = earlier.loss_mask, earlier.values["sampled"]
-        self.sequences.append(Sample(ids, mask, {"sampled": sampled}, asked.images))
+            mask[: len(earlier.ids)] = earlier.loss_mask
+            sampled[: len(earlier.ids)] = earlier.values.require("rollout_logprobs")
+        self.sequences.append(Sample(ids, mask, TokenValues(rollout_logprobs=sampled), asked.images))
 
     def _decoded_after(self, before: Ids, ids: Ids) -> str:
         """Alone, a text would lose its first space in some tokenizers."""

@@ -82,22 +82,16 @@ class HeldModels:
         return q.Learned(dict(resting), *peaks, offloaded_bytes, offloaded_state)
 
     def _learned(self, model: Model, work: Workload, settings: ExecutionSettings, backward: bool) -> q.Learned:
-        layout, budget = settings.dims, settings.learner.micro_batch_tokens
-        packed = model.facts.capabilities.prefix_tree
+        layout, learner = settings.dims, settings.learner
+        budget, packed = learner.micro_batch_tokens, model.facts.capabilities.prefix_tree
         shape = work.worst_micro_batch(budget, packed=packed)
-        how = (
-            (work.needs_several(budget, packed=packed), settings.learner.checkpointing, True)
-            if backward
-            else (False,) * 3
-        )
-        question = q.Learning(shape, *how, settings.learner.offload, layout.sequence_parallel, layout.tensor_parallel)
+        how = (work.needs_several(budget, packed=packed), learner.checkpointing, True) if backward else (False,) * 3
+        question = q.Learning(shape, *how, learner.offload, layout.sequence_parallel, layout.tensor_parallel)
         if not layout.is_sharded:
             return _with_tower(model, question)
-        away = self._is_away(layout, settings.learner.offload)
+        away = self._is_away(layout, learner.offload)
         # What FSDP2 offloads is traced in place, and a sharded teacher is offloaded in no other way.
-        offload = tuple(
-            part for part in settings.learner.offload if model.trains and (part == "activations" or not away)
-        )
+        offload = tuple(part for part in learner.offload if model.trains and (part == "activations" or not away))
         whole = _with_tower(model, replace(question, several=backward, offload=offload))
         return sharded(whole, question, model.facts, layout, away=away)
 

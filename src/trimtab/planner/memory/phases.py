@@ -84,9 +84,8 @@ class Footprint:
     def _of_learner(self, settings: ExecutionSettings) -> dict[str, Phase]:
         models, layout, samples = self._models, self._layout, self._work.sample is not None
         resting, takes_turns = models.learned(self._work, settings).resting, samples and not layout.sampler_devices
-        loading = self._beside_sampler(
-            "load", {"weights": models.loaded_bytes(layout, settings.learner.offload)}, settings
-        )
+        offload = settings.learner.offload
+        loading = self._beside_sampler("load", {"weights": models.loaded_bytes(layout, offload)}, settings)
         phases = {"load": loading} | self._learning(settings)
         if takes_turns:
             phases |= self._sampling(settings, resting)
@@ -96,9 +95,7 @@ class Footprint:
             )
         is_pooled = self._target.shares_host_memory
         # Without Ray, a checkpoint's files are written, and read, one at a time.
-        fetched = (
-            4 * self._facts.trainable * ("optimizer" in settings.learner.offload and is_pooled and not self._on_ray)
-        )
+        fetched = 4 * self._facts.trainable * ("optimizer" in offload and is_pooled and not self._on_ray)
         saving = added(resting, {"optimizer": fetched})
         phases["save"] = self._beside_sampler("save", saving, settings)
         return phases

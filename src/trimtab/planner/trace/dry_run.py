@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trimtab.core.errors import first_line
 from trimtab.core.extras import require
+from trimtab.core.protocols import LossInputs
 from trimtab.core.records import GenerationRequest, Image, Sample, SamplingParams
 from trimtab.core.settings import LearnerSettings, ParallelDims
 from trimtab.job.job import ModelRole
@@ -316,9 +317,9 @@ def _decoding(question: q.Sampling) -> SamplingParams:
     return SamplingParams(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
 
 
-def _any_loss(outputs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+def _any_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     """A loss holds a few numbers a token, which is nothing beside the model's."""
-    return (outputs + values.get("entropy", 0)).sum(), {}
+    return (outputs + (0 if inputs.entropy is None else inputs.entropy)).sum(), {}
 
 
 def _reason(error: Exception) -> str:
