@@ -35,10 +35,10 @@ from trimtab.planner.plan import make_plan
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.changes import inherit
-from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
+from trimtab.recipe.trust import user_code
 from trimtab.rewards.reward import Reward
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import run_log_for
@@ -75,8 +75,11 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     if not os.path.isfile(stored := Path(name, "recipe.yaml")):  # noqa: PTH113 (never raises)
         return Recipe.load(name, overrides)
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
-    if recipe.data.map or any(entry.use not in REWARDS for entry in recipe.reward):
-        raise InputError(f"{name}: exporting it would run its reward or data.map. If you trust them, name {stored}.")
+    if keys := list(user_code(recipe)):
+        raise InputError(
+            f"{name}: exporting it would run the files that it names in {', '.join(keys)}.",
+            remedy=f"If you trust them, name {stored}.",
+        )
     if holds_run(stored.parent):  # An older run's recipe may lack keys that decide its split.
         folder = RunFolder(stored.parent)
         folder.inspect()

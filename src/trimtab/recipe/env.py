@@ -18,11 +18,13 @@ _KINDS = {"use": (), "command": ("args", "env", "cwd"), "url": ("headers",)}
 
 class Tool(f.Section):
     use: f.Function = key(None, "A typed function, as `file.py:function`. In Python, also any callable.")
-    command: f.Word | None = key(None, "The program of an MCP server that speaks over stdio. It runs without a shell.")
+    command: f.Server | None = key(
+        None, "The program of an MCP server that speaks over stdio. It runs without a shell."
+    )
     args: Annotated[tuple[str, ...], BeforeValidator(f.as_list)] = key((), "The program's arguments.")
     env: dict[str, str] = key({}, "Environment variables for the program, such as `{TOKEN: '${TOKEN}'}`.")
     cwd: f.Folder | None = key(None, "Where the program starts. By default the recipe's folder.")
-    url: f.Word | None = key(None, "An MCP server that speaks streamable HTTP.")
+    url: f.Server | None = key(None, "An MCP server that speaks streamable HTTP.")
     headers: dict[str, str] = key({}, "HTTP headers for it, such as `{Authorization: 'Bearer ${TOKEN}'}`.")
 
     @model_validator(mode="before")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -14,6 +15,17 @@ IN_MEMORY = "<python"
 """Starts what a saved recipe says in place of rows or a function that were passed from Python."""
 
 _SOURCE_KEYS = {"path", "subset", "split", "include", "flat", "limit", "encoding", "sheet", "quoted"}
+
+
+class Mark(Enum):
+    """What a key's value points to. It goes in the key's `Annotated` type, where `trust.py` finds it."""
+
+    PATH = auto()
+    """A file or a folder."""
+    CODE = auto()
+    """Python code to run, as `file.py:function`."""
+    SERVER = auto()
+    """A program to start, or an address to connect to."""
 
 
 class Section(BaseModel):
@@ -112,9 +124,10 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Word = Annotated[str, Field(min_length=1)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(as_list)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
-Folder = Annotated[str, BeforeValidator(lambda value: anchor(_text(value)))]
-ModelName = Annotated[str, BeforeValidator(lambda value: anchor_unless_hub_id(_text(value)))]
-Template = Annotated[str, BeforeValidator(_template)]
-RowsOrPath = Annotated[Any, BeforeValidator(_rows)]
-Function = Annotated[Any, BeforeValidator(_function)]
-RewardFunction = Annotated[Any, BeforeValidator(_reward)]
+Folder = Annotated[str, BeforeValidator(lambda value: anchor(_text(value))), Mark.PATH]
+ModelName = Annotated[str, BeforeValidator(lambda value: anchor_unless_hub_id(_text(value))), Mark.PATH]
+Template = Annotated[str, BeforeValidator(_template), Mark.PATH]
+RowsOrPath = Annotated[Any, BeforeValidator(_rows), Mark.PATH]
+Function = Annotated[Any, BeforeValidator(_function), Mark.CODE]
+RewardFunction = Annotated[Any, BeforeValidator(_reward), Mark.CODE]
+Server = Annotated[str, Field(min_length=1), Mark.SERVER]

@@ -62,7 +62,7 @@ class Resources(f.Section):
     tensor_parallel: f.Count | None = key(None, "Workers that share each layer's matrices.")
     sampler_devices: int | None = key(None, "Devices that only sample. With 0, the workers take turns at both.", ge=0)
     sampler_parallel: f.Count | None = key(None, "Devices that share the matrices of one vLLM engine.")
-    ray_address: f.Word | None = key(None, "A Ray cluster to join: `auto`, or its head as `HOST:PORT`.")
+    ray_address: f.Server | None = key(None, "A Ray cluster to join: `auto`, or its head as `HOST:PORT`.")
     collective_backend: Literal["nccl", "xccl", "gloo"] | None = key(
         None, "What workers exchange GPU tensors with. By default the vendor's library."
     )

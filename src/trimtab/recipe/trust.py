@@ -1,0 +1,78 @@
+"""Finds the keys of a recipe that name code, a server or a path, by the `Mark` on their types.
+
+A run folder may come from someone else, so opening one must not run its code or call its servers. Because the keys are
+read from the schema, a new key with one of the marked types in `fields.py` is covered without a change here.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from trimtab.recipe.fields import Mark, as_list
+from trimtab.recipe.registry import REWARDS
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import leaves, to_tree
+from trimtab.recipe.validation_errors import walk
+
+_VARIABLE_OR_URL = re.compile(r"\$\{\w+\}|^https?://\S+$")
+_NEVER_EXPANDED = ("chat.", "export.", "run.", "sampling.", "eval.")
+_LOCAL_RAY = (("resources.ray_address", "auto"), ("resources.ray_address", "local"))
+
+
+def marked_keys(mark: Mark, schema: type[Recipe] = Recipe) -> set[str]:
+    """Return the dotted keys whose types have this mark, without list indexes, as in `reward.use`."""
+
+    def has_mark(part: Any) -> bool:
+        return part is mark or any(map(has_mark, get_args(part)))
+
+    return {key for key, field in walk(schema) if any(map(has_mark, [field.annotation, *field.metadata]))}
+
+
+def user_code(recipe: Recipe) -> dict[str, list[str]]:
+    """Return the `file.py:function` references in a recipe, by key. Built-in rewards are not among them."""
+    references: dict[str, list[str]] = {}
+    for key, value in _marked_values(recipe, Mark.CODE):
+        if value not in REWARDS:
+            references.setdefault(key, []).append(value)
+    return references
+
+
+def needing_consent(recipe: Recipe, run_folder: Path) -> Iterator[str]:
+    """Describe each thing that evaluating a stored recipe would run, call or read only because the folder says so."""
+    for references in user_code(recipe).values():
+        files = [Path(reference.rpartition(":")[0]) for reference in references]
+        yield from (str(file) for file in files if file.resolve().is_relative_to(run_folder.resolve()))
+    for key, server in _marked_values(recipe, Mark.SERVER):
+        if (key, server) not in _LOCAL_RAY:
+            yield f"The server {server} in {key}"
+    yield from (f"The judge at {reward.args.get('base_url')}" for reward in recipe.reward if reward.use == "judge")
+    for key, value in leaves(to_tree(recipe)):
+        match = _VARIABLE_OR_URL.search(str(value)) or _VARIABLE_OR_URL.search(key)
+        if match and not key.startswith(_NEVER_EXPANDED):
+            yield f"{match[0]} in {key}"
+
+
+def relocate_paths(tree: Mapping[str, Any], relocate: Callable[[str], str], schema: type[Recipe] = Recipe) -> Any:
+    """Return a stored recipe with each path, and the file of each `file.py:function`, passed through `relocate`."""
+    keys = marked_keys(Mark.PATH, schema) | marked_keys(Mark.CODE, schema)
+
+    def visit(node: Any, key: str) -> Any:
+        if isinstance(node, Mapping):
+            return {name: visit(item, f"{key}.{name}" if key else name) for name, item in node.items()}
+        if isinstance(node, list):
+            return [visit(item, key) for item in node]
+        if not isinstance(node, str) or key not in keys:
+            return node
+        stem, suffix, function = node.rpartition(".py:")
+        return f"{relocate(f'{stem}.py')}:{function}" if suffix else relocate(node)
+
+    return visit(tree, "")
+
+
+def _marked_values(recipe: Recipe, mark: Mark) -> Iterator[tuple[str, str]]:
+    """Yield each value that is set at or under a marked key, after its dotted key, as in `reward.0.use`."""
+    prefixes = tuple(f"{key}." for key in marked_keys(mark, type(recipe)))
+    for key, values in leaves(to_tree(recipe)):
+        if re.sub(r"\.\d+(?=\.)", "", f"{key}.").startswith(prefixes):
+            yield from ((key, value) for value in as_list(values))

@@ -1,0 +1,77 @@
+"""The keys that name code, servers and paths are found from the schema."""
+
+from pathlib import Path
+
+import pytest
+
+from trimtab.recipe import fields as f
+from trimtab.recipe.fields import Mark
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.trust import marked_keys, needing_consent, relocate_paths, user_code
+
+MINIMAL = {"model": "org/small", "data": {"train": "org/rows"}, "reward": "exact"}
+
+
+class Hooks(f.Section):
+    on_step: f.Function = None
+    callbacks: tuple[f.Function, ...] = ()
+    by_name: dict[str, f.Function] | None = None
+    webhook: f.Server | None = None
+    cache: f.Folder | None = None
+
+
+class LaterRecipe(Recipe):
+    """A recipe with keys that no code in trimtab knows by name."""
+
+    hooks: tuple[Hooks, ...] = ()
+
+
+def consent_for(schema=Recipe, **sections):
+    return list(needing_consent(schema(**MINIMAL | sections), Path("run")))
+
+
+def test_the_marked_keys():
+    assert marked_keys(Mark.CODE) == {"data.map", "reward.use", "env.use", "env.tools.use"}
+    assert marked_keys(Mark.SERVER) == {"env.tools.command", "env.tools.url", "resources.ray_address"}
+    assert marked_keys(Mark.PATH) == {
+        *("model", "algorithm.teacher", "algorithm.critic.model", "data.train.path", "data.eval.path"),
+        *("chat.template", "env.tools.cwd", "run.dir"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("sections", "named"),
+    [
+        ({"data": {"train": "org/rows", "map": "run/own.py:f"}}, "own.py"),
+        ({"reward": ["exact", "run/own.py:f"]}, "own.py"),
+        ({"env": {"use": "run/own.py:Game"}}, "own.py"),
+        ({"env": {"tools": ["run/own.py:f"]}}, "own.py"),
+        ({"env": {"tools": {"command": "auto"}}}, "auto in env.tools.0.command"),
+        ({"env": {"tools": "http://127.0.0.1:9/mcp"}}, "127.0.0.1:9"),
+        ({"resources": {"ray_address": "127.0.0.1:9"}}, "127.0.0.1:9"),
+        ({"reward": "judge"}, "The judge"),
+        ({"model": "${MODEL}"}, "${MODEL} in model"),
+    ],
+)
+def test_code_in_the_folder_a_server_and_a_variable_need_consent(sections, named):
+    assert named in consent_for(**sections)[0]
+
+
+def test_code_outside_the_folder_and_a_local_ray_need_none():
+    assert consent_for(reward=["exact", "own.py:f"], resources={"ray_address": "auto"}) == []
+
+
+@pytest.mark.parametrize(
+    "hooks", [{"on_step": "run/new.py:f"}, {"callbacks": ["run/new.py:f"]}, {"by_name": {"a": "run/new.py:f"}}]
+)
+def test_a_new_key_that_names_code_is_covered(hooks):
+    file = Path("run/new.py").absolute()
+    assert consent_for(LaterRecipe, hooks=[hooks]) == [str(file)]
+    assert list(user_code(LaterRecipe(**MINIMAL, hooks=[hooks])).values()) == [[f"{file}:f"]]
+
+
+def test_a_new_key_that_names_a_server_or_a_path_is_covered():
+    assert consent_for(LaterRecipe, hooks=[{"webhook": "host"}]) == ["The server host in hooks.0.webhook"]
+    stored = {"hooks": [{"cache": "a", "callbacks": ["b.py:f"]}], "data": {"columns": {"path": "c"}}}
+    moved = relocate_paths(stored, lambda path: f"new/{path}", LaterRecipe)
+    assert moved == stored | {"hooks": [{"cache": "new/a", "callbacks": ["new/b.py:f"]}]}
