@@ -1,1 +1,1 @@
-from tests.hardware.stand_ins import install, nvml  # noqa: F401
+from tests.hardware.fakes import install, nvml  # noqa: F401

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.hardware.fakes import build, write
 from tests.hardware.samples import GIB, nvidia_card, nvidia_xml, uuid
-from tests.hardware.stand_ins import build, write
 from trimtab import Machine, detect
 from trimtab.cli import main
 from trimtab.core.errors import DoesNotFitError

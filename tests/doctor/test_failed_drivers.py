@@ -15,8 +15,8 @@ import pytest
 
 import trimtab
 from tests.hardware import samples
+from tests.hardware.fakes import SLEEP, build, fail, write
 from tests.hardware.samples import GIB, nvidia_card, nvidia_xml
-from tests.hardware.stand_ins import SLEEP, build, fail, write
 from trimtab import detect
 from trimtab.cli import main
 from trimtab.cluster.resources import common_machine

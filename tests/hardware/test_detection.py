@@ -13,8 +13,8 @@ import pynvml
 import pytest
 
 from tests.hardware import samples
+from tests.hardware.fakes import SLEEP, build, fail, write
 from tests.hardware.samples import GIB, MIB, nvidia_card, nvidia_xml, uuid
-from tests.hardware.stand_ins import SLEEP, build, fail, write
 from trimtab import detect
 from trimtab.hardware import cgroups, detection, holders, vendor_tools
 from trimtab.hardware.host import read_host

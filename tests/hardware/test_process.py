@@ -9,7 +9,7 @@ import pytest
 from tests.hardware.samples import MIB, nvidia_card, nvidia_xml, uuid
 from trimtab import Machine, detect
 from trimtab.core.errors import DoesNotFitError
-from trimtab.hardware import readings
+from trimtab.hardware import metrics
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.process import limit_threads, set_allocator_options, torch_index
 
@@ -75,19 +75,19 @@ def test_torchs_device_is_found_by_identity_whatever_its_order(torch, facts, sec
 
 @pytest.fixture
 def fresh_gauges():
-    readings._gauge.cache_clear()
+    metrics._gauge.cache_clear()
     yield
-    readings._gauge.cache_clear()
+    metrics._gauge.cache_clear()
 
 
 def test_readings_are_those_of_the_runs_device(install, fresh_gauges, monkeypatch):
     mine = nvidia_card(1, used=900, processes=[(os.getpid(), "C", "python", 700), (1, "C", "other", 200)])
     install("nvidia-smi", {"-q -x": nvidia_xml(nvidia_card(0), mine)})
-    monkeypatch.setattr(readings, "_PATIENCE_SECONDS", 30)
-    values = readings.readings(detect().devices[1])
+    monkeypatch.setattr(metrics, "_PATIENCE_SECONDS", 30)
+    values = metrics.readings(detect().devices[1])
     assert (values["machine/used_bytes"], values["machine/process_bytes"]) == (900 * MIB, 700 * MIB)
     assert (values["machine/power_watts"], values["machine/temperature_celsius"]) == (80.5, 41)
-    assert set(readings.readings(None)) == {"machine/host_free_bytes", "machine/host_process_bytes"}
+    assert set(metrics.readings(None)) == {"machine/host_free_bytes", "machine/host_process_bytes"}
 
 
 def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_gauges, monkeypatch):
@@ -98,8 +98,8 @@ def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_gauges, mon
         release.wait()
         raise OSError
 
-    monkeypatch.setitem(readings.VENDORS, "cuda", ("NVIDIA", read))
-    steps = [readings.readings(GPU) for _ in range(3)]
+    monkeypatch.setitem(metrics.VENDORS, "cuda", ("NVIDIA", read))
+    steps = [metrics.readings(GPU) for _ in range(3)]
     release.set()
-    assert readings._gauge("cuda")._question.exception(30) and calls == [1]
+    assert metrics._gauge("cuda")._question.exception(30) and calls == [1]
     assert all(step["machine/used_bytes"] is None and step["machine/host_free_bytes"] for step in steps)

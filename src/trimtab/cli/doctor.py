@@ -41,7 +41,7 @@ def doctor(
         raise InputError("--yes answers the question of --free. Add --free and a GPU's id.")
 
     if free is not None:
-        from trimtab.cli.doctor_free import free_and_report
+        from trimtab.cli.doctor_view import free_and_report
 
         free_and_report(free, ask=not yes)
     elif watch:

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from time import sleep, strftime
 
@@ -13,11 +13,12 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.commands.doctor import LIBRARIES, glance, run_checkup, run_full_checkup
-from trimtab.core.errors import DoesNotFitError
+from trimtab.commands.doctor import LIBRARIES, free_device, glance, run_checkup, run_full_checkup
+from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import PathResult
 from trimtab.core.text import excerpt, format_bytes, plural, printable
 from trimtab.doctor.checkup import Checkup
+from trimtab.doctor.freeing import Claim
 from trimtab.doctor.problems import Problem, describe_holder
 from trimtab.hardware.machine import Device, Host, Machine
 from trimtab.hardware.parsing import GIB
@@ -247,3 +248,32 @@ def _verdict(checkup: Checkup) -> Text:
     count = plural(sum(problem.fatal for problem in checkup.problems), "problem")
     ready = f" Ready to train: GPU {', '.join(map(str, passed))}." if 0 < len(passed) < len(gpus) else ""
     return Text.assemble((f"Unhealthy: {count} to mend.", "bold red"), ready)
+
+
+def free_and_report(index: int, *, ask: bool) -> None:
+    def agree(claims: Sequence[Claim]) -> bool:
+        print(f"GPU {index} is held by:" if claims else f"No process is known to hold GPU {index}.")
+        for claim in claims:
+            print(
+                printable(f"  {describe_holder(claim.holder)}{f': stays, as {claim.spared}' if claim.spared else ''}")
+            )
+        own = sum(claim.process is not None for claim in claims)
+        agreed = own > 0 and (not ask or _confirm(own))
+        if claims and not agreed:
+            print("Nothing was stopped.")
+        return agreed
+
+    outcomes = free_device(index, agree)
+    for outcome in outcomes:
+        print(printable(f"{describe_holder(outcome.holder)}: {outcome.text}."))
+    if not all(outcome.gone for outcome in outcomes):
+        raise DoesNotFitError(f"GPU {index} is still held.")
+
+
+def _confirm(count: int) -> bool:
+    try:
+        answer = input(f"Stop your {'process' if count == 1 else f'{count} processes'}? Unsaved work is lost. [y/N] ")
+    except EOFError:
+        print()
+        raise InputError("--free got no answer, so nothing was stopped. Add --yes to go on without asking.") from None
+    return answer.strip().lower() in ("y", "yes")

@@ -17,10 +17,10 @@ from trimtab.cluster.faults import DamagedError
 from trimtab.cluster.process_groups import Rendezvous, Transport
 from trimtab.cluster.serving import Serving
 from trimtab.cluster.worker_spec import Builder, DeviceContext, WorkerResources, WorkerRole
+from trimtab.core.background import in_background
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
-from trimtab.hardware.background import in_background
 from trimtab.hardware.detection import detect
 from trimtab.hardware.devices import bound_to, release_everything
 from trimtab.hardware.machine import Device

@@ -56,7 +56,7 @@ def run_export(
 def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Destination) -> Report:
     destination.check()
 
-    from trimtab.export.card import write_card
+    from trimtab.export.model_card import write_card
     from trimtab.export.trained_model import open_model
 
     with Interrupts(), run.hiding_secrets(), _explained(destination):

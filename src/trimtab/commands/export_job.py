@@ -17,12 +17,11 @@ from trimtab.data.index import describe_dropped
 from trimtab.export import TRAINERS
 from trimtab.export.destination import Destination
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.files import write_readme
+from trimtab.export.trainers.compatibility import Review, review_for_all
+from trimtab.export.trainers.files import write_readme, write_requirements
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.layout import Room, lay_out
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.export.trainers.requirements import write_requirements
-from trimtab.export.trainers.review import Review, review_for_all
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import machine_from
 from trimtab.job.defaults import fill_defaults, resolve_dtype, total_steps

@@ -110,7 +110,7 @@ def explain_out_of_memory(remedy: str) -> Iterator[None]:
 
 
 @contextmanager
-def explain_file_errors(*, resumable: bool) -> Iterator[None]:
+def explain_file_errors(*, resumable: bool, remedy: str = "Fix that first.") -> Iterator[None]:
     """Turn a full disk, or any other failure to read or write a file, into a `TrimtabError`."""
     try:
         yield
@@ -118,7 +118,7 @@ def explain_file_errors(*, resumable: bool) -> Iterator[None]:
         if not is_file_error(error):
             raise
         problem = f"A file could not be read or written: {first_line(error)}."
-        raise TrimtabError(problem, remedy="Fix that first.", resumable=resumable) from error
+        raise TrimtabError(problem, remedy=remedy, resumable=resumable) from error
 
 
 def is_file_error(error: BaseException) -> bool:

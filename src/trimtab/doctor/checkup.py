@@ -9,7 +9,7 @@ from trimtab.doctor import problems
 from trimtab.doctor.probe import Probe, probe, probe_each
 from trimtab.doctor.problems import Problem
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.saved import as_json
+from trimtab.hardware.machine_spec import as_json
 from trimtab.hardware.selection import working_gpus
 from trimtab.hardware.versions import torch_supports
 

@@ -5,17 +5,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from trimtab.core.background import in_background
 from trimtab.core.errors import DoesNotFitError
 from trimtab.doctor import problems
 from trimtab.doctor.probe import probe
 from trimtab.doctor.problems import Problem
-from trimtab.hardware.background import in_background
 from trimtab.hardware.host import free_disk
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.selection import candidates, describe_fault, unhealthy
+from trimtab.hardware.selection import asks_for_cpu, candidates, describe_fault, unhealthy
 from trimtab.hardware.vendors.nvidia import cuda_fault
 from trimtab.hardware.versions import torch_supports
-from trimtab.hardware.visibility import asks_for_cpu
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trimtab.core.background import in_background
 from trimtab.hardware import vendor_tools
-from trimtab.hardware.background import in_background
 from trimtab.hardware.machine import Device
 
 TIME_LIMIT_SECONDS = 90.0

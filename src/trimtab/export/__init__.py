@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 TARGETS = {
-    "adapter": "trimtab.export.adapter:write_adapter",
-    "hf": "trimtab.export.hf:write_hf",
+    "adapter": "trimtab.export.weights:write_adapter",
+    "hf": "trimtab.export.weights:write_hf",
     "ollama": "trimtab.export.ollama:write_ollama",
 }
 """Each takes a `KeptModel`, an empty folder and `--dtype`, and gives a `Written`."""

@@ -1,18 +1,19 @@
 """`--to ollama`: a folder from which `ollama create` makes a model that is prompted and stopped as in training."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.export import Written, gguf
-from trimtab.export.hf import write_merged
-from trimtab.export.merge import narrowest_dtype
-from trimtab.export.modelfile import modelfile
-from trimtab.export.rounding import Rounding
-from trimtab.export.text_files import write_json, write_text_files
+from trimtab.export.go_template import derive_joints
+from trimtab.export.merge import Rounding, narrowest_dtype
 from trimtab.export.trained_model import TrainedModel
-from trimtab.models.files import read_json
+from trimtab.export.weights import write_merged, write_text_files
+from trimtab.models.files import read_json, write_json
+from trimtab.recipe.schema import Sampling
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _IMPORTED = {
     "llama": ("default", "llama3"),
@@ -101,3 +102,34 @@ def _settle_first_token(kept: TrainedModel, folder: Path) -> None:
     adds = not kept.codec.has_template and tokenizer.encode("a")[0] == tokenizer.bos_token_id
     path = folder / "tokenizer_config.json"
     write_json(path, read_json(path) | {"add_bos_token": adds, "add_eos_token": False})
+
+
+def modelfile(source: str, template: str | None, codec: ChatTokenizer, sampling: Sampling) -> tuple[str, list[str]]:
+    """Its text, and warnings. `template` is the Jinja one, with the recipe's `chat` settings as its defaults."""
+    lines = [f"FROM {source}"]
+    warnings: list[str] = []
+    if template is not None:
+        options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+        joints, warnings = derive_joints(partial(codec.tokenizer.apply_chat_template, **options))
+        lines.append(f'TEMPLATE """{joints.go()}"""')
+        # A default that cannot be written here still applies, since the template holds it too.
+        if system := _quoted(joints.default_system or ""):
+            lines.append(f"SYSTEM {system}")
+    else:
+        lines += ['TEMPLATE """{{ .Prompt }}"""', f"PARAMETER num_predict {sampling.max_new_tokens}"]
+    for stop in dict.fromkeys([*(codec.decode([token]) for token in sorted(codec.end_ids)), *sampling.stop]):
+        if quoted := _quoted(stop):
+            lines.append(f"PARAMETER stop {quoted}")
+        elif stop:
+            warnings.append(f"A Modelfile cannot hold the stop string {stop!r}. Pass it in a request's options.")
+    # Ollama's own defaults would cut the distribution short, and penalize repetition.
+    settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "min_p"}) | {"repeat_penalty": 1.0}
+    lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
+    return "\n".join(lines) + "\n", warnings
+
+
+def _quoted(text: str) -> str | None:
+    """None for what Ollama would not read back: it has no escapes, and drops characters that do not print."""
+    if not text or '"""' in text or not all(c.isprintable() or c in "\n\t" for c in text):
+        return None
+    return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'

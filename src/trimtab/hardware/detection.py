@@ -7,17 +7,17 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
+from trimtab.core.background import in_background
 from trimtab.core.errors import first_line
-from trimtab.hardware.background import in_background
 from trimtab.hardware.device_defaults import completed
 from trimtab.hardware.faults import driverless, failed
 from trimtab.hardware.host import read_host
 from trimtab.hardware.machine import Backend, Device, Fault, Machine
 from trimtab.hardware.parsing import contents, first, integer
+from trimtab.hardware.selection import asks_for_cpu, masks_for, visible
 from trimtab.hardware.vendor_tools import ToolError, ToolHungError
 from trimtab.hardware.vendors import amd, apple, intel, nvidia, through_torch
 from trimtab.hardware.versions import installed_versions
-from trimtab.hardware.visibility import asks_for_cpu, masks_for, visible
 
 VENDORS: dict[Backend, tuple[str, Callable[[], Machine]]] = {
     "cuda": ("NVIDIA", nvidia.read),

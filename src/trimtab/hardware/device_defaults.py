@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from trimtab.hardware.catalogue import capability_of
+from trimtab.hardware.catalog import capability_of
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.parsing import first, remainder
 from trimtab.hardware.precisions import precisions_of

@@ -226,3 +226,7 @@ def refuse_full_tuning_of_quantized(key: str, files: ModelFiles, method: str) ->
     if method == "full" and stored_quantization(files):
         problem = f"{files.root.name} is stored quantized, and tuning.method: full needs the original weights."
         raise InputError(problem, key=key, remedy="Name the unquantized model, or set tuning.method to lora.")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")

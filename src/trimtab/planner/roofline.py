@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from trimtab.core.settings import ExecutionSettings, ParallelDims
-from trimtab.hardware.catalogue import speed_of
+from trimtab.hardware.catalog import speed_of
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.planner.trace.queries import ModelStats
 from trimtab.planner.workload import Draws, Workload

@@ -18,6 +18,7 @@ from trimtab.planner.layout_search import Spreading
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.scaling import COUNTS, on_gpus
 from trimtab.recipe.algorithm_specs import RowFormat
+from trimtab.recipe.fields import replace_key
 
 Changes = dict[str, Any]
 _FEWEST_TOKENS = 16
@@ -149,20 +150,15 @@ def _changed(job: Job, changes: Changes) -> Job:
     if acting and "env.max_tokens" in changes:
         acting = replace(acting, max_tokens=changes["env.max_tokens"])
     for key, value in changes.items():
-        recipe = recipe if key.startswith("env.") else _with(recipe, key.split("."), value)
+        recipe = recipe if key.startswith("env.") else replace_key(recipe, key, value)
     job.budget.settle_dtype(recipe.tuning.dtype)
-    recipe = _with(recipe, ["tuning"], resolve_lora_config(recipe.tuning, job.files))
+    recipe = replace_key(recipe, "tuning", resolve_lora_config(recipe.tuning, job.files))
     limit = recipe.data.max_prompt_tokens or max(job.row_stats.prompts)
     rows = replace(job.row_stats, prompts=[min(length, limit) for length in job.row_stats.prompts])
     if whole := recipe.data.max_tokens:
         prompts, rests = ([min(length, whole) for length in part] for part in (rows.prompts, rows.completions))
         rows = replace(rows, prompts=prompts, completions=rests)
     return replace(job, recipe=recipe, row_stats=rows, episode_limits=acting)
-
-
-def _with(section: Any, names: list[str], value: Any) -> Any:
-    name, *rest = names
-    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
 
 
 def _as_overrides(changes: Changes, job: Job) -> list[str]:

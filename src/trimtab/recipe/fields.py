@@ -131,3 +131,9 @@ RowsOrPath = Annotated[Any, BeforeValidator(_rows), Mark.PATH]
 Function = Annotated[Any, BeforeValidator(_function), Mark.CODE]
 RewardFunction = Annotated[Any, BeforeValidator(_reward), Mark.CODE]
 Server = Annotated[str, Field(min_length=1), Mark.SERVER]
+
+
+def replace_key(section: Any, dotted_key: str, value: Any) -> Any:
+    """Return a copy of a recipe or a section in which a key such as `tuning.rank` is set. Nothing is validated."""
+    name, _, rest = dotted_key.partition(".")
+    return section.model_copy(update={name: replace_key(getattr(section, name), rest, value) if rest else value})

@@ -13,7 +13,7 @@ from trimtab.data.messages import Part, with_image_parts
 from trimtab.data.readers.base import RowError
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch
-from trimtab.hardware.readings import readings
+from trimtab.hardware.metrics import readings
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.images import Images

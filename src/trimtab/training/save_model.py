@@ -5,11 +5,10 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from trimtab.export.generation import token_settings
-from trimtab.export.loading_advice import attention_argument, base_lacks_end_tokens, resized_vocabulary
-from trimtab.export.text_files import write_json
+from trimtab.export.model_card import attention_argument, base_lacks_end_tokens, resized_vocabulary
 from trimtab.job.job import RunnableJob
 from trimtab.models.adapter_embeddings import frozen_embeddings
-from trimtab.models.files import read_json
+from trimtab.models.files import read_json, write_json
 from trimtab.models.loading import tuned_skeleton
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from trimtab.core.background import in_background
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learners, Resumable
 from trimtab.core.records import Batch, EvalResult, StepReport
 from trimtab.evaluation.comparison import best_step
 from trimtab.evaluation.history import EvalHistory
-from trimtab.hardware.background import in_background
 from trimtab.recipe import schema
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.summary import Retention

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trimtab.export.trainers.compatibility import Review
 from trimtab.export.trainers.layout import Engines, Layout
 from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.export.trainers.review import Review
 from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Recipe, Sampling
 

@@ -7,8 +7,8 @@ from typing import Literal
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.export.trainers import megatron
+from trimtab.export.trainers.compatibility import Review
 from trimtab.export.trainers.megatron import Shape
-from trimtab.export.trainers.review import Review
 from trimtab.recipe.megatron import Megatron
 from trimtab.recipe.resources import Resources
 

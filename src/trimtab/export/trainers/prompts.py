@@ -13,7 +13,7 @@ from trimtab.core.text import plural
 from trimtab.data.index import Index, Tasks, describe_dropped
 from trimtab.data.messages import as_messages, text_of
 from trimtab.data.splits import LEFT_OUT, Selection, split_rows
-from trimtab.export.trainers.review import Review
+from trimtab.export.trainers.compatibility import Review
 from trimtab.models.files import ModelFiles
 from trimtab.tokenization.chat_markup import TAG
 from trimtab.tokenization.chat_template import choose_template

@@ -8,14 +8,13 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from trimtab.export.trainers import megatron
+from trimtab.export.trainers.compatibility import Review, review_for_ray_trainers
 from trimtab.export.trainers.files import parts, write_rewards, write_rows, write_text
 from trimtab.export.trainers.job import NO_LIMIT, ExportedJob, ExternalTrainer, narrows
-from trimtab.export.trainers.launch import MODEL, RAY, find_model, here, write_launch
+from trimtab.export.trainers.launch import MODEL, RAY, Live, find_model, for_omegaconf, here, write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.export.trainers.quoting import Live, for_omegaconf
-from trimtab.export.trainers.review import Review, review_for_ray_trainers
 from trimtab.export.trainers.verl import optimizer_settings, review_fsdp_optimizers, without_dropout
 from trimtab.recipe.schema import Sampling
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from trimtab.export.trainers.compatibility import Review, review_held_out_sampling
 from trimtab.export.trainers.files import copy_wrapper, parts, write_json, write_rewards, write_rows
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
-from trimtab.export.trainers.review import Review, review_held_out_sampling
 from trimtab.recipe.algorithm_specs import RowFormat
 
 _LOSSES = {"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}

@@ -6,14 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.export.trainers import megatron
+from trimtab.export.trainers.compatibility import Review, review_for_ray_trainers, review_held_out_sampling
 from trimtab.export.trainers.files import parts, write_rewards
 from trimtab.export.trainers.job import NO_LIMIT, ExportedJob, ExternalTrainer, narrows
-from trimtab.export.trainers.launch import MODEL, find_model, here, write_arguments, write_launch
+from trimtab.export.trainers.launch import (
+    HYDRA_FUNCTION,
+    MODEL,
+    Live,
+    find_model,
+    here,
+    hydra_override,
+    write_arguments,
+    write_launch,
+)
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import Shape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.export.trainers.quoting import HYDRA_FUNCTION, Live, hydra_override
-from trimtab.export.trainers.review import Review, review_for_ray_trainers, review_held_out_sampling
 from trimtab.recipe.optimizer import Optimizer
 
 _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant": "seq-mean-token-sum-norm"}

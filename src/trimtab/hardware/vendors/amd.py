@@ -2,8 +2,8 @@
 
 from dataclasses import fields, replace
 
+from trimtab.core.background import in_background
 from trimtab.hardware import vendor_tools
-from trimtab.hardware.background import in_background
 from trimtab.hardware.faults import failed
 from trimtab.hardware.holders import is_namesake, with_owners
 from trimtab.hardware.machine import Device, Machine

@@ -5,8 +5,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from trimtab.core.background import in_background
 from trimtab.hardware import vendor_tools
-from trimtab.hardware.background import in_background
 from trimtab.hardware.holders import with_owners
 from trimtab.hardware.machine import Device, Holder, Machine
 from trimtab.hardware.parsing import MIB, first, integer, json_in, number, pci_address, remainder, size, text

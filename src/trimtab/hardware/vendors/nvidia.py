@@ -11,8 +11,8 @@ from trimtab.hardware import vendor_tools
 from trimtab.hardware.faults import failed, remedy_for
 from trimtab.hardware.holders import with_owners
 from trimtab.hardware.machine import Device, Fault, Machine
+from trimtab.hardware.selection import names_uuids
 from trimtab.hardware.vendors import cuda_order, jetson, nvidia_smi, nvml
-from trimtab.hardware.visibility import names_uuids
 
 START_LIMIT_SECONDS = 60.0
 """For CUDA to start. Without persistence mode, each GPU adds seconds."""

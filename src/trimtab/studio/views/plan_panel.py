@@ -12,7 +12,7 @@ from nicegui import ui
 from trimtab.core.errors import TrimtabError
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural
-from trimtab.hardware import catalogue
+from trimtab.hardware import catalog
 from trimtab.studio.editor.yaml_edit import inline
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import Region, box, button, card, choice, facts, icon_button, notice, text, waiting
@@ -32,7 +32,7 @@ def machine_choice(studio: Studio, changed: Callable[[], object] = lambda: None)
         studio.machine = None if made.value in (_HERE, None) else made.value
         changed()
 
-    names = [_HERE, *(name for name, _ in catalogue.devices()), *_CLUSTERS, studio.machine or _HERE]
+    names = [_HERE, *(name for name, _ in catalog.devices()), *_CLUSTERS, studio.machine or _HERE]
     made: Any = choice("Machine", dict.fromkeys(names).keys(), studio.machine or _HERE, with_input=True)
     made.on(
         "new-value", lambda event: made.set_options({**made.options, event.args: event.args}, value=event.args), [None]

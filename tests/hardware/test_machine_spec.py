@@ -6,10 +6,9 @@ import pytest
 from tests.hardware import samples
 from tests.hardware.samples import GIB, MIB, nvidia_card, nvidia_xml
 from trimtab import InputError
-from trimtab.hardware import catalogue
+from trimtab.hardware import catalog
 from trimtab.hardware.machine import Device
-from trimtab.hardware.machine_spec import machine_from
-from trimtab.hardware.saved import as_json
+from trimtab.hardware.machine_spec import as_json, machine_from
 
 CAPTURES = Path(__file__).parents[3] / "shared/data/device-output"
 
@@ -47,7 +46,7 @@ def test_only_a_shared_pool_or_the_cpu_gives_the_host_a_size():
 
 
 def test_every_card_is_found_by_its_short_name_and_by_its_drivers():
-    for name, device in catalogue.devices():
+    for name, device in catalog.devices():
         assert machine_from(name).devices == (device,)
         assert machine_from(device.name).devices[0].name == device.name
 
@@ -75,10 +74,10 @@ def test_a_wrong_name_gets_advice(text, said):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("NVIDIA H100 80GB HBM3", catalogue.Speed(3350e9, 989e12)),
-        ("NVIDIA H100 PCIe", catalogue.Speed(2000e9, 756e12)),
-        ("NVIDIA A100-PCIE-40GB", catalogue.Speed(1555e9, 312e12)),
-        ("NVIDIA GeForce RTX 3070", catalogue.Speed(448e9, None)),
+        ("NVIDIA H100 80GB HBM3", catalog.Speed(3350e9, 989e12)),
+        ("NVIDIA H100 PCIe", catalog.Speed(2000e9, 756e12)),
+        ("NVIDIA A100-PCIE-40GB", catalog.Speed(1555e9, 312e12)),
+        ("NVIDIA GeForce RTX 3070", catalog.Speed(448e9, None)),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
         ("NVIDIA L40", None),
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
@@ -86,7 +85,7 @@ def test_a_wrong_name_gets_advice(text, said):
     ],
 )
 def test_speed_is_that_of_the_very_model(name, expected):
-    assert catalogue.speed_of(Device(backend="cuda", index=0, name=name)) == expected
+    assert catalog.speed_of(Device(backend="cuda", index=0, name=name)) == expected
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ from pathlib import Path, PureWindowsPath
 
 from trimtab.core.text import excerpt
 from trimtab.export import Written
-from trimtab.export.loading_advice import attention_argument, base_lacks_end_tokens, resized_vocabulary
 from trimtab.export.trained_model import TrainedModel
+from trimtab.models.files import ModelFiles, read_json
+from trimtab.models.spec import ModelSpec
 from trimtab.runs.files import to_json, write_text
 from trimtab.runs.stages import STAGES_FILE, Stage, as_json, earlier_stages, stage_of
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
 def base_name(kept: TrainedModel) -> str:
@@ -125,3 +127,21 @@ def _scores(stage: Stage, before: str, after: str) -> str:
 def _code(value: object) -> str:
     """Text that stays text in a table's cell."""
     return "`" + excerpt(str(value), 200).replace("`", "'").replace("|", "\\|") + "`"
+
+
+def attention_argument(spec: ModelSpec) -> str:
+    """The text to append to `from_pretrained`'s arguments. It is empty for most models."""
+    return f', attn_implementation="{attention}"' if (attention := spec.stock_attention) else ""
+
+
+def base_lacks_end_tokens(base: ModelFiles, spec: ModelSpec, codec: ChatTokenizer) -> bool:
+    """Whether `generate`, under the base model's settings, would run past a token at which training stopped."""
+    path = base.folder / "generation_config.json"
+    ends = read_json(path).get("eos_token_id") if path.is_file() else getattr(spec.text, "eos_token_id", None)
+    return not codec.end_ids <= set(ends if isinstance(ends, list) else [ends])
+
+
+def resized_vocabulary(base: ModelFiles, spec: ModelSpec) -> int | None:
+    """The size that the base's embeddings must be given before the adapter is loaded. None if they have it."""
+    config, size = read_json(base.folder / "config.json"), spec.text.vocab_size
+    return size if size != config.get("text_config", config).get("vocab_size", size) else None

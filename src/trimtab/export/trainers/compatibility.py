@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 from trimtab.core.errors import InputError
+from trimtab.recipe.fields import replace_key
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe, Tuning
 
@@ -27,7 +28,7 @@ class Review:
         return reduce(lambda section, name: section and getattr(section, name), key.split("."), self.recipe)
 
     def set(self, key: str, value: Any) -> None:
-        self.recipe = _with(self.recipe, key.split("."), value)
+        self.recipe = replace_key(self.recipe, key, value)
 
     def change(self, key: str, fact: str) -> None:
         self.changes.append(f"{key}: {self.trainer} {fact}.")
@@ -99,8 +100,3 @@ def review_for_ray_trainers(review: Review) -> None:
 def review_held_out_sampling(review: Review, honoured: Collection[str]) -> None:
     if names := [name for name, value in review.recipe.eval.sampling if value is not None and name not in honoured]:
         review.note("eval.sampling", f"evaluates with training's {', '.join(names)}")
-
-
-def _with(section: Any, path: list[str], value: Any) -> Any:
-    name, *rest = path
-    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
