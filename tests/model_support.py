@@ -18,7 +18,8 @@ from trimtab.learner.schedule import Schedule
 from trimtab.models.files import locate
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import loader_for, read_model_spec
-from trimtab.recipe.schema import Optimizer, Tuning
+from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.schema import Tuning
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
 

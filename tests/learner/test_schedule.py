@@ -5,7 +5,7 @@ from trimtab.core.records import LearnerConfig
 from trimtab.core.settings import LearnerSettings
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
-from trimtab.recipe.schema import Optimizer
+from trimtab.recipe.optimizer import Optimizer
 
 
 @pytest.mark.parametrize(

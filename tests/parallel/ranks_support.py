@@ -25,7 +25,8 @@ from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.parallel.loading import load_part
 from trimtab.parallel.mesh import Mesh
-from trimtab.recipe.schema import Optimizer, Tuning
+from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.schema import Tuning
 
 PATIENCE = timedelta(seconds=120)
 _IMPORTED_LATE = ("pytest", "bitsandbytes", "transformers.models.llama.modeling_llama")

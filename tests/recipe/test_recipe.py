@@ -153,6 +153,12 @@ def test_a_stored_recipe_opens_as_the_same_recipe():
     assert recipe.run.dir == "${HOME}/run"
 
 
+@pytest.mark.parametrize("text", ["tRue", ".nAn", "a\x85b", "a\u2028 b", "1.", "+1", "~", "a\n\n"])
+def test_any_text_in_a_stored_recipe_is_read_back_unchanged(text):
+    recipe = load(f"{LEAST}chat: {json.dumps({'template_args': {'a': text}})}")
+    assert load(yaml_io.dump(to_tree(recipe))).chat.template_args == {"a": text}
+
+
 def test_the_reference_page_matches_the_schema():
     from scripts import recipe_reference as page
 

@@ -1,11 +1,11 @@
 """A new recipe as commented YAML."""
 
-import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from trimtab.recipe import yaml_io
 
 _COMMENTS = {
     "model": "A hub id, a model folder or an adapter folder.",
@@ -29,11 +29,10 @@ _HEADER = """\
 # What to learn. How to run it is planned afresh on each machine.
 # After an edit, `trimtab plan` tells whether it still fits.
 """
-_PLAIN = re.compile(r"(?!(null|true|false)$)(\.\.?/|[a-z])[\w./-]*(:\w+)?", re.ASCII | re.IGNORECASE)
 
 
 def recipe_text(tree: Mapping[str, Any]) -> str:
-    return _HEADER + "".join(f"\n{''.join(_lines({name: value}))}" for name, value in tree.items())
+    return _HEADER + "".join(f"\n{yaml_io.dump({name: value}, _COMMENTS)}" for name, value in tree.items())
 
 
 def seen_from(folder: Path, name: str) -> str:
@@ -43,22 +42,3 @@ def seen_from(folder: Path, name: str) -> str:
     relative = Path(os.path.relpath(name, folder))
     # Without the dot it could pass for a hub id or a home folder.
     return relative.as_posix() if relative.parts[:1] == ("..",) else f"./{relative.as_posix()}"
-
-
-def _lines(tree: Mapping[str, Any], parents: tuple[str, ...] = ()) -> Iterator[str]:
-    indent = "  " * len(parents)
-    for name, value in tree.items():
-        if comment := _COMMENTS.get(".".join((*parents, name))):
-            yield f"{indent}# {comment}\n"
-        if isinstance(value, Mapping):
-            yield f"{indent}{name}:\n"
-            yield from _lines(value, (*parents, name))
-        else:
-            yield f"{indent}{name}: {_scalar(value)}\n"
-
-
-def _scalar(value: str | float) -> str:
-    """A JSON string is a YAML one too."""
-    if not isinstance(value, str):
-        return f"{value:g}" if isinstance(value, float) else str(value)
-    return value if _PLAIN.fullmatch(value) else json.dumps(value, ensure_ascii=not value.isprintable())

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_io
 from trimtab.recipe.scalars import Typed
+from trimtab.recipe.yaml_io import parse
 
 MAX_BYTES = 2**20
 DEMO = Path(__file__).with_name("demo.yaml")
@@ -18,7 +18,7 @@ _RIVALS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 def read_tree(name: str, overrides: Iterable[str]) -> dict[str, Any]:
     path = DEMO if name == "demo" else Path(name).absolute()
     folder = Path.cwd() if name == "demo" else path.parent
-    tree = yaml_io.parse(read_text(path, name), name, folder)
+    tree = parse(read_text(path, name), name, folder)
     if not isinstance(tree, dict):
         raise InputError(f"{name}: a recipe is a mapping with at least the keys model, data and reward.")
     for override in overrides:
@@ -60,7 +60,7 @@ def overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
 def typed_value(text: str) -> Any:
     """Lists, mappings and quoted text are YAML. Anything else is taken as typed, colons and all."""
     if text in ("", "null") or (text[0] in "[{'\"" and not text.startswith(("{{", "{%"))):
-        return yaml_io.parse(text, f"override {text}", Path.cwd())
+        return parse(text, f"override {text}", Path.cwd())
     return Typed.at(text, "override", Path.cwd())
 
 

@@ -2,12 +2,15 @@
 
 import io
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
+from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.recipe.scalars import Typed
@@ -18,6 +21,7 @@ MAX_ADDED_CHARACTERS = 4_000_000
 """How much longer than its text a recipe may get, with its aliases expanded and each key spelled in full."""
 _NULLS = ("", "~", "null", "Null", "NULL")
 _NOT_FINITE = re.compile(r"[-+]?\.(nan|inf)", re.IGNORECASE)
+_ANY_CASE = re.compile(r"true|false|[-+]?\.(nan|inf)", re.IGNORECASE)
 _MISTAKES = {
     r"\s*```": "Delete the ``` lines of the Markdown code fence.",
     r"\s*//": "A comment starts with #, not with //.",
@@ -46,12 +50,29 @@ def _remedy(text: str, number: int) -> tuple[int, str]:
     return number, "Indent with spaces, and put single quotes around a value that holds ': ', '#' or a backslash."
 
 
-def dump(tree: Any) -> str:
+def dump(tree: Any, comments: Mapping[str, str] | None = None) -> str:
+    """Return a tree as YAML that reads back unchanged. `comments` go above the dotted keys that they are given for."""
     yaml = YAML(pure=True)
     yaml.width = 4096
     stream = io.StringIO()
-    yaml.dump(tree, stream)
+    yaml.dump(_for_ruamel(tree, comments or {}), stream)
     return stream.getvalue()
+
+
+def _for_ruamel(node: Any, comments: Mapping[str, str], prefix: str = "") -> Any:
+    if isinstance(node, list):
+        return [_for_ruamel(item, {}) for item in node]
+    if isinstance(node, Mapping):
+        mapping = CommentedMap()
+        for name, item in node.items():
+            mapping[name] = _for_ruamel(item, comments, f"{prefix}{name}.")
+            if comment := comments.get(f"{prefix}{name}"):
+                mapping.yaml_set_comment_before_after_key(name, before=comment, indent=2 * prefix.count("."))
+        return mapping
+    # Only double quotes can escape a control character, and ruamel would leave text such as tRue unquoted.
+    if isinstance(node, str) and (not node.isprintable() or _ANY_CASE.fullmatch(node)):
+        return DoubleQuotedScalarString(node)
+    return node
 
 
 @dataclass(frozen=True)
