@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from benchmarks import cuda_kernels
-from trimtab.models.policy import decoder_of
 from trimtab.models.quantization import FourBitLinear, shrink_skeleton
+from trimtab.models.submodules import decoder_of
 from trimtab.planner.trace.extrapolate import FewLayers
 from trimtab.planner.trace.tracer import Tracer
 

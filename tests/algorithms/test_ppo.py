@@ -16,7 +16,7 @@ from tests.model_support import (
 )
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
-from trimtab.models.critic import twin_of
+from trimtab.models.policy import twin_of
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 

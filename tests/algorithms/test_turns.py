@@ -11,7 +11,7 @@ from trimtab.algorithms.on_policy import Trajectory
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Episode, Group, Sample, TokenValues, Turn
-from trimtab.models.critic import twin_of
+from trimtab.models.policy import twin_of
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 PLACES = np.arange(14)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trimtab.core.records import SamplingParams
-from trimtab.cpu_kernels import build, calling, products, rowwise
+from trimtab.cpu_kernels import build, ops
 from trimtab.models.attention import Layer, TreeLayout
 from trimtab.models.kernels import Kernels
 from trimtab.models.packing import pack
@@ -25,11 +25,10 @@ pytestmark = pytest.mark.skipif(
 def _library(request):
     library, threads = ctypes.CDLL(build.built(request.param)), torch.get_num_threads()
     with pytest.MonkeyPatch.context() as changes:
-        for module in (calling, products):
-            changes.setattr(module, "library", lambda: library)
-        calling._typed.cache_clear()
+        changes.setattr(ops, "library", lambda: library)
+        ops._typed.cache_clear()
         yield
-    calling._typed.cache_clear()
+    ops._typed.cache_clear()
     torch.set_num_threads(threads)
 
 
@@ -62,9 +61,9 @@ def test_a_product_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
     a, b, x, y = (random(*shape, transposed=bool(layouts >> i & 1)) for i, shape in enumerate(shapes))
     plain = a.double() @ b.double()
     for found, expected in [
-        (products.product(a, b), plain),
-        (products.Packed(b)(a), plain),
-        (products.product(a, b, x, y), plain + x.double() @ y.double()),
+        (ops.product(a, b), plain),
+        (ops.Packed(b)(a), plain),
+        (ops.product(a, b, x, y), plain + x.double() @ y.double()),
     ]:
         torch.testing.assert_close(found.double(), expected, atol=3e-4, rtol=0)
 
@@ -72,18 +71,18 @@ def test_a_product_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
 def test_a_row_of_a_product_depends_on_neither_the_other_rows_nor_the_threads():
     a, b = random(90, 700), random(700, 500)
     torch.set_num_threads(1)
-    expected = products.product(a, b)
+    expected = ops.product(a, b)
     for threads in (2, 3, 16):
         torch.set_num_threads(threads)
-        assert torch.equal(products.product(a, b), expected)
-        assert torch.equal(products.product(a[5:8], b), expected[5:8])
-        assert torch.equal(products.Packed(b)(a[5:22]), expected[5:22])
+        assert torch.equal(ops.product(a, b), expected)
+        assert torch.equal(ops.product(a[5:8], b), expected[5:8])
+        assert torch.equal(ops.Packed(b)(a[5:22]), expected[5:22])
     torch.set_num_threads(1)
 
 
 def test_a_linear_layer_with_lora_has_autograds_gradients():
     assert_like_float64(
-        lambda rows, weight, up, down: products.Linear.apply(rows, weight, up, down, 0.5),
+        lambda rows, weight, up, down: ops.Linear.apply(rows, weight, up, down, 0.5),
         lambda rows, weight, up, down: rows @ (weight + 0.5 * up @ down).T,
         *(random(37, 70), random(50, 70), random(50, 4), random(4, 70)),
     )
@@ -92,12 +91,12 @@ def test_a_linear_layer_with_lora_has_autograds_gradients():
 @pytest.mark.parametrize("width", [5, 32, 70])
 def test_norm_and_gate_have_autograds_gradients(width):
     assert_like_float64(
-        lambda x, weight: rowwise.Norm.apply(x, weight, 1.0, 0.01),
+        lambda x, weight: ops.Norm.apply(x, weight, 1.0, 0.01),
         lambda x, weight: torch.rms_norm(x, [width], 1 + weight, 0.01),
         *(random(2, 9, width), random(width)),
     )
     gates = random(9, width).mul_(torch.logspace(-1, 3, 9)[:, None])
-    assert_like_float64(rowwise.Gate.apply, lambda x, y: x * x.sigmoid() * y, gates, random(9, width))
+    assert_like_float64(ops.Gate.apply, lambda x, y: x * x.sigmoid() * y, gates, random(9, width))
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 10), (7, 1, 256)])
@@ -130,5 +129,5 @@ def test_a_draw_is_torchs(words):
 def test_what_is_not_a_number_stays_so():
     logits = torch.zeros(2, 300)
     logits[:, 77] = torch.tensor([torch.nan, torch.inf])
-    assert rowwise.drawn(logits, torch.tensor([0.5, 0.5]).double(), 1)[:, 1].isnan().all()
-    assert rowwise.gated(logits, torch.ones(2, 300))[0, 77].isnan()
+    assert ops.drawn(logits, torch.tensor([0.5, 0.5]).double(), 1)[:, 1].isnan().all()
+    assert ops.gated(logits, torch.ones(2, 300))[0, 77].isnan()

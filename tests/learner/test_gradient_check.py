@@ -10,10 +10,9 @@ from benchmarks.random_models import PLAIN
 from tests.model_support import group_samples, make_learner, make_policy, seen_prompt
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
-from trimtab.models.critic import twin_of
 from trimtab.models.families import Capabilities
 from trimtab.models.lora import add_adapter
-from trimtab.models.policy import Policy
+from trimtab.models.policy import Policy, twin_of
 from trimtab.recipe.schema import Tuning
 
 

@@ -6,9 +6,9 @@ import torch
 import trimtab
 from tests.model_support import assert_same_gradients, gradients, group_samples, make_policy
 from tests.runs_support import small_recipe
-from trimtab.models.critic import twin_of
 from trimtab.models.host_embedding import HostEmbedding, movable_table_bytes, offload_embedding_table
 from trimtab.models.kernels import Kernels
+from trimtab.models.policy import twin_of
 from trimtab.training import model_factory, placement
 
 

@@ -13,7 +13,7 @@ from tests.model_support import (
     stock_twin,
 )
 from trimtab.core.records import Sample
-from trimtab.models.vision_encoder import tower_weights
+from trimtab.models.submodules import tower_weights
 
 
 def samples_of(family):

@@ -14,7 +14,7 @@ from transformers.integrations import hub_kernels
 
 from tests.model_support import group_samples, make_learner, make_policy
 from trimtab.core.errors import InputError
-from trimtab.models import weight_reader
+from trimtab.models import pretrained
 from trimtab.models.files import locate
 from trimtab.models.hub_kernels import _guarded, block_hub_kernels, without_hub_kernels
 from trimtab.models.pretrained import load_pretrained
@@ -150,7 +150,7 @@ def test_weights_read_in_chunks_equal_those_that_transformers_reads(tiny, tmp_pa
     folder = with_settings(tiny("phimoe"), tmp_path / "model")
     AutoModelForCausalLM.from_pretrained(folder, dtype=stored).save_pretrained(folder)
     expected = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    monkeypatch.setattr(weight_reader, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(pretrained, "CHUNK_BYTES", 1000)
     torch.testing.assert_close(load(folder, dtype).state_dict(), expected.state_dict(), atol=0, rtol=0)
 
 

@@ -100,7 +100,7 @@ def with_bfloat16(path):
     library.has_avx512bf16_cpu = lambda: True
     return library
 ctypes.cdll.LoadLibrary = with_bfloat16
-from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.hub_kernels import import_bitsandbytes
 import_bitsandbytes()
 import bitsandbytes.backends.cpu.ops as operators
 print(operators.gemm_4bit_forward_kernel)

@@ -7,8 +7,8 @@ import torch
 from transformers.models.llama import modeling_llama as llama
 
 from trimtab.cpu_kernels import attention as compiled_attention
-from trimtab.cpu_kernels import rowwise
-from trimtab.models import attention, lean_lora, lm_head, policy
+from trimtab.cpu_kernels import ops
+from trimtab.models import attention, lm_head, lora, policy
 from trimtab.sampler import cpu_fused, cuda_graphs, kv_cache, packed_layer, sampling
 
 
@@ -28,7 +28,7 @@ def fail(*_, **__):
 
 
 def lora_has_no_backward(patch):
-    wrap(patch, lean_lora.LeanLora, "factors", lambda real, layer: (real(layer)[0].detach(), *real(layer)[1:]))
+    wrap(patch, lora.LeanLora, "factors", lambda real, layer: (real(layer)[0].detach(), *real(layer)[1:]))
 
 
 def head_ignores_the_temperature(patch):
@@ -90,9 +90,9 @@ def compiled_draw_ignores_its_uniform(patch):
 
 
 def fused_norm_has_a_wrong_backward(patch):
-    real = rowwise.Norm.backward
+    real = ops.Norm.backward
     wrong = staticmethod(lambda *arguments: (1.05 * (found := real(*arguments))[0], *found[1:]))
-    patch.setattr(rowwise.Norm, "backward", wrong)
+    patch.setattr(ops.Norm, "backward", wrong)
 
 
 def sampling_copy_drops_lora(patch):

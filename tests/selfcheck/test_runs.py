@@ -16,7 +16,7 @@ from tests.runs_support import lines, outcome, write_rows
 from tests.selfcheck import faults
 from trimtab.cli import main
 from trimtab.core.fast_paths import PATHS
-from trimtab.models import attention, lean_lora, lm_head
+from trimtab.models import attention, lm_head, lora
 from trimtab.selfcheck import comparison, trials, verdicts
 from trimtab.selfcheck.stock_code import is_patched
 
@@ -165,7 +165,7 @@ def test_fast_path_false_runs_only_stock_code_and_trains_alike(recipe, tiny, mon
         settings["data"] = {"train": write_rows("images.jsonl", rows)}
     trimtab.train(recipe(**settings))
     trials_run.clear()
-    for owner, name in (attention.TreeLayout, "attend"), (lean_lora.LeanLora, "forward"):
+    for owner, name in (attention.TreeLayout, "attend"), (lora.LeanLora, "forward"):
         monkeypatch.setattr(owner, name, faults.fail)
     monkeypatch.setattr(lm_head.OutputLayer, "logprobs", faults.fail)
     trimtab.train(recipe(**settings, resources={"fast_path": False}, run={"dir": "stock"}))

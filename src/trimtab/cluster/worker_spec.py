@@ -9,7 +9,8 @@ from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.memory import MemoryWatch
-from trimtab.models.policy import Policy, layers_of
+from trimtab.models.policy import Policy
+from trimtab.models.submodules import layers_of
 
 
 @dataclass(frozen=True, kw_only=True)

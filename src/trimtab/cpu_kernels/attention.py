@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.cpu_kernels.calling import Argument, call, dense_rows, takes
+from trimtab.cpu_kernels.ops import Argument, call, dense_rows, takes
 
 _WIDEST, _LARGEST_GROUP = 256, 192
 _NO_WINDOW = 2**30

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, StoppingCriteriaList
 
 from trimtab.core.records import FinishReason, ModelInput, SamplingParams
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, torch_settings
-from trimtab.models.stock_inputs import stock_inputs
+from trimtab.models.vision_encoder import stock_inputs
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 

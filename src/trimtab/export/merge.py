@@ -26,12 +26,13 @@ from trimtab.core.errors import InputError, first_line
 from trimtab.core.extras import require
 from trimtab.export.trained_model import TrainedModel
 from trimtab.job.defaults import overflows_float16
-from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings
+from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import ModelFiles, rewrites_its_base, stored_quantization
+from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.quantization import quantized_layer_names
-from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.safetensors_io import Readers, open_tensors
 from trimtab.models.spec import ModelSpec
+from trimtab.models.submodules import embedding_paths
 
 
 @dataclass

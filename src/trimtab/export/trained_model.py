@@ -12,12 +12,13 @@ from torch import Tensor
 
 from trimtab.core.errors import InputError, UntrustedCodeError
 from trimtab.core.extras import require
-from trimtab.models.adapter_embeddings import embedding_paths, frozen_embeddings, resize_vocabulary
+from trimtab.models.adapter_embeddings import frozen_embeddings, resize_vocabulary
 from trimtab.models.files import ModelFiles, locate, read_json
 from trimtab.models.lora import add_adapter, train_whole
 from trimtab.models.pretrained import adapter_state, load_pretrained, read_adapter_config
 from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
 from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.models.submodules import embedding_paths
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.scalars import anchor_unless_hub_id
 from trimtab.recipe.schema import Chat, Tuning

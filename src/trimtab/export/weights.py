@@ -16,7 +16,7 @@ from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json
 from trimtab.models.pretrained import adapter_state
-from trimtab.models.shards import write_shards
+from trimtab.models.safetensors_io import write_shards
 from trimtab.recipe.stored import sampling_params
 
 

@@ -10,8 +10,8 @@ from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
 from trimtab.job.tokenize import check_qlora_base
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import ModelFiles, refuse_full_tuning_of_quantized, rewrites_its_base, stored_quantization
+from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.loading import tuned_skeleton
-from trimtab.models.quantizer import import_bitsandbytes
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
 from trimtab.preprocess.examples import Examples

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.hub_kernels import import_bitsandbytes
 
 SMALLEST = 4096
 """A smaller tensor stays in float32."""

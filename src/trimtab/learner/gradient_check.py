@@ -21,7 +21,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.core.text import plural
 from trimtab.models.policy import Policy
-from trimtab.models.vision_encoder import tower_weights
+from trimtab.models.submodules import tower_weights
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from trimtab.core.records import Ids, Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.models.packed_inputs import keys_of
-from trimtab.models.packing import cheapest_cuts, pack
+from trimtab.models.packing import cheapest_cuts, keys_of, pack
 
 
 def split(

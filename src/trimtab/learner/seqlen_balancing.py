@@ -8,8 +8,7 @@ from itertools import pairwise
 from trimtab.core.records import Ids, Sample
 from trimtab.core.settings import LearnerSettings
 from trimtab.learner.micro_batches import split
-from trimtab.models.packed_inputs import keys_of
-from trimtab.models.packing import pack
+from trimtab.models.packing import keys_of, pack
 
 
 def rounds(

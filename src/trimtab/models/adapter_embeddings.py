@@ -11,14 +11,9 @@ import torch
 
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
+from trimtab.models.submodules import embedding_paths
 
 _PEFT_PREFIX = "base_model.model."
-
-
-def embedding_paths(model: Any) -> list[str]:
-    """The module names of a transformers model's input embeddings and LM head."""
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    return [path for path, module in model.named_modules() if any(module is layer for layer in layers)]
 
 
 def embedding_keys(keys: Iterable[str], model: Any) -> dict[str, str]:

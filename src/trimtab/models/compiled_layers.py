@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from trimtab.cpu_kernels import rowwise
-from trimtab.cpu_kernels.calling import takes
-from trimtab.cpu_kernels.products import Linear
+from trimtab.cpu_kernels import ops
+from trimtab.cpu_kernels.ops import Linear, takes
 from trimtab.models.families import FAMILIES
 
 # The classes of every family, because a vision-language model may hold another family's decoder.
@@ -31,7 +30,7 @@ class CompiledNorm(nn.Module):
     """What is added to the weight, and to the mean square."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return rowwise.Norm.apply(inputs, self.weight, *self.constants) if takes(inputs) else super().forward(inputs)
+        return ops.Norm.apply(inputs, self.weight, *self.constants) if takes(inputs) else super().forward(inputs)
 
 
 class CompiledMLP(nn.Module):
@@ -43,7 +42,7 @@ class CompiledMLP(nn.Module):
         if not takes(inputs):
             return super().forward(inputs)
         rows = inputs.flatten(0, -2)
-        output = self.down_proj(rowwise.Gate.apply(self.gate_proj(rows), self.up_proj(rows)))
+        output = self.down_proj(ops.Gate.apply(self.gate_proj(rows), self.up_proj(rows)))
         return output.unflatten(0, inputs.shape[:-1])
 
 

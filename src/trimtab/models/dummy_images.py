@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from trimtab.core.records import Image
 from trimtab.models.families import ImageLayout
-from trimtab.models.vision_encoder import TILES_AT_ONCE, Tower, decoder_of, image_layout, image_rules
+from trimtab.models.submodules import decoder_of
+from trimtab.models.vision_encoder import TILES_AT_ONCE, Tower, image_layout, image_rules
 
 _USUAL_PIXELS = 2**20
 _MOST_TILES = 17

@@ -5,6 +5,7 @@ also name one for attention or for its experts, and some quantization formats an
 fails without a network, runs code that the user did not ask for, and may pick a kernel that has no backward pass.
 """
 
+import logging
 import os
 from collections.abc import Callable
 from functools import cache, wraps
@@ -67,3 +68,15 @@ def _guarded(get_kernel: Callable[..., Any]) -> Any:
         return get_kernel(repo_id, *arguments, **options)
 
     return get_kernel_if_allowed
+
+
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes, if it is installed, without letting it download kernels.
+
+    It asks for one when it is imported on a processor with bfloat16, and for another on first use on a recent Mac.
+    It works without either, so its warning about the first is silenced.
+    """
+    block_hub_kernels()
+    if find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        import_module("bitsandbytes")

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trimtab.cpu_kernels.calling import takes
-from trimtab.cpu_kernels.products import product
+from trimtab.cpu_kernels.ops import product, takes
 from trimtab.models.attention import cap
 from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.families import Capabilities, family_of

@@ -9,12 +9,10 @@ from peft.tuners.lora import LoraLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.models import quantization
-from trimtab.models.critic import Critic
 from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import Kernels
-from trimtab.models.lean_lora import make_lean
-from trimtab.models.lora import add_adapter, train_whole
-from trimtab.models.policy import Policy
+from trimtab.models.lora import add_adapter, make_lean, train_whole
+from trimtab.models.policy import Critic, Policy
 from trimtab.models.pretrained import explaining_failures, load_adapter, load_pretrained, read_adapter_config
 from trimtab.models.spec import ModelSpec
 from trimtab.recipe.schema import Tuning

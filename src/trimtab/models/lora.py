@@ -4,13 +4,16 @@ import warnings
 from typing import Any
 
 import peft
-from torch import nn
+from peft.tuners import lora
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
+from trimtab.cpu_kernels.ops import Linear, takes
+from trimtab.models.compiled_layers import CompiledLinear
+from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.quantization import FourBitLinear
-from trimtab.models.quantizer import import_bitsandbytes
-from trimtab.models.vision_encoder import decoder_of, tower_weights
+from trimtab.models.submodules import decoder_of, tower_weights
 from trimtab.recipe.schema import Tuning
 
 
@@ -90,3 +93,31 @@ def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str
             raise InputError(f"{key}: the model has no module named {suffix}. {did_you_mean(suffix, valid)}")
         found += [name for name in matches if model.get_submodule(name) in inside] or matches
     return found
+
+
+class LeanLora(lora.Linear):  # type: ignore[misc]
+    """peft makes three more tensors the size of the output. On a CPU the gaps that they leave in the heap are
+    seldom reused, which cost a quarter of a step's peak memory."""
+
+    def factors(self) -> tuple[Tensor, Tensor, float]:
+        """The update to the weight is scale · up @ down."""
+        return self.lora_B["default"].weight, self.lora_A["default"].weight, self.scaling["default"]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        up, down, scale = self.factors()
+        rows = inputs.flatten(0, -2)
+        base = self.base_layer
+        if type(base) is CompiledLinear and base.bias is None and takes(rows):
+            return Linear.apply(rows, base.weight, up, down, scale).unflatten(0, inputs.shape[:-1])
+        output = base(rows)
+        low_rank = rows.to(down.dtype) @ down.T
+        output.addmm_(low_rank.to(output.dtype), up.T.to(output.dtype), alpha=scale)
+        return output.unflatten(0, inputs.shape[:-1])
+
+
+def make_lean(model: nn.Module) -> None:
+    """Variants such as DoRA keep peft's own forward."""
+    layer: Any
+    for layer in model.modules():
+        if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None:
+            layer.__class__ = LeanLora

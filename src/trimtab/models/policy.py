@@ -1,27 +1,27 @@
 """A model as training sees it: samples in, the log-probabilities of their learned tokens out."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trimtab.core.errors import InputError
 from trimtab.core.records import Ids, ModelInput, Sample
 from trimtab.models.attention import Layout, TreeLayout
 from trimtab.models.compiled_layers import use_kernels
-from trimtab.models.decoder import run_row
 from trimtab.models.families import Capabilities
 from trimtab.models.kernels import Kernels
 from trimtab.models.lm_head import find_output_layer, pick_logprobs
-from trimtab.models.packed_inputs import PackedRow, lookahead, pack_rows, row_of
-from trimtab.models.stock_inputs import stock_inputs
-from trimtab.models.vision_encoder import Tower, image_rules
-from trimtab.models.vision_encoder import decoder_of as decoder_of
+from trimtab.models.packing import PackedRow, lookahead, pack_rows, row_of
+from trimtab.models.submodules import decoder_of, layers_of
+from trimtab.models.vision_encoder import Tower, image_rules, stock_inputs
 
 
 class Policy(nn.Module):
@@ -145,17 +145,65 @@ def checkpointed(model: nn.Module) -> Iterator[None]:
             del layer.forward
 
 
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks, those of a vision tower too."""
-    return list(_layers(model, getattr(model, "_no_split_modules", None) or ()))
+class Critic(Policy):
+    """Its output for a token is the value of the state in which that token was chosen."""
+
+    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: Kernels | None = None) -> None:
+        super().__init__(tuned, capabilities=capabilities, kernels=kernels)
+        if (head := self.model.get_output_embeddings()) is None:
+            raise InputError("algorithm.critic.model: the model has no output layer to put a value head beside.")
+        embeddings = set(self.model.get_input_embeddings().parameters())
+        for weight in set(head.parameters()) - embeddings:
+            weight.requires_grad = False
+        # Zeros, so that the first advantages come from the rewards alone.
+        self.value_weight = nn.Parameter(torch.zeros(1, head.weight.shape[-1], device=self.device))
+        self.value_bias = nn.Parameter(torch.zeros(1, device=self.device))
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return super().trainable() | {"value_weight": self.value_weight, "value_bias": self.value_bias}
+
+    def forward(
+        self, samples: Sequence[Sample], temperature: float, *, checkpointing: bool = False, entropy: bool = False
+    ) -> Tensor:
+        states = self.states(samples, checkpointing=checkpointing).float()
+        return nn.functional.linear(states, self.value_weight, self.value_bias).squeeze(-1)
 
 
-def _layers(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Module]:
-    """The outermost only."""
-    if isinstance(module, GradientCheckpointingLayer) or any(
-        kind.__name__ in class_names for kind in type(module).__mro__
-    ):
-        yield module
-    else:
-        for child in module.children():
-            yield from _layers(child, class_names)
+def twin_of(policy: Policy) -> Critic:
+    """A critic that starts as the policy does, and shares whatever of it is frozen."""
+    frozen = [*(p for p in policy.tuned.parameters() if not p.requires_grad), *policy.tuned.buffers()]
+    tuned = copy.deepcopy(policy.tuned, {id(tensor): tensor for tensor in frozen})
+    critic = Critic(tuned, capabilities=policy.capabilities, kernels=policy.kernels)
+    if policy.tower and policy.tower.frozen:
+        critic.tower = policy.tower
+    return critic
+
+
+def run_decoder(decoder: nn.Module, positions: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+    """`input_ids` [tokens] or `inputs_embeds` [tokens, width] → hidden states [tokens, width]."""
+    batch = {name: tensor[None] for name, tensor in inputs.items()}
+    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, trimtab_layout=layout)
+    return output.last_hidden_state.squeeze(0)
+
+
+def run_row(decoder: Any, tower: Tower | None, row: PackedRow, layout: Layout, device: torch.device) -> Tensor:
+    ids, positions = (torch.from_numpy(array).to(device) for array in (row.keys.clip(0), row.positions))
+    if not row.images:
+        return run_decoder(decoder, positions, layout, input_ids=ids)
+    assert tower is not None, "Rows with images are refused for a model that takes none."
+    found = [tower.embeddings(image, device) for image in row.images.values()]
+    starts = dict(zip(row.images, accumulate((part.shape[1] for part in found), initial=0), strict=False))
+    where = np.flatnonzero(row.keys < 0)
+    sources = np.array([starts[key] for key in row.keys[where]]) + row.parts[where]
+    places = torch.from_numpy(where).to(device)
+    embeddings = decoder.get_input_embeddings()(ids)
+    first, *deeper = torch.cat(found, dim=1).index_select(1, torch.from_numpy(sources).to(device)).to(embeddings.dtype)
+    with ExitStack() as hooks:
+        # Qwen3-VL's own way of adding these goes through a mask, which makes the device wait and cannot be traced.
+        for layer, added in zip(decoder.layers, deeper, strict=False):
+            hooks.enter_context(layer.register_forward_hook(partial(_add, places, added)))
+        return run_decoder(decoder, positions, layout, inputs_embeds=embeddings.index_put((places,), first))
+
+
+def _add(places: Tensor, added: Tensor, _layer: nn.Module, _inputs: Any, hidden: Tensor) -> Tensor:
+    return hidden.index_add(1, places, added[None].to(hidden.dtype))

@@ -4,25 +4,28 @@
 way everywhere: from local files alone, with stock PyTorch layers, and with little memory beyond the weights.
 """
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from safetensors import safe_open
+from torch import Tensor
 from transformers import AutoConfig, core_model_loading, modeling_utils
 
 from trimtab.core.errors import InputError, is_out_of_memory
+from trimtab.hardware.memory import return_free_memory
 from trimtab.models import quantization
 from trimtab.models.adapter_embeddings import adapter_vocabulary, embedding_keys, resize_vocabulary
 from trimtab.models.files import ModelFiles
-from trimtab.models.hub_kernels import without_hub_kernels
-from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.hub_kernels import import_bitsandbytes, without_hub_kernels
 from trimtab.models.safetensors_io import stored_shapes
 from trimtab.models.spec import loader_for, stock_attention, unloadable
-from trimtab.models.weight_reader import WeightFile, read_weight
 
 
 def load_pretrained(
@@ -156,3 +159,73 @@ def _reading_one_weight_at_a_time() -> Iterator[None]:
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
             changes.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
         yield
+
+
+CHUNK_BYTES = 8 * 2**20
+_LARGE_WEIGHT_BYTES = 2**20
+_FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class WeightFile:
+    """An open safetensors file, with the part of `safe_open`'s interface that transformers uses."""
+
+    def __init__(self, path: str, **_options: Any) -> None:
+        self.path = Path(path)
+        self.opened = safe_open(path, "pt", backend="pread")  # This also validates the header.
+        with self.path.open("rb") as file:
+            self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self.data_start = file.tell()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.opened, name)
+
+    def __enter__(self) -> "WeightFile":
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self.opened.__exit__(*details)
+
+    def get_slice(self, name: str) -> "StoredWeight":
+        return StoredWeight(self, name)
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A tensor that has not been read yet, with the interface of a safetensors slice."""
+
+    file: WeightFile
+    name: str
+
+    def get_shape(self) -> list[int]:
+        return self.file.header[self.name]["shape"]
+
+    def get_dtype(self) -> str:
+        return self.file.header[self.name]["dtype"]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read(None, None)[index]
+
+    def read(self, device: Any, dtype: torch.dtype | None) -> Tensor:
+        stored_dtype = _FLOAT_DTYPES.get(self.get_dtype())
+        begin, end = self.file.header[self.name]["data_offsets"]
+        if end - begin >= _LARGE_WEIGHT_BYTES:
+            return_free_memory()  # Converting the previous weight left gaps in the heap, which would add up.
+        if stored_dtype is None or end - begin <= CHUNK_BYTES:
+            return self.file.opened.get_tensor(self.name).to(device=device, dtype=dtype)
+        weight = torch.empty(self.get_shape(), device=device, dtype=dtype or stored_dtype)
+        buffer = torch.empty(CHUNK_BYTES // stored_dtype.itemsize, device="cpu", dtype=stored_dtype)
+        with self.file.path.open("rb") as file:
+            file.seek(self.file.data_start + begin)
+            for destination in weight.view(-1).split(len(buffer)):
+                chunk = buffer[: len(destination)]
+                if file.readinto(chunk.view(torch.uint8).numpy().data) != chunk.nbytes:
+                    raise OSError(f"{self.file.path} ends in the middle of {self.name}.")
+                destination.copy_(chunk)
+        return weight
+
+
+def read_weight(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+    """Put a stored weight on the device. A `.bin` checkpoint's weights arrive here as tensors."""
+    if isinstance(stored, StoredWeight):
+        return stored.read(device, dtype)
+    return stored[...].to(device=device, dtype=dtype)

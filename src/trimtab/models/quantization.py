@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.models.quantizer import import_bitsandbytes
+from trimtab.models.hub_kernels import import_bitsandbytes
 
 _BLOCK, _OUTER_BLOCK = 64, 256
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from trimtab.models.adapter_embeddings import embedding_paths
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import read_rows, stored_shapes
 from trimtab.models.spec import ModelSpec
+from trimtab.models.submodules import embedding_paths
 
 _ROWS_SAMPLED = 256
 _SAME_ROW = 0.05

@@ -1,15 +1,18 @@
 """The vision tower, which turns an image into embeddings for the decoder. It keeps its stock attention."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.records import Image
+from trimtab.core.records import Image, ModelInput
 from trimtab.models.families import ImageLayout, family_of
-from trimtab.models.packed_inputs import ImageRules
+from trimtab.models.packing import ImageRules
+from trimtab.models.submodules import tower_weights
 
 KEPT_BYTES = 2**27
 """Of a frozen tower's latest outputs, in host memory. Sampling and learning then encode an image once between them."""
@@ -36,17 +39,6 @@ class Tower:
             while sum(kept.nbytes for kept in self._kept.values()) > KEPT_BYTES:
                 self._kept.popitem(last=False)
         return found
-
-
-def decoder_of(model: Any) -> Any:
-    """The text backbone, without the output layer or a vision tower."""
-    body = model.base_model
-    return getattr(body, "language_model", None) or getattr(body, "text_model", body)
-
-
-def tower_weights(model: Any) -> set[nn.Parameter]:
-    """Those of the encoder and of its projection. A model of text alone has none."""
-    return set(model.base_model.parameters()) - set(decoder_of(model).parameters())
 
 
 def image_layout(config: Any) -> ImageLayout:
@@ -87,3 +79,37 @@ _ENCODERS: dict[ImageLayout, Callable[[Any, Mapping[str, Tensor]], Tensor]] = {
     ImageLayout.PATCHES: _grid,
     ImageLayout.SQUARE: _square,
 }
+
+
+@contextmanager
+def stock_inputs(model: Any, sequence: ModelInput) -> Iterator[dict[str, Tensor]]:
+    """Gives the keyword arguments for a batch of this one sequence. The model must be called inside the block.
+
+    A model may sample the image token itself, and transformers would then look for one more image. Such a token is
+    therefore replaced in `input_ids`, and put back when the embedding layer reads them.
+    """
+    ids = torch.tensor(sequence.ids[None], device=model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if not sequence.images:
+        yield inputs
+        return
+
+    rules = image_rules(model.config)
+    for name in sequence.images[0].inputs:
+        joined = np.concatenate([image.inputs[name] for image in sequence.images], rules.image_axis)
+        inputs[name] = torch.tensor(joined, device=model.device)
+    inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
+
+    in_image = torch.zeros_like(ids, dtype=torch.bool)
+    in_image[0, np.concatenate([image.places for image in sequence.images])] = True
+    if rules.token_types_name:
+        inputs[rules.token_types_name] = in_image.long()
+    sampled = (ids == model.config.image_token_id) & ~in_image
+    inputs["input_ids"] = ids.masked_fill(sampled, 0)
+
+    def restore(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+        hook.remove()  # Later calls are `generate`'s decoding steps, which look for no image.
+        return (torch.where(sampled, ids, arguments[0]),)
+
+    with model.get_input_embeddings().register_forward_pre_hook(restore) as hook:
+        yield inputs

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from trimtab.models.shards import write_shards
+from trimtab.models.safetensors_io import write_shards
 from trimtab.parallel.sharded_model import Part, local
 
 

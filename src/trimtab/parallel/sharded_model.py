@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from trimtab.core.records import Sample
 from trimtab.hardware.memory import return_free_memory
-from trimtab.models.policy import Policy, layers_of
+from trimtab.models.policy import Policy
+from trimtab.models.submodules import decoder_of, layers_of, tower_weights
 from trimtab.models.tensor_slice import Piece
-from trimtab.models.vision_encoder import decoder_of, tower_weights
 from trimtab.parallel import fsdp, tensor_parallel
 from trimtab.parallel.collectives import Ranks, buckets
 from trimtab.parallel.mesh import Mesh

@@ -12,8 +12,7 @@ from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow,
 from trimtab.data.readers.base import RowError
 from trimtab.recipe.data import Data
 from trimtab.tokenization.loss_masks import Transcripts, shared_length
-from trimtab.tokenization.plain_text import PlainText
-from trimtab.tokenization.token_limit import surely_exceeds
+from trimtab.tokenization.plain_text import PlainText, surely_exceeds
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer

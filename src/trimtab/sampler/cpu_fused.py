@@ -10,10 +10,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.cpu_kernels.products import Packed
+from trimtab.cpu_kernels.ops import Packed
 from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.kernels import Kernels
-from trimtab.models.lean_lora import LeanLora
+from trimtab.models.lora import LeanLora
 from trimtab.models.quantization import FourBitLinear
 from trimtab.sampler.packed_layer import PackedLayer, is_of_llamas_shape
 

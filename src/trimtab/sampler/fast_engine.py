@@ -7,7 +7,7 @@ import torch
 
 from trimtab.core.settings import SamplerSettings
 from trimtab.models.policy import Policy
-from trimtab.models.vision_encoder import decoder_of
+from trimtab.models.submodules import decoder_of
 from trimtab.sampler import cpu_fused
 from trimtab.sampler.model_runner import Wave, Weights
 from trimtab.sampler.scheduler import Scheduler

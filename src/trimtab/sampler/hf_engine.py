@@ -14,7 +14,7 @@ from trimtab.core.settings import SamplerSettings
 from trimtab.hardware.devices import dtype_name
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
 from trimtab.models.policy import Policy
-from trimtab.models.stock_inputs import stock_inputs
+from trimtab.models.vision_encoder import stock_inputs
 from trimtab.sampler.cache_shape import padded_rows
 from trimtab.sampler.sampling import draw
 from trimtab.sampler.sequence import Generation

@@ -10,11 +10,9 @@ from trimtab.core.records import ModelInput, SamplingParams
 from trimtab.cpu_kernels.attention import takes_heads
 from trimtab.hardware.devices import dtype_name
 from trimtab.models.attention import Layout
-from trimtab.models.decoder import run_decoder, run_row
 from trimtab.models.lm_head import OutputLayer
-from trimtab.models.packed_inputs import PackedRow, joined, lookahead, pack_rows, row_of, shift_after
-from trimtab.models.packing import cheapest_cuts
-from trimtab.models.policy import Policy
+from trimtab.models.packing import PackedRow, cheapest_cuts, joined, lookahead, pack_rows, row_of, shift_after
+from trimtab.models.policy import Policy, run_decoder, run_row
 from trimtab.models.spec import cache_shape
 from trimtab.sampler.cache_shape import Extent
 from trimtab.sampler.cuda_graphs import Graphs

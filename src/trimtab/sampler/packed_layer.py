@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.cpu_kernels.attention import cache_operands
-from trimtab.cpu_kernels.calling import call
+from trimtab.cpu_kernels.ops import call
 from trimtab.models.compiled_layers import CompiledMLP, CompiledNorm
 from trimtab.models.families import FAMILIES
 from trimtab.sampler.kv_cache import CompiledDecodeLayout

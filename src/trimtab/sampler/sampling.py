@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trimtab.core.records import SamplingParams
-from trimtab.cpu_kernels.rowwise import drawn
+from trimtab.cpu_kernels.ops import drawn
 from trimtab.hardware.devices import has_float64
 
 # On a device without float64, running sums are in fixed point. Integers add up exactly, in whatever order.

@@ -10,7 +10,7 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.records import Completion, FinishReason, GenerationRequest
-from trimtab.models.packed_inputs import keys_of
+from trimtab.models.packing import keys_of
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from trimtab.models.loading import fix_rotary_tables, make_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
 from trimtab.models.spec import ModelSpec
-from trimtab.models.stock_inputs import stock_inputs
+from trimtab.models.vision_encoder import stock_inputs
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.fast_engine import FastEngine
 from trimtab.sampler.sequence import Generation, StopCriteria

@@ -1,12 +1,19 @@
 """Which chat template a recipe means. It needs a tokenizer, and no torch."""
 
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trimtab.core.errors import InputError
+from trimtab.data.readers.base import RowError
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.schema import Chat
+
+if TYPE_CHECKING:
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
 def choose_template(tokenizer: Any, chat: Chat) -> str | None:
@@ -26,3 +33,82 @@ def choose_template(tokenizer: Any, chat: Chat) -> str | None:
         if not name.isidentifier() or not re.search(rf"\b{name}\b", template or ""):
             raise InputError(f"chat.template_args: the chat template has no variable {name}. Remove it.")
     return template
+
+
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,40}\]")
+_PAIRS = ((r"<(\w+)>", r"</\1>"), (r"\[(\w+)\]", r"[/\1]"), (r"<\|(\w+)_start\|>", r"<|\1_end|>"))
+_WRITTEN_BY_THE_MODEL = re.compile("think|thought|reason|tool_call", re.IGNORECASE)
+_STRUCTURE = re.compile(r"s|im|inst|turn|system\w*|vision|image|img|audio|video|tool_res\w+", re.IGNORECASE)
+"""Names of pairs that are never an answer's text, even under a template that does not use them."""
+_QUESTION, _ANSWER = "probe_question", "probe_answer"
+
+
+def answer_tokens(specials: Collection[str], reserved: Collection[str], template: str) -> set[str]:
+    """Return the special tokens that belong to an answer's text, such as `<think>` and `</think>`.
+
+    They are pairs of tags, apart from those that start or end a text (`reserved`) or give a template its structure.
+    """
+    found = set()
+    for opening in specials:
+        for pattern, closing in _PAIRS:
+            if not (match := re.fullmatch(pattern, opening)):
+                continue
+            pair = {opening, match.expand(closing)}
+            is_in_template = opening in template and not _WRITTEN_BY_THE_MODEL.search(opening)
+            is_structure = is_in_template or _STRUCTURE.fullmatch(match[1])
+            if all(token in specials and token not in reserved for token in pair) and not is_structure:
+                found |= pair
+    return found
+
+
+@dataclass(frozen=True)
+class ChatMarkup:
+    """What a template writes around messages. With no `openings`, no text counts as being in the chat format."""
+
+    openings: tuple[str, ...] = ()
+    """The tags with which a conversation can begin."""
+    bos: str = ""
+    """The start token, if the template writes it."""
+    after_question: str = ""
+    """What follows a user's message, up to where the assistant's words begin."""
+    end_of_question: str = ""
+    generation_prompt: str = ""
+
+    @classmethod
+    def of(cls, codec: "ChatTokenizer") -> "ChatMarkup":
+        question = [{"role": "user", "content": _QUESTION}]
+        try:
+            asking = codec.render_as_given(question, ask=True)
+            recorded = codec.render_as_given(question, ask=False)
+            answered = codec.render_as_given([*question, {"role": "assistant", "content": _ANSWER}], ask=False)
+        except RowError:
+            return cls()
+        before, _, after = asking.partition(_QUESTION)
+        bos = (
+            codec.tokenizer.bos_token
+            if codec.tokenizer.bos_token and before.startswith(codec.tokenizer.bos_token)
+            else ""
+        )
+        shared = commonprefix([after, answered.partition(_QUESTION)[2]])  # noqa: RUF071 (these are not paths)
+        end = commonprefix([after, recorded.partition(_QUESTION)[2]])  # noqa: RUF071
+        openings = tuple(dict.fromkeys([*TAG.findall(before), *(["<|system|>"] if "<|user|>" in before else [])]))
+        # A start token that also opens each turn, as ChatML's may, is not something to add.
+        bos = "" if bos in after else bos
+        return cls(openings, bos, shared.partition("<think>")[0].strip(), end.strip(), after[len(end) :])
+
+    def is_formatted(self, text: str) -> bool:
+        """Whether a text begins as a conversation does, and has a user's whole turn."""
+        if not text[:100].lstrip().startswith(self.openings) or not self.after_question:
+            return False
+        return self.after_question in text or self._awaits_generation_prompt(text)
+
+    def whole(self, text: str) -> str:
+        """Return a formatted text with the start token that the template would have written."""
+        return text if text.lstrip().startswith(self.bos) else self.bos + text
+
+    def as_prompt(self, text: str) -> str:
+        """Like `whole`, with the generation prompt if the text stops short of it."""
+        return self.whole(text) + (self.generation_prompt if self._awaits_generation_prompt(text) else "")
+
+    def _awaits_generation_prompt(self, text: str) -> bool:
+        return bool(self.end_of_question) and text[-200:].rstrip().endswith(self.end_of_question)

@@ -20,8 +20,7 @@ from trimtab.data.readers.base import RowError
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, unloadable
 from trimtab.recipe.schema import Chat
-from trimtab.tokenization.chat_markup import ChatMarkup, answer_tokens
-from trimtab.tokenization.chat_template import choose_template
+from trimtab.tokenization.chat_template import ChatMarkup, answer_tokens, choose_template
 from trimtab.tokenization.image_tokens import Vision, open_vision, why_blind
 from trimtab.tokenization.reasoning import CLOSE, OPEN, ReasoningFormat, continue_prompt
 from trimtab.tokenization.tool_calls import ToolFormat, probe_exchange

@@ -1,9 +1,9 @@
 """Text to token ids without a chat template: documents, and prompts with their completions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from trimtab.core.records import Ids, Sample
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
+
 
 # A tokenizer needs some hundred times a text's size in memory, so a long text goes in blocks.
 _BLOCK = 2**18
@@ -87,3 +88,28 @@ def _blocks(text: str) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
+
+
+# A tokenizer needs some hundred times a text's size in memory.
+_BLOCK_CHARACTERS = 2**16
+_TOKENS_ADDED_BY_A_CUT = 32
+
+
+def surely_exceeds(tokenizer: Any, texts: Iterable[str], limit: int) -> bool:
+    """Whether the texts together have more than `limit` tokens. False also if they are short enough to tokenize whole.
+
+    They are counted a block at a time, and only until the limit is passed.
+    """
+    texts = list(texts)
+    if sum(map(len, texts)) <= _BLOCK_CHARACTERS:
+        return False
+    count = 0
+    for text in texts:
+        for start in range(0, len(text), _BLOCK_CHARACTERS):
+            block = text[start : start + _BLOCK_CHARACTERS]
+            count += max(
+                0, len(tokenizer.encode(block, add_special_tokens=False, verbose=False)) - _TOKENS_ADDED_BY_A_CUT
+            )
+            if count > limit:
+                return True
+    return False

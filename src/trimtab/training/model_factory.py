@@ -22,11 +22,10 @@ from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import Shelves, in_host_memory, on_disk
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
-from trimtab.models.critic import twin_of
 from trimtab.models.files import ModelFiles, locate
 from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.loading import load_policy
-from trimtab.models.policy import Policy
+from trimtab.models.policy import Policy, twin_of
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.schema import Chat

@@ -15,9 +15,8 @@ from trimtab.data.messages import as_messages, text_of
 from trimtab.data.splits import LEFT_OUT, Selection, split_rows
 from trimtab.export.trainers.compatibility import Review
 from trimtab.models.files import ModelFiles
-from trimtab.tokenization.chat_markup import TAG
-from trimtab.tokenization.chat_template import choose_template
-from trimtab.tokenization.token_limit import surely_exceeds
+from trimtab.tokenization.chat_template import TAG, choose_template
+from trimtab.tokenization.plain_text import surely_exceeds
 
 _SLACK_TOKENS = 16
 """A trainer may tokenize a little differently, as by adding a second start token."""

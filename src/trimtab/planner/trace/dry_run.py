@@ -30,8 +30,9 @@ from trimtab.learner.scoring import Teacher
 from trimtab.models import dummy_images
 from trimtab.models.kernels import Kernels
 from trimtab.models.loading import make_policy, tuned_skeleton
-from trimtab.models.policy import Policy, checkpointed, decoder_of
+from trimtab.models.policy import Policy, checkpointed
 from trimtab.models.spec import cache_shape, read_model_spec
+from trimtab.models.submodules import decoder_of
 from trimtab.parallel.sharded_model import spread
 from trimtab.parallel.validate import refusal
 from trimtab.planner.trace import queries as q

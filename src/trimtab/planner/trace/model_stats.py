@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from trimtab.models.host_embedding import movable_table_bytes
-from trimtab.models.policy import decoder_of
 from trimtab.models.quantization import quantized_layer_names
 from trimtab.models.spec import ModelSpec, cache_shape
-from trimtab.models.vision_encoder import KEPT_BYTES, tower_weights
+from trimtab.models.submodules import decoder_of, tower_weights
+from trimtab.models.vision_encoder import KEPT_BYTES
 from trimtab.parallel.sharded_model import decoder_layers
 from trimtab.planner.trace.queries import ModelStats
 from trimtab.recipe.schema import Tuning
