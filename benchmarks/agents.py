@@ -17,7 +17,7 @@ from unittest.mock import patch
 from trimtab import Env, Recipe, Reply
 from trimtab.commands.train import run_training
 from trimtab.core.progress import Progress
-from trimtab.envs.functions import Functions
+from trimtab.envs.function_tools import Functions
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.model_runner import Wave
 

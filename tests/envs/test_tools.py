@@ -12,8 +12,8 @@ from tests.envs_support import Script, call, codec_of, one, play, results, rollo
 from tests.images_support import noise, saved
 from trimtab import Env, InputError, Reply, TrimtabError
 from trimtab.core.records import SamplingParams
-from trimtab.envs.functions import Functions
-from trimtab.envs.tool_result import CUT_MARK, content_of
+from trimtab.envs.function_tools import Functions
+from trimtab.envs.tools import CUT_MARK, content_of
 
 
 @pytest.fixture(scope="module")

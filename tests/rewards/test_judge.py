@@ -11,7 +11,7 @@ from tests.images_support import noise, saved
 from tests.rewards_support import score
 from trimtab import InputError, TrimtabError
 from trimtab.rewards import judge
-from trimtab.rewards.judge_text import Question
+from trimtab.rewards.judge import Question
 
 KEY = "sk-very-secret"
 

@@ -14,7 +14,7 @@ from trimtab.algorithms.losses import PolicyLoss, token_weights
 from trimtab.core.protocols import Learner, Learners
 from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport, TokenValueName
 from trimtab.recipe.algorithm import AlgorithmConfig
-from trimtab.rewards.overlong import default_buffer, penalty
+from trimtab.rewards.builtin import default_buffer, penalty
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from trimtab.commands.check_rows import stretches
+from trimtab.commands.check_report import Findings, stretches
 from trimtab.core.errors import explain_out_of_memory
 from trimtab.core.progress import Progress
 from trimtab.core.records import Batch, Episode, Metrics
@@ -19,7 +19,6 @@ from trimtab.training.health import HealthMonitor
 from trimtab.training.loop import collect_rollouts
 from trimtab.training.placement import load_models_or_replan
 from trimtab.training.planning import plan_to_run
-from trimtab.training.results import Findings
 from trimtab.training.reward_signal import RewardSignal
 
 _GROUPS, _EPISODES = 4, 8

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from trimtab.core.errors import TrimtabError
-from trimtab.envs.tool_result import EpisodeError
+from trimtab.envs.tools import EpisodeError
 
 T = TypeVar("T")
 

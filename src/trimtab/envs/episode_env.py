@@ -15,7 +15,7 @@ from trimtab.core.records import Message, Prompt, Reply, Task
 from trimtab.data.messages import read_content
 from trimtab.data.readers.base import RowError
 from trimtab.envs.hud import Call, HudTask, reward_in
-from trimtab.envs.tool_result import Content, EpisodeError, Tool, failure
+from trimtab.envs.tools import Content, EpisodeError, Tool, failure
 from trimtab.envs.user_env import OwnEnv
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from trimtab.data.readers.base import RowError
 from trimtab.envs import hud
 from trimtab.envs.async_thread import Host, SideLoop
 from trimtab.envs.episode_env import Stage
-from trimtab.envs.functions import Functions
+from trimtab.envs.function_tools import Functions
 from trimtab.envs.mcp_server import Server
 from trimtab.envs.user_env import OwnEnv, env_maker
 from trimtab.recipe.env import Environment

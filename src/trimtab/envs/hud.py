@@ -13,7 +13,7 @@ from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Row
 from trimtab.data.readers.base import RowError
 from trimtab.envs.mcp_server import Server
-from trimtab.envs.tool_result import as_reward
+from trimtab.envs.tools import as_reward
 
 _REWARD_KEYS = ("reward", "grade", "score")
 _A_CALL = 'Write {"name": ..., "arguments": {...}}, or a list of those.'

@@ -22,7 +22,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 
 from trimtab.core.errors import first_line
 from trimtab.envs.mcp_server import Server
-from trimtab.envs.tool_result import EpisodeError, Outcome, ServiceError, Tool, bounded, content_of, failure
+from trimtab.envs.tools import EpisodeError, Outcome, ServiceError, Tool, bounded, content_of, failure
 
 _CLOSE_SECONDS = 10
 _HEAD_START_SECONDS = 5

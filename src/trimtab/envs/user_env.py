@@ -10,9 +10,8 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Env
 from trimtab.core.records import Message, Prompt, Reply, Row
-from trimtab.envs.function_calls import FunctionCall
-from trimtab.envs.functions import Signature
-from trimtab.envs.tool_result import EpisodeError, Outcome, Tool, as_reward, bounded, content_of
+from trimtab.envs.function_tools import Signature
+from trimtab.envs.tools import EpisodeError, FunctionCall, Outcome, Tool, as_reward, bounded, content_of
 from trimtab.recipe.user_code import is_async, load_function, user_traceback
 from trimtab.recipe.variables import expand
 from trimtab.rewards.worker_pool import in_thread

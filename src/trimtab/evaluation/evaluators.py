@@ -17,7 +17,7 @@ from trimtab.evaluation.held_out_loss import likelihood_losses, preference_margi
 from trimtab.evaluation.stats import pass_at, summarize, units_of
 from trimtab.preprocess.examples import Examples
 from trimtab.recipe import schema
-from trimtab.rewards.worst import ScoreRanges
+from trimtab.rewards.scorer import ScoreRanges
 from trimtab.rollout.batches import measure
 from trimtab.rollout.limits import EPISODES_AT_A_TIME
 from trimtab.rollout.runner import RolloutRunner

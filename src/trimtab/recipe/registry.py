@@ -9,7 +9,7 @@ REWARDS = {
     "json": "trimtab.rewards.builtin:valid_json",
     "length": "trimtab.rewards.builtin:length",
     "math": "trimtab.rewards.math_answer:math_answer",
-    "overlong": "trimtab.rewards.overlong:Overlong",
+    "overlong": "trimtab.rewards.builtin:Overlong",
     "judge": "trimtab.rewards.judge:Judge",
 }
 

@@ -1,14 +1,22 @@
 """The built-in rewards that compare text. Each returns None for a row whose answer is empty."""
 
+from __future__ import annotations
+
 import json
 import math
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from trimtab.core.errors import InputError, did_you_mean
 from trimtab.rewards.final_answer import final_answer
 from trimtab.rewards.math_notation import CHANGES_THE_NUMBER, MAGNITUDES
+
+if TYPE_CHECKING:
+    from trimtab.rewards.conventions import EpisodeView
 
 _NO_ANSWER: Any = object()
 _NUMBER = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}\b)?")
@@ -157,3 +165,49 @@ def _same(value: Any, answer: Any, may_be_padded: bool) -> bool:
             _same(*pair, may_be_padded) for pair in zip(value, answer, strict=True)
         )
     return value == answer and isinstance(value, bool) == isinstance(answer, bool)
+
+
+@dataclass(frozen=True, repr=False)
+class Setup:
+    key: str
+    args: Mapping[str, Any]
+    written_args: Mapping[str, Any]
+    """As the recipe has them, with `${VARIABLE}` unexpanded."""
+    time_limit: float
+    max_new_tokens: int | None
+
+    def error(self, name: str, problem: str) -> InputError:
+        return InputError(f"{self.key}: args.{name} {problem}")
+
+    def allow_only(self, names: Sequence[str]) -> None:
+        for name in self.args:
+            if name not in names:
+                raise self.error(name, f"is not an argument that this reward takes. {did_you_mean(name, names)}")
+
+
+class Overlong:
+    """0 up to `buffer` tokens before the limit, then falling in a line to −1 at the limit."""
+
+    def __init__(self, setup: Setup) -> None:
+        setup.allow_only(["buffer"])
+        if setup.max_new_tokens is None:
+            raise InputError(f"{setup.key}: it needs a run that samples, up to sampling.max_new_tokens. Remove it.")
+        self._limit = setup.max_new_tokens
+        buffer = setup.args.get("buffer")
+        self._buffer = default_buffer(self._limit) if buffer is None else buffer
+        if type(self._buffer) is not int or not 1 <= self._buffer <= self._limit:
+            raise setup.error(
+                "buffer", f"is a number of tokens from 1 to sampling.max_new_tokens ({self._limit}), not {buffer!r}."
+            )
+
+    # Async, so that no worker process is started for a subtraction.
+    async def __call__(self, episode: EpisodeView) -> float:
+        return penalty(max(episode.turn_tokens), self._limit, self._buffer)
+
+
+def penalty(tokens: int, limit: int, buffer: int) -> float:
+    return max(-1.0, min(0.0, (limit - buffer - tokens) / buffer))
+
+
+def default_buffer(limit: int) -> int:
+    return max(1, limit // 5)

@@ -9,6 +9,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.records import Episode, Message, Task
+from trimtab.recipe.user_code import load_function, user_traceback
 
 _ABSENT: Any = object()
 _ANSWER_NAMES = ("ground_truth", "ground_truths", "label", "labels")
@@ -297,3 +298,36 @@ def _verl_arguments(episode: Episode) -> dict[str, Any]:
         "ground_truth": episode.task.roles.get("answer"),
         "extra_info": dict(row.get("extra_info") or {}) | added,
     }
+
+
+def is_maker(named: Callable[..., Any]) -> bool:
+    """Whether calling it with the recipe's `args` gives the reward function."""
+    if isinstance(named, type):
+        return True
+    return getattr(named, "__name__", "").startswith(("get_", "make_")) and not takes_completion(named)
+
+
+def make(maker: Callable[..., Any], args: Mapping[str, Any], key: str) -> Callable[..., Any]:
+    # ms-swift's classes read their settings from one object.
+    takes_settings = args and is_for_swift(maker) and "args" in inspect.signature(maker).parameters
+    try:
+        made = maker(args=SimpleNamespace(**args)) if takes_settings else maker(**args)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: {maker.__name__} failed on the reward's args:\n{user_traceback(error)}") from None
+    if not callable(made):
+        raise InputError(f"{key}: {maker.__name__} has no `completion` parameter, and gave no function that has.")
+    return made
+
+
+class MadeInWorker:
+    """A reward function that each worker process makes for itself, since what it holds may not pickle."""
+
+    def __init__(self, use: str | Callable[..., Any], args: Mapping[str, Any], key: str) -> None:
+        self._use, self._args, self._key = use, args, key
+
+    def warm_up(self) -> None:
+        maker = load_function(self._use, "reward") if isinstance(self._use, str) else self._use
+        self._function = make(maker, self._args, self._key)
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._function(**arguments)

@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from trimtab.rewards.final_answer import final_answer
+from trimtab.rewards.math_equivalence import same_answer
+from trimtab.rewards.math_extraction import is_prose, stated_answer
 from trimtab.rewards.math_notation import plain_notation
-from trimtab.rewards.math_text import is_prose, stated_answer
-from trimtab.rewards.math_values import same_answer
 
 # A marked answer, several lines or sentences, a label before a colon, or a script other than Latin and Greek.
 _SIGNS_OF_A_SOLUTION = re.compile(

@@ -17,10 +17,9 @@ from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
+from trimtab.rewards.builtin import Setup
 from trimtab.rewards.calls import Call, Verdict
-from trimtab.rewards.conventions import FinalAnswer, recognize
-from trimtab.rewards.made import MadeInWorker, is_maker, make
-from trimtab.rewards.setup import Setup
+from trimtab.rewards.conventions import FinalAnswer, MadeInWorker, is_maker, make, recognize
 from trimtab.rewards.worker_pool import InProcess, Runner, Workers
 
 log = logging.getLogger(__name__)

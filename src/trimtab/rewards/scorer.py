@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,33 @@ from trimtab.recipe import schema
 from trimtab.recipe.fingerprints import fingerprint
 from trimtab.rewards.calls import LARGEST_REWARD, Verdict
 from trimtab.rewards.reward import Reward
-from trimtab.rewards.worst import ScoreRanges
+
+
+class ScoreRanges:
+    """The lowest and the highest number that each reward has given, both starting from 0.
+
+    One instance covers one step or one evaluation, however many parts that is scored in.
+    """
+
+    def __init__(self) -> None:
+        self._ranges: dict[str, tuple[float, float]] = {}
+
+    def observe(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            for key, value in episode.rewards.items():
+                if isinstance(value, float):
+                    lowest, highest = self._ranges.get(key, (0.0, 0.0))
+                    self._ranges[key] = min(lowest, value), max(highest, value)
+
+    def worst(self, name: str, weight: float) -> dict[str, float]:
+        """Return the score whose weighted term is lowest, under `name`, and the same for each `name/KEY`.
+
+        The other numbers are filled in because `eval.metric` may name one, and a failure must not escape that mean.
+        """
+        keys = [name, *(key for key in self._ranges if key.startswith(f"{name}/"))]
+        pick = max if weight < 0 else min
+        return {key: pick(self._ranges.get(key, (0.0, 0.0))) for key in keys}
+
 
 _LONGEST_ERROR_LINE = 1000
 

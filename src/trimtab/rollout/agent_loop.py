@@ -27,7 +27,7 @@ from trimtab.data.readers.base import RowError
 from trimtab.envs.async_thread import Host
 from trimtab.envs.episode_env import Stage, total
 from trimtab.envs.factory import Environments
-from trimtab.envs.tool_result import EpisodeError, ServiceError
+from trimtab.envs.tools import EpisodeError, ServiceError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.tokenization.multi_turn import Dialogue
 

@@ -14,8 +14,7 @@ from trimtab.core.records import Batch, Episode, Group, Metrics, Sample, Samplin
 from trimtab.data.index import Tasks
 from trimtab.data.order import row_at
 from trimtab.recipe.algorithm import AlgorithmConfig
-from trimtab.rewards.scorer import Scorer
-from trimtab.rewards.worst import ScoreRanges
+from trimtab.rewards.scorer import Scorer, ScoreRanges
 from trimtab.runs.batch_io import read_records, write_records
 
 log = logging.getLogger(__name__)

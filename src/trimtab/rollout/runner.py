@@ -12,8 +12,7 @@ from trimtab.core.records import Episode, GenerationRequest, SamplingParams, Tas
 from trimtab.core.text import plural
 from trimtab.data.readers.base import RowError
 from trimtab.rewards.final_answer import closes_reasoning, ends_in_reasoning
-from trimtab.rewards.scorer import Scorer
-from trimtab.rewards.worst import ScoreRanges
+from trimtab.rewards.scorer import Scorer, ScoreRanges
 from trimtab.rollout.agent_loop import AgentLoop
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 

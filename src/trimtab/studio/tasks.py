@@ -21,7 +21,7 @@ from trimtab.training.resolve import job_to_plan
 
 if TYPE_CHECKING:
     from trimtab.commands.chat import Speaker
-    from trimtab.commands.preview import Preview
+    from trimtab.commands.check import Preview
     from trimtab.doctor.checkup import Checkup
 
 
@@ -50,7 +50,7 @@ def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]
 
 
 def preview(text: str, folder: Path) -> "Preview":
-    from trimtab.commands.preview import run_preview
+    from trimtab.commands.check import run_preview
 
     return run_preview(_recipe(text, folder))
 

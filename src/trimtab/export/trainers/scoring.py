@@ -11,9 +11,8 @@ import numpy as np
 from trimtab.core.records import Completion, Episode, Task
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Reward
-from trimtab.rewards.overlong import default_buffer, penalty
-from trimtab.rewards.scorer import Scorer
-from trimtab.rewards.worst import ScoreRanges
+from trimtab.rewards.builtin import default_buffer, penalty
+from trimtab.rewards.scorer import Scorer, ScoreRanges
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from trimtab.studio.views.elements import Region, box, dialog, notice, text, wai
 from trimtab.studio.views.run_actions import is_trusted
 
 if TYPE_CHECKING:
-    from trimtab.commands.preview import Preview
+    from trimtab.commands.check import Preview
 
 _LONGEST_STRETCH = 4000
 

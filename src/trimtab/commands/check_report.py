@@ -1,15 +1,20 @@
 """What `check` finds for SFT and DPO. It needs no weights."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trimtab.core.records import Sample
+from trimtab.core.records import Episode, Sample
 from trimtab.core.text import plural
-from trimtab.preprocess.examples import Examples
-from trimtab.tokenization.chat_tokenizer import ChatTokenizer
-from trimtab.training.results import Findings
+
+if TYPE_CHECKING:
+    from trimtab.preprocess.examples import Examples
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _MEASURED = 256
 _SIDES = ("Chosen", "Rejected")
@@ -48,3 +53,21 @@ def stretches(sample: Sample, codec: ChatTokenizer) -> list[tuple[str, bool]]:
     text = codec.display(ids)
     places = pairwise([*(len(codec.display(ids[:start])) for start in starts), len(text)])
     return [(text[first:end], bool(mask[start])) for start, (first, end) in zip(starts, places, strict=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """A dry run."""
+
+    row: Mapping[str, Sequence[tuple[str, bool]]]
+    """The sequences of one row by name, each in stretches of text that are learned or not."""
+    lengths: Mapping[str, Sequence[int]]
+    """In tokens, by what was measured."""
+    remark: str
+    """On the lengths."""
+    groups: Sequence[Sequence[tuple[Episode, float | None]]] = ()
+    """Sampled episodes with their measures, the best first."""
+    measure: str = "rewards"
+    promise: str | None
+    """What there is to learn from, if anything."""
+    concerns: Sequence[str] = ()

@@ -2,10 +2,13 @@
 
 import io
 import json
+import pickle
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any
+
+from trimtab.recipe.user_code import load_function, user_traceback
 
 MAX_RESULT_BYTES = 2**20
 CUT_MARK = "\n[The rest of this result was cut: the limit is 1 MiB.]"
@@ -139,3 +142,40 @@ def _untitled(schema: Any) -> Any:
             if not (key == "title" and is_label)
         }
     return [_untitled(item) for item in schema] if isinstance(schema, list) else schema
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: dict[str, Any]
+
+    def failed(self, error: str) -> Outcome:
+        return failure(f"{self.name} crashed.", error)
+
+    async def run(self, function: Callable[..., Any]) -> Outcome:
+        try:
+            return outcome_of(await function(**self.arguments))
+        except (Exception, SystemExit) as error:
+            return _raised(error)
+
+    def run_plain(self, functions: Mapping[str, Callable[..., Any]]) -> Outcome:
+        try:
+            return outcome_of(functions[self.name](**self.arguments))
+        except (Exception, SystemExit) as error:
+            return _raised(error)
+
+
+class Toolbox(dict[str, Callable[..., Any]]):
+    """The plain functions, on their way to a worker process. Each is `file.py:function`, or pickled."""
+
+    def __init__(self, sources: Mapping[str, str | bytes]) -> None:
+        super().__init__()
+        self._sources = sources
+
+    def warm_up(self) -> None:
+        for name, source in self._sources.items():
+            self[name] = load_function(source, "env.tools") if isinstance(source, str) else pickle.loads(source)
+
+
+def _raised(error: BaseException) -> Outcome:
+    return failure(f"{type(error).__name__}: {error}", user_traceback(error))

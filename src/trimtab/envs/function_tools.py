@@ -12,8 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Reply
-from trimtab.envs.function_calls import FunctionCall, Toolbox
-from trimtab.envs.tool_result import Outcome, Tool, failure
+from trimtab.envs.tools import FunctionCall, Outcome, Tool, Toolbox, failure
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
 from trimtab.rewards.worker_pool import Workers, pickled

@@ -7,11 +7,11 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
+from trimtab.commands.check_report import Findings
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
 from trimtab.data.messages import Content, parts_of
 from trimtab.recipe.variables import Secrets
-from trimtab.training.results import Findings
 
 _SHOWN = 4
 _LONGEST_STRETCH = 2000
