@@ -6,7 +6,7 @@ from typing import Any
 
 import trimtab
 from benchmarks import workloads as w
-from trimtab.data.order import row_at
+from trimtab.data.splits import row_at
 
 
 def run(job: w.Job, memory_limit: int) -> w.Steps:

@@ -3,7 +3,7 @@ import pytest
 
 from tests.rollout_support import next_batch
 from trimtab.core.records import Completion, Episode
-from trimtab.data.order import row_at
+from trimtab.data.splits import row_at
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rollout.batches import RolloutBatches
 

@@ -7,8 +7,7 @@ import pytest
 
 import trimtab
 from tests.cli.test_commands import status_of
-from trimtab.commands.init_goals import Goal, propose_goal
-from trimtab.commands.recipe_text import recipe_text
+from trimtab.commands.init import Goal, propose_goal, recipe_text
 from trimtab.planner.presets import Preset
 from trimtab.recipe import yaml_io
 from trimtab.recipe.scalars import interpret

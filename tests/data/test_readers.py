@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from trimtab import InputError
 from trimtab.data.index import Index
-from trimtab.data.order import shuffled
 from trimtab.data.readers import contents
 from trimtab.data.readers import json as json_files
+from trimtab.data.splits import shuffled
 from trimtab.recipe.data import Data
 
 ROWS = [

@@ -9,12 +9,11 @@ from transformers import PreTrainedTokenizerFast
 
 from benchmarks.random_models import CHAT_TEMPLATE
 from trimtab import InputError
-from trimtab.data.order import shuffled
+from trimtab.data.splits import shuffled
 from trimtab.models.files import locate
 from trimtab.models.spec import read_model_spec
 from trimtab.preprocess import scan
-from trimtab.preprocess.dataset import build_dataset
-from trimtab.preprocess.examples import ExampleBatches
+from trimtab.preprocess.dataset import ExampleBatches, build_dataset
 from trimtab.preprocess.row_tokens import Encoder
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data

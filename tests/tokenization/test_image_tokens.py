@@ -8,7 +8,7 @@ import pytest
 from benchmarks.random_models import CHAT_TEMPLATE, SEEING
 from tests.images_support import asking, noise, saved, stock_inputs
 from trimtab import InputError
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.models.files import locate
 from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Chat

@@ -13,8 +13,7 @@ from rich.text import Text
 
 from trimtab.cli import init_view as view
 from trimtab.cli.questions import agrees, ask, chosen
-from trimtab.commands.init import DEMO_ROWS, Draft, Offer, check_model, target_for
-from trimtab.commands.init_goals import Goal, propose_goal
+from trimtab.commands.init import DEMO_ROWS, Draft, Goal, Offer, check_model, propose_goal, target_for
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.text import printable
 from trimtab.job.device_budget import DeviceBudget

@@ -10,9 +10,9 @@ from transformers.utils import logging as transformers_output
 from trimtab.core.errors import InputError, explain_out_of_memory
 from trimtab.core.records import Message, ModelInput
 from trimtab.core.text import plural
+from trimtab.data.errors import RowError
 from trimtab.data.images import picture_bytes, upright_size
 from trimtab.data.messages import parts_of
-from trimtab.data.readers.base import RowError
 from trimtab.doctor.preflight import check_gpus, preflight
 from trimtab.export.generation import reply
 from trimtab.export.trained_model import TrainedModel, open_model

@@ -13,7 +13,7 @@ from trimtab.core.records import Episode, Sample
 from trimtab.core.text import plural
 
 if TYPE_CHECKING:
-    from trimtab.preprocess.examples import Examples
+    from trimtab.preprocess.dataset import Examples
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _MEASURED = 256

@@ -1,14 +1,20 @@
 """`init`: from a model, rows and a goal to recipes that fit. What is planned is the very text that is written."""
 
 import json
+import logging
 import math
-from dataclasses import dataclass, replace
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
-from trimtab.commands.init_goals import Goal
-from trimtab.commands.recipe_text import recipe_text, seen_from
 from trimtab.core.errors import InputError
+from trimtab.core.records import Task
+from trimtab.data.columns import CHATS, columns_named
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import scan_rows, scorer_for
@@ -19,11 +25,80 @@ from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe import yaml_io
 from trimtab.recipe.algorithm_specs import RowFormat
+from trimtab.recipe.data import Data
+from trimtab.recipe.files import overridden
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.scalars import anchor, anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.training.resolve import budget_on, model_location
+from trimtab.runs.log import run_log_for
+from trimtab.training.resolve import budget_on, job_to_plan, model_location
+
+_ROWS_READ = 200
+_MOST = 0.9
+_SHORT_ANSWER_WORDS = 5
+_TO_IMITATE = (*CHATS, "completion", "response", "output")
+_NUMBER = re.compile(r"[-+$]?\.?\d[\d,./]*%?")
+
+
+@dataclass(frozen=True)
+class Goal:
+    algorithm: str
+    reward: str | None = None
+    """A built-in name, or `file.py:function`."""
+    args: Mapping[str, str | int] = field(default_factory=dict)
+
+
+def propose_goal(path: str) -> tuple[Goal | None, str]:
+    """From the first rows, with what was seen in them. For bare prompts only the user can name a reward."""
+    data = Data.model_validate({"train": {"path": path, "limit": _ROWS_READ}})
+    examples = None
+    with suppress(InputError):
+        examples = RowScan(data.train, data, "data.train", RowFormat.EXAMPLES)
+    if examples and examples.has_documents:
+        return Goal("sft"), "The data is plain text."
+    with suppress(InputError):
+        RowScan(data.train, data, "data.train", RowFormat.PAIRS)
+        return Goal("dpo"), "The rows have a chosen and a rejected answer."
+    try:
+        index = RowScan(data.train, data, "data.train").index
+    except InputError as error:
+        if not examples:
+            remedy = r"Set data\.columns\.(\w+)\."  # There is no recipe yet to set it in.
+            raise InputError(re.sub(remedy, r"Make sure that just one column is named \1.", str(error))) from None
+    else:
+        tasks = [index[number] for number in range(len(index))]
+        if not (examples and columns_named(tasks[0].row, _TO_IMITATE)) and (found := _checkable(tasks)):
+            return found
+    if examples:
+        return Goal("sft"), "The rows have answers written out."
+    return None, "The rows have prompts, and no answers that a built-in reward can check."
+
+
+def _checkable(tasks: list[Task]) -> tuple[Goal, str] | None:
+    answers = [answer for task in tasks if (answer := task.roles.get("answer")) not in (None, "")]
+    tests = {
+        "json": (_is_json, "JSON"),
+        "math": (_is_mathematics, "numbers or formulas"),
+        "exact": (lambda answer: isinstance(answer, list) or len(str(answer).split()) <= _SHORT_ANSWER_WORDS, "short"),
+    }
+    for reward, (holds, kind) in tests.items():
+        if answers and sum(map(holds, answers)) >= math.ceil(_MOST * len(answers)):
+            return Goal("grpo", reward), f"The rows have answers that are {kind}."
+    return None
+
+
+def _is_json(answer: Any) -> bool:
+    try:
+        return isinstance(answer, dict) or (isinstance(answer, str) and isinstance(json.loads(answer), dict | list))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _is_mathematics(answer: Any) -> bool:
+    text = str(answer)
+    return bool(_NUMBER.fullmatch(text.rpartition("####")[2].strip()) or re.search(r"\\(boxed|d?frac|sqrt)", text))
+
 
 DEMO_ROWS = "demo:train"
 _GROUP_SIZE = 8
@@ -156,3 +231,62 @@ class Draft:
 
 def _power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length()
+
+
+def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> list[str]:
+    recipe = Recipe(**tree)
+    samples = recipe.algorithm.samples
+
+    def overrides(size: Size) -> list[str]:
+        rows = max(size.rows_per_step, recipe.algorithm.updates_per_step)
+        return [
+            f"tuning.method={size.method}",
+            f"algorithm.rows_per_step={rows}",
+            f"{'sampling.max_new_tokens' if samples else 'data.max_tokens'}={size.tokens}",
+            f"run.steps={size.steps}",
+            *[f"eval.limit={size.scored}"] * (recipe.data.eval is not None),
+        ]
+
+    @cache
+    def pose(size: Size) -> Job:
+        return job_to_plan(Recipe(**reduce(overridden, overrides(size), tree)), machine)
+
+    with run_log_for(recipe, logging.NullHandler()):
+        return overrides(size_preset(PRESETS[name], PRESETS[name].wanted(samples=samples), pose).size)
+
+
+_COMMENTS = {
+    "model": "A hub id, a model folder or an adapter folder.",
+    "data.train": "Paths are relative to this file.",
+    "data.eval": "Held out, and scored before and after: rows, or a share.",
+    "data.max_tokens": "Longer text is split, and longer rows are dropped.",
+    "chat.system": "For every row that has no system prompt of its own.",
+    "chat.max_pixels": "Larger images are scaled down, which bounds their tokens.",
+    "reward": "Scores each completion: a built-in, or file.py:function.",
+    "algorithm.name": "How the model learns.",
+    "algorithm.rows_per_step": "More makes a step steadier and slower.",
+    "algorithm.group_size": "Completions of each prompt, compared with each other.",
+    "sampling.max_new_tokens": "Longer completions are cut off.",
+    "tuning.method": "lora, qlora (on a 4-bit base) or full.",
+    "tuning.rank": "The adapter's size.",
+    "optimizer.lr": "The learning rate.",
+    "eval.limit": "The most held-out rows that are scored.",
+    "run.steps": "Raise it later to extend the run.",
+}
+_HEADER = """\
+# What to learn. How to run it is planned afresh on each machine.
+# After an edit, `trimtab plan` tells whether it still fits.
+"""
+
+
+def recipe_text(tree: Mapping[str, Any]) -> str:
+    return _HEADER + "".join(f"\n{yaml_io.dump({name: value}, _COMMENTS)}" for name, value in tree.items())
+
+
+def seen_from(folder: Path, name: str) -> str:
+    """A path as a recipe in `folder` spells it. `name` is absolute, unless it is a hub id or the like."""
+    if not Path(name).is_absolute() or Path(name).drive != folder.drive:
+        return name
+    relative = Path(os.path.relpath(name, folder))
+    # Without the dot it could pass for a hub id or a home folder.
+    return relative.as_posix() if relative.parts[:1] == ("..",) else f"./{relative.as_posix()}"

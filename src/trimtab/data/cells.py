@@ -9,10 +9,10 @@ from typing import Any
 from trimtab.core.records import Message, Prompt, Row
 from trimtab.data import columns as c
 from trimtab.data import unread_columns
+from trimtab.data.errors import RowError
 from trimtab.data.images import Album
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag, without_reasoning
 from trimtab.data.messages import as_messages, text_or_messages
-from trimtab.data.readers.base import RowError
 from trimtab.data.tool_calls import read_tools
 
 

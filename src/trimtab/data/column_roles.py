@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from trimtab.core.records import Row
 from trimtab.data import columns as c
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from trimtab.core.records import Row
+from trimtab.data.errors import RowError
 from trimtab.data.message_formats import is_blank
-from trimtab.data.readers.base import RowError
 from trimtab.recipe.algorithm_specs import RowFormat
 
 PROMPTS = ("prompt", "question", "problem")

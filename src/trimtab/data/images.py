@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from trimtab.core.errors import first_line
 from trimtab.core.text import excerpt
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 
 MAX_PIXELS = 100_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm")
@@ -35,7 +35,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Size = tuple[int, int]
+ImageSize = tuple[int, int]
 """Width and height."""
 
 
@@ -88,7 +88,7 @@ def picture_bytes(source: Any) -> bytes:
     return Album().read(source)
 
 
-def upright_size(content: bytes) -> Size:
+def upright_size(content: bytes) -> ImageSize:
     """That of `decoded`, from the header alone."""
     with _opened(content, "an image") as image:
         return (image.height, image.width) if _orientation(image, content) >= 5 else image.size

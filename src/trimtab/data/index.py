@@ -12,9 +12,10 @@ from typing import Any, Generic, Protocol, TypeVar
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.core.text import plural
+from trimtab.data.errors import RowError
 from trimtab.data.images import Album
 from trimtab.data.input_hashes import InputHashes
-from trimtab.data.readers.base import RowError, Skipped, Table
+from trimtab.data.readers.base import Skipped, Table
 from trimtab.data.rows import RowReader
 from trimtab.data.sources import open_tables
 from trimtab.recipe.algorithm_specs import RowFormat

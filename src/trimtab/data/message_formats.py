@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trimtab.core.records import Message
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.data.tool_calls import read_calls
 
 Part = dict[str, Any]

@@ -6,9 +6,9 @@ from typing import Any
 
 from trimtab.core.records import Message, Prompt
 from trimtab.core.text import plural
+from trimtab.data.errors import RowError
 from trimtab.data.images import Album
 from trimtab.data.message_formats import MessageRules, check_text, is_blank, read_messages
-from trimtab.data.readers.base import RowError
 
 _MARK = "<image>"
 _AS_GIVEN = MessageRules()

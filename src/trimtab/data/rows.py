@@ -15,12 +15,12 @@ from trimtab.data import columns as c
 from trimtab.data import unread_columns
 from trimtab.data.cells import Cells, is_chat_column
 from trimtab.data.column_roles import column_hints, find_layout
+from trimtab.data.errors import RowError
 from trimtab.data.images import Album
 from trimtab.data.input_hashes import Turn, hash_turns, only_turn
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag
 from trimtab.data.messages import as_messages, says_something, text_of, text_or_messages, with_pictures
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
-from trimtab.data.readers.base import RowError
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data
 

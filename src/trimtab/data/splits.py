@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
@@ -11,11 +12,11 @@ from numpy.typing import NDArray
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.data.input_hashes import InputHashes
-from trimtab.data.order import shuffled
 from trimtab.recipe.data import Data, HoldOut
 
 if TYPE_CHECKING:
     from trimtab.data.index import Numbered
+
 
 T = TypeVar("T")
 Hashes = NDArray[np.int64]
@@ -212,3 +213,26 @@ def _listed(numbers: "Numbered[int]") -> list[int]:
 
 def _numbers(rows: NDArray[np.intp]) -> "array[int]":
     return array("q", rows.astype(np.int64).tobytes())
+
+
+def shuffled(index: int, count: int, key: str) -> int:
+    """Where a permutation of `range(count)`, fixed by `key`, sends `index`.
+
+    A Feistel network over the next even power of two, walked until it lands in range (Black and Rogaway, 2002).
+    """
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(6):
+            noise = blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise) & mask)
+        index = left << half | right
+        if index < count:
+            return index
+
+
+def row_at(cursor: int, count: int, seed: int) -> int:
+    """The row that a run meets after `cursor` others. Each epoch is its own shuffle, and no row is left over."""
+    epoch, place = divmod(cursor, count)
+    return shuffled(place, count, f"{seed}/{epoch}")

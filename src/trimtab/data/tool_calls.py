@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from trimtab.core.records import Message
 from trimtab.data.columns import CHATS
+from trimtab.data.errors import RowError
 from trimtab.data.message_formats import is_empty, read_flag
 from trimtab.data.messages import text_of
-from trimtab.data.readers.base import RowError
 from trimtab.recipe.algorithm_specs import RowFormat
 
 _PROMPT_PARTS = ("input", "context", "passage", "choices", "options", "documents", "instruction")

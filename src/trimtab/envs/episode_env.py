@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Message, Prompt, Reply, Task
+from trimtab.data.errors import RowError
 from trimtab.data.messages import read_content
-from trimtab.data.readers.base import RowError
 from trimtab.envs.hud import Call, HudTask, reward_in
 from trimtab.envs.tools import Content, EpisodeError, Tool, failure
 from trimtab.envs.user_env import OwnEnv

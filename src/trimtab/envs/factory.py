@@ -12,7 +12,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.extras import require
 from trimtab.core.records import Task
 from trimtab.core.text import excerpt, plural
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.envs import hud
 from trimtab.envs.async_thread import Host, SideLoop
 from trimtab.envs.episode_env import Stage

@@ -11,7 +11,7 @@ from typing import Any
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Row
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.envs.mcp_server import Server
 from trimtab.envs.tools import as_reward
 

@@ -15,7 +15,7 @@ from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
 from trimtab.evaluation.held_out_loss import likelihood_losses, preference_margins, teacher_losses
 from trimtab.evaluation.stats import pass_at, summarize, units_of
-from trimtab.preprocess.examples import Examples
+from trimtab.preprocess.dataset import Examples
 from trimtab.recipe import schema
 from trimtab.rewards.scorer import ScoreRanges
 from trimtab.rollout.batches import measure

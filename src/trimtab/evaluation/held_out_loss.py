@@ -7,7 +7,7 @@ import numpy as np
 
 from trimtab.core.protocols import Learner, Teacher
 from trimtab.core.records import Episode
-from trimtab.preprocess.examples import Example
+from trimtab.preprocess.dataset import Example
 from trimtab.rollout.batches import samples_in
 
 

@@ -14,7 +14,7 @@ from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
-from trimtab.preprocess.examples import Examples
+from trimtab.preprocess.dataset import Examples
 from trimtab.recipe.schema import Chat
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 

@@ -1,20 +1,46 @@
 """Fitting surveyed rows to the limit on tokens, while tokenizing as few of them as will do."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Ids, Sample
+from trimtab.data.errors import RowError
+from trimtab.data.images import ImageSize, upright_size
 from trimtab.data.parsed_rows import Document, ParsedRow
-from trimtab.data.readers.base import RowError
 from trimtab.data.readers.spool import Spool
-from trimtab.preprocess.image_stats import PictureTally
 from trimtab.preprocess.row_tokens import Encoder
 from trimtab.preprocess.scan import DOCUMENT, RowScan, Shape, Size, larger, pictures_of, size_of, skeleton_of
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import PIECE_TOKENS, Data
+
+if TYPE_CHECKING:
+    from trimtab.tokenization.chat_tokenizer import ChatTokenizer
+
+
+class PictureTally:
+    def __init__(self, codec: "ChatTokenizer") -> None:
+        self._codec = codec
+        self._rows = self._total = self._most_tokens = 0
+        self.most = 0
+        """In one row."""
+        self.costliest: ImageSize | None = None
+
+    @property
+    def typical(self) -> float:
+        return self._total / max(1, self._rows)
+
+    def add_row(self, pictures: Sequence[bytes]) -> None:
+        self._rows, self._total = self._rows + 1, self._total + len(pictures)
+        self.most = max(self.most, len(pictures))
+        for size in map(upright_size, pictures):
+            if (tokens := self._codec.seeing().count(size)) > self._most_tokens:
+                self._most_tokens, self.costliest = tokens, size
+
 
 _UNLIMITED = 2**62
 _STORED = np.dtype(np.int32)

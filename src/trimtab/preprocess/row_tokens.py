@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trimtab.core.records import Row, Sample, Task
+from trimtab.data.errors import RowError
 from trimtab.data.messages import pictures_in, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
-from trimtab.data.readers.base import RowError
 from trimtab.recipe.data import Data
 from trimtab.tokenization.loss_masks import Transcripts, shared_length
 from trimtab.tokenization.plain_text import PlainText, surely_exceeds

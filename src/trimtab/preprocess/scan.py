@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message, Task
 from trimtab.data.columns import other_algorithm
+from trimtab.data.errors import RowError
 from trimtab.data.index import Index
 from trimtab.data.messages import hollow, pictures_in
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
-from trimtab.data.readers.base import RowError
 from trimtab.data.rows import RowReader
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES, PIECE_TOKENS, Data, Source

@@ -23,7 +23,7 @@ from trimtab.core.records import (
     Task,
     Turn,
 )
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.envs.async_thread import Host
 from trimtab.envs.episode_env import Stage, total
 from trimtab.envs.factory import Environments

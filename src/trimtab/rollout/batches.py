@@ -12,7 +12,7 @@ import numpy as np
 from trimtab.algorithms.advantages import has_signal
 from trimtab.core.records import Batch, Episode, Group, Metrics, Sample, SamplingParams, Task, TokenValues
 from trimtab.data.index import Tasks
-from trimtab.data.order import row_at
+from trimtab.data.splits import row_at
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rewards.scorer import Scorer, ScoreRanges
 from trimtab.runs.batch_io import read_records, write_records

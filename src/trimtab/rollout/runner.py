@@ -10,7 +10,7 @@ from trimtab.core.event_loop import EventLoop
 from trimtab.core.protocols import Sampler
 from trimtab.core.records import Episode, GenerationRequest, SamplingParams, Task
 from trimtab.core.text import plural
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.rewards.final_answer import closes_reasoning, ends_in_reasoning
 from trimtab.rewards.scorer import Scorer, ScoreRanges
 from trimtab.rollout.agent_loop import AgentLoop

@@ -44,7 +44,7 @@ def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
 
 
 def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
-    from trimtab.commands.init_presets import preset_overrides
+    from trimtab.commands.init import preset_overrides
 
     return preset_overrides(yaml_io.parse(text, "recipe", folder), name, machine)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.errors import InputError
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.schema import Chat
 

@@ -15,8 +15,8 @@ from transformers import AutoTokenizer
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image, Message, ModelInput, Prompt, Row, Task
+from trimtab.data.errors import RowError
 from trimtab.data.messages import parts_of, pictures_in, text_of
-from trimtab.data.readers.base import RowError
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, unloadable
 from trimtab.recipe.schema import Chat

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image
-from trimtab.data.images import Size, check_png_data, decoded, upright_size
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
+from trimtab.data.images import ImageSize, check_png_data, decoded, upright_size
 from trimtab.models.families import FAMILIES, ImageLayout, family_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec
@@ -51,7 +51,7 @@ class _Inputs(Mapping[str, NDArray[Any]]):
 class Vision(ABC):
     mark: str
     """What a chat template writes for a picture."""
-    largest_size: Size
+    largest_size: ImageSize
     """No picture costs more than one of this size."""
 
     def __init__(self, folder: Path, config: Any, tokenizer: Any, processor: Any) -> None:
@@ -61,14 +61,14 @@ class Vision(ABC):
         self._in_use = WeakValueDictionary[str, _Inputs]()
 
     @abstractmethod
-    def text(self, size: Size) -> str:
+    def text(self, size: ImageSize) -> str:
         """What takes the place of `mark`."""
 
     @abstractmethod
     def limit(self, max_pixels: int | None) -> int:
         """Set the processor to stay within so many pixels. Gives the fewest that it can."""
 
-    def count(self, size: Size) -> int:
+    def count(self, size: ImageSize) -> int:
         """Of the tokens that the tower supplies."""
         return self.text(size).count(self.token)
 
@@ -120,7 +120,7 @@ class Vision(ABC):
             np.round([self._processor.image_mean, self._processor.image_std], 4).tolist(),
         ]
 
-    def _beside_pixels(self, size: Size) -> dict[str, NDArray[Any]]:
+    def _beside_pixels(self, size: ImageSize) -> dict[str, NDArray[Any]]:
         """The tower's other inputs."""
         return {}
 
@@ -136,7 +136,7 @@ class _Tiles(Vision):
     _EDGE = "<fake_token_around_image>"
     _MOST_ACROSS = 4
 
-    def text(self, size: Size) -> str:
+    def text(self, size: ImageSize) -> str:
         tower = self._config.vision_config
         tile = self.token * ((tower.image_size // tower.patch_size) ** 2 // self._config.scale_factor**2)
         columns, rows = self._grid(size)
@@ -157,7 +157,7 @@ class _Tiles(Vision):
         self.largest_size = (processor.size.longest_edge,) * 2
         return int(tile**2)
 
-    def _grid(self, size: Size) -> Size:
+    def _grid(self, size: ImageSize) -> ImageSize:
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         processor, (width, height) = self._processor, size
@@ -177,7 +177,7 @@ class _Tiles(Vision):
 class _Patches(Vision):
     """Qwen-VL keeps a picture's shape, and has a token for each square of 28 or 32 pixels."""
 
-    def text(self, size: Size) -> str:
+    def text(self, size: ImageSize) -> str:
         return self.token * int(self._beside_pixels(size)["image_grid_thw"].prod() // self._processor.merge_size**2)
 
     def limit(self, max_pixels: int | None) -> int:
@@ -193,7 +193,7 @@ class _Patches(Vision):
         self.largest_size = columns * side, rows * side
         return int(side**2)
 
-    def _beside_pixels(self, size: Size) -> dict[str, NDArray[Any]]:
+    def _beside_pixels(self, size: ImageSize) -> dict[str, NDArray[Any]]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         bounds, patch = self._processor.size, self._processor.patch_size
@@ -217,7 +217,7 @@ class _Square(Vision):
         self.mark = self._spelling(self._config.boi_token_id)
         self._processor.do_pan_and_scan = False
 
-    def text(self, size: Size) -> str:
+    def text(self, size: ImageSize) -> str:
         tokens, end = self.token * self._config.mm_tokens_per_image, self._spelling(self._config.eoi_token_id)
         return f"\n\n{self.mark}{tokens}{end}\n\n"
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trimtab.core.records import Ids, Message, Sample
+from trimtab.data.errors import RowError
 from trimtab.data.messages import pictures_in
-from trimtab.data.readers.base import RowError
 from trimtab.tokenization.omissions import MarkedConversation, check_keys, structure_of
 from trimtab.tokenization.reasoning import CLOSE, OPEN, continue_prompt
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.records import Completion, Ids, Message, ModelInput, Prompt, Sample, TokenValues
+from trimtab.data.errors import RowError
 from trimtab.data.messages import pictures_in, text_of
-from trimtab.data.readers.base import RowError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _LEAD_TOKENS = 8

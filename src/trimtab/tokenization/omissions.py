@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.records import Message
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.tokenization.reasoning import CLOSE, OPEN
 
 if TYPE_CHECKING:

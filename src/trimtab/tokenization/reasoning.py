@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from trimtab.core.records import Message
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.records import Message
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 from trimtab.tokenization.tool_parsers import DIALECTS, HERMES, Dialect, MalformedError
 
 if TYPE_CHECKING:

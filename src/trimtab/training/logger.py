@@ -8,9 +8,9 @@ from typing import Any
 
 from trimtab.core.progress import Progress, StepView
 from trimtab.core.records import Batch, EvalResult, Metrics, StepReport
+from trimtab.data.errors import RowError
 from trimtab.data.images import preview
 from trimtab.data.messages import Part, with_image_parts
-from trimtab.data.readers.base import RowError
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryWatch
 from trimtab.hardware.metrics import readings

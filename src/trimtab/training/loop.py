@@ -13,7 +13,7 @@ from trimtab.core.background import in_background
 from trimtab.core.errors import is_retryable
 from trimtab.core.protocols import Algorithm, Placement
 from trimtab.core.records import Batch, Episode, StepReport
-from trimtab.preprocess.examples import ExampleBatches
+from trimtab.preprocess.dataset import ExampleBatches
 from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.rollout.runner import RolloutRunner
 from trimtab.training.state import TrainState

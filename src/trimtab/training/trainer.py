@@ -28,8 +28,7 @@ from trimtab.job.inputs import Inputs
 from trimtab.job.job import RunnableJob
 from trimtab.job.model_checks import check_tokens_can_be_learned
 from trimtab.planner.plan import ExecutionPlan
-from trimtab.preprocess.dataset import ExampleDataset
-from trimtab.preprocess.examples import ExampleBatches
+from trimtab.preprocess.dataset import ExampleBatches, ExampleDataset
 from trimtab.recipe.stored import sampling_params, secrets_of, to_tree
 from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.runs.checkpoints import SaveError

@@ -14,10 +14,6 @@ MAX_ROW_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 
 
-class RowError(Exception):
-    """A fault in one row. Whoever knows the file and the line adds them."""
-
-
 @dataclass(frozen=True)
 class Skipped:
     """Stands in a scan for something that is not a row, and is counted."""

@@ -11,7 +11,8 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
-from trimtab.data.readers.base import MAX_ROW_BYTES, ReadOptions, RowError, TextFile
+from trimtab.data.errors import RowError
+from trimtab.data.readers.base import MAX_ROW_BYTES, ReadOptions, TextFile
 from trimtab.data.readers.headers import PREVIEW_ROWS, Record, column_names, likeliest_header, named_cells
 from trimtab.recipe.registry import format_suffix
 

@@ -17,7 +17,8 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line
-from trimtab.data.readers.base import MAX_ROW_BYTES, ReadOptions, RowError
+from trimtab.data.errors import RowError
+from trimtab.data.readers.base import MAX_ROW_BYTES, ReadOptions
 from trimtab.data.readers.contents import MAX_EXPANSION, Contents, expands_too_far
 from trimtab.data.readers.headers import PREVIEW_ROWS, Record, column_names, likeliest_header, named_cells
 

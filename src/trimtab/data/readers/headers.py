@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from trimtab.data.readers.base import RowError
+from trimtab.data.errors import RowError
 
 PREVIEW_ROWS = 30
 """The header is among this many first rows that are not blank."""

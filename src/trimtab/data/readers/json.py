@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trimtab.data.readers.base import MAX_DEPTH, MAX_ROW_BYTES, ReadOptions, RowError, TextFile
+from trimtab.data.errors import RowError
+from trimtab.data.readers.base import MAX_DEPTH, MAX_ROW_BYTES, ReadOptions, TextFile
 
 _BOM = "\xef\xbb\xbf"
 _SPACE = re.compile(r"[ \t\r\n]*")
