@@ -10,7 +10,7 @@ from bisect import bisect_left
 from pathlib import Path
 
 from trimtab.core.errors import InputError
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.job.job import Job, RowStats
@@ -39,7 +39,7 @@ def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int
         sections |= {"reward": "exact", "sampling": {"max_new_tokens": context - PROMPT}}
         rows = RowStats([PROMPT], 1000, 0)
     recipe = Recipe(model=files.name, data={"train": "demo:train"}, **sections)
-    target = device_budget(machine_from(card), recipe.resources, is_here=False)
+    target = device_budget(load_machine(card), recipe.resources, is_here=False)
     job = Job(fill_defaults(recipe, files, target), files, rows, target)
     predictor = Predictor.of(job)
     search = Search(predictor)

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from transformers.utils.logging import disable_progress_bar
 
-from trimtab.hardware.devices import best_device, release_everything
+from trimtab.hardware.devices import best_device, release_all_memory
 from trimtab.hardware.library_defaults import torch_settings
 
 Check = Callable[[], dict[str, Any]]
@@ -68,7 +68,7 @@ def _serve(connection: Connection) -> None:
         try:
             with torch_settings():
                 result = check()
-            release_everything(best_device())
+            release_all_memory(best_device())
         except Exception:
             result = {"passed": False, "error": traceback.format_exc()}
         connection.send(result)

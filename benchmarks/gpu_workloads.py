@@ -30,8 +30,8 @@ from trimtab.core.records import (
     SamplingParams,
     Task,
 )
-from trimtab.hardware.devices import bound_to, release_everything
-from trimtab.hardware.memory import MemoryWatch
+from trimtab.hardware.devices import release_all_memory, use_device
+from trimtab.hardware.memory import MemoryMonitor
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.job.job import Job, RowStats
@@ -102,7 +102,7 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
     with _loaded(job, planned, workload) as (placement, memory):
         episodes, sampling = _sample(placement, workload)
         metrics, learning = _learn(placement, workload, episodes)
-        peaks = {"peak_bytes": memory.bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(planned)}
+        peaks = {"peak_bytes": memory.peak_bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(planned)}
         if device == "cuda":  # These three show which of the planner's overheads is off, and by how much.
             free, total = torch.cuda.mem_get_info()
             peaks["context_bytes"] = total - free - torch.cuda.memory_reserved()
@@ -201,15 +201,15 @@ def _save_random_weights(files: ModelFiles, device: str) -> None:
 
 
 @contextmanager
-def _loaded(job: Job, planned: ExecutionPlan, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryWatch]]:
+def _loaded(job: Job, planned: ExecutionPlan, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryMonitor]]:
     """Load the model as a run does, under the workload's memory cap, and take a short step as warm-up."""
     files, recipe, settings = job.files, job.recipe, planned.settings
     if not files.weight_files():
         _save_random_weights(files, settings.device)
-    release_everything(settings.device)
+    release_all_memory(settings.device)
     spec = read_model_spec(files, False, paths_off=() if workload.fast_path else tuple(PATHS))
     cap = int(workload.cap_gib * 2**30) - _context_bytes(planned) if workload.cap_gib else None
-    with bound_to(job.budget.device, cap) as place, MemoryWatch(settings.device) as memory:
+    with use_device(job.budget.device, cap) as place, MemoryMonitor(settings.device) as memory:
         longest = workload.prompt_tokens + workload.new_tokens
         policy = load_policy(files, spec, recipe.tuning, device=place, seed=0, longest=longest)
         learner = LocalLearner(policy, Schedule(recipe.optimizer), settings.learner, LearnerConfig())

@@ -21,7 +21,7 @@ from trimtab.cluster.resources import common_machine, survey
 from trimtab.core.errors import DoesNotFitError, WorkerLostError
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.core.settings import ParallelDims
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.learner.learner import LocalLearner
 
 pytest.importorskip("ray")
@@ -88,7 +88,7 @@ def test_a_parallel_size_that_does_not_divide_the_heads_is_refused_before_ray_st
 
 
 def test_nodes_that_differ_are_planned_as_the_poorest():
-    nodes = [(machine_from("8xh100"), {"GPU": 8, "CPU": 64}), (machine_from("4xt4"), {"GPU": 2, "CPU": 8})]
+    nodes = [(load_machine("8xh100"), {"GPU": 8, "CPU": 64}), (load_machine("4xt4"), {"GPU": 2, "CPU": 8})]
     machine = common_machine(nodes)
     assert (machine.nodes, machine.host.threads, machine.devices) == (2, 8, nodes[1][0].devices[:2])
 
@@ -105,7 +105,7 @@ def test_nodes_that_differ_are_planned_as_the_poorest():
     ],
 )
 def test_a_worker_takes_the_gpu_that_ray_meant_under_any_mask(masks, visible, assigned, physical):
-    machine = machine_from("4xh100")
+    machine = load_machine("4xh100")
     devices = tuple(replace(machine.devices[index], position=place) for place, index in enumerate(visible))
     masked = replace(machine, devices=devices, masks=masks)
     assert affinity.assigned_device(masked, assigned).index == physical
@@ -123,7 +123,7 @@ def test_a_worker_is_pinned_to_those_of_its_processors_that_are_near_its_gpu(mon
     monkeypatch.setattr(affinity, "_NUMA_NODES", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 8, 9})
     monkeypatch.setattr(os, "sched_setaffinity", threads.__setitem__)
-    affinity.pin_near(replace(machine_from("h100").devices[0], numa_node=node))
+    affinity.pin_near(replace(load_machine("h100").devices[0], numa_node=node))
     assert threads.get(os.getpid()) == pinned
 
 

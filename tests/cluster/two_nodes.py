@@ -80,7 +80,7 @@ def main():
         if metrics["step"] == 3 and "before" not in found:
             while not Path("run/checkpoints/step-000002").exists():
                 time.sleep(0.1)
-            found["before"] = list(journal.memory.of_workers)
+            found["before"] = list(journal.memory.worker_peak_bytes)
             subprocess.run(CUT, check=True)
             start_node(HEAD, f"--address={ADDRESS}")  # As an autoscaler would.
 

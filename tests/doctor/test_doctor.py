@@ -16,8 +16,8 @@ from trimtab.cli import main
 from trimtab.core.errors import DoesNotFitError
 from trimtab.doctor import freeing, probe, problems
 from trimtab.doctor.preflight import preflight
-from trimtab.hardware.machine import Device, Holder
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine import Device, GpuProcess
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.log import RunLog
 
@@ -130,7 +130,7 @@ def test_an_old_driver_explains_a_failure_and_is_forgiven_without_one(doctor, in
     ],
 )
 def test_the_build_advised_suits_the_card_and_the_driver(name, driver, said):
-    machine = replace(machine_from(name), versions={"torch": "2.13.0+cpu", "driver": driver})
+    machine = replace(load_machine(name), versions={"torch": "2.13.0+cpu", "driver": driver})
     (problem,) = problems.wrong_build(machine, machine.devices)
     assert said in f"{problem.remedy} {problem.command}" and problem.fatal
 
@@ -221,7 +221,7 @@ def test_free_spares_a_process_that_let_go_while_it_asked(doctor, install, child
 @pytest.mark.parametrize(("user", "reason"), [("someone else", "another user's"), (None, "cannot be seen")])
 def test_only_the_users_own_are_stopped(child, user, reason):
     process = child()
-    claims = freeing.claims_on(Device(backend="cuda", index=0, holders=(Holder(pid=process.pid, user=user),)))
+    claims = freeing.claims_on(Device(backend="cuda", index=0, holders=(GpuProcess(pid=process.pid, user=user),)))
     assert reason in claims[0].spared and freeing.stop(claims) == [] and process.poll() is None
 
 
@@ -229,7 +229,7 @@ def test_preflight_on_the_cpu_starts_nothing_and_warns_of_an_idle_gpu(monkeypatc
     monkeypatch.delattr(subprocess, "Popen")
     preflight(Machine(), [], Path("runs/new"), 1)
     assert not caplog.messages
-    preflight(replace(machine_from("t4"), versions={"torch": "2.13.0+cpu"}), [], Path("runs/new"), 1)
+    preflight(replace(load_machine("t4"), versions={"torch": "2.13.0+cpu"}), [], Path("runs/new"), 1)
     assert "CPU build" in caplog.text and "pip install" in caplog.text
 
 

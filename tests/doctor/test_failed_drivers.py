@@ -24,8 +24,8 @@ from trimtab.core.errors import DoesNotFitError
 from trimtab.doctor import probe
 from trimtab.doctor.preflight import check_gpus
 from trimtab.hardware import detection, vendor_tools
-from trimtab.hardware.machine_spec import machine_from
-from trimtab.hardware.selection import candidates
+from trimtab.hardware.machine_spec import load_machine
+from trimtab.hardware.selection import select_gpus
 from trimtab.hardware.vendors import cuda_order, nvidia
 
 
@@ -120,10 +120,10 @@ def test_a_tool_that_prints_without_end_is_stopped(install, monkeypatch):
 
 def test_a_child_that_keeps_the_pipe_open_does_not_hide_a_tools_answer(install):
     install("tool", f"{SLEEP} 60 & echo $!")
-    os.kill(int(vendor_tools.run(["tool"], 30)), signal.SIGKILL)
+    os.kill(int(vendor_tools.run_tool(["tool"], 30)), signal.SIGKILL)
     install("tool", f"{SLEEP} 60 & echo $! > child; {MISMATCH}")
     with pytest.raises(vendor_tools.ToolError, match=r"status 18: .*version mismatch"):
-        vendor_tools.run(["tool"], 30)
+        vendor_tools.run_tool(["tool"], 30)
     os.kill(int(Path("child").read_text()), signal.SIGKILL)
 
 
@@ -270,10 +270,10 @@ def test_a_driver_that_is_too_old_is_refused_unless_torch_runs_on_it(install, mo
 
 def test_a_clusters_node_with_a_failed_driver_does_not_turn_the_run_into_one_on_cpus(install):
     install("nvidia-smi", MISMATCH)
-    healthy = replace(machine_from("t4"), host=detect().host)
+    healthy = replace(load_machine("t4"), host=detect().host)
     cluster = common_machine([(healthy, {"GPU": 1}), (detect(), {"GPU": 1})])
     with pytest.raises(DoesNotFitError, match="version mismatch"):
-        candidates(cluster, None, None)
+        select_gpus(cluster, None, None)
 
 
 def test_doctor_reports_the_fault_and_its_json_reads_back(command, install):
@@ -284,7 +284,7 @@ def test_doctor_reports_the_fault_and_its_json_reads_back(command, install):
     report = json.loads(printed)
     assert (status, report["healthy"], report["faults"][0]["backend"]) == (3, False, "cuda")
     Path("saved").write_text(printed)
-    assert machine_from("saved").faults == detect().faults
+    assert load_machine("saved").faults == detect().faults
 
 
 @pytest.fixture

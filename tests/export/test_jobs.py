@@ -192,7 +192,7 @@ def test_gpus_that_the_batch_cannot_fill_are_left_and_the_batch_stays(tiny):
 
 
 def test_slime_gets_the_fewest_gpus_a_replica_that_hold_a_large_model():
-    shape = megatron.Shape.of({"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8})
+    shape = megatron.ModelShape.of({"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8})
     sizes = [megatron.choose(shape, billions * 10**9, 64, 8, 80 * 2**30) for billions in (7, 32, 70)]
     assert [(s.tensor_model_parallel_size, s.pipeline_model_parallel_size) for s in sizes] == [(1, 1), (8, 1), (8, 2)]
 

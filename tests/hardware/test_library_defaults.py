@@ -11,7 +11,7 @@ import trimtab
 from tests.model_support import generate, make_policy, make_sampler
 from trimtab.commands.chat import open_chat
 from trimtab.core.records import GenerationRequest, SamplingParams
-from trimtab.hardware.devices import bound_to
+from trimtab.hardware.devices import use_device
 from trimtab.hardware.library_defaults import torch_settings
 from trimtab.runs.saved_run import open_run
 
@@ -50,7 +50,7 @@ def test_a_callers_tf32_is_off_on_a_device_and_back_after_an_error(api):
     else:
         backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = "tf32"
     callers = switches()
-    with pytest.raises(KeyError), bound_to(None, None):
+    with pytest.raises(KeyError), use_device(None, None):
         assert switches() == IN_A_RUN
         assert not (backends.cuda.matmul.allow_tf32 or backends.cudnn.allow_tf32)  # These raise if the APIs disagree.
         raise KeyError

@@ -8,14 +8,14 @@ from tests.hardware.samples import GIB, MIB, nvidia_card, nvidia_xml
 from trimtab import InputError
 from trimtab.hardware import catalog
 from trimtab.hardware.machine import Device
-from trimtab.hardware.machine_spec import as_json, machine_from
+from trimtab.hardware.machine_spec import load_machine, machine_to_json
 
 CAPTURES = Path(__file__).parents[3] / "shared/data/device-output"
 
 
 def saved(content):
     Path("saved").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return machine_from("saved")
+    return load_machine("saved")
 
 
 @pytest.mark.parametrize(
@@ -34,21 +34,21 @@ def saved(content):
     ],
 )
 def test_names(text, nodes, count, name, mebibytes):
-    machine = machine_from(text)
+    machine = load_machine(text)
     assert (machine.nodes, [gpu.index for gpu in machine.devices]) == (nodes, list(range(count)))
     assert all(name in gpu.name and gpu.free_bytes == gpu.memory_bytes == mebibytes * MIB for gpu in machine.devices)
 
 
 def test_only_a_shared_pool_or_the_cpu_gives_the_host_a_size():
-    sizes = {name: machine_from(name).host.memory_bytes for name in ("h100", "gb10", "m4-max-64gb", "cpu-16gb")}
+    sizes = {name: load_machine(name).host.memory_bytes for name in ("h100", "gb10", "m4-max-64gb", "cpu-16gb")}
     assert sizes == {"h100": None, "gb10": 128 * GIB, "m4-max-64gb": 64 * GIB, "cpu-16gb": 16 * GIB}
-    assert machine_from("cpu").devices == ()
+    assert load_machine("cpu").devices == ()
 
 
 def test_every_card_is_found_by_its_short_name_and_by_its_drivers():
-    for name, device in catalog.devices():
-        assert machine_from(name).devices == (device,)
-        assert machine_from(device.name).devices[0].name == device.name
+    for name, device in catalog.catalog_devices():
+        assert load_machine(name).devices == (device,)
+        assert load_machine(device.name).devices[0].name == device.name
 
 
 @pytest.mark.parametrize(
@@ -68,16 +68,16 @@ def test_every_card_is_found_by_its_short_name_and_by_its_drivers():
 )
 def test_a_wrong_name_gets_advice(text, said):
     with pytest.raises(InputError, match=said):
-        machine_from(text)
+        load_machine(text)
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("NVIDIA H100 80GB HBM3", catalog.Speed(3350e9, 989e12)),
-        ("NVIDIA H100 PCIe", catalog.Speed(2000e9, 756e12)),
-        ("NVIDIA A100-PCIE-40GB", catalog.Speed(1555e9, 312e12)),
-        ("NVIDIA GeForce RTX 3070", catalog.Speed(448e9, None)),
+        ("NVIDIA H100 80GB HBM3", catalog.PeakSpeed(3350e9, 989e12)),
+        ("NVIDIA H100 PCIe", catalog.PeakSpeed(2000e9, 756e12)),
+        ("NVIDIA A100-PCIE-40GB", catalog.PeakSpeed(1555e9, 312e12)),
+        ("NVIDIA GeForce RTX 3070", catalog.PeakSpeed(448e9, None)),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
         ("NVIDIA L40", None),
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
@@ -85,7 +85,7 @@ def test_a_wrong_name_gets_advice(text, said):
     ],
 )
 def test_speed_is_that_of_the_very_model(name, expected):
-    assert catalog.speed_of(Device(backend="cuda", index=0, name=name)) == expected
+    assert catalog.peak_speed(Device(backend="cuda", index=0, name=name)) == expected
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_tools_output_is_known_by_its_content(text, count, mebibytes, shared):
     assert [(gpu.memory_bytes, gpu.shared_memory) for gpu in machine.devices] == expected
     assert bool(machine.notes) == (mebibytes is None)
     assert saved("\ufeff$ the command\r\n" + text.replace("\n", "\r\n")) == machine
-    assert saved(json.dumps(as_json(machine) | {"a later key": 1})) == machine
+    assert saved(json.dumps(machine_to_json(machine) | {"a later key": 1})) == machine
 
 
 @pytest.mark.parametrize(
@@ -170,5 +170,5 @@ def test_an_unreadable_file_gets_its_cause_and_the_kinds_accepted(content, said)
     ],
 )
 def test_captures_of_real_tools(file, count, mebibytes):
-    devices = machine_from(str(CAPTURES / file)).devices
+    devices = load_machine(str(CAPTURES / file)).devices
     assert [gpu.memory_bytes for gpu in devices] == [mebibytes and mebibytes * MIB] * count

@@ -84,10 +84,10 @@ def test_readings_are_those_of_the_runs_device(install, fresh_gauges, monkeypatc
     mine = nvidia_card(1, used=900, processes=[(os.getpid(), "C", "python", 700), (1, "C", "other", 200)])
     install("nvidia-smi", {"-q -x": nvidia_xml(nvidia_card(0), mine)})
     monkeypatch.setattr(metrics, "_PATIENCE_SECONDS", 30)
-    values = metrics.readings(detect().devices[1])
+    values = metrics.read_machine_metrics(detect().devices[1])
     assert (values["machine/used_bytes"], values["machine/process_bytes"]) == (900 * MIB, 700 * MIB)
     assert (values["machine/power_watts"], values["machine/temperature_celsius"]) == (80.5, 41)
-    assert set(metrics.readings(None)) == {"machine/host_free_bytes", "machine/host_process_bytes"}
+    assert set(metrics.read_machine_metrics(None)) == {"machine/host_free_bytes", "machine/host_process_bytes"}
 
 
 def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_gauges, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_gauges, mon
         raise OSError
 
     monkeypatch.setitem(metrics.VENDORS, "cuda", ("NVIDIA", read))
-    steps = [metrics.readings(GPU) for _ in range(3)]
+    steps = [metrics.read_machine_metrics(GPU) for _ in range(3)]
     release.set()
     assert metrics._gauge("cuda")._question.exception(30) and calls == [1]
     assert all(step["machine/used_bytes"] is None and step["machine/host_free_bytes"] for step in steps)

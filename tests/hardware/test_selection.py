@@ -4,7 +4,7 @@ import pytest
 
 from trimtab import InputError, Machine
 from trimtab.hardware.machine import Device
-from trimtab.hardware.selection import candidates
+from trimtab.hardware.selection import select_gpus
 
 GPUS = [Device(backend="rocm", index=index) for index in range(4)]
 MASKED = Machine(devices=(GPUS[3], GPUS[1]), hidden_devices=(GPUS[0], GPUS[2]), masks={"HIP_VISIBLE_DEVICES": "3,1"})
@@ -14,7 +14,7 @@ MASKED = Machine(devices=(GPUS[3], GPUS[1]), hidden_devices=(GPUS[0], GPUS[2]), 
     ("device", "ids", "expected"), [(None, None, [3, 1]), ("cuda", [], [3, 1]), (None, [1, 3], [1, 3]), ("cpu", [], [])]
 )
 def test_ids_are_physical_and_none_means_all(device, ids, expected):
-    assert [gpu.index for gpu in candidates(MASKED, device, ids)] == expected
+    assert [gpu.index for gpu in select_gpus(MASKED, device, ids)] == expected
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,11 @@ def test_ids_are_physical_and_none_means_all(device, ids, expected):
 )
 def test_a_wrong_choice_is_refused(machine, device, ids, said):
     with pytest.raises(InputError, match=said):
-        candidates(machine, device, ids)
+        select_gpus(machine, device, ids)
 
 
 def test_a_split_card_offers_one_instance_and_an_empty_one_nothing():
     card = Device(backend="cuda", index=0, position=0, memory_bytes=80)
     split = replace(card, mig_instances=(replace(card, memory_bytes=10), replace(card, memory_bytes=20)))
     machine = Machine(devices=(split, replace(card, index=1, mig_instances=())))
-    assert [gpu.memory_bytes for gpu in candidates(machine, None, None)] == [10]
+    assert [gpu.memory_bytes for gpu in select_gpus(machine, None, None)] == [10]

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from tests.model_support import group_samples
 from tests.parallel.ranks_support import ALONE, Job, layout
-from trimtab.hardware.memory import return_free_memory
+from trimtab.hardware.memory import trim_heap
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -61,7 +61,7 @@ def growth_while_loading(settings, small, large):
         return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     small.build(settings)
-    return_free_memory()
+    trim_heap()
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     large.build(settings)

@@ -7,7 +7,7 @@ import pytest
 
 import trimtab
 from trimtab.hardware.machine import Host, Machine
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate
@@ -51,9 +51,9 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
         (Machine(host=host()), None),
         (Machine(host=host("Windows")), "CPU"),
         (Machine(host=host(instructions=("neon",))), "CPU"),
-        (machine_from("mi300x"), "AMD"),
-        (machine_from("arc-a770"), "Intel"),
-        (machine_from("m4"), "Apple"),
+        (load_machine("mi300x"), "AMD"),
+        (load_machine("arc-a770"), "Intel"),
+        (load_machine("m4"), "Apple"),
     ],
 )
 def test_only_predictions_for_linux_on_x86_were_checked(machine, kind):
@@ -70,7 +70,7 @@ def test_a_plan_for_an_unchecked_device_says_so_once(recipe):
 
 def dtype_on(machine, recipe, earlier=None):
     recipe = trimtab.Recipe(**recipe | {"resources": {}})
-    target = device_budget(machine_from(machine), recipe.resources, is_here=False)
+    target = device_budget(load_machine(machine), recipe.resources, is_here=False)
     others = locate_other_models(recipe.algorithm, {}).values()
     return fill_defaults(recipe, locate(recipe.model, None), target, others, earlier).tuning.dtype
 

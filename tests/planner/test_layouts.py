@@ -13,7 +13,7 @@ from tests.runs_support import write_rows
 from trimtab.cli import main
 from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Host, Machine
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.planner import explain_layout
 from trimtab.planner.layout_search import Spreading
 from trimtab.planner.plan import make_plan, settings_from
@@ -45,7 +45,7 @@ def chosen(recipe, machine):
 
 
 def with_free(machine, gibs):
-    machine = machine_from(machine)
+    machine = load_machine(machine)
     devices = (replace(gpu, free_bytes=free * GIB) for gpu, free in zip(machine.devices, gibs, strict=True))
     return replace(machine, devices=tuple(devices))
 
@@ -78,7 +78,7 @@ def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(la
 
 @pytest.mark.slow
 def test_without_ray_one_gpu_is_taken(large, monkeypatch):
-    monkeypatch.setattr("trimtab.training.resolve.detect", lambda: machine_from("8xh100"))
+    monkeypatch.setattr("trimtab.training.resolve.detect", lambda: load_machine("8xh100"))
     monkeypatch.setattr("trimtab.job.device_budget.torch_supports", lambda *_: True)
     recipe = large(*FULL_SFT, "tuning.method=lora")
     assert chosen(recipe, None)[0].workers > 1

@@ -13,7 +13,7 @@ from benchmarks.gpu_workloads import QWEN25_1_5B
 from tests.runs_support import write_rows
 from trimtab.cli import main
 from trimtab.hardware.machine import Host
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate
 from trimtab.models.policy import Policy
@@ -89,7 +89,7 @@ def test_the_longest_completions_that_fit_are_suggested(job):
 
 @pytest.mark.slow
 def test_the_emptiest_allowed_gpu_is_taken_and_the_plan_says_so(job):
-    machine = machine_from("4xh100")
+    machine = load_machine("4xh100")
     free = [20 * GIB, 70 * GIB, 60 * GIB, 3 * GIB]
     machine = replace(
         machine, devices=tuple(replace(d, free_bytes=f) for d, f in zip(machine.devices, free, strict=True))
@@ -199,14 +199,14 @@ def test_every_reference_config_has_the_right_parameter_count():
 
 
 def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):
-    card = machine_from("rx7900xtx").devices[0]
+    card = load_machine("rx7900xtx").devices[0]
     built_in = replace(card, index=1, shared_memory=True, memory_bytes=60 * GIB, free_bytes=60 * GIB)
     assert device_budget(trimtab.Machine(devices=(built_in, card)), job().resources, is_here=False).device == card
 
 
 @pytest.mark.slow
 def test_a_host_too_small_to_save_from_is_a_shortfall_that_a_limit_cannot_mend(job):
-    machine = replace(machine_from("h100"), host=Host(memory_bytes=4 * GIB, free_bytes=4 * GIB))
+    machine = replace(load_machine("h100"), host=Host(memory_bytes=4 * GIB, free_bytes=4 * GIB))
     overrides = ["tuning.method=full", "sampling.max_new_tokens=16", "algorithm={rows_per_step: 1, group_size: 2}"]
     plan = trimtab.plan(job(*overrides), machine)
     assert (plan.fits, plan.peak_bytes < plan.capacity_bytes) == (False, True)

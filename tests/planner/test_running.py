@@ -14,7 +14,7 @@ import trimtab
 from tests.runs_support import checkpoints, is_rehearsal, lines, on_call, raising, summary
 from trimtab.hardware import devices
 from trimtab.hardware.machine import Device
-from trimtab.hardware.memory import MemoryWatch, resident_memory
+from trimtab.hardware.memory import MemoryMonitor, resident_memory
 from trimtab.learner.learner import LocalLearner
 from trimtab.sampler.fast_engine import FastEngine
 
@@ -109,14 +109,14 @@ def test_a_run_that_cannot_fit_stops_before_its_weights_are_needed(tiny, recipe)
 
 def test_on_a_cpu_memory_in_use_beyond_the_limit_is_an_error():
     limit = resident_memory() + 2**26
-    with MemoryWatch("cpu", limit - 2**24, limit) as watch:
+    with MemoryMonitor("cpu", limit - 2**24, limit) as watch:
         watch.check()
         held = torch.ones(2**25)
         with pytest.raises(MemoryError, match="the limit is"):
             for _ in range(3000):
                 time.sleep(0.01)
                 watch.check()
-    assert watch.bytes > limit + held.nbytes / 4
+    assert watch.peak_bytes > limit + held.nbytes / 4
 
 
 @pytest.mark.slow
@@ -140,6 +140,6 @@ def test_a_gpu_is_capped_for_the_run_and_no_longer(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda kind: card)
     monkeypatch.setattr(torch.accelerator, "device_index", lambda index: torch.no_grad())
     monkeypatch.setattr(devices, "torch_index", lambda device: 1)
-    with devices.bound_to(Device(backend="rocm", index=3), 4 * 2**30) as name:
+    with devices.use_device(Device(backend="rocm", index=3), 4 * 2**30) as name:
         assert (name, fractions[-1]) == ("cuda:1", 0.25)
     assert fractions[-1] == 0.9

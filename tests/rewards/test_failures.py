@@ -16,7 +16,7 @@ from tests.rollout_support import next_batch
 from trimtab import Recipe, ServiceError, TrimtabError
 from trimtab.algorithms.advantages import group_advantages
 from trimtab.core.records import Completion, Episode, ModelInput, SamplingParams, Task
-from trimtab.export.trainers.scoring import Answer, Rewards
+from trimtab.export.trainers.scoring import ExportedRewards, ExternalCompletion
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.rewards.scorer import Scorer
@@ -194,6 +194,8 @@ def test_an_exported_reward_counts_a_failure_at_the_worst_of_earlier_calls(monke
     Path("score.py").write_text("async def f(completion):\n    return float(completion)\n")
     settings = {"max_new_tokens": 9, "steps": 1, "overlong_penalty": 0, "scale": 1, "failures_allowed": 8}
     Path("rewards.json").write_text(json.dumps(settings | {"rewards": [{"use": "score.py:f"}]}))
-    exported = Rewards(Path.cwd())
+    exported = ExportedRewards(Path.cwd())
     task = json.dumps({"id": "1", "prompt": "Q", "row": {}, "roles": {}, "held_out": False})
-    assert [asyncio.run(exported.score(task, [Answer(text, [1])]))[0].total for text in ("-2", "raise")] == [-2, -2]
+    assert [
+        asyncio.run(exported.score(task, [ExternalCompletion(text, [1])]))[0].total for text in ("-2", "raise")
+    ] == [-2, -2]

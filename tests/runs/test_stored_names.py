@@ -20,8 +20,8 @@ from trimtab.core.fast_paths import PathResult
 from trimtab.core.records import EvalResult
 from trimtab.core.settings import ParallelDims
 from trimtab.doctor.checkup import Checkup
-from trimtab.doctor.problems import Problem
-from trimtab.hardware.machine import Device, Fault, Holder, Machine
+from trimtab.doctor.problems import MachineProblem
+from trimtab.hardware.machine import Device, DriverFault, GpuProcess, Machine
 from trimtab.job.inputs import open_inputs
 from trimtab.models.safetensors_io import write_pieces
 from trimtab.models.tensor_slice import Piece
@@ -265,10 +265,10 @@ def test_the_keys_of_a_layout_in_a_plan():
 
 def test_the_keys_of_doctor_json():
     machine = Machine(
-        devices=(Device(backend="cuda", index=0, holders=(Holder(pid=1),)),),
-        faults=(Fault(backend="cuda", text="", remedy=""),),
+        devices=(Device(backend="cuda", index=0, holders=(GpuProcess(pid=1),)),),
+        faults=(DriverFault(backend="cuda", text="", remedy=""),),
     )
-    report = Checkup(machine, problems=(Problem("", ""),), paths=(PathResult("", "", "passed"),)).as_json()
+    report = Checkup(machine, problems=(MachineProblem("", ""),), paths=(PathResult("", "", "passed"),)).as_json()
     assert_names(report, "format host devices nodes versions notes hidden_devices masks faults paths healthy problems")
     assert_names(
         report["host"],

@@ -13,7 +13,7 @@ import trimtab
 from benchmarks.random_models import save_tiny
 from tests.export.saved_run_support import export, logits, make_run, run_lines, status_of
 from tests.runs_support import lines, summary, write_rows
-from trimtab.export.trained_model import open_model
+from trimtab.export.trained_model import open_trained_model
 from trimtab.learner.schedule import describe_new_length
 from trimtab.models.files import locate
 from trimtab.models.spec import read_model_spec
@@ -251,7 +251,7 @@ def test_stock_loads_keep_the_soft_cap_on_attention(tiny, monkeypatch, to):
     monkeypatch.setattr("transformers.Gemma2PreTrainedModel._supports_sdpa", True)
     assert AutoModelForCausalLM.from_pretrained(tiny("gemma2")).config._attn_implementation == "sdpa"
     if to == "chat":
-        model = open_model(open_run("run")).load("cpu")
+        model = open_trained_model(open_run("run")).load("cpu")
     else:
         assert export(to) == 0
         model = run_lines(Path("out/README.md").read_text(), "model = ", "out")

@@ -15,7 +15,7 @@ import trimtab
 from tests.export.saved_run_support import export, run_lines
 from tests.model_support import make_policy
 from tests.runs_support import lines
-from trimtab.export.trained_model import open_model
+from trimtab.export.trained_model import open_trained_model
 from trimtab.learner.scoring import Teacher
 from trimtab.runs.saved_run import open_run
 
@@ -109,7 +109,7 @@ def test_an_adapters_embeddings_reach_training_and_every_result(tiny, recipe, ca
     assert max(line["logprob_gap"] for line in lines("metrics")) < 1e-3
     saved = run_lines(capsys.readouterr().out, "from peft" if method == "lora" else "from transformers")
     assert not agree(saved, start)
-    assert agree(saved, open_model(open_run("run")).load("cpu"))
+    assert agree(saved, open_trained_model(open_run("run")).load("cpu"))
     assert export() == 0
     assert agree(saved, AutoModelForCausalLM.from_pretrained("out"))
     card = Path("out/README.md").read_text()

@@ -19,7 +19,7 @@ from trimtab.core.fast_paths import PathResult
 from trimtab.core.text import excerpt, format_bytes, plural, printable
 from trimtab.doctor.checkup import Checkup
 from trimtab.doctor.freeing import Claim
-from trimtab.doctor.problems import Problem, describe_holder
+from trimtab.doctor.problems import MachineProblem, describe_gpu_process
 from trimtab.hardware.machine import Device, Host, Machine
 from trimtab.hardware.parsing import GIB
 from trimtab.hardware.selection import masks_of
@@ -84,7 +84,9 @@ def _frame(checkup: Checkup) -> Group:
     if machine.devices:
         parts += ["", _device_table(checkup)]
     held = [
-        (f"GPU {gpu.index}", ", ".join(map(describe_holder, gpu.holders))) for gpu in machine.devices if gpu.holders
+        (f"GPU {gpu.index}", ", ".join(map(describe_gpu_process, gpu.holders)))
+        for gpu in machine.devices
+        if gpu.holders
     ]
     if held:
         parts += ["", _labelled(held)]
@@ -228,7 +230,7 @@ def _mig_profile(part: Device) -> str:
     return f"MIG{(part.name or '').partition('MIG')[2]}"
 
 
-def _print_problem(console: Console, problem: Problem) -> None:
+def _print_problem(console: Console, problem: MachineProblem) -> None:
     table = Table.grid(padding=(0, 1))
     table.add_row(Text("✗", "bold red") if problem.fatal else Text("!", "bold yellow"), _plain(problem.text, "bold"))
     table.add_row("", _plain(problem.remedy))
@@ -255,7 +257,9 @@ def free_and_report(index: int, *, ask: bool) -> None:
         print(f"GPU {index} is held by:" if claims else f"No process is known to hold GPU {index}.")
         for claim in claims:
             print(
-                printable(f"  {describe_holder(claim.holder)}{f': stays, as {claim.spared}' if claim.spared else ''}")
+                printable(
+                    f"  {describe_gpu_process(claim.holder)}{f': stays, as {claim.spared}' if claim.spared else ''}"
+                )
             )
         own = sum(claim.process is not None for claim in claims)
         agreed = own > 0 and (not ask or _confirm(own))
@@ -265,7 +269,7 @@ def free_and_report(index: int, *, ask: bool) -> None:
 
     outcomes = free_device(index, agree)
     for outcome in outcomes:
-        print(printable(f"{describe_holder(outcome.holder)}: {outcome.text}."))
+        print(printable(f"{describe_gpu_process(outcome.holder)}: {outcome.text}."))
     if not all(outcome.gone for outcome in outcomes):
         raise DoesNotFitError(f"GPU {index} is still held.")
 

@@ -10,8 +10,8 @@ import psutil
 
 from trimtab.core.errors import DoesNotFitError
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.parsing import contents
-from trimtab.hardware.selection import candidates
+from trimtab.hardware.parsing import read_kernel_file
+from trimtab.hardware.selection import select_gpus
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _NUMA_NODES = Path("/sys/devices/system/node")
 def assigned_device(machine: Machine, assigned: str) -> Device:
     """Ray names a GPU by its entry in the node's mask, or by its number where there is no mask."""
     position = _position(machine.masks, assigned)
-    for device in candidates(machine, None, None):
+    for device in select_gpus(machine, None, None):
         if device.position == position:
             return device
     raise DoesNotFitError(
@@ -32,7 +32,7 @@ def assigned_device(machine: Machine, assigned: str) -> Device:
 
 def pin_near(device: Device) -> None:
     """By the device's own place on the bus, which no mask changes. Copies to the host are faster from there."""
-    listed = contents(_NUMA_NODES / f"node{device.numa_node}" / "cpulist")
+    listed = read_kernel_file(_NUMA_NODES / f"node{device.numa_node}" / "cpulist")
     near = _processors(listed) & os.sched_getaffinity(0) if listed else set()
     if not near:
         log.debug("The processors nearest to GPU %d are not known, so its worker is not pinned.", device.index)

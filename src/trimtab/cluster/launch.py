@@ -18,7 +18,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import require_agreement
 from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Device
-from trimtab.hardware.memory import MemoryWatch
+from trimtab.hardware.memory import MemoryMonitor
 from trimtab.runs.lock import LOCK_FILES
 
 
@@ -36,7 +36,7 @@ class LaunchSpec:
     """Where the learners will write."""
 
 
-class CrewMemory(MemoryWatch):
+class CrewMemory(MemoryMonitor):
     """The fullest GPU. On CPUs, the fullest node's workers, or here all the run's processes if that is more."""
 
     def __init__(self, kind: str, members: Sequence[WorkerHandle]) -> None:
@@ -44,21 +44,21 @@ class CrewMemory(MemoryWatch):
         self._kind, self._members = kind, members
 
     @property
-    def bytes(self) -> int:
+    def peak_bytes(self) -> int:
         if self._kind != "cpu":
             return max(member.peak_bytes for member in self._members)
         nodes: Counter[str] = Counter()
         for member in self._members:
             nodes[member.node] += member.peak_bytes
-        return max(super().bytes, *nodes.values())
+        return max(super().peak_bytes, *nodes.values())
 
     @property
-    def of_workers(self) -> dict[str, int]:
+    def worker_peak_bytes(self) -> dict[str, int]:
         return {member.name: member.peak_bytes for member in self._members}
 
 
 @contextmanager
-def launch_workers(order: LaunchSpec, builder: Builder) -> Iterator[tuple[RayPlacement, MemoryWatch]]:
+def launch_workers(order: LaunchSpec, builder: Builder) -> Iterator[tuple[RayPlacement, MemoryMonitor]]:
     seat = order.seats[0]
     with (
         joined(order.address) if order.address else own_ray(),

@@ -22,15 +22,15 @@ from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.hardware.detection import detect
-from trimtab.hardware.devices import bound_to, release_everything
+from trimtab.hardware.devices import release_all_memory, use_device
 from trimtab.hardware.machine import Device
-from trimtab.hardware.memory import MemoryWatch, return_free_memory
+from trimtab.hardware.memory import MemoryMonitor, trim_heap
 from trimtab.hardware.process import set_allocator_options
 
 
 class Worker:
     _post: WorkerRole | None
-    _memory: MemoryWatch | None
+    _memory: MemoryMonitor | None
     _learners: Learners | None
     _serving: Serving | None
     _link: Any
@@ -41,7 +41,7 @@ class Worker:
 
     @property
     def peak_bytes(self) -> int:
-        return self._memory.bytes if self._memory else 0
+        return self._memory.peak_bytes if self._memory else 0
 
     @property
     def serving(self) -> Serving:
@@ -60,8 +60,8 @@ class Worker:
             pin_near(device)
         torch.set_num_threads(seat.threads)
         verdict = builder.check_paths(machine, device, seat.cap)
-        self._device = self._stack.enter_context(bound_to(device, seat.cap))
-        self._memory = self._stack.enter_context(MemoryWatch(seat.kind, seat.ceiling, seat.limit))
+        self._device = self._stack.enter_context(use_device(device, seat.cap))
+        self._memory = self._stack.enter_context(MemoryMonitor(seat.kind, seat.ceiling, seat.limit))
         return device, verdict
 
     def host_rendezvous(self, address: str, *, one_node: bool) -> Rendezvous:
@@ -95,8 +95,8 @@ class Worker:
         kind = torch.device(self._device).type
         self._stack.close()
         self._empty()
-        release_everything(kind)
-        return_free_memory()
+        release_all_memory(kind)
+        trim_heap()
 
     def as_learner(self, role: str, call: Callable[[Any], Any]) -> Any:
         """Every rank has the whole result, and the first sends it."""

@@ -8,7 +8,7 @@ from typing import Protocol
 from trimtab.core.fast_paths import Verdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.memory import MemoryWatch
+from trimtab.hardware.memory import MemoryMonitor
 from trimtab.models.policy import Policy
 from trimtab.models.submodules import layers_of
 
@@ -26,7 +26,7 @@ class WorkerResources:
     """Bytes that torch may take of a GPU."""
     ceiling: int | None
     limit: int | None
-    """These two are `MemoryWatch`'s."""
+    """These two are `MemoryMonitor`'s."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class WorkerRole:
 @dataclass(frozen=True)
 class DeviceContext:
     device: str
-    memory: MemoryWatch
+    memory: MemoryMonitor
     stack: ExitStack
     """Closed when the run is over."""
     engine_devices: Sequence[Device | None]

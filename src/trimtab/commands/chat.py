@@ -14,10 +14,10 @@ from trimtab.data.errors import RowError
 from trimtab.data.images import picture_bytes, upright_size
 from trimtab.data.messages import parts_of
 from trimtab.doctor.preflight import check_gpus, preflight
-from trimtab.export.generation import reply
-from trimtab.export.trained_model import TrainedModel, open_model
+from trimtab.export.generation import generate_reply
+from trimtab.export.trained_model import TrainedModel, open_trained_model
 from trimtab.hardware.detection import detect
-from trimtab.hardware.parsing import at
+from trimtab.hardware.parsing import get_nested
 from trimtab.recipe.stored import sampling_params
 from trimtab.runs.saved_run import SavedRun
 
@@ -51,7 +51,9 @@ class Speaker:
         history, prompt = self._fitted(asked, settings.max_new_tokens)
         room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
         with self.speaking(), explain_out_of_memory(_OOM_REMEDY):
-            answer, ending = reply(self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write)
+            answer, ending = generate_reply(
+                self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write
+            )
         remarks = []
         if forgotten := (len(self.history) - len(history)) // 2:
             remarks.append(f"The context is full: forgot the oldest {plural(forgotten, 'exchange')}.")
@@ -86,7 +88,7 @@ def open_chat(run: SavedRun, *, compare: bool) -> list[Speaker]:
     """The base model comes first."""
     transformers_output.disable_progress_bar()
     device = _device_for(run)
-    kept = open_model(run)
+    kept = open_trained_model(run)
     if compare and kept.base is None:
         raise InputError(
             f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "
@@ -103,7 +105,7 @@ def open_chat(run: SavedRun, *, compare: bool) -> list[Speaker]:
 
 def _device_for(run: SavedRun) -> str:
     """The first visible GPU, once it has passed a test. The CPU if there is none, or if the run asked for it."""
-    if at(run.tree, "resources", "device") == "cpu":
+    if get_nested(run.tree, "resources", "device") == "cpu":
         return "cpu"
     machine = detect()
     gpus = check_gpus(machine)[:1]

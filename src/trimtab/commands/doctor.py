@@ -6,10 +6,10 @@ from dataclasses import replace
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS
 from trimtab.doctor.checkup import Checkup, examine, review
-from trimtab.doctor.freeing import Claim, Outcome, claims_on, stop
-from trimtab.doctor.problems import Problem
+from trimtab.doctor.freeing import Claim, StopResult, claims_on, stop
+from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.detection import detect
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.hardware.process import set_allocator_options
 from trimtab.hardware.versions import version_of
 
@@ -18,7 +18,7 @@ LIBRARIES = ("peft", "bitsandbytes", "triton")
 
 
 def run_checkup(described: str | None) -> Checkup:
-    return examine(detect()) if described is None else review(machine_from(described))
+    return examine(detect()) if described is None else review(load_machine(described))
 
 
 def run_full_checkup() -> Checkup:
@@ -31,7 +31,7 @@ def run_full_checkup() -> Checkup:
     set_allocator_options(machine)
     paths = tuple(result for device in (*working.values(), None) for result in check_device(device, machine.host))
     failed = [
-        Problem(
+        MachineProblem(
             f"On {result.device}, {PATHS[result.path].title} failed the check against stock transformers.",
             "A run checks its own model, and goes on without a path that fails. Please paste this into a bug report.",
             fatal=True,
@@ -53,7 +53,7 @@ def glance() -> Checkup:
     return Checkup(detect())
 
 
-def free_device(index: int, agree: Callable[[Sequence[Claim]], bool]) -> list[Outcome]:
+def free_device(index: int, agree: Callable[[Sequence[Claim]], bool]) -> list[StopResult]:
     """`agree` is shown the holders first. Only those that it saw, and that still hold the device, are stopped."""
     claims = _claims(index)
     if not agree(claims):
@@ -62,7 +62,7 @@ def free_device(index: int, agree: Callable[[Sequence[Claim]], bool]) -> list[Ou
     holding = {claim.holder.pid for claim in _claims(index)}
     left = [claim for claim in claims if claim.process and claim.holder.pid not in holding]
     stopped = stop([claim for claim in claims if claim not in left])
-    return [*(Outcome(claim.holder, "no longer holds it", True) for claim in left), *stopped]
+    return [*(StopResult(claim.holder, "no longer holds it", True) for claim in left), *stopped]
 
 
 def _claims(index: int) -> list[Claim]:

@@ -18,7 +18,7 @@ from trimtab.doctor.preflight import preflight
 from trimtab.evaluation.comparison import compare
 from trimtab.evaluation.evaluators import RecordedEvaluator
 from trimtab.evaluation.format import conclusion, describe, name_of
-from trimtab.export.trained_model import open_model
+from trimtab.export.trained_model import open_trained_model
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import Job, RunnableJob
 from trimtab.models.safetensors_io import Readers, open_tensors
@@ -123,7 +123,7 @@ def _planned(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
 def _weights(run: SavedRun) -> Readers:
     if run.checkpoint:
         return open_tensors([run.checkpoint])
-    parameters = open_model(run).load("cpu").named_parameters()
+    parameters = open_trained_model(run).load("cpu").named_parameters()
     return {name: parameter.detach for name, parameter in parameters if parameter.requires_grad}
 
 

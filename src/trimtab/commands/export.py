@@ -16,7 +16,7 @@ from trimtab.runs.saved_run import SavedRun, open_run
 
 
 @dataclass(frozen=True)
-class Report:
+class ExportReport:
     lines: list[str]
     warnings: list[str]
 
@@ -31,7 +31,7 @@ def run_export(
     force: bool = False,
     machine: str | None = None,
     overrides: Sequence[str] = (),
-) -> Report:
+) -> ExportReport:
     destination = Destination(Path(os.path.realpath(os.path.expanduser(out))), force=force)  # noqa: PTH111
     if to in TRAINERS:
         if step is not None:
@@ -43,7 +43,7 @@ def run_export(
         from trimtab.commands.export_job import export_job
 
         with Interrupts(), _explained(destination):
-            return Report(*export_job(name, overrides, to, machine, destination))
+            return ExportReport(*export_job(name, overrides, to, machine, destination))
     if to not in TARGETS:
         raise InputError(f"--to: cannot export to {to}. {did_you_mean(to, [*TARGETS, *TRAINERS])}")
     if machine is not None:
@@ -53,14 +53,14 @@ def run_export(
     return _export_weights(open_run(name, step), to, dtype, destination)
 
 
-def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Destination) -> Report:
+def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Destination) -> ExportReport:
     destination.check()
 
     from trimtab.export.model_card import write_card
-    from trimtab.export.trained_model import open_model
+    from trimtab.export.trained_model import open_trained_model
 
     with Interrupts(), run.hiding_secrets(), _explained(destination):
-        kept = open_model(run)
+        kept = open_trained_model(run)
         if destination.path in [files.folder.resolve() for files in (kept.frozen, kept.start) if files]:
             raise InputError(f"--out: the run started from {destination.path}, and needs it. Choose another folder.")
         with destination.staged(target=to, step=run.step) as folder:
@@ -69,7 +69,7 @@ def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Dest
             size = sum(path.stat().st_size for path in folder.iterdir())
     lines = [f"Exported step {run.step} to {destination.path}: {written.what}, {format_bytes(size)}."]
     lines += [*written.facts, "To use it, from that folder:", *(f"  {line}" for line in written.usage)]
-    return Report(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *written.warnings]))
+    return ExportReport(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *written.warnings]))
 
 
 @contextmanager

@@ -17,13 +17,13 @@ from trimtab.data.index import describe_dropped
 from trimtab.export import TRAINERS
 from trimtab.export.destination import Destination
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import Review, review_for_all
+from trimtab.export.trainers.compatibility import CompatibilityReport, review_for_all
 from trimtab.export.trainers.files import write_readme, write_requirements
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
-from trimtab.export.trainers.layout import Room, lay_out
+from trimtab.export.trainers.layout import TargetMachine, lay_out
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.hardware.detection import detect
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults, resolve_dtype, total_steps
 from trimtab.job.device_budget import DeviceBudget, device_budget
 from trimtab.job.inputs import environments_for, scan_rows, scorer_for
@@ -54,7 +54,7 @@ def export_job(
     recipe, trainer = _recipe(name, overrides), pkgutil.resolve_name(TRAINERS[to])
     destination.check()
     with run_log_for(recipe, logging.NullHandler()):
-        review = Review(trainer.name, recipe)
+        review = CompatibilityReport(trainer.name, recipe)
         job, rows = _prepare(review, trainer, machine, force=destination.force)
         usage = ["pip install -r requirements.txt", "bash launch.sh"]
         with destination.staged(target=to) as folder:
@@ -86,14 +86,16 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     return recipe
 
 
-def _prepare(review: Review, trainer: ExternalTrainer, machine: str | None, *, force: bool) -> tuple[ExportedJob, str]:
+def _prepare(
+    review: CompatibilityReport, trainer: ExternalTrainer, machine: str | None, *, force: bool
+) -> tuple[ExportedJob, str]:
     _refuse_other_kinds(review.recipe, trainer)
     target = _target(review, trainer, machine)
     scans = _surveys(review.recipe)
     name, revision = model_location(review.recipe.model), review.recipe.revision
     files = locate(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
     others = locate_other_models(review.recipe.algorithm, {}, to_plan=True).values()
-    shape = megatron.Shape.of(read_json(files.root.folder / "config.json"))
+    shape = megatron.ModelShape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":
         is_for_unknown_gpus = trainer.needs_gpus and not target.device
         review.set(
@@ -152,8 +154,8 @@ def _surveys(recipe: Recipe) -> list[RowScan]:
     return scans
 
 
-def _target(review: Review, trainer: ExternalTrainer, machine: str | None) -> DeviceBudget:
-    there = machine_from(machine) if machine else detect()
+def _target(review: CompatibilityReport, trainer: ExternalTrainer, machine: str | None) -> DeviceBudget:
+    there = load_machine(machine) if machine else detect()
     if trainer.needs_gpus and review.recipe.resources.device == "cpu":
         review.note("resources.device", "runs only on GPUs, so what this section pins for a CPU is left out")
         review.set("resources", Resources.model_construct())
@@ -166,7 +168,9 @@ def _target(review: Review, trainer: ExternalTrainer, machine: str | None) -> De
     return target
 
 
-def _review(review: Review, trainer: ExternalTrainer, files: ModelFiles, shape: megatron.Shape) -> None:
+def _review(
+    review: CompatibilityReport, trainer: ExternalTrainer, files: ModelFiles, shape: megatron.ModelShape
+) -> None:
     recipe = review.recipe
     if files.base and not (trainer.takes_adapters and recipe.tuning.method != "full"):
         raise InputError(
@@ -174,7 +178,7 @@ def _review(review: Review, trainer: ExternalTrainer, files: ModelFiles, shape: 
             "Merge it with trimtab export --to hf, and name that folder."
         )
     if recipe.export.megatron and trainer.engines.megatron:
-        megatron.check_model(recipe.export.megatron, shape)
+        megatron.check_sizes_fit_model(recipe.export.megatron, shape)
     review_for_all(review)
     trainer.review(review, shape)
     rewards = [Reward(entry, recipe.sampling.max_new_tokens) for entry in recipe.reward]
@@ -185,12 +189,12 @@ def _review(review: Review, trainer: ExternalTrainer, files: ModelFiles, shape: 
 
 
 def _room(
-    review: Review, trainer: ExternalTrainer, target: DeviceBudget, files: ModelFiles, scans: list[RowScan]
-) -> Room:
+    review: CompatibilityReport, trainer: ExternalTrainer, target: DeviceBudget, files: ModelFiles, scans: list[RowScan]
+) -> TargetMachine:
     """The plan is made only if the recipe leaves something for it to choose."""
     recipe, pinned = review.recipe, review.recipe.resources
     sizes = recipe.export.megatron if trainer.engines.megatron else None
-    room = Room(target.kind, target.nodes, len(target.rooms), target.capacity, pinned)
+    room = TargetMachine(target.kind, target.nodes, len(target.rooms), target.capacity, pinned)
     if trainer.needs_gpus and target.device is None:
         if (sizes and megatron.fewest_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
             raise InputError(

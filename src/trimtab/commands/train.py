@@ -8,7 +8,7 @@ from trimtab.core.errors import InputError, explain_file_errors
 from trimtab.core.extras import require
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
-from trimtab.hardware.process import allocator_options_restored
+from trimtab.hardware.process import restore_allocator_options
 from trimtab.job.inputs import open_inputs
 from trimtab.recipe.changes import RETENTION_KEYS, changed_defaults, inherit
 from trimtab.recipe.scalars import anchor
@@ -46,7 +46,7 @@ def run_training(
             step_to_resume(folder, from_step)  # This refuses a step that has no checkpoint.
             if folder.has_progress() and not restart:
                 recipe = _with_defaults_of_run(folder, recipe)
-            with allocator_options_restored(), open_inputs(recipe) as inputs:
+            with restore_allocator_options(), open_inputs(recipe) as inputs:
                 from trimtab.hardware.library_defaults import torch_settings
                 from trimtab.training.run_start import RunStart
                 from trimtab.training.trainer import Trainer

@@ -6,10 +6,10 @@ from typing import Any
 
 from trimtab.core.fast_paths import PathResult
 from trimtab.doctor import problems
-from trimtab.doctor.probe import Probe, probe, probe_each
-from trimtab.doctor.problems import Problem
+from trimtab.doctor.probe import ProbeResult, probe, probe_each
+from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.machine_spec import as_json
+from trimtab.hardware.machine_spec import machine_to_json
 from trimtab.hardware.selection import working_gpus
 from trimtab.hardware.versions import torch_supports
 
@@ -17,8 +17,8 @@ from trimtab.hardware.versions import torch_supports
 @dataclass(frozen=True)
 class Checkup:
     machine: Machine
-    problems: tuple[Problem, ...] = ()
-    probes: Mapping[int, Probe] = field(default_factory=dict)
+    problems: tuple[MachineProblem, ...] = ()
+    probes: Mapping[int, ProbeResult] = field(default_factory=dict)
     """By physical index, for the GPUs that were tried."""
     healthy: bool | None = None
     """None for a machine that is only described."""
@@ -35,7 +35,7 @@ class Checkup:
         return None if tried is None else "failed" if tried.fault else "ok"
 
     def as_json(self) -> dict[str, Any]:
-        report = as_json(self.machine)
+        report = machine_to_json(self.machine)
         for entry, device in zip(report["devices"], self.machine.devices, strict=True):
             entry["health"] = self.health_of(device)
         if self.paths:
@@ -53,7 +53,7 @@ def examine(machine: Machine) -> Checkup:
         *problems.failed_drivers(machine),
         *problems.wrong_build(machine, gpus),
         *problems.failed_devices(machine, gpus, probes),
-        *problems.failed_cpu_probe(probe(None) if has_torch and not probes else Probe()),
+        *problems.failed_cpu_probe(probe(None) if has_torch and not probes else ProbeResult()),
         *problems.busy(gpus),
         *problems.unusable(machine),
         *problems.little_disk(machine.host.free_disk_bytes),

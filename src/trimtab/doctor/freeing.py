@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from trimtab.hardware.machine import Device, Holder
+from trimtab.hardware.machine import Device, GpuProcess
 
 GRACE_SECONDS = 3.0
 
@@ -17,15 +17,15 @@ GRACE_SECONDS = 3.0
 class Claim:
     """A holder, and the process to stop or the reason to leave it."""
 
-    holder: Holder
+    holder: GpuProcess
     process: psutil.Process | None = None
     """It remembers when the process started, and signals no later one that is given the same id."""
     spared: str | None = None
 
 
 @dataclass(frozen=True)
-class Outcome:
-    holder: Holder
+class StopResult:
+    holder: GpuProcess
     text: str
     gone: bool
 
@@ -35,7 +35,7 @@ def claims_on(device: Device) -> list[Claim]:
     return [_claim(holder) for holder in holders.values()]
 
 
-def _claim(holder: Holder) -> Claim:
+def _claim(holder: GpuProcess) -> Claim:
     me = psutil.Process()
     if holder.user is None:
         return Claim(holder, spared="its owner cannot be seen from here")
@@ -51,10 +51,12 @@ def _claim(holder: Holder) -> Claim:
     return Claim(holder, spared="it draws on a screen") if holder.graphics else Claim(holder, process)
 
 
-def stop(claims: Sequence[Claim]) -> list[Outcome]:
+def stop(claims: Sequence[Claim]) -> list[StopResult]:
     """Asks each process to end, waits, and kills those that remain."""
     alive = {claim.process: claim.holder for claim in claims if claim.process}
-    outcomes = [Outcome(alive.pop(process), "had already ended", True) for process in [*alive] if _has_ended(process)]
+    outcomes = [
+        StopResult(alive.pop(process), "had already ended", True) for process in [*alive] if _has_ended(process)
+    ]
     steps: dict[str, Callable[[psutil.Process], None]] = {
         "stopped": psutil.Process.terminate,
         f"killed, after {GRACE_SECONDS:g} s without stopping": psutil.Process.kill,
@@ -66,13 +68,13 @@ def stop(claims: Sequence[Claim]) -> list[Outcome]:
             except psutil.NoSuchProcess:
                 pass
             except psutil.AccessDenied:
-                outcomes.append(Outcome(alive.pop(process), "may not be stopped by you", False))
+                outcomes.append(StopResult(alive.pop(process), "may not be stopped by you", False))
         deadline = time.monotonic() + GRACE_SECONDS
         while not all(map(_has_ended, alive)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        outcomes += [Outcome(alive.pop(process), text, True) for process in [*alive] if _has_ended(process)]
+        outcomes += [StopResult(alive.pop(process), text, True) for process in [*alive] if _has_ended(process)]
     return outcomes + [
-        Outcome(holder, "still runs after a kill; restart the machine", False) for holder in alive.values()
+        StopResult(holder, "still runs after a kill; restart the machine", False) for holder in alive.values()
     ]
 
 

@@ -9,10 +9,10 @@ from trimtab.core.background import in_background
 from trimtab.core.errors import DoesNotFitError
 from trimtab.doctor import problems
 from trimtab.doctor.probe import probe
-from trimtab.doctor.problems import Problem
+from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.host import free_disk
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.selection import asks_for_cpu, candidates, describe_fault, unhealthy
+from trimtab.hardware.selection import asks_for_cpu, describe_fault, select_gpus, unhealthy
 from trimtab.hardware.vendors.nvidia import cuda_fault
 from trimtab.hardware.versions import torch_supports
 
@@ -36,7 +36,7 @@ def require_healthy(
     It is cheap enough for `plan`, and belongs before torch is imported, since a hung driver can hang torch too.
     Nothing is tried on a machine that is not this one.
     """
-    gpus = candidates(machine, device, ids)
+    gpus = select_gpus(machine, device, ids)
     usable = tuple(gpu for gpu in gpus if torch_supports(machine, gpu.backend))
     if not usable and device != "cpu" and not (is_here and asks_for_cpu("cuda", os.environ)):
         found = (*problems.wrong_build(machine, gpus), *problems.unusable(machine))
@@ -88,5 +88,5 @@ def preflight(machine: Machine, devices: Sequence[Device], folder: Path = Path()
         raise DoesNotFitError(_sentence(fatal[0]))
 
 
-def _sentence(problem: Problem) -> str:
+def _sentence(problem: MachineProblem) -> str:
     return " ".join(filter(None, (problem.text, problem.remedy, problem.command)))

@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 
 from trimtab.core.text import excerpt, format_bytes
-from trimtab.doctor.probe import Probe
+from trimtab.doctor.probe import ProbeResult
 from trimtab.hardware.detection import VENDORS
 from trimtab.hardware.faults import remedy_for
-from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.machine import Device, GpuProcess, Machine
 from trimtab.hardware.parsing import GIB, integer, number
 from trimtab.hardware.selection import masks_of
 from trimtab.hardware.versions import torch_supports, version_of
@@ -28,7 +28,7 @@ _MAKE_ROOM = "Delete files, or set run.dir to a folder on another disk."
 
 
 @dataclass(frozen=True)
-class Problem:
+class MachineProblem:
     text: str
     remedy: str
     command: str | None = None
@@ -36,32 +36,32 @@ class Problem:
     """Whether it makes the machine unhealthy."""
 
 
-def failed_drivers(machine: Machine) -> Iterator[Problem]:
+def failed_drivers(machine: Machine) -> Iterator[MachineProblem]:
     for fault in machine.faults:
-        yield Problem(fault.text, fault.remedy)
+        yield MachineProblem(fault.text, fault.remedy)
 
 
-def wrong_build(machine: Machine, devices: Sequence[Device]) -> Iterator[Problem]:
+def wrong_build(machine: Machine, devices: Sequence[Device]) -> Iterator[MachineProblem]:
     if devices and not torch_supports(machine, backend := devices[0].backend):
         built = next((name for key, name in _BUILD_NAMES.items() if machine.versions.get(key)), "CPU")
         # The graphics in a laptop's processor are no reason to call it unhealthy.
         integrated = backend != "cuda" and all(device.shared_memory for device in devices)
-        yield Problem(
+        yield MachineProblem(
             f"torch {machine.versions['torch']} is a {built} build, which cannot use {VENDORS[backend][0]}'s GPUs.",
             *_install_torch(machine, devices),
             fatal=not integrated,
         )
 
 
-def old_driver(machine: Machine, devices: Sequence[Device]) -> Iterator[Problem]:
+def old_driver(machine: Machine, devices: Sequence[Device]) -> Iterator[MachineProblem]:
     needed, offered = _major(machine.versions.get("cuda")), _driver_cuda(machine)
     if devices and devices[0].backend == "cuda" and needed and offered and offered < needed:
         text = f"Driver {machine.versions.get('driver')} is too old for torch's CUDA {machine.versions['cuda']}."
         update = f"Update NVIDIA's driver to {_OLDEST_DRIVER.get(needed, f'one for CUDA {needed}')} or later"
         if _cuda_for(machine, devices) <= offered:
-            yield Problem(text, f"{update}, or install an older build:", _install_torch(machine, devices)[1])
+            yield MachineProblem(text, f"{update}, or install an older build:", _install_torch(machine, devices)[1])
         else:
-            yield Problem(text, f"{update}.")
+            yield MachineProblem(text, f"{update}.")
 
 
 def _install_torch(machine: Machine, devices: Sequence[Device]) -> tuple[str, str | None]:
@@ -111,87 +111,93 @@ def is_busy(device: Device) -> bool:
     return (share_taken(device) or 0) > BUSY_SHARE
 
 
-def busy(devices: Iterable[Device]) -> Iterator[Problem]:
+def busy(devices: Iterable[Device]) -> Iterator[MachineProblem]:
     for device in filter(is_busy, devices):
         text = f"GPU {device.index} is busy: {share_taken(device):.0%} full"
         holders = sorted(device.holders, key=lambda holder: -(holder.memory_bytes or 0))
         if not holders:
             # A pool that the host shares is mostly in use on any desktop, and is given up on demand.
             remedy = "Close other programs." if device.shared_memory else "Its processes cannot be seen from here."
-            yield Problem(f"{text}.", remedy, fatal=not device.shared_memory)
+            yield MachineProblem(f"{text}.", remedy, fatal=not device.shared_memory)
             continue
-        named = ", ".join(map(describe_holder, holders[:_HOLDERS_SHOWN]))
+        named = ", ".join(map(describe_gpu_process, holders[:_HOLDERS_SHOWN]))
         more = f" and {len(holders) - _HOLDERS_SHOWN} more" if len(holders) > _HOLDERS_SHOWN else ""
         command = f"trimtab doctor --free {device.index}"
-        yield Problem(f"{text}, held by {named}{more}.", "Wait, or stop those that are yours:", command)
+        yield MachineProblem(f"{text}, held by {named}{more}.", "Wait, or stop those that are yours:", command)
 
 
-def describe_holder(holder: Holder) -> str:
+def describe_gpu_process(holder: GpuProcess) -> str:
     program = re.split(r"[/\\]", holder.name or "")[-1] or "a process"
     facts = (f"pid {holder.pid}", holder.user, holder.memory_bytes and format_bytes(holder.memory_bytes))
     return f"{excerpt(program, 30)} ({', '.join(str(fact) for fact in facts if fact)})"
 
 
-def failed_devices(machine: Machine, devices: Sequence[Device], probes: Mapping[int, Probe]) -> list[Problem]:
+def failed_devices(
+    machine: Machine, devices: Sequence[Device], probes: Mapping[int, ProbeResult]
+) -> list[MachineProblem]:
     """An old driver explains every failure. It is no problem where a test passes, as with NVIDIA's cuda-compat."""
     passed = any(probe.fault is None for probe in probes.values())
     return [*(() if passed else old_driver(machine, devices))] or [*_failed_probes(machine, devices, probes)]
 
 
-def _failed_probes(machine: Machine, devices: Iterable[Device], probes: Mapping[int, Probe]) -> Iterator[Problem]:
+def _failed_probes(
+    machine: Machine, devices: Iterable[Device], probes: Mapping[int, ProbeResult]
+) -> Iterator[MachineProblem]:
     """One problem for all the devices that failed alike."""
     failed: dict[str, list[Device]] = {}
     for device in devices:
-        if fault := probes.get(device.index, Probe()).fault:
+        if fault := probes.get(device.index, ProbeResult()).fault:
             failed.setdefault(fault, []).append(device)
     for fault, alike in failed.items():
         names = f"GPU{'s' if len(alike) > 1 else ''} {', '.join(str(device.index) for device in alike)}"
         text = f"{names} failed the test: {fault.rstrip('.')}."
         if fault == "out of memory":
-            yield Problem(text, "Stop what holds its memory:", f"trimtab doctor --free {alike[0].index}")
+            yield MachineProblem(text, "Stop what holds its memory:", f"trimtab doctor --free {alike[0].index}")
         elif re.search("no kernel image|invalid device function|does not load", fault):
-            yield Problem(text, *_install_torch(machine, alike))
+            yield MachineProblem(text, *_install_torch(machine, alike))
         elif alike[0].backend == "rocm" and re.search("No HIP GPUs|does not see", fault):
-            yield Problem(
+            yield MachineProblem(
                 text, "Join the groups that may use it, and log in again:", "sudo usermod -aG render,video $USER"
             )
         else:
-            yield Problem(text, remedy_for(fault))
+            yield MachineProblem(text, remedy_for(fault))
 
 
-def failed_cpu_probe(probe: Probe) -> Iterator[Problem]:
+def failed_cpu_probe(probe: ProbeResult) -> Iterator[MachineProblem]:
     if probe.fault:
         text = f"The CPU failed the test: {probe.fault.rstrip('.')}."
-        yield Problem(text, "Install torch again:", "pip install --force-reinstall torch")
+        yield MachineProblem(text, "Install torch again:", "pip install --force-reinstall torch")
 
 
-def unusable(machine: Machine) -> Iterator[Problem]:
+def unusable(machine: Machine) -> Iterator[MachineProblem]:
     for device in machine.devices:
         if device.mig_instances == ():
             command = f"sudo nvidia-smi -i {device.index} -mig 0"
-            yield Problem(f"GPU {device.index} has MIG on and no instance.", "Create one, or turn MIG off:", command)
+            yield MachineProblem(
+                f"GPU {device.index} has MIG on and no instance.", "Create one, or turn MIG off:", command
+            )
     if machine.hidden_devices and not machine.devices:
         remedy = "To train on one, unset it, or list valid ids, each once."
-        yield Problem(f"{masks_of(machine)} hides every GPU.", remedy, fatal=False)
+        yield MachineProblem(f"{masks_of(machine)} hides every GPU.", remedy, fatal=False)
 
 
-def too_little_disk(free: int | None, folder: Path, needed: int) -> Iterator[Problem]:
+def too_little_disk(free: int | None, folder: Path, needed: int) -> Iterator[MachineProblem]:
     if free is not None and free < needed:
         text = f"The disk of {folder} has {format_bytes(free)} free, and the run needs {format_bytes(needed)}."
-        yield Problem(text, _MAKE_ROOM)
+        yield MachineProblem(text, _MAKE_ROOM)
 
 
-def little_disk(free: int | None) -> Iterator[Problem]:
+def little_disk(free: int | None) -> Iterator[MachineProblem]:
     """For no run in particular."""
     if free is not None and free < _LITTLE_DISK_BYTES:
         text = f"This folder's disk has only {format_bytes(free)} free for models and checkpoints."
-        yield Problem(text, _MAKE_ROOM, fatal=free < GIB)
+        yield MachineProblem(text, _MAKE_ROOM, fatal=free < GIB)
 
 
-def missing_packages(machine: Machine) -> Iterator[Problem]:
+def missing_packages(machine: Machine) -> Iterator[MachineProblem]:
     for package in ("torch", "transformers"):
         if not machine.versions.get(package):
-            yield Problem(f"{package} is not installed.", "Install it:", f"pip install {package}")
+            yield MachineProblem(f"{package} is not installed.", "Install it:", f"pip install {package}")
     missing: dict[str, None] = {}
     with suppress(metadata.PackageNotFoundError):
         for requirement in metadata.requires("trimtab") or ():
@@ -200,4 +206,6 @@ def missing_packages(machine: Machine) -> Iterator[Problem]:
                 missing[found[2]] = None
     if missing:
         command = f'pip install "trimtab[{",".join(missing)}]"'
-        yield Problem(f"Extras not installed: {', '.join(missing)}.", "If a recipe needs one:", command, fatal=False)
+        yield MachineProblem(
+            f"Extras not installed: {', '.join(missing)}.", "If a recipe needs one:", command, fatal=False
+        )

@@ -35,7 +35,7 @@ def token_settings(codec: ChatTokenizer) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def reply(
+def generate_reply(
     model: Any, codec: ChatTokenizer, prompt: ModelInput, decoding: SamplingParams, write: Callable[[str], None]
 ) -> tuple[str, FinishReason]:
     """`write` gets the text piece by piece."""

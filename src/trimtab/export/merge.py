@@ -36,7 +36,7 @@ from trimtab.models.submodules import embedding_paths
 
 
 @dataclass
-class Group:
+class TensorGroup:
     """One tensor, or those that transformers joins or splits as it loads them, such as a layer's experts."""
 
     name: str
@@ -75,13 +75,13 @@ class BaseWeights:
         renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        groups: dict[str, Group] = {}
+        groups: dict[str, TensorGroup] = {}
         # As from_pretrained does it. The order is the one in which experts are stacked.
         for key, read in sorted(open_tensors(files.weight_files()).items(), key=lambda item: dot_natural_key(item[0])):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             if name not in state and key in state:
                 name, pattern = key, None
-            group = groups.setdefault(name, Group(name, model, by_pattern.get(pattern)))
+            group = groups.setdefault(name, TensorGroup(name, model, by_pattern.get(pattern)))
             group.stored[key], group.patterns[key] = read, pattern
         self.groups = list(groups.values())
 
@@ -312,7 +312,7 @@ class Merge:
         """A detour through float32 would change nothing, and double the largest tensor."""
         return self._saved(key, stored if self._trained_dtype == torch.float32 else self._as_trained(key, stored))
 
-    def _changed(self, group: Group) -> dict[str, Tensor]:
+    def _changed(self, group: TensorGroup) -> dict[str, Tensor]:
         tensors = group.read()
         return group.as_stored({name: self._merged(name, tensors.pop(name)) for name in list(tensors)})
 

@@ -21,7 +21,7 @@ def base_name(kept: TrainedModel) -> str:
     return kept.run.secrets.hide(kept.base.name)
 
 
-def loading_lines(kept: TrainedModel, loader: str, *, is_adapter: bool = False) -> tuple[str, ...]:
+def usage_lines(kept: TrainedModel, loader: str, *, is_adapter: bool = False) -> tuple[str, ...]:
     """`loader` is the class for a model of text. The one for images loads an adapter's folder too."""
     if kept.spec.takes_images:
         loader = "transformers.AutoModelForImageTextToText"

@@ -123,7 +123,7 @@ class TrainedModel:
         return model
 
 
-def open_model(run: SavedRun) -> TrainedModel:
+def open_trained_model(run: SavedRun) -> TrainedModel:
     """Reads configurations and the tokenizer, and no weights."""
     try:
         start = _start(run)

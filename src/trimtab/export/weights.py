@@ -11,7 +11,7 @@ from trimtab.core.errors import InputError
 from trimtab.export import Written
 from trimtab.export.generation import generation_settings
 from trimtab.export.merge import BaseWeights, Merge, Rounding, narrowest_dtype
-from trimtab.export.model_card import base_name, loading_lines
+from trimtab.export.model_card import base_name, usage_lines
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json
@@ -29,7 +29,7 @@ def write_hf(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:
     return Written(
         what=f"a whole model in {dtype}",
         library="transformers",
-        usage=loading_lines(kept, "transformers.AutoModelForCausalLM"),
+        usage=usage_lines(kept, "transformers.AutoModelForCausalLM"),
         facts=facts,
         warnings=warnings,
     )
@@ -102,7 +102,7 @@ def write_adapter(kept: TrainedModel, folder: Path, dtype: str | None) -> Writte
     return Written(
         what=f"a LoRA adapter of rank {config.r}",
         library="peft",
-        usage=loading_lines(kept, "peft.AutoPeftModelForCausalLM", is_adapter=True),
+        usage=usage_lines(kept, "peft.AutoPeftModelForCausalLM", is_adapter=True),
         facts=(quantized,) if kept.run.settings.tuning.method == "qlora" else (),
         warnings=tuple(warnings),
     )

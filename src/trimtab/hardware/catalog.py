@@ -11,7 +11,7 @@ from trimtab.hardware.precisions import precisions_of
 
 
 @dataclass(frozen=True)
-class Speed:
+class PeakSpeed:
     """Theoretical peaks."""
 
     bytes_per_second: float
@@ -91,7 +91,7 @@ def model_and_size(name: str) -> tuple[str, int | None]:
     return _IDLE_WORDS.sub("", _SIZE.sub(" ", name)), int(size[1]) if size else None
 
 
-def devices() -> Iterator[tuple[str, Device]]:
+def catalog_devices() -> Iterator[tuple[str, Device]]:
     """Every card, under the name that `--machine` takes."""
     seen = set()
     for card in _CARDS:
@@ -108,12 +108,12 @@ def device_named(name: str) -> Device | None:
     return next((_device(card) for card in _cards_of(model) if gigabytes in (None, card.gigabytes)), None)
 
 
-def speed_of(device: Device) -> Speed | None:
+def peak_speed(device: Device) -> PeakSpeed | None:
     """None for a card that is not listed, and for a MIG instance."""
     card = _card_like(device)
     if card is None or card.gigabytes_per_second is None:
         return None
-    return Speed(card.gigabytes_per_second * 1e9, card.teraflops and card.teraflops * 1e12)
+    return PeakSpeed(card.gigabytes_per_second * 1e9, card.teraflops and card.teraflops * 1e12)
 
 
 def capability_of(device: Device) -> str | None:

@@ -12,8 +12,8 @@ from trimtab.core.errors import first_line
 from trimtab.hardware.device_defaults import completed
 from trimtab.hardware.faults import driverless, failed
 from trimtab.hardware.host import read_host
-from trimtab.hardware.machine import Backend, Device, Fault, Machine
-from trimtab.hardware.parsing import contents, first, integer
+from trimtab.hardware.machine import Backend, Device, DriverFault, Machine
+from trimtab.hardware.parsing import first, integer, read_kernel_file
 from trimtab.hardware.selection import asks_for_cpu, masks_for, visible
 from trimtab.hardware.vendor_tools import ToolError, ToolHungError
 from trimtab.hardware.vendors import amd, apple, intel, nvidia, through_torch
@@ -95,7 +95,7 @@ def _answer(backend: Backend, future: Future[Machine], deadline: float) -> Machi
         return failed(backend, ToolError(f"{vendor}'s GPUs could not be read: {first_line(error)}"))
 
 
-def _faults(backend: Backend, answer: Machine, built_for: Backend | None) -> tuple[Fault, ...]:
+def _faults(backend: Backend, answer: Machine, built_for: Backend | None) -> tuple[DriverFault, ...]:
     """The vendor's own, or else that of a card that has no driver.
 
     AMD's and Intel's graphics often only drive a screen, so they count only if torch or a tool is there for them.
@@ -107,7 +107,7 @@ def _faults(backend: Backend, answer: Machine, built_for: Backend | None) -> tup
     return (fault,) if fault else ()
 
 
-def _in_effect(faults: Sequence[Fault], devices: Sequence[Device]) -> tuple[Fault, ...]:
+def _in_effect(faults: Sequence[DriverFault], devices: Sequence[Device]) -> tuple[DriverFault, ...]:
     """Without the faults of GPUs that a mask hides."""
     shown = {(device.backend, device.index) for device in devices}
     return tuple(
@@ -123,6 +123,6 @@ def _passed_over(other: Backend, chosen: Backend) -> str:
 
 
 def _with_numa_node(card: Device) -> Device:
-    node = integer(contents(_PCI_DEVICES / card.pci_address / "numa_node")) if card.pci_address else None
+    node = integer(read_kernel_file(_PCI_DEVICES / card.pci_address / "numa_node")) if card.pci_address else None
     parts = card.mig_instances and tuple(map(_with_numa_node, card.mig_instances))
     return replace(card, numa_node=first(card.numa_node, node), mig_instances=parts)

@@ -28,7 +28,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 @contextmanager
-def bound_to(device: Device | None, cap: int | None) -> Iterator[str]:
+def use_device(device: Device | None, cap: int | None) -> Iterator[str]:
     """Yield torch's name for the device.
 
     Until the block ends it is the current device, torch may take `cap` bytes of it, and `torch_settings` are in force.
@@ -58,7 +58,7 @@ def release_cached_memory(device: str) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def release_everything(device: str) -> None:
+def release_all_memory(device: str) -> None:
     """After a model has been dropped. Its modules refer to each other, so only a collection frees them."""
     gc.collect()
     release_cached_memory(device)

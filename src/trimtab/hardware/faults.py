@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from trimtab.hardware.machine import Backend, Fault, Machine
-from trimtab.hardware.parsing import contents
+from trimtab.hardware.machine import Backend, DriverFault, Machine
+from trimtab.hardware.parsing import read_kernel_file
 from trimtab.hardware.vendor_tools import ToolError, ToolHungError
 
 # What a vendor's tool or library says when it is installed on a machine without that vendor's GPU or kernel driver.
@@ -56,19 +56,19 @@ def failed(backend: Backend, *errors: ToolError) -> Machine:
     for `driverless` to find out.
     """
     faults = [
-        Fault(backend=backend, text=str(error), remedy=remedy_for(f"{error} {error.output}"))
+        DriverFault(backend=backend, text=str(error), remedy=remedy_for(f"{error} {error.output}"))
         for error in errors
         if isinstance(error, ToolHungError) or not _only_says_no_gpu(f"{error} {error.output}")
     ]
     return Machine(notes=tuple(map(str, errors)), faults=tuple(faults[:1]))
 
 
-def driverless(backend: Backend, vendor: str, pci_devices: Path) -> Fault | None:
+def driverless(backend: Backend, vendor: str, pci_devices: Path) -> DriverFault | None:
     """The fault of a vendor that lists no GPU, if Linux shows one of its cards on the PCI bus."""
     card = next((path for path in sorted(pci_devices.glob("*")) if _is_card(backend, path)), None)
     if card is None:
         return None
-    return Fault(
+    return DriverFault(
         backend=backend,
         text=f"An {vendor} GPU is fitted at {card.name}, but its driver is missing, not loaded or out of reach.",
         remedy=(
@@ -85,8 +85,8 @@ def _only_says_no_gpu(message: str) -> bool:
 def _is_card(backend: Backend, path: Path) -> bool:
     """Neither the graphics in an Intel processor, which are on bus 0, nor a card set aside for a virtual machine."""
     return (
-        contents(path / "vendor") == _PCI_VENDORS.get(backend)
-        and contents(path / "class").startswith(_PCI_CLASSES)
+        read_kernel_file(path / "vendor") == _PCI_VENDORS.get(backend)
+        and read_kernel_file(path / "class").startswith(_PCI_CLASSES)
         and not (backend == "xpu" and path.name.startswith("0000:00:"))
         and (path / "driver").resolve().name not in _PASSTHROUGH_DRIVERS
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from trimtab.hardware.machine import Device, Holder
+from trimtab.hardware.machine import Device, GpuProcess
 
 _PROCESSES = Path("/proc")
 _HOST_NAMESPACE = "pid:[4026531836]"
@@ -19,7 +19,7 @@ def with_owners(device: Device) -> Device:
     return replace(device, holders=tuple(map(identified, device.holders)), mig_instances=parts)
 
 
-def identified(holder: Holder) -> Holder:
+def identified(holder: GpuProcess) -> GpuProcess:
     with suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(holder.pid)
         return replace(holder, name=holder.name or process.name(), user=process.username())

@@ -12,7 +12,7 @@ import psutil
 
 from trimtab.hardware import cgroups
 from trimtab.hardware.machine import Host
-from trimtab.hardware.parsing import contents, pairs
+from trimtab.hardware.parsing import pairs, read_kernel_file
 from trimtab.hardware.vendor_tools import ToolError
 from trimtab.hardware.vendors import apple
 
@@ -64,7 +64,7 @@ def _threads(physical: int | None, logical: int | None) -> int | None:
     limits = [physical or logical]
     if hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
-        limits.append(len({contents(_CPUS / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed}))
+        limits.append(len({read_kernel_file(_CPUS / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed}))
     elif hasattr(psutil.Process, "cpu_affinity"):
         limits.append(len(psutil.Process().cpu_affinity()))
     if quota := cgroups.cpu_quota():
@@ -88,6 +88,6 @@ def _processor() -> tuple[str | None, tuple[str, ...]]:
         with suppress(ToolError):  # The search for a GPU reports it.
             host = apple.ask_sysctl().host
             return host.processor, host.instructions
-    facts = pairs(contents(_CPUINFO).partition("\n\n")[0], ":")
+    facts = pairs(read_kernel_file(_CPUINFO).partition("\n\n")[0], ":")
     flags = facts.get("flags", facts.get("Features", "")).split()
     return facts.get("model name"), tuple(flag.replace("asimd", "neon") for flag in _LINUX_FLAGS if flag in flags)

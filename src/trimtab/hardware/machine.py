@@ -8,7 +8,7 @@ Backend = Literal["cuda", "rocm", "xpu", "mps"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holder:
+class GpuProcess:
     """A process that holds a device's memory."""
 
     pid: int
@@ -38,7 +38,7 @@ class Device:
     compute_capability: str | None = None
     precisions: tuple[str, ...] | None = None
     """Those of float32, bfloat16 and float16 that it computes natively."""
-    holders: tuple[Holder, ...] = ()
+    holders: tuple[GpuProcess, ...] = ()
     load_percent: float | None = None
     temperature_celsius: float | None = None
     power_watts: float | None = None
@@ -84,7 +84,7 @@ class Host:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fault:
+class DriverFault:
     """A GPU driver that fails or hangs, or a GPU that its driver cannot reach."""
 
     backend: Backend
@@ -108,7 +108,7 @@ class Machine:
     """The GPUs that a visibility mask leaves out."""
     masks: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The variables that decide which GPUs are visible, where they are set."""
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[DriverFault, ...] = ()
     """The failures that keep a run from a GPU that it would otherwise use."""
 
     def __post_init__(self) -> None:

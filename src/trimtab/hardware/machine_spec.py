@@ -22,7 +22,7 @@ _COUNTS = re.compile(r"(?:(\d{1,9}) *[x×] *)??(?:(\d{1,9}) *[x×] *)?(?!\d+ *[x
 _MOST_GPUS_IN_A_NODE = 128
 
 
-def machine_from(text: str) -> Machine:
+def load_machine(text: str) -> Machine:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path's raises for a name that is too long)
         return read_saved(path)
@@ -57,7 +57,7 @@ def _from_catalogue(text: str) -> Machine:
 def _nearest(model: str) -> str:
     if re.fullmatch(r"m\d(pro|max|ultra)?", model):
         return f"Give the chip's memory too, as in {model}-32gb."
-    names = ["cpu", *(name for name, _ in catalog.devices())]
+    names = ["cpu", *(name for name, _ in catalog.catalog_devices())]
     sizes = [name for name in names if catalog.model_and_size(name)[0] == model]
     if nearest := sizes or get_close_matches(model, names):
         return f"Did you mean {' or '.join(nearest)}? For any other card, give a file saved by trimtab doctor --json."
@@ -80,7 +80,7 @@ _PARSERS = (rocm_smi.parse, amd_smi.parse, intel.parse, apple.parse, jetson.pars
 _LARGEST_BYTES = 16 * MIB
 
 
-def as_json(machine: Machine) -> dict[str, Any]:
+def machine_to_json(machine: Machine) -> dict[str, Any]:
     return {"format": FORMAT, **asdict(machine)}
 
 

@@ -20,7 +20,7 @@ _WORTH_TRIMMING = 8 * 2**20
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-class MemoryWatch:
+class MemoryMonitor:
     """On a GPU, what torch has reserved. On a CPU, the resident memory of this process and its children.
 
     glibc seldom reuses the gaps that aligned temporaries leave, so resident memory would run 40–100% of the
@@ -44,13 +44,13 @@ class MemoryWatch:
         self._done.set()
 
     @property
-    def bytes(self) -> int:
+    def peak_bytes(self) -> int:
         if self._device in ("cuda", "xpu"):
             return torch.get_device_module(self._device).max_memory_reserved()
         return self._peak
 
     @property
-    def of_workers(self) -> dict[str, int]:
+    def worker_peak_bytes(self) -> dict[str, int]:
         """The peak of each of a run's Ray workers."""
         return {}
 
@@ -73,7 +73,7 @@ class MemoryWatch:
                 used = theirs + _resident(process)
                 self._peak, lowest = max(self._peak, used), min(lowest, used)
                 if used > max(self._ceiling or used, lowest + _WORTH_TRIMMING):
-                    return_free_memory()
+                    trim_heap()
                     used = lowest = theirs + _resident(process)
                 if used > (self._limit or used):
                     self._excess = used
@@ -81,14 +81,14 @@ class MemoryWatch:
                 return
 
 
-def return_free_memory() -> None:
+def trim_heap() -> None:
     if _trim:
         _trim(0)
 
 
 def resident_memory() -> int:
     """Of this process and its children."""
-    return_free_memory()
+    trim_heap()
     return sum(map(_resident, [psutil.Process(), *psutil.Process().children(recursive=True)]))
 
 

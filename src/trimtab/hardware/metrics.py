@@ -21,7 +21,7 @@ _REST_FACTOR = 10
 """After a reading, the vendor is left alone for this many times as long as it took."""
 
 
-def readings(device: Device | None) -> dict[str, float | None]:
+def read_machine_metrics(device: Device | None) -> dict[str, float | None]:
     """The same keys at every step, None where unknown. A slow vendor's figures are those of its latest answer."""
     values: dict[str, float | None] = {"host_free_bytes": None, "host_process_bytes": None}
     host = Host()

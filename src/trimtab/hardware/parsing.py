@@ -60,7 +60,7 @@ def pci_address(value: object) -> str | None:
     return f"{int(found[1], 16):04x}:{found[2]}" if found else None
 
 
-def at(tree: object, *keys: str) -> Any:
+def get_nested(tree: object, *keys: str) -> Any:
     """A value in nested JSON, where any level may be missing or read N/A."""
     for key in keys:
         tree = tree.get(key) if isinstance(tree, Mapping) else None
@@ -75,7 +75,7 @@ def json_in(output: str) -> Any:
     return json.JSONDecoder().raw_decode(output, start.end())[0]
 
 
-def contents(path: Path) -> str:
+def read_kernel_file(path: Path) -> str:
     """A kernel's file, or nothing if this system lacks it."""
     try:
         return path.read_text("utf-8", "replace").strip("\0\n ")

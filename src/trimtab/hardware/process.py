@@ -24,7 +24,7 @@ def set_allocator_options(machine: Machine) -> None:
 
 
 @contextmanager
-def allocator_options_restored() -> Iterator[None]:
+def restore_allocator_options() -> Iterator[None]:
     """Undo `set_allocator_options` at the end, so that the caller's later child processes do not inherit it."""
     was_set = "PYTORCH_CUDA_ALLOC_CONF" in os.environ
     try:

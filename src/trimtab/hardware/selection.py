@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trimtab.core.errors import DoesNotFitError, InputError
-from trimtab.hardware.machine import Backend, Device, Fault, Machine
+from trimtab.hardware.machine import Backend, Device, DriverFault, Machine
 
 _ASK_FOR_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES=-1, or set resources.device to cpu in the recipe."
 
 
-def candidates(machine: Machine, device: str | None, ids: Sequence[int] | None) -> tuple[Device, ...]:
+def select_gpus(machine: Machine, device: str | None, ids: Sequence[int] | None) -> tuple[Device, ...]:
     """The GPUs that a run may take, in the order of `ids` if there are any. Empty means the CPU.
 
     Raises DoesNotFitError if a failed driver keeps the run from the GPUs that it would take.
@@ -59,7 +59,7 @@ def working_gpus(machine: Machine) -> tuple[Device, ...]:
     return tuple(gpus.values())
 
 
-def describe_fault(fault: Fault) -> str:
+def describe_fault(fault: DriverFault) -> str:
     return f"{fault.text.rstrip('.')}. {fault.remedy}"
 
 

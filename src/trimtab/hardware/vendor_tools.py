@@ -38,7 +38,7 @@ def installed(tool: str) -> bool:
     return shutil.which(tool) is not None
 
 
-def ask(command: Sequence[str], parse: Callable[[str], T | None]) -> T:
+def query_tool(command: Sequence[str], parse: Callable[[str], T | None]) -> T:
     """What `parse` makes of the command's output. Raises ToolError."""
     output, complaint = _run(command, TIME_LIMIT_SECONDS, None)
     with suppress(*MALFORMED):
@@ -48,7 +48,7 @@ def ask(command: Sequence[str], parse: Callable[[str], T | None]) -> T:
     raise ToolError(f'{command[0]} printed something unexpected: "{shown}"', output + complaint)
 
 
-def run(command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None) -> str:
+def run_tool(command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None) -> str:
     """The command's standard output. Raises ToolError if it fails, and ToolHungError if it takes too long."""
     return _run(command, seconds, environment)[0]
 

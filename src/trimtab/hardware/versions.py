@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from trimtab.hardware.machine import Backend, Machine
-from trimtab.hardware.parsing import contents, first
+from trimtab.hardware.parsing import first, read_kernel_file
 
 
 def installed_versions() -> dict[str, str | None]:
@@ -43,5 +43,5 @@ def version_of(package: str) -> str | None:
 
 def _torch_build() -> dict[str, str]:
     spec = find_spec("torch")
-    source = contents(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
+    source = read_kernel_file(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
     return dict(re.findall(r"""^(\w+)[^=\n]*= *['"]([^'"\n]+)['"]""", source, re.MULTILINE))

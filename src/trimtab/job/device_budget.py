@@ -7,7 +7,7 @@ from typing import Self
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.hardware.machine import Device, Host, Machine
-from trimtab.hardware.selection import candidates
+from trimtab.hardware.selection import select_gpus
 from trimtab.hardware.versions import torch_supports
 from trimtab.recipe.resources import Resources
 
@@ -150,7 +150,7 @@ class DeviceBudget:
 
 def device_budget(machine: Machine, pinned: Resources, *, is_here: bool, resident: int = 0) -> DeviceBudget:
     """The GPUs that the recipe allows and, on this machine, torch can use. Failing those, the CPU."""
-    gpus = candidates(machine, pinned.device, pinned.devices)
+    gpus = select_gpus(machine, pinned.device, pinned.devices)
     if is_here:
         usable = tuple(gpu for gpu in gpus if torch_supports(machine, gpu.backend))
         gpus = usable or (gpus if pinned.device or pinned.devices else ())  # The pre-flight check explains the rest.

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoConfig, core_model_loading, modeling_utils
 
 from trimtab.core.errors import InputError, is_out_of_memory
-from trimtab.hardware.memory import return_free_memory
+from trimtab.hardware.memory import trim_heap
 from trimtab.models import quantization
 from trimtab.models.adapter_embeddings import adapter_vocabulary, embedding_keys, resize_vocabulary
 from trimtab.models.files import ModelFiles
@@ -209,7 +209,7 @@ class StoredWeight:
         stored_dtype = _FLOAT_DTYPES.get(self.get_dtype())
         begin, end = self.file.header[self.name]["data_offsets"]
         if end - begin >= _LARGE_WEIGHT_BYTES:
-            return_free_memory()  # Converting the previous weight left gaps in the heap, which would add up.
+            trim_heap()  # Converting the previous weight left gaps in the heap, which would add up.
         if stored_dtype is None or end - begin <= CHUNK_BYTES:
             return self.file.opened.get_tensor(self.name).to(device=device, dtype=dtype)
         weight = torch.empty(self.get_shape(), device=device, dtype=dtype or stored_dtype)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trimtab.core.records import Sample
-from trimtab.hardware.memory import return_free_memory
+from trimtab.hardware.memory import trim_heap
 from trimtab.models.policy import Policy
 from trimtab.models.submodules import decoder_of, layers_of, tower_weights
 from trimtab.models.tensor_slice import Piece
@@ -157,7 +157,7 @@ class _Spreading:
             if mesh.sharding:
                 fsdp.shard(layer, mesh.replicas, mesh, unsharded=self._unsharded, is_root=False)
             if self._stand_ins:  # The heap would keep the room of each piece that has moved into its layer.
-                return_free_memory()
+                trim_heap()
         self._cut_all(((n.removeprefix("tuned."), w) for n, w in policy.named_parameters()), in_layer=False)
         if mesh.sharding:
             fsdp.shard(policy, mesh.everyone, mesh, unsharded=self._unsharded, is_root=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from trimtab.core.settings import ExecutionSettings, ParallelDims
-from trimtab.hardware.catalog import speed_of
+from trimtab.hardware.catalog import peak_speed
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.planner.trace.queries import ModelStats
 from trimtab.planner.workload import Draws, Workload
@@ -58,7 +58,7 @@ class Rates:
                 rate *= 2 if dtype == "bfloat16" and instructions & {"avx512_bf16", "amx_bf16"} else 1 / 16
             bandwidth = min(7e9 * threads, 50e9 / target.per_node)
             return cls(rate, bandwidth, link, 1.3e-3, False, item, unpacks, _LINKS["CPU"], target.per_node)
-        speed = speed_of(target.device)
+        speed = peak_speed(target.device)
         bandwidth = speed.bytes_per_second if speed else _UNLISTED_BANDWIDTH
         peak = (speed and speed.flops) or bandwidth * _FLOPS_A_BYTE
         peak /= 1 if item == 2 or target.kind == "mps" else 8

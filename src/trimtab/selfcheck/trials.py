@@ -20,7 +20,7 @@ import torch
 from trimtab.core.errors import first_line, is_out_of_memory
 from trimtab.core.text import excerpt
 from trimtab.hardware import vendor_tools
-from trimtab.hardware.devices import bound_to
+from trimtab.hardware.devices import use_device
 from trimtab.hardware.machine import Device
 from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.comparison import Comparison
@@ -61,7 +61,7 @@ class Trials:
 
     def run_here(self, paths_off: tuple[str, ...]) -> Failure | None:
         with (
-            bound_to(self.device, self.memory_cap) as device,
+            use_device(self.device, self.memory_cap) as device,
             torch.inference_mode(False),
             torch.enable_grad(),
             warnings.catch_warnings(action="ignore"),
@@ -93,7 +93,7 @@ class Trials:
             request, answer = Path(folder, "trial.pickle"), Path(folder, "failure.json")
             request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), paths_off)))
             try:
-                vendor_tools.run([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
+                vendor_tools.run_tool([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
             except vendor_tools.ToolHungError:
                 return Failure("crashed", f"its check did not finish in {TIME_LIMIT_SECONDS:g} s")
             except vendor_tools.ToolError as error:

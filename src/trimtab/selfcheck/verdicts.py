@@ -80,7 +80,7 @@ def _check(
     subject: ModelRole, usage: Usage, machine: Machine, device: Device | None, cap: int | None, file: Path | None
 ) -> dict[str, str]:
     """The reason for each path that fails. A crash, a hang or the system's error may not recur, so it is not cached."""
-    from trimtab.hardware.memory import return_free_memory
+    from trimtab.hardware.memory import trim_heap
     from trimtab.models.spec import read_model_spec
     from trimtab.selfcheck.diagnosis import find_failures
     from trimtab.selfcheck.small_model import case_for
@@ -96,7 +96,7 @@ def _check(
     # A child process would not have this one's patches.
     failures = find_failures(Trials([case], device, cap, in_this_process=file is None), paths)
     gc.collect()  # The small models refer to themselves, and the real one needs their room.
-    return_free_memory()
+    trim_heap()
     reasons = {path: failure.reason for path, failure in failures.items()}
     if file and not subject.paths_off and all(failure.kind == "wrong" for failure in failures.values()):
         with suppress(OSError):

@@ -50,7 +50,7 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
         eval_verdict=comparison.verdict,
         eval_caveat=comparison.caveat,
         peak_bytes=peak_bytes,
-        worker_peak_bytes=state.logger.memory.of_workers or None,
+        worker_peak_bytes=state.logger.memory.worker_peak_bytes or None,
         warnings=result.warnings,
     )
 

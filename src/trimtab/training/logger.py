@@ -12,8 +12,8 @@ from trimtab.data.errors import RowError
 from trimtab.data.images import preview
 from trimtab.data.messages import Part, with_image_parts
 from trimtab.hardware.machine import Device
-from trimtab.hardware.memory import MemoryWatch
-from trimtab.hardware.metrics import readings
+from trimtab.hardware.memory import MemoryMonitor
+from trimtab.hardware.metrics import read_machine_metrics
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.images import Images
@@ -37,7 +37,7 @@ class MetricsLogger:
     trackers: Trackers
     progress: Progress
     secrets: Secrets
-    memory: MemoryWatch
+    memory: MemoryMonitor
     device: Device | None
     _outside_torch: int = 0
 
@@ -66,7 +66,7 @@ class MetricsLogger:
         learning = report.metrics.get("seconds/learn", learning)  # Where it overlaps with sampling, it is timed.
         shares = self.health.signal.observe(batch) if self.health.signal else {}
         metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
-        metrics |= {"seconds/learn": learning, "seconds": seconds} | readings(self.device)
+        metrics |= {"seconds/learn": learning, "seconds": seconds} | read_machine_metrics(self.device)
         metrics, self._outside_torch = self.secrets.hide(metrics), _outside_torch(metrics)
         samples = self.secrets.hide(list(_sample_lines(step, batch, report, self.folder.images)))
         self.folder.samples.append(samples)
@@ -91,7 +91,7 @@ class MetricsLogger:
             self.folder.update_summary(warnings=self.health.warn(step))
 
     def peak_bytes(self) -> int:
-        return max(self.memory.bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
+        return max(self.memory.peak_bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
     def _show_position(self, step: int) -> None:
         self.progress.position(

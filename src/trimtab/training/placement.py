@@ -11,8 +11,8 @@ from trimtab.cluster.connection import joined, require_ray
 from trimtab.cluster.worker_spec import DeviceContext, WorkerResources
 from trimtab.core.fast_paths import PathsFailedError, require_agreement
 from trimtab.core.protocols import Learners, Placement, Sampler
-from trimtab.hardware.devices import bound_to
-from trimtab.hardware.memory import MemoryWatch
+from trimtab.hardware.devices import use_device
+from trimtab.hardware.memory import MemoryMonitor
 from trimtab.job.defaults import collective_timeout
 from trimtab.job.job import Job, RunnableJob
 from trimtab.learner.learner import LocalLearner
@@ -65,7 +65,7 @@ class LoadedModels:
 
     placement: Placement
     rollouts: RolloutRunner
-    memory: MemoryWatch
+    memory: MemoryMonitor
 
 
 @contextmanager
@@ -136,14 +136,16 @@ def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:
 @contextmanager
 def _place_locally(
     job: RunnableJob, execution: ExecutionPlan, factory: ModelFactory
-) -> Iterator[tuple[Placement, MemoryWatch]]:
+) -> Iterator[tuple[Placement, MemoryMonitor]]:
     budget, resources = job.budget, job.recipe.resources
     gpu_limit = _torch_memory_limit(resources, execution)
-    with MemoryWatch("cpu", ceiling(execution.plan)):  # It returns freed memory to the system, as during the run.
+    with MemoryMonitor("cpu", ceiling(execution.plan)):  # It returns freed memory to the system, as during the run.
         require_agreement([factory.check_paths(job.machine, budget.device, gpu_limit)])
     with (
-        bound_to(budget.device, gpu_limit) as device,
-        MemoryWatch(budget.kind, ceiling(execution.plan), resources.memory_limit or budget.host.memory_bytes) as memory,
+        use_device(budget.device, gpu_limit) as device,
+        MemoryMonitor(
+            budget.kind, ceiling(execution.plan), resources.memory_limit or budget.host.memory_bytes
+        ) as memory,
         ExitStack() as stack,
     ):
         learners, sampler = factory.here(job.tokenizer, DeviceContext(device, memory, stack, [budget.device]))
@@ -153,7 +155,7 @@ def _place_locally(
 
 def _place_on_ray(
     job: RunnableJob, execution: ExecutionPlan, factory: ModelFactory
-) -> AbstractContextManager[tuple[Placement, MemoryWatch]]:
+) -> AbstractContextManager[tuple[Placement, MemoryMonitor]]:
     budget, resources, plan = job.budget, job.recipe.resources, execution.plan
     require_ray(address := _ray_address(resources))
     from trimtab.cluster.launch import LaunchSpec, launch_workers

@@ -9,7 +9,7 @@ from trimtab.core.text import plural
 from trimtab.doctor.preflight import check_gpus
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.hardware.process import limit_threads, threads_for_run
 from trimtab.job.defaults import fill_defaults, total_steps
 from trimtab.job.device_budget import DeviceBudget, device_budget
@@ -96,7 +96,7 @@ def budget_on(machine: Machine | str | None, resources: Resources) -> DeviceBudg
     """Return the devices that a run may use on a described machine, or on this one if `machine` is None."""
     if machine is None:
         return available_budget(resources, detect())
-    return device_budget(machine_from(machine) if isinstance(machine, str) else machine, resources, is_here=False)
+    return device_budget(load_machine(machine) if isinstance(machine, str) else machine, resources, is_here=False)
 
 
 def available_budget(resources: Resources, here: Machine, resident_bytes: int = 0) -> DeviceBudget:

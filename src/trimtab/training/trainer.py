@@ -22,7 +22,7 @@ from trimtab.core.progress import Progress
 from trimtab.core.protocols import Algorithm
 from trimtab.doctor.preflight import preflight
 from trimtab.evaluation.history import EvalHistory
-from trimtab.hardware.devices import release_everything
+from trimtab.hardware.devices import release_all_memory
 from trimtab.job.defaults import evaluation_interval
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import RunnableJob
@@ -83,7 +83,7 @@ class Trainer:
             raise
         finally:
             if job.spec.parameters > _TINY_MODEL_PARAMETERS:  # A later run in this process is planned on what is free.
-                release_everything(job.budget.kind)
+                release_all_memory(job.budget.kind)
 
     def _train_with_retries(self, execution: ExecutionPlan) -> Result:
         while True:
@@ -206,7 +206,7 @@ class Trainer:
     def _recover(self, failed: ExecutionPlan, cause: str, *, lost_a_worker: bool) -> ExecutionPlan:
         """Free the device and go back to the last checkpoint, after an OOM or the loss of a worker."""
         start = self._start
-        release_everything(self._job.budget.kind)
+        release_all_memory(self._job.budget.kind)
         start.go_back_to_latest_checkpoint()
         try:
             if not lost_a_worker:

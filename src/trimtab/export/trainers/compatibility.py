@@ -15,7 +15,7 @@ _OURS_ALONE = (
 )
 
 
-class Review:
+class CompatibilityReport:
     def __init__(self, trainer: str, recipe: Recipe) -> None:
         self.trainer, self.recipe = trainer, recipe
         self.changes: list[str] = []
@@ -60,7 +60,7 @@ class Review:
             )
 
 
-def review_for_all(review: Review) -> None:
+def review_for_all(review: CompatibilityReport) -> None:
     recipe = review.recipe
     rows, updates = recipe.algorithm.rows_per_step, recipe.algorithm.updates_per_step
     even = [count for count in range(1, updates + 1) if rows % count == 0]
@@ -82,7 +82,7 @@ def review_for_all(review: Review) -> None:
         review.note("resources", f"is not given {', '.join(pinned)}, which only trimtab's own runs use")
 
 
-def review_for_ray_trainers(review: Review) -> None:
+def review_for_ray_trainers(review: CompatibilityReport) -> None:
     """What verl, slime and Trinity-RFT all lack."""
     recipe = review.recipe
     review.allow("tuning.method", ("lora", "full"), "has no 4-bit base", "lora")
@@ -97,6 +97,6 @@ def review_for_ray_trainers(review: Review) -> None:
     review.note("algorithm.critic", "starts the value head from random weights, not from 0", recipe.algorithm.critic)
 
 
-def review_held_out_sampling(review: Review, honoured: Collection[str]) -> None:
+def review_held_out_sampling(review: CompatibilityReport, honoured: Collection[str]) -> None:
     if names := [name for name, value in review.recipe.eval.sampling if value is not None and name not in honoured]:
         review.note("eval.sampling", f"evaluates with training's {', '.join(names)}")

@@ -10,7 +10,7 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
-from trimtab.export.trainers.compatibility import Review
+from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.registry import REWARDS
@@ -73,7 +73,7 @@ def write_rewards(job: ExportedJob, folder: Path, wrapper: str, *, scales_for_le
 
 
 def write_readme(
-    job: ExportedJob, trainer: ExternalTrainer, review: Review, folder: Path, usage: Iterable[str]
+    job: ExportedJob, trainer: ExternalTrainer, review: CompatibilityReport, folder: Path, usage: Iterable[str]
 ) -> None:
     lines = [f"# {job.name}, for {trainer.name}", ""]
     lines += [f"Exported by trimtab for {trainer.name} {trainer.version}. Layout: {job.layout}.", "", trainer.needs, ""]

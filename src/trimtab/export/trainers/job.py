@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab.export.trainers.compatibility import Review
-from trimtab.export.trainers.layout import Engines, Layout
-from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.compatibility import CompatibilityReport
+from trimtab.export.trainers.layout import Engines, ExportLayout
+from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Recipe, Sampling
@@ -22,8 +22,8 @@ NO_LIMIT = 1e9
 class ExportedJob:
     recipe: Recipe
     """As the trainer can express it, with every default written in."""
-    shape: Shape
-    layout: Layout
+    shape: ModelShape
+    layout: ExportLayout
     steps: int
     prompts: Prompts | None
     """For the algorithms that sample."""
@@ -75,7 +75,7 @@ class ExternalTrainer:
     """The one that its exports were checked against."""
     kinds: tuple[str, ...]
     engines: Engines
-    review: Callable[[Review, Shape], None]
+    review: Callable[[CompatibilityReport, ModelShape], None]
     write: Callable[[ExportedJob, Path], None]
     needs: str
     """What `launch.sh` expects of the machine."""

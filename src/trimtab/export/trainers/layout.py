@@ -7,8 +7,8 @@ from typing import Literal
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import Review
-from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.compatibility import CompatibilityReport
+from trimtab.export.trainers.megatron import ModelShape
 from trimtab.recipe.megatron import Megatron
 from trimtab.recipe.resources import Resources
 
@@ -20,7 +20,7 @@ _SAMPLER_SHARE = 0.35
 
 
 @dataclass(frozen=True)
-class Room:
+class TargetMachine:
     """The machine, and what is known of the job on it."""
 
     device: str
@@ -35,7 +35,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExportLayout:
     device: str
     nodes: int
     per_node: int
@@ -84,7 +84,9 @@ class Engines:
     ulysses: bool = True
 
 
-def lay_out(review: Review, engines: Engines, room: Room, shape: Shape, longest: int) -> Layout:
+def lay_out(
+    review: CompatibilityReport, engines: Engines, room: TargetMachine, shape: ModelShape, longest: int
+) -> ExportLayout:
     """`longest` is the most tokens that a sequence can have."""
     recipe, planned, total = review.recipe, room.resources, room.nodes * room.per_node
     algorithm, sizes = recipe.algorithm, recipe.export.megatron if engines.megatron else None
@@ -103,7 +105,7 @@ def lay_out(review: Review, engines: Engines, room: Room, shape: Shape, longest:
     apart = engines.samplers == "apart" and workers + spare > 1
     if sizes:
         short = apart and workers == total
-        megatron.check_gpus(sizes, workers, beside_a_sampler=short)
+        megatron.check_gpu_count(sizes, workers, beside_a_sampler=short)
     if apart and not spare:
         spare = min(workers, total - workers) or max(1, total // 4)
         workers = min(workers, total - spare)
@@ -131,7 +133,7 @@ def lay_out(review: Review, engines: Engines, room: Room, shape: Shape, longest:
     if spare and nodes * per_node + spare > room.per_node:  # Samplers get the rest of the last node.
         spare = min(total, -(-(nodes * per_node + spare) // room.per_node) * room.per_node) - nodes * per_node
     tokens = (room.fits and planned.micro_batch_tokens) or 0
-    return Layout(
+    return ExportLayout(
         room.device,
         nodes,
         per_node,
@@ -147,7 +149,7 @@ def lay_out(review: Review, engines: Engines, room: Room, shape: Shape, longest:
     )
 
 
-def _for_the_plan(room: Room, shape: Shape, workers: int, checkpointing: bool) -> Megatron:
+def _for_the_plan(room: TargetMachine, shape: ModelShape, workers: int, checkpointing: bool) -> Megatron:
     planned = room.resources
     tensor, context = planned.tensor_parallel or 1, planned.sequence_parallel or 1
     gpus = max(1, workers // context)
@@ -157,11 +159,11 @@ def _for_the_plan(room: Room, shape: Shape, workers: int, checkpointing: bool) -
         changes |= {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": 1}
     offloads = not room.fits or "optimizer" in (planned.offloaded() or ())
     sizes = chosen.model_copy(update=changes | {"optimizer_offload": offloads})
-    megatron.check_model(sizes, shape)
+    megatron.check_sizes_fit_model(sizes, shape)
     return sizes
 
 
-def _note_lost_sizes(review: Review, engines: Engines, sizes: Megatron | None) -> None:
+def _note_lost_sizes(review: CompatibilityReport, engines: Engines, sizes: Megatron | None) -> None:
     pinned = review.recipe.resources
     for name, is_lost in {"tensor_parallel": not sizes, "sequence_parallel": not (sizes or engines.ulysses)}.items():
         review.note(f"resources.{name}", "does not split it this way", is_lost and (getattr(pinned, name) or 1) > 1)
@@ -171,7 +173,7 @@ def _note_lost_sizes(review: Review, engines: Engines, sizes: Megatron | None) -
         review.note("resources", f"follows export.megatron in place of {', '.join(overruled)}", overruled)
 
 
-def _grid(room: Room, most: int, unit: int, replica: int, batch: int, *, whole_nodes: bool) -> tuple[int, int]:
+def _grid(room: TargetMachine, most: int, unit: int, replica: int, batch: int, *, whole_nodes: bool) -> tuple[int, int]:
     """Nodes and learners on each: as many as divide the batch evenly, on the fewest nodes."""
     grids = [
         (nodes, each)
@@ -189,7 +191,7 @@ def _grid(room: Room, most: int, unit: int, replica: int, batch: int, *, whole_n
     return max(grids, key=lambda grid: (grid[0] * grid[1], grid[1]))
 
 
-def _sampler_parallel(room: Room, shape: Shape, gpus: int) -> int:
+def _sampler_parallel(room: TargetMachine, shape: ModelShape, gpus: int) -> int:
     """The plan's, or else the fewest GPUs that hold the weights in 16 bits."""
     common = math.gcd(gpus, shape.heads, room.per_node)
     sizes = [size for size in range(1, common + 1) if common % size == 0]

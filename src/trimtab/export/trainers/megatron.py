@@ -15,7 +15,7 @@ _STATE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """Read from config.json, which needs no torch. What it does not say is 0, which any size divides."""
 
     config: Mapping[str, Any]
@@ -53,7 +53,7 @@ def fewest_gpus(sizes: Megatron) -> int:
     return math.lcm(replica(sizes), each * sizes.expert_model_parallel_size * sizes.pipeline_model_parallel_size)
 
 
-def check_model(sizes: Megatron, shape: Shape) -> None:
+def check_sizes_fit_model(sizes: Megatron, shape: ModelShape) -> None:
     tensor, stages = sizes.tensor_model_parallel_size, sizes.pipeline_model_parallel_size
     chunks, modules = sizes.virtual_pipeline_model_parallel_size or 1, sizes.recompute_modules or ()
     width = shape.config.get("moe_intermediate_size") or shape.config.get("intermediate_size") or 0
@@ -93,7 +93,7 @@ def check_model(sizes: Megatron, shape: Shape) -> None:
         raise InputError("\n".join(f"{_KEY}.{problem}." for problem in problems))
 
 
-def check_gpus(sizes: Megatron, gpus: int, *, beside_a_sampler: bool) -> None:
+def check_gpu_count(sizes: Megatron, gpus: int, *, beside_a_sampler: bool) -> None:
     needed = fewest_gpus(sizes)
     if gpus > needed if beside_a_sampler and needed > 1 else gpus >= needed and gpus % needed == 0:
         return
@@ -104,7 +104,7 @@ def check_gpus(sizes: Megatron, gpus: int, *, beside_a_sampler: bool) -> None:
     )
 
 
-def choose(shape: Shape, parameters: int, gpus: int, per_node: int, capacity: int) -> Megatron:
+def choose(shape: ModelShape, parameters: int, gpus: int, per_node: int, capacity: int) -> Megatron:
     """The fewest GPUs a replica that hold its state: 6 bytes a weight, and 12 more that replicas divide.
 
     Tensor parallelism comes first, and stays within a node.

@@ -13,7 +13,7 @@ from trimtab.core.text import plural
 from trimtab.data.index import Index, Tasks, describe_dropped
 from trimtab.data.messages import as_messages, text_of
 from trimtab.data.splits import LEFT_OUT, Selection, split_rows
-from trimtab.export.trainers.compatibility import Review
+from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.models.files import ModelFiles
 from trimtab.tokenization.chat_template import TAG, choose_template
 from trimtab.tokenization.plain_text import surely_exceeds
@@ -32,7 +32,9 @@ class Row:
 
 
 class Prompts:
-    def __init__(self, review: Review, files: ModelFiles, indexes: Mapping[str, Index[Task]], context: int) -> None:
+    def __init__(
+        self, review: CompatibilityReport, files: ModelFiles, indexes: Mapping[str, Index[Task]], context: int
+    ) -> None:
         self._recipe = recipe = review.recipe
         self._tokenizer: Any = _tokenizer(files, recipe.trust_remote_code) if files.has_tokenizer else None
         if self._tokenizer is None and recipe.chat.template:
@@ -160,7 +162,7 @@ class Prompts:
         roles = {role: value for role, value in task.roles.items() if role != "prompt"}
         return json.dumps(fields | {"roles": roles}, default=as_text)
 
-    def _report(self, review: Review) -> None:
+    def _report(self, review: CompatibilityReport) -> None:
         if self._cramped:
             fact = f"needs room for it after each prompt, so the export drops {plural(self._cramped, 'row')}"
             review.change("sampling.max_new_tokens", fact)

@@ -16,7 +16,7 @@ from trimtab.rewards.scorer import Scorer, ScoreRanges
 
 
 @dataclass(frozen=True)
-class Answer:
+class ExternalCompletion:
     text: str
     ids: Sequence[int]
     is_cut_off: bool | None = None
@@ -24,14 +24,14 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Score:
+class CompletionScore:
     total: float | None
     """What to learn from. None if no reward scored the completion."""
     parts: dict[str, float]
     """Each reward's own, and under `unshaped` their weighted sum. What is missing counts 0."""
 
 
-class Rewards:
+class ExportedRewards:
     def __init__(self, folder: Path) -> None:
         settings = json.loads((folder / "rewards.json").read_bytes())
         entries = [
@@ -47,14 +47,14 @@ class Rewards:
         # The trainer scores a step in many calls, and does not say where one ends. So the ranges are never reset.
         self._ranges = ScoreRanges()
 
-    async def score(self, task: str, answers: Sequence[Answer], step: int = 0) -> list[Score]:
+    async def score(self, task: str, answers: Sequence[ExternalCompletion], step: int = 0) -> list[CompletionScore]:
         """`task` is a row's column of that name, and the answers are all to it."""
         fields = json.loads(task)
         asked = Task(fields["id"], fields["prompt"], fields["row"], fields["roles"] | {"prompt": fields["prompt"]})
         group = [self._episode(asked, answer) for answer in answers]
         (scored,), _ = await self._scorer.score([group], step, self._steps, self._ranges)
         return [
-            Score(
+            CompletionScore(
                 episode.reward if fields["held_out"] else self._to_learn_from(episode),
                 {name: value or 0.0 for name, value in episode.rewards.items() if "/" not in name}
                 | {"unshaped": episode.reward or 0.0},
@@ -68,7 +68,7 @@ class Rewards:
         overlong = penalty(len(episode.completion.ids), self._limit, default_buffer(self._limit))
         return self._scale * (episode.reward + self._overlong_penalty * overlong)
 
-    def _episode(self, task: Task, answer: Answer) -> Episode:
+    def _episode(self, task: Task, answer: ExternalCompletion) -> Episode:
         ids = np.array(answer.ids, dtype=np.int64)
         is_cut_off = len(ids) >= self._limit if answer.is_cut_off is None else answer.is_cut_off
         unknown = np.zeros(len(ids), dtype=np.float32)

@@ -7,12 +7,12 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import Review, review_for_ray_trainers, review_held_out_sampling
+from trimtab.export.trainers.compatibility import CompatibilityReport, review_for_ray_trainers, review_held_out_sampling
 from trimtab.export.trainers.files import parts, write_json, write_rewards, write_rows
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.launch import MODEL, RAY, Live, find_model, here, shell_word, write_arguments, write_launch
 from trimtab.export.trainers.layout import Engines
-from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.megatron import ModelShape
 from trimtab.recipe.optimizer import Optimizer
 
 _VARIABLES = (
@@ -22,7 +22,7 @@ _VARIABLES = (
 _COMMAND = 'exec python3 "$SLIME/train.py" "${ARGUMENTS[@]}" "$@"'
 
 
-def review_recipe(review: Review, shape: Shape) -> None:
+def review_recipe(review: CompatibilityReport, shape: ModelShape) -> None:
     _review_model(review, shape)
     review.train_whole("has no LoRA")
     review_for_ray_trainers(review)
@@ -49,7 +49,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
     review_held_out_sampling(review, ("temperature", "top_p", "top_k", "max_new_tokens"))
 
 
-def _review_model(review: Review, shape: Shape) -> None:
+def _review_model(review: CompatibilityReport, shape: ModelShape) -> None:
     config, kind = shape.config, shape.config["model_type"]
     if kind in IN_ITS_SCRIPTS:
         review.note("model", f"has the flags for {kind} in scripts/models. Set SLIME_MODEL to the script's name")
@@ -284,14 +284,14 @@ IN_ITS_SCRIPTS = (
 """The other types that slime loads. Their flags are taken from its scripts/models."""
 
 
-def rope_of(shape: Shape) -> dict[str, Any]:
+def rope_of(shape: ModelShape) -> dict[str, Any]:
     config = shape.config
     rope = {"rope_theta": config.get("rope_theta", 10_000)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     return rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
 
 
-def architecture_flags(shape: Shape) -> dict[str, Any]:
+def architecture_flags(shape: ModelShape) -> dict[str, Any]:
     config, rope, attention = shape.config, rope_of(shape), SPELT_OUT[shape.config["model_type"]]
     flags = {
         "num-layers": shape.layers,

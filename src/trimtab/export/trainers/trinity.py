@@ -8,12 +8,12 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import Review, review_for_ray_trainers
+from trimtab.export.trainers.compatibility import CompatibilityReport, review_for_ray_trainers
 from trimtab.export.trainers.files import parts, write_rewards, write_rows, write_text
 from trimtab.export.trainers.job import NO_LIMIT, ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import MODEL, RAY, Live, find_model, for_omegaconf, here, write_launch
 from trimtab.export.trainers.layout import Engines
-from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.export.trainers.verl import optimizer_settings, review_fsdp_optimizers, without_dropout
 from trimtab.recipe.schema import Sampling
@@ -21,7 +21,7 @@ from trimtab.recipe.schema import Sampling
 _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant": "seq-mean-token-sum"}
 
 
-def review_recipe(review: Review, shape: Shape) -> None:
+def review_recipe(review: CompatibilityReport, shape: ModelShape) -> None:
     if review.recipe.export.megatron:
         review.train_whole("has no LoRA under Megatron")
     review_for_ray_trainers(review)

@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from trimtab.export.trainers.compatibility import Review, review_held_out_sampling
+from trimtab.export.trainers.compatibility import CompatibilityReport, review_held_out_sampling
 from trimtab.export.trainers.files import copy_wrapper, parts, write_json, write_rewards, write_rows
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import write_launch
 from trimtab.export.trainers.layout import Engines
-from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.megatron import ModelShape
 from trimtab.recipe.algorithm_specs import RowFormat
 
 _LOSSES = {"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}
 _SCHEDULES = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": "linear"}
 
 
-def review_recipe(review: Review, shape: Shape) -> None:
+def review_recipe(review: CompatibilityReport, shape: ModelShape) -> None:
     recipe, algorithm = review.recipe, review.recipe.algorithm
     review.note("export.megatron", "has no Megatron, and leaves this section unused", recipe.export.megatron)
     if recipe.tuning.method == "full":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import Review, review_for_ray_trainers, review_held_out_sampling
+from trimtab.export.trainers.compatibility import CompatibilityReport, review_for_ray_trainers, review_held_out_sampling
 from trimtab.export.trainers.files import parts, write_rewards
 from trimtab.export.trainers.job import NO_LIMIT, ExportedJob, ExternalTrainer, narrows
 from trimtab.export.trainers.launch import (
@@ -20,7 +20,7 @@ from trimtab.export.trainers.launch import (
     write_launch,
 )
 from trimtab.export.trainers.layout import Engines
-from trimtab.export.trainers.megatron import Shape
+from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.recipe.optimizer import Optimizer
 
@@ -28,7 +28,7 @@ _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant
 _ROWS_AT_A_TIME = 4096
 
 
-def review_recipe(review: Review, shape: Shape) -> None:
+def review_recipe(review: CompatibilityReport, shape: ModelShape) -> None:
     review_for_ray_trainers(review)
     review_fsdp_optimizers(review)
     recipe, algorithm = review.recipe, review.recipe.algorithm
@@ -47,7 +47,7 @@ def review_recipe(review: Review, shape: Shape) -> None:
     review_held_out_sampling(review, ("temperature", "top_p", "top_k"))
 
 
-def review_fsdp_optimizers(review: Review) -> None:
+def review_fsdp_optimizers(review: CompatibilityReport) -> None:
     """Trinity-RFT trains with verl's engines too."""
     for key in () if review.recipe.export.megatron else ("optimizer", "algorithm.critic.optimizer"):
         review.allow(f"{key}.schedule", ("constant", "cosine"), "has no linear schedule under FSDP", "cosine")

@@ -31,12 +31,12 @@ def read() -> Machine:
 
 
 def _rocm_smi() -> Machine:
-    return vendor_tools.ask(_ROCM_SMI.split(), rocm_smi.parse)
+    return vendor_tools.query_tool(_ROCM_SMI.split(), rocm_smi.parse)
 
 
 def _amd_smi() -> Machine:
     static, *others = (
-        in_background(vendor_tools.ask, ["amd-smi", command, "--json"], amd_smi.entries_in)
+        in_background(vendor_tools.query_tool, ["amd-smi", command, "--json"], amd_smi.entries_in)
         for command in ("static", "metric", "process")
     )
     notes = dict.fromkeys(str(other.exception()) for other in others if other.exception())

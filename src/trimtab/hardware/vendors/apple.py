@@ -18,7 +18,7 @@ def read() -> Machine:
     if not gpus:
         return Machine(notes=("No GPU: this Mac has no Apple silicon.",))
     try:
-        gpu = vendor_tools.ask(
+        gpu = vendor_tools.query_tool(
             ["ioreg", "-r", "-d", "1", "-w", "0", "-c", "IOAccelerator"], lambda out: _read(gpus[0], out)
         )
     except vendor_tools.ToolError as error:
@@ -27,7 +27,7 @@ def read() -> Machine:
 
 
 def ask_sysctl() -> Machine:
-    return vendor_tools.ask(["sysctl", "hw", "machdep.cpu"], _sysctl)
+    return vendor_tools.query_tool(["sysctl", "hw", "machdep.cpu"], _sysctl)
 
 
 def _read(gpu: Device, output: str) -> Device | None:

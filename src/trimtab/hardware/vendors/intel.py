@@ -8,14 +8,14 @@ from typing import Any
 from trimtab.core.background import in_background
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.holders import with_owners
-from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.machine import Device, GpuProcess, Machine
 from trimtab.hardware.parsing import MIB, first, integer, json_in, number, pci_address, remainder, size, text
 
 
 def read() -> Machine:
     if not vendor_tools.installed("xpu-smi"):
         return Machine()
-    listed = vendor_tools.ask(["xpu-smi", "discovery", "-j"], parse)
+    listed = vendor_tools.query_tool(["xpu-smi", "discovery", "-j"], parse)
     answers = [answer.result() for answer in [in_background(_examine, card) for card in listed.devices]]
     return Machine(
         devices=tuple(with_owners(answer.devices[0]) for answer in answers),
@@ -28,10 +28,12 @@ def _examine(card: Device) -> Machine:
     """The list has no memory size, and no readings."""
     found, choice = Machine(devices=(card,)), ["-d", str(card.index), "-j"]
     try:
-        found = vendor_tools.ask(["xpu-smi", "discovery", *choice], parse)
+        found = vendor_tools.query_tool(["xpu-smi", "discovery", *choice], parse)
         card = replace(found.devices[0], index=card.index, pci_address=card.pci_address)
-        card = vendor_tools.ask(["xpu-smi", "stats", *choice], lambda output: _with_readings(card, json_in(output)))
-        card = vendor_tools.ask(["xpu-smi", "ps", *choice], lambda output: _with_holders(card, json_in(output)))
+        card = vendor_tools.query_tool(
+            ["xpu-smi", "stats", *choice], lambda output: _with_readings(card, json_in(output))
+        )
+        card = vendor_tools.query_tool(["xpu-smi", "ps", *choice], lambda output: _with_holders(card, json_in(output)))
     except vendor_tools.ToolError as error:
         found = replace(found, notes=(str(error),))
     return replace(found, devices=(card,))
@@ -89,7 +91,7 @@ def _with_readings(card: Device, report: dict[str, Any]) -> Device:
 
 def _with_holders(card: Device, report: dict[str, Any]) -> Device:
     holders = tuple(
-        Holder(pid=pid, name=text(entry.get("process_name")), memory_bytes=size(entry.get("mem_size"), "kb"))
+        GpuProcess(pid=pid, name=text(entry.get("process_name")), memory_bytes=size(entry.get("mem_size"), "kb"))
         for entry in report["device_util_by_proc_list"] or ()
         if (pid := integer(entry.get("process_id")))
         and integer(entry.get("device_id")) == card.index

@@ -4,17 +4,17 @@ import re
 from pathlib import Path
 
 from trimtab.hardware.machine import Device, Host, Machine
-from trimtab.hardware.parsing import MIB, contents
+from trimtab.hardware.parsing import MIB, read_kernel_file
 
 _DEVICE_TREE = Path("/proc/device-tree")
 _CAPABILITIES = {"tegra210": "5.3", "tegra186": "6.2", "tegra194": "7.2", "tegra234": "8.7", "tegra264": "11.0"}
 
 
 def read() -> Machine | None:
-    chip = re.search(r"nvidia,(tegra\d+)", contents(_DEVICE_TREE / "compatible"))
+    chip = re.search(r"nvidia,(tegra\d+)", read_kernel_file(_DEVICE_TREE / "compatible"))
     if not chip or chip[1] not in _CAPABILITIES:
         return None
-    name = contents(_DEVICE_TREE / "model") or None
+    name = read_kernel_file(_DEVICE_TREE / "model") or None
     gpu = Device(backend="cuda", index=0, name=name, shared_memory=True, compute_capability=_CAPABILITIES[chip[1]])
     return Machine(devices=(gpu,))
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.faults import failed, remedy_for
 from trimtab.hardware.holders import with_owners
-from trimtab.hardware.machine import Device, Fault, Machine
+from trimtab.hardware.machine import Device, DriverFault, Machine
 from trimtab.hardware.selection import names_uuids
 from trimtab.hardware.vendors import cuda_order, jetson, nvidia_smi, nvml
 
@@ -33,7 +33,7 @@ def read() -> Machine:
     return jetson.read() or failed("cuda", *errors)
 
 
-def cuda_fault() -> Fault | None:
+def cuda_fault() -> DriverFault | None:
     """Start CUDA in a child process, without torch. It can fail or hang while NVML and nvidia-smi still answer."""
     try:
         _start_cuda(cuda_order.__file__)
@@ -46,17 +46,17 @@ def cuda_fault() -> Fault | None:
         text = f"NVIDIA's driver cannot start CUDA: {status[0]}."
     else:
         return None
-    return Fault(backend="cuda", text=text, remedy=remedy_for(text))
+    return DriverFault(backend="cuda", text=text, remedy=remedy_for(text))
 
 
 @functools.cache
 def _start_cuda(program: str) -> None:
     """Only a success is remembered, so that a command which checks twice waits once."""
-    vendor_tools.run([sys.executable, "-I", program], START_LIMIT_SECONDS)
+    vendor_tools.run_tool([sys.executable, "-I", program], START_LIMIT_SECONDS)
 
 
 def _ask(*options: str) -> Machine:
-    return vendor_tools.ask(["nvidia-smi", *options], nvidia_smi.parse)
+    return vendor_tools.query_tool(["nvidia-smi", *options], nvidia_smi.parse)
 
 
 def _through_tool() -> Machine:
@@ -93,7 +93,7 @@ def in_cuda_order(found: Machine) -> Machine:
     if alike or mask in ("", "-1") or names_uuids(mask) or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return found
     try:
-        order = vendor_tools.run(
+        order = vendor_tools.run_tool(
             [sys.executable, "-I", cuda_order.__file__], vendor_tools.TIME_LIMIT_SECONDS, environment
         ).split()
     except vendor_tools.ToolError:

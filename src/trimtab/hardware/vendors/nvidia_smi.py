@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from trimtab.hardware import precisions
-from trimtab.hardware.machine import Device, Holder, Machine
+from trimtab.hardware.machine import Device, GpuProcess, Machine
 from trimtab.hardware.parsing import first, integer, number, pci_address, size, text
 
 _SHARED = re.compile(r"\[?(N/A|Not Supported)\]?", re.IGNORECASE)
@@ -75,7 +75,7 @@ def _ids(element: Element) -> tuple[str | None, str | None]:
 def _xml_contents(device: Device, element: Element, processes: list[Element]) -> Device:
     total, used, free = (size(element.findtext(f"fb_memory_usage/{key}"), "mib") for key in ("total", "used", "free"))
     holders = tuple(
-        Holder(
+        GpuProcess(
             pid=pid,
             name=_leaf(process, "process_name"),
             memory_bytes=size(process.findtext("used_memory"), "mib"),

@@ -7,7 +7,7 @@ import pynvml
 
 from trimtab.hardware.faults import remedy_for
 from trimtab.hardware.holders import identified, is_namesake
-from trimtab.hardware.machine import Device, Fault, Holder, Machine
+from trimtab.hardware.machine import Device, DriverFault, GpuProcess, Machine
 from trimtab.hardware.parsing import first, pci_address, scaled
 from trimtab.hardware.vendor_tools import ToolError
 
@@ -28,7 +28,7 @@ def read() -> Machine:
             except pynvml.NVMLError as error:
                 devices.append(Device(backend="cuda", index=index))  # It keeps the later cards' places in a mask.
                 text = f"NVIDIA's driver cannot reach GPU {index}: {error}."
-                faults.append(Fault(backend="cuda", index=index, text=text, remedy=remedy_for(text)))
+                faults.append(DriverFault(backend="cuda", index=index, text=text, remedy=remedy_for(text)))
         cuda = _ask("nvmlSystemGetCudaDriverVersion")
         versions = {
             "driver": _ask("nvmlSystemGetDriverVersion"),
@@ -93,9 +93,9 @@ def _with_contents(device: Device, handle: object) -> Device:
     )
 
 
-def _holders(handle: object) -> tuple[Holder, ...]:
+def _holders(handle: object) -> tuple[GpuProcess, ...]:
     holders = {
-        process.pid: Holder(pid=process.pid, memory_bytes=process.usedGpuMemory, graphics=kind == "Graphics")
+        process.pid: GpuProcess(pid=process.pid, memory_bytes=process.usedGpuMemory, graphics=kind == "Graphics")
         for kind in ("Compute", "MPSCompute", "Graphics")
         for process in _ask(f"nvmlDeviceGet{kind}RunningProcesses", handle) or ()
     }

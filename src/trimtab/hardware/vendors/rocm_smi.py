@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from trimtab.hardware.machine import Device, Machine
-from trimtab.hardware.parsing import at, first, integer, json_in, number, pci_address, size, text
+from trimtab.hardware.parsing import first, get_nested, integer, json_in, number, pci_address, size, text
 from trimtab.hardware.vendors.amd_cards import target_of, uuid_of, with_shared_pool
 
 
@@ -13,7 +13,7 @@ def parse(output: str) -> Machine | None:
         return None
     report = json_in(output)
     cards = [_card(int(key[4:]), facts) for key, facts in report.items() if re.fullmatch(r"card\d+", key)]
-    driver = text(at(report, "system", "Driver version"))
+    driver = text(get_nested(report, "system", "Driver version"))
     return Machine(devices=tuple(sorted(cards, key=lambda card: card.index)), versions={"driver": driver})
 
 

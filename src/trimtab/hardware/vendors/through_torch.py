@@ -14,7 +14,7 @@ _TIME_LIMIT_SECONDS = 60
 def read(backend: Backend) -> Machine:
     """Only the visible GPUs, numbered as torch numbers them."""
     try:
-        output = vendor_tools.run([sys.executable, "-P", "-m", __name__, backend], _TIME_LIMIT_SECONDS)
+        output = vendor_tools.run_tool([sys.executable, "-P", "-m", __name__, backend], _TIME_LIMIT_SECONDS)
         cards = [Device(backend=backend, **facts) for facts in json.loads(output.splitlines()[-1])]
     except (vendor_tools.ToolError, *vendor_tools.MALFORMED) as error:
         return failed(backend, vendor_tools.ToolError(f"torch could not list the GPUs: {error}"))

@@ -9,7 +9,7 @@ from nicegui import ui
 from trimtab.core.errors import TrimtabError
 from trimtab.core.text import format_bytes, plural
 from trimtab.doctor.checkup import Checkup
-from trimtab.doctor.problems import describe_holder
+from trimtab.doctor.problems import describe_gpu_process
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Device, Machine
 from trimtab.studio.state import Studio
@@ -97,7 +97,7 @@ class MachinePage:
                 )
             parts = ", ".join(f"{part.name} ({size(part.memory_bytes)})" for part in device.mig_instances or ())
             if parts or device.holders:
-                facts({"Split into": parts, "Held by": ", ".join(map(describe_holder, device.holders))})
+                facts({"Split into": parts, "Held by": ", ".join(map(describe_gpu_process, device.holders))})
 
     def _memory(self, owner: str, used: int | None, total: int | None) -> None:
         self._gauge(owner, "Memory in use", used, total, f"{format_bytes(used or 0)} of {size(total)}")

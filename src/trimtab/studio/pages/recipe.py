@@ -10,7 +10,7 @@ from nicegui import ui
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 from trimtab.hardware.detection import detect
-from trimtab.hardware.machine_spec import machine_from
+from trimtab.hardware.machine_spec import load_machine
 from trimtab.studio.editor.form_model import Fault
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import (
@@ -177,7 +177,7 @@ def _draw_file(file: Path, is_saved: bool) -> None:
 @cache
 def _gpus(name: str | None) -> int:
     try:
-        machine = machine_from(name) if name else detect()
+        machine = load_machine(name) if name else detect()
     except InputError:
         return 0
     return machine.nodes * max(1, len(machine.devices))

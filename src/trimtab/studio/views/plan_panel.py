@@ -32,7 +32,7 @@ def machine_choice(studio: Studio, changed: Callable[[], object] = lambda: None)
         studio.machine = None if made.value in (_HERE, None) else made.value
         changed()
 
-    names = [_HERE, *(name for name, _ in catalog.devices()), *_CLUSTERS, studio.machine or _HERE]
+    names = [_HERE, *(name for name, _ in catalog.catalog_devices()), *_CLUSTERS, studio.machine or _HERE]
     made: Any = choice("Machine", dict.fromkeys(names).keys(), studio.machine or _HERE, with_input=True)
     made.on(
         "new-value", lambda event: made.set_options({**made.options, event.args: event.args}, value=event.args), [None]

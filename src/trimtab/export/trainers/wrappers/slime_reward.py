@@ -7,14 +7,16 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "trimtab.zip"))
 
-from trimtab.export.trainers.scoring import Answer, Rewards  # noqa: E402
+from trimtab.export.trainers.scoring import ExportedRewards, ExternalCompletion  # noqa: E402
 
-REWARDS = Rewards(HERE)
+REWARDS = ExportedRewards(HERE)
 
 
 async def reward(args: Any, sample: Any, **_: Any) -> float:
     is_cut_off = sample.status.name == "TRUNCATED"
-    answer = Answer(sample.response, sample.tokens[len(sample.tokens) - sample.response_length :], is_cut_off)
+    answer = ExternalCompletion(
+        sample.response, sample.tokens[len(sample.tokens) - sample.response_length :], is_cut_off
+    )
     (score,) = await REWARDS.score(sample.metadata["task"], [answer])
     sample.remove_sample = score.total is None or (is_cut_off and args.mask_truncated)
     sample.metadata = sample.metadata | {"rewards": score.parts}

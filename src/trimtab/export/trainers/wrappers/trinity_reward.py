@@ -11,9 +11,9 @@ from trinity.common.workflows.workflow import Workflow as BaseWorkflow
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "trimtab.zip"))
 
-from trimtab.export.trainers.scoring import Answer, Rewards  # noqa: E402
+from trimtab.export.trainers.scoring import ExportedRewards, ExternalCompletion  # noqa: E402
 
-REWARDS = Rewards(HERE)
+REWARDS = ExportedRewards(HERE)
 
 
 class Workflow(BaseWorkflow):  # type: ignore[misc]
@@ -32,7 +32,9 @@ class Workflow(BaseWorkflow):  # type: ignore[misc]
             experiences = await self.model.generate_async([messages[0]["content"]], **sampling)
         else:
             experiences = await self.model.chat_async(messages, **sampling)
-        answers = [Answer(each.response_text, each.tokens[each.prompt_length :].tolist()) for each in experiences]
+        answers = [
+            ExternalCompletion(each.response_text, each.tokens[each.prompt_length :].tolist()) for each in experiences
+        ]
         scores = await REWARDS.score(row["task"], answers)
         known = [score.total for score in scores if score.total is not None]
         for number, (each, answer, score) in enumerate(zip(experiences, answers, scores, strict=True)):

@@ -10,9 +10,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "trimtab.zip"))
 
-from trimtab.export.trainers.scoring import Answer, Rewards  # noqa: E402
+from trimtab.export.trainers.scoring import ExportedRewards, ExternalCompletion  # noqa: E402
 
-REWARDS = Rewards(HERE)
+REWARDS = ExportedRewards(HERE)
 
 
 async def reward(
@@ -24,7 +24,7 @@ async def reward(
     **_: Any,
 ) -> list[float | None]:
     texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
-    answers = zip(task, map(Answer, texts, completion_ids), strict=True)
+    answers = zip(task, map(ExternalCompletion, texts, completion_ids), strict=True)
     groups = [(row, [answer for _, answer in group]) for row, group in groupby(answers, key=lambda pair: pair[0])]
     step = trainer_state.global_step if trainer_state else 0
     scored = await asyncio.gather(*(REWARDS.score(row, group, step) for row, group in groups))

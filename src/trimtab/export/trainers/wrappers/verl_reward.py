@@ -7,15 +7,17 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "trimtab.zip"))
 
-from trimtab.export.trainers.scoring import Answer, Rewards  # noqa: E402
+from trimtab.export.trainers.scoring import ExportedRewards, ExternalCompletion  # noqa: E402
 
-REWARDS = Rewards(HERE)
+REWARDS = ExportedRewards(HERE)
 
 
 async def compute_score(
     data_source: str, solution_str: str, ground_truth: str, extra_info: dict[str, Any], **_: Any
 ) -> dict[str, float]:
-    (score,) = await REWARDS.score(extra_info["task"], [Answer(solution_str, extra_info.get("completion_ids", ()))])
+    (score,) = await REWARDS.score(
+        extra_info["task"], [ExternalCompletion(solution_str, extra_info.get("completion_ids", ()))]
+    )
     return score.parts | {"score": score.total or 0.0}
 
 
