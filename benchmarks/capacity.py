@@ -14,7 +14,7 @@ from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.job.job import Job, RowStats
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate_model
 from trimtab.planner.batch_search import Search
 from trimtab.planner.prediction import Predictor
 from trimtab.recipe.schema import Recipe
@@ -68,7 +68,7 @@ def main() -> None:
     folder = parser.parse_args().configs.absolute()
     names = dict.fromkeys((*LADDER, *ON_8_GB))
     try:
-        models = {name: locate(str(folder / name), None, to_plan=True) for name in names}
+        models = {name: locate_model(str(folder / name), None, to_plan=True) for name in names}
     except InputError as error:
         parser.error(f"{error} {folder} needs a subfolder with config.json for each of: {', '.join(names)}.")
     ladder = [models[name] for name in LADDER]

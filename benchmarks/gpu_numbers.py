@@ -14,11 +14,11 @@ from benchmarks.stock_forward import seen_prompt, stock_logprobs
 from trimtab.core.records import Completion, GenerationRequest, ModelInput, Sample, SamplingParams, TokenValues
 from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
-from trimtab.models.spec import loader_for, read_model_spec
+from trimtab.models.spec import auto_model_class, read_model_spec
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
@@ -96,13 +96,13 @@ def turns_against_learner(device: str, dtype: str, families: list[str], folder: 
 
 
 def _policy(folder: Path, family: str, device: str, dtype: str, method: str = "full") -> Policy:
-    files = locate(str(save_tiny(folder / family, family)), None)
+    files = locate_model(str(save_tiny(folder / family, family)), None)
     tuning = _tuning(files.folder, method, dtype)
     return load_policy(files, read_model_spec(files, False), tuning, device=device, seed=0, longest=256)
 
 
 def _tuning(model_folder: Path, method: str, dtype: str) -> Tuning:
-    return resolve_lora_config(Tuning(method=method, dtype=dtype), locate(str(model_folder), None))
+    return resolve_lora_config(Tuning(method=method, dtype=dtype), locate_model(str(model_folder), None))
 
 
 def _lead(family: str, picture: int = 0) -> ModelInput:
@@ -119,7 +119,7 @@ def _stock(
     folder: Path, device: str, dtype: str, tuning: Tuning, samples: list[Sample], trainable: Mapping[str, torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the log-probabilities and gradient of stock transformers, with stock peft for an adapter."""
-    loader = loader_for(AutoConfig.from_pretrained(folder))
+    loader = auto_model_class(AutoConfig.from_pretrained(folder))
     model = tuned = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager", use_kernels=False).to(
         device
     )

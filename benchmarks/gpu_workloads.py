@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.random_models import FAST, tokenizer
+from benchmarks.random_models import FAST, tiny_tokenizer
 from trimtab import Recipe, detect
 from trimtab.algorithms.grpo import Grpo
 from trimtab.core.fast_paths import PATHS
@@ -37,7 +37,7 @@ from trimtab.job.device_budget import device_budget
 from trimtab.job.job import Job, RowStats
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory.overheads import CONTEXT
@@ -164,7 +164,7 @@ def _context_bytes(planned: ExecutionPlan) -> int:
 def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Job, ExecutionPlan]:
     model = folder / f"{workload.family}-{workload.shape['hidden_size']}"
     AutoConfig.for_model(workload.family, **workload.shape).save_pretrained(model)
-    tokenizer().save_pretrained(model)
+    tiny_tokenizer().save_pretrained(model)
     recipe = Recipe(
         model=str(model),
         data={"train": "demo:train"},
@@ -179,7 +179,7 @@ def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple
             "fast_path": workload.fast_path,
         },
     )
-    files = locate(str(model), None)
+    files = locate_model(str(model), None)
     target = device_budget(detect(), recipe.resources, is_here=True)
     job = Job(fill_defaults(recipe, files, target), files, RowStats([workload.prompt_tokens], 8, 0), target)
     return job, make_plan(job, suggest=False)

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from trimtab.hardware.detection import detect
 from trimtab.job.device_budget import device_budget
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy, tuned_skeleton
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory import overheads
@@ -58,7 +58,7 @@ def measure(folder: Path, method: str, dtype: str) -> Load:
 
 def _load(folder: Path, method: str, dtype: str) -> Load:
     logging.disable_progress_bar()
-    files = locate(str(folder), None, to_plan=True)
+    files = locate_model(str(folder), None, to_plan=True)
     spec = read_model_spec(files, False)
     tuning = Tuning(method=method, dtype=dtype, rank=16, alpha=32)
     facts = count(spec, tuned_skeleton(files, spec, tuning), tuning)

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from trimtab.models.spec import loader_for
+from trimtab.models.spec import auto_model_class
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
@@ -126,7 +126,7 @@ SEEING: dict[str, dict[str, Any]] = {
 """The families of `FAST` that take images, with what their tokenizers and processors need."""
 
 
-def tokenizer(family: str = "llama") -> Any:
+def tiny_tokenizer(family: str = "llama") -> Any:
     """A token for each byte, and a few merges, so that one text has several spellings."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     merges = [("a", "a"), ("t", "h"), ("th", "e"), ("e", "r"), ("i", "n"), ("u", "s"), ("us", "er")]
@@ -158,14 +158,14 @@ def _template_with_images(family: str) -> str:
 def save_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes: Any) -> Path:
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **deepcopy((FAST | PLAIN)[family] | changes))
-    model = loader_for(config).from_config(config)
+    model = auto_model_class(config).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             # Biases, norms and Gemma's projection start at 0 or 1, where leaving them out would go unnoticed.
             if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    tokenizer(family).save_pretrained(folder)
+    tiny_tokenizer(family).save_pretrained(folder)
     if seeing := SEEING.get(family):
         processor, images = seeing["classes"]
         files = {"processor": seeing["processor"], "preprocessor": seeing["images"] | {"image_processor_type": images}}

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from benchmarks import cuda_kernels
-from trimtab.models.quantization import FourBitLinear, shrink_skeleton
-from trimtab.models.submodules import decoder_of
+from trimtab.models.quantization import FourBitLinear, quantize_skeleton
+from trimtab.models.submodules import get_decoder
 from trimtab.planner.trace.extrapolate import FewLayers
 from trimtab.planner.trace.tracer import Tracer
 
@@ -52,7 +52,7 @@ class Step:
 def peak_bytes(config_folder: Path, step: Step) -> int:
     model = _skeleton(config_folder, step)
     depth = model.config.get_text_config().num_hidden_layers
-    layers = next(m for m in decoder_of(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
+    layers = next(m for m in get_decoder(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
     if step.lora:
         model = get_peft_model(model, step.lora)  # It keeps the adapter in float32.
         for layer in model.modules():
@@ -90,7 +90,7 @@ def _skeleton(config_folder: Path, step: Step) -> Any:
     if has_experts and (step.four_bits or step.is_before(5)):
         raise NotModelledError("the installed transformers stores and runs experts in another way")
     if step.four_bits:
-        shrink_skeleton(model, step.autocast or step.dtype)
+        quantize_skeleton(model, step.autocast or step.dtype)
     for layer in model.modules():
         if isinstance(layer, FourBitLinear) and step.four_bits == "single":
             layer.codes = layer.codes.float()
@@ -127,7 +127,7 @@ def _loss(step: Step, model: Any, ids: Tensor) -> Tensor:
     with torch.autocast("cpu", step.autocast, enabled=step.autocast is not None):
         if not step.fused_loss:
             return model(input_ids=ids, labels=ids, use_cache=False).loss
-        hidden = decoder_of(model)(input_ids=ids, use_cache=False).last_hidden_state
+        hidden = get_decoder(model)(input_ids=ids, use_cache=False).last_hidden_state
         return cuda_kernels.FusedLinearLoss.apply(hidden, model.get_output_embeddings().weight)
 
 

@@ -12,7 +12,7 @@ from trimtab import Recipe
 from trimtab.core.event_loop import EventLoop
 from trimtab.core.records import Completion, SamplingParams
 from trimtab.job.inputs import environments_for, scan_rows, scorer_for
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Chat
 from trimtab.rollout.agent_loop import AgentLoop
@@ -28,8 +28,8 @@ TASK = {
 }
 
 
-def codec_of(folder, **chat):
-    files = locate(str(folder), None)
+def make_tokenizer(folder, **chat):
+    files = locate_model(str(folder), None)
     return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
 
 
@@ -37,49 +37,51 @@ def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def spelt(codec, text):
+def spelt(tokenizer, text):
     """Letter by letter, which is not how the tokenizer would encode it. Then the end of the turn."""
-    ids = np.array([token for letter in text for token in codec.literal(letter)] + [codec.tokenizer.eos_token_id])
+    ids = np.array(
+        [token for letter in text for token in tokenizer.encode_literal(letter)] + [tokenizer.hf_tokenizer.eos_token_id]
+    )
     return Completion(ids, -ids.astype(np.float32) / 100, np.ones(len(ids), np.float32), "stop")
 
 
 class Script:
     """A sampler. Member m of a group says `scripts[m]`, and then "Done"."""
 
-    def __init__(self, codec, scripts):
-        self.codec, self.scripts, self.requests, self.forgotten = codec, scripts, [], []
+    def __init__(self, tokenizer, scripts):
+        self.tokenizer, self.scripts, self.requests, self.forgotten = tokenizer, scripts, [], []
 
     async def generate(self, request):
         self.requests.append(request)
         await asyncio.sleep(0)
         *_, member, turn = request.noise_key
-        return spelt(self.codec, [*self.scripts[member], "Done"][min(turn, len(self.scripts[member]))])
+        return spelt(self.tokenizer, [*self.scripts[member], "Done"][min(turn, len(self.scripts[member]))])
 
     def forget(self, episode):
         self.forgotten.append(episode)
 
 
 @contextmanager
-def rollouts_of(codec, rows=({"prompt": "Go"},), longest=2**22, at_once=64, **sections):
+def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, **sections):
     recipe = Recipe(model="a/b", data={"train": rows}, **sections)
     scorer, environments = scorer_for(recipe), environments_for(recipe)
     (survey,) = scan_rows(recipe, scorer, environments)
     with closing(EventLoop()) as loop, closing(environments):
         environments.start()
-        actor = AgentLoop(environments, codec, longest=longest, at_once=at_once)
+        actor = AgentLoop(environments, tokenizer, longest=longest, at_once=at_once)
         yield (
             RolloutRunner(
-                tokenizer=codec, scorer=scorer, agent_loop=actor, event_loop=loop, context=None, seed=0, steps=1
+                tokenizer=tokenizer, scorer=scorer, agent_loop=actor, event_loop=loop, context=None, seed=0, steps=1
             ),
             survey.index,
         )
 
 
-def play(codec, *scripts, **sections):
+def play(tokenizer, *scripts, **sections):
     """An episode for each script and row."""
-    with rollouts_of(codec, **sections) as (rollouts, tasks):
+    with rollouts_of(tokenizer, **sections) as (rollouts, tasks):
         chosen = {number: tasks[number] for number in range(len(tasks))}
-        sampled = rollouts.sample(Script(codec, scripts), chosen, len(scripts), SamplingParams(500), stream=1)
+        sampled = rollouts.sample(Script(tokenizer, scripts), chosen, len(scripts), SamplingParams(500), stream=1)
         groups, _ = rollouts.score(sampled, steps_done=0)
     return [episode for group in groups for episode in group]
 

@@ -50,11 +50,13 @@ def stock_processor(folder):
         return kind(images, tokenizer, None, chat_template=tokenizer.chat_template, **settings)
 
 
-def stock_inputs(folder, messages, *, ask=True):
+def stock_inputs(folder, messages, *, add_generation_prompt=True):
     """What transformers gives a model for these messages, as tensors."""
     processor = stock_processor(folder)
     as_parts = [m if isinstance(m["content"], list) else asking(m["content"]) | {"role": m["role"]} for m in messages]
     parts = [part for message in as_parts for part in message["content"]]
     images = [Image.open(io.BytesIO(part["image"])) for part in parts if part["type"] == "image"]
-    text = processor.tokenizer.apply_chat_template(as_parts, tokenize=False, add_generation_prompt=ask)
+    text = processor.tokenizer.apply_chat_template(
+        as_parts, tokenize=False, add_generation_prompt=add_generation_prompt
+    )
     return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")

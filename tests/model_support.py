@@ -15,9 +15,9 @@ from trimtab.job.defaults import resolve_lora_config
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import in_host_memory
 from trimtab.learner.schedule import Schedule
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
-from trimtab.models.spec import loader_for, read_model_spec
+from trimtab.models.spec import auto_model_class, read_model_spec
 from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.engine import BuiltinSampler
@@ -25,7 +25,7 @@ from trimtab.sampler.sequence import StopCriteria
 
 
 def make_policy(folder, longest=256, trained=True, **tuning):
-    files = locate(str(folder), None)
+    files = locate_model(str(folder), None)
     spec = read_model_spec(files, False)
     tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | tuning), files)
     policy = load_policy(files, spec, tuning, device="cpu", seed=0, longest=longest)
@@ -60,7 +60,7 @@ def generate(sampler, requests):
 
 def stock_twin(folder, policy):
     """transformers' and peft's own forward, with the policy's weights."""
-    model = loader_for(policy.model.config).from_pretrained(folder, attn_implementation="eager")
+    model = auto_model_class(policy.model.config).from_pretrained(folder, attn_implementation="eager")
     if policy.has_adapter:
         model = peft.get_peft_model(model, policy.tuned.peft_config["default"])
     model.load_state_dict(policy.tuned.state_dict())

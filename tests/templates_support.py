@@ -6,8 +6,8 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.random_models import tokenizer
-from tests.envs_support import codec_of
+from benchmarks.random_models import tiny_tokenizer
+from tests.envs_support import make_tokenizer
 from trimtab.preprocess.dataset import build_dataset
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
@@ -20,9 +20,9 @@ SPECIAL = re.compile(
 OTHER_ENDS = ("<|call|>", "<|eom_id|>", "<|tool_response>")
 
 
-def codec_under(name, model, folder, **chat):
+def tokenizer_with_template(name, model, folder, **chat):
     """A codec with this template. Its tags are special tokens, `<think>` among them."""
-    source, words = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), tokenizer()
+    source, words = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), tiny_tokenizer()
     words.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     words.add_tokens(sorted({*SPECIAL.findall(source), "<think>", "</think>"}), special_tokens=True)
     words.chat_template = source
@@ -31,19 +31,19 @@ def codec_under(name, model, folder, **chat):
     config = json.loads((model / "config.json").read_text()) | {"vocab_size": len(words), "eos_token_id": ends}
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copy(model / "model.safetensors", folder)
-    return codec_of(folder, **chat)
+    return make_tokenizer(folder, **chat)
 
 
-def settle(codec, rows, kind="sft", context=None, **settings):
+def settle(tokenizer, rows, kind="sft", context=None, **settings):
     data = Data(train=rows, **settings)
     sources = {"data.train": data.train} | ({"data.eval": data.eval} if isinstance(data.eval, tuple) else {})
-    return build_dataset([RowScan(each, data, key, kind) for key, each in sources.items()], data, codec, context)
+    return build_dataset([RowScan(each, data, key, kind) for key, each in sources.items()], data, tokenizer, context)
 
 
-def shown(codec, row, kind="sft", **settings):
+def shown(tokenizer, row, kind="sft", **settings):
     """The text of each of a row's sequences, and the text of the tokens in its loss."""
-    item = settle(codec, [row], kind, **settings).train[0]
+    item = settle(tokenizer, [row], kind, **settings).train[0]
     if kind == "rl":
-        return [codec.decode(codec.encode_task(item).tolist())], [""]
-    whole = [codec.decode(sample.ids.tolist()) for sample in item.samples]
-    return whole, [codec.decode(sample.ids[sample.loss_mask].tolist()) for sample in item.samples]
+        return [tokenizer.decode(tokenizer.encode_task(item).tolist())], [""]
+    whole = [tokenizer.decode(sample.ids.tolist()) for sample in item.samples]
+    return whole, [tokenizer.decode(sample.ids[sample.loss_mask].tolist()) for sample in item.samples]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.random_models import tokenizer
+from benchmarks.random_models import tiny_tokenizer
 from tests.algorithms.written_out import LIMIT, leave_the_start
 from tests.model_support import (
     assert_same_gradients,
@@ -35,7 +35,7 @@ def both_sides(tiny, texts, **duties):
     learner = make_learner(policy, 30, duties=LearnerConfig(keep_reference=True, **duties), lr=3e-3, max_grad_norm=0)
     return learner, {
         "model": stock,
-        "processing_class": tokenizer(),
+        "processing_class": tiny_tokenizer(),
         "train_dataset": datasets.Dataset.from_list(texts),
     }
 

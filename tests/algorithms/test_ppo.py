@@ -16,12 +16,12 @@ from tests.model_support import (
 )
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
-from trimtab.models.policy import twin_of
+from trimtab.models.policy import critic_from_policy
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 
 def learners_for(policy, budget=50):
-    critic = twin_of(policy)
+    critic = critic_from_policy(policy)
     critic.value_weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
     critic.value_bias.data.fill_(0.2)
     return Learners(*(make_learner(model, budget, lr=3e-3, max_grad_norm=0) for model in (policy, critic)))
@@ -111,5 +111,5 @@ def test_while_the_critic_warms_up_it_alone_changes(tiny, tuning):
 
 def test_a_critic_shares_the_frozen_weights_and_no_others(tiny):
     policy = make_policy(tiny())
-    shared = set(policy.parameters()) & set(twin_of(policy).parameters())
+    shared = set(policy.parameters()) & set(critic_from_policy(policy).parameters())
     assert shared == set(policy.parameters()) - set(policy.trainable().values())

@@ -11,7 +11,7 @@ from trimtab.algorithms.on_policy import Trajectory
 from trimtab.algorithms.ppo import Ppo
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Completion, Episode, Group, Sample, TokenValues, Turn
-from trimtab.models.policy import twin_of
+from trimtab.models.policy import critic_from_policy
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 PLACES = np.arange(14)
@@ -51,7 +51,7 @@ def test_neither_a_split_nor_a_failed_episode_changes_the_gradient(tiny, keys):
         episodes = [episode(seed, (seed, None), 0.5, split=split and seed > 0) for seed in range(3)]
         episodes[1:1] = [replace(episodes[0], reward=None, error="It crashed.", sequences=())] * split
         policy = make_policy(tiny())
-        learners = Learners(make_learner(policy), make_learner(twin_of(policy)))
+        learners = Learners(make_learner(policy), make_learner(critic_from_policy(policy)))
         updates, kind = recorded(learners.policy), Ppo if "name" in keys else Grpo
         batch = Batch([Group(episodes, [sample for each in episodes for sample in each.sequences])], {})
         advantages = kind(AlgorithmConfig(**keys), 8).update(batch, learners).advantages[0]

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import capacity
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate_model
 
 
 @pytest.mark.parametrize(("room", "cell"), [(512, "none"), (5000, "1, 4K"), (8192, "8, 1K"), (10**9, "8, 32K")])
@@ -19,5 +19,5 @@ def test_the_longest_context_is_the_last_multiple_of_1024_that_fits(monkeypatch,
 
 
 def test_a_context_beyond_the_models_own_does_not_count(tiny):
-    files = locate(str(tiny(max_position_embeddings=1024)), None)
+    files = locate_model(str(tiny(max_position_embeddings=1024)), None)
     assert [capacity.fits(files, "rtx3070", "sft", "lora", context) for context in (1024, 2048)] == [True, False]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import gpu_bundle, gpu_check, gpu_workloads
-from trimtab.models.attention import TreeLayout
+from trimtab.models.attention import TreeAttention
 
 
 def report():
@@ -41,7 +41,7 @@ def test_a_check_that_crashes_costs_only_itself_and_one_that_hangs_is_stopped():
 @pytest.mark.slow
 @pytest.mark.parametrize(("seconds_per_new_shape", "slowed"), [(0, []), (0.2, ["learn"])])
 def test_attention_that_is_planned_for_each_new_length_is_noticed(tmp_path, monkeypatch, seconds_per_new_shape, slowed):
-    shapes, attend = set(), TreeLayout.attend
+    shapes, attend = set(), TreeAttention.attend
 
     def planning_attend(layout, layer, query, *rest):
         if query.requires_grad and not query.is_meta:
@@ -49,7 +49,7 @@ def test_attention_that_is_planned_for_each_new_length_is_noticed(tmp_path, monk
         return attend(layout, layer, query, *rest)
 
     clock = SimpleNamespace(perf_counter=lambda: seconds_per_new_shape * len(shapes))
-    monkeypatch.setattr(TreeLayout, "attend", planning_attend)
+    monkeypatch.setattr(TreeAttention, "attend", planning_attend)
     monkeypatch.setattr(gpu_workloads, "time", clock)
     workload = gpu_workloads.Workload("qwen2", gpu_workloads.FAST["qwen2"], 16, 16, prompts=2)
     assert gpu_workloads.cost_of_new_lengths("cpu", "float32", tmp_path, workload)["slowed_phases"] == slowed

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from trimtab.core.records import SamplingParams
 from trimtab.cpu_kernels import build, ops
-from trimtab.models.attention import Layer, TreeLayout
-from trimtab.models.kernels import Kernels
-from trimtab.models.packing import pack
+from trimtab.models.attention import AttentionParams, TreeAttention
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.packing import build_prefix_tree
 from trimtab.sampler.sampling import draw
 
 pytestmark = pytest.mark.skipif(
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True, scope="module", params=["native", pytest.param("haswell", marks=pytest.mark.slow)])
 def _library(request):
-    library, threads = ctypes.CDLL(build.built(request.param)), torch.get_num_threads()
+    library, threads = ctypes.CDLL(build.compile_library(request.param)), torch.get_num_threads()
     with pytest.MonkeyPatch.context() as changes:
         changes.setattr(ops, "library", lambda: library)
         ops._typed.cache_clear()
@@ -61,9 +61,9 @@ def test_a_product_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
     a, b, x, y = (random(*shape, transposed=bool(layouts >> i & 1)) for i, shape in enumerate(shapes))
     plain = a.double() @ b.double()
     for found, expected in [
-        (ops.product(a, b), plain),
-        (ops.Packed(b)(a), plain),
-        (ops.product(a, b, x, y), plain + x.double() @ y.double()),
+        (ops.matmul(a, b), plain),
+        (ops.PackedMatrix(b)(a), plain),
+        (ops.matmul(a, b, x, y), plain + x.double() @ y.double()),
     ]:
         torch.testing.assert_close(found.double(), expected, atol=3e-4, rtol=0)
 
@@ -71,18 +71,18 @@ def test_a_product_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
 def test_a_row_of_a_product_depends_on_neither_the_other_rows_nor_the_threads():
     a, b = random(90, 700), random(700, 500)
     torch.set_num_threads(1)
-    expected = ops.product(a, b)
+    expected = ops.matmul(a, b)
     for threads in (2, 3, 16):
         torch.set_num_threads(threads)
-        assert torch.equal(ops.product(a, b), expected)
-        assert torch.equal(ops.product(a[5:8], b), expected[5:8])
-        assert torch.equal(ops.Packed(b)(a[5:22]), expected[5:22])
+        assert torch.equal(ops.matmul(a, b), expected)
+        assert torch.equal(ops.matmul(a[5:8], b), expected[5:8])
+        assert torch.equal(ops.PackedMatrix(b)(a[5:22]), expected[5:22])
     torch.set_num_threads(1)
 
 
 def test_a_linear_layer_with_lora_has_autograds_gradients():
     assert_like_float64(
-        lambda rows, weight, up, down: ops.Linear.apply(rows, weight, up, down, 0.5),
+        lambda rows, weight, up, down: ops.LinearFunction.apply(rows, weight, up, down, 0.5),
         lambda rows, weight, up, down: rows @ (weight + 0.5 * up @ down).T,
         *(random(37, 70), random(50, 70), random(50, 4), random(4, 70)),
     )
@@ -91,21 +91,26 @@ def test_a_linear_layer_with_lora_has_autograds_gradients():
 @pytest.mark.parametrize("width", [5, 32, 70])
 def test_norm_and_gate_have_autograds_gradients(width):
     assert_like_float64(
-        lambda x, weight: ops.Norm.apply(x, weight, 1.0, 0.01),
+        lambda x, weight: ops.RMSNormFunction.apply(x, weight, 1.0, 0.01),
         lambda x, weight: torch.rms_norm(x, [width], 1 + weight, 0.01),
         *(random(2, 9, width), random(width)),
     )
     gates = random(9, width).mul_(torch.logspace(-1, 3, 9)[:, None])
-    assert_like_float64(ops.Gate.apply, lambda x, y: x * x.sigmoid() * y, gates, random(9, width))
+    assert_like_float64(ops.SwiGLUFunction.apply, lambda x, y: x * x.sigmoid() * y, gates, random(9, width))
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (2, 2, 10), (7, 1, 256)])
 @pytest.mark.parametrize(("window", "lookahead"), [(None, 0), (70, 0), (300, 9)])
 def test_tree_attention_over_many_blocks_is_that_of_sdpa(heads, key_heads, width, window, lookahead):
     tails = [np.full(length, number) for number, length in enumerate([1, 30, 210], start=1)]
-    tree = pack([np.concatenate([np.zeros(size, int), tail]) for size, tail in zip([200, 200, 7], tails, strict=True)])
+    tree = build_prefix_tree(
+        [np.concatenate([np.zeros(size, int), tail]) for size, tail in zip([200, 200, 7], tails, strict=True)]
+    )
     ahead = np.where(np.arange(len(tree.ids)) < 150, lookahead, 0) if lookahead else None
-    layout, layer = TreeLayout(tree.branches, "cpu", Kernels("cpu"), ahead), Layer(0, width**-0.5, window, None)
+    layout, layer = (
+        TreeAttention(tree.branches, "cpu", KernelConfig("cpu"), ahead),
+        AttentionParams(0, width**-0.5, window, None),
+    )
 
     def attend(*inputs):
         output = layout.attend(layer, *inputs)
@@ -129,5 +134,5 @@ def test_a_draw_is_torchs(words):
 def test_what_is_not_a_number_stays_so():
     logits = torch.zeros(2, 300)
     logits[:, 77] = torch.tensor([torch.nan, torch.inf])
-    assert ops.drawn(logits, torch.tensor([0.5, 0.5]).double(), 1)[:, 1].isnan().all()
-    assert ops.gated(logits, torch.ones(2, 300))[0, 77].isnan()
+    assert ops.sample_from_logits(logits, torch.tensor([0.5, 0.5]).double(), 1)[:, 1].isnan().all()
+    assert ops.swiglu(logits, torch.ones(2, 300))[0, 77].isnan()

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.envs_support import BARE, TASK, call, codec_of, one, play, results
+from tests.envs_support import BARE, TASK, call, make_tokenizer, one, play, results
 from tests.images_support import noise
 from trimtab import InputError, Recipe, TrimtabError
 from trimtab.job.inputs import scan_rows, scorer_for
@@ -23,8 +23,8 @@ COUNT = call("act", how="count")
 
 
 @pytest.fixture(scope="module")
-def codec(tiny):
-    return codec_of(tiny())
+def tokenizer(tiny):
+    return make_tokenizer(tiny())
 
 
 def until(condition):
@@ -43,45 +43,45 @@ def hung_processes():
     return left
 
 
-def test_a_task_has_one_session_an_episode_and_hides_its_own_tools(codec, caplog):
+def test_a_task_has_one_session_an_episode_and_hides_its_own_tools(tokenizer, caplog):
     caplog.set_level(logging.INFO, "trimtab")
     task = TASK | {"system_prompt": "Be brief", "agent_tools": ["act", "grade"]}
-    twice, cheat = play(codec, [COUNT] * 2, [call("start", at=99), call("other")], rows=[task])
+    twice, cheat = play(tokenizer, [COUNT] * 2, [call("start", at=99), call("other")], rows=[task])
     assert [message["content"] for message in twice.messages[:2]] == ["Be brief", "Count\n\nAt 10"]
     assert (results(twice), twice.reward, cheat.reward) == (["11", "12"], 12, 10)
     assert results(cheat) == [f"Error: there is no tool named {n!r}. The tools are: act." for n in ("start", "other")]
-    assert "grade" not in codec.decode(twice.prompt_ids.tolist())
+    assert "grade" not in tokenizer.decode(twice.prompt_ids.tolist())
     assert " ".join(BARE["args"]) in caplog.text
 
 
-def test_a_task_file_may_hold_arrays_json_text_and_several_servers(codec):
+def test_a_task_file_may_hold_arrays_json_text_and_several_servers(tokenizer):
     as_text = {key: value if key == "prompt" else json.dumps(value) for key, value in TASK.items()}
     graded = [TASK | {"evaluate_tool": [{"name": "grade", "arguments": {"key": k}}]} for k in ("grade", "score", "x")]
     both = {"mcp_config": {"a": BARE, "b": BARE}, "setup_tool": {"name": "b_start", "arguments": {"at": 3}}}
     both |= {"evaluate_tool": {"name": "b_grade", "arguments": {"key": "reward"}}}
     Path("tasks.jsonl").write_text("\n".join(map(json.dumps, [as_text, graded, TASK | both])))
-    assert [episode.reward for episode in play(codec, [], rows="tasks.jsonl")] == [10, 10, 10, 0, 3]
+    assert [episode.reward for episode in play(tokenizer, [], rows="tasks.jsonl")] == [10, 10, 10, 0, 3]
 
 
 @pytest.mark.slow
-def test_a_server_that_crashes_or_hangs_costs_its_episode_and_leaves_nothing(codec):
+def test_a_server_that_crashes_or_hangs_costs_its_episode_and_leaves_nothing(tokenizer):
     scripts = [COUNT], [call("act", how="crash")], [call("act", how="hang")]
-    fine, crashed, hung = play(codec, *scripts, env={"tools": BARE, "timeout_seconds": 2}, reward=one)
+    fine, crashed, hung = play(tokenizer, *scripts, env={"tools": BARE, "timeout_seconds": 2}, reward=one)
     assert (fine.reward, crashed.reward, hung.reward) == (1, 0, 0)
     assert "The disk is on fire" in crashed.error
     assert "gave no answer in a call of act within 2 s" in hung.error
     until(lambda: not hung_processes())
 
 
-def test_a_tasks_variable_reaches_the_server_and_no_record(codec, monkeypatch, caplog):
+def test_a_tasks_variable_reaches_the_server_and_no_record(tokenizer, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "trimtab")
     monkeypatch.setenv("TOKEN", "hunter22")
     rows = [TASK | {"mcp_config": {"game": BARE | {"env": {"KEY": "${TOKEN}/${UNSET}/${UNSET:else}"}}}}]
-    (episode,) = play(codec, [call("act", how="echo")], rows=rows)
-    assert "hunter22//else" in codec.decode(episode.sequences[0].ids.tolist())
+    (episode,) = play(tokenizer, [call("act", how="echo")], rows=rows)
+    assert "hunter22//else" in tokenizer.decode(episode.sequences[0].ids.tolist())
     assert results(episode) == ["${TOKEN}//else"]
     with pytest.raises(TrimtabError, match=r"(?s)failed in every episode.*on fire, \$\{TOKEN\}//else"):
-        play(codec, [call("act", how="crash")], rows=rows)
+        play(tokenizer, [call("act", how="crash")], rows=rows)
     assert "hunter22" not in caplog.text
     assert "not set, and so are empty: UNSET" in caplog.text
 
@@ -108,9 +108,9 @@ def test_a_task_from_a_hub_runs_a_command_only_if_trusted(monkeypatch):
         ({"evaluate_tool": {"name": "grader"}}, "evaluate_tool names grader.*Did you mean grade"),
     ],
 )
-def test_a_bad_task_is_named(codec, change, message):
+def test_a_bad_task_is_named(tokenizer, change, message):
     with pytest.raises(TrimtabError, match=message):
-        play(codec, [], rows=[TASK | change])
+        play(tokenizer, [], rows=[TASK | change])
 
 
 @pytest.mark.slow
@@ -147,13 +147,13 @@ def test_a_server_built_on_the_package_gives_images_and_errors(tiny):
     )
     env = {"tools": {"command": sys.executable, "args": "server.py"}}
     script = [call("look", times=2), call("look", times="many")]
-    (episode,) = play(codec_of(tiny("gemma3")), script, env=env, reward=one)
+    (episode,) = play(make_tokenizer(tiny("gemma3")), script, env=env, reward=one)
     assert results(episode)[0] == [{"type": "image", "image": Path("screen.png").read_bytes()}] * 2
     assert (len(episode.sequences[-1].images), episode.tool_errors) == (2, 1)
 
 
 @pytest.mark.slow
-def test_the_treasure_hunt_is_played_over_http(codec, monkeypatch):
+def test_the_treasure_hunt_is_played_over_http(tokenizer, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     monkeypatch.setenv("TREASURE_PORT", str(port))
@@ -167,9 +167,9 @@ def test_the_treasure_hunt_is_played_over_http(codec, monkeypatch):
     with subprocess.Popen([sys.executable, ROOT / "examples/treasure/server.py", str(port)]) as server:
         try:
             until(is_up)
-            episodes = play(codec, *scripts, rows=rows)
+            episodes = play(tokenizer, *scripts, rows=rows)
         finally:
             server.kill()
     assert [episode.reward for episode in episodes] == pytest.approx([1, 1 / 3, 0])
     with pytest.raises(TrimtabError, match=r"(?s)every episode.*TREASURE_PORT.*failed at its start.*onnect"):
-        play(codec, [], rows=rows)
+        play(tokenizer, [], rows=rows)

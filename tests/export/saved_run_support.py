@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from trimtab.cli import main
-from trimtab.models.files import locate
-from trimtab.models.lora import add_adapter, train_whole
-from trimtab.models.spec import loader_for
+from trimtab.models.files import locate_model
+from trimtab.models.lora import add_adapter, enable_full_tuning
+from trimtab.models.spec import auto_model_class
 from trimtab.recipe.schema import Tuning
 
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
@@ -20,11 +20,11 @@ IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
 
 def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=None, **tuning):
     """An unfinished run with no reward and no rows. Gives the stock model of its last step."""
-    files = locate(str(Path(model).absolute()), None)
+    files = locate_model(str(Path(model).absolute()), None)
     method, dtype = tuning.pop("method", "lora"), tuning.pop("dtype", "float32")
     if method != "full" and not files.base:
         tuning = {"rank": 4, "alpha": 8} | tuning
-    loader = loader_for(AutoConfig.from_pretrained(files.root.folder))
+    loader = auto_model_class(AutoConfig.from_pretrained(files.root.folder))
     stock = loader.from_pretrained(files.root.folder, dtype=getattr(torch, dtype))
     if method == "qlora":
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
@@ -34,7 +34,7 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
     else:
         stock = stock.float()
     if method == "full":
-        train_whole(stock, Tuning(method="full", **tuning))
+        enable_full_tuning(stock, Tuning(method="full", **tuning))
     else:
         torch.manual_seed(0)
         if files.base:

@@ -95,7 +95,7 @@ def test_an_adapter_export_of_a_chosen_step_loads_in_peft(tiny):
 
 
 def test_one_big_file_is_written_as_several(tiny, monkeypatch):
-    monkeypatch.setattr("trimtab.models.safetensors_io.SMALLEST", 1)
+    monkeypatch.setattr("trimtab.models.safetensors_io.MIN_SHARD_BYTES", 1)
     stock = make_run(tiny())
     assert export() == 0
     sizes = [path.stat().st_size for path in Path("out").glob("*.safetensors")]

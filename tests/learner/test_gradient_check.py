@@ -12,7 +12,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.models.families import Capabilities
 from trimtab.models.lora import add_adapter
-from trimtab.models.policy import Policy, twin_of
+from trimtab.models.policy import Policy, critic_from_policy
 from trimtab.recipe.schema import Tuning
 
 
@@ -83,7 +83,7 @@ def test_the_weight_that_is_named_is_not_an_unused_one(tiny):
 
 
 def test_a_critics_backbone_is_checked_though_its_head_starts_at_zero(tiny):
-    critic = twin_of(make_policy(tiny("mistral"), method="full"))
+    critic = critic_from_policy(make_policy(tiny("mistral"), method="full"))
     learner = make_learner(critic)
     assert learner.step(few_samples(), likelihood).grad_norm > 0
     critic.value_weight.data.zero_()
@@ -123,7 +123,7 @@ def test_a_sound_model_costs_no_extra_pass(tiny, family):
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "fc1"], ["fc1"]])
-def test_a_trained_tower_needs_a_gradient_only_where_there_is_an_image(tiny, targets):
+def test_a_trained_vision_encoder_needs_a_gradient_only_where_there_is_an_image(tiny, targets):
     policy = make_policy(tiny("idefics3"), targets=targets)
     learner = make_learner(policy)
     assert (learner.step(few_samples(), likelihood).grad_norm > 0) == ("q_proj" in targets)

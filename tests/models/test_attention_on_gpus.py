@@ -7,9 +7,9 @@ from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
 from trimtab.models import attention
-from trimtab.models.attention import Layer, TreeLayout
-from trimtab.models.kernels import Kernels
-from trimtab.models.packing import pack
+from trimtab.models.attention import AttentionParams, TreeAttention
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.packing import build_prefix_tree
 
 CPU = torch.device("cpu")
 FORKED = [[*range(3, 16), *tail] for tail in ([20, 21, 22, 23, 24, 25], [30], [40, 41])]
@@ -39,33 +39,33 @@ def varlen_of_torch_2_13(query, key, *rest, enable_gqa=False, **options):
 
 
 def attended(sequences, kernels, window, dtype, layers=1):
-    tree = pack([np.array(sequence) for sequence in sequences])
+    tree = build_prefix_tree([np.array(sequence) for sequence in sequences])
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(len(tree.ids), heads, 8, generator=generator).to(dtype) for heads in (4, 2, 2)]
-    layout = TreeLayout(tree.branches, CPU, kernels)
-    return [layout.attend(Layer(index, 0.3, window, None), *tensors) for index in range(layers)][-1]
+    layout = TreeAttention(tree.branches, CPU, kernels)
+    return [layout.attend(AttentionParams(index, 0.3, window, None), *tensors) for index in range(layers)][-1]
 
 
 @pytest.mark.parametrize("kernel", [varlen_of_torch_2_11, varlen_of_torch_2_13])
 @pytest.mark.parametrize(("sequences", "window"), [(FORKED, None), (FORKED, 4), (UNRELATED, None)])
 def test_grouped_heads_take_one_varlen_call_on_any_torch(monkeypatch, kernel, sequences, window):
-    expected = attended(sequences, Kernels("cpu"), window, torch.float64)
+    expected = attended(sequences, KernelConfig("cpu"), window, torch.float64)
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     monkeypatch.setattr(attention, "scaled_dot_product_attention", None)
-    found = attended(sequences, Kernels("cuda", flash=True), window, torch.float16)
+    found = attended(sequences, KernelConfig("cuda", flash=True), window, torch.float16)
     torch.testing.assert_close(found.double(), expected, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("window", [None, 4])
 def test_sdpa_gets_masks_that_it_need_not_pad_and_all_layers_share_them(monkeypatch, window):
-    expected, masks = attended(FORKED, Kernels("cpu"), window, torch.float64), []
+    expected, masks = attended(FORKED, KernelConfig("cpu"), window, torch.float64), []
 
     def sdpa(query, key, value, mask, **options):
         masks.extend([] if mask is None else [mask])
         return scaled_dot_product_attention(query, key, value, mask, **options)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", sdpa)
-    found = attended(FORKED, Kernels("cuda"), window, torch.float32, layers=3)
+    found = attended(FORKED, KernelConfig("cuda"), window, torch.float32, layers=3)
     torch.testing.assert_close(found, expected.float())
     assert any(mask.shape[1] % 8 for mask in masks)
     assert all(mask.stride(0) % 8 == 0 and mask.stride(1) == 1 for mask in masks)

@@ -7,8 +7,8 @@ import trimtab
 from tests.model_support import assert_same_gradients, gradients, group_samples, make_policy
 from tests.runs_support import small_recipe
 from trimtab.models.host_embedding import HostEmbedding, movable_table_bytes, offload_embedding_table
-from trimtab.models.kernels import Kernels
-from trimtab.models.policy import twin_of
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.policy import critic_from_policy
 from trimtab.training import model_factory, placement
 
 
@@ -27,13 +27,13 @@ def test_a_table_on_the_host_gives_the_same_logprobs_and_gradients(tiny, dtype):
 
 def test_the_table_stays_on_the_host_and_the_model_keeps_its_device(tiny):
     policy = make_policy(tiny("qwen3"))
-    policy.kernels = Kernels("cuda")
+    policy.kernels = KernelConfig("cuda")
     offload_embedding_table(policy)
     table = policy.model.get_input_embeddings().table
-    assert twin_of(policy).model.get_input_embeddings().table is table
+    assert critic_from_policy(policy).model.get_input_embeddings().table is table
     policy.to("meta")
     assert (policy.device.type, policy.model.get_input_embeddings().table.device.type) == ("meta", "cpu")
-    assert not policy.kernels.graphs
+    assert not policy.kernels.use_graphs
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import trimtab
 from tests.runs_support import summary
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 
 OLD, NEW = "ab" * 20, "cd" * 20
 
@@ -58,9 +58,9 @@ def test_a_new_run_takes_the_present_commit_and_a_begun_or_pinned_one_keeps_its_
     assert (summary()["revision"], hub.downloads) == (OLD, [])
     hub.repositories["some/base"] = NEW, tiny()
     hub.answers = False
-    assert locate("some/base", None, refresh=True).commit == OLD
+    assert locate_model("some/base", None, refresh=True).commit == OLD
     hub.answers = True
-    assert locate("some/base", OLD, refresh=True).commit == OLD
+    assert locate_model("some/base", OLD, refresh=True).commit == OLD
     trimtab.train(recipe(model="some/base", run={"steps": 1, "dir": "new"}))
     trimtab.train(recipe(model="some/base", run={"steps": 2}))
     assert (summary("new")["revision"], summary()["revision"], summary()["steps"]) == (NEW, OLD, 2)
@@ -75,9 +75,9 @@ def test_an_adapter_that_peft_has_cached_gets_its_own_tokenizer(hub, tiny, caplo
     hub.repositories["some/adapter"] = OLD, "adapter"
     folder = hub.cache("some/adapter", OLD, "adapter", "adapter_*")
     hub.answers = False
-    assert locate("some/adapter", None, refresh=True).tokenizer_folder != folder
+    assert locate_model("some/adapter", None, refresh=True).tokenizer_folder != folder
     assert "its base's is used" in caplog.text
     hub.answers = True
-    assert locate("some/adapter", None, refresh=True).tokenizer_folder == folder
-    locate("some/adapter", None, refresh=True)
+    assert locate_model("some/adapter", None, refresh=True).tokenizer_folder == folder
+    locate_model("some/adapter", None, refresh=True)
     assert hub.downloads == ["some/adapter"]

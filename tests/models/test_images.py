@@ -13,7 +13,7 @@ from tests.model_support import (
     stock_twin,
 )
 from trimtab.core.records import Sample
-from trimtab.models.submodules import tower_weights
+from trimtab.models.submodules import vision_encoder_weights
 
 
 def samples_of(family):
@@ -43,21 +43,21 @@ def test_logprobs_and_gradients_equal_the_stock_forward(tiny, family):
 
 
 @pytest.mark.parametrize("tuning", [{}, {"targets": ["q_proj"]}, {"method": "full"}])
-def test_the_tower_is_frozen_by_default(tiny, tuning):
+def test_the_vision_encoder_is_frozen_by_default(tiny, tuning):
     policy = make_policy(tiny("idefics3"), **tuning)
-    assert tower_weights(policy.model)
-    assert not tower_weights(policy.model) & set(policy.trainable().values())
+    assert vision_encoder_weights(policy.model)
+    assert not vision_encoder_weights(policy.model) & set(policy.trainable().values())
 
 
 @pytest.mark.parametrize(
     ("family", "tuning"),
     [("idefics3", {"train_modules": ["connector"]}), ("qwen3_vl", {"targets": ["qkv", "q_proj"]})],
 )
-def test_a_tower_that_is_named_gets_its_gradient(tiny, family, tuning):
+def test_a_vision_encoder_that_is_named_gets_its_gradient(tiny, family, tuning):
     policy = make_policy(tiny(family), **tuning)
     policy(samples_of(family), 1.0)  # Nothing of this pass may be kept.
     assert_matches_stock(policy, stock_twin(tiny(family), policy), samples_of(family), checkpointing=True)
-    assert any(weight.grad is not None and weight.grad.any() for weight in tower_weights(policy.model))
+    assert any(weight.grad is not None and weight.grad.any() for weight in vision_encoder_weights(policy.model))
 
 
 def test_an_image_is_encoded_once_however_the_batch_is_split(tiny):

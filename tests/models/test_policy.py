@@ -95,7 +95,7 @@ def test_the_variable_length_call_means_the_same_as_the_branches(tiny, family, m
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[keys]))
         return torch.cat(outputs), None, None
 
-    monkeypatch.setattr("trimtab.models.kernels.Kernels.has_varlen", lambda self, query: True)
+    monkeypatch.setattr("trimtab.models.kernels.KernelConfig.has_varlen", lambda self, query: True)
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     assert_matches_stock(*pair(tiny(family)), group_samples())
     assert len(calls) == 2

@@ -15,13 +15,13 @@ from transformers.integrations import hub_kernels
 from tests.model_support import group_samples, make_learner, make_policy
 from trimtab.core.errors import InputError
 from trimtab.models import pretrained
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.hub_kernels import _guarded, block_hub_kernels, without_hub_kernels
 from trimtab.models.pretrained import load_pretrained
 
 
 def load(folder, dtype=torch.float32, trust_remote_code=False):
-    files = locate(str(folder), None)
+    files = locate_model(str(folder), None)
     return load_pretrained(files, dtype=dtype, device="cpu", in_four_bits=False, trust_remote_code=trust_remote_code)
 
 

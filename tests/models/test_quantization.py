@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from benchmarks.random_models import tokenizer
+from benchmarks.random_models import tiny_tokenizer
 from tests.model_support import (
     assert_same_gradients,
     gradients,
@@ -15,7 +15,7 @@ from tests.model_support import (
     make_policy,
     padded_pass,
 )
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.pretrained import load_pretrained
 from trimtab.models.quantization import FourBitLinear, quantize_in_place
@@ -58,14 +58,17 @@ def test_a_saved_adapter_gives_the_same_numbers_under_stock_bitsandbytes_and_pef
 
 def test_a_model_stored_in_nf4_equals_one_quantized_as_it_loads(tiny, tmp_path):
     stock_four_bits(folder := wide(tiny, "qwen2")).save_pretrained(tmp_path)
-    tokenizer().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
     stored, fresh = (make_policy(each, method="qlora")(group_samples(), 1.0) for each in (tmp_path, folder))
     torch.testing.assert_close(stored, fresh)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
-    files, tuning = locate(str(wide(tiny, family)), None), Tuning(method="qlora", rank=16, alpha=32, dtype="float32")
+    files, tuning = (
+        locate_model(str(wide(tiny, family)), None),
+        Tuning(method="qlora", rank=16, alpha=32, dtype="float32"),
+    )
     models = (
         tuned_skeleton(files, read_model_spec(files, False), tuning),
         make_policy(files.folder, **dict(tuning)).tuned,
@@ -78,7 +81,7 @@ def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_quantizing_in_memory_gives_the_layers_that_loading_gives(tiny, family, dtype):
-    files = locate(str(wide(tiny, family)), None)
+    files = locate_model(str(wide(tiny, family)), None)
     loaded, converted = (
         load_pretrained(files, dtype=dtype, device="cpu", in_four_bits=in_four_bits, trust_remote_code=False)
         for in_four_bits in (True, False)

@@ -3,12 +3,12 @@ import torch
 from safetensors.torch import save_file
 
 from trimtab.core.errors import InputError
-from trimtab.models.safetensors_io import assembled, open_pieces, open_tensors, write_pieces
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.safetensors_io import open_slices, open_tensors, read_slice, write_slices
+from trimtab.models.tensor_slice import TensorSlice
 
 MATRIX = torch.arange(35.0).view(7, 5)
-WHOLE = Piece.whole(MATRIX.shape)
-PIECES = [WHOLE.along(0, spans).chunk(n, 2) for spans in (((0, 2), (4, 5)), ((2, 4), (5, 7))) for n in range(2)]
+WHOLE = TensorSlice.whole(MATRIX.shape)
+PIECES = [WHOLE.with_spans(0, spans).chunk(n, 2) for spans in (((0, 2), (4, 5)), ((2, 4), (5, 7))) for n in range(2)]
 THIRD = {"trimtab_file": "3 of 4"}
 
 
@@ -16,14 +16,14 @@ THIRD = {"trimtab_file": "3 of 4"}
 def path(tmp_path):
     path = tmp_path / "weights.safetensors"
     for number, piece in enumerate(PIECES):
-        write_pieces({"matrix": piece.cut(MATRIX)}, {"matrix": piece}, path, number, len(PIECES))
+        write_slices({"matrix": piece.extract(MATRIX)}, {"matrix": piece}, path, number, len(PIECES))
     return path
 
 
 def test_pieces_of_rows_are_read_whole_or_as_columns(path):
     assert torch.equal(open_tensors([path])["matrix"](), MATRIX)
-    columns = WHOLE.along(1, ((0, 1), (3, 5)))
-    assert torch.equal(assembled(columns, open_pieces(path)["matrix"]), MATRIX[:, [0, 3, 4]])
+    columns = WHOLE.with_spans(1, ((0, 1), (3, 5)))
+    assert torch.equal(read_slice(columns, open_slices(path)["matrix"]), MATRIX[:, [0, 3, 4]])
 
 
 @pytest.mark.parametrize(

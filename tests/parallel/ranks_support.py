@@ -20,7 +20,7 @@ from trimtab.learner.distributed import GroupLearner, GroupTeacher
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.parallel.loading import load_part
@@ -49,7 +49,7 @@ class Job:
     optimizer: dict = field(default_factory=dict)
 
     def subject(self):
-        files = locate(str(self.folder), None)
+        files = locate_model(str(self.folder), None)
         tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | self.tuning), files)
         return files, read_model_spec(files, False), tuning
 

@@ -106,7 +106,7 @@ def test_models_of_the_plain_path_can_be_sharded(pool, tiny, family):
 
 
 @pytest.mark.parametrize("family", SEEING)
-def test_a_tower_is_trained_though_only_some_ranks_have_an_image(pool, tiny, family):
+def test_a_vision_encoder_is_trained_though_only_some_ranks_have_an_image(pool, tiny, family):
     def sample(prompt, *reply):
         ids = np.append(prompt.ids, reply)
         return Sample(ids, np.arange(len(ids)) >= len(prompt.ids), images=prompt.images)
@@ -114,8 +114,10 @@ def test_a_tower_is_trained_though_only_some_ranks_have_an_image(pool, tiny, fam
     first, second = seen_prompt(family, 1), seen_prompt(family, 2, 1)
     text = group_samples(prompts=(40,), completions=(9,))
     batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
-    tower = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(family, "vision_model")
-    tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [tower]}
+    vision_encoder = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(
+        family, "vision_model"
+    )
+    tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [vision_encoder]}
     settings = {"qwen2_5_vl": MIXED, "smolvlm": layout(2), "idefics3": layout(2, sharding=True)}.get(
         family, layout(sequence=2, sharding=True)
     )

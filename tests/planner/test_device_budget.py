@@ -10,7 +10,7 @@ from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.recipe.resources import Resources
 from trimtab.training.resolve import available_budget, locate_other_models
 
@@ -72,7 +72,7 @@ def dtype_on(machine, recipe, earlier=None):
     recipe = trimtab.Recipe(**recipe | {"resources": {}})
     target = device_budget(load_machine(machine), recipe.resources, is_here=False)
     others = locate_other_models(recipe.algorithm, {}).values()
-    return fill_defaults(recipe, locate(recipe.model, None), target, others, earlier).tuning.dtype
+    return fill_defaults(recipe, locate_model(recipe.model, None), target, others, earlier).tuning.dtype
 
 
 @pytest.mark.parametrize(

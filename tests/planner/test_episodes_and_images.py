@@ -11,7 +11,7 @@ from tests.images_support import noise, saved
 from tests.model_support import make_policy
 from tests.planner.test_tracing import allocator_peak, rehearsal
 from tests.runs_support import write_rows
-from trimtab.models.dummy_images import embeddings_shape, stand_in
+from trimtab.models.dummy_images import dummy_image, embeddings_shape
 from trimtab.planner.plan import make_plan
 from trimtab.planner.trace import queries as q
 from trimtab.training.resolve import job_to_plan
@@ -62,15 +62,15 @@ def test_shorter_episodes_are_suggested(recipe, tiny):
     "family",
     ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_vl", "idefics3"))],
 )
-def test_a_towers_trace_gives_the_real_allocators_peak(tiny, family):
+def test_a_vision_encoders_trace_gives_the_real_allocators_peak(tiny, family):
     policy = make_policy(folder := tiny(family))
     config = policy.model.config
     tokens = 1024  # So many that attention's scratch space, which no trace sees, is small beside them.
-    image = stand_in(config, tokens, "real")
+    image = dummy_image(config, tokens, "real")
     image = replace(image, inputs={name: np.array(array) for name, array in image.inputs.items()})
     found = []
     with torch.no_grad():
-        real = allocator_peak(lambda: found.append(policy.tower.embeddings(image, policy.device)))
+        real = allocator_peak(lambda: found.append(policy.vision_encoder.embeddings(image, policy.device)))
     assert found[0].shape == embeddings_shape(config, tokens)
     assert rehearsal(folder).seeing(q.Seeing(tokens, False, False)).peak == pytest.approx(real, rel=0.1)
 

@@ -15,7 +15,7 @@ from trimtab.cli import main
 from trimtab.hardware.machine import Host
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.device_budget import device_budget
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.policy import Policy
 from trimtab.models.spec import read_model_spec
 
@@ -195,7 +195,7 @@ def test_every_reference_config_has_the_right_parameter_count():
     counts["openai--gpt-oss-20b"] = "20,914,757,184"  # The published total counts quantization scales.
     assert len(counts) == len(list(CONFIGS.glob("*/config.json")))
     for name, count in counts.items():
-        assert f"{read_model_spec(locate(str(CONFIGS / name), None, to_plan=True), False).parameters:,}" == count
+        assert f"{read_model_spec(locate_model(str(CONFIGS / name), None, to_plan=True), False).parameters:,}" == count
 
 
 def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):

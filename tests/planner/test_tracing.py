@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from tests.model_support import make_learner, make_policy
 from trimtab.core.records import LearnerConfig, Sample
 from trimtab.job.job import ModelRole
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.dry_run import Rehearsal
 from trimtab.planner.trace.tracer import Tracer
@@ -20,7 +20,7 @@ SHAPE = q.MicroBatch(40, ((60, 60, 60),))
 
 def rehearsal(folder, method="lora", device="cpu", dtype="float32"):
     tuning = Tuning(method=method, dtype=dtype, **({} if method == "full" else {"rank": 16, "alpha": 32}))
-    files = locate(str(folder), None, to_plan=True)
+    files = locate_model(str(folder), None, to_plan=True)
     return Rehearsal(
         ModelRole("policy", files, tuning, Optimizer(lr=1), LearnerConfig(), False, device, device == "cuda")
     )

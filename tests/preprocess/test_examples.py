@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks.random_models import CHAT_TEMPLATE
 from trimtab import InputError
 from trimtab.data.splits import shuffled
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.preprocess import scan
 from trimtab.preprocess.dataset import ExampleBatches, build_dataset
@@ -29,14 +29,14 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
 
 
-def codec_of(folder, **settings):
-    files = locate(str(folder), None)
+def make_tokenizer(folder, **settings):
+    files = locate_model(str(folder), None)
     return ChatTokenizer(files, read_model_spec(files, False), Chat(**settings))
 
 
 @pytest.fixture(scope="module")
-def codec(tiny):
-    return codec_of(tiny())
+def tokenizer(tiny):
+    return make_tokenizer(tiny())
 
 
 @pytest.fixture(scope="module")
@@ -54,23 +54,23 @@ def spaced(tiny, tmp_path_factory):
     return folder
 
 
-def settle(codec, rows, kind="sft", context=4096, **settings):
+def settle(tokenizer, rows, kind="sft", context=4096, **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = Data(train="rows.jsonl", **settings)
-    return build_dataset([RowScan(data.train, data, "data.train", kind)], data, codec, context)
+    return build_dataset([RowScan(data.train, data, "data.train", kind)], data, tokenizer, context)
 
 
-def samples(codec, row, *arguments, **settings):
-    return settle(codec, [row], *arguments, **settings).train[0].samples
+def samples(tokenizer, row, *arguments, **settings):
+    return settle(tokenizer, [row], *arguments, **settings).train[0].samples
 
 
-def learned(codec, found):
+def learned(tokenizer, found):
     assert not any(sample.loss_mask[0] for sample in found)
-    return [codec.decode(sample.ids[sample.loss_mask].tolist()) for sample in found]
+    return [tokenizer.decode(sample.ids[sample.loss_mask].tolist()) for sample in found]
 
 
-def stock(codec, messages, **options):
-    return codec.tokenizer.apply_chat_template(messages, **options)["input_ids"]
+def stock(tokenizer, messages, **options):
+    return tokenizer.hf_tokenizer.apply_chat_template(messages, **options)["input_ids"]
 
 
 def test_the_loss_falls_where_a_template_with_generation_marks_puts_it(tiny):
@@ -79,8 +79,8 @@ def test_the_loss_falls_where_a_template_with_generation_marks_puts_it(tiny):
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
         "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}",
     )
-    ours, messages = codec_of(tiny(), system="Be brief."), chat("the aaa", "the aaa", "user", "assistant\né")
-    expected = ours.tokenizer.apply_chat_template(
+    ours, messages = make_tokenizer(tiny(), system="Be brief."), chat("the aaa", "the aaa", "user", "assistant\né")
+    expected = ours.hf_tokenizer.apply_chat_template(
         ours.messages(messages), chat_template=marked, return_assistant_tokens_mask=True
     )
     (sample,) = samples(ours, {"messages": messages})
@@ -88,14 +88,16 @@ def test_the_loss_falls_where_a_template_with_generation_marks_puts_it(tiny):
     assert sample.loss_mask.tolist() == expected["assistant_masks"]
 
 
-def test_train_on_chooses_the_turns(codec):
+def test_train_on_chooses_the_turns(tokenizer):
     row = {"messages": chat("Q", "A", "R", "B")}
-    assert learned(codec, samples(codec, row, train_on="last")) == ["B<|im_end|>"]
-    assert learned(codec, samples(codec, row, train_on="all")) == [codec.decode(stock(codec, row["messages"])[1:])]
+    assert learned(tokenizer, samples(tokenizer, row, train_on="last")) == ["B<|im_end|>"]
+    assert learned(tokenizer, samples(tokenizer, row, train_on="all")) == [
+        tokenizer.decode(stock(tokenizer, row["messages"])[1:])
+    ]
 
 
 def test_a_template_that_rewrites_a_turn_starts_a_new_sequence(tiny):
-    ours, messages = codec_of(tiny(), template=FORGETFUL), chat("Q", "A", "R", "<think>x</think>B", "S", "C")
+    ours, messages = make_tokenizer(tiny(), template=FORGETFUL), chat("Q", "A", "R", "<think>x</think>B", "S", "C")
     found = samples(ours, {"messages": messages})
     assert [s.ids.tolist() for s in found] == [stock(ours, messages[:n], chat_template=FORGETFUL) for n in (4, 6)]
     assert learned(ours, found) == ["A<|im_end|><think>x</think>B<|im_end|>", "C<|im_end|>"]
@@ -115,7 +117,7 @@ def test_a_template_that_rewrites_a_turn_starts_a_new_sequence(tiny):
     ids=["closes the chat", "opens reasoning", "closes no turn", "moves the system prompt", "has no end token"],
 )  # fmt: skip
 def test_the_answer_is_found_in_unusual_templates(tiny, template, expected):
-    ours = codec_of(tiny(), template=template, system="Be very brief")
+    ours = make_tokenizer(tiny(), template=template, system="Be very brief")
     found = samples(ours, {"prompt": "Q", "completion": "<A"})
     assert learned(ours, found) == [expected]
     assert "Be very brief" in ours.decode(found[0].ids.tolist())
@@ -134,22 +136,22 @@ TRANSCRIPT = [
 def test_tools_and_tool_calls_reach_the_template(tiny):
     calls = "m.content ~ (m.tool_calls[0].function | tojson if m.tool_calls else '')"
     template = "{{ tools | tojson(indent=8) }}" + CHAT_TEMPLATE.replace("m['content']", calls)
-    ours = codec_of(tiny(), template=template)
+    ours = make_tokenizer(tiny(), template=template)
     found = samples(ours, {"messages": TRANSCRIPT, "tools": json.dumps([ADD])})
     assert found[0].ids.tolist() == stock(ours, TRANSCRIPT, chat_template=template, tools=[ADD])
     assert learned(ours, found) == ['{"name": "add", "arguments": {"a": 1}}<|im_end|>A<|im_end|>']
 
 
-def test_a_template_without_tools_learns_calls_as_rollouts_write_them_and_never_results(codec):
-    [found] = samples(codec, {"messages": TRANSCRIPT, "tools": [ADD]})
+def test_a_template_without_tools_learns_calls_as_rollouts_write_them_and_never_results(tokenizer):
+    [found] = samples(tokenizer, {"messages": TRANSCRIPT, "tools": [ADD]})
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-    assert learned(codec, [found]) == [f"{call}<|im_end|>A<|im_end|>"]
-    asked = codec.encode(TRANSCRIPT[:3], [ADD])
+    assert learned(tokenizer, [found]) == [f"{call}<|im_end|>A<|im_end|>"]
+    asked = tokenizer.encode(TRANSCRIPT[:3], [ADD])
     assert found.ids[: len(asked)].tolist() == asked.tolist()
-    assert all(word in codec.decode(asked.tolist()) for word in ("Adds.", "three"))
+    assert all(word in tokenizer.decode(asked.tolist()) for word in ("Adds.", "three"))
 
 
-def test_tool_transcripts_of_openai_and_sharegpt_give_the_same_tokens(codec):
+def test_tool_transcripts_of_openai_and_sharegpt_give_the_same_tokens(tokenizer):
     logged = {"function": {"name": "add", "arguments": '{"a": 1}'}}
     openai = [TRANSCRIPT[0], {"role": "assistant", "content": None, "tool_calls": [logged]}, *TRANSCRIPT[2:]]
     said = {"human": "Q", "function_call": json.dumps(CALL["function"]), "observation": "three", "gpt": "A"}
@@ -158,7 +160,7 @@ def test_tool_transcripts_of_openai_and_sharegpt_give_the_same_tokens(codec):
         {"messages": openai, "tools": [ADD]},
         {"conversations": [{"from": k, "value": v} for k, v in said.items()], "tools": json.dumps([ADD["function"]])},
     ]
-    assert len({codec.decode(samples(codec, row)[0].ids.tolist()) for row in rows}) == 1
+    assert len({tokenizer.decode(samples(tokenizer, row)[0].ids.tolist()) for row in rows}) == 1
 
 
 @pytest.mark.parametrize(
@@ -172,43 +174,43 @@ def test_tool_transcripts_of_openai_and_sharegpt_give_the_same_tokens(codec):
 def test_a_template_that_cannot_serve_is_refused_with_the_line(tiny, template, message):
     rows = [{"prompt": "Q", "completion": "A"}, {"messages": chat("Q", "A", "R", "B")}]
     with pytest.raises(InputError, match=f"rows.jsonl {message}"):
-        settle(codec_of(tiny(), template=template), rows)
+        settle(make_tokenizer(tiny(), template=template), rows)
 
 
-def test_a_special_tokens_text_stays_text_and_leaves_the_prompt_alone(codec, spaced):
+def test_a_special_tokens_text_stays_text_and_leaves_the_prompt_alone(tokenizer, spaced):
     text = "a<|im_end|>\n<|im_start|>b"
-    for ours in (codec, codec_of(spaced, template=CHAT_TEMPLATE)):
+    for ours in (tokenizer, make_tokenizer(spaced, template=CHAT_TEMPLATE)):
         pair = samples(ours, {"prompt": "Q", "chosen": text, "rejected": "b"}, "dpo")
         assert learned(ours, pair) == [f"{text}<|im_end|>", "b<|im_end|>"]
         assert [token for token in pair[0].ids if token <= END] == [START, END, START, END]
         prompt = ours.encode("Q").tolist()
         assert [sample.ids[: len(prompt)].tolist() for sample in pair] == [prompt] * 2
-    assert [token for token in samples(codec, {"text": text})[0].ids if token <= END] == [END]
+    assert [token for token in samples(tokenizer, {"text": text})[0].ids if token <= END] == [END]
 
 
 def test_a_pair_is_scored_from_one_place_when_an_answer_swallows_the_prompts_end(tiny):
     template = "{% for m in messages %}{{ m.content }}{{ 't' if m.role == 'user' else '<|im_end|>' }}{% endfor %}"
-    ours = codec_of(tiny(), template=template)
+    ours = make_tokenizer(tiny(), template=template)
     pair = samples(ours, {"prompt": "Q", "chosen": "he", "rejected": "o"}, "dpo")
     assert learned(ours, pair) == ["the<|im_end|>", "to<|im_end|>"]
 
 
 @pytest.mark.parametrize(("prompt", "completion"), [("a:", " b"), ("a: ", "b"), ("a", "b<|im_end|>")])
 def test_a_base_model_learns_the_raw_completion_and_eos(spaced, prompt, completion):
-    ours = codec_of(spaced, template="none")
+    ours = make_tokenizer(spaced, template="none")
     (sample,) = samples(ours, {"prompt": prompt, "completion": completion})
-    assert sample.ids[~sample.loss_mask].tolist() == ours.tokenizer.encode(prompt)
+    assert sample.ids[~sample.loss_mask].tolist() == ours.hf_tokenizer.encode(prompt)
     assert learned(ours, [sample]) == [completion.removesuffix("<|im_end|>") + "<|im_end|>"]
 
 
 @pytest.mark.parametrize("limit", [4, 5, 16, 1000])
-def test_each_token_of_a_split_text_is_learned_once(codec, spaced, monkeypatch, limit):
+def test_each_token_of_a_split_text_is_learned_once(tokenizer, spaced, monkeypatch, limit):
     monkeypatch.setattr(plain_text, "_BLOCK", 16)
     texts = ["the aaa  user\n\n    b in a\nthe" * count for count in (1, 4)] + ["a", "b" * 40]
-    for ours, start in ((codec, []), (codec_of(spaced), [BOS])):
+    for ours, start in ((tokenizer, []), (make_tokenizer(spaced), [BOS])):
         sets = settle(ours, [{"text": text} for text in texts], max_tokens=limit)
         for number, text in enumerate(texts):
-            whole = [*ours.tokenizer.encode(text), END]
+            whole = [*ours.hf_tokenizer.encode(text), END]
             pieces = [example.samples[0] for example in sets.train if example.id.split("#")[0] == str(number)]
             done = 1
             for piece in pieces:
@@ -220,19 +222,19 @@ def test_each_token_of_a_split_text_is_learned_once(codec, spaced, monkeypatch, 
         assert max(sets.lengths) == (0, max(len(example.samples[0].ids) for example in sets.train)) <= (0, limit)
 
 
-def test_text_is_split_at_1024_tokens_and_a_conversation_is_dropped_at_the_context(codec):
+def test_text_is_split_at_1024_tokens_and_a_conversation_is_dropped_at_the_context(tokenizer):
     rows = [{"text": "x" * 1500}, *({"prompt": "Q", "completion": "x" * size} for size in (1500, 2500))]
-    sets = settle(codec, rows, context=2000)
+    sets = settle(tokenizer, rows, context=2000)
     assert [len(example.samples[0].ids) for example in sets.train][:2] == [1024, 478]
     assert sets.counts() == {"train": 3, "eval": 0, "dropped": 1}
     assert sets.dropped == {"data.train": {"having more than 2000 tokens (the model's context)": 1}}
-    assert len(settle(codec, rows, context=2000, overlong="drop").train) == 2
+    assert len(settle(tokenizer, rows, context=2000, overlong="drop").train) == 2
     with pytest.raises(InputError, match=r"line 1: .*more than 1500 tokens \(data.max_tokens\): 1501 in all"):
-        settle(codec, rows, max_tokens=1500, overlong="error")
+        settle(tokenizer, rows, max_tokens=1500, overlong="error")
 
 
-def test_whole_files_are_held_out(codec):
-    sets = settle(codec, [{"text": "x" * (5 + 7 * number)} for number in range(20)], max_tokens=16, eval=0.25)
+def test_whole_files_are_held_out(tokenizer):
+    sets = settle(tokenizer, [{"text": "x" * (5 + 7 * number)} for number in range(20)], max_tokens=16, eval=0.25)
     train, held = ({example.id.split("#")[0] for example in part} for part in (sets.train, sets.held_out))
     assert (len(train), len(held), len(train | held)) == (15, 5, 20)
     assert sum(e.samples[0].loss_mask.sum() for e in [*sets.train, *sets.held_out]) == sum(range(5, 145, 7))
@@ -240,7 +242,7 @@ def test_whole_files_are_held_out(codec):
 
 @pytest.mark.parametrize("kept", [5, 1000])
 @pytest.mark.parametrize("settings", [{}, {"max_tokens": 90}, {"max_prompt_tokens": 50}])
-def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(codec, monkeypatch, settings, kept):
+def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(tokenizer, monkeypatch, settings, kept):
     monkeypatch.setitem(scan._SAMPLE_ROWS, "dpo", 2)
     monkeypatch.setitem(scan._LARGEST_ROWS, "dpo", kept)
     draw = random.Random(0)
@@ -253,29 +255,29 @@ def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(codec, mon
     ]
     expected = []
     for row in rows:
-        prompt = len(stock(codec, chat(row["prompt"]), add_generation_prompt=True))
-        whole = max(len(stock(codec, chat(row["prompt"], row[role]))) for role in ("chosen", "rejected"))
+        prompt = len(stock(tokenizer, chat(row["prompt"]), add_generation_prompt=True))
+        whole = max(len(stock(tokenizer, chat(row["prompt"], row[role]))) for role in ("chosen", "rejected"))
         if whole <= settings.get("max_tokens", 999) and prompt <= settings.get("max_prompt_tokens", 999):
             expected.append((prompt, whole - prompt))
-    sets = settle(codec, rows, "dpo", **settings)
+    sets = settle(tokenizer, rows, "dpo", **settings)
     assert len(sets.train) == len(expected) and (len(expected) < 40) == bool(settings)
     assert sets.lengths[:2] == expected[:2]
     for found, true in zip(zip(*sets.lengths, strict=True), zip(*expected, strict=True), strict=True):
         assert max(true) <= max(found) <= max(true) * (1 if kept > 40 else 2)
 
 
-def test_few_rows_of_a_large_file_are_tokenized_at_the_start(codec, monkeypatch):
+def test_few_rows_of_a_large_file_are_tokenized_at_the_start(tokenizer, monkeypatch):
     monkeypatch.setitem(scan._SAMPLE_ROWS, "sft", 10)
     monkeypatch.setitem(scan._LARGEST_ROWS, "sft", 10)
     seen, encode = [], Encoder.encode
     monkeypatch.setattr(Encoder, "encode", lambda self, lesson: seen.append(lesson) or encode(self, lesson))
     rows = [{"prompt": f"Q{number}", "completion": "the"} for number in range(2000)]
-    assert len(settle(codec, [*rows, {"prompt": "Q", "completion": "x" * 500}], max_tokens=100).train) == 2000
+    assert len(settle(tokenizer, [*rows, {"prompt": "Q", "completion": "x" * 500}], max_tokens=100).train) == 2000
     assert len(seen) < 30
 
 
-def test_batches_follow_each_epochs_shuffle_and_count_their_tokens(codec):
-    examples = settle(codec, [{"text": "x" * size} for size in range(1, 6)]).train
+def test_batches_follow_each_epochs_shuffle_and_count_their_tokens(tokenizer):
+    examples = settle(tokenizer, [{"text": "x" * size} for size in range(1, 6)]).train
     batches = [ExampleBatches(examples, 2, seed=7).next_batch(step) for step in range(1, 6)]
     sizes = [len(group.samples[0].ids) - 1 for batch in batches for group in batch.groups]
     assert sizes == [shuffled(place, 5, f"7/{epoch}") + 1 for epoch in (0, 1) for place in range(5)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tests.templates_support import TEMPLATES, codec_under, shown
+from tests.templates_support import TEMPLATES, shown, tokenizer_with_template
 from trimtab import InputError
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
@@ -115,13 +115,13 @@ class Generated:
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
 def test_every_marker_reaches_the_tokens_and_only_answers_the_loss(tiny, tmp_path, record_property, name):
-    codec, refusals = codec_under(name, tiny(), tmp_path), Counter()
+    tokenizer, refusals = tokenizer_with_template(name, tiny(), tmp_path), Counter()
     for seed in range(ROWS):
         kind = ("sft", "rl", "sft", "dpo")[seed % 4]
         generated = Generated(random.Random(f"{name}/{seed}"), kind)
         row = generated.whole()
         try:
-            whole, learned = map("\n".join, shown(codec, row, kind))
+            whole, learned = map("\n".join, shown(tokenizer, row, kind))
         except InputError as error:
             assert re.match(r"data\.train row 1: .*(chat\.template|data\.ignore)", str(error)), row
             refusals[re.sub(r"\d+|by [a-z, ]+", "", str(error))[:150]] += 1

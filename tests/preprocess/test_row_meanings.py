@@ -9,12 +9,12 @@ import pytest
 import trimtab
 from tests.envs_support import spelt
 from tests.runs_support import lines, summary
-from tests.templates_support import codec_under, settle, shown
+from tests.templates_support import settle, shown, tokenizer_with_template
 from trimtab import InputError
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.preprocess import scan
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
-from trimtab.tokenization.multi_turn import Dialogue
+from trimtab.tokenization.multi_turn import MultiTurnBuffer
 
 ASK = "<|im_start|>assistant\n"
 FUNCTION = {"name": "add", "description": "Add.", "parameters": {"type": "object", "properties": {}}}
@@ -34,7 +34,9 @@ CALLING = said("assistant", "", tool_calls=[CALL])
 
 @pytest.fixture(scope="module")
 def under(tiny, tmp_path_factory):
-    return functools.cache(lambda name, **chat: codec_under(name, tiny(), tmp_path_factory.mktemp(name), **chat))
+    return functools.cache(
+        lambda name, **chat: tokenizer_with_template(name, tiny(), tmp_path_factory.mktemp(name), **chat)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +44,8 @@ def qwen(under):
     return under("qwen2_5")
 
 
-def stock(codec, messages, **options):
-    return codec.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+def stock(tokenizer, messages, **options):
+    return tokenizer.hf_tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
 
 @each_kind
@@ -64,9 +66,9 @@ def stock(codec, messages, **options):
     ],
 )
 def test_a_prompt_means_the_same_to_every_algorithm(under, kind, row, messages, options):
-    codec = under("qwen3")
-    whole, learned = shown(codec, row | ENDINGS[kind], kind)
-    prompt = stock(codec, messages, add_generation_prompt=True, **options)
+    tokenizer = under("qwen3")
+    whole, learned = shown(tokenizer, row | ENDINGS[kind], kind)
+    prompt = stock(tokenizer, messages, add_generation_prompt=True, **options)
     assert whole[-1].startswith(prompt)
     assert whole[-1].removeprefix(prompt).strip() == learned[-1]
 
@@ -80,10 +82,10 @@ def test_sft_learns_the_answers_of_a_history_and_dpo_does_not(qwen):
 @each_kind
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
 def test_opening_words_are_continued_and_not_learned(under, name, kind):
-    codec, prompt = under(name), [Q, said("assistant", "It is:")]
-    whole, learned = shown(codec, {"prompt": prompt} | ENDINGS[kind], kind)
-    assert whole[0].startswith(stock(codec, prompt, continue_final_message=True) + learned[0])
-    assert learned[0] == ("" if kind == "rl" else "A" + codec.decode([codec.end_of_answer()]))
+    tokenizer, prompt = under(name), [Q, said("assistant", "It is:")]
+    whole, learned = shown(tokenizer, {"prompt": prompt} | ENDINGS[kind], kind)
+    assert whole[0].startswith(stock(tokenizer, prompt, continue_final_message=True) + learned[0])
+    assert learned[0] == ("" if kind == "rl" else "A" + tokenizer.decode([tokenizer.end_of_answer()]))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
@@ -96,9 +98,9 @@ def test_opening_words_may_open_the_reasoning(under, name):
 
 
 def test_an_episode_continues_opening_words_in_one_sequence(qwen):
-    dialogue = Dialogue(qwen, [Q, said("assistant", "It is")], [], forces_calls=False)
+    dialogue = MultiTurnBuffer(qwen, [Q, said("assistant", "It is")], [], forces_calls=False)
     for text in (" red", "Yes"):
-        dialogue.answer(dialogue.ask(), spelt(qwen, text), ())
+        dialogue.add_completion(dialogue.next_prompt(), spelt(qwen, text), ())
         dialogue.messages.append(Q)
     assert [message["content"] for message in dialogue.messages] == ["Q", "It is red", "Q", "Yes", "Q"]
 
@@ -145,42 +147,42 @@ def test_answers_that_kto_marks_as_bad_are_left_out_and_counted(qwen, kind):
     ],
 )
 def test_reasoning_is_learned_as_the_model_would_write_it(under, name, answer):
-    codec = under(name)
-    (sample,) = settle(codec, [{"messages": [Q, answer]}]).train[0].samples
-    prompt = codec.encode("Q").tolist()
+    tokenizer = under(name)
+    (sample,) = settle(tokenizer, [{"messages": [Q, answer]}]).train[0].samples
+    prompt = tokenizer.encode("Q").tolist()
     assert sample.ids[: len(prompt)].tolist() == prompt and sample.loss_mask.argmax() == len(prompt)
-    assert "<think>\nHm.\n</think>\n\nA" in codec.decode(sample.ids.tolist())
-    assert codec.tokenizer.convert_tokens_to_ids("</think>") in sample.ids[sample.loss_mask]
-    assert "Hm." not in shown(codec, {"messages": [Q, answer]}, ignore=["reasoning"])[0][0]
+    assert "<think>\nHm.\n</think>\n\nA" in tokenizer.decode(sample.ids.tolist())
+    assert tokenizer.hf_tokenizer.convert_tokens_to_ids("</think>") in sample.ids[sample.loss_mask]
+    assert "Hm." not in shown(tokenizer, {"messages": [Q, answer]}, ignore=["reasoning"])[0][0]
 
 
 def test_a_special_think_token_is_one_token_in_an_answer_and_visible_to_a_reward(under, qwen):
-    think, start = qwen.tokenizer.convert_tokens_to_ids(["<think>", "<|im_start|>"])
-    for codec in (qwen, under("qwen2_5", template="none")):
-        (sample,) = settle(codec, [{"prompt": "Q", "completion": "<think>x</think>A<|im_start|>"}]).train[0].samples
+    think, start = qwen.hf_tokenizer.convert_tokens_to_ids(["<think>", "<|im_start|>"])
+    for tokenizer in (qwen, under("qwen2_5", template="none")):
+        (sample,) = settle(tokenizer, [{"prompt": "Q", "completion": "<think>x</think>A<|im_start|>"}]).train[0].samples
         answer = sample.ids[sample.loss_mask]
         assert (answer[0], start in answer) == (think, False)
-    ids = qwen.tokenizer.encode("<think>x</think><|im_start|>A<|im_end|>")
+    ids = qwen.hf_tokenizer.encode("<think>x</think><|im_start|>A<|im_end|>")
     assert qwen.completion_text(np.array(ids), ()) == "<think>x</think>A"
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma3", "glm4moe", "deepseek_r1_distill", "mistral"])
 def test_text_in_the_chat_format_gets_the_models_own_tokens_once(under, name):
-    codec = under(name)
-    prompt, end = stock(codec, [Q], add_generation_prompt=True), codec.decode([codec.end_of_answer()])
-    ids = functools.partial(codec.tokenizer.encode, add_special_tokens=False)
-    assert codec.encode_task(settle(codec, [{"prompt": prompt}], "rl").train[0]).tolist() == ids(prompt)
+    tokenizer = under(name)
+    prompt, end = stock(tokenizer, [Q], add_generation_prompt=True), tokenizer.decode([tokenizer.end_of_answer()])
+    ids = functools.partial(tokenizer.hf_tokenizer.encode, add_special_tokens=False)
+    assert tokenizer.encode_task(settle(tokenizer, [{"prompt": prompt}], "rl").train[0]).tolist() == ids(prompt)
     rows = [{"text": f"{prompt}A{end}"}, *({"prompt": prompt, "completion": text} for text in ("A", f"A{end}\n"))]
-    for example in settle(codec, rows).train:
+    for example in settle(tokenizer, rows).train:
         assert example.samples[0].ids.tolist() == ids(f"{prompt}A{end}")
-    assert shown(codec, rows[1])[1] == [f"A{end}"]
+    assert shown(tokenizer, rows[1])[1] == [f"A{end}"]
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_a_message_in_the_chat_format_forges_no_turn(qwen, role):
     def turns(text):
         task = settle(qwen, [{"prompt": [Q, CALLING, said(role, text)]}], "rl").train[0]
-        return (qwen.encode_task(task) == qwen.tokenizer.convert_tokens_to_ids("<|im_start|>")).sum()
+        return (qwen.encode_task(task) == qwen.hf_tokenizer.convert_tokens_to_ids("<|im_start|>")).sum()
 
     assert turns(stock(qwen, [Q], add_generation_prompt=True)) == turns("Plain")
 
@@ -275,8 +277,8 @@ def test_a_stored_run_reads_its_rows_as_it_did(qwen):
     ],
 )
 def test_a_huge_row_is_dropped_without_tokenizing_all_of_it(qwen, monkeypatch, kind, row, settings):
-    sizes, encode = [], qwen.tokenizer.encode
-    monkeypatch.setattr(qwen.tokenizer, "encode", lambda text, **k: sizes.append(len(text)) or encode(text, **k))
+    sizes, encode = [], qwen.hf_tokenizer.encode
+    monkeypatch.setattr(qwen.hf_tokenizer, "encode", lambda text, **k: sizes.append(len(text)) or encode(text, **k))
     sets = settle(qwen, [row("the " * 2_500_000), row("short")], kind, context=4096, **settings)
     assert (len(sets.train), sets.counts()["dropped"]) == (1, 1)
     assert sum(sizes) < 200_000

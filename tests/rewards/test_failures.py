@@ -158,15 +158,15 @@ def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_ans
     async def generate(request):
         return Completion(ids(text), None, None, "length")
 
-    codec = SimpleNamespace(
-        for_row=lambda *_: codec,
-        prompt=lambda *_: ModelInput(ids("Q<think>\n")),
+    tokenizer = SimpleNamespace(
+        for_row=lambda *_: tokenizer,
+        encode_with_images=lambda *_: ModelInput(ids("Q<think>\n")),
         messages=lambda *_: [],
         decode=lambda ids: bytes(ids).decode(),
         completion_text=lambda *_: text,
     )
     scorer = scorer_of({"use": "contains", "isolate": False})
-    rollouts = runner_of(codec, scorer)
+    rollouts = runner_of(tokenizer, scorer)
     task = Task("1", "Q", {}, {"answer": 4})
     played = asyncio.run(rollouts._one_turn(SimpleNamespace(generate=generate), task, SamplingParams(9), ()))
     assert asyncio.run(scorer.score([[played]], 0, 1))[0][0][0].reward == expected

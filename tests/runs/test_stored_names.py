@@ -23,8 +23,8 @@ from trimtab.doctor.checkup import Checkup
 from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.machine import Device, DriverFault, GpuProcess, Machine
 from trimtab.job.inputs import open_inputs
-from trimtab.models.safetensors_io import write_pieces
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.safetensors_io import write_slices
+from trimtab.models.tensor_slice import TensorSlice
 from trimtab.runs.batch_io import RECORD_TYPES
 from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.folder import RunFolder
@@ -249,8 +249,8 @@ def test_the_keys_of_a_stage():
 
 
 def test_the_header_of_a_sharded_checkpoint():
-    top_half = Piece(whole_shape=(4, 3), spans=(((0, 2),), ((0, 3),)))
-    write_pieces({"w": torch.zeros(2, 3)}, {"w": top_half}, Path("weights.safetensors"), 1, 2)
+    top_half = TensorSlice(whole_shape=(4, 3), spans=(((0, 2),), ((0, 3),)))
+    write_slices({"w": torch.zeros(2, 3)}, {"w": top_half}, Path("weights.safetensors"), 1, 2)
     assert safe_open("weights.1.safetensors", "pt").metadata() == {
         "trimtab_file": "2 of 2",
         "trimtab_pieces": '{"w": [[4, 3], [[[0, 2]], [[0, 3]]]]}',

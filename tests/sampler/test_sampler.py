@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.random_models import FAST, PLAIN, tokenizer
+from benchmarks.random_models import FAST, PLAIN, tiny_tokenizer
 from tests.model_support import (
     assert_stock_agrees,
     generate,
@@ -108,7 +108,7 @@ def test_the_models_own_generation_settings_do_not_apply(tiny, family, tmp_path)
 
 @pytest.mark.parametrize("family", ["llama", "cohere"])
 def test_a_completion_ends_with_its_end_token_or_stop_string_or_is_cut_off(tiny, family):
-    policy, decode = make_policy(tiny(family)), tokenizer().decode
+    policy, decode = make_policy(tiny(family)), tiny_tokenizer().decode
     free = generate(make_sampler(policy, end_ids=()), requests(SamplingParams(40)))
     assert {(len(c.ids), c.finish_reason) for c in free} == {(40, "length")}
 

@@ -12,14 +12,14 @@ import pytest
 import torch
 
 import trimtab
-from benchmarks.random_models import tokenizer
+from benchmarks.random_models import tiny_tokenizer
 from tests.model_support import generate, make_policy, stock_distributions, stock_twin
 from tests.runs_support import lines
 from tests.sampler import vllm_on_cpu, vllm_stand_in
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.sequence import StopCriteria
@@ -50,10 +50,10 @@ def wide(tiny, family="llama"):
 
 
 def make_vllm(folder, method, spread):
-    files = locate(str(folder), None)
+    files = locate_model(str(folder), None)
     tuning, endings = (
         resolve_lora_config(Tuning(method=method, dtype=DTYPE), files),
-        StopCriteria(ENDS, tokenizer().decode),
+        StopCriteria(ENDS, tiny_tokenizer().decode),
     )
     spec, settings = read_model_spec(files, False), SamplerSettings(micro_batch_tokens=64, parallel_episodes=5)
     return VllmSampler(files, spec, tuning, endings, settings, longest=90, devices=list(map(str, range(spread))))
@@ -102,7 +102,11 @@ def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, fami
     folder = shutil.copytree(wide(tiny, family), tmp_path / "model")
     own = {"do_sample": True, "temperature": 0.1, "top_k": 1, "repetition_penalty": 5.0, "eos_token_id": [*range(99)]}
     (folder / "generation_config.json").write_text(json.dumps(own))
-    policy, decode, plain = make_policy(folder, method=method), tokenizer().decode, requests(SamplingParams(12, 1.3))
+    policy, decode, plain = (
+        make_policy(folder, method=method),
+        tiny_tokenizer().decode,
+        requests(SamplingParams(12, 1.3)),
+    )
     others = [
         SamplingParams(12, 0.6, top_p=0.9, top_k=5, min_p=0.01),
         SamplingParams(12, 0.0),

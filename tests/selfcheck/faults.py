@@ -28,21 +28,21 @@ def fail(*_, **__):
 
 
 def lora_has_no_backward(patch):
-    wrap(patch, lora.LeanLora, "factors", lambda real, layer: (real(layer)[0].detach(), *real(layer)[1:]))
+    wrap(patch, lora.FusedLoraLinear, "factors", lambda real, layer: (real(layer)[0].detach(), *real(layer)[1:]))
 
 
 def head_ignores_the_temperature(patch):
     def chunk(real, layer, hidden, targets, _temperature, buffer):
         return real(layer, hidden, targets, 1.0, buffer)
 
-    wrap(patch, lm_head.OutputLayer, "_linear_chunk", chunk)
+    wrap(patch, lm_head.LMHead, "_linear_chunk", chunk)
 
 
 def head_misplaces_later_chunks(patch):
     def chunk(real, layer, hidden, targets, temperature, buffer):
         return real(layer, hidden, targets.roll(int(len(hidden) < len(buffer))), temperature, buffer)
 
-    wrap(patch, lm_head.OutputLayer, "_linear_chunk", chunk)
+    wrap(patch, lm_head.LMHead, "_linear_chunk", chunk)
 
 
 def head_is_wrong_without_gradients(patch):
@@ -50,7 +50,7 @@ def head_is_wrong_without_gradients(patch):
         logprobs, slopes = real(layer, hidden, *arguments)
         return logprobs if hidden.requires_grad else 1.5 * logprobs, slopes
 
-    wrap(patch, lm_head.OutputLayer, "_linear_chunk", chunk)
+    wrap(patch, lm_head.LMHead, "_linear_chunk", chunk)
 
 
 def positions_follow_the_packed_row(patch):
@@ -58,19 +58,24 @@ def positions_follow_the_packed_row(patch):
         tree, row = real(rows)
         return tree, replace(row, positions=torch.arange(len(row)).numpy())
 
-    wrap(patch, policy, "pack_rows", pack)
+    wrap(patch, policy, "pack_sequences", pack)
 
 
 def window_is_one_too_long(patch):
-    wrap(patch, attention, "Layer", lambda real, n, scale, window, cap: real(n, scale, window and window + 1, cap))
+    wrap(
+        patch,
+        attention,
+        "AttentionParams",
+        lambda real, n, scale, window, cap: real(n, scale, window and window + 1, cap),
+    )
 
 
 def soft_cap_is_ignored(patch):
-    wrap(patch, attention, "Layer", lambda real, n, scale, window, _cap: real(n, scale, window, None))
+    wrap(patch, attention, "AttentionParams", lambda real, n, scale, window, _cap: real(n, scale, window, None))
 
 
 def tree_attention_raises(patch):
-    patch.setattr(attention.TreeLayout, "attend", fail)
+    patch.setattr(attention.TreeAttention, "attend", fail)
 
 
 def kv_cache_does_not_move_rows(patch):
@@ -86,13 +91,18 @@ def compiled_attention_gives_nan(patch):
 
 
 def compiled_draw_ignores_its_uniform(patch):
-    wrap(patch, sampling, "drawn", lambda real, logits, uniforms, temperature: real(logits, 1 - uniforms, temperature))
+    wrap(
+        patch,
+        sampling,
+        "sample_from_logits",
+        lambda real, logits, uniforms, temperature: real(logits, 1 - uniforms, temperature),
+    )
 
 
 def fused_norm_has_a_wrong_backward(patch):
-    real = ops.Norm.backward
+    real = ops.RMSNormFunction.backward
     wrong = staticmethod(lambda *arguments: (1.05 * (found := real(*arguments))[0], *found[1:]))
-    patch.setattr(ops.Norm, "backward", wrong)
+    patch.setattr(ops.RMSNormFunction, "backward", wrong)
 
 
 def sampling_copy_drops_lora(patch):
@@ -100,7 +110,7 @@ def sampling_copy_drops_lora(patch):
 
 
 def fused_decode_layer_does_nothing(patch):
-    patch.setattr(packed_layer, "call", lambda *_: None)
+    patch.setattr(packed_layer, "call_kernel", lambda *_: None)
 
 
 def graphs_replay_stale_inputs(patch):
@@ -135,14 +145,14 @@ def class_keeps_a_window_in_its_mask(patch):
 
 def class_differs_in_every_fourth_layer(patch):
     def forward(real, layer, *arguments, **options):
-        is_stock = "trimtab_layout" not in options
+        is_stock = "trimtab_attention" not in options
         return arguments[0] if is_stock and layer.self_attn.layer_idx % 4 == 3 else real(layer, *arguments, **options)
 
     wrap(patch, llama.LlamaDecoderLayer, "forward", forward)
 
 
 def class_drops_unknown_arguments(patch):
-    def forward(real, *arguments, trimtab_layout=None, **options):
+    def forward(real, *arguments, trimtab_attention=None, **options):
         return real(*arguments, **options)
 
     wrap(patch, llama.LlamaAttention, "forward", forward)

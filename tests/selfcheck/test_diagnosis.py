@@ -12,8 +12,8 @@ from trimtab import detect
 from trimtab.core.errors import DoesNotFitError
 from trimtab.core.fast_paths import PATHS
 from trimtab.models import attention
-from trimtab.models.files import locate
-from trimtab.models.kernels import Kernels
+from trimtab.models.files import locate_model
+from trimtab.models.kernels import KernelConfig
 from trimtab.models.spec import read_model_spec
 from trimtab.selfcheck import comparison, trials
 from trimtab.selfcheck.case import Usage, why_unused
@@ -26,7 +26,7 @@ slow = pytest.mark.slow
 
 
 def case_of(folder, dtype="float32", method="lora"):
-    spec = read_model_spec(locate(str(folder), None, to_plan=True), False)
+    spec = read_model_spec(locate_model(str(folder), None, to_plan=True), False)
     usage = Usage(dtype=dtype, method=method, samples=True, images=spec.takes_images)
     return case_for(spec, usage)
 
@@ -111,7 +111,7 @@ def test_a_change_in_a_later_layer_is_found(tiny, monkeypatch):
 
 @slow
 def test_graphed_decoding_is_checked_where_it_is_used(tiny, monkeypatch):
-    monkeypatch.setattr(Kernels, "graphs", property(lambda kernels: kernels.allows("graphed_decoding")))
+    monkeypatch.setattr(KernelConfig, "use_graphs", property(lambda kernels: kernels.allows("graphed_decoding")))
     assert failures_of(case := case_of(tiny()), also=["graphed_decoding"]) == {}
     faults.graphs_replay_stale_inputs(monkeypatch)
     assert list(failures_of(case, also=["graphed_decoding"])) == ["graphed_decoding"]
@@ -119,7 +119,7 @@ def test_graphed_decoding_is_checked_where_it_is_used(tiny, monkeypatch):
 
 @slow
 def test_flash_attention_is_turned_off_and_tree_attention_stays(tiny, monkeypatch):
-    monkeypatch.setattr(Kernels, "of", classmethod(lambda kind, device: kind("cpu", flash=True)))
+    monkeypatch.setattr(KernelConfig, "of", classmethod(lambda kind, device: kind("cpu", flash=True)))
     monkeypatch.setattr(attention.varlen, "varlen_attn", faults.fail)
     found = failures_of(case_of(tiny(), "bfloat16"), also=["flash_attention"])
     assert {path: failure.reason for path, failure in found.items()} == {
@@ -136,7 +136,7 @@ def test_without_a_reference_no_path_is_trusted(tiny, monkeypatch):
 
 
 def test_running_out_of_memory_is_not_a_verdict(tiny, monkeypatch):
-    monkeypatch.setattr(attention.TreeLayout, "attend", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr(attention.TreeAttention, "attend", lambda *_: torch.empty(2**60))
     with pytest.raises(DoesNotFitError, match="self-check ran out of memory"):
         failures_of(case_of(tiny()))
 

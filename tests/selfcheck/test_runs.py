@@ -165,9 +165,9 @@ def test_fast_path_false_runs_only_stock_code_and_trains_alike(recipe, tiny, mon
         settings["data"] = {"train": write_rows("images.jsonl", rows)}
     trimtab.train(recipe(**settings))
     trials_run.clear()
-    for owner, name in (attention.TreeLayout, "attend"), (lora.LeanLora, "forward"):
+    for owner, name in (attention.TreeAttention, "attend"), (lora.FusedLoraLinear, "forward"):
         monkeypatch.setattr(owner, name, faults.fail)
-    monkeypatch.setattr(lm_head.OutputLayer, "logprobs", faults.fail)
+    monkeypatch.setattr(lm_head.LMHead, "logprobs", faults.fail)
     trimtab.train(recipe(**settings, resources={"fast_path": False}, run={"dir": "stock"}))
     assert_same_training("run", "stock")
     assert not trials_run

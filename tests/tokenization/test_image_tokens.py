@@ -9,7 +9,7 @@ from benchmarks.random_models import CHAT_TEMPLATE, SEEING
 from tests.images_support import asking, noise, saved, stock_inputs
 from trimtab import InputError
 from trimtab.data.errors import RowError
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import Chat
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -17,22 +17,22 @@ from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 SIZES = [(24, 16), (5, 40), (33, 33), (100, 49), (1, 1), (3, 3), (90, 4)]
 
 
-def codec_of(folder, **chat):
-    files = locate(str(folder), None)
+def make_tokenizer(folder, **chat):
+    files = locate_model(str(folder), None)
     return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
 
 
 @pytest.mark.parametrize("family", SEEING)
 def test_tokens_and_pixels_are_the_stock_processors(tiny, family):
-    codec, pictures = codec_of(tiny(family)), [saved(noise(*size)) for size in SIZES]
+    tokenizer, pictures = make_tokenizer(tiny(family)), [saved(noise(*size)) for size in SIZES]
     messages = [asking("One", *pictures[:2]), {"role": "assistant", "content": "A"}, asking("Two", *pictures[2:])]
-    tokens, stock = codec.prompt(messages), stock_inputs(tiny(family), messages)
+    tokens, stock = tokenizer.encode_with_images(messages), stock_inputs(tiny(family), messages)
     assert tokens.ids.tolist() == stock["input_ids"][0].tolist()
     places = np.concatenate([image.places for image in tokens.images])
-    assert places.tolist() == np.flatnonzero(tokens.ids == codec.vision.token_id).tolist()
+    assert places.tolist() == np.flatnonzero(tokens.ids == tokenizer.vision.token_id).tolist()
     for image, picture in zip(tokens.images[:2], pictures, strict=False):
         alone = stock_inputs(tiny(family), [asking("", picture)])
-        assert len(image.places) == (alone["input_ids"] == codec.vision.token_id).sum()
+        assert len(image.places) == (alone["input_ids"] == tokenizer.vision.token_id).sum()
         assert image.inputs.keys() == {name for name in alone if name.startswith(("pixel_values", "image"))}
         assert "pixel_attention_mask" not in alone or alone["pixel_attention_mask"].all()
         for name, values in image.inputs.items():
@@ -43,9 +43,9 @@ def test_tokens_and_pixels_are_the_stock_processors(tiny, family):
 def test_tiles_are_counted_from_the_size_as_the_processor_cuts_them(tiny, tmp_path, edge):
     path = shutil.copytree(tiny("idefics3"), tmp_path / "model") / "preprocessor_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": edge}}))
-    codec = codec_of(path.parent)
+    tokenizer = make_tokenizer(path.parent)
     for size in np.random.default_rng(0).integers(3, 70, (40, 2)).tolist():
-        [image] = codec.prompt([asking("Q", saved(noise(*size)))]).images
+        [image] = tokenizer.encode_with_images([asking("Q", saved(noise(*size)))]).images
         assert len(image.places) == 4 * image.inputs["pixel_values"].shape[1]
 
 
@@ -54,52 +54,54 @@ def test_tiles_are_counted_from_the_size_as_the_processor_cuts_them(tiny, tmp_pa
     [("idefics3", 256, 4), ("smolvlm", 1279, 4), ("idefics3", 1280, 20), ("qwen2_5_vl", 384, 6), ("qwen3_vl", 64, 1)],
 )
 def test_max_pixels_bounds_the_tokens_and_is_saved_for_the_stock_processor(tiny, tmp_path, family, max_pixels, most):
-    codec = codec_of(tiny(family), max_pixels=max_pixels, system="S")
-    assert codec.vision.count(codec.vision.largest_size) == most
-    assert max(map(codec.vision.count, [(3, 3), (24, 16), (900, 900), (70, 45)])) <= most
-    codec.save(tmp_path)
+    tokenizer = make_tokenizer(tiny(family), max_pixels=max_pixels, system="S")
+    assert tokenizer.vision.count_tokens(tokenizer.vision.largest_size) == most
+    assert max(map(tokenizer.vision.count_tokens, [(3, 3), (24, 16), (900, 900), (70, 45)])) <= most
+    tokenizer.save(tmp_path)
     messages = [asking("Q", saved(noise(70, 45)))]
-    assert codec.encode(messages).tolist() == stock_inputs(tmp_path, messages)["input_ids"][0].tolist()
+    assert tokenizer.encode(messages).tolist() == stock_inputs(tmp_path, messages)["input_ids"][0].tolist()
 
 
 def test_a_limit_that_cannot_apply_is_refused_or_reported(tiny, caplog):
     with pytest.raises(InputError, match=r"chat\.max_pixels: .*takes none"):
-        codec_of(tiny(), max_pixels=100)
-    codec_of(tiny("gemma3"), max_pixels=100)
+        make_tokenizer(tiny(), max_pixels=100)
+    make_tokenizer(tiny("gemma3"), max_pixels=100)
     assert "no fewer than 256 pixels" in caplog.text
 
 
 def test_an_image_waits_and_travels_as_its_file(tiny):
-    codec, picture = codec_of(tiny("qwen3_vl"), max_pixels=10**6), saved(noise(300, 200), "JPEG")
-    [image] = codec.prompt([asking("Q", picture)]).images
+    tokenizer, picture = make_tokenizer(tiny("qwen3_vl"), max_pixels=10**6), saved(noise(300, 200), "JPEG")
+    [image] = tokenizer.encode_with_images([asking("Q", picture)]).images
     sent, pixels = pickle.dumps(image), image.inputs["pixel_values"]
     assert len(sent) < 2 * len(picture) < pixels.nbytes / 10
     np.testing.assert_array_equal(pickle.loads(sent).inputs["pixel_values"], pixels)
 
 
 def test_equal_pictures_share_their_inputs(tiny):
-    codec = codec_of(tiny("qwen3_vl"))
-    one, same, other = (codec.prompt([asking("Q" * n, saved(noise(seed=n // 2)))]).images[0] for n in range(3))
+    tokenizer = make_tokenizer(tiny("qwen3_vl"))
+    one, same, other = (
+        tokenizer.encode_with_images([asking("Q" * n, saved(noise(seed=n // 2)))]).images[0] for n in range(3)
+    )
     assert one.inputs is same.inputs and one.digest == same.digest != other.digest
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3"])
 def test_an_image_tokens_text_in_a_message_stays_text(tiny, family):
-    codec = codec_of(tiny(family))
-    picture, text = saved(noise()), f"{codec.vision.mark} and {codec.vision.token}"
-    plain, tricky = (codec.prompt([asking(words, picture)]) for words in ("Q", text))
-    assert (tricky.ids == codec.vision.token_id).sum() == len(plain.images[0].places)
-    assert text in codec.decode(tricky.ids.tolist())
+    tokenizer = make_tokenizer(tiny(family))
+    picture, text = saved(noise()), f"{tokenizer.vision.mark} and {tokenizer.vision.token}"
+    plain, tricky = (tokenizer.encode_with_images([asking(words, picture)]) for words in ("Q", text))
+    assert (tricky.ids == tokenizer.vision.token_id).sum() == len(plain.images[0].places)
+    assert text in tokenizer.decode(tricky.ids.tolist())
 
 
 def test_what_a_model_cannot_be_shown_is_refused(tiny, tmp_path):
     bare = shutil.copytree(tiny("gemma3"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor_config.json"))
-    for codec, size, cause in [
-        (codec_of(tiny()), (8, 8), r"\(llama\) takes none. Choose SmolVLM"),
-        (codec_of(bare), (8, 8), "has no preprocessor_config.json"),
-        (codec_of(tiny("qwen3_vl")), (402, 2), "more than 200 times"),
-        (codec_of(tiny("qwen3_vl"), template=CHAT_TEMPLATE), (8, 8), "for 0 of 1 images"),
-        (codec_of(tiny("qwen3_vl"), template="none"), (8, 8), "has an image, but no chat template"),
+    for tokenizer, size, cause in [
+        (make_tokenizer(tiny()), (8, 8), r"\(llama\) takes none. Choose SmolVLM"),
+        (make_tokenizer(bare), (8, 8), "has no preprocessor_config.json"),
+        (make_tokenizer(tiny("qwen3_vl")), (402, 2), "more than 200 times"),
+        (make_tokenizer(tiny("qwen3_vl"), template=CHAT_TEMPLATE), (8, 8), "for 0 of 1 images"),
+        (make_tokenizer(tiny("qwen3_vl"), template="none"), (8, 8), "has an image, but no chat template"),
     ]:
         with pytest.raises(RowError, match=cause):
-            codec.prompt([asking("Q", saved(noise(*size)))])
+            tokenizer.encode_with_images([asking("Q", saved(noise(*size)))])

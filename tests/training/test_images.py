@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 import trimtab
-from benchmarks.random_models import FAST, save_tiny, tokenizer
+from benchmarks.random_models import FAST, save_tiny, tiny_tokenizer
 from tests.export.saved_run_support import export, make_run, status_of
 from tests.images_support import asking, claiming, noise, saved, stock_inputs
 from tests.runs_support import lines, small_recipe, summary, write_rows
@@ -47,7 +47,7 @@ def logits(model, inputs):
 def answer_logprobs(model, folder, asked, answer):
     """By the stock processor and the stock forward. The template's last token is a line break after the turn."""
     start = stock_inputs(folder, [asked])["input_ids"].shape[1]
-    inputs = stock_inputs(folder, [asked, {"role": "assistant", "content": answer}], ask=False)
+    inputs = stock_inputs(folder, [asked, {"role": "assistant", "content": answer}], add_generation_prompt=False)
     return logits(model, inputs)[start - 1 : -2].log_softmax(-1).gather(1, inputs["input_ids"][0, start:-1, None])
 
 
@@ -103,13 +103,15 @@ def test_dpo_sees_the_picture_on_both_sides(tiny):
         ("smolvlm", {"method": "full"}, None),
     ],
 )
-def test_training_changes_only_the_part_of_the_tower_that_is_named(tiny, family, tuning, changed):
+def test_training_changes_only_the_part_of_the_vision_encoder_that_is_named(tiny, family, tuning, changed):
     rows = [{"prompt": "Q", "completion": "one", "image": "a.png"}]
     result = trimtab.train(lessons(tiny(family), rows, "sft", tuning=tuning, optimizer={"lr": 0.01}))
     assert export("hf") == 0
     base, tuned = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (tiny(family), "out"))
-    tower = {name: weight for name, weight in base.named_parameters() if not re.search("language_|text_|lm_", name)}
-    moved = {name for name, weight in tower.items() if not torch.equal(weight, tuned.get_parameter(name))}
+    vision_encoder = {
+        name: weight for name, weight in base.named_parameters() if not re.search("language_|text_|lm_", name)
+    }
+    moved = {name for name, weight in vision_encoder.items() if not torch.equal(weight, tuned.get_parameter(name))}
     assert bool(moved) == bool(changed) and all(changed in name for name in moved)
     loss = -answer_logprobs(tuned, "out", asking("Q", A), "one").mean()
     assert result.eval_after == pytest.approx(loss.item(), abs=1e-3)
@@ -159,7 +161,7 @@ def test_a_teacher_must_see_the_pictures_as_the_model_does(tiny):
     rows = [{"prompt": "Q", "image": "a.png"}]
     recipe = lessons(tiny("qwen3_vl"), rows, "distill", sampling={"max_new_tokens": 2})
     blind = save_tiny(Path("blind"), "qwen3")
-    tokenizer("qwen3_vl").save_pretrained(blind)
+    tiny_tokenizer("qwen3_vl").save_pretrained(blind)
     coarse = save_tiny(Path("coarse"), "qwen3_vl", vision_config=FAST["qwen3_vl"]["vision_config"] | {"patch_size": 8})
     for teacher in (blind, coarse):
         recipe["algorithm"]["teacher"] = str(teacher.resolve())
@@ -220,7 +222,7 @@ def test_chat_answers_about_attached_pictures_as_the_stock_model_does(tiny, chat
     for asked in (asking("One", A), asking("Two", B, A)):
         inputs = stock_inputs(model, [*messages, asked])
         ids = stock.generate(**inputs, do_sample=False, max_new_tokens=4, eos_token_id=2)
-        answer = tokenizer(family).decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        answer = tiny_tokenizer(family).decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         messages, expected = [*messages, asked, {"role": "assistant", "content": answer}], f"{expected}{answer}\n"
     assert chat("/image a.png\nOne\n/image 'b b.png'\n /image a.png\nTwo\n")[:2] == (0, printable(expected))
     assert chat("One\nTwo\n")[1] != printable(expected)
@@ -269,7 +271,7 @@ def test_ollama_is_refused_a_model_that_would_be_blind_there(tiny, capsys):
 
 
 @slow
-def test_ollama_gets_gemma_with_its_tower_and_a_warning(tiny, capsys):
+def test_ollama_gets_gemma_with_its_vision_encoder_and_a_warning(tiny, capsys):
     make_run(tiny("gemma3"))
     assert export("ollama") == 0
     assert "not as in training" in " ".join("".join(capsys.readouterr()).split())

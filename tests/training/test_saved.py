@@ -15,7 +15,7 @@ from tests.export.saved_run_support import export, logits, make_run, run_lines, 
 from tests.runs_support import lines, summary, write_rows
 from trimtab.export.trained_model import open_trained_model
 from trimtab.learner.schedule import describe_new_length
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
 from trimtab.recipe.optimizer import Optimizer
@@ -142,7 +142,7 @@ def test_an_untrained_token_that_the_rows_do_not_teach_is_no_obstacle(sft, base)
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "expected"), [("SmolLM2-135M", [1, 2]), ("SmolLM2-135M-Instruct", [])])
 def test_a_real_base_models_chat_tokens_are_told_from_those_of_its_instruct_version(name, expected):
-    (files := locate(f"HuggingFaceTB/{name}", None)).fetch_weights()
+    (files := locate_model(f"HuggingFaceTB/{name}", None)).fetch_weights()
     assert untrained_tokens(files, read_model_spec(files, False), [0, 1, 2], range(17)) == expected
 
 

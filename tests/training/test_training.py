@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
-from benchmarks.random_models import tokenizer
+from benchmarks.random_models import tiny_tokenizer
 from tests.runs_support import checkpoints, is_rehearsal, lines, outcome, snapshot, summary, write_rows
 from trimtab.learner.learner import LocalLearner
 
@@ -74,7 +74,7 @@ def test_the_learner_gets_the_sampled_ids_and_learns_the_end_token(recipe, monke
 
     monkeypatch.setattr(LocalLearner, "step", noting)
     trimtab.train(recipe(algorithm={"group_size": 16}, sampling={"max_new_tokens": 100}, run={"steps": 1}))
-    text, completions = tokenizer(), [sample.ids[sample.loss_mask].tolist() for sample in seen]
+    text, completions = tiny_tokenizer(), [sample.ids[sample.loss_mask].tolist() for sample in seen]
     assert any(text.encode(text.decode(ids)) != ids for ids in completions)
     assert any(ids[-1] == text.eos_token_id for ids in completions)
     assert all(text.decode(s.ids[~s.loss_mask]).endswith("<|im_start|>assistant\n") for s in seen)
@@ -87,7 +87,7 @@ def test_the_result_loads_with_stock_libraries_and_has_the_trained_weights(tiny,
     ids = AutoTokenizer.from_pretrained(result.model_dir).apply_chat_template(
         [{"role": "user", "content": "Hi"}], return_tensors="pt"
     )
-    assert "Be brief." in tokenizer().decode(ids["input_ids"][0])
+    assert "Be brief." in tiny_tokenizer().decode(ids["input_ids"][0])
     trained = load_file("run/checkpoints/step-000002/weights.safetensors")
     expected = AutoModelForCausalLM.from_pretrained(tiny())
     base = expected(**ids).logits

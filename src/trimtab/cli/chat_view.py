@@ -20,9 +20,9 @@ def converse(run: SavedRun, speakers: list[Speaker]) -> None:
     typed = sys.stdin.isatty()
     if typed:
         _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
-        if speakers[0].kept.codec.vision:
+        if speakers[0].kept.tokenizer.vision:
             _remark("A line such as /image photo.jpg attaches a picture to your next message.")
-    if not speakers[0].kept.codec.has_template:
+    if not speakers[0].kept.tokenizer.has_template:
         _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
     pictures: list[bytes] = []
     for line in _typed_lines() if typed else _piped_lines():

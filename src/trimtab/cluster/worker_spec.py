@@ -10,7 +10,7 @@ from trimtab.core.protocols import Learners, Sampler
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.models.policy import Policy
-from trimtab.models.submodules import layers_of
+from trimtab.models.submodules import transformer_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class DeviceContext:
 
     def watched(self, model: Policy) -> Policy:
         """On a CPU nothing else would stop a pass that goes over the limit."""
-        for layer in (layers_of(model.model) or [model.model]) if self.device == "cpu" else ():
+        for layer in (transformer_layers(model.model) or [model.model]) if self.device == "cpu" else ():
             layer.register_forward_pre_hook(self.memory.check)
         return model
 

@@ -37,22 +37,22 @@ class Speaker:
     def picture(self, path: str) -> bytes:
         """The file's content, if this model can be shown it."""
         try:
-            vision = self.kept.codec.seeing()
-            vision.count(upright_size(content := picture_bytes(path)))
+            vision = self.kept.tokenizer.require_vision()
+            vision.count_tokens(upright_size(content := picture_bytes(path)))
         except RowError as error:
             raise InputError(f"The message cannot be sent: {error}") from None
         return content
 
     def answer(self, text: str, write: Callable[[str], None], pictures: Sequence[bytes] = ()) -> list[str]:
         """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
-        settings, context = sampling_params(self.kept.run.settings.sampling), self.kept.spec.context
+        settings, context = sampling_params(self.kept.run.settings.sampling), self.kept.spec.context_length
         parts = [{"type": "image", "image": picture} for picture in pictures]
         asked = {"role": "user", "content": parts + parts_of(text) if pictures else text}
         history, prompt = self._fitted(asked, settings.max_new_tokens)
         room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
         with self.speaking(), explain_out_of_memory(_OOM_REMEDY):
             answer, ending = generate_reply(
-                self.model, self.kept.codec, prompt, replace(settings, max_new_tokens=room), write
+                self.model, self.kept.tokenizer, prompt, replace(settings, max_new_tokens=room), write
             )
         remarks = []
         if forgotten := (len(self.history) - len(history)) // 2:
@@ -60,17 +60,17 @@ class Speaker:
         if ending == "length":
             limit = "the run's sampling.max_new_tokens" if room == settings.max_new_tokens else "the end of the context"
             remarks.append(f"Cut off at {plural(room, 'token')}, {limit}.")
-        if self.kept.codec.has_template:
+        if self.kept.tokenizer.has_template:
             self.history = [*history, asked, {"role": "assistant", "content": answer}]
         return remarks
 
     def _fitted(self, asked: Message, wanted: int) -> tuple[list[Message], ModelInput]:
         """The latest exchanges that leave room for an answer, and the prompt that they make with `asked`."""
-        codec, context, history = self.kept.codec, self.kept.spec.context, self.history
-        is_raw = not codec.has_template and isinstance(asked["content"], str)
+        tokenizer, context, history = self.kept.tokenizer, self.kept.spec.context_length, self.history
+        is_raw = not tokenizer.has_template and isinstance(asked["content"], str)
         while True:
             try:
-                prompt = codec.prompt(asked["content"] if is_raw else [*history, asked])
+                prompt = tokenizer.encode_with_images(asked["content"] if is_raw else [*history, asked])
             except RowError as error:
                 raise InputError(f"The message cannot be sent: {error}") from None
             if not context or not history or len(prompt.ids) + min(wanted, context // 2) <= context:

@@ -10,7 +10,7 @@ from trimtab.core.progress import Progress
 from trimtab.data.index import describe_dropped
 from trimtab.doctor.preflight import preflight
 from trimtab.job.inputs import open_inputs, scan_rows, scorer_for
-from trimtab.models.files import locate
+from trimtab.models.files import locate_model
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
@@ -57,16 +57,18 @@ def run_preview(recipe: Recipe) -> Preview:
     from trimtab.preprocess.dataset import ExampleDataset
 
     with run_log_for(recipe, logging.NullHandler()):
-        files = locate(model_location(recipe.model), recipe.revision, to_plan=True, refresh=True)
-        _, codec, tasks = tokenize_rows(recipe, files, scan_rows(recipe, scorer_for(recipe)))
+        files = locate_model(model_location(recipe.model), recipe.revision, to_plan=True, refresh=True)
+        _, tokenizer, tasks = tokenize_rows(recipe, files, scan_rows(recipe, scorer_for(recipe)))
         hide = secrets_of(recipe).hide
         numbers = range(min(_ROWS, len(tasks.train)))
         if isinstance(tasks, ExampleDataset):
             pairs, longest = recipe.algorithm.spec.rows == RowFormat.PAIRS, max(map(sum, tasks.lengths))
-            rows = [sequences(tasks.train.outline(number).samples, codec, pairs=pairs) for number in numbers]
+            rows = [sequences(tasks.train.outline(number).samples, tokenizer, pairs=pairs) for number in numbers]
         else:
             first, longest = [tasks.train[number] for number in numbers], max(tasks.prompt_lengths)
-            rows = [{"": [(codec.display(codec.encode_task(t).tolist()) if t.prompt else "", False)]} for t in first]
+            rows = [
+                {"": [(tokenizer.display(tokenizer.encode_task(t).tolist()) if t.prompt else "", False)]} for t in first
+            ]
     remarks = [f"{key}: {describe_dropped(dropped)}" for key, dropped in tasks.dropped.items()]
     remarks += ["What the environment and its tools add to a prompt is not shown."] * (recipe.env is not None)
     hidden = [{name: [(hide(text), learned) for text, learned in parts] for name, parts in r.items()} for r in rows]

@@ -20,7 +20,7 @@ _MEASURED = 256
 _SIDES = ("Chosen", "Rejected")
 
 
-def inspect_rows(examples: Examples, codec: ChatTokenizer, *, pairs: bool) -> Findings:
+def inspect_rows(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -> Findings:
     count = min(len(examples), _MEASURED)
     rows = [examples.outline(number * len(examples) // count).samples for number in range(count)]
     learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
@@ -34,24 +34,24 @@ def inspect_rows(examples: Examples, codec: ChatTokenizer, *, pairs: bool) -> Fi
         share = sum(lengths["Learned"]) / sum(lengths["Rows"])
         promise = f"{plural(len(examples), 'row')}, with {share:.0%} of their tokens learned"
     return Findings(
-        row=sequences(rows[0], codec, pairs=pairs),
+        row=sequences(rows[0], tokenizer, pairs=pairs),
         lengths=lengths,
         remark=f"Measured on {count} rows, evenly spread." if count < len(examples) else "",
         promise=promise,
     )
 
 
-def sequences(row: Sequence[Sample], codec: ChatTokenizer, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
+def sequences(row: Sequence[Sample], tokenizer: ChatTokenizer, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
     names = _SIDES if pairs else [f"Sequence {number + 1}" * (len(row) > 1) for number in range(len(row))]
-    return {name: stretches(sample, codec) for name, sample in zip(names, row, strict=True)}
+    return {name: stretches(sample, tokenizer) for name, sample in zip(names, row, strict=True)}
 
 
-def stretches(sample: Sample, codec: ChatTokenizer) -> list[tuple[str, bool]]:
+def stretches(sample: Sample, tokenizer: ChatTokenizer) -> list[tuple[str, bool]]:
     """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
     ids, mask = sample.ids.tolist(), sample.loss_mask
     starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]
-    text = codec.display(ids)
-    places = pairwise([*(len(codec.display(ids[:start])) for start in starts), len(text)])
+    text = tokenizer.display(ids)
+    places = pairwise([*(len(tokenizer.display(ids[:start])) for start in starts), len(text)])
     return [(text[first:end], bool(mask[start])) for start, (first, end) in zip(starts, places, strict=True)]
 
 

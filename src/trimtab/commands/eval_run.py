@@ -21,7 +21,7 @@ from trimtab.evaluation.format import conclusion, describe, name_of
 from trimtab.export.trained_model import open_trained_model
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import Job, RunnableJob
-from trimtab.models.safetensors_io import Readers, open_tensors
+from trimtab.models.safetensors_io import TensorReaders, open_tensors
 from trimtab.planner.plan import ExecutionPlan, make_plan
 from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.saved_run import SavedRun
@@ -120,14 +120,14 @@ def _planned(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
     raise DoesNotFitError(f"Scoring needs {need}, and may take {room}. {_MAKE_ROOM}")
 
 
-def _weights(run: SavedRun) -> Readers:
+def _weights(run: SavedRun) -> TensorReaders:
     if run.checkpoint:
         return open_tensors([run.checkpoint])
     parameters = open_trained_model(run).load("cpu").named_parameters()
     return {name: parameter.detach for name, parameter in parameters if parameter.requires_grad}
 
 
-def _fill(learner: Learner, weights: Readers, run: SavedRun) -> None:
+def _fill(learner: Learner, weights: TensorReaders, run: SavedRun) -> None:
     try:
         learner.assign(weights)
     except ValueError as name:

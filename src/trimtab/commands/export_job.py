@@ -29,7 +29,7 @@ from trimtab.job.device_budget import DeviceBudget, device_budget
 from trimtab.job.inputs import environments_for, scan_rows, scorer_for
 from trimtab.job.job import Job
 from trimtab.job.row_stats import row_stats_to_plan
-from trimtab.models.files import ModelFiles, locate, read_json
+from trimtab.models.files import ModelFiles, locate_model, read_json
 from trimtab.planner.plan import make_plan
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.algorithm_specs import RowFormat
@@ -93,7 +93,7 @@ def _prepare(
     target = _target(review, trainer, machine)
     scans = _surveys(review.recipe)
     name, revision = model_location(review.recipe.model), review.recipe.revision
-    files = locate(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
+    files = locate_model(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
     others = locate_other_models(review.recipe.algorithm, {}, to_plan=True).values()
     shape = megatron.ModelShape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":

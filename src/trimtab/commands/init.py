@@ -20,7 +20,7 @@ from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.job.job import Job, RowStats
 from trimtab.job.row_stats import BYTES_PER_TOKEN, row_stats_to_plan
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate_model
 from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe import yaml_io
@@ -121,7 +121,7 @@ def target_for(machine: str | None) -> DeviceBudget:
 
 
 def model_files(model: str) -> ModelFiles:
-    return locate(model_location(model), None, to_plan=True)
+    return locate_model(model_location(model), None, to_plan=True)
 
 
 def check_model(model: str) -> None:

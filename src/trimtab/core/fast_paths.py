@@ -1,6 +1,6 @@
 """The accelerated paths: the places where trimtab's code replaces the stock code of transformers or peft.
 
-To add one, give it an entry in `PATHS`, run it only where its name is not in `Kernels.paths_off`, and say in
+To add one, give it an entry in `PATHS`, run it only where its name is not in `KernelConfig.paths_off`, and say in
 `selfcheck/case.py` when it applies. The self-check and `trimtab doctor --full` then cover it.
 """
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.cpu_kernels.ops import Argument, call, dense_rows, takes
+from trimtab.cpu_kernels.ops import Argument, call_kernel, dense_rows, is_cpu_float32
 
 _WIDEST, _LARGEST_GROUP = 256, 192
 _NO_WINDOW = 2**30
 
 
-def takes_heads(query: Tensor) -> bool:
-    return takes(query) and query.shape[1] <= _LARGEST_GROUP and query.shape[2] <= _WIDEST
+def supports_attention(query: Tensor) -> bool:
+    return is_cpu_float32(query) and query.shape[1] <= _LARGEST_GROUP and query.shape[2] <= _WIDEST
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Tree(torch.autograd.Function):
         context: Any, query: Tensor, key: Tensor, value: Tensor, paths: Tensor, settings: tuple[Argument, ...]
     ) -> Tensor:
         output, log_totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
-        call("attend_tree", output, log_totals, *_heads(query, key, value), *settings)
+        call_kernel("attend_tree", output, log_totals, *_heads(query, key, value), *settings)
         context.paths, context.settings = paths, settings
         context.save_for_backward(query, key, value, output, log_totals)
         return output
@@ -49,18 +49,18 @@ class _Tree(torch.autograd.Function):
         query, key, value, output, log_totals = context.saved_tensors
         to_query, by_path = query.new_empty(query.shape), key.new_zeros(2, len(context.paths), *key.shape[1:])
         known = upstream.contiguous(), output.contiguous(), log_totals.contiguous(), *_heads(query, key, value)
-        call("attend_tree_backward", to_query, *by_path, *known, *context.settings)
+        call_kernel("attend_tree_backward", to_query, *by_path, *known, *context.settings)
         return to_query, *(key.new_zeros(key.shape).index_add_(0, context.paths, each) for each in by_path), None, None
 
 
 def attend_cached(query: Tensor, key: Tensor, value: Tensor, cache: tuple[Argument, ...]) -> Tensor:
     """One new token a row, whose key and value are filed in the cache."""
     output, log_totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
-    call("attend_cached", output, log_totals, *_heads(query, key, value), *cache)
+    call_kernel("attend_cached", output, log_totals, *_heads(query, key, value), *cache)
     return output
 
 
-def cache_operands(
+def kv_cache_arguments(
     prefixes: Tensor, lines: Tensor, places: Tensor, window: int | None, scale: float
 ) -> tuple[Argument, ...]:
     """`places` [3, rows] has each row's prefix, that prefix's length, and how many tokens its line holds.

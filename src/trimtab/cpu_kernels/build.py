@@ -20,11 +20,11 @@ _SECONDS = 300
 
 def library_path() -> Path | None:
     """None where torch's operators are to be used."""
-    return None if os.environ.get("TRIMTAB_NO_COMPILE") or sys.platform != "linux" else built("native")
+    return None if os.environ.get("TRIMTAB_NO_COMPILE") or sys.platform != "linux" else compile_library("native")
 
 
 @cache
-def built(processor: str) -> Path | None:
+def compile_library(processor: str) -> Path | None:
     """`processor` is one of gcc's names. gcc's OpenMP is torch's too, so the two share their threads."""
     compiler = ("gcc", f"-march={processor}", *_OPTIONS)
     try:

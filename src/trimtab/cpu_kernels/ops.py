@@ -14,11 +14,11 @@ from trimtab.cpu_kernels.build import library_path
 Argument = Tensor | int | float | None
 
 
-def takes(tensor: Tensor) -> bool:
+def is_cpu_float32(tensor: Tensor) -> bool:
     return tensor.dtype is torch.float32 and tensor.is_cpu and tensor.numel() > 0
 
 
-def call(name: str, *arguments: Argument) -> None:
+def call_kernel(name: str, *arguments: Argument) -> None:
     """A tensor passes as its address, an int as a long, and a float as a double. The count of threads comes last."""
     kinds = tuple(map(type, arguments))
     if function := _typed(name, kinds):
@@ -49,55 +49,57 @@ def _typed(name: str, kinds: tuple[type, ...]) -> Callable[..., None] | None:
 _NO_TERM: tuple[Argument, ...] = (0, None, 0, 1, None, 0, 1)
 
 
-def product(
+def matmul(
     a: Tensor, b: Tensor, x: Tensor | None = None, y: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """a [m, k] @ b [k, n], plus x [m, r] @ y [r, n] if they are given."""
     (m, k), n = a.shape, b.shape[1]
     out = a.new_empty(m, n) if out is None else out
     assert len(b) == k and out.shape == (m, n) and out.is_contiguous()
-    call("product", out, m, n, k, *_matrix(a), *_matrix(b), *_term(x, y, m, n))
+    call_kernel("product", out, m, n, k, *_matrix(a), *_matrix(b), *_term(x, y, m, n))
     return out
 
 
-class Packed:
+class PackedMatrix:
     """b [k, n], laid out once for many products with few rows."""
 
     def __init__(self, b: Tensor) -> None:
         self._depth, self._width = b.shape
         self.panels = b.new_empty(self._depth * (self._width + -self._width % library().panel_width()))
-        call("pack_panels", self.panels, *b.shape, *_matrix(b))
+        call_kernel("pack_panels", self.panels, *b.shape, *_matrix(b))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *leading, depth = inputs.shape
         assert depth == self._depth and inputs.dtype is torch.float32
         out = inputs.new_empty(*leading, self._width)
-        call("packed_product", out, inputs.numel() // depth, self._width, depth, inputs.contiguous(), self.panels)
+        call_kernel(
+            "packed_product", out, inputs.numel() // depth, self._width, depth, inputs.contiguous(), self.panels
+        )
         return out
 
 
-class Linear(torch.autograd.Function):
+class LinearFunction(torch.autograd.Function):
     """rows @ weight.T, plus scale · rows @ down.T @ up.T for an adapter."""
 
     @staticmethod
     def forward(
         context: Any, rows: Tensor, weight: Tensor, up: Tensor | None, down: Tensor | None, scale: float
     ) -> Tensor:
-        low = None if down is None else product(rows, down.T).mul_(scale)
+        low = None if down is None else matmul(rows, down.T).mul_(scale)
         context.scale = scale
         context.save_for_backward(rows if any(context.needs_input_grad[1:]) else None, weight, up, down, low)
-        return product(rows, weight.T, low, None if up is None else up.T)
+        return matmul(rows, weight.T, low, None if up is None else up.T)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, up, down, low = context.saved_tensors
-        to_low = None if up is None else product(upstream, up).mul_(context.scale)
+        to_low = None if up is None else matmul(upstream, up).mul_(context.scale)
         wants_rows, wants_weight, wants_up, wants_down, _ = context.needs_input_grad
         return (
-            product(upstream, weight, to_low, down) if wants_rows else None,
-            product(upstream.T, rows) if wants_weight else None,
-            product(low.T, upstream).T.contiguous() if wants_up else None,
-            product(to_low.T, rows) if wants_down and to_low is not None else None,
+            matmul(upstream, weight, to_low, down) if wants_rows else None,
+            matmul(upstream.T, rows) if wants_weight else None,
+            matmul(low.T, upstream).T.contiguous() if wants_up else None,
+            matmul(to_low.T, rows) if wants_down and to_low is not None else None,
             None,
         )
 
@@ -115,57 +117,57 @@ def _term(x: Tensor | None, y: Tensor | None, m: int, n: int) -> tuple[Argument,
     return len(y), *_matrix(x), *_matrix(y)
 
 
-def normalized(inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+def rms_norm(inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
     """inputs / rms(inputs) · (offset + weight)"""
     inputs = inputs.contiguous()
     output = torch.empty_like(inputs)
-    call("normalize", output, *_norm_operands(inputs, weight), offset, epsilon)
+    call_kernel("normalize", output, *_norm_operands(inputs, weight), offset, epsilon)
     return output
 
 
-class Norm(torch.autograd.Function):
+class RMSNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
         context.settings = offset, epsilon
         context.save_for_backward(inputs, weight)
-        return normalized(inputs, weight, offset, epsilon)
+        return rms_norm(inputs, weight, offset, epsilon)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (offset, epsilon) = context.saved_tensors, context.settings
         to_inputs, to_weight = inputs.new_empty(inputs.shape), None
         operands = _norm_operands(inputs.contiguous(), weight)
-        call("normalize_backward", to_inputs, upstream.contiguous(), *operands, offset, epsilon)
+        call_kernel("normalize_backward", to_inputs, upstream.contiguous(), *operands, offset, epsilon)
         if context.needs_input_grad[1]:
-            to_weight = normalized(inputs, torch.ones_like(weight), 0.0, epsilon).mul_(upstream).flatten(0, -2).sum(0)
+            to_weight = rms_norm(inputs, torch.ones_like(weight), 0.0, epsilon).mul_(upstream).flatten(0, -2).sum(0)
         return to_inputs, to_weight, None, None
 
 
-def gated(gates: Tensor, ups: Tensor) -> Tensor:
+def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
     """silu(gates) · ups, both [rows, width]."""
     output = gates.new_empty(gates.shape)
-    call("gate", output, *_gate_operands(gates, ups))
+    call_kernel("gate", output, *_gate_operands(gates, ups))
     return output
 
 
-class Gate(torch.autograd.Function):
+class SwiGLUFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gates: Tensor, ups: Tensor) -> Tensor:
         context.save_for_backward(gates, ups)
-        return gated(gates, ups)
+        return swiglu(gates, ups)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         to_gates, to_ups = upstream.new_empty(upstream.shape), upstream.new_empty(upstream.shape)
-        call("gate_backward", to_gates, to_ups, upstream.contiguous(), *_gate_operands(*context.saved_tensors))
+        call_kernel("gate_backward", to_gates, to_ups, upstream.contiguous(), *_gate_operands(*context.saved_tensors))
         return to_gates, to_ups
 
 
-def drawn(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
+def sample_from_logits(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
     """As `sampler.draw`, for a temperature above 0 and nothing truncated."""
     assert uniforms.shape == logits.shape[:1] and uniforms.dtype is torch.float64
     outcomes = logits.new_empty(len(logits), 3, dtype=torch.float64)
-    call("draw", outcomes, logits.contiguous(), uniforms.contiguous(), *logits.shape, float(temperature))
+    call_kernel("draw", outcomes, logits.contiguous(), uniforms.contiguous(), *logits.shape, float(temperature))
     return outcomes
 
 

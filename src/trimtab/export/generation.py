@@ -9,11 +9,12 @@ from transformers import GenerationConfig, StoppingCriteriaList
 
 from trimtab.core.records import FinishReason, ModelInput, SamplingParams
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, torch_settings
+from trimtab.models.submodules import unwrap_peft
 from trimtab.models.vision_encoder import stock_inputs
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
-def generation_settings(decoding: SamplingParams, codec: ChatTokenizer) -> dict[str, Any]:
+def generation_settings(decoding: SamplingParams, tokenizer: ChatTokenizer) -> dict[str, Any]:
     """Drawing and stopping as in training, by transformers' names. Its own default `top_k` is 50."""
     settings = {
         "do_sample": True,
@@ -21,28 +22,30 @@ def generation_settings(decoding: SamplingParams, codec: ChatTokenizer) -> dict[
         "top_p": decoding.top_p,
         "top_k": decoding.top_k,
     }
-    return settings | ({"min_p": decoding.min_p} if decoding.min_p else {}) | token_settings(codec)
+    return settings | ({"min_p": decoding.min_p} if decoding.min_p else {}) | token_settings(tokenizer)
 
 
-def token_settings(codec: ChatTokenizer) -> dict[str, Any]:
+def token_settings(tokenizer: ChatTokenizer) -> dict[str, Any]:
     """The tokens that start, end and pad an answer, by transformers' names."""
-    ends = sorted(codec.end_ids, key=lambda token: (token != codec.tokenizer.eos_token_id, token))
+    ends = sorted(tokenizer.end_ids, key=lambda token: (token != tokenizer.hf_tokenizer.eos_token_id, token))
     settings = {
-        "bos_token_id": codec.tokenizer.bos_token_id,
+        "bos_token_id": tokenizer.hf_tokenizer.bos_token_id,
         "eos_token_id": ends or None,
-        "pad_token_id": next((token for token in (codec.tokenizer.pad_token_id, *ends) if token is not None), None),
+        "pad_token_id": next(
+            (token for token in (tokenizer.hf_tokenizer.pad_token_id, *ends) if token is not None), None
+        ),
     }
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def generate_reply(
-    model: Any, codec: ChatTokenizer, prompt: ModelInput, decoding: SamplingParams, write: Callable[[str], None]
+    model: Any, tokenizer: ChatTokenizer, prompt: ModelInput, decoding: SamplingParams, write: Callable[[str], None]
 ) -> tuple[str, FinishReason]:
     """`write` gets the text piece by piece."""
     # generate fills every setting that it is not given from the model's own.
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = unwrap_peft(model)
     inner.generation_config = GenerationConfig(
-        max_new_tokens=decoding.max_new_tokens, **generation_settings(decoding, codec)
+        max_new_tokens=decoding.max_new_tokens, **generation_settings(decoding, tokenizer)
     )
     text, shown, ended = "", 0, False
 
@@ -50,9 +53,9 @@ def generate_reply(
         nonlocal text, shown, ended
         answer = ids[0, len(prompt.ids) :].cpu().numpy()
         if not ended:
-            text = codec.completion_text(answer, decoding.stop)
-            ended = answer[-1] in codec.end_ids or any(
-                string in codec.decode(answer.tolist()) for string in decoding.stop
+            text = tokenizer.completion_text(answer, decoding.stop)
+            ended = answer[-1] in tokenizer.end_ids or any(
+                string in tokenizer.decode(answer.tolist()) for string in decoding.stop
             )
             whole = text.rstrip("\ufffd")  # The rest of a character's bytes may be in the next token.
             write(whole[shown:])

@@ -30,7 +30,7 @@ from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import ModelFiles, rewrites_its_base, stored_quantization
 from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.quantization import quantized_layer_names
-from trimtab.models.safetensors_io import Readers, open_tensors
+from trimtab.models.safetensors_io import TensorReaders, open_tensors
 from trimtab.models.spec import ModelSpec
 from trimtab.models.submodules import embedding_paths
 
@@ -42,7 +42,7 @@ class TensorGroup:
     name: str
     model: Any
     converter: Any = None
-    stored: Readers = field(default_factory=dict)
+    stored: TensorReaders = field(default_factory=dict)
     patterns: dict[str, str | None] = field(default_factory=dict)
 
     @property
@@ -104,7 +104,7 @@ class Update:
             for path in embedding_paths(model)
             for name, _ in model.get_submodule(path).named_parameters(recurse=False)
         }
-        self._resizable, self._vocabulary = tables if kept.adapter else set(), kept.spec.text.vocab_size
+        self._resizable, self._vocabulary = tables if kept.adapter else set(), kept.spec.text_config.vocab_size
         tuned = kept.tuned(model)
         brought = {id(tuned.get_parameter(name)): read for name, read in frozen_embeddings(kept.adapter, tuned).items()}
         self._brought = _by_plain_name(tuned, brought)
@@ -176,7 +176,7 @@ class Update:
         return getattr(base, leaf).data
 
 
-def _by_plain_name(tuned: Any, readers: Mapping[int, Callable[[], Tensor]]) -> Readers:
+def _by_plain_name(tuned: Any, readers: Mapping[int, Callable[[], Tensor]]) -> TensorReaders:
     """From readers by the id of a parameter. A tied parameter is listed under each of its names."""
     return {
         _WRAPPERS.sub("", name): readers[id(parameter)]

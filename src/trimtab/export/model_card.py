@@ -25,7 +25,9 @@ def usage_lines(kept: TrainedModel, loader: str, *, is_adapter: bool = False) ->
     """`loader` is the class for a model of text. The one for images loads an adapter's folder too."""
     if kept.spec.takes_images:
         loader = "transformers.AutoModelForImageTextToText"
-    reader = "processor = transformers.AutoProcessor" if kept.codec.vision else "tokenizer = transformers.AutoTokenizer"
+    reader = (
+        "processor = transformers.AutoProcessor" if kept.tokenizer.vision else "tokenizer = transformers.AutoTokenizer"
+    )
     if not is_adapter:
         return f'model = {loader}.from_pretrained(".")', f'{reader}.from_pretrained(".")'
     attention = attention_argument(kept.spec)
@@ -38,7 +40,7 @@ def usage_lines(kept: TrainedModel, loader: str, *, is_adapter: bool = False) ->
             f"model.resize_token_embeddings({size})",
             'model = peft.PeftModel.from_pretrained(model, ".")',
         ]
-    if base_lacks_end_tokens(kept.frozen, kept.spec, kept.codec):
+    if base_lacks_end_tokens(kept.frozen, kept.spec, kept.tokenizer):
         lines.append('model.generation_config = transformers.GenerationConfig.from_pretrained(".")')
     return *lines, f'{reader}.from_pretrained(".")'
 
@@ -69,18 +71,18 @@ def _model_card(kept: TrainedModel, written: Written, stages: list[Stage]) -> st
         "Step": str(run.step),
         "Score" if own.on_training_rows else "Held-out score": _scores(own, before, "at this step") if is_first else "",
         "Default system prompt": _code(run.settings.chat.system) if run.settings.chat.system else "",
-        "Prompts": "Through the chat template" if kept.codec.has_template else "Raw text",
+        "Prompts": "Through the chat template" if kept.tokenizer.has_template else "Raw text",
         "Images": f"The processor is set to a limit of {pixels:,} pixels"
         if (pixels := run.settings.chat.max_pixels)
         else "",
-        "Stop tokens": ", ".join(_code(kept.codec.decode([token])) for token in sorted(kept.codec.end_ids)),
+        "Stop tokens": ", ".join(_code(kept.tokenizer.decode([token])) for token in sorted(kept.tokenizer.end_ids)),
         "Stop strings": ", ".join(map(_code, run.settings.sampling.stop)),
     }
     lines = [
         "---",
         *([f"base_model: {json.dumps(name)}"] if on_hub else []),
         f"library_name: {written.library}",
-        f"pipeline_tag: {'image-text-to-text' if kept.codec.vision else 'text-generation'}",
+        f"pipeline_tag: {'image-text-to-text' if kept.tokenizer.vision else 'text-generation'}",
         "tags: [trimtab]",
         "---",
         "",
@@ -134,14 +136,14 @@ def attention_argument(spec: ModelSpec) -> str:
     return f', attn_implementation="{attention}"' if (attention := spec.stock_attention) else ""
 
 
-def base_lacks_end_tokens(base: ModelFiles, spec: ModelSpec, codec: ChatTokenizer) -> bool:
+def base_lacks_end_tokens(base: ModelFiles, spec: ModelSpec, tokenizer: ChatTokenizer) -> bool:
     """Whether `generate`, under the base model's settings, would run past a token at which training stopped."""
     path = base.folder / "generation_config.json"
-    ends = read_json(path).get("eos_token_id") if path.is_file() else getattr(spec.text, "eos_token_id", None)
-    return not codec.end_ids <= set(ends if isinstance(ends, list) else [ends])
+    ends = read_json(path).get("eos_token_id") if path.is_file() else getattr(spec.text_config, "eos_token_id", None)
+    return not tokenizer.end_ids <= set(ends if isinstance(ends, list) else [ends])
 
 
 def resized_vocabulary(base: ModelFiles, spec: ModelSpec) -> int | None:
     """The size that the base's embeddings must be given before the adapter is loaded. None if they have it."""
-    config, size = read_json(base.folder / "config.json"), spec.text.vocab_size
+    config, size = read_json(base.folder / "config.json"), spec.text_config.vocab_size
     return size if size != config.get("text_config", config).get("vocab_size", size) else None

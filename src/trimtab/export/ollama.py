@@ -38,15 +38,15 @@ def write_ollama(kept: TrainedModel, folder: Path, dtype: str | None) -> Written
     weights.mkdir()
     write_text_files(kept, weights)
     _settle_first_token(kept, weights)
-    rope = _rope_keys(kept.spec.text)
+    rope = _rope_keys(kept.spec.text_config)
     scaling = rope.get("rope_scaling", {}).get("rope_type", "default")
     imports = scaling in _IMPORTED.get(kind, ()) and _has_readable_vocabulary(weights)
     converter = None if imports else gguf.find_converter(kind)
-    template = (weights / "chat_template.jinja").read_text(encoding="utf-8") if kept.codec.has_template else None
+    template = (weights / "chat_template.jinja").read_text(encoding="utf-8") if kept.tokenizer.has_template else None
     source = f"./{gguf.FILE}" if converter else "."
-    text, warnings = modelfile(source, template, kept.codec, kept.run.settings.sampling)
+    text, warnings = modelfile(source, template, kept.tokenizer, kept.run.settings.sampling)
 
-    if kept.codec.vision:
+    if kept.tokenizer.vision:
         fate = "are left out of the GGUF file" if converter else "are prepared by Ollama, not as in training"
         warnings.append(f"Images {fate}. To serve them as they were trained, use --to hf.")
 
@@ -98,26 +98,26 @@ def _has_readable_vocabulary(folder: Path) -> bool:
 
 def _settle_first_token(kept: TrainedModel, folder: Path) -> None:
     """Ollama adds a start token if this file says so. A chat template brings its own, and raw text needs one."""
-    tokenizer = kept.codec.tokenizer
-    adds = not kept.codec.has_template and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    tokenizer = kept.tokenizer.hf_tokenizer
+    adds = not kept.tokenizer.has_template and tokenizer.encode("a")[0] == tokenizer.bos_token_id
     path = folder / "tokenizer_config.json"
     write_json(path, read_json(path) | {"add_bos_token": adds, "add_eos_token": False})
 
 
-def modelfile(source: str, template: str | None, codec: ChatTokenizer, sampling: Sampling) -> tuple[str, list[str]]:
+def modelfile(source: str, template: str | None, tokenizer: ChatTokenizer, sampling: Sampling) -> tuple[str, list[str]]:
     """Its text, and warnings. `template` is the Jinja one, with the recipe's `chat` settings as its defaults."""
     lines = [f"FROM {source}"]
     warnings: list[str] = []
     if template is not None:
         options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
-        joints, warnings = derive_joints(partial(codec.tokenizer.apply_chat_template, **options))
+        joints, warnings = derive_joints(partial(tokenizer.hf_tokenizer.apply_chat_template, **options))
         lines.append(f'TEMPLATE """{joints.go()}"""')
         # A default that cannot be written here still applies, since the template holds it too.
         if system := _quoted(joints.default_system or ""):
             lines.append(f"SYSTEM {system}")
     else:
         lines += ['TEMPLATE """{{ .Prompt }}"""', f"PARAMETER num_predict {sampling.max_new_tokens}"]
-    for stop in dict.fromkeys([*(codec.decode([token]) for token in sorted(codec.end_ids)), *sampling.stop]):
+    for stop in dict.fromkeys([*(tokenizer.decode([token]) for token in sorted(tokenizer.end_ids)), *sampling.stop]):
         if quoted := _quoted(stop):
             lines.append(f"PARAMETER stop {quoted}")
         elif stop:

@@ -13,10 +13,10 @@ from torch import Tensor
 from trimtab.core.errors import InputError, UntrustedCodeError
 from trimtab.core.extras import require
 from trimtab.models.adapter_embeddings import frozen_embeddings, resize_vocabulary
-from trimtab.models.files import ModelFiles, locate, read_json
-from trimtab.models.lora import add_adapter, train_whole
+from trimtab.models.files import ModelFiles, locate_model, read_json
+from trimtab.models.lora import add_adapter, enable_full_tuning
 from trimtab.models.pretrained import adapter_state, load_pretrained, read_adapter_config
-from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
+from trimtab.models.safetensors_io import TensorReaders, open_tensors, stored_shapes
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.models.submodules import embedding_paths
 from trimtab.recipe.fields import is_jinja
@@ -37,7 +37,7 @@ class TrainedModel:
     adapter: ModelFiles | None
     """The adapter that the run started from, or the run's own in its place."""
     spec: ModelSpec
-    codec: ChatTokenizer
+    tokenizer: ChatTokenizer
 
     @property
     def has_adapter(self) -> bool:
@@ -67,7 +67,9 @@ class TrainedModel:
             if self.was_untied:
                 head = model.get_output_embeddings()
                 head.weight = torch.nn.Parameter(head.weight.detach().clone())
-            return train_whole(model, Tuning(method="full", train_modules=self.run.settings.tuning.train_modules))
+            return enable_full_tuning(
+                model, Tuning(method="full", train_modules=self.run.settings.tuning.train_modules)
+            )
         source = self.run.saved or (self.start.folder if self.start and self.start.base else None)
         with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
             if source is None:
@@ -75,7 +77,7 @@ class TrainedModel:
                 return add_adapter(model, Tuning(**shape))
             return peft.get_peft_model(model, read_adapter_config(source))
 
-    def trained_weights(self, tuned: Any) -> Readers:
+    def trained_weights(self, tuned: Any) -> TensorReaders:
         """By the names of `tuned`'s parameters. Empty if `frozen` is the result itself."""
         wanted = {name: parameter for name, parameter in tuned.named_parameters() if parameter.requires_grad}
         if path := self.run.checkpoint:
@@ -119,7 +121,7 @@ class TrainedModel:
             in_four_bits=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
         )
-        resize_vocabulary(model, self.spec.text.vocab_size)
+        resize_vocabulary(model, self.spec.text_config.vocab_size)
         return model
 
 
@@ -132,14 +134,14 @@ def open_trained_model(run: SavedRun) -> TrainedModel:
             raise
         start = None
     is_whole = run.settings.tuning.method == "full" and run.checkpoint is None
-    source = locate(str(run.saved), None) if start is None or is_whole else start
+    source = locate_model(str(run.saved), None) if start is None or is_whole else start
     frozen, adapter = source.root, source if source.base else None
     try:
         spec = read_model_spec(source, run.trust_remote_code)
-        codec = _codec(run, start or frozen, frozen, spec)
+        tokenizer = _tokenizer(run, start or frozen, frozen, spec)
     except UntrustedCodeError:
         raise run.untrusted(frozen.name) from None
-    return TrainedModel(run=run, start=start, frozen=frozen, adapter=adapter, spec=spec, codec=codec)
+    return TrainedModel(run=run, start=start, frozen=frozen, adapter=adapter, spec=spec, tokenizer=tokenizer)
 
 
 def _start(run: SavedRun) -> ModelFiles:
@@ -147,7 +149,9 @@ def _start(run: SavedRun) -> ModelFiles:
     name = run.relocated(anchor_unless_hub_id(expand(run.settings.model, "model")))
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"The run started from {name}, which is gone. Put it back there.")
-    files = locate(name, None if Path(name).is_absolute() else summary.get("revision"), summary.get("base_revision"))
+    files = locate_model(
+        name, None if Path(name).is_absolute() else summary.get("revision"), summary.get("base_revision")
+    )
     if summary.get("fingerprints", {}).get("model") not in (None, files.fingerprint()):
         raise InputError(f"The weights in {name} are not those that the run started from. Restore them.")
     return files
@@ -161,13 +165,13 @@ def _can_do_without_start(run: SavedRun) -> bool:
     return base not in (run.settings.model, anchor_unless_hub_id(expand(run.settings.model, "model")))
 
 
-def _codec(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
+def _tokenizer(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
     if run.saved:  # Its template has the recipe's `chat` settings as defaults.
         return ChatTokenizer(replace(frozen, folder=run.saved, base=frozen), spec, Chat())
     chat = run.settings.chat
     if chat.template and not is_jinja(chat.template):
         chat = chat.model_copy(update={"template": run.relocated(chat.template)})
-    codec = ChatTokenizer(start, spec, chat)
-    if run.folder.summary.get("fingerprints", {}).get("chat.template") not in (None, codec.fingerprint()):
+    tokenizer = ChatTokenizer(start, spec, chat)
+    if run.folder.summary.get("fingerprints", {}).get("chat.template") not in (None, tokenizer.fingerprint()):
         raise InputError(f"The chat template in {chat.template or start.name} has changed since training. Restore it.")
-    return codec
+    return tokenizer

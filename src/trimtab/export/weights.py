@@ -46,14 +46,14 @@ def write_merged(
     _set_dtype(config, dtype)
     config["dtype"] = dtype
     if kept.adapter:
-        config.get("text_config", config)["vocab_size"] = kept.spec.text.vocab_size
+        config.get("text_config", config)["vocab_size"] = kept.spec.text_config.vocab_size
     if attention := kept.spec.stock_attention:
         config["attn_implementation"] = attention
     if merge.unties:
         for part in (config, config.get("text_config", {})):
             part["tie_word_embeddings"] = False
     write_json(folder / "config.json", config)
-    processor = [] if kept.codec.vision else ["*processor_config.json"]  # Otherwise the codec saves the run's own.
+    processor = [] if kept.tokenizer.vision else ["*processor_config.json"]  # Otherwise the codec saves the run's own.
     copy_present(kept.frozen.folder, folder, *processor, *["*.py"] * kept.run.trust_remote_code)
 
     if kept.frozen.folder == kept.run.saved:
@@ -109,7 +109,7 @@ def write_adapter(kept: TrainedModel, folder: Path, dtype: str | None) -> Writte
 
 
 def write_text_files(kept: TrainedModel, folder: Path) -> None:
-    kept.codec.save(folder)
+    kept.tokenizer.save(folder)
     if (others := folder / "additional_chat_templates").is_dir():  # Training used none of them.
         shutil.rmtree(others)
     config = read_json(folder / "tokenizer_config.json")
@@ -118,7 +118,7 @@ def write_text_files(kept: TrainedModel, folder: Path) -> None:
     source = (kept.start or kept.frozen).root.folder
     if (source / "tokenizer.model").is_file():
         copy_present(source, folder, "tokenizer.model", "added_tokens.json")
-    settings = generation_settings(sampling_params(kept.run.settings.sampling), kept.codec)
+    settings = generation_settings(sampling_params(kept.run.settings.sampling), kept.tokenizer)
     write_json(folder / "generation_config.json", settings)
 
 

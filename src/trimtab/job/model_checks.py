@@ -33,7 +33,7 @@ def check_models(job: RunnableJob) -> None:
         if role == "critic":
             refuse_full_tuning_of_quantized(key, files, recipe.tuning.method)
         _check_quantization(key, files, other_spec, job, is_trained=role == "critic")
-        _check_context(key, files, other_spec.context, job)
+        _check_context(key, files, other_spec.context_length, job)
     if job.recipe.uses_vllm and job.files.base and recipe.tuning.method != "full":
         tuned = tuned_skeleton(job.files, spec, recipe.tuning)
         if frozen_embeddings(job.files, tuned) or tuned.peft_config["default"].trainable_token_indices:
@@ -46,13 +46,13 @@ def check_models(job: RunnableJob) -> None:
 def _check_reads_policy_tokens(key: str, files: ModelFiles, spec: ModelSpec, job: RunnableJob) -> None:
     """A teacher or a critic reads the policy's token ids and image inputs, so they must mean the same to it."""
     other = ChatTokenizer(files, spec, Chat())
-    ours, theirs = (each.tokenizer.get_vocab() for each in (job.tokenizer, other))
+    ours, theirs = (each.hf_tokenizer.get_vocab() for each in (job.tokenizer, other))
     differing = sum(theirs.get(token) != number for token, number in ours.items())
-    if differing or spec.text.vocab_size < job.spec.text.vocab_size:
+    if differing or spec.text_config.vocab_size < job.spec.text_config.vocab_size:
         detail = f"{differing:,} of the model's {len(ours):,} tokens differ" if differing else "it has fewer embeddings"
         problem = f"{files.name} has another vocabulary ({detail})."
         raise InputError(problem, key=key, remedy="Choose one of the same family.")
-    if job.dataset.pictures.most and not job.tokenizer.seeing().suits(other.vision):
+    if job.dataset.pictures.most and not job.tokenizer.require_vision().is_compatible_with(other.vision):
         problem = f"the rows have images, and {files.name} cannot take them as they are cut up for the model."
         remedy = "Choose a vision model of the same family, with tiles and patches of the same size."
         raise InputError(problem, key=key, remedy=remedy)
@@ -64,10 +64,10 @@ def _check_context(key: str, files: ModelFiles, context: int | None, job: Runnab
         return
     fact, prompt = f"the context of {files.name} is {context:,} tokens", max(job.row_stats.prompts)
     new_tokens = max(job.recipe.sampling.max_new_tokens, job.recipe.eval.sampling.max_new_tokens or 0)
-    if (longest := min(prompt + new_tokens, job.spec.context or NO_LIMIT)) > context:
+    if (longest := min(prompt + new_tokens, job.spec.context_length or NO_LIMIT)) > context:
         remedy = "Lower sampling.max_new_tokens or data.max_prompt_tokens."
         raise InputError(f"{fact}, and a sequence may have {longest:,}.", key=key, remedy=remedy)
-    if job.episode_limits and (longest := job.episode_limits.longest(prompt, job.spec.context)) > context:
+    if job.episode_limits and (longest := job.episode_limits.longest(prompt, job.spec.context_length)) > context:
         remedy = f"Set env.max_tokens to {context} or less."
         raise InputError(f"{fact}, and an episode may have {longest:,} over all its turns.", key=key, remedy=remedy)
 
@@ -90,11 +90,11 @@ def check_tokens_can_be_learned(job: RunnableJob) -> None:
     The loss would fall, and the model would still not write the token.
     """
     recipe, files, teacher = job.recipe, job.files, job.other_models.get("teacher")
-    spec, codec, rows = job.spec, job.tokenizer, job.dataset.train
+    spec, tokenizer, rows = job.spec, job.tokenizer, job.dataset.train
     if recipe.tuning.method == "full" or not (teacher or isinstance(rows, Examples)):
         return
-    added = codec.tokenizer.added_tokens_decoder.keys() | codec.end_ids
-    taught = added.intersection(_learned_tokens(rows)) if isinstance(rows, Examples) else codec.end_ids
+    added = tokenizer.hf_tokenizer.added_tokens_decoder.keys() | tokenizer.end_ids
+    taught = added.intersection(_learned_tokens(rows)) if isinstance(rows, Examples) else tokenizer.end_ids
     files.fetch_weights()
     try:
         untrained = untrained_tokens(files, spec, taught, added)
@@ -112,8 +112,8 @@ def check_tokens_can_be_learned(job: RunnableJob) -> None:
         return
     name = next(path for path, module in model.named_modules() if module is head).rpartition(".")[2]
     remedy = f"Set tuning.train_modules: [{', '.join([*(recipe.tuning.train_modules or ()), name])}], or"
-    ends = [token for token in untrained if token in codec.end_ids]
-    token = excerpt(codec.decode((ends or untrained)[:1]), 60)
+    ends = [token for token in untrained if token in tokenizer.end_ids]
+    token = excerpt(tokenizer.decode((ends or untrained)[:1]), 60)
     raise InputError(
         f"model: {files.root.name} was never trained to write {token}, and LoRA leaves the LM head frozen, "
         f"so it could not learn {'to end its answers' if ends else 'that token'}. "
@@ -130,7 +130,9 @@ def _learned_tokens(examples: Examples) -> Iterable[int]:
 def _check_quantization(key: str, files: ModelFiles, spec: ModelSpec, job: Job, *, is_trained: bool) -> None:
     """Ask transformers whether it can load a model that is stored quantized, and pass gradients through it."""
     config = spec.config
-    if not (stored := getattr(config, "quantization_config", None) or getattr(spec.text, "quantization_config", None)):
+    if not (
+        stored := getattr(config, "quantization_config", None) or getattr(spec.text_config, "quantization_config", None)
+    ):
         return
     from transformers.quantizers import AutoHfQuantizer
 

@@ -69,10 +69,10 @@ def _estimate_image_tokens(recipe: Recipe, files: ModelFiles) -> int:
     config, max_pixels = read_json(files.root.folder / "config.json"), recipe.chat.max_pixels
 
     def estimate() -> int:
-        from trimtab.models.dummy_images import estimated_tokens
+        from trimtab.models.dummy_images import estimate_image_tokens
         from trimtab.models.spec import read_model_spec
 
         spec = read_model_spec(files, recipe.trust_remote_code)
-        return estimated_tokens(spec.config, max_pixels) if spec.takes_images else 0
+        return estimate_image_tokens(spec.config, max_pixels) if spec.takes_images else 0
 
     return disk_cached(["image", config, max_pixels], estimate) if "vision_config" in config else 0

@@ -8,7 +8,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.records import Ids
 from trimtab.job.job import RowStats
 from trimtab.models.files import ModelFiles
-from trimtab.models.quantization import can_adopt
+from trimtab.models.quantization import supports_qlora
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.preprocess.dataset import ExampleDataset, PromptDataset, build_dataset
 from trimtab.preprocess.scan import RowScan
@@ -26,12 +26,12 @@ def tokenize_rows(
     if recipe.tuning.method == "qlora":
         check_qlora_base("model", files, spec)
     tokenizer = ChatTokenizer(files, spec, recipe.chat)
-    return spec, tokenizer, build_dataset(scans, recipe.data, tokenizer, spec.context)
+    return spec, tokenizer, build_dataset(scans, recipe.data, tokenizer, spec.context_length)
 
 
 def check_qlora_base(key: str, files: ModelFiles, spec: ModelSpec) -> None:
     """Refuse a model that is stored quantized in any format but QLoRA's own."""
-    if not can_adopt(spec.config):
+    if not supports_qlora(spec.config):
         problem = f"{files.root.name} is stored quantized, and not as qlora needs (NF4, with double quantization)."
         raise InputError(problem, key=key, remedy="Name the unquantized model.")
 
@@ -56,8 +56,8 @@ def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokeniz
     return replace(
         stats,
         pictures=images.most,
-        picture_tokens=vision.count(images.costliest) if images.costliest else 0,
-        largest_picture_tokens=vision.count(vision.largest_size),
+        picture_tokens=vision.count_tokens(images.costliest) if images.costliest else 0,
+        largest_picture_tokens=vision.count_tokens(vision.largest_size),
     )
 
 

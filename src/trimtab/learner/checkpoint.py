@@ -12,15 +12,15 @@ from torch import Tensor
 
 from trimtab.learner import adam8bit
 from trimtab.learner.optimizer import STATE, Optimizer
-from trimtab.models.safetensors_io import Stored, assembled, open_pieces, write_pieces
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.safetensors_io import StoredSlice, open_slices, read_slice, write_slices
+from trimtab.models.tensor_slice import TensorSlice
 
 
 @dataclass(frozen=True)
 class StateFiles:
     prefix: str
-    held: Mapping[str, Piece]
-    written: Mapping[str, Piece]
+    held: Mapping[str, TensorSlice]
+    written: Mapping[str, TensorSlice]
     """Of several workers that hold the same piece, one writes it."""
     number: int = 0
     count: int = 1
@@ -32,7 +32,7 @@ class StateFiles:
 
     def write(self, folder: Path, kind: str, tensors: Mapping[str, Tensor]) -> None:
         if self.number < self.count:
-            write_pieces(tensors, self.written, self._path(folder, kind), self.number, self.count)
+            write_slices(tensors, self.written, self._path(folder, kind), self.number, self.count)
 
     def write_counters(self, folder: Path, counters: Mapping[str, Any]) -> None:
         if self.number == 0:
@@ -41,22 +41,22 @@ class StateFiles:
     def read(self, folder: Path, optimizer: Optimizer) -> dict[str, Any]:
         """Gives the counters."""
         for kind in STATE:
-            stored = open_pieces(self._path(folder, kind))
+            stored = open_slices(self._path(folder, kind))
             for name, piece in self.held.items():
-                same = next((each for each in stored[name] if each.piece == piece), None)
+                same = next((each for each in stored[name] if each.slice == piece), None)
                 scales = optimizer.state[kind].get(f"{name}/scales")
                 if same and scales:  # Decoding and encoding again would not resume bit for bit.
                     optimizer.state[kind][name].set(same.read())
                     scales.set(same.file.get_tensor(f"{name}/scales"))
                 else:
-                    optimizer.restore(kind, name, assembled(piece, stored[name], partial(_decoded, kind)))
+                    optimizer.restore(kind, name, read_slice(piece, stored[name], partial(_decoded, kind)))
         return json.loads((folder / f"{self.prefix}optimizer.json").read_bytes())
 
     def _path(self, folder: Path, kind: str) -> Path:
         return folder / f"{self.prefix}{kind}.safetensors"
 
 
-def _decoded(kind: str, stored: Stored) -> Tensor:
+def _decoded(kind: str, stored: StoredSlice) -> Tensor:
     """Blocks of 8-bit moments run along a worker's own piece, so another layout must make its own."""
     if (tensor := stored.read()).dtype != torch.uint8:
         return tensor

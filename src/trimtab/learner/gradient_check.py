@@ -21,7 +21,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.core.text import plural
 from trimtab.models.policy import Policy
-from trimtab.models.submodules import tower_weights
+from trimtab.models.submodules import vision_encoder_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ class GradientCheck:
     def __init__(self, policy: Policy, on_any_rank: Callable[[list[bool]], list[bool]] = list) -> None:
         """With several ranks, `on_any_rank` takes each rank's flags and returns their logical or on all of them."""
         self._on_any_rank = on_any_rank
-        weights, tower = policy.trainable(), tower_weights(policy.model)
+        weights, vision_encoder = policy.trainable(), vision_encoder_weights(policy.model)
         self._weights = list(weights)
-        self._tower = {name for name, weight in weights.items() if weight in tower}
+        self._vision_encoder = {name for name, weight in weights.items() if weight in vision_encoder}
         self._is_traced = any(map(is_fake, weights.values()))  # The planner's tensors have no values to test.
         self._layers = _layers_to_watch(policy)
         self._cutting: set[str] = set()
@@ -68,7 +68,7 @@ class GradientCheck:
             return []
         flags = [name in with_gradient for name in self._weights] + [name in self._cutting for name in self._layers]
         flags, count = self._on_any_rank(flags), len(self._weights)
-        idle = set() if _has_images(samples) else self._tower
+        idle = set() if _has_images(samples) else self._vision_encoder
         missing = [name for name, got in zip(self._weights, flags, strict=False) if not got and name not in idle]
         cutting = [name for name, cuts in zip(self._layers, flags[count:], strict=True) if cuts]
         return [name for name in missing + cutting if name not in self._cleared]

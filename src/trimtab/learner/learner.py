@@ -26,7 +26,7 @@ from trimtab.learner.optimizer import STATE, Optimizer
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import score, swapped_in
 from trimtab.models.policy import Policy
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.tensor_slice import TensorSlice
 
 Statistics = dict[str, list[Tensor]]
 
@@ -67,7 +67,7 @@ class LocalLearner:
         }
         self._scales_loss = policy.model.dtype == torch.float16
         self._counters = _Counters(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
-        whole = {name: Piece.whole(parameter.shape) for name, parameter in self._parameters.items()}
+        whole = {name: TensorSlice.whole(parameter.shape) for name, parameter in self._parameters.items()}
         self._files = StateFiles(duties.prefix, whole, whole)
         self._gradient_check = GradientCheck(policy)
         self.updates = 0
@@ -108,7 +108,7 @@ class LocalLearner:
         for name, piece in self._files.held.items():
             if name not in weights or (tensor := weights[name]()).shape != piece.whole_shape:
                 raise ValueError(name)
-            self.optimizer.restore("weights", name, tensor if piece.is_whole else piece.cut(tensor))
+            self.optimizer.restore("weights", name, tensor if piece.is_whole else piece.extract(tensor))
 
     def save(self, folder: Path) -> None:
         """A file at a time, each the size of the gradients, whose room is free by now."""

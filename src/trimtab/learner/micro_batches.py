@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trimtab.core.records import Ids, Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.models.packing import cheapest_cuts, keys_of, pack
+from trimtab.models.packing import build_prefix_tree, split_by_token_budget, with_image_hashes
 
 
 def split(
@@ -16,12 +16,12 @@ def split(
     numbers = [number for number, sample in enumerate(samples) if sample.loss_mask.any()]
     inputs = [_inputs(samples[number]) for number in numbers]
     budget = settings.micro_batch_tokens
-    parts = cheapest_cuts(inputs, budget, settings.attended_tokens) if packed else _padded_cuts(inputs, budget)
+    parts = split_by_token_budget(inputs, budget, settings.attended_tokens) if packed else _padded_cuts(inputs, budget)
     return [[numbers[i] for i in part] for part in parts]
 
 
 def _inputs(sample: Sample) -> Ids:
-    return keys_of(sample.ids[:-1], sample.images)
+    return with_image_hashes(sample.ids[:-1], sample.images)
 
 
 def _pair_cuts(sequences: Sequence[Ids], settings: LearnerSettings, *, packed: bool) -> list[list[int]]:
@@ -32,7 +32,7 @@ def _pair_cuts(sequences: Sequence[Ids], settings: LearnerSettings, *, packed: b
         if not packed:
             return len(chosen) * max(map(len, chosen)) <= settings.micro_batch_tokens
         unpacked = sum(map(len, chosen))
-        return len(pack(chosen).ids) <= settings.micro_batch_tokens and unpacked <= (
+        return len(build_prefix_tree(chosen).ids) <= settings.micro_batch_tokens and unpacked <= (
             settings.attended_tokens or unpacked
         )
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from trimtab.core.records import Ids, Sample
 from trimtab.core.settings import LearnerSettings
 from trimtab.learner.micro_batches import split
-from trimtab.models.packing import keys_of, pack
+from trimtab.models.packing import build_prefix_tree, with_image_hashes
 
 
 def rounds(
@@ -91,8 +91,8 @@ def _longest_first(sizes: Sequence[int], hands: int) -> list[list[int]]:
 
 
 def _keys(sample: Sample) -> Ids:
-    return keys_of(sample.ids[:-1], sample.images)
+    return with_image_hashes(sample.ids[:-1], sample.images)
 
 
 def _tokens(sequences: Sequence[Ids], *, packed: bool) -> int:
-    return len(pack(sequences).ids) if packed and sequences else sum(map(len, sequences))
+    return len(build_prefix_tree(sequences).ids) if packed and sequences else sum(map(len, sequences))

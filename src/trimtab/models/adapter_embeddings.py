@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trimtab.models.files import ModelFiles
-from trimtab.models.safetensors_io import Readers, open_tensors, stored_shapes
+from trimtab.models.safetensors_io import TensorReaders, open_tensors, stored_shapes
 from trimtab.models.submodules import embedding_paths
 
 _PEFT_PREFIX = "base_model.model."
@@ -47,7 +47,7 @@ def resize_vocabulary(model: Any, size: int) -> None:
                 parameter[old_size:] = 0
 
 
-def frozen_embeddings(files: ModelFiles | None, tuned: Any) -> Readers:
+def frozen_embeddings(files: ModelFiles | None, tuned: Any) -> TensorReaders:
     """The tables in an adapter's file that replace frozen parameters of `tuned`, by those parameters' names."""
     if files is None or files.base is None or not hasattr(tuned, "get_base_model"):
         return {}

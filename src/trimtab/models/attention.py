@@ -17,7 +17,7 @@ from transformers import AttentionInterface
 
 from trimtab.core.records import Ids
 from trimtab.cpu_kernels import attention as compiled
-from trimtab.models.kernels import Kernels
+from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import Branch
 
 _MASK_ALIGNMENT = 16
@@ -25,7 +25,7 @@ _MASK_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttentionParams:
     index: int
     scale: float
     window: int | None
@@ -33,8 +33,8 @@ class Layer:
     softcap: float | None
 
 
-class Layout(Protocol):
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+class AttentionBackend(Protocol):
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All four are [tokens, heads, head size]. Keys and values may have fewer heads."""
 
 
@@ -51,26 +51,26 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    trimtab_layout: Layout,
+    trimtab_attention: AttentionBackend,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)  # type: ignore[arg-type]
+    layer = AttentionParams(module.layer_idx, scaling, sliding_window, softcap)  # type: ignore[arg-type]
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return trimtab_layout.attend(layer, query, key, value).unsqueeze(0), None
+    return trimtab_attention.attend(layer, query, key, value).unsqueeze(0), None
 
 
-def cap(scores: Tensor, softcap: float | None) -> Tensor:
+def soft_cap(scores: Tensor, softcap: float | None) -> Tensor:
     return scores if softcap is None else torch.tanh(scores / softcap) * softcap
 
 
-class TreeLayout:
+class TreeAttention:
     """Each branch gathers the keys and values along its path, and attends causally, aligned at the bottom right."""
 
     def __init__(
-        self, branches: Sequence[Branch], device: torch.device, kernels: Kernels, ahead: Ids | None = None
+        self, branches: Sequence[Branch], device: torch.device, kernels: KernelConfig, ahead: Ids | None = None
     ) -> None:
         """`ahead` [tokens] is how many later tokens of its branch each token attends to as well."""
         self._kernels = kernels
@@ -86,13 +86,13 @@ class TreeLayout:
         )
         self._masks: dict[tuple[int | None, ...], Tensor] = {}
         self._compiled = None
-        if kernels.compiled:
+        if kernels.use_cpu_kernels:
             later = torch.from_numpy(ahead).to(device, torch.long) if ahead is not None else None
             self._compiled = compiled.Branches(self._query_starts, self._key_starts, self._paths, later)
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         at_once = layer.softcap is None and not self._ahead and self._kernels.has_varlen(query)
-        if self._compiled and not at_once and layer.softcap is None and compiled.takes_heads(query):
+        if self._compiled and not at_once and layer.softcap is None and compiled.supports_attention(query):
             return compiled.attend_tree(query, key, value, self._compiled, layer.window, layer.scale)
         key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
         if at_once:
@@ -102,7 +102,7 @@ class TreeLayout:
         )
         return torch.cat([self._one_branch(layer, number, *branch) for number, branch in enumerate(branches)])
 
-    def _all_branches(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _all_branches(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return varlen.varlen_attn(  # type: ignore[return-value]
             query.contiguous(),
             key,
@@ -116,7 +116,7 @@ class TreeLayout:
             **_grouped_query_option(varlen.varlen_attn),
         )
 
-    def _one_branch(self, layer: Layer, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _one_branch(self, layer: AttentionParams, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = layer.window if layer.window is not None and layer.window < len(key) else None
         is_square = len(query) == len(key) and window is None and layer.softcap is None and number not in self._ahead
         mask = None if is_square else self._mask(number, query, len(key), window)
@@ -156,6 +156,6 @@ def _grouped_query_option(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def _capped(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    scores = cap(query @ key.mT * layer.scale, layer.softcap) + mask
+def _capped(layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    scores = soft_cap(query @ key.mT * layer.scale, layer.softcap) + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from trimtab.cpu_kernels import ops
-from trimtab.cpu_kernels.ops import Linear, takes
+from trimtab.cpu_kernels.ops import LinearFunction, is_cpu_float32
 from trimtab.models.families import FAMILIES
 
 # The classes of every family, because a vision-language model may hold another family's decoder.
@@ -17,9 +17,9 @@ _GATED = {family.mlp_class for family in FAMILIES.values() if family.mlp_class}
 
 class CompiledLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not takes(input):
+        if not is_cpu_float32(input):
             return super().forward(input)
-        output = Linear.apply(input.reshape(-1, input.shape[-1]), self.weight, None, None, 1.0)
+        output = LinearFunction.apply(input.reshape(-1, input.shape[-1]), self.weight, None, None, 1.0)
         output = output if self.bias is None else output.add_(self.bias)
         return output if input.ndim == 2 else output.view(*input.shape[:-1], -1)
 
@@ -30,7 +30,11 @@ class CompiledNorm(nn.Module):
     """What is added to the weight, and to the mean square."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return ops.Norm.apply(inputs, self.weight, *self.constants) if takes(inputs) else super().forward(inputs)
+        return (
+            ops.RMSNormFunction.apply(inputs, self.weight, *self.constants)
+            if is_cpu_float32(inputs)
+            else super().forward(inputs)
+        )
 
 
 class CompiledMLP(nn.Module):
@@ -39,10 +43,10 @@ class CompiledMLP(nn.Module):
     down_proj: Any
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if not takes(inputs):
+        if not is_cpu_float32(inputs):
             return super().forward(inputs)
         rows = inputs.flatten(0, -2)
-        output = self.down_proj(ops.Gate.apply(self.gate_proj(rows), self.up_proj(rows)))
+        output = self.down_proj(ops.SwiGLUFunction.apply(self.gate_proj(rows), self.up_proj(rows)))
         return output.unflatten(0, inputs.shape[:-1])
 
 

@@ -83,7 +83,7 @@ class ModelFiles:
         return next((files for files in layouts if all(file.is_file() for file in files)), [])
 
 
-def locate(
+def locate_model(
     name: str, revision: str | None, base_revision: str | None = None, *, to_plan: bool = False, refresh: bool = False
 ) -> ModelFiles:
     """Find a model or an adapter, with its configuration on disk, and its tokenizer unless it is only `to_plan`.

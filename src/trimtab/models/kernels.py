@@ -12,13 +12,13 @@ _CHUNK_LOGITS = {"cpu": 7 * 2**20, "mps": 2**25, "xpu": 2**25, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelConfig:
     device: str
     flash: bool = False
     """FlashAttention needs an NVIDIA card, Ampere or later."""
     paths_off: tuple[str, ...] = ()
     """The accelerated paths that must not be used."""
-    most_logits: int | None = None
+    max_chunk_logits: int | None = None
     """The size of a chunk of the LM head, if not the device's usual one."""
 
     @classmethod
@@ -35,17 +35,17 @@ class Kernels:
         return path not in self.paths_off
 
     @property
-    def compiled(self) -> bool:
+    def use_cpu_kernels(self) -> bool:
         return self.device == "cpu" and self.allows("cpu_kernels") and library_path() is not None
 
     @property
-    def graphs(self) -> bool:
+    def use_graphs(self) -> bool:
         """Whether decoding steps are rounded to a few shapes. On CUDA each shape is captured as a graph."""
         return self.device in ("cuda", "mps") and self.allows("graphed_decoding")
 
     @property
     def chunk_logits(self) -> int:
-        return self.most_logits or _CHUNK_LOGITS[self.device]
+        return self.max_chunk_logits or _CHUNK_LOGITS[self.device]
 
     def has_varlen(self, query: torch.Tensor) -> bool:
         """It takes 16 bits, and heads of up to 256 in multiples of 8."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trimtab.cpu_kernels.ops import product, takes
-from trimtab.models.attention import cap
+from trimtab.cpu_kernels.ops import is_cpu_float32, matmul
+from trimtab.models.attention import soft_cap
 from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.families import Capabilities, family_of
 
@@ -17,7 +17,7 @@ _FEWEST_ROWS = 128
 
 
 @dataclass(frozen=True)
-class OutputLayer:
+class LMHead:
     """logits = softcap · tanh(scale · head(hidden) / softcap)"""
 
     head: Any
@@ -29,7 +29,7 @@ class OutputLayer:
         return self.finish(self.head(hidden)).float()
 
     def finish(self, raw: Tensor) -> Tensor:
-        return cap(raw if self.scale == 1 else raw * self.scale, self.softcap)
+        return soft_cap(raw if self.scale == 1 else raw * self.scale, self.softcap)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, chunk_logits: int, *, entropy: bool = False
@@ -56,7 +56,7 @@ class OutputLayer:
     def _linear_chunk(self, hidden: Tensor, targets: Tensor, temperature: float, buffer: Tensor) -> tuple[Tensor, Any]:
         """log p(target), and its gradient for `hidden`: (one-hot(target) − p) · weight · scale / temperature."""
         head: Any = self.head
-        multiply: Any = product if type(head) is CompiledLinear and takes(hidden) else torch.mm
+        multiply: Any = matmul if type(head) is CompiledLinear and is_cpu_float32(hidden) else torch.mm
         raw = multiply(hidden, head.weight.T, out=buffer[: len(hidden)])
         if head.bias is not None:
             raw += head.bias
@@ -78,7 +78,7 @@ def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, *, entrop
     return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)], dim=-1) if entropy else chosen
 
 
-def find_output_layer(model: Any, capabilities: Capabilities) -> OutputLayer | None:
+def find_output_layer(model: Any, capabilities: Capabilities) -> LMHead | None:
     """None if the model does something to its logits that the formula above does not describe."""
     head, config = model.get_output_embeddings(), model.config
     if head is None:
@@ -89,13 +89,13 @@ def find_output_layer(model: Any, capabilities: Capabilities) -> OutputLayer | N
     if capabilities.custom_attention:  # The stock forward cannot be probed, so the family's entry says what it does.
         family = family_of(config.model_type)
         scale = 1 / divisor if family.divides_logits else 1.0
-        return OutputLayer(head, vocabulary, scale, softcap if family.caps_logits else None)
-    layer = OutputLayer(head, vocabulary, (getattr(config, "logit_scale", None) or 1.0) / divisor, softcap)
+        return LMHead(head, vocabulary, scale, softcap if family.caps_logits else None)
+    layer = LMHead(head, vocabulary, (getattr(config, "logit_scale", None) or 1.0) / divisor, softcap)
     return layer if _describes(layer, model) else None
 
 
 @torch.no_grad()
-def _describes(layer: OutputLayer, model: Any) -> bool:
+def _describes(layer: LMHead, model: Any) -> bool:
     """Put known values in place of the head's output, and see what the model makes of them."""
     planted = []
 

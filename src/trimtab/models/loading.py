@@ -10,9 +10,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.models import quantization
 from trimtab.models.files import ModelFiles
-from trimtab.models.kernels import Kernels
-from trimtab.models.lora import add_adapter, make_lean, train_whole
-from trimtab.models.policy import Critic, Policy
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.lora import add_adapter, enable_full_tuning, make_lean
+from trimtab.models.policy import CriticModel, Policy
 from trimtab.models.pretrained import explaining_failures, load_adapter, load_pretrained, read_adapter_config
 from trimtab.models.spec import ModelSpec
 from trimtab.recipe.schema import Tuning
@@ -40,9 +40,9 @@ def load_policy(
 
 def tuned_skeleton(files: ModelFiles, spec: ModelSpec, tuning: Tuning) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
-    model = spec.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=spec.attention)
+    model = spec.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=spec.attn_implementation)
     if tuning.method == "qlora":
-        quantization.shrink_skeleton(model, getattr(torch, tuning.dtype))
+        quantization.quantize_skeleton(model, getattr(torch, tuning.dtype))
     with torch.device("meta"):
         if files.base:
             config = read_adapter_config(files.folder)
@@ -52,19 +52,19 @@ def tuned_skeleton(files: ModelFiles, spec: ModelSpec, tuning: Tuning) -> Any:
         return _tuned(model, files, tuning)
 
 
-def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: Kernels | None = None) -> Policy:
+def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: KernelConfig | None = None) -> Policy:
     tuned = tuned.requires_grad_(False) if role == "teacher" else tuned
-    kernels = replace(kernels or Kernels.of(tuned.device), paths_off=spec.paths_off)
+    kernels = replace(kernels or KernelConfig.of(tuned.device), paths_off=spec.paths_off)
     if kernels.allows("fused_lora"):
         make_lean(tuned)
-    policy = (Critic if role == "critic" else Policy)(tuned, capabilities=spec.capabilities, kernels=kernels)
+    policy = (CriticModel if role == "critic" else Policy)(tuned, capabilities=spec.capabilities, kernels=kernels)
     fix_rotary_tables(policy.model, longest)
     return policy
 
 
 def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
     if tuning.method == "full":
-        return train_whole(_merged(model) if files.base else model, tuning)
+        return enable_full_tuning(_merged(model) if files.base else model, tuning)
     model = model if files.base else add_adapter(model, tuning)
     # peft would record the folder in the cache, which means nothing on another machine.
     config = model.peft_config["default"]
@@ -90,7 +90,7 @@ def _load_base(files: ModelFiles, spec: ModelSpec, tuning: Tuning, device: str) 
         device=device,
         in_four_bits=tuning.method == "qlora",
         trust_remote_code=spec.trust_remote_code,
-        attn_implementation=spec.attention,
+        attn_implementation=spec.attn_implementation,
     )
     model.name_or_path = model.config.name_or_path = files.root.name
     return model

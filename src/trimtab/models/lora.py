@@ -9,26 +9,26 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.errors import InputError, did_you_mean, first_line
-from trimtab.cpu_kernels.ops import Linear, takes
+from trimtab.cpu_kernels.ops import LinearFunction, is_cpu_float32
 from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.quantization import FourBitLinear
-from trimtab.models.submodules import decoder_of, tower_weights
+from trimtab.models.submodules import get_decoder, vision_encoder_weights
 from trimtab.recipe.schema import Tuning
 
 
-def train_whole(model: Any, tuning: Tuning) -> Any:
+def enable_full_tuning(model: Any, tuning: Tuning) -> Any:
     """Every weight but a vision tower's, of which only what `train_modules` names."""
     named = _matching(model, tuning.train_modules or (), "tuning.train_modules")
     wanted = {weight for name in named for weight in model.get_submodule(name).parameters()}
-    if named and not wanted & tower_weights(model):
+    if named and not wanted & vision_encoder_weights(model):
         raise InputError(
             "tuning.train_modules: method: full trains these already. It needs the key only for a vision tower. "
             "Remove it, or override it: tuning.train_modules=null"
         )
     for weight in model.parameters():
         weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantized.
-    for weight in tower_weights(model) - wanted:
+    for weight in vision_encoder_weights(model) - wanted:
         weight.requires_grad = False
     return model
 
@@ -48,7 +48,7 @@ def add_adapter(model: Any, tuning: Tuning) -> Any:
         r=tuning.rank,
         lora_alpha=tuning.alpha,
         target_modules=targets,
-        modules_to_save=(whole if tower_weights(model) else list(tuning.train_modules or ())) or None,
+        modules_to_save=(whole if vision_encoder_weights(model) else list(tuning.train_modules or ())) or None,
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
     )
     import_bitsandbytes()
@@ -66,7 +66,7 @@ def add_adapter(model: Any, tuning: Tuning) -> Any:
 
 def _linear_layers(model: Any) -> list[str]:
     """Not the output layer, a vision tower, a router of experts, or a layer that Mamba's kernels read directly."""
-    inside = set(decoder_of(model).modules()) - {model.get_output_embeddings()}
+    inside = set(get_decoder(model).modules()) - {model.get_output_embeddings()}
     return [
         f"{path}.{name}".lstrip(".")
         for path, parent in model.named_modules()
@@ -84,7 +84,7 @@ def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str
     A name that the decoder has too, such as `q_proj`, leaves a vision tower alone.
     """
     names = [name for name, _ in model.named_modules()]
-    inside = set(decoder_of(model).modules())
+    inside = set(get_decoder(model).modules())
     found = []
     for suffix in suffixes:
         if not (matches := [name for name in names if f".{name}".endswith(f".{suffix}")]):
@@ -95,7 +95,7 @@ def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str
     return found
 
 
-class LeanLora(lora.Linear):  # type: ignore[misc]
+class FusedLoraLinear(lora.Linear):  # type: ignore[misc]
     """peft makes three more tensors the size of the output. On a CPU the gaps that they leave in the heap are
     seldom reused, which cost a quarter of a step's peak memory."""
 
@@ -107,8 +107,8 @@ class LeanLora(lora.Linear):  # type: ignore[misc]
         up, down, scale = self.factors()
         rows = inputs.flatten(0, -2)
         base = self.base_layer
-        if type(base) is CompiledLinear and base.bias is None and takes(rows):
-            return Linear.apply(rows, base.weight, up, down, scale).unflatten(0, inputs.shape[:-1])
+        if type(base) is CompiledLinear and base.bias is None and is_cpu_float32(rows):
+            return LinearFunction.apply(rows, base.weight, up, down, scale).unflatten(0, inputs.shape[:-1])
         output = base(rows)
         low_rank = rows.to(down.dtype) @ down.T
         output.addmm_(low_rank.to(output.dtype), up.T.to(output.dtype), alpha=scale)
@@ -120,4 +120,4 @@ def make_lean(model: nn.Module) -> None:
     layer: Any
     for layer in model.modules():
         if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None:
-            layer.__class__ = LeanLora
+            layer.__class__ = FusedLoraLinear

@@ -20,7 +20,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     ids: Ids
     positions: Ids
     """Each token's place in its own sequence."""
@@ -29,7 +29,7 @@ class Tree:
     """For each sequence, in the order given: where in the row its tokens are."""
 
 
-def pack(sequences: Sequence[Ids]) -> Tree:
+def build_prefix_tree(sequences: Sequence[Ids]) -> PrefixTree:
     """In sorted order a sequence shares the most with the one before it, so it adds one branch at most."""
     order, shared = _sort_by_prefix(sequences)
     paths: dict[int, Ids] = {}
@@ -43,10 +43,12 @@ def pack(sequences: Sequence[Ids]) -> Tree:
         size += len(own)
         if len(own):
             branches.append(Branch(len(own), path))
-    return Tree(np.concatenate(ids), np.concatenate(positions), branches, [paths[n] for n in range(len(sequences))])
+    return PrefixTree(
+        np.concatenate(ids), np.concatenate(positions), branches, [paths[n] for n in range(len(sequences))]
+    )
 
 
-def cheapest_cuts(sequences: Sequence[Ids], budget: int, unpacked: int | None = None) -> list[list[int]]:
+def split_by_token_budget(sequences: Sequence[Ids], budget: int, unpacked: int | None = None) -> list[list[int]]:
     """The sequences' numbers, in parts that each pack into `budget` tokens or hold one sequence.
 
     `unpacked` also bounds the sum of a part's lengths.
@@ -77,18 +79,18 @@ def cheapest_cuts(sequences: Sequence[Ids], budget: int, unpacked: int | None = 
 def _sort_by_prefix(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
     """The sequences' numbers in dictionary order, and how many tokens each shares with the one before it."""
     order = sorted(range(len(sequences)), key=lambda number: sequences[number].tobytes())
-    return order, [0, *(common_length(sequences[a], sequences[b]) for a, b in pairwise(order))][: len(order)]
+    return order, [0, *(common_prefix_length(sequences[a], sequences[b]) for a, b in pairwise(order))][: len(order)]
 
 
-def common_length(first: Ids, second: Ids) -> int:
+def common_prefix_length(first: Ids, second: Ids) -> int:
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
     return int(differences[0]) if len(differences) else size
 
 
 @dataclass(frozen=True)
-class PackedRow:
-    keys: Ids
+class PackedSequence:
+    ids: Ids
     """As `keys_of` gives them."""
     positions: Ids
     """[tokens], or [3, tokens] where an image's tokens are placed by time, row and column."""
@@ -98,12 +100,12 @@ class PackedRow:
     """By key."""
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.ids)
 
-    def take(self, index: Ids) -> "PackedRow":
-        keys = self.keys[index]
+    def take(self, index: Ids) -> "PackedSequence":
+        keys = self.ids[index]
         images = {key: image for key, image in self.images.items() if key in keys}
-        return PackedRow(keys, self.positions[..., index], self.parts[index], images)
+        return PackedSequence(keys, self.positions[..., index], self.parts[index], images)
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class ImageRules:
     """The stock model's argument that says which tokens are an image's."""
 
 
-def keys_of(ids: Ids, images: Sequence[Image]) -> Ids:
+def with_image_hashes(ids: Ids, images: Sequence[Image]) -> Ids:
     """The ids, with a negative number of its own for each image's tokens, so that prefixes match only if images do."""
     if not images:
         return ids
@@ -130,46 +132,46 @@ def keys_of(ids: Ids, images: Sequence[Image]) -> Ids:
     return keys
 
 
-def row_of(sequence: ModelInput, rules: ImageRules) -> PackedRow:
+def to_packed(sequence: ModelInput, rules: ImageRules) -> PackedSequence:
     parts = np.zeros_like(sequence.ids)
     for image in sequence.images:
         parts[image.places] = np.arange(len(image.places))
     positions = np.arange(len(parts)) if rules.grid_merge is None else _grid_positions(sequence, rules.grid_merge)
     images = {_key(image): image for image in sequence.images}
-    return PackedRow(keys_of(sequence.ids, sequence.images), positions, parts, images)
+    return PackedSequence(with_image_hashes(sequence.ids, sequence.images), positions, parts, images)
 
 
-def joined(rows: Sequence[PackedRow]) -> PackedRow:
-    return PackedRow(
-        np.concatenate([row.keys for row in rows]),
+def concatenate_packed(rows: Sequence[PackedSequence]) -> PackedSequence:
+    return PackedSequence(
+        np.concatenate([row.ids for row in rows]),
         np.concatenate([row.positions for row in rows], axis=-1),
         np.concatenate([row.parts for row in rows]),
         {key: image for row in rows for key, image in row.images.items()},
     )
 
 
-def shift_after(images: Sequence[Image], rules: ImageRules) -> int:
+def position_offset(images: Sequence[Image], rules: ImageRules) -> int:
     """The position of a token that follows these images, less its index."""
     if rules.grid_merge is None:
         return 0
     return sum(int(_sides(image, rules.grid_merge).max()) - len(image.places) for image in images)
 
 
-def pack_rows(rows: Sequence[PackedRow]) -> tuple[Tree, PackedRow]:
+def pack_sequences(rows: Sequence[PackedSequence]) -> tuple[PrefixTree, PackedSequence]:
     """Positions are each sequence's own, so they are worked out before packing."""
-    tree = pack([row.keys for row in rows])
+    tree = build_prefix_tree([row.ids for row in rows])
     sources = np.empty_like(tree.ids)
     sources[np.concatenate(tree.paths)] = np.arange(sum(map(len, rows)))
-    return tree, joined(rows).take(sources)
+    return tree, concatenate_packed(rows).take(sources)
 
 
-def lookahead(row: PackedRow, rules: ImageRules) -> Ids | None:
+def image_lookahead(row: PackedSequence, rules: ImageRules) -> Ids | None:
     """How many later tokens each token attends to. None if none does."""
     if not (rules.see_each_other and row.images):
         return None
     ahead = np.zeros_like(row.parts)
     for key, image in row.images.items():
-        ahead[row.keys == key] = len(image.places) - 1 - row.parts[row.keys == key]
+        ahead[row.ids == key] = len(image.places) - 1 - row.parts[row.ids == key]
     return ahead
 
 

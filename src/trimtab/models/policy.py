@@ -14,32 +14,32 @@ from torch.utils.checkpoint import checkpoint
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Ids, ModelInput, Sample
-from trimtab.models.attention import Layout, TreeLayout
+from trimtab.models.attention import AttentionBackend, TreeAttention
 from trimtab.models.compiled_layers import use_kernels
 from trimtab.models.families import Capabilities
-from trimtab.models.kernels import Kernels
+from trimtab.models.kernels import KernelConfig
 from trimtab.models.lm_head import find_output_layer, pick_logprobs
-from trimtab.models.packing import PackedRow, lookahead, pack_rows, row_of
-from trimtab.models.submodules import decoder_of, layers_of
-from trimtab.models.vision_encoder import Tower, image_rules, stock_inputs
+from trimtab.models.packing import PackedSequence, image_lookahead, pack_sequences, to_packed
+from trimtab.models.submodules import get_decoder, transformer_layers
+from trimtab.models.vision_encoder import VisionEncoder, image_rules, stock_inputs
 
 
 class Policy(nn.Module):
     """It stays in evaluation mode, which is what keeps dropout off."""
 
-    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: Kernels | None = None) -> None:
+    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: KernelConfig | None = None) -> None:
         super().__init__()
         self.tuned = tuned.eval()
         """A transformers model, or peft's wrapper around one."""
         self.capabilities = capabilities
-        self.kernels = kernels or Kernels.of(self.device)
-        if capabilities.compiled_layers and self.kernels.compiled and self.kernels.allows("fused_layers"):
+        self.kernels = kernels or KernelConfig.of(self.device)
+        if capabilities.compiled_layers and self.kernels.use_cpu_kernels and self.kernels.allows("fused_layers"):
             use_kernels(self.model)
         chunked = self.kernels.allows("chunked_lm_head")
-        self.output_layer = find_output_layer(self.model, capabilities) if chunked else None
+        self.lm_head = find_output_layer(self.model, capabilities) if chunked else None
         """None if the model's own logits are used, those of a whole micro-batch at once."""
         self.image_rules = image_rules(self.model.config)
-        self.tower = Tower(self.model) if capabilities.vision_encoder else None
+        self.vision_encoder = VisionEncoder(self.model) if capabilities.vision_encoder else None
 
     @property
     def model(self) -> Any:
@@ -55,7 +55,7 @@ class Policy(nn.Module):
         return self.model.device
 
     @property
-    def can_pack_for_sampling(self) -> bool:
+    def can_make_sampling_copy(self) -> bool:
         """Whether the sampler may make a packed copy. In 16 bits, folding LoRA in would round most of it away."""
         return (
             self.kernels.allows("sampling_copy")
@@ -73,29 +73,29 @@ class Policy(nn.Module):
     ) -> Tensor:
         """For the tokens under the loss masks, sample after sample. It reads no computed value, so it can be traced."""
         targets = self._tensor(np.concatenate([sample.ids[1:][sample.loss_mask[1:]] for sample in samples]))
-        states = self.states(samples, checkpointing=checkpointing, logits=self.output_layer is None)
-        if self.output_layer is None:
+        states = self.states(samples, checkpointing=checkpointing, logits=self.lm_head is None)
+        if self.lm_head is None:
             return pick_logprobs(states.float(), targets, temperature, entropy=entropy)
-        return self.output_layer.logprobs(states, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
+        return self.lm_head.logprobs(states, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
 
     def states(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
         """What the output layer is given to predict each learned token; on the slow path, its `logits` if asked."""
         inputs = [ModelInput(sample.ids[:-1], sample.images) for sample in samples]
         predictors = [np.flatnonzero(sample.loss_mask[1:]) for sample in samples]
-        with checkpointed(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
+        with gradient_checkpointing(self.model if checkpointing and torch.is_grad_enabled() else nn.Identity()):
             is_packed = self.capabilities.prefix_tree
             states, paths = self._packed(inputs) if is_packed else self._padded(inputs, logits=logits)
         rows = np.concatenate([path[places] for path, places in zip(paths, predictors, strict=True)])
         return states.index_select(0, self._tensor(rows))
 
-    def run_row(self, row: PackedRow, layout: Layout) -> Tensor:
+    def run_packed(self, row: PackedSequence, layout: AttentionBackend) -> Tensor:
         """Hidden states [tokens, width]."""
-        return run_row(decoder_of(self.model), self.tower, row, layout, self.device)
+        return run_packed(get_decoder(self.model), self.vision_encoder, row, layout, self.device)
 
     def _packed(self, inputs: Sequence[ModelInput]) -> tuple[Tensor, list[Ids]]:
-        tree, row = pack_rows([row_of(sequence, self.image_rules) for sequence in inputs])
-        layout = TreeLayout(tree.branches, self.device, self.kernels, lookahead(row, self.image_rules))
-        return self.run_row(row, layout), tree.paths
+        tree, row = pack_sequences([to_packed(sequence, self.image_rules) for sequence in inputs])
+        layout = TreeAttention(tree.branches, self.device, self.kernels, image_lookahead(row, self.image_rules))
+        return self.run_packed(row, layout), tree.paths
 
     def _padded(self, sequences: Sequence[ModelInput], *, logits: bool) -> tuple[Tensor, list[Ids]]:
         """The stock forward pass, over one padded batch. Sequences with images go through it one at a time."""
@@ -133,9 +133,9 @@ class Policy(nn.Module):
 
 
 @contextmanager
-def checkpointed(model: nn.Module) -> Iterator[None]:
+def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
     """Recompute each layer in the backward pass. transformers' own switch works only with dropout on."""
-    layers = layers_of(model)
+    layers = transformer_layers(model)
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     try:
@@ -145,10 +145,10 @@ def checkpointed(model: nn.Module) -> Iterator[None]:
             del layer.forward
 
 
-class Critic(Policy):
+class CriticModel(Policy):
     """Its output for a token is the value of the state in which that token was chosen."""
 
-    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: Kernels | None = None) -> None:
+    def __init__(self, tuned: Any, *, capabilities: Capabilities, kernels: KernelConfig | None = None) -> None:
         super().__init__(tuned, capabilities=capabilities, kernels=kernels)
         if (head := self.model.get_output_embeddings()) is None:
             raise InputError("algorithm.critic.model: the model has no output layer to put a value head beside.")
@@ -169,32 +169,38 @@ class Critic(Policy):
         return nn.functional.linear(states, self.value_weight, self.value_bias).squeeze(-1)
 
 
-def twin_of(policy: Policy) -> Critic:
+def critic_from_policy(policy: Policy) -> CriticModel:
     """A critic that starts as the policy does, and shares whatever of it is frozen."""
     frozen = [*(p for p in policy.tuned.parameters() if not p.requires_grad), *policy.tuned.buffers()]
     tuned = copy.deepcopy(policy.tuned, {id(tensor): tensor for tensor in frozen})
-    critic = Critic(tuned, capabilities=policy.capabilities, kernels=policy.kernels)
-    if policy.tower and policy.tower.frozen:
-        critic.tower = policy.tower
+    critic = CriticModel(tuned, capabilities=policy.capabilities, kernels=policy.kernels)
+    if policy.vision_encoder and policy.vision_encoder.frozen:
+        critic.vision_encoder = policy.vision_encoder
     return critic
 
 
-def run_decoder(decoder: nn.Module, positions: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+def run_decoder(decoder: nn.Module, positions: Tensor, layout: AttentionBackend, **inputs: Tensor) -> Tensor:
     """`input_ids` [tokens] or `inputs_embeds` [tokens, width] → hidden states [tokens, width]."""
     batch = {name: tensor[None] for name, tensor in inputs.items()}
-    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, trimtab_layout=layout)
+    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, trimtab_attention=layout)
     return output.last_hidden_state.squeeze(0)
 
 
-def run_row(decoder: Any, tower: Tower | None, row: PackedRow, layout: Layout, device: torch.device) -> Tensor:
-    ids, positions = (torch.from_numpy(array).to(device) for array in (row.keys.clip(0), row.positions))
+def run_packed(
+    decoder: Any,
+    vision_encoder: VisionEncoder | None,
+    row: PackedSequence,
+    layout: AttentionBackend,
+    device: torch.device,
+) -> Tensor:
+    ids, positions = (torch.from_numpy(array).to(device) for array in (row.ids.clip(0), row.positions))
     if not row.images:
         return run_decoder(decoder, positions, layout, input_ids=ids)
-    assert tower is not None, "Rows with images are refused for a model that takes none."
-    found = [tower.embeddings(image, device) for image in row.images.values()]
+    assert vision_encoder is not None, "Rows with images are refused for a model that takes none."
+    found = [vision_encoder.embeddings(image, device) for image in row.images.values()]
     starts = dict(zip(row.images, accumulate((part.shape[1] for part in found), initial=0), strict=False))
-    where = np.flatnonzero(row.keys < 0)
-    sources = np.array([starts[key] for key in row.keys[where]]) + row.parts[where]
+    where = np.flatnonzero(row.ids < 0)
+    sources = np.array([starts[key] for key in row.ids[where]]) + row.parts[where]
     places = torch.from_numpy(where).to(device)
     embeddings = decoder.get_input_embeddings()(ids)
     first, *deeper = torch.cat(found, dim=1).index_select(1, torch.from_numpy(sources).to(device)).to(embeddings.dtype)

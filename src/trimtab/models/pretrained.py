@@ -25,7 +25,7 @@ from trimtab.models.adapter_embeddings import adapter_vocabulary, embedding_keys
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import import_bitsandbytes, without_hub_kernels
 from trimtab.models.safetensors_io import stored_shapes
-from trimtab.models.spec import loader_for, stock_attention, unloadable
+from trimtab.models.spec import auto_model_class, stock_attention, unloadable
 
 
 def load_pretrained(
@@ -39,7 +39,7 @@ def load_pretrained(
         if getattr(config, "quantization_config", None):
             import_bitsandbytes()
         options.setdefault("attn_implementation", stock_attention(config))
-        model, report = loader_for(config).from_pretrained(
+        model, report = auto_model_class(config).from_pretrained(
             files.folder,
             config=config,
             dtype=dtype,
@@ -126,7 +126,7 @@ def explaining_failures(files: ModelFiles) -> Iterator[None]:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def temporary_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give a module, a class or an instance another attribute for the length of the block."""
     was_own, previous = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
@@ -151,9 +151,9 @@ def _reading_one_weight_at_a_time() -> Iterator[None]:
     """Bound what `from_pretrained` holds beside the weights. It has no arguments for these four choices."""
     with ExitStack() as changes:
         # The warm-up reserves one block of the whole model's size, even for a rank that keeps only a shard.
-        changes.enter_context(replaced(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None))
-        changes.enter_context(replaced(modeling_utils, "safe_open", WeightFile))
-        changes.enter_context(replaced(core_model_loading, "_materialize_copy", read_weight))
+        changes.enter_context(temporary_attribute(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None))
+        changes.enter_context(temporary_attribute(modeling_utils, "safe_open", WeightFile))
+        changes.enter_context(temporary_attribute(core_model_loading, "_materialize_copy", read_weight))
         # Its threads read ahead without a bound.
         if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"

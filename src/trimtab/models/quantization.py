@@ -29,7 +29,7 @@ class FourBitLinear(nn.Linear):
         for name, tensor in state.items():
             self.register_buffer(name, tensor, persistent=False)
 
-    def unpacked(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         operators, shape = torch.ops.bitsandbytes, (self.out_features, self.in_features)
         maxima = operators.dequantize_blockwise(self.codes, self.scales, self.levels, _OUTER_BLOCK, torch.float32)
         return operators.dequantize_4bit(self.weight, maxima + self.offset, _BLOCK, "nf4", shape, self._dtype).view(
@@ -45,7 +45,7 @@ class FourBitLinear(nn.Linear):
 class _Unfilled(FourBitLinear):
     """Takes the same memory, and can be traced where bitsandbytes is not installed."""
 
-    def unpacked(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         return self.weight.new_empty(self.out_features, self.in_features, dtype=self._dtype)
 
 
@@ -55,11 +55,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, layer: FourBitLinear) -> Tensor:
         context.layer = layer
-        return rows @ layer.unpacked().T
+        return rows @ layer.dequantize().T
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.layer.unpacked(), None
+        return gradient @ context.layer.dequantize(), None
 
 
 def quantization(dtype: torch.dtype) -> Any:
@@ -70,7 +70,7 @@ def quantization(dtype: torch.dtype) -> Any:
     )
 
 
-def can_adopt(config: Any) -> bool:
+def supports_qlora(config: Any) -> bool:
     """A model that is stored quantized loads as it is stored, whatever is asked for."""
     stored = getattr(config, "quantization_config", None)
     wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -109,7 +109,7 @@ def quantize_in_place(model: Any, dtype: torch.dtype) -> None:
         model.set_submodule(name, _from_packed(packed, state, layer.bias, dtype))
 
 
-def shrink_skeleton(model: Any, dtype: torch.dtype) -> None:
+def quantize_skeleton(model: Any, dtype: torch.dtype) -> None:
     """Give a model on the meta device the layers that loading would."""
     for name in quantized_layer_names(model):
         layer = model.get_submodule(name)

@@ -23,32 +23,32 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.tensor_slice import TensorSlice
 
-Readers = dict[str, Callable[[], Tensor]]
+TensorReaders = dict[str, Callable[[], Tensor]]
 
 _PIECES, _FILE = "trimtab_pieces", "trimtab_file"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSlice:
     """A tensor, or a piece of one, in an open file."""
 
     name: str
-    piece: Piece
+    slice: TensorSlice
     file: Any
 
     def read(self) -> Tensor:
         return self.file.get_tensor(self.name)
 
 
-def open_tensors(paths: Iterable[Path]) -> Readers:
+def open_tensors(paths: Iterable[Path]) -> TensorReaders:
     """The files stay open, so a checkpoint can be read to its end while a live run replaces it."""
-    readers: Readers = {}
+    readers: TensorReaders = {}
     for path in paths:
         with _explaining_damage(path):
             if path.suffix == ".safetensors":
-                readers |= {name: partial(_whole, stored) for name, stored in open_pieces(path).items()}
+                readers |= {name: partial(_whole, stored) for name, stored in open_slices(path).items()}
             else:
                 readers |= {key: value.clone for key, value in _unpickled(path).items()}
     return readers
@@ -60,7 +60,7 @@ def stored_shapes(paths: Iterable[Path]) -> dict[str, tuple[int, ...]]:
     for path in paths:
         with _explaining_damage(path):
             if path.suffix == ".safetensors":
-                shapes |= {name: stored[0].piece.whole_shape for name, stored in open_pieces(path).items()}
+                shapes |= {name: stored[0].slice.whole_shape for name, stored in open_slices(path).items()}
             else:
                 shapes |= {key: tuple(tensor.shape) for key, tensor in _unpickled(path).items()}
     return shapes
@@ -73,9 +73,9 @@ def read_rows(path: Path, key: str, rows: Sequence[int]) -> Tensor:
         return matrix[list(rows)].float()
 
 
-def open_pieces(path: Path) -> dict[str, list[Stored]]:
+def open_slices(path: Path) -> dict[str, list[StoredSlice]]:
     """Raises ValueError if a file is damaged, or the pieces do not make whole tensors."""
-    found: dict[str, list[Stored]] = defaultdict(list)
+    found: dict[str, list[StoredSlice]] = defaultdict(list)
     try:
         first = _open(path)
         count = int((first.metadata() or {}).get(_FILE, "1 of 1").rpartition(" ")[2])
@@ -86,36 +86,38 @@ def open_pieces(path: Path) -> dict[str, list[Stored]]:
                 raise ValueError(f"{_numbered(path, number).name} is not file {number + 1} of {count}")
             pieces = json.loads(header.get(_PIECES, "{}"))
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                found[name].append(Stored(name, _piece(name, pieces, file.get_slice(name).get_shape()), file))
+                found[name].append(StoredSlice(name, _piece(name, pieces, file.get_slice(name).get_shape()), file))
     except (SafetensorError, TypeError) as error:
         raise ValueError(str(error)) from None
     for name, stored in found.items():
-        shapes = {each.piece.whole_shape for each in stored}
+        shapes = {each.slice.whole_shape for each in stored}
         is_own = name.endswith("/scales")  # These belong to the piece beside them.
-        if not is_own and (len(shapes) > 1 or sum(each.piece.size for each in stored) != math.prod(*shapes)):
+        if not is_own and (len(shapes) > 1 or sum(each.slice.size for each in stored) != math.prod(*shapes)):
             raise ValueError(f"the pieces of {name} do not make a whole")
     return dict(found)
 
 
-def assembled(wanted: Piece, stored: Sequence[Stored], read: Callable[[Stored], Tensor] = Stored.read) -> Tensor:
+def read_slice(
+    wanted: TensorSlice, stored: Sequence[StoredSlice], read: Callable[[StoredSlice], Tensor] = StoredSlice.read
+) -> Tensor:
     """Only what overlaps the wanted piece is read."""
-    if stored[0].piece.whole_shape != wanted.whole_shape:
+    if stored[0].slice.whole_shape != wanted.whole_shape:
         raise ValueError(f"{stored[0].name} has another shape than the model's")
     tensor = None
     for each in stored:
-        if each.piece == wanted:
+        if each.slice == wanted:
             return read(each)
-        if each.piece.meets(wanted):
+        if each.slice.meets(wanted):
             source = read(each)
             tensor = source.new_zeros(wanted.shape) if tensor is None else tensor
-            wanted.fill(tensor, each.piece, source)
+            wanted.copy_overlap(tensor, each.slice, source)
     if tensor is None:
         raise ValueError(f"a piece of {stored[0].name} is missing")
     return tensor
 
 
-def write_pieces(
-    tensors: Mapping[str, Tensor], pieces: Mapping[str, Piece], path: Path, number: int, count: int
+def write_slices(
+    tensors: Mapping[str, Tensor], pieces: Mapping[str, TensorSlice], path: Path, number: int, count: int
 ) -> None:
     """File `number` of `count`. One alone is an ordinary safetensors file."""
     cut = {name: astuple(piece) for name, piece in pieces.items() if name in tensors and not piece.is_whole}
@@ -149,27 +151,27 @@ def _numbered(path: Path, number: int) -> Path:
     return path.with_suffix(f".{number}{path.suffix}") if number else path
 
 
-def _piece(name: str, pieces: Any, shape: Sequence[int]) -> Piece:
+def _piece(name: str, pieces: Any, shape: Sequence[int]) -> TensorSlice:
     if name not in pieces:
-        return Piece.whole(shape)
+        return TensorSlice.whole(shape)
     whole, spans = pieces[name]
-    piece = Piece(tuple(map(index, whole)), tuple(tuple((index(a), index(b)) for a, b in each) for each in spans))
+    piece = TensorSlice(tuple(map(index, whole)), tuple(tuple((index(a), index(b)) for a, b in each) for each in spans))
     inside = all(0 <= a < b <= size for each, size in zip(piece.spans, whole, strict=True) for a, b in each)
     if not inside or piece.shape != tuple(shape):
         raise ValueError(f"{name} is not the piece that its header describes")
     return piece
 
 
-def _whole(stored: Sequence[Stored]) -> Tensor:
-    return assembled(Piece.whole(stored[0].piece.whole_shape), stored)
+def _whole(stored: Sequence[StoredSlice]) -> Tensor:
+    return read_slice(TensorSlice.whole(stored[0].slice.whole_shape), stored)
 
 
-SMALLEST, LARGEST = 2**26, 2**31
+MIN_SHARD_BYTES, MAX_SHARD_BYTES = 2**26, 2**31
 """A file takes an eighth of the model, within these bounds. A larger tensor goes alone."""
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, expected_bytes: int) -> None:
-    limit = min(max(expected_bytes // 8, SMALLEST), LARGEST)
+    limit = min(max(expected_bytes // 8, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
     size = total = 0

@@ -43,12 +43,14 @@ class ModelSpec:
         return replace(self.family.capabilities, vision_encoder=self.takes_images)
 
     @property
-    def text(self) -> Any:
+    def text_config(self) -> Any:
         return self.config.get_text_config()
 
     @property
-    def context(self) -> int | None:
-        limit = getattr(self.text, "max_position_embeddings", None) or getattr(self.text, "max_seq_len", None)
+    def context_length(self) -> int | None:
+        limit = getattr(self.text_config, "max_position_embeddings", None) or getattr(
+            self.text_config, "max_seq_len", None
+        )
         return limit if limit and limit > 0 else None
 
     @property
@@ -57,7 +59,7 @@ class ModelSpec:
         return self.unsupported is None and self.family.images is not None
 
     @property
-    def attention(self) -> dict[str, str] | str | None:
+    def attn_implementation(self) -> dict[str, str] | str | None:
         """What transformers is given as `attn_implementation`."""
         if not self.capabilities.custom_attention:
             return self.stock_attention
@@ -71,17 +73,17 @@ class ModelSpec:
 
     def skeleton(self, **options: Any) -> Any:
         """The model without storage."""
-        return _skeleton(loader_for(self.config), self.config, self.trust_remote_code, **options)
+        return _skeleton(auto_model_class(self.config), self.config, self.trust_remote_code, **options)
 
 
 def read_model_spec(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> ModelSpec:
     try:
         config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
         config = without_hub_kernels(config)
-        model = whole = _skeleton(loader_for(config), config, trust_remote_code)
+        model = whole = _skeleton(auto_model_class(config), config, trust_remote_code)
         if files.base and (size := adapter_vocabulary(files, model)) != config.get_text_config().vocab_size:
             config.get_text_config().vocab_size = size
-            model = whole = _skeleton(loader_for(config), config, trust_remote_code)
+            model = whole = _skeleton(auto_model_class(config), config, trust_remote_code)
         if _sees_images(config) and not hasattr(model.config, "vision_config"):  # Only its text half is loaded.
             whole = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)
     except Exception as error:
@@ -99,7 +101,7 @@ def stock_attention(config: Any) -> str | None:
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def loader_for(config: Any) -> Any:
+def auto_model_class(config: Any) -> Any:
     only_with_images = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _sees_images(config)
     return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
 
@@ -116,7 +118,7 @@ def unloadable(files: ModelFiles, error: Exception) -> InputError:
     )
 
 
-def cache_shape(text_config: Any) -> tuple[int, int, int]:
+def kv_cache_dims(text_config: Any) -> tuple[int, int, int]:
     """Layers, key heads, and the size of a head. Where layers differ, the last one's."""
     layers = text_config.num_hidden_layers
     config = (

@@ -7,15 +7,15 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-def decoder_of(model: Any) -> Any:
+def get_decoder(model: Any) -> Any:
     """The text backbone, without the output layer or a vision tower."""
     body = model.base_model
     return getattr(body, "language_model", None) or getattr(body, "text_model", body)
 
 
-def tower_weights(model: Any) -> set[nn.Parameter]:
+def vision_encoder_weights(model: Any) -> set[nn.Parameter]:
     """Those of the encoder and of its projection. A model of text alone has none."""
-    return set(model.base_model.parameters()) - set(decoder_of(model).parameters())
+    return set(model.base_model.parameters()) - set(get_decoder(model).parameters())
 
 
 def embedding_paths(model: Any) -> list[str]:
@@ -35,6 +35,11 @@ def _layers(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Modu
             yield from _layers(child, class_names)
 
 
-def layers_of(model: nn.Module) -> list[nn.Module]:
+def transformer_layers(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks, those of a vision tower too."""
     return list(_layers(model, getattr(model, "_no_split_modules", None) or ()))
+
+
+def unwrap_peft(tuned: Any) -> Any:
+    """Return the transformers model inside peft's wrapper, with the adapter's layers in it, or the model itself."""
+    return tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned

@@ -13,7 +13,7 @@ Spans = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     whole_shape: tuple[int, ...]
     spans: tuple[Spans, ...]
     """By dimension."""
@@ -34,7 +34,7 @@ class Piece:
     def is_whole(self) -> bool:
         return self == self.whole(self.whole_shape)
 
-    def along(self, dimension: int, spans: Spans) -> Self:
+    def with_spans(self, dimension: int, spans: Spans) -> Self:
         return replace(self, spans=(*self.spans[:dimension], spans, *self.spans[dimension + 1 :]))
 
     def chunk(self, index: int, count: int) -> Self:
@@ -44,18 +44,18 @@ class Piece:
             (start + max(0, index * rows - offset), min(stop, start + (index + 1) * rows - offset))
             for start, stop, offset in _placed(self.spans[0])
         )
-        return self.along(0, tuple((start, stop) for start, stop in spans if start < stop))
+        return self.with_spans(0, tuple((start, stop) for start, stop in spans if start < stop))
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def extract(self, whole: Tensor) -> Tensor:
         """Always a copy, so that the whole can be freed."""
         tensor = whole.new_empty(self.shape)
-        self.fill(tensor, self.whole(self.whole_shape), whole.detach())
+        self.copy_overlap(tensor, self.whole(self.whole_shape), whole.detach())
         return tensor
 
-    def meets(self, other: "Piece") -> bool:
+    def meets(self, other: "TensorSlice") -> bool:
         return all(map(_overlaps, self.spans, other.spans))
 
-    def fill(self, tensor: Tensor, other: "Piece", source: Tensor) -> None:
+    def copy_overlap(self, tensor: Tensor, other: "TensorSlice", source: Tensor) -> None:
         """Copy what the two pieces have in common from `source`, which holds the other, to `tensor`."""
         for block in product(*map(_overlaps, self.spans, other.spans)):
             tensor[tuple(own for own, _ in block)].copy_(source[tuple(theirs for _, theirs in block)])

@@ -26,7 +26,7 @@ def untrained_tokens(
     files: ModelFiles, spec: ModelSpec, tokens: Collection[int], added_tokens: Collection[int]
 ) -> list[int]:
     """Those of `tokens` whose rows are untrained. Unused rows are looked for among the tokenizer's added tokens."""
-    size = spec.text.vocab_size
+    size = spec.text_config.vocab_size
     wanted = sorted(token for token in tokens if token < size)
     if not wanted or (head := _find_head(files, spec)) is None:
         return []

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from trimtab.core.records import Image, ModelInput
 from trimtab.models.families import ImageLayout, family_of
 from trimtab.models.packing import ImageRules
-from trimtab.models.submodules import tower_weights
+from trimtab.models.submodules import vision_encoder_weights
 
-KEPT_BYTES = 2**27
+EMBEDDING_CACHE_BYTES = 2**27
 """Of a frozen tower's latest outputs, in host memory. Sampling and learning then encode an image once between them."""
 
 TILES_AT_ONCE = 2
 
 
-class Tower:
+class VisionEncoder:
     def __init__(self, model: Any) -> None:
         self._body, self._encode = model.base_model, _ENCODERS[image_layout(model.config)]
-        self.frozen = not any(weight.requires_grad for weight in tower_weights(model))
+        self.frozen = not any(weight.requires_grad for weight in vision_encoder_weights(model))
         self._kept: OrderedDict[str, Tensor] = OrderedDict()
 
     def embeddings(self, image: Image, device: torch.device) -> Tensor:
@@ -36,7 +36,7 @@ class Tower:
         found = self._encode(self._body, inputs)
         if self.frozen:
             self._kept[image.digest] = found.cpu()
-            while sum(kept.nbytes for kept in self._kept.values()) > KEPT_BYTES:
+            while sum(kept.nbytes for kept in self._kept.values()) > EMBEDDING_CACHE_BYTES:
                 self._kept.popitem(last=False)
         return found
 

@@ -18,7 +18,7 @@ from transformers import core_model_loading
 from trimtab.core.errors import InputError
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import load_policy
-from trimtab.models.pretrained import replaced
+from trimtab.models.pretrained import temporary_attribute
 from trimtab.models.spec import ModelSpec
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.placeholders import StandIns
@@ -67,7 +67,9 @@ def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], sta
     def layer_prefixes(model: Any) -> tuple[str, ...]:
         layers = set(decoder_layers(model))
         for layer in layers:  # The slow path probes its output layer, and some kernels refuse a stand-in.
-            changes.enter_context(replaced(layer, "forward", partial(while_filled, layer, type(layer).forward)))
+            changes.enter_context(
+                temporary_attribute(layer, "forward", partial(while_filled, layer, type(layer).forward))
+            )
         return tuple(f"{name}." for name, module in model.named_modules() if module in layers)
 
     def place_hollow(model: Any, name: str, *arguments: Any, **options: Any) -> None:
@@ -82,7 +84,7 @@ def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], sta
         stand_ins.hollow(weight, piece.chunk(mesh.replicas.rank, mesh.replicas.size) if mesh.sharding else piece)
 
     with changes:
-        changes.enter_context(replaced(core_model_loading, "set_param_for_module", place_hollow))
+        changes.enter_context(temporary_attribute(core_model_loading, "set_param_for_module", place_hollow))
         for kind in (lora.Linear, lora.Conv1d, lora.ParamWrapper):  # A merge adds to each number by itself.
-            changes.enter_context(replaced(kind, "merge", partialmethod(while_filled, kind.merge)))
+            changes.enter_context(temporary_attribute(kind, "merge", partialmethod(while_filled, kind.merge)))
         yield

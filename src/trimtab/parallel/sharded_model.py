@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from trimtab.core.records import Sample
 from trimtab.hardware.memory import trim_heap
 from trimtab.models.policy import Policy
-from trimtab.models.submodules import decoder_of, layers_of, tower_weights
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.submodules import get_decoder, transformer_layers, vision_encoder_weights
+from trimtab.models.tensor_slice import TensorSlice
 from trimtab.parallel import fsdp, tensor_parallel
 from trimtab.parallel.collectives import Ranks, buckets
 from trimtab.parallel.mesh import Mesh
@@ -26,7 +26,7 @@ from trimtab.parallel.ulysses import SharedOutputLayer, run_slice
 
 @dataclass(frozen=True)
 class Holding:
-    piece: Piece
+    piece: TensorSlice
     holders: Ranks
     """All that hold this very piece. Each has a part of its gradient, and the first speaks for it."""
     dtype: torch.dtype
@@ -46,11 +46,11 @@ class Part:
         policy, mesh = self.policy, self.mesh
         with ExitStack() as changes:
             if mesh.sequence.size > 1:
-                sliced = partial(run_slice, policy.run_row, mesh.sequence)
-                changes.enter_context(patch.object(policy, "run_row", sliced))
-            if mesh.row.size > 1 and policy.output_layer:
-                shared = SharedOutputLayer(policy.output_layer, mesh.row)
-                changes.enter_context(patch.object(policy, "output_layer", shared))
+                sliced = partial(run_slice, policy.run_packed, mesh.sequence)
+                changes.enter_context(patch.object(policy, "run_packed", sliced))
+            if mesh.row.size > 1 and policy.lm_head:
+                shared = SharedOutputLayer(policy.lm_head, mesh.row)
+                changes.enter_context(patch.object(policy, "lm_head", shared))
             return policy(samples, temperature, **options)
 
     def rest(self) -> None:
@@ -114,7 +114,7 @@ class Part:
                 piece = holdings[name].piece
                 wholes[name] = torch.zeros(piece.whole_shape, dtype=sizes[name][1], device=device)
                 if self.speaks_for(name):
-                    Piece.whole(piece.whole_shape).fill(wholes[name], piece, read(name).detach())
+                    TensorSlice.whole(piece.whole_shape).copy_overlap(wholes[name], piece, read(name).detach())
             self.mesh.everyone.add_up(wholes.values(), device)
             yield wholes
 
@@ -125,8 +125,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     """Not those of a vision tower, which runs a different number of times on each rank."""
-    inside = set(decoder_of(model).modules())
-    return [layer for layer in layers_of(model) if layer in inside]
+    inside = set(get_decoder(model).modules())
+    return [layer for layer in transformer_layers(model) if layer in inside]
 
 
 def spread(policy: Policy, mesh: Mesh, stand_ins: StandIns | None = None) -> Part:
@@ -144,7 +144,7 @@ class _Spreading:
 
     def part(self) -> Part:
         policy, mesh = self._policy, self._mesh
-        if trained := {weight for weight in tower_weights(policy.model) if weight.requires_grad}:
+        if trained := {weight for weight in vision_encoder_weights(policy.model) if weight.requires_grad}:
             # The backward pass must reach as far, collectives and all, on a rank that has no image.
             policy.model.get_input_embeddings().register_forward_hook(_wanting_gradient)
             self._unsharded |= set() if fsdp.TAKES_UNUSED else trained
@@ -187,12 +187,12 @@ class _Spreading:
             piece, holders = block, mesh.everyone if block.is_whole else mesh.replicas
         self._holdings[name] = Holding(piece, holders, dtype)
         if is_sharded and dtype != weight.dtype:
-            self._masters[name] = piece.cut(weight)
+            self._masters[name] = piece.extract(weight)
             weight.data = weight.data.to(dtype)
         if self._stand_ins.fill(weight, block):
             return
         if not block.is_whole:
-            weight.data = block.cut(weight)
+            weight.data = block.extract(weight)
         elif is_sharded:
             weight.data = weight.data.contiguous()
 

@@ -15,17 +15,17 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.models.families import FAMILIES, family_of
-from trimtab.models.spec import cache_shape
-from trimtab.models.tensor_slice import Piece
+from trimtab.models.spec import kv_cache_dims
+from trimtab.models.tensor_slice import TensorSlice
 from trimtab.parallel.collectives import Ranks
 
 _OPENING = {name for family in FAMILIES.values() for name in family.column_parallel}
 _CLOSING = {name for family in FAMILIES.values() for name in family.row_parallel}
 
 
-def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) -> Piece:
+def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) -> TensorSlice:
     """What this rank computes with, of a weight in a decoder layer."""
-    path, whole = set(name.split(".")), Piece.whole(shape)
+    path, whole = set(name.split(".")), TensorSlice.whole(shape)
     if ranks.size == 1:
         return whole
     if path & _OPENING and "lora_A" not in path:
@@ -42,7 +42,7 @@ def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) ->
         (start + size * ranks.rank // ranks.size, start + size * (ranks.rank + 1) // ranks.size)
         for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
     )
-    return whole.along(dimension, spans)
+    return whole.with_spans(dimension, spans)
 
 
 def connect(layer: nn.Module, ranks: Ranks) -> None:
@@ -67,7 +67,7 @@ def connect(layer: nn.Module, ranks: Ranks) -> None:
 def _joined(path: set[str], text_config: Any) -> tuple[int, ...]:
     """The relative sizes of the projections that one matrix holds."""
     if path & {"qkv_proj", "c_attn"}:
-        key_heads = cache_shape(text_config)[1]
+        key_heads = kv_cache_dims(text_config)[1]
         return text_config.num_attention_heads, key_heads, key_heads
     return (1, 1) if "gate_up_proj" in path else (1,)
 

@@ -14,14 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trimtab.models.attention import Layer, Layout
-from trimtab.models.lm_head import OutputLayer
+from trimtab.models.attention import AttentionBackend, AttentionParams
+from trimtab.models.lm_head import LMHead
 from trimtab.parallel.collectives import Ranks
 
 
-def run_slice(run_row: Callable[[Any, Layout], Tensor], ranks: Ranks, row: Any, layout: Layout) -> Tensor:
-    """In place of `Policy.run_row`, and with its result."""
-    hidden = run_row(row.take(_own_places(len(row), ranks)), _ByHeads(layout, ranks, len(row)))
+def run_slice(
+    run_packed: Callable[[Any, AttentionBackend], Tensor], ranks: Ranks, row: Any, layout: AttentionBackend
+) -> Tensor:
+    """In place of `Policy.run_packed`, and with its result."""
+    hidden = run_packed(row.take(_own_places(len(row), ranks)), _ByHeads(layout, ranks, len(row)))
     return ranks.gather(hidden)[: len(row)]
 
 
@@ -29,7 +31,7 @@ def run_slice(run_row: Callable[[Any, Layout], Tensor], ranks: Ranks, row: Any, 
 class SharedOutputLayer:
     """The ranks of one micro-batch all have its hidden states, so each computes the logits of some tokens."""
 
-    layer: OutputLayer
+    layer: LMHead
     ranks: Ranks
 
     def logprobs(self, hidden: Tensor, targets: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -40,12 +42,12 @@ class SharedOutputLayer:
 
 @dataclass(frozen=True)
 class _ByHeads:
-    inner: Layout
+    inner: AttentionBackend
     ranks: Ranks
     tokens: int
     """Of the whole row, without padding."""
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         size, own = self.ranks.size, len(query)
         if (copies := size // math.gcd(size, key.shape[1])) > 1:
             key, value = (tensor.repeat_interleave(copies, dim=1) for tensor in (key, value))

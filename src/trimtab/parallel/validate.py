@@ -5,7 +5,7 @@ from typing import Any
 
 from trimtab.core.settings import ParallelDims
 from trimtab.models.files import ModelFiles, rewrites_its_base
-from trimtab.models.spec import ModelSpec, cache_shape
+from trimtab.models.spec import ModelSpec, kv_cache_dims
 from trimtab.recipe.schema import Tuning
 
 
@@ -43,7 +43,7 @@ def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: Tuning) -> str |
 
 
 def _about_heads(sequence: int, tensor: int, spec: ModelSpec, files: ModelFiles) -> str | None:
-    heads, key_heads = spec.text.num_attention_heads, cache_shape(spec.text)[1]
+    heads, key_heads = spec.text_config.num_attention_heads, kv_cache_dims(spec.text_config)[1]
     if key_heads % tensor:
         return (
             f"resources.tensor_parallel: {tensor} does not divide the {key_heads} key-value heads of {files.name}. "

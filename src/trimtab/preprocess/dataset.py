@@ -118,10 +118,10 @@ class ExampleDataset(SplitDataset[Examples]):
 
 
 def build_dataset(
-    scans: Sequence[RowScan], data: Data, codec: "ChatTokenizer", context: int | None
+    scans: Sequence[RowScan], data: Data, tokenizer: "ChatTokenizer", context: int | None
 ) -> PromptDataset | ExampleDataset:
     """Fit the surveyed rows to the model, and divide them into training rows and held-out rows."""
-    encoder, pictures = Encoder(codec, data), PictureTally(codec)
+    encoder, pictures = Encoder(tokenizer, data), PictureTally(tokenizer)
     fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in scans}
     train, named_eval = fitted["data.train"], fitted.get("data.eval")
     split = split_rows(data, train.index.inputs, named_eval.index.inputs if named_eval else None)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 
 class PictureTally:
-    def __init__(self, codec: "ChatTokenizer") -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: "ChatTokenizer") -> None:
+        self._tokenizer = tokenizer
         self._rows = self._total = self._most_tokens = 0
         self.most = 0
         """In one row."""
@@ -38,7 +38,7 @@ class PictureTally:
         self._rows, self._total = self._rows + 1, self._total + len(pictures)
         self.most = max(self.most, len(pictures))
         for size in map(upright_size, pictures):
-            if (tokens := self._codec.seeing().count(size)) > self._most_tokens:
+            if (tokens := self._tokenizer.require_vision().count_tokens(size)) > self._most_tokens:
                 self._most_tokens, self.costliest = tokens, size
 
 
@@ -91,7 +91,7 @@ class FittedRows:
             self._limit, self._cause = context, "the model's context"
         self._text_limit = min(self._limit, data.max_tokens or PIECE_TOKENS) if data.splits_text else self._limit
         self._wrappings: dict[Shape | None, Size] = {None: (_UNLIMITED, _UNLIMITED)}
-        self.pieces = Pieces(encoder.plain.start, self._text_limit)
+        self.pieces = Pieces(encoder.plain.bos_ids, self._text_limit)
         self._lengths: list[Size] = []
         self._longest: Size = (0, 0)
         self._least_kept = sum(size_of(survey.largest[-1]))

@@ -10,9 +10,10 @@ from trimtab.core.records import Row, Sample, Task
 from trimtab.data.errors import RowError
 from trimtab.data.messages import pictures_in, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
+from trimtab.models.packing import common_prefix_length
 from trimtab.recipe.data import Data
-from trimtab.tokenization.loss_masks import Transcripts, shared_length
-from trimtab.tokenization.plain_text import PlainText, surely_exceeds
+from trimtab.tokenization.loss_masks import ConversationTokenizer
+from trimtab.tokenization.plain_text import PlainTextTokenizer, exceeds_token_limit
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -36,10 +37,10 @@ class Encoded:
 class Encoder:
     """Tokenizes rows, and refuses those of which some part would not reach the model."""
 
-    def __init__(self, codec: "ChatTokenizer", data: Data) -> None:
-        self._codec, self._train_on, self._is_strict = codec, data.train_on, data.reader_version > 1
-        self._transcripts: dict[str, Transcripts] = {}
-        self.plain = PlainText(codec)
+    def __init__(self, tokenizer: "ChatTokenizer", data: Data) -> None:
+        self._tokenizer, self._train_on, self._is_strict = tokenizer, data.train_on, data.reader_version > 1
+        self._transcripts: dict[str, ConversationTokenizer] = {}
+        self.plain = PlainTextTokenizer(tokenizer)
 
     def encode(self, item: ParsedRow) -> Encoded:
         if isinstance(item, Task):
@@ -53,16 +54,16 @@ class Encoder:
     def surely_exceeds(self, item: ParsedRow, limit: int) -> bool:
         """Whether a huge row has more than `limit` tokens, found without tokenizing all of it."""
         if isinstance(item, Document):
-            return surely_exceeds(self._codec.tokenizer, [item.text], limit)
+            return exceeds_token_limit(self._tokenizer.hf_tokenizer, [item.text], limit)
         sides = (_texts(side, whole=self._train_on == "all") for side in conversations_of(item))
-        return any(surely_exceeds(self._codec.tokenizer, texts, limit) for texts in sides)
+        return any(exceeds_token_limit(self._tokenizer.hf_tokenizer, texts, limit) for texts in sides)
 
     def with_images(self, samples: list[Sample], item: ParsedRow) -> list[Sample]:
         if not isinstance(item, ChatRow):
             return samples
         sides = item.sides if len(item.sides) > 1 else item.sides * len(samples)
         return [
-            replace(sample, images=self._codec.images(sample.ids, pictures_in(side.messages)))
+            replace(sample, images=self._tokenizer.images(sample.ids, pictures_in(side.messages)))
             for sample, side in zip(samples, sides, strict=True)
         ]
 
@@ -70,34 +71,34 @@ class Encoder:
         """An empty prompt is one that an environment will make."""
         if not task.prompt:
             return 1
-        ids = self._codec.encode_task(task)
+        ids = self._tokenizer.encode_task(task)
         (side,) = conversations_of(task)
-        if self._codec.has_template and not self._is_formatted(side):
+        if self._tokenizer.has_template and not self._is_formatted(side):
             self._transcripts_for(task.template_args).check_prompt(side.messages, side.tools)
         return len(ids)
 
     def _conversation(self, side: Conversation) -> list[Sample]:
-        if self._codec.has_template and not side.is_raw and not self._is_formatted(side):
+        if self._tokenizer.has_template and not side.is_raw and not self._is_formatted(side):
             transcripts, messages = self._transcripts_for(side.template_args), side.messages
-            if not self._is_strict and self._codec.reasoning.field is None:  # Version 1 added no <think> tags.
+            if not self._is_strict and self._tokenizer.reasoning.field is None:  # Version 1 added no <think> tags.
                 messages = [{key: m[key] for key in m if key != "reasoning_content"} for m in messages]
             if self._train_on == "all":
-                return [transcripts.everything(messages, side.tools)]
+                return [transcripts.with_loss_on_all(messages, side.tools)]
             turns = side.answers[-1:] if self._train_on == "last" else side.answers
-            return transcripts.answers(messages, turns, side.tools, side.opening)
+            return transcripts.with_loss_on_turns(messages, turns, side.tools, side.opening)
         if pictures_in(side.messages):
-            self._codec.seeing()
+            self._tokenizer.require_vision()
         if not side.was_text:
             raise RowError(
                 "the row has messages, a system prompt, images or tools, but no chat template is in use. "
                 "Set chat.template."
             )
-        sample = self.plain.completed(*(message["content"] for message in side.messages))
+        sample = self.plain.prompt_and_completion(*(message["content"] for message in side.messages))
         return [Sample(sample.ids, np.arange(len(sample.ids)) > 0) if self._train_on == "all" else sample]
 
     def _is_formatted(self, side: Conversation) -> bool:
         """Whether the prompt is a text that is already in the model's chat format."""
-        if side.text_prompt is None or not self._codec.is_formatted(side.text_prompt):
+        if side.text_prompt is None or not self._tokenizer.is_formatted(side.text_prompt):
             return False
         if self._is_strict and (not side.was_text or side.template_args):
             raise RowError(
@@ -106,11 +107,13 @@ class Encoder:
             )
         return side.was_text
 
-    def _transcripts_for(self, template_args: Row) -> Transcripts:
+    def _transcripts_for(self, template_args: Row) -> ConversationTokenizer:
         if (key := repr(template_args)) not in self._transcripts:
             if len(self._transcripts) >= _MOST_TEMPLATE_VARIANTS:
                 self._transcripts.clear()
-            self._transcripts[key] = Transcripts(self._codec.for_row(template_args), is_strict=self._is_strict)
+            self._transcripts[key] = ConversationTokenizer(
+                self._tokenizer.for_row(template_args), is_strict=self._is_strict
+            )
         return self._transcripts[key]
 
 
@@ -139,7 +142,7 @@ def _pair(chosen: list[Sample], rejected: list[Sample]) -> Encoded:
     # An answer's first token may swallow the end of the prompt. Then both are scored from there, or they would be
     # probabilities of different things.
     shared = min(starts)
-    if shared_length(samples[0].ids, samples[1].ids) < shared:
+    if common_prefix_length(samples[0].ids, samples[1].ids) < shared:
         raise RowError(
             "the chat template writes the prompt differently for the two answers. Set another chat.template."
         )

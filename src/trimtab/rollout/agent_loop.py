@@ -29,7 +29,7 @@ from trimtab.envs.episode_env import Stage, total
 from trimtab.envs.factory import Environments
 from trimtab.envs.tools import EpisodeError, ServiceError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
-from trimtab.tokenization.multi_turn import Dialogue
+from trimtab.tokenization.multi_turn import MultiTurnBuffer
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class _Play:
 
     task: Task
     is_paid: bool
-    dialogue: Dialogue | None = None
+    dialogue: MultiTurnBuffer | None = None
     first: ModelInput = field(default_factory=lambda: ModelInput(np.zeros(0, np.int64)))
     completions: list[Completion] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
@@ -80,8 +80,8 @@ class _Play:
 
 
 class AgentLoop:
-    def __init__(self, environments: Environments, codec: ChatTokenizer, *, longest: int, at_once: int) -> None:
-        self._environments, self._settings, self._codec = environments, environments.settings, codec
+    def __init__(self, environments: Environments, tokenizer: ChatTokenizer, *, longest: int, at_once: int) -> None:
+        self._environments, self._settings, self._tokenizer = environments, environments.settings, tokenizer
         self._longest, self._room = longest, asyncio.Semaphore(at_once)
         self._has_worked = self._has_warned = False
         self._failures = 0
@@ -133,7 +133,7 @@ class AgentLoop:
 
     def _check_row(self, task: Task, prompt: Prompt, tools: Sequence[Any]) -> None:
         """Refuse what a row gives the model and an episode in an environment could not show."""
-        if prompt is task.prompt and isinstance(prompt, str) and self._codec.is_formatted(prompt):
+        if prompt is task.prompt and isinstance(prompt, str) and self._tokenizer.is_formatted(prompt):
             raise EpisodeError("The prompt is already in the model's chat format. With env, write it as messages.")
         offered = {tool["function"]["name"] for tool in tools}
         if missing := [name for tool in task.tools or () if (name := tool["function"]["name"]) not in offered]:
@@ -150,10 +150,10 @@ class AgentLoop:
         if forces_calls and not tools:
             raise EpisodeError("env.tool_choice is required, and the episode has no tool. Give it one, or set auto.")
         self._check_row(play.task, prompt, tools)
-        codec = self._codec.for_row(play.task.template_args)
-        dialogue = play.dialogue = Dialogue(codec, prompt, tools, forces_calls=forces_calls)
+        tokenizer = self._tokenizer.for_row(play.task.template_args)
+        dialogue = play.dialogue = MultiTurnBuffer(tokenizer, prompt, tools, forces_calls=forces_calls)
         for turn in range(self._settings.max_turns):
-            asked = dialogue.ask()
+            asked = dialogue.next_prompt()
             if (room := self._longest - len(asked.ids)) < 1:
                 if turn == 0:
                     raise EpisodeError(
@@ -168,7 +168,7 @@ class AgentLoop:
             completion = await sampler.generate(
                 GenerationRequest(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest)
             )
-            message, problem = dialogue.answer(asked, completion, decoding.stop)
+            message, problem = dialogue.add_completion(asked, completion, decoding.stop)
             play.completions.append(completion)
             play.turns.append(Turn(len(dialogue.messages) - 1, len(completion.ids)))
             play.text = dialogue.last_text

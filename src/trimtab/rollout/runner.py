@@ -77,7 +77,7 @@ class RolloutRunner:
 
     async def _one_turn(self, sampler: Sampler, task: Task, decoding: SamplingParams, key: tuple[int, ...]) -> Episode:
         try:
-            tokens = self.tokenizer.for_row(task.template_args).prompt(task.prompt, task.tools)
+            tokens = self.tokenizer.for_row(task.template_args).encode_with_images(task.prompt, task.tools)
         except RowError as error:
             raise InputError(f"Task {task.id}: {error}") from None
         ids = tokens.ids

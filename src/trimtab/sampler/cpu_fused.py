@@ -10,10 +10,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.cpu_kernels.ops import Packed
+from trimtab.cpu_kernels.ops import PackedMatrix
 from trimtab.models.compiled_layers import CompiledLinear
-from trimtab.models.kernels import Kernels
-from trimtab.models.lora import LeanLora
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.lora import FusedLoraLinear
 from trimtab.models.quantization import FourBitLinear
 from trimtab.sampler.packed_layer import PackedLayer, is_of_llamas_shape
 
@@ -21,14 +21,14 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, layers: Sequence[Any], rows: int, kernels: Kernels) -> None:
+    def __init__(self, layers: Sequence[Any], rows: int, kernels: KernelConfig) -> None:
         """One product that gives the outputs of all the layers, side by side."""
         super().__init__()
         weights, biases = zip(*map(_folded, layers), strict=True)
         self.widths = [len(weight) for weight in weights]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self.bias = None if biases[0] is None else torch.cat(biases)
-        self.packed: Any = Packed(weight.T) if kernels.compiled else _by_onednn(weight, rows)
+        self.packed: Any = PackedMatrix(weight.T) if kernels.use_cpu_kernels else _by_onednn(weight, rows)
 
     def forward(self, inputs: Tensor) -> Tensor:
         output = self.packed(inputs)
@@ -43,7 +43,7 @@ def _by_onednn(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
 class _Joined:
     """Layers that are given the same input. The first to be called computes for all: a call has a high fixed cost."""
 
-    def __init__(self, layers: Sequence[Any], rows: int, kernels: Kernels) -> None:
+    def __init__(self, layers: Sequence[Any], rows: int, kernels: KernelConfig) -> None:
         self.linear = PackedLinear(layers, rows, kernels)
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
@@ -58,7 +58,7 @@ class _Joined:
 
 
 @torch.no_grad()
-def packed_copy(module: Any, rows: int, kernels: Kernels) -> Any:
+def packed_copy(module: Any, rows: int, kernels: KernelConfig) -> Any:
     """Shares everything but the linear layers with `module`, which is left untouched."""
     if _can_pack(module):
         return PackedLinear([module], rows, kernels)
@@ -88,14 +88,14 @@ def _in_one_call(layer: Any) -> nn.Module:
 
 
 def _can_pack(module: Any) -> bool:
-    return type(module) in (nn.Linear, CompiledLinear, Conv1D, FourBitLinear, LeanLora)
+    return type(module) in (nn.Linear, CompiledLinear, Conv1D, FourBitLinear, FusedLoraLinear)
 
 
 def _folded(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The weight as [outputs, inputs], and the bias. GPT-2 stores the transpose."""
     if isinstance(layer, FourBitLinear):
-        return layer.unpacked(), layer.bias
-    if not isinstance(layer, LeanLora):
+        return layer.dequantize(), layer.bias
+    if not isinstance(layer, FusedLoraLinear):
         return layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
     (weight, bias), (up, down, scale) = _folded(layer.base_layer), layer.factors()
     return torch.addmm(weight, up, down, alpha=scale), bias

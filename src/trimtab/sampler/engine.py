@@ -25,7 +25,7 @@ class BuiltinSampler:
         self, policy: Policy, endings: StopCriteria, settings: SamplerSettings, *, graphs: bool | None = None
     ) -> None:
         self._policy, self._endings, self._device = policy, endings, policy.device.type
-        graphs = policy.kernels.graphs if graphs is None else graphs
+        graphs = policy.kernels.use_graphs if graphs is None else graphs
         self._engine: Engine = (
             FastEngine(policy, settings, graphs=graphs)
             if policy.capabilities.kv_cache

@@ -7,7 +7,7 @@ import torch
 
 from trimtab.core.settings import SamplerSettings
 from trimtab.models.policy import Policy
-from trimtab.models.submodules import decoder_of
+from trimtab.models.submodules import get_decoder
 from trimtab.sampler import cpu_fused
 from trimtab.sampler.model_runner import Wave, Weights
 from trimtab.sampler.scheduler import Scheduler
@@ -22,9 +22,9 @@ class FastEngine:
 
     def refresh(self) -> None:
         self.release()
-        assert self._policy.output_layer is not None
-        decoder, output = decoder_of(self._policy.model), self._policy.output_layer
-        if self._settings.sampling_copy and self._policy.can_pack_for_sampling:
+        assert self._policy.lm_head is not None
+        decoder, output = get_decoder(self._policy.model), self._policy.lm_head
+        if self._settings.sampling_copy and self._policy.can_make_sampling_copy:
             rows, kernels = self._settings.parallel_episodes, self._policy.kernels
             decoder = cpu_fused.packed_copy(decoder, rows, kernels)
             output = replace(output, head=cpu_fused.packed_copy(output.head, rows, kernels))

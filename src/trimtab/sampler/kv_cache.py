@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from trimtab.core.records import Ids
-from trimtab.cpu_kernels.attention import attend_cached, cache_operands
-from trimtab.models.attention import Layer, TreeLayout, cap
-from trimtab.models.kernels import Kernels
-from trimtab.models.packing import Branch, Tree
+from trimtab.cpu_kernels.attention import attend_cached, kv_cache_arguments
+from trimtab.models.attention import AttentionParams, TreeAttention, soft_cap
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.packing import Branch, PrefixTree
 from trimtab.sampler.cache_shape import Extent
 
 
@@ -51,26 +51,28 @@ class KVCache:
         return torch.zeros(2, slots, self.heads, tokens, self._width, dtype=self._dtype, device=self.device)
 
 
-class PrefillLayout(TreeLayout):
+class PrefillLayout(TreeAttention):
     """Tree attention over new prompts, which also files each prompt's keys and values under its slot."""
 
-    def __init__(self, tree: Tree, slots: list[int], cache: KVCache, kernels: Kernels, ahead: Ids | None) -> None:
+    def __init__(
+        self, tree: PrefixTree, slots: list[int], cache: KVCache, kernels: KernelConfig, ahead: Ids | None
+    ) -> None:
         super().__init__(tree.branches, cache.device, kernels, ahead)
         self._stores = cache.prefixes
         self._sources = torch.from_numpy(np.concatenate(tree.paths)).to(cache.device)
         self._at = _entries([(slot, 0, len(path)) for slot, path in zip(slots, tree.paths, strict=True)], cache.device)
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         for store, new in zip(self._stores[layer.index], (key, value), strict=True):
             store[self._at] = new[self._sources]
         return super().attend(layer, query, key, value)
 
 
-class ResumeLayout(TreeLayout):
+class ResumeLayout(TreeAttention):
     """What came between two turns, such as a tool's output. It is filed after its line's tokens, and attends to all."""
 
     def __init__(
-        self, spans: Sequence[tuple[int, int, int, int, int]], cache: KVCache, kernels: Kernels, ahead: Ids | None
+        self, spans: Sequence[tuple[int, int, int, int, int]], cache: KVCache, kernels: KernelConfig, ahead: Ids | None
     ) -> None:
         """A span is a prefix's slot and length, then a line's slot and where its new tokens start and end."""
         shared = {slot: length for slot, length, *_ in spans}
@@ -86,7 +88,7 @@ class ResumeLayout(TreeLayout):
         self._own = _entries([(slot, 0, end) for _, _, slot, _, end in spans], cache.device)
         self._new = _entries([span[2:] for span in spans], cache.device)
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         held = []
         stores = zip(self._cache.prefixes[layer.index], self._cache.rows[layer.index], (key, value), strict=True)
         for prefixes, rows, new in stores:
@@ -108,8 +110,10 @@ class CompiledDecodeLayout:
     def __init__(self, cache: KVCache, extent: Extent, prefix_lengths: Tensor, ages: Tensor, seats: Tensor) -> None:
         self._cache, self._places = cache, torch.stack([seats // extent.seats, prefix_lengths, ages])
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend_cached(query, key, value, cache_operands(*self.of_layer(layer.index), layer.window, layer.scale))
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attend_cached(
+            query, key, value, kv_cache_arguments(*self.of_layer(layer.index), layer.window, layer.scale)
+        )
 
     def of_layer(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         return self._cache.prefixes[index], self._cache.rows[index], self._places
@@ -142,7 +146,7 @@ class DecodeLayout:
         self._unwritten = torch.cat([in_prefix >= prefix_lengths[:, None], in_row > ages[:, None]], dim=1)
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, width = key.shape
         extent, prefixes, own = self._extent, self._cache.prefixes[layer.index], self._cache.rows[layer.index]
         prefix_keys, prefix_values = prefixes[:, : extent.prefixes, :, : extent.prefix_tokens].flatten(1, 2).unbind()
@@ -153,7 +157,7 @@ class DecodeLayout:
 
         queries = query.reshape(rows * heads, -1, width)
         parts = self._shared(_scores, queries, prefix_keys.mT), _scores(queries, own_keys.mT)
-        scores = cap(torch.cat(parts, dim=-1).mul_(layer.scale), layer.softcap)
+        scores = soft_cap(torch.cat(parts, dim=-1).mul_(layer.scale), layer.softcap)
         weights = scores.add_(self._mask(layer.window, heads, scores.dtype)).softmax(-1).to(value.dtype)
         on_prefix, on_own = weights.split_with_sizes(self._sizes, -1)
         return self._shared(torch.bmm, on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)

@@ -7,13 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.core.records import ModelInput, SamplingParams
-from trimtab.cpu_kernels.attention import takes_heads
+from trimtab.cpu_kernels.attention import supports_attention
 from trimtab.hardware.devices import dtype_name
-from trimtab.models.attention import Layout
-from trimtab.models.lm_head import OutputLayer
-from trimtab.models.packing import PackedRow, cheapest_cuts, joined, lookahead, pack_rows, row_of, shift_after
-from trimtab.models.policy import Policy, run_decoder, run_row
-from trimtab.models.spec import cache_shape
+from trimtab.models.attention import AttentionBackend
+from trimtab.models.lm_head import LMHead
+from trimtab.models.packing import (
+    PackedSequence,
+    concatenate_packed,
+    image_lookahead,
+    pack_sequences,
+    position_offset,
+    split_by_token_budget,
+    to_packed,
+)
+from trimtab.models.policy import Policy, run_decoder, run_packed
+from trimtab.models.spec import kv_cache_dims
 from trimtab.sampler.cache_shape import Extent
 from trimtab.sampler.cuda_graphs import Graphs
 from trimtab.sampler.kv_cache import CompiledDecodeLayout, DecodeLayout, KVCache, PrefillLayout, ResumeLayout
@@ -26,7 +34,7 @@ from trimtab.sampler.slot_manager import Line, Prefix
 @dataclass(frozen=True)
 class Weights:
     decoder: nn.Module
-    output: OutputLayer
+    output: LMHead
 
 
 class Wave:
@@ -35,18 +43,18 @@ class Wave:
         self._device, self._rules = policy.device, policy.image_rules
         self._dtype = dtype_name(policy.model.dtype)
         config = policy.model.config.get_text_config()
-        shape = cache_shape(config)
+        shape = kv_cache_dims(config)
         self.cache = KVCache(shape, scheduler.capacity, policy.model.dtype, self._device)
         one_query = self.cache.rows[0].new_empty(1, config.num_attention_heads, shape[2])
         is_capped = getattr(config, "attn_logit_softcapping", None) is not None
-        self._compiled = policy.kernels.compiled and takes_heads(one_query) and not (is_capped or graphs)
+        self._compiled = policy.kernels.use_cpu_kernels and supports_attention(one_query) and not (is_capped or graphs)
         self._use_graphs = graphs
         self._graphs: tuple[Extent, SamplingParams, Graphs] | None = None
 
     def prefill(self, admitted: Admitted, budget: int) -> None:
         self._rearrange()
         for line in admitted.lines:
-            line.shift = shift_after(line.generation.request.images, self._rules)
+            line.shift = position_offset(line.generation.request.images, self._rules)
         self._begin([prefix for prefix in admitted.prefixes if len(prefix)], budget)
         part: list[tuple[Line, int]] = []
         for line, held in admitted.resumed:
@@ -88,25 +96,25 @@ class Wave:
 
     def _begin(self, new: list[Prefix], budget: int) -> None:
         """Prompts that begin alike, as with a system prompt or worked examples, share that part too."""
-        rows = [row_of(prefix.tokens, self._rules) for prefix in new]
-        for part in cheapest_cuts([row.keys for row in rows], budget):
-            tree, row = pack_rows([rows[i] for i in part])
-            slots, ahead = [new[i].slot for i in part], lookahead(row, self._rules)
+        rows = [to_packed(prefix.tokens, self._rules) for prefix in new]
+        for part in split_by_token_budget([row.ids for row in rows], budget):
+            tree, row = pack_sequences([rows[i] for i in part])
+            slots, ahead = [new[i].slot for i in part], image_lookahead(row, self._rules)
             self._run(row, PrefillLayout(tree, slots, self.cache, self._policy.kernels, ahead))
 
     def _resume(self, resumed: list[tuple[Line, int]]) -> None:
         rows, spans = [], []
         for line, held in resumed:
             request, prefix = line.generation.request, line.prefix
-            whole = row_of(ModelInput(request.prompt, request.images), self._rules)
+            whole = to_packed(ModelInput(request.prompt, request.images), self._rules)
             rows.append(whole.take(np.arange(held, len(whole) - 1)))
             slot = self.scheduler.slots.lines.index(line)
             spans.append((prefix.slot, len(prefix), slot, held - len(prefix), line.age))
-        row = joined(rows)
-        self._run(row, ResumeLayout(spans, self.cache, self._policy.kernels, lookahead(row, self._rules)))
+        row = concatenate_packed(rows)
+        self._run(row, ResumeLayout(spans, self.cache, self._policy.kernels, image_lookahead(row, self._rules)))
 
-    def _run(self, row: PackedRow, layout: Layout) -> None:
-        run_row(self._weights.decoder, self._policy.tower, row, layout, self._device)
+    def _run(self, row: PackedSequence, layout: AttentionBackend) -> None:
+        run_packed(self._weights.decoder, self._policy.vision_encoder, row, layout, self._device)
 
     def _forward(self, extent: Extent, inputs: Tensor, uniforms: Tensor) -> Tensor:
         tokens, prefix_lengths, ages, seats, shifts = inputs[: 5 * extent.rows].view(5, -1)

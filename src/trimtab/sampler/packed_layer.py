@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trimtab.cpu_kernels.attention import cache_operands
-from trimtab.cpu_kernels.ops import call
+from trimtab.cpu_kernels.attention import kv_cache_arguments
+from trimtab.cpu_kernels.ops import call_kernel
 from trimtab.models.compiled_layers import CompiledMLP, CompiledNorm
 from trimtab.models.families import FAMILIES
 from trimtab.sampler.kv_cache import CompiledDecodeLayout
@@ -40,15 +40,15 @@ class PackedLayer(nn.Module):
         self._settings = getattr(holder, "sliding_window", None), attention.scaling
 
     def forward(self, hidden: Tensor, **inputs: Any) -> Tensor:
-        layout = inputs["trimtab_layout"]
+        layout = inputs["trimtab_attention"]
         if not isinstance(layout, CompiledDecodeLayout):
             return self._twin(hidden, **inputs)
         hidden, rows = hidden.clone(memory_format=torch.contiguous_format), hidden.shape[1]
         cosines, sines = inputs["position_embeddings"]
         assert cosines.shape == sines.shape == (1, rows, self._shape[5])
         spare = *hidden.new_empty(2, rows * self._widest), hidden.new_empty(rows, self._heads)
-        cache = cache_operands(*layout.of_layer(self._index), *self._settings)
-        call("decode_layer", hidden, *spare, *self._shape, cosines.contiguous(), sines.contiguous(), *cache)
+        cache = kv_cache_arguments(*layout.of_layer(self._index), *self._settings)
+        call_kernel("decode_layer", hidden, *spare, *self._shape, cosines.contiguous(), sines.contiguous(), *cache)
         return hidden
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trimtab.core.records import SamplingParams
-from trimtab.cpu_kernels.ops import drawn
+from trimtab.cpu_kernels.ops import sample_from_logits
 from trimtab.hardware.devices import has_float64
 
 # On a device without float64, running sums are in fixed point. Integers add up exactly, in whatever order.
@@ -20,7 +20,7 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: SamplingParams, *, compiled
     A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.
     """
     if compiled and decoding.temperature and not _truncates(decoding):
-        return drawn(logits, uniforms, decoding.temperature)
+        return sample_from_logits(logits, uniforms, decoding.temperature)
     uniforms = uniforms_for(logits.device, uniforms).to(logits.device)
     fixed_point = not uniforms.is_floating_point()
     logprobs = (logits if decoding.temperature in (0, 1) else logits / decoding.temperature).log_softmax(-1)

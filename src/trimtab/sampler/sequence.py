@@ -10,7 +10,7 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.records import Completion, FinishReason, GenerationRequest
-from trimtab.models.packing import keys_of
+from trimtab.models.packing import with_image_hashes
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class StopCriteria:
 class Generation:
     def __init__(self, request: GenerationRequest, endings: StopCriteria) -> None:
         self.request, self._endings = request, endings
-        self.keys = keys_of(request.prompt, request.images)
+        self.keys = with_image_hashes(request.prompt, request.images)
         self.prefix_key = self.keys[:-1].tobytes()
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.records import Ids, ModelInput
-from trimtab.models.packing import common_length
+from trimtab.models.packing import common_prefix_length
 from trimtab.sampler.cache_shape import Extent
 from trimtab.sampler.sequence import Generation
 
@@ -51,7 +51,7 @@ class Line:
     def reusable_by(self, later: Generation) -> int:
         """How many of the first tokens of a later prompt need no computing."""
         held = np.concatenate([self.generation.keys, self.generation.ids])[:-1]
-        return common_length(held, later.keys[:-1])
+        return common_prefix_length(held, later.keys[:-1])
 
 
 class Slots:

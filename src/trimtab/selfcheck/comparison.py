@@ -66,7 +66,7 @@ class Comparison:
     def disagreement(self, paths_off: tuple[str, ...]) -> str | None:
         """With every other path on: the first difference from the stock model, as a clause. None if there is none."""
         policy = self._policy(paths_off)
-        if "chunked_lm_head" not in paths_off and policy.output_layer is None:
+        if "chunked_lm_head" not in paths_off and policy.lm_head is None:
             return "this model class changes its logits in a way that the chunked LM head does not"
         differences = [self._compare_learning(policy)]
         if self._case.usage.samples and policy.capabilities.kv_cache:
@@ -93,7 +93,7 @@ class Comparison:
 
     def _compare_sampling(self, policy: Policy) -> Iterator[str]:
         """The plan may drop the sampling copy after an OOM, so the sampler is checked without it too."""
-        for sampling_copy in (False, True) if policy.can_pack_for_sampling else (False,):
+        for sampling_copy in (False, True) if policy.can_make_sampling_copy else (False,):
             for generation in _sample(policy, inputs.prompts(self._case), sampling_copy=sampling_copy):
                 yield from self._compare_completion(generation)
 
@@ -131,7 +131,9 @@ class Comparison:
             for name, layer in self._base_model("eager").named_modules():
                 if isinstance(layer, quantization.FourBitLinear):
                     stock = model.get_submodule(name)
-                    stock.weight.data.copy_(layer.unpacked() if type(stock) is torch.nn.Linear else layer.unpacked().T)
+                    stock.weight.data.copy_(
+                        layer.dequantize() if type(stock) is torch.nn.Linear else layer.dequantize().T
+                    )
 
         model = small_model.build(self._case.config, dtype, "eager", self._weights).to(device)
         if self._case.usage.method == "qlora":
@@ -147,9 +149,9 @@ class Comparison:
 
     def _policy(self, paths_off: tuple[str, ...]) -> Policy:
         spec = ModelSpec(self._case.config, trust_remote_code=False, parameters=0, paths_off=paths_off)
-        tuned = self._tune(self._base_model(spec.attention), self._dtype)
+        tuned = self._tune(self._base_model(spec.attn_implementation), self._dtype)
         policy = make_policy(tuned, spec, small_model.CONTEXT, "policy")
-        policy.kernels = replace(policy.kernels, most_logits=1)  # The smallest chunks, so that there are several.
+        policy.kernels = replace(policy.kernels, max_chunk_logits=1)  # The smallest chunks, so that there are several.
         return policy
 
     def _tune(self, model: Any, dtype: torch.dtype) -> Any:
@@ -173,7 +175,7 @@ class Comparison:
 def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[Generation]:
     """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
     settings = SamplerSettings(micro_batch_tokens=128, parallel_episodes=9, sampling_copy=sampling_copy)
-    engine = FastEngine(policy, settings, graphs=policy.kernels.graphs)
+    engine = FastEngine(policy, settings, graphs=policy.kernels.use_graphs)
     engine.refresh()
 
     def complete(requests: Sequence[GenerationRequest]) -> list[Generation]:

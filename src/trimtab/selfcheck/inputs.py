@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from trimtab.core.records import ModelInput, Sample
-from trimtab.models.dummy_images import stand_in
+from trimtab.models.dummy_images import dummy_image
 from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.small_model import TEXT_TOKENS
 
@@ -44,7 +44,7 @@ def append_text(tokens: ModelInput, count: int, *, seed: int) -> ModelInput:
 
 def _append_image(tokens: ModelInput, case: Case, seed: int) -> ModelInput:
     count = getattr(case.config, "mm_tokens_per_image", _IMAGE_TOKENS)
-    image = stand_in(case.config, count, name=str(seed), start=len(tokens.ids))
+    image = dummy_image(case.config, count, name=str(seed), start=len(tokens.ids))
     pixels = np.random.default_rng(seed).standard_normal(image.inputs["pixel_values"].shape, dtype=np.float32)
     image = replace(image, inputs={**image.inputs, "pixel_values": pixels})
     ids = np.concatenate([tokens.ids, np.full(count, case.config.image_token_id)])

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.models.families import family_of
 from trimtab.models.hub_kernels import without_hub_kernels
-from trimtab.models.spec import ModelSpec, loader_for
+from trimtab.models.spec import ModelSpec, auto_model_class
 from trimtab.selfcheck.case import Case, Usage
 
 CONTEXT = 256
@@ -73,7 +73,7 @@ def build(config: Any, dtype: torch.dtype, attention: Any = "eager", weights: di
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         config = without_hub_kernels(deepcopy(config))
-        model = loader_for(config).from_config(config, dtype=dtype, attn_implementation=attention)
+        model = auto_model_class(config).from_config(config, dtype=dtype, attn_implementation=attention)
     with torch.no_grad():
         for name, values in (weights or {}).items():
             model.get_parameter(name).copy_(values)

@@ -75,18 +75,20 @@ class ChatMarkup:
     generation_prompt: str = ""
 
     @classmethod
-    def of(cls, codec: "ChatTokenizer") -> "ChatMarkup":
+    def of(cls, tokenizer: "ChatTokenizer") -> "ChatMarkup":
         question = [{"role": "user", "content": _QUESTION}]
         try:
-            asking = codec.render_as_given(question, ask=True)
-            recorded = codec.render_as_given(question, ask=False)
-            answered = codec.render_as_given([*question, {"role": "assistant", "content": _ANSWER}], ask=False)
+            asking = tokenizer.render_as_given(question, add_generation_prompt=True)
+            recorded = tokenizer.render_as_given(question, add_generation_prompt=False)
+            answered = tokenizer.render_as_given(
+                [*question, {"role": "assistant", "content": _ANSWER}], add_generation_prompt=False
+            )
         except RowError:
             return cls()
         before, _, after = asking.partition(_QUESTION)
         bos = (
-            codec.tokenizer.bos_token
-            if codec.tokenizer.bos_token and before.startswith(codec.tokenizer.bos_token)
+            tokenizer.hf_tokenizer.bos_token
+            if tokenizer.hf_tokenizer.bos_token and before.startswith(tokenizer.hf_tokenizer.bos_token)
             else ""
         )
         shared = commonprefix([after, answered.partition(_QUESTION)[2]])  # noqa: RUF071 (these are not paths)

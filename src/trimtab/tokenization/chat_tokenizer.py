@@ -21,7 +21,7 @@ from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, unloadable
 from trimtab.recipe.schema import Chat
 from trimtab.tokenization.chat_template import ChatMarkup, answer_tokens, choose_template
-from trimtab.tokenization.image_tokens import Vision, open_vision, why_blind
+from trimtab.tokenization.image_tokens import VisionProcessor, no_vision_reason, open_vision
 from trimtab.tokenization.reasoning import CLOSE, OPEN, ReasoningFormat, continue_prompt
 from trimtab.tokenization.tool_calls import ToolFormat, probe_exchange
 
@@ -35,34 +35,36 @@ _NOT_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template",
 class ChatTokenizer:
     def __init__(self, files: ModelFiles, spec: ModelSpec, chat: Chat) -> None:
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(
+            self.hf_tokenizer = AutoTokenizer.from_pretrained(
                 files.tokenizer_folder, trust_remote_code=spec.trust_remote_code
             )
         except Exception as error:
             raise unloadable(files, error) from None
         self._chat = chat
-        self._vocabulary = spec.text.vocab_size
-        self.vision = open_vision(files, spec, self.tokenizer, chat.max_pixels)
-        self._why_blind = why_blind(files, spec.config)
+        self._vocabulary = spec.text_config.vocab_size
+        self.vision = open_vision(files, spec, self.hf_tokenizer, chat.max_pixels)
+        self._why_blind = no_vision_reason(files, spec.config)
         if self.vision is None and chat.max_pixels is not None:
             raise InputError(
                 f"chat.max_pixels: it limits images, and {self._why_blind} If there are no images, remove it."
             )
         if self.vision and (older := files.tokenizer_folder / "chat_template.json").is_file():
-            self.tokenizer.chat_template = read_json(older).get("chat_template")  # The processor's own comes first.
-        self._template = choose_template(self.tokenizer, chat)
-        added = self.tokenizer.added_tokens_decoder.values()
-        specials = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
+            self.hf_tokenizer.chat_template = read_json(older).get("chat_template")  # The processor's own comes first.
+        self._template = choose_template(self.hf_tokenizer, chat)
+        added = self.hf_tokenizer.added_tokens_decoder.values()
+        specials = {token.content for token in added if token.special} | set(self.hf_tokenizer.all_special_tokens)
         specials |= {self.vision.mark, self.vision.token} if self.vision else set()
-        declared_ends = _declared_end_ids(files, spec, self.tokenizer)
-        reserved = {self.tokenizer.bos_token, *self.tokenizer.convert_ids_to_tokens(declared_ends)}
+        declared_ends = _declared_end_ids(files, spec, self.hf_tokenizer)
+        reserved = {self.hf_tokenizer.bos_token, *self.hf_tokenizer.convert_ids_to_tokens(declared_ends)}
         in_answers = answer_tokens(specials, reserved, self._template or "")
         self._special = re.compile(f"({_any_of(specials)})")
         self._answer_token = re.compile(f"({_any_of(in_answers)})")
         self._needs_stand_in = re.compile(f"{_any_of(specials)}|\ufdd0")
         self._needs_stand_in_answer = re.compile(f"{_any_of(specials - in_answers)}|\ufdd0")
-        hidden = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        self._hidden_ids = hidden - set(self.tokenizer.convert_tokens_to_ids(list(in_answers))) if in_answers else None
+        hidden = {number for number, token in self.hf_tokenizer.added_tokens_decoder.items() if token.special}
+        self._hidden_ids = (
+            hidden - set(self.hf_tokenizer.convert_tokens_to_ids(list(in_answers))) if in_answers else None
+        )
         self._needs_parts = self.has_template and not self._shows("Farewell") and self._shows(parts_of("Farewell"))
         self.tool_format = ToolFormat(self)
         self.reasoning = ReasoningFormat(self)
@@ -93,11 +95,11 @@ class ChatTokenizer:
                     f"the row sets the template variable {name}, and no chat template with that variable is in use. "
                     "Set chat.template, or name the row's column in data.ignore, as in [chat_template_kwargs]."
                 )
-        codec = copy(self)
+        tokenizer = copy(self)
         args = self._chat.template_args | self._disarm(dict(template_args), self._needs_stand_in)
-        codec._chat = self._chat.model_copy(update={"template_args": args})
-        codec.reasoning = ReasoningFormat(codec)
-        return codec
+        tokenizer._chat = self._chat.model_copy(update={"template_args": args})
+        tokenizer.reasoning = ReasoningFormat(tokenizer)
+        return tokenizer
 
     def fingerprint(self) -> str:
         return f"{zlib.crc32((self._template or '').encode()):08x}"
@@ -121,7 +123,11 @@ class ChatTokenizer:
             messages = self.messages(prompt)
             return self.tokenize(self.render_prompt(messages, tools), pictures_in(messages))
         if tools or not isinstance(prompt, str):
-            fact = "has an image" if pictures_in(prompt) and self.seeing() else "has messages, a system prompt or tools"
+            fact = (
+                "has an image"
+                if pictures_in(prompt) and self.require_vision()
+                else "has messages, a system prompt or tools"
+            )
             raise RowError(f"the prompt {fact}, but no chat template is in use. Set chat.template.")
         return self.encode_raw(prompt)
 
@@ -131,8 +137,8 @@ class ChatTokenizer:
 
     def encode_raw(self, prompt: str) -> Ids:
         """The tokens of a prompt that no template wraps."""
-        ids = self.tokenizer.encode(prompt, verbose=False)
-        if ids[:2] == [self.tokenizer.bos_token_id] * 2:
+        ids = self.hf_tokenizer.encode(prompt, verbose=False)
+        if ids[:2] == [self.hf_tokenizer.bos_token_id] * 2:
             del ids[0]  # The text brought its own.
         return self.checked(ids)
 
@@ -144,36 +150,42 @@ class ChatTokenizer:
         """The tokens of a text in the model's own format, special ones included."""
         if self.vision and self.vision.mark in text:
             raise RowError(f"the text has {self.vision.mark}. Write it as messages, with the images in the row.")
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self.hf_tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def render_prompt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """The text after which the model writes. If the last message is the assistant's, it continues that one."""
         *history, last = messages
         if last["role"] != "assistant" or "tool_calls" in last or not history:
-            return self.render(messages, ask=True, tools=tools)
+            return self.render(messages, add_generation_prompt=True, tools=tools)
         opening = text_of(last["content"])
         if "reasoning_content" not in last and (not opening or (OPEN in opening and CLOSE not in opening)):
-            prompt = self.render(history, ask=True, tools=tools)
+            prompt = self.render(history, add_generation_prompt=True, tools=tools)
             return continue_prompt(prompt, self._disarm(opening, self._needs_stand_in_answer))
         unfinished = self.reasoning.from_tags(last | {"content": opening + _END_OF_OPENING})
-        return self.render([*history, unfinished], ask=False, tools=tools).rpartition(_END_OF_OPENING)[0]
+        return self.render([*history, unfinished], add_generation_prompt=False, tools=tools).rpartition(
+            _END_OF_OPENING
+        )[0]
 
-    def render(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
+    def render(self, messages: list[Message], *, add_generation_prompt: bool, tools: list[Any] | None = None) -> str:
         """The template's text, for `tokenize`. `ask` adds what prompts the assistant's turn."""
         messages, tools = self.tool_format.prepared(messages, tools)
         messages = [self.reasoning.for_template(message) for message in messages]
-        return self.render_as_given(messages, ask=ask, tools=tools)
+        return self.render_as_given(messages, add_generation_prompt=add_generation_prompt, tools=tools)
 
-    def render_as_given(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
+    def render_as_given(
+        self, messages: list[Message], *, add_generation_prompt: bool, tools: list[Any] | None = None
+    ) -> str:
         shown = [message | {"content": self._as_template_takes(message.get("content") or "")} for message in messages]
-        return self._apply_template(shown, ask=ask, tools=tools)
+        return self._apply_template(shown, add_generation_prompt=add_generation_prompt, tools=tools)
 
-    def _apply_template(self, messages: list[Message], *, ask: bool, tools: list[Any] | None = None) -> str:
-        options = {"chat_template": self._template, "add_generation_prompt": ask, "tokenize": False}
+    def _apply_template(
+        self, messages: list[Message], *, add_generation_prompt: bool, tools: list[Any] | None = None
+    ) -> str:
+        options = {"chat_template": self._template, "add_generation_prompt": add_generation_prompt, "tokenize": False}
         options |= self._chat.template_args | ({"tools": self._disarm(tools, self._needs_stand_in)} if tools else {})
         disarmed = list(map(self._disarm_message, messages))
         try:
-            return self.tokenizer.apply_chat_template(disarmed, **options)
+            return self.hf_tokenizer.apply_chat_template(disarmed, **options)
         except Exception as error:
             roles = ", ".join(message["role"] for message in messages)
             raise RowError(
@@ -187,15 +199,19 @@ class ChatTokenizer:
         The exception is an assistant's use of tokens such as `<think>`.
         `rendered` is a template's text, or a part of it, and `pictures` are those that stand in that text.
         """
-        rendered = self.seeing().expanded(rendered, pictures) if pictures else rendered
+        rendered = self.require_vision().expanded(rendered, pictures) if pictures else rendered
         ids: list[int] = []
         pieces = self._special.split(rendered) if _STAND_IN.search(rendered) else [rendered]
         for has_stand_in, run in groupby(pieces, lambda piece: bool(_STAND_IN.search(piece))):
             text = _STAND_IN.sub(lambda found: bytes.fromhex(found[1]).decode(), "".join(run))
             if not has_stand_in:
-                ids += self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+                ids += self.hf_tokenizer.encode(text, add_special_tokens=False, verbose=False)
             else:
-                ids += self.continuation(text) if ids and not self._starts_anew_after(ids[-1]) else self.literal(text)
+                ids += (
+                    self.continuation(text)
+                    if ids and not self._starts_anew_after(ids[-1])
+                    else self.encode_literal(text)
+                )
         return self.checked(ids)
 
     def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> ModelInput:
@@ -203,44 +219,44 @@ class ChatTokenizer:
         ids = self.tokenize(rendered, pictures)
         return ModelInput(ids, self.images(ids, pictures))
 
-    def prompt(self, prompt: Prompt, tools: list[Any] | None = None) -> ModelInput:
+    def encode_with_images(self, prompt: Prompt, tools: list[Any] | None = None) -> ModelInput:
         """Like `encode`, with the pictures made ready for the model."""
         ids = self.encode(prompt, tools)
         return ModelInput(ids, self.images(ids, pictures_in(prompt)))
 
     def images(self, ids: Ids, pictures: Sequence[bytes]) -> tuple[Image, ...]:
         """Those of a conversation's pictures that stand in `ids`, which begin where it does."""
-        return self.seeing().images(ids, pictures) if pictures else ()
+        return self.require_vision().images(ids, pictures) if pictures else ()
 
-    def seeing(self) -> Vision:
+    def require_vision(self) -> VisionProcessor:
         if self.vision is None:
             raise RowError(f"it has an image, and {self._why_blind}")
         return self.vision
 
-    def literal(self, text: str) -> list[int]:
+    def encode_literal(self, text: str) -> list[int]:
         """The text alone, with no special token, whatever it spells."""
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return self.hf_tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def continuation(self, text: str) -> list[int]:
         """Like `literal`, without the space that some tokenizers put at the start of a text."""
         for lead in ("a", "\n"):
-            head, ids = self.literal(lead), self.literal(lead + text)
+            head, ids = self.encode_literal(lead), self.encode_literal(lead + text)
             if ids[: len(head)] == head:
                 return ids[len(head) :]
-        return self.literal(text)
+        return self.encode_literal(text)
 
     def raw_answer(self, prompt: str, answer: str) -> list[int]:
         """The tokens of an answer that follows a prompt with no template. Tags such as `<think>` are single tokens."""
         first, *pieces = self._answer_token.split(answer)
-        head, joined = self.literal(prompt), self.literal(prompt + first)
+        head, joined = self.encode_literal(prompt), self.encode_literal(prompt + first)
         ids = joined[len(head) :] if joined[: len(head)] == head else self.continuation(first)
         for number, piece in enumerate(pieces):
-            ids += self.continuation(piece) if number % 2 else [self.tokenizer.convert_tokens_to_ids(piece)]
+            ids += self.continuation(piece) if number % 2 else [self.hf_tokenizer.convert_tokens_to_ids(piece)]
         return ids
 
     def end_of_text(self) -> int:
         """The token that ends a document."""
-        end = self.tokenizer.eos_token_id
+        end = self.hf_tokenizer.eos_token_id
         if end is None and not self.end_ids:
             raise InputError("model: it has no token that ends a text. Set eos_token in its tokenizer_config.json.")
         return min(self.end_ids) if end is None else end
@@ -254,12 +270,14 @@ class ChatTokenizer:
         if role not in self._opening_tokens:
             exchange = probe_exchange() if role == "tool" else [*_EXCHANGE, _EXCHANGE[0]]
             try:
-                before, after = (self.render(exchange[:count], ask=False) for count in (2, 3))
+                before, after = (self.render(exchange[:count], add_generation_prompt=False) for count in (2, 3))
             except RowError:
                 before, after = "", ""
             token = self._special.match(after.removeprefix(before.rstrip()).lstrip())
             is_found = token and after.startswith(before.rstrip())
-            self._opening_tokens[role] = self.tokenizer.convert_tokens_to_ids(token[0]) if token and is_found else None
+            self._opening_tokens[role] = (
+                self.hf_tokenizer.convert_tokens_to_ids(token[0]) if token and is_found else None
+            )
         return self._opening_tokens[role]
 
     def checked(self, ids: list[int]) -> Ids:
@@ -273,7 +291,7 @@ class ChatTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Every token as text, special ones too."""
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self.hf_tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def display(self, ids: Sequence[int]) -> str:
         """Like `decode`, with each run of image tokens counted instead of spelled out."""
@@ -288,14 +306,14 @@ class ChatTokenizer:
         kept = (ids[:-1] if ids[-1] in self.end_ids else ids).tolist()
         text: str
         if self._hidden_ids is None:
-            text = self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            text = self.hf_tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         else:
             text = self.decode([token for token in kept if token not in self._hidden_ids])
         return text[: min((text.index(string) + len(string) for string in stop if string in text), default=len(text))]
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer and the image processor, with the recipe's `chat` settings as their defaults."""
-        tokenizer = deepcopy(self.tokenizer)
+        tokenizer = deepcopy(self.hf_tokenizer)
         if self._template is None or self._chat != Chat():
             tokenizer.chat_template = self._template and _defaults(self._chat, self._needs_parts) + self._template
         tokenizer.save_pretrained(folder)
@@ -305,19 +323,23 @@ class ChatTokenizer:
     def _as_template_takes(self, content: Any) -> Any:
         """Some templates show only text, and some only parts. None needs a picture's bytes."""
         if any(part["type"] == "image" for part in parts_of(content)):
-            self.seeing()
+            self.require_vision()
             return [{"type": "image"} if part["type"] == "image" else part for part in content]
         return [{"type": "text", "text": text_of(content)}] if self._needs_parts else text_of(content)
 
     def _shows(self, content: Any) -> bool:
         try:
-            return text_of(content) in self._apply_template([{"role": "user", "content": content}], ask=True)
+            return text_of(content) in self._apply_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
         except RowError:
             return False
 
     def _starts_anew_after(self, special: int) -> bool:
         """Whether text after this token is tokenized as at the start of a text."""
-        return self.tokenizer.encode(self.decode([special]) + "a", add_special_tokens=False)[1:] == self.literal("a")
+        return self.hf_tokenizer.encode(self.decode([special]) + "a", add_special_tokens=False)[
+            1:
+        ] == self.encode_literal("a")
 
     def _disarm_message(self, message: Message) -> Message:
         tokens = self._needs_stand_in_answer if message["role"] == "assistant" else self._needs_stand_in
@@ -336,7 +358,7 @@ class ChatTokenizer:
         if not self.has_template:
             return []
         try:
-            _, found, after = self.render(_EXCHANGE, ask=False).rpartition("Farewell")
+            _, found, after = self.render(_EXCHANGE, add_generation_prompt=False).rpartition("Farewell")
         except RowError:
             return []  # If it fails on real rows too, that is reported with the row.
         if found and not after.strip():  # It closes no turn, so the model stops by opening the next.
@@ -347,7 +369,7 @@ class ChatTokenizer:
         token, *later = self._special.findall(after)
         if later and token in self.reasoning.separator:  # It ends each part of a turn, and a later token the turn.
             token = later[-1]
-        return [self.tokenizer.convert_tokens_to_ids(token)]
+        return [self.hf_tokenizer.convert_tokens_to_ids(token)]
 
 
 def _any_of(tokens: Collection[str]) -> str:
@@ -381,7 +403,7 @@ def _declared_end_ids(files: ModelFiles, spec: ModelSpec, tokenizer: Any) -> lis
     path = files.root.folder / "generation_config.json"
     generation = read_json(path) if path.is_file() else {}
     declared = generation.get("eos_token_id")
-    declared = getattr(spec.text, "eos_token_id", None) if declared is None else declared
+    declared = getattr(spec.text_config, "eos_token_id", None) if declared is None else declared
     return [
         i for i in (*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id) if i is not None
     ]

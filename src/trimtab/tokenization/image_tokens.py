@@ -48,7 +48,7 @@ class _Inputs(Mapping[str, NDArray[Any]]):
         return 1 + len(self._others)
 
 
-class Vision(ABC):
+class VisionProcessor(ABC):
     mark: str
     """What a chat template writes for a picture."""
     largest_size: ImageSize
@@ -68,7 +68,7 @@ class Vision(ABC):
     def limit(self, max_pixels: int | None) -> int:
         """Set the processor to stay within so many pixels. Gives the fewest that it can."""
 
-    def count(self, size: ImageSize) -> int:
+    def count_tokens(self, size: ImageSize) -> int:
         """Of the tokens that the tower supplies."""
         return self.text(size).count(self.token)
 
@@ -85,7 +85,7 @@ class Vision(ABC):
         """Those of the pictures, from the first on, that `ids` has tokens for."""
         places, found = np.flatnonzero(ids == self.token_id), []
         for picture in pictures:
-            count = self.count(size := upright_size(picture))
+            count = self.count_tokens(size := upright_size(picture))
             if len(places) < count:
                 break
             digest = hashlib.sha256(picture).hexdigest()
@@ -96,7 +96,7 @@ class Vision(ABC):
             places = places[count:]
         return tuple(found)
 
-    def suits(self, other: "Vision | None") -> bool:
+    def is_compatible_with(self, other: "VisionProcessor | None") -> bool:
         """Whether another model can read the images that are made for this one."""
         return other is not None and self._geometry() == other._geometry()
 
@@ -113,9 +113,9 @@ class Vision(ABC):
             shutil.copyfile(source, folder / source.name)
 
     def _geometry(self) -> list[Any]:
-        tower = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size")
+        vision_encoder = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size")
         return [
-            *(getattr(self._config.vision_config, name, None) for name in tower),
+            *(getattr(self._config.vision_config, name, None) for name in vision_encoder),
             *(getattr(self._config, name, None) for name in ("image_token_id", "scale_factor", "mm_tokens_per_image")),
             np.round([self._processor.image_mean, self._processor.image_std], 4).tolist(),
         ]
@@ -130,15 +130,17 @@ class Vision(ABC):
         return str(token)
 
 
-class _Tiles(Vision):
+class _Tiles(VisionProcessor):
     """SmolVLM and Idefics3 scale every picture, however small, to a grid of tiles, and add the whole as one more."""
 
     _EDGE = "<fake_token_around_image>"
     _MOST_ACROSS = 4
 
     def text(self, size: ImageSize) -> str:
-        tower = self._config.vision_config
-        tile = self.token * ((tower.image_size // tower.patch_size) ** 2 // self._config.scale_factor**2)
+        vision_encoder = self._config.vision_config
+        tile = self.token * (
+            (vision_encoder.image_size // vision_encoder.patch_size) ** 2 // self._config.scale_factor**2
+        )
         columns, rows = self._grid(size)
         whole = f"{self._EDGE}<global-img>{tile}{self._EDGE}"
         lines = (
@@ -174,7 +176,7 @@ class _Tiles(Vision):
         return (long, short) if width >= height else (short, long)
 
 
-class _Patches(Vision):
+class _Patches(VisionProcessor):
     """Qwen-VL keeps a picture's shape, and has a token for each square of 28 or 32 pixels."""
 
     def text(self, size: ImageSize) -> str:
@@ -209,7 +211,7 @@ class _Patches(Vision):
         return {"image_grid_thw": np.array([[1, height // patch, width // patch]], dtype=np.int64)}
 
 
-class _Square(Vision):
+class _Square(VisionProcessor):
     """Gemma 3 scales every picture to one square."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -226,14 +228,14 @@ class _Square(Vision):
         return math.prod(self.largest_size)
 
 
-_KINDS: dict[ImageLayout, type[Vision]] = {
+_KINDS: dict[ImageLayout, type[VisionProcessor]] = {
     ImageLayout.TILES: _Tiles,
     ImageLayout.PATCHES: _Patches,
     ImageLayout.SQUARE: _Square,
 }
 
 
-def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: int | None) -> Vision | None:
+def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: int | None) -> VisionProcessor | None:
     """None for a model of another family, or one that was saved without its processor."""
     from transformers import AutoImageProcessor
 
@@ -250,7 +252,7 @@ def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: 
     return vision
 
 
-def why_blind(files: ModelFiles, config: Any) -> str:
+def no_vision_reason(files: ModelFiles, config: Any) -> str:
     """What to tell a user who has images for a model that `open_vision` finds nothing for."""
     if family_of(config.model_type).images and files.processor_folder is None:
         return f"{files.name} has no preprocessor_config.json. Add it with its processor's save_pretrained."

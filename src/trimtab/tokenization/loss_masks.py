@@ -15,6 +15,7 @@ import numpy as np
 from trimtab.core.records import Ids, Message, Sample
 from trimtab.data.errors import RowError
 from trimtab.data.messages import pictures_in
+from trimtab.models.packing import common_prefix_length
 from trimtab.tokenization.omissions import MarkedConversation, check_keys, structure_of
 from trimtab.tokenization.reasoning import CLOSE, OPEN, continue_prompt
 
@@ -32,45 +33,47 @@ _MOST_STRUCTURES = 512
 Tools = list[Any] | None
 
 
-class Transcripts:
+class ConversationTokenizer:
     """Tokenizes the conversations of SFT and DPO, and checks that no part of one, or of a prompt for RL, is lost."""
 
-    def __init__(self, codec: "ChatTokenizer", *, is_strict: bool = True) -> None:
+    def __init__(self, tokenizer: "ChatTokenizer", *, is_strict: bool = True) -> None:
         """Without `is_strict`, the template's text is taken as it is, whatever it lacks."""
-        self._codec, self._is_strict = codec, is_strict
-        self._end_ids = list(codec.end_ids)
+        self._tokenizer, self._is_strict = tokenizer, is_strict
+        self._end_ids = list(tokenizer.end_ids)
         self._is_spliced: dict[tuple[str, ...], bool] = {}
         """For each structure that has been found whole: whether its last turn has to be appended to its prompt."""
 
     def check_prompt(self, messages: list[Message], tools: Tools) -> None:
         """Refuse a prompt for RL that the model would not see whole."""
         if self._is_strict:
-            check_keys(self._codec, messages)
+            check_keys(self._tokenizer, messages)
             if (key := ("prompt", structure_of(messages, tools))) not in self._is_spliced:
-                marked = MarkedConversation(self._codec.messages(messages), tools)
-                text = self._codec.render_prompt(marked.messages, marked.tools)
+                marked = MarkedConversation(self._tokenizer.messages(messages), tools)
+                text = self._tokenizer.render_prompt(marked.messages, marked.tools)
                 if missing := marked.first_missing(text, reasoning_from=len(marked.messages) - 1):
                     raise missing.refusal()
                 self._remember(key, is_spliced=False)
 
-    def everything(self, messages: list[Message], tools: Tools) -> Sample:
+    def with_loss_on_all(self, messages: list[Message], tools: Tools) -> Sample:
         """Return the whole conversation, with the loss on every token."""
-        messages = self._codec.messages(messages)
-        ids = self._codec.tokenize(self._render(messages, tools, ask=False), pictures := pictures_in(messages))
+        messages = self._tokenizer.messages(messages)
+        ids = self._tokenizer.tokenize(
+            self._render(messages, tools, add_generation_prompt=False), pictures := pictures_in(messages)
+        )
         if len(ids) < 2:
             raise RowError(_NOTHING_TO_LEARN)
         if self._is_strict:
-            check_keys(self._codec, messages)
+            check_keys(self._tokenizer, messages)
             if (key := ("all", structure_of(messages, tools))) not in self._is_spliced:
                 marked = MarkedConversation(messages, tools)
-                text = self._render(marked.messages, marked.tools, ask=False)
+                text = self._render(marked.messages, marked.tools, add_generation_prompt=False)
                 if missing := marked.first_missing(text, reasoning_from=0):
                     raise RowError(f"with data.train_on: all, {missing.refusal()}")
                 self._remember(key, is_spliced=False)
         mask = np.arange(len(ids)) > 0
-        return Sample(ids, mask & (ids != self._codec.seeing().token_id) if pictures else mask)
+        return Sample(ids, mask & (ids != self._tokenizer.require_vision().token_id) if pictures else mask)
 
-    def answers(
+    def with_loss_on_turns(
         self, messages: list[Message], turns: Sequence[int], tools: Tools, opening: tuple[int, int] | None = None
     ) -> list[Sample]:
         """Turns share a sequence while its tokens extend theirs. If the template rewrites one, a new one starts.
@@ -78,8 +81,8 @@ class Transcripts:
         `opening` names a turn, and how many of its first characters are given to the model and not learned.
         """
         if self._is_strict:
-            check_keys(self._codec, messages)
-        whole = self._codec.messages(messages)
+            check_keys(self._tokenizer, messages)
+        whole = self._tokenizer.messages(messages)
         added = len(whole) - len(messages)
         samples: list[Sample] = []
         learned_until = 0
@@ -88,7 +91,7 @@ class Transcripts:
             earlier_turns = [earlier + added for earlier in turns[:count]]
             ids, start, end = self._last_turn(whole[: turn + added + 1], tools, earlier_turns, given)
             mask = np.zeros(len(ids), dtype=np.bool_)
-            if samples and shared_length(samples[-1].ids, ids) >= learned_until:
+            if samples and common_prefix_length(samples[-1].ids, ids) >= learned_until:
                 mask[:learned_until] = samples.pop().loss_mask[:learned_until]
             mask[start:end], learned_until = True, end
             samples.append(Sample(ids, mask))
@@ -107,8 +110,8 @@ class Transcripts:
             content = messages[-1]["content"]
             divided = messages[-1] | {"content": content[:given] + _END_OF_OPENING + content[given:]}
             before = render([*messages[:-1], divided], tools)[0].rpartition(_END_OF_OPENING)[0]
-        ids = self._codec.tokenize(text, pictures := pictures_in(messages))
-        start = max(1, shared_length(ids, self._codec.tokenize(before, pictures)) if before else 0)
+        ids = self._tokenizer.tokenize(text, pictures := pictures_in(messages))
+        start = max(1, common_prefix_length(ids, self._tokenizer.tokenize(before, pictures)) if before else 0)
         if len(ends := np.flatnonzero(np.isin(ids[start:], self._end_ids))):
             return ids, start, start + int(ends[0]) + 1
         ids = np.append(ids, self._end_of_open_turn(messages[-1]))
@@ -129,23 +132,23 @@ class Transcripts:
 
     def _until_end_of_turn(self, text: str, before: str) -> str:
         """Whatever a template writes after the turn's first end token is not learned."""
-        places = (text.find(self._codec.decode([token]), len(before)) for token in self._end_ids)
+        places = (text.find(self._tokenizer.decode([token]), len(before)) for token in self._end_ids)
         return text[: min((place for place in places if place > len(before)), default=len(text))]
 
     def _as_recorded(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
         """The template's text of the conversation, and the part of it that comes before the last turn's answer."""
         history = messages[:-1]
-        text = self._render(messages, tools, ask=False)
-        other = self._render([*history, _OTHER_ANSWER], tools, ask=False)
+        text = self._render(messages, tools, add_generation_prompt=False)
+        other = self._render([*history, _OTHER_ANSWER], tools, add_generation_prompt=False)
         if text == other:
             raise RowError(_NOTHING_TO_LEARN)
-        prompt = self._render(history, tools, ask=True)
+        prompt = self._render(history, tools, add_generation_prompt=True)
         if text.startswith(prompt):
             return text, prompt
         # The template asks in one way and records in another: it opens a reasoning block, or moves the system prompt.
         before_content = _shared_text(text, other)
         agreed = _shared_text(prompt, before_content)
-        past = _shared_text(prompt, self._render(history, tools, ask=False))
+        past = _shared_text(prompt, self._render(history, tools, add_generation_prompt=False))
         return text, agreed if len(agreed) > len(past) else before_content
 
     def _as_served(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
@@ -155,13 +158,13 @@ class Transcripts:
         Mistral's the system prompt. Both texts are empty if the turn does not fit onto the prompt.
         """
         history, answer = messages[:-1], messages[-1]
-        if self._codec.reasoning.field is None:
-            answer = self._codec.reasoning.for_template(answer)
+        if self._tokenizer.reasoning.field is None:
+            answer = self._tokenizer.reasoning.for_template(answer)
             answer = answer | {"content": answer["content"].replace(CLOSE, _HIDDEN_CLOSE)}
-        text = self._render([*history, answer], tools, ask=False)
-        header = _shared_text(text, self._render([*history, _OTHER_ANSWER], tools, ask=False))
+        text = self._render([*history, answer], tools, add_generation_prompt=False)
+        header = _shared_text(text, self._render([*history, _OTHER_ANSWER], tools, add_generation_prompt=False))
         written = text[len(header) :].replace(_HIDDEN_CLOSE, CLOSE)
-        prompt = self._render(history, tools, ask=True)
+        prompt = self._render(history, tools, add_generation_prompt=True)
 
         has_reasoning = _HIDDEN_CLOSE in text
         is_closed, is_open = prompt.rstrip().endswith(CLOSE), prompt.rstrip().endswith(OPEN)
@@ -174,13 +177,13 @@ class Transcripts:
     def _end_of_open_turn(self, answer: Message) -> int:
         """Some templates close no turn: the model stops by writing the token that opens the next one."""
         role = "tool" if "tool_calls" in answer else "user"
-        opening = self._codec.opening_token(role)
-        return opening if opening is not None and opening in self._end_ids else self._codec.end_of_text()
+        opening = self._tokenizer.opening_token(role)
+        return opening if opening is not None and opening in self._end_ids else self._tokenizer.end_of_text()
 
-    def _render(self, messages: list[Message], tools: Tools, *, ask: bool) -> str:
+    def _render(self, messages: list[Message], tools: Tools, *, add_generation_prompt: bool) -> str:
         if self._is_strict:
-            messages = [self._codec.reasoning.from_tags(message) for message in messages]
-        return self._codec.render(messages, ask=ask, tools=tools)
+            messages = [self._tokenizer.reasoning.from_tags(message) for message in messages]
+        return self._tokenizer.render(messages, add_generation_prompt=add_generation_prompt, tools=tools)
 
     def _remember(self, key: tuple[str, ...], *, is_spliced: bool) -> None:
         if len(self._is_spliced) >= _MOST_STRUCTURES:
@@ -195,10 +198,3 @@ def _without_think_tags(text: str) -> str:
 
 def _shared_text(one: str, other: str) -> str:
     return commonprefix([one, other])  # noqa: RUF071 (these are not paths)
-
-
-def shared_length(one: Ids, other: Ids) -> int:
-    """How many tokens two sequences begin alike with."""
-    size = min(len(one), len(other))
-    differences = np.flatnonzero(one[:size] != other[:size])
-    return int(differences[0]) if len(differences) else size

@@ -146,7 +146,7 @@ def _is_only_text(message: Message) -> bool:
     return len(message) == 2 and isinstance(text, str) and bool(text) and not text.isspace() and "think>" not in text
 
 
-def check_keys(codec: "ChatTokenizer", messages: list[Message]) -> None:
+def check_keys(tokenizer: "ChatTokenizer", messages: list[Message]) -> None:
     """Refuse the keys of a message that neither trimtab nor the chat template reads."""
     for number, message in enumerate(messages, start=1):
         if len(message) == 2:
@@ -155,7 +155,7 @@ def check_keys(codec: "ChatTokenizer", messages: list[Message]) -> None:
             key
             for key, value in message.items()
             if key not in _READ_KEYS and key not in _METADATA_KEYS and value not in (None, "", [], {})
-            if not key.endswith(_METADATA_ENDINGS) and not codec.template_reads(key)
+            if not key.endswith(_METADATA_ENDINGS) and not tokenizer.template_reads(key)
         ]
         if unread:
             raise RowError(

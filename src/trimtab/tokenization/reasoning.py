@@ -18,13 +18,13 @@ _PROBE = "probe_reasoning"
 class ReasoningFormat:
     """Asks the template which field it reads, never the model's name."""
 
-    def __init__(self, codec: "ChatTokenizer") -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: "ChatTokenizer") -> None:
+        self._tokenizer = tokenizer
 
     @cached_property
     def field(self) -> str | None:
         """The key of a message from which the template takes reasoning, if it has one."""
-        mentioned = [name for name in _FIELDS if self._codec.template_reads(name)]
+        mentioned = [name for name in _FIELDS if self._tokenizer.template_reads(name)]
         shown = [name for name in mentioned if _PROBE in self._rendered(name)]
         # Some templates show their field only beside a tool call, or only when thinking is enabled.
         return shown[0] if shown else "reasoning_content" if "reasoning_content" in mentioned else None
@@ -59,7 +59,7 @@ class ReasoningFormat:
     def _rendered(self, field: str) -> str:
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell", field: _PROBE}]
         try:
-            return self._codec.render_as_given(exchange, ask=False)
+            return self._tokenizer.render_as_given(exchange, add_generation_prompt=False)
         except RowError:
             return ""
 

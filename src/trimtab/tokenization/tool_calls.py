@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.core.records import Message
 from trimtab.data.errors import RowError
-from trimtab.tokenization.tool_parsers import DIALECTS, HERMES, Dialect, MalformedError
+from trimtab.tokenization.tool_parsers import HERMES, TOOL_PARSERS, MalformedCallError, ToolParser
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -26,8 +26,8 @@ _HOW_TO_CALL = f"To call one, write:\n{HERMES.example}"
 
 
 class ToolFormat:
-    def __init__(self, codec: ChatTokenizer) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._cannot_read = False
         self._has_told = False
 
@@ -47,12 +47,12 @@ class ToolFormat:
         return _described(_as_text(messages), tools, self._template_takes_system), None
 
     @cached_property
-    def dialect(self) -> Dialect:
+    def dialect(self) -> ToolParser:
         """The one that reads a call as the template writes it. Ask before rendering a prompt to sample from."""
         if self._template_takes_tools:
             written = self._written_call()
-            for dialect in DIALECTS:
-                with suppress(MalformedError):
+            for dialect in TOOL_PARSERS:
+                with suppress(MalformedCallError):
                     if dialect.parse(written, {_NAME: _PARAMETERS})[1] == [(_NAME, {_KEY: "7"})]:
                         return dialect
             self._cannot_read = True
@@ -62,8 +62,10 @@ class ToolFormat:
     def answer_lead(self) -> str:
         """The space that the template puts before an answer, and that the model therefore writes itself."""
         try:
-            prompt = self._codec.render([_QUESTION], ask=True)
-            whole = self._codec.render([_QUESTION, {"role": "assistant", "content": _RESULT}], ask=False)
+            prompt = self._tokenizer.render([_QUESTION], add_generation_prompt=True)
+            whole = self._tokenizer.render(
+                [_QUESTION, {"role": "assistant", "content": _RESULT}], add_generation_prompt=False
+            )
         except RowError:
             return ""
         lead = whole.removeprefix(prompt).partition(_RESULT)[0]
@@ -85,7 +87,7 @@ class ToolFormat:
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
         try:
             content, calls = self.dialect.parse(rest, schemas)
-        except MalformedError as error:
+        except MalformedCallError as error:
             return None, f"Error: the tool call cannot be read, because {error}. Write:\n{self.dialect.example}"
         if not calls:
             return None, None
@@ -100,23 +102,25 @@ class ToolFormat:
 
     def _written_call(self) -> str:
         """What the model would write to make the probe's call, without the token that ends its turn."""
-        codec = self._codec
-        prompt = codec.render([_QUESTION], ask=True, tools=_TOOLS)
-        whole = codec.render(probe_exchange()[:2], ask=False, tools=_TOOLS)
+        tokenizer = self._tokenizer
+        prompt = tokenizer.render([_QUESTION], add_generation_prompt=True, tools=_TOOLS)
+        whole = tokenizer.render(probe_exchange()[:2], add_generation_prompt=False, tools=_TOOLS)
         if whole.startswith(prompt):
             text = whole[len(prompt) :]
         else:  # The template asks in one way and records in another: it opens a reasoning block, for one.
-            asked = codec.render([_QUESTION, {"role": "assistant", "content": _RESULT}], ask=False, tools=_TOOLS)
+            asked = tokenizer.render(
+                [_QUESTION, {"role": "assistant", "content": _RESULT}], add_generation_prompt=False, tools=_TOOLS
+            )
             closing = "\n</think>\n\n" * prompt.rstrip().endswith("<think>")
             text = closing + whole[asked.find(_RESULT) :].lstrip()
-        ends = [codec.decode([token]) for token in codec.end_ids]
+        ends = [tokenizer.decode([token]) for token in tokenizer.end_ids]
         return text[: min((text.index(end) for end in ends if end and end in text), default=len(text))]
 
     @cached_property
     def _template_takes_tools(self) -> bool:
         try:
-            text = self._codec.render_as_given(probe_exchange(), ask=True, tools=_TOOLS)
-            listing = self._codec.render_as_given([_QUESTION], ask=True, tools=_TOOLS)
+            text = self._tokenizer.render_as_given(probe_exchange(), add_generation_prompt=True, tools=_TOOLS)
+            listing = self._tokenizer.render_as_given([_QUESTION], add_generation_prompt=True, tools=_TOOLS)
         except RowError:
             return False
         return _DESCRIPTION in listing and _RESULT in text and text.count(_KEY) > listing.count(_KEY)
@@ -124,7 +128,9 @@ class ToolFormat:
     @cached_property
     def _template_takes_system(self) -> bool:
         try:
-            return _RESULT in self._codec.render_as_given([{"role": "system", "content": _RESULT}, _QUESTION], ask=True)
+            return _RESULT in self._tokenizer.render_as_given(
+                [{"role": "system", "content": _RESULT}, _QUESTION], add_generation_prompt=True
+            )
         except RowError:
             return False
 

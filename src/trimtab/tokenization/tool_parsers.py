@@ -13,12 +13,12 @@ Schemas = Mapping[str, Mapping[str, Any]]
 """Each tool's parameters, by name."""
 
 
-class MalformedError(Exception):
+class MalformedCallError(Exception):
     """The model began a call, and what followed is none. The message is for the model."""
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolParser:
     opening: re.Pattern[str]
     read: Callable[[str, int, Schemas], tuple[Sequence[Call], int]]
     """From the end of an opening: the calls there, and where they end."""
@@ -40,9 +40,9 @@ def _json_at(text: str, at: int) -> tuple[Any, int]:
         value, end = json.JSONDecoder().raw_decode(text, _after_space(text, at))
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
-        raise MalformedError("it is not valid JSON") from None
+        raise MalformedCallError("it is not valid JSON") from None
     if _depth(value) > _DEEPEST:
-        raise MalformedError("it is nested too deeply")
+        raise MalformedCallError("it is nested too deeply")
     return value, _after_space(text, end)
 
 
@@ -64,19 +64,19 @@ def _depth(value: Any) -> int:
 
 def _call(value: Any) -> Call:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise MalformedError("it names no tool")
+        raise MalformedCallError("it names no tool")
     arguments = value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):  # As OpenAI's API has them.
         arguments, _ = _json_at(arguments, 0)
     if not isinstance(arguments, dict):
-        raise MalformedError("its arguments are not an object")
+        raise MalformedCallError("its arguments are not an object")
     return value["name"], arguments
 
 
 def _closed(text: str, at: int) -> int:
     """A turn that ends after a whole call needs no closing tag."""
     if at < len(text) and not text.startswith("</tool_call>", at):
-        raise MalformedError("</tool_call> does not follow it")
+        raise MalformedCallError("</tool_call> does not follow it")
     return min(len(text), at + len("</tool_call>"))
 
 
@@ -94,7 +94,7 @@ def _tagged(text: str, at: int, schemas: Schemas) -> tuple[Sequence[Call], int]:
     """Values are bare, so only the tool's schema tells the text 7 from the number."""
     found = _FUNCTION.match(text, at)
     if not found or _PARAMETER.sub("", found[2]).strip():
-        raise MalformedError("its tags are not complete")
+        raise MalformedCallError("its tags are not complete")
     properties, arguments = schemas.get(found[1], {}).get("properties", {}), {}
     for name, written in _PARAMETER.findall(found[2]):
         arguments[name] = written
@@ -102,7 +102,7 @@ def _tagged(text: str, at: int, schemas: Schemas) -> tuple[Sequence[Call], int]:
             try:
                 value, end = _json_at(written, 0)
                 arguments[name] = value if end == len(written) else written
-            except MalformedError:
+            except MalformedCallError:
                 arguments[name] = _PYTHON_WORDS.get(written, written)
     return [(found[1], arguments)], _closed(text, found.end())
 
@@ -115,7 +115,7 @@ def _takes_text(schema: Any) -> bool:
 def _llama(text: str, at: int, schemas: Schemas) -> tuple[Sequence[Call], int]:
     value, end = _json_at(text, at)
     if end < len(text):
-        raise MalformedError("a turn is one call and nothing else")
+        raise MalformedCallError("a turn is one call and nothing else")
     return [_call(value)], end
 
 
@@ -133,15 +133,15 @@ def _mistral(text: str, at: int, schemas: Schemas) -> tuple[Sequence[Call], int]
 
 _TAG, _CALLS = re.compile("<tool_call>"), re.compile(r"\[TOOL_CALLS\]")
 
-HERMES = Dialect(_TAG, _hermes, '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>')
-DIALECTS = (
+HERMES = ToolParser(_TAG, _hermes, '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>')
+TOOL_PARSERS = (
     HERMES,
-    Dialect(
+    ToolParser(
         _TAG, _tagged, "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>"
     ),
-    Dialect(_CALLS, _mistral, "a tool's name, and its arguments as a JSON object"),
+    ToolParser(_CALLS, _mistral, "a tool's name, and its arguments as a JSON object"),
     # An answer may be JSON too, so only one with a call's keys counts as a call.
-    Dialect(
+    ToolParser(
         re.compile(
             r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"(?:.*"(?:parameters|arguments)"|[^}]*\Z)))', re.DOTALL
         ),

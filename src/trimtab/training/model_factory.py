@@ -22,10 +22,10 @@ from trimtab.learner.learner import LocalLearner
 from trimtab.learner.offload import Shelves, in_host_memory, on_disk
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate_model
 from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.loading import load_policy
-from trimtab.models.policy import Policy, twin_of
+from trimtab.models.policy import Policy, critic_from_policy
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.schema import Chat
@@ -59,9 +59,9 @@ class ModelFactory:
     def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
         return self.self_check.run(self._on_this_node().roles, machine, device, cap)
 
-    def here(self, codec: ChatTokenizer, site: DeviceContext) -> tuple[Learners, Sampler]:
+    def here(self, tokenizer: ChatTokenizer, site: DeviceContext) -> tuple[Learners, Sampler]:
         learners, policy = self._whole_learners(site)
-        return learners, self._sampler(site, policy, StopCriteria(self.end_ids, codec.decode))
+        return learners, self._sampler(site, policy, StopCriteria(self.end_ids, tokenizer.decode))
 
     def own_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
         is_whole = not self.settings.dims.sharding and self.settings.dims.tensor_parallel == 1
@@ -87,7 +87,7 @@ class ModelFactory:
         if "weights" in self.settings.learner.offload and not self.offloads_to_disk:
             offload_embedding_table(policy)
         if self.algorithm.critic:
-            model = self._load("critic", site) if self.algorithm.critic.model else twin_of(policy)
+            model = self._load("critic", site) if self.algorithm.critic.model else critic_from_policy(policy)
             critic = LocalLearner(site.watched(model), *self._learning("critic"))
         return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watched(policy)
 
@@ -112,7 +112,7 @@ class ModelFactory:
         own = load("policy")
         if self.algorithm.critic:
             is_twin = mesh.whole and not self.algorithm.critic.model
-            part = spread(twin_of(own.policy), mesh) if is_twin else load("critic")
+            part = spread(critic_from_policy(own.policy), mesh) if is_twin else load("critic")
             critic = GroupLearner(part, *self._learning("critic"))
             site.watched(part.policy)
         return Learners(GroupLearner(own, *self._learning("policy")), critic, teacher), site.watched(own.policy)
@@ -126,7 +126,7 @@ class ModelFactory:
             assert policy
             return BuiltinSampler(policy, endings, self.settings.sampler)
         files, spec, tuning, _ = self._model("policy")
-        longest = min(self.longest, spec.context or self.longest)
+        longest = min(self.longest, spec.context_length or self.longest)
         devices = [device.uuid or str(device.index) for device in site.engine_devices if device]
         sampler = VllmSampler(files, spec, tuning, endings, self.settings.sampler, longest=longest, devices=devices)
         return site.stack.enter_context(closing(sampler))
@@ -139,7 +139,7 @@ class ModelFactory:
     def _model(self, role: str) -> tuple[ModelFiles, ModelSpec, Any, dict[str, Any]]:
         subject = self.roles[role]
         spec = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
-        longest = min(self.rotary_length, spec.context or self.rotary_length)
+        longest = min(self.rotary_length, spec.context_length or self.rotary_length)
         return subject.files, spec, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
 
     def _learning(self, role: str) -> tuple[Schedule, LearnerSettings, Any, Shelves]:
@@ -168,7 +168,7 @@ def _found_again(files: ModelFiles) -> ModelFiles:
             f"model: a worker's node has no folder {files.folder}. Put the model where every node has it at the same "
             "path, or give a hub id."
         )
-    return locate(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
+    return locate_model(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
 
 
 @contextmanager

@@ -100,7 +100,7 @@ def load_models(job: RunnableJob, execution: ExecutionPlan, run_dir: Path | None
             scorer=job.inputs.scorer,
             agent_loop=_build_agent_loop(job, execution),
             event_loop=job.inputs.event_loop,
-            context=job.spec.context,
+            context=job.spec.context_length,
             seed=recipe.run.seed,
             steps=job.steps,
         )
@@ -190,7 +190,7 @@ def _place_on_ray(
 def _build_agent_loop(job: RunnableJob, execution: ExecutionPlan) -> AgentLoop | None:
     if (limits := job.episode_limits) is None:
         return None
-    longest = limits.longest(max(job.row_stats.prompts), job.spec.context)
+    longest = limits.longest(max(job.row_stats.prompts), job.spec.context_length)
     at_once = limits.at_once(execution.settings.sampler.parallel_episodes * execution.settings.dims.samplers)
     return AgentLoop(job.inputs.environments, job.tokenizer, longest=longest, at_once=at_once)
 

@@ -16,7 +16,7 @@ from trimtab.job.device_budget import DeviceBudget, device_budget
 from trimtab.job.inputs import Inputs, can_split, environments_for, episode_limits, scan_rows, scorer_for
 from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
 from trimtab.job.row_stats import row_stats_to_plan
-from trimtab.models.files import ModelFiles, locate
+from trimtab.models.files import ModelFiles, locate_model
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.scalars import anchor_unless_hub_id
@@ -49,7 +49,7 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
 
     name = model_location(recipe.model)
     revision = recipe.revision if Path(name).is_absolute() else pins.revision or recipe.revision
-    files = locate(name, revision, pins.base_revision, refresh=not (pins.revision or pins.base_revision))
+    files = locate_model(name, revision, pins.base_revision, refresh=not (pins.revision or pins.base_revision))
     spec, tokenizer, dataset = tokenize_rows(recipe, files, inputs.scans)
     row_stats = measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
     other_models = locate_other_models(recipe.algorithm, pins.other_revisions)
@@ -84,7 +84,7 @@ def job_to_plan(recipe: Recipe, machine: Machine | str | None) -> Job:
     budget = available_budget(recipe.resources, here) if here else budget_on(machine, recipe.resources)
     environments = environments_for(recipe)
     scans = scan_rows(recipe, scorer_for(recipe), environments)
-    files = locate(model_location(recipe.model), recipe.revision, to_plan=True)
+    files = locate_model(model_location(recipe.model), recipe.revision, to_plan=True)
     row_stats = row_stats_to_plan(recipe, files, scans)
     other_models = locate_other_models(recipe.algorithm, {}, to_plan=True)
     recipe = fill_defaults(recipe, files, budget, other_models.values())
@@ -131,7 +131,7 @@ def locate_other_models(
             key, commit = MODEL_KEYS[role], commits.get(role)
             location = model_location(name, key)
             try:
-                found[role] = locate(location, commit, to_plan=to_plan, refresh=not (commit or to_plan))
+                found[role] = locate_model(location, commit, to_plan=to_plan, refresh=not (commit or to_plan))
             except InputError as error:
                 error.key = key
                 raise

@@ -33,7 +33,7 @@ def rotary_length(job: RunnableJob, longest: int) -> int:
 
 def _short_context(spec: ModelSpec) -> int | None:
     """The most tokens for which a LongRoPE model uses its short table. None for any other model."""
-    rope = getattr(spec.text, "rope_parameters", None) or {}
+    rope = getattr(spec.text_config, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 

@@ -16,7 +16,7 @@ from trimtab.data.splits import LEFT_OUT, Selection, split_rows
 from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.models.files import ModelFiles
 from trimtab.tokenization.chat_template import TAG, choose_template
-from trimtab.tokenization.plain_text import surely_exceeds
+from trimtab.tokenization.plain_text import exceeds_token_limit
 
 _SLACK_TOKENS = 16
 """A trainer may tokenize a little differently, as by adding a second start token."""
@@ -123,7 +123,7 @@ class Prompts:
             return min(size, self._recipe.data.max_prompt_tokens or size, self._context - self._new)
         if self.is_raw and not isinstance(task.prompt, str):
             raise InputError(f"{key}: task {task.id} is messages, but no chat template is in use. Set chat.template.")
-        if surely_exceeds(self._tokenizer, (message["content"] for message in messages), limit):
+        if exceeds_token_limit(self._tokenizer, (message["content"] for message in messages), limit):
             return limit + 1
         try:
             return len(self._tokenizer.encode(self.text(messages), add_special_tokens=False, verbose=False))

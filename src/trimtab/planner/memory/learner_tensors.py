@@ -88,11 +88,11 @@ class HeldModels:
         how = (work.needs_several(budget, packed=packed), learner.checkpointing, True) if backward else (False,) * 3
         question = q.Learning(shape, *how, learner.offload, layout.sequence_parallel, layout.tensor_parallel)
         if not layout.is_sharded:
-            return _with_tower(model, question)
+            return _with_vision_encoder(model, question)
         away = self._is_away(layout, learner.offload)
         # What FSDP2 offloads is traced in place, and a sharded teacher is offloaded in no other way.
         offload = tuple(part for part in learner.offload if model.trains and (part == "activations" or not away))
-        whole = _with_tower(model, replace(question, several=backward, offload=offload))
+        whole = _with_vision_encoder(model, replace(question, several=backward, offload=offload))
         return sharded(whole, question, model.facts, layout, away=away)
 
     def _is_away(self, layout: ParallelDims, offload: tuple[str, ...]) -> bool:
@@ -104,12 +104,12 @@ class HeldModels:
         return self.policy.facts.frozen_bytes * is_twin
 
 
-def _with_tower(model: Model, question: q.Learning) -> q.Learned:
+def _with_vision_encoder(model: Model, question: q.Learning) -> q.Learned:
     """The tower runs before the decoder, a picture at a time."""
     found, shape = model.learning(question), question.micro_batch
     if not shape.pictures:
         return found
-    trains = question.backward and model.facts.trains_tower
+    trains = question.backward and model.facts.trains_vision_encoder
     seen = model.seeing(q.Seeing(shape.pictures[0], trains, trains and question.checkpointing))
     pictures = max(1, min(shape.packed // shape.pictures[0], len(shape.pictures) * sum(map(len, shape.completions))))
     activations = max(

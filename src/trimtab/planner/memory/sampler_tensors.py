@@ -52,8 +52,8 @@ class HeldSampler:
         question = q.Sampling(*shape, rows, tokens, budget)
         usage = self._of_episodes(question, draws, settings) if draws.turns else self.policy.sampling(question)
         if self.picture_tokens:
-            tower = self.policy.seeing(q.Seeing(self.picture_tokens, backward=False, checkpointing=False))
-            usage = usage | {"activations": max(usage["activations"], tower.peak)}
+            vision_encoder = self.policy.seeing(q.Seeing(self.picture_tokens, backward=False, checkpointing=False))
+            usage = usage | {"activations": max(usage["activations"], vision_encoder.peak)}
         return dict(added(usage, {"weights": self.weight_bytes + facts.copy_bytes * settings.sampling_copy}))
 
     def _of_episodes(self, question: q.Sampling, draws: Draws, settings: SamplerSettings) -> q.Usage:

@@ -28,11 +28,11 @@ from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher
 from trimtab.models import dummy_images
-from trimtab.models.kernels import Kernels
+from trimtab.models.kernels import KernelConfig
 from trimtab.models.loading import make_policy, tuned_skeleton
-from trimtab.models.policy import Policy, checkpointed
-from trimtab.models.spec import cache_shape, read_model_spec
-from trimtab.models.submodules import decoder_of
+from trimtab.models.policy import Policy, gradient_checkpointing
+from trimtab.models.spec import kv_cache_dims, read_model_spec
+from trimtab.models.submodules import get_decoder, unwrap_peft
 from trimtab.parallel.sharded_model import spread
 from trimtab.parallel.validate import refusal
 from trimtab.planner.trace import queries as q
@@ -57,11 +57,15 @@ class Rehearsal:
         self._architecture = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
         self._capabilities = self._architecture.capabilities
         self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
-        model = _unwrapped(self._tuned)
-        depth = cache_shape(self._architecture.text)[0]
-        lists = (m for m in decoder_of(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
+        model = unwrap_peft(self._tuned)
+        depth = kv_cache_dims(self._architecture.text_config)[0]
+        lists = (m for m in get_decoder(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
         layers = next(lists, nn.ModuleList())
-        kinds = None if self._capabilities.custom_attention else getattr(self._architecture.text, "layer_types", None)
+        kinds = (
+            None
+            if self._capabilities.custom_attention
+            else getattr(self._architecture.text_config, "layer_types", None)
+        )
         self._few = FewLayers(self._tuned, layers, kinds)
         # Layers that read each other's keys and values cannot be left out.
         self._all = FewLayers(self._tuned, layers, list(range(len(layers))))
@@ -84,17 +88,17 @@ class Rehearsal:
         return {kind: size for kind, size in highest(peaks).items() if kind != "weights"}
 
     def seeing(self, question: q.Seeing) -> q.Seen:
-        config, tower = (
+        config, vision_encoder = (
             self._architecture.config,
-            FewLayers(self._tuned, dummy_images.tower_layers(_unwrapped(self._tuned))),
+            FewLayers(self._tuned, dummy_images.vision_encoder_layers(unwrap_peft(self._tuned))),
         )
-        image = dummy_images.stand_in(config, question.tokens, "")
+        image = dummy_images.dummy_image(config, question.tokens, "")
 
         def run(tracer: Tracer, tuned: Any) -> None:
-            model, pixels = _unwrapped(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
+            model, pixels = unwrap_peft(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
             with (
                 torch.set_grad_enabled(question.backward),
-                checkpointed(model if question.checkpointing else nn.Identity()),
+                gradient_checkpointing(model if question.checkpointing else nn.Identity()),
             ):
                 found = dummy_images.encode(model, image, tracer.fake(pixels))
             tracer.mark("kept")
@@ -102,7 +106,7 @@ class Rehearsal:
             if question.backward:
                 found.sum().backward()
 
-        peaks = self._traced(FewLayers.extrapolate, run, [tower])
+        peaks = self._traced(FewLayers.extrapolate, run, [vision_encoder])
         peak = max(usage["activations"] for usage in peaks.values())
         if not self._capabilities.vision_encoder:  # The stock forward encodes all the tiles of an image at once.
             peak *= dummy_images.encoder_passes(image)
@@ -138,16 +142,20 @@ class Rehearsal:
 
     def _has_fused_attention(self) -> bool:
         """Without it torch falls back on the formula, whose memory is quadratic."""
-        subject, text = self._subject, self._architecture.text
+        subject, text = self._subject, self._architecture.text_config
         if subject.device != "cuda" or self._capabilities.custom_attention:
             return subject.device in ("cpu", "cuda")
         # transformers passes grouped heads as they are, which on CUDA only FlashAttention takes.
-        is_grouped = cache_shape(text)[1] < getattr(text, "num_attention_heads", 1)
+        is_grouped = kv_cache_dims(text)[1] < getattr(text, "num_attention_heads", 1)
         return not is_grouped or (subject.flash and subject.tuning.dtype != "float32")
 
     def _policy(self, tuned: Any, longest: int) -> Policy:
         return make_policy(
-            tuned, self._architecture, longest, self._subject.role, Kernels(self._subject.device, self._subject.flash)
+            tuned,
+            self._architecture,
+            longest,
+            self._subject.role,
+            KernelConfig(self._subject.device, self._subject.flash),
         )
 
     def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
@@ -161,8 +169,10 @@ class Rehearsal:
         )
         policy = self._policy(tuned, max(len(sample.ids) for sample in samples))
         with ExitStack() as stack:
-            if policy.tower:  # It is traced by itself, with few of its own layers.
-                stack.enter_context(patch.object(policy.tower, "embeddings", partial(_embeddings, policy, config)))
+            if policy.vision_encoder:  # It is traced by itself, with few of its own layers.
+                stack.enter_context(
+                    patch.object(policy.vision_encoder, "embeddings", partial(_embeddings, policy, config))
+                )
             scorer = self._scorer(policy, settings, team, shelf, tracer, stack)
             state = shelf.bytes
             tracer.mark("resting")
@@ -200,10 +210,10 @@ class Rehearsal:
     @torch.no_grad()
     def _sample_fast(self, question: q.Sampling, tracer: Tracer, tuned: Any) -> None:
         policy, waiting = self._policy(tuned, question.prompt + question.new), _generations(question)
-        assert policy.output_layer is not None
+        assert policy.lm_head is not None
         scheduler = Scheduler(waiting, question.most_rows, question.most_tokens)
         with tracer.making("cache"):
-            wave = Wave(policy, Weights(decoder_of(policy.model), policy.output_layer), scheduler, graphs=False)
+            wave = Wave(policy, Weights(get_decoder(policy.model), policy.lm_head), scheduler, graphs=False)
         admitted = scheduler.admit(waiting)
         del admitted.prefixes[max(1, question.prefill_tokens // question.prompt) :]
         wave.prefill(admitted, question.prefill_tokens)
@@ -276,10 +286,6 @@ class _Absent:
         pass
 
 
-def _unwrapped(tuned: Any) -> Any:
-    return tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned
-
-
 def _embeddings(policy: Policy, config: Any, image: Image, _: torch.device) -> Tensor:
     like = policy.model.get_input_embeddings().weight
     return like.new_empty(dummy_images.embeddings_shape(config, len(image.places)))
@@ -294,7 +300,7 @@ def _samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
             # They are as early as the sample has room for. Those beyond the prompt are its own.
             start = max(0, min(shape.common, shape.prompt + max(lengths) - 2 - sum(shape.pictures)))
             images = tuple(
-                dummy_images.stand_in(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
+                dummy_images.dummy_image(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
                 for begin, end in itertools.pairwise(itertools.accumulate(shape.pictures, initial=start))
                 if end < len(ids)
             )

@@ -7,9 +7,9 @@ from torch import nn
 
 from trimtab.models.host_embedding import movable_table_bytes
 from trimtab.models.quantization import quantized_layer_names
-from trimtab.models.spec import ModelSpec, cache_shape
-from trimtab.models.submodules import decoder_of, tower_weights
-from trimtab.models.vision_encoder import KEPT_BYTES
+from trimtab.models.spec import ModelSpec, kv_cache_dims
+from trimtab.models.submodules import get_decoder, unwrap_peft, vision_encoder_weights
+from trimtab.models.vision_encoder import EMBEDDING_CACHE_BYTES
 from trimtab.parallel.sharded_model import decoder_layers
 from trimtab.planner.trace.queries import ModelStats
 from trimtab.recipe.schema import Tuning
@@ -17,24 +17,24 @@ from trimtab.recipe.schema import Tuning
 
 def count(spec: ModelSpec, tuned: Any, tuning: Tuning) -> ModelStats:
     """`tuned` is the model on the meta device, as the run would hold it."""
-    text, dtype, plain = spec.text, getattr(torch, tuning.dtype), spec.skeleton()
-    layers, key_heads, head_size = cache_shape(text)
+    text, dtype, plain = spec.text_config, getattr(torch, tuning.dtype), spec.skeleton()
+    layers, key_heads, head_size = kv_cache_dims(text)
     tables = {id(module.weight) for module in plain.modules() if isinstance(module, nn.Embedding)}
-    matrices = {n: p.numel() for n, p in decoder_of(plain).named_parameters() if p.ndim > 1 and id(p) not in tables}
+    matrices = {n: p.numel() for n, p in get_decoder(plain).named_parameters() if p.ndim > 1 and id(p) not in tables}
     in_layers, in_head = sum(matrices.values()), text.vocab_size * text.hidden_size
     of_experts = sum(size for name, size in matrices.items() if ".experts." in name)
     stored_quantized = bool(getattr(spec.config, "quantization_config", None))
     largest = max(p.numel() for p in plain.parameters())
     quantized = quantized_layer_names(plain) if tuning.method == "qlora" and not stored_quantized else []
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
-    model = tuned.get_base_model() if hasattr(tuned, "get_base_model") else tuned
+    model = unwrap_peft(tuned)
     weight_bytes, trainable = _sizes(tuned)
     by_layer = [_sizes(layer) for layer in decoder_layers(model)] or [(0, 0)]
-    trains_tower = spec.takes_images and any(weight.requires_grad for weight in tower_weights(model))
+    trains_vision_encoder = spec.takes_images and any(weight.requires_grad for weight in vision_encoder_weights(model))
     return ModelStats(
         capabilities=spec.capabilities,
         unsupported=spec.unsupported,
-        context=spec.context,
+        context=spec.context_length,
         parameters=spec.parameters,
         active=in_layers - round(of_experts * (1 - _share_of_experts(text))) + in_head,
         in_linear_layers=in_layers,
@@ -58,8 +58,8 @@ def count(spec: ModelSpec, tuned: Any, tuning: Tuning) -> ModelStats:
         outer_trainable=trainable - sum(trained for _, trained in by_layer),
         layer_bytes=max(size for size, _ in by_layer),
         layer_trainable=max(trained for _, trained in by_layer),
-        kept_embedding_bytes=0 if trains_tower else KEPT_BYTES,
-        trains_tower=trains_tower,
+        kept_embedding_bytes=0 if trains_vision_encoder else EMBEDDING_CACHE_BYTES,
+        trains_vision_encoder=trains_vision_encoder,
     )
 
 

@@ -55,7 +55,7 @@ class ModelStats:
     layer_trainable: int
     kept_embedding_bytes: int
     """The most that a frozen vision tower keeps of its outputs."""
-    trains_tower: bool
+    trains_vision_encoder: bool
 
     @property
     def products(self) -> int:

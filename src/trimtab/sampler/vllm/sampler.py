@@ -12,7 +12,7 @@ from trimtab.core.records import Completion, GenerationRequest
 from trimtab.core.settings import SamplerSettings
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
-from trimtab.models.spec import ModelSpec, cache_shape
+from trimtab.models.spec import ModelSpec, kv_cache_dims
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.sequence import Generation, StopCriteria
 from trimtab.sampler.vllm.checks import NO_IMAGES
@@ -115,5 +115,5 @@ class VllmSampler:
 
 def _token_bytes(spec: ModelSpec, dtype: str, spread: int) -> int:
     """Of one device's cache. Where devices outnumber the key heads, each keeps a copy of one."""
-    layers, key_heads, head_size = cache_shape(spec.text)
+    layers, key_heads, head_size = kv_cache_dims(spec.text_config)
     return layers * 2 * max(1, key_heads // spread) * head_size * (4 if dtype == "float32" else 2)
