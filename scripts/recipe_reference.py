@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from trimtab.recipe.fields import section_of, walk
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.validation_errors import section_of, walk
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipe.md"
 MARK = "<!-- Below this line, written by scripts/recipe_reference.py -->\n"

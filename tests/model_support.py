@@ -18,7 +18,7 @@ from trimtab.learner.schedule import Schedule
 from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import auto_model_class, read_model_spec
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria

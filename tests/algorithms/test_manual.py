@@ -5,7 +5,7 @@ from pathlib import Path
 
 import trimtab
 from trimtab.recipe.algorithm import AlgorithmConfig
-from trimtab.recipe.validation_errors import walk
+from trimtab.recipe.fields import walk
 
 DOCS = Path(__file__).parents[2] / "docs"
 

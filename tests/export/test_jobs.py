@@ -17,7 +17,7 @@ from trimtab.cli import main
 from trimtab.commands.export import run_export
 from trimtab.export import TRAINERS
 from trimtab.export.trainers import megatron
-from trimtab.recipe.validation_errors import walk
+from trimtab.recipe.fields import walk
 
 BATCH = {"rows_per_step": 8, "group_size": 4, "updates_per_step": 2}
 

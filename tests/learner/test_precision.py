@@ -16,7 +16,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.learner import learner as local
 from trimtab.learner.optimizer import STATE, Optimizer
-from trimtab.recipe import optimizer as optimizer_keys
+from trimtab.recipe.algorithm import Optimizer as OptimizerConfig
 
 
 def stepped(folder, dtype, factor):
@@ -62,7 +62,7 @@ def test_the_loss_scale_grows_back_but_not_without_end(tiny, monkeypatch):
 
 def moved(name, gradients):
     weight = torch.nn.Parameter(torch.zeros_like(gradients[0]))
-    optimizer = Optimizer({"w": weight}, optimizer_keys.Optimizer(name=name, max_grad_norm=0), torch.float32)
+    optimizer = Optimizer({"w": weight}, OptimizerConfig(name=name, max_grad_norm=0), torch.float32)
     for gradient in gradients:
         weight.backward(gradient)
         optimizer.clip()

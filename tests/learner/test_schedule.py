@@ -5,7 +5,7 @@ from trimtab.core.records import LearnerConfig
 from trimtab.core.settings import LearnerSettings
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import Schedule
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 
 
 @pytest.mark.parametrize(

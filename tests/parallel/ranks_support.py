@@ -25,7 +25,7 @@ from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.parallel.loading import load_part
 from trimtab.parallel.mesh import Mesh
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.recipe.schema import Tuning
 
 PATIENCE = timedelta(seconds=120)

@@ -11,7 +11,7 @@ from trimtab.models.files import locate_model
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.dry_run import Rehearsal
 from trimtab.planner.trace.tracer import Tracer
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.recipe.schema import Tuning
 
 DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "vocab_size": 4096}

@@ -6,19 +6,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trimtab.recipe import yaml_io
+from trimtab.recipe.fields import walk
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
-from trimtab.recipe.validation_errors import walk
 from trimtab.studio.editor.form_model import (
+    FIRST,
+    SUGGESTED,
     as_far_as_valid,
     checked,
     code_in,
+    idle_keys,
     key_named,
     value_at,
     with_value,
     without_defaults,
 )
-from trimtab.studio.editor.relevance import FIRST, SUGGESTED, idle_keys
 from trimtab.studio.editor.yaml_edit import rewritten
 
 COMMENTED = """\

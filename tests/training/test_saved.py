@@ -18,7 +18,7 @@ from trimtab.learner.schedule import describe_new_length
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.runs.saved_run import open_run
 
 

@@ -18,7 +18,7 @@ from trimtab.export.generation import generate_reply
 from trimtab.export.trained_model import TrainedModel, open_trained_model
 from trimtab.hardware.detection import detect
 from trimtab.hardware.parsing import get_nested
-from trimtab.recipe.stored import sampling_params
+from trimtab.recipe.schema import sampling_params
 from trimtab.runs.saved_run import SavedRun
 
 _OOM_REMEDY = "Free the device, or leave out --compare. With CUDA_VISIBLE_DEVICES empty, the model runs on the CPU."

@@ -13,7 +13,7 @@ from trimtab.evaluation.held_out_loss import teacher_losses
 from trimtab.job.job import RunnableJob
 from trimtab.planner.plan import ExecutionPlan
 from trimtab.preprocess.dataset import PromptDataset
-from trimtab.recipe.stored import sampling_params
+from trimtab.recipe.schema import sampling_params
 from trimtab.rollout.batches import RolloutBatches
 from trimtab.training.health import HealthMonitor
 from trimtab.training.loop import collect_rollouts

@@ -26,11 +26,11 @@ from trimtab.preprocess.scan import RowScan
 from trimtab.recipe import yaml_io
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data
-from trimtab.recipe.files import overridden
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.scalars import anchor, anchor_unless_hub_id
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.yaml_io import overridden
 from trimtab.runs.log import run_log_for
 from trimtab.training.resolve import budget_on, job_to_plan, model_location
 

@@ -17,7 +17,7 @@ from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json
 from trimtab.models.pretrained import adapter_state
 from trimtab.models.safetensors_io import write_shards
-from trimtab.recipe.stored import sampling_params
+from trimtab.recipe.schema import sampling_params
 
 
 def write_hf(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:

@@ -9,7 +9,7 @@ from trimtab.core.errors import InputError
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.models.families import family_of
 from trimtab.models.files import ModelFiles, read_json, refuse_full_tuning_of_quantized
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.schema import Recipe, Tuning
 

@@ -14,8 +14,8 @@ from trimtab.hardware.machine import Machine
 from trimtab.job.defaults import resolve_lora_config, total_steps
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.models.files import ModelFiles, stored_quantization
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.schema import Recipe, Tuning
 from trimtab.rollout.limits import EpisodeLimits
 from trimtab.sampler.vllm import checks as vllm_checks

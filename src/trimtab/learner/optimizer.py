@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from trimtab.learner import adam8bit
 from trimtab.learner.offload import Kept, OnDevice, Shelf
-from trimtab.recipe import optimizer
+from trimtab.recipe.algorithm import Optimizer as OptimizerConfig
 
 STATE = ("weights", "first_moments", "second_moments")
 
@@ -18,7 +18,7 @@ class Optimizer:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
-        settings: optimizer.Optimizer,
+        settings: OptimizerConfig,
         dtype: torch.dtype,
         shelf: Shelf | None = None,
     ) -> None:

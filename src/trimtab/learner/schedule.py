@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from trimtab.job.defaults import evaluation_interval, total_steps
 from trimtab.job.job import RowStats
 from trimtab.planner.trace.queries import MicroBatch
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import sampling_params
+from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.rollout.limits import EPISODES_AT_A_TIME, EpisodeLimits
 from trimtab.sampler.cache_shape import Extent
 

@@ -1,11 +1,19 @@
 """The kinds of value that recipe keys take, and their shorthand forms."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe.registry import REWARDS
@@ -137,3 +145,17 @@ def replace_key(section: Any, dotted_key: str, value: Any) -> Any:
     """Return a copy of a recipe or a section in which a key such as `tuning.rank` is set. Nothing is validated."""
     name, _, rest = dotted_key.partition(".")
     return section.model_copy(update={name: replace_key(getattr(section, name), rest, value) if rest else value})
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_of, get_args(annotation))), None)
+
+
+def walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key of a schema, with its field."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if inner := section_of(field.annotation):
+            yield from walk(inner, f"{prefix}{name}.")

@@ -14,8 +14,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from trimtab.recipe.user_code import loaded_constants, loaded_file
-from trimtab.recipe.user_sources import Source, UserFile, read_user_file
+from trimtab.recipe.user_code import Source, UserFile, loaded_constants, loaded_file, read_user_file
 
 _VARIABLE_READ = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)""")
 _CREDENTIAL = re.compile(r"(?i)(?:api_?key|_token|secret|password)$")

@@ -8,18 +8,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
+from trimtab.core.records import SamplingParams
 from trimtab.recipe import fields as f
-from trimtab.recipe.algorithm import AlgorithmConfig
+from trimtab.recipe.algorithm import AlgorithmConfig, Optimizer
 from trimtab.recipe.data import Data
 from trimtab.recipe.env import Environment
+from trimtab.recipe.export import Export
 from trimtab.recipe.fields import key
-from trimtab.recipe.files import read_tree
-from trimtab.recipe.megatron import Export
-from trimtab.recipe.optimizer import Optimizer
 from trimtab.recipe.registry import TRACKERS
 from trimtab.recipe.resources import Resources
 from trimtab.recipe.scalars import interpret
 from trimtab.recipe.validation_errors import explain
+from trimtab.recipe.yaml_io import read_tree
 
 
 class Chat(f.Section):
@@ -234,3 +234,8 @@ class Recipe(f.Section, metaclass=_Checked):
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read a YAML or JSON file, or `demo`, and apply overrides such as `run.steps=20`."""
         return cls(**read_tree(os.fspath(path), overrides))
+
+
+def sampling_params(sampling: Sampling, changes: EvalSampling | None = None) -> SamplingParams:
+    settings = sampling.model_dump(exclude={"engine"})
+    return SamplingParams(**settings | (changes.model_dump(exclude_none=True) if changes else {}))

@@ -5,10 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trimtab.core.records import SamplingParams
 from trimtab.recipe.data import Source
 from trimtab.recipe.fields import IN_MEMORY
-from trimtab.recipe.schema import EvalSampling, Recipe, Sampling
+from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import Secrets
 
 
@@ -28,11 +27,6 @@ def to_tree(value: Any) -> Any:
     if value is None or type(value) in (str, int, float, bool):
         return value
     return f"{IN_MEMORY} {getattr(value, '__name__', type(value).__name__)}>"
-
-
-def sampling_params(sampling: Sampling, changes: EvalSampling | None = None) -> SamplingParams:
-    settings = sampling.model_dump(exclude={"engine"})
-    return SamplingParams(**settings | (changes.model_dump(exclude_none=True) if changes else {}))
 
 
 def secrets_of(recipe: Recipe) -> Secrets:

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from trimtab.recipe.fields import Mark, as_list
+from trimtab.recipe.fields import Mark, as_list, walk
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import leaves, to_tree
-from trimtab.recipe.validation_errors import walk
 
 _VARIABLE_OR_URL = re.compile(r"\$\{\w+\}|^https?://\S+$")
 _NEVER_EXPANDED = ("chat.", "export.", "run.", "sampling.", "eval.")

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.text import excerpt
+from trimtab.recipe.fields import walk
 
 _EXAMPLES = {
     "model": "model: HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -34,20 +35,6 @@ def listed(error: ValidationError, schema: type[BaseModel]) -> Iterator[tuple[tu
         key = ".".join(part for part in detail["loc"] if isinstance(part, str))
         problem = _problem(detail, key, keys)
         yield detail["loc"], problem if problem[-1] in ".?" else f"{problem}."
-
-
-def walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key of a schema, with its field."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, field
-        if inner := section_of(field.annotation):
-            yield from walk(inner, f"{prefix}{name}.")
-
-
-def section_of(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(section_of, get_args(annotation))), None)
 
 
 def _has_inner_error(detail: Any, details: list[Any]) -> bool:

@@ -11,8 +11,7 @@ import struct
 import sys
 from typing import Any, BinaryIO
 
-from trimtab.recipe.user_code import keep_to, load_function, user_traceback
-from trimtab.recipe.user_sources import pin
+from trimtab.recipe.user_code import keep_to, load_function, pin, user_traceback
 
 HEADER = struct.Struct("<Q")
 _ORPHAN_SECONDS = 5

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe import fields as f
-from trimtab.recipe.files import read_tree
 from trimtab.recipe.scalars import interpret
 from trimtab.recipe.schema import Chat, Sampling
 from trimtab.recipe.variables import Secrets
+from trimtab.recipe.yaml_io import read_tree
 from trimtab.runs.folder import FormatError, RunFolder
 from trimtab.runs.restarting import readable_run
 

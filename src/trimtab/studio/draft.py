@@ -7,9 +7,9 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.recipe import yaml_io
-from trimtab.recipe.files import DEMO, decoded, overridden, read_text
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
+from trimtab.recipe.yaml_io import DEMO, decoded, overridden, read_text
 from trimtab.runs.files import write_text
 from trimtab.studio.editor.form_model import Fault, Place, as_far_as_valid, checked, with_value, without_defaults
 from trimtab.studio.editor.yaml_edit import rewritten

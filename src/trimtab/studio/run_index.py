@@ -12,9 +12,9 @@ from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.recipe import yaml_io
 from trimtab.recipe.fields import as_list
-from trimtab.recipe.files import read_text
 from trimtab.recipe.scalars import interpret
 from trimtab.recipe.stored import leaves
+from trimtab.recipe.yaml_io import read_text
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.studio.editor.form_model import code_in
 from trimtab.studio.launcher import Launcher

@@ -9,8 +9,8 @@ from trimtab.job.job import RunnableJob
 from trimtab.preprocess.dataset import ExampleDataset
 from trimtab.recipe.env import Environment, Tool
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
-from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import sampling_params, to_tree
+from trimtab.recipe.schema import Recipe, sampling_params
+from trimtab.recipe.stored import to_tree
 from trimtab.runs.stages import stages_behind
 from trimtab.training.placement import LoadedModels
 

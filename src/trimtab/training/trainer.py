@@ -29,7 +29,8 @@ from trimtab.job.job import RunnableJob
 from trimtab.job.model_checks import check_tokens_can_be_learned
 from trimtab.planner.plan import ExecutionPlan
 from trimtab.preprocess.dataset import ExampleBatches, ExampleDataset
-from trimtab.recipe.stored import sampling_params, secrets_of, to_tree
+from trimtab.recipe.schema import sampling_params
+from trimtab.recipe.stored import secrets_of, to_tree
 from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.runs.checkpoints import SaveError
 from trimtab.runs.eval_log import EvalLog

@@ -15,7 +15,7 @@ from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.user_sources import read_user_file
+from trimtab.recipe.user_code import read_user_file
 from trimtab.recipe.variables import expand
 
 _SOURCE = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.export.trainers.layout import Engines, ExportLayout
 from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 from trimtab.recipe.schema import Recipe, Sampling
 
 NO_LIMIT = 1e9

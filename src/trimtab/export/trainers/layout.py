@@ -9,7 +9,7 @@ from trimtab.core.text import plural
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.export.trainers.megatron import ModelShape
-from trimtab.recipe.megatron import Megatron
+from trimtab.recipe.export import Megatron
 from trimtab.recipe.resources import Resources
 
 Samplers = Literal["shared", "either", "apart"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from trimtab.core.errors import InputError
-from trimtab.recipe.megatron import Megatron
+from trimtab.recipe.export import Megatron
 
 _KEY = "export.megatron"
 _EXPERT_MODULES = ("moe", "moe_act", "shared_experts")

@@ -13,7 +13,7 @@ from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.launch import MODEL, RAY, Live, find_model, here, shell_word, write_arguments, write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import ModelShape
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 
 _VARIABLES = (
     ': "${SLIME:=/root/slime}" "${MEGATRON:=/root/Megatron-LM}"',

@@ -22,7 +22,7 @@ from trimtab.export.trainers.launch import (
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.recipe.optimizer import Optimizer
+from trimtab.recipe.algorithm import Optimizer
 
 _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant": "seq-mean-token-sum-norm"}
 _ROWS_AT_A_TIME = 4096

@@ -12,7 +12,7 @@ from trimtab.studio.editor.yaml_edit import inline
 from trimtab.studio.run_index import Shelf
 from trimtab.studio.state import Studio
 from trimtab.studio.views import run_summary as words
-from trimtab.studio.views.curves import COLOURS, Curves
+from trimtab.studio.views.charts import COLOURS, Curves
 from trimtab.studio.views.elements import Region, address, box, card, link, notice, text
 from trimtab.studio.views.frame import frame
 

@@ -10,11 +10,11 @@ from trimtab.core.text import printable
 from trimtab.studio.editor.form_model import key_named, value_at
 from trimtab.studio.launcher import run_command
 from trimtab.studio.state import Studio
+from trimtab.studio.views.dialogs import is_trusted
 from trimtab.studio.views.elements import box, button, card, choice, entry, labelled, link, notice, text, waiting
 from trimtab.studio.views.form import Form
 from trimtab.studio.views.frame import chosen_run, frame
 from trimtab.studio.views.plan_panel import machine_choice
-from trimtab.studio.views.run_actions import is_trusted
 
 _WEIGHTS = {
     "adapter": "Adapter, for peft",

@@ -13,6 +13,7 @@ from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.studio.editor.form_model import Fault
 from trimtab.studio.state import Studio
+from trimtab.studio.views.dialogs import ask_to_start, is_trusted, may_discard, open_preview
 from trimtab.studio.views.elements import (
     Region,
     agreed,
@@ -29,8 +30,6 @@ from trimtab.studio.views.elements import (
 from trimtab.studio.views.form import Form
 from trimtab.studio.views.frame import frame
 from trimtab.studio.views.plan_panel import PlanPanel
-from trimtab.studio.views.preview import open_preview
-from trimtab.studio.views.run_actions import ask_to_start, is_trusted, may_discard
 
 _PRESETS = {"quick": "about 10 minutes", "balanced": "about an hour", "thorough": "about 8 hours"}
 

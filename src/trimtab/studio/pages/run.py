@@ -13,11 +13,10 @@ from trimtab.core.text import format_number, format_seconds, printable
 from trimtab.studio.run_reader.overview import Overview
 from trimtab.studio.state import Studio
 from trimtab.studio.views import run_summary as words
-from trimtab.studio.views.curves import GOALS, Curves
+from trimtab.studio.views.charts import GOALS, Curves, memory_chart
+from trimtab.studio.views.dialogs import ask_to_resume, edit_copy
 from trimtab.studio.views.elements import Region, address, box, button, card, figure, link, notice, pill, text, waiting
 from trimtab.studio.views.frame import frame
-from trimtab.studio.views.memory import memory_chart
-from trimtab.studio.views.run_actions import ask_to_resume, edit_copy
 
 _DATES = re.compile(r"^\d{4}-\d\d-\d\d ", re.MULTILINE)
 _RECENT_STEPS = 10

@@ -9,7 +9,7 @@ from nicegui import ui
 from trimtab.studio.run_reader.overview import Overview
 from trimtab.studio.state import Studio
 from trimtab.studio.views import run_summary as words
-from trimtab.studio.views.curves import COLOURS
+from trimtab.studio.views.charts import COLOURS
 from trimtab.studio.views.elements import Region, address, box, button, entry, link, meter, pill, text
 from trimtab.studio.views.frame import frame, no_runs
 

@@ -1,8 +1,9 @@
 """What the model wrote and what it was paid for, a group at a time."""
 
 import asyncio
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,8 @@ from trimtab.core.text import format_number, plural, printable
 from trimtab.studio.run_index import Shelf, record_faults
 from trimtab.studio.run_reader.sample_search import Filter, Recorded, search
 from trimtab.studio.state import Studio
-from trimtab.studio.views.conversation import calls_of, content, conversation
 from trimtab.studio.views.elements import (
+    address,
     box,
     button,
     card,
@@ -25,6 +26,7 @@ from trimtab.studio.views.elements import (
     facts,
     icon_button,
     labelled,
+    link,
     notice,
     pill,
     text,
@@ -193,3 +195,45 @@ def _open(run: str, sample: Recorded) -> None:
 
 def _brief(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+_MOST_PARTS = 200
+
+
+def conversation(run: str, messages: list[Any], most: int = 20_000) -> None:
+    for message in messages[: _MOST_PARTS * 2]:
+        message = message if isinstance(message, Mapping) else {"content": message}
+        role = str(message.get("role", "user"))
+        with box(f"message {role if role in ('assistant', 'tool') else ''}"):
+            text(f"{role} · {message['name']}" if message.get("name") else role, "label", 80)
+            with box("stack tight"):
+                if message.get("reasoning_content"):
+                    text(message["reasoning_content"], "lines muted", most)
+                content(run, message.get("content"), most)
+                for call in calls_of(message)[:_MOST_PARTS]:
+                    text(_call(call), "code call", most)
+
+
+def content(run: str, value: Any, most: int) -> None:
+    for part in (value if isinstance(value, list) else [value])[:_MOST_PARTS]:
+        if isinstance(part, Mapping) and part.get("type") == "image" and isinstance(part.get("path"), str):
+            source = address("/image", run=run, path=part["path"])
+            with link("", source, "picture").props("target=_blank"):
+                box(tag="img").props.update(src=source, alt="An image in the conversation", loading="lazy")
+        elif isinstance(part, Mapping):
+            text(part.get("text", f"[{part.get('type', 'unknown')}]"), "lines", most)
+        elif part:
+            text(part, "lines", most)
+
+
+def calls_of(message: Mapping[str, Any]) -> list[Any]:
+    return calls if isinstance(calls := message.get("tool_calls"), list) else []
+
+
+def _call(call: Any) -> str:
+    function = call.get("function", call) if isinstance(call, Mapping) else call
+    if not isinstance(function, Mapping):
+        return str(function)
+    arguments = function.get("arguments", {})
+    spelt = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return f"{function.get('name')}({spelt})"

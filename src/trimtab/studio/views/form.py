@@ -11,8 +11,17 @@ from trimtab.core.errors import InputError
 from trimtab.core.text import excerpt, plural
 from trimtab.recipe.fields import as_list
 from trimtab.studio.draft import Draft
-from trimtab.studio.editor.form_model import Fault, Key, Place, key_named, keys_of, value_at
-from trimtab.studio.editor.relevance import FIRST, SUGGESTED, idle_keys
+from trimtab.studio.editor.form_model import (
+    FIRST,
+    SUGGESTED,
+    Fault,
+    Key,
+    Place,
+    idle_keys,
+    key_named,
+    keys_of,
+    value_at,
+)
 from trimtab.studio.views.elements import Region, box, button, card, choice, entry, icon_button, prose, text
 
 _MOST_ENTRIES = 32

@@ -15,9 +15,9 @@ from trimtab.core.text import format_bytes, format_count, format_seconds, plural
 from trimtab.hardware import catalog
 from trimtab.studio.editor.yaml_edit import inline
 from trimtab.studio.state import Studio
+from trimtab.studio.views.charts import memory_chart
+from trimtab.studio.views.dialogs import is_trusted
 from trimtab.studio.views.elements import Region, box, button, card, choice, facts, icon_button, notice, text, waiting
-from trimtab.studio.views.memory import memory_chart
-from trimtab.studio.views.run_actions import is_trusted
 
 _HERE = "This machine"
 _CLUSTERS = ("2xrtx4090", "4xa100", "8xa100", "8xh100", "2x8xh100")

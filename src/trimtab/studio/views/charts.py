@@ -2,13 +2,14 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.core.text import printable
+from trimtab.core.plan import PhaseMemory, bytes_by_part
+from trimtab.core.text import format_bytes, printable
 from trimtab.studio.run_index import Shelf
 from trimtab.studio.run_reader.tail import Curve, Evals, Metrics
 from trimtab.studio.views.elements import Region, box, card, choice, text, waiting
@@ -134,3 +135,34 @@ def _band(steps: list[int], lows: list[float], highs: list[float], look: dict[st
     outline = _line([*steps, *steps[::-1]], [*lows, *highs[::-1]], look) if lows != highs else _line([], [], look)
     style = {"lineStyle": {"width": 8 * (len(steps) == 1), "opacity": 0.16}, "areaStyle": {"opacity": 0.16}}
     return [outline | style | {"symbol": "none", "silent": True, "tooltip": {"show": False}}]
+
+
+_MOST_ROOM = 3
+"""A capacity of more than so many peaks is left off the scale, where it would squeeze the bars."""
+
+
+def memory_chart(phases: Mapping[str, PhaseMemory], capacity: int, measured: int | None = None) -> None:
+    fullest = max(phases, key=lambda name: phases[name]["peak_bytes"])
+    peak = max(phases[fullest]["peak_bytes"], measured or 0)
+    has_edge = capacity <= _MOST_ROOM * peak
+    scale = max(peak, capacity * has_edge)
+    with box("phases"):
+        for name, phase in phases.items():
+            text(name, "strong" * (name == fullest))
+            with box("bar"):
+                for part, size in bytes_by_part(phase).items():
+                    piece = box(part).style(f"width: {size / scale:.2%}")
+                    piece.props["title"] = f"{part}: {format_bytes(size)}"
+                if has_edge:
+                    box("edge").style(f"left: {capacity / scale:.2%}")
+            text(format_bytes(phase["peak_bytes"]), f"number {'error' * (phase['peak_bytes'] > capacity)}")
+        if measured:
+            text("measured", "strong")
+            with box("bar"):
+                box("measured").style(f"width: {measured / scale:.2%}")
+            text(format_bytes(measured), "number strong")
+    with box("legend"):
+        for part, size in bytes_by_part(phases[fullest]).items():
+            if any(bytes_by_part(phase)[part] for phase in phases.values()):
+                text(f"{part} {format_bytes(size)}" if size else part, f"key {part}")
+        text(f"limit {format_bytes(capacity)}", "key limit").set_visibility(has_edge)
