@@ -88,7 +88,7 @@ def write_bombs(folder: Path) -> dict[str, Path]:
 def measure(path: Path) -> dict[str, float | bool]:
     """Read the file in this process. Linux keeps the parent's peak in `ru_maxrss`, so the peak is read from /proc."""
     from trimtab import InputError, Recipe
-    from trimtab.data.index import Index
+    from trimtab.data.index import RowIndex
     from trimtab.recipe.data import Data
 
     if library := {".parquet": "pyarrow.parquet", ".xlsx": "openpyxl", "": "datasets"}.get(path.suffix):
@@ -97,7 +97,7 @@ def measure(path: Path) -> dict[str, float | bool]:
     try:
         if path.suffix == ".yaml":
             Recipe.load(path)
-        rows = Index(data.train, data, "data.train", lambda task: None)
+        rows = RowIndex(data.train, data, "data.train", lambda task: None)
     except InputError as error:
         figures = {"seconds": time.process_time() - start, "past_a_limit": "limit" in str(error)}
     else:

@@ -105,9 +105,9 @@ def _tuning(model_folder: Path, method: str, dtype: str) -> Tuning:
     return resolve_lora_config(Tuning(method=method, dtype=dtype), locate_model(str(model_folder), None))
 
 
-def _lead(family: str, picture: int = 0) -> ModelInput:
+def _lead(family: str, image: int = 0) -> ModelInput:
     """With an image, if the family takes one."""
-    return seen_prompt(family, *[picture] * (family in SEEING))
+    return seen_prompt(family, *[image] * (family in SEEING))
 
 
 def _text(seed: int, size: int, after: ModelInput | None = None) -> ModelInput:

@@ -10,10 +10,10 @@ from torch import Tensor
 from trimtab.core.records import Ids, Image, ModelInput, Sample
 
 
-def seen_prompt(family: str, *pictures: int) -> ModelInput:
+def seen_prompt(family: str, *image_seeds: int) -> ModelInput:
     """Text around random images, as the family's processor would give them. A picture is named by its seed."""
     ids, images = [50, 51, 52], []
-    for seed in pictures:
+    for seed in image_seeds:
         noise = np.random.default_rng(seed).normal
         if "qwen" in family:
             inputs, runs = {"pixel_values": noise(size=(24, 96)), "image_grid_thw": np.array([[1, 4, 6]])}, [6]

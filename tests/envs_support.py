@@ -65,7 +65,7 @@ class Script:
 def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, **sections):
     recipe = Recipe(model="a/b", data={"train": rows}, **sections)
     scorer, environments = scorer_for(recipe), environments_for(recipe)
-    (survey,) = scan_rows(recipe, scorer, environments)
+    (scan,) = scan_rows(recipe, scorer, environments)
     with closing(EventLoop()) as loop, closing(environments):
         environments.start()
         actor = AgentLoop(environments, tokenizer, longest=longest, at_once=at_once)
@@ -73,7 +73,7 @@ def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, 
             RolloutRunner(
                 tokenizer=tokenizer, scorer=scorer, agent_loop=actor, event_loop=loop, context=None, seed=0, steps=1
             ),
-            survey.index,
+            scan.index,
         )
 
 

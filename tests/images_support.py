@@ -28,8 +28,8 @@ def claiming(width, height):
     return true[:12] + header + struct.pack(">I", zlib.crc32(header)) + true[33:]
 
 
-def asking(text, *pictures):
-    parts = [{"type": "image", "image": picture} for picture in pictures]
+def asking(text, *images):
+    parts = [{"type": "image", "image": image} for image in images]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from trimtab import Recipe
 from trimtab.core.records import Completion, Episode
-from trimtab.data.index import Index
+from trimtab.data.index import RowIndex
 from trimtab.rewards.scorer import Scorer
 
 ROW = {"Question": "Q", "Answer": "A", "completion": "from the file"}
@@ -14,7 +14,7 @@ ROW = {"Question": "Q", "Answer": "A", "completion": "from the file"}
 
 def score(reward, texts=("x", "yy"), row=ROW, max_new_tokens=None):
     recipe = Recipe(model="a/b", data={"train": [row]}, reward=reward)
-    task = Index(recipe.data.train, recipe.data, "data.train", lambda task: None)[0]
+    task = RowIndex(recipe.data.train, recipe.data, "data.train", lambda task: None)[0]
     episodes = [
         Episode(task, [{"role": "assistant", "content": t}], t, None, Completion(np.arange(len(t)), None, None, "stop"))
         for t in texts

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from tests.images_support import asking, claiming, noise, saved
 from trimtab import InputError
-from trimtab.data.images import decoded, picture_bytes, upright_size
+from trimtab.data.images import decode_image, read_image, upright_size
 from trimtab.data.messages import read_content
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import Data
@@ -57,7 +57,7 @@ def user(*parts):
         {"messages": user({"type": "image_url", "image_url": {"url": URL}}, "Q")},
     ],
 )
-def test_every_spelling_of_a_picture_gives_the_same_prompt(row):
+def test_every_spelling_of_an_image_gives_the_same_prompt(row):
     assert of_rows(row)[0].prompt == [asking("Q", A)]
 
 
@@ -75,10 +75,10 @@ def test_tables_and_python_rows_give_it_too():
     for train in ["rows.parquet", "set/rows.csv", hub, *given]:
         assert index(train)[0].prompt == [asking("Q", A)]
     [message] = index([{"prompt": "Q", "image": noise(seed=1)}])[0].prompt
-    assert decoded(message["content"][0]["image"]) == noise(seed=1)
+    assert decode_image(message["content"][0]["image"]) == noise(seed=1)
 
 
-def test_pictures_go_where_the_row_puts_them():
+def test_images_go_where_the_row_puts_them():
     both, (a, b) = ["pics/a.png", "pics/b b.png"], (SLOT | {"image": each} for each in (A, B))
     assert of_rows({"prompt": "Is <image> like <image>?", "images": both})[0].prompt == user("Is ", a, " like ", b, "?")
     assert of_rows({"prompt": user(SLOT | {"index": 1}, SLOT | {"index": 0}), "images": both})[0].prompt == user(b, a)
@@ -86,11 +86,11 @@ def test_pictures_go_where_the_row_puts_them():
     assert of_rows({"prompt": "Q", "Photo": both[1]}, columns={"image": "photo"})[0].prompt == [asking("Q", B)]
 
 
-def test_lessons_take_pictures_and_a_folder_may_hold_them():
-    answer, picture = {"role": "assistant", "content": "A"}, {"image": "pics/a.png"}
-    pair = of_rows({"prompt": "Q", "chosen": "A", "rejected": "B"} | picture, kind="dpo")[0]
+def test_lessons_take_images_and_a_folder_may_hold_them():
+    answer, image = {"role": "assistant", "content": "A"}, {"image": "pics/a.png"}
+    pair = of_rows({"prompt": "Q", "chosen": "A", "rejected": "B"} | image, kind="dpo")[0]
     assert [side.messages[0] for side in pair.sides] == [asking("Q", A)] * 2
-    assert of_rows({"text": "A"} | picture, kind="sft")[0].sides[0].messages == [*user(SLOT | {"image": A}), answer]
+    assert of_rows({"text": "A"} | image, kind="sft")[0].sides[0].messages == [*user(SLOT | {"image": A}), answer]
     of_rows({"question": "Q", "answer": "A", "file_name": "pics/a.png"})
     assert index("set", "sft", columns={"image": "file_name"})[0].sides[0].messages == [asking("Q", A), answer]
 
@@ -100,7 +100,7 @@ def test_an_environments_messages_are_read_alike():
     assert read_content(given, "reply") == [asking("Q", A) | {"role": "tool"}]
 
 
-def test_a_changed_picture_changes_the_fingerprint():
+def test_a_changed_image_changes_the_fingerprint():
     before = of_rows({"prompt": "Q", "image": "pics/a.png"}).fingerprint
     Path("set/pics/a.png").write_bytes(B)
     assert index("set/rows.jsonl").fingerprint != before
@@ -120,14 +120,14 @@ def test_a_changed_picture_changes_the_fingerprint():
     ],
     ids=range(8),
 )
-def test_a_broken_or_oversized_picture_names_its_row_and_file(content, cause):
+def test_a_broken_or_oversized_image_names_its_row_and_file(content, cause):
     Path("set/bad.png").write_bytes(content)
     with pytest.raises(InputError, match=rf"rows.jsonl line 2: the image .*bad.png .*{cause}"):
         of_rows({"prompt": "Q", "image": "pics/a.png"}, {"prompt": "Q", "image": "bad.png"})
 
 
-def test_a_picture_at_the_limit_is_taken_in_silence(recwarn):
-    assert upright_size(picture_bytes(claiming(10_000, 10_000))) == (10_000, 10_000)
+def test_an_image_at_the_limit_is_taken_in_silence(recwarn):
+    assert upright_size(read_image(claiming(10_000, 10_000))) == (10_000, 10_000)
     assert not recwarn
 
 
@@ -147,7 +147,7 @@ def test_a_picture_at_the_limit_is_taken_in_silence(recwarn):
         ({"prompt": user({"type": "video", "video": "a.mp4"})}, "not text or images"),
     ],
 )
-def test_a_picture_that_cannot_be_placed_names_its_row(row, cause):
+def test_an_image_that_cannot_be_placed_names_its_row(row, cause):
     with pytest.raises(InputError, match=f"line 1: .*({cause})"):
         of_rows({"prompt": "Q"} | row)
 
@@ -157,11 +157,11 @@ def test_a_picture_that_cannot_be_placed_names_its_row(row, cause):
 def test_exif_orientation_is_applied(kind, orientation):
     exif = Image.Exif()
     exif[274] = orientation
-    plain = decoded(saved(noise(), kind))
+    plain = decode_image(saved(noise(), kind))
     plain.info["exif"] = exif.tobytes()
     expected, content = ImageOps.exif_transpose(plain), saved(noise(), kind, exif=exif)
     assert upright_size(content) == expected.size
-    assert decoded(content).tobytes() == expected.tobytes()
+    assert decode_image(content).tobytes() == expected.tobytes()
 
 
 def test_transparent_palette_and_deep_files_look_as_in_a_viewer():
@@ -180,4 +180,4 @@ def test_transparent_palette_and_deep_files_look_as_in_a_viewer():
         saved(Image.fromarray(grey.astype(np.float32) / 255), "TIFF"),
         saved(flat.convert("CMYK"), "TIFF"),
     ]:
-        assert np.asarray(decoded(picture_bytes(content))).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+        assert np.asarray(decode_image(read_image(content))).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]

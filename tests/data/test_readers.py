@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trimtab import InputError
-from trimtab.data.index import Index
+from trimtab.data.index import RowIndex
 from trimtab.data.readers import contents
 from trimtab.data.readers import json as json_files
-from trimtab.data.splits import shuffled
+from trimtab.data.splits import shuffle_index
 from trimtab.recipe.data import Data
 
 ROWS = [
@@ -28,7 +28,7 @@ ROWS = [
 
 def index(source, **settings):
     data = Data(train=source, **settings)
-    return Index(data.train, data, "data.train", lambda task: None)
+    return RowIndex(data.train, data, "data.train", lambda task: None)
 
 
 def read(name, content, keys=(), **settings):
@@ -253,4 +253,4 @@ def test_a_large_file_is_indexed_and_not_loaded(name, monkeypatch):
 
 @given(st.integers(1, 70), st.text(max_size=3))
 def test_a_shuffle_is_a_permutation(count, key):
-    assert sorted(shuffled(n, count, key) for n in range(count)) == list(range(count))
+    assert sorted(shuffle_index(n, count, key) for n in range(count)) == list(range(count))

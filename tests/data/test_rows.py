@@ -17,14 +17,14 @@ from trimtab.recipe.stored import to_tree
 Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
 
 
-def survey(rows, kind="sft", **settings):
+def scan(rows, kind="sft", **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = Data(train="rows.jsonl", **settings)
     return RowScan(data.train, data, "data.train", kind)
 
 
 def sides(row, *kind, **settings):
-    return [(side.messages, side.answers) for side in survey([row], *kind, **settings).index[0].sides]
+    return [(side.messages, side.answers) for side in scan([row], *kind, **settings).index[0].sides]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_the_shortcut_for_simple_rows_gives_what_the_full_reading_does(kind):
         for one in texts
         for other in texts[:3]
     ]
-    quick, full = (survey(rows, kind, ignore=ignore).index for ignore in ([], ["unrelated"]))
+    quick, full = (scan(rows, kind, ignore=ignore).index for ignore in ([], ["unrelated"]))
     assert (list(quick), quick.dropped) == (list(full), full.dropped)
 
 
@@ -81,7 +81,7 @@ def test_columns_name_the_roles_and_find_the_header():
         csv.writer(file, delimiter=";").writerows([["Export", "May"], ["Ask", "Say", "text"], ["Q", "A", "T"]])
     data = Data(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
     assert RowScan(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
-    assert survey([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
+    assert scan([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
 
 
 def test_the_rest_of_a_row_reaches_the_conversation():
@@ -96,12 +96,12 @@ def test_only_real_answers_are_to_be_learned():
 
 def test_rows_with_nothing_to_learn_are_dropped_and_counted():
     rows = [{"text": " "}, {"prompt": None, "completion": "A"}, {"prompt": "Q", "completion": ""}, {"messages": [Q]}]
-    index = survey([*rows, {"text": "T"}]).index
+    index = scan([*rows, {"text": "T"}]).index
     assert (len(index), list(index.dropped.values())) == (1, [1, 1, 1, 1])
     pairs = [{"prompt": "Q", "chosen": "A", "rejected": other} for other in ("A ", "A", "B")]
-    assert survey(pairs, "dpo").index.dropped == {"a chosen answer that equals the rejected one": 2}
+    assert scan(pairs, "dpo").index.dropped == {"a chosen answer that equals the rejected one": 2}
     with pytest.raises(InputError, match=r"no usable row\. Dropped 2 rows for a chosen answer"):
-        survey(pairs[:2], "dpo")
+        scan(pairs[:2], "dpo")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_rows_with_nothing_to_learn_are_dropped_and_counted():
 )
 def test_a_row_that_does_not_suit_is_refused_with_its_line(kind, row, message):
     with pytest.raises(InputError, match=f"rows.jsonl line 2: .*{message}"):
-        survey([{"prompt": "Q", "completion": "A", "chosen": "A", "rejected": "B"}, row], kind)
+        scan([{"prompt": "Q", "completion": "A", "chosen": "A", "rejected": "B"}, row], kind)
 
 
 @pytest.mark.parametrize(
@@ -150,15 +150,15 @@ def test_a_key_that_a_job_cannot_honour_is_named_even_in_a_stored_recipe(setting
 
 def test_a_key_that_the_rows_cannot_honour_is_refused():
     with pytest.raises(InputError, match="only plain text can be split"):
-        survey([{"messages": [Q, A]}], overlong="split")
+        scan([{"messages": [Q, A]}], overlong="split")
     with pytest.raises(InputError, match="plain text, which has no turns"):
-        survey([{"text": "T"}], train_on="last")
+        scan([{"text": "T"}], train_on="last")
 
 
 def test_sizes_are_known_without_a_tokenizer():
     rows = [{"prompt": "é" * 3, "chosen": "A", "rejected": "B" * size} for size in [2] * 300 + [50]]
-    assert set(survey(rows, "dpo").byte_sizes) == {(6, 2), (6, 50)}
-    assert max(survey([{"text": "T" * 9000}], max_tokens=100).byte_sizes) == (0, 400)
+    assert set(scan(rows, "dpo").byte_sizes) == {(6, 2), (6, 50)}
+    assert max(scan([{"text": "T" * 9000}], max_tokens=100).byte_sizes) == (0, 400)
     code = "import sys, trimtab.preprocess.dataset; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
@@ -172,9 +172,9 @@ def test_parquet_does_not_lend_one_tool_anothers_arguments():
     pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
     data = Data(train="rows.parquet")
     index = RowScan(data.train, data, "data.train", "sft").index
-    assert [index[number] for number in range(2)] == [survey(rows).index[number] for number in range(2)]
+    assert [index[number] for number in range(2)] == [scan(rows).index[number] for number in range(2)]
 
 
 def test_a_line_may_hold_several_rows():
-    index = survey([{"prompt": "A"}, [{"prompt": "B"}, {"prompt": "é"}], [], {"prompt": "D"}], "rl").index
+    index = scan([{"prompt": "A"}, [{"prompt": "B"}, {"prompt": "é"}], [], {"prompt": "D"}], "rl").index
     assert [index[number].prompt for number in range(len(index))] == ["A", "B", "é", "D"]

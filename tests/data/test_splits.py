@@ -22,8 +22,8 @@ def numbers(part):
 
 def split(rows, held_out, kind="rl", needs_prompt=True, **settings):
     data = Data(train=rows, eval=held_out, **settings)
-    train = RowScan(data.train, data, "data.train", kind, needs_prompt=needs_prompt).index.inputs
-    named = RowScan(data.eval, data, "data.eval", kind).index.inputs if isinstance(held_out, list) else None
+    train = RowScan(data.train, data, "data.train", kind, needs_prompt=needs_prompt).index.input_hashes
+    named = RowScan(data.eval, data, "data.eval", kind).index.input_hashes if isinstance(held_out, list) else None
     return split_rows(data, train, named)
 
 
@@ -133,7 +133,7 @@ def test_the_recipes_system_prompt_is_part_of_the_input(job):
     rows = [{"prompt": f"Q{number}", "answer": "A"} for number in range(3)]
     data = {"train": rows, "eval": [rows[0] | {"system": "Be brief."}, rows[1] | {"system": "Be kind."}]}
     recipe = Recipe(model="any/model", data=data, chat={"system": "Be brief."}, **job)
-    train, held_out = (survey.index.inputs for survey in scan_rows(recipe, scorer_for(recipe)))
+    train, held_out = (scan.index.input_hashes for scan in scan_rows(recipe, scorer_for(recipe)))
     assert numbers(split_rows(recipe.data, train, held_out).train) == [1, 2]
 
 

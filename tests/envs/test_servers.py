@@ -87,9 +87,9 @@ def test_a_tasks_variable_reaches_the_server_and_no_record(tokenizer, monkeypatc
 
 
 def test_a_task_from_a_hub_runs_a_command_only_if_trusted(monkeypatch):
-    from trimtab.data.readers.base import Listed
+    from trimtab.data.readers.base import SequenceTable
 
-    monkeypatch.setattr("trimtab.data.sources.hub_table", lambda name, *_: Listed([TASK], name))
+    monkeypatch.setattr("trimtab.data.sources.hub_table", lambda name, *_: SequenceTable([TASK], name))
     recipe = Recipe(model="a/b", data={"train": "someone/tasks"})
     with pytest.raises(InputError, match=r"row 1: this task runs the command .*bare_server.*trust_remote_code"):
         scan_rows(recipe, scorer_for(recipe))

@@ -19,8 +19,8 @@ from trimtab.models.submodules import vision_encoder_weights
 def samples_of(family):
     """Two groups whose prompts have the same ids, and differ only in their second image."""
     samples = []
-    for slot, pictures in enumerate([(0, 1), (0, 2)]):
-        prompt = seen_prompt(family, *pictures)
+    for slot, images in enumerate([(0, 1), (0, 2)]):
+        prompt = seen_prompt(family, *images)
         for length in (7, 3):
             ids = np.concatenate([prompt.ids, np.random.default_rng([slot, length]).integers(3, 260, length)])
             samples.append(Sample(ids, np.arange(len(ids)) >= len(prompt.ids), images=prompt.images))

@@ -76,7 +76,7 @@ def test_a_vision_encoders_trace_gives_the_real_allocators_peak(tiny, family):
 
 
 @pytest.mark.slow
-def test_pictures_cost_what_max_pixels_allows_with_or_without_a_tokenizer(recipe, tiny):
+def test_images_cost_what_max_pixels_allows_with_or_without_a_tokenizer(recipe, tiny):
     Path("a.png").write_bytes(saved(noise(64, 64)))
     rows = write_rows("seen.jsonl", [{"prompt": "What?", "image": "a.png", "answer": "1"}] * 4)
     Path("bare").mkdir()
@@ -95,11 +95,11 @@ def test_pictures_cost_what_max_pixels_allows_with_or_without_a_tokenizer(recipe
         assert lines == [4 * tokens * 32 * 4 for tokens in (16, 64)]
 
 
-def test_one_question_about_different_pictures_is_shared_only_up_to_the_picture(recipe, tiny):
+def test_one_question_about_different_images_is_shared_only_up_to_the_image(recipe, tiny):
     for side in (64, 65):
         Path(f"{side}.png").write_bytes(saved(noise(side, side)))
     rows = write_rows("seen.jsonl", [{"prompt": "What?", "image": f"{side}.png", "answer": "1"} for side in (64, 65)])
     found = job_to_plan(
         trimtab.Recipe(**recipe(model=str(tiny("idefics3")), data={"train": rows})), "cpu-16gb"
     ).row_stats
-    assert 0 < found.common <= min(found.prompts) - found.picture_tokens
+    assert 0 < found.common <= min(found.prompts) - found.image_tokens

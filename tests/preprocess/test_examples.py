@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from benchmarks.random_models import CHAT_TEMPLATE
 from trimtab import InputError
-from trimtab.data.splits import shuffled
+from trimtab.data.splits import shuffle_index
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.preprocess import scan
@@ -280,5 +280,5 @@ def test_batches_follow_each_epochs_shuffle_and_count_their_tokens(tokenizer):
     examples = settle(tokenizer, [{"text": "x" * size} for size in range(1, 6)]).train
     batches = [ExampleBatches(examples, 2, seed=7).next_batch(step) for step in range(1, 6)]
     sizes = [len(group.samples[0].ids) - 1 for batch in batches for group in batch.groups]
-    assert sizes == [shuffled(place, 5, f"7/{epoch}") + 1 for epoch in (0, 1) for place in range(5)]
+    assert sizes == [shuffle_index(place, 5, f"7/{epoch}") + 1 for epoch in (0, 1) for place in range(5)]
     assert batches[0].metrics == {"tokens": sum(sizes[:2]) + 2, "trained_tokens": sum(sizes[:2])}

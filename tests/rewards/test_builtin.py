@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.math_reward import FOLDER, errors, read_pairs
 from trimtab import Recipe
-from trimtab.data.index import Index
+from trimtab.data.index import RowIndex
 from trimtab.rewards.builtin import contains, exact, length, regex, valid_json
 from trimtab.rewards.math_answer import math_answer
 
@@ -139,7 +139,7 @@ def test_json_ignores_the_nulls_with_which_parquet_pads_an_answer():
     answers = [{"name": "Ada", "pets": [{"cat": 1}]}, {"age": 3, "pets": [{"dog": 2}]}]
     pq.write_table(pa.table({"prompt": ["a", "b"], "answer": answers}), "rows.parquet")
     data = Recipe(model="a/b", data={"train": "rows.parquet"}, reward="json").data
-    answer = Index(data.train, data, "data.train", lambda task: None)[0].roles["answer"]
+    answer = RowIndex(data.train, data, "data.train", lambda task: None)[0].roles["answer"]
     assert valid_json('{"name": "Ada", "pets": [{"cat": 1}]}', answer) == 1
     assert valid_json('{"name": "Ada", "pets": [{"cat": 1}], "age": 3}', answer) == 0
     assert valid_json('{"pets": [{"cat": 1}]}', answer) == 0

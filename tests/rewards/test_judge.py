@@ -89,13 +89,13 @@ def test_the_judge_sees_the_prompt_the_answer_and_the_rubric(server):
     assert "Reward {rhyme}." in with_rubric
 
 
-def test_the_judge_is_sent_the_prompts_pictures_unless_it_takes_none(server):
+def test_the_judge_is_sent_the_prompts_images_unless_it_takes_none(server):
     url = "data:image/jpeg;base64," + base64.b64encode(saved(noise(), "JPEG")).decode()
     row = {"question": "What is <image>?", "image": url}
     judged(server, row=row)
     judged(server, row=row, args={"images": False})
-    (label, picture, question), text = (request["messages"][0]["content"] for request in server.requests)
-    assert (label["text"], picture["image_url"]["url"], question["text"]) == ("[image 1]", url, text)
+    (label, image, question), text = (request["messages"][0]["content"] for request in server.requests)
+    assert (label["text"], image["image_url"]["url"], question["text"]) == ("[image 1]", url, text)
     assert "user: What is [image 1]?\n" in text
     with pytest.raises(InputError, match=r"args\.images must be true or false"):
         judged(server, args={"images": "no"})

@@ -24,14 +24,14 @@ def make_tokenizer(folder, **chat):
 
 @pytest.mark.parametrize("family", SEEING)
 def test_tokens_and_pixels_are_the_stock_processors(tiny, family):
-    tokenizer, pictures = make_tokenizer(tiny(family)), [saved(noise(*size)) for size in SIZES]
-    messages = [asking("One", *pictures[:2]), {"role": "assistant", "content": "A"}, asking("Two", *pictures[2:])]
+    tokenizer, images = make_tokenizer(tiny(family)), [saved(noise(*size)) for size in SIZES]
+    messages = [asking("One", *images[:2]), {"role": "assistant", "content": "A"}, asking("Two", *images[2:])]
     tokens, stock = tokenizer.encode_with_images(messages), stock_inputs(tiny(family), messages)
     assert tokens.ids.tolist() == stock["input_ids"][0].tolist()
     places = np.concatenate([image.places for image in tokens.images])
     assert places.tolist() == np.flatnonzero(tokens.ids == tokenizer.vision.token_id).tolist()
-    for image, picture in zip(tokens.images[:2], pictures, strict=False):
-        alone = stock_inputs(tiny(family), [asking("", picture)])
+    for image, image_bytes in zip(tokens.images[:2], images, strict=False):
+        alone = stock_inputs(tiny(family), [asking("", image_bytes)])
         assert len(image.places) == (alone["input_ids"] == tokenizer.vision.token_id).sum()
         assert image.inputs.keys() == {name for name in alone if name.startswith(("pixel_values", "image"))}
         assert "pixel_attention_mask" not in alone or alone["pixel_attention_mask"].all()
@@ -70,14 +70,14 @@ def test_a_limit_that_cannot_apply_is_refused_or_reported(tiny, caplog):
 
 
 def test_an_image_waits_and_travels_as_its_file(tiny):
-    tokenizer, picture = make_tokenizer(tiny("qwen3_vl"), max_pixels=10**6), saved(noise(300, 200), "JPEG")
-    [image] = tokenizer.encode_with_images([asking("Q", picture)]).images
+    tokenizer, image_bytes = make_tokenizer(tiny("qwen3_vl"), max_pixels=10**6), saved(noise(300, 200), "JPEG")
+    [image] = tokenizer.encode_with_images([asking("Q", image_bytes)]).images
     sent, pixels = pickle.dumps(image), image.inputs["pixel_values"]
-    assert len(sent) < 2 * len(picture) < pixels.nbytes / 10
+    assert len(sent) < 2 * len(image_bytes) < pixels.nbytes / 10
     np.testing.assert_array_equal(pickle.loads(sent).inputs["pixel_values"], pixels)
 
 
-def test_equal_pictures_share_their_inputs(tiny):
+def test_equal_images_share_their_inputs(tiny):
     tokenizer = make_tokenizer(tiny("qwen3_vl"))
     one, same, other = (
         tokenizer.encode_with_images([asking("Q" * n, saved(noise(seed=n // 2)))]).images[0] for n in range(3)
@@ -88,8 +88,8 @@ def test_equal_pictures_share_their_inputs(tiny):
 @pytest.mark.parametrize("family", ["idefics3", "gemma3"])
 def test_an_image_tokens_text_in_a_message_stays_text(tiny, family):
     tokenizer = make_tokenizer(tiny(family))
-    picture, text = saved(noise()), f"{tokenizer.vision.mark} and {tokenizer.vision.token}"
-    plain, tricky = (tokenizer.encode_with_images([asking(words, picture)]) for words in ("Q", text))
+    image, text = saved(noise()), f"{tokenizer.vision.mark} and {tokenizer.vision.token}"
+    plain, tricky = (tokenizer.encode_with_images([asking(words, image)]) for words in ("Q", text))
     assert (tricky.ids == tokenizer.vision.token_id).sum() == len(plain.images[0].places)
     assert text in tokenizer.decode(tricky.ids.tolist())
 

@@ -81,7 +81,7 @@ def test_the_lines_that_end_a_run_load_a_model_that_sees(tiny, capsys):
 
 
 @slow
-def test_dpo_sees_the_picture_on_both_sides(tiny):
+def test_dpo_sees_the_image_on_both_sides(tiny):
     rows = [{"prompt": "Q", "chosen": "yes", "rejected": "no", "image": "a.png"}]
     result = trimtab.train(lessons(tiny("gemma3"), rows, "dpo", optimizer={"lr": 0.01}))
     models = [AutoModelForImageTextToText.from_pretrained(folder) for folder in ("run/model", tiny("gemma3"))]
@@ -117,7 +117,7 @@ def test_training_changes_only_the_part_of_the_vision_encoder_that_is_named(tiny
     assert result.eval_after == pytest.approx(loss.item(), abs=1e-3)
 
 
-def test_rl_stores_each_picture_once_and_restart_removes_only_those(tiny, monkeypatch):
+def test_rl_stores_each_image_once_and_restart_removes_only_those(tiny, monkeypatch):
     write_rows("seen.jsonl", [{"prompt": f"Q{n}", "image": ("a.png", "b b.png")[n % 2]} for n in range(40)])
     recipe = small_recipe(tiny("qwen3_vl"), data={"train": "seen.jsonl"}, chat={"max_pixels": 256})
     decodings, decoded = [], image_tokens.decoded
@@ -142,7 +142,7 @@ def test_rl_stores_each_picture_once_and_restart_removes_only_those(tiny, monkey
 
 
 @pytest.mark.parametrize("name", ["grpo", "sft"])
-def test_a_picture_for_a_model_of_text_names_its_row(tiny, name):
+def test_an_image_for_a_model_of_text_names_its_row(tiny, name):
     rows = [{"prompt": "Q", "answer": "A"}, {"prompt": "Q", "answer": "A", "image": "a.png"}]
     with pytest.raises(trimtab.InputError, match=r"lessons.jsonl line 2: it has an image, and .* takes none"):
         trimtab.train(lessons(tiny(), rows, name, **SAMPLED.get(name, {})))
@@ -157,7 +157,7 @@ def test_a_png_that_fails_only_when_decoded_names_its_row(tiny, name):
         trimtab.train(lessons(tiny("idefics3"), rows, name, **SAMPLED.get(name, {})))
 
 
-def test_a_teacher_must_see_the_pictures_as_the_model_does(tiny):
+def test_a_teacher_must_see_the_images_as_the_model_does(tiny):
     rows = [{"prompt": "Q", "image": "a.png"}]
     recipe = lessons(tiny("qwen3_vl"), rows, "distill", sampling={"max_new_tokens": 2})
     blind = save_tiny(Path("blind"), "qwen3")
@@ -171,7 +171,7 @@ def test_a_teacher_must_see_the_pictures_as_the_model_does(tiny):
 
 @slow
 @pytest.mark.parametrize("name", ["distill", "ppo"])
-def test_a_second_model_is_shown_the_pictures_too(tiny, name):
+def test_a_second_model_is_shown_the_images_too(tiny, name):
     write_rows("seen.jsonl", [{"prompt": "Q", "image": image} for image in ("a.png", "b b.png")])
     recipe = small_recipe(tiny("qwen3_vl"), data={"train": "seen.jsonl"}, tuning={"method": "qlora"}, run={"steps": 1})
     recipe["algorithm"]["name"] = name
@@ -195,7 +195,7 @@ def test_check_counts_image_tokens_and_says_what_would_shorten_a_row(tiny, capsy
 
 
 @slow
-def test_init_leaves_room_for_the_pictures(tiny, monkeypatch):
+def test_init_leaves_room_for_the_images(tiny, monkeypatch):
     for name in PRESETS:
         monkeypatch.setitem(PRESETS, name, Preset(600, (1, 1), epochs=1, scored=2, rl=(2, 8), supervised=(2, 64)))
     write_rows("seen.jsonl", [{"prompt": "Q", "completion": "A", "image": "a.png"}] * 4)
@@ -215,7 +215,7 @@ def chat(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("family", "method"), [("idefics3", "lora"), ("qwen3_vl", "qlora"), ("gemma3", "full")])
-def test_chat_answers_about_attached_pictures_as_the_stock_model_does(tiny, chat, family, method):
+def test_chat_answers_about_attached_images_as_the_stock_model_does(tiny, chat, family, method):
     model = tiny(family, seed=1)  # With seed 0 and torch 2.11, Gemma gives one answer whatever it is shown.
     stock = make_run(model, recipe={"sampling": {"top_k": 1, "max_new_tokens": 4}}, method=method)
     messages, expected = [], ""
@@ -228,7 +228,7 @@ def test_chat_answers_about_attached_pictures_as_the_stock_model_does(tiny, chat
     assert chat("One\nTwo\n")[1] != printable(expected)
 
 
-def test_chat_refuses_a_picture_that_it_cannot_send(tiny, chat):
+def test_chat_refuses_an_image_that_it_cannot_send(tiny, chat):
     make_run(tiny("gemma3"))
     for text, cause in [
         ("/image c.png\n", "no image file"),

@@ -24,17 +24,17 @@ def converse(run: SavedRun, speakers: list[Speaker]) -> None:
             _remark("A line such as /image photo.jpg attaches a picture to your next message.")
     if not speakers[0].kept.tokenizer.has_template:
         _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
-    pictures: list[bytes] = []
+    images: list[bytes] = []
     for line in _typed_lines() if typed else _piped_lines():
         if not line.strip():
             continue
         before = [speaker.history for speaker in speakers]
         try:
             if found := _ATTACH.fullmatch(line):
-                pictures.append(speakers[0].picture(_as_path(found[1])))
-                _remark(f"{plural(len(pictures), 'image')} will go with your next message.")
+                images.append(speakers[0].read_image(_as_path(found[1])))
+                _remark(f"{plural(len(images), 'image')} will go with your next message.")
                 continue
-            sent, pictures = pictures, []
+            sent, images = images, []
             for speaker in speakers:
                 _show_answer(speaker, line, sent, labelled=len(speakers) > 1)
         except (KeyboardInterrupt, InputError) as error:
@@ -45,7 +45,7 @@ def converse(run: SavedRun, speakers: list[Speaker]) -> None:
             _remark(str(error) or "Stopped. That exchange is not kept.")
         if typed:
             print()
-    if pictures and not typed:
+    if images and not typed:
         raise InputError("The input ends after /image. Add a line with the message that goes with it.")
 
 
@@ -56,11 +56,11 @@ def _as_path(typed: str | None) -> str:
     return typed[1:-1] if typed[0] == typed[-1] and typed[0] in "'\"" else re.sub(r"\\([ ()&'])", r"\1", typed)
 
 
-def _show_answer(speaker: Speaker, line: str, pictures: list[bytes], *, labelled: bool) -> None:
+def _show_answer(speaker: Speaker, line: str, images: list[bytes], *, labelled: bool) -> None:
     if labelled:
         Console().print(Text(f"{speaker.name}:", style="bold cyan"), end=" ")
     try:
-        remarks = speaker.answer(line, lambda piece: print(printable(piece), end="", flush=True), pictures)
+        remarks = speaker.answer(line, lambda piece: print(printable(piece), end="", flush=True), images)
     finally:
         print(flush=True)
     for remark in remarks:

@@ -10,7 +10,7 @@ from rich.text import Text
 from trimtab.commands.check_report import Findings
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
-from trimtab.data.messages import Content, parts_of
+from trimtab.data.messages import MessageContent, content_parts
 from trimtab.recipe.variables import Secrets
 
 _SHOWN = 4
@@ -68,8 +68,8 @@ def _answer(episode: Episode) -> str:
     return " → ".join(said) or episode.text
 
 
-def _in_words(content: Content) -> str:
-    return " ".join(part.get("text", "[image]") for part in parts_of(content))
+def _in_words(content: MessageContent) -> str:
+    return " ".join(part.get("text", "[image]") for part in content_parts(content))
 
 
 def _marked(stretches: Sequence[tuple[str, bool]], secrets: Secrets) -> Text:

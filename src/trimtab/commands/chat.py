@@ -11,8 +11,8 @@ from trimtab.core.errors import InputError, explain_out_of_memory
 from trimtab.core.records import Message, ModelInput
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
-from trimtab.data.images import picture_bytes, upright_size
-from trimtab.data.messages import parts_of
+from trimtab.data.images import read_image, upright_size
+from trimtab.data.messages import content_parts
 from trimtab.doctor.preflight import check_gpus, preflight
 from trimtab.export.generation import generate_reply
 from trimtab.export.trained_model import TrainedModel, open_trained_model
@@ -34,20 +34,20 @@ class Speaker:
     speaking: Callable[[], AbstractContextManager[Any]] = nullcontext
     history: list[Message] = field(default_factory=list)
 
-    def picture(self, path: str) -> bytes:
+    def read_image(self, path: str) -> bytes:
         """The file's content, if this model can be shown it."""
         try:
             vision = self.kept.tokenizer.require_vision()
-            vision.count_tokens(upright_size(content := picture_bytes(path)))
+            vision.count_tokens(upright_size(content := read_image(path)))
         except RowError as error:
             raise InputError(f"The message cannot be sent: {error}") from None
         return content
 
-    def answer(self, text: str, write: Callable[[str], None], pictures: Sequence[bytes] = ()) -> list[str]:
+    def answer(self, text: str, write: Callable[[str], None], images: Sequence[bytes] = ()) -> list[str]:
         """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
         settings, context = sampling_params(self.kept.run.settings.sampling), self.kept.spec.context_length
-        parts = [{"type": "image", "image": picture} for picture in pictures]
-        asked = {"role": "user", "content": parts + parts_of(text) if pictures else text}
+        parts = [{"type": "image", "image": image} for image in images]
+        asked = {"role": "user", "content": parts + content_parts(text) if images else text}
         history, prompt = self._fitted(asked, settings.max_new_tokens)
         room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
         with self.speaking(), explain_out_of_memory(_OOM_REMEDY):

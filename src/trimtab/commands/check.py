@@ -63,7 +63,7 @@ def run_preview(recipe: Recipe) -> Preview:
         numbers = range(min(_ROWS, len(tasks.train)))
         if isinstance(tasks, ExampleDataset):
             pairs, longest = recipe.algorithm.spec.rows == RowFormat.PAIRS, max(map(sum, tasks.lengths))
-            rows = [sequences(tasks.train.outline(number).samples, tokenizer, pairs=pairs) for number in numbers]
+            rows = [sequences(tasks.train.without_pixels(number).samples, tokenizer, pairs=pairs) for number in numbers]
         else:
             first, longest = [tasks.train[number] for number in numbers], max(tasks.prompt_lengths)
             rows = [

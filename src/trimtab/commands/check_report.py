@@ -22,7 +22,7 @@ _SIDES = ("Chosen", "Rejected")
 
 def inspect_rows(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -> Findings:
     count = min(len(examples), _MEASURED)
-    rows = [examples.outline(number * len(examples) // count).samples for number in range(count)]
+    rows = [examples.without_pixels(number * len(examples) // count).samples for number in range(count)]
     learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
     if pairs:
         lengths = {"Prompts": [int(row[0].loss_mask.argmax()) for row in rows]}

@@ -91,7 +91,7 @@ def _prepare(
 ) -> tuple[ExportedJob, str]:
     _refuse_other_kinds(review.recipe, trainer)
     target = _target(review, trainer, machine)
-    scans = _surveys(review.recipe)
+    scans = _scans(review.recipe)
     name, revision = model_location(review.recipe.model), review.recipe.revision
     files = locate_model(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
     others = locate_other_models(review.recipe.algorithm, {}, to_plan=True).values()
@@ -109,9 +109,9 @@ def _prepare(
 
     prompts, examples = None, Examples()
     end_ids: tuple[int, ...] = ()
-    dropped = [survey.index.dropped for survey in scans]
+    dropped = [scan.index.dropped for scan in scans]
     if review.recipe.algorithm.samples:
-        indexes = {survey.key: survey.index for survey in scans}
+        indexes = {scan.key: scan.index for scan in scans}
         prompts = Prompts(review, files, indexes, shape.context)
         counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
         dropped.append(prompts.dropped)
@@ -143,14 +143,14 @@ def _refuse_other_kinds(recipe: Recipe, trainer: ExternalTrainer) -> None:
         raise InputError("env: an export holds one turn and its reward, not tools or environments. Use trimtab train.")
 
 
-def _surveys(recipe: Recipe) -> list[RowScan]:
+def _scans(recipe: Recipe) -> list[RowScan]:
     environments = environments_for(recipe)
     scans = scan_rows(recipe, scorer_for(recipe), environments)
     if environments.are_used:
         raise InputError("data: tasks that bring their own tools cannot be exported. Use trimtab train.")
-    for survey in scans:
-        if survey.most_pictures:
-            raise InputError(f"{survey.key}: rows with images cannot be exported. Use trimtab train.")
+    for scan in scans:
+        if scan.max_images:
+            raise InputError(f"{scan.key}: rows with images cannot be exported. Use trimtab train.")
     return scans
 
 

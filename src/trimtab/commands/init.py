@@ -139,10 +139,10 @@ class Draft:
         self.file, self.model, self.data, self.goal = file, model, data, goal
         self._folder, self._samples = file.absolute().parent, goal.reward is not None
         self._held_out: str | float | None = "demo:eval" if data == DEMO_ROWS else None
-        self._pictures = 0
+        self._max_images = 0
         first = self._parsed(self._tree(PRESETS["quick"].wanted(samples=self._samples)))
-        self._surveys: list[RowScan] = scan_rows(first, scorer_for(first))
-        self._count, self._pictures = len(self._surveys[0].index), self._surveys[0].most_pictures
+        self._scans: list[RowScan] = scan_rows(first, scorer_for(first))
+        self._count, self._max_images = len(self._scans[0].index), self._scans[0].max_images
         if self._held_out is None and self._count > 1:
             self._held_out = 0.1 if self._count < 3000 else 0.05 if self._count < 30_000 else 0.01
         self.files = model_files(model)
@@ -157,7 +157,7 @@ class Draft:
         sized = size_preset(PRESETS[name], replace(wanted, tokens=self._tokens(wanted.tokens)), pose)
         tree, recipe, rows = self._tree(sized.size), sized.job.recipe, sized.job.row_stats
         tree["tuning"]["rank"], tree["optimizer"]["lr"] = recipe.tuning.rank, recipe.optimizer.lr
-        too_long = max(0, sum(len(survey.index) for survey in self._surveys) - rows.train - rows.held_out)
+        too_long = max(0, sum(len(scan.index) for scan in self._scans) - rows.train - rows.held_out)
         return Offer(name, sized, recipe_text(tree), too_long)
 
     def write(self, offer: Offer, *, overwrite: bool) -> None:
@@ -170,17 +170,17 @@ class Draft:
 
     def _tokens(self, usual: int) -> int:
         """A preset's length, unless the rows call for another."""
-        survey = self._surveys[0]
-        if survey.kind != RowFormat.PROMPTS:
-            sizes = sorted(map(sum, survey.byte_sizes))
+        scan = self._scans[0]
+        if scan.row_format != RowFormat.PROMPTS:
+            sizes = sorted(map(sum, scan.byte_sizes))
             # Text is split at the limit, but other rows are dropped, so nine in ten should be within it.
             return (
                 usual
-                if survey.has_documents
+                if scan.has_documents
                 else max(usual, _power_of_two(sizes[len(sizes) * 9 // 10] / BYTES_PER_TOKEN))
             )
         if self.goal.reward in ("exact", "json"):  # All of the completion is the answer.
-            answers = [survey.index[n].roles.get("answer") for n in range(min(self._count, _ANSWERS_READ))]
+            answers = [scan.index[n].roles.get("answer") for n in range(min(self._count, _ANSWERS_READ))]
             texts = [a if isinstance(a, str) else json.dumps(a, default=str) for a in answers if a is not None]
             return max(32, _power_of_two(max(len(text.encode()) for text in texts) / 2)) if texts else usual
         if isinstance(target := self.goal.args.get("target"), int):
@@ -190,7 +190,7 @@ class Draft:
     def _rows_of(self, recipe: Recipe) -> RowStats:
         if (limit := recipe.data.max_tokens) not in self._rows:
             # Without a tokenizer, the estimate for text depends on the limit that its scan was made with.
-            scans = scan_rows(recipe, scorer_for(recipe)) if limit and not self.files.has_tokenizer else self._surveys
+            scans = scan_rows(recipe, scorer_for(recipe)) if limit and not self.files.has_tokenizer else self._scans
             self._rows[limit] = row_stats_to_plan(recipe, self.files, scans)
         return self._rows[limit]
 
@@ -201,7 +201,7 @@ class Draft:
         tree: dict[str, Any] = {
             "model": seen_from(self._folder, anchor_unless_hub_id(self.model)),
             "data": {"train": seen_from(self._folder, anchor_unless_hub_id(self.data))},
-            "chat": {"max_pixels": _MAX_PIXELS} if self._pictures else None,
+            "chat": {"max_pixels": _MAX_PIXELS} if self._max_images else None,
             "reward": self._reward(),
             "algorithm": {"name": self.goal.algorithm, "rows_per_step": size.rows_per_step},
             "sampling": {"max_new_tokens": size.tokens} if self._samples else None,
@@ -215,7 +215,7 @@ class Draft:
         if self._samples:
             tree["algorithm"]["group_size"] = _GROUP_SIZE
         else:
-            tree["data"]["max_tokens"] = size.tokens + self._pictures * _IMAGE_TOKENS
+            tree["data"]["max_tokens"] = size.tokens + self._max_images * _IMAGE_TOKENS
         if self.data == DEMO_ROWS:  # Without the demo's system prompt, its model earns no reward to learn from.
             demo = Recipe.load("demo")
             tree |= {"chat": {"system": demo.chat.system}, "optimizer": {"lr": demo.optimizer.lr}}

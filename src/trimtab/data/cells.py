@@ -10,7 +10,7 @@ from trimtab.core.records import Message, Prompt, Row
 from trimtab.data import columns as c
 from trimtab.data import unread_columns
 from trimtab.data.errors import RowError
-from trimtab.data.images import Album
+from trimtab.data.images import ImageLoader
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag, without_reasoning
 from trimtab.data.messages import as_messages, text_or_messages
 from trimtab.data.tool_calls import read_tools
@@ -23,7 +23,7 @@ class Cells:
     row: Row
     layout: c.Layout
     values: Mapping[str, Any]
-    album: Album
+    image_loader: ImageLoader
     rules: MessageRules
     is_strict: bool
     """False for a stored run that keeps the first version's reading."""

@@ -23,9 +23,9 @@ _WEAK_PROMPTS = {"query": ("response", *c.REJECTED), "input": ("output", *c.REJE
 """Names that mean the prompt only beside one of these other columns."""
 
 
-def column_hints(kind: RowFormat, named: Mapping[str, str]) -> Collection[str]:
+def column_hints(row_format: RowFormat, named: Mapping[str, str]) -> Collection[str]:
     """Lower-case names of the columns that are looked for, by which a CSV file's header is found."""
-    if kind == RowFormat.PROMPTS:
+    if row_format == RowFormat.PROMPTS:
         named = {role: name for role, name in named.items() if role in ("prompt", "messages")}
     usual = (*c.PROMPTS, *_OTHER_PROMPTS)
     by_kind = {
@@ -33,10 +33,10 @@ def column_hints(kind: RowFormat, named: Mapping[str, str]) -> Collection[str]:
         RowFormat.EXAMPLES: (*usual, "text", "response", "output"),
         RowFormat.PAIRS: (*c.CHOSEN, *c.REJECTED),
     }
-    return [name.strip().lower() for name in named.values()] or by_kind[kind]
+    return [name.strip().lower() for name in named.values()] or by_kind[row_format]
 
 
-def find_layout(row: Row, kind: RowFormat, named: Mapping[str, str], ignored: Collection[str]) -> c.Layout:
+def find_layout(row: Row, row_format: RowFormat, named: Mapping[str, str], ignored: Collection[str]) -> c.Layout:
     """Return the column of each role. `named` is `data.columns`, and `ignored` columns get no other role.
 
     A layout for RL or DPO may lack a prompt. Whether that is an error depends on the job and on the row's values.
@@ -45,7 +45,7 @@ def find_layout(row: Row, kind: RowFormat, named: Mapping[str, str], ignored: Co
         raise RowError("column names must be text.")
     given = {role: c.required_column(row, name, role) for role, name in named.items()}
     visible = {column: None for column in row if column.strip().lower() not in ignored or column in given.values()}
-    layout = {RowFormat.PROMPTS: _rl_layout, RowFormat.EXAMPLES: _sft_layout, RowFormat.PAIRS: _dpo_layout}[kind](
+    layout = {RowFormat.PROMPTS: _rl_layout, RowFormat.EXAMPLES: _sft_layout, RowFormat.PAIRS: _dpo_layout}[row_format](
         visible, given
     )
 
@@ -53,10 +53,10 @@ def find_layout(row: Row, kind: RowFormat, named: Mapping[str, str], ignored: Co
     taken = {
         column
         for role, column in layout.items()
-        if kind != RowFormat.PROMPTS or role in ("prompt", "messages", "answer")
+        if row_format != RowFormat.PROMPTS or role in ("prompt", "messages", "answer")
     }
     free = {column: None for column in visible if column not in taken}
-    usual = _USUAL_COLUMNS | (_USUAL_SFT_COLUMNS if kind == RowFormat.EXAMPLES else {})
+    usual = _USUAL_COLUMNS | (_USUAL_SFT_COLUMNS if row_format == RowFormat.EXAMPLES else {})
     if layout.get("prompt", "").strip().lower() == "instruction":
         usual |= {"prompt_suffix": ("input",) if "context" in ignored else ("input", "context")}
     found = {role: column for role, names in usual.items() if (column := c.first_column(free, names))}

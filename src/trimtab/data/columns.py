@@ -81,7 +81,7 @@ def missing_column(row: Row, name: str, role: str, hint: str = "") -> RowError:
     return RowError(f'no "{name}" column (found: {", ".join(row) or "none"}). Set data.columns.{role}.{hint}')
 
 
-def other_algorithm(row: Row, kind: RowFormat) -> str:
+def other_algorithm(row: Row, row_format: RowFormat) -> str:
     """A sentence to end an error with, if the row suits another kind of job than this one."""
     has_prompt = columns_named(row, (*PROMPTS, "instruction"))
     if columns_named(row, (*CHOSEN, *CHATS, "response")) and columns_named(row, REJECTED):
@@ -89,8 +89,8 @@ def other_algorithm(row: Row, kind: RowFormat) -> str:
     elif columns_named(row, ("text", *CHATS)) or (has_prompt and columns_named(row, COMPLETIONS)):
         suited, remedy = RowFormat.EXAMPLES, "algorithm.name: sft"
     else:
-        suited, remedy = RowFormat.PROMPTS if has_prompt else kind, "algorithm.name: grpo, with a reward"
-    return "" if suited == kind else f" As they are, these rows suit {remedy}."
+        suited, remedy = RowFormat.PROMPTS if has_prompt else row_format, "algorithm.name: grpo, with a reward"
+    return "" if suited == row_format else f" As they are, these rows suit {remedy}."
 
 
 def first_column(row: Row, names: Collection[str]) -> str | None:

@@ -39,7 +39,7 @@ ImageSize = tuple[int, int]
 """Width and height."""
 
 
-class Album:
+class ImageLoader:
     """Reads the pictures of one row, and remembers them."""
 
     def __init__(self, folder: Path | None = None, *, check: bool = True) -> None:
@@ -83,9 +83,9 @@ class Album:
         )
 
 
-def picture_bytes(source: Any) -> bytes:
+def read_image(source: Any) -> bytes:
     """The checked content of one picture."""
-    return Album().read(source)
+    return ImageLoader().read(source)
 
 
 def upright_size(content: bytes) -> ImageSize:
@@ -94,7 +94,7 @@ def upright_size(content: bytes) -> ImageSize:
         return (image.height, image.width) if _orientation(image, content) >= 5 else image.size
 
 
-def decoded(content: bytes) -> Image.Image:
+def decode_image(content: bytes) -> Image.Image:
     """As a viewer shows it: upright, in 8-bit RGB, on white. Of an animation, the first frame."""
     with _opened(content, "an image") as image:
         turn = _TURNS.get(_orientation(image, content))
@@ -109,11 +109,11 @@ def check_png_data(content: bytes) -> None:
             image.load()
 
 
-def preview(content: bytes) -> bytes:
+def preview_png(content: bytes) -> bytes:
     """A PNG to look at. A photograph at its full size would take tens of megabytes."""
-    picture = decoded(content)
-    picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-    return _as_png(picture)
+    image = decode_image(content)
+    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    return _as_png(image)
 
 
 def _as_png(image: Image.Image) -> bytes:

@@ -13,7 +13,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
-from trimtab.data.images import Album
+from trimtab.data.images import ImageLoader
 from trimtab.data.input_hashes import InputHashes
 from trimtab.data.readers.base import Skipped, Table
 from trimtab.data.rows import RowReader
@@ -36,7 +36,7 @@ class Numbered(Protocol[T_co]):
 Tasks = Numbered[Task]
 
 
-class Index(Generic[T]):
+class RowIndex(Generic[T]):
     """The usable rows of some sources. They are tasks for RL, and documents or conversations for SFT and DPO."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Index(Generic[T]):
         found whole.
         """
         self.dropped: Counter[str] = Counter()
-        self.inputs = InputHashes()
+        self.input_hashes = InputHashes()
         self._reader = reader or RowReader(data, RowFormat.PROMPTS)
         self._map = load_function(expand(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
         self._tables: list[Table] = []
@@ -66,9 +66,9 @@ class Index(Generic[T]):
         digest = hashlib.sha256()
         for source in sources:
             for table, locator, number, row in islice(self._scan(source, key), source.limit):
-                album = Album(table.folder, check=not again)
+                image_loader = ImageLoader(table.folder, check=not again)
                 try:
-                    item: Any = self._read(len(self), row, album)
+                    item: Any = self._read(len(self), row, image_loader)
                     reason = item if isinstance(item, str) else inspect(item)
                 except RowError as error:
                     raise InputError(f"{table.where(number)}: {error}") from None
@@ -76,12 +76,14 @@ class Index(Generic[T]):
                     self.dropped[reason] += 1
                 else:
                     digest.update(_CANONICAL.encode(row).encode())
-                    for picture in album.contents:
-                        digest.update(picture)
-                    if album.files:
-                        self._image_checksums.extend([0] * (len(self) - len(self._image_checksums)) + [album.checksum])
+                    for image in image_loader.contents:
+                        digest.update(image)
+                    if image_loader.files:
+                        self._image_checksums.extend(
+                            [0] * (len(self) - len(self._image_checksums)) + [image_loader.checksum]
+                        )
                     self._locators.append(locator)
-                    self.inputs.append(self._reader.input_hashes(item))
+                    self.input_hashes.append(self._reader.input_hashes(item))
         self.fingerprint = digest.hexdigest()[:16]
         if not self._locators:
             raise InputError(f"{key}: no usable row. {describe_dropped(self.dropped) or 'The data is empty.'}")
@@ -91,15 +93,15 @@ class Index(Generic[T]):
 
     def __getitem__(self, number: int) -> T:
         table = self._tables[bisect_right(self._starts, number) - 1]
-        album = Album(table.folder, check=False)
+        image_loader = ImageLoader(table.folder, check=False)
         try:
-            item = self._read(number, table.fetch(self._locators[number]), album)
+            item = self._read(number, table.fetch(self._locators[number]), image_loader)
         except RowError as error:
             raise InputError(f"A row that was sound at the start of the run no longer is: {error}") from None
         if isinstance(item, str):
             raise InputError(f"A row would now be dropped for {item}. data.map must give the same result every time.")
-        if album.files and self._image_checksums[number : number + 1].tolist() != [album.checksum]:
-            names = " or ".join(map(str, album.files))
+        if image_loader.files and self._image_checksums[number : number + 1].tolist() != [image_loader.checksum]:
+            names = " or ".join(map(str, image_loader.files))
             raise InputError(f"The image {names} changed during the run. Put it back as it was to resume.")
         return item
 
@@ -113,7 +115,7 @@ class Index(Generic[T]):
                 else:
                     yield table, locator, number, row
 
-    def _read(self, number: int, row: Any, album: Album) -> T | str:
+    def _read(self, number: int, row: Any, image_loader: ImageLoader) -> T | str:
         if not isinstance(row, Mapping):
             raise RowError(f'the row is a {type(row).__name__}. Write an object, such as {{"prompt": "..."}}.')
         if self._map is not None:
@@ -123,7 +125,7 @@ class Index(Generic[T]):
                 raise RowError(f"data.map failed on this row:\n{user_traceback(error)}") from None
             if not isinstance(row, Mapping):
                 raise RowError(f"data.map returned a {type(row).__name__}. It must return the row, as a dict.")
-        item: Any = self._reader.read(row, number, album)
+        item: Any = self._reader.read(row, number, image_loader)
         return item
 
 

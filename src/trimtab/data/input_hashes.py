@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from trimtab.core.records import Message, Task
-from trimtab.data.messages import pictures_in, text_of
+from trimtab.data.messages import images_in, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 
 Turn = tuple[int, int, bool]
@@ -107,4 +107,4 @@ def _extended(before: int, message: Message) -> int:
     if isinstance(content, str) and "tool_calls" not in message:
         return hash((before, message["role"], content.strip()))
     calls = [json.dumps(call["function"], sort_keys=True, default=str) for call in message.get("tool_calls", ())]
-    return hash((before, message["role"], text_of(content).strip(), *pictures_in([message]), *calls))
+    return hash((before, message["role"], text_of(content).strip(), *images_in([message]), *calls))

@@ -7,14 +7,14 @@ from typing import Any
 from trimtab.core.records import Message, Prompt
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
-from trimtab.data.images import Album
+from trimtab.data.images import ImageLoader
 from trimtab.data.message_formats import MessageRules, check_text, is_blank, read_messages
 
 _MARK = "<image>"
 _AS_GIVEN = MessageRules()
 
-Part = dict[str, Any]
-Content = str | list[Part]
+ContentPart = dict[str, Any]
+MessageContent = str | list[ContentPart]
 """A list only where there is an image: of `{"type": "text", "text": str}` and `{"type": "image", "image": bytes}`."""
 
 
@@ -41,7 +41,7 @@ def text_or_messages(value: Any, name: str, rules: MessageRules = _AS_GIVEN, *, 
 def read_content(value: Any, name: str) -> Prompt | None:
     """Text or messages from a user's code, with their pictures read and checked."""
     content = text_or_messages(value, name)
-    return content and with_pictures(content, [], Album())
+    return content and attach_images(content, [], ImageLoader())
 
 
 def says_something(message: Message) -> bool:
@@ -53,19 +53,19 @@ def as_messages(value: Prompt, role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
-def parts_of(content: Content) -> list[Part]:
+def content_parts(content: MessageContent) -> list[ContentPart]:
     return [{"type": "text", "text": content}] * bool(content) if isinstance(content, str) else content
 
 
-def text_of(content: Content) -> str:
+def text_of(content: MessageContent) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def pictures_in(prompt: Prompt) -> list[bytes]:
+def images_in(prompt: Prompt) -> list[bytes]:
     return [part["image"] for part in _image_parts(prompt)]
 
 
-def with_image_parts(prompt: Prompt, change: Callable[[Part], Part]) -> Any:
+def map_image_parts(prompt: Prompt, change: Callable[[ContentPart], ContentPart]) -> Any:
     """A copy in which each image part is replaced, in order."""
     if isinstance(prompt, str):
         return prompt
@@ -79,10 +79,10 @@ def with_image_parts(prompt: Prompt, change: Callable[[Part], Part]) -> Any:
 
 def hollow(prompt: Prompt) -> Any:
     """Without the pictures' bytes, to be kept or measured."""
-    return with_image_parts(prompt, lambda part: {"type": "image", "image": b""})
+    return map_image_parts(prompt, lambda part: {"type": "image", "image": b""})
 
 
-def with_pictures(prompt: Prompt, beside: Sequence[Any], album: Album) -> Any:
+def attach_images(prompt: Prompt, beside: Sequence[Any], image_loader: ImageLoader) -> Any:
     """Read every picture. Those `beside` the prompt go where it leaves places, or else before the user's words."""
     if not beside and (isinstance(prompt, str) or all(isinstance(message["content"], str) for message in prompt)):
         return prompt
@@ -100,17 +100,17 @@ def with_pictures(prompt: Prompt, beside: Sequence[Any], album: Album) -> Any:
             raise RowError("an assistant's message has an image, which no model can write. Move it to the user's.")
     waiting = iter(range(places))
 
-    def read(part: Part) -> Part:
+    def read(part: ContentPart) -> ContentPart:
         if "image" in part:
-            return {"type": "image", "image": album.read(part["image"])}
+            return {"type": "image", "image": image_loader.read(part["image"])}
         if (index := part.get("index", next(waiting))) not in range(places):
             raise RowError(f"an image part has the index {index!r}, and the row has {plural(places, 'image')}.")
-        return {"type": "image", "image": album.read(beside[int(index)])}
+        return {"type": "image", "image": image_loader.read(beside[int(index)])}
 
-    return with_image_parts(prompt, read)
+    return map_image_parts(prompt, read)
 
 
-def _image_parts(prompt: Prompt) -> Iterator[Part]:
+def _image_parts(prompt: Prompt) -> Iterator[ContentPart]:
     for message in () if isinstance(prompt, str) else prompt:
         if isinstance(content := message.get("content"), list):
             yield from (part for part in content if part["type"] == "image")
@@ -123,9 +123,9 @@ def _with_places(messages: list[Message], count: int) -> list[Message]:
         return [m | {"content": _split(m["content"])} if has else m for m, has in zip(messages, marked, strict=True)]
     if (first := next((i for i, message in enumerate(messages) if message["role"] == "user"), None)) is None:
         raise RowError("the row has an image, and no user's message to put it in. Add one.")
-    content = [{"type": "image"}] * count + parts_of(messages[first]["content"])
+    content = [{"type": "image"}] * count + content_parts(messages[first]["content"])
     return [*messages[:first], messages[first] | {"content": content}, *messages[first + 1 :]]
 
 
-def _split(text: str) -> list[Part]:
-    return [part for piece in text.split(_MARK) for part in ({"type": "image"}, *parts_of(piece))][1:]
+def _split(text: str) -> list[ContentPart]:
+    return [part for piece in text.split(_MARK) for part in ({"type": "image"}, *content_parts(piece))][1:]

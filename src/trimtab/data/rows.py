@@ -16,10 +16,10 @@ from trimtab.data import unread_columns
 from trimtab.data.cells import Cells, is_chat_column
 from trimtab.data.column_roles import column_hints, find_layout
 from trimtab.data.errors import RowError
-from trimtab.data.images import Album
+from trimtab.data.images import ImageLoader
 from trimtab.data.input_hashes import Turn, hash_turns, only_turn
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag
-from trimtab.data.messages import as_messages, says_something, text_of, text_or_messages, with_pictures
+from trimtab.data.messages import as_messages, attach_images, says_something, text_of, text_or_messages
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import Data
@@ -46,7 +46,7 @@ class RowReader:
     def __init__(
         self,
         data: Data,
-        kind: RowFormat,
+        row_format: RowFormat,
         *,
         needs_prompt: bool = True,
         is_for_reward: Callable[[str], bool] | None = None,
@@ -57,22 +57,27 @@ class RowReader:
         `is_for_reward` says whether a reward reads a column, which then need not reach the model.
         `default_system` is the system prompt of a row that has none.
         """
-        self.column_hints = column_hints(kind, data.columns)
-        self.takes_text_files = kind == RowFormat.EXAMPLES
+        self.column_hints = column_hints(row_format, data.columns)
+        self.takes_text_files = row_format == RowFormat.EXAMPLES
         self.unused_columns: dict[str, None] = {}
         """The columns that were taken for metadata, in the order in which they were met."""
-        self._data, self._kind, self._needs_prompt, self._is_for_reward = data, kind, needs_prompt, is_for_reward
+        self._data, self._row_format, self._needs_prompt, self._is_for_reward = (
+            data,
+            row_format,
+            needs_prompt,
+            is_for_reward,
+        )
         self._default_system = default_system
         self._is_strict = data.reader_version > 1
         ignored = {name.strip().lower() for name in data.ignore}
         if not self._is_strict:
-            ignored |= {*_UNREAD_BY_VERSION_1, *(("system", "tools") if kind == RowFormat.PROMPTS else ())}
+            ignored |= {*_UNREAD_BY_VERSION_1, *(("system", "tools") if row_format == RowFormat.PROMPTS else ())}
         self._rules = MessageRules(frozenset(ignored))
-        if self._is_strict and kind != RowFormat.PROMPTS:
+        if self._is_strict and row_format != RowFormat.PROMPTS:
             self._rules = replace(self._rules, learned="all" if data.train_on == "all" else "assistant")
         self._layouts: dict[tuple[str, ...], tuple[c.Layout, list[str], bool]] = {}
 
-    def read(self, row: Row, number: int, album: Album) -> ParsedRow | str:
+    def read(self, row: Row, number: int, image_loader: ImageLoader) -> ParsedRow | str:
         """Return the row's meaning, or the reason to drop it. Raises RowError."""
         layout, unread, is_simple = self._layout(row)
         cells = {role: row[column] for role, column in layout.items()}
@@ -81,12 +86,12 @@ class RowReader:
             return simple
         read = (
             self._task
-            if self._kind == RowFormat.PROMPTS
+            if self._row_format == RowFormat.PROMPTS
             else self._sft_row
-            if self._kind == RowFormat.EXAMPLES
+            if self._row_format == RowFormat.EXAMPLES
             else self._dpo_row
         )
-        item = read(name, Cells(row, layout, cells, album, self._rules, self._is_strict))
+        item = read(name, Cells(row, layout, cells, image_loader, self._rules, self._is_strict))
         if unread and isinstance(item, Document):
             for column in unread:
                 unread_columns.check_flag(column, row[column])
@@ -112,11 +117,11 @@ class RowReader:
         names = tuple(row)
         if names in self._layouts:
             return self._layouts[names]
-        layout = find_layout(row, self._kind, self._data.columns, self._rules.ignored)
+        layout = find_layout(row, self._row_format, self._data.columns, self._rules.ignored)
         if not self._needs_prompt:
             kept = ("id", "prompt", "answer", "reward_model", "chat_template_kwargs", *c.IMAGES, *self._data.columns)
             layout = {role: column for role, column in layout.items() if role in kept}
-        elif self._kind == RowFormat.PROMPTS and "prompt" not in layout:
+        elif self._row_format == RowFormat.PROMPTS and "prompt" not in layout:
             raise c.missing_column(row, "prompt", "prompt", c.other_algorithm(row, RowFormat.PROMPTS))
         elif "mcp_config" in row and layout.get("system") == "system_prompt":
             del layout["system"]  # The environment of a hud task adds it.
@@ -125,11 +130,11 @@ class RowReader:
         ]
         if takes := self._is_for_reward:
             others = [name for name in others if not (takes(name) or takes(name.strip().lower()))]
-        is_for_environment = self._kind == RowFormat.PROMPTS and (not self._needs_prompt or "mcp_config" in row)
+        is_for_environment = self._row_format == RowFormat.PROMPTS and (not self._needs_prompt or "mcp_config" in row)
         if not is_for_environment and len(self.unused_columns) < _MOST_LAYOUTS:
             self.unused_columns |= dict.fromkeys(name for name in others if name != "path")
-        unread = [name for name in others if unread_columns.matters(name, self._kind)]
-        if self._kind == RowFormat.PROMPTS and "mcp_config" in row:
+        unread = [name for name in others if unread_columns.matters(name, self._row_format)]
+        if self._row_format == RowFormat.PROMPTS and "mcp_config" in row:
             unread = [name for name in unread if name != "system_prompt"]
         if "prompt" in self._data.columns:  # The user has chosen it over any conversation.
             unread = [name for name in unread if not is_chat_column(name)]
@@ -137,7 +142,7 @@ class RowReader:
             self._layouts.clear()
         unread = unread if self._is_strict and self._needs_prompt else []
         is_simple = (
-            layout.keys() - {"id", "answer"} == _SIMPLE_ROLES[self._kind]
+            layout.keys() - {"id", "answer"} == _SIMPLE_ROLES[self._row_format]
             and not is_chat_column(layout["prompt"])
             and not (unread or "id" in self._data.columns or self._data.ignore)
         )
@@ -149,9 +154,11 @@ class RowReader:
         prompt = cells["prompt"]
         if not _is_ordinary_text(prompt):
             return None
-        if self._kind == RowFormat.PROMPTS:
+        if self._row_format == RowFormat.PROMPTS:
             return Task(name, prompt, row, {role: value for role, value in cells.items() if role != "id"})
-        answers = [cells["completion"]] if self._kind == RowFormat.EXAMPLES else [cells["chosen"], cells["rejected"]]
+        answers = (
+            [cells["completion"]] if self._row_format == RowFormat.EXAMPLES else [cells["chosen"], cells["rejected"]]
+        )
         if not all(map(_is_ordinary_text, answers)) or (len(answers) == 2 and answers[0].strip() == answers[1].strip()):
             return None
         asked = {"role": "user", "content": prompt}
@@ -171,7 +178,7 @@ class RowReader:
             roles["answer"] = verl["ground_truth"]
         can_read = self._needs_prompt or isinstance(roles.get("prompt"), str | list | tuple)
         prompt = cells.prompt() if can_read else None
-        prompt = prompt and with_pictures(prompt, cells.images(), cells.album)
+        prompt = prompt and attach_images(prompt, cells.images(), cells.image_loader)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             if self._is_finished(cells, prompt[-1], roles.get("answer")):
                 if "answer" not in roles and str(cells.get("label")).strip().lower() == "false":
@@ -340,11 +347,11 @@ class RowReader:
             after = [*after[:-1], _with_reasoning(after[-1], str(reasoning), cells.layout["reasoning"])]
         own = before + after
         images = cells.images()
-        messages = cells.with_context(with_pictures(own, images, cells.album))
+        messages = cells.with_context(attach_images(own, images, cells.image_loader))
 
         first_of_rest = len(messages) - len(after)
         candidates = list(range(first_of_rest, len(messages)))
-        if self._kind == RowFormat.EXAMPLES and not is_empty(
+        if self._row_format == RowFormat.EXAMPLES and not is_empty(
             cells.get("history")
         ):  # As LLaMA-Factory and ms-swift learn it.
             candidates[:0] = range(min(first_of_rest, len(messages) - len(own) + (own[0]["role"] == "system")))

@@ -10,7 +10,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.text import excerpt
-from trimtab.data.readers.base import Listed, ReadOptions, Table
+from trimtab.data.readers.base import ReadOptions, SequenceTable, Table
 from trimtab.data.readers.folder_rows import data_files, is_dataset, text_files
 from trimtab.data.readers.hub import ArrowDataset, hub_table, is_saved_dataset, saved_table
 from trimtab.data.readers.text import TEXT_SUFFIXES, TextFiles
@@ -68,10 +68,10 @@ def open_tables(source: Source, key: str, column_hints: Collection[str], *, text
         raise InputError(f"{key}: include chooses files in a folder, and {name or 'this'} is not one. Remove it.")
     if name is None:
         _allow_only(source, key)
-        return [(ArrowDataset if hasattr(source.path, "cast_column") else Listed)(source.path, key)]
+        return [(ArrowDataset if hasattr(source.path, "cast_column") else SequenceTable)(source.path, key)]
     if name in GENERATED_ROWS:
         _allow_only(source, key)
-        return [Listed(pkgutil.resolve_name(GENERATED_ROWS[name])(), name)]
+        return [SequenceTable(pkgutil.resolve_name(GENERATED_ROWS[name])(), name)]
     if not (path := Path(name)).is_absolute():
         _allow_only(source, key, "subset", "split")
         return [hub_table(name, source, key)]

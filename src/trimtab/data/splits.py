@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Hashes = NDArray[np.int64]
 
-LEFT_OUT = "having the same input as a held-out row"
+SHARES_HELD_OUT_INPUT = "having the same input as a held-out row"
 _SHUFFLE_KEY = "held out"
 _FEWEST_BRANCHES, _LEAST_SHARE_OF_BRANCHES = 5, 0.05
 """An exchange is a scripted opening if so many different inputs follow it, as a number and as a share of the rows."""
@@ -137,7 +137,7 @@ class _Shuffled:
         return len(self.places)
 
     def __getitem__(self, number: int) -> int:
-        return shuffled(self.places[number], self.count, _SHUFFLE_KEY)
+        return shuffle_index(self.places[number], self.count, _SHUFFLE_KEY)
 
 
 def _scripted_openings(train: InputHashes) -> Hashes:
@@ -186,7 +186,7 @@ def _split_by_input(inputs: Hashes, is_opening: NDArray[np.bool_], wanted: int) 
     for place in range(len(in_file_order)):
         if missing <= 0 or len(chosen) == len(sizes) - 1:
             break
-        group = in_file_order[shuffled(place, len(in_file_order), _SHUFFLE_KEY)]
+        group = in_file_order[shuffle_index(place, len(in_file_order), _SHUFFLE_KEY)]
         if sizes[group] < 2 * missing:  # A larger one would pass the share by more than is now missing.
             chosen.append(group)
             missing -= sizes[group]
@@ -215,7 +215,7 @@ def _numbers(rows: NDArray[np.intp]) -> "array[int]":
     return array("q", rows.astype(np.int64).tobytes())
 
 
-def shuffled(index: int, count: int, key: str) -> int:
+def shuffle_index(index: int, count: int, key: str) -> int:
     """Where a permutation of `range(count)`, fixed by `key`, sends `index`.
 
     A Feistel network over the next even power of two, walked until it lands in range (Black and Rogaway, 2002).
@@ -235,4 +235,4 @@ def shuffled(index: int, count: int, key: str) -> int:
 def row_at(cursor: int, count: int, seed: int) -> int:
     """The row that a run meets after `cursor` others. Each epoch is its own shuffle, and no row is left over."""
     epoch, place = divmod(cursor, count)
-    return shuffled(place, count, f"{seed}/{epoch}")
+    return shuffle_index(place, count, f"{seed}/{epoch}")

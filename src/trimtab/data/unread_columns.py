@@ -31,14 +31,14 @@ _FLAG_TO_SKIP = re.compile(
 )
 
 
-def matters(column: str, kind: RowFormat) -> bool:
+def matters(column: str, row_format: RowFormat) -> bool:
     """Whether a column of this name must not be passed over."""
     name = column.strip().lower()
     if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or _value_that_skips(name) is not None:
         return True
-    if kind == RowFormat.PROMPTS:
+    if row_format == RowFormat.PROMPTS:
         return name in CHATS
-    return name in (*_WEIGHTS, *_CALLS) or (kind == RowFormat.EXAMPLES and name in _REASONING)
+    return name in (*_WEIGHTS, *_CALLS) or (row_format == RowFormat.EXAMPLES and name in _REASONING)
 
 
 def check_unread(column: str, value: Any, messages: Sequence[Message]) -> None:

@@ -81,7 +81,7 @@ def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> En
 def scan_rows(recipe: Recipe, scorer: Scorer, environments: Environments | None = None) -> list[RowScan]:
     """Read and check every row once. `environments` is told of any servers that the rows name."""
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
-    scan = partial(RowScan, data=recipe.data, kind=spec.rows, default_system=recipe.chat.system)
+    scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
     if not recipe.algorithm.samples:
         return [scan(each, key=key) for key, each in sources.items()]
     environments = environments or environments_for(recipe)

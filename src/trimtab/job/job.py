@@ -46,11 +46,11 @@ class RowStats:
     """Whether some rows are plain text, which a lower token limit splits. Any other row would be dropped."""
     estimated: bool = False
     """Whether the lengths are estimated from bytes, because the model has no tokenizer."""
-    pictures: int = 0
+    max_images: int = 0
     """The most images in one row. The lengths above include their tokens."""
-    picture_tokens: int = 0
+    image_tokens: int = 0
     """The tokens of the largest image in the rows."""
-    largest_picture_tokens: int = 0
+    largest_image_tokens: int = 0
     """The tokens of the largest image that a tool could return, or 0 if the model takes no images."""
 
 
@@ -99,7 +99,7 @@ class Job:
         """Raise `InputError` if the job asks for vLLM, and vLLM cannot sample for it."""
         if self.recipe.uses_vllm:
             vllm_checks.check(self.recipe.tuning, self.files.adapter_config, self.budget.backend)
-            if self.row_stats.pictures:
+            if self.row_stats.max_images:
                 raise InputError(vllm_checks.NO_IMAGES)
 
     def uses_ray(self, dims: ParallelDims) -> bool:

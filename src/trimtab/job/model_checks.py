@@ -52,7 +52,7 @@ def _check_reads_policy_tokens(key: str, files: ModelFiles, spec: ModelSpec, job
         detail = f"{differing:,} of the model's {len(ours):,} tokens differ" if differing else "it has fewer embeddings"
         problem = f"{files.name} has another vocabulary ({detail})."
         raise InputError(problem, key=key, remedy="Choose one of the same family.")
-    if job.dataset.pictures.most and not job.tokenizer.require_vision().is_compatible_with(other.vision):
+    if job.dataset.image_stats.max_images and not job.tokenizer.require_vision().is_compatible_with(other.vision):
         problem = f"the rows have images, and {files.name} cannot take them as they are cut up for the model."
         remedy = "Choose a vision model of the same family, with tiles and patches of the same size."
         raise InputError(problem, key=key, remedy=remedy)
@@ -123,7 +123,7 @@ def check_tokens_can_be_learned(job: RunnableJob) -> None:
 
 def _learned_tokens(examples: Examples) -> Iterable[int]:
     for number in range(0, len(examples), -(-len(examples) // _ROWS_INSPECTED)):
-        for sample in examples.outline(number).samples:
+        for sample in examples.without_pixels(number).samples:
             yield from sample.ids[sample.loss_mask].tolist()
 
 

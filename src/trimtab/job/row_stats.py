@@ -47,7 +47,7 @@ def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> Ro
     if isinstance(data.eval, float):
         held_out = max(1, round(train * data.eval))
         train = max(1, train - held_out)
-    images, image_tokens = max(scan.most_pictures for scan in scans), _estimate_image_tokens(recipe, files)
+    images, image_tokens = max(scan.max_images for scan in scans), _estimate_image_tokens(recipe, files)
     if images and not image_tokens:
         problem = f"the rows have images, and {files.name} cannot take images in trimtab."
         raise InputError(problem, key="model", remedy="Choose a vision model.")
@@ -61,7 +61,7 @@ def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> Ro
     rests = [tokens(rest, data.max_tokens, 0 if size else images) for size, rest in sizes]
     completions = [] if recipe.algorithm.samples else rests
     stats = RowStats(prompts, train, held_out, completions, can_split=can_split(data, scans), estimated=True)
-    return replace(stats, pictures=images, picture_tokens=images and image_tokens, largest_picture_tokens=image_tokens)
+    return replace(stats, max_images=images, image_tokens=images and image_tokens, largest_image_tokens=image_tokens)
 
 
 def _estimate_image_tokens(recipe: Recipe, files: ModelFiles) -> int:

@@ -46,18 +46,18 @@ def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokeniz
         common = _shared_prefix_length(prompts, tokenizer) if len(prompts) == len(tasks) else 0
         stats = RowStats(dataset.prompt_lengths, *counts, common=common)
     else:
-        samples = [dataset.train.outline(number).samples[0] for number in compared]
+        samples = [dataset.train.without_pixels(number).samples[0] for number in compared]
         common = _shared_prefix_length([sample.ids[: sample.loss_mask.argmax()] for sample in samples], tokenizer)
         prompt_lengths, completion_lengths = map(list, zip(*dataset.lengths, strict=True))
         stats = RowStats(prompt_lengths, *counts, completion_lengths, common, can_split)
     if (vision := tokenizer.vision) is None:
         return stats
-    images = dataset.pictures
+    images = dataset.image_stats
     return replace(
         stats,
-        pictures=images.most,
-        picture_tokens=vision.count_tokens(images.costliest) if images.costliest else 0,
-        largest_picture_tokens=vision.count_tokens(vision.largest_size),
+        max_images=images.max_images,
+        image_tokens=vision.count_tokens(images.costliest_size) if images.costliest_size else 0,
+        largest_image_tokens=vision.count_tokens(vision.largest_size),
     )
 
 

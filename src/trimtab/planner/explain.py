@@ -31,7 +31,7 @@ def _assumptions(predictor: Predictor) -> list[str]:
     lines = []
     if (draws := predictor.work.sample) and draws.turns:
         lines.append(f"Each episode is counted at {draws.prompt + draws.new:,} tokens, which env.max_tokens bounds.")
-    if tokens := predictor.work.picture_tokens:
+    if tokens := predictor.work.image_tokens:
         lines.append(f"Each picture is counted at {tokens:,} tokens, which chat.max_pixels bounds.")
     return lines
 

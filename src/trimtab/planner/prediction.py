@@ -23,7 +23,7 @@ class Predictor:
         self.job, self.models, self.whole_work, self.layout = job, models, whole, layout
         self.facts, self.target = models.policy.facts, job.budget.taking(layout.devices)
         self.work = whole.share(layout)
-        self.sampler = HeldSampler(models.policy, layout, job.recipe.uses_vllm, whole.picture_tokens)
+        self.sampler = HeldSampler(models.policy, layout, job.recipe.uses_vllm, whole.image_tokens)
         self.footprint = Footprint(job, models, self.sampler, self.work)
 
     @classmethod

@@ -67,9 +67,9 @@ class Workload:
     """Of the prompt, what all groups share."""
     fewest: int = 1
     """Samples in a micro-batch."""
-    pictures: int = 0
+    max_images: int = 0
     """The most in one sequence."""
-    picture_tokens: int = 0
+    image_tokens: int = 0
 
     @classmethod
     def of(cls, recipe: Recipe, rows: RowStats, context: int | None, acting: EpisodeLimits | None = None) -> Self:
@@ -80,7 +80,7 @@ class Workload:
             fields = _of_rollouts(recipe, rows, context or NO_LIMIT, held_out, acting)
         else:
             fields = _of_rows(recipe, rows, context or NO_LIMIT)
-        fields |= _pictures(rows, fields["prompt"] + fields["completion"], acting)
+        fields |= _image_fields(rows, fields["prompt"] + fields["completion"], acting)
         return cls(steps=steps, evaluated=evaluated, common=min(rows.common, fields["typical_prompt"]), **fields)
 
     def share(self, layout: ParallelDims) -> Self:
@@ -127,8 +127,8 @@ class Workload:
             groups.append((*lengths, *[2] * min(len(lengths), self.group_size - len(lengths))))
             budget -= own + tokens
         shape = tuple(groups) or ((self.completion,),)
-        pictures = (self.picture_tokens,) * self.pictures
-        return MicroBatch(self.prompt, shape, self.common, pictures)
+        images = (self.image_tokens,) * self.max_images
+        return MicroBatch(self.prompt, shape, self.common, images)
 
 
 def _of_rollouts(
@@ -182,12 +182,12 @@ def _of_rows(recipe: Recipe, rows: RowStats, context: int) -> dict[str, Any]:
     }
 
 
-def _pictures(rows: RowStats, longest: int, acting: EpisodeLimits | None) -> dict[str, int]:
+def _image_fields(rows: RowStats, longest: int, acting: EpisodeLimits | None) -> dict[str, int]:
     """An environment may answer each turn with the largest picture that the episode has room for."""
-    shown = rows.largest_picture_tokens if acting else 0
-    tokens = min(max(rows.picture_tokens, shown), longest - 2)
-    most = rows.pictures + (acting.max_turns if acting and shown else 0)
-    return {"pictures": min(most, (longest - 2) // tokens), "picture_tokens": tokens} if most and tokens > 0 else {}
+    shown = rows.largest_image_tokens if acting else 0
+    tokens = min(max(rows.image_tokens, shown), longest - 2)
+    most = rows.max_images + (acting.max_turns if acting and shown else 0)
+    return {"max_images": min(most, (longest - 2) // tokens), "image_tokens": tokens} if most and tokens > 0 else {}
 
 
 def parts_of(total: int) -> set[int]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from trimtab.core.records import Batch, Group, Sample
 from trimtab.data.index import Numbered, Tasks
-from trimtab.data.splits import LEFT_OUT, Selection, row_at, split_rows
-from trimtab.preprocess.length_limits import FittedRows, PictureTally
+from trimtab.data.splits import SHARES_HELD_OUT_INPUT, Selection, row_at, split_rows
+from trimtab.preprocess.length_limits import FittedRows, ImageStats
 from trimtab.preprocess.row_tokens import Encoder
 from trimtab.preprocess.scan import RowScan, Size
 from trimtab.recipe.algorithm_specs import RowFormat
@@ -44,7 +44,7 @@ class Examples:
     def __getitem__(self, number: int) -> Example:
         return self._example(number, pixels=True)
 
-    def outline(self, number: int) -> Example:
+    def without_pixels(self, number: int) -> Example:
         """Its tokens, without the work of decoding its pictures."""
         return self._example(number, pixels=False)
 
@@ -96,7 +96,7 @@ class SplitDataset(Generic[RowsT]):
     dropped: dict[str, Counter[str]]
     lengths: list[Size]
     """In tokens, of the first rows and of the longest. For SFT and DPO, the last is an upper bound for all rows."""
-    pictures: PictureTally
+    image_stats: ImageStats
     unused_columns: Sequence[str]
     """The columns that were taken for metadata. They reach neither the model nor a reward."""
 
@@ -121,18 +121,18 @@ def build_dataset(
     scans: Sequence[RowScan], data: Data, tokenizer: "ChatTokenizer", context: int | None
 ) -> PromptDataset | ExampleDataset:
     """Fit the surveyed rows to the model, and divide them into training rows and held-out rows."""
-    encoder, pictures = Encoder(tokenizer, data), PictureTally(tokenizer)
-    fitted = {survey.key: FittedRows(survey, data, encoder, context, pictures) for survey in scans}
+    encoder, image_stats = Encoder(tokenizer, data), ImageStats(tokenizer)
+    fitted = {scan.key: FittedRows(scan, data, encoder, context, image_stats) for scan in scans}
     train, named_eval = fitted["data.train"], fitted.get("data.eval")
-    split = split_rows(data, train.index.inputs, named_eval.index.inputs if named_eval else None)
+    split = split_rows(data, train.index.input_hashes, named_eval.index.input_hashes if named_eval else None)
     dropped = {key: rows.index.dropped.copy() for key, rows in fitted.items()}
     if split.left_out:
-        dropped["data.train"][LEFT_OUT] = split.left_out
+        dropped["data.train"][SHARES_HELD_OUT_INPUT] = split.left_out
 
     def select(rows: FittedRows, numbers: Numbered[int]) -> Any:
-        return Selection(rows.index, numbers) if scans[0].kind == RowFormat.PROMPTS else Examples(rows, numbers)
+        return Selection(rows.index, numbers) if scans[0].row_format == RowFormat.PROMPTS else Examples(rows, numbers)
 
-    return (PromptDataset if scans[0].kind == RowFormat.PROMPTS else ExampleDataset)(
+    return (PromptDataset if scans[0].row_format == RowFormat.PROMPTS else ExampleDataset)(
         train=select(train, split.train),
         held_out=None if split.held_out is None else select(named_eval or train, split.held_out),
         held_out_is_trained_on=split.held_out_is_trained_on,
@@ -141,6 +141,6 @@ def build_dataset(
         fingerprints={key: rows.index.fingerprint for key, rows in fitted.items()},
         dropped={key: reasons for key, reasons in dropped.items() if reasons},
         lengths=[length for rows in fitted.values() for length in rows.lengths],
-        pictures=pictures,
+        image_stats=image_stats,
         unused_columns=list(scans[0].reader.unused_columns),
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.core.records import Row, Sample, Task
 from trimtab.data.errors import RowError
-from trimtab.data.messages import pictures_in, text_of
+from trimtab.data.messages import images_in, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.models.packing import common_prefix_length
 from trimtab.recipe.data import Data
@@ -63,7 +63,7 @@ class Encoder:
             return samples
         sides = item.sides if len(item.sides) > 1 else item.sides * len(samples)
         return [
-            replace(sample, images=self._tokenizer.images(sample.ids, pictures_in(side.messages)))
+            replace(sample, images=self._tokenizer.images(sample.ids, images_in(side.messages)))
             for sample, side in zip(samples, sides, strict=True)
         ]
 
@@ -86,7 +86,7 @@ class Encoder:
                 return [transcripts.with_loss_on_all(messages, side.tools)]
             turns = side.answers[-1:] if self._train_on == "last" else side.answers
             return transcripts.with_loss_on_turns(messages, turns, side.tools, side.opening)
-        if pictures_in(side.messages):
+        if images_in(side.messages):
             self._tokenizer.require_vision()
         if not side.was_text:
             raise RowError(

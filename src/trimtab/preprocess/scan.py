@@ -10,8 +10,8 @@ from trimtab.core.errors import InputError
 from trimtab.core.records import Message, Task
 from trimtab.data.columns import other_algorithm
 from trimtab.data.errors import RowError
-from trimtab.data.index import Index
-from trimtab.data.messages import hollow, pictures_in
+from trimtab.data.index import RowIndex
+from trimtab.data.messages import hollow, images_in
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.rows import RowReader
 from trimtab.recipe.algorithm_specs import RowFormat
@@ -52,7 +52,7 @@ class RowScan:
         sources: Sequence[Source],
         data: Data,
         key: str,
-        kind: RowFormat = RowFormat.PROMPTS,
+        row_format: RowFormat = RowFormat.PROMPTS,
         scorer: Scorer | None = None,
         *,
         needs_prompt: bool = True,
@@ -63,13 +63,13 @@ class RowScan:
 
         `check` sees each task, and may raise RowError. `default_system` is `chat.system`.
         """
-        if kind == RowFormat.PROMPTS and needs_prompt:
+        if row_format == RowFormat.PROMPTS and needs_prompt:
             _check_roles(data, scorer)
-        self.key, self.kind = key, kind
+        self.key, self.row_format = key, row_format
         self._sources, self._data, self._scorer, self._check = sources, data, scorer, check
         self.reader = RowReader(
             data,
-            kind,
+            row_format,
             needs_prompt=needs_prompt,
             is_for_reward=scorer.takes if scorer else None,
             default_system=default_system,
@@ -82,13 +82,13 @@ class RowScan:
         """The same, without the rows in `largest`."""
         self.specimens: dict[Shape, ParsedRow] = {}
         """One row of each shape, on which the chat template is tried."""
-        self.most_pictures = 0
+        self.max_images = 0
         self._heap: list[tuple[int, int, Shape | None, Size, ParsedRow]] = []
         self._rows = self._sample_bytes = self._heap_bytes = 0
-        self.index: Index[Any] = Index(sources, data, key, self._note, self.reader)
+        self.index: RowIndex[Any] = RowIndex(sources, data, key, self._note, self.reader)
         self.largest = [entry[-1] for entry in sorted(self._heap, reverse=True)]
-        self.has_documents = kind == RowFormat.EXAMPLES and DOCUMENT in self.sizes
-        if key == "data.train" and kind != RowFormat.PROMPTS:
+        self.has_documents = row_format == RowFormat.EXAMPLES and DOCUMENT in self.sizes
+        if key == "data.train" and row_format != RowFormat.PROMPTS:
             self._refuse_idle_keys()
 
     @property
@@ -99,9 +99,9 @@ class RowScan:
         is_split = self._data.splits_text and self.has_documents
         return [(0, min(size[1], piece)) if is_split and shape == DOCUMENT else size for shape, size in found]
 
-    def read_again(self, inspect: Callable[[ParsedRow], str | None]) -> Index[Any]:
+    def read_again(self, inspect: Callable[[ParsedRow], str | None]) -> RowIndex[Any]:
         """Index the rows anew, without those for which `inspect` gives a reason."""
-        return Index(self._sources, self._data, self.key, inspect, self.reader, again=True)
+        return RowIndex(self._sources, self._data, self.key, inspect, self.reader, again=True)
 
     def known_shape(self, item: ParsedRow) -> Shape | None:
         """The row's shape, if the template is tried on a row of that shape."""
@@ -114,16 +114,16 @@ class RowScan:
             if self._scorer and (problem := self._scorer.problem_with(item)):
                 raise RowError(problem + other_algorithm(item.row, RowFormat.PROMPTS))
         shape = shape_of(item)
-        if shape is None and (pictures := pictures_of(item)):
-            self.most_pictures = max(self.most_pictures, len(pictures))
-            item = _without_pictures(item)
+        if shape is None and (images := images_of(item)):
+            self.max_images = max(self.max_images, len(images))
+            item = _without_image_bytes(item)
         size = size_of(item)
         if shape is not None and shape not in self.specimens and shape != DOCUMENT:
             if len(self.specimens) < _MOST_SHAPES and sum(size) <= _MOST_BYTES_OF_A_SPECIMEN:
                 self.specimens[shape] = _to_keep(item)
             else:
                 shape = None
-        if len(self.sample) < _SAMPLE_ROWS[self.kind] and self._sample_bytes < _SAMPLE_BYTES[self.kind]:
+        if len(self.sample) < _SAMPLE_ROWS[self.row_format] and self._sample_bytes < _SAMPLE_BYTES[self.row_format]:
             self.sample.append(_to_keep(item))
             self._sample_bytes += sum(size)
         self.sizes[shape] = larger(self.sizes.get(shape, size), size)
@@ -131,12 +131,14 @@ class RowScan:
 
     def _keep_if_large(self, item: ParsedRow, shape: Shape | None, size: Size) -> None:
         self._rows += 1
-        if len(self._heap) == _LARGEST_ROWS[self.kind] and sum(size) < self._heap[0][0]:
+        if len(self._heap) == _LARGEST_ROWS[self.row_format] and sum(size) < self._heap[0][0]:
             self.other_sizes[shape] = larger(self.other_sizes.get(shape, size), size)
             return
         heapq.heappush(self._heap, (sum(size), self._rows, shape, size, _to_keep(item)))
         self._heap_bytes += sum(size)
-        while len(self._heap) > _LARGEST_ROWS[self.kind] or (self._heap_bytes > _LARGEST_BYTES and len(self._heap) > 1):
+        while len(self._heap) > _LARGEST_ROWS[self.row_format] or (
+            self._heap_bytes > _LARGEST_BYTES and len(self._heap) > 1
+        ):
             total, _, shape, size, _ = heapq.heappop(self._heap)
             self._heap_bytes -= total
             self.other_sizes[shape] = larger(self.other_sizes.get(shape, size), size)
@@ -176,14 +178,14 @@ def shape_of(item: ParsedRow) -> Shape | None:
     return Shape(tuple(outlines), tuple(args.items()))
 
 
-def skeleton_of(shape: Shape, kind: RowFormat) -> ParsedRow:
+def skeleton_of(shape: Shape, row_format: RowFormat) -> ParsedRow:
     """Return the smallest row of a shape. Its tokens bound those that the template adds to any other."""
     args = dict(shape.template_args)
     sides = [
         Conversation([{"role": role, "content": text} for role, text in messages], answers, was_text, None, args)
         for messages, answers, was_text in shape.sides
     ]
-    if kind != RowFormat.PROMPTS:
+    if row_format != RowFormat.PROMPTS:
         return ChatRow("", tuple(sides)) if sides else Document("", "x")
     prompt = sides[0].messages[0]["content"] if sides and sides[0].was_text else sides[0].messages if sides else ""
     return Task("", prompt, {}, {}, None, args)
@@ -202,9 +204,9 @@ def size_of(item: ParsedRow) -> Size:
     return _bytes(item.sides[0].messages[:fork]), max(_bytes(side.messages[fork:]) for side in item.sides)
 
 
-def pictures_of(item: ParsedRow) -> list[bytes]:
+def images_of(item: ParsedRow) -> list[bytes]:
     """Of a pair, those of the side with more."""
-    return max((pictures_in(side.messages) for side in conversations_of(item)), key=len, default=[])
+    return max((images_in(side.messages) for side in conversations_of(item)), key=len, default=[])
 
 
 def larger(one: Size, other: Size) -> Size:
@@ -228,7 +230,7 @@ def _to_keep(item: ParsedRow) -> ParsedRow:
     return Task(item.id, item.prompt, {}, own_text, item.tools, item.template_args)
 
 
-def _without_pictures(item: ParsedRow) -> ParsedRow:
+def _without_image_bytes(item: ParsedRow) -> ParsedRow:
     if isinstance(item, ChatRow):
         return replace(item, sides=tuple(replace(side, messages=hollow(side.messages)) for side in item.sides))
     return replace(item, prompt=hollow(item.prompt)) if isinstance(item, Task) else item

@@ -106,25 +106,25 @@ class Data(f.Section):
     def splits_text(self) -> bool:
         return self.overlong in (None, "split")
 
-    def unused_by(self, kind: RowFormat) -> list[str]:
+    def unused_by(self, row_format: RowFormat) -> list[str]:
         """A sentence for each key that is set, and which this kind of job cannot honour."""
         problems = []
-        if kind == RowFormat.PROMPTS and self.max_tokens is not None:
+        if row_format == RowFormat.PROMPTS and self.max_tokens is not None:
             problems.append(
                 "data.max_tokens: only sft and dpo use it. Set data.max_prompt_tokens or sampling.max_new_tokens."
             )
-        if kind == RowFormat.EXAMPLES and self.max_prompt_tokens is not None:
+        if row_format == RowFormat.EXAMPLES and self.max_prompt_tokens is not None:
             problems.append("data.max_prompt_tokens: sft limits the whole row. Set data.max_tokens.")
-        if kind != RowFormat.EXAMPLES and self.train_on is not None:
+        if row_format != RowFormat.EXAMPLES and self.train_on is not None:
             problems.append("data.train_on: only sft uses it. Remove it.")
-        if kind != RowFormat.EXAMPLES and self.overlong == "split":
+        if row_format != RowFormat.EXAMPLES and self.overlong == "split":
             problems.append("data.overlong: only sft can split a row. Use drop or error.")
-        return problems + ([] if kind == RowFormat.PROMPTS else self._unused_roles(kind))
+        return problems + ([] if row_format == RowFormat.PROMPTS else self._unused_roles(row_format))
 
-    def _unused_roles(self, kind: RowFormat) -> list[str]:
-        known = [role for role in self.columns if role in _ROLES[kind]]
+    def _unused_roles(self, row_format: RowFormat) -> list[str]:
+        known = [role for role in self.columns if role in _ROLES[row_format]]
         problems = [
-            f"data.columns.{role}: {kind} has no such role. {did_you_mean(role, _ROLES[kind])}"
+            f"data.columns.{role}: {row_format} has no such role. {did_you_mean(role, _ROLES[row_format])}"
             for role in self.columns
             if role not in known
         ]

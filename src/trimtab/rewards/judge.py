@@ -68,7 +68,7 @@ class Judge:
     async def __call__(self, completion: str, prompt: Prompt, answer: Any = None) -> dict[str, Any]:
         shown = completion if self.sees_reasoning else without_reasoning(completion)
         question = Question(self._rubric, prompt, shown, answer)
-        content = question.with_pictures() if self._sends_images else question.text
+        content = question.with_images() if self._sends_images else question.text
         outages: list[str | None] = [None]
         _outages.set(outages)
         try:
@@ -218,7 +218,7 @@ class Question:
         self._completion = completion
         self._mark = mark = hashlib.sha256(completion.encode(errors="replace")).hexdigest()[:8]
         has_answer = answer is not None and bool(str(answer).strip())
-        self._pictures: list[bytes] = []
+        self._images: list[bytes] = []
         asked = prompt if isinstance(prompt, str) else "\n\n".join(map(self._in_words, prompt))
         reference = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
         parts = {"prompt": asked} | ({"reference": reference} if has_answer else {}) | {"response": completion}
@@ -233,11 +233,11 @@ class Question:
             ]
         )
 
-    def with_pictures(self) -> str | list[dict[str, Any]]:
+    def with_images(self) -> str | list[dict[str, Any]]:
         """A message's content: the prompt's pictures under their numbers, and then the text."""
         parts: list[dict[str, Any]] = []
-        for number, picture in enumerate(self._pictures, start=1):
-            parts += [{"type": "text", "text": f"[image {number}]"}, _as_image_url(picture)]
+        for number, image in enumerate(self._images, start=1):
+            parts += [{"type": "text", "text": f"[image {number}]"}, _as_image_url(image)]
         return [*parts, {"type": "text", "text": self.text}] if parts else self.text
 
     def score(self, reply: str) -> float | None:
@@ -260,17 +260,20 @@ class Question:
         def word(part: dict[str, Any]) -> str:
             if part["type"] != "image":
                 return part["text"]
-            self._pictures.append(part["image"])
-            return f"[image {len(self._pictures)}]"
+            self._images.append(part["image"])
+            return f"[image {len(self._images)}]"
 
         content = message["content"]
         return f"{message['role']}: {content if isinstance(content, str) else ''.join(map(word, content))}"
 
 
-def _as_image_url(picture: bytes) -> dict[str, Any]:
-    with Image.open(io.BytesIO(picture)) as image:
+def _as_image_url(image_bytes: bytes) -> dict[str, Any]:
+    with Image.open(io.BytesIO(image_bytes)) as image:
         kind = "jpeg" if image.format == "MPO" else str(image.format).lower()  # Pillow's name for many cameras' JPEG.
-    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"}}
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(image_bytes).decode()}"},
+    }
 
 
 def _share(number: str, scale: str | None) -> float | None:

@@ -43,7 +43,7 @@ class SelfCheck:
                     rank=tuning.rank,
                     trains_base=tuning.method == "full" or bool(trains_modules),
                     samples=role == "policy" and recipe.algorithm.samples and not job.recipe.uses_vllm,
-                    images=bool(job.row_stats.pictures),
+                    images=bool(job.row_stats.max_images),
                 )
         return cls(usages)
 

@@ -66,11 +66,11 @@ def answer(
     """The base model's history and remarks, then the trained one's. The page keeps them, since a worker may end."""
     speakers, hide = _speakers(run, step)
     outcomes = []
-    pictures = [speakers[-1].picture(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
+    image_files = [speakers[-1].read_image(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
     for side, (speaker, history) in enumerate(zip(speakers, histories, strict=True)):
         speaker.history = history
         with hide():
-            remarks = speaker.answer(text, functools.partial(_tell_piece, tell, side), pictures)
+            remarks = speaker.answer(text, functools.partial(_tell_piece, tell, side), image_files)
         outcomes.append((speaker.history, remarks))
     return outcomes
 

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image, Message, ModelInput, Prompt, Row, Task
 from trimtab.data.errors import RowError
-from trimtab.data.messages import parts_of, pictures_in, text_of
+from trimtab.data.messages import content_parts, images_in, text_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, unloadable
 from trimtab.recipe.schema import Chat
@@ -65,7 +65,7 @@ class ChatTokenizer:
         self._hidden_ids = (
             hidden - set(self.hf_tokenizer.convert_tokens_to_ids(list(in_answers))) if in_answers else None
         )
-        self._needs_parts = self.has_template and not self._shows("Farewell") and self._shows(parts_of("Farewell"))
+        self._needs_parts = self.has_template and not self._shows("Farewell") and self._shows(content_parts("Farewell"))
         self.tool_format = ToolFormat(self)
         self.reasoning = ReasoningFormat(self)
         self._opening_tokens: dict[str, int | None] = {}
@@ -121,11 +121,11 @@ class ChatTokenizer:
             return self.checked(self.as_written(self.markup.as_prompt(prompt)))
         if self.has_template:
             messages = self.messages(prompt)
-            return self.tokenize(self.render_prompt(messages, tools), pictures_in(messages))
+            return self.tokenize(self.render_prompt(messages, tools), images_in(messages))
         if tools or not isinstance(prompt, str):
             fact = (
                 "has an image"
-                if pictures_in(prompt) and self.require_vision()
+                if images_in(prompt) and self.require_vision()
                 else "has messages, a system prompt or tools"
             )
             raise RowError(f"the prompt {fact}, but no chat template is in use. Set chat.template.")
@@ -193,13 +193,13 @@ class ChatTokenizer:
                 "Change the messages, chat.system or chat.template."
             ) from None
 
-    def tokenize(self, rendered: str, pictures: Sequence[bytes] = ()) -> Ids:
+    def tokenize(self, rendered: str, images: Sequence[bytes] = ()) -> Ids:
         """Special tokens come only from the template. Their text in a message stays text, and cannot end a turn.
 
         The exception is an assistant's use of tokens such as `<think>`.
-        `rendered` is a template's text, or a part of it, and `pictures` are those that stand in that text.
+        `rendered` is a template's text, or a part of it, and `images` are those that stand in that text.
         """
-        rendered = self.require_vision().expanded(rendered, pictures) if pictures else rendered
+        rendered = self.require_vision().expanded(rendered, images) if images else rendered
         ids: list[int] = []
         pieces = self._special.split(rendered) if _STAND_IN.search(rendered) else [rendered]
         for has_stand_in, run in groupby(pieces, lambda piece: bool(_STAND_IN.search(piece))):
@@ -214,19 +214,19 @@ class ChatTokenizer:
                 )
         return self.checked(ids)
 
-    def tokens(self, rendered: str, pictures: Sequence[bytes] = ()) -> ModelInput:
+    def tokens(self, rendered: str, images: Sequence[bytes] = ()) -> ModelInput:
         """Like `tokenize`, with the pictures made ready for the model."""
-        ids = self.tokenize(rendered, pictures)
-        return ModelInput(ids, self.images(ids, pictures))
+        ids = self.tokenize(rendered, images)
+        return ModelInput(ids, self.images(ids, images))
 
     def encode_with_images(self, prompt: Prompt, tools: list[Any] | None = None) -> ModelInput:
         """Like `encode`, with the pictures made ready for the model."""
         ids = self.encode(prompt, tools)
-        return ModelInput(ids, self.images(ids, pictures_in(prompt)))
+        return ModelInput(ids, self.images(ids, images_in(prompt)))
 
-    def images(self, ids: Ids, pictures: Sequence[bytes]) -> tuple[Image, ...]:
+    def images(self, ids: Ids, images: Sequence[bytes]) -> tuple[Image, ...]:
         """Those of a conversation's pictures that stand in `ids`, which begin where it does."""
-        return self.require_vision().images(ids, pictures) if pictures else ()
+        return self.require_vision().images(ids, images) if images else ()
 
     def require_vision(self) -> VisionProcessor:
         if self.vision is None:
@@ -322,7 +322,7 @@ class ChatTokenizer:
 
     def _as_template_takes(self, content: Any) -> Any:
         """Some templates show only text, and some only parts. None needs a picture's bytes."""
-        if any(part["type"] == "image" for part in parts_of(content)):
+        if any(part["type"] == "image" for part in content_parts(content)):
             self.require_vision()
             return [{"type": "image"} if part["type"] == "image" else part for part in content]
         return [{"type": "text", "text": text_of(content)}] if self._needs_parts else text_of(content)
@@ -384,7 +384,7 @@ def _defaults(chat: Chat, needs_parts: bool) -> str:
         for name, value in chat.template_args.items()
     ]
     if chat.system is not None:
-        system = _literal([{"role": "system", "content": parts_of(chat.system) if needs_parts else chat.system}])
+        system = _literal([{"role": "system", "content": content_parts(chat.system) if needs_parts else chat.system}])
         lines.append(
             f"{{%- if messages[0]['role'] != 'system' %}}{{%- set messages = {system} + messages %}}{{%- endif %}}"
         )

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image
 from trimtab.data.errors import RowError
-from trimtab.data.images import ImageSize, check_png_data, decoded, upright_size
+from trimtab.data.images import ImageSize, check_png_data, decode_image, upright_size
 from trimtab.models.families import FAMILIES, ImageLayout, family_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec
@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 class _Inputs(Mapping[str, NDArray[Any]]):
     """Pixels are made each time that they are read. Held, they would take 51 MiB for any picture of SmolVLM's."""
 
-    def __init__(self, picture: bytes, processor: Any, others: dict[str, NDArray[Any]]) -> None:
-        self._picture, self._processor, self._others = picture, processor, others
+    def __init__(self, image: bytes, processor: Any, others: dict[str, NDArray[Any]]) -> None:
+        self._image_bytes, self._processor, self._others = image, processor, others
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if name != "pixel_values":
             return self._others[name]
-        return self._processor([decoded(self._picture)], return_tensors="np")[name]
+        return self._processor([decode_image(self._image_bytes)], return_tensors="np")[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(("pixel_values", *self._others))
@@ -72,26 +72,26 @@ class VisionProcessor(ABC):
         """Of the tokens that the tower supplies."""
         return self.text(size).count(self.token)
 
-    def expanded(self, rendered: str, pictures: Sequence[bytes]) -> str:
+    def expanded(self, rendered: str, images: Sequence[bytes]) -> str:
         first, *rest = rendered.split(self.mark)
-        if len(rest) != len(pictures):
+        if len(rest) != len(images):
             raise RowError(
-                f"the chat template writes {self.mark} for {len(rest)} of {len(pictures)} images. Move the images to "
+                f"the chat template writes {self.mark} for {len(rest)} of {len(images)} images. Move the images to "
                 "a user's message, or set a chat.template that shows them."
             )
-        return first + "".join(self.text(upright_size(p)) + after for p, after in zip(pictures, rest, strict=True))
+        return first + "".join(self.text(upright_size(p)) + after for p, after in zip(images, rest, strict=True))
 
-    def images(self, ids: Ids, pictures: Sequence[bytes]) -> tuple[Image, ...]:
+    def images(self, ids: Ids, images: Sequence[bytes]) -> tuple[Image, ...]:
         """Those of the pictures, from the first on, that `ids` has tokens for."""
         places, found = np.flatnonzero(ids == self.token_id), []
-        for picture in pictures:
-            count = self.count_tokens(size := upright_size(picture))
+        for image in images:
+            count = self.count_tokens(size := upright_size(image))
             if len(places) < count:
                 break
-            digest = hashlib.sha256(picture).hexdigest()
+            digest = hashlib.sha256(image).hexdigest()
             if (inputs := self._in_use.get(digest)) is None:
-                check_png_data(picture)
-                inputs = self._in_use[digest] = _Inputs(picture, self._processor, self._beside_pixels(size))
+                check_png_data(image)
+                inputs = self._in_use[digest] = _Inputs(image, self._processor, self._beside_pixels(size))
             found.append(Image(digest, places[:count], inputs))
             places = places[count:]
         return tuple(found)

@@ -14,7 +14,7 @@ import numpy as np
 
 from trimtab.core.records import Ids, Message, Sample
 from trimtab.data.errors import RowError
-from trimtab.data.messages import pictures_in
+from trimtab.data.messages import images_in
 from trimtab.models.packing import common_prefix_length
 from trimtab.tokenization.omissions import MarkedConversation, check_keys, structure_of
 from trimtab.tokenization.reasoning import CLOSE, OPEN, continue_prompt
@@ -58,7 +58,7 @@ class ConversationTokenizer:
         """Return the whole conversation, with the loss on every token."""
         messages = self._tokenizer.messages(messages)
         ids = self._tokenizer.tokenize(
-            self._render(messages, tools, add_generation_prompt=False), pictures := pictures_in(messages)
+            self._render(messages, tools, add_generation_prompt=False), images := images_in(messages)
         )
         if len(ids) < 2:
             raise RowError(_NOTHING_TO_LEARN)
@@ -71,7 +71,7 @@ class ConversationTokenizer:
                     raise RowError(f"with data.train_on: all, {missing.refusal()}")
                 self._remember(key, is_spliced=False)
         mask = np.arange(len(ids)) > 0
-        return Sample(ids, mask & (ids != self._tokenizer.require_vision().token_id) if pictures else mask)
+        return Sample(ids, mask & (ids != self._tokenizer.require_vision().token_id) if images else mask)
 
     def with_loss_on_turns(
         self, messages: list[Message], turns: Sequence[int], tools: Tools, opening: tuple[int, int] | None = None
@@ -110,8 +110,8 @@ class ConversationTokenizer:
             content = messages[-1]["content"]
             divided = messages[-1] | {"content": content[:given] + _END_OF_OPENING + content[given:]}
             before = render([*messages[:-1], divided], tools)[0].rpartition(_END_OF_OPENING)[0]
-        ids = self._tokenizer.tokenize(text, pictures := pictures_in(messages))
-        start = max(1, common_prefix_length(ids, self._tokenizer.tokenize(before, pictures)) if before else 0)
+        ids = self._tokenizer.tokenize(text, images := images_in(messages))
+        start = max(1, common_prefix_length(ids, self._tokenizer.tokenize(before, images)) if before else 0)
         if len(ends := np.flatnonzero(np.isin(ids[start:], self._end_ids))):
             return ids, start, start + int(ends[0]) + 1
         ids = np.append(ids, self._end_of_open_turn(messages[-1]))

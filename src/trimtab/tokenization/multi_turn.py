@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.core.records import Completion, Ids, Message, ModelInput, Prompt, Sample, TokenValues
 from trimtab.data.errors import RowError
-from trimtab.data.messages import pictures_in, text_of
+from trimtab.data.messages import images_in, text_of
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _LEAD_TOKENS = 8
@@ -23,7 +23,7 @@ class _TurnEnd:
 
     characters: int
     tokens: int
-    pictures: int
+    image_count: int
 
 
 class MultiTurnBuffer:
@@ -49,17 +49,17 @@ class MultiTurnBuffer:
         if not tokenizer.has_template:
             return self._raw()
         text = self._asked_text = tokenizer.render_prompt(self.messages, self._tools or None) + self._opening
-        pictures = pictures_in(self.messages)
+        image_files = images_in(self.messages)
         while self._ends and not text.startswith(self._text[: self._ends[-1].characters]):
             self._ends.pop()
         if not self._ends:
-            return tokenizer.tokens(text, pictures)
+            return tokenizer.tokens(text, image_files)
         end, latest = self._ends[-1], self.sequences[-1]
         kept = latest.ids[: end.tokens]
         # Text after a special token may be encoded otherwise than at the start of a text.
         anchor = tokenizer.decode([int(kept[-1])]) if kept[-1] in tokenizer.end_ids else ""
         anchored = int(bool(anchor) and tokenizer.tokenize(anchor).tolist() == [kept[-1]])
-        rest = tokenizer.tokens(anchor * anchored + text[end.characters :], pictures[end.pictures :])
+        rest = tokenizer.tokens(anchor * anchored + text[end.characters :], image_files[end.image_count :])
         images = [image for image in latest.images if image.places[0] < len(kept)]
         images += [image.shifted(len(kept) - anchored) for image in rest.images]
         return ModelInput(np.concatenate([kept, rest.ids[anchored:]]), tuple(images))
@@ -71,7 +71,7 @@ class MultiTurnBuffer:
         self._learn(asked, completion)
         tokenizer, ids, has_ended = self._tokenizer, completion.ids, completion.ids[-1] in self._tokenizer.end_ids
         self._text = self._asked_text + self._decoded_after(asked.ids, ids)
-        self._ends.append(_TurnEnd(len(self._text), len(asked.ids) + len(ids), len(pictures_in(self.messages))))
+        self._ends.append(_TurnEnd(len(self._text), len(asked.ids) + len(ids), len(images_in(self.messages))))
         message, problem = None, None
         if self._tools:
             written = self._forced + self._decoded_after(asked.ids, ids[: len(ids) - has_ended])

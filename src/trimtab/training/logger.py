@@ -9,8 +9,8 @@ from typing import Any
 from trimtab.core.progress import Progress, StepView
 from trimtab.core.records import Batch, EvalResult, Metrics, StepReport
 from trimtab.data.errors import RowError
-from trimtab.data.images import preview
-from trimtab.data.messages import Part, with_image_parts
+from trimtab.data.images import preview_png
+from trimtab.data.messages import ContentPart, map_image_parts
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.hardware.metrics import read_machine_metrics
@@ -110,9 +110,9 @@ def _outside_torch(metrics: Metrics) -> int:
 
 
 def _sample_lines(step: int, batch: Batch, report: StepReport, images: Images) -> Iterator[dict[str, Any]]:
-    def stored(part: Part) -> Part:
+    def stored(part: ContentPart) -> ContentPart:
         try:
-            return {"type": "image", "path": images.keep(part["image"], preview)}
+            return {"type": "image", "path": images.keep(part["image"], preview_png)}
         except RowError as error:  # It has already cost its episode.
             return {"type": "text", "text": f"[{error}]"}
 
@@ -122,9 +122,9 @@ def _sample_lines(step: int, batch: Batch, report: StepReport, images: Images) -
                 "step": step,
                 "task_id": episode.task.id,
                 "group": number,
-                "prompt": with_image_parts(episode.task.prompt, stored),
+                "prompt": map_image_parts(episode.task.prompt, stored),
                 "completion": episode.text,
-                "messages": with_image_parts(episode.messages, stored),
+                "messages": map_image_parts(episode.messages, stored),
                 "reward": episode.reward,
                 "rewards": episode.rewards,
                 "advantage": advantage,

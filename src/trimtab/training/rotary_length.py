@@ -42,7 +42,7 @@ def _training_lengths(job: RunnableJob) -> Iterator[int]:
     tasks, acting = job.dataset, job.episode_limits
     for number in range(len(tasks.train)):
         if isinstance(tasks, ExampleDataset):
-            yield from (len(sample.ids) for sample in tasks.train.outline(number).samples)
+            yield from (len(sample.ids) for sample in tasks.train.without_pixels(number).samples)
         else:
             prompt = tasks.train[number].prompt
             tokens = len(job.tokenizer.encode(prompt)) if prompt else 1

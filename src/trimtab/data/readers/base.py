@@ -46,7 +46,7 @@ class ReadOptions:
     """Takes the working copies of all the files, so that they share one bound on memory and one open file."""
 
 
-class Listed:
+class SequenceTable:
     """Rows that something else already indexes, such as a Python sequence."""
 
     def __init__(self, rows: Any, name: str) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, TrimtabError, first_line
-from trimtab.data.readers.base import Listed, Table, without_padding
+from trimtab.data.readers.base import SequenceTable, Table, without_padding
 from trimtab.data.readers.contents import Stamp
 from trimtab.data.readers.spool import Spool
 from trimtab.data.split_names import choose_split
@@ -20,7 +20,7 @@ from trimtab.recipe.data import Source
 _ROW_RANGE = re.compile(r"(?P<split>[\w.-]+)(\[(?P<start>\d*):(?P<stop>\d*)\])?")
 
 
-class ArrowDataset(Listed):
+class ArrowDataset(SequenceTable):
     """A `datasets.Dataset`, which maps its Arrow files into memory."""
 
     def __init__(self, rows: Any, name: str, files: Sequence[Path] = ()) -> None:

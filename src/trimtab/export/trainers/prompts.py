@@ -10,9 +10,9 @@ from typing import Any
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import NO_LIMIT, Message, Prompt, Task
 from trimtab.core.text import plural
-from trimtab.data.index import Index, Tasks, describe_dropped
+from trimtab.data.index import RowIndex, Tasks, describe_dropped
 from trimtab.data.messages import as_messages, text_of
-from trimtab.data.splits import LEFT_OUT, Selection, split_rows
+from trimtab.data.splits import SHARES_HELD_OUT_INPUT, Selection, split_rows
 from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.models.files import ModelFiles
 from trimtab.tokenization.chat_template import TAG, choose_template
@@ -33,7 +33,7 @@ class Row:
 
 class Prompts:
     def __init__(
-        self, review: CompatibilityReport, files: ModelFiles, indexes: Mapping[str, Index[Task]], context: int
+        self, review: CompatibilityReport, files: ModelFiles, indexes: Mapping[str, RowIndex[Task]], context: int
     ) -> None:
         self._recipe = recipe = review.recipe
         self._tokenizer: Any = _tokenizer(files, recipe.trust_remote_code) if files.has_tokenizer else None
@@ -53,13 +53,13 @@ class Prompts:
         self._lost_parts = set[str]()
         self.dropped: Counter[str] = Counter()
         kept = {key: self._fitting(key, tasks) for key, tasks in indexes.items()}
-        inputs = {key: index.inputs.select(kept[key]) for key, index in indexes.items()}
+        inputs = {key: index.input_hashes.select(kept[key]) for key, index in indexes.items()}
         usable = {key: Selection(index, kept[key]) for key, index in indexes.items()}
         split = split_rows(recipe.data, inputs["data.train"], inputs.get("data.eval"))
         self.train: Tasks = Selection(usable["data.train"], split.train)
         self.held_out: Tasks = Selection(usable.get("data.eval", usable["data.train"]), split.held_out or range(0))
         if split.left_out:
-            self.dropped[LEFT_OUT] = split.left_out
+            self.dropped[SHARES_HELD_OUT_INPUT] = split.left_out
         self.limit = min(self._longest + _SLACK_TOKENS, self._context - self._new)
         """No prompt has more tokens."""
         self._report(review)

@@ -107,14 +107,16 @@ class HeldModels:
 def _with_vision_encoder(model: Model, question: q.Learning) -> q.Learned:
     """The tower runs before the decoder, a picture at a time."""
     found, shape = model.learning(question), question.micro_batch
-    if not shape.pictures:
+    if not shape.image_lengths:
         return found
     trains = question.backward and model.facts.trains_vision_encoder
-    seen = model.seeing(q.Seeing(shape.pictures[0], trains, trains and question.checkpointing))
-    pictures = max(1, min(shape.packed // shape.pictures[0], len(shape.pictures) * sum(map(len, shape.completions))))
+    seen = model.seeing(q.Seeing(shape.image_lengths[0], trains, trains and question.checkpointing))
+    images = max(
+        1, min(shape.packed // shape.image_lengths[0], len(shape.image_lengths) * sum(map(len, shape.completions)))
+    )
     activations = max(
-        found.learn.get("activations", 0) + pictures * seen.kept,
-        seen.peak + (pictures - 1) * (seen.kept + seen.embedding_bytes),
+        found.learn.get("activations", 0) + images * seen.kept,
+        seen.peak + (images - 1) * (seen.kept + seen.embedding_bytes),
     )
     return replace(found, learn=found.learn | {"activations": activations})
 

@@ -186,11 +186,11 @@ class Footprint:
         if job.episode_limits:
             at_once = min(episodes, samplers * settings.sampler.parallel_episodes)
             lines |= overheads.of_episodes(job.episode_limits, at_once, under_way=name in work.draws())
-        if work.pictures:
-            seen = self._models.policy.seeing(q.Seeing(work.picture_tokens, backward=False, checkpointing=False))
+        if work.max_images:
+            seen = self._models.policy.seeing(q.Seeing(work.image_tokens, backward=False, checkpointing=False))
             lines["a picture's pixels"] = self._target.per_node * _PIXEL_COPIES * seen.pixel_bytes
             # A tool may show any number of different pictures.
-            distinct = 2**40 if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.pictures
+            distinct = 2**40 if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.max_images
             kept = sum(
                 min(m.facts.kept_embedding_bytes, distinct * seen.embedding_bytes)
                 for m in self._models.by_role.values()

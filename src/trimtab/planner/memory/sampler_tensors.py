@@ -15,7 +15,7 @@ class HeldSampler:
     policy: Model
     layout: ParallelDims
     is_vllm: bool
-    picture_tokens: int
+    image_tokens: int
 
     @property
     def has_own_weights(self) -> bool:
@@ -51,8 +51,8 @@ class HeldSampler:
         shape = draws.prompt, draws.new, min(draws.groups, rows), draws.group_size, draws.sorts
         question = q.Sampling(*shape, rows, tokens, budget)
         usage = self._of_episodes(question, draws, settings) if draws.turns else self.policy.sampling(question)
-        if self.picture_tokens:
-            vision_encoder = self.policy.seeing(q.Seeing(self.picture_tokens, backward=False, checkpointing=False))
+        if self.image_tokens:
+            vision_encoder = self.policy.seeing(q.Seeing(self.image_tokens, backward=False, checkpointing=False))
             usage = usage | {"activations": max(usage["activations"], vision_encoder.peak)}
         return dict(added(usage, {"weights": self.weight_bytes + facts.copy_bytes * settings.sampling_copy}))
 

@@ -161,7 +161,9 @@ class Rehearsal:
     def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
         subject, shelf, config = self._subject, _Nowhere(), self._architecture.config
         # The stock forward cannot be traced with images. It holds as much for their tokens as for text.
-        shape = question.micro_batch if self._capabilities.prefix_tree else replace(question.micro_batch, pictures=())
+        shape = (
+            question.micro_batch if self._capabilities.prefix_tree else replace(question.micro_batch, image_lengths=())
+        )
         samples = list(_samples(shape, config))
         team = ParallelDims(question.sequence * question.tensor, False, question.sequence, question.tensor)
         settings = LearnerSettings(
@@ -298,10 +300,10 @@ def _samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
         for length in lengths:
             ids = np.concatenate([prompt, _spelt(number := next(numbers), length)])
             # They are as early as the sample has room for. Those beyond the prompt are its own.
-            start = max(0, min(shape.common, shape.prompt + max(lengths) - 2 - sum(shape.pictures)))
+            start = max(0, min(shape.common, shape.prompt + max(lengths) - 2 - sum(shape.image_lengths)))
             images = tuple(
                 dummy_images.dummy_image(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
-                for begin, end in itertools.pairwise(itertools.accumulate(shape.pictures, initial=start))
+                for begin, end in itertools.pairwise(itertools.accumulate(shape.image_lengths, initial=start))
                 if end < len(ids)
             )
             yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt), images=images)

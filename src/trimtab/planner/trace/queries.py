@@ -71,7 +71,7 @@ class MicroBatch:
     completions: tuple[tuple[int, ...], ...]
     common: int = 0
     """Of the prompt, what all groups share."""
-    pictures: tuple[int, ...] = ()
+    image_lengths: tuple[int, ...] = ()
     """The tokens of those in each sample."""
 
     @property
