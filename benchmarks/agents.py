@@ -17,7 +17,7 @@ from unittest.mock import patch
 from trimtab import Env, Recipe, Reply
 from trimtab.commands.train import run_training
 from trimtab.core.progress import Progress
-from trimtab.envs.function_tools import Functions
+from trimtab.envs.function_tools import FunctionTools
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.model_runner import Wave
 
@@ -61,7 +61,7 @@ def caller(model: str, folder: Path) -> Path:
     """The model, taught to write the call. A malformed one would wait for nothing."""
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "wait", "arguments": {}}}]}
     turns = [call, {"role": "tool", "content": "Again."}] * TURNS
-    tools = [tool.schema for tool in Functions([tool_in(folder, "async", 0)], 1).tools]
+    tools = [tool.schema for tool in FunctionTools([tool_in(folder, "async", 0)], 1).tools]
     rows = [{"messages": [{"role": "user", "content": row["prompt"]}, *turns[:-1]], "tools": tools} for row in PROMPTS]
     sections = {"algorithm": {"name": "sft", "rows_per_step": 1}, "optimizer": {"lr": 1e-3}}
     metrics_of(folder / "sft", 8, model=model, data={"train": rows}, **sections)

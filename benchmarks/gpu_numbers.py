@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from benchmarks.random_models import SEEING, VOCABULARY, save_tiny
-from benchmarks.stock_forward import seen_prompt, stock_logprobs
+from benchmarks.random_models import VISION, VOCABULARY, save_tiny
+from benchmarks.stock_forward import prompt_with_images, stock_logprobs
 from trimtab.core.records import Completion, GenerationRequest, ModelInput, Sample, SamplingParams, TokenValues
 from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
@@ -107,7 +107,7 @@ def _tuning(model_folder: Path, method: str, dtype: str) -> Tuning:
 
 def _lead(family: str, image: int = 0) -> ModelInput:
     """With an image, if the family takes one."""
-    return seen_prompt(family, *[image] * (family in SEEING))
+    return prompt_with_images(family, *[image] * (family in VISION))
 
 
 def _text(seed: int, size: int, after: ModelInput | None = None) -> ModelInput:

@@ -110,7 +110,7 @@ _GRIDS = {
     "processor": {},
     "images": _SHADES | {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}},
 }
-SEEING: dict[str, dict[str, Any]] = {
+VISION: dict[str, dict[str, Any]] = {
     "idefics3": _TILES | {"classes": ("Idefics3Processor", "Idefics3ImageProcessor")},
     "smolvlm": _TILES | {"classes": ("SmolVLMProcessor", "SmolVLMImageProcessor")},
     "qwen2_5_vl": _GRIDS | {"classes": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor")},
@@ -135,8 +135,8 @@ def tiny_tokenizer(family: str = "llama") -> Any:
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(specials)
     named, template = {}, CHAT_TEMPLATE
-    if family in SEEING:
-        named, template = SEEING[family]["tokens"], _template_with_images(family)
+    if family in VISION:
+        named, template = VISION[family]["tokens"], _template_with_images(family)
         core.add_special_tokens(list(named.values()))
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -149,7 +149,7 @@ def tiny_tokenizer(family: str = "llama") -> Any:
 
 def _template_with_images(family: str) -> str:
     """SmolVLM's own template shows only content that comes in parts, so ours for it does too."""
-    parts = "{% for part in m['content'] %}{% if part['type'] == 'image' %}" + SEEING[family]["mark"]
+    parts = "{% for part in m['content'] %}{% if part['type'] == 'image' %}" + VISION[family]["mark"]
     parts += "{% elif part['type'] == 'text' %}{{ part['text'] }}{% endif %}{% endfor %}"
     either = "{% if m['content'] is string %}{{ m['content'] }}{% else %}" + parts + "{% endif %}"
     return CHAT_TEMPLATE.replace("{{ m['content'] }}", parts if FAST[family] is _TILED else either)
@@ -166,7 +166,7 @@ def save_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes: Any
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     tiny_tokenizer(family).save_pretrained(folder)
-    if seeing := SEEING.get(family):
+    if seeing := VISION.get(family):
         processor, images = seeing["classes"]
         files = {"processor": seeing["processor"], "preprocessor": seeing["images"] | {"image_processor_type": images}}
         for name, settings in files.items():

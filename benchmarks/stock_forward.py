@@ -10,7 +10,7 @@ from torch import Tensor
 from trimtab.core.records import Ids, Image, ModelInput, Sample
 
 
-def seen_prompt(family: str, *image_seeds: int) -> ModelInput:
+def prompt_with_images(family: str, *image_seeds: int) -> ModelInput:
     """Text around random images, as the family's processor would give them. A picture is named by its seed."""
     ids, images = [50, 51, 52], []
     for seed in image_seeds:

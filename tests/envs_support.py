@@ -37,7 +37,7 @@ def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def spelt(tokenizer, text):
+def spelled_out(tokenizer, text):
     """Letter by letter, which is not how the tokenizer would encode it. Then the end of the turn."""
     ids = np.array(
         [token for letter in text for token in tokenizer.encode_literal(letter)] + [tokenizer.hf_tokenizer.eos_token_id]
@@ -45,7 +45,7 @@ def spelt(tokenizer, text):
     return Completion(ids, -ids.astype(np.float32) / 100, np.ones(len(ids), np.float32), "stop")
 
 
-class Script:
+class ScriptedSampler:
     """A sampler. Member m of a group says `scripts[m]`, and then "Done"."""
 
     def __init__(self, tokenizer, scripts):
@@ -55,7 +55,7 @@ class Script:
         self.requests.append(request)
         await asyncio.sleep(0)
         *_, member, turn = request.noise_key
-        return spelt(self.tokenizer, [*self.scripts[member], "Done"][min(turn, len(self.scripts[member]))])
+        return spelled_out(self.tokenizer, [*self.scripts[member], "Done"][min(turn, len(self.scripts[member]))])
 
     def forget(self, episode):
         self.forgotten.append(episode)
@@ -68,7 +68,7 @@ def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, 
     (scan,) = scan_rows(recipe, scorer, environments)
     with closing(EventLoop()) as loop, closing(environments):
         environments.start()
-        actor = AgentLoop(environments, tokenizer, longest=longest, at_once=at_once)
+        actor = AgentLoop(environments, tokenizer, max_tokens=longest, max_concurrent=at_once)
         yield (
             RolloutRunner(
                 tokenizer=tokenizer, scorer=scorer, agent_loop=actor, event_loop=loop, context=None, seed=0, steps=1
@@ -77,11 +77,13 @@ def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, 
         )
 
 
-def play(tokenizer, *scripts, **sections):
+def run_episodes(tokenizer, *scripts, **sections):
     """An episode for each script and row."""
     with rollouts_of(tokenizer, **sections) as (rollouts, tasks):
         chosen = {number: tasks[number] for number in range(len(tasks))}
-        sampled = rollouts.sample(Script(tokenizer, scripts), chosen, len(scripts), SamplingParams(500), stream=1)
+        sampled = rollouts.sample(
+            ScriptedSampler(tokenizer, scripts), chosen, len(scripts), SamplingParams(500), stream=1
+        )
         groups, _ = rollouts.score(sampled, steps_done=0)
     return [episode for group in groups for episode in group]
 

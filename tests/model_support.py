@@ -6,7 +6,7 @@ import numpy as np
 import peft
 import torch
 
-from benchmarks.stock_forward import seen_prompt as seen_prompt
+from benchmarks.stock_forward import prompt_with_images as prompt_with_images
 from benchmarks.stock_forward import stock_distributions
 from benchmarks.stock_forward import stock_logprobs as stock_logprobs
 from trimtab.core.records import LearnerConfig, Sample

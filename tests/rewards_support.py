@@ -20,7 +20,7 @@ def score(reward, texts=("x", "yy"), row=ROW, max_new_tokens=None):
         for t in texts
     ]
     scorer = Scorer(recipe.reward, max_new_tokens)
-    assert scorer.problem_with(task) is None
+    assert scorer.check_columns(task) is None
 
     async def run():
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import trimtab
-from benchmarks.random_models import FAST, SEEING
+from benchmarks.random_models import FAST, VISION
 from trimtab.models.families import FAMILIES, OVERFLOWING_NAMES, Capabilities, family_of
 
 SOURCE = Path(trimtab.__file__).parent
@@ -129,7 +129,7 @@ def test_every_family_on_the_fast_path_has_a_tiny_model_to_compare_with_the_stoc
 
 
 def test_every_family_that_takes_images_has_a_tiny_processor():
-    assert {name for name, family in FAMILIES.items() if family.images} == set(SEEING)
+    assert {name for name, family in FAMILIES.items() if family.images} == set(VISION)
 
 
 def test_a_family_that_is_not_listed_has_no_capabilities():

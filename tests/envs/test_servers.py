@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.envs_support import BARE, TASK, call, make_tokenizer, one, play, results
+from tests.envs_support import BARE, TASK, call, make_tokenizer, one, results, run_episodes
 from tests.images_support import noise
 from trimtab import InputError, Recipe, TrimtabError
 from trimtab.job.inputs import scan_rows, scorer_for
@@ -46,7 +46,7 @@ def hung_processes():
 def test_a_task_has_one_session_an_episode_and_hides_its_own_tools(tokenizer, caplog):
     caplog.set_level(logging.INFO, "trimtab")
     task = TASK | {"system_prompt": "Be brief", "agent_tools": ["act", "grade"]}
-    twice, cheat = play(tokenizer, [COUNT] * 2, [call("start", at=99), call("other")], rows=[task])
+    twice, cheat = run_episodes(tokenizer, [COUNT] * 2, [call("start", at=99), call("other")], rows=[task])
     assert [message["content"] for message in twice.messages[:2]] == ["Be brief", "Count\n\nAt 10"]
     assert (results(twice), twice.reward, cheat.reward) == (["11", "12"], 12, 10)
     assert results(cheat) == [f"Error: there is no tool named {n!r}. The tools are: act." for n in ("start", "other")]
@@ -60,13 +60,13 @@ def test_a_task_file_may_hold_arrays_json_text_and_several_servers(tokenizer):
     both = {"mcp_config": {"a": BARE, "b": BARE}, "setup_tool": {"name": "b_start", "arguments": {"at": 3}}}
     both |= {"evaluate_tool": {"name": "b_grade", "arguments": {"key": "reward"}}}
     Path("tasks.jsonl").write_text("\n".join(map(json.dumps, [as_text, graded, TASK | both])))
-    assert [episode.reward for episode in play(tokenizer, [], rows="tasks.jsonl")] == [10, 10, 10, 0, 3]
+    assert [episode.reward for episode in run_episodes(tokenizer, [], rows="tasks.jsonl")] == [10, 10, 10, 0, 3]
 
 
 @pytest.mark.slow
 def test_a_server_that_crashes_or_hangs_costs_its_episode_and_leaves_nothing(tokenizer):
     scripts = [COUNT], [call("act", how="crash")], [call("act", how="hang")]
-    fine, crashed, hung = play(tokenizer, *scripts, env={"tools": BARE, "timeout_seconds": 2}, reward=one)
+    fine, crashed, hung = run_episodes(tokenizer, *scripts, env={"tools": BARE, "timeout_seconds": 2}, reward=one)
     assert (fine.reward, crashed.reward, hung.reward) == (1, 0, 0)
     assert "The disk is on fire" in crashed.error
     assert "gave no answer in a call of act within 2 s" in hung.error
@@ -77,11 +77,11 @@ def test_a_tasks_variable_reaches_the_server_and_no_record(tokenizer, monkeypatc
     caplog.set_level(logging.INFO, "trimtab")
     monkeypatch.setenv("TOKEN", "hunter22")
     rows = [TASK | {"mcp_config": {"game": BARE | {"env": {"KEY": "${TOKEN}/${UNSET}/${UNSET:else}"}}}}]
-    (episode,) = play(tokenizer, [call("act", how="echo")], rows=rows)
+    (episode,) = run_episodes(tokenizer, [call("act", how="echo")], rows=rows)
     assert "hunter22//else" in tokenizer.decode(episode.sequences[0].ids.tolist())
     assert results(episode) == ["${TOKEN}//else"]
     with pytest.raises(TrimtabError, match=r"(?s)failed in every episode.*on fire, \$\{TOKEN\}//else"):
-        play(tokenizer, [call("act", how="crash")], rows=rows)
+        run_episodes(tokenizer, [call("act", how="crash")], rows=rows)
     assert "hunter22" not in caplog.text
     assert "not set, and so are empty: UNSET" in caplog.text
 
@@ -110,7 +110,7 @@ def test_a_task_from_a_hub_runs_a_command_only_if_trusted(monkeypatch):
 )
 def test_a_bad_task_is_named(tokenizer, change, message):
     with pytest.raises(TrimtabError, match=message):
-        play(tokenizer, [], rows=[TASK | change])
+        run_episodes(tokenizer, [], rows=[TASK | change])
 
 
 @pytest.mark.slow
@@ -118,7 +118,7 @@ def test_no_server_outlives_a_killed_run():
     code = f"""
 import asyncio
 from trimtab.core.records import Task
-from trimtab.envs.factory import Environments
+from trimtab.envs.factory import EnvFactory
 from trimtab.recipe.env import Environment
 
 async def hang(host):
@@ -126,7 +126,7 @@ async def hang(host):
     call = dict(id="1", function=dict(name="act", arguments=dict(how="hang")))
     await host.ask(lambda stage: stage.step(dict(tool_calls=[call]), None))
 
-task, environments = Task("0", "Go", {{}}, {{}}), Environments(Environment(tools={BARE!r}), [], None)
+task, environments = Task("0", "Go", {{}}, {{}}), EnvFactory(Environment(tools={BARE!r}), [], None)
 environments.start()
 asyncio.run(hang(environments.open(task)))
 """
@@ -147,7 +147,7 @@ def test_a_server_built_on_the_package_gives_images_and_errors(tiny):
     )
     env = {"tools": {"command": sys.executable, "args": "server.py"}}
     script = [call("look", times=2), call("look", times="many")]
-    (episode,) = play(make_tokenizer(tiny("gemma3")), script, env=env, reward=one)
+    (episode,) = run_episodes(make_tokenizer(tiny("gemma3")), script, env=env, reward=one)
     assert results(episode)[0] == [{"type": "image", "image": Path("screen.png").read_bytes()}] * 2
     assert (len(episode.sequences[-1].images), episode.tool_errors) == (2, 1)
 
@@ -167,9 +167,9 @@ def test_the_treasure_hunt_is_played_over_http(tokenizer, monkeypatch):
     with subprocess.Popen([sys.executable, ROOT / "examples/treasure/server.py", str(port)]) as server:
         try:
             until(is_up)
-            episodes = play(tokenizer, *scripts, rows=rows)
+            episodes = run_episodes(tokenizer, *scripts, rows=rows)
         finally:
             server.kill()
     assert [episode.reward for episode in episodes] == pytest.approx([1, 1 / 3, 0])
     with pytest.raises(TrimtabError, match=r"(?s)every episode.*TREASURE_PORT.*failed at its start.*onnect"):
-        play(tokenizer, [], rows=rows)
+        run_episodes(tokenizer, [], rows=rows)

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from tests.envs_support import Script, call, make_tokenizer, one, play, results, rollouts_of
+from tests.envs_support import ScriptedSampler, call, make_tokenizer, one, results, rollouts_of, run_episodes
 from tests.images_support import noise, saved
 from trimtab import Env, InputError, Reply, TrimtabError
 from trimtab.core.records import SamplingParams
-from trimtab.envs.function_tools import Functions
+from trimtab.envs.function_tools import FunctionTools
 from trimtab.envs.tools import CUT_MARK, content_of
 
 
@@ -33,7 +33,7 @@ def test_the_signature_and_docstring_become_the_schema():
             schema: Where to look.
         """
 
-    (tool,) = Functions([find], 1).tools
+    (tool,) = FunctionTools([find], 1).tools
     properties = {
         "schema": {"description": "Where to look.", "type": "string"},
         "order": {"default": "up", "enum": ["up", "down"], "type": "string"},
@@ -44,7 +44,7 @@ def test_the_signature_and_docstring_become_the_schema():
 
 def test_bad_calls_go_back_to_the_model(tokenizer):
     script = [call("add", a="2") + call("add", a=1, b=5), call("sub"), call("add", c=1), "<tool_call>{oops"]
-    (episode,) = play(tokenizer, script, env={"tools": add}, reward=one)
+    (episode,) = run_episodes(tokenizer, script, env={"tools": add}, reward=one)
     first, second, unknown, bad = results(episode)
     assert (first, second) == ('{"sum": 3}', '{"sum": 6}')
     assert unknown == "Error: there is no tool named 'sub'. The tools are: add."
@@ -59,7 +59,7 @@ def test_a_plain_tool_that_hangs_dies_or_raises_costs_only_its_call(tokenizer, c
         "    return {'hang': lambda: time.sleep(99), 'die': lambda: os._exit(3), 'pid': os.getpid}[how]()\n"
     )
     scripts = [[call("act", how=how), call("act", how="pid")] for how in ("hang", "die", "other")]
-    episodes = play(tokenizer, *scripts, env={"tools": "t.py:act", "timeout_seconds": 1}, reward=one)
+    episodes = run_episodes(tokenizer, *scripts, env={"tools": "t.py:act", "timeout_seconds": 1}, reward=one)
     errors, pids = zip(*map(results, episodes), strict=True)
     assert errors == ("Error: act was stopped at its limit of 1 s.", "Error: act crashed.", "Error: KeyError: 'other'")
     assert os.getpid() not in map(int, pids)
@@ -74,7 +74,7 @@ def test_a_slow_tool_holds_up_only_its_own_episode(tokenizer):
         return "through"
 
     scripts = [call("gate", opens=False)], [call("add", a=1)] * 3 + [call("gate", opens=True)]
-    waited, _ = play(tokenizer, *scripts, env={"tools": [gate, add], "timeout_seconds": 20}, reward=one)
+    waited, _ = run_episodes(tokenizer, *scripts, env={"tools": [gate, add], "timeout_seconds": 20}, reward=one)
     assert results(waited) == ["through"]
 
 
@@ -84,7 +84,9 @@ def test_slow_plain_calls_run_side_by_side(tokenizer):
         "    while len(glob.glob('met*')) < 3:\n        time.sleep(0.01)\n    return 'met'\n"
     )
     scripts = [[call("meet", name=f"met{number}")] for number in range(3)]
-    assert list(map(results, play(tokenizer, *scripts, env={"tools": "t.py:meet"}, reward=one))) == [["met"]] * 3
+    assert (
+        list(map(results, run_episodes(tokenizer, *scripts, env={"tools": "t.py:meet"}, reward=one))) == [["met"]] * 3
+    )
 
 
 def test_a_long_result_is_cut_with_a_mark():
@@ -93,16 +95,16 @@ def test_a_long_result_is_cut_with_a_mark():
 
 
 def test_turns_and_tokens_are_limited(tokenizer):
-    (episode,) = play(tokenizer, [call("add", a=1)] * 30, env={"tools": add}, reward=one)
+    (episode,) = run_episodes(tokenizer, [call("add", a=1)] * 30, env={"tools": add}, reward=one)
     assert (len(episode.turns), episode.finish_reason, episode.reward) == (20, "max_turns", 1)
-    sampler = Script(tokenizer, [[call("add", a=1)] * 30])
+    sampler = ScriptedSampler(tokenizer, [[call("add", a=1)] * 30])
     with rollouts_of(tokenizer, longest=700, env={"tools": add}, reward=one) as (rollouts, tasks):
         ((episode,),) = rollouts.sample(sampler, {0: tasks[0]}, 1, SamplingParams(500), stream=1)
     assert episode.finish_reason == "length"
     assert {len(request.prompt) + request.decoding.max_new_tokens for request in sampler.requests} == {700}
     assert {request.episode for request in sampler.requests} == set(sampler.forgotten) == {(0, 1, 0, 0)}
     with pytest.raises(TrimtabError, match=r"first prompt has \d+ tokens with its tools.*env.max_tokens"):
-        play(tokenizer, [], longest=50, env={"tools": add}, reward=one)
+        run_episodes(tokenizer, [], longest=50, env={"tools": add}, reward=one)
 
 
 def test_rewards_of_turns_and_of_the_recipe_add_up(tokenizer):
@@ -113,15 +115,15 @@ def test_rewards_of_turns_and_of_the_recipe_add_up(tokenizer):
         return len(episode.tool_calls) * 10
 
     script = [call("pay", amount=0.25), call("pay", amount=0.5, last=True), call("pay", amount=9)]
-    (episode,) = play(tokenizer, script, env={"tools": pay}, reward=calls)
+    (episode,) = run_episodes(tokenizer, script, env={"tools": pay}, reward=calls)
     assert [turn.reward for turn in episode.turns] == [0.25, 0.5]
     assert (episode.reward, episode.rewards) == (20.75, {"env": 0.75, "calls": 20})
-    assert [episode.reward for episode in play(tokenizer, script, [], env={"tools": pay})] == [0.75, 0]
+    assert [episode.reward for episode in run_episodes(tokenizer, script, [], env={"tools": pay})] == [0.75, 0]
 
     async def cannot_tell(completion):
         return None
 
-    assert play(tokenizer, [], env={"tools": pay}, reward=cannot_tell)[0].reward is None
+    assert run_episodes(tokenizer, [], env={"tools": pay}, reward=cannot_tell)[0].reward is None
 
 
 class Counter(Env):
@@ -151,7 +153,7 @@ class Counter(Env):
 def test_an_env_keeps_its_own_state_and_a_failure_costs_one_episode(tokenizer, caplog):
     scripts = [call("up", by=1)] * 2, [call("up", by=4), call("raw", x=1)], [], ["Hang"]
     env = {"use": Counter, "timeout_seconds": 0.5}
-    two, four, raised, hung = play(tokenizer, *scripts, rows=[{"goal": 3}], env=env, reward=one)
+    two, four, raised, hung = run_episodes(tokenizer, *scripts, rows=[{"goal": 3}], env=env, reward=one)
     assert two.messages[0]["content"] == "Count to 3"
     assert (results(two), two.reward, results(four), four.reward) == (["1", "2"], 1.5, ["4", "raw {'x': 1}"], 1.25)
     assert (raised.reward, len(raised.sequences), raised.finish_reason, hung.reward) == (0, 1, "error", 0)
@@ -163,7 +165,7 @@ def test_an_env_keeps_its_own_state_and_a_failure_costs_one_episode(tokenizer, c
 
 def test_an_env_that_always_fails_stops_the_run_with_its_traceback(tokenizer):
     with pytest.raises(TrimtabError, match=r"(?s)failed in every episode.*row\['goal'\].*KeyError"):
-        play(tokenizer, [], [], env={"use": Counter})
+        run_episodes(tokenizer, [], [], env={"use": Counter})
 
 
 def test_an_image_in_a_result_reaches_the_model_and_a_broken_one_costs_the_episode(tiny, tokenizer):
@@ -171,7 +173,7 @@ def test_an_image_in_a_result_reaches_the_model_and_a_broken_one_costs_the_episo
         return ["Here", saved(noise())[:60] if broken else noise()]
 
     seeing, sections = make_tokenizer(tiny("qwen3_vl")), {"env": {"tools": look}, "reward": one}
-    seen, broken = play(seeing, [call("look")] * 2, [call("look", broken=True)], **sections)
+    seen, broken = run_episodes(seeing, [call("look")] * 2, [call("look", broken=True)], **sections)
     (sample,) = seen.sequences
     assert len(sample.images) == 2
     places = np.concatenate([image.places for image in sample.images])
@@ -179,7 +181,7 @@ def test_an_image_in_a_result_reaches_the_model_and_a_broken_one_costs_the_episo
     assert not sample.loss_mask[places].any()
     assert "an image is broken" in broken.error
     with pytest.raises(TrimtabError, match="it has an image"):
-        play(tokenizer, [call("look")], **sections)
+        run_episodes(tokenizer, [call("look")], **sections)
 
 
 class Blocking:
@@ -203,4 +205,4 @@ class Blocking:
 )
 def test_what_cannot_work_is_refused_before_any_episode(sections, message):
     with pytest.raises(InputError, match=message):
-        play(None, [], **{"reward": one} | sections)
+        run_episodes(None, [], **{"reward": one} | sections)

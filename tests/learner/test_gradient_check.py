@@ -7,7 +7,7 @@ from torch import nn
 from transformers import BertConfig, BertLMHeadModel
 
 from benchmarks.random_models import PLAIN
-from tests.model_support import group_samples, make_learner, make_policy, seen_prompt
+from tests.model_support import group_samples, make_learner, make_policy, prompt_with_images
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Sample
 from trimtab.models.families import Capabilities
@@ -30,7 +30,7 @@ def without_backward(module):
 
 
 def seen_sample(family):
-    prompt = seen_prompt(family, 0)
+    prompt = prompt_with_images(family, 0)
     ids = np.append(prompt.ids, [5, 6])
     return Sample(ids, np.arange(len(ids)) >= len(prompt.ids), images=prompt.images)
 

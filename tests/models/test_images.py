@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.random_models import SEEING
+from benchmarks.random_models import VISION
 from tests.model_support import (
     assert_same_gradients,
     gradients,
     make_learner,
     make_policy,
-    seen_prompt,
+    prompt_with_images,
     stock_logprobs,
     stock_twin,
 )
@@ -20,7 +20,7 @@ def samples_of(family):
     """Two groups whose prompts have the same ids, and differ only in their second image."""
     samples = []
     for slot, images in enumerate([(0, 1), (0, 2)]):
-        prompt = seen_prompt(family, *images)
+        prompt = prompt_with_images(family, *images)
         for length in (7, 3):
             ids = np.concatenate([prompt.ids, np.random.default_rng([slot, length]).integers(3, 260, length)])
             samples.append(Sample(ids, np.arange(len(ids)) >= len(prompt.ids), images=prompt.images))
@@ -36,7 +36,7 @@ def assert_matches_stock(policy, stock, samples, **options):
     assert_same_gradients(gradients(policy.tuned), gradients(stock))
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize("family", VISION)
 def test_logprobs_and_gradients_equal_the_stock_forward(tiny, family):
     policy = make_policy(tiny(family))
     assert_matches_stock(policy, stock_twin(tiny(family), policy), samples_of(family), checkpointing=True)

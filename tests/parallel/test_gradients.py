@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.random_models import FAST, PLAIN, SEEING
-from tests.model_support import assert_same_gradients, group_samples, seen_prompt
+from benchmarks.random_models import FAST, PLAIN, VISION
+from tests.model_support import assert_same_gradients, group_samples, prompt_with_images
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import LearnerConfig, Sample
@@ -94,7 +94,7 @@ def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name):
         assert_as_one_process(pool, LAYOUTS[name], Job(tiny(intermediate_size=49), tuning))
 
 
-@pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *SEEING)])
+@pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *VISION)])
 def test_each_family_of_the_fast_path_can_have_its_matrices_split(pool, tiny, family):
     for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "qwen2") else (FULL,):
         assert_as_one_process(pool, layout(tensor=2, budget=64), Job(tiny(family), tuning), uneven_then_one()[:1])
@@ -105,13 +105,13 @@ def test_models_of_the_plain_path_can_be_sharded(pool, tiny, family):
     assert_as_one_process(pool, layout(2, sharding=True, budget=64), Job(tiny(family), FULL))
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize("family", VISION)
 def test_a_vision_encoder_is_trained_though_only_some_ranks_have_an_image(pool, tiny, family):
     def sample(prompt, *reply):
         ids = np.append(prompt.ids, reply)
         return Sample(ids, np.arange(len(ids)) >= len(prompt.ids), images=prompt.images)
 
-    first, second = seen_prompt(family, 1), seen_prompt(family, 2, 1)
+    first, second = prompt_with_images(family, 1), prompt_with_images(family, 2, 1)
     text = group_samples(prompts=(40,), completions=(9,))
     batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
     vision_encoder = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(

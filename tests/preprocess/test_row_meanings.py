@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import trimtab
-from tests.envs_support import spelt
+from tests.envs_support import spelled_out
 from tests.runs_support import lines, summary
 from tests.templates_support import settle, shown, tokenizer_with_template
 from trimtab import InputError
@@ -100,7 +100,7 @@ def test_opening_words_may_open_the_reasoning(under, name):
 def test_an_episode_continues_opening_words_in_one_sequence(qwen):
     dialogue = MultiTurnBuffer(qwen, [Q, said("assistant", "It is")], [], forces_calls=False)
     for text in (" red", "Yes"):
-        dialogue.add_completion(dialogue.next_prompt(), spelt(qwen, text), ())
+        dialogue.add_completion(dialogue.next_prompt(), spelled_out(qwen, text), ())
         dialogue.messages.append(Q)
     assert [message["content"] for message in dialogue.messages] == ["Q", "It is red", "Q", "Yes", "Q"]
 

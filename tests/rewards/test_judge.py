@@ -11,7 +11,7 @@ from tests.images_support import noise, saved
 from tests.rewards_support import score
 from trimtab import InputError, TrimtabError
 from trimtab.rewards import judge
-from trimtab.rewards.judge import Question
+from trimtab.rewards.judge import JudgePrompt
 
 KEY = "sk-very-secret"
 
@@ -128,7 +128,7 @@ def test_the_judge_is_sent_the_prompts_images_unless_it_takes_none(server):
     ],
 )
 def test_the_score_is_the_judges_own(completion, reply, expected):
-    question = Question(None, "Q", completion, None)
+    question = JudgePrompt(None, "Q", completion, None)
     label = question.text.splitlines()[-1].partition(":")[0]
     assert question.score(reply.replace("LABEL", label)) == expected
 

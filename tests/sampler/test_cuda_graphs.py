@@ -6,8 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.random_models import FAST, SEEING, save_tiny
-from tests.model_support import assert_stock_agrees, generate, make_policy, make_sampler, seen_prompt, stock_twin
+from benchmarks.random_models import FAST, VISION, save_tiny
+from tests.model_support import assert_stock_agrees, generate, make_policy, make_sampler, prompt_with_images, stock_twin
 from tests.sampler.test_turns import ENDS, play, play_all, text
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.sampler.cuda_graphs import Graphs
@@ -73,7 +73,7 @@ def requests(first, **decoding):
 @pytest.mark.parametrize("family", FAST)
 def test_every_family_can_be_captured(tiny, captured, family):
     policy = make_policy(tiny(family))
-    first = seen_prompt(family, 0) if family in SEEING else text(0, 9)
+    first = prompt_with_images(family, 0) if family in VISION else text(0, 9)
     asked = requests(first, temperature=0.8, top_k=50, top_p=0.9, min_p=0.01)
     completions = generate(graphed(policy, end_ids=range(260, 320)), asked)
     assert len(captured) < max(len(completion.ids) for completion in completions)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.random_models import SEEING
-from tests.model_support import assert_stock_agrees, make_policy, make_sampler, seen_prompt, stock_twin
+from benchmarks.random_models import VISION
+from tests.model_support import assert_stock_agrees, make_policy, make_sampler, prompt_with_images, stock_twin
 from trimtab.core.records import GenerationRequest, ModelInput, SamplingParams
 from trimtab.sampler import kv_cache, scheduler
 
@@ -117,10 +117,10 @@ def test_the_cache_grows_only_within_its_limit(tiny, monkeypatch):
     assert 100 < max(sizes) <= 150
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize("family", VISION)
 def test_images_in_prompts_and_replies_give_the_stock_numbers(tiny, family):
     policy = make_policy(tiny(family))
     sampler = make_sampler(policy, end_ids=(*ENDS, *range(260, 320)))
-    first, replies = [seen_prompt(family, n // 2) for n in range(3)], [seen_prompt(family, 2), text(0, 3)]
+    first, replies = [prompt_with_images(family, n // 2) for n in range(3)], [prompt_with_images(family, 2), text(0, 3)]
     asked, completions = play_all(*(play(sampler, n, first[n], replies) for n in range(3)))
     assert_stock_agrees(stock_twin(tiny(family), policy), asked, completions)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trimtab
-from benchmarks.random_models import FAST, PLAIN, SEEING
+from benchmarks.random_models import FAST, PLAIN, VISION
 from benchmarks.watching import run_watched
 from tests.images_support import noise
 from tests.runs_support import lines, outcome, write_rows
@@ -155,10 +155,10 @@ def test_a_teachers_fault_leaves_the_policy_on_the_fast_path(recipe, tiny, monke
     assert [(each["path"], each["model"]) for each in stored_plan()["turned_off"]] == [("tree_attention", "teacher")]
 
 
-@pytest.mark.parametrize("family", ["gemma2", *(pytest.param(family, marks=slow) for family in SEEING)])
+@pytest.mark.parametrize("family", ["gemma2", *(pytest.param(family, marks=slow) for family in VISION)])
 def test_fast_path_false_runs_only_stock_code_and_trains_alike(recipe, tiny, monkeypatch, trials_run, family):
     settings = {"model": str(tiny(family))}
-    if family in SEEING:
+    if family in VISION:
         for number in range(4):
             noise(seed=number).save(f"{number}.png")
         rows = [{"prompt": f"Row {number}", "image": f"{number}.png"} for number in range(4)]

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks.random_models import CHAT_TEMPLATE, SEEING
+from benchmarks.random_models import CHAT_TEMPLATE, VISION
 from tests.images_support import asking, noise, saved, stock_inputs
 from trimtab import InputError
 from trimtab.data.errors import RowError
@@ -22,7 +22,7 @@ def make_tokenizer(folder, **chat):
     return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize("family", VISION)
 def test_tokens_and_pixels_are_the_stock_processors(tiny, family):
     tokenizer, images = make_tokenizer(tiny(family)), [saved(noise(*size)) for size in SIZES]
     messages = [asking("One", *images[:2]), {"role": "assistant", "content": "A"}, asking("Two", *images[2:])]

@@ -14,7 +14,7 @@ from trimtab.algorithms.losses import PolicyLoss, token_weights
 from trimtab.core.protocols import Learner, Learners
 from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport, TokenValueName
 from trimtab.recipe.algorithm import AlgorithmConfig
-from trimtab.rewards.builtin import default_buffer, penalty
+from trimtab.rewards.builtin import default_overlong_buffer, overlong_penalty
 
 
 @dataclass
@@ -103,7 +103,9 @@ class OnPolicy(BaseAlgorithm):
     def shaped_reward(self, trajectory: Trajectory) -> float:
         """The reward with the length penalty, which no reported score includes."""
         length, limit = max(trajectory.episode.turn_tokens), self._max_new_tokens
-        overlong = (self.settings.overlong_penalty or 0) * penalty(length, limit, default_buffer(limit))
+        overlong = (self.settings.overlong_penalty or 0) * overlong_penalty(
+            length, limit, default_overlong_buffer(limit)
+        )
         return (trajectory.episode.reward or 0) + overlong
 
     def kl_penalties(self, trajectory: Trajectory) -> Floats:

@@ -266,11 +266,11 @@ def chat(run: str, /, *, step: str | None = None, compare: Switch = False) -> No
     for warning in kept.secrets.hide(list(kept.warnings)):
         print(printable(f"Warning: {warning}"), file=sys.stderr)
     with kept.hiding_secrets(), Console(stderr=True).status("Loading the model"):
-        from trimtab.cli.chat_view import converse
+        from trimtab.cli.chat_view import run_chat
         from trimtab.commands.chat import open_chat
 
         speakers = open_chat(kept, compare=compare)
-    converse(kept, speakers)
+    run_chat(kept, speakers)
 
 
 def export(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.commands.chat import Speaker
+from trimtab.commands.chat import ChatSession
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural, printable
 from trimtab.runs.saved_run import SavedRun
@@ -16,7 +16,7 @@ from trimtab.runs.saved_run import SavedRun
 _ATTACH = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
 
 
-def converse(run: SavedRun, speakers: list[Speaker]) -> None:
+def run_chat(run: SavedRun, speakers: list[ChatSession]) -> None:
     typed = sys.stdin.isatty()
     if typed:
         _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
@@ -56,7 +56,7 @@ def _as_path(typed: str | None) -> str:
     return typed[1:-1] if typed[0] == typed[-1] and typed[0] in "'\"" else re.sub(r"\\([ ()&'])", r"\1", typed)
 
 
-def _show_answer(speaker: Speaker, line: str, images: list[bytes], *, labelled: bool) -> None:
+def _show_answer(speaker: ChatSession, line: str, images: list[bytes], *, labelled: bool) -> None:
     if labelled:
         Console().print(Text(f"{speaker.name}:", style="bold cyan"), end=" ")
     try:

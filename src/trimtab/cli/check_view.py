@@ -7,7 +7,7 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.commands.check_report import Findings
+from trimtab.commands.check_report import CheckReport
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
 from trimtab.data.messages import MessageContent, content_parts
@@ -17,7 +17,7 @@ _SHOWN = 4
 _LONGEST_STRETCH = 2000
 
 
-def show_findings(findings: Findings, secrets: Secrets) -> None:
+def show_findings(findings: CheckReport, secrets: Secrets) -> None:
     console = Console()
     width = max(40, console.width) if console.is_terminal else 160
 

@@ -25,7 +25,7 @@ _OOM_REMEDY = "Free the device, or leave out --compare. With CUDA_VISIBLE_DEVICE
 
 
 @dataclass
-class Speaker:
+class ChatSession:
     """A model, and the conversation as that model has had it."""
 
     name: str
@@ -84,7 +84,7 @@ class Speaker:
         return history, prompt
 
 
-def open_chat(run: SavedRun, *, compare: bool) -> list[Speaker]:
+def open_chat(run: SavedRun, *, compare: bool) -> list[ChatSession]:
     """The base model comes first."""
     transformers_output.disable_progress_bar()
     device = _device_for(run)
@@ -95,12 +95,12 @@ def open_chat(run: SavedRun, *, compare: bool) -> list[Speaker]:
             "Restore it, or leave out --compare."
         )
     with explain_out_of_memory(_OOM_REMEDY):
-        result = Speaker(f"step {run.step}", kept, kept.load(device))
+        result = ChatSession(f"step {run.step}", kept, kept.load(device))
         if not compare or kept.base is None:
             return [result]
         if kept.has_adapter:
-            return [Speaker("base", kept, result.model, result.model.disable_adapter), result]
-        return [Speaker("base", kept, kept.load_untuned(kept.base, device)), result]
+            return [ChatSession("base", kept, result.model, result.model.disable_adapter), result]
+        return [ChatSession("base", kept, kept.load_untuned(kept.base, device)), result]
 
 
 def _device_for(run: SavedRun) -> str:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trimtab.commands.check_report import Findings
+from trimtab.commands.check_report import CheckReport
 from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.data.index import describe_dropped
@@ -18,7 +18,7 @@ from trimtab.runs.log import run_log_for
 from trimtab.training.resolve import model_location
 
 
-def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) -> Findings:
+def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) -> CheckReport:
     with run_log_for(recipe, screen), Interrupts(), open_inputs(recipe) as inputs:
         from trimtab.commands.check_report import inspect_rows
         from trimtab.commands.check_rollouts import inspect_samples
@@ -42,16 +42,16 @@ _ROWS = 8
 
 
 @dataclass(frozen=True)
-class Preview:
+class DataPreview:
     rows: Sequence[Mapping[str, Sequence[tuple[str, bool]]]]
-    """Each as `Findings.row`."""
+    """Each as `CheckReport.row`."""
     counts: Mapping[str, int]
     longest: int
     """In tokens: of the prompts in RL, and otherwise of whole rows."""
     remarks: Sequence[str]
 
 
-def run_preview(recipe: Recipe) -> Preview:
+def run_preview(recipe: Recipe) -> DataPreview:
     from trimtab.commands.check_report import sequences
     from trimtab.job.tokenize import tokenize_rows
     from trimtab.preprocess.dataset import ExampleDataset
@@ -72,4 +72,4 @@ def run_preview(recipe: Recipe) -> Preview:
     remarks = [f"{key}: {describe_dropped(dropped)}" for key, dropped in tasks.dropped.items()]
     remarks += ["What the environment and its tools add to a prompt is not shown."] * (recipe.env is not None)
     hidden = [{name: [(hide(text), learned) for text, learned in parts] for name, parts in r.items()} for r in rows]
-    return Preview(hidden, tasks.counts(), longest, hide(remarks))
+    return DataPreview(hidden, tasks.counts(), longest, hide(remarks))

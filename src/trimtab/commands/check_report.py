@@ -20,7 +20,7 @@ _MEASURED = 256
 _SIDES = ("Chosen", "Rejected")
 
 
-def inspect_rows(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -> Findings:
+def inspect_rows(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -> CheckReport:
     count = min(len(examples), _MEASURED)
     rows = [examples.without_pixels(number * len(examples) // count).samples for number in range(count)]
     learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
@@ -33,7 +33,7 @@ def inspect_rows(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -
         lengths = {"Rows": [sum(len(sample.ids) for sample in row) for row in rows], "Learned": list(map(sum, learned))}
         share = sum(lengths["Learned"]) / sum(lengths["Rows"])
         promise = f"{plural(len(examples), 'row')}, with {share:.0%} of their tokens learned"
-    return Findings(
+    return CheckReport(
         row=sequences(rows[0], tokenizer, pairs=pairs),
         lengths=lengths,
         remark=f"Measured on {count} rows, evenly spread." if count < len(examples) else "",
@@ -56,7 +56,7 @@ def stretches(sample: Sample, tokenizer: ChatTokenizer) -> list[tuple[str, bool]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class CheckReport:
     """A dry run."""
 
     row: Mapping[str, Sequence[tuple[str, bool]]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from trimtab.commands.check_report import Findings, stretches
+from trimtab.commands.check_report import CheckReport, stretches
 from trimtab.core.errors import explain_out_of_memory
 from trimtab.core.progress import Progress
 from trimtab.core.records import Batch, Episode, Metrics
@@ -25,7 +25,9 @@ _GROUPS, _EPISODES = 4, 8
 _SAME_MODEL_NATS = 1e-4
 
 
-def inspect_samples(job: RunnableJob, tasks: PromptDataset, execution: ExecutionPlan, progress: Progress) -> Findings:
+def inspect_samples(
+    job: RunnableJob, tasks: PromptDataset, execution: ExecutionPlan, progress: Progress
+) -> CheckReport:
     batch, divergences = _sample(job, tasks, execution, progress)
     episodes = [episode for group in batch.groups for episode in group.episodes]
     watch = HealthMonitor(job.recipe.algorithm.spec)
@@ -43,7 +45,7 @@ def inspect_samples(job: RunnableJob, tasks: PromptDataset, execution: Execution
         concerns.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
     measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
     groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
-    findings = Findings(
+    findings = CheckReport(
         row={"": [(job.tokenizer.display(episodes[0].prompt_ids.tolist()), False)]},
         lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
         remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
@@ -55,7 +57,7 @@ def inspect_samples(job: RunnableJob, tasks: PromptDataset, execution: Execution
     return _with_turns(findings, job, episodes, batch.metrics) if job.episode_limits else findings
 
 
-def _with_turns(findings: Findings, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> Findings:
+def _with_turns(findings: CheckReport, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> CheckReport:
     """The row is the best episode, which shows most of how the environment works."""
     whole = [(episode, episode.sequences) for episode in episodes if episode.sequences]
     _, shown = max(whole, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))

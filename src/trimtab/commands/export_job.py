@@ -38,7 +38,7 @@ from trimtab.recipe.resources import Resources
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.trust import user_code
-from trimtab.rewards.reward import Reward
+from trimtab.rewards.reward import RewardFunction
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import run_log_for
 from trimtab.runs.saved_run import holds_run
@@ -146,7 +146,7 @@ def _refuse_other_kinds(recipe: Recipe, trainer: ExternalTrainer) -> None:
 def _scans(recipe: Recipe) -> list[RowScan]:
     environments = environments_for(recipe)
     scans = scan_rows(recipe, scorer_for(recipe), environments)
-    if environments.are_used:
+    if environments.is_used:
         raise InputError("data: tasks that bring their own tools cannot be exported. Use trimtab train.")
     for scan in scans:
         if scan.max_images:
@@ -181,8 +181,8 @@ def _review(
         megatron.check_sizes_fit_model(recipe.export.megatron, shape)
     review_for_all(review)
     trainer.review(review, shape)
-    rewards = [Reward(entry, recipe.sampling.max_new_tokens) for entry in recipe.reward]
-    names = ", ".join(reward.name for reward in rewards if reward.convention.whole_groups)
+    rewards = [RewardFunction(entry, recipe.sampling.max_new_tokens) for entry in recipe.reward]
+    names = ", ".join(reward.name for reward in rewards if reward.convention.takes_groups)
     review.note(
         "reward", f"may give {names} less than a whole group at a time, which matters if it compares them", names
     )

@@ -30,7 +30,7 @@ class Closable(Protocol):
 C = TypeVar("C", bound=Closable)
 
 
-class SideLoop:
+class AsyncThread:
     def __init__(self, time_limit: float) -> None:
         self._patience, self._beats, self._is_blocked = time_limit + _SPARE_SECONDS, 0, False
         self.loop = asyncio.new_event_loop()
@@ -60,7 +60,7 @@ class SideLoop:
         """Episodes that an interruption left open get time to close."""
 
         async def wind_down() -> None:
-            if hosts := [task for task in asyncio.all_tasks() if task.get_name() == Host.__name__]:
+            if hosts := [task for task in asyncio.all_tasks() if task.get_name() == TaskProxy.__name__]:
                 await asyncio.wait(hosts, timeout=_CLOSE_SECONDS / 2)
             await last()
 
@@ -77,10 +77,10 @@ class SideLoop:
         self.loop.call_later(_BEAT_SECONDS, self._beat)
 
 
-class Host(Generic[C]):
+class TaskProxy(Generic[C]):
     """Makes, calls and closes one object in one task of the side loop, as async clients need."""
 
-    def __init__(self, side: SideLoop, make: Callable[[], C]) -> None:
+    def __init__(self, side: AsyncThread, make: Callable[[], C]) -> None:
         self._side, self._make = side, make
         self._requests: asyncio.Queue[tuple[Callable[[C], Awaitable[Any]], Future[Any]] | None] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
@@ -104,7 +104,7 @@ class Host(Generic[C]):
     async def _serve(self) -> None:
         task = self._task = asyncio.current_task()
         assert task
-        task.set_name(Host.__name__)
+        task.set_name(TaskProxy.__name__)
         hosted: C | None = None
         while request := await self._requests.get():
             (call, answer), self._is_busy = request, True

@@ -15,15 +15,15 @@ from trimtab.core.records import Message, Prompt, Reply, Task
 from trimtab.data.errors import RowError
 from trimtab.data.messages import read_content
 from trimtab.envs.hud import Call, HudTask, reward_in
-from trimtab.envs.tools import Content, EpisodeError, Tool, failure
-from trimtab.envs.user_env import OwnEnv
+from trimtab.envs.tools import Content, EnvTool, EpisodeError, failure
+from trimtab.envs.user_env import UserEnv
 
 if TYPE_CHECKING:
-    from trimtab.envs.mcp_session import Session
+    from trimtab.envs.mcp_session import McpSession
 
 
 @dataclass
-class Response:
+class StepResult:
     """All that answers one message of the model's."""
 
     messages: list[Message] = field(default_factory=list)
@@ -43,19 +43,19 @@ def total(rewards: Sequence[float | None]) -> float | None:
     return sum(given) if given else None
 
 
-class Stage:
+class EpisodeEnv:
     def __init__(
         self,
-        functions: Sequence[Tool],
-        sessions: Sequence[Session],
+        functions: Sequence[EnvTool],
+        sessions: Sequence[McpSession],
         hud: HudTask,
-        own: OwnEnv | None,
+        own: UserEnv | None,
         report: Callable[[str, str], None],
     ) -> None:
         """The last of the `sessions` are the hud task's. `report` is told of a function that failed."""
         self._functions, self._sessions, self._hud, self._own, self._report = functions, sessions, hud, own, report
-        self._tools: dict[str, Tool] = {}
-        self._of_task: dict[str, tuple[Session, str]] = {}
+        self._tools: dict[str, EnvTool] = {}
+        self._of_task: dict[str, tuple[McpSession, str]] = {}
         """Every tool of the hud task's servers, hidden or not, with its name on its server."""
         self._answer_to: str | None = None
 
@@ -76,11 +76,11 @@ class Stage:
             prompt = [{"role": "system", "content": system}, *_as_messages(prompt)]
         return prompt if isinstance(prompt, str) else _checked(prompt), [tool.schema for tool in self._tools.values()]
 
-    async def step(self, message: Message, problem: str | None) -> Response:
+    async def step(self, message: Message, problem: str | None) -> StepResult:
         """Calls run in the order given, since one may change what the next finds."""
         if problem:
-            return Response([{"role": "user", "content": problem}], tool_errors=1)
-        response = Response()
+            return StepResult([{"role": "user", "content": problem}], tool_errors=1)
+        response = StepResult()
         for call in message.get("tool_calls", ()):
             if not response.done:
                 await self._answer_call(message, call, response)
@@ -110,11 +110,11 @@ class Stage:
         finally:
             await asyncio.gather(*(session.close() for session in self._sessions))
 
-    async def _open_sessions(self) -> list[Tool]:
+    async def _open_sessions(self) -> list[EnvTool]:
         """Gives the tools that the model may see."""
         listed = await asyncio.gather(*(session.open() for session in self._sessions), return_exceptions=True)
         hud, first = self._hud, len(self._sessions) - len(self._hud.servers)
-        offered: list[tuple[int, Tool]] = []
+        offered: list[tuple[int, EnvTool]] = []
         for number, (session, tools) in enumerate(zip(self._sessions, listed, strict=True)):
             if isinstance(tools, BaseException):
                 raise tools
@@ -134,7 +134,7 @@ class Stage:
             raise EpisodeError(self._no_such_tool("agent_tools", hud.agent_tools[0]))
         return self._with_distinct_names(offered)
 
-    def _with_distinct_names(self, offered: Sequence[tuple[int, Tool]]) -> list[Tool]:
+    def _with_distinct_names(self, offered: Sequence[tuple[int, EnvTool]]) -> list[EnvTool]:
         """Takes each tool after the number of its session. A name that is taken twice gets its server's in front."""
         uses = Counter(tool.name for tool in [*self._functions, *(tool for _, tool in offered)])
         titles = [re.sub(r"[^A-Za-z0-9]+", "_", session.title).strip("_") for session in self._sessions]
@@ -161,7 +161,7 @@ class Stage:
     def _no_such_tool(self, key: str, name: str) -> str:
         return f"The task's {key} names {name}, and its servers have no such tool. {did_you_mean(name, self._of_task)}"
 
-    async def _answer_call(self, message: Message, call: dict[str, Any], response: Response) -> None:
+    async def _answer_call(self, message: Message, call: dict[str, Any], response: StepResult) -> None:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         label = {"role": "tool", "name": name, "tool_call_id": call["id"]}
         if (tool := self._tools.get(name)) is None:

@@ -14,11 +14,11 @@ from trimtab.core.records import Task
 from trimtab.core.text import excerpt, plural
 from trimtab.data.errors import RowError
 from trimtab.envs import hud
-from trimtab.envs.async_thread import Host, SideLoop
-from trimtab.envs.episode_env import Stage
-from trimtab.envs.function_tools import Functions
-from trimtab.envs.mcp_server import Server
-from trimtab.envs.user_env import OwnEnv, env_maker
+from trimtab.envs.async_thread import AsyncThread, TaskProxy
+from trimtab.envs.episode_env import EpisodeEnv
+from trimtab.envs.function_tools import FunctionTools
+from trimtab.envs.mcp_server import McpServer
+from trimtab.envs.user_env import UserEnv, env_maker
 from trimtab.recipe.env import Environment
 from trimtab.recipe.variables import Secrets, expand, fill_for_task, unset_in
 from trimtab.runs.log import FILE_ONLY
@@ -29,31 +29,31 @@ _ON_SCREEN = 20
 _STARTS_AT_ONCE = max(4, os.cpu_count() or 1)
 
 
-class Environments:
+class EnvFactory:
     def __init__(self, settings: Environment | None, folders: Sequence[Path], distrust: str | None) -> None:
         """`folders` hold the data files. With `distrust`, which says why, a task may run no command."""
         self.settings = settings = settings or Environment()
         self._folders, self._distrust = folders, distrust
         self._make_own = env_maker(settings.use, settings.args) if settings.use else None
-        self._functions = Functions([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
-        self._servers = [Server(**tool.model_dump(exclude={"use"})) for tool in settings.tools if not tool.use]
-        self._task_servers: dict[str, Server] = {}
+        self._functions = FunctionTools([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
+        self._servers = [McpServer(**tool.model_dump(exclude={"use"})) for tool in settings.tools if not tool.use]
+        self._task_servers: dict[str, McpServer] = {}
         self._most_of_a_task = 0
         self._reported: set[str] = set()
-        self._side: SideLoop | None = None
+        self._side: AsyncThread | None = None
         self._starting = asyncio.Semaphore(_STARTS_AT_ONCE)
 
     @property
-    def are_used(self) -> bool:
+    def is_used(self) -> bool:
         return bool(self._make_own or self.settings.tools or self._task_servers)
 
     @property
-    def pays(self) -> bool:
+    def has_env_reward(self) -> bool:
         """Whether it can give a reward, whatever the row."""
         return bool(self._make_own or self._functions.gives_rewards)
 
     @property
-    def has_workers(self) -> bool:
+    def has_tool_workers(self) -> bool:
         return self._functions.workers is not None
 
     @property
@@ -66,10 +66,10 @@ class Environments:
         """Of the tasks, once all have been noted."""
         return _secrets_of(self._task_servers.values())
 
-    def note(self, task: Task, *, needs_reward: bool) -> None:
+    def register_task(self, task: Task, *, needs_reward: bool) -> None:
         """Check a row, and remember its servers. Raises RowError."""
         found = hud.read_task(task.row, self._folders)
-        if needs_reward and not (found.evaluate or self.pays):
+        if needs_reward and not (found.evaluate or self.has_env_reward):
             if found.servers:
                 raise RowError("the task has no evaluate_tool, and the recipe no reward. Add one of them.")
             other = "; or let a tool give it, declared with `-> Reply`" if self._functions.tools else ""
@@ -87,7 +87,7 @@ class Environments:
 
     def start(self) -> None:
         """Check the servers, and list them before any is started."""
-        if not self.are_used:
+        if not self.is_used:
             return
         written = self._with_fillers(self._task_servers.values())
         if written:
@@ -101,7 +101,7 @@ class Environments:
         self._announce(list(dict.fromkeys(self.secrets.hide(server.shown) for server, _ in written)))
         if unset := sorted({name for text in self._task_servers for name in unset_in(text)}):
             log.warning("The tasks use variables that are not set, and so are empty: %s.", ", ".join(unset))
-        self._side = SideLoop(self.settings.timeout_seconds)
+        self._side = AsyncThread(self.settings.timeout_seconds)
         if self._functions.workers:
             self._side.submit(self._functions.workers.start()).result()
 
@@ -110,21 +110,23 @@ class Environments:
             self._side = None
             side.close(self._close_workers)
 
-    def open(self, task: Task) -> Host[Stage]:
+    def open(self, task: Task) -> TaskProxy[EpisodeEnv]:
         assert self._side
-        return Host(self._side, partial(self._stage, task))
+        return TaskProxy(self._side, partial(self._stage, task))
 
-    def _stage(self, task: Task) -> Stage:
+    def _stage(self, task: Task) -> EpisodeEnv:
         limit, sessions = self.settings.timeout_seconds, []
         found = hud.read_task(task.row, self._folders)
         if written := self._with_fillers(found.servers):
-            from trimtab.envs.mcp_session import Session
+            from trimtab.envs.mcp_session import McpSession
 
-            sessions = [Session(server.filled(fill), server.shown, limit, self._starting) for server, fill in written]
-        own = OwnEnv(self._make_own, limit) if self._make_own else None
-        return Stage(self._functions.tools, sessions, found, own, self._report)
+            sessions = [
+                McpSession(server.filled(fill), server.shown, limit, self._starting) for server, fill in written
+            ]
+        own = UserEnv(self._make_own, limit) if self._make_own else None
+        return EpisodeEnv(self._functions.tools, sessions, found, own, self._report)
 
-    def _with_fillers(self, of_tasks: Iterable[Server]) -> list[tuple[Server, Callable[[str], str]]]:
+    def _with_fillers(self, of_tasks: Iterable[McpServer]) -> list[tuple[McpServer, Callable[[str], str]]]:
         of_recipe: Callable[[str], str] = partial(expand, key="env.tools")
         return [(server, of_recipe) for server in self._servers] + [(server, fill_for_task) for server in of_tasks]
 
@@ -146,5 +148,5 @@ class Environments:
             await self._functions.workers.close()
 
 
-def _secrets_of(servers: Iterable[Server]) -> Secrets:
+def _secrets_of(servers: Iterable[McpServer]) -> Secrets:
     return Secrets.of({"env": {"tools": [asdict(server) for server in servers]}})

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Reply
-from trimtab.envs.tools import FunctionCall, Outcome, Tool, Toolbox, failure
+from trimtab.envs.tools import EnvTool, FunctionCall, Toolbox, ToolResult, failure
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
-from trimtab.rewards.worker_pool import Workers, pickled
+from trimtab.rewards.worker_pool import WorkerPool, pickled
 
 _KEY = "env.tools"
 _WITHOUT_A_WORKER = "To run it in the main process, make it async."
@@ -23,7 +23,7 @@ _WITHOUT_A_WORKER = "To run it in the main process, make it async."
 _PATIENCE_SECONDS = 0.1
 
 
-class Signature:
+class ToolSignature:
     def __init__(self, function: Callable[..., Any], key: str) -> None:
         inner = function.func if isinstance(function, partial) else function
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
@@ -47,7 +47,7 @@ class Signature:
             *getattr(signature.return_annotation, "__args__", ()),
         )
 
-    def checked(self, arguments: dict[str, Any]) -> dict[str, Any] | Outcome:
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any] | ToolResult:
         """The arguments in their declared types, or the error for the model."""
         try:
             valid = self._model.model_validate(arguments)
@@ -73,36 +73,40 @@ def _arguments_model(signature: inspect.Signature, described: dict[str, Any], fi
     return create_model("arguments", __config__=config, **fields)
 
 
-class Functions:
+class FunctionTools:
     """Plain functions run in worker processes, which can be stopped. Async ones run on the environments' loop."""
 
     def __init__(self, uses: Sequence[Any], time_limit: float) -> None:
         self._time_limit = time_limit
-        self.tools: list[Tool] = []
+        self.tools: list[EnvTool] = []
         self.gives_rewards = False
         sources: dict[str, str | bytes] = {}
         for use in (expand(use, _KEY) for use in uses):
             function = load_function(use, _KEY) if isinstance(use, str) else use
-            signature = Signature(function, _KEY)
+            signature = ToolSignature(function, _KEY)
             name = signature.name
             if any(tool.name == name for tool in self.tools):
                 raise InputError(f"{_KEY}: two tools are named {name}. Rename one.")
             if not is_async(function):
                 sources[name] = use if isinstance(use, str) else pickled(use, f"{_KEY} {name}", _WITHOUT_A_WORKER)
             call = partial(self._call, signature, function)
-            self.tools.append(Tool(name, signature.description, signature.parameters, call))
+            self.tools.append(EnvTool(name, signature.description, signature.parameters, call))
             self.gives_rewards |= signature.gives_rewards
         self.workers = (
-            Workers(Toolbox(sources), time_limit, "A tool", _WITHOUT_A_WORKER, _PATIENCE_SECONDS) if sources else None
+            WorkerPool(Toolbox(sources), time_limit, "A tool", _WITHOUT_A_WORKER, _PATIENCE_SECONDS)
+            if sources
+            else None
         )
 
-    async def _call(self, signature: Signature, function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
-        if isinstance(checked := signature.checked(arguments), Outcome):
+    async def _call(
+        self, signature: ToolSignature, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> ToolResult:
+        if isinstance(checked := signature.checked(arguments), ToolResult):
             return checked
         outcome = await self._run(function, FunctionCall(signature.name, checked))
         return outcome.of_tool(gives_rewards=signature.gives_rewards)
 
-    async def _run(self, function: Callable[..., Any], call: FunctionCall) -> Outcome:
+    async def _run(self, function: Callable[..., Any], call: FunctionCall) -> ToolResult:
         try:
             if self.workers and not is_async(function):
                 return await self.workers.run(call)

@@ -12,7 +12,7 @@ from typing import Any
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Row
 from trimtab.data.errors import RowError
-from trimtab.envs.mcp_server import Server
+from trimtab.envs.mcp_server import McpServer
 from trimtab.envs.tools import as_reward
 
 _REWARD_KEYS = ("reward", "grade", "score")
@@ -31,7 +31,7 @@ Call = tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class HudTask:
-    servers: Sequence[Server] = ()
+    servers: Sequence[McpServer] = ()
     setup: Sequence[Call] = ()
     evaluate: Sequence[Call] = ()
     agent_tools: Sequence[str] = ()
@@ -130,7 +130,7 @@ def _without_nulls(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def _server(name: str, given: Any, folders: Sequence[Path]) -> Server:
+def _server(name: str, given: Any, folders: Sequence[Path]) -> McpServer:
     def problem(text: str) -> RowError:
         return RowError(f"mcp_config.{name} {text}")
 
@@ -144,9 +144,9 @@ def _server(name: str, given: Any, folders: Sequence[Path]) -> Server:
             raise problem(f"has {key} as a {type(given[key]).__name__}. Write it as a {kind.__name__}.")
     env, headers = ({k: str(v) for k, v in _without_nulls(given.get(key, {})).items()} for key in ("env", "headers"))
     if "url" in given:
-        return Server(url=given["url"], headers=headers)
+        return McpServer(url=given["url"], headers=headers)
     command, args = given["command"], tuple(map(str, given.get("args", ())))
-    return Server(command=command, args=args, env=env, cwd=given.get("cwd") or _home([command, *args], folders))
+    return McpServer(command=command, args=args, env=env, cwd=given.get("cwd") or _home([command, *args], folders))
 
 
 def _home(words: Sequence[str], folders: Sequence[Path]) -> str | None:

@@ -10,7 +10,7 @@ from typing import Self
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server:
+class McpServer:
     command: str | None = None
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)

@@ -21,8 +21,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
 from trimtab.core.errors import first_line
-from trimtab.envs.mcp_server import Server
-from trimtab.envs.tools import EpisodeError, Outcome, ServiceError, Tool, bounded, content_of, failure
+from trimtab.envs.mcp_server import McpServer
+from trimtab.envs.tools import EnvTool, EpisodeError, ServerUnavailableError, ToolResult, bounded, content_of, failure
 
 _CLOSE_SECONDS = 10
 _HEAD_START_SECONDS = 5
@@ -39,8 +39,8 @@ def quieten_client() -> None:
         logger.handlers = logger.handlers or [logging.NullHandler()]
 
 
-class Session:
-    def __init__(self, server: Server, name: str, time_limit: float, starting: asyncio.Semaphore) -> None:
+class McpSession:
+    def __init__(self, server: McpServer, name: str, time_limit: float, starting: asyncio.Semaphore) -> None:
         """`server` has its variables filled in, and `name`, which errors use, has not."""
         self._server, self._name, self._time_limit, self._starting = server, name, time_limit, starting
         self._output: deque[str] = deque(maxlen=_LINES_KEPT)
@@ -56,7 +56,7 @@ class Session:
         """The name that an open server gives itself, if any."""
         return getattr(self._ready.result().server_info, "name", "")
 
-    async def open(self) -> list[Tool]:
+    async def open(self) -> list[EnvTool]:
         # Programs that all start at once would each use up their time limit waiting for a core.
         async with self._starting if self._server.command else nullcontext():
             self._holder = asyncio.create_task(self._hold())
@@ -69,7 +69,7 @@ class Session:
                 if not (cursor := page.next_cursor):
                     break
         return [
-            Tool(
+            EnvTool(
                 self._server.prefix + tool.name,
                 (tool.description or "").strip(),
                 tool.input_schema,
@@ -101,7 +101,7 @@ class Session:
         output = "".join(self._output.copy()).rstrip()
         return kind(f"The MCP server {self._name} {what}" + f"\nIts error output:\n{output}" * bool(output))
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> Outcome:
+    async def _call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         try:
             return outcome_from(await self.request(name, arguments))
         except ValueError:
@@ -121,9 +121,9 @@ class Session:
             cause = _innermost(error)
             words = f"failed {when}: {first_line(cause).rstrip('.')}"
             if self._outage:
-                raise self.error(f"{words} (HTTP status {self._outage}).", ServiceError) from None
+                raise self.error(f"{words} (HTTP status {self._outage}).", ServerUnavailableError) from None
             is_unreachable = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
-            raise self.error(f"{words}.", ServiceError if is_unreachable else EpisodeError) from None
+            raise self.error(f"{words}.", ServerUnavailableError if is_unreachable else EpisodeError) from None
 
     async def _hold(self) -> None:
         """The client must be closed in the task that opened it, and cancels that task if its transport fails."""
@@ -227,7 +227,7 @@ class _WithContent:
         return item
 
 
-def outcome_from(result: types.CallToolResult) -> Outcome:
+def outcome_from(result: types.CallToolResult) -> ToolResult:
     """What the model is shown. A structured result is shown as JSON, unless the server has put it into text too."""
     parts = [_part(block) for block in result.content]
     if result.structured_content is not None and not any(part.get("text", "").strip() for part in parts):
@@ -235,7 +235,7 @@ def outcome_from(result: types.CallToolResult) -> Outcome:
         parts = [{"type": "text", "text": content_of(result.structured_content)}, *images]
     if not parts and result.is_error:
         return failure("the tool failed, and did not say why.")
-    return Outcome(bounded(parts), failed=bool(result.is_error))
+    return ToolResult(bounded(parts), failed=bool(result.is_error))
 
 
 def _part(block: Any) -> dict[str, Any]:

@@ -21,12 +21,12 @@ class EpisodeError(Exception):
     """The environment broke. If the model has acted in it, the episode counts as the worst of its step."""
 
 
-class ServiceError(EpisodeError):
+class ServerUnavailableError(EpisodeError):
     """A server cannot be reached, or is unavailable. The model is not the cause, so the episode is left unscored."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ToolResult:
     content: Content
     failed: bool = False
     reward: float | None = None
@@ -36,17 +36,17 @@ class Outcome:
     lost_reward: bool = False
     """Whether a tool that gives rewards failed, and so may have left out a penalty."""
 
-    def of_tool(self, *, gives_rewards: bool) -> "Outcome":
+    def of_tool(self, *, gives_rewards: bool) -> "ToolResult":
         """This outcome of a call that reached its function."""
         return replace(self, lost_reward=True) if self.failed and gives_rewards else self
 
 
 @dataclass(frozen=True)
-class Tool:
+class EnvTool:
     name: str
     description: str
     parameters: Mapping[str, Any]
-    call: Callable[[dict[str, Any]], Awaitable[Outcome]] | None = None
+    call: Callable[[dict[str, Any]], Awaitable[ToolResult]] | None = None
     """None for a bare schema of the user's `Env`, whose `step` gets the call."""
 
     @property
@@ -57,16 +57,16 @@ class Tool:
         return {"type": "function", "function": function}
 
 
-def failure(message: str, report: str | None = None) -> Outcome:
-    return Outcome(bounded(f"Error: {message}"), failed=True, report=report)
+def failure(message: str, report: str | None = None) -> ToolResult:
+    return ToolResult(bounded(f"Error: {message}"), failed=True, report=report)
 
 
-def outcome_of(result: Any) -> Outcome:
+def outcome_of(result: Any) -> ToolResult:
     """Of what a function returned."""
     # Whoever made a Reply has imported its module, which would otherwise cost each worker NumPy.
     if (records := sys.modules.get("trimtab.core.records")) and isinstance(result, records.Reply):
-        return Outcome(content_of(result.content), reward=as_reward(result.reward), done=bool(result.done))
-    return Outcome(content_of(result))
+        return ToolResult(content_of(result.content), reward=as_reward(result.reward), done=bool(result.done))
+    return ToolResult(content_of(result))
 
 
 def content_of(value: Any) -> Content:
@@ -149,16 +149,16 @@ class FunctionCall:
     name: str
     arguments: dict[str, Any]
 
-    def failed(self, error: str) -> Outcome:
+    def failed(self, error: str) -> ToolResult:
         return failure(f"{self.name} crashed.", error)
 
-    async def run(self, function: Callable[..., Any]) -> Outcome:
+    async def run(self, function: Callable[..., Any]) -> ToolResult:
         try:
             return outcome_of(await function(**self.arguments))
         except (Exception, SystemExit) as error:
             return _raised(error)
 
-    def run_plain(self, functions: Mapping[str, Callable[..., Any]]) -> Outcome:
+    def run_plain(self, functions: Mapping[str, Callable[..., Any]]) -> ToolResult:
         try:
             return outcome_of(functions[self.name](**self.arguments))
         except (Exception, SystemExit) as error:
@@ -177,5 +177,5 @@ class Toolbox(dict[str, Callable[..., Any]]):
             self[name] = load_function(source, "env.tools") if isinstance(source, str) else pickle.loads(source)
 
 
-def _raised(error: BaseException) -> Outcome:
+def _raised(error: BaseException) -> ToolResult:
     return failure(f"{type(error).__name__}: {error}", user_traceback(error))

@@ -10,8 +10,8 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.core.protocols import Env
 from trimtab.core.records import Message, Prompt, Reply, Row
-from trimtab.envs.function_tools import Signature
-from trimtab.envs.tools import EpisodeError, FunctionCall, Outcome, Tool, as_reward, bounded, content_of
+from trimtab.envs.function_tools import ToolSignature
+from trimtab.envs.tools import EnvTool, EpisodeError, FunctionCall, ToolResult, as_reward, bounded, content_of
 from trimtab.recipe.user_code import is_async, load_function, user_traceback
 from trimtab.recipe.variables import expand
 from trimtab.rewards.worker_pool import in_thread
@@ -38,11 +38,11 @@ def env_maker(use: Any, args: Mapping[str, Any]) -> Callable[[], Env]:
     return lambda: kind(**deepcopy(args))
 
 
-class OwnEnv:
+class UserEnv:
     def __init__(self, make: Callable[[], Env], time_limit: float) -> None:
         self._make, self._time_limit = make, time_limit
         self._env: Env | None = None
-        self.tools: list[Tool] = []
+        self.tools: list[EnvTool] = []
 
     async def reset(self, row: Row) -> Prompt:
         return await self._guarded("reset", partial(self._reset, row))
@@ -69,21 +69,23 @@ class OwnEnv:
             raise EpisodeError(f"The Env's step returned {given!r:.80}. Return a Reply, or (reply, reward, done).")
         return Reply(_prompt(reply.content), as_reward(reply.reward), bool(reply.done))
 
-    def _tool(self, tool: Any) -> Tool:
+    def _tool(self, tool: Any) -> EnvTool:
         if callable(tool):
             unbound = getattr(tool, "__func__", None)
-            signature = _method_signature(unbound) if unbound else Signature(tool, _TOOLS)
-            return Tool(
+            signature = _method_signature(unbound) if unbound else ToolSignature(tool, _TOOLS)
+            return EnvTool(
                 signature.name, signature.description, signature.parameters, partial(self._call, signature, tool)
             )
         schema = tool.get("function", tool) if isinstance(tool, Mapping) else {}
         if not isinstance(schema.get("name"), str):
             raise EpisodeError(f"The Env's tools hold {tool!r:.80}. Give typed functions, or JSON schemas with a name.")
-        return Tool(schema["name"], schema.get("description", ""), schema.get("parameters", {}))
+        return EnvTool(schema["name"], schema.get("description", ""), schema.get("parameters", {}))
 
-    async def _call(self, signature: Signature, function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
+    async def _call(
+        self, signature: ToolSignature, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> ToolResult:
         """A tool that overruns costs the episode, since it leaves the Env in no known state."""
-        if isinstance(checked := signature.checked(arguments), Outcome):
+        if isinstance(checked := signature.checked(arguments), ToolResult):
             return checked
         call = FunctionCall(signature.name, checked)
         plain = partial(in_thread, partial(call.run_plain, {call.name: function}))
@@ -106,9 +108,9 @@ class OwnEnv:
 
 
 @lru_cache(maxsize=256)
-def _method_signature(function: Callable[..., Any]) -> Signature:
+def _method_signature(function: Callable[..., Any]) -> ToolSignature:
     """Every episode has its own instance, which the cache must not keep alive."""
-    return Signature(partial(function, None), _TOOLS)
+    return ToolSignature(partial(function, None), _TOOLS)
 
 
 def _prompt(value: Any) -> Any:

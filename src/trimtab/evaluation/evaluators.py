@@ -18,8 +18,8 @@ from trimtab.evaluation.stats import pass_at, summarize, units_of
 from trimtab.preprocess.dataset import Examples
 from trimtab.recipe import schema
 from trimtab.rewards.scorer import ScoreRanges
-from trimtab.rollout.batches import measure
-from trimtab.rollout.limits import EPISODES_AT_A_TIME
+from trimtab.rollout.batches import episode_metric
+from trimtab.rollout.limits import EVAL_EPISODES_PER_CHUNK
 from trimtab.rollout.runner import RolloutRunner
 
 _PASS_MARK = 1 - 1e-9  # Weights such as 0.7, 0.2 and 0.1 add up to a little less than 1.
@@ -92,8 +92,10 @@ class RolloutEvaluator:
             for name, k in self._measured.items():
                 values[name][row] = _passing(group, k) if k else _mean(group, name)
             unscored[row] = sum(_is_unscored(episode, source) for episode in group)
-            measures |= {value for episode in group if (value := measure(episode, source)) is not None}
-            given |= {name for episode in group for name in episode.rewards if measure(episode, name) is not None}
+            measures |= {value for episode in group if (value := episode_metric(episode, source)) is not None}
+            given |= {
+                name for episode in group for name in episode.rewards if episode_metric(episode, name) is not None
+            }
         others = {name: summarize(each, metric=name) for name, each in values.items()}
         score = others.pop(self._metric)
         # A reward's keys are known only once it has run.
@@ -119,17 +121,17 @@ class RolloutEvaluator:
         """Yield each row's number and episodes. Failed rewards come last, at the worst of the whole evaluation."""
         ranges = ScoreRanges()
         with_failures = {}
-        for row, group in enumerate(chain.from_iterable(self._rollouts.as_one_step(self._played(step)))):
+        for row, group in enumerate(chain.from_iterable(self._rollouts.penalize_failures_across(self._played(step)))):
             ranges.observe(group)
             if any(episode.failed_rewards for episode in group):
                 with_failures[row] = group
             else:
                 yield row, group
         for row, group in with_failures.items():
-            yield row, self._rollouts.scorer.with_worst(group, ranges)
+            yield row, self._rollouts.scorer.penalize_failures(group, ranges)
 
     def _played(self, step: int) -> Iterator[list[list[Episode]]]:
-        stride = max(1, EPISODES_AT_A_TIME // self._samples)
+        stride = max(1, EVAL_EPISODES_PER_CHUNK // self._samples)
         # A run's first stretch is short, so that a broken reward shows at once.
         second = max(1, stride // 8) if step == 0 else stride
         for first, end in pairwise([0, *range(second, self.rows, stride), self.rows]):
@@ -147,7 +149,7 @@ class RowEvaluator:
         self.rows = min(len(examples), settings.limit or len(examples))
 
     def __call__(self, step: int) -> EvalResult:
-        ends = pairwise([*range(0, self.rows, EPISODES_AT_A_TIME), self.rows])
+        ends = pairwise([*range(0, self.rows, EVAL_EPISODES_PER_CHUNK), self.rows])
         parts = ([self._examples[number] for number in range(first, end)] for first, end in ends)
         if self._beta is None:
             return _mean_loss([loss for part in parts for loss in likelihood_losses(part, self._learner)])
@@ -165,11 +167,11 @@ def _mean_loss(losses: Sequence[tuple[float, float]]) -> EvalResult:
 def _is_unscored(episode: Episode, metric: str) -> bool:
     """Whether a failure left the episode without a value. A reward that returns None only does not apply."""
     has_failed = episode.error is not None or any(name.endswith("/error") for name in episode.rewards)
-    return has_failed and measure(episode, metric) is None
+    return has_failed and episode_metric(episode, metric) is None
 
 
 def _mean(group: Sequence[Episode], metric: str) -> float | None:
-    values = [value for episode in group if (value := measure(episode, metric)) is not None]
+    values = [value for episode in group if (value := episode_metric(episode, metric)) is not None]
     return fmean(values) if values else None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.core.protocols import Learner, Teacher
 from trimtab.core.records import Episode
 from trimtab.preprocess.dataset import Example
-from trimtab.rollout.batches import samples_in
+from trimtab.rollout.batches import episode_samples
 
 
 def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tuple[float, float]]:
@@ -36,7 +36,7 @@ def teacher_losses(
 
     `temperature` is the one that they were drawn at. A greedy sampler reports log-probabilities at temperature 1.
     """
-    samples = [samples_in(group) for group in groups]
+    samples = [episode_samples(group) for group in groups]
     scores = iter(teacher.score([sample for own in samples for sample in own], temperature=temperature or 1.0))
     losses: list[tuple[float, float]] = []
     for own in samples:

@@ -11,7 +11,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.event_loop import EventLoop
 from trimtab.core.extras import require
 from trimtab.doctor.preflight import require_healthy
-from trimtab.envs.factory import Environments
+from trimtab.envs.factory import EnvFactory
 from trimtab.hardware.detection import detect
 from trimtab.hardware.process import set_allocator_options
 from trimtab.preprocess.scan import RowScan
@@ -31,7 +31,7 @@ class Inputs:
     recipe: Recipe
     """The recipe as the user gave it, without the defaults that depend on the model or the machine."""
     scorer: Scorer
-    environments: Environments
+    environments: EnvFactory
     scans: list[RowScan]
     """The first pass over `data.train`, and over `data.eval` if that names rows of its own."""
     event_loop: EventLoop
@@ -63,7 +63,7 @@ def scorer_for(recipe: Recipe) -> Scorer:
     return Scorer(recipe.reward, recipe.sampling.max_new_tokens)
 
 
-def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> Environments:
+def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> EnvFactory:
     folders, distrust = [], None
     for key, sources in _sources_by_key(recipe.data).items():
         for name in (source.path for source in sources if isinstance(source.path, str)):
@@ -75,22 +75,22 @@ def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> En
                     distrust = f"It came with the run folder. If you trust it, name {stored_recipe} instead."
             elif name not in GENERATED_ROWS and not recipe.trust_remote_code:
                 distrust = f"The rows of {name} come from a hub. If you trust them, set trust_remote_code: true."
-    return Environments(recipe.env, folders, distrust)
+    return EnvFactory(recipe.env, folders, distrust)
 
 
-def scan_rows(recipe: Recipe, scorer: Scorer, environments: Environments | None = None) -> list[RowScan]:
+def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = None) -> list[RowScan]:
     """Read and check every row once. `environments` is told of any servers that the rows name."""
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
     scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
     if not recipe.algorithm.samples:
         return [scan(each, key=key) for key, each in sources.items()]
     environments = environments or environments_for(recipe)
-    check = partial(environments.note, needs_reward=spec.learns_from_rewards and not recipe.reward)
+    check = partial(environments.register_task, needs_reward=spec.learns_from_rewards and not recipe.reward)
     needs_prompt = environments.settings.use is None
     scans = [
         scan(each, key=key, scorer=scorer, needs_prompt=needs_prompt, check=check) for key, each in sources.items()
     ]
-    has_env = environments.are_used
+    has_env = environments.is_used
     if recipe.env and not has_env:
         remedy = "Set env.tools or env.use, or remove the section."
         raise InputError("the model has no tools and no environment.", key="env", remedy=remedy)
@@ -101,12 +101,14 @@ def scan_rows(recipe: Recipe, scorer: Scorer, environments: Environments | None 
     return scans
 
 
-def episode_limits(recipe: Recipe, environments: Environments) -> EpisodeLimits | None:
+def episode_limits(recipe: Recipe, environments: EnvFactory) -> EpisodeLimits | None:
     """Return the limits on multi-turn episodes, or None without an environment. Call it after `scan_rows`."""
-    if not environments.are_used:
+    if not environments.is_used:
         return None
     env, is_pinned = environments.settings, recipe.resources.parallel_episodes is not None
-    return EpisodeLimits(env.max_turns, env.max_tokens, environments.local_servers, environments.has_workers, is_pinned)
+    return EpisodeLimits(
+        env.max_turns, env.max_tokens, environments.local_servers, environments.has_tool_workers, is_pinned
+    )
 
 
 def can_split(data: Data, scans: Sequence[RowScan]) -> bool:

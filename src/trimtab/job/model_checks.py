@@ -67,7 +67,10 @@ def _check_context(key: str, files: ModelFiles, context: int | None, job: Runnab
     if (longest := min(prompt + new_tokens, job.spec.context_length or NO_LIMIT)) > context:
         remedy = "Lower sampling.max_new_tokens or data.max_prompt_tokens."
         raise InputError(f"{fact}, and a sequence may have {longest:,}.", key=key, remedy=remedy)
-    if job.episode_limits and (longest := job.episode_limits.longest(prompt, job.spec.context_length)) > context:
+    if (
+        job.episode_limits
+        and (longest := job.episode_limits.max_episode_tokens(prompt, job.spec.context_length)) > context
+    ):
         remedy = f"Set env.max_tokens to {context} or less."
         raise InputError(f"{fact}, and an episode may have {longest:,} over all its turns.", key=key, remedy=remedy)
 

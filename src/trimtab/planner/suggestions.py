@@ -127,7 +127,7 @@ def _shorter(job: Job, others: Changes, need: Callable[[Changes], int | None]) -
         limits = {"sampling.max_new_tokens": recipe.sampling.max_new_tokens}
         limits["eval.sampling.max_new_tokens"] = recipe.eval.sampling.max_new_tokens or 0
     if job.episode_limits:
-        limits = {"env.max_tokens": job.episode_limits.longest(max(job.row_stats.prompts), None)}
+        limits = {"env.max_tokens": job.episode_limits.max_episode_tokens(max(job.row_stats.prompts), None)}
     present = max(limits.values())
 
     def with_length(length: int) -> Changes:

@@ -12,7 +12,7 @@ from trimtab.job.job import RowStats
 from trimtab.planner.trace.queries import MicroBatch
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe, sampling_params
-from trimtab.rollout.limits import EPISODES_AT_A_TIME, EpisodeLimits
+from trimtab.rollout.limits import EVAL_EPISODES_PER_CHUNK, EpisodeLimits
 from trimtab.sampler.cache_shape import Extent
 
 
@@ -134,7 +134,7 @@ class Workload:
 def _of_rollouts(
     recipe: Recipe, rows: RowStats, context: int, held_out: int, acting: EpisodeLimits | None
 ) -> dict[str, Any]:
-    context = max(2, acting.longest(max(rows.prompts), context)) if acting else context
+    context = max(2, acting.max_episode_tokens(max(rows.prompts), context)) if acting else context
     algorithm, prompts = recipe.algorithm, [min(length, context - 1) for length in rows.prompts]
     typical, updates = round(fmean(prompts)), algorithm.updates_per_step * algorithm.passes
 
@@ -144,7 +144,7 @@ def _of_rollouts(
         return replace(one, new=context - one.prompt, turns=acting.max_turns, turn_tokens=new) if acting else one
 
     sample = draws(sampling_params(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
-    at_a_time = min(held_out, max(1, EPISODES_AT_A_TIME // recipe.eval.samples))
+    at_a_time = min(held_out, max(1, EVAL_EPISODES_PER_CHUNK // recipe.eval.samples))
     evaluate = draws(sampling_params(recipe.sampling, recipe.eval.sampling), at_a_time, recipe.eval.samples)
     return {
         "prompt": min(max(prompts), context - sample.new),

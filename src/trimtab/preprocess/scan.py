@@ -71,7 +71,7 @@ class RowScan:
             data,
             row_format,
             needs_prompt=needs_prompt,
-            is_for_reward=scorer.takes if scorer else None,
+            is_for_reward=scorer.accepts_role if scorer else None,
             default_system=default_system,
         )
         self.sample: list[ParsedRow] = []
@@ -111,7 +111,7 @@ class RowScan:
     def _note(self, item: ParsedRow) -> None:
         if isinstance(item, Task):
             self._check(item)
-            if self._scorer and (problem := self._scorer.problem_with(item)):
+            if self._scorer and (problem := self._scorer.check_columns(item)):
                 raise RowError(problem + other_algorithm(item.row, RowFormat.PROMPTS))
         shape = shape_of(item)
         if shape is None and (images := images_of(item)):
@@ -215,7 +215,7 @@ def larger(one: Size, other: Size) -> Size:
 
 def _check_roles(data: Data, scorer: Scorer | None) -> None:
     for role in data.columns:
-        if role not in ("prompt", "messages", "id", *CONTEXT_ROLES) and not (scorer and scorer.takes(role)):
+        if role not in ("prompt", "messages", "id", *CONTEXT_ROLES) and not (scorer and scorer.accepts_role(role)):
             raise InputError(
                 f"data.columns.{role}: a role is prompt, messages, id, {', '.join(CONTEXT_ROLES)}, or a parameter of a "
                 f"reward, and no reward takes {role}. Remove it, or correct its name."

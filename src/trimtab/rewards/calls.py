@@ -18,7 +18,7 @@ class RewardError(Exception):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RewardResult:
     """What one reward gave one completion."""
 
     score: float | None = None
@@ -30,7 +30,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     """The arguments of one call, and how to read its result."""
 
     arguments: dict[str, Any]
@@ -39,10 +39,10 @@ class Call:
     nan_is_none: bool = False
     """Whether NaN means that the reward does not apply, as it does in TRL."""
 
-    def failed(self, error: str, *, timed_out: bool = False, service_failed: bool = False) -> list[Verdict]:
-        return [Verdict(error=error, timed_out=timed_out, service_failed=service_failed)] * (self.group_size or 1)
+    def failed(self, error: str, *, timed_out: bool = False, service_failed: bool = False) -> list[RewardResult]:
+        return [RewardResult(error=error, timed_out=timed_out, service_failed=service_failed)] * (self.group_size or 1)
 
-    async def run(self, function: Callable[..., Any]) -> list[Verdict]:
+    async def run(self, function: Callable[..., Any]) -> list[RewardResult]:
         logged: dict[str, Any] = {}
         try:
             result = self._invoke(function, logged)
@@ -50,7 +50,7 @@ class Call:
         except (Exception, SystemExit) as error:
             return self._raised(error)
 
-    def run_plain(self, function: Callable[..., Any]) -> list[Verdict]:
+    def run_plain(self, function: Callable[..., Any]) -> list[RewardResult]:
         """For use outside an event loop, where the function is free to start its own."""
         logged: dict[str, Any] = {}
         try:
@@ -58,7 +58,7 @@ class Call:
         except (Exception, SystemExit) as error:
             return self._raised(error)
 
-    def _raised(self, error: BaseException) -> list[Verdict]:
+    def _raised(self, error: BaseException) -> list[RewardResult]:
         if isinstance(error, RewardError | ServiceError):
             return self.failed(str(error).strip() or repr(error), service_failed=isinstance(error, ServiceError))
         return self.failed(user_traceback(error))
@@ -67,7 +67,7 @@ class Call:
         hooks = ("log_metric", "log_extra") if self.group_size else ()
         return function(**self.arguments | {name: logged.__setitem__ for name in hooks if name in self.arguments})
 
-    def _verdicts(self, result: Any, logged: Mapping[str, Any]) -> list[Verdict]:
+    def _verdicts(self, result: Any, logged: Mapping[str, Any]) -> list[RewardResult]:
         if self.group_size is None:
             return [self._verdict(result, {})]
         if isinstance(result, Mapping) and "rewards" in result:  # OpenRLHF's form.
@@ -85,7 +85,7 @@ class Call:
         is_sequence = hasattr(value, "__len__") and not isinstance(value, str | Mapping)
         return is_sequence and getattr(value, "ndim", 1) > 0 and len(value) == self.group_size
 
-    def _verdict(self, result: Any, logged: Mapping[str, Any]) -> Verdict:
+    def _verdict(self, result: Any, logged: Mapping[str, Any]) -> RewardResult:
         details = dict(logged)
         if isinstance(result, Mapping):
             if "score" not in result:
@@ -99,10 +99,14 @@ class Call:
         score = None if result is None else _to_float(result)
         if score is not None and not math.isfinite(score):
             if not (self.nan_is_none and math.isnan(score)):
-                return Verdict(error=f"It returned {score}. Return a finite number, or None where it does not apply.")
+                return RewardResult(
+                    error=f"It returned {score}. Return a finite number, or None where it does not apply."
+                )
             score = None
         values = {str(name): _to_float(v) if _is_number(v) else str(v) for name, v in details.items() if v is not None}
-        return Verdict(score, {name: v for name, v in values.items() if isinstance(v, str) or abs(v) <= LARGEST_REWARD})
+        return RewardResult(
+            score, {name: v for name, v in values.items() if isinstance(v, str) or abs(v) <= LARGEST_REWARD}
+        )
 
 
 def _is_number(value: Any) -> bool:

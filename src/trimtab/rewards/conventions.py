@@ -33,7 +33,7 @@ class EpisodeView:
 class Convention:
     """Ours: one completion a call, and the row's columns by name."""
 
-    whole_groups = False
+    takes_groups = False
     nan_is_none = False
     supplied: tuple[str, ...] = ("completion", "episode")
 
@@ -130,7 +130,7 @@ class Verl(_Foreign):
 class VerlBatch(_Foreign):
     """That of verl's batch reward manager: the same arguments as lists, under plural names."""
 
-    whole_groups = True
+    takes_groups = True
     supplied = ("solution_strs", "data_sources", "extra_infos")
 
     def arguments(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class VerlBatch(_Foreign):
 class OpenRlhf(_Foreign):
     """OpenRLHF's: lists of prompts, of labels, and of queries, each of which is a prompt followed by its completion."""
 
-    whole_groups = True
+    takes_groups = True
     supplied = ("queries", "prompts")
 
     def arguments(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
@@ -162,7 +162,7 @@ class Slime(_Foreign):
     def __init__(self, signature: inspect.Signature, args: Mapping[str, Any], key: str) -> None:
         super().__init__(signature, {}, key)
         self.args = args
-        self.whole_groups = "samples" in self.names
+        self.takes_groups = "samples" in self.names
 
     def arguments(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
         task = episodes[0].task
@@ -177,14 +177,14 @@ class Slime(_Foreign):
             )
             for episode in episodes
         ]
-        given = {"samples": samples} if self.whole_groups else {"sample": samples[0]}
+        given = {"samples": samples} if self.takes_groups else {"sample": samples[0]}
         return self._declared(task) | given | {"args": SimpleNamespace(**self.args)}
 
 
 class Trl(Convention):
     """TRL's: a whole group a call, with every argument as a list. The caller adds `log_metric` and `log_extra`."""
 
-    whole_groups = True
+    takes_groups = True
     nan_is_none = True
     supplied: tuple[str, ...] = (*_TRL_NAMES, "trainer_state", "log_metric", "log_extra")
 

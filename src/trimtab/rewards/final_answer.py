@@ -9,7 +9,7 @@ _REASONING_TAG = re.compile(f"({_OPENING.pattern})|{_CLOSING.pattern}", re.IGNOR
 _ANSWER = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.IGNORECASE | re.DOTALL)
 
 
-def without_reasoning(completion: str) -> str:
+def strip_reasoning(completion: str) -> str:
     """Return the text outside `<think>` blocks and their like. A block that is never closed runs to the end."""
     kept: list[str] = []
     start, is_reasoning = 0, False
@@ -27,7 +27,7 @@ def final_answer(completion: str) -> str:
 
     Tags that hold different answers are joined with "or", since together they are a hedge.
     """
-    text = without_reasoning(completion)
+    text = strip_reasoning(completion)
     tagged = dict.fromkeys(found[2].strip() for found in _ANSWER.finditer(text))
     return " or ".join(filter(None, tagged)) if tagged else text.strip()
 

@@ -16,9 +16,9 @@ from PIL import Image
 from trimtab.core.errors import InputError, ServiceError, first_line
 from trimtab.core.records import Message, Prompt
 from trimtab.core.text import excerpt
-from trimtab.rewards.builtin import Setup
+from trimtab.rewards.builtin import BuiltinConfig
 from trimtab.rewards.calls import RewardError
-from trimtab.rewards.final_answer import without_reasoning
+from trimtab.rewards.final_answer import strip_reasoning
 
 _RETRIES = 5
 _KEPT_CHARACTERS = 2000
@@ -44,7 +44,7 @@ class Judge:
     a reply without a score, or no reply in time.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: BuiltinConfig) -> None:
         args, headers = _checked(setup), _checked_headers(setup)
         try:
             import openai
@@ -66,8 +66,8 @@ class Judge:
         )
 
     async def __call__(self, completion: str, prompt: Prompt, answer: Any = None) -> dict[str, Any]:
-        shown = completion if self.sees_reasoning else without_reasoning(completion)
-        question = Question(self._rubric, prompt, shown, answer)
+        shown = completion if self.sees_reasoning else strip_reasoning(completion)
+        question = JudgePrompt(self._rubric, prompt, shown, answer)
         content = question.with_images() if self._sends_images else question.text
         outages: list[str | None] = [None]
         _outages.set(outages)
@@ -154,7 +154,7 @@ def _text_of(content: Any) -> str:
     return "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
 
 
-def _checked_headers(setup: Setup) -> dict[str, str]:
+def _checked_headers(setup: BuiltinConfig) -> dict[str, str]:
     headers = setup.args.get("headers") or {}
     if not isinstance(headers, Mapping):
         raise setup.error("headers", "must map names to variables, as in {OpenAI-Project: '${OPENAI_PROJECT_ID}'}.")
@@ -167,7 +167,7 @@ def _checked_headers(setup: Setup) -> dict[str, str]:
     return {name.lower(): value.strip() for name, value in headers.items()}
 
 
-def _checked(setup: Setup) -> dict[str, str]:
+def _checked(setup: BuiltinConfig) -> dict[str, str]:
     """No message here shows a value, since any of them might be the key in the wrong place."""
     setup.allow_only([*_EXAMPLES, "images", "reasoning", "headers"])
     args = {name: value for name, value in setup.args.items() if value is not None and name != "headers"}
@@ -211,7 +211,7 @@ _LABELLED = re.compile(rf"(?:\b(?:score|rating|grade){_BETWEEN}|\[\[){_NUMBER}",
 _BARE = re.compile(rf"[\s*`]*{_NUMBER}[\s*`.]*")
 
 
-class Question:
+class JudgePrompt:
     """The texts are fenced, and the verdict labelled, with a hash of the completion, which it cannot contain."""
 
     def __init__(self, rubric: str | None, prompt: Prompt, completion: str, answer: Any) -> None:

@@ -17,10 +17,10 @@ from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand
-from trimtab.rewards.builtin import Setup
-from trimtab.rewards.calls import Call, Verdict
+from trimtab.rewards.builtin import BuiltinConfig
+from trimtab.rewards.calls import RewardCall, RewardResult
 from trimtab.rewards.conventions import FinalAnswer, MadeInWorker, is_maker, make, recognize
-from trimtab.rewards.worker_pool import InProcess, Runner, Workers
+from trimtab.rewards.worker_pool import InProcessRunner, RewardRunner, WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ _WITHOUT_A_WORKER = "To run it in the main process, set its isolate to false."
 _TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
 
 
-class Reward:
-    def __init__(self, settings: schema.Reward, max_new_tokens: int | None, patience: int = 1) -> None:
+class RewardFunction:
+    def __init__(self, settings: schema.Reward, max_new_tokens: int | None, calls_per_batch: int = 1) -> None:
         use = expand(settings.use, "reward")
         built_in = use if isinstance(use, str) and use in REWARDS else None
         function: Any
@@ -59,7 +59,7 @@ class Reward:
         self._time_limit = settings.timeout_seconds or _TIME_LIMITS.get(built_in, 30)
         self._close = None
         if built_in and isinstance(function, type):
-            function, args = function(Setup(key, args, settings.args, self._time_limit, max_new_tokens)), {}
+            function, args = function(BuiltinConfig(key, args, settings.args, self._time_limit, max_new_tokens)), {}
             self._close = getattr(function, "close", None)
         elif is_maker(function):
             use = MadeInWorker(use, args, key)
@@ -76,19 +76,19 @@ class Reward:
         self._turns = asyncio.Semaphore(settings.concurrency or (32 if awaits else 1))
         # The judge keeps to its own limit, because only it knows whether the time went on a failing service.
         grace = _JUDGE_GRACE_SECONDS if built_in == "judge" else 0
-        self.runner: Runner = (
-            InProcess(function, self._time_limit + grace, is_async=awaits)
+        self.runner: RewardRunner = (
+            InProcessRunner(function, self._time_limit + grace, is_async=awaits)
             if awaits or not settings.isolate
-            else Workers(function if built_in else use, self._time_limit, key, _WITHOUT_A_WORKER)
+            else WorkerPool(function if built_in else use, self._time_limit, key, _WITHOUT_A_WORKER)
         )
-        self._patience = patience
+        self._patience = calls_per_batch
         self._has_worked = False
         self._broken_batches = 0
         self._reported: set[tuple[bool, bool]] = set()
 
-    async def judge(self, groups: Sequence[Sequence[Episode]], step: int, steps: int) -> list[Verdict]:
+    async def judge(self, groups: Sequence[Sequence[Episode]], step: int, steps: int) -> list[RewardResult]:
         """Return a verdict for each episode, group after group. A failure that has no score is left to the scorer."""
-        parts = groups if self.convention.whole_groups else [[episode] for group in groups for episode in group]
+        parts = groups if self.convention.takes_groups else [[episode] for group in groups for episode in group]
         results = await asyncio.gather(*(self._judge_part(part, step, steps) for part in parts))
         verdicts = [verdict for result in results for verdict in result]
         self._stop_if_broken(verdicts)
@@ -102,7 +102,7 @@ class Reward:
         if self._close:
             await self._close()
 
-    async def _judge_part(self, episodes: Sequence[Episode], step: int, steps: int) -> list[Verdict]:
+    async def _judge_part(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
         """If a call for a whole group fails, find the completions that make it fail, and score the rest without them.
 
         Otherwise one bad completion would give its whole group the same reward, and never be pushed down.
@@ -120,16 +120,16 @@ class Reward:
         rest = iter(again)
         return [verdict if verdict.error else next(rest) for verdict in alone]
 
-    async def _call(self, episodes: Sequence[Episode], step: int, steps: int) -> list[Verdict]:
-        group_size = len(episodes) if self.convention.whole_groups else None
-        call = Call(self.convention.arguments(episodes, step, steps), group_size, self.convention.nan_is_none)
+    async def _call(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
+        group_size = len(episodes) if self.convention.takes_groups else None
+        call = RewardCall(self.convention.arguments(episodes, step, steps), group_size, self.convention.nan_is_none)
         async with self._turns:
             try:
                 verdicts = await self.runner.run(call)
             except TimeoutError:
                 error = f"It was stopped at its limit of {self._time_limit:g} s, which its timeout_seconds sets."
                 if self._timeout_is_zero:
-                    return [Verdict(0.0, error=error, timed_out=True)]
+                    return [RewardResult(0.0, error=error, timed_out=True)]
                 verdicts = call.failed(error, timed_out=True)
         task = episodes[0].task
         verdicts = [
@@ -143,7 +143,7 @@ class Reward:
                 )
         return verdicts
 
-    def _stop_if_broken(self, verdicts: Sequence[Verdict]) -> None:
+    def _stop_if_broken(self, verdicts: Sequence[RewardResult]) -> None:
         if not all(verdict.error for verdict in verdicts):
             self._has_worked, self._broken_batches = True, 0
             return
@@ -158,7 +158,7 @@ class Reward:
                 resumable=True,
             )
 
-    def _report_first_failures(self, verdicts: Sequence[Verdict]) -> None:
+    def _report_first_failures(self, verdicts: Sequence[RewardResult]) -> None:
         for verdict in verdicts:
             if verdict.error and (kind := (verdict.timed_out, verdict.service_failed)) not in self._reported:
                 self._reported.add(kind)

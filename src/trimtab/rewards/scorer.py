@@ -13,8 +13,8 @@ from trimtab.core.records import ENV_REWARD, Episode, Task
 from trimtab.core.text import excerpt
 from trimtab.recipe import schema
 from trimtab.recipe.fingerprints import fingerprint
-from trimtab.rewards.calls import LARGEST_REWARD, Verdict
-from trimtab.rewards.reward import Reward
+from trimtab.rewards.calls import LARGEST_REWARD, RewardResult
+from trimtab.rewards.reward import RewardFunction
 
 
 class ScoreRanges:
@@ -49,9 +49,11 @@ _LONGEST_ERROR_LINE = 1000
 class Scorer:
     """Scores episodes with all of a recipe's rewards, and decides what a failure of one counts for."""
 
-    def __init__(self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None, patience: int = 1) -> None:
+    def __init__(
+        self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None, calls_per_batch: int = 1
+    ) -> None:
         """`patience` is how many calls of `score` count as one batch, before a reward is given up as broken."""
-        self._rewards = [Reward(entry, max_new_tokens, patience) for entry in settings]
+        self._rewards = [RewardFunction(entry, max_new_tokens, calls_per_batch) for entry in settings]
         if self._rewards and not any(reward.weight for reward in self._rewards):
             raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
         seen = Counter([ENV_REWARD])
@@ -69,7 +71,7 @@ class Scorer:
         """
         return fingerprint([reward.fingerprint for reward in self._rewards])
 
-    def problem_with(self, task: Task) -> str | None:
+    def check_columns(self, task: Task) -> str | None:
         """Why some reward could not be called for this row."""
         for reward in self._rewards:
             if name := reward.convention.missing(task):
@@ -87,7 +89,7 @@ class Scorer:
         if metric != "reward" and not any(f"{metric.removeprefix('reward/')}/".startswith(f"{n}/") for n in names):
             raise InputError(f"{key}: no reward is named {metric}. {did_you_mean(metric, ['reward', *names])}")
 
-    def takes(self, role: str) -> bool:
+    def accepts_role(self, role: str) -> bool:
         """Whether some reward could receive this role of `data.columns`."""
         conventions = [reward.convention for reward in self._rewards]
         return any(
@@ -119,9 +121,9 @@ class Scorer:
         ranges = ranges or ScoreRanges()
         ranges.observe(episode for group in scored for episode in group)
         failures = sum(verdict.error is not None for verdicts in by_reward for verdict in verdicts)
-        return [self.with_worst(group, ranges) for group in scored], failures
+        return [self.penalize_failures(group, ranges) for group in scored], failures
 
-    def with_worst(self, group: Sequence[Episode], ranges: ScoreRanges) -> list[Episode]:
+    def penalize_failures(self, group: Sequence[Episode], ranges: ScoreRanges) -> list[Episode]:
         """Count each failed reward at the worst in `ranges`. It may be called again once `ranges` has seen more."""
         settled = []
         for episode in group:
@@ -149,7 +151,7 @@ class Scorer:
             return replace(episode, reward=None)
         return replace(episode, failed_rewards=tuple(self._weights))
 
-    def _with_verdicts(self, episode: Episode, verdicts: Sequence[Verdict]) -> Episode:
+    def _with_verdicts(self, episode: Episode, verdicts: Sequence[RewardResult]) -> Episode:
         rewards, failed, is_unscored = dict(episode.rewards), list(episode.failed_rewards), False
         if not math.isfinite(rewards.get(ENV_REWARD, 0.0)):
             del rewards[ENV_REWARD]

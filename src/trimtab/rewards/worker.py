@@ -17,7 +17,7 @@ HEADER = struct.Struct("<Q")
 _ORPHAN_SECONDS = 5
 
 
-def frame(payload: bytes) -> bytes:
+def with_length_prefix(payload: bytes) -> bytes:
     return HEADER.pack(len(payload)) + payload
 
 
@@ -56,7 +56,7 @@ def _receive(stream: BinaryIO) -> bytes:
 
 
 def _send(stream: BinaryIO, message: Any) -> None:
-    stream.write(frame(pickle.dumps(message)))
+    stream.write(with_length_prefix(pickle.dumps(message)))
     stream.flush()
 
 

@@ -17,8 +17,8 @@ import psutil
 from trimtab.core.errors import InputError
 from trimtab.recipe.fingerprints import local_modules
 from trimtab.recipe.user_code import loaded_files
-from trimtab.rewards.calls import Call, Verdict
-from trimtab.rewards.worker import HEADER, frame
+from trimtab.rewards.calls import RewardCall, RewardResult
+from trimtab.rewards.worker import HEADER, with_length_prefix
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Runner(Protocol):
+class RewardRunner(Protocol):
     async def start(self) -> None: ...
 
-    async def run(self, call: Call) -> list[Verdict]:
+    async def run(self, call: RewardCall) -> list[RewardResult]:
         """Raises TimeoutError at the time limit."""
 
     async def close(self) -> None: ...
 
 
-class Errand(Protocol[T_co]):
+class WorkerCall(Protocol[T_co]):
     """A call that a worker can make."""
 
     def run_plain(self, function: Any, /) -> T_co: ...
@@ -53,14 +53,14 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
-class InProcess:
+class InProcessRunner:
     def __init__(self, function: Callable[..., Any], time_limit: float, *, is_async: bool) -> None:
         self._function, self._time_limit, self._is_async = function, time_limit, is_async
 
     async def start(self) -> None:
         getattr(self._function, "warm_up", lambda: None)()
 
-    async def run(self, call: Call) -> list[Verdict]:
+    async def run(self, call: RewardCall) -> list[RewardResult]:
         async with asyncio.timeout(self._time_limit):
             if self._is_async:
                 return await call.run(self._function)
@@ -70,7 +70,7 @@ class InProcess:
         pass
 
 
-class Workers:
+class WorkerPool:
     """A pool that grows to as many processes as there are calls at once."""
 
     def __init__(self, source: Any, time_limit: float, key: str, remedy: str, patience: float = 0) -> None:
@@ -84,7 +84,7 @@ class Workers:
     async def start(self) -> None:
         self._idle.put_nowait(await self._new_worker())
 
-    async def run(self, call: Errand[T]) -> T:
+    async def run(self, call: WorkerCall[T]) -> T:
         try:
             request = cloudpickle.dumps(call)
         except Exception as error:
@@ -157,7 +157,7 @@ class _Worker:
 
     async def ask(self, request: bytes, time_limit: float) -> Any:
         async with asyncio.timeout(time_limit):
-            self._process.stdin.write(frame(request))
+            self._process.stdin.write(with_length_prefix(request))
             await self._process.stdin.drain()
             (size,) = HEADER.unpack(await self._process.stdout.readexactly(HEADER.size))
             return pickle.loads(await self._process.stdout.readexactly(size))

@@ -24,10 +24,10 @@ from trimtab.core.records import (
     Turn,
 )
 from trimtab.data.errors import RowError
-from trimtab.envs.async_thread import Host
-from trimtab.envs.episode_env import Stage, total
-from trimtab.envs.factory import Environments
-from trimtab.envs.tools import EpisodeError, ServiceError
+from trimtab.envs.async_thread import TaskProxy
+from trimtab.envs.episode_env import EpisodeEnv, total
+from trimtab.envs.factory import EnvFactory
+from trimtab.envs.tools import EpisodeError, ServerUnavailableError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.tokenization.multi_turn import MultiTurnBuffer
 
@@ -80,21 +80,23 @@ class _Play:
 
 
 class AgentLoop:
-    def __init__(self, environments: Environments, tokenizer: ChatTokenizer, *, longest: int, at_once: int) -> None:
+    def __init__(
+        self, environments: EnvFactory, tokenizer: ChatTokenizer, *, max_tokens: int, max_concurrent: int
+    ) -> None:
         self._environments, self._settings, self._tokenizer = environments, environments.settings, tokenizer
-        self._longest, self._room = longest, asyncio.Semaphore(at_once)
+        self._longest, self._room = max_tokens, asyncio.Semaphore(max_concurrent)
         self._has_worked = self._has_warned = False
         self._failures = 0
 
     async def episode(self, sampler: Sampler, task: Task, decoding: SamplingParams, key: tuple[int, ...]) -> Episode:
         async with self._room:
-            play, host = _Play(task, self._environments.pays), self._environments.open(task)
+            play, host = _Play(task, self._environments.has_env_reward), self._environments.open(task)
             try:
                 try:
                     await self._play(play, host, sampler, decoding, key)
                 finally:
                     sampler.forget(key)
-                final = await host.ask(Stage.evaluate)
+                final = await host.ask(EpisodeEnv.evaluate)
                 if final is None or math.isfinite(final):
                     play.final_reward = final
                 else:
@@ -102,7 +104,7 @@ class AgentLoop:
                 return play.episode()
             except EpisodeError as error:
                 text = self._environments.secrets.hide(str(error))
-                return play.episode(text, is_unscored=isinstance(error, ServiceError))
+                return play.episode(text, is_unscored=isinstance(error, ServerUnavailableError))
             except RowError as error:
                 return play.episode(f"The episode cannot be shown to the model: {error}")
             finally:
@@ -143,7 +145,7 @@ class AgentLoop:
             )
 
     async def _play(
-        self, play: _Play, host: Host[Stage], sampler: Sampler, decoding: SamplingParams, key: tuple[int, ...]
+        self, play: _Play, host: TaskProxy[EpisodeEnv], sampler: Sampler, decoding: SamplingParams, key: tuple[int, ...]
     ) -> None:
         prompt, tools = await host.ask(lambda stage: stage.reset(play.task))
         forces_calls = self._settings.tool_choice == "required"
@@ -172,7 +174,7 @@ class AgentLoop:
             play.completions.append(completion)
             play.turns.append(Turn(len(dialogue.messages) - 1, len(completion.ids)))
             play.text = dialogue.last_text
-            response = await host.ask(partial(Stage.step, message=message, problem=problem))
+            response = await host.ask(partial(EpisodeEnv.step, message=message, problem=problem))
             play.turns[-1] = replace(play.turns[-1], reward=response.reward)
             play.tool_errors += response.tool_errors
             play.lost_reward |= response.lost_reward

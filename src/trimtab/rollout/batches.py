@@ -49,7 +49,7 @@ class RolloutBatches:
             return groups
         ranges = ScoreRanges()
         ranges.observe(episode for group in groups for episode in group)
-        return [self._scorer.with_worst(group, ranges) for group in groups]
+        return [self._scorer.penalize_failures(group, ranges) for group in groups]
 
     def make_batch(self, step: int, groups: list[list[Episode]], totals: Metrics) -> Batch:
         """Return the step's batch. Its metrics cover every group that was sampled, including any that were replaced."""
@@ -61,7 +61,7 @@ class RolloutBatches:
             self._warn_unless_measured(groups, resample.metric)
             metrics["resample_rounds"] = len(groups) // rows
             groups = sorted(groups, key=self._has_signal, reverse=True)[:rows]
-        return Batch([Group(group, samples_in(group)) for group in groups], metrics)
+        return Batch([Group(group, episode_samples(group)) for group in groups], metrics)
 
     def save(self, folder: Path) -> None:
         (folder / "source.json").write_text(json.dumps(self._cursors))
@@ -84,7 +84,9 @@ class RolloutBatches:
 
     def _warn_unless_measured(self, groups: Sequence[Sequence[Episode]], metric: str) -> None:
         """A reward's keys are known only once it has run, and it need not return each of them every time."""
-        if not self._has_warned and all(measure(episode, metric) is None for group in groups for episode in group):
+        if not self._has_warned and all(
+            episode_metric(episode, metric) is None for group in groups for episode in group
+        ):
             self._has_warned = True
             log.warning(
                 "algorithm.resample.metric: no completion of this step has a number for %s, so every round was "
@@ -97,7 +99,7 @@ class RolloutBatches:
 
     def _has_signal(self, group: Sequence[Episode]) -> bool:
         assert self._settings.resample
-        return has_signal([measure(episode, self._settings.resample.metric) for episode in group])
+        return has_signal([episode_metric(episode, self._settings.resample.metric) for episode in group])
 
 
 class PendingBatches:
@@ -126,13 +128,13 @@ class PendingBatches:
         self._batches = dict(read_records(folder / "ahead"))
 
 
-def measure(episode: Episode, metric: str) -> float | None:
+def episode_metric(episode: Episode, metric: str) -> float | None:
     """`reward`, or what one reward gave, as `NAME` or `NAME/KEY`."""
     value = episode.reward if metric == "reward" else episode.rewards.get(metric.removeprefix("reward/"))
     return value if isinstance(value, float) else None
 
 
-def samples_in(episodes: Sequence[Episode]) -> list[Sample]:
+def episode_samples(episodes: Sequence[Episode]) -> list[Sample]:
     return [sample for e in episodes for sample in ([to_sample(e)] if e.sequences is None else e.sequences)]
 
 

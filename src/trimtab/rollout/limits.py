@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trimtab.core.records import NO_LIMIT
 from trimtab.recipe.env import ROOM_TOKENS
 
-EPISODES_AT_A_TIME = 512
+EVAL_EPISODES_PER_CHUNK = 512
 """In an evaluation."""
 
 _WITH_PROCESSES = 32
@@ -19,16 +19,16 @@ class EpisodeLimits:
     max_tokens: int | None
     servers: int
     """Local MCP servers that one episode starts."""
-    has_workers: bool
+    has_tool_workers: bool
     """Whether an episode may keep a worker process busy, with a plain function as its tool."""
     pinned: bool
     """Whether the recipe sets `resources.parallel_episodes`."""
 
-    def longest(self, prompt: int, context: int | None) -> int:
+    def max_episode_tokens(self, prompt: int, context: int | None) -> int:
         """An episode's tokens, tool descriptions and output included. `prompt` is the longest of the rows."""
         return min(self.max_tokens or prompt + ROOM_TOKENS, context or NO_LIMIT)
 
-    def at_once(self, parallel_episodes: int) -> int:
+    def max_concurrent(self, parallel_episodes: int) -> int:
         """Episodes under way, each with its servers and its worker. The argument is over all samplers."""
-        is_capped = (self.servers or self.has_workers) and not self.pinned
+        is_capped = (self.servers or self.has_tool_workers) and not self.pinned
         return min(parallel_episodes, _WITH_PROCESSES) if is_capped else parallel_episodes

@@ -57,7 +57,7 @@ class RolloutRunner:
             groups = [list(map(self.agent_loop.without_secrets, group)) for group in groups]
         return groups, errors
 
-    def as_one_step(self, parts: Iterable[list[list[Episode]]]) -> Iterator[list[list[Episode]]]:
+    def penalize_failures_across(self, parts: Iterable[list[list[Episode]]]) -> Iterator[list[list[Episode]]]:
         """Pass on the parts of an evaluation, with each failed reward at its worst over all of them.
 
         From the first failure on, parts wait for the last one, without the inputs that only learning needs.
@@ -73,7 +73,7 @@ class RolloutRunner:
         if failed := sum(bool(e.failed_rewards) for groups in waiting for group in groups for e in group):
             log.warning("A reward failed on %s, and counts at its worst there.", plural(failed, "held-out completion"))
         for groups in waiting:
-            yield [self.scorer.with_worst(group, ranges) for group in groups]
+            yield [self.scorer.penalize_failures(group, ranges) for group in groups]
 
     async def _one_turn(self, sampler: Sampler, task: Task, decoding: SamplingParams, key: tuple[int, ...]) -> Episode:
         try:

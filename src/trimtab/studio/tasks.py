@@ -20,8 +20,8 @@ from trimtab.runs.saved_run import open_run
 from trimtab.training.resolve import job_to_plan
 
 if TYPE_CHECKING:
-    from trimtab.commands.chat import Speaker
-    from trimtab.commands.check import Preview
+    from trimtab.commands.chat import ChatSession
+    from trimtab.commands.check import DataPreview
     from trimtab.doctor.checkup import Checkup
 
 
@@ -49,7 +49,7 @@ def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]
     return preset_overrides(yaml_io.parse(text, "recipe", folder), name, machine)
 
 
-def preview(text: str, folder: Path) -> "Preview":
+def preview(text: str, folder: Path) -> "DataPreview":
     from trimtab.commands.check import run_preview
 
     return run_preview(_recipe(text, folder))
@@ -80,7 +80,7 @@ def _tell_piece(tell: Callable[[tuple[int, str]], None], side: int, piece: str) 
 
 
 @functools.cache
-def _speakers(run: str, step: str) -> "tuple[list[Speaker], Callable[[], AbstractContextManager[None]]]":
+def _speakers(run: str, step: str) -> "tuple[list[ChatSession], Callable[[], AbstractContextManager[None]]]":
     from trimtab.commands.chat import open_chat
 
     kept = open_run(run, step)

@@ -190,9 +190,9 @@ def _place_on_ray(
 def _build_agent_loop(job: RunnableJob, execution: ExecutionPlan) -> AgentLoop | None:
     if (limits := job.episode_limits) is None:
         return None
-    longest = limits.longest(max(job.row_stats.prompts), job.spec.context_length)
-    at_once = limits.at_once(execution.settings.sampler.parallel_episodes * execution.settings.dims.samplers)
-    return AgentLoop(job.inputs.environments, job.tokenizer, longest=longest, at_once=at_once)
+    longest = limits.max_episode_tokens(max(job.row_stats.prompts), job.spec.context_length)
+    at_once = limits.max_concurrent(execution.settings.sampler.parallel_episodes * execution.settings.dims.samplers)
+    return AgentLoop(job.inputs.environments, job.tokenizer, max_tokens=longest, max_concurrent=at_once)
 
 
 def _ray_address(resources: Resources) -> str | None:

@@ -46,4 +46,4 @@ def _training_lengths(job: RunnableJob) -> Iterator[int]:
         else:
             prompt = tasks.train[number].prompt
             tokens = len(job.tokenizer.encode(prompt)) if prompt else 1
-            yield acting.longest(tokens, None) if acting else tokens + job.recipe.sampling.max_new_tokens
+            yield acting.max_episode_tokens(tokens, None) if acting else tokens + job.recipe.sampling.max_new_tokens

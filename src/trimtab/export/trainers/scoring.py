@@ -11,7 +11,7 @@ import numpy as np
 from trimtab.core.records import Completion, Episode, Task
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Reward
-from trimtab.rewards.builtin import default_buffer, penalty
+from trimtab.rewards.builtin import default_overlong_buffer, overlong_penalty
 from trimtab.rewards.scorer import Scorer, ScoreRanges
 
 
@@ -43,7 +43,7 @@ class ExportedRewards:
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
         self._limit, self._steps = settings["max_new_tokens"], settings["steps"]
         self._overlong_penalty, self._scale = settings["overlong_penalty"], settings["scale"]
-        self._scorer = Scorer(entries, self._limit, patience=settings["failures_allowed"])
+        self._scorer = Scorer(entries, self._limit, calls_per_batch=settings["failures_allowed"])
         # The trainer scores a step in many calls, and does not say where one ends. So the ranges are never reset.
         self._ranges = ScoreRanges()
 
@@ -65,7 +65,7 @@ class ExportedRewards:
     def _to_learn_from(self, episode: Episode) -> float | None:
         if episode.reward is None:
             return None
-        overlong = penalty(len(episode.completion.ids), self._limit, default_buffer(self._limit))
+        overlong = overlong_penalty(len(episode.completion.ids), self._limit, default_overlong_buffer(self._limit))
         return self._scale * (episode.reward + self._overlong_penalty * overlong)
 
     def _episode(self, task: Task, answer: ExternalCompletion) -> Episode:

@@ -61,10 +61,10 @@ def of_ray_worker(recipe: Recipe, facts: ModelStats, layout: ParallelDims) -> di
 
 def of_episodes(acting: EpisodeLimits, episodes: int, *, under_way: bool) -> dict[str, int]:
     """A server ends with its episode. A worker waits for the next."""
-    count = acting.at_once(episodes)
+    count = acting.max_concurrent(episodes)
     return {
         "MCP servers": count * acting.servers * _SERVER * under_way,
-        "tool workers": count * acting.has_workers * _TOOL_WORKER,
+        "tool workers": count * acting.has_tool_workers * _TOOL_WORKER,
     }
 
 

@@ -25,7 +25,7 @@ from trimtab.studio.views.elements import (
 )
 
 if TYPE_CHECKING:
-    from trimtab.commands.check import Preview
+    from trimtab.commands.check import DataPreview
 
 
 UNTRUSTED = "This recipe comes from a run folder, and it runs or calls the following. Go on only if you trust it."
@@ -133,7 +133,7 @@ async def open_preview(studio: Studio) -> None:
             notice(outcome) if isinstance(outcome, str) else _draw(outcome)
 
 
-def _draw(preview: "Preview") -> None:
+def _draw(preview: "DataPreview") -> None:
     def draw_row(number: int) -> None:
         for name, stretches in preview.rows[number - 1].items():
             text(name, "label").set_visibility(bool(name))
