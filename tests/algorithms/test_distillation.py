@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.algorithms.written_out import LIMIT, assert_policy_updates, make_batch, rows_of
+from tests.algorithms.reference import LIMIT, assert_policy_updates, make_batch, rows_of
 from tests.model_support import make_learner, make_policy, recorded, stock_twin
 from trimtab.algorithms.distillation import Distillation
 from trimtab.core.protocols import Learners

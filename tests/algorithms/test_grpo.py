@@ -4,7 +4,7 @@ from itertools import cycle
 import pytest
 import torch
 
-from tests.algorithms.written_out import ESTIMATORS, LIMIT, assert_policy_updates, leave_the_start, make_batch, rows_of
+from tests.algorithms.reference import ESTIMATORS, LIMIT, assert_policy_updates, leave_the_start, make_batch, rows_of
 from tests.model_support import make_learner, make_policy, recorded, set_weights, stock_twin
 from trimtab import TrimtabError
 from trimtab.algorithms.advantages import group_advantages

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.algorithms import written_out as w
+from tests.algorithms import reference as w
 from tests.model_support import (
     assert_same_gradients,
     gradients,

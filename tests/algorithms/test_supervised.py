@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.algorithms.written_out import average, leave_the_start
+from tests.algorithms.reference import average, leave_the_start
 from tests.model_support import (
     assert_same_gradients,
     gradients,

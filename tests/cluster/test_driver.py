@@ -129,7 +129,7 @@ def test_a_worker_is_pinned_to_those_of_its_processors_that_are_near_its_gpu(mon
 
 @pytest.mark.parametrize(("groups", "workers", "held"), [(4, 2, [2, 2]), (1, 4, [1] * 4), (3, 2, [2, 2])])
 def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(groups, workers, held):
-    from trimtab.cluster.remote_sampler import ClusterSampler
+    from trimtab.cluster.remote import ClusterSampler
 
     class Echo(list):
         async def ask_alone(self, call, seconds):

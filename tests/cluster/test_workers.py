@@ -37,9 +37,9 @@ def crew():
     from trimtab.cluster.worker import Worker
 
     def small_buckets(_):
-        from trimtab.parallel import collectives
+        from trimtab.parallel import mesh
 
-        collectives.BUCKET_BYTES = 2**14
+        mesh.BUCKET_BYTES = 2**14
 
     class Crew(list):
         def fresh(self, count):

@@ -17,7 +17,7 @@ from tests.model_support import (
 )
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.cpu_kernels import build
-from trimtab.sampler import packed_layer
+from trimtab.sampler import cpu_fused
 
 
 def requests():
@@ -47,11 +47,11 @@ def test_both_ways_give_the_same_samples_and_gradients(tiny, family, monkeypatch
 def test_a_layer_in_one_call_is_the_stock_layer(tiny, family, monkeypatch):
     if not build.library_path():
         pytest.skip("needs gcc and AVX2")
-    policy, calls, call = make_policy(tiny(family), method="full"), [], packed_layer.call_kernel
+    policy, calls, call = make_policy(tiny(family), method="full"), [], cpu_fused.call_kernel
     with torch.no_grad():  # Norms start as ones and biases as zeros, which would hide their order.
         for weight in policy.parameters():
             weight.add_(torch.randn_like(weight) * 0.2 * (weight.ndim == 1))
-    monkeypatch.setattr(packed_layer, "call_kernel", lambda *arguments: calls.append(call(*arguments)))
+    monkeypatch.setattr(cpu_fused, "call_kernel", lambda *arguments: calls.append(call(*arguments)))
     completions = generate(make_sampler(policy, rows=4), requests())
     assert calls
     assert_stock_agrees(stock_twin(tiny(family), policy), requests(), completions)

@@ -16,7 +16,7 @@ from trimtab.hardware import devices
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor, resident_memory
 from trimtab.learner.learner import LocalLearner
-from trimtab.sampler.fast_engine import FastEngine
+from trimtab.sampler.engine import FastEngine
 
 TIGHT = {
     "micro_batch_tokens": 1,

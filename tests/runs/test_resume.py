@@ -17,7 +17,7 @@ from trimtab.core import interrupts
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.optimizer import Optimizer
 from trimtab.runs.lock import locked
-from trimtab.sampler.fast_engine import FastEngine
+from trimtab.sampler.engine import FastEngine
 
 WHOLE = {"data": {"eval": 0.4}, "eval": {"every": 2}, "algorithm": {"kl_coef": 0.05}}
 

@@ -1,4 +1,4 @@
-"""Against vLLM if it is installed, on GPUs or else through `vllm_on_cpu`. If it is not, against `vllm_stand_in`."""
+"""Against vLLM if it is installed, on GPUs or else through `vllm_on_cpu`. If it is not, against `fake_vllm`."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ import trimtab
 from benchmarks.random_models import tiny_tokenizer
 from tests.model_support import generate, make_policy, stock_distributions, stock_twin
 from tests.runs_support import lines
-from tests.sampler import vllm_on_cpu, vllm_stand_in
+from tests.sampler import fake_vllm, vllm_on_cpu
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
@@ -38,7 +38,7 @@ only_real = pytest.mark.skipif(not REAL, reason="vLLM is not installed")
 def _runnable(tmp_path, monkeypatch):
     if not GPUS:
         (folder := tmp_path / "packages").mkdir()
-        (vllm_on_cpu if REAL else vllm_stand_in).install(folder)
+        (vllm_on_cpu if REAL else fake_vllm).install(folder)
         monkeypatch.syspath_prepend(folder)
         for name, value in vllm_on_cpu.ENVIRONMENT.items():
             monkeypatch.setenv(name, value)
@@ -158,4 +158,4 @@ def test_a_run_learns_from_what_vllm_samples(tiny, recipe, resources):
     trimtab.train(trimtab.Recipe(**recipe(**changes, resources=resources | {"device": "cuda" if GPUS else "cpu"})))
     metrics = lines("metrics")
     assert len(metrics) == 2 and all(line["grad_norm"] > 0 and line["logprob_gap"] < TOLERANCE for line in metrics)
-    assert not [child for child in psutil.Process().children(True) if "vllm_engine" in " ".join(child.cmdline())]
+    assert not [child for child in psutil.Process().children(True) if "vllm.server" in " ".join(child.cmdline())]

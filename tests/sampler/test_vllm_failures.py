@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import trimtab
-from tests.sampler import vllm_stand_in
+from tests.sampler import fake_vllm
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe.schema import Tuning
 from trimtab.sampler.vllm import checks
@@ -64,8 +64,8 @@ def start(tmp_path, monkeypatch):
     before = set(psutil.Process().children(recursive=True))
 
     def started(body):
-        lines = [f"from {vllm_stand_in.__name__} import *", "provide_modules()", "class LLMEngine(LLMEngine):"]
-        vllm_stand_in.install(tmp_path, "\n".join([*lines, *(f"    {line}" for line in body)]))
+        lines = [f"from {fake_vllm.__name__} import *", "provide_modules()", "class LLMEngine(LLMEngine):"]
+        fake_vllm.install(tmp_path, "\n".join([*lines, *(f"    {line}" for line in body)]))
         monkeypatch.syspath_prepend(tmp_path)
         return EngineProcess({"tensor_parallel_size": 1}, ())
 

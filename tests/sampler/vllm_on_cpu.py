@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import torch
 
-from tests.sampler.vllm_stand_in import declare
+from tests.sampler.fake_vllm import declare
 
 ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
 

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 from trimtab.cpu_kernels import attention as compiled_attention
 from trimtab.cpu_kernels import ops
 from trimtab.models import attention, lm_head, lora, policy
-from trimtab.sampler import cpu_fused, cuda_graphs, kv_cache, packed_layer, sampling
+from trimtab.sampler import cpu_fused, cuda_graphs, kv_cache, sampling
 
 
 def wrap(monkeypatch, owner, name, change):
@@ -110,7 +110,7 @@ def sampling_copy_drops_lora(patch):
 
 
 def fused_decode_layer_does_nothing(patch):
-    patch.setattr(packed_layer, "call_kernel", lambda *_: None)
+    patch.setattr(cpu_fused, "call_kernel", lambda *_: None)
 
 
 def graphs_replay_stale_inputs(patch):

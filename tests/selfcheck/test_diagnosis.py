@@ -144,8 +144,8 @@ def test_running_out_of_memory_is_not_a_verdict(tiny, monkeypatch):
 CRASHING = """
 import atexit, os, runpy, time
 atexit.register(print, "a library says goodbye")
-from trimtab.sampler import packed_weights
-packed_weights.packed_copy = lambda *_: {action}
+from trimtab.sampler import cpu_fused
+cpu_fused.packed_copy = lambda *_: {action}
 runpy.run_module("trimtab.selfcheck.trials", run_name="__main__")
 """
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trimtab.cluster.faults import Fault
+from trimtab.cluster.remote_errors import Fault
 
 if TYPE_CHECKING:
     from trimtab.cluster.worker import Worker

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from trimtab.cluster.remote_learner import ClusterLearner, ClusterTeacher
-from trimtab.cluster.remote_sampler import ClusterSampler
+from trimtab.cluster.remote import ClusterLearner, ClusterSampler, ClusterTeacher
 from trimtab.cluster.rpc import WorkerHandle, call_all, retire
 from trimtab.cluster.worker import Worker
 from trimtab.cluster.worker_spec import WorkerRole

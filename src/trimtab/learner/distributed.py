@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample
 from trimtab.core.settings import LearnerSettings
+from trimtab.learner.batching import rounds
 from trimtab.learner.checkpoint import StateFiles
 from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.learner import LocalLearner, Statistics
 from trimtab.learner.offload import Kept, Shelves, in_host_memory
 from trimtab.learner.schedule import Schedule
 from trimtab.learner.scoring import Teacher, by_sample, copied_in, swapped_in
-from trimtab.learner.seqlen_balancing import rounds
 from trimtab.parallel.fsdp import GradientArrivals
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.save import write_model

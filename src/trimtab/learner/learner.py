@@ -18,9 +18,9 @@ from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample, UpdateResult
 from trimtab.core.settings import LearnerSettings
 from trimtab.hardware.devices import dtype_name, release_cached_memory
+from trimtab.learner.batching import split
 from trimtab.learner.checkpoint import StateFiles
 from trimtab.learner.gradient_check import GradientCheck
-from trimtab.learner.micro_batches import split
 from trimtab.learner.offload import Kept, OnDevice, Shelves, in_host_memory, offloaded_activations
 from trimtab.learner.optimizer import STATE, Optimizer
 from trimtab.learner.schedule import Schedule

@@ -9,7 +9,7 @@ from torch import nn
 
 from trimtab.core.records import Floats, Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.learner.micro_batches import split
+from trimtab.learner.batching import split
 from trimtab.learner.offload import Kept, Shelves, in_host_memory
 from trimtab.models.policy import Policy
 

@@ -10,8 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trimtab.parallel.collectives import Ranks
-from trimtab.parallel.mesh import Mesh
+from trimtab.parallel.mesh import Mesh, Ranks
 
 TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 """Whether a weight may be used on some ranks only, as a vision tower's is. torch 2.11 cannot shard such a one."""

@@ -18,8 +18,7 @@ from trimtab.models.policy import Policy
 from trimtab.models.submodules import get_decoder, transformer_layers, vision_encoder_weights
 from trimtab.models.tensor_slice import TensorSlice
 from trimtab.parallel import fsdp, tensor_parallel
-from trimtab.parallel.collectives import Ranks, buckets
-from trimtab.parallel.mesh import Mesh
+from trimtab.parallel.mesh import Mesh, Ranks, buckets
 from trimtab.parallel.placeholders import StandIns
 from trimtab.parallel.ulysses import SharedOutputLayer, run_slice
 

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from trimtab.models.families import FAMILIES, family_of
 from trimtab.models.spec import kv_cache_dims
 from trimtab.models.tensor_slice import TensorSlice
-from trimtab.parallel.collectives import Ranks
+from trimtab.parallel.mesh import Ranks
 
 _OPENING = {name for family in FAMILIES.values() for name in family.column_parallel}
 _CLOSING = {name for family in FAMILIES.values() for name in family.row_parallel}

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from trimtab.models.attention import AttentionBackend, AttentionParams
 from trimtab.models.lm_head import LMHead
-from trimtab.parallel.collectives import Ranks
+from trimtab.parallel.mesh import Ranks
 
 
 def run_slice(

@@ -23,7 +23,7 @@ from trimtab.models.policy import Policy
 from trimtab.models.spec import ModelSpec
 from trimtab.models.vision_encoder import stock_inputs
 from trimtab.recipe.schema import Tuning
-from trimtab.sampler.fast_engine import FastEngine
+from trimtab.sampler.engine import FastEngine
 from trimtab.sampler.sequence import Generation, StopCriteria
 from trimtab.selfcheck import inputs, small_model
 from trimtab.selfcheck.case import Case

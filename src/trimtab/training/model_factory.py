@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from transformers.utils import logging as transformers_output
 
-from trimtab.cluster.replica import Replica
+from trimtab.cluster.weight_sync import Replica
 from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import Verdict

@@ -126,7 +126,7 @@ def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:
     """Return whether the plan's workers can be reserved again, within the time that they would wait for each other."""
     if not (address := _ray_address(job.recipe.resources)):
         return True
-    from trimtab.cluster.placement_group import has_room, share_of
+    from trimtab.cluster.launch import has_room, share_of
 
     workers, per_worker = execution.settings.dims.devices, share_of(job.budget.kind, execution.threads)
     with joined(address):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.model_support import group_samples
 from trimtab.core.records import Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.learner.seqlen_balancing import deal, rounds
+from trimtab.learner.batching import deal, rounds
 
 
 def unrelated(lengths):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.random_models import tiny_tokenizer
-from tests.algorithms.written_out import LIMIT, leave_the_start
+from tests.algorithms.reference import LIMIT, leave_the_start
 from tests.model_support import (
     assert_same_gradients,
     gradients,
