@@ -89,11 +89,11 @@ def measure(path: Path) -> dict[str, float | bool]:
     """Read the file in this process. Linux keeps the parent's peak in `ru_maxrss`, so the peak is read from /proc."""
     from trimtab import InputError, Recipe
     from trimtab.data.index import RowIndex
-    from trimtab.recipe.data import Data
+    from trimtab.recipe.data import DataConfig
 
     if library := {".parquet": "pyarrow.parquet", ".xlsx": "openpyxl", "": "datasets"}.get(path.suffix):
         __import__(library)
-    data, start = Data(train=str(path)), time.process_time()
+    data, start = DataConfig(train=str(path)), time.process_time()
     try:
         if path.suffix == ".yaml":
             Recipe.load(path)

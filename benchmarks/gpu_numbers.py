@@ -19,7 +19,7 @@ from trimtab.models.loading import load_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
 from trimtab.models.spec import auto_model_class, read_model_spec
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
 
@@ -101,8 +101,8 @@ def _policy(folder: Path, family: str, device: str, dtype: str, method: str = "f
     return load_policy(files, read_model_spec(files, False), tuning, device=device, seed=0, longest=256)
 
 
-def _tuning(model_folder: Path, method: str, dtype: str) -> Tuning:
-    return resolve_lora_config(Tuning(method=method, dtype=dtype), locate_model(str(model_folder), None))
+def _tuning(model_folder: Path, method: str, dtype: str) -> TuningConfig:
+    return resolve_lora_config(TuningConfig(method=method, dtype=dtype), locate_model(str(model_folder), None))
 
 
 def _lead(family: str, image: int = 0) -> ModelInput:
@@ -116,7 +116,12 @@ def _text(seed: int, size: int, after: ModelInput | None = None) -> ModelInput:
 
 
 def _stock(
-    folder: Path, device: str, dtype: str, tuning: Tuning, samples: list[Sample], trainable: Mapping[str, torch.Tensor]
+    folder: Path,
+    device: str,
+    dtype: str,
+    tuning: TuningConfig,
+    samples: list[Sample],
+    trainable: Mapping[str, torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the log-probabilities and gradient of stock transformers, with stock peft for an adapter."""
     loader = auto_model_class(AutoConfig.from_pretrained(folder))

@@ -42,7 +42,7 @@ from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory.overheads import CONTEXT
 from trimtab.planner.plan import ExecutionPlan, make_plan
-from trimtab.recipe import schema
+from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rollout.batches import to_sample
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
@@ -256,5 +256,5 @@ def _learn(placement: LocalPlacement, workload: Workload, episodes: list[Episode
     groups = [episodes[first : first + GROUP_SIZE] for first in range(0, len(episodes), GROUP_SIZE)]
     batch = Batch([Group(group, list(map(to_sample, group))) for group in groups], {})
     start = time.perf_counter()
-    metrics = Grpo(schema.Algorithm(), workload.new_tokens).update(batch, placement.learners).metrics
+    metrics = Grpo(AlgorithmConfig(), workload.new_tokens).update(batch, placement.learners).metrics
     return metrics, time.perf_counter() - start

@@ -23,8 +23,8 @@ from trimtab.models.loading import load_policy, tuned_skeleton
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory import overheads
 from trimtab.planner.trace.model_stats import count
-from trimtab.recipe.resources import Resources
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.schema import TuningConfig
 
 MIB = 2**20
 CASES = (
@@ -60,9 +60,9 @@ def _load(folder: Path, method: str, dtype: str) -> Load:
     logging.disable_progress_bar()
     files = locate_model(str(folder), None, to_plan=True)
     spec = read_model_spec(files, False)
-    tuning = Tuning(method=method, dtype=dtype, rank=16, alpha=32)
+    tuning = TuningConfig(method=method, dtype=dtype, rank=16, alpha=32)
     facts = count(spec, tuned_skeleton(files, spec, tuning), tuning)
-    target = device_budget(detect(), Resources(device="cpu"), is_here=True)
+    target = device_budget(detect(), ResourcesConfig(device="cpu"), is_here=True)
     lines = overheads.of_phase("load", {"weights": facts.weight_bytes}, target, facts)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the kernel's record of the peak.
     before = _peak_resident_bytes()

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from trimtab.recipe.fields import section_of, walk
+from trimtab.recipe.fields import schema_keys, section_of
 from trimtab.recipe.schema import Recipe
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipe.md"
@@ -14,7 +14,7 @@ MARK = "<!-- Below this line, written by scripts/recipe_reference.py -->\n"
 def reference() -> str:
     tables: dict[str, list[str]] = {"Top level": []}
     introductions = {}
-    for key, field in walk(Recipe):
+    for key, field in schema_keys(Recipe):
         if key.startswith("data.eval."):
             continue  # The same keys as under data.train.
         top, _, name = key.partition(".")

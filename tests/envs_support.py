@@ -14,7 +14,7 @@ from trimtab.core.records import Completion, SamplingParams
 from trimtab.job.inputs import environments_for, scan_rows, scorer_for
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 from trimtab.rollout.agent_loop import AgentLoop
 from trimtab.rollout.runner import RolloutRunner
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -30,7 +30,7 @@ TASK = {
 
 def make_tokenizer(folder, **chat):
     files = locate_model(str(folder), None)
-    return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
+    return ChatTokenizer(files, read_model_spec(files, False), ChatConfig(**chat))
 
 
 def call(name, /, **arguments):

@@ -18,8 +18,8 @@ from trimtab.learner.schedule import Schedule
 from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import auto_model_class, read_model_spec
-from trimtab.recipe.algorithm import Optimizer
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
 
@@ -27,7 +27,7 @@ from trimtab.sampler.sequence import StopCriteria
 def make_policy(folder, longest=256, trained=True, **tuning):
     files = locate_model(str(folder), None)
     spec = read_model_spec(files, False)
-    tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | tuning), files)
+    tuning = resolve_lora_config(TuningConfig(**{"dtype": "float32"} | tuning), files)
     policy = load_policy(files, spec, tuning, device="cpu", seed=0, longest=longest)
     generator = torch.Generator().manual_seed(1)
     for name, parameter in policy.trainable().items():
@@ -40,7 +40,7 @@ def make_learner(
     policy, budget=4096, checkpointing=False, offload=(), shelves=in_host_memory, duties=None, **optimizer
 ):
     settings = LearnerSettings(micro_batch_tokens=budget, checkpointing=checkpointing, offload=offload)
-    schedule = Schedule(Optimizer(**{"lr": 1e-2} | optimizer))
+    schedule = Schedule(OptimizerConfig(**{"lr": 1e-2} | optimizer))
     return LocalLearner(policy, schedule, settings, duties or LearnerConfig(keep_reference=True), shelves)
 
 

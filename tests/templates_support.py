@@ -10,7 +10,7 @@ from benchmarks.random_models import tiny_tokenizer
 from tests.envs_support import make_tokenizer
 from trimtab.preprocess.dataset import build_dataset
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 SPECIAL = re.compile(
@@ -35,7 +35,7 @@ def tokenizer_with_template(name, model, folder, **chat):
 
 
 def settle(tokenizer, rows, kind="sft", context=None, **settings):
-    data = Data(train=rows, **settings)
+    data = DataConfig(train=rows, **settings)
     sources = {"data.train": data.train} | ({"data.eval": data.eval} if isinstance(data.eval, tuple) else {})
     return build_dataset([RowScan(each, data, key, kind) for key, each in sources.items()], data, tokenizer, context)
 

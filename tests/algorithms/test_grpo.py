@@ -12,7 +12,7 @@ from trimtab.algorithms.grpo import Grpo
 from trimtab.algorithms.kl import Controller
 from trimtab.core.protocols import Learners
 from trimtab.core.records import LearnerConfig
-from trimtab.recipe.algorithm import AlgorithmConfig, KlInReward
+from trimtab.recipe.algorithm import AlgorithmConfig, KlInRewardConfig
 
 PAPERS = {
     "grpo": {},
@@ -98,7 +98,7 @@ def test_a_step_equals_the_objective_written_out(tiny, keys, split):
     ],
 )
 def test_the_controller_moves_the_weight_towards_its_target(settings, kl, factor):
-    controller = Controller(KlInReward(**settings), 0.5)
+    controller = Controller(KlInRewardConfig(**settings), 0.5)
     controller.observe(kl, completions=50)
     assert controller.coef == pytest.approx(0.5 * factor, rel=1e-9)
 

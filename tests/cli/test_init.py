@@ -9,8 +9,8 @@ import trimtab
 from tests.cli.test_commands import status_of
 from trimtab.commands.init import Goal, propose_goal, recipe_text
 from trimtab.planner.presets import Preset
-from trimtab.recipe import yaml_io
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.scalars import infer_types
+from trimtab.recipe.yaml_io import parse_yaml
 
 SUMS = [{"question": f"{n}+1?", "answer": str(n + 1)} for n in range(20)]
 PAIRS = [{"prompt": f"Say {n}", "chosen": "yes", "rejected": "no"} for n in range(20)]
@@ -74,7 +74,7 @@ def test_the_proposed_goal_suits_the_rows(row, goal):
 )
 def test_any_text_is_read_back_as_it_was(text):
     tree = {"reward": {"args": {"pattern": text}}}
-    assert interpret(yaml_io.parse(recipe_text(tree), "recipe", Path.cwd())) == tree
+    assert infer_types(parse_yaml(recipe_text(tree), "recipe", Path.cwd())) == tree
 
 
 def test_a_recipe_for_a_folder_of_source_files_trains_from_anywhere(tiny, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from trimtab import InputError
 from trimtab.data.readers import spool
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 CODE = {"main.py": "print(1)\n", "package.json": '{"name": "x"}\n', "src/a/b.py": "b = 2\n", "docs/é x.md": "# B\n"}
 SUMMARY = json.dumps({"format": 1, "versions": {"trimtab": "0.1.0"}})
@@ -32,7 +32,7 @@ def track(files):
 
 
 def index(path=".", **source):
-    data = Data(train={"path": path, **source})
+    data = DataConfig(train={"path": path, **source})
     return RowScan(data.train, data, "data.train", "sft").index
 
 
@@ -129,7 +129,7 @@ def test_a_folder_of_data_files_gives_their_rows_tracked_or_not():
 
 def test_text_files_are_refused_for_rl():
     write({"a.py": "a"})
-    data = Data(train=".")
+    data = DataConfig(train=".")
     with pytest.raises(InputError, match=r"suit algorithm\.name: sft"):
         RowScan(data.train, data, "data.train")
 

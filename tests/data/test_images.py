@@ -13,7 +13,7 @@ from trimtab import InputError
 from trimtab.data.images import decode_image, read_image, upright_size
 from trimtab.data.messages import read_content
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 A, B = saved(noise(seed=1)), saved(noise(seed=2))
 URL = "data:image/png;base64," + base64.b64encode(A).decode()
@@ -28,7 +28,7 @@ def _files(_alone):
 
 
 def index(train, kind="rl", **settings):
-    data = Data(train=train, **settings)
+    data = DataConfig(train=train, **settings)
     kinds = () if kind == "rl" else (kind,)
     return RowScan(data.train, data, "data.train", *kinds).index
 

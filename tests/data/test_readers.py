@@ -16,7 +16,7 @@ from trimtab.data.index import RowIndex
 from trimtab.data.readers import contents
 from trimtab.data.readers import json as json_files
 from trimtab.data.splits import shuffle_index
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 ROWS = [
     {"question": "Agent, name?", "answer": "007"},
@@ -27,7 +27,7 @@ ROWS = [
 
 
 def index(source, **settings):
-    data = Data(train=source, **settings)
+    data = DataConfig(train=source, **settings)
     return RowIndex(data.train, data, "data.train", lambda task: None)
 
 

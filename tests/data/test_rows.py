@@ -11,7 +11,7 @@ import pytest
 from trimtab import InputError
 from trimtab.data.parsed_rows import Document
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 from trimtab.recipe.stored import to_tree
 
 Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
@@ -19,7 +19,7 @@ Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("a
 
 def scan(rows, kind="sft", **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    data = Data(train="rows.jsonl", **settings)
+    data = DataConfig(train="rows.jsonl", **settings)
     return RowScan(data.train, data, "data.train", kind)
 
 
@@ -79,7 +79,7 @@ def test_the_shortcut_for_simple_rows_gives_what_the_full_reading_does(kind):
 def test_columns_name_the_roles_and_find_the_header():
     with Path("rows.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["Export", "May"], ["Ask", "Say", "text"], ["Q", "A", "T"]])
-    data = Data(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
+    data = DataConfig(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
     assert RowScan(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
     assert scan([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
 
@@ -141,11 +141,11 @@ def test_a_row_that_does_not_suit_is_refused_with_its_line(kind, row, message):
     ],
 )
 def test_a_key_that_a_job_cannot_honour_is_named_even_in_a_stored_recipe(settings, refused_by):
-    stored = Data(**to_tree(Data(train={"path": ".", "include": "*.py"}, **settings)))
+    stored = DataConfig(**to_tree(DataConfig(train={"path": ".", "include": "*.py"}, **settings)))
     assert stored.train[0].include == ("*.py",)
-    problems = {kind: stored.unused_by(kind) for kind in ("rl", "sft", "dpo")}
+    problems = {kind: stored.unsupported_keys(kind) for kind in ("rl", "sft", "dpo")}
     assert [kind for kind in problems if problems[kind]] == refused_by.split()
-    assert all(line.startswith(f"data.{next(iter(settings))}") for lines in problems.values() for line in lines)
+    assert all(str(line).startswith(f"data.{next(iter(settings))}") for lines in problems.values() for line in lines)
 
 
 def test_a_key_that_the_rows_cannot_honour_is_refused():
@@ -170,7 +170,7 @@ def test_parquet_does_not_lend_one_tool_anothers_arguments():
 
     rows = [row("add"), row("negate")]
     pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
-    data = Data(train="rows.parquet")
+    data = DataConfig(train="rows.parquet")
     index = RowScan(data.train, data, "data.train", "sft").index
     assert [index[number] for number in range(2)] == [scan(rows).index[number] for number in range(2)]
 

@@ -10,8 +10,8 @@ from tests.data.test_folders import write
 from trimtab import InputError, Recipe
 from trimtab.data.readers.base import Skipped
 from trimtab.data.sources import open_tables
-from trimtab.recipe.changes import given_keys, inherit, refused_changes
-from trimtab.recipe.data import Source
+from trimtab.recipe.changes import given_keys, inherit_stored_values, refused_changes
+from trimtab.recipe.data import SourceConfig
 from trimtab.recipe.stored import to_tree
 from trimtab.runs.formats import migrate
 
@@ -29,7 +29,7 @@ def texts(source, key="data.train"):
 
 
 def read(key="data.train", path="d", **keys):
-    return texts(Source(path=path, **keys), key)
+    return texts(SourceConfig(path=path, **keys), key)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_folder_from_save_to_disk_gives_its_rows():
     splits = {name: datasets.Dataset.from_list([{"text": name}]) for name in ("test", "train")}
     datasets.DatasetDict(splits).save_to_disk("d")
     assert (read(), read("data.eval"), read(path="d/test")) == (["train"], ["test"], ["test"])
-    (table,) = open_tables(Source(path="d"), "data.train", (), text=False)
+    (table,) = open_tables(SourceConfig(path="d"), "data.train", (), text=False)
     datasets.Dataset.from_list([{"text": "another row"}]).save_to_disk("d/train")
     with pytest.raises(InputError, match="changed during the run"):
         table.fetch(0)
@@ -106,6 +106,6 @@ def test_a_run_of_format_1_resumes_on_the_files_that_it_began_with():
     recipe = Recipe(model="a/b", tuning={"rank": 16}, **sections)
     summary, stored = {"format": 1}, to_tree(recipe)
     migrate(summary, stored)
-    resumed = inherit(recipe, stored, summary["given_keys"])
+    resumed = inherit_stored_values(recipe, stored, summary["given_keys"])
     assert not refused_changes(stored, resumed, given_keys(resumed))
     assert [texts(source) for source in resumed.data.train] == [["test.jsonl", "train.jsonl"], ["a\t1\nb"]]

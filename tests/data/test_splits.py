@@ -9,7 +9,7 @@ from trimtab.data.input_hashes import InputHashes, only_turn
 from trimtab.data.splits import split_rows
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 
 def turns(*texts):
@@ -21,7 +21,7 @@ def numbers(part):
 
 
 def split(rows, held_out, kind="rl", needs_prompt=True, **settings):
-    data = Data(train=rows, eval=held_out, **settings)
+    data = DataConfig(train=rows, eval=held_out, **settings)
     train = RowScan(data.train, data, "data.train", kind, needs_prompt=needs_prompt).index.input_hashes
     named = RowScan(data.eval, data, "data.eval", kind).index.input_hashes if isinstance(held_out, list) else None
     return split_rows(data, train, named)
@@ -52,7 +52,7 @@ def test_a_share_is_met_as_nearly_as_whole_inputs_allow(seed):
     inputs, hashes = [int(draw.paretovariate(0.4)) for _ in range(300)], InputHashes()
     for given in inputs:
         hashes.append(only_turn(given))
-    found = split_rows(Data(train="rows", eval=0.2), hashes, None)
+    found = split_rows(DataConfig(train="rows", eval=0.2), hashes, None)
     train, held = numbers(found.train), numbers(found.held_out)
     assert sorted(train + held) == list(range(300))
     assert not {inputs[number] for number in train} & (distinct := {inputs[number] for number in held})

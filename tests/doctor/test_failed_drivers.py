@@ -338,5 +338,5 @@ def test_the_studio_gets_the_same_refusal_and_verdict(command, install):
 
     install("nvidia-smi", MISMATCH)
     with pytest.raises(DoesNotFitError, match="version mismatch"):
-        tasks.plan("{model: org/model, data: {train: org/rows}, reward: exact}", Path.cwd(), None)
-    assert tasks.checkup().healthy is False
+        tasks.plan_draft("{model: org/model, data: {train: org/rows}, reward: exact}", Path.cwd(), None)
+    assert tasks.check_machine().healthy is False

@@ -16,8 +16,7 @@ from trimtab.evaluation.comparison import best_step, compare
 from trimtab.evaluation.format import conclusion
 from trimtab.evaluation.stats import summarize, units_of
 from trimtab.runs.folder import RunFolder
-from trimtab.studio.run_reader.overview import Summary
-from trimtab.studio.views.run_summary import not_comparable
+from trimtab.studio.run_reader.overview import SummaryView, comparison_warnings
 
 slow = pytest.mark.slow
 UNCHANGING = {"data": {"eval": 0.4}, "optimizer": {"lr": 1e-9}}
@@ -112,10 +111,10 @@ def test_a_step_is_not_best_for_the_rows_that_it_lacks():
 
 def test_the_studio_says_which_runs_cannot_be_compared():
     def run(**record):
-        return Summary(eval_before=0.5, eval_record={"rows": "a", "model": "a"} | record)
+        return SummaryView(eval_before=0.5, eval_record={"rows": "a", "model": "a"} | record)
 
-    runs = {"first": run(), "larger": run(model="b"), "other": run(rows="b"), "old": Summary(eval_before=0.5)}
-    unknown, different = not_comparable(runs)
+    runs = {"first": run(), "larger": run(model="b"), "other": run(rows="b"), "old": SummaryView(eval_before=0.5)}
+    unknown, different = comparison_warnings(runs)
     assert "old do not record" in unknown
     assert different == "The scores of first and other cannot be compared: they differ in the rows."
 

@@ -13,7 +13,7 @@ from trimtab.cli import main
 from trimtab.models.files import locate_model
 from trimtab.models.lora import add_adapter, enable_full_tuning
 from trimtab.models.spec import auto_model_class
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
 
@@ -34,13 +34,13 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
     else:
         stock = stock.float()
     if method == "full":
-        enable_full_tuning(stock, Tuning(method="full", **tuning))
+        enable_full_tuning(stock, TuningConfig(method="full", **tuning))
     else:
         torch.manual_seed(0)
         if files.base:
             stock = peft.PeftModel.from_pretrained(stock, files.folder, is_trainable=True)
         else:
-            stock = add_adapter(stock, Tuning(**tuning))
+            stock = add_adapter(stock, TuningConfig(**tuning))
     trainable = {name: parameter.data for name, parameter in stock.named_parameters() if parameter.requires_grad}
     for step in steps:
         generator = torch.Generator().manual_seed(step)

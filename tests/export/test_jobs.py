@@ -17,7 +17,7 @@ from trimtab.cli import main
 from trimtab.commands.export import run_export
 from trimtab.export import TRAINERS
 from trimtab.export.trainers import megatron
-from trimtab.recipe.fields import walk
+from trimtab.recipe.fields import schema_keys
 
 BATCH = {"rows_per_step": 8, "group_size": 4, "updates_per_step": 2}
 
@@ -99,7 +99,11 @@ def test_no_key_is_passed_over(tiny, to):
         for name in CHANGES[section]
     }
     assert {key for key, after in tried.items() if after == before} == SAME.get(to, set())
-    keys = {".".join(key.split(".")[:2]) for key, _ in walk(Recipe) if key.startswith(tuple(f"{s}." for s in CHANGES))}
+    keys = {
+        ".".join(key.split(".")[:2])
+        for key, _ in schema_keys(Recipe)
+        if key.startswith(tuple(f"{s}." for s in CHANGES))
+    }
     elsewhere = {"algorithm.name", "algorithm.critic", "algorithm.beta", "algorithm.teacher", "sampling.engine"}
     assert keys - set(tried) == elsewhere | {"run.dir", "run.epochs"}
 

@@ -13,7 +13,7 @@ from trimtab.core.records import Sample
 from trimtab.models.families import Capabilities
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy, critic_from_policy
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 
 def likelihood(outputs, _):
@@ -136,5 +136,5 @@ def test_a_trained_vision_encoder_needs_a_gradient_only_where_there_is_an_image(
 
 def test_an_output_layer_inside_a_larger_head_is_not_taken_for_a_cut():
     config = BertConfig(vocab_size=272, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, is_decoder=True)
-    policy = Policy(add_adapter(BertLMHeadModel(config), Tuning(rank=2, alpha=2)), capabilities=Capabilities())
+    policy = Policy(add_adapter(BertLMHeadModel(config), TuningConfig(rank=2, alpha=2)), capabilities=Capabilities())
     assert make_learner(policy).step(few_samples(), likelihood).grad_norm > 0

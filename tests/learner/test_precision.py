@@ -16,7 +16,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.learner import learner as local
 from trimtab.learner.optimizer import STATE, Optimizer
-from trimtab.recipe.algorithm import Optimizer as OptimizerConfig
+from trimtab.recipe.algorithm import OptimizerConfig
 
 
 def stepped(folder, dtype, factor):

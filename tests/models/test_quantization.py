@@ -20,7 +20,7 @@ from trimtab.models.loading import tuned_skeleton
 from trimtab.models.pretrained import load_pretrained
 from trimtab.models.quantization import FourBitLinear, quantize_in_place
 from trimtab.models.spec import read_model_spec
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 pytest.importorskip("bitsandbytes")
 
@@ -67,7 +67,7 @@ def test_a_model_stored_in_nf4_equals_one_quantized_as_it_loads(tiny, tmp_path):
 def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
     files, tuning = (
         locate_model(str(wide(tiny, family)), None),
-        Tuning(method="qlora", rank=16, alpha=32, dtype="float32"),
+        TuningConfig(method="qlora", rank=16, alpha=32, dtype="float32"),
     )
     models = (
         tuned_skeleton(files, read_model_spec(files, False), tuning),

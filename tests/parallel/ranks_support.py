@@ -25,8 +25,8 @@ from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.parallel.loading import load_part
 from trimtab.parallel.mesh import Mesh
-from trimtab.recipe.algorithm import Optimizer
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.schema import TuningConfig
 
 PATIENCE = timedelta(seconds=120)
 _IMPORTED_LATE = ("pytest", "bitsandbytes", "transformers.models.llama.modeling_llama")
@@ -50,7 +50,7 @@ class Job:
 
     def subject(self):
         files = locate_model(str(self.folder), None)
-        tuning = resolve_lora_config(Tuning(**{"dtype": "float32"} | self.tuning), files)
+        tuning = resolve_lora_config(TuningConfig(**{"dtype": "float32"} | self.tuning), files)
         return files, read_model_spec(files, False), tuning
 
     def build(self, settings):
@@ -64,7 +64,9 @@ class Job:
             kinds = GroupLearner, GroupTeacher
         if self.role == "teacher":
             return kinds[1](model, settings.learner, temperature=self.duties.temperature)
-        return kinds[0](model, Schedule(Optimizer(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.duties)
+        return kinds[0](
+            model, Schedule(OptimizerConfig(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.duties
+        )
 
     def but(self, **changes):
         return replace(self, **changes)

@@ -11,7 +11,7 @@ from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate_model
-from trimtab.recipe.resources import Resources
+from trimtab.recipe.resources import ResourcesConfig
 from trimtab.training.resolve import available_budget, locate_other_models
 
 GIB = 2**30
@@ -40,7 +40,7 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setitem(sys.modules, "torch", imported and SimpleNamespace(get_num_threads=lambda: imported))
-    target = available_budget(Resources(), Machine(host=host()))
+    target = available_budget(ResourcesConfig(), Machine(host=host()))
     assert target.name.removesuffix("s") == f"CPU, {expected} thread"
     assert target.taking(3).name == f"CPU, {3 * min(2, expected)} threads"
 
@@ -57,7 +57,7 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
     ],
 )
 def test_only_predictions_for_linux_on_x86_were_checked(machine, kind):
-    found = device_budget(machine, Resources(), is_here=False).unchecked_kind
+    found = device_budget(machine, ResourcesConfig(), is_here=False).unchecked_kind
     assert found is None if kind is None else kind in found
 
 

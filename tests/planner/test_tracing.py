@@ -11,18 +11,18 @@ from trimtab.models.files import locate_model
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.dry_run import Rehearsal
 from trimtab.planner.trace.tracer import Tracer
-from trimtab.recipe.algorithm import Optimizer
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.schema import TuningConfig
 
 DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "vocab_size": 4096}
 SHAPE = q.MicroBatch(40, ((60, 60, 60),))
 
 
 def rehearsal(folder, method="lora", device="cpu", dtype="float32"):
-    tuning = Tuning(method=method, dtype=dtype, **({} if method == "full" else {"rank": 16, "alpha": 32}))
+    tuning = TuningConfig(method=method, dtype=dtype, **({} if method == "full" else {"rank": 16, "alpha": 32}))
     files = locate_model(str(folder), None, to_plan=True)
     return Rehearsal(
-        ModelRole("policy", files, tuning, Optimizer(lr=1), LearnerConfig(), False, device, device == "cuda")
+        ModelRole("policy", files, tuning, OptimizerConfig(lr=1), LearnerConfig(), False, device, device == "cuda")
     )
 
 

@@ -16,8 +16,8 @@ from trimtab.preprocess import scan
 from trimtab.preprocess.dataset import ExampleBatches, build_dataset
 from trimtab.preprocess.row_tokens import Encoder
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.data import DataConfig
+from trimtab.recipe.schema import ChatConfig
 from trimtab.tokenization import plain_text
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
@@ -31,7 +31,7 @@ def chat(*texts):
 
 def make_tokenizer(folder, **settings):
     files = locate_model(str(folder), None)
-    return ChatTokenizer(files, read_model_spec(files, False), Chat(**settings))
+    return ChatTokenizer(files, read_model_spec(files, False), ChatConfig(**settings))
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def spaced(tiny, tmp_path_factory):
 
 def settle(tokenizer, rows, kind="sft", context=4096, **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    data = Data(train="rows.jsonl", **settings)
+    data = DataConfig(train="rows.jsonl", **settings)
     return build_dataset([RowScan(data.train, data, "data.train", kind)], data, tokenizer, context)
 
 

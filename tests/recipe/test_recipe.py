@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from trimtab import InputError, Recipe
-from trimtab.recipe import yaml_io
 from trimtab.recipe.stored import to_tree
+from trimtab.recipe.yaml_io import dump_yaml
 
 LEAST = "model: some/model\ndata: {train: rows.jsonl}\nreward: exact\n"
 
@@ -149,14 +149,14 @@ def test_python_gets_the_same_errors():
 def test_a_stored_recipe_opens_as_the_same_recipe():
     odd = "chat: {system: 'null', template_args: {a: '1e3', b: 1e-5, c: 'true', d: [], e: null}}"
     recipe = load(LEAST + odd, "data.eval=0.25", 'sampling.stop="\\n"', "data.map=m.py:f", "run.dir=${HOME}/run")
-    assert load(yaml_io.dump(to_tree(recipe)), name="elsewhere/recipe.yaml") == recipe
+    assert load(dump_yaml(to_tree(recipe)), name="elsewhere/recipe.yaml") == recipe
     assert recipe.run.dir == "${HOME}/run"
 
 
 @pytest.mark.parametrize("text", ["tRue", ".nAn", "a\x85b", "a\u2028 b", "1.", "+1", "~", "a\n\n"])
 def test_any_text_in_a_stored_recipe_is_read_back_unchanged(text):
     recipe = load(f"{LEAST}chat: {json.dumps({'template_args': {'a': text}})}")
-    assert load(yaml_io.dump(to_tree(recipe))).chat.template_args == {"a": text}
+    assert load(dump_yaml(to_tree(recipe))).chat.template_args == {"a": text}
 
 
 def test_the_reference_page_matches_the_schema():

@@ -9,11 +9,11 @@ from ruamel.yaml import YAML
 import trimtab
 from tests.runs_support import lines, snapshot, summary
 from trimtab.data.splits import hold_out
-from trimtab.recipe import yaml_io
 from trimtab.recipe.algorithm_specs import ALGORITHMS
-from trimtab.recipe.changes import given_after_resume, given_keys, inherit, refused_changes
+from trimtab.recipe.changes import given_after_resume, given_keys, inherit_stored_values, refused_changes
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import leaves, to_tree
+from trimtab.recipe.stored import dotted_items, to_tree
+from trimtab.recipe.yaml_io import dump_yaml
 from trimtab.runs import folder as folder_module
 from trimtab.runs import formats
 from trimtab.runs.folder import RunFolder
@@ -40,8 +40,8 @@ def with_value(tree, key, value):
 
 def resume(stored, given_before, recipe):
     """The settings that the run would go on with, and what would be refused."""
-    inherited = inherit(recipe, stored, given_before)
-    return dict(leaves(to_tree(inherited))), refused_changes(stored, inherited, given_keys(inherited))
+    inherited = inherit_stored_values(recipe, stored, given_before)
+    return dict(dotted_items(to_tree(inherited))), refused_changes(stored, inherited, given_keys(inherited))
 
 
 def stored_recipe():
@@ -131,12 +131,12 @@ def test_resuming_from_the_stored_recipe_does_not_turn_its_defaults_into_choices
     ],
 )
 def test_a_run_folder_cannot_add_code_trust_or_a_server_to_a_recipe(key, value):
-    assert resume(with_value(to_tree(load()), key, value), [], load())[0] == dict(leaves(to_tree(load())))
+    assert resume(with_value(to_tree(load()), key, value), [], load())[0] == dict(dotted_items(to_tree(load())))
 
 
 def test_a_damaged_stored_value_is_named():
     with pytest.raises(trimtab.InputError, match=r"recipe\.yaml is damaged: run\.keep cannot be 0"):
-        inherit(load(), with_value(to_tree(load()), "run.keep", 0), [])
+        inherit_stored_values(load(), with_value(to_tree(load()), "run.keep", 0), [])
 
 
 def test_the_rules_for_holding_out_never_change():
@@ -209,7 +209,7 @@ def test_a_migration_that_is_cut_short_is_done_again(older, monkeypatch, writes)
 
 
 def test_an_older_run_with_a_damaged_recipe_can_be_restarted_but_not_resumed(older):
-    (older / "recipe.yaml").write_text(yaml_io.dump(stored_recipe() | {"sampling": 5}))
+    (older / "recipe.yaml").write_text(dump_yaml(stored_recipe() | {"sampling": 5}))
     with pytest.raises(trimtab.InputError, match="missing or damaged"):
         opened(older).stored_recipe()
     opened(older).clear()

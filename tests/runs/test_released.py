@@ -17,7 +17,7 @@ from trimtab.cli import main
 from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
 from trimtab.recipe.changes import given_keys
-from trimtab.recipe.stored import leaves
+from trimtab.recipe.stored import dotted_items
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.formats import current_format
 
@@ -48,7 +48,7 @@ def exported_logits(name, to="hf"):
 
 
 def assert_resumes_as_released(name, overrides):
-    settings = dict(leaves(opened(name).stored_recipe()))
+    settings = dict(dotted_items(opened(name).stored_recipe()))
     trimtab.train(trimtab.Recipe.load(f"{name}.yaml", overrides))
     assert f"Resuming after step {STORED_STEP}" in Path("runs", name, "train.log").read_text()
     found, expected = results(f"runs/{name}"), EXPECTED[name]
@@ -59,7 +59,7 @@ def assert_resumes_as_released(name, overrides):
     assert ["record" in line for line in of_the_start] == [False, True]  # The stored score is not relied on.
     assert exported_logits(name) == close_to(expected["final_logits"])
     assert summary(f"runs/{name}")["format"] == current_format()
-    now = dict(leaves(opened(name).stored_recipe()))
+    now = dict(dotted_items(opened(name).stored_recipe()))
     kept = [
         key for key in settings if not key.startswith(("resources.", "run.steps")) and "/" not in str(settings[key])
     ]

@@ -21,7 +21,7 @@ from trimtab.core.settings import SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.sequence import StopCriteria
 from trimtab.sampler.vllm.sampler import VllmSampler
 
@@ -52,7 +52,7 @@ def wide(tiny, family="llama"):
 def make_vllm(folder, method, spread):
     files = locate_model(str(folder), None)
     tuning, endings = (
-        resolve_lora_config(Tuning(method=method, dtype=DTYPE), files),
+        resolve_lora_config(TuningConfig(method=method, dtype=DTYPE), files),
         StopCriteria(ENDS, tiny_tokenizer().decode),
     )
     spec, settings = read_model_spec(files, False), SamplerSettings(micro_batch_tokens=64, parallel_episodes=5)

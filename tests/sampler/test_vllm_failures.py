@@ -9,7 +9,7 @@ import pytest
 import trimtab
 from tests.sampler import fake_vllm
 from trimtab.core.errors import InputError, TrimtabError
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.vllm import checks
 from trimtab.sampler.vllm.client import EngineProcess
 
@@ -30,9 +30,9 @@ LORA = {"rank": 16, "dtype": "bfloat16"}
     ],
 )
 def test_what_vllm_would_sample_wrongly_is_refused(tuning, adapter, backend, cause):
-    checks.check(Tuning(**LORA), None, "cuda")
+    checks.check(TuningConfig(**LORA), None, "cuda")
     with pytest.raises(InputError, match=f"{cause}.*sampling.engine to builtin"):
-        checks.check(Tuning(**LORA | tuning), adapter, backend)
+        checks.check(TuningConfig(**LORA | tuning), adapter, backend)
 
 
 @pytest.mark.parametrize(

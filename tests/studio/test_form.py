@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trimtab.recipe import yaml_io
-from trimtab.recipe.fields import walk
+from trimtab.recipe.fields import schema_keys
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
+from trimtab.recipe.yaml_io import parse_yaml
 from trimtab.studio.editor.form_model import (
     FIRST,
     SUGGESTED,
@@ -45,7 +45,7 @@ LEAST = {"model": "org/small", "data": {"train": "rows.jsonl"}, "reward": "exact
 
 
 def parse(text):
-    return yaml_io.parse(text, "recipe", Path())
+    return parse_yaml(text, "recipe", Path())
 
 
 def edited(text, place, value):
@@ -113,7 +113,7 @@ def test_clearing_its_last_key_leaves_a_section_switched_on():
 
 
 def test_keys_have_the_schemas_choices_and_bounds():
-    assert {*FIRST, *SUGGESTED} <= dict(walk(Recipe)).keys()
+    assert {*FIRST, *SUGGESTED} <= dict(schema_keys(Recipe)).keys()
     assert key_named("algorithm.name").choices[:2] == ["grpo", "dapo"]
     assert key_named("tuning.method").choices == ["lora", "qlora", "full"]
     assert key_named("resources.sharding").choices == ["true", "false"]
@@ -154,7 +154,7 @@ def test_keys_apply_by_algorithm_method_and_machine_even_in_a_wrong_recipe():
 
 
 @settings(max_examples=150)
-@given(st.sampled_from([name for name, _ in walk(Recipe)]), VALUES | st.sampled_from([[[]], [{}], {"a": {}}]))
+@given(st.sampled_from([name for name, _ in schema_keys(Recipe)]), VALUES | st.sampled_from([[[]], [{}], {"a": {}}]))
 def test_no_value_at_any_key_breaks_the_reading_of_a_recipe(name, value):
     tree = with_value(LEAST, tuple(name.split(".")), value)
     recipe, faults = checked(tree)

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from trimtab import InputError
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 START, END = 1, 2
@@ -16,7 +16,7 @@ START, END = 1, 2
 
 def make_tokenizer(folder, **chat):
     files = locate_model(str(folder), None)
-    return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
+    return ChatTokenizer(files, read_model_spec(files, False), ChatConfig(**chat))
 
 
 def test_a_prompt_is_exactly_what_the_template_gives(tiny):

@@ -11,7 +11,7 @@ from trimtab import InputError
 from trimtab.data.errors import RowError
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 SIZES = [(24, 16), (5, 40), (33, 33), (100, 49), (1, 1), (3, 3), (90, 4)]
@@ -19,7 +19,7 @@ SIZES = [(24, 16), (5, 40), (33, 33), (100, 49), (1, 1), (3, 3), (90, 4)]
 
 def make_tokenizer(folder, **chat):
     files = locate_model(str(folder), None)
-    return ChatTokenizer(files, read_model_spec(files, False), Chat(**chat))
+    return ChatTokenizer(files, read_model_spec(files, False), ChatConfig(**chat))
 
 
 @pytest.mark.parametrize("family", VISION)

@@ -18,7 +18,7 @@ from trimtab.learner.schedule import describe_new_length
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
-from trimtab.recipe.algorithm import Optimizer
+from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.runs.saved_run import open_run
 
 
@@ -57,7 +57,7 @@ def test_a_longer_run_says_what_its_rate_will_do_before_it_trains(recipe, capsys
     ],
 )
 def test_a_new_length_is_mentioned_only_if_it_moves_the_rate(settings, idle, expected):
-    assert describe_new_length(Optimizer(lr=1, **settings), 10, 10, 100, idle) == expected
+    assert describe_new_length(OptimizerConfig(lr=1, **settings), 10, 10, 100, idle) == expected
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trimtab.recipe.algorithm import KlInReward
+from trimtab.recipe.algorithm import KlInRewardConfig
 
 LARGEST_LOG_RATIO = 20.0
 _HORIZON = 10_000
@@ -38,7 +38,7 @@ def loss_term(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
 class Controller:
     """Fixed without a target, and otherwise adaptive (Ziegler et al., 2019)."""
 
-    settings: KlInReward
+    settings: KlInRewardConfig
     coef: float
 
     def observe(self, kl: float, completions: int) -> None:

@@ -336,6 +336,6 @@ def studio(recipe: str | None = None, /, *, port: int | None = None, runs: str =
     """
     require("nicegui", "studio", "trimtab studio")
 
-    from trimtab.studio.server import serve
+    from trimtab.studio.server import serve_studio
 
-    serve(recipe, port, runs)
+    serve_studio(recipe, port, runs)

@@ -47,7 +47,7 @@ def show_presets(console: Console, offers: Sequence[Offer], default: str) -> Non
         table.add_column(heading, justify="right")
     for number, offer in enumerate(offers, 1):
         size, plan, algorithm = offer.sized.size, offer.sized.plan, offer.sized.job.recipe.algorithm
-        batch = f"{size.rows_per_step}×{algorithm.group_size}" if algorithm.samples else str(size.rows_per_step)
+        batch = f"{size.rows_per_step}×{algorithm.group_size}" if algorithm.uses_rollouts else str(size.rows_per_step)
         pace = (_steps_an_hour(plan), format_seconds(max(1, plan.run_seconds))) if plan.fits else ("no room", "")
         table.add_row(
             *(_label(number, offer.name, default, 1), _METHODS[size.method], f"{size.tokens:,}", batch),

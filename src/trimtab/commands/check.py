@@ -29,7 +29,7 @@ def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) ->
 
         job = job_to_run(inputs)
         execution = plan_to_run(job)
-        if recipe.algorithm.samples or job.files.root.weight_files():  # For SFT and DPO, nothing is downloaded.
+        if recipe.algorithm.uses_rollouts or job.files.root.weight_files():  # For SFT and DPO, nothing is downloaded.
             check_tokens_can_be_learned(job)
         announce(job, execution.plan)
         preflight(job.machine, execution.devices)

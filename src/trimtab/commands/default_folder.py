@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trimtab.recipe.data import Source
+from trimtab.recipe.data import SourceConfig
 from trimtab.recipe.fingerprints import fingerprint
-from trimtab.recipe.scalars import anchor
+from trimtab.recipe.scalars import resolve_path
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.saved_run import holds_run
 
@@ -28,8 +28,8 @@ def python_values_digest(recipe: Recipe) -> str:
 
 def default_run_dir(recipe: Recipe, digest: str) -> str:
     """Return the first of `runs/MODEL`, `runs/MODEL-2` and so on that holds this job, or else the first free one."""
-    stem = anchor(f"runs/{Path(recipe.model).name}")
-    first = Path(expand(stem, "run.dir"))
+    stem = resolve_path(f"runs/{Path(recipe.model).name}")
+    first = Path(expand_variables(stem, "run.dir"))
     endings = [path.name.removeprefix(first.name) for path in first.parent.glob(f"{glob.escape(first.name)}-*")]
     taken = set()
     for ending in ["", *sorted(ending for ending in endings if ending[1:].isdecimal())]:
@@ -53,7 +53,7 @@ def _is_same_job(folder: RunFolder, digest: str) -> bool:
 
 
 def _python_values(node: Any) -> Iterator[Any]:
-    if isinstance(node, Source):
+    if isinstance(node, SourceConfig):
         if not isinstance(node.path, str):
             yield node.path
     elif isinstance(node, BaseModel):

@@ -33,8 +33,8 @@ from trimtab.models.files import ModelFiles, locate_model, read_json
 from trimtab.planner.plan import make_plan
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.changes import inherit
-from trimtab.recipe.resources import Resources
+from trimtab.recipe.changes import inherit_stored_values
+from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.trust import user_code
@@ -82,7 +82,7 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     if holds_run(stored.parent):  # An older run's recipe may lack keys that decide its split.
         folder = RunFolder(stored.parent)
         folder.inspect()
-        recipe = inherit(recipe, folder.stored_recipe(), folder.given_keys())
+        recipe = inherit_stored_values(recipe, folder.stored_recipe(), folder.given_keys())
     return recipe
 
 
@@ -93,7 +93,7 @@ def _prepare(
     target = _target(review, trainer, machine)
     scans = _scans(review.recipe)
     name, revision = model_location(review.recipe.model), review.recipe.revision
-    files = locate_model(name, revision, to_plan=review.recipe.algorithm.samples, refresh=True)
+    files = locate_model(name, revision, to_plan=review.recipe.algorithm.uses_rollouts, refresh=True)
     others = locate_other_models(review.recipe.algorithm, {}, to_plan=True).values()
     shape = megatron.ModelShape.of(read_json(files.root.folder / "config.json"))
     if review.recipe.tuning.dtype == "auto":
@@ -110,7 +110,7 @@ def _prepare(
     prompts, examples = None, Examples()
     end_ids: tuple[int, ...] = ()
     dropped = [scan.index.dropped for scan in scans]
-    if review.recipe.algorithm.samples:
+    if review.recipe.algorithm.uses_rollouts:
         indexes = {scan.key: scan.index for scan in scans}
         prompts = Prompts(review, files, indexes, shape.context)
         counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
@@ -158,13 +158,13 @@ def _target(review: CompatibilityReport, trainer: ExternalTrainer, machine: str 
     there = load_machine(machine) if machine else detect()
     if trainer.needs_gpus and review.recipe.resources.device == "cpu":
         review.note("resources.device", "runs only on GPUs, so what this section pins for a CPU is left out")
-        review.set("resources", Resources.model_construct())
+        review.set("resources", ResourcesConfig.model_construct())
     # Whether this torch can use a GPU does not matter: the other trainer has its own.
     target = device_budget(there, review.recipe.resources, is_here=False)
     if trainer.needs_gpus and target.kind != "cuda":
         if machine:
             raise InputError(f"--machine: {trainer.name} needs NVIDIA or AMD GPUs, and {machine} has none.")
-        return device_budget(there, Resources.model_construct(device="cpu"), is_here=False)
+        return device_budget(there, ResourcesConfig.model_construct(device="cpu"), is_here=False)
     return target
 
 
@@ -217,7 +217,9 @@ def _room(
         gpus = plural(room.nodes * room.per_node, "GPU") if target.device else "the CPU"
         fact = f"gets {gpus} and the smallest micro-batches, since trimtab's learner would not fit. It may not either"
         review.note("resources", fact)
-    return replace(room, resources=Resources.model_validate(plan.resources), parameters=plan.parameters, fits=plan.fits)
+    return replace(
+        room, resources=ResourcesConfig.model_validate(plan.resources), parameters=plan.parameters, fits=plan.fits
+    )
 
 
 def _examples(recipe: Recipe, sets: object) -> tuple[Examples, tuple[int, int], int, list[Any]]:

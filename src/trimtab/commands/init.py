@@ -23,14 +23,13 @@ from trimtab.job.row_stats import BYTES_PER_TOKEN, row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe import yaml_io
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 from trimtab.recipe.registry import REWARDS
-from trimtab.recipe.resources import Resources
-from trimtab.recipe.scalars import anchor, anchor_unless_hub_id
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.scalars import resolve_path, resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.yaml_io import overridden
+from trimtab.recipe.yaml_io import apply_override, dump_yaml, parse_yaml
 from trimtab.runs.log import run_log_for
 from trimtab.training.resolve import budget_on, job_to_plan, model_location
 
@@ -51,7 +50,7 @@ class Goal:
 
 def propose_goal(path: str) -> tuple[Goal | None, str]:
     """From the first rows, with what was seen in them. For bare prompts only the user can name a reward."""
-    data = Data.model_validate({"train": {"path": path, "limit": _ROWS_READ}})
+    data = DataConfig.model_validate({"train": {"path": path, "limit": _ROWS_READ}})
     examples = None
     with suppress(InputError):
         examples = RowScan(data.train, data, "data.train", RowFormat.EXAMPLES)
@@ -117,7 +116,7 @@ class Offer:
 
 
 def target_for(machine: str | None) -> DeviceBudget:
-    return budget_on(machine, Resources())
+    return budget_on(machine, ResourcesConfig())
 
 
 def model_files(model: str) -> ModelFiles:
@@ -195,12 +194,12 @@ class Draft:
         return self._rows[limit]
 
     def _parsed(self, tree: dict[str, Any]) -> Recipe:
-        return Recipe(**yaml_io.parse(recipe_text(tree), "the new recipe", self._folder))
+        return Recipe(**parse_yaml(recipe_text(tree), "the new recipe", self._folder))
 
     def _tree(self, size: Size) -> dict[str, Any]:
         tree: dict[str, Any] = {
-            "model": seen_from(self._folder, anchor_unless_hub_id(self.model)),
-            "data": {"train": seen_from(self._folder, anchor_unless_hub_id(self.data))},
+            "model": seen_from(self._folder, resolve_path_or_hub_id(self.model)),
+            "data": {"train": seen_from(self._folder, resolve_path_or_hub_id(self.data))},
             "chat": {"max_pixels": _MAX_PIXELS} if self._max_images else None,
             "reward": self._reward(),
             "algorithm": {"name": self.goal.algorithm, "rows_per_step": size.rows_per_step},
@@ -225,7 +224,7 @@ class Draft:
         use = self.goal.reward
         if use and use not in REWARDS:
             file, _, function = use.rpartition(":")
-            use = f"{seen_from(self._folder, anchor(file))}:{function}" if file else use
+            use = f"{seen_from(self._folder, resolve_path(file))}:{function}" if file else use
         return {"use": use, "args": self.goal.args} if self.goal.args else use
 
 
@@ -235,7 +234,7 @@ def _power_of_two(least: float) -> int:
 
 def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> list[str]:
     recipe = Recipe(**tree)
-    samples = recipe.algorithm.samples
+    samples = recipe.algorithm.uses_rollouts
 
     def overrides(size: Size) -> list[str]:
         rows = max(size.rows_per_step, recipe.algorithm.updates_per_step)
@@ -249,7 +248,7 @@ def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> li
 
     @cache
     def pose(size: Size) -> Job:
-        return job_to_plan(Recipe(**reduce(overridden, overrides(size), tree)), machine)
+        return job_to_plan(Recipe(**reduce(apply_override, overrides(size), tree)), machine)
 
     with run_log_for(recipe, logging.NullHandler()):
         return overrides(size_preset(PRESETS[name], PRESETS[name].wanted(samples=samples), pose).size)
@@ -280,7 +279,7 @@ _HEADER = """\
 
 
 def recipe_text(tree: Mapping[str, Any]) -> str:
-    return _HEADER + "".join(f"\n{yaml_io.dump({name: value}, _COMMENTS)}" for name, value in tree.items())
+    return _HEADER + "".join(f"\n{dump_yaml({name: value}, _COMMENTS)}" for name, value in tree.items())
 
 
 def seen_from(folder: Path, name: str) -> str:

@@ -10,10 +10,10 @@ from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.hardware.process import restore_allocator_options
 from trimtab.job.inputs import open_inputs
-from trimtab.recipe.changes import RETENTION_KEYS, changed_defaults, inherit
-from trimtab.recipe.scalars import anchor
+from trimtab.recipe.changes import RETENTION_KEYS, changed_defaults, inherit_stored_values
+from trimtab.recipe.scalars import resolve_path
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import locked
 from trimtab.runs.log import run_log_for
@@ -58,9 +58,9 @@ def run_training(
 
 def _inspect_folder(run_dir: str, recipe: Recipe) -> RunFolder:
     """Refuse a folder that holds one of the recipe's models, or files that are not a run's."""
-    folder, algorithm = RunFolder(Path(anchor(expand(run_dir, "run.dir")))), recipe.algorithm
+    folder, algorithm = RunFolder(Path(resolve_path(expand_variables(run_dir, "run.dir")))), recipe.algorithm
     models = [recipe.model, algorithm.teacher, algorithm.critic.model if algorithm.critic else None]
-    folder.refuse_models(Path(expand(name, "model")) for name in models if name)
+    folder.refuse_models(Path(expand_variables(name, "model")) for name in models if name)
     folder.inspect()
     return folder
 
@@ -77,7 +77,7 @@ def _finish_interrupted_writes(folder: RunFolder) -> None:
 
 def _with_defaults_of_run(folder: RunFolder, recipe: Recipe) -> Recipe:
     """Return the recipe with the defaults that the run in `folder` began with."""
-    inherited = inherit(recipe, folder.stored_recipe(), folder.given_keys())
+    inherited = inherit_stored_values(recipe, folder.stored_recipe(), folder.given_keys())
     kept = changed_defaults(recipe, inherited)
     retention = [override for override in kept if override.partition("=")[0] in RETENTION_KEYS]
     if retention:

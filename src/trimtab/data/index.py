@@ -19,9 +19,9 @@ from trimtab.data.readers.base import Skipped, Table
 from trimtab.data.rows import RowReader
 from trimtab.data.sources import open_tables
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import Data, Source
+from trimtab.recipe.data import DataConfig, SourceConfig
 from trimtab.recipe.user_code import load_function, user_traceback
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -41,8 +41,8 @@ class RowIndex(Generic[T]):
 
     def __init__(
         self,
-        sources: Sequence[Source],
-        data: Data,
+        sources: Sequence[SourceConfig],
+        data: DataConfig,
         key: str,
         inspect: Callable[[T], str | None],
         reader: RowReader | None = None,
@@ -57,7 +57,9 @@ class RowIndex(Generic[T]):
         self.dropped: Counter[str] = Counter()
         self.input_hashes = InputHashes()
         self._reader = reader or RowReader(data, RowFormat.PROMPTS)
-        self._map = load_function(expand(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
+        self._map = (
+            load_function(expand_variables(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
+        )
         self._tables: list[Table] = []
         self._starts: list[int] = []
         self._locators = array("q")
@@ -105,7 +107,7 @@ class RowIndex(Generic[T]):
             raise InputError(f"The image {names} changed during the run. Put it back as it was to resume.")
         return item
 
-    def _scan(self, source: Source, key: str) -> Iterator[tuple[Table, int, int, Any]]:
+    def _scan(self, source: SourceConfig, key: str) -> Iterator[tuple[Table, int, int, Any]]:
         for table in open_tables(source, key, self._reader.column_hints, text=self._reader.takes_text_files):
             self._tables.append(table)
             self._starts.append(len(self))

@@ -22,7 +22,7 @@ from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_
 from trimtab.data.messages import as_messages, attach_images, says_something, text_of, text_or_messages
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 _UNREAD_BY_VERSION_1 = (
     *("system_prompt", "history", "context", "functions", "function_call"),
@@ -45,7 +45,7 @@ class RowReader:
 
     def __init__(
         self,
-        data: Data,
+        data: DataConfig,
         row_format: RowFormat,
         *,
         needs_prompt: bool = True,

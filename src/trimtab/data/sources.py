@@ -14,10 +14,10 @@ from trimtab.data.readers.base import ReadOptions, SequenceTable, Table
 from trimtab.data.readers.folder_rows import data_files, is_dataset, text_files
 from trimtab.data.readers.hub import ArrowDataset, hub_table, is_saved_dataset, saved_table
 from trimtab.data.readers.text import TEXT_SUFFIXES, TextFiles
-from trimtab.recipe.data import Source
+from trimtab.recipe.data import SourceConfig
 from trimtab.recipe.registry import GENERATED_ROWS, READERS, format_suffix
-from trimtab.recipe.scalars import anchor_unless_hub_id
-from trimtab.recipe.variables import expand
+from trimtab.recipe.scalars import resolve_path_or_hub_id
+from trimtab.recipe.variables import expand_variables
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +61,9 @@ class _DataFile:
         return self._reader.where(number)
 
 
-def open_tables(source: Source, key: str, column_hints: Collection[str], *, text: bool) -> list[Table]:
+def open_tables(source: SourceConfig, key: str, column_hints: Collection[str], *, text: bool) -> list[Table]:
     """`text` says whether the job can learn from files of plain text."""
-    name = anchor_unless_hub_id(expand(source.path, key)) if isinstance(source.path, str) else None
+    name = resolve_path_or_hub_id(expand_variables(source.path, key)) if isinstance(source.path, str) else None
     if source.include and not (name and os.path.isdir(name)):  # noqa: PTH112 (Path.is_dir raises on a long name)
         raise InputError(f"{key}: include chooses files in a folder, and {name or 'this'} is not one. Remove it.")
     if name is None:
@@ -87,7 +87,9 @@ def open_tables(source: Source, key: str, column_hints: Collection[str], *, text
         raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _folder_tables(folder: Path, source: Source, key: str, column_hints: Collection[str], *, text: bool) -> list[Table]:
+def _folder_tables(
+    folder: Path, source: SourceConfig, key: str, column_hints: Collection[str], *, text: bool
+) -> list[Table]:
     flat = bool(source.flat)
     if flat and source.split:
         raise InputError(f"{key}: a flat folder has no splits. Remove flat or split.")
@@ -103,7 +105,7 @@ def _folder_tables(folder: Path, source: Source, key: str, column_hints: Collect
 
 
 def _file_tables(
-    files: Sequence[Path], source: Source, key: str, column_hints: Collection[str], *used: str
+    files: Sequence[Path], source: SourceConfig, key: str, column_hints: Collection[str], *used: str
 ) -> list[Table]:
     of_formats = {name for file in files for name in _KEYS_OF_FORMAT.get(format_suffix(file.name), ("encoding",))}
     _allow_only(source, key, *used, *of_formats)
@@ -112,7 +114,7 @@ def _file_tables(
     return [_DataFile(file, options) for file in files]
 
 
-def _allow_only(source: Source, key: str, *used: str) -> None:
+def _allow_only(source: SourceConfig, key: str, *used: str) -> None:
     """Refuse the keys that have no effect on this source. A variable may name any kind of source."""
     if isinstance(source.path, str) and "${" in source.path:
         used = (*used, "flat", "quoted")

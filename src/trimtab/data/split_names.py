@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import excerpt
-from trimtab.recipe.data import Source
+from trimtab.recipe.data import SourceConfig
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def choose_split(splits: Collection[str], wanted: str | None, key: str, folder: 
     )
 
 
-def files_of_split(names: Sequence[str], source: Source, key: str, folder: Path) -> list[str]:
+def files_of_split(names: Sequence[str], source: SourceConfig, key: str, folder: Path) -> list[str]:
     """The files of a folder that a source reads. If none is named after a split, that is all of them."""
     splits = {name: split_of(name) for name in names}
     found = sorted({split for split in splits.values() if split})

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
 from trimtab.data.input_hashes import InputHashes
-from trimtab.recipe.data import Data, HoldOut
+from trimtab.recipe.data import DataConfig, HoldOut
 
 if TYPE_CHECKING:
     from trimtab.data.index import Numbered
@@ -72,7 +72,7 @@ class _Inputs:
         return found
 
 
-def split_rows(data: Data, train: InputHashes, named_eval: InputHashes | None) -> Split:
+def split_rows(data: DataConfig, train: InputHashes, named_eval: InputHashes | None) -> Split:
     """Divide the rows. `named_eval` is given if `data.eval` names rows of its own."""
     if named_eval is None and not isinstance(data.eval, float):
         return Split(range(len(train)), None)
@@ -87,7 +87,7 @@ def split_rows(data: Data, train: InputHashes, named_eval: InputHashes | None) -
     return replace(split, held_out_inputs=inputs[-1].last[_listed(split.held_out)].tolist())
 
 
-def _divide(data: Data, train: _Inputs, named_eval: _Inputs | None = None) -> Split:
+def _divide(data: DataConfig, train: _Inputs, named_eval: _Inputs | None = None) -> Split:
     count = len(train.own)
     if named_eval is not None:
         split = Split(range(count), range(len(named_eval.own)))

@@ -19,8 +19,8 @@ from trimtab.envs.episode_env import EpisodeEnv
 from trimtab.envs.function_tools import FunctionTools
 from trimtab.envs.mcp_server import McpServer
 from trimtab.envs.user_env import UserEnv, env_maker
-from trimtab.recipe.env import Environment
-from trimtab.recipe.variables import Secrets, expand, fill_for_task, unset_in
+from trimtab.recipe.env import EnvConfig
+from trimtab.recipe.variables import Secrets, expand_task_variables, expand_variables, unset_variables
 from trimtab.runs.log import FILE_ONLY
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ _STARTS_AT_ONCE = max(4, os.cpu_count() or 1)
 
 
 class EnvFactory:
-    def __init__(self, settings: Environment | None, folders: Sequence[Path], distrust: str | None) -> None:
+    def __init__(self, settings: EnvConfig | None, folders: Sequence[Path], distrust: str | None) -> None:
         """`folders` hold the data files. With `distrust`, which says why, a task may run no command."""
-        self.settings = settings = settings or Environment()
+        self.settings = settings = settings or EnvConfig()
         self._folders, self._distrust = folders, distrust
         self._make_own = env_maker(settings.use, settings.args) if settings.use else None
         self._functions = FunctionTools([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
@@ -99,7 +99,7 @@ class EnvFactory:
             if problem := server.filled(fill).problem():
                 raise InputError(self.secrets.hide(f"The MCP server {server.shown}: {problem}"))
         self._announce(list(dict.fromkeys(self.secrets.hide(server.shown) for server, _ in written)))
-        if unset := sorted({name for text in self._task_servers for name in unset_in(text)}):
+        if unset := sorted({name for text in self._task_servers for name in unset_variables(text)}):
             log.warning("The tasks use variables that are not set, and so are empty: %s.", ", ".join(unset))
         self._side = AsyncThread(self.settings.timeout_seconds)
         if self._functions.workers:
@@ -127,8 +127,10 @@ class EnvFactory:
         return EpisodeEnv(self._functions.tools, sessions, found, own, self._report)
 
     def _with_fillers(self, of_tasks: Iterable[McpServer]) -> list[tuple[McpServer, Callable[[str], str]]]:
-        of_recipe: Callable[[str], str] = partial(expand, key="env.tools")
-        return [(server, of_recipe) for server in self._servers] + [(server, fill_for_task) for server in of_tasks]
+        of_recipe: Callable[[str], str] = partial(expand_variables, key="env.tools")
+        return [(server, of_recipe) for server in self._servers] + [
+            (server, expand_task_variables) for server in of_tasks
+        ]
 
     def _announce(self, servers: Sequence[str]) -> None:
         if servers:

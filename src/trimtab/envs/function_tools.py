@@ -14,7 +14,7 @@ from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Reply
 from trimtab.envs.tools import EnvTool, FunctionCall, Toolbox, ToolResult, failure
 from trimtab.recipe.user_code import is_async, load_function
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.rewards.worker_pool import WorkerPool, pickled
 
 _KEY = "env.tools"
@@ -81,7 +81,7 @@ class FunctionTools:
         self.tools: list[EnvTool] = []
         self.gives_rewards = False
         sources: dict[str, str | bytes] = {}
-        for use in (expand(use, _KEY) for use in uses):
+        for use in (expand_variables(use, _KEY) for use in uses):
             function = load_function(use, _KEY) if isinstance(use, str) else use
             signature = ToolSignature(function, _KEY)
             name = signature.name

@@ -13,14 +13,14 @@ from trimtab.core.records import Message, Prompt, Reply, Row
 from trimtab.envs.function_tools import ToolSignature
 from trimtab.envs.tools import EnvTool, EpisodeError, FunctionCall, ToolResult, as_reward, bounded, content_of
 from trimtab.recipe.user_code import is_async, load_function, user_traceback
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.rewards.worker_pool import in_thread
 
 _TOOLS = "The Env's tools"
 
 
 def env_maker(use: Any, args: Mapping[str, Any]) -> Callable[[], Env]:
-    use, args = expand(use, "env.use"), expand(args, "env.args")
+    use, args = expand_variables(use, "env.use"), expand_variables(args, "env.args")
     kind = load_function(use, "env.use") if isinstance(use, str) else use
     name = getattr(kind, "__name__", "it")
     for method in ("reset", "step") if isinstance(kind, type) or isinstance(use, str) else ():

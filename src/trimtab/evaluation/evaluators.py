@@ -16,7 +16,7 @@ from trimtab.data.index import Tasks
 from trimtab.evaluation.held_out_loss import likelihood_losses, preference_margins, teacher_losses
 from trimtab.evaluation.stats import pass_at, summarize, units_of
 from trimtab.preprocess.dataset import Examples
-from trimtab.recipe import schema
+from trimtab.recipe.schema import EvalConfig
 from trimtab.rewards.scorer import ScoreRanges
 from trimtab.rollout.batches import episode_metric
 from trimtab.rollout.limits import EVAL_EPISODES_PER_CHUNK
@@ -65,7 +65,7 @@ class RolloutEvaluator:
         rollouts: RolloutRunner,
         placement: Placement,
         tasks: Tasks,
-        settings: schema.Eval,
+        settings: EvalConfig,
         decoding: SamplingParams,
         teacher: Teacher | None = None,
     ) -> None:
@@ -143,7 +143,7 @@ class RolloutEvaluator:
 
 
 class RowEvaluator:
-    def __init__(self, examples: Examples, settings: schema.Eval, learner: Learner, beta: float | None) -> None:
+    def __init__(self, examples: Examples, settings: EvalConfig, learner: Learner, beta: float | None) -> None:
         """With DPO's `beta`, the examples are pairs."""
         self._examples, self._learner, self._beta = examples, learner, beta
         self.rows = min(len(examples), settings.limit or len(examples))

@@ -12,7 +12,7 @@ from trimtab.export.merge import Rounding, narrowest_dtype
 from trimtab.export.trained_model import TrainedModel
 from trimtab.export.weights import write_merged, write_text_files
 from trimtab.models.files import read_json, write_json
-from trimtab.recipe.schema import Sampling
+from trimtab.recipe.schema import SamplingConfig
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _IMPORTED = {
@@ -104,7 +104,9 @@ def _settle_first_token(kept: TrainedModel, folder: Path) -> None:
     write_json(path, read_json(path) | {"add_bos_token": adds, "add_eos_token": False})
 
 
-def modelfile(source: str, template: str | None, tokenizer: ChatTokenizer, sampling: Sampling) -> tuple[str, list[str]]:
+def modelfile(
+    source: str, template: str | None, tokenizer: ChatTokenizer, sampling: SamplingConfig
+) -> tuple[str, list[str]]:
     """Its text, and warnings. `template` is the Jinja one, with the recipe's `chat` settings as its defaults."""
     lines = [f"FROM {source}"]
     warnings: list[str] = []

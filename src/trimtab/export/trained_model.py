@@ -20,9 +20,9 @@ from trimtab.models.safetensors_io import TensorReaders, open_tensors, stored_sh
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.models.submodules import embedding_paths
 from trimtab.recipe.fields import is_jinja
-from trimtab.recipe.scalars import anchor_unless_hub_id
-from trimtab.recipe.schema import Chat, Tuning
-from trimtab.recipe.variables import expand
+from trimtab.recipe.scalars import resolve_path_or_hub_id
+from trimtab.recipe.schema import ChatConfig, TuningConfig
+from trimtab.recipe.variables import expand_variables
 from trimtab.runs.saved_run import SavedRun
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
@@ -68,13 +68,13 @@ class TrainedModel:
                 head = model.get_output_embeddings()
                 head.weight = torch.nn.Parameter(head.weight.detach().clone())
             return enable_full_tuning(
-                model, Tuning(method="full", train_modules=self.run.settings.tuning.train_modules)
+                model, TuningConfig(method="full", train_modules=self.run.settings.tuning.train_modules)
             )
         source = self.run.saved or (self.start.folder if self.start and self.start.base else None)
         with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
             if source is None:
                 shape = self.run.settings.tuning.model_dump(exclude={"method", "dtype"})
-                return add_adapter(model, Tuning(**shape))
+                return add_adapter(model, TuningConfig(**shape))
             return peft.get_peft_model(model, read_adapter_config(source))
 
     def trained_weights(self, tuned: Any) -> TensorReaders:
@@ -146,7 +146,7 @@ def open_trained_model(run: SavedRun) -> TrainedModel:
 
 def _start(run: SavedRun) -> ModelFiles:
     summary = run.folder.summary
-    name = run.relocated(anchor_unless_hub_id(expand(run.settings.model, "model")))
+    name = run.relocated(resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"The run started from {name}, which is gone. Put it back there.")
     files = locate_model(
@@ -162,12 +162,12 @@ def _can_do_without_start(run: SavedRun) -> bool:
     if run.saved is None or run.settings.tuning.method == "full":
         return run.saved is not None
     base = read_json(run.saved / "adapter_config.json").get("base_model_name_or_path")
-    return base not in (run.settings.model, anchor_unless_hub_id(expand(run.settings.model, "model")))
+    return base not in (run.settings.model, resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
 
 
 def _tokenizer(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
     if run.saved:  # Its template has the recipe's `chat` settings as defaults.
-        return ChatTokenizer(replace(frozen, folder=run.saved, base=frozen), spec, Chat())
+        return ChatTokenizer(replace(frozen, folder=run.saved, base=frozen), spec, ChatConfig())
     chat = run.settings.chat
     if chat.template and not is_jinja(chat.template):
         chat = chat.model_copy(update={"template": run.relocated(chat.template)})

@@ -9,9 +9,9 @@ from trimtab.core.errors import InputError
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.models.families import family_of
 from trimtab.models.files import ModelFiles, read_json, refuse_full_tuning_of_quantized
-from trimtab.recipe.algorithm import Optimizer
-from trimtab.recipe.resources import Resources
-from trimtab.recipe.schema import Recipe, Tuning
+from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.schema import Recipe, TuningConfig
 
 _STEPS = 100
 _LORA_RANK = 16
@@ -45,7 +45,7 @@ def fill_defaults(
 
 
 def resolve_dtype(
-    tuning: Tuning, models: Iterable[ModelFiles], budget: DeviceBudget, resumed_dtype: str | None = None
+    tuning: TuningConfig, models: Iterable[ModelFiles], budget: DeviceBudget, resumed_dtype: str | None = None
 ) -> str:
     """Return the dtype to compute in. `auto` is a resumed run's, or else the device's best that suits every model."""
     if tuning.dtype != "auto":
@@ -56,7 +56,7 @@ def resolve_dtype(
     return dtype
 
 
-def resolve_lora_config(tuning: Tuning, files: ModelFiles) -> Tuning:
+def resolve_lora_config(tuning: TuningConfig, files: ModelFiles) -> TuningConfig:
     """Return `tuning` with its rank and alpha: those of the adapter that the run starts from, or the defaults."""
     if tuning.method == "full":
         return tuning
@@ -78,7 +78,7 @@ def evaluation_interval(recipe: Recipe) -> int | None:
     return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
 
 
-def collective_timeout(resources: Resources) -> timedelta:
+def collective_timeout(resources: ResourcesConfig) -> timedelta:
     """Return how long workers wait for each other."""
     return timedelta(minutes=resources.collective_timeout_minutes or _COLLECTIVE_TIMEOUT_MINUTES)
 
@@ -92,11 +92,11 @@ def overflows_float16(files: ModelFiles) -> bool:
     return any(family_of(model_type).overflows_float16 for model_type in model_types)
 
 
-def _with_default_lr(optimizer: Optimizer, default: float) -> Optimizer:
+def _with_default_lr(optimizer: OptimizerConfig, default: float) -> OptimizerConfig:
     return optimizer.model_copy(update={"lr": optimizer.lr or default})
 
 
-def _continue_adapter(tuning: Tuning, adapter: dict[str, Any]) -> Tuning:
+def _continue_adapter(tuning: TuningConfig, adapter: dict[str, Any]) -> TuningConfig:
     if tuning.method == "qlora" and adapter.get("use_dora"):
         raise InputError("a DoRA adapter cannot be trained on a 4-bit base.", key="tuning.method", remedy="Use lora.")
     for ours, theirs in _PEFT_NAMES.items():

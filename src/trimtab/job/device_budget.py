@@ -9,7 +9,7 @@ from trimtab.core.text import plural
 from trimtab.hardware.machine import Device, Host, Machine
 from trimtab.hardware.selection import select_gpus
 from trimtab.hardware.versions import torch_supports
-from trimtab.recipe.resources import Resources
+from trimtab.recipe.resources import ResourcesConfig
 
 _METAL_SHARE = 0.75
 """Of a Mac's memory, roughly what Metal lets one process use."""
@@ -148,7 +148,7 @@ class DeviceBudget:
         return self.device is not None and precision in (self.device.precisions or (precision,))
 
 
-def device_budget(machine: Machine, pinned: Resources, *, is_here: bool, resident: int = 0) -> DeviceBudget:
+def device_budget(machine: Machine, pinned: ResourcesConfig, *, is_here: bool, resident: int = 0) -> DeviceBudget:
     """The GPUs that the recipe allows and, on this machine, torch can use. Failing those, the CPU."""
     gpus = select_gpus(machine, pinned.device, pinned.devices)
     if is_here:

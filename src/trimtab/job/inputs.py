@@ -15,11 +15,11 @@ from trimtab.envs.factory import EnvFactory
 from trimtab.hardware.detection import detect
 from trimtab.hardware.process import set_allocator_options
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.data import Data, Source
+from trimtab.recipe.data import DataConfig, SourceConfig
 from trimtab.recipe.registry import GENERATED_ROWS
-from trimtab.recipe.scalars import anchor_unless_hub_id
+from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.rewards.scorer import Scorer
 from trimtab.rollout.limits import EpisodeLimits
 
@@ -67,7 +67,7 @@ def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> En
     folders, distrust = [], None
     for key, sources in _sources_by_key(recipe.data).items():
         for name in (source.path for source in sources if isinstance(source.path, str)):
-            path = Path(anchor_unless_hub_id(expand(name, key)))
+            path = Path(resolve_path_or_hub_id(expand_variables(name, key)))
             if path.is_absolute():
                 folders.append(path if os.path.isdir(path) else path.parent)  # noqa: PTH112 (never raises)
                 if untrusted_folder and path.resolve().is_relative_to(untrusted_folder.resolve()):
@@ -82,7 +82,7 @@ def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = 
     """Read and check every row once. `environments` is told of any servers that the rows name."""
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
     scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
-    if not recipe.algorithm.samples:
+    if not recipe.algorithm.uses_rollouts:
         return [scan(each, key=key) for key, each in sources.items()]
     environments = environments or environments_for(recipe)
     check = partial(environments.register_task, needs_reward=spec.learns_from_rewards and not recipe.reward)
@@ -111,12 +111,12 @@ def episode_limits(recipe: Recipe, environments: EnvFactory) -> EpisodeLimits | 
     )
 
 
-def can_split(data: Data, scans: Sequence[RowScan]) -> bool:
+def can_split(data: DataConfig, scans: Sequence[RowScan]) -> bool:
     """Whether the training rows are documents, which are split at the limit on tokens instead of being dropped."""
     return data.splits_text and scans[0].has_documents
 
 
-def _sources_by_key(data: Data) -> dict[str, tuple[Source, ...]]:
+def _sources_by_key(data: DataConfig) -> dict[str, tuple[SourceConfig, ...]]:
     parts = {"data.train": data.train, "data.eval": data.eval}
     return {key: sources for key, sources in parts.items() if isinstance(sources, tuple)}
 

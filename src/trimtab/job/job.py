@@ -14,9 +14,9 @@ from trimtab.hardware.machine import Machine
 from trimtab.job.defaults import resolve_lora_config, total_steps
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.models.files import ModelFiles, stored_quantization
-from trimtab.recipe.algorithm import Optimizer
+from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.schema import Recipe, Tuning
+from trimtab.recipe.schema import Recipe, TuningConfig
 from trimtab.rollout.limits import EpisodeLimits
 from trimtab.sampler.vllm import checks as vllm_checks
 
@@ -60,8 +60,8 @@ class ModelRole:
 
     role: str
     files: ModelFiles
-    tuning: Tuning
-    optimizer: Optimizer
+    tuning: TuningConfig
+    optimizer: OptimizerConfig
     duties: LearnerConfig
     trust_remote_code: bool
     device: str
@@ -140,13 +140,13 @@ class Job:
         if algorithm.critic:
             files, tuning = self.other_models.get("critic", self.files), recipe.tuning
             if "critic" in self.other_models and files.base:  # An adapter brings its own rank and targets.
-                tuning = Tuning(method=tuning.method, dtype=tuning.dtype)
+                tuning = TuningConfig(method=tuning.method, dtype=tuning.dtype)
             tuning = resolve_lora_config(tuning, files)
             models["critic"] = files, tuning, algorithm.critic.optimizer, LearnerConfig(prefix="critic_")
         if teacher := self.other_models.get("teacher"):
             # Merging an adapter into 16-bit or quantized weights would round most of it away.
             keeps_adapter = teacher.base and (recipe.tuning.dtype != "float32" or stored_quantization(teacher))
-            tuning = Tuning(method="lora" if keeps_adapter else "full", dtype=recipe.tuning.dtype)
+            tuning = TuningConfig(method="lora" if keeps_adapter else "full", dtype=recipe.tuning.dtype)
             config = LearnerConfig(temperature=recipe.sampling.temperature)
             models["teacher"] = teacher, resolve_lora_config(tuning, teacher), recipe.optimizer, config
         shared = recipe.trust_remote_code, self.budget.kind, self.budget.flash

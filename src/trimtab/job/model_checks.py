@@ -15,7 +15,7 @@ from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
 from trimtab.preprocess.dataset import Examples
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 _ROWS_INSPECTED = 32
@@ -45,7 +45,7 @@ def check_models(job: RunnableJob) -> None:
 
 def _check_reads_policy_tokens(key: str, files: ModelFiles, spec: ModelSpec, job: RunnableJob) -> None:
     """A teacher or a critic reads the policy's token ids and image inputs, so they must mean the same to it."""
-    other = ChatTokenizer(files, spec, Chat())
+    other = ChatTokenizer(files, spec, ChatConfig())
     ours, theirs = (each.hf_tokenizer.get_vocab() for each in (job.tokenizer, other))
     differing = sum(theirs.get(token) != number for token, number in ours.items())
     if differing or spec.text_config.vocab_size < job.spec.text_config.vocab_size:

@@ -59,7 +59,7 @@ def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> Ro
     sizes = [size for scan in scans for size in scan.byte_sizes]
     prompts = [size and tokens(size, data.max_prompt_tokens or data.max_tokens, images) for size, _ in sizes]
     rests = [tokens(rest, data.max_tokens, 0 if size else images) for size, rest in sizes]
-    completions = [] if recipe.algorithm.samples else rests
+    completions = [] if recipe.algorithm.uses_rollouts else rests
     stats = RowStats(prompts, train, held_out, completions, can_split=can_split(data, scans), estimated=True)
     return replace(stats, max_images=images, image_tokens=images and image_tokens, largest_image_tokens=image_tokens)
 

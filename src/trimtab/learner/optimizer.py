@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from trimtab.learner import adam8bit
 from trimtab.learner.offload import Kept, OnDevice, Shelf
-from trimtab.recipe.algorithm import Optimizer as OptimizerConfig
+from trimtab.recipe.algorithm import OptimizerConfig
 
 STATE = ("weights", "first_moments", "second_moments")
 

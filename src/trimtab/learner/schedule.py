@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from trimtab.recipe.algorithm import Optimizer
+from trimtab.recipe.algorithm import OptimizerConfig
 
 
 @dataclass(frozen=True)
 class Schedule:
-    settings: Optimizer
+    settings: OptimizerConfig
     steps: int = 1
     updates_per_step: int = 1
 
@@ -31,7 +31,9 @@ class Schedule:
         )
 
 
-def describe_new_length(settings: Optimizer, done: int, old_steps: int, new_steps: int, idle: int = 0) -> str | None:
+def describe_new_length(
+    settings: OptimizerConfig, done: int, old_steps: int, new_steps: int, idle: int = 0
+) -> str | None:
     """Say what the rate will do when a run that has `done` steps gets another length, or None if that has no effect.
 
     `idle` is the number of steps before the schedule starts, in which only a critic learns.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.recipe.scalars import anchor_unless_hub_id
+from trimtab.recipe.scalars import resolve_path_or_hub_id
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def locate_model(
                 f"{name} is not a LoRA adapter that names its base model. Merge it into its base.", key="model"
             )
         try:
-            base_name = anchor_unless_hub_id(config["base_model_name_or_path"])
+            base_name = resolve_path_or_hub_id(config["base_model_name_or_path"])
             commit = None if Path(base_name).is_absolute() else base_revision or config.get("revision")
             base = _locate_one(base_name, commit, to_plan, refresh)
         except InputError as error:

@@ -15,13 +15,13 @@ from trimtab.models.lora import add_adapter, enable_full_tuning, make_lean
 from trimtab.models.policy import CriticModel, Policy
 from trimtab.models.pretrained import explaining_failures, load_adapter, load_pretrained, read_adapter_config
 from trimtab.models.spec import ModelSpec
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 
 def load_policy(
     files: ModelFiles,
     spec: ModelSpec,
-    tuning: Tuning,
+    tuning: TuningConfig,
     *,
     device: str,
     seed: int,
@@ -38,7 +38,7 @@ def load_policy(
         return make_policy(_tuned(model, files, tuning), spec, longest, role)
 
 
-def tuned_skeleton(files: ModelFiles, spec: ModelSpec, tuning: Tuning) -> Any:
+def tuned_skeleton(files: ModelFiles, spec: ModelSpec, tuning: TuningConfig) -> Any:
     """What `load_policy` makes of the files, on the meta device."""
     model = spec.skeleton(dtype=getattr(torch, tuning.dtype), attn_implementation=spec.attn_implementation)
     if tuning.method == "qlora":
@@ -62,7 +62,7 @@ def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: K
     return policy
 
 
-def _tuned(model: Any, files: ModelFiles, tuning: Tuning) -> Any:
+def _tuned(model: Any, files: ModelFiles, tuning: TuningConfig) -> Any:
     if tuning.method == "full":
         return enable_full_tuning(_merged(model) if files.base else model, tuning)
     model = model if files.base else add_adapter(model, tuning)
@@ -83,7 +83,7 @@ def _merged(tuned: Any) -> Any:
     return tuned.merge_and_unload()
 
 
-def _load_base(files: ModelFiles, spec: ModelSpec, tuning: Tuning, device: str) -> Any:
+def _load_base(files: ModelFiles, spec: ModelSpec, tuning: TuningConfig, device: str) -> Any:
     model = load_pretrained(
         files.root,
         dtype=getattr(torch, tuning.dtype),

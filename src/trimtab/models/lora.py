@@ -14,10 +14,10 @@ from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.quantization import FourBitLinear
 from trimtab.models.submodules import get_decoder, vision_encoder_weights
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 
-def enable_full_tuning(model: Any, tuning: Tuning) -> Any:
+def enable_full_tuning(model: Any, tuning: TuningConfig) -> Any:
     """Every weight but a vision tower's, of which only what `train_modules` names."""
     named = _matching(model, tuning.train_modules or (), "tuning.train_modules")
     wanted = {weight for name in named for weight in model.get_submodule(name).parameters()}
@@ -33,7 +33,7 @@ def enable_full_tuning(model: Any, tuning: Tuning) -> Any:
     return model
 
 
-def add_adapter(model: Any, tuning: Tuning) -> Any:
+def add_adapter(model: Any, tuning: TuningConfig) -> Any:
     whole = _matching(model, tuning.train_modules or (), "tuning.train_modules")
     for name in whole:
         if any(isinstance(layer, FourBitLinear) for layer in model.get_submodule(name).modules()):

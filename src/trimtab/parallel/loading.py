@@ -25,13 +25,13 @@ from trimtab.parallel.placeholders import StandIns
 from trimtab.parallel.sharded_model import Part, decoder_layers, spread
 from trimtab.parallel.tensor_parallel import block_of
 from trimtab.parallel.validate import refusal
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 
 def load_part(
     files: ModelFiles,
     spec: ModelSpec,
-    tuning: Tuning,
+    tuning: TuningConfig,
     mesh: Mesh,
     *,
     seed: int,

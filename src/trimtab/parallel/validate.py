@@ -6,10 +6,10 @@ from typing import Any
 from trimtab.core.settings import ParallelDims
 from trimtab.models.files import ModelFiles, rewrites_its_base
 from trimtab.models.spec import ModelSpec, kv_cache_dims
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 
-def refusal(dims: ParallelDims, spec: ModelSpec, tuning: Tuning, files: ModelFiles) -> str | None:
+def refusal(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> str | None:
     """Why the model cannot be laid out so, or None if it can."""
     sequence, tensor = dims.sequence_parallel, dims.tensor_parallel
     if dims.workers % (sequence * tensor):
@@ -35,7 +35,7 @@ def refusal(dims: ParallelDims, spec: ModelSpec, tuning: Tuning, files: ModelFil
     return _about_heads(sequence, tensor, spec, files) or _about_matrices(tensor, spec, tuning, files)
 
 
-def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: Tuning) -> str | None:
+def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: TuningConfig) -> str | None:
     start = adapter.get("init_lora_weights")
     if rewrites_its_base(start):
         return f"an adapter that rewrites its base as it loads ({start})"
@@ -58,7 +58,7 @@ def _about_heads(sequence: int, tensor: int, spec: ModelSpec, files: ModelFiles)
     return None
 
 
-def _about_matrices(tensor: int, spec: ModelSpec, tuning: Tuning, files: ModelFiles) -> str | None:
+def _about_matrices(tensor: int, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> str | None:
     adapter = files.adapter_config or {}
     if tensor == 1:
         return None

@@ -89,7 +89,7 @@ class Search:
 
     def _resting_offloads(self) -> list[tuple[str, ...]]:
         """What may wait off the device between steps, from least to most."""
-        if (pinned := self._pinned.offloaded()) is not None:
+        if (pinned := self._pinned.offloaded_parts()) is not None:
             return [tuple(part for part in pinned if part != "activations")]
         job = self._predictor.job
         if job.offloads_shards(self._predictor.layout):
@@ -100,7 +100,7 @@ class Search:
 
     def _learning_options(self, resting: tuple[str, ...]) -> list[ExecutionSettings]:
         """Smallest first."""
-        work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded()
+        work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded_parts()
         counts = {*parts_of(work.group_size), *(groups * work.group_size for groups in parts_of(work.groups))}
         packed = self._predictor.facts.capabilities.prefix_tree
         sizes = sorted({work.tokens(count, packed=packed) for count in counts if count >= work.fewest})

@@ -50,7 +50,7 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
         lines.append(f"No prediction of memory or speed has yet been checked against a run on {kind}.")
     if predictor.facts.stored_quantized:
         lines.append(f"The model is stored quantized, and is sized as if unpacked to {job.recipe.tuning.dtype}.")
-    if "weights" in (job.recipe.resources.offloaded() or ()) and "weights" not in predictor.offloadable():
+    if "weights" in (job.recipe.resources.offloaded_parts() or ()) and "weights" not in predictor.offloadable():
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
     if predictor.target.count > 1 and not predictor.target.may_spread:
         lines.append("Without Ray a run uses one GPU. For several: pip install 'trimtab[cluster]'")

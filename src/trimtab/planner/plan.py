@@ -16,7 +16,7 @@ from trimtab.planner.prediction import Predictor
 from trimtab.planner.scaling import least_memory
 from trimtab.planner.suggestions import more_gpus, remedies
 from trimtab.planner.trace.queries import UntraceableError
-from trimtab.recipe.resources import Resources
+from trimtab.recipe.resources import ResourcesConfig
 
 _NF4_BYTES = 0.516
 """A weight's four bits, and its share of the scales."""
@@ -105,22 +105,22 @@ def _planned(
 def settings_from(resources: dict[str, object]) -> ExecutionSettings | None:
     """Those of a stored plan, if it has them all."""
     try:
-        checked = Resources.model_validate(resources)
+        checked = ResourcesConfig.model_validate(resources)
     except ValueError:
         return None
     if not (checked.device and checked.micro_batch_tokens) or checked.checkpointing is None:
         return None
-    keys: dict[str, Any] = dict(checked) | {"offload": checked.offloaded()}
+    keys: dict[str, Any] = dict(checked) | {"offload": checked.offloaded_parts()}
     return ExecutionSettings.from_flat(**{key: keys[key] for key in FLAT_KEYS if keys.get(key) is not None})
 
 
 def _as_resources(job: Job, settings: ExecutionSettings, devices: tuple[Device, ...]) -> dict[str, object]:
     keys = dict(job.recipe.resources) | settings.to_flat()
     keys |= {"offload": list(settings.learner.offload), "devices": [gpu.index for gpu in devices] or None}
-    unused = job.recipe.unused()
+    unused = job.recipe.unused_keys()
     return {
         key: keys[key]
-        for key in Resources.model_fields
+        for key in ResourcesConfig.model_fields
         if keys.get(key) is not None and f"resources.{key}" not in unused
     }
 

@@ -9,7 +9,7 @@ from trimtab.hardware.catalog import peak_speed
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.planner.trace.queries import ModelStats
 from trimtab.planner.workload import Draws, Workload
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 _UNLISTED_BANDWIDTH = 500e9
 _FLOPS_A_BYTE = 100
@@ -45,7 +45,7 @@ class Rates:
     per_node: int
 
     @classmethod
-    def of(cls, target: DeviceBudget, tuning: Tuning) -> Self:
+    def of(cls, target: DeviceBudget, tuning: TuningConfig) -> Self:
         dtype, unpacks = tuning.dtype, tuning.method == "qlora"
         item, link = 4 if dtype == "float32" else 2, 1e9 if target.shares_host_memory else 8e9
         if target.device is None:

@@ -94,7 +94,7 @@ def _need(job: Job, changes: Changes, *, rough: bool, sketched: bool = False) ->
 
 def _might_use_vllm(job: Job) -> bool:
     """It helps by splitting the sampler's weights over GPUs."""
-    return job.recipe.algorithm.samples and not job.recipe.uses_vllm and job.budget.backend == "cuda"
+    return job.recipe.algorithm.uses_rollouts and not job.recipe.uses_vllm and job.budget.backend == "cuda"
 
 
 def _simple_changes(job: Job) -> Iterator[Changes]:
@@ -123,7 +123,7 @@ def _shorter(job: Job, others: Changes, need: Callable[[Changes], int | None]) -
     """The longest completions or rows that fit, by halves."""
     recipe = job.recipe
     limits = {"data.max_tokens": max(job.row_stats.prompts) + max(job.row_stats.completions, default=0)}
-    if recipe.algorithm.samples:
+    if recipe.algorithm.uses_rollouts:
         limits = {"sampling.max_new_tokens": recipe.sampling.max_new_tokens}
         limits["eval.sampling.max_new_tokens"] = recipe.eval.sampling.max_new_tokens or 0
     if job.episode_limits:
@@ -134,7 +134,7 @@ def _shorter(job: Job, others: Changes, need: Callable[[Changes], int | None]) -
         return {**others, **{key: length for key, old in limits.items() if old > length}}
 
     rows, fewest = job.row_stats, _FEWEST_TOKENS
-    if not recipe.algorithm.samples and not rows.can_split:  # Most of the rows must be left.
+    if not recipe.algorithm.uses_rollouts and not rows.can_split:  # Most of the rows must be left.
         fewest = max(fewest, int(median(map(add, rows.prompts, rows.completions))))
     if job.episode_limits:
         fewest += max(rows.prompts) + recipe.sampling.max_new_tokens

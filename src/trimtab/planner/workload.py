@@ -76,7 +76,7 @@ class Workload:
         steps, held_out = total_steps(recipe, rows.train), min(rows.held_out, recipe.eval.limit or rows.held_out)
         every = evaluation_interval(recipe) or steps
         evaluated = held_out * recipe.eval.samples * (1 + math.ceil(steps / every))
-        if recipe.algorithm.samples:
+        if recipe.algorithm.uses_rollouts:
             fields = _of_rollouts(recipe, rows, context or NO_LIMIT, held_out, acting)
         else:
             fields = _of_rows(recipe, rows, context or NO_LIMIT)

@@ -15,7 +15,7 @@ from trimtab.preprocess.length_limits import FittedRows, ImageStats
 from trimtab.preprocess.row_tokens import Encoder
 from trimtab.preprocess.scan import RowScan, Size
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -118,7 +118,7 @@ class ExampleDataset(SplitDataset[Examples]):
 
 
 def build_dataset(
-    scans: Sequence[RowScan], data: Data, tokenizer: "ChatTokenizer", context: int | None
+    scans: Sequence[RowScan], data: DataConfig, tokenizer: "ChatTokenizer", context: int | None
 ) -> PromptDataset | ExampleDataset:
     """Fit the surveyed rows to the model, and divide them into training rows and held-out rows."""
     encoder, image_stats = Encoder(tokenizer, data), ImageStats(tokenizer)

@@ -16,7 +16,7 @@ from trimtab.data.readers.spool import Spool
 from trimtab.preprocess.row_tokens import Encoder
 from trimtab.preprocess.scan import DOCUMENT, RowScan, Shape, Size, images_of, larger, size_of, skeleton_of
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import PIECE_TOKENS, Data
+from trimtab.recipe.data import DEFAULT_CHUNK_TOKENS, DataConfig
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -80,7 +80,7 @@ class FittedRows:
     """
 
     def __init__(
-        self, scan: RowScan, data: Data, encoder: Encoder, context: int | None, image_stats: ImageStats
+        self, scan: RowScan, data: DataConfig, encoder: Encoder, context: int | None, image_stats: ImageStats
     ) -> None:
         self._scan, self._data, self.encoder, self._image_stats = scan, data, encoder, image_stats
         self._limit, self._cause = data.max_tokens or _UNLIMITED, "data.max_tokens"
@@ -89,7 +89,9 @@ class FittedRows:
             self._prompt_limit, self._prompt_cause = context - 1, f"the model's context is {context}"
         elif context is not None and scan.row_format != RowFormat.PROMPTS and context < self._limit:
             self._limit, self._cause = context, "the model's context"
-        self._text_limit = min(self._limit, data.max_tokens or PIECE_TOKENS) if data.splits_text else self._limit
+        self._text_limit = (
+            min(self._limit, data.max_tokens or DEFAULT_CHUNK_TOKENS) if data.splits_text else self._limit
+        )
         self._wrappings: dict[Shape | None, Size] = {None: (_UNLIMITED, _UNLIMITED)}
         self.pieces = Pieces(encoder.plain.bos_ids, self._text_limit)
         self._lengths: list[Size] = []

@@ -11,7 +11,7 @@ from trimtab.data.errors import RowError
 from trimtab.data.messages import images_in, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.models.packing import common_prefix_length
-from trimtab.recipe.data import Data
+from trimtab.recipe.data import DataConfig
 from trimtab.tokenization.loss_masks import ConversationTokenizer
 from trimtab.tokenization.plain_text import PlainTextTokenizer, exceeds_token_limit
 
@@ -37,7 +37,7 @@ class Encoded:
 class Encoder:
     """Tokenizes rows, and refuses those of which some part would not reach the model."""
 
-    def __init__(self, tokenizer: "ChatTokenizer", data: Data) -> None:
+    def __init__(self, tokenizer: "ChatTokenizer", data: DataConfig) -> None:
         self._tokenizer, self._train_on, self._is_strict = tokenizer, data.train_on, data.reader_version > 1
         self._transcripts: dict[str, ConversationTokenizer] = {}
         self.plain = PlainTextTokenizer(tokenizer)

@@ -15,7 +15,7 @@ from trimtab.data.messages import hollow, images_in
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.rows import RowReader
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import CONTEXT_ROLES, PIECE_TOKENS, Data, Source
+from trimtab.recipe.data import CONTEXT_ROLES, DEFAULT_CHUNK_TOKENS, DataConfig, SourceConfig
 from trimtab.rewards.scorer import Scorer
 
 _SAMPLE_ROWS = {RowFormat.PROMPTS: 2000, RowFormat.EXAMPLES: 256, RowFormat.PAIRS: 256}
@@ -49,8 +49,8 @@ class RowScan:
 
     def __init__(
         self,
-        sources: Sequence[Source],
-        data: Data,
+        sources: Sequence[SourceConfig],
+        data: DataConfig,
         key: str,
         row_format: RowFormat = RowFormat.PROMPTS,
         scorer: Scorer | None = None,
@@ -95,7 +95,7 @@ class RowScan:
     def byte_sizes(self) -> list[Size]:
         """Of the first rows and the longest. Text that will be split counts as one piece of typical density."""
         found = [(shape_of(item), size_of(item)) for item in self.sample] + list(self.sizes.items())
-        piece = _BYTES_PER_TOKEN * (self._data.max_tokens or PIECE_TOKENS)
+        piece = _BYTES_PER_TOKEN * (self._data.max_tokens or DEFAULT_CHUNK_TOKENS)
         is_split = self._data.splits_text and self.has_documents
         return [(0, min(size[1], piece)) if is_split and shape == DOCUMENT else size for shape, size in found]
 
@@ -213,7 +213,7 @@ def larger(one: Size, other: Size) -> Size:
     return one if one[0] >= other[0] and one[1] >= other[1] else (max(one[0], other[0]), max(one[1], other[1]))
 
 
-def _check_roles(data: Data, scorer: Scorer | None) -> None:
+def _check_roles(data: DataConfig, scorer: Scorer | None) -> None:
     for role in data.columns:
         if role not in ("prompt", "messages", "id", *CONTEXT_ROLES) and not (scorer and scorer.accepts_role(role)):
             raise InputError(

@@ -11,7 +11,7 @@ from trimtab.recipe.algorithm_specs import ALGORITHMS, AlgorithmSpec, RowFormat
 from trimtab.recipe.fields import key
 
 
-class Optimizer(f.Section):
+class OptimizerConfig(f.Section):
     name: Literal["adamw", "adamw_8bit"] = key("adamw", "The second keeps its two moments in 8 bits each.")
     lr: float | None = key(None, "Learning rate. Its default depends on the [algorithm](algorithms.md).", gt=0)
     schedule: Literal["constant", "cosine", "linear"] = key(
@@ -32,7 +32,7 @@ class Optimizer(f.Section):
 _VERL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 
 
-class KlInReward(f.Section):
+class KlInRewardConfig(f.Section):
     coef: float = key(0.001, "Weight in the reward of the KL divergence from the starting policy.", gt=0)
     target: float | None = key(None, "With it, the weight adapts to hold the KL a token at this value.", gt=0)
     horizon: f.Count | None = key(None, "Completions over which the weight adapts. By default 10,000.")
@@ -44,14 +44,16 @@ class KlInReward(f.Section):
         return self
 
 
-class Resample(f.Section):
-    metric: f.Word = key("reward", "What must differ within a group: `reward`, or a reward's `NAME` or `NAME/KEY`.")
+class ResampleConfig(f.Section):
+    metric: f.NonEmptyStr = key(
+        "reward", "What must differ within a group: `reward`, or a reward's `NAME` or `NAME/KEY`."
+    )
     max_rounds: f.Count = key(4, "Most times that a step samples, to replace groups with no signal. 1 is off.")
 
 
-class Critic(f.Section):
+class CriticConfig(f.Section):
     model: f.ModelName | None = key(None, "What the critic starts from. By default the policy's model.")
-    optimizer: Optimizer = key(Optimizer.model_construct(), "The critic's own.")
+    optimizer: OptimizerConfig = key(OptimizerConfig.model_construct(), "The critic's own.")
     warmup_steps: int = key(0, "First steps that train only the critic.", ge=0)
     value_clip: float = key(0.5, "How far a value may move from the one that the step began with.", gt=0)
     gamma: float = key(1.0, "Discount a token.", gt=0, le=1)
@@ -81,16 +83,16 @@ class AlgorithmConfig(f.Section):
         Literal["k1", "k2", "k3", "abs"], BeforeValidator(lambda name: _VERL_NAMES.get(str(name), name))
     ] = key("k3", "For both kinds of KL term. verl's `kl`, `mse` and `low_var_kl` mean the first three.")
     entropy_coef: float = key(0.0, "Weight of the entropy bonus.", ge=0)
-    kl_in_reward: KlInReward | None = key(None, "Take a KL penalty off the reward.")
+    kl_in_reward: KlInRewardConfig | None = key(None, "Take a KL penalty off the reward.")
     overlong_penalty: float | None = key(
         None, "Weight of the `overlong` penalty in the advantage alone. 1 for `dapo`, unless it is a reward.", ge=0
     )
     mask_truncated: bool = key(False, "Keep completions that were cut off out of the loss.")
-    resample: Resample | None = key(None, "Replace groups with no signal by new rows.")
+    resample: ResampleConfig | None = key(None, "Replace groups with no signal by new rows.")
     staleness: int | None = key(
         None, "With 1, the next batch is sampled before this one is learned, or meanwhile. By default 0.", ge=0, le=1
     )
-    critic: Critic | None = key(None, "PPO's value model, tuned by the same method as the policy.")
+    critic: CriticConfig | None = key(None, "PPO's value model, tuned by the same method as the policy.")
     beta: float = key(0.1, "DPO's β.", gt=0)
     teacher: f.ModelName | None = key(None, "The model that `distill` imitates. It needs the same vocabulary.")
 
@@ -99,7 +101,7 @@ class AlgorithmConfig(f.Section):
         return ALGORITHMS[self.name]
 
     @property
-    def samples(self) -> bool:
+    def uses_rollouts(self) -> bool:
         """Whether it learns from the model's own completions."""
         return self.spec.rows == RowFormat.PROMPTS
 
@@ -112,7 +114,7 @@ class AlgorithmConfig(f.Section):
         """`beta` if the algorithm learns from pairs, and otherwise None."""
         return self.beta if self.spec.rows == RowFormat.PAIRS else None
 
-    def unused(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         return [name for name in type(self).model_fields if name not in ("name", "rows_per_step", *self.spec.keys)]
 
     @model_validator(mode="wrap")
@@ -142,7 +144,7 @@ class AlgorithmConfig(f.Section):
     def _problems(self) -> list[str]:
         problems = [
             f"{self.name} has no use for algorithm.{name}. Remove it, or override it: algorithm.{name}=null"
-            for name in self.unused()
+            for name in self.unused_keys()
             if name in self.model_fields_set
         ]
         faults = {
@@ -154,11 +156,11 @@ class AlgorithmConfig(f.Section):
             ),
             # A stored recipe spells out the default, and has to load again.
             "kl_estimator has no use without kl_coef or kl_in_reward. Set one, or remove it": (
-                self.kl_estimator != "k3" and self.samples and not self.needs_reference
+                self.kl_estimator != "k3" and self.uses_rollouts and not self.needs_reference
             ),
             f"{self.name} needs algorithm.teacher. Add it": self.spec.needs_teacher and not self.teacher,
             f"{self.name} has no max_new_tokens to divide by. Set loss_average to token or sequence": (
-                not self.samples and self.loss_average == "constant"
+                not self.uses_rollouts and self.loss_average == "constant"
             ),
         }
         return problems + [fault for fault, is_present in faults.items() if is_present]

@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from trimtab.core.errors import InputError
 from trimtab.recipe.credentials import differ_only_in_credentials, without_credentials
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import leaves, to_tree
+from trimtab.recipe.stored import dotted_items, to_tree
 
 _MAY_CHANGE = re.compile(
     r"(resources|eval|export)\..*"
@@ -51,14 +51,14 @@ def given_after_resume(given_before: Collection[str], recipe: Recipe) -> list[st
     return fixed + [key for key in given_keys(recipe) if _MAY_CHANGE.fullmatch(key)]
 
 
-def inherit(recipe: Recipe, stored: Mapping[str, Any], given_before: Collection[str]) -> Recipe:
+def inherit_stored_values(recipe: Recipe, stored: Mapping[str, Any], given_before: Collection[str]) -> Recipe:
     """Give each key that the user has never set the value that it has in the stored recipe."""
-    excluded = {*given_before} - {*RETENTION_KEYS} | {*given_keys(recipe), *recipe.unused()}
+    excluded = {*given_before} - {*RETENTION_KEYS} | {*given_keys(recipe), *recipe.unused_keys()}
     if recipe.run.epochs is not None:
         excluded.add("run.steps")
     values = {
         key: value
-        for key, value in leaves(stored)
+        for key, value in dotted_items(stored)
         if key not in excluded and not _NEVER_INHERITED.fullmatch(key) and _is_plain(value)
     }
     inherited: Recipe = _with_defaults(recipe, values)
@@ -67,13 +67,13 @@ def inherit(recipe: Recipe, stored: Mapping[str, Any], given_before: Collection[
 
 def changed_defaults(recipe: Recipe, inherited: Recipe) -> list[str]:
     """The overrides, as `key=value`, by which `inherit` has replaced a default of this release."""
-    now, kept = dict(leaves(to_tree(recipe))), dict(leaves(to_tree(inherited)))
+    now, kept = dict(dotted_items(to_tree(recipe))), dict(dotted_items(to_tree(inherited)))
     return [f"{key}={kept[key]}" for key in now if key in kept and kept[key] != now[key]]
 
 
 def refused_changes(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]) -> list[str]:
     """Describe each difference from a run's stored recipe that would change what the run learns."""
-    old, new = (dict(leaves(without_credentials(tree))) for tree in (stored, to_tree(recipe)))
+    old, new = (dict(dotted_items(without_credentials(tree))) for tree in (stored, to_tree(recipe)))
     added = added_keys(stored, recipe, given)
     return [
         f"{key} was {old.get(key, 'not set')}, and is now {new.get(key, 'not set')}"
@@ -92,7 +92,7 @@ def added_keys(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]
     If such a default does not give the earlier behaviour, a migration in `runs/formats.py` has supplied the key. The
     keys of a list entry or an optional section that the user has added do not count.
     """
-    old = dict(leaves(stored))
+    old = dict(dotted_items(stored))
     added = set()
     for key, section, name in _keys(recipe):
         default = type(section).model_fields[name].default

@@ -10,9 +10,9 @@ from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.fields import key
-from trimtab.recipe.scalars import anchor
+from trimtab.recipe.scalars import resolve_path
 
-PIECE_TOKENS = 1024
+DEFAULT_CHUNK_TOKENS = 1024
 """The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
 
 HoldOut = Literal["by_input", "random", "last"]
@@ -36,21 +36,21 @@ _ROLES = {
 }
 
 
-class Source(f.Section):
+class SourceConfig(f.Section):
     path: f.RowsOrPath = key(
         ..., "A file, a folder of files, or a hub dataset id. In Python, also a sequence of dicts."
     )
-    subset: f.Word | None = key(None, "A hub dataset's configuration.")
-    split: f.Word | None = key(
+    subset: f.NonEmptyStr | None = key(None, "A hub dataset's configuration.")
+    split: f.NonEmptyStr | None = key(
         None, "The split of a hub dataset or a folder. By default `train`, and `test` under `data.eval`."
     )
-    include: f.Words = key((), "Globs that choose files in a folder, such as `['*.py', docs/]`.")
+    include: f.StrList = key((), "Globs that choose files in a folder, such as `['*.py', docs/]`.")
     flat: bool | None = key(
         None, "`true` reads a folder's plain data files as one, whatever splits they are named after."
     )
     limit: f.Count | None = key(None, "Read only the first so many rows.")
-    encoding: f.Word | None = key(None, "That of text files which are not UTF-8 or UTF-16, such as `cp1252`.")
-    sheet: f.Word | None = key(None, "The worksheet of an `.xlsx` file, if several could hold the rows.")
+    encoding: f.NonEmptyStr | None = key(None, "That of text files which are not UTF-8 or UTF-16, such as `cp1252`.")
+    sheet: f.NonEmptyStr | None = key(None, "The worksheet of an `.xlsx` file, if several could hold the rows.")
     quoted: bool | None = key(None, "`false` if quotes are ordinary characters in a CSV or TSV file.")
 
     @field_validator("encoding")
@@ -63,20 +63,20 @@ class Source(f.Section):
         return name
 
 
-Sources = Annotated[tuple[Source, ...], BeforeValidator(f.as_sources)]
+Sources = Annotated[tuple[SourceConfig, ...], BeforeValidator(f.as_sources)]
 
 
-class Data(f.Section):
+class DataConfig(f.Section):
     train: Sources = key(..., "Rows to learn from: a path, a mapping of the keys below, or a list of either.")
-    eval: tuple[Source, ...] | float | None = key(
+    eval: tuple[SourceConfig, ...] | float | None = key(
         None, "Held-out rows, written like `train`, or a share of it such as `0.05`. Without it there is no score."
     )
     hold_out: HoldOut = key(
         "by_input",
         "Which rows a share in `eval` takes: random inputs with all their rows, random rows, or the last rows.",
     )
-    columns: dict[str, f.Word] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
-    ignore: f.Words = key(
+    columns: dict[str, f.NonEmptyStr] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
+    ignore: f.StrList = key(
         (),
         "Columns and message keys to leave out on purpose; also `reasoning`, `system_messages`, `text_beside_calls`.",
     )
@@ -86,7 +86,7 @@ class Data(f.Section):
     )
     max_tokens: int | None = key(
         None,
-        f"Longest sequence in SFT and DPO. By default {PIECE_TOKENS} for text that is split, else the model's context.",
+        f"Longest sequence in SFT and DPO. By default {DEFAULT_CHUNK_TOKENS} for text that is split, else the model's context.",
         ge=4,
     )
     overlong: Literal["drop", "split", "error"] | None = key(
@@ -106,7 +106,7 @@ class Data(f.Section):
     def splits_text(self) -> bool:
         return self.overlong in (None, "split")
 
-    def unused_by(self, row_format: RowFormat) -> list[str]:
+    def unsupported_keys(self, row_format: RowFormat) -> list[str]:
         """A sentence for each key that is set, and which this kind of job cannot honour."""
         problems = []
         if row_format == RowFormat.PROMPTS and self.max_tokens is not None:
@@ -167,5 +167,5 @@ def _as_number(text: str) -> Any:
     if not found or (not found[2] and re.fullmatch(r"0[0-9]+", found[1])):
         return text
     number = float(found[1].replace(",", ".")) / (100 if found[2] else 1)
-    is_folder_name = getattr(text, "quoted", True) and not 0 < number < 1 and Path(anchor(text)).exists()
+    is_folder_name = getattr(text, "quoted", True) and not 0 < number < 1 and Path(resolve_path(text)).exists()
     return text if is_folder_name else int(number) if number.is_integer() else number

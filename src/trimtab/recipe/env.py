@@ -7,16 +7,16 @@ from pydantic import BaseModel, BeforeValidator, model_validator
 
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
-from trimtab.recipe.scalars import anchor
+from trimtab.recipe.scalars import resolve_path
 
-ROOM_TOKENS = 4096
+DEFAULT_TOKENS_AFTER_PROMPT = 4096
 """What an episode may add to the longest prompt, by default. Memory grows with it, and a context can be vast."""
 
 URL_STARTS = ("http://", "https://")
 _KINDS = {"use": (), "command": ("args", "env", "cwd"), "url": ("headers",)}
 
 
-class Tool(f.Section):
+class ToolConfig(f.Section):
     use: f.Function = key(None, "A typed function, as `file.py:function`. In Python, also any callable.")
     command: f.Server | None = key(
         None, "The program of an MCP server that speaks over stdio. It runs without a shell."
@@ -31,7 +31,7 @@ class Tool(f.Section):
     @classmethod
     def _starts_where_it_was_written(cls, given: Any) -> Any:
         if isinstance(given, Mapping) and given.get("command") and not given.get("cwd"):
-            return {**given, "cwd": anchor(".", given["command"])}
+            return {**given, "cwd": resolve_path(".", given["command"])}
         return given
 
     @model_validator(mode="after")
@@ -56,17 +56,17 @@ def _as_tools(value: Any) -> Any:
     return [spelt_out(entry) for entry in f.as_list(value)]
 
 
-class Environment(f.Section):
+class EnvConfig(f.Section):
     use: f.Function = key(None, "Your own `Env`, as `file.py:Class`. In Python, also the class itself.")
     args: f.Arguments = key({}, "Keyword arguments for that class.")
-    tools: Annotated[tuple[Tool, ...], BeforeValidator(_as_tools)] = key(
+    tools: Annotated[tuple[ToolConfig, ...], BeforeValidator(_as_tools)] = key(
         (), "What the model may call: a list of `file.py:function`, URLs, or mappings with these keys."
     )
     max_turns: f.Count = key(20, "Most turns of the model in an episode.")
     max_tokens: f.Count | None = key(
         None,
         "Most tokens of an episode, prompt and tool output included. "
-        f"By default {ROOM_TOKENS} more than the longest prompt. The model's context is always a limit.",
+        f"By default {DEFAULT_TOKENS_AFTER_PROMPT} more than the longest prompt. The model's context is always a limit.",
     )
     timeout_seconds: float = key(
         60.0, "Time limit of one tool call, one call of an `Env`, or a server's start.", gt=0, le=1e6

@@ -10,7 +10,7 @@ from trimtab.recipe.fields import key
 Recomputed = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
 
 
-class Megatron(f.Section):
+class MegatronConfig(f.Section):
     tensor_model_parallel_size: f.Count = key(1, "GPUs that share each layer. It must divide the attention heads.")
     pipeline_model_parallel_size: f.Count = key(1, "Pipeline stages. It must divide the layers.")
     virtual_pipeline_model_parallel_size: f.Count | None = key(
@@ -23,7 +23,7 @@ class Megatron(f.Section):
     context_parallel_size: f.Count = key(1, "GPUs that share each sequence.")
     sequence_parallel: bool = key(True, "Split the norms' activations over the GPUs that share a layer.")
     use_distributed_optimizer: bool = key(True, "Shard the optimizer's state over the data-parallel GPUs.")
-    dist_checkpointing_path: f.Word | None = key(
+    dist_checkpointing_path: f.NonEmptyStr | None = key(
         None, "The model as a sharded Megatron checkpoint, on the machine that trains. By default `model` is converted."
     )
     param_offload: bool = key(False, "Keep the weights in the host's memory while they are idle.")
@@ -56,9 +56,9 @@ class Megatron(f.Section):
         return self
 
 
-class Export(f.Section):
+class ExportConfig(f.Section):
     """Training never reads it."""
 
-    megatron: Megatron | None = key(
+    megatron: MegatronConfig | None = key(
         None, "Train with [Megatron](trainers.md#megatron) in verl and Trinity-RFT. slime always does."
     )

@@ -17,7 +17,7 @@ from pydantic import (
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe.registry import REWARDS
-from trimtab.recipe.scalars import anchor, anchor_unless_hub_id, interpret
+from trimtab.recipe.scalars import infer_types, resolve_path, resolve_path_or_hub_id
 
 IN_MEMORY = "<python"
 """Starts what a saved recipe says in place of rows or a function that were passed from Python."""
@@ -74,7 +74,7 @@ def _function(value: Any) -> Any:
     file, _, name = _text(value).rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise ValueError(f"must be written as file.py:function, not {str(value)!r}")
-    return f"{anchor(file, value)}:{name}"
+    return f"{resolve_path(file, value)}:{name}"
 
 
 def _reward(value: Any) -> Any:
@@ -88,7 +88,7 @@ def _reward(value: Any) -> Any:
 
 
 def _rows(value: Any) -> Any:
-    return value if _are_rows(value) else anchor_unless_hub_id(_text(value))
+    return value if _are_rows(value) else resolve_path_or_hub_id(_text(value))
 
 
 def _are_rows(value: Any) -> bool:
@@ -107,7 +107,7 @@ def _names_a_source(entry: Mapping[str, Any]) -> bool:
 
 def _template(value: Any) -> str:
     text = _text(value)
-    return str(text) if text == "none" or is_jinja(text) else anchor(text)
+    return str(text) if text == "none" or is_jinja(text) else resolve_path(text)
 
 
 def is_jinja(template: str) -> bool:
@@ -129,11 +129,11 @@ def as_rewards(value: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Word = Annotated[str, Field(min_length=1)]
-Words = Annotated[tuple[Word, ...], BeforeValidator(as_list)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
-Folder = Annotated[str, BeforeValidator(lambda value: anchor(_text(value))), Mark.PATH]
-ModelName = Annotated[str, BeforeValidator(lambda value: anchor_unless_hub_id(_text(value))), Mark.PATH]
+NonEmptyStr = Annotated[str, Field(min_length=1)]
+StrList = Annotated[tuple[NonEmptyStr, ...], BeforeValidator(as_list)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(infer_types)]
+Folder = Annotated[str, BeforeValidator(lambda value: resolve_path(_text(value))), Mark.PATH]
+ModelName = Annotated[str, BeforeValidator(lambda value: resolve_path_or_hub_id(_text(value))), Mark.PATH]
 Template = Annotated[str, BeforeValidator(_template), Mark.PATH]
 RowsOrPath = Annotated[Any, BeforeValidator(_rows), Mark.PATH]
 Function = Annotated[Any, BeforeValidator(_function), Mark.CODE]
@@ -153,9 +153,9 @@ def section_of(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(section_of, get_args(annotation))), None)
 
 
-def walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def schema_keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key of a schema, with its field."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         if inner := section_of(field.annotation):
-            yield from walk(inner, f"{prefix}{name}.")
+            yield from schema_keys(inner, f"{prefix}{name}.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from trimtab.recipe.user_code import Source, UserFile, loaded_constants, loaded_file, read_user_file
+from trimtab.recipe.user_code import SourceFile, UserFile, loaded_constants, loaded_file, read_user_file
 
 _VARIABLE_READ = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)""")
 _CREDENTIAL = re.compile(r"(?i)(?:api_?key|_token|secret|password)$")
@@ -50,7 +50,7 @@ def fingerprint(value: Any) -> str:
     return _Hasher().digest(value).hex()[:16]
 
 
-def local_modules(value: Any) -> dict[str, Source]:
+def local_modules(value: Any) -> dict[str, SourceFile]:
     """Return the source of the user's own modules that a callable needs, by module name."""
     hasher = _Hasher()
     hasher.digest(value)
@@ -59,7 +59,7 @@ def local_modules(value: Any) -> dict[str, Source]:
 
 class _Hasher:
     def __init__(self) -> None:
-        self.modules: dict[str, Source] = {}
+        self.modules: dict[str, SourceFile] = {}
         # Each value is kept beside its digest, so that its id cannot be reused.
         self._seen: dict[int, tuple[Any, bytes]] = {}
 

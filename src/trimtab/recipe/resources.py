@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, field_validator
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.scalars import infer_types
 
 _PARTS = ("activations", "optimizer", "weights")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
@@ -27,7 +27,7 @@ def _sharding(value: Any) -> Any:
     return {"fsdp": True, "fsdp2": True, "full": True, "none": False}.get(str(value).lower(), value)
 
 
-class Resources(f.Section):
+class ResourcesConfig(f.Section):
     device: Literal["cpu", "cuda", "mps", "xpu"] | None = key(
         None, "By default a GPU if torch can use one, else the CPU. AMD's cards are `cuda` too."
     )
@@ -73,13 +73,13 @@ class Resources(f.Section):
     @field_validator("offload", mode="plain")
     @classmethod
     def _parts(cls, value: Any) -> Any:
-        if isinstance(value := interpret(value), bool):
+        if isinstance(value := infer_types(value), bool):
             return value
         names = [name.strip() for item in f.as_list(value) for name in str(item).split(",")]
         for name in set(names) - {*_PARTS, "none"}:
             raise ValueError(f"nothing to offload is named {name}. {did_you_mean(name, (*_PARTS, 'true', 'false'))}")
         return tuple(part for part in _PARTS if part in names) or False
 
-    def offloaded(self) -> tuple[str, ...] | None:
+    def offloaded_parts(self) -> tuple[str, ...] | None:
         """None if the planner chooses."""
         return (_PARTS if self.offload else ()) if isinstance(self.offload, bool) else self.offload

@@ -13,7 +13,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
-class Typed(str):
+class RawScalar(str):
     """A scalar that remembers where it came from.
 
     Keeping the text lets `dir: 2026-01-02` and `dir: 1.10` name the folders that they spell.
@@ -30,13 +30,13 @@ class Typed(str):
         return typed
 
 
-def interpret(value: Any) -> Any:
+def infer_types(value: Any) -> Any:
     """Give YAML's meaning to values for which the schema has no type, such as a reward's arguments."""
     if isinstance(value, Mapping):
-        return {key: interpret(item) for key, item in value.items()}
+        return {key: infer_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [interpret(item) for item in value]
-    if not isinstance(value, Typed):
+        return [infer_types(item) for item in value]
+    if not isinstance(value, RawScalar):
         return value
     if not value.quoted:
         if value.lower() in ("true", "false"):
@@ -46,7 +46,7 @@ def interpret(value: Any) -> Any:
     return str(value)
 
 
-def anchor(text: str, typed: object = None) -> str:
+def resolve_path(text: str, typed: object = None) -> str:
     """The absolute form of a path, from the folder that `typed` (by default `text`) was written in."""
     if text.startswith("${"):
         return str(text)
@@ -56,9 +56,9 @@ def anchor(text: str, typed: object = None) -> str:
     return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on ~nobody)
 
 
-def anchor_unless_hub_id(text: str) -> str:
+def resolve_path_or_hub_id(text: str) -> str:
     """Afterwards a local file or folder is absolute, and a hub id is not."""
-    path = anchor(text)
+    path = resolve_path(text)
     could_be_id = _HUB_ID.fullmatch(text) and format_suffix(text) not in READERS
     if text in GENERATED_ROWS or (could_be_id and not os.path.exists(path)):  # noqa: PTH110
         return str(text)

@@ -10,19 +10,19 @@ from pydantic import BeforeValidator, ValidationError, field_validator, model_va
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import SamplingParams
 from trimtab.recipe import fields as f
-from trimtab.recipe.algorithm import AlgorithmConfig, Optimizer
-from trimtab.recipe.data import Data
-from trimtab.recipe.env import Environment
-from trimtab.recipe.export import Export
+from trimtab.recipe.algorithm import AlgorithmConfig, OptimizerConfig
+from trimtab.recipe.data import DataConfig
+from trimtab.recipe.env import EnvConfig
+from trimtab.recipe.export import ExportConfig
 from trimtab.recipe.fields import key
 from trimtab.recipe.registry import TRACKERS
-from trimtab.recipe.resources import Resources
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.validation_errors import explain
-from trimtab.recipe.yaml_io import read_tree
+from trimtab.recipe.yaml_io import read_recipe_tree
 
 
-class Chat(f.Section):
+class ChatConfig(f.Section):
     system: str | None = key(None, "System prompt for every row that has none of its own.")
     template: f.Template | None = key(
         None, "A Jinja chat template or its file, in place of the model's. `none` keeps text prompts raw."
@@ -33,9 +33,9 @@ class Chat(f.Section):
     )
 
 
-class Reward(f.Section):
+class RewardConfig(f.Section):
     use: f.RewardFunction = key(..., "A built-in name or `file.py:function`. In Python, also any callable.")
-    name: f.Word | None = key(None, "Its name in the metrics. By default the function's.")
+    name: f.NonEmptyStr | None = key(None, "Its name in the metrics. By default the function's.")
     weight: float = key(1.0, "Its factor in the sum.")
     args: f.Arguments = key({}, "Fixed keyword arguments.")
     timeout_seconds: float | None = key(
@@ -50,33 +50,35 @@ class Reward(f.Section):
     )
 
 
-class Sampling(f.Section):
+class SamplingConfig(f.Section):
     max_new_tokens: f.Count = key(256, "Longest completion. The model's context is always a limit.")
     temperature: float = key(1.0, "Divides the logits.", gt=0)
     top_p: float = key(1.0, "Draw from the likeliest tokens that hold this much probability.", gt=0, le=1)
     top_k: int = key(0, "Draw from this many likeliest tokens. 0 is off.", ge=0)
     min_p: float = key(0.0, "Draw from tokens at least this likely, relative to the likeliest.", ge=0, le=1)
-    stop: f.Words = key((), "Strings that end a completion, and stay at its end.")
+    stop: f.StrList = key((), "Strings that end a completion, and stay at its end.")
     engine: Literal["builtin", "vllm"] = key("builtin", "What samples: trimtab's own engine, or [vLLM](vllm.md).")
 
 
-class EvalSampling(f.Section):
+class EvalSamplingConfig(f.Section):
     max_new_tokens: f.Count | None = key(None, "As in `sampling`.")
     temperature: float | None = key(None, "As in `sampling`; 0 takes the likeliest token.", ge=0)
     top_p: float | None = key(None, "As in `sampling`.", gt=0, le=1)
     top_k: int | None = key(None, "As in `sampling`.", ge=0)
     min_p: float | None = key(None, "As in `sampling`.", ge=0, le=1)
-    stop: f.Words | None = key(None, "As in `sampling`.")
+    stop: f.StrList | None = key(None, "As in `sampling`.")
 
 
-class Tuning(f.Section):
+class TuningConfig(f.Section):
     method: Literal["lora", "qlora", "full"] = key(
         "lora", "Train an adapter, an adapter on a 4-bit base, or every weight."
     )
     rank: f.Count | None = key(None, "LoRA rank. By default 16, or that of the adapter in `model`.")
     alpha: float | None = key(None, "LoRA scale. By default twice the rank.", gt=0)
-    targets: f.Words | None = key(None, "Layers that get an adapter. By default all linear ones but the output layer.")
-    train_modules: f.Words | None = key(
+    targets: f.StrList | None = key(
+        None, "Layers that get an adapter. By default all linear ones but the output layer."
+    )
+    train_modules: f.StrList | None = key(
         None, "Modules trained whole beside the adapter, such as `lm_head`. With `full`, a vision tower's to train too."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
@@ -94,12 +96,14 @@ class Tuning(f.Section):
         return self
 
 
-class Eval(f.Section):
+class EvalConfig(f.Section):
     every: f.Count | None = key(None, "Also evaluate every so many steps, besides before and after.")
     samples: f.Count = key(1, "Completions of each held-out row.")
     limit: f.Count | None = key(None, "Score only the first so many held-out rows.")
-    sampling: EvalSampling = key(EvalSampling.model_construct(), "Settings that differ from those of training.")
-    metric: f.Word | None = key(
+    sampling: EvalSamplingConfig = key(
+        EvalSamplingConfig.model_construct(), "Settings that differ from those of training."
+    )
+    metric: f.NonEmptyStr | None = key(
         None, "[The score](evaluation.md): `reward` (the default), a reward's `NAME` or `NAME/KEY`, or as in `pass@4`."
     )
 
@@ -121,7 +125,7 @@ class Eval(f.Section):
         return self
 
 
-class Run(f.Section):
+class RunConfig(f.Section):
     dir: f.Folder | None = key(None, "The run folder. By default `runs/NAME` beside the recipe `NAME.yaml`.")
     steps: f.Count | None = key(None, "Steps to train. By default 100. Raising it extends a finished run.")
     epochs: float | None = key(None, "Passes over the rows, in place of `steps`.", gt=0)
@@ -134,7 +138,7 @@ class Run(f.Section):
     max_hours: float | None = key(
         None, "Stop after the step in which this time runs out. Each start has it anew.", gt=0
     )
-    trackers: f.Words = key((), f"Where else the metrics go: {', '.join(f'`{name}`' for name in TRACKERS)}.")
+    trackers: f.StrList = key((), f"Where else the metrics go: {', '.join(f'`{name}`' for name in TRACKERS)}.")
 
     @field_validator("trackers")
     @classmethod
@@ -164,26 +168,30 @@ class _Checked(type(f.Section)):  # type: ignore[misc]
 class Recipe(f.Section, metaclass=_Checked):
     """What to learn. Sections are given as dicts, with the keys of a recipe file."""
 
-    version: Annotated[Literal[1], BeforeValidator(interpret)] = key(1, "The recipe format.")
+    version: Annotated[Literal[1], BeforeValidator(infer_types)] = key(1, "The recipe format.")
     model: f.ModelName = key(..., "A hub id, a model folder or an adapter folder.")
-    revision: f.Word | None = key(None, "A hub model's branch, tag or commit.")
+    revision: f.NonEmptyStr | None = key(None, "A hub model's branch, tag or commit.")
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.")
-    data: Data = key(..., "The rows.")
-    chat: Chat = key(Chat.model_construct(), "How a prompt becomes tokens. It is saved with the result.")
+    data: DataConfig = key(..., "The rows.")
+    chat: ChatConfig = key(ChatConfig.model_construct(), "How a prompt becomes tokens. It is saved with the result.")
     algorithm: AlgorithmConfig = key(AlgorithmConfig.model_construct(), "How the model learns.")
-    reward: Annotated[tuple[Reward, ...], BeforeValidator(f.as_rewards)] = key(
+    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(f.as_rewards)] = key(
         (),
         "A built-in name, `file.py:function`, or a list of those or of mappings with these keys. "
         "RL needs one, unless an [environment](agents.md) gives the rewards.",
     )
-    env: Environment | None = key(None, "[What the model acts in](agents.md), over several turns.")
-    sampling: Sampling = key(Sampling.model_construct(), "How completions are drawn.")
-    tuning: Tuning = key(Tuning.model_construct(), "Which weights change.")
-    optimizer: Optimizer = key(Optimizer.model_construct(), "How they change.")
-    eval: Eval = key(Eval.model_construct(), "The held-out score.")
-    run: Run = key(Run.model_construct(), "Length, seed and saving.")
-    resources: Resources = key(Resources.model_construct(), "Speed and memory only. What is not set is chosen.")
-    export: Export = key(Export.model_construct(), "Settings that only [another trainer](trainers.md) runs.")
+    env: EnvConfig | None = key(None, "[What the model acts in](agents.md), over several turns.")
+    sampling: SamplingConfig = key(SamplingConfig.model_construct(), "How completions are drawn.")
+    tuning: TuningConfig = key(TuningConfig.model_construct(), "Which weights change.")
+    optimizer: OptimizerConfig = key(OptimizerConfig.model_construct(), "How they change.")
+    eval: EvalConfig = key(EvalConfig.model_construct(), "The held-out score.")
+    run: RunConfig = key(RunConfig.model_construct(), "Length, seed and saving.")
+    resources: ResourcesConfig = key(
+        ResourcesConfig.model_construct(), "Speed and memory only. What is not set is chosen."
+    )
+    export: ExportConfig = key(
+        ExportConfig.model_construct(), "Settings that only [another trainer](trainers.md) runs."
+    )
 
     @model_validator(mode="after")
     def _evaluation_has_rows(self) -> Self:
@@ -201,7 +209,7 @@ class Recipe(f.Section, metaclass=_Checked):
     @model_validator(mode="after")
     def _suits_the_algorithm(self) -> Self:
         name = self.algorithm.name
-        problems = [text.rstrip(".") for text in self.data.unused_by(self.algorithm.spec.rows)]
+        problems = [text.rstrip(".") for text in self.data.unsupported_keys(self.algorithm.spec.rows)]
         for path in self._idle_sections():
             section, _, inner = path.rpartition(".")
             if inner in (getattr(self, section) if section else self).model_fields_set:
@@ -214,11 +222,11 @@ class Recipe(f.Section, metaclass=_Checked):
 
     @property
     def uses_vllm(self) -> bool:
-        return self.algorithm.samples and self.sampling.engine == "vllm"
+        return self.algorithm.uses_rollouts and self.sampling.engine == "vllm"
 
-    def unused(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         """The keys that its algorithm and data have no use for, which a stored recipe leaves out."""
-        unused = [*self._idle_sections(), *(f"algorithm.{name}" for name in self.algorithm.unused())]
+        unused = [*self._idle_sections(), *(f"algorithm.{name}" for name in self.algorithm.unused_keys())]
         if not isinstance(self.data.eval, float):
             unused.append("data.hold_out")
         return unused
@@ -227,15 +235,17 @@ class Recipe(f.Section, metaclass=_Checked):
         sampler = ["resources.parallel_episodes", "resources.cache_tokens", "resources.sampling_copy"]
         sampler += ["resources.sampler_devices", "resources.sampler_parallel"]
         return (
-            [] if self.algorithm.samples else ["reward", "env", "sampling", "eval.samples", "eval.sampling", *sampler]
+            []
+            if self.algorithm.uses_rollouts
+            else ["reward", "env", "sampling", "eval.samples", "eval.sampling", *sampler]
         )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read a YAML or JSON file, or `demo`, and apply overrides such as `run.steps=20`."""
-        return cls(**read_tree(os.fspath(path), overrides))
+        return cls(**read_recipe_tree(os.fspath(path), overrides))
 
 
-def sampling_params(sampling: Sampling, changes: EvalSampling | None = None) -> SamplingParams:
+def sampling_params(sampling: SamplingConfig, changes: EvalSamplingConfig | None = None) -> SamplingParams:
     settings = sampling.model_dump(exclude={"engine"})
     return SamplingParams(**settings | (changes.model_dump(exclude_none=True) if changes else {}))

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trimtab.recipe.data import Source
+from trimtab.recipe.data import SourceConfig
 from trimtab.recipe.fields import IN_MEMORY
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import Secrets
@@ -13,11 +13,13 @@ from trimtab.recipe.variables import Secrets
 
 def to_tree(value: Any) -> Any:
     """Plain containers, without unset keys. What exists only in this process is named, not stored."""
-    if isinstance(value, Source) and not isinstance(value.path, str):
+    if isinstance(value, SourceConfig) and not isinstance(value.path, str):
         value = value.model_copy(update={"path": f"{IN_MEMORY} rows>"})
     if isinstance(value, BaseModel):
         tree = {name: to_tree(item) for name, item in value}
-        for section, _, name in (key.rpartition(".") for key in value.unused()) if isinstance(value, Recipe) else ():
+        for section, _, name in (
+            (key.rpartition(".") for key in value.unused_keys()) if isinstance(value, Recipe) else ()
+        ):
             (tree[section] if section else tree).pop(name, None)
         return {name: item for name, item in tree.items() if item not in (None, {}, [])}
     if isinstance(value, Mapping):
@@ -34,11 +36,11 @@ def secrets_of(recipe: Recipe) -> Secrets:
     return Secrets.of(to_tree(recipe))
 
 
-def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted_items(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, list) and any(isinstance(item, Mapping) for item in node):
         node = dict(enumerate(node))
     if isinstance(node, Mapping):
         for name, item in node.items():
-            yield from leaves(item, f"{prefix}{name}.")
+            yield from dotted_items(item, f"{prefix}{name}.")
     else:
         yield prefix[:-1], node

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from trimtab.recipe.fields import Mark, as_list, walk
+from trimtab.recipe.fields import Mark, as_list, schema_keys
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import leaves, to_tree
+from trimtab.recipe.stored import dotted_items, to_tree
 
 _VARIABLE_OR_URL = re.compile(r"\$\{\w+\}|^https?://\S+$")
 _NEVER_EXPANDED = ("chat.", "export.", "run.", "sampling.", "eval.")
@@ -25,7 +25,7 @@ def marked_keys(mark: Mark, schema: type[Recipe] = Recipe) -> set[str]:
     def has_mark(part: Any) -> bool:
         return part is mark or any(map(has_mark, get_args(part)))
 
-    return {key for key, field in walk(schema) if any(map(has_mark, [field.annotation, *field.metadata]))}
+    return {key for key, field in schema_keys(schema) if any(map(has_mark, [field.annotation, *field.metadata]))}
 
 
 def user_code(recipe: Recipe) -> dict[str, list[str]]:
@@ -46,7 +46,7 @@ def needing_consent(recipe: Recipe, run_folder: Path) -> Iterator[str]:
         if (key, server) not in _LOCAL_RAY:
             yield f"The server {server} in {key}"
     yield from (f"The judge at {reward.args.get('base_url')}" for reward in recipe.reward if reward.use == "judge")
-    for key, value in leaves(to_tree(recipe)):
+    for key, value in dotted_items(to_tree(recipe)):
         match = _VARIABLE_OR_URL.search(str(value)) or _VARIABLE_OR_URL.search(key)
         if match and not key.startswith(_NEVER_EXPANDED):
             yield f"{match[0]} in {key}"
@@ -72,6 +72,6 @@ def relocate_paths(tree: Mapping[str, Any], relocate: Callable[[str], str], sche
 def _marked_values(recipe: Recipe, mark: Mark) -> Iterator[tuple[str, str]]:
     """Yield each value that is set at or under a marked key, after its dotted key, as in `reward.0.use`."""
     prefixes = tuple(f"{key}." for key in marked_keys(mark, type(recipe)))
-    for key, values in leaves(to_tree(recipe)):
+    for key, values in dotted_items(to_tree(recipe)):
         if re.sub(r"\.\d+(?=\.)", "", f"{key}.").startswith(prefixes):
             yield from ((key, value) for value in as_list(values))

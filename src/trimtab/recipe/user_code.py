@@ -20,7 +20,7 @@ from trimtab.core.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """The content that a Python file had when it was read."""
 
     path: Path
@@ -31,10 +31,10 @@ class Source:
 class UserFile:
     """A Python file, with the local modules that it imports directly or through one another."""
 
-    source: Source
+    source: SourceFile
     root: Path
     """The folder that holds the file's outermost package. Outside a package, it is the file's own folder."""
-    modules: Mapping[str, Source]
+    modules: Mapping[str, SourceFile]
     """By module name. The name of one that a relative import reaches starts with a dot, and counts from `root`."""
 
     @property
@@ -51,13 +51,13 @@ def read_user_file(path: Path) -> UserFile:
     root = path.parent
     while (root / "__init__.py").is_file() and "." not in root.name and root != root.parent:
         root = root.parent
-    modules: dict[str, Source] = {}
-    file = UserFile(Source(path, path.read_bytes()), root, modules)
+    modules: dict[str, SourceFile] = {}
+    file = UserFile(SourceFile(path, path.read_bytes()), root, modules)
     waiting = list(_imported_names(file.source, file.package))
     while waiting:
         name = waiting.pop()
         if name not in modules and (found := _local_path(name, path.parent, root)):
-            modules[name] = Source(found, found.read_bytes())
+            modules[name] = SourceFile(found, found.read_bytes())
             waiting += _imported_names(modules[name], name if found.stem == "__init__" else name.rpartition(".")[0])
     return file
 
@@ -70,7 +70,7 @@ def add_to_path(file: UserFile) -> None:
             _added_folders.add(folder)
 
 
-def pin(modules: Mapping[str, Source]) -> None:
+def pin_modules(modules: Mapping[str, SourceFile]) -> None:
     """Import these modules from the given sources from now on."""
     # An earlier run in this process may have imported an older version, or another folder's module of the same name.
     if any(_FINDER.modules.get(name, source) != source for name, source in modules.items()):
@@ -82,7 +82,7 @@ def pin(modules: Mapping[str, Source]) -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
-def _imported_names(source: Source, package: str) -> Iterator[str]:
+def _imported_names(source: SourceFile, package: str) -> Iterator[str]:
     """Every module that the source may import, with the packages above each."""
     try:
         tree = ast.parse(source.text)
@@ -121,7 +121,7 @@ def _is_installed_elsewhere(name: str, home: Path) -> bool:
 
 
 class _PinnedLoader(SourceFileLoader):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: SourceFile) -> None:
         super().__init__(name, str(source.path))
         self._text = source.text
 
@@ -131,7 +131,7 @@ class _PinnedLoader(SourceFileLoader):
 
 class _PinnedFinder:
     def __init__(self) -> None:
-        self.modules: dict[str, Source] = {}
+        self.modules: dict[str, SourceFile] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         source = self.modules.get(name)
@@ -182,7 +182,7 @@ def loaded_files() -> dict[Path, UserFile]:
     return dict(_loaded)
 
 
-def keep_to(files: Mapping[Path, UserFile]) -> None:
+def pin_files(files: Mapping[Path, UserFile]) -> None:
     """Make `load_function` use these sources, whatever is on disk by now."""
     _kept.update(files)
 
@@ -204,7 +204,7 @@ def _load_module(path: Path, key: str) -> ModuleType:
     # Relative imports resolve under a package of the file's own, so that two projects' `utils` cannot collide.
     root_name = f"{name.replace('.', '_')}_root"
     add_to_path(file)
-    pin({root_name + other if other[0] == "." else other: source for other, source in file.modules.items()})
+    pin_modules({root_name + other if other[0] == "." else other: source for other, source in file.modules.items()})
     if name not in sys.modules:
         root = sys.modules[root_name] = ModuleType(root_name)
         root.__path__ = [str(file.root)]

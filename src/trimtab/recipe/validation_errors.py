@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.text import excerpt
-from trimtab.recipe.fields import walk
+from trimtab.recipe.fields import schema_keys
 
 _EXAMPLES = {
     "model": "model: HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -27,7 +27,7 @@ def explain(error: ValidationError, schema: type[BaseModel], given: Mapping[str,
 
 def listed(error: ValidationError, schema: type[BaseModel]) -> Iterator[tuple[tuple[int | str, ...], str]]:
     """Each problem, after the path of its key."""
-    keys = [key for key, _ in walk(schema)]
+    keys = [key for key, _ in schema_keys(schema)]
     details = error.errors()
     # A list whose only entry is wrong is also reported as too short.
     details = [d for d in details if d["type"] != "too_short" or not _has_inner_error(d, details)]

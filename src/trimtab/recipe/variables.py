@@ -15,7 +15,7 @@ _WITH_DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*)(?::-?([^}]*))?\}")
 _SHORTEST_SECRET = 6  # Hiding a value such as "1" would mangle every number in the log.
 
 
-def expand(value: Any, key: str) -> Any:
+def expand_variables(value: Any, key: str) -> Any:
     def look_up(found: re.Match[str]) -> str:
         if found[1] not in os.environ:
             raise InputError(f"{key}: the environment variable {found[1]} is not set. Set it, or write the value.")
@@ -24,12 +24,12 @@ def expand(value: Any, key: str) -> Any:
     return _map_text(value, lambda text: _VARIABLE.sub(look_up, text))
 
 
-def fill_for_task(text: str) -> str:
+def expand_task_variables(text: str) -> str:
     """As hud documents it: a variable that is not set is empty, unless it is written `${VARIABLE:default}`."""
     return _WITH_DEFAULT.sub(lambda found: os.environ.get(found[1], found[2] or ""), text)
 
 
-def unset_in(text: str) -> set[str]:
+def unset_variables(text: str) -> set[str]:
     return set(_VARIABLE.findall(text)) - os.environ.keys()
 
 

@@ -1,4 +1,4 @@
-"""Recipe text to plain containers of `Typed` scalars, and back."""
+"""Recipe text to plain containers of `RawScalar` scalars, and back."""
 
 import io
 import json
@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.recipe.scalars import Typed
+from trimtab.recipe.scalars import RawScalar
 
 MAX_BYTES = 2**20
 DEMO = Path(__file__).with_name("demo.yaml")
@@ -22,29 +22,29 @@ _SHORTHAND = {"data.train": "path", "data.eval": "path", "reward": "use"}
 _RIVALS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 
 
-def read_tree(name: str, overrides: Iterable[str]) -> dict[str, Any]:
+def read_recipe_tree(name: str, overrides: Iterable[str]) -> dict[str, Any]:
     path = DEMO if name == "demo" else Path(name).absolute()
     folder = Path.cwd() if name == "demo" else path.parent
-    tree = parse(read_text(path, name), name, folder)
+    tree = parse_yaml(read_recipe_text(path, name), name, folder)
     if not isinstance(tree, dict):
         raise InputError(f"{name}: a recipe is a mapping with at least the keys model, data and reward.")
     for override in overrides:
-        tree = overridden(tree, override)
+        tree = apply_override(tree, override)
     run = tree.get("run") or {}
     if isinstance(run, dict) and run.get("dir") is None:
-        tree["run"] = run | {"dir": Typed.at(f"runs/{path.stem}", name, folder)}
+        tree["run"] = run | {"dir": RawScalar.at(f"runs/{path.stem}", name, folder)}
     return tree
 
 
-def read_text(path: Path, name: str) -> str:
+def read_recipe_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
-            return decoded(file.read(MAX_BYTES + 1), name)
+            return decode_recipe(file.read(MAX_BYTES + 1), name)
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}. Give the path of a recipe file, or demo.") from None
 
 
-def decoded(content: bytes, name: str) -> str:
+def decode_recipe(content: bytes, name: str) -> str:
     if len(content) > MAX_BYTES:
         raise InputError(f"{name}: larger than 1 MiB, the limit for a recipe. Put rows in a data file.")
     try:
@@ -53,22 +53,22 @@ def decoded(content: bytes, name: str) -> str:
         raise InputError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
+def apply_override(tree: dict[str, Any], override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not all(key.split(".")):
         raise InputError(f"{override}: an override is written key=value, such as run.steps=20.")
-    value = typed_value(text)
+    value = parse_override_value(text)
     if key in _RIVALS and value is not None:
         tree = _with(tree, "", _RIVALS[key].split("."), None)
     return _with(tree, "", key.split("."), value)
 
 
-def typed_value(text: str) -> Any:
+def parse_override_value(text: str) -> Any:
     """Lists, mappings and quoted text are YAML. Anything else is taken as typed, colons and all."""
     if text in ("", "null") or (text[0] in "[{'\"" and not text.startswith(("{{", "{%"))):
-        return parse(text, f"override {text}", Path.cwd())
-    return Typed.at(text, "override", Path.cwd())
+        return parse_yaml(text, f"override {text}", Path.cwd())
+    return RawScalar.at(text, "override", Path.cwd())
 
 
 def _with(node: Any, place: str, names: list[str], value: Any) -> Any:
@@ -90,7 +90,7 @@ def _with(node: Any, place: str, names: list[str], value: Any) -> Any:
         raise InputError(f"override {place}.{name}: {place} is a single value. Write {place}=VALUE.")
     node = node or {}
     inner = _with(node.get(name), f"{place}.{name}".lstrip("."), rest, value)
-    return node | {Typed.at(name, "override", Path.cwd()): inner}
+    return node | {RawScalar.at(name, "override", Path.cwd()): inner}
 
 
 MAX_NODES = 100_000
@@ -108,7 +108,7 @@ _MISTAKES = {
 }
 
 
-def parse(text: str, name: str, folder: Path) -> Any:
+def parse_yaml(text: str, name: str, folder: Path) -> Any:
     try:
         return _Builder(text, name, folder).document()
     except MarkedYAMLError as error:
@@ -128,7 +128,7 @@ def _remedy(text: str, number: int) -> tuple[int, str]:
     return number, "Indent with spaces, and put single quotes around a value that holds ': ', '#' or a backslash."
 
 
-def dump(tree: Any, comments: Mapping[str, str] | None = None) -> str:
+def dump_yaml(tree: Any, comments: Mapping[str, str] | None = None) -> str:
     """Return a tree as YAML that reads back unchanged. `comments` go above the dotted keys that they are given for."""
     yaml = YAML(pure=True)
     yaml.width = 4096
@@ -210,7 +210,7 @@ class _Builder:
         self._deepest = max(self._deepest, deepest_before)
         return value
 
-    def _scalar(self, event: Any, key: str) -> Typed | None:
+    def _scalar(self, event: Any, key: str) -> RawScalar | None:
         quoted = event.style is not None
         if not quoted and event.value in _NULLS:
             return None
@@ -218,7 +218,7 @@ class _Builder:
             raise self._error(event, f"{key}: {event.value} is not a finite number. Write one that is.")
         # JSON spells a character beyond U+FFFF as two escapes, which the YAML parser leaves apart.
         text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return Typed.at(text, self._place(event), self._folder, quoted=quoted)
+        return RawScalar.at(text, self._place(event), self._folder, quoted=quoted)
 
     def _mapping(self, parent: str, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}

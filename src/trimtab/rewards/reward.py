@@ -12,11 +12,11 @@ from typing import Any
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt
-from trimtab.recipe import schema
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.registry import REWARDS
+from trimtab.recipe.schema import RewardConfig
 from trimtab.recipe.user_code import is_async, load_function
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.rewards.builtin import BuiltinConfig
 from trimtab.rewards.calls import RewardCall, RewardResult
 from trimtab.rewards.conventions import FinalAnswer, MadeInWorker, is_maker, make, recognize
@@ -38,8 +38,8 @@ _TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
 
 
 class RewardFunction:
-    def __init__(self, settings: schema.Reward, max_new_tokens: int | None, calls_per_batch: int = 1) -> None:
-        use = expand(settings.use, "reward")
+    def __init__(self, settings: RewardConfig, max_new_tokens: int | None, calls_per_batch: int = 1) -> None:
+        use = expand_variables(settings.use, "reward")
         built_in = use if isinstance(use, str) and use in REWARDS else None
         function: Any
         if isinstance(use, str):
@@ -50,7 +50,7 @@ class RewardFunction:
         self.name = settings.name or own_name
         self.weight = settings.weight
         key = f"reward {self.name}"
-        args = expand(settings.args, key)
+        args = expand_variables(settings.args, key)
         code = [built_in, _BUILT_IN_REVISION] if built_in else code_fingerprint(use, "reward")
         limit = max_new_tokens if built_in == "overlong" else None
         self.fingerprint = fingerprint(
@@ -176,7 +176,7 @@ def _without_secrets(written: Any, key: str) -> Any:
         }
     if isinstance(written, list):
         return [_without_secrets(value, key) for value in written]
-    return expand(_SECRET_VARIABLE.sub(r"\1", written), key) if isinstance(written, str) else written
+    return expand_variables(_SECRET_VARIABLE.sub(r"\1", written), key) if isinstance(written, str) else written
 
 
 def _check_built_in(name: str | None, args: dict[str, Any]) -> None:

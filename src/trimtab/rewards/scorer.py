@@ -11,8 +11,8 @@ from typing import Any
 from trimtab.core.errors import InputError, TrimtabError, did_you_mean
 from trimtab.core.records import ENV_REWARD, Episode, Task
 from trimtab.core.text import excerpt
-from trimtab.recipe import schema
 from trimtab.recipe.fingerprints import fingerprint
+from trimtab.recipe.schema import RewardConfig
 from trimtab.rewards.calls import LARGEST_REWARD, RewardResult
 from trimtab.rewards.reward import RewardFunction
 
@@ -50,7 +50,7 @@ class Scorer:
     """Scores episodes with all of a recipe's rewards, and decides what a failure of one counts for."""
 
     def __init__(
-        self, settings: Sequence[schema.Reward], max_new_tokens: int | None = None, calls_per_batch: int = 1
+        self, settings: Sequence[RewardConfig], max_new_tokens: int | None = None, calls_per_batch: int = 1
     ) -> None:
         """`patience` is how many calls of `score` count as one batch, before a reward is given up as broken."""
         self._rewards = [RewardFunction(entry, max_new_tokens, calls_per_batch) for entry in settings]

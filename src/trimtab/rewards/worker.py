@@ -11,7 +11,7 @@ import struct
 import sys
 from typing import Any, BinaryIO
 
-from trimtab.recipe.user_code import keep_to, load_function, pin, user_traceback
+from trimtab.recipe.user_code import load_function, pin_files, pin_modules, user_traceback
 
 HEADER = struct.Struct("<Q")
 _ORPHAN_SECONDS = 5
@@ -30,8 +30,8 @@ def main() -> None:
     sys.stdout = sys.stderr
 
     sys.path[:], source, (files, modules), time_limit = pickle.loads(_receive(requests))
-    keep_to(files)
-    pin(modules)
+    pin_files(files)
+    pin_modules(modules)
     try:
         function = load_function(source, "reward") if isinstance(source, str) else pickle.loads(source)
         getattr(function, "warm_up", lambda: None)()

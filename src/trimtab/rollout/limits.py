@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trimtab.core.records import NO_LIMIT
-from trimtab.recipe.env import ROOM_TOKENS
+from trimtab.recipe.env import DEFAULT_TOKENS_AFTER_PROMPT
 
 EVAL_EPISODES_PER_CHUNK = 512
 """In an evaluation."""
@@ -26,7 +26,7 @@ class EpisodeLimits:
 
     def max_episode_tokens(self, prompt: int, context: int | None) -> int:
         """An episode's tokens, tool descriptions and output included. `prompt` is the longest of the rows."""
-        return min(self.max_tokens or prompt + ROOM_TOKENS, context or NO_LIMIT)
+        return min(self.max_tokens or prompt + DEFAULT_TOKENS_AFTER_PROMPT, context or NO_LIMIT)
 
     def max_concurrent(self, parallel_episodes: int) -> int:
         """Episodes under way, each with its servers and its worker. The argument is over all samplers."""

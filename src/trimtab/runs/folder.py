@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeGuard, Unpack, cast
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_io
 from trimtab.recipe.credentials import without_credentials
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.scalars import infer_types
+from trimtab.recipe.yaml_io import dump_yaml, parse_yaml
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.checksums import CHECKSUMS, find_damage
 from trimtab.runs.files import sync, to_json, write_text
@@ -97,7 +97,7 @@ class RunFolder:
         """Read the run's recipe, and bring it and the summary up to the current format, in memory."""
         path = self.path / "recipe.yaml"
         try:
-            tree = interpret(yaml_io.parse(path.read_text(encoding="utf-8-sig"), str(path), self.path))
+            tree = infer_types(parse_yaml(path.read_text(encoding="utf-8-sig"), str(path), self.path))
             if tree["run"]["dir"] and tree["tuning"]["dtype"]:
                 migrate(cast(Tree, self.summary), tree)  # An older format may have other keys.
                 return dict(tree)
@@ -133,7 +133,7 @@ class RunFolder:
         on_disk = self.summary.get("format", current_format())
         opening: RunSummary = {"format": on_disk, "status": "running", "steps": step}
         self.update_summary(**opening | summary)
-        write_text(self.path / "recipe.yaml", yaml_io.dump(without_credentials(recipe)))
+        write_text(self.path / "recipe.yaml", dump_yaml(without_credentials(recipe)))
         write_text(self.path / "plan.json", to_json(plan, indent=2))
         if on_disk < current_format():  # Only now, so that a kill cannot leave an old recipe under the new number.
             self.update_summary(format=current_format())

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from trimtab.recipe.stored import leaves
+from trimtab.recipe.stored import dotted_items
 
 Tree = dict[str, Any]
 
@@ -82,7 +82,7 @@ _FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "distill": 1e-5}
 def _to_format_2(summary: Tree, recipe: Tree) -> None:
     """Format 2 records which keys the user gave, and how the rows were read and held out."""
     defaults = _defaults_of_format_1(recipe)
-    summary.setdefault("given_keys", [key for key, value in leaves(recipe) if value != defaults.get(key)])
+    summary.setdefault("given_keys", [key for key, value in dotted_items(recipe) if value != defaults.get(key)])
     if isinstance(recipe["data"].get("eval"), float):
         recipe["data"].setdefault("hold_out", "random")
     recipe["data"].setdefault("reader_version", 1)
@@ -105,8 +105,8 @@ def _keep_reading_of_format_1(source: Tree) -> None:
 def _defaults_of_format_1(recipe: Tree) -> Tree:
     """By dotted key, with the defaults that depended on other keys of this recipe."""
     algorithm, tuning = recipe["algorithm"]["name"], recipe["tuning"]
-    defaults = dict(leaves(_DEFAULTS | {"reward": [_REWARD_DEFAULTS for _ in recipe.get("reward", ())]}))
-    defaults.update(leaves(_PRESETS.get(algorithm, {}), "algorithm."))
+    defaults = dict(dotted_items(_DEFAULTS | {"reward": [_REWARD_DEFAULTS for _ in recipe.get("reward", ())]}))
+    defaults.update(dotted_items(_PRESETS.get(algorithm, {}), "algorithm."))
     if tuning["method"] == "full":
         defaults["optimizer.lr"] = _FULL_RATES.get(algorithm, 5e-6)
         defaults["algorithm.critic.optimizer.lr"] = 1e-5

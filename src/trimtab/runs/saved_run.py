@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe import fields as f
-from trimtab.recipe.scalars import interpret
-from trimtab.recipe.schema import Chat, Sampling
+from trimtab.recipe.scalars import infer_types
+from trimtab.recipe.schema import ChatConfig, SamplingConfig
 from trimtab.recipe.variables import Secrets
-from trimtab.recipe.yaml_io import read_tree
+from trimtab.recipe.yaml_io import read_recipe_tree
 from trimtab.runs.folder import FormatError, RunFolder
 from trimtab.runs.restarting import readable_run
 
@@ -24,16 +24,16 @@ class SettledTuning(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"]
     rank: f.Count | None = None
     alpha: float | None = None
-    targets: f.Words | None = None
-    train_modules: f.Words | None = None
+    targets: f.StrList | None = None
+    train_modules: f.StrList | None = None
 
 
 class Settings(BaseModel):
     """The part of a stored recipe that describes the result. Its rows and rewards may be long gone."""
 
-    model: f.Word
-    chat: Chat = Chat.model_construct()
-    sampling: Sampling = Sampling.model_construct()
+    model: f.NonEmptyStr
+    chat: ChatConfig = ChatConfig.model_construct()
+    sampling: SamplingConfig = SamplingConfig.model_construct()
     tuning: SettledTuning
 
 
@@ -130,10 +130,10 @@ def find_run(name: str) -> tuple[Path, bool]:
         return path, False
     if name != "demo" and not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise InputError(f"{name}: no such folder or file. Name a run folder, or the recipe that made it.")
-    tree = read_tree(name, ())
+    tree = read_recipe_tree(name, ())
     try:
         folder = tree["run"].get("dir") if isinstance(tree["run"], dict) else None
-        trust = interpret(tree.get("trust_remote_code")) or False
+        trust = infer_types(tree.get("trust_remote_code")) or False
         given = _Whereabouts.model_validate({"run.dir": folder, "trust_remote_code": trust})
     except ValidationError as error:
         raise InputError(f"{name}: {_first_problem(error)}. Mend the recipe, or name the run folder.") from None

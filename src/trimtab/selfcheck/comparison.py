@@ -22,7 +22,7 @@ from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
 from trimtab.models.spec import ModelSpec
 from trimtab.models.vision_encoder import stock_inputs
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.engine import FastEngine
 from trimtab.sampler.sequence import Generation, StopCriteria
 from trimtab.selfcheck import inputs, small_model
@@ -161,7 +161,7 @@ class Comparison:
             return model.requires_grad_()
         rank = min(usage.rank or 16, _LARGEST_RANK)
         with torch.random.fork_rng(devices=[]):
-            tuned = add_adapter(model, Tuning(rank=rank, alpha=2.0 * rank))
+            tuned = add_adapter(model, TuningConfig(rank=rank, alpha=2.0 * rank))
         generator = torch.Generator().manual_seed(1)
         for name, weight in tuned.named_parameters():
             if "lora_" in name:

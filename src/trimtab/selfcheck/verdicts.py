@@ -42,7 +42,7 @@ class SelfCheck:
                     method=tuning.method,
                     rank=tuning.rank,
                     trains_base=tuning.method == "full" or bool(trains_modules),
-                    samples=role == "policy" and recipe.algorithm.samples and not job.recipe.uses_vllm,
+                    samples=role == "policy" and recipe.algorithm.uses_rollouts and not job.recipe.uses_vllm,
                     images=bool(job.row_stats.max_images),
                 )
         return cls(usages)

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_io
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
-from trimtab.recipe.yaml_io import DEMO, decoded, overridden, read_text
+from trimtab.recipe.yaml_io import DEMO, apply_override, decode_recipe, dump_yaml, parse_yaml, read_recipe_text
 from trimtab.runs.files import write_text
 from trimtab.studio.editor.form_model import Fault, Place, as_far_as_valid, checked, with_value, without_defaults
 from trimtab.studio.editor.yaml_edit import rewritten
@@ -28,20 +27,20 @@ class Draft:
         self.open_demo()
 
     def open_demo(self) -> None:
-        self._open(read_text(DEMO, "demo"), Path("demo.yaml"))
+        self._open(read_recipe_text(DEMO, "demo"), Path("demo.yaml"))
 
     def open_file(self, file: Path) -> None:
-        self._open(read_text(file, str(file)), file)
+        self._open(read_recipe_text(file, str(file)), file)
         self._on_disk = self.text
 
     def open_upload(self, name: str, content: bytes) -> None:
         """A browser does not say where a file was, so its paths are taken from the working folder."""
-        self._open(decoded(content, name), Path(Path(name).name))
+        self._open(decode_recipe(content, name), Path(Path(name).name))
 
     def open_stored(self, name: str, tree: dict[str, Any], code: list[str]) -> None:
         """A run's recipe, for a new run. The run may be someone else's."""
         brief = without_defaults(with_value(tree, ("run", "dir"), None))
-        self._open(yaml_io.dump(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
+        self._open(dump_yaml(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
         self.untrusted = code
 
     @property
@@ -62,7 +61,7 @@ class Draft:
         self.recipe: Recipe | None = None
         self.note_refusal("")
         try:
-            tree = yaml_io.parse(text, self.file.name, self.folder) or {}
+            tree = parse_yaml(text, self.file.name, self.folder) or {}
             if not isinstance(tree, dict):
                 raise InputError("A recipe is a mapping with at least the keys model, data and reward.")
         except InputError as error:
@@ -92,13 +91,13 @@ class Draft:
         self._become(with_value(self.tree, place, value))
 
     def override(self, overrides: list[str]) -> None:
-        self._become(reduce(overridden, overrides, self.tree))
+        self._become(reduce(apply_override, overrides, self.tree))
 
     def would_replace(self, file: Path) -> bool:
         """Whether saving there would lose something that was not opened here."""
         if file != self.file or self._on_disk is None:
             return os.path.lexists(file)
-        return file.exists() and _with_newlines(read_text(file, file.name)) != self._on_disk
+        return file.exists() and _with_newlines(read_recipe_text(file, file.name)) != self._on_disk
 
     def save(self, file: Path) -> None:
         try:

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_io
 from trimtab.recipe.credentials import credentials_in, without_credentials
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
+from trimtab.recipe.yaml_io import dump_yaml
 from trimtab.runs.lock import Holder
 
 _TRIMTAB = [sys.executable, "-P", "-m", "trimtab"]
@@ -40,7 +40,7 @@ class Launcher:
         self._credentials[name] = credentials_in(tree)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            file.write_text(yaml_io.dump(without_credentials(tree)), encoding="utf-8")
+            file.write_text(dump_yaml(without_credentials(tree)), encoding="utf-8")
         except OSError as error:
             raise InputError(f"{self._folder} cannot be written: {error.strerror}. Choose another --runs.") from None
         return file

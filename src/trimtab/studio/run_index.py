@@ -10,11 +10,10 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
-from trimtab.recipe import yaml_io
 from trimtab.recipe.fields import as_list
-from trimtab.recipe.scalars import interpret
-from trimtab.recipe.stored import leaves
-from trimtab.recipe.yaml_io import read_text
+from trimtab.recipe.scalars import infer_types
+from trimtab.recipe.stored import dotted_items
+from trimtab.recipe.yaml_io import parse_yaml, read_recipe_text
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.studio.editor.form_model import code_in
 from trimtab.studio.launcher import Launcher
@@ -91,15 +90,15 @@ class Shelf:
         return *followed, faults
 
     def recipe(self, name: str) -> dict[str, Any]:
-        text = read_text(self.inside(self.folder(name) / "recipe.yaml"), "recipe.yaml")
-        if not isinstance(tree := interpret(yaml_io.parse(text, "recipe.yaml", self.root)), dict):
+        text = read_recipe_text(self.inside(self.folder(name) / "recipe.yaml"), "recipe.yaml")
+        if not isinstance(tree := infer_types(parse_yaml(text, "recipe.yaml", self.root)), dict):
             raise InputError("recipe.yaml is damaged. Restore it.")
         return tree
 
     def code(self, name: str) -> list[str]:
         """What planning or training with a run's recipe would run."""
         tree, folder = self.recipe(name), self.folder(name)
-        paths = [str(value) for _, values in leaves(tree.get("data")) for value in as_list(values)]
+        paths = [str(value) for _, values in dotted_items(tree.get("data")) for value in as_list(values)]
         brought = [path for path in paths if _exists_within(folder / path, folder)]
         return code_in(tree) + [f"any command in the rows of {path}" for path in brought]
 

@@ -16,7 +16,7 @@ from trimtab.studio.run_index import Shelf
 _USUAL_PORT = 8642
 
 
-def serve(recipe: str | None, port: int | None, runs: str) -> None:
+def serve_studio(recipe: str | None, port: int | None, runs: str) -> None:
     shelf, draft = Shelf(runs), Draft()
     if recipe not in (None, "demo"):
         draft.open_file(Path(str(recipe)))

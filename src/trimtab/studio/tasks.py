@@ -13,8 +13,8 @@ from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
 from trimtab.planner.explain import devices_of, shortfall
 from trimtab.planner.plan import make_plan
-from trimtab.recipe import yaml_io
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.yaml_io import parse_yaml
 from trimtab.runs.log import run_log_for
 from trimtab.runs.saved_run import open_run
 from trimtab.training.resolve import job_to_plan
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from trimtab.doctor.checkup import Checkup
 
 
-def checkup() -> "Checkup":
+def check_machine() -> "Checkup":
     from trimtab.commands.doctor import run_checkup
 
     return run_checkup(None)
 
 
-def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
+def plan_draft(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
     """With its verdict in words."""
     recipe = _recipe(text, folder)
     with run_log_for(recipe, logging.NullHandler()):
@@ -46,7 +46,7 @@ def plan(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
 def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
     from trimtab.commands.init import preset_overrides
 
-    return preset_overrides(yaml_io.parse(text, "recipe", folder), name, machine)
+    return preset_overrides(parse_yaml(text, "recipe", folder), name, machine)
 
 
 def preview(text: str, folder: Path) -> "DataPreview":
@@ -89,4 +89,4 @@ def _speakers(run: str, step: str) -> "tuple[list[ChatSession], Callable[[], Abs
 
 
 def _recipe(text: str, folder: Path) -> Recipe:
-    return Recipe(**yaml_io.parse(text, "recipe", folder))
+    return Recipe(**parse_yaml(text, "recipe", folder))

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.errors import InputError
 from trimtab.data.errors import RowError
 from trimtab.recipe.fields import is_jinja
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
-def choose_template(tokenizer: Any, chat: Chat) -> str | None:
+def choose_template(tokenizer: Any, chat: ChatConfig) -> str | None:
     if chat.template is None:
         template = tokenizer.get_chat_template() if tokenizer.chat_template else None
     elif chat.template == "none" or is_jinja(chat.template):

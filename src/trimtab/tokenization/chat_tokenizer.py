@@ -19,7 +19,7 @@ from trimtab.data.errors import RowError
 from trimtab.data.messages import content_parts, images_in, text_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, unloadable
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 from trimtab.tokenization.chat_template import ChatMarkup, answer_tokens, choose_template
 from trimtab.tokenization.image_tokens import VisionProcessor, no_vision_reason, open_vision
 from trimtab.tokenization.reasoning import CLOSE, OPEN, ReasoningFormat, continue_prompt
@@ -33,7 +33,7 @@ _NOT_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template",
 
 
 class ChatTokenizer:
-    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: Chat) -> None:
+    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: ChatConfig) -> None:
         try:
             self.hf_tokenizer = AutoTokenizer.from_pretrained(
                 files.tokenizer_folder, trust_remote_code=spec.trust_remote_code
@@ -314,7 +314,7 @@ class ChatTokenizer:
     def save(self, folder: Path) -> None:
         """Write the tokenizer and the image processor, with the recipe's `chat` settings as their defaults."""
         tokenizer = deepcopy(self.hf_tokenizer)
-        if self._template is None or self._chat != Chat():
+        if self._template is None or self._chat != ChatConfig():
             tokenizer.chat_template = self._template and _defaults(self._chat, self._needs_parts) + self._template
         tokenizer.save_pretrained(folder)
         if self.vision:
@@ -377,7 +377,7 @@ def _any_of(tokens: Collection[str]) -> str:
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
-def _defaults(chat: Chat, needs_parts: bool) -> str:
+def _defaults(chat: ChatConfig, needs_parts: bool) -> str:
     """Jinja that supplies the system prompt and the arguments wherever a caller gives none."""
     lines = [
         f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"

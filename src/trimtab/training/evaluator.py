@@ -7,7 +7,7 @@ from typing import Any
 from trimtab.evaluation.evaluators import Evaluator, RecordedEvaluator, RolloutEvaluator, RowEvaluator
 from trimtab.job.job import RunnableJob
 from trimtab.preprocess.dataset import ExampleDataset
-from trimtab.recipe.env import Environment, Tool
+from trimtab.recipe.env import EnvConfig, ToolConfig
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.recipe.stored import to_tree
@@ -69,7 +69,7 @@ def _rows(job: RunnableJob) -> list[Any]:
 
 def _settings(recipe: Recipe) -> list[Any]:
     chat = recipe.chat.model_dump(exclude={"template"}, exclude_defaults=True)
-    if not recipe.algorithm.samples:
+    if not recipe.algorithm.uses_rollouts:
         return [
             chat,
             recipe.algorithm.spec.kind,
@@ -84,12 +84,12 @@ def _settings(recipe: Recipe) -> list[Any]:
     return [chat, recipe.eval.samples, metric, names, time_limits, sampling, recipe.sampling.engine]
 
 
-def _environment(env: Environment) -> list[Any]:
+def _environment(env: EnvConfig) -> list[Any]:
     settings = env.model_dump(exclude={"use", "args", "tools"})
     return [env.use and code_fingerprint(env.use, "env.use"), dict(env.args), settings, [*map(_tool, env.tools)]]
 
 
-def _tool(tool: Tool) -> Any:
+def _tool(tool: ToolConfig) -> Any:
     """A function counts with its code, and a server with its address or with the scripts that its command names."""
     if tool.use:
         return code_fingerprint(tool.use, "env.tools")

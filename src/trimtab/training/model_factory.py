@@ -28,7 +28,7 @@ from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy, critic_from_policy
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.recipe.algorithm import AlgorithmConfig
-from trimtab.recipe.schema import Chat
+from trimtab.recipe.schema import ChatConfig
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
 from trimtab.sampler.vllm.sampler import VllmSampler
@@ -119,7 +119,7 @@ class ModelFactory:
 
     def _endings(self) -> StopCriteria:
         files, spec, *_ = self._model("policy")
-        return StopCriteria(self.end_ids, ChatTokenizer(files, spec, Chat()).decode)
+        return StopCriteria(self.end_ids, ChatTokenizer(files, spec, ChatConfig()).decode)
 
     def _sampler(self, site: DeviceContext, policy: Policy | None, endings: StopCriteria) -> Sampler:
         if not self.uses_vllm:

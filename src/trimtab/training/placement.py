@@ -18,8 +18,8 @@ from trimtab.job.job import Job, RunnableJob
 from trimtab.learner.learner import LocalLearner
 from trimtab.planner.memory.overheads import CONTEXT, ceiling
 from trimtab.planner.plan import ExecutionPlan
-from trimtab.recipe.resources import Resources
-from trimtab.recipe.variables import expand
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.variables import expand_variables
 from trimtab.rollout.agent_loop import AgentLoop
 from trimtab.rollout.runner import RolloutRunner
 from trimtab.selfcheck.verdicts import SelfCheck
@@ -181,7 +181,7 @@ def _place_on_ray(
         seats=[worker_resources(number) for number in range(execution.settings.dims.devices)],
         transport=transport_for(budget.kind, resources.collective_backend, factory.timeout),
         roles=list(factory.roles),
-        samples=job.recipe.algorithm.samples,
+        samples=job.recipe.algorithm.uses_rollouts,
         folder=factory.scratch,
     )
     return launch_workers(launch, factory)
@@ -195,11 +195,11 @@ def _build_agent_loop(job: RunnableJob, execution: ExecutionPlan) -> AgentLoop |
     return AgentLoop(job.inputs.environments, job.tokenizer, max_tokens=longest, max_concurrent=at_once)
 
 
-def _ray_address(resources: Resources) -> str | None:
-    return expand(resources.ray_address, "resources.ray_address") if resources.ray_address else None
+def _ray_address(resources: ResourcesConfig) -> str | None:
+    return expand_variables(resources.ray_address, "resources.ray_address") if resources.ray_address else None
 
 
-def _torch_memory_limit(resources: Resources, execution: ExecutionPlan) -> int | None:
+def _torch_memory_limit(resources: ResourcesConfig, execution: ExecutionPlan) -> int | None:
     """Return the bytes that torch may allocate on a GPU: `resources.memory_limit` less the CUDA context."""
     context_bytes = execution.plan.phases["load"]["overheads"].get(CONTEXT, 0)
     return resources.memory_limit and max(1, resources.memory_limit - context_bytes)

@@ -65,7 +65,7 @@ def announce(job: RunnableJob, plan: Plan) -> None:
         log.info("         %s", reason)
     log.info("Rows     %s", "{train:,} to train on, {eval:,} held out, {dropped:,} dropped".format(**dataset.counts()))
     batch = plural(algorithm.rows_per_step, "row")
-    if algorithm.samples:
+    if algorithm.uses_rollouts:
         batch += f" × {plural(algorithm.group_size, 'completion')}"
     log.info("Steps    %s of %s, %s, learning rate %g", f"{job.steps:,}", batch, algorithm.name, recipe.optimizer.lr)
 

@@ -18,10 +18,10 @@ from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
 from trimtab.job.row_stats import row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.recipe.algorithm import AlgorithmConfig
-from trimtab.recipe.resources import Resources
-from trimtab.recipe.scalars import anchor_unless_hub_id
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 from trimtab.sampler.vllm import checks as vllm_checks
 from trimtab.selfcheck.verdicts import with_known_faults
 
@@ -92,14 +92,14 @@ def job_to_plan(recipe: Recipe, machine: Machine | str | None) -> Job:
     return with_known_faults(job, here) if here else job
 
 
-def budget_on(machine: Machine | str | None, resources: Resources) -> DeviceBudget:
+def budget_on(machine: Machine | str | None, resources: ResourcesConfig) -> DeviceBudget:
     """Return the devices that a run may use on a described machine, or on this one if `machine` is None."""
     if machine is None:
         return available_budget(resources, detect())
     return device_budget(load_machine(machine) if isinstance(machine, str) else machine, resources, is_here=False)
 
 
-def available_budget(resources: Resources, here: Machine, resident_bytes: int = 0) -> DeviceBudget:
+def available_budget(resources: ResourcesConfig, here: Machine, resident_bytes: int = 0) -> DeviceBudget:
     """Return the devices that a run may use now, on this machine or on the cluster that it joins."""
     if resources.ray_address is None:
         check_gpus(here, resources.device, resources.devices)
@@ -110,14 +110,14 @@ def available_budget(resources: Resources, here: Machine, resident_bytes: int = 
         raise InputError("a cluster assigns its GPUs itself.", key="resources.devices", remedy=remedy)
     from trimtab.cluster.resources import survey
 
-    cluster = survey(expand(resources.ray_address, "resources.ray_address"))
+    cluster = survey(expand_variables(resources.ray_address, "resources.ray_address"))
     check_gpus(cluster, resources.device, is_here=False)
     return device_budget(cluster, resources, is_here=True)
 
 
 def model_location(name: str, key: str = "model") -> str:
     """Return a model's hub id, or the absolute path of its folder, with any `${VARIABLE}` filled in."""
-    return anchor_unless_hub_id(expand(name, key))
+    return resolve_path_or_hub_id(expand_variables(name, key))
 
 
 def locate_other_models(

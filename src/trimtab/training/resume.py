@@ -11,7 +11,7 @@ from trimtab.job.job import MODEL_KEYS, RunnableJob
 from trimtab.planner.plan import settings_from
 from trimtab.recipe.changes import added_keys, given_keys, refused_changes
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import leaves, to_tree
+from trimtab.recipe.stored import dotted_items, to_tree
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.summary import MachineSummary
 from trimtab.training.resolve import ResumePins, job_to_run
@@ -64,7 +64,7 @@ def stored_settings(job: RunnableJob, folder: RunFolder) -> ExecutionSettings | 
         return None
     stored = folder.stored_recipe()
     added = added_keys(stored, job.recipe, given_keys(job.inputs.recipe))
-    then, now = (dict(leaves(tree.get("resources", {}), "resources.")) for tree in (stored, to_tree(job.recipe)))
+    then, now = (dict(dotted_items(tree.get("resources", {}), "resources.")) for tree in (stored, to_tree(job.recipe)))
     is_unchanged = then == {key: value for key, value in now.items() if key not in added}
     return settings_from(folder.stored_plan().get("resources", {})) if is_unchanged else None
 

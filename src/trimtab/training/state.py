@@ -13,7 +13,7 @@ from trimtab.core.protocols import Learners, Resumable
 from trimtab.core.records import Batch, EvalResult, StepReport
 from trimtab.evaluation.comparison import best_step
 from trimtab.evaluation.history import EvalHistory
-from trimtab.recipe import schema
+from trimtab.recipe.schema import RunConfig
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.summary import Retention
 from trimtab.training.logger import MetricsLogger
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 @dataclass(kw_only=True)
 class TrainState:
     folder: RunFolder
-    settings: schema.Run
+    settings: RunConfig
     steps: int
     learners: Learners
     other_state: Sequence[Resumable]

@@ -13,7 +13,7 @@ from trimtab.data.images import SUFFIXES
 from trimtab.data.readers.folders import matching, tracked_files, visible_files
 from trimtab.data.readers.text import TEXT_SUFFIXES, describes_data
 from trimtab.data.split_names import files_of_split, split_of
-from trimtab.recipe.data import Source
+from trimtab.recipe.data import SourceConfig
 from trimtab.recipe.registry import READERS, format_suffix
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
-def is_dataset(folder: Path, source: Source, key: str) -> bool:
+def is_dataset(folder: Path, source: SourceConfig, key: str) -> bool:
     """Whether a job that also takes plain text should read the rows of this folder's data files."""
     flat = bool(source.flat)
     names = list(matching(visible_files(folder), source.include))
@@ -50,7 +50,7 @@ def is_dataset(folder: Path, source: Source, key: str) -> bool:
     return False
 
 
-def data_files(folder: Path, source: Source, key: str) -> list[str]:
+def data_files(folder: Path, source: SourceConfig, key: str) -> list[str]:
     """The data files to read, in order of name."""
     flat = bool(source.flat)
     if source.include:
@@ -71,7 +71,7 @@ def data_files(folder: Path, source: Source, key: str) -> list[str]:
     return names if flat else files_of_split(names, source, key, folder)
 
 
-def text_files(folder: Path, source: Source, key: str) -> list[str]:
+def text_files(folder: Path, source: SourceConfig, key: str) -> list[str]:
     """The files to read as text. A corpus such as train.txt and test.txt has splits, and source code has none."""
     tracked = tracked_files(folder, key)
     noun = "tracked file" if tracked else "file"

@@ -15,7 +15,7 @@ from trimtab.data.readers.base import SequenceTable, Table, without_padding
 from trimtab.data.readers.contents import Stamp
 from trimtab.data.readers.spool import Spool
 from trimtab.data.split_names import choose_split
-from trimtab.recipe.data import Source
+from trimtab.recipe.data import SourceConfig
 
 _ROW_RANGE = re.compile(r"(?P<split>[\w.-]+)(\[(?P<start>\d*):(?P<stop>\d*)\])?")
 
@@ -59,7 +59,7 @@ class _Streamed:
         return f"{self._name} row {number}"
 
 
-def hub_table(name: str, source: Source, key: str) -> Table:
+def hub_table(name: str, source: SourceConfig, key: str) -> Table:
     """The rows of `owner/name`, or of `owner/name:split` as hud writes it. A split may be sliced, as in `datasets`."""
     datasets = _package(f"{key}: {name} is not a local file, and hub datasets need")
     name, _, named_split = name.partition(":")
@@ -81,7 +81,7 @@ def is_saved_dataset(folder: Path) -> bool:
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
-def saved_table(folder: Path, source: Source, key: str) -> Table:
+def saved_table(folder: Path, source: SourceConfig, key: str) -> Table:
     datasets = _package(f"{key}: {folder} was written by save_to_disk, and reading it needs")
     try:
         rows = datasets.load_from_disk(str(folder))

@@ -7,7 +7,7 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.recipe.fields import replace_key
 from trimtab.recipe.registry import REWARDS
-from trimtab.recipe.schema import Recipe, Tuning
+from trimtab.recipe.schema import Recipe, TuningConfig
 
 _OURS_ALONE = (
     *("devices", "parallel_episodes", "cache_tokens", "sampling_copy", "fast_path"),
@@ -49,7 +49,7 @@ class CompatibilityReport:
     def train_whole(self, fact: str) -> None:
         if self.recipe.tuning.method != "full":
             self.change("tuning.method", f"{fact}, so this becomes full")
-            self.set("tuning", Tuning(method="full", dtype=self.recipe.tuning.dtype))
+            self.set("tuning", TuningConfig(method="full", dtype=self.recipe.tuning.dtype))
 
     def refuse_changes(self) -> None:
         if self.changes:

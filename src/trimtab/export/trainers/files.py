@@ -16,7 +16,7 @@ from trimtab.recipe.credentials import without_credentials
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.user_code import read_user_file
-from trimtab.recipe.variables import expand
+from trimtab.recipe.variables import expand_variables
 
 _SOURCE = Path(__file__).parents[2]
 _CARRIED = (
@@ -53,7 +53,7 @@ def write_rewards(job: ExportedJob, folder: Path, wrapper: str, *, scales_for_le
     recipe, algorithm = job.recipe, job.recipe.algorithm
     homes: dict[Path, str] = {}
     entries = [
-        entry.model_dump(exclude_defaults=True) | {"use": _copied(expand(entry.use, "reward"), folder, homes)}
+        entry.model_dump(exclude_defaults=True) | {"use": _copied(expand_variables(entry.use, "reward"), folder, homes)}
         for entry in recipe.reward
     ]
     is_scaled = scales_for_leave_one_out and algorithm.advantage == "leave_one_out"
@@ -107,7 +107,7 @@ _FOR_TRAIN_SCRIPT = ("datasets", "peft", "torch", "transformers", "trl")
 def write_requirements(recipe: Recipe, folder: Path) -> None:
     """`folder` holds the rest of the job already."""
     needed = list(recipe.run.trackers)  # Each tracker is named after its package.
-    if recipe.algorithm.samples:
+    if recipe.algorithm.uses_rollouts:
         needed += _FOR_REWARDS
         needed += [package for entry in recipe.reward for package in _FOR_BUILT_IN_REWARD.get(entry.use, ())]
         needed += _imported_by_reward_files(folder)

@@ -11,8 +11,8 @@ from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.export.trainers.layout import Engines, ExportLayout
 from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.recipe.algorithm import Optimizer
-from trimtab.recipe.schema import Recipe, Sampling
+from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.schema import Recipe, SamplingConfig
 
 NO_LIMIT = 1e9
 """For a clip that cannot be turned off."""
@@ -60,10 +60,10 @@ class ExportedJob:
         return self.recipe.algorithm.rows_per_step // self.recipe.algorithm.updates_per_step
 
     @property
-    def held_out_sampling(self) -> Sampling:
+    def held_out_sampling(self) -> SamplingConfig:
         return self.recipe.sampling.model_copy(update=self.recipe.eval.sampling.model_dump(exclude_none=True))
 
-    def warmup(self, optimizer: Optimizer) -> int:
+    def warmup(self, optimizer: OptimizerConfig) -> int:
         """In steps."""
         return int(optimizer.warmup if optimizer.warmup >= 1 else math.ceil(round(optimizer.warmup * self.steps, 9)))
 
@@ -83,6 +83,6 @@ class ExternalTrainer:
     takes_adapters: bool = False
 
 
-def narrows(sampling: Sampling) -> bool:
+def narrows(sampling: SamplingConfig) -> bool:
     """Whether some tokens are never drawn. Engines then report renormalized log-probabilities, and ours does not."""
     return sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0

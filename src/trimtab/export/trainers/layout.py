@@ -9,8 +9,8 @@ from trimtab.core.text import plural
 from trimtab.export.trainers import megatron
 from trimtab.export.trainers.compatibility import CompatibilityReport
 from trimtab.export.trainers.megatron import ModelShape
-from trimtab.recipe.export import Megatron
-from trimtab.recipe.resources import Resources
+from trimtab.recipe.export import MegatronConfig
+from trimtab.recipe.resources import ResourcesConfig
 
 Samplers = Literal["shared", "either", "apart"]
 """Whether a trainer's samplers take turns on the learners' GPUs, or have their own."""
@@ -27,7 +27,7 @@ class TargetMachine:
     nodes: int
     per_node: int
     capacity: int
-    resources: Resources
+    resources: ResourcesConfig
     """The plan's, or without one the recipe's."""
     parameters: int = 0
     """0 without a plan."""
@@ -50,7 +50,7 @@ class ExportLayout:
     offload: tuple[str, ...]
     sharding: bool
     sequence_parallel: int
-    megatron: Megatron | None
+    megatron: MegatronConfig | None
 
     @property
     def workers(self) -> int:
@@ -121,7 +121,9 @@ def lay_out(
         raise InputError(f"resources.sequence_parallel: {ulysses} does not divide the model's {shape.heads} heads.")
     _note_lost_sizes(review, engines, sizes)
 
-    batch = algorithm.rows_per_step // algorithm.updates_per_step * (algorithm.group_size if algorithm.samples else 1)
+    batch = (
+        algorithm.rows_per_step // algorithm.updates_per_step * (algorithm.group_size if algorithm.uses_rollouts else 1)
+    )
     replica, unit = (megatron.replica(sizes), megatron.fewest_gpus(sizes)) if sizes else (ulysses, ulysses)
     nodes, per_node = _grid(room, workers, unit, replica, batch, whole_nodes=apart)
     review.note(
@@ -142,14 +144,14 @@ def lay_out(
         sampler_parallel=_sampler_parallel(room, shape, spare or nodes * per_node),
         micro_batch_tokens=max(tokens, longest),
         checkpointing=checkpointing,
-        offload=planned.offloaded() or (),
+        offload=planned.offloaded_parts() or (),
         sharding=nodes * per_node > 1 and bool(planned.sharding or not room.fits or (planned.tensor_parallel or 1) > 1),
         sequence_parallel=ulysses,
         megatron=sizes,
     )
 
 
-def _for_the_plan(room: TargetMachine, shape: ModelShape, workers: int, checkpointing: bool) -> Megatron:
+def _for_the_plan(room: TargetMachine, shape: ModelShape, workers: int, checkpointing: bool) -> MegatronConfig:
     planned = room.resources
     tensor, context = planned.tensor_parallel or 1, planned.sequence_parallel or 1
     gpus = max(1, workers // context)
@@ -157,13 +159,13 @@ def _for_the_plan(room: TargetMachine, shape: ModelShape, workers: int, checkpoi
     changes = {"context_parallel_size": context, "recompute_granularity": "full" if checkpointing else None}
     if tensor > chosen.tensor_model_parallel_size * chosen.pipeline_model_parallel_size:
         changes |= {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": 1}
-    offloads = not room.fits or "optimizer" in (planned.offloaded() or ())
+    offloads = not room.fits or "optimizer" in (planned.offloaded_parts() or ())
     sizes = chosen.model_copy(update=changes | {"optimizer_offload": offloads})
     megatron.check_sizes_fit_model(sizes, shape)
     return sizes
 
 
-def _note_lost_sizes(review: CompatibilityReport, engines: Engines, sizes: Megatron | None) -> None:
+def _note_lost_sizes(review: CompatibilityReport, engines: Engines, sizes: MegatronConfig | None) -> None:
     pinned = review.recipe.resources
     for name, is_lost in {"tensor_parallel": not sizes, "sequence_parallel": not (sizes or engines.ulysses)}.items():
         review.note(f"resources.{name}", "does not split it this way", is_lost and (getattr(pinned, name) or 1) > 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from trimtab.core.errors import InputError
-from trimtab.recipe.export import Megatron
+from trimtab.recipe.export import MegatronConfig
 
 _KEY = "export.megatron"
 _EXPERT_MODULES = ("moe", "moe_act", "shared_experts")
@@ -42,18 +42,18 @@ class ModelShape:
         )
 
 
-def replica(sizes: Megatron) -> int:
+def replica(sizes: MegatronConfig) -> int:
     """GPUs that work on the same sequences."""
     return sizes.tensor_model_parallel_size * sizes.pipeline_model_parallel_size * sizes.context_parallel_size
 
 
-def fewest_gpus(sizes: Megatron) -> int:
+def fewest_gpus(sizes: MegatronConfig) -> int:
     """The GPU count is a multiple of this. Experts are laid out over the same GPUs as attention, but separately."""
     each = sizes.expert_tensor_parallel_size or sizes.tensor_model_parallel_size
     return math.lcm(replica(sizes), each * sizes.expert_model_parallel_size * sizes.pipeline_model_parallel_size)
 
 
-def check_sizes_fit_model(sizes: Megatron, shape: ModelShape) -> None:
+def check_sizes_fit_model(sizes: MegatronConfig, shape: ModelShape) -> None:
     tensor, stages = sizes.tensor_model_parallel_size, sizes.pipeline_model_parallel_size
     chunks, modules = sizes.virtual_pipeline_model_parallel_size or 1, sizes.recompute_modules or ()
     width = shape.config.get("moe_intermediate_size") or shape.config.get("intermediate_size") or 0
@@ -93,7 +93,7 @@ def check_sizes_fit_model(sizes: Megatron, shape: ModelShape) -> None:
         raise InputError("\n".join(f"{_KEY}.{problem}." for problem in problems))
 
 
-def check_gpu_count(sizes: Megatron, gpus: int, *, beside_a_sampler: bool) -> None:
+def check_gpu_count(sizes: MegatronConfig, gpus: int, *, beside_a_sampler: bool) -> None:
     needed = fewest_gpus(sizes)
     if gpus > needed if beside_a_sampler and needed > 1 else gpus >= needed and gpus % needed == 0:
         return
@@ -104,7 +104,7 @@ def check_gpu_count(sizes: Megatron, gpus: int, *, beside_a_sampler: bool) -> No
     )
 
 
-def choose(shape: ModelShape, parameters: int, gpus: int, per_node: int, capacity: int) -> Megatron:
+def choose(shape: ModelShape, parameters: int, gpus: int, per_node: int, capacity: int) -> MegatronConfig:
     """The fewest GPUs a replica that hold its state: 6 bytes a weight, and 12 more that replicas divide.
 
     Tensor parallelism comes first, and stays within a node.
@@ -118,10 +118,10 @@ def choose(shape: ModelShape, parameters: int, gpus: int, per_node: int, capacit
     options.sort(key=lambda pair: (pair[0] * pair[1], pair[1]))
     room = _STATE_SHARE * capacity - 12 * parameters / gpus
     tensor, stages = next(((t, s) for t, s in options if 6 * parameters / (t * s) <= room), options[-1])
-    return Megatron.model_validate({"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": stages})
+    return MegatronConfig.model_validate({"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": stages})
 
 
-def parallel_sizes(sizes: Megatron) -> dict[str, Any]:
+def parallel_sizes(sizes: MegatronConfig) -> dict[str, Any]:
     """Under the names that all three trainers take from Megatron, and with values that it accepts."""
     chunks = sizes.virtual_pipeline_model_parallel_size
     return {name: value for name, value in sizes if name.endswith("_parallel_size")} | {
@@ -130,7 +130,7 @@ def parallel_sizes(sizes: Megatron) -> dict[str, Any]:
     }
 
 
-def recomputation(sizes: Megatron) -> dict[str, Any]:
+def recomputation(sizes: MegatronConfig) -> dict[str, Any]:
     is_full = sizes.recompute_granularity == "full"
     return {
         "recompute_granularity": sizes.recompute_granularity,

@@ -10,7 +10,7 @@ import numpy as np
 
 from trimtab.core.records import Completion, Episode, Task
 from trimtab.recipe.registry import REWARDS
-from trimtab.recipe.schema import Reward
+from trimtab.recipe.schema import RewardConfig
 from trimtab.rewards.builtin import default_overlong_buffer, overlong_penalty
 from trimtab.rewards.scorer import Scorer, ScoreRanges
 
@@ -35,7 +35,7 @@ class ExportedRewards:
     def __init__(self, folder: Path) -> None:
         settings = json.loads((folder / "rewards.json").read_bytes())
         entries = [
-            Reward(**entry | {"use": entry["use"] if entry["use"] in REWARDS else str(folder / entry["use"])})
+            RewardConfig(**entry | {"use": entry["use"] if entry["use"] in REWARDS else str(folder / entry["use"])})
             for entry in settings["rewards"]
         ]
         # A reward's worker process imports trimtab too.

@@ -13,7 +13,7 @@ from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.launch import MODEL, RAY, Live, find_model, here, shell_word, write_arguments, write_launch
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import ModelShape
-from trimtab.recipe.algorithm import Optimizer
+from trimtab.recipe.algorithm import OptimizerConfig
 
 _VARIABLES = (
     ': "${SLIME:=/root/slime}" "${MEGATRON:=/root/Megatron-LM}"',
@@ -160,7 +160,7 @@ def _algorithm(job: ExportedJob) -> dict[str, Any]:
     return flags
 
 
-def _optimizer(job: ExportedJob, optimizer: Optimizer) -> dict[str, Any]:
+def _optimizer(job: ExportedJob, optimizer: OptimizerConfig) -> dict[str, Any]:
     return {
         "lr": optimizer.lr,
         "lr-decay-style": optimizer.schedule,

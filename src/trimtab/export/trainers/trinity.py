@@ -16,7 +16,7 @@ from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
 from trimtab.export.trainers.verl import optimizer_settings, review_fsdp_optimizers, without_dropout
-from trimtab.recipe.schema import Sampling
+from trimtab.recipe.schema import SamplingConfig
 
 _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant": "seq-mean-token-sum"}
 
@@ -166,7 +166,7 @@ def _gradient_limit(job: ExportedJob) -> float:
     return job.recipe.optimizer.max_grad_norm * scale or NO_LIMIT
 
 
-def _tasks(part: str, sampling: Sampling, prompts: Prompts, mask_truncated: bool = False) -> dict[str, Any]:
+def _tasks(part: str, sampling: SamplingConfig, prompts: Prompts, mask_truncated: bool = False) -> dict[str, Any]:
     more = {"min_p": sampling.min_p, "stop": sampling.stop}
     return {
         "name": part,

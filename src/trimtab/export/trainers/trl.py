@@ -22,7 +22,7 @@ def review_recipe(review: CompatibilityReport, shape: ModelShape) -> None:
         review.lack("tuning.train_modules", "is not told to train a vision tower")
     if algorithm.spec.rows == RowFormat.EXAMPLES:
         review.allow("algorithm.loss_average", ["token"], "averages SFT's loss over tokens", "token")
-    if not algorithm.samples:
+    if not algorithm.uses_rollouts:
         return
     review.lack("algorithm.kl_in_reward", "has KL only in the loss")
     if algorithm.kl_coef:
@@ -83,7 +83,7 @@ def write(job: ExportedJob, folder: Path) -> None:
 def _arguments(job: ExportedJob) -> dict[str, Any]:
     recipe, algorithm, optimizer, layout = job.recipe, job.recipe.algorithm, job.recipe.optimizer, job.layout
     updates = algorithm.updates_per_step * algorithm.passes  # Its steps are these, not batches.
-    each = job.rows_per_update * (algorithm.group_size if algorithm.samples else 1) // layout.workers
+    each = job.rows_per_update * (algorithm.group_size if algorithm.uses_rollouts else 1) // layout.workers
     # It pads, and shares no prompt, so a micro-batch is counted in whole sequences.
     room = max(1, layout.micro_batch_tokens // (job.longest * (2 if algorithm.spec.rows == RowFormat.PAIRS else 1)))
     micro = max(size for size in range(1, min(room, each) + 1) if each % size == 0)
@@ -119,7 +119,7 @@ def _arguments(job: ExportedJob) -> dict[str, Any]:
         fsdp = {"activation_checkpointing": layout.checkpointing, "cpu_offload": layout.on_host}
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": True, **fsdp}}
     if job.evaluates:
-        samples = recipe.eval.samples if algorithm.samples else 1
+        samples = recipe.eval.samples if algorithm.uses_rollouts else 1
         settings |= {"eval_strategy": "steps", "eval_on_start": True}
         settings["eval_steps"] = (recipe.eval.every or job.steps) * updates
         settings["per_device_eval_batch_size"] = max(1, micro // samples) * samples
@@ -128,7 +128,7 @@ def _arguments(job: ExportedJob) -> dict[str, Any]:
 
 def _for_the_algorithm(job: ExportedJob) -> dict[str, Any]:
     recipe, algorithm, sampling = job.recipe, job.recipe.algorithm, job.recipe.sampling
-    if not algorithm.samples:  # The rows are token ids that fit already.
+    if not algorithm.uses_rollouts:  # The rows are token ids that fit already.
         return {"max_length": None} | ({"beta": algorithm.beta} if algorithm.spec.rows == RowFormat.PAIRS else {})
     settings: dict[str, Any] = {
         "generation_batch_size": algorithm.rows_per_step * algorithm.group_size,

@@ -22,7 +22,7 @@ from trimtab.export.trainers.launch import (
 from trimtab.export.trainers.layout import Engines
 from trimtab.export.trainers.megatron import ModelShape
 from trimtab.export.trainers.prompts import Prompts
-from trimtab.recipe.algorithm import Optimizer
+from trimtab.recipe.algorithm import OptimizerConfig
 
 _AVERAGES = {"token": "token-mean", "sequence": "seq-mean-token-mean", "constant": "seq-mean-token-sum-norm"}
 _ROWS_AT_A_TIME = 4096
@@ -66,7 +66,7 @@ def write(job: ExportedJob, folder: Path) -> None:
     write_launch(folder, [*find_model(job), "source ./config.sh", command])
 
 
-def optimizer_settings(job: ExportedJob, optimizer: Optimizer, updates_per_step: int = 1) -> dict[str, Any]:
+def optimizer_settings(job: ExportedJob, optimizer: OptimizerConfig, updates_per_step: int = 1) -> dict[str, Any]:
     settings = {
         "lr": optimizer.lr,
         "lr_warmup_steps": job.warmup(optimizer) * updates_per_step,
@@ -202,7 +202,7 @@ def _actor(job: ExportedJob) -> dict[str, Any]:
     }
 
 
-def _learner(job: ExportedJob, optimizer: Optimizer, fsdp_key: str) -> dict[str, Any]:
+def _learner(job: ExportedJob, optimizer: OptimizerConfig, fsdp_key: str) -> dict[str, Any]:
     """The critic inherits none of this from the actor."""
     layout = job.layout
     sharers = layout.megatron.context_parallel_size if layout.megatron else layout.sequence_parallel

@@ -12,10 +12,10 @@ from trimtab.models.submodules import get_decoder, unwrap_peft, vision_encoder_w
 from trimtab.models.vision_encoder import EMBEDDING_CACHE_BYTES
 from trimtab.parallel.sharded_model import decoder_layers
 from trimtab.planner.trace.queries import ModelStats
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 
-def count(spec: ModelSpec, tuned: Any, tuning: Tuning) -> ModelStats:
+def count(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> ModelStats:
     """`tuned` is the model on the meta device, as the run would hold it."""
     text, dtype, plain = spec.text_config, getattr(torch, tuning.dtype), spec.skeleton()
     layers, key_heads, head_size = kv_cache_dims(text)

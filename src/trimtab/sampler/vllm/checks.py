@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 
 RELEASE = "0.35"
 """Its calls for weights and logits change between releases. The extra `vllm` pins the same one."""
@@ -40,7 +40,7 @@ def check_build(device_kind: str) -> None:
         )
 
 
-def check(tuning: Tuning, adapter_config: Mapping[str, Any] | None, backend: str) -> None:
+def check(tuning: TuningConfig, adapter_config: Mapping[str, Any] | None, backend: str) -> None:
     """`tuning` is settled. `adapter_config` is that of the adapter which the run starts from."""
     if problems := list(_problems(tuning, adapter_config or {}, backend)):
         raise InputError("\n".join(f"{problem}, or {_INSTEAD}." for problem in problems))
@@ -50,7 +50,7 @@ def largest_rank(rank: int, pattern: Mapping[str, int] | None) -> int:
     return max([rank, *(pattern or {}).values()])
 
 
-def _problems(tuning: Tuning, adapter: Mapping[str, Any], backend: str) -> Iterator[str]:
+def _problems(tuning: TuningConfig, adapter: Mapping[str, Any], backend: str) -> Iterator[str]:
     if backend not in ("cuda", "cpu"):
         yield f"sampling.engine: trimtab runs vLLM on NVIDIA GPUs and CPUs, not on {backend}. Choose such a device"
     if tuning.method == "full":

@@ -13,7 +13,7 @@ from trimtab.core.settings import SamplerSettings
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec, kv_cache_dims
-from trimtab.recipe.schema import Tuning
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.sequence import Generation, StopCriteria
 from trimtab.sampler.vllm.checks import NO_IMAGES
 from trimtab.sampler.vllm.client import EngineProcess
@@ -28,7 +28,7 @@ class VllmSampler:
         self,
         files: ModelFiles,
         spec: ModelSpec,
-        tuning: Tuning,
+        tuning: TuningConfig,
         endings: StopCriteria,
         settings: SamplerSettings,
         *,

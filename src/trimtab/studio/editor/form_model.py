@@ -11,13 +11,13 @@ from pydantic.fields import FieldInfo
 
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.env import URL_STARTS
-from trimtab.recipe.fields import as_list, section_of, walk
+from trimtab.recipe.fields import as_list, schema_keys, section_of
 from trimtab.recipe.registry import REWARDS, TRACKERS
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.validation_errors import listed
-from trimtab.recipe.yaml_io import typed_value
+from trimtab.recipe.yaml_io import parse_override_value
 from trimtab.studio.editor.yaml_edit import inline
 
 Place = tuple[str | int, ...]
@@ -75,7 +75,7 @@ class Key:
         """What is typed in a field is read as an override is."""
         if not text.strip():
             return None
-        return text if self.is_text else typed_value(text.strip())
+        return text if self.is_text else parse_override_value(text.strip())
 
     def spelt(self, value: Any) -> str:
         return "" if value is None else str(value) if isinstance(value, str) else inline(value)
@@ -94,7 +94,7 @@ def keys_of(section: type[BaseModel] = Recipe, place: Place = ()) -> list[Key]:
 
 
 def key_named(name: str) -> Key:
-    return Key(tuple(name.split(".")), dict(walk(Recipe))[name])
+    return Key(tuple(name.split(".")), dict(schema_keys(Recipe))[name])
 
 
 def value_at(node: Any, place: Place) -> Any:
@@ -144,7 +144,7 @@ def as_far_as_valid(section: type[BaseModel], given: Any) -> Any:
         if key.section and not key.is_list and (value is not None or key.field.is_required()):
             values[key.name] = as_far_as_valid(key.section, value)
         elif value is not None and (key.is_list or value in key.choices):
-            values[key.name] = interpret(value)
+            values[key.name] = infer_types(value)
     with suppress(ValidationError):  # An algorithm's name brings its own defaults.
         return section.model_validate(values)
     return section.model_construct(**values)
@@ -184,7 +184,7 @@ def code_in(tree: Any) -> list[str]:
 
 def _faults(place: Place, text: str) -> Iterator[Fault]:
     """A section's own check names the key at fault in its sentence."""
-    names = dict(walk(Recipe))
+    names = dict(schema_keys(Recipe))
     above = "".join(f"{part}." for part in place if isinstance(part, str))
     is_of_section = not place or (above[:-1] in names and section_of(names[above[:-1]].annotation))
     for sentence in re.split(r"\n  |(?<==null\.) ", text) if is_of_section else [text]:
@@ -243,11 +243,11 @@ def idle_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "eval.metric": bool(recipe.reward or recipe.env),
         "data.train_on": algorithm.spec.rows == RowFormat.EXAMPLES,
         "data.max_prompt_tokens": algorithm.spec.rows != RowFormat.EXAMPLES,
-        "data.max_tokens": not algorithm.samples,
+        "data.max_tokens": not algorithm.uses_rollouts,
         "algorithm.kl_estimator": algorithm.needs_reference,
         "algorithm.kl_in_reward.horizon": bool(algorithm.kl_in_reward and algorithm.kl_in_reward.target),
         "export.megatron.recompute_modules": recomputed == "selective",
         "export.megatron.recompute_method export.megatron.recompute_num_layers": recomputed == "full",
     }
-    idle = {*recipe.unused(), *(key for keys, holds in applies.items() if not holds for key in keys.split())}
-    return {key for key, _ in walk(Recipe) if any(f"{key}.".startswith(f"{above}.") for above in idle)}
+    idle = {*recipe.unused_keys(), *(key for keys, holds in applies.items() if not holds for key in keys.split())}
+    return {key for key, _ in schema_keys(Recipe) if any(f"{key}.".startswith(f"{above}.") for above in idle)}

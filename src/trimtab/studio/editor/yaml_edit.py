@@ -10,8 +10,8 @@ from typing import Any
 from ruamel.yaml import YAML, events
 
 from trimtab.core.errors import InputError
-from trimtab.recipe import yaml_io
-from trimtab.recipe.scalars import interpret
+from trimtab.recipe.scalars import infer_types
+from trimtab.recipe.yaml_io import parse_yaml
 
 _PLAIN = re.compile(r"(?!(null|Null|NULL|[-+]?\.(?i:nan|inf))$)(-?[\w./+]|~/)([\w./+@=-]| (?=\w)|:(?=[\w/]))*")
 _MOST_EDITS = 1000
@@ -43,7 +43,7 @@ def rewritten(text: str, tree: Mapping[str, Any]) -> str:
     """`text` is valid YAML, with \\n between its lines. Scalars in `tree` are text, as `yaml_text.parse` gives them."""
     for _ in range(_MOST_EDITS):  # One edit at a time, since it may reach other places through an alias.
         try:
-            old = yaml_io.parse(text, "recipe", Path())
+            old = parse_yaml(text, "recipe", Path())
         except InputError:
             break
         if _meaning(old or {}) == _meaning(tree):
@@ -184,7 +184,7 @@ class _Editor:
             start = last
 
     def _inline(self, value: Any) -> str:
-        return json.dumps(interpret(value), ensure_ascii=False) if self._is_json else inline(value)
+        return json.dumps(infer_types(value), ensure_ascii=False) if self._is_json else inline(value)
 
     def _break(self, place: int) -> str:
         """A new line, indented as far as `place`."""

@@ -7,9 +7,10 @@ from typing import Any
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.recipe.stored import leaves
+from trimtab.recipe.stored import dotted_items
 from trimtab.studio.editor.yaml_edit import inline
 from trimtab.studio.run_index import Shelf
+from trimtab.studio.run_reader.overview import comparison_warnings
 from trimtab.studio.state import Studio
 from trimtab.studio.views import run_summary as words
 from trimtab.studio.views.charts import COLOURS, Curves
@@ -47,7 +48,7 @@ def show(studio: Studio, asked: list[str]) -> None:
 
 def differing(recipes: list[Mapping[str, Any] | None]) -> dict[str, list[str]]:
     """None stands for a recipe that cannot be read."""
-    flat = [None if recipe is None else dict(leaves(recipe)) for recipe in recipes]
+    flat = [None if recipe is None else dict(dotted_items(recipe)) for recipe in recipes]
     known = [each for each in flat if each is not None]
     return {
         key: ["?" if each is None else inline(each[key]) if key in each else "–" for each in flat]
@@ -65,7 +66,7 @@ def _look(shelf: Shelf, names: list[str]) -> tuple[dict[str, list[str]], dict[st
         except InputError as error:
             recipes.append(None)
             faults.append(f"{name}: {error}")
-    faults += words.not_comparable({name: each.summary for name, each in zip(names, seen, strict=True)})
+    faults += comparison_warnings({name: each.summary for name, each in zip(names, seen, strict=True)})
     outcomes = {
         "State": [each.state for each in seen],
         "Steps": [words.steps(each.summary) for each in seen],

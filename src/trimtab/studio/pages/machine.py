@@ -46,7 +46,7 @@ class MachinePage:
             waiting("Testing the hardware")
         worker = Worker()
         try:
-            self._studio.checkup = checkup = await worker.call("checkup")
+            self._studio.checkup = checkup = await worker.call("check_machine")
             self._draw_health(checkup)
         except TrimtabError as error:
             with self._health.clear():

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trimtab.runs.formats import current_format
 from trimtab.runs.lock import Holder, holder_of
+from trimtab.runs.score_records import differences_between_runs
 
 _LARGEST_SUMMARY = 2**24
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
@@ -20,7 +22,7 @@ class Change(BaseModel):
     interval: tuple[float, float] | None = None
 
 
-class Summary(BaseModel):
+class SummaryView(BaseModel):
     """What is shown of `summary.json`."""
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
@@ -47,7 +49,7 @@ class Summary(BaseModel):
 class Overview:
     state: str
     """The summary's status, or else `starting`, `killed` or `unreadable`."""
-    summary: Summary = Summary()  # noqa: RUF009 (it is frozen)
+    summary: SummaryView = SummaryView()  # noqa: RUF009 (it is frozen)
     holder: Holder | None = None
     problem: str | None = None
 
@@ -64,7 +66,7 @@ def overview(folder: Path, expected: Holder | None = None) -> Overview:
             content, written = json.loads(file.read(_LARGEST_SUMMARY)), os.fstat(file.fileno()).st_mtime
         if content["format"] > current_format():
             return Overview("unreadable", problem="This run was written by a newer trimtab. Upgrade, to open it.")
-        summary = Summary.model_validate(content)
+        summary = SummaryView.model_validate(content)
     except FileNotFoundError:
         if holder:
             return Overview("starting", holder=holder)
@@ -80,3 +82,23 @@ def overview(folder: Path, expected: Holder | None = None) -> Overview:
             return Overview("starting", summary, holder)
         return Overview("killed" if summary.status == "running" and not holder else summary.status, summary, holder)
     return Overview("unreadable", holder=holder, problem=f"{problem}. Restore it, or remove the run's folder.")
+
+
+def comparison_warnings(summaries: Mapping[str, SummaryView]) -> list[str]:
+    """Say of each run, by name, why its scores cannot be compared with those of the first run that has any."""
+    scored = {name: summary for name, summary in summaries.items() if summary.eval_before is not None}
+    if len(scored) < 2:
+        return []
+    recorded = {name: summary.eval_record for name, summary in scored.items() if summary.eval_record}
+    unknown = [name for name in scored if name not in recorded]
+    reasons = [
+        f"The scores of {name} do not record what produced them, so they may not be comparable." for name in unknown
+    ]
+    names = list(recorded)
+    for name in names[1:]:
+        is_loss = scored[name].eval_metric == "loss"
+        if changed := differences_between_runs(recorded[names[0]], recorded[name], is_loss=is_loss):
+            reasons.append(
+                f"The scores of {names[0]} and {name} cannot be compared: they differ in {' and '.join(changed)}."
+            )
+    return reasons

@@ -72,7 +72,7 @@ class PlanPanel:
     async def _keep_up(self) -> None:
         if (question := self._question()) in (None, self._planned) or not question:
             return
-        asking, began = asyncio.ensure_future(self._studio.planner.call("plan", *question)), time.monotonic()
+        asking, began = asyncio.ensure_future(self._studio.planner.call("plan_draft", *question)), time.monotonic()
         asking.add_done_callback(lambda done: done.cancelled() or done.exception())  # The page may be gone by then.
         while not (await asyncio.wait([asking], timeout=1))[0]:
             if question != self._question() and time.monotonic() > began + _PATIENCE_SECONDS:
