@@ -19,7 +19,7 @@ from trimtab.commands.train import run_training
 from trimtab.core.progress import Progress
 from trimtab.envs.function_tools import FunctionTools
 from trimtab.sampler.engine import BuiltinSampler
-from trimtab.sampler.model_runner import Wave
+from trimtab.sampler.model_runner import ModelRunner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, GROUP_SIZE, TURNS = 4, 8, 4
@@ -98,9 +98,9 @@ def waiting(model: str, folder: Path) -> None:
 def prefill_counts(model: str, folder: Path, turns: int) -> Counter[str]:
     """Tokens that were `computed`; that were `new` to their episode; and that were in all the `histories`."""
     counts, held = Counter[str](), dict[Any, int]()
-    run, generate = Wave._run, BuiltinSampler.generate
+    run, generate = ModelRunner._run_prefill, BuiltinSampler.generate
 
-    def counted_run(self: Wave, row: Any, layout: Any) -> None:
+    def counted_run(self: ModelRunner, row: Any, layout: Any) -> None:
         if counts["new"]:  # Before the first request, it is the planner's trace.
             counts["computed"] += len(row)
         run(self, row, layout)
@@ -111,7 +111,10 @@ def prefill_counts(model: str, folder: Path, turns: int) -> Counter[str]:
         held[request.episode] = len(request.prompt) + len(completion.ids)
         return completion
 
-    with patch.object(Wave, "_run", counted_run), patch.object(BuiltinSampler, "generate", counted_generate):
+    with (
+        patch.object(ModelRunner, "_run_prefill", counted_run),
+        patch.object(BuiltinSampler, "generate", counted_generate),
+    ):
         metrics_of(
             folder / f"turns-{turns}",
             1,

@@ -125,7 +125,7 @@ def train_and_count(recipe: Path) -> None:
     def record_and_count(run, step, *outcome):
         record(run, step, *outcome)
         if step == run.steps:
-            if members := getattr(run.learners.policy, "_members", None):
+            if members := getattr(run.learners.policy, "_workers", None):
                 from trimtab.cluster.rpc import call_all
             (recipe.parent / "held").write_text(str(max(call_all(members, live_bytes)) if members else live_bytes()))
 

@@ -36,7 +36,7 @@ from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.job.job import Job, RowStats
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.schedule import Schedule
+from trimtab.learner.schedule import LRSchedule
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
@@ -212,7 +212,7 @@ def _loaded(job: Job, planned: ExecutionPlan, workload: Workload) -> Iterator[tu
     with use_device(job.budget.device, cap) as place, MemoryMonitor(settings.device) as memory:
         longest = workload.prompt_tokens + workload.new_tokens
         policy = load_policy(files, spec, recipe.tuning, device=place, seed=0, longest=longest)
-        learner = LocalLearner(policy, Schedule(recipe.optimizer), settings.learner, LearnerConfig())
+        learner = LocalLearner(policy, LRSchedule(recipe.optimizer), settings.learner, LearnerConfig())
         # Random weights draw tokens about evenly, so with this many end tokens two thirds of the completions end early.
         end_ids = range(workload.shape["vocab_size"] // workload.new_tokens)
         sampler = BuiltinSampler(policy, StopCriteria(end_ids, str), settings.sampler)

@@ -13,8 +13,8 @@ from trimtab.core.records import LearnerConfig, Sample
 from trimtab.core.settings import LearnerSettings, SamplerSettings
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.offload import in_host_memory
-from trimtab.learner.schedule import Schedule
+from trimtab.learner.offload import make_host_store
+from trimtab.learner.schedule import LRSchedule
 from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import auto_model_class, read_model_spec
@@ -37,11 +37,11 @@ def make_policy(folder, longest=256, trained=True, **tuning):
 
 
 def make_learner(
-    policy, budget=4096, checkpointing=False, offload=(), shelves=in_host_memory, duties=None, **optimizer
+    policy, budget=4096, checkpointing=False, offload=(), make_store=make_host_store, duties=None, **optimizer
 ):
     settings = LearnerSettings(micro_batch_tokens=budget, checkpointing=checkpointing, offload=offload)
-    schedule = Schedule(OptimizerConfig(**{"lr": 1e-2} | optimizer))
-    return LocalLearner(policy, schedule, settings, duties or LearnerConfig(keep_reference=True), shelves)
+    schedule = LRSchedule(OptimizerConfig(**{"lr": 1e-2} | optimizer))
+    return LocalLearner(policy, schedule, settings, duties or LearnerConfig(keep_reference=True), make_store)
 
 
 def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False, cache=None, copy=True):

@@ -7,7 +7,7 @@ from trimtab.algorithms.distillation import Distillation
 from trimtab.core.protocols import Learners
 from trimtab.core.records import LearnerConfig
 from trimtab.core.settings import LearnerSettings
-from trimtab.learner.scoring import Teacher
+from trimtab.learner.scoring import LocalTeacher
 from trimtab.recipe.algorithm import AlgorithmConfig
 
 
@@ -21,7 +21,7 @@ def test_a_token_is_pushed_by_how_much_likelier_the_teacher_finds_it(tiny, famil
     for row in rows:
         row["advantage"] = row["reference"] - row["old"]
     learner = make_learner(policy, budget, duties=LearnerConfig(temperature=0.7), max_grad_norm=0)
-    teacher = Teacher(other, LearnerSettings(micro_batch_tokens=budget, offload=offload), temperature=0.7)
+    teacher = LocalTeacher(other, LearnerSettings(micro_batch_tokens=budget, offload=offload), temperature=0.7)
     updates, unscored = recorded(learner), make_batch(stock, [[None] * 4] * 3, temperature=0.7, noise=0)
     algorithm = Distillation(AlgorithmConfig(name="distill", teacher="some/teacher"), LIMIT)
     metrics = algorithm.update(unscored, Learners(learner, teacher=teacher)).metrics

@@ -9,7 +9,7 @@ from tests.model_support import make_learner, make_policy, recorded, set_weights
 from trimtab import TrimtabError
 from trimtab.algorithms.advantages import group_advantages
 from trimtab.algorithms.grpo import Grpo
-from trimtab.algorithms.kl import Controller
+from trimtab.algorithms.kl import KlController
 from trimtab.core.protocols import Learners
 from trimtab.core.records import LearnerConfig
 from trimtab.recipe.algorithm import AlgorithmConfig, KlInRewardConfig
@@ -98,7 +98,7 @@ def test_a_step_equals_the_objective_written_out(tiny, keys, split):
     ],
 )
 def test_the_controller_moves_the_weight_towards_its_target(settings, kl, factor):
-    controller = Controller(KlInRewardConfig(**settings), 0.5)
+    controller = KlController(KlInRewardConfig(**settings), 0.5)
     controller.observe(kl, completions=50)
     assert controller.coef == pytest.approx(0.5 * factor, rel=1e-9)
 

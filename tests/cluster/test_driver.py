@@ -17,7 +17,7 @@ import trimtab
 from tests.runs_support import checkpoints, is_rehearsal, lines, summary
 from trimtab import InputError, TrimtabError
 from trimtab.cluster import affinity
-from trimtab.cluster.resources import common_machine, survey
+from trimtab.cluster.resources import common_machine, inspect_cluster
 from trimtab.core.errors import DoesNotFitError, WorkerLostError
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.core.settings import ParallelDims
@@ -64,13 +64,13 @@ def test_an_address_that_is_no_clusters_is_refused(address, cause):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match=f"resources.ray_address: could not join.*{cause}"):
-            survey(address.format(port=taken.getsockname()[1]))
+            inspect_cluster(address.format(port=taken.getsockname()[1]))
 
 
 @pytest.mark.slow
 def test_a_server_that_never_answers_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InputError, match="could not join"):
-        survey(f"127.0.0.1:{silent.getsockname()[1]}")
+        inspect_cluster(f"127.0.0.1:{silent.getsockname()[1]}")
 
 
 @pytest.mark.parametrize("resources", [{"workers": 2}, {"ray_address": "auto"}])
@@ -82,7 +82,7 @@ def test_without_ray_the_error_says_how_to_install_it(recipe, monkeypatch, resou
 
 
 def test_a_parallel_size_that_does_not_divide_the_heads_is_refused_before_ray_starts(recipe, monkeypatch):
-    monkeypatch.setattr("trimtab.cluster.launch.own_ray", lambda: pytest.fail("Ray was started."))
+    monkeypatch.setattr("trimtab.cluster.launch.start_local_ray", lambda: pytest.fail("Ray was started."))
     with pytest.raises(InputError, match="sequence_parallel: 3 does not divide"):
         trimtab.train(recipe(resources={"sequence_parallel": 3}))
 
@@ -129,7 +129,7 @@ def test_a_worker_is_pinned_to_those_of_its_processors_that_are_near_its_gpu(mon
 
 @pytest.mark.parametrize(("groups", "workers", "held"), [(4, 2, [2, 2]), (1, 4, [1] * 4), (3, 2, [2, 2])])
 def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(groups, workers, held):
-    from trimtab.cluster.remote import ClusterSampler
+    from trimtab.cluster.remote import RemoteSampler
 
     class Echo(list):
         async def ask_alone(self, call, seconds):
@@ -146,7 +146,7 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
 
     members = [Echo() for _ in range(workers)]
     sampler, keys = (
-        ClusterSampler(members, timedelta(1)),
+        RemoteSampler(members, timedelta(1)),
         [(0, 1, slot, member, 0) for slot in range(groups) for member in range(8)],
     )
     assert asyncio.run(ask()) == keys
@@ -155,15 +155,15 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
 
 
 def test_each_vllm_engine_has_its_own_devices_and_only_its_first_worker_gets_weights():
-    from trimtab.cluster.launch import assign_posts
+    from trimtab.cluster.launch import assign_roles
     from trimtab.cluster.rpc import WorkerHandle
 
     dims = ParallelDims(workers=2, sampler_devices=4, sampler_parallel=2)
     members = [WorkerHandle(None, node, "") for node in "aaaabb"]
-    posts = assign_posts(members, "uvwxyz", dims, samples=True).values()
+    posts = assign_roles(members, "uvwxyz", dims, samples=True).values()
     assert [(post.rank, post.link_rank, "".join(post.engine_devices)) for post in posts] == [
         *[(0, 0, ""), (1, None, "")],
         *[(None, 1, "wx"), (None, None, ""), (None, 2, "yz"), (None, None, "")],
     ]
     with pytest.raises(InputError, match="groups of 2 on one node"):
-        assign_posts([WorkerHandle(None, node, "") for node in "aaabbb"], "uvwxyz", dims, samples=True)
+        assign_roles([WorkerHandle(None, node, "") for node in "aaabbb"], "uvwxyz", dims, samples=True)

@@ -49,7 +49,7 @@ def test_killing_the_driver_leaves_no_process(recipe):
             assert driver.poll() is None
             time.sleep(0.2)
         started = driver.children(recursive=True)
-        assert sum(process.name().startswith("ray::Actor") for process in started) == 2
+        assert sum(process.name().startswith("ray::WorkerActor") for process in started) == 2
     finally:
         driver.kill()
         driver.wait()

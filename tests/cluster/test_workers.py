@@ -31,8 +31,8 @@ GENTLE = {"optimizer": {"lr": 1e-3}}
 @pytest.fixture(scope="module")
 def crew():
     """One Ray, whose workers serve run after run, since each takes seconds to import torch."""
-    from trimtab.cluster.actor import Actor
-    from trimtab.cluster.connection import own_ray
+    from trimtab.cluster.actor import WorkerActor
+    from trimtab.cluster.connection import start_local_ray
     from trimtab.cluster.rpc import WorkerHandle, call_all
     from trimtab.cluster.worker import Worker
 
@@ -44,7 +44,7 @@ def crew():
     class Crew(list):
         def fresh(self, count):
             while len(self) < count:
-                self.append(WorkerHandle(ray.remote(num_cpus=0)(Actor).remote(), "here", "127.0.0.1"))
+                self.append(WorkerHandle(ray.remote(num_cpus=0)(WorkerActor).remote(), "here", "127.0.0.1"))
                 self[-1].actor.call.remote(cloudpickle.dumps(small_buckets))
             return [replace(member, usable=True, told=set()) for member in self[:count]]
 
@@ -63,8 +63,8 @@ def crew():
                         ray.get(reference, timeout=60)
                 self[:count] = [kept for kept, member in zip(self, members, strict=False) if not member.fate]
 
-    with own_ray(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trimtab.cluster.launch.hired", (workers := Crew()).hired)
+    with start_local_ray(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trimtab.cluster.launch.start_actors", (workers := Crew()).hired)
         yield workers
 
 
@@ -191,15 +191,15 @@ def fail_in_update(number, action):
     """For a worker to run. The fault comes once, between the forward and the backward pass."""
 
     def install(_):
-        from trimtab.learner.distributed import GroupLearner
+        from trimtab.learner.distributed import DistributedLearner
 
         def values(learner, samples):
             if learner.updates == number - 1:
-                del GroupLearner._values
+                del DistributedLearner._values
                 action()
-            return super(GroupLearner, learner)._values(samples)
+            return super(DistributedLearner, learner)._values(samples)
 
-        GroupLearner._values = values
+        DistributedLearner._values = values
 
     return install
 
@@ -216,15 +216,15 @@ def test_a_workers_exception_reaches_the_user_with_its_traceback(crew, recipe):
 
 def test_a_workers_full_disk_leaves_the_checkpoint_before_whole(crew, recipe):
     def install(_):
-        from trimtab.learner.checkpoint import StateFiles
+        from trimtab.learner.checkpoint import LearnerCheckpoint
 
         def write(files, folder, *arguments):
             if "000002" in folder.name:
-                StateFiles.write = original
+                LearnerCheckpoint.write = original
                 raise OSError(28, "No space left on device")
             original(files, folder, *arguments)
 
-        original, StateFiles.write = StateFiles.write, write
+        original, LearnerCheckpoint.write = LearnerCheckpoint.write, write
 
     crew.ask(1, install)
     with pytest.raises(TrimtabError, match=r"Step 2 could not be saved.*No space left on device, in worker 1"):

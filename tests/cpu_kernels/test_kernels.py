@@ -14,7 +14,7 @@ from trimtab.cpu_kernels import build, ops
 from trimtab.models.attention import AttentionParams, TreeAttention
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import build_prefix_tree
-from trimtab.sampler.sampling import draw
+from trimtab.sampler.sampling import sample_tokens
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gcc") and torch.backends.cpu.get_cpu_capability().startswith("AVX")), reason="needs gcc and AVX2"
@@ -125,7 +125,9 @@ def test_a_draw_is_torchs(words):
     torch.manual_seed(0)
     logits, uniforms = random(200, words) * 4, torch.rand(200, dtype=torch.float64)
     logits[:, 0], uniforms[:2] = -torch.inf, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
-    found, expected = (draw(logits, uniforms, SamplingParams(1, 0.7), compiled=compiled) for compiled in (True, False))
+    found, expected = (
+        sample_tokens(logits, uniforms, SamplingParams(1, 0.7), compiled=compiled) for compiled in (True, False)
+    )
     assert found[1, 1].isfinite()
     found[1] = expected[1]  # At the very end of the sum, rounding decides between the last few words.
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)

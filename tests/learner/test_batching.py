@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.model_support import group_samples
 from trimtab.core.records import Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.learner.batching import deal, rounds
+from trimtab.learner.batching import micro_batches_for_rank, partition
 
 
 def unrelated(lengths):
@@ -23,7 +23,8 @@ def computed(samples, hand):
 def test_each_sample_is_learned_once_and_sharded_hands_keep_in_step(lengths, hands, packed, pairs):
     samples, learner_settings = unrelated(lengths * 2), LearnerSettings(micro_batch_tokens=50)
     dealt = [
-        rounds(samples, learner_settings, hands, own, packed=packed, pairs=pairs, sharding=True) for own in range(hands)
+        micro_batches_for_rank(samples, learner_settings, hands, own, packed=packed, pairs=pairs, sharding=True)
+        for own in range(hands)
     ]
     parts = [part for hand in dealt for part in hand]
     assert sorted(number for part in parts for number in part) == list(range(len(samples)))
@@ -37,14 +38,14 @@ def test_each_sample_is_learned_once_and_sharded_hands_keep_in_step(lengths, han
 @pytest.mark.parametrize("packed", [True, False])
 def test_tokens_are_balanced_rather_than_samples(packed):
     samples = unrelated([10, 10, 10, 60, 10, 10, 10])
-    assert [computed(samples, hand) for hand in deal(samples, 2, packed=packed, pairs=False)] == [60, 60]
+    assert [computed(samples, hand) for hand in partition(samples, 2, packed=packed, pairs=False)] == [60, 60]
 
 
 def test_a_group_stays_with_its_prompt():
     samples = group_samples(prompts=(90, 90), completions=(3, 4, 5, 6))
-    assert sorted(deal(samples, 2, packed=True, pairs=False)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert sorted(partition(samples, 2, packed=True, pairs=False)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_one_group_is_spread_over_all_hands():
     samples = group_samples(prompts=(5,), completions=(30,) * 8)
-    assert list(map(len, deal(samples, 4, packed=True, pairs=False))) == [2] * 4
+    assert list(map(len, partition(samples, 4, packed=True, pairs=False))) == [2] * 4

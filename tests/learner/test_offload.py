@@ -6,7 +6,7 @@ import torch
 
 from tests.model_support import group_samples, make_learner, make_policy
 from trimtab.core.records import LearnerConfig
-from trimtab.learner.offload import in_host_memory, on_disk
+from trimtab.learner.offload import make_disk_store, make_host_store
 
 PARTS = ("activations", "optimizer", "weights")
 
@@ -21,7 +21,7 @@ def trained(folder, tuning, options, offload=(), make_shelf=None):
 
     for resumed in (False, True):
         policy, duties = make_policy(folder, **tuning), LearnerConfig(keep_reference=True)
-        learner = make_learner(policy, 25, offload=offload, shelves=shelves, duties=duties, **options)
+        learner = make_learner(policy, 25, offload=offload, make_store=shelves, duties=duties, **options)
         if resumed:
             learner.load(Path())
         learner.step(samples, lambda logprobs, _: (-logprobs.sum() / 60, {}))
@@ -44,7 +44,7 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
     weights, scores, moved = trained(tiny(family), tuning, options)
     assert not moved
     for offload in choices:
-        for make_shelf in (in_host_memory, lambda: on_disk(tmp_path)):
+        for make_shelf in (make_host_store, lambda: make_disk_store(tmp_path)):
             found, reference, moved = trained(tiny(family), tuning, options, offload, make_shelf)
             assert moved
             torch.testing.assert_close(found, weights, atol=0, rtol=0)
@@ -54,5 +54,5 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
 def test_a_tensor_comes_back_with_its_strides(tmp_path):
     """CUDA's memory-efficient attention takes those of its saved output for granted."""
     output = torch.randn(1, 5, 3, 8).transpose(1, 2)
-    for shelf in (in_host_memory(), on_disk(tmp_path)):
+    for shelf in (make_host_store(), make_disk_store(tmp_path)):
         torch.testing.assert_close(shelf(output).get(), output, atol=0, rtol=0, check_stride=True)

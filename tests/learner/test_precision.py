@@ -15,7 +15,7 @@ from trimtab.algorithms.base import BaseAlgorithm
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.learner import learner as local
-from trimtab.learner.optimizer import STATE, Optimizer
+from trimtab.learner.optimizer import STATE_KINDS, MixedPrecisionAdamW
 from trimtab.recipe.algorithm import OptimizerConfig
 
 
@@ -62,13 +62,15 @@ def test_the_loss_scale_grows_back_but_not_without_end(tiny, monkeypatch):
 
 def moved(name, gradients):
     weight = torch.nn.Parameter(torch.zeros_like(gradients[0]))
-    optimizer = Optimizer({"w": weight}, OptimizerConfig(name=name, max_grad_norm=0), torch.float32)
+    optimizer = MixedPrecisionAdamW({"w": weight}, OptimizerConfig(name=name, max_grad_norm=0), torch.float32)
     for gradient in gradients:
         weight.backward(gradient)
-        optimizer.clip()
+        optimizer.clip_gradients()
         optimizer.step(0.01)
-        optimizer.drop_gradients()
-    return weight.detach(), sum(kept.get().nbytes for kind in STATE[1:] for kept in optimizer.state[kind].values())
+        optimizer.zero_grad()
+    return weight.detach(), sum(
+        kept.get().nbytes for kind in STATE_KINDS[1:] for kept in optimizer.state[kind].values()
+    )
 
 
 def test_eight_bit_adamw_tracks_torchs_with_a_quarter_of_the_state():

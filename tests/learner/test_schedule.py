@@ -4,7 +4,7 @@ from tests.model_support import group_samples, make_policy, recorded
 from trimtab.core.records import LearnerConfig
 from trimtab.core.settings import LearnerSettings
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.schedule import Schedule
+from trimtab.learner.schedule import LRSchedule
 from trimtab.recipe.algorithm import OptimizerConfig
 
 
@@ -19,7 +19,7 @@ from trimtab.recipe.algorithm import OptimizerConfig
     ],
 )
 def test_the_rate_of_each_step_is_shared_by_its_updates(settings, rates):
-    schedule = Schedule(OptimizerConfig(lr=1, **settings), steps=len(rates), updates_per_step=2)
+    schedule = LRSchedule(OptimizerConfig(lr=1, **settings), steps=len(rates), updates_per_step=2)
     assert [schedule.rate(update) for update in range(2 * len(rates))] == pytest.approx(
         [rate for rate in rates for _ in range(2)]
     )
@@ -27,7 +27,7 @@ def test_the_rate_of_each_step_is_shared_by_its_updates(settings, rates):
 
 def test_the_weights_move_at_the_scheduled_rate(tiny):
     """Adam's first update moves a weight by the rate, whatever its gradient."""
-    schedule = Schedule(OptimizerConfig(lr=0.01, warmup=4), steps=10)
+    schedule = LRSchedule(OptimizerConfig(lr=0.01, warmup=4), steps=10)
     learner = LocalLearner(make_policy(tiny()), schedule, LearnerSettings(micro_batch_tokens=4096), LearnerConfig())
     updates = recorded(learner)
     assert learner.step(group_samples(), lambda logprobs, _: (logprobs.sum(), {})).lr == 0.0025

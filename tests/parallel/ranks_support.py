@@ -16,14 +16,14 @@ from transformers.utils import logging as transformers_output
 from trimtab.core.records import LearnerConfig
 from trimtab.core.settings import ExecutionSettings
 from trimtab.job.defaults import resolve_lora_config
-from trimtab.learner.distributed import GroupLearner, GroupTeacher
+from trimtab.learner.distributed import DistributedLearner, DistributedTeacher
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.schedule import Schedule
-from trimtab.learner.scoring import Teacher
+from trimtab.learner.schedule import LRSchedule
+from trimtab.learner.scoring import LocalTeacher
 from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
-from trimtab.parallel.loading import load_part
+from trimtab.parallel.loading import load_sharded_model
 from trimtab.parallel.mesh import Mesh
 from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.schema import TuningConfig
@@ -57,15 +57,15 @@ class Job:
         """`ALONE` gets the learner that knows nothing of ranks."""
         options = {"seed": 0, "longest": 256, "role": self.role}
         if settings is ALONE:
-            model, kinds = load_policy(*self.subject(), device="cpu", **options), (LocalLearner, Teacher)
+            model, kinds = load_policy(*self.subject(), device="cpu", **options), (LocalLearner, LocalTeacher)
         else:
             mesh = Mesh(settings.dims, "cpu", PATIENCE, offload_weights="weights" in settings.learner.offload)
-            model = load_part(*self.subject(), mesh, **options)
-            kinds = GroupLearner, GroupTeacher
+            model = load_sharded_model(*self.subject(), mesh, **options)
+            kinds = DistributedLearner, DistributedTeacher
         if self.role == "teacher":
             return kinds[1](model, settings.learner, temperature=self.duties.temperature)
         return kinds[0](
-            model, Schedule(OptimizerConfig(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.duties
+            model, LRSchedule(OptimizerConfig(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.duties
         )
 
     def but(self, **changes):
@@ -73,7 +73,7 @@ class Job:
 
 
 def whole_weights(learner):
-    buckets = learner.whole_weights() if isinstance(learner, GroupLearner) else [learner.weights()]
+    buckets = learner.whole_weights() if isinstance(learner, DistributedLearner) else [learner.weights()]
     return {name: weight.detach().clone() for bucket in buckets for name, weight in bucket.items()}
 
 

@@ -13,7 +13,7 @@ from tests.model_support import assert_same_gradients, group_samples, prompt_wit
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import LearnerConfig, Sample
-from trimtab.learner.distributed import GroupLearner
+from trimtab.learner.distributed import DistributedLearner
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -61,7 +61,7 @@ def learn(settings, job, batches, loss):
 
     def record(rate):
         own = learner.optimizer.gradients
-        is_split = isinstance(learner, GroupLearner)
+        is_split = isinstance(learner, DistributedLearner)
         buckets = learner.part.gathered(start, own.__getitem__, torch.float32) if is_split else [own]
         found[-1]["gradients"] = {name: tensor.clone() for bucket in buckets for name, tensor in bucket.items()}
         step(rate)

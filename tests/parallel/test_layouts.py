@@ -3,12 +3,17 @@ import json
 import pytest
 
 from tests.parallel.ranks_support import Job, layout
-from trimtab.parallel.validate import refusal
+from trimtab.core.errors import InputError
+from trimtab.parallel.validate import check_parallel_dims
 
 
 def reason(settings, folder, **tuning):
     files, spec, tuning = Job(folder, tuning).subject()
-    return refusal(settings.dims, spec, tuning, files) or ""
+    try:
+        check_parallel_dims(settings.dims, spec, tuning, files)
+    except InputError as error:
+        return str(error)
+    return ""
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_on_a_cpu_the_peak_is_that_of_all_the_processes(recipe):
 
 def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkeypatch):
     cluster = Machine(host=Host(memory_bytes=7 * GIB, free_bytes=5 * GIB, threads=4), nodes=2)
-    monkeypatch.setattr("trimtab.cluster.resources.survey", {"head:6379": cluster}.__getitem__)
+    monkeypatch.setattr("trimtab.cluster.resources.inspect_cluster", {"head:6379": cluster}.__getitem__)
 
     def job(**resources):
         return job_to_plan(trimtab.Recipe(**recipe(resources={"ray_address": "head:6379"} | resources)), None)

@@ -16,7 +16,7 @@ from trimtab.hardware import devices
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor, resident_memory
 from trimtab.learner.learner import LocalLearner
-from trimtab.sampler.engine import FastEngine
+from trimtab.sampler.engine import ContinuousBatchingEngine
 
 TIGHT = {
     "micro_batch_tokens": 1,
@@ -58,7 +58,7 @@ def test_two_different_plans_give_the_same_samples_and_gradients(tiny, recipe, f
 @pytest.mark.parametrize(
     ("owner", "method", "call", "error", "resumed"),
     [
-        (FastEngine, "refresh", 3, RuntimeError("DefaultCPUAllocator: can't allocate memory"), 3),
+        (ContinuousBatchingEngine, "refresh", 3, RuntimeError("DefaultCPUAllocator: can't allocate memory"), 3),
         (LocalLearner, "micro_batches", 1, MemoryError(), 1),
         (LocalLearner, "step", 7, torch.OutOfMemoryError(), 3),  # Between two updates: back to the checkpoint.
     ],

@@ -15,9 +15,9 @@ from tests.runs.kills import train_until
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, snapshot, summary, write_rows
 from trimtab.core import interrupts
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.optimizer import Optimizer
+from trimtab.learner.optimizer import MixedPrecisionAdamW
 from trimtab.runs.lock import locked
-from trimtab.sampler.engine import FastEngine
+from trimtab.sampler.engine import ContinuousBatchingEngine
 
 WHOLE = {"data": {"eval": 0.4}, "eval": {"every": 2}, "algorithm": {"kl_coef": 0.05}}
 
@@ -74,10 +74,10 @@ def test_raising_steps_extends_a_finished_run_exactly(recipe, tuning):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "algorithm", "saved"),
     [
-        (FastEngine, "step", 20, {}, 2),
-        (Optimizer, "clip", 3, {}, 2),
-        (Optimizer, "step", 3, {}, 3),
-        (Optimizer, "step", 3, {"updates_per_step": 2}, 2),
+        (ContinuousBatchingEngine, "step", 20, {}, 2),
+        (MixedPrecisionAdamW, "clip_gradients", 3, {}, 2),
+        (MixedPrecisionAdamW, "step", 3, {}, 3),
+        (MixedPrecisionAdamW, "step", 3, {"updates_per_step": 2}, 2),
     ],
 )
 def test_a_signal_leaves_a_checkpoint_of_the_last_whole_step(

@@ -10,7 +10,7 @@ from benchmarks.random_models import FAST, VISION, save_tiny
 from tests.model_support import assert_stock_agrees, generate, make_policy, make_sampler, prompt_with_images, stock_twin
 from tests.sampler.test_turns import ENDS, play, play_all, text
 from trimtab.core.records import GenerationRequest, SamplingParams
-from trimtab.sampler.cuda_graphs import Graphs
+from trimtab.sampler.cuda_graphs import CudaGraphRunner
 
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 aten = torch.ops.aten
@@ -55,8 +55,8 @@ def captured(monkeypatch):
         recordings.append(recording)
         return lambda: recording.replay() or output
 
-    monkeypatch.setattr(Graphs, "_capture", capture)
-    monkeypatch.setattr("trimtab.sampler.cuda_graphs._FEWEST_ROWS", 2)
+    monkeypatch.setattr(CudaGraphRunner, "_capture", capture)
+    monkeypatch.setattr("trimtab.sampler.cuda_graphs._MIN_BATCH_SIZE", 2)
     return recordings
 
 

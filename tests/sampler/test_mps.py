@@ -10,8 +10,8 @@ from tests.model_support import generate, make_policy, make_sampler
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.hardware.devices import has_float64
 from trimtab.sampler import sampling as drawing
-from trimtab.sampler.model_runner import Wave
-from trimtab.sampler.sampling import draw, uniforms_for
+from trimtab.sampler.model_runner import ModelRunner
+from trimtab.sampler.sampling import sample_tokens, uniforms_for
 
 MPS = torch.device("mps")
 
@@ -39,21 +39,21 @@ def test_fixed_point_draws_the_tokens_of_float64_in_any_batch(settings):
     uniforms = torch.rand(64, dtype=torch.float64, generator=generator)
     fractions = uniforms_for(MPS, uniforms)
     with Calls() as calls:
-        found = draw(logits, fractions, decoding)
+        found = sample_tokens(logits, fractions, decoding)
     assert torch.float64 not in calls.dtypes
-    assert torch.equal(found.double(), draw(logits, uniforms, decoding))
-    assert torch.equal(found[5:8, 0], draw(logits[5:8], fractions[5:8], decoding)[:, 0])
+    assert torch.equal(found.double(), sample_tokens(logits, uniforms, decoding))
+    assert torch.equal(found[5:8, 0], sample_tokens(logits[5:8], fractions[5:8], decoding)[:, 0])
 
 
 def test_the_extreme_draws_in_fixed_point_never_pick_a_token_that_is_ruled_out():
     logits = torch.tensor([[-torch.inf, 1.0, 2.0, -torch.inf]] * 2)
     fractions = uniforms_for(MPS, torch.tensor([0.0, 1 - 2**-53], dtype=torch.float64))
-    assert draw(logits, fractions, SamplingParams(1))[:, 0].tolist() == [1, 2]
+    assert sample_tokens(logits, fractions, SamplingParams(1))[:, 0].tolist() == [1, 2]
 
 
 def test_decoding_has_few_shapes_no_float64_and_no_scan_of_the_cache(tiny, monkeypatch):
     monkeypatch.setenv("TRIMTAB_NO_COMPILE", "1")
-    policy, calls, counts, forward = make_policy(tiny()), Calls(), [], Wave._forward
+    policy, calls, counts, forward = make_policy(tiny()), Calls(), [], ModelRunner._run_decode
     asked = [GenerationRequest(np.arange(3, 12), SamplingParams(12), (0, member)) for member in range(5)]
     ends = range(200, 230)
     expected = generate(make_sampler(policy, end_ids=ends, copy=False), asked)
@@ -64,7 +64,7 @@ def test_decoding_has_few_shapes_no_float64_and_no_scan_of_the_cache(tiny, monke
         counts.append(len(calls.shapes))
         return drawn
 
-    monkeypatch.setattr(Wave, "_forward", watched)
+    monkeypatch.setattr(ModelRunner, "_run_decode", watched)
     monkeypatch.setattr(drawing, "has_float64", lambda _: has_float64(MPS))
     found = generate(make_sampler(policy, end_ids=ends, graphs=True, copy=False), asked)
     assert [each.ids.tolist() for each in found] == [each.ids.tolist() for each in expected]

@@ -77,7 +77,7 @@ def test_any_episodes_under_any_plan_give_the_stock_numbers(windowed, episodes, 
     policy, stock = windowed
     sampler = make_sampler(policy, end_ids=ENDS, budget=20, copy=False, **plan)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduler, "PATIENCE_SECONDS", patience)
+        patch.setattr(scheduler, "EVICT_AFTER_SECONDS", patience)
         played = play_all(
             *(
                 play(sampler, n, text(0, first), [text([n, size], size) for size in replies], pause, rewrite)
@@ -89,7 +89,7 @@ def test_any_episodes_under_any_plan_give_the_stock_numbers(windowed, episodes, 
 
 @pytest.mark.parametrize("rows", [2, 64])
 def test_each_token_of_an_episode_is_computed_once(tiny, rows, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "EVICT_AFTER_SECONDS", 60)
     policy = make_policy(tiny())
     seen, sampler = counting(policy), make_sampler(policy, end_ids=ENDS, rows=rows)
     replies = [text(turn, 4) for turn in range(19)]
@@ -98,7 +98,7 @@ def test_each_token_of_an_episode_is_computed_once(tiny, rows, monkeypatch):
 
 
 def test_an_episode_whose_tool_is_slow_gives_up_its_place(tiny, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(scheduler, "EVICT_AFTER_SECONDS", 0.01)
     policy = make_policy(tiny())
     sampler = make_sampler(policy, rows=1)
 

@@ -11,7 +11,7 @@ from tests.sampler import fake_vllm
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.vllm import checks
-from trimtab.sampler.vllm.client import EngineProcess
+from trimtab.sampler.vllm.client import VllmClient
 
 LORA = {"rank": 16, "dtype": "bfloat16"}
 
@@ -30,9 +30,9 @@ LORA = {"rank": 16, "dtype": "bfloat16"}
     ],
 )
 def test_what_vllm_would_sample_wrongly_is_refused(tuning, adapter, backend, cause):
-    checks.check(TuningConfig(**LORA), None, "cuda")
+    checks.check_tuning(TuningConfig(**LORA), None, "cuda")
     with pytest.raises(InputError, match=f"{cause}.*sampling.engine to builtin"):
-        checks.check(TuningConfig(**LORA | tuning), adapter, backend)
+        checks.check_tuning(TuningConfig(**LORA | tuning), adapter, backend)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def start(tmp_path, monkeypatch):
         lines = [f"from {fake_vllm.__name__} import *", "provide_modules()", "class LLMEngine(LLMEngine):"]
         fake_vllm.install(tmp_path, "\n".join([*lines, *(f"    {line}" for line in body)]))
         monkeypatch.syspath_prepend(tmp_path)
-        return EngineProcess({"tensor_parallel_size": 1}, ())
+        return VllmClient({"tensor_parallel_size": 1}, ())
 
     yield started
     assert set(psutil.Process().children(recursive=True)) <= before and not any(scratch.iterdir())

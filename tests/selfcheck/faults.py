@@ -79,11 +79,11 @@ def tree_attention_raises(patch):
 
 
 def kv_cache_does_not_move_rows(patch):
-    patch.setattr(kv_cache.KVCache, "move_row", lambda *_: None)
+    patch.setattr(kv_cache.KVCache, "move_sequence", lambda *_: None)
 
 
 def second_turn_is_not_cached(patch):
-    wrap(patch, kv_cache.ResumeLayout, "attend", lambda real, own, layer, q, k, v: real(own, layer, q, k, 0 * v))
+    wrap(patch, kv_cache.ResumeAttention, "attend", lambda real, own, layer, q, k, v: real(own, layer, q, k, 0 * v))
 
 
 def compiled_attention_gives_nan(patch):
@@ -106,7 +106,7 @@ def fused_norm_has_a_wrong_backward(patch):
 
 
 def sampling_copy_drops_lora(patch):
-    wrap(patch, cpu_fused, "_folded", lambda real, layer: real(getattr(layer, "base_layer", layer)))
+    wrap(patch, cpu_fused, "_merged_weight", lambda real, layer: real(getattr(layer, "base_layer", layer)))
 
 
 def fused_decode_layer_does_nothing(patch):
@@ -114,7 +114,7 @@ def fused_decode_layer_does_nothing(patch):
 
 
 def graphs_replay_stale_inputs(patch):
-    patch.setattr(cuda_graphs.Graphs, "_capture", lambda _, step: lambda first=step(): first)  # noqa: B008
+    patch.setattr(cuda_graphs.CudaGraphRunner, "_capture", lambda _, step: lambda first=step(): first)  # noqa: B008
 
 
 def class_scales_its_logits(patch):

@@ -14,7 +14,7 @@ from benchmarks.random_models import save_tiny
 from tests.export.saved_run_support import export, logits, make_run, run_lines, status_of
 from tests.runs_support import lines, summary, write_rows
 from trimtab.export.trained_model import open_trained_model
-from trimtab.learner.schedule import describe_new_length
+from trimtab.learner.schedule import describe_schedule_change
 from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.models.untrained_tokens import untrained_tokens
@@ -57,7 +57,7 @@ def test_a_longer_run_says_what_its_rate_will_do_before_it_trains(recipe, capsys
     ],
 )
 def test_a_new_length_is_mentioned_only_if_it_moves_the_rate(settings, idle, expected):
-    assert describe_new_length(OptimizerConfig(lr=1, **settings), 10, 10, 100, idle) == expected
+    assert describe_schedule_change(OptimizerConfig(lr=1, **settings), 10, 10, 100, idle) == expected
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tests.export.saved_run_support import export, run_lines
 from tests.model_support import make_policy
 from tests.runs_support import lines
 from trimtab.export.trained_model import open_trained_model
-from trimtab.learner.scoring import Teacher
+from trimtab.learner.scoring import LocalTeacher
 from trimtab.runs.saved_run import open_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -134,14 +134,14 @@ def test_a_teacher_that_is_an_adapter_keeps_all_of_it_in_bfloat16(tiny, recipe):
         run={"steps": 1},
     )
     seen = []
-    score = Teacher._score
+    score = LocalTeacher._score
 
     def watch(teacher, *arguments):
         seen.append(teacher._policy.has_adapter and not teacher._policy.trainable())
         return score(teacher, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Teacher, "_score", watch)
+        patch.setattr(LocalTeacher, "_score", watch)
         trimtab.train(settings)
     assert seen
     assert all(seen)

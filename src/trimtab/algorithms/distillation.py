@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from trimtab.algorithms.on_policy import OnPolicy, Trajectory, keep_scores, samples_of
+from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory, keep_scores, samples_of
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Metrics
 
 
-class Distillation(OnPolicy):
+class Distillation(OnPolicyAlgorithm):
     """The gradient is that of each token's reverse KL, estimated from the token that was drawn."""
 
     needs_reward = False

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from trimtab.algorithms.advantages import group_advantages
-from trimtab.algorithms.on_policy import OnPolicy, Trajectory
+from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Metrics
 
 
-class Grpo(OnPolicy):
+class Grpo(OnPolicyAlgorithm):
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         for _, members in groupby(trajectories, key=lambda each: each.group):
             group = list(members)

@@ -35,7 +35,7 @@ def loss_term(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
 
 
 @dataclass
-class Controller:
+class KlController:
     """Fixed without a target, and otherwise adaptive (Ziegler et al., 2019)."""
 
     settings: KlInRewardConfig

@@ -17,7 +17,7 @@ from trimtab.recipe.algorithm import AlgorithmConfig
 Statistics = dict[str, Tensor]
 
 
-def token_weights(lengths: Sequence[int], average: str, longest: int | None = None) -> list[float]:
+def loss_normalization_weights(lengths: Sequence[int], average: str, longest: int | None = None) -> list[float]:
     """The share of one token of each sequence of an update. `constant` is that of Dr. GRPO (Liu et al., 2025)."""
     if average == "token":
         return [1 / sum(lengths)] * len(lengths) if lengths else []
@@ -84,18 +84,18 @@ class ValueLoss:
         return (loss * inputs.loss_weights).sum(), {"clipped": clipped > free}
 
 
-def likelihood_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
+def sft_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
     assert inputs.loss_weights is not None
     return -(outputs * inputs.loss_weights).sum(), {}
 
 
-def preference_loss(margins: Tensor) -> Tensor:
+def dpo_loss(margins: Tensor) -> Tensor:
     """DPO (Rafailov et al., 2023). A margin is β · (log π/π_ref of the chosen − that of the rejected)."""
     return -logsigmoid(margins)
 
 
 @dataclass(frozen=True)
-class PreferenceLoss:
+class DpoLoss:
     """Samples come in pairs: chosen, then rejected."""
 
     beta: float
@@ -106,4 +106,4 @@ class PreferenceLoss:
         margins = self.beta * sum_within(signs * (outputs - inputs.reference_logprobs), inputs.sequence_ids // 2)
         weights = inputs.loss_weights
         statistics = {"margin": margins * weights, "accuracy": (margins > 0) * weights}
-        return (preference_loss(margins) * weights).sum(), statistics
+        return (dpo_loss(margins) * weights).sum(), statistics

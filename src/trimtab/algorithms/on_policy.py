@@ -10,7 +10,7 @@ import torch
 
 from trimtab.algorithms import kl
 from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
-from trimtab.algorithms.losses import PolicyLoss, token_weights
+from trimtab.algorithms.losses import PolicyLoss, loss_normalization_weights
 from trimtab.core.protocols import Learner, Learners
 from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport, TokenValueName
 from trimtab.recipe.algorithm import AlgorithmConfig
@@ -54,7 +54,7 @@ def keep_scores(trajectories: Sequence[Trajectory], name: TokenValueName, scores
         each.samples = list(islice(scored, len(each.samples)))
 
 
-class OnPolicy(BaseAlgorithm):
+class OnPolicyAlgorithm(BaseAlgorithm):
     needs_reward = True
 
     def __init__(self, settings: AlgorithmConfig, max_new_tokens: int) -> None:
@@ -121,7 +121,7 @@ class OnPolicy(BaseAlgorithm):
         ]
         parts = [[t for t in kept if t.group in numbers] for numbers in _shares(groups, settings.updates_per_step)]
         for part in parts:
-            weights = token_weights([t.tokens for t in part], settings.loss_average, self._max_new_tokens)
+            weights = loss_normalization_weights([t.tokens for t in part], settings.loss_average, self._max_new_tokens)
             for each, weight in zip(part, weights, strict=True):
                 each.set_token_values("loss_weights", weight)
         return parts
@@ -139,7 +139,7 @@ class OnPolicy(BaseAlgorithm):
     def _adapt_kl(self, trajectories: Sequence[Trajectory]) -> Metrics:
         if not self.settings.kl_in_reward:
             return {}
-        controller = kl.Controller(self.settings.kl_in_reward, used := self.state["kl_coef"])
+        controller = kl.KlController(self.settings.kl_in_reward, used := self.state["kl_coef"])
         mean = fmean(float(self._kl(t).mean()) for t in trajectories) if trajectories else None
         if mean is not None:
             controller.observe(mean, len(trajectories))

@@ -7,12 +7,12 @@ import numpy as np
 from trimtab.algorithms.advantages import gae, whitened
 from trimtab.algorithms.base import summary
 from trimtab.algorithms.losses import ValueLoss
-from trimtab.algorithms.on_policy import OnPolicy, Trajectory, keep_scores, samples_of
+from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory, keep_scores, samples_of
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Floats, Metrics
 
 
-class Ppo(OnPolicy):
+class Ppo(OnPolicyAlgorithm):
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         assert learners.critic and self.settings.critic
         settings, raw = self.settings.critic, []

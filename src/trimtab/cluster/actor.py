@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trimtab.cluster.remote_errors import Fault
+from trimtab.cluster.remote_errors import RemoteError
 
 if TYPE_CHECKING:
     from trimtab.cluster.worker import Worker
 
 
 @dataclass(frozen=True)
-class Answer:
+class RpcResponse:
     value: Any
-    fault: Fault | None
+    fault: RemoteError | None
     peak_bytes: int
     logged: list[tuple[int, str]]
     """Level and text."""
 
 
-class Actor:
+class WorkerActor:
     """Calls and answers travel as bytes: Ray would hand over read-only arrays, which torch does not support."""
 
     def __init__(self) -> None:
@@ -40,9 +40,9 @@ class Actor:
             self._worker = self._worker or Worker()
             value = pickle.loads(function)(self._worker)
         except Exception as error:
-            fault = Fault.of(error)
+            fault = RemoteError.of(error)
         logged, self._logged.lines = self._logged.lines, []
-        return pickle.dumps(Answer(value, fault, self._worker.peak_bytes if self._worker else 0, logged))
+        return pickle.dumps(RpcResponse(value, fault, self._worker.peak_bytes if self._worker else 0, logged))
 
     def shares(self, file: Path, content: bytes) -> bool:
         """Whether this node sees the driver's own file, and may write beside it. It needs no torch, so it is quick."""

@@ -36,7 +36,7 @@ def require_ray(address: str | None) -> None:
 
 
 @contextmanager
-def own_ray() -> Iterator[None]:
+def start_local_ray() -> Iterator[None]:
     """A Ray on this machine, whose processes end with the block or with this process. Or the caller's own."""
     require_ray(None)
     import ray
@@ -70,7 +70,7 @@ def own_ray() -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[None]:
+def connect_to_cluster(address: str) -> Iterator[None]:
     """`survey` has shown that the address answers. A connection that the caller has made is used, and left open."""
     require_ray(address)
     import ray

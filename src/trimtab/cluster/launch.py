@@ -13,13 +13,13 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from trimtab.cluster.actor import Actor
-from trimtab.cluster.connection import joined, own_ray
+from trimtab.cluster.actor import WorkerActor
+from trimtab.cluster.connection import connect_to_cluster, start_local_ray
 from trimtab.cluster.placement import RayPlacement
 from trimtab.cluster.process_groups import Transport
 from trimtab.cluster.rpc import WorkerHandle, call_all, call_each
 from trimtab.cluster.worker import Worker
-from trimtab.cluster.worker_spec import Builder, WorkerResources, WorkerRole
+from trimtab.cluster.worker_spec import ModelBuilder, WorkerResources, WorkerRole
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import require_agreement
 from trimtab.core.settings import ParallelDims
@@ -34,7 +34,7 @@ class LaunchSpec:
     address: str | None
     """Of the cluster to join. None is this machine."""
     dims: ParallelDims
-    seats: Sequence[WorkerResources]
+    resources: Sequence[WorkerResources]
     """The learners' first."""
     transport: Transport
     roles: Sequence[str]
@@ -43,43 +43,45 @@ class LaunchSpec:
     """Where the learners will write."""
 
 
-class CrewMemory(MemoryMonitor):
+class ClusterMemoryWatch(MemoryMonitor):
     """The fullest GPU. On CPUs, the fullest node's workers, or here all the run's processes if that is more."""
 
     def __init__(self, kind: str, members: Sequence[WorkerHandle]) -> None:
         super().__init__("cpu")
-        self._kind, self._members = kind, members
+        self._kind, self._workers = kind, members
 
     @property
     def peak_bytes(self) -> int:
         if self._kind != "cpu":
-            return max(member.peak_bytes for member in self._members)
+            return max(member.peak_bytes for member in self._workers)
         nodes: Counter[str] = Counter()
-        for member in self._members:
+        for member in self._workers:
             nodes[member.node] += member.peak_bytes
         return max(super().peak_bytes, *nodes.values())
 
     @property
     def worker_peak_bytes(self) -> dict[str, int]:
-        return {member.name: member.peak_bytes for member in self._members}
+        return {member.name: member.peak_bytes for member in self._workers}
 
 
 @contextmanager
-def launch_workers(order: LaunchSpec, builder: Builder) -> Iterator[tuple[RayPlacement, MemoryMonitor]]:
-    seat = order.seats[0]
+def launch_workers(order: LaunchSpec, builder: ModelBuilder) -> Iterator[tuple[RayPlacement, MemoryMonitor]]:
+    seat = order.resources[0]
     with (
-        joined(order.address) if order.address else own_ray(),
-        hired(len(order.seats), share_of(seat.kind, seat.threads) if order.address else None) as members,
-        CrewMemory(seat.kind, members) as memory,
+        connect_to_cluster(order.address) if order.address else start_local_ray(),
+        start_actors(
+            len(order.resources), worker_bundle(seat.kind, seat.threads) if order.address else None
+        ) as members,
+        ClusterMemoryWatch(seat.kind, members) as memory,
     ):
         _name(members, order)
         if order.address and order.folder:
             _check_shared(order.folder, members[: order.dims.workers])
-        seats = zip(members, order.seats, strict=True)
+        seats = zip(members, order.resources, strict=True)
         seated = call_each({member: partial(Worker.sit, seat=seat, builder=builder) for member, seat in seats})
         devices, verdicts = zip(*seated, strict=True)
         require_agreement(verdicts)
-        posts = assign_posts(members, devices, order.dims, samples=order.samples)
+        posts = assign_roles(members, devices, order.dims, samples=order.samples)
         placement, has_failed = RayPlacement(posts, order.roles, order.transport.timeout), True
         try:
             _introduce(posts, order.transport)
@@ -98,7 +100,7 @@ def _name(members: Sequence[WorkerHandle], order: LaunchSpec) -> None:
         member.name += f" on {member.address}" if order.address else ""
 
 
-def assign_posts(
+def assign_roles(
     members: Sequence[WorkerHandle], devices: Sequence[Device | None], dims: ParallelDims, *, samples: bool
 ) -> dict[WorkerHandle, WorkerRole]:
     """The first of each engine's workers runs it. The others only keep their devices for it."""
@@ -149,7 +151,7 @@ _MASKS_KEPT = {
 
 
 @contextmanager
-def hired(count: int, each: dict[str, float] | None) -> Iterator[list[WorkerHandle]]:
+def start_actors(count: int, each: dict[str, float] | None) -> Iterator[list[WorkerHandle]]:
     """Node by node. `each` is what one reserves; with None they run here, and the driver gives out devices."""
     environment = dict(_MASKS_KEPT)
     if each is None:
@@ -175,18 +177,18 @@ def hired(count: int, each: dict[str, float] | None) -> Iterator[list[WorkerHand
         for bundle, node in _node_by_node(ray.util.placement_group_table(group)["bundles_to_node_id"]):
             options: dict[str, Any] = {"num_cpus": each.get("CPU", 0), "num_gpus": each.get("GPU", 0)}
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
-            actor: Any = ray.remote(runtime_env={"env_vars": environment}, **options)(Actor).remote()
+            actor: Any = ray.remote(runtime_env={"env_vars": environment}, **options)(WorkerActor).remote()
             stack.callback(ray.kill, actor)
             members.append(WorkerHandle(actor, node, addresses[node], told=told))
         yield members
 
 
-def share_of(kind: str, threads: int) -> dict[str, float]:
+def worker_bundle(kind: str, threads: int) -> dict[str, float]:
     """What one worker reserves of a joined cluster."""
     return {"CPU": threads} if kind == "cpu" else {"GPU": 1}
 
 
-def has_room(count: int, each: dict[str, float], seconds: float) -> bool:
+def wait_for_bundles(count: int, each: dict[str, float], seconds: float) -> bool:
     """It asks for the room in earnest, which also tells an autoscaler what is wanted."""
     group, deadline = ray.util.placement_group([each] * count, strategy="PACK"), time.monotonic() + seconds
     try:

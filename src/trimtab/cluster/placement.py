@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from trimtab.cluster.remote import ClusterLearner, ClusterSampler, ClusterTeacher
+from trimtab.cluster.remote import RemoteLearner, RemoteSampler, RemoteTeacher
 from trimtab.cluster.rpc import WorkerHandle, call_all, retire
 from trimtab.cluster.worker import Worker
 from trimtab.cluster.worker_spec import WorkerRole
@@ -22,11 +22,11 @@ class RayPlacement:
         self._learning = [member for member, post in posts.items() if post.rank is not None]
         self._sampling = [member for member, post in posts.items() if post.engine_devices]
         self._is_split = len(self._learning) < len(self._everyone)
-        self._policy = ClusterLearner(self._learning, "policy")
+        self._policy = RemoteLearner(self._learning, "policy")
         self.learners = Learners(
             self._policy,
-            ClusterLearner(self._learning, "critic") if "critic" in roles else None,
-            ClusterTeacher(self._learning, "teacher") if "teacher" in roles else None,
+            RemoteLearner(self._learning, "critic") if "critic" in roles else None,
+            RemoteTeacher(self._learning, "teacher") if "teacher" in roles else None,
         )
         self._passed: int | None = None
         """The version of the weights that split samplers have."""
@@ -38,7 +38,7 @@ class RayPlacement:
             call_all(self._learning, Worker.start_sampling)
         busy = self._sampling if self._is_split else self._learning
         try:
-            yield ClusterSampler(self._sampling, self._patience)
+            yield RemoteSampler(self._sampling, self._patience)
         except BaseException:
             with suppress(TrimtabError):  # The first failure is the one to report.
                 call_all(busy, Worker.stop_sampling)

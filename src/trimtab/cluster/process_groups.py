@@ -32,7 +32,7 @@ class Transport:
     timeout: timedelta
 
 
-def transport_for(device: str, backend: str | None, timeout: timedelta) -> Transport:
+def choose_transport(device: str, backend: str | None, timeout: timedelta) -> Transport:
     if device not in BACKENDS:
         raise InputError(f"resources.device: {device} runs in one process only. Remove the keys that ask for more.")
     if backend not in (None, "gloo", BACKENDS[device]):

@@ -29,19 +29,19 @@ class _ClusterModel:
     """One model of a run, as all of its workers hold it."""
 
     def __init__(self, members: Sequence[WorkerHandle], role: str) -> None:
-        self._members, self._role = members, role
+        self._workers, self._role = members, role
 
     def _all(self, call: Callable[[Any], T]) -> T:
         role = self._role
-        return call_all(self._members, lambda worker: worker.as_learner(role, call))[0]
+        return call_all(self._workers, lambda worker: worker.as_learner(role, call))[0]
 
 
-class ClusterTeacher(_ClusterModel):
+class RemoteTeacher(_ClusterModel):
     def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
         return self._all(lambda teacher: teacher.score(samples, temperature=temperature))
 
 
-class ClusterLearner(_ClusterModel):
+class RemoteLearner(_ClusterModel):
     def __init__(self, members: Sequence[WorkerHandle], role: str) -> None:
         super().__init__(members, role)
         self.updates = 0
@@ -63,7 +63,7 @@ class ClusterLearner(_ClusterModel):
 
     def save(self, folder: Path) -> Writing:
         role = self._role
-        call_all(self._members, lambda worker: worker.begin_saving(role, folder))
+        call_all(self._workers, lambda worker: worker.begin_saving(role, folder))
         return self._wait_until_written
 
     def load(self, folder: Path) -> None:
@@ -73,7 +73,7 @@ class ClusterLearner(_ClusterModel):
         self._all(lambda learner: learner.export(folder))
 
     def sleep(self) -> None:
-        if all(member.usable for member in self._members):  # Others are about to be ended, which frees more.
+        if all(member.usable for member in self._workers):  # Others are about to be ended, which frees more.
             self._all(lambda learner: learner.sleep())
 
     def wake(self) -> None:
@@ -82,14 +82,14 @@ class ClusterLearner(_ClusterModel):
     def _restore(self, call: Callable[[Any], None]) -> None:
         role = self._role
         self.version += 1
-        call_all(self._members, lambda worker: worker.restore(role, call))
+        call_all(self._workers, lambda worker: worker.restore(role, call))
 
     def _wait_until_written(self) -> None:
         """It asks and asks again, because a call that waited would hold up the next step's."""
         role = self._role
-        while None in (failures := call_all(self._members, lambda worker: worker.saving_failure(role))):
+        while None in (failures := call_all(self._workers, lambda worker: worker.saving_failure(role))):
             time.sleep(_POLL_SECONDS)
-        for member, failure in zip(self._members, failures, strict=True):
+        for member, failure in zip(self._workers, failures, strict=True):
             if failure:
                 raise OSError(f"{failure}, in {member.name}")
 
@@ -97,7 +97,7 @@ class ClusterLearner(_ClusterModel):
 _Promise = asyncio.Future[Completion]
 
 
-class ClusterSampler:
+class RemoteSampler:
     """For one stretch of sampling. The placement moves the weights, and wakes the workers' own samplers."""
 
     def __init__(self, members: Sequence[WorkerHandle], patience: timedelta) -> None:

@@ -23,7 +23,7 @@ class DamagedError(ValueError):
 
 
 @dataclass(frozen=True)
-class Fault:
+class RemoteError:
     """Text, since not every exception survives pickling."""
 
     kind: Literal["explained", "memory", "file", "transport", "unexpected"]
@@ -31,7 +31,7 @@ class Fault:
     raised: type[Exception] = TrimtabError
 
     @classmethod
-    def of(cls, error: Exception) -> "Fault":
+    def of(cls, error: Exception) -> "RemoteError":
         for known in (InputError, DoesNotFitError, TrimtabError, DamagedError):
             if isinstance(error, known):
                 return cls("explained", str(error), known)

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
-from trimtab.cluster.connection import joined, require_ray, unreachable
+from trimtab.cluster.connection import connect_to_cluster, require_ray, unreachable
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.text import plural
 from trimtab.hardware.detection import detect
@@ -30,7 +30,7 @@ _ANSWER_SECONDS = 60
 _SAME_EVERYWHERE = ("trimtab", "torch", "transformers")
 
 
-def survey(address: str) -> Machine:
+def inspect_cluster(address: str) -> Machine:
     """The poorest of the nodes with GPUs, or of all that have CPUs if none has, and how many such nodes there are."""
     require_ray(address)
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
@@ -138,7 +138,7 @@ def _answer(address: str, path: Path) -> None:
     patience.daemon = True
     patience.start()
     try:
-        with joined(address):
+        with connect_to_cluster(address):
             patience.cancel()
             machine = _surveyed()
         end(machine)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ray
 from ray import cloudpickle  # Only this one can send a reference into Ray's store.
 
-from trimtab.cluster.actor import Answer
+from trimtab.cluster.actor import RpcResponse
 from trimtab.core.errors import WorkerLostError
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class WorkerHandle:
             raise self.lost(error) from None
 
     def opened(self, sealed: bytes) -> Any:
-        answer: Answer = pickle.loads(sealed)
+        answer: RpcResponse = pickle.loads(sealed)
         self.peak_bytes = max(self.peak_bytes, answer.peak_bytes)
         for level, text in answer.logged:
             if text not in self.told:

@@ -43,7 +43,7 @@ def _broadcast(link: Any, tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Replica:
+class SamplerReplica:
     """Asleep, it leaves the device to the learner. Frozen weights wait on the host, and the rest come anew anyway."""
 
     def __init__(self, policy: Policy, sampler: Sampler) -> None:

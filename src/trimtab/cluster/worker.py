@@ -18,7 +18,7 @@ from trimtab.cluster import process_groups, weight_sync
 from trimtab.cluster.affinity import assigned_device, pin_near
 from trimtab.cluster.process_groups import Rendezvous, Transport
 from trimtab.cluster.remote_errors import DamagedError
-from trimtab.cluster.worker_spec import Builder, DeviceContext, WorkerResources, WorkerRole
+from trimtab.cluster.worker_spec import DeviceContext, ModelBuilder, WorkerResources, WorkerRole
 from trimtab.core.background import in_background
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import Verdict
@@ -100,7 +100,7 @@ class Worker:
         assert self._serving, "This worker does not sample."
         return self._serving
 
-    def sit(self, seat: WorkerResources, builder: Builder) -> tuple[Device | None, Verdict]:
+    def sit(self, seat: WorkerResources, builder: ModelBuilder) -> tuple[Device | None, Verdict]:
         """Run the self-check on the worker's device, and then bind the process to it.
 
         The check comes first because it runs in a child process, and a GPU may admit only one process at a time.
@@ -131,16 +131,16 @@ class Worker:
         if post.link_rank is not None:
             self._link = process_groups.join_link(store, post.link_rank, post.linked, transport)
 
-    def build_sampler(self, builder: Builder) -> None:
+    def build_sampler(self, builder: ModelBuilder) -> None:
         """Before any learner is built: an engine may reach over other workers' devices, and must be asleep by then."""
         assert self._post
         self._uses_vllm = builder.uses_vllm
-        self._serve(builder.own_sampler(self._post, self._site()))
+        self._serve(builder.build_standalone_sampler(self._post, self._site()))
 
-    def build_learners(self, builder: Builder) -> None:
+    def build_learners(self, builder: ModelBuilder) -> None:
         assert self._post
         self._shares_weights = bool(self._post.engine_devices) and self._serving is None
-        self._learners, sampler = builder.group_learners(self._site(), samples=self._shares_weights)
+        self._learners, sampler = builder.build_distributed_learners(self._site(), samples=self._shares_weights)
         self._serve(sampler)
 
     def leave(self) -> None:

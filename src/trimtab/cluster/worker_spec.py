@@ -51,22 +51,22 @@ class DeviceContext:
     """Closed when the run is over."""
     engine_devices: Sequence[Device | None]
 
-    def watched(self, model: Policy) -> Policy:
+    def watch_memory(self, model: Policy) -> Policy:
         """On a CPU nothing else would stop a pass that goes over the limit."""
         for layer in (transformer_layers(model.model) or [model.model]) if self.device == "cpu" else ():
             layer.register_forward_pre_hook(self.memory.check)
         return model
 
 
-class Builder(Protocol):
+class ModelBuilder(Protocol):
     @property
     def uses_vllm(self) -> bool: ...
 
     def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
         """Run the self-check on this device, of which torch may take `cap` bytes."""
 
-    def own_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
+    def build_standalone_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
         """One with weights of its own, if the post needs that. Beside a learner it starts asleep."""
 
-    def group_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
+    def build_distributed_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
         """With `samples`, also a sampler on the policy's own weights."""

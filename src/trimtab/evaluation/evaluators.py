@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from trimtab.algorithms.losses import preference_loss
+from trimtab.algorithms.losses import dpo_loss
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.protocols import Learner, Placement, Teacher
 from trimtab.core.records import Episode, EvalResult, SamplingParams
@@ -154,7 +154,7 @@ class RowEvaluator:
         if self._beta is None:
             return _mean_loss([loss for part in parts for loss in likelihood_losses(part, self._learner)])
         margins = [margin for part in parts for margin in preference_margins(part, self._learner, self._beta)]
-        losses = preference_loss(torch.tensor(margins, dtype=torch.float64)).tolist()
+        losses = dpo_loss(torch.tensor(margins, dtype=torch.float64)).tolist()
         # A tie, as every pair is before training, counts half.
         accuracy = summarize([0.5 if margin == 0 else float(margin > 0) for margin in margins], metric="accuracy")
         return replace(summarize(losses, metric="loss", is_loss=True), others={"accuracy": accuracy})

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS, PathFault, with_dependents
 from trimtab.core.records import LearnerConfig
 from trimtab.core.settings import ParallelDims
@@ -98,9 +97,9 @@ class Job:
     def check_sampler(self) -> None:
         """Raise `InputError` if the job asks for vLLM, and vLLM cannot sample for it."""
         if self.recipe.uses_vllm:
-            vllm_checks.check(self.recipe.tuning, self.files.adapter_config, self.budget.backend)
+            vllm_checks.check_tuning(self.recipe.tuning, self.files.adapter_config, self.budget.backend)
             if self.row_stats.max_images:
-                raise InputError(vllm_checks.NO_IMAGES)
+                raise vllm_checks.images_error()
 
     def uses_ray(self, dims: ParallelDims) -> bool:
         return dims.devices > 1 or self.joins_cluster

@@ -10,7 +10,7 @@ from trimtab.core.settings import LearnerSettings
 from trimtab.models.packing import build_prefix_tree, split_by_token_budget, with_image_hashes
 
 
-def split(
+def split_micro_batches(
     samples: Sequence[Sample], settings: LearnerSettings, *, packed: bool, pairs: bool = False
 ) -> list[list[int]]:
     """The numbers of the samples that have a loss, by micro-batch. One longer than the budget goes alone."""
@@ -58,7 +58,7 @@ def _padded_cuts(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
     return parts
 
 
-def rounds(
+def micro_batches_for_rank(
     samples: Sequence[Sample],
     settings: LearnerSettings,
     hands: int,
@@ -71,10 +71,10 @@ def rounds(
     """The micro-batches of hand `own`. With sharding every hand has as many, so some may be empty."""
 
     def cut(hand: list[int]) -> list[list[int]]:
-        parts = split([samples[number] for number in hand], settings, packed=packed, pairs=pairs)
+        parts = split_micro_batches([samples[number] for number in hand], settings, packed=packed, pairs=pairs)
         return [[hand[i] for i in part] for part in parts]
 
-    dealt = deal(samples, hands, packed=packed, pairs=pairs)
+    dealt = partition(samples, hands, packed=packed, pairs=pairs)
     if not sharding:
         return cut(dealt[own])
     # The workers wait for each other at every layer, so large micro-batches should meet large ones.
@@ -83,7 +83,7 @@ def rounds(
     return ordered + [[] for _ in range(max(map(len, parts)) - len(ordered))]
 
 
-def deal(samples: Sequence[Sample], hands: int, *, packed: bool, pairs: bool) -> list[list[int]]:
+def partition(samples: Sequence[Sample], hands: int, *, packed: bool, pairs: bool) -> list[list[int]]:
     """The numbers of the samples that have a loss, by hand. A pair stays together.
 
     Runs of the sorted samples keep shared prefixes together. Longest first is more even where little is shared. The

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from trimtab.learner import adam8bit
-from trimtab.learner.optimizer import STATE, Optimizer
+from trimtab.learner.optimizer import STATE_KINDS, MixedPrecisionAdamW
 from trimtab.models.safetensors_io import StoredSlice, open_slices, read_slice, write_slices
 from trimtab.models.tensor_slice import TensorSlice
 
 
 @dataclass(frozen=True)
-class StateFiles:
+class LearnerCheckpoint:
     prefix: str
     held: Mapping[str, TensorSlice]
     written: Mapping[str, TensorSlice]
@@ -26,7 +26,7 @@ class StateFiles:
     count: int = 1
     """The first `count` workers write, a file each for each kind of state."""
 
-    def fetch(self, optimizer: Optimizer, kind: str, *, copy: bool) -> dict[str, Tensor]:
+    def fetch(self, optimizer: MixedPrecisionAdamW, kind: str, *, copy: bool) -> dict[str, Tensor]:
         state = optimizer.state[kind].items()
         return {n: kept.get().to("cpu", copy=copy) for n, kept in state if n.removesuffix("/scales") in self.written}
 
@@ -38,9 +38,9 @@ class StateFiles:
         if self.number == 0:
             (folder / f"{self.prefix}optimizer.json").write_text(json.dumps(counters))
 
-    def read(self, folder: Path, optimizer: Optimizer) -> dict[str, Any]:
+    def read(self, folder: Path, optimizer: MixedPrecisionAdamW) -> dict[str, Any]:
         """Gives the counters."""
-        for kind in STATE:
+        for kind in STATE_KINDS:
             stored = open_slices(self._path(folder, kind))
             for name, piece in self.held.items():
                 same = next((each for each in stored[name] if each.slice == piece), None)

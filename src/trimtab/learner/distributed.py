@@ -13,33 +13,33 @@ from torch import Tensor, nn
 from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.learner.batching import rounds
-from trimtab.learner.checkpoint import StateFiles
+from trimtab.learner.batching import micro_batches_for_rank
+from trimtab.learner.checkpoint import LearnerCheckpoint
 from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.learner import LocalLearner, Statistics
-from trimtab.learner.offload import Kept, Shelves, in_host_memory
-from trimtab.learner.schedule import Schedule
-from trimtab.learner.scoring import Teacher, by_sample, copied_in, swapped_in
+from trimtab.learner.offload import OffloadedTensor, OffloadStoreFactory, make_host_store
+from trimtab.learner.schedule import LRSchedule
+from trimtab.learner.scoring import LocalTeacher, by_sample, copied_in, swapped_in
 from trimtab.parallel.fsdp import GradientArrivals
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.save import write_model
-from trimtab.parallel.sharded_model import Part
+from trimtab.parallel.sharded_model import ShardedModel
 
 _FILLER = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
 """What a rank with nothing left runs, since the others need its shards at every layer."""
 
 
-class GroupLearner(LocalLearner):
+class DistributedLearner(LocalLearner):
     def __init__(
         self,
-        part: Part,
-        schedule: Schedule,
+        part: ShardedModel,
+        schedule: LRSchedule,
         settings: LearnerSettings,
         duties: LearnerConfig,
-        shelves: Shelves = in_host_memory,
+        make_store: OffloadStoreFactory = make_host_store,
     ) -> None:
         self.part, mesh = part, part.mesh
-        super().__init__(part.policy, schedule, settings, duties, shelves)
+        super().__init__(part.policy, schedule, settings, duties, make_store)
         self._forward, self._device = part, mesh.device
         self._gradient_check = GradientCheck(part.policy, partial(_on_any_rank, mesh))
         self._arrivals = GradientArrivals(part.policy) if mesh.sharding else None
@@ -50,7 +50,7 @@ class GroupLearner(LocalLearner):
         held = {name: part.holdings[name].piece for name in self._parameters}
         written = {name: piece for name, piece in held.items() if part.speaks_for(name)}
         writers = mesh.everyone if mesh.sharding else mesh.tensor
-        self._files = StateFiles(duties.prefix, held, written, mesh.rank, writers.size)
+        self._files = LearnerCheckpoint(duties.prefix, held, written, mesh.rank, writers.size)
 
     def whole_weights(self) -> Iterator[dict[str, Tensor]]:
         """Those that training changes, a bucket at a time. `weights` has only this rank's pieces."""
@@ -59,7 +59,7 @@ class GroupLearner(LocalLearner):
     def export(self, folder: Path) -> None:
         """The first rank writes."""
         part, is_first = self.part, self.part.mesh.rank == 0
-        if part.mesh.whole:
+        if part.mesh.holds_whole_model:
             if is_first:
                 super().export(folder)
         elif self._policy.has_adapter:
@@ -80,7 +80,7 @@ class GroupLearner(LocalLearner):
     def _score(self, samples: Sequence[Sample]) -> list[Floats]:
         return _score(self.part, samples, self.micro_batches(samples), self._duties.temperature)
 
-    def _with_weights(self, others: Mapping[str, Kept]) -> AbstractContextManager[None]:
+    def _with_weights(self, others: Mapping[str, OffloadedTensor]) -> AbstractContextManager[None]:
         return (copied_in if self.part.mesh.sharding else swapped_in)(self._parameters, others)
 
     def _weights_with_gradient(self) -> Collection[str]:
@@ -103,13 +103,18 @@ class GroupLearner(LocalLearner):
         return {name: np.concatenate([share[name] for share in shares if name in share]) for name in names}
 
 
-class GroupTeacher(Teacher):
+class DistributedTeacher(LocalTeacher):
     def __init__(
-        self, part: Part, settings: LearnerSettings, *, temperature: float, shelves: Shelves = in_host_memory
+        self,
+        part: ShardedModel,
+        settings: LearnerSettings,
+        *,
+        temperature: float,
+        make_store: OffloadStoreFactory = make_host_store,
     ) -> None:
         """Sharded weights are offloaded by FSDP2."""
         own = replace(settings, offload=()) if part.mesh.sharding else settings
-        super().__init__(part.policy, own, temperature=temperature, shelves=shelves)
+        super().__init__(part.policy, own, temperature=temperature, make_store=make_store)
         self.part = part
 
     def _score(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
@@ -122,13 +127,19 @@ def _on_any_rank(mesh: Mesh, flags: list[bool]) -> list[bool]:
     return counts.bool().tolist()
 
 
-def _rounds(part: Part, samples: Sequence[Sample], settings: LearnerSettings, *, pairs: bool) -> list[list[int]]:
+def _rounds(
+    part: ShardedModel, samples: Sequence[Sample], settings: LearnerSettings, *, pairs: bool
+) -> list[list[int]]:
     packed, data = part.policy.capabilities.prefix_tree, part.mesh.data
-    return rounds(samples, settings, data.size, data.rank, packed=packed, pairs=pairs, sharding=part.mesh.sharding)
+    return micro_batches_for_rank(
+        samples, settings, data.size, data.rank, packed=packed, pairs=pairs, sharding=part.mesh.sharding
+    )
 
 
 @torch.no_grad()
-def _score(part: Part, samples: Sequence[Sample], micro_batches: list[list[int]], temperature: float) -> list[Floats]:
+def _score(
+    part: ShardedModel, samples: Sequence[Sample], micro_batches: list[list[int]], temperature: float
+) -> list[Floats]:
     own = [
         (numbers, part([samples[number] for number in numbers] or [_FILLER], temperature).cpu().numpy())
         for numbers in micro_batches

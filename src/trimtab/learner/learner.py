@@ -18,12 +18,18 @@ from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample, UpdateResult
 from trimtab.core.settings import LearnerSettings
 from trimtab.hardware.devices import dtype_name, release_cached_memory
-from trimtab.learner.batching import split
-from trimtab.learner.checkpoint import StateFiles
+from trimtab.learner.batching import split_micro_batches
+from trimtab.learner.checkpoint import LearnerCheckpoint
 from trimtab.learner.gradient_check import GradientCheck
-from trimtab.learner.offload import Kept, OnDevice, Shelves, in_host_memory, offloaded_activations
-from trimtab.learner.optimizer import STATE, Optimizer
-from trimtab.learner.schedule import Schedule
+from trimtab.learner.offload import (
+    OffloadedTensor,
+    OffloadStoreFactory,
+    OnDevice,
+    make_host_store,
+    offloaded_activations,
+)
+from trimtab.learner.optimizer import STATE_KINDS, MixedPrecisionAdamW
+from trimtab.learner.schedule import LRSchedule
 from trimtab.learner.scoring import score, swapped_in
 from trimtab.models.policy import Policy
 from trimtab.models.tensor_slice import TensorSlice
@@ -46,29 +52,29 @@ class LocalLearner:
     def __init__(
         self,
         policy: Policy,
-        schedule: Schedule,
+        schedule: LRSchedule,
         settings: LearnerSettings,
         duties: LearnerConfig,
-        shelves: Shelves = in_host_memory,
+        make_store: OffloadStoreFactory = make_host_store,
     ) -> None:
         """`shelves` is where `settings.offload` puts things."""
         self._policy, self._schedule, self._settings = policy, schedule, settings
-        self._duties, self._shelves = duties, shelves
+        self._duties, self._shelves = duties, make_store
         self._forward: Callable[..., Tensor] = policy
         self._device, self._parameters = policy.device, self._trainable()
         if not self._parameters:
             raise InputError("tuning: no weight is trainable. Check tuning.targets.")
-        shelf = shelves() if "optimizer" in settings.offload else None
-        self.optimizer = Optimizer(self._parameters, schedule.settings, policy.model.dtype, shelf)
+        shelf = make_store() if "optimizer" in settings.offload else None
+        self.optimizer = MixedPrecisionAdamW(self._parameters, schedule.settings, policy.model.dtype, shelf)
         # Only what training changes is copied: with LoRA, the starting adapter.
-        keep = shelves() if "weights" in settings.offload else OnDevice
+        keep = make_store() if "weights" in settings.offload else OnDevice
         self.reference = {
             name: keep(p.detach().clone()) for name, p in self._parameters.items() if duties.keep_reference
         }
         self._scales_loss = policy.model.dtype == torch.float16
         self._counters = _Counters(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
         whole = {name: TensorSlice.whole(parameter.shape) for name, parameter in self._parameters.items()}
-        self._files = StateFiles(duties.prefix, whole, whole)
+        self._files = LearnerCheckpoint(duties.prefix, whole, whole)
         self._gradient_check = GradientCheck(policy)
         self.updates = 0
 
@@ -86,7 +92,7 @@ class LocalLearner:
             suspects = self._gradient_check.suspects(samples, self._weights_with_gradient())
             if suspects and math.isfinite(total.item()):
                 self._gradient_check.verify(suspects, partial(self._output_is_nan, samples))
-            norm = self.optimizer.clip(scale).item()  # The first computed value that a usual step reads.
+            norm = self.optimizer.clip_gradients(scale).item()  # The first computed value that a usual step reads.
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(total.item()):
                 break
             scale /= 4  # The scale overflowed float16, so the same update is computed again.
@@ -97,7 +103,7 @@ class LocalLearner:
             self.optimizer.step(rate)
             doubles = self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0
             counters.loss_scale = min(2 * scale, _LARGEST_LOSS_SCALE) if doubles else scale
-        self.optimizer.drop_gradients()
+        self.optimizer.zero_grad()
         return UpdateResult(total.item(), norm, rate, self._reported(statistics), dtype_name(self._policy.model.dtype))
 
     def weights(self) -> Mapping[str, Tensor]:
@@ -112,17 +118,17 @@ class LocalLearner:
 
     def save(self, folder: Path) -> None:
         """A file at a time, each the size of the gradients, whose room is free by now."""
-        for kind in STATE:
+        for kind in STATE_KINDS:
             self._files.write(folder, kind, self._files.fetch(self.optimizer, kind, copy=False))
         self._files.write_counters(folder, self._counted())
 
     def snapshot(self) -> Callable[[Path], None]:
         """A `save` of the present state, from a copy in the host's memory. It may run on a thread, once."""
         files, counters = self._files, self._counted()
-        state = {kind: files.fetch(self.optimizer, kind, copy=True) for kind in STATE}
+        state = {kind: files.fetch(self.optimizer, kind, copy=True) for kind in STATE_KINDS}
 
         def write(folder: Path) -> None:
-            for kind in STATE:
+            for kind in STATE_KINDS:
                 files.write(folder, kind, state.pop(kind))
             files.write_counters(folder, counters)
 
@@ -142,14 +148,16 @@ class LocalLearner:
             self._policy.model.save_pretrained(folder)
 
     def sleep(self) -> None:
-        self.optimizer.drop_gradients()
+        self.optimizer.zero_grad()
         release_cached_memory(self._device.type)
 
     def wake(self) -> None:
         """The weights never left the device, and gradients are made by the next step."""
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return split(samples, self._settings, packed=self._policy.capabilities.prefix_tree, pairs=self._duties.pairs)
+        return split_micro_batches(
+            samples, self._settings, packed=self._policy.capabilities.prefix_tree, pairs=self._duties.pairs
+        )
 
     def _trainable(self) -> dict[str, nn.Parameter]:
         return self._policy.trainable()
@@ -157,7 +165,7 @@ class LocalLearner:
     def _score(self, samples: Sequence[Sample]) -> list[Floats]:
         return score(self._policy, samples, self._settings, self._duties.temperature, pairs=self._duties.pairs)
 
-    def _with_weights(self, others: Mapping[str, Kept]) -> AbstractContextManager[None]:
+    def _with_weights(self, others: Mapping[str, OffloadedTensor]) -> AbstractContextManager[None]:
         return swapped_in(self._parameters, others)
 
     def _weights_with_gradient(self) -> Collection[str]:
@@ -170,7 +178,7 @@ class LocalLearner:
             return any(np.isnan(scores).any() for scores in self._score(samples))
 
     def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, Statistics]:
-        self.optimizer.drop_gradients()
+        self.optimizer.zero_grad()
         total = torch.zeros((), device=self._device)
         statistics: Statistics = defaultdict(list)
         for numbers in self.micro_batches(samples):

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 _SMALLEST_MOVED_BYTES = 2**12
 
 
-class Kept(Protocol):
+class OffloadedTensor(Protocol):
     def get(self) -> Tensor:
         """The values, on the device. A change to them lasts only if it is given to `set`."""
 
     def set(self, tensor: Tensor) -> None: ...
 
 
-Shelf = Callable[[Tensor], Kept]
+OffloadStore = Callable[[Tensor], OffloadedTensor]
 """Takes a tensor over."""
-Shelves = Callable[[], Shelf]
+OffloadStoreFactory = Callable[[], OffloadStore]
 """Makes a shelf, whose space is given back when nothing on it is in use any more."""
 
 
@@ -72,20 +72,20 @@ class OnDisk:
         self._file.write(_bytes_of(tensor.detach().to("cpu", self._dtype).permute(self._order).contiguous()))
 
 
-def in_host_memory() -> Shelf:
+def make_host_store() -> OffloadStore:
     return InHostMemory
 
 
-def on_disk(folder: Path | None) -> Shelf:
+def make_disk_store(folder: Path | None) -> OffloadStore:
     """The file has no name, so the system removes it however the process ends."""
     return partial(OnDisk, _Scratch(folder))  # type: ignore[arg-type]
 
 
-def offloaded_activations(shelf: Shelf, staying: Iterable[Tensor]) -> AbstractContextManager[Any]:
+def offloaded_activations(shelf: OffloadStore, staying: Iterable[Tensor]) -> AbstractContextManager[Any]:
     """What autograd saves for the backward pass goes on the shelf, apart from `staying` and views of them."""
     storages = {tensor.untyped_storage() for tensor in staying}
 
-    def put(tensor: Tensor) -> Kept:
+    def put(tensor: Tensor) -> OffloadedTensor:
         is_expanded = 0 in tensor.stride()
         # A sharded weight gets its storage only when its layer runs.
         is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)

@@ -8,19 +8,19 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from trimtab.learner import adam8bit
-from trimtab.learner.offload import Kept, OnDevice, Shelf
+from trimtab.learner.offload import OffloadedTensor, OffloadStore, OnDevice
 from trimtab.recipe.algorithm import OptimizerConfig
 
-STATE = ("weights", "first_moments", "second_moments")
+STATE_KINDS = ("weights", "first_moments", "second_moments")
 
 
-class Optimizer:
+class MixedPrecisionAdamW:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
         settings: OptimizerConfig,
         dtype: torch.dtype,
-        shelf: Shelf | None = None,
+        shelf: OffloadStore | None = None,
     ) -> None:
         """An adapter comes in float32, and from here on computes in `dtype`. A float32 weight is its own master.
 
@@ -34,7 +34,7 @@ class Optimizer:
         self._gradients: dict[str, Tensor] = {}
         self.accumulate = partial(_accumulate, self._gradients)
         """Takes a name and a gradient that autograd left elsewhere. A method would keep the model alive in a hook."""
-        self.state: dict[str, dict[str, Kept]] = {kind: {} for kind in STATE}
+        self.state: dict[str, dict[str, OffloadedTensor]] = {kind: {} for kind in STATE_KINDS}
         self.steps = 0
         keep = shelf or OnDevice
         for name, parameter in parameters.items():
@@ -43,7 +43,7 @@ class Optimizer:
             else:
                 self.state["weights"][name] = keep(parameter.detach().to(torch.float32, copy=True))
                 parameter.data = parameter.data.to(working)
-            for moments in (self.state[kind] for kind in STATE[1:]):
+            for moments in (self.state[kind] for kind in STATE_KINDS[1:]):
                 if settings.name == "adamw_8bit" and parameter.numel() >= adam8bit.SMALLEST:
                     moments[name], moments[f"{name}/scales"] = map(keep, adam8bit.zeros_like(parameter))
                 else:
@@ -54,12 +54,12 @@ class Optimizer:
     def gradients(self) -> Mapping[str, Tensor]:
         return self._gradients
 
-    def drop_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._gradients.clear()
         for parameter in self._parameters.values():
             parameter.grad = None
 
-    def clip(self, loss_scale: float = 1.0) -> Tensor:
+    def clip_gradients(self, loss_scale: float = 1.0) -> Tensor:
         """Clip the gradient, and return its norm before clipping.
 
         A weight without a gradient gets zeros. The learner's `GradientCheck` has made sure that this is right.
@@ -92,13 +92,13 @@ class Optimizer:
             self._parameters[name].copy_(tensor)
 
     def _update(self, names: Sequence[str], rate: float, decay: float) -> None:
-        weights, firsts, seconds = fetched = [[self._get(kind, name) for name in names] for kind in STATE]
+        weights, firsts, seconds = fetched = [[self._get(kind, name) for name in names] for kind in STATE_KINDS]
         counts = list(torch.full((len(names),), float(self.steps), device=weights[0].device).unbind())
         beta1, beta2 = self._settings.betas
         options = {"lr": rate, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": 1e-8}
         gradients = [self._gradients[name] for name in names]
         adamw(weights, gradients, firsts, seconds, [], counts, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
-        for kind, tensors in zip(STATE, fetched, strict=True):
+        for kind, tensors in zip(STATE_KINDS, fetched, strict=True):
             for name, tensor in zip(names, tensors, strict=True):
                 self._set(kind, name, tensor)
         for name, master in zip(names, weights, strict=True):

@@ -7,7 +7,7 @@ from trimtab.recipe.algorithm import OptimizerConfig
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LRSchedule:
     settings: OptimizerConfig
     steps: int = 1
     updates_per_step: int = 1
@@ -31,7 +31,7 @@ class Schedule:
         )
 
 
-def describe_new_length(
+def describe_schedule_change(
     settings: OptimizerConfig, done: int, old_steps: int, new_steps: int, idle: int = 0
 ) -> str | None:
     """Say what the rate will do when a run that has `done` steps gets another length, or None if that has no effect.
@@ -40,7 +40,7 @@ def describe_new_length(
     """
     if not idle < done < new_steps or old_steps == new_steps:
         return None
-    old, new = Schedule(settings, old_steps - idle), Schedule(settings, new_steps - idle)
+    old, new = LRSchedule(settings, old_steps - idle), LRSchedule(settings, new_steps - idle)
     if settings.schedule == "constant" and (
         old.warmup_steps == new.warmup_steps or done - idle >= max(old.warmup_steps, new.warmup_steps)
     ):

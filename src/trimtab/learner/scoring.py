@@ -9,8 +9,8 @@ from torch import nn
 
 from trimtab.core.records import Floats, Sample
 from trimtab.core.settings import LearnerSettings
-from trimtab.learner.batching import split
-from trimtab.learner.offload import Kept, Shelves, in_host_memory
+from trimtab.learner.batching import split_micro_batches
+from trimtab.learner.offload import OffloadedTensor, OffloadStoreFactory, make_host_store
 from trimtab.models.policy import Policy
 
 
@@ -19,7 +19,7 @@ def score(
     policy: Policy, samples: Sequence[Sample], settings: LearnerSettings, temperature: float, *, pairs: bool = False
 ) -> list[Floats]:
     """`pairs` are cut as they are for a step, so that the two passes round alike."""
-    parts = split(samples, settings, packed=policy.capabilities.prefix_tree, pairs=pairs)
+    parts = split_micro_batches(samples, settings, packed=policy.capabilities.prefix_tree, pairs=pairs)
     return by_sample(samples, ((part, policy([samples[n] for n in part], temperature).cpu().numpy()) for part in parts))
 
 
@@ -34,7 +34,7 @@ def by_sample(samples: Sequence[Sample], found: Iterable[tuple[list[int], Floats
 
 
 @contextmanager
-def swapped_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept]) -> Iterator[None]:
+def swapped_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, OffloadedTensor]) -> Iterator[None]:
     present = {name: parameters[name].data for name in others}
     try:
         for name, kept in others.items():
@@ -46,7 +46,7 @@ def swapped_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept
 
 
 @contextmanager
-def copied_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept]) -> Iterator[None]:
+def copied_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, OffloadedTensor]) -> Iterator[None]:
     """As `swapped_in`, for storage that something else holds on to."""
     present = {name: parameters[name].data.clone() for name in others}
     try:
@@ -58,16 +58,21 @@ def copied_in(parameters: Mapping[str, nn.Parameter], others: Mapping[str, Kept]
             parameters[name].data.copy_(data)
 
 
-class Teacher:
+class LocalTeacher:
     """Its weights are idle for most of a step, so they may wait off the device."""
 
     def __init__(
-        self, policy: Policy, settings: LearnerSettings, *, temperature: float, shelves: Shelves = in_host_memory
+        self,
+        policy: Policy,
+        settings: LearnerSettings,
+        *,
+        temperature: float,
+        make_store: OffloadStoreFactory = make_host_store,
     ) -> None:
         self._policy, self._settings, self._temperature = policy, settings, temperature
         self._parameters, self._offloaded = dict(policy.named_parameters()), {}
         if "weights" in settings.offload:
-            shelf = shelves()
+            shelf = make_store()
             for name, parameter in self._parameters.items():
                 self._offloaded[name], parameter.data = shelf(parameter.data), parameter.new_empty(0)
 

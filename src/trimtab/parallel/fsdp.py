@@ -10,13 +10,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trimtab.parallel.mesh import Mesh, Ranks
+from trimtab.parallel.mesh import Mesh, RankGroup
 
 TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 """Whether a weight may be used on some ranks only, as a vision tower's is. torch 2.11 cannot shard such a one."""
 
 
-def shard(unit: nn.Module, ranks: Ranks, mesh: Mesh, *, unsharded: set[nn.Parameter], is_root: bool) -> None:
+def shard(unit: nn.Module, ranks: RankGroup, mesh: Mesh, *, unsharded: set[nn.Parameter], is_root: bool) -> None:
     sharded: Any = fully_shard(
         unit,
         mesh=DeviceMesh.from_group(ranks.group, mesh.device.type),

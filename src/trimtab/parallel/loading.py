@@ -21,14 +21,14 @@ from trimtab.models.loading import load_policy
 from trimtab.models.pretrained import temporary_attribute
 from trimtab.models.spec import ModelSpec
 from trimtab.parallel.mesh import Mesh
-from trimtab.parallel.placeholders import StandIns
-from trimtab.parallel.sharded_model import Part, decoder_layers, spread
+from trimtab.parallel.placeholders import PlaceholderWeights
+from trimtab.parallel.sharded_model import ShardedModel, decoder_layers, parallelize
 from trimtab.parallel.tensor_parallel import block_of
-from trimtab.parallel.validate import refusal
+from trimtab.parallel.validate import check_parallel_dims
 from trimtab.recipe.schema import TuningConfig
 
 
-def load_part(
+def load_sharded_model(
     files: ModelFiles,
     spec: ModelSpec,
     tuning: TuningConfig,
@@ -37,15 +37,14 @@ def load_part(
     seed: int,
     longest: int,
     role: str = "policy",
-) -> Part:
+) -> ShardedModel:
     """As `load_policy`."""
-    if reason := refusal(mesh.dims, spec, tuning, files):
-        raise InputError(reason)
-    stand_ins, dtype = StandIns(on_host=mesh.on_host), getattr(torch, tuning.dtype)
+    check_parallel_dims(mesh.dims, spec, tuning, files)
+    stand_ins, dtype = PlaceholderWeights(on_host=mesh.on_host), getattr(torch, tuning.dtype)
     copied = (files.adapter_config or {}).get("modules_to_save") or tuning.train_modules or ()
-    with nullcontext() if mesh.whole else _keeping_pieces(mesh, dtype, copied, stand_ins):
+    with nullcontext() if mesh.holds_whole_model else _keeping_pieces(mesh, dtype, copied, stand_ins):
         policy = load_policy(files, spec, tuning, device=str(mesh.device), seed=seed, longest=longest, role=role)
-    part = spread(policy, mesh, stand_ins)
+    part = parallelize(policy, mesh, stand_ins)
     if stand_ins:
         raise InputError(
             f"model: the weights of {files.name} are rewritten after they have been read, so they cannot be read in "
@@ -55,7 +54,9 @@ def load_part(
 
 
 @contextmanager
-def _keeping_pieces(mesh: Mesh, dtype: torch.dtype, copied: Collection[str], stand_ins: StandIns) -> Iterator[None]:
+def _keeping_pieces(
+    mesh: Mesh, dtype: torch.dtype, copied: Collection[str], stand_ins: PlaceholderWeights
+) -> Iterator[None]:
     """`copied` are the modules that peft trains a copy of, for which it needs their values."""
     place, changes = core_model_loading.set_param_for_module, ExitStack()
 

@@ -18,7 +18,7 @@ _Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True, eq=False)
-class Ranks:
+class RankGroup:
     size: int = 1
     rank: int = 0
     group: Any = None
@@ -108,8 +108,8 @@ class Mesh:
         """Whether shards wait in the host's memory, and are updated there."""
         self.dims, self._timeout = dims, timeout
         self._grid = np.arange(dims.workers).reshape(-1, dims.sequence_parallel, dims.tensor_parallel)
-        self.everyone = Ranks(dims.workers, self.rank, dist.group.WORLD)
-        self.alone = Ranks()
+        self.everyone = RankGroup(dims.workers, self.rank, dist.group.WORLD)
+        self.alone = RankGroup()
         self.data, self.sequence, self.tensor = self._along(0), self._along(1), self._along(2)
         self.replicas = self._along(0, 1, always=dims.sharding)
         """Those that compute with the same part of each layer."""
@@ -117,7 +117,7 @@ class Mesh:
         """Those that work on the same micro-batch."""
 
     @property
-    def whole(self) -> bool:
+    def holds_whole_model(self) -> bool:
         """Whether every rank holds all the weights."""
         return not self.sharding and self.tensor.size == 1
 
@@ -128,7 +128,7 @@ class Mesh:
             dist.all_gather_object(values, value, group=self.data.group)
         return values
 
-    def _along(self, *axes: int, always: bool = False) -> Ranks:
+    def _along(self, *axes: int, always: bool = False) -> RankGroup:
         size = int(np.prod([self._grid.shape[axis] for axis in axes]))
         if size == self.everyone.size:
             return self.everyone
@@ -136,4 +136,4 @@ class Mesh:
             return self.alone
         members = np.moveaxis(self._grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
         group, _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
-        return Ranks(size, dist.get_rank(group), group)
+        return RankGroup(size, dist.get_rank(group), group)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trimtab.models.tensor_slice import TensorSlice
 
 
-class StandIns:
+class PlaceholderWeights:
     def __init__(self, *, on_host: bool = False) -> None:
         self._on_host = on_host
         # By storage, because a 4-bit layer wraps its weight in a new parameter.

@@ -13,10 +13,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from trimtab.models.safetensors_io import write_shards
-from trimtab.parallel.sharded_model import Part, local
+from trimtab.parallel.sharded_model import ShardedModel, local
 
 
-def write_model(part: Part, folder: Path) -> None:
+def write_model(part: ShardedModel, folder: Path) -> None:
     """Every rank calls it, and the first writes."""
     model = part.policy.model
     weights = dict(model.named_parameters())

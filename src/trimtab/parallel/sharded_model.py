@@ -18,24 +18,24 @@ from trimtab.models.policy import Policy
 from trimtab.models.submodules import get_decoder, transformer_layers, vision_encoder_weights
 from trimtab.models.tensor_slice import TensorSlice
 from trimtab.parallel import fsdp, tensor_parallel
-from trimtab.parallel.mesh import Mesh, Ranks, buckets
-from trimtab.parallel.placeholders import StandIns
+from trimtab.parallel.mesh import Mesh, RankGroup, buckets
+from trimtab.parallel.placeholders import PlaceholderWeights
 from trimtab.parallel.ulysses import SharedOutputLayer, run_slice
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardSpec:
     piece: TensorSlice
-    holders: Ranks
+    holders: RankGroup
     """All that hold this very piece. Each has a part of its gradient, and the first speaks for it."""
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
-class Part:
+class ShardedModel:
     policy: Policy
     mesh: Mesh
-    holdings: Mapping[str, Holding]
+    holdings: Mapping[str, ShardSpec]
     """Of every weight, named as in `Policy.trainable`."""
     masters: dict[str, Tensor]
     """An adapter's pieces in float32, where sharding had to round them before an optimizer could take them."""
@@ -104,7 +104,7 @@ class Part:
         holdings, device = {name: self.holdings[name] for name in names}, self.mesh.device
         sizes = {name: (math.prod(h.piece.whole_shape), dtype or h.dtype) for name, h in holdings.items()}
         for bucket in buckets(sizes):
-            if self.mesh.whole:
+            if self.mesh.holds_whole_model:
                 yield {name: read(name).detach() for name in bucket}
                 continue
             # Each piece is added to zeros exactly once, which is exact, and the same under every layout.
@@ -128,20 +128,20 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return [layer for layer in transformer_layers(model) if layer in inside]
 
 
-def spread(policy: Policy, mesh: Mesh, stand_ins: StandIns | None = None) -> Part:
+def parallelize(policy: Policy, mesh: Mesh, stand_ins: PlaceholderWeights | None = None) -> ShardedModel:
     """Cut a policy down to this rank's part, in place, a layer at a time."""
-    return _Spreading(policy, mesh, StandIns() if stand_ins is None else stand_ins).part()
+    return _Spreading(policy, mesh, PlaceholderWeights() if stand_ins is None else stand_ins).part()
 
 
 class _Spreading:
-    def __init__(self, policy: Policy, mesh: Mesh, stand_ins: StandIns) -> None:
+    def __init__(self, policy: Policy, mesh: Mesh, stand_ins: PlaceholderWeights) -> None:
         self._policy, self._mesh, self._stand_ins = policy, mesh, stand_ins
         self._dtype, self._text = policy.model.dtype, policy.model.config.get_text_config()
-        self._holdings: dict[str, Holding] = {}
+        self._holdings: dict[str, ShardSpec] = {}
         self._masters: dict[str, Tensor] = {}
         self._unsharded: set[nn.Parameter] = set()
 
-    def part(self) -> Part:
+    def part(self) -> ShardedModel:
         policy, mesh = self._policy, self._mesh
         if trained := {weight for weight in vision_encoder_weights(policy.model) if weight.requires_grad}:
             # The backward pass must reach as far, collectives and all, on a rank that has no image.
@@ -160,7 +160,7 @@ class _Spreading:
         self._cut_all(((n.removeprefix("tuned."), w) for n, w in policy.named_parameters()), in_layer=False)
         if mesh.sharding:
             fsdp.shard(policy, mesh.everyone, mesh, unsharded=self._unsharded, is_root=True)
-        return Part(policy, mesh, self._holdings, self._masters)
+        return ShardedModel(policy, mesh, self._holdings, self._masters)
 
     def _cut_all(self, weights: Iterable[tuple[str, nn.Parameter]], *, in_layer: bool) -> None:
         for name, weight in weights:
@@ -184,7 +184,7 @@ class _Spreading:
             )
         else:
             piece, holders = block, mesh.everyone if block.is_whole else mesh.replicas
-        self._holdings[name] = Holding(piece, holders, dtype)
+        self._holdings[name] = ShardSpec(piece, holders, dtype)
         if is_sharded and dtype != weight.dtype:
             self._masters[name] = piece.extract(weight)
             weight.data = weight.data.to(dtype)

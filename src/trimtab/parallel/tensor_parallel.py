@@ -17,13 +17,13 @@ from transformers.pytorch_utils import Conv1D
 from trimtab.models.families import FAMILIES, family_of
 from trimtab.models.spec import kv_cache_dims
 from trimtab.models.tensor_slice import TensorSlice
-from trimtab.parallel.mesh import Ranks
+from trimtab.parallel.mesh import RankGroup
 
 _OPENING = {name for family in FAMILIES.values() for name in family.column_parallel}
 _CLOSING = {name for family in FAMILIES.values() for name in family.row_parallel}
 
 
-def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) -> TensorSlice:
+def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: RankGroup) -> TensorSlice:
     """What this rank computes with, of a weight in a decoder layer."""
     path, whole = set(name.split(".")), TensorSlice.whole(shape)
     if ranks.size == 1:
@@ -45,7 +45,7 @@ def block_of(name: str, shape: Sequence[int], text_config: Any, ranks: Ranks) ->
     return whole.with_spans(dimension, spans)
 
 
-def connect(layer: nn.Module, ranks: Ranks) -> None:
+def connect(layer: nn.Module, ranks: RankGroup) -> None:
     """Make a layer whose weights have been cut give the whole layer's output."""
     module: Any
     for name, module in layer.named_modules():
@@ -72,7 +72,7 @@ def _joined(path: set[str], text_config: Any) -> tuple[int, ...]:
     return (1, 1) if "gate_up_proj" in path else (1,)
 
 
-def _added_up(ranks: Ranks, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+def _added_up(ranks: RankGroup, _module: nn.Module, _inputs: Any, output: Any) -> Any:
     """Attention gives a tuple."""
     return (ranks.total(output[0]), *output[1:]) if isinstance(output, tuple) else ranks.total(output)
 

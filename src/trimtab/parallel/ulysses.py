@@ -16,11 +16,11 @@ from torch.nn.functional import pad
 
 from trimtab.models.attention import AttentionBackend, AttentionParams
 from trimtab.models.lm_head import LMHead
-from trimtab.parallel.mesh import Ranks
+from trimtab.parallel.mesh import RankGroup
 
 
 def run_slice(
-    run_packed: Callable[[Any, AttentionBackend], Tensor], ranks: Ranks, row: Any, layout: AttentionBackend
+    run_packed: Callable[[Any, AttentionBackend], Tensor], ranks: RankGroup, row: Any, layout: AttentionBackend
 ) -> Tensor:
     """In place of `Policy.run_packed`, and with its result."""
     hidden = run_packed(row.take(_own_places(len(row), ranks)), _ByHeads(layout, ranks, len(row)))
@@ -32,7 +32,7 @@ class SharedOutputLayer:
     """The ranks of one micro-batch all have its hidden states, so each computes the logits of some tokens."""
 
     layer: LMHead
-    ranks: Ranks
+    ranks: RankGroup
 
     def logprobs(self, hidden: Tensor, targets: Tensor, *arguments: Any, **options: Any) -> Tensor:
         own = torch.from_numpy(_own_places(len(targets), self.ranks)).to(hidden.device)
@@ -43,7 +43,7 @@ class SharedOutputLayer:
 @dataclass(frozen=True)
 class _ByHeads:
     inner: AttentionBackend
-    ranks: Ranks
+    ranks: RankGroup
     tokens: int
     """Of the whole row, without padding."""
 
@@ -60,7 +60,7 @@ class _ByHeads:
         return self.ranks.exchange(output).transpose(0, 1).flatten(1, 2)
 
 
-def _own_places(count: int, ranks: Ranks) -> Any:
+def _own_places(count: int, ranks: RankGroup) -> Any:
     """The last place is repeated as padding."""
     each = -(-count // ranks.size)
     return np.arange(ranks.rank * each, (ranks.rank + 1) * each).clip(max=count - 1)

@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
 from trimtab.models.files import ModelFiles, rewrites_its_base
 from trimtab.models.spec import ModelSpec, kv_cache_dims
 from trimtab.recipe.schema import TuningConfig
 
 
-def refusal(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> str | None:
+def check_parallel_dims(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> None:
+    if reason := _refusal(dims, spec, tuning, files):
+        raise InputError(reason)
+
+
+def _refusal(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> str | None:
     """Why the model cannot be laid out so, or None if it can."""
     sequence, tensor = dims.sequence_parallel, dims.tensor_parallel
     if dims.workers % (sequence * tensor):

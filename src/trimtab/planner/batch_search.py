@@ -12,7 +12,7 @@ from trimtab.core.settings import ExecutionSettings
 from trimtab.planner.memory.phases import peak
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.workload import parts_of
-from trimtab.sampler.cache_shape import capacity_for
+from trimtab.sampler.cache_shape import initial_capacity
 
 _AS_FAST = 1.05
 """Of the choices within this factor of the fastest, the smallest is taken."""
@@ -128,7 +128,7 @@ class Search:
         predictor, pinned = self._predictor, self._pinned
         if not (calls := list(predictor.work.draws().values())):
             return [learning]
-        counts = {count for draws in calls for count in parts_of(min(draws.extent.rows, _MOST_ROWS))}
+        counts = {count for draws in calls for count in parts_of(min(draws.extent.sequences, _MOST_ROWS))}
         copies = (False, True) if pinned.sampling_copy is None else (pinned.sampling_copy,)
         options = []
         for rows in [pinned.parallel_episodes] if pinned.parallel_episodes else [1] if fewest else sorted(counts):
@@ -141,8 +141,8 @@ class Search:
             if calls[0].turns:  # Few episodes reach their limit, and the sampler makes room when they do.
                 sizes |= {max(least, needs[0] >> shift) for shift in (1, 2, 3)}
             elif predictor.facts.capabilities.kv_cache and not predictor.job.recipe.uses_vllm:
-                lean = capacity_for(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
-                sizes |= {max(least, lean.tokens)} if lean.rows == min(rows, calls[0].extent.rows) else set()
+                lean = initial_capacity(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
+                sizes |= {max(least, lean.tokens)} if lean.sequences == min(rows, calls[0].extent.sequences) else set()
             options += [
                 settings.with_changes(cache_tokens=size, sampling_copy=copy)
                 for size in ([pinned.cache_tokens] if pinned.cache_tokens else sizes)

@@ -87,7 +87,7 @@ class Predictor:
             return 0.0
         counts = {self.sampler.in_use(draws, settings.sampler)[0]}
         if draws.turns:  # While episodes are short, the cache holds all that are under way.
-            counts.add(min(settings.sampler.parallel_episodes, draws.extent.rows))
+            counts.add(min(settings.sampler.parallel_episodes, draws.extent.sequences))
         graphs = not self.models.table_on_host(self.layout, settings.learner.offload)
         each = [
             roofline.sampling_seconds(draws, rows, self.facts, self.rates, settings, graphs=graphs) for rows in counts
@@ -107,7 +107,9 @@ class Predictor:
     def run_seconds(self, settings: ExecutionSettings) -> float:
         work, whole = self.work, self.whole_work
         if whole.evaluate:
-            evaluating = work.evaluated / whole.evaluate.extent.rows * self.sampling_seconds(work.evaluate, settings)
+            evaluating = (
+                work.evaluated / whole.evaluate.extent.sequences * self.sampling_seconds(work.evaluate, settings)
+            )
         else:
             batch = roofline.learning_seconds(work, self.facts, self.rates, settings, 1 + work.scorings, trains=False)
             evaluating = work.evaluated / whole.groups * batch

@@ -13,7 +13,7 @@ from trimtab.planner.trace.queries import MicroBatch
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.rollout.limits import EVAL_EPISODES_PER_CHUNK, EpisodeLimits
-from trimtab.sampler.cache_shape import Extent
+from trimtab.sampler.cache_shape import CacheShape
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,10 @@ class Draws:
         return replace(self, groups=-(-self.groups // samplers))
 
     @property
-    def extent(self) -> Extent:
-        return Extent(self.groups, max(1, self.prompt - 1), self.groups * self.group_size, self.new, self.group_size)
+    def extent(self) -> CacheShape:
+        return CacheShape(
+            self.groups, max(1, self.prompt - 1), self.groups * self.group_size, self.new, self.group_size
+        )
 
 
 @dataclass(frozen=True)

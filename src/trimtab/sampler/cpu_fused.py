@@ -17,16 +17,16 @@ from trimtab.models.families import FAMILIES
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.lora import FusedLoraLinear
 from trimtab.models.quantization import FourBitLinear
-from trimtab.sampler.kv_cache import CompiledDecodeLayout
+from trimtab.sampler.kv_cache import CompiledDecodeAttention
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-class PackedLinear(nn.Module):
+class FusedLinear(nn.Module):
     def __init__(self, layers: Sequence[Any], rows: int, kernels: KernelConfig) -> None:
         """One product that gives the outputs of all the layers, side by side."""
         super().__init__()
-        weights, biases = zip(*map(_folded, layers), strict=True)
+        weights, biases = zip(*map(_merged_weight, layers), strict=True)
         self.widths = [len(weight) for weight in weights]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self.bias = None if biases[0] is None else torch.cat(biases)
@@ -46,7 +46,7 @@ class _Joined:
     """Layers that are given the same input. The first to be called computes for all: a call has a high fixed cost."""
 
     def __init__(self, layers: Sequence[Any], rows: int, kernels: KernelConfig) -> None:
-        self.linear = PackedLinear(layers, rows, kernels)
+        self.linear = FusedLinear(layers, rows, kernels)
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
 
@@ -60,10 +60,10 @@ class _Joined:
 
 
 @torch.no_grad()
-def packed_copy(module: Any, rows: int, kernels: KernelConfig) -> Any:
+def make_sampling_copy(module: Any, rows: int, kernels: KernelConfig) -> Any:
     """Shares everything but the linear layers with `module`, which is left untouched."""
     if _can_pack(module):
-        return PackedLinear([module], rows, kernels)
+        return FusedLinear([module], rows, kernels)
     if module is None or isinstance(module, BaseTunerLayer):
         return module
     twin = copy.copy(module)
@@ -76,7 +76,7 @@ def packed_copy(module: Any, rows: int, kernels: KernelConfig) -> Any:
                 del twin._modules[name]
                 setattr(twin, name, partial(_Joined.output, joined, number))
     for name, child in twin._modules.items():
-        twin._modules[name] = packed_copy(child, rows, kernels)
+        twin._modules[name] = make_sampling_copy(child, rows, kernels)
         vars(twin)[name] = twin._modules[name]  # Found without going through Module.__getattr__.
     return _in_one_call(twin) if kernels.allows("fused_decode_layer") and is_of_llamas_shape(module) else twin
 
@@ -84,22 +84,22 @@ def packed_copy(module: Any, rows: int, kernels: KernelConfig) -> Any:
 def _in_one_call(layer: Any) -> nn.Module:
     parts = layer.self_attn.q_proj, layer.self_attn.o_proj, layer.mlp.gate_proj, layer.mlp.down_proj
     products = [part.args[0].linear if isinstance(part, partial) else part for part in parts]
-    counts = [len(product.widths) if isinstance(product, PackedLinear) else 0 for product in products]
+    counts = [len(product.widths) if isinstance(product, FusedLinear) else 0 for product in products]
     fits = counts == [3, 1, 2, 1] and all(product.bias is None for product in products[1:])
-    return PackedLayer(layer, products) if fits else layer
+    return FusedDecoderLayer(layer, products) if fits else layer
 
 
 def _can_pack(module: Any) -> bool:
     return type(module) in (nn.Linear, CompiledLinear, Conv1D, FourBitLinear, FusedLoraLinear)
 
 
-def _folded(layer: Any) -> tuple[Tensor, Tensor | None]:
+def _merged_weight(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The weight as [outputs, inputs], and the bias. GPT-2 stores the transpose."""
     if isinstance(layer, FourBitLinear):
         return layer.dequantize(), layer.bias
     if not isinstance(layer, FusedLoraLinear):
         return layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
-    (weight, bias), (up, down, scale) = _folded(layer.base_layer), layer.factors()
+    (weight, bias), (up, down, scale) = _merged_weight(layer.base_layer), layer.factors()
     return torch.addmm(weight, up, down, alpha=scale), bias
 
 
@@ -107,9 +107,9 @@ _FAMILY_OF_LAYER = {family.decoder_layer_class: family for family in FAMILIES.va
 """By the name of the layer's class. Each is tested against its stock forward."""
 
 
-class PackedLayer(nn.Module):
+class FusedDecoderLayer(nn.Module):
     def __init__(self, twin: Any, products: list[Any]) -> None:
-        """`twin` is the stock layer over packed weights, which prefills. `products` are its four `PackedLinear`s."""
+        """`twin` is the stock layer over packed weights, which prefills. `products` are its four `FusedLinear`s."""
         super().__init__()
         self._twin, attention = twin, twin.self_attn
         opening, closing, widening, narrowing = (product.packed.panels for product in products)
@@ -133,7 +133,7 @@ class PackedLayer(nn.Module):
 
     def forward(self, hidden: Tensor, **inputs: Any) -> Tensor:
         layout = inputs["trimtab_attention"]
-        if not isinstance(layout, CompiledDecodeLayout):
+        if not isinstance(layout, CompiledDecodeAttention):
             return self._twin(hidden, **inputs)
         hidden, rows = hidden.clone(memory_format=torch.contiguous_format), hidden.shape[1]
         cosines, sines = inputs["position_embeddings"]

@@ -12,29 +12,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.sampler.cache_shape import Extent, power_of_two
+from trimtab.sampler.cache_shape import CacheShape, power_of_two
 
-Step = Callable[[Extent, Tensor, Tensor], Tensor]
+Step = Callable[[CacheShape, Tensor, Tensor], Tensor]
 
-_FEWEST_ROWS = 8
+_MIN_BATCH_SIZE = 8
 _FEWEST_TOKENS = 128
 
 
-class Graphs:
+class CudaGraphRunner:
     """A graph has fixed shapes, so extents are rounded up to a few sizes, each captured when it first comes."""
 
-    def __init__(self, capacity: Extent, device: torch.device) -> None:
+    def __init__(self, capacity: CacheShape, device: torch.device) -> None:
         self._capacity, self._device = capacity, device
-        self._captured: dict[Extent, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
+        self._captured: dict[CacheShape, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
         self._pool: Any = None
 
-    def round_up(self, needed: Extent) -> Extent:
-        rows = min(self._capacity.rows, power_of_two(max(needed.rows, _FEWEST_ROWS)))
-        tokens = min(self._capacity.row_tokens, power_of_two(max(needed.row_tokens, _FEWEST_TOKENS)))
+    def round_up(self, needed: CacheShape) -> CacheShape:
+        rows = min(self._capacity.sequences, power_of_two(max(needed.sequences, _MIN_BATCH_SIZE)))
+        tokens = min(self._capacity.sequence_tokens, power_of_two(max(needed.sequence_tokens, _FEWEST_TOKENS)))
         prefixes = min(self._capacity.prefixes, max(rows, power_of_two(needed.prefixes)))
-        return replace(self._capacity, rows=rows, row_tokens=tokens, prefixes=prefixes)
+        return replace(self._capacity, sequences=rows, sequence_tokens=tokens, prefixes=prefixes)
 
-    def run(self, step: Step, extent: Extent, inputs: Tensor, uniforms: Tensor) -> Tensor:
+    def run(self, step: Step, extent: CacheShape, inputs: Tensor, uniforms: Tensor) -> Tensor:
         """The result is valid until the next call."""
         if extent not in self._captured:
             buffers = inputs.to(self._device, copy=True), uniforms.to(self._device, copy=True)

@@ -14,10 +14,10 @@ from trimtab.hardware.devices import release_cached_memory
 from trimtab.models.policy import Policy
 from trimtab.models.submodules import get_decoder
 from trimtab.sampler import cpu_fused
-from trimtab.sampler.hf_engine import PlainEngine
-from trimtab.sampler.model_runner import Wave, Weights
+from trimtab.sampler.hf_engine import HFEngine
+from trimtab.sampler.model_runner import ModelRunner, SamplingModel
 from trimtab.sampler.scheduler import Scheduler
-from trimtab.sampler.sequence import Engine, Generation, StopCriteria
+from trimtab.sampler.sequence import Engine, SequenceState, StopCriteria
 
 _ROUNDS_FOR_TOOLS = 16
 """A call to a tool takes many rounds of the event loop, and each would otherwise wait for a decoding step."""
@@ -31,18 +31,18 @@ class BuiltinSampler:
         self._policy, self._endings, self._device = policy, endings, policy.device.type
         graphs = policy.kernels.use_graphs if graphs is None else graphs
         self._engine: Engine = (
-            FastEngine(policy, settings, graphs=graphs)
+            ContinuousBatchingEngine(policy, settings, graphs=graphs)
             if policy.capabilities.kv_cache
-            else PlainEngine(policy, settings)
+            else HFEngine(policy, settings)
         )
-        self._waiting: deque[Generation] = deque()
-        self._promised: dict[Generation, asyncio.Future[Completion]] = {}
+        self._waiting: deque[SequenceState] = deque()
+        self._promised: dict[SequenceState, asyncio.Future[Completion]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._current = False
         self._rounds = 1
 
     async def generate(self, request: GenerationRequest) -> Completion:
-        generation = Generation(request, self._endings)
+        generation = SequenceState(request, self._endings)
         promise = self._promised[generation] = asyncio.get_running_loop().create_future()
         self._waiting.append(generation)
         if request.episode is not None:
@@ -96,11 +96,11 @@ class BuiltinSampler:
             self.sleep()
 
 
-class FastEngine:
+class ContinuousBatchingEngine:
     def __init__(self, policy: Policy, settings: SamplerSettings, *, graphs: bool) -> None:
         self._policy, self._settings, self._use_graphs = policy, settings, graphs
-        self._weights: Weights | None = None
-        self._wave: Wave | None = None
+        self._weights: SamplingModel | None = None
+        self._wave: ModelRunner | None = None
 
     def refresh(self) -> None:
         self.release()
@@ -108,9 +108,9 @@ class FastEngine:
         decoder, output = get_decoder(self._policy.model), self._policy.lm_head
         if self._settings.sampling_copy and self._policy.can_make_sampling_copy:
             rows, kernels = self._settings.parallel_episodes, self._policy.kernels
-            decoder = cpu_fused.packed_copy(decoder, rows, kernels)
-            output = replace(output, head=cpu_fused.packed_copy(output.head, rows, kernels))
-        self._weights = Weights(decoder, output)
+            decoder = cpu_fused.make_sampling_copy(decoder, rows, kernels)
+            output = replace(output, head=cpu_fused.make_sampling_copy(output.head, rows, kernels))
+        self._weights = SamplingModel(decoder, output)
 
     def release(self) -> None:
         self._weights = self._wave = None
@@ -124,11 +124,11 @@ class FastEngine:
             self._wave.scheduler.forget(episode)
 
     @torch.inference_mode()
-    def step(self, waiting: deque[Generation]) -> list[Generation]:
+    def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         assert self._weights is not None, "The sampler is asleep."
         if self._wave is None:
             scheduler = Scheduler(waiting, self._settings.parallel_episodes, self._settings.cache_tokens)
-            self._wave = Wave(self._policy, self._weights, scheduler, graphs=self._use_graphs)
+            self._wave = ModelRunner(self._policy, self._weights, scheduler, graphs=self._use_graphs)
         wave = self._wave
         wave.prefill(wave.scheduler.admit(waiting), self._settings.micro_batch_tokens)
         finished = wave.decode() if self.is_running else []

@@ -15,12 +15,12 @@ from trimtab.hardware.devices import dtype_name
 from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kernel
 from trimtab.models.policy import Policy
 from trimtab.models.vision_encoder import stock_inputs
-from trimtab.sampler.cache_shape import padded_rows
-from trimtab.sampler.sampling import draw
-from trimtab.sampler.sequence import Generation
+from trimtab.sampler.cache_shape import max_padded_batch_size
+from trimtab.sampler.sampling import sample_tokens
+from trimtab.sampler.sequence import SequenceState
 
 
-class PlainEngine:
+class HFEngine:
     is_running = False
 
     def __init__(self, policy: Policy, settings: SamplerSettings) -> None:
@@ -37,9 +37,9 @@ class PlainEngine:
         """Each turn computes its whole history."""
 
     @torch.no_grad()
-    def step(self, waiting: deque[Generation]) -> list[Generation]:
+    def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         longest = max(len(g.request.prompt) + g.request.decoding.max_new_tokens for g in waiting)
-        rows = padded_rows(longest, self._settings.parallel_episodes, self._settings.cache_tokens)
+        rows = max_padded_batch_size(longest, self._settings.parallel_episodes, self._settings.cache_tokens)
         batch = [waiting.popleft()]
         decoding = batch[0].request.decoding
         while waiting and len(batch) < rows and _can_share_batch(batch[0].request, waiting[0].request):
@@ -47,9 +47,11 @@ class PlainEngine:
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             uniforms = torch.tensor([generation.uniform for generation in batch], dtype=torch.float64)
-            for generation, outcome in zip(batch, draw(logits.float(), uniforms, decoding).tolist(), strict=True):
+            for generation, outcome in zip(
+                batch, sample_tokens(logits.float(), uniforms, decoding).tolist(), strict=True
+            ):
                 if not generation.finish_reason:
-                    generation.add(*outcome, dtype=dtype_name(self._model.dtype))
+                    generation.append_token(*outcome, dtype=dtype_name(self._model.dtype))
             tokens = torch.tensor([[generation.last_token] for generation in batch], device=logits.device)
             return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
 

@@ -12,23 +12,25 @@ from trimtab.cpu_kernels.attention import attend_cached, kv_cache_arguments
 from trimtab.models.attention import AttentionParams, TreeAttention, soft_cap
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import Branch, PrefixTree
-from trimtab.sampler.cache_shape import Extent
+from trimtab.sampler.cache_shape import CacheShape
 
 
 class KVCache:
     """Each store is [2, slots, heads, tokens, width]. There is one a layer, so that resizing needs little room."""
 
-    def __init__(self, shape: tuple[int, int, int], extent: Extent, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], extent: CacheShape, dtype: torch.dtype, device: torch.device
+    ) -> None:
         layers, self.heads, self._width = shape
         self._dtype, self.device = dtype, device
         self.prefixes = [self._allocate(extent.prefixes, extent.prefix_tokens) for _ in range(layers)]
-        self.rows = [self._allocate(extent.rows, extent.row_tokens) for _ in range(layers)]
+        self.rows = [self._allocate(extent.sequences, extent.sequence_tokens) for _ in range(layers)]
 
     def move_prefix(self, source: int, target: int, tokens: int) -> None:
         for store in self.prefixes:
             store[:, target, :, :tokens] = store[:, source, :, :tokens]
 
-    def move_row(self, source: int, target: int, tokens: int) -> None:
+    def move_sequence(self, source: int, target: int, tokens: int) -> None:
         for store in self.rows:
             store[:, target, :, :tokens] = store[:, source, :, :tokens]
 
@@ -38,8 +40,11 @@ class KVCache:
             store[:, first, :, :tokens] = store[:, second, :, :tokens]
             store[:, second, :, :tokens] = held
 
-    def resize(self, extent: Extent) -> None:
-        sizes = (self.prefixes, extent.prefixes, extent.prefix_tokens), (self.rows, extent.rows, extent.row_tokens)
+    def resize(self, extent: CacheShape) -> None:
+        sizes = (
+            (self.prefixes, extent.prefixes, extent.prefix_tokens),
+            (self.rows, extent.sequences, extent.sequence_tokens),
+        )
         for layer in range(len(self.rows)):
             for stores, slots, tokens in sizes:
                 if (stores[layer].shape[1], stores[layer].shape[3]) != (slots, tokens):
@@ -51,7 +56,7 @@ class KVCache:
         return torch.zeros(2, slots, self.heads, tokens, self._width, dtype=self._dtype, device=self.device)
 
 
-class PrefillLayout(TreeAttention):
+class PrefillAttention(TreeAttention):
     """Tree attention over new prompts, which also files each prompt's keys and values under its slot."""
 
     def __init__(
@@ -68,7 +73,7 @@ class PrefillLayout(TreeAttention):
         return super().attend(layer, query, key, value)
 
 
-class ResumeLayout(TreeAttention):
+class ResumeAttention(TreeAttention):
     """What came between two turns, such as a tool's output. It is filed after its line's tokens, and attends to all."""
 
     def __init__(
@@ -104,11 +109,11 @@ def _entries(runs: Sequence[tuple[int, int, int]], device: torch.device) -> tupl
     return torch.from_numpy(slots).to(device), slice(None), torch.from_numpy(places).to(device)
 
 
-class CompiledDecodeLayout:
-    """`DecodeLayout` in one call a layer, which reads only what each row holds."""
+class CompiledDecodeAttention:
+    """`DecodeAttention` in one call a layer, which reads only what each row holds."""
 
-    def __init__(self, cache: KVCache, extent: Extent, prefix_lengths: Tensor, ages: Tensor, seats: Tensor) -> None:
-        self._cache, self._places = cache, torch.stack([seats // extent.seats, prefix_lengths, ages])
+    def __init__(self, cache: KVCache, extent: CacheShape, prefix_lengths: Tensor, ages: Tensor, seats: Tensor) -> None:
+        self._cache, self._places = cache, torch.stack([seats // extent.max_seqs_per_prefix, prefix_lengths, ages])
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return attend_cached(
@@ -119,7 +124,7 @@ class CompiledDecodeLayout:
         return self._cache.prefixes[index], self._cache.rows[index], self._places
 
 
-class DecodeLayout:
+class DecodeAttention:
     """One new token a row. The rows of a prompt attend to it together, in one matrix product.
 
     For that product the rows sit in a grid of [prefixes, seats]. Shapes depend on `extent` alone and no value is
@@ -127,19 +132,19 @@ class DecodeLayout:
     """
 
     def __init__(
-        self, cache: KVCache, extent: Extent, prefix_lengths: Tensor, ages: Tensor, seats: Tensor, occupants: Tensor
+        self, cache: KVCache, extent: CacheShape, prefix_lengths: Tensor, ages: Tensor, seats: Tensor, occupants: Tensor
     ) -> None:
         """`ages` [rows] counts each row's cached tokens. `seats` [rows] and `occupants` [grid] are inverses."""
         device, heads = ages.device, cache.heads
         self._cache, self._extent = cache, extent
-        self._sizes = [extent.prefix_tokens, extent.row_tokens]
-        self._write_at = torch.arange(extent.rows * heads, device=device) * cache.rows[0].shape[3]
+        self._sizes = [extent.prefix_tokens, extent.sequence_tokens]
+        self._write_at = torch.arange(extent.sequences * heads, device=device) * cache.rows[0].shape[3]
         self._write_at += ages[:, None].expand(-1, heads).flatten()
 
         head = torch.arange(heads, device=device)
-        self._to_grid = (occupants.view(-1, 1, extent.seats) * heads + head[:, None]).flatten()
-        prefix, seat = seats[:, None] // extent.seats, seats[:, None] % extent.seats
-        self._from_grid = ((prefix * heads + head) * extent.seats + seat).flatten()
+        self._to_grid = (occupants.view(-1, 1, extent.max_seqs_per_prefix) * heads + head[:, None]).flatten()
+        prefix, seat = seats[:, None] // extent.max_seqs_per_prefix, seats[:, None] % extent.max_seqs_per_prefix
+        self._from_grid = ((prefix * heads + head) * extent.max_seqs_per_prefix + seat).flatten()
 
         in_prefix, in_row = (torch.arange(size, device=device) for size in self._sizes)
         self._distance = torch.cat([(prefix_lengths + ages)[:, None] - in_prefix, ages[:, None] - in_row], dim=1)
@@ -150,7 +155,7 @@ class DecodeLayout:
         rows, heads, width = key.shape
         extent, prefixes, own = self._extent, self._cache.prefixes[layer.index], self._cache.rows[layer.index]
         prefix_keys, prefix_values = prefixes[:, : extent.prefixes, :, : extent.prefix_tokens].flatten(1, 2).unbind()
-        own_keys, own_values = own[:, :rows, :, : extent.row_tokens].flatten(1, 2).unbind()
+        own_keys, own_values = own[:, :rows, :, : extent.sequence_tokens].flatten(1, 2).unbind()
         for store, new in zip(own.view(2, -1, width).unbind(), (key, value), strict=True):
             # Not index_copy_, which on MPS goes through the whole store before torch 2.13.
             store.index_put_((self._write_at,), new.reshape(-1, width))

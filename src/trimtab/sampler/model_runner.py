@@ -22,23 +22,29 @@ from trimtab.models.packing import (
 )
 from trimtab.models.policy import Policy, run_decoder, run_packed
 from trimtab.models.spec import kv_cache_dims
-from trimtab.sampler.cache_shape import Extent
-from trimtab.sampler.cuda_graphs import Graphs
-from trimtab.sampler.kv_cache import CompiledDecodeLayout, DecodeLayout, KVCache, PrefillLayout, ResumeLayout
-from trimtab.sampler.sampling import draw, uniforms_for
-from trimtab.sampler.scheduler import Admitted, Scheduler
-from trimtab.sampler.sequence import Generation
-from trimtab.sampler.slot_manager import Line, Prefix
+from trimtab.sampler.cache_shape import CacheShape
+from trimtab.sampler.cuda_graphs import CudaGraphRunner
+from trimtab.sampler.kv_cache import (
+    CompiledDecodeAttention,
+    DecodeAttention,
+    KVCache,
+    PrefillAttention,
+    ResumeAttention,
+)
+from trimtab.sampler.sampling import sample_tokens, uniforms_for
+from trimtab.sampler.scheduler import Admission, Scheduler
+from trimtab.sampler.sequence import SequenceState
+from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot
 
 
 @dataclass(frozen=True)
-class Weights:
+class SamplingModel:
     decoder: nn.Module
     output: LMHead
 
 
-class Wave:
-    def __init__(self, policy: Policy, weights: Weights, scheduler: Scheduler, *, graphs: bool) -> None:
+class ModelRunner:
+    def __init__(self, policy: Policy, weights: SamplingModel, scheduler: Scheduler, *, graphs: bool) -> None:
         self.scheduler, self._policy, self._weights = scheduler, policy, weights
         self._device, self._rules = policy.device, policy.image_rules
         self._dtype = dtype_name(policy.model.dtype)
@@ -49,14 +55,14 @@ class Wave:
         is_capped = getattr(config, "attn_logit_softcapping", None) is not None
         self._compiled = policy.kernels.use_cpu_kernels and supports_attention(one_query) and not (is_capped or graphs)
         self._use_graphs = graphs
-        self._graphs: tuple[Extent, SamplingParams, Graphs] | None = None
+        self._graphs: tuple[CacheShape, SamplingParams, CudaGraphRunner] | None = None
 
-    def prefill(self, admitted: Admitted, budget: int) -> None:
+    def prefill(self, admitted: Admission, budget: int) -> None:
         self._rearrange()
         for line in admitted.lines:
             line.shift = position_offset(line.generation.request.images, self._rules)
         self._begin([prefix for prefix in admitted.prefixes if len(prefix)], budget)
-        part: list[tuple[Line, int]] = []
+        part: list[tuple[SequenceSlot, int]] = []
         for line, held in admitted.resumed:
             if _unheld(line, held):
                 if part and sum(_unheld(*other) for other in part) + _unheld(line, held) > budget:
@@ -66,18 +72,20 @@ class Wave:
         if part:
             self._resume(part)
 
-    def decode(self) -> list[Generation]:
+    def decode(self) -> list[SequenceState]:
         slots, graphs = self.scheduler.slots, self._current_graphs()
-        rows, extent = self.scheduler.rows, graphs.round_up(slots.extent()) if graphs else slots.extent()
+        rows, extent = self.scheduler.running, graphs.round_up(slots.extent()) if graphs else slots.extent()
         inputs = torch.from_numpy(slots.inputs(extent))
-        uniforms = torch.tensor([row.uniform for row in rows] + [0.0] * (extent.rows - len(rows)), dtype=torch.float64)
+        uniforms = torch.tensor(
+            [row.uniform for row in rows] + [0.0] * (extent.sequences - len(rows)), dtype=torch.float64
+        )
         uniforms = uniforms_for(self._device, uniforms)
         if graphs:
-            drawn = graphs.run(self._forward, extent, inputs, uniforms)
+            drawn = graphs.run(self._run_decode, extent, inputs, uniforms)
         else:
-            drawn = self._forward(extent, inputs.to(self._device), uniforms)
+            drawn = self._run_decode(extent, inputs.to(self._device), uniforms)
         for generation, outcome in zip(rows, drawn.tolist(), strict=False):
-            generation.add(*outcome, dtype=self._dtype)
+            generation.append_token(*outcome, dtype=self._dtype)
         self.scheduler.retire()
         return [generation for generation in rows if generation.finish_reason]
 
@@ -87,22 +95,22 @@ class Wave:
             change(self.cache)
         changes.clear()
 
-    def _current_graphs(self) -> Graphs | None:
+    def _current_graphs(self) -> CudaGraphRunner | None:
         """A graph holds the cache's addresses and the way of drawing."""
         capacity, decoding = self.scheduler.capacity, self.scheduler.decoding
         if self._use_graphs and not (self._graphs and self._graphs[0] is capacity and self._graphs[1] == decoding):
-            self._graphs = capacity, decoding, Graphs(capacity, self._device)
+            self._graphs = capacity, decoding, CudaGraphRunner(capacity, self._device)
         return self._graphs[2] if self._graphs else None
 
-    def _begin(self, new: list[Prefix], budget: int) -> None:
+    def _begin(self, new: list[PrefixSlot], budget: int) -> None:
         """Prompts that begin alike, as with a system prompt or worked examples, share that part too."""
         rows = [to_packed(prefix.tokens, self._rules) for prefix in new]
         for part in split_by_token_budget([row.ids for row in rows], budget):
             tree, row = pack_sequences([rows[i] for i in part])
             slots, ahead = [new[i].slot for i in part], image_lookahead(row, self._rules)
-            self._run(row, PrefillLayout(tree, slots, self.cache, self._policy.kernels, ahead))
+            self._run_prefill(row, PrefillAttention(tree, slots, self.cache, self._policy.kernels, ahead))
 
-    def _resume(self, resumed: list[tuple[Line, int]]) -> None:
+    def _resume(self, resumed: list[tuple[SequenceSlot, int]]) -> None:
         rows, spans = [], []
         for line, held in resumed:
             request, prefix = line.generation.request, line.prefix
@@ -111,18 +119,24 @@ class Wave:
             slot = self.scheduler.slots.lines.index(line)
             spans.append((prefix.slot, len(prefix), slot, held - len(prefix), line.age))
         row = concatenate_packed(rows)
-        self._run(row, ResumeLayout(spans, self.cache, self._policy.kernels, image_lookahead(row, self._rules)))
+        self._run_prefill(
+            row, ResumeAttention(spans, self.cache, self._policy.kernels, image_lookahead(row, self._rules))
+        )
 
-    def _run(self, row: PackedSequence, layout: AttentionBackend) -> None:
+    def _run_prefill(self, row: PackedSequence, layout: AttentionBackend) -> None:
         run_packed(self._weights.decoder, self._policy.vision_encoder, row, layout, self._device)
 
-    def _forward(self, extent: Extent, inputs: Tensor, uniforms: Tensor) -> Tensor:
-        tokens, prefix_lengths, ages, seats, shifts = inputs[: 5 * extent.rows].view(5, -1)
+    def _run_decode(self, extent: CacheShape, inputs: Tensor, uniforms: Tensor) -> Tensor:
+        tokens, prefix_lengths, ages, seats, shifts = inputs[: 5 * extent.sequences].view(5, -1)
         rows = self.cache, extent, prefix_lengths, ages, seats
-        layout = CompiledDecodeLayout(*rows) if self._compiled else DecodeLayout(*rows, inputs[5 * extent.rows :])
+        layout = (
+            CompiledDecodeAttention(*rows) if self._compiled else DecodeAttention(*rows, inputs[5 * extent.sequences :])
+        )
         hidden = run_decoder(self._weights.decoder, prefix_lengths + ages + shifts, layout, input_ids=tokens)
-        return draw(self._weights.output.logits(hidden), uniforms, self.scheduler.decoding, compiled=self._compiled)
+        return sample_tokens(
+            self._weights.output.logits(hidden), uniforms, self.scheduler.decoding, compiled=self._compiled
+        )
 
 
-def _unheld(line: Line, held: int) -> int:
+def _unheld(line: SequenceSlot, held: int) -> int:
     return len(line.generation.keys) - 1 - held

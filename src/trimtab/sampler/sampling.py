@@ -14,7 +14,7 @@ _PROBABILITY_BITS = 60
 _FRACTION_BITS = 31
 
 
-def draw(logits: Tensor, uniforms: Tensor, decoding: SamplingParams, *, compiled: bool = False) -> Tensor:
+def sample_tokens(logits: Tensor, uniforms: Tensor, decoding: SamplingParams, *, compiled: bool = False) -> Tensor:
     """logits [rows, vocabulary], uniforms [rows] → [rows, 3]: token, log-probability, entropy.
 
     A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.

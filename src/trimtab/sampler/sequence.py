@@ -20,7 +20,7 @@ class StopCriteria:
     """For finding stop strings. What it gives is never encoded again."""
 
 
-class Generation:
+class SequenceState:
     def __init__(self, request: GenerationRequest, endings: StopCriteria) -> None:
         self.request, self._endings = request, endings
         self.keys = with_image_hashes(request.prompt, request.images)
@@ -39,7 +39,7 @@ class Generation:
     def last_token(self) -> int:
         return self.ids[-1] if self.ids else int(self.request.prompt[-1])
 
-    def add(self, token: float, logprob: float, entropy: float, *, dtype: str) -> None:
+    def append_token(self, token: float, logprob: float, entropy: float, *, dtype: str) -> None:
         """Take one row of `draw`. `dtype` is what the model computes in."""
         if math.isnan(logprob):
             raise TrimtabError(
@@ -71,7 +71,7 @@ class Engine(Protocol):
     def refresh(self) -> None:
         """Take up the policy's present weights."""
 
-    def step(self, waiting: deque[Generation]) -> list[Generation]:
+    def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         """Admit what fits, make some progress, and give what has finished."""
 
     @property

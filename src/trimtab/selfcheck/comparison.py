@@ -23,8 +23,8 @@ from trimtab.models.policy import Policy
 from trimtab.models.spec import ModelSpec
 from trimtab.models.vision_encoder import stock_inputs
 from trimtab.recipe.schema import TuningConfig
-from trimtab.sampler.engine import FastEngine
-from trimtab.sampler.sequence import Generation, StopCriteria
+from trimtab.sampler.engine import ContinuousBatchingEngine
+from trimtab.sampler.sequence import SequenceState, StopCriteria
 from trimtab.selfcheck import inputs, small_model
 from trimtab.selfcheck.case import Case
 
@@ -98,7 +98,7 @@ class Comparison:
                 yield from self._compare_completion(generation)
 
     @torch.no_grad()
-    def _compare_completion(self, generation: Generation) -> Iterator[str]:
+    def _compare_completion(self, generation: SequenceState) -> Iterator[str]:
         request, completion = generation.request, generation.completion()
         sequence = ModelInput(np.concatenate([request.prompt, completion.ids]), request.images)
         logprobs = _distributions(self._reference, sequence)[len(request.prompt) - 1 :]
@@ -172,14 +172,14 @@ class Comparison:
         return tuned.eval()
 
 
-def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[Generation]:
+def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[SequenceState]:
     """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
     settings = SamplerSettings(micro_batch_tokens=128, parallel_episodes=9, sampling_copy=sampling_copy)
-    engine = FastEngine(policy, settings, graphs=policy.kernels.use_graphs)
+    engine = ContinuousBatchingEngine(policy, settings, graphs=policy.kernels.use_graphs)
     engine.refresh()
 
-    def complete(requests: Sequence[GenerationRequest]) -> list[Generation]:
-        generations = [Generation(request, StopCriteria((), str)) for request in requests]
+    def complete(requests: Sequence[GenerationRequest]) -> list[SequenceState]:
+        generations = [SequenceState(request, StopCriteria((), str)) for request in requests]
         waiting = deque(generations)
         for _ in range(_MOST_DECODING_STEPS):
             engine.step(waiting)
@@ -245,12 +245,12 @@ def _gradient_error(found: _Learned, expected: _Learned) -> float:
     return (errors / norms.clamp(min=norms[norms > 0].median() / 10)).max().item()
 
 
-def _draw_error(generation: Generation, logprobs: Tensor) -> float:
+def _draw_error(generation: SequenceState, logprobs: Tensor) -> float:
     """How far a draw's uniform number lies outside its token's stretch of the cumulative distribution, at most."""
-    replay, uniforms = Generation(generation.request, StopCriteria((), str)), []
+    replay, uniforms = SequenceState(generation.request, StopCriteria((), str)), []
     for token in generation.ids:
         uniforms.append(replay.uniform)
-        replay.add(token, 0.0, 0.0, dtype="float32")
+        replay.append_token(token, 0.0, 0.0, dtype="float32")
     tokens, probabilities = torch.tensor(generation.ids)[:, None], logprobs.exp()
     upper = probabilities.cumsum(-1).gather(-1, tokens)[:, 0]
     lower = upper - probabilities.gather(-1, tokens)[:, 0]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from transformers.utils import logging as transformers_output
 
-from trimtab.cluster.weight_sync import Replica
+from trimtab.cluster.weight_sync import SamplerReplica
 from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import Verdict
@@ -19,9 +19,9 @@ from trimtab.core.settings import ExecutionSettings, LearnerSettings
 from trimtab.hardware.machine import Device, Machine
 from trimtab.job.job import ModelRole
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.offload import Shelves, in_host_memory, on_disk
-from trimtab.learner.schedule import Schedule
-from trimtab.learner.scoring import Teacher
+from trimtab.learner.offload import OffloadStoreFactory, make_disk_store, make_host_store
+from trimtab.learner.schedule import LRSchedule
+from trimtab.learner.scoring import LocalTeacher
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.loading import load_policy
@@ -63,17 +63,17 @@ class ModelFactory:
         learners, policy = self._whole_learners(site)
         return learners, self._sampler(site, policy, StopCriteria(self.end_ids, tokenizer.decode))
 
-    def own_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
+    def build_standalone_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
         is_whole = not self.settings.dims.sharding and self.settings.dims.tensor_parallel == 1
         if not post.engine_devices or (post.rank is not None and is_whole and not self.uses_vllm):
             return None
         local = self._on_this_node()
         with without_progress_bars():
-            own = None if self.uses_vllm else site.watched(local._load("policy", site))
+            own = None if self.uses_vllm else site.watch_memory(local._load("policy", site))
         sampler = local._sampler(site, own, local._endings())
-        return Replica(own, sampler) if own and post.rank is not None else sampler
+        return SamplerReplica(own, sampler) if own and post.rank is not None else sampler
 
-    def group_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
+    def build_distributed_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
         local = self._on_this_node()
         site.stack.enter_context(without_progress_bars())
         learners, policy = local._group_learners(site)
@@ -82,40 +82,42 @@ class ModelFactory:
     def _whole_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
         teacher = critic = None
         if "teacher" in self.roles:
-            teacher = Teacher(self._load("teacher", site), self.settings.learner, **self._teaching())
+            teacher = LocalTeacher(self._load("teacher", site), self.settings.learner, **self._teaching())
         policy = self._load("policy", site)
         if "weights" in self.settings.learner.offload and not self.offloads_to_disk:
             offload_embedding_table(policy)
         if self.algorithm.critic:
             model = self._load("critic", site) if self.algorithm.critic.model else critic_from_policy(policy)
-            critic = LocalLearner(site.watched(model), *self._learning("critic"))
-        return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watched(policy)
+            critic = LocalLearner(site.watch_memory(model), *self._learning("critic"))
+        return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watch_memory(policy)
 
     def _group_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
         # FSDP2 and DTensor take a second and tens of megabytes to import.
-        from trimtab.learner.distributed import GroupLearner, GroupTeacher
-        from trimtab.parallel.loading import load_part
+        from trimtab.learner.distributed import DistributedLearner, DistributedTeacher
+        from trimtab.parallel.loading import load_sharded_model
         from trimtab.parallel.mesh import Mesh
-        from trimtab.parallel.sharded_model import Part, spread
+        from trimtab.parallel.sharded_model import ShardedModel, parallelize
 
         offload_weights = "weights" in self.settings.learner.offload
         mesh = Mesh(self.settings.dims, site.device, self.timeout, offload_weights=offload_weights)
         teacher = critic = None
 
-        def load(role: str) -> Part:
+        def load(role: str) -> ShardedModel:
             files, spec, tuning, options = self._model(role)
-            return load_part(files, spec, tuning, mesh, **options)
+            return load_sharded_model(files, spec, tuning, mesh, **options)
 
         if "teacher" in self.roles:
-            teacher = GroupTeacher(part := load("teacher"), self.settings.learner, **self._teaching())
-            site.watched(part.policy)
+            teacher = DistributedTeacher(part := load("teacher"), self.settings.learner, **self._teaching())
+            site.watch_memory(part.policy)
         own = load("policy")
         if self.algorithm.critic:
-            is_twin = mesh.whole and not self.algorithm.critic.model
-            part = spread(critic_from_policy(own.policy), mesh) if is_twin else load("critic")
-            critic = GroupLearner(part, *self._learning("critic"))
-            site.watched(part.policy)
-        return Learners(GroupLearner(own, *self._learning("policy")), critic, teacher), site.watched(own.policy)
+            is_twin = mesh.holds_whole_model and not self.algorithm.critic.model
+            part = parallelize(critic_from_policy(own.policy), mesh) if is_twin else load("critic")
+            critic = DistributedLearner(part, *self._learning("critic"))
+            site.watch_memory(part.policy)
+        return Learners(DistributedLearner(own, *self._learning("policy")), critic, teacher), site.watch_memory(
+            own.policy
+        )
 
     def _endings(self) -> StopCriteria:
         files, spec, *_ = self._model("policy")
@@ -134,7 +136,7 @@ class ModelFactory:
     def _load(self, role: str, site: DeviceContext) -> Policy:
         files, spec, tuning, options = self._model(role)
         model = load_policy(files, spec, tuning, device=site.device, **options)
-        return site.watched(model) if role == "teacher" else model
+        return site.watch_memory(model) if role == "teacher" else model
 
     def _model(self, role: str) -> tuple[ModelFiles, ModelSpec, Any, dict[str, Any]]:
         subject = self.roles[role]
@@ -142,17 +144,17 @@ class ModelFactory:
         longest = min(self.rotary_length, spec.context_length or self.rotary_length)
         return subject.files, spec, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
 
-    def _learning(self, role: str) -> tuple[Schedule, LearnerSettings, Any, Shelves]:
+    def _learning(self, role: str) -> tuple[LRSchedule, LearnerSettings, Any, OffloadStoreFactory]:
         algorithm, subject = self.algorithm, self.roles[role]
         idle = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
-        schedule = Schedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
+        schedule = LRSchedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
         return schedule, self.settings.learner, subject.duties, self._shelves()
 
     def _teaching(self) -> dict[str, Any]:
-        return {"temperature": self.roles["teacher"].duties.temperature, "shelves": self._shelves()}
+        return {"temperature": self.roles["teacher"].duties.temperature, "make_store": self._shelves()}
 
-    def _shelves(self) -> Shelves:
-        return partial(on_disk, self.scratch) if self.offloads_to_disk else in_host_memory
+    def _shelves(self) -> OffloadStoreFactory:
+        return partial(make_disk_store, self.scratch) if self.offloads_to_disk else make_host_store
 
     def _on_this_node(self) -> Self:
         subjects = {role: replace(each, files=_found_again(each.files)) for role, each in self.roles.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from trimtab.cluster.connection import joined, require_ray
+from trimtab.cluster.connection import connect_to_cluster, require_ray
 from trimtab.cluster.worker_spec import DeviceContext, WorkerResources
 from trimtab.core.fast_paths import PathsFailedError, require_agreement
 from trimtab.core.protocols import Learners, Placement, Sampler
@@ -126,11 +126,11 @@ def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:
     """Return whether the plan's workers can be reserved again, within the time that they would wait for each other."""
     if not (address := _ray_address(job.recipe.resources)):
         return True
-    from trimtab.cluster.launch import has_room, share_of
+    from trimtab.cluster.launch import wait_for_bundles, worker_bundle
 
-    workers, per_worker = execution.settings.dims.devices, share_of(job.budget.kind, execution.threads)
-    with joined(address):
-        return has_room(workers, per_worker, collective_timeout(job.recipe.resources).total_seconds())
+    workers, per_worker = execution.settings.dims.devices, worker_bundle(job.budget.kind, execution.threads)
+    with connect_to_cluster(address):
+        return wait_for_bundles(workers, per_worker, collective_timeout(job.recipe.resources).total_seconds())
 
 
 @contextmanager
@@ -159,7 +159,7 @@ def _place_on_ray(
     budget, resources, plan = job.budget, job.recipe.resources, execution.plan
     require_ray(address := _ray_address(resources))
     from trimtab.cluster.launch import LaunchSpec, launch_workers
-    from trimtab.cluster.process_groups import transport_for
+    from trimtab.cluster.process_groups import choose_transport
 
     host_limit = resources.memory_limit or budget.host.memory_bytes
 
@@ -178,8 +178,8 @@ def _place_on_ray(
     launch = LaunchSpec(
         address=address,
         dims=execution.settings.dims,
-        seats=[worker_resources(number) for number in range(execution.settings.dims.devices)],
-        transport=transport_for(budget.kind, resources.collective_backend, factory.timeout),
+        resources=[worker_resources(number) for number in range(execution.settings.dims.devices)],
+        transport=choose_transport(budget.kind, resources.collective_backend, factory.timeout),
         roles=list(factory.roles),
         samples=job.recipe.algorithm.uses_rollouts,
         folder=factory.scratch,

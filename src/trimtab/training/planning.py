@@ -13,7 +13,7 @@ from trimtab.core.text import format_bytes, format_count, plural
 from trimtab.data.index import describe_dropped
 from trimtab.job.job import Job, RunnableJob
 from trimtab.job.model_checks import why_unmergeable
-from trimtab.learner.schedule import describe_new_length
+from trimtab.learner.schedule import describe_schedule_change
 from trimtab.planner.explain import devices_of, shortfall
 from trimtab.planner.plan import ExecutionPlan, make_plan
 
@@ -94,7 +94,7 @@ def announce_new_length(job: Job, steps_done: int, old_steps: int) -> None:
     if critic:
         optimizers["critic's learning rate"] = (critic.optimizer, 0)
     for name, (optimizer, idle_steps) in optimizers.items():
-        if change := describe_new_length(optimizer, steps_done, old_steps, job.steps, idle_steps):
+        if change := describe_schedule_change(optimizer, steps_done, old_steps, job.steps, idle_steps):
             length = f"The run now has {plural(job.steps, 'step')}, not {old_steps:,}"
             log.warning(
                 "%s, and its %s schedule is spread over them. The %s %s.", length, optimizer.schedule, name, change

@@ -108,9 +108,9 @@ def available_budget(resources: ResourcesConfig, here: Machine, resident_bytes: 
     if resources.devices:
         remedy = "Remove it, and set resources.workers."
         raise InputError("a cluster assigns its GPUs itself.", key="resources.devices", remedy=remedy)
-    from trimtab.cluster.resources import survey
+    from trimtab.cluster.resources import inspect_cluster
 
-    cluster = survey(expand_variables(resources.ray_address, "resources.ray_address"))
+    cluster = inspect_cluster(expand_variables(resources.ray_address, "resources.ray_address"))
     check_gpus(cluster, resources.device, is_here=False)
     return device_budget(cluster, resources, is_here=True)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trimtab.core.settings import ParallelDims
 from trimtab.job.job import ModelRole
 from trimtab.planner.trace import queries as q
-from trimtab.sampler.cache_shape import padded_rows
+from trimtab.sampler.cache_shape import max_padded_batch_size
 
 _WIDTHS_A_LAYER = 64
 """Numbers that a layer keeps for a token, in widths of the model. Llama keeps about 25."""
@@ -37,7 +37,7 @@ class Formula:
 
     def sampling(self, question: q.Sampling) -> q.Usage:
         facts, longest = self.counted, question.prompt + question.new
-        rows = padded_rows(longest, question.most_rows, question.most_tokens)
+        rows = max_padded_batch_size(longest, question.most_rows, question.most_tokens)
         rows = min(rows, question.groups * question.group_size)
         activations = 4 * (question.prompt * _WIDTHS_A_LAYER * facts.width + 16 * facts.vocabulary)
         return {"cache": 2 * rows * longest * facts.cache_bytes, "activations": rows * activations}

@@ -182,7 +182,7 @@ class Footprint:
         lines = overheads.of_driver(job, self._facts, on_ray=self._on_ray)
         if name == "load":
             return lines
-        episodes = samplers * max((draws.extent.rows for draws in work.draws().values()), default=0)
+        episodes = samplers * max((draws.extent.sequences for draws in work.draws().values()), default=0)
         if job.episode_limits:
             at_once = min(episodes, samplers * settings.sampler.parallel_episodes)
             lines |= overheads.of_episodes(job.episode_limits, at_once, under_way=name in work.draws())

@@ -7,7 +7,7 @@ from trimtab.planner.memory import vllm
 from trimtab.planner.memory.learner_tensors import Model, added
 from trimtab.planner.trace import queries as q
 from trimtab.planner.workload import Draws
-from trimtab.sampler.cache_shape import capacity_for, padded_rows
+from trimtab.sampler.cache_shape import initial_capacity, max_padded_batch_size
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,13 @@ class HeldSampler:
         if self.is_vllm:
             return vllm.extent(draws, settings.parallel_episodes, settings.cache_tokens)
         if self.policy.facts.capabilities.kv_cache:
-            extent = capacity_for(draws.extent, draws.group_size, settings.parallel_episodes, settings.cache_tokens)
+            extent = initial_capacity(draws.extent, draws.group_size, settings.parallel_episodes, settings.cache_tokens)
             # For episodes the cache grows as they do, up to its limit.
-            return extent.rows, max(extent.tokens, (settings.cache_tokens or 0) * bool(draws.turns))
+            return extent.sequences, max(extent.tokens, (settings.cache_tokens or 0) * bool(draws.turns))
         longest = draws.prompt + draws.new
-        rows = min(draws.extent.rows, padded_rows(longest, settings.parallel_episodes, settings.cache_tokens))
+        rows = min(
+            draws.extent.sequences, max_padded_batch_size(longest, settings.parallel_episodes, settings.cache_tokens)
+        )
         return rows, rows * longest
 
     def awake(self, draws: Draws, settings: SamplerSettings) -> q.Usage:
@@ -59,7 +61,7 @@ class HeldSampler:
     def _of_episodes(self, question: q.Sampling, draws: Draws, settings: SamplerSettings) -> q.Usage:
         """The fuller of two moments: the longest episodes being read anew, and all episodes drawing at once."""
         facts, tokens, turn = self.policy.facts, question.most_tokens or 0, min(draws.turn_tokens, draws.new)
-        history, rows = draws.prompt + draws.new - turn, min(settings.parallel_episodes, draws.extent.rows)
+        history, rows = draws.prompt + draws.new - turn, min(settings.parallel_episodes, draws.extent.sequences)
         if not facts.capabilities.kv_cache:
             return self.policy.sampling(replace(question, prompt=history, new=turn, groups=rows, group_size=1))
         reread = max(1, min(tokens, question.prefill_tokens) // history)

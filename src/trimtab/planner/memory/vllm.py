@@ -19,7 +19,7 @@ def usage(facts: q.ModelStats, size: int, *, rows: int, cache_tokens: int, prefi
 
 def extent(draws: Draws, most_rows: int, most_tokens: int | None) -> tuple[int, int]:
     """The rows that run at once, and the tokens of the cache, in whose pages a group's prompt is held once."""
-    for rows in range(min(most_rows, draws.extent.rows), 0, -1):
+    for rows in range(min(most_rows, draws.extent.sequences), 0, -1):
         tokens = -(-rows // draws.group_size) * draws.prompt + rows * draws.new
         if tokens <= (most_tokens or tokens):
             break

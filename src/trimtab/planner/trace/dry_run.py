@@ -17,34 +17,34 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trimtab.core.errors import first_line
+from trimtab.core.errors import InputError, first_line
 from trimtab.core.extras import require
 from trimtab.core.protocols import LossInputs
 from trimtab.core.records import GenerationRequest, Image, Sample, SamplingParams
 from trimtab.core.settings import LearnerSettings, ParallelDims
 from trimtab.job.job import ModelRole
-from trimtab.learner.distributed import GroupLearner, GroupTeacher
+from trimtab.learner.distributed import DistributedLearner, DistributedTeacher
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.schedule import Schedule
-from trimtab.learner.scoring import Teacher
+from trimtab.learner.schedule import LRSchedule
+from trimtab.learner.scoring import LocalTeacher
 from trimtab.models import dummy_images
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.loading import make_policy, tuned_skeleton
 from trimtab.models.policy import Policy, gradient_checkpointing
 from trimtab.models.spec import kv_cache_dims, read_model_spec
 from trimtab.models.submodules import get_decoder, unwrap_peft
-from trimtab.parallel.sharded_model import spread
-from trimtab.parallel.validate import refusal
+from trimtab.parallel.sharded_model import parallelize
+from trimtab.parallel.validate import check_parallel_dims
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.extrapolate import FewLayers, highest
 from trimtab.planner.trace.fake_process_group import lone_mesh
 from trimtab.planner.trace.model_stats import count
 from trimtab.planner.trace.tracer import Tracer
-from trimtab.sampler.cache_shape import padded_rows
-from trimtab.sampler.model_runner import Wave, Weights
-from trimtab.sampler.sampling import draw
+from trimtab.sampler.cache_shape import max_padded_batch_size
+from trimtab.sampler.model_runner import ModelRunner, SamplingModel
+from trimtab.sampler.sampling import sample_tokens
 from trimtab.sampler.scheduler import Scheduler
-from trimtab.sampler.sequence import Generation, StopCriteria
+from trimtab.sampler.sequence import SequenceState, StopCriteria
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,11 @@ class Rehearsal:
 
     def refusal(self, layout: ParallelDims) -> str | None:
         subject = self._subject
-        return refusal(layout, self._architecture, subject.tuning, subject.files)
+        try:
+            check_parallel_dims(layout, self._architecture, subject.tuning, subject.files)
+        except InputError as error:
+            return str(error)
+        return None
 
     def _traced(self, method: Any, run: Any, choices: Sequence[FewLayers] = ()) -> Any:
         with self._like_the_device():
@@ -180,7 +184,7 @@ class Rehearsal:
             tracer.mark("resting")
             tracer.mark("optimizer")
             tracer.mark(None)
-            if isinstance(scorer, Teacher):
+            if isinstance(scorer, LocalTeacher):
                 with patch.object(_Absent, "get", tracer.making("weights")(_Absent.get)):
                     scorer.score(samples)
             elif question.backward:
@@ -197,15 +201,17 @@ class Rehearsal:
         shelf: "_Nowhere",
         tracer: Tracer,
         stack: ExitStack,
-    ) -> Teacher | LocalLearner:
+    ) -> LocalTeacher | LocalLearner:
         subject, is_team = self._subject, team.workers > 1
         with tracer.making("weights"):
-            held: Any = spread(policy, stack.enter_context(lone_mesh(team))) if is_team else policy
+            held: Any = parallelize(policy, stack.enter_context(lone_mesh(team))) if is_team else policy
         with tracer.making("optimizer"):
             if subject.role == "teacher":
-                return (GroupTeacher if is_team else Teacher)(held, settings, temperature=1.0, shelves=lambda: shelf)
-            duties, kind = replace(subject.duties, pairs=False), GroupLearner if is_team else LocalLearner
-            learner = kind(held, Schedule(subject.optimizer), settings, duties, lambda: shelf)
+                return (DistributedTeacher if is_team else LocalTeacher)(
+                    held, settings, temperature=1.0, make_store=lambda: shelf
+                )
+            duties, kind = replace(subject.duties, pairs=False), DistributedLearner if is_team else LocalLearner
+            learner = kind(held, LRSchedule(subject.optimizer), settings, duties, lambda: shelf)
             tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
             return learner
 
@@ -215,13 +221,15 @@ class Rehearsal:
         assert policy.lm_head is not None
         scheduler = Scheduler(waiting, question.most_rows, question.most_tokens)
         with tracer.making("cache"):
-            wave = Wave(policy, Weights(get_decoder(policy.model), policy.lm_head), scheduler, graphs=False)
+            wave = ModelRunner(
+                policy, SamplingModel(get_decoder(policy.model), policy.lm_head), scheduler, graphs=False
+            )
         admitted = scheduler.admit(waiting)
         del admitted.prefixes[max(1, question.prefill_tokens // question.prompt) :]
         wave.prefill(admitted, question.prefill_tokens)
-        for generation in scheduler.rows:
+        for generation in scheduler.running:
             generation.ids += [0] * (question.new - 1)
-        with patch.object(Generation, "add"):  # The last step is the largest, and no row need finish.
+        with patch.object(SequenceState, "append_token"):  # The last step is the largest, and no row need finish.
             wave.decode()
 
     @torch.no_grad()
@@ -230,7 +238,8 @@ class Rehearsal:
         longest = question.prompt + question.new
         model = self._policy(tuned, longest).model
         rows = min(
-            question.groups * question.group_size, padded_rows(longest, question.most_rows, question.most_tokens)
+            question.groups * question.group_size,
+            max_padded_batch_size(longest, question.most_rows, question.most_tokens),
         )
 
         def forward(new: int, cached: int = 0, **cache: Any) -> Any:
@@ -245,12 +254,12 @@ class Rehearsal:
         unwanted = tracer.peaks.keys() - wanted.keys()
         tracer.relabel("activations", "cache")
         logits = forward(1, longest - 1, **cache).logits[:, -1].to(torch.float32, copy=True)
-        draw(logits, torch.zeros(rows, dtype=torch.float64), _decoding(question))
+        sample_tokens(logits, torch.zeros(rows, dtype=torch.float64), _decoding(question))
         tracer.peaks = {key: usage for key, usage in tracer.peaks.items() if key not in unwanted} | wanted
 
 
 def _step(learner: LocalLearner, samples: list[Sample], tracer: Tracer, *, several: bool) -> None:
-    optimizer, real_clip = learner.optimizer, learner.optimizer.clip
+    optimizer, real_clip = learner.optimizer, learner.optimizer.clip_gradients
     for weight in learner.weights().values():
         weight.register_post_accumulate_grad_hook(lambda _: tracer.label(optimizer.gradients.values(), "gradients"))
 
@@ -262,7 +271,7 @@ def _step(learner: LocalLearner, samples: list[Sample], tracer: Tracer, *, sever
     if several:  # As in any micro-batch but the first, the gradients exist already.
         clip()
         tracer.mark(None)
-    with patch.multiple(optimizer, clip=clip, drop_gradients=lambda: None):
+    with patch.multiple(optimizer, clip_gradients=clip, zero_grad=lambda: None):
         learner.step(samples, _any_loss)
 
 
@@ -314,12 +323,12 @@ def _spelt(number: int, length: int) -> Any:
     return np.resize(np.array([number % 100, number // 100], dtype=np.int64), length)
 
 
-def _generations(question: q.Sampling) -> deque[Generation]:
+def _generations(question: q.Sampling) -> deque[SequenceState]:
     prompts = [_spelt(group, question.prompt) for group in range(question.groups)]
     requests = [
         GenerationRequest(prompt, _decoding(question), (0,)) for prompt in prompts for _ in range(question.group_size)
     ]
-    return deque(Generation(request, StopCriteria((), str)) for request in requests)
+    return deque(SequenceState(request, StopCriteria((), str)) for request in requests)
 
 
 def _decoding(question: q.Sampling) -> SamplingParams:

@@ -40,7 +40,7 @@ def check_build(device_kind: str) -> None:
         )
 
 
-def check(tuning: TuningConfig, adapter_config: Mapping[str, Any] | None, backend: str) -> None:
+def check_tuning(tuning: TuningConfig, adapter_config: Mapping[str, Any] | None, backend: str) -> None:
     """`tuning` is settled. `adapter_config` is that of the adapter which the run starts from."""
     if problems := list(_problems(tuning, adapter_config or {}, backend)):
         raise InputError("\n".join(f"{problem}, or {_INSTEAD}." for problem in problems))
@@ -69,3 +69,7 @@ def _problems(tuning: TuningConfig, adapter: Mapping[str, Any], backend: str) ->
     for target in [targets] if isinstance(targets, str) else targets:
         if target.endswith(("lm_head", "embed_tokens")):
             yield f"tuning.targets: vLLM would sample without the adapter on {target}. Leave it out"
+
+
+def images_error() -> InputError:
+    return InputError(NO_IMAGES)

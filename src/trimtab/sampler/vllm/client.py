@@ -43,7 +43,7 @@ _SHOWN_LINES = 25
 _GONE = object()
 
 
-class EngineProcess:
+class VllmClient:
     """Sends (number, method, arguments) to `vllm_engine.Engine`, and hears (number, answer)."""
 
     def __init__(self, options: dict[str, Any], devices: Sequence[str]) -> None:

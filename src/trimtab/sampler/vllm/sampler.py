@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Completion, GenerationRequest
 from trimtab.core.settings import SamplerSettings
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec, kv_cache_dims
 from trimtab.recipe.schema import TuningConfig
-from trimtab.sampler.sequence import Generation, StopCriteria
-from trimtab.sampler.vllm.checks import NO_IMAGES
-from trimtab.sampler.vllm.client import EngineProcess
+from trimtab.sampler.sequence import SequenceState, StopCriteria
+from trimtab.sampler.vllm.checks import images_error
+from trimtab.sampler.vllm.client import VllmClient
 from trimtab.sampler.vllm.weight_sync import AdapterSync, FullSync
 
 _SPARE_TOKENS = 512
@@ -52,23 +52,23 @@ class VllmSampler:
             "max_num_batched_tokens": max(settings.micro_batch_tokens, settings.parallel_episodes),
             "kv_cache_memory_bytes": cache_tokens * _token_bytes(spec, tuning.dtype, spread),
         }
-        self._engine = EngineProcess(options, devices)
+        self._engine = VllmClient(options, devices)
         self._asleep, self._ready = False, False
         self.sleep()
 
     async def generate(self, request: GenerationRequest) -> Completion:
         """Each entropy is the token's surprise, whose mean over draws from the whole distribution is the entropy."""
         if request.images:
-            raise InputError(NO_IMAGES)
+            raise images_error()
         if not self._ready:
             self._sync.finish(self._engine)
             self._engine.call("wake", "kv_cache")
             self._ready = True
         # Stop strings are found here, by the built-in sampler's rule, so vLLM needs no tokenizer.
-        generation = Generation(request, self._endings)
+        generation = SequenceState(request, self._endings)
         async with aclosing(self._engine.stream(request.prompt.tolist(), self._settings(request))) as drawn:
             async for token, logprob in drawn:
-                generation.add(token, logprob, -logprob, dtype=self._dtype)
+                generation.append_token(token, logprob, -logprob, dtype=self._dtype)
                 if generation.finish_reason:
                     return generation.completion()
         raise TrimtabError(f"vLLM gave up a completion after {len(generation.ids)} tokens.")

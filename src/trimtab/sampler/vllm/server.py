@@ -27,7 +27,7 @@ _OPTIONS = {
 _TOKENS_A_MESSAGE = 8
 
 
-class Engine:
+class VllmServer:
     def __init__(self, options: dict[str, Any]) -> None:
         if not options.get("enable_lora"):
             os.environ["VLLM_RELOAD_MODE"] = "direct"  # In place, and an error if any weight is left out.
@@ -114,11 +114,11 @@ class Engine:
         self._vllm.collective_rpc("end_weights")
 
 
-def serve(line: Connection) -> None:
+def _serve(line: Connection) -> None:
     inbox = SimpleQueue[Any]()
     threading.Thread(target=_receive, args=(line, inbox), daemon=True).start()
     number, _, (options,) = inbox.get()
-    engine = Engine(options)
+    engine = VllmServer(options)
     line.send((number, None))
     while True:
         if engine.is_busy and inbox.empty():
@@ -149,7 +149,7 @@ def main() -> None:
     line = Connection(int(sys.argv[1]))
     os.set_inheritable(line.fileno(), False)
     try:
-        serve(line)
+        _serve(line)
     except BaseException:
         sys.stdout.flush()
         traceback.print_exc()

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import open_tensors
 from trimtab.sampler.vllm.checks import RANKS, largest_rank
-from trimtab.sampler.vllm.client import EngineProcess
+from trimtab.sampler.vllm.client import VllmClient
 
 BUCKET_BYTES = 512 << 20
 
@@ -29,10 +29,10 @@ class AdapterSync:
         rank = largest_rank(config.r, config.rank_pattern)
         self.options: dict[str, Any] = {"enable_lora": True, "max_lora_rank": min(r for r in RANKS if r >= rank)}
 
-    def add(self, weights: Mapping[str, Tensor], engine: EngineProcess) -> None:
+    def add(self, weights: Mapping[str, Tensor], engine: VllmClient) -> None:
         self._tensors |= {name: _copy(tensor) for name, tensor in weights.items()}
 
-    def finish(self, engine: EngineProcess) -> None:
+    def finish(self, engine: VllmClient) -> None:
         _assert_complete(self._names, self._tensors)
         folder = engine.folder / "adapter"
         shutil.rmtree(folder, ignore_errors=True)
@@ -59,7 +59,7 @@ class FullSync:
         self.options: dict[str, Any] = {}
         self.reset()
 
-    def add(self, weights: Mapping[str, Tensor], engine: EngineProcess) -> None:
+    def add(self, weights: Mapping[str, Tensor], engine: VllmClient) -> None:
         if not self._seen:
             engine.call("begin_weights")
         for name, tensor in weights.items():
@@ -71,7 +71,7 @@ class FullSync:
             self._bytes += tensor.nbytes
             self._seen.add(name)
 
-    def finish(self, engine: EngineProcess) -> None:
+    def finish(self, engine: VllmClient) -> None:
         _assert_complete(self._names, self._seen)
         self._send(self._taken() | self._buffers(), engine)
         engine.call("end_weights")
@@ -92,7 +92,7 @@ class FullSync:
         keys = revert_weight_conversion(self._skeleton, dict(self._skeleton.named_buffers()))
         return {key: self._stored[key]() for key in keys if key in self._stored}
 
-    def _send(self, tensors: dict[str, Tensor], engine: EngineProcess) -> None:
+    def _send(self, tensors: dict[str, Tensor], engine: VllmClient) -> None:
         path = engine.folder / "bucket.safetensors"
         save_file({key: _alone(tensor) for key, tensor in tensors.items()}, path)
         engine.call("load_bucket", str(path))
