@@ -15,7 +15,7 @@ from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import device_budget
 from trimtab.job.job import Job, RowStats
 from trimtab.models.files import ModelFiles, locate_model
-from trimtab.planner.batch_search import Search
+from trimtab.planner.batch_search import BatchSearch
 from trimtab.planner.prediction import Predictor
 from trimtab.recipe.schema import Recipe
 
@@ -42,8 +42,8 @@ def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int
     target = device_budget(load_machine(card), recipe.resources, is_here=False)
     job = Job(fill_defaults(recipe, files, target), files, rows, target)
     predictor = Predictor.of(job)
-    search = Search(predictor)
-    if context > (predictor.facts.context or context) or not search.might_fit():
+    search = BatchSearch(predictor)
+    if context > (predictor.stats.context or context) or not search.might_fit():
         return False
     return predictor.peak_bytes(search.tightest()) <= target.capacity
 

@@ -40,7 +40,7 @@ from trimtab.learner.schedule import LRSchedule
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
-from trimtab.planner.memory.overheads import CONTEXT
+from trimtab.planner.memory.overheads import GPU_CONTEXT
 from trimtab.planner.plan import ExecutionPlan, make_plan
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rollout.batches import to_sample
@@ -158,7 +158,7 @@ def _is_sound(metrics: Mapping[str, Any], dtype: str) -> bool:
 
 
 def _context_bytes(planned: ExecutionPlan) -> int:
-    return planned.plan.phases["load"]["overheads"].get(CONTEXT, 0)
+    return planned.plan.phases["load"]["overheads"].get(GPU_CONTEXT, 0)
 
 
 def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Job, ExecutionPlan]:

@@ -22,7 +22,7 @@ from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy, tuned_skeleton
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory import overheads
-from trimtab.planner.trace.model_stats import count
+from trimtab.planner.trace.model_stats import compute_model_stats
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import TuningConfig
 
@@ -61,7 +61,7 @@ def _load(folder: Path, method: str, dtype: str) -> Load:
     files = locate_model(str(folder), None, to_plan=True)
     spec = read_model_spec(files, False)
     tuning = TuningConfig(method=method, dtype=dtype, rank=16, alpha=32)
-    facts = count(spec, tuned_skeleton(files, spec, tuning), tuning)
+    facts = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning)
     target = device_budget(detect(), ResourcesConfig(device="cpu"), is_here=True)
     lines = overheads.of_phase("load", {"weights": facts.weight_bytes}, target, facts)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the kernel's record of the peak.

@@ -15,8 +15,8 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from benchmarks import cuda_kernels
 from trimtab.models.quantization import FourBitLinear, quantize_skeleton
 from trimtab.models.submodules import get_decoder
-from trimtab.planner.trace.extrapolate import FewLayers
-from trimtab.planner.trace.tracer import Tracer
+from trimtab.planner.trace.extrapolate import DepthExtrapolator
+from trimtab.planner.trace.tracer import MemoryTracer
 
 _ATTENTION = {"shared_keys": cuda_kernels.flash_attention, "copied_keys": cuda_kernels.sdpa}
 
@@ -59,7 +59,7 @@ def peak_bytes(config_folder: Path, step: Step) -> int:
             if isinstance(layer, LoraLayer) and step.four_bits and step.autocast:
                 layer.cast_input_dtype_enabled = False  # peft's layer for bitsandbytes leaves that to autocast.
     with patch.object(nn.functional, "dropout", cuda_kernels.dropout):
-        peaks = FewLayers(model, layers).extrapolate(partial(_train, step))
+        peaks = DepthExtrapolator(model, layers).extrapolate(partial(_train, step))
     if step.shards == 1:
         return max(usage.total() for usage in peaks.values())
     gathered = _gathered_bytes(model, layers)
@@ -97,7 +97,7 @@ def _skeleton(config_folder: Path, step: Step) -> Any:
     return model
 
 
-def _train(step: Step, tracer: Tracer, model: Any) -> None:
+def _train(step: Step, tracer: MemoryTracer, model: Any) -> None:
     """Two updates, since the optimizer's state appears only in the first."""
     model.train()
     if step.checkpointing:
@@ -117,7 +117,7 @@ def _train(step: Step, tracer: Tracer, model: Any) -> None:
             tracer.mark(None)
             _loss(step, stock, ids).backward()
         tracer.mark(f"update {update}")
-        with tracer.making("optimizer"):
+        with tracer.allocating("optimizer"):
             optimizer.step()
         optimizer.zero_grad()
 

@@ -59,7 +59,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in files}
 
 
-def is_rehearsal():
+def is_dry_run():
     """Whether this call is the planner's, on tensors without storage."""
     return _get_current_dispatch_mode() is not None
 
@@ -70,7 +70,7 @@ def on_call(monkeypatch, owner, name, number, action):
 
     def wrapper(*arguments, **options):
         result = original(*arguments, **options)
-        if not is_rehearsal():
+        if not is_dry_run():
             calls.append(None)
             if len(calls) == number:
                 action()

@@ -25,7 +25,7 @@ def saved(rows, name="rows.jsonl"):
 @pytest.fixture(autouse=True)
 def _small_presets(monkeypatch):
     """All alike, so that one set of traces serves the three."""
-    small = Preset(600, (2, 2), epochs=1, scored=2, rl=(2, 8), supervised=(2, 64))
+    small = Preset(600, (2, 2), epochs=1, eval_rows=2, rl=(2, 8), supervised=(2, 64))
     for name in ("quick", "balanced", "thorough"):
         monkeypatch.setitem(trimtab.planner.presets.PRESETS, name, small)
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import trimtab
-from tests.runs_support import checkpoints, is_rehearsal, lines, summary
+from tests.runs_support import checkpoints, is_dry_run, lines, summary
 from trimtab import InputError, TrimtabError
 from trimtab.cluster import affinity
 from trimtab.cluster.resources import common_machine, inspect_cluster
@@ -33,7 +33,7 @@ def test_restarts_are_counted_from_the_last_checkpoint_and_end(recipe, monkeypat
     step, losses = LocalLearner.step, Counter()
 
     def losing(learner, *arguments):
-        number = 0 if is_rehearsal() else len(lines("metrics")) + 1
+        number = 0 if is_dry_run() else len(lines("metrics")) + 1
         if number == 3 or (number == 2 and losses[2] < 2):
             losses[number] += 1
             raise WorkerLostError("worker 1 has died")

@@ -16,7 +16,7 @@ from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.planner import explain_layout
 from trimtab.planner.layout_search import Spreading
-from trimtab.planner.plan import make_plan, settings_from
+from trimtab.planner.plan import make_plan, parse_stored_settings
 from trimtab.planner.prediction import Predictor
 from trimtab.training.resolve import job_to_plan
 
@@ -56,7 +56,7 @@ def test_a_model_that_no_card_holds_is_sharded_and_a_large_batch_takes_more_card
     assert (fits, layout.sharding, layout.workers) == (True, True, 32)
     assert "sharded over all 32" in why
     layout, fits, why = chosen(large(*FULL_SFT, "tuning.method=lora", "algorithm.rows_per_step=1"), "4x8xh100")
-    assert (fits, layout.is_whole, 2 <= layout.workers <= 8) == (True, False, True)
+    assert (fits, layout.is_replicated, 2 <= layout.workers <= 8) == (True, False, True)
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_on_a_cpu_the_peak_is_that_of_all_the_processes(recipe):
     plan = trimtab.plan(recipe(resources={"workers": 2, "sampler_devices": 1, "sharding": False}), "cpu-16gb")
     each, lines = plan.process_bytes, max(plan.phases.values(), key=lambda phase: phase["peak_bytes"])["overheads"]
     assert plan.peak_bytes == 2 * each["learner"] + each["sampler"] + lines["driver"] + lines["Ray's own processes"]
-    assert settings_from(json.loads(json.dumps(plan.resources))).dims == ParallelDims(2, sampler_devices=1)
+    assert parse_stored_settings(json.loads(json.dumps(plan.resources))).dims == ParallelDims(2, sampler_devices=1)
 
 
 def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import trimtab
-from tests.runs_support import checkpoints, is_rehearsal, lines, on_call, raising, summary
+from tests.runs_support import checkpoints, is_dry_run, lines, on_call, raising, summary
 from trimtab.hardware import devices
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor, resident_memory
@@ -79,7 +79,7 @@ def test_after_three_tighter_plans_the_run_stops_and_can_be_resumed(recipe, monk
     backward, tried = LocalLearner._backward, []
 
     def failing(self, *arguments):
-        if not is_rehearsal() and Path("run/metrics.jsonl").stat().st_size:
+        if not is_dry_run() and Path("run/metrics.jsonl").stat().st_size:
             tried.append((self._settings.checkpointing, bool(self._settings.offload), resources()["parallel_episodes"]))
             raise torch.OutOfMemoryError("CUDA out of memory")
         return backward(self, *arguments)

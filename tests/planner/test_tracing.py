@@ -10,7 +10,7 @@ from trimtab.job.job import ModelRole
 from trimtab.models.files import locate_model
 from trimtab.planner.trace import queries as q
 from trimtab.planner.trace.dry_run import Rehearsal
-from trimtab.planner.trace.tracer import Tracer
+from trimtab.planner.trace.tracer import MemoryTracer
 from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.schema import TuningConfig
 
@@ -75,12 +75,12 @@ def test_each_setting_lowers_the_traced_memory_that_it_should(tiny):
         for checkpointing, offload in [(False, ()), (True, ()), (False, ("activations", "optimizer"))]
     )
     assert max(recomputed.learn["activations"], moved.learn["activations"]) < plain.learn["activations"]
-    assert (plain.resting["optimizer"], moved.resting.get("optimizer", 0)) == (12 * model.facts().trainable, 0)
+    assert (plain.resting["optimizer"], moved.resting.get("optimizer", 0)) == (12 * model.stats().trainable, 0)
     assert (plain.offloaded_bytes, moved.offloaded_bytes > plain.resting["optimizer"]) == (0, True)
 
 
 def test_any_function_can_be_traced_and_takes_no_memory():
-    with Tracer() as tracer:
+    with MemoryTracer() as tracer:
         tracer.mark("whole")
         terabyte = torch.empty(2**38)
         del terabyte
@@ -94,7 +94,7 @@ def test_any_function_can_be_traced_and_takes_no_memory():
 
 
 def test_a_question_about_a_value_that_depends_on_weights_is_not_answered():
-    with Tracer() as tracer:
+    with MemoryTracer() as tracer:
         weight, counts = tracer.fake(torch.empty(4, device="meta")), torch.zeros(4)
         assert torch.arange(4).sum().item() == 6
         counts.add_(weight)

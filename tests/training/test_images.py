@@ -197,7 +197,7 @@ def test_check_counts_image_tokens_and_says_what_would_shorten_a_row(tiny, capsy
 @slow
 def test_init_leaves_room_for_the_images(tiny, monkeypatch):
     for name in PRESETS:
-        monkeypatch.setitem(PRESETS, name, Preset(600, (1, 1), epochs=1, scored=2, rl=(2, 8), supervised=(2, 64)))
+        monkeypatch.setitem(PRESETS, name, Preset(600, (1, 1), epochs=1, eval_rows=2, rl=(2, 8), supervised=(2, 64)))
     write_rows("seen.jsonl", [{"prompt": "Q", "completion": "A", "image": "a.png"}] * 4)
     assert status_of("init", "--model", str(tiny("idefics3")), "--data", "seen.jsonl", "--machine", "cpu") == 0
     assert trimtab.Recipe.load("recipe.yaml").chat.max_pixels == 896**2

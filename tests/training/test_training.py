@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
 from benchmarks.random_models import tiny_tokenizer
-from tests.runs_support import checkpoints, is_rehearsal, lines, outcome, snapshot, summary, write_rows
+from tests.runs_support import checkpoints, is_dry_run, lines, outcome, snapshot, summary, write_rows
 from trimtab.learner.learner import LocalLearner
 
 
@@ -69,7 +69,7 @@ def test_the_learner_gets_the_sampled_ids_and_learns_the_end_token(recipe, monke
     seen, step = [], LocalLearner.step
 
     def noting(self, samples, *others, **options):
-        seen.extend([] if is_rehearsal() else samples)
+        seen.extend([] if is_dry_run() else samples)
         return step(self, samples, *others, **options)
 
     monkeypatch.setattr(LocalLearner, "step", noting)

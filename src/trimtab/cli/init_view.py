@@ -12,7 +12,7 @@ from rich.text import Text
 from trimtab.commands.init import Draft, Offer
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural, printable
-from trimtab.planner.explain import shortfall
+from trimtab.planner.explain import describe_shortfall
 
 GOALS = {
     "math": "Reach the row's answer, a number or a formula",
@@ -100,10 +100,10 @@ def refusal(smallest: Offer, plan: Plan, *, only: bool) -> str:
     lines = [
         f"{subject} on {_device(plan)}. Nothing was written.",
         f"LoRA and QLoRA were tried, down to {smallest.sized.size.tokens:,} tokens. With LoRA at that length:",
-        shortfall(plan)[0],
+        describe_shortfall(plan)[0],
     ]
     if not plan.suggestions:
-        return "\n".join([*lines, *shortfall(plan)[1:]])
+        return "\n".join([*lines, *describe_shortfall(plan)[1:]])
     lines.append("A recipe of that length would fit with any one of these lines as overrides:")
     return "\n".join(lines + [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions])
 

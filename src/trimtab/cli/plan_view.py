@@ -11,7 +11,7 @@ from rich.text import Text
 from trimtab.core.plan import Plan, bytes_by_part
 from trimtab.core.settings import FLAT_KEYS, PARALLEL_KEYS, ParallelDims
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
-from trimtab.planner.explain import devices_of, shortfall
+from trimtab.planner.explain import describe_devices, describe_shortfall
 from trimtab.recipe.schema import Recipe
 
 # Each part has its own shading too, so that the bars can be read without colour.
@@ -30,7 +30,7 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
     console = Console(highlight=False)
     method = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}[recipe.tuning.method]
     model = f"{recipe.model} ({format_count(plan.parameters)} parameters), {method}, {plan.dtype}"
-    device = f"{devices_of(plan)}, with {format_bytes(plan.capacity_bytes)}{' each' * _has_several_gpus(plan)}"
+    device = f"{describe_devices(plan)}, with {format_bytes(plan.capacity_bytes)}{' each' * _has_several_gpus(plan)}"
     console.print(_facts({"Model": model, "Device": device}))
     console.print()
     _show_phases(console, plan)
@@ -64,7 +64,7 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
         peak = f"{'roughly ' * plan.rough}{format_bytes(plan.peak_bytes)} of {format_bytes(plan.capacity_bytes)}"
         console.print(Text(f"It fits: {peak}.", style="bold green"))
     else:
-        first, *rest = shortfall(plan)
+        first, *rest = describe_shortfall(plan)
         console.print(Text(first, style="bold red"))
         console.print(Text("\n".join(rest)), soft_wrap=True)
 

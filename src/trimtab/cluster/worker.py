@@ -21,7 +21,7 @@ from trimtab.cluster.remote_errors import DamagedError
 from trimtab.cluster.worker_spec import DeviceContext, ModelBuilder, WorkerResources, WorkerRole
 from trimtab.core.background import in_background
 from trimtab.core.errors import first_line
-from trimtab.core.fast_paths import Verdict
+from trimtab.core.fast_paths import SelfCheckVerdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.core.records import Completion, GenerationRequest
 from trimtab.hardware.detection import detect
@@ -100,7 +100,7 @@ class Worker:
         assert self._serving, "This worker does not sample."
         return self._serving
 
-    def sit(self, seat: WorkerResources, builder: ModelBuilder) -> tuple[Device | None, Verdict]:
+    def sit(self, seat: WorkerResources, builder: ModelBuilder) -> tuple[Device | None, SelfCheckVerdict]:
         """Run the self-check on the worker's device, and then bind the process to it.
 
         The check comes first because it runs in a child process, and a GPU may admit only one process at a time.

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
-from trimtab.core.fast_paths import Verdict
+from trimtab.core.fast_paths import SelfCheckVerdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.memory import MemoryMonitor
@@ -62,7 +62,7 @@ class ModelBuilder(Protocol):
     @property
     def uses_vllm(self) -> bool: ...
 
-    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
+    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> SelfCheckVerdict:
         """Run the self-check on this device, of which torch may take `cap` bytes."""
 
     def build_standalone_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:

@@ -194,7 +194,7 @@ def _room(
     """The plan is made only if the recipe leaves something for it to choose."""
     recipe, pinned = review.recipe, review.recipe.resources
     sizes = recipe.export.megatron if trainer.engines.megatron else None
-    room = TargetMachine(target.kind, target.nodes, len(target.rooms), target.capacity, pinned)
+    room = TargetMachine(target.kind, target.nodes, len(target.node_devices), target.capacity, pinned)
     if trainer.needs_gpus and target.device is None:
         if (sizes and megatron.fewest_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
             raise InputError(

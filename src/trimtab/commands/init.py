@@ -21,7 +21,7 @@ from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.job.job import Job, RowStats
 from trimtab.job.row_stats import BYTES_PER_TOKEN, row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
-from trimtab.planner.presets import PRESETS, Size, Sized, size_preset
+from trimtab.planner.presets import PRESETS, FittedPreset, RunSize, fit_preset
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig
@@ -109,7 +109,7 @@ _MAX_PIXELS, _IMAGE_TOKENS = 896**2, 1032
 @dataclass(frozen=True)
 class Offer:
     name: str
-    sized: Sized
+    sized: FittedPreset
     text: str
     too_long: int
     """Rows that its limit on tokens drops."""
@@ -139,7 +139,7 @@ class Draft:
         self._folder, self._samples = file.absolute().parent, goal.reward is not None
         self._held_out: str | float | None = "demo:eval" if data == DEMO_ROWS else None
         self._max_images = 0
-        first = self._parsed(self._tree(PRESETS["quick"].wanted(samples=self._samples)))
+        first = self._parsed(self._tree(PRESETS["quick"].full_size(samples=self._samples)))
         self._scans: list[RowScan] = scan_rows(first, scorer_for(first))
         self._count, self._max_images = len(self._scans[0].index), self._scans[0].max_images
         if self._held_out is None and self._count > 1:
@@ -148,12 +148,12 @@ class Draft:
         self._rows: dict[int | None, RowStats] = {}
 
     def offer(self, name: str, target: DeviceBudget) -> Offer:
-        def pose(size: Size) -> Job:
+        def pose(size: RunSize) -> Job:
             recipe = self._parsed(self._tree(size))
             return Job(fill_defaults(recipe, self.files, target), self.files, self._rows_of(recipe), target)
 
-        wanted = PRESETS[name].wanted(samples=self._samples)
-        sized = size_preset(PRESETS[name], replace(wanted, tokens=self._tokens(wanted.tokens)), pose)
+        wanted = PRESETS[name].full_size(samples=self._samples)
+        sized = fit_preset(PRESETS[name], replace(wanted, tokens=self._tokens(wanted.tokens)), pose)
         tree, recipe, rows = self._tree(sized.size), sized.job.recipe, sized.job.row_stats
         tree["tuning"]["rank"], tree["optimizer"]["lr"] = recipe.tuning.rank, recipe.optimizer.lr
         too_long = max(0, sum(len(scan.index) for scan in self._scans) - rows.train - rows.held_out)
@@ -196,7 +196,7 @@ class Draft:
     def _parsed(self, tree: dict[str, Any]) -> Recipe:
         return Recipe(**parse_yaml(recipe_text(tree), "the new recipe", self._folder))
 
-    def _tree(self, size: Size) -> dict[str, Any]:
+    def _tree(self, size: RunSize) -> dict[str, Any]:
         tree: dict[str, Any] = {
             "model": seen_from(self._folder, resolve_path_or_hub_id(self.model)),
             "data": {"train": seen_from(self._folder, resolve_path_or_hub_id(self.data))},
@@ -206,7 +206,7 @@ class Draft:
             "sampling": {"max_new_tokens": size.tokens} if self._samples else None,
             "tuning": {"method": size.method},
             "optimizer": {},
-            "eval": {"limit": size.scored} if self._held_out else None,
+            "eval": {"limit": size.eval_rows} if self._held_out else None,
             "run": {"steps": size.steps},
         }
         if self._held_out:
@@ -236,22 +236,22 @@ def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> li
     recipe = Recipe(**tree)
     samples = recipe.algorithm.uses_rollouts
 
-    def overrides(size: Size) -> list[str]:
+    def overrides(size: RunSize) -> list[str]:
         rows = max(size.rows_per_step, recipe.algorithm.updates_per_step)
         return [
             f"tuning.method={size.method}",
             f"algorithm.rows_per_step={rows}",
             f"{'sampling.max_new_tokens' if samples else 'data.max_tokens'}={size.tokens}",
             f"run.steps={size.steps}",
-            *[f"eval.limit={size.scored}"] * (recipe.data.eval is not None),
+            *[f"eval.limit={size.eval_rows}"] * (recipe.data.eval is not None),
         ]
 
     @cache
-    def pose(size: Size) -> Job:
+    def pose(size: RunSize) -> Job:
         return job_to_plan(Recipe(**reduce(apply_override, overrides(size), tree)), machine)
 
     with run_log_for(recipe, logging.NullHandler()):
-        return overrides(size_preset(PRESETS[name], PRESETS[name].wanted(samples=samples), pose).size)
+        return overrides(fit_preset(PRESETS[name], PRESETS[name].full_size(samples=samples), pose).size)
 
 
 _COMMENTS = {

@@ -71,7 +71,7 @@ class PathResult:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SelfCheckVerdict:
     """What the self-check found on one device."""
 
     faults: tuple[PathFault, ...]
@@ -82,7 +82,7 @@ class Verdict:
     """False if the plan uses no accelerated path."""
 
 
-def require_agreement(verdicts: Sequence[Verdict]) -> None:
+def require_agreement(verdicts: Sequence[SelfCheckVerdict]) -> None:
     """Raise PathsFailedError if a path failed on any of the run's devices, and otherwise log that none did."""
     faults = {(fault.model, fault.path): fault for verdict in verdicts for fault in verdict.faults}
     if faults:

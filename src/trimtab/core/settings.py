@@ -6,6 +6,8 @@ Field names are also the keys of `resources` in a recipe and in plan.json, so re
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from trimtab.core.errors import InputError
+
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSettings:
@@ -48,14 +50,14 @@ class ParallelDims:
         return self.workers + self.sampler_devices
 
     @property
-    def team(self) -> int:
+    def model_parallel_size(self) -> int:
         """Workers that compute one micro-batch together."""
         return self.sequence_parallel * self.tensor_parallel
 
     @property
-    def replicas(self) -> int:
+    def data_parallel_size(self) -> int:
         """Teams, each with its own part of the batch."""
-        return self.workers // self.team
+        return self.workers // self.model_parallel_size
 
     @property
     def samplers(self) -> int:
@@ -66,11 +68,17 @@ class ParallelDims:
         return self.sharding and self.workers > 1
 
     @property
-    def is_whole(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether each worker holds the whole model."""
         return not self.is_sharded and self.tensor_parallel == 1
 
-    def held(self, outer: int, whole: int) -> int:
+    def check(self) -> None:
+        """Raise `InputError` unless the workers divide into whole model-parallel groups."""
+        if self.workers % (size := self.model_parallel_size):
+            problem = f"{self.workers} is not a multiple of sequence_parallel × tensor_parallel, which is {size}."
+            raise InputError(problem, key="resources.workers", remedy="Change one of the three.")
+
+    def per_rank(self, outer: int, whole: int) -> int:
         """A worker's part of something that is as large as the weights, of which `outer` is outside the layers."""
         return whole // self.workers if self.is_sharded else outer + (whole - outer) // self.tensor_parallel
 

@@ -26,11 +26,11 @@ class _Room:
 
 @dataclass(frozen=True)
 class DeviceBudget:
-    rooms: tuple[_Room, ...]
+    node_devices: tuple[_Room, ...]
     """The devices of one node that the run may take, emptiest first."""
     host: Host
     limit: int | None = None
-    resident: int = 0
+    resident_bytes: int = 0
     """What the run's processes hold of the host's memory already."""
     nodes: int = 1
     may_spread: bool = True
@@ -45,19 +45,23 @@ class DeviceBudget:
 
     def grown_to(self, gpus: int) -> Self:
         """So many like its emptiest GPU, in nodes as large as its own, or as usual."""
-        most = len(self.rooms) if self.nodes > 1 or self.shares_host_memory else max(len(self.rooms), _USUAL_NODE)
-        rooms = self.rooms[:1] * min(gpus, most)
-        return replace(self, rooms=rooms, nodes=-(-gpus // len(rooms)), may_spread=True, taken=1)
+        most = (
+            len(self.node_devices)
+            if self.nodes > 1 or self.shares_host_memory
+            else max(len(self.node_devices), _USUAL_NODE)
+        )
+        rooms = self.node_devices[:1] * min(gpus, most)
+        return replace(self, node_devices=rooms, nodes=-(-gpus // len(rooms)), may_spread=True, taken=1)
 
     @property
     def count(self) -> int:
         """Of GPUs. A node without one counts as one device."""
-        return len(self.rooms) * self.nodes
+        return len(self.node_devices) * self.nodes
 
     @property
     def gpus(self) -> tuple[Device, ...]:
         """Those taken of one node."""
-        return tuple(room.device for room in self.rooms[: self.taken] if room.device)
+        return tuple(room.device for room in self.node_devices[: self.taken] if room.device)
 
     @property
     def per_node(self) -> int:
@@ -93,7 +97,7 @@ class DeviceBudget:
 
     @property
     def _room(self) -> _Room:
-        return self.rooms[min(self.taken, len(self.rooms)) - 1]
+        return self.node_devices[min(self.taken, len(self.node_devices)) - 1]
 
     @property
     def kind(self) -> str:
@@ -148,7 +152,7 @@ class DeviceBudget:
         return self.device is not None and precision in (self.device.precisions or (precision,))
 
 
-def device_budget(machine: Machine, pinned: ResourcesConfig, *, is_here: bool, resident: int = 0) -> DeviceBudget:
+def device_budget(machine: Machine, pinned: ResourcesConfig, *, is_here: bool, resident_bytes: int = 0) -> DeviceBudget:
     """The GPUs that the recipe allows and, on this machine, torch can use. Failing those, the CPU."""
     gpus = select_gpus(machine, pinned.device, pinned.devices)
     if is_here:
@@ -156,7 +160,7 @@ def device_budget(machine: Machine, pinned: ResourcesConfig, *, is_here: bool, r
         gpus = usable or (gpus if pinned.device or pinned.devices else ())  # The pre-flight check explains the rest.
     # A processor's own GPU may see more memory than a card beside it, and is far slower.
     cards = tuple(gpu for gpu in gpus if not gpu.shared_memory) or gpus
-    rooms = [_Room(gpu, *_room(gpu, machine.host, resident)) for gpu in cards or (None,)]
+    rooms = [_Room(gpu, *_room(gpu, machine.host, resident_bytes)) for gpu in cards or (None,)]
     first, *others = sorted(rooms, key=lambda room: -(room.free or 0))
     if first.free is None and not pinned.memory_limit:
         raise InputError(
@@ -165,7 +169,7 @@ def device_budget(machine: Machine, pinned: ResourcesConfig, *, is_here: bool, r
         )
     alike = (room for room in others if _can_work_together(first, room) and (room.free or pinned.memory_limit))
     may_spread = not is_here or find_spec("ray") is not None
-    return DeviceBudget((first, *alike), machine.host, pinned.memory_limit, resident, machine.nodes, may_spread)
+    return DeviceBudget((first, *alike), machine.host, pinned.memory_limit, resident_bytes, machine.nodes, may_spread)
 
 
 def _can_work_together(first: _Room, second: _Room) -> bool:
@@ -175,10 +179,10 @@ def _can_work_together(first: _Room, second: _Room) -> bool:
     return all(each in (other.precisions or (each,)) for each in {"bfloat16", "float16"} & set(one.precisions or ()))
 
 
-def _room(device: Device | None, host: Host, resident: int) -> tuple[int | None, str]:
+def _room(device: Device | None, host: Host, resident_bytes: int) -> tuple[int | None, str]:
     total, free = (device.memory_bytes, device.free_bytes) if device else (host.memory_bytes, host.free_bytes)
     if free is not None and (device is None or device.shared_memory):
-        free += resident  # A prediction counts this process too.
+        free += resident_bytes  # A prediction counts this process too.
     if device and device.backend == "mps" and total and total * _METAL_SHARE <= (free or total):
         return int(total * _METAL_SHARE), "what macOS lets the GPU use"
     return (total, "the whole memory") if free is None or free >= (total or free + 1) else (free, "the free memory")

@@ -61,7 +61,7 @@ class ModelRole:
     files: ModelFiles
     tuning: TuningConfig
     optimizer: OptimizerConfig
-    duties: LearnerConfig
+    learner_config: LearnerConfig
     trust_remote_code: bool
     device: str
     flash: bool

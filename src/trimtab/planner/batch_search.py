@@ -24,7 +24,7 @@ _MOST_ROWS = 512
 _STEPS_AN_EVALUATION = 10
 
 
-class Search:
+class BatchSearch:
     """On the predictor's layout."""
 
     def __init__(self, predictor: Predictor) -> None:
@@ -102,10 +102,14 @@ class Search:
         """Smallest first."""
         work, pinned, offloaded = self._predictor.work, self._pinned, self._pinned.offloaded_parts()
         counts = {*parts_of(work.group_size), *(groups * work.group_size for groups in parts_of(work.groups))}
-        packed = self._predictor.facts.capabilities.prefix_tree
+        packed = self._predictor.stats.capabilities.prefix_tree
         sizes = sorted({work.tokens(count, packed=packed) for count in counts if count >= work.fewest})
         layout, kind = self._predictor.layout, self._predictor.target.kind
-        sizes = [size for size in sizes if size <= max(sizes[0], _LARGEST_MICRO_BATCH * layout.team, work.prompt * 2)]
+        sizes = [
+            size
+            for size in sizes
+            if size <= max(sizes[0], _LARGEST_MICRO_BATCH * layout.model_parallel_size, work.prompt * 2)
+        ]
         recomputing = (True, False) if pinned.checkpointing is None else (pinned.checkpointing,)
         moving = (True, False) if offloaded is None else ("activations" in offloaded,)
         modes = list(product(recomputing, moving))
@@ -140,7 +144,7 @@ class Search:
             sizes = {max(least, needs[0]), max(needs)}
             if calls[0].turns:  # Few episodes reach their limit, and the sampler makes room when they do.
                 sizes |= {max(least, needs[0] >> shift) for shift in (1, 2, 3)}
-            elif predictor.facts.capabilities.kv_cache and not predictor.job.recipe.uses_vllm:
+            elif predictor.stats.capabilities.kv_cache and not predictor.job.recipe.uses_vllm:
                 lean = initial_capacity(calls[0].extent, calls[0].group_size, rows, needs[0] - 1)
                 sizes |= {max(least, lean.tokens)} if lean.sequences == min(rows, calls[0].extent.sequences) else set()
             options += [

@@ -19,7 +19,9 @@ def smallest(predictor: Predictor) -> ParallelDims:
     """Raises InputError if the pins allow none."""
     pinned = predictor.job.recipe.resources
     layout = ParallelDims(**{name: value for name in PARALLEL_KEYS if (value := getattr(pinned, name)) is not None})
-    workers = pinned.workers or math.lcm(layout.team, 1 if layout.sampler_devices else layout.sampler_parallel)
+    workers = pinned.workers or math.lcm(
+        layout.model_parallel_size, 1 if layout.sampler_devices else layout.sampler_parallel
+    )
     if layout.sharding and workers == 1 and not pinned.workers and _most(predictor) > layout.sampler_devices + 1:
         workers = 2
     layout = replace(layout, workers=workers, sharding=layout.sharding and workers > 1)
@@ -34,7 +36,7 @@ def smallest(predictor: Predictor) -> ParallelDims:
 def counts(predictor: Predictor) -> list[int]:
     """Of devices: any number within a node, and beyond that, whole nodes."""
     target, least = predictor.job.budget, smallest(predictor).devices
-    per_node = len(target.rooms)
+    per_node = len(target.node_devices)
     found = {*range(1, per_node + 1), *(nodes * per_node for nodes in parts_of(target.nodes))}
     return sorted({least, *(count for count in found if least < count <= _most(predictor))})
 
@@ -63,7 +65,7 @@ def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> I
     def sizes(total: int, *, allowed: bool) -> list[int]:
         return [size for size in range(1, _LARGEST_GROUP + 1) if total % size == 0] if allowed else [1]
 
-    capabilities = predictor.facts.capabilities
+    capabilities = predictor.stats.capabilities
     choices = {
         "sharding": (False, True)[: 1 + (workers > 1)],
         "sequence_parallel": sizes(workers, allowed=capabilities.sequence_parallel),
@@ -76,17 +78,20 @@ def _arrangements(predictor: Predictor, workers: int, sampler_devices: int) -> I
     options = (each if getattr(pinned, name) is None else [getattr(pinned, name)] for name, each in choices.items())
     for sharding, sequence, tensor, engine in product(*options):
         layout = ParallelDims(workers, bool(sharding), sequence, tensor, sampler_devices, engine)
-        if workers % layout.team == 0 and sharding == layout.is_sharded and not refusal(predictor, layout):
+        if (
+            workers % layout.model_parallel_size == 0
+            and sharding == layout.is_sharded
+            and not refusal(predictor, layout)
+        ):
             yield layout
 
 
 def refusal(predictor: Predictor, layout: ParallelDims) -> str | None:
     """Why the layout cannot run."""
-    if layout.workers % layout.team:
-        return (
-            f"resources.workers: must be a multiple of sequence_parallel × tensor_parallel, which is {layout.team}, "
-            f"not {layout.workers}."
-        )
+    try:
+        layout.check()
+    except InputError as error:
+        return str(error)
     return predictor.models.refusal(layout) or _engine_refusal(predictor, layout) or _shortage(predictor, layout)
 
 
@@ -109,7 +114,7 @@ def _shortage(predictor: Predictor, layout: ParallelDims) -> str | None:
 def _engine_refusal(predictor: Predictor, layout: ParallelDims) -> str | None:
     if (size := layout.sampler_parallel) == 1:
         return None
-    facts, per_node = predictor.facts, predictor.job.budget.taking(layout.devices).per_node
+    facts, per_node = predictor.stats, predictor.job.budget.taking(layout.devices).per_node
     key, sampling = f"resources.sampler_parallel: {size}", layout.sampler_devices or layout.workers
     if not predictor.job.recipe.uses_vllm:
         return f"{key} needs sampling.engine: vllm. The built-in sampler has a whole model on each device."

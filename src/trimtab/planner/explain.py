@@ -48,7 +48,7 @@ def notes(predictor: Predictor, untraceable: str | None, host_lacks: int, *, fit
         lines.append("The model has no tokenizer here, so lengths are estimated at 3 bytes a token.")
     if kind := predictor.target.unchecked_kind:
         lines.append(f"No prediction of memory or speed has yet been checked against a run on {kind}.")
-    if predictor.facts.stored_quantized:
+    if predictor.stats.stored_quantized:
         lines.append(f"The model is stored quantized, and is sized as if unpacked to {job.recipe.tuning.dtype}.")
     if "weights" in (job.recipe.resources.offloaded_parts() or ()) and "weights" not in predictor.offloadable():
         lines.append("No weights are idle in this run, so offloading them saves nothing.")
@@ -69,7 +69,7 @@ def _slow_paths(predictor: Predictor) -> list[str]:
     """A sentence for each model that takes the slow path, with the reason."""
     job, lines = predictor.job, []
     for role in ("policy", *job.other_models):
-        facts = predictor.models.by_role[role].facts
+        facts = predictor.models.by_role[role].stats
         if facts.capabilities.custom_attention:
             continue
         if job.recipe.resources.fast_path is False:
@@ -81,7 +81,7 @@ def _slow_paths(predictor: Predictor) -> list[str]:
     return lines
 
 
-def devices_of(plan: Plan) -> str:
+def describe_devices(plan: Plan) -> str:
     count = plan.resources["workers"] + plan.resources.get("sampler_devices", 0)
     if count == 1:
         return plan.device_name
@@ -92,7 +92,7 @@ def devices_of(plan: Plan) -> str:
     )
 
 
-def shortfall(plan: Plan) -> list[str]:
+def describe_shortfall(plan: Plan) -> list[str]:
     """Lines for a plan that does not fit."""
     need, lacking = format_bytes(plan.peak_bytes), format_bytes(max(2**20, plan.peak_bytes - plan.capacity_bytes))
     lines = [f"It does not fit. The tightest plan needs {'roughly ' * plan.rough}{need}, which is {lacking} too much."]

@@ -50,11 +50,11 @@ def _as_overrides(layout: ParallelDims) -> str:
 
 
 def _learners(predictor: Predictor) -> str | None:
-    layout, facts, parts = predictor.layout, predictor.facts, []
+    layout, facts, parts = predictor.layout, predictor.stats, []
     if layout.workers == 1:
         return None
-    if layout.replicas > 1:
-        teams = f"{layout.replicas:,} {'workers' if layout.team == 1 else f'teams of {layout.team} workers'}"
+    if layout.data_parallel_size > 1:
+        teams = f"{layout.data_parallel_size:,} {'workers' if layout.model_parallel_size == 1 else f'teams of {layout.model_parallel_size} workers'}"
         parts.append(f"{teams} each learn from a part of the batch")
     if layout.sequence_parallel > 1:
         parts.append(f"a micro-batch's tokens are split {layout.sequence_parallel} ways, which divides the activations")
@@ -64,7 +64,7 @@ def _learners(predictor: Predictor) -> str | None:
     state = f"weights, gradients and optimizer state ({format_bytes(whole)})"
     if layout.is_sharded:
         parts.append(f"the {state} are sharded over all {layout.workers:,}")
-    elif layout.is_whole:
+    elif layout.is_replicated:
         parts.append(f"each has all the {state}, which saves gathering them")
     line = "; ".join(parts)
     return f"{line[0].upper()}{line[1:]}."

@@ -8,7 +8,7 @@ from functools import cache
 
 from trimtab.core.settings import ExecutionSettings, ParallelDims
 from trimtab.planner import candidates
-from trimtab.planner.batch_search import Search
+from trimtab.planner.batch_search import BatchSearch
 from trimtab.planner.prediction import Predictor
 
 WORTH_DOUBLING = 1.5
@@ -39,14 +39,14 @@ class Spreading:
                 break
             if traced := _searched(self._predictor.on(layout)):
                 found[traced[0]] = _cost(layout, traced[1])
-        return min(found, key=found.__getitem__) if found else Search(self.tightest()).best()
+        return min(found, key=found.__getitem__) if found else BatchSearch(self.tightest()).best()
 
     def tightest(self, devices: int | None = None) -> Predictor:
         """On the layout that should leave the most room: of so many devices, if that is given."""
 
         def lack(layout: ParallelDims) -> tuple[float, ...]:
             sketch = self._sketch.on(layout)
-            sizes = [phase.total for phase in sketch.footprint.phases(Search(sketch).tightest()).values()]
+            sizes = [phase.total for phase in sketch.footprint.phases(BatchSearch(sketch).tightest()).values()]
             # Where one phase is as full on every layout, the others decide.
             size = (max(sizes) + _OTHER_PHASES * sum(sizes)) * math.sqrt(_complexity(layout))
             return size / max(1, sketch.target.capacity), layout.devices
@@ -83,15 +83,15 @@ class Spreading:
 
     def _least_learning(self, layout: ParallelDims) -> float:
         sketch = self._sketch.on(layout)
-        return sketch.learning_seconds(Search(sketch).fastest_learning())
+        return sketch.learning_seconds(BatchSearch(sketch).fastest_learning())
 
     def _least_sampling(self, samplers: int, size: int) -> float:
-        search = Search(self._sketch.on(ParallelDims(samplers * size, sampler_parallel=size)))
+        search = BatchSearch(self._sketch.on(ParallelDims(samplers * size, sampler_parallel=size)))
         return search.sampling_seconds(search.fastest())
 
 
 def _searched(predictor: Predictor) -> tuple[ExecutionSettings, float] | None:
-    search = Search(predictor)
+    search = BatchSearch(predictor)
     if not search.might_fit() or not predictor.fits(settings := search.best()):
         return None
     return settings, predictor.together(search.sampling_seconds(settings), predictor.learning_seconds(settings))

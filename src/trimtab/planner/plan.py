@@ -10,7 +10,7 @@ from trimtab.core.settings import FLAT_KEYS, ExecutionSettings
 from trimtab.hardware.machine import Device
 from trimtab.job.job import Job
 from trimtab.planner import candidates, explain, explain_layout
-from trimtab.planner.batch_search import Search
+from trimtab.planner.batch_search import BatchSearch
 from trimtab.planner.layout_search import Spreading
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.scaling import least_memory
@@ -26,7 +26,7 @@ _NF4_BYTES = 0.516
 class ExecutionPlan:
     plan: Plan
     settings: ExecutionSettings
-    trainable: int
+    trainable_parameters: int
     """Weights, those of a critic too."""
     longest: int
     """The most tokens that a sequence of the run can have."""
@@ -72,7 +72,7 @@ def _planned(
     suggestions = remedies(job, size, rough=rough) if suggest and not fits else []
     plan = Plan(
         fits=fits,
-        parameters=predictor.facts.parameters,
+        parameters=predictor.stats.parameters,
         peak_bytes=size,
         capacity_bytes=target.capacity,
         phases={
@@ -83,7 +83,7 @@ def _planned(
         resources=_as_resources(job, settings, devices),
         device_name=target.name,
         dtype=job.recipe.tuning.dtype,
-        fast_path=predictor.facts.capabilities.custom_attention,
+        fast_path=predictor.stats.capabilities.custom_attention,
         turned_off=[{"path": fault.path, "reason": fault.reason, "model": fault.model} for fault in job.faults],
         rough=rough,
         offloaded_bytes=predictor.learned(settings).offloaded_bytes,
@@ -91,7 +91,7 @@ def _planned(
         run_seconds=float(f"{predictor.run_seconds(settings):.2g}"),
         serving_bytes=_serving_bytes(predictor),
         reasons=(explain_layout.reasons(predictor, spreading) if fits else [])
-        + explain.reasons(predictor, settings, Search(predictor).fastest(), fits=fits),
+        + explain.reasons(predictor, settings, BatchSearch(predictor).fastest(), fits=fits),
         notes=explain.notes(predictor, untraceable, host_lacks, fits=fits),
         suggestions=suggestions,
         more_gpus=more_gpus(job, suggestions, rough=rough) if suggest and not fits else None,
@@ -102,7 +102,7 @@ def _planned(
     return ExecutionPlan(plan, settings, trainable, longest, devices, target.threads, uses_ray)
 
 
-def settings_from(resources: dict[str, object]) -> ExecutionSettings | None:
+def parse_stored_settings(resources: dict[str, object]) -> ExecutionSettings | None:
     """Those of a stored plan, if it has them all."""
     try:
         checked = ResourcesConfig.model_validate(resources)
@@ -127,7 +127,7 @@ def _as_resources(job: Job, settings: ExecutionSettings, devices: tuple[Device, 
 
 def _serving_bytes(predictor: Predictor) -> dict[str, int]:
     """The weights, and one sequence's cache in 16 bits."""
-    facts = predictor.facts
+    facts = predictor.stats
     others = 2 * (facts.parameters - facts.in_linear_layers)
     others += predictor.work.longest * facts.cache_bytes * 2 // predictor.rates.item
     return {"16bit": others + 2 * facts.in_linear_layers, "4bit": others + round(_NF4_BYTES * facts.in_linear_layers)}

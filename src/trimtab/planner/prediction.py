@@ -21,7 +21,7 @@ class Predictor:
 
     def __init__(self, job: Job, models: HeldModels, whole: Workload, layout: ParallelDims = _ALONE) -> None:
         self.job, self.models, self.whole_work, self.layout = job, models, whole, layout
-        self.facts, self.target = models.policy.facts, job.budget.taking(layout.devices)
+        self.stats, self.target = models.policy.stats, job.budget.taking(layout.devices)
         self.work = whole.share(layout)
         self.sampler = HeldSampler(models.policy, layout, job.recipe.uses_vllm, whole.image_tokens)
         self.footprint = Footprint(job, models, self.sampler, self.work)
@@ -29,7 +29,7 @@ class Predictor:
     @classmethod
     def of(cls, job: Job, *, rough: bool = False) -> Self:
         models = HeldModels(job, Formula if rough else None)
-        return cls(job, models, Workload.of(job.recipe, job.row_stats, models.policy.facts.context, job.episode_limits))
+        return cls(job, models, Workload.of(job.recipe, job.row_stats, models.policy.stats.context, job.episode_limits))
 
     def on(self, layout: ParallelDims) -> "Predictor":
         return Predictor(self.job, self.models, self.whole_work, layout)
@@ -53,8 +53,8 @@ class Predictor:
 
     @property
     def can_copy(self) -> bool:
-        is_allowed = self.facts.capabilities.kv_cache and "sampling_copy" not in self.job.paths_off()
-        return is_allowed and self.target.packs_weights and self.facts.item == 4 and not self.job.recipe.uses_vllm
+        is_allowed = self.stats.capabilities.kv_cache and "sampling_copy" not in self.job.paths_off()
+        return is_allowed and self.target.packs_weights and self.stats.item == 4 and not self.job.recipe.uses_vllm
 
     def completed(self, settings: ExecutionSettings) -> ExecutionSettings:
         """With the bound that keeps real micro-batches within the one that was traced.
@@ -62,7 +62,7 @@ class Predictor:
         A stored plan may ask for a sampling copy that has failed the self-check since.
         """
         budget = settings.learner.micro_batch_tokens
-        worst = self.work.worst_micro_batch(budget, packed=self.facts.capabilities.prefix_tree)
+        worst = self.work.worst_micro_batch(budget, packed=self.stats.capabilities.prefix_tree)
         sampling_copy = settings.sampler.sampling_copy and self.can_copy
         return settings.with_changes(attended_tokens=worst.attended, sampling_copy=sampling_copy)
 
@@ -78,7 +78,7 @@ class Predictor:
     def learning_seconds(self, settings: ExecutionSettings) -> float:
         scorings = {"policy": self.work.scorings, "critic": 1, "teacher": 1}
         return sum(
-            roofline.learning_seconds(self.work, model.facts, self.rates, settings, scorings[role], trains=model.trains)
+            roofline.learning_seconds(self.work, model.stats, self.rates, settings, scorings[role], trains=model.trains)
             for role, model in self.models.by_role.items()
         )
 
@@ -90,7 +90,7 @@ class Predictor:
             counts.add(min(settings.sampler.parallel_episodes, draws.extent.sequences))
         graphs = not self.models.table_on_host(self.layout, settings.learner.offload)
         each = [
-            roofline.sampling_seconds(draws, rows, self.facts, self.rates, settings, graphs=graphs) for rows in counts
+            roofline.sampling_seconds(draws, rows, self.stats, self.rates, settings, graphs=graphs) for rows in counts
         ]
         return sum(each) / len(each)
 
@@ -98,7 +98,7 @@ class Predictor:
         """The seconds of a step, from those of its halves."""
         overlap = self.layout.sampler_devices and self.job.recipe.algorithm.staleness
         has_own_weights = self.sampler.has_own_weights and self.work.sample is not None
-        handover = roofline.handover_seconds(self.facts, self.rates, self.layout, has_own_weights=has_own_weights)
+        handover = roofline.handover_seconds(self.stats, self.rates, self.layout, has_own_weights=has_own_weights)
         return handover + (max(sampling, learning) if overlap else sampling + learning)
 
     def step_seconds(self, settings: ExecutionSettings) -> float:
@@ -111,6 +111,6 @@ class Predictor:
                 work.evaluated / whole.evaluate.extent.sequences * self.sampling_seconds(work.evaluate, settings)
             )
         else:
-            batch = roofline.learning_seconds(work, self.facts, self.rates, settings, 1 + work.scorings, trains=False)
+            batch = roofline.learning_seconds(work, self.stats, self.rates, settings, 1 + work.scorings, trains=False)
             evaluating = work.evaluated / whole.groups * batch
         return work.steps * self.step_seconds(settings) + evaluating

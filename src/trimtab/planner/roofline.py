@@ -101,12 +101,12 @@ def learning_seconds(
     through_layers = passes + (trains and learner.checkpointing)
     flops = through_layers * in_layers + (passes + trains_all) * in_head
     weights, trained = (
-        layout.held(facts.outer_bytes, facts.weight_bytes),
-        layout.held(facts.outer_trainable, facts.trainable),
+        layout.per_rank(facts.outer_bytes, facts.weight_bytes),
+        layout.per_rank(facts.outer_trainable, facts.trainable),
     )
     traffic = through_layers * _weight_traffic(facts, rates) / layout.tensor_parallel + 12 * trained * trains
     one = rates.of_pass(
-        flops / parts / layout.team, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2)
+        flops / parts / layout.model_parallel_size, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2)
     )
     one += through_layers * _team_seconds(tokens / parts, facts, rates, layout)
     is_away = layout.is_sharded and "weights" in learner.offload and rates.is_asynchronous
@@ -138,7 +138,7 @@ def _team_seconds(tokens: float, facts: ModelStats, rates: Rates, layout: Parall
     """Of one pass. In each layer, tensor parallelism adds the states up twice, and Ulysses trades them twice."""
     states, calls = facts.layers * tokens * facts.width * rates.item / layout.sequence_parallel, 2 * facts.layers
     trading = rates.talking(
-        3 * states / layout.tensor_parallel, calls, among=layout.sequence_parallel, span=layout.team
+        3 * states / layout.tensor_parallel, calls, among=layout.sequence_parallel, span=layout.model_parallel_size
     )
     return trading + rates.talking(4 * states, calls, among=layout.tensor_parallel)
 

@@ -6,7 +6,7 @@ from typing import Any
 from trimtab.core.plan import ScalingPoint
 from trimtab.core.settings import PARALLEL_KEYS
 from trimtab.job.job import Job
-from trimtab.planner.batch_search import Search
+from trimtab.planner.batch_search import BatchSearch
 from trimtab.planner.layout_search import Spreading
 from trimtab.planner.prediction import Predictor
 
@@ -20,7 +20,7 @@ def least_memory(predictor: Predictor) -> list[ScalingPoint]:
     for count in sorted({*COUNTS, job.budget.count}):
         spreading = Spreading(predictor.within(on_gpus(job, count, **free, offload=False)))
         tightest = spreading.tightest(count)
-        peak_bytes = tightest.peak_bytes(Search(tightest).tightest())
+        peak_bytes = tightest.peak_bytes(BatchSearch(tightest).tightest())
         row = ScalingPoint(peak_bytes=peak_bytes, layout=asdict(tightest.layout), gpus=count)
         # Some may be left idle.
         found.append(min([row, *found[-1:]], key=lambda each: each["peak_bytes"]) | {"gpus": count})

@@ -13,7 +13,7 @@ from trimtab.core.plan import MoreGpus, Suggestion
 from trimtab.core.settings import PARALLEL_KEYS
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.job.job import Job
-from trimtab.planner.batch_search import Search
+from trimtab.planner.batch_search import BatchSearch
 from trimtab.planner.layout_search import Spreading
 from trimtab.planner.prediction import Predictor
 from trimtab.planner.scaling import COUNTS, on_gpus
@@ -83,13 +83,13 @@ def _need(job: Job, changes: Changes, *, rough: bool, sketched: bool = False) ->
         return None
     if changed.recipe.resources.sampling_copy and not predictor.can_copy:
         return None
-    if changed.recipe.tuning.method == "qlora" and predictor.facts.stored_quantized:
+    if changed.recipe.tuning.method == "qlora" and predictor.stats.stored_quantized:
         return None
-    tightest, capacity = Search(predictor).tightest(), predictor.target.capacity
+    tightest, capacity = BatchSearch(predictor).tightest(), predictor.target.capacity
     for each in [predictor.sketched(), predictor][: 2 - sketched]:
         if (size := each.peak_bytes(tightest)) > capacity:
             return None
-    return size if not each.footprint.host_lacks(tightest) or each.fits(Search(each).best()) else None
+    return size if not each.footprint.host_lacks(tightest) or each.fits(BatchSearch(each).best()) else None
 
 
 def _might_use_vllm(job: Job) -> bool:

@@ -87,10 +87,10 @@ class Workload:
 
     def share(self, layout: ParallelDims) -> Self:
         """Of the busiest team of workers, and the busiest sampler. Teams that outnumber the groups divide them."""
-        size = max(self.fewest, -(-self.group_size // max(1, layout.replicas // self.groups)))
+        size = max(self.fewest, -(-self.group_size // max(1, layout.data_parallel_size // self.groups)))
         sample, evaluate = (draws and draws.share(layout.samplers) for draws in (self.sample, self.evaluate))
         return replace(
-            self, groups=-(-self.groups // layout.replicas), group_size=size, sample=sample, evaluate=evaluate
+            self, groups=-(-self.groups // layout.data_parallel_size), group_size=size, sample=sample, evaluate=evaluate
         )
 
     @property

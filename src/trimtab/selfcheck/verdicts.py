@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trimtab.core.errors import first_line
-from trimtab.core.fast_paths import PATHS, PathFault, Verdict
+from trimtab.core.fast_paths import PATHS, PathFault, SelfCheckVerdict
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.versions import version_of
 from trimtab.job.disk_cache import digest, versioned_folder
@@ -49,7 +49,7 @@ class SelfCheck:
 
     def run(
         self, subjects: Mapping[str, ModelRole], machine: Machine, device: Device | None, cap: int | None
-    ) -> Verdict:
+    ) -> SelfCheckVerdict:
         """The faults among the paths that are still on. `cap` is the bytes that torch may take of a GPU."""
         began, cached = time.perf_counter(), True
         faults: list[PathFault] = []
@@ -60,7 +60,7 @@ class SelfCheck:
                 reasons, cached = _check(subject, usage, machine, device, cap, file), False
             faults += [PathFault(path, why, role) for path, why in reasons.items() if path not in subject.paths_off]
         checked = any(len(subjects[role].paths_off) < len(PATHS) for role in self.usages)
-        return Verdict(tuple(faults), time.perf_counter() - began, cached, checked)
+        return SelfCheckVerdict(tuple(faults), time.perf_counter() - began, cached, checked)
 
 
 def with_known_faults(job: JobT, machine: Machine) -> JobT:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
-from trimtab.planner.explain import devices_of, shortfall
+from trimtab.planner.explain import describe_devices, describe_shortfall
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.yaml_io import parse_yaml
@@ -38,8 +38,8 @@ def plan_draft(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]
         found = make_plan(job_to_plan(recipe, machine)).plan
     if found.fits:
         peak = f"{'roughly ' * found.rough}{format_bytes(found.peak_bytes)} of {format_bytes(found.capacity_bytes)}"
-        return found, f"It fits: {peak} on {devices_of(found)}."
-    first, *rest = shortfall(found)
+        return found, f"It fits: {peak} on {describe_devices(found)}."
+    first, *rest = describe_shortfall(found)
     return found, " ".join([first, *rest[len(found.suggestions) + bool(found.suggestions) :]])
 
 

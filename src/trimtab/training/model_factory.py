@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_output
 from trimtab.cluster.weight_sync import SamplerReplica
 from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
 from trimtab.core.errors import InputError
-from trimtab.core.fast_paths import Verdict
+from trimtab.core.fast_paths import SelfCheckVerdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.core.settings import ExecutionSettings, LearnerSettings
 from trimtab.hardware.machine import Device, Machine
@@ -56,7 +56,7 @@ class ModelFactory:
     timeout: timedelta
     self_check: SelfCheck
 
-    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> Verdict:
+    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> SelfCheckVerdict:
         return self.self_check.run(self._on_this_node().roles, machine, device, cap)
 
     def here(self, tokenizer: ChatTokenizer, site: DeviceContext) -> tuple[Learners, Sampler]:
@@ -148,10 +148,10 @@ class ModelFactory:
         algorithm, subject = self.algorithm, self.roles[role]
         idle = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
         schedule = LRSchedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
-        return schedule, self.settings.learner, subject.duties, self._shelves()
+        return schedule, self.settings.learner, subject.learner_config, self._shelves()
 
     def _teaching(self) -> dict[str, Any]:
-        return {"temperature": self.roles["teacher"].duties.temperature, "make_store": self._shelves()}
+        return {"temperature": self.roles["teacher"].learner_config.temperature, "make_store": self._shelves()}
 
     def _shelves(self) -> OffloadStoreFactory:
         return partial(make_disk_store, self.scratch) if self.offloads_to_disk else make_host_store

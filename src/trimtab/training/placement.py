@@ -16,7 +16,7 @@ from trimtab.hardware.memory import MemoryMonitor
 from trimtab.job.defaults import collective_timeout
 from trimtab.job.job import Job, RunnableJob
 from trimtab.learner.learner import LocalLearner
-from trimtab.planner.memory.overheads import CONTEXT, ceiling
+from trimtab.planner.memory.overheads import GPU_CONTEXT, memory_ceiling
 from trimtab.planner.plan import ExecutionPlan
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.variables import expand_variables
@@ -139,12 +139,14 @@ def _place_locally(
 ) -> Iterator[tuple[Placement, MemoryMonitor]]:
     budget, resources = job.budget, job.recipe.resources
     gpu_limit = _torch_memory_limit(resources, execution)
-    with MemoryMonitor("cpu", ceiling(execution.plan)):  # It returns freed memory to the system, as during the run.
+    with MemoryMonitor(
+        "cpu", memory_ceiling(execution.plan)
+    ):  # It returns freed memory to the system, as during the run.
         require_agreement([factory.check_paths(job.machine, budget.device, gpu_limit)])
     with (
         use_device(budget.device, gpu_limit) as device,
         MemoryMonitor(
-            budget.kind, ceiling(execution.plan), resources.memory_limit or budget.host.memory_bytes
+            budget.kind, memory_ceiling(execution.plan), resources.memory_limit or budget.host.memory_bytes
         ) as memory,
         ExitStack() as stack,
     ):
@@ -170,7 +172,7 @@ def _place_on_ray(
             device=execution.devices[number] if execution.devices else None,
             threads=execution.threads if address else min(execution.threads, torch.get_num_threads()),
             cap=_torch_memory_limit(resources, execution),
-            ceiling=ceiling(plan, role),
+            ceiling=memory_ceiling(plan, role),
             # On a CPU the limit is for all the processes, and each may go over its prediction by the same factor.
             limit=host_limit and host_limit * plan.process_bytes[role] // plan.peak_bytes,
         )
@@ -201,5 +203,5 @@ def _ray_address(resources: ResourcesConfig) -> str | None:
 
 def _torch_memory_limit(resources: ResourcesConfig, execution: ExecutionPlan) -> int | None:
     """Return the bytes that torch may allocate on a GPU: `resources.memory_limit` less the CUDA context."""
-    context_bytes = execution.plan.phases["load"]["overheads"].get(CONTEXT, 0)
+    context_bytes = execution.plan.phases["load"]["overheads"].get(GPU_CONTEXT, 0)
     return resources.memory_limit and max(1, resources.memory_limit - context_bytes)

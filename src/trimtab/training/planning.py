@@ -14,7 +14,7 @@ from trimtab.data.index import describe_dropped
 from trimtab.job.job import Job, RunnableJob
 from trimtab.job.model_checks import why_unmergeable
 from trimtab.learner.schedule import describe_schedule_change
-from trimtab.planner.explain import devices_of, shortfall
+from trimtab.planner.explain import describe_devices, describe_shortfall
 from trimtab.planner.plan import ExecutionPlan, make_plan
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def plan_to_run(job: Job, stored: ExecutionSettings | None = None, *, is_resumin
     # A rough prediction errs on the large side, so it stops a run only if the weights alone are too large.
     might_fit = plan.rough and plan.phases["load"]["peak_bytes"] <= plan.capacity_bytes
     if not (plan.fits or might_fit):
-        lines = shortfall(plan)
+        lines = describe_shortfall(plan)
         if is_resuming:
             lines.append("This run has begun, so any change outside resources needs a new run.dir.")
         raise DoesNotFitError("\n".join([*lines, *plan.notes]))
@@ -58,7 +58,7 @@ def announce(job: RunnableJob, plan: Plan) -> None:
     recipe, tuning, algorithm, dataset = job.recipe, job.recipe.tuning, job.recipe.algorithm, job.dataset
     method = {"full": "full tuning", "lora": f"LoRA rank {tuning.rank}", "qlora": f"QLoRA rank {tuning.rank}"}
     log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.spec.parameters), method[tuning.method])
-    log.info("Device   %s, %s", devices_of(plan), tuning.dtype)
+    log.info("Device   %s, %s", describe_devices(plan), tuning.dtype)
     predicted = ("roughly " if plan.rough else "") + format_bytes(plan.peak_bytes)
     log.info("Memory   %s predicted, of %s", predicted, format_bytes(plan.capacity_bytes))
     for reason in plan.reasons:

@@ -103,7 +103,7 @@ def available_budget(resources: ResourcesConfig, here: Machine, resident_bytes: 
     """Return the devices that a run may use now, on this machine or on the cluster that it joins."""
     if resources.ray_address is None:
         check_gpus(here, resources.device, resources.devices)
-        budget = device_budget(here, resources, is_here=True, resident=resident_bytes)
+        budget = device_budget(here, resources, is_here=True, resident_bytes=resident_bytes)
         return replace(budget, torch_threads=threads_for_run(here.host))
     if resources.devices:
         remedy = "Remove it, and set resources.workers."

@@ -8,7 +8,7 @@ from trimtab.core.settings import ExecutionSettings
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import MODEL_KEYS, RunnableJob
-from trimtab.planner.plan import settings_from
+from trimtab.planner.plan import parse_stored_settings
 from trimtab.recipe.changes import added_keys, given_keys, refused_changes
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
@@ -66,7 +66,7 @@ def stored_settings(job: RunnableJob, folder: RunFolder) -> ExecutionSettings | 
     added = added_keys(stored, job.recipe, given_keys(job.inputs.recipe))
     then, now = (dict(dotted_items(tree.get("resources", {}), "resources.")) for tree in (stored, to_tree(job.recipe)))
     is_unchanged = then == {key: value for key, value in now.items() if key not in added}
-    return settings_from(folder.stored_plan().get("resources", {})) if is_unchanged else None
+    return parse_stored_settings(folder.stored_plan().get("resources", {})) if is_unchanged else None
 
 
 def fingerprints(job: RunnableJob) -> dict[str, str]:

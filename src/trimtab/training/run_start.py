@@ -48,7 +48,7 @@ class RunStart:
 
     def disk_needed(self, job: Job, execution: ExecutionPlan) -> int:
         """Return the bytes that the new checkpoints, the saved model and any offloaded tensors will take."""
-        settings, weight_bytes = job.recipe.run, 4 * execution.trainable
+        settings, weight_bytes = job.recipe.run, 4 * execution.trainable_parameters
         every = min(settings.save_every, (settings.keep_best and job.recipe.eval.every) or settings.save_every)
         kept = sum(not 0 < self.checkpoint < step for step in self.folder.checkpoints.steps())
         saves = math.ceil((job.steps - self.checkpoint) / every)

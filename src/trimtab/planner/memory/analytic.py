@@ -19,16 +19,16 @@ class Formula:
     subject: ModelRole
     counted: q.ModelStats
 
-    def facts(self) -> q.ModelStats:
+    def stats(self) -> q.ModelStats:
         return self.counted
 
     def learning(self, question: q.Learning) -> q.Learned:
         facts, layout = self.counted, ParallelDims(tensor_parallel=question.tensor)
-        trainable = layout.held(facts.outer_trainable, facts.trainable) * (self.subject.role != "teacher")
+        trainable = layout.per_rank(facts.outer_trainable, facts.trainable) * (self.subject.role != "teacher")
         state = {"optimizer": trainable * self._state_bytes()}
-        state["weights"] = trainable * facts.item * self.subject.duties.keep_reference
+        state["weights"] = trainable * facts.item * self.subject.learner_config.keep_reference
         kept = {kind: 0 if kind in question.offload else size for kind, size in state.items()}
-        weights = layout.held(facts.outer_bytes, facts.weight_bytes)
+        weights = layout.per_rank(facts.outer_bytes, facts.weight_bytes)
         resting = {"weights": weights + kept["weights"], "optimizer": kept["optimizer"]}
         update = resting | {"gradients": 4 * trainable, "activations": self._fetched(question)}
         learn = update | {"activations": self._activations(question, trainable)}

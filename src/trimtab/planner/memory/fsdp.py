@@ -20,7 +20,7 @@ def sharded(
     unsharded = replace(layout, sharding=False)
 
     def share(outer: int, total: int) -> float:
-        return layout.held(outer, total) / unsharded.held(outer, total) if total else 0.0
+        return layout.per_rank(outer, total) / unsharded.per_rank(outer, total) if total else 0.0
 
     trained = share(facts.outer_trainable, facts.trainable)
     shares = {"weights": share(facts.outer_bytes, facts.weight_bytes), "gradients": trained, "optimizer": trained}

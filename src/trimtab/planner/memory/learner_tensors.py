@@ -18,16 +18,16 @@ StandIn = Callable[[ModelRole, q.ModelStats], q.Oracle]
 class Model:
     def __init__(self, subject: ModelRole, stand_in: StandIn | None) -> None:
         answers = Answers(subject)
-        self.facts, self.trains = answers.facts(), subject.role != "teacher"
-        oracle = stand_in(subject, self.facts) if stand_in else answers
+        self.stats, self.trains = answers.stats(), subject.role != "teacher"
+        oracle = stand_in(subject, self.stats) if stand_in else answers
         self.learning, self.sampling, self.seeing = cache(oracle.learning), cache(oracle.sampling), cache(oracle.seeing)
         self.refusal = cache(answers.refusal)
 
     def weight_bytes(self, layout: ParallelDims) -> int:
-        return layout.held(self.facts.outer_bytes, self.facts.weight_bytes)
+        return layout.per_rank(self.stats.outer_bytes, self.stats.weight_bytes)
 
     def trainable(self, layout: ParallelDims) -> int:
-        return layout.held(self.facts.outer_trainable, self.facts.trainable) * self.trains
+        return layout.per_rank(self.stats.outer_trainable, self.stats.trainable) * self.trains
 
 
 class HeldModels:
@@ -41,7 +41,9 @@ class HeldModels:
         """Why one of them cannot be split so."""
         if layout.workers == 1:
             return None
-        team = ParallelDims(layout.team, layout.sharding, layout.sequence_parallel, layout.tensor_parallel)
+        team = ParallelDims(
+            layout.model_parallel_size, layout.sharding, layout.sequence_parallel, layout.tensor_parallel
+        )
         return next(filter(None, (model.refusal(team) for model in self.by_role.values())), None)
 
     def trainable(self, layout: ParallelDims) -> int:
@@ -52,17 +54,17 @@ class HeldModels:
         job = self._job
         if "weights" not in offload or job.budget.shares_host_memory or job.uses_ray(layout):
             return 0
-        return self.policy.facts.movable_table_bytes
+        return self.policy.stats.movable_table_bytes
 
     def loaded_bytes(self, layout: ParallelDims, offload: tuple[str, ...]) -> int:
         """A teacher is loaded first, and if it is offloaded, leaves before the others come."""
         models = self.by_role.values()
         trained = sum(model.weight_bytes(layout) for model in models if model.trains) - self._shared_bytes(layout)
         teacher = sum(model.weight_bytes(layout) for model in models if not model.trains)
-        if layout.is_whole:
+        if layout.is_replicated:
             return max(trained, teacher) if "weights" in offload else trained + teacher
         # What is outside the layers is read whole, and so is one layer at a time.
-        uncut = max(model.facts.outer_bytes * layout.is_sharded + model.facts.layer_bytes for model in models)
+        uncut = max(model.stats.outer_bytes * layout.is_sharded + model.stats.layer_bytes for model in models)
         return uncut + (trained + teacher) * (not self._is_away(layout, offload))
 
     def learned(self, work: Workload, settings: ExecutionSettings, *, backward: bool = True) -> q.Learned:
@@ -83,7 +85,7 @@ class HeldModels:
 
     def _learned(self, model: Model, work: Workload, settings: ExecutionSettings, backward: bool) -> q.Learned:
         layout, learner = settings.dims, settings.learner
-        budget, packed = learner.micro_batch_tokens, model.facts.capabilities.prefix_tree
+        budget, packed = learner.micro_batch_tokens, model.stats.capabilities.prefix_tree
         shape = work.worst_micro_batch(budget, packed=packed)
         how = (work.needs_several(budget, packed=packed), learner.checkpointing, True) if backward else (False,) * 3
         question = q.Learning(shape, *how, learner.offload, layout.sequence_parallel, layout.tensor_parallel)
@@ -93,15 +95,15 @@ class HeldModels:
         # What FSDP2 offloads is traced in place, and a sharded teacher is offloaded in no other way.
         offload = tuple(part for part in learner.offload if model.trains and (part == "activations" or not away))
         whole = _with_vision_encoder(model, replace(question, several=backward, offload=offload))
-        return sharded(whole, question, model.facts, layout, away=away)
+        return sharded(whole, question, model.stats, layout, away=away)
 
     def _is_away(self, layout: ParallelDims, offload: tuple[str, ...]) -> bool:
         return "weights" in offload and self._job.offloads_shards(layout)
 
     def _shared_bytes(self, layout: ParallelDims) -> int:
         """A critic that starts from the policy's model shares its frozen weights, unless they are split."""
-        is_twin = "critic" in self.by_role and "critic" not in self._job.other_models and layout.is_whole
-        return self.policy.facts.frozen_bytes * is_twin
+        is_twin = "critic" in self.by_role and "critic" not in self._job.other_models and layout.is_replicated
+        return self.policy.stats.frozen_bytes * is_twin
 
 
 def _with_vision_encoder(model: Model, question: q.Learning) -> q.Learned:
@@ -109,7 +111,7 @@ def _with_vision_encoder(model: Model, question: q.Learning) -> q.Learned:
     found, shape = model.learning(question), question.micro_batch
     if not shape.image_lengths:
         return found
-    trains = question.backward and model.facts.trains_vision_encoder
+    trains = question.backward and model.stats.trains_vision_encoder
     seen = model.seeing(q.Seeing(shape.image_lengths[0], trains, trains and question.checkpointing))
     images = max(
         1, min(shape.packed // shape.image_lengths[0], len(shape.image_lengths) * sum(map(len, shape.completions)))

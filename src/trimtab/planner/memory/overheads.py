@@ -15,7 +15,7 @@ from trimtab.rollout.limits import EpisodeLimits
 
 MIB = 2**20
 SLACK = "allocator slack"
-CONTEXT = "GPU context and kernels"
+GPU_CONTEXT = "GPU context and kernels"
 COLLECTIVES = "communication buffers"
 VLLM = "vLLM's process"
 VLLM_PROCESS = 1500 * MIB
@@ -49,7 +49,7 @@ def of_driver(job: Job, facts: ModelStats, *, on_ray: bool) -> dict[str, int]:
     workers = (r for r in recipe.reward if r.isolate and r.use not in ("judge", "overlong"))
     rewards = sum(_WORKER["math" if r.use == "math" else None] * (r.concurrency or 1) for r in workers)
     # A notebook's variables, say, or a reward's own model. Rounded, so that noise does not change the plan.
-    excess = job.budget.resident - sum(lines.values()) - rewards
+    excess = job.budget.resident_bytes - sum(lines.values()) - rewards
     if on_ray:
         lines = {"driver": sum(lines.values()) + _RAY_CLIENT, "Ray's own processes": _RAY_PROCESSES}
     return lines | {"reward workers": rewards, "already in use": max(0, -(-excess // (32 * MIB)) * 32 * MIB)}
@@ -71,7 +71,9 @@ def of_episodes(acting: EpisodeLimits, episodes: int, *, under_way: bool) -> dic
 def of_collectives(target: DeviceBudget, layout: ParallelDims) -> dict[str, int]:
     """The vendor's library takes buffers on the device for each group of workers that talks."""
     groups = (layout.workers > 1) + (layout.sampler_devices > 0)
-    groups += (layout.team < layout.workers) * ((layout.sequence_parallel > 1) + 2 * (layout.tensor_parallel > 1))
+    groups += (layout.model_parallel_size < layout.workers) * (
+        (layout.sequence_parallel > 1) + 2 * (layout.tensor_parallel > 1)
+    )
     return {COLLECTIVES: groups * _A_GROUP * (target.device is not None)}
 
 
@@ -89,7 +91,7 @@ def _interpreter(recipe: Recipe, facts: ModelStats) -> dict[str, int]:
     }
 
 
-def ceiling(plan: Plan, role: str = "learner") -> int:
+def memory_ceiling(plan: Plan, role: str = "learner") -> int:
     """The resident memory at which a process on a CPU gives freed memory back, so as to stay under its prediction."""
     own = plan.process_bytes[role]
     slack = max(phase["overheads"][SLACK] for phase in plan.phases.values()) * own // plan.peak_bytes
@@ -128,7 +130,7 @@ def of_phase(
         # An allowance more than a forecast: the run gives freed memory back whenever it would go over.
         lines[SLACK] = 12 * MIB + min(sum(usage.values()) // 16, 36 * MIB) + min(moving // 12, 512 * MIB)
     else:
-        lines[CONTEXT] = 0 if target.kind == "mps" else _GPU_CONTEXT
+        lines[GPU_CONTEXT] = 0 if target.kind == "mps" else _GPU_CONTEXT
         lines[SLACK] = 128 * MIB + moving // 10
         if graphs and target.kind == "cuda" and facts.capabilities.kv_cache and usage.get("cache"):
             lines["CUDA graphs"] = _GRAPHS + usage["activations"] // 2

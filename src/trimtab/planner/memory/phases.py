@@ -37,7 +37,7 @@ class Footprint:
 
     def __init__(self, job: Job, models: HeldModels, sampler: HeldSampler, work: Workload) -> None:
         self._job, self._models, self._sampler, self._work = job, models, sampler, work
-        self._layout, self._facts = sampler.layout, models.policy.facts
+        self._layout, self._facts = sampler.layout, models.policy.stats
         self._target, self._on_ray = job.budget.taking(self._layout.devices), job.uses_ray(self._layout)
         self._counts = {"learner": self._layout.workers, "sampler": self._layout.sampler_devices}
 
@@ -64,7 +64,7 @@ class Footprint:
         saving = self._snapshot_bytes() * self._writers() if self._on_ray else 4 * self._facts.trainable
         processes = sum(self._own_host_lines().values()) + overheads.VLLM_PROCESS * self._sampler.is_vllm
         needed = self._on_node("learner") * each + saving + target.per_node * processes
-        return max(0, needed + sum(self._host_lines("sample", settings).values()) - free - target.resident)
+        return max(0, needed + sum(self._host_lines("sample", settings).values()) - free - target.resident_bytes)
 
     def floor(self, offload: tuple[str, ...]) -> int:
         """Less than any step can take. It needs no trace."""
@@ -144,7 +144,7 @@ class Footprint:
     ) -> Phase:
         target, is_vllm, tensors = self._target, self._sampler.is_vllm, {kind: usage.get(kind, 0) for kind in KINDS}
         # While loading, it is the largest weight that counts.
-        models = [model.facts for model in self._models.by_role.values()] if name == "load" else [self._facts]
+        models = [model.stats for model in self._models.by_role.values()] if name == "load" else [self._facts]
         facts = max(models, key=lambda each: overheads.staging_bytes(each, target))
         named = added(
             self._own_host_lines() if target.shares_host_memory else {},
@@ -192,7 +192,7 @@ class Footprint:
             # A tool may show any number of different pictures.
             distinct = 2**40 if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.max_images
             kept = sum(
-                min(m.facts.kept_embedding_bytes, distinct * seen.embedding_bytes)
+                min(m.stats.kept_embedding_bytes, distinct * seen.embedding_bytes)
                 for m in self._models.by_role.values()
             )
             lines["pictures' embeddings"] = self._target.per_node * kept

@@ -19,23 +19,23 @@ class HeldSampler:
 
     @property
     def has_own_weights(self) -> bool:
-        return self.is_vllm or self.layout.sampler_devices > 0 or not self.layout.is_whole
+        return self.is_vllm or self.layout.sampler_devices > 0 or not self.layout.is_replicated
 
     @property
     def weight_bytes(self) -> int:
-        return self.policy.facts.weight_bytes * self.has_own_weights // self.layout.sampler_parallel
+        return self.policy.stats.weight_bytes * self.has_own_weights // self.layout.sampler_parallel
 
     @property
     def parked_bytes(self) -> int:
         """Asleep, it keeps its frozen weights in the host's memory."""
         sleeps = self.has_own_weights and not self.layout.sampler_devices
-        return self.policy.facts.frozen_bytes * sleeps // self.layout.sampler_parallel
+        return self.policy.stats.frozen_bytes * sleeps // self.layout.sampler_parallel
 
     def in_use(self, draws: Draws, settings: SamplerSettings) -> tuple[int, int]:
         """The rows that would run at once at their longest, and the tokens of their cache."""
         if self.is_vllm:
             return vllm.extent(draws, settings.parallel_episodes, settings.cache_tokens)
-        if self.policy.facts.capabilities.kv_cache:
+        if self.policy.stats.capabilities.kv_cache:
             extent = initial_capacity(draws.extent, draws.group_size, settings.parallel_episodes, settings.cache_tokens)
             # For episodes the cache grows as they do, up to its limit.
             return extent.sequences, max(extent.tokens, (settings.cache_tokens or 0) * bool(draws.turns))
@@ -46,7 +46,7 @@ class HeldSampler:
         return rows, rows * longest
 
     def awake(self, draws: Draws, settings: SamplerSettings) -> q.Usage:
-        facts, (rows, tokens), budget = self.policy.facts, self.in_use(draws, settings), settings.micro_batch_tokens
+        facts, (rows, tokens), budget = self.policy.stats, self.in_use(draws, settings), settings.micro_batch_tokens
         if self.is_vllm:
             size, rows = self.layout.sampler_parallel, settings.parallel_episodes
             return vllm.usage(facts, size, rows=rows, cache_tokens=tokens, prefill_tokens=budget)
@@ -60,7 +60,7 @@ class HeldSampler:
 
     def _of_episodes(self, question: q.Sampling, draws: Draws, settings: SamplerSettings) -> q.Usage:
         """The fuller of two moments: the longest episodes being read anew, and all episodes drawing at once."""
-        facts, tokens, turn = self.policy.facts, question.most_tokens or 0, min(draws.turn_tokens, draws.new)
+        facts, tokens, turn = self.policy.stats, question.most_tokens or 0, min(draws.turn_tokens, draws.new)
         history, rows = draws.prompt + draws.new - turn, min(settings.parallel_episodes, draws.extent.sequences)
         if not facts.capabilities.kv_cache:
             return self.policy.sampling(replace(question, prompt=history, new=turn, groups=rows, group_size=1))

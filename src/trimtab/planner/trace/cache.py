@@ -25,13 +25,13 @@ class Answers:
             files.adapter_config,
             subject.tuning,
             subject.optimizer.name,
-            (subject.duties.keep_reference, subject.duties.entropy),
+            (subject.learner_config.keep_reference, subject.learner_config.entropy),
             (subject.role, subject.trust_remote_code, subject.device, subject.flash, subject.paths_off),
         )
-        stats = disk_cached([self._key, "facts"], lambda: asdict(self._rehearsal.facts()))
+        stats = disk_cached([self._key, "facts"], lambda: asdict(self._rehearsal.stats()))
         self._facts = q.ModelStats(**stats | {"capabilities": Capabilities(**stats["capabilities"])})
 
-    def facts(self) -> q.ModelStats:
+    def stats(self) -> q.ModelStats:
         return self._facts
 
     def learning(self, question: q.Learning) -> q.Learned:

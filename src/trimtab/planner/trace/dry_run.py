@@ -36,10 +36,10 @@ from trimtab.models.submodules import get_decoder, unwrap_peft
 from trimtab.parallel.sharded_model import parallelize
 from trimtab.parallel.validate import check_parallel_dims
 from trimtab.planner.trace import queries as q
-from trimtab.planner.trace.extrapolate import FewLayers, highest
+from trimtab.planner.trace.extrapolate import DepthExtrapolator, highest
 from trimtab.planner.trace.fake_process_group import lone_mesh
-from trimtab.planner.trace.model_stats import count
-from trimtab.planner.trace.tracer import Tracer
+from trimtab.planner.trace.model_stats import compute_model_stats
+from trimtab.planner.trace.tracer import MemoryTracer
 from trimtab.sampler.cache_shape import max_padded_batch_size
 from trimtab.sampler.model_runner import ModelRunner, SamplingModel
 from trimtab.sampler.sampling import sample_tokens
@@ -66,35 +66,35 @@ class Rehearsal:
             if self._capabilities.custom_attention
             else getattr(self._architecture.text_config, "layer_types", None)
         )
-        self._few = FewLayers(self._tuned, layers, kinds)
+        self._few = DepthExtrapolator(self._tuned, layers, kinds)
         # Layers that read each other's keys and values cannot be left out.
-        self._all = FewLayers(self._tuned, layers, list(range(len(layers))))
-        self._facts = count(self._architecture, self._tuned, subject.tuning)
+        self._all = DepthExtrapolator(self._tuned, layers, list(range(len(layers))))
+        self._facts = compute_model_stats(self._architecture, self._tuned, subject.tuning)
 
-    def facts(self) -> q.ModelStats:
+    def stats(self) -> q.ModelStats:
         return self._facts
 
     def learning(self, question: q.Learning) -> q.Learned:
-        peaks = self._traced(FewLayers.extrapolate, partial(self._learn, question))
+        peaks = self._traced(DepthExtrapolator.extrapolate, partial(self._learn, question))
         resting, update = highest(peaks, "resting"), highest(peaks, "optimizer")
         shelved = peaks["offloaded"]
         return q.Learned(dict(resting), dict(highest(peaks)), dict(update), shelved["bytes"], shelved["state"])
 
     def sampling(self, question: q.Sampling) -> q.Usage:
         if self._capabilities.kv_cache:  # Its cache is made for the whole depth at once.
-            peaks = self._traced(FewLayers.shallow, partial(self._sample_fast, question))
+            peaks = self._traced(DepthExtrapolator.shallow, partial(self._sample_fast, question))
         else:
-            peaks = self._traced(FewLayers.extrapolate, partial(self._sample_plain, question))
+            peaks = self._traced(DepthExtrapolator.extrapolate, partial(self._sample_plain, question))
         return {kind: size for kind, size in highest(peaks).items() if kind != "weights"}
 
     def seeing(self, question: q.Seeing) -> q.Seen:
         config, vision_encoder = (
             self._architecture.config,
-            FewLayers(self._tuned, dummy_images.vision_encoder_layers(unwrap_peft(self._tuned))),
+            DepthExtrapolator(self._tuned, dummy_images.vision_encoder_layers(unwrap_peft(self._tuned))),
         )
         image = dummy_images.dummy_image(config, question.tokens, "")
 
-        def run(tracer: Tracer, tuned: Any) -> None:
+        def run(tracer: MemoryTracer, tuned: Any) -> None:
             model, pixels = unwrap_peft(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
             with (
                 torch.set_grad_enabled(question.backward),
@@ -106,7 +106,7 @@ class Rehearsal:
             if question.backward:
                 found.sum().backward()
 
-        peaks = self._traced(FewLayers.extrapolate, run, [vision_encoder])
+        peaks = self._traced(DepthExtrapolator.extrapolate, run, [vision_encoder])
         peak = max(usage["activations"] for usage in peaks.values())
         if not self._capabilities.vision_encoder:  # The stock forward encodes all the tiles of an image at once.
             peak *= dummy_images.encoder_passes(image)
@@ -123,7 +123,7 @@ class Rehearsal:
             return str(error)
         return None
 
-    def _traced(self, method: Any, run: Any, choices: Sequence[FewLayers] = ()) -> Any:
+    def _traced(self, method: Any, run: Any, choices: Sequence[DepthExtrapolator] = ()) -> Any:
         with self._like_the_device():
             for layers in choices or (self._few, self._all):
                 try:
@@ -162,7 +162,7 @@ class Rehearsal:
             KernelConfig(self._subject.device, self._subject.flash),
         )
 
-    def _learn(self, question: q.Learning, tracer: Tracer, tuned: Any) -> None:
+    def _learn(self, question: q.Learning, tracer: MemoryTracer, tuned: Any) -> None:
         subject, shelf, config = self._subject, _Nowhere(), self._architecture.config
         # The stock forward cannot be traced with images. It holds as much for their tokens as for text.
         shape = (
@@ -185,12 +185,12 @@ class Rehearsal:
             tracer.mark("optimizer")
             tracer.mark(None)
             if isinstance(scorer, LocalTeacher):
-                with patch.object(_Absent, "get", tracer.making("weights")(_Absent.get)):
+                with patch.object(_Absent, "get", tracer.allocating("weights")(_Absent.get)):
                     scorer.score(samples)
             elif question.backward:
                 _step(scorer, samples, tracer, several=question.several)
             else:
-                scorer.score(samples, reference=subject.duties.keep_reference)
+                scorer.score(samples, reference=subject.learner_config.keep_reference)
         tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes, state=state)
 
     def _scorer(
@@ -199,28 +199,28 @@ class Rehearsal:
         settings: LearnerSettings,
         team: ParallelDims,
         shelf: "_Nowhere",
-        tracer: Tracer,
+        tracer: MemoryTracer,
         stack: ExitStack,
     ) -> LocalTeacher | LocalLearner:
         subject, is_team = self._subject, team.workers > 1
-        with tracer.making("weights"):
+        with tracer.allocating("weights"):
             held: Any = parallelize(policy, stack.enter_context(lone_mesh(team))) if is_team else policy
-        with tracer.making("optimizer"):
+        with tracer.allocating("optimizer"):
             if subject.role == "teacher":
                 return (DistributedTeacher if is_team else LocalTeacher)(
                     held, settings, temperature=1.0, make_store=lambda: shelf
                 )
-            duties, kind = replace(subject.duties, pairs=False), DistributedLearner if is_team else LocalLearner
+            duties, kind = replace(subject.learner_config, pairs=False), DistributedLearner if is_team else LocalLearner
             learner = kind(held, LRSchedule(subject.optimizer), settings, duties, lambda: shelf)
             tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
             return learner
 
     @torch.no_grad()
-    def _sample_fast(self, question: q.Sampling, tracer: Tracer, tuned: Any) -> None:
+    def _sample_fast(self, question: q.Sampling, tracer: MemoryTracer, tuned: Any) -> None:
         policy, waiting = self._policy(tuned, question.prompt + question.new), _generations(question)
         assert policy.lm_head is not None
         scheduler = Scheduler(waiting, question.most_rows, question.most_tokens)
-        with tracer.making("cache"):
+        with tracer.allocating("cache"):
             wave = ModelRunner(
                 policy, SamplingModel(get_decoder(policy.model), policy.lm_head), scheduler, graphs=False
             )
@@ -233,7 +233,7 @@ class Rehearsal:
             wave.decode()
 
     @torch.no_grad()
-    def _sample_plain(self, question: q.Sampling, tracer: Tracer, tuned: Any) -> None:
+    def _sample_plain(self, question: q.Sampling, tracer: MemoryTracer, tuned: Any) -> None:
         """The first and the last pass of `generate`, whose own loop reads the tokens that it draws."""
         longest = question.prompt + question.new
         model = self._policy(tuned, longest).model
@@ -258,14 +258,14 @@ class Rehearsal:
         tracer.peaks = {key: usage for key, usage in tracer.peaks.items() if key not in unwanted} | wanted
 
 
-def _step(learner: LocalLearner, samples: list[Sample], tracer: Tracer, *, several: bool) -> None:
+def _step(learner: LocalLearner, samples: list[Sample], tracer: MemoryTracer, *, several: bool) -> None:
     optimizer, real_clip = learner.optimizer, learner.optimizer.clip_gradients
     for weight in learner.weights().values():
         weight.register_post_accumulate_grad_hook(lambda _: tracer.label(optimizer.gradients.values(), "gradients"))
 
     def clip(scale: float = 1.0) -> Tensor:
         tracer.mark("optimizer")
-        with tracer.making("gradients"):
+        with tracer.allocating("gradients"):
             return real_clip(scale)
 
     if several:  # As in any micro-batch but the first, the gradients exist already.

@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from trimtab.planner.trace.tracer import Tracer
+from trimtab.planner.trace.tracer import MemoryTracer
 
 Peaks = Mapping[Hashable, Counter[str]]
 
 
-class FewLayers:
+class DepthExtrapolator:
     def __init__(self, model: nn.Module, layers: nn.ModuleList, kinds: list[Hashable] | None = None) -> None:
         """`model` is on the meta device. `kinds` tells apart layers that have the same weights, and yet differ."""
         self._model, self._layers = model, layers
@@ -30,7 +30,7 @@ class FewLayers:
         others = ([number for number in numbers if number not in self._base] for numbers in by_kind.values())
         self._others = [numbers for numbers in others if numbers]
 
-    def extrapolate(self, run: Callable[[Tracer, Any], None]) -> Peaks:
+    def extrapolate(self, run: Callable[[MemoryTracer, Any], None]) -> Peaks:
         """The peaks that `run` would reach on the whole model. It gets a tracer, and a copy with fake weights."""
         base = self.shallow(run)
         peaks = {stretch: usage.copy() for stretch, usage in base.items()}
@@ -41,12 +41,12 @@ class FewLayers:
                     usage[kind] += len(numbers) * (deeper[stretch][kind] - base[stretch][kind])
         return peaks
 
-    def shallow(self, run: Callable[[Tracer, Any], None]) -> Peaks:
+    def shallow(self, run: Callable[[MemoryTracer, Any], None]) -> Peaks:
         """For what does not grow with depth."""
         return self._trace(run, self._base)
 
-    def _trace(self, run: Callable[[Tracer, Any], None], kept: Collection[int]) -> Peaks:
-        tracer = Tracer()
+    def _trace(self, run: Callable[[MemoryTracer, Any], None], kept: Collection[int]) -> Peaks:
+        tracer = MemoryTracer()
         watch = _Watch(tracer, self._base, len(self._layers) - 1)
         swaps: dict[int, Any] = {id(x): _Skipped(x, watch) for n, x in enumerate(self._layers) if n not in kept}
         for tensor in _tensors(self._model, swaps):
@@ -73,7 +73,7 @@ def highest(peaks: Peaks, name: str | None = None) -> Counter[str]:
 class _Watch:
     """Marks a stretch wherever a pass enters or leaves a layer."""
 
-    def __init__(self, tracer: Tracer, base: Collection[int], last: int) -> None:
+    def __init__(self, tracer: MemoryTracer, base: Collection[int], last: int) -> None:
         self._tracer, self._base, self._last = tracer, base, last
         self._seen: Counter[Hashable] = Counter()
         self.output: Any = None

@@ -15,7 +15,7 @@ from trimtab.planner.trace.queries import ModelStats
 from trimtab.recipe.schema import TuningConfig
 
 
-def count(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> ModelStats:
+def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> ModelStats:
     """`tuned` is the model on the meta device, as the run would hold it."""
     text, dtype, plain = spec.text_config, getattr(torch, tuning.dtype), spec.skeleton()
     layers, key_heads, head_size = kv_cache_dims(text)

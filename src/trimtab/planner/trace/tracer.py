@@ -18,7 +18,7 @@ _MOST_CALLS = 300_000
 """About half a minute. A count rather than a time, so that a busy machine makes the same plan."""
 
 
-class Tracer(TorchDispatchMode):
+class MemoryTracer(TorchDispatchMode):
     """`peaks` has, for each stretch between two calls of `mark`, the live bytes by kind at its fullest moment."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Tracer(TorchDispatchMode):
         self.live[new] += self.live.pop(old, 0)
 
     @contextmanager
-    def making(self, kind: str) -> Iterator[None]:
+    def allocating(self, kind: str) -> Iterator[None]:
         before, self._kind = self._kind, kind
         try:
             yield
