@@ -19,7 +19,7 @@ from playwright.sync_api import Browser, Page
 
 from benchmarks.browser import chromium, studio
 from benchmarks.gpu_workloads import QWEN3_8B
-from trimtab.core.background import in_background
+from trimtab.core.runtime import in_background
 
 METRICS = (
     *("loss", "grad_norm", "lr", "skipped_updates", "logprob_gap", "kl", "clipped_share", "signal_share"),

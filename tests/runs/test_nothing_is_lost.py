@@ -15,9 +15,8 @@ from tests.runs_support import checkpoints, lines, on_call, outcome, raising, sn
 from trimtab.learner.learner import LocalLearner
 from trimtab.runs.checksums import CHECKSUMS, find_damage
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.publishing import complete_publishing, publish_model
-from trimtab.runs.restarting import settle_restart, stage_restart
 from trimtab.runs.saved_run import open_run
+from trimtab.runs.transactions import complete_publishing, publish_model, settle_restart, stage_restart
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 slow = pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 import trimtab
 from tests.runs.kills import train_until
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, snapshot, summary, write_rows
-from trimtab.core import interrupts
+from trimtab.core import runtime
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.optimizer import MixedPrecisionAdamW
 from trimtab.runs.lock import locked
@@ -102,7 +102,7 @@ def outlast_the_patience():
 def test_half_a_step_is_never_saved(recipe, monkeypatch):
     changes = {"algorithm": {"updates_per_step": 2}}
     trimtab.train(recipe(run={"dir": "unbroken", "steps": 4}, **changes))
-    monkeypatch.setattr(interrupts, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(runtime, "_PATIENCE_SECONDS", 0.01)
     on_call(monkeypatch, LocalLearner, "step", 7, outlast_the_patience)
     with pytest.raises(KeyboardInterrupt):
         trimtab.train(recipe(run={"steps": 4, "save_every": 2}, **changes))

@@ -6,9 +6,9 @@ import pytest
 
 import trimtab
 from tests.runs_support import checkpoints, lines, outcome, snapshot, summary
+from trimtab.runs.files import Records
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.records import Records
-from trimtab.runs.rewinding import complete_rewinding, rewind, step_to_resume
+from trimtab.runs.transactions import complete_rewinding, rewind, step_to_resume
 
 
 @pytest.fixture

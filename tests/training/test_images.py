@@ -19,7 +19,7 @@ from tests.runs_support import lines, small_recipe, summary, write_rows
 from trimtab.core.text import printable
 from trimtab.planner.presets import PRESETS, Preset
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.rewinding import rewind
+from trimtab.runs.transactions import rewind
 from trimtab.tokenization import image_tokens
 
 A, B = saved(noise(24, 16, seed=1)), saved(noise(10, 30, seed=2))

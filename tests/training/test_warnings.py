@@ -4,8 +4,7 @@ import pytest
 
 from trimtab.evaluation.stats import summarize
 from trimtab.recipe.algorithm_specs import ALGORITHMS
-from trimtab.training.health import HealthMonitor
-from trimtab.training.trends import Trends
+from trimtab.training.health import HealthMonitor, Trends
 
 FALLING = [1.0] * 5 + [0.02] * 10
 

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from trimtab.core.errors import InputError, TrimtabError
-from trimtab.core.extras import require
+from trimtab.core.errors import InputError, TrimtabError, require
 from trimtab.core.text import printable
 
 Switch = Annotated[bool, Parameter(negative="")]

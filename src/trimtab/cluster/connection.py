@@ -17,8 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from trimtab.cluster.reaper import janitor
-from trimtab.core.errors import InputError, TrimtabError, first_line
-from trimtab.core.extras import require
+from trimtab.core.errors import InputError, TrimtabError, first_line, require
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",

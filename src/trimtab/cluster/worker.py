@@ -19,11 +19,11 @@ from trimtab.cluster.affinity import assigned_device, pin_near
 from trimtab.cluster.process_groups import Rendezvous, Transport
 from trimtab.cluster.remote_errors import DamagedError
 from trimtab.cluster.worker_spec import DeviceContext, ModelBuilder, WorkerResources, WorkerRole
-from trimtab.core.background import in_background
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import SelfCheckVerdict
 from trimtab.core.protocols import Learners, Sampler
 from trimtab.core.records import Completion, GenerationRequest
+from trimtab.core.runtime import in_background
 from trimtab.hardware.detection import detect
 from trimtab.hardware.devices import release_all_memory, use_device
 from trimtab.hardware.machine import Device

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trimtab.commands.check_report import CheckReport
-from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
+from trimtab.core.runtime import Interrupts
 from trimtab.data.index import describe_dropped
 from trimtab.doctor.preflight import preflight
 from trimtab.job.inputs import open_inputs, scan_rows, scorer_for

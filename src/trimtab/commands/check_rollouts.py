@@ -9,17 +9,16 @@ from trimtab.core.errors import explain_out_of_memory
 from trimtab.core.progress import Progress
 from trimtab.core.records import Batch, Episode, Metrics
 from trimtab.core.text import plural
-from trimtab.evaluation.held_out_loss import teacher_losses
+from trimtab.evaluation.evaluators import teacher_losses
 from trimtab.job.job import RunnableJob
 from trimtab.planner.plan import ExecutionPlan
 from trimtab.preprocess.dataset import PromptDataset
 from trimtab.recipe.schema import sampling_params
 from trimtab.rollout.batches import RolloutBatches
-from trimtab.training.health import HealthMonitor
+from trimtab.training.health import HealthMonitor, RewardSignal
 from trimtab.training.loop import collect_rollouts
 from trimtab.training.placement import load_models_or_replan
 from trimtab.training.planning import plan_to_run
-from trimtab.training.reward_signal import RewardSignal
 
 _GROUPS, _EPISODES = 4, 8
 _SAME_MODEL_NATS = 1e-4

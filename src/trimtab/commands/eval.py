@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.core.errors import InputError
-from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.records import EvalResult
+from trimtab.core.runtime import Interrupts
 from trimtab.job.inputs import open_inputs
 from trimtab.recipe.credentials import credentials_in, lacks_credentials, with_credentials
 from trimtab.recipe.schema import Recipe

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line, is_file_error
-from trimtab.core.interrupts import Interrupts
+from trimtab.core.runtime import Interrupts
 from trimtab.core.text import format_bytes
 from trimtab.export import TARGETS, TRAINERS
 from trimtab.export.destination import Destination

@@ -4,10 +4,9 @@ import logging
 from pathlib import Path
 
 from trimtab.commands.default_folder import default_run_dir, python_values_digest
-from trimtab.core.errors import InputError, explain_file_errors
-from trimtab.core.extras import require
-from trimtab.core.interrupts import Interrupts
+from trimtab.core.errors import InputError, explain_file_errors, require
 from trimtab.core.progress import Progress
+from trimtab.core.runtime import Interrupts
 from trimtab.hardware.process import restore_allocator_options
 from trimtab.job.inputs import open_inputs
 from trimtab.recipe.changes import RETENTION_KEYS, changed_defaults, inherit_stored_values
@@ -17,9 +16,7 @@ from trimtab.recipe.variables import expand_variables
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import locked
 from trimtab.runs.log import run_log_for
-from trimtab.runs.publishing import complete_publishing
-from trimtab.runs.restarting import settle_restart
-from trimtab.runs.rewinding import step_to_resume
+from trimtab.runs.transactions import complete_publishing, settle_restart, step_to_resume
 from trimtab.training.results import Result
 
 log = logging.getLogger(__name__)

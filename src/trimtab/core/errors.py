@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 SAME_COMMAND = "the same command"
 
@@ -130,3 +131,8 @@ def is_file_error(error: BaseException) -> bool:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def require(package: str, extra: str, what: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f"{what} needs {package}. Install it: pip install {package} (the extra {extra})")

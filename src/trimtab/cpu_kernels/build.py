@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from trimtab.core.user_cache import cache_folder
+from trimtab.core.runtime import cache_folder
 
 log = logging.getLogger(__name__)
 

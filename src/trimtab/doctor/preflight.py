@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from trimtab.core.background import in_background
 from trimtab.core.errors import DoesNotFitError
+from trimtab.core.runtime import in_background
 from trimtab.doctor import problems
 from trimtab.doctor.probe import probe
 from trimtab.doctor.problems import MachineProblem

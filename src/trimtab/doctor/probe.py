@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trimtab.core.background import in_background
+from trimtab.core.runtime import in_background
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.machine import Device
 

@@ -8,8 +8,7 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 
-from trimtab.core.errors import InputError
-from trimtab.core.extras import require
+from trimtab.core.errors import InputError, require
 from trimtab.core.records import Task
 from trimtab.core.text import excerpt, plural
 from trimtab.data.errors import RowError

@@ -11,7 +11,7 @@ from typing import Literal
 from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.stats import direction, paired_change, summarize
-from trimtab.runs.score_records import differences
+from trimtab.runs.eval_log import differences
 
 Verdict = Literal["better", "worse", "inconclusive"]
 _VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "inconclusive"}

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from statistics import fmean
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from trimtab.algorithms.losses import dpo_loss
@@ -13,12 +14,11 @@ from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.protocols import Learner, Placement, Teacher
 from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
-from trimtab.evaluation.held_out_loss import likelihood_losses, preference_margins, teacher_losses
 from trimtab.evaluation.stats import pass_at, summarize, units_of
-from trimtab.preprocess.dataset import Examples
+from trimtab.preprocess.dataset import Example, Examples
 from trimtab.recipe.schema import EvalConfig
 from trimtab.rewards.scorer import ScoreRanges
-from trimtab.rollout.batches import episode_metric
+from trimtab.rollout.batches import episode_metric, episode_samples
 from trimtab.rollout.limits import EVAL_EPISODES_PER_CHUNK
 from trimtab.rollout.runner import RolloutRunner
 
@@ -178,3 +178,38 @@ def _mean(group: Sequence[Episode], metric: str) -> float | None:
 def _passing(group: Sequence[Episode], k: int) -> float | None:
     rewards = [episode.reward for episode in group if episode.reward is not None]
     return pass_at(k, len(group), sum(reward >= _PASS_MARK for reward in rewards)) if rewards else None
+
+
+def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tuple[float, float]]:
+    """For each example: its loss a token, and how many tokens that is the mean of."""
+    scores = iter(learner.score([sample for example in examples for sample in example.samples]))
+    counts = [sum(int(sample.loss_mask.sum()) for sample in example.samples) for example in examples]
+    totals = [sum(float(score.sum(dtype=np.float64)) for score in islice(scores, len(e.samples))) for e in examples]
+    return [(-total / count, count) for total, count in zip(totals, counts, strict=True)]
+
+
+def preference_margins(examples: Sequence[Example], learner: Learner, beta: float) -> list[float]:
+    """For each pair: how much more than at the start the chosen answer is preferred, times β."""
+    samples = [sample for example in examples for sample in example.samples]
+    now, start = (
+        np.array([score.sum(dtype=np.float64) for score in learner.score(samples, reference=reference)])
+        for reference in (False, True)
+    )
+    return (beta * ((now - start)[::2] - (now - start)[1::2])).tolist()
+
+
+def teacher_losses(
+    groups: Sequence[Sequence[Episode]], teacher: Teacher, temperature: float
+) -> list[tuple[float, float]]:
+    """For each row: the KL divergence from the teacher per token, estimated from the tokens drawn, and their number.
+
+    `temperature` is the one that they were drawn at. A greedy sampler reports log-probabilities at temperature 1.
+    """
+    samples = [episode_samples(group) for group in groups]
+    scores = iter(teacher.score([sample for own in samples for sample in own], temperature=temperature or 1.0))
+    losses: list[tuple[float, float]] = []
+    for own in samples:
+        count = sum(int(sample.loss_mask.sum()) for sample in own)
+        total = sum(float(sample.values.require("rollout_logprobs").sum() - next(scores).sum()) for sample in own)
+        losses.append((total / max(1, count), count))
+    return losses

@@ -8,8 +8,7 @@ from trimtab.core.text import plural
 from trimtab.evaluation.comparison import compare
 from trimtab.evaluation.evaluators import RecordedEvaluator
 from trimtab.evaluation.format import describe_briefly
-from trimtab.runs.eval_log import EvalLog
-from trimtab.runs.score_records import differences
+from trimtab.runs.eval_log import EvalLog, differences
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from transformers.core_model_loading import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.core.errors import InputError, first_line
-from trimtab.core.extras import require
+from trimtab.core.errors import InputError, first_line, require
 from trimtab.export.trained_model import TrainedModel
 from trimtab.job.defaults import overflows_float16
 from trimtab.models.adapter_embeddings import frozen_embeddings

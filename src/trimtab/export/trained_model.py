@@ -10,8 +10,7 @@ import peft
 import torch
 from torch import Tensor
 
-from trimtab.core.errors import InputError, UntrustedCodeError
-from trimtab.core.extras import require
+from trimtab.core.errors import InputError, UntrustedCodeError, require
 from trimtab.models.adapter_embeddings import frozen_embeddings, resize_vocabulary
 from trimtab.models.files import ModelFiles, locate_model, read_json
 from trimtab.models.lora import add_adapter, enable_full_tuning

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
-from trimtab.core.background import in_background
 from trimtab.core.errors import first_line
+from trimtab.core.runtime import in_background
 from trimtab.hardware.device_defaults import completed
 from trimtab.hardware.faults import driverless, failed
 from trimtab.hardware.host import read_host

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from trimtab.core.background import in_background
+from trimtab.core.runtime import in_background
 from trimtab.hardware.detection import VENDORS
 from trimtab.hardware.device_defaults import completed
 from trimtab.hardware.host import host_memory

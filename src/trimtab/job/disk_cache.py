@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trimtab.core.user_cache import cache_folder
+from trimtab.core.runtime import cache_folder
 from trimtab.cpu_kernels.build import library_path
 
 

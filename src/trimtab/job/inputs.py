@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trimtab.core.errors import InputError
+from trimtab.core.errors import InputError, require
 from trimtab.core.event_loop import EventLoop
-from trimtab.core.extras import require
 from trimtab.doctor.preflight import require_healthy
 from trimtab.envs.factory import EnvFactory
 from trimtab.hardware.detection import detect

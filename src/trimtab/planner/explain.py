@@ -2,9 +2,9 @@
 
 from trimtab.core.fast_paths import describe_faults
 from trimtab.core.plan import Plan
+from trimtab.core.runtime import cache_folder
 from trimtab.core.settings import FLAT_KEYS, ExecutionSettings
 from trimtab.core.text import format_bytes, plural
-from trimtab.core.user_cache import cache_folder
 from trimtab.planner.prediction import Predictor
 
 _OFFLOADED = {"activations": "activations", "optimizer": "the optimizer's state", "weights": "idle weights"}

@@ -13,11 +13,9 @@ from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.yaml_io import dump_yaml, parse_yaml
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.checksums import CHECKSUMS, find_damage
-from trimtab.runs.files import sync, to_json, write_text
+from trimtab.runs.files import Images, Records, sync, to_json, write_text
 from trimtab.runs.formats import Tree, current_format, migrate
-from trimtab.runs.images import Images
 from trimtab.runs.lock import LOCK_FILES
-from trimtab.runs.records import Records
 from trimtab.runs.summary import RunSummary
 from trimtab.runs.trackers import remove_tracker_files
 

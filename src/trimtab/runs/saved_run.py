@@ -16,7 +16,7 @@ from trimtab.recipe.schema import ChatConfig, SamplingConfig
 from trimtab.recipe.variables import Secrets
 from trimtab.recipe.yaml_io import read_recipe_tree
 from trimtab.runs.folder import FormatError, RunFolder
-from trimtab.runs.restarting import readable_run
+from trimtab.runs.transactions import readable_run
 
 
 class SettledTuning(BaseModel):

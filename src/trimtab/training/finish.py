@@ -10,7 +10,7 @@ from trimtab.evaluation.comparison import Comparison, best_step, compare
 from trimtab.evaluation.format import conclusion, describe, describe_with_others
 from trimtab.job.job import RunnableJob
 from trimtab.runs.eval_log import in_brief
-from trimtab.runs.publishing import publish_model
+from trimtab.runs.transactions import publish_model
 from trimtab.training.results import Result
 from trimtab.training.save_model import complete_model, loading_lines
 from trimtab.training.state import TrainState

@@ -15,8 +15,8 @@ from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.hardware.metrics import read_machine_metrics
 from trimtab.recipe.variables import Secrets
+from trimtab.runs.files import Images
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.images import Images
 from trimtab.runs.log import ROUTINE
 from trimtab.runs.trackers import Trackers
 from trimtab.training.health import HealthMonitor

@@ -9,10 +9,10 @@ from collections import Counter
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
-from trimtab.core.background import in_background
 from trimtab.core.errors import is_retryable
 from trimtab.core.protocols import Algorithm, Placement
 from trimtab.core.records import Batch, Episode, StepReport
+from trimtab.core.runtime import in_background
 from trimtab.preprocess.dataset import ExampleBatches
 from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.rollout.runner import RolloutRunner

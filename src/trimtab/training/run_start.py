@@ -19,9 +19,15 @@ from trimtab.recipe.stored import to_tree
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
-from trimtab.runs.restarting import settle_restart, stage_restart
-from trimtab.runs.rewinding import complete_rewinding, latest_whole_step, rewind, step_to_resume
 from trimtab.runs.stages import as_json, earlier_stages
+from trimtab.runs.transactions import (
+    complete_rewinding,
+    latest_whole_step,
+    rewind,
+    settle_restart,
+    stage_restart,
+    step_to_resume,
+)
 from trimtab.training.resume import fingerprints, machine_summary
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from trimtab.core.background import in_background
-from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Learners, Resumable
 from trimtab.core.records import Batch, EvalResult, StepReport
+from trimtab.core.runtime import Interrupts, in_background
 from trimtab.evaluation.comparison import best_step
 from trimtab.evaluation.history import EvalHistory
 from trimtab.recipe.schema import RunConfig

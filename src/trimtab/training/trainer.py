@@ -17,9 +17,9 @@ from trimtab.core.errors import (
     is_retryable,
 )
 from trimtab.core.fast_paths import PathsFailedError
-from trimtab.core.interrupts import Interrupts
 from trimtab.core.progress import Progress
 from trimtab.core.protocols import Algorithm
+from trimtab.core.runtime import Interrupts
 from trimtab.doctor.preflight import preflight
 from trimtab.evaluation.history import EvalHistory
 from trimtab.hardware.devices import release_all_memory

@@ -2,7 +2,7 @@
 
 from dataclasses import fields, replace
 
-from trimtab.core.background import in_background
+from trimtab.core.runtime import in_background
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.faults import failed
 from trimtab.hardware.holders import is_namesake, with_owners

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from trimtab.core.background import in_background
+from trimtab.core.runtime import in_background
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.holders import with_owners
 from trimtab.hardware.machine import Device, GpuProcess, Machine

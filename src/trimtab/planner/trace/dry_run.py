@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trimtab.core.errors import InputError, first_line
-from trimtab.core.extras import require
+from trimtab.core.errors import InputError, first_line, require
 from trimtab.core.protocols import LossInputs
 from trimtab.core.records import GenerationRequest, Image, Sample, SamplingParams
 from trimtab.core.settings import LearnerSettings, ParallelDims

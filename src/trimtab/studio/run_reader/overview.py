@@ -9,9 +9,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from trimtab.runs.eval_log import differences_between_runs
 from trimtab.runs.formats import current_format
 from trimtab.runs.lock import Holder, holder_of
-from trimtab.runs.score_records import differences_between_runs
 
 _LARGEST_SUMMARY = 2**24
 Whole = Annotated[int, Field(ge=0, lt=2**63)]

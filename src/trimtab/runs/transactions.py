@@ -5,14 +5,99 @@ completes the work.
 """
 
 import logging
+import shutil
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
 from trimtab.core.errors import InputError
+from trimtab.runs.checksums import files_in, seal
 from trimtab.runs.files import partial_name, sync, to_json, write_text
 from trimtab.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+
+def publish_model(folder: RunFolder, step: int, write: Callable[[Path], None]) -> None:
+    """Write the model beside `model/`, and swap the two once it is whole. Files that the user put there stay."""
+    model, new, _ = _places(folder)
+    partial = partial_name(model)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir()
+        write(partial)
+        seal(partial)
+        names = files_in(partial)
+        both = sorted({*names, *folder.summary.get("model_files", ())})
+        folder.update_summary(model_files=both, model_step=None)
+        partial.rename(new)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    complete_publishing(folder)
+    folder.update_summary(model_files=names, model_step=step)
+
+
+def complete_publishing(folder: RunFolder) -> None:
+    """Carry out the swap. After a kill, the next start calls this again."""
+    model, new, old = _places(folder)
+    if new.is_dir():
+        if model.exists():
+            model.rename(old)
+        new.rename(model)
+        sync(model.parent)
+    if old.is_dir():
+        for name in set(files_in(old)) - set(folder.summary.get("model_files", ())):
+            (model / name).parent.mkdir(parents=True, exist_ok=True)
+            (old / name).replace(model / name)
+        shutil.rmtree(old)
+
+
+def _places(folder: RunFolder) -> tuple[Path, Path, Path]:
+    """The model, its replacement and its predecessor. If `model/` is a link to another disk, all three are there."""
+    model = folder.model.resolve()
+    return model, model.with_name(f".{model.name}.new"), model.with_name(f".{model.name}.old")
+
+
+_STAGING = ".restart"
+
+
+def stage_restart(folder: RunFolder) -> None:
+    """Point `folder` at an empty staging folder, so that what is written to it leaves the earlier run whole."""
+    staging = folder.path / _STAGING
+    staging.mkdir()
+    folder.point_at(staging)
+
+
+def settle_restart(path: Path) -> None:
+    """Replace the run at `path` by the staged one if that has a checkpoint. Otherwise, discard the staged one."""
+    if not (path / _STAGING).is_dir():
+        return
+    old, new = RunFolder(path), RunFolder(path / _STAGING)
+    old.inspect()
+    if steps := new.checkpoints.steps():
+        new.inspect()
+        old.clear()
+        new.copy_records(path)
+        new.checkpoints.move(steps[-1], old.checkpoints)
+        sync(old.checkpoints.folder)
+        old.inspect()
+    if old.summary.get("restarting") and old.checkpoints.steps() and (new.path / "summary.json").is_file():
+        new.inspect()
+        old.summary = {}
+        old.update_summary(**new.summary)
+        sync(path)
+    shutil.rmtree(new.path)
+
+
+def readable_run(folder: RunFolder) -> RunFolder:
+    """Return the run that is whole: `folder`, or the staged one if it is in the middle of replacing `folder`."""
+    if not folder.summary.get("restarting") or not (folder.path / _STAGING).is_dir():
+        return folder
+    new = RunFolder(folder.path / _STAGING)
+    new.inspect()
+    if not new.checkpoints.steps():  # Its checkpoint has moved already.
+        new.checkpoints = folder.checkpoints
+    return new
 
 
 def step_to_resume(folder: RunFolder, wanted: int | None) -> int | None:

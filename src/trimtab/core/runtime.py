@@ -1,10 +1,13 @@
 """Ctrl-C and SIGTERM, timed so that they find the weights at a whole step."""
 
 import _thread
+import os
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 _PATIENCE_SECONDS = 20
 
@@ -47,3 +50,24 @@ class Interrupts:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+
+
+T = TypeVar("T")
+
+
+def in_background(function: Callable[..., T], *arguments: object) -> Future[T]:
+    """Runs on a daemon thread: Python would wait at exit for an executor's."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab")
