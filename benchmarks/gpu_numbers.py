@@ -181,7 +181,7 @@ async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
             samples.append(Sample(ids, np.arange(len(ids)) >= len(request.prompt), values, images))
             images += tuple(image.shifted(len(ids)) for image in reply.images)
             ids = np.concatenate([ids, reply.ids])
-        sampler.forget((number,))
+        sampler.end_episode((number,))
 
     await asyncio.gather(*map(play, range(4)))
     return samples

@@ -54,10 +54,10 @@ class ScriptedSampler:
     async def generate(self, request):
         self.requests.append(request)
         await asyncio.sleep(0)
-        *_, member, turn = request.noise_key
+        *_, member, turn = request.rng_key
         return spelled_out(self.tokenizer, [*self.scripts[member], "Done"][min(turn, len(self.scripts[member]))])
 
-    def forget(self, episode):
+    def end_episode(self, episode):
         self.forgotten.append(episode)
 
 

@@ -73,7 +73,7 @@ def stock_twin(folder, policy):
 def assert_stock_agrees(stock, asked, completions):
     for request, completion in zip(asked, completions, strict=True):
         ids = np.concatenate([request.prompt, completion.ids])
-        rows = stock_distributions(stock, ids, request.decoding.temperature, request.images)
+        rows = stock_distributions(stock, ids, request.sampling_params.temperature, request.images)
         rows = rows[len(request.prompt) - 1 :]
         np.testing.assert_allclose(completion.logprobs, rows[range(len(rows)), completion.ids], atol=2e-4)
         np.testing.assert_allclose(completion.entropies, -(rows * rows.exp()).sum(-1), atol=2e-4)

@@ -88,10 +88,10 @@ def test_an_error_that_quotes_a_users_text_shows_it_as_text(job, capsys):
 def test_the_live_view_answers_whether_it_is_learning_and_shows_text_as_text():
     screen = io.StringIO()
     view = LiveView(Console(file=screen, force_terminal=True, force_interactive=True, width=100, color_system=None))
-    view.position(3, 9, "reward", [0.0, 1.0])
-    view.stepped(StepView(20.0, ["signal 50%", "4 tokens/s"], HOSTILE, 1.0))
-    view.activity("Training")
-    view.activity(None)
+    view.set_position(3, 9, "reward", [0.0, 1.0])
+    view.show_step(StepView(20.0, ["signal 50%", "4 tokens/s"], HOSTILE, 1.0))
+    view.set_activity("Training")
+    view.set_activity(None)
     assert all(part in screen.getvalue() for part in ("3/9, about ", " left", "▁█", "0.00 → 1.00", SHOWN))
     assert "signal 50%, 4 tokens/s" in screen.getvalue()
 

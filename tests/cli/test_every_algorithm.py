@@ -12,7 +12,7 @@ from tests.runs_support import lines, snapshot, write_rows
 from trimtab.cli import main
 from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
-from trimtab.runs.lock import locked
+from trimtab.runs.lock import lock_folder
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_eval_scores_any_kept_step_of_a_busy_or_moved_run_and_writes_nothing(job
         score("job.json", "best")
     trimtab.train("job.json")
     stored, before = [line["values"] for line in lines("evals")], snapshot("run")
-    with locked(Path("run")):
+    with lock_folder(Path("run")):
         assert [untrained, score("job.json", "1")] == stored[:2]
     capsys.readouterr()
     main(["eval", "run", "--step", "best"])

@@ -136,8 +136,8 @@ def test_requests_are_dealt_evenly_and_groups_parted_no_more_than_that_needs(gro
             return call(SimpleNamespace(serving=self))
 
         def exchange(self, new, over, more_to_come):
-            self.extend(request.noise_key[2] for request in new.values())
-            return {number: request.noise_key for number, request in new.items()}
+            self.extend(request.rng_key[2] for request in new.values())
+            return {number: request.rng_key for number, request in new.items()}
 
     async def ask():
         return await asyncio.gather(

@@ -101,7 +101,7 @@ def test_turns_and_tokens_are_limited(tokenizer):
     with rollouts_of(tokenizer, longest=700, env={"tools": add}, reward=one) as (rollouts, tasks):
         ((episode,),) = rollouts.sample(sampler, {0: tasks[0]}, 1, SamplingParams(500), stream=1)
     assert episode.finish_reason == "length"
-    assert {len(request.prompt) + request.decoding.max_new_tokens for request in sampler.requests} == {700}
+    assert {len(request.prompt) + request.sampling_params.max_new_tokens for request in sampler.requests} == {700}
     assert {request.episode for request in sampler.requests} == set(sampler.forgotten) == {(0, 1, 0, 0)}
     with pytest.raises(TrimtabError, match=r"first prompt has \d+ tokens with its tools.*env.max_tokens"):
         run_episodes(tokenizer, [], longest=50, env={"tools": add}, reward=one)

@@ -5,8 +5,8 @@ from statistics import fmean, stdev
 import numpy as np
 import pytest
 
-from trimtab.evaluation.format import verdict
-from trimtab.evaluation.stats import paired_change, pass_at, summarize
+from trimtab.evaluation.format import describe_change
+from trimtab.evaluation.stats import paired_change, pass_at_k, summarize
 
 
 def t_quantile(freedom):
@@ -48,7 +48,7 @@ def test_one_row_has_no_interval_and_none_has_no_mean():
 def test_pass_at_k_is_the_share_of_all_choices_of_k_that_hold_a_pass():
     for k, passed in itertools.product(range(1, 7), range(7)):
         choices = itertools.combinations([True] * passed + [False] * (6 - passed), k)
-        assert pass_at(k, 6, passed) == pytest.approx(fmean(map(any, choices)))
+        assert pass_at_k(k, 6, passed) == pytest.approx(fmean(map(any, choices)))
 
 
 def test_pairing_finds_a_small_steady_gain_that_two_intervals_would_hide():
@@ -59,9 +59,9 @@ def test_pairing_finds_a_small_steady_gain_that_two_intervals_would_hide():
     change = paired_change(before, after)
     assert after.interval[0] < before.interval[1]
     assert (change.count, change.interval) == (30, t_interval((new - old).tolist()))
-    assert "got better" in verdict(change)
+    assert "got better" in describe_change(change)
     losses = (summarize(values.tolist(), metric="loss", is_loss=True) for values in (old, new))
-    assert "loss rose" in (words := verdict(paired_change(*losses)))
+    assert "loss rose" in (words := describe_change(paired_change(*losses)))
     assert "got worse" in words
 
 
@@ -80,10 +80,10 @@ def test_the_change_in_a_loss_over_tokens_has_the_spread_that_leaving_out_each_r
 
 
 def test_a_few_rows_that_turn_right_prove_nothing_and_many_do():
-    assert "may be chance" in verdict(paired_change(summarize([0.0] * 2), summarize([1.0] * 2)))
+    assert "may be chance" in describe_change(paired_change(summarize([0.0] * 2), summarize([1.0] * 2)))
     change = paired_change(summarize([0.0] * 12 + [1.0] * 28), summarize([1.0] * 10 + [0.0] * 4 + [1.0] * 26))
     padded, cells = np.array([1, -1, 0]), np.array([10.5, 2.5, 29])
     centre = np.average(padded, weights=cells)
     half = 1.959964 * math.sqrt(np.average((padded - centre) ** 2, weights=cells) / 42)
     assert (change.mean, *change.interval) == pytest.approx((0.2, centre - half, centre + half))
-    assert "got better" in verdict(change)
+    assert "got better" in describe_change(change)

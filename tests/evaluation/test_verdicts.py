@@ -12,8 +12,8 @@ from trimtab.commands.default_folder import default_run_dir, python_values_diges
 from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
 from trimtab.evaluation import evaluators
-from trimtab.evaluation.comparison import best_step, compare
-from trimtab.evaluation.format import conclusion
+from trimtab.evaluation.comparison import best_step, compare_scores
+from trimtab.evaluation.format import describe_comparison
 from trimtab.evaluation.stats import summarize, units_of
 from trimtab.runs.folder import RunFolder
 from trimtab.studio.run_reader.overview import SummaryView, comparison_warnings
@@ -41,9 +41,9 @@ def log_of_eval():
 
 @pytest.mark.parametrize("part", ["rows", "reward", "environment", "settings", "model"])
 def test_scores_with_different_records_are_not_compared(part):
-    comparison = compare(score([0.0] * 20, record={part: "a"}), score([1.0] * 20, record={part: "b"}))
+    comparison = compare_scores(score([0.0] * 20, record={part: "a"}), score([1.0] * 20, record={part: "b"}))
     assert (comparison.change, comparison.verdict) == (None, None)
-    assert part in conclusion(comparison)
+    assert part in describe_comparison(comparison)
 
 
 @pytest.mark.parametrize(
@@ -59,40 +59,40 @@ def test_scores_with_different_records_are_not_compared(part):
     ],
 )
 def test_there_is_no_verdict_that_unscored_completions_could_overturn(before, after, verdict):
-    comparison = compare(score(before), score(after))
+    comparison = compare_scores(score(before), score(after))
     assert comparison.verdict == verdict
-    assert ("completions unscored" in conclusion(comparison)) == (verdict is None)
+    assert ("completions unscored" in describe_comparison(comparison)) == (verdict is None)
 
 
 def test_a_row_that_is_partly_unscored_counts_by_its_share():
     before = score([0.5] * 20)
-    assert compare(before, score([0.75] * 20, unscored=20, unscored_shares=[0.25] * 20)).verdict == "better"
-    assert compare(before, score([0.75] * 20, unscored=40, unscored_shares=[0.5] * 20)).verdict is None
+    assert compare_scores(before, score([0.75] * 20, unscored=20, unscored_shares=[0.25] * 20)).verdict == "better"
+    assert compare_scores(before, score([0.75] * 20, unscored=40, unscored_shares=[0.5] * 20)).verdict is None
 
 
 def test_rows_that_a_reward_never_applies_to_are_no_gap_but_rows_that_it_stops_applying_to_are():
     after = summarize([1.0] * 10 + [None] * 30)
-    assert compare(summarize([0.0] * 10 + [None] * 30), after).verdict == "better"
-    assert compare(summarize([0.0] * 10 + [1.0] * 30), after).verdict is None
+    assert compare_scores(summarize([0.0] * 10 + [None] * 30), after).verdict == "better"
+    assert compare_scores(summarize([0.0] * 10 + [1.0] * 30), after).verdict is None
 
 
 def test_a_loss_that_is_no_longer_finite_on_some_row_is_no_improvement():
     before, after = (summarize(values, is_loss=True) for values in ([2.0] * 20, [1.0] * 19 + [float("inf")]))
-    assert compare(before, after).verdict is None
+    assert compare_scores(before, after).verdict is None
 
 
 @pytest.mark.parametrize(("old", "new"), [(0.0, 1.0), (0.2, 0.7)])
 def test_copies_of_a_row_are_not_more_evidence(old, new):
     def verdict(inputs):
         units = units_of(inputs)
-        return compare(summarize([old] * 20, units=units), summarize([new] * 20, units=units)).verdict
+        return compare_scores(summarize([old] * 20, units=units), summarize([new] * 20, units=units)).verdict
 
     assert verdict(range(20)) == verdict([*range(19), 0]) == "better"
     assert "better" not in (verdict([7] * 20), verdict([7, 8] * 10))
 
 
 def test_rounding_is_no_improvement():
-    assert compare(summarize([2.0] * 20, is_loss=True), summarize([2 - 1e-7] * 20, is_loss=True)).verdict is None
+    assert compare_scores(summarize([2.0] * 20, is_loss=True), summarize([2 - 1e-7] * 20, is_loss=True)).verdict is None
 
 
 @slow

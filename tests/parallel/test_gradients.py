@@ -69,7 +69,7 @@ def learn(settings, job, batches, loss):
     learner.optimizer.step, generator = record, torch.Generator().manual_seed(0)
     for samples in batches:
         moved = {name: w + 0.03 * torch.randn(w.shape, generator=generator) for name, w in start.items()}
-        learner.assign({name: weight.detach for name, weight in moved.items()})
+        learner.set_weights({name: weight.detach for name, weight in moved.items()})
         found.append({"scores": learner.score(samples, reference=not found)})
         found[-1]["update"] = learner.step(samples, loss)
     return found

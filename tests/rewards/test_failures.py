@@ -186,7 +186,9 @@ def test_failures_are_counted_on_the_steps_line_and_in_the_warnings():
     assert "reward errors 3  unscored 1" in StepFormat(ALGORITHMS["grpo"]).line(failing, 9)
     for metrics in (failing, sound, failing):
         concerns.trends.observe(metrics)
-    assert "failed 6 times in training, and 2 completions went unscored" in concerns.by_kind()["reward failures"]
+    assert (
+        "failed 6 times in training, and 2 completions went unscored" in concerns.current_warnings()["reward failures"]
+    )
 
 
 def test_an_exported_reward_counts_a_failure_at_the_worst_of_earlier_calls(monkeypatch):

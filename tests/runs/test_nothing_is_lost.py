@@ -16,7 +16,7 @@ from trimtab.learner.learner import LocalLearner
 from trimtab.runs.checksums import CHECKSUMS, find_damage
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.saved_run import open_run
-from trimtab.runs.transactions import complete_publishing, publish_model, settle_restart, stage_restart
+from trimtab.runs.transactions import complete_publish, complete_restart, publish_model, stage_restart
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 slow = pytest.mark.slow
@@ -100,7 +100,7 @@ def test_a_restart_killed_at_any_moment_leaves_one_whole_run(monkeypatch):
         home = folder.path
         stage_restart(folder)
         fill(folder, "new", [2])
-        settle_restart(home)
+        complete_restart(home)
 
     seen = set()
     for moment in itertools.count():
@@ -110,7 +110,7 @@ def test_a_restart_killed_at_any_moment_leaves_one_whole_run(monkeypatch):
         kept = open_run(name)
         word = kept.checkpoint.read_text()
         assert (kept.step, kept.folder.summary["word"], kept.warnings) == ({"old": 3, "new": 2}[word], word, ())
-        settle_restart(Path(name))
+        complete_restart(Path(name))
         seen.add(settled := summary(name)["word"])
         assert settled == "new" or word == "old"
         assert checkpoints(name) == {"old": [1, 2, 3], "new": [2]}[settled]
@@ -128,7 +128,7 @@ def test_replacing_the_model_never_leaves_a_mixture_and_keeps_the_users_files(mo
         if not is_killed_at(moment, monkeypatch, publish_model, folder, 4, Weights("new").save):
             break
         assert len({path.read_text() for path in folder.model.glob("weights*")}) <= 1
-        complete_publishing(opened(folder.path))
+        complete_publish(opened(folder.path))
         seen.add(word := (folder.model / "weights.safetensors").read_text())
         assert {path.name for path in folder.model.glob("*.[bg]*")} == {f"{word}.bin", "mine.gguf"}
         assert find_damage(folder.model) is None
@@ -146,7 +146,7 @@ def test_damaged_weights_are_named_and_the_next_whole_ones_are_read(damage, file
     assert f"step-000003 is damaged: {file}" in kept.warnings[0]
     damage(f"run/model/{file}")
     kept = open_run("run")
-    assert (kept.step, kept.saved, len(kept.warnings)) == (2, None, 2)
+    assert (kept.step, kept.model_dir, len(kept.warnings)) == (2, None, 2)
     with pytest.raises(trimtab.InputError, match="step-000003 is damaged"):
         open_run("run", "3")
 
@@ -158,13 +158,13 @@ def test_checksums_cover_a_save_in_the_background_and_may_be_absent():
 
     folder = finished_run()
     folder.checkpoints.save(4, [InBackground()])()
-    assert folder.checkpoints.damage(4) is None
+    assert folder.checkpoints.find_damage(4) is None
     Path("run/checkpoints/step-000004/state.json").write_text("[2]")
-    assert "state.json does not match its checksum" in folder.checkpoints.damage(4)
+    assert "state.json does not match its checksum" in folder.checkpoints.find_damage(4)
     Path("run/checkpoints/step-000004", CHECKSUMS).unlink()
-    assert folder.checkpoints.damage(4) is None
+    assert folder.checkpoints.find_damage(4) is None
     Path("run/checkpoints/step-000004/state.json").write_text("[2")
-    assert "state.json is not readable" in folder.checkpoints.damage(4)
+    assert "state.json is not readable" in folder.checkpoints.find_damage(4)
 
 
 def broken(completion):

@@ -16,7 +16,7 @@ from tests.runs_support import checkpoints, lines, on_call, outcome, raising, sn
 from trimtab.core import runtime
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.optimizer import MixedPrecisionAdamW
-from trimtab.runs.lock import locked
+from trimtab.runs.lock import lock_folder
 from trimtab.sampler.engine import ContinuousBatchingEngine
 
 WHOLE = {"data": {"eval": 0.4}, "eval": {"every": 2}, "algorithm": {"kl_coef": 0.05}}
@@ -102,7 +102,7 @@ def outlast_the_patience():
 def test_half_a_step_is_never_saved(recipe, monkeypatch):
     changes = {"algorithm": {"updates_per_step": 2}}
     trimtab.train(recipe(run={"dir": "unbroken", "steps": 4}, **changes))
-    monkeypatch.setattr(runtime, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(runtime, "_MAX_DEFER_SECONDS", 0.01)
     on_call(monkeypatch, LocalLearner, "step", 7, outlast_the_patience)
     with pytest.raises(KeyboardInterrupt):
         trimtab.train(recipe(run={"steps": 4, "save_every": 2}, **changes))
@@ -198,7 +198,7 @@ def test_a_finished_run_whose_checkpoints_were_deleted_is_not_trained_over(recip
 
 
 def test_a_folder_in_use_is_refused_with_its_holder(recipe):
-    with locked(Path("run").absolute()), pytest.raises(trimtab.InputError) as caught:
+    with lock_folder(Path("run").absolute()), pytest.raises(trimtab.InputError) as caught:
         trimtab.train(recipe(), restart=True)
     assert f"process {os.getpid()} on {socket.gethostname()}" in str(caught.value)
 

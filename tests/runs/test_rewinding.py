@@ -6,9 +6,9 @@ import pytest
 
 import trimtab
 from tests.runs_support import checkpoints, lines, outcome, snapshot, summary
-from trimtab.runs.files import Records
+from trimtab.runs.files import StepLog
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.transactions import complete_rewinding, rewind, step_to_resume
+from trimtab.runs.transactions import complete_rewind, rewind, step_to_resume
 
 
 @pytest.fixture
@@ -62,14 +62,14 @@ def test_going_back_can_be_cut_short_at_any_rename_and_loses_nothing(trained, mo
             except Killed:
                 pass
         assert step_to_resume(opened(name), None) == 1
-        complete_rewinding(opened(name))
+        complete_rewind(opened(name))
         assert (checkpoints(name), len(lines("metrics", name)), summary(name)["steps"]) == ([1], 1, 1)
         assert (outcome(f"{name}/set-aside/1"), checkpoints(f"{name}/set-aside/1")) == (first, [2, 3])
     assert moment > 6
 
 
 def test_scores_that_are_out_of_order_are_cut_too():
-    records = Records(Path("evals.jsonl"))
+    records = StepLog(Path("evals.jsonl"))
     records.append({"step": step} for step in (0, 2, 4, 0))
     records.drop_after(2)
     assert [line["step"] for line in records.read()] == [0, 2, 0]

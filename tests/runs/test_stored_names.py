@@ -28,7 +28,7 @@ from trimtab.models.tensor_slice import TensorSlice
 from trimtab.runs.batch_io import RECORD_TYPES
 from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.stages import as_json, stage_of
+from trimtab.runs.stages import stage_of_run, stages_to_json
 from trimtab.runs.summary import RunSummary
 from trimtab.training.evaluator import _score_record
 from trimtab.training.resolve import job_to_run
@@ -240,7 +240,7 @@ def test_a_line_of_evals_jsonl():
 
 
 def test_the_keys_of_a_stage():
-    (stage,) = as_json([stage_of(opened(RELEASE / "runs/sft"), 2)])
+    (stage,) = stages_to_json([stage_of_run(opened(RELEASE / "runs/sft"), 2)])
     assert_names(
         stage,
         """start commit algorithm tuning step metric score_before score_after on_training_rows train_fingerprint

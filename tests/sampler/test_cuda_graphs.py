@@ -64,9 +64,10 @@ def graphed(policy, **plan):
     return make_sampler(policy, graphs=True, copy=False, **plan)
 
 
-def requests(first, **decoding):
+def requests(first, **sampling_params):
     return [
-        GenerationRequest(first.ids, SamplingParams(4, **decoding), (0, 0, member), first.images) for member in range(2)
+        GenerationRequest(first.ids, SamplingParams(4, **sampling_params), (0, 0, member), first.images)
+        for member in range(2)
     ]
 
 

@@ -34,15 +34,15 @@ class Calls(TorchDispatchMode):
     "settings", [{}, {"temperature": 0.0}, {"top_k": 2}, {"top_p": 0.9}, {"top_p": 1e-12}, {"min_p": 0.01}]
 )
 def test_fixed_point_draws_the_tokens_of_float64_in_any_batch(settings):
-    generator, decoding = torch.Generator().manual_seed(0), SamplingParams(1, **settings)
+    generator, sampling_params = torch.Generator().manual_seed(0), SamplingParams(1, **settings)
     logits = torch.randn(64, 5000, generator=generator) * torch.linspace(0.1, 8, 64)[:, None]
     uniforms = torch.rand(64, dtype=torch.float64, generator=generator)
     fractions = uniforms_for(MPS, uniforms)
     with Calls() as calls:
-        found = sample_tokens(logits, fractions, decoding)
+        found = sample_tokens(logits, fractions, sampling_params)
     assert torch.float64 not in calls.dtypes
-    assert torch.equal(found.double(), sample_tokens(logits, uniforms, decoding))
-    assert torch.equal(found[5:8, 0], sample_tokens(logits[5:8], fractions[5:8], decoding)[:, 0])
+    assert torch.equal(found.double(), sample_tokens(logits, uniforms, sampling_params))
+    assert torch.equal(found[5:8, 0], sample_tokens(logits[5:8], fractions[5:8], sampling_params)[:, 0])
 
 
 def test_the_extreme_draws_in_fixed_point_never_pick_a_token_that_is_ruled_out():

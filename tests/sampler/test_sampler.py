@@ -24,11 +24,13 @@ from trimtab.training.placement import LocalPlacement
 ENDS = tuple(range(2, 20))
 
 
-def requests(decoding, sizes=(14, 9, 1, 30), members=3):
+def requests(sampling_params, sizes=(14, 9, 1, 30), members=3):
     draw = np.random.default_rng(0).integers
     prompts = [np.concatenate([[5, 6, 7], draw(3, 260, size)])[-size:] for size in sizes]
     return [
-        GenerationRequest(p, decoding, (0, slot, member)) for slot, p in enumerate(prompts) for member in range(members)
+        GenerationRequest(p, sampling_params, (0, slot, member))
+        for slot, p in enumerate(prompts)
+        for member in range(members)
     ]
 
 

@@ -28,7 +28,7 @@ async def play(sampler, number, first, replies, pause=0, rewrite=0):
             images += tuple(image.shifted(len(history)) for image in reply.images)
             for _ in range(pause):
                 await asyncio.sleep(0)
-    sampler.forget((number,))
+    sampler.end_episode((number,))
     return turns
 
 

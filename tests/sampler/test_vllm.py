@@ -59,21 +59,25 @@ def make_vllm(folder, method, spread):
     return VllmSampler(files, spec, tuning, endings, settings, longest=90, devices=list(map(str, range(spread))))
 
 
-def requests(decoding):
+def requests(sampling_params):
     """The prompts fill blocks of the prefix cache, and need more than one prefill."""
     prompts = np.random.default_rng(0).integers(20, 260, (2, 70))
-    return [GenerationRequest(p, decoding, (0, slot, member)) for slot, p in enumerate(prompts) for member in range(2)]
+    return [
+        GenerationRequest(p, sampling_params, (0, slot, member))
+        for slot, p in enumerate(prompts)
+        for member in range(2)
+    ]
 
 
 @torch.no_grad()
 def sampled_like_stock(sampler, stock, asked):
     completions = generate(sampler, asked)
     for request, completion in zip(asked, completions, strict=True):
-        ids, decoding = np.concatenate([request.prompt, completion.ids]), request.decoding
-        rows = stock_distributions(stock, ids, decoding.temperature or 1.0)[len(request.prompt) - 1 :]
+        ids, sampling_params = np.concatenate([request.prompt, completion.ids]), request.sampling_params
+        rows = stock_distributions(stock, ids, sampling_params.temperature or 1.0)[len(request.prompt) - 1 :]
         chosen = rows[range(len(rows)), completion.ids]
         np.testing.assert_allclose(completion.logprobs, chosen, atol=TOLERANCE)
-        allowed = 1 if decoding.temperature == 0 else decoding.top_k or rows.shape[1]
+        allowed = 1 if sampling_params.temperature == 0 else sampling_params.top_k or rows.shape[1]
         assert ((rows > chosen[:, None] + TOLERANCE).sum(-1) < allowed).all()
         assert not set(completion.ids[:-1]) & set(ENDS)
     return completions
@@ -124,7 +128,7 @@ def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, fami
             again = generate(sampler, plain[::-1])[::-1]
             assert [c.ids.tolist() for c in again] == [c.ids.tolist() for c in first]
             stop = next(text for token in first[longest].ids if (text := decode([token])) and text.isascii())
-            (cut,) = generate(sampler, [replace(plain[longest], decoding=SamplingParams(12, 1.3, stop=(stop,)))])
+            (cut,) = generate(sampler, [replace(plain[longest], sampling_params=SamplingParams(12, 1.3, stop=(stop,)))])
             assert cut.finish_reason == "stop" and decode(cut.ids).index(stop) == len(decode(cut.ids)) - len(stop)
 
         # Awake, with the old weights' prefixes in the cache, twice with no request between, and a tensor at a time.

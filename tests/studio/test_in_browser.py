@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.runs_support import LETTERS, lines, summary, write_rows
 from tests.studio_support import MARKUP, made_run, sample, write_lines
-from trimtab.runs.lock import holder_of
+from trimtab.runs.lock import find_lock_holder
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]  # Groups start first, and these take longest.
 
@@ -59,7 +59,7 @@ def says(page, selector, words):
 def no_run_left():
     yield
     for folder in Path("runs").glob("*"):
-        if holder := holder_of(folder):
+        if holder := find_lock_holder(folder):
             holder.process.kill()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.studio_support import made_run, sample, write_lines
-from trimtab.runs.lock import locked
+from trimtab.runs.lock import lock_folder
 from trimtab.studio.run_reader import sample_search, tail
 from trimtab.studio.run_reader.overview import overview
 from trimtab.studio.run_reader.sample_search import Filter, search
@@ -119,7 +119,7 @@ def test_pages_of_a_search_hold_each_matching_group_once_and_whole(wanted, holds
 def test_a_run_is_running_only_while_a_process_holds_its_folder():
     folder = made_run("run", status="running")
     summary = folder / "summary.json"
-    with locked(folder):
+    with lock_folder(folder):
         note = (folder / ".owner").read_text()
         os.utime(summary, (1, 1))
         assert overview(folder).state == "starting"

@@ -21,7 +21,7 @@ def concerns(kind, *batches):
     for batch in batches:
         groups = [SimpleNamespace(episodes=[SimpleNamespace(reward=reward) for reward in group]) for group in batch]
         watch.observe(SimpleNamespace(groups=groups))
-    return list(watch.concerns())
+    return list(watch.warnings())
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from trimtab.core.errors import InputError, TrimtabError, require
+from trimtab.core.errors import InputError, TrimtabError, require_package
 from trimtab.core.text import printable
 
 Switch = Annotated[bool, Parameter(negative="")]
@@ -333,7 +333,7 @@ def studio(recipe: str | None = None, /, *, port: int | None = None, runs: str =
     runs
         The folder that holds the run folders.
     """
-    require("nicegui", "studio", "trimtab studio")
+    require_package("nicegui", "studio", "trimtab studio")
 
     from trimtab.studio.server import serve_studio
 

@@ -54,7 +54,7 @@ class LiveView(Progress):
         self._latest: StepView | None = None
         self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
 
-    def activity(self, text: str | None) -> None:
+    def set_activity(self, text: str | None) -> None:
         if text is not None:
             self._activity = text
             self._live.start(refresh=True)
@@ -63,10 +63,10 @@ class LiveView(Progress):
             if self._latest:
                 self._live.console.print(self._table(running=False))
 
-    def position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
+    def set_position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
         self._step, self._steps, self._name, self._curve = step, steps, name[0].upper() + name[1:], curve
 
-    def stepped(self, view: StepView) -> None:
+    def show_step(self, view: StepView) -> None:
         self._seconds = deque([*self._seconds, view.seconds], maxlen=10)
         self._stepped_at = time.monotonic()
         self._latest = view

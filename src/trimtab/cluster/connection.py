@@ -17,7 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from trimtab.cluster.reaper import janitor
-from trimtab.core.errors import InputError, TrimtabError, first_line, require
+from trimtab.core.errors import InputError, TrimtabError, first_line, require_package
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,7 +31,7 @@ _STORE_BYTES = 2**28
 
 
 def require_ray(address: str | None) -> None:
-    require("ray", "cluster", "resources.ray_address" if address else "A run on several devices")
+    require_package("ray", "cluster", "resources.ray_address" if address else "A run on several devices")
 
 
 @contextmanager

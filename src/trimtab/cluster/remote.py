@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ray
 
 from trimtab.cluster.rpc import WorkerHandle, call_all
-from trimtab.core.protocols import Loss, Writing
+from trimtab.core.protocols import Loss, PendingWrite
 from trimtab.core.records import Completion, Floats, GenerationRequest, Sample, UpdateResult
 
 if TYPE_CHECKING:
@@ -56,12 +56,14 @@ class RemoteLearner(_ClusterModel):
         self.version += 1
         return self._all(lambda learner: learner.step(samples, loss))
 
-    def assign(self, weights: Mapping[str, Callable[[], "Tensor"]]) -> None:
+    def set_weights(self, weights: Mapping[str, Callable[[], "Tensor"]]) -> None:
         """By way of Ray's store, so that no process holds them all."""
         stored = {name: ray.put(read()) for name, read in weights.items()}
-        self._restore(lambda learner: learner.assign({name: partial(ray.get, each) for name, each in stored.items()}))
+        self._restore(
+            lambda learner: learner.set_weights({name: partial(ray.get, each) for name, each in stored.items()})
+        )
 
-    def save(self, folder: Path) -> Writing:
+    def save(self, folder: Path) -> PendingWrite:
         role = self._role
         call_all(self._workers, lambda worker: worker.begin_saving(role, folder))
         return self._wait_until_written
@@ -113,7 +115,7 @@ class RemoteSampler:
         self._burst.append((request, promise := loop.create_future()))
         return await promise
 
-    def forget(self, episode: tuple[int, ...]) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
         if line := self._of_episode.pop(episode, None):
             line.episodes.discard(episode)
             line.over.append(episode)
@@ -133,7 +135,7 @@ class RemoteSampler:
         new = sum(request.episode not in self._of_episode for request, _ in burst)
         fair = math.ceil((new + sum(line.load for line in self._lines)) / len(self._lines))
         for request, promise in burst:
-            group, line = request.noise_key[:3], self._of_episode.get(request.episode or ())
+            group, line = request.rng_key[:3], self._of_episode.get(request.episode or ())
             if line is None:
                 line = self._of_group.get(group)
                 if line is None or line.load >= fair:

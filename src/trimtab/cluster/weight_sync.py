@@ -55,8 +55,8 @@ class SamplerReplica:
     async def generate(self, request: GenerationRequest) -> Completion:
         return await self._sampler.generate(request)
 
-    def forget(self, episode: tuple[int, ...]) -> None:
-        self._sampler.forget(episode)
+    def end_episode(self, episode: tuple[int, ...]) -> None:
+        self._sampler.end_episode(episode)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._sampler.load_weights(weights)

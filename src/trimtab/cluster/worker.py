@@ -47,7 +47,7 @@ class Serving:
     ) -> dict[int, Completion]:
         """The sampler sees all that is `new` before it starts on any. `over` are episodes to forget."""
         for episode in over:
-            self._sampler.forget(episode)
+            self._sampler.end_episode(episode)
         self._running |= {number: self._loop.create_task(self._sampler.generate(r)) for number, r in new.items()}
         if self._running:
             seconds = _TURN_SECONDS if more_to_come else _SLICE_SECONDS

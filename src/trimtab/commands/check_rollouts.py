@@ -33,7 +33,7 @@ def inspect_samples(
     watch.trends.observe({"step": 1, **batch.metrics})
     if watch.signal:
         watch.signal.observe(batch)
-    concerns = list(watch.by_kind().values())
+    concerns = list(watch.current_warnings().values())
     if watch.signal:
         promise = _signal(watch.signal)
     elif max(map(abs, divergences)) > _SAME_MODEL_NATS:

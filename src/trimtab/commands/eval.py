@@ -36,13 +36,13 @@ def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: 
         )
     with run_log_for(recipe, screen), Interrupts(), open_inputs(recipe, path if names_folder else None) as inputs:
         try:
-            progress.activity("Loading the model")
+            progress.set_activity("Loading the model")
             from trimtab.commands.eval_run import rescore
 
             # Those imports take seconds, in which a run that is going on may have replaced its checkpoints.
             return rescore(inputs, reopen() if reopen else None, trained=step != "0", progress=progress)
         finally:
-            progress.activity(None)
+            progress.set_activity(None)
 
 
 def _is_trained(path: Path) -> bool:
@@ -59,7 +59,7 @@ def _stored_recipe(run: SavedRun, named_recipe: str | None) -> Recipe:
         credentials = credentials_in(to_tree(Recipe.load(named_recipe)))
     with run.hiding_secrets():
         recipe = Recipe(
-            **with_credentials(relocate_paths(run.tree, run.relocated), credentials)
+            **with_credentials(relocate_paths(run.tree, run.relocate_path), credentials)
             | {"trust_remote_code": run.trust_remote_code}
         )
     if named_recipe is None and (deed := next(needing_consent(recipe, run.folder.path), None)):

@@ -15,9 +15,9 @@ from trimtab.core.records import EvalResult
 from trimtab.core.settings import ExecutionSettings
 from trimtab.core.text import format_bytes, plural
 from trimtab.doctor.preflight import preflight
-from trimtab.evaluation.comparison import compare
+from trimtab.evaluation.comparison import compare_scores
 from trimtab.evaluation.evaluators import RecordedEvaluator
-from trimtab.evaluation.format import conclusion, describe, name_of
+from trimtab.evaluation.format import describe_comparison, describe_score, name_of
 from trimtab.export.trained_model import open_trained_model
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import Job, RunnableJob
@@ -51,20 +51,20 @@ def rescore(inputs: Inputs, run: SavedRun | None, *, trained: bool, progress: Pr
         evaluator = build_evaluator(job, models)
         assert evaluator
         evaluator.on_training_rows |= bool(run and has_same_rows and _was_scored_on_training_rows(run))
-        progress.activity(f"Scoring {plural(evaluator.rows, 'row')}")
+        progress.set_activity(f"Scoring {plural(evaluator.rows, 'row')}")
         if run and weights is not None:
             before = _score_before(evaluator, run) if has_same_rows else None
             _fill(models.placement.learners.policy, weights, run)
         score = evaluator(step)
-    progress.activity(None)
+    progress.set_activity(None)
     for each in (score, *score.others.values()):
         moment = f"at step {step}" if step else "of the starting model"
-        log.info("%s %s: %s", name_of(score, each.metric), moment, describe(each))
+        log.info("%s %s: %s", name_of(score, each.metric), moment, describe_score(each))
     if before:
-        comparison = compare(before, score)
+        comparison = compare_scores(before, score)
         if comparison.change:
-            log.info("Change since the start: %s", describe(comparison.change, "+.3f"))
-        log.info("%s", conclusion(comparison), extra={"headline": True})
+            log.info("Change since the start: %s", describe_score(comparison.change, "+.3f"))
+        log.info("%s", describe_comparison(comparison), extra={"headline": True})
     return score
 
 
@@ -74,7 +74,7 @@ def _prepared(inputs: Inputs, run: SavedRun | None) -> RunnableJob:
     except UntrustedCodeError:
         if run is None:
             raise
-        raise run.untrusted(inputs.recipe.model) from None
+        raise run.untrusted_code_error(inputs.recipe.model) from None
 
 
 def _score_before(evaluator: RecordedEvaluator, run: SavedRun) -> EvalResult:
@@ -129,7 +129,7 @@ def _weights(run: SavedRun) -> TensorReaders:
 
 def _fill(learner: Learner, weights: TensorReaders, run: SavedRun) -> None:
     try:
-        learner.assign(weights)
+        learner.set_weights(weights)
     except ValueError as name:
         raise InputError(
             f"Step {run.step} of {run.folder.path} does not fit its model and tuning, at {name}. "

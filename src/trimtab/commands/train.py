@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from trimtab.commands.default_folder import default_run_dir, python_values_digest
-from trimtab.core.errors import InputError, explain_file_errors, require
+from trimtab.core.errors import InputError, explain_file_errors, require_package
 from trimtab.core.progress import Progress
 from trimtab.core.runtime import Interrupts
 from trimtab.hardware.process import restore_allocator_options
@@ -14,9 +14,9 @@ from trimtab.recipe.scalars import resolve_path
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand_variables
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.lock import locked
+from trimtab.runs.lock import lock_folder
 from trimtab.runs.log import run_log_for
-from trimtab.runs.transactions import complete_publishing, settle_restart, step_to_resume
+from trimtab.runs.transactions import complete_publish, complete_restart, step_to_resume
 from trimtab.training.results import Result
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def run_training(
     if restart and from_step is not None:
         raise InputError("--restart discards the checkpoint that --from-step needs.", remedy="Give only one of them.")
     for name in recipe.run.trackers:
-        require(name, name, "run.trackers")
+        require_package(name, name, "run.trackers")
     run_dir, python_values = recipe.run.dir, None
     if run_dir is None:
         python_values = python_values_digest(recipe)
@@ -38,7 +38,7 @@ def run_training(
 
     with run_log_for(recipe, screen) as run_log, Interrupts() as interrupts, explain_file_errors(resumable=False):
         folder = _inspect_folder(run_dir, recipe)
-        with locked(folder.path):
+        with lock_folder(folder.path):
             _finish_interrupted_writes(folder)
             step_to_resume(folder, from_step)  # This refuses a step that has no checkpoint.
             if folder.has_progress() and not restart:
@@ -64,10 +64,10 @@ def _inspect_folder(run_dir: str, recipe: Recipe) -> RunFolder:
 
 def _finish_interrupted_writes(folder: RunFolder) -> None:
     """Complete a restart, or the replacement of `model/`, that a kill left half done."""
-    settle_restart(folder.path)
+    complete_restart(folder.path)
     folder.inspect()  # Another process may have written until the lock was ours.
     if folder.summary:
-        complete_publishing(folder)
+        complete_publish(folder)
     if folder.summary_problem and "fingerprints" in folder.summary:
         log.warning("%s", folder.summary_problem)
 

@@ -133,6 +133,6 @@ def first_line(error: BaseException) -> str:
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
-def require(package: str, extra: str, what: str) -> None:
+def require_package(package: str, extra: str, what: str) -> None:
     if find_spec(package) is None:
         raise InputError(f"{what} needs {package}. Install it: pip install {package} (the extra {extra})")

@@ -20,20 +20,20 @@ class StepView:
 class Progress:
     """This one shows nothing."""
 
-    def activity(self, text: str | None) -> None:
+    def set_activity(self, text: str | None) -> None:
         """What is going on now. None when the work is over."""
 
     @contextmanager
     def showing(self, text: str) -> Iterator[None]:
         """Show an activity until the block ends."""
-        self.activity(text)
+        self.set_activity(text)
         try:
             yield
         finally:
-            self.activity(None)
+            self.set_activity(None)
 
-    def position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
+    def set_position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
         """Steps done, and the latest values of what training should improve, which `name` names."""
 
-    def stepped(self, view: StepView) -> None:
+    def show_step(self, view: StepView) -> None:
         """A step has ended."""

@@ -27,14 +27,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-Writing = Callable[[], None]
+PendingWrite = Callable[[], None]
 """Waits until files that are being written elsewhere are on the disk. Any thread may call it."""
 
 
 class Resumable(Protocol):
     """Keeps its state in its own files inside a checkpoint's folder."""
 
-    def save(self, folder: Path) -> Writing | None:
+    def save(self, folder: Path) -> PendingWrite | None:
         """The state may change as soon as this returns, whether or not the files are written."""
 
     def load(self, folder: Path) -> None: ...
@@ -70,7 +70,7 @@ class Learner(Resumable, Protocol):
     def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
         """One optimizer update on one mini-batch."""
 
-    def assign(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
+    def set_weights(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
         """Set all that training changes. Raises ValueError with the name of one that is missing or of another shape."""
 
     def export(self, folder: Path) -> None:
@@ -100,7 +100,7 @@ class Learners:
 class Sampler(Protocol):
     async def generate(self, request: GenerationRequest) -> Completion: ...
 
-    def forget(self, episode: tuple[int, ...]) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
         """The episode is over, so its cache is of no more use."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None: ...

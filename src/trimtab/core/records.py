@@ -73,8 +73,8 @@ class SamplingParams:
 @dataclass(frozen=True)
 class GenerationRequest:
     prompt: Ids
-    decoding: SamplingParams
-    noise_key: tuple[int, ...]
+    sampling_params: SamplingParams
+    rng_key: tuple[int, ...]
     """With a token's position, all that its random draw depends on."""
     images: tuple[Image, ...] = ()
     episode: tuple[int, ...] | None = None

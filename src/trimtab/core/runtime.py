@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-_PATIENCE_SECONDS = 20
+_MAX_DEFER_SECONDS = 20
 
 
 class Interrupts:
@@ -19,7 +19,7 @@ class Interrupts:
     """
 
     def __init__(self) -> None:
-        self.must_wait: Callable[[], bool] = lambda: False
+        self.must_defer: Callable[[], bool] = lambda: False
         self._timer: threading.Timer | None = None
         self._previous: dict[int, Any] = {}
 
@@ -33,16 +33,16 @@ class Interrupts:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def raise_if_waiting(self) -> None:
+    def raise_if_deferred(self) -> None:
         if self._timer:
             self._stop_timer()
             raise KeyboardInterrupt
 
     def _handle(self, *_: object) -> None:
-        if self._timer or not self.must_wait():
+        if self._timer or not self.must_defer():
             self._stop_timer()
             raise KeyboardInterrupt
-        self._timer = threading.Timer(_PATIENCE_SECONDS, _thread.interrupt_main)
+        self._timer = threading.Timer(_MAX_DEFER_SECONDS, _thread.interrupt_main)
         self._timer.daemon = True
         self._timer.start()
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 
-from trimtab.core.errors import InputError, require
+from trimtab.core.errors import InputError, require_package
 from trimtab.core.records import Task
 from trimtab.core.text import excerpt, plural
 from trimtab.data.errors import RowError
@@ -90,7 +90,7 @@ class EnvFactory:
             return
         written = self._with_fillers(self._task_servers.values())
         if written:
-            require("mcp", "mcp", "An MCP server")
+            require_package("mcp", "mcp", "An MCP server")
             from trimtab.envs.mcp_session import quieten_client
 
             quieten_client()

@@ -11,7 +11,7 @@ from typing import Literal
 from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.stats import direction, paired_change, summarize
-from trimtab.runs.eval_log import differences
+from trimtab.runs.eval_log import differences_within_run
 
 Verdict = Literal["better", "worse", "inconclusive"]
 _VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "inconclusive"}
@@ -22,7 +22,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ScoreComparison:
     """The change from one score to another, with either a verdict or the reason why there is none."""
 
     change: EvalResult | None
@@ -31,24 +31,24 @@ class Comparison:
     caveat: str | None = None
 
 
-def compare(before: EvalResult, after: EvalResult) -> Comparison:
+def compare_scores(before: EvalResult, after: EvalResult) -> ScoreComparison:
     """Compare two scores of one run, row by row."""
-    if changed := differences(before.record, after.record):
-        return Comparison(None, caveat=f"the two scores differ in {' and '.join(changed)}")
+    if changed := differences_within_run(before.record, after.record):
+        return ScoreComparison(None, caveat=f"the two scores differ in {' and '.join(changed)}")
     change = paired_change(before, after)
     if before.on_training_rows or after.on_training_rows:
         advice = "Set data.eval to rows with prompts that are new to it"
-        return Comparison(change, caveat=f"the model was trained on these rows. {advice}")
+        return ScoreComparison(change, caveat=f"the model was trained on these rows. {advice}")
     if change.mean is None:
-        return Comparison(change, caveat="no row was scored both times")
+        return ScoreComparison(change, caveat="no row was scored both times")
     rows = _scored_rows([before, after])
     if any(_has_gaps(score, rows) for score in (before, after)) and _could_be_overturned(before, after, change):
-        return Comparison(change, caveat=f"{_gaps(before, after, rows)}, which could overturn it")
+        return ScoreComparison(change, caveat=f"{_gaps(before, after, rows)}, which could overturn it")
     if direction(change) and len({after.units[row] if after.units else row for row in rows}) < _FEWEST_INPUTS:
-        return Comparison(change, caveat=f"it takes at least {_FEWEST_INPUTS} held-out rows with different inputs")
+        return ScoreComparison(change, caveat=f"it takes at least {_FEWEST_INPUTS} held-out rows with different inputs")
     if direction(change) and after.is_loss and abs(change.mean) < _ROUNDING * abs(before.mean or 0.0):
-        return Comparison(change, caveat="the change is within rounding error")
-    return Comparison(change, _VERDICTS[direction(change)])
+        return ScoreComparison(change, caveat="the change is within rounding error")
+    return ScoreComparison(change, _VERDICTS[direction(change)])
 
 
 def best_step(scores: Mapping[int, EvalResult], among: Iterable[int]) -> int | None:

@@ -14,7 +14,7 @@ from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.protocols import Learner, Placement, Teacher
 from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
-from trimtab.evaluation.stats import pass_at, summarize, units_of
+from trimtab.evaluation.stats import pass_at_k, summarize, units_of
 from trimtab.preprocess.dataset import Example, Examples
 from trimtab.recipe.schema import EvalConfig
 from trimtab.rewards.scorer import ScoreRanges
@@ -66,11 +66,11 @@ class RolloutEvaluator:
         placement: Placement,
         tasks: Tasks,
         settings: EvalConfig,
-        decoding: SamplingParams,
+        sampling_params: SamplingParams,
         teacher: Teacher | None = None,
     ) -> None:
         """With a `teacher`, the score is the divergence from it."""
-        self._rollouts, self._tasks, self._decoding, self._teacher = rollouts, tasks, decoding, teacher
+        self._rollouts, self._tasks, self._decoding, self._teacher = rollouts, tasks, sampling_params, teacher
         self._placement = placement
         self._samples = samples = settings.samples
         self._metric = f"pass@{settings.pass_k}" if settings.pass_k else settings.metric or "reward"
@@ -142,7 +142,7 @@ class RolloutEvaluator:
             yield self._rollouts.score(sampled, steps_done=step)[0]
 
 
-class RowEvaluator:
+class LossEvaluator:
     def __init__(self, examples: Examples, settings: EvalConfig, learner: Learner, beta: float | None) -> None:
         """With DPO's `beta`, the examples are pairs."""
         self._examples, self._learner, self._beta = examples, learner, beta
@@ -177,7 +177,7 @@ def _mean(group: Sequence[Episode], metric: str) -> float | None:
 
 def _passing(group: Sequence[Episode], k: int) -> float | None:
     rewards = [episode.reward for episode in group if episode.reward is not None]
-    return pass_at(k, len(group), sum(reward >= _PASS_MARK for reward in rewards)) if rewards else None
+    return pass_at_k(k, len(group), sum(reward >= _PASS_MARK for reward in rewards)) if rewards else None
 
 
 def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tuple[float, float]]:

@@ -2,7 +2,7 @@
 
 from trimtab.core.records import EvalResult
 from trimtab.core.text import format_number, plural
-from trimtab.evaluation.comparison import Comparison
+from trimtab.evaluation.comparison import ScoreComparison
 from trimtab.evaluation.stats import direction
 
 
@@ -12,13 +12,13 @@ def name_of(score: EvalResult, metric: str | None = None) -> str:
     return f"Score on training rows: {metric}" if score.on_training_rows else f"Held-out {metric}"
 
 
-def describe(score: EvalResult, spec: str = ".3f") -> str:
+def describe_score(score: EvalResult, spec: str = ".3f") -> str:
     facts = [*_interval(score, spec), plural(score.count, "row"), *_unscored(score)]
     return f"{format_number(score.mean, spec)} ({', '.join(facts)})"
 
 
 def describe_with_others(score: EvalResult) -> str:
-    return describe(score) + _others(score)
+    return describe_score(score) + _others(score)
 
 
 def describe_briefly(step: int, score: EvalResult) -> str:
@@ -26,14 +26,14 @@ def describe_briefly(step: int, score: EvalResult) -> str:
     return f"{name_of(score)} at step {step}: {format_number(score.mean)}{facts and f' ({facts})'}{_others(score)}"
 
 
-def conclusion(comparison: Comparison) -> str:
+def describe_comparison(comparison: ScoreComparison) -> str:
     """The verdict in words, or the reason why there is none."""
     if comparison.verdict and comparison.change:
-        return verdict(comparison.change)
+        return describe_change(comparison.change)
     return f"There is no verdict: {comparison.caveat}."
 
 
-def verdict(change: EvalResult) -> str:
+def describe_change(change: EvalResult) -> str:
     """Put a paired change in words. Only `conclusion` knows whether it may be judged."""
     subject = f"The held-out {change.metric}"
     if change.mean is None:

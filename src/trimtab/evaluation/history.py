@@ -5,10 +5,10 @@ import logging
 from trimtab.core.progress import Progress
 from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
-from trimtab.evaluation.comparison import compare
+from trimtab.evaluation.comparison import compare_scores
 from trimtab.evaluation.evaluators import RecordedEvaluator
 from trimtab.evaluation.format import describe_briefly
-from trimtab.runs.eval_log import EvalLog, differences
+from trimtab.runs.eval_log import EvalLog, differences_within_run
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class EvalHistory:
         if 0 in self.by_step:  # A change has been undone. Readers of the file go by the record of its last line.
             self._lines.append(0, self.by_step[0], None)
         elif latest:
-            changed = " and ".join(differences(latest, self._lines.record))
+            changed = " and ".join(differences_within_run(latest, self._lines.record))
             log.info("The earlier scores differ in %s, so the run is scored again from its start.", changed)
         else:
             log.info("The earlier scores do not record what produced them, so the run is scored again from its start.")
@@ -45,11 +45,11 @@ class EvalHistory:
     def measure(self, step: int) -> EvalResult:
         """The weights must be those of `step`."""
         rows = self._evaluator.rows
-        self._progress.activity(
+        self._progress.set_activity(
             f"Scoring {plural(rows, 'training row' if self._evaluator.on_training_rows else 'held-out row')}"
         )
         score = self._evaluator(step)
-        self._lines.append(step, score, compare(self.by_step[0], score).change if step else None)
+        self._lines.append(step, score, compare_scores(self.by_step[0], score).change if step else None)
         self.by_step[step] = score
         log.info("%s", describe_briefly(step, score))
         if score.count < rows:

@@ -57,7 +57,7 @@ def direction(change: EvalResult) -> int:
     return 1 if (change.interval[0] > 0) != change.is_loss else -1
 
 
-def pass_at(k: int, samples: int, passed: int) -> float:
+def pass_at_k(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples hold one that passed: the unbiased estimator of Chen et al., 2021."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 

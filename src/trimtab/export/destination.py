@@ -12,11 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trimtab.core.errors import InputError
-from trimtab.runs.files import partial_name, sync, to_json, write_text
+from trimtab.runs.files import fsync, partial_path, to_json, write_atomically
 
 MANIFEST = "trimtab_export.json"
 _STAGING = ".trimtab_export.partial"
-_HARMLESS = {_STAGING, partial_name(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
+_HARMLESS = {_STAGING, partial_path(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,16 @@ class Destination:
             new = place / "new"
             yield new
             names = sorted(_files_in(new))
-            write_text(new / MANIFEST, to_json({"format": 1, **manifest, "files": names}, indent=2))
+            write_atomically(new / MANIFEST, to_json({"format": 1, **manifest, "files": names}, indent=2))
             for name in names:
                 shutil.copymode(new / MANIFEST, new / name)  # safetensors leaves its files to their owner alone.
-                sync(new / name)
+                fsync(new / name)
             if self.path.exists():
                 self._swap(new, place / "old", names)
             else:
-                sync(new)
+                fsync(new)
                 new.rename(self.path)
-                sync(self.path.parent)
+                fsync(self.path.parent)
 
     @contextmanager
     def _workplace(self) -> Iterator[Path]:
@@ -68,7 +68,7 @@ class Destination:
         place = (
             self.path / _STAGING
             if self.path.exists()
-            else partial_name(self.path.with_name(self.path.name + ".export"))
+            else partial_path(self.path.with_name(self.path.name + ".export"))
         )
         made = [parent for parent in place.parents if not parent.exists()]
         lock = FileLock(place / "lock")
@@ -104,7 +104,7 @@ class Destination:
         begun = []
         try:
             # After a kill among the moves, --force still knows every file for an export's.
-            write_text(manifest, to_json({"format": 1, "files": sorted({*earlier, *names})}))
+            write_atomically(manifest, to_json({"format": 1, "files": sorted({*earlier, *names})}))
             for source, target in moves:
                 begun.append((source, target))
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -117,13 +117,13 @@ class Destination:
             if before is None:
                 manifest.unlink(missing_ok=True)
             else:
-                write_text(manifest, before)
+                write_atomically(manifest, before)
             raise
         finally:
             for folder in sorted({f for name in (*earlier, *names) for f in Path(name).parents[:-1]}, reverse=True):
                 with suppress(OSError):  # Only one that has been left empty goes.
                     (self.path / folder).rmdir()
-        sync(self.path)
+        fsync(self.path)
 
     def _listed(self) -> set[str]:
         with suppress(OSError, ValueError, KeyError, TypeError):

@@ -14,15 +14,15 @@ from trimtab.models.vision_encoder import stock_inputs
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
-def generation_settings(decoding: SamplingParams, tokenizer: ChatTokenizer) -> dict[str, Any]:
+def generation_settings(sampling_params: SamplingParams, tokenizer: ChatTokenizer) -> dict[str, Any]:
     """Drawing and stopping as in training, by transformers' names. Its own default `top_k` is 50."""
     settings = {
         "do_sample": True,
-        "temperature": decoding.temperature,
-        "top_p": decoding.top_p,
-        "top_k": decoding.top_k,
+        "temperature": sampling_params.temperature,
+        "top_p": sampling_params.top_p,
+        "top_k": sampling_params.top_k,
     }
-    return settings | ({"min_p": decoding.min_p} if decoding.min_p else {}) | token_settings(tokenizer)
+    return settings | ({"min_p": sampling_params.min_p} if sampling_params.min_p else {}) | token_settings(tokenizer)
 
 
 def token_settings(tokenizer: ChatTokenizer) -> dict[str, Any]:
@@ -39,13 +39,17 @@ def token_settings(tokenizer: ChatTokenizer) -> dict[str, Any]:
 
 
 def generate_reply(
-    model: Any, tokenizer: ChatTokenizer, prompt: ModelInput, decoding: SamplingParams, write: Callable[[str], None]
+    model: Any,
+    tokenizer: ChatTokenizer,
+    prompt: ModelInput,
+    sampling_params: SamplingParams,
+    write: Callable[[str], None],
 ) -> tuple[str, FinishReason]:
     """`write` gets the text piece by piece."""
     # generate fills every setting that it is not given from the model's own.
     inner = unwrap_peft(model)
     inner.generation_config = GenerationConfig(
-        max_new_tokens=decoding.max_new_tokens, **generation_settings(decoding, tokenizer)
+        max_new_tokens=sampling_params.max_new_tokens, **generation_settings(sampling_params, tokenizer)
     )
     text, shown, ended = "", 0, False
 
@@ -53,9 +57,9 @@ def generate_reply(
         nonlocal text, shown, ended
         answer = ids[0, len(prompt.ids) :].cpu().numpy()
         if not ended:
-            text = tokenizer.completion_text(answer, decoding.stop)
+            text = tokenizer.completion_text(answer, sampling_params.stop)
             ended = answer[-1] in tokenizer.end_ids or any(
-                string in tokenizer.decode(answer.tolist()) for string in decoding.stop
+                string in tokenizer.decode(answer.tolist()) for string in sampling_params.stop
             )
             whole = text.rstrip("\ufffd")  # The rest of a character's bytes may be in the next token.
             write(whole[shown:])

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.core.errors import InputError, first_line, require
+from trimtab.core.errors import InputError, first_line, require_package
 from trimtab.export.trained_model import TrainedModel
 from trimtab.job.defaults import overflows_float16
 from trimtab.models.adapter_embeddings import frozen_embeddings
@@ -190,7 +190,7 @@ def _factors(layer: Any) -> dict[str, nn.Parameter]:
 
 def _quantized_layers(model: Any) -> dict[str, bool]:
     """Weight → whether it is stored as [inputs, outputs], and so was transposed before it was quantized."""
-    require("bitsandbytes", "quantized", "A QLoRA run")
+    require_package("bitsandbytes", "quantized", "A QLoRA run")
     return {f"{path}.weight": isinstance(model.get_submodule(path), Conv1D) for path in quantized_layer_names(model)}
 
 
@@ -254,7 +254,7 @@ class Rounding:
 def narrowest_dtype(kept: TrainedModel) -> str:
     """The narrowest dtype that keeps 90% of the update. It is never less precise than the one of training."""
     trained = kept.run.settings.tuning.dtype
-    if trained == "float32" or kept.frozen.folder == kept.run.saved:
+    if trained == "float32" or kept.frozen.folder == kept.run.model_dir:
         return trained
     roundings = [Rounding(trained)]
     if trained == "bfloat16" and not overflows_float16(kept.frozen):

@@ -8,8 +8,8 @@ from trimtab.export import Written
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec
-from trimtab.runs.files import to_json, write_text
-from trimtab.runs.stages import STAGES_FILE, Stage, as_json, earlier_stages, stage_of
+from trimtab.runs.files import to_json, write_atomically
+from trimtab.runs.stages import STAGES_FILE, Stage, earlier_stages, stage_of_run, stages_to_json
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
@@ -48,9 +48,12 @@ def usage_lines(kept: TrainedModel, loader: str, *, is_adapter: bool = False) ->
 def write_card(kept: TrainedModel, written: Written, folder: Path) -> None:
     """Write the model card, and the stages of training for the card of any run that starts from this export."""
     run = kept.run
-    stages = [*earlier_stages(run.folder, kept.start.folder if kept.start else None), stage_of(run.folder, run.step)]
-    write_text(folder / "README.md", _model_card(kept, written, stages))
-    write_text(folder / STAGES_FILE, to_json(run.secrets.hide(as_json(stages)), indent=2))
+    stages = [
+        *earlier_stages(run.folder, kept.start.folder if kept.start else None),
+        stage_of_run(run.folder, run.step),
+    ]
+    write_atomically(folder / "README.md", _model_card(kept, written, stages))
+    write_atomically(folder / STAGES_FILE, to_json(run.secrets.hide(stages_to_json(stages)), indent=2))
 
 
 def _model_card(kept: TrainedModel, written: Written, stages: list[Stage]) -> str:

@@ -10,7 +10,7 @@ import peft
 import torch
 from torch import Tensor
 
-from trimtab.core.errors import InputError, UntrustedCodeError, require
+from trimtab.core.errors import InputError, UntrustedCodeError, require_package
 from trimtab.models.adapter_embeddings import frozen_embeddings, resize_vocabulary
 from trimtab.models.files import ModelFiles, locate_model, read_json
 from trimtab.models.lora import add_adapter, enable_full_tuning
@@ -69,7 +69,7 @@ class TrainedModel:
             return enable_full_tuning(
                 model, TuningConfig(method="full", train_modules=self.run.settings.tuning.train_modules)
             )
-        source = self.run.saved or (self.start.folder if self.start and self.start.base else None)
+        source = self.run.model_dir or (self.start.folder if self.start and self.start.base else None)
         with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
             if source is None:
                 shape = self.run.settings.tuning.model_dump(exclude={"method", "dtype"})
@@ -111,7 +111,7 @@ class TrainedModel:
     def load_untuned(self, files: ModelFiles, device: str) -> Any:
         """Load a base model in the run's precision."""
         if in_four_bits := self.run.settings.tuning.method == "qlora":
-            require("bitsandbytes", "quantized", "A QLoRA run")
+            require_package("bitsandbytes", "quantized", "A QLoRA run")
         files.fetch_weights()
         model = load_pretrained(
             files,
@@ -133,19 +133,19 @@ def open_trained_model(run: SavedRun) -> TrainedModel:
             raise
         start = None
     is_whole = run.settings.tuning.method == "full" and run.checkpoint is None
-    source = locate_model(str(run.saved), None) if start is None or is_whole else start
+    source = locate_model(str(run.model_dir), None) if start is None or is_whole else start
     frozen, adapter = source.root, source if source.base else None
     try:
         spec = read_model_spec(source, run.trust_remote_code)
         tokenizer = _tokenizer(run, start or frozen, frozen, spec)
     except UntrustedCodeError:
-        raise run.untrusted(frozen.name) from None
+        raise run.untrusted_code_error(frozen.name) from None
     return TrainedModel(run=run, start=start, frozen=frozen, adapter=adapter, spec=spec, tokenizer=tokenizer)
 
 
 def _start(run: SavedRun) -> ModelFiles:
     summary = run.folder.summary
-    name = run.relocated(resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
+    name = run.relocate_path(resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"The run started from {name}, which is gone. Put it back there.")
     files = locate_model(
@@ -158,18 +158,18 @@ def _start(run: SavedRun) -> ModelFiles:
 
 def _can_do_without_start(run: SavedRun) -> bool:
     """`model/` replaces a fully tuned model, or an adapter that was trained on. It cannot replace an adapter's base."""
-    if run.saved is None or run.settings.tuning.method == "full":
-        return run.saved is not None
-    base = read_json(run.saved / "adapter_config.json").get("base_model_name_or_path")
+    if run.model_dir is None or run.settings.tuning.method == "full":
+        return run.model_dir is not None
+    base = read_json(run.model_dir / "adapter_config.json").get("base_model_name_or_path")
     return base not in (run.settings.model, resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
 
 
 def _tokenizer(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
-    if run.saved:  # Its template has the recipe's `chat` settings as defaults.
-        return ChatTokenizer(replace(frozen, folder=run.saved, base=frozen), spec, ChatConfig())
+    if run.model_dir:  # Its template has the recipe's `chat` settings as defaults.
+        return ChatTokenizer(replace(frozen, folder=run.model_dir, base=frozen), spec, ChatConfig())
     chat = run.settings.chat
     if chat.template and not is_jinja(chat.template):
-        chat = chat.model_copy(update={"template": run.relocated(chat.template)})
+        chat = chat.model_copy(update={"template": run.relocate_path(chat.template)})
     tokenizer = ChatTokenizer(start, spec, chat)
     if run.folder.summary.get("fingerprints", {}).get("chat.template") not in (None, tokenizer.fingerprint()):
         raise InputError(f"The chat template in {chat.template or start.name} has changed since training. Restore it.")

@@ -56,7 +56,7 @@ def write_merged(
     processor = [] if kept.tokenizer.vision else ["*processor_config.json"]  # Otherwise the codec saves the run's own.
     copy_present(kept.frozen.folder, folder, *processor, *["*.py"] * kept.run.trust_remote_code)
 
-    if kept.frozen.folder == kept.run.saved:
+    if kept.frozen.folder == kept.run.model_dir:
         return ("What rounding lost is not measured: that needs the base model and the step's checkpoint.",), ()
     untied = ("The output layer is no longer tied to the embeddings, since training changed them apart.",)
     return rounding.facts() + untied * merge.unties, rounding.warnings(remedy)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trimtab.core.errors import InputError, require
+from trimtab.core.errors import InputError, require_package
 from trimtab.core.event_loop import EventLoop
 from trimtab.doctor.preflight import require_healthy
 from trimtab.envs.factory import EnvFactory
@@ -123,6 +123,6 @@ def _sources_by_key(data: DataConfig) -> dict[str, tuple[SourceConfig, ...]]:
 def _check_packages(recipe: Recipe) -> None:
     optimizers = [recipe.optimizer, *([recipe.algorithm.critic.optimizer] if recipe.algorithm.critic else [])]
     if recipe.tuning.method == "qlora":
-        require("bitsandbytes", "quantized", "tuning.method: qlora")
+        require_package("bitsandbytes", "quantized", "tuning.method: qlora")
     if any(optimizer.name == "adamw_8bit" for optimizer in optimizers):
-        require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
+        require_package("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")

@@ -109,7 +109,7 @@ class LocalLearner:
     def weights(self) -> Mapping[str, Tensor]:
         return self._parameters
 
-    def assign(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
+    def set_weights(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
         """From whole tensors. Raises ValueError with the name of one that is missing or has another shape."""
         for name, piece in self._files.held.items():
             if name not in weights or (tensor := weights[name]()).shape != piece.whole_shape:

@@ -88,14 +88,16 @@ class AgentLoop:
         self._has_worked = self._has_warned = False
         self._failures = 0
 
-    async def episode(self, sampler: Sampler, task: Task, decoding: SamplingParams, key: tuple[int, ...]) -> Episode:
+    async def episode(
+        self, sampler: Sampler, task: Task, sampling_params: SamplingParams, key: tuple[int, ...]
+    ) -> Episode:
         async with self._room:
             play, host = _Play(task, self._environments.has_env_reward), self._environments.open(task)
             try:
                 try:
-                    await self._play(play, host, sampler, decoding, key)
+                    await self._play(play, host, sampler, sampling_params, key)
                 finally:
-                    sampler.forget(key)
+                    sampler.end_episode(key)
                 final = await host.ask(EpisodeEnv.evaluate)
                 if final is None or math.isfinite(final):
                     play.final_reward = final
@@ -145,7 +147,12 @@ class AgentLoop:
             )
 
     async def _play(
-        self, play: _Play, host: TaskProxy[EpisodeEnv], sampler: Sampler, decoding: SamplingParams, key: tuple[int, ...]
+        self,
+        play: _Play,
+        host: TaskProxy[EpisodeEnv],
+        sampler: Sampler,
+        sampling_params: SamplingParams,
+        key: tuple[int, ...],
     ) -> None:
         prompt, tools = await host.ask(lambda stage: stage.reset(play.task))
         forces_calls = self._settings.tool_choice == "required"
@@ -165,12 +172,12 @@ class AgentLoop:
                 play.limit = "length"
                 return
             play.first = asked if turn == 0 else play.first
-            drawing = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, room))
+            drawing = replace(sampling_params, max_new_tokens=min(sampling_params.max_new_tokens, room))
             kept = key if self._settings.max_turns > 1 else None
             completion = await sampler.generate(
                 GenerationRequest(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest)
             )
-            message, problem = dialogue.add_completion(asked, completion, decoding.stop)
+            message, problem = dialogue.add_completion(asked, completion, sampling_params.stop)
             play.completions.append(completion)
             play.turns.append(Turn(len(dialogue.messages) - 1, len(completion.ids)))
             play.text = dialogue.last_text

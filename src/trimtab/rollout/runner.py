@@ -75,7 +75,9 @@ class RolloutRunner:
         for groups in waiting:
             yield [self.scorer.penalize_failures(group, ranges) for group in groups]
 
-    async def _one_turn(self, sampler: Sampler, task: Task, decoding: SamplingParams, key: tuple[int, ...]) -> Episode:
+    async def _one_turn(
+        self, sampler: Sampler, task: Task, sampling_params: SamplingParams, key: tuple[int, ...]
+    ) -> Episode:
         try:
             tokens = self.tokenizer.for_row(task.template_args).encode_with_images(task.prompt, task.tools)
         except RowError as error:
@@ -84,9 +86,11 @@ class RolloutRunner:
         if self.context is not None:
             if len(ids) >= self.context:
                 raise InputError(f"Task {task.id} fills the model's context. Set data.max_prompt_tokens lower.")
-            decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, self.context - len(ids)))
-        completion = await sampler.generate(GenerationRequest(ids, decoding, (*key, 0), tokens.images))
-        text = self.tokenizer.completion_text(completion.ids, decoding.stop)
+            sampling_params = replace(
+                sampling_params, max_new_tokens=min(sampling_params.max_new_tokens, self.context - len(ids))
+            )
+        completion = await sampler.generate(GenerationRequest(ids, sampling_params, (*key, 0), tokens.images))
+        text = self.tokenizer.completion_text(completion.ids, sampling_params.stop)
         messages = [*self.tokenizer.messages(task.prompt), {"role": "assistant", "content": text}]
         is_all_reasoning = ends_in_reasoning(
             self.tokenizer.decode(ids[-_TAG_TOKENS:].tolist())

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.core.errors import InputError, TrimtabError, first_line
-from trimtab.core.protocols import Resumable, Writing
+from trimtab.core.protocols import PendingWrite, Resumable
 from trimtab.runs.checksums import find_damage, seal
-from trimtab.runs.files import partial_name, sync
+from trimtab.runs.files import fsync, partial_path
 
 
 class SaveError(TrimtabError):
@@ -29,9 +29,9 @@ class Checkpoints:
         """0 if there is none."""
         return max(self.steps(), default=0)
 
-    def save(self, step: int, parts: Iterable[Resumable]) -> Writing | None:
+    def save(self, step: int, parts: Iterable[Resumable]) -> PendingWrite | None:
         """If a part writes in the background, what this returns completes the checkpoint. Remove none until then."""
-        partial = partial_name(self._path(step))
+        partial = partial_path(self._path(step))
         with self._explained(step):
             self._sweep()
             partial.mkdir(parents=True)
@@ -43,7 +43,7 @@ class Checkpoints:
                     writing()
                 seal(partial)
                 partial.rename(self._path(step))
-                sync(self.folder)
+                fsync(self.folder)
 
         if writings:
             return complete
@@ -58,7 +58,7 @@ class Checkpoints:
         to.folder.mkdir(exist_ok=True)
         self._path(step).rename(to._path(step))
 
-    def damage(self, step: int, prefix: str = "") -> str | None:
+    def find_damage(self, step: int, prefix: str = "") -> str | None:
         """Say what is wrong with a checkpoint, if anything. With `prefix`, only the files so named are checked."""
         problem = find_damage(self._path(step), prefix)
         return problem and f"The checkpoint {self._path(step)} is damaged: {problem}."
@@ -76,7 +76,7 @@ class Checkpoints:
     def remove(self, steps: Iterable[int]) -> None:
         self._sweep()
         for step in steps:
-            self._path(step).rename(partial_name(self._path(step)))  # Half of one must never look like a whole.
+            self._path(step).rename(partial_path(self._path(step)))  # Half of one must never look like a whole.
         self._sweep()
 
     @contextmanager
@@ -84,7 +84,7 @@ class Checkpoints:
         try:
             yield
         except OSError as error:
-            shutil.rmtree(partial_name(self._path(step)), ignore_errors=True)
+            shutil.rmtree(partial_path(self._path(step)), ignore_errors=True)
             raise SaveError(
                 f"Step {step} could not be saved in {self.folder}: {first_line(error)}. Earlier checkpoints are whole.",
                 remedy="Make room on the disk.",

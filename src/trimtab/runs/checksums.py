@@ -9,7 +9,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from trimtab.core.errors import first_line
-from trimtab.runs.files import sync, to_json, write_text
+from trimtab.runs.files import fsync, to_json, write_atomically
 
 CHECKSUMS = "checksums.json"
 _ALGORITHM = "xxh3_128"
@@ -28,9 +28,9 @@ def seal(folder: Path) -> None:
     with ThreadPoolExecutor(_THREADS) as pool:
         digests = pool.map(_digest, [folder / name for name in names])
         for name in names:
-            sync(folder / name)
-        write_text(folder / CHECKSUMS, to_json({_ALGORITHM: dict(zip(names, digests, strict=True))}, indent=2))
-    sync(folder)
+            fsync(folder / name)
+        write_atomically(folder / CHECKSUMS, to_json({_ALGORITHM: dict(zip(names, digests, strict=True))}, indent=2))
+    fsync(folder)
 
 
 def find_damage(folder: Path, prefix: str = "") -> str | None:

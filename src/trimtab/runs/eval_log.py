@@ -29,13 +29,13 @@ class EvalLog:
     def append(self, step: int, score: EvalResult, change: EvalResult | None) -> None:
         line = {
             "step": step,
-            **in_brief(score),
+            **score_summary(score),
             "metric": score.metric,
             "lower_is_better": score.is_loss,
             "on_training_rows": score.on_training_rows,
             "unscored": score.unscored,
-            "change": in_brief(change) if change else None,
-            "others": {name: in_brief(other) for name, other in score.others.items()},
+            "change": score_summary(change) if change else None,
+            "others": {name: score_summary(other) for name, other in score.others.items()},
             "record": self.record,
             "settings": self.digest,
             "values": score.values,
@@ -51,7 +51,7 @@ class EvalLog:
         return [line for line in evals.read() if "values" in line] if evals.path.is_file() else []
 
 
-def in_brief(score: EvalResult) -> ScoreSummary:
+def score_summary(score: EvalResult) -> ScoreSummary:
     return {"score": score.mean, "interval": score.interval, "count": score.count}
 
 
@@ -82,7 +82,7 @@ _NAMES = {
 _BETWEEN_RUNS = ("rows", "reward", "environment", "settings")
 
 
-def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+def differences_within_run(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     """Name what differs between the records of two scores of one run. They can be compared if nothing does."""
     return [name for part, name in _NAMES.items() if one.get(part) != other.get(part)]
 
@@ -90,4 +90,6 @@ def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
 def differences_between_runs(one: Mapping[str, str], other: Mapping[str, str], *, is_loss: bool) -> list[str]:
     """As `differences`, for two runs. Their starting models may differ, unless the score is a loss."""
     parts = (*_BETWEEN_RUNS, "model") if is_loss else _BETWEEN_RUNS
-    return differences({part: one.get(part, "") for part in parts}, {part: other.get(part, "") for part in parts})
+    return differences_within_run(
+        {part: one.get(part, "") for part in parts}, {part: other.get(part, "") for part in parts}
+    )

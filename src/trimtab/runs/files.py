@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 
-def partial_name(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_text(path: Path, text: str) -> None:
-    partial = partial_name(path)
+def write_atomically(path: Path, text: str) -> None:
+    partial = partial_path(path)
     partial.write_text(text, encoding="utf-8", newline="\n")
-    sync(partial)
+    fsync(partial)
     partial.replace(path)
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -48,7 +48,7 @@ def _finite(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Records:
+class StepLog:
     path: Path
 
     def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
@@ -63,7 +63,7 @@ class Records:
         """As `cut_after`, for a file whose steps may be out of order."""
         self.cut_after(step)
         if any(record["step"] > step for record in self.read()):
-            write_text(self.path, "".join(to_json(record) for record in self.read() if record["step"] <= step))
+            write_atomically(self.path, "".join(to_json(record) for record in self.read() if record["step"] <= step))
 
     def cut_after(self, step: int) -> None:
         """Drop later steps, which are about to be run again, and any half-written line. Only the tail is read."""
@@ -92,7 +92,7 @@ _NAME = "[0-9a-f]" * 64 + ".png"
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageStore:
     folder: Path
 
     def keep(self, content: bytes, as_png: Callable[[bytes], bytes]) -> str:
@@ -100,8 +100,8 @@ class Images:
         path = self.folder / f"{hashlib.sha256(content).hexdigest()}.png"
         if not path.exists():
             self.folder.mkdir(exist_ok=True)
-            (partial := partial_name(path)).write_bytes(as_png(content))
-            sync(partial)
+            (partial := partial_path(path)).write_bytes(as_png(content))
+            fsync(partial)
             partial.replace(path)
         return f"{self.folder.name}/{path.name}"
 
@@ -112,7 +112,7 @@ class Images:
 
     def remove(self) -> None:
         """Anything that a user has put there stays."""
-        for path in [*self.folder.glob(_NAME), *self.folder.glob(partial_name(Path(_NAME)).name)]:
+        for path in [*self.folder.glob(_NAME), *self.folder.glob(partial_path(Path(_NAME)).name)]:
             path.unlink()
         with suppress(OSError):
             self.folder.rmdir()

@@ -13,7 +13,7 @@ from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.yaml_io import dump_yaml, parse_yaml
 from trimtab.runs.checkpoints import Checkpoints
 from trimtab.runs.checksums import CHECKSUMS, find_damage
-from trimtab.runs.files import Images, Records, sync, to_json, write_text
+from trimtab.runs.files import ImageStore, StepLog, fsync, to_json, write_atomically
 from trimtab.runs.formats import Tree, current_format, migrate
 from trimtab.runs.lock import LOCK_FILES
 from trimtab.runs.summary import RunSummary
@@ -39,8 +39,8 @@ class RunFolder:
         self.model = path / "model"
         self.log = path / "train.log"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.images = Images(path / "images")
-        self.metrics, self.evals, self.samples = (Records(path / f"{n}.jsonl") for n in ("metrics", "evals", "samples"))
+        self.images = ImageStore(path / "images")
+        self.metrics, self.evals, self.samples = (StepLog(path / f"{n}.jsonl") for n in ("metrics", "evals", "samples"))
         self.summary: RunSummary = {}
         self.summary_problem: str | None = None
         """What to tell the user, if `summary.json` was lost and the summary had to be recovered."""
@@ -84,7 +84,7 @@ class RunFolder:
         """Whether `model/` holds any file that this run wrote."""
         return bool(self.model_files(self.summary.get("model_files", ())))
 
-    def model_damage(self) -> str | None:
+    def find_model_damage(self) -> str | None:
         """Say what is wrong with `model/`, if anything."""
         listed = () if (self.model / CHECKSUMS).is_file() else self.summary.get("model_files", ())
         missing = [name for name in listed if name != CHECKSUMS and not (self.model / str(name)).is_file()]
@@ -131,8 +131,8 @@ class RunFolder:
         on_disk = self.summary.get("format", current_format())
         opening: RunSummary = {"format": on_disk, "status": "running", "steps": step}
         self.update_summary(**opening | summary)
-        write_text(self.path / "recipe.yaml", dump_yaml(without_credentials(recipe)))
-        write_text(self.path / "plan.json", to_json(plan, indent=2))
+        write_atomically(self.path / "recipe.yaml", dump_yaml(without_credentials(recipe)))
+        write_atomically(self.path / "plan.json", to_json(plan, indent=2))
         if on_disk < current_format():  # Only now, so that a kill cannot leave an old recipe under the new number.
             self.update_summary(format=current_format())
         self.cut_records(step)
@@ -144,21 +144,21 @@ class RunFolder:
 
     def update_summary(self, **changes: Unpack[RunSummary]) -> None:
         self.summary |= changes
-        write_text(self.path / "summary.json", to_json(self.summary, indent=2))
+        write_atomically(self.path / "summary.json", to_json(self.summary, indent=2))
         lasting = {key: value for key, value in self.summary.items() if key not in _CHANGES_EVERY_STEP}
         if lasting != self._copied:
-            write_text(self.path / _SUMMARY_COPY, to_json(self.summary, indent=2))
+            write_atomically(self.path / _SUMMARY_COPY, to_json(self.summary, indent=2))
             self._copied = lasting
 
     def sync_records(self) -> None:
         for records in (self.metrics, self.evals, self.samples):
-            sync(records.path)
+            fsync(records.path)
 
     def copy_records(self, to: Path) -> None:
         """Copy the recipe, the plan, the metrics, the scores and the samples with their images to another folder."""
         records = [each.path for each in (self.metrics, self.evals, self.samples)]
         for path in filter(Path.is_file, [*records, self.path / "recipe.yaml", self.path / "plan.json"]):
-            sync(Path(shutil.copyfile(path, to / path.name)))
+            fsync(Path(shutil.copyfile(path, to / path.name)))
         self.images.copy_to(to)
 
     def model_files(self, names: Container[str]) -> list[Path]:

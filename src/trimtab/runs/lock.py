@@ -17,7 +17,7 @@ LOCK_FILES = (".lock", ".owner")
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Makes the folder, and takes it away again if nothing was put in it."""
     lock_file, owner = (folder / name for name in LOCK_FILES)
     lock = FileLock(lock_file)
@@ -47,14 +47,14 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Holder:
+class LockHolder:
     name: str
     since: float
     process: psutil.Process | None
     """None if it is another user's or on another host, and so can only be taken at its word."""
 
 
-def holder_of(folder: Path) -> Holder | None:
+def find_lock_holder(folder: Path) -> LockHolder | None:
     """The lock is not tried, since that would turn away a run that is just starting."""
     lock_file, owner = (folder / name for name in LOCK_FILES)
     try:
@@ -64,12 +64,12 @@ def holder_of(folder: Path) -> Holder | None:
         if not named:
             return None
         if named[2] != socket.gethostname():
-            return Holder(named[0], since, None)
+            return LockHolder(named[0], since, None)
         with suppress(psutil.AccessDenied):
             process = psutil.Process(int(named[1]))
             # After a kill the note stays, and its number may have passed to any other program.
             holds = any(Path(file.path) == lock_file.resolve() for file in process.open_files())
-            return Holder(named[0], since, process) if holds else None
-        return Holder(named[0], since, None)
+            return LockHolder(named[0], since, process) if holds else None
+        return LockHolder(named[0], since, None)
     except (OSError, psutil.Error):
         return None

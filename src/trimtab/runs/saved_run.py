@@ -19,7 +19,7 @@ from trimtab.runs.folder import FormatError, RunFolder
 from trimtab.runs.transactions import readable_run
 
 
-class SettledTuning(BaseModel):
+class StoredTuning(BaseModel):
     method: Literal["lora", "qlora", "full"]
     dtype: Literal["float32", "bfloat16", "float16"]
     rank: f.Count | None = None
@@ -28,13 +28,13 @@ class SettledTuning(BaseModel):
     train_modules: f.StrList | None = None
 
 
-class Settings(BaseModel):
+class StoredSettings(BaseModel):
     """The part of a stored recipe that describes the result. Its rows and rewards may be long gone."""
 
     model: f.NonEmptyStr
     chat: ChatConfig = ChatConfig.model_construct()
     sampling: SamplingConfig = SamplingConfig.model_construct()
-    tuning: SettledTuning
+    tuning: StoredTuning
 
 
 class _Whereabouts(BaseModel):
@@ -47,11 +47,11 @@ class SavedRun:
     folder: RunFolder
     tree: dict[str, Any]
     """The whole stored recipe, unchecked."""
-    settings: Settings
+    settings: StoredSettings
     step: int
     checkpoint: Path | None
     """The step's trainable parameters, in float32. None if only `saved` still holds them."""
-    saved: Path | None
+    model_dir: Path | None
     """`model/`, if the run has ever finished. Its weights may be those of another step."""
     trust_remote_code: bool
     """Never taken from a run folder, which may be someone else's: only from a recipe that the user names."""
@@ -71,13 +71,13 @@ class SavedRun:
             error.redact(self.secrets.hide)
             raise
 
-    def untrusted(self, model: str) -> InputError:
+    def untrusted_code_error(self, model: str) -> InputError:
         return InputError(
             f"{model} comes with its own code, and opening a run folder runs none. If you trust it, name a "
             f"recipe that sets trust_remote_code: true in place of the folder, such as {self.folder.path}/recipe.yaml."
         )
 
-    def relocated(self, name: str) -> str:
+    def relocate_path(self, name: str) -> str:
         """A path from the stored recipe, followed to its new place if the whole project has been moved."""
         origin = str(self.tree["run"]["dir"])
         if not Path(name).is_absolute() or Path(name).exists() or Path(name).drive != Path(origin).drive:
@@ -95,14 +95,14 @@ def open_run(name: str, step: str | None = None, *, verify: bool = True) -> Save
     folder = _inspected(path)
     try:
         tree = folder.stored_recipe()
-        settings = Settings.model_validate(tree)
+        settings = StoredSettings.model_validate(tree)
     except InputError:
         raise InputError(f"{path / 'recipe.yaml'} is missing or damaged. Restore it.") from None
     except ValidationError as error:
         raise InputError(f"{path / 'recipe.yaml'}: {_first_problem(error)}. Restore the file.") from None
     problems = []
     saved = folder.model if folder.has_model() else None
-    if saved and verify and (problem := folder.model_damage()):
+    if saved and verify and (problem := folder.find_model_damage()):
         problems.append(problem)
         saved = None
     sources = _weights_by_step(folder, with_model=saved is not None)
@@ -117,7 +117,7 @@ def open_run(name: str, step: str | None = None, *, verify: bool = True) -> Save
         settings=settings,
         step=number,
         checkpoint=checkpoint,
-        saved=saved,
+        model_dir=saved,
         trust_remote_code=trusted,
         warnings=tuple(warnings),
     )
@@ -176,7 +176,7 @@ def _first_whole(
         for file in sources[number]:
             if file is None or not verify:
                 return number, file
-            problem = folder.checkpoints.damage(number, "weights")
+            problem = folder.checkpoints.find_damage(number, "weights")
             if not problem and file.is_file():
                 return number, file
             problems.append(problem or f"The checkpoint {file.parent} is damaged: {file.name} is missing.")

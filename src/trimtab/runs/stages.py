@@ -42,7 +42,7 @@ class Stage(BaseModel):
 _STAGES = TypeAdapter(list[Stage])
 
 
-def stage_of(folder: RunFolder, step: int | None) -> Stage:
+def stage_of_run(folder: RunFolder, step: int | None) -> Stage:
     """Describe a run up to `step`, with only the scores that can be compared with its latest one."""
     recipe, commit = folder.stored_recipe(), folder.summary.get("revision")
     tuning, model = recipe["tuning"], str(recipe["model"])
@@ -70,10 +70,10 @@ def earlier_stages(folder: RunFolder, start: Path | None, depth: int = 0) -> lis
     """The stages before this run: as it recorded them when it began, or else as its starting model tells them now."""
     with suppress(KeyError, ValueError):
         return _STAGES.validate_python(folder.summary["earlier_stages"])
-    return stages_behind(start, depth) if start else []
+    return stages_of_model(start, depth) if start else []
 
 
-def stages_behind(model: Path, depth: int = 0) -> list[Stage]:
+def stages_of_model(model: Path, depth: int = 0) -> list[Stage]:
     """The stages that made an export or a run's `model/`. Any other folder has none, nor has a damaged record."""
     with suppress(OSError, ValueError, KeyError, TypeError, InputError):
         if (model / STAGES_FILE).is_file():
@@ -83,9 +83,9 @@ def stages_behind(model: Path, depth: int = 0) -> list[Stage]:
             folder.inspect()
             start = Path(folder.summary["model"])
             earlier = earlier_stages(folder, start if start.is_absolute() else None, depth + 1)
-            return [*earlier, stage_of(folder, folder.summary.get("model_step"))]
+            return [*earlier, stage_of_run(folder, folder.summary.get("model_step"))]
     return []
 
 
-def as_json(stages: list[Stage]) -> list[dict[str, Any]]:
+def stages_to_json(stages: list[Stage]) -> list[dict[str, Any]]:
     return [stage.model_dump() for stage in stages]

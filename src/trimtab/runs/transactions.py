@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trimtab.core.errors import InputError
 from trimtab.runs.checksums import files_in, seal
-from trimtab.runs.files import partial_name, sync, to_json, write_text
+from trimtab.runs.files import fsync, partial_path, to_json, write_atomically
 from trimtab.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def publish_model(folder: RunFolder, step: int, write: Callable[[Path], None]) -> None:
     """Write the model beside `model/`, and swap the two once it is whole. Files that the user put there stay."""
     model, new, _ = _places(folder)
-    partial = partial_name(model)
+    partial = partial_path(model)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
@@ -33,18 +33,18 @@ def publish_model(folder: RunFolder, step: int, write: Callable[[Path], None]) -
         partial.rename(new)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    complete_publishing(folder)
+    complete_publish(folder)
     folder.update_summary(model_files=names, model_step=step)
 
 
-def complete_publishing(folder: RunFolder) -> None:
+def complete_publish(folder: RunFolder) -> None:
     """Carry out the swap. After a kill, the next start calls this again."""
     model, new, old = _places(folder)
     if new.is_dir():
         if model.exists():
             model.rename(old)
         new.rename(model)
-        sync(model.parent)
+        fsync(model.parent)
     if old.is_dir():
         for name in set(files_in(old)) - set(folder.summary.get("model_files", ())):
             (model / name).parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def stage_restart(folder: RunFolder) -> None:
     folder.point_at(staging)
 
 
-def settle_restart(path: Path) -> None:
+def complete_restart(path: Path) -> None:
     """Replace the run at `path` by the staged one if that has a checkpoint. Otherwise, discard the staged one."""
     if not (path / _STAGING).is_dir():
         return
@@ -79,13 +79,13 @@ def settle_restart(path: Path) -> None:
         old.clear()
         new.copy_records(path)
         new.checkpoints.move(steps[-1], old.checkpoints)
-        sync(old.checkpoints.folder)
+        fsync(old.checkpoints.folder)
         old.inspect()
     if old.summary.get("restarting") and old.checkpoints.steps() and (new.path / "summary.json").is_file():
         new.inspect()
         old.summary = {}
         old.update_summary(**new.summary)
-        sync(path)
+        fsync(path)
     shutil.rmtree(new.path)
 
 
@@ -114,14 +114,14 @@ def step_to_resume(folder: RunFolder, wanted: int | None) -> int | None:
     return wanted
 
 
-def latest_whole_step(folder: RunFolder, step: int, *, is_chosen: bool) -> int:
+def latest_intact_step(folder: RunFolder, step: int, *, is_chosen: bool) -> int:
     """Return `step`, or the latest whole checkpoint before it if that one is damaged. It is 0 if there is none.
 
     A step that the user has chosen is never replaced by another, and a trained model is never trained again from 0.
     """
     problems = []
     for kept in reversed([kept for kept in folder.checkpoints.steps() if kept <= step]):
-        if not (problem := folder.checkpoints.damage(kept)):
+        if not (problem := folder.checkpoints.find_damage(kept)):
             break
         if is_chosen:
             raise InputError(f"--from-step: {problem} Choose another step.")
@@ -148,10 +148,10 @@ def rewind(folder: RunFolder, step: int, *, keep_model: bool = False) -> Path | 
         return None
     number = next(number for number in count(1) if not _place(folder, number).exists())
     folder.update_summary(rewinding={"step": step, "number": number, "keep_model": keep_model})
-    return complete_rewinding(folder)
+    return complete_rewind(folder)
 
 
-def complete_rewinding(folder: RunFolder) -> Path | None:
+def complete_rewind(folder: RunFolder) -> Path | None:
     if not (pending := folder.summary.get("rewinding")):
         return None
     step, aside = pending["step"], RunFolder(_place(folder, int(pending["number"])))
@@ -167,7 +167,7 @@ def complete_rewinding(folder: RunFolder) -> Path | None:
         path.replace(target)
     folder.cut_records(step)
     folder.sync_records()
-    sync(folder.checkpoints.folder)
+    fsync(folder.checkpoints.folder)
     del folder.summary["rewinding"]
     # A tracker's server cannot take steps back, so the curves go on under a new name.
     folder.summary.pop("tracking_id", None)
@@ -187,11 +187,11 @@ def _place(folder: RunFolder, number: int) -> Path:
 
 
 def _copy_records(folder: RunFolder, to: Path) -> None:
-    partial = partial_name(to)
+    partial = partial_path(to)
     partial.mkdir(parents=True, exist_ok=True)
     folder.copy_records(partial)
     summary = {key: value for key, value in folder.summary.items() if key != "rewinding"}
-    write_text(partial / "summary.json", to_json(summary, indent=2))
-    sync(partial)
+    write_atomically(partial / "summary.json", to_json(summary, indent=2))
+    fsync(partial)
     partial.rename(to)
-    sync(to.parent)
+    fsync(to.parent)

@@ -51,8 +51,8 @@ class BuiltinSampler:
             self._driver = asyncio.create_task(self._drive())
         return await promise
 
-    def forget(self, episode: tuple[int, ...]) -> None:
-        self._engine.forget(episode)
+    def end_episode(self, episode: tuple[int, ...]) -> None:
+        self._engine.end_episode(episode)
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -119,9 +119,9 @@ class ContinuousBatchingEngine:
     def is_running(self) -> bool:
         return bool(self._wave and self._wave.scheduler.slots.running)
 
-    def forget(self, episode: tuple[int, ...]) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
         if self._wave:
-            self._wave.scheduler.forget(episode)
+            self._wave.scheduler.end_episode(episode)
 
     @torch.inference_mode()
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:

@@ -33,22 +33,22 @@ class HFEngine:
     def release(self) -> None:
         """It holds nothing between batches."""
 
-    def forget(self, episode: tuple[int, ...]) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
         """Each turn computes its whole history."""
 
     @torch.no_grad()
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
-        longest = max(len(g.request.prompt) + g.request.decoding.max_new_tokens for g in waiting)
+        longest = max(len(g.request.prompt) + g.request.sampling_params.max_new_tokens for g in waiting)
         rows = max_padded_batch_size(longest, self._settings.parallel_episodes, self._settings.cache_tokens)
         batch = [waiting.popleft()]
-        decoding = batch[0].request.decoding
+        sampling_params = batch[0].request.sampling_params
         while waiting and len(batch) < rows and _can_share_batch(batch[0].request, waiting[0].request):
             batch.append(waiting.popleft())
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             uniforms = torch.tensor([generation.uniform for generation in batch], dtype=torch.float64)
             for generation, outcome in zip(
-                batch, sample_tokens(logits.float(), uniforms, decoding).tolist(), strict=True
+                batch, sample_tokens(logits.float(), uniforms, sampling_params).tolist(), strict=True
             ):
                 if not generation.finish_reason:
                     generation.append_token(*outcome, dtype=dtype_name(self._model.dtype))
@@ -64,7 +64,7 @@ class HFEngine:
             with self._inputs([generation.request for generation in batch]) as inputs:
                 self._model.generate(
                     **inputs,
-                    max_new_tokens=decoding.max_new_tokens,
+                    max_new_tokens=sampling_params.max_new_tokens,
                     use_cache=True,
                     logits_processor=LogitsProcessorList([choose]),
                     stopping_criteria=StoppingCriteriaList([finished]),
@@ -88,4 +88,4 @@ class HFEngine:
 
 def _can_share_batch(first: GenerationRequest, other: GenerationRequest) -> bool:
     """The stock model would encode the images of every row at once, in memory that no plan counts."""
-    return first.decoding == other.decoding and not (first.images or other.images)
+    return first.sampling_params == other.sampling_params and not (first.images or other.images)

@@ -97,9 +97,11 @@ class ModelRunner:
 
     def _current_graphs(self) -> CudaGraphRunner | None:
         """A graph holds the cache's addresses and the way of drawing."""
-        capacity, decoding = self.scheduler.capacity, self.scheduler.decoding
-        if self._use_graphs and not (self._graphs and self._graphs[0] is capacity and self._graphs[1] == decoding):
-            self._graphs = capacity, decoding, CudaGraphRunner(capacity, self._device)
+        capacity, sampling_params = self.scheduler.capacity, self.scheduler.sampling_params
+        if self._use_graphs and not (
+            self._graphs and self._graphs[0] is capacity and self._graphs[1] == sampling_params
+        ):
+            self._graphs = capacity, sampling_params, CudaGraphRunner(capacity, self._device)
         return self._graphs[2] if self._graphs else None
 
     def _begin(self, new: list[PrefixSlot], budget: int) -> None:
@@ -134,7 +136,7 @@ class ModelRunner:
         )
         hidden = run_decoder(self._weights.decoder, prefix_lengths + ages + shifts, layout, input_ids=tokens)
         return sample_tokens(
-            self._weights.output.logits(hidden), uniforms, self.scheduler.decoding, compiled=self._compiled
+            self._weights.output.logits(hidden), uniforms, self.scheduler.sampling_params, compiled=self._compiled
         )
 
 

@@ -14,22 +14,26 @@ _PROBABILITY_BITS = 60
 _FRACTION_BITS = 31
 
 
-def sample_tokens(logits: Tensor, uniforms: Tensor, decoding: SamplingParams, *, compiled: bool = False) -> Tensor:
+def sample_tokens(
+    logits: Tensor, uniforms: Tensor, sampling_params: SamplingParams, *, compiled: bool = False
+) -> Tensor:
     """logits [rows, vocabulary], uniforms [rows] → [rows, 3]: token, log-probability, entropy.
 
     A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.
     """
-    if compiled and decoding.temperature and not _truncates(decoding):
-        return sample_from_logits(logits, uniforms, decoding.temperature)
+    if compiled and sampling_params.temperature and not _truncates(sampling_params):
+        return sample_from_logits(logits, uniforms, sampling_params.temperature)
     uniforms = uniforms_for(logits.device, uniforms).to(logits.device)
     fixed_point = not uniforms.is_floating_point()
-    logprobs = (logits if decoding.temperature in (0, 1) else logits / decoding.temperature).log_softmax(-1)
+    logprobs = (logits if sampling_params.temperature in (0, 1) else logits / sampling_params.temperature).log_softmax(
+        -1
+    )
     probabilities = logprobs.exp()
     entropies = -(probabilities * logprobs).nansum(-1, keepdim=True)
-    if decoding.temperature == 0:
+    if sampling_params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        running = _running_sums(_truncated(probabilities, decoding, fixed_point), fixed_point)
+        running = _running_sums(_truncated(probabilities, sampling_params, fixed_point), fixed_point)
         thresholds = _fraction_of(running[:, -1:], uniforms[:, None])
         tokens = torch.searchsorted(running, thresholds, right=True).clamp_(max=logits.shape[-1] - 1)
     dtype = torch.float32 if fixed_point else torch.float64  # float32 holds token ids up to 16 million.
@@ -64,21 +68,21 @@ def _fraction_of(totals: Tensor, fractions: Tensor | float) -> Tensor:
     return high * fractions + ((low * fractions) >> _FRACTION_BITS)
 
 
-def _truncates(decoding: SamplingParams) -> bool:
-    return bool(decoding.top_k or decoding.top_p < 1 or decoding.min_p)
+def _truncates(sampling_params: SamplingParams) -> bool:
+    return bool(sampling_params.top_k or sampling_params.top_p < 1 or sampling_params.min_p)
 
 
-def _truncated(probabilities: Tensor, decoding: SamplingParams, fixed_point: bool) -> Tensor:
+def _truncated(probabilities: Tensor, sampling_params: SamplingParams, fixed_point: bool) -> Tensor:
     """Zero what top-k, then top-p, then min-p rule out, in the order of transformers."""
-    if not _truncates(decoding):
+    if not _truncates(sampling_params):
         return probabilities
-    floor = probabilities.amax(-1, keepdim=True) * decoding.min_p
-    if decoding.top_k or decoding.top_p < 1:
+    floor = probabilities.amax(-1, keepdim=True) * sampling_params.min_p
+    if sampling_params.top_k or sampling_params.top_p < 1:
         size = probabilities.shape[-1]
-        top = probabilities.topk(min(decoding.top_k or size, size)).values
-        if decoding.top_p < 1:
+        top = probabilities.topk(min(sampling_params.top_k or size, size)).values
+        if sampling_params.top_p < 1:
             running = _running_sums(top, fixed_point)
             before = running - (_in_fixed_point(top) if fixed_point else top)
-            top = top.masked_fill(before >= _fraction_of(running[:, -1:], decoding.top_p), 1.0)
+            top = top.masked_fill(before >= _fraction_of(running[:, -1:], sampling_params.top_p), 1.0)
         floor = torch.maximum(floor, top.amin(-1, keepdim=True))
     return probabilities * (probabilities >= floor)

@@ -30,9 +30,9 @@ class Scheduler:
         For episodes of several turns the cache grows within the limits. Any other request that needs more waits
         until these are done.
         """
-        self.decoding = _drawing(waiting[0])
+        self.sampling_params = _drawing(waiting[0])
         self._most_rows, self._most_tokens = most_rows, most_tokens
-        alike = [generation for generation in waiting if _drawing(generation) == self.decoding]
+        alike = [generation for generation in waiting if _drawing(generation) == self.sampling_params]
         smallest_group = min(Counter(generation.prefix_key for generation in alike).values())
         self.slots = SlotManager()
         self.capacity = initial_capacity(self._needed(alike), smallest_group, most_rows, most_tokens)
@@ -59,7 +59,7 @@ class Scheduler:
                 goes_on = line.episode is not None and line.episode not in self.slots.parked
                 (self.slots.park if goes_on else self.slots.remove)(line)
 
-    def forget(self, episode: tuple[int, ...]) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
         if line := self.slots.parked.get(episode):
             self.slots.remove(line)
         for line in self.slots.lines:
@@ -84,8 +84,8 @@ class Scheduler:
     def _make_room(self, generation: SequenceState, waiting: deque[SequenceState]) -> bool:
         slots = self.slots
         if slots.parked and not slots.running:
-            self.decoding = _drawing(generation)
-        if _drawing(generation) != self.decoding:
+            self.sampling_params = _drawing(generation)
+        if _drawing(generation) != self.sampling_params:
             return False
         if generation.request.episode is None and not slots.parked:
             return self._fits(generation)
@@ -146,9 +146,11 @@ class Scheduler:
 def _row_tokens(generation: SequenceState, prefix_tokens: int) -> int:
     """A line that may be parked has one to spare, which padding writes to."""
     request = generation.request
-    return len(request.prompt) - 1 - prefix_tokens + request.decoding.max_new_tokens + (request.episode is not None)
+    return (
+        len(request.prompt) - 1 - prefix_tokens + request.sampling_params.max_new_tokens + (request.episode is not None)
+    )
 
 
 def _drawing(generation: SequenceState) -> SamplingParams:
     """The settings that rows of one batch must share."""
-    return replace(generation.request.decoding, max_new_tokens=0, stop=())
+    return replace(generation.request.sampling_params, max_new_tokens=0, stop=())

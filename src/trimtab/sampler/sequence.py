@@ -29,9 +29,7 @@ class SequenceState:
         self.finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
-        self._noise = np.random.default_rng(
-            np.random.SeedSequence(request.noise_key[0], spawn_key=request.noise_key[1:])
-        )
+        self._noise = np.random.default_rng(np.random.SeedSequence(request.rng_key[0], spawn_key=request.rng_key[1:]))
         self.uniform = self._noise.random()
         """Decides the next token."""
 
@@ -51,7 +49,7 @@ class SequenceState:
         self.uniform = self._noise.random()
         if self.ids[-1] in self._endings.end_ids or self._has_stop_string():
             self.finish_reason = "stop"
-        elif len(self.ids) == self.request.decoding.max_new_tokens:
+        elif len(self.ids) == self.request.sampling_params.max_new_tokens:
             self.finish_reason = "length"
 
     def completion(self) -> Completion:
@@ -60,7 +58,7 @@ class SequenceState:
         return Completion(np.array(self.ids, dtype=np.int64), logprobs, entropies, self.finish_reason)
 
     def _has_stop_string(self) -> bool:
-        if not (stop := self.request.decoding.stop):
+        if not (stop := self.request.sampling_params.stop):
             return False
         # A token is a byte at least. One more guards the first, whose leading space a decoder may strip.
         tail = self._endings.decode(self.ids[-max(len(string.encode()) for string in stop) - 1 :])
@@ -78,7 +76,7 @@ class Engine(Protocol):
     def is_running(self) -> bool:
         """Whether any generation has begun and not finished."""
 
-    def forget(self, episode: tuple[int, ...]) -> None: ...
+    def end_episode(self, episode: tuple[int, ...]) -> None: ...
 
     def release(self) -> None:
         """Forget all work in progress, and free the memory."""

@@ -108,7 +108,9 @@ class Comparison:
         if not _within_rounding(error, self._rounding):
             yield f"the sampler's log-probabilities differ from transformers' by {error:.2g}"
         # The rounding of a cumulative probability is far less than that of one token's log-probability.
-        if request.decoding.top_p == 1 and not _within_rounding(_draw_error(generation, logprobs), self._rounding / 4):
+        if request.sampling_params.top_p == 1 and not _within_rounding(
+            _draw_error(generation, logprobs), self._rounding / 4
+        ):
             yield "the sampler draws other tokens than the model's distribution gives"
 
     def _learn_stock(self, tuned: Any) -> tuple[_Learned, _Learned]:
@@ -187,9 +189,9 @@ def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: boo
                 return generations
         raise RuntimeError("the sampler did not finish")
 
-    def request(number: int, prompt: ModelInput, decoding: SamplingParams) -> GenerationRequest:
+    def request(number: int, prompt: ModelInput, sampling_params: SamplingParams) -> GenerationRequest:
         episode = (number,) if number < 2 else None
-        return GenerationRequest(prompt.ids, decoding, (0, number), prompt.images, episode, small_model.CONTEXT)
+        return GenerationRequest(prompt.ids, sampling_params, (0, number), prompt.images, episode, small_model.CONTEXT)
 
     # Most rows take the shortest prompt, because the stock model computes each row's prompt again.
     rows = zip((0, 1, 0, 1, 2, 2, 2, 2, 2, 2), (6, 3, 2, 5, 27, 1, 2, 3, 4, 3), strict=True)

@@ -9,7 +9,7 @@ from trimtab.core.errors import InputError
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.yaml_io import DEMO, apply_override, decode_recipe, dump_yaml, parse_yaml, read_recipe_text
-from trimtab.runs.files import write_text
+from trimtab.runs.files import write_atomically
 from trimtab.studio.editor.form_model import Fault, Place, as_far_as_valid, checked, with_value, without_defaults
 from trimtab.studio.editor.yaml_edit import rewritten
 
@@ -101,7 +101,7 @@ class Draft:
 
     def save(self, file: Path) -> None:
         try:
-            write_text(file.resolve(), self.text.replace("\n", self._line_end))
+            write_atomically(file.resolve(), self.text.replace("\n", self._line_end))
         except OSError as error:
             raise InputError(f"{file} cannot be written: {error.strerror}. Choose another name.") from None
         self.file, self._on_disk, self._opened = file, self.text, self.text

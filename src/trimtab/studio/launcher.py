@@ -17,7 +17,7 @@ from trimtab.recipe.credentials import credentials_in, without_credentials
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.yaml_io import dump_yaml
-from trimtab.runs.lock import Holder
+from trimtab.runs.lock import LockHolder
 
 _TRIMTAB = [sys.executable, "-P", "-m", "trimtab"]
 _DETACHED = getattr(subprocess, "DETACHED_PROCESS", 0)  # What a new session is elsewhere.
@@ -30,7 +30,7 @@ class Launcher:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._started: dict[str, tuple[subprocess.Popen[bytes], Holder]] = {}
+        self._started: dict[str, tuple[subprocess.Popen[bytes], LockHolder]] = {}
         self._stopped: set[psutil.Process] = set()
         self._credentials: dict[str, dict[str, str]] = {}
 
@@ -67,9 +67,9 @@ class Launcher:
                 )
         except OSError as error:
             raise InputError(f"The run cannot start: {error.strerror}: {error.filename}.") from None
-        self._started[name] = child, Holder(f"process {child.pid}", since, psutil.Process(child.pid))
+        self._started[name] = child, LockHolder(f"process {child.pid}", since, psutil.Process(child.pid))
 
-    def stop(self, holder: Holder) -> None:
+    def stop(self, holder: LockHolder) -> None:
         """The run saves its last whole step. It is asked only once, since a second signal would lose that."""
         if not holder.process:
             raise InputError(f"The run is held by {holder.name}, which this studio cannot reach. Stop it there.")
@@ -78,10 +78,10 @@ class Launcher:
             with suppress(psutil.NoSuchProcess):
                 holder.process.terminate()
 
-    def is_stopping(self, holder: Holder | None) -> bool:
+    def is_stopping(self, holder: LockHolder | None) -> bool:
         return holder is not None and holder.process in self._stopped
 
-    def holder(self, name: str) -> Holder | None:
+    def holder(self, name: str) -> LockHolder | None:
         """A start from this studio, while it lives."""
         child, holder = self._started.get(name, (None, None))
         return holder if child and child.poll() is None else None

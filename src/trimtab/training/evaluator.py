@@ -4,14 +4,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trimtab.evaluation.evaluators import Evaluator, RecordedEvaluator, RolloutEvaluator, RowEvaluator
+from trimtab.evaluation.evaluators import Evaluator, LossEvaluator, RecordedEvaluator, RolloutEvaluator
 from trimtab.job.job import RunnableJob
 from trimtab.preprocess.dataset import ExampleDataset
 from trimtab.recipe.env import EnvConfig, ToolConfig
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.recipe.stored import to_tree
-from trimtab.runs.stages import stages_behind
+from trimtab.runs.stages import stages_of_model
 from trimtab.training.placement import LoadedModels
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
@@ -24,7 +24,7 @@ def build_evaluator(job: RunnableJob, models: LoadedModels) -> RecordedEvaluator
     if dataset.held_out is None:
         return None
     if isinstance(dataset, ExampleDataset):
-        evaluator = RowEvaluator(dataset.held_out, recipe.eval, learners.policy, recipe.algorithm.preference_beta)
+        evaluator = LossEvaluator(dataset.held_out, recipe.eval, learners.policy, recipe.algorithm.preference_beta)
     else:
         params = sampling_params(recipe.sampling, recipe.eval.sampling)
         teacher = None if recipe.reward else learners.teacher
@@ -38,7 +38,7 @@ def _was_learned_by_an_earlier_stage(job: RunnableJob) -> bool:
     data = job.recipe.data
     share = (data.eval, data.hold_out) if isinstance(data.eval, float) else None
     source = job.dataset.fingerprints["data.train" if share else "data.eval"]
-    return any(stage.has_learned(source, share) for stage in stages_behind(job.files.folder))
+    return any(stage.has_learned(source, share) for stage in stages_of_model(job.files.folder))
 
 
 def _score_record(job: RunnableJob) -> dict[str, str]:

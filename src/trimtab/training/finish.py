@@ -6,10 +6,10 @@ from pathlib import Path
 
 from trimtab.core.records import EvalResult
 from trimtab.core.text import format_bytes, format_seconds, plural
-from trimtab.evaluation.comparison import Comparison, best_step, compare
-from trimtab.evaluation.format import conclusion, describe, describe_with_others
+from trimtab.evaluation.comparison import ScoreComparison, best_step, compare_scores
+from trimtab.evaluation.format import describe_comparison, describe_score, describe_with_others
 from trimtab.job.job import RunnableJob
-from trimtab.runs.eval_log import in_brief
+from trimtab.runs.eval_log import score_summary
 from trimtab.runs.transactions import publish_model
 from trimtab.training.results import Result
 from trimtab.training.save_model import complete_model, loading_lines
@@ -26,27 +26,27 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
         complete_model(job, path)
 
     state.save()
-    state.interrupts.raise_if_waiting()
+    state.interrupts.raise_if_deferred()
     if not _is_saved_model_current(state):
-        state.progress.activity("Saving the model")
+        state.progress.set_activity("Saving the model")
         publish_model(state.folder, state.done, write_model)
     state.evaluate()
     before, after = (state.evals.by_step[step] if state.evals else None for step in (0, state.done))
-    comparison = compare(before, after) if before and after else Comparison(None)
+    comparison = compare_scores(before, after) if before and after else ScoreComparison(None)
     result = Result(
         dir=state.folder.path,
         model_dir=state.folder.model,
         steps=state.done,
         eval_before=before.mean if before else None,
         eval_after=after.mean if after else None,
-        warnings=tuple(state.logger.health.by_kind().values()),
+        warnings=tuple(state.logger.health.current_warnings().values()),
     )
     is_finished = state.done == state.steps
     peak_bytes = state.logger.peak_bytes()
     state.folder.update_summary(
         status="finished" if is_finished else "stopped",
         eval_after=result.eval_after,
-        eval_change=in_brief(comparison.change) if comparison.change else None,
+        eval_change=score_summary(comparison.change) if comparison.change else None,
         eval_verdict=comparison.verdict,
         eval_caveat=comparison.caveat,
         peak_bytes=peak_bytes,
@@ -54,7 +54,7 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
         warnings=result.warnings,
     )
 
-    state.progress.activity(None)
+    state.progress.set_activity(None)
     log.info("")
     log.info(
         "%s in %s. Peak memory %s (predicted %s).",
@@ -80,19 +80,19 @@ def _is_saved_model_current(state: TrainState) -> bool:
     """Whether `model/` already holds this step undamaged, so that a start that trained nothing can leave it alone."""
     if state.has_trained or state.folder.summary.get("model_step") != state.done or not state.folder.has_model():
         return False
-    if damage := state.folder.model_damage():
+    if damage := state.folder.find_model_damage():
         log.warning("%s It is written again from the checkpoint.", damage)
     return damage is None
 
 
-def _log_change(before: EvalResult, after: EvalResult, comparison: Comparison) -> None:
+def _log_change(before: EvalResult, after: EvalResult, comparison: ScoreComparison) -> None:
     if after.on_training_rows:
         log.info("These scores are on training rows.")
     log.info("  Before  %s", describe_with_others(before))
     log.info("  After   %s", describe_with_others(after))
     if comparison.change:
-        log.info("  Change  %s", describe(comparison.change, "+.3f"))
-    log.info("%s", conclusion(comparison), extra={"headline": True})
+        log.info("  Change  %s", describe_score(comparison.change, "+.3f"))
+    log.info("%s", describe_comparison(comparison), extra={"headline": True})
 
 
 def _log_best_step(best: int, last: int, scores: dict[int, EvalResult]) -> None:

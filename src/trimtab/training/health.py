@@ -12,7 +12,7 @@ from statistics import fmean
 from trimtab.algorithms.advantages import has_signal
 from trimtab.core.records import Batch, EvalResult, Metrics
 from trimtab.core.text import plural
-from trimtab.evaluation.comparison import best_step, compare
+from trimtab.evaluation.comparison import best_step, compare_scores
 from trimtab.recipe.algorithm_specs import AlgorithmSpec, RowFormat
 from trimtab.runs.summary import FailureCounts
 from trimtab.training.step_format import StepFormat
@@ -36,20 +36,20 @@ class HealthMonitor:
     def warn(self, step: int) -> list[str]:
         """Gives all that hold, once there are steps enough to tell."""
         is_time = self.signal.has_seen_enough(step) if self.signal else step >= _EARLY_STEPS
-        found = self.by_kind() if is_time else {}
+        found = self.current_warnings() if is_time else {}
         for kind, text in found.items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 log.warning("%s", text)
         return list(found.values())
 
-    def by_kind(self) -> dict[str, str]:
+    def current_warnings(self) -> dict[str, str]:
         signal, found = self.signal, {"cut off": self.trends.cut_off(), "overfitting": self._overfitting}
         found["reward failures"] = self.trends.reward_failures()
         found["divergence"] = self.trends.divergence()
         if signal and signal.lowest is not None and signal.highest is not None:
             found["collapse"] = self.trends.collapse(signal.lowest, signal.highest)
-        return (signal.concerns() if signal else {}) | {kind: text for kind, text in found.items() if text}
+        return (signal.warnings() if signal else {}) | {kind: text for kind, text in found.items() if text}
 
 
 _FEW = 0.4
@@ -90,7 +90,7 @@ class RewardSignal:
         solved = sum(map(self._is_solved, groups))
         return {"signal_share": with_signal / len(compared), "solved_share": solved / len(groups)}
 
-    def concerns(self) -> dict[str, str]:
+    def warnings(self) -> dict[str, str]:
         """What a user should hear about the rewards so far, by kind."""
         found = {}
         unit, size = ("step", "rows_per_step") if self.across_batch else ("group", "group_size")
@@ -202,7 +202,7 @@ class Trends:
     def overfitting(self, scores: dict[int, EvalResult]) -> str | None:
         """The latest score is worse than the best beyond chance, though training has improved since."""
         last, best = max(scores, default=0), best_step(scores, scores)
-        if best is None or best == last or compare(scores[best], scores[last]).verdict != "worse":
+        if best is None or best == last or compare_scores(scores[best], scores[last]).verdict != "worse":
             return None
         goal, width = self._spec.main_metric, max(1, min(2 * _WINDOW, (last - best) // 2))
         then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)

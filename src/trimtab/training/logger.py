@@ -15,7 +15,7 @@ from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.hardware.metrics import read_machine_metrics
 from trimtab.recipe.variables import Secrets
-from trimtab.runs.files import Images
+from trimtab.runs.files import ImageStore
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import ROUTINE
 from trimtab.runs.trackers import Trackers
@@ -79,7 +79,7 @@ class MetricsLogger:
         log.info("%s", self.step_format.line(metrics, self.steps), extra=ROUTINE)
         self.health.trends.observe(metrics)
         self._show_position(step)
-        self.progress.stepped(view)
+        self.progress.show_step(view)
         self.trackers.write(step, metrics, time.time())
         warnings, failures = self.health.warn(step), self.health.trends.failures
         self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=warnings, **failures)
@@ -94,7 +94,7 @@ class MetricsLogger:
         return max(self.memory.peak_bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
     def _show_position(self, step: int) -> None:
-        self.progress.position(
+        self.progress.set_position(
             step, self.steps, self.step_format.main_metric_label, self.health.trends.recent(_STEPS_DRAWN)
         )
 
@@ -109,7 +109,7 @@ def _outside_torch(metrics: Metrics) -> int:
     return max(0, held - reserved) if held and reserved else 0
 
 
-def _sample_lines(step: int, batch: Batch, report: StepReport, images: Images) -> Iterator[dict[str, Any]]:
+def _sample_lines(step: int, batch: Batch, report: StepReport, images: ImageStore) -> Iterator[dict[str, Any]]:
     def stored(part: ContentPart) -> ContentPart:
         try:
             return {"type": "image", "path": images.keep(part["image"], preview_png)}

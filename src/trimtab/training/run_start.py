@@ -19,12 +19,12 @@ from trimtab.recipe.stored import to_tree
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
-from trimtab.runs.stages import as_json, earlier_stages
+from trimtab.runs.stages import earlier_stages, stages_to_json
 from trimtab.runs.transactions import (
-    complete_rewinding,
-    latest_whole_step,
+    complete_restart,
+    complete_rewind,
+    latest_intact_step,
     rewind,
-    settle_restart,
     stage_restart,
     step_to_resume,
 )
@@ -45,7 +45,7 @@ class RunStart:
         step = None if restart else step_to_resume(folder, from_step)
         self.is_resuming = step is not None
         self.is_rewinding = from_step is not None
-        self.checkpoint = latest_whole_step(folder, step, is_chosen=self.is_rewinding) if step else 0
+        self.checkpoint = latest_intact_step(folder, step, is_chosen=self.is_rewinding) if step else 0
         self.has_begun = False
         """Whether the folder is this run's. Under `--restart` it is the earlier run's until the first checkpoint."""
         flag = "--restart" if restart else "--from-step" if self.is_rewinding else None
@@ -69,7 +69,7 @@ class RunStart:
         earlier run, to be called once the new one has a checkpoint.
         """
         folder = self.folder
-        set_aside = [complete_rewinding(folder)]
+        set_aside = [complete_rewind(folder)]
         if self.is_resuming and (self.is_rewinding or folder.checkpoints.latest() > self.checkpoint):
             set_aside.append(rewind(folder, self.checkpoint, keep_model=not self.is_rewinding))
         for path in filter(None, set_aside):
@@ -128,7 +128,7 @@ class RunStart:
         self._begin()
 
     def _leave_staging(self) -> None:
-        settle_restart(self._home)
+        complete_restart(self._home)
         self.folder.point_at(self._home)
         self.folder.inspect()
 
@@ -167,7 +167,7 @@ class RunStart:
             revision=job.files.commit,
             base_revision=job.files.base.commit if job.files.base else None,
             partner_revisions={role: files.commit for role, files in job.other_models.items()},
-            earlier_stages=as_json(earlier_stages(folder, job.files.folder)),
+            earlier_stages=stages_to_json(earlier_stages(folder, job.files.folder)),
             rows=job.dataset.counts(),
             fingerprints=fingerprints(job),
             reward_fingerprint=reward,

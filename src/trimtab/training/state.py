@@ -54,7 +54,7 @@ class TrainState:
             self.folder.checkpoints.load(checkpoint, self._everything())
             self.done = self._saved = checkpoint
             log.info("Resuming after step %d.", checkpoint)
-        self.interrupts.must_wait = lambda: self._saving or not self._is_whole()
+        self.interrupts.must_defer = lambda: self._saving or not self._is_whole()
         self.logger.catch_up(self.done, self._scores_by_step())
         if not self.replace_earlier_run:  # Until it is replaced, the trackers' files are the earlier run's.
             self.logger.open_trackers(self._scores_by_step())
@@ -64,7 +64,7 @@ class TrainState:
     def remaining_steps(self) -> Iterator[int]:
         """At least one, however short the time, so that every start gets further."""
         for step in range(self.done + 1, self.steps + 1):
-            self.progress.activity("Training")
+            self.progress.set_activity("Training")
             self._step_began = time.perf_counter()
             yield step
             if self.settings.max_hours and time.perf_counter() - self.began >= 3600 * self.settings.max_hours:
@@ -74,7 +74,7 @@ class TrainState:
         metrics, view = self.logger.write(step, batch, report, time.perf_counter() - self._step_began)
         self.done, self._updates_at_done = step, self._updates()
         self.has_trained = True
-        self.interrupts.raise_if_waiting()
+        self.interrupts.raise_if_deferred()
         self.logger.show(metrics, view)
 
     def save_if_due(self) -> None:
@@ -83,7 +83,7 @@ class TrainState:
             self._begin_saving()
         if self._writing and self._writing.done():
             self.finish_saving()
-        self.interrupts.raise_if_waiting()
+        self.interrupts.raise_if_deferred()
 
     def evaluate_if_due(self) -> None:
         if self.evals and self.evals.is_due(self.done):
@@ -107,7 +107,7 @@ class TrainState:
 
     def _begin_saving(self) -> None:
         if self.done > self._saved and self._is_whole():
-            self.progress.activity("Saving")
+            self.progress.set_activity("Saving")
             self.finish_saving()
             self._saving = True
             try:
@@ -132,7 +132,7 @@ class TrainState:
             eval_on_training_rows=before.on_training_rows,
         )
         if (best := self.folder.summary.get("best_step")) and best not in scores.by_step:
-            if problem := self.folder.checkpoints.damage(best, "weights"):
+            if problem := self.folder.checkpoints.find_damage(best, "weights"):
                 log.warning("%s It was the best step, and cannot be scored again.", problem)
                 return
             self.folder.checkpoints.load(best, [self.learners.policy])

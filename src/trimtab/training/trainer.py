@@ -117,8 +117,8 @@ class Trainer:
                 self._save_after_failure(state, error)
                 raise
             finally:
-                self._interrupts.must_wait = lambda: False
-                self._progress.activity(None)
+                self._interrupts.must_defer = lambda: False
+                self._progress.set_activity(None)
                 state.logger.trackers.close(failed=start.folder.summary.get("status") == "failed")
                 start.close_folder()
 
@@ -198,7 +198,7 @@ class Trainer:
             pass  # The last checkpoint is all that there is.
         except (TrimtabError, OSError, RuntimeError, MemoryError) as second_error:
             log.warning("%s", first_line(second_error))
-        self._progress.activity(None)
+        self._progress.set_activity(None)
         if is_retryable(error):
             state.folder.update_summary(peak_bytes=state.logger.peak_bytes())
         else:
@@ -212,7 +212,7 @@ class Trainer:
         try:
             if not lost_a_worker:
                 return plan_after_oom(self._job, failed.settings, self._oom_retries, start.checkpoint, cause)
-            self._interrupts.raise_if_waiting()
+            self._interrupts.raise_if_deferred()
             count_restart(self._restarts, start.checkpoint, cause)
             return self._plan_after_worker_loss(failed)
         except (TrimtabError, KeyboardInterrupt) as error:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trimtab.core.errors import InputError, first_line, require
+from trimtab.core.errors import InputError, first_line, require_package
 from trimtab.core.protocols import LossInputs
 from trimtab.core.records import GenerationRequest, Image, Sample, SamplingParams
 from trimtab.core.settings import LearnerSettings, ParallelDims
@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 class Rehearsal:
     def __init__(self, subject: ModelRole) -> None:
         if subject.optimizer.name == "adamw_8bit":
-            require("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
+            require_package("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
         self._subject = subject
         self._architecture = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
         self._capabilities = self._architecture.capabilities

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedRun:
     """A run, as a tracker knows it."""
 
     folder: Path
@@ -32,7 +32,7 @@ class Tracked:
 
 
 class Tracker(Protocol):
-    def __init__(self, run: Tracked) -> None: ...
+    def __init__(self, run: TrackedRun) -> None: ...
 
     def write(self, step: int, values: Mapping[str, float], moment: float) -> None:
         """Steps never go back, and one may come twice, with other names. `moment` is in seconds since 1970."""
@@ -56,7 +56,9 @@ class Trackers:
 
     def open(self, run_id: str) -> None:
         hide = self._secrets.hide
-        run = Tracked(self._folder, Path(hide(str(self._folder))).name, run_id, hide(without_credentials(self._recipe)))
+        run = TrackedRun(
+            self._folder, Path(hide(str(self._folder))).name, run_id, hide(without_credentials(self._recipe))
+        )
         for name in self._names:
             with self._tolerating(name):
                 self._open[name] = pkgutil.resolve_name(TRACKERS[name])(run)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trimtab.runs.trackers import Tracked
+from trimtab.runs.trackers import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ History = dict[int, dict[str, float]]
 class WeightsAndBiases:
     """Sends a run's metrics to W&B, so that its latest run there has the values of `metrics.jsonl`."""
 
-    def __init__(self, run: Tracked) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         self._tracked = run
         # Offline, wandb cannot resume, so the whole run is written again under the same id.
         _remove(run.folder, f"offline-run-*-trimtab-{run.id}*")
@@ -80,7 +80,7 @@ class WeightsAndBiases:
                 self._send(step, values)
 
 
-def _start(run: Tracked, run_id: str) -> Any:
+def _start(run: TrackedRun, run_id: str) -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 

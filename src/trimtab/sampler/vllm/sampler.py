@@ -73,7 +73,7 @@ class VllmSampler:
                     return generation.completion()
         raise TrimtabError(f"vLLM gave up a completion after {len(generation.ids)} tokens.")
 
-    def forget(self, episode: tuple[int, ...]) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
         """vLLM finds shared prefixes by their tokens, and drops the least recently used."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -98,16 +98,16 @@ class VllmSampler:
         self._engine.close()
 
     def _settings(self, request: GenerationRequest) -> dict[str, Any]:
-        decoding = request.decoding
-        noise = np.random.SeedSequence(request.noise_key[0], spawn_key=request.noise_key[1:])
+        sampling_params = request.sampling_params
+        noise = np.random.SeedSequence(request.rng_key[0], spawn_key=request.rng_key[1:])
         return {
-            "max_tokens": decoding.max_new_tokens,
+            "max_tokens": sampling_params.max_new_tokens,
             # `Tempering` divides the logits, so vLLM's own temperature only says whether to draw at all.
-            "temperature": float(decoding.temperature > 0),
-            "extra_args": {"temperature": decoding.temperature or 1.0},
-            "top_p": decoding.top_p,
-            "top_k": decoding.top_k,
-            "min_p": decoding.min_p,
+            "temperature": float(sampling_params.temperature > 0),
+            "extra_args": {"temperature": sampling_params.temperature or 1.0},
+            "top_p": sampling_params.top_p,
+            "top_k": sampling_params.top_k,
+            "min_p": sampling_params.min_p,
             "seed": int(noise.generate_state(1, np.uint64)[0]) >> 1,
             "stop_token_ids": sorted(self._endings.end_ids),
         }

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trimtab.runs.eval_log import differences_between_runs
 from trimtab.runs.formats import current_format
-from trimtab.runs.lock import Holder, holder_of
+from trimtab.runs.lock import LockHolder, find_lock_holder
 
 _LARGEST_SUMMARY = 2**24
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
@@ -50,7 +50,7 @@ class Overview:
     state: str
     """The summary's status, or else `starting`, `killed` or `unreadable`."""
     summary: SummaryView = SummaryView()  # noqa: RUF009 (it is frozen)
-    holder: Holder | None = None
+    holder: LockHolder | None = None
     problem: str | None = None
 
     @property
@@ -58,9 +58,9 @@ class Overview:
         return self.state in ("starting", "running", "stopping")
 
 
-def overview(folder: Path, expected: Holder | None = None) -> Overview:
+def overview(folder: Path, expected: LockHolder | None = None) -> Overview:
     """`expected` is a process that may have yet to take the folder."""
-    holder = holder_of(folder) or expected  # First: a run that ends writes its summary, and only then lets go.
+    holder = find_lock_holder(folder) or expected  # First: a run that ends writes its summary, and only then lets go.
     try:
         with (folder / "summary.json").open("rb") as file:
             content, written = json.loads(file.read(_LARGEST_SUMMARY)), os.fstat(file.fileno()).st_mtime
