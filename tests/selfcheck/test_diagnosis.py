@@ -145,7 +145,7 @@ CRASHING = """
 import atexit, os, runpy, time
 atexit.register(print, "a library says goodbye")
 from trimtab.sampler import cpu_fused
-cpu_fused.packed_copy = lambda *_: {action}
+cpu_fused.make_sampling_copy = lambda *_: {action}
 runpy.run_module("trimtab.selfcheck.trials", run_name="__main__")
 """
 
