@@ -75,7 +75,7 @@ def test_check_shows_the_row_and_the_verdict_and_writes_nothing(job, capsys, mon
     assert status_of("check", job) == 0
     output = capsys.readouterr().out
     assert SHOWN in output
-    assert "Nothing is being learned" in output
+    assert "There is nothing to learn from" in output
     assert not Path("run").exists()
 
 

@@ -194,7 +194,7 @@ def test_an_older_format_is_migrated_in_memory_and_on_disk_only_when_it_resumes(
 
 @pytest.mark.parametrize("writes", [1, 2, 3])
 def test_a_migration_that_is_cut_short_is_done_again(older, monkeypatch, writes):
-    folder, write, written = opened(older), folder_module.write_text, []
+    folder, write, written = opened(older), folder_module.write_atomically, []
 
     def write_then_stop(path, text):
         write(path, text)
@@ -202,7 +202,7 @@ def test_a_migration_that_is_cut_short_is_done_again(older, monkeypatch, writes)
         if len(written) == writes:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(folder_module, "write_text", write_then_stop)
+    monkeypatch.setattr(folder_module, "write_atomically", write_then_stop)
     with pytest.raises(KeyboardInterrupt):
         folder.begin(0, to_tree(folder.stored_recipe()), {})
     assert opened(older).stored_recipe()["sampling"]["top_p"] == 0.5

@@ -167,8 +167,8 @@ def test_nothing_is_cut_silently_at_the_context(tiny, recipe):
 def test_when_every_reward_is_the_same_the_run_finishes_and_warns_early_and_at_the_end(recipe):
     result = trimtab.train(recipe(reward=lambda completion: 0.7, run={"steps": 6}))
     log = Path("run/train.log").read_text()
-    assert log.index("Nothing is being learned") < log.index("step 4/6") < log.rindex("Nothing is being learned")
-    assert "Nothing is being learned" in summary()["warnings"][0] == result.warnings[0]
+    assert log.index("nothing to learn from") < log.index("step 4/6") < log.rindex("nothing to learn from")
+    assert "nothing to learn from" in summary()["warnings"][0] == result.warnings[0]
     assert {sample["advantage"] for sample in lines("samples")} == {0}
     assert "will report no score" in log
 
@@ -179,7 +179,7 @@ def test_groups_that_are_all_right_are_solved_and_groups_that_are_all_wrong_lack
         return [later] * 4 if trainer_state.global_step else [0, 1, 0, 1]
 
     result = trimtab.train(recipe(reward=reward, run={"steps": 8}))
-    assert any("Few groups carry signal" in warning for warning in result.warnings) == warns
+    assert any("There is little to learn from" in warning for warning in result.warnings) == warns
     assert lines("metrics")[-1]["solved_share"] == later
 
 

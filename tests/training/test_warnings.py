@@ -10,18 +10,18 @@ FALLING = [1.0] * 5 + [0.02] * 10
 
 
 def trends(kind="grpo", **curves):
-    found = Trends(ALGORITHMS[kind])
+    observed = Trends(ALGORITHMS[kind])
     for step, values in enumerate(zip(*curves.values(), strict=True), start=1):
-        found.observe({"step": step, **dict(zip(curves, values, strict=True))})
-    return found
+        observed.observe({"step": step, **dict(zip(curves, values, strict=True))})
+    return observed
 
 
-def concerns(kind, *batches):
-    watch = HealthMonitor(ALGORITHMS[kind]).signal
+def warning_kinds(kind, *batches):
+    signal = HealthMonitor(ALGORITHMS[kind]).signal
     for batch in batches:
         groups = [SimpleNamespace(episodes=[SimpleNamespace(reward=reward) for reward in group]) for group in batch]
-        watch.observe(SimpleNamespace(groups=groups))
-    return list(watch.warnings())
+        signal.observe(SimpleNamespace(groups=groups))
+    return list(signal.warnings())
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_entropy_has_collapsed_only_if_it_fell_and_the_reward_is_stuck(entropy, 
 
 
 def test_cut_off_completions_are_judged_by_the_latest_steps():
-    assert "90% of the latest" in trends(truncated_share=[0] * 50 + [0.9] * 5).cut_off()
+    assert "90% of recent completions" in trends(truncated_share=[0] * 50 + [0.9] * 5).cut_off()
     assert trends(truncated_share=[1] * 50 + [0.1] * 5).cut_off() is None
 
 
@@ -58,8 +58,13 @@ def test_overfitting_needs_training_that_improves_and_a_score_that_worsens_beyon
 
 
 def test_ppo_finds_signal_across_the_batch_and_grpo_only_within_groups():
-    assert concerns("grpo", [[0, 0], [1, 1]]) == ["none"]
-    assert concerns("ppo", [[0, 0], [1, 1]]) == concerns("ppo", [[0], [1]]) == concerns("ppo", [[0]], [[1]]) == []
-    assert concerns("ppo", [[1], [1]], [[1], [1]]) == ["none"]
-    assert concerns("ppo", [[0], [1]], *[[[0], [0]]] * 5) == ["few"]
+    assert warning_kinds("grpo", [[0, 0], [1, 1]]) == ["none"]
+    assert (
+        warning_kinds("ppo", [[0, 0], [1, 1]])
+        == warning_kinds("ppo", [[0], [1]])
+        == warning_kinds("ppo", [[0]], [[1]])
+        == []
+    )
+    assert warning_kinds("ppo", [[1], [1]], [[1], [1]]) == ["none"]
+    assert warning_kinds("ppo", [[0], [1]], *[[[0], [0]]] * 5) == ["few"]
     assert [HealthMonitor(ALGORITHMS[kind]).signal for kind in ("sft", "dpo", "distill")] == [None] * 3

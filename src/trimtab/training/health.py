@@ -1,4 +1,7 @@
-"""The warnings of a run. Each is logged when it first holds, and is in the summary for as long as it does."""
+"""Watches a run for signs that it is not learning, and words the warnings. docs/evaluation.md lists them.
+
+`RewardSignal` looks at the rewards of each batch, `Trends` at the curves, and `HealthMonitor` reports for both.
+"""
 
 import json
 import logging
@@ -19,67 +22,82 @@ from trimtab.training.step_format import StepFormat
 
 log = logging.getLogger(__name__)
 
-
-_EARLY_STEPS = 3
+_MIN_STEPS = 3
+_MIN_GROUPS = 8
+_LOW_SIGNAL_SHARE = 0.4
+_WINDOW_STEPS = 5
+_COLLAPSED_NATS = 0.1
+_COLLAPSED_SHARE_OF_START = 0.25
+# These two are shares of the range of the rewards seen.
+_NEARLY_SOLVED = 0.2
+_STILL_RISING = 0.05
 
 
 class HealthMonitor:
+    """A run's warnings. Each is logged when its condition first holds, and stays in the summary while it does."""
+
     def __init__(self, spec: AlgorithmSpec) -> None:
         self.trends = Trends(spec)
         self.signal = RewardSignal(across_batch=not spec.compares_within_groups) if spec.learns_from_rewards else None
         self._overfitting: str | None = None
-        self._warned: set[str] = set()
+        self._logged_kinds: set[str] = set()
 
-    def compare(self, scores: dict[int, EvalResult]) -> None:
+    def observe_scores(self, scores: dict[int, EvalResult]) -> None:
         self._overfitting = self.trends.overfitting(scores)
 
-    def warn(self, step: int) -> list[str]:
-        """Gives all that hold, once there are steps enough to tell."""
-        is_time = self.signal.has_seen_enough(step) if self.signal else step >= _EARLY_STEPS
-        found = self.current_warnings() if is_time else {}
-        for kind, text in found.items():
-            if kind not in self._warned:
-                self._warned.add(kind)
+    def log_new_warnings(self, step: int) -> list[str]:
+        """Log the warnings that are new, and return all that hold. There are none until there is enough evidence."""
+        has_seen_enough = self.signal.has_seen_enough(step) if self.signal else step >= _MIN_STEPS
+        warnings = self.current_warnings() if has_seen_enough else {}
+        for kind, text in warnings.items():
+            if kind not in self._logged_kinds:
+                self._logged_kinds.add(kind)
                 log.warning("%s", text)
-        return list(found.values())
+        return list(warnings.values())
 
     def current_warnings(self) -> dict[str, str]:
-        signal, found = self.signal, {"cut off": self.trends.cut_off(), "overfitting": self._overfitting}
-        found["reward failures"] = self.trends.reward_failures()
-        found["divergence"] = self.trends.divergence()
+        """Return the warnings that hold now, by kind."""
+        signal = self.signal
+        warnings = {
+            **(signal.warnings() if signal else {}),
+            "cut off": self.trends.cut_off(),
+            "overfitting": self._overfitting,
+            "reward failures": self.trends.reward_failures(),
+            "divergence": self.trends.divergence(),
+        }
         if signal and signal.lowest is not None and signal.highest is not None:
-            found["collapse"] = self.trends.collapse(signal.lowest, signal.highest)
-        return (signal.warnings() if signal else {}) | {kind: text for kind, text in found.items() if text}
-
-
-_FEW = 0.4
-_ENOUGH = 8
+            warnings["collapse"] = self.trends.collapse(signal.lowest, signal.highest)
+        return {kind: text for kind, text in warnings.items() if text}
 
 
 @dataclass
 class RewardSignal:
+    """Counts the groups that have signal, which are those whose rewards differ. Only they give a gradient.
+
+    The field names are the keys of a checkpoint's `signal.json`.
+    """
+
     across_batch: bool = False
-    """A critic lets PPO compare any completion with any other, so its whole batch counts as one group."""
+    """Whether a whole batch counts as one group. A critic lets PPO compare any completion with any other."""
     groups: int = 0
     with_signal: int = 0
     solved: int = 0
-    """Groups that all got the best reward so far, in a run that has seen worse."""
+    """The groups in which every completion got the highest reward so far, in a run that has seen a lower one."""
     episodes: int = 0
     unscored: int = 0
     lowest: float | None = None
     highest: float | None = None
 
     def observe(self, batch: Batch) -> dict[str, float]:
-        """Count the batch in, and give its own shares."""
+        """Add a batch to the counts, and return its `signal_share` and `solved_share`."""
         groups = [[episode.reward for episode in group.episodes] for group in batch.groups]
         rewards = [reward for group in groups for reward in group]
         seen = [reward for reward in (self.lowest, self.highest, *rewards) if reward is not None]
-        highest_before = self.highest
-        self.lowest, self.highest = min(seen, default=None), max(seen, default=None)
-        if self.highest != highest_before:
+        if max(seen, default=None) != self.highest:
             self.solved = 0
+        self.lowest, self.highest = min(seen, default=None), max(seen, default=None)
         compared = groups
-        if self.across_batch:  # A batch of one can only be compared with those before it.
+        if self.across_batch:  # A batch of one episode can only be compared with earlier batches.
             compared = [rewards if len(rewards) > 1 else [self.lowest, self.highest]]
         with_signal = sum(map(has_signal, compared))
         self.groups += len(compared)
@@ -91,29 +109,29 @@ class RewardSignal:
         return {"signal_share": with_signal / len(compared), "solved_share": solved / len(groups)}
 
     def warnings(self) -> dict[str, str]:
-        """What a user should hear about the rewards so far, by kind."""
-        found = {}
-        unit, size = ("step", "rows_per_step") if self.across_batch else ("group", "group_size")
+        """Return the warnings about the rewards so far, by kind. `trimtab check` shows them too, without training."""
+        warnings = {}
+        unit, size_key = ("step", "rows_per_step") if self.across_batch else ("group", "group_size")
         if self.with_signal == 0 and self.unscored < self.episodes:
-            where = "" if self.across_batch and self.groups == 1 else f"in each of {plural(self.groups, unit)}, "
-            found["none"] = (
-                f"Nothing is being learned: {where}every completion got the same reward, so there is no signal. "
-                "Check the reward, give partial credit, or change the rows' difficulty."
+            where = f" within each of the {self.groups:,} {unit}s" if self.groups > 1 else ""
+            warnings["none"] = (
+                f"There is nothing to learn from: all completions got the same reward{where}. "
+                "Check the reward, give partial credit, or use easier or harder rows."
             )
-        elif self.with_signal and self.with_signal < _FEW * (self.groups - self.solved):
-            found["few"] = (
-                f"Few {unit}s carry signal: rewards differed in only {self.with_signal} of {self.groups}, so little "
-                f"is being learned. Try a stronger model, easier rows, partial credit or a larger algorithm.{size}."
+        elif self.with_signal and self.with_signal < _LOW_SIGNAL_SHARE * (self.groups - self.solved):
+            warnings["few"] = (
+                f"There is little to learn from: rewards differed in only {self.with_signal} of {self.groups} {unit}s. "
+                f"Try a stronger model, easier rows, partial credit or a larger algorithm.{size_key}."
             )
         if self.unscored > self.episodes / 2:
-            found["unscored"] = (
-                f"{'Nothing' if self.with_signal == 0 else 'Little'} is being learned: {self.unscored} of "
-                f"{self.episodes} completions got no reward, and were left out. Check the reward and the rows' answers."
+            warnings["unscored"] = (
+                f"{self.unscored} of {self.episodes} completions got no reward, so the model cannot learn from them. "
+                "Check the reward and the rows' answers."
             )
-        return found
+        return warnings
 
     def has_seen_enough(self, step: int) -> bool:
-        return self.groups >= _ENOUGH or (step >= 3 and self.episodes >= _ENOUGH)
+        return self.groups >= _MIN_GROUPS or (step >= _MIN_STEPS and self.episodes >= _MIN_GROUPS)
 
     def save(self, folder: Path) -> None:
         (folder / "signal.json").write_text(json.dumps(asdict(self)))
@@ -125,35 +143,30 @@ class RewardSignal:
         return self.lowest != self.highest and set(rewards) == {self.highest}
 
 
-_WINDOW = 5
-_COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.25
-_NEARLY_SOLVED, _STILL_RISING = 0.2, 0.05
-"""Shares of the range of the rewards seen."""
-
-
 class Trends:
-    """It needs no checkpoint: a resumed run shows it the lines of `metrics.jsonl` again."""
+    """A run's curves. Each method that is named after a problem returns its warning, or None if all is well.
+
+    It needs no checkpoint, because a resumed run replays `metrics.jsonl` to it.
+    """
 
     def __init__(self, spec: AlgorithmSpec) -> None:
-        self._spec, self._step = spec, 0
+        self._spec = spec
+        self._latest: Metrics = {"step": 0}
         self._curves: dict[str, dict[int, float]] = defaultdict(dict)
         self.failures: FailureCounts = {"reward_errors": 0, "unscored": 0} if spec.rows == RowFormat.PROMPTS else {}
-        """Totals over the run's training steps, by their names in the metrics and the summary."""
-        self._skipped_in_last_step = 0
 
     def observe(self, metrics: Metrics) -> None:
-        self._step = metrics["step"]
-        self._skipped_in_last_step = metrics.get("skipped_updates") or 0
+        self._latest = metrics
         if self.failures:
             self.failures["reward_errors"] += metrics.get("reward_errors") or 0
             self.failures["unscored"] += metrics.get("unscored") or 0
         for key in (self._spec.main_metric, "entropy", "truncated_share", "turns"):
             if metrics.get(key) is not None and math.isfinite(metrics[key]):
-                self._curves[key][self._step] = metrics[key]
+                self._curves[key][metrics["step"]] = metrics[key]
 
-    def recent(self, steps: int) -> list[float]:
-        """Of what training should improve."""
-        return self._between(self._spec.main_metric, self._step - steps, self._step)
+    def main_curve(self, steps: int) -> list[float]:
+        """Return the training reward or loss of the last `steps` steps."""
+        return self._window(self._spec.main_metric, self._latest["step"], steps)
 
     def reward_failures(self) -> str | None:
         if not (errors := self.failures.get("reward_errors")):
@@ -161,66 +174,70 @@ class Trends:
         unscored = self.failures["unscored"] if self._spec.learns_from_rewards else 0
         left_out = f", and {plural(unscored, 'completion')} went unscored" if unscored else ""
         return (
-            f"Rewards have failed {plural(errors, 'time')} in training{left_out}. The log has the first failure of "
-            "each kind. Unless the completions are at fault, mend the reward or raise its timeout_seconds."
+            f"Rewards have failed {plural(errors, 'time')} in training{left_out}. train.log shows the first failure "
+            "of each kind. Unless the completions caused them, fix the reward or raise its timeout_seconds."
         )
 
     def divergence(self) -> str | None:
-        if not self._skipped_in_last_step:
+        if not self._latest.get("skipped_updates"):
             return None
         return (
-            f"The gradient was not finite in the latest step, {self._step}, so the model may have diverged. "
-            "Do not use it without checking its answers. In a new run, lower optimizer.lr."
+            f"The model may have diverged: the gradient of step {self._latest['step']} was inf or NaN. "
+            "Check the model's answers before you use it, or start a new run with a lower optimizer.lr."
         )
 
     def cut_off(self) -> str | None:
-        shares = self._between("truncated_share", self._step - _WINDOW, self._step)
-        if not shares or fmean(shares) <= 0.5:
+        step = self._latest["step"]
+        share = self._mean("truncated_share", step)
+        if share is None or share <= 0.5:
             return None
-        also = " or env.max_tokens" * bool(self._between("turns", self._step - 1, self._step))
+        keys = "sampling.max_new_tokens"
+        if step in self._curves["turns"]:
+            keys += " or env.max_tokens"
         return (
-            f"Most completions are cut off: {fmean(shares):.0%} of the latest. "
-            f"If they need more room, raise sampling.max_new_tokens{also}."
+            f"{share:.0%} of recent completions were cut off at the token limit. If they need more room, raise {keys}."
         )
 
     def collapse(self, lowest: float, highest: float) -> str | None:
-        """Between those rewards. A model that is sure of itself is fine if it is right, or is getting there."""
-        ends = ("entropy", _WINDOW), ("entropy", self._step), ("reward", self._step - _WINDOW), ("reward", self._step)
-        first, now, earlier_reward, reward = (self._mean(key, end) for key, end in ends)
-        if first is None or now is None or earlier_reward is None or reward is None:
+        """Low entropy is fine if the reward is high or still rising, within its range from `lowest` to `highest`."""
+        step = self._latest["step"]
+        first_entropy, entropy = self._mean("entropy", _WINDOW_STEPS), self._mean("entropy", step)
+        earlier_reward, reward = self._mean("reward", step - _WINDOW_STEPS), self._mean("reward", step)
+        if first_entropy is None or entropy is None or earlier_reward is None or reward is None:
             return None
         span = highest - lowest
         is_stuck = highest - reward > _NEARLY_SOLVED * span and reward - earlier_reward <= _STILL_RISING * span
-        if not is_stuck or now >= min(_COLLAPSED_NATS, _COLLAPSED_SHARE * first):
+        if not is_stuck or entropy >= min(_COLLAPSED_NATS, _COLLAPSED_SHARE_OF_START * first_entropy):
             return None
         return (
-            f"Entropy has collapsed, from {first:.2f} to {now:.2f} nats a token, with the reward stuck at "
-            f"{reward:.3f}: the model has stopped trying other answers. In a new run, lower optimizer.lr, or set "
-            "algorithm.entropy_coef or algorithm.kl_coef."
+            f"Entropy has collapsed from {first_entropy:.2f} to {entropy:.2f} nats per token, and the reward is stuck "
+            f"at {reward:.3f}. The model has stopped trying other answers. Start a new run with a lower optimizer.lr, "
+            "or with algorithm.entropy_coef or algorithm.kl_coef."
         )
 
     def overfitting(self, scores: dict[int, EvalResult]) -> str | None:
-        """The latest score is worse than the best beyond chance, though training has improved since."""
+        """The latest score is significantly worse than the best one, although training has improved since."""
         last, best = max(scores, default=0), best_step(scores, scores)
         if best is None or best == last or compare_scores(scores[best], scores[last]).verdict != "worse":
             return None
-        goal, width = self._spec.main_metric, max(1, min(2 * _WINDOW, (last - best) // 2))
-        then, now = self._mean(goal, max(best, width), width), self._mean(goal, last, width)
-        if then is None or now is None or (now <= then if goal == "reward" else now >= then):
+        metric = self._spec.main_metric
+        width = max(1, min(2 * _WINDOW_STEPS, (last - best) // 2))
+        then, now = self._mean(metric, max(best, width), width), self._mean(metric, last, width)
+        is_reward = metric == "reward"
+        if then is None or now is None or not (now > then if is_reward else now < then):
             return None
-        cause = "exploiting the reward, or memorizing its rows" if goal == "reward" else "memorizing its rows"
-        label = StepFormat(self._spec).main_metric_label
+        cause = "exploiting the reward or memorizing" if is_reward else "memorizing"
         return (
-            f"The training {label} {'rose' if now > then else 'fell'} from {then:.3f} to {now:.3f} "
-            f"while the held-out {scores[last].metric} got worse, from {scores[best].mean:.3f} at step {best} to "
-            f"{scores[last].mean:.3f} at step {last}. The model may be {cause}. "
-            "Try more rows, fewer steps or a lower optimizer.lr; run.keep_best keeps the best step."
+            f"The training {StepFormat(self._spec).main_metric_label} {'rose' if is_reward else 'fell'} from "
+            f"{then:.3f} to {now:.3f}, but the held-out {scores[last].metric} got worse, from {scores[best].mean:.3f} "
+            f"at step {best} to {scores[last].mean:.3f} at step {last}. The model may be {cause} the training rows. "
+            "Try more rows, fewer steps or a lower optimizer.lr, or set run.keep_best to keep the best step."
         )
 
-    def _mean(self, key: str, end: int, width: int = _WINDOW) -> float | None:
-        values = self._between(key, end - width, end)
+    def _mean(self, key: str, last_step: int, width: int = _WINDOW_STEPS) -> float | None:
+        values = self._window(key, last_step, width)
         return fmean(values) if values else None
 
-    def _between(self, key: str, after: int, end: int) -> list[float]:
+    def _window(self, key: str, last_step: int, width: int) -> list[float]:
         curve = self._curves[key]
-        return [curve[step] for step in range(after + 1, end + 1) if step in curve]
+        return [curve[step] for step in range(last_step - width + 1, last_step + 1) if step in curve]

@@ -45,7 +45,7 @@ class MetricsLogger:
         """Go through the records of earlier starts."""
         for line in self.folder.metrics.read():
             self.health.trends.observe(line)
-        self.health.compare(scores)
+        self.health.observe_scores(scores)
         self._show_position(done)
 
     def open_trackers(self, scores: dict[int, EvalResult]) -> None:
@@ -81,21 +81,21 @@ class MetricsLogger:
         self._show_position(step)
         self.progress.show_step(view)
         self.trackers.write(step, metrics, time.time())
-        warnings, failures = self.health.warn(step), self.health.trends.failures
+        warnings, failures = self.health.log_new_warnings(step), self.health.trends.failures
         self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=warnings, **failures)
 
     def show_score(self, step: int, scores: dict[int, EvalResult]) -> None:
         self.trackers.write(step, _tracked(scores[step]), time.time())
-        self.health.compare(scores)
+        self.health.observe_scores(scores)
         if step < self.steps:  # The closing words have the warnings of the last.
-            self.folder.update_summary(warnings=self.health.warn(step))
+            self.folder.update_summary(warnings=self.health.log_new_warnings(step))
 
     def peak_bytes(self) -> int:
         return max(self.memory.peak_bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
     def _show_position(self, step: int) -> None:
         self.progress.set_position(
-            step, self.steps, self.step_format.main_metric_label, self.health.trends.recent(_STEPS_DRAWN)
+            step, self.steps, self.step_format.main_metric_label, self.health.trends.main_curve(_STEPS_DRAWN)
         )
 
 
