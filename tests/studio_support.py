@@ -15,7 +15,7 @@ def sample(step, group=0, member=0, **more):
     return line | {"reward": float(member), "advantage": member - 0.5, "finish_reason": "stop"} | more
 
 
-def made_run(folder, steps=3, recipe="", **summary):
+def make_run(folder, steps=3, recipe="", **summary):
     folder = Path(folder)
     folder.mkdir(parents=True)
     known = {"format": 1, "status": "finished", "steps": steps, "total_steps": steps, "model": "org/small"}

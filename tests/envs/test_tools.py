@@ -199,7 +199,7 @@ class Blocking:
         ({"env": {"use": Blocking}}, "lacks `async def reset`"),
         ({"env": {"use": Counter, "args": {"size": 1}}}, "env.args: Counter cannot be made.*size"),
         ({"env": {"tools": {"command": "python server.py"}}}, "put the arguments under args"),
-        ({"env": {"tools": {"url": "http://127.0.0.1", "args": ["x"]}}}, "args goes with command"),
+        ({"env": {"tools": {"url": "http://127.0.0.1", "args": ["x"]}}}, "args: goes with command"),
         ({"algorithm": {"resample": {"metric": "env"}}}, "no reward is named env"),
     ],
 )

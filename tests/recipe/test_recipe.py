@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from trimtab import InputError, Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.yaml_io import dump_yaml
 
-LEAST = "model: some/model\ndata: {train: rows.jsonl}\nreward: exact\n"
+MINIMAL = "model: some/model\ndata: {train: rows.jsonl}\nreward: exact\n"
 
 
 def load(text, *overrides, name="project/job.yaml"):
@@ -23,7 +24,7 @@ def refusal(text, *overrides):
 
 
 def test_paths_in_the_file_start_from_it_and_paths_in_overrides_from_the_shell(tmp_path):
-    recipe = load(LEAST.replace("exact", r"lib\score.py:f"), r"data.eval=held\out.csv")
+    recipe = load(MINIMAL.replace("exact", r"lib\score.py:f"), r"data.eval=held\out.csv")
     assert recipe.model == "some/model"
     assert Path(recipe.data.train[0].path) == tmp_path / "project/rows.jsonl"
     assert recipe.reward[0].use == f"{tmp_path / 'project/lib/score.py'}:f"
@@ -33,17 +34,19 @@ def test_paths_in_the_file_start_from_it_and_paths_in_overrides_from_the_shell(t
 
 @pytest.mark.parametrize("name", ["2026-01-02", "1.10", "007", "no", "1e3"])
 def test_a_folder_is_named_as_it_was_typed(name):
-    assert Path(load(f"{LEAST}run: {{dir: {name}}}").run.dir).name == name
-    assert Path(load(LEAST, f"run.dir={name}").run.dir).name == name
+    assert Path(load(f"{MINIMAL}run: {{dir: {name}}}").run.dir).name == name
+    assert Path(load(MINIMAL, f"run.dir={name}").run.dir).name == name
 
 
 @pytest.mark.parametrize("rate", ["1e-4", '"1e-4"', "0.0001", "1.0E-4"])
-def test_a_rate_may_be_spelt_any_way(rate):
-    assert load(f"{LEAST}optimizer: {{lr: {rate}}}").optimizer.lr == 1e-4
+def test_a_rate_may_be_spelled_any_way(rate):
+    assert load(f"{MINIMAL}optimizer: {{lr: {rate}}}").optimizer.lr == 1e-4
 
 
 def test_aliases_and_merges_work_and_an_override_changes_only_its_own_key():
-    text = LEAST.replace("rows.jsonl", "rows.jsonl, eval: 0.1") + "sampling: &s {top_k: 5}\neval: {sampling: {<<: *s}}"
+    text = (
+        MINIMAL.replace("rows.jsonl", "rows.jsonl, eval: 0.1") + "sampling: &s {top_k: 5}\neval: {sampling: {<<: *s}}"
+    )
     recipe = load(text.replace("{<<: *s}", "*s"), "sampling.top_k=9")
     assert (recipe.sampling.top_k, recipe.eval.sampling.top_k, recipe.data.eval) == (9, 5, 0.1)
     assert load(text).eval.sampling.top_k == 5
@@ -52,20 +55,20 @@ def test_aliases_and_merges_work_and_an_override_changes_only_its_own_key():
 @pytest.mark.parametrize(
     "text",
     [
-        b"\xef\xbb\xbf" + LEAST.replace("\n", "\r\n").encode(),
-        f"---\n{LEAST}tuning:\nchat: {{}}\n...\n",
+        b"\xef\xbb\xbf" + MINIMAL.replace("\n", "\r\n").encode(),
+        f"---\n{MINIMAL}tuning:\nchat: {{}}\n...\n",
         json.dumps(
             {"model": "some/model", "data": {"train": ["rows.jsonl"]}, "reward": [{"use": "exact"}]}, indent="\t"
         ),
     ],
 )
 def test_other_spellings_give_the_same_recipe(text):
-    assert load(text) == load(LEAST)
+    assert load(text) == load(MINIMAL)
 
 
 def test_overrides_reach_into_lists_and_shorthand():
     recipe = load(
-        LEAST + "run: {epochs: 2}",
+        MINIMAL + "run: {epochs: 2}",
         "data.train.limit=5",
         "reward=[exact, {use: regex, args: {pattern: '1', flags: 2}}]",
         "reward.1.weight=0.5",
@@ -80,7 +83,7 @@ def test_overrides_reach_into_lists_and_shorthand():
 
 
 def test_all_problems_come_at_once_each_with_its_place_and_nearest_name():
-    text = LEAST.replace("exact", "exakt") + "optimiser: {}\nsampling:\n  temprature: 1\n  top_p: 2\nlr: 1\n"
+    text = MINIMAL.replace("exact", "exakt") + "optimiser: {}\nsampling:\n  temprature: 1\n  top_p: 2\nlr: 1\n"
     message = refusal(text + "tuning: {method: lorra}", "algorithm.group_size=1", "run.steps=ten")
     for part in [
         "8 problems",
@@ -90,7 +93,7 @@ def test_all_problems_come_at_once_each_with_its_place_and_nearest_name():
         "job.yaml line 7: sampling.top_p: must be less than or equal to 1, not '2'",
         "job.yaml line 8: lr: unknown key. Did you mean optimizer.lr?",
         "job.yaml line 9: tuning.method: cannot be 'lorra'. Did you mean lora?",
-        "override: algorithm: grpo compares the completions of a group, so group_size must be 2 or more",
+        "override: algorithm.group_size: must be 2 or more, because grpo compares the completions of a group",
         "override: run.steps: must be a valid integer, not 'ten'",
     ]:
         assert part in message
@@ -116,29 +119,41 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("run: {steps: 1, epochs: 1}", "steps and epochs are both set"),
         ("run: 5", "run: must be a mapping"),
         ("version: 2", "version: cannot be 2"),
-        ("tuning: {method: full, rank: 8}", "full has no use for rank"),
+        ("tuning: {method: full, rank: 8}", "line 4: tuning.rank: method: full has no use for it"),
         ("eval: {limit: 5}", "nothing is held out"),
         ("algorithm: {rows_per_step: 2, updates_per_step: 3}", "cannot exceed rows_per_step"),
     ],
 )
 def test_what_cannot_work_is_refused(extra, message):
-    assert message in refusal(LEAST + extra)
+    assert message in refusal(MINIMAL + extra)
 
 
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
         ("", [], "a recipe is a mapping"),
-        ((LEAST + "# café").encode("cp1252"), [], "Save the file as UTF-8"),
-        (LEAST, ["steps"], "written key=value"),
-        (LEAST, ["model.name=x"], "model is a single value"),
-        (LEAST, ["data.eval=1.5"], "between 0 and 1"),
-        (LEAST, ["data.eval={path: a.csv, limt: 1}"], "Did you mean data.eval.limit?"),
-        (LEAST, ["reward=score.py"], "file.py:function"),
+        ((MINIMAL + "# café").encode("cp1252"), [], "Save the file as UTF-8"),
+        (MINIMAL, ["steps"], "written key=value"),
+        (MINIMAL, ["model.name=x"], "model is a single value"),
+        (MINIMAL, ["data.eval=1.5"], "between 0 and 1"),
+        (MINIMAL, ["data.eval={path: a.csv, limt: 1}"], "Did you mean data.eval.limit?"),
+        (MINIMAL, ["reward=score.py"], "file.py:function"),
     ],
 )
 def test_bad_files_and_overrides_are_refused(text, overrides, message):
     assert message in refusal(text, *overrides)
+
+
+def test_a_single_mistake_is_an_error_with_fields_that_survive_pickling():
+    with pytest.raises(InputError) as caught:
+        load(MINIMAL + "algorithm:\n  name: ppo\n  beta: 1")
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.place, error.key) == ("project/job.yaml line 6", "algorithm.beta")
+    assert (error.problem, error.remedy) == (
+        "ppo has no use for it.",
+        "Remove it, or override it: algorithm.beta=null.",
+    )
+    assert str(error) == f"{error.place}: {error.key}: {error.problem} {error.remedy}"
 
 
 def test_python_gets_the_same_errors():
@@ -148,14 +163,14 @@ def test_python_gets_the_same_errors():
 
 def test_a_stored_recipe_opens_as_the_same_recipe():
     odd = "chat: {system: 'null', template_args: {a: '1e3', b: 1e-5, c: 'true', d: [], e: null}}"
-    recipe = load(LEAST + odd, "data.eval=0.25", 'sampling.stop="\\n"', "data.map=m.py:f", "run.dir=${HOME}/run")
+    recipe = load(MINIMAL + odd, "data.eval=0.25", 'sampling.stop="\\n"', "data.map=m.py:f", "run.dir=${HOME}/run")
     assert load(dump_yaml(to_tree(recipe)), name="elsewhere/recipe.yaml") == recipe
     assert recipe.run.dir == "${HOME}/run"
 
 
 @pytest.mark.parametrize("text", ["tRue", ".nAn", "a\x85b", "a\u2028 b", "1.", "+1", "~", "a\n\n"])
 def test_any_text_in_a_stored_recipe_is_read_back_unchanged(text):
-    recipe = load(f"{LEAST}chat: {json.dumps({'template_args': {'a': text}})}")
+    recipe = load(f"{MINIMAL}chat: {json.dumps({'template_args': {'a': text}})}")
     assert load(dump_yaml(to_tree(recipe))).chat.template_args == {"a": text}
 
 

@@ -19,14 +19,14 @@ def test_a_recipe_as_windows_saves_it_is_the_clean_one(encoding):
     assert load(CLEAN.replace("\n", "\r\n"), encoding) == load(CLEAN)
 
 
-@pytest.mark.parametrize("share", ['"0.25"', "' .25 '", "25%", "0,25", "2.5e-1"])
-def test_a_share_is_a_share_however_it_is_typed(share):
-    assert load(CLEAN.replace("0.25", share)).data.eval == 0.25
-    assert Recipe(model="a/b", data={"train": "demo:train", "eval": share.strip("'\"")}).data.eval == 0.25
+@pytest.mark.parametrize("fraction", ['"0.25"', "' .25 '", "25%", "0,25", "2.5e-1"])
+def test_a_fraction_is_a_fraction_however_it_is_typed(fraction):
+    assert load(CLEAN.replace("0.25", fraction)).data.eval == 0.25
+    assert Recipe(model="a/b", data={"train": "demo:train", "eval": fraction.strip("'\"")}).data.eval == 0.25
 
 
-def test_a_number_in_quotes_that_is_no_share_may_name_a_folder():
-    with pytest.raises(InputError, match="share lies between 0 and 1"):
+def test_a_number_in_quotes_that_is_no_fraction_may_name_a_folder():
+    with pytest.raises(InputError, match="fraction lies between 0 and 1"):
         load(CLEAN.replace("0.25", '"2026"'))
     Path("2026").mkdir()
     assert Path(load(CLEAN.replace("0.25", '"2026"')).data.eval[0].path).samefile("2026")

@@ -7,7 +7,8 @@ import pytest
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import Mark
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.trust import marked_keys, needing_consent, relocate_paths, user_code
+from trimtab.recipe.stored import to_tree
+from trimtab.recipe.trust import code_and_servers, marked_keys, needing_consent, relocate_paths, user_code
 
 MINIMAL = {"model": "org/small", "data": {"train": "org/rows"}, "reward": "exact"}
 
@@ -75,3 +76,22 @@ def test_a_new_key_that_names_a_server_or_a_path_is_covered():
     stored = {"hooks": [{"cache": "a", "callbacks": ["b.py:f"]}], "data": {"columns": {"path": "c"}}}
     moved = relocate_paths(stored, lambda path: f"new/{path}", LaterRecipe)
     assert moved == stored | {"hooks": [{"cache": "new/a", "callbacks": ["new/b.py:f"]}]}
+
+
+def test_code_is_found_in_a_tree_that_is_not_a_valid_recipe():
+    tree = {"trust_remote_code": True, "reward": ["exact", "a.py:f"], "env": {"tools": [{"command": "x", "args": "y"}]}}
+    assert code_and_servers(tree) == ["trust_remote_code", "a.py:f", "x y"]
+    assert code_and_servers(to_tree(Recipe(**MINIMAL, resources={"ray_address": "auto"}))) == []
+
+
+@pytest.mark.parametrize(
+    ("sections", "named"),
+    [
+        ({"resources": {"ray_address": "127.0.0.1:9"}}, "127.0.0.1:9"),
+        ({"reward": "a.py:col·la"}, "a.py:col·la"),  # The dot is allowed in a Python name, and \w does not match it.
+        ({"reward": {"use": "exact", "args": {"${KEY}": 1}}}, "${KEY}"),
+    ],
+)
+def test_a_ray_cluster_any_function_name_and_a_variable_in_a_key_are_found(sections, named):
+    Recipe(**MINIMAL | sections)
+    assert code_and_servers(MINIMAL | sections) == [named]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from starlette.responses import PlainTextResponse
 
-from trimtab.studio.auth import Gate
+from trimtab.studio.auth import AuthMiddleware
 
 HERE = {"host": "127.0.0.1:8642", "cookie": "trimtab-8642=secret"}
 
@@ -20,7 +20,7 @@ def ask(headers, path="/", query="", kind="http"):
 
     pairs = [(name.encode(), value.encode()) for name, value in headers.items() if value]
     scope = {"type": kind, "path": path, "query_string": query.encode(), "headers": pairs}
-    asyncio.run(Gate(inner, "secret", 8642)(scope, None, send))
+    asyncio.run(AuthMiddleware(inner, "secret", 8642)(scope, None, send))
     return sent[0].get("status", sent[0]["type"]), dict(sent[0].get("headers", ())), sent[-1].get("body")
 
 
@@ -34,11 +34,11 @@ def test_the_link_lets_a_browser_in_and_leaves_a_cookie():
 
 @pytest.mark.parametrize("query", ["", "token=", "token=secre", "token=%C3%A9"])
 def test_without_the_token_there_is_only_a_plain_page(query):
-    stranger = HERE | {"cookie": "trimtab-8642=old"}
-    status, headers, body = ask(stranger, query=query)
+    outsider = HERE | {"cookie": "trimtab-8642=old"}
+    status, headers, body = ask(outsider, query=query)
     assert (status, b"trimtab studio" in body, b"link" in body, b"set-cookie" in headers) == (200, True, True, False)
-    assert ask(stranger, "/recipe", query)[0] == 403
-    assert ask(stranger, query=query, kind="websocket")[0] == "websocket.close"
+    assert ask(outsider, "/recipe", query)[0] == 403
+    assert ask(outsider, query=query, kind="websocket")[0] == "websocket.close"
 
 
 @pytest.mark.parametrize(

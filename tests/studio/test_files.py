@@ -1,47 +1,49 @@
 """What the studio reads and writes, without a browser."""
 
+import asyncio
 import socket
 from pathlib import Path
 
 import pytest
 
-from tests.studio_support import made_run
+from tests.studio_support import make_run
 from trimtab.cli import main
-from trimtab.core.errors import InputError
-from trimtab.studio.draft import Draft
-from trimtab.studio.run_index import Shelf
+from trimtab.core.errors import InputError, TrimtabError
+from trimtab.studio.draft import RecipeDraft
+from trimtab.studio.run_index import RunIndex
+from trimtab.studio.worker import TaskWorker
 
 TEXT = "# Mine.\nmodel: org/small  # é\ndata: {train: rows.jsonl}\nreward: exact\n"
 
 
 def test_runs_are_found_at_any_depth_but_not_within_a_run():
     for name in ("runs/a", "runs/sweep/b", "runs/a/inner", "runs/.hidden"):
-        made_run(name)
-    assert sorted(Shelf("runs").names()) == ["a", "sweep/b"]
-    assert Shelf("nowhere").names() == []
+        make_run(name)
+    assert sorted(RunIndex("runs").names()) == ["a", "sweep/b"]
+    assert RunIndex("nowhere").names() == []
 
 
 @pytest.mark.parametrize("name", ["../other", "a/../../other", "/", "", ".studio", "a\0", "linked"])
 def test_no_name_leads_out_of_the_runs_folder(name):
-    made_run("runs/a")
-    Path("runs/linked").symlink_to(made_run("other").absolute())
+    make_run("runs/a")
+    Path("runs/linked").symlink_to(make_run("other").absolute())
     with pytest.raises(InputError):
-        Shelf("runs").folder(name)
+        RunIndex("runs").folder(name)
 
 
 @pytest.mark.parametrize("file", ["summary.json", "metrics.jsonl", "samples.jsonl", "recipe.yaml", "train.log"])
 def test_a_file_that_links_out_of_the_runs_folder_is_not_read(file):
-    (made_run("runs/a") / file).unlink(missing_ok=True)
-    Path("runs/a", file).symlink_to(made_run("other").absolute() / file)
-    assert f"{file} leads out of" in Shelf("runs").overview("a").problem
+    (make_run("runs/a") / file).unlink(missing_ok=True)
+    Path("runs/a", file).symlink_to(make_run("other").absolute() / file)
+    assert f"{file} leads out of" in RunIndex("runs").overview("a").problem
     with pytest.raises(InputError, match="leads out of"):
-        Shelf("runs").follow("a")
+        RunIndex("runs").tail("a")
 
 
 def test_a_stored_recipe_is_not_trusted_with_code_or_with_rows_that_it_brings():
-    made_run("runs/a", recipe="data: {train: samples.jsonl, eval: org/rows}\nreward: score.py:f\n")
-    shelf, draft = Shelf("runs"), Draft()
-    draft.open_stored("a", shelf.recipe("a"), shelf.code("a"))
+    make_run("runs/a", recipe="data: {train: samples.jsonl, eval: org/rows}\nreward: score.py:f\n")
+    runs, draft = RunIndex("runs"), RecipeDraft()
+    draft.open_stored("a", runs.stored_recipe("a"), runs.untrusted_code("a"))
     assert draft.untrusted == ["score.py:f", "any command in the rows of samples.jsonl"]
     assert draft.recipe.run.dir is None
 
@@ -50,9 +52,9 @@ def test_a_stored_recipe_is_not_trusted_with_code_or_with_rows_that_it_brings():
 def test_saving_keeps_comments_and_line_ends(ending):
     Path("project").mkdir()
     (file := Path("project/mine.yaml").absolute()).write_bytes(TEXT.replace("\n", ending).encode("utf-8-sig"))
-    (draft := Draft()).open_file(file)
+    (draft := RecipeDraft()).open_file(file)
     assert draft.recipe.data.train[0].path == str(file.with_name("rows.jsonl"))
-    draft.set(("model",), "org/large")
+    draft.set_value(("model",), "org/large")
     assert not draft.would_replace(file)
     draft.save(file)
     assert file.read_bytes() == TEXT.replace("small", "large").replace("\n", ending).encode()
@@ -61,16 +63,30 @@ def test_saving_keeps_comments_and_line_ends(ending):
 
 
 def test_a_form_cannot_overwrite_yaml_that_is_half_typed():
-    (draft := Draft()).write("model: [a")
-    with pytest.raises(InputError, match="Mend it first"):
-        draft.set(("model",), "b")
-    assert (draft.text, "line 1" in draft.faults[0].text) == ("model: [a", True)
+    (draft := RecipeDraft()).set_text("model: [a")
+    with pytest.raises(InputError, match="Fix it first"):
+        draft.set_value(("model",), "b")
+    assert (draft.text, "line 1" in draft.mistakes[0].place) == ("model: [a", True)
+
+
+def test_an_error_from_planning_reaches_the_form_with_its_key():
+    draft, worker = RecipeDraft(), TaskWorker()
+    text = TEXT.replace("exact", "[exact, absent.py:f]").replace("rows.jsonl", "demo:train")
+    try:
+        with pytest.raises(TrimtabError) as caught:
+            asyncio.run(worker.call("plan_draft", text, Path.cwd(), "cpu"))
+    finally:
+        worker.kill()
+    draft.set_plan_error(caught.value)
+    (mistake,) = draft.plan_mistakes
+    assert (mistake.path, "absent.py" in mistake.problem) == (("reward",), True)
+    assert mistake.remedy == "A path in a recipe is relative to the recipe."
 
 
 def test_bad_arguments_are_refused_by_name(capsys):
-    made_run("run")
+    make_run("run")
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        cases = {"--runs=run": "above it", "--port=70000": "no port", "gone.yaml": "gone.yaml: No such file"}
+        cases = {"--runs=run": "above it", "--port=70000": "not a valid port", "gone.yaml": "gone.yaml: No such file"}
         for argument, words in (cases | {f"--port={taken.getsockname()[1]}": "in use"}).items():
             with pytest.raises(SystemExit, match="2"):
                 main(["studio", argument])

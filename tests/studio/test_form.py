@@ -10,18 +10,17 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.yaml_io import parse_yaml
 from trimtab.studio.editor.form_model import (
-    FIRST,
-    SUGGESTED,
-    as_far_as_valid,
-    checked,
-    code_in,
-    idle_keys,
+    AUTOCOMPLETE,
+    ESSENTIAL_KEYS,
+    hidden_keys,
     key_named,
+    validate_leniently,
+    validate_tree,
     value_at,
     with_value,
     without_defaults,
 )
-from trimtab.studio.editor.yaml_edit import rewritten
+from trimtab.studio.editor.yaml_edit import edit_yaml
 
 COMMENTED = """\
 # What to learn.
@@ -41,19 +40,19 @@ reward:
 algorithm: {rows_per_step: 2, group_size: 8}  # small
 # The end.
 """
-LEAST = {"model": "org/small", "data": {"train": "rows.jsonl"}, "reward": "exact"}
+MINIMAL = {"model": "org/small", "data": {"train": "rows.jsonl"}, "reward": "exact"}
 
 
 def parse(text):
     return parse_yaml(text, "recipe", Path())
 
 
-def edited(text, place, value):
-    return rewritten(text, with_value(parse(text), place, value))
+def edited(text, path, value):
+    return edit_yaml(text, with_value(parse(text), path, value))
 
 
 @pytest.mark.parametrize(
-    ("place", "value", "old", "new"),
+    ("path", "value", "old", "new"),
     [
         (("model",), "org/large", "org/small", "org/large"),
         (("algorithm", "group_size"), "4", "group_size: 8", "group_size: 4"),
@@ -65,24 +64,24 @@ def edited(text, place, value):
         (("run", "steps"), "5", "# small\n", "# small\nrun:\n  steps: 5\n"),
     ],
 )
-def test_an_edit_changes_only_its_own_place(place, value, old, new):
-    assert edited(COMMENTED, place, value) == COMMENTED.replace(old, new)
+def test_an_edit_changes_only_its_own_place(path, value, old, new):
+    assert edited(COMMENTED, path, value) == COMMENTED.replace(old, new)
 
 
-PLACES = [
-    *(tuple(name.split(".")) for name in (*FIRST, "chat.system", "algorithm.kl_in_reward.coef")),
+PATHS = [
+    *(tuple(name.split(".")) for name in (*ESSENTIAL_KEYS, "chat.system", "algorithm.kl_in_reward.coef")),
     *[("reward", 0), ("reward", 0, "weight"), ("data", "train", 0, "limit")],
 ]
 VALUES = st.none() | st.text(max_size=6) | st.sampled_from(["null", "- a", "*a", "a # b", "1e-4", {}, ["a", "b"]])
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from(PLACES), VALUES), max_size=4))
+@given(st.lists(st.tuples(st.sampled_from(PATHS), VALUES), max_size=4))
 def test_any_edits_keep_every_comment_and_say_what_was_set(edits):
     text = COMMENTED
-    for place, value in edits:
-        tree = with_value(parse(text), place, value)
-        text = rewritten(text, tree)
+    for path, value in edits:
+        tree = with_value(parse(text), path, value)
+        text = edit_yaml(text, tree)
         assert parse(text) == tree
     for comment in set(re.findall("#.*", COMMENTED)) - {"# Not a comment."}:
         assert comment in text
@@ -100,10 +99,10 @@ def test_an_edit_does_not_reach_the_other_users_of_an_alias():
     assert (tree["optimizer"], tree["algorithm"]["critic"]["optimizer"]) == ({"lr": "2"}, {"lr": "1"})
 
 
-def test_shorthand_is_read_and_spelt_out_only_when_it_must_be():
-    assert value_at(LEAST, ("reward", 0, "use")) == "exact"
+def test_shorthand_is_read_and_expanded_only_when_it_must_be():
+    assert value_at(MINIMAL, ("reward", 0, "use")) == "exact"
     assert value_at({"env": {"tools": ["http://127.0.0.1/mcp"]}}, ("env", "tools", 0, "url")) == "http://127.0.0.1/mcp"
-    assert with_value(LEAST, ("reward", 0, "weight"), "2")["reward"] == {"use": "exact", "weight": "2"}
+    assert with_value(MINIMAL, ("reward", 0, "weight"), "2")["reward"] == {"use": "exact", "weight": "2"}
 
 
 def test_clearing_its_last_key_leaves_a_section_switched_on():
@@ -113,61 +112,55 @@ def test_clearing_its_last_key_leaves_a_section_switched_on():
 
 
 def test_keys_have_the_schemas_choices_and_bounds():
-    assert {*FIRST, *SUGGESTED} <= dict(schema_keys(Recipe)).keys()
+    assert {*ESSENTIAL_KEYS, *AUTOCOMPLETE} <= dict(schema_keys(Recipe)).keys()
     assert key_named("algorithm.name").choices[:2] == ["grpo", "dapo"]
     assert key_named("tuning.method").choices == ["lora", "qlora", "full"]
     assert key_named("resources.sharding").choices == ["true", "false"]
     assert key_named("resources.offload").choices == []
     bounds = [key_named(name).bounds for name in ("sampling.top_p", "run.steps", "optimizer.betas", "model")]
     assert bounds == ["> 0, ≤ 1", "≥ 1", "≥ 0, < 1", ""]
-    assert key_named("chat.system").parsed("[Be] brief") == "[Be] brief"
-    assert key_named("sampling.stop").parsed("[a, b]") == ["a", "b"]
+    assert key_named("chat.system").parse("[Be] brief") == "[Be] brief"
+    assert key_named("sampling.stop").parse("[a, b]") == ["a", "b"]
 
 
 @pytest.mark.parametrize(
-    ("change", "place", "removable"),
+    ("change", "path", "removable"),
     [
-        ({"sampling": {"top_p": 2}}, ("sampling", "top_p"), None),
-        ({"reward": ["exact", {"use": "exact", "weight": "x"}]}, ("reward", 1, "weight"), None),
-        ({"algorithm": {"group_size": 1}}, ("algorithm", "group_size"), None),
-        ({"algorithm": {"name": "distill"}}, ("algorithm", "teacher"), None),
-        ({"algorithm": {"beta": 1}}, ("algorithm", "beta"), "algorithm.beta"),
-        ({"algorithm": {"name": "sft"}}, ("reward",), "reward"),
-        ({"tuning": {"method": "full", "rank": 4}}, ("tuning", "rank"), "tuning.rank"),
-        ({"run": {"keep_best": True}}, ("run", "keep_best"), None),
-        ({"data": None}, ("data", "train"), None),
+        ({"sampling": {"top_p": 2}}, ("sampling", "top_p"), False),
+        ({"reward": ["exact", {"use": "exact", "weight": "x"}]}, ("reward", 1, "weight"), False),
+        ({"algorithm": {"group_size": 1}}, ("algorithm", "group_size"), False),
+        ({"algorithm": {"name": "distill"}}, ("algorithm", "teacher"), False),
+        ({"algorithm": {"beta": 1}}, ("algorithm", "beta"), True),
+        ({"algorithm": {"name": "sft"}}, ("reward",), True),
+        ({"tuning": {"method": "full", "rank": 4}}, ("tuning", "rank"), True),
+        ({"run": {"keep_best": True}}, ("run", "keep_best"), False),
+        ({"data": None}, ("data", "train"), False),
     ],
 )
-def test_a_problem_stands_beside_the_key_at_fault(change, place, removable):
-    assert [(fault.place, fault.removable) for fault in checked(LEAST | change)[1]] == [(place, removable)]
+def test_a_problem_stands_beside_the_key_at_fault(change, path, removable):
+    assert [(mistake.path, mistake.removable) for mistake in validate_tree(MINIMAL | change)[1]] == [(path, removable)]
 
 
 def test_keys_apply_by_algorithm_method_and_machine_even_in_a_wrong_recipe():
-    def idle(gpus=1, **change):
-        return idle_keys(as_far_as_valid(Recipe, {"model": None} | change), gpus=gpus)
+    def hidden(gpus=1, **change):
+        return hidden_keys(validate_leniently(Recipe, {"model": None} | change), gpus=gpus)
 
-    assert {"algorithm.critic.gamma", "resources.sharding", "algorithm.teacher"} <= idle()
-    assert "tuning.rank" in idle(tuning={"method": "full", "rank": "x"}) - idle()
-    assert "algorithm.critic.gamma" not in idle(algorithm={"name": "ppo", "group_size": "x"})
-    assert "algorithm.teacher" not in idle(algorithm={"name": "distill"})
-    assert "resources.sharding" not in idle(gpus=2) | idle(resources={"workers": 2})
+    assert {"algorithm.critic.gamma", "resources.sharding", "algorithm.teacher"} <= hidden()
+    assert "tuning.rank" in hidden(tuning={"method": "full", "rank": "x"}) - hidden()
+    assert "algorithm.critic.gamma" not in hidden(algorithm={"name": "ppo", "group_size": "x"})
+    assert "algorithm.teacher" not in hidden(algorithm={"name": "distill"})
+    assert "resources.sharding" not in hidden(gpus=2) | hidden(resources={"workers": 2})
 
 
 @settings(max_examples=150)
 @given(st.sampled_from([name for name, _ in schema_keys(Recipe)]), VALUES | st.sampled_from([[[]], [{}], {"a": {}}]))
 def test_no_value_at_any_key_breaks_the_reading_of_a_recipe(name, value):
-    tree = with_value(LEAST, tuple(name.split(".")), value)
-    recipe, faults = checked(tree)
-    assert (recipe is None) == bool(faults)
-    assert "model" not in idle_keys(as_far_as_valid(Recipe, tree), gpus=1)
+    tree = with_value(MINIMAL, tuple(name.split(".")), value)
+    recipe, mistakes = validate_tree(tree)
+    assert (recipe is None) == bool(mistakes)
+    assert "model" not in hidden_keys(validate_leniently(Recipe, tree), gpus=1)
 
 
 def test_a_stored_recipe_is_cut_to_what_it_says():
-    said = LEAST | {"algorithm": {"name": "dapo", "clip_high": 0.2}, "data": {"train": [{"path": "org/rows"}]}}
-    assert without_defaults(to_tree(Recipe(**said))) == said | {"reward": [{"use": "exact"}]}
-
-
-def test_code_that_a_recipe_names_is_found():
-    tree = {"trust_remote_code": True, "reward": ["exact", "a.py:f"], "env": {"tools": [{"command": "x", "args": "y"}]}}
-    assert code_in(tree) == ["trust_remote_code", "a.py:f", "[x, y]"]
-    assert code_in(to_tree(Recipe(**LEAST))) == []
+    given = MINIMAL | {"algorithm": {"name": "dapo", "clip_high": 0.2}, "data": {"train": [{"path": "org/rows"}]}}
+    assert without_defaults(to_tree(Recipe(**given))) == given | {"reward": [{"use": "exact"}]}

@@ -7,7 +7,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.runs_support import LETTERS, lines, summary, write_rows
-from tests.studio_support import MARKUP, made_run, sample, write_lines
+from tests.studio_support import MARKUP, make_run, sample, write_lines
 from trimtab.runs.lock import find_lock_holder
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]  # Groups start first, and these take longest.
@@ -51,7 +51,7 @@ def choose(page, key, option):
     page.get_by_role("option", name=option).first.click()
 
 
-def says(page, selector, words):
+def expect_text(page, selector, words):
     expect(page.locator(selector).filter(has_text=words).first).to_be_visible()
 
 
@@ -68,72 +68,72 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     Path("score.py").write_text(LETTERS + SLOWLY)
     Path("mine.yaml").write_text(RECIPE.format(model=tiny()))
     page, studio = visit("mine.yaml")
-    says(page, ".empty", "No runs yet")
+    expect_text(page, ".empty", "No runs yet")
 
     go(page, "Recipe")
-    says(page, ".plan", "It does not fit")
+    expect_text(page, ".plan", "It does not fit")
     page.locator(".suggestion", has_text="resources.memory_limit").get_by_role("button").click()
-    says(page, ".plan", "It fits")
+    expect_text(page, ".plan", "It fits")
     press(page, "Preview data")
-    says(page, ".dialog", "8 rows to train on, 2 held out")
-    says(page, ".stretches", "Row ")
+    expect_text(page, ".dialog", "8 rows to train on, 2 held out")
+    expect_text(page, ".stretches", "Row ")
     confirm(page, "Close")
     press(page, "Presets")
     page.get_by_text("Quick").click()
-    says(page, ".cm-content", "limit: 32")
+    expect_text(page, ".cm-content", "limit: 32")
     for key, value in {"sampling.max_new_tokens": "8", "run.steps": "5000"}.items():
         type_in(page, key, value)
-        says(page, ".cm-content", f"{key.split('.')[1]}: {value}")
+        expect_text(page, ".cm-content", f"{key.split('.')[1]}: {value}")
     page.get_by_text("resources", exact=True).first.click()
     type_in(page, "resources.memory_limit", "")
-    says(page, ".cm-content", "resources: {device: cpu}")
+    expect_text(page, ".cm-content", "resources: {device: cpu}")
 
     press(page, "Start")
     type_in(page, "Name", "first")
-    says(page, ".dialog", "runs/first")
+    expect_text(page, ".dialog", "runs/first")
     confirm(page, "Start")
-    says(page, ".pill", "running")
-    says(page, ".figure", "mean of the last")
-    assert "torch" not in " ".join(each.path for each in studio.memory_maps())
+    expect_text(page, ".pill", "running")
+    expect_text(page, ".figure", "mean of the last")
+    assert "torch" not in " ".join(mapping.path for mapping in studio.memory_maps())
 
     studio.terminate()
     studio.wait()
     page, _ = visit("mine.yaml")
-    says(page, ".run", "running")
+    expect_text(page, ".run", "running")
     page.get_by_role("link", name="first").click()
-    says(page, ".chart", "Held-out score")
+    expect_text(page, ".chart", "Held-out score")
     press(page, "Stop")
-    says(page, ".pill", "interrupted")
+    expect_text(page, ".pill", "interrupted")
     done = summary("runs/first")["steps"]
     assert done > 0
 
     press(page, "Resume")
-    type_in(page, "Steps in all", str(done + 2))
-    confirm(page, "Go on")
-    says(page, ".pill", "finished")
-    says(page, ".figure", f"{done + 2} / {done + 2}")
-    says(page, ".phases", "measured")
+    type_in(page, "Total steps", str(done + 2))
+    confirm(page, "Continue")
+    expect_text(page, ".pill", "finished")
+    expect_text(page, ".figure", f"{done + 2} / {done + 2}")
+    expect_text(page, ".phases", "measured")
     assert [line["step"] for line in lines("metrics", "runs/first")] == list(range(1, done + 3))
 
     go(page, "Samples")
-    says(page, ".card-title", f"Step {done + 2}, group 2")
+    expect_text(page, ".card-title", f"Step {done + 2}, group 2")
     go(page, "Export")
     choose(page, "Format", "Adapter")
     page.locator(".weights-export").get_by_role("button", name="Export").click()
-    says(page, ".weights-export", f"Exported step {done + 2}")
+    expect_text(page, ".weights-export", f"Exported step {done + 2}")
     assert Path("exports/first-adapter/adapter_model.safetensors").is_file()
 
     page.goto("/run?run=first")
     page.wait_for_function("window.did_handshake")
     press(page, "Copy recipe")
     press(page, "Review")
-    says(page, ".dialog", "score.py:slowly")
+    expect_text(page, ".dialog", "score.py:slowly")
     confirm(page, "Trust it")
-    says(page, ".plan", "It fits")
+    expect_text(page, ".plan", "It fits")
     go(page, "Export")
     choose(page, "Trainer", "TRL")
     page.locator(".job-export").get_by_role("button", name="Export").click()
-    says(page, ".job-export .notice", "")
+    expect_text(page, ".job-export .notice", "")
     assert Path("exports/first-trl/launch.sh").is_file(), page.locator(".job-export").inner_text()
 
     go(page, "Chat")
@@ -150,9 +150,9 @@ def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
     page, _ = visit()
     go(page, "Recipe")
     press(page, "Open")
-    with page.expect_file_chooser() as asked:
+    with page.expect_file_chooser() as chooser:
         page.get_by_text("A file…").click()
-    asked.value.set_files({"name": "mine.yaml", "mimeType": "text/yaml", "buffer": text.encode()})
+    chooser.value.set_files({"name": "mine.yaml", "mimeType": "text/yaml", "buffer": text.encode()})
     expect(page.get_by_label("model", exact=True)).to_have_value("./absent")
     expect(field(page, "data.train")).to_contain_text("rows.jsonl does not exist")
 
@@ -176,12 +176,12 @@ def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
     page.locator(".fold-head", has_text=re.compile("^reward")).click()
     press(page, "Add to reward")
     type_in(page, "reward.2.use", "math")
-    says(page, ".cm-content", "use: math")
+    expect_text(page, ".cm-content", "use: math")
 
     press(page, "Save")
-    says(page, ".dialog", "File name")
+    expect_text(page, ".dialog", "File name")
     confirm(page, "Save")
-    says(page, ".heading .pill", re.compile("^saved"))
+    expect_text(page, ".heading .pill", re.compile("^saved"))
     rewards = "reward:\n  - exact\n  - {use: math}\nalgorithm: {name: dapo}"
     assert Path("mine.yaml").read_text() == text.replace("reward: exact", rewards)
 
@@ -196,7 +196,7 @@ def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
 
 
 def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
-    good = made_run("runs/good", recipe="optimizer: {lr: 0.1}\nreward: score.py:f\n", warnings=[MARKUP])
+    good = make_run("runs/good", recipe="optimizer: {lr: 0.1}\nreward: score.py:f\n", warnings=[MARKUP])
     (good / "images").mkdir()
     for path in (good / "images/a.png", "outside.png"):
         Image.new("RGB", (30, 20)).save(path)
@@ -208,11 +208,11 @@ def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
     ]
     odd = sample(4, completion=MARKUP, messages=messages, finish_reason="length", rewards={MARKUP: 1, "b": None})
     write_lines(good / "samples.jsonl", [sample(1), sample(2, member=1), odd])
-    half = made_run("runs/half <b>&#", recipe="optimizer: {lr: 0.2}\nreward: score.py:f\n")
+    half = make_run("runs/half <b>&#", recipe="optimizer: {lr: 0.2}\nreward: score.py:f\n")
     write_lines(half / "metrics.jsonl", [{"step": 1, "reward": 1, MARKUP: 2}], '{"step": 2, "rew')
     (half / "plan.json").write_text(json.dumps({"phases": {"learn": {}}}))
-    made_run("runs/newer", format=99)
-    (made_run("runs/broken") / "summary.json").write_text("{")
+    make_run("runs/newer", format=99)
+    (make_run("runs/broken") / "summary.json").write_text("{")
 
     page, _ = visit()
     for name, words in {"good": "3 / 3", "newer": "newer trimtab", "broken": "summary.json is damaged"}.items():
@@ -221,13 +221,13 @@ def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
     for name in ("good", "half <b>&#"):
         page.get_by_role("checkbox", name=f"Select {name}").click()
     press(page, "Compare")
-    says(page, ".table", re.compile(r"Where the recipes differ\s*optimizer.lr\s*0.1\s*0.2$"))
+    expect_text(page, ".table", re.compile(r"Where the recipes differ\s*optimizer.lr\s*0.1\s*0.2$"))
     page.get_by_role("link", name="half").click()
-    says(page, ".notice", "half-written line")
-    says(page, ".notice", "plan.json is damaged")
+    expect_text(page, ".notice", "half-written line")
+    expect_text(page, ".notice", "plan.json is damaged")
     for name in ("run", "samples", "export", "chat"):
         page.goto(f"/{name}?run=newer")
-        says(page, ".notice", "newer trimtab")
+        expect_text(page, ".notice", "newer trimtab")
 
     page.goto("/samples?run=good")
     expect(page.locator(".sample")).to_have_count(3)
@@ -237,18 +237,18 @@ def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
     choose(page, "Finish reason", "length")
     expect(page.locator(".completion")).to_have_text([MARKUP.replace("\x1b", "\\x1b").replace("\ud800", "\\ud800")])
     page.locator(".sample").click()
-    says(page, ".call", 'look({"at": "<i>"})')
-    says(page, ".message.tool", "a cat")
+    expect_text(page, ".call", 'look({"at": "<i>"})')
+    expect_text(page, ".message.tool", "a cat")
     expect(page.locator(".dialog img")).to_have_js_property("naturalWidth", 30)
     assert page.request.get("/image?run=good&path=../../outside.png").status == 404
     assert page.evaluate("window.ran") is None
 
     page.goto("/run?run=good")
-    says(page, ".notice", "<b>bold</b> {{ 6*7 }} `${1}`")
+    expect_text(page, ".notice", "<b>bold</b> {{ 6*7 }} `${1}`")
     assert page.evaluate("window.ran") is None
     go(page, "Machine")
-    says(page, ".figure", "Memory in use")
-    says(page, ".facts", "torch")
+    expect_text(page, ".figure", "Memory in use")
+    expect_text(page, ".facts", "torch")
 
 
 def test_a_start_that_is_refused_says_why(visit, no_run_left):
@@ -256,7 +256,7 @@ def test_a_start_that_is_refused_says_why(visit, no_run_left):
     page, _ = visit("mine.yaml")
     go(page, "Recipe")
     press(page, "Start")
-    says(page, ".dialog", "runs/mine")
+    expect_text(page, ".dialog", "runs/mine")
     confirm(page, "Start")
-    says(page, ".pill", "failed")
-    says(page, ".notice", "absent.jsonl")
+    expect_text(page, ".pill", "failed")
+    expect_text(page, ".notice", "absent.jsonl")

@@ -1,1 +1,1 @@
-"""The recipe: what to learn. `schema.py` has every key."""
+"""The recipe, which describes a training job. Start at `schema.py`, which defines the keys."""

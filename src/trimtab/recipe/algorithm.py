@@ -1,100 +1,152 @@
-"""The recipe's `algorithm` section, and which of its keys each algorithm uses."""
+"""The recipe's `algorithm` and `optimizer` sections. `algorithm_specs.py` says which keys each algorithm uses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_specs import ALGORITHMS, AlgorithmSpec, RowFormat
 from trimtab.recipe.fields import key
+from trimtab.recipe.validation_errors import Mistake, invalid, refuse, unused_key
+
+_VERL_KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_KlEstimator = Annotated[
+    Literal["k1", "k2", "k3", "abs"], BeforeValidator(lambda name: _VERL_KL_NAMES.get(str(name), name))
+]
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(f.Section):
-    name: Literal["adamw", "adamw_8bit"] = key("adamw", "The second keeps its two moments in 8 bits each.")
-    lr: float | None = key(None, "Learning rate. Its default depends on the [algorithm](algorithms.md).", gt=0)
-    schedule: Literal["constant", "cosine", "linear"] = key(
-        "constant", "How the rate changes after warm-up. The last two fall towards 0 at the run's end."
+    """The `optimizer` section. PPO's critic has one of its own."""
+
+    name: Literal["adamw", "adamw_8bit"] = key(
+        "adamw", "The optimizer: `adamw`, or `adamw_8bit`, which saves memory by storing Adam's moments in 8 bits."
     )
-    warmup: float = key(0, "Steps over which the rate rises at the start; below 1, a share of the run.", ge=0)
-    weight_decay: float = key(0.0, "Decoupled weight decay, on matrices only.", ge=0)
-    betas: tuple[f.Share, f.Share] = key((0.9, 0.999), "Adam's decay rates.")
-    max_grad_norm: float = key(1.0, "A longer gradient is scaled down to this norm. 0 is off.", ge=0)
+    lr: float | None = key(
+        None, "The peak learning rate. [Its default](algorithms.md) depends on the algorithm and `tuning.method`.", gt=0
+    )
+    schedule: Literal["constant", "cosine", "linear"] = key(
+        "constant", "The learning rate after warm-up: `constant`, or a `cosine` or `linear` decay toward 0 at the end."
+    )
+    warmup: float = key(0, "The number of learning-rate warm-up steps. A value below 1 is a fraction of the run.", ge=0)
+    weight_decay: float = key(0.0, "AdamW's weight decay. It applies to matrices, not to biases or norms.", ge=0)
+    betas: tuple[_Beta, _Beta] = key((0.9, 0.999), "Adam's β₁ and β₂, the decay rates of its two moments.")
+    max_grad_norm: float = key(1.0, "The gradient's norm is clipped to this value. 0 turns clipping off.", ge=0)
 
     @model_validator(mode="after")
-    def _whole_steps(self) -> Self:
+    def _check_warmup(self) -> Self:
         if self.warmup > 1 and self.warmup % 1:
-            raise ValueError(f"warmup is a whole number of steps, or a share below 1, not {self.warmup}")
+            raise invalid(f"must be a whole number of steps, or a fraction below 1, not {self.warmup}.", key="warmup")
         return self
 
 
-_VERL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
-
-
 class KlInRewardConfig(f.Section):
-    coef: float = key(0.001, "Weight in the reward of the KL divergence from the starting policy.", gt=0)
-    target: float | None = key(None, "With it, the weight adapts to hold the KL a token at this value.", gt=0)
-    horizon: f.Count | None = key(None, "Completions over which the weight adapts. By default 10,000.")
+    """The `algorithm.kl_in_reward` section: a KL penalty in the reward, with a fixed or an adaptive coefficient."""
+
+    coef: float = key(0.001, "The coefficient of the KL penalty. With `target`, this is its initial value.", gt=0)
+    target: float | None = key(None, "If set, the coefficient adapts to keep the KL per token near this value.", gt=0)
+    horizon: f.Count | None = key(
+        None, "How slowly the coefficient adapts to `target`, as a number of completions. The default is 10,000."
+    )
 
     @model_validator(mode="after")
-    def _horizon_needs_target(self) -> Self:
+    def _check_horizon(self) -> Self:
         if self.horizon and not self.target:
-            raise ValueError("horizon has no use without target. Set target, or remove horizon")
+            raise invalid("has no use without target.", "Set target, or remove horizon.", key="horizon")
         return self
 
 
 class ResampleConfig(f.Section):
+    """The `algorithm.resample` section: DAPO's dynamic sampling."""
+
     metric: f.NonEmptyStr = key(
-        "reward", "What must differ within a group: `reward`, or a reward's `NAME` or `NAME/KEY`."
+        "reward",
+        "A group is kept if this differs among its completions: `reward`, or one reward's `NAME` or `NAME/KEY`.",
     )
-    max_rounds: f.Count = key(4, "Most times that a step samples, to replace groups with no signal. 1 is off.")
+    max_rounds: f.Count = key(4, "The maximum number of sampling rounds in one step. 1 turns resampling off.")
 
 
 class CriticConfig(f.Section):
-    model: f.ModelName | None = key(None, "What the critic starts from. By default the policy's model.")
-    optimizer: OptimizerConfig = key(OptimizerConfig.model_construct(), "The critic's own.")
-    warmup_steps: int = key(0, "First steps that train only the critic.", ge=0)
-    value_clip: float = key(0.5, "How far a value may move from the one that the step began with.", gt=0)
-    gamma: float = key(1.0, "Discount a token.", gt=0, le=1)
-    lam: float = key(1.0, "GAE's λ. Below 1, early tokens see the reward only through the critic.", ge=0, le=1)
+    """The `algorithm.critic` section: PPO's value model."""
+
+    model: f.ModelName | None = key(None, "The model that the critic starts from. The default is the recipe's `model`.")
+    optimizer: OptimizerConfig = key(
+        OptimizerConfig.model_construct(), "The critic's optimizer. It takes the same keys as the `optimizer` section."
+    )
+    warmup_steps: int = key(0, "The number of initial steps in which only the critic is trained.", ge=0)
+    value_clip: float = key(0.5, "PPO's value clipping range, around the value at the start of the step.", gt=0)
+    gamma: float = key(1.0, "GAE's discount factor γ, applied per token.", gt=0, le=1)
+    lam: float = key(1.0, "GAE's λ. Lower values rely more on the critic and less on the final reward.", ge=0, le=1)
 
 
 class AlgorithmConfig(f.Section):
+    """The `algorithm` section. Each algorithm uses some of its keys, and refuses the others."""
+
     name: str = key(
-        "grpo", f"One of {', '.join(f'`{n}`' for n in ALGORITHMS)}. Each has [its own defaults](algorithms.md)."
+        "grpo",
+        "The training algorithm. Each has [its own defaults](algorithms.md) for the other keys.",
+        json_schema_extra={"enum": list(ALGORITHMS)},
     )
-    rows_per_step: f.Count = key(4, "Rows in a step.")
-    group_size: f.Count = key(8, "Completions of each prompt.")
-    updates_per_step: f.Count = key(1, "Mini-batches, of whole groups, that a step is split into.")
-    passes: f.Count = key(1, "Times that a step's batch is learned from.")
-    clip_low: float = key(0.2, "The ratio is clipped below at 1 − this. It is 1 in a step's first update.", gt=0, le=1)
-    clip_high: float = key(0.2, "The ratio is clipped above at 1 + this.", gt=0)
+    rows_per_step: f.Count = key(4, "The batch size: the number of rows, such as prompts, in one step.")
+    group_size: f.Count = key(8, "The number of completions sampled for each prompt.")
+    updates_per_step: f.Count = key(1, "The number of mini-batches in a step. A group is never split between two.")
+    passes: f.Count = key(1, "The number of passes over a step's batch, also known as PPO epochs.")
+    clip_low: float = key(
+        0.2,
+        "The lower clipping range: the probability ratio is clipped at 1 − `clip_low`. Clipping has no effect on a "
+        "step's first update, where the ratio is 1.",
+        gt=0,
+        le=1,
+    )
+    clip_high: float = key(0.2, "The upper clipping range: the probability ratio is clipped at 1 + `clip_high`.", gt=0)
     advantage: Literal["standardized", "centered", "leave_one_out"] = key(
-        "standardized", "How a reward is compared with the others of its group."
+        "standardized",
+        "How a reward becomes an advantage. `centered` subtracts the group's mean, `standardized` also divides by its "
+        "standard deviation, and `leave_one_out` subtracts the mean of the group's other rewards.",
     )
-    ratio: Literal["token", "sequence"] = key("token", "What the probability ratio is taken over.")
-    importance_cap: float = key(2.0, "Cap on the weight that corrects for sampler–learner differences.", ge=1)
+    ratio: Literal["token", "sequence"] = key(
+        "token", "Whether the probability ratio is computed per `token`, or per `sequence` as in GSPO."
+    )
+    importance_cap: float = key(
+        2.0, "The cap on the importance weight, which corrects for differences between sampler and learner.", ge=1
+    )
     loss_average: Literal["token", "sequence", "constant"] = key(
-        "token", "Over all tokens; over each sequence, then over those; or as if all had `max_new_tokens`."
+        "token",
+        "How the loss is normalized. `token` averages over all tokens, `sequence` averages within each sequence and "
+        "then over sequences, and `constant` divides as if every completion had `max_new_tokens` tokens.",
     )
-    kl_coef: float = key(0.0, "Weight in the loss of the KL divergence from the starting policy.", ge=0)
-    kl_estimator: Annotated[
-        Literal["k1", "k2", "k3", "abs"], BeforeValidator(lambda name: _VERL_NAMES.get(str(name), name))
-    ] = key("k3", "For both kinds of KL term. verl's `kl`, `mse` and `low_var_kl` mean the first three.")
-    entropy_coef: float = key(0.0, "Weight of the entropy bonus.", ge=0)
-    kl_in_reward: KlInRewardConfig | None = key(None, "Take a KL penalty off the reward.")
+    kl_coef: float = key(0.0, "The weight of the KL term in the loss, which keeps the policy near its start.", ge=0)
+    kl_estimator: _KlEstimator = key(
+        "k3",
+        "The [KL estimator](algorithms.md#kl) for `kl_coef` and `kl_in_reward`: `k1`, `k2`, `k3` or `abs`. verl's "
+        "`kl`, `mse` and `low_var_kl` are accepted for the first three.",
+    )
+    entropy_coef: float = key(0.0, "The weight of the entropy bonus in the loss, which encourages exploration.", ge=0)
+    kl_in_reward: KlInRewardConfig | None = key(
+        None, "Subtract a penalty from the reward for the KL divergence from the starting policy."
+    )
     overlong_penalty: float | None = key(
-        None, "Weight of the `overlong` penalty in the advantage alone. 1 for `dapo`, unless it is a reward.", ge=0
+        None,
+        "The weight of DAPO's length penalty, which affects the advantage but not the reported reward. For `dapo` the "
+        "default is 1, unless the recipe has the `overlong` reward.",
+        ge=0,
     )
-    mask_truncated: bool = key(False, "Keep completions that were cut off out of the loss.")
-    resample: ResampleConfig | None = key(None, "Replace groups with no signal by new rows.")
+    mask_truncated: bool = key(False, "Exclude completions that hit the length limit from the loss.")
+    resample: ResampleConfig | None = key(
+        None, "DAPO's dynamic sampling: sample more rows to replace the groups whose rewards are all equal."
+    )
     staleness: int | None = key(
-        None, "With 1, the next batch is sampled before this one is learned, or meanwhile. By default 0.", ge=0, le=1
+        None,
+        "With 1, each batch is sampled with the weights of one step earlier, so that sampling can overlap with "
+        "learning. The default is 0, which is on-policy.",
+        ge=0,
+        le=1,
     )
-    critic: CriticConfig | None = key(None, "PPO's value model, tuned by the same method as the policy.")
-    beta: float = key(0.1, "DPO's β.", gt=0)
-    teacher: f.ModelName | None = key(None, "The model that `distill` imitates. It needs the same vocabulary.")
+    critic: CriticConfig | None = key(None, "PPO's value model. It is trained with the policy's `tuning.method`.")
+    beta: float = key(0.1, "DPO's β. Higher values keep the policy closer to the starting model.", gt=0)
+    teacher: f.ModelName | None = key(None, "The teacher model for `distill`. It must have the policy's vocabulary.")
 
     @property
     def spec(self) -> AlgorithmSpec:
@@ -102,7 +154,7 @@ class AlgorithmConfig(f.Section):
 
     @property
     def uses_rollouts(self) -> bool:
-        """Whether it learns from the model's own completions."""
+        """Whether the algorithm learns from the policy's own completions."""
         return self.spec.rows == RowFormat.PROMPTS
 
     @property
@@ -119,48 +171,39 @@ class AlgorithmConfig(f.Section):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _with_preset(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        """A preset's values are defaults, so they do not count as set by the user."""
+    def _add_algorithm_defaults(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        """Fill in the algorithm's own defaults, without counting them as set by the user."""
         if not isinstance(given, Mapping) or str(given.get("name")) not in ALGORITHMS:
             return validate(given)
-        chosen = {name: value for name, value in given.items() if value is not None}
-        algorithm = validate({**ALGORITHMS[str(given["name"])].defaults, **chosen})
-        algorithm.model_fields_set.intersection_update(chosen)
+        set_by_user = {name: value for name, value in given.items() if value is not None}
+        algorithm = validate({**ALGORITHMS[str(given["name"])].defaults, **set_by_user})
+        algorithm.model_fields_set.intersection_update(set_by_user)
         return algorithm
 
     @field_validator("name")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         if name not in ALGORITHMS:
-            raise ValueError(f"no algorithm is named {name}. {did_you_mean(name, ALGORITHMS)}")
+            raise invalid(f"no algorithm is named {name}.", did_you_mean(name, ALGORITHMS))
         return name
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if problems := self._problems():
-            raise ValueError(". ".join(problems))
+    def _check_keys(self) -> Self:
+        refuse(self._mistakes())
         return self
 
-    def _problems(self) -> list[str]:
-        problems = [
-            f"{self.name} has no use for algorithm.{name}. Remove it, or override it: algorithm.{name}=null"
-            for name in self.unused_keys()
-            if name in self.model_fields_set
-        ]
-        faults = {
-            f"updates_per_step cannot exceed rows_per_step ({self.rows_per_step})": (
-                self.updates_per_step > self.rows_per_step
-            ),
-            f"{self.name} compares the completions of a group, so group_size must be 2 or more": (
-                self.spec.compares_within_groups and self.group_size < 2
-            ),
-            # A stored recipe spells out the default, and has to load again.
-            "kl_estimator has no use without kl_coef or kl_in_reward. Set one, or remove it": (
-                self.kl_estimator != "k3" and self.uses_rollouts and not self.needs_reference
-            ),
-            f"{self.name} needs algorithm.teacher. Add it": self.spec.needs_teacher and not self.teacher,
-            f"{self.name} has no max_new_tokens to divide by. Set loss_average to token or sequence": (
-                not self.uses_rollouts and self.loss_average == "constant"
-            ),
-        }
-        return problems + [fault for fault, is_present in faults.items() if is_present]
+    def _mistakes(self) -> Iterator[Mistake]:
+        for name in self.unused_keys():
+            if name in self.model_fields_set:
+                yield unused_key(name, f"{self.name} has no use for it.", section="algorithm")
+        if self.updates_per_step > self.rows_per_step:
+            yield Mistake("updates_per_step", f"cannot exceed rows_per_step ({self.rows_per_step}).")
+        if self.spec.compares_within_groups and self.group_size < 2:
+            yield Mistake("group_size", f"must be 2 or more, because {self.name} compares the completions of a group.")
+        # The default is always accepted, because a stored recipe spells it out and has to load again.
+        if self.kl_estimator != "k3" and self.uses_rollouts and not self.needs_reference:
+            yield Mistake("kl_estimator", "has no use without kl_coef or kl_in_reward.", "Set one, or remove it.")
+        if self.spec.needs_teacher and not self.teacher:
+            yield Mistake("teacher", f"{self.name} needs a teacher model.", "Add one.")
+        if not self.uses_rollouts and self.loss_average == "constant":
+            yield Mistake("loss_average", f"{self.name} has no max_new_tokens to divide by.", "Use token or sequence.")

@@ -1,8 +1,8 @@
 """How a recipe relates to the one that is stored with a run: what it inherits on resume, and what it may change.
 
-A run records which keys its user gave. That tells the two ways in which a key can be unset apart. If it was never
-given, the run's value was a default, and stays even if the default has changed since. If it was given and has been
-deleted, the user has changed the recipe.
+A run records which keys the user gave, because a key can be missing from a recipe for two reasons. If it was never
+given, the run's value was a default, and it is kept even if a later release has changed that default. If it was given
+and has been deleted since, the user has changed the recipe.
 """
 
 import os
@@ -28,7 +28,7 @@ _MAY_CHANGE = re.compile(
 )
 
 # A run folder may be someone else's. So a recipe inherits only numbers and plain words, which cannot name code or a
-# server, and none of the keys that grant trust or describe the machine. `tuning.dtype` is settled with the device.
+# server, and none of the keys that grant trust or describe the machine. `tuning.dtype` depends on the device.
 _NEVER_INHERITED = re.compile(r"(resources|export|env\.tools)\..*|trust_remote_code|run\.trackers|tuning\.dtype|.*args")
 _PLAIN_WORD = re.compile(r"[\w.-]+")
 
@@ -37,12 +37,12 @@ RETENTION_KEYS = ("run.keep", "run.keep_best")
 
 
 def given_keys(recipe: Recipe) -> list[str]:
-    """The dotted keys that the user set, such as `optimizer.lr` or `reward.0.use`."""
+    """Return the dotted keys that the user set, such as `optimizer.lr` or `reward.0.use`."""
     return [key for key, section, name in _keys(recipe) if name in section.model_fields_set]
 
 
 def given_after_resume(given_before: Collection[str], recipe: Recipe) -> list[str]:
-    """The keys to record as given when `recipe` resumes a run.
+    """Return the keys to record as given when `recipe` resumes a run.
 
     A key that cannot change keeps the record of the first start. Resuming from the stored recipe, which spells out
     every default, must not make those defaults look like the user's choices.
@@ -61,19 +61,19 @@ def inherit_stored_values(recipe: Recipe, stored: Mapping[str, Any], given_befor
         for key, value in dotted_items(stored)
         if key not in excluded and not _NEVER_INHERITED.fullmatch(key) and _is_plain(value)
     }
-    inherited: Recipe = _with_defaults(recipe, values)
-    return inherited
+    return _with_defaults(recipe, values)
 
 
 def changed_defaults(recipe: Recipe, inherited: Recipe) -> list[str]:
-    """The overrides, as `key=value`, by which `inherit` has replaced a default of this release."""
-    now, kept = dict(dotted_items(to_tree(recipe))), dict(dotted_items(to_tree(inherited)))
-    return [f"{key}={kept[key]}" for key in now if key in kept and kept[key] != now[key]]
+    """Return a `key=value` for each default of this release that `inherit_stored_values` has replaced."""
+    current, kept = dict(dotted_items(to_tree(recipe))), dict(dotted_items(to_tree(inherited)))
+    return [f"{key}={kept[key]}" for key in current if key in kept and kept[key] != current[key]]
 
 
 def refused_changes(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]) -> list[str]:
     """Describe each difference from a run's stored recipe that would change what the run learns."""
-    old, new = (dict(dotted_items(without_credentials(tree))) for tree in (stored, to_tree(recipe)))
+    old = dict(dotted_items(without_credentials(stored)))
+    new = dict(dotted_items(without_credentials(to_tree(recipe))))
     added = added_keys(stored, recipe, given)
     return [
         f"{key} was {old.get(key, 'not set')}, and is now {new.get(key, 'not set')}"
@@ -82,12 +82,12 @@ def refused_changes(stored: Mapping[str, Any], recipe: Recipe, given: Collection
         and key not in added
         and not differ_only_in_credentials(old.get(key), new.get(key))
         and not _MAY_CHANGE.fullmatch(key)
-        and _from_run(old.get(key), old["run.dir"]) != _from_run(new.get(key), new["run.dir"])
+        and _relative_to_run(old.get(key), old["run.dir"]) != _relative_to_run(new.get(key), new["run.dir"])
     ]
 
 
 def added_keys(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]) -> set[str]:
-    """The keys that the stored recipe lacks and that are at their default, as are those of a later release.
+    """Return the keys that a later release has added: those that the stored recipe lacks, and that have their default.
 
     If such a default does not give the earlier behaviour, a migration in `runs/formats.py` has supplied the key. The
     keys of a list entry or an optional section that the user has added do not count.
@@ -110,7 +110,7 @@ def _had_section(old: Mapping[str, Any], section: str) -> bool:
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, BaseModel, str]]:
-    """Each key that holds a value, not a section: its dotted name, its section, and its name in that section."""
+    """Yield the dotted name, the section and the short name of each key that holds a value, not a section."""
     for name, value in _children(node):
         if _children(value):
             yield from _keys(value, f"{prefix}{name}.")
@@ -119,7 +119,7 @@ def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, BaseModel, str]]:
 
 
 def _children(node: Any) -> list[tuple[str, Any]]:
-    """The fields of a section, or the entries of a list of sections. Any other value has none."""
+    """Return the fields of a section, or the entries of a list of sections. Any other value has none."""
     if isinstance(node, BaseModel):
         return list(node)
     if isinstance(node, tuple) and all(isinstance(entry, BaseModel) for entry in node):
@@ -128,7 +128,7 @@ def _children(node: Any) -> list[tuple[str, Any]]:
 
 
 def _with_defaults(node: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
-    """A copy of a section, or of a list of sections, that holds `values`. They still count as not given."""
+    """Return a copy of a section, or of a list of sections, that holds `values` without counting them as given."""
     if isinstance(node, tuple):
         return tuple(_with_defaults(entry, values, f"{prefix}{name}.") for name, entry in _children(node))
     updates = {}
@@ -137,20 +137,19 @@ def _with_defaults(node: Any, values: Mapping[str, Any], prefix: str = "") -> An
         if _children(value):
             updates[name] = _with_defaults(value, values, f"{key}.")
         elif key in values and values[key] != to_tree(value):
-            updates[name] = _validated(key, values[key], type(node).model_fields[name])
+            updates[name] = _validate_stored(key, values[key], type(node).model_fields[name])
     copy = node.model_copy(update=updates)
     copy.model_fields_set.intersection_update(node.model_fields_set)
     return copy
 
 
-def _validated(key: str, value: Any, field: FieldInfo) -> Any:
-    kind: Any = Annotated[field.annotation, field]
+def _validate_stored(key: str, value: Any, field: FieldInfo) -> Any:
+    annotation: Any = Annotated[field.annotation, field]
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(annotation).validate_python(value)
     except ValidationError:
-        raise InputError(
-            f"The run's recipe.yaml is damaged: {key} cannot be {value}. Restore it, or use --restart."
-        ) from None
+        problem = f"The run's recipe.yaml is damaged: {key} cannot be {value}."
+        raise InputError(problem, remedy="Restore it, or use --restart.") from None
 
 
 def _is_plain(value: Any) -> bool:
@@ -159,8 +158,8 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and bool(_PLAIN_WORD.fullmatch(value)))
 
 
-def _from_run(value: Any, run_dir: str) -> Any:
-    """A path as seen from the run folder, which stays the same when a whole project is moved."""
+def _relative_to_run(value: Any, run_dir: str) -> Any:
+    """Make a path relative to the run folder, so that it stays the same when a whole project is moved."""
     if isinstance(value, str) and Path(value).is_absolute() and Path(value).drive == Path(run_dir).drive:
         return os.path.relpath(value, run_dir)
     return value

@@ -1,4 +1,4 @@
-"""Credentials that are written out in a recipe. A record holds a `${VARIABLE}` in place of each.
+"""Finds the credentials that are written out in a recipe, so that stored copies can hold a `${VARIABLE}` instead.
 
 The variable is named after the key, as in `${TRIMTAB_ENV_TOOLS_0_HEADERS_AUTHORIZATION}`. A stored recipe therefore
 still loads, and works once that variable is set.
@@ -37,16 +37,16 @@ _IN_A_SERVER = [
 _LOOKS_RANDOM = r"((?=[\w+=-]*[0-9])(?=[\w+=-]*[A-Za-z])(?=[\w+=-]*?[A-Za-z0-9]{16})[\w+=-]{20,})"
 _RANDOM_VALUE = re.compile(rf"^{_LOOKS_RANDOM}$")
 _RANDOM_IN_URL = re.compile(rf"(?<!/)[/=]{_LOOKS_RANDOM}(?=[/?&#]|$)")
-_LONGEST_SEARCHED = 2**13
+_MAX_SEARCHED_LENGTH = 2**13
 
 
 def without_credentials(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """The tree of a recipe, with a variable in place of each credential."""
+    """Return the tree of a recipe, with a variable in place of each credential."""
     return _Redaction(tree).tree
 
 
 def credentials_in(tree: Mapping[str, Any]) -> dict[str, str]:
-    """Each credential in the tree of a recipe, by the name of the variable that stands for it."""
+    """Return each credential in the tree of a recipe, by the name of the variable that stands for it."""
     return _Redaction(tree).values
 
 
@@ -56,74 +56,74 @@ def lacks_credentials(stored: Any) -> bool:
 
 
 def with_credentials(node: Any, values: Mapping[str, str]) -> Any:
-    """A stored tree, with the credentials that `credentials_in` found in the user's own recipe."""
+    """Put the credentials that `credentials_in` found in the user's own recipe back into a stored tree."""
     if isinstance(node, Mapping):
         return {name: with_credentials(item, values) for name, item in node.items()}
     if isinstance(node, list):
         return [with_credentials(item, values) for item in node]
-    return _VARIABLE.sub(lambda found: values.get(found[1], found[0]), node) if isinstance(node, str) else node
+    return _VARIABLE.sub(lambda match: values.get(match[1], match[0]), node) if isinstance(node, str) else node
 
 
 def differ_only_in_credentials(old: Any, new: Any) -> bool:
-    """Whether two values from `without_credentials` are the same, but that one has a variable of the user's own."""
+    """Whether two values from `without_credentials` differ only in the names of their variables."""
     return lacks_credentials([old, new]) and _VARIABLE.sub("", str(old)) == _VARIABLE.sub("", str(new))
 
 
 class _Redaction:
-    """One pass over the parts of a recipe that are given to servers and to the user's code."""
+    """Replaces the credentials in the parts of a recipe that are passed to servers and to the user's code."""
 
     def __init__(self, tree: Mapping[str, Any]) -> None:
         self.values: dict[str, str] = {}
         self.tree = dict(tree)
         for section in ("env", "reward"):
             if section in tree:
-                self.tree[section] = self._node(tree[section], (section,))
+                self.tree[section] = self._redact(tree[section], (section,))
 
-    def _node(self, node: Any, place: tuple[str, ...], previous: Any = None) -> Any:
+    def _redact(self, node: Any, path: tuple[str, ...], previous: Any = None) -> Any:
         if isinstance(node, Mapping):
-            return {name: self._node(item, (*place, str(name))) for name, item in node.items()}
+            return {name: self._redact(item, (*path, str(name))) for name, item in node.items()}
         if isinstance(node, list | tuple):
             pairs = enumerate(zip(node, [None, *node], strict=False))
-            return [self._node(item, (*place, str(number)), before) for number, (item, before) in pairs]
+            return [self._redact(item, (*path, str(number)), before) for number, (item, before) in pairs]
         if isinstance(node, str):
-            for pattern in _patterns(node, place, previous):
-                node = pattern.sub(lambda found: self._replaced(found, place), node)
+            for pattern in _patterns(node, path, previous):
+                node = pattern.sub(lambda match: self._replace(match, path), node)
         return node
 
-    def _replaced(self, found: re.Match[str], place: tuple[str, ...]) -> str:
-        if "${" in found[1]:
-            return found[0]
-        name = _PREFIX + re.sub(r"[^A-Z0-9]+", "_", "_".join(place).upper())
+    def _replace(self, match: re.Match[str], path: tuple[str, ...]) -> str:
+        if "${" in match[1]:
+            return match[0]
+        name = _PREFIX + re.sub(r"[^A-Z0-9]+", "_", "_".join(path).upper())
         while name in self.values:
             name += "_2"
-        self.values[name] = found[1]
-        return f"{found.string[found.start() : found.start(1)]}${{{name}}}{found.string[found.end(1) : found.end()]}"
+        self.values[name] = match[1]
+        return f"{match.string[match.start() : match.start(1)]}${{{name}}}{match.string[match.end(1) : match.end()]}"
 
 
-def _patterns(text: str, place: tuple[str, ...], previous: Any) -> Iterator[re.Pattern[str]]:
-    """What to look for in the value at this key. Each pattern's first group is a credential."""
-    of_server = place[3] if place[:2] == ("env", "tools") and len(place) > 3 else None
-    if of_server in ("use", "cwd") or (of_server is None and "args" not in place):
+def _patterns(text: str, path: tuple[str, ...], previous: Any) -> Iterator[re.Pattern[str]]:
+    """Yield the patterns to look for in the value at `path`. The first group of each is a credential."""
+    server_key = path[3] if path[:2] == ("env", "tools") and len(path) > 3 else None
+    if server_key in ("use", "cwd") or (server_key is None and "args" not in path):
         return
-    if _holds_only_a_credential(text, place, of_server, previous):
+    if _holds_only_a_credential(text, path, server_key, previous):
         yield _WHOLE_VALUE
-    if len(text) <= _LONGEST_SEARCHED:
+    if len(text) <= _MAX_SEARCHED_LENGTH:
         yield from _ANYWHERE
-        if of_server:
+        if server_key:
             yield from _IN_A_SERVER
-        if of_server == "env":
+        if server_key == "env":
             yield _RANDOM_VALUE
-        if of_server and text.startswith(("http://", "https://")):
+        if server_key and text.startswith(("http://", "https://")):
             yield _RANDOM_IN_URL
 
 
-def _holds_only_a_credential(text: str, place: tuple[str, ...], of_server: str | None, previous: Any) -> bool:
-    name = place[-1].lower()[-100:]
-    if of_server == "headers" or (of_server is None and place[-2] == "headers"):
+def _holds_only_a_credential(text: str, path: tuple[str, ...], server_key: str | None, previous: Any) -> bool:
+    name = path[-1].lower()[-100:]
+    if server_key == "headers" or (server_key is None and path[-2] == "headers"):
         return name not in _HARMLESS_HEADERS
-    if of_server == "env":
+    if server_key == "env":
         return bool(re.fullmatch(_SERVER_NAME, name))
-    if of_server == "args":
+    if server_key == "args":
         option = previous if isinstance(previous, str) and previous.startswith("-") else ""
         return bool(re.fullmatch(_SERVER_NAME, option.lower()[-100:])) and not text.startswith("-")
     could_be_a_token = name in ("token", "key", "auth") and bool(re.fullmatch(r"(?=.*[0-9-])[\w.~+/=-]{12,}", text))

@@ -1,6 +1,7 @@
 """The recipe's `data` section."""
 
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,94 +11,116 @@ from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.fields import key
-from trimtab.recipe.scalars import resolve_path
+from trimtab.recipe.scalars import RawScalar, resolve_path, resolve_path_or_hub_id
+from trimtab.recipe.validation_errors import Mistake, invalid
 
 DEFAULT_CHUNK_TOKENS = 1024
-"""The default length of the pieces of a long text. Memory grows with it, and a model's context can be vast."""
+"""The length of the chunks that a long text is split into. A model's whole context would take too much memory."""
 
 HoldOut = Literal["by_input", "random", "last"]
 """A stored run names its rule, so a rule never changes. A new way to split gets a new name."""
 
 CONTEXT_ROLES = ("system", "history", "prompt_suffix", "tools", "chat_template_kwargs", "image", "images")
 """The roles in `data.columns` that add to a prompt, under every algorithm."""
-_ROLES = {
-    RowFormat.EXAMPLES: (
-        "prompt",
-        "completion",
-        "answer",
-        "messages",
-        "text",
-        "reasoning",
-        "label",
-        "id",
-        *CONTEXT_ROLES,
-    ),
-    RowFormat.PAIRS: ("prompt", "chosen", "rejected", "id", *CONTEXT_ROLES),
-}
+_EXAMPLE_ROLES = ("prompt", "completion", "answer", "messages", "text", "reasoning", "label", "id", *CONTEXT_ROLES)
+_PAIR_ROLES = ("prompt", "chosen", "rejected", "id", *CONTEXT_ROLES)
+
+
+def _are_rows(value: Any) -> bool:
+    """Whether a value holds rows that were passed from Python, as opposed to naming where to read them."""
+    if isinstance(value, str | bytes | Mapping) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        return False
+    if not isinstance(value, Sequence):
+        return True
+    return len(value) > 0 and isinstance(value[0], Mapping) and not _is_source(value[0])
+
+
+def _is_source(entry: Mapping[str, Any]) -> bool:
+    is_from_a_file = any(isinstance(name, RawScalar) for name in entry)
+    return is_from_a_file or ("path" in entry and entry.keys() <= SourceConfig.model_fields.keys())
+
+
+def _rows_or_path(value: Any) -> Any:
+    return value if _are_rows(value) else resolve_path_or_hub_id(f.name_or_path(value))
 
 
 class SourceConfig(f.Section):
-    path: f.RowsOrPath = key(
-        ..., "A file, a folder of files, or a hub dataset id. In Python, also a sequence of dicts."
+    """One source of rows, under `data.train` or `data.eval`."""
+
+    path: Annotated[Any, BeforeValidator(_rows_or_path), f.Mark.PATH] = key(
+        ..., "A file, a folder of files, or the id of a Hub dataset. In Python, also a sequence of dicts."
     )
-    subset: f.NonEmptyStr | None = key(None, "A hub dataset's configuration.")
+    subset: f.NonEmptyStr | None = key(None, "The subset (configuration) of a Hub dataset.")
     split: f.NonEmptyStr | None = key(
-        None, "The split of a hub dataset or a folder. By default `train`, and `test` under `data.eval`."
+        None, "The split of a Hub dataset or a folder. The default is `train`, or `test` under `data.eval`."
     )
-    include: f.StrList = key((), "Globs that choose files in a folder, such as `['*.py', docs/]`.")
-    flat: bool | None = key(
-        None, "`true` reads a folder's plain data files as one, whatever splits they are named after."
-    )
-    limit: f.Count | None = key(None, "Read only the first so many rows.")
-    encoding: f.NonEmptyStr | None = key(None, "That of text files which are not UTF-8 or UTF-16, such as `cp1252`.")
-    sheet: f.NonEmptyStr | None = key(None, "The worksheet of an `.xlsx` file, if several could hold the rows.")
-    quoted: bool | None = key(None, "`false` if quotes are ordinary characters in a CSV or TSV file.")
+    include: f.StrList = key((), "Glob patterns that select files in a folder, such as `['*.py', docs/]`.")
+    flat: bool | None = key(None, "Read all of a folder's uncompressed data files, ignoring splits in their names.")
+    limit: f.Count | None = key(None, "Read at most this many rows, starting from the first.")
+    encoding: f.NonEmptyStr | None = key(None, "The files' encoding, such as `cp1252`, if it is not UTF-8 or UTF-16.")
+    sheet: f.NonEmptyStr | None = key(None, "The worksheet to read, if an `.xlsx` file has several with rows.")
+    quoted: bool | None = key(None, "Set this to `false` if quotes are ordinary characters in a CSV or TSV file.")
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, name: str) -> str:
+    def _check_encoding(cls, name: str) -> str:
         try:
             "a".encode(name)
         except (LookupError, ValueError):
-            raise ValueError(f"no text encoding is named {name}. Give one such as cp1252 or shift_jis") from None
+            raise invalid(f"no text encoding is named {name}.", "Give one such as cp1252 or shift_jis.") from None
         return name
 
 
-Sources = Annotated[tuple[SourceConfig, ...], BeforeValidator(f.as_sources)]
+Sources = Annotated[
+    tuple[SourceConfig, ...],
+    BeforeValidator(lambda value: f.as_sections([value] if _are_rows(value) else value, "path")),
+]
 
 
 class DataConfig(f.Section):
-    train: Sources = key(..., "Rows to learn from: a path, a mapping of the keys below, or a list of either.")
+    """The `data` section: the rows to train on and to hold out, and how they are read."""
+
+    train: Sources = key(..., "The training rows: a path or a Hub id, a mapping with `path`, or a list of these.")
     eval: tuple[SourceConfig, ...] | float | None = key(
-        None, "Held-out rows, written like `train`, or a share of it such as `0.05`. Without it there is no score."
+        None,
+        "The held-out rows, written like `train`, or a fraction of `train` such as `0.05`. Without them, the run has "
+        "no held-out score.",
     )
     hold_out: HoldOut = key(
         "by_input",
-        "Which rows a share in `eval` takes: random inputs with all their rows, random rows, or the last rows.",
+        "Which rows are held out when `eval` is a fraction. `by_input` takes random inputs, each with all of its rows. "
+        "`random` takes random rows, and `last` takes the last rows.",
     )
-    columns: dict[str, f.NonEmptyStr] = key({}, "Role → column, such as `{prompt: Query, answer: Result}`.")
+    columns: dict[str, f.NonEmptyStr] = key(
+        {}, "The column to read for each [role](data.md#columns), such as `{prompt: Query, answer: Result}`."
+    )
     ignore: f.StrList = key(
         (),
-        "Columns and message keys to leave out on purpose; also `reasoning`, `system_messages`, `text_beside_calls`.",
+        "Columns and message fields to leave out, which would otherwise be refused. It also takes `reasoning`, "
+        "`system_messages` and `text_beside_calls`, for a chat template that drops those.",
     )
-    map: f.Function = key(None, "`file.py:function` that takes a row and returns a row.")
+    map: f.Function = key(None, "A function, as `file.py:function`, that takes each row and returns the row to use.")
     max_prompt_tokens: f.Count | None = key(
-        None, "Longest prompt allowed; not for SFT. The model's context is always a limit."
+        None, "The maximum length of a prompt, except in SFT. The model's context also limits it."
     )
     max_tokens: int | None = key(
         None,
-        f"Longest sequence in SFT and DPO. By default {DEFAULT_CHUNK_TOKENS} for text that is split, else the model's context.",
+        f"The maximum length of a sequence in SFT and DPO. The default is {DEFAULT_CHUNK_TOKENS} for plain text that "
+        "is split, and otherwise the model's context length.",
         ge=4,
     )
     overlong: Literal["drop", "split", "error"] | None = key(
-        None, "What a longer row causes. By default plain text is split, and other rows are dropped and counted."
+        None,
+        "What to do with a row that is too long: `drop` it, `split` it into chunks, or stop with an `error`. By "
+        "default, plain text is split, and other rows are dropped and counted.",
     )
     train_on: Literal["assistant", "last", "all"] | None = key(
-        None, "What SFT learns of a conversation: the assistant's turns (the default), the last of them, or all of it."
+        None, "The tokens in SFT's loss: every `assistant` turn (the default), only the `last` one, or `all` tokens."
     )
     reader_version: int = key(
         2,
-        "How rows are read. A run of the first release stores 1, and so keeps the rows that it began with.",
+        "The version of the rules for reading rows. You need not set it: runs from the first release have 1, so that "
+        "they resume with the same rows.",
         ge=1,
         le=2,
     )
@@ -106,66 +129,66 @@ class DataConfig(f.Section):
     def splits_text(self) -> bool:
         return self.overlong in (None, "split")
 
-    def unsupported_keys(self, row_format: RowFormat) -> list[str]:
-        """A sentence for each key that is set, and which this kind of job cannot honour."""
-        problems = []
-        if row_format == RowFormat.PROMPTS and self.max_tokens is not None:
-            problems.append(
-                "data.max_tokens: only sft and dpo use it. Set data.max_prompt_tokens or sampling.max_new_tokens."
-            )
-        if row_format == RowFormat.EXAMPLES and self.max_prompt_tokens is not None:
-            problems.append("data.max_prompt_tokens: sft limits the whole row. Set data.max_tokens.")
-        if row_format != RowFormat.EXAMPLES and self.train_on is not None:
-            problems.append("data.train_on: only sft uses it. Remove it.")
-        if row_format != RowFormat.EXAMPLES and self.overlong == "split":
-            problems.append("data.overlong: only sft can split a row. Use drop or error.")
-        return problems + ([] if row_format == RowFormat.PROMPTS else self._unused_roles(row_format))
+    def unsupported_keys(self, rows: RowFormat) -> list[Mistake]:
+        """Return a mistake for each key that is set, but that does not work with this format of rows."""
+        mistakes = []
+        if rows == RowFormat.PROMPTS and self.max_tokens is not None:
+            remedy = "Set data.max_prompt_tokens or sampling.max_new_tokens."
+            mistakes.append(Mistake("data.max_tokens", "only sft and dpo use it.", remedy))
+        if rows == RowFormat.EXAMPLES and self.max_prompt_tokens is not None:
+            mistakes.append(Mistake("data.max_prompt_tokens", "sft limits the whole row.", "Set data.max_tokens."))
+        if rows != RowFormat.EXAMPLES and self.train_on is not None:
+            mistakes.append(Mistake("data.train_on", "only sft uses it.", "Remove it.", removable=True))
+        if rows != RowFormat.EXAMPLES and self.overlong == "split":
+            mistakes.append(Mistake("data.overlong", "only sft can split a row.", "Use drop or error."))
+        if rows != RowFormat.PROMPTS:
+            mistakes += self._role_mistakes(rows)
+        return mistakes
 
-    def _unused_roles(self, row_format: RowFormat) -> list[str]:
-        known = [role for role in self.columns if role in _ROLES[row_format]]
-        problems = [
-            f"data.columns.{role}: {row_format} has no such role. {did_you_mean(role, _ROLES[row_format])}"
-            for role in self.columns
-            if role not in known
-        ]
-        rivals = [{"completion", "answer"}, {"messages", "prompt"}, {"image", "images"}]
-        rivals += [{"text", role} for role in known if role not in ("text", "image", "images", "id", "label")]
-        return problems + [
-            f"data.columns: {' and '.join(sorted(pair))} are two ways to read a row. Keep one."
-            for pair in rivals
-            if pair <= set(known)
-        ]
+    def _role_mistakes(self, rows: RowFormat) -> Iterator[Mistake]:
+        valid = _PAIR_ROLES if rows == RowFormat.PAIRS else _EXAMPLE_ROLES
+        for role in self.columns:
+            if role not in valid:
+                yield Mistake(f"data.columns.{role}", f"{rows} has no such role.", did_you_mean(role, valid))
+        given = [role for role in self.columns if role in valid]
+        exclusive = [{"completion", "answer"}, {"messages", "prompt"}, {"image", "images"}]
+        exclusive += [{"text", role} for role in given if role not in ("text", "image", "images", "id", "label")]
+        for pair in exclusive:
+            if pair <= set(given):
+                yield Mistake("data.columns", f"{' and '.join(sorted(pair))} are two ways to read a row.", "Keep one.")
 
     @model_validator(mode="after")
-    def _hold_out_needs_a_share(self) -> Self:
-        """A stored recipe spells out the default, and has to load with another `eval`."""
+    def _check_hold_out(self) -> Self:
+        # Only `last` is refused: a stored recipe spells out its default rule, and has to load with another `eval`.
         if self.hold_out == "last" and not isinstance(self.eval, float):
-            raise ValueError("hold_out has no use unless eval is a share, such as 0.05. Set one, or remove hold_out")
+            problem = "has no use unless data.eval is a fraction, such as 0.05."
+            raise invalid(problem, "Set one, or remove hold_out.", key="hold_out")
         return self
 
     @field_validator("eval", mode="plain")
     @classmethod
-    def _sources_or_share(cls, value: Any) -> Any:
-        share = _as_number(value) if isinstance(value, str) else value
-        if isinstance(share, bool) or not isinstance(share, int | float):
+    def _parse_sources_or_fraction(cls, value: Any) -> Any:
+        fraction = _parse_number(value) if isinstance(value, str) else value
+        if isinstance(fraction, bool) or not isinstance(fraction, int | float):
             return TypeAdapter(Sources).validate_python(value)
-        if not 0 < share < 1:
-            raise ValueError(f"a held-out share lies between 0 and 1, such as 0.05, not {share}")
-        return share
+        if not 0 < fraction < 1:
+            raise invalid(f"a held-out fraction lies between 0 and 1, such as 0.05, not {fraction}.")
+        return fraction
 
     @field_validator("train", "eval")
     @classmethod
-    def _not_empty(cls, sources: Any) -> Any:
+    def _check_not_empty(cls, sources: Any) -> Any:
         if sources == ():
-            raise ValueError("is empty. Name a file, or pass at least one row")
+            raise invalid("is empty.", "Name a file, or pass at least one row.")
         return sources
 
 
-def _as_number(text: str) -> Any:
-    """A share may be in quotes, a percentage, or written with a decimal comma. Other text stays as it is."""
-    found = re.fullmatch(r"\s*([-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(%?)\s*", text)
-    if not found or (not found[2] and re.fullmatch(r"0[0-9]+", found[1])):
+def _parse_number(text: str) -> Any:
+    """Read a number that may be quoted, a percentage, or written with a decimal comma. Other text is returned as is."""
+    match = re.fullmatch(r"\s*([-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(%?)\s*", text)
+    if not match or (not match[2] and re.fullmatch(r"0[0-9]+", match[1])):
         return text
-    number = float(found[1].replace(",", ".")) / (100 if found[2] else 1)
-    is_folder_name = getattr(text, "quoted", True) and not 0 < number < 1 and Path(resolve_path(text)).exists()
-    return text if is_folder_name else int(number) if number.is_integer() else number
+    number = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+    if getattr(text, "quoted", True) and not 0 < number < 1 and Path(resolve_path(text)).exists():
+        return text  # It names a folder, such as "2026".
+    return int(number) if number.is_integer() else number

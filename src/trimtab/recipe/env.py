@@ -3,78 +3,86 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
 from trimtab.recipe.scalars import resolve_path
+from trimtab.recipe.validation_errors import invalid
 
 DEFAULT_TOKENS_AFTER_PROMPT = 4096
-"""What an episode may add to the longest prompt, by default. Memory grows with it, and a context can be vast."""
+"""How many tokens an episode may add to the longest prompt. A model's whole context would take too much memory."""
 
-URL_STARTS = ("http://", "https://")
-_KINDS = {"use": (), "command": ("args", "env", "cwd"), "url": ("headers",)}
+URL_SCHEMES = ("http://", "https://")
+_KEYS_BY_TOOL_KIND = {"use": (), "command": ("args", "env", "cwd"), "url": ("headers",)}
 
 
 class ToolConfig(f.Section):
-    use: f.Function = key(None, "A typed function, as `file.py:function`. In Python, also any callable.")
-    command: f.Server | None = key(
-        None, "The program of an MCP server that speaks over stdio. It runs without a shell."
-    )
-    args: Annotated[tuple[str, ...], BeforeValidator(f.as_list)] = key((), "The program's arguments.")
-    env: dict[str, str] = key({}, "Environment variables for the program, such as `{TOKEN: '${TOKEN}'}`.")
-    cwd: f.Folder | None = key(None, "Where the program starts. By default the recipe's folder.")
-    url: f.Server | None = key(None, "An MCP server that speaks streamable HTTP.")
-    headers: dict[str, str] = key({}, "HTTP headers for it, such as `{Authorization: 'Bearer ${TOKEN}'}`.")
+    """One entry of `env.tools`: a Python function, or an MCP server."""
+
+    use: f.Function = key(None, "A function with type hints, as `file.py:function`. In Python, also any callable.")
+    command: f.Server | None = key(None, "The program of an MCP server that uses stdio. It is run without a shell.")
+    args: Annotated[tuple[str, ...], BeforeValidator(f.as_list)] = key((), "The arguments of `command`.")
+    env: dict[str, str] = key({}, "Environment variables for `command`, such as `{TOKEN: '${TOKEN}'}`.")
+    cwd: f.Folder | None = key(None, "The working directory of `command`. The default is the recipe's folder.")
+    url: f.Server | None = key(None, "The URL of an MCP server that uses streamable HTTP.")
+    headers: dict[str, str] = key({}, "HTTP headers for `url`, such as `{Authorization: 'Bearer ${TOKEN}'}`.")
 
     @model_validator(mode="before")
     @classmethod
-    def _starts_where_it_was_written(cls, given: Any) -> Any:
+    def _add_default_cwd(cls, given: Any) -> Any:
         if isinstance(given, Mapping) and given.get("command") and not given.get("cwd"):
             return {**given, "cwd": resolve_path(".", given["command"])}
         return given
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        kinds = [kind for kind in _KINDS if getattr(self, kind) is not None]
+    def _check_kind(self) -> Self:
+        kinds = [kind for kind in _KEYS_BY_TOOL_KIND if getattr(self, kind) is not None]
         if len(kinds) != 1:
-            raise ValueError("a tool has one of use (a function), command and url (an MCP server)")
-        for kind, names in _KINDS.items():
+            raise invalid("a tool needs exactly one of use (a function), command or url (an MCP server).")
+        for kind, names in _KEYS_BY_TOOL_KIND.items():
             if kind not in kinds and (unused := [name for name in names if getattr(self, name)]):
-                raise ValueError(f"{unused[0]} goes with {kind}, not with {kinds[0]}. Remove it")
-        if self.url and not self.url.startswith((*URL_STARTS, "${")):
-            raise ValueError("url must start with http:// or https://")
+                raise invalid(f"goes with {kind}, not with {kinds[0]}.", "Remove it.", key=unused[0])
+        if self.url and not self.url.startswith((*URL_SCHEMES, "${")):
+            raise invalid("must start with http:// or https://.", key="url")
         return self
 
 
 def _as_tools(value: Any) -> Any:
-    def spelt_out(entry: Any) -> Any:
-        if isinstance(entry, Mapping | BaseModel):
-            return entry
-        return {"url" if isinstance(entry, str) and entry.startswith(URL_STARTS) else "use": entry}
-
-    return [spelt_out(entry) for entry in f.as_list(value)]
+    entries = [
+        {"url": entry} if isinstance(entry, str) and entry.startswith(URL_SCHEMES) else entry
+        for entry in f.as_list(value)
+    ]
+    return f.as_sections(entries, "use")
 
 
 class EnvConfig(f.Section):
-    use: f.Function = key(None, "Your own `Env`, as `file.py:Class`. In Python, also the class itself.")
-    args: f.Arguments = key({}, "Keyword arguments for that class.")
+    """The `env` section: the tools or the `Env` that the policy interacts with, and an episode's limits."""
+
+    use: f.Function = key(None, "Your subclass of `trimtab.Env`, as `file.py:Class`. In Python, also the class itself.")
+    args: f.Arguments = key({}, "Keyword arguments for the constructor of that class.")
     tools: Annotated[tuple[ToolConfig, ...], BeforeValidator(_as_tools)] = key(
-        (), "What the model may call: a list of `file.py:function`, URLs, or mappings with these keys."
+        (),
+        "The tools that the model may call. Each is a `file.py:function`, an MCP server's URL, or a mapping of keys.",
     )
-    max_turns: f.Count = key(20, "Most turns of the model in an episode.")
+    max_turns: f.Count = key(20, "The maximum number of turns that the model takes in an episode.")
     max_tokens: f.Count | None = key(
         None,
-        "Most tokens of an episode, prompt and tool output included. "
-        f"By default {DEFAULT_TOKENS_AFTER_PROMPT} more than the longest prompt. The model's context is always a limit.",
+        "The maximum length of an episode, including the prompt and tool results. The default is "
+        f"{DEFAULT_TOKENS_AFTER_PROMPT} more than the longest prompt. The model's context also limits it.",
     )
     timeout_seconds: float = key(
-        60.0, "Time limit of one tool call, one call of an `Env`, or a server's start.", gt=0, le=1e6
+        60.0,
+        "The time limit for one tool call, for one call of an `Env` method, or for starting a server.",
+        gt=0,
+        le=1e6,
     )
-    tool_choice: Literal["auto", "required"] = key("auto", "`required` starts each turn with a call.")
+    tool_choice: Literal["auto", "required"] = key(
+        "auto", "With `auto`, the model decides whether to call a tool. `required` starts every turn with a tool call."
+    )
 
     @model_validator(mode="after")
-    def _args_need_a_class(self) -> Self:
+    def _check_args(self) -> Self:
         if self.args and self.use is None:
-            raise ValueError("args are for the class in env.use, and there is none. Name it, or remove them")
+            raise invalid("are for the class in env.use, which is not set.", "Set it, or remove them.", key="args")
         return self

@@ -1,64 +1,72 @@
-"""The recipe's `export` section. What depends on the model or the GPU count is checked when a job is exported."""
+"""The recipe's `export` section. Whatever depends on the model or the number of GPUs is checked at export."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
+from trimtab.recipe.validation_errors import Mistake, refuse
 
-Recomputed = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
+_Module = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
+_NEEDED_GRANULARITY = {"recompute_modules": "selective", "recompute_method": "full", "recompute_num_layers": "full"}
 
 
 class MegatronConfig(f.Section):
-    tensor_model_parallel_size: f.Count = key(1, "GPUs that share each layer. It must divide the attention heads.")
-    pipeline_model_parallel_size: f.Count = key(1, "Pipeline stages. It must divide the layers.")
+    """The `export.megatron` section. The keys have Megatron's own names."""
+
+    tensor_model_parallel_size: f.Count = key(1, "The tensor-parallel size. It must divide the attention heads.")
+    pipeline_model_parallel_size: f.Count = key(
+        1, "The number of pipeline stages. It must divide the number of layers."
+    )
     virtual_pipeline_model_parallel_size: f.Count | None = key(
-        None, "Interleaved chunks of layers in each stage, which shorten the pipeline's idle time."
+        None, "The number of interleaved chunks of layers in each pipeline stage, which shrink the pipeline bubble."
     )
-    expert_model_parallel_size: f.Count = key(1, "GPUs that divide a mixture's experts among them.")
+    expert_model_parallel_size: f.Count = key(1, "The number of GPUs that an MoE model's experts are divided among.")
     expert_tensor_parallel_size: f.Count | None = key(
-        None, "GPUs that share each expert. By default `tensor_model_parallel_size`."
+        None, "The tensor-parallel size within each expert. The default is `tensor_model_parallel_size`."
     )
-    context_parallel_size: f.Count = key(1, "GPUs that share each sequence.")
-    sequence_parallel: bool = key(True, "Split the norms' activations over the GPUs that share a layer.")
-    use_distributed_optimizer: bool = key(True, "Shard the optimizer's state over the data-parallel GPUs.")
+    context_parallel_size: f.Count = key(1, "The number of GPUs that each sequence is split over.")
+    sequence_parallel: bool = key(True, "Split the activations of the norm layers over the tensor-parallel GPUs.")
+    use_distributed_optimizer: bool = key(True, "Shard the optimizer state over the data-parallel GPUs.")
     dist_checkpointing_path: f.NonEmptyStr | None = key(
-        None, "The model as a sharded Megatron checkpoint, on the machine that trains. By default `model` is converted."
+        None,
+        "The model as a distributed Megatron checkpoint on the training machine. By default, `model` is converted.",
     )
-    param_offload: bool = key(False, "Keep the weights in the host's memory while they are idle.")
-    optimizer_offload: bool = key(False, "Keep the optimizer's state in the host's memory.")
+    param_offload: bool = key(False, "Offload the weights to host memory while they are not in use.")
+    optimizer_offload: bool = key(False, "Offload the optimizer state to host memory.")
     recompute_granularity: Literal["selective", "full"] | None = key(
-        None, "Recompute some modules, or whole layers, in the backward pass. By default nothing."
+        None, "Activation checkpointing, which is off by default. `selective` recomputes modules, `full` whole layers."
     )
-    recompute_modules: Annotated[tuple[Recomputed, ...], BeforeValidator(f.as_list)] | None = key(
-        None, "What `selective` recomputes. By default `core_attn`."
+    recompute_modules: Annotated[tuple[_Module, ...], BeforeValidator(f.as_list)] | None = key(
+        None, "The modules that `selective` recomputes. The default is `core_attn`."
     )
     recompute_method: Literal["uniform", "block"] | None = key(
-        None, "With `full`: every layer, in groups (`uniform`, the default), or only the first ones of each stage."
+        None,
+        "With `full`: `uniform` (the default) recomputes all layers in groups, and `block` each stage's first ones.",
     )
-    recompute_num_layers: f.Count | None = key(None, "With `full`: layers in a group, or in the block. By default 1.")
+    recompute_num_layers: f.Count | None = key(None, "With `full`: the layers per group or block. The default is 1.")
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        needs = {"recompute_modules": "selective", "recompute_method": "full", "recompute_num_layers": "full"}
-        problems = [
-            f"{name} has no use unless recompute_granularity is {granularity}. Set that, or remove it"
-            for name, granularity in needs.items()
-            if getattr(self, name) is not None and self.recompute_granularity != granularity
-        ]
-        if self.recompute_modules == ():
-            problems.append("recompute_modules is empty. Name a module, or remove it")
-        if (self.virtual_pipeline_model_parallel_size or 1) > 1 and self.pipeline_model_parallel_size == 1:
-            problems.append("virtual_pipeline_model_parallel_size needs a pipeline. Raise pipeline_model_parallel_size")
-        if problems:
-            raise ValueError(". ".join(problems))
+    def _check_keys(self) -> Self:
+        refuse(self._mistakes())
         return self
+
+    def _mistakes(self) -> Iterator[Mistake]:
+        for name, needed in _NEEDED_GRANULARITY.items():
+            if getattr(self, name) is not None and self.recompute_granularity != needed:
+                yield Mistake(name, f"has no use unless recompute_granularity is {needed}.", "Set that, or remove it.")
+        if self.recompute_modules == ():
+            yield Mistake("recompute_modules", "is empty.", "Name a module, or remove it.")
+        if (self.virtual_pipeline_model_parallel_size or 1) > 1 and self.pipeline_model_parallel_size == 1:
+            remedy = "Raise pipeline_model_parallel_size."
+            yield Mistake("virtual_pipeline_model_parallel_size", "needs several pipeline stages.", remedy)
 
 
 class ExportConfig(f.Section):
-    """Training never reads it."""
+    """The `export` section, which only `trimtab export` reads."""
 
     megatron: MegatronConfig | None = key(
-        None, "Train with [Megatron](trainers.md#megatron) in verl and Trinity-RFT. slime always does."
+        None, "Makes verl and Trinity-RFT train with [Megatron](trainers.md#megatron). slime always uses Megatron."
     )

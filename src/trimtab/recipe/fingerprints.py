@@ -1,4 +1,4 @@
-"""Digests that tell one version of a user's code from another, and are the same in every process."""
+"""Digests of the user's code, by which a resumed run notices that it has changed. They are equal in every process."""
 
 import dis
 import hashlib
@@ -18,7 +18,7 @@ from trimtab.recipe.user_code import SourceFile, UserFile, loaded_constants, loa
 
 _VARIABLE_READ = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)""")
 _CREDENTIAL = re.compile(r"(?i)(?:api_?key|_token|secret|password)$")
-_DEEPEST = 60
+_MAX_DEPTH = 60
 _TENSOR_SAMPLE = 2**16
 # Their state differs from process to process, and says nothing about the code.
 _VOLATILE = (random.Random, type(os.environ))
@@ -28,24 +28,24 @@ def code_fingerprint(use: Any, key: str) -> str:
     """Return the digest of a `file.py:function` reference, or of a callable or class.
 
     For a reference, it covers the function's name, the file and the local modules that it imports, as this process
-    last loaded them, but not where they lie. It also covers the environment variables that they name, and the values
+    last loaded them, but not their location. It also covers the environment variables that they name, and the values
     that the file defined as it loaded. `key` names the recipe key in errors. For a callable, see `fingerprint`.
     """
     if not isinstance(use, str):
         return fingerprint(use)
     file, _, name = use.rpartition(":")
     source, modules = _texts(loaded_file(Path(file), key))
-    variables = {found.decode() for text in (source, *modules.values()) for found in _VARIABLE_READ.findall(text)}
-    settings = {f"${each}": os.environ.get(each) for each in variables} | dict(loaded_constants(Path(file)))
-    # A new key for the same service is no change to the code.
+    variables = {variable.decode() for text in (source, *modules.values()) for variable in _VARIABLE_READ.findall(text)}
+    settings = {f"${variable}": os.environ.get(variable) for variable in variables} | dict(loaded_constants(Path(file)))
+    # A new API key for the same service is no change to the code.
     return fingerprint([name, source, modules, {k: v for k, v in settings.items() if not _CREDENTIAL.search(k)}])
 
 
 def fingerprint(value: Any) -> str:
     """Return the digest of any value.
 
-    A function counts with its code, its defaults, its closure and the globals that it reads. The user's own modules
-    count with their source, and installed code by its name alone. Files that the code opens do not count.
+    For a function, it covers the code, the defaults, the closure and the globals that it reads. It covers the source
+    of the user's own modules, but only the names of installed code. It does not cover files that the code opens.
     """
     return _Hasher().digest(value).hex()[:16]
 
@@ -70,7 +70,7 @@ class _Hasher:
             return hashlib.sha256(value).digest()
         if id(value) not in self._seen:
             self._seen[id(value)] = (value, b"cycle")
-            parts = self._parts(value) if depth < _DEEPEST else []
+            parts = self._parts(value) if depth < _MAX_DEPTH else []
             digests = [self.digest(part, depth + 1) for part in parts]
             if isinstance(value, set | frozenset | dict):
                 digests.sort()
@@ -78,7 +78,7 @@ class _Hasher:
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> list[Any]:
-        """What a value is made of."""
+        """Return the values whose digests make up the digest of this one."""
         if isinstance(value, _VOLATILE):
             return []
         if isinstance(value, dict):
@@ -109,9 +109,9 @@ class _Hasher:
             return [function.__module__, function.__qualname__, closure]
         self._note_module_of(function)
         instructions = list(_instructions(function.__code__))
-        read = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        read = {op.argval for op in instructions if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         used_globals = {name: function.__globals__[name] for name in sorted(read) if name in function.__globals__}
-        imported = sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"})
+        imported = sorted({op.argval for op in instructions if op.opname == "IMPORT_NAME"})
         imports = [self._imported_texts(name, function.__code__.co_filename) for name in imported]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, closure, used_globals, imports]
 
@@ -145,11 +145,11 @@ class _Hasher:
         return _texts(file)
 
     def _imported_texts(self, name: str, importer: str) -> Any:
-        """The source of a module beside `importer` that a function imports when it runs."""
+        """Return the source of a module next to `importer` that a function imports when it runs."""
         if not name or not Path(importer).is_file():
             return None
-        found = read_user_file(Path(importer).absolute()).modules.get(name)
-        return self._module_texts(name, str(found.path)) if found else None
+        module = read_user_file(Path(importer).absolute()).modules.get(name)
+        return self._module_texts(name, str(module.path)) if module else None
 
 
 def _texts(file: UserFile) -> tuple[bytes, Mapping[str, bytes]]:
@@ -171,7 +171,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _state(value: Any) -> list[Any]:
-    """What pickle would store of an object. One that cannot be pickled, such as a lock, has only its type."""
+    """Return what pickle would store of an object. One that cannot be pickled, such as a lock, has only its type."""
     try:
         reduced = value.__reduce_ex__(4)
         if isinstance(reduced, str):

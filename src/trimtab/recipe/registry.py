@@ -1,4 +1,4 @@
-"""Names that a recipe may use. Values are import strings, so that checking a name imports nothing."""
+"""The built-in rewards, trackers and readers. They are import strings, so that checking a name imports nothing."""
 
 from pathlib import PurePath
 
@@ -38,6 +38,6 @@ GENERATED_ROWS = {
 
 
 def format_suffix(name: str) -> str:
-    """The suffix that gives a file's format, in lower case: `.jsonl` for both a.jsonl and a.JSONL.gz."""
+    """Return the suffix that gives a file's format, in lower case: `.jsonl` for both a.jsonl and a.JSONL.gz."""
     path = PurePath(name.lower())
     return PurePath(path.stem).suffix if path.suffix in COMPRESSIONS else path.suffix

@@ -9,77 +9,101 @@ from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
 from trimtab.recipe.scalars import infer_types
+from trimtab.recipe.validation_errors import invalid
 
-_PARTS = ("activations", "optimizer", "weights")
+_OFFLOADABLE = ("activations", "optimizer", "weights")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
 
-def _bytes(value: Any) -> int:
-    if not (found := _SIZE.fullmatch(str(value).strip())):
-        raise ValueError(f"must be a size such as 4GiB or 1900MiB, not {str(value)!r}")
-    size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower()))
+def _parse_size(value: Any) -> int:
+    if not (match := _SIZE.fullmatch(str(value).strip())):
+        raise invalid(f"must be a size such as 4GiB or 1900MiB, not {str(value)!r}.")
+    number, prefix, is_binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    size = int(float(number) * (1024 if is_binary else 1000) ** power)
     if size < 10**6:
-        raise ValueError(f"is only {size:,} bytes. Give it a unit, as in 8GiB")
+        raise invalid(f"is only {size:,} bytes.", "Give it a unit, as in 8GiB.")
     return size
 
 
-def _sharding(value: Any) -> Any:
+def _parse_sharding(value: Any) -> Any:
     return {"fsdp": True, "fsdp2": True, "full": True, "none": False}.get(str(value).lower(), value)
 
 
 class ResourcesConfig(f.Section):
+    """The `resources` section, which affects only speed and memory. None means that the planner chooses."""
+
     device: Literal["cpu", "cuda", "mps", "xpu"] | None = key(
-        None, "By default a GPU if torch can use one, else the CPU. AMD's cards are `cuda` too."
+        None, "The type of device. The default is a GPU if torch can use one, or else the CPU. AMD GPUs are `cuda` too."
     )
     devices: Annotated[tuple[int, ...], BeforeValidator(f.as_list)] | None = key(
-        None, "The GPUs to choose from, by the numbers that `trimtab doctor` shows. A run takes the emptiest first."
+        None, "The GPUs that the run may use, numbered as in `trimtab doctor`. It prefers those with most free memory."
     )
-    memory_limit: Annotated[int, BeforeValidator(_bytes)] | None = key(
-        None, "Such as `4GiB`. On a CPU, the resident memory of all the run's processes. By default what is free."
+    memory_limit: Annotated[int, BeforeValidator(_parse_size)] | None = key(
+        None,
+        "The memory to plan for on each device, such as `4GiB`. The default is the free memory. On a CPU, it covers "
+        "the resident memory of all the run's processes.",
     )
-    micro_batch_tokens: f.Count | None = key(None, "Most tokens in one forward pass. A longer sample goes alone.")
-    checkpointing: bool | None = key(None, "Recompute activations in the backward pass: less memory, more time.")
+    micro_batch_tokens: f.Count | None = key(
+        None, "The maximum number of tokens in one forward and backward pass. A longer sequence gets a pass to itself."
+    )
+    checkpointing: bool | None = key(None, "Use activation checkpointing, which saves memory and costs time.")
     offload: bool | tuple[str, ...] | None = key(
         None,
-        "Which of `activations`, `optimizer` and idle `weights` wait off the device: in the host's memory, or on "
-        "disk where the device shares it. `true` is all, and `false` none.",
+        "What to offload from the device: any of `activations`, `optimizer` and idle `weights`, or `true` for all and "
+        "`false` for none. They go to host memory, or to disk if the device shares host memory.",
     )
-    parallel_episodes: f.Count | None = key(None, "Most completions sampled at once.")
-    cache_tokens: f.Count | None = key(None, "Most tokens in the sampler's cache. A longer sequence goes alone.")
-    sampling_copy: bool | None = key(None, "Sample from a packed copy of the weights. Only in float32 on an x86 CPU.")
+    parallel_episodes: f.Count | None = key(
+        None, "The sampler's batch size: how many completions it generates at once."
+    )
+    cache_tokens: f.Count | None = key(None, "The size of the KV cache, in tokens. A longer sequence is sampled alone.")
+    sampling_copy: bool | None = key(
+        None, "Sample from a second copy of the weights, packed for speed. It needs float32 and an x86 CPU."
+    )
     fast_path: bool | None = key(
         None,
         "`false` runs transformers' own attention, layers, LM head and `generate`, which is slower. Otherwise a run "
-        "uses each accelerated path that its model has and that passes the [self-check](self-check.md).",
+        "uses each accelerated path that its model supports and that passes the [self-check](self-check.md).",
     )
     workers: f.Count | None = key(
-        None, "Learner processes, each with a device. More than one run on [Ray](cluster.md)."
+        None, "The number of learner processes (ranks), each with its own device. Several run on [Ray](cluster.md)."
     )
-    sharding: Annotated[bool | None, BeforeValidator(_sharding)] = key(
-        None, "Split weights, gradients and optimizer state over the workers, with FSDP2."
+    sharding: Annotated[bool | None, BeforeValidator(_parse_sharding)] = key(
+        None, "Shard the weights, gradients and optimizer state over the workers, with FSDP2."
     )
-    sequence_parallel: f.Count | None = key(None, "Workers that share one micro-batch's tokens, as in Ulysses.")
-    tensor_parallel: f.Count | None = key(None, "Workers that share each layer's matrices.")
-    sampler_devices: int | None = key(None, "Devices that only sample. With 0, the workers take turns at both.", ge=0)
-    sampler_parallel: f.Count | None = key(None, "Devices that share the matrices of one vLLM engine.")
-    ray_address: f.Server | None = key(None, "A Ray cluster to join: `auto`, or its head as `HOST:PORT`.")
+    sequence_parallel: f.Count | None = key(
+        None, "The Ulysses sequence-parallel size: how many workers split the tokens of each micro-batch."
+    )
+    tensor_parallel: f.Count | None = key(
+        None, "The tensor-parallel size: how many workers split each layer's weights."
+    )
+    sampler_devices: int | None = key(
+        None,
+        "The number of devices that only sample. With 0, each worker alternates between sampling and learning.",
+        ge=0,
+    )
+    sampler_parallel: f.Count | None = key(None, "The tensor-parallel size of each vLLM engine.")
+    ray_address: f.Server | None = key(None, "The Ray cluster to join: `auto`, or its head node as `HOST:PORT`.")
     collective_backend: Literal["nccl", "xccl", "gloo"] | None = key(
-        None, "What workers exchange GPU tensors with. By default the vendor's library."
+        None, "The `torch.distributed` backend for GPU tensors. The default is the GPU vendor's library."
     )
     collective_timeout_minutes: float | None = key(
-        None, "How long a worker waits for the others before the run restarts. By default 10.", gt=0
+        None, "How long a worker waits for the others before the run restarts. The default is 10.", gt=0
     )
 
     @field_validator("offload", mode="plain")
     @classmethod
-    def _parts(cls, value: Any) -> Any:
+    def _parse_offload(cls, value: Any) -> Any:
         if isinstance(value := infer_types(value), bool):
             return value
         names = [name.strip() for item in f.as_list(value) for name in str(item).split(",")]
-        for name in set(names) - {*_PARTS, "none"}:
-            raise ValueError(f"nothing to offload is named {name}. {did_you_mean(name, (*_PARTS, 'true', 'false'))}")
-        return tuple(part for part in _PARTS if part in names) or False
+        for name in names:
+            if name not in (*_OFFLOADABLE, "none"):
+                raise invalid(f"cannot be {name}.", did_you_mean(name, (*_OFFLOADABLE, "true", "false")))
+        return tuple(part for part in _OFFLOADABLE if part in names) or False
 
     def offloaded_parts(self) -> tuple[str, ...] | None:
-        """None if the planner chooses."""
-        return (_PARTS if self.offload else ()) if isinstance(self.offload, bool) else self.offload
+        """Return the parts that `offload` names, or None if the planner chooses."""
+        if isinstance(self.offload, bool):
+            return _OFFLOADABLE if self.offload else ()
+        return self.offload

@@ -1,4 +1,4 @@
-"""Values as they were typed, until the schema knows what they are meant to be."""
+"""A recipe's scalars as the user wrote them, and how they become numbers, booleans and absolute paths."""
 
 import os
 import re
@@ -14,24 +14,24 @@ _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+
 
 
 class RawScalar(str):
-    """A scalar that remembers where it came from.
+    """The text of a scalar, with where it was written. The schema decides its type later.
 
-    Keeping the text lets `dir: 2026-01-02` and `dir: 1.10` name the folders that they spell.
+    So `dir: 2026-01-02` and `dir: 1.10` name folders, and are not read as a date and a number.
     """
 
-    origin: str
-    folder: Path
+    origin: str  # Such as `job.yaml line 3`, for errors.
+    folder: Path  # What a relative path starts from.
     quoted: bool
 
     @classmethod
     def at(cls, text: str, origin: str, folder: Path, *, quoted: bool = False) -> Self:
-        typed = cls(text)
-        typed.origin, typed.folder, typed.quoted = origin, folder, quoted
-        return typed
+        scalar = cls(text)
+        scalar.origin, scalar.folder, scalar.quoted = origin, folder, quoted
+        return scalar
 
 
 def infer_types(value: Any) -> Any:
-    """Give YAML's meaning to values for which the schema has no type, such as a reward's arguments."""
+    """Convert raw scalars to booleans, numbers or text as YAML would, for values that have no type in the schema."""
     if isinstance(value, Mapping):
         return {key: infer_types(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -46,18 +46,18 @@ def infer_types(value: Any) -> Any:
     return str(value)
 
 
-def resolve_path(text: str, typed: object = None) -> str:
-    """The absolute form of a path, from the folder that `typed` (by default `text`) was written in."""
+def resolve_path(text: str, written_in: object = None) -> str:
+    """Make a path absolute. It starts from the folder of the raw scalar `written_in`, or else of `text` itself."""
     if text.startswith("${"):
         return str(text)
-    folder = getattr(text if typed is None else typed, "folder", Path.cwd())
+    folder = getattr(text if written_in is None else written_in, "folder", Path.cwd())
     if not os.path.exists(folder / text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         text = text.replace("\\", "/")
     return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on ~nobody)
 
 
 def resolve_path_or_hub_id(text: str) -> str:
-    """Afterwards a local file or folder is absolute, and a hub id is not."""
+    """Make a local path absolute, and return a Hub id unchanged. A name that could be both is local if it exists."""
     path = resolve_path(text)
     could_be_id = _HUB_ID.fullmatch(text) and format_suffix(text) not in READERS
     if text in GENERATED_ROWS or (could_be_id and not os.path.exists(path)):  # noqa: PTH110

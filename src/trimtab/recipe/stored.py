@@ -1,4 +1,4 @@
-"""A recipe as it is stored with a run, and the settings that follow from several of its keys."""
+"""Turns a recipe into the plain tree that is stored in a run folder."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,14 +12,13 @@ from trimtab.recipe.variables import Secrets
 
 
 def to_tree(value: Any) -> Any:
-    """Plain containers, without unset keys. What exists only in this process is named, not stored."""
+    """Return a recipe or a part of one as plain containers, without empty keys. Python objects become placeholders."""
     if isinstance(value, SourceConfig) and not isinstance(value.path, str):
         value = value.model_copy(update={"path": f"{IN_MEMORY} rows>"})
     if isinstance(value, BaseModel):
         tree = {name: to_tree(item) for name, item in value}
-        for section, _, name in (
-            (key.rpartition(".") for key in value.unused_keys()) if isinstance(value, Recipe) else ()
-        ):
+        for key in value.unused_keys() if isinstance(value, Recipe) else ():
+            section, _, name = key.rpartition(".")
             (tree[section] if section else tree).pop(name, None)
         return {name: item for name, item in tree.items() if item not in (None, {}, [])}
     if isinstance(value, Mapping):
@@ -37,6 +36,7 @@ def secrets_of(recipe: Recipe) -> Secrets:
 
 
 def dotted_items(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a tree after its dotted key, such as `reward.0.use`. A list of scalars is one value."""
     if isinstance(node, list) and any(isinstance(item, Mapping) for item in node):
         node = dict(enumerate(node))
     if isinstance(node, Mapping):

@@ -5,27 +5,27 @@ read from the schema, a new key with one of the marked types in `fields.py` is c
 """
 
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from trimtab.recipe.fields import Mark, as_list, schema_keys
+from trimtab.recipe.fields import Mark, as_list, schema_keys, type_parts
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
 
 _VARIABLE_OR_URL = re.compile(r"\$\{\w+\}|^https?://\S+$")
+_CODE_VARIABLE_OR_URL = re.compile(r"\.py:\S+$|\$\{\w+\}|^https?://")
 _NEVER_EXPANDED = ("chat.", "export.", "run.", "sampling.", "eval.")
 _LOCAL_RAY = (("resources.ray_address", "auto"), ("resources.ray_address", "local"))
 
 
+@cache
 def marked_keys(mark: Mark, schema: type[Recipe] = Recipe) -> set[str]:
     """Return the dotted keys whose types have this mark, without list indexes, as in `reward.use`."""
-
-    def has_mark(part: Any) -> bool:
-        return part is mark or any(map(has_mark, get_args(part)))
-
-    return {key for key, field in schema_keys(schema) if any(map(has_mark, [field.annotation, *field.metadata]))}
+    return {key for key, field in schema_keys(schema) if mark in type_parts(field)}
 
 
 def user_code(recipe: Recipe) -> dict[str, list[str]]:
@@ -50,6 +50,24 @@ def needing_consent(recipe: Recipe, run_folder: Path) -> Iterator[str]:
         match = _VARIABLE_OR_URL.search(str(value)) or _VARIABLE_OR_URL.search(key)
         if match and not key.startswith(_NEVER_EXPANDED):
             yield f"{match[0]} in {key}"
+
+
+def code_and_servers(node: Any, key: str = "") -> list[str]:
+    """Return the code, servers and variables that a tree names. The tree need not be a valid recipe."""
+    if isinstance(node, list):
+        return [named for item in node for named in code_and_servers(item, key)]
+    if not isinstance(node, Mapping):
+        is_server = node is not None and key in marked_keys(Mark.SERVER) and (key, node) not in _LOCAL_RAY
+        return [str(node)] if is_server or _CODE_VARIABLE_OR_URL.search(str(node)) else []
+    named = []
+    if str(node.get("trust_remote_code") or "false").lower() != "false":
+        named.append("trust_remote_code")
+    for name, item in node.items():
+        if name == "command" and item:
+            named.append(shlex.join(map(str, [item, *as_list(node.get("args") or [])])))
+        else:
+            named += code_and_servers(name) + code_and_servers(item, f"{key}.{name}" if key else name)
+    return named
 
 
 def relocate_paths(tree: Mapping[str, Any], relocate: Callable[[str], str], schema: type[Recipe] = Recipe) -> Any:

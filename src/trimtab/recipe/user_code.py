@@ -1,4 +1,8 @@
-"""Functions that a recipe names as `file.py:function`."""
+"""Loads the functions and classes that a recipe names as `file.py:function`.
+
+The file and the local modules that it imports are read once, when a run starts. Every process of the run imports them
+from that copy, so an edit on disk cannot reach a restarted worker, or an import inside a function, until the next run.
+"""
 
 import ast
 import hashlib
@@ -35,7 +39,7 @@ class UserFile:
     root: Path
     """The folder that holds the file's outermost package. Outside a package, it is the file's own folder."""
     modules: Mapping[str, SourceFile]
-    """By module name. The name of one that a relative import reaches starts with a dot, and counts from `root`."""
+    """The imported modules by name. A name from a relative import starts with a dot, and is relative to `root`."""
 
     @property
     def package(self) -> str:
@@ -53,17 +57,18 @@ def read_user_file(path: Path) -> UserFile:
         root = root.parent
     modules: dict[str, SourceFile] = {}
     file = UserFile(SourceFile(path, path.read_bytes()), root, modules)
-    waiting = list(_imported_names(file.source, file.package))
-    while waiting:
-        name = waiting.pop()
-        if name not in modules and (found := _local_path(name, path.parent, root)):
-            modules[name] = SourceFile(found, found.read_bytes())
-            waiting += _imported_names(modules[name], name if found.stem == "__init__" else name.rpartition(".")[0])
+    pending = list(_imported_names(file.source, file.package))
+    while pending:
+        name = pending.pop()
+        if name not in modules and (module_path := _local_path(name, path.parent, root)):
+            modules[name] = SourceFile(module_path, module_path.read_bytes())
+            package = name if module_path.stem == "__init__" else name.rpartition(".")[0]
+            pending += _imported_names(modules[name], package)
     return file
 
 
-def add_to_path(file: UserFile) -> None:
-    """Let the file import what lies beside it, and its own package by name. Installed packages keep precedence."""
+def _add_to_path(file: UserFile) -> None:
+    """Let the file import the modules next to it, and its own package by name. Installed packages keep precedence."""
     for folder in map(str, (file.source.path.parent, file.root)):
         if folder not in sys.path:
             sys.path.append(folder)
@@ -83,7 +88,7 @@ def pin_modules(modules: Mapping[str, SourceFile]) -> None:
 
 
 def _imported_names(source: SourceFile, package: str) -> Iterator[str]:
-    """Every module that the source may import, with the packages above each."""
+    """Yield every module that the source may import, and the packages that contain it."""
     try:
         tree = ast.parse(source.text)
     except (SyntaxError, ValueError):  # Importing the file reports this, with its line.
@@ -101,7 +106,7 @@ def _imported_names(source: SourceFile, package: str) -> Iterator[str]:
 
 
 def _local_path(name: str, folder: Path, root: Path) -> Path | None:
-    """The file of a module that belongs to the user's project, or None for any other name."""
+    """Return the file of a module that belongs to the user's project, or None for any other name."""
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names or top == "trimtab":
         return None
@@ -141,17 +146,19 @@ class _PinnedFinder:
 _FINDER = _PinnedFinder()
 
 
-_loaded: dict[Path, UserFile] = {}
-_kept: dict[Path, UserFile] = {}
+_loaded_files: dict[Path, UserFile] = {}
+_pinned_files: dict[Path, UserFile] = {}
 _constants: dict[Path, dict[str, str]] = {}
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
+    """Run the file of a `file.py:function` reference, and return the function. `key` is the recipe key, for errors."""
     file, _, name = reference.rpartition(":")
     names = vars(_load_module(Path(file).absolute(), key))
     if not callable(names.get(name)):
-        own = [n for n, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
-        raise InputError(f"{key}: {file} has no function {name}. {did_you_mean(name, own) if own else 'Define it.'}")
+        defined = [other for other, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
+        remedy = did_you_mean(name, defined) if defined else "Define it."
+        raise InputError(f"{file} has no function {name}.", key=key, remedy=remedy)
     return names[name]
 
 
@@ -160,7 +167,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that belongs to the user."""
+    """Format the traceback, starting at the first frame that belongs to the user."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("trimtab.", "asyncio.")):
         frames = frames.tb_next
@@ -169,41 +176,40 @@ def user_traceback(error: BaseException) -> str:
 
 def loaded_file(path: Path, key: str) -> UserFile:
     """Return the file as this process last loaded it. One that has not been loaded is read now, and not run."""
-    return _loaded.get(path.absolute()) or _read(path.absolute(), key)
+    return _loaded_files.get(path.absolute()) or _read(path.absolute(), key)
 
 
 def loaded_constants(path: Path) -> Mapping[str, str]:
-    """Return digests of the numbers, texts and tables that the file defined as it loaded, perhaps from other files."""
+    """Return digests of the JSON-like globals that the file defined when it ran, perhaps by reading other files."""
     return _constants.get(path.absolute(), {})
 
 
 def loaded_files() -> dict[Path, UserFile]:
-    """Return the files that this process has loaded, for a worker process to pass to `keep_to`."""
-    return dict(_loaded)
+    """Return the files that this process has loaded, for a worker process to pass to `pin_files`."""
+    return dict(_loaded_files)
 
 
 def pin_files(files: Mapping[Path, UserFile]) -> None:
     """Make `load_function` use these sources, whatever is on disk by now."""
-    _kept.update(files)
+    _pinned_files.update(files)
 
 
 def _read(path: Path, key: str) -> UserFile:
     try:
         return read_user_file(path)
     except OSError as error:
-        raise InputError(
-            f"{key}: {error.filename or path}: {error.strerror}. A path in a recipe is relative to the recipe."
-        ) from None
+        remedy = "A path in a recipe is relative to the recipe."
+        raise InputError(f"{error.filename or path}: {error.strerror}.", key=key, remedy=remedy) from None
 
 
 def _load_module(path: Path, key: str) -> ModuleType:
-    file = _loaded[path] = _kept.get(path) or _read(path, key)
+    file = _loaded_files[path] = _pinned_files.get(path) or _read(path, key)
     # Named after its content, so that a file is run once however often it is named, and again once edited.
     texts = [bytes(path), file.source.text, *(file.modules[name].text for name in sorted(file.modules))]
     name = f"{path.stem}_{zlib.crc32(b''.join(texts)):08x}"
     # Relative imports resolve under a package of the file's own, so that two projects' `utils` cannot collide.
     root_name = f"{name.replace('.', '_')}_root"
-    add_to_path(file)
+    _add_to_path(file)
     pin_modules({root_name + other if other[0] == "." else other: source for other, source in file.modules.items()})
     if name not in sys.modules:
         root = sys.modules[root_name] = ModuleType(root_name)
@@ -215,13 +221,13 @@ def _load_module(path: Path, key: str) -> ModuleType:
             exec(compile(file.source.text, path, "exec"), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[name]
-            raise InputError(f"{key}: {path} failed when it was loaded:\n{user_traceback(error)}") from None
+            raise InputError(f"{path} failed when it was loaded:\n{user_traceback(error)}", key=key) from None
         _constants[path] = _plain_values(module)
     return sys.modules[name]
 
 
 def _plain_values(module: ModuleType) -> dict[str, str]:
-    """A digest of each global that JSON can hold."""
+    """Return a digest of each global that JSON can hold."""
     digests = {}
     for name, value in vars(module).items():
         if not name.startswith("__"):

@@ -1,15 +1,18 @@
-"""Validation errors in a user's words: all of them at once, each with its place, key and remedy."""
+"""What is wrong with a recipe, as typed problems. Each has its key, the place where it was written, and a remedy."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.text import excerpt
-from trimtab.recipe.fields import schema_keys
+
+KeyPath = tuple[str | int, ...]
+"""The names and list indexes that lead to a value, such as `("reward", 0, "use")`."""
 
 _EXAMPLES = {
     "model": "model: HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -18,68 +21,136 @@ _EXAMPLES = {
 }
 
 
-def explain(error: ValidationError, schema: type[BaseModel], given: Mapping[str, Any]) -> InputError:
-    lines = [": ".join(filter(None, [*_locate(given, path), problem])) for path, problem in listed(error, schema)]
-    if len(lines) == 1:
-        return InputError(lines[0])
-    return InputError("\n  ".join([f"The recipe has {len(lines)} problems:", *lines]))
+@dataclass(frozen=True)
+class Mistake:
+    """One thing that is wrong with a recipe. It prints as `place: key: problem remedy`."""
+
+    key: str
+    """The dotted key at fault. A validator gives it relative to what it validates, or leaves it empty."""
+    problem: str
+    remedy: str = ""
+    removable: bool = False
+    """Whether removing the key fixes it."""
+    place: str = ""
+    """Where the key was written, such as `job.yaml line 3` or `override`."""
+    path: KeyPath = ()
+    """The key in full, with the levels that a shorthand such as `reward: exact` leaves out."""
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [self.place, self.key, f"{self.problem} {self.remedy}".rstrip()]))
 
 
-def listed(error: ValidationError, schema: type[BaseModel]) -> Iterator[tuple[tuple[int | str, ...], str]]:
-    """Each problem, after the path of its key."""
-    keys = [key for key, _ in schema_keys(schema)]
+class RecipeError(InputError):
+    """An error in a recipe or an override. Its message starts with the `place` where that was written."""
+
+    def __init__(self, problem: str, *, place: str = "", key: str | None = None, remedy: str | None = None) -> None:
+        super().__init__(problem, key=key or None, remedy=remedy or None)
+        self.place = place
+
+    def __str__(self) -> str:
+        return f"{self.place}: {super().__str__()}" if self.place else super().__str__()
+
+    def redact(self, hide: Callable[[str], str]) -> None:
+        super().redact(hide)
+        self.place = hide(self.place)
+
+
+class MistakesError(ValueError):
+    """What the schema's validators raise, so that their mistakes pass through pydantic with their fields."""
+
+    def __init__(self, *mistakes: Mistake) -> None:
+        super().__init__(" ".join(map(str, mistakes)))
+        self.mistakes = mistakes
+
+
+def invalid(problem: str, remedy: str = "", *, key: str = "") -> MistakesError:
+    """Return the error for a validator that has found one mistake."""
+    return MistakesError(Mistake(key, problem, remedy))
+
+
+def unused_key(key: str, problem: str, *, section: str = "") -> Mistake:
+    """Return the mistake of setting a key that has no effect. `section` is where the key stands in a recipe."""
+    dotted = f"{section}.{key}" if section else key
+    return Mistake(key, problem, f"Remove it, or override it: {dotted}=null.", removable=True)
+
+
+def refuse(mistakes: Iterable[Mistake]) -> None:
+    """Raise the mistakes that a validator has found, if there are any."""
+    if mistakes := tuple(mistakes):
+        raise MistakesError(*mistakes)
+
+
+def as_error(mistakes: Sequence[Mistake]) -> RecipeError:
+    """Return one error that reports all the mistakes."""
+    if len(mistakes) > 1:
+        return RecipeError("\n  ".join([f"The recipe has {len(mistakes)} problems:", *map(str, mistakes)]))
+    (only,) = mistakes
+    return RecipeError(only.problem, place=only.place, key=only.key, remedy=only.remedy)
+
+
+def list_mistakes(error: ValidationError, given: Mapping[str, Any], keys: Sequence[str]) -> list[Mistake]:
+    """Translate pydantic's errors. `given` is the recipe as it was written, and `keys` are all the valid keys."""
     details = error.errors()
-    # A list whose only entry is wrong is also reported as too short.
-    details = [d for d in details if d["type"] != "too_short" or not _has_inner_error(d, details)]
+    mistakes = []
     for detail in details:
-        key = ".".join(part for part in detail["loc"] if isinstance(part, str))
-        problem = _problem(detail, key, keys)
-        yield detail["loc"], problem if problem[-1] in ".?" else f"{problem}."
+        if detail["type"] == "too_short" and _has_inner_error(detail, details):
+            continue  # A list whose only entry is wrong is also reported as too short.
+        for mistake in _translate(detail, keys):
+            path = (*detail["loc"], *filter(None, mistake.key.split(".")))
+            place, key = _locate(given, path)
+            mistakes.append(replace(mistake, key=key, place=place, path=path))
+    return mistakes
+
+
+def schema_key(path: KeyPath) -> str:
+    """Return a path as a dotted key without list indexes, such as `reward.use`."""
+    return ".".join(part for part in path if isinstance(part, str))
 
 
 def _has_inner_error(detail: Any, details: list[Any]) -> bool:
     return any(other is not detail and other["loc"][: len(detail["loc"])] == detail["loc"] for other in details)
 
 
-def _problem(detail: Any, key: str, keys: list[str]) -> str:
+def _translate(detail: Any, keys: Sequence[str]) -> Sequence[Mistake]:
+    key = schema_key(detail["loc"])
     match detail["type"]:
-        case "extra_forbidden":
-            return f"unknown key. {_nearest_key(key, keys)}"
-        case "missing":
-            return f"missing. Add it, as in `{_EXAMPLES[key]}`" if key in _EXAMPLES else "missing. Add it"
         case "value_error":
-            return str(detail["ctx"]["error"])
+            error = detail["ctx"]["error"]
+            return error.mistakes if isinstance(error, MistakesError) else [Mistake("", f"{error}.")]
+        case "extra_forbidden":
+            return [Mistake("", "unknown key.", _suggest_key(key, keys))]
+        case "missing":
+            return [Mistake("", "missing.", f"Add it, as in `{_EXAMPLES[key]}`." if key in _EXAMPLES else "Add it.")]
         case "literal_error":
             choices = re.split(", | or ", detail["ctx"]["expected"].replace("'", ""))
-            return f"cannot be {_shown(detail['input'])}. {did_you_mean(str(detail['input']), choices)}"
+            return [Mistake("", f"cannot be {_shown(detail)}.", did_you_mean(str(detail["input"]), choices))]
         case "model_type":
-            return f"must be a mapping, not {_shown(detail['input'])}. Its keys: {', '.join(_children(key, keys))}"
+            remedy = f"Its keys: {', '.join(_children(key, keys))}."
+            return [Mistake("", f"must be a mapping, not {_shown(detail)}.", remedy)]
     expectation = detail["msg"].partition(", unable")[0].replace("Input should", "must").replace("Tuple", "the list")
-    return f"{expectation}, not {_shown(detail['input'])}"
+    return [Mistake("", f"{expectation}, not {_shown(detail)}.")]
 
 
-def _nearest_key(key: str, keys: list[str]) -> str:
+def _shown(detail: Any) -> str:
+    return excerpt(repr(detail["input"]), 60)
+
+
+def _suggest_key(key: str, keys: Sequence[str]) -> str:
     parent, _, name = key.rpartition(".")
     siblings = _children(parent, keys)
-    elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
-    near = get_close_matches(name.lower(), siblings, n=1, cutoff=0.7)
-    if elsewhere and not near:
+    if near := get_close_matches(name.lower(), siblings, n=1, cutoff=0.7):
+        return f"Did you mean {parent}.{near[0]}?" if parent else f"Did you mean {near[0]}?"
+    if elsewhere := [other for other in keys if other.rpartition(".")[2] == name]:
         return f"Did you mean {min(elsewhere, key=len)}?" + (" Write it nested, not dotted." if key in keys else "")
-    if near:
-        return f"Did you mean {f'{parent}.' if parent else ''}{near[0]}?"
-    return f"The keys here are: {', '.join(siblings)}"
+    return f"The keys here are: {', '.join(siblings)}."
 
 
-def _children(parent: str, keys: list[str]) -> list[str]:
+def _children(parent: str, keys: Sequence[str]) -> list[str]:
     return [name for above, _, name in (key.rpartition(".") for key in keys) if above == parent]
 
 
-def _shown(value: Any) -> str:
-    return excerpt(repr(value), 60)
-
-
-def _locate(node: Any, path: tuple[int | str, ...]) -> tuple[str, str]:
-    """Where a key was written, and its dotted name without the levels that shorthand left out."""
+def _locate(node: Any, path: KeyPath) -> tuple[str, str]:
+    """Return where a key was written, and its dotted name without the levels that a shorthand left out."""
     origin, names = "", []
     for part in path:
         if isinstance(part, int) and not isinstance(node, list):

@@ -1,4 +1,7 @@
-"""`${VARIABLE}` stays as written in a recipe, and is filled in from the environment where the value is used."""
+"""Expands `${VARIABLE}` from the environment, and keeps the values out of logs and records.
+
+A recipe holds the variable as written. It is expanded only where the value is used.
+"""
 
 import json
 import os
@@ -16,17 +19,20 @@ _SHORTEST_SECRET = 6  # Hiding a value such as "1" would mangle every number in 
 
 
 def expand_variables(value: Any, key: str) -> Any:
-    def look_up(found: re.Match[str]) -> str:
-        if found[1] not in os.environ:
-            raise InputError(f"{key}: the environment variable {found[1]} is not set. Set it, or write the value.")
-        return os.environ[found[1]]
+    """Expand the variables in all the text within `value`. One that is not set is an error at the recipe key `key`."""
+
+    def look_up(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            problem = f"the environment variable {match[1]} is not set."
+            raise InputError(problem, key=key, remedy="Set it, or write the value.")
+        return os.environ[match[1]]
 
     return _map_text(value, lambda text: _VARIABLE.sub(look_up, text))
 
 
 def expand_task_variables(text: str) -> str:
-    """As hud documents it: a variable that is not set is empty, unless it is written `${VARIABLE:default}`."""
-    return _WITH_DEFAULT.sub(lambda found: os.environ.get(found[1], found[2] or ""), text)
+    """Expand variables as a hud task does: one that is not set is empty, unless it is `${VARIABLE:default}`."""
+    return _WITH_DEFAULT.sub(lambda match: os.environ.get(match[1], match[2] or ""), text)
 
 
 def unset_variables(text: str) -> set[str]:
@@ -34,7 +40,7 @@ def unset_variables(text: str) -> set[str]:
 
 
 class Secrets:
-    """Puts `${VARIABLE}` back wherever the value of one that the recipe uses turns up in output."""
+    """Redacts output, by replacing the value of each variable or credential of a recipe with its `${VARIABLE}`."""
 
     def __init__(self, recipe_text: str, credentials: Mapping[str, str] | None = None) -> None:
         """`credentials` are values that the recipe spells out, by the name that stands for each."""
@@ -42,25 +48,25 @@ class Secrets:
         self._names = {
             form: name
             for name, value in {**values, **(credentials or {})}.items()
-            for form in _forms(value)
+            for form in _printed_forms(value)
             if len(form) >= _SHORTEST_SECRET
         }
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
 
     @classmethod
     def of(cls, tree: Mapping[str, Any]) -> Self:
-        """The secrets of a recipe's tree: its variables, and the credentials that it spells out."""
+        """Return the secrets of a recipe's tree: its variables, and the credentials that it spells out."""
         return cls(str(tree), credentials_in(tree))
 
     def hide(self, value: Any) -> Any:
         return _map_text(value, self._hide_text) if self._names else value
 
     def _hide_text(self, text: str) -> str:
-        return self._pattern.sub(lambda found: f"${{{self._names[found[0]]}}}", text)
+        return self._pattern.sub(lambda match: f"${{{self._names[match[0]]}}}", text)
 
 
-def _forms(value: str) -> set[str]:
-    """How a value may be printed: stripped, with other line ends, one line at a time, escaped, or inside a URL."""
+def _printed_forms(value: str) -> set[str]:
+    """Return the ways a value may be printed: stripped, with other line ends, line by line, escaped or URL-encoded."""
     whole = value.strip()
     lines = [line.strip() for line in whole.splitlines()]
     forms = set()

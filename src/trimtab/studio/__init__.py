@@ -1,1 +1,1 @@
-"""`trimtab studio`: the commands and the run folders, in a browser. Its own process never imports torch."""
+"""`trimtab studio`, the web interface to recipes and runs. Its own process never imports torch."""

@@ -1,4 +1,4 @@
-"""Who may reach the studio. Whoever does can run code as its user, so every request and socket passes here."""
+"""Access control. Anyone who reaches the studio can run code as its user, so every request and WebSocket is checked."""
 
 import re
 import secrets
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?")
-"""With any port, since a tunnel may end at another."""
+"""Any port is allowed, because an SSH tunnel may use a different one."""
 _WITHOUT_TOKEN = "This is trimtab studio. To use it, open the link that `trimtab studio` printed in its terminal.\n"
 _HEADERS = {
     # Vue compiles its templates in the page, which needs the two unsafe sources.
@@ -20,37 +20,39 @@ _HEADERS = {
 }
 
 
-class Gate:
+class AuthMiddleware:
+    """Admits a request only if it has a loopback `Host`, no foreign `Origin`, and the token in its URL or a cookie."""
+
     def __init__(self, app: ASGIApp, token: str, port: int) -> None:
         self._app, self._token = app, token
-        self._cookie = f"trimtab-{port}"  # A host's ports share their cookies.
+        self._cookie = f"trimtab-{port}"  # Browsers share cookies among a host's ports.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         request = HTTPConnection(scope)
-        has_link = self._is_token(request.query_params.get("token"))
+        has_token_in_url = self._is_token(request.query_params.get("token"))
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                if has_link and not refusal:
+                if has_token_in_url and not refusal:
                     headers.append("Set-Cookie", f"{self._cookie}={self._token}; HttpOnly; Path=/; SameSite=Strict")
             await send(message)
 
-        refusal = self._refusal(request, has_link)
+        refusal = self._refusal(request, has_token_in_url)
         if refusal and scope["type"] == "websocket":
             return await WebSocketClose()(scope, receive, send)
         return await (refusal or self._app)(scope, receive, send_with_headers)
 
-    def _refusal(self, request: HTTPConnection, has_link: bool) -> PlainTextResponse | None:
+    def _refusal(self, request: HTTPConnection, has_token_in_url: bool) -> PlainTextResponse | None:
         host = request.headers.get("host", "")
         if not _LOOPBACK.fullmatch(host):
             return PlainTextResponse("trimtab studio answers only at 127.0.0.1 and localhost.\n", 403)
         if request.headers.get("origin") not in (None, f"http://{host}"):
             return PlainTextResponse("trimtab studio answers only its own pages.\n", 403)
-        if has_link or self._is_token(request.cookies.get(self._cookie)):
+        if has_token_in_url or self._is_token(request.cookies.get(self._cookie)):
             return None
         return PlainTextResponse(_WITHOUT_TOKEN, 200 if request.scope["path"] == "/" else 403)
 

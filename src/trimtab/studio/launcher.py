@@ -1,4 +1,4 @@
-"""Training and exporting are the commands themselves, each in a process of its own."""
+"""Trains and exports by running the `trimtab` command in a separate process."""
 
 import asyncio
 import os
@@ -20,13 +20,13 @@ from trimtab.recipe.yaml_io import dump_yaml
 from trimtab.runs.lock import LockHolder
 
 _TRIMTAB = [sys.executable, "-P", "-m", "trimtab"]
-_DETACHED = getattr(subprocess, "DETACHED_PROCESS", 0)  # What a new session is elsewhere.
-_LONGEST_REFUSAL = 4000
-_GOOD_ENDS = (0, 130, -signal.SIGTERM)
+_DETACHED = getattr(subprocess, "DETACHED_PROCESS", 0)  # Windows's equivalent of `start_new_session`.
+_MAX_ERROR_LENGTH = 4000
+_CLEAN_EXITS = (0, 130, -signal.SIGTERM)
 
 
 class Launcher:
-    """`folder` takes the recipes that the commands are given, and their output."""
+    """Starts and stops training runs. `folder` holds the recipes that they are given, and their output."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -34,28 +34,30 @@ class Launcher:
         self._stopped: set[psutil.Process] = set()
         self._credentials: dict[str, dict[str, str]] = {}
 
-    def stage(self, name: str, recipe: Recipe) -> Path:
-        """With absolute paths, so that it means the same there. Its credentials go through `environment`."""
-        file, tree = self.output(name).with_suffix(".yaml"), to_tree(recipe)
+    def write_recipe(self, name: str, recipe: Recipe) -> Path:
+        """Write a recipe for a command. Its paths are absolute, and its credentials go through `environment`."""
+        file = self.output_file(name).with_suffix(".yaml")
+        tree = to_tree(recipe)
         self._credentials[name] = credentials_in(tree)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             file.write_text(dump_yaml(without_credentials(tree)), encoding="utf-8")
         except OSError as error:
-            raise InputError(f"{self._folder} cannot be written: {error.strerror}. Choose another --runs.") from None
+            problem = f"{self._folder} cannot be written: {error.strerror}."
+            raise InputError(problem, remedy="Choose another --runs.") from None
         return file
 
     def environment(self, name: str) -> dict[str, str]:
-        """The variables for a command on the recipe that was last staged under this name."""
+        """Return the environment for a command that reads the recipe last written under this name."""
         return {**os.environ, **self._credentials.get(name, {})}
 
     def train(self, name: str, recipe: Path, folder: Path, *overrides: str) -> None:
         if self.holder(name):
-            raise InputError(f"{name} is running already.")
+            raise InputError(f"{name} is already running.")
         since = time.time()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with self.output(name).open("wb") as output:
+            with self.output_file(name).open("wb") as output:
                 child = subprocess.Popen(
                     [*_TRIMTAB, "train", recipe, f"run.dir={folder}", *overrides],
                     env=self.environment(name),
@@ -70,9 +72,9 @@ class Launcher:
         self._started[name] = child, LockHolder(f"process {child.pid}", since, psutil.Process(child.pid))
 
     def stop(self, holder: LockHolder) -> None:
-        """The run saves its last whole step. It is asked only once, since a second signal would lose that."""
+        """Ask a run to save its last completed step and exit. It is asked once, as a second signal would lose that."""
         if not holder.process:
-            raise InputError(f"The run is held by {holder.name}, which this studio cannot reach. Stop it there.")
+            raise InputError(f"This studio cannot reach {holder.name}, which runs it.", remedy="Stop it there.")
         if not self.is_stopping(holder):
             self._stopped.add(holder.process)
             with suppress(psutil.NoSuchProcess):
@@ -82,32 +84,33 @@ class Launcher:
         return holder is not None and holder.process in self._stopped
 
     def holder(self, name: str) -> LockHolder | None:
-        """A start from this studio, while it lives."""
+        """Return the process that this studio started for a run, if it is still alive."""
         child, holder = self._started.get(name, (None, None))
         return holder if child and child.poll() is None else None
 
-    def pending(self) -> list[str]:
-        """Starts that may have no folder to show for themselves."""
-        return [name for name, (child, _) in list(self._started.items()) if child.poll() not in _GOOD_ENDS]
+    def running_or_failed(self) -> list[str]:
+        """Return the runs started here that are running or have failed, and so may not have a folder."""
+        return [name for name, (child, _) in list(self._started.items()) if child.poll() not in _CLEAN_EXITS]
 
-    def refusal(self, name: str, folder: Path) -> str | None:
-        """Why the last start from this studio failed, if it did so before it could say that in the summary."""
-        if name not in self.pending() or self.holder(name):
+    def start_error(self, name: str, folder: Path) -> str | None:
+        """Return the error of a run that was started here, and that failed before it could write it to its summary."""
+        if name not in self.running_or_failed() or self.holder(name):
             return None
-        (child, holder), text = self._started[name], ""
+        child, holder = self._started[name]
         with suppress(OSError):
             if (folder / "summary.json").stat().st_mtime > holder.since:
                 return None
+        text = ""
         with suppress(OSError):
-            text = self.output(name).read_text(encoding="utf-8", errors="replace")[-_LONGEST_REFUSAL:]
-        return f"\n{text}".partition("\nError: ")[2].strip() or f"The start ended with status {child.poll()}."
+            text = self.output_file(name).read_text(encoding="utf-8", errors="replace")[-_MAX_ERROR_LENGTH:]
+        return f"\n{text}".partition("\nError: ")[2].strip() or f"The process exited with status {child.poll()}."
 
-    def output(self, name: str) -> Path:
+    def output_file(self, name: str) -> Path:
         return self._folder / f"{zlib.crc32(name.encode(errors='replace')):08x}.log"
 
 
 async def run_command(*arguments: str, env: dict[str, str] | None = None) -> tuple[bool, str]:
-    """Whether it succeeded, and all that it said."""
+    """Run a `trimtab` command, and return whether it succeeded, with its output."""
     process = await asyncio.create_subprocess_exec(
         *_TRIMTAB, *arguments, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )

@@ -1,4 +1,4 @@
-"""Which address shows what."""
+"""The studio's web application: which URL shows which page."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,31 +8,24 @@ from fastapi.responses import FileResponse
 from nicegui import app, ui
 
 from trimtab.core.errors import InputError
-from trimtab.studio.draft import Draft
-from trimtab.studio.pages import chat, compare, export, machine, recipe, run, runs, samples
-from trimtab.studio.run_index import Shelf
+from trimtab.studio.pages.chat import show_chat
+from trimtab.studio.pages.compare import show_comparison
+from trimtab.studio.pages.export import show_export
+from trimtab.studio.pages.machine import MachinePage
+from trimtab.studio.pages.recipe import RecipePage
+from trimtab.studio.pages.run import show_run
+from trimtab.studio.pages.runs import RunsPage
+from trimtab.studio.pages.samples import show_samples
 from trimtab.studio.state import Studio
 from trimtab.studio.views.frame import LOGO
-from trimtab.studio.worker import end_workers
+from trimtab.studio.worker import kill_task_workers
 
 _IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".gif": "gif"}
 
 
-def application(shelf: Shelf, draft: Draft) -> FastAPI:
-    studio = Studio(shelf, draft)
-    _add_pages(studio)
-
-    @app.get("/image")
-    def image(run: str, path: str) -> FileResponse:
-        try:
-            file = shelf.inside(shelf.folder(run) / path)
-        except InputError:
-            raise HTTPException(404) from None
-        if file.suffix not in _IMAGE_TYPES or not file.is_file():
-            raise HTTPException(404)
-        return FileResponse(file, media_type=f"image/{_IMAGE_TYPES[file.suffix]}")
-
-    app.on_shutdown(end_workers)
+def create_app(studio: Studio) -> FastAPI:
+    _add_routes(studio)
+    app.on_shutdown(kill_task_workers)
     ui.add_css(Path(__file__).with_name("studio.css"), shared=True)
     outer = FastAPI(openapi_url=None)
     ui.run_with(
@@ -49,35 +42,45 @@ def application(shelf: Shelf, draft: Draft) -> FastAPI:
     return outer
 
 
-def _add_pages(studio: Studio) -> None:
+def _add_routes(studio: Studio) -> None:
     @ui.page("/")
     def _runs() -> None:
-        runs.RunsPage(studio)
+        RunsPage(studio)
 
     @ui.page("/machine")
     def _machine() -> None:
-        machine.MachinePage(studio)
+        MachinePage(studio)
 
     @ui.page("/recipe")
     def _recipe() -> None:
-        recipe.RecipePage(studio)
+        RecipePage(studio)
 
     @ui.page("/run")
-    def _run(name: Annotated[str, Query(alias="run")] = "") -> None:
-        run.show(studio, name)
+    def _run(run: str = "") -> None:
+        show_run(studio, run)
 
     @ui.page("/compare")
     def _compare(run: Annotated[list[str] | None, Query()] = None) -> None:
-        compare.show(studio, run or [])
+        show_comparison(studio.runs, run or [])
 
     @ui.page("/samples")
     def _samples(run: str = "") -> None:
-        samples.show(studio, run)
+        show_samples(studio, run)
 
     @ui.page("/export")
     def _export(run: str = "") -> None:
-        export.show(studio, run)
+        show_export(studio, run)
 
     @ui.page("/chat")
     def _chat(run: str = "") -> None:
-        chat.show(studio, run)
+        show_chat(studio, run)
+
+    @app.get("/image")
+    def _image(run: str, path: str) -> FileResponse:
+        try:
+            file = studio.runs.file(run, path)
+        except InputError:
+            raise HTTPException(404) from None
+        if file.suffix not in _IMAGE_TYPES or not file.is_file():
+            raise HTTPException(404)
+        return FileResponse(file, media_type=f"image/{_IMAGE_TYPES[file.suffix]}")

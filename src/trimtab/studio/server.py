@@ -1,4 +1,4 @@
-"""Starting the studio: its socket, its routes, and the link that opens it."""
+"""Starts the studio: listens on loopback, prints the link with its token, and serves until Ctrl-C."""
 
 import secrets
 import signal
@@ -10,32 +10,34 @@ from contextlib import suppress
 from pathlib import Path
 
 from trimtab.core.errors import InputError
-from trimtab.studio.draft import Draft
-from trimtab.studio.run_index import Shelf
+from trimtab.studio.draft import RecipeDraft
+from trimtab.studio.run_index import RunIndex
+from trimtab.studio.state import Studio
 
-_USUAL_PORT = 8642
+_DEFAULT_PORT = 8642
 
 
 def serve_studio(recipe: str | None, port: int | None, runs: str) -> None:
-    shelf, draft = Shelf(runs), Draft()
+    studio = Studio(RunIndex(runs), RecipeDraft())
     if recipe not in (None, "demo"):
-        draft.open_file(Path(str(recipe)))
-    listener, token = _listen(port), secrets.token_urlsafe(24)
+        studio.draft.open_file(Path(str(recipe)))
+    listener = _listen(port)
+    token = secrets.token_urlsafe(24)
     port = listener.getsockname()[1]
     link = f"http://127.0.0.1:{port}/?token={token}"
     # A browser that comes early waits in the socket's queue, so it can start while the rest is imported.
-    print(f"trimtab studio: {link}\nCtrl-C ends the studio. Runs go on without it.", flush=True)
+    print(f"trimtab studio: {link}\nCtrl-C stops the studio. Runs continue without it.", flush=True)
     if sys.stdout.isatty():
         threading.Thread(target=_open_browser, args=[link], daemon=True).start()
 
     import uvicorn
 
-    from trimtab.studio.auth import Gate
-    from trimtab.studio.routes import application
+    from trimtab.studio.auth import AuthMiddleware
+    from trimtab.studio.routes import create_app
 
-    gate = Gate(application(shelf, draft), token, port)
-    config = uvicorn.Config(gate, log_level="warning", ws="wsproto", proxy_headers=False, timeout_graceful_shutdown=2)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either ends it in good order.
+    app = AuthMiddleware(create_app(studio), token, port)
+    config = uvicorn.Config(app, log_level="warning", ws="wsproto", proxy_headers=False, timeout_graceful_shutdown=2)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM shuts down as cleanly as Ctrl-C.
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 
@@ -43,13 +45,14 @@ def serve_studio(recipe: str | None, port: int | None, runs: str) -> None:
 def _listen(port: int | None) -> socket.socket:
     if port is None:
         with suppress(InputError):
-            return _listen(_USUAL_PORT)
+            return _listen(_DEFAULT_PORT)
     if not 0 <= (port or 0) < 2**16:
-        raise InputError(f"--port: {port} is no port. Give a number up to 65535.")
+        raise InputError(f"{port} is not a valid port.", key="--port", remedy="Give a number up to 65535.")
     try:
         return socket.create_server(("127.0.0.1", port or 0))
     except OSError as error:
-        raise InputError(f"--port {port}: {str(error.strerror).partition(' (')[0]}. Choose another.") from None
+        reason = str(error.strerror).partition(" (")[0]
+        raise InputError(f"cannot listen on {port}: {reason}.", key="--port", remedy="Choose another.") from None
 
 
 def _open_browser(link: str) -> None:

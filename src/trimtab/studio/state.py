@@ -1,11 +1,11 @@
-"""What all of a studio's pages share."""
+"""The state that all of the studio's pages and browser tabs share."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from trimtab.studio.draft import Draft
-from trimtab.studio.run_index import Shelf
-from trimtab.studio.worker import Worker
+from trimtab.studio.draft import RecipeDraft
+from trimtab.studio.run_index import RunIndex
+from trimtab.studio.worker import TaskWorker
 
 if TYPE_CHECKING:
     from trimtab.doctor.checkup import Checkup
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 @dataclass
 class Studio:
-    shelf: Shelf
-    draft: Draft
-    planner: Worker = field(default_factory=Worker)
-    machine: str | None = None
-    """What the draft is planned for, as `--machine` takes it."""
-    run: str = ""
-    """The one that was last looked at."""
+    """The runs, the recipe in the editor, and the choices that last from one page to the next."""
+
+    runs: RunIndex
+    draft: RecipeDraft
+    planner: TaskWorker = field(default_factory=TaskWorker)
+    machine: str | None = None  # The machine that the draft is planned for, as `--machine` names it.
+    current_run: str = ""  # The run that was viewed last.
     checkup: "Checkup | None" = None

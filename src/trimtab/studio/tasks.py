@@ -1,10 +1,9 @@
-"""What a `Worker` can be asked. Only its process imports this."""
+"""The functions that a `TaskWorker` can run. Only its child process imports this module."""
 
 import functools
 import logging
 from base64 import b64encode
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.yaml_io import parse_yaml
 from trimtab.runs.log import run_log_for
-from trimtab.runs.saved_run import open_run
+from trimtab.runs.saved_run import SavedRun, open_run
 from trimtab.training.resolve import job_to_plan
 
 if TYPE_CHECKING:
@@ -32,60 +31,65 @@ def check_machine() -> "Checkup":
 
 
 def plan_draft(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
-    """With its verdict in words."""
+    """Return the plan for a recipe's text, and a sentence that says whether it fits."""
     recipe = _recipe(text, folder)
     with run_log_for(recipe, logging.NullHandler()):
-        found = make_plan(job_to_plan(recipe, machine)).plan
-    if found.fits:
-        peak = f"{'roughly ' * found.rough}{format_bytes(found.peak_bytes)} of {format_bytes(found.capacity_bytes)}"
-        return found, f"It fits: {peak} on {describe_devices(found)}."
-    first, *rest = describe_shortfall(found)
-    return found, " ".join([first, *rest[len(found.suggestions) + bool(found.suggestions) :]])
+        plan = make_plan(job_to_plan(recipe, machine)).plan
+    if plan.fits:
+        memory = f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.capacity_bytes)}"
+        return plan, f"It fits: {'roughly ' if plan.rough else ''}{memory} on {describe_devices(plan)}."
+    first, *rest = describe_shortfall(plan)
+    if plan.suggestions:  # The page draws these itself, so their heading and their lines are dropped.
+        rest = rest[1 + len(plan.suggestions) :]
+    return plan, " ".join([first, *rest])
 
 
-def preset(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
+def preset_for_draft(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
     from trimtab.commands.init import preset_overrides
 
     return preset_overrides(parse_yaml(text, "recipe", folder), name, machine)
 
 
-def preview(text: str, folder: Path) -> "DataPreview":
+def preview_draft(text: str, folder: Path) -> "DataPreview":
     from trimtab.commands.check import run_preview
 
     return run_preview(_recipe(text, folder))
 
 
-def answer(
+def answer_chat(
     run: str,
     step: str,
     text: str,
     images: list[bytes],
     histories: list[list[Message]],
-    tell: Callable[[tuple[int, str]], None],
+    send_chunk: Callable[[tuple[int, str]], None],
 ) -> list[tuple[list[Message], list[str]]]:
-    """The base model's history and remarks, then the trained one's. The page keeps them, since a worker may end."""
-    speakers, hide = _speakers(run, step)
-    outcomes = []
-    image_files = [speakers[-1].read_image(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
-    for side, (speaker, history) in enumerate(zip(speakers, histories, strict=True)):
-        speaker.history = history
-        with hide():
-            remarks = speaker.answer(text, functools.partial(_tell_piece, tell, side), image_files)
-        outcomes.append((speaker.history, remarks))
-    return outcomes
+    """Answer with the base model (side 0) and then the trained one (side 1), and stream `(side, chunk)` pairs.
+
+    Return each side's new history and remarks. The page keeps the histories, because this process may be killed.
+    """
+    saved_run, sessions = _open_chat(run, step)
+    image_files = [sessions[-1].read_image(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
+    results = []
+    for side, (session, history) in enumerate(zip(sessions, histories, strict=True)):
+        session.history = history
+        with saved_run.hiding_secrets():
+            remarks = session.answer(text, functools.partial(_send_for_side, send_chunk, side), image_files)
+        results.append((session.history, remarks))
+    return results
 
 
-def _tell_piece(tell: Callable[[tuple[int, str]], None], side: int, piece: str) -> None:
-    tell((side, piece))
+def _send_for_side(send_chunk: Callable[[tuple[int, str]], None], side: int, chunk: str) -> None:
+    send_chunk((side, chunk))
 
 
 @functools.cache
-def _speakers(run: str, step: str) -> "tuple[list[ChatSession], Callable[[], AbstractContextManager[None]]]":
+def _open_chat(run: str, step: str) -> "tuple[SavedRun, list[ChatSession]]":
     from trimtab.commands.chat import open_chat
 
-    kept = open_run(run, step)
-    with kept.hiding_secrets():
-        return open_chat(kept, compare=True), kept.hiding_secrets
+    saved_run = open_run(run, step)
+    with saved_run.hiding_secrets():
+        return saved_run, open_chat(saved_run, compare=True)
 
 
 def _recipe(text: str, folder: Path) -> Recipe:

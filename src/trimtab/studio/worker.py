@@ -1,4 +1,4 @@
-"""A process that does what needs torch or the user's code, so that neither can stall or end the studio."""
+"""A child process for whatever needs torch or the user's code, so that neither can block or crash the studio."""
 
 import asyncio
 import multiprocessing
@@ -16,68 +16,78 @@ from trimtab.core.errors import TrimtabError, first_line
 _IDLE_SECONDS = 300
 
 
-class Worker:
-    """It starts at its first call, and gives its memory back when it has long been idle."""
+class TaskWorker:
+    """Runs the functions of `tasks.py` in a process that starts at the first call, and exits after a long idle time."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._child: tuple[BaseProcess, Any] | None = None
-        self._idle: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def call(self, task: str, *arguments: Any, listen: Callable[[Any], None] | None = None) -> Any:
-        """A function of `tasks`. With `listen`, its last argument sends to that. Cancelling ends the process."""
+    async def call(self, task: str, *arguments: Any, on_update: Callable[[Any], None] | None = None) -> Any:
+        """Return the result of the function named `task`. Canceling the call kills the process.
+
+        With `on_update`, the function gets one more argument: a callback whose values are passed to `on_update`.
+        """
         async with self._lock:
-            if self._idle:
-                self._idle.cancel()
-            pipe = self._started()
+            if self._idle_timer:
+                self._idle_timer.cancel()
+            pipe = self._ensure_started()
             try:
-                pipe.send((task, arguments, listen is not None))
-                while (message := await asyncio.to_thread(pipe.recv))[0] == "told" and listen:
-                    listen(message[1])
+                pipe.send((task, arguments, on_update is not None))
+                status, value = await asyncio.to_thread(pipe.recv)
+                while on_update and status == "update":
+                    on_update(value)
+                    status, value = await asyncio.to_thread(pipe.recv)
             except (EOFError, OSError):
-                self.end()
-                raise TrimtabError("The process that did this work ended. Memory may have run out.") from None
+                self.kill()
+                raise TrimtabError("The worker process died. It may have run out of memory.") from None
             except BaseException:
-                self.end()
+                self.kill()
                 raise
-            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.end)
-        if message[0] == "failed":
-            raise TrimtabError(message[1])
-        return message[1]
+            self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.kill)
+        if status == "error":
+            raise value
+        return value
 
-    def end(self) -> None:
+    def kill(self) -> None:
         if self._child:
             self._child[0].kill()
             self._child[0].join()
             self._child = None
 
-    def _started(self) -> Any:
+    def _ensure_started(self) -> Any:
         if not self._child or not self._child[0].is_alive():
             context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_work, args=[theirs])
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=_serve_tasks, args=[child_end])
             process.start()
-            theirs.close()
-            self._child = process, ours
+            child_end.close()
+            self._child = process, parent_end
         return self._child[1]
 
 
-def end_workers() -> None:
+def kill_task_workers() -> None:
     for process in multiprocessing.active_children():
         process.kill()
 
 
-def _work(pipe: Connection) -> None:
+def _serve_tasks(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the studio.
     with suppress(EOFError, OSError):
         while True:
-            task, arguments, tells = pipe.recv()
-            try:
-                function = pkgutil.resolve_name(f"trimtab.studio.tasks:{task}")
-                outcome = "done", function(*arguments, *[lambda news: pipe.send(("told", news))] * tells)
-            except TrimtabError as error:
-                outcome = "failed", str(error)
-            except Exception as error:
-                traceback.print_exc()
-                outcome = "failed", f"{type(error).__name__}: {first_line(error)}. The studio's terminal has more."
-            pipe.send(outcome)
+            task, arguments, sends_updates = pipe.recv()
+            if sends_updates:
+                arguments = (*arguments, lambda update: pipe.send(("update", update)))
+            pipe.send(_run_task(task, arguments))
+
+
+def _run_task(task: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+    try:
+        return "result", pkgutil.resolve_name(f"trimtab.studio.tasks:{task}")(*arguments)
+    except TrimtabError as error:  # Unpickling a subclass could import torch into the studio.
+        return "error", TrimtabError(error.problem, key=error.key, remedy=error.remedy)
+    except Exception as error:
+        traceback.print_exc()
+        remedy = "The studio's terminal shows the traceback."
+        return "error", TrimtabError(f"{type(error).__name__}: {first_line(error)}.", remedy=remedy)

@@ -1,238 +1,185 @@
-"""A recipe as a form sees it: key by key, and also while it is wrong."""
+"""The model behind the recipe form: its keys, their values in a tree that may be invalid, and which keys apply."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.env import URL_STARTS
-from trimtab.recipe.fields import as_list, schema_keys, section_of
+from trimtab.recipe.env import URL_SCHEMES
+from trimtab.recipe.fields import as_list, choices_of, schema_keys, section_of, type_parts
 from trimtab.recipe.registry import REWARDS, TRACKERS
 from trimtab.recipe.scalars import infer_types
-from trimtab.recipe.schema import Recipe
+from trimtab.recipe.schema import Recipe, recipe_mistakes
 from trimtab.recipe.stored import to_tree
-from trimtab.recipe.validation_errors import listed
+from trimtab.recipe.validation_errors import KeyPath, Mistake, schema_key
 from trimtab.recipe.yaml_io import parse_override_value
-from trimtab.studio.editor.yaml_edit import inline
+from trimtab.studio.editor.yaml_edit import inline_yaml
 
-Place = tuple[str | int, ...]
-_BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
-_REMOVAL = re.compile(r"Remove (?:it|each), or override it: ([\w.]+)=null\.?")
+ESSENTIAL_KEYS = (
+    *("model", "data.train", "data.eval", "reward", "algorithm.name", "algorithm.rows_per_step"),
+    *("algorithm.group_size", "tuning.method", "tuning.rank", "optimizer.lr", "run.steps"),
+    *("sampling.max_new_tokens", "sampling.temperature"),
+)
+"""The keys at the top of the form."""
+AUTOCOMPLETE: Mapping[str, Iterable[str]] = {"reward.use": REWARDS, "run.trackers": TRACKERS}
+_BOUND_SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 @dataclass(frozen=True)
-class Key:
-    place: Place
+class FormKey:
+    """One key of the recipe, with what the schema says about it."""
+
+    path: KeyPath
     field: FieldInfo
 
     @property
     def name(self) -> str:
-        return ".".join(part for part in self.place if isinstance(part, str))
+        return schema_key(self.path)
 
     @property
     def section(self) -> type[BaseModel] | None:
-        return section_of(self.field.annotation)
+        return section_of(self.field)
 
     @property
-    def is_nested(self) -> bool:
-        return any(get_origin(kind) in (tuple, dict) for kind in _kinds(self.field.annotation))
+    def is_container(self) -> bool:
+        return any(get_origin(part) in (tuple, dict) for part in type_parts(self.field))
 
     @property
-    def is_list(self) -> bool:
-        """Whether it holds a list of sections."""
-        return bool(self.section) and self.is_nested
+    def is_section_list(self) -> bool:
+        return bool(self.section) and self.is_container
 
     @property
     def is_text(self) -> bool:
-        return str in _kinds(self.field.annotation) and not self.is_nested
+        return str in type_parts(self.field) and not self.is_container
 
     @property
     def choices(self) -> list[str]:
-        """Its values, if it has only a few."""
-        kinds, description = [] if self.is_nested else list(_kinds(self.field.annotation)), self.field.description or ""
-        if bool in kinds:
-            return ["true", "false"]
-        if description.startswith("One of "):
-            return re.findall(r"`(\w+)`", description.partition(". ")[0])
-        return [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+        """The values to pick from, if the key takes one of a fixed set."""
+        if self.is_container:
+            return []
+        return ["true", "false"] if bool in type_parts(self.field) else choices_of(self.field)
 
     @property
     def bounds(self) -> str:
-        notes = [note for kind in _kinds(self.field.annotation) for note in getattr(kind, "__metadata__", ())]
-        limits = [*self.field.metadata, *(limit for note in notes for limit in getattr(note, "metadata", ()))]
-        pairs = [(sign, getattr(limit, name, None)) for name, sign in _BOUNDS.items() for limit in limits]
-        return ", ".join(dict.fromkeys(f"{sign} {edge:,.10g}" for sign, edge in pairs if edge is not None))
+        """The range of a number, such as `> 0, ≤ 1`."""
+        parts = type_parts(self.field)
+        pairs = [(sign, getattr(part, name, None)) for name, sign in _BOUND_SIGNS.items() for part in parts]
+        return ", ".join(dict.fromkeys(f"{sign} {bound:,.10g}" for sign, bound in pairs if bound is not None))
 
-    def inner(self, *entry: int) -> list["Key"]:
-        return keys_of(self.section, (*self.place, *entry)) if self.section else []
+    def children(self, *index: int) -> list["FormKey"]:
+        """Return the keys of its section or, given an index, of that entry in its list of sections."""
+        return section_keys(self.section, (*self.path, *index)) if self.section else []
 
-    def parsed(self, text: str) -> Any:
-        """What is typed in a field is read as an override is."""
+    def parse(self, text: str) -> Any:
+        """Read what the user typed in the key's field, as an override on the command line would be read."""
         if not text.strip():
             return None
         return text if self.is_text else parse_override_value(text.strip())
 
-    def spelt(self, value: Any) -> str:
-        return "" if value is None else str(value) if isinstance(value, str) else inline(value)
+
+def field_text(value: Any) -> str:
+    """Return a value as it is shown in a field."""
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, str) else inline_yaml(value)
 
 
-@dataclass(frozen=True)
-class Fault:
-    place: Place
-    text: str
-    removable: str | None = None
-    """A key whose removal mends it."""
+def section_keys(section: type[BaseModel] = Recipe, path: KeyPath = ()) -> list[FormKey]:
+    return [FormKey((*path, name), field) for name, field in section.model_fields.items()]
 
 
-def keys_of(section: type[BaseModel] = Recipe, place: Place = ()) -> list[Key]:
-    return [Key((*place, name), field) for name, field in section.model_fields.items()]
+def key_named(name: str) -> FormKey:
+    return FormKey(tuple(name.split(".")), dict(schema_keys(Recipe))[name])
 
 
-def key_named(name: str) -> Key:
-    return Key(tuple(name.split(".")), dict(schema_keys(Recipe))[name])
-
-
-def value_at(node: Any, place: Place) -> Any:
-    for depth, part in enumerate(place):
+def value_at(node: Any, path: KeyPath) -> Any:
+    """Return the value at `path` in a tree or a recipe, or None. Shorthands are read as if they were expanded."""
+    for depth, part in enumerate(path):
         if isinstance(part, int):
             entries = [] if node is None else as_list(node)
             node = entries[part] if part < len(entries) else None
-            node = _spelt_out(node, place[:depth]) if depth + 1 < len(place) else node
+            node = _expand_shorthand(node, path[:depth]) if depth + 1 < len(path) else node
         else:
             node = node.get(part) if isinstance(node, Mapping) else getattr(node, "__dict__", {}).get(part)
     return node
 
 
-def with_value(node: Any, place: Place, value: Any, depth: int = 0) -> Any:
-    """None removes. A list's entry that was written short is spelt out only when it must be."""
-    if depth == len(place):
+def with_value(node: Any, path: KeyPath, value: Any, depth: int = 0) -> Any:
+    """Return a copy of a tree with `value` at `path`. None removes the key. A shorthand is expanded only if needed."""
+    if depth == len(path):
         return value
-    if isinstance(part := place[depth], int):
+    if isinstance(part := path[depth], int):
         entries = [] if node is None else as_list(node)
-        old = _spelt_out(entries[part], place[:depth]) if part < len(entries) else None
-        new = with_value(old, place, value, depth + 1)
+        old = _expand_shorthand(entries[part], path[:depth]) if part < len(entries) else None
+        new = with_value(old, path, value, depth + 1)
         entries[part : part + 1] = [] if new is None else [new]
         return entries[0] if len(entries) == 1 and not isinstance(node, list) else entries or None
-    inner = with_value(value_at(node, (part,)), place, value, depth + 1)
-    changed = {
-        name: item for name, item in {**_mapping(node), part: inner}.items() if name != part or inner is not None
-    }
-    # An empty section that is off by default is on, with its defaults.
-    is_kept = not depth or isinstance(place[depth - 1], int) or _key_at(place[:depth]).field.default is None
-    return changed if changed or (is_kept and node is not None) else None
+    changed = {**_as_mapping(node), part: with_value(value_at(node, (part,)), path, value, depth + 1)}
+    if changed[part] is None:
+        del changed[part]
+    # An optional section stays when its last key is removed, because an empty one turns it on with its defaults.
+    keeps_empty = (
+        not depth or isinstance(path[depth - 1], int) or key_named(schema_key(path[:depth])).field.default is None
+    )
+    return changed if changed or (keeps_empty and node is not None) else None
 
 
-def checked(tree: Mapping[str, Any]) -> tuple[Recipe | None, list[Fault]]:
+def validate_tree(tree: Mapping[str, Any]) -> tuple[Recipe | None, list[Mistake]]:
+    """Return the recipe, or else None and the tree's mistakes."""
+    if not tree.get("data"):
+        tree = {**tree, "data": {}}  # Then the mistake is at `data.train`, which has a field in the form.
     try:
-        return Recipe.model_validate(tree if tree.get("data") else {**tree, "data": {}}), []  # So its key is named.
+        return Recipe.model_validate(tree), []
     except ValidationError as error:
-        return None, [fault for place, text in listed(error, Recipe) for fault in _faults(place, text)]
+        return None, recipe_mistakes(error, tree)
 
 
-def as_far_as_valid(section: type[BaseModel], given: Any) -> Any:
-    """Enough of a wrong recipe to tell which keys apply, and what their defaults are."""
+def validate_leniently(section: type[BaseModel], given: Any) -> Any:
+    """Build enough of an invalid section to tell which keys apply, and what their defaults are."""
     with suppress(ValidationError):
         return section.model_validate(given)
     values: dict[str, Any] = {}
-    for key in keys_of(section):
-        value = _mapping(given).get(key.name)
-        if key.section and not key.is_list and (value is not None or key.field.is_required()):
-            values[key.name] = as_far_as_valid(key.section, value)
-        elif value is not None and (key.is_list or value in key.choices):
+    for key in section_keys(section):
+        value = _as_mapping(given).get(key.name)
+        if key.section and not key.is_section_list and (value is not None or key.field.is_required()):
+            values[key.name] = validate_leniently(key.section, value)
+        elif value is not None and (key.is_section_list or value in key.choices):
             values[key.name] = infer_types(value)
-    with suppress(ValidationError):  # An algorithm's name brings its own defaults.
+    with suppress(ValidationError):  # Validation fills in the defaults of the algorithm that is named.
         return section.model_validate(values)
     return section.model_construct(**values)
 
 
 def without_defaults(tree: dict[str, Any]) -> dict[str, Any]:
-    """A stored recipe spells every key out. This leaves those that say something."""
-    if not (recipe := checked(tree)[0]):
+    """Remove from a stored recipe, which spells out every key, the keys whose removal changes nothing."""
+    if not (recipe := validate_tree(tree)[0]):
         return tree
 
-    def prune(keys: list[Key]) -> None:
+    def prune(keys: list[FormKey]) -> None:
         nonlocal tree
         for key in keys:
-            if (value := value_at(tree, key.place)) is None:
+            if (value := value_at(tree, key.path)) is None:
                 continue
-            shorter = with_value(tree, key.place, None)
-            if (other := checked(shorter)[0]) and to_tree(other) == to_tree(recipe):
+            shorter = with_value(tree, key.path, None)
+            if (other := validate_tree(shorter)[0]) and to_tree(other) == to_tree(recipe):
                 tree = shorter
+            elif key.is_section_list:
+                prune([child for index in range(len(as_list(value))) for child in key.children(index)])
             else:
-                entries = [(number,) for number in range(len(as_list(value)))] if key.is_list else [()]
-                prune([inner for entry in entries for inner in key.inner(*entry)])
+                prune(key.children())
 
-    prune(keys_of())
+    prune(section_keys())
     return tree
 
 
-def code_in(tree: Any) -> list[str]:
-    """What in a recipe would run on this machine, or send its variables elsewhere."""
-    if isinstance(tree, str):
-        return [tree] if re.search(r"\.py:\w+$|^https?://|\$\{\w+\}", tree) else []
-    if isinstance(tree, Mapping):
-        own = [inline([tree["command"], *as_list(tree.get("args") or [])])] if tree.get("command") else []
-        own += ["trust_remote_code"] * (str(tree.get("trust_remote_code") or "false").lower() != "false")
-        return own + code_in(list(tree.values()))
-    return [found for item in tree for found in code_in(item)] if isinstance(tree, list) else []
-
-
-def _faults(place: Place, text: str) -> Iterator[Fault]:
-    """A section's own check names the key at fault in its sentence."""
-    names = dict(schema_keys(Recipe))
-    above = "".join(f"{part}." for part in place if isinstance(part, str))
-    is_of_section = not place or (above[:-1] in names and section_of(names[above[:-1]].annotation))
-    for sentence in re.split(r"\n  |(?<==null\.) ", text) if is_of_section else [text]:
-        removal = _REMOVAL.search(sentence)
-        words = [removal[1]] if removal else re.findall(r"\w+(?:\.\w+)*", sentence)
-        inner = [word.removeprefix(above) for word in words if above + word.removeprefix(above) in names]
-        at = (*place, *inner[0].split(".")) if inner and is_of_section and not sentence.startswith("missing") else place
-        shown = re.sub(r"^[\w.]+: " if not place else "^", "", _REMOVAL.sub("", sentence))
-        yield Fault(at, shown.strip(), removal[1] if removal else None)
-
-
-def _key_at(place: Place) -> Key:
-    return key_named(".".join(part for part in place if isinstance(part, str)))
-
-
-def _spelt_out(entry: Any, place: Place) -> Any:
-    if entry is None or isinstance(entry, Mapping | BaseModel):
-        return entry
-    names = [key.place[-1] for key in _key_at(place).inner()]
-    return {"url" if "url" in names and str(entry).startswith(URL_STARTS) else names[0]: entry}
-
-
-def _mapping(node: Any) -> Mapping[str, Any]:
-    return node if isinstance(node, Mapping) else {}
-
-
-def _kinds(annotation: Any) -> Iterator[Any]:
-    """An annotation, and all that it is made of."""
-    yield annotation
-    if get_origin(annotation) is not Literal:
-        for inner in get_args(annotation)[: 1 if get_origin(annotation) is Annotated else None]:
-            yield from _kinds(inner)
-
-
-FIRST = (
-    *("model", "data.train", "data.eval", "reward", "algorithm.name", "algorithm.rows_per_step"),
-    *("algorithm.group_size", "tuning.method", "tuning.rank", "optimizer.lr", "run.steps"),
-    *("sampling.max_new_tokens", "sampling.temperature"),
-)
-"""The keys that matter most."""
-SUGGESTED: Mapping[str, Iterable[str]] = {"reward.use": REWARDS, "run.trackers": TRACKERS}
-"""Usual values of keys that take any text."""
-
-
-def idle_keys(recipe: Recipe, *, gpus: int) -> set[str]:
-    """The keys and sections that have no use as the recipe stands, on a machine with so many GPUs."""
+def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
+    """Return the keys and sections that have no effect in this recipe, on a machine with this many GPUs."""
     algorithm, resources, megatron = recipe.algorithm, recipe.resources, recipe.export.megatron
-    recomputed = megatron.recompute_granularity if megatron else None
+    granularity = megatron.recompute_granularity if megatron else None
     is_cluster = gpus > 1 or (resources.workers or 1) > 1 or resources.ray_address is not None
     applies = {
         "tuning.rank tuning.alpha tuning.targets tuning.train_modules": recipe.tuning.method != "full",
@@ -246,8 +193,19 @@ def idle_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "data.max_tokens": not algorithm.uses_rollouts,
         "algorithm.kl_estimator": algorithm.needs_reference,
         "algorithm.kl_in_reward.horizon": bool(algorithm.kl_in_reward and algorithm.kl_in_reward.target),
-        "export.megatron.recompute_modules": recomputed == "selective",
-        "export.megatron.recompute_method export.megatron.recompute_num_layers": recomputed == "full",
+        "export.megatron.recompute_modules": granularity == "selective",
+        "export.megatron.recompute_method export.megatron.recompute_num_layers": granularity == "full",
     }
-    idle = {*recipe.unused_keys(), *(key for keys, holds in applies.items() if not holds for key in keys.split())}
-    return {key for key, _ in schema_keys(Recipe) if any(f"{key}.".startswith(f"{above}.") for above in idle)}
+    hidden = {*recipe.unused_keys(), *(key for keys, apply in applies.items() if not apply for key in keys.split())}
+    return {key for key, _ in schema_keys(Recipe) if any(f"{key}.".startswith(f"{parent}.") for parent in hidden)}
+
+
+def _expand_shorthand(entry: Any, list_path: KeyPath) -> Any:
+    if entry is None or isinstance(entry, Mapping | BaseModel):
+        return entry
+    names = [key.path[-1] for key in key_named(schema_key(list_path)).children()]
+    return {"url" if "url" in names and str(entry).startswith(URL_SCHEMES) else names[0]: entry}
+
+
+def _as_mapping(node: Any) -> Mapping[str, Any]:
+    return node if isinstance(node, Mapping) else {}

@@ -1,4 +1,8 @@
-"""A recipe's text changed to say something else. Only what differs is touched, so comments and layout stay."""
+"""Edits a recipe's YAML text in place, touching only the values that differ, so that comments and layout survive.
+
+ruamel's round trip cannot do this. It drops the comments that follow a removed key, reformats the whole file to one
+indentation style, joins JSON into one line, and applies an edit to every alias of the edited value.
+"""
 
 import json
 import re
@@ -14,12 +18,12 @@ from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.yaml_io import parse_yaml
 
 _PLAIN = re.compile(r"(?!(null|Null|NULL|[-+]?\.(?i:nan|inf))$)(-?[\w./+]|~/)([\w./+@=-]| (?=\w)|:(?=[\w/]))*")
-_MOST_EDITS = 1000
+_MAX_EDITS = 1000
 
 
 @dataclass
 class _Span:
-    """Where a node stands in the text."""
+    """The range of the text that a node occupies, and its entries if it is a mapping or a list."""
 
     event: Any
     start: int
@@ -33,31 +37,32 @@ class _Span:
 
 @dataclass
 class _Entry:
-    start: int
-    """Of the key, or of a list's dash."""
+    """A key with its value, or an item of a list."""
+
+    start: int  # Where the key starts, or the list's dash.
     key: _Span | None
     value: _Span
 
 
-def rewritten(text: str, tree: Mapping[str, Any]) -> str:
-    """`text` is valid YAML, with \\n between its lines. Scalars in `tree` are text, as `yaml_text.parse` gives them."""
-    for _ in range(_MOST_EDITS):  # One edit at a time, since it may reach other places through an alias.
+def edit_yaml(text: str, tree: Mapping[str, Any]) -> str:
+    """Return `text`, valid YAML with Unix line endings, edited so that `parse_yaml` reads it as `tree`."""
+    for _ in range(_MAX_EDITS):  # One edit at a time, because each may change other values through an alias.
         try:
             old = parse_yaml(text, "recipe", Path())
         except InputError:
             break
-        if _meaning(old or {}) == _meaning(tree):
+        if _without_nulls(old or {}) == _without_nulls(tree):
             return text
-        text = _Editor(text).step_towards(old, tree)
-    raise InputError("This change cannot be made here, because of the recipe's aliases or layout. Make it in the YAML.")
+        text = _Editor(text).edit_toward(old, tree)
+    raise InputError("The recipe's aliases or layout prevent this change in the form.", remedy="Make it in the YAML.")
 
 
-def inline(value: Any) -> str:
-    """As YAML on one line."""
+def inline_yaml(value: Any) -> str:
+    """Return a value as one line of YAML."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{inline(key)}: {inline(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{inline_yaml(key)}: {inline_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(inline, value))}]"
+        return f"[{', '.join(map(inline_yaml, value))}]"
     if not isinstance(value, str):
         return json.dumps(value)
     if _PLAIN.fullmatch(value) and not getattr(value, "quoted", False):
@@ -65,114 +70,118 @@ def inline(value: Any) -> str:
     return '"' + "".join(json.dumps(letter, ensure_ascii=not letter.isprintable())[1:-1] for letter in value) + '"'
 
 
-def _meaning(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _meaning(item) for key, item in value.items() if item is not None}
-    return [_meaning(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _block(head: str, value: Any) -> list[str]:
-    """An entry's lines. `head` is its key with the colon, or a dash."""
+def _block_lines(head: str, value: Any) -> list[str]:
+    """Return an entry's lines in block style. `head` is its key with the colon, or a dash."""
     if isinstance(value, Mapping) and value:
-        inner = [line for key, item in value.items() for line in _block(f"{inline(key)}:", item)]
+        inner = [line for key, item in value.items() for line in _block_lines(f"{inline_yaml(key)}:", item)]
     elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-        inner = [line for item in value for line in _block("-", item)]
+        inner = [line for item in value for line in _block_lines("-", item)]
     else:
-        return [f"{head} {inline(value)}"]
+        return [f"{head} {inline_yaml(value)}"]
     first = f"- {inner.pop(0)}" if head == "-" else head
     return [first, *(f"  {line}" for line in inner)]
 
 
 class _Editor:
+    """Makes one edit to a text, using the positions that the YAML parser reports."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._events = iter(YAML(typ="safe", pure=True).parse(text))
         self._scalars: list[tuple[int, int]] = []
         self._is_json = bool(re.match(r'\s*\{\s*"', text))
 
-    def step_towards(self, old: Any, new: Mapping[str, Any]) -> str:
+    def edit_toward(self, old: Any, new: Mapping[str, Any]) -> str:
         if old is None:
-            lines = [line for key, item in new.items() for line in _block(f"{inline(key)}:", item)]
+            lines = [line for key, item in new.items() for line in _block_lines(f"{inline_yaml(key)}:", item)]
             return "\n".join([*self._text.splitlines(), *lines, ""])
         first = next(event for event in self._events if isinstance(event, events.MappingStartEvent))
-        return self._inside(self._span(first, 0), old, new)
+        return self._edit_within(self._span(first, 0), old, new)
 
     def _span(self, event: Any, after: int) -> _Span:
-        """`after` is where the colon or the dash before it ends."""
+        """Consume a node's events, and return its span. `after` is the end of the colon or dash before it."""
         span = _Span(event, event.start_mark.index, event.end_mark.index)
         if isinstance(event, events.CollectionStartEvent):
-            place = span.start
+            offset = span.start
             while not isinstance(inner := next(self._events), events.CollectionEndEvent):
-                span.entries.append(self._entry(span, inner, place))
-                place = span.entries[-1].value.end
-            span.end = inner.end_mark.index if span.is_flow else place
+                span.entries.append(self._entry(span, inner, offset))
+                offset = span.entries[-1].value.end
+            span.end = inner.end_mark.index if span.is_flow else offset
         elif isinstance(event, events.ScalarEvent) and not event.value and event.style is None:
             span.start = span.end = after  # The parser puts an empty value at whatever comes next.
         else:
             span.end = span.start + len(self._text[span.start : span.end].rstrip())
-            is_long = getattr(event, "style", None) in ("|", ">")  # Its first line may end in a comment.
-            self._scalars.append((self._line_end(span.start) if is_long else span.start, span.end))
+            is_block_scalar = getattr(event, "style", None) in ("|", ">")  # Its first line may end in a comment.
+            self._scalars.append((self._line_end(span.start) if is_block_scalar else span.start, span.end))
         return span
 
-    def _entry(self, parent: _Span, event: Any, place: int) -> _Entry:
+    def _entry(self, parent: _Span, event: Any, offset: int) -> _Entry:
         if isinstance(parent.event, events.MappingStartEvent):
-            key = self._span(event, place)
+            key = self._span(event, offset)
             colon = re.compile(r"\s*:|").match(self._text, key.end)
             return _Entry(key.start, key, self._span(next(self._events), colon.end() if colon else key.end))
         if parent.is_flow:
-            return _Entry(event.start_mark.index, None, self._span(event, place))
-        before = re.compile(r"(\s|#.*|&\S+)*").match(self._text, place)
-        dash = before.end() if before else place
+            return _Entry(event.start_mark.index, None, self._span(event, offset))
+        before = re.compile(r"(\s|#.*|&\S+)*").match(self._text, offset)
+        dash = before.end() if before else offset
         return _Entry(dash, None, self._span(event, dash + 1))
 
-    def _inside(self, span: _Span, old: Any, new: Any) -> str:
-        """Both are mappings or both are lists, and they differ."""
+    def _edit_within(self, span: _Span, old: Any, new: Any) -> str:
+        """Fix the first difference between two mappings, or between two lists."""
         if isinstance(old, list):
             pairs = enumerate(zip(old, new, strict=False))
-            place = next((n for n, (was, now) in pairs if _meaning(was) != _meaning(now)), min(len(old), len(new)))
-            if place == len(old):
-                return self._append(span, None, new[place])
+            index = next((n for n, (a, b) in pairs if _without_nulls(a) != _without_nulls(b)), min(len(old), len(new)))
+            if index == len(old):
+                return self._append(span, None, new[index])
             if len(new) < len(old):
-                return self._remove(span, place)
-            return self._change(span, span.entries[place], old[place], new[place])
-        own = {getattr(entry.key and entry.key.event, "value", None): n for n, entry in enumerate(span.entries)}
-        differing = [key for key in {**new, **old} if _meaning(old.get(key)) != _meaning(new.get(key))]
+                return self._remove(span, index)
+            return self._change(span, span.entries[index], old[index], new[index])
+        indexes = {getattr(entry.key and entry.key.event, "value", None): n for n, entry in enumerate(span.entries)}
+        differing = [key for key in {**new, **old} if _without_nulls(old.get(key)) != _without_nulls(new.get(key))]
         key = min(differing, key=lambda key: new.get(key) is None)  # Removals come last: a block cannot be empty.
-        if key not in own:
+        if key not in indexes:
             return self._append(span, key, new.get(key))
         if new.get(key) is None:
-            return self._remove(span, own[key])
-        return self._change(span, span.entries[own[key]], old[key], new[key])
+            return self._remove(span, indexes[key])
+        return self._change(span, span.entries[indexes[key]], old[key], new[key])
 
     def _change(self, parent: _Span, entry: _Entry, old: Any, new: Any) -> str:
         span, is_nested = entry.value, isinstance(new, Mapping | list)
-        if span.entries and is_nested and _meaning(new) and isinstance(old, list) == isinstance(new, list):
-            return self._inside(span, old, new)
+        if span.entries and is_nested and _without_nulls(new) and isinstance(old, list) == isinstance(new, list):
+            return self._edit_within(span, old, new)
         anchor = "" if isinstance(span.event, events.AliasEvent) or not span.event.anchor else f"&{span.event.anchor} "
         if parent.is_flow or span.is_flow or not (is_nested or span.entries):
-            return self._splice(span.start, span.end, " " * (span.start == span.end) + anchor + self._inline(new))
+            space = " " if span.start == span.end else ""  # An empty value starts right after its colon.
+            return self._splice(span.start, span.end, space + anchor + self._inline(new))
         head = f"{self._text[entry.key.start : entry.key.end]}:" if entry.key else "-"
-        return self._splice(entry.start, span.end, self._break(entry.start).join(_block(head, new)))
+        return self._splice(entry.start, span.end, self._newline(entry.start).join(_block_lines(head, new)))
 
     def _append(self, span: _Span, key: str | None, value: Any) -> str:
         last = span.entries[-1] if span.entries else _Entry(span.start, None, _Span(None, 0, span.end - 1))
         if span.is_flow:
-            gap = self._break(last.start) if self._begins_line(last.start) else " "
+            gap = self._newline(last.start) if self._begins_line(last.start) else " "
             added = ("" if key is None else f"{self._inline(key)}: ") + self._inline(value)
-            return self._splice(last.value.end, last.value.end, f",{gap}" * bool(span.entries) + added)
-        lines, end = _block("-" if key is None else f"{inline(key)}:", value), self._line_end(last.value.end)
-        return self._splice(end, end, "".join(self._break(last.start) + line for line in lines))
+            return self._splice(last.value.end, last.value.end, f",{gap}{added}" if span.entries else added)
+        lines = _block_lines("-" if key is None else f"{inline_yaml(key)}:", value)
+        end = self._line_end(last.value.end)
+        return self._splice(end, end, "".join(self._newline(last.start) + line for line in lines))
 
-    def _remove(self, span: _Span, place: int) -> str:
-        entry, later = span.entries[place], span.entries[place + 1 :]
+    def _remove(self, span: _Span, index: int) -> str:
+        entry, later = span.entries[index], span.entries[index + 1 :]
         if not span.is_flow and self._begins_line(entry.start):
             return self._splice(self._line_start(entry.start), self._line_end(entry.value.end) + 1, "")
         if later:
             return self._splice(entry.start, later[0].start, "")
-        return self._splice(span.entries[place - 1].value.end if place else entry.start, entry.value.end, "")
+        return self._splice(span.entries[index - 1].value.end if index else entry.start, entry.value.end, "")
 
     def _splice(self, start: int, end: int, new: str) -> str:
-        """Comments in the stretch that goes are kept, on lines of their own above it."""
+        """Replace a range of the text. Comments in that range are kept, on their own lines above it."""
         text, line = self._text, self._line_start(start)
         indent = " " * (len(text[line:end]) - len(text[line:end].lstrip(" ")))
         kept = "".join(f"{indent}{comment}\n" for comment in self._comments(start, end))
@@ -184,17 +193,17 @@ class _Editor:
             start = last
 
     def _inline(self, value: Any) -> str:
-        return json.dumps(infer_types(value), ensure_ascii=False) if self._is_json else inline(value)
+        return json.dumps(infer_types(value), ensure_ascii=False) if self._is_json else inline_yaml(value)
 
-    def _break(self, place: int) -> str:
-        """A new line, indented as far as `place`."""
-        return "\n" + " " * (place - self._line_start(place))
+    def _newline(self, offset: int) -> str:
+        """Return a line break, with indentation up to the column of `offset`."""
+        return "\n" + " " * (offset - self._line_start(offset))
 
-    def _begins_line(self, place: int) -> bool:
-        return not self._text[self._line_start(place) : place].strip()
+    def _begins_line(self, offset: int) -> bool:
+        return not self._text[self._line_start(offset) : offset].strip()
 
-    def _line_start(self, place: int) -> int:
-        return self._text.rfind("\n", 0, place) + 1
+    def _line_start(self, offset: int) -> int:
+        return self._text.rfind("\n", 0, offset) + 1
 
-    def _line_end(self, place: int) -> int:
-        return (self._text + "\n").index("\n", place)
+    def _line_end(self, offset: int) -> int:
+        return (self._text + "\n").index("\n", offset)

@@ -1,1 +1,1 @@
-"""A file a page."""
+"""The studio's pages, one per file."""

@@ -1,83 +1,85 @@
-"""Several runs overlaid, with what their recipes say differently."""
+"""The Compare page, which overlays the curves of several runs and lists where their recipes differ."""
 
 import asyncio
-from collections.abc import Mapping
 from typing import Any
 
 from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.recipe.stored import dotted_items
-from trimtab.studio.editor.yaml_edit import inline
-from trimtab.studio.run_index import Shelf
+from trimtab.studio.editor.yaml_edit import inline_yaml
+from trimtab.studio.run_index import RunIndex
 from trimtab.studio.run_reader.overview import comparison_warnings
-from trimtab.studio.state import Studio
-from trimtab.studio.views import run_summary as words
-from trimtab.studio.views.charts import COLOURS, Curves
-from trimtab.studio.views.elements import Region, address, box, card, link, notice, text
+from trimtab.studio.views.charts import COLORS, RunCharts
+from trimtab.studio.views.elements import Region, box, card, format_memory, link, notice, page_url, text
 from trimtab.studio.views.frame import frame
 
+_Rows = dict[str, list[str]]  # Each label has one cell per run.
 
-def show(studio: Studio, asked: list[str]) -> None:
-    shelf, names = studio.shelf, list(dict.fromkeys(asked))[: len(COLOURS)]
 
-    def draw(outcomes: dict[str, list[str]], differences: dict[str, list[str]], faults: list[str]) -> None:
-        for fault in faults:
-            notice(fault, "warning")
+def show_comparison(runs: RunIndex, requested: list[str]) -> None:
+    names = list(dict.fromkeys(requested))[: len(COLORS)]
+
+    def draw(results: _Rows, differences: _Rows, warnings: list[str]) -> None:
+        for warning in warnings:
+            notice(warning, "warning")
         with card(), box("scrolls"), box("table").style(f"--columns: {len(names)}"):
             text("")
-            for name, colour in zip(names, COLOURS, strict=False):
-                link(name, address("/run", run=name), "key strong").style(f"--colour: {colour}")
-            _rows(outcomes, "")
+            for name, color in zip(names, COLORS, strict=False):
+                link(name, page_url("/run", run=name), "key strong").style(f"--color: {color}")
+            _draw_rows(results, "")
             text("Where the recipes differ" if differences else "The recipes are the same.", "label across")
-            _rows(differences, "mono")
+            _draw_rows(differences, "mono")
 
     async def refresh() -> None:
-        await curves.refresh()
-        outcomes, differences, faults = await asyncio.to_thread(_look, shelf, names)
-        table.show(outcomes, differences, faults + [f"{n}: {f}" for n in names for f in curves.faults.get(n, ())])
+        await charts.refresh()
+        results, differences, warnings = await asyncio.to_thread(_read_runs, runs, names)
+        warnings += [f"{name}: {warning}" for name in names for warning in charts.warnings.get(name, ())]
+        table.show(results, differences, warnings)
 
     with frame("Runs", "Compare"):
         if not names:
-            notice("Tick two or more runs in the list of runs.", "info")
+            notice("Select two or more runs in the list of runs.", "info")
             return
         table = Region(draw)
-        curves = Curves(shelf, names)
+        charts = RunCharts(runs, names)
     ui.timer(2, refresh)
 
 
-def differing(recipes: list[Mapping[str, Any] | None]) -> dict[str, list[str]]:
-    """None stands for a recipe that cannot be read."""
-    flat = [None if recipe is None else dict(dotted_items(recipe)) for recipe in recipes]
-    known = [each for each in flat if each is not None]
-    return {
-        key: ["?" if each is None else inline(each[key]) if key in each else "–" for each in flat]
-        for key in dict.fromkeys(key for each in known for key in each)
-        if key != "run.dir" and any(each.get(key) != known[0].get(key) for each in known)
-    }
-
-
-def _look(shelf: Shelf, names: list[str]) -> tuple[dict[str, list[str]], dict[str, list[str]], list[str]]:
-    seen, faults = [shelf.overview(name) for name in names], []
-    recipes: list[Mapping[str, Any] | None] = []
-    for name, each in zip(names, seen, strict=True):
+def _read_runs(runs: RunIndex, names: list[str]) -> tuple[_Rows, _Rows, list[str]]:
+    """Return the runs' results, the differences between their recipes, and warnings."""
+    overviews = [runs.overview(name) for name in names]
+    summaries = [overview.summary for overview in overviews]
+    recipes: list[dict[str, Any] | None] = []
+    warnings = []
+    for name, overview in zip(names, overviews, strict=True):
         try:
-            recipes.append(None if each.state == "unreadable" else shelf.recipe(name))
+            recipes.append(None if overview.state == "unreadable" else dict(dotted_items(runs.stored_recipe(name))))
         except InputError as error:
             recipes.append(None)
-            faults.append(f"{name}: {error}")
-    faults += comparison_warnings({name: each.summary for name, each in zip(names, seen, strict=True)})
-    outcomes = {
-        "State": [each.state for each in seen],
-        "Steps": [words.steps(each.summary) for each in seen],
-        "Held-out score": [words.scores(each.summary) for each in seen],
-        "Change": [words.change(each.summary) or "–" for each in seen],
-        "Peak memory": [words.size(each.summary.peak_bytes) for each in seen],
+            warnings.append(f"{name}: {error}")
+    warnings += comparison_warnings(dict(zip(names, summaries, strict=True)))
+    results = {
+        "State": [overview.state for overview in overviews],
+        "Steps": [summary.format_steps() for summary in summaries],
+        "Held-out score": [summary.format_scores() for summary in summaries],
+        "Change": [summary.format_change() or "–" for summary in summaries],
+        "Peak memory": [format_memory(summary.peak_bytes) for summary in summaries],
     }
-    return outcomes, differing(recipes), faults
+    return results, _differences(recipes), warnings
 
 
-def _rows(rows: Mapping[str, list[str]], classes: str) -> None:
+def _differences(recipes: list[dict[str, Any] | None]) -> _Rows:
+    """Return each run's value for every dotted key that differs. None stands for a recipe that cannot be read."""
+    readable = [recipe for recipe in recipes if recipe is not None]
+    return {
+        key: ["?" if recipe is None else inline_yaml(recipe[key]) if key in recipe else "–" for recipe in recipes]
+        for key in dict.fromkeys(key for recipe in readable for key in recipe)
+        if key != "run.dir" and any(recipe.get(key) != readable[0].get(key) for recipe in readable)
+    }
+
+
+def _draw_rows(rows: _Rows, classes: str) -> None:
     for label, cells in rows.items():
         text(label, f"muted {classes}")
         for cell in cells:

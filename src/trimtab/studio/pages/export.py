@@ -1,4 +1,4 @@
-"""A run's weights for other programs, and the recipe as a job for another trainer. Both run `trimtab export`."""
+"""The Export page, which runs `trimtab export` on a run's weights, or on the draft as a job for another trainer."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,13 +10,13 @@ from trimtab.core.text import printable
 from trimtab.studio.editor.form_model import key_named, value_at
 from trimtab.studio.launcher import run_command
 from trimtab.studio.state import Studio
-from trimtab.studio.views.dialogs import is_trusted
-from trimtab.studio.views.elements import box, button, card, choice, entry, labelled, link, notice, text, waiting
-from trimtab.studio.views.form import Form
-from trimtab.studio.views.frame import chosen_run, frame
-from trimtab.studio.views.plan_panel import machine_choice
+from trimtab.studio.views.dialogs import confirm_runnable
+from trimtab.studio.views.elements import box, button, card, dropdown, labeled, link, notice, spinner, text, text_input
+from trimtab.studio.views.form import RecipeForm
+from trimtab.studio.views.frame import frame, run_picker
+from trimtab.studio.views.plan_panel import machine_picker
 
-_WEIGHTS = {
+_WEIGHT_FORMATS = {
     "adapter": "Adapter, for peft",
     "hf": "Merged, for transformers and vLLM",
     "ollama": "Merged, with a Modelfile for Ollama",
@@ -25,100 +25,100 @@ _TRAINERS = {"verl": "verl", "trl": "TRL", "slime": "slime", "trinity": "Trinity
 _DTYPES = {"": "as trained", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
 
 
-def show(studio: Studio, asked: str) -> None:
+def show_export(studio: Studio, requested: str) -> None:
     with frame("Export"), box("halves top-aligned"):
         with card("A run's weights", "with its tokenizer, chat template and stop tokens", "weights-export"):
-            _draw_weights(studio, asked)
+            _draw_weights(studio, requested)
         with card("A job for another trainer", "its config, data, reward and launch command", "job-export"):
             _draw_job(studio)
 
 
-def _draw_weights(studio: Studio, asked: str) -> None:
-    shelf = studio.shelf
-    with box("fields") as fields, labelled("Run"):
-        name = chosen_run(studio, asked, "/export")
+def _draw_weights(studio: Studio, requested: str) -> None:
+    runs = studio.runs
+    with box("fields") as fields, labeled("Run"):
+        name = run_picker(studio, requested, "/export")
     fields.set_visibility(bool(name))
-    if not name or not (steps := shelf.kept_steps(name)):
-        notice((name and shelf.overview(name).problem) or "There are no weights until a run has saved some.", "info")
+    if not name or not (steps := runs.saved_steps(name)):
+        notice((name and runs.overview(name).problem) or "There are no weights until a run has saved some.", "info")
         return
-    best, is_full = shelf.overview(name).summary.best_step, _is_full(studio, name)
+    best = runs.overview(name).summary.best_step
+    formats = dict(_WEIGHT_FORMATS)
+    if _is_full_fine_tuning(studio, name):
+        del formats["adapter"]
     with fields:
-        with labelled("Step"):
-            step = choice("Step", {each: f"{each:,}" + " (best)" * (each == best) for each in steps}, steps[0])
-        with labelled("Format"):
-            target = choice("Format", dict(list(_WEIGHTS.items())[is_full:]), "hf")
-        with labelled("Precision"):
-            dtype = choice("Precision", _DTYPES, "")
+        with labeled("Step"):
+            step = dropdown("Step", {n: f"{n:,} (best)" if n == best else f"{n:,}" for n in steps}, steps[0])
+        with labeled("Format"):
+            target = dropdown("Format", formats, "hf")
+        with labeled("Precision"):
+            dtype = dropdown("Precision", _DTYPES, "")
     target.on_value_change(lambda: dtype.set_enabled(target.value != "adapter"))
 
     async def arguments() -> list[str]:
-        precision = [f"--dtype={dtype.value}"] * bool(dtype.value and dtype.enabled)
-        return [str(shelf.folder(name)), f"--step={step.value}", *precision]
+        precision = [f"--dtype={dtype.value}"] if dtype.value and dtype.enabled else []
+        return [str(runs.folder(name)), f"--step={step.value}", *precision]
 
-    _draw_ending(studio, Path(name).name, target, arguments, "Replace an earlier export")
+    _draw_export_button(studio, Path(name).name, target, arguments, "Replace an earlier export")
 
 
 def _draw_job(studio: Studio) -> None:
     draft = studio.draft
     with box("fields"):
-        with labelled("Recipe"):
+        with labeled("Recipe"):
             link(draft.file.name, "/recipe", "button mono")
-        with labelled("Trainer"):
-            target = choice("Trainer", _TRAINERS, "verl")
-        with labelled("Machine"):
-            machine_choice(studio)
-    form = Form(draft, lambda: form.refresh())
+        with labeled("Trainer"):
+            target = dropdown("Trainer", _TRAINERS, "verl")
+        with labeled("Machine"):
+            machine_picker(studio)
+    form = RecipeForm(draft, lambda: form.refresh())
     form.refresh()
-    form.draw_keys(key_named("export").inner())
+    form.draw_keys(key_named("export").children())
 
     async def arguments() -> list[str]:
-        if not draft.recipe:
-            raise InputError("The recipe has problems. Mend them first.")
-        if not await is_trusted(draft):
+        if not await confirm_runnable(draft):
             return []
-        staged = studio.shelf.launcher.stage(".export", draft.recipe)
-        return [str(staged), *[f"--machine={studio.machine}"] * bool(studio.machine)]
+        file = str(studio.runs.launcher.write_recipe(".export", draft.require_recipe()))
+        return [file, f"--machine={studio.machine}"] if studio.machine else [file]
 
-    _draw_ending(
-        studio,
-        draft.file.stem,
-        target,
-        arguments,
-        "Force: replace an earlier export, and accept what the trainer lacks",
-    )
+    force_label = "Force: replace an earlier export, and accept the changes that the trainer needs"
+    _draw_export_button(studio, draft.file.stem, target, arguments, force_label)
 
 
-def _draw_ending(
-    studio: Studio, stem: str, target: ui.select, arguments: Callable[[], Awaitable[list[str]]], forcing: str
+def _draw_export_button(
+    studio: Studio, stem: str, target: ui.select, arguments: Callable[[], Awaitable[list[str]]], force_label: str
 ) -> None:
-    def usual() -> str:
+    """Draw the output folder and the Export button. If `arguments` returns nothing, the export is canceled."""
+
+    def default_folder() -> str:
         return printable(f"exports/{stem}-{target.value}")
 
     async def export() -> None:
         if not (given := await arguments()):
             return
         start.disable()
-        with outcome.clear():
-            waiting("Exporting")
-        flags = [f"--to={target.value}", f"--out={out.value.strip() or usual()}", *["--force"] * bool(force.value)]
-        has_worked, said = await run_command("export", *given, *flags, env=studio.shelf.launcher.environment(".export"))
+        with result.clear():
+            spinner("Exporting")
+        flags = [f"--to={target.value}", f"--out={out.value.strip() or default_folder()}"]
+        if force.value:
+            flags.append("--force")
+        succeeded, output = await run_command("export", *given, *flags, env=studio.runs.launcher.environment(".export"))
         start.enable()
-        first, _, rest = said.removeprefix("Error: ").partition("\n")
-        with outcome.clear():
-            notice("Exported." if has_worked else first, "good" if has_worked else "error")
-            text(said if has_worked else rest, "code").set_visibility(bool(has_worked or rest))
+        first, _, rest = output.removeprefix("Error: ").partition("\n")
+        with result.clear():
+            notice("Exported." if succeeded else first, "good" if succeeded else "error")
+            text(output if succeeded else rest, "code").set_visibility(bool(succeeded or rest))
 
-    with labelled("Folder"):
-        out = entry("Folder", hint=usual())
-    target.on_value_change(lambda: out.props.update(placeholder=usual()))
+    with labeled("Folder"):
+        out = text_input("Folder", placeholder=default_folder())
+    target.on_value_change(lambda: out.props.update(placeholder=default_folder()))
     with box("line"):
-        force = ui.checkbox(forcing).props("dense").classes("grow")
+        force = ui.checkbox(force_label).props("dense").classes("grow")
         start = button("Export", export, "ios_share", "primary")
-    outcome = box("stack")
+    result = box("stack")
 
 
-def _is_full(studio: Studio, name: str) -> bool:
+def _is_full_fine_tuning(studio: Studio, name: str) -> bool:
     try:
-        return value_at(studio.shelf.recipe(name), ("tuning", "method")) == "full"
+        return value_at(studio.runs.stored_recipe(name), ("tuning", "method")) == "full"
     except InputError:
         return False

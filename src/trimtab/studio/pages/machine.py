@@ -1,4 +1,4 @@
-"""Devices, health and live readings."""
+"""The Machine page: the result of `trimtab doctor`, and live readings of the devices."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -13,38 +13,51 @@ from trimtab.doctor.problems import describe_gpu_process
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Device, Machine
 from trimtab.studio.state import Studio
-from trimtab.studio.views.elements import Region, box, button, card, facts, figure, notice, pill, text, waiting
+from trimtab.studio.views.elements import (
+    Region,
+    box,
+    button,
+    card,
+    format_memory,
+    key_values,
+    notice,
+    pill,
+    spinner,
+    stat,
+    text,
+)
 from trimtab.studio.views.frame import frame
-from trimtab.studio.views.run_summary import size
-from trimtab.studio.worker import Worker
+from trimtab.studio.worker import TaskWorker
 
-_SECONDS = 2
-_READINGS = 60
-_VERSIONS = {"python": "Python", "cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "driver_cuda": "Newest CUDA"}
+_POLL_SECONDS = 2
+_HISTORY_LENGTH = 60
+_VERSION_LABELS = {"python": "Python", "cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "driver_cuda": "Newest CUDA"}
 
 
 class MachinePage:
+    """Tests the hardware on the first visit, and then polls its readings."""
+
     def __init__(self, studio: Studio) -> None:
         self._studio = studio
-        self._history: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_READINGS))
+        self._history: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY_LENGTH))
         with frame("Machine") as heading:
             with heading:
                 box("grow")
-                self._again = button("Test again", self._test, "health_and_safety")
+                self._test_button = button("Test again", self._test, "health_and_safety")
             self._health = box("stack")
             self._readings = box("stack loose")
-            self._facts = Region(_draw_facts, "halves")
-        ui.timer(_SECONDS, self._read)
+            self._details = Region(_draw_details, "halves")
+        ui.timer(_POLL_SECONDS, self._read)
         if studio.checkup:
             self._draw_health(studio.checkup)
         else:
             ui.timer(0, self._test, once=True)
 
     async def _test(self) -> None:
-        self._again.disable()
+        self._test_button.disable()
         with self._health.clear(), box("notice"):
-            waiting("Testing the hardware")
-        worker = Worker()
+            spinner("Testing the hardware")
+        worker = TaskWorker()
         try:
             self._studio.checkup = checkup = await worker.call("check_machine")
             self._draw_health(checkup)
@@ -52,8 +65,8 @@ class MachinePage:
             with self._health.clear():
                 notice(str(error))
         finally:
-            worker.end()
-        self._again.enable()
+            worker.kill()
+        self._test_button.enable()
 
     def _draw_health(self, checkup: Checkup) -> None:
         passed = sum(not probe.fault for probe in checkup.probes.values())
@@ -71,45 +84,47 @@ class MachinePage:
             for device in machine.devices:
                 self._draw_device(device)
             with card("Host", host.processor or ""), box("figures plain"):
-                self._gauge("host", "Processor load", psutil.cpu_percent(), 100, "{:.0f}%")
+                self._draw_gauge("host", "Processor load", psutil.cpu_percent(), 100, "{:.0f}%")
                 if host.memory_bytes and host.free_bytes is not None:
-                    self._memory("host", host.memory_bytes - host.free_bytes, host.memory_bytes)
-                figure("Free disk", size(host.free_disk_bytes), "in the working folder")
-        self._facts.show(_system(machine), dict(machine.versions), machine.notes)
+                    self._draw_memory("host", host.memory_bytes - host.free_bytes, host.memory_bytes)
+                stat("Free disk", format_memory(host.free_disk_bytes), "in the working folder")
+        self._details.show(_system(machine), dict(machine.versions), machine.notes)
 
     def _draw_device(self, device: Device) -> None:
-        capability = device.compute_capability and "compute " * (device.backend == "cuda") + device.compute_capability
-        kind = [capability, *(device.precisions or ()), device.shared_memory and "shared memory"]
-        name, limit = device.uuid or str(device.index), device.power_limit_watts
-        with card(f"GPU {device.index}: {device.name or 'unnamed'}", ", ".join(map(str, filter(None, kind)))) as (
-            _,
-            head,
-        ):
+        capability = device.compute_capability
+        if capability and device.backend == "cuda":
+            capability = f"compute {capability}"
+        features = [capability, *(device.precisions or ()), device.shared_memory and "shared memory"]
+        note = ", ".join(map(str, filter(None, features)))
+        name = device.uuid or str(device.index)
+        limit = device.power_limit_watts
+        with card(f"GPU {device.index}: {device.name or 'unnamed'}", note) as (_, head):
             if health := self._studio.checkup and self._studio.checkup.health_of(device):
                 with head:
                     pill(health)
             with box("figures plain"):
-                self._memory(name, device.used_bytes, device.memory_bytes)
-                self._gauge(name, "Load", device.load_percent, 100, "{:.0f}%")
-                self._gauge(name, "Temperature", device.temperature_celsius, 100, "{:.0f} °C")
-                self._gauge(
-                    name, "Power", device.power_watts, limit, "{:.0f} W" + (f" of {limit:.0f}" if limit else "")
-                )
-            parts = ", ".join(f"{part.name} ({size(part.memory_bytes)})" for part in device.mig_instances or ())
+                self._draw_memory(name, device.used_bytes, device.memory_bytes)
+                self._draw_gauge(name, "Load", device.load_percent, 100, "{:.0f}%")
+                self._draw_gauge(name, "Temperature", device.temperature_celsius, 100, "{:.0f} °C")
+                power = "{:.0f} W" + (f" of {limit:.0f}" if limit else "")
+                self._draw_gauge(name, "Power", device.power_watts, limit, power)
+            parts = ", ".join(
+                f"{part.name} ({format_memory(part.memory_bytes)})" for part in device.mig_instances or ()
+            )
             if parts or device.holders:
-                facts({"Split into": parts, "Held by": ", ".join(map(describe_gpu_process, device.holders))})
+                key_values({"Split into": parts, "Used by": ", ".join(map(describe_gpu_process, device.holders))})
 
-    def _memory(self, owner: str, used: int | None, total: int | None) -> None:
-        self._gauge(owner, "Memory in use", used, total, f"{format_bytes(used or 0)} of {size(total)}")
+    def _draw_memory(self, owner: str, used: int | None, total: int | None) -> None:
+        self._draw_gauge(owner, "Memory in use", used, total, f"{format_bytes(used or 0)} of {format_memory(total)}")
 
-    def _gauge(self, owner: str, label: str, value: float | None, most: float | None, shown: str) -> None:
+    def _draw_gauge(self, owner: str, label: str, value: float | None, maximum: float | None, template: str) -> None:
         with box():
-            figure(label, "unknown" if value is None else shown.format(value))
-            if value is not None and most:
-                (history := self._history[f"{owner} {label}"]).append(min(1, value / most))
+            stat(label, "unknown" if value is None else template.format(value))
+            if value is not None and maximum:
+                (history := self._history[f"{owner} {label}"]).append(min(1, value / maximum))
                 with box("history"):
-                    for share in history:
-                        box().style(f"height: {share:.0%}")
+                    for fraction in history:
+                        box().style(f"height: {fraction:.0%}")
 
 
 def _system(machine: Machine) -> dict[str, object]:
@@ -124,10 +139,10 @@ def _system(machine: Machine) -> dict[str, object]:
     }
 
 
-def _draw_facts(system: dict[str, object], versions: dict[str, str | None], notes: tuple[str, ...]) -> None:
+def _draw_details(system: dict[str, object], versions: dict[str, str | None], notes: tuple[str, ...]) -> None:
     with card("System"):
-        facts(system)
+        key_values(system)
         for note in notes:
             text(note, "muted")
     with card("Software"):
-        facts({_VERSIONS.get(name, name): version for name, version in versions.items()})
+        key_values({_VERSION_LABELS.get(name, name): version for name, version in versions.items()})

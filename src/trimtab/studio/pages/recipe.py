@@ -1,4 +1,4 @@
-"""The recipe: its form, its YAML and its plan, each following the others."""
+"""The Recipe page: a form, a YAML editor and the plan, which are kept in sync."""
 
 import asyncio
 from contextlib import suppress
@@ -11,23 +11,22 @@ from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import load_machine
-from trimtab.studio.editor.form_model import Fault
 from trimtab.studio.state import Studio
-from trimtab.studio.views.dialogs import ask_to_start, is_trusted, may_discard, open_preview
+from trimtab.studio.views.dialogs import ask_to_start, confirm_discard, confirm_runnable, open_preview
 from trimtab.studio.views.elements import (
     Region,
-    agreed,
     box,
     button,
     card,
+    confirm,
     dialog,
-    entry,
     file_picker,
-    labelled,
-    telling,
+    labeled,
+    notify_errors,
     text,
+    text_input,
 )
-from trimtab.studio.views.form import Form
+from trimtab.studio.views.form import RecipeForm
 from trimtab.studio.views.frame import frame
 from trimtab.studio.views.plan_panel import PlanPanel
 
@@ -35,10 +34,13 @@ _PRESETS = {"quick": "about 10 minutes", "balanced": "about an hour", "thorough"
 
 
 class RecipePage:
+    """Edits the draft, and saves it or starts a run from it."""
+
     def __init__(self, studio: Studio) -> None:
         self._studio, self._draft = studio, studio.draft
-        self._revision, self._is_syncing = -1, False
-        self._form = Form(self._draft, self._refresh)
+        self._revision = -1
+        self._is_syncing = False
+        self._form = RecipeForm(self._draft, self._refresh)
         with frame("Recipe") as heading:
             with heading:
                 self._file = Region(_draw_file)
@@ -51,10 +53,10 @@ class RecipePage:
                     self._plan = PlanPanel(studio, self._refresh)
                     with card("YAML", classes="yaml"):
                         self._editor = ui.codemirror(self._draft.text, language="YAML", indent="  ", line_wrapping=True)
-                        self._faults = Region(self._draw_faults, "stack faults")
-        self._editor.on_value_change(self._typed)
+                        self._mistakes = Region(partial(self._form.draw_mistakes, with_keys=True), "stack faults")
+        self._editor.on_value_change(self._on_yaml_input)
         self._refresh()
-        ui.timer(0.5, self._follow)
+        ui.timer(0.5, self._poll)
         ui.timer(0, self._match_theme, once=True)
 
     def _draw_actions(self) -> None:
@@ -66,102 +68,92 @@ class RecipePage:
             self._start = button("Start", self._ask_to_start, "play_arrow", "primary")
 
     def _draw_tools(self) -> None:
-        def searched() -> None:
-            self._form.wanted = (search.value or "").strip().casefold()
+        def on_search() -> None:
+            self._form.search = (search.value or "").strip().casefold()
             self._form.refresh()
 
         with box("line"):
-            search = entry("Find a key", hint="Find a key").props("debounce=250 clearable clear-icon=close")
-            with search.classes("grow").on_value_change(searched).add_slot("prepend"):
+            search = text_input("Find a key", placeholder="Find a key").props("debounce=250 clearable clear-icon=close")
+            with search.classes("grow").on_value_change(on_search).add_slot("prepend"):
                 ui.icon("search", size="xs")
             with button("Presets", icon="auto_fix_high") as self._presets, ui.menu():
                 for name, duration in _PRESETS.items():
-                    ui.menu_item(f"{name.title()}: {duration}", telling(partial(self._apply_preset, name)))
+                    ui.menu_item(f"{name.title()}: {duration}", notify_errors(partial(self._apply_preset, name)))
             button("Preview data", partial(open_preview, self._studio), "visibility")
-
-    def _draw_faults(self, faults: list[Fault]) -> None:
-        named = [
-            Fault(f.place, ": ".join(filter(None, [".".join(map(str, f.place)), f.text])), f.removable) for f in faults
-        ]
-        self._form.draw_faults(named)
 
     def _refresh(self) -> None:
         draft = self._draft
-        self._revision, self._is_syncing = draft.revision, True
+        self._revision = draft.revision
+        self._is_syncing = True
         self._editor.set_value(draft.text)
         self._is_syncing = False
         self._file.show(draft.file, draft.is_saved)
-        self._faults.show(draft.faults)
+        self._mistakes.show(draft.mistakes)
         self._fields.props.update(inert=not draft.is_yaml)
         self._start.set_enabled(draft.recipe is not None)
         self._form.refresh()
         self._plan.refresh()
 
-    def _typed(self) -> None:
+    def _on_yaml_input(self) -> None:
         if not self._is_syncing:
-            self._draft.write(self._editor.value)
+            self._draft.set_text(self._editor.value)
             self._refresh()
 
-    async def _follow(self) -> None:
-        """The draft may also change in another tab."""
-        gpus = await asyncio.to_thread(_gpus, self._studio.machine)
+    async def _poll(self) -> None:
+        """Refresh if the machine has changed, or if another browser tab has changed the draft."""
+        gpus = await asyncio.to_thread(_count_gpus, self._studio.machine)
         if (self._revision, self._form.gpus) != (self._draft.revision, gpus):
             self._form.gpus = gpus
             self._refresh()
 
     async def _match_theme(self) -> None:
         with suppress(TimeoutError):
-            if await ui.run_javascript("Quasar.Dark.isActive", timeout=10):
-                self._editor.set_theme("githubDark")
-            else:
-                self._editor.set_theme("githubLight")
+            is_dark = await ui.run_javascript("Quasar.Dark.isActive", timeout=10)
+            self._editor.set_theme("githubDark" if is_dark else "githubLight")
 
     async def _open_upload(self, name: str, content: bytes) -> None:
-        if await may_discard(self._draft):
+        if await confirm_discard(self._draft):
             self._draft.open_upload(name, content)
             self._refresh()
 
     async def _open_demo(self) -> None:
-        if await may_discard(self._draft):
+        if await confirm_discard(self._draft):
             self._draft.open_demo()
             self._refresh()
 
     async def _apply_preset(self, name: str) -> None:
-        draft = self._draft
-        if not draft.recipe:
-            raise InputError("The recipe has problems. Mend them first.")
-        if not await is_trusted(draft):
+        studio, draft = self._studio, self._draft
+        if not await confirm_runnable(draft):
             return
         self._presets.props("loading")
         try:
-            overrides = await self._studio.planner.call("preset", draft.text, draft.folder, self._studio.machine, name)
+            overrides = await studio.planner.call("preset_for_draft", draft.text, draft.folder, studio.machine, name)
         finally:
             self._presets.props(remove="loading")
-        draft.override(overrides)
+        draft.apply_overrides(overrides)
         self._refresh()
-        ui.notify(f"Sized for {printable(self._studio.machine or 'this machine')}: {', '.join(overrides)}")
+        ui.notify(f"Sized for {printable(studio.machine or 'this machine')}: {', '.join(overrides)}")
 
     async def _ask_to_start(self) -> None:
-        if await is_trusted(self._draft):
+        if await confirm_runnable(self._draft):
             ask_to_start(self._studio)
 
     def _ask_to_save(self) -> None:
         draft = self._draft
 
         async def save() -> None:
-            file = draft.sibling(name.value)
+            file = draft.path_to_save(name.value)
             question = f"{file} exists, and is not what was opened here."
-            if not draft.would_replace(file) or await agreed("Replace the file?", question, "Replace"):
+            if not draft.would_replace(file) or await confirm("Replace the file?", question, "Replace"):
                 draft.save(file)
-                asked.close()
+                window.close()
                 self._refresh()
 
-        with dialog("Save the recipe") as asked:
-            with labelled("File name"):
-                name = (
-                    entry("File name", printable(draft.file.name)).props("autofocus").on("keydown.enter", telling(save))
-                )
-            text(f"In {draft.folder}, which its paths are relative to.", "muted")
+        with dialog("Save the recipe") as window:
+            with labeled("File name"):
+                name = text_input("File name", printable(draft.file.name)).props("autofocus")
+                name.on("keydown.enter", notify_errors(save))
+            text(f"It is saved in {draft.folder}. The recipe's paths are relative to that folder.", "muted")
             with box("line end"):
                 button("Download", lambda: ui.download.content(draft.text, draft.file.name), "download")
                 button("Save", save, kind="primary")
@@ -174,7 +166,7 @@ def _draw_file(file: Path, is_saved: bool) -> None:
 
 
 @cache
-def _gpus(name: str | None) -> int:
+def _count_gpus(name: str | None) -> int:
     try:
         machine = load_machine(name) if name else detect()
     except InputError:

@@ -1,4 +1,4 @@
-"""All the runs, however they were started."""
+"""The Runs page, which lists every run under `--runs`, whether the studio or a terminal started it."""
 
 import asyncio
 import time
@@ -6,55 +6,71 @@ from functools import partial
 
 from nicegui import ui
 
-from trimtab.studio.run_reader.overview import Overview
+from trimtab.studio.run_reader.overview import RunOverview
 from trimtab.studio.state import Studio
-from trimtab.studio.views import run_summary as words
-from trimtab.studio.views.charts import COLOURS
-from trimtab.studio.views.elements import Region, address, box, button, entry, link, meter, pill, text
-from trimtab.studio.views.frame import frame, no_runs
+from trimtab.studio.views.charts import COLORS
+from trimtab.studio.views.elements import (
+    Region,
+    box,
+    button,
+    format_memory,
+    link,
+    page_url,
+    pill,
+    progress_bar,
+    text,
+    text_input,
+)
+from trimtab.studio.views.frame import draw_no_runs, frame
 
-_SHOWN = 100
+_MAX_ROWS = 100
 
 
 class RunsPage:
+    """A table of the runs, in which some can be selected for comparison."""
+
     def __init__(self, studio: Studio) -> None:
-        self._shelf = studio.shelf
+        self._runs = studio.runs
         self._rows: dict[str, Region] = {}
-        self._ticked: set[str] = set()
+        self._selected: set[str] = set()
         self._order: list[str] = []
         with frame("Runs") as heading:
             with heading:
-                text(self._shelf.root, "muted grow clipped path")
-                self._filter = entry("Filter", hint="Filter by name").classes("picker")
+                text(self._runs.root, "muted grow clipped path")
+                self._filter = text_input("Filter", placeholder="Filter by name").classes("picker")
                 self._compare = button("Compare", self._open_comparison, "stacked_line_chart").set_enabled(False)
                 link("New run", "/recipe", "button primary")
             self._table = Region(self._draw_table)
         self._filter.on_value_change(self._refresh)
-        self._show(*self._look())
+        self._show(*self._read())
         ui.timer(1.5, self._refresh, immediate=False)
 
-    def _look(self) -> tuple[dict[str, tuple[Overview, str]], int]:
-        """Rows keep their places while the page is open, and new ones come on top."""
-        names, wanted = self._shelf.names(), self._filter.value.strip().casefold()
+    def _read(self) -> tuple[dict[str, tuple[RunOverview, str]], int]:
+        """Return the runs to list, and how many more match. Rows keep their order, and new runs go on top."""
+        names = self._runs.names()
+        search = self._filter.value.strip().casefold()
         known, present = set(self._order), set(names)
         self._order = [name for name in names if name not in known] + [n for n in self._order if n in present]
-        matching = [name for name in self._order if wanted in name.casefold()]
-        seen = {name: (self._shelf.overview(name), _ago(self._shelf.changed(name))) for name in matching[:_SHOWN]}
-        return seen, len(matching) - len(seen)
+        matching = [name for name in self._order if search in name.casefold()]
+        rows = {
+            name: (self._runs.overview(name), _format_age(self._runs.modified_time(name)))
+            for name in matching[:_MAX_ROWS]
+        }
+        return rows, len(matching) - len(rows)
 
     async def _refresh(self) -> None:
-        self._show(*await asyncio.to_thread(self._look))
+        self._show(*await asyncio.to_thread(self._read))
 
-    def _show(self, seen: dict[str, tuple[Overview, str]], left_out: int) -> None:
-        self._table.show(list(seen), left_out, bool(self._order))
-        for name, state in seen.items():
+    def _show(self, rows: dict[str, tuple[RunOverview, str]], left_out: int) -> None:
+        self._table.show(list(rows), left_out, bool(self._order))
+        for name, state in rows.items():
             self._rows[name].show(*state)
 
     def _draw_table(self, names: list[str], left_out: int, has_runs: bool) -> None:
         for element in (self._filter, self._compare):
             element.set_visibility(has_runs)
         if not has_runs:
-            no_runs("Start one from a recipe, or with `trimtab train` in a terminal. It will appear here.")
+            draw_no_runs("Start one from a recipe, or with `trimtab train` in a terminal. It will appear here.")
             return
         with box("card runs"):
             with box("run label"):
@@ -62,42 +78,42 @@ class RunsPage:
                     text(title)
             for name in names:
                 with box("run"):
-                    tick = ui.checkbox(value=name in self._ticked, on_change=partial(self._tick, name)).props("dense")
-                    tick.props["aria-label"] = f"Select {name.encode(errors='replace').decode()}"
+                    checkbox = ui.checkbox(value=name in self._selected, on_change=partial(self._toggle, name))
+                    checkbox.props("dense").props["aria-label"] = f"Select {name.encode(errors='replace').decode()}"
                     self._rows[name] = Region(partial(_draw_row, name))
         if left_out or not names:
             text(f"{left_out:,} older runs are not listed. Filter by name." if names else "No name matches.", "muted")
 
-    def _tick(self, name: str) -> None:
-        self._ticked ^= {name}
-        self._compare.set_enabled(1 < len(self._ticked) <= len(COLOURS))
+    def _toggle(self, name: str) -> None:
+        self._selected ^= {name}
+        self._compare.set_enabled(1 < len(self._selected) <= len(COLORS))
 
     def _open_comparison(self) -> None:
-        ui.navigate.to(address("/compare", run=sorted(self._ticked)))
+        ui.navigate.to(page_url("/compare", run=sorted(self._selected)))
 
 
-def _draw_row(name: str, seen: Overview, changed: str) -> None:
-    summary = seen.summary
+def _draw_row(name: str, overview: RunOverview, changed: str) -> None:
+    summary = overview.summary
     with box("name"):
-        link(name, address("/run", run=name), "strong clipped")
-        text(words.model(summary), "muted clipped")
+        link(name, page_url("/run", run=name), "strong clipped")
+        text(summary.model_name, "muted clipped")
     with box():
-        pill(seen.state)
-    if seen.problem:
-        text(seen.problem, "problem error clipped", 400)
+        pill(overview.state)
+    if overview.problem:
+        text(overview.problem, "problem error clipped", 400)
         return
     with box("progress"):
-        text(words.steps(summary))
-        meter(words.share_done(summary))
+        text(summary.format_steps())
+        progress_bar(summary.fraction_done)
     with box("score"):
-        text(words.scores(summary))
-        text(words.change(summary), "muted")
-    text(words.size(summary.peak_bytes), "wide")
+        text(summary.format_scores())
+        text(summary.format_change(), "muted")
+    text(format_memory(summary.peak_bytes), "wide")
     text(changed, "muted wide")
 
 
-def _ago(moment: float) -> str:
-    seconds = time.time() - moment
+def _format_age(timestamp: float) -> str:
+    seconds = time.time() - timestamp
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= size:
             return f"{seconds // size:.0f} {unit} ago"

@@ -1,4 +1,4 @@
-"""Finding groups in `samples.jsonl`, newest first. It is in the order of steps, so it needs no index."""
+"""Searches `samples.jsonl` for groups, newest first. The file is ordered by step, so it needs no index."""
 
 import os
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from pydantic import BaseModel, ValidationError
 from trimtab.studio.run_reader.tail import parse_line
 
 _BLOCK_BYTES = 2**18
-_SLICE_BYTES = 2**23
-_LARGEST_GROUP = 1024
+_MAX_BYTES_PER_CALL = 2**23
+_MAX_GROUP = 1024
 
 
-class Recorded(BaseModel):
-    """A line of the file."""
+class SampleLine(BaseModel):
+    """One line of `samples.jsonl`: a completion, with its rewards."""
 
     step: int
     group: int = 0
@@ -32,87 +32,86 @@ class Recorded(BaseModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Filter:
+class SampleFilter:
+    """The conditions of a search. A group matches if any of its completions does."""
+
     first_step: int | None = None
     last_step: int | None = None
-    least_reward: float | None = None
-    most_reward: float | None = None
-    finish_reason: str | None = None
-    """Or `error`, for an episode that its environment could not finish."""
-    text: str = ""
-    """In the completion, in any letter case."""
-    is_varied: bool = False
-    """Only groups whose rewards differ."""
+    min_reward: float | None = None
+    max_reward: float | None = None
+    finish_reason: str | None = None  # Also `error`, for an episode that its environment could not finish.
+    text: str = ""  # It is searched for in the completion, ignoring case.
+    rewards_differ: bool = False
 
-    def admits(self, sample: Recorded) -> bool:
-        reward, least, most = sample.reward, self.least_reward, self.most_reward
+    def matches(self, sample: SampleLine) -> bool:
+        reward = sample.reward
         return (
-            (least is None or (reward is not None and reward >= least))
-            and (most is None or (reward is not None and reward <= most))
+            (self.min_reward is None or (reward is not None and reward >= self.min_reward))
+            and (self.max_reward is None or (reward is not None and reward <= self.max_reward))
             and self.finish_reason in (None, "error" if sample.error else sample.finish_reason)
             and (not self.text or self.text.casefold() in sample.completion.casefold())
         )
 
 
 @dataclass
-class Found:
-    groups: list[list[Recorded]] = field(default_factory=list)
-    """Whole groups, each with a sample that the filter admits."""
-    rest: int = 0
-    """The place to go on from. 0 if nothing earlier is left."""
-    step: int | None = None
-    """How far back the search has come."""
-    damaged: int = 0
+class SearchPage:
+    """The groups that one call of `search_samples` found, and where the next call continues."""
+
+    groups: list[list[SampleLine]] = field(default_factory=list)
+    next_offset: int = 0  # It is 0 if nothing earlier is left.
+    step: int | None = None  # The earliest step that has been read.
+    damaged_lines: int = 0
     has_half_line: bool = False
 
 
-def search(path: Path, wanted: Filter, count: int, before: int | None = None) -> Found:
-    """Up to `count` groups that end before a place in the file. It gives up after a few MiB, to be called again."""
-    found, group = Found(), list[Recorded]()
+def search_samples(path: Path, conditions: SampleFilter, count: int, before: int | None = None) -> SearchPage:
+    """Return up to `count` groups that end before the offset `before`. One call reads only a few MiB."""
+    page = SearchPage()
+    group: list[SampleLine] = []
     if not path.is_file():
-        return found
+        return page
     with path.open("rb") as file:
-        end = min(size := file.seek(0, os.SEEK_END), size if before is None else before)
-        if before is None and wanted.last_step is not None:
-            end = _end_of_step(file, size, wanted.last_step)
+        size = file.seek(0, os.SEEK_END)
+        end = size if before is None else min(size, before)
+        if before is None and conditions.last_step is not None:
+            end = _end_of_step(file, size, conditions.last_step)
         for start, line in _lines_backwards(file, end):
             if not line.endswith(b"\n"):
-                found.has_half_line = True
-            elif not (sample := _recorded(line)):
-                found.damaged += not line.isspace()
-            elif sample.step < (wanted.first_step or 0):
+                page.has_half_line = True
+            elif not (sample := _parse_sample(line)):
+                page.damaged_lines += not line.isspace()
+            elif sample.step < (conditions.first_step or 0):
                 break
             else:
-                if group and (_name(sample) != _name(group[0]) or len(group) == _LARGEST_GROUP):
-                    _close(group, wanted, found)
-                    if len(found.groups) == count or end - start > _SLICE_BYTES:
-                        found.rest = start + len(line)
-                        return found
+                if group and (
+                    (sample.step, sample.group) != (group[0].step, group[0].group) or len(group) == _MAX_GROUP
+                ):
+                    _finish_group(group, conditions, page)
+                    if len(page.groups) == count or end - start > _MAX_BYTES_PER_CALL:
+                        page.next_offset = start + len(line)
+                        return page
                 group.append(sample)
-                found.step = sample.step
-    _close(group, wanted, found)
-    return found
+                page.step = sample.step
+    _finish_group(group, conditions, page)
+    return page
 
 
-def _name(sample: Recorded) -> tuple[int, int]:
-    return sample.step, sample.group
-
-
-def _close(group: list[Recorded], wanted: Filter, found: Found) -> None:
-    if any(map(wanted.admits, group)) and len({sample.reward for sample in group}) > wanted.is_varied:
-        found.groups.append(group[::-1])
+def _finish_group(group: list[SampleLine], conditions: SampleFilter, page: SearchPage) -> None:
+    rewards_differ = len({sample.reward for sample in group}) > 1
+    if any(map(conditions.matches, group)) and (rewards_differ or not conditions.rewards_differ):
+        page.groups.append(group[::-1])
     group.clear()
 
 
-def _recorded(line: bytes) -> Recorded | None:
+def _parse_sample(line: bytes) -> SampleLine | None:
     try:
-        return Recorded.model_validate(parse_line(line))
+        return SampleLine.model_validate(parse_line(line))
     except ValidationError:
         return None
 
 
 def _end_of_step(file: BinaryIO, size: int, step: int) -> int:
-    """Where the first line of a later step begins."""
+    """Return the offset of the first line of a later step, by binary search."""
     low, high = 0, size
     while low < high:
         file.seek(middle := (low + high) // 2)
@@ -128,7 +127,7 @@ def _end_of_step(file: BinaryIO, size: int, step: int) -> int:
 
 
 def _lines_backwards(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
-    """Each with the place where it begins."""
+    """Yield the lines before the offset `end`, last first, each after its own offset."""
     size = _BLOCK_BYTES
     while end:
         file.seek(start := max(0, end - size))

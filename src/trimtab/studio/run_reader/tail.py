@@ -1,4 +1,4 @@
-"""Reading a run's records while it writes them. Each line is parsed once."""
+"""Follows `metrics.jsonl` and `evals.jsonl` while a run writes them, like `tail -f`. Each line is parsed once."""
 
 import json
 import math
@@ -12,15 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from trimtab.core.text import plural
+
 _BLOCK_BYTES = 2**20
-_MANY_LINES = 200
-_MOST_METRICS = 256
+_MIN_LINES_FOR_ARROW = 200
+_MAX_METRICS = 256
+_MAIN_METRICS = ("teacher_kl", "reward", "loss")  # A run trains for the first of these that it logs.
 
 Column = NDArray[np.float64]
 
 
 def parse_line(line: bytes) -> dict[str, Any] | None:
-    """None for a damaged one."""
+    """Return the record on a line, or None if the line is damaged."""
     try:
         try:
             record = from_json(line, cache_strings="keys")
@@ -31,9 +34,16 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and type(record.get("step")) is int else None
 
 
+def damage_warnings(file: str, damaged_lines: int, has_half_line: bool) -> list[str]:
+    warnings = [f"{file}: {plural(damaged_lines, 'damaged line')} left out."] if damaged_lines else []
+    if has_half_line:
+        warnings.append(f"{file} ends in a half-written line, which is left out.")
+    return warnings
+
+
 @dataclass(frozen=True)
 class Curve:
-    """A point stands for a stretch of steps, with their mean, least and greatest value."""
+    """A downsampled metric. Each point covers a range of steps, and has their mean, minimum and maximum."""
 
     steps: list[int]
     means: list[float]
@@ -41,73 +51,77 @@ class Curve:
     highs: list[float]
 
 
-class Followed:
-    """A JSON Lines file that grows, and that a resumed run may cut back and write anew."""
+class JsonlTail:
+    """Reads the new lines of a JSON Lines file. It starts over if a resumed run has rewritten the file."""
 
-    damaged: int
-    _place: int
-    _last: bytes
+    damaged_lines: int
+    _offset: int
+    _last_line: bytes
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.revision = 0
-        """Rises whenever the content changes."""
+        self.revision = 0  # It increases whenever the content changes.
         self._lock = threading.Lock()
-        self._forget()
+        self._reset()
 
     def refresh(self) -> None:
         with self._lock:
             try:
                 with self.path.open("rb") as file:
                     for lines in self._new_lines(file):
-                        self._take_lines(lines)
+                        self._add_lines(lines)
             except FileNotFoundError:
-                if self._place:
-                    self._forget()
+                if self._offset:
+                    self._reset()
 
     def _new_lines(self, file: BinaryIO) -> Iterator[list[bytes]]:
-        file.seek(self._place - len(self._last))
-        if file.read(len(self._last)) != self._last:
-            self._forget()
+        file.seek(self._offset - len(self._last_line))
+        if file.read(len(self._last_line)) != self._last_line:
+            self._reset()
             file.seek(0)
         self.has_half_line = False
         while lines := file.readlines(_BLOCK_BYTES):
             if not lines[-1].endswith(b"\n"):
                 self.has_half_line = bool(lines.pop().strip())
             if lines:
-                self._place, self._last = self._place + sum(map(len, lines)), lines[-1]
+                self._offset += sum(map(len, lines))
+                self._last_line = lines[-1]
                 yield lines
                 self.revision += 1
-            file.seek(self._place)
+            file.seek(self._offset)
             if self.has_half_line or not lines:
                 return
 
-    def _forget(self) -> None:
-        self._place, self._last = 0, b""
-        self.damaged, self.has_half_line = 0, False
+    def _reset(self) -> None:
+        self._offset, self._last_line = 0, b""
+        self.damaged_lines, self.has_half_line = 0, False
         self.revision += 1
 
-    def _take_lines(self, lines: list[bytes]) -> None:
+    def _add_lines(self, lines: list[bytes]) -> None:
         parsed = [parse_line(line) for line in lines if not line.isspace()]
-        self.damaged += parsed.count(None)
-        self._take([record for record in parsed if record])
+        self.damaged_lines += parsed.count(None)
+        self._add_records([record for record in parsed if record])
 
-    def _take(self, records: list[dict[str, Any]]) -> None:
+    def _add_records(self, records: list[dict[str, Any]]) -> None:
         raise NotImplementedError
 
 
-class Metrics(Followed):
-    """`metrics.jsonl`, as a column of numbers for each metric."""
+class MetricsTail(JsonlTail):
+    """Holds `metrics.jsonl` as a column of numbers for each metric."""
+
+    def main_metric(self) -> str:
+        """Return the name of the metric that the run trains for, or "" if it has logged none yet."""
+        return next((name for name in _MAIN_METRICS if name in self.names()), "")
 
     def names(self) -> list[str]:
         with self._lock:
             return [name for name, parts in self._columns.items() if name != "step" and parts]
 
     def latest(self, name: str, count: int) -> list[float]:
-        return self._joined(name)[1, -count:].tolist()
+        return self._points(name)[1, -count:].tolist()
 
     def curve(self, name: str, points: int) -> Curve:
-        steps, values = self._joined(name)
+        steps, values = self._points(name)
         if not len(steps):
             return Curve([], [], [], [])
         starts = np.arange(0, len(steps), math.ceil(len(steps) / points))
@@ -119,65 +133,66 @@ class Metrics(Followed):
             np.maximum.reduceat(values, starts).tolist(),
         )
 
-    def _joined(self, name: str) -> Column:
-        """Its steps and its values."""
+    def _points(self, name: str) -> Column:
+        """Return a metric's steps and values, as an array of shape [2, points]."""
         with self._lock:
             if len(parts := self._columns.get(name, [])) > 1:
                 parts[:] = [np.concatenate(parts, axis=1)]
             return parts[0] if parts else np.empty((2, 0))
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _reset(self) -> None:
+        super()._reset()
         self._columns: dict[str, list[Column]] = {}
 
-    def _take_lines(self, lines: list[bytes]) -> None:
-        if len(lines) >= _MANY_LINES and self._columns and (columns := _regular_columns(lines, self._columns)):
+    def _add_lines(self, lines: list[bytes]) -> None:
+        if (
+            len(lines) >= _MIN_LINES_FOR_ARROW
+            and self._columns
+            and (columns := _parse_with_arrow(lines, self._columns))
+        ):
             for name, values in columns.items():
-                self._add(name, columns["step"], values)
+                self._add_column(name, columns["step"], values)
         else:
-            super()._take_lines(lines)
+            super()._add_lines(lines)
 
-    def _take(self, records: list[dict[str, Any]]) -> None:
+    def _add_records(self, records: list[dict[str, Any]]) -> None:
         steps = _column(records, "step")
         for name in sorted(set().union(*records)):
-            if name in self._columns or len(self._columns) < _MOST_METRICS:
-                self._add(name, steps, _column(records, name))
+            if name in self._columns or len(self._columns) < _MAX_METRICS:
+                self._add_column(name, steps, _column(records, name))
 
-    def _add(self, name: str, steps: Column, values: Column) -> None:
+    def _add_column(self, name: str, steps: Column, values: Column) -> None:
         parts, pairs = self._columns.setdefault(name, []), np.stack([steps, values])
-        if (known := np.isfinite(pairs).all(axis=0)).any():
-            parts.append(pairs[:, known])
+        if (is_finite := np.isfinite(pairs).all(axis=0)).any():
+            parts.append(pairs[:, is_finite])
 
 
-class Evals(Followed):
-    """`evals.jsonl`, without each row's value."""
+class EvalsTail(JsonlTail):
+    """Holds the scores and intervals of `evals.jsonl`, without the values of single rows."""
 
     def lines(self) -> list[dict[str, Any]]:
-        """By step. Only those with the latest record, since others cannot be compared with them."""
+        """Return one line per step, in order. Lines with other settings than the latest are not comparable to it."""
         with self._lock:
-            return sorted(
-                {
-                    line["step"]: line for line in self._lines if line["settings"] == self._lines[-1]["settings"]
-                }.values(),
-                key=lambda line: line["step"],
-            )
+            by_step = {line["step"]: line for line in self._lines if line["settings"] == self._lines[-1]["settings"]}
+        return [by_step[step] for step in sorted(by_step)]
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _reset(self) -> None:
+        super()._reset()
         self._lines: list[dict[str, Any]] = []
 
-    def _take(self, records: list[dict[str, Any]]) -> None:
+    def _add_records(self, records: list[dict[str, Any]]) -> None:
         for record in records:
-            step, score, interval = _number(record["step"]), _number(record.get("score")), record.get("interval")
+            step, score = _number(record["step"]), _number(record.get("score"))
+            interval = record.get("interval")
             ends = [_number(end) for end in interval] if isinstance(interval, list) else []
             if math.isfinite(step + score):
                 low, high = ends if len(ends) == 2 and math.isfinite(sum(ends)) else (score, score)
-                figures = {"step": int(step), "score": score, "low": low, "high": high}
-                self._lines.append(figures | {"settings": record.get("settings")})
+                point = {"step": int(step), "score": score, "low": low, "high": high}
+                self._lines.append(point | {"settings": record.get("settings")})
 
 
-def _regular_columns(lines: list[bytes], names: Iterable[str]) -> dict[str, Column] | None:
-    """Over twice as fast as a line at a time. None unless each line holds a step, and only numbers of these names."""
+def _parse_with_arrow(lines: list[bytes], names: Iterable[str]) -> dict[str, Column] | None:
+    """Parse lines with Arrow, which is over twice as fast. Return None unless they hold only numbers under `names`."""
     import pyarrow as pa  # A short run is not worth its 45 MiB.
     from pyarrow.json import ParseOptions, ReadOptions, read_json
 

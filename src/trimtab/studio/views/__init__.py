@@ -1,1 +1,1 @@
-"""The pieces that pages are made of."""
+"""The components that pages are built from."""

@@ -1,6 +1,8 @@
-"""Starting and resuming a run, and taking its recipe for a new one."""
+"""The dialogs that start or resume a run, preview the data, and ask for the user's consent."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,138 +10,141 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.text import printable
-from trimtab.studio.draft import Draft
+from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import (
     Region,
-    address,
-    agreed,
     box,
     button,
+    confirm,
     dialog,
-    entry,
-    labelled,
+    labeled,
     notice,
+    page_url,
+    spinner,
     text,
-    waiting,
+    text_input,
 )
 
 if TYPE_CHECKING:
     from trimtab.commands.check import DataPreview
 
 
-UNTRUSTED = "This recipe comes from a run folder, and it runs or calls the following. Go on only if you trust it."
+_UNTRUSTED = "This recipe comes from a run folder, and it runs or calls the following. Continue only if you trust it."
+_MAX_SEGMENT_LENGTH = 4000
 
 
 def ask_to_start(studio: Studio) -> None:
-    shelf, draft = studio.shelf, studio.draft
-    if not draft.recipe:
-        raise InputError("The recipe has problems. Mend them first.")
-    named = draft.recipe.run.dir
-    own = Path(os.path.realpath(named)) if named else None
-    is_ours = own is not None and own.parent.is_relative_to(shelf.root)
-    first = own.relative_to(shelf.root).as_posix() if own and is_ours else shelf.unused_name(draft.file.stem)
+    runs, draft = studio.runs, studio.draft
+    run_dir = draft.require_recipe().run.dir
+    own_folder = Path(os.path.realpath(run_dir)) if run_dir else None
+    if own_folder and own_folder.parent.is_relative_to(runs.root):
+        default_name = own_folder.relative_to(runs.root).as_posix()
+    else:
+        default_name = runs.unused_name(draft.file.stem)
 
     def describe() -> None:
         with remarks.clear():
-            text(shelf.root / name.value, "muted")
-            if name.value and os.path.lexists(shelf.root / name.value):
+            text(runs.root / name.value, "muted")
+            if name.value and os.path.lexists(runs.root / name.value):
                 notice("This run exists. It will resume, unless the recipe would change what it learns.", "info")
-            if own and own != shelf.root / name.value:
-                notice(f"The recipe's run.dir, {named}, will be changed to this folder.", "warning")
+            if own_folder and own_folder != runs.root / name.value:
+                notice(f"The recipe's run.dir, {run_dir}, will be changed to this folder.", "warning")
 
     def start() -> None:
-        folder = shelf.folder(run := name.value.strip())
-        if own and own != folder:
-            draft.set(("run", "dir"), str(folder))
-        if not draft.recipe or shelf.overview(run).is_live:
-            raise InputError(f"{run} is running already." if draft.recipe else "The recipe has problems.")
-        studio.planner.end()  # The run plans on the memory that is free.
-        shelf.launcher.train(run, shelf.launcher.stage(run, draft.recipe), folder)
-        ui.navigate.to(address("/run", run=run))
+        folder = runs.folder(run := name.value.strip())
+        if own_folder and own_folder != folder:
+            draft.set_value(("run", "dir"), str(folder))
+        if runs.overview(run).is_live:
+            raise InputError(f"{run} is already running.")
+        studio.planner.kill()  # This frees its memory before the run plans.
+        runs.launcher.train(run, runs.launcher.write_recipe(run, draft.require_recipe()), folder)
+        ui.navigate.to(page_url("/run", run=run))
 
-    with dialog("Start a run") as asked:
-        with labelled("Name"):
-            name = entry("Name", printable(first)).props("autofocus").on_value_change(describe)
+    with dialog("Start a run") as window:
+        with labeled("Name"):
+            name = text_input("Name", printable(default_name)).props("autofocus").on_value_change(describe)
         remarks = box("stack")
-        text("It trains on this machine, and goes on if you close the page or the studio.")
+        text("It trains on this machine, and continues if you close the page or the studio.")
         with box("line end"):
-            button("Cancel", asked.close)
-            confirm = button("Start", start, "play_arrow", "primary")
-        name.on("keydown.enter", lambda: confirm.run_method("click"))
+            button("Cancel", window.close)
+            start_button = button("Start", start, "play_arrow", "primary")
+        name.on("keydown.enter", lambda: start_button.run_method("click"))
         describe()
 
 
 def ask_to_resume(studio: Studio, name: str) -> None:
-    shelf = studio.shelf
-    summary, code = shelf.overview(name).summary, shelf.code(name)
-    total, kept = summary.total_steps or summary.steps, shelf.kept_steps(name)
-    is_done = summary.status == "finished"
+    runs = studio.runs
+    summary = runs.overview(name).summary
+    code = runs.untrusted_code(name)
+    saved = runs.saved_steps(name)
+    total = summary.total_steps or summary.steps
+    is_finished = summary.status == "finished"
 
     def resume() -> None:
-        changes = [] if steps.value.strip() == str(total) else [f"run.steps={steps.value.strip()}"]
-        least = summary.steps + 1 if is_done else max([1, *kept])
-        if not (steps.value.strip().isdecimal() and len(steps.value) < 19 and int(steps.value) >= least):
-            raise InputError(f"Give a whole number of steps, {least:,} or more.")
-        studio.planner.end()
-        shelf.launcher.train(name, shelf.folder(name) / "recipe.yaml", shelf.folder(name), *changes)
-        asked.close()
+        typed = steps.value.strip()
+        minimum = summary.steps + 1 if is_finished else max([1, *saved])
+        if not (typed.isdecimal() and len(typed) < 19 and int(typed) >= minimum):
+            raise InputError(f"Give a whole number of steps, {minimum:,} or more.")
+        overrides = [] if typed == str(total) else [f"run.steps={typed}"]
+        studio.planner.kill()
+        runs.launcher.train(name, runs.folder(name) / "recipe.yaml", runs.folder(name), *overrides)
+        window.close()
 
-    with dialog(f"{'Extend' if is_done else 'Resume'} {name}") as asked:
-        text(f"It goes on from step {kept[0]:,}." if kept else "It has no checkpoint, so it starts over.")
-        with labelled("Steps in all"):
-            steps = entry("Steps in all", str(2 * total if is_done else total))
+    with dialog(f"{'Extend' if is_finished else 'Resume'} {name}") as window:
+        text(f"It continues from step {saved[0]:,}." if saved else "It has no checkpoint, so it starts over.")
+        with labeled("Total steps"):
+            steps = text_input("Total steps", str(2 * total if is_finished else total))
         if code:
-            notice("\n".join([UNTRUSTED, *code]), "warning")
+            notice("\n".join([_UNTRUSTED, *code]), "warning")
         with box("line end"):
-            button("Cancel", asked.close)
-            button("Go on", resume, "play_arrow", "primary")
+            button("Cancel", window.close)
+            button("Continue", resume, "play_arrow", "primary")
 
 
-async def edit_copy(studio: Studio, name: str) -> None:
-    stored = studio.shelf.recipe(name), studio.shelf.code(name)
-    if await may_discard(studio.draft):
-        studio.draft.open_stored(name, *stored)
+async def copy_recipe(studio: Studio, name: str) -> None:
+    tree, code = studio.runs.stored_recipe(name), studio.runs.untrusted_code(name)
+    if await confirm_discard(studio.draft):
+        studio.draft.open_stored(name, tree, code)
         ui.navigate.to("/recipe")
 
 
-async def may_discard(draft: Draft) -> bool:
-    return not draft.is_edited or await agreed("Discard changes?", f"{draft.file.name} has unsaved changes.", "Discard")
+async def confirm_discard(draft: RecipeDraft) -> bool:
+    question = f"{draft.file.name} has unsaved changes."
+    return not draft.is_edited or await confirm("Discard changes?", question, "Discard")
 
 
-async def is_trusted(draft: Draft) -> bool:
-    if draft.untrusted and await agreed("Run this recipe's code?", UNTRUSTED, "Trust it", draft.untrusted):
+async def confirm_runnable(draft: RecipeDraft) -> bool:
+    """Check that the draft is valid, and ask the user about any code that it has from a run folder."""
+    draft.require_recipe()
+    if draft.untrusted and await confirm("Run this recipe's code?", _UNTRUSTED, "Trust it", draft.untrusted):
         draft.trust()
     return not draft.untrusted
 
 
-_LONGEST_STRETCH = 4000
-
-
 async def open_preview(studio: Studio) -> None:
     draft = studio.draft
-    if not draft.recipe:
-        raise InputError("The recipe has problems. Mend them first.")
-    if not await is_trusted(draft):
+    if not await confirm_runnable(draft):
         return
     with dialog("The rows as the model sees them", "wide"), box("stack") as body:
-        waiting("Reading and tokenizing the rows")
+        spinner("Reading and tokenizing the rows")
+    draw: Callable[[], object]
     try:
-        outcome = await studio.planner.call("preview", draft.text, draft.folder)
+        draw = partial(_draw_preview, await studio.planner.call("preview_draft", draft.text, draft.folder))
     except TrimtabError as error:
-        outcome = str(error)
+        draw = partial(notice, str(error))
     if not body.is_deleted:
         with body.clear():
-            notice(outcome) if isinstance(outcome, str) else _draw(outcome)
+            draw()
 
 
-def _draw(preview: "DataPreview") -> None:
+def _draw_preview(preview: "DataPreview") -> None:
     def draw_row(number: int) -> None:
-        for name, stretches in preview.rows[number - 1].items():
+        for name, segments in preview.rows[number - 1].items():
             text(name, "label").set_visibility(bool(name))
             with box("code stretches"):
-                for stretch, is_learned in stretches:
-                    text(stretch, "learned" * is_learned, _LONGEST_STRETCH)
+                for segment, is_learned in segments:
+                    text(segment, "learned" if is_learned else "", _MAX_SEGMENT_LENGTH)
 
     counts = "{train:,} rows to train on, {eval:,} held out, {dropped:,} dropped.".format(**preview.counts)
     text(f"{counts} The longest has {preview.longest:,} tokens.")
@@ -147,8 +152,8 @@ def _draw(preview: "DataPreview") -> None:
         notice(remark, "warning")
     with box("line"):
         pages = ui.pagination(1, len(preview.rows)).props("unelevated")
-        if any(is_learned for stretches in preview.rows[0].values() for _, is_learned in stretches):
-            text("Marked tokens are learned", "learned")
+        if any(is_learned for segments in preview.rows[0].values() for _, is_learned in segments):
+            text("Marked tokens are in the loss", "learned")
     row = Region(draw_row, "stack")
     pages.on_value_change(lambda: row.show(pages.value))
     row.show(1)

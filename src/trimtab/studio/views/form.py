@@ -1,6 +1,7 @@
-"""The recipe's form, made from the schema. A field only ever edits the draft's text, and is filled from it."""
+"""The recipe form, which is generated from the schema. Each field edits the draft's text, and is filled from it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,240 +11,260 @@ from pydantic import BaseModel
 from trimtab.core.errors import InputError
 from trimtab.core.text import excerpt, plural
 from trimtab.recipe.fields import as_list
-from trimtab.studio.draft import Draft
+from trimtab.recipe.validation_errors import KeyPath, Mistake
+from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.editor.form_model import (
-    FIRST,
-    SUGGESTED,
-    Fault,
-    Key,
-    Place,
-    idle_keys,
+    AUTOCOMPLETE,
+    ESSENTIAL_KEYS,
+    FormKey,
+    field_text,
+    hidden_keys,
     key_named,
-    keys_of,
+    section_keys,
     value_at,
 )
-from trimtab.studio.views.elements import Region, box, button, card, choice, entry, icon_button, prose, text
+from trimtab.studio.views.elements import (
+    Region,
+    box,
+    button,
+    card,
+    dropdown,
+    help_text,
+    icon_button,
+    set_class,
+    text,
+    text_input,
+)
 
-_MOST_ENTRIES = 32
+_MAX_ENTRIES = 32
 
 
-class Form:
-    """`changed` is called after each edit, and must call `refresh`."""
+class RecipeForm:
+    """The fields for a draft's keys. `on_change` is called after each edit, and must call `refresh`."""
 
-    def __init__(self, draft: Draft, changed: Callable[[], None]) -> None:
-        self.draft, self._changed = draft, changed
-        self.gpus, self.wanted = 0, ""
-        self.idle: set[str] = set()
+    def __init__(self, draft: RecipeDraft, on_change: Callable[[], None]) -> None:
+        self.draft, self._on_change = draft, on_change
+        self.gpus = 0
+        self.search = ""
+        self._hidden: set[str] = set()
         self._updates: list[tuple[ui.element, Callable[[], object]]] = []
 
-    def follow(self, element: ui.element, update: Callable[[], object]) -> None:
+    def on_refresh(self, element: ui.element, update: Callable[[], object]) -> None:
+        """Call `update` now, and at each refresh for as long as `element` exists."""
         self._updates.append((element, update))
         update()
 
     def refresh(self) -> None:
-        self.idle = idle_keys(self.draft.loose, gpus=self.gpus)
+        self._hidden = hidden_keys(self.draft.partial_recipe, gpus=self.gpus)
         for element, update in list(self._updates):
             if not element.is_deleted:
                 update()
-        self._updates = [pair for pair in self._updates if not pair[0].is_deleted]
+        self._updates = [(element, update) for element, update in self._updates if not element.is_deleted]
 
-    def edit(self, place: Place, value: Any) -> None:
-        self.draft.set(place, value)
-        self._changed()
+    def edit(self, path: KeyPath, value: Any) -> None:
+        self.draft.set_value(path, value)
+        self._on_change()
 
-    def applies(self, key: Key) -> bool:
-        """A key that is set is always shown, so that it can be removed."""
-        return key.name not in self.idle or self.value(key) is not None
+    def is_visible(self, key: FormKey) -> bool:
+        """Whether the key applies, and it or a key within it matches the search. A key that is set always applies."""
+        applies = key.name not in self._hidden or self.value(key) is not None
+        matches = self.search in f"{key.name} {key.field.description}".casefold()
+        return applies and (matches or any(map(self.is_visible, key.children())))
 
-    def is_found(self, key: Key) -> bool:
-        """By the search, itself or a key within it."""
-        own = self.wanted in f"{key.name} {key.field.description}".casefold()
-        return self.applies(key) and (own or any(map(self.is_found, key.inner())))
+    def value(self, key: FormKey) -> Any:
+        return value_at(self.draft.tree, key.path)
 
-    def value(self, key: Key) -> Any:
-        return value_at(self.draft.tree, key.place)
-
-    def draw_faults(self, faults: Sequence[Fault]) -> None:
-        for fault in faults:
+    def draw_mistakes(self, mistakes: Sequence[Mistake], *, with_keys: bool = False) -> None:
+        for mistake in mistakes:
+            shown = mistake if with_keys else replace(mistake, place="", key="")
             with box("fault").props("role=alert"):
-                text(fault.text, "lines")
-                if fault.removable:
-                    remove = partial(self.edit, tuple(fault.removable.split(".")), None)
-                    button(f"Remove {fault.removable}", remove, kind="small danger")
+                text(replace(shown, remedy="") if mistake.removable else shown, "lines")
+                if mistake.removable:
+                    button(f"Remove {mistake.key}", partial(self.edit, mistake.path, None), kind="small danger")
 
     def draw_all(self) -> None:
-        with card("Essentials") as (essentials, _), box("fields"):
-            first = [key_named(name) for name in FIRST]
-            for key in first:
+        essentials = [key_named(name) for name in ESSENTIAL_KEYS]
+        with card("Essentials") as (top, _), box("fields"):
+            for key in essentials:
                 _Field(self, key)
-        self.follow(essentials, lambda: essentials.set_visibility(any(map(self.is_found, first))))
+        self.on_refresh(top, lambda: top.set_visibility(any(map(self.is_visible, essentials))))
         with box("card sections"):
-            for key in keys_of():
+            for key in section_keys():
                 if key.section:
-                    self._draw_fold(key.name, key.field.description or "", [key] if _is_special(key) else key.inner())
-            self._draw_fold("other", "Keys outside any section.", [key for key in keys_of() if not key.section])
+                    has_own_controls = key.is_section_list or key.field.default is None  # "Add", or an on/off switch.
+                    self._draw_fold(
+                        key.name, key.field.description or "", [key] if has_own_controls else key.children()
+                    )
+            self._draw_fold("other", "Keys outside any section.", [key for key in section_keys() if not key.section])
 
-    def draw_keys(self, keys: Sequence[Key], *, is_all: bool = False) -> None:
+    def draw_keys(self, keys: Sequence[FormKey]) -> None:
+        """Draw the keys, except those that are among the essentials. Sections come last."""
         with box("fields"):
             for key in sorted(keys, key=lambda key: bool(key.section)):
-                if key.section:
-                    (self._draw_list if key.is_list else self._draw_section)(key)
-                elif is_all or key.name not in FIRST:
+                if key.is_section_list:
+                    self._draw_list(key)
+                elif key.section:
+                    self._draw_section(key)
+                elif key.name not in ESSENTIAL_KEYS:
                     _Field(self, key)
 
-    def _draw_fold(self, title: str, about: str, keys: list[Key]) -> None:
-        """Its fields are made when it is first opened, which keeps the page light."""
-        keys = [key for key in keys if key.section or key.name not in FIRST]
-        searched = ""
+    def _draw_fold(self, title: str, description: str, keys: list[FormKey]) -> None:
+        """Draw a collapsed section. Its fields are created when it is first opened, which keeps the page light."""
+        keys = [key for key in keys if key.section or key.name not in ESSENTIAL_KEYS]
+        opened_by_search = ""
 
         def update() -> None:
-            nonlocal searched
-            fold.set_visibility(any(map(self.is_found, keys)))
-            places = [key.place for key in keys]
-            faults = sum(any(fault.place[: len(p)] == p for p in places) for fault in self.draft.faults)
-            given = sum(self.value(key) is not None and key.name not in FIRST for key in keys)
-            badge.show(faults, given)
-            if searched != self.wanted * fold.visible:
-                searched = self.wanted * fold.visible
-                fold.set_value(bool(searched))
+            nonlocal opened_by_search
+            fold.set_visibility(any(map(self.is_visible, keys)))
+            mistakes = sum(any(_is_under(mistake, key) for key in keys) for mistake in self.draft.mistakes)
+            given = sum(self.value(key) is not None and key.name not in ESSENTIAL_KEYS for key in keys)
+            badge.show(mistakes, given)
+            search = self.search if fold.visible else ""
+            if search != opened_by_search:
+                opened_by_search = search
+                fold.set_value(bool(search))
 
-        def draw_badge(faults: int, given: int) -> None:
-            if faults or given:
-                text(plural(faults, "problem") if faults else f"{given} set", f"pill {'error' * bool(faults)}")
+        def draw_badge(mistakes: int, given: int) -> None:
+            if mistakes:
+                text(plural(mistakes, "problem"), "pill error")
+            elif given:
+                text(f"{given} set", "pill")
 
         with ui.expansion().props("dense duration=0") as fold:
             with fold.add_slot("header"), box("line grow fold-head"):
                 text(title, "strong mono")
-                prose(about, "muted grow clipped")
+                help_text(description, "muted grow clipped")
                 badge = Region(draw_badge)
             body = Region(lambda: self.draw_keys(keys))
         fold.props["toggle-aria-label"] = f"{title} keys"
         fold.on_value_change(lambda: body.show())
-        self.follow(fold, update)
+        self.on_refresh(fold, update)
 
-    def _draw_section(self, key: Key) -> None:
-        """One whose default is none has a switch."""
+    def _draw_section(self, key: FormKey) -> None:
+        """Draw a section within a fold. An optional section has a switch."""
 
         def is_on() -> bool:
-            return self.value(key) is not None or value_at(self.draft.loose, key.place) is not None
+            return self.value(key) is not None or value_at(self.draft.partial_recipe, key.path) is not None
 
         def update() -> None:
-            group.set_visibility(self.is_found(key))
+            group.set_visibility(self.is_visible(key))
             switch.set_value(is_on()).set_enabled(self.value(key) is not None or not is_on())
-            faults.show([fault for fault in self.draft.faults if fault.place == key.place])
+            mistakes.show([mistake for mistake in self.draft.mistakes if mistake.path == key.path])
             body.show(is_on())
 
-        def switched() -> None:
+        def on_switch() -> None:
             if switch.value != is_on():
-                self.edit(key.place, {} if switch.value else None)
+                self.edit(key.path, {} if switch.value else None)
 
         with box("group") as group:
             with box("line"):
-                _heading(key)
-                switch = ui.switch(on_change=switched).props("dense").set_visibility(key.field.default is None)
+                _draw_heading(key)
+                switch = ui.switch(on_change=on_switch).props("dense").set_visibility(key.field.default is None)
                 switch.props["aria-label"] = key.name
-            faults = Region(self.draw_faults)
-            body = Region(lambda is_shown: self.draw_keys(key.inner()) if is_shown else None)
-        self.follow(group, update)
+            mistakes = Region(self.draw_mistakes)
+            body = Region(lambda is_shown: self.draw_keys(key.children()) if is_shown else None)
+        self.on_refresh(group, update)
 
-    def _draw_list(self, key: Key) -> None:
+    def _draw_list(self, key: FormKey) -> None:
         def count() -> int:
-            is_share = isinstance(value_at(self.draft.loose, key.place), float)
-            return 0 if self.value(key) is None or is_share else len(as_list(self.value(key)))
+            is_fraction = isinstance(value_at(self.draft.partial_recipe, key.path), float)
+            return 0 if self.value(key) is None or is_fraction else len(as_list(self.value(key)))
 
         def add() -> None:
-            self.edit(key.place, [*as_list(self.value(key))[: count()], {}])
+            self.edit(key.path, [*as_list(self.value(key))[: count()], {}])
 
         def draw_entries(entries: int) -> None:
-            for number in range(min(entries, _MOST_ENTRIES)):
+            for index in range(min(entries, _MAX_ENTRIES)):
                 with box("entry"):
-                    icon_button(
-                        f"Remove {key.name} {number + 1}", partial(self.edit, (*key.place, number), None), "close"
-                    )
-                    self.draw_keys(key.inner(number), is_all=True)
+                    icon_button(f"Remove {key.name} {index + 1}", partial(self.edit, (*key.path, index), None), "close")
+                    self.draw_keys(key.children(index))
 
         def update() -> None:
-            group.set_visibility(self.is_found(key))
+            group.set_visibility(self.is_visible(key))
             body.show(count())
-            faults.show([f for f in self.draft.faults if f.place[:-1] == key.place and isinstance(f.place[-1], int)])
+            mistakes.show([m for m in self.draft.mistakes if m.path[:-1] == key.path and isinstance(m.path[-1], int)])
 
         with box("group") as group:
             with box("line"):
-                _heading(key)
+                _draw_heading(key)
                 button("Add", add, "add", "small").props["aria-label"] = f"Add to {key.name}"
-            faults = Region(self.draw_faults)
+            mistakes = Region(self.draw_mistakes)
             body = Region(draw_entries)
-        self.follow(group, update)
+        self.on_refresh(group, update)
 
 
 class _Field:
-    def __init__(self, form: Form, key: Key) -> None:
-        self._form, self._key = form, key
-        self._written: str | None = None
-        """What the draft said when this field last wrote to it or was filled from it."""
-        self._is_filling, self._refusal = False, ""
-        label = ".".join(str(part + 1 if isinstance(part, int) else part) for part in key.place)
-        with box(f"field {'across' * (key.name == 'model')}") as self._box:
-            text(key.name if key.name in FIRST else key.place[-1], "label mono")
-            if key.choices:
-                self._input: Any = choice(label, key.choices, clearable=True).props("clear-icon=close")
-            else:
-                self._input = entry(label, lines=key.is_text and key.name.startswith("chat.")).props("debounce=300")
-                self._input.set_autocomplete(list(SUGGESTED.get(key.name, ())))
-            self._faults = Region(form.draw_faults)
-            with box("about"):
-                prose(key.field.description or "")
-                self._limits = text("", "limits")
-        self._input.on_value_change(self._typed)
-        form.follow(self._box, self._fill)
+    """The input for one key, with its description and its mistakes."""
 
-    def _typed(self) -> None:
+    def __init__(self, form: RecipeForm, key: FormKey) -> None:
+        self._form, self._key = form, key
+        self._synced_text: str | None = None  # The draft's value when this field last wrote it or was filled from it.
+        self._is_filling = False
+        self._input_mistakes: list[Mistake] = []  # Why the typed text could not be written to the draft.
+        label = ".".join(str(part + 1 if isinstance(part, int) else part) for part in key.path)
+        with box("field across" if key.name == "model" else "field") as self._box:
+            text(key.name if key.name in ESSENTIAL_KEYS else key.path[-1], "label mono")
+            if key.choices:
+                self._input: Any = dropdown(label, key.choices, clearable=True).props("clear-icon=close")
+            else:
+                self._input = text_input(label, multiline=key.is_text and key.name.startswith("chat."))
+                self._input.props("debounce=300").set_autocomplete(list(AUTOCOMPLETE.get(key.name, ())))
+            self._mistakes = Region(form.draw_mistakes)
+            with box("about"):
+                help_text(key.field.description or "")
+                self._limits = text("", "limits")
+        self._input.on_value_change(self._on_input)
+        form.on_refresh(self._box, self._fill)
+
+    def _on_input(self) -> None:
         if self._is_filling:
             return
-        form, key = self._form, self._key
         try:
-            value = key.parsed(self._input.value or "")
-            self._written, self._refusal = key.spelt(value), ""
-            form.edit(key.place, value)
+            value = self._key.parse(self._input.value or "")
+            self._synced_text = field_text(value)
+            self._input_mistakes = []
+            self._form.edit(self._key.path, value)
         except InputError as error:
-            self._written = key.spelt(form.value(key))
-            self._refusal = str(error).rpartition(" line 1: ")[2]
+            self._synced_text = field_text(self._form.value(self._key))
+            self._input_mistakes = [Mistake("", error.problem, error.remedy or "")]
             self._fill()
 
     def _fill(self) -> None:
         form, key = self._form, self._key
-        self._box.set_visibility(form.is_found(key))
-        spelt, default = key.spelt(form.value(key)), self._default()
-        if spelt != self._written:  # What the user is typing is left alone, as long as it means the same.
-            self._written, self._refusal, self._is_filling = spelt, "", True
-            self._input.set_value((spelt if spelt in key.choices else None) if key.choices else spelt)
+        self._box.set_visibility(form.is_visible(key))
+        value, default = field_text(form.value(key)), self._default()
+        if value != self._synced_text:  # Text that the user is typing is left alone, as long as it means the same.
+            self._synced_text = value
+            self._input_mistakes = []
+            self._is_filling = True
+            self._input.set_value(None if key.choices and value not in key.choices else value)
             self._is_filling = False
         if key.choices:
-            self._input.props["display-value"] = excerpt(spelt or default or "not set", 80)
-            self._input.classes(**{"remove" if spelt else "add": "unset"})
+            self._input.props["display-value"] = excerpt(value or default or "not set", 80)
+            set_class(self._input, "unset", not value)
         else:
             self._input.props["placeholder"] = default
-        need = "required" if key.field.is_required() else f"default {default}" if spelt and default else ""
-        self._limits.set_text(" · ".join(filter(None, [key.bounds, need])))
-        known = [*form.draft.faults, *form.draft.refusals]
-        faults = [fault for fault in known if fault.place[: len(key.place)] == key.place]
-        self._faults.show([Fault(key.place, self._refusal)] if self._refusal else faults)
-        self._box.classes(**{"add" if faults or self._refusal else "remove": "wrong"})
+        note = "required" if key.field.is_required() else f"default {default}" if value and default else ""
+        self._limits.set_text(" · ".join(filter(None, [key.bounds, note])))
+        known = [*form.draft.mistakes, *form.draft.plan_mistakes]
+        mistakes = self._input_mistakes or [mistake for mistake in known if _is_under(mistake, key)]
+        self._mistakes.show(mistakes)
+        set_class(self._box, "wrong", bool(mistakes))
 
     def _default(self) -> str:
         key = self._key
-        value = value_at(self._form.draft.defaults, key.place)
-        value = key.field.default if value is None and not key.field.is_required() else value
+        value = value_at(self._form.draft.defaults, key.path)
+        if value is None and not key.field.is_required():
+            value = key.field.default
         is_plain = value not in (None, (), {}) and not isinstance(value, BaseModel) and not key.section
-        return key.spelt(value) if is_plain else ""
+        return field_text(value) if is_plain else ""
 
 
-def _is_special(key: Key) -> bool:
-    """Whether it is a list, or can be switched off."""
-    return key.is_list or key.field.default is None
+def _is_under(mistake: Mistake, key: FormKey) -> bool:
+    return mistake.path[: len(key.path)] == key.path
 
 
-def _heading(key: Key) -> None:
+def _draw_heading(key: FormKey) -> None:
     with box("grow"):
         text(key.name, "strong mono")
-        prose(key.field.description or "")
+        help_text(key.field.description or "")

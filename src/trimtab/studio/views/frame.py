@@ -1,4 +1,4 @@
-"""What is around every page."""
+"""The frame around every page: the navigation bar, the title, and the run picker."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from nicegui import ui
 
 from trimtab.core.text import printable
 from trimtab.studio.state import Studio
-from trimtab.studio.views.elements import address, box, choice, empty, link, text
+from trimtab.studio.views.elements import box, dropdown, empty_state, link, page_url, text
 
 LOGO = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32"><rect width="32" height="32" rx="8" fill="#0b7f8c"/>'
@@ -28,7 +28,7 @@ _FORGET_TOKEN = (
 
 @contextmanager
 def frame(section: str, title: str = "") -> Iterator[ui.element]:
-    """Gives the line of the page's title."""
+    """Draw the navigation bar and the title, and yield the title's line, to which a page may add its controls."""
     ui.page_title(printable(f"{title or section} · trimtab studio"))
     ui.add_head_html(_FORGET_TOKEN)
     ui.colors(primary="#0b7f8c", negative="#c0362c", positive="#1a7f4b")
@@ -38,7 +38,7 @@ def frame(section: str, title: str = "") -> Iterator[ui.element]:
             text("trimtab")
         with box("tabs", "nav"):
             for name, (target, icon) in _PAGES.items():
-                with link("", target).props("aria-current=page" * (name == section)):
+                with link("", target).props("aria-current=page" if name == section else ""):
                     ui.icon(icon)
                     text(name)
     with box("page", "main"):
@@ -47,17 +47,17 @@ def frame(section: str, title: str = "") -> Iterator[ui.element]:
         yield heading
 
 
-def chosen_run(studio: Studio, asked: str, page: str) -> str:
-    """Draws the choice among the runs, if there are any."""
-    names = studio.shelf.names()
-    readable = (name for name in names if studio.shelf.overview(name).summary.status)
-    studio.run = asked or (studio.run if studio.run in names else next(readable, ""))
-    if studio.run:
-        picker = choice("Run", dict.fromkeys([*names, studio.run]).keys(), studio.run).classes("picker")
-        picker.on_value_change(lambda event: ui.navigate.to(address(page, run=event.value)))
-    return studio.run
+def run_picker(studio: Studio, requested: str, page: str) -> str:
+    """Draw a dropdown of the runs, and return the selected one, or "" if there are none."""
+    names = studio.runs.names()
+    readable = (name for name in names if studio.runs.overview(name).summary.status)
+    studio.current_run = requested or (studio.current_run if studio.current_run in names else next(readable, ""))
+    if studio.current_run:
+        picker = dropdown("Run", [*names, studio.current_run], studio.current_run).classes("picker")
+        picker.on_value_change(lambda event: ui.navigate.to(page_url(page, run=event.value)))
+    return studio.current_run
 
 
-def no_runs(advice: str) -> None:
-    with empty("show_chart", "No runs yet", advice):
+def draw_no_runs(advice: str) -> None:
+    with empty_state("show_chart", "No runs yet", advice):
         link("Write a recipe", "/recipe", "button primary")

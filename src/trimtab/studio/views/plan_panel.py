@@ -1,4 +1,4 @@
-"""The draft's plan, made anew after each change while the page goes on."""
+"""The Memory panel of the recipe page, which plans the draft in the background after each change."""
 
 import asyncio
 import time
@@ -13,89 +13,106 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural
 from trimtab.hardware import catalog
-from trimtab.studio.editor.yaml_edit import inline
+from trimtab.studio.editor.yaml_edit import inline_yaml
 from trimtab.studio.state import Studio
 from trimtab.studio.views.charts import memory_chart
-from trimtab.studio.views.dialogs import is_trusted
-from trimtab.studio.views.elements import Region, box, button, card, choice, facts, icon_button, notice, text, waiting
+from trimtab.studio.views.dialogs import confirm_runnable
+from trimtab.studio.views.elements import (
+    Region,
+    box,
+    button,
+    card,
+    dropdown,
+    icon_button,
+    key_values,
+    notice,
+    set_class,
+    spinner,
+    text,
+)
 
-_HERE = "This machine"
+_THIS_MACHINE = "This machine"
 _CLUSTERS = ("2xrtx4090", "4xa100", "8xa100", "8xh100", "2x8xh100")
-_PATIENCE_SECONDS = 30
-"""A plan that is out of date may finish within this time, since a new process would import torch again."""
+_OUTDATED_PLAN_SECONDS = 30
+"""How long an outdated plan may keep running. Canceling it kills the worker, and a new one imports torch again."""
 
 
-def machine_choice(studio: Studio, changed: Callable[[], object] = lambda: None) -> ui.select:
-    """Any other name that `--machine` takes can be typed."""
+def machine_picker(studio: Studio, on_change: Callable[[], object] = lambda: None) -> ui.select:
+    """Draw a dropdown of machines, in which any other name that `--machine` accepts can be typed."""
 
-    def chosen() -> None:
-        studio.machine = None if made.value in (_HERE, None) else made.value
-        changed()
+    def on_select() -> None:
+        studio.machine = None if picker.value in (_THIS_MACHINE, None) else picker.value
+        on_change()
 
-    names = [_HERE, *(name for name, _ in catalog.catalog_devices()), *_CLUSTERS, studio.machine or _HERE]
-    made: Any = choice("Machine", dict.fromkeys(names).keys(), studio.machine or _HERE, with_input=True)
-    made.on(
-        "new-value", lambda event: made.set_options({**made.options, event.args: event.args}, value=event.args), [None]
-    )
-    return made.on_value_change(chosen)
+    def on_new_name(event: Any) -> None:
+        picker.set_options({**picker.options, event.args: event.args}, value=event.args)
+
+    current = studio.machine or _THIS_MACHINE
+    names = [_THIS_MACHINE, *(name for name, _ in catalog.catalog_devices()), *_CLUSTERS, current]
+    picker: Any = dropdown("Machine", names, current, with_input=True).on("new-value", on_new_name, [None])
+    return picker.on_value_change(on_select)
 
 
 class PlanPanel:
-    def __init__(self, studio: Studio, changed: Callable[[], None]) -> None:
-        self._studio, self._draft, self._changed = studio, studio.draft, changed
+    """Shows whether the draft fits, its memory in each phase, and the changes that would make it fit."""
+
+    def __init__(self, studio: Studio, on_change: Callable[[], None]) -> None:
+        self._studio, self._draft, self._on_change = studio, studio.draft, on_change
         self._planned: object = None
         with card("Memory", classes="plan") as (_, head):
             with head:
                 self._spinner = ui.spinner(color=None).props("aria-label=Planning")
-                machine_choice(studio, changed).classes("picker")
-                icon_button("Plan again", self._forget, "refresh")
+                machine_picker(studio, on_change).classes("picker")
+                icon_button("Plan again", self._replan, "refresh")
             self._obstacle = Region(self._draw_obstacle)
             with box("stack") as self._body:
-                waiting("Planning. The first plan takes longest.")
-        ui.timer(0.3, self._keep_up)
+                spinner("Planning. The first plan takes longest.")
+        ui.timer(0.3, self._plan_if_changed)
 
-    def _question(self) -> tuple[str, Path, str | None] | None:
+    def _inputs(self) -> tuple[str, Path, str | None] | None:
         draft = self._draft
         return (draft.text, draft.folder, self._studio.machine) if draft.recipe and not draft.untrusted else None
 
     def refresh(self) -> None:
-        question = self._question()
-        self._obstacle.show(len(self._draft.faults), bool(self._draft.untrusted))
-        self._spinner.set_visibility(question is not None and question != self._planned)
-        self._body.set_visibility(question is not None or self._planned is not None)
-        self._body.classes(**{"remove" if self._planned in (None, question) else "add": "stale"})
+        inputs = self._inputs()
+        self._obstacle.show(len(self._draft.mistakes), bool(self._draft.untrusted))
+        self._spinner.set_visibility(inputs is not None and inputs != self._planned)
+        self._body.set_visibility(inputs is not None or self._planned is not None)
+        set_class(self._body, "stale", self._planned not in (None, inputs))
 
-    def _forget(self) -> None:
-        self._planned = ()
+    def _replan(self) -> None:
+        self._planned = ()  # It equals no inputs, so the next tick plans again.
         self.refresh()
 
-    async def _keep_up(self) -> None:
-        if (question := self._question()) in (None, self._planned) or not question:
+    async def _plan_if_changed(self) -> None:
+        inputs = self._inputs()
+        if inputs is None or inputs == self._planned:
             return
-        asking, began = asyncio.ensure_future(self._studio.planner.call("plan_draft", *question)), time.monotonic()
-        asking.add_done_callback(lambda done: done.cancelled() or done.exception())  # The page may be gone by then.
-        while not (await asyncio.wait([asking], timeout=1))[0]:
-            if question != self._question() and time.monotonic() > began + _PATIENCE_SECONDS:
-                asking.cancel()
+        planning = asyncio.ensure_future(self._studio.planner.call("plan_draft", *inputs))
+        deadline = time.monotonic() + _OUTDATED_PLAN_SECONDS
+        planning.add_done_callback(lambda done: done.cancelled() or done.exception())  # The page may be gone by then.
+        while not (await asyncio.wait([planning], timeout=1))[0]:
+            if inputs != self._inputs() and time.monotonic() > deadline:
+                planning.cancel()
                 return
-        if question == self._question():
-            self._planned = question
-            self._draft.note_refusal("")
+        if inputs == self._inputs():
+            self._planned = inputs
+            self._draft.set_plan_error(None)
             with self._body.clear():
                 try:
-                    self._draw_plan(*asking.result())
+                    self._draw_plan(*planning.result())
                 except TrimtabError as error:
                     notice(str(error))
-                    self._draft.note_refusal(str(error))
-            self._changed()
+                    self._draft.set_plan_error(error)
+            self._on_change()
 
-    def _draw_obstacle(self, faults: int, is_untrusted: bool) -> None:
+    def _draw_obstacle(self, mistakes: int, is_untrusted: bool) -> None:
         async def trust() -> None:
-            await is_trusted(self._draft)
-            self._changed()
+            await confirm_runnable(self._draft)
+            self._on_change()
 
-        if faults:
-            notice(f"The recipe has {plural(faults, 'problem')} to mend before it can be planned.", "warning")
+        if mistakes:
+            notice(f"The recipe has {plural(mistakes, 'problem')} to fix before it can be planned.", "warning")
         elif is_untrusted:
             with notice("Planning would run code that this run's recipe names.", "warning"):
                 button("Review", trust, kind="small")
@@ -103,7 +120,7 @@ class PlanPanel:
     def _draw_plan(self, plan: Plan, verdict: str) -> None:
         notice(verdict, "good" if plan.fits else "error")
         if plan.suggestions:
-            text("It would with any one of these:", "label")
+            text("It would fit with any one of these changes:", "label")
         for suggestion in plan.suggestions:
             with box("line suggestion"):
                 text("\n".join(suggestion["overrides"]), "mono lines grow")
@@ -112,12 +129,14 @@ class PlanPanel:
         memory_chart(plan.phases, plan.capacity_bytes)
         for note in plan.notes:
             notice(note, "warning")
-        pace = f"roughly {format_seconds(max(1, plan.step_seconds))} a step, {format_seconds(plan.run_seconds)} in all"
-        brief = f"{format_count(plan.parameters)} parameters, {plan.dtype}" + f", {pace}" * plan.fits
+        brief = f"{format_count(plan.parameters)} parameters, {plan.dtype}"
+        if plan.fits:
+            step, total = format_seconds(max(1, plan.step_seconds)), format_seconds(plan.run_seconds)
+            brief += f", roughly {step} per step and {total} in total"
         with ui.expansion(brief).props("dense").classes("details"):
             text(" ".join(plan.reasons))
-            facts({key: inline(value) for key, value in plan.resources.items() if value is not None})
+            key_values({key: inline_yaml(value) for key, value in plan.resources.items() if value is not None})
 
     def _apply(self, overrides: list[str]) -> None:
-        self._draft.override(overrides)
-        self._changed()
+        self._draft.apply_overrides(overrides)
+        self._on_change()
