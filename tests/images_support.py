@@ -1,4 +1,4 @@
-"""Small pictures, and the stock processor to compare with."""
+"""Small images, and the stock processor to compare with."""
 
 import io
 import json

@@ -21,7 +21,7 @@ OTHER_ENDS = ("<|call|>", "<|eom_id|>", "<|tool_response>")
 
 
 def tokenizer_with_template(name, model, folder, **chat):
-    """A codec with this template. Its tags are special tokens, `<think>` among them."""
+    """A ChatTokenizer with this template. Its tags are special tokens, `<think>` among them."""
     source, words = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), tiny_tokenizer()
     words.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     words.add_tokens(sorted({*SPECIAL.findall(source), "<think>", "</think>"}), special_tokens=True)

@@ -26,9 +26,9 @@ def _library(request):
     library, threads = ctypes.CDLL(build.compile_library(request.param)), torch.get_num_threads()
     with pytest.MonkeyPatch.context() as changes:
         changes.setattr(ops, "library", lambda: library)
-        ops._typed.cache_clear()
+        ops._bind.cache_clear()
         yield
-    ops._typed.cache_clear()
+    ops._bind.cache_clear()
     torch.set_num_threads(threads)
 
 
@@ -39,16 +39,16 @@ def random(*shape, transposed=False):
     return tensor.T if transposed else tensor
 
 
-def assert_like_float64(ours, theirs, *inputs, tolerance=2e-5):
+def assert_like_float64(kernel, reference, *inputs, tolerance=2e-5):
     """The result and every gradient, relative to the largest value of each."""
     results = []
-    for function, dtype in ((ours, torch.float32), (theirs, torch.float64)):
+    for function, dtype in ((kernel, torch.float32), (reference, torch.float64)):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
         output = function(*leaves)
-        upstream = torch.arange(output.numel()).sin().view(output.shape).to(dtype)
-        results.append([output, *torch.autograd.grad(output, leaves, upstream)])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).abs().max() <= tolerance * max(1, expected.abs().max())
+        grad_output = torch.arange(output.numel()).sin().view(output.shape).to(dtype)
+        results.append([output, *torch.autograd.grad(output, leaves, grad_output)])
+    for actual, expected in zip(*results, strict=True):
+        assert (actual - expected).abs().max() <= tolerance * max(1, expected.abs().max())
 
 
 sizes = st.sampled_from([1, 2, 7, 8, 16, 17, 47, 48, 49, 100, 333])
@@ -56,19 +56,19 @@ sizes = st.sampled_from([1, 2, 7, 8, 16, 17, 47, 48, 49, 100, 333])
 
 @settings(max_examples=120)
 @given(sizes, sizes, st.sampled_from([1, 15, 64, 639, 641, 1300]), st.sampled_from([1, 16, 700]), st.integers(0, 15))
-def test_a_product_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
+def test_a_matmul_of_any_shape_and_layout_is_right(m, n, k, rank, layouts):
     shapes = (m, k), (k, n), (m, rank), (rank, n)
     a, b, x, y = (random(*shape, transposed=bool(layouts >> i & 1)) for i, shape in enumerate(shapes))
     plain = a.double() @ b.double()
-    for found, expected in [
+    for actual, expected in [
         (ops.matmul(a, b), plain),
         (ops.PackedMatrix(b)(a), plain),
         (ops.matmul(a, b, x, y), plain + x.double() @ y.double()),
     ]:
-        torch.testing.assert_close(found.double(), expected, atol=3e-4, rtol=0)
+        torch.testing.assert_close(actual.double(), expected, atol=3e-4, rtol=0)
 
 
-def test_a_row_of_a_product_depends_on_neither_the_other_rows_nor_the_threads():
+def test_a_row_of_a_matmul_depends_on_neither_the_other_rows_nor_the_threads():
     a, b = random(90, 700), random(700, 500)
     torch.set_num_threads(1)
     expected = ops.matmul(a, b)
@@ -89,7 +89,7 @@ def test_a_linear_layer_with_lora_has_autograds_gradients():
 
 
 @pytest.mark.parametrize("width", [5, 32, 70])
-def test_norm_and_gate_have_autograds_gradients(width):
+def test_rms_norm_and_swiglu_have_autograds_gradients(width):
     assert_like_float64(
         lambda x, weight: ops.RMSNormFunction.apply(x, weight, 1.0, 0.01),
         lambda x, weight: torch.rms_norm(x, [width], 1 + weight, 0.01),
@@ -106,35 +106,35 @@ def test_tree_attention_over_many_blocks_is_that_of_sdpa(heads, key_heads, width
     tree = build_prefix_tree(
         [np.concatenate([np.zeros(size, int), tail]) for size, tail in zip([200, 200, 7], tails, strict=True)]
     )
-    ahead = np.where(np.arange(len(tree.ids)) < 150, lookahead, 0) if lookahead else None
-    layout, layer = (
-        TreeAttention(tree.branches, "cpu", KernelConfig("cpu"), ahead),
+    counts = np.where(np.arange(len(tree.ids)) < 150, lookahead, 0) if lookahead else None
+    attention, layer = (
+        TreeAttention(tree.branches, "cpu", KernelConfig("cpu"), counts),
         AttentionParams(0, width**-0.5, window, None),
     )
 
     def attend(*inputs):
-        output = layout.attend(layer, *inputs)
+        output = attention.attend(layer, *inputs)
         assert ("_Tree" in output.grad_fn.name()) == (output.dtype == torch.float32)
         return output
 
     assert_like_float64(attend, attend, *(random(len(tree.ids), n, width) for n in (heads, key_heads, key_heads)))
 
 
-@pytest.mark.parametrize("words", [3, 128, 5003])
-def test_a_draw_is_torchs(words):
+@pytest.mark.parametrize("vocab_size", [3, 128, 5003])
+def test_sampling_matches_torch(vocab_size):
     torch.manual_seed(0)
-    logits, uniforms = random(200, words) * 4, torch.rand(200, dtype=torch.float64)
+    logits, uniforms = random(200, vocab_size) * 4, torch.rand(200, dtype=torch.float64)
     logits[:, 0], uniforms[:2] = -torch.inf, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
-    found, expected = (
+    actual, expected = (
         sample_tokens(logits, uniforms, SamplingParams(1, 0.7), compiled=compiled) for compiled in (True, False)
     )
-    assert found[1, 1].isfinite()
-    found[1] = expected[1]  # At the very end of the sum, rounding decides between the last few words.
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    assert actual[1, 1].isfinite()
+    actual[1] = expected[1]  # At the very end of the sum, rounding decides between the last few tokens.
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
 
 
-def test_what_is_not_a_number_stays_so():
+def test_nan_propagates():
     logits = torch.zeros(2, 300)
     logits[:, 77] = torch.tensor([torch.nan, torch.inf])
     assert ops.sample_from_logits(logits, torch.tensor([0.5, 0.5]).double(), 1)[:, 1].isnan().all()
-    assert ops.swiglu(logits, torch.ones(2, 300))[0, 77].isnan()
+    assert ops.SwiGLUFunction.apply(logits, torch.ones(2, 300))[0, 77].isnan()

@@ -1,4 +1,4 @@
-"""What tree attention hands to a GPU's kernels, checked on a CPU against stand-ins for them."""
+"""What tree attention passes to a GPU's kernels, checked on a CPU against fakes of them."""
 
 import numpy as np
 import pytest
@@ -38,35 +38,35 @@ def varlen_of_torch_2_13(query, key, *rest, enable_gqa=False, **options):
     return varlen_of_torch_2_11(query, key, *rest, **options)
 
 
-def attended(sequences, kernels, window, dtype, layers=1):
+def attend_tree(sequences, kernels, window, dtype, layers=1):
     tree = build_prefix_tree([np.array(sequence) for sequence in sequences])
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(len(tree.ids), heads, 8, generator=generator).to(dtype) for heads in (4, 2, 2)]
-    layout = TreeAttention(tree.branches, CPU, kernels)
-    return [layout.attend(AttentionParams(index, 0.3, window, None), *tensors) for index in range(layers)][-1]
+    backend = TreeAttention(tree.branches, CPU, kernels)
+    return [backend.attend(AttentionParams(index, 0.3, window, None), *tensors) for index in range(layers)][-1]
 
 
 @pytest.mark.parametrize("kernel", [varlen_of_torch_2_11, varlen_of_torch_2_13])
 @pytest.mark.parametrize(("sequences", "window"), [(FORKED, None), (FORKED, 4), (UNRELATED, None)])
 def test_grouped_heads_take_one_varlen_call_on_any_torch(monkeypatch, kernel, sequences, window):
-    expected = attended(sequences, KernelConfig("cpu"), window, torch.float64)
+    expected = attend_tree(sequences, KernelConfig("cpu"), window, torch.float64)
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     monkeypatch.setattr(attention, "scaled_dot_product_attention", None)
-    found = attended(sequences, KernelConfig("cuda", flash=True), window, torch.float16)
-    torch.testing.assert_close(found.double(), expected, atol=5e-3, rtol=0)
+    actual = attend_tree(sequences, KernelConfig("cuda", flash=True), window, torch.float16)
+    torch.testing.assert_close(actual.double(), expected, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("window", [None, 4])
 def test_sdpa_gets_masks_that_it_need_not_pad_and_all_layers_share_them(monkeypatch, window):
-    expected, masks = attended(FORKED, KernelConfig("cpu"), window, torch.float64), []
+    expected, masks = attend_tree(FORKED, KernelConfig("cpu"), window, torch.float64), []
 
     def sdpa(query, key, value, mask, **options):
         masks.extend([] if mask is None else [mask])
         return scaled_dot_product_attention(query, key, value, mask, **options)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", sdpa)
-    found = attended(FORKED, KernelConfig("cuda"), window, torch.float32, layers=3)
-    torch.testing.assert_close(found, expected.float())
+    actual = attend_tree(FORKED, KernelConfig("cuda"), window, torch.float32, layers=3)
+    torch.testing.assert_close(actual, expected.float())
     assert any(mask.shape[1] % 8 for mask in masks)
     assert all(mask.stride(0) % 8 == 0 and mask.stride(1) == 1 for mask in masks)
     assert len({mask.data_ptr() for mask in masks}) == len(masks) // 3

@@ -16,9 +16,9 @@ from trimtab.training import model_factory, placement
 def test_a_table_on_the_host_gives_the_same_logprobs_and_gradients(tiny, dtype):
     moved, stock = (make_policy(tiny("qwen3"), dtype=dtype) for _ in range(2))
     offload_embedding_table(moved)
-    found, expected = (policy(group_samples(), 1.0, checkpointing=True) for policy in (moved, stock))
-    (found.sum() + expected.sum()).backward()
-    assert torch.equal(found, expected)
+    actual, expected = (policy(group_samples(), 1.0, checkpointing=True) for policy in (moved, stock))
+    (actual.sum() + expected.sum()).backward()
+    assert torch.equal(actual, expected)
     assert_same_gradients(gradients(moved.tuned), gradients(stock.tuned))
     assert moved.model.dtype == stock.model.dtype
     saved = sum(p.nbytes for p in stock.parameters()) - sum(p.nbytes for p in moved.parameters())
@@ -45,7 +45,7 @@ def test_the_table_stays_on_the_host_and_the_model_keeps_its_device(tiny):
         ("qwen3", {"train_modules": ["embed_tokens"]}),
         ("qwen3", {"targets": ["embed_tokens", "q_proj"]}),
     ],
-    ids=["tied", "plain path", "full tuning", "trained", "adapted"],
+    ids=["tied", "slow path", "full tuning", "trained", "adapted"],
 )
 def test_a_table_that_is_tied_or_trained_stays(tiny, family, tuning):
     policy = make_policy(tiny(family), **tuning)

@@ -28,11 +28,11 @@ def samples_of(family):
 
 
 def assert_matches_stock(policy, stock, samples, **options):
-    found = policy(samples, 0.6, **options)
+    actual = policy(samples, 0.6, **options)
     expected = torch.cat([stock_logprobs(stock, sample, 0.6) for sample in samples])
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    for logprobs in found, expected:
-        (logprobs @ torch.linspace(-1, 2, len(found))).backward()
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    for logprobs in actual, expected:
+        (logprobs @ torch.linspace(-1, 2, len(actual))).backward()
     assert_same_gradients(gradients(policy.tuned), gradients(stock))
 
 

@@ -24,11 +24,11 @@ from trimtab.models import kernels
 def assert_matches_stock(policy, stock, samples, **options):
     policy.zero_grad()
     stock.zero_grad()
-    found = policy(samples, 0.6, **options)
+    actual = policy(samples, 0.6, **options)
     expected = torch.cat([stock_logprobs(stock, sample, 0.6) for sample in samples])
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    weights = torch.linspace(-1, 2, len(found))
-    (found @ weights).backward()
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    weights = torch.linspace(-1, 2, len(actual))
+    (actual @ weights).backward()
     (expected @ weights).backward()
     assert_same_gradients(gradients(policy.tuned), gradients(stock))
 
@@ -42,7 +42,7 @@ def test_logprobs_and_gradients_equal_the_stock_forward(tiny, family, method):
 
 
 @pytest.mark.parametrize("tuning", [{"train_modules": ["lm_head"]}, {"targets": ["lm_head", "embed_tokens", "q_proj"]}])
-def test_a_trained_output_layer_gets_its_gradient(tiny, tuning):
+def test_a_trained_lm_head_gets_its_gradient(tiny, tuning):
     policy = make_policy(tiny("mistral"), **tuning)
     assert_matches_stock(policy, stock_twin(tiny("mistral"), policy), group_samples())
     assert any("lm_head" in name for name in gradients(policy.tuned))
@@ -76,7 +76,7 @@ def test_any_tree_gives_the_stock_numbers(tiny, family, samples):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_the_variable_length_call_means_the_same_as_the_branches(tiny, family, monkeypatch):
+def test_the_varlen_call_equals_attention_per_branch(tiny, family, monkeypatch):
     """The CUDA kernel cannot run here, so a stand-in follows FlashAttention's documented meaning of each argument."""
     calls = []
 

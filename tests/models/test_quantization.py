@@ -41,25 +41,25 @@ def wide(tiny, family):
 def test_a_saved_adapter_gives_the_same_numbers_under_stock_bitsandbytes_and_peft(tiny, tmp_path, family):
     folder, samples = wide(tiny, family), group_samples()
     policy = make_policy(folder, method="qlora")
-    (found := policy(samples, 1.0)).sum().backward()
-    ours = gradients(policy.tuned)
+    (actual := policy(samples, 1.0)).sum().backward()
+    our_gradients = gradients(policy.tuned)
     make_learner(policy).export(tmp_path)
     stock = peft.PeftModel.from_pretrained(stock_four_bits(folder), tmp_path, is_trainable=True).eval()
     (expected := torch.cat(padded_pass(stock, samples)[0])).sum().backward()
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    assert_same_gradients(ours, gradients(stock))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    assert_same_gradients(our_gradients, gradients(stock))
 
     whole = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path).eval()
     unquantized = torch.cat(padded_pass(whole, samples)[0])
-    assert not torch.allclose(unquantized, found, atol=0.01)
+    assert not torch.allclose(unquantized, actual, atol=0.01)
     torch.testing.assert_close(make_policy(tmp_path, trained=False)(samples, 1.0), unquantized, atol=1e-4, rtol=0)
-    assert torch.equal(make_policy(tmp_path, trained=False, method="qlora")(samples, 1.0), found)
+    assert torch.equal(make_policy(tmp_path, trained=False, method="qlora")(samples, 1.0), actual)
 
 
 def test_a_model_stored_in_nf4_equals_one_quantized_as_it_loads(tiny, tmp_path):
     stock_four_bits(folder := wide(tiny, "qwen2")).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    stored, fresh = (make_policy(each, method="qlora")(group_samples(), 1.0) for each in (tmp_path, folder))
+    stored, fresh = (make_policy(path, method="qlora")(group_samples(), 1.0) for path in (tmp_path, folder))
     torch.testing.assert_close(stored, fresh)
 
 
@@ -88,8 +88,8 @@ def test_quantizing_in_memory_gives_the_layers_that_loading_gives(tiny, family, 
     )
     quantize_in_place(converted, dtype)
     assert any(type(layer) is FourBitLinear for layer in converted.modules())
-    found, expected = (dict((*model.named_parameters(), *model.named_buffers())) for model in (converted, loaded))
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    actual, expected = (dict((*model.named_parameters(), *model.named_buffers())) for model in (converted, loaded))
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 @pytest.mark.slow

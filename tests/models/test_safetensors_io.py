@@ -8,19 +8,19 @@ from trimtab.models.tensor_slice import TensorSlice
 
 MATRIX = torch.arange(35.0).view(7, 5)
 WHOLE = TensorSlice.whole(MATRIX.shape)
-PIECES = [WHOLE.with_spans(0, spans).chunk(n, 2) for spans in (((0, 2), (4, 5)), ((2, 4), (5, 7))) for n in range(2)]
+SLICES = [WHOLE.with_spans(0, spans).chunk(n, 2) for spans in (((0, 2), (4, 5)), ((2, 4), (5, 7))) for n in range(2)]
 THIRD = {"trimtab_file": "3 of 4"}
 
 
 @pytest.fixture
 def path(tmp_path):
     path = tmp_path / "weights.safetensors"
-    for number, piece in enumerate(PIECES):
-        write_slices({"matrix": piece.extract(MATRIX)}, {"matrix": piece}, path, number, len(PIECES))
+    for number, tensor_slice in enumerate(SLICES):
+        write_slices({"matrix": tensor_slice.extract(MATRIX)}, {"matrix": tensor_slice}, path, number, len(SLICES))
     return path
 
 
-def test_pieces_of_rows_are_read_whole_or_as_columns(path):
+def test_slices_of_rows_are_read_whole_or_as_columns(path):
     assert torch.equal(open_tensors([path])["matrix"](), MATRIX)
     columns = WHOLE.with_spans(1, ((0, 1), (3, 5)))
     assert torch.equal(read_slice(columns, open_slices(path)["matrix"]), MATRIX[:, [0, 3, 4]])
@@ -39,7 +39,7 @@ def test_pieces_of_rows_are_read_whole_or_as_columns(path):
     ],
     ids=["missing", "cut short", "another's", "another's of its size", "empty", "a wrong header", "a broken header"],
 )
-def test_a_damaged_piece_is_an_error_and_never_zeros(path, damage):
+def test_a_damaged_slice_is_an_error_and_never_zeros(path, damage):
     damage(path.with_name("weights.2.safetensors"))
     with pytest.raises(InputError, match="is not readable"):
         open_tensors([path])

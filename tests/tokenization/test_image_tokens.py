@@ -88,7 +88,7 @@ def test_equal_images_share_their_inputs(tiny):
 @pytest.mark.parametrize("family", ["idefics3", "gemma3"])
 def test_an_image_tokens_text_in_a_message_stays_text(tiny, family):
     tokenizer = make_tokenizer(tiny(family))
-    image, text = saved(noise()), f"{tokenizer.vision.mark} and {tokenizer.vision.token}"
+    image, text = saved(noise()), f"{tokenizer.vision.placeholder} and {tokenizer.vision.token}"
     plain, tricky = (tokenizer.encode_with_images([asking(words, image)]) for words in ("Q", text))
     assert (tricky.ids == tokenizer.vision.token_id).sum() == len(plain.images[0].places)
     assert text in tokenizer.decode(tricky.ids.tolist())

@@ -1,1 +1,1 @@
-"""float32 kernels for x86 processors, in C, built on first use. Without gcc, torch's own operators do the same work."""
+"""float32 kernels for x86 CPUs, written in C and compiled on first use. Without gcc, torch's operators are used."""

@@ -1,4 +1,7 @@
-"""Attention over a tree of branches, and over a decoding cache. Queries, keys and values are [tokens, heads, width]."""
+"""The compiled attention kernels: one for a prefix tree, and one for a decoding step over the KV cache.
+
+A query is [tokens, heads, head_dim], and keys and values are [tokens, kv_heads, head_dim].
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,74 +9,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.cpu_kernels.ops import Argument, call_kernel, dense_rows, is_cpu_float32
+from trimtab.cpu_kernels.ops import Argument, call_kernel, is_cpu_float32, with_unit_stride
 
-_WIDEST, _LARGEST_GROUP = 256, 192
+_MAX_HEADS, _MAX_HEAD_DIM = 192, 256  # BLOCK_Q and MAX_HEAD_DIM in attention.c.
 _NO_WINDOW = 2**30
 
 
 def supports_attention(query: Tensor) -> bool:
-    return is_cpu_float32(query) and query.shape[1] <= _LARGEST_GROUP and query.shape[2] <= _WIDEST
+    return is_cpu_float32(query) and query.shape[1] <= _MAX_HEADS and query.shape[2] <= _MAX_HEAD_DIM
 
 
 @dataclass(frozen=True)
-class Branches:
+class TreeIndices:
+    """The branches of a prefix tree, as the kernel takes them."""
+
     starts: Tensor
     """int32 [branches + 1]: where each branch's queries begin."""
     path_starts: Tensor
-    """int32 [branches + 1]: where its part of `paths` begins."""
+    """int32 [branches + 1]: where each branch's part of `paths` begins."""
     paths: Tensor
-    """The keys that each branch attends to, of which the last are its own."""
-    ahead: Tensor | None
+    """int64: the indices of the keys that each branch attends to, of which the last are its own."""
+    lookahead: Tensor | None
+    """int64 [tokens]: the number of later tokens that each token also attends to."""
 
 
-def attend_tree(query: Tensor, key: Tensor, value: Tensor, tree: Branches, window: int | None, scale: float) -> Tensor:
+def attend_tree(
+    query: Tensor, key: Tensor, value: Tensor, tree: TreeIndices, window: int | None, scale: float
+) -> Tensor:
     assert tree.paths.dtype is torch.long and tree.starts.dtype is tree.path_starts.dtype is torch.int32
-    settings = len(tree.starts) - 1, tree.starts, tree.path_starts, tree.paths, tree.ahead, window or _NO_WINDOW
-    return _Tree.apply(query, key, value, tree.paths, (*settings, float(scale)))
+    settings = len(tree.starts) - 1, tree.starts, tree.path_starts, tree.paths, tree.lookahead, window or _NO_WINDOW
+    return _TreeAttentionFunction.apply(query, key, value, tree.paths, (*settings, float(scale)))
 
 
-class _Tree(torch.autograd.Function):
+class _TreeAttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, paths: Tensor, settings: tuple[Argument, ...]
-    ) -> Tensor:
-        output, log_totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
-        call_kernel("attend_tree", output, log_totals, *_heads(query, key, value), *settings)
-        context.paths, context.settings = paths, settings
-        context.save_for_backward(query, key, value, output, log_totals)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, paths: Tensor, settings: Any) -> Tensor:
+        output, logsumexp = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+        call_kernel("attend_tree", output, logsumexp, *_qkv_arguments(query, key, value), *settings)
+        ctx.paths, ctx.settings = paths, settings
+        ctx.save_for_backward(query, key, value, output, logsumexp)
         return output
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_totals = context.saved_tensors
-        to_query, by_path = query.new_empty(query.shape), key.new_zeros(2, len(context.paths), *key.shape[1:])
-        known = upstream.contiguous(), output.contiguous(), log_totals.contiguous(), *_heads(query, key, value)
-        call_kernel("attend_tree_backward", to_query, *by_path, *known, *context.settings)
-        return to_query, *(key.new_zeros(key.shape).index_add_(0, context.paths, each) for each in by_path), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, logsumexp = ctx.saved_tensors
+        grad_query = query.new_empty(query.shape)
+        path_grads = key.new_zeros(2, len(ctx.paths), *key.shape[1:])  # Those of keys and values, per entry of `paths`.
+        saved = output.contiguous(), logsumexp.contiguous(), *_qkv_arguments(query, key, value)
+        call_kernel("attend_tree_backward", grad_query, *path_grads, grad_output.contiguous(), *saved, *ctx.settings)
+        grad_key, grad_value = (key.new_zeros(key.shape).index_add_(0, ctx.paths, grad) for grad in path_grads)
+        return grad_query, grad_key, grad_value, None, None
 
 
 def attend_cached(query: Tensor, key: Tensor, value: Tensor, cache: tuple[Argument, ...]) -> Tensor:
-    """One new token a row, whose key and value are filed in the cache."""
-    output, log_totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
-    call_kernel("attend_cached", output, log_totals, *_heads(query, key, value), *cache)
+    """Attend with one new token per sequence, and append its key and value to the KV cache."""
+    output, logsumexp = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+    call_kernel("attend_cached", output, logsumexp, *_qkv_arguments(query, key, value), *cache)
     return output
 
 
 def kv_cache_arguments(
-    prefixes: Tensor, lines: Tensor, places: Tensor, window: int | None, scale: float
+    prefixes: Tensor, sequences: Tensor, metadata: Tensor, window: int | None, scale: float
 ) -> tuple[Argument, ...]:
-    """`places` [3, rows] has each row's prefix, that prefix's length, and how many tokens its line holds.
+    """Return one layer's KV cache as the kernels take it.
 
-    The stores are [2, slots, heads, tokens, width].
+    `prefixes` has the shared prompts and `sequences` each sequence's own tokens, both as [2, slots, kv_heads, tokens,
+    head_dim]. `metadata` [3, batch] has each sequence's prefix slot, its prefix's length and its own cached length.
     """
-    stores = prefixes, prefixes.shape[1], prefixes.shape[3], lines, lines.shape[1], lines.shape[3]
-    return places.shape[1], *stores, places, window or _NO_WINDOW, float(scale)
+    stores = prefixes, prefixes.shape[1], prefixes.shape[3], sequences, sequences.shape[1], sequences.shape[3]
+    return metadata.shape[1], *stores, metadata, window or _NO_WINDOW, float(scale)
 
 
-def _heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Argument, ...]:
-    (_, heads, width), shape = query.shape, key.shape
-    assert value.shape == shape and shape[2] == width and heads % shape[1] == 0
+def _qkv_arguments(query: Tensor, key: Tensor, value: Tensor) -> tuple[Argument, ...]:
+    (_, heads, head_dim), kv_heads = query.shape, key.shape[1]
+    assert value.shape == key.shape and key.shape[2] == head_dim and heads % kv_heads == 0
     assert query.dtype is key.dtype is value.dtype
-    query, key, value = dense_rows(query), dense_rows(key), dense_rows(value)
-    return query, *query.stride()[:2], key, *key.stride()[:2], value, *value.stride()[:2], heads, shape[1], width
+    query, key, value = with_unit_stride(query), with_unit_stride(key), with_unit_stride(value)
+    return query, *query.stride()[:2], key, *key.stride()[:2], value, *value.stride()[:2], heads, kv_heads, head_dim

@@ -1,4 +1,8 @@
-"""Calling a kernel. torch allocates every result, so the planner counts them as it counts any other tensor."""
+"""Calls the compiled kernels, and wraps those for matmul, RMSNorm, SwiGLU and sampling as functions of tensors.
+
+torch allocates every result, so the planner counts them as it counts any other tensor. The C code checks nothing, so
+each wrapper asserts the shapes and dtypes that it relies on.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -13,21 +17,21 @@ from trimtab.cpu_kernels.build import library_path
 
 Argument = Tensor | int | float | None
 
+_NO_SECOND_PRODUCT: tuple[Argument, ...] = (0, None, 0, 1, None, 0, 1)
+
 
 def is_cpu_float32(tensor: Tensor) -> bool:
+    """Whether the kernels can take this tensor, which must also not be empty."""
     return tensor.dtype is torch.float32 and tensor.is_cpu and tensor.numel() > 0
 
 
 def call_kernel(name: str, *arguments: Argument) -> None:
-    """A tensor passes as its address, an int as a long, and a float as a double. The count of threads comes last."""
-    kinds = tuple(map(type, arguments))
-    if function := _typed(name, kinds):
-        function(
-            *[each.data_ptr() if isinstance(each, Tensor) else each for each in arguments], torch.get_num_threads()
-        )
+    """Call a C function. A tensor passes as a pointer, an int as a long and a float as a double; then come threads."""
+    if function := _bind(name, tuple(map(type, arguments))):
+        function(*[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in arguments], torch.get_num_threads())
 
 
-def dense_rows(tensor: Tensor) -> Tensor:
+def with_unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
@@ -37,147 +41,140 @@ def library() -> ctypes.CDLL:
 
 
 @cache
-def _typed(name: str, kinds: tuple[type, ...]) -> Callable[..., None] | None:
-    """Nothing is computed for the planner's tensors, which have no storage."""
-    if FakeTensor in kinds:
+def _bind(name: str, types: tuple[type, ...]) -> Callable[..., None] | None:
+    """Return the C function for arguments of these types, or None for the planner's tensors, which have no storage."""
+    if FakeTensor in types:
         return None
-    numbers: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_double}
-    signature = ctypes.CFUNCTYPE(None, *(numbers.get(kind, ctypes.c_void_p) for kind in kinds), ctypes.c_long)
+    scalars: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_double}
+    signature = ctypes.CFUNCTYPE(None, *(scalars.get(cls, ctypes.c_void_p) for cls in types), ctypes.c_long)
     return signature((name, library()))
-
-
-_NO_TERM: tuple[Argument, ...] = (0, None, 0, 1, None, 0, 1)
 
 
 def matmul(
     a: Tensor, b: Tensor, x: Tensor | None = None, y: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """a [m, k] @ b [k, n], plus x [m, r] @ y [r, n] if they are given."""
+    """Return a [m, k] @ b [k, n], plus x [m, r] @ y [r, n] if they are given. Both products take one pass."""
     (m, k), n = a.shape, b.shape[1]
     out = a.new_empty(m, n) if out is None else out
     assert len(b) == k and out.shape == (m, n) and out.is_contiguous()
-    call_kernel("product", out, m, n, k, *_matrix(a), *_matrix(b), *_term(x, y, m, n))
+    second = _NO_SECOND_PRODUCT
+    if x is not None and y is not None:
+        assert (*x.shape, y.shape[1]) == (m, len(y), n)
+        second = len(y), *_matrix_arguments(x), *_matrix_arguments(y)
+    call_kernel("matmul", out, m, n, k, *_matrix_arguments(a), *_matrix_arguments(b), *second)
     return out
 
 
 class PackedMatrix:
-    """b [k, n], laid out once for many products with few rows."""
+    """A matrix b [k, n] that is packed once, for the many small matmuls of decoding. A call returns `inputs @ b`."""
 
     def __init__(self, b: Tensor) -> None:
-        self._depth, self._width = b.shape
-        self.panels = b.new_empty(self._depth * (self._width + -self._width % library().panel_width()))
-        call_kernel("pack_panels", self.panels, *b.shape, *_matrix(b))
+        self._k, self._n = b.shape
+        self.panels = b.new_empty(self._k * (self._n + -self._n % library().panel_width()))
+        call_kernel("pack_panels", self.panels, *b.shape, *_matrix_arguments(b))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        *leading, depth = inputs.shape
-        assert depth == self._depth and inputs.dtype is torch.float32
-        out = inputs.new_empty(*leading, self._width)
-        call_kernel(
-            "packed_product", out, inputs.numel() // depth, self._width, depth, inputs.contiguous(), self.panels
-        )
+        *leading, k = inputs.shape
+        assert k == self._k and inputs.dtype is torch.float32
+        out = inputs.new_empty(*leading, self._n)
+        call_kernel("packed_matmul", out, inputs.numel() // k, self._n, k, inputs.contiguous(), self.panels)
         return out
 
 
 class LinearFunction(torch.autograd.Function):
-    """rows @ weight.T, plus scale · rows @ down.T @ up.T for an adapter."""
+    """Computes x [tokens, in] @ weight.T, plus scale · x @ A.T @ B.T if there is a LoRA adapter."""
 
     @staticmethod
-    def forward(
-        context: Any, rows: Tensor, weight: Tensor, up: Tensor | None, down: Tensor | None, scale: float
-    ) -> Tensor:
-        low = None if down is None else matmul(rows, down.T).mul_(scale)
-        context.scale = scale
-        context.save_for_backward(rows if any(context.needs_input_grad[1:]) else None, weight, up, down, low)
-        return matmul(rows, weight.T, low, None if up is None else up.T)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, lora_b: Tensor | None, lora_a: Tensor | None, scale: float) -> Any:
+        low_rank = None if lora_a is None else matmul(x, lora_a.T).mul_(scale)
+        ctx.scale = scale
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight, lora_b, lora_a, low_rank)
+        return matmul(x, weight.T, low_rank, None if lora_b is None else lora_b.T)
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, up, down, low = context.saved_tensors
-        to_low = None if up is None else matmul(upstream, up).mul_(context.scale)
-        wants_rows, wants_weight, wants_up, wants_down, _ = context.needs_input_grad
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, lora_b, lora_a, low_rank = ctx.saved_tensors
+        grad_low_rank = None if lora_b is None else matmul(grad_output, lora_b).mul_(ctx.scale)
+        needs_x, needs_weight, needs_b, needs_a, _ = ctx.needs_input_grad
         return (
-            matmul(upstream, weight, to_low, down) if wants_rows else None,
-            matmul(upstream.T, rows) if wants_weight else None,
-            matmul(low.T, upstream).T.contiguous() if wants_up else None,
-            matmul(to_low.T, rows) if wants_down and to_low is not None else None,
+            matmul(grad_output, weight, grad_low_rank, lora_a) if needs_x else None,
+            matmul(grad_output.T, x) if needs_weight else None,
+            matmul(low_rank.T, grad_output).T.contiguous() if needs_b else None,
+            matmul(grad_low_rank.T, x) if needs_a and grad_low_rank is not None else None,
             None,
         )
 
 
-def _matrix(tensor: Tensor) -> tuple[Argument, ...]:
+def _matrix_arguments(tensor: Tensor) -> tuple[Argument, ...]:
     assert tensor.dtype is torch.float32 and tensor.is_cpu
     tensor = tensor if 1 in tensor.stride() else tensor.clone(memory_format=torch.contiguous_format)
     return tensor, *tensor.stride()
 
 
-def _term(x: Tensor | None, y: Tensor | None, m: int, n: int) -> tuple[Argument, ...]:
-    if x is None or y is None:
-        return _NO_TERM
-    assert (*x.shape, y.shape[1]) == (m, len(y), n)
-    return len(y), *_matrix(x), *_matrix(y)
-
-
-def rms_norm(inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
-    """inputs / rms(inputs) · (offset + weight)"""
-    inputs = inputs.contiguous()
-    output = torch.empty_like(inputs)
-    call_kernel("normalize", output, *_norm_operands(inputs, weight), offset, epsilon)
+def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+    """Return x / sqrt(mean(x²) + epsilon) · (offset + weight), for x [..., width] and weight [width]."""
+    x = x.contiguous()
+    output = torch.empty_like(x)
+    call_kernel("rms_norm", output, *_norm_arguments(x, weight), offset, epsilon)
     return output
 
 
 class RMSNormFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
-        context.settings = offset, epsilon
-        context.save_for_backward(inputs, weight)
-        return rms_norm(inputs, weight, offset, epsilon)
+    """Computes `rms_norm`, and saves only its inputs for the backward pass."""
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (offset, epsilon) = context.saved_tensors, context.settings
-        to_inputs, to_weight = inputs.new_empty(inputs.shape), None
-        operands = _norm_operands(inputs.contiguous(), weight)
-        call_kernel("normalize_backward", to_inputs, upstream.contiguous(), *operands, offset, epsilon)
-        if context.needs_input_grad[1]:
-            to_weight = rms_norm(inputs, torch.ones_like(weight), 0.0, epsilon).mul_(upstream).flatten(0, -2).sum(0)
-        return to_inputs, to_weight, None, None
+    def forward(ctx: Any, x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+        ctx.offset, ctx.epsilon = offset, epsilon
+        ctx.save_for_backward(x, weight)
+        return rms_norm(x, weight, offset, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x, grad_weight = x.new_empty(x.shape), None
+        arguments = _norm_arguments(x.contiguous(), weight)
+        call_kernel("rms_norm_backward", grad_x, grad_output.contiguous(), *arguments, ctx.offset, ctx.epsilon)
+        if ctx.needs_input_grad[1]:
+            grad_weight = rms_norm(x, torch.ones_like(weight), 0.0, ctx.epsilon).mul_(grad_output).flatten(0, -2).sum(0)
+        return grad_x, grad_weight, None, None
 
 
-def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
-    """silu(gates) · ups, both [rows, width]."""
-    output = gates.new_empty(gates.shape)
-    call_kernel("gate", output, *_gate_operands(gates, ups))
-    return output
+def _norm_arguments(x: Tensor, weight: Tensor) -> tuple[Argument, ...]:
+    width = x.shape[-1]
+    assert weight.shape == (width,) and weight.dtype is x.dtype
+    return x, weight.contiguous(), x.numel() // width, width
 
 
 class SwiGLUFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, gates: Tensor, ups: Tensor) -> Tensor:
-        context.save_for_backward(gates, ups)
-        return swiglu(gates, ups)
+    """Computes silu(gate) · up, both [tokens, width], and saves only its inputs for the backward pass."""
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        to_gates, to_ups = upstream.new_empty(upstream.shape), upstream.new_empty(upstream.shape)
-        call_kernel("gate_backward", to_gates, to_ups, upstream.contiguous(), *_gate_operands(*context.saved_tensors))
-        return to_gates, to_ups
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        output = gate.new_empty(gate.shape)
+        call_kernel("swiglu", output, *_swiglu_arguments(gate, up))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+        grad_gate, grad_up = grad_output.new_empty(grad_output.shape), grad_output.new_empty(grad_output.shape)
+        arguments = _swiglu_arguments(*ctx.saved_tensors)
+        call_kernel("swiglu_backward", grad_gate, grad_up, grad_output.contiguous(), *arguments)
+        return grad_gate, grad_up
+
+
+def _swiglu_arguments(gate: Tensor, up: Tensor) -> tuple[Argument, ...]:
+    assert gate.ndim == 2 and gate.shape == up.shape and gate.dtype is up.dtype
+    gate, up = with_unit_stride(gate), with_unit_stride(up)
+    return gate, gate.stride(0), up, up.stride(0), *gate.shape
 
 
 def sample_from_logits(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
-    """As `sampler.draw`, for a temperature above 0 and nothing truncated."""
+    """Sample by inverse CDF from `logits` [batch, vocab], at a temperature above 0 and without top-k, top-p or min-p.
+
+    `uniforms` is [batch]. The result is [batch, 3]: the token, its log-probability and the distribution's entropy.
+    """
     assert uniforms.shape == logits.shape[:1] and uniforms.dtype is torch.float64
-    outcomes = logits.new_empty(len(logits), 3, dtype=torch.float64)
-    call_kernel("draw", outcomes, logits.contiguous(), uniforms.contiguous(), *logits.shape, float(temperature))
-    return outcomes
-
-
-def _norm_operands(inputs: Tensor, weight: Tensor) -> tuple[Argument, ...]:
-    width = inputs.shape[-1]
-    assert weight.shape == (width,) and weight.dtype is inputs.dtype
-    return inputs, weight.contiguous(), inputs.numel() // width, width
-
-
-def _gate_operands(gates: Tensor, ups: Tensor) -> tuple[Argument, ...]:
-    assert gates.ndim == 2 and gates.shape == ups.shape and gates.dtype is ups.dtype
-    gates, ups = dense_rows(gates), dense_rows(ups)
-    return gates, gates.stride(0), ups, ups.stride(0), *gates.shape
+    samples = logits.new_empty(len(logits), 3, dtype=torch.float64)
+    call_kernel("sample", samples, logits.contiguous(), uniforms.contiguous(), *logits.shape, float(temperature))
+    return samples

@@ -1,10 +1,10 @@
-/* Products and copies of blocks that are small enough for one core's caches. */
+/* Matmuls and copies of blocks that are small enough for one core's caches. */
 
 #include "vectors.h"
 
 /* With constant `rows` and `vectors`, the sums stay in registers. */
 INLINE void tile(const int rows, const int vectors, long n, long k, Matrix a, const float *b, long b_row, float *c,
-                 long c_row, bool add, Ahead ahead) {
+                 long c_row, bool add, Prefetch ahead) {
     vec sums[TILE_ROWS][3];
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++) {
         sums[i][v] = (vec){};
@@ -17,7 +17,7 @@ INLINE void tile(const int rows, const int vectors, long n, long k, Matrix a, co
         vec terms[3];
         UNROLLED for (int v = 0; v < vectors; v++) terms[v] = *(const vec *)(b + v * LANES);
         UNROLLED for (int i = 0; i < rows; i++) {
-            vec factor = spread(a.data[i * a.row]);
+            vec factor = splat(a.data[i * a.row]);
             UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += factor * terms[v];
         }
     }
@@ -36,11 +36,11 @@ INLINE void tile(const int rows, const int vectors, long n, long k, Matrix a, co
         for (long j = 0; j < n; j++) c[i * c_row + j] = add ? c[i * c_row + j] + whole[i][j] : whole[i][j];
 }
 
-typedef void Tile(long n, long k, const Matrix *a, const float *b, long b_row, float *c, long c_row, bool add, Ahead);
+typedef void Tile(long n, long k, const Matrix *a, const float *b, long b_row, float *c, long c_row, bool add, Prefetch);
 
 #define DEFINE(rows, vectors)                                                                                          \
     static void tile_##rows##_##vectors(long n, long k, const Matrix *a, const float *b, long b_row, float *c,         \
-                                        long c_row, bool add, Ahead ahead) {                                           \
+                                        long c_row, bool add, Prefetch ahead) {                                        \
         tile(rows, vectors, n, k, *a, b, b_row, c, c_row, add, ahead);                                                 \
     }
 #define NAME(rows, vectors) tile_##rows##_##vectors,
@@ -55,27 +55,27 @@ typedef void Tile(long n, long k, const Matrix *a, const float *b, long b_row, f
 SHAPES(DEFINE)
 static Tile *const TILES[] = {SHAPES(NAME)};
 
-void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Ahead ahead) {
-    if (!ahead.step) ahead.next = (const char *)b; /* To fetch from nowhere is slow. */
+void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Prefetch ahead) {
+    if (!ahead.step) ahead.next = (const char *)b; /* Prefetching a null address is slow. */
     for (long i = 0; i < m; i += TILE_ROWS)
         for (long j = 0; j < n; j += PANEL, ahead.next += k * ahead.step) {
-            long rows = least(TILE_ROWS, m - i), columns = least(PANEL, n - j);
+            long rows = min(TILE_ROWS, m - i), columns = min(PANEL, n - j);
             Matrix left = from(a, i, 0);
-            Tile *shaped = TILES[3 * (rows - 1) + parts_of(columns, LANES) - 1];
+            Tile *shaped = TILES[3 * (rows - 1) + ceil_div(columns, LANES) - 1];
             shaped(columns, k, &left, b + j, b_row, c + i * c_row + j, c_row, add, ahead);
         }
 }
 
-void copy_rows(float *to, long to_row, const float *source, long row, const long *picks, long count, long width) {
+void copy_rows(float *to, long to_row, const float *source, long row, const long *indices, long count, long width) {
     for (long i = 0; i < count; i++) {
-        const float *line = source + (picks ? picks[i] : i) * row;
+        const float *line = source + (indices ? indices[i] : i) * row;
         for (long j = 0; j < width; j += LANES) *(vec *)(to + i * to_row + j) = load(line + j, width - j, 0);
     }
 }
 
-/* Interleaving the two halves, log2(LANES) times over, transposes a square. */
+/* Transpose a square by interleaving its two halves, log2(LANES) times. */
 INLINE void transpose(vec square[LANES]) {
-    const ints lane = COUNTING, low = lane / 2 + lane % 2 * LANES, high = low + LANES / 2;
+    const ints lane = IOTA, low = lane / 2 + lane % 2 * LANES, high = low + LANES / 2;
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         vec mixed[LANES];
         UNROLLED for (int i = 0; i < LANES / 2; i++) {
@@ -86,14 +86,14 @@ INLINE void transpose(vec square[LANES]) {
     }
 }
 
-void copy_as_columns(float *to, long to_row, const float *source, long row, const long *picks, long count, long width) {
+void copy_as_columns(float *to, long to_row, const float *source, long row, const long *indices, long count, long width) {
     for (long i = 0; i < count; i += LANES) {
         const float *lines[LANES];
         for (int l = 0; l < LANES; l++) {
-            long number = least(i + l, count - 1);
-            lines[l] = source + (picks ? picks[number] : number) * row;
+            long number = min(i + l, count - 1);
+            lines[l] = source + (indices ? indices[number] : number) * row;
         }
-        ints real = (ints)COUNTING < (int)least(LANES, count - i);
+        ints real = (ints)IOTA < (int)min(LANES, count - i);
         long j = 0;
         for (; j + LANES <= width; j += LANES) {
             vec square[LANES];
@@ -102,7 +102,7 @@ void copy_as_columns(float *to, long to_row, const float *source, long row, cons
                 __builtin_prefetch(lines[l] + LANES * row + j, 0, 2);
             }
             transpose(square);
-            UNROLLED for (int l = 0; l < LANES; l++) *(vec *)(to + (j + l) * to_row + i) = choose(real, square[l], (vec){});
+            UNROLLED for (int l = 0; l < LANES; l++) *(vec *)(to + (j + l) * to_row + i) = blend(real, square[l], (vec){});
         }
         for (; j < width; j++)
             for (int l = 0; l < LANES; l++) to[j * to_row + i + l] = real[l] ? lines[l][j] : 0;

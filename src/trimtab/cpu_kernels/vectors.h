@@ -1,4 +1,4 @@
-/* What the kernels share: the processor's widest vector, and the tile that every product is made of. */
+/* What the kernels share: the processor's widest vector, and the register tile that every matmul is built from. */
 
 #pragma once
 #include <math.h>
@@ -8,10 +8,10 @@
 /* A tile is TILE_ROWS × PANEL sums, which fill three quarters of the registers. */
 #ifdef __AVX512F__
 enum { LANES = 16, TILE_ROWS = 8 };
-#define COUNTING {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+#define IOTA {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #else
 enum { LANES = 8, TILE_ROWS = 4 };
-#define COUNTING {0, 1, 2, 3, 4, 5, 6, 7}
+#define IOTA {0, 1, 2, 3, 4, 5, 6, 7}
 #endif
 enum { PANEL = 3 * LANES };
 
@@ -23,19 +23,19 @@ enum { PANEL = 3 * LANES };
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int ints __attribute__((vector_size(4 * LANES)));
 
-INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long most(long a, long b) { return a > b ? a : b; }
-INLINE long parts_of(long size, long part) { return (size + part - 1) / part; }
-INLINE long rounded_up(long size, long part) { return parts_of(size, part) * part; }
+INLINE long min(long a, long b) { return a < b ? a : b; }
+INLINE long max(long a, long b) { return a > b ? a : b; }
+INLINE long ceil_div(long size, long part) { return (size + part - 1) / part; }
+INLINE long round_up(long size, long part) { return ceil_div(size, part) * part; }
 
-INLINE vec spread(float value) { return value - (vec){}; }
-INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec splat(float value) { return value - (vec){}; }
+INLINE vec blend(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE vec vec_max(vec a, vec b) { return blend(a > b, a, b); }
 
-/* Both touch only the first `count` floats. */
+/* A masked load and store, which touch only the first `count` floats. */
 INLINE vec load(const float *from, long count, float padding) {
     if (count >= LANES) return *(const vec *)from;
-    vec loaded = spread(padding);
+    vec loaded = splat(padding);
     memcpy(&loaded, from, count * sizeof(float));
     return loaded;
 }
@@ -45,26 +45,26 @@ INLINE void store(float *to, long count, vec value) {
     else memcpy(to, &value, count * sizeof(float));
 }
 
-INLINE float sum_of(vec v) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2) v += __builtin_shuffle(v, (ints)COUNTING ^ half);
+INLINE float reduce_sum(vec v) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) v += __builtin_shuffle(v, (ints)IOTA ^ half);
     return v[0];
 }
 
-INLINE float largest_of(vec v) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2) v = larger(v, __builtin_shuffle(v, (ints)COUNTING ^ half));
+INLINE float reduce_max(vec v) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) v = vec_max(v, __builtin_shuffle(v, (ints)IOTA ^ half));
     return v[0];
 }
 
-/* 2^n times Taylor's series of the rest. It is 0 below -87 and level above 88, and NaN stays NaN. */
-INLINE vec exponential(vec x) {
+/* exp(x), as 2^n times the Taylor series of the rest. It is 0 below -87 and constant above 88, and NaN stays NaN. */
+INLINE vec vec_exp(vec x) {
     ints vanishes = x < -87.0f;
-    x = choose(x > 88.0f, spread(88.0f), choose(vanishes, (vec){}, x));
+    x = blend(x > 88.0f, splat(88.0f), blend(vanishes, (vec){}, x));
     const float rounder = 0x1.8p23f; /* Added to a float, it leaves the nearest integer in the lowest bits. */
     vec shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
-    vec rest = x - n * (float)M_LN2 - n * (float)(M_LN2 - (float)M_LN2), series = spread(1.0f / 5040);
+    vec rest = x - n * (float)M_LN2 - n * (float)(M_LN2 - (float)M_LN2), series = splat(1.0f / 5040);
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLLED for (int i = 0; i < 7; i++) series = series * rest + terms[i];
-    return choose(vanishes, (vec){}, series * (vec)(((ints)shifted + 127) << 23));
+    return blend(vanishes, (vec){}, series * (vec)(((ints)shifted + 127) << 23));
 }
 
 /* Element (i, j) is data[i * row + j * column]. */
@@ -75,15 +75,15 @@ typedef struct {
 
 INLINE Matrix from(Matrix m, long i, long j) { return (Matrix){m.data + i * m.row + j * m.column, m.row, m.column}; }
 
-/* Memory to fetch while a tile is computed, `step` bytes for each term of its sums. */
+/* Memory to prefetch while a tile is computed: `step` bytes per step along the inner dimension. */
 typedef struct {
     const char *next;
     long step;
-} Ahead;
+} Prefetch;
 
 /* c [m, n] = a [m, k] · b [k, n], or with `add`, +=. Rows of b must be readable to a whole number of vectors. */
-void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Ahead ahead);
+void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Prefetch ahead);
 
-/* Rows of `source`, or those that `picks` names, become rows or columns of `to`, with zeros up to a whole vector. */
-void copy_rows(float *to, long to_row, const float *source, long row, const long *picks, long count, long width);
-void copy_as_columns(float *to, long to_row, const float *source, long row, const long *picks, long count, long width);
+/* Copy rows of `source`, or those that `indices` lists, to rows or columns of `to`, zero-padded to a whole vector. */
+void copy_rows(float *to, long to_row, const float *source, long row, const long *indices, long count, long width);
+void copy_as_columns(float *to, long to_row, const float *source, long row, const long *indices, long count, long width);

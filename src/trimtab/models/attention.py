@@ -1,4 +1,8 @@
-"""Our attention inside stock models. A forward pass brings a layout, which knows who attends to whom."""
+"""Replaces the attention function of stock transformers models, and implements tree attention.
+
+Each forward pass is given an `AttentionBackend`, which knows which tokens attend to which. The learner's backend is
+`TreeAttention`. The sampler's backends, which also read and write the KV cache, are in `sampler/kv_cache.py`.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -16,35 +20,39 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from trimtab.core.records import Ids
-from trimtab.cpu_kernels import attention as compiled
+from trimtab.cpu_kernels import attention as cpu_attention
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import Branch
 
 _MASK_ALIGNMENT = 16
-"""Memory-efficient SDPA pads a mask whose rows are not aligned, and each layer then saves its own padded copy."""
+"""Memory-efficient SDPA pads a mask whose stride is not aligned, and each layer then saves its own padded copy."""
 
 
 @dataclass(frozen=True)
 class AttentionParams:
+    """The attention settings of the decoder layer with this `index`."""
+
     index: int
     scale: float
     window: int | None
-    """A token sees itself and the `window − 1` before it."""
+    """With a sliding window, a token attends to itself and the `window - 1` tokens before it."""
     softcap: float | None
 
 
 class AttentionBackend(Protocol):
+    """Computes attention for every layer of one forward pass."""
+
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All four are [tokens, heads, head size]. Keys and values may have fewer heads."""
+        """Return [tokens, heads, head_dim], like `query`. `key` and `value` are [tokens, kv_heads, head_dim]."""
 
 
-def register() -> str:
-    """The name to give transformers as `attn_implementation`."""
-    AttentionInterface.register("trimtab", _attend)
+def register_attention() -> str:
+    """Register trimtab's attention function with transformers, and return its `attn_implementation` name."""
+    AttentionInterface.register("trimtab", _attention_forward)
     return "trimtab"
 
 
-def _attend(
+def _attention_forward(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -63,99 +71,102 @@ def _attend(
 
 
 def soft_cap(scores: Tensor, softcap: float | None) -> Tensor:
+    """Return softcap · tanh(scores / softcap), as in Gemma 2, or the scores themselves if there is no cap."""
     return scores if softcap is None else torch.tanh(scores / softcap) * softcap
 
 
 class TreeAttention:
-    """Each branch gathers the keys and values along its path, and attends causally, aligned at the bottom right."""
+    """Attention over a prefix tree: each branch attends causally to the keys and values on its path from the root.
+
+    A branch is the end of its path, so the causal mask is aligned at the bottom right. `lookahead` [tokens] is the
+    number of later tokens in its branch that each token also attends to, for bidirectional attention in an image.
+    """
 
     def __init__(
-        self, branches: Sequence[Branch], device: torch.device, kernels: KernelConfig, ahead: Ids | None = None
+        self, branches: Sequence[Branch], device: torch.device, kernels: KernelConfig, lookahead: Ids | None = None
     ) -> None:
-        """`ahead` [tokens] is how many later tokens of its branch each token attends to as well."""
         self._kernels = kernels
         self._query_lengths = [branch.length for branch in branches]
         self._key_lengths = [len(branch.path) for branch in branches]
         self._paths = torch.from_numpy(np.concatenate([branch.path for branch in branches])).to(device)
-        parts = [] if ahead is None else np.split(ahead, np.cumsum(self._query_lengths)[:-1])
-        self._ahead = {number: torch.from_numpy(part).to(device) for number, part in enumerate(parts) if part.any()}
+        by_branch = [] if lookahead is None else np.split(lookahead, np.cumsum(self._query_lengths)[:-1])
+        self._lookahead = {i: torch.from_numpy(part).to(device) for i, part in enumerate(by_branch) if part.any()}
         # Two tensors, even where they are equal: given one tensor twice, varlen_attn may choose cuDNN.
-        self._query_starts, self._key_starts = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-            for lengths in (self._query_lengths, self._key_lengths)
-        )
+        self._cu_seqlens_q = torch.tensor([0, *accumulate(self._query_lengths)], dtype=torch.int32, device=device)
+        self._cu_seqlens_k = torch.tensor([0, *accumulate(self._key_lengths)], dtype=torch.int32, device=device)
         self._masks: dict[tuple[int | None, ...], Tensor] = {}
-        self._compiled = None
+        self._cpu_tree = None
         if kernels.use_cpu_kernels:
-            later = torch.from_numpy(ahead).to(device, torch.long) if ahead is not None else None
-            self._compiled = compiled.Branches(self._query_starts, self._key_starts, self._paths, later)
+            counts = None if lookahead is None else torch.from_numpy(lookahead).to(device, torch.long)
+            self._cpu_tree = cpu_attention.TreeIndices(self._cu_seqlens_q, self._cu_seqlens_k, self._paths, counts)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        at_once = layer.softcap is None and not self._ahead and self._kernels.has_varlen(query)
-        if self._compiled and not at_once and layer.softcap is None and compiled.supports_attention(query):
-            return compiled.attend_tree(query, key, value, self._compiled, layer.window, layer.scale)
+        use_varlen = layer.softcap is None and not self._lookahead and self._kernels.has_varlen(query)
+        if self._cpu_tree and not use_varlen and layer.softcap is None and cpu_attention.supports_attention(query):
+            return cpu_attention.attend_tree(query, key, value, self._cpu_tree, layer.window, layer.scale)
         key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
-        if at_once:
-            return self._all_branches(layer, query, key, value)
+        if use_varlen:
+            return self._attend_varlen(layer, query, key, value)
         branches = zip(
             query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths), strict=True
         )
-        return torch.cat([self._one_branch(layer, number, *branch) for number, branch in enumerate(branches)])
+        return torch.cat([self._attend_branch(layer, index, *tensors) for index, tensors in enumerate(branches)])
 
-    def _all_branches(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend_varlen(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute all the branches in one call of FlashAttention."""
         return varlen.varlen_attn(  # type: ignore[return-value]
             query.contiguous(),
             key,
             value,
-            self._query_starts,
-            self._key_starts,
+            self._cu_seqlens_q,
+            self._cu_seqlens_k,
             max(self._query_lengths),
             max(self._key_lengths),
             scale=layer.scale,
             window_size=(-1 if layer.window is None else layer.window - 1, 0),
-            **_grouped_query_option(varlen.varlen_attn),
+            **_gqa_option(varlen.varlen_attn),
         )
 
-    def _one_branch(self, layer: AttentionParams, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend_branch(self, layer: AttentionParams, branch: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute one branch with SDPA, or with eager attention if the scores are soft-capped."""
         window = layer.window if layer.window is not None and layer.window < len(key) else None
-        is_square = len(query) == len(key) and window is None and layer.softcap is None and number not in self._ahead
-        mask = None if is_square else self._mask(number, query, len(key), window)
+        is_capped = layer.softcap is not None
+        is_causal = len(query) == len(key) and window is None and not is_capped and branch not in self._lookahead
+        mask = None if is_causal else self._mask(branch, query, len(key), window)
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
         on_cpu = self._kernels.device == "cpu"
-        if layer.softcap is not None or not on_cpu:
-            # Only the CPU's fused kernel takes a mask together with grouped heads.
+        if is_capped or not on_cpu:
+            # Only the CPU's fused kernel takes a mask together with grouped-query attention.
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-        if layer.softcap is not None:
-            # Recomputed in the backward pass, since the scores are quadratic in length.
-            output = checkpoint(_capped, layer, query, key, value, mask, use_reentrant=False, preserve_rng_state=False)
+        if is_capped:
+            # The scores are quadratic in length, so the backward pass recomputes them.
+            output = checkpoint(_eager, layer, query, key, value, mask, use_reentrant=False, preserve_rng_state=False)
         else:
             output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=is_square, scale=layer.scale, enable_gqa=on_cpu
+                query, key, value, mask, is_causal=is_causal, scale=layer.scale, enable_gqa=on_cpu
             )
         return output.squeeze(0).transpose(0, 1)
 
-    def _mask(self, number: int, query: Tensor, keys: int, window: int | None) -> Tensor:
-        """[queries, keys], to add to the scores. All layers share it."""
-        shape = len(query), keys, window, number if number in self._ahead else None
-        if shape not in self._masks:
-            places = torch.arange(keys, device=query.device)
-            distance = places[keys - len(query) :, None] - places
-            earliest = -self._ahead[number][:, None] if number in self._ahead else 0
-            hidden = (distance < earliest) | (distance >= (window or keys))
-            aligned = query.new_zeros(len(query), keys + -keys % _MASK_ALIGNMENT)
-            self._masks[shape] = aligned[:, :keys].masked_fill_(hidden, -torch.inf)
-        return self._masks[shape]
+    def _mask(self, branch: int, query: Tensor, num_keys: int, window: int | None) -> Tensor:
+        """Return a branch's additive mask [queries, keys]. It is cached, so that all the layers share it."""
+        cache_key = len(query), num_keys, window, branch if branch in self._lookahead else None
+        if cache_key not in self._masks:
+            positions = torch.arange(num_keys, device=query.device)
+            distance = positions[num_keys - len(query) :, None] - positions
+            min_distance = -self._lookahead[branch][:, None] if branch in self._lookahead else 0
+            is_masked = (distance < min_distance) | (distance >= (window or num_keys))
+            aligned = query.new_zeros(len(query), num_keys + -num_keys % _MASK_ALIGNMENT)
+            self._masks[cache_key] = aligned[:, :num_keys].masked_fill_(is_masked, -torch.inf)
+        return self._masks[cache_key]
 
 
 @cache
-def _grouped_query_option(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
-    """Return the argument that allows fewer key heads than query heads.
-
-    The kernel has always taken them. torch 2.11 passes them on as they are, and later releases want a flag.
-    """
+def _gqa_option(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
+    """Return the argument that allows fewer KV heads than query heads. torch 2.11 needs none, and later ones do."""
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def _capped(layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def _eager(layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Return softmax(soft_cap(scale · query @ key.T) + mask) @ value, for tensors of [1, heads, tokens, head_dim]."""
     scores = soft_cap(query @ key.mT * layer.scale, layer.softcap) + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

@@ -55,7 +55,7 @@ class ImageLayout(Enum):
     TILES = auto()
     """The image is scaled to a grid of square tiles, each with a fixed number of tokens."""
     PATCHES = auto()
-    """The image keeps its shape. Each square of patches is a token, with a position in time, row and column."""
+    """The image keeps its shape. Each square of patches is a token, with a position in time, height and width."""
     SQUARE = auto()
     """The image is scaled to one square, with a fixed number of tokens."""
 

@@ -1,12 +1,14 @@
-"""Where a model's files are. Weights are fetched last, once everything cheaper has been checked."""
+"""Finds a model or an adapter, in a folder or on the Hub. Weights are fetched last, after every cheaper check."""
 
+import fnmatch
 import hashlib
 import json
 import logging
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+
+import huggingface_hub as hub
 
 from trimtab.core.errors import InputError, first_line
 from trimtab.recipe.scalars import resolve_path_or_hub_id
@@ -22,16 +24,20 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where the files of a model or an adapter are on disk. Its weights may not have been downloaded yet."""
+
     name: str
     """A hub id or an absolute path."""
     folder: Path
     commit: str | None
+    """None for a local folder."""
     adapter_config: dict[str, Any] | None = None
     base: "ModelFiles | None" = None
-    """What an adapter is applied to."""
+    """For an adapter, its base model."""
 
     @property
     def root(self) -> "ModelFiles":
+        """An adapter's base model, or else the model itself."""
         return self.base or self
 
     @property
@@ -40,31 +46,34 @@ class ModelFiles:
 
     @property
     def processor_folder(self) -> Path | None:
-        """Where the settings for images are."""
+        """The folder with the image processor's config, if there is one."""
         return next(filter(_has_image_processor, (self.folder, self.root.folder)), None)
 
     @property
     def has_tokenizer(self) -> bool:
         return _has_tokenizer(self.tokenizer_folder)
 
+    def weight_files(self) -> list[Path]:
+        """Return the files with this model's or adapter's own weights, or an empty list if any of them is missing."""
+        formats = ([self.folder / shard for shard in _shard_names(self.folder, name)] for name in self._weight_names())
+        return next((files for files in formats if all(file.is_file() for file in files)), [])
+
     def fetch_weights(self) -> None:
+        """Download the weights, including those of an adapter's base, unless they are on disk."""
         if self.base:
             self.base.fetch_weights()
         self.fetch_own_weights()
 
     def fetch_own_weights(self) -> None:
-        """Download this model's weights, or this adapter's without those of its base, unless they are here."""
         for name in self._weight_names():
             if self.commit and not self.weight_files():
                 log.info("Downloading the weights of %s.", self.name)
-                _download(self.name, self.commit, _shards(self.folder, name))
+                _download(self.name, self.commit, _shard_names(self.folder, name))
         if not self.weight_files():
-            raise InputError(
-                f"{self.name} has no weights, or lacks a shard. It needs {self._weight_names()[0]}.", key="model"
-            )
+            raise _model_error(f"{self.name} has no weights, or lacks a shard.", f"It needs {self._weight_names()[0]}.")
 
     def fingerprint(self) -> str:
-        """Tells models apart without reading them whole: the commit, or blocks from all over the weights."""
+        """Return a hash that identifies the model: of its commit, or else of blocks from all over its weights."""
         digest = hashlib.sha256((self.base.fingerprint() if self.base else "").encode())
         digest.update((self.commit or "").encode())
         for path in [] if self.commit else self.weight_files():
@@ -78,137 +87,47 @@ class ModelFiles:
     def _weight_names(self) -> tuple[str, ...]:
         return _ADAPTER_WEIGHTS if self.base else _WEIGHTS
 
-    def weight_files(self) -> list[Path]:
-        layouts = ([self.folder / shard for shard in _shards(self.folder, name)] for name in self._weight_names())
-        return next((files for files in layouts if all(file.is_file() for file in files)), [])
-
 
 def locate_model(
     name: str, revision: str | None, base_revision: str | None = None, *, to_plan: bool = False, refresh: bool = False
 ) -> ModelFiles:
-    """Find a model or an adapter, with its configuration on disk, and its tokenizer unless it is only `to_plan`.
+    """Find a model or an adapter, and put its small files on disk. It needs a tokenizer, unless it is only `to_plan`.
 
-    A cached copy is used as it is, unless `refresh` is set, as for a new run. The hub is then asked for the present
-    commit and its files, and the cached copy serves only if the hub does not answer.
+    A cached copy is used as it is, unless `refresh` is set, as for a new run. The Hub is then asked for the latest
+    commit and its files, and an outdated copy is used only if the Hub does not answer.
     """
     files = _locate_one(name, revision, to_plan, refresh)
-    if (files.folder / "adapter_config.json").is_file():
-        config = read_json(files.folder / "adapter_config.json")
+    if (config_path := files.folder / "adapter_config.json").is_file():
+        config = read_json(config_path)
         if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
-            raise InputError(
-                f"{name} is not a LoRA adapter that names its base model. Merge it into its base.", key="model"
-            )
+            raise _model_error(f"{name} is not a LoRA adapter that names its base model.", "Merge it into its base.")
         try:
             base_name = resolve_path_or_hub_id(config["base_model_name_or_path"])
             commit = None if Path(base_name).is_absolute() else base_revision or config.get("revision")
             base = _locate_one(base_name, commit, to_plan, refresh)
         except InputError as error:
-            error.remedy = (
-                f"{error.remedy or ''} It is the base named in {files.folder / 'adapter_config.json'}.".lstrip()
-            )
+            error.remedy = f"{error.remedy or ''} It is the base named in {config_path}.".lstrip()
             raise
         files = ModelFiles(name, files.folder, files.commit, config, base)
         if files.commit and not to_plan:
             files.fetch_own_weights()  # They give the size of its vocabulary.
     if not (files.root.folder / "config.json").is_file():
-        raise InputError(f"{files.root.name} has no config.json. Name a folder made by save_pretrained.", key="model")
+        raise _model_error(f"{files.root.name} has no config.json.", "Name a folder made by save_pretrained.")
     if not (files.has_tokenizer or to_plan):
-        raise InputError(f"{name} has no tokenizer. Add one with the tokenizer's save_pretrained.", key="model")
+        raise _model_error(f"{name} has no tokenizer.", "Add one with the tokenizer's save_pretrained.")
     return files
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path} is not readable ({first_line(error)}). Copy or download it again.", key="model"
-        ) from None
+        raise _model_error(f"{path} is not readable ({first_line(error)}).", "Copy or download it again.") from None
 
 
-def _locate_one(name: str, revision: str | None, to_plan: bool, refresh: bool) -> ModelFiles:
-    if Path(name).is_absolute():
-        if not Path(name).is_dir():
-            raise InputError(
-                f"{name} is not a folder. Give a hub id, a model folder or an adapter folder.", key="model"
-            )
-        if revision:
-            raise InputError(f"revision: applies only to a hub model, and {name} is a folder. Remove it.")
-        return ModelFiles(name, Path(name), None)
-    folder = _cached(name, revision, to_plan)
-    if folder is None or (refresh and _is_outdated(name, revision, folder)):
-        folder = _download(name, revision, _SMALL_FILES)
-    return ModelFiles(name, folder, folder.name)
-
-
-def _is_outdated(name: str, revision: str | None, folder: Path) -> bool:
-    """Whether the hub has a newer commit, or small files that the cache lacks, as peft leaves out the tokenizer."""
-    import huggingface_hub as hub
-
-    try:
-        info = hub.model_info(name, revision=revision or "main", timeout=_HUB_TIMEOUT_SECONDS)
-    except Exception:  # Offline, unreachable or refusing: the cached copy is all that there is.
-        if not _has_tokenizer(folder):
-            log.warning(
-                "The hub does not answer, and the cached copy of %s has no tokenizer, so its base's is used. "
-                "If the adapter has one of its own, connect and start again.",
-                name,
-            )
-        return False
-    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
-    return info.sha != folder.name or not all((folder / name).is_file() for name in wanted)
-
-
-def _cached(name: str, revision: str | None, to_plan: bool) -> Path | None:
-    """The folder of a cached copy that can be used without the hub, if there is one."""
-    import huggingface_hub as hub
-
-    for marker in ("config.json", "adapter_config.json"):
-        try:
-            path = hub.try_to_load_from_cache(name, marker, revision=revision)
-        except ValueError as error:
-            raise InputError(f"{name} is neither a folder nor a hub id: {first_line(error)}", key="model") from None
-        if isinstance(path, str):
-            folder = Path(path).parent
-            # Weights come last, so their presence shows that the download of the small files was not cut off.
-            has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
-            if (has_weights or to_plan) and (marker != "config.json" or _has_tokenizer(folder)):
-                return folder
-    return None
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    import huggingface_hub as hub
-
-    try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    except hub.errors.GatedRepoError:
-        raise InputError(
-            f"{name} is gated. Accept its terms on huggingface.co, and run: hf auth login", key="model"
-        ) from None
-    except Exception as error:
-        raise InputError(
-            f"{name} is not a local folder, and could not be downloaded from the hub. "
-            f"Check the name, the revision and the network. ({first_line(error)})",
-            key="model",
-        ) from None
-
-
-def _shards(folder: Path, name: str) -> list[str]:
-    index = folder / f"{name}.index.json"
-    return sorted(set(read_json(index).get("weight_map", {}).values())) or [name] if index.is_file() else [name]
-
-
-def _has_image_processor(folder: Path) -> bool:
-    whole = folder / "processor_config.json"
-    return (folder / "preprocessor_config.json").is_file() or (
-        whole.is_file() and "image_processor" in read_json(whole)
-    )
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
 
 
 def stored_quantization(files: ModelFiles) -> dict[str, Any] | None:
@@ -228,5 +147,83 @@ def refuse_full_tuning_of_quantized(key: str, files: ModelFiles, method: str) ->
         raise InputError(problem, key=key, remedy="Name the unquantized model, or set tuning.method to lora.")
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
+def _locate_one(name: str, revision: str | None, to_plan: bool, refresh: bool) -> ModelFiles:
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise _model_error(f"{name} is not a folder.", "Give a hub id, a model folder or an adapter folder.")
+        if revision:
+            problem = f"applies only to a hub model, and {name} is a folder."
+            raise InputError(problem, key="revision", remedy="Remove it.")
+        return ModelFiles(name, Path(name), None)
+    folder = _find_in_cache(name, revision, to_plan)
+    if folder is None or (refresh and _is_outdated(name, revision, folder)):
+        folder = _download(name, revision, _SMALL_FILES)
+    return ModelFiles(name, folder, commit=folder.name)
+
+
+def _is_outdated(name: str, revision: str | None, folder: Path) -> bool:
+    """Whether the Hub has a newer commit, or small files that the cache lacks. peft caches no tokenizer, for one."""
+    try:
+        info = hub.model_info(name, revision=revision or "main", timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception:  # Offline, unreachable or refusing: the cached copy is all that there is.
+        if not _has_tokenizer(folder):
+            log.warning(
+                "The hub does not answer, and the cached copy of %s has no tokenizer, so its base's is used. "
+                "If the adapter has one of its own, connect and start again.",
+                name,
+            )
+        return False
+    on_hub = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    wanted = [file for pattern in _SMALL_FILES for file in fnmatch.filter(on_hub, pattern)]
+    return info.sha != folder.name or not all((folder / file).is_file() for file in wanted)
+
+
+def _find_in_cache(name: str, revision: str | None, to_plan: bool) -> Path | None:
+    """Return the folder of a cached copy that can be used without the Hub, if there is one."""
+    for config_name in ("config.json", "adapter_config.json"):
+        try:
+            path = hub.try_to_load_from_cache(name, config_name, revision=revision)
+        except ValueError as error:
+            raise _model_error(f"{name} is neither a folder nor a hub id: {first_line(error)}") from None
+        if isinstance(path, str):
+            folder = Path(path).parent
+            # Weights come last, so their presence shows that the download of the small files was not cut off.
+            has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
+            if (has_weights or to_plan) and (config_name != "config.json" or _has_tokenizer(folder)):
+                return folder
+    return None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        path = hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+    except hub.errors.GatedRepoError:
+        raise _model_error(f"{name} is gated.", "Accept its terms on huggingface.co, and run: hf auth login") from None
+    except Exception as error:
+        raise _model_error(
+            f"{name} is not a local folder, and could not be downloaded from the hub.",
+            f"Check the name, the revision and the network. ({first_line(error)})",
+        ) from None
+    return Path(path)
+
+
+def _shard_names(folder: Path, name: str) -> list[str]:
+    """Return the shards that the index of the weight file `name` lists, or `name` itself if it is not sharded."""
+    index = folder / f"{name}.index.json"
+    weight_map = read_json(index).get("weight_map", {}) if index.is_file() else {}
+    return sorted(set(weight_map.values())) or [name]
+
+
+def _has_image_processor(folder: Path) -> bool:
+    if (folder / "preprocessor_config.json").is_file():
+        return True
+    combined = folder / "processor_config.json"
+    return combined.is_file() and "image_processor" in read_json(combined)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _model_error(problem: str, remedy: str | None = None) -> InputError:
+    return InputError(problem, key="model", remedy=remedy)

@@ -1,7 +1,7 @@
-"""Keeps a frozen embedding table in the host's memory while the rest of the model is on a GPU.
+"""Keeps a frozen embedding table in host memory while the rest of the model is on a GPU.
 
-A forward pass reads one row of the table per token, so little has to be copied. For an 8B model this frees about
-1 GiB of the card, which under QLoRA on 8 GB is most of the room for activations and the KV cache.
+A forward pass reads one embedding per token, so little has to be copied. For an 8B model this frees about
+1 GiB of GPU memory, which under QLoRA on 8 GB is most of the room for activations and the KV cache.
 """
 
 from dataclasses import replace
@@ -15,25 +15,24 @@ from trimtab.models.policy import Policy
 
 
 class HostEmbedding(nn.Module):
-    """Looks tokens up in a table on the host, and returns their rows on the tokens' device."""
+    """An embedding layer that looks tokens up on the host, and returns the result on the tokens' device."""
 
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
         self.table = embedding.weight.detach().cpu()
-        """Neither a parameter nor a buffer, so it never follows the model to a device."""
+        """It is neither a parameter nor a buffer, so it never follows the model to a device."""
         # transformers takes a model's device and dtype from its first parameter, which this one replaces.
         self.weight = nn.Parameter(embedding.weight.new_empty(0, embedding.embedding_dim), requires_grad=False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HostEmbedding":
-        """A critic that is copied from the policy shares the table, which never changes."""
-        return self
+        return self  # A critic that is copied from the policy shares the table, which never changes.
 
     def forward(self, ids: Tensor) -> Tensor:
         return nn.functional.embedding(ids.cpu(), self.table).to(ids.device)
 
 
 def movable_table_bytes(model: Any, capabilities: Capabilities) -> int:
-    """The size of the embedding table if it can move to the host, and otherwise zero.
+    """Return the size of the embedding table if it can move to the host, and otherwise zero.
 
     It must be frozen, have no adapter, and not be tied to the LM head. A model on the slow path may read the table
     directly, so its table stays.

@@ -15,7 +15,7 @@ from typing import Any
 
 from transformers.integrations import hub_kernels
 
-_SWITCH = "USE_HUB_KERNELS"
+_ENV_VAR = "USE_HUB_KERNELS"
 _BUILT_IN_ATTENTION = ("eager", "sdpa")
 _BUILT_IN_EXPERTS = ("eager", "batched_mm", "grouped_mm")
 _FORMATS_THAT_NEED_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4", "metal")
@@ -28,7 +28,7 @@ def block_hub_kernels() -> None:
     the ways to a download, so the function that all the others call is made to obey it too. The block is permanent,
     because some kernels are first requested in the middle of a forward pass.
     """
-    os.environ.setdefault(_SWITCH, "NO")
+    os.environ.setdefault(_ENV_VAR, "NO")
     _guard_downloads()
 
 
@@ -51,7 +51,7 @@ def without_hub_kernels(config: Any) -> Any:
 
 @cache
 def _guard_downloads() -> None:
-    """bitsandbytes imports `get_kernel` when it needs it. transformers has already bound it under another name."""
+    """Guard `get_kernel` where bitsandbytes imports it from, and where transformers has already bound it."""
     if find_spec("kernels"):
         kernels: Any = import_module("kernels")
         kernels.get_kernel = hub_kernels.get_kernel_hub = _guarded(kernels.get_kernel)
@@ -60,10 +60,10 @@ def _guard_downloads() -> None:
 def _guarded(get_kernel: Callable[..., Any]) -> Any:
     @wraps(get_kernel)
     def get_kernel_if_allowed(repo_id: str, *arguments: Any, **options: Any) -> Any:
-        if os.environ.get(_SWITCH, "NO").lower() not in ("1", "on", "true", "y", "yes"):
+        if os.environ.get(_ENV_VAR, "NO").lower() not in ("1", "on", "true", "y", "yes"):
             raise ImportError(
                 f"The kernel {repo_id} would be downloaded from the Hugging Face Hub and run. "
-                f"If you trust it, set the environment variable {_SWITCH}=YES."
+                f"If you trust it, set the environment variable {_ENV_VAR}=YES."
             )
         return get_kernel(repo_id, *arguments, **options)
 

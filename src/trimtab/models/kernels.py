@@ -1,4 +1,4 @@
-"""What the forward pass may assume of its device. The planner gives it those of a device that is not here."""
+"""Says which kernels a forward pass may use on its device."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,19 +7,21 @@ import torch
 
 from trimtab.cpu_kernels.build import library_path
 
-# On a CPU a chunk stays under glibc's 32 MiB threshold where it can, so that its memory is reused, not mapped anew.
+# On a CPU a chunk stays under glibc's 32 MiB mmap threshold where it can, so that its memory is reused.
 _CHUNK_LOGITS = {"cpu": 7 * 2**20, "mps": 2**25, "xpu": 2**25, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
 class KernelConfig:
+    """The kernels that a type of device has. The planner also makes one for a device that is not on this machine."""
+
     device: str
     flash: bool = False
-    """FlashAttention needs an NVIDIA card, Ampere or later."""
+    """Whether the device runs FlashAttention, which needs an NVIDIA GPU of the Ampere generation or later."""
     paths_off: tuple[str, ...] = ()
-    """The accelerated paths that must not be used."""
+    """The accelerated paths that must not be used, by their names in `core/fast_paths.py`."""
     max_chunk_logits: int | None = None
-    """The size of a chunk of the LM head, if not the device's usual one."""
+    """Overrides the device's default for the number of logits that the LM head computes at a time."""
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -40,7 +42,7 @@ class KernelConfig:
 
     @property
     def use_graphs(self) -> bool:
-        """Whether decoding steps are rounded to a few shapes. On CUDA each shape is captured as a graph."""
+        """Whether decoding steps are padded to a few shapes. On CUDA, each shape is captured as a CUDA graph."""
         return self.device in ("cuda", "mps") and self.allows("graphed_decoding")
 
     @property
@@ -48,10 +50,6 @@ class KernelConfig:
         return self.max_chunk_logits or _CHUNK_LOGITS[self.device]
 
     def has_varlen(self, query: torch.Tensor) -> bool:
-        """It takes 16 bits, and heads of up to 256 in multiples of 8."""
-        return (
-            self.flash
-            and self.allows("flash_attention")
-            and query.dtype != torch.float32
-            and query.shape[-1] in range(8, 257, 8)
-        )
+        """Whether FlashAttention takes this query: it needs 16 bits, and a head_dim up to 256 that 8 divides."""
+        is_supported = query.dtype != torch.float32 and query.shape[-1] in range(8, 257, 8)
+        return self.flash and self.allows("flash_attention") and is_supported

@@ -1,4 +1,4 @@
-"""Which weights change: an adapter's, or all of them."""
+"""Chooses the weights that training changes, a LoRA adapter's or the model's own, and has the fused LoRA layer."""
 
 import warnings
 from typing import Any
@@ -18,106 +18,113 @@ from trimtab.recipe.schema import TuningConfig
 
 
 def enable_full_tuning(model: Any, tuning: TuningConfig) -> Any:
-    """Every weight but a vision tower's, of which only what `train_modules` names."""
-    named = _matching(model, tuning.train_modules or (), "tuning.train_modules")
-    wanted = {weight for name in named for weight in model.get_submodule(name).parameters()}
-    if named and not wanted & vision_encoder_weights(model):
+    """Make every weight trainable, except the parts of a vision encoder that `train_modules` does not name."""
+    names = _find_modules(model, tuning.train_modules or (), "tuning.train_modules")
+    named_weights = {weight for name in names for weight in model.get_submodule(name).parameters()}
+    if names and not named_weights & vision_encoder_weights(model):
         raise InputError(
-            "tuning.train_modules: method: full trains these already. It needs the key only for a vision tower. "
-            "Remove it, or override it: tuning.train_modules=null"
+            "method: full trains these already. It needs the key only for a vision encoder.",
+            key="tuning.train_modules",
+            remedy="Remove it, or override it: tuning.train_modules=null",
         )
     for weight in model.parameters():
         weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantized.
-    for weight in vision_encoder_weights(model) - wanted:
+    for weight in vision_encoder_weights(model) - named_weights:
         weight.requires_grad = False
     return model
 
 
 def add_adapter(model: Any, tuning: TuningConfig) -> Any:
-    whole = _matching(model, tuning.train_modules or (), "tuning.train_modules")
-    for name in whole:
+    """Return the model in peft's wrapper, with a new LoRA adapter. The modules in `train_modules` are fully trained."""
+    trained = _find_modules(model, tuning.train_modules or (), "tuning.train_modules")
+    for name in trained:
         if any(isinstance(layer, FourBitLinear) for layer in model.get_submodule(name).modules()):
             raise InputError(
-                f"tuning.train_modules: qlora keeps {name} in 4 bits, which cannot be trained. "
-                "Name only embeddings, norms or the output layer, or set tuning.method to lora."
+                f"qlora keeps {name} in 4 bits, which cannot be trained.",
+                key="tuning.train_modules",
+                remedy="Name only embeddings, norms or the LM head, or set tuning.method to lora.",
             )
-    targets = _matching(model, tuning.targets, "tuning.targets") if tuning.targets else _linear_layers(model)
-    targets = [name for name in targets if not any(f"{name}.".startswith(f"{other}.") for other in whole)]
+    targets = _find_modules(model, tuning.targets, "tuning.targets") if tuning.targets else _default_targets(model)
+    targets = [name for name in targets if not any(f"{name}.".startswith(f"{parent}.") for parent in trained)]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=tuning.rank,
         lora_alpha=tuning.alpha,
         target_modules=targets,
-        modules_to_save=(whole if vision_encoder_weights(model) else list(tuning.train_modules or ())) or None,
+        modules_to_save=(trained if vision_encoder_weights(model) else list(tuning.train_modules or ())) or None,
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
     )
     import_bitsandbytes()
     try:
         with warnings.catch_warnings():
-            # Training one side of tied embeddings is meant, and an export unties them.
+            # Training one side of tied embeddings is intended, and an export unties them.
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")
             return peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise InputError(
-            f"tuning.targets: LoRA cannot be applied there ({first_line(error)[:200]}). "
-            "Name linear layers, or set tuning.method to full."
+            f"LoRA cannot be applied there ({first_line(error)[:200]}).",
+            key="tuning.targets",
+            remedy="Name linear layers, or set tuning.method to full.",
         ) from None
 
 
-def _linear_layers(model: Any) -> list[str]:
-    """Not the output layer, a vision tower, a router of experts, or a layer that Mamba's kernels read directly."""
-    inside = set(get_decoder(model).modules()) - {model.get_output_embeddings()}
+def _default_targets(model: Any) -> list[str]:
+    """Return the decoder's linear layers, except MoE routers and the layers that Mamba's kernels read directly."""
+    in_decoder = set(get_decoder(model).modules()) - {model.get_output_embeddings()}
     return [
         f"{path}.{name}".lstrip(".")
         for path, parent in model.named_modules()
         for name, module in parent.named_children()
-        if module in inside
+        if module in in_decoder
         and isinstance(module, nn.Linear | Conv1D)
         and name not in ("router", "gate")
         and not (name in ("out_proj", "dt_proj") and hasattr(parent, "conv1d"))
     ]
 
 
-def _matching(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str]:
-    """Full names of the modules meant. peft alone would pass over a misspelt one if another matched.
+def _find_modules(model: nn.Module, suffixes: tuple[str, ...], key: str) -> list[str]:
+    """Return the full names of the modules that the recipe's `key` lists. peft alone would ignore a misspelled one.
 
-    A name that the decoder has too, such as `q_proj`, leaves a vision tower alone.
+    If the decoder has a match, as for `q_proj`, matches in a vision encoder are left out.
     """
-    names = [name for name, _ in model.named_modules()]
-    inside = set(get_decoder(model).modules())
-    found = []
+    modules = dict(model.named_modules())
+    in_decoder = set(get_decoder(model).modules())
+    names = []
     for suffix in suffixes:
-        if not (matches := [name for name in names if f".{name}".endswith(f".{suffix}")]):
-            weighted = (name for name, module in model.named_modules() if any(True for _ in module.parameters(False)))
-            valid = dict.fromkeys(name.rpartition(".")[2] for name in weighted)
-            raise InputError(f"{key}: the model has no module named {suffix}. {did_you_mean(suffix, valid)}")
-        found += [name for name in matches if model.get_submodule(name) in inside] or matches
-    return found
+        if not (matches := [name for name in modules if f".{name}".endswith(f".{suffix}")]):
+            with_weights = (name for name, module in modules.items() if list(module.parameters(recurse=False)))
+            valid = dict.fromkeys(name.rpartition(".")[2] for name in with_weights)
+            raise InputError(f"the model has no module named {suffix}.", key=key, remedy=did_you_mean(suffix, valid))
+        names += [name for name in matches if modules[name] in in_decoder] or matches
+    return names
 
 
 class FusedLoraLinear(lora.Linear):  # type: ignore[misc]
-    """peft makes three more tensors the size of the output. On a CPU the gaps that they leave in the heap are
-    seldom reused, which cost a quarter of a step's peak memory."""
+    """peft's LoRA layer, with the update added to the output in place.
+
+    peft allocates three more tensors of the output's size. On a CPU, the gaps that they leave in the heap are seldom
+    reused, which cost a quarter of a step's peak memory.
+    """
 
     def factors(self) -> tuple[Tensor, Tensor, float]:
-        """The update to the weight is scale · up @ down."""
+        """Return B [out, rank], A [rank, in] and the scale. The update to the weight is scale · B @ A."""
         return self.lora_B["default"].weight, self.lora_A["default"].weight, self.scaling["default"]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        up, down, scale = self.factors()
-        rows = inputs.flatten(0, -2)
+        lora_b, lora_a, scale = self.factors()
+        flat = inputs.flatten(0, -2)
         base = self.base_layer
-        if type(base) is CompiledLinear and base.bias is None and is_cpu_float32(rows):
-            return LinearFunction.apply(rows, base.weight, up, down, scale).unflatten(0, inputs.shape[:-1])
-        output = base(rows)
-        low_rank = rows.to(down.dtype) @ down.T
-        output.addmm_(low_rank.to(output.dtype), up.T.to(output.dtype), alpha=scale)
+        if type(base) is CompiledLinear and base.bias is None and is_cpu_float32(flat):
+            output = LinearFunction.apply(flat, base.weight, lora_b, lora_a, scale)
+        else:
+            output = base(flat)
+            low_rank = flat.to(lora_a.dtype) @ lora_a.T
+            output.addmm_(low_rank.to(output.dtype), lora_b.T.to(output.dtype), alpha=scale)
         return output.unflatten(0, inputs.shape[:-1])
 
 
-def make_lean(model: nn.Module) -> None:
-    """Variants such as DoRA keep peft's own forward."""
-    layer: Any
+def fuse_lora_layers(model: Any) -> None:
+    """Turn each plain LoRA layer into a `FusedLoraLinear`. Variants such as DoRA keep peft's own forward."""
     for layer in model.modules():
         if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None:
             layer.__class__ = FusedLoraLinear

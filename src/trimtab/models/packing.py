@@ -1,4 +1,8 @@
-"""Sequences that share prefixes, packed into one row in which every distinct prefix appears once."""
+"""Packs sequences into a prefix tree, so that a prefix that they share, such as a group's prompt, is computed once.
+
+The sequences A B C, A B D and A E become the packed sequence A B C D E. Its branches are A B C, D and E, and the
+path of the branch D is A B D. `attention.py` lets each branch attend only to its own path.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +17,7 @@ from trimtab.core.records import Ids, Image, ModelInput
 
 @dataclass(frozen=True)
 class Branch:
-    """A run of the row. It attends to `path`, whose last `length` entries are the branch itself."""
+    """A run of `length` tokens in the packed sequence. `path` has the indices of its ancestors, and then its own."""
 
     length: int
     path: Ids
@@ -21,65 +25,65 @@ class Branch:
 
 @dataclass(frozen=True)
 class PrefixTree:
+    """Sequences that are packed so that each distinct prefix appears once in `ids`."""
+
     ids: Ids
-    positions: Ids
-    """Each token's place in its own sequence."""
     branches: list[Branch]
     paths: list[Ids]
-    """For each sequence, in the order given: where in the row its tokens are."""
+    """For each sequence, in the order given, the indices of its tokens in `ids`."""
 
 
 def build_prefix_tree(sequences: Sequence[Ids]) -> PrefixTree:
-    """In sorted order a sequence shares the most with the one before it, so it adds one branch at most."""
-    order, shared = _sort_by_prefix(sequences)
+    """Pack the sequences. In sorted order, each shares the most with the one before it, and adds at most one branch."""
     paths: dict[int, Ids] = {}
-    ids, positions, branches = [], [], []
-    path, size = np.empty(0, dtype=np.int64), 0
-    for number, common in zip(order, shared, strict=True):
-        own = sequences[number][common:]
-        path = paths[number] = np.concatenate([path[:common], np.arange(size, size + len(own))])
-        ids.append(own)
-        positions.append(np.arange(common, len(path)))
-        size += len(own)
-        if len(own):
-            branches.append(Branch(len(own), path))
-    return PrefixTree(
-        np.concatenate(ids), np.concatenate(positions), branches, [paths[n] for n in range(len(sequences))]
-    )
+    suffixes, branches = [], []
+    path = np.empty(0, dtype=np.int64)
+    size = 0
+    for index, shared in zip(*_sort_by_prefix(sequences), strict=True):
+        suffix = sequences[index][shared:]
+        path = paths[index] = np.concatenate([path[:shared], np.arange(size, size + len(suffix))])
+        suffixes.append(suffix)
+        size += len(suffix)
+        if len(suffix):
+            branches.append(Branch(len(suffix), path))
+    return PrefixTree(np.concatenate(suffixes), branches, [paths[index] for index in range(len(sequences))])
 
 
 def split_by_token_budget(sequences: Sequence[Ids], budget: int, unpacked: int | None = None) -> list[list[int]]:
-    """The sequences' numbers, in parts that each pack into `budget` tokens or hold one sequence.
+    """Split the sequences' indices into parts that each pack into at most `budget` tokens, or hold one sequence.
 
-    `unpacked` also bounds the sum of a part's lengths.
-
-    A cut costs the prefix that is shared across it, so the best cuts fall between groups. Ties go to fewer parts,
-    then to a smaller largest part.
+    If `unpacked` is given, it also bounds the sum of the lengths in a part. A prefix that two parts share is computed
+    twice, so dynamic programming over the sorted sequences finds the split with the fewest tokens, which cuts between
+    groups. Ties go to fewer parts, and then to a smaller largest part.
     """
     order, shared = _sort_by_prefix(sequences)
-    added = [len(sequences[number]) - common for number, common in zip(order, shared, strict=True)]
+    lengths = [len(sequences[index]) for index in order]
+    # best[end] is (total tokens, parts, largest part) for order[:end], whose last part begins at starts[end].
     best: list[tuple[float, int, int]] = [(0, 0, 0)] + [(math.inf, 0, 0)] * len(order)
     starts = [0] * len(best)
     for start in range(len(order)):
-        tokens, whole, (total, parts, largest) = shared[start], 0, best[start]
+        total, num_parts, largest = best[start]
+        tokens, length_sum = shared[start], 0
         for end in range(start + 1, len(best)):
-            tokens += added[end - 1]
-            whole += len(sequences[order[end - 1]])
-            if (tokens > budget or whole > (unpacked or whole)) and end > start + 1:
+            tokens += lengths[end - 1] - shared[end - 1]
+            length_sum += lengths[end - 1]
+            if (tokens > budget or (unpacked and length_sum > unpacked)) and end > start + 1:
                 break
-            if (option := (total + tokens, parts + 1, max(largest, tokens))) < best[end]:
-                best[end], starts[end] = option, start
-    cuts, end = [], len(order)
+            if (cost := (total + tokens, num_parts + 1, max(largest, tokens))) < best[end]:
+                best[end], starts[end] = cost, start
+    parts = []
+    end = len(order)
     while end:
-        cuts.append(order[starts[end] : end])
+        parts.append(order[starts[end] : end])
         end = starts[end]
-    return cuts[::-1]
+    return parts[::-1]
 
 
 def _sort_by_prefix(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
-    """The sequences' numbers in dictionary order, and how many tokens each shares with the one before it."""
-    order = sorted(range(len(sequences)), key=lambda number: sequences[number].tobytes())
-    return order, [0, *(common_prefix_length(sequences[a], sequences[b]) for a, b in pairwise(order))][: len(order)]
+    """Return the sequences' indices in sorted order, and how many tokens each shares with the one before it."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+    shared = [common_prefix_length(sequences[a], sequences[b]) for a, b in pairwise(order)]
+    return order, [0, *shared] if order else []
 
 
 def common_prefix_length(first: Ids, second: Ids) -> int:
@@ -90,104 +94,107 @@ def common_prefix_length(first: Ids, second: Ids) -> int:
 
 @dataclass(frozen=True)
 class PackedSequence:
+    """The decoder's input for each token of a packed sequence, in which some tokens may belong to images."""
+
     ids: Ids
-    """As `keys_of` gives them."""
+    """[tokens]. An image's tokens have its negative hash in place of a token id."""
     positions: Ids
-    """[tokens], or [3, tokens] where an image's tokens are placed by time, row and column."""
-    parts: Ids
-    """For an image's token, which of that image's embeddings it takes."""
+    """[tokens]: each token's position in its own sequence. With M-RoPE it is [3, tokens]: time, height and width."""
+    image_offsets: Ids
+    """[tokens]: for an image's token, the index of its embedding among that image's."""
     images: Mapping[int, Image]
-    """By key."""
+    """The images by their hashes."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def take(self, index: Ids) -> "PackedSequence":
-        keys = self.ids[index]
-        images = {key: image for key, image in self.images.items() if key in keys}
-        return PackedSequence(keys, self.positions[..., index], self.parts[index], images)
+        """Return the tokens at these indices, with only the images that they belong to."""
+        ids = self.ids[index]
+        images = {image_hash: image for image_hash, image in self.images.items() if image_hash in ids}
+        return PackedSequence(ids, self.positions[..., index], self.image_offsets[index], images)
 
 
 @dataclass(frozen=True)
 class ImageRules:
-    """How a family of models places an image's tokens."""
+    """How a model positions an image's tokens, and how they attend to each other."""
 
-    grid_merge: int | None = None
-    """Qwen's multimodal positions: a token covers this many patches each way."""
-    see_each_other: bool = False
-    """Gemma's: attention within an image goes both ways."""
-    image_axis: int = 0
-    """The axis along which the stock model takes the inputs of several images."""
-    token_types_name: str | None = None
-    """The stock model's argument that says which tokens are an image's."""
+    spatial_merge_size: int | None = None
+    """For Qwen-VL's multimodal RoPE (M-RoPE), the number of patches that a token covers in each direction."""
+    bidirectional: bool = False
+    """Whether the tokens of one image all attend to each other, as in Gemma 3."""
 
 
 def with_image_hashes(ids: Ids, images: Sequence[Image]) -> Ids:
-    """The ids, with a negative number of its own for each image's tokens, so that prefixes match only if images do."""
+    """Replace each image's tokens with a negative hash of it, so that two prefixes match only if their images do."""
     if not images:
         return ids
-    keys = ids.copy()
+    ids = ids.copy()
     for image in images:
-        keys[image.places] = _key(image)
-    return keys
+        ids[image.places] = _image_hash(image)
+    return ids
 
 
 def to_packed(sequence: ModelInput, rules: ImageRules) -> PackedSequence:
-    parts = np.zeros_like(sequence.ids)
+    """Return a packed sequence that holds only this sequence."""
+    offsets = np.zeros_like(sequence.ids)
     for image in sequence.images:
-        parts[image.places] = np.arange(len(image.places))
-    positions = np.arange(len(parts)) if rules.grid_merge is None else _grid_positions(sequence, rules.grid_merge)
-    images = {_key(image): image for image in sequence.images}
-    return PackedSequence(with_image_hashes(sequence.ids, sequence.images), positions, parts, images)
+        offsets[image.places] = np.arange(len(image.places))
+    merge = rules.spatial_merge_size
+    positions = np.arange(len(offsets)) if merge is None else _mrope_positions(sequence, merge)
+    images = {_image_hash(image): image for image in sequence.images}
+    return PackedSequence(with_image_hashes(sequence.ids, sequence.images), positions, offsets, images)
 
 
-def concatenate_packed(rows: Sequence[PackedSequence]) -> PackedSequence:
+def concatenate_packed(sequences: Sequence[PackedSequence]) -> PackedSequence:
     return PackedSequence(
-        np.concatenate([row.ids for row in rows]),
-        np.concatenate([row.positions for row in rows], axis=-1),
-        np.concatenate([row.parts for row in rows]),
-        {key: image for row in rows for key, image in row.images.items()},
+        ids=np.concatenate([sequence.ids for sequence in sequences]),
+        positions=np.concatenate([sequence.positions for sequence in sequences], axis=-1),
+        image_offsets=np.concatenate([sequence.image_offsets for sequence in sequences]),
+        images={image_hash: image for sequence in sequences for image_hash, image in sequence.images.items()},
     )
 
 
-def position_offset(images: Sequence[Image], rules: ImageRules) -> int:
-    """The position of a token that follows these images, less its index."""
-    if rules.grid_merge is None:
-        return 0
-    return sum(int(_sides(image, rules.grid_merge).max()) - len(image.places) for image in images)
-
-
-def pack_sequences(rows: Sequence[PackedSequence]) -> tuple[PrefixTree, PackedSequence]:
-    """Positions are each sequence's own, so they are worked out before packing."""
-    tree = build_prefix_tree([row.ids for row in rows])
+def pack_sequences(sequences: Sequence[PackedSequence]) -> tuple[PrefixTree, PackedSequence]:
+    """Return the prefix tree of sequences from `to_packed`, and the decoder's input for the tree's tokens."""
+    tree = build_prefix_tree([sequence.ids for sequence in sequences])
     sources = np.empty_like(tree.ids)
-    sources[np.concatenate(tree.paths)] = np.arange(sum(map(len, rows)))
-    return tree, concatenate_packed(rows).take(sources)
+    sources[np.concatenate(tree.paths)] = np.arange(sum(map(len, sequences)))
+    return tree, concatenate_packed(sequences).take(sources)
 
 
-def image_lookahead(row: PackedSequence, rules: ImageRules) -> Ids | None:
-    """How many later tokens each token attends to. None if none does."""
-    if not (rules.see_each_other and row.images):
+def position_offset(images: Sequence[Image], rules: ImageRules) -> int:
+    """Return the position of a token that follows these images, minus its index. Without M-RoPE, that is zero."""
+    if rules.spatial_merge_size is None:
+        return 0
+    return sum(int(_token_grid(image, rules.spatial_merge_size).max()) - len(image.places) for image in images)
+
+
+def image_lookahead(packed: PackedSequence, rules: ImageRules) -> Ids | None:
+    """Return [tokens]: the number of later tokens that each token attends to. None means that attention is causal."""
+    if not (rules.bidirectional and packed.images):
         return None
-    ahead = np.zeros_like(row.parts)
-    for key, image in row.images.items():
-        ahead[row.ids == key] = len(image.places) - 1 - row.parts[row.ids == key]
-    return ahead
+    lookahead = np.zeros_like(packed.image_offsets)
+    for image_hash, image in packed.images.items():
+        in_image = packed.ids == image_hash
+        lookahead[in_image] = len(image.places) - 1 - packed.image_offsets[in_image]
+    return lookahead
 
 
-def _key(image: Image) -> int:
+def _image_hash(image: Image) -> int:
     return -1 - int.from_bytes(blake2b(image.digest.encode(), digest_size=7).digest())
 
 
-def _sides(image: Image, merge: int) -> Ids:
+def _token_grid(image: Image, merge: int) -> Ids:
+    """Return the image's size in tokens: time, height and width."""
     return image.inputs["image_grid_thw"].reshape(3) // (1, merge, merge)
 
 
-def _grid_positions(sequence: ModelInput, merge: int) -> Ids:
-    """An image takes up only as many positions as its longer side has tokens."""
+def _mrope_positions(sequence: ModelInput, merge: int) -> Ids:
+    """Return [3, tokens], as in Qwen2-VL (Wang et al., 2024). An image advances the position by its longer side."""
     positions = np.tile(np.arange(len(sequence.ids)), (3, 1))
     for image in sequence.images:
-        sides = _sides(image, merge)
-        positions[:, image.places] = positions[0, image.places[0]] + np.indices(sides.tolist()).reshape(3, -1)
-        positions[:, image.places[-1] + 1 :] -= len(image.places) - sides.max()
+        grid = _token_grid(image, merge)
+        positions[:, image.places] = positions[0, image.places[0]] + np.indices(grid.tolist()).reshape(3, -1)
+        positions[:, image.places[-1] + 1 :] -= len(image.places) - grid.max()
     return positions

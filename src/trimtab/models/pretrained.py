@@ -1,4 +1,4 @@
-"""The one place where transformers reads a model's weights, for training, evaluation and chat.
+"""Loads base models and adapters. It is the one place that calls `from_pretrained` on a model's weights.
 
 `from_pretrained` has several defaults that depend on the device. Each is decided here, so that a model loads the same
 way everywhere: from local files alone, with stock PyTorch layers, and with little memory beyond the weights.
@@ -14,18 +14,21 @@ from typing import Any
 
 import peft
 import torch
-from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, core_model_loading, modeling_utils
+from transformers import core_model_loading, modeling_utils
 
 from trimtab.core.errors import InputError, is_out_of_memory
 from trimtab.hardware.memory import trim_heap
 from trimtab.models import quantization
-from trimtab.models.adapter_embeddings import adapter_vocabulary, embedding_keys, resize_vocabulary
+from trimtab.models.adapter_embeddings import adapter_vocab_size, embedding_keys, resize_vocabulary
 from trimtab.models.files import ModelFiles
-from trimtab.models.hub_kernels import import_bitsandbytes, without_hub_kernels
-from trimtab.models.safetensors_io import stored_shapes
-from trimtab.models.spec import auto_model_class, stock_attention, unloadable
+from trimtab.models.hub_kernels import import_bitsandbytes
+from trimtab.models.safetensors_io import open_unmapped, stored_shapes
+from trimtab.models.spec import auto_model_class, explain_load_errors, read_config, stock_attention
+
+CHUNK_BYTES = 8 * 2**20
+_LARGE_WEIGHT_BYTES = 2**20
+_FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def load_pretrained(
@@ -33,9 +36,9 @@ def load_pretrained(
 ) -> Any:
     """Load a base model whose weights have been fetched. `options` go to `from_pretrained`."""
     if in_four_bits:
-        options["quantization_config"] = quantization.quantization(dtype)
-    with explaining_failures(files), _reading_one_weight_at_a_time():
-        config = without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+        options["quantization_config"] = quantization.nf4_config(dtype)
+    with explain_load_errors(files), _reading_one_weight_at_a_time():
+        config = read_config(files, trust_remote_code)
         if getattr(config, "quantization_config", None):
             import_bitsandbytes()
         options.setdefault("attn_implementation", stock_attention(config))
@@ -50,29 +53,27 @@ def load_pretrained(
             **options,
         )
     if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"model: {files.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
-            "They would be random. Name a complete causal language model."
-        )
+        problem = f"{files.name} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random."
+        raise InputError(problem, key="model", remedy="Name a complete causal language model.")
     # A trusted folder's custom_generate/generate.py replaces `generate`, and the sampler relies on the stock one.
     vars(model).pop("generate", None)
     if in_four_bits:
-        quantization.adopt_layers(model, dtype)
+        quantization.replace_bitsandbytes_layers(model, dtype)
     elif getattr(model, "is_loaded_in_4bit", False):
-        quantization.keep_trainable(model)
+        quantization.disable_repacking(model)
     return model
 
 
 def load_adapter(model: Any, files: ModelFiles, device: str) -> Any:
-    """Put the adapter in `files` on its base, ready to be trained on. Weights that do not fit are refused.
+    """Load the adapter in `files` onto its base, as trainable. Raise `InputError` for weights that do not match.
 
     `PeftModel.from_pretrained` only warns of them, and its strict mode refuses embeddings that peft itself saved twice.
     """
-    with explaining_failures(files):
-        resize_vocabulary(model, adapter_vocabulary(files, model))
+    with explain_load_errors(files):
+        resize_vocabulary(model, adapter_vocab_size(files, model))
         config = read_adapter_config(files.folder)
         config.base_model_name_or_path = None
-        renamings = getattr(model, "_checkpoint_conversion_mapping", {})
+        key_mapping = getattr(model, "_checkpoint_conversion_mapping", {})
         try:
             tuned = peft.get_peft_model(model, config)
             report = tuned.load_adapter(
@@ -80,27 +81,27 @@ def load_adapter(model: Any, files: ModelFiles, device: str) -> Any:
                 "default",
                 is_trainable=True,
                 torch_device=device,
-                key_mapping=renamings,
+                key_mapping=key_mapping,
                 strict_adapter_check="ignore",
             )
         except (KeyError, ValueError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
-            fact = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
-            raise _misfit(files, fact) from None
+            detail = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
+            raise _adapter_mismatch(files, detail) from None
     if report.missing_keys:
-        raise _misfit(files, f"it lacks {report.missing_keys[0]}")
+        raise _adapter_mismatch(files, f"it lacks {report.missing_keys[0]}")
     # peft would also load stray weights of the base, and then leave them out of what it saves.
     saved_again = {tuple(key.split(".")[-2:]) for key in adapter_state(tuned)}
-    others = (key for key in stored_shapes(files.weight_files()) if "lora_" not in key)
-    strays = [*report.unexpected_keys, *(key for key in others if tuple(key.split(".")[-2:]) not in saved_again)]
-    if unplaced := sorted(set(strays) - embedding_keys(strays, model).keys()):
-        raise _misfit(files, f"there is no place for {unplaced[0]}")
+    base_keys = (key for key in stored_shapes(files.weight_files()) if "lora_" not in key)
+    strays = {*report.unexpected_keys, *(key for key in base_keys if tuple(key.split(".")[-2:]) not in saved_again)}
+    if unexpected := sorted(strays - embedding_keys(strays, model).keys()):
+        raise _adapter_mismatch(files, f"there is no place for {unexpected[0]}")
     return tuned
 
 
 def adapter_state(tuned: Any) -> dict[str, torch.Tensor]:
-    """The model's own parameters, under the keys of peft's files."""
+    """Return the adapter's parameters themselves, not copies, under the keys that peft's files use."""
     state = tuned.state_dict(keep_vars=True)
     return peft.get_peft_model_state_dict(tuned, state_dict=state, save_embedding_layers=False)
 
@@ -115,63 +116,54 @@ def read_adapter_config(folder: Path) -> Any:
 
 
 @contextmanager
-def explaining_failures(files: ModelFiles) -> Iterator[None]:
-    """Turn a library's failure to load these files into an InputError. An OOM stays what it is."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        raise unloadable(files, error) from None
-
-
-@contextmanager
 def temporary_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give a module, a class or an instance another attribute for the length of the block."""
-    was_own, previous = name in vars(owner), vars(owner).get(name)
+    """Set an attribute of a module, a class or an instance for the duration of the block."""
+    was_set = name in vars(owner)
+    previous = vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if was_own:
+        if was_set:
             setattr(owner, name, previous)
         else:
             delattr(owner, name)
 
 
-def _misfit(files: ModelFiles, fact: str) -> InputError:
+def _adapter_mismatch(files: ModelFiles, detail: str) -> InputError:
     return InputError(
-        f"model: the weights of the adapter {files.name} do not match its adapter_config.json and its base, "
-        f"{files.root.name}: {fact.rstrip('.')}. Check that file's base_model_name_or_path and target_modules."
+        f"the weights of the adapter {files.name} do not match its adapter_config.json and its base, "
+        f"{files.root.name}: {detail.rstrip('.')}.",
+        key="model",
+        remedy="Check that file's base_model_name_or_path and target_modules.",
     )
 
 
 @contextmanager
 def _reading_one_weight_at_a_time() -> Iterator[None]:
-    """Bound what `from_pretrained` holds beside the weights. It has no arguments for these four choices."""
+    """Limit the memory that `from_pretrained` needs beyond the weights. It has no arguments for these changes."""
     with ExitStack() as changes:
         # The warm-up reserves one block of the whole model's size, even for a rank that keeps only a shard.
         changes.enter_context(temporary_attribute(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None))
-        changes.enter_context(temporary_attribute(modeling_utils, "safe_open", WeightFile))
-        changes.enter_context(temporary_attribute(core_model_loading, "_materialize_copy", read_weight))
-        # Its threads read ahead without a bound.
+        changes.enter_context(temporary_attribute(modeling_utils, "safe_open", _WeightFile))
+        changes.enter_context(temporary_attribute(core_model_loading, "_materialize_copy", _read_weight))
+        # Its loader threads would read ahead without a limit.
         if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
             changes.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
         yield
 
 
-CHUNK_BYTES = 8 * 2**20
-_LARGE_WEIGHT_BYTES = 2**20
-_FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+class _WeightFile:
+    """A replacement for `safe_open` whose tensors are read onto the device in chunks.
 
-
-class WeightFile:
-    """An open safetensors file, with the part of `safe_open`'s interface that transformers uses."""
+    safetensors itself either maps a file, whose pages then stay resident until it is closed, or reads a slice by
+    holding the whole tensor twice. For an embedding table, either costs gigabytes.
+    """
 
     def __init__(self, path: str, **_options: Any) -> None:
         self.path = Path(path)
-        self.opened = safe_open(path, "pt", backend="pread")  # This also validates the header.
+        self.opened = open_unmapped(self.path)  # This also validates the header.
         with self.path.open("rb") as file:
             self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self.data_start = file.tell()
@@ -179,21 +171,21 @@ class WeightFile:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.opened, name)
 
-    def __enter__(self) -> "WeightFile":
+    def __enter__(self) -> "_WeightFile":
         return self
 
     def __exit__(self, *details: Any) -> None:
         self.opened.__exit__(*details)
 
-    def get_slice(self, name: str) -> "StoredWeight":
-        return StoredWeight(self, name)
+    def get_slice(self, name: str) -> "_StoredWeight":
+        return _StoredWeight(self, name)
 
 
 @dataclass(frozen=True)
-class StoredWeight:
+class _StoredWeight:
     """A tensor that has not been read yet, with the interface of a safetensors slice."""
 
-    file: WeightFile
+    file: _WeightFile
     name: str
 
     def get_shape(self) -> list[int]:
@@ -224,8 +216,8 @@ class StoredWeight:
         return weight
 
 
-def read_weight(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-    """Put a stored weight on the device. A `.bin` checkpoint's weights arrive here as tensors."""
-    if isinstance(stored, StoredWeight):
+def _read_weight(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+    """Read a stored weight onto the device. A `.bin` checkpoint's weights arrive here as tensors."""
+    if isinstance(stored, _StoredWeight):
         return stored.read(device, dtype)
     return stored[...].to(device=device, dtype=dtype)

@@ -1,5 +1,6 @@
 """QLoRA's frozen layers: NF4 with double quantization (Dettmers et al., 2023), through bitsandbytes."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.models.hub_kernels import import_bitsandbytes
 
-_BLOCK, _OUTER_BLOCK = 64, 256
+_NF4_SETTINGS: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+_BLOCK_SIZE = 64
+_NESTED_BLOCK_SIZE = 256
 
 
 class FourBitLinear(nn.Linear):
-    """Unpacks its weight for each product, so that sampling, learning and an export all compute with the same one.
+    """An NF4 layer that dequantizes its weight for each matmul, so that sampling, training and exports all agree.
 
-    bitsandbytes' own layer repacks itself for inference on some processors, and then cannot be trained through.
+    bitsandbytes' own layer repacks itself for inference on some processors, and no gradient passes it after that.
+    The weight's absmax per block is itself quantized, as levels[codes] · scales + offset.
     """
 
     codes: Tensor
@@ -25,68 +29,70 @@ class FourBitLinear(nn.Linear):
 
     def __init__(self, shape: tuple[int, int], dtype: torch.dtype, packed: Tensor, bias: Any, **state: Tensor) -> None:
         super().__init__(shape[1], shape[0], bias=False, device="meta")
-        self.weight, self.bias, self._dtype = nn.Parameter(packed, requires_grad=False), bias, dtype
+        self.weight = nn.Parameter(packed, requires_grad=False)
+        self.bias = bias
+        self._dtype = dtype
         for name, tensor in state.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def dequantize(self) -> Tensor:
-        operators, shape = torch.ops.bitsandbytes, (self.out_features, self.in_features)
-        maxima = operators.dequantize_blockwise(self.codes, self.scales, self.levels, _OUTER_BLOCK, torch.float32)
-        return operators.dequantize_4bit(self.weight, maxima + self.offset, _BLOCK, "nf4", shape, self._dtype).view(
-            shape
-        )
+        """Return the weight [out, in] in the compute dtype."""
+        ops = torch.ops.bitsandbytes
+        shape = self.out_features, self.in_features
+        absmax = ops.dequantize_blockwise(self.codes, self.scales, self.levels, _NESTED_BLOCK_SIZE, torch.float32)
+        weight = ops.dequantize_4bit(self.weight, absmax + self.offset, _BLOCK_SIZE, "nf4", shape, self._dtype)
+        return weight.view(shape)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = _Product.apply(inputs.flatten(0, -2), self)
-        rows = rows if self.bias is None else rows + self.bias
-        return rows if inputs.ndim == 2 else rows.unflatten(0, inputs.shape[:-1])
+        output = _FourBitMatmul.apply(inputs.flatten(0, -2), self)
+        if self.bias is not None:
+            output = output + self.bias
+        return output if inputs.ndim == 2 else output.unflatten(0, inputs.shape[:-1])
 
 
-class _Unfilled(FourBitLinear):
-    """Takes the same memory, and can be traced where bitsandbytes is not installed."""
+class _SkeletonFourBitLinear(FourBitLinear):
+    """Takes the same memory as `FourBitLinear`, and can be traced where bitsandbytes is not installed."""
 
     def dequantize(self) -> Tensor:
         return self.weight.new_empty(self.out_features, self.in_features, dtype=self._dtype)
 
 
-class _Product(torch.autograd.Function):
-    """The backward pass unpacks the weight again, where autograd would keep it."""
+class _FourBitMatmul(torch.autograd.Function):
+    """Dequantizes the weight again in the backward pass, so that autograd does not keep it."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, layer: FourBitLinear) -> Tensor:
-        context.layer = layer
-        return rows @ layer.dequantize().T
+    def forward(ctx: Any, inputs: Tensor, layer: FourBitLinear) -> Tensor:
+        ctx.layer = layer
+        return inputs @ layer.dequantize().T
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.layer.dequantize(), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output @ ctx.layer.dequantize(), None
 
 
-def quantization(dtype: torch.dtype) -> Any:
-    """With it, transformers quantizes a weight at a time as it loads."""
+def nf4_config(dtype: torch.dtype) -> Any:
+    """Return the `quantization_config` with which transformers quantizes each weight as it loads it."""
     import_bitsandbytes()
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
+    return BitsAndBytesConfig(**_NF4_SETTINGS, bnb_4bit_compute_dtype=dtype)
 
 
 def supports_qlora(config: Any) -> bool:
-    """A model that is stored quantized loads as it is stored, whatever is asked for."""
-    stored = getattr(config, "quantization_config", None)
-    wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    return not stored or (wanted.items() <= stored.items() and stored.get("bnb_4bit_quant_storage") in (None, "uint8"))
+    """Whether a model is unquantized, or stored in QLoRA's own format. Any other format would load as it is stored."""
+    if not (stored := getattr(config, "quantization_config", None)):
+        return True
+    return _NF4_SETTINGS.items() <= stored.items() and stored.get("bnb_4bit_quant_storage") in (None, "uint8")
 
 
-def adopt_layers(model: Any, dtype: torch.dtype) -> None:
-    """Put our layer in place of each that transformers has quantized."""
+def replace_bitsandbytes_layers(model: Any, dtype: torch.dtype) -> None:
+    """Replace each layer that transformers has quantized with a `FourBitLinear`."""
     from bitsandbytes.nn import Linear4bit
 
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Linear4bit):
-            model.set_submodule(name, _from_packed(layer.weight.data, layer.weight.quant_state, layer.bias, dtype))
+            model.set_submodule(name, _from_quant_state(layer.weight.data, layer.weight.quant_state, layer.bias, dtype))
 
 
-def keep_trainable(model: Any) -> None:
+def disable_repacking(model: Any) -> None:
     """Stop bitsandbytes' own layers from repacking themselves for inference, after which no gradient passes them."""
     from bitsandbytes.nn import Linear4bit
 
@@ -102,33 +108,35 @@ def quantize_in_place(model: Any, dtype: torch.dtype) -> None:
 
     for name in quantized_layer_names(model):
         layer = model.get_submodule(name)
-        weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-        packed, state = quantize_4bit(
-            weight.to(dtype).contiguous(), blocksize=_BLOCK, compress_statistics=True, quant_type="nf4"
-        )
-        model.set_submodule(name, _from_packed(packed, state, layer.bias, dtype))
+        weight = _linear_weight(layer).to(dtype).contiguous()
+        packed, state = quantize_4bit(weight, blocksize=_BLOCK_SIZE, compress_statistics=True, quant_type="nf4")
+        model.set_submodule(name, _from_quant_state(packed, state, layer.bias, dtype))
 
 
 def quantize_skeleton(model: Any, dtype: torch.dtype) -> None:
-    """Give a model on the meta device the layers that loading would."""
+    """Give a model on the meta device the 4-bit layers that loading would."""
     for name in quantized_layer_names(model):
         layer = model.get_submodule(name)
-        shape = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
-        blocks = -(-layer.weight.numel() // _BLOCK)
+        shape = _linear_weight(layer).shape
+        blocks = math.ceil(shape.numel() / _BLOCK_SIZE)
         with torch.device("meta"):
-            packed = torch.empty(-(-layer.weight.numel() // 2), 1, dtype=torch.uint8)
-            parts = {"codes": torch.empty(blocks, dtype=torch.uint8), "levels": torch.empty(256)}
-            parts |= {"scales": torch.empty(-(-blocks // _OUTER_BLOCK)), "offset": torch.empty(())}
-        model.set_submodule(name, _Unfilled(shape, dtype, packed, layer.bias, **parts))
+            packed = torch.empty(math.ceil(shape.numel() / 2), 1, dtype=torch.uint8)
+            state = {"codes": torch.empty(blocks, dtype=torch.uint8), "levels": torch.empty(256)}
+            state |= {"scales": torch.empty(math.ceil(blocks / _NESTED_BLOCK_SIZE)), "offset": torch.empty(())}
+        model.set_submodule(name, _SkeletonFourBitLinear(shape, dtype, packed, layer.bias, **state))
 
 
 def quantized_layer_names(model: Any) -> list[str]:
-    """The layers of an unquantized model that QLoRA keeps in 4 bits: every linear layer but the LM head."""
+    """Return the layers of an unquantized model that QLoRA keeps in 4 bits: every linear layer but the LM head."""
     head = model.get_output_embeddings()
     return [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D) and layer is not head]
 
 
-def _from_packed(packed: Tensor, state: Any, bias: Any, dtype: torch.dtype) -> FourBitLinear:
-    """`state` is bitsandbytes' QuantState for the packed weight."""
-    parts = {"codes": state.absmax, "scales": state.state2.absmax, "levels": state.state2.code}
-    return FourBitLinear(state.shape, dtype, packed, bias, offset=state.offset, **parts)
+def _linear_weight(layer: Any) -> Any:
+    """Return a layer's weight as [out, in]."""
+    return layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
+
+
+def _from_quant_state(packed: Tensor, state: Any, bias: Any, dtype: torch.dtype) -> FourBitLinear:
+    buffers = {"codes": state.absmax, "scales": state.state2.absmax, "levels": state.state2.code}
+    return FourBitLinear(state.shape, dtype, packed, bias, offset=state.offset, **buffers)

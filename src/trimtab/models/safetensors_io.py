@@ -1,11 +1,12 @@
-"""Weights on disk, read one tensor at a time.
+"""Reads and writes weight files, one tensor at a time.
 
-Several workers write `NAME.safetensors`, `NAME.1.safetensors` and so on. Each header says which pieces its file holds,
-and how many files there are. All of it is safetensors and JSON, so reading it runs no code.
+Several ranks write a checkpoint as `NAME.safetensors`, `NAME.1.safetensors` and so on. Each header says which tensor
+slices its file holds, and how many files there are. All of it is safetensors and JSON, so reading it runs no code.
 """
 
 import json
 import math
+import operator
 import pickle
 import zipfile
 from collections import defaultdict
@@ -13,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
-from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,15 @@ from trimtab.core.errors import InputError, first_line
 from trimtab.models.tensor_slice import TensorSlice
 
 TensorReaders = dict[str, Callable[[], Tensor]]
+"""For each tensor's name, a function that reads it."""
 
-_PIECES, _FILE = "trimtab_pieces", "trimtab_file"
+MIN_SHARD_BYTES, MAX_SHARD_BYTES = 2**26, 2**31
+_SLICES_KEY, _FILE_KEY = "trimtab_pieces", "trimtab_file"
 
 
 @dataclass(frozen=True)
 class StoredSlice:
-    """A tensor, or a piece of one, in an open file."""
+    """A tensor, or a slice of one, in an open file."""
 
     name: str
     slice: TensorSlice
@@ -43,164 +45,163 @@ class StoredSlice:
 
 
 def open_tensors(paths: Iterable[Path]) -> TensorReaders:
-    """The files stay open, so a checkpoint can be read to its end while a live run replaces it."""
+    """Open weight files. They stay open, so a checkpoint can be read to its end while a live run replaces it."""
     readers: TensorReaders = {}
     for path in paths:
-        with _explaining_damage(path):
+        with _explain_read_errors(path):
             if path.suffix == ".safetensors":
-                readers |= {name: partial(_whole, stored) for name, stored in open_slices(path).items()}
+                for name, stored in open_slices(path).items():
+                    readers[name] = partial(read_slice, TensorSlice.whole(stored[0].slice.whole_shape), stored)
             else:
-                readers |= {key: value.clone for key, value in _unpickled(path).items()}
+                readers |= {name: tensor.clone for name, tensor in _load_bin(path).items()}
     return readers
 
 
 def stored_shapes(paths: Iterable[Path]) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor in these files, which a model or an adapter was saved to."""
+    """Return the shape of each tensor in these weight files."""
     shapes: dict[str, tuple[int, ...]] = {}
     for path in paths:
-        with _explaining_damage(path):
+        with _explain_read_errors(path):
             if path.suffix == ".safetensors":
                 shapes |= {name: stored[0].slice.whole_shape for name, stored in open_slices(path).items()}
             else:
-                shapes |= {key: tuple(tensor.shape) for key, tensor in _unpickled(path).items()}
+                shapes |= {name: tuple(tensor.shape) for name, tensor in _load_bin(path).items()}
     return shapes
 
 
 def read_rows(path: Path, key: str, rows: Sequence[int]) -> Tensor:
-    """Some rows of a stored matrix, in float32. The file is mapped, so that the other rows are never read."""
-    with _explaining_damage(path):
-        matrix = safe_open(path, "pt").get_tensor(key) if path.suffix == ".safetensors" else _unpickled(path)[key]
+    """Return some rows of a stored matrix, in float32. The file is mapped, so that the other rows are never read."""
+    with _explain_read_errors(path):
+        matrix = safe_open(path, "pt").get_tensor(key) if path.suffix == ".safetensors" else _load_bin(path)[key]
         return matrix[list(rows)].float()
 
 
 def open_slices(path: Path) -> dict[str, list[StoredSlice]]:
-    """Raises ValueError if a file is damaged, or the pieces do not make whole tensors."""
-    found: dict[str, list[StoredSlice]] = defaultdict(list)
+    """Open every rank's file, and return each tensor's slices. Raise `ValueError` if any is damaged or missing."""
+    by_name: dict[str, list[StoredSlice]] = defaultdict(list)
     try:
-        first = _open(path)
-        count = int((first.metadata() or {}).get(_FILE, "1 of 1").rpartition(" ")[2])
+        first = open_unmapped(path)
+        count = int((first.metadata() or {}).get(_FILE_KEY, "1 of 1").rpartition(" ")[2])
         for number in range(count):
-            file = _open(_numbered(path, number)) if number else first
+            file = open_unmapped(_rank_path(path, number)) if number else first
             header = file.metadata() or {}
-            if header.get(_FILE, "1 of 1") != f"{number + 1} of {count}":
-                raise ValueError(f"{_numbered(path, number).name} is not file {number + 1} of {count}")
-            pieces = json.loads(header.get(_PIECES, "{}"))
+            if header.get(_FILE_KEY, "1 of 1") != f"{number + 1} of {count}":
+                raise ValueError(f"{_rank_path(path, number).name} is not file {number + 1} of {count}")
+            entries = json.loads(header.get(_SLICES_KEY, "{}"))
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                found[name].append(StoredSlice(name, _piece(name, pieces, file.get_slice(name).get_shape()), file))
+                tensor_slice = _parse_slice(name, entries, file.get_slice(name).get_shape())
+                by_name[name].append(StoredSlice(name, tensor_slice, file))
     except (SafetensorError, TypeError) as error:
         raise ValueError(str(error)) from None
-    for name, stored in found.items():
-        shapes = {each.slice.whole_shape for each in stored}
-        is_own = name.endswith("/scales")  # These belong to the piece beside them.
-        if not is_own and (len(shapes) > 1 or sum(each.slice.size for each in stored) != math.prod(*shapes)):
-            raise ValueError(f"the pieces of {name} do not make a whole")
-    return dict(found)
+    for name, stored in by_name.items():
+        shapes = {part.slice.whole_shape for part in stored}
+        is_per_rank = name.endswith("/scales")  # 8-bit Adam's scales belong to the slice in the same file.
+        if not is_per_rank and (len(shapes) > 1 or sum(part.slice.size for part in stored) != math.prod(*shapes)):
+            raise ValueError(f"the slices of {name} do not add up to the whole tensor")
+    return dict(by_name)
 
 
 def read_slice(
     wanted: TensorSlice, stored: Sequence[StoredSlice], read: Callable[[StoredSlice], Tensor] = StoredSlice.read
 ) -> Tensor:
-    """Only what overlaps the wanted piece is read."""
+    """Assemble the `wanted` slice of a tensor from its stored slices. Only those that overlap it are read."""
     if stored[0].slice.whole_shape != wanted.whole_shape:
         raise ValueError(f"{stored[0].name} has another shape than the model's")
     tensor = None
-    for each in stored:
-        if each.slice == wanted:
-            return read(each)
-        if each.slice.meets(wanted):
-            source = read(each)
+    for part in stored:
+        if part.slice == wanted:
+            return read(part)
+        if part.slice.overlaps(wanted):
+            source = read(part)
             tensor = source.new_zeros(wanted.shape) if tensor is None else tensor
-            wanted.copy_overlap(tensor, each.slice, source)
+            wanted.copy_overlap(tensor, part.slice, source)
     if tensor is None:
-        raise ValueError(f"a piece of {stored[0].name} is missing")
+        raise ValueError(f"a slice of {stored[0].name} is missing")
     return tensor
 
 
 def write_slices(
-    tensors: Mapping[str, Tensor], pieces: Mapping[str, TensorSlice], path: Path, number: int, count: int
+    tensors: Mapping[str, Tensor], slices: Mapping[str, TensorSlice], path: Path, number: int, count: int
 ) -> None:
-    """File `number` of `count`. One alone is an ordinary safetensors file."""
-    cut = {name: astuple(piece) for name, piece in pieces.items() if name in tensors and not piece.is_whole}
-    header = {_FILE: f"{number + 1} of {count}", _PIECES: json.dumps(cut)} if count > 1 else None
+    """Write one rank's tensors as file `number` of `count`. If it is the only one, it is a plain safetensors file."""
+    entries = {name: astuple(part) for name, part in slices.items() if name in tensors and not part.is_whole}
+    header = {_FILE_KEY: f"{number + 1} of {count}", _SLICES_KEY: json.dumps(entries)} if count > 1 else None
     try:
-        save_file({name: t.detach().contiguous() for name, t in tensors.items()}, _numbered(path, number), header)
+        save_file({name: t.detach().contiguous() for name, t in tensors.items()}, _rank_path(path, number), header)
     except SafetensorError as error:  # It wraps a full disk in its own type.
         raise OSError(str(error)) from None
 
 
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, expected_bytes: int) -> None:
+    """Write a model in Hugging Face's sharded format, holding no more than one shard in memory.
+
+    A shard takes an eighth of `expected_bytes`, within fixed bounds. A tensor that is larger gets a shard to itself.
+    """
+    limit = min(max(expected_bytes // 8, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    pending_bytes = total_bytes = 0
+
+    def flush() -> None:
+        nonlocal pending_bytes
+        if pending:
+            save_file(pending, folder / str(len(shards)), {"format": "pt"})
+            shards.append(list(pending))
+            pending.clear()
+            pending_bytes = 0
+
+    for key, tensor in tensors:
+        if pending_bytes + tensor.nbytes > limit:
+            flush()
+        pending[key] = tensor.contiguous()
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+        del tensor
+        if pending_bytes >= limit:
+            flush()
+    flush()
+
+    names = ["model.safetensors"]
+    if len(shards) > 1:
+        names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+        weight_map = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    for number, name in enumerate(names):
+        (folder / str(number)).rename(folder / name)
+
+
+def open_unmapped(path: Path) -> Any:
+    """Open a safetensors file without mmap, whose pages would count as the process's memory until it was closed."""
+    return safe_open(path, "pt", backend="pread")
+
+
 @contextmanager
-def _explaining_damage(path: Path) -> Iterator[None]:
+def _explain_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is not readable ({first_line(error)[:200]}). Restore it.") from None
+        raise InputError(f"{path} is not readable ({first_line(error)[:200]}).", remedy="Restore it.") from None
 
 
-def _unpickled(path: Path) -> dict[str, Tensor]:
-    """A `.bin` file's tensors, whatever device they were saved from. One from before torch 1.6 cannot be mapped."""
+def _load_bin(path: Path) -> dict[str, Tensor]:
+    """Load a `.bin` file's tensors onto the CPU. The file is mapped, unless it is from before torch 1.6."""
     state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
     return {key: value.detach() for key, value in state.items() if isinstance(value, Tensor)}
 
 
-def _open(path: Path) -> Any:
-    """Pages of a mapped file would count as the process's memory until it was closed."""
-    return safe_open(path, "pt", backend="pread")
-
-
-def _numbered(path: Path, number: int) -> Path:
+def _rank_path(path: Path, number: int) -> Path:
     return path.with_suffix(f".{number}{path.suffix}") if number else path
 
 
-def _piece(name: str, pieces: Any, shape: Sequence[int]) -> TensorSlice:
-    if name not in pieces:
+def _parse_slice(name: str, entries: Any, shape: Sequence[int]) -> TensorSlice:
+    """Return the slice that a header's `entries` describe for a stored tensor. One without an entry is whole."""
+    if name not in entries:
         return TensorSlice.whole(shape)
-    whole, spans = pieces[name]
-    piece = TensorSlice(tuple(map(index, whole)), tuple(tuple((index(a), index(b)) for a, b in each) for each in spans))
-    inside = all(0 <= a < b <= size for each, size in zip(piece.spans, whole, strict=True) for a, b in each)
-    if not inside or piece.shape != tuple(shape):
-        raise ValueError(f"{name} is not the piece that its header describes")
-    return piece
-
-
-def _whole(stored: Sequence[StoredSlice]) -> Tensor:
-    return read_slice(TensorSlice.whole(stored[0].slice.whole_shape), stored)
-
-
-MIN_SHARD_BYTES, MAX_SHARD_BYTES = 2**26, 2**31
-"""A file takes an eighth of the model, within these bounds. A larger tensor goes alone."""
-
-
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, expected_bytes: int) -> None:
-    limit = min(max(expected_bytes // 8, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    size = total = 0
-
-    def flush() -> None:
-        nonlocal size
-        if held:
-            save_file(held, folder / str(len(shards)), {"format": "pt"})
-            shards.append(list(held))
-            held.clear()
-            size = 0
-
-    for key, tensor in tensors:
-        if size + tensor.nbytes > limit:
-            flush()
-        held[key] = tensor.contiguous()
-        size, total = size + tensor.nbytes, total + tensor.nbytes
-        del tensor
-        if size >= limit:
-            flush()
-    flush()
-
-    count = len(shards)
-    names = (
-        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
-    )
-    for number, name in enumerate(names):
-        (folder / str(number)).rename(folder / name)
-    if count > 1:
-        places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    whole_shape, dimensions = entries[name]
+    spans = tuple(tuple((operator.index(a), operator.index(b)) for a, b in ranges) for ranges in dimensions)
+    tensor_slice = TensorSlice(tuple(map(operator.index, whole_shape)), spans)
+    in_bounds = all(0 <= a < b <= size for ranges, size in zip(spans, whole_shape, strict=True) for a, b in ranges)
+    if not in_bounds or tensor_slice.shape != tuple(shape):
+        raise ValueError(f"{name} is not the slice that its header describes")
+    return tensor_slice

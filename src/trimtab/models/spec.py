@@ -1,5 +1,7 @@
-"""What a model's configuration says about it, before any weight is loaded."""
+"""Reads what a model's config says about it, before any weight is loaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +15,9 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from trimtab.core.errors import InputError, UntrustedCodeError, first_line
-from trimtab.models import attention
-from trimtab.models.adapter_embeddings import adapter_vocabulary
+from trimtab.core.errors import InputError, UntrustedCodeError, first_line, is_out_of_memory
+from trimtab.models.adapter_embeddings import adapter_vocab_size
+from trimtab.models.attention import register_attention
 from trimtab.models.families import Capabilities, ModelFamily, family_of
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
@@ -23,9 +25,12 @@ from trimtab.models.hub_kernels import without_hub_kernels
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's transformers config, with what a run may do with the model."""
+
     config: Any
     trust_remote_code: bool
     parameters: int
+    """The number of parameters of the base model, including any vision encoder."""
     paths_off: tuple[str, ...] = ()
     """The accelerated paths that the recipe or the self-check has turned off, with those that need them."""
     unsupported: str | None = None
@@ -48,89 +53,96 @@ class ModelSpec:
 
     @property
     def context_length(self) -> int | None:
-        limit = getattr(self.text_config, "max_position_embeddings", None) or getattr(
-            self.text_config, "max_seq_len", None
-        )
+        text = self.text_config
+        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
         return limit if limit and limit > 0 else None
 
     @property
     def takes_images(self) -> bool:
-        """In trimtab. Other models with a tower are trained on text alone."""
+        """Whether trimtab can give the model images. Other vision-language models are trained on text alone."""
         return self.unsupported is None and self.family.images is not None
 
     @property
     def attn_implementation(self) -> dict[str, str] | str | None:
-        """What transformers is given as `attn_implementation`."""
+        """The `attn_implementation` to load the model with. A vision encoder keeps its stock attention."""
         if not self.capabilities.custom_attention:
             return self.stock_attention
-        ours = attention.register()
-        return {"": ours, "text_config": ours, "vision_config": "sdpa"}
+        name = register_attention()
+        return {"": name, "text_config": name, "vision_config": "sdpa"}
 
     @property
     def stock_attention(self) -> str | None:
-        """The `attn_implementation` with which stock transformers computes this model correctly."""
         return stock_attention(self.config)
 
     def skeleton(self, **options: Any) -> Any:
-        """The model without storage."""
+        """Build the model on the meta device. `options` go to `from_config`."""
         return _skeleton(auto_model_class(self.config), self.config, self.trust_remote_code, **options)
 
 
 def read_model_spec(files: ModelFiles, trust_remote_code: bool, paths_off: tuple[str, ...] = ()) -> ModelSpec:
-    try:
-        config = AutoConfig.from_pretrained(files.root.folder, trust_remote_code=trust_remote_code)
-        config = without_hub_kernels(config)
-        model = whole = _skeleton(auto_model_class(config), config, trust_remote_code)
-        if files.base and (size := adapter_vocabulary(files, model)) != config.get_text_config().vocab_size:
+    """Read a model's config, and raise `InputError` unless transformers can build a causal language model from it."""
+    with explain_load_errors(files):
+        config = read_config(files.root, trust_remote_code)
+        model = _skeleton(auto_model_class(config), config, trust_remote_code)
+        if files.base and (size := adapter_vocab_size(files, model)) != config.get_text_config().vocab_size:
             config.get_text_config().vocab_size = size
-            model = whole = _skeleton(auto_model_class(config), config, trust_remote_code)
-        if _sees_images(config) and not hasattr(model.config, "vision_config"):  # Only its text half is loaded.
-            whole = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)
+            model = _skeleton(auto_model_class(config), config, trust_remote_code)
+        full_model = model
+        if _is_vision_language(config) and not hasattr(model.config, "vision_config"):  # Only its text half loads.
+            full_model = _skeleton(AutoModelForImageTextToText, config, trust_remote_code)
+    is_masked_lm = any(name.endswith("MaskedLM") for name in config.architectures or ())
+    if is_masked_lm or getattr(config, "is_encoder_decoder", False):
+        problem = f"{files.name} ({config.model_type}) is not a causal language model."
+        raise InputError(problem, key="model", remedy="Choose one that is.")
+    parameters = sum(weight.numel() for weight in full_model.parameters())
+    return ModelSpec(config, trust_remote_code, parameters, paths_off, _unsupported_reason(config, model))
+
+
+def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
+    return without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+
+
+@contextmanager
+def explain_load_errors(files: ModelFiles) -> Iterator[None]:
+    """Turn a library's failure to load these files into an `InputError`. An OOM passes through unchanged."""
+    try:
+        yield
     except Exception as error:
-        raise unloadable(files, error) from None
-    if getattr(config, "is_encoder_decoder", False) or _masked(config):
-        raise InputError(
-            f"model: {files.name} ({config.model_type}) is not a causal language model. Choose one that is."
-        )
-    parameters = sum(p.numel() for p in whole.parameters())
-    return ModelSpec(config, trust_remote_code, parameters, paths_off, _why_unsupported(config, model))
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust it, set trust_remote_code: true."
+            raise UntrustedCodeError(f"{files.name} comes with its own code.", key="model", remedy=remedy) from None
+        problem = f"transformers cannot load {files.name} as a causal language model: {first_line(error)[:300]}"
+        raise InputError(problem, key="model") from None
 
 
 def stock_attention(config: Any) -> str | None:
-    """None leaves the choice to transformers. Its usual choice, SDPA, would ignore a soft cap on the scores."""
+    """Return the `attn_implementation` with which stock transformers computes a model correctly, or None for any.
+
+    Its usual choice, SDPA, would ignore a soft cap on the scores.
+    """
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
 def auto_model_class(config: Any) -> Any:
-    only_with_images = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _sees_images(config)
-    return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
-
-
-def unloadable(files: ModelFiles, error: Exception) -> InputError:
-    if "trust_remote_code" in str(error):
-        return UntrustedCodeError(
-            f"{files.name} comes with its own code.",
-            key="model",
-            remedy="If you trust it, set trust_remote_code: true.",
-        )
-    return InputError(
-        f"model: transformers cannot load {files.name} as a causal language model: {first_line(error)[:300]}"
-    )
+    has_no_text_class = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _is_vision_language(config)
+    return AutoModelForImageTextToText if has_no_text_class else AutoModelForCausalLM
 
 
 def kv_cache_dims(text_config: Any) -> tuple[int, int, int]:
-    """Layers, key heads, and the size of a head. Where layers differ, the last one's."""
+    """Return the number of layers, the number of KV heads and head_dim. Where layers differ, the last one counts."""
     layers = text_config.num_hidden_layers
-    config = (
-        text_config.per_layer_config[layers - 1] if getattr(text_config, "is_heterogeneous", False) else text_config
-    )
+    is_heterogeneous = getattr(text_config, "is_heterogeneous", False)
+    config = text_config.per_layer_config[layers - 1] if is_heterogeneous else text_config
     heads = getattr(config, "num_attention_heads", None) or 1
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return layers, getattr(config, "num_key_value_heads", None) or heads, width
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return layers, getattr(config, "num_key_value_heads", None) or heads, head_dim
 
 
-def _why_unsupported(config: Any, model: Any) -> str | None:
-    text, family = config.get_text_config(), family_of(config.model_type)
+def _unsupported_reason(config: Any, model: Any) -> str | None:
+    text = config.get_text_config()
+    family = family_of(config.model_type)
     if not type(model).__module__.startswith("transformers.models."):
         return "it comes with its own modeling code"
     if not family.capabilities.custom_attention:
@@ -142,14 +154,10 @@ def _why_unsupported(config: Any, model: Any) -> str | None:
     return None
 
 
-def _sees_images(config: Any) -> bool:
+def _is_vision_language(config: Any) -> bool:
     return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
-def _masked(config: Any) -> bool:
-    return any(name.endswith("MaskedLM") for name in config.architectures or ())
-
-
-def _skeleton(loader: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:
+def _skeleton(auto_class: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:
     with torch.device("meta"):
-        return loader.from_config(deepcopy(config), trust_remote_code=trust_remote_code, **options)
+        return auto_class.from_config(deepcopy(config), trust_remote_code=trust_remote_code, **options)

@@ -1,11 +1,10 @@
-"""From a picture to the tokens that stand for it, and to what the vision tower takes.
+"""Turns an image into its tokens in the prompt, and into the vision encoder's inputs.
 
 The stock processors of Qwen-VL and SmolVLM need torchvision, for video. So only the image processor is stock, and each
-family's text is written here. That text follows from a picture's size, so lengths are found without its pixels.
+family's text is written here. That text follows from an image's size, so lengths are known without decoding it.
 """
 
 import hashlib
-import json
 import logging
 import math
 import shutil
@@ -23,15 +22,15 @@ from trimtab.core.records import Ids, Image
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageSize, check_png_data, decode_image, upright_size
 from trimtab.models.families import FAMILIES, ImageLayout, family_of
-from trimtab.models.files import ModelFiles, read_json
+from trimtab.models.files import ModelFiles, read_json, write_json
 from trimtab.models.spec import ModelSpec
-from trimtab.models.vision_encoder import image_layout
+from trimtab.models.vision_encoder import image_support, tokens_per_tile
 
 log = logging.getLogger(__name__)
 
 
-class _Inputs(Mapping[str, NDArray[Any]]):
-    """Pixels are made each time that they are read. Held, they would take 51 MiB for any picture of SmolVLM's."""
+class _LazyInputs(Mapping[str, NDArray[Any]]):
+    """An image's inputs, whose pixels are computed at each read. For SmolVLM they would take 51 MiB per image."""
 
     def __init__(self, image: bytes, processor: Any, others: dict[str, NDArray[Any]]) -> None:
         self._image_bytes, self._processor, self._others = image, processor, others
@@ -49,110 +48,113 @@ class _Inputs(Mapping[str, NDArray[Any]]):
 
 
 class VisionProcessor(ABC):
-    mark: str
-    """What a chat template writes for a picture."""
+    """A model's image processor, with the text that its family writes for an image. Each layout has a subclass."""
+
+    placeholder: str
+    """What a chat template writes for an image."""
     largest_size: ImageSize
-    """No picture costs more than one of this size."""
+    """No image has more tokens than one of this size."""
 
     def __init__(self, folder: Path, config: Any, tokenizer: Any, processor: Any) -> None:
         self._folder, self._config, self._tokenizer, self._processor = folder, config, tokenizer, processor
         self.token_id: int = config.image_token_id
-        self.token = self.mark = self._spelling(self.token_id)
-        self._in_use = WeakValueDictionary[str, _Inputs]()
+        self.token = self.placeholder = self._token_text(self.token_id)
+        self._inputs_by_digest = WeakValueDictionary[str, _LazyInputs]()
 
     @abstractmethod
     def text(self, size: ImageSize) -> str:
-        """What takes the place of `mark`."""
+        """Return the text that replaces `placeholder` for an image of this size."""
 
     @abstractmethod
-    def limit(self, max_pixels: int | None) -> int:
-        """Set the processor to stay within so many pixels. Gives the fewest that it can."""
+    def set_max_pixels(self, max_pixels: int | None) -> int:
+        """Make the processor stay within `max_pixels`. Return the lowest limit that it can meet."""
 
     def count_tokens(self, size: ImageSize) -> int:
-        """Of the tokens that the tower supplies."""
+        """Return the number of tokens whose embeddings come from the vision encoder."""
         return self.text(size).count(self.token)
 
-    def expanded(self, rendered: str, images: Sequence[bytes]) -> str:
-        first, *rest = rendered.split(self.mark)
+    def expand_placeholders(self, rendered: str, images: Sequence[bytes]) -> str:
+        first, *rest = rendered.split(self.placeholder)
         if len(rest) != len(images):
             raise RowError(
-                f"the chat template writes {self.mark} for {len(rest)} of {len(images)} images. Move the images to "
-                "a user's message, or set a chat.template that shows them."
+                f"the chat template writes {self.placeholder} for {len(rest)} of {len(images)} images.",
+                remedy="Move the images to a user's message, or set a chat.template that shows them.",
             )
-        return first + "".join(self.text(upright_size(p)) + after for p, after in zip(images, rest, strict=True))
+        return first + "".join(self.text(upright_size(file)) + after for file, after in zip(images, rest, strict=True))
 
-    def images(self, ids: Ids, images: Sequence[bytes]) -> tuple[Image, ...]:
-        """Those of the pictures, from the first on, that `ids` has tokens for."""
-        places, found = np.flatnonzero(ids == self.token_id), []
+    def prepare_images(self, ids: Ids, images: Sequence[bytes]) -> tuple[Image, ...]:
+        """Pair the images with their tokens in `ids`, in order, for as many of them as `ids` has tokens for."""
+        places = np.flatnonzero(ids == self.token_id)
+        prepared = []
         for image in images:
-            count = self.count_tokens(size := upright_size(image))
+            size = upright_size(image)
+            count = self.count_tokens(size)
             if len(places) < count:
                 break
             digest = hashlib.sha256(image).hexdigest()
-            if (inputs := self._in_use.get(digest)) is None:
+            if (inputs := self._inputs_by_digest.get(digest)) is None:
                 check_png_data(image)
-                inputs = self._in_use[digest] = _Inputs(image, self._processor, self._beside_pixels(size))
-            found.append(Image(digest, places[:count], inputs))
+                inputs = self._inputs_by_digest[digest] = _LazyInputs(image, self._processor, self._other_inputs(size))
+            prepared.append(Image(digest, places[:count], inputs))
             places = places[count:]
-        return tuple(found)
+        return tuple(prepared)
 
     def is_compatible_with(self, other: "VisionProcessor | None") -> bool:
-        """Whether another model can read the images that are made for this one."""
+        """Whether another model can take the images that are prepared for this one."""
         return other is not None and self._geometry() == other._geometry()
 
     def save(self, folder: Path) -> None:
-        """The files that `AutoProcessor` reads beside the tokenizer's, with the limit on pixels written in."""
+        """Write the files that `AutoProcessor` reads beside the tokenizer's, with `max_pixels` applied."""
         self._processor.save_pretrained(folder)
         if (source := self._folder / "processor_config.json").is_file():
             settings = read_json(source)
             settings.pop("chat_template", None)  # It would override the one saved with the tokenizer.
             if "image_processor" in settings:
                 settings["image_processor"] = read_json(folder / "preprocessor_config.json")
-            (folder / source.name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+            write_json(folder / source.name, settings)
         if (source := self._folder / "video_preprocessor_config.json").is_file():
             shutil.copyfile(source, folder / source.name)
 
     def _geometry(self) -> list[Any]:
-        vision_encoder = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size")
+        encoder_keys = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size")
         return [
-            *(getattr(self._config.vision_config, name, None) for name in vision_encoder),
+            *(getattr(self._config.vision_config, name, None) for name in encoder_keys),
             *(getattr(self._config, name, None) for name in ("image_token_id", "scale_factor", "mm_tokens_per_image")),
             np.round([self._processor.image_mean, self._processor.image_std], 4).tolist(),
         ]
 
-    def _beside_pixels(self, size: ImageSize) -> dict[str, NDArray[Any]]:
-        """The tower's other inputs."""
+    def _other_inputs(self, size: ImageSize) -> dict[str, NDArray[Any]]:
+        """Return the vision encoder's inputs other than `pixel_values`."""
         return {}
 
-    def _spelling(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         if (token := self._tokenizer.convert_ids_to_tokens(token_id)) is None:
-            raise InputError(f"model: its tokenizer lacks the image token, {token_id}. Use the model's own tokenizer.")
+            problem = f"its tokenizer lacks the image token, {token_id}."
+            raise InputError(problem, key="model", remedy="Use the model's own tokenizer.")
         return str(token)
 
 
-class _Tiles(VisionProcessor):
-    """SmolVLM and Idefics3 scale every picture, however small, to a grid of tiles, and add the whole as one more."""
+class _TileProcessor(VisionProcessor):
+    """SmolVLM and Idefics3 scale every image, however small, to a grid of tiles, and add a thumbnail as one more."""
 
-    _EDGE = "<fake_token_around_image>"
-    _MOST_ACROSS = 4
+    _BOUNDARY = "<fake_token_around_image>"
+    _MAX_TILES_ACROSS = 4
 
     def text(self, size: ImageSize) -> str:
-        vision_encoder = self._config.vision_config
-        tile = self.token * (
-            (vision_encoder.image_size // vision_encoder.patch_size) ** 2 // self._config.scale_factor**2
-        )
+        tile = self.token * tokens_per_tile(self._config)
         columns, rows = self._grid(size)
-        whole = f"{self._EDGE}<global-img>{tile}{self._EDGE}"
+        thumbnail = f"{self._BOUNDARY}<global-img>{tile}{self._BOUNDARY}"
         lines = (
-            "".join(f"{self._EDGE}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1))
+            "".join(f"{self._BOUNDARY}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1))
             for row in range(1, rows + 1)
         )
-        return whole if columns == rows == 1 else "\n".join([*lines, "", whole])
+        return thumbnail if columns == rows == 1 else "\n".join([*lines, "", thumbnail])
 
-    def limit(self, max_pixels: int | None) -> int:
-        processor, tile = self._processor, self._processor.max_image_size["longest_edge"]
+    def set_max_pixels(self, max_pixels: int | None) -> int:
+        processor = self._processor
+        tile = processor.max_image_size["longest_edge"]
         if max_pixels is not None:
-            across = min(math.isqrt(max(0, max_pixels // tile**2 - 1)), self._MOST_ACROSS)
+            across = min(math.isqrt(max(0, max_pixels // tile**2 - 1)), self._MAX_TILES_ACROSS)
             processor.do_image_splitting = across > 1
             if across > 1:
                 processor.do_resize, processor.size.longest_edge = True, across * tile
@@ -162,40 +164,44 @@ class _Tiles(VisionProcessor):
     def _grid(self, size: ImageSize) -> ImageSize:
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
-        processor, (width, height) = self._processor, size
+        processor = self._processor
+        width, height = size
         if not processor.do_image_splitting:
             return 1, 1
         if processor.do_resize:
             height, width = get_resize_output_image_size(np.empty((0, height, width)), processor.size.longest_edge)
         # The longer side grows to whole tiles and takes the other with it, rounded as the processor rounds it.
-        tile, ratio = processor.max_image_size["longest_edge"], width / height
+        tile = processor.max_image_size["longest_edge"]
+        ratio = width / height
         long = math.ceil(max(width, height) / tile)
         short = math.ceil(int(long * tile / ratio if width >= height else long * tile * ratio) / tile)
         if not short:
-            raise RowError(f"an image of {size[0]:,} × {size[1]:,} pixels is too thin for this model. Pad it.")
+            raise RowError(
+                f"an image of {size[0]:,} × {size[1]:,} pixels is too thin for this model.", remedy="Pad it."
+            )
         return (long, short) if width >= height else (short, long)
 
 
-class _Patches(VisionProcessor):
-    """Qwen-VL keeps a picture's shape, and has a token for each square of 28 or 32 pixels."""
+class _PatchProcessor(VisionProcessor):
+    """Qwen-VL keeps an image's aspect ratio, and has a token for each square of 28 or 32 pixels."""
 
     def text(self, size: ImageSize) -> str:
-        return self.token * int(self._beside_pixels(size)["image_grid_thw"].prod() // self._processor.merge_size**2)
+        return self.token * int(self._other_inputs(size)["image_grid_thw"].prod() // self._processor.merge_size**2)
 
-    def limit(self, max_pixels: int | None) -> int:
+    def set_max_pixels(self, max_pixels: int | None) -> int:
         bounds, side = self._processor.size, self._processor.patch_size * self._processor.merge_size
         self._processor.do_resize = True  # Without it, only sides that are whole numbers of tokens would do.
         if max_pixels is not None:
             bounds.longest_edge = max(max_pixels, side**2)
-            # Small pictures are scaled up to the lower bound and rounded up, which must not pass the upper one.
+            # Small images are scaled up to the lower bound and rounded up, which must not pass the upper one.
             bounds.shortest_edge = min(bounds.shortest_edge, bounds.longest_edge // 4)
-        most = bounds.longest_edge // side**2
-        shapes = ((most // rows, rows) for rows in range(math.isqrt(most), 0, -1) if most // rows <= 200 * rows)
-        columns, rows = max(shapes, key=math.prod)
+        max_tokens = bounds.longest_edge // side**2
+        shapes = ((max_tokens // rows, rows) for rows in range(math.isqrt(max_tokens), 0, -1))
+        columns, rows = max((shape for shape in shapes if shape[0] <= 200 * shape[1]), key=math.prod)
         self.largest_size = columns * side, rows * side
         return int(side**2)
 
-    def _beside_pixels(self, size: ImageSize) -> dict[str, NDArray[Any]]:
+    def _other_inputs(self, size: ImageSize) -> dict[str, NDArray[Any]]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         bounds, patch = self._processor.size, self._processor.patch_size
@@ -206,37 +212,40 @@ class _Patches(VisionProcessor):
         except ValueError:
             raise RowError(
                 f"an image is {size[0]:,} × {size[1]:,} pixels, and this model takes none that is more than 200 times "
-                "as long as it is wide. Crop or pad it."
+                "as long as it is wide.",
+                remedy="Crop or pad it.",
             ) from None
         return {"image_grid_thw": np.array([[1, height // patch, width // patch]], dtype=np.int64)}
 
 
-class _Square(VisionProcessor):
-    """Gemma 3 scales every picture to one square."""
+class _SquareProcessor(VisionProcessor):
+    """Gemma 3 scales every image to one square."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.mark = self._spelling(self._config.boi_token_id)
+        self.placeholder = self._token_text(self._config.boi_token_id)
         self._processor.do_pan_and_scan = False
 
     def text(self, size: ImageSize) -> str:
-        tokens, end = self.token * self._config.mm_tokens_per_image, self._spelling(self._config.eoi_token_id)
-        return f"\n\n{self.mark}{tokens}{end}\n\n"
+        tokens = self.token * self._config.mm_tokens_per_image
+        return f"\n\n{self.placeholder}{tokens}{self._token_text(self._config.eoi_token_id)}\n\n"
 
-    def limit(self, max_pixels: int | None) -> int:
+    def set_max_pixels(self, max_pixels: int | None) -> int:
         self.largest_size = self._processor.size.width, self._processor.size.height
         return math.prod(self.largest_size)
 
 
-_KINDS: dict[ImageLayout, type[VisionProcessor]] = {
-    ImageLayout.TILES: _Tiles,
-    ImageLayout.PATCHES: _Patches,
-    ImageLayout.SQUARE: _Square,
+_PROCESSORS: dict[ImageLayout, type[VisionProcessor]] = {
+    ImageLayout.TILES: _TileProcessor,
+    ImageLayout.PATCHES: _PatchProcessor,
+    ImageLayout.SQUARE: _SquareProcessor,
 }
 
 
-def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: int | None) -> VisionProcessor | None:
-    """None for a model of another family, or one that was saved without its processor."""
+def load_vision_processor(
+    files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: int | None
+) -> VisionProcessor | None:
+    """Return None for a model that takes no images in trimtab, or that was saved without its image processor."""
     from transformers import AutoImageProcessor
 
     if not spec.takes_images or (folder := files.processor_folder) is None:
@@ -244,18 +253,22 @@ def open_vision(files: ModelFiles, spec: ModelSpec, tokenizer: Any, max_pixels: 
     try:
         processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     except Exception as error:
-        raise InputError(f"model: the image processor in {folder} cannot be loaded: {first_line(error)}") from None
-    vision = _KINDS[image_layout(spec.config)](folder, spec.config, tokenizer, processor)
-    fewest = vision.limit(max_pixels)
-    if max_pixels is not None and max_pixels < fewest:
-        log.warning("chat.max_pixels: this model sees an image in no fewer than %s pixels, and will.", f"{fewest:,}")
+        raise InputError(
+            f"the image processor in {folder} cannot be loaded: {first_line(error)}", key="model"
+        ) from None
+    vision = _PROCESSORS[image_support(spec.config).layout](folder, spec.config, tokenizer, processor)
+    min_pixels = vision.set_max_pixels(max_pixels)
+    if max_pixels is not None and max_pixels < min_pixels:
+        log.warning(
+            "chat.max_pixels: this model takes no fewer than %s pixels, so that is the limit.", f"{min_pixels:,}"
+        )
     return vision
 
 
-def no_vision_reason(files: ModelFiles, config: Any) -> str:
-    """What to tell a user who has images for a model that `open_vision` finds nothing for."""
+def no_vision_reason(files: ModelFiles, config: Any) -> tuple[str, str]:
+    """Return why `load_vision_processor` would find no processor for this model, and what a user can do about it."""
     if family_of(config.model_type).images and files.processor_folder is None:
-        return f"{files.name} has no preprocessor_config.json. Add it with its processor's save_pretrained."
+        return f"{files.name} has no preprocessor_config.json.", "Add it with its processor's save_pretrained."
     fact = "gets none in trimtab" if hasattr(config, "vision_config") else "takes none"
     *titles, last = dict.fromkeys(family.images.title for family in FAMILIES.values() if family.images)
-    return f"{files.name} ({config.model_type}) {fact}. Choose {', '.join(titles)} or {last}."
+    return f"{files.name} ({config.model_type}) {fact}.", f"Choose {', '.join(titles)} or {last}."

@@ -1,7 +1,7 @@
-"""An episode's tokens, turn after turn.
+"""Builds an episode's token sequences, turn after turn.
 
-The model sees what the chat template gives. Where that text begins with an earlier turn as it was sampled, those
-very ids are kept, and only the rest is encoded. Where the template has rewritten a turn, a new sequence starts.
+The model sees what the chat template renders. Where that text begins with an earlier turn as it was sampled, the
+sampled ids are kept, and only the rest is encoded. Where the template has rewritten a turn, a new sequence starts.
 """
 
 from dataclasses import dataclass
@@ -14,104 +14,120 @@ from trimtab.data.errors import RowError
 from trimtab.data.messages import images_in, text_of
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
-_LEAD_TOKENS = 8
+_DECODE_CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class _TurnEnd:
-    """A place in the present sequence."""
+    """How much of the current sequence comes before the end of one of the model's turns."""
 
     characters: int
     tokens: int
-    image_count: int
+    images: int
 
 
 class MultiTurnBuffer:
+    """An episode's messages and tokens. The agent loop calls `next_prompt` and `add_completion` once per turn.
+
+    Between turns it appends the environment's replies to `messages`. With `forces_calls`, each turn is a tool call.
+    """
+
     def __init__(self, tokenizer: ChatTokenizer, prompt: Prompt, tools: list[Any], *, forces_calls: bool) -> None:
-        if tools and not tokenizer.has_template:
-            raise RowError("tools need a chat template, and none is in use. Set chat.template.")
         if tools:
-            assert tokenizer.tool_format.dialect  # It settles how tools are shown.
-        self._tokenizer, self._prompt, self._tools = tokenizer, prompt, tools
-        self._opening = tokenizer.tool_format.opening(tools) if forces_calls else ""
-        self._forced = tokenizer.decode(tokenizer.tokenize(self._opening).tolist()) if forces_calls else ""
+            if not tokenizer.has_template:
+                raise RowError("tools need a chat template, and none is in use.", remedy="Set chat.template.")
+            tokenizer.tool_format.select_parser()
         self.messages = tokenizer.messages(prompt)
         self.sequences: list[Sample] = []
         self.last_text = ""
-        """Of the model's latest turn, calls included."""
-        self._text, self._asked_text = "", ""
-        self._ends: list[_TurnEnd] = []
-        self._calls = 0
+        """The text of the model's latest turn, including its tool calls."""
+        self._tokenizer, self._prompt, self._tools = tokenizer, prompt, tools
+        self._call_prefix = tokenizer.tool_format.forced_call_prefix(tools) if forces_calls else ""
+        self._forced_text = tokenizer.decode(tokenizer.tokenize(self._call_prefix).tolist()) if forces_calls else ""
+        self._prompt_text = self._sequence_text = ""
+        self._turn_ends: list[_TurnEnd] = []
+        self._num_calls = 0
 
     def next_prompt(self) -> ModelInput:
-        """The tokens after which the model writes its next turn. Those that force a call are among them."""
+        """Return the tokens after which the model writes its next turn, including any that force a call."""
         tokenizer = self._tokenizer
         if not tokenizer.has_template:
-            return self._raw()
-        text = self._asked_text = tokenizer.render_prompt(self.messages, self._tools or None) + self._opening
+            return self._next_raw_prompt()
+        text = self._prompt_text = tokenizer.render_prompt(self.messages, self._tools or None) + self._call_prefix
         image_files = images_in(self.messages)
-        while self._ends and not text.startswith(self._text[: self._ends[-1].characters]):
-            self._ends.pop()
-        if not self._ends:
-            return tokenizer.tokens(text, image_files)
-        end, latest = self._ends[-1], self.sequences[-1]
-        kept = latest.ids[: end.tokens]
-        # Text after a special token may be encoded otherwise than at the start of a text.
-        anchor = tokenizer.decode([int(kept[-1])]) if kept[-1] in tokenizer.end_ids else ""
-        anchored = int(bool(anchor) and tokenizer.tokenize(anchor).tolist() == [kept[-1]])
-        rest = tokenizer.tokens(anchor * anchored + text[end.characters :], image_files[end.image_count :])
-        images = [image for image in latest.images if image.places[0] < len(kept)]
-        images += [image.shifted(len(kept) - anchored) for image in rest.images]
-        return ModelInput(np.concatenate([kept, rest.ids[anchored:]]), tuple(images))
+        while self._turn_ends and not text.startswith(self._sequence_text[: self._turn_ends[-1].characters]):
+            self._turn_ends.pop()
+        if not self._turn_ends:
+            ids = tokenizer.tokenize(text, image_files)
+            return ModelInput(ids, tokenizer.images(ids, image_files))
+        end = self._turn_ends[-1]
+        return self._extend(end.tokens, text[end.characters :], image_files[end.images :])
 
     def add_completion(
-        self, asked: ModelInput, completion: Completion, stop: tuple[str, ...]
+        self, prompt: ModelInput, completion: Completion, stop: tuple[str, ...]
     ) -> tuple[Message, str | None]:
-        """Record a turn. Gives its message, and what to tell the model if it holds a malformed call."""
-        self._learn(asked, completion)
-        tokenizer, ids, has_ended = self._tokenizer, completion.ids, completion.ids[-1] in self._tokenizer.end_ids
-        self._text = self._asked_text + self._decoded_after(asked.ids, ids)
-        self._ends.append(_TurnEnd(len(self._text), len(asked.ids) + len(ids), len(images_in(self.messages))))
-        message, problem = None, None
+        """Record the model's turn. Return its message, and the error to send it if a tool call is malformed."""
+        tokenizer, ids = self._tokenizer, completion.ids
+        self._add_sample(prompt, completion)
+        self._sequence_text = self._prompt_text + self._decode_after(prompt.ids, ids)
+        num_images = len(images_in(self.messages))
+        self._turn_ends.append(_TurnEnd(len(self._sequence_text), len(prompt.ids) + len(ids), num_images))
+        message, error = None, None
         if self._tools:
-            written = self._forced + self._decoded_after(asked.ids, ids[: len(ids) - has_ended])
-            message, problem = tokenizer.tool_format.parse(written, self._tools, self._calls)
-        self.last_text = self._forced + tokenizer.completion_text(ids, stop)
-        lead = tokenizer.tool_format.answer_lead if tokenizer.has_template else ""
-        message = message or {"role": "assistant", "content": self.last_text.removeprefix(lead)}
+            text = self._decode_after(prompt.ids, ids[:-1] if ids[-1] in tokenizer.end_ids else ids)
+            message, error = tokenizer.tool_format.parse(self._forced_text + text, self._tools, self._num_calls)
+        self.last_text = self._forced_text + tokenizer.completion_text(ids, stop)
+        message = message or {"role": "assistant", "content": self.last_text.removeprefix(tokenizer.answer_prefix)}
         if (
             tokenizer.has_template
             and self.messages[-1]["role"] == "assistant"
             and "tool_calls" not in self.messages[-1]
         ):
-            opening = self.messages.pop()  # The model has continued it.
+            prefill = self.messages.pop()  # The model has continued this message.
             rest = message["content"] if "tool_calls" in message else self.last_text
-            message = opening | message | {"content": text_of(opening["content"]) + rest}
-        self._calls += len(message.get("tool_calls", ()))
+            message = prefill | message | {"content": text_of(prefill["content"]) + rest}
+        self._num_calls += len(message.get("tool_calls", ()))
         self.messages.append(message)
-        return message, problem
+        return message, error
 
-    def _learn(self, asked: ModelInput, completion: Completion) -> None:
-        ids = np.concatenate([asked.ids, completion.ids])
-        mask, sampled = np.arange(len(ids)) >= len(asked.ids), np.pad(completion.logprobs, (len(asked.ids), 0))
-        if self.sequences and np.array_equal(self.sequences[-1].ids, asked.ids[: len(self.sequences[-1].ids)]):
+    def _extend(self, num_kept: int, text: str, image_files: list[bytes]) -> ModelInput:
+        """Return the first `num_kept` tokens of the latest sequence, followed by those of `text`."""
+        tokenizer, latest = self._tokenizer, self.sequences[-1]
+        kept = latest.ids[:num_kept]
+        # Text may be encoded differently after a special token than at the start, so the end token is encoded with it.
+        overlap = 0
+        end_text = tokenizer.decode([int(kept[-1])]) if kept[-1] in tokenizer.end_ids else ""
+        if end_text and tokenizer.tokenize(end_text).tolist() == [kept[-1]]:
+            text, overlap = end_text + text, 1
+        ids = tokenizer.tokenize(text, image_files)
+        images = [image for image in latest.images if image.places[0] < len(kept)]
+        images += [image.shifted(len(kept) - overlap) for image in tokenizer.images(ids, image_files)]
+        return ModelInput(np.concatenate([kept, ids[overlap:]]), tuple(images))
+
+    def _add_sample(self, prompt: ModelInput, completion: Completion) -> None:
+        """Add the turn to the latest sequence if its prompt extends that sequence, and otherwise start a new one."""
+        ids = np.concatenate([prompt.ids, completion.ids])
+        loss_mask = np.arange(len(ids)) >= len(prompt.ids)
+        logprobs = np.pad(completion.logprobs, (len(prompt.ids), 0))
+        if self.sequences and np.array_equal(self.sequences[-1].ids, prompt.ids[: len(self.sequences[-1].ids)]):
             earlier = self.sequences.pop()
-            mask[: len(earlier.ids)] = earlier.loss_mask
-            sampled[: len(earlier.ids)] = earlier.values.require("rollout_logprobs")
-        self.sequences.append(Sample(ids, mask, TokenValues(rollout_logprobs=sampled), asked.images))
+            loss_mask[: len(earlier.ids)] = earlier.loss_mask
+            logprobs[: len(earlier.ids)] = earlier.values.require("rollout_logprobs")
+        self.sequences.append(Sample(ids, loss_mask, TokenValues(rollout_logprobs=logprobs), prompt.images))
 
-    def _decoded_after(self, before: Ids, ids: Ids) -> str:
-        """Alone, a text would lose its first space in some tokenizers."""
-        lead = before[-_LEAD_TOKENS:].tolist()
-        return self._tokenizer.decode(lead + ids.tolist())[len(self._tokenizer.decode(lead)) :]
+    def _decode_after(self, before: Ids, ids: Ids) -> str:
+        """Decode `ids` as the continuation of `before`. Alone, they would lose a leading space in some tokenizers."""
+        context = before[-_DECODE_CONTEXT_TOKENS:].tolist()
+        return self._tokenizer.decode(context + ids.tolist())[len(self._tokenizer.decode(context)) :]
 
-    def _raw(self) -> ModelInput:
-        """Without a template, each reply's text follows the model's."""
+    def _next_raw_prompt(self) -> ModelInput:
+        """Without a chat template, the text of each reply directly follows the model's."""
         if not self.sequences:
             return self._tokenizer.encode_with_images(self._prompt)
-        last = max(number for number, message in enumerate(self.messages) if message["role"] == "assistant")
-        replies = [message["content"] for message in self.messages[last + 1 :]]
+        last_turn = max(index for index, message in enumerate(self.messages) if message["role"] == "assistant")
+        replies = [message["content"] for message in self.messages[last_turn + 1 :]]
         if not all(isinstance(reply, str) for reply in replies):
-            raise RowError("an image in a reply needs a chat template, and none is in use. Set chat.template.")
-        added = np.array(self._tokenizer.continuation("".join(replies)), dtype=np.int64)
-        return ModelInput(np.concatenate([self.sequences[-1].ids, added]), self.sequences[-1].images)
+            problem = "an image in a reply needs a chat template, and none is in use."
+            raise RowError(problem, remedy="Set chat.template.")
+        ids = np.array(self._tokenizer.encode_continuation("".join(replies)), dtype=np.int64)
+        return ModelInput(np.concatenate([self.sequences[-1].ids, ids]), self.sequences[-1].images)

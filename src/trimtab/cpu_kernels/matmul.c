@@ -1,6 +1,6 @@
-/* Matrix products, blocked as in Goto and van de Geijn (2008).
+/* Matrix multiplication, blocked as in Goto and van de Geijn (2008).
  *
- * The right factor is cut into panels of PANEL columns, each stored row after row. An element's sum is always taken in
+ * The right operand is cut into panels of PANEL columns, each stored row after row. An element's sum is always taken in
  * the same order, so a result does not depend on the number of threads or on what other rows there are.
  */
 
@@ -8,23 +8,23 @@
 
 #include "kernels.h"
 
-enum { DEEPEST = 640, BLOCK_FLOATS = 128 * 1024, WORTH_THREADS = 1 << 18 };
+enum { MAX_DEPTH = 640, BLOCK_FLOATS = 128 * 1024, MIN_PARALLEL_WORK = 1 << 18 };
 
-static _Thread_local float block[BLOCK_FLOATS] ALIGNED, strip[TILE_ROWS * DEEPEST] ALIGNED;
+static _Thread_local float block[BLOCK_FLOATS] ALIGNED, strip[TILE_ROWS * MAX_DEPTH] ALIGNED;
 
-INLINE long even_depth(long k) { return rounded_up(parts_of(k, parts_of(k, DEEPEST)), LANES); }
+INLINE long even_depth(long k) { return round_up(ceil_div(k, ceil_div(k, MAX_DEPTH)), LANES); }
 
 static long block_panels(long depth) {
     static long cache_bytes;
-    if (!cache_bytes) cache_bytes = most(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 * 1024);
-    return most(1, least(BLOCK_FLOATS, cache_bytes / 2 / sizeof(float)) / (depth * PANEL));
+    if (!cache_bytes) cache_bytes = max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 * 1024);
+    return max(1, min(BLOCK_FLOATS, cache_bytes / 2 / sizeof(float)) / (depth * PANEL));
 }
 
-/* One of b's strides is 1. */
+/* Copy b [k, n] into panels. One of its strides must be 1. */
 static void pack(float *panels, long depth, Matrix b, long k, long n) {
     if (b.column != 1) {
         for (long j = 0; j < n; j += PANEL)
-            copy_as_columns(panels + j * depth, PANEL, from(b, 0, j).data, b.column, NULL, least(PANEL, n - j), k);
+            copy_as_columns(panels + j * depth, PANEL, from(b, 0, j).data, b.column, NULL, min(PANEL, n - j), k);
         return;
     }
     for (long i = 0; i < k; i++)
@@ -36,11 +36,11 @@ static void pack(float *panels, long depth, Matrix b, long k, long n) {
 
 static void copy_strip(float *to, Matrix a, long m, long k) {
     if (a.column == 1) {
-        for (long i = 0; i < m; i++) memcpy(to + i * DEEPEST, from(a, i, 0).data, k * sizeof(float));
+        for (long i = 0; i < m; i++) memcpy(to + i * MAX_DEPTH, from(a, i, 0).data, k * sizeof(float));
         return;
     }
     for (long j = 0; j < k; j++)
-        for (long i = 0; i < m; i++) to[i * DEEPEST + j] = *from(a, i, j).data;
+        for (long i = 0; i < m; i++) to[i * MAX_DEPTH + j] = *from(a, i, j).data;
 }
 
 typedef struct {
@@ -48,13 +48,13 @@ typedef struct {
     long depth;
 } Term;
 
-/* The part of a term's sum from `start`, of at most `depth` products. */
+/* Return the part of a product that covers at most `depth` of its inner dimension, from `start`. */
 INLINE Term slice(Term term, long start, long depth) {
-    long first = most(0, start), count = most(0, least(term.depth, start + depth) - first);
+    long first = max(0, start), count = max(0, min(term.depth, start + depth) - first);
     return (Term){from(term.left, 0, first), from(term.right, first, 0), count};
 }
 
-/* Two terms are one product of [left, left] and [right; right]. */
+/* The two products are computed as one, of [main.left, extra.left] and [main.right; extra.right]. */
 static void multiply_block(long m, long n, Term main, Term extra, const float *packed, float *c, long c_row, bool add) {
     long k = main.depth + extra.depth, step = even_depth(k);
     for (long start = 0; start < k; start += step) {
@@ -65,33 +65,33 @@ static void multiply_block(long m, long n, Term main, Term extra, const float *p
             pack(block + first.depth * PANEL, depth, second.right, second.depth, n);
         }
         for (long i = 0; i < m; i += TILE_ROWS) {
-            long rows = least(TILE_ROWS, m - i);
+            long rows = min(TILE_ROWS, m - i);
             Matrix a = from(first.left, i, 0);
             if (second.depth || a.column != 1) {
                 copy_strip(strip, a, rows, first.depth);
                 copy_strip(strip + first.depth, from(second.left, i, 0), rows, second.depth);
-                a = (Matrix){strip, DEEPEST, 1};
+                a = (Matrix){strip, MAX_DEPTH, 1};
             }
             for (long j = 0, next = i + TILE_ROWS; j < n; j += PANEL, next += 2) {
                 const float *b = packed ? packed + j * k + start * PANEL : block + j * depth;
-                Ahead ahead = {(const char *)from(first.left, next, 0).data, 2 * sizeof(float)};
-                if (first.left.column != 1 || next >= least(m, i + 2 * TILE_ROWS)) ahead.step = 0;
-                multiply(rows, least(PANEL, n - j), depth, a, b, PANEL, c + i * c_row + j, c_row, add || start, ahead);
+                Prefetch ahead = {(const char *)from(first.left, next, 0).data, 2 * sizeof(float)};
+                if (first.left.column != 1 || next >= min(m, i + 2 * TILE_ROWS)) ahead.step = 0;
+                multiply(rows, min(PANEL, n - j), depth, a, b, PANEL, c + i * c_row + j, c_row, add || start, ahead);
             }
         }
     }
 }
 
 static void multiply_all(long m, long n, Term main, Term extra, const float *packed, float *c, bool add, long threads) {
-    long k = main.depth + extra.depth, panels = parts_of(n, PANEL), tiles = parts_of(m, TILE_ROWS);
-    threads = m * n * k < WORTH_THREADS ? 1 : threads;
-    long across = least(panels, rounded_up(parts_of(panels, block_panels(even_depth(k))), threads));
-    long down = least(tiles, across % threads ? parts_of(2 * threads, across) : 1);
+    long k = main.depth + extra.depth, panels = ceil_div(n, PANEL), tiles = ceil_div(m, TILE_ROWS);
+    threads = m * n * k < MIN_PARALLEL_WORK ? 1 : threads;
+    long across = min(panels, round_up(ceil_div(panels, block_panels(even_depth(k))), threads));
+    long down = min(tiles, across % threads ? ceil_div(2 * threads, across) : 1);
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (long x = 0; x < across; x++)
         for (long y = 0; y < down; y++) {
-            long j = panels * x / across * PANEL, columns = least(n, panels * (x + 1) / across * PANEL) - j;
-            long i = tiles * y / down * TILE_ROWS, rows = least(m, tiles * (y + 1) / down * TILE_ROWS) - i;
+            long j = panels * x / across * PANEL, columns = min(n, panels * (x + 1) / across * PANEL) - j;
+            long i = tiles * y / down * TILE_ROWS, rows = min(m, tiles * (y + 1) / down * TILE_ROWS) - i;
             Term first = {from(main.left, i, 0), from(main.right, 0, j), main.depth};
             Term second = {from(extra.left, i, 0), from(extra.right, 0, j), extra.depth};
             multiply_block(rows, columns, first, second, packed ? packed + j * k : NULL, c + i * n + j, n, add);
@@ -102,7 +102,7 @@ static void multiply_all(long m, long n, Term main, Term extra, const float *pac
 #define OF(name) {name, name##_row, name##_column}
 
 /* c [m, n] = a [m, k] · b [k, n] + x [m, r] · y [r, n] */
-EXPORTED void product(float *c, long m, long n, long k, MATRIX(a), MATRIX(b), long r, MATRIX(x), MATRIX(y), long threads) {
+EXPORTED void matmul(float *c, long m, long n, long k, MATRIX(a), MATRIX(b), long r, MATRIX(x), MATRIX(y), long threads) {
     multiply_all(m, n, (Term){OF(a), OF(b), k}, (Term){OF(x), OF(y), r}, NULL, c, false, threads);
 }
 
@@ -110,20 +110,20 @@ EXPORTED long panel_width(void) { return PANEL; }
 
 EXPORTED void pack_panels(float *panels, long k, long n, MATRIX(b), long threads) {
 #pragma omp parallel for num_threads(threads)
-    for (long j = 0; j < n; j += PANEL) pack(panels + j * k, k, from((Matrix)OF(b), 0, j), k, least(PANEL, n - j));
+    for (long j = 0; j < n; j += PANEL) pack(panels + j * k, k, from((Matrix)OF(b), 0, j), k, min(PANEL, n - j));
 }
 
-/* c [m, n] = a [m, k] · panels. With few rows, memory is the limit: it is read in one run, ahead of the sums. */
-EXPORTED void packed_product(float *c, long m, long n, long k, const float *a, const float *panels, long threads) {
+/* c [m, n] = a [m, k] · panels. With few rows this is memory-bound, so the panels are prefetched in order. */
+EXPORTED void packed_matmul(float *c, long m, long n, long k, const float *a, const float *panels, long threads) {
     Matrix left = {a, k, 1};
     if (m > 8 * TILE_ROWS) return multiply_all(m, n, (Term){left, {panels}, k}, (Term){left, left}, panels, c, false, threads);
-    long step = even_depth(k), bytes = parts_of(PANEL * sizeof(float), parts_of(m, TILE_ROWS));
-#pragma omp parallel for num_threads(m * n * k < WORTH_THREADS / 8 ? 1 : threads)
+    long step = even_depth(k), bytes = ceil_div(PANEL * sizeof(float), ceil_div(m, TILE_ROWS));
+#pragma omp parallel for num_threads(m * n * k < MIN_PARALLEL_WORK / 8 ? 1 : threads)
     for (long j = 0; j < n; j += PANEL)
         for (long start = 0; start < k; start += step) {
-            long depth = least(step, k - start), lead = m > TILE_ROWS ? depth : 32;
+            long depth = min(step, k - start), lead = m > TILE_ROWS ? depth : 32;
             const float *b = panels + j * k + start * PANEL;
-            Ahead ahead = {(const char *)(b + lead * PANEL), bytes};
-            multiply(m, least(PANEL, n - j), depth, from(left, 0, start), b, PANEL, c + j, n, start, ahead);
+            Prefetch ahead = {(const char *)(b + lead * PANEL), bytes};
+            multiply(m, min(PANEL, n - j), depth, from(left, 0, start), b, PANEL, c + j, n, start, ahead);
         }
 }
