@@ -73,7 +73,7 @@ def test_math_compares_final_answers(completion, answer, score):
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.txt")), ids=lambda path: path.stem)
-def test_math_pays_no_wrong_answer_and_refuses_at_most_one_right_answer_in_a_hundred(path):
+def test_math_accepts_no_wrong_answer_and_rejects_at_most_one_right_answer_in_a_hundred(path):
     pairs = read_pairs(path)
     found = errors(math_answer, pairs)
     assert [pair for pair in found if not pair.is_right] == []

@@ -51,17 +51,17 @@ def episode(text, **fields):
     return Episode(Task("1", "Q", {}, {}), [], text, np.array([3]), completion, **fields)
 
 
-def test_programs_that_loop_for_ever_are_pushed_down():
-    given = rewards({"use": number, "timeout_seconds": 0.2}, ["hang"] * 11 + ["1"] * 5)
-    assert fmean(given) == 0.3125
-    assert max(group_advantages(given)[:11]) < 0
+def test_programs_that_loop_for_ever_get_negative_advantages():
+    scores = rewards({"use": number, "timeout_seconds": 0.2}, ["hang"] * 11 + ["1"] * 5)
+    assert fmean(scores) == 0.3125
+    assert max(group_advantages(scores)[:11]) < 0
 
 
 @pytest.mark.parametrize(("weight", "text"), [(1, "-0.5"), (-0.5, "1"), (-1, "0.5")])
 @pytest.mark.parametrize("failure", ["raise", "nan", "inf", "-inf"])
 def test_a_penalty_cannot_be_escaped_by_making_it_fail(weight, text, failure):
     episodes, errors = score([one, {"use": number, "weight": weight}], [text, failure, "0"])
-    assert ([each.reward for each in episodes], errors) == ([0.5, 0.5, 1], 1)
+    assert ([item.reward for item in episodes], errors) == ([0.5, 0.5, 1], 1)
     assert episodes[1].rewards["number/twice"] == episodes[0].rewards["number/twice"]
     assert episodes[1].rewards["number/error"]
 
@@ -85,7 +85,7 @@ def test_one_completion_does_not_cost_its_whole_group():
         return [value - fmean(values) for value in values]
 
     episodes, errors = score(above_the_mean, ["1", "raise", "3"])
-    assert ([each.reward for each in episodes], errors) == ([-1, -1, 1], 1)
+    assert ([item.reward for item in episodes], errors) == ([-1, -1, 1], 1)
 
 
 def test_a_group_reward_of_the_wrong_length_is_not_rescued_by_single_calls():
@@ -119,7 +119,7 @@ def test_an_episode_that_the_model_may_have_crashed_counts_at_the_worst_of_every
     overflowed = replace(finished, text="0", rewards={"env": math.inf})
     group = [finished, crashed, replace(crashed, sequences=()), overflowed]
     (scored,), _ = asyncio.run(scorer_of(number).score([group], 0, 1))
-    assert [each.reward for each in scored] == [-3, -3, None, -1]
+    assert [item.reward for item in scored] == [-3, -3, None, -1]
 
 
 def first_batch(rounds, **settings):
@@ -140,14 +140,14 @@ def runner_of(tokenizer, scorer):
 
 def test_the_worst_is_that_of_the_whole_step_when_it_is_sampled_in_rounds():
     (group,) = first_batch([["raise", "0"], ["-4", "-4"]], name="dapo").groups
-    assert [each.reward for each in group.episodes] == [-4, 0]
+    assert [item.reward for item in group.episodes] == [-4, 0]
 
 
-def test_the_worst_is_that_of_the_whole_evaluation_when_it_is_scored_in_parts():
+def test_the_worst_is_that_of_the_whole_evaluation_when_it_is_scored_in_chunks():
     scorer = scorer_of(number)
-    parts = (asyncio.run(scorer.score([[episode("1"), episode(text)]], 0, 1))[0] for text in ("-1", "raise", "-3"))
+    chunks = (asyncio.run(scorer.score([[episode("1"), episode(text)]], 0, 1))[0] for text in ("-1", "raise", "-3"))
     rollouts = runner_of(None, scorer)
-    assert [groups[0][1].reward for groups in rollouts.penalize_failures_across(parts)] == [-1, -3, -3]
+    assert [groups[0][1].reward for groups in rollouts.penalize_failures_across(chunks)] == [-1, -3, -3]
 
 
 @pytest.mark.parametrize(("text", "expected"), [("It may be 4", 0), ("It may be 9</think>4", 1)])
@@ -168,8 +168,8 @@ def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_ans
     scorer = scorer_of({"use": "contains", "isolate": False})
     rollouts = runner_of(tokenizer, scorer)
     task = Task("1", "Q", {}, {"answer": 4})
-    played = asyncio.run(rollouts._one_turn(SimpleNamespace(generate=generate), task, SamplingParams(9), ()))
-    assert asyncio.run(scorer.score([[played]], 0, 1))[0][0][0].reward == expected
+    sampled = asyncio.run(rollouts._single_turn(SimpleNamespace(generate=generate), task, SamplingParams(9), ()))
+    assert asyncio.run(scorer.score([[sampled]], 0, 1))[0][0][0].reward == expected
 
 
 def test_a_reward_too_large_for_unscaled_advantages_is_named():
@@ -179,16 +179,14 @@ def test_a_reward_too_large_for_unscaled_advantages_is_named():
 
 
 def test_failures_are_counted_on_the_steps_line_and_in_the_warnings():
-    concerns = HealthMonitor(ALGORITHMS["grpo"])
-    sound = {"step": 1, "reward": 1.0, "seconds": 1, "completion_tokens": 1, "reward_errors": 0, "unscored": 0}
-    failing = sound | {"reward_errors": 3, "unscored": 1}
-    assert "errors" not in StepFormat(ALGORITHMS["grpo"]).line(sound, 9)
+    health = HealthMonitor(ALGORITHMS["grpo"])
+    healthy = {"step": 1, "reward": 1.0, "seconds": 1, "completion_tokens": 1, "reward_errors": 0, "unscored": 0}
+    failing = healthy | {"reward_errors": 3, "unscored": 1}
+    assert "errors" not in StepFormat(ALGORITHMS["grpo"]).line(healthy, 9)
     assert "reward errors 3  unscored 1" in StepFormat(ALGORITHMS["grpo"]).line(failing, 9)
-    for metrics in (failing, sound, failing):
-        concerns.trends.observe(metrics)
-    assert (
-        "failed 6 times in training, and 2 completions went unscored" in concerns.current_warnings()["reward failures"]
-    )
+    for metrics in (failing, healthy, failing):
+        health.trends.observe(metrics)
+    assert "failed 6 times in training, and 2 completions went unscored" in health.current_warnings()["reward failures"]
 
 
 def test_an_exported_reward_counts_a_failure_at_the_worst_of_earlier_calls(monkeypatch):

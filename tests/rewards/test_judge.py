@@ -130,10 +130,10 @@ def test_the_judge_is_sent_the_prompts_images_unless_it_takes_none(server):
 def test_the_score_is_the_judges_own(completion, reply, expected):
     question = JudgePrompt(None, "Q", completion, None)
     label = question.text.splitlines()[-1].partition(":")[0]
-    assert question.score(reply.replace("LABEL", label)) == expected
+    assert question.parse_score(reply.replace("LABEL", label)) == expected
 
 
-def test_passing_failures_are_retried(server):
+def test_transient_failures_are_retried(server):
     server.answer = in_turn(None, (429, {}), (503, {}), says("9"))
     assert judged(server)[0][0].reward == 0.9
     assert len(server.requests) == 4
@@ -145,7 +145,7 @@ def test_a_model_that_refuses_a_temperature_is_asked_without(server):
     assert ["temperature" in request for request in server.requests] == [True, False]
 
 
-def test_a_completion_that_silences_the_judge_gains_nothing(server):
+def test_a_completion_that_makes_the_judge_time_out_gains_nothing(server):
     server.answer = lambda text: server.over.wait() and None if "\nslow\n" in text else says("9")
     episodes, errors = judged(server, ["slow", "quick"], timeout_seconds=1.5)
     assert ([episode.reward for episode in episodes], errors) == ([0, 0.9], 1)

@@ -52,7 +52,7 @@ def test_slimes_samples():
     assert (rewards(one, args={"factor": 5}), rewards(group)) == ([10, 15], [1, 2])
 
 
-MAKERS = """
+FACTORIES = """
 import threading
 class ORM:
     def __init__(self, args=None):
@@ -67,10 +67,10 @@ def get_length_reward(factor):
 
 @pytest.mark.parametrize("name", ["Length", "get_length_reward"])
 def test_a_class_or_a_factory_is_given_the_args_and_makes_the_reward(name):
-    Path("makers.py").write_text(MAKERS)
-    assert rewards(f"makers.py:{name}", CHAT, args={"factor": 3}, isolate=True) == [0, 3]
+    Path("factories.py").write_text(FACTORIES)
+    assert rewards(f"factories.py:{name}", CHAT, args={"factor": 3}, isolate=True) == [0, 3]
     with pytest.raises(InputError, match=f"(?s){name} failed on the reward's args.*factor"):
-        rewards(f"makers.py:{name}")
+        rewards(f"factories.py:{name}")
 
 
 def test_a_trl_reward_that_expects_the_other_kind_of_prompt_is_told_what_to_change():

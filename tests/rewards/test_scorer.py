@@ -75,7 +75,7 @@ def test_async_rewards_run_together():
     assert rewards({"use": reward, "timeout_seconds": 20}, "abcde") == [1] * 5
 
 
-def test_a_plain_reward_runs_in_one_lasting_process_without_torch():
+def test_a_sync_reward_runs_in_one_lasting_process_without_torch():
     def where(completion, factor):
         return {"score": os.getpid() * factor, "torch": "torch" in sys.modules}
 
@@ -86,7 +86,7 @@ def test_a_plain_reward_runs_in_one_lasting_process_without_torch():
     assert rewards({"use": where, "isolate": False, "args": {"factor": 1}}) == [os.getpid()] * 2
 
 
-def test_a_reward_file_may_import_its_neighbours_and_print(caplog):
+def test_a_reward_file_may_import_its_neighbors_and_print(caplog):
     Path("lib").mkdir()
     Path("lib/beside_it.py").write_text("VALUE = 7\n")
     Path("lib/score.py").write_text(
@@ -97,7 +97,7 @@ def test_a_reward_file_may_import_its_neighbours_and_print(caplog):
     assert "hello" in caplog.text
 
 
-def moody(completion):
+def flaky(completion):
     if completion == "hang":
         time.sleep(60)
     if completion == "die":
@@ -105,19 +105,19 @@ def moody(completion):
     return 1 / len(completion)
 
 
-async def moody_async(completion):
+async def flaky_async(completion):
     await asyncio.sleep(60 * (completion == "hang"))
     return 1 / len(completion)
 
 
-@pytest.mark.parametrize("entry", [{"use": moody}, {"use": moody, "isolate": False}, {"use": moody_async}])
+@pytest.mark.parametrize("entry", [{"use": flaky}, {"use": flaky, "isolate": False}, {"use": flaky_async}])
 def test_a_reward_that_hangs_or_raises_once_counts_at_its_worst(entry):
     scored, errors = score(entry | {"timeout_seconds": 1}, ["a", "hang", "", "bb"])
     assert ([episode.reward for episode in scored], errors) == ([1, 0, 0, 0.5], 2)
 
 
 def test_a_worker_that_dies_is_replaced():
-    assert rewards(moody, ["die", "a"]) == [0, 1]
+    assert rewards(flaky, ["die", "a"]) == [0, 1]
 
 
 def test_a_stopped_reward_takes_its_children_with_it():
@@ -133,9 +133,9 @@ def test_a_stopped_reward_takes_its_children_with_it():
 
 
 def test_on_error_can_score_zero_or_stop():
-    assert rewards({"use": moody, "on_error": "zero"}, ["", "a"]) == [0, 1]
+    assert rewards({"use": flaky, "on_error": "zero"}, ["", "a"]) == [0, 1]
     with pytest.raises(TrimtabError, match=r"(?s)on_error is stop.*ZeroDivisionError"):
-        rewards({"use": moody, "on_error": "stop"}, ["", "a"])
+        rewards({"use": flaky, "on_error": "stop"}, ["", "a"])
 
 
 def test_math_gives_zero_when_it_runs_out_of_time():

@@ -1,4 +1,4 @@
-"""Loading a reward's files, keeping to them during a run, and telling one version from another."""
+"""Loading a reward's files, pinning them for the length of a run, and telling one version from another."""
 
 import functools
 import importlib
@@ -69,7 +69,7 @@ def test_a_worker_that_restarts_keeps_the_code_that_the_run_began_with(as_callab
     reward = "edits_itself.py:f"
     if as_callable:
         monkeypatch.syspath_prepend(Path.cwd())
-        monkeypatch.setattr(sys, "meta_path", [each for each in sys.meta_path if "Pinned" not in repr(each)])
+        monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if "Pinned" not in repr(finder)])
         for name in ("edited_early", "edited_late"):
             monkeypatch.delitem(sys.modules, name, raising=False)
         reward = importlib.import_module("edits_itself").f

@@ -1,4 +1,4 @@
-"""The part of a completion that the built-in rewards score: what it says outside its reasoning."""
+"""Separates a completion's final answer, which the built-in rewards score, from its reasoning."""
 
 import re
 
@@ -10,9 +10,10 @@ _ANSWER = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)(?:</\1>
 
 
 def strip_reasoning(completion: str) -> str:
-    """Return the text outside `<think>` blocks and their like. A block that is never closed runs to the end."""
+    """Return the text outside `<think>` blocks and similar tags. A block that is never closed runs to the end."""
     kept: list[str] = []
-    start, is_reasoning = 0, False
+    start = 0
+    is_reasoning = False
     for tag in _REASONING_TAG.finditer(completion):
         if tag[1] and not is_reasoning:
             kept.append(completion[start : tag.start()])
@@ -25,10 +26,10 @@ def strip_reasoning(completion: str) -> str:
 def final_answer(completion: str) -> str:
     """Return the text outside any reasoning, or only what its `<answer>` tags hold.
 
-    Tags that hold different answers are joined with "or", since together they are a hedge.
+    Tags that hold different answers are joined with "or", because offering several answers is hedging.
     """
     text = strip_reasoning(completion)
-    tagged = dict.fromkeys(found[2].strip() for found in _ANSWER.finditer(text))
+    tagged = dict.fromkeys(match[2].strip() for match in _ANSWER.finditer(text))
     return " or ".join(filter(None, tagged)) if tagged else text.strip()
 
 

@@ -1,4 +1,4 @@
-"""The `math` reward: does the completion's final answer equal the row's?"""
+"""The `math` reward. `math_extraction` finds the stated answer, and `math_equivalence` compares it with the row's."""
 
 import math
 import re
@@ -17,17 +17,17 @@ _SIGNS_OF_A_SOLUTION = re.compile(
 
 
 def math_answer(completion: str, answer: Any) -> float | None:
-    """1 if the completion's final answer has the same value as the row's, which may be a whole worked solution."""
+    """Score 1 if the completion's final answer has the value of the row's, which may be a worked solution."""
     values = answer if isinstance(answer, list | tuple) else [answer]
     present = [value for value in values if value is not None and not (isinstance(value, float) and math.isnan(value))]
-    expected = ", ".join(filter(None, (_answer_in(str(value)) for value in present)))
+    expected = ", ".join(filter(None, (_extract_answer(str(value)) for value in present)))
     if not expected:
         return None
-    return float(same_answer(expected, _answer_in(completion)))
+    return float(same_answer(expected, _extract_answer(completion)))
 
 
 def warm_up() -> None:
-    """SymPy's import and the parser's first call take seconds, which must not count against a time limit."""
+    """Import SymPy and call the parser once. That takes seconds, which must not count against the time limit."""
     math_answer(r"\boxed{\frac{x}{2}}", "0.5x")
 
 
@@ -35,8 +35,8 @@ math_answer.warm_up = warm_up  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=256)
-def _answer_in(text: str) -> str:
-    """A single line without words is all answer. Anything else is a solution that states one."""
+def _extract_answer(text: str) -> str:
+    """Return a single line without words as it is. Treat any other text as a solution, and extract its answer."""
     text = final_answer(text)
     is_solution = _SIGNS_OF_A_SOLUTION.search(text) or is_prose(text)
     return stated_answer(text) if is_solution else plain_notation(text)

@@ -1,4 +1,4 @@
-"""Whether two answers are the same value. Numbers are compared here, and algebra by Math-Verify."""
+"""Decides whether two answers have the same value. Numbers are compared here, and algebra by Math-Verify."""
 
 import logging
 import re
@@ -19,12 +19,12 @@ from trimtab.rewards.math_notation import (
     with_digits,
 )
 
-_LARGEST_EXPONENT = 10_000
-_MOST_VALUES = 64
+_MAX_EXPONENT = 10_000
+_MAX_VALUES = 64
 _SPARE_CHARACTERS = 400
-"""An answer that is this much longer than expected is a model repeating itself, and would take seconds to parse."""
+"""An answer this much longer than expected comes from a model repeating itself, and would take seconds to parse."""
 _ROUNDED_DIGITS = 5
-"""A decimal with this many significant digits may stand for a value that has no end, as 0.33333 does for 1/3."""
+"""A decimal with this many significant digits may stand for a non-terminating one, as 0.33333 does for 1/3."""
 _FLOAT_DIGITS = 12
 """A decimal with more significant digits than this was printed from a float, and its last ones are noise."""
 
@@ -51,7 +51,7 @@ _RELATION = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])|\\[lg]t\b")
 
 @dataclass(frozen=True)
 class _Value:
-    """One value of an answer, apart from what was written around it."""
+    """One value of an answer, separated from its variable name, unit and scale."""
 
     formula: str
     name: str | None = None
@@ -66,7 +66,7 @@ def same_answer(expected: str, given: str) -> bool:
     """Whether two answers in plain notation hold the same values, no more and no fewer."""
     if len(given) > _SPARE_CHARACTERS + 2 * len(expected):
         return False
-    expected, given = _tidied(expected), _tidied(given)
+    expected, given = _strip_markup(expected), _strip_markup(given)
     if not given:
         return False
     if "." in expected and "," not in expected:  # Then the comma of 2,74 is a decimal one.
@@ -76,7 +76,7 @@ def same_answer(expected: str, given: str) -> bool:
     if (choice := _CHOICE_WITH_VALUE.fullmatch(given)) and _as_words(expected) == choice[1].casefold():
         return True
     (expected_brackets, wanted), (given_brackets, offered) = _elements(expected), _elements(given)
-    if len(offered) > _MOST_VALUES + len(wanted):
+    if len(offered) > _MAX_VALUES + len(wanted):
         return False
     if expected_brackets or given_brackets:  # A point, a vector or an interval.
         if _RELATION.search(expected + given):
@@ -86,18 +86,18 @@ def same_answer(expected: str, given: str) -> bool:
     if len(wanted) == len(offered) == 1:
         return _same_value(wanted[0], offered[0])
     if len(wanted) == 1 and re.fullmatch(r"[1-9]\d{1,2}(?:,[1-9]\d\d)+", expected):  # 45,135 may be two numbers.
-        wanted = wanted if all(same_answer(expected, each) for each in offered) else expected.split(",")
+        wanted = wanted if all(same_answer(expected, value) for value in offered) else expected.split(",")
     matches = [[same_answer(one, other) for other in offered] for one in wanted]
     # A value may be said twice, as in "1/2, or 0.5", unless the expected answer itself counts repeats.
     is_complete = all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
     return is_complete and (len(wanted) in (1, len(offered)) or len(set(wanted)) == len(wanted))
 
 
-def _tidied(answer: str) -> str:
+def _strip_markup(answer: str) -> str:
     """Remove markup, currency signs and the words that lead up to a value."""
     count = 1
     while count:
-        answer, count = _TEXT.subn(lambda found: found[1] if found[1] in ("e", "i") else f" {found[1]} ", answer)
+        answer, count = _TEXT.subn(lambda match: match[1] if match[1] in ("e", "i") else f" {match[1]} ", answer)
     answer = re.sub(r"\\(?:begin|end)\{(?:align|equation|gather)[a-z]*\*?\}|\*\*|\\[()\[\]]", " ", answer)
     if "matrix" not in answer and "array" not in answer:
         answer = answer.replace("&", "").replace("\\\\", " ")
@@ -105,12 +105,12 @@ def _tidied(answer: str) -> str:
     answer = re.sub(r"(?<!\.)\.$", "", answer).strip(' ,"')
     answer = re.sub(r"^[a-z] ?\\in(?![a-z]) ?|\( ?[a-z](?: ?, ?[a-z])+ ?\) ?= ?", "", answer)
     if answer.startswith("{") and closing_bracket(answer, 0) == len(answer) - 1:
-        return _tidied(answer[1:-1])
+        return _strip_markup(answer[1:-1])
     return answer if re.search(r"\d", answer) else with_digits(answer)
 
 
 def _as_words(answer: str) -> str:
-    """For answers that are equal as text, such as a name or the letter of a choice."""
+    """Normalize an answer for comparison as text, as a name or the letter of a choice needs."""
     answer = re.sub(r"^\(? ?([A-Ea-e]) ?\)$", r"\1", answer)
     return re.sub(r"(?<!\d) | (?!\d)", "", answer).casefold()
 
@@ -122,7 +122,7 @@ def _elements(answer: str) -> tuple[str, list[str]]:
     if answer[:1] in ("(", "[") and closing_bracket(answer, 0) == len(answer) - 1:
         inner = _split(answer[1:-1], is_bracketed=True)
         return (answer[0] + answer[-1], inner) if len(inner) > 1 else ("", inner or [answer])
-    parts = [each.strip() for part in _split(answer) for each in part.split(r"\cup")]
+    parts = [piece.strip() for part in _split(answer) for piece in part.split(r"\cup")]
     values = []
     for part in parts:
         values += [part.replace(r"\pm", sign) for sign in "+-"] if r"\pm" in part else [part]
@@ -134,12 +134,12 @@ def _split(text: str, *, is_bracketed: bool = False) -> list[str]:
     if is_bracketed and ", " not in text:
         text = text.replace(",", ", ")
     parts, start, depth = [], 0, 0
-    for found in _SEPARATOR.finditer(text):
-        if found[0] in "([{)]}":
-            depth += 1 if found[0] in "([{" else -1
-        elif depth == 0 and not found["kept"]:
-            parts.append(text[start : found.start()])
-            start = found.end()
+    for match in _SEPARATOR.finditer(text):
+        if match[0] in "([{)]}":
+            depth += 1 if match[0] in "([{" else -1
+        elif depth == 0 and not match["kept"]:
+            parts.append(text[start : match.start()])
+            start = match.end()
     return [stripped for part in (*parts, text[start:]) if (stripped := part.strip())]
 
 
@@ -150,7 +150,7 @@ def _same_value(expected: str, given: str) -> bool:
         return _same_by_algebra(expected, given)
     # The letter of "5m" is a unit, unless the expected answer has it as a variable.
     attached = re.search(r"(?<=\d)[mgsLNJWV](?=(?:\^\{?\d\}?|/s.*)?$)", given)
-    if attached and any(_number(each.formula) is not None for each in _readings(expected)):
+    if attached and any(_number(value.formula) is not None for value in _readings(expected)):
         given = f"{given[: attached.start()]} {given[attached.start() :]}"
     return any(_agree(one, other) for one in _readings(expected) for other in _readings(given))
 
@@ -163,7 +163,7 @@ def _is_equation(answer: str) -> bool:
 
 
 def _readings(answer: str) -> list[_Value]:
-    """The end of a chain of equalities. Of `1/3 ≈ 0.33` both sides count, and of `3 ≈ 4`, which is a hedge, neither."""
+    """Return the last value in a chain of equalities. Both sides of `1/3 ≈ 0.33` count, and neither of `3 ≈ 4`."""
     *earlier, last = re.split(r"(=|\\approx)", answer)
     name = earlier[0].replace(" ", "") if earlier and re.fullmatch(r"[a-zA-Z]\s*", earlier[0]) else None
     rounded = _value(last, name)
@@ -180,25 +180,26 @@ def _readings(answer: str) -> list[_Value]:
 
 
 def _value(text: str, name: str | None) -> _Value:
-    text = re.sub(rf"(?<![\d.])(?:{GROUPED_NUMBER})", lambda found: found[0].replace(",", ""), text.strip())
+    text = re.sub(rf"(?<![\d.])(?:{GROUPED_NUMBER})", lambda match: match[0].replace(",", ""), text.strip())
     text = re.sub(r"(?<=\d)(?:\^\{? *)?(?:st|nd|rd|th)\b *\}?", "", text)
     text = re.sub(r"^\( ?[A-E] ?\) *(?=[-\d\\])", "", text)  # The letter of a choice, before its value.
-    factor, unit = 1, None
+    factor = 1
+    unit = None
     if magnitude := re.search(rf"(?<=\d) ?({'|'.join(MAGNITUDES)})\b", text):
         factor, text = MAGNITUDES[magnitude[1]], text[: magnitude.start()] + text[magnitude.end() :]
     if percentage := re.fullmatch(r"(.*?) *%[a-zA-Z ]*", text):
         text = percentage[1]
     elif based := re.fullmatch(r"(\d[\dA-F.]*)_\{?(\d+)\}?", text):
         text, unit = based[1], f"base {based[2]}"
-    elif found := next((each for each in _unit_candidates(text) if _is_unit(each["unit"])), None):
-        text, unit = text[: found.start()], _known_unit(found["unit"])
+    elif match := next((ending for ending in _unit_candidates(text) if _is_unit(ending["unit"])), None):
+        text, unit = text[: match.start()], _known_unit(match["unit"])
     return _Value(as_latex(text.strip()), name, unit, bool(percentage), factor)
 
 
 def _unit_candidates(text: str) -> list[re.Match[str]]:
-    """The endings that may be a unit, longest first. None starts inside a word."""
-    starts = [found.start() for found in re.finditer(r"(?<=[\d})])|(?<=\\pi)", text)]
-    return [found for start in starts[-8:] if (found := _UNIT.match(text, start))]
+    """Return the endings that may be a unit, longest first. None starts inside a word."""
+    starts = [match.start() for match in re.finditer(r"(?<=[\d})])|(?<=\\pi)", text)]
+    return [match for start in starts[-8:] if (match := _UNIT.match(text, start))]
 
 
 def _is_unit(ending: str) -> bool:
@@ -215,7 +216,7 @@ def _is_unit(ending: str) -> bool:
 
 
 def _known_unit(ending: str) -> str | None:
-    """The standard spelling of a single common unit. Other words cannot be compared, and give None."""
+    """Return the canonical spelling of a single common unit, or None for other words, which cannot be compared."""
     return "deg" if ending.strip() == "°" else UNITS.get(ending.strip(" ."))
 
 
@@ -231,7 +232,7 @@ def _agree(expected: _Value, given: _Value) -> bool:
     if one is None or other is None:
         return expected.factor == given.factor and _same_by_algebra(expected.formula, given.formula)
     scales = [Fraction(given.factor, expected.factor)]
-    if expected.is_percentage != given.is_percentage:  # Data sets write 25% as 25 or as 0.25.
+    if expected.is_percentage != given.is_percentage:  # Datasets write 25% as 25 or as 0.25.
         scales.append(scales[0] * (100 if expected.is_percentage else Fraction(1, 100)))
     allowed = (
         _allowed_error(expected.formula, given.formula, other),
@@ -241,13 +242,13 @@ def _agree(expected: _Value, given: _Value) -> bool:
 
 
 def _allowed_error(formula: str, other_formula: str, other: Fraction) -> Fraction:
-    """How far a number may lie from the other because it was rounded. Two exact numbers must be equal."""
+    """Return how far rounding may have moved a number from the other. Two exact numbers must be equal."""
     digits, last_place = _precision(formula)
     other_digits, _ = _precision(other_formula)
     if digits > _FLOAT_DIGITS:
         return last_place * 10 ** (digits - _FLOAT_DIGITS) / 2
-    has_no_end = other_digits > _FLOAT_DIGITS or (not other_digits and not _has_short_decimal(other))
-    return last_place / 2 if digits >= _ROUNDED_DIGITS and has_no_end else Fraction(0)
+    is_non_terminating = other_digits > _FLOAT_DIGITS or (not other_digits and not _has_short_decimal(other))
+    return last_place / 2 if digits >= _ROUNDED_DIGITS and is_non_terminating else Fraction(0)
 
 
 def _has_short_decimal(number: Fraction) -> bool:
@@ -256,25 +257,25 @@ def _has_short_decimal(number: Fraction) -> bool:
 
 
 def _precision(formula: str) -> tuple[int, Fraction]:
-    """The significant digits of a number with a decimal point, and the value of its last place. Otherwise zeros."""
-    found = _DECIMAL.fullmatch(formula)
-    whole, _, decimals = found[1].lstrip("+-").partition(".") if found else ("", "", "")
-    if not found or not decimals.strip("0"):
+    """Return the significant digits of a decimal and the value of its last place, or zeros if it is not a decimal."""
+    match = _DECIMAL.fullmatch(formula)
+    whole, _, decimals = match[1].lstrip("+-").partition(".") if match else ("", "", "")
+    if not match or not decimals.strip("0"):
         return 0, Fraction(0)
-    return len((whole + decimals).lstrip("0")), Fraction(10) ** (int(found[2] or 0) - len(decimals))
+    return len((whole + decimals).lstrip("0")), Fraction(10) ** (int(match[2] or 0) - len(decimals))
 
 
 @lru_cache(maxsize=1024)
 def _number(formula: str) -> Fraction | None:
-    """The value of a real number: exact if it is rational, and otherwise to 40 digits."""
+    """Return the value of a real number: exact if it is rational, and otherwise to 40 digits."""
     try:
-        if found := _DECIMAL.fullmatch(re.sub(r"^([-+]) +", r"\1", formula)):
-            return Fraction(found[1]) * Fraction(10) ** int(found[2] or 0)
-        if found := _FRACTION.fullmatch(formula):
-            sign, whole, *terms = found.groups()
+        if match := _DECIMAL.fullmatch(re.sub(r"^([-+]) +", r"\1", formula)):
+            return Fraction(match[1]) * Fraction(10) ** int(match[2] or 0)
+        if match := _FRACTION.fullmatch(formula):
+            sign, whole, *terms = match.groups()
             return (int(whole or 0) + Fraction(*map(int, filter(None, terms)))) * (-1 if sign else 1)
-        if found := _REPEATING.fullmatch(formula):
-            sign, whole, head, period = found[1], found[2], found[3], found[4] or found[5]
+        if match := _REPEATING.fullmatch(formula):
+            sign, whole, head, period = match[1], match[2], match[3], match[4] or match[5]
             tail = Fraction(int(period), 10 ** len(period) - 1)
             return (int(whole + head or 0) + tail) / 10 ** len(head) * (-1 if sign else 1)
         expression = _expression(formula)
@@ -316,19 +317,19 @@ def _expression(formula: str) -> Any:
         expression = latex2sympy(exact.replace("%", r"\%"), normalization_config=None)
         if not isinstance(expression, sympy.Basic):
             return expression
-        return None if _is_astronomical(expression) else expression.subs(sympy.Symbol("i"), sympy.I)
+        return None if _is_too_large(expression) else expression.subs(sympy.Symbol("i"), sympy.I)
     except Exception:  # The parser raises plain exceptions, and SymPy many kinds.
         return None
 
 
-def _is_astronomical(expression: Any) -> bool:
-    """Whether it holds a power or factorial that could not be worked out in a lifetime, such as 9^9^9^9."""
+def _is_too_large(expression: Any) -> bool:
+    """Whether it holds a power or factorial that is far too large to evaluate, such as 9^9^9^9."""
     import sympy
 
     for node in sympy.postorder_traversal(expression):  # Innermost first, so each size is safe to evaluate.
         if isinstance(node, sympy.Pow | sympy.factorial) and node.args[-1].is_number:
             size = abs(node.args[-1].evalf(5))
-            if size.is_comparable and size > _LARGEST_EXPONENT:
+            if size.is_comparable and size > _MAX_EXPONENT:
                 return True
     return False
 
@@ -337,6 +338,6 @@ def _is_astronomical(expression: Any) -> bool:
 def _math_verify() -> Any:
     import math_verify
 
-    # Its own time limits need SIGALRM, so they are off and it would warn of that. The worker's limit stands in.
+    # Its own time limits need SIGALRM, so they are off, which it would warn of. The worker has a time limit.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     return math_verify

@@ -1,7 +1,7 @@
-"""Finding the answer that a solution states, among all the other numbers and formulas in it.
+"""Extracts the answer that a solution states, from among all the other numbers and formulas in it.
 
-Exactly one answer is taken, and it is chosen without a look at the expected one. Values that are offered together
-stay together, so that "3 or 4" is the answer "3, 4", which equals neither 3 nor 4.
+Exactly one answer is extracted, without looking at the expected one. Values that are offered together stay
+together, so that "3 or 4" is the answer "3, 4", which equals neither 3 nor 4.
 """
 
 import re
@@ -46,7 +46,7 @@ _UNIT_AFTER = re.compile(
     rf"(?: ?(?:(?:square|sq\.?|cubic) )?(?:{_UNIT})(?![a-zA-Z])(?:\^\{{?-?\d\}}?)?(?:/[a-z]+(?:\^\{{?\d\}}?)?)?)?"
 )
 _NOT_ANSWERS = re.compile(
-    r"<<[^<>\n]*>>"  # GSM8K's notes for a calculator.
+    r"<<[^<>\n]*>>"  # GSM8K's calculator annotations.
     r"|^ *(?:[-*•] |\d{1,2}[.)] (?=\S)|\(?[a-e][.)] (?=\S)|#+ *\d+[.)] )"  # Bullets, and items' numbers.
     r"|\b(?:step|case|method) \d+\b[:.)]?",
     re.IGNORECASE | re.MULTILINE,
@@ -80,7 +80,7 @@ _CALCULATION = re.compile(r"\d[^=,]*(?:=|\\approx)")
 _OPENING_CLAUSE = re.compile(
     r"\W*(?:(?:so|thus|therefore),? )?(?:if|when|after|since|for|in|with|at|on|as|by|because)\b[^,]*"
 )
-_MOST_IN_A_SENTENCE = 50
+_MAX_VALUES_PER_SENTENCE = 50
 _SHORT_WORDS = {"or", "to", "is", "in", "of", "so", "if", "it", "we", "and", "by"}
 _POSSIBLE_TOO = re.compile(r"[\s*$]*(?:is |seems |would be )?(?:also )?(?:possible|plausible)\b(?! [a-z])")
 _HEDGES = {"or", "maybe", "perhaps", "possibly", "alternatively", "either", "might", "could", "also"}
@@ -105,7 +105,7 @@ def stated_answer(solution: str) -> str:
     """
     text = _NOT_ANSWERS.sub("", plain_notation(solution))
     # Delimiters around a box would hide it.
-    text = _DELIMITED.sub(lambda found: f" {_content(found)} " if _BOX.search(found[0]) else found[0], text)
+    text = _DELIMITED.sub(lambda match: f" {_content(match)} " if _BOX.search(match[0]) else match[0], text)
     text = re.sub(r"\*\*[a-z-]{3,20}\*\*", lambda bold: with_digits(bold[0]), text)
     words = _announced_words(text)
     if words and (in_digits := with_digits(words[1])) != words[1]:
@@ -113,7 +113,7 @@ def stated_answer(solution: str) -> str:
     elif not re.search(r"\d", text):
         text = with_digits(text)
     mentions = list(_mentions(text))
-    marked = [place for place, each in enumerate(mentions) if each.is_boxed or _is_announced(text, each)]
+    marked = [index for index, mention in enumerate(mentions) if mention.is_boxed or _is_announced(text, mention)]
     if not mentions or (words and not marked and words.start(1) >= mentions[-1].end):
         return words[1] if words else text.strip()
     chosen = _last_marked(text, mentions, marked) if marked else _conclusion(text, mentions)
@@ -140,13 +140,13 @@ def _content(delimited: re.Match[str]) -> str:
 
 
 def _announced_words(text: str) -> re.Match[str] | None:
-    """The last announcement that words follow, as in "The answer is yes". A heading after `####` is none."""
-    found = re.finditer(rf"{_ANNOUNCEMENT}(?<!#)(\(?[a-z][^.\n]*)", text, re.IGNORECASE)
-    return next((each for each in reversed(list(found)) if each[0][0] != "#" or not text[each.end() :].strip()), None)
+    """Find the last answer that is announced in words, as in "The answer is yes". A `####` heading does not count."""
+    matches = list(re.finditer(rf"{_ANNOUNCEMENT}(?<!#)(\(?[a-z][^.\n]*)", text, re.IGNORECASE))
+    return next((match for match in reversed(matches) if match[0][0] != "#" or not text[match.end() :].strip()), None)
 
 
 def _mentions(text: str) -> Iterator[_Mention]:
-    """Every box, every formula between delimiters, and every run of mathematical signs in the prose."""
+    """Yield every box, every formula between delimiters, and every run of mathematical tokens in the prose."""
     run: list[re.Match[str]] = []
     position = depth = 0
     while token := _TOKEN.match(text, position):
@@ -155,7 +155,7 @@ def _mentions(text: str) -> Iterator[_Mention]:
             position = token.start() + 1
         elif kind != "skipped":
             if run and not _continues(run[-1], token, depth):
-                if mention := _from_run(text, run):
+                if mention := _mention_from_tokens(text, run):
                     yield mention
                     position = max(position, mention.end)
                 run, depth = [], 0
@@ -177,12 +177,12 @@ def _mentions(text: str) -> Iterator[_Mention]:
             elif run or kind not in ("word", "other", "text", "closing"):
                 run.append(token)
                 depth += (kind == "opening") - (kind == "closing")
-    if mention := _from_run(text, run):
+    if mention := _mention_from_tokens(text, run):
         yield mention
 
 
 def _in_box(content: str) -> str:
-    """A box may hold a whole sentence, or another box."""
+    """Return the answer in a box, which may hold a whole sentence or another box."""
     content = _BOX.sub("{", content)
     unwrapped = re.sub(r"\\text\w* *\{([^{}]*)\}", r" \1 ", content)
     return stated_answer(unwrapped) if re.match(r"\s*[a-zA-Z]{2,} +[a-zA-Z]{2,} .*\d", unwrapped) else content
@@ -211,7 +211,7 @@ def _continues(last: re.Match[str], token: re.Match[str], depth: int) -> bool:
     return bool(is_adjacent or depth or is_mixed_number or {"operator", "command"} & set(kinds) or token[0] in "%°")
 
 
-def _from_run(text: str, run: list[re.Match[str]]) -> _Mention | None:
+def _mention_from_tokens(text: str, run: list[re.Match[str]]) -> _Mention | None:
     """Trim the signs that belong to the prose around a formula, and add the unit that follows it."""
     while run and (run[-1].lastgroup in ("operator", "opening") or run[-1][0] == ","):
         run = run[:-1]
@@ -230,13 +230,13 @@ def _from_run(text: str, run: list[re.Match[str]]) -> _Mention | None:
 
 
 def _is_hyphen(text: str, token: re.Match[str]) -> bool:
-    """As in "COVID-19", or the dash in "Total - 19"."""
+    """Whether a minus sign is really a hyphen, as in "COVID-19", or a dash, as in "Total - 19"."""
     return token[0] == "-" and (text[token.start() - 1 : token.start()].isalpha() or text[token.end()] == " ")
 
 
 def _unit_after(text: str, position: int) -> str:
-    found = _UNIT_AFTER.match(text, position)
-    return found[0] if found else ""
+    match = _UNIT_AFTER.match(text, position)
+    return match[0] if match else ""
 
 
 def _before(text: str, mention: _Mention) -> str:
@@ -244,53 +244,53 @@ def _before(text: str, mention: _Mention) -> str:
 
 
 def _is_announced(text: str, mention: _Mention) -> bool:
-    found = _ANNOUNCED.search(_before(text, mention))
-    if not found or not found[0].startswith("####"):
-        return bool(found)
+    match = _ANNOUNCED.search(_before(text, mention))
+    if not match or not match[0].startswith("####"):
+        return bool(match)
     # Markdown writes headings with #### too. A heading has more words than a unit, or a colon.
     return bool(re.fullmatch(r"[^a-zA-Z:]*(?:[a-z]+\W*){0,3}", text[mention.end :].partition("\n")[0]))
 
 
 def _last_marked(text: str, mentions: list[_Mention], marked: list[int]) -> int:
-    """A box outranks an announcement within its own sentence."""
+    """Return the index of the last marked value. Within one sentence, a box takes priority over an announcement."""
     last = marked[-1]
-    boxes = [place for place in marked if mentions[place].is_boxed]
+    boxes = [index for index in marked if mentions[index].is_boxed]
     is_same_sentence = boxes and not _SENTENCE_END.search(text, mentions[boxes[-1]].end, mentions[last].start)
     return boxes[-1] if is_same_sentence else last
 
 
 def _conclusion(text: str, mentions: list[_Mention]) -> int | None:
-    """The value that the last sentence with a value arrives at. Its reasons and circumstances are passed over."""
-    valued = [place for place, each in enumerate(mentions) if not re.fullmatch(r"\s*[a-zA-Z]{1,3}\s*", each.formula)]
+    """Return the index of the value that the last sentence with values concludes with, skipping side remarks."""
+    valued = [index for index, m in enumerate(mentions) if not re.fullmatch(r"\s*[a-zA-Z]{1,3}\s*", m.formula)]
     valued = valued or list(range(len(mentions)))
     sentence = valued[-1:]
-    for place in reversed(valued[-_MOST_IN_A_SENTENCE:-1]):
-        if _SENTENCE_END.search(text, mentions[place].end, mentions[sentence[0]].start):
+    for index in reversed(valued[-_MAX_VALUES_PER_SENTENCE:-1]):
+        if _SENTENCE_END.search(text, mentions[index].end, mentions[sentence[0]].start):
             break
-        sentence.insert(0, place)
-    sentence = [place for place in sentence if not _DENIAL.search(_before(text, mentions[place]))]
+        sentence.insert(0, index)
+    sentence = [index for index in sentence if not _DENIAL.search(_before(text, mentions[index]))]
     if not sentence:
         return None
     start = mentions[sentence[0]].end
 
-    def is_bold(place: int) -> bool:
-        return bool(re.search(r"\*\*\\?\$?\Z", _before(text, mentions[place])))
+    def is_bold(index: int) -> bool:
+        return bool(re.search(r"\*\*\\?\$?\Z", _before(text, mentions[index])))
 
-    def is_main(place: int) -> bool:
-        mention = mentions[place]
+    def is_main(index: int) -> bool:
+        mention = mentions[index]
         lead = _CONSEQUENCE.split(text[start : mention.start])[-1]
         is_remark = re.fullmatch(r"\([^,=]*\)", mention.formula) or lead.count("(") > lead.count(")")
-        return not (is_remark or _REASON.search(lead) or _is_restated(text, mentions[place - 1], mention))
+        return not (is_remark or _REASON.search(lead) or _is_restated(text, mentions[index - 1], mention))
 
-    def is_result(place: int) -> bool:
-        """A calculation, or what is concluded from one."""
-        earlier = [each for each in sentence if each <= place and _follows_equals(text, mentions[each])]
+    def is_result(index: int) -> bool:
+        """Whether the value is the result of a calculation, or is concluded from one."""
+        earlier = [other for other in sentence if other <= index and _follows_equals(text, mentions[other])]
         if not earlier:
             return False
-        return earlier[-1] == place or bool(_CONSEQUENCE.search(text, mentions[earlier[-1]].end, mentions[place].start))
+        return earlier[-1] == index or bool(_CONSEQUENCE.search(text, mentions[earlier[-1]].end, mentions[index].start))
 
-    def is_no_circumstance(place: int) -> bool:
-        return "=" in mentions[place].formula or not _CIRCUMSTANCE.search(_before(text, mentions[place]))
+    def is_no_circumstance(index: int) -> bool:
+        return "=" in mentions[index].formula or not _CIRCUMSTANCE.search(_before(text, mentions[index]))
 
     for prefer in (is_bold, is_main, is_result, is_no_circumstance):
         sentence = list(filter(prefer, sentence)) or sentence
@@ -302,7 +302,7 @@ def _follows_equals(text: str, mention: _Mention) -> bool:
 
 
 def _unit_of(text: str, mention: _Mention) -> str | None:
-    """The common unit at the end of a mention, or right after it."""
+    """Return the common unit at the end of a mention, or right after it."""
     words = re.findall(r"[a-zA-Z]+", mention.formula)[-1:] + re.findall(r"[a-zA-Z]+", text[mention.end :][:24])[:1]
     return next((UNITS[word] for word in words if word in UNITS), None)
 
@@ -326,9 +326,8 @@ def _are_offered_together(text: str, first: _Mention, second: _Mention) -> bool:
         return is_near and not _is_restated(text, first, second)
     if first.is_boxed and second.is_boxed and "and" in words and len(others) <= 1 and "so" not in others:
         return True
-    if others not in ([], ["to"], ["和"]) or re.search(
-        r"[=+/]| \* |\\(?!text|[$()\[\]])", re.sub(r"[a-z](?:_\S+)? ?=", "", gap)
-    ):
+    has_operator = re.search(r"[=+/]| \* |\\(?!text|[$()\[\]])", re.sub(r"[a-z](?:_\S+)? ?=", "", gap))
+    if others not in ([], ["to"], ["和"]) or has_operator:
         return False
     if not second.is_boxed and bool(_CALCULATION.search(first.formula)) != bool(_CALCULATION.search(second.formula)):
         return False
@@ -337,7 +336,7 @@ def _are_offered_together(text: str, first: _Mention, second: _Mention) -> bool:
     if _SENTENCE_END.search(gap):
         are_alike = _is_announced(text, first) == _is_announced(text, second)
         is_marked = first.is_boxed or _is_announced(text, first)
-        return bool(_HEDGES.intersection(words)) or (are_alike and (is_marked or _stand_alike(text, first, second)))
+        return bool(_HEDGES.intersection(words)) or (are_alike and (is_marked or _have_same_lead(text, first, second)))
     if "is" in words and not _HEDGES.intersection(words):
         return _is_announced(text, first) and _is_announced(text, second)
     lead = _SENTENCE_END.split(_before(text, first))[-1].lower()
@@ -349,7 +348,7 @@ def _starts_a_clause(text: str, mention: _Mention) -> bool:
     return bool(re.match(r"\W* [a-z]", text[mention.end : mention.end + 8]))
 
 
-def _stand_alike(text: str, first: _Mention, second: _Mention) -> bool:
+def _have_same_lead(text: str, first: _Mention, second: _Mention) -> bool:
     """Whether two plain values have the same words before them in their sentences, as the lines of a list do."""
-    leads = {_SENTENCE_END.split(_before(text, each))[-1].strip() for each in (first, second)}
+    leads = {_SENTENCE_END.split(_before(text, mention))[-1].strip() for mention in (first, second)}
     return len(leads) == 1 and "=" not in first.formula + second.formula

@@ -1,4 +1,4 @@
-"""The many ways to write one number or formula, reduced to one: Unicode signs, number words, units and plain text."""
+"""Normalizes mathematical notation for the `math` reward: Unicode signs, number words, units and plain text."""
 
 import re
 from typing import Any
@@ -6,10 +6,10 @@ from unicodedata import normalize
 
 FUNCTIONS = r"sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|csc|sec(?=\s*[(x\\])|log|ln|exp|pi"
 GROUPED_NUMBER = r"[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)|[1-9]\d?(?:,\d\d)+,\d{3}(?!,?\d)"
-"""With commas between thousands, or as Indian English groups digits."""
+"""A number with commas between thousands, or with the digit groups of Indian English."""
 MAGNITUDES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 CHANGES_THE_NUMBER = r"squared|cubed|factorial|(?:fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths"
-"""Words after which a number is no longer the value."""
+"""Words that change the value of the number before them."""
 
 _UNIT_NAMES = """
     mm millimeter millimetre; cm centimeter centimetre; m meter metre; km kilometer kilometre; nm; inch inches;
@@ -24,12 +24,12 @@ UNITS = {
     for name in names.split()
     for spelling in ([name, f"{name}s"] if len(name) > 1 else [name])
 }
-"""Each spelling of a common unit, with the one by which it is compared."""
+"""Maps each spelling of a common unit to its canonical one."""
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _COUNTS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
-_COUNTS |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
+_COUNTS |= {word: 20 + 10 * index for index, word in enumerate(_TENS.split())}
 _PARTS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8, "tenth": 10}
 _COUNT, _MAGNITUDE = "|".join(_COUNTS), "|".join(MAGNITUDES)
 _NUMBER_IN_WORDS = re.compile(
@@ -53,14 +53,14 @@ _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+
 _REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
-        r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+": lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}",
-        r"[¼-¾⅐-⅞]": lambda found: r"\frac{{{}}}{{{}}}".format(*normalize("NFKC", found[0]).split("\u2044")),
+        r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+": lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}",
+        r"[¼-¾⅐-⅞]": lambda match: r"\frac{{{}}}{{{}}}".format(*normalize("NFKC", match[0]).split("\u2044")),
         r"√ ?(\d+(?:\.\d+)?|[a-z])": r"\\sqrt{\1}",
         r"√": "sqrt",
         r"(?<=\d)(?:,\\! ?| ?\{, ?\} ?|\\,|')(?=\d{3}(?!\d))(?<!\b0\{,\})": "",
         r"(?<=\d)\{,\}(?=\d)": ".",
         r"\b0,(?=\d{3,})": "0.",
-        r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?! ?\d)": lambda found: found[0].replace(" ", ""),
+        r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?! ?\d)": lambda match: match[0].replace(" ", ""),
         r"\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])|\\!": "",
         r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~": " ",
         r"(?<![\d.])(\d+) and a half\b": r"\1.5",
@@ -72,7 +72,7 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         r"\\%| ?\b(?:per ?cent|pct)\b": "%",
         r"(?<=[\dxyn)])\*\*(?=-?\d|\()": "^",
         r"\b(?:[Nn]egative|(?<!\d )[Mm]inus) (?=\d)": "-",
-        r"(?<![a-zA-Z])([aApP])(?:\.[mM]\b\.?|M\b)": lambda found: f"{found[1].lower()}m",
+        r"(?<![a-zA-Z])([aApP])(?:\.[mM]\b\.?|M\b)": lambda match: f"{match[1].lower()}m",
     }.items()
 ]
 
@@ -80,7 +80,7 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
 def plain_notation(text: str) -> str:
     """Replace Unicode signs with LaTeX, and drop what only affects spacing and size."""
     text = text.translate(_SIGNS)
-    if r"\begin{" not in text:  # Some data sets have escaped their backslashes twice.
+    if r"\begin{" not in text:  # Some datasets have escaped their backslashes twice.
         text = re.sub(r"\\\\(?=[a-zA-Z]{2})", r"\\", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
@@ -90,16 +90,16 @@ def plain_notation(text: str) -> str:
 def with_digits(text: str) -> str:
     """Write English number words in digits: "twenty-one" becomes 21, and "two thirds" becomes 2/3."""
 
-    def in_digits(found: re.Match[str]) -> str:
+    def in_digits(match: re.Match[str]) -> str:
         total = current = 0
-        for word in re.findall(r"\w+", found["count"].lower()):
+        for word in re.findall(r"\w+", match["count"].lower()):
             if word == "hundred":
                 current *= 100
             elif word in MAGNITUDES:
                 total, current = total + current * MAGNITUDES[word], 0
             else:
                 current += _COUNTS.get(word, 0)
-        return str(total + current) + (f"/{_PARTS[found['part'].lower()]}" if found["part"] else "")
+        return str(total + current) + (f"/{_PARTS[match['part'].lower()]}" if match["part"] else "")
 
     return _NUMBER_IN_WORDS.sub(in_digits, text)
 
@@ -108,10 +108,10 @@ def closing_bracket(text: str, opening: int) -> int | None:
     """Return the index of the bracket that closes the one at `opening`. Kinds may differ, as in `[0, 1)`."""
     brackets = r"[{}]" if text[opening] == "{" else r"[(\[{}\])]"
     depth = 0
-    for found in re.compile(brackets).finditer(text, opening):
-        depth += 1 if found[0] in "([{" else -1
+    for match in re.compile(brackets).finditer(text, opening):
+        depth += 1 if match[0] in "([{" else -1
         if depth == 0:
-            return found.start()
+            return match.start()
     return None
 
 
@@ -126,6 +126,6 @@ def as_latex(formula: str) -> str:
     formula = re.sub(r"\\sqrt ?(\d+|[a-z])", r"\\sqrt{\1}", formula)
     formula = re.sub(r"\\frac ?(\d)", r"\\frac{\1}", formula)
     formula = re.sub(r"(\\frac ?\{(?:[^{}]|\{[^{}]*\})*\}) ?(\w)", r"\1{\2}", formula)
-    while (found := re.search(r"(?:\\sqrt|\^) *\(", formula)) and (end := closing_bracket(formula, found.end() - 1)):
-        formula = f"{formula[: found.end() - 1].rstrip()}{{{formula[found.end() : end]}}}{formula[end + 1 :]}"
+    while (match := re.search(r"(?:\\sqrt|\^) *\(", formula)) and (end := closing_bracket(formula, match.end() - 1)):
+        formula = f"{formula[: match.end() - 1].rstrip()}{{{formula[match.end() : end]}}}{formula[end + 1 :]}"
     return formula.replace("<=", r"\le ").replace(">=", r"\ge ").replace("!=", r"\neq ")

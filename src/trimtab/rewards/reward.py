@@ -1,4 +1,4 @@
-"""One entry of the recipe's `reward`: its function, where it runs, and what its failures mean."""
+"""Loads and runs one entry of the recipe's `reward`, and handles its failures."""
 
 import asyncio
 import inspect
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
@@ -17,175 +17,165 @@ from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import RewardConfig
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand_variables
-from trimtab.rewards.builtin import BuiltinConfig
+from trimtab.rewards.builtin import BuiltinConfig, check_builtin_args
 from trimtab.rewards.calls import RewardCall, RewardResult
-from trimtab.rewards.conventions import FinalAnswer, MadeInWorker, is_maker, make, recognize
-from trimtab.rewards.worker_pool import InProcessRunner, RewardRunner, WorkerPool
+from trimtab.rewards.conventions import (
+    FinalAnswerConvention,
+    LazyReward,
+    build_reward,
+    detect_convention,
+    is_reward_factory,
+)
+from trimtab.rewards.worker_pool import InProcessRunner, WorkerPool
 
 log = logging.getLogger(__name__)
 
-_BROKEN_BATCHES_ALLOWED = 3
-_FEWEST_MATH_TIME_OUTS = 4
-"""Fewer than these in a row are taken for answers too large to check, and not for a time limit that is too short."""
-_JUDGE_GRACE_SECONDS = 5
-_OF_FINAL_ANSWERS = ("exact", "contains", "json", "math", "judge")
-_OUTCOMES = {"worst": "counts at its worst there", "zero": "scores 0 there", "skip": "leaves it unscored"}
-_BUILT_IN_REVISION = 2
-"""Raise it when a built-in reward starts to score differently, so that old scores are not compared with new ones."""
-_SECRET_VARIABLE = re.compile(r"\$\{(\w*(?:KEY|TOKEN|SECRET|PASSWORD|AUTH|CREDENTIALS?)(?:_\w*)?)\}", re.IGNORECASE)
-_WITHOUT_A_WORKER = "To run it in the main process, set its isolate to false."
+_BUILTIN_REVISION = 2
+"""Increase it when a built-in reward starts to score differently, so that old scores are not compared with new ones."""
+_FINAL_ANSWER_REWARDS = ("exact", "contains", "json", "math", "judge")
 _TIME_LIMITS: dict[str | None, float] = {"math": 4, "judge": 120}
+_JUDGE_GRACE_SECONDS = 5
+_MAX_FAILED_BATCHES = 3
+_MIN_MATH_TIMEOUTS = 4
+"""Fewer timeouts than this in a row are blamed on answers that are too large to check, and not on the time limit."""
+_CONSEQUENCES = {"worst": "counts at its worst there", "zero": "scores 0 there", "skip": "leaves it unscored"}
+_SECRET_VARIABLE = re.compile(r"\$\{(\w*(?:KEY|TOKEN|SECRET|PASSWORD|AUTH|CREDENTIALS?)(?:_\w*)?)\}", re.IGNORECASE)
+_WORKER_REMEDY = "To run it in the main process, set its isolate to false."
 
 
 class RewardFunction:
-    def __init__(self, settings: RewardConfig, max_new_tokens: int | None, calls_per_batch: int = 1) -> None:
-        use = expand_variables(settings.use, "reward")
-        built_in = use if isinstance(use, str) and use in REWARDS else None
-        function: Any
-        if isinstance(use, str):
-            function = pkgutil.resolve_name(REWARDS[use]) if built_in else load_function(use, "reward")
-            own_name = use.rpartition(":")[2]
-        else:
-            function, own_name = use, getattr(use, "__name__", type(use).__name__).strip("<>")
-        self.name = settings.name or own_name
-        self.weight = settings.weight
-        key = f"reward {self.name}"
-        args = expand_variables(settings.args, key)
-        code = [built_in, _BUILT_IN_REVISION] if built_in else code_fingerprint(use, "reward")
-        limit = max_new_tokens if built_in == "overlong" else None
-        self.fingerprint = fingerprint(
-            [code, _without_secrets(settings.args, key), limit, self.weight, settings.on_error]
-        )
-        self._time_limit = settings.timeout_seconds or _TIME_LIMITS.get(built_in, 30)
-        self._close = None
-        if built_in and isinstance(function, type):
-            function, args = function(BuiltinConfig(key, args, settings.args, self._time_limit, max_new_tokens)), {}
-            self._close = getattr(function, "close", None)
-        elif is_maker(function):
-            use = MadeInWorker(use, args, key)
-            function, args = make(function, args, key), {}
-        _check_built_in(built_in, args)
-        self.convention = recognize(function, args, key)
-        if built_in in _OF_FINAL_ANSWERS and not getattr(function, "sees_reasoning", False):
-            self.convention = FinalAnswer(inspect.signature(function), args, key)
+    """One reward, ready to call. An async function runs in this process, and by default any other in a worker."""
 
-        awaits = is_async(function)
-        # An answer too large to check in time is a wrong answer.
-        self._timeout_is_zero = built_in == "math"
-        self.on_error = settings.on_error
-        self._turns = asyncio.Semaphore(settings.concurrency or (32 if awaits else 1))
-        # The judge keeps to its own limit, because only it knows whether the time went on a failing service.
-        grace = _JUDGE_GRACE_SECONDS if built_in == "judge" else 0
-        self.runner: RewardRunner = (
-            InProcessRunner(function, self._time_limit + grace, is_async=awaits)
-            if awaits or not settings.isolate
-            else WorkerPool(function if built_in else use, self._time_limit, key, _WITHOUT_A_WORKER)
-        )
-        self._patience = calls_per_batch
+    def __init__(self, config: RewardConfig, max_new_tokens: int | None, calls_per_batch: int = 1) -> None:
+        use = expand_variables(config.use, "reward")
+        builtin = use if isinstance(use, str) and use in REWARDS else None
+        function, default_name = _load(use)
+        self.name = config.name or default_name
+        self.weight, self.on_error = config.weight, config.on_error
+        key = f"reward {self.name}"
+        args = expand_variables(config.args, key)
+
+        code = [builtin, _BUILTIN_REVISION] if builtin else code_fingerprint(use, "reward")
+        limit = max_new_tokens if builtin == "overlong" else None
+        self.fingerprint = fingerprint([code, _without_secrets(config.args, key), limit, self.weight, self.on_error])
+
+        self._time_limit = config.timeout_seconds or _TIME_LIMITS.get(builtin, 30)
+        self._close = None
+        if builtin and isinstance(function, type):
+            function, args = function(BuiltinConfig(key, args, config.args, self._time_limit, max_new_tokens)), {}
+            self._close = getattr(function, "close", None)
+        elif builtin:
+            check_builtin_args(builtin, args)
+        elif is_reward_factory(function):
+            use = LazyReward(use, args, key)
+            function, args = build_reward(function, args, key), {}
+        self.convention = detect_convention(function, args, key)
+        if builtin in _FINAL_ANSWER_REWARDS and not getattr(function, "sees_reasoning", False):
+            self.convention = FinalAnswerConvention(inspect.signature(function), args, key)
+
+        self.runner: InProcessRunner | WorkerPool
+        if is_async(function) or not config.isolate:
+            # The judge enforces its own limit, because only it knows whether the time was lost to a failing service.
+            grace = _JUDGE_GRACE_SECONDS if builtin == "judge" else 0
+            self.runner = InProcessRunner(function, self._time_limit + grace)
+        else:
+            self.runner = WorkerPool(function if builtin else use, self._time_limit, key, _WORKER_REMEDY)
+        self._concurrency = asyncio.Semaphore(config.concurrency or (32 if is_async(function) else 1))
+        self._timeout_scores_zero = builtin == "math"  # An answer that is too large to check in time is wrong.
+        self._calls_per_batch = calls_per_batch
         self._has_worked = False
-        self._broken_batches = 0
+        self._failed_batches = 0
         self._reported: set[tuple[bool, bool]] = set()
 
-    async def judge(self, groups: Sequence[Sequence[Episode]], step: int, steps: int) -> list[RewardResult]:
-        """Return a verdict for each episode, group after group. A failure that has no score is left to the scorer."""
-        parts = groups if self.convention.takes_groups else [[episode] for group in groups for episode in group]
-        results = await asyncio.gather(*(self._judge_part(part, step, steps) for part in parts))
-        verdicts = [verdict for result in results for verdict in result]
-        self._stop_if_broken(verdicts)
-        self._report_first_failures(verdicts)
+    async def score(self, groups: Sequence[Sequence[Episode]], step: int, steps: int) -> list[RewardResult]:
+        """Return a result for each episode, group after group. The `Scorer` gives failures their worst score."""
+        calls = groups if self.convention.takes_groups else [[episode] for group in groups for episode in group]
+        by_call = await asyncio.gather(*(self._call_isolating_failures(episodes, step, steps) for episodes in calls))
+        results = [result for call in by_call for result in call]
+        self._stop_if_broken(results)
+        self._warn_of_first_failures(results)
         if self.on_error == "zero":
-            return [replace(v, score=0.0) if v.error and not v.service_failed else v for v in verdicts]
-        return verdicts
+            return [replace(r, score=0.0) if r.error and not r.service_failed else r for r in results]
+        return results
 
     async def close(self) -> None:
         await self.runner.close()
         if self._close:
             await self._close()
 
-    async def _judge_part(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
+    async def _call_isolating_failures(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
         """If a call for a whole group fails, find the completions that make it fail, and score the rest without them.
 
-        Otherwise one bad completion would give its whole group the same reward, and never be pushed down.
+        Otherwise one bad completion would give its whole group the same reward, and never get a negative advantage.
         """
         together = await self._call(episodes, step, steps)
-        if len(episodes) == 1 or not all(v.error and not v.service_failed for v in together):
+        if len(episodes) == 1 or not all(result.error and not result.service_failed for result in together):
             return together
-        alone = [v for (v,) in await asyncio.gather(*(self._call([episode], step, steps) for episode in episodes))]
-        sound = [episode for episode, verdict in zip(episodes, alone, strict=True) if not verdict.error]
-        if len(sound) <= 1 or (len(sound) == len(episodes) and together[0].timed_out):
+        alone = [result for (result,) in await asyncio.gather(*(self._call([e], step, steps) for e in episodes))]
+        passing = [episode for episode, result in zip(episodes, alone, strict=True) if not result.error]
+        if len(passing) <= 1 or (len(passing) == len(episodes) and together[0].timed_out):
             return alone
-        again = await self._call(sound, step, steps)  # The function may compare the completions with one another.
-        if again[0].timed_out:
+        rescored = await self._call(passing, step, steps)  # The function may compare the completions with one another.
+        if rescored[0].timed_out:
             return alone
-        rest = iter(again)
-        return [verdict if verdict.error else next(rest) for verdict in alone]
+        return [result if result.error else rescored.pop(0) for result in alone]
 
     async def _call(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
         group_size = len(episodes) if self.convention.takes_groups else None
         call = RewardCall(self.convention.arguments(episodes, step, steps), group_size, self.convention.nan_is_none)
-        async with self._turns:
+        async with self._concurrency:
             try:
-                verdicts = await self.runner.run(call)
+                results = await self.runner.run(call)
             except TimeoutError:
                 error = f"It was stopped at its limit of {self._time_limit:g} s, which its timeout_seconds sets."
-                if self._timeout_is_zero:
+                if self._timeout_scores_zero:
                     return [RewardResult(0.0, error=error, timed_out=True)]
-                verdicts = call.failed(error, timed_out=True)
+                results = call.failed(error, timed_out=True)
         task = episodes[0].task
-        verdicts = [
-            replace(v, error=v.error + self.convention.advice(v.error, task)) if v.error else v for v in verdicts
-        ]
-        for episode, verdict in zip(episodes, verdicts, strict=True):
-            if verdict.error and self.on_error == "stop":
+        results = [replace(r, error=r.error + self.convention.advice(r.error, task)) if r.error else r for r in results]
+        for episode, result in zip(episodes, results, strict=True):
+            if result.error and self.on_error == "stop":
                 raise TrimtabError(
                     f"The reward {self.name} failed on task {task.id} and the completion "
-                    f'"{excerpt(episode.text, 80)}", and its on_error is stop:\n{verdict.error}'
+                    f'"{excerpt(episode.text, 80)}", and its on_error is stop:\n{result.error}'
                 )
-        return verdicts
+        return results
 
-    def _stop_if_broken(self, verdicts: Sequence[RewardResult]) -> None:
-        if not all(verdict.error for verdict in verdicts):
-            self._has_worked, self._broken_batches = True, 0
+    def _stop_if_broken(self, results: Sequence[RewardResult]) -> None:
+        """Stop the run after a batch in which every call failed, or after a few in a row if the reward has worked."""
+        if not all(result.error for result in results):
+            self._has_worked, self._failed_batches = True, 0
             return
-        self._broken_batches += 1
-        are_few = self._broken_batches * len(verdicts) < _FEWEST_MATH_TIME_OUTS
-        if self._timeout_is_zero and verdicts[0].timed_out and are_few:
+        self._failed_batches += 1
+        are_few = self._failed_batches * len(results) < _MIN_MATH_TIMEOUTS
+        if self._timeout_scores_zero and results[0].timed_out and are_few:
             return
-        if self._broken_batches >= self._patience * (_BROKEN_BATCHES_ALLOWED if self._has_worked else 1):
-            raise TrimtabError(
-                f"The reward {self.name} failed on every completion.\n{verdicts[0].error}",
-                remedy="Fix the reward.",
-                resumable=True,
-            )
+        if self._failed_batches >= self._calls_per_batch * (_MAX_FAILED_BATCHES if self._has_worked else 1):
+            problem = f"The reward {self.name} failed on every completion.\n{results[0].error}"
+            raise TrimtabError(problem, remedy="Fix the reward.", resumable=True)
 
-    def _report_first_failures(self, verdicts: Sequence[RewardResult]) -> None:
-        for verdict in verdicts:
-            if verdict.error and (kind := (verdict.timed_out, verdict.service_failed)) not in self._reported:
+    def _warn_of_first_failures(self, results: Sequence[RewardResult]) -> None:
+        for result in results:
+            if result.error and (kind := (result.timed_out, result.service_failed)) not in self._reported:
                 self._reported.add(kind)
-                rule = "skip" if verdict.service_failed else "zero" if verdict.score is not None else self.on_error
-                outcome = _OUTCOMES[rule] if self.weight else "has no weight"
+                rule = "skip" if result.service_failed else "zero" if result.score is not None else self.on_error
+                consequence = _CONSEQUENCES[rule] if self.weight else "has no weight"
                 message = "The reward %s failed on a completion, and %s. Later failures are only counted.\n%s"
-                log.warning(message, self.name, outcome, verdict.error)
+                log.warning(message, self.name, consequence, result.error)
 
 
-def _without_secrets(written: Any, key: str) -> Any:
-    """The arguments with their variables filled in, except those that hold credentials, which change no score."""
-    if isinstance(written, Mapping):
-        return {
-            name: _without_secrets(value, key) for name, value in written.items() if name not in ("api_key", "headers")
-        }
-    if isinstance(written, list):
-        return [_without_secrets(value, key) for value in written]
-    return expand_variables(_SECRET_VARIABLE.sub(r"\1", written), key) if isinstance(written, str) else written
+def _load(use: Any) -> tuple[Any, str]:
+    """Return the callable that a reward's `use` names, and the reward's default name."""
+    if not isinstance(use, str):
+        return use, getattr(use, "__name__", type(use).__name__).strip("<>")
+    function = pkgutil.resolve_name(REWARDS[use]) if use in REWARDS else load_function(use, "reward")
+    return function, use.rpartition(":")[2]
 
 
-def _check_built_in(name: str | None, args: dict[str, Any]) -> None:
-    if name == "regex" and "pattern" in args:
-        try:
-            re.compile(str(args["pattern"]))
-        except re.error as error:
-            raise InputError(f"reward regex: args.pattern is not a regular expression: {error}.") from None
-    if name == "length" and "target" in args and not (type(args["target"]) is int and args["target"] > 0):
-        raise InputError(f"reward length: args.target is a number of tokens, 1 or more, not {args['target']!r}.")
-    if not isinstance(args.get("ignore_case", False), bool) and name:
-        raise InputError(f"reward {name}: args.ignore_case is true or false, not {args['ignore_case']!r}.")
+def _without_secrets(args: Any, key: str) -> Any:
+    """Expand the variables in a reward's `args`, except those that hold credentials, which do not affect scores."""
+    if isinstance(args, Mapping):
+        return {name: _without_secrets(v, key) for name, v in args.items() if name not in ("api_key", "headers")}
+    if isinstance(args, list):
+        return [_without_secrets(value, key) for value in args]
+    return expand_variables(_SECRET_VARIABLE.sub(r"\1", args), key) if isinstance(args, str) else args

@@ -1,4 +1,8 @@
-"""The weighted sum of a recipe's rewards."""
+"""Gives each episode the weighted sum of a recipe's rewards.
+
+A model must not gain by making a reward fail. So by default a failed reward counts as the worst score that it gave in
+the same step. If a service failed instead, the completion cannot be the cause, and the episode is left unscored.
+"""
 
 import asyncio
 import math
@@ -13,14 +17,16 @@ from trimtab.core.records import ENV_REWARD, Episode, Task
 from trimtab.core.text import excerpt
 from trimtab.recipe.fingerprints import fingerprint
 from trimtab.recipe.schema import RewardConfig
-from trimtab.rewards.calls import LARGEST_REWARD, RewardResult
+from trimtab.rewards.calls import MAX_REWARD, RewardResult
 from trimtab.rewards.reward import RewardFunction
+
+_MAX_ERROR_LENGTH = 1000
 
 
 class ScoreRanges:
-    """The lowest and the highest number that each reward has given, both starting from 0.
+    """The lowest and the highest score that each reward has given. Both start at 0.
 
-    One instance covers one step or one evaluation, however many parts that is scored in.
+    One instance covers one step or one evaluation, however many calls of `Scorer.score` that takes.
     """
 
     def __init__(self) -> None:
@@ -36,46 +42,43 @@ class ScoreRanges:
     def worst(self, name: str, weight: float) -> dict[str, float]:
         """Return the score whose weighted term is lowest, under `name`, and the same for each `name/KEY`.
 
-        The other numbers are filled in because `eval.metric` may name one, and a failure must not escape that mean.
+        The keys are filled in too because `eval.metric` may name one, and a failure must not escape that mean.
         """
         keys = [name, *(key for key in self._ranges if key.startswith(f"{name}/"))]
         pick = max if weight < 0 else min
         return {key: pick(self._ranges.get(key, (0.0, 0.0))) for key in keys}
 
 
-_LONGEST_ERROR_LINE = 1000
-
-
 class Scorer:
-    """Scores episodes with all of a recipe's rewards, and decides what a failure of one counts for."""
+    """Scores episodes with all of a recipe's rewards, and applies the rules for failures."""
 
     def __init__(
-        self, settings: Sequence[RewardConfig], max_new_tokens: int | None = None, calls_per_batch: int = 1
+        self, configs: Sequence[RewardConfig], max_new_tokens: int | None = None, calls_per_batch: int = 1
     ) -> None:
-        """`patience` is how many calls of `score` count as one batch, before a reward is given up as broken."""
-        self._rewards = [RewardFunction(entry, max_new_tokens, calls_per_batch) for entry in settings]
+        """A reward that fails on a whole batch stops the run. `calls_per_batch` calls of `score` make one batch."""
+        self._rewards = [RewardFunction(config, max_new_tokens, calls_per_batch) for config in configs]
         if self._rewards and not any(reward.weight for reward in self._rewards):
-            raise InputError("reward: every weight is 0, so nothing could be learned. Give one reward a weight.")
-        seen = Counter([ENV_REWARD])
+            problem = "every weight is 0, so nothing could be learned."
+            raise InputError(problem, key="reward", remedy="Give one reward a weight.")
+        uses = Counter([ENV_REWARD])
         for reward in self._rewards:
-            seen[reward.name] += 1
-            if seen[reward.name] > 1:
-                reward.name += f"_{seen[reward.name]}"
+            uses[reward.name] += 1
+            if uses[reward.name] > 1:
+                reward.name += f"_{uses[reward.name]}"
         self._weights = {ENV_REWARD: 1.0} | {reward.name: reward.weight for reward in self._rewards}
 
     @property
     def fingerprint(self) -> str:
-        """A digest of all that decides the scores: each reward's code, arguments, weight and `on_error`.
+        """A digest of everything that decides the scores: each reward's code, arguments, weight and `on_error`.
 
-        It describes the rewards as they were when the scorer was made, and is the same in every process.
+        It describes the rewards as they were when the scorer was created, and is the same in every process.
         """
         return fingerprint([reward.fingerprint for reward in self._rewards])
 
     def check_columns(self, task: Task) -> str | None:
-        """Why some reward could not be called for this row."""
+        """Return an error message if this row lacks a column that a reward needs."""
         for reward in self._rewards:
-            if name := reward.convention.missing(task):
-                role = reward.convention.role(name)
+            if role := reward.convention.missing_role(task):
                 return (
                     f'no "{role}" column (found: {", ".join(task.row)}), which the reward {reward.name} needs. '
                     f"Set data.columns.{role}, or give it in the reward's args. "
@@ -84,17 +87,14 @@ class Scorer:
         return None
 
     def check_metric(self, metric: str, key: str, *, with_env: bool = False) -> None:
-        """Refuse what is neither `reward` nor a reward's `NAME` or `NAME/KEY`."""
-        names = [*(reward.name for reward in self._rewards), *[ENV_REWARD] * with_env]
+        """Refuse a metric that is neither `reward` nor a reward's `NAME` or `NAME/KEY`."""
+        names = [reward.name for reward in self._rewards] + ([ENV_REWARD] if with_env else [])
         if metric != "reward" and not any(f"{metric.removeprefix('reward/')}/".startswith(f"{n}/") for n in names):
-            raise InputError(f"{key}: no reward is named {metric}. {did_you_mean(metric, ['reward', *names])}")
+            raise InputError(f"no reward is named {metric}.", key=key, remedy=did_you_mean(metric, ["reward", *names]))
 
     def accepts_role(self, role: str) -> bool:
         """Whether some reward could receive this role of `data.columns`."""
-        conventions = [reward.convention for reward in self._rewards]
-        return any(
-            c.takes_any or role in {c.role(name) for name in c.names if name not in c.supplied} for c in conventions
-        )
+        return any(reward.convention.accepts_role(role) for reward in self._rewards)
 
     async def start(self) -> None:
         for reward in self._rewards:
@@ -107,81 +107,83 @@ class Scorer:
     async def score(
         self, groups: Sequence[Sequence[Episode]], step: int, steps: int, ranges: ScoreRanges | None = None
     ) -> tuple[list[list[Episode]], int]:
-        """Return the episodes with their rewards, and how many verdicts were failures.
+        """Return the episodes with their rewards, and the number of reward results that were failures.
 
-        `step` counts finished steps. `ranges` holds what the rewards gave in earlier parts of the same step.
+        `step` is the number of finished steps. `ranges` holds the scores from earlier calls for the same step.
         """
-        whole = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
-        by_reward = await asyncio.gather(*(reward.judge(whole, step, steps) for reward in self._rewards if whole))
+        finished = [episodes for group in groups if (episodes := [e for e in group if not e.error])]
+        by_reward = await asyncio.gather(*(reward.score(finished, step, steps) for reward in self._rewards if finished))
         by_episode = zip(*by_reward, strict=True)
         scored = [
-            [self._crashed(e) if e.error else self._with_verdicts(e, next(by_episode, ())) for e in group]
+            [self._with_env_failure(e) if e.error else self._with_results(e, next(by_episode, ())) for e in group]
             for group in groups
         ]
         ranges = ranges or ScoreRanges()
         ranges.observe(episode for group in scored for episode in group)
-        failures = sum(verdict.error is not None for verdicts in by_reward for verdict in verdicts)
+        failures = sum(result.error is not None for results in by_reward for result in results)
         return [self.penalize_failures(group, ranges) for group in scored], failures
 
     def penalize_failures(self, group: Sequence[Episode], ranges: ScoreRanges) -> list[Episode]:
-        """Count each failed reward at the worst in `ranges`. It may be called again once `ranges` has seen more."""
-        settled = []
+        """Give each failed reward its worst score in `ranges`. This can be repeated once `ranges` has seen more."""
+        penalized = []
         for episode in group:
             if episode.failed_rewards:
                 rewards = dict(episode.rewards)
                 for name in episode.failed_rewards:
                     rewards |= ranges.worst(name, self._weights[name])
-                episode = replace(episode, reward=self._total(rewards), rewards=rewards)
-            settled.append(episode)
-        return settled
+                episode = replace(episode, reward=self._weighted_sum(rewards), rewards=rewards)
+            penalized.append(episode)
+        return penalized
 
-    def check_size(self, episode: Episode, largest: float, remedy: str) -> None:
+    def check_magnitude(self, episode: Episode, limit: float, remedy: str) -> None:
         """Stop the run, naming the reward, if a weighted term is too large to compute with."""
         for name, weight in self._weights.items():
-            if isinstance(score := episode.rewards.get(name), float) and abs(weight * score) > largest:
+            if isinstance(score := episode.rewards.get(name), float) and abs(weight * score) > limit:
+                weighted = "" if weight == 1 else f", at a weight of {weight:g},"
                 raise TrimtabError(
-                    f"The reward {name} gave {score:.3g}{f', at a weight of {weight:g},' * (weight != 1)} on task "
-                    f'{episode.task.id} and the completion "{excerpt(episode.text, 80)}". That is beyond '
-                    f"±{largest:.0e}, and would overflow. {remedy}"
+                    f"The reward {name} gave {score:.3g}{weighted} on task {episode.task.id} and the completion "
+                    f'"{excerpt(episode.text, 80)}". That is beyond ±{limit:.0e}, and would overflow.',
+                    remedy=remedy,
                 )
 
-    def _crashed(self, episode: Episode) -> Episode:
-        """No reward is called for an episode that the environment could not finish."""
+    def _with_env_failure(self, episode: Episode) -> Episode:
+        """Mark an episode that the environment could not finish. No reward is called for it."""
         if not episode.sequences:
             return replace(episode, reward=None)
         return replace(episode, failed_rewards=tuple(self._weights))
 
-    def _with_verdicts(self, episode: Episode, verdicts: Sequence[RewardResult]) -> Episode:
-        rewards, failed, is_unscored = dict(episode.rewards), list(episode.failed_rewards), False
+    def _with_results(self, episode: Episode, results: Sequence[RewardResult]) -> Episode:
+        rewards, failed = dict(episode.rewards), list(episode.failed_rewards)
+        is_unscored = False
         if not math.isfinite(rewards.get(ENV_REWARD, 0.0)):
             del rewards[ENV_REWARD]
             failed.append(ENV_REWARD)
-        for reward, verdict in zip(self._rewards, verdicts, strict=True):
-            rewards[reward.name] = verdict.score
-            rewards |= {f"{reward.name}/{key}": value for key, value in verdict.details.items()}
-            if verdict.error:
-                rewards[f"{reward.name}/error"] = _last_line(verdict.error)
-            if verdict.error and verdict.score is None:
-                if verdict.service_failed or reward.on_error == "skip":
+        for reward, result in zip(self._rewards, results, strict=True):
+            rewards[reward.name] = result.score
+            rewards |= {f"{reward.name}/{key}": value for key, value in result.details.items()}
+            if result.error:
+                rewards[f"{reward.name}/error"] = _last_line(result.error)
+            if result.error and result.score is None:
+                if result.service_failed or reward.on_error == "skip":
                     is_unscored |= bool(reward.weight)  # A reward of weight 0 is only logged.
                 else:
                     failed.append(reward.name)
         episode = replace(episode, rewards=rewards)
-        self.check_size(episode, LARGEST_REWARD, "Clip or rescale it.")
+        self.check_magnitude(episode, MAX_REWARD, "Clip or rescale it.")
         if is_unscored:
             return replace(episode, reward=None, failed_rewards=())
-        # An environment that paid nothing counts 0 where it alone pays. Beside other rewards, it leaves it to them.
+        # If the environment gave no reward, that counts as 0 only where the recipe has no other reward.
         counted = rewards | {ENV_REWARD: None} if episode.reward is None and self._rewards else rewards
-        return replace(episode, reward=self._total(counted), failed_rewards=tuple(failed))
+        return replace(episode, reward=self._weighted_sum(counted), failed_rewards=tuple(failed))
 
-    def _total(self, rewards: Mapping[str, Any]) -> float | None:
-        """The weighted sum, or None if no reward that has a weight applies."""
+    def _weighted_sum(self, rewards: Mapping[str, Any]) -> float | None:
+        """Return None if no reward that has a weight applies."""
         scores = ((weight, rewards.get(name)) for name, weight in self._weights.items())
         terms = [weight * score for weight, score in scores if weight and score is not None]
         return sum(terms) if terms else None
 
 
 def _last_line(error: str) -> str:
-    """A long line is reduced to the exception's name. A secret that was cut in two could no longer be hidden."""
+    """Return an error's last line, or only the exception's name if it is long: half a secret could not be redacted."""
     line = error.splitlines()[-1]
-    return line if len(line) <= _LONGEST_ERROR_LINE else re.split(r"[^\w.]", line, maxsplit=1)[0]
+    return line if len(line) <= _MAX_ERROR_LENGTH else re.split(r"[^\w.]", line, maxsplit=1)[0]

@@ -1,6 +1,6 @@
-"""A process that runs one reward function, or the tools, call after call, until its input ends.
+"""The worker process. It serves calls of one reward function, or of the function tools, until its input ends.
 
-It is started as a module rather than through multiprocessing, which would import the user's main script again.
+It is started with `-m`, and not through multiprocessing, which would import the user's main script again.
 """
 
 import faulthandler
@@ -23,7 +23,7 @@ def with_length_prefix(payload: bytes) -> bytes:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides what Ctrl-C means.
-    # The pipes move aside, so that a reward's own reading and printing cannot touch them.
+    # Move the pipes to other descriptors, so that the function's own reading and printing cannot corrupt them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -41,11 +41,11 @@ def main() -> None:
     _send(replies, None)
     while True:
         call = pickle.loads(_receive(requests))
-        # The trainer stops a call that overruns. If the trainer was killed, this watchdog does.
+        # The trainer kills a call that times out. If the trainer itself was killed, this watchdog does it.
         faulthandler.dump_traceback_later(time_limit + _ORPHAN_SECONDS, exit=True)
-        verdicts = call.run_plain(function)
+        result = call.run_sync(function)
         faulthandler.cancel_dump_traceback_later()
-        _send(replies, verdicts)
+        _send(replies, result)
 
 
 def _receive(stream: BinaryIO) -> bytes:
