@@ -38,7 +38,7 @@ def call(name, /, **arguments):
 
 
 def spelled_out(tokenizer, text):
-    """Letter by letter, which is not how the tokenizer would encode it. Then the end of the turn."""
+    """A completion with a token per letter, which is not how the tokenizer would encode it, and then EOS."""
     ids = np.array(
         [token for letter in text for token in tokenizer.encode_literal(letter)] + [tokenizer.hf_tokenizer.eos_token_id]
     )
@@ -46,7 +46,7 @@ def spelled_out(tokenizer, text):
 
 
 class ScriptedSampler:
-    """A sampler. Member m of a group says `scripts[m]`, and then "Done"."""
+    """A sampler whose m-th member of a group says the lines of `scripts[m]`, and then "Done"."""
 
     def __init__(self, tokenizer, scripts):
         self.tokenizer, self.scripts, self.requests, self.forgotten = tokenizer, scripts, [], []
@@ -68,17 +68,23 @@ def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, 
     (scan,) = scan_rows(recipe, scorer, environments)
     with closing(EventLoop()) as loop, closing(environments):
         environments.start()
-        actor = AgentLoop(environments, tokenizer, max_tokens=longest, max_concurrent=at_once)
+        agent_loop = AgentLoop(environments, tokenizer, max_tokens=longest, max_concurrent=at_once)
         yield (
             RolloutRunner(
-                tokenizer=tokenizer, scorer=scorer, agent_loop=actor, event_loop=loop, context=None, seed=0, steps=1
+                tokenizer=tokenizer,
+                scorer=scorer,
+                agent_loop=agent_loop,
+                event_loop=loop,
+                context=None,
+                seed=0,
+                steps=1,
             ),
             scan.index,
         )
 
 
 def run_episodes(tokenizer, *scripts, **sections):
-    """An episode for each script and row."""
+    """Run and score an episode for each script and row."""
     with rollouts_of(tokenizer, **sections) as (rollouts, tasks):
         chosen = {number: tasks[number] for number in range(len(tasks))}
         sampled = rollouts.sample(

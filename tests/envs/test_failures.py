@@ -66,7 +66,7 @@ def test_a_call_that_breaks_a_server_counts_as_worst_and_an_outage_is_unscored(t
     calls = [{"how": "raise", "status": 500}, {"how": "drop"}, {"how": "raise", "status": 429}]
     calls += [{"how": "gateway", "status": status} for status in (404, 500, 503)]
     episodes = run_episodes(
-        tokenizer, *([call("act", **each)] for each in calls), env={"tools": f"{url}handshake"}, reward=one
+        tokenizer, *([call("act", **arguments)] for arguments in calls), env={"tools": f"{url}handshake"}, reward=one
     )
     assert [episode.reward for episode in episodes] == [1, 0, None, None, None, None]
     assert [len(episode.sequences) for episode in episodes] == [1, 1, 0, 0, 0, 0]
@@ -74,7 +74,7 @@ def test_a_call_that_breaks_a_server_counts_as_worst_and_an_outage_is_unscored(t
 
 
 def test_a_server_that_can_no_longer_be_reached_leaves_the_episode_unscored(tokenizer, url, monkeypatch):
-    monkeypatch.setattr("trimtab.rollout.agent_loop.AgentLoop.review", lambda *_: None)
+    monkeypatch.setattr("trimtab.rollout.agent_loop.AgentLoop.check_failures", lambda *_: None)
     script = [call("act", how="stop listening"), call("act", how="count")]
     (episode,) = run_episodes(tokenizer, script, env={"tools": f"{url}handshake"}, reward=one)
     assert (episode.reward, episode.sequences, len(episode.turns)) == (None, (), 2)

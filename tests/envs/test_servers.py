@@ -43,7 +43,7 @@ def hung_processes():
     return left
 
 
-def test_a_task_has_one_session_an_episode_and_hides_its_own_tools(tokenizer, caplog):
+def test_a_task_has_one_session_per_episode_and_hides_its_own_tools(tokenizer, caplog):
     caplog.set_level(logging.INFO, "trimtab")
     task = TASK | {"system_prompt": "Be brief", "agent_tools": ["act", "grade"]}
     twice, cheat = run_episodes(tokenizer, [COUNT] * 2, [call("start", at=99), call("other")], rows=[task])
@@ -119,14 +119,14 @@ def test_no_server_outlives_a_killed_run():
 import asyncio
 from trimtab.core.records import Task
 from trimtab.envs.factory import EnvFactory
-from trimtab.recipe.env import Environment
+from trimtab.recipe.env import EnvConfig
 
-async def hang(host):
-    await host.ask(lambda stage: stage.reset(task))
+async def hang(env):
+    await env.call(lambda env: env.reset(task))
     call = dict(id="1", function=dict(name="act", arguments=dict(how="hang")))
-    await host.ask(lambda stage: stage.step(dict(tool_calls=[call]), None))
+    await env.call(lambda env: env.step(dict(tool_calls=[call]), None))
 
-task, environments = Task("0", "Go", {{}}, {{}}), EnvFactory(Environment(tools={BARE!r}), [], None)
+task, environments = Task("0", "Go", {{}}, {{}}), EnvFactory(EnvConfig(tools={BARE!r}), [], None)
 environments.start()
 asyncio.run(hang(environments.open(task)))
 """
@@ -153,7 +153,7 @@ def test_a_server_built_on_the_package_gives_images_and_errors(tiny):
 
 
 @pytest.mark.slow
-def test_the_treasure_hunt_is_played_over_http(tokenizer, monkeypatch):
+def test_the_treasure_hunt_runs_over_http(tokenizer, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     monkeypatch.setenv("TREASURE_PORT", str(port))

@@ -13,7 +13,7 @@ from tests.images_support import noise, saved
 from trimtab import Env, InputError, Reply, TrimtabError
 from trimtab.core.records import SamplingParams
 from trimtab.envs.function_tools import FunctionTools
-from trimtab.envs.tools import CUT_MARK, content_of
+from trimtab.envs.tools import TRUNCATION_MARK, to_content
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_bad_calls_go_back_to_the_model(tokenizer):
     assert (episode.tool_errors, episode.text, episode.reward, episode.finish_reason) == (3, "Done", 1, "stop")
 
 
-def test_a_plain_tool_that_hangs_dies_or_raises_costs_only_its_call(tokenizer, caplog):
+def test_a_sync_tool_that_hangs_dies_or_raises_costs_only_its_call(tokenizer, caplog):
     Path("t.py").write_text(
         "import os, time\ndef act(how: str):\n    print('noise')\n"
         "    return {'hang': lambda: time.sleep(99), 'die': lambda: os._exit(3), 'pid': os.getpid}[how]()\n"
@@ -78,7 +78,7 @@ def test_a_slow_tool_holds_up_only_its_own_episode(tokenizer):
     assert results(waited) == ["through"]
 
 
-def test_slow_plain_calls_run_side_by_side(tokenizer):
+def test_slow_sync_calls_run_concurrently(tokenizer):
     Path("t.py").write_text(
         "import glob, time\ndef meet(name: str):\n    open(name, 'w').close()\n"
         "    while len(glob.glob('met*')) < 3:\n        time.sleep(0.01)\n    return 'met'\n"
@@ -90,8 +90,8 @@ def test_slow_plain_calls_run_side_by_side(tokenizer):
 
 
 def test_a_long_result_is_cut_with_a_mark():
-    assert content_of("é" * 2**20) == "é" * 2**19 + CUT_MARK
-    assert content_of("a" * 2**20) == "a" * 2**20
+    assert to_content("é" * 2**20) == "é" * 2**19 + TRUNCATION_MARK
+    assert to_content("a" * 2**20) == "a" * 2**20
 
 
 def test_turns_and_tokens_are_limited(tokenizer):
@@ -108,22 +108,22 @@ def test_turns_and_tokens_are_limited(tokenizer):
 
 
 def test_rewards_of_turns_and_of_the_recipe_add_up(tokenizer):
-    async def pay(amount: float, last: bool = False) -> Reply:
-        return Reply("Paid", amount, last)
+    async def bonus(amount: float, last: bool = False) -> Reply:
+        return Reply("Added", amount, last)
 
     async def calls(episode):
         return len(episode.tool_calls) * 10
 
-    script = [call("pay", amount=0.25), call("pay", amount=0.5, last=True), call("pay", amount=9)]
-    (episode,) = run_episodes(tokenizer, script, env={"tools": pay}, reward=calls)
+    script = [call("bonus", amount=0.25), call("bonus", amount=0.5, last=True), call("bonus", amount=9)]
+    (episode,) = run_episodes(tokenizer, script, env={"tools": bonus}, reward=calls)
     assert [turn.reward for turn in episode.turns] == [0.25, 0.5]
     assert (episode.reward, episode.rewards) == (20.75, {"env": 0.75, "calls": 20})
-    assert [episode.reward for episode in run_episodes(tokenizer, script, [], env={"tools": pay})] == [0.75, 0]
+    assert [episode.reward for episode in run_episodes(tokenizer, script, [], env={"tools": bonus})] == [0.75, 0]
 
     async def cannot_tell(completion):
         return None
 
-    assert run_episodes(tokenizer, [], env={"tools": pay}, reward=cannot_tell)[0].reward is None
+    assert run_episodes(tokenizer, [], env={"tools": bonus}, reward=cannot_tell)[0].reward is None
 
 
 class Counter(Env):
@@ -172,12 +172,12 @@ def test_an_image_in_a_result_reaches_the_model_and_a_broken_one_costs_the_episo
     async def look(broken: bool = False):
         return ["Here", saved(noise())[:60] if broken else noise()]
 
-    seeing, sections = make_tokenizer(tiny("qwen3_vl")), {"env": {"tools": look}, "reward": one}
-    seen, broken = run_episodes(seeing, [call("look")] * 2, [call("look", broken=True)], **sections)
+    vision_tokenizer, sections = make_tokenizer(tiny("qwen3_vl")), {"env": {"tools": look}, "reward": one}
+    seen, broken = run_episodes(vision_tokenizer, [call("look")] * 2, [call("look", broken=True)], **sections)
     (sample,) = seen.sequences
     assert len(sample.images) == 2
     places = np.concatenate([image.places for image in sample.images])
-    np.testing.assert_array_equal(places, np.flatnonzero(sample.ids == seeing.vision.token_id))
+    np.testing.assert_array_equal(places, np.flatnonzero(sample.ids == vision_tokenizer.vision.token_id))
     assert not sample.loss_mask[places].any()
     assert "an image is broken" in broken.error
     with pytest.raises(TrimtabError, match="it has an image"):

@@ -14,7 +14,7 @@ from trimtab.cli import main
 
 
 class Letters(Env):
-    """Three turns, each paid by its letters."""
+    """Three turns, each rewarded for its letters."""
 
     def __init__(self, turns=3):
         self.left = turns
@@ -94,7 +94,7 @@ def test_hud_tasks_are_checked_trained_resumed_and_scored(tiny, recipe, capsys):
     Path("job.json").write_text(json.dumps(recipe(**sections)))
     main(["check", "job.json"])
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("bare_server.py", "At 10", "«", "1.0 turns an episode", "rewards 10 10"))
+    assert all(text in shown for text in ("bare_server.py", "At 10", "«", "1.0 turns per episode", "rewards 10 10"))
     main(["train", "job.json", "run.steps=1"])
     main(["train", "job.json", "env.timeout_seconds=30"])
     assert [line["reward"] for line in lines("metrics")] == [10, 10]

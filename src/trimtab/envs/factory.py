@@ -1,9 +1,9 @@
-"""All that a run's episodes act in: checked at once, listed before the run, and opened for each episode."""
+"""Checks a run's tools, servers and `Env` when it starts, and opens an environment for each episode."""
 
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,44 +12,46 @@ from trimtab.core.errors import InputError, require_package
 from trimtab.core.records import Task
 from trimtab.core.text import excerpt, plural
 from trimtab.data.errors import RowError
-from trimtab.envs import hud
-from trimtab.envs.async_thread import AsyncThread, TaskProxy
+from trimtab.envs.async_thread import AsyncThread, EnvProxy
 from trimtab.envs.episode_env import EpisodeEnv
 from trimtab.envs.function_tools import FunctionTools
+from trimtab.envs.hud import read_hud_task
 from trimtab.envs.mcp_server import McpServer
-from trimtab.envs.user_env import UserEnv, env_maker
+from trimtab.envs.user_env import UserEnv, load_env_class
 from trimtab.recipe.env import EnvConfig
 from trimtab.recipe.variables import Secrets, expand_task_variables, expand_variables, unset_variables
 from trimtab.runs.log import FILE_ONLY
 
 log = logging.getLogger(__name__)
 
-_ON_SCREEN = 20
-_STARTS_AT_ONCE = max(4, os.cpu_count() or 1)
+_MAX_SERVERS_ON_SCREEN = 20
+_MAX_CONCURRENT_STARTS = max(4, os.cpu_count() or 1)
 
 
 class EnvFactory:
-    def __init__(self, settings: EnvConfig | None, folders: Sequence[Path], distrust: str | None) -> None:
-        """`folders` hold the data files. With `distrust`, which says why, a task may run no command."""
+    """Creates the episodes' environments. Call `register_task` for every row, then `start`, then `open` per episode."""
+
+    def __init__(self, settings: EnvConfig | None, data_folders: Sequence[Path], untrusted_reason: str | None) -> None:
+        """If there is an `untrusted_reason`, tasks may neither run commands nor use environment variables."""
         self.settings = settings = settings or EnvConfig()
-        self._folders, self._distrust = folders, distrust
-        self._make_own = env_maker(settings.use, settings.args) if settings.use else None
+        self._data_folders, self._untrusted_reason = data_folders, untrusted_reason
+        self._make_user_env = load_env_class(settings.use, settings.args) if settings.use else None
         self._functions = FunctionTools([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
-        self._servers = [McpServer(**tool.model_dump(exclude={"use"})) for tool in settings.tools if not tool.use]
+        self._recipe_servers = [McpServer(**t.model_dump(exclude={"use"})) for t in settings.tools if not t.use]
         self._task_servers: dict[str, McpServer] = {}
-        self._most_of_a_task = 0
-        self._reported: set[str] = set()
-        self._side: AsyncThread | None = None
-        self._starting = asyncio.Semaphore(_STARTS_AT_ONCE)
+        self._max_local_task_servers = 0
+        self._warned: set[str] = set()
+        self._thread: AsyncThread | None = None
+        self._start_slots = asyncio.Semaphore(_MAX_CONCURRENT_STARTS)
 
     @property
     def is_used(self) -> bool:
-        return bool(self._make_own or self.settings.tools or self._task_servers)
+        return bool(self._make_user_env or self.settings.tools or self._task_servers)
 
     @property
     def has_env_reward(self) -> bool:
-        """Whether it can give a reward, whatever the row."""
-        return bool(self._make_own or self._functions.gives_rewards)
+        """Whether the `Env` or a function tool can give a reward, whatever the row."""
+        return bool(self._make_user_env or self._functions.gives_rewards)
 
     @property
     def has_tool_workers(self) -> bool:
@@ -57,96 +59,97 @@ class EnvFactory:
 
     @property
     def local_servers(self) -> int:
-        """The most that one episode starts."""
-        return sum(server.command is not None for server in self._servers) + self._most_of_a_task
+        """The largest number of server processes that one episode starts."""
+        return _count_local(self._recipe_servers) + self._max_local_task_servers
 
     @cached_property
     def secrets(self) -> Secrets:
-        """Of the tasks, once all have been noted."""
+        """The secrets in the tasks' servers. Read it only after every task has been registered."""
         return _secrets_of(self._task_servers.values())
 
     def register_task(self, task: Task, *, needs_reward: bool) -> None:
-        """Check a row, and remember its servers. Raises RowError."""
-        found = hud.read_task(task.row, self._folders)
-        if needs_reward and not (found.evaluate or self.has_env_reward):
-            if found.servers:
-                raise RowError("the task has no evaluate_tool, and the recipe no reward. Add one of them.")
-            other = "; or let a tool give it, declared with `-> Reply`" if self._functions.tools else ""
-            raise InputError(
-                f"reward: missing. Add it, as in `reward: exact`{other}; or set algorithm.name to sft, dpo or distill."
-            )
-        for server in found.servers:
-            if self._distrust and (server.command or "${" in repr(server)):
-                deed = "runs the command" if server.command else "sends your environment variables to"
-                raise RowError(
-                    f"this task {deed} {excerpt(_secrets_of([server]).hide(server.shown), 300)}. {self._distrust}"
-                )
+        """Check a row, and remember the servers that it names. Raises RowError."""
+        hud = read_hud_task(task.row, self._data_folders)
+        if needs_reward and not (hud.evaluate or self.has_env_reward):
+            if hud.servers:
+                raise RowError("the task has no evaluate_tool, and the recipe no reward.", remedy="Add one of them.")
+            from_tool = "; or let a tool give it, declared with `-> Reply`" if self._functions.tools else ""
+            remedy = f"Add it, as in `reward: exact`{from_tool}; or set algorithm.name to sft, dpo or distill."
+            raise InputError("missing.", key="reward", remedy=remedy)
+        for server in hud.servers:
+            if self._untrusted_reason and (server.command or "${" in repr(server)):
+                action = "runs the command" if server.command else "sends your environment variables to"
+                label = excerpt(_secrets_of([server]).hide(server.label), 300)
+                raise RowError(f"this task {action} {label}.", remedy=self._untrusted_reason)
             self._task_servers.setdefault(repr(server), server)
-        self._most_of_a_task = max(self._most_of_a_task, sum(server.command is not None for server in found.servers))
+        self._max_local_task_servers = max(self._max_local_task_servers, _count_local(hud.servers))
 
     def start(self) -> None:
-        """Check the servers, and list them before any is started."""
+        """Check the servers and log them before any is started. Then start the thread and a tool worker."""
         if not self.is_used:
             return
-        written = self._with_fillers(self._task_servers.values())
-        if written:
+        servers = self._expand_servers(self._task_servers.values())
+        if servers:
             require_package("mcp", "mcp", "An MCP server")
-            from trimtab.envs.mcp_session import quieten_client
+            from trimtab.envs.mcp_session import silence_client_logs
 
-            quieten_client()
-        for server, fill in written:
-            if problem := server.filled(fill).problem():
-                raise InputError(self.secrets.hide(f"The MCP server {server.shown}: {problem}"))
-        self._announce(list(dict.fromkeys(self.secrets.hide(server.shown) for server, _ in written)))
+            silence_client_logs()
+        for label, server in servers:
+            try:
+                server.check(label)
+            except InputError as error:
+                error.redact(self.secrets.hide)
+                raise
+        _log_servers(list(dict.fromkeys(self.secrets.hide(label) for label, _ in servers)))
         if unset := sorted({name for text in self._task_servers for name in unset_variables(text)}):
             log.warning("The tasks use variables that are not set, and so are empty: %s.", ", ".join(unset))
-        self._side = AsyncThread(self.settings.timeout_seconds)
+        self._thread = AsyncThread(self.settings.timeout_seconds)
         if self._functions.workers:
-            self._side.submit(self._functions.workers.start()).result()
+            self._thread.submit(self._functions.workers.start()).result()
+
+    def open(self, task: Task) -> EnvProxy:
+        assert self._thread
+        return EnvProxy(self._thread, partial(self._make_env, task))
 
     def close(self) -> None:
-        if side := self._side:
-            self._side = None
-            side.close(self._close_workers)
+        if thread := self._thread:
+            self._thread = None
+            thread.close(self._functions.close)
 
-    def open(self, task: Task) -> TaskProxy[EpisodeEnv]:
-        assert self._side
-        return TaskProxy(self._side, partial(self._stage, task))
-
-    def _stage(self, task: Task) -> EpisodeEnv:
-        limit, sessions = self.settings.timeout_seconds, []
-        found = hud.read_task(task.row, self._folders)
-        if written := self._with_fillers(found.servers):
+    def _make_env(self, task: Task) -> EpisodeEnv:
+        time_limit = self.settings.timeout_seconds
+        hud = read_hud_task(task.row, self._data_folders)
+        sessions = []
+        if servers := self._expand_servers(hud.servers):
             from trimtab.envs.mcp_session import McpSession
 
-            sessions = [
-                McpSession(server.filled(fill), server.shown, limit, self._starting) for server, fill in written
-            ]
-        own = UserEnv(self._make_own, limit) if self._make_own else None
-        return EpisodeEnv(self._functions.tools, sessions, found, own, self._report)
+            sessions = [McpSession(server, label, time_limit, self._start_slots) for label, server in servers]
+        user_env = UserEnv(self._make_user_env, time_limit) if self._make_user_env else None
+        return EpisodeEnv(self._functions.tools, sessions, hud, user_env, self._warn_once)
 
-    def _with_fillers(self, of_tasks: Iterable[McpServer]) -> list[tuple[McpServer, Callable[[str], str]]]:
-        of_recipe: Callable[[str], str] = partial(expand_variables, key="env.tools")
-        return [(server, of_recipe) for server in self._servers] + [
-            (server, expand_task_variables) for server in of_tasks
-        ]
+    def _expand_servers(self, task_servers: Iterable[McpServer]) -> list[tuple[str, McpServer]]:
+        """Return the recipe's servers and then these, with variables expanded, each after its unexpanded label."""
+        expand = partial(expand_variables, key="env.tools")
+        servers = [(server.label, server.expanded(expand)) for server in self._recipe_servers]
+        return servers + [(server.label, server.expanded(expand_task_variables)) for server in task_servers]
 
-    def _announce(self, servers: Sequence[str]) -> None:
-        if servers:
-            log.info("Servers  Episodes will use these MCP servers. A command runs with your rights, without a shell.")
-        for number, shown in enumerate(servers):
-            log.info("         %s", shown.replace("\n", "\\n"), extra=FILE_ONLY if number >= _ON_SCREEN else None)
-        if len(servers) > _ON_SCREEN:
-            log.info("         and %s, which train.log lists.", plural(len(servers) - _ON_SCREEN, "other"))
-
-    def _report(self, name: str, text: str) -> None:
-        if name not in self._reported:
-            self._reported.add(name)
+    def _warn_once(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
             log.warning("%s", self.secrets.hide(text))
 
-    async def _close_workers(self) -> None:
-        if self._functions.workers:
-            await self._functions.workers.close()
+
+def _log_servers(labels: Sequence[str]) -> None:
+    if labels:
+        log.info("Servers  Episodes will use these MCP servers. A command runs with your rights, without a shell.")
+    for index, label in enumerate(labels):
+        log.info("         %s", label.replace("\n", "\\n"), extra=None if index < _MAX_SERVERS_ON_SCREEN else FILE_ONLY)
+    if len(labels) > _MAX_SERVERS_ON_SCREEN:
+        log.info("         and %s, which train.log lists.", plural(len(labels) - _MAX_SERVERS_ON_SCREEN, "other"))
+
+
+def _count_local(servers: Iterable[McpServer]) -> int:
+    return sum(server.command is not None for server in servers)
 
 
 def _secrets_of(servers: Iterable[McpServer]) -> Secrets:

@@ -1,4 +1,4 @@
-"""Runs a server, and ends it with all that it started once the trainer is gone, even if that was killed.
+"""Runs an MCP server, and kills it and its descendants when the trainer exits, even if the trainer was killed.
 
 Usage: guard.py TRAINER_PID FOLDER_OF_PSUTIL COMMAND [ARGUMENT ...]
 
@@ -23,7 +23,7 @@ _SET_CHILD_SUBREAPER = 36
 def main() -> None:
     trainer, library, *command = sys.argv[1:]
     sys.path.append(library)
-    if sys.platform == "linux":  # What the server leaves behind becomes our child, so that it can be found.
+    if sys.platform == "linux":  # The server's orphans become this process's children, so that they can be found.
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
@@ -36,7 +36,7 @@ def main() -> None:
         print(f"(it could not be started: {error})", file=sys.stderr, flush=True)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _end_descendants()
+        _kill_descendants()
 
 
 def _watch(trainer: int) -> None:
@@ -45,16 +45,16 @@ def _watch(trainer: int) -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _end_descendants() -> None:
+def _kill_descendants() -> None:
     try:
         import psutil
 
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            left = psutil.Process().children(recursive=True)
-            for process in left:
+        for signum in (signal.SIGTERM, signal.SIGKILL):
+            descendants = psutil.Process().children(recursive=True)
+            for process in descendants:
                 with contextlib.suppress(psutil.Error):
-                    process.send_signal(number)
-            psutil.wait_procs(left, _GRACE_SECONDS)
+                    process.send_signal(signum)
+            psutil.wait_procs(descendants, _GRACE_SECONDS)
     finally:
         if os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGKILL)

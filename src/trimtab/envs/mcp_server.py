@@ -1,4 +1,4 @@
-"""Where an MCP server is, as a recipe or a task file gives it."""
+"""The description of an MCP server. It is separate from the session so that checking a recipe needs no `mcp`."""
 
 import os
 import shlex
@@ -8,9 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from trimtab.core.errors import InputError
+
 
 @dataclass(frozen=True, kw_only=True)
 class McpServer:
+    """An MCP server from a recipe or a task file: a `command` that speaks stdio, or the `url` of an HTTP server."""
+
     command: str | None = None
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
@@ -18,40 +22,41 @@ class McpServer:
     url: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     prefix: str = ""
-    """Of its tools' names."""
+    """The text that is put before the name of each of its tools."""
 
     @property
-    def shown(self) -> str:
-        """Without the values of variables and headers, which are often secret."""
+    def label(self) -> str:
+        """The server as messages show it, without the values of variables and headers, which are often secret."""
         if self.command is None:
-            return str(self.url) + f" (with {', '.join(self.headers)})" * bool(self.headers)
+            return f"{self.url} (with {', '.join(self.headers)})" if self.headers else str(self.url)
         return " ".join([*(f"{name}=…" for name in self.env), shlex.join([self.command, *self.args])])
 
-    def filled(self, fill: Callable[[str], str]) -> Self:
-        """With each `${VARIABLE}` replaced."""
+    def expanded(self, expand: Callable[[str], str]) -> Self:
+        """Return the server with each `${VARIABLE}` replaced."""
         return replace(
             self,
-            command=self.command and fill(self.command),
-            args=tuple(map(fill, self.args)),
-            env={name: fill(value) for name, value in self.env.items()},
-            cwd=self.cwd and fill(self.cwd),
-            url=self.url and fill(self.url),
-            headers={name: fill(value).strip() for name, value in self.headers.items()},
+            command=self.command and expand(self.command),
+            args=tuple(map(expand, self.args)),
+            env={name: expand(value) for name, value in self.env.items()},
+            cwd=self.cwd and expand(self.cwd),
+            url=self.url and expand(self.url),
+            headers={name: expand(value).strip() for name, value in self.headers.items()},
         )
 
-    def problem(self) -> str | None:
-        """Why, once filled, it could never be reached."""
+    def check(self, label: str) -> None:
+        """Raise InputError if this server, whose variables are expanded, could never be reached."""
         if self.command is None:
-            is_url = str(self.url).startswith(("http://", "https://"))
-            return None if is_url else f"the url {self.url!r} does not start with http:// or https://. Correct it."
-        if self.cwd and not Path(self.cwd).is_dir():
-            return f"the folder {self.cwd} does not exist. Correct cwd."
-        program = str(Path(self.cwd or "", self.command).absolute()) if os.path.dirname(self.command) else self.command  # noqa: PTH120 (Path drops a leading ./)
-        if shutil.which(program, path=self.env.get("PATH")):
-            return None
-        remedy = (
-            "No shell is used, so put the arguments under args."
-            if " " in self.command
-            else "Install it, or give its path."
-        )
-        return f"the program {self.command!r} is not found. {remedy}"
+            if str(self.url).startswith(("http://", "https://")):
+                return
+            problem, remedy = f"the url {self.url!r} does not start with http:// or https://.", "Correct it."
+        elif self.cwd and not Path(self.cwd).is_dir():
+            problem, remedy = f"the folder {self.cwd} does not exist.", "Correct cwd."
+        else:
+            is_path = os.path.dirname(self.command)  # noqa: PTH120 (Path drops a leading ./)
+            program = str(Path(self.cwd or "", self.command).absolute()) if is_path else self.command
+            if shutil.which(program, path=self.env.get("PATH")):
+                return
+            problem, remedy = f"the program {self.command!r} is not found.", "Install it, or give its path."
+            if " " in self.command:
+                remedy = "No shell is used, so put the arguments under args."
+        raise InputError(f"The MCP server {label}: {problem}", remedy=remedy)

@@ -1,24 +1,24 @@
-"""What came of a tool call, in one shape. Worker processes import this, so it imports little."""
+"""Tools, their calls and their results. Worker processes import this module, so it must stay light."""
 
 import io
 import json
 import pickle
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from trimtab.recipe.user_code import load_function, user_traceback
 
 MAX_RESULT_BYTES = 2**20
-CUT_MARK = "\n[The rest of this result was cut: the limit is 1 MiB.]"
+TRUNCATION_MARK = "\n[The rest of this result was cut: the limit is 1 MiB.]"
 
-Content = str | list[dict[str, Any]]
-"""Text, or text and image parts."""
+ToolContent = str | list[dict[str, Any]]
+"""Text, or a list of text and image parts."""
 
 
 class EpisodeError(Exception):
-    """The environment broke. If the model has acted in it, the episode counts as the worst of its step."""
+    """The environment failed. If the model has acted in it, the episode gets the worst reward of its step."""
 
 
 class ServerUnavailableError(EpisodeError):
@@ -27,22 +27,22 @@ class ServerUnavailableError(EpisodeError):
 
 @dataclass(frozen=True)
 class ToolResult:
-    content: Content
+    """The result of one tool call, whatever the kind of tool."""
+
+    content: ToolContent
     failed: bool = False
     reward: float | None = None
     done: bool = False
-    report: str | None = None
-    """For the user, where the fault may well be the tool's."""
-    lost_reward: bool = False
+    warning: str | None = None
+    """A message for the user, if the tool itself may be at fault."""
+    reward_failed: bool = False
     """Whether a tool that gives rewards failed, and so may have left out a penalty."""
-
-    def of_tool(self, *, gives_rewards: bool) -> "ToolResult":
-        """This outcome of a call that reached its function."""
-        return replace(self, lost_reward=True) if self.failed and gives_rewards else self
 
 
 @dataclass(frozen=True)
 class EnvTool:
+    """A tool that the model may call. `parameters` is a JSON schema."""
+
     name: str
     description: str
     parameters: Mapping[str, Any]
@@ -51,47 +51,51 @@ class EnvTool:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """As chat templates take it. Titles only repeat the names, at a cost in tokens."""
-        parameters = {"type": "object", "properties": {}} | _untitled(self.parameters)
+        """The tool in the form that chat templates take. Titles are dropped, because they only repeat the names."""
+        parameters = {"type": "object", "properties": {}} | _without_titles(self.parameters)
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
 
-def failure(message: str, report: str | None = None) -> ToolResult:
-    return ToolResult(bounded(f"Error: {message}"), failed=True, report=report)
+def tool_error(message: str, warning: str | None = None) -> ToolResult:
+    return ToolResult(truncate_content(f"Error: {message}"), failed=True, warning=warning)
 
 
-def outcome_of(result: Any) -> ToolResult:
-    """Of what a function returned."""
-    # Whoever made a Reply has imported its module, which would otherwise cost each worker NumPy.
+def to_tool_result(result: Any) -> ToolResult:
+    """Convert the return value of a function tool."""
+    # Importing Reply would load NumPy in every worker. A tool that returns one has already imported its module.
     if (records := sys.modules.get("trimtab.core.records")) and isinstance(result, records.Reply):
-        return ToolResult(content_of(result.content), reward=as_reward(result.reward), done=bool(result.done))
-    return ToolResult(content_of(result))
+        return ToolResult(to_content(result.content), reward=to_reward(result.reward), done=bool(result.done))
+    return ToolResult(to_content(result))
 
 
-def content_of(value: Any) -> Content:
+def to_content(value: Any) -> ToolContent:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not any(map(_is_image, items)):
-        return bounded(_text(value))
-    return bounded([_image_part(item) if _is_image(item) else {"type": "text", "text": _text(item)} for item in items])
+        return truncate_content(_to_text(value))
+    return truncate_content(
+        [_image_part(item) if _is_image(item) else {"type": "text", "text": _to_text(item)} for item in items]
+    )
 
 
-def bounded(content: Content) -> Content:
-    """With its text cut at the limit, and no half characters, which no tokenizer takes."""
+def truncate_content(content: ToolContent) -> ToolContent:
+    """Cut the text at the limit on bytes. Partial characters are dropped, because no tokenizer accepts them."""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    kept, room = [], MAX_RESULT_BYTES
+    kept = []
+    room = MAX_RESULT_BYTES
     for part in parts:
         if part["type"] != "text":
             kept.append(part)
         elif room >= 0:
             data = part["text"][: room + 1].encode(errors="replace")
-            kept.append({"type": "text", "text": data[:room].decode(errors="ignore") + CUT_MARK * (len(data) > room)})
+            mark = TRUNCATION_MARK if len(data) > room else ""
+            kept.append({"type": "text", "text": data[:room].decode(errors="ignore") + mark})
             room -= len(data)
     return kept if any(part["type"] != "text" for part in kept) else "\n".join(part["text"] for part in kept)
 
 
-def as_reward(value: Any) -> float | None:
-    """NaN and infinity stay as they are, and count as a failure of the reward. Raises TypeError."""
+def to_reward(value: Any) -> float | None:
+    """Return the value as a float, or raise TypeError. NaN and infinity are kept, and later count as failures."""
     if value is not None and (isinstance(value, str) or not hasattr(value, "__float__")):
         raise TypeError(f"a reward must be a number or None, not {value!r:.80}")
     return None if value is None else float(value)
@@ -111,16 +115,16 @@ def _image_part(value: Any) -> dict[str, Any]:
     return {"type": "image", "image": image}
 
 
-def _text(value: Any) -> str:
+def _to_text(value: Any) -> str:
     if isinstance(value, Mapping) and value.keys() == {"type", "text"} and value["type"] == "text":
         return str(value["text"])
     if value is None or isinstance(value, str):
         return value or ""
-    plain = _plain(value)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False, default=_plain)
+    plain = _to_jsonable(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False, default=_to_jsonable)
 
 
-def _plain(value: Any) -> Any:
+def _to_jsonable(value: Any) -> Any:
     if isinstance(value, dict | list | tuple | int | float):
         return value
     if is_dataclass(value) and not isinstance(value, type):
@@ -131,42 +135,43 @@ def _plain(value: Any) -> Any:
     return str(value)
 
 
-def _untitled(schema: Any) -> Any:
+def _without_titles(schema: Any) -> Any:
     if isinstance(schema, Mapping):
-        is_label = isinstance(schema.get("title"), str) and bool(
-            {"type", "anyOf", "$ref"} & schema.keys() or len(schema) == 1
-        )
+        is_schema = {"type", "anyOf", "$ref"} & schema.keys() or len(schema) == 1
+        is_label = is_schema and isinstance(schema.get("title"), str)  # A property may be named "title" too.
         return {
-            key: item if key in ("default", "const", "enum", "examples") and "type" in schema else _untitled(item)
+            key: item if key in ("default", "const", "enum", "examples") and "type" in schema else _without_titles(item)
             for key, item in schema.items()
             if not (key == "title" and is_label)
         }
-    return [_untitled(item) for item in schema] if isinstance(schema, list) else schema
+    return [_without_titles(item) for item in schema] if isinstance(schema, list) else schema
 
 
 @dataclass(frozen=True)
 class FunctionCall:
+    """One call of a function tool, which can be made here or sent to a worker process."""
+
     name: str
     arguments: dict[str, Any]
 
     def failed(self, error: str) -> ToolResult:
-        return failure(f"{self.name} crashed.", error)
+        return tool_error(f"{self.name} crashed.", error)
 
-    async def run(self, function: Callable[..., Any]) -> ToolResult:
+    async def run_async(self, function: Callable[..., Any]) -> ToolResult:
         try:
-            return outcome_of(await function(**self.arguments))
+            return to_tool_result(await function(**self.arguments))
         except (Exception, SystemExit) as error:
-            return _raised(error)
+            return _from_exception(error)
 
-    def run_plain(self, functions: Mapping[str, Callable[..., Any]]) -> ToolResult:
+    def run_sync(self, functions: Mapping[str, Callable[..., Any]]) -> ToolResult:
         try:
-            return outcome_of(functions[self.name](**self.arguments))
+            return to_tool_result(functions[self.name](**self.arguments))
         except (Exception, SystemExit) as error:
-            return _raised(error)
+            return _from_exception(error)
 
 
-class Toolbox(dict[str, Callable[..., Any]]):
-    """The plain functions, on their way to a worker process. Each is `file.py:function`, or pickled."""
+class WorkerToolbox(dict[str, Callable[..., Any]]):
+    """The sync function tools by name, which a worker loads in `warm_up` from `file.py:function` or a pickle."""
 
     def __init__(self, sources: Mapping[str, str | bytes]) -> None:
         super().__init__()
@@ -177,5 +182,5 @@ class Toolbox(dict[str, Callable[..., Any]]):
             self[name] = load_function(source, "env.tools") if isinstance(source, str) else pickle.loads(source)
 
 
-def _raised(error: BaseException) -> ToolResult:
-    return failure(f"{type(error).__name__}: {error}", user_traceback(error))
+def _from_exception(error: BaseException) -> ToolResult:
+    return tool_error(f"{type(error).__name__}: {error}", user_traceback(error))

@@ -1,1 +1,1 @@
-"""From rows to scored episodes."""
+"""Rollouts: `runner.py` samples and scores episodes, and `batches.py` assembles them into training batches."""

@@ -1,4 +1,4 @@
-"""Playing an episode in an environment, turn after turn."""
+"""The agent loop: it runs a multi-turn episode by alternating between the sampler and the environment."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ from trimtab.core.records import (
     Turn,
 )
 from trimtab.data.errors import RowError
-from trimtab.envs.async_thread import TaskProxy
-from trimtab.envs.episode_env import EpisodeEnv, total
+from trimtab.envs.async_thread import EnvProxy
+from trimtab.envs.episode_env import EpisodeEnv, sum_rewards
 from trimtab.envs.factory import EnvFactory
 from trimtab.envs.tools import EpisodeError, ServerUnavailableError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -33,159 +33,158 @@ from trimtab.tokenization.multi_turn import MultiTurnBuffer
 
 log = logging.getLogger(__name__)
 
-_FAILURES_IN_A_ROW = 8
+_MAX_FAILURES_IN_A_ROW = 8
 
 
 @dataclass
-class _Play:
-    """An episode so far."""
+class _EpisodeState:
+    """An episode in progress."""
 
     task: Task
-    is_paid: bool
-    dialogue: MultiTurnBuffer | None = None
-    first: ModelInput = field(default_factory=lambda: ModelInput(np.zeros(0, np.int64)))
+    key: tuple[int, ...]
+    has_env_reward: bool
+    buffer: MultiTurnBuffer | None = None
+    first_prompt: ModelInput = field(default_factory=lambda: ModelInput(np.zeros(0, np.int64)))
     completions: list[Completion] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     text: str = ""
     tool_errors: int = 0
-    limit: str | None = None
+    out_of_tokens: bool = False
+    out_of_turns: bool = False
     final_reward: float | None = None
-    lost_reward: bool = False
+    reward_failed: bool = False
 
-    def episode(self, error: str | None = None, *, is_unscored: bool = False) -> Episode:
+    def to_episode(self, error: str | None = None, *, is_unscored: bool = False) -> Episode:
         """After an `error`, the turns so far stay in the loss at the step's worst reward, unless `is_unscored`."""
-        is_cut = self.limit == "length" or any(each.finish_reason == "length" for each in self.completions)
+        is_truncated = self.out_of_tokens or any(turn.finish_reason == "length" for turn in self.completions)
         ids, logprobs, entropies = (
-            np.concatenate([np.zeros(0, kind), *(getattr(each, name) for each in self.completions)])
-            for name, kind in (("ids", np.int64), ("logprobs", np.float32), ("entropies", np.float32))
+            np.concatenate([np.zeros(0, dtype), *(getattr(turn, name) for turn in self.completions)])
+            for name, dtype in (("ids", np.int64), ("logprobs", np.float32), ("entropies", np.float32))
         )
-        # What it had earned before a failure counts towards the worst, so that a crash cannot undo a penalty.
-        reward = None if is_unscored else total([*(turn.reward for turn in self.turns), self.final_reward])
+        # Rewards from before a failure count toward the worst, so that a crash cannot undo a penalty.
+        reward = None if is_unscored else sum_rewards([*(turn.reward for turn in self.turns), self.final_reward])
         return Episode(
-            self.task,
-            self.dialogue.messages if self.dialogue else [],
-            self.text,
-            self.first.ids,
-            Completion(ids, logprobs, entropies, "length" if is_cut else "stop"),
-            None if error else reward,
-            {ENV_REWARD: reward or 0.0} if reward is not None or (self.is_paid and not error) else {},
-            error,
-            self.first.images,
-            tuple(self.dialogue.sequences if self.dialogue and not is_unscored else ()),
-            tuple(self.turns),
-            self.tool_errors,
-            out_of_turns=self.limit == "max_turns",
-            failed_rewards=(ENV_REWARD,) if self.lost_reward and not error else (),
+            task=self.task,
+            messages=self.buffer.messages if self.buffer else [],
+            text=self.text,
+            prompt_ids=self.first_prompt.ids,
+            completion=Completion(ids, logprobs, entropies, "length" if is_truncated else "stop"),
+            reward=None if error else reward,
+            rewards={ENV_REWARD: reward or 0.0} if reward is not None or (self.has_env_reward and not error) else {},
+            error=error,
+            images=self.first_prompt.images,
+            sequences=tuple(self.buffer.sequences if self.buffer and not is_unscored else ()),
+            turns=tuple(self.turns),
+            tool_errors=self.tool_errors,
+            out_of_turns=self.out_of_turns,
+            failed_rewards=(ENV_REWARD,) if self.reward_failed and not error else (),
         )
 
 
 class AgentLoop:
-    def __init__(
-        self, environments: EnvFactory, tokenizer: ChatTokenizer, *, max_tokens: int, max_concurrent: int
-    ) -> None:
-        self._environments, self._settings, self._tokenizer = environments, environments.settings, tokenizer
-        self._longest, self._room = max_tokens, asyncio.Semaphore(max_concurrent)
-        self._has_worked = self._has_warned = False
-        self._failures = 0
+    """Runs episodes in environments. An episode has at most `max_tokens` tokens, including prompts and tool output."""
 
-    async def episode(
-        self, sampler: Sampler, task: Task, sampling_params: SamplingParams, key: tuple[int, ...]
-    ) -> Episode:
-        async with self._room:
-            play, host = _Play(task, self._environments.has_env_reward), self._environments.open(task)
+    def __init__(self, envs: EnvFactory, tokenizer: ChatTokenizer, *, max_tokens: int, max_concurrent: int) -> None:
+        self._envs, self._settings, self._tokenizer = envs, envs.settings, tokenizer
+        self._max_tokens = max_tokens
+        self._concurrency = asyncio.Semaphore(max_concurrent)
+        self._has_worked = self._has_warned = False
+        self._failures_in_a_row = 0
+
+    async def run_episode(self, sampler: Sampler, task: Task, params: SamplingParams, key: tuple[int, ...]) -> Episode:
+        """Run one episode to its end. If the environment fails, the episode is returned with its `error` set."""
+        async with self._concurrency:
+            state = _EpisodeState(task, key, self._envs.has_env_reward)
+            env = self._envs.open(task)
             try:
                 try:
-                    await self._play(play, host, sampler, sampling_params, key)
+                    await self._run_turns(state, env, sampler, params)
                 finally:
                     sampler.end_episode(key)
-                final = await host.ask(EpisodeEnv.evaluate)
-                if final is None or math.isfinite(final):
-                    play.final_reward = final
+                final_reward = await env.call(EpisodeEnv.evaluate)
+                if final_reward is None or math.isfinite(final_reward):
+                    state.final_reward = final_reward
                 else:
-                    play.lost_reward = True
-                return play.episode()
+                    state.reward_failed = True
+                return state.to_episode()
             except EpisodeError as error:
-                text = self._environments.secrets.hide(str(error))
-                return play.episode(text, is_unscored=isinstance(error, ServerUnavailableError))
+                message = self._envs.secrets.hide(str(error))
+                return state.to_episode(message, is_unscored=isinstance(error, ServerUnavailableError))
             except RowError as error:
-                return play.episode(f"The episode cannot be shown to the model: {error}")
+                return state.to_episode(f"The episode cannot be shown to the model: {error}")
             finally:
-                await host.close()
+                await env.close()
 
-    def without_secrets(self, episode: Episode) -> Episode:
-        """For the record. A server may well echo a variable that its task gave it."""
-        hide = self._environments.secrets.hide
+    def redact(self, episode: Episode) -> Episode:
+        """Hide secrets before the episode is logged. A server may echo a variable that its task gave it."""
+        hide = self._envs.secrets.hide
         return replace(episode, messages=hide(episode.messages), text=hide(episode.text), rewards=hide(episode.rewards))
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        """Stop the run if they all failed, unless they are too few to tell a broken environment from bad luck."""
+    def check_failures(self, episodes: Sequence[Episode]) -> None:
+        """Stop the run if all episodes failed, unless they are too few to tell a broken environment from bad luck."""
         failed = [episode for episode in episodes if episode.error]
-        self._failures = self._failures + len(failed) if len(failed) == len(episodes) else 0
-        self._has_worked |= not self._failures
-        if self._failures >= (_FAILURES_IN_A_ROW if self._has_worked else 1):
-            raise TrimtabError(
-                f"The environment failed in every episode.\nTask {failed[0].task.id}: {failed[0].error}",
-                remedy="Fix the environment.",
-                resumable=True,
-            )
+        self._failures_in_a_row = self._failures_in_a_row + len(failed) if len(failed) == len(episodes) else 0
+        self._has_worked |= not self._failures_in_a_row
+        if self._failures_in_a_row >= (_MAX_FAILURES_IN_A_ROW if self._has_worked else 1):
+            problem = f"The environment failed in every episode.\nTask {failed[0].task.id}: {failed[0].error}"
+            raise TrimtabError(problem, remedy="Fix the environment.", resumable=True)
         if failed and not self._has_warned:
             self._has_warned = True
-            first = failed[0]
-            result = "counts as the worst of its step" if first.sequences else "is left unscored"
+            consequence = "counts as the worst of its step" if failed[0].sequences else "is left unscored"
             message = "An episode of task %s failed, and %s. Later failures are only counted.\n%s"
-            log.warning(message, first.task.id, result, first.error)
+            log.warning(message, failed[0].task.id, consequence, failed[0].error)
+
+    async def _run_turns(self, state: _EpisodeState, env: EnvProxy, sampler: Sampler, params: SamplingParams) -> None:
+        first_prompt, tools = await env.call(partial(EpisodeEnv.reset, task=state.task))
+        forces_calls = self._settings.tool_choice == "required"
+        if forces_calls and not tools:
+            raise EpisodeError("env.tool_choice is required, and the episode has no tool. Give it one, or set auto.")
+        self._check_row(state.task, first_prompt, tools)
+        tokenizer = self._tokenizer.for_row(state.task.template_args)
+        buffer = state.buffer = MultiTurnBuffer(tokenizer, first_prompt, tools, forces_calls=forces_calls)
+        for turn in range(self._settings.max_turns):
+            prompt = buffer.next_prompt()
+            tokens_left = self._max_tokens - len(prompt.ids)
+            if tokens_left < 1:
+                if turn == 0:
+                    raise EpisodeError(
+                        f"The first prompt has {len(prompt.ids):,} tokens with its tools, and an episode may have "
+                        f"{self._max_tokens:,}. Raise env.max_tokens, if the model's context allows, or shorten it."
+                    )
+                state.out_of_tokens = True
+                return
+            if turn == 0:
+                state.first_prompt = prompt
+            request = GenerationRequest(
+                prompt.ids,
+                replace(params, max_new_tokens=min(params.max_new_tokens, tokens_left)),
+                rng_key=(*state.key, turn),
+                images=prompt.images,
+                episode=state.key if self._settings.max_turns > 1 else None,
+                episode_tokens=self._max_tokens,
+            )
+            completion = await sampler.generate(request)
+            message, parse_error = buffer.add_completion(prompt, completion, params.stop)
+            state.completions.append(completion)
+            state.turns.append(Turn(len(buffer.messages) - 1, len(completion.ids)))
+            state.text = buffer.last_text
+
+            result = await env.call(partial(EpisodeEnv.step, message=message, parse_error=parse_error))
+            state.turns[-1] = replace(state.turns[-1], reward=result.reward)
+            state.tool_errors += result.tool_errors
+            state.reward_failed |= result.reward_failed
+            buffer.messages += result.messages
+            if result.done:
+                return
+        state.out_of_turns = True
 
     def _check_row(self, task: Task, prompt: Prompt, tools: Sequence[Any]) -> None:
-        """Refuse what a row gives the model and an episode in an environment could not show."""
+        """Refuse a row whose prompt or tools cannot be used in an environment."""
         if prompt is task.prompt and isinstance(prompt, str) and self._tokenizer.is_formatted(prompt):
             raise EpisodeError("The prompt is already in the model's chat format. With env, write it as messages.")
-        offered = {tool["function"]["name"] for tool in tools}
-        if missing := [name for tool in task.tools or () if (name := tool["function"]["name"]) not in offered]:
+        available = {tool["function"]["name"] for tool in tools}
+        if missing := [name for tool in task.tools or () if (name := tool["function"]["name"]) not in available]:
             raise EpisodeError(
                 f"The row lists the tool {missing[0]}, which the environment lacks. "
                 "Add it to env.tools, or set data.ignore: [tools]."
             )
-
-    async def _play(
-        self,
-        play: _Play,
-        host: TaskProxy[EpisodeEnv],
-        sampler: Sampler,
-        sampling_params: SamplingParams,
-        key: tuple[int, ...],
-    ) -> None:
-        prompt, tools = await host.ask(lambda stage: stage.reset(play.task))
-        forces_calls = self._settings.tool_choice == "required"
-        if forces_calls and not tools:
-            raise EpisodeError("env.tool_choice is required, and the episode has no tool. Give it one, or set auto.")
-        self._check_row(play.task, prompt, tools)
-        tokenizer = self._tokenizer.for_row(play.task.template_args)
-        dialogue = play.dialogue = MultiTurnBuffer(tokenizer, prompt, tools, forces_calls=forces_calls)
-        for turn in range(self._settings.max_turns):
-            asked = dialogue.next_prompt()
-            if (room := self._longest - len(asked.ids)) < 1:
-                if turn == 0:
-                    raise EpisodeError(
-                        f"The first prompt has {len(asked.ids):,} tokens with its tools, and an episode may have "
-                        f"{self._longest:,}. Raise env.max_tokens, if the model's context allows, or shorten it."
-                    )
-                play.limit = "length"
-                return
-            play.first = asked if turn == 0 else play.first
-            drawing = replace(sampling_params, max_new_tokens=min(sampling_params.max_new_tokens, room))
-            kept = key if self._settings.max_turns > 1 else None
-            completion = await sampler.generate(
-                GenerationRequest(asked.ids, drawing, (*key, turn), asked.images, kept, self._longest)
-            )
-            message, problem = dialogue.add_completion(asked, completion, sampling_params.stop)
-            play.completions.append(completion)
-            play.turns.append(Turn(len(dialogue.messages) - 1, len(completion.ids)))
-            play.text = dialogue.last_text
-            response = await host.ask(partial(EpisodeEnv.step, message=message, problem=problem))
-            play.turns[-1] = replace(play.turns[-1], reward=response.reward)
-            play.tool_errors += response.tool_errors
-            play.lost_reward |= response.lost_reward
-            dialogue.messages += response.messages
-            if response.done:
-                return
-        play.limit = "max_turns"

@@ -1,4 +1,4 @@
-"""Batches for reinforcement learning."""
+"""Chooses each step's tasks for reinforcement learning, and turns their scored episodes into a batch."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from trimtab.runs.batch_io import read_records, write_records
 
 log = logging.getLogger(__name__)
 
-_LARGEST_UNSCALED_REWARD = 1e12
+_MAX_UNSCALED_REWARD = 1e12
 
 
 class RolloutBatches:
@@ -30,16 +30,17 @@ class RolloutBatches:
     ) -> None:
         self.group_size, self.sampling_params = settings.group_size, sampling_params
         self._tasks, self._settings, self._scorer, self._seed = tasks, settings, scorer, seed
-        # By step, so that a checkpoint is right even if the next batch had been sampled before it was saved.
+        # The position in the data is kept per step, because the next batch may be sampled before a checkpoint is saved.
         self._cursors = {1: 0}
         self._has_warned = False
 
     def next_tasks(self, step: int, groups: Sequence[Sequence[Episode]]) -> dict[int, Task]:
         """Return the tasks of the step's next round by their slot in the step, or none if `groups` are enough."""
         rows, resample = self._settings.rows_per_step, self._settings.resample
-        if groups and not (resample and len(groups) < rows * resample.max_rounds and self._lack_signal(groups)):
+        if groups and not (resample and len(groups) < rows * resample.max_rounds and self._needs_more_signal(groups)):
             return {}
-        cursor, slots = self._cursors[step], range(len(groups), len(groups) + rows)
+        cursor = self._cursors[step]
+        slots = range(len(groups), len(groups) + rows)
         return {slot: self._tasks[row_at(cursor + slot, len(self._tasks), self._seed)] for slot in slots}
 
     def join_rounds(self, earlier: list[list[Episode]], latest: list[list[Episode]]) -> list[list[Episode]]:
@@ -53,12 +54,13 @@ class RolloutBatches:
 
     def make_batch(self, step: int, groups: list[list[Episode]], totals: Metrics) -> Batch:
         """Return the step's batch. Its metrics cover every group that was sampled, including any that were replaced."""
-        rows, resample, cursor = self._settings.rows_per_step, self._settings.resample, self._cursors[step]
-        self._check_sizes(groups)
+        rows, resample = self._settings.rows_per_step, self._settings.resample
+        cursor = self._cursors[step]
+        self._check_magnitudes(groups)
         self._cursors = {step: cursor, step + 1: cursor + len(groups)}
-        metrics = _describe([episode for group in groups for episode in group]) | totals
+        metrics = _rollout_metrics([episode for group in groups for episode in group]) | totals
         if resample:
-            self._warn_unless_measured(groups, resample.metric)
+            self._warn_if_metric_is_absent(groups, resample.metric)
             metrics["resample_rounds"] = len(groups) // rows
             groups = sorted(groups, key=self._has_signal, reverse=True)[:rows]
         return Batch([Group(group, episode_samples(group)) for group in groups], metrics)
@@ -67,34 +69,30 @@ class RolloutBatches:
         (folder / "source.json").write_text(json.dumps(self._cursors))
 
     def load(self, folder: Path) -> None:
-        self._cursors = {
-            int(step): cursor for step, cursor in json.loads((folder / "source.json").read_bytes()).items()
-        }
+        stored = json.loads((folder / "source.json").read_bytes())
+        self._cursors = {int(step): cursor for step, cursor in stored.items()}
 
-    def _check_sizes(self, groups: Sequence[Sequence[Episode]]) -> None:
-        """Advantages that are not standardized, and a critic's targets, are as large as the rewards, in float32."""
+    def _check_magnitudes(self, groups: Sequence[Sequence[Episode]]) -> None:
+        """Refuse rewards that would overflow float32 as unstandardized advantages or as a critic's targets."""
         spec = self._settings.spec
-        if spec.learns_from_rewards and not (
-            spec.compares_within_groups and self._settings.advantage == "standardized"
-        ):
+        is_standardized = spec.compares_within_groups and self._settings.advantage == "standardized"
+        if spec.learns_from_rewards and not is_standardized:
             for episode in (episode for group in groups for episode in group):
-                if abs(episode.reward or 0) > _LARGEST_UNSCALED_REWARD:
+                if abs(episode.reward or 0) > _MAX_UNSCALED_REWARD:
                     remedy = "Clip or rescale it, or use GRPO with algorithm.advantage=standardized."
-                    self._scorer.check_size(episode, _LARGEST_UNSCALED_REWARD, remedy)
+                    self._scorer.check_magnitude(episode, _MAX_UNSCALED_REWARD, remedy)
 
-    def _warn_unless_measured(self, groups: Sequence[Sequence[Episode]], metric: str) -> None:
-        """A reward's keys are known only once it has run, and it need not return each of them every time."""
-        if not self._has_warned and all(
-            episode_metric(episode, metric) is None for group in groups for episode in group
-        ):
+    def _warn_if_metric_is_absent(self, groups: Sequence[Sequence[Episode]], metric: str) -> None:
+        """This is only a warning: a reward's keys are unknown until it runs, and may differ from call to call."""
+        if not self._has_warned and all(episode_metric(e, metric) is None for group in groups for e in group):
             self._has_warned = True
             log.warning(
-                "algorithm.resample.metric: no completion of this step has a number for %s, so every round was "
-                "sampled in vain. Check its spelling.",
+                "algorithm.resample.metric: no completion of this step has a number for %s, so resampling "
+                "had no effect. Check its spelling.",
                 metric,
             )
 
-    def _lack_signal(self, groups: Sequence[Sequence[Episode]]) -> bool:
+    def _needs_more_signal(self, groups: Sequence[Sequence[Episode]]) -> bool:
         return sum(map(self._has_signal, groups)) < self._settings.rows_per_step
 
     def _has_signal(self, group: Sequence[Episode]) -> bool:
@@ -129,7 +127,7 @@ class PendingBatches:
 
 
 def episode_metric(episode: Episode, metric: str) -> float | None:
-    """`reward`, or what one reward gave, as `NAME` or `NAME/KEY`."""
+    """Return the total for the metric `reward`, or one reward's number for `NAME` or `NAME/KEY`."""
     value = episode.reward if metric == "reward" else episode.rewards.get(metric.removeprefix("reward/"))
     return value if isinstance(value, float) else None
 
@@ -139,33 +137,32 @@ def episode_samples(episodes: Sequence[Episode]) -> list[Sample]:
 
 
 def to_sample(episode: Episode) -> Sample:
-    """The very ids that were sampled. Their text is never encoded again."""
+    """Build a single-turn episode's sample from the exact ids that were sampled. Text is never tokenized again."""
     ids = np.concatenate([episode.prompt_ids, episode.completion.ids])
-    sampled = np.pad(episode.completion.logprobs, (len(episode.prompt_ids), 0))
-    return Sample(
-        ids, np.arange(len(ids)) >= len(episode.prompt_ids), TokenValues(rollout_logprobs=sampled), episode.images
-    )
+    loss_mask = np.arange(len(ids)) >= len(episode.prompt_ids)
+    values = TokenValues(rollout_logprobs=np.pad(episode.completion.logprobs, (len(episode.prompt_ids), 0)))
+    return Sample(ids, loss_mask, values, episode.images)
 
 
-def _describe(episodes: Sequence[Episode]) -> Metrics:
+def _rollout_metrics(episodes: Sequence[Episode]) -> Metrics:
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    parts = defaultdict(list)
+    by_reward = defaultdict(list)
     for episode in episodes:
         for name, value in episode.rewards.items():
             if isinstance(value, float):
-                parts[f"reward/{name}"].append(value)
+                by_reward[f"reward/{name}"].append(value)
     entropies = np.concatenate([episode.completion.entropies for episode in episodes])
     return {
         "reward": fmean(rewards) if rewards else None,
-        **{name: fmean(values) for name, values in parts.items()},
+        **{name: fmean(values) for name, values in by_reward.items()},
         "unscored": len(episodes) - len(rewards),
         "completion_tokens": len(entropies),
         "entropy": float(entropies.mean()) if len(entropies) else None,
         "truncated_share": fmean(episode.completion.finish_reason == "length" for episode in episodes),
-    } | (_describe_acting(episodes) if episodes[0].sequences is not None else {})
+    } | (_multi_turn_metrics(episodes) if episodes[0].sequences is not None else {})
 
 
-def _describe_acting(episodes: Sequence[Episode]) -> Metrics:
+def _multi_turn_metrics(episodes: Sequence[Episode]) -> Metrics:
     return {
         "turns": fmean(len(episode.turns) for episode in episodes),
         "tool_calls": sum(len(episode.tool_calls) for episode in episodes),

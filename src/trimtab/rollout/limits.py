@@ -1,4 +1,4 @@
-"""How much is asked of the sampler, and of environments, at once."""
+"""Limits on the length and the number of episodes. The planner reads them too, so this module needs no torch."""
 
 from dataclasses import dataclass
 
@@ -6,29 +6,28 @@ from trimtab.core.records import NO_LIMIT
 from trimtab.recipe.env import DEFAULT_TOKENS_AFTER_PROMPT
 
 EVAL_EPISODES_PER_CHUNK = 512
-"""In an evaluation."""
 
-_WITH_PROCESSES = 32
+_MAX_EPISODES_WITH_PROCESSES = 32
 
 
 @dataclass(frozen=True)
 class EpisodeLimits:
-    """What the episodes of a run with an environment may take."""
+    """The limits on the multi-turn episodes of a run, and the processes that each episode needs."""
 
     max_turns: int
     max_tokens: int | None
     servers: int
-    """Local MCP servers that one episode starts."""
+    """The number of local MCP servers that one episode starts."""
     has_tool_workers: bool
-    """Whether an episode may keep a worker process busy, with a plain function as its tool."""
+    """Whether there is a sync function tool, with which an episode may keep a worker process busy."""
     pinned: bool
     """Whether the recipe sets `resources.parallel_episodes`."""
 
     def max_episode_tokens(self, prompt: int, context: int | None) -> int:
-        """An episode's tokens, tool descriptions and output included. `prompt` is the longest of the rows."""
+        """Return an episode's limit, including tool schemas and output. `prompt` is the longest prompt's length."""
         return min(self.max_tokens or prompt + DEFAULT_TOKENS_AFTER_PROMPT, context or NO_LIMIT)
 
     def max_concurrent(self, parallel_episodes: int) -> int:
-        """Episodes under way, each with its servers and its worker. The argument is over all samplers."""
+        """Return how many episodes may run at once. `parallel_episodes` is the total over all samplers."""
         is_capped = (self.servers or self.has_tool_workers) and not self.pinned
-        return min(parallel_episodes, _WITH_PROCESSES) if is_capped else parallel_episodes
+        return min(parallel_episodes, _MAX_EPISODES_WITH_PROCESSES) if is_capped else parallel_episodes

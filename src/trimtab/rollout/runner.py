@@ -19,7 +19,7 @@ from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 log = logging.getLogger(__name__)
 
 _TAG_TOKENS = 24
-"""Enough of a prompt's end to hold a tag that opens reasoning, even if each character is a token."""
+"""This many tokens hold any tag that opens reasoning, even if each of its characters is a token."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class RolloutRunner:
         self, sampler: Sampler, tasks: Mapping[int, Task], group_size: int, params: SamplingParams, *, stream: int
     ) -> list[list[Episode]]:
         """Sample a group for each task. The random draws depend on the seed, `stream` and the task's key in `tasks`."""
-        run_episode = self.agent_loop.episode if self.agent_loop else self._one_turn
+        run_episode = self.agent_loop.run_episode if self.agent_loop else self._single_turn
         keys = [(self.seed, stream, slot, member) for slot in tasks for member in range(group_size)]
 
         async def sample_all() -> list[Episode]:
@@ -51,20 +51,20 @@ class RolloutRunner:
     def score(self, groups: list[list[Episode]], *, steps_done: int) -> tuple[list[list[Episode]], int]:
         """Return the groups with their rewards, and the number of reward calls that failed."""
         if self.agent_loop:
-            self.agent_loop.review([episode for group in groups for episode in group])
+            self.agent_loop.check_failures([episode for group in groups for episode in group])
         groups, errors = self.event_loop.run(self.scorer.score(groups, steps_done, self.steps))
         if self.agent_loop:
-            groups = [list(map(self.agent_loop.without_secrets, group)) for group in groups]
+            groups = [list(map(self.agent_loop.redact, group)) for group in groups]
         return groups, errors
 
-    def penalize_failures_across(self, parts: Iterable[list[list[Episode]]]) -> Iterator[list[list[Episode]]]:
-        """Pass on the parts of an evaluation, with each failed reward at its worst over all of them.
+    def penalize_failures_across(self, chunks: Iterable[list[list[Episode]]]) -> Iterator[list[list[Episode]]]:
+        """Yield the chunks of an evaluation, with each failed reward at its worst over all of the chunks.
 
-        From the first failure on, parts wait for the last one, without the inputs that only learning needs.
+        From the first failure on, chunks are held back until the last, without the data that only training needs.
         """
         ranges = ScoreRanges()
         waiting: list[list[list[Episode]]] = []
-        for groups in parts:
+        for groups in chunks:
             ranges.observe(episode for group in groups for episode in group)
             if waiting or any(episode.failed_rewards for group in groups for episode in group):
                 waiting.append([[replace(e, images=(), sequences=None) for e in group] for group in groups])
@@ -75,24 +75,20 @@ class RolloutRunner:
         for groups in waiting:
             yield [self.scorer.penalize_failures(group, ranges) for group in groups]
 
-    async def _one_turn(
-        self, sampler: Sampler, task: Task, sampling_params: SamplingParams, key: tuple[int, ...]
-    ) -> Episode:
+    async def _single_turn(self, sampler: Sampler, task: Task, params: SamplingParams, key: tuple[int, ...]) -> Episode:
+        tokenizer = self.tokenizer
         try:
-            tokens = self.tokenizer.for_row(task.template_args).encode_with_images(task.prompt, task.tools)
+            prompt = tokenizer.for_row(task.template_args).encode_with_images(task.prompt, task.tools)
         except RowError as error:
-            raise InputError(f"Task {task.id}: {error}") from None
-        ids = tokens.ids
+            raise error.at(f"Task {task.id}") from None
         if self.context is not None:
-            if len(ids) >= self.context:
-                raise InputError(f"Task {task.id} fills the model's context. Set data.max_prompt_tokens lower.")
-            sampling_params = replace(
-                sampling_params, max_new_tokens=min(sampling_params.max_new_tokens, self.context - len(ids))
-            )
-        completion = await sampler.generate(GenerationRequest(ids, sampling_params, (*key, 0), tokens.images))
-        text = self.tokenizer.completion_text(completion.ids, sampling_params.stop)
-        messages = [*self.tokenizer.messages(task.prompt), {"role": "assistant", "content": text}]
-        is_all_reasoning = ends_in_reasoning(
-            self.tokenizer.decode(ids[-_TAG_TOKENS:].tolist())
-        ) and not closes_reasoning(self.tokenizer.decode(completion.ids.tolist()))
-        return Episode(task, messages, text, ids, completion, images=tokens.images, is_all_reasoning=is_all_reasoning)
+            tokens_left = self.context - len(prompt.ids)
+            if tokens_left < 1:
+                raise InputError(f"Task {task.id} fills the model's context.", remedy="Lower data.max_prompt_tokens.")
+            params = replace(params, max_new_tokens=min(params.max_new_tokens, tokens_left))
+        completion = await sampler.generate(GenerationRequest(prompt.ids, params, (*key, 0), prompt.images))
+        text = tokenizer.completion_text(completion.ids, params.stop)
+        messages = [*tokenizer.messages(task.prompt), {"role": "assistant", "content": text}]
+        starts_in_reasoning = ends_in_reasoning(tokenizer.decode(prompt.ids[-_TAG_TOKENS:].tolist()))
+        unclosed = starts_in_reasoning and not closes_reasoning(tokenizer.decode(completion.ids.tolist()))
+        return Episode(task, messages, text, prompt.ids, completion, images=prompt.images, is_all_reasoning=unclosed)
