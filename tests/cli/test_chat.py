@@ -84,9 +84,9 @@ def test_model_text_stays_text(tiny, chat, monkeypatch):
 
 def test_a_full_context_forgets_the_oldest_exchanges(tiny):
     make_run(tiny(), recipe={"sampling": GREEDY})
-    (speaker,) = open_chat(open_run("run"), compare=False)
-    remarks = [speaker.answer(letter * 70, lambda _: None) for letter in "bcd"]
-    assert [message["content"][0] for message in speaker.history[::2]] == ["c", "d"]
+    (session,) = open_chat(open_run("run"), compare=False)
+    remarks = [session.answer(letter * 70, lambda _: None) for letter in "bcd"]
+    assert [message["content"][0] for message in session.history[::2]] == ["c", "d"]
     assert "forgot the oldest 1 exchange." in remarks[2][0]
 
 
@@ -121,4 +121,4 @@ def test_at_a_terminal_ctrl_c_and_an_overlong_message_lose_only_that_exchange(ti
     out, err = capsys.readouterr()
     assert out.endswith(printable(greedy(stock, tiny(), ["One", "Two"])[1]) + "\n\n\n")
     assert "Stopped" in err
-    assert "Send a shorter one" in err
+    assert "Send a shorter message" in err

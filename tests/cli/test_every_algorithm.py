@@ -49,7 +49,7 @@ def score(name, step=None):
         ("sft", ["assistant\n  «4<|im_end|>»", "Learned      shortest 2"], ["trained tokens/s", "held-out loss"]),
         ("dpo", [r"«yes\x1b[2J<|im_end|>»", "«no<|im_end|>»", "longer in 100%"], ["  accuracy", "), accuracy 1.000"]),
         ("ppo", ["across the batch"], ["  value loss", "held-out reward"]),
-        ("distill", ["Group 1: teacher KL", "nats a token"], ["step 2/2  teacher KL", "held-out loss"]),
+        ("distill", ["Group 1: teacher KL", "nats per token"], ["step 2/2  teacher KL", "held-out loss"]),
     ],
 )
 def test_check_and_train_speak_of_the_algorithm_and_eval_repeats_its_scores(job, capsys, name, checked, trained):

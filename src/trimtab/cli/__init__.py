@@ -1,15 +1,20 @@
-"""The command line. It parses, calls `api`, and shows the outcome."""
+"""The command line. Each function here is one command, and its docstring is that command's `--help`.
+
+The work is done in `trimtab.commands`. Each command imports what it needs only when it runs, and loads the recipe
+first, so that `--help` and a mistake in a recipe are answered at once.
+"""
 
 import io
 import sys
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from trimtab.core.errors import InputError, TrimtabError, require_package
+from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, require_package
 from trimtab.core.text import printable
 
-Switch = Annotated[bool, Parameter(negative="")]
+Flag = Annotated[bool, Parameter(negative="")]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
@@ -21,24 +26,26 @@ def init(
     data: str | None = None,
     preset: Literal["quick", "balanced", "thorough"] | None = None,
     machine: str | None = None,
-    yes: Switch = False,
+    yes: Flag = False,
 ) -> None:
-    """A few questions, then a commented recipe that fits. Exits 3 if none does.
+    """Ask a few questions, and write a commented recipe that fits your hardware.
+
+    The exit status is 3 if no recipe fits.
 
     Parameters
     ----------
     file
-        The recipe to write.
+        The recipe file to write.
     model
-        A hub id, a model folder or an adapter folder.
+        The model to train: a Hugging Face hub id, a model folder or an adapter folder.
     data
-        A file of rows, a folder of text or source files, or a hub dataset id.
+        The training data: a file of rows, a folder of text or source files, or a hub dataset id.
     preset
-        How much to train. By default balanced.
+        How much to train. The default is balanced.
     machine
-        Size it for another machine: a name such as rtx3070, or saved output of doctor --json or a vendor's tool.
+        Size the recipe for another machine. It is named as for trimtab plan.
     yes
-        Ask nothing, and take what is proposed. It never overwrites a file.
+        Accept every proposed answer without asking. An existing file is never overwritten.
     """
     from trimtab.cli.init_interview import Interview
 
@@ -46,194 +53,157 @@ def init(
 
 
 def train(
-    recipe: str, /, *overrides: str, restart: Switch = False, from_step: int | None = None, log_level: LogLevel = "info"
+    recipe: str, /, *overrides: str, restart: Flag = False, from_step: int | None = None, log_level: LogLevel = "info"
 ) -> None:
-    """Check, plan, evaluate, train, and evaluate again. Resumes from the run folder's latest checkpoint.
+    """Train a model from a recipe, or resume its run from the latest checkpoint.
+
+    It checks the data, plans the memory, and scores the held-out rows before and after training.
 
     Parameters
     ----------
     recipe
-        A YAML or JSON file, or demo.
+        A YAML or JSON recipe file, or demo for the built-in example.
     overrides
-        Changes to the recipe, such as run.steps=20.
+        Changes to the recipe as key=value, such as run.steps=20.
     restart
-        Start over. The run in the folder is replaced once the new one has a checkpoint.
+        Start over. The old run in the folder is replaced once the new one has a checkpoint.
     from_step
-        Resume from this kept step. What came after it is set aside.
+        Resume from the checkpoint of this step. Later results are moved aside, not deleted.
     log_level
-        The least that is shown. train.log always has info and above.
+        The lowest level of message to show. train.log always has info and above.
     """
     from trimtab.recipe.schema import Recipe
 
-    checked = Recipe.load(recipe, overrides)
+    loaded = Recipe.load(recipe, overrides)
 
     from trimtab.cli.display import open_display
     from trimtab.commands.train import run_training
 
     screen, progress = open_display()
     screen.setLevel(log_level.upper())
-    run_training(checked, restart=restart, from_step=from_step, screen=screen, progress=progress)
+    run_training(loaded, restart=restart, from_step=from_step, screen=screen, progress=progress)
 
 
 def check(recipe: str, /, *overrides: str) -> None:
-    """A dry run: a row as the model sees it, token lengths, some samples, and whether there is anything to learn from.
+    """Try a recipe without training, to see whether there is anything to learn from.
+
+    It shows a row as the model sees it, token lengths and, for RL, some scored samples. It writes no run folder.
 
     Parameters
     ----------
     recipe
-        A YAML or JSON file, or demo.
+        A YAML or JSON recipe file, or demo for the built-in example.
     overrides
-        Changes to the recipe, such as sampling.temperature=0.8.
+        Changes to the recipe as key=value, such as sampling.temperature=0.8.
     """
     from trimtab.recipe.schema import Recipe
 
-    checked = Recipe.load(recipe, overrides)
+    loaded = Recipe.load(recipe, overrides)
 
-    from trimtab.cli.check_view import show_findings
+    from trimtab.cli.check_view import show_check_report
     from trimtab.cli.display import open_display
     from trimtab.commands.check import run_check
     from trimtab.recipe.stored import secrets_of
 
     screen, progress = open_display()
-    show_findings(run_check(checked, screen=screen, progress=progress), secrets_of(checked))
+    show_check_report(run_check(loaded, screen=screen, progress=progress), secrets_of(loaded))
 
 
-def main(arguments: list[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # A model can write what a console's code page lacks.
-            stream.reconfigure(errors="replace")
-    app = App(
-        name="trimtab",
-        help="Post-train language models on the hardware you have. To see it work, run: trimtab train demo",
-        help_format="plaintext",
-        version=_version,
-        result_action="return_value",
-    )
-    app.command(init)
-    app.command(train)
-    app.command(check)
-    app.command(plan)
-    app.command(doctor)
-    app.command(evaluate, name="eval")
-    app.command(chat)
-    app.command(export)
-    app.command(studio)
-    try:
-        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
-        command(*bound.args, **bound.kwargs)
-    except CycloptsError as error:
-        _fail(f"Error: {error} See trimtab --help.", 2)
-    except TrimtabError as error:
-        _fail(f"Error: {error}", error.exit_status)
-    except KeyboardInterrupt:
-        _fail("Interrupted.", 130)
+def plan(recipe: str, /, *overrides: str, machine: str | None = None, json: Flag = False) -> None:
+    """Show how a recipe would run and how much memory it needs, without loading weights.
 
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("trimtab")
-
-
-def _fail(message: str, status: int) -> None:
-    print(printable(message), file=sys.stderr)
-    sys.exit(status)
-
-
-def plan(recipe: str, /, *overrides: str, machine: str | None = None, json: Switch = False) -> None:
-    """The plan and its memory by phase, without loading a weight. Exits 3 if nothing fits.
+    The exit status is 3 if it does not fit.
 
     Parameters
     ----------
     recipe
-        A YAML or JSON file, or demo.
+        A YAML or JSON recipe file, or demo for the built-in example.
     overrides
-        Changes to the recipe, such as model=Qwen/Qwen3-8B.
+        Changes to the recipe as key=value, such as model=Qwen/Qwen3-8B.
     machine
-        Plan for another machine: a name such as rtx3070 or 8xh100, or saved output of doctor --json or a vendor's tool.
+        Plan for another machine: a name such as rtx3070 or 8xh100, or a file with the output of trimtab doctor --json
+        or of a vendor's tool such as nvidia-smi.
     json
         Print only JSON.
     """
     from trimtab.recipe.schema import Recipe
 
-    checked = Recipe.load(recipe, overrides)
+    loaded = Recipe.load(recipe, overrides)
 
     from dataclasses import asdict
 
     from trimtab import commands
-    from trimtab.core.errors import DoesNotFitError
     from trimtab.runs.files import to_json
 
-    found = commands.plan(checked, machine)
+    result = commands.plan(loaded, machine)
     if json:
-        print(to_json(asdict(found), indent=2), end="")
+        print(to_json(asdict(result), indent=2), end="")
     else:
         from trimtab.cli.plan_view import show_plan
 
-        show_plan(found, checked)
-    if not found.fits:
+        show_plan(result, loaded)
+    if not result.fits:
         sys.exit(DoesNotFitError.exit_status)
 
 
 def doctor(
     *,
-    full: Switch = False,
-    json: Switch = False,
-    watch: Switch = False,
+    full: Flag = False,
+    json: Flag = False,
+    watch: Flag = False,
     free: int | None = None,
-    yes: Switch = False,
+    yes: Flag = False,
     machine: str | None = None,
 ) -> None:
-    """Hardware, health, versions, and what to mend. Exits 3 if the machine is unhealthy.
+    """Check this machine's hardware, drivers and packages, and say what to fix.
+
+    The exit status is 3 if the machine is unhealthy.
 
     Parameters
     ----------
     full
-        Also test each accelerated path against stock transformers, on random weights. Paste this into a bug report.
+        Also test each accelerated path against stock transformers, on random weights. Include this in a bug report.
     json
-        Print only JSON, which --machine reads back.
+        Print only JSON. Save it to a file to use with --machine elsewhere.
     watch
-        A live table of readings, until Ctrl-C.
+        Show a live table of device readings until Ctrl-C.
     free
-        List the processes on the GPU with this id, ask, and stop those that are yours.
+        List the processes on the GPU with this id, and after confirmation stop those that are yours.
     yes
-        With --free, do not ask.
+        With --free, skip the confirmation.
     machine
-        Show another machine: a name such as rtx3070 or 2x8xh100, or the saved output of --json or of a vendor's tool.
+        Show another machine. It is named as for trimtab plan.
     """
-    given = {"--watch": watch, "--free": free is not None, "--json": json, "--machine": machine is not None}
-    given["--full"] = full
-    flags = [flag for flag, is_given in given.items() if is_given]
+    modes = {"--watch": watch, "--free": free is not None, "--json": json, "--machine": machine is not None}
+    flags = [flag for flag, is_given in (modes | {"--full": full}).items() if is_given]
     if len(flags) > 1 and flags[0] in ("--watch", "--free"):
         raise InputError(f"{flags[0]} cannot be used with {flags[1]}.")
     if full and machine is not None:
         raise InputError("--full tests this machine, so it cannot be used with --machine.")
     if yes and free is None:
-        raise InputError("--yes answers the question of --free. Add --free and a GPU's id.")
+        raise InputError("--yes only skips the confirmation of --free.", remedy="Add --free and a GPU's id.")
+
+    from trimtab.cli.doctor_view import free_and_report, show_checkup, watch_readings
 
     if free is not None:
-        from trimtab.cli.doctor_view import free_and_report
-
         free_and_report(free, ask=not yes)
     elif watch:
-        from trimtab.cli.doctor_view import watch_readings
-
         watch_readings()
     else:
-        from trimtab.cli.doctor_view import show_checkup
-
         show_checkup(machine, full=full, as_json=json)
 
 
 def evaluate(run_or_recipe: str, /, *, step: str | None = None) -> None:
-    """The held-out score, with its confidence interval. Nothing is written, and the run may be going on.
+    """Score a model on the held-out rows, with a confidence interval.
+
+    It writes nothing, so it is safe to use while the run is training.
 
     Parameters
     ----------
     run_or_recipe
-        A run folder or its recipe. Of a recipe that was never trained, the starting model is scored.
+        A run folder or its recipe. If the recipe has never been trained, the starting model is scored.
     step
-        A kept step's number, best, or 0 for the starting model. By default the last.
+        The step of a kept checkpoint, best, or 0 for the starting model. The default is the last step.
     """
     from trimtab.cli.display import open_display
     from trimtab.commands.eval import run_eval
@@ -242,34 +212,33 @@ def evaluate(run_or_recipe: str, /, *, step: str | None = None) -> None:
     run_eval(run_or_recipe, step, screen=screen, progress=progress)
 
 
-def chat(run: str, /, *, step: str | None = None, compare: Switch = False) -> None:
-    """Talk to a run's result, with the template and sampling settings of its training.
+def chat(run: str, /, *, step: str | None = None, compare: Flag = False) -> None:
+    """Chat with a trained model, using the chat template and sampling settings of its run.
 
-    For a vision model, the line `/image PATH` attaches a picture to the next message.
+    With a vision model, the line /image PATH attaches an image to the next message.
 
     Parameters
     ----------
     run
         A run folder.
     step
-        A kept step's number, or best. By default the last.
+        The step of a kept checkpoint, or best. The default is the last step.
     compare
-        Show the base model's answers too.
+        Also show the base model's answers.
     """
     from rich.console import Console
 
-    from trimtab.core.text import printable
     from trimtab.runs.saved_run import open_run
 
-    kept = open_run(run, step)
-    for warning in kept.secrets.hide(list(kept.warnings)):
+    saved = open_run(run, step)
+    for warning in saved.secrets.hide(list(saved.warnings)):
         print(printable(f"Warning: {warning}"), file=sys.stderr)
-    with kept.hiding_secrets(), Console(stderr=True).status("Loading the model"):
+    with saved.hiding_secrets(), Console(stderr=True).status("Loading the model"):
         from trimtab.cli.chat_view import run_chat
         from trimtab.commands.chat import open_chat
 
-        speakers = open_chat(kept, compare=compare)
-    run_chat(kept, speakers)
+        sessions = open_chat(saved, compare=compare)
+    run_chat(saved, sessions)
 
 
 def export(
@@ -281,29 +250,29 @@ def export(
     step: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     machine: str | None = None,
-    force: Switch = False,
+    force: Flag = False,
 ) -> None:
-    """Write a run's weights for other programs, or a recipe as a job for another trainer.
+    """Export a run's weights for inference, or a recipe as a job for another trainer.
 
     Parameters
     ----------
     run_or_recipe
-        A run folder, or a recipe.
+        A run folder or a recipe file.
     overrides
-        For a job: changes to the recipe, such as tuning.method=full.
+        For a job, changes to the recipe as key=value, such as tuning.method=full.
     to
-        Weights: adapter (for peft), hf (merged, for transformers and vLLM), or ollama (merged, with a Modelfile).
-        A job: verl, trl, slime or trinity.
+        For weights: adapter (for peft), hf (merged, for transformers and vLLM) or ollama (merged, with a Modelfile).
+        For a job: verl, trl, slime or trinity.
     out
-        A new or empty folder.
+        A new or empty folder to write to.
     step
-        A kept step's number, or best. By default the last.
+        The step of a kept checkpoint, or best. The default is the last step.
     dtype
-        Precision of merged weights. By default that of training.
+        The dtype of merged weights. The default is the one used in training.
     machine
-        Lay a job out for another machine, such as 8xh100. It is named as in plan.
+        Lay out a job for another machine, such as 8xh100. It is named as for trimtab plan.
     force
-        Replace the files of an earlier export. Write a job even if the other trainer would learn something else.
+        Overwrite an earlier export. Also write a job even if the other trainer would learn something different.
     """
     from rich.console import Console
     from rich.text import Text
@@ -315,21 +284,23 @@ def export(
             run_or_recipe, to=to, out=out, step=step, dtype=dtype, force=force, machine=machine, overrides=overrides
         )
     console = Console()
-    for number, line in enumerate(report.lines):
-        console.print(Text(printable(line), style="" if number else "bold"), soft_wrap=True)
+    for index, line in enumerate(report.lines):
+        console.print(Text(printable(line), style="bold" if index == 0 else ""), soft_wrap=True)
     for warning in report.warnings:
         console.print(Text(printable(f"Warning: {warning}"), style="yellow"), soft_wrap=not console.is_terminal)
 
 
 def studio(recipe: str | None = None, /, *, port: int | None = None, runs: str = "runs") -> None:
-    """Edit recipes, start and watch runs, read samples and export, in a browser. Runs go on after it ends.
+    """Edit recipes, start and watch runs, read samples and export, all in a browser.
+
+    Runs keep training after the studio is closed.
 
     Parameters
     ----------
     recipe
         A recipe file to edit. By default the editor starts from the demo.
     port
-        The port on 127.0.0.1. By default 8642, or any free one if that is taken.
+        The port to listen on, at 127.0.0.1. The default is 8642, or any free port if that is taken.
     runs
         The folder that holds the run folders.
     """
@@ -338,3 +309,39 @@ def studio(recipe: str | None = None, /, *, port: int | None = None, runs: str =
     from trimtab.studio.server import serve_studio
 
     serve_studio(recipe, port, runs)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A model can write characters that a console's code page lacks.
+            stream.reconfigure(errors="replace")
+    app = App(
+        name="trimtab",
+        help="Post-train language models on the hardware you have. To see it work, run: trimtab train demo",
+        help_format="plaintext",
+        version=_version,
+        result_action="return_value",
+    )
+    commands: list[Callable[..., None]] = [init, check, plan, train, evaluate, chat, export, doctor, studio]
+    for order, function in enumerate(commands):
+        app.command(function, name="eval" if function is evaluate else None, sort_key=order)
+    try:
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        command(*bound.args, **bound.kwargs)
+    except CycloptsError as error:
+        _exit(f"Error: {error} See trimtab --help.", 2)
+    except TrimtabError as error:
+        _exit(f"Error: {error}", error.exit_status)
+    except KeyboardInterrupt:
+        _exit("Interrupted.", 130)
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("trimtab")
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,4 +1,4 @@
-"""A chat on the screen. Answers go to standard output, and everything else to standard error."""
+"""The terminal side of `trimtab chat`. Answers go to standard output, and everything else to standard error."""
 
 import re
 import sys
@@ -13,58 +13,59 @@ from trimtab.core.errors import InputError
 from trimtab.core.text import plural, printable
 from trimtab.runs.saved_run import SavedRun
 
-_ATTACH = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
+_IMAGE_COMMAND = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
 
 
-def run_chat(run: SavedRun, speakers: list[ChatSession]) -> None:
-    typed = sys.stdin.isatty()
-    if typed:
-        _remark(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D leaves.")
-        if speakers[0].kept.tokenizer.vision:
-            _remark("A line such as /image photo.jpg attaches a picture to your next message.")
-    if not speakers[0].kept.tokenizer.has_template:
-        _remark("No chat template is in use, so the model continues each line as raw text, with no history.")
+def run_chat(run: SavedRun, sessions: list[ChatSession]) -> None:
+    """Answer each line of standard input. At a terminal, an error or Ctrl-C loses only that exchange."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        _print_note(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D exits.")
+        if sessions[0].trained.tokenizer.vision:
+            _print_note("A line such as /image photo.jpg attaches an image to your next message.")
+    if not sessions[0].trained.tokenizer.has_template:
+        _print_note("No chat template is in use, so the model continues each line as raw text, with no history.")
     images: list[bytes] = []
-    for line in _typed_lines() if typed else _piped_lines():
+    for line in _typed_lines() if interactive else _piped_lines():
         if not line.strip():
             continue
-        before = [speaker.history for speaker in speakers]
+        histories = [session.history for session in sessions]
         try:
-            if found := _ATTACH.fullmatch(line):
-                images.append(speakers[0].read_image(_as_path(found[1])))
-                _remark(f"{plural(len(images), 'image')} will go with your next message.")
+            if match := _IMAGE_COMMAND.fullmatch(line):
+                images.append(sessions[0].read_image(_as_path(match[1])))
+                _print_note(f"{plural(len(images), 'image')} will go with your next message.")
                 continue
             sent, images = images, []
-            for speaker in speakers:
-                _show_answer(speaker, line, sent, labelled=len(speakers) > 1)
+            for session in sessions:
+                _show_answer(session, line, sent, labeled=len(sessions) > 1)
         except (KeyboardInterrupt, InputError) as error:
-            if not typed:
+            if not interactive:
                 raise
-            for speaker, history in zip(speakers, before, strict=True):
-                speaker.history = history
-            _remark(str(error) or "Stopped. That exchange is not kept.")
-        if typed:
+            for session, history in zip(sessions, histories, strict=True):
+                session.history = history
+            _print_note(str(error) or "Stopped. That exchange is not kept.")
+        if interactive:
             print()
-    if images and not typed:
-        raise InputError("The input ends after /image. Add a line with the message that goes with it.")
+    if images and not interactive:
+        raise InputError("The input ends after /image.", remedy="Add a line with the message that goes with it.")
 
 
 def _as_path(typed: str | None) -> str:
-    """A terminal quotes the name of a file that is dropped on it, or escapes its spaces."""
+    """Undo the quotes or backslashes that a terminal adds to the name of a file that is dropped on it."""
     if not typed:
-        raise InputError("/image needs the path of a picture after it.")
+        raise InputError("/image needs the path of an image after it.")
     return typed[1:-1] if typed[0] == typed[-1] and typed[0] in "'\"" else re.sub(r"\\([ ()&'])", r"\1", typed)
 
 
-def _show_answer(speaker: ChatSession, line: str, images: list[bytes], *, labelled: bool) -> None:
-    if labelled:
-        Console().print(Text(f"{speaker.name}:", style="bold cyan"), end=" ")
+def _show_answer(session: ChatSession, line: str, images: list[bytes], *, labeled: bool) -> None:
+    if labeled:
+        Console().print(Text(f"{session.name}:", style="bold cyan"), end=" ")
     try:
-        remarks = speaker.answer(line, lambda piece: print(printable(piece), end="", flush=True), images)
+        notes = session.answer(line, lambda piece: print(printable(piece), end="", flush=True), images)
     finally:
         print(flush=True)
-    for remark in remarks:
-        _remark(remark)
+    for note in notes:
+        _print_note(note)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -81,8 +82,8 @@ def _piped_lines() -> Iterator[str]:
         try:
             yield line.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError:
-            raise InputError(f"Line {number} of the input is not UTF-8 text. Save it as UTF-8.") from None
+            raise InputError(f"Line {number} of the input is not UTF-8 text.", remedy="Save it as UTF-8.") from None
 
 
-def _remark(text: str) -> None:
+def _print_note(text: str) -> None:
     Console(stderr=True).print(Text(printable(text), style="dim"), soft_wrap=True)

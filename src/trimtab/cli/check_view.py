@@ -1,4 +1,4 @@
-"""What `trimtab check` prints."""
+"""Prints the report of `trimtab check`."""
 
 import json
 from collections.abc import Sequence
@@ -7,77 +7,79 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.commands.check_report import CheckReport
+from trimtab.commands.check_report import CheckReport, Span
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
 from trimtab.data.messages import MessageContent, content_parts
 from trimtab.recipe.variables import Secrets
 
-_SHOWN = 4
-_LONGEST_STRETCH = 2000
+_SHOWN_AT_EACH_END = 2
+_SPAN_EDGE = 1000
+"""Of a very long span, only this many characters are shown at each end."""
 
 
-def show_findings(findings: CheckReport, secrets: Secrets) -> None:
+def show_check_report(report: CheckReport, secrets: Secrets) -> None:
     console = Console()
     width = max(40, console.width) if console.is_terminal else 160
 
-    def say(text: str, style: str = "") -> None:
+    def show(text: str, style: str = "") -> None:
         console.print(Text(printable(secrets.hide(text)), style=style), soft_wrap=True)
 
-    has_marks = any(learned for stretches in findings.row.values() for _, learned in stretches)
-    say(f"\nA row as the model sees it{', with the «learned tokens» marked' * has_marks}", "bold")
-    for name, stretches in findings.row.items():
+    has_marks = any(learned for spans in report.row.values() for _, learned in spans)
+    show("\nA row as the model sees it" + (", with the «learned tokens» marked" if has_marks else ""), "bold")
+    for name, spans in report.row.items():
         if name:
-            say(f"{name}:", "dim")
-        for line in _marked(stretches, secrets).split():
+            show(f"{name}:", "dim")
+        for line in _mark_learned(spans, secrets).split():
             console.print(Text("  ") + line, soft_wrap=True)
 
-    say("\nTokens", "bold")
-    for name, lengths in findings.lengths.items():
-        say(f"  {name:<12} shortest {min(lengths)}, median {median(lengths):.0f}, longest {max(lengths)}")
-    if findings.remark:
-        say(f"  {findings.remark}")
+    show("\nTokens", "bold")
+    for name, lengths in report.lengths.items():
+        show(f"  {name:<12} shortest {min(lengths)}, median {median(lengths):.0f}, longest {max(lengths)}")
+    if report.lengths_note:
+        show(f"  {report.lengths_note}")
 
-    for number, group in enumerate(findings.groups, start=1):
-        say(f"\nGroup {number}: {findings.measure} {' '.join(format_number(m, '.3g') for _, m in group)}", "bold")
-        say(f"  {excerpt(secrets.hide(_question([episode for episode, _ in group])), width - 2)}", "dim")
-        for episode, measure in group if len(group) <= _SHOWN else [*group[: _SHOWN // 2], *group[-_SHOWN // 2 :]]:
-            say(f"  {format_number(measure, '.2f'):>6}  {excerpt(secrets.hide(_answer(episode)), width - 10)}")
+    for number, group in enumerate(report.groups, start=1):
+        show(f"\nGroup {number}: {report.score_name} {' '.join(format_number(s, '.3g') for _, s in group)}", "bold")
+        show(f"  {excerpt(secrets.hide(_question([episode for episode, _ in group])), width - 2)}", "dim")
+        best_and_worst = [*group[:_SHOWN_AT_EACH_END], *group[_SHOWN_AT_EACH_END:][-_SHOWN_AT_EACH_END:]]
+        for episode, score in best_and_worst:
+            show(f"  {format_number(score, '.2f'):>6}  {excerpt(secrets.hide(_answer(episode)), width - 10)}")
 
-    say("")
-    verdicts = [(f"There is something to learn from: {findings.promise}.", "bold green")] if findings.promise else []
-    for text, style in verdicts + [(f"Warning: {concern}", "yellow") for concern in findings.concerns]:
+    show("")
+    verdicts = [(f"There is something to learn from: {report.signal}.", "bold green")] if report.signal else []
+    for text, style in verdicts + [(f"Warning: {warning}", "yellow") for warning in report.warnings]:
         console.print(Text(text, style=style), soft_wrap=not console.is_terminal)
 
 
 def _question(group: Sequence[Episode]) -> str:
-    asked = (e.messages[e.turns[0].message - 1 if e.turns else -2] for e in group if e.turns or not e.error)
-    return next((_in_words(message["content"]) for message in asked), f"Task {group[0].task.id}")
+    messages = (e.messages[e.turns[0].message - 1 if e.turns else -2] for e in group if e.turns or not e.error)
+    return next((_as_text(message["content"]) for message in messages), f"Task {group[0].task.id}")
 
 
 def _answer(episode: Episode) -> str:
-    """All its turns, with each call in short."""
+    """Summarize all of the model's turns on one line, with each tool call as `name(arguments)`."""
     if episode.error:
         return f"Failed: {episode.error}"
-    said = []
+    pieces = []
     for message in (episode.messages[turn.message] for turn in episode.turns):
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        said += [f"{c['name']}({json.dumps(c['arguments'], ensure_ascii=False)[1:-1]})" for c in calls] or [
-            message["content"]
-        ]
-    return " → ".join(said) or episode.text
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [f"{f['name']}({json.dumps(f['arguments'], ensure_ascii=False)[1:-1]})" for f in functions]
+        pieces += calls or [message["content"]]
+    return " → ".join(pieces) or episode.text
 
 
-def _in_words(content: MessageContent) -> str:
+def _as_text(content: MessageContent) -> str:
     return " ".join(part.get("text", "[image]") for part in content_parts(content))
 
 
-def _marked(stretches: Sequence[tuple[str, bool]], secrets: Secrets) -> Text:
-    """The marks are characters as well as colour, so that they show in a file too."""
+def _mark_learned(spans: Sequence[Span], secrets: Secrets) -> Text:
+    """Mark learned spans with guillemets as well as color, so that the marks survive in a file."""
     marked = Text()
-    for text, learned in stretches:
-        shown, half = secrets.hide(text), _LONGEST_STRETCH // 2
-        if len(shown) > 2 * _LONGEST_STRETCH:
-            shown = f"{shown[:half]}\n[… {len(shown) - 2 * half:,} more characters …]\n{shown[-half:]}"
+    for text, learned in spans:
+        shown = secrets.hide(text)
+        if len(shown) > 4 * _SPAN_EDGE:
+            omitted = len(shown) - 2 * _SPAN_EDGE
+            shown = f"{shown[:_SPAN_EDGE]}\n[… {omitted:,} more characters …]\n{shown[-_SPAN_EDGE:]}"
         marked.append(f"«{printable(shown)}»" if learned else printable(shown), "green" if learned else None)
     return marked

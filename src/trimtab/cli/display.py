@@ -1,4 +1,4 @@
-"""A run on the screen: a live view on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress: a live view on a terminal, and plain lines anywhere else."""
 
 import logging
 import sys
@@ -25,16 +25,16 @@ def open_display() -> tuple[logging.Handler, Progress]:
     console = Console()
     if not (sys.stdout.isatty() and console.is_interactive):
         return logging.StreamHandler(sys.stdout), Progress()
-    return _Lines(console), LiveView(console)
+    return _ConsoleHandler(console), LiveView(console)
 
 
-class _Lines(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
 
     def emit(self, record: logging.LogRecord) -> None:
-        if hasattr(record, "routine"):
+        if hasattr(record, "routine"):  # The live view takes the place of the line for each step.
             return
         is_warning = record.levelno >= logging.WARNING
         style = "yellow" if is_warning else "bold" if hasattr(record, "headline") else ""
@@ -43,6 +43,8 @@ class _Lines(logging.Handler):
 
 
 class LiveView(Progress):
+    """A progress bar, a sparkline of the metric that should improve, and the latest sample, redrawn in place."""
+
     def __init__(self, console: Console) -> None:
         self._spinner = Spinner("dots", style="cyan")
         self._activity = ""
@@ -64,9 +66,11 @@ class LiveView(Progress):
                 self._live.console.print(self._table(running=False))
 
     def set_position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
-        self._step, self._steps, self._name, self._curve = step, steps, name[0].upper() + name[1:], curve
+        self._step, self._steps, self._curve = step, steps, curve
+        self._name = name[0].upper() + name[1:]
 
     def show_step(self, view: StepView) -> None:
+        # The deque is replaced and not changed, because rich reads it on another thread.
         self._seconds = deque([*self._seconds, view.seconds], maxlen=10)
         self._stepped_at = time.monotonic()
         self._latest = view
@@ -76,10 +80,9 @@ class LiveView(Progress):
         return Group(self._table(running=True), self._spinner) if self._steps else self._spinner
 
     def _table(self, *, running: bool) -> Table:
-        table = Table.grid(padding=(0, 1))
+        table = Table.grid(padding=(0, 1), expand=True)
         table.add_column(width=max(8, len(self._name)), style="bold", no_wrap=True)
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
-        table.expand = True
         table.add_row()
         bar = Table.grid(padding=(0, 2))
         position = f"{self._step}/{self._steps}{self._time_left() if running else ''}"
@@ -88,9 +91,8 @@ class LiveView(Progress):
         if curve := self._curve:
             span = max(1, min(10, len(curve) // 10))
             trend = f"  {fmean(curve[:span]):.2f} → {fmean(curve[-span:]):.2f}"
-            table.add_row(
-                self._name, Text.assemble((sparkline(curve, _GRAPH_WIDTH).ljust(_GRAPH_WIDTH), "green"), trend)
-            )
+            graph = sparkline(curve, _GRAPH_WIDTH).ljust(_GRAPH_WIDTH)
+            table.add_row(self._name, Text.assemble((graph, "green"), trend))
         if latest := self._latest:
             table.add_row("Latest", Text(", ".join(latest.figures)))
             if latest.completion is not None:
@@ -107,7 +109,7 @@ class LiveView(Progress):
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
-    """More values than fit are averaged in runs."""
+    """Draw the values as bars. If there are more than `width`, neighbors are averaged."""
     count = min(width, len(values))
     points = [fmean(values[i * len(values) // count : (i + 1) * len(values) // count]) for i in range(count)]
     low, span = min(points), max(points) - min(points) or 1

@@ -1,4 +1,4 @@
-"""`trimtab chat`: a conversation with a run's result, and another with its base model if asked."""
+"""`trimtab chat`: a conversation with a run's trained model and, with `--compare`, another with its base model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,85 +26,83 @@ _OOM_REMEDY = "Free the device, or leave out --compare. With CUDA_VISIBLE_DEVICE
 
 @dataclass
 class ChatSession:
-    """A model, and the conversation as that model has had it."""
+    """One model and its conversation history."""
 
     name: str
-    kept: TrainedModel
+    trained: TrainedModel
     model: Any
-    speaking: Callable[[], AbstractContextManager[Any]] = nullcontext
+    model_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Entered around generation. For the base model of a LoRA run, it disables the adapter."""
     history: list[Message] = field(default_factory=list)
 
     def read_image(self, path: str) -> bytes:
-        """The file's content, if this model can be shown it."""
+        """Return an image file's bytes, after checking that this model can take it."""
         try:
-            vision = self.kept.tokenizer.require_vision()
+            vision = self.trained.tokenizer.require_vision()
             vision.count_tokens(upright_size(content := read_image(path)))
         except RowError as error:
-            raise InputError(f"The message cannot be sent: {error}") from None
+            raise error.at("The message cannot be sent") from None
         return content
 
     def answer(self, text: str, write: Callable[[str], None], images: Sequence[bytes] = ()) -> list[str]:
-        """Gives remarks for the user. An answer that is interrupted leaves the history as it was."""
-        settings, context = sampling_params(self.kept.run.settings.sampling), self.kept.spec.context_length
+        """Stream the answer to `write`, and return notes for the user. An interrupted answer changes no history."""
+        params = sampling_params(self.trained.run.settings.sampling)
+        context = self.trained.spec.context_length
         parts = [{"type": "image", "image": image} for image in images]
-        asked = {"role": "user", "content": parts + content_parts(text) if images else text}
-        history, prompt = self._fitted(asked, settings.max_new_tokens)
-        room = min(settings.max_new_tokens, context - len(prompt.ids)) if context else settings.max_new_tokens
-        with self.speaking(), explain_out_of_memory(_OOM_REMEDY):
-            answer, ending = generate_reply(
-                self.model, self.kept.tokenizer, prompt, replace(settings, max_new_tokens=room), write
-            )
-        remarks = []
+        message = {"role": "user", "content": parts + content_parts(text) if images else text}
+        history, prompt = self._fit_history(message, params.max_new_tokens)
+        room = min(params.max_new_tokens, context - len(prompt.ids)) if context else params.max_new_tokens
+        fitted = replace(params, max_new_tokens=room)
+        with self.model_context(), explain_out_of_memory(_OOM_REMEDY):
+            answer, finish_reason = generate_reply(self.model, self.trained.tokenizer, prompt, fitted, write)
+        notes = []
         if forgotten := (len(self.history) - len(history)) // 2:
-            remarks.append(f"The context is full: forgot the oldest {plural(forgotten, 'exchange')}.")
-        if ending == "length":
-            limit = "the run's sampling.max_new_tokens" if room == settings.max_new_tokens else "the end of the context"
-            remarks.append(f"Cut off at {plural(room, 'token')}, {limit}.")
-        if self.kept.tokenizer.has_template:
-            self.history = [*history, asked, {"role": "assistant", "content": answer}]
-        return remarks
+            notes.append(f"The context is full: forgot the oldest {plural(forgotten, 'exchange')}.")
+        if finish_reason == "length":
+            limit = "the run's sampling.max_new_tokens" if room == params.max_new_tokens else "the end of the context"
+            notes.append(f"Cut off at {plural(room, 'token')}, {limit}.")
+        if self.trained.tokenizer.has_template:
+            self.history = [*history, message, {"role": "assistant", "content": answer}]
+        return notes
 
-    def _fitted(self, asked: Message, wanted: int) -> tuple[list[Message], ModelInput]:
-        """The latest exchanges that leave room for an answer, and the prompt that they make with `asked`."""
-        tokenizer, context, history = self.kept.tokenizer, self.kept.spec.context_length, self.history
-        is_raw = not tokenizer.has_template and isinstance(asked["content"], str)
+    def _fit_history(self, message: Message, new_tokens: int) -> tuple[list[Message], ModelInput]:
+        """Drop the oldest exchanges until an answer has room. Return the rest, and their prompt with `message`."""
+        tokenizer, context = self.trained.tokenizer, self.trained.spec.context_length
+        history = self.history
+        is_raw = not tokenizer.has_template and isinstance(message["content"], str)
         while True:
             try:
-                prompt = tokenizer.encode_with_images(asked["content"] if is_raw else [*history, asked])
+                prompt = tokenizer.encode_with_images(message["content"] if is_raw else [*history, message])
             except RowError as error:
-                raise InputError(f"The message cannot be sent: {error}") from None
-            if not context or not history or len(prompt.ids) + min(wanted, context // 2) <= context:
+                raise error.at("The message cannot be sent") from None
+            if not context or not history or len(prompt.ids) + min(new_tokens, context // 2) <= context:
                 break
             history = history[2:]
         if context and len(prompt.ids) >= context:
-            raise InputError(
-                f"The message makes a prompt of {len(prompt.ids):,} tokens, and the model's context is {context:,}. "
-                "Send a shorter one."
-            )
+            problem = f"The prompt would have {len(prompt.ids):,} tokens, and the model's context is {context:,}."
+            raise InputError(problem, remedy="Send a shorter message.")
         return history, prompt
 
 
 def open_chat(run: SavedRun, *, compare: bool) -> list[ChatSession]:
-    """The base model comes first."""
+    """Load the run's model and return its session. With `compare`, the base model's session comes before it."""
     transformers_output.disable_progress_bar()
     device = _device_for(run)
-    kept = open_trained_model(run)
-    if compare and kept.base is None:
-        raise InputError(
-            f"--compare: the run's base model, {run.settings.model}, is gone or has changed. "
-            "Restore it, or leave out --compare."
-        )
+    trained = open_trained_model(run)
+    if compare and trained.base is None:
+        problem = f"the run's base model, {run.settings.model}, is gone or has changed."
+        raise InputError(problem, key="--compare", remedy="Restore it, or leave out --compare.")
     with explain_out_of_memory(_OOM_REMEDY):
-        result = ChatSession(f"step {run.step}", kept, kept.load(device))
-        if not compare or kept.base is None:
-            return [result]
-        if kept.has_adapter:
-            return [ChatSession("base", kept, result.model, result.model.disable_adapter), result]
-        return [ChatSession("base", kept, kept.load_untuned(kept.base, device)), result]
+        session = ChatSession(f"step {run.step}", trained, trained.load(device))
+        if not compare or trained.base is None:
+            return [session]
+        if trained.has_adapter:
+            return [ChatSession("base", trained, session.model, session.model.disable_adapter), session]
+        return [ChatSession("base", trained, trained.load_untuned(trained.base, device)), session]
 
 
 def _device_for(run: SavedRun) -> str:
-    """The first visible GPU, once it has passed a test. The CPU if there is none, or if the run asked for it."""
+    """Return the first visible GPU, after testing it, or the CPU if there is none or the run's recipe asks for it."""
     if get_nested(run.tree, "resources", "device") == "cpu":
         return "cpu"
     machine = detect()

@@ -1,10 +1,10 @@
-"""`check`: a dry run that writes nothing."""
+"""`trimtab check`, a dry run that writes nothing, and the studio's preview of the rows, which is a part of it."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trimtab.commands.check_report import CheckReport
+from trimtab.commands.check_report import CheckReport, RowText, check_examples, row_text
 from trimtab.core.progress import Progress
 from trimtab.core.runtime import Interrupts
 from trimtab.data.index import describe_dropped
@@ -15,17 +15,28 @@ from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.runs.log import run_log_for
-from trimtab.training.resolve import model_location
+from trimtab.training.resolve import job_to_run, model_location
+
+_PREVIEW_ROWS = 8
+
+
+@dataclass(frozen=True)
+class DataPreview:
+    """The first training rows as the model sees them."""
+
+    rows: Sequence[RowText]
+    counts: Mapping[str, int]
+    longest: int
+    """The number of tokens in the longest prompt for RL, and otherwise in the longest row."""
+    remarks: Sequence[str]
 
 
 def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) -> CheckReport:
     with run_log_for(recipe, screen), Interrupts(), open_inputs(recipe) as inputs:
-        from trimtab.commands.check_report import inspect_rows
-        from trimtab.commands.check_rollouts import inspect_samples
+        from trimtab.commands.check_rollouts import check_rollouts
         from trimtab.job.model_checks import check_tokens_can_be_learned
         from trimtab.preprocess.dataset import ExampleDataset
         from trimtab.training.planning import announce, plan_to_run
-        from trimtab.training.resolve import job_to_run
 
         job = job_to_run(inputs)
         execution = plan_to_run(job)
@@ -34,42 +45,30 @@ def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) ->
         announce(job, execution.plan)
         preflight(job.machine, execution.devices)
         if isinstance(job.dataset, ExampleDataset):
-            return inspect_rows(job.dataset.train, job.tokenizer, pairs=recipe.algorithm.spec.rows == RowFormat.PAIRS)
-        return inspect_samples(job, job.dataset, execution, progress)
-
-
-_ROWS = 8
-
-
-@dataclass(frozen=True)
-class DataPreview:
-    rows: Sequence[Mapping[str, Sequence[tuple[str, bool]]]]
-    """Each as `CheckReport.row`."""
-    counts: Mapping[str, int]
-    longest: int
-    """In tokens: of the prompts in RL, and otherwise of whole rows."""
-    remarks: Sequence[str]
+            return check_examples(job.dataset.train, job.tokenizer, pairs=recipe.algorithm.spec.rows == RowFormat.PAIRS)
+        return check_rollouts(job, job.dataset, execution, progress)
 
 
 def run_preview(recipe: Recipe) -> DataPreview:
-    from trimtab.commands.check_report import sequences
+    """Tokenize the rows, and return the first few. Unlike `run_check`, this never loads weights."""
     from trimtab.job.tokenize import tokenize_rows
     from trimtab.preprocess.dataset import ExampleDataset
 
     with run_log_for(recipe, logging.NullHandler()):
         files = locate_model(model_location(recipe.model), recipe.revision, to_plan=True, refresh=True)
-        _, tokenizer, tasks = tokenize_rows(recipe, files, scan_rows(recipe, scorer_for(recipe)))
+        _, tokenizer, dataset = tokenize_rows(recipe, files, scan_rows(recipe, scorer_for(recipe)))
         hide = secrets_of(recipe).hide
-        numbers = range(min(_ROWS, len(tasks.train)))
-        if isinstance(tasks, ExampleDataset):
-            pairs, longest = recipe.algorithm.spec.rows == RowFormat.PAIRS, max(map(sum, tasks.lengths))
-            rows = [sequences(tasks.train.without_pixels(number).samples, tokenizer, pairs=pairs) for number in numbers]
+        first = range(min(_PREVIEW_ROWS, len(dataset.train)))
+        if isinstance(dataset, ExampleDataset):
+            longest = max(map(sum, dataset.lengths))
+            pairs = recipe.algorithm.spec.rows == RowFormat.PAIRS
+            rows = [row_text(dataset.train.without_pixels(i).samples, tokenizer, hide, pairs=pairs) for i in first]
         else:
-            first, longest = [tasks.train[number] for number in numbers], max(tasks.prompt_lengths)
-            rows = [
-                {"": [(tokenizer.display(tokenizer.encode_task(t).tolist()) if t.prompt else "", False)]} for t in first
-            ]
-    remarks = [f"{key}: {describe_dropped(dropped)}" for key, dropped in tasks.dropped.items()]
-    remarks += ["What the environment and its tools add to a prompt is not shown."] * (recipe.env is not None)
-    hidden = [{name: [(hide(text), learned) for text, learned in parts] for name, parts in r.items()} for r in rows]
-    return DataPreview(hidden, tasks.counts(), longest, hide(remarks))
+            longest = max(dataset.prompt_lengths)
+            tasks = [dataset.train[i] for i in first]
+            prompts = [tokenizer.display(tokenizer.encode_task(task).tolist()) if task.prompt else "" for task in tasks]
+            rows = [{"": [(hide(prompt), False)]} for prompt in prompts]
+    remarks = [f"{key}: {describe_dropped(dropped)}" for key, dropped in dataset.dropped.items()]
+    if recipe.env is not None:
+        remarks.append("What the environment and its tools add to a prompt is not shown.")
+    return DataPreview(rows, dataset.counts(), longest, hide(remarks))

@@ -1,8 +1,8 @@
-"""What `check` finds for SFT and DPO. It needs no weights."""
+"""The report of `trimtab check`, and how it is made for SFT and DPO, which needs no weights."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -16,58 +16,59 @@ if TYPE_CHECKING:
     from trimtab.preprocess.dataset import Examples
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
-_MEASURED = 256
-_SIDES = ("Chosen", "Rejected")
+Span = tuple[str, bool]
+"""A piece of text, and whether its tokens are in the loss."""
+RowText = Mapping[str, Sequence[Span]]
+"""A row's sequences by name. If there is only one, its name is empty."""
 
-
-def inspect_rows(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -> CheckReport:
-    count = min(len(examples), _MEASURED)
-    rows = [examples.without_pixels(number * len(examples) // count).samples for number in range(count)]
-    learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
-    if pairs:
-        lengths = {"Prompts": [int(row[0].loss_mask.argmax()) for row in rows]}
-        lengths |= {name: [row[side] for row in learned] for side, name in enumerate(_SIDES)}
-        longer = sum(chosen > rejected for chosen, rejected in learned) / count
-        promise = f"{plural(len(examples), 'pair')}; the chosen answer is the longer in {longer:.0%}"
-    else:
-        lengths = {"Rows": [sum(len(sample.ids) for sample in row) for row in rows], "Learned": list(map(sum, learned))}
-        share = sum(lengths["Learned"]) / sum(lengths["Rows"])
-        promise = f"{plural(len(examples), 'row')}, with {share:.0%} of their tokens learned"
-    return CheckReport(
-        row=sequences(rows[0], tokenizer, pairs=pairs),
-        lengths=lengths,
-        remark=f"Measured on {count} rows, evenly spread." if count < len(examples) else "",
-        promise=promise,
-    )
-
-
-def sequences(row: Sequence[Sample], tokenizer: ChatTokenizer, *, pairs: bool) -> dict[str, list[tuple[str, bool]]]:
-    names = _SIDES if pairs else [f"Sequence {number + 1}" * (len(row) > 1) for number in range(len(row))]
-    return {name: stretches(sample, tokenizer) for name, sample in zip(names, row, strict=True)}
-
-
-def stretches(sample: Sample, tokenizer: ChatTokenizer) -> list[tuple[str, bool]]:
-    """Each is cut from the whole text, because a token decoded without those before it may lose its space."""
-    ids, mask = sample.ids.tolist(), sample.loss_mask
-    starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]
-    text = tokenizer.display(ids)
-    places = pairwise([*(len(tokenizer.display(ids[:start])) for start in starts), len(text)])
-    return [(text[first:end], bool(mask[start])) for start, (first, end) in zip(starts, places, strict=True)]
+_MAX_MEASURED_ROWS = 256
+_PAIR_NAMES = ("Chosen", "Rejected")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckReport:
-    """A dry run."""
+    """The result of a dry run."""
 
-    row: Mapping[str, Sequence[tuple[str, bool]]]
-    """The sequences of one row by name, each in stretches of text that are learned or not."""
+    row: RowText
     lengths: Mapping[str, Sequence[int]]
-    """In tokens, by what was measured."""
-    remark: str
-    """On the lengths."""
+    """Token counts, under the name of what was counted."""
+    lengths_note: str
     groups: Sequence[Sequence[tuple[Episode, float | None]]] = ()
-    """Sampled episodes with their measures, the best first."""
-    measure: str = "rewards"
-    promise: str | None
-    """What there is to learn from, if anything."""
-    concerns: Sequence[str] = ()
+    """The sampled groups. Each episode comes with its score, and the best comes first."""
+    score_name: str = "rewards"
+    signal: str | None
+    """A description of what there is to learn from, or None if there is nothing."""
+    warnings: Sequence[str] = ()
+
+
+def check_examples(examples: Examples, tokenizer: ChatTokenizer, *, pairs: bool) -> CheckReport:
+    count = min(len(examples), _MAX_MEASURED_ROWS)
+    rows = [examples.without_pixels(i * len(examples) // count).samples for i in range(count)]
+    learned = [[int(sample.loss_mask.sum()) for sample in row] for row in rows]
+    if pairs:
+        lengths = {"Prompts": [int(row[0].loss_mask.argmax()) for row in rows]}
+        lengths |= {name: [row[side] for row in learned] for side, name in enumerate(_PAIR_NAMES)}
+        share = sum(chosen > rejected for chosen, rejected in learned) / count
+        signal = f"{plural(len(examples), 'pair')}; the chosen answer is the longer in {share:.0%}"
+    else:
+        lengths = {"Rows": [sum(len(sample.ids) for sample in row) for row in rows], "Learned": list(map(sum, learned))}
+        share = sum(lengths["Learned"]) / sum(lengths["Rows"])
+        signal = f"{plural(len(examples), 'row')}, with {share:.0%} of their tokens learned"
+    note = f"Measured on {count} rows, evenly spread." if count < len(examples) else ""
+    return CheckReport(row=row_text(rows[0], tokenizer, pairs=pairs), lengths=lengths, lengths_note=note, signal=signal)
+
+
+def row_text(
+    samples: Sequence[Sample], tokenizer: ChatTokenizer, hide: Callable[[str], str] = str, *, pairs: bool = False
+) -> RowText:
+    """Decode a row's samples, and split each where its loss mask changes. `hide` redacts secrets."""
+    names = _PAIR_NAMES if pairs else [f"Sequence {i + 1}" if len(samples) > 1 else "" for i in range(len(samples))]
+    row = {}
+    for name, sample in zip(names, samples, strict=True):
+        ids, mask = sample.ids.tolist(), sample.loss_mask
+        starts = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()]
+        # Spans are cut from the whole text, because a token that is decoded alone may lose its leading space.
+        text = tokenizer.display(ids)
+        bounds = pairwise([*(len(tokenizer.display(ids[:start])) for start in starts), len(text)])
+        row[name] = [(hide(text[a:b]), bool(mask[start])) for start, (a, b) in zip(starts, bounds, strict=True)]
+    return row

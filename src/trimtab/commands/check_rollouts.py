@@ -1,10 +1,10 @@
-"""What `check` finds for the algorithms that sample."""
+"""`trimtab check` for the algorithms that sample: it samples and scores a small batch, and reports on it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from trimtab.commands.check_report import CheckReport, stretches
+from trimtab.commands.check_report import CheckReport, row_text
 from trimtab.core.errors import explain_out_of_memory
 from trimtab.core.progress import Progress
 from trimtab.core.records import Batch, Episode, Metrics
@@ -20,80 +20,69 @@ from trimtab.training.loop import collect_rollouts
 from trimtab.training.placement import load_models_or_replan
 from trimtab.training.planning import plan_to_run
 
-_GROUPS, _EPISODES = 4, 8
-_SAME_MODEL_NATS = 1e-4
+_MIN_GROUPS = 4
+_MIN_EPISODES = 8
+_SAME_MODEL_KL = 1e-4
 
 
-def inspect_samples(
-    job: RunnableJob, tasks: PromptDataset, execution: ExecutionPlan, progress: Progress
-) -> CheckReport:
-    batch, divergences = _sample(job, tasks, execution, progress)
+def check_rollouts(job: RunnableJob, data: PromptDataset, execution: ExecutionPlan, progress: Progress) -> CheckReport:
+    batch, teacher_kls = _sample_batch(job, data, execution, progress)
     episodes = [episode for group in batch.groups for episode in group.episodes]
-    watch = HealthMonitor(job.recipe.algorithm.spec)
-    watch.trends.observe({"step": 1, **batch.metrics})
-    if watch.signal:
-        watch.signal.observe(batch)
-    concerns = list(watch.current_warnings().values())
-    if watch.signal:
-        promise = _signal(watch.signal)
-    elif max(map(abs, divergences)) > _SAME_MODEL_NATS:
-        mean = fmean(divergences, [len(episode.completion.ids) for episode in episodes])
-        promise = f"the KL divergence from the teacher is about {mean:.3f} nats a token"
+    health = HealthMonitor(job.recipe.algorithm.spec)
+    health.trends.observe({"step": 1, **batch.metrics})
+    if health.signal:
+        health.signal.observe(batch)
+    warnings = list(health.current_warnings().values())
+    if health.signal:
+        signal = _describe_signal(health.signal)
+    elif max(map(abs, teacher_kls)) > _SAME_MODEL_KL:
+        mean = fmean(teacher_kls, [len(episode.completion.ids) for episode in episodes])
+        signal = f"the KL divergence from the teacher is about {mean:.3f} nats per token"
     else:
-        promise = None
-        concerns.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
-    measures = iter(divergences) if divergences else (episode.reward for episode in episodes)
-    groups = [[(episode, next(measures)) for episode in group.episodes] for group in batch.groups]
-    findings = CheckReport(
+        signal = None
+        warnings.insert(0, "Nothing would be learned: the model already answers as its teacher does. Choose another.")
+    scores = iter(teacher_kls) if teacher_kls else (episode.reward for episode in episodes)
+    groups = [[(episode, next(scores)) for episode in group.episodes] for group in batch.groups]
+    sign = 1 if teacher_kls else -1  # The best episode has the lowest KL divergence, or the highest reward.
+    report = CheckReport(
         row={"": [(job.tokenizer.display(episodes[0].prompt_ids.tolist()), False)]},
-        lengths={"Prompts": tasks.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
-        remark=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
-        groups=[_ranked(group, lowest_first=bool(divergences)) for group in groups],
-        measure="teacher KL" if divergences else "rewards",
-        promise=promise,
-        concerns=concerns,
+        lengths={"Prompts": data.prompt_lengths, "Completions": [len(e.completion.ids) for e in episodes]},
+        lengths_note=f"{batch.metrics['truncated_share']:.0%} of the completions were cut off.",
+        groups=[sorted(group, key=lambda pair: (pair[1] is None, sign * (pair[1] or 0))) for group in groups],
+        score_name="teacher KL" if teacher_kls else "rewards",
+        signal=signal,
+        warnings=warnings,
     )
-    return _with_turns(findings, job, episodes, batch.metrics) if job.episode_limits else findings
+    return _with_turns(report, job, episodes, batch.metrics) if job.episode_limits else report
 
 
-def _with_turns(findings: CheckReport, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> CheckReport:
-    """The row is the best episode, which shows most of how the environment works."""
-    whole = [(episode, episode.sequences) for episode in episodes if episode.sequences]
-    _, shown = max(whole, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))
-    hide = job.inputs.environments.secrets.hide
-    counts = [
-        f"{metrics['turns']:.1f} turns an episode",
-        plural(metrics["tool_calls"], "tool call"),
-        plural(metrics["tool_errors"], "error message") + " to the model",
-    ]
-    return replace(
-        findings,
-        row={
-            f"Sequence {number}" * (len(shown) > 1): [
-                (hide(text), own) for text, own in stretches(sample, job.tokenizer)
-            ]
-            for number, sample in enumerate(shown, start=1)
-        },
-        lengths={
-            "Prompts": [len(episode.prompt_ids) for episode, _ in whole],
-            "Turns": [tokens for episode, _ in whole for tokens in episode.turn_tokens],
-            "Episodes": [len(sequences[-1].ids) for _, sequences in whole],
-        },
-        remark=f"{', '.join(counts)}. Of {len(episodes)} episodes, {metrics['truncated_share']:.0%} were cut off, "
-        f"{metrics['out_of_turns_share']:.0%} ran out of turns, and {metrics['failed_episodes']} failed.",
+def _with_turns(report: CheckReport, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> CheckReport:
+    """Adapt the report to multi-turn episodes. Its row is the best episode, which shows most of the environment."""
+    usable = [(episode, episode.sequences) for episode in episodes if episode.sequences]
+    _, best = max(usable, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))
+    lengths = {
+        "Prompts": [len(episode.prompt_ids) for episode, _ in usable],
+        "Turns": [tokens for episode, _ in usable for tokens in episode.turn_tokens],
+        "Episodes": [len(sequences[-1].ids) for _, sequences in usable],
+    }
+    note = (
+        f"{metrics['turns']:.1f} turns per episode, {plural(metrics['tool_calls'], 'tool call')}, "
+        f"{plural(metrics['tool_errors'], 'error message')} to the model. "
+        f"Of {len(episodes)} episodes, {metrics['truncated_share']:.0%} were cut off, "
+        f"{metrics['out_of_turns_share']:.0%} ran out of turns, and {metrics['failed_episodes']} failed."
     )
+    row = row_text(best, job.tokenizer, job.inputs.environments.secrets.hide)
+    return replace(report, row=row, lengths=lengths, lengths_note=note)
 
 
-def _sample(
-    job: RunnableJob, tasks: PromptDataset, execution: ExecutionPlan, progress: Progress
+def _sample_batch(
+    job: RunnableJob, data: PromptDataset, execution: ExecutionPlan, progress: Progress
 ) -> tuple[Batch, list[float]]:
-    """A batch as it comes, with no group replaced; and each episode's divergence from the teacher, if there is one."""
-    algorithm = job.recipe.algorithm
-    groups = max(_GROUPS, _EPISODES // algorithm.group_size)
-    few = algorithm.model_copy(update={"rows_per_step": groups, "resample": None})
-    batches = RolloutBatches(
-        tasks.train, few, sampling_params(job.recipe.sampling), job.inputs.scorer, job.recipe.run.seed
-    )
+    """Sample a batch without resampling. If there is a teacher, also return each episode's KL divergence from it."""
+    recipe = job.recipe
+    groups = max(_MIN_GROUPS, _MIN_EPISODES // recipe.algorithm.group_size)
+    small = recipe.algorithm.model_copy(update={"rows_per_step": groups, "resample": None})
+    batches = RolloutBatches(data.train, small, sampling_params(recipe.sampling), job.inputs.scorer, recipe.run.seed)
     with (
         explain_out_of_memory("Lower resources.parallel_episodes."),
         load_models_or_replan(job, execution, plan_to_run) as models,
@@ -101,18 +90,14 @@ def _sample(
     ):
         batch = collect_rollouts(1, batches, models.rollouts, models.placement)
         teacher = models.placement.learners.teacher
-        alone = [[episode] for group in batch.groups for episode in group.episodes]
-        losses = teacher_losses(alone, teacher, job.recipe.sampling.temperature) if teacher else []
+        singles = [[episode] for group in batch.groups for episode in group.episodes]
+        losses = teacher_losses(singles, teacher, recipe.sampling.temperature) if teacher else []
         return batch, [loss for loss, _ in losses]
 
 
-def _signal(watch: RewardSignal) -> str | None:
-    if not watch.with_signal:
+def _describe_signal(signal: RewardSignal) -> str | None:
+    if not signal.with_signal:
         return None
-    if watch.across_batch:
-        return f"rewards range from {watch.lowest:.3g} to {watch.highest:.3g} across the batch"
-    return f"rewards differ within {watch.with_signal} of {watch.groups} groups"
-
-
-def _ranked(group: Sequence[tuple[Episode, float | None]], *, lowest_first: bool) -> list[tuple[Episode, float | None]]:
-    return sorted(group, key=lambda pair: (pair[1] is None, (pair[1] or 0) * (1 if lowest_first else -1)))
+    if signal.across_batch:
+        return f"rewards range from {signal.lowest:.3g} to {signal.highest:.3g} across the batch"
+    return f"rewards differ within {signal.with_signal} of {signal.groups} groups"

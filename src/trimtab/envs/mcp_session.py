@@ -185,8 +185,8 @@ class McpSession:
         if sys.platform != "win32":
             script, library = Path(__file__).with_name("guard.py"), Path(psutil.__file__).parents[1]
             guard = [sys.executable, "-I", "-S", str(script), str(os.getpid()), str(library)]
-        command, *args = [*guard, str(server.command), *server.args]
-        parameters = StdioServerParameters(command=command, args=args, env=dict(server.env), cwd=server.cwd)
+        argv = [*guard, str(server.command), *server.args]
+        parameters = StdioServerParameters(command=argv[0], args=argv[1:], env=dict(server.env), cwd=server.cwd)
         source, sink = os.pipe()
         self._stderr_reader = threading.Thread(target=self._read_stderr, args=[source], daemon=True)
         self._stderr_reader.start()
