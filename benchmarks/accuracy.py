@@ -1,4 +1,4 @@
-"""Predicted against measured peak memory, on real runs. Each is a fresh process, watched from outside.
+"""Compares predicted with measured peak memory on real runs. Each is a new process, measured from outside.
 
 python -m benchmarks.accuracy --data path/to/gsm8k/train.jsonl
 """
@@ -67,7 +67,7 @@ def main() -> None:
         errors.append(abs(predicted / measured - 1))
         over += measured > (case.limit_mib or measured)
         cells = [case.model.split("/")[-1], case.method, f"`{case.workload}`", str(case.limit_mib or "")]
-        cells += [describe(plan["resources"]) + f", {retries} retries" * bool(retries), f"{predicted:.0f}"]
+        cells += [describe(plan["resources"]) + (f", {retries} retries" if retries else ""), f"{predicted:.0f}"]
         print(f"| {' | '.join(cells)} | {measured:.0f} | {predicted / measured - 1:+.1%} |", flush=True)
     print(f"\nMedian error {statistics.median(errors):.1%}, worst {max(errors):.1%}; {over} over their limit.")
 
@@ -92,9 +92,14 @@ def train_command(case: Case, data: Path, folder: Path, steps: int) -> list[str]
 
 
 def describe(resources: dict) -> str:
-    parts = [f"{resources['micro_batch_tokens']} tokens", *["checkpointing"] * resources["checkpointing"]]
-    parts += [f"offload {' and '.join(resources['offload'])}"] * bool(resources["offload"])
-    return ", ".join(parts + ["copy"] * resources["sampling_copy"])
+    parts = [f"{resources['micro_batch_tokens']} tokens"]
+    if resources["checkpointing"]:
+        parts.append("checkpointing")
+    if resources["offload"]:
+        parts.append(f"offload {' and '.join(resources['offload'])}")
+    if resources["sampling_copy"]:
+        parts.append("copy")
+    return ", ".join(parts)
 
 
 def _random_model(family: str, folder: Path) -> Path:

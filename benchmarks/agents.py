@@ -1,4 +1,4 @@
-"""What slow tools add to a step, and how prefill grows with an episode's turns.
+"""Measures what slow tools add to a step, and how prefill grows with an episode's turns.
 
 python -m benchmarks.agents waiting
 python -m benchmarks.agents prefill
@@ -46,39 +46,39 @@ class Chatter(Env):
         return Reply("The gate is still shut, and nobody has come to open it. What now?")
 
 
-def metrics_of(folder: Path, steps: int, **sections: Any) -> list[dict[str, Any]]:
+def train_for_metrics(folder: Path, steps: int, **sections: Any) -> list[dict[str, Any]]:
     recipe = Recipe(run={"dir": folder, "steps": steps}, **sections)
     run_training(recipe, restart=False, screen=logging.NullHandler(), progress=Progress())
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
 
 
-def tool_in(folder: Path, kind: str, seconds: float) -> str:
+def write_tool(folder: Path, kind: str, seconds: float) -> str:
     (file := folder / f"{kind}_{seconds}.py").write_text(TOOLS[kind].format(seconds=seconds))
     return f"{file}:wait"
 
 
-def caller(model: str, folder: Path) -> Path:
-    """The model, taught to write the call. A malformed one would wait for nothing."""
+def train_to_call_tool(model: str, folder: Path) -> Path:
+    """Fine-tune the model to write the tool call, since a malformed call would never reach the tool."""
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "wait", "arguments": {}}}]}
     turns = [call, {"role": "tool", "content": "Again."}] * TURNS
-    tools = [tool.schema for tool in FunctionTools([tool_in(folder, "async", 0)], 1).tools]
+    tools = [tool.schema for tool in FunctionTools([write_tool(folder, "async", 0)], 1).tools]
     rows = [{"messages": [{"role": "user", "content": row["prompt"]}, *turns[:-1]], "tools": tools} for row in PROMPTS]
     sections = {"algorithm": {"name": "sft", "rows_per_step": 1}, "optimizer": {"lr": 1e-3}}
-    metrics_of(folder / "sft", 8, model=model, data={"train": rows}, **sections)
+    train_for_metrics(folder / "sft", 8, model=model, data={"train": rows}, **sections)
     return folder / "sft/model"
 
 
 def waiting(model: str, folder: Path) -> None:
-    taught = caller(model, folder)
+    trained = train_to_call_tool(model, folder)
     print("| Tool | Step | Instant | Waiting 1 s | Added |\n|---|--:|--:|--:|--:|")
     for kind in TOOLS:
         runs = [
-            metrics_of(
+            train_for_metrics(
                 folder / f"{kind}-{seconds}",
                 2,
-                model=taught,
+                model=trained,
                 data={"train": PROMPTS},
-                env={"tools": tool_in(folder, kind, seconds), "max_turns": TURNS, "max_tokens": 512},
+                env={"tools": write_tool(folder, kind, seconds), "max_turns": TURNS, "max_tokens": 512},
                 reward=any_reward,
                 algorithm={"rows_per_step": ROWS, "group_size": GROUP_SIZE},
                 sampling={"max_new_tokens": 32, "top_k": 1},
@@ -96,8 +96,8 @@ def waiting(model: str, folder: Path) -> None:
 
 
 def prefill_counts(model: str, folder: Path, turns: int) -> Counter[str]:
-    """Tokens that were `computed`; that were `new` to their episode; and that were in all the `histories`."""
-    counts, held = Counter[str](), dict[Any, int]()
+    """Count the tokens that were `computed`, that were `new` to their episode, and that were in all `histories`."""
+    counts, cached = Counter[str](), dict[Any, int]()
     run, generate = ModelRunner._run_prefill, BuiltinSampler.generate
 
     def counted_run(self: ModelRunner, row: Any, layout: Any) -> None:
@@ -106,16 +106,16 @@ def prefill_counts(model: str, folder: Path, turns: int) -> Counter[str]:
         run(self, row, layout)
 
     async def counted_generate(self: BuiltinSampler, request: Any) -> Any:
-        counts.update(histories=len(request.prompt), new=len(request.prompt) - held.get(request.episode, 0))
+        counts.update(histories=len(request.prompt), new=len(request.prompt) - cached.get(request.episode, 0))
         completion = await generate(self, request)
-        held[request.episode] = len(request.prompt) + len(completion.ids)
+        cached[request.episode] = len(request.prompt) + len(completion.ids)
         return completion
 
     with (
         patch.object(ModelRunner, "_run_prefill", counted_run),
         patch.object(BuiltinSampler, "generate", counted_generate),
     ):
-        metrics_of(
+        train_for_metrics(
             folder / f"turns-{turns}",
             1,
             model=model,

@@ -1,4 +1,4 @@
-"""A studio in a process of its own, and a headless Chromium to look at it."""
+"""Starts a studio in its own process, and a headless Chromium to drive it."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", 
 
 @contextmanager
 def chromium() -> Iterator[Browser]:
-    """It can look up no name, so it reaches nothing but 127.0.0.1."""
+    """Launch a browser that can resolve no host name, so it reaches only 127.0.0.1."""
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=flags) as browser:
         yield browser
@@ -24,7 +24,7 @@ def chromium() -> Iterator[Browser]:
 
 @contextmanager
 def studio(folder: Path, *arguments: str) -> Iterator[tuple[str, psutil.Popen]]:
-    """Its link and its process. What else it says goes to `studio.log` in the folder."""
+    """Start a studio, and yield its URL and its process. Its error output goes to `studio.log` in the folder."""
     with (folder / "studio.log").open("a") as log:
         command = [sys.executable, "-m", "trimtab", "studio", "--port=0", *arguments]
         process = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True)

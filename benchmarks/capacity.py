@@ -1,4 +1,4 @@
-"""The largest model, and its longest context, that the planner expects to train on one card. Nothing is measured.
+"""Predicts the largest model, and its longest context, that trains on one GPU. Nothing is measured.
 
 python -m benchmarks.capacity CONFIGS_FOLDER
 
@@ -39,13 +39,13 @@ def fits(files: ModelFiles, card: str, algorithm: str, method: str, context: int
         sections |= {"reward": "exact", "sampling": {"max_new_tokens": context - PROMPT}}
         rows = RowStats([PROMPT], 1000, 0)
     recipe = Recipe(model=files.name, data={"train": "demo:train"}, **sections)
-    target = device_budget(load_machine(card), recipe.resources, is_here=False)
-    job = Job(fill_defaults(recipe, files, target), files, rows, target)
+    budget = device_budget(load_machine(card), recipe.resources, is_here=False)
+    job = Job(fill_defaults(recipe, files, budget), files, rows, budget)
     predictor = Predictor.of(job)
     search = BatchSearch(predictor)
     if context > (predictor.stats.context or context) or not search.might_fit():
         return False
-    return predictor.peak_bytes(search.tightest()) <= target.capacity
+    return predictor.peak_bytes(search.tightest()) <= budget.capacity
 
 
 def largest(ladder: list[ModelFiles], card: str, algorithm: str, method: str) -> str:
@@ -57,7 +57,7 @@ def largest(ladder: list[ModelFiles], card: str, algorithm: str, method: str) ->
 
 
 def longest_context(files: ModelFiles, card: str, algorithm: str, method: str) -> int:
-    """The most tokens that fit, as a multiple of the shortest context. Zero if even that does not."""
+    """Return the longest context that fits, as a multiple of the shortest one, or 0 if none fits."""
     contexts = range(CONTEXTS[0], CONTEXTS[-1] + 1, CONTEXTS[0])
     return CONTEXTS[0] * bisect_left(contexts, True, key=lambda n: not fits(files, card, algorithm, method, n))
 

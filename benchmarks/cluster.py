@@ -1,4 +1,4 @@
-"""Two one-thread workers beside one process with one thread: speed, what each holds, and the planner's prediction.
+"""Compares two single-thread Ray workers with one single-thread process, in speed and in memory.
 
 python -m benchmarks.cluster --data path/to/gsm8k/train.jsonl
 """
@@ -54,8 +54,8 @@ def main() -> None:
     )
     print("|---|---|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
     for case in (CASES[number] for number in options.cases):
-        two = measured(case, options, alone=False)
-        one = None if options.memory_only else measured(case, options, alone=True)
+        two = measure(case, options, alone=False)
+        one = None if options.memory_only else measure(case, options, alone=True)
         layout = "a learner and a sampler" if case.sampler_devices else "FSDP2" if case.sharding else "data parallel"
         cells = [f"`{case.workload}`", case.method, layout]
         cells += (
@@ -68,7 +68,7 @@ def main() -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def measured(case: Case, options: argparse.Namespace, *, alone: bool) -> dict:
+def measure(case: Case, options: argparse.Namespace, *, alone: bool) -> dict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         path = write_recipe(case, options.model, options.data, folder, options.steps + 1, alone=alone)
@@ -108,7 +108,7 @@ def write_recipe(case: Case, model: str, data: Path, folder: Path, steps: int, *
 
 
 def train_and_count(recipe: Path) -> None:
-    """After the last step, counts every tensor that is alive in a learner's process. The fullest is written down."""
+    """Train, and after the last step write down the bytes of live tensors in the fullest learner process."""
     import trimtab
     from trimtab.training.state import TrainState
 
@@ -117,17 +117,17 @@ def train_and_count(recipe: Path) -> None:
 
         gc.collect()
         plain = (torch.Tensor, torch.nn.Parameter)  # A DTensor's shard is one of these.
-        tensors = [each for each in gc.get_objects() if type(each) in plain and each.layout == torch.strided]
-        tensors += [each._local_tensor for each in gc.get_objects() if type(each).__name__ == "DTensor"]
+        tensors = [item for item in gc.get_objects() if type(item) in plain and item.layout == torch.strided]
+        tensors += [item._local_tensor for item in gc.get_objects() if type(item).__name__ == "DTensor"]
         storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def record_and_count(run, step, *outcome):
         record(run, step, *outcome)
         if step == run.steps:
-            if members := getattr(run.learners.policy, "_workers", None):
+            if workers := getattr(run.learners.policy, "_workers", None):
                 from trimtab.cluster.rpc import call_all
-            (recipe.parent / "held").write_text(str(max(call_all(members, live_bytes)) if members else live_bytes()))
+            (recipe.parent / "held").write_text(str(max(call_all(workers, live_bytes)) if workers else live_bytes()))
 
     record, TrainState.record = TrainState.record, record_and_count
     trimtab.train(recipe)

@@ -1,4 +1,4 @@
-"""Stand-ins for kernels that only a GPU has. They compute nothing, and hold the tensors that the real ones hold."""
+"""Fake GPU kernels for memory tracing. They compute nothing, and allocate the same tensors as the real ones."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class _FlashAttention(torch.autograd.Function):
 
 
 def flash_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
-    """In the form of transformers' attention functions, which get (batch, heads, tokens, head size)."""
+    """This has the signature of transformers' attention functions, which get (batch, heads, tokens, head size)."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else value.dtype
     return _FlashAttention.apply(*(tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))), None
 
@@ -38,12 +38,12 @@ def sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: 
 
 
 def dropout(inputs: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """CUDA keeps a mask of one byte an element, where a CPU keeps one in the type of the inputs."""
+    """CUDA keeps a mask of one byte per element, while a CPU keeps it in the dtype of the inputs."""
     return torch.native_dropout(inputs, p, True)[0] if training and p else inputs
 
 
 class FusedLinearLoss(torch.autograd.Function):
-    """The output layer and the loss, which work out their gradients at once, a chunk of tokens at a time."""
+    """The LM head fused with the loss. It computes its gradients in the forward pass, one chunk of tokens at a time."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What it costs to read each kind of data file, at the usual size and at ten times that, and to refuse a bomb.
+"""Measures reading each data format at the usual size and at ten times that, and refusing decompression bombs.
 
 Each figure comes from a process of its own: its CPU time after the imports, and its peak resident memory.
 
@@ -109,7 +109,7 @@ def measure(path: Path) -> dict[str, float | bool]:
     return figures | {"peak_mib": peak_kib / 1024}
 
 
-def measured_apart(path: Path) -> dict[str, float]:
+def measure_in_subprocess(path: Path) -> dict[str, float]:
     return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.data_files", "--measure", path]))
 
 
@@ -129,13 +129,13 @@ def main() -> None:
             results = []
             for count in (options.rows, len(rows)):
                 write(path := Path(folder, f"{count}-{name}"), rows[:count])
-                results.append(measured_apart(path))
+                results.append(measure_in_subprocess(path))
             formats = {"seconds": ".1f", "fetch_ms": ".2f", "peak_mib": ".0f"}
             cells = [" → ".join(format(result[key], spec) for result in results) for key, spec in formats.items()]
             print(f"| {label} | {' | '.join(cells)} |", flush=True)
         print("\n| Refused | After, s | Peak, MiB |\n|---|--:|--:|")
         for label, path in write_bombs(Path(folder)).items():
-            result = measured_apart(path)
+            result = measure_in_subprocess(path)
             if not result.get("past_a_limit"):
                 sys.exit(f"{label} was not refused for its size.")
             print(f"| {label} | {result['seconds']:.1f} | {result['peak_mib']:.0f} |", flush=True)

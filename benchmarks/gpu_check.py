@@ -1,4 +1,4 @@
-"""Does the GPU path give the right numbers, and how fast? It needs no network, and ends within 9.5 minutes.
+"""Checks the GPU path for correct numbers, and measures its speed. It needs no network, and ends within 9.5 minutes.
 
 python -m benchmarks.gpu_check --out report.json          on a CUDA card
 python -m benchmarks.gpu_check --out report.json --toy    anywhere, at toy size
@@ -35,7 +35,7 @@ def checks(device: str, dtypes: list[str], folder: Path, *, toy: bool) -> dict[s
     """Return the checks, the most important first. The first of `dtypes` is the one that a run would choose."""
     usual, *others = dtypes
     families = ["gemma3"] if toy else list(FAST)
-    workloads = {name: each.shrunk() if toy else each for name, each in gpu_workloads.WORKLOADS.items()}
+    workloads = {name: w.shrunk() if toy else w for name, w in gpu_workloads.WORKLOADS.items()}
 
     def numbers(dtype: str) -> dict[str, Check]:
         return {
@@ -49,21 +49,21 @@ def checks(device: str, dtypes: list[str], folder: Path, *, toy: bool) -> dict[s
     many_lengths = gpu_workloads.MANY_LENGTHS.shrunk() if toy else gpu_workloads.MANY_LENGTHS
     adapter = partial(gpu_numbers.fast_against_stock, device, usual, ["llama", "qwen3"], folder)
 
-    found: dict[str, Check] = {"doctor --full": gpu_runs.doctor_full}
-    found["learning and resuming"] = partial(gpu_runs.learns_and_resumes, device, folder)
-    found |= numbers(usual)
-    found["workload reasoning"] = partial(measure, workloads.pop("reasoning"))
-    found["new lengths, fast path"] = partial(new_lengths, many_lengths)
-    found["new lengths, slow path"] = partial(new_lengths, replace(many_lengths, fast_path=False))
-    found["gradients, LoRA"] = partial(adapter, method="lora")
-    found["gradients, QLoRA"] = partial(adapter, method="qlora")
+    ordered: dict[str, Check] = {"doctor --full": gpu_runs.doctor_full}
+    ordered["learning and resuming"] = partial(gpu_runs.learns_and_resumes, device, folder)
+    ordered |= numbers(usual)
+    ordered["workload reasoning"] = partial(measure, workloads.pop("reasoning"))
+    ordered["new lengths, fast path"] = partial(new_lengths, many_lengths)
+    ordered["new lengths, slow path"] = partial(new_lengths, replace(many_lengths, fast_path=False))
+    ordered["gradients, LoRA"] = partial(adapter, method="lora")
+    ordered["gradients, QLoRA"] = partial(adapter, method="qlora")
     for name in gpu_runs.VARIANTS:
-        found[f"learning, {name}"] = partial(gpu_runs.learns, device, folder, name)
+        ordered[f"learning, {name}"] = partial(gpu_runs.learns, device, folder, name)
     for dtype in others:
-        found |= numbers(dtype)
+        ordered |= numbers(dtype)
     for name, workload in workloads.items():
-        found[f"workload {name}"] = partial(measure, workload)
-    return found
+        ordered[f"workload {name}"] = partial(measure, workload)
+    return ordered
 
 
 def run_checks(

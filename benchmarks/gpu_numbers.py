@@ -1,4 +1,4 @@
-"""The part of the GPU check that is about right answers."""
+"""The GPU check's numerical comparisons."""
 
 import asyncio
 from collections.abc import Collection, Mapping
@@ -29,10 +29,10 @@ _LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
 def fast_against_stock(
     device: str, dtype: str, families: list[str], folder: Path, method: str = "full"
 ) -> dict[str, Any]:
-    """Both are measured against the stock float32 forward. In 16 bits ours may be off by 3 times as much as stock."""
+    """Compare the fast path and stock transformers with stock float32. Ours may have up to 3 times stock's error."""
     errors = {}
     for family in families:
-        prompts = [_text(0, 40, _lead(family)), _text(1, 23)]
+        prompts = [_text(0, 40, _prefix(family)), _text(1, 23)]
         branches = [(prompt, _text(size, size, prompt)) for prompt in prompts for size in (30, 9, 1)]
         samples = [Sample(t.ids, np.arange(len(t.ids)) >= len(p.ids), images=t.images) for p, t in branches]
         policy = _policy(folder, family, device, dtype, method)
@@ -51,14 +51,14 @@ def fast_against_stock(
 
 
 def graphed_against_eager(device: str, dtype: str, families: list[str], folder: Path) -> dict[str, Any]:
-    """Rounding can flip a draw, so log-probabilities are compared up to the first token that differs."""
+    """Compare CUDA graphs with eager decoding, up to the first token that differs, since rounding can flip one."""
     prompts = [_text(size, size).ids for size in (40, 23, 1, 9, 30)]
     requests = [
         GenerationRequest(prompt, SamplingParams(140, 0.8, top_p=0.95), (0, slot, member))
         for slot, prompt in enumerate(prompts)
         for member in range(5)
     ]
-    found = {}
+    results = {}
     for family in families:
         policy = _policy(folder, family, device, dtype)
         pairs = list(zip(*(_sample(policy, requests, graphs=on) for on in (True, False)), strict=True))
@@ -68,17 +68,17 @@ def graphed_against_eager(device: str, dtype: str, families: list[str], folder: 
             agreed = np.logical_and.accumulate(graphed.ids[:size] == eager.ids[:size])
             gaps += np.abs(graphed.logprobs[:size] - eager.logprobs[:size])[agreed].tolist()
         same = float(np.mean([np.array_equal(graphed.ids, eager.ids) for graphed, eager in pairs]))
-        found[family] = {"same_completions": same, "tokens_compared": len(gaps), "logprob_gap": max(gaps)}
+        results[family] = {"same_completions": same, "tokens_compared": len(gaps), "logprob_gap": max(gaps)}
     least_same, largest_gap = 0.8 if dtype == "float32" else 0.0, _LARGEST_GAP[dtype]
     passed = all(
         f["same_completions"] >= least_same and f["logprob_gap"] < largest_gap and f["tokens_compared"] > 100
-        for f in found.values()
+        for f in results.values()
     )
-    return {"passed": passed, "families": found}
+    return {"passed": passed, "families": results}
 
 
 def turns_against_learner(device: str, dtype: str, families: list[str], folder: Path) -> dict[str, Any]:
-    """Graphs over a cache that is kept between turns, and grows. Then again after sleep, with another adapter."""
+    """Compare multi-turn sampling on a growing KV cache with the learner, before and after a weight sync."""
     gaps: dict[str, list[float]] = {family: [] for family in families}
     for family in families:
         policy = _policy(folder, family, device, dtype, "lora")
@@ -105,9 +105,9 @@ def _tuning(model_folder: Path, method: str, dtype: str) -> TuningConfig:
     return resolve_lora_config(TuningConfig(method=method, dtype=dtype), locate_model(str(model_folder), None))
 
 
-def _lead(family: str, image: int = 0) -> ModelInput:
-    """With an image, if the family takes one."""
-    return prompt_with_images(family, *[image] * (family in VISION))
+def _prefix(family: str, image: int = 0) -> ModelInput:
+    """Return the start of a prompt, with an image if the family takes them."""
+    return prompt_with_images(family, image) if family in VISION else prompt_with_images(family)
 
 
 def _text(seed: int, size: int, after: ModelInput | None = None) -> ModelInput:
@@ -152,10 +152,10 @@ def _with_gradient(model: Any, logprobs: torch.Tensor, names: Collection[str]) -
     return logprobs.detach(), torch.cat([model.get_parameter(name).grad.flatten().float() for name in names])
 
 
-def _errors(found: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor, torch.Tensor]) -> dict[str, float]:
+def _errors(results: tuple[torch.Tensor, torch.Tensor], truth: tuple[torch.Tensor, torch.Tensor]) -> dict[str, float]:
     return {
-        "logprobs": (found[0] - truth[0]).abs().max().item(),
-        "gradient": ((found[1] - truth[1]).norm() / truth[1].norm()).item(),
+        "logprobs": (results[0] - truth[0]).abs().max().item(),
+        "gradient": ((results[1] - truth[1]).norm() / truth[1].norm()).item(),
     }
 
 
@@ -165,17 +165,17 @@ def _sampler(policy: Policy, *, graphs: bool) -> BuiltinSampler:
 
 
 async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
-    """A sample for each turn."""
+    """Run four episodes of three turns, and return a sample for each turn."""
     samples = []
 
-    async def play(number: int) -> None:
-        first = _lead(family, number // 2)
+    async def run_episode(number: int) -> None:
+        first = _prefix(family, number // 2)
         ids, images = first.ids, first.images
         for turn in range(3):
             request = GenerationRequest(
                 ids, SamplingParams(3 + number), (0, number, turn), images, (number,), episode_tokens=200
             )
-            drawn, reply = await sampler.generate(request), _text(turn, 20, _lead(family, turn))
+            drawn, reply = await sampler.generate(request), _text(turn, 20, _prefix(family, turn))
             ids = np.concatenate([ids, drawn.ids])
             values = TokenValues(rollout_logprobs=drawn.logprobs)
             samples.append(Sample(ids, np.arange(len(ids)) >= len(request.prompt), values, images))
@@ -183,7 +183,7 @@ async def _episodes(sampler: BuiltinSampler, family: str) -> list[Sample]:
             ids = np.concatenate([ids, reply.ids])
         sampler.end_episode((number,))
 
-    await asyncio.gather(*map(play, range(4)))
+    await asyncio.gather(*map(run_episode, range(4)))
     return samples
 
 

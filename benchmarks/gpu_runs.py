@@ -29,7 +29,7 @@ def doctor_full() -> dict[str, Any]:
 
 
 def learns(device: str, folder: Path, variant: str) -> dict[str, Any]:
-    return _judged(trimtab.train(_write_job(folder / f"learning {variant}", device, VARIANTS[variant])))
+    return _assess(trimtab.train(_write_job(folder / f"learning {variant}", device, VARIANTS[variant])))
 
 
 def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
             return {"passed": False, "error": f"The run ended by itself, with exit code {process.returncode}."}
         process.kill()
     killed_at = json.loads((run / "summary.json").read_bytes())["steps"]
-    result = _judged(trimtab.train(recipe))
+    result = _assess(trimtab.train(recipe))
     return result | {"passed": result["passed"] and 0 < killed_at < _STEPS, "killed_at": killed_at}
 
 
@@ -70,7 +70,7 @@ def _write_job(folder: Path, device: str, changes: dict[str, Any]) -> Path:
     return folder / "recipe.json"
 
 
-def _judged(result: Any) -> dict[str, Any]:
+def _assess(result: Any) -> dict[str, Any]:
     """A run passes if it took each step once, its score rose, and the self-check turned no path off."""
     lines = [json.loads(line) for line in (result.dir / "metrics.jsonl").read_bytes().splitlines()]
     plan = json.loads((result.dir / "plan.json").read_bytes())

@@ -14,11 +14,11 @@ from trimtab.hardware.devices import best_device, release_all_memory
 from trimtab.hardware.library_defaults import torch_settings
 
 Check = Callable[[], dict[str, Any]]
-"""It can be pickled, and its result has `passed`."""
+"""A function that can be pickled, and whose result has the key `passed`."""
 
 
 class Worker:
-    """One child serves check after check, since importing torch is slow. It is replaced after any error."""
+    """A child process that runs one check after another, since importing torch is slow. Any error replaces it."""
 
     def __init__(self) -> None:
         self._child: tuple[multiprocessing.process.BaseProcess, Connection] | None = None
@@ -45,20 +45,20 @@ class Worker:
         process, connection = self._child
         self._child = None
         descendants = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
-        for each in (process, *descendants):
+        for member in (process, *descendants):
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                member.kill()
         process.join(5)
         connection.close()
 
 
 def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,))
+    parent_end, child_end = context.Pipe()
+    process = context.Process(target=_serve, args=(child_end,))
     process.start()
-    theirs.close()
-    return process, ours
+    child_end.close()
+    return process, parent_end
 
 
 def _serve(connection: Connection) -> None:

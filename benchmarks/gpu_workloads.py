@@ -1,4 +1,4 @@
-"""The part of the GPU check that is about speed and memory: random weights in real shapes, loaded from a folder."""
+"""The GPU check's measurements of speed and memory, on random weights in the shapes of real models."""
 
 import asyncio
 import json
@@ -95,14 +95,14 @@ _TOO_SMALL = {"passed": True, "skipped": "The planner finds this device too smal
 
 def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:
     """Measure the speed and memory of one whole step, after a short one as warm-up."""
-    job, planned = _planned(device, dtype, folder, workload)
-    plan = planned.plan
+    job, execution = _plan(device, dtype, folder, workload)
+    plan = execution.plan
     if not plan.fits and not workload.cap_gib:
         return _TOO_SMALL
-    with _loaded(job, planned, workload) as (placement, memory):
+    with _load(job, execution, workload) as (placement, memory):
         episodes, sampling = _sample(placement, workload)
         metrics, learning = _learn(placement, workload, episodes)
-        peaks = {"peak_bytes": memory.peak_bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(planned)}
+        peaks = {"peak_bytes": memory.peak_bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(execution)}
         if device == "cuda":  # These three show which of the planner's overheads is off, and by how much.
             free, total = torch.cuda.mem_get_info()
             peaks["context_bytes"] = total - free - torch.cuda.memory_reserved()
@@ -112,7 +112,7 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
             )
     tokens = sum(len(episode.completion.ids) for episode in episodes)
     return {
-        "passed": _is_sound(metrics, plan.dtype),
+        "passed": _is_healthy(metrics, plan.dtype),
         "fits": plan.fits,
         "plan": plan.resources,
         "tokens": tokens,
@@ -133,10 +133,10 @@ def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workloa
     A kernel that is planned or compiled for each length, as cuDNN's attention is, makes the first much slower. In
     training most lengths are new. Only a GPU fails for its timings, since a CPU's depend on what else it runs.
     """
-    job, planned = _planned(device, dtype, folder, workload)
-    if not planned.plan.fits:
+    job, execution = _plan(device, dtype, folder, workload)
+    if not execution.plan.fits:
         return _TOO_SMALL
-    with _loaded(job, planned, workload) as (placement, _):
+    with _load(job, execution, workload) as (placement, _):
         episodes, first_sampling = _sample(placement, workload)
         _, second_sampling = _sample(placement, workload)
         metrics, first_learning = _learn(placement, workload, episodes)
@@ -145,7 +145,7 @@ def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workloa
     known = {"sample": second_sampling, "learn": second_learning}
     slowed = [phase for phase in new if new[phase] > 1.25 * known[phase] + 1]
     return {
-        "passed": _is_sound(metrics, dtype) and (device == "cpu" or not slowed),
+        "passed": _is_healthy(metrics, dtype) and (device == "cpu" or not slowed),
         "slowed_phases": slowed,
         "distinct_lengths": len({len(episode.completion.ids) for episode in episodes}),
         "seconds_with_new_lengths": new,
@@ -153,15 +153,15 @@ def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workloa
     }
 
 
-def _is_sound(metrics: Mapping[str, Any], dtype: str) -> bool:
+def _is_healthy(metrics: Mapping[str, Any], dtype: str) -> bool:
     return metrics["skipped_updates"] == 0 and metrics["logprob_gap"] < (1e-3 if dtype == "float32" else 1.0)
 
 
-def _context_bytes(planned: ExecutionPlan) -> int:
-    return planned.plan.phases["load"]["overheads"].get(GPU_CONTEXT, 0)
+def _context_bytes(execution: ExecutionPlan) -> int:
+    return execution.plan.phases["load"]["overheads"].get(GPU_CONTEXT, 0)
 
 
-def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Job, ExecutionPlan]:
+def _plan(device: str, dtype: str, folder: Path, workload: Workload) -> tuple[Job, ExecutionPlan]:
     model = folder / f"{workload.family}-{workload.shape['hidden_size']}"
     AutoConfig.for_model(workload.family, **workload.shape).save_pretrained(model)
     tiny_tokenizer().save_pretrained(model)
@@ -180,8 +180,8 @@ def _planned(device: str, dtype: str, folder: Path, workload: Workload) -> tuple
         },
     )
     files = locate_model(str(model), None)
-    target = device_budget(detect(), recipe.resources, is_here=True)
-    job = Job(fill_defaults(recipe, files, target), files, RowStats([workload.prompt_tokens], 8, 0), target)
+    budget = device_budget(detect(), recipe.resources, is_here=True)
+    job = Job(fill_defaults(recipe, files, budget), files, RowStats([workload.prompt_tokens], 8, 0), budget)
     return job, make_plan(job, suggest=False)
 
 
@@ -201,17 +201,17 @@ def _save_random_weights(files: ModelFiles, device: str) -> None:
 
 
 @contextmanager
-def _loaded(job: Job, planned: ExecutionPlan, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryMonitor]]:
+def _load(job: Job, execution: ExecutionPlan, workload: Workload) -> Iterator[tuple[LocalPlacement, MemoryMonitor]]:
     """Load the model as a run does, under the workload's memory cap, and take a short step as warm-up."""
-    files, recipe, settings = job.files, job.recipe, planned.settings
+    files, recipe, settings = job.files, job.recipe, execution.settings
     if not files.weight_files():
         _save_random_weights(files, settings.device)
     release_all_memory(settings.device)
     spec = read_model_spec(files, False, paths_off=() if workload.fast_path else tuple(PATHS))
-    cap = int(workload.cap_gib * 2**30) - _context_bytes(planned) if workload.cap_gib else None
-    with use_device(job.budget.device, cap) as place, MemoryMonitor(settings.device) as memory:
+    cap = int(workload.cap_gib * 2**30) - _context_bytes(execution) if workload.cap_gib else None
+    with use_device(job.budget.device, cap) as device, MemoryMonitor(settings.device) as memory:
         longest = workload.prompt_tokens + workload.new_tokens
-        policy = load_policy(files, spec, recipe.tuning, device=place, seed=0, longest=longest)
+        policy = load_policy(files, spec, recipe.tuning, device=device, seed=0, longest=longest)
         learner = LocalLearner(policy, LRSchedule(recipe.optimizer), settings.learner, LearnerConfig())
         # Random weights draw tokens about evenly, so with this many end tokens two thirds of the completions end early.
         end_ids = range(workload.shape["vocab_size"] // workload.new_tokens)

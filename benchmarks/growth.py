@@ -1,6 +1,6 @@
-"""The same job at its usual size and at ten times that: rows in the file, steps in the run, completions in a step.
+"""Measures a job at its usual size and at ten times that, in rows, in steps and in completions per step.
 
-Rows and steps use a tiny random model, whose arithmetic hides none of the bookkeeping.
+Rows and steps use a tiny random model, so that the bookkeeping dominates.
 
 python -m benchmarks.growth
 """
@@ -23,6 +23,8 @@ _REWARD = "import zlib\n\ndef hashed(completion):\n    return zlib.crc32(complet
 
 
 class Jobs:
+    """Runs one recipe at different sizes. Each public method grows one dimension."""
+
     def __init__(self, folder: Path, model: str) -> None:
         self._folder, self._model = folder, model
         (folder / "score.py").write_text(_REWARD)
@@ -50,7 +52,7 @@ class Jobs:
         self._write_rows(1000)
         sizes = f"algorithm.rows_per_step={count // GROUP_SIZE}", "sampling.max_new_tokens=32", "run.steps=2"
         _, peak, (_, line) = self._train(f"completions-{count}", f"model={self._model}", *sizes)
-        return {"A token": f"{1e3 * line['seconds'] / line['completion_tokens']:.1f} ms", "Peak": peak}
+        return {"Per token": f"{1e3 * line['seconds'] / line['completion_tokens']:.1f} ms", "Peak": peak}
 
     def _write_rows(self, count: int) -> None:
         prompts = (f"Write a long story about a town of {number:07} people." for number in range(count))

@@ -1,4 +1,4 @@
-"""The peak memory of loading a model with a large vocabulary, beside the planner's prediction. Linux only.
+"""Compares the peak memory of loading a model with the planner's prediction. It runs only on Linux.
 
 python -m benchmarks.loading
 
@@ -61,13 +61,13 @@ def _load(folder: Path, method: str, dtype: str) -> Load:
     files = locate_model(str(folder), None, to_plan=True)
     spec = read_model_spec(files, False)
     tuning = TuningConfig(method=method, dtype=dtype, rank=16, alpha=32)
-    facts = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning)
-    target = device_budget(detect(), ResourcesConfig(device="cpu"), is_here=True)
-    lines = overheads.of_phase("load", {"weights": facts.weight_bytes}, target, facts)
+    stats = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning)
+    budget = device_budget(detect(), ResourcesConfig(device="cpu"), is_here=True)
+    lines = overheads.of_phase("load", {"weights": stats.weight_bytes}, budget, stats)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the kernel's record of the peak.
     before = _peak_resident_bytes()
     load_policy(files, spec, tuning, device="cpu", seed=0, longest=512)
-    return Load(facts.weight_bytes, facts.weight_bytes + sum(lines.values()), _peak_resident_bytes() - before)
+    return Load(stats.weight_bytes, stats.weight_bytes + sum(lines.values()), _peak_resident_bytes() - before)
 
 
 def _peak_resident_bytes() -> int:

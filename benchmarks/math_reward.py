@@ -1,4 +1,4 @@
-"""The errors of the `math` reward on labelled pairs, beside those of plain Math-Verify.
+"""Counts the errors of the `math` reward, and of plain Math-Verify, on model-labelled pairs.
 
 python -m benchmarks.math_reward [--show]
 """
@@ -15,6 +15,8 @@ FOLDER = Path(__file__).with_name("math_pairs")
 
 
 class Pair(NamedTuple):
+    """A row's answer and a completion, with a label that says whether the completion is right."""
+
     is_right: bool
     answer: str
     completion: str
@@ -40,16 +42,18 @@ def errors(reward: Callable[[str, str], object], pairs: list[Pair]) -> list[Pair
 
 def main() -> None:
     logging.disable()
-    print("| Pairs | Reward | Wrong answers paid | Right answers refused |\n|---|---|--:|--:|")
+    print("| Pairs | Reward | Wrong answers accepted | Right answers rejected |\n|---|---|--:|--:|")
     for path in sorted(FOLDER.glob("*.txt")):
         pairs = read_pairs(path)
         right = sum(pair.is_right for pair in pairs)
         for name, reward in {"`math`": math_answer, "Math-Verify": math_verify}.items():
-            found = errors(reward, pairs)
-            refused = sum(pair.is_right for pair in found)
-            print(f"| {path.stem} | {name} | {len(found) - refused} of {len(pairs) - right} | {refused} of {right} |")
+            mistakes = errors(reward, pairs)
+            rejected = sum(pair.is_right for pair in mistakes)
+            print(
+                f"| {path.stem} | {name} | {len(mistakes) - rejected} of {len(pairs) - right} | {rejected} of {right} |"
+            )
             if "--show" in sys.argv and reward is math_answer:
-                print(*found, sep="\n")
+                print(*mistakes, sep="\n")
 
 
 if __name__ == "__main__":

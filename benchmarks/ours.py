@@ -1,4 +1,4 @@
-"""One workload under trimtab, which plans it within a memory limit."""
+"""The trimtab side of `throughput.py`: it runs one workload within a memory limit."""
 
 import json
 from pathlib import Path
@@ -10,12 +10,12 @@ from trimtab.data.splits import row_at
 
 
 def run(job: w.Job, memory_limit: int) -> w.Steps:
-    workload, count = job.workload, len(job.row_stats)
+    workload, count = job.workload, len(job.rows)
     # Rows are shuffled, and the first step is dropped as warm-up. So that both sides are timed on the same rows,
     # each is put where the shuffle will look for it.
-    rows = {row_at(place, count, seed=0): row for place, row in enumerate(job.row_stats)}
+    rows = {row_at(index, count, seed=0): row for index, row in enumerate(job.rows)}
     sections: dict[str, Any] = {"algorithm": {"name": workload.algorithm, "rows_per_step": workload.rows_per_step}}
-    if samples := workload.algorithm == "grpo":
+    if is_rl := workload.algorithm == "grpo":
         sections["algorithm"]["group_size"] = w.GROUP_SIZE
         sections |= {"reward": w.hash_reward, "sampling": {"max_new_tokens": workload.new_tokens}}
     recipe = trimtab.Recipe(
@@ -28,11 +28,11 @@ def run(job: w.Job, memory_limit: int) -> w.Steps:
         **sections,
     )
     trimtab.train(recipe)
-    if samples:
+    if is_rl:
         prompts = [sample["prompt"] for sample in _lines(job.folder / "samples.jsonl")[:: w.GROUP_SIZE]]
-        if prompts != [row["prompt"] for row in job.row_stats]:
-            raise RuntimeError("The rows came in another order than the peer's.")
-    tokens = "completion_tokens" if samples else "trained_tokens"
+        if prompts != [row["prompt"] for row in job.rows]:
+            raise RuntimeError("The rows came in another order than TRL's.")
+    tokens = "completion_tokens" if is_rl else "trained_tokens"
     return [(line[tokens], line["seconds"]) for line in _lines(job.folder / "metrics.jsonl")]
 
 

@@ -1,4 +1,4 @@
-"""One workload under TRL's trainer for it."""
+"""The TRL side of `throughput.py`: it runs one workload with the matching TRL trainer."""
 
 import time
 from typing import Any
@@ -25,24 +25,24 @@ class _Clock(TrainerCallback):
 
 
 def run(job: w.Job, micro_batch: int) -> w.Steps:
-    """`micro_batch` counts sequences, of which a pair has two."""
+    """Train, and return the timed steps. `micro_batch` counts sequences, so a DPO pair counts as two."""
     clock = _Clock()
     rows = [
         {column: [{"role": "user" if column == "prompt" else "assistant", "content": text}] for column, text in row}
-        for row in map(dict.items, job.row_stats)
+        for row in map(dict.items, job.rows)
     ]
-    parts = {
+    common = {
         "model": job.model,
         "train_dataset": Dataset.from_list(rows),
         "peft_config": LoraConfig(r=w.RANK, lora_alpha=w.ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
         "callbacks": [clock],
     }
-    make = _sampling_trainer if job.workload.algorithm == "grpo" else _row_trainer
-    make(job, micro_batch, clock, parts).train()
+    make = _grpo_trainer if job.workload.algorithm == "grpo" else _sft_or_dpo_trainer
+    make(job, micro_batch, clock, common).train()
     return clock.steps
 
 
-def _sampling_trainer(job: w.Job, micro_batch: int, clock: _Clock, parts: dict[str, Any]) -> Any:
+def _grpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dict[str, Any]) -> Any:
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         clock.tokens += sum(map(len, completion_ids))
         return [w.hash_reward(messages[0]["content"]) for messages in completions]
@@ -55,15 +55,17 @@ def _sampling_trainer(job: w.Job, micro_batch: int, clock: _Clock, parts: dict[s
         beta=0.0,
         shuffle_dataset=False,
     )
-    return trl.GRPOTrainer(reward_funcs=reward, args=config, **parts)
+    return trl.GRPOTrainer(reward_funcs=reward, args=config, **common)
 
 
-def _row_trainer(job: w.Job, micro_batch: int, clock: _Clock, parts: dict[str, Any]) -> Any:
-    """DPO's reference is computed within the step, as ours is. Computing it ahead would only hide it from the clock."""
+def _sft_or_dpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dict[str, Any]) -> Any:
+    """DPO's reference pass runs within the step, as in trimtab. Precomputing it would only hide it from the clock."""
     pairs = job.workload.algorithm == "dpo"
     make_config, make_trainer = (trl.DPOConfig, trl.DPOTrainer) if pairs else (trl.SFTConfig, trl.SFTTrainer)
     settings = _settings(job, job.workload.rows_per_step, max(1, micro_batch // (1 + pairs)))
-    trainer = make_trainer(args=make_config(**settings, max_length=None, train_sampling_strategy="sequential"), **parts)
+    trainer = make_trainer(
+        args=make_config(**settings, max_length=None, train_sampling_strategy="sequential"), **common
+    )
     training_step = trainer.training_step
 
     def counted(model: Any, inputs: dict[str, Any], *others: Any) -> Any:
@@ -86,7 +88,7 @@ def _settings(job: w.Job, batch: int, micro_batch: int) -> dict[str, Any]:
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": batch // micro_batch,
         "learning_rate": w.LEARNING_RATE,
-        "max_steps": len(job.row_stats) // job.workload.rows_per_step,
+        "max_steps": len(job.rows) // job.workload.rows_per_step,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,

@@ -1,8 +1,8 @@
-"""The planner's tracer against peak memory that others have published.
+"""Compares the planner's tracer with the peak memory of GPU runs that others have published.
 
 python -m benchmarks.published CSV CONFIGS_FOLDER
 
-The CSV has a run a row. Its `config` column names the subfolder that has the model's config.json.
+The CSV has one run per row. Its `config` column names the subfolder that has the model's config.json.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def _number(row: Row, column: str, kind: type = int) -> Any:
 
 
 def compare(row: Row, configs: Path) -> tuple[float, float]:
-    """The published and the traced peak, in GiB."""
+    """Return the published and the traced peak, in GiB."""
     step, published = step_of(row), _number(row, "peak_gib", float)
     if not (configs / row["config"] / "config.json").is_file():
         raise NotModelledError(f"{configs / row['config']} has no config.json")

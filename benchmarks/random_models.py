@@ -34,19 +34,19 @@ _TINY = {
 }
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
 _GEMMA = _TINY | _MIXED | {"query_pre_attn_scalar": 5}
-_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 _TILED = {
     "text_config": _TINY | {"model_type": "llama", "vocab_size": 320},
-    "vision_config": _TOWER | {"image_size": 16, "patch_size": 4, "initializer_range": 0.15},
+    "vision_config": _ENCODER | {"image_size": 16, "patch_size": 4, "initializer_range": 0.15},
     "scale_factor": 2,
     "image_token_id": 266,
     "pad_token_id": 0,
     "initializer_range": 0.15,
 }
 _GRID_TEXT = _TINY | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
-_GRID_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-_GRID_TOWER |= {"patch_size": 4, "initializer_range": 0.15}
+_GRID_ENCODER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_GRID_ENCODER |= {"patch_size": 4, "initializer_range": 0.15}
 _GRID_IDS = {"image_token_id": 266, "vision_start_token_id": 267, "vision_end_token_id": 268, "video_token_id": 269}
 
 FAST = {
@@ -58,7 +58,7 @@ FAST = {
     "gemma3_text": _GEMMA,
     "gemma3": {
         "text_config": _GEMMA,
-        "vision_config": _TOWER | {"image_size": 16, "patch_size": 8},
+        "vision_config": _ENCODER | {"image_size": 16, "patch_size": 8},
         "mm_tokens_per_image": 4,
         "initializer_range": 0.15,
         "image_token_index": 266,
@@ -70,12 +70,12 @@ FAST = {
     "qwen2_5_vl": _GRID_IDS
     | {
         "text_config": _GRID_TEXT | _MIXED | {"use_sliding_window": True},
-        "vision_config": _GRID_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
+        "vision_config": _GRID_ENCODER | {"window_size": 16, "fullatt_block_indexes": [1]},
     },
     "qwen3_vl": _GRID_IDS
     | {
         "text_config": _GRID_TEXT,
-        "vision_config": _GRID_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+        "vision_config": _GRID_ENCODER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
     },
     "phi3": _TINY | {"sliding_window": WINDOW, "resid_pdrop": 0.1},
     "granite": _TINY | {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
@@ -92,23 +92,25 @@ PLAIN = {
     "falcon_h1": _TINY
     | {"lm_head_multiplier": 0.4, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
 }
-"""A logit scale; a window kept only in the mask; state-space layers; dropout outside a module; a scale of its own."""
+"""Families outside the fast path. In order, they have a logit scale, a sliding window that only the mask applies,
+state-space layers, dropout outside any module, and a multiplier on the LM head.
+"""
 
-_SHADES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _TILES = {
     "tokens": {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
     | {"global_image_token": "<global-img>", "end_of_utterance_token": "<end_of_utterance>"}
     | {f"tile_{row}_{column}_token": f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)},
     "mark": "<image>",
     "processor": {"image_seq_len": 4},
-    "images": _SHADES | {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
+    "images": _NORMALIZATION | {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
 }
 _GRIDS = {
     "tokens": {"image_token": "<|image_pad|>", "vision_bos_token": "<|vision_start|>"}
     | {"vision_eos_token": "<|vision_end|>", "video_token": "<|video_pad|>"},
     "mark": "<|vision_start|><|image_pad|><|vision_end|>",
     "processor": {},
-    "images": _SHADES | {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}},
+    "images": _NORMALIZATION | {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}},
 }
 VISION: dict[str, dict[str, Any]] = {
     "idefics3": _TILES | {"classes": ("Idefics3Processor", "Idefics3ImageProcessor")},
@@ -119,7 +121,7 @@ VISION: dict[str, dict[str, Any]] = {
         "tokens": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
         "mark": "<start_of_image>",
         "processor": {"image_seq_length": 4},
-        "images": _SHADES | {"size": {"height": 16, "width": 16}},
+        "images": _NORMALIZATION | {"size": {"height": 16, "width": 16}},
         "classes": ("Gemma3Processor", "Gemma3ImageProcessor"),
     },
 }
@@ -127,7 +129,7 @@ VISION: dict[str, dict[str, Any]] = {
 
 
 def tiny_tokenizer(family: str = "llama") -> Any:
-    """A token for each byte, and a few merges, so that one text has several spellings."""
+    """Return a tokenizer with a token per byte and a few merges, so that one text has several spellings."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     merges = [("a", "a"), ("t", "h"), ("th", "e"), ("e", "r"), ("i", "n"), ("u", "s"), ("us", "er")]
     tokens = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
@@ -166,9 +168,9 @@ def save_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes: Any
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     tiny_tokenizer(family).save_pretrained(folder)
-    if seeing := VISION.get(family):
-        processor, images = seeing["classes"]
-        files = {"processor": seeing["processor"], "preprocessor": seeing["images"] | {"image_processor_type": images}}
+    if vision := VISION.get(family):
+        processor, images = vision["classes"]
+        files = {"processor": vision["processor"], "preprocessor": vision["images"] | {"image_processor_type": images}}
         for name, settings in files.items():
             (folder / f"{name}_config.json").write_text(json.dumps(settings | {"processor_class": processor}))
     return folder

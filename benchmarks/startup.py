@@ -1,4 +1,4 @@
-"""How soon the command answers when it has no training to do, and how checking rows grows with their number.
+"""Measures the commands that do not train, and how the time to check rows grows with their number.
 
 python -m benchmarks.startup
 """

@@ -11,7 +11,7 @@ from trimtab.core.records import Ids, Image, ModelInput, Sample
 
 
 def prompt_with_images(family: str, *image_seeds: int) -> ModelInput:
-    """Text around random images, as the family's processor would give them. A picture is named by its seed."""
+    """Return a prompt with one random image per seed, laid out as the family's processor would."""
     ids, images = [50, 51, 52], []
     for seed in image_seeds:
         noise = np.random.default_rng(seed).normal

@@ -1,4 +1,4 @@
-"""The peak memory of a training step of transformers' Trainer with peft on CUDA, by the planner's tracer."""
+"""Uses the planner's tracer to predict the peak memory of a step of transformers' Trainer with peft on CUDA."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,11 +22,13 @@ _ATTENTION = {"shared_keys": cuda_kernels.flash_attention, "copied_keys": cuda_k
 
 
 class NotModelledError(Exception):
-    """The step holds something for which there is no stand-in."""
+    """The step uses something that cannot be traced."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    """The settings of a published training step."""
+
     micro_batch: int
     tokens: int
     dtype: torch.dtype
@@ -66,13 +68,13 @@ def peak_bytes(config_folder: Path, step: Step) -> int:
     return max(
         (usage.total() - usage["activations"]) // step.shards
         + usage["activations"]
-        + gathered * isinstance(stretch, tuple)  # The optimizer works on shards.
-        for stretch, usage in peaks.items()
+        + gathered * isinstance(phase, tuple)  # The optimizer works on shards.
+        for phase, usage in peaks.items()
     )
 
 
 def _gathered_bytes(model: nn.Module, layers: nn.ModuleList) -> int:
-    """The outermost unit stays whole throughout a pass, beside the layer at work and the one fetched ahead."""
+    """Return the bytes that FSDP keeps all-gathered: the root unit, the current layer and the prefetched one."""
 
     def size(module: nn.Module) -> int:
         return sum(weight.nbytes for weight in module.parameters())
@@ -98,14 +100,14 @@ def _skeleton(config_folder: Path, step: Step) -> Any:
 
 
 def _train(step: Step, tracer: MemoryTracer, model: Any) -> None:
-    """Two updates, since the optimizer's state appears only in the first."""
+    """Run two updates, since the optimizer's state appears only in the first."""
     model.train()
     if step.checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": step.is_before(5)})
     stock = model.get_base_model() if step.lora else model
     if step.is_before(4, 49):
         stock.loss_function = _loss_on_a_shifted_copy
-    if step.is_before(4, 46):  # The model itself raised its logits to float32, and let go of the others.
+    if step.is_before(4, 46):  # The model itself upcast its logits to float32, and freed the originals.
         stock.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits.float())
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in weights:
@@ -123,7 +125,7 @@ def _train(step: Step, tracer: MemoryTracer, model: Any) -> None:
 
 
 def _loss(step: Step, model: Any, ids: Tensor) -> Tensor:
-    """As in Trainer, the logits are let go before the backward pass."""
+    """As in Trainer, the logits are freed before the backward pass."""
     with torch.autocast("cpu", step.autocast, enabled=step.autocast is not None):
         if not step.fused_loss:
             return model(input_ids=ids, labels=ids, use_cache=False).loss

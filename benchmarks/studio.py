@@ -1,4 +1,4 @@
-"""How soon the studio shows its first page and a very long run, and how a page answers while a plan is computed.
+"""Measures how fast the studio opens, loads a very long run, and responds while a plan is being computed.
 
 python -m benchmarks.studio [--steps 100000] [--repeats 3]
 """
@@ -27,14 +27,14 @@ METRICS = (
     *("reward_errors", "seconds/sample", "seconds/reward", "seconds/learn", "seconds"),
     *("machine/host_free_bytes", "machine/host_process_bytes"),
 )
-SAMPLE_BYTES_A_STEP = 10_000
+SAMPLE_BYTES_PER_STEP = 10_000
 RECIPE = "model: ./8b\ndata: {train: 'demo:train'}\nreward: json\nresources: {memory_limit: 8GiB}\n"
 
 
 def write_run(folder: Path, steps: int) -> None:
-    """The demo's metrics with random values, and one group of 8 a step."""
+    """Write a run folder that has the demo's metrics with random values, and one group of 8 samples per step."""
     folder.mkdir(parents=True)
-    draw, words = random.Random(0).random, "word " * (SAMPLE_BYTES_A_STEP // 8 // 11)
+    draw, words = random.Random(0).random, "word " * (SAMPLE_BYTES_PER_STEP // 8 // 11)
     messages = [{"role": "user", "content": "Write."}, {"role": "assistant", "content": words}]
     sample = json.dumps({"prompt": "Write.", "completion": words, "messages": messages, "finish_reason": "stop"})[1:]
     with (folder / "metrics.jsonl").open("w") as metrics, (folder / "samples.jsonl").open("w") as samples:
@@ -47,19 +47,19 @@ def write_run(folder: Path, steps: int) -> None:
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
-def shown(page: Page, selector: str, start: float) -> float:
+def seconds_until(page: Page, selector: str, start: float) -> float:
     page.wait_for_function("selector => document.querySelector(selector)", arg=selector)
     return time.perf_counter() - start
 
 
 def measure(browser: Browser, folder: Path, steps: int) -> Iterator[tuple[str, float]]:
-    """With a new studio, and a browser that has cached nothing."""
+    """Yield each measurement with its name, from a new studio and a browser that has cached nothing."""
     page = browser.new_page()
     page.set_default_timeout(300_000)
     start = time.perf_counter()
     with studio(folder, "recipe.yaml") as (link, process):
         page.goto(link, wait_until="commit")
-        yield "From the command to the list of runs, s", shown(page, ".run a", start)
+        yield "From the command to the list of runs, s", seconds_until(page, ".run a", start)
         watching, base = [process], link.partition("/?")[0]
         peak = in_background(lambda: peak_memory(watching))
         for name, target, selector in [
@@ -68,7 +68,7 @@ def measure(browser: Browser, folder: Path, steps: int) -> Iterator[tuple[str, f
         ]:
             start = time.perf_counter()
             page.goto(base + target, wait_until="commit")
-            yield name, shown(page, selector, start)
+            yield name, seconds_until(page, selector, start)
         page.wait_for_function("window.did_handshake")
         start = time.perf_counter()
         page.get_by_label("To step").fill(str(steps // 2))
@@ -92,13 +92,13 @@ def peak_memory(watching: list[psutil.Process]) -> int:
 
 
 def answers_while_planning(page: Page) -> list[float]:
-    """The dialog is made by the server, so it takes a whole round trip."""
+    """Time clicks on Save until the plan appears. The server builds the dialog, so each takes a round trip."""
     page.wait_for_function("window.did_handshake")
     delays = []
     while not page.locator(".plan .notice").count():
         start = time.perf_counter()
         page.get_by_role("button", name="Save").first.dispatch_event("click")
-        delays.append(shown(page, ".dialog", start))
+        delays.append(seconds_until(page, ".dialog", start))
         page.get_by_label("Close").click()
         page.locator(".dialog").wait_for(state="detached")
     if not page.locator(".phases").count():
@@ -118,7 +118,7 @@ def main(arguments: list[str] | None = None) -> None:
         (folder / "recipe.yaml").write_text(RECIPE)
         size = (folder / "runs/long/samples.jsonl").stat().st_size
         for repeat in range(options.repeats):
-            os.environ["XDG_CACHE_HOME"] = str(folder / f"cache-{repeat}")  # No plan is remembered.
+            os.environ["XDG_CACHE_HOME"] = str(folder / f"cache-{repeat}")  # Start with no cached plan.
             for case, value in measure(browser, folder, options.steps):
                 figures[case].append(value)
     print(f"{options.steps:,} steps and {size / 1e9:.2f} GB of samples\n\n| Case | Median | Worst |\n|---|--:|--:|")

@@ -1,4 +1,4 @@
-"""Is the chosen plan the fastest? Its step time beside those of pinned plans, under the same memory limit.
+"""Compares the step time of the planner's choice with that of pinned plans, under the same memory limit.
 
 python -m benchmarks.sweep --data path/to/gsm8k/train.jsonl
 """
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data/gsm8k/train.jsonl"), help="GSM8K problems")
     parser.add_argument("--steps", type=int, default=3, help="the first is dropped as warm-up")
     options = parser.parse_args()
-    print("| Limit | Pinned | The plan | Seconds a step | Estimated |\n|--:|---|---|--:|--:|", flush=True)
+    print("| Limit | Pinned | The plan | Seconds per step | Estimated |\n|--:|---|---|--:|--:|", flush=True)
     for limit, alternatives in _ALTERNATIVES.items():
         times = []
         for pins in [(), *alternatives]:

@@ -1,4 +1,4 @@
-"""Learned tokens a second over whole training steps, beside TRL.
+"""Compares trimtab with TRL, in tokens per second over whole training steps.
 
 Each side runs in a fresh process. TRL goes first, and its peak memory is trimtab's limit.
 
@@ -40,20 +40,20 @@ def main() -> None:
 
     machine = f"TRL {version('trl')}, torch {version('torch')}, {psutil.cpu_count()} cores"
     print(f"{options.model}, {options.dtype}, {machine}\n")
-    print("| Workload | trimtab tokens/s | TRL tokens/s | Ratio | Goal | trimtab peak | TRL peak |")
-    print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
+    print("| Workload | trimtab tokens/s | TRL tokens/s | Ratio | trimtab peak | TRL peak |")
+    print("|---|--:|--:|--:|--:|--:|", flush=True)
     for name in options.workloads:
-        their_steps, their_peak = measure(name, "--side", "trl")
-        our_steps, our_peak = measure(name, "--side", "trimtab", "--memory-limit", str(their_peak))
-        check_same_rows(w.WORKLOADS[name], our_steps, their_steps)
-        ours, theirs = rate(our_steps), rate(their_steps)
-        cells = [f"`{name}`", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.1f}×", f"{w.WORKLOADS[name].goal}×"]
-        cells += [f"{peak / 2**30:.2f} GiB" for peak in (our_peak, their_peak)]
+        trl_steps, trl_peak = measure(name, "--side", "trl")
+        our_steps, our_peak = measure(name, "--side", "trimtab", "--memory-limit", str(trl_peak))
+        check_same_rows(w.WORKLOADS[name], our_steps, trl_steps)
+        ours, trl = rate(our_steps), rate(trl_steps)
+        cells = [f"`{name}`", f"{ours:.1f}", f"{trl:.1f}", f"{ours / trl:.1f}×"]
+        cells += [f"{peak / 2**30:.2f} GiB" for peak in (our_peak, trl_peak)]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def measure(workload: str, *arguments: str) -> tuple[w.Steps, int]:
-    """One side's steps, and the peak resident memory of its processes."""
+    """Run one side in a new process. Return its steps, and the peak resident memory of its processes."""
     with tempfile.TemporaryDirectory() as folder:
         own = [*arguments, "--workloads", workload, "--folder", folder]
         _, peak = run_watched([sys.executable, "-m", "benchmarks.throughput", *sys.argv[1:], *own])
@@ -65,10 +65,10 @@ def rate(steps: w.Steps) -> float:
     return sum(tokens) / sum(seconds)
 
 
-def check_same_rows(workload: w.Workload, ours: w.Steps, theirs: w.Steps) -> None:
-    """TRL also learns the line break after the token that ends a turn, and is credited with it."""
+def check_same_rows(workload: w.Workload, ours: w.Steps, trl: w.Steps) -> None:
+    """Compare token counts. TRL's may be higher, since it also trains on the line break after an end-of-turn token."""
     if answers := {"sft": 1, "dpo": 2}.get(workload.algorithm, 0) * workload.rows_per_step:
-        extra = [their_tokens - tokens for (tokens, _), (their_tokens, _) in zip(ours, theirs, strict=True)]
+        extra = [trl_tokens - tokens for (tokens, _), (trl_tokens, _) in zip(ours, trl, strict=True)]
         if not all(0 <= tokens <= answers for tokens in extra):
             sys.exit(f"The two sides did not learn the same rows: by step, TRL had {extra} more tokens.")
 

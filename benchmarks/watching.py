@@ -1,4 +1,4 @@
-"""Running a command, and watching its memory from outside."""
+"""Runs a command, and measures its time and memory from outside."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ import psutil
 
 
 def run_watched(command: Sequence[str], status: int = 0, **options: Any) -> tuple[float, int]:
-    """Seconds, and the peak resident memory of the process and its children, read every 10 ms."""
+    """Return the seconds, and the peak resident memory of the process and its children, sampled every 10 ms."""
     with tempfile.TemporaryFile("w+") as output:
         start, peak, children = time.perf_counter(), 0, []
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, **options)
@@ -23,7 +23,7 @@ def run_watched(command: Sequence[str], status: int = 0, **options: Any) -> tupl
             with suppress(psutil.Error):
                 if reading % 50 == 0:
                     children = process.children(recursive=True)
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *children]))
+                peak = max(peak, sum(member.memory_info().rss for member in [process, *children]))
             time.sleep(0.01)
         seconds = time.perf_counter() - start
         if process.returncode != status:

@@ -1,4 +1,4 @@
-"""The jobs that both trainers are timed on."""
+"""The workloads that trimtab and TRL are timed on."""
 
 import json
 import zlib
@@ -14,31 +14,34 @@ LEARNING_RATE = 1e-6  # Small, so that completion lengths do not drift while the
 
 Row = dict[str, str]
 Steps = list[tuple[int, float]]
-"""The tokens learned from, and the seconds, of each step."""
+"""For each step, the number of tokens in the loss and the seconds that it took."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """The shape of one training step."""
+
     algorithm: str = "grpo"
     rows_per_step: int = 2
     worked_examples: int = 0
     new_tokens: int | None = None
     peer_micro_batch: int = 2
     """Sequences in one of TRL's forward passes."""
-    goal: float
 
 
 WORKLOADS = {
-    "short": Workload(new_tokens=96, goal=3),
-    "long": Workload(worked_examples=3, new_tokens=64, goal=8),
-    "deep": Workload(new_tokens=384, goal=3),
-    "sft": Workload(algorithm="sft", rows_per_step=16, peer_micro_batch=1, goal=1.5),
-    "dpo": Workload(algorithm="dpo", rows_per_step=16, goal=1.5),
+    "short": Workload(new_tokens=96),
+    "long": Workload(worked_examples=3, new_tokens=64),
+    "deep": Workload(new_tokens=384),
+    "sft": Workload(algorithm="sft", rows_per_step=16, peer_micro_batch=1),
+    "dpo": Workload(algorithm="dpo", rows_per_step=16),
 }
 
 
 @dataclass(frozen=True)
 class Job:
+    """A workload with its model and rows."""
+
     workload: Workload
     model: str
     dtype: str
@@ -47,7 +50,7 @@ class Job:
 
 
 def rows(workload: Workload, data: Path, steps: int) -> list[Row]:
-    """From the problems that follow the worked examples in a GSM8K file."""
+    """Build the rows from a GSM8K file. Its first three problems are reserved as worked examples."""
     problems = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()]
     size = workload.rows_per_step
     if len(problems) < 4 + steps * size:
@@ -63,12 +66,12 @@ def rows(workload: Workload, data: Path, steps: int) -> list[Row]:
         else {"prompt": own["question"], "chosen": own["answer"], "rejected": following["answer"]}
         for own, following in pairwise(problems[3 : 4 + steps * size])
     ]
-    # A step's rows go from short to long, which spares the peer most of its padding.
+    # A step's rows go from short to long, which spares TRL most of its padding.
     return [row for first in range(0, len(made), size) for row in sorted(made[first : first + size], key=_width)]
 
 
 def hash_reward(completion: str) -> float:
-    """Differs within every group, so that no trainer can skip one."""
+    """Return a reward that varies within every group, so that no trainer can skip a group."""
     return zlib.crc32(completion.encode()) / 2**32
 
 

@@ -1,7 +1,9 @@
 """Python functions as tools, and a user's own Env."""
 
 import asyncio
+import gc
 import os
+import threading
 from pathlib import Path
 from typing import Literal
 
@@ -87,6 +89,22 @@ def test_slow_sync_calls_run_concurrently(tokenizer):
     assert (
         list(map(results, run_episodes(tokenizer, *scripts, env={"tools": "t.py:meet"}, reward=one))) == [["met"]] * 3
     )
+
+
+def test_an_async_tool_that_blocks_the_event_loop_stops_the_run_and_is_named(tokenizer, monkeypatch):
+    monkeypatch.setattr("trimtab.envs.async_thread._GRACE_SECONDS", 0)
+    monkeypatch.setattr("trimtab.envs.async_thread._POLL_SECONDS", 0.6)
+    lock = threading.Lock()
+
+    async def blocking():
+        lock.acquire(timeout=60)
+
+    with lock, pytest.raises(TrimtabError, match=r"(?s)blocked every episode.*in blocking.*asyncio\.to_thread"):
+        run_episodes(tokenizer, [call("blocking")], env={"tools": blocking, "timeout_seconds": 0.1}, reward=one)
+    for thread in threading.enumerate():
+        if thread.name == "environments":
+            thread.join(5)
+    gc.collect()  # asyncio logs the abandoned episode when it is collected, which must not happen in another test.
 
 
 def test_a_long_result_is_cut_with_a_mark():
