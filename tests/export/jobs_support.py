@@ -1,4 +1,4 @@
-"""Exporting small jobs, and finding out what their launch.sh would run."""
+"""Helpers that export small jobs, and find out what their launch.sh would run."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from tests.runs_support import small_recipe
 from trimtab.commands.export import run_export
 
 PINNED = {"device": None, "micro_batch_tokens": 512, "checkpointing": False, "workers": 1}
-"""With these no plan is needed."""
+"""With these settings, an export needs no plan."""
 NASTY = "it's \"$(touch hacked)\" `touch hacked` ${oc.env:HOME} \\${x} \\' ; no, é\n--lr %s \\"
 
 
@@ -22,29 +22,29 @@ def export(model, to, out="job", *, machine="h100", force=False, **changes):
 
 
 def launched(folder, **variables):
-    """The words of the command that launch.sh ends in. The trainers' programs are stand-ins that record them."""
-    stand_ins = Path("stand-ins").absolute()
-    stand_ins.mkdir(exist_ok=True)
+    """Return the words of launch.sh's last command. The trainers' programs are fakes that record their arguments."""
+    fakes = Path("fakes").absolute()
+    fakes.mkdir(exist_ok=True)
     record = """printf '%s\\0' "${0##*/}" "$@" > "$RECORD"\n"""
     scripts = dict.fromkeys(("ray", "trinity", "torchrun", "hf"), record)
     scripts["python3"] = f'if [ "$1" = -c ]; then exec "$PYTHON" -S "$@"; fi\n{record}'
     for name, script in scripts.items():
-        (stand_ins / name).write_text(f"#!/bin/bash\n{script}")
-        (stand_ins / name).chmod(0o755)
-    variables |= {"PATH": f"{stand_ins}:{os.environ['PATH']}", "RECORD": str(stand_ins / "words")}
+        (fakes / name).write_text(f"#!/bin/bash\n{script}")
+        (fakes / name).chmod(0o755)
+    variables |= {"PATH": f"{fakes}:{os.environ['PATH']}", "RECORD": str(fakes / "words")}
     subprocess.run(["bash", Path(folder, "launch.sh")], env=variables | {"PYTHON": sys.executable}, check=True)
-    return (stand_ins / "words").read_text().split("\0")[:-1]
+    return (fakes / "words").read_text().split("\0")[:-1]
 
 
 def flags(words):
-    """Of slime's train.py, each with its values."""
-    found = {}
+    """Return the flags of slime's train.py, each with its values."""
+    parsed = {}
     for word in words[2:]:
         if word.startswith("--"):
-            values = found[word[2:]] = []
+            values = parsed[word[2:]] = []
         else:
             values.append(word)
-    return {name: " ".join(values) for name, values in found.items()}
+    return {name: " ".join(values) for name, values in parsed.items()}
 
 
 def overrides(words):

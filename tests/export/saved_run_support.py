@@ -19,7 +19,7 @@ IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
 
 
 def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=None, **tuning):
-    """An unfinished run with no reward and no rows. Gives the stock model of its last step."""
+    """Write an unfinished run with no reward and no rows, and return the stock model of its last step."""
     files = locate_model(str(Path(model).absolute()), None)
     method, dtype = tuning.pop("method", "lora"), tuning.pop("dtype", "float32")
     if method != "full" and not files.base:
@@ -63,7 +63,7 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
 
 
 def logits(model):
-    """Of a model, or of the one in a folder."""
+    """Return the logits of a model, or of the one in a folder."""
     if isinstance(model, str | Path):
         is_adapter = Path(model, "adapter_config.json").exists()
         loader = peft.AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM

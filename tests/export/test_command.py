@@ -151,7 +151,7 @@ def test_a_failed_export_leaves_everything_as_it_was(tiny, monkeypatch, error, s
         return fail() if is_late else rename(source, target)
 
     if moment == "writing":
-        monkeypatch.setattr("trimtab.export.weights.copy_present", fail)
+        monkeypatch.setattr("trimtab.export.weights._copy_files", fail)
     else:
         monkeypatch.setattr(Path, "rename", fail_late)
     assert export("hf", "--force") == export(out="a/b") == status

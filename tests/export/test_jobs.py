@@ -50,14 +50,18 @@ def test_each_trainer_counts_the_batch_its_own_way(tiny):
     assert arguments["per_device_train_batch_size"] * arguments["gradient_accumulation_steps"] * 4 == 16
     assert (arguments["generation_batch_size"], arguments["max_steps"]) == (32, 4)
 
-    found = flags(exported("slime"))
-    assert [found[name] for name in ("rollout-batch-size", "global-batch-size", "colocate")] == ["8", "16", ""]
-    assert (found["attention-dropout"], found["calculate-per-token-loss"]) == ("0.0", "")
+    settings = flags(exported("slime"))
+    assert [settings[name] for name in ("rollout-batch-size", "global-batch-size", "colocate")] == ["8", "16", ""]
+    assert (settings["attention-dropout"], settings["calculate-per-token-loss"]) == ("0.0", "")
 
     assert exported("trinity")[:2] == ["trinity", "run"]
-    found = config("config.yaml")
-    assert (found["buffer"]["batch_size"], found["buffer"]["train_batch_size"], found["mode"]) == (8, 16, "both")
-    assert (found["cluster"]["gpu_per_node"], found["explorer"]["rollout_model"]["engine_num"]) == (8, 4)
+    settings = config("config.yaml")
+    assert (settings["buffer"]["batch_size"], settings["buffer"]["train_batch_size"], settings["mode"]) == (
+        8,
+        16,
+        "both",
+    )
+    assert (settings["cluster"]["gpu_per_node"], settings["explorer"]["rollout_model"]["engine_num"]) == (8, 4)
     assert not Path("job/config.sh").exists() and not Path("job/data/train.jsonl").exists()
 
 
@@ -78,13 +82,13 @@ SAME = {
     "slime": {"tuning.method", "tuning.rank", "tuning.alpha", "tuning.targets", "tuning.train_modules", "run.keep"},
     "trinity": {"algorithm.importance_cap"},
 }
-"""Listed whatever their values."""
+"""These keys are listed as differences whatever their values are."""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("to", TRAINERS)
-def test_no_key_is_passed_over(tiny, to):
-    """Each changes the export, or is listed."""
+def test_no_key_is_ignored(tiny, to):
+    """Each key changes the export, or is listed as a difference."""
     base = {"data": {"eval": 0.3}, "tuning": {"method": "lora"}, "algorithm": {"kl_coef": 0.1}}
     base["sampling"] = {"engine": "vllm"}
 
@@ -129,7 +133,7 @@ def test_what_would_change_the_learning_needs_force_and_is_then_recorded(tiny, t
     assert warnings and all(warning in Path("job/README.md").read_text() for warning in warnings)
 
 
-def test_a_forced_change_of_method_takes_that_method_s_default_rate(tiny):
+def test_a_forced_change_of_method_takes_that_methods_default_rate(tiny):
     export(tiny(), "slime", force=True, tuning={"method": "lora"}, optimizer={"lr": None})
     assert flags(launched("job"))["lr"] == "5e-06"
 
@@ -159,7 +163,7 @@ def test_what_no_job_could_do_is_refused_even_with_force(tiny, to, changes, word
     [
         ({"tensor_model_parallel_size": 8}, "8 does not divide the model's 4 key-value heads. Choose from: 1, 2, 4"),
         ({"pipeline_model_parallel_size": 5}, "5 does not divide the model's 12 layers"),
-        ({"pipeline_model_parallel_size": 4, "virtual_pipeline_model_parallel_size": 2}, "3 layers a stage"),
+        ({"pipeline_model_parallel_size": 4, "virtual_pipeline_model_parallel_size": 2}, "3 layers per stage"),
         ({"expert_model_parallel_size": 3}, "3 does not divide the model's 16 experts"),
         ({"expert_model_parallel_size": 16}, "a multiple of 16 GPUs, and the job has 8"),
         ({"pipeline_model_parallel_size": 3}, "a multiple of 3 GPUs"),
@@ -179,7 +183,7 @@ def test_a_dense_model_has_no_experts_to_divide(tiny):
         export(tiny(), "slime", machine="8xh100", export={"megatron": {"expert_model_parallel_size": 2}})
 
 
-def test_megatron_takes_the_whole_machine_but_trinity_s_samplers(tiny):
+def test_megatron_takes_the_whole_machine_but_trinitys_samplers(tiny):
     changes = {"export": {"megatron": {"tensor_model_parallel_size": 2}}, "resources": {"workers": None}}
     changes |= {"algorithm": {"rows_per_step": 24}, "machine": "2x8xh100", "force": True}
     assert "16 GPUs on 2 nodes, Megatron, tensor parallel 2" in export(tiny(), "verl", **changes).lines[3]
@@ -195,14 +199,16 @@ def test_gpus_that_the_batch_cannot_fill_are_left_and_the_batch_stays(tiny):
     assert config()["arguments"]["generation_batch_size"] == 12
 
 
-def test_slime_gets_the_fewest_gpus_a_replica_that_hold_a_large_model():
-    shape = megatron.ModelShape.of({"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8})
-    sizes = [megatron.choose(shape, billions * 10**9, 64, 8, 80 * 2**30) for billions in (7, 32, 70)]
+def test_slime_gets_the_smallest_replica_that_holds_a_large_model():
+    shape = megatron.ModelShape.from_config(
+        {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+    )
+    sizes = [megatron.choose_sizes(shape, billions * 10**9, 64, 8, 80 * 2**30) for billions in (7, 32, 70)]
     assert [(s.tensor_model_parallel_size, s.pipeline_model_parallel_size) for s in sizes] == [(1, 1), (8, 1), (8, 2)]
 
 
 @pytest.mark.slow
-def test_the_plan_s_sizes_are_used_and_a_job_that_does_not_fit_is_still_exported(tiny):
+def test_the_plans_sizes_are_used_and_a_job_that_does_not_fit_is_still_exported(tiny):
     unpinned = {"micro_batch_tokens": None, "checkpointing": None, "workers": None}
     export(tiny(), "trl", resources=unpinned, sampling={"max_new_tokens": 64})
     assert config()["arguments"]["per_device_train_batch_size"] > 1
@@ -264,7 +270,7 @@ def test_users_text_is_never_run(tiny):
     assert not list(Path().rglob("hacked"))
 
 
-def test_a_variable_s_value_is_in_no_file_and_is_filled_in_at_launch(tiny, monkeypatch):
+def test_a_variables_value_is_in_no_file_and_is_filled_in_at_launch(tiny, monkeypatch):
     monkeypatch.setenv("MODELS", str(tiny().parent))
     monkeypatch.setenv("TOKEN", "a-secret-value")
     reward = [{"use": "regex", "args": {"pattern": "${TOKEN}"}}]
@@ -322,7 +328,7 @@ def test_the_command_takes_overrides_and_needs_no_gpu(tiny, capsys):
             run_export("recipe.json", to="verl", out="other", **option)
 
 
-def test_a_run_folder_s_code_runs_only_if_its_recipe_is_named(tiny):
+def test_a_run_folders_code_runs_only_if_its_recipe_is_named(tiny):
     Path("theirs").mkdir()
     Path("theirs/own.py").write_text("open('ran', 'w').close()\ndef own(completion):\n    return 1\n")
     recipe = small_recipe(tiny(), reward="own.py:own", data={"train": "../rows.jsonl"})

@@ -26,17 +26,17 @@ def listed(folder="job"):
 
 
 def with_dependencies(names):
-    found, waiting = set(), list(names)
+    result, waiting = set(), list(names)
     while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
-            found.add(name)
+        if (name := canonicalize_name(waiting.pop())) not in result:
+            result.add(name)
             needs = map(Requirement, requires(name) or ())
             waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
-    return found
+    return result
 
 
 def imports_of(source):
-    """Those inside functions too."""
+    """Yield the imported modules, including those imported inside functions."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -91,7 +91,7 @@ def test_launching_starts_a_ray_that_the_trainer_can_join(tiny):
     if not shutil.which("ip") or subprocess.run([*ALONE, "true"], check=False).returncode:
         pytest.skip("It needs iproute2, and the right to make namespaces.")
     export(tiny(), "trinity")
-    trainer = Path("stand-ins/trinity").absolute()
+    trainer = Path("fakes/trinity").absolute()
     trainer.parent.mkdir()
     trainer.write_text(f"#!{sys.executable}\nimport ray\nray.init('auto')\nprint('nodes:', len(ray.nodes()))\n")
     trainer.chmod(0o755)

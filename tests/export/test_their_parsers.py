@@ -79,8 +79,8 @@ def read_by(targets, tiny, folder, *paths):
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr[-4000:]
         assert not list(folder.rglob("hacked"))
-        found = json.loads(Path("read.json").read_bytes())
-    return lambda job, key: reduce(lambda at, k: at[int(k) if k.isdigit() else k], key.split("."), found[job])
+        result = json.loads(Path("read.json").read_bytes())
+    return lambda job, key: reduce(lambda at, k: at[int(k) if k.isdigit() else k], key.split("."), result[job])
 
 
 @pytest.fixture(scope="module")

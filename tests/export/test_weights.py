@@ -108,13 +108,13 @@ def test_rounding_is_reported_as_measured_against_the_exact_merge(tiny, capsys):
     base = {key: tensor.bfloat16().float() for key, tensor in tensors(tiny()).items()}
     exact = stock.merge_and_unload().state_dict()
     assert export("hf", "--dtype", "bfloat16") == 0
-    saved, said = tensors("out"), capsys.readouterr().out
+    saved, printed = tensors("out"), capsys.readouterr().out
     assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
     assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
     error = torch.cat([(saved[key].float() - exact[key]).flatten() for key in saved]).norm()
     update = torch.cat([(exact[key] - base[key]).flatten() for key in saved]).norm()
-    assert float(re.search(r"lost ([\d.]+)%", said)[1]) == pytest.approx(100 * float(error / update), abs=0.06)
-    assert "--dtype float32 keeps all" in said
+    assert float(re.search(r"lost ([\d.]+)%", printed)[1]) == pytest.approx(100 * float(error / update), abs=0.06)
+    assert "--dtype float32 keeps all" in printed
 
 
 @pytest.mark.parametrize(

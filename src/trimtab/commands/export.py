@@ -1,13 +1,13 @@
-"""`trimtab export`: the arguments, the run and the destination are checked before torch is imported."""
+"""Runs `trimtab export`. The arguments, the run and the destination are checked before torch is imported."""
 
 import os
 import pkgutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line, is_file_error
+from trimtab.core.errors import InputError, did_you_mean, explain_file_errors
 from trimtab.core.runtime import Interrupts
 from trimtab.core.text import format_bytes
 from trimtab.export import TARGETS, TRAINERS
@@ -17,6 +17,8 @@ from trimtab.runs.saved_run import SavedRun, open_run
 
 @dataclass(frozen=True)
 class ExportReport:
+    """What to tell the user after an export."""
+
     lines: list[str]
     warnings: list[str]
 
@@ -32,54 +34,51 @@ def run_export(
     machine: str | None = None,
     overrides: Sequence[str] = (),
 ) -> ExportReport:
+    """Export a run's weights or a job for another trainer, whichever `to` names."""
     destination = Destination(Path(os.path.realpath(os.path.expanduser(out))), force=force)  # noqa: PTH111
     if to in TRAINERS:
         if step is not None:
-            raise InputError(
-                "--step: a job starts from the recipe's model. Export that step --to hf, and name it there."
-            )
+            remedy = "Export that step --to hf, and name it there."
+            raise InputError("a job starts from the recipe's model.", key="--step", remedy=remedy)
         if dtype is not None:
-            raise InputError(f"--dtype: it is for merged weights. For a job, write tuning.dtype={dtype}.")
+            raise InputError(
+                "it is for merged weights.", key="--dtype", remedy=f"For a job, write tuning.dtype={dtype}."
+            )
         from trimtab.commands.export_job import export_job
 
-        with Interrupts(), _explained(destination):
+        with Interrupts(), _explain_write_errors(destination):
             return ExportReport(*export_job(name, overrides, to, machine, destination))
     if to not in TARGETS:
-        raise InputError(f"--to: cannot export to {to}. {did_you_mean(to, [*TARGETS, *TRAINERS])}")
+        raise InputError(f"cannot export to {to}.", key="--to", remedy=did_you_mean(to, [*TARGETS, *TRAINERS]))
     if machine is not None:
-        raise InputError("--machine: exported weights are the same for every machine. Leave it out.")
+        raise InputError("exported weights are the same for every machine.", key="--machine", remedy="Leave it out.")
     if overrides:
-        raise InputError(f"{overrides[0]}: weights are exported as they were trained. Leave the override out.")
+        raise InputError(
+            f"{overrides[0]}: weights are exported as they were trained.", remedy="Leave the override out."
+        )
     return _export_weights(open_run(name, step), to, dtype, destination)
 
 
 def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Destination) -> ExportReport:
     destination.check()
 
-    from trimtab.export.model_card import write_card
+    from trimtab.export.model_card import write_model_card
     from trimtab.export.trained_model import open_trained_model
 
-    with Interrupts(), run.hiding_secrets(), _explained(destination):
-        kept = open_trained_model(run)
-        if destination.path in [files.folder.resolve() for files in (kept.frozen, kept.start) if files]:
-            raise InputError(f"--out: the run started from {destination.path}, and needs it. Choose another folder.")
-        with destination.staged(target=to, step=run.step) as folder:
-            written = pkgutil.resolve_name(TARGETS[to])(kept, folder, dtype)
-            write_card(kept, written, folder)
+    with Interrupts(), run.hiding_secrets(), _explain_write_errors(destination):
+        trained = open_trained_model(run)
+        if destination.path in [files.folder.resolve() for files in (trained.frozen, trained.start) if files]:
+            problem = f"the run started from {destination.path}, and needs it."
+            raise InputError(problem, key="--out", remedy="Choose another folder.")
+        with destination.stage(target=to, step=run.step) as folder:
+            export = pkgutil.resolve_name(TARGETS[to])(trained, folder, dtype)
+            write_model_card(trained, export, folder)
             size = sum(path.stat().st_size for path in folder.iterdir())
-    lines = [f"Exported step {run.step} to {destination.path}: {written.what}, {format_bytes(size)}."]
-    lines += [*written.facts, "To use it, from that folder:", *(f"  {line}" for line in written.usage)]
-    return ExportReport(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *written.warnings]))
+    lines = [f"Exported step {run.step} to {destination.path}: {export.description}, {format_bytes(size)}."]
+    lines += [*export.facts, "To use it, from that folder:", *(f"  {line}" for line in export.usage)]
+    return ExportReport(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *export.warnings]))
 
 
-@contextmanager
-def _explained(destination: Destination) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_file_error(error):
-            raise
-        raise TrimtabError(
-            f"The export could not be written: {first_line(error)}. {destination.path} is as it was. "
-            "Make room, or choose another --out."
-        ) from None
+def _explain_write_errors(destination: Destination) -> AbstractContextManager[None]:
+    remedy = f"Nothing in {destination.path} was changed. Make room, or choose another --out."
+    return explain_file_errors(resumable=False, remedy=remedy)

@@ -1,15 +1,12 @@
-"""`trimtab export` to another trainer. torch is imported only to plan, or to tokenize rows for SFT and DPO."""
+"""Exports a recipe as a job for another trainer. torch is imported only to plan, or to tokenize SFT and DPO rows."""
 
 import logging
 import os
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
@@ -17,11 +14,11 @@ from trimtab.data.index import describe_dropped
 from trimtab.export import TRAINERS
 from trimtab.export.destination import Destination
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import CompatibilityReport, review_for_all
-from trimtab.export.trainers.files import write_readme, write_requirements
+from trimtab.export.trainers.compatibility import CompatibilityReport, check_common_limits
+from trimtab.export.trainers.files import USAGE, write_readme, write_requirements
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.layout import TargetMachine, lay_out
-from trimtab.export.trainers.prompts import Prompts
+from trimtab.export.trainers.rows import ExportedExamples, ExportedPrompts
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.job.defaults import fill_defaults, resolve_dtype, total_steps
@@ -32,8 +29,8 @@ from trimtab.job.row_stats import row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model, read_json
 from trimtab.planner.plan import make_plan
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.changes import inherit_stored_values
+from trimtab.recipe.fields import replace_key
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
@@ -44,33 +41,33 @@ from trimtab.runs.log import run_log_for
 from trimtab.runs.saved_run import holds_run
 from trimtab.training.resolve import locate_other_models, model_location
 
-Examples = dict[str, Callable[[], Iterator[dict[str, Any]]]]
-
 
 def export_job(
     name: str, overrides: Sequence[str], to: str, machine: str | None, destination: Destination
 ) -> tuple[list[str], list[str]]:
-    """What to tell the user, and the warnings."""
-    recipe, trainer = _recipe(name, overrides), pkgutil.resolve_name(TRAINERS[to])
+    """Write the job, and return the lines to show the user and the warnings."""
+    recipe, trainer = _load_recipe(name, overrides), pkgutil.resolve_name(TRAINERS[to])
     destination.check()
     with run_log_for(recipe, logging.NullHandler()):
-        review = CompatibilityReport(trainer.name, recipe)
-        job, rows = _prepare(review, trainer, machine, force=destination.force)
-        usage = ["pip install -r requirements.txt", "bash launch.sh"]
-        with destination.staged(target=to) as folder:
+        report = CompatibilityReport(trainer.name, recipe)
+        job = _resolve(report, trainer, machine, force=destination.force)
+        with destination.stage(target=to) as folder:
             trainer.write(job, folder)
             write_requirements(job.recipe, folder)
-            write_readme(job, trainer, review, folder, usage)
+            write_readme(job, trainer, report, folder)
+    counts = f"{job.rows.num_train:,} to train on, {job.rows.num_eval:,} held out."
+    rows = " ".join([counts, *(describe_dropped(dropped) for dropped in job.rows.dropped if dropped)])
     lines = [f"Exported a job for {trainer.name} {trainer.version} to {destination.path}."]
     lines += [f"Steps   {job.steps:,} of {recipe.algorithm.name}", f"Rows    {rows}", f"Layout  {job.layout}"]
-    lines += ["Differences:"] * bool(review.notes) + [f"  {note}" for note in review.notes]
-    lines += [trainer.needs, "To run it, from that folder:", *(f"  {line}" for line in usage)]
+    if report.notes:
+        lines += ["Differences:", *(f"  {note}" for note in report.notes)]
+    lines += [trainer.prerequisites, "To run it, from that folder:", *(f"  {line}" for line in USAGE)]
     secrets = secrets_of(recipe)
-    return secrets.hide(lines), secrets.hide(review.changes)
+    return secrets.hide(lines), secrets.hide(report.changes)
 
 
-def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
-    """A run folder may be someone else's, so no code that it names is run."""
+def _load_recipe(name: str, overrides: Sequence[str]) -> Recipe:
+    """Load a recipe file, or a run's stored recipe. A run folder may be someone else's, so its code is not run."""
     if not os.path.isfile(stored := Path(name, "recipe.yaml")):  # noqa: PTH113 (never raises)
         return Recipe.load(name, overrides)
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
@@ -86,169 +83,126 @@ def _recipe(name: str, overrides: Sequence[str]) -> Recipe:
     return recipe
 
 
-def _prepare(
-    review: CompatibilityReport, trainer: ExternalTrainer, machine: str | None, *, force: bool
-) -> tuple[ExportedJob, str]:
-    _refuse_other_kinds(review.recipe, trainer)
-    target = _target(review, trainer, machine)
-    scans = _scans(review.recipe)
-    name, revision = model_location(review.recipe.model), review.recipe.revision
-    files = locate_model(name, revision, to_plan=review.recipe.algorithm.uses_rollouts, refresh=True)
-    others = locate_other_models(review.recipe.algorithm, {}, to_plan=True).values()
-    shape = megatron.ModelShape.of(read_json(files.root.folder / "config.json"))
-    if review.recipe.tuning.dtype == "auto":
-        is_for_unknown_gpus = trainer.needs_gpus and not target.device
-        review.set(
-            "tuning.dtype",
-            "bfloat16" if is_for_unknown_gpus else resolve_dtype(review.recipe.tuning, [files, *others], target),
-        )
-    _review(review, trainer, files, shape)
-    if not force:
-        review.refuse_changes()
-    review.recipe = fill_defaults(review.recipe, files, target, others)
+def _resolve(
+    report: CompatibilityReport, trainer: ExternalTrainer, machine: str | None, *, force: bool
+) -> ExportedJob[Any]:
+    """Adapt the recipe to the trainer, prepare its rows, and lay it out on the machine."""
+    _check_algorithm(report.recipe, trainer)
+    budget = _budget(report, trainer, machine)
+    recipe = report.recipe
+    scans = _scan_rows(recipe)
+    uses_rollouts = recipe.algorithm.uses_rollouts
+    files = locate_model(model_location(recipe.model), recipe.revision, to_plan=uses_rollouts, refresh=True)
+    others = locate_other_models(recipe.algorithm, {}, to_plan=True)
+    shape = megatron.ModelShape.from_config(read_json(files.root.folder / "config.json"))
+    if recipe.tuning.dtype == "auto":
+        is_for_unknown_gpus = trainer.needs_gpus and not budget.device
+        dtype = "bfloat16" if is_for_unknown_gpus else resolve_dtype(recipe.tuning, [files, *others.values()], budget)
+        report.set("tuning.dtype", dtype)
+    _check_compatibility(report, trainer, files, shape)
+    if not force:  # Refuse now if possible, since tokenizing the rows takes time.
+        report.refuse_changes()
+    recipe = report.recipe = fill_defaults(report.recipe, files, budget, others.values())
 
-    prompts, examples = None, Examples()
-    end_ids: tuple[int, ...] = ()
-    dropped = [scan.index.dropped for scan in scans]
-    if review.recipe.algorithm.uses_rollouts:
-        indexes = {scan.key: scan.index for scan in scans}
-        prompts = Prompts(review, files, indexes, shape.context)
-        counts, longest = prompts.counts, prompts.limit + review.recipe.sampling.max_new_tokens
-        dropped.append(prompts.dropped)
+    if uses_rollouts:
+        rows: ExportedPrompts | ExportedExamples = ExportedPrompts(report, files, scans, shape.context)
     else:
-        from trimtab.job.tokenize import tokenize_rows
-
-        _, tokenizer, dataset = tokenize_rows(review.recipe, files, scans)
-        end_ids = tuple(sorted(tokenizer.end_ids))
-        examples, counts, longest, dropped = _examples(review.recipe, dataset)
+        rows = ExportedExamples(recipe, files, scans)
     if not force:
-        review.refuse_changes()
-    layout = lay_out(review, trainer.engines, _room(review, trainer, target, files, scans), shape, longest)
-    recipe, base = review.recipe, secrets_of(review.recipe).hide(files.base.name) if files.base else None
-    steps, has_own_tokenizer = total_steps(recipe, counts[0]), files.tokenizer_folder == files.folder
-    job = ExportedJob(recipe, shape, layout, steps, prompts, examples, longest, base, has_own_tokenizer, end_ids)
-    rows = f"{counts[0]:,} to train on, {counts[1]:,} held out. " + " ".join(
-        map(describe_dropped, filter(None, dropped))
+        report.refuse_changes()
+    target = _plan_target(report, trainer, budget, files, scans)
+    return ExportedJob(
+        recipe=recipe,
+        shape=shape,
+        layout=lay_out(report, trainer.backends, target, shape, rows.max_tokens),
+        steps=total_steps(recipe, rows.num_train),
+        rows=rows,
+        adapter_base=secrets_of(recipe).hide(files.base.name) if files.base else None,
+        has_own_tokenizer=files.tokenizer_folder == files.folder,
     )
-    return job, rows.strip()
 
 
-def _refuse_other_kinds(recipe: Recipe, trainer: ExternalTrainer) -> None:
+def _check_algorithm(recipe: Recipe, trainer: ExternalTrainer) -> None:
     kind = recipe.algorithm.spec.kind
-    if kind not in trainer.kinds:
-        able = [to for to, name in TRAINERS.items() if kind in pkgutil.resolve_name(name).kinds]
-        remedy = f"Export it --to {' or '.join(able)}." if able else "Run it with trimtab train."
-        raise InputError(f"algorithm.name: {recipe.algorithm.name} cannot be exported to {trainer.name}. {remedy}")
+    if kind not in trainer.algorithm_kinds:
+        capable = [to for to, entry in TRAINERS.items() if kind in pkgutil.resolve_name(entry).algorithm_kinds]
+        remedy = f"Export it --to {' or '.join(capable)}." if capable else "Run it with trimtab train."
+        problem = f"{recipe.algorithm.name} cannot be exported to {trainer.name}."
+        raise InputError(problem, key="algorithm.name", remedy=remedy)
     if recipe.env is not None:
-        raise InputError("env: an export holds one turn and its reward, not tools or environments. Use trimtab train.")
+        problem = "an export holds one turn and its reward, not tools or environments."
+        raise InputError(problem, key="env", remedy="Use trimtab train.")
 
 
-def _scans(recipe: Recipe) -> list[RowScan]:
+def _scan_rows(recipe: Recipe) -> list[RowScan]:
     environments = environments_for(recipe)
     scans = scan_rows(recipe, scorer_for(recipe), environments)
     if environments.is_used:
-        raise InputError("data: tasks that bring their own tools cannot be exported. Use trimtab train.")
+        raise InputError(
+            "tasks that bring their own tools cannot be exported.", key="data", remedy="Use trimtab train."
+        )
     for scan in scans:
         if scan.max_images:
-            raise InputError(f"{scan.key}: rows with images cannot be exported. Use trimtab train.")
+            raise InputError("rows with images cannot be exported.", key=scan.key, remedy="Use trimtab train.")
     return scans
 
 
-def _target(review: CompatibilityReport, trainer: ExternalTrainer, machine: str | None) -> DeviceBudget:
-    there = load_machine(machine) if machine else detect()
-    if trainer.needs_gpus and review.recipe.resources.device == "cpu":
-        review.note("resources.device", "runs only on GPUs, so what this section pins for a CPU is left out")
-        review.set("resources", ResourcesConfig.model_construct())
-    # Whether this torch can use a GPU does not matter: the other trainer has its own.
-    target = device_budget(there, review.recipe.resources, is_here=False)
-    if trainer.needs_gpus and target.kind != "cuda":
-        if machine:
-            raise InputError(f"--machine: {trainer.name} needs NVIDIA or AMD GPUs, and {machine} has none.")
-        return device_budget(there, ResourcesConfig.model_construct(device="cpu"), is_here=False)
-    return target
+def _budget(report: CompatibilityReport, trainer: ExternalTrainer, machine_spec: str | None) -> DeviceBudget:
+    machine = load_machine(machine_spec) if machine_spec else detect()
+    if trainer.needs_gpus and report.recipe.resources.device == "cpu":
+        report.note("resources.device", "runs only on GPUs, so what this section pins for a CPU is left out")
+        report.set("resources", ResourcesConfig.model_construct())
+    # It does not matter whether this torch can use a GPU, because the other trainer has its own.
+    budget = device_budget(machine, report.recipe.resources, is_here=False)
+    if trainer.needs_gpus and budget.kind != "cuda":
+        if machine_spec:
+            raise InputError(f"{trainer.name} needs NVIDIA or AMD GPUs, and {machine_spec} has none.", key="--machine")
+        return device_budget(machine, ResourcesConfig.model_construct(device="cpu"), is_here=False)
+    return budget
 
 
-def _review(
-    review: CompatibilityReport, trainer: ExternalTrainer, files: ModelFiles, shape: megatron.ModelShape
+def _check_compatibility(
+    report: CompatibilityReport, trainer: ExternalTrainer, files: ModelFiles, shape: megatron.ModelShape
 ) -> None:
-    recipe = review.recipe
+    recipe = report.recipe
     if files.base and not (trainer.takes_adapters and recipe.tuning.method != "full"):
-        raise InputError(
-            f"model: {trainer.name} cannot start this job from an adapter. "
-            "Merge it with trimtab export --to hf, and name that folder."
-        )
-    if recipe.export.megatron and trainer.engines.megatron:
+        remedy = "Merge it with trimtab export --to hf, and name that folder."
+        raise InputError(f"{trainer.name} cannot start this job from an adapter.", key="model", remedy=remedy)
+    if recipe.export.megatron and trainer.backends.megatron:
         megatron.check_sizes_fit_model(recipe.export.megatron, shape)
-    review_for_all(review)
-    trainer.review(review, shape)
+    check_common_limits(report)
+    trainer.check(report, shape)
     rewards = [RewardFunction(entry, recipe.sampling.max_new_tokens) for entry in recipe.reward]
-    names = ", ".join(reward.name for reward in rewards if reward.convention.takes_groups)
-    review.note(
-        "reward", f"may give {names} less than a whole group at a time, which matters if it compares them", names
-    )
+    if names := ", ".join(reward.name for reward in rewards if reward.convention.takes_groups):
+        report.note("reward", f"may give {names} less than a whole group at a time, which matters if it compares them")
 
 
-def _room(
-    review: CompatibilityReport, trainer: ExternalTrainer, target: DeviceBudget, files: ModelFiles, scans: list[RowScan]
+def _plan_target(
+    report: CompatibilityReport, trainer: ExternalTrainer, budget: DeviceBudget, files: ModelFiles, scans: list[RowScan]
 ) -> TargetMachine:
-    """The plan is made only if the recipe leaves something for it to choose."""
-    recipe, pinned = review.recipe, review.recipe.resources
-    sizes = recipe.export.megatron if trainer.engines.megatron else None
-    room = TargetMachine(target.kind, target.nodes, len(target.node_devices), target.capacity, pinned)
-    if trainer.needs_gpus and target.device is None:
-        if (sizes and megatron.fewest_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
-            raise InputError(
-                "This job needs several GPUs, and this machine has none. Name one, as in --machine 8xh100."
-            )
-        review.note("--machine", "needs a GPU and this machine has none, so the job is laid out for one, with no plan")
-        return replace(room, device="cuda")
-    knows_gpus = pinned.workers or room.nodes * room.per_node == 1
+    """Describe the machine, with trimtab's plan for it if the recipe leaves something for a plan to choose."""
+    recipe, pinned = report.recipe, report.recipe.resources
+    sizes = recipe.export.megatron if trainer.backends.megatron else None
+    target = TargetMachine(budget.kind, budget.nodes, len(budget.node_devices), budget.capacity, resources=pinned)
+    if trainer.needs_gpus and budget.device is None:
+        if (sizes and megatron.min_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
+            remedy = "Name a machine that has them, as in --machine 8xh100."
+            raise InputError("This job needs several GPUs, and this machine has none.", remedy=remedy)
+        report.note("--machine", "needs a GPU and this machine has none, so the job is laid out for one, with no plan")
+        return replace(target, device="cuda")
+    knows_gpus = pinned.workers or target.gpus == 1
     if pinned.micro_batch_tokens and (sizes or (knows_gpus and pinned.checkpointing is not None)):
-        return room
-    if trainer.needs_gpus:  # Their samplers, vLLM and SGLang, can split a model that ours cannot.
-        recipe = recipe.model_copy(update={"sampling": recipe.sampling.model_copy(update={"engine": "vllm"})})
-    rows = row_stats_to_plan(recipe, files, scans)
-    plan = make_plan(
-        Job(recipe, files, rows, target, locate_other_models(recipe.algorithm, {}, to_plan=True)), suggest=False
-    ).plan
+        return target
+    if trainer.needs_gpus:  # Their samplers, vLLM and SGLang, can split a model that the built-in sampler cannot.
+        recipe = replace_key(recipe, "sampling.engine", "vllm")
+    row_stats = row_stats_to_plan(recipe, files, scans)
+    others = locate_other_models(recipe.algorithm, {}, to_plan=True)
+    plan = make_plan(Job(recipe, files, row_stats, budget, others), suggest=False).plan
     if plan.fits:
-        review.note("resources", "is given the sizes planned for trimtab's learner, and may need more memory")
+        report.note("resources", "is given the sizes planned for trimtab's learner, and may need more memory")
     else:
-        gpus = plural(room.nodes * room.per_node, "GPU") if target.device else "the CPU"
+        gpus = plural(target.gpus, "GPU") if budget.device else "the CPU"
         fact = f"gets {gpus} and the smallest micro-batches, since trimtab's learner would not fit. It may not either"
-        review.note("resources", fact)
-    return replace(
-        room, resources=ResourcesConfig.model_validate(plan.resources), parameters=plan.parameters, fits=plan.fits
-    )
-
-
-def _examples(recipe: Recipe, sets: object) -> tuple[Examples, tuple[int, int], int, list[Any]]:
-    """As token ids, so that the same tokens are learned whatever the chat template can mark."""
-    from trimtab.preprocess.dataset import ExampleDataset
-
-    assert isinstance(sets, ExampleDataset)
-    held_out = len(sets.held_out or ())
-    counts = len(sets.train), min(held_out, recipe.eval.limit or held_out)
-
-    def rows(examples: Any, count: int) -> Iterator[dict[str, Any]]:
-        for example in (examples[number] for number in range(count)):
-            samples = example.samples
-            if recipe.algorithm.spec.rows == RowFormat.EXAMPLES:
-                for sample in samples:
-                    labels = np.where(sample.loss_mask, sample.ids, -100)
-                    yield {"input_ids": sample.ids.tolist(), "labels": labels.tolist()}
-            else:
-                start = int(samples[0].loss_mask.argmax())
-                chosen, rejected = (sample.ids[sample.loss_mask].tolist() for sample in samples)
-                if not all(sample.loss_mask[start : start + sample.loss_mask.sum()].all() for sample in samples):
-                    raise InputError(
-                        f"data: an answer of row {example.id} has several turns, and TRL would also score the others' "
-                        "messages. End both answers after their first turn."
-                    )
-                yield {"prompt_ids": samples[0].ids[:start].tolist(), "chosen_ids": chosen, "rejected_ids": rejected}
-
-    examples: Examples = {
-        "train": partial(rows, sets.train, counts[0]),
-        "eval": partial(rows, sets.held_out, counts[1]),
-    }
-    return examples, counts, max(map(sum, sets.lengths)), list(sets.dropped.values())
+        report.note("resources", fact)
+    resources = ResourcesConfig.model_validate(plan.resources)
+    return replace(target, resources=resources, parameters=plan.parameters, fits=plan.fits)

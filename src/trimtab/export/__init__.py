@@ -1,4 +1,7 @@
-"""A run's result, written for other programs; and a recipe, written for other trainers."""
+"""Exports a run's weights for other programs, or a recipe as a job for another trainer.
+
+The two tables hold import strings, so that `trimtab export` can check its arguments before it imports torch.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +10,7 @@ TARGETS = {
     "hf": "trimtab.export.weights:write_hf",
     "ollama": "trimtab.export.ollama:write_ollama",
 }
-"""Each takes a `KeptModel`, an empty folder and `--dtype`, and gives a `Written`."""
+"""The writers of weights. Each takes a `TrainedModel`, an empty folder and `--dtype`, and returns a `ModelExport`."""
 
 TRAINERS = {
     "verl": "trimtab.export.trainers.verl:VERL",
@@ -15,16 +18,16 @@ TRAINERS = {
     "slime": "trimtab.export.trainers.slime:SLIME",
     "trinity": "trimtab.export.trainers.trinity:TRINITY",
 }
-"""Each is a `Trainer`."""
+"""The trainers that a job can be written for. Each is an `ExternalTrainer`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Written:
-    """What the terminal and the model card say of an export."""
+class ModelExport:
+    """A description of exported weights, for the terminal and the model card."""
 
-    what: str
+    description: str
     library: str
     usage: tuple[str, ...]
-    """Lines to run in the exported folder."""
+    """The lines to run in the exported folder."""
     facts: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

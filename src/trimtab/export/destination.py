@@ -1,4 +1,4 @@
-"""The folder that an export goes to. It gets all of the export or none, and no one else's file is touched."""
+"""Writes an export to its `--out` folder completely or not at all, without touching anyone else's files."""
 
 import json
 import os
@@ -16,124 +16,129 @@ from trimtab.runs.files import fsync, partial_path, to_json, write_atomically
 
 MANIFEST = "trimtab_export.json"
 _STAGING = ".trimtab_export.partial"
-_HARMLESS = {_STAGING, partial_path(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
+_IGNORED_NAMES = {_STAGING, partial_path(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The `--out` folder. Its manifest lists an export's files, which are the only ones that `--force` replaces."""
+
     path: Path
     force: bool
 
     def check(self) -> set[str]:
-        """Refuse a folder that may not be written to. Gives the files of an earlier export."""
+        """Refuse a folder that must not be written to, and return the files of any earlier export in it."""
         try:
-            present = {path.name for path in self.path.iterdir()} - _HARMLESS
+            present = {path.name for path in self.path.iterdir()} - _IGNORED_NAMES
         except FileNotFoundError:
             return set()
         except OSError as error:
             raise self._unwritable(error) from None
-        # Matched against what is there, so that a name in a manifest from elsewhere cannot reach outside.
-        listed = self._listed()
+        # Only names that exist in the folder count, so that someone else's manifest cannot point outside it.
+        listed = self._read_manifest()
         earlier = _files_in(self.path) & listed if listed else set()
         if present and not earlier:
-            raise InputError(
-                f"--out: {self.path} holds other files ({', '.join(sorted(present)[:3])}), and no trimtab export. "
-                "Choose a new or empty folder."
-            )
+            problem = f"{self.path} holds other files ({', '.join(sorted(present)[:3])}), and no trimtab export."
+            raise InputError(problem, key="--out", remedy="Choose a new or empty folder.")
         if earlier and not self.force:
-            raise InputError(f"--out: {self.path} holds an earlier export. Add --force to replace it.")
+            raise InputError(f"{self.path} holds an earlier export.", key="--out", remedy="Add --force to replace it.")
         return earlier
 
     @contextmanager
-    def staged(self, **manifest: Any) -> Iterator[Path]:
-        """An empty folder, whose files move to the destination if the block ends well."""
-        with self._workplace() as place:
-            new = place / "new"
+    def stage(self, **manifest: Any) -> Iterator[Path]:
+        """Yield an empty folder, and move its files to the destination if the block succeeds."""
+        with self._staging_folder() as staging:
+            new = staging / "new"
             yield new
             names = sorted(_files_in(new))
             write_atomically(new / MANIFEST, to_json({"format": 1, **manifest, "files": names}, indent=2))
             for name in names:
-                shutil.copymode(new / MANIFEST, new / name)  # safetensors leaves its files to their owner alone.
+                shutil.copymode(new / MANIFEST, new / name)  # safetensors lets only the owner read its files.
                 fsync(new / name)
             if self.path.exists():
-                self._swap(new, place / "old", names)
+                self._swap(new, staging / "old", names)
             else:
                 fsync(new)
                 new.rename(self.path)
                 fsync(self.path.parent)
 
     @contextmanager
-    def _workplace(self) -> Iterator[Path]:
-        """On the destination's own disk. What a killed export left there is cleared."""
-        place = (
-            self.path / _STAGING
-            if self.path.exists()
-            else partial_path(self.path.with_name(self.path.name + ".export"))
-        )
-        made = [parent for parent in place.parents if not parent.exists()]
-        lock = FileLock(place / "lock")
+    def _staging_folder(self) -> Iterator[Path]:
+        """Lock a staging folder on the destination's own disk, and clear what a killed export left in it."""
+        if self.path.exists():
+            staging = self.path / _STAGING
+        else:
+            staging = partial_path(self.path.with_name(self.path.name + ".export"))
+        new_parents = [parent for parent in staging.parents if not parent.exists()]
+        lock = FileLock(staging / "lock")
         try:
-            place.mkdir(parents=True, exist_ok=True)
+            staging.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
-            raise InputError(f"--out: another export is writing to {self.path}. Wait for it.") from None
+            raise InputError(f"another export is writing to {self.path}.", key="--out", remedy="Wait for it.") from None
         except OSError as error:
             raise self._unwritable(error) from None
         try:
-            for part in (place / "new", place / "old"):
+            for part in (staging / "new", staging / "old"):
                 shutil.rmtree(part, ignore_errors=True)
                 part.mkdir()
-            yield place
+            yield staging
         finally:
             lock.release()
-            shutil.rmtree(place, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
             with suppress(OSError):
-                for parent in made:
+                for parent in new_parents:
                     parent.rmdir()
 
     def _swap(self, new: Path, old: Path, names: list[str]) -> None:
-        """Old files all leave before a new one comes, so the folder never holds a mixture that would load."""
+        """Move every old file out before any new file moves in, so that no mixture of the two could be loaded."""
         earlier = self.check() - {MANIFEST}
         taken = {name for name in names if os.path.lexists(self.path / name)}
         folders = {str(folder) for name in names for folder in Path(name).parents}
-        if clashes := sorted((taken | _files_in(self.path) & folders) - earlier):
-            raise InputError(f"--out: {self.path / clashes[0]} is not from the earlier export. Move it away.")
+        if clashes := (taken | _files_in(self.path) & folders) - earlier:
+            problem = f"{self.path / min(clashes)} is not from the earlier export."
+            raise InputError(problem, key="--out", remedy="Move it away.")
         manifest = self.path / MANIFEST
-        before = manifest.read_text(encoding="utf-8") if manifest.exists() else None
-        moves = [(self.path / name, old / name) for name in earlier] + [(new / n, self.path / n) for n in names]
-        begun = []
+        old_manifest = manifest.read_text(encoding="utf-8") if manifest.exists() else None
+        moves = [(self.path / name, old / name) for name in earlier]
+        moves += [(new / name, self.path / name) for name in names]
+        started = []
         try:
-            # After a kill among the moves, --force still knows every file for an export's.
+            # If the process is killed between two moves, --force can still tell that every file is an export's.
             write_atomically(manifest, to_json({"format": 1, "files": sorted({*earlier, *names})}))
             for source, target in moves:
-                begun.append((source, target))
+                started.append((source, target))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source.rename(target)
             (new / MANIFEST).replace(manifest)
         except BaseException:
-            for source, target in reversed(begun):
+            for source, target in reversed(started):
                 if not source.exists():
                     target.rename(source)
-            if before is None:
+            if old_manifest is None:
                 manifest.unlink(missing_ok=True)
             else:
-                write_atomically(manifest, before)
+                write_atomically(manifest, old_manifest)
             raise
         finally:
-            for folder in sorted({f for name in (*earlier, *names) for f in Path(name).parents[:-1]}, reverse=True):
-                with suppress(OSError):  # Only one that has been left empty goes.
+            for folder in sorted(
+                {part for name in (*earlier, *names) for part in Path(name).parents[:-1]}, reverse=True
+            ):
+                with suppress(OSError):  # This removes only the folders that are now empty.
                     (self.path / folder).rmdir()
         fsync(self.path)
 
-    def _listed(self) -> set[str]:
+    def _read_manifest(self) -> set[str]:
         with suppress(OSError, ValueError, KeyError, TypeError):
             return {MANIFEST, *json.loads((self.path / MANIFEST).read_bytes())["files"]}
         return set()
 
     def _unwritable(self, error: OSError) -> InputError:
-        return InputError(f"--out: cannot write in {self.path}: {error.strerror}. Choose another folder.")
+        return InputError(
+            f"cannot write in {self.path}: {error.strerror}.", key="--out", remedy="Choose another folder."
+        )
 
 
 def _files_in(folder: Path) -> set[str]:
-    """At any depth. A link counts as a file, and is not followed."""
+    """Return the relative paths of all files, at any depth. A link counts as a file, and is not followed."""
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()}

@@ -1,5 +1,9 @@
-"""Ollama ignores a Jinja chat template, so a Go one is derived from what the Jinja one puts between messages."""
+"""Derives a Go chat template for Ollama, which cannot run a Jinja one.
 
+The Jinja template is rendered with markers as its messages, to find the text that it puts between them.
+"""
+
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
@@ -10,19 +14,19 @@ from trimtab.core.errors import InputError
 from trimtab.core.records import Message
 
 Render = Callable[[list[Message]], str]
-"""The Jinja template: messages to the prompt for an answer."""
+"""Applies the Jinja template to messages, and adds the generation prompt."""
 
-_MARKS = ("SYSTEM7f3a", "FIRST7f3a", "ANSWER7f3a", "SECOND7f3a")
+_MARKERS = ("SYSTEM7f3a", "FIRST7f3a", "ANSWER7f3a", "SECOND7f3a")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Joints:
-    """The text around the messages of a conversation."""
+class ChatFormat:
+    """The text that a chat template puts around the messages of a conversation."""
 
     opening: str
-    """Before the first message when no system prompt is given. It holds the default one."""
+    """What precedes the first message if no system prompt is given. It includes any default system prompt."""
     around_system: tuple[str, str] | None
-    """Stands in for `opening`. None if the template takes no system prompt."""
+    """What replaces `opening` around a given system prompt, or None if the template takes no system prompt."""
     before_answer: str
     after_answer: str
     closing: str
@@ -36,41 +40,41 @@ class Joints:
         return text if text and before + text + after == self.opening else None
 
     def render(self, system: str | None, turns: list[str]) -> str:
-        """What `go` gives for turns that start and end with the user's."""
+        """Return the prompt that the Go template gives, for turns that start and end with the user's."""
         text = system.join(self.around_system) if system and self.around_system else self.opening
-        for number, turn in enumerate(turns):
-            text += (self.before_answer if number % 2 else self.after_answer if number else "") + turn
+        text += turns[0]
+        for answer, question in zip(turns[1::2], turns[2::2], strict=True):
+            text += self.before_answer + answer + self.after_answer + question
         return text + self.closing
 
-    def go(self) -> str:
-        """All text is in string literals, where it can neither open an action nor end the Modelfile's quotes."""
+    def go_template(self) -> str:
+        """Return the template. Its text is in string literals, which can neither open an action nor end a quote."""
         before, after = self.around_system or (self.opening, "\n\n")
         return "\n".join(
             [
-                "{{- if .System }}" + _literal(before) + "{{ .System }}" + _literal(after),
-                "{{- else }}" + _literal(self.opening) + "{{ end }}",
+                "{{- if .System }}" + _go_string(before) + "{{ .System }}" + _go_string(after),
+                "{{- else }}" + _go_string(self.opening) + "{{ end }}",
                 '{{- $last := "none" }}',
                 '{{- range .Messages }}{{ if ne .Role "system" }}',
-                '{{- if eq .Role "assistant" }}' + _literal(self.before_answer),
-                '{{- else if ne $last "none" }}' + _literal(self.after_answer) + "{{ end }}",
+                '{{- if eq .Role "assistant" }}' + _go_string(self.before_answer),
+                '{{- else if ne $last "none" }}' + _go_string(self.after_answer) + "{{ end }}",
                 "{{- .Content }}{{ $last = .Role }}",
                 "{{- end }}{{ end }}",
-                '{{- if ne $last "assistant" }}' + _literal(self.closing) + "{{ end }}",
+                '{{- if ne $last "assistant" }}' + _go_string(self.closing) + "{{ end }}",
             ]
         )
 
 
-def derive_joints(render: Render) -> tuple[Joints, list[str]]:
-    """Also gives warnings, for conversations on which the result differs from the Jinja template."""
-    system, first, answer, second = _MARKS
-    single = _split(_jinja(render, None, [first]), first)
+def derive_chat_format(render: Render) -> tuple[ChatFormat, list[str]]:
+    """Return a Jinja template's format, with a warning if the two differ on a longer conversation."""
+    system, first, answer, second = _MARKERS
+    single = _split(_try_render(render, None, [first]), first)
     if single is None:
-        raise InputError(
-            "--to ollama: the chat template rewrites or drops a user's message, which Ollama's cannot. Use --to hf."
-        )
-    with_system = _split(_jinja(render, system, [first]), system, first)
-    longer = _split(_jinja(render, None, [first, answer, second]), first, answer, second)
-    joints = Joints(
+        problem = "the chat template rewrites or drops a user's message, which Ollama's templates cannot do."
+        raise InputError(problem, key="--to ollama", remedy="Use --to hf.")
+    with_system = _split(_try_render(render, system, [first]), system, first)
+    longer = _split(_try_render(render, None, [first, answer, second]), first, answer, second)
+    chat = ChatFormat(
         opening=single[0],
         around_system=(with_system[0], with_system[1]) if with_system else None,
         before_answer=longer[1] if longer else single[1],
@@ -81,21 +85,21 @@ def derive_joints(render: Render) -> tuple[Joints, list[str]]:
     differing = [
         (prompt, count)
         for prompt, count in product((None, "Be brief.\nBe kind."), (1, 3, 5))
-        if _jinja(render, prompt, turns[:count]) not in (None, joints.render(prompt, turns[:count]))
+        if _try_render(render, prompt, turns[:count]) not in (None, chat.render(prompt, turns[:count]))
     ]
     if (None, 1) in differing:
-        raise InputError(
-            "--to ollama: the chat template depends on what a message says, which Ollama's cannot. Use --to hf."
-        )
+        problem = "the chat template depends on what a message says, which Ollama's templates cannot do."
+        raise InputError(problem, key="--to ollama", remedy="Use --to hf.")
     if not differing:
-        return joints, []
+        return chat, []
     prompt, count = differing[0]
-    case = " and ".join(["several turns"] * (count > 1) + ["a system prompt of the caller's"] * bool(prompt))
-    return joints, [f"With {case}, Ollama's prompt differs from the chat template's. Check TEMPLATE in the Modelfile."]
+    causes = {"several turns": count > 1, "a custom system prompt": prompt}
+    case = " and ".join(cause for cause, applies in causes.items() if applies)
+    return chat, [f"With {case}, Ollama's prompt differs from the chat template's. Check TEMPLATE in the Modelfile."]
 
 
-def _jinja(render: Render, system: str | None, turns: list[str]) -> str | None:
-    """None if the template refuses such a conversation."""
+def _try_render(render: Render, system: str | None, turns: list[str]) -> str | None:
+    """Render a conversation with the Jinja template, or return None if the template refuses it."""
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
     messages += [{"role": "assistant" if number % 2 else "user", "content": turn} for number, turn in enumerate(turns)]
     try:
@@ -104,20 +108,15 @@ def _jinja(render: Render, system: str | None, turns: list[str]) -> str | None:
         return None
 
 
-def _split(text: str | None, *marks: str) -> list[str] | None:
-    """The text around the marks, if each comes once and in order."""
-    if text is None or any(text.count(mark) != 1 for mark in marks):
+def _split(text: str | None, *markers: str) -> list[str] | None:
+    """Return the text around the markers, if each occurs once and they are in order."""
+    if text is None or any(text.count(marker) != 1 for marker in markers):
         return None
-    pieces = []
-    for mark in marks:
-        piece, found, text = text.partition(mark)
-        if not found:
-            return None
-        pieces.append(piece)
-    return [*pieces, text]
+    match = re.fullmatch("(.*)".join(["", *markers, ""]), text, re.DOTALL)
+    return list(match.groups()) if match else None
 
 
-def _literal(text: str) -> str:
+def _go_string(text: str) -> str:
     escapes = {"\n": r"\n", "\t": r"\t", "\\": r"\\", '"': r"\x22"}
-    body = "".join(escapes.get(c) or (c if c.isprintable() else f"\\U{ord(c):08x}") for c in text)
+    body = "".join(escapes.get(char) or (char if char.isprintable() else f"\\U{ord(char):08x}") for char in text)
     return '{{ "' + body + '" }}' if text else ""

@@ -1,4 +1,7 @@
-"""The model of a run's kept step: its base, its tokenizer, and its trained weights."""
+"""Opens the model of a run's saved step, for `export`, `chat` and `eval`.
+
+A checkpoint holds only the weights that were trained. The rest come from the model that the run started from.
+"""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -8,7 +11,6 @@ from typing import Any
 
 import peft
 import torch
-from torch import Tensor
 
 from trimtab.core.errors import InputError, UntrustedCodeError, require_package
 from trimtab.models.adapter_embeddings import frozen_embeddings, resize_vocabulary
@@ -22,25 +24,31 @@ from trimtab.recipe.fields import is_jinja
 from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import ChatConfig, TuningConfig
 from trimtab.recipe.variables import expand_variables
-from trimtab.runs.saved_run import SavedRun
+from trimtab.runs.saved_run import SavedRun, StoredTuning
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedModel:
+    """The files that make up the model of one saved step, with its tokenizer. It holds no weights."""
+
     run: SavedRun
     start: ModelFiles | None
-    """The recipe's `model`. None if it is gone or has changed, and the result does not depend on it."""
+    """The recipe's `model`. It is None if that is gone or has changed, and the result does not depend on it."""
     frozen: ModelFiles
-    """Holds every weight that `trained_weights` does not, but for the embeddings that `adapter` brings."""
+    """The source of every weight that was not trained, except for any embeddings that `adapter` brings."""
     adapter: ModelFiles | None
-    """The adapter that the run started from, or the run's own in its place."""
+    """The adapter that the run started from, or the run's own `model/` if that adapter is gone."""
     spec: ModelSpec
     tokenizer: ChatTokenizer
 
     @property
+    def tuning(self) -> StoredTuning:
+        return self.run.settings.tuning
+
+    @property
     def has_adapter(self) -> bool:
-        return self.run.settings.tuning.method != "full"
+        return self.tuning.method != "full"
 
     @property
     def base(self) -> ModelFiles | None:
@@ -48,8 +56,9 @@ class TrainedModel:
         return self.frozen if self.has_adapter else self.start and self.start.root
 
     @property
-    def dtype(self) -> torch.dtype:
-        return getattr(torch, self.run.settings.tuning.dtype)
+    def is_whole_model(self) -> bool:
+        """Whether `frozen` is the run's own `model/`, so that there is no separate update to merge or to measure."""
+        return self.frozen.folder == self.run.model_dir
 
     @cached_property
     def was_untied(self) -> bool:
@@ -60,49 +69,49 @@ class TrainedModel:
         is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
         return is_tied and all(f"{path}.weight" in trained for path in embedding_paths(model))
 
-    def tuned(self, model: Any) -> Any:
-        """A base model or its skeleton, with the parameters trainable that training changed. They are not filled in."""
+    def apply_tuning(self, model: Any) -> Any:
+        """Give a base model or its skeleton the run's trainable parameters, without their trained values."""
         if not self.has_adapter:
             if self.was_untied:
                 head = model.get_output_embeddings()
                 head.weight = torch.nn.Parameter(head.weight.detach().clone())
-            return enable_full_tuning(
-                model, TuningConfig(method="full", train_modules=self.run.settings.tuning.train_modules)
-            )
-        source = self.run.model_dir or (self.start.folder if self.start and self.start.base else None)
-        with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is for training.
-            if source is None:
-                shape = self.run.settings.tuning.model_dump(exclude={"method", "dtype"})
-                return add_adapter(model, TuningConfig(**shape))
-            return peft.get_peft_model(model, read_adapter_config(source))
+            return enable_full_tuning(model, TuningConfig(method="full", train_modules=self.tuning.train_modules))
+        config_folder = self.run.model_dir or (self.start.folder if self.start and self.start.base else None)
+        with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is meant for training.
+            if config_folder is None:
+                return add_adapter(model, TuningConfig(**self.tuning.model_dump(exclude={"method", "dtype"})))
+            return peft.get_peft_model(model, read_adapter_config(config_folder))
 
     def trained_weights(self, tuned: Any) -> TensorReaders:
-        """By the names of `tuned`'s parameters. Empty if `frozen` is the result itself."""
-        wanted = {name: parameter for name, parameter in tuned.named_parameters() if parameter.requires_grad}
+        """Return a reader for each trainable parameter of `tuned`, or none if `frozen` is the trained model itself."""
+        trainable = {name: parameter for name, parameter in tuned.named_parameters() if parameter.requires_grad}
         if path := self.run.checkpoint:
-            found = open_tensors([path])
+            stored = open_tensors([path])
         elif self.has_adapter:
             path = self.run.folder.model / "adapter_model.safetensors"
-            names = {id(parameter): name for name, parameter in wanted.items()}
-            keys = {key: names.get(id(tensor)) for key, tensor in adapter_state(tuned).items()}
-            found = {name: read for key, read in open_tensors([path]).items() if (name := keys.get(key, key))}
-            found = {name: found[name] for name in found.keys() - frozen_embeddings(self.adapter, tuned).keys()}
+            names = {id(parameter): name for name, parameter in trainable.items()}
+            key_to_name = {key: names.get(id(tensor)) for key, tensor in adapter_state(tuned).items()}
+            stored = {name: read for key, read in open_tensors([path]).items() if (name := key_to_name.get(key, key))}
+            stored = {name: stored[name] for name in stored.keys() - frozen_embeddings(self.adapter, tuned).keys()}
         else:
             return {}
-        misfit = f"{path} does not fit the run's model and tuning, at {{}}. Restore the run's files."
-        if odd := sorted(wanted.keys() ^ found.keys()):
-            raise InputError(misfit.format(odd[0]))
 
-        def read(name: str) -> Tensor:
-            if (tensor := found[name]()).shape != wanted[name].shape:
-                raise InputError(misfit.format(name))
+        def mismatch(name: str) -> InputError:
+            problem = f"{path} does not fit the run's model and tuning, at {name}."
+            return InputError(problem, remedy="Restore the run's files.")
+
+        def read(name: str) -> torch.Tensor:
+            if (tensor := stored[name]()).shape != trainable[name].shape:
+                raise mismatch(name)
             return tensor
 
-        return {name: partial(read, name) for name in wanted}
+        if unmatched := trainable.keys() ^ stored.keys():
+            raise mismatch(min(unmatched))
+        return {name: partial(read, name) for name in trainable}
 
     def load(self, device: str) -> Any:
-        """The result, as stock transformers and peft run it."""
-        tuned = self.tuned(self.load_untuned(self.frozen, device))
+        """Load the trained model with stock transformers and peft."""
+        tuned = self.apply_tuning(self.load_untuned(self.frozen, device))
         with torch.no_grad():
             for name, read in (frozen_embeddings(self.adapter, tuned) | self.trained_weights(tuned)).items():
                 tuned.get_parameter(name).copy_(read())
@@ -110,12 +119,12 @@ class TrainedModel:
 
     def load_untuned(self, files: ModelFiles, device: str) -> Any:
         """Load a base model in the run's precision."""
-        if in_four_bits := self.run.settings.tuning.method == "qlora":
+        if in_four_bits := self.tuning.method == "qlora":
             require_package("bitsandbytes", "quantized", "A QLoRA run")
         files.fetch_weights()
         model = load_pretrained(
             files,
-            dtype=self.dtype,
+            dtype=getattr(torch, self.tuning.dtype),
             device=device,
             in_four_bits=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
@@ -125,52 +134,59 @@ class TrainedModel:
 
 
 def open_trained_model(run: SavedRun) -> TrainedModel:
-    """Reads configurations and the tokenizer, and no weights."""
+    """Find a run's model, and read its configuration and its tokenizer."""
     try:
-        start = _start(run)
+        start = _locate_start(run)
     except InputError:
-        if not _can_do_without_start(run):
+        if _needs_start(run):
             raise
         start = None
     is_whole = run.settings.tuning.method == "full" and run.checkpoint is None
     source = locate_model(str(run.model_dir), None) if start is None or is_whole else start
-    frozen, adapter = source.root, source if source.base else None
+    frozen = source.root
     try:
         spec = read_model_spec(source, run.trust_remote_code)
-        tokenizer = _tokenizer(run, start or frozen, frozen, spec)
+        tokenizer = _load_tokenizer(run, start or frozen, frozen, spec)
     except UntrustedCodeError:
         raise run.untrusted_code_error(frozen.name) from None
+    adapter = source if source.base else None
     return TrainedModel(run=run, start=start, frozen=frozen, adapter=adapter, spec=spec, tokenizer=tokenizer)
 
 
-def _start(run: SavedRun) -> ModelFiles:
-    summary = run.folder.summary
-    name = run.relocate_path(resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise InputError(f"The run started from {name}, which is gone. Put it back there.")
-    files = locate_model(
-        name, None if Path(name).is_absolute() else summary.get("revision"), summary.get("base_revision")
-    )
+def _start_name(run: SavedRun) -> str:
+    return resolve_path_or_hub_id(expand_variables(run.settings.model, "model"))
+
+
+def _locate_start(run: SavedRun) -> ModelFiles:
+    """Find the model that the run started from, and check that it has not changed."""
+    summary, name = run.folder.summary, run.relocate_path(_start_name(run))
+    is_local = Path(name).is_absolute()
+    if is_local and not Path(name).is_dir():
+        raise InputError(f"The run started from {name}, which is gone.", remedy="Put it back there.")
+    files = locate_model(name, None if is_local else summary.get("revision"), summary.get("base_revision"))
     if summary.get("fingerprints", {}).get("model") not in (None, files.fingerprint()):
-        raise InputError(f"The weights in {name} are not those that the run started from. Restore them.")
+        raise InputError(f"The weights in {name} are not those that the run started from.", remedy="Restore them.")
     return files
 
 
-def _can_do_without_start(run: SavedRun) -> bool:
-    """`model/` replaces a fully tuned model, or an adapter that was trained on. It cannot replace an adapter's base."""
-    if run.model_dir is None or run.settings.tuning.method == "full":
-        return run.model_dir is not None
+def _needs_start(run: SavedRun) -> bool:
+    """The run's `model/` can replace a fully tuned model or a starting adapter, but not an adapter's base model."""
+    if run.model_dir is None:
+        return True
+    if run.settings.tuning.method == "full":
+        return False
     base = read_json(run.model_dir / "adapter_config.json").get("base_model_name_or_path")
-    return base not in (run.settings.model, resolve_path_or_hub_id(expand_variables(run.settings.model, "model")))
+    return base in (run.settings.model, _start_name(run))
 
 
-def _tokenizer(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
-    if run.model_dir:  # Its template has the recipe's `chat` settings as defaults.
+def _load_tokenizer(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
+    if run.model_dir:  # The template in `model/` has the recipe's `chat` settings as its defaults.
         return ChatTokenizer(replace(frozen, folder=run.model_dir, base=frozen), spec, ChatConfig())
     chat = run.settings.chat
     if chat.template and not is_jinja(chat.template):
         chat = chat.model_copy(update={"template": run.relocate_path(chat.template)})
     tokenizer = ChatTokenizer(start, spec, chat)
     if run.folder.summary.get("fingerprints", {}).get("chat.template") not in (None, tokenizer.fingerprint()):
-        raise InputError(f"The chat template in {chat.template or start.name} has changed since training. Restore it.")
+        problem = f"The chat template in {chat.template or start.name} has changed since training."
+        raise InputError(problem, remedy="Restore it.")
     return tokenizer

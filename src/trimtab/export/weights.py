@@ -1,4 +1,4 @@
-"""`--to hf`: one merged model, as transformers and vLLM load it."""
+"""Writes `--to hf`, a merged model for transformers and vLLM, and `--to adapter`, a LoRA adapter for peft."""
 
 import shutil
 from pathlib import Path
@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import save_file
 
 from trimtab.core.errors import InputError
-from trimtab.export import Written
+from trimtab.export import ModelExport
 from trimtab.export.generation import generation_settings
-from trimtab.export.merge import BaseWeights, Merge, Rounding, narrowest_dtype
-from trimtab.export.model_card import base_name, usage_lines
+from trimtab.export.merge import BaseWeights, MergedWeights, RoundingLoss, by_parameter_id, narrowest_dtype
+from trimtab.export.model_card import base_model_name, usage_lines
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json
@@ -20,46 +20,119 @@ from trimtab.models.safetensors_io import write_shards
 from trimtab.recipe.schema import sampling_params
 
 
-def write_hf(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:
-    dtype = dtype or narrowest_dtype(kept)
-    write_text_files(kept, folder)
-    facts, warnings = write_merged(kept, folder, dtype, Rounding(dtype), "--dtype float32 keeps all of it.")
-    if dtype not in (trained := kept.run.settings.tuning.dtype, "bfloat16") and trained != "float32":
-        facts += (f"Load it in {dtype} (in vLLM, --dtype {dtype}). Loading it in {trained} would round it again.",)
-    return Written(
-        what=f"a whole model in {dtype}",
+def write_hf(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExport:
+    dtype = dtype or narrowest_dtype(trained)
+    write_tokenizer_files(trained, folder)
+    facts, warnings = write_merged(trained, folder, dtype, RoundingLoss(dtype), "--dtype float32 keeps all of it.")
+    training_dtype = trained.tuning.dtype
+    if dtype not in (training_dtype, "bfloat16") and training_dtype != "float32":
+        advice = f"Load it in {dtype} (in vLLM, --dtype {dtype}). Loading it in {training_dtype} would round it again."
+        facts += (advice,)
+    return ModelExport(
+        description=f"a whole model in {dtype}",
         library="transformers",
-        usage=usage_lines(kept, "transformers.AutoModelForCausalLM"),
+        usage=usage_lines(trained, is_adapter=False),
         facts=facts,
         warnings=warnings,
     )
 
 
+def write_adapter(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExport:
+    if not trained.has_adapter:
+        raise InputError(
+            "this run tuned every weight, so it has no adapter.", key="--to adapter", remedy="Use --to hf."
+        )
+    if dtype not in (None, "float32"):
+        problem = "applies to merged weights, and an adapter stays in float32."
+        raise InputError(problem, key="--dtype", remedy="Leave it out.")
+    tuned = trained.apply_tuning(trained.spec.skeleton())
+    readers, state = by_parameter_id(tuned, trained.trained_weights(tuned)), adapter_state(tuned)
+    tensors = {key: readers[id(tensor)]() for key, tensor in state.items() if id(tensor) in readers}
+    # peft also expects the buffers of fully trained modules, which come from the base model.
+    if buffers := {key.removeprefix("base_model.model."): key for key in state.keys() - tensors.keys()}:
+        for group in BaseWeights(trained.frozen, trained.spec).groups:
+            if group.names & buffers.keys():
+                tensors |= {buffers[name]: tensor for name, tensor in group.read().items() if name in buffers}
+    tensors |= {key: read() for key, read in frozen_embeddings(trained.adapter, tuned).items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+    config = tuned.peft_config["default"]
+    config.base_model_name_or_path, config.revision = base_model_name(trained), trained.frozen.commit
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    write_tokenizer_files(trained, folder)
+
+    is_portable = config.revision and "${" not in config.base_model_name_or_path
+    local_base = (
+        "adapter_config.json names the base model as this machine knows it. Elsewhere, load the base first and "
+        "use peft.PeftModel.from_pretrained, or export --to hf."
+    )
+    quantized = "It was trained on a base in 4 bits (NF4, double quantization), and does best on one."
+    return ModelExport(
+        description=f"a LoRA adapter of rank {config.r}",
+        library="peft",
+        usage=usage_lines(trained, is_adapter=True),
+        facts=(quantized,) if trained.tuning.method == "qlora" else (),
+        warnings=() if is_portable else (local_base,),
+    )
+
+
 def write_merged(
-    kept: TrainedModel, folder: Path, dtype: str, rounding: Rounding, remedy: str
+    trained: TrainedModel, folder: Path, dtype: str, loss: RoundingLoss, remedy: str
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The weights and their configuration. Gives facts and warnings. `remedy` is for when rounding loses much."""
-    merge = Merge(kept, dtype, [rounding])
-    write_shards(merge.tensors(), folder, kept.spec.parameters * getattr(torch, dtype).itemsize)
-    # The base's own file, since transformers would rewrite it with keys that other programs do not know.
-    config = without_origin(read_json(kept.frozen.folder / "config.json"), kept)
+    """Write the merged weights and config.json. Return facts and warnings, with `remedy` if rounding loses much."""
+    merged = MergedWeights(trained, dtype, [loss])
+    write_shards(merged, folder, trained.spec.parameters * getattr(torch, dtype).itemsize)
+    # The base model's own file is edited, since transformers would write keys that other programs do not know.
+    config = _make_portable(read_json(trained.frozen.folder / "config.json"), trained.run.trust_remote_code)
     _set_dtype(config, dtype)
     config["dtype"] = dtype
-    if kept.adapter:
-        config.get("text_config", config)["vocab_size"] = kept.spec.text_config.vocab_size
-    if attention := kept.spec.stock_attention:
+    if trained.adapter:
+        config.get("text_config", config)["vocab_size"] = trained.spec.text_config.vocab_size
+    if attention := trained.spec.stock_attention:
         config["attn_implementation"] = attention
-    if merge.unties:
+    if merged.unties:
         for part in (config, config.get("text_config", {})):
             part["tie_word_embeddings"] = False
     write_json(folder / "config.json", config)
-    processor = [] if kept.tokenizer.vision else ["*processor_config.json"]  # Otherwise the codec saves the run's own.
-    copy_present(kept.frozen.folder, folder, *processor, *["*.py"] * kept.run.trust_remote_code)
+    if not trained.tokenizer.vision:  # Otherwise the run's own processor is saved with the tokenizer.
+        _copy_files(trained.frozen.folder, folder, "*processor_config.json")
+    if trained.run.trust_remote_code:
+        _copy_files(trained.frozen.folder, folder, "*.py")
 
-    if kept.frozen.folder == kept.run.model_dir:
+    if trained.is_whole_model:
         return ("What rounding lost is not measured: that needs the base model and the step's checkpoint.",), ()
-    untied = ("The output layer is no longer tied to the embeddings, since training changed them apart.",)
-    return rounding.facts() + untied * merge.unties, rounding.warnings(remedy)
+    facts = loss.facts()
+    if merged.unties:
+        facts += ("The output layer is no longer tied to the embeddings, since training changed them apart.",)
+    return facts, loss.warnings(remedy)
+
+
+def write_tokenizer_files(trained: TrainedModel, folder: Path) -> None:
+    """Write the tokenizer, the image processor, the chat template and the generation config."""
+    trained.tokenizer.save(folder)
+    if (unused_templates := folder / "additional_chat_templates").is_dir():
+        shutil.rmtree(unused_templates)
+    path = folder / "tokenizer_config.json"
+    write_json(path, _make_portable(read_json(path), trained.run.trust_remote_code))
+    # transformers no longer saves SentencePiece's own file, from which Ollama and llama.cpp read such a vocabulary.
+    source = (trained.start or trained.frozen).root.folder
+    if (source / "tokenizer.model").is_file():
+        _copy_files(source, folder, "tokenizer.model", "added_tokens.json")
+    settings = generation_settings(sampling_params(trained.run.settings.sampling), trained.tokenizer)
+    write_json(folder / "generation_config.json", settings)
+
+
+def _make_portable(config: dict[str, Any], trusts_code: bool) -> dict[str, Any]:
+    """Remove this machine's paths from a config, and any pointer to code that the user has not trusted."""
+    dropped = {"_name_or_path", "name_or_path", "is_local", "local_files_only"}
+    if not trusts_code:
+        dropped.add("auto_map")
+    return {
+        key: _make_portable(value, trusts_code) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in dropped and not (key.endswith("_file") and isinstance(value, str))
+    }
 
 
 def _set_dtype(config: dict[str, Any], dtype: str) -> None:
@@ -70,71 +143,7 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
             _set_dtype(value, dtype)
 
 
-def write_adapter(kept: TrainedModel, folder: Path, dtype: str | None) -> Written:
-    if not kept.has_adapter:
-        raise InputError("--to adapter: this run tuned every weight, so it has no adapter. Use --to hf.")
-    if dtype not in (None, "float32"):
-        raise InputError("--dtype: applies to merged weights, and an adapter stays in float32. Leave it out.")
-    tuned = kept.tuned(kept.spec.skeleton())
-    trained = {id(tuned.get_parameter(name)): read for name, read in kept.trained_weights(tuned).items()}
-    state = adapter_state(tuned)
-    tensors = {key: trained[id(tensor)]() for key, tensor in state.items() if id(tensor) in trained}
-    # peft also expects the buffers of modules that were trained whole, which are the base model's.
-    if buffers := {key.removeprefix("base_model.model."): key for key in state.keys() - tensors.keys()}:
-        for group in BaseWeights(kept.frozen, kept.spec).groups:
-            if group.names & buffers.keys():
-                tensors |= {buffers[name]: tensor for name, tensor in group.read().items() if name in buffers}
-    tensors |= {key: read() for key, read in frozen_embeddings(kept.adapter, tuned).items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-
-    config = tuned.peft_config["default"]
-    config.base_model_name_or_path, config.revision, config.inference_mode = base_name(kept), kept.frozen.commit, True
-    config.save_pretrained(folder)
-    write_text_files(kept, folder)
-
-    warnings = []
-    if not kept.frozen.commit or "${" in base_name(kept):
-        warnings.append(
-            "adapter_config.json names the base model as this machine knows it. Elsewhere, load the base first and "
-            "use peft.PeftModel.from_pretrained, or export --to hf."
-        )
-    quantized = "It was trained on a base in 4 bits (NF4, double quantization), and does best on one."
-    return Written(
-        what=f"a LoRA adapter of rank {config.r}",
-        library="peft",
-        usage=usage_lines(kept, "peft.AutoPeftModelForCausalLM", is_adapter=True),
-        facts=(quantized,) if kept.run.settings.tuning.method == "qlora" else (),
-        warnings=tuple(warnings),
-    )
-
-
-def write_text_files(kept: TrainedModel, folder: Path) -> None:
-    kept.tokenizer.save(folder)
-    if (others := folder / "additional_chat_templates").is_dir():  # Training used none of them.
-        shutil.rmtree(others)
-    config = read_json(folder / "tokenizer_config.json")
-    write_json(folder / "tokenizer_config.json", without_origin(config, kept))
-    # transformers no longer saves SentencePiece's own file, from which Ollama and llama.cpp read such a vocabulary.
-    source = (kept.start or kept.frozen).root.folder
-    if (source / "tokenizer.model").is_file():
-        copy_present(source, folder, "tokenizer.model", "added_tokens.json")
-    settings = generation_settings(sampling_params(kept.run.settings.sampling), kept.tokenizer)
-    write_json(folder / "generation_config.json", settings)
-
-
-def without_origin(config: dict[str, Any], kept: TrainedModel) -> dict[str, Any]:
-    """No path of this machine, and no pointer to code that the user has not trusted."""
-    dropped = {"_name_or_path", "name_or_path", "is_local", "local_files_only"}
-    if not kept.run.trust_remote_code:
-        dropped.add("auto_map")
-    return {
-        key: without_origin(value, kept) if key.endswith("_config") and isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in dropped and not (key.endswith("_file") and isinstance(value, str))
-    }
-
-
-def copy_present(source: Path, folder: Path, *patterns: str) -> None:
+def _copy_files(source: Path, folder: Path, *patterns: str) -> None:
     for pattern in patterns:
         for path in source.glob(pattern):
             shutil.copyfile(path, folder / path.name)

@@ -1,4 +1,7 @@
-"""launch.sh. It finds its own folder, so an export can be moved."""
+"""Writes launch.sh and config.sh, and quotes values for bash, Hydra's overrides and OmegaConf's YAML.
+
+The user's text always stays text. Variables are filled in only within an `Expandable` string.
+"""
 
 import re
 import shlex
@@ -7,32 +10,33 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.export.trainers.files import write_text
-from trimtab.export.trainers.job import ExportedJob
+from trimtab.recipe.schema import Recipe
+from trimtab.runs.files import write_atomically
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
-_BARE = re.compile(r"(?!(?:true|false|null|inf|nan)\Z)[a-z][\w-]*", re.ASCII | re.IGNORECASE)
+_BARE_WORD = re.compile(r"(?!(?:true|false|null|inf|nan)\Z)[a-z][\w-]*", re.ASCII | re.IGNORECASE)
 
 HYDRA_FUNCTION = r"""hydra() { printf "'%s'" "${1//\'/\\\'}"; }"""
-"""Quotes, for Hydra, a value that is known only at launch."""
+"""A bash function that quotes a value for Hydra, if that value is known only at launch."""
 
 
-class Live(str):
-    """Each `${VARIABLE}` in it is filled in where the job is launched."""
+class Expandable(str):
+    """A string in which each `${VARIABLE}` is filled in when the job is launched."""
 
 
 def shell_word(text: str) -> str:
     if "\0" in text:
-        raise InputError(f"No command can take a NUL character, as in {text[:40]!r}. Remove it from the recipe.")
-    if not isinstance(text, Live):
+        problem = f"No command can take a NUL character, as in {text[:40]!r}."
+        raise InputError(problem, remedy="Remove it from the recipe.")
+    if not isinstance(text, Expandable):
         return shlex.quote(text)
     pieces = enumerate(_VARIABLE.split(text))
     return "".join(f'"${{{piece}}}"' if number % 2 else shlex.quote(piece) for number, piece in pieces if piece)
 
 
 def hydra_override(key: str, value: Any) -> str:
-    """As a word of bash."""
-    if isinstance(value, Live):
+    """Return a Hydra override as one word of bash."""
+    if isinstance(value, Expandable):
         return f'{shlex.quote(key)}="$(hydra {shell_word(value)})"'
     return shell_word(f"{key}={_hydra_value(value)}")
 
@@ -42,39 +46,42 @@ def for_omegaconf(value: Any) -> Any:
         return {key: for_omegaconf(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [for_omegaconf(item) for item in value]
-    if isinstance(value, Live):
+    if isinstance(value, Expandable):
         pieces = enumerate(_VARIABLE.split(value))
-        return "".join(f"${{oc.env:{piece}}}" if number % 2 else _inert(piece) for number, piece in pieces)
-    return _inert(value) if isinstance(value, str) else value
+        return "".join(f"${{oc.env:{piece}}}" if number % 2 else _escape_refs(piece) for number, piece in pieces)
+    return _escape_refs(value) if isinstance(value, str) else value
 
 
 def _hydra_value(value: Any) -> str:
     if isinstance(value, str):
-        if _BARE.fullmatch(value):
+        if _BARE_WORD.fullmatch(value):
             return value
-        return "'" + re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + "\\'" * len(found[2]), _inert(value)) + "'"
+        # Backslashes are doubled only where they precede a quote, the closing one included.
+        escaped = re.sub(r"\\+(?='|\Z)", r"\g<0>\g<0>", _escape_refs(value))
+        return "'" + escaped.replace("'", "\\'") + "'"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_hydra_value, value))}]"
     if isinstance(value, Mapping):
-        if odd := [key for key in value if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII)]:
-            raise InputError(f"chat.template_args: Hydra cannot take a key such as {odd[0]!r}. Rename it.")
+        if invalid := [key for key in value if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII)]:
+            problem = f"Hydra cannot take a key such as {invalid[0]!r}."
+            raise InputError(problem, key="chat.template_args", remedy="Rename it.")
         return "{" + ",".join(f"{key}:{_hydra_value(item)}" for key, item in value.items()) + "}"
     return "null" if value is None else str(value).lower()
 
 
-def _inert(text: str) -> str:
-    """OmegaConf would read `${` as the start of a reference."""
-    return re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + "\\${", str(text))
+def _escape_refs(text: str) -> str:
+    """Escape each `${`, which OmegaConf would read as the start of a reference."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
 
 
-MODEL = Live("${JOB_MODEL}")
-RAY = """if ! ray status >/dev/null 2>&1; then
+MODEL = Expandable("${JOB_MODEL}")
+START_RAY = """if ! ray status >/dev/null 2>&1; then
     # Ray starts only with a token. This keeps one that exists, and a Ray too old for tokens lacks the command.
     ray get-auth-token --generate >/dev/null || true
     ray start --head --disable-usage-stats
 fi"""
 
-_START = """#!/usr/bin/env bash
+_PREAMBLE = """#!/usr/bin/env bash
 set -euo pipefail
 cd -- "$(dirname -- "${BASH_SOURCE[0]}")"
 export JOB_DIR="$PWD"
@@ -82,25 +89,26 @@ export PYTHONPATH="$JOB_DIR${PYTHONPATH:+:$PYTHONPATH}"
 """
 
 
-def here(name: str) -> Live:
-    return Live(f"${{JOB_DIR}}/{name}")
+def job_path(name: str) -> Expandable:
+    """Return the path of an exported file. launch.sh finds its own folder, so that an export can be moved."""
+    return Expandable(f"${{JOB_DIR}}/{name}")
 
 
-def write_launch(folder: Path, lines: Iterable[str]) -> None:
-    write_text(folder / "launch.sh", _START + "".join(f"{line}\n" for line in lines))
+def write_script(folder: Path, lines: Iterable[str]) -> None:
+    write_atomically(folder / "launch.sh", _PREAMBLE + "".join(f"{line}\n" for line in lines))
 
 
-def write_arguments(folder: Path, words: Iterable[str], first: Iterable[str] = ()) -> None:
-    lines = ["# The job's settings, which launch.sh reads.", *first, "ARGUMENTS=(", *(f"    {w}" for w in words), ")"]
-    write_text(folder / "config.sh", "\n".join(lines) + "\n")
+def write_arguments(folder: Path, words: Iterable[str], setup: Iterable[str]) -> None:
+    lines = ["# The job's settings, which launch.sh reads.", *setup]
+    lines += ["ARGUMENTS=(", *(f"    {word}" for word in words), ")"]
+    write_atomically(folder / "config.sh", "\n".join(lines) + "\n")
 
 
-def find_model(job: ExportedJob, *, as_folder: bool = False) -> list[str]:
-    """Sets JOB_MODEL. These trainers take no revision, so a pinned one is downloaded first."""
-    recipe = job.recipe
-    lines = [f'[ -n "${{JOB_MODEL:-}}" ] || JOB_MODEL={shell_word(Live(recipe.model))}']
+def model_lines(recipe: Recipe, *, as_folder: bool = False) -> list[str]:
+    """Return the bash that sets JOB_MODEL. These trainers take no revision, so a pinned one is downloaded first."""
+    lines = [f'[ -n "${{JOB_MODEL:-}}" ] || JOB_MODEL={shell_word(Expandable(recipe.model))}']
     if (as_folder or recipe.revision) and not Path(recipe.model).is_absolute():
-        revision = f" {shell_word(f'--revision={recipe.revision}')}" * bool(recipe.revision)
+        revision = f" {shell_word(f'--revision={recipe.revision}')}" if recipe.revision else ""
         lines += ['if [ ! -d "$JOB_MODEL" ]; then', f'    hf download "$JOB_MODEL"{revision} --local-dir model']
         lines += ['    JOB_MODEL="$JOB_DIR/model"', "fi"]
     return [*lines, "export JOB_MODEL"]

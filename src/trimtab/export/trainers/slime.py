@@ -1,19 +1,21 @@
-"""slime: flags for its train.py. It ignores one that it does not know, so the tests check each against its parser."""
+"""Writes a job for slime, as flags for its train.py. It ignores unknown flags, so the tests run its own parser."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trimtab.core.errors import InputError
-from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import CompatibilityReport, review_for_ray_trainers, review_held_out_sampling
-from trimtab.export.trainers.files import parts, write_json, write_rewards, write_rows
-from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
-from trimtab.export.trainers.launch import MODEL, RAY, Live, find_model, here, shell_word, write_arguments, write_launch
-from trimtab.export.trainers.layout import Engines
+from trimtab.export.trainers import compatibility, launch, megatron
+from trimtab.export.trainers.compatibility import CompatibilityReport, resamples
+from trimtab.export.trainers.files import write_rewards, write_rows
+from trimtab.export.trainers.job import ExternalTrainer, RolloutJob, engine_sampling
+from trimtab.export.trainers.launch import MODEL, Expandable, job_path, shell_word
+from trimtab.export.trainers.layout import TrainerBackends
 from trimtab.export.trainers.megatron import ModelShape
+from trimtab.models.files import write_json
 from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.export import MegatronConfig
 
 _VARIABLES = (
     ': "${SLIME:=/root/slime}" "${MEGATRON:=/root/Megatron-LM}"',
@@ -22,122 +24,140 @@ _VARIABLES = (
 _COMMAND = 'exec python3 "$SLIME/train.py" "${ARGUMENTS[@]}" "$@"'
 
 
-def review_recipe(review: CompatibilityReport, shape: ModelShape) -> None:
-    _review_model(review, shape)
-    review.train_whole("has no LoRA")
-    review_for_ray_trainers(review)
-    recipe, algorithm = review.recipe, review.recipe.algorithm
-    review.lack("sampling.min_p", "has no min-p", 0.0)
-    review.allow("algorithm.passes", [1], "learns from a batch once", 1)
-    review.allow("algorithm.loss_average", ("token", "sequence"), "has no constant divisor", "token")
-    review.allow("algorithm.kl_estimator", ("k1", "k2", "k3"), "has no abs estimator", "k3")
-    review.lack("algorithm.critic.model", "starts the critic from the policy's model")
+@dataclass(frozen=True, kw_only=True)
+class _Attention:
+    """What Megatron must be told about a family's attention, which its config.json does not say."""
+
+    qkv_bias: bool = False
+    qk_norm: bool = False
+
+
+_KNOWN_ATTENTION = {
+    "llama": _Attention(),
+    "qwen2": _Attention(qkv_bias=True),
+    "qwen3": _Attention(qk_norm=True),
+    "qwen3_moe": _Attention(qk_norm=True),
+}
+"""The model types whose flags trimtab writes."""
+_SCRIPTED_TYPES = (
+    *("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "mimo"),
+    *("minimax_m2", "qwen2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
+)
+"""The other model types that slime loads. Their flags are taken from its scripts/models folder."""
+
+
+def _check_recipe(report: CompatibilityReport, shape: ModelShape) -> None:
+    _check_model(report, shape)
+    report.force_full_tuning("has no LoRA")
+    compatibility.check_ray_trainer_limits(report)
+    recipe, algorithm = report.recipe, report.recipe.algorithm
+    report.disable("sampling.min_p", "has no min-p", 0.0)
+    report.restrict("algorithm.passes", [1], "learns from a batch once", 1)
+    report.restrict("algorithm.loss_average", ("token", "sequence"), "has no constant divisor", "token")
+    report.restrict("algorithm.kl_estimator", ("k1", "k2", "k3"), "has no abs estimator", "k3")
+    report.disable("algorithm.critic.model", "starts the critic from the policy's model")
     if algorithm.kl_coef or not algorithm.critic:
-        review.lack("algorithm.kl_in_reward", "has KL in the reward only for PPO with none in the loss")
-    review.lack("algorithm.kl_in_reward.target", "cannot adapt the weight")
-    if algorithm.resample:
-        review.allow("algorithm.resample.metric", ["reward"], "is set to compare whole rewards", "reward")
-        fact = "samples until a step is full, with no limit, so it never ends a step in which no group has signal"
-        review.note("algorithm.resample.max_rounds", fact, algorithm.resample.max_rounds > 1)
-    review.note("sampling.top_p", "renormalizes the learner's probabilities within top-p", recipe.sampling.top_p < 1)
-    review.note("algorithm.importance_cap", "is told not to correct, under top-k", recipe.sampling.top_k)
-    review.note("reward", "counts a completion that nothing scored as 0 in its group's mean, and masks its loss")
-    review.note("run.keep", "keeps every checkpoint")
+        report.disable("algorithm.kl_in_reward", "has KL in the reward only for PPO with none in the loss")
+    report.disable("algorithm.kl_in_reward.target", "cannot adapt the weight")
+    compatibility.check_unlimited_resampling(report)
+    report.note("sampling.top_p", "renormalizes the learner's probabilities within top-p", recipe.sampling.top_p < 1)
+    report.note("algorithm.importance_cap", "is told not to correct, under top-k", recipe.sampling.top_k)
+    report.note("reward", "counts a completion that nothing scored as 0 in its group's mean, and masks its loss")
+    report.note("run.keep", "keeps every checkpoint")
     if sizes := recipe.export.megatron:
         fact = "always shards the optimizer"
-        review.note("export.megatron.use_distributed_optimizer", fact, not sizes.use_distributed_optimizer)
-    review_held_out_sampling(review, ("temperature", "top_p", "top_k", "max_new_tokens"))
+        report.note("export.megatron.use_distributed_optimizer", fact, not sizes.use_distributed_optimizer)
+    compatibility.check_eval_sampling(report, ("temperature", "top_p", "top_k", "max_new_tokens"))
 
 
-def _review_model(review: CompatibilityReport, shape: ModelShape) -> None:
+def _check_model(report: CompatibilityReport, shape: ModelShape) -> None:
     config, kind = shape.config, shape.config["model_type"]
-    if kind in IN_ITS_SCRIPTS:
-        review.note("model", f"has the flags for {kind} in scripts/models. Set SLIME_MODEL to the script's name")
+    if kind in _SCRIPTED_TYPES:
+        report.note("model", f"has the flags for {kind} in scripts/models. Set SLIME_MODEL to the script's name")
         return
-    if kind not in SPELT_OUT:
-        known = ", ".join((*SPELT_OUT, *IN_ITS_SCRIPTS))
-        raise InputError(f"model: slime cannot load {kind} models, only {known}. Export it to verl or trl.")
+    if kind not in _KNOWN_ATTENTION:
+        known = ", ".join((*_KNOWN_ATTENTION, *_SCRIPTED_TYPES))
+        problem = f"slime cannot load {kind} models, only {known}."
+        raise InputError(problem, key="model", remedy="Export it to verl or trl.")
     needed = ["hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers", "num_attention_heads"]
-    needed += ["moe_intermediate_size", "num_experts_per_tok"] * bool(shape.experts)
+    if shape.experts:
+        needed += ["moe_intermediate_size", "num_experts_per_tok"]
     if missing := [name for name in needed if not config.get(name)]:
-        raise InputError(f"model: its config.json lacks {missing[0]}, which slime must be told. Add it.")
-    rope = rope_of(shape)
+        raise InputError(f"its config.json lacks {missing[0]}, which slime needs.", key="model", remedy="Add it.")
+    rope = _rope(shape)
     lacking = [name for name in ("mlp_bias", "use_sliding_window") if config.get(name)]
-    lacking += ["attention_bias"] * (not SPELT_OUT[kind].qkv_bias and bool(config.get("attention_bias")))
-    lacking += [f"{rope['rope_type']} rotary scaling"] * (rope["rope_type"] not in ("default", "llama3"))
+    if config.get("attention_bias") and not _KNOWN_ATTENTION[kind].qkv_bias:
+        lacking.append("attention_bias")
+    if rope["rope_type"] not in ("default", "llama3"):
+        lacking.append(f"{rope['rope_type']} rotary scaling")
     if lacking:
-        review.change("model", f"builds it without {', '.join(lacking)}")
+        report.change("model", f"builds it without {', '.join(lacking)}")
     fact = f"learns with a rotary scaling factor of 8, and the model's is {rope.get('factor')}"
-    review.note("model", fact, rope["rope_type"] == "llama3" and rope.get("factor") != 8)
+    report.note("model", fact, rope["rope_type"] == "llama3" and rope.get("factor") != 8)
 
 
-def write(job: ExportedJob, folder: Path) -> None:
-    recipe, prompts = job.recipe, job.prompts
-    assert prompts
-    is_rendered = prompts.is_raw or recipe.chat.template  # It cannot be given another template.
-    for part in parts(job):
+def _write(job: RolloutJob, folder: Path) -> None:
+    recipe, prompts = job.recipe, job.rows
+    is_rendered = prompts.is_raw or recipe.chat.template  # slime cannot be given another chat template.
+    for split in job.splits:
         rows = (
-            {"prompt": prompts.text(row.messages) if is_rendered else row.messages, "label": row.answer}
+            {"prompt": prompts.render(row.messages) if is_rendered else row.messages, "label": row.answer}
             | {"metadata": {"task": row.task}}
-            for row in prompts.rows(part)
+            for row in prompts.read(split)
         )
-        write_rows(folder / "data" / f"{part}.jsonl", rows)
+        write_rows(folder / "data" / f"{split}.jsonl", rows)
     write_rewards(job, folder, "slime_reward.py")
-    # Here stop strings may start with a dash, which a flag's values may not.
+    # Stop strings go in a file, because they may start with a dash and a flag's value may not.
     settings = {"rollout_stop": recipe.sampling.stop or None, "mask_truncated": recipe.algorithm.mask_truncated}
     write_json(folder / "extra.json", settings)
-    flags = _rollout(job) | _algorithm(job) | _optimizer(job, recipe.optimizer) | _layout(job) | _run(job)
+    flags = _rollout(job) | _algorithm(job) | _optimizer(job, recipe.optimizer) | _parallelism(job) | _run(job)
     if not is_rendered:
         flags |= {"apply-chat-template": True, "apply-chat-template-kwargs": json.dumps(recipe.chat.template_args)}
-    if job.shape.config["model_type"] in SPELT_OUT:
-        first, words = [], _words(architecture_flags(job.shape) | flags)
+    if job.shape.config["model_type"] in _KNOWN_ATTENTION:
+        setup, words = [], _flag_lines(_architecture(job.shape) | flags)
     else:
-        first = ['source "$SLIME/scripts/models/${SLIME_MODEL:?name a script of scripts/models, without .sh}.sh"']
-        words = ['"${MODEL_ARGS[@]}"', *_words(flags)]
-    write_arguments(folder, words, first + _critic(job))
-    write_launch(folder, [*_VARIABLES, *find_model(job, as_folder=True), "source ./config.sh", RAY, _COMMAND])
+        setup = ['source "$SLIME/scripts/models/${SLIME_MODEL:?name a script of scripts/models, without .sh}.sh"']
+        words = ['"${MODEL_ARGS[@]}"', *_flag_lines(flags)]
+    launch.write_arguments(folder, words, setup + _critic_setup(job))
+    find_model = launch.model_lines(recipe, as_folder=True)
+    launch.write_script(folder, [*_VARIABLES, *find_model, "source ./config.sh", launch.START_RAY, _COMMAND])
 
 
-def _rollout(job: ExportedJob) -> dict[str, Any]:
-    algorithm, sampling, held_out = job.recipe.algorithm, job.recipe.sampling, job.held_out_sampling
-    assert job.prompts
+def _rollout(job: RolloutJob) -> dict[str, Any]:
+    algorithm, sampling, held_out = job.recipe.algorithm, job.recipe.sampling, job.eval_sampling
     flags = {
-        "prompt-data": here("data/train.jsonl"),
+        "prompt-data": job_path("data/train.jsonl"),
         "input-key": "prompt",
         "label-key": "label",
         "custom-rm-path": "trimtab_reward.reward",
-        "custom-config-path": here("extra.json"),
+        "custom-config-path": job_path("extra.json"),
         "num-rollout": job.steps,
         "rollout-batch-size": algorithm.rows_per_step,
         "n-samples-per-prompt": algorithm.group_size,
         "global-batch-size": job.rows_per_update * algorithm.group_size,
         "rollout-shuffle": True,
         "rollout-seed": job.seed,
-        "rollout-max-prompt-len": job.prompts.limit,
+        "rollout-max-prompt-len": job.rows.max_prompt_tokens,
         "rollout-max-response-len": sampling.max_new_tokens,
-        "rollout-temperature": sampling.temperature,
-        "rollout-top-p": sampling.top_p,
-        "rollout-top-k": sampling.top_k or -1,
+        **{f"rollout-{name}": value for name, value in engine_sampling(sampling).items()},
         "rollout-skip-special-tokens": True,
     }
     if job.evaluates:
         flags |= {
-            "eval-prompt-data": ["eval", here("data/eval.jsonl")],
+            "eval-prompt-data": ["eval", job_path("data/eval.jsonl")],
             "eval-interval": job.recipe.eval.every or job.steps,
             "n-samples-per-eval-prompt": job.recipe.eval.samples,
             "eval-max-response-len": held_out.max_new_tokens,
-            "eval-temperature": held_out.temperature,
-            "eval-top-p": held_out.top_p,
-            "eval-top-k": held_out.top_k or -1,
+            **{f"eval-{name}": value for name, value in engine_sampling(held_out).items()},
         }
     return flags
 
 
-def _algorithm(job: ExportedJob) -> dict[str, Any]:
+def _algorithm(job: RolloutJob) -> dict[str, Any]:
     algorithm, critic = job.recipe.algorithm, job.recipe.algorithm.critic
-    resamples = algorithm.resample and algorithm.resample.max_rounds > 1
+    group_estimator = "gspo" if algorithm.ratio == "sequence" else "grpo"
     flags = {
-        "advantage-estimator": "ppo" if critic else "gspo" if algorithm.ratio == "sequence" else "grpo",
+        "advantage-estimator": "ppo" if critic else group_estimator,
         "disable-grpo-std-normalization": algorithm.advantage != "standardized",
         "calculate-per-token-loss": algorithm.loss_average == "token",
         "eps-clip": algorithm.clip_low,
@@ -149,22 +169,22 @@ def _algorithm(job: ExportedJob) -> dict[str, Any]:
         "kl-loss-coef": algorithm.kl_coef,
         "kl-loss-type": job.kl_loss_estimator,
         "kl-coef": algorithm.kl_in_reward and algorithm.kl_in_reward.coef,
-        "dynamic-sampling-filter-path": "trimtab_reward.has_signal" if resamples else None,
+        "dynamic-sampling-filter-path": "trimtab_reward.has_signal" if resamples(algorithm) else None,
         "attention-dropout": 0.0,
         "hidden-dropout": 0.0,
     }
     if critic:
         flags |= {"gamma": critic.gamma, "lambd": critic.lam, "value-clip": critic.value_clip}
         flags |= {"normalize-advantages": True, "num-critic-only-steps": critic.warmup_steps}
-        flags["megatron-config-path"] = here("output/critic.json")
+        flags["megatron-config-path"] = job_path("output/critic.json")
     return flags
 
 
-def _optimizer(job: ExportedJob, optimizer: OptimizerConfig) -> dict[str, Any]:
+def _optimizer(job: RolloutJob, optimizer: OptimizerConfig) -> dict[str, Any]:
     return {
         "lr": optimizer.lr,
         "lr-decay-style": optimizer.schedule,
-        "lr-warmup-iters": job.warmup(optimizer) * job.recipe.algorithm.updates_per_step,
+        "lr-warmup-iters": job.warmup_steps(optimizer) * job.recipe.algorithm.updates_per_step,
         "weight-decay": optimizer.weight_decay,
         "adam-beta1": optimizer.betas[0],
         "adam-beta2": optimizer.betas[1],
@@ -172,44 +192,44 @@ def _optimizer(job: ExportedJob, optimizer: OptimizerConfig) -> dict[str, Any]:
     }
 
 
-def _critic(job: ExportedJob) -> list[str]:
-    """Its settings are a file, which must hold paths that are known only at launch."""
+def _critic_setup(job: RolloutJob) -> list[str]:
+    """Return the bash that writes the critic's config file, which holds paths that are known only at launch."""
     if not (critic := job.recipe.algorithm.critic):
         return []
     settings = {name.replace("-", "_"): value for name, value in _optimizer(job, critic.optimizer).items()}
     settings |= dict.fromkeys(("start_weight_decay", "end_weight_decay"), critic.optimizer.weight_decay)
+    start = shell_word(_start_checkpoint(job))
     overrides = json.dumps(settings)[:-1] + ', "save": %s, "load": %s}'
     return [
         """json() { python3 -c 'import json, sys; print(json.dumps(sys.argv[1]))' "$1"; }""",
         'CRITIC="$JOB_DIR/output/critic"',
-        f'[ -f "$CRITIC/latest_checkpointed_iteration.txt" ] && START="$CRITIC" || START={shell_word(_start(job))}',
+        f'[ -f "$CRITIC/latest_checkpointed_iteration.txt" ] && START="$CRITIC" || START={start}',
         "mkdir -p output",
         f"""printf '{{"megatron": [{{"role": "critic", "overrides": {overrides}}}]}}' """
         '"$(json "$CRITIC")" "$(json "$START")" > output/critic.json',
     ]
 
 
-def _layout(job: ExportedJob) -> dict[str, Any]:
-    layout, sizes = job.layout, job.layout.megatron
-    assert sizes
-    parallel, recomputed = megatron.parallel_sizes(sizes), megatron.recomputation(sizes)
+def _parallelism(job: RolloutJob) -> dict[str, Any]:
+    layout, sizes = job.layout, cast(MegatronConfig, job.layout.megatron)  # slime has no other backend.
+    parallel, recomputed = megatron.parallel_sizes(sizes), megatron.recompute_settings(sizes)
     parallel["num_virtual_stages_per_pipeline_rank"] = parallel.pop("virtual_pipeline_model_parallel_size")
     if sizes.recompute_granularity != "selective":
         del recomputed["recompute_modules"]
     offloading = ("optimizer-cpu-offload", "overlap-cpu-optimizer-d2h-h2d", "use-precision-aware-optimizer")
     return {
         "actor-num-nodes": layout.nodes,
-        "actor-num-gpus-per-node": layout.per_node,
+        "actor-num-gpus-per-node": layout.learners_per_node,
         "num-gpus-per-node": layout.gpus_per_node,
         "colocate": not layout.samplers,
         "rollout-num-gpus": layout.samplers or None,
         "rollout-num-gpus-per-engine": layout.sampler_parallel,
         "sglang-mem-fraction-static": None if layout.samplers else 0.7,
-        **{name.replace("_", "-"): value for name, value in (parallel | recomputed).items()},
+        **parallel | recomputed,
         **dict.fromkeys(offloading, sizes.optimizer_offload),
         "offload-train": sizes.param_offload,
         "use-dynamic-batch-size": True,
-        "max-tokens-per-gpu": -(-layout.micro_batch_tokens // sizes.context_parallel_size),
+        "max-tokens-per-gpu": layout.tokens_per_gpu,
         "balance-data": True,
         "train-env-vars": json.dumps({"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
         "fp16": job.recipe.tuning.dtype == "float16",
@@ -218,13 +238,13 @@ def _layout(job: ExportedJob) -> dict[str, Any]:
     }
 
 
-def _run(job: ExportedJob) -> dict[str, Any]:
+def _run(job: RolloutJob) -> dict[str, Any]:
     run = job.recipe.run
     flags = {
         "hf-checkpoint": MODEL,
-        "ref-load": _start(job),  # Also where a run with no checkpoint starts.
-        "load": here("output/actor"),
-        "save": here("output/actor"),
+        "ref-load": _start_checkpoint(job),  # A run that has no checkpoint also starts from here.
+        "load": job_path("output/actor"),
+        "save": job_path("output/actor"),
         "save-interval": run.save_every,
         "seed": job.seed + 1,  # Megatron refuses 0.
     }
@@ -235,71 +255,42 @@ def _run(job: ExportedJob) -> dict[str, Any]:
     return flags
 
 
-def _start(job: ExportedJob) -> Live:
+def _start_checkpoint(job: RolloutJob) -> Expandable:
     path = job.layout.megatron and job.layout.megatron.dist_checkpointing_path
-    return Live(path) if path else MODEL
+    return Expandable(path) if path else MODEL
 
 
-def _words(flags: dict[str, Any]) -> list[str]:
-    """A line a flag."""
+def _flag_lines(flags: dict[str, Any]) -> list[str]:
+    """Return a line of bash for each flag. True gives a flag without a value, and False or None gives no flag."""
     lines = []
     for name, value in flags.items():
-        if value is not None and value is not False:
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            lines.append(" ".join([f"--{name}", *(shell_word(v if isinstance(v, str) else str(v)) for v in values)]))
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            lines.append(flag)
+        elif value is not None and value is not False:
+            values = value if isinstance(value, list) else [value]
+            words = (shell_word(item if isinstance(item, str) else str(item)) for item in values)
+            lines.append(" ".join([flag, *words]))
     return lines
 
 
-SLIME = ExternalTrainer(
-    "slime",
-    "0.3.1",
-    ("grpo", "ppo"),
-    Engines("either", fsdp=False),
-    review_recipe,
-    write,
-    "It needs slime's own image, or SLIME and MEGATRON set to the two checkouts. "
-    "On several nodes, start Ray on each first, with this folder in PYTHONPATH.",
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class MegatronAttention:
-    """What Megatron must be told about a family's attention, which its config.json does not say."""
-
-    qkv_bias: bool = False
-    qk_norm: bool = False
-
-
-SPELT_OUT = {
-    "llama": MegatronAttention(),
-    "qwen2": MegatronAttention(qkv_bias=True),
-    "qwen3": MegatronAttention(qk_norm=True),
-    "qwen3_moe": MegatronAttention(qk_norm=True),
-}
-"""The model types whose flags `architecture_flags` writes."""
-IN_ITS_SCRIPTS = (
-    *("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "mimo"),
-    *("minimax_m2", "qwen2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
-)
-"""The other types that slime loads. Their flags are taken from its scripts/models."""
-
-
-def rope_of(shape: ModelShape) -> dict[str, Any]:
+def _rope(shape: ModelShape) -> dict[str, Any]:
     config = shape.config
     rope = {"rope_theta": config.get("rope_theta", 10_000)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     return rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
 
 
-def architecture_flags(shape: ModelShape) -> dict[str, Any]:
-    config, rope, attention = shape.config, rope_of(shape), SPELT_OUT[shape.config["model_type"]]
+def _architecture(shape: ModelShape) -> dict[str, Any]:
+    """Describe the model in Megatron's flags, since slime does not read them from config.json."""
+    config, rope, attention = shape.config, _rope(shape), _KNOWN_ATTENTION[shape.config["model_type"]]
     flags = {
         "num-layers": shape.layers,
         "hidden-size": config["hidden_size"],
         "ffn-hidden-size": config["intermediate_size"],
         "num-attention-heads": shape.heads,
         "group-query-attention": True,
-        "num-query-groups": shape.key_heads,
+        "num-query-groups": shape.kv_heads,
         "kv-channels": config.get("head_dim") or config["hidden_size"] // shape.heads,
         "vocab-size": config["vocab_size"],
         "swiglu": True,
@@ -329,3 +320,15 @@ def architecture_flags(shape: ModelShape) -> dict[str, Any]:
             "moe-aux-loss-coeff": 0,
         }
     return flags
+
+
+SLIME = ExternalTrainer(
+    name="slime",
+    version="0.3.1",
+    algorithm_kinds=("grpo", "ppo"),
+    backends=TrainerBackends(samplers="either", fsdp=False),
+    check=_check_recipe,
+    write=_write,
+    prerequisites="It needs slime's own image, or SLIME and MEGATRON set to the two checkouts. "
+    "On several nodes, start Ray on each first, with this folder in PYTHONPATH.",
+)

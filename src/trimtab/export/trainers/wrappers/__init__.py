@@ -1,1 +1,1 @@
-"""Scripts that are copied into an export, and run there. trimtab never imports them."""
+"""These scripts are copied into an export and run there. trimtab itself never imports them."""

@@ -1,4 +1,4 @@
-"""The rewards of rewards.json, in a Trinity-RFT workflow. Its own simple one takes only a prompt of plain text."""
+"""The rewards of rewards.json, in a Trinity-RFT workflow. Its built-in one takes only plain-text prompts."""
 
 import json
 import sys
@@ -17,6 +17,8 @@ REWARDS = ExportedRewards(HERE)
 
 
 class Workflow(BaseWorkflow):  # type: ignore[misc]
+    """Samples a group of completions for one row, and scores them."""
+
     is_async = True
     can_repeat = True
 
@@ -33,15 +35,16 @@ class Workflow(BaseWorkflow):  # type: ignore[misc]
         else:
             experiences = await self.model.chat_async(messages, **sampling)
         answers = [
-            ExternalCompletion(each.response_text, each.tokens[each.prompt_length :].tolist()) for each in experiences
+            ExternalCompletion(experience.response_text, experience.tokens[experience.prompt_length :].tolist())
+            for experience in experiences
         ]
         scores = await REWARDS.score(row["task"], answers)
         known = [score.total for score in scores if score.total is not None]
-        for number, (each, answer, score) in enumerate(zip(experiences, answers, scores, strict=True)):
-            each.eid.run = self.run_id_base + number
-            each.metrics = (each.metrics or {}) | score.parts
-            # A batch must stay full. So what nothing scored is masked, and takes a value that leaves the mean alone.
-            each.reward = sum(known) / max(1, len(known)) if score.total is None else score.total
+        for number, (experience, answer, score) in enumerate(zip(experiences, answers, scores, strict=True)):
+            experience.eid.run = self.run_id_base + number
+            experience.metrics = (experience.metrics or {}) | score.parts
+            # A batch must stay full, so an unscored completion is masked, and gets the mean of the others.
+            experience.reward = sum(known) / max(1, len(known)) if score.total is None else score.total
             if score.total is None or (settings["mask_truncated"] and len(answer.ids) >= sampling["max_tokens"]):
-                each.action_mask = each.action_mask.new_zeros(each.action_mask.shape)
+                experience.action_mask = experience.action_mask.new_zeros(experience.action_mask.shape)
         return list(experiences)

@@ -15,8 +15,9 @@ from transformers.trainer_utils import get_last_checkpoint
 
 
 class TokenizedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
+    """TRL's DPO trainer, for rows that are token ids already."""
+
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-        """The rows are token ids already."""
         return dataset
 
 
@@ -27,9 +28,9 @@ TRAINERS = {
 }
 
 
-def load_rows(part: str) -> Any:
-    """Not with load_dataset, which would turn text that looks like a date into one."""
-    if not (path := Path("data", f"{part}.jsonl")).exists():
+def load_rows(split: str) -> Any:
+    """Read a split without `load_dataset`, which would turn text that looks like a date into a date."""
+    if not (path := Path("data", f"{split}.jsonl")).exists():
         return None
     with path.open() as lines:
         return datasets.Dataset.from_list([json.loads(line) for line in lines])

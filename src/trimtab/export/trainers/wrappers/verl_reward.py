@@ -22,13 +22,13 @@ async def compute_score(
 
 
 def __getattr__(name: str) -> Any:
-    """`Manager` is made when verl asks for it, so that `compute_score` can be tried without verl."""
+    """Define `Manager` only when verl asks for it, so that `compute_score` can be tried without verl."""
     if name != "Manager":
         raise AttributeError(name)
     from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
     class Manager(NaiveRewardManager):  # type: ignore[misc]
-        """Adds the completion's tokens, which rewards on length count."""
+        """Passes on the completion's token ids, which length rewards need."""
 
         async def run_single(self, data: Any) -> Any:
             ids, mask = data.batch["responses"][-1], data.batch["attention_mask"][-1]
