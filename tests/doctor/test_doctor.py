@@ -24,7 +24,7 @@ from trimtab.runs.log import RunLog
 
 @pytest.fixture
 def doctor(install, capsys, monkeypatch):
-    """Runs the command, and gives its status and all that it printed."""
+    """Run the command, and return its status and all that it printed."""
     monkeypatch.setattr("trimtab.hardware.host.free_disk", lambda folder: 100 * GIB)
 
     def run(*arguments):
@@ -40,7 +40,7 @@ def doctor(install, capsys, monkeypatch):
 
 @pytest.fixture
 def probes(monkeypatch):
-    """Replaces the probe's program with some Python that sees `device`."""
+    """Replace the probe's program with some Python that sees `device`."""
 
     def use(code):
         program = f"import json, os, sys, time; device = json.loads(sys.argv[1]); {code}"
@@ -59,21 +59,30 @@ def test_a_machine_without_a_gpu_passes_a_real_test_and_its_json_reads_back(doct
     assert again | {"problems": []} == report | {"healthy": None, "problems": []}
 
 
+def raising(message):
+    def call(*_):
+        raise RuntimeError(message)
+
+    return call
+
+
 @pytest.mark.parametrize(
-    ("change", "fault"),
+    ("change", "fault", "cause"),
     [
-        (lambda product: product, None),
-        (lambda product: product + 1, "it multiplied wrongly"),
-        (lambda product: (_ for _ in ()).throw(RuntimeError("CUDA error: out of memory\nmore")), "out of memory"),
+        (lambda product: product, None, None),
+        (lambda product: product + 1, "it multiplied wrongly", None),
+        (raising("CUDA error: out of memory\nmore"), "out of memory", "oom"),
+        (raising("no kernel image is available"), "no kernel image is available", "wrong_build"),
+        (raising("No HIP GPUs are available"), "No HIP GPUs are available", "not_visible"),
     ],
 )
-def test_the_probe_checks_the_product(monkeypatch, change, fault):
+def test_the_probe_checks_the_product(monkeypatch, change, fault, cause):
     import torch
 
-    from trimtab.doctor.multiply import fault_of
+    from trimtab.doctor.multiply import try_matmul
 
     monkeypatch.setattr(torch.Tensor, "cpu", change)
-    assert fault_of(None) == fault
+    assert try_matmul(None) == probe.ProbeResult(fault, cause)
 
 
 def test_all_problems_come_at_once_with_their_remedies(doctor, install, probes, monkeypatch):
@@ -83,7 +92,7 @@ def test_all_problems_come_at_once_with_their_remedies(doctor, install, probes, 
     monkeypatch.setattr(problems, "version_of", lambda package: None)
     status, printed = doctor()
     assert status == 3 and "Unhealthy: 3 problems" in printed
-    for said in (
+    for expected_text in (
         "CPU build",
         "whl/cu126",
         "87% full",
@@ -92,7 +101,14 @@ def test_all_problems_come_at_once_with_their_remedies(doctor, install, probes, 
         "512 MiB",
         "trimtab[cluster,datasets",
     ):
-        assert said in printed
+        assert expected_text in printed
+
+
+def test_only_the_extras_that_recipes_use_are_suggested(monkeypatch):
+    extras = ("judge", "test", "docs", "dev", "bench")
+    monkeypatch.setattr(problems.metadata, "requires", lambda _: [f"absent>=1; extra == '{name}'" for name in extras])
+    (problem,) = problems.missing_packages(Machine(versions={"torch": "2", "transformers": "5"}))
+    assert problem.command == 'pip install "trimtab[judge]"'
 
 
 def test_each_gpu_is_tried_and_a_hung_or_crashed_one_does_not_hide_the_rest(doctor, install, probes, monkeypatch):
@@ -120,7 +136,7 @@ def test_an_old_driver_explains_a_failure_and_is_forgiven_without_one(doctor, in
 
 
 @pytest.mark.parametrize(
-    ("name", "driver", "said"),
+    ("name", "driver", "expected_text"),
     [
         ("h100", "580.1", "cu130"),
         ("v100", "580.1", "cu126"),
@@ -129,10 +145,10 @@ def test_an_old_driver_explains_a_failure_and_is_forgiven_without_one(doctor, in
         ("arc-a770", None, "whl/xpu"),
     ],
 )
-def test_the_build_advised_suits_the_card_and_the_driver(name, driver, said):
+def test_the_build_advised_suits_the_card_and_the_driver(name, driver, expected_text):
     machine = replace(load_machine(name), versions={"torch": "2.13.0+cpu", "driver": driver})
-    (problem,) = problems.wrong_build(machine, machine.devices)
-    assert said in f"{problem.remedy} {problem.command}" and problem.fatal
+    (problem,) = problems.wrong_torch_build(machine, machine.devices)
+    assert expected_text in f"{problem.remedy} {problem.command}" and problem.fatal
 
 
 def test_a_described_machine_is_shown_and_not_judged(doctor):
@@ -143,7 +159,7 @@ def test_a_described_machine_is_shown_and_not_judged(doctor):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "expected_text"),
     [
         ("--machine gone.xml", "nvidia-smi -q -x"),
         ("--watch --json", "cannot be used with"),
@@ -152,9 +168,9 @@ def test_a_described_machine_is_shown_and_not_judged(doctor):
         ("--free 0", "there is no GPU 0"),
     ],
 )
-def test_bad_options_are_exit_2(doctor, arguments, said):
+def test_bad_options_are_exit_2(doctor, arguments, expected_text):
     status, printed = doctor(*arguments.split())
-    assert status == 2 and said in printed
+    assert status == 2 and expected_text in printed
 
 
 def test_watch_shows_new_readings_until_interrupted(doctor, install, monkeypatch):
@@ -221,8 +237,12 @@ def test_free_spares_a_process_that_let_go_while_it_asked(doctor, install, child
 @pytest.mark.parametrize(("user", "reason"), [("someone else", "another user's"), (None, "cannot be seen")])
 def test_only_the_users_own_are_stopped(child, user, reason):
     process = child()
-    claims = freeing.claims_on(Device(backend="cuda", index=0, holders=(GpuProcess(pid=process.pid, user=user),)))
-    assert reason in claims[0].spared and freeing.stop(claims) == [] and process.poll() is None
+    candidates = freeing.stop_candidates(
+        Device(backend="cuda", index=0, holders=(GpuProcess(pid=process.pid, user=user),))
+    )
+    assert (
+        reason in candidates[0].spared_because and freeing.stop_processes(candidates) == [] and process.poll() is None
+    )
 
 
 def test_preflight_on_the_cpu_starts_nothing_and_warns_of_an_idle_gpu(monkeypatch, caplog):
@@ -241,7 +261,7 @@ def test_preflight_warns_of_others_on_its_gpu_and_refuses_with_all_that_is_fatal
     for gpu in machine.devices:
         preflight(machine, [gpu], Path(), 1)
     assert [message[:13] for message in caplog.messages] == ["GPU 0 is busy"]
-    probes("print(json.dumps({'fault': 'out of memory'}))")
+    probes("print(json.dumps({'fault': 'out of memory', 'cause': 'oom'}))")
     with pytest.raises(DoesNotFitError, match=r"(?s)2 problems.*run\.dir.*--free 0"):
         preflight(machine, machine.devices[:1], Path(), 2**60)
 

@@ -79,7 +79,7 @@ def refusal(*choice):
 
 @pytest.mark.parametrize("tool", PCI_VENDORS)
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "expected_text"),
     [
         ("exit 1", "failed with status 1"),
         ("kill -SEGV $$", "failed with status -11"),
@@ -87,9 +87,9 @@ def refusal(*choice):
         (r"printf '\033[2J\377'", r'printed something unexpected: "\x1b[2J'),
     ],
 )
-def test_a_tool_that_fails_or_prints_garbage_is_a_fault(install, tool, script, said):
+def test_a_tool_that_fails_or_prints_garbage_is_a_fault(install, tool, script, expected_text):
     install(tool, script)
-    assert said in refusal()
+    assert expected_text in refusal()
     assert check_gpus(detect(), "cpu") == ()
 
 
@@ -114,7 +114,7 @@ def test_a_tool_that_cannot_be_killed_is_left_behind(install, monkeypatch):
 
 def test_a_tool_that_prints_without_end_is_stopped(install, monkeypatch):
     install("nvidia-smi", "while :; do echo more; done")
-    monkeypatch.setattr(vendor_tools, "_MOST_OUTPUT_BYTES", 100)
+    monkeypatch.setattr(vendor_tools, "_MAX_OUTPUT_BYTES", 100)
     assert "printed without end" in refusal()
 
 
@@ -202,7 +202,7 @@ def test_a_lost_card_is_left_out_with_a_warning_unless_it_is_needed(command, nvm
     assert "cannot reach GPU 0" in refusal(None, [0, 1])
     status, printed = command("doctor")
     assert status == 3
-    assert printed.endswith("Unhealthy: 1 problem to mend. Ready to train: GPU 1.")
+    assert printed.endswith("Unhealthy: 1 problem to fix. Ready to train: GPU 1.")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert "cannot reach GPU 0" in refusal()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
@@ -247,16 +247,16 @@ def test_a_card_with_mig_on_and_no_instance_is_refused(install, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("program", "said"),
+    ("program", "expected_text"),
     [("raise SystemExit('CUDA error 802')", "fabric manager"), ("import time; time.sleep(60)", "did not start CUDA")],
 )
-def test_cuda_that_does_not_start_is_found_without_torch(install, monkeypatch, tmp_path, program, said):
+def test_cuda_that_does_not_start_is_found_without_torch(install, monkeypatch, tmp_path, program, expected_text):
     build(monkeypatch, cuda="12.6")
     install("nvidia-smi", {"-q -x": nvidia_xml(nvidia_card(0))})
     write(tmp_path, {"start.py": program})
     monkeypatch.setattr(cuda_order, "__file__", str(tmp_path / "start.py"))
     monkeypatch.setattr(nvidia, "START_LIMIT_SECONDS", 0.3 if "sleep" in program else 60)
-    assert said in refusal()
+    assert expected_text in refusal()
 
 
 def test_a_driver_that_is_too_old_is_refused_unless_torch_runs_on_it(install, monkeypatch):

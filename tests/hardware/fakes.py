@@ -1,4 +1,4 @@
-"""Fixtures that hide the real machine's GPUs, and put stand-ins in their place."""
+"""Fixtures that hide the real machine's GPUs, and put fake ones in their place."""
 
 import os
 import shlex
@@ -10,7 +10,7 @@ import pytest
 
 from tests.hardware.samples import uuid
 from trimtab.hardware import detection
-from trimtab.hardware.vendors import amd_sysfs, cuda_order, jetson
+from trimtab.hardware.vendors import amd, cuda_order, nvidia
 
 CAT, SLEEP = shutil.which("cat"), shutil.which("sleep")
 MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "CUDA_DEVICE_ORDER")
@@ -27,7 +27,7 @@ def fail(code):
 def install(tmp_path, monkeypatch):
     """Puts a tool on an otherwise empty PATH. It prints the text for its arguments, or runs a line of shell."""
     if os.name == "nt":
-        pytest.skip("The stand-ins are shell scripts.")
+        pytest.skip("The fake tools are shell scripts.")
     folder = tmp_path / "bin"
     folder.mkdir()
     monkeypatch.setenv("PATH", str(folder))
@@ -35,9 +35,9 @@ def install(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(pynvml, "nvmlInit", fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     monkeypatch.setattr("platform.system", lambda: "Linux")
-    monkeypatch.setattr(amd_sysfs, "SYS", tmp_path / "sys")
-    monkeypatch.setattr(amd_sysfs, "DEV", tmp_path / "dev")
-    monkeypatch.setattr(jetson, "_DEVICE_TREE", tmp_path / "device-tree")
+    monkeypatch.setattr(amd, "_SYS", tmp_path / "sys")
+    monkeypatch.setattr(amd, "_DEV", tmp_path / "dev")
+    monkeypatch.setattr(nvidia, "_DEVICE_TREE", tmp_path / "device-tree")
     monkeypatch.setattr(detection, "_PCI_DEVICES", tmp_path / "pci")
     monkeypatch.setattr(cuda_order, "__file__", str(tmp_path / "no-cuda.py"))
     build(monkeypatch)

@@ -16,8 +16,7 @@ from tests.hardware import samples
 from tests.hardware.fakes import SLEEP, build, fail, write
 from tests.hardware.samples import GIB, MIB, nvidia_card, nvidia_xml, uuid
 from trimtab import detect
-from trimtab.hardware import cgroups, detection, holders, vendor_tools
-from trimtab.hardware.host import read_host
+from trimtab.hardware import detection, gpu_processes, host, vendor_tools
 from trimtab.hardware.vendors import cuda_order
 
 
@@ -96,7 +95,7 @@ def test_a_driver_that_hangs_or_does_not_start_leaves_a_note(nvml, monkeypatch):
 @pytest.mark.parametrize(("opened", "owned"), [("/dev/null", False), ("/dev/nvidia0", True)])
 def test_in_a_container_a_hosts_process_id_is_not_taken_for_a_local_one(nvml, tmp_path, monkeypatch, opened, owned):
     nvml(nvmlDeviceGetComputeRunningProcesses=lambda _: [SimpleNamespace(pid=os.getpid(), usedGpuMemory=None)])
-    monkeypatch.setattr(holders, "_PROCESSES", tmp_path)
+    monkeypatch.setattr(gpu_processes, "_PROCESSES", tmp_path)
     for link, target in {"self/ns/pid": "pid:[4026532000]", f"{os.getpid()}/fd/3": opened}.items():
         (tmp_path / link).parent.mkdir(parents=True)
         (tmp_path / link).symlink_to(target)
@@ -144,7 +143,7 @@ def test_hip_indexes_what_rocr_leaves(install, monkeypatch, masks, expected):
     assert indices(detect()) == expected
 
 
-def test_a_mask_over_unlike_cards_counts_in_cudas_order(install, monkeypatch, tmp_path):
+def test_a_mask_over_mixed_gpus_counts_in_cudas_order(install, monkeypatch, tmp_path):
     install("nvidia-smi", {"-q -x": nvidia_xml(nvidia_card(0, name="Tesla T4"), nvidia_card(1))})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(cuda_order, "__file__", str(tmp_path / "order.py"))
@@ -169,17 +168,17 @@ def test_nvidia_smi_that_only_answers_queries_is_enough(install):
 
 @pytest.mark.parametrize("tool", ["nvidia-smi", "amd-smi", "rocm-smi", "xpu-smi"])
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "expected_text"),
     [
         ("echo 'no permission' >&2; exit 9", "failed with status 9: no permission"),
         (r"printf '\033[2J\377'", r'printed something unexpected: "\x1b[2J'),
         ("""echo '{"gpu_data": 3, "card0": 3, "device_list": 3}'""", "printed something unexpected"),
     ],
 )
-def test_a_broken_tool_gives_one_line(install, tool, script, said):
+def test_a_broken_tool_gives_one_line(install, tool, script, expected_text):
     install(tool, script)
     machine = detect()
-    assert machine.devices == () and len(machine.notes) == 1 and machine.notes[0].startswith(f"{tool} {said}")
+    assert machine.devices == () and len(machine.notes) == 1 and machine.notes[0].startswith(f"{tool} {expected_text}")
 
 
 def test_a_hung_tool_is_ended_with_its_children(install, monkeypatch):
@@ -307,7 +306,7 @@ xpu = N(device_count=lambda: 1, mem_get_info=lambda i: (6, 8), get_device_proper
 )
 def test_a_containers_limits_bound_memory_and_threads(tmp_path, monkeypatch, membership, mounts, files):
     write(tmp_path, files | {"cgroup": membership, "mountinfo": mounts.format(tmp_path)})
-    monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
-    host = read_host(tmp_path / "not/yet/made")
-    assert (host.memory_bytes, host.free_bytes, host.threads) == (100 * MIB, 60 * MIB, 1)
-    assert host.free_disk_bytes > 0
+    monkeypatch.setattr(host, "_PROC_SELF", tmp_path)
+    limited = host.read_host()
+    assert (limited.memory_bytes, limited.free_bytes, limited.threads) == (100 * MIB, 60 * MIB, 1)
+    assert limited.free_disk_bytes > 0 and host.free_disk(tmp_path / "not/yet/made") > 0

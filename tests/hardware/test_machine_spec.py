@@ -52,7 +52,7 @@ def test_every_card_is_found_by_its_short_name_and_by_its_drivers():
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "expected_text"),
     [
         ("h10", "Did you mean h100"),
         ("a100-20gb", "a100 or a100-40gb"),
@@ -66,8 +66,8 @@ def test_every_card_is_found_by_its_short_name_and_by_its_drivers():
         ("gone.json", "not a file"),
     ],
 )
-def test_a_wrong_name_gets_advice(text, said):
-    with pytest.raises(InputError, match=said):
+def test_a_wrong_name_gets_advice(text, expected_text):
+    with pytest.raises(InputError, match=expected_text):
         load_machine(text)
 
 
@@ -122,7 +122,7 @@ def test_a_tools_output_is_known_by_its_content(text, count, mebibytes, shared):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "expected_text"),
     [
         ("", "it is empty"),
         ("model: x", "no known kind"),
@@ -140,8 +140,8 @@ def test_a_tools_output_is_known_by_its_content(text, count, mebibytes, shared):
         ),
     ],
 )
-def test_an_unreadable_file_gets_its_cause_and_the_kinds_accepted(content, said):
-    with pytest.raises(InputError, match=said) as caught:
+def test_an_unreadable_file_gets_its_cause_and_the_kinds_accepted(content, expected_text):
+    with pytest.raises(InputError, match=expected_text) as caught:
         saved(content)
     assert "amd-smi static --json" in str(caught.value)
 

@@ -10,6 +10,7 @@ from tests.hardware.samples import MIB, nvidia_card, nvidia_xml, uuid
 from trimtab import Machine, detect
 from trimtab.core.errors import DoesNotFitError
 from trimtab.hardware import metrics
+from trimtab.hardware.detection import GpuVendor
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.process import limit_threads, set_allocator_options, torch_index
 
@@ -74,23 +75,23 @@ def test_torchs_device_is_found_by_identity_whatever_its_order(torch, facts, sec
 
 
 @pytest.fixture
-def fresh_gauges():
-    metrics._gauge.cache_clear()
+def fresh_pollers():
+    metrics._poller.cache_clear()
     yield
-    metrics._gauge.cache_clear()
+    metrics._poller.cache_clear()
 
 
-def test_readings_are_those_of_the_runs_device(install, fresh_gauges, monkeypatch):
+def test_readings_are_those_of_the_runs_device(install, fresh_pollers, monkeypatch):
     mine = nvidia_card(1, used=900, processes=[(os.getpid(), "C", "python", 700), (1, "C", "other", 200)])
     install("nvidia-smi", {"-q -x": nvidia_xml(nvidia_card(0), mine)})
-    monkeypatch.setattr(metrics, "_PATIENCE_SECONDS", 30)
+    monkeypatch.setattr(metrics, "_WAIT_SECONDS", 30)
     values = metrics.read_machine_metrics(detect().devices[1])
     assert (values["machine/used_bytes"], values["machine/process_bytes"]) == (900 * MIB, 700 * MIB)
     assert (values["machine/power_watts"], values["machine/temperature_celsius"]) == (80.5, 41)
     assert set(metrics.read_machine_metrics(None)) == {"machine/host_free_bytes", "machine/host_process_bytes"}
 
 
-def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_gauges, monkeypatch):
+def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_pollers, monkeypatch):
     release, calls = threading.Event(), []
 
     def read():
@@ -98,8 +99,8 @@ def test_a_step_does_not_wait_for_a_vendor_that_hangs_or_fails(fresh_gauges, mon
         release.wait()
         raise OSError
 
-    monkeypatch.setitem(metrics.VENDORS, "cuda", ("NVIDIA", read))
+    monkeypatch.setitem(metrics.VENDORS, "cuda", GpuVendor("NVIDIA", read))
     steps = [metrics.read_machine_metrics(GPU) for _ in range(3)]
     release.set()
-    assert metrics._gauge("cuda")._question.exception(30) and calls == [1]
+    assert metrics._poller("cuda")._query.exception(30) and calls == [1]
     assert all(step["machine/used_bytes"] is None and step["machine/host_free_bytes"] for step in steps)

@@ -18,7 +18,7 @@ def test_ids_are_physical_and_none_means_all(device, ids, expected):
 
 
 @pytest.mark.parametrize(
-    ("machine", "device", "ids", "said"),
+    ("machine", "device", "ids", "expected_text"),
     [
         (MASKED, None, [1, 1, -1, 9], "1 is repeated; -1 is negative; there is no GPU 9. Valid ids: 1, 3."),
         (MASKED, None, [0], "hidden by HIP_VISIBLE_DEVICES=3,1. Valid ids: 1, 3."),
@@ -29,8 +29,8 @@ def test_ids_are_physical_and_none_means_all(device, ids, expected):
         (Machine(), None, [0], "no GPU to use"),
     ],
 )
-def test_a_wrong_choice_is_refused(machine, device, ids, said):
-    with pytest.raises(InputError, match=said):
+def test_a_wrong_choice_is_refused(machine, device, ids, expected_text):
+    with pytest.raises(InputError, match=expected_text):
         select_gpus(machine, device, ids)
 
 

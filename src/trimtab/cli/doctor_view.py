@@ -1,4 +1,4 @@
-"""What `trimtab doctor` prints."""
+"""Shows `trimtab doctor` in the terminal: the checkup, the live table of `--watch`, and the prompt of `--free`."""
 
 import json
 import re
@@ -13,16 +13,17 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.commands.doctor import LIBRARIES, free_device, glance, run_checkup, run_full_checkup
+from trimtab.commands.doctor import LIBRARIES, free_device, run_checkup, run_full_checkup
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import PathResult
 from trimtab.core.text import excerpt, format_bytes, plural, printable
 from trimtab.doctor.checkup import Checkup
-from trimtab.doctor.freeing import Claim
+from trimtab.doctor.freeing import StopCandidate
 from trimtab.doctor.problems import MachineProblem, describe_gpu_process
+from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Device, Host, Machine
 from trimtab.hardware.parsing import GIB
-from trimtab.hardware.selection import masks_of
+from trimtab.hardware.selection import describe_masks
 
 _HEALTH_STYLES = {"ok": "green", "busy": "yellow", "failed": "red"}
 _PATH_STYLES = {"passed": "green", "failed": "red", "does not apply": "dim"}
@@ -31,11 +32,11 @@ _GPU_SOFTWARE = {"cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "xpu": "XPU"}
 _WATCH_SECONDS = 1.0
 
 
-def show_checkup(described: str | None, *, full: bool, as_json: bool) -> None:
+def show_checkup(machine_spec: str | None, *, full: bool, as_json: bool) -> None:
     console = _console()
-    waits = console.is_terminal and described is None and not as_json
-    with console.status("Testing the hardware", spinner_style="cyan") if waits else nullcontext():
-        checkup = run_full_checkup() if full else run_checkup(described)
+    shows_spinner = console.is_terminal and machine_spec is None and not as_json
+    with console.status("Testing the hardware", spinner_style="cyan") if shows_spinner else nullcontext():
+        checkup = run_full_checkup() if full else run_checkup(machine_spec)
     if as_json:
         print(json.dumps(checkup.as_json(), indent=2))
     else:
@@ -50,7 +51,7 @@ def _console() -> Console:
 
 def print_checkup(console: Console, checkup: Checkup) -> None:
     machine = checkup.machine
-    _print(console, _labelled([*_host_rows(machine.host), *_software_rows(machine), *_gpu_rows(machine)]))
+    _print(console, _labeled([*_host_rows(machine.host), *_software_rows(machine), *_gpu_rows(machine)]))
     if machine.devices:
         _print(console, Group("", _device_table(checkup)))
     if notes := [note for note in machine.notes if all(note != problem.text for problem in checkup.problems)]:
@@ -66,11 +67,11 @@ def print_checkup(console: Console, checkup: Checkup) -> None:
 
 
 def watch_readings() -> None:
-    """Anywhere but on a terminal, one table follows another."""
+    """Show the readings every second until Ctrl-C. If the output is not a terminal, one table follows another."""
     console = _console()
     with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         while True:
-            frame = _frame(glance())
+            frame = _watch_frame(Checkup(detect()))
             if console.is_interactive:
                 live.update(frame, refresh=True)
             else:
@@ -78,24 +79,22 @@ def watch_readings() -> None:
             sleep(_WATCH_SECONDS)
 
 
-def _frame(checkup: Checkup) -> Group:
+def _watch_frame(checkup: Checkup) -> Group:
     machine = checkup.machine
-    parts: list[RenderableType] = [_labelled(_host_rows(machine.host))]
+    parts: list[RenderableType] = [_labeled(_host_rows(machine.host))]
     if machine.devices:
         parts += ["", _device_table(checkup)]
     held = [
-        (f"GPU {gpu.index}", ", ".join(map(describe_gpu_process, gpu.holders)))
-        for gpu in machine.devices
-        if gpu.holders
+        (f"GPU {gpu.index}", _join(*map(describe_gpu_process, gpu.holders))) for gpu in machine.devices if gpu.holders
     ]
     if held:
-        parts += ["", _labelled(held)]
+        parts += ["", _labeled(held)]
     footer = (*machine.notes, f"{strftime('%H:%M:%S')}  Ctrl-C to stop")
     return Group(*parts, "", *(_plain(line, "dim") for line in footer))
 
 
 def _print(console: Console, renderable: RenderableType) -> None:
-    """Without the spaces that tables put at the ends of lines, which would wrap when pasted into a report."""
+    """Print without the spaces that tables put at the ends of lines, which would wrap when pasted into a report."""
     for line in console.render_lines(renderable, pad=False):
         while line and not line[-1].text.strip():
             line.pop()
@@ -107,11 +106,11 @@ def _plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def _listed(*parts: object, between: str = ", ") -> str:
+def _join(*parts: object, between: str = ", ") -> str:
     return between.join(str(part) for part in parts if part)
 
 
-def _labelled(rows: Iterable[tuple[str, str]]) -> Table:
+def _labeled(rows: Iterable[tuple[str, str]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", min_width=8, no_wrap=True)
     table.add_column(overflow="fold")
@@ -127,8 +126,8 @@ def _host_rows(host: Host) -> Iterator[tuple[str, str]]:
         cores += f" ({host.logical_cores} logical)"
     limited = host.threads and host.threads != host.physical_cores and f"{host.threads} usable"
     load = host.load_percent is not None and f"load {host.load_percent:.0f}%"
-    yield "System", _listed(host.system, host.processor)
-    yield "CPU", _listed(_listed(cores, limited, load), _listed(*host.instructions), between="; ")
+    yield "System", _join(host.system, host.processor)
+    yield "CPU", _join(_join(cores, limited, load), _join(*host.instructions), between="; ")
     free = "" if host.free_bytes is None else f"{format_bytes(host.free_bytes)} free of "
     yield "Memory", f"{free}{format_bytes(host.memory_bytes)}" if host.memory_bytes else ""
     yield "Disk", "" if host.free_disk_bytes is None else f"{format_bytes(host.free_disk_bytes)} free"
@@ -136,34 +135,37 @@ def _host_rows(host: Host) -> Iterator[tuple[str, str]]:
 
 def _software_rows(machine: Machine) -> Iterator[tuple[str, str]]:
     def named(titles: dict[str, str]) -> str:
-        return _listed(
+        return _join(
             *(f"{title} {machine.versions[key]}" for key, title in titles.items() if machine.versions.get(key))
         )
 
     yield "Software", named(_SOFTWARE)
     yield "Runtime", named(_GPU_SOFTWARE)
     newest = machine.versions.get("driver_cuda")
-    yield "Driver", _listed(machine.versions.get("driver"), newest and f"up to CUDA {newest}")
+    yield "Driver", _join(machine.versions.get("driver"), newest and f"up to CUDA {newest}")
 
 
 def _gpu_rows(machine: Machine) -> Iterator[tuple[str, str]]:
     if machine.nodes > 1:
         yield "Nodes", f"{machine.nodes}, each as shown"
-    # What is the same for every card of a model is said once, which leaves the table room for readings.
-    for kind in dict.fromkeys(map(_kind, machine.devices)):
-        yield "GPU", f"{sum(_kind(gpu) == kind for gpu in machine.devices)} × {kind}"
+    # What all GPUs of one model have in common is shown once, which leaves room in the table for readings.
+    for model in dict.fromkeys(map(_describe_model, machine.devices)):
+        yield "GPU", f"{sum(_describe_model(gpu) == model for gpu in machine.devices)} × {model}"
     if machine.masks:
         visible = len({gpu.index for gpu in machine.devices})
-        yield "Mask", f"{masks_of(machine)} leaves {visible} of {plural(visible + len(machine.hidden_devices), 'GPU')}"
+        yield (
+            "Mask",
+            f"{describe_masks(machine)} leaves {visible} of {plural(visible + len(machine.hidden_devices), 'GPU')}",
+        )
 
 
-def _kind(gpu: Device) -> str:
+def _describe_model(gpu: Device) -> str:
     capability = gpu.compute_capability
     if capability and gpu.backend == "cuda":
         capability = f"compute {capability}"
-    halves = [name for name in gpu.precisions or () if name != "float32"] or gpu.precisions or ()
-    facts = _listed(capability, *halves, gpu.shared_memory and "shares the host's memory")
-    return _listed(gpu.name or "unnamed", facts, between="; ")
+    dtypes = [name for name in gpu.precisions or () if name != "float32"] or gpu.precisions or ()
+    details = _join(capability, *dtypes, gpu.shared_memory and "shares the host's memory")
+    return _join(gpu.name or "unnamed", details, between="; ")
 
 
 def _device_table(checkup: Checkup) -> Table:
@@ -174,10 +176,8 @@ def _device_table(checkup: Checkup) -> Table:
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="bold")
     for title in titles:
-        # Only the name may give way on a narrow screen.
-        table.add_column(
-            title, justify="left" if title in ("Name", "As", "Health") else "right", no_wrap=title != "Name"
-        )
+        is_text = title in ("Name", "As", "Health")  # On a narrow screen, only the name may be shortened.
+        table.add_column(title, justify="left" if is_text else "right", no_wrap=title != "Name")
     for gpu, row in zip(gpus, rows, strict=True):
         parts = [{"Name": f"  {_mig_profile(part)}", "Used, GiB": _memory(part)} for part in gpu.mig_instances or ()]
         for cells in (row, *parts):
@@ -191,11 +191,10 @@ def _path_table(results: Iterable[PathResult]) -> Table:
         table.add_column(title, no_wrap=True)
     table.add_column(overflow="fold")
     for result in results:
-        detail = _listed(_listed(*result.dtypes), result.reason, between=": ")
+        detail = _join(_join(*result.dtypes), result.reason, between=": ")
         style = _PATH_STYLES[result.status]
-        table.add_row(
-            result.device, result.path, Text(result.status, style), _plain(detail, style * bool(result.reason))
-        )
+        detail_style = style if result.reason else ""
+        table.add_row(result.device, result.path, Text(result.status, style), _plain(detail, detail_style))
     return table
 
 
@@ -235,7 +234,7 @@ def _print_problem(console: Console, problem: MachineProblem) -> None:
     table.add_row(Text("✗", "bold red") if problem.fatal else Text("!", "bold yellow"), _plain(problem.text, "bold"))
     table.add_row("", _plain(problem.remedy))
     _print(console, table)
-    if problem.command:  # It is left for the terminal to wrap, so that it can be copied.
+    if problem.command:  # The terminal wraps it, so that it can be copied as one line.
         console.print(_plain(f"    {problem.command}", "cyan"), soft_wrap=True)
 
 
@@ -245,39 +244,40 @@ def _verdict(checkup: Checkup) -> Text:
     if checkup.healthy is None:
         return Text("This is a description: nothing was tested.", "dim")
     if checkup.healthy:
-        target = "the CPU" if not passed else f"GPU {passed[0]}" if len(passed) == 1 else plural(len(passed), "GPU")
-        return Text(f"Healthy: ready to train on {target}.", "bold green")
+        target = f"GPU {passed[0]}" if len(passed) == 1 else plural(len(passed), "GPU")
+        return Text(f"Healthy: ready to train on {target if passed else 'the CPU'}.", "bold green")
     count = plural(sum(problem.fatal for problem in checkup.problems), "problem")
     ready = f" Ready to train: GPU {', '.join(map(str, passed))}." if 0 < len(passed) < len(gpus) else ""
-    return Text.assemble((f"Unhealthy: {count} to mend.", "bold red"), ready)
+    return Text.assemble((f"Unhealthy: {count} to fix.", "bold red"), ready)
 
 
 def free_and_report(index: int, *, ask: bool) -> None:
-    def agree(claims: Sequence[Claim]) -> bool:
-        print(f"GPU {index} is held by:" if claims else f"No process is known to hold GPU {index}.")
-        for claim in claims:
-            print(
-                printable(
-                    f"  {describe_gpu_process(claim.holder)}{f': stays, as {claim.spared}' if claim.spared else ''}"
-                )
-            )
-        own = sum(claim.process is not None for claim in claims)
-        agreed = own > 0 and (not ask or _confirm(own))
-        if claims and not agreed:
+    """List the processes on a GPU, ask whether to stop the user's own, and say what became of each."""
+
+    def confirm(candidates: Sequence[StopCandidate]) -> bool:
+        print(f"GPU {index} is held by:" if candidates else f"No process is known to hold GPU {index}.")
+        for candidate in candidates:
+            stays = f": stays, as {candidate.spared_because}" if candidate.spared_because else ""
+            print(printable(f"  {describe_gpu_process(candidate.holder)}{stays}"))
+        own = sum(candidate.process is not None for candidate in candidates)
+        agreed = own > 0 and (not ask or _ask(own))
+        if candidates and not agreed:
             print("Nothing was stopped.")
         return agreed
 
-    outcomes = free_device(index, agree)
-    for outcome in outcomes:
-        print(printable(f"{describe_gpu_process(outcome.holder)}: {outcome.text}."))
-    if not all(outcome.gone for outcome in outcomes):
+    results = free_device(index, confirm)
+    for result in results:
+        print(printable(f"{describe_gpu_process(result.holder)}: {result.text}."))
+    if not all(result.gone for result in results):
         raise DoesNotFitError(f"GPU {index} is still held.")
 
 
-def _confirm(count: int) -> bool:
+def _ask(count: int) -> bool:
     try:
         answer = input(f"Stop your {'process' if count == 1 else f'{count} processes'}? Unsaved work is lost. [y/N] ")
     except EOFError:
         print()
-        raise InputError("--free got no answer, so nothing was stopped. Add --yes to go on without asking.") from None
+        raise InputError(
+            "--free got no answer, so nothing was stopped.", remedy="Add --yes to skip the question."
+        ) from None
     return answer.strip().lower() in ("y", "yes")

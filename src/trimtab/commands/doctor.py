@@ -1,12 +1,12 @@
-"""What `trimtab doctor` does."""
+"""Runs `trimtab doctor`, with its `--full` and `--free` options."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS
-from trimtab.doctor.checkup import Checkup, examine, review
-from trimtab.doctor.freeing import Claim, StopResult, claims_on, stop
+from trimtab.doctor.checkup import Checkup, check_described_machine, check_this_machine
+from trimtab.doctor.freeing import StopCandidate, StopResult, stop_candidates, stop_processes
 from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import load_machine
@@ -17,12 +17,13 @@ LIBRARIES = ("peft", "bitsandbytes", "triton")
 """A full checkup also reports the versions of these."""
 
 
-def run_checkup(described: str | None) -> Checkup:
-    return examine(detect()) if described is None else review(load_machine(described))
+def run_checkup(machine_spec: str | None) -> Checkup:
+    """Check this machine, or the one that `--machine` names."""
+    return check_this_machine(detect()) if machine_spec is None else check_described_machine(load_machine(machine_spec))
 
 
 def run_full_checkup() -> Checkup:
-    """The checkup, and each accelerated path on the CPU and on one working GPU of each model."""
+    """Check this machine, and test each accelerated path on the CPU and on one working GPU of each model."""
     from trimtab.selfcheck.machine_report import check_device
 
     checkup = run_checkup(None)
@@ -34,7 +35,6 @@ def run_full_checkup() -> Checkup:
         MachineProblem(
             f"On {result.device}, {PATHS[result.path].title} failed the check against stock transformers.",
             "A run checks its own model, and goes on without a path that fails. Please paste this into a bug report.",
-            fatal=True,
         )
         for result in paths
         if result.status == "failed"
@@ -48,30 +48,25 @@ def run_full_checkup() -> Checkup:
     )
 
 
-def glance() -> Checkup:
-    """Readings alone, with no test."""
-    return Checkup(detect())
-
-
-def free_device(index: int, agree: Callable[[Sequence[Claim]], bool]) -> list[StopResult]:
-    """`agree` is shown the holders first. Only those that it saw, and that still hold the device, are stopped."""
-    claims = _claims(index)
-    if not agree(claims):
+def free_device(index: int, confirm: Callable[[Sequence[StopCandidate]], bool]) -> list[StopResult]:
+    """Stop the user's processes on a GPU if `confirm` agrees, but only those that it saw and that are still there."""
+    candidates = _candidates(index)
+    if not confirm(candidates):
         return []
-    # The question may have waited for hours.
-    holding = {claim.holder.pid for claim in _claims(index)}
-    left = [claim for claim in claims if claim.process and claim.holder.pid not in holding]
-    stopped = stop([claim for claim in claims if claim not in left])
-    return [*(StopResult(claim.holder, "no longer holds it", True) for claim in left), *stopped]
+    # The user may have taken hours to answer.
+    holding = {candidate.holder.pid for candidate in _candidates(index)}
+    released = [candidate for candidate in candidates if candidate.process and candidate.holder.pid not in holding]
+    stopped = stop_processes([candidate for candidate in candidates if candidate not in released])
+    return [*(StopResult(candidate.holder, "no longer holds it", gone=True) for candidate in released), *stopped]
 
 
-def _claims(index: int) -> list[Claim]:
+def _candidates(index: int) -> list[StopCandidate]:
     machine = detect()
     devices = [device for device in machine.devices if device.index == index]
     if not devices:
         ids = sorted({device.index for device in machine.devices})
         hidden = any(device.index == index for device in machine.hidden_devices)
         cause = f"GPU {index} is hidden by {' and '.join(machine.masks)}." if hidden else f"there is no GPU {index}."
-        rest = [f"Valid ids: {', '.join(map(str, ids))}."] if ids else machine.notes
-        raise InputError(" ".join([f"--free: {cause}", *rest]))
-    return [claim for device in devices for claim in claims_on(device)]
+        remedy = f"Valid ids: {', '.join(map(str, ids))}." if ids else " ".join(machine.notes)
+        raise InputError(cause, key="--free", remedy=remedy)
+    return [candidate for device in devices for candidate in stop_candidates(device)]

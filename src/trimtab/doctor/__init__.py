@@ -1,1 +1,1 @@
-"""Whether a machine can train, and what mends it if not."""
+"""Checks whether a machine can train, and says how to fix it if not."""

@@ -1,4 +1,4 @@
-"""All of doctor's checks, and the verdict."""
+"""Runs all the checks of `trimtab doctor`, and gives the verdict."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from trimtab.core.fast_paths import PathResult
 from trimtab.doctor import problems
-from trimtab.doctor.probe import ProbeResult, probe, probe_each
+from trimtab.doctor.probe import ProbeResult, probe, probe_all
 from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.machine_spec import machine_to_json
@@ -16,23 +16,26 @@ from trimtab.hardware.versions import torch_supports
 
 @dataclass(frozen=True)
 class Checkup:
+    """A machine with the results of its checks. `as_json` is the output of `trimtab doctor --json`."""
+
     machine: Machine
     problems: tuple[MachineProblem, ...] = ()
     probes: Mapping[int, ProbeResult] = field(default_factory=dict)
-    """By physical index, for the GPUs that were tried."""
+    """The result of each GPU that was tested, by its physical index."""
     healthy: bool | None = None
-    """None for a machine that is only described."""
+    """The verdict, or None for a machine that is only described."""
     paths: tuple[PathResult, ...] = ()
     """The results of `doctor --full`."""
 
     def health_of(self, device: Device) -> str | None:
-        """ok, busy or failed; None if it was not tried."""
+        """Return ok, busy or failed, or None if the GPU was not tested."""
         if any(fault.index == device.index for fault in self.machine.faults):
             return "failed"
         if problems.is_busy(device):
             return "busy"
-        tried = self.probes.get(device.index)
-        return None if tried is None else "failed" if tried.fault else "ok"
+        if device.index not in self.probes:
+            return None
+        return "failed" if self.probes[device.index].fault else "ok"
 
     def as_json(self) -> dict[str, Any]:
         report = machine_to_json(self.machine)
@@ -43,38 +46,38 @@ class Checkup:
         return report | {"healthy": self.healthy, "problems": [asdict(problem) for problem in self.problems]}
 
 
-def examine(machine: Machine) -> Checkup:
-    """The machine that this process runs on."""
+def check_this_machine(machine: Machine) -> Checkup:
+    """Check the machine that this process runs on, and test each of its idle GPUs."""
     gpus = working_gpus(machine)
     has_torch = bool(machine.versions.get("torch"))
     idle = [gpu for gpu in gpus if has_torch and torch_supports(machine, gpu.backend) and not problems.is_busy(gpu)]
-    probes = probe_each(idle)
-    found = [
+    probes = probe_all(idle)
+    all_problems = [
         *problems.failed_drivers(machine),
-        *problems.wrong_build(machine, gpus),
-        *problems.failed_devices(machine, gpus, probes),
+        *problems.wrong_torch_build(machine, gpus),
+        *problems.failed_gpus(machine, gpus, probes),
         *problems.failed_cpu_probe(probe(None) if has_torch and not probes else ProbeResult()),
-        *problems.busy(gpus),
-        *problems.unusable(machine),
-        *problems.little_disk(machine.host.free_disk_bytes),
+        *problems.busy_gpus(gpus),
+        *problems.unusable_gpus(machine),
+        *problems.low_disk_space(machine.host.free_disk_bytes),
         *problems.missing_packages(machine),
     ]
     # On Windows cuDNN is inside torch, and only torch knows its version.
     if cudnn := next((result.cudnn for result in probes.values() if result.cudnn), None):
         machine = replace(machine, versions={**machine.versions, "cudnn": cudnn})
-    found.sort(key=lambda problem: not problem.fatal)
-    return Checkup(machine, tuple(found), probes, healthy=not any(problem.fatal for problem in found))
+    all_problems.sort(key=lambda problem: not problem.fatal)
+    return Checkup(machine, tuple(all_problems), probes, healthy=not any(problem.fatal for problem in all_problems))
 
 
-def review(machine: Machine) -> Checkup:
-    """A machine that is elsewhere: what its description alone shows."""
+def check_described_machine(machine: Machine) -> Checkup:
+    """Check another machine, as far as its description allows."""
     gpus = working_gpus(machine)
-    found = (
+    all_problems = (
         *problems.failed_drivers(machine),
-        *problems.wrong_build(machine, gpus),
+        *problems.wrong_torch_build(machine, gpus),
         *problems.old_driver(machine, gpus),
-        *problems.busy(gpus),
-        *problems.unusable(machine),
-        *problems.little_disk(machine.host.free_disk_bytes),
+        *problems.busy_gpus(gpus),
+        *problems.unusable_gpus(machine),
+        *problems.low_disk_space(machine.host.free_disk_bytes),
     )
-    return Checkup(machine, found)
+    return Checkup(machine, all_problems)

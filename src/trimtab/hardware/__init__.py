@@ -1,1 +1,4 @@
-"""The machine: its devices, their memory and their health."""
+"""Detects a machine's GPUs and host, and sets up a process to run on them. Start with `detection.py`.
+
+Only `devices.py`, `library_defaults.py` and `memory.py` import torch when they are imported.
+"""

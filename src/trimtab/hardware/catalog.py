@@ -1,22 +1,29 @@
-"""Well-known GPUs: their memory, bandwidth and peak rate, from vendors' published figures and drivers' output."""
+"""What is known about GPU models: their memory, speed and precisions, from vendors' figures and drivers' output.
+
+The catalog gives `--machine` its names, and fills in what a driver does not report.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trimtab.hardware.machine import Backend, Device
-from trimtab.hardware.parsing import GIB, MIB
-from trimtab.hardware.precisions import precisions_of
+from trimtab.hardware.machine import Backend, Device, Host
+from trimtab.hardware.parsing import GIB, MIB, coalesce, remainder
+
+# On Windows these GPUs report a memory size, although it is a part of the host's memory.
+_SHARED_NAMES = re.compile(r"\b(GB10|RTX Spark)\b")
+ALL_PRECISIONS = ("float32", "bfloat16", "float16")
+NO_BFLOAT16 = ("float32", "float16")
 
 
 @dataclass(frozen=True)
 class PeakSpeed:
-    """Theoretical peaks."""
+    """A GPU's theoretical peak rates."""
 
     bytes_per_second: float
     flops: float | None
-    """Dense, in 16 bits."""
+    """The rate for dense 16-bit matrix products."""
 
 
 class _Card(NamedTuple):
@@ -24,11 +31,11 @@ class _Card(NamedTuple):
     name: str
     backend: Backend
     gigabytes: int
-    """As sold."""
-    mebibytes: int | None
-    """As its driver reports it, where that is known and differs."""
-    gigabytes_per_second: int | None
-    teraflops: float | None
+    """The size that it is sold with."""
+    mebibytes: int | None = None
+    """The size that its driver reports, if that is known and differs."""
+    gigabytes_per_second: int | None = None
+    teraflops: float | None = None
     capability: str | None = None
 
     @property
@@ -78,47 +85,41 @@ _CARDS = (
 )
 
 _SIZE = re.compile(r"(?:^|[\s_-])(\d{1,5}) ?gi?b\b")
-_IDLE_WORDS = re.compile(
+_IGNORED_WORDS = re.compile(
     r"\((r|tm)\)|nvidia|geforce|tesla|amd|radeon|instinct|intel|apple|data.?center|gpu|graphics"
     r"|blackwell|server|edition|sxm\d?|hbm\de?|oam|[^a-z0-9]"
 )
 
 
-def model_and_size(name: str) -> tuple[str, int | None]:
-    """What tells one card from another in a name, whether a driver or a person wrote it; and its gigabytes."""
+def parse_gpu_name(name: str) -> tuple[str, int | None]:
+    """Reduce a name from a driver or a user to the part that identifies the model, and its size in GB if it has one."""
     name = name.lower()
     size = _SIZE.search(name)
-    return _IDLE_WORDS.sub("", _SIZE.sub(" ", name)), int(size[1]) if size else None
+    return _IGNORED_WORDS.sub("", _SIZE.sub(" ", name)), int(size[1]) if size else None
 
 
 def catalog_devices() -> Iterator[tuple[str, Device]]:
-    """Every card, under the name that `--machine` takes."""
+    """Yield every GPU in the catalog, with the name that `--machine` takes for it."""
     seen = set()
     for card in _CARDS:
         yield f"{card.model}-{card.gigabytes}gb" if card.model in seen else card.model, _device(card)
         seen.add(card.model)
 
 
-def device_named(name: str) -> Device | None:
-    model, gigabytes = model_and_size(name)
+def find_device(name: str) -> Device | None:
+    model, gigabytes = parse_gpu_name(name)
     if gigabytes and (chip := re.fullmatch(r"(m\d)(pro|max|ultra)?", model)):
-        return _device(
-            _Card(model, " ".join(filter(None, ("apple", *chip.groups()))).title(), "mps", gigabytes, None, None, None)
-        )
+        title = " ".join(filter(None, ("apple", *chip.groups()))).title()
+        return _device(_Card(model, title, "mps", gigabytes))
     return next((_device(card) for card in _cards_of(model) if gigabytes in (None, card.gigabytes)), None)
 
 
 def peak_speed(device: Device) -> PeakSpeed | None:
-    """None for a card that is not listed, and for a MIG instance."""
-    card = _card_like(device)
+    """Return a GPU's speed, or None for a MIG instance or a model that is not listed."""
+    card = _closest_card(device)
     if card is None or card.gigabytes_per_second is None:
         return None
     return PeakSpeed(card.gigabytes_per_second * 1e9, card.teraflops and card.teraflops * 1e12)
-
-
-def capability_of(device: Device) -> str | None:
-    card = _card_like(device)
-    return card.capability if card else None
 
 
 def _cards_of(model: str) -> list[_Card]:
@@ -126,8 +127,8 @@ def _cards_of(model: str) -> list[_Card]:
     return [card for spelling in spellings for card in _CARDS if card.model.replace("-", "") == spelling]
 
 
-def _card_like(device: Device) -> _Card | None:
-    model, gigabytes = model_and_size(device.name or "")
+def _closest_card(device: Device) -> _Card | None:
+    model, gigabytes = parse_gpu_name(device.name or "")
     cards = [card for card in _cards_of(model) if card.backend == device.backend]
     memory = gigabytes * GIB if gigabytes else device.memory_bytes
     return min(cards, key=lambda card: abs(card.gigabytes * GIB - memory) if memory else 0, default=None)
@@ -145,4 +146,52 @@ def _device(card: _Card) -> Device:
         shared_memory=card.backend == "mps" or card.model == "gb10",
         compute_capability=card.capability,
     )
-    return replace(device, precisions=precisions_of(device))
+    return replace(device, precisions=native_precisions(device))
+
+
+def complete_device(device: Device, host: Host) -> Device:
+    """Fill in the fields that follow from those that the vendor reported."""
+    card = _closest_card(device)
+    device = replace(
+        device,
+        memory_bytes=device.memory_bytes or None,
+        compute_capability=device.compute_capability or (card.capability if card else None),
+        shared_memory=device.shared_memory or bool(_SHARED_NAMES.search(device.name or "")),
+    )
+    total = device.memory_bytes
+    free = coalesce(device.free_bytes, remainder(total, device.used_bytes))
+    if device.shared_memory:
+        total, free = _smallest(total, host.memory_bytes), _smallest(free, host.free_bytes)
+    instances = device.mig_instances and tuple(
+        complete_device(replace(instance, compute_capability=device.compute_capability), host)
+        for instance in device.mig_instances
+    )
+    return replace(
+        device,
+        memory_bytes=total,
+        used_bytes=coalesce(device.used_bytes, remainder(total, free)),
+        free_bytes=free,
+        precisions=native_precisions(device) or device.precisions,
+        mig_instances=instances,
+    )
+
+
+def _smallest(*sizes: int | None) -> int | None:
+    return min((size for size in sizes if size is not None), default=None)
+
+
+def native_precisions(device: Device) -> tuple[str, ...] | None:
+    """Return the dtypes that a GPU computes in natively, or None if they are unknown."""
+    name, capability = device.name or "", device.compute_capability or ""
+    if device.backend == "cuda" and re.fullmatch(r"\d+\.\d+", capability):
+        if float(capability) >= 8:
+            return ALL_PRECISIONS
+        return NO_BFLOAT16 if float(capability) >= 7 or capability in ("5.3", "6.0", "6.2") else ("float32",)
+    if device.backend == "rocm" and capability:
+        # CDNA, and RDNA from its third generation.
+        return ALL_PRECISIONS if re.fullmatch(r"gfx(908|90a|9[4-9].|1[1-9]..)", capability) else NO_BFLOAT16
+    if device.backend == "xpu" and re.search(r"\b(Arc|Max|Flex)\b", name):
+        return ALL_PRECISIONS
+    if device.backend == "mps" and name:
+        return NO_BFLOAT16 if re.search(r"\bM1\b", name) else ALL_PRECISIONS
+    return None

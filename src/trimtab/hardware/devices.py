@@ -1,4 +1,4 @@
-"""torch's side of a device."""
+"""Selects a device in torch, limits its memory, and frees it."""
 
 import gc
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from trimtab.hardware.process import torch_index
 
 
 def best_device() -> str:
-    """For work that needs no plan."""
+    """Return the device for work that needs no plan: torch's accelerator, or else the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
 
 
 def has_float64(device: torch.device) -> bool:
-    """Apple's GPUs have none, nor have Intel's Arc A series."""
+    """Whether a device supports float64. Apple's GPUs and Intel's Arc A series do not."""
     return torch.xpu.get_device_properties(device).has_fp64 if device.type == "xpu" else device.type != "mps"
 
 
@@ -29,9 +29,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @contextmanager
 def use_device(device: Device | None, cap: int | None) -> Iterator[str]:
-    """Yield torch's name for the device.
+    """Make a GPU the current device, with at most `cap` bytes, and yield torch's name for it. None means the CPU.
 
-    Until the block ends it is the current device, torch may take `cap` bytes of it, and `torch_settings` are in force.
+    `torch_settings` also apply until the block ends.
     """
     with torch_settings(), _current_gpu(device, cap) if device else nullcontext("cpu") as name:
         yield name
@@ -59,6 +59,6 @@ def release_cached_memory(device: str) -> None:
 
 
 def release_all_memory(device: str) -> None:
-    """After a model has been dropped. Its modules refer to each other, so only a collection frees them."""
+    """Free a model that has been dropped. Its modules refer to each other, so that takes a garbage collection."""
     gc.collect()
     release_cached_memory(device)

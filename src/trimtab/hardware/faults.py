@@ -22,9 +22,7 @@ _REMEDIES = {
         "The driver was probably updated while the old one was loaded. Restart the machine. "
         "If that does not help, reinstall the driver."
     ),
-    _LOST: (
-        "Restart the machine. If the GPU is lost again, check its power and cooling, and look for errors in dmesg."
-    ),
+    _LOST: "Restart the machine. If the GPU is lost again, check its power and cooling, and look for errors in dmesg.",
     r"permission|access blocked": (
         "Give this user access to the GPU's device files, usually by joining the groups video and render. "
         "A container must be started with the GPU."
@@ -34,7 +32,7 @@ _REMEDIES = {
         "Restart the container, if this is one, or else the machine. If that does not help, reinstall the driver."
     ),
 }
-_USUAL_REMEDY = "Restart the machine. If that does not help, reinstall the driver."
+_DEFAULT_REMEDY = "Restart the machine. If that does not help, reinstall the driver."
 
 _PCI_VENDORS: dict[Backend, str] = {"cuda": "0x10de", "rocm": "0x1002", "xpu": "0x8086"}
 _PCI_CLASSES = ("0x03", "0x12")
@@ -44,16 +42,16 @@ _CONTAINER_OPTIONS = {"cuda": "--gpus all", "rocm": "--device /dev/kfd --device 
 
 
 def remedy_for(message: str) -> str:
-    """What to do about a driver that says `message`."""
+    """Return what to do about a driver that reports `message`."""
     matching = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, message, re.IGNORECASE))
-    return next(matching, _USUAL_REMEDY)
+    return next(matching, _DEFAULT_REMEDY)
 
 
-def failed(backend: Backend, *errors: ToolError) -> Machine:
-    """A vendor's answer when it could list no GPU: a note for each error, and a fault for the first real failure.
+def report_errors(backend: Backend, *errors: ToolError) -> Machine:
+    """Return the report of a vendor that listed no GPU: a note per error, and a fault for the first real failure.
 
-    An error that only says that there is no GPU or no driver is no fault. Whether a card is fitted all the same is
-    for `driverless` to find out.
+    An error that only says that there is no GPU or no driver is not a fault. `find_driverless_gpu` checks whether the
+    machine has a GPU nevertheless.
     """
     faults = [
         DriverFault(backend=backend, text=str(error), remedy=remedy_for(f"{error} {error.output}"))
@@ -63,8 +61,8 @@ def failed(backend: Backend, *errors: ToolError) -> Machine:
     return Machine(notes=tuple(map(str, errors)), faults=tuple(faults[:1]))
 
 
-def driverless(backend: Backend, vendor: str, pci_devices: Path) -> DriverFault | None:
-    """The fault of a vendor that lists no GPU, if Linux shows one of its cards on the PCI bus."""
+def find_driverless_gpu(backend: Backend, vendor: str, pci_devices: Path) -> DriverFault | None:
+    """Return a fault if Linux shows a GPU on the PCI bus, although its vendor's driver lists none."""
     card = next((path for path in sorted(pci_devices.glob("*")) if _is_card(backend, path)), None)
     if card is None:
         return None
@@ -83,7 +81,7 @@ def _only_says_no_gpu(message: str) -> bool:
 
 
 def _is_card(backend: Backend, path: Path) -> bool:
-    """Neither the graphics in an Intel processor, which are on bus 0, nor a card set aside for a virtual machine."""
+    """Whether a PCI device is a vendor's GPU. Intel's integrated graphics (on bus 0) and passthrough GPUs are not."""
     return (
         read_kernel_file(path / "vendor") == _PCI_VENDORS.get(backend)
         and read_kernel_file(path / "class").startswith(_PCI_CLASSES)

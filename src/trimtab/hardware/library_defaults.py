@@ -1,19 +1,20 @@
-"""The defaults of torch and transformers that differ from one kind of device to another, and what we set them to.
+"""Overrides the defaults of torch and transformers that differ from one kind of device to another.
 
-docs/hardware.md lists these with the ones that are left alone. The options for loading a model are in `models`.
+docs/hardware.md lists these, and the ones that are left alone. The options for loading a model are in `models`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import backends
 
 GENERATE_OPTIONS = {"disable_compile": True}
-"""On a GPU, `generate` compiles a model whose cache allows it. That needs a C compiler, and recurs for new shapes."""
+"""On a GPU, `generate` compiles a model whose cache allows it. That needs a C compiler, and repeats per new shape."""
 
 
 def pin_experts_kernel(model: Any) -> None:
@@ -29,7 +30,7 @@ def pin_experts_kernel(model: Any) -> None:
 def torch_settings() -> Iterator[None]:
     """Set torch's process-wide switches for a run. At the end, restore them and the number of threads.
 
-    They hold for every thread, and so for autograd's too, where checkpointed layers are recomputed.
+    They apply to every thread, including autograd's, in which checkpointed layers are recomputed.
     """
     settings = _settings()
     threads, before = torch.get_num_threads(), [setting.read() for setting in settings]
@@ -55,22 +56,19 @@ def _settings() -> list[_Setting]:
     cuda = backends.cuda
     cudnn: Any = backends.cudnn
     mkldnn: Any = backends.mkldnn
+    get_matmul_precision = _older_api(torch.get_float32_matmul_precision, "highest")
+    float32_operators = (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
     return [
         # cuDNN builds an execution plan for each new sequence length, and from sm90 on SDPA prefers it.
         _Setting(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp, False),
         _attribute(cudnn, "benchmark", False),
         # float32 means float32, where torch would use TF32 or bfloat16. It has an older and a newer API for this, and
         # raises if the two disagree. The older one also writes the newer one, so it comes first.
-        _Setting(
-            _older_api(torch.get_float32_matmul_precision, "highest"), torch.set_float32_matmul_precision, "highest"
-        ),
+        _Setting(get_matmul_precision, torch.set_float32_matmul_precision, "highest"),
         _Setting(_older_api(lambda: cudnn.allow_tf32, True), partial(setattr, cudnn, "allow_tf32"), False),
-        *(
-            _attribute(operator, "fp32_precision", "ieee")
-            for operator in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
-        ),
-        # Products of 16-bit numbers add up in float32. Partial sums in 16 bits can overflow, and depend on the shape,
-        # which would widen the gap between the sampler's log-probabilities and the learner's.
+        *(_attribute(operator, "fp32_precision", "ieee") for operator in float32_operators),
+        # Products of 16-bit numbers accumulate in float32. Partial sums in 16 bits can overflow, and depend on the
+        # shape, which would widen the gap between the sampler's log-probabilities and the learner's.
         _reduced_precision_reduction("allow_fp16_reduced_precision_reduction"),
         _reduced_precision_reduction("allow_bf16_reduced_precision_reduction"),
         _attribute(cuda.matmul, "allow_fp16_accumulation", False),
@@ -83,22 +81,17 @@ def _attribute(owner: Any, name: str, wanted: Any) -> _Setting:
 
 
 def _reduced_precision_reduction(name: str) -> _Setting:
-    """It is written as a pair, whose second half allows split-K."""
-    matmul = backends.cuda.matmul
-    return _Setting(
-        read=lambda: (getattr(matmul, name), getattr(matmul, f"{name}_split_k")),
-        write=partial(setattr, matmul, name),
-        wanted=(False, True),
-    )
+    """torch takes this setting as a pair, whose second half allows split-K."""
+    matmul, read = backends.cuda.matmul, attrgetter(name, f"{name}_split_k")
+    return _Setting(partial(read, matmul), partial(setattr, matmul, name), wanted=(False, True))
 
 
 def _older_api(read: Callable[[], Any], default: Any) -> Callable[[], Any]:
-    """Its getter raises in a program that has used the newer API, and so has left this one at its default."""
+    """Wrap a getter that raises once the newer API has been used. The older setting is then still at its default."""
 
     def read_or_default() -> Any:
-        try:
+        with suppress(RuntimeError):
             return read()
-        except RuntimeError:
-            return default
+        return default
 
     return read_or_default

@@ -1,4 +1,7 @@
-"""A machine as it was at one moment. Whatever could not be read is None."""
+"""The records that describe a machine at one moment. A field that could not be read is None.
+
+Their field names are public, through `trimtab.detect()` and `trimtab doctor --json`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ Backend = Literal["cuda", "rocm", "xpu", "mps"]
 
 @dataclass(frozen=True, kw_only=True)
 class GpuProcess:
-    """A process that holds a device's memory."""
+    """A process that holds some of a GPU's memory."""
 
     pid: int
     name: str | None = None
@@ -21,13 +24,13 @@ class GpuProcess:
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """A GPU."""
+    """One GPU, or one MIG instance of a GPU."""
 
     backend: Backend
     index: int
-    """Its physical number, which the vendor's tool shows and `resources.devices` takes."""
+    """The physical index, which the vendor's tool shows and `resources.devices` takes."""
     position: int | None = None
-    """Its place among the devices that a visibility mask leaves."""
+    """The index among the visible GPUs, after a mask such as `CUDA_VISIBLE_DEVICES`."""
     name: str | None = None
     uuid: str | None = None
     memory_bytes: int | None = None
@@ -37,7 +40,7 @@ class Device:
     """Whether its memory is the host's own."""
     compute_capability: str | None = None
     precisions: tuple[str, ...] | None = None
-    """Those of float32, bfloat16 and float16 that it computes natively."""
+    """Which of float32, bfloat16 and float16 it computes in natively."""
     holders: tuple[GpuProcess, ...] = ()
     load_percent: float | None = None
     temperature_celsius: float | None = None
@@ -46,34 +49,36 @@ class Device:
     pci_address: str | None = None
     numa_node: int | None = None
     mig_instances: "tuple[Device, ...] | None" = None
-    """With MIG on, the parts that the card is split into. They share its index, and a process gets one of them."""
+    """With MIG on, the GPU's instances. They share its index, and a process gets one of them."""
 
     @property
     def torch_type(self) -> str:
-        """The value of `resources.device` that means it. torch calls AMD's cards cuda too."""
+        """The value of `resources.device` that selects this GPU. torch calls AMD's GPUs cuda too."""
         return "cuda" if self.backend == "rocm" else self.backend
 
     @property
     def has_flash_attention(self) -> bool:
-        """It needs an NVIDIA card, Ampere or later. A card that lists no precisions is taken to be a recent one."""
+        """Whether this is an NVIDIA GPU, Ampere or later. One that lists no precisions is assumed to be."""
         return self.backend == "cuda" and "bfloat16" in (self.precisions or ("bfloat16",))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
+    """The CPU, memory and disk of a machine."""
+
     system: str | None = None
     """Linux, macOS, Windows or WSL."""
     memory_bytes: int | None = None
-    """Within any container's limit, like `free_bytes` and `threads`."""
+    """This respects any container's limit, as `free_bytes` and `threads` do."""
     free_bytes: int | None = None
     threads: int | None = None
-    """How many can compute at once: physical cores, within the affinity mask and the CPU quota."""
+    """The physical cores that this process may use, given its affinity mask and CPU quota."""
     instructions: tuple[str, ...] = ()
     """Vector instruction sets, such as avx2, avx512f, avx512_bf16, amx_bf16 and neon."""
     free_disk_bytes: int | None = None
     processor: str | None = None
     physical_cores: int | None = None
-    """Of the whole machine, whatever the limits, like `logical_cores` and `load_percent`."""
+    """This covers the whole machine regardless of limits, as `logical_cores` and `load_percent` do."""
     logical_cores: int | None = None
     load_percent: float | None = None
     """The last minute's load average, as a share of the logical cores."""
@@ -91,11 +96,13 @@ class DriverFault:
     text: str
     remedy: str
     index: int | None = None
-    """The GPU's physical number, or None if the whole driver has failed."""
+    """The GPU's physical index, or None if the whole driver has failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """A machine's host, GPUs and library versions."""
+
     host: Host = Host()
     devices: tuple[Device, ...] = ()
     """The GPUs that a program started now could use."""
@@ -117,7 +124,7 @@ class Machine:
 
 
 class _ReadOnly(dict[str, str | None]):
-    """Unlike a mapping proxy, it can be pickled, copied and written as JSON."""
+    """A read-only dict. Unlike a mapping proxy, it can be pickled, copied and written as JSON."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("A Machine cannot be changed.")

@@ -1,4 +1,4 @@
-"""The machine that `--machine` names: a saved file, or cards from the catalogue."""
+"""Loads the machine that `--machine` names: GPUs from the catalog, or a file with the saved output of a tool."""
 
 import json
 import os
@@ -9,63 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, first_line
-from trimtab.hardware import catalog
-from trimtab.hardware.device_defaults import completed
+from trimtab.hardware.catalog import catalog_devices, complete_device, find_device, parse_gpu_name
 from trimtab.hardware.host import read_host
 from trimtab.hardware.machine import Host, Machine
-from trimtab.hardware.parsing import GIB, MIB, json_in
-from trimtab.hardware.selection import visible
-from trimtab.hardware.vendor_tools import MALFORMED
-from trimtab.hardware.vendors import amd_smi, apple, intel, jetson, nvidia_smi, rocm_smi
+from trimtab.hardware.parsing import GIB, MIB, find_json
+from trimtab.hardware.selection import apply_masks
+from trimtab.hardware.vendor_tools import PARSE_ERRORS
+from trimtab.hardware.vendors import amd, apple, intel, nvidia, nvidia_smi
 
 _COUNTS = re.compile(r"(?:(\d{1,9}) *[x×] *)??(?:(\d{1,9}) *[x×] *)?(?!\d+ *[x×])(.*)", re.IGNORECASE | re.DOTALL)
-_MOST_GPUS_IN_A_NODE = 128
-
-
-def load_machine(text: str) -> Machine:
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
-    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path's raises for a name that is too long)
-        return read_saved(path)
-    if re.search(r"[/\\]|\.[a-z]+$", text, re.IGNORECASE):
-        raise InputError(f"--machine: {text} is not a file. {ACCEPTED}")
-    return _from_catalogue(text)
-
-
-def _from_catalogue(text: str) -> Machine:
-    parts = _COUNTS.fullmatch(text.strip())
-    nodes, count, name = (int(parts[1] or 1), int(parts[2] or 1), parts[3]) if parts else (1, 1, text)
-    if not nodes or not 1 <= count <= _MOST_GPUS_IN_A_NODE:
-        raise InputError(
-            f"--machine: {text} needs at least one node, and 1 to {_MOST_GPUS_IN_A_NODE} GPUs in each. "
-            "Nodes come first, as in 2x8xh100."
-        )
-    model, gigabytes = catalog.model_and_size(name)
-    device = catalog.device_named(name)
-    if gigabytes == 0 or not (device or model == "cpu"):
-        raise InputError(f'--machine: "{text}" is neither a file nor a known machine. {_nearest(model)}')
-    if count > 1 and (device is None or device.shared_memory):
-        raise InputError(f"--machine: a node has only one {name}. For {count} nodes, write {count}x1x{name}.")
-    if device is None:
-        host = read_host()
-        memory = gigabytes * GIB if gigabytes else host.memory_bytes
-        return Machine(host=replace(host, memory_bytes=memory, free_bytes=memory), nodes=nodes)
-    pool = device.memory_bytes if device.shared_memory else None
-    host = Host(system="macOS" if device.backend == "mps" else None, memory_bytes=pool, free_bytes=pool)
-    return Machine(host=host, devices=tuple(replace(device, index=n, position=n) for n in range(count)), nodes=nodes)
-
-
-def _nearest(model: str) -> str:
-    if re.fullmatch(r"m\d(pro|max|ultra)?", model):
-        return f"Give the chip's memory too, as in {model}-32gb."
-    names = ["cpu", *(name for name, _ in catalog.catalog_devices())]
-    sizes = [name for name in names if catalog.model_and_size(name)[0] == model]
-    if nearest := sizes or get_close_matches(model, names):
-        return f"Did you mean {' or '.join(nearest)}? For any other card, give a file saved by trimtab doctor --json."
-    return f"Choose from: {', '.join(names)}. {ACCEPTED}"
-
-
-FORMAT = 1
-ACCEPTED = (
+_MAX_GPUS_PER_NODE = 128
+_JSON_FORMAT = 1
+_ACCEPTED_FILES = (
     "A file may hold the output of:\n"
     "  trimtab doctor --json\n"
     "  nvidia-smi -q -x\n"
@@ -76,41 +31,92 @@ ACCEPTED = (
     "  sysctl hw machdep.cpu\n"
     "  tegrastats"
 )
-_PARSERS = (rocm_smi.parse, amd_smi.parse, intel.parse, apple.parse, jetson.parse, nvidia_smi.parse)
-_LARGEST_BYTES = 16 * MIB
+_PARSERS = (
+    amd.parse_rocm_smi,
+    amd.parse_amd_smi,
+    intel.parse_xpu_smi,
+    apple.parse_macos,
+    nvidia.parse_tegrastats,
+    nvidia_smi.parse_nvidia_smi,
+)
+_MAX_FILE_BYTES = 16 * MIB
+
+
+def load_machine(text: str) -> Machine:
+    """Return the machine for a name such as 2x8xh100, or for the path of a file."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path's raises for a name that is too long)
+        return _read_file(path)
+    if re.search(r"[/\\]|\.[a-z]+$", text, re.IGNORECASE):
+        raise InputError(f"{text} is not a file.", key="--machine", remedy=_ACCEPTED_FILES)
+    return _from_catalog(text)
+
+
+def _from_catalog(text: str) -> Machine:
+    match = _COUNTS.fullmatch(text.strip())
+    nodes, count, name = (int(match[1] or 1), int(match[2] or 1), match[3]) if match else (1, 1, text)
+    if not nodes or not 1 <= count <= _MAX_GPUS_PER_NODE:
+        problem = f"{text} needs at least one node, and 1 to {_MAX_GPUS_PER_NODE} GPUs in each."
+        raise InputError(problem, key="--machine", remedy="Nodes come first, as in 2x8xh100.")
+    model, gigabytes = parse_gpu_name(name)
+    device = find_device(name)
+    if gigabytes == 0 or not (device or model == "cpu"):
+        problem = f'"{text}" is neither a file nor a known machine.'
+        raise InputError(problem, key="--machine", remedy=_suggest_name(model))
+    if count > 1 and (device is None or device.shared_memory):
+        remedy = f"For {count} nodes, write {count}x1x{name}."
+        raise InputError(f"a node has only one {name}.", key="--machine", remedy=remedy)
+    if device is None:
+        host = read_host()
+        memory = gigabytes * GIB if gigabytes else host.memory_bytes
+        return Machine(host=replace(host, memory_bytes=memory, free_bytes=memory), nodes=nodes)
+    shared_bytes = device.memory_bytes if device.shared_memory else None
+    host = Host(system="macOS" if device.backend == "mps" else None, memory_bytes=shared_bytes, free_bytes=shared_bytes)
+    return Machine(host=host, devices=tuple(replace(device, index=n, position=n) for n in range(count)), nodes=nodes)
+
+
+def _suggest_name(model: str) -> str:
+    if re.fullmatch(r"m\d(pro|max|ultra)?", model):
+        return f"Give the chip's memory too, as in {model}-32gb."
+    names = ["cpu", *(name for name, _ in catalog_devices())]
+    sizes = [name for name in names if parse_gpu_name(name)[0] == model]
+    if nearest := sizes or get_close_matches(model, names):
+        return f"Did you mean {' or '.join(nearest)}? For any other card, give a file saved by trimtab doctor --json."
+    return f"Choose from: {', '.join(names)}. {_ACCEPTED_FILES}"
 
 
 def machine_to_json(machine: Machine) -> dict[str, Any]:
-    return {"format": FORMAT, **asdict(machine)}
+    return {"format": _JSON_FORMAT, **asdict(machine)}
 
 
-def read_saved(path: Path) -> Machine:
+def _read_file(path: Path) -> Machine:
+    """Read the output of `trimtab doctor --json` or of a vendor's tool. Its content tells which it is."""
     try:
         with path.open("rb") as file:
-            raw = file.read(_LARGEST_BYTES + 1)
-        if len(raw) > _LARGEST_BYTES:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+        if len(raw) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 16 MiB")
         text = re.sub("\r\n?", "\n", raw.decode("utf-8-sig"))
-        return _own(text) or _vendors(text)
+        return _parse_doctor_json(text) or _parse_vendor_output(text)
     except OSError as error:
         cause = error.strerror or "it cannot be opened"
     except UnicodeDecodeError:
         cause = "it is not UTF-8 text. Save it as UTF-8"
     except (ValueError, SyntaxError) as error:
         cause = first_line(error)
-    except MALFORMED:
+    except PARSE_ERRORS:
         cause = "it is not laid out as the tool writes it"
-    raise InputError(f"--machine: cannot read {path}: {cause}. {ACCEPTED}")
+    raise InputError(f"cannot read {path}: {cause}.", key="--machine", remedy=_ACCEPTED_FILES)
 
 
-def _own(text: str) -> Machine | None:
+def _parse_doctor_json(text: str) -> Machine | None:
     if not (re.search(r'"format"\s*:', text) and re.search(r'"devices"\s*:', text)):
         return None
-    from pydantic import TypeAdapter, ValidationError  # It takes longer to import than detection takes to run.
+    from pydantic import TypeAdapter, ValidationError  # Importing it takes longer than detection does.
 
-    report = json_in(text)
-    if report["format"] != FORMAT:
-        raise ValueError(f"its format is {report['format']!r}, and this trimtab reads {FORMAT}. Upgrade trimtab")
+    report = find_json(text)
+    if report["format"] != _JSON_FORMAT:
+        raise ValueError(f"its format is {report['format']!r}, and this trimtab reads {_JSON_FORMAT}. Upgrade trimtab")
     try:
         machine = TypeAdapter(Machine).validate_json(json.dumps(report), strict=True)
     except ValidationError as error:
@@ -122,26 +128,22 @@ def _own(text: str) -> Machine | None:
     return machine
 
 
-def _check_numbers(value: object, place: str) -> None:
+def _check_numbers(value: object, path: str) -> None:
     if isinstance(value, dict | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_numbers(item, f"{place}.{key}" if place else str(key))
-    elif isinstance(value, int | float) and not (-274 if place.endswith("celsius") else 0) <= value < 2**63:
-        raise ValueError(f"{place} cannot be {value}")
+            _check_numbers(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(value, int | float) and not (-274 if path.endswith("celsius") else 0) <= value < 2**63:
+        raise ValueError(f"{path} cannot be {value}")
 
 
-def _vendors(text: str) -> Machine:
-    found = next(filter(None, (parse(text) for parse in _PARSERS)), None)
-    if found is None:
+def _parse_vendor_output(text: str) -> Machine:
+    machine = next(filter(None, (parse(text) for parse in _PARSERS)), None)
+    if machine is None:
         raise ValueError("it is of no known kind" if text.strip() else "it is empty")
-    if not found.devices and not found.host.memory_bytes:
+    if not machine.devices and not machine.host.memory_bytes:
         raise ValueError("it lists no GPU")
-    devices = visible([completed(device, found.host) for device in found.devices], {})
-    notes = (
-        "The file does not state the size of the memory that the GPU shares with the host."
-        if device.shared_memory
-        else "The file does not state the size of the GPU's memory."
-        for device in devices
-        if device.memory_bytes is None
-    )
-    return replace(found, devices=devices, notes=(*found.notes, *dict.fromkeys(notes)))
+    devices = apply_masks([complete_device(device, machine.host) for device in machine.devices], {})
+    whose = {True: "the memory that the GPU shares with the host", False: "the GPU's memory"}
+    unsized = [device for device in devices if device.memory_bytes is None]
+    notes = (f"The file does not state the size of {whose[device.shared_memory]}." for device in unsized)
+    return replace(machine, devices=devices, notes=(*machine.notes, *dict.fromkeys(notes)))

@@ -1,4 +1,4 @@
-"""Measuring a run's peak memory, and on a CPU holding it down."""
+"""Measures a run's peak memory, and on a CPU returns freed memory to the system."""
 
 import ctypes
 import sys
@@ -13,31 +13,30 @@ import torch
 from trimtab.core.text import format_bytes
 
 _INTERVAL_SECONDS = 0.008
-_READINGS_PER_CENSUS = 250
-_READINGS_PER_CHILDREN = 12
-_WORTH_TRIMMING = 8 * 2**20
+_LIST_CHILDREN_EVERY = 250
+_MEASURE_CHILDREN_EVERY = 12
+_MIN_TRIM_BYTES = 8 * 2**20
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class MemoryMonitor:
-    """On a GPU, what torch has reserved. On a CPU, the resident memory of this process and its children.
+    """Tracks peak memory: on a GPU what torch has reserved, and on a CPU the RSS of this process and its children.
 
-    glibc seldom reuses the gaps that aligned temporaries leave, so resident memory would run 40–100% of the
-    activations above the live tensors, by chance. Whenever it passes `ceiling`, the gaps go back to the system.
+    glibc seldom reuses the gaps that aligned temporaries leave, so RSS would exceed the live tensors by 40–100% of the
+    activations, unpredictably. The heap is therefore trimmed whenever RSS passes `ceiling`.
     """
 
     def __init__(self, device: str, ceiling: int | None = None, limit: int | None = None) -> None:
         self._device, self._ceiling, self._limit = device, ceiling, limit
         self._peak = self._excess = 0
         self._done = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
         if self._device in ("cuda", "xpu"):
             torch.get_device_module(self._device).reset_peak_memory_stats()
         else:
-            self._watcher.start()
+            threading.Thread(target=self._poll, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,26 +54,27 @@ class MemoryMonitor:
         return {}
 
     def check(self, *_: object) -> None:
-        """Raises MemoryError if the limit was passed since the last call, by memory that was really in use."""
+        """Raise `MemoryError` if RSS has passed `limit` since the last call, even after the heap was trimmed."""
         if used := self._excess:
             self._excess = 0
             raise MemoryError(f"{format_bytes(used)} were in use, and the limit is {format_bytes(self._limit or 0)}")
 
-    def _watch(self) -> None:
-        process, children, theirs, lowest = psutil.Process(), [], 0, 0
+    def _poll(self) -> None:
+        process, children = psutil.Process(), []
+        children_rss = lowest = 0
         for reading in count():
             if self._device == "mps":
                 self._peak = max(self._peak, torch.mps.driver_allocated_memory())
             else:
-                if reading % _READINGS_PER_CENSUS == 0:
+                if reading % _LIST_CHILDREN_EVERY == 0:
                     children = process.children(recursive=True)
-                if reading % _READINGS_PER_CHILDREN == 0:
-                    theirs = sum(map(_resident, children))
-                used = theirs + _resident(process)
+                if reading % _MEASURE_CHILDREN_EVERY == 0:
+                    children_rss = sum(map(_rss, children))
+                used = children_rss + _rss(process)
                 self._peak, lowest = max(self._peak, used), min(lowest, used)
-                if used > max(self._ceiling or used, lowest + _WORTH_TRIMMING):
+                if used > max(self._ceiling or used, lowest + _MIN_TRIM_BYTES):
                     trim_heap()
-                    used = lowest = theirs + _resident(process)
+                    used = lowest = children_rss + _rss(process)
                 if used > (self._limit or used):
                     self._excess = used
             if self._done.wait(_INTERVAL_SECONDS):
@@ -82,17 +82,18 @@ class MemoryMonitor:
 
 
 def trim_heap() -> None:
-    if _trim:
-        _trim(0)
+    """Return glibc's free memory to the system. Elsewhere this does nothing."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def resident_memory() -> int:
-    """Of this process and its children."""
+    """Return the RSS of this process and its children, after trimming the heap."""
     trim_heap()
-    return sum(map(_resident, [psutil.Process(), *psutil.Process().children(recursive=True)]))
+    return sum(map(_rss, [psutil.Process(), *psutil.Process().children(recursive=True)]))
 
 
-def _resident(process: psutil.Process) -> int:
+def _rss(process: psutil.Process) -> int:
     with suppress(psutil.Error):
         return process.memory_info().rss
     return 0

@@ -1,4 +1,4 @@
-"""Values as vendors and the kernel write them. N/A, and anything else that is not a value, is None."""
+"""Parses values as vendors' tools and the kernel write them. N/A, and anything else that is not a value, is None."""
 
 import json
 import re
@@ -16,20 +16,20 @@ _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*([a-z%°]*)", re.IGNORECASE)
 _ABSENT = re.compile(r"|n/a|unknown|none|not supported|insufficient permissions|\[.*\]", re.IGNORECASE)
 
 
-def text(value: object) -> str | None:
+def as_text(value: object) -> str | None:
     return " ".join(value.split()) if isinstance(value, str) and not _ABSENT.fullmatch(value.strip()) else None
 
 
-def number(value: object) -> float | None:
+def as_number(value: object) -> float | None:
     return quantity[0] if (quantity := _quantity(value)) else None
 
 
-def integer(value: object) -> int | None:
-    return None if (found := number(value)) is None else int(found)
+def as_int(value: object) -> int | None:
+    return None if (number := as_number(value)) is None else int(number)
 
 
-def size(value: object, unit: str = "b") -> int | None:
-    """Bytes. `unit` applies if the value names none."""
+def as_bytes(value: object, unit: str = "b") -> int | None:
+    """Parse a size, which is in `unit` if it does not name its own."""
     quantity = _quantity(value)
     scale = quantity and _BYTES.get((quantity[1] or unit).lower())
     return round(quantity[0] * scale) if quantity and scale else None
@@ -38,8 +38,8 @@ def size(value: object, unit: str = "b") -> int | None:
 def _quantity(value: object) -> tuple[float, str] | None:
     if isinstance(value, Mapping):
         value = f"{value.get('value')} {value.get('unit', '')}"
-    found = _QUANTITY.fullmatch(str(value).strip())
-    return (float(found[1]), found[2]) if found else None
+    match = _QUANTITY.fullmatch(str(value).strip())
+    return (float(match[1]), match[2]) if match else None
 
 
 def scaled(value: float | None, divisor: float) -> float | None:
@@ -50,25 +50,26 @@ def remainder(total: int | None, part: int | None) -> int | None:
     return None if total is None or part is None else max(0, total - part)
 
 
-def first(*values: T | None) -> T | None:
+def coalesce(*values: T | None) -> T | None:
+    """Return the first value that is not None."""
     return next((value for value in values if value is not None), None)
 
 
-def pci_address(value: object) -> str | None:
-    """As Linux spells it: 0000:3b:00.0."""
-    found = re.fullmatch(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2}\.\d)", str(value).strip().lower())
-    return f"{int(found[1], 16):04x}:{found[2]}" if found else None
+def as_pci_address(value: object) -> str | None:
+    """Return a PCI address as Linux spells it, such as 0000:3b:00.0."""
+    match = re.fullmatch(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2}\.\d)", str(value).strip().lower())
+    return f"{int(match[1], 16):04x}:{match[2]}" if match else None
 
 
 def get_nested(tree: object, *keys: str) -> Any:
-    """A value in nested JSON, where any level may be missing or read N/A."""
+    """Return a value from nested JSON, in which any level may be missing or be N/A."""
     for key in keys:
         tree = tree.get(key) if isinstance(tree, Mapping) else None
     return tree
 
 
-def json_in(output: str) -> Any:
-    """The JSON among the warnings that tools print around it."""
+def find_json(output: str) -> Any:
+    """Parse the JSON in a tool's output, ignoring any warnings around it."""
     start = re.search(r"^[ \t]*(?=\{|\[\s*[{\]])", output, re.MULTILINE)
     if not start:
         raise ValueError("it holds no JSON")
@@ -76,14 +77,14 @@ def json_in(output: str) -> Any:
 
 
 def read_kernel_file(path: Path) -> str:
-    """A kernel's file, or nothing if this system lacks it."""
+    """Return the text of a file such as those in /proc or /sys, or an empty string if it cannot be read."""
     try:
         return path.read_text("utf-8", "replace").strip("\0\n ")
     except OSError:
         return ""
 
 
-def pairs(lines: str, separator: str = r"\s") -> dict[str, str]:
-    """Lines of a key, a separator and a value."""
+def parse_pairs(lines: str, separator: str = r"\s") -> dict[str, str]:
+    """Parse lines that each hold a key, a separator and a value."""
     split = (re.split(separator, line.strip(), maxsplit=1) for line in lines.splitlines())
     return {parts[0].strip(): parts[1].strip() for parts in split if len(parts) == 2}

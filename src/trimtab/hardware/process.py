@@ -1,4 +1,7 @@
-"""Fitting this process to its machine. torch is imported only where it is needed."""
+"""Sets up this process for its machine: the allocator, the thread count and torch's index of a GPU.
+
+torch is imported only inside the functions that need it.
+"""
 
 import os
 import sys
@@ -13,7 +16,7 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORC
 
 
 def set_allocator_options(machine: Machine) -> None:
-    """Lets CUDA's segments grow, so that changing shapes do not fragment memory. Call it before importing torch."""
+    """Turn on expandable segments, so that changing shapes do not fragment memory. Call it before CUDA starts."""
     torch = sys.modules.get("torch")
     if any(name in os.environ for name in _ALLOCATOR_VARIABLES) or (torch and torch.cuda.is_initialized()):
         return
@@ -35,7 +38,7 @@ def restore_allocator_options() -> Iterator[None]:
 
 
 def limit_threads(host: Host) -> None:
-    """torch counts the machine's cores, and threads beyond a container's quota only wait for each other."""
+    """Lower torch's thread count. It counts the machine's cores, but threads beyond a container's quota only wait."""
     import torch
 
     if (threads := threads_for_run(host)) and threads != torch.get_num_threads():
@@ -49,48 +52,54 @@ def threads_for_run(host: Host) -> int | None:
     """
     chosen = _threads_in_environment()
     if torch := sys.modules.get("torch"):
-        present: int = torch.get_num_threads()
-        return present if chosen else min(present, host.threads or present)
+        current: int = torch.get_num_threads()
+        return current if chosen else min(current, host.threads or current)
     # MKL starts no more threads than there are cores.
     return min(chosen, host.physical_cores or chosen) if chosen else host.threads
 
 
 def _threads_in_environment() -> int | None:
-    """As in torch, MKL's variable wins. OpenMP's may list a count for each level of nesting."""
+    """Read the thread count as torch does. MKL's variable wins, and OpenMP's may list a count per nesting level."""
     counts = (os.environ.get(name, "").partition(",")[0].strip() for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"))
     return next((int(count) for count in counts if count.isdecimal() and int(count)), None)
 
 
 def torch_index(device: Device) -> int:
-    """The N of torch's cuda:N or xpu:N. It starts CUDA. Raises DoesNotFitError if torch does not see the device."""
+    """Return the N of torch's cuda:N or xpu:N for a GPU, found by its UUID or PCI address. This starts CUDA."""
     if device.backend == "mps":
         return 0
     import torch
 
     module = torch.xpu if device.backend == "xpu" else torch.cuda
-    seen = [module.get_device_properties(index) for index in range(module.device_count())]
-    uuid = _digits(device.uuid)
-    matches = [index for index, facts in enumerate(seen) if uuid and uuid in _spellings(device, facts)]
+    gpus = [module.get_device_properties(index) for index in range(module.device_count())]
+    uuid = _uuid_digits(device.uuid)
+    matches = [index for index, gpu in enumerate(gpus) if uuid and uuid in _uuid_spellings(device, gpu)]
     # A MIG instance may go by its card's UUID, and HIP makes one up for a card without a serial number.
-    doubtful = not uuid or str(device.uuid).startswith("MIG-") or not all(hasattr(facts, "uuid") for facts in seen)
-    if not matches and (doubtful or device.backend == "rocm"):
-        addresses = [_pci_address(facts) for facts in seen]
+    uuid_may_differ = not uuid or str(device.uuid).startswith("MIG-") or not all(hasattr(gpu, "uuid") for gpu in gpus)
+    if not matches and (uuid_may_differ or device.backend == "rocm"):
+        addresses = [_pci_address(gpu) for gpu in gpus]
         if device.pci_address and all(addresses):
-            matches = [index for index, found in enumerate(addresses) if found == device.pci_address.partition(".")[0]]
-        elif doubtful and device.position is not None and device.position < len(seen):
+            matches = [
+                index for index, address in enumerate(addresses) if address == device.pci_address.partition(".")[0]
+            ]
+        elif uuid_may_differ and device.position is not None and device.position < len(gpus):
             matches = [device.position]
     if not matches:
-        raise DoesNotFitError(f"torch {torch.__version__} does not see GPU {device.index}. Run trimtab doctor.")
+        problem = f"torch {torch.__version__} does not see GPU {device.index}."
+        raise DoesNotFitError(problem, remedy="Run trimtab doctor.")
     return device.position if device.position is not None and device.position in matches else matches[0]
 
 
-def _digits(uuid: object) -> str:
+def _uuid_digits(uuid: object) -> str:
     return str(uuid or "").removeprefix("GPU-").removeprefix("MIG-").replace("-", "").lower()
 
 
-def _spellings(device: Device, facts: Any) -> set[str]:
-    """HIP's UUID is the text of the card's serial number, and xpu-smi prints Level Zero's backwards."""
-    digits = _digits(getattr(facts, "uuid", None))
+def _uuid_spellings(device: Device, gpu: Any) -> set[str]:
+    """Return the ways in which a vendor's tool may write torch's UUID.
+
+    HIP's UUID is the text of the serial number, and xpu-smi prints Level Zero's UUID backwards.
+    """
+    digits = _uuid_digits(getattr(gpu, "uuid", None))
     with suppress(ValueError):
         if device.backend == "rocm":
             return {digits, bytes.fromhex(digits).decode("ascii")}
@@ -99,7 +108,7 @@ def _spellings(device: Device, facts: Any) -> set[str]:
     return {digits}
 
 
-def _pci_address(facts: Any) -> str | None:
-    if not hasattr(facts, "pci_bus_id"):
+def _pci_address(gpu: Any) -> str | None:
+    if not hasattr(gpu, "pci_bus_id"):
         return None
-    return f"{facts.pci_domain_id:04x}:{facts.pci_bus_id:02x}:{facts.pci_device_id:02x}"
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"

@@ -1,4 +1,4 @@
-"""Running another program, which may be missing, hang, fail or print anything."""
+"""Runs a vendor's tool or another program, which may be missing, hang, fail or print anything."""
 
 import csv
 import shutil
@@ -16,14 +16,23 @@ from trimtab.core.text import excerpt
 T = TypeVar("T")
 
 TIME_LIMIT_SECONDS = 8.0
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, OverflowError, csv.Error)
-"""What a parser raises on text of another shape."""
+PARSE_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    SyntaxError,
+    RecursionError,
+    OverflowError,
+    csv.Error,
+)
+"""What a parser may raise on text that it does not expect."""
 _POLL_SECONDS = 0.2
-_MOST_OUTPUT_BYTES = 2**24
+_MAX_OUTPUT_BYTES = 2**24
 
 
 class ToolError(Exception):
-    """A tool or a library gave no usable answer. The message says why in one line, and `output` is all that it said."""
+    """A tool or a library gave no usable answer. The message says why in one line, and `output` has all its output."""
 
     def __init__(self, message: str, output: str = "") -> None:
         super().__init__(message)
@@ -31,25 +40,25 @@ class ToolError(Exception):
 
 
 class ToolHungError(ToolError):
-    """It did not end within its time limit."""
+    """A tool or a library did not answer within its time limit."""
 
 
-def installed(tool: str) -> bool:
+def is_installed(tool: str) -> bool:
     return shutil.which(tool) is not None
 
 
 def query_tool(command: Sequence[str], parse: Callable[[str], T | None]) -> T:
-    """What `parse` makes of the command's output. Raises ToolError."""
-    output, complaint = _run(command, TIME_LIMIT_SECONDS, None)
-    with suppress(*MALFORMED):
+    """Run a command and parse its output. Raises `ToolError` if it fails, or if `parse` fails or returns None."""
+    output, stderr = _run(command, TIME_LIMIT_SECONDS, None)
+    with suppress(*PARSE_ERRORS):
         if (parsed := parse(output)) is not None:
             return parsed
-    shown = excerpt(output.strip() or complaint.strip(), 60)
-    raise ToolError(f'{command[0]} printed something unexpected: "{shown}"', output + complaint)
+    shown = excerpt(output.strip() or stderr.strip(), 60)
+    raise ToolError(f'{command[0]} printed something unexpected: "{shown}"', output + stderr)
 
 
 def run_tool(command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None) -> str:
-    """The command's standard output. Raises ToolError if it fails, and ToolHungError if it takes too long."""
+    """Return a command's standard output. Raises `ToolError` if it fails, and `ToolHungError` if it takes too long."""
     return _run(command, seconds, environment)[0]
 
 
@@ -66,44 +75,44 @@ def _run(command: Sequence[str], seconds: float, environment: Mapping[str, str] 
     except OSError as error:
         raise ToolError(f"{name} could not be started: {error.strerror}.") from None
     try:
-        output, complaint = map(_decoded, _collect(process, name, seconds))
+        output, stderr = map(_decode, _collect(process, name, seconds))
     finally:
         if process.returncode is None:
-            _abandon(process)
+            _kill(process)
     if process.returncode:
-        gist = _gist(complaint.strip() or output.strip() or "it printed nothing")
-        raise ToolError(f"{name} failed with status {process.returncode}: {gist}", output + complaint)
-    return output, complaint
+        summary = _summarize(stderr.strip() or output.strip() or "it printed nothing")
+        raise ToolError(f"{name} failed with status {process.returncode}: {summary}", output + stderr)
+    return output, stderr
 
 
 def _collect(process: subprocess.Popen[bytes], name: str, seconds: float) -> tuple[bytes, bytes]:
-    """Standard output and error, once the process has ended. A child that it leaves may keep the pipes open."""
+    """Wait for the process, and return its stdout and stderr. A child that it leaves behind may keep the pipes open."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         had_ended = process.poll() is not None
         try:
             return process.communicate(timeout=_POLL_SECONDS)
         except subprocess.TimeoutExpired as partial:
-            output, complaint = partial.stdout or b"", partial.stderr or b""
+            output, stderr = partial.stdout or b"", partial.stderr or b""
         if had_ended:
-            return output, complaint
-        if len(output) + len(complaint) > _MOST_OUTPUT_BYTES:
+            return output, stderr
+        if len(output) + len(stderr) > _MAX_OUTPUT_BYTES:
             raise ToolError(f"{name} printed without end.")
     raise ToolHungError(f"{name} gave no answer in {seconds:g} s.")
 
 
-def _decoded(output: bytes) -> str:
+def _decode(output: bytes) -> str:
     return output.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
-def _gist(complaint: str) -> str:
-    """The last line of a traceback. Of anything else the last few, since nvidia-smi gives details after the cause."""
-    lines = [line.strip() for line in complaint.splitlines() if line.strip()]
-    return excerpt("; ".join(lines[-1:] if "Traceback" in complaint else lines[-3:]), 200)
+def _summarize(stderr: str) -> str:
+    """Return the last line of a traceback, or else the last few lines, as nvidia-smi gives details after the cause."""
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
+    return excerpt("; ".join(lines[-1:] if "Traceback" in stderr else lines[-3:]), 200)
 
 
-def _abandon(process: subprocess.Popen[bytes]) -> None:
-    """A process that is stuck inside a driver outlives even a kill, so the wait is short."""
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Kill a process and its children. One that is stuck inside a driver survives that, so the wait is short."""
     with suppress(psutil.Error):
         for child in psutil.Process(process.pid).children(recursive=True):
             with suppress(psutil.Error):

@@ -1,17 +1,21 @@
-"""What is installed, and which GPUs the build of torch is for. Nothing is imported to find out."""
+"""Reads the versions of installed libraries, and which GPUs torch was built for, without importing them."""
 
 import platform
 import re
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from trimtab.hardware.machine import Backend, Machine
-from trimtab.hardware.parsing import first, read_kernel_file
+from trimtab.hardware.parsing import coalesce, read_kernel_file
 
 
 def installed_versions() -> dict[str, str | None]:
-    """cuda, rocm and xpu are what torch was built with. Vendors fill in driver, and driver_cuda: its newest CUDA."""
+    """Return the library versions. `cuda`, `rocm` and `xpu` are those that torch was built with.
+
+    A vendor later fills in `driver`, and `driver_cuda`, which is the newest CUDA that the driver supports.
+    """
     build = _torch_build()
     in_name = re.search(r"\+rocm(?:sdk)?([\d.]+)", build.get("__version__", ""))
     cuda = build.get("cuda")
@@ -24,21 +28,20 @@ def installed_versions() -> dict[str, str | None]:
         "driver_cuda": None,
         "cuda": cuda,
         "cudnn": version_of(f"nvidia-cudnn-cu{cuda.partition('.')[0]}") if cuda else None,
-        "rocm": first(build.get("rocm"), build.get("hip"), in_name[1] if in_name else None),
+        "rocm": coalesce(build.get("rocm"), build.get("hip"), in_name[1] if in_name else None),
         "xpu": build.get("xpu"),
     }
 
 
 def torch_supports(machine: Machine, backend: Backend) -> bool:
-    """Whether the machine's build of torch is for that backend. True if its torch is unknown, as a catalogue's is."""
+    """Whether the machine's torch was built for a backend. That is assumed if the version of torch is unknown."""
     return backend == "mps" or not machine.versions.get("torch") or bool(machine.versions.get(backend))
 
 
 def version_of(package: str) -> str | None:
-    try:
+    with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return None
 
 
 def _torch_build() -> dict[str, str]:

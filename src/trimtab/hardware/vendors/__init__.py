@@ -1,6 +1,5 @@
-"""A file a vendor, and one for each of its tools.
+"""One module per GPU vendor.
 
-`read()` gives a Machine with only what that vendor knows: its GPUs in the order of their runtime, versions, notes and
-faults.
-`parse(text)` gives the same from a tool's output, and None for text of another kind.
+A `read_*` function returns a `Machine` with only what that vendor knows: its GPUs in their runtime's order, versions,
+notes and faults. A `parse_*` function returns the same from a tool's output, or None for text of another kind.
 """

@@ -1,4 +1,4 @@
-"""Who the processes are that a driver lists."""
+"""Looks up the name and the owner of each process that a driver lists."""
 
 import os
 from contextlib import suppress
@@ -14,20 +14,20 @@ _HOST_NAMESPACE = "pid:[4026531836]"
 _GPU_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/")
 
 
-def with_owners(device: Device) -> Device:
-    parts = device.mig_instances and tuple(map(with_owners, device.mig_instances))
-    return replace(device, holders=tuple(map(identified, device.holders)), mig_instances=parts)
+def identify_holders(device: Device) -> Device:
+    instances = device.mig_instances and tuple(map(identify_holders, device.mig_instances))
+    return replace(device, holders=tuple(map(identify_process, device.holders)), mig_instances=instances)
 
 
-def identified(holder: GpuProcess) -> GpuProcess:
+def identify_process(holder: GpuProcess) -> GpuProcess:
     with suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(holder.pid)
         return replace(holder, name=holder.name or process.name(), user=process.username())
     return holder
 
 
-def is_namesake(pid: int) -> bool:
-    """In a container a driver gives the host's process ids, and here the same id may be an unrelated process."""
+def is_unrelated_pid(pid: int) -> bool:
+    """Whether `pid` is another process than the driver means. In a container, a driver lists the host's pids."""
     with suppress(OSError):
         if str((_PROCESSES / "self/ns/pid").readlink()) != _HOST_NAMESPACE:
             files = (os.path.realpath(link) for link in (_PROCESSES / f"{pid}/fd").iterdir())
