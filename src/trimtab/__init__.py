@@ -28,27 +28,24 @@ __all__ = [
     "train",
 ]
 
-# Names resolve on first use: `--help` and every reward worker import this package, and must start at once.
-_HOMES = {
-    "Env": "core.protocols",
-    "Reply": "core.records",
-    "InputError": "core.errors",
-    "ServiceError": "core.errors",
-    "TrimtabError": "core.errors",
-    "Machine": "hardware.machine",
-    "detect": "hardware.detection",
-    "Recipe": "recipe.schema",
-    "Plan": "core.plan",
-    "Result": "commands",
-    "plan": "commands",
-    "train": "commands",
+# Each name is imported on first use, because `--help` and every reward worker import this package and must start fast.
+_NAMES_BY_MODULE = {
+    "commands": ("Result", "plan", "train"),
+    "core.errors": ("InputError", "ServiceError", "TrimtabError"),
+    "core.plan": ("Plan",),
+    "core.protocols": ("Env",),
+    "core.records": ("Reply",),
+    "hardware.detection": ("detect",),
+    "hardware.machine": ("Machine",),
+    "recipe.schema": ("Recipe",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
-    return getattr(import_module(f"trimtab.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"trimtab.{module}"), name)
+    raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,1 +1,1 @@
-"""Records, protocols, errors and units that every layer shares. No torch."""
+"""The records, protocols, errors and formatting that every layer shares. Start at `records.py` and `protocols.py`."""

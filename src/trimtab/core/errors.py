@@ -50,13 +50,13 @@ class UntrustedCodeError(InputError):
 
 
 class DoesNotFitError(TrimtabError):
-    """The machine lacks the memory or the device."""
+    """The machine lacks the memory or the device that the job needs."""
 
     exit_status = 3
 
 
 class WorkerLostError(TrimtabError):
-    """A worker has died or cannot be reached. New workers may well succeed."""
+    """A Ray worker has died or cannot be reached. The trainer retries with new workers."""
 
 
 class ServiceError(Exception):
@@ -67,7 +67,7 @@ class ServiceError(Exception):
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid name, or lists them all if none is near."""
+    """Return a sentence that suggests the closest valid name, or lists them all if none is close."""
     names = list(valid)
     if nearest := get_close_matches(name.lower(), names, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -88,10 +88,10 @@ def not_finite_advice(dtype: str) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only a GPU's allocator has an exception type of its own."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    """Whether an error is an OOM. Only torch's GPU allocator has a type for it, so the message counts too."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return by_type or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+    return by_type or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases))
 
 
 def is_retryable(error: BaseException) -> bool:
@@ -129,10 +129,11 @@ def is_file_error(error: BaseException) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """Return the first line of another library's error message, or the error's type if it has no message."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
 def require_package(package: str, extra: str, what: str) -> None:
+    """Raise `InputError` unless an optional package is installed. `what` names the feature that needs it."""
     if find_spec(package) is None:
-        raise InputError(f"{what} needs {package}. Install it: pip install {package} (the extra {extra})")
+        raise InputError(f"{what} needs {package}.", remedy=f"Install it: pip install {package} (the extra {extra})")

@@ -1,4 +1,4 @@
-"""One asyncio loop for a whole run, driven from ordinary code."""
+"""The asyncio event loop that runs rollouts and rewards for the synchronous training loop."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -11,7 +11,7 @@ _CANCEL_SECONDS = 4
 
 
 class EventLoop:
-    """Lives as long as the run, because users' async clients stay bound to the loop that first used them."""
+    """One event loop for a whole run, because users' async clients stay bound to the loop that first used them."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -19,6 +19,7 @@ class EventLoop:
         self._running: asyncio.Task[Any] | None = None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine to its end. If it fails or is interrupted, cancel all other tasks before raising."""
         task = self._running = self._loop.create_task(work)
         try:
             return self._complete(task)
@@ -27,7 +28,7 @@ class EventLoop:
             raise
 
     def cancel(self) -> None:
-        """From any thread: cancel the work that `run` is doing now, if any. Its clean-up is left alone."""
+        """Cancel the running coroutine, unless it is already cleaning up. Any thread may call this."""
         if (task := self._running) and not task.done():
             self._loop.call_soon_threadsafe(lambda: task.cancelling() or task.cancel())
 
@@ -35,7 +36,7 @@ class EventLoop:
         self._loop.close()
 
     def _complete(self, task: asyncio.Task[T]) -> T:
-        if not _inside_a_loop():
+        if not _is_loop_running():
             return self._loop.run_until_complete(task)
         # A notebook's own loop occupies this thread.
         with ThreadPoolExecutor(1) as thread:
@@ -46,7 +47,7 @@ class EventLoop:
                 raise
 
 
-def _inside_a_loop() -> bool:
+def _is_loop_running() -> bool:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -58,7 +59,7 @@ async def _cancel_others(failed: asyncio.Task[Any]) -> None:
     others = (asyncio.all_tasks() | {failed}) - {asyncio.current_task()}
     for task in others:
         task.cancel()
-    # Bounded, because an interrupt can land inside asyncio itself and leave a task that will never wake.
+    # The wait has a limit, because an interrupt inside asyncio itself can leave a task that never wakes.
     await asyncio.wait([asyncio.gather(*others, return_exceptions=True)], timeout=_CANCEL_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""What a front end is told while a run goes on, beyond the log's lines."""
+"""The progress that a run reports to a live display, beside the lines of its log."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,21 +7,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepView:
-    """What is worth showing of one step."""
+    """The figures of one step that a display shows, with one of its completions and that completion's reward."""
 
     seconds: float
     figures: Sequence[str]
-    """Each with its name or unit, such as `cut off 5%`."""
+    """Each has its name or unit, as in `cut off 5%`."""
     completion: str | None = None
     reward: float | None = None
-    """Of that completion."""
 
 
 class Progress:
-    """This one shows nothing."""
+    """A progress display. This base class shows nothing, and `cli/display.py` has the terminal's."""
 
     def set_activity(self, text: str | None) -> None:
-        """What is going on now. None when the work is over."""
+        """Show what is happening now, or with None, that the work is over."""
 
     @contextmanager
     def showing(self, text: str) -> Iterator[None]:
@@ -33,7 +32,7 @@ class Progress:
             self.set_activity(None)
 
     def set_position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
-        """Steps done, and the latest values of what training should improve, which `name` names."""
+        """Show that `step` of `steps` are done, with the recent values of the main metric, which is called `name`."""
 
     def show_step(self, view: StepView) -> None:
-        """A step has ended."""
+        """Show the step that has just ended."""

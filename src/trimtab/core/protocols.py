@@ -1,4 +1,4 @@
-"""The seams. The loop knows its parts only through these."""
+"""The interfaces between the training loop and its parts: learners, samplers, algorithms and environments."""
 
 from __future__ import annotations
 
@@ -28,66 +28,78 @@ if TYPE_CHECKING:
 
 
 PendingWrite = Callable[[], None]
-"""Waits until files that are being written elsewhere are on the disk. Any thread may call it."""
+"""Blocks until files that are being written in the background are on disk. Any thread may call it."""
 
 
 class Resumable(Protocol):
-    """Keeps its state in its own files inside a checkpoint's folder."""
+    """A part of a run that has state to save. It writes files of its own to a checkpoint's folder."""
 
     def save(self, folder: Path) -> PendingWrite | None:
-        """The state may change as soon as this returns, whether or not the files are written."""
+        """Save the state. It may change as soon as this returns, even if the files are still being written."""
 
     def load(self, folder: Path) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs(TokenValues["Tensor"]):
-    """The token values of a micro-batch's samples, end to end, with what the learner adds."""
+    """The inputs of a loss: the token values of a micro-batch's samples, concatenated, and what the learner adds."""
 
     sequence_ids: Tensor
     """The index of each token's sample within the micro-batch."""
     entropy: Tensor | None = None
-    """With its gradient. It is set if `LearnerConfig.entropy` is."""
+    """The policy's entropy, with its gradient. It is set if `LearnerConfig.entropy` is."""
 
 
 class Loss(Protocol):
-    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-        """One micro-batch's share of the update's loss, and statistics for each token.
+    """A loss function, which a learner calls on each micro-batch. See `algorithms/losses.py`."""
 
-        All tensors are [tokens] and hold only tokens under the loss mask. `outputs` are log-probabilities, or a
-        critic's values. The shares are summed, so the loss divides by the whole update's size itself.
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the micro-batch's share of the update's loss, and per-token statistics.
+
+        All tensors are [tokens], and hold only the tokens under the loss mask. `outputs` are log-probabilities, or a
+        critic's values. The learner sums the shares, so the loss must normalize by the size of the whole update.
         """
 
 
 class Learner(Resumable, Protocol):
+    """A trainable model with its optimizer, on one device or many. See `learner/learner.py`."""
+
     @property
     def updates(self) -> int:
-        """How many optimizer updates have begun since this learner was made."""
+        """The number of optimizer updates that have begun since the learner was built."""
 
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
-        """Log-probabilities or values, 0 outside the loss mask, under the current or the starting weights."""
+        """Return per-token log-probabilities, or a critic's values, with 0 outside the loss mask.
+
+        With `reference`, they are those of the starting weights.
+        """
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
-        """One optimizer update on one mini-batch."""
+        """Do one optimizer update on one mini-batch."""
 
     def set_weights(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
-        """Set all that training changes. Raises ValueError with the name of one that is missing or of another shape."""
+        """Set all trainable weights. Raises ValueError with the name of one that is missing or has another shape."""
 
     def export(self, folder: Path) -> None:
-        """Write the model as transformers or peft loads it."""
+        """Write the model in the format that transformers or peft loads."""
 
-    def sleep(self) -> None: ...
+    def sleep(self) -> None:
+        """Free the memory that only training needs, until `wake`."""
 
     def wake(self) -> None: ...
 
 
 class Teacher(Protocol):
+    """The frozen model that distillation learns from."""
+
     def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
-        """The log-probabilities of the learned tokens, by default at training's temperature."""
+        """Return the log-probabilities of the tokens under the loss mask, by default at training's temperature."""
 
 
 @dataclass(frozen=True)
 class Learners:
+    """The models that an algorithm works with: the policy, and PPO's critic or distillation's teacher."""
+
     policy: Learner
     critic: Learner | None = None
     teacher: Teacher | None = None
@@ -98,14 +110,18 @@ class Learners:
 
 
 class Sampler(Protocol):
+    """An inference engine, which batches concurrent requests: the built-in `sampler/engine.py`, or vLLM."""
+
     async def generate(self, request: GenerationRequest) -> Completion: ...
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
-        """The episode is over, so its cache is of no more use."""
+        """Free the KV cache that was kept for an episode's next turn."""
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None: ...
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Take the policy's current trainable weights."""
 
-    def sleep(self) -> None: ...
+    def sleep(self) -> None:
+        """Free the KV cache and any other memory that only sampling needs, until `wake`."""
 
     def wake(self) -> None: ...
 
@@ -132,22 +148,24 @@ class Placement(Protocol):
 
 
 class Algorithm(Resumable, Protocol):
+    """A training algorithm, such as GRPO or SFT. It turns a batch into losses, and has the learners minimize them."""
+
     def update(self, batch: Batch, learners: Learners) -> StepReport: ...
 
 
 class Env(Protocol):
-    """One episode: each gets an instance of its own. It speaks messages, and never sees a token."""
+    """An environment for an agent. Each episode gets its own instance. It works with messages, and never tokens."""
 
     tools: Sequence[Any] = ()
-    """What the model may call, read after `reset`: typed functions or methods, or JSON schemas that `step` answers."""
+    """The tools that the model may call, read after `reset`: typed functions or methods, or JSON schemas."""
 
     async def reset(self, row: Row) -> Prompt:
-        """The first prompt, as text or messages."""
+        """Start the episode for a row, and return the first prompt as text or chat messages."""
 
     async def step(self, message: Message) -> Reply:
-        """Answer a message of the model's that no function or server has answered."""
+        """Respond to a message that is not a tool call, or to a call of a tool that has only a schema."""
         return Reply(done=True)
 
     async def close(self) -> None:
-        """Called last, however the episode ended."""
+        """Clean up. It is called last, however the episode ended."""
         return

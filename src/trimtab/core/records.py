@@ -1,4 +1,7 @@
-"""What passes between the stages of a step: Task → Completion → Episode → Sample → Batch."""
+"""The data that passes between the stages of a step: Task → Completion → Episode → Sample → Batch.
+
+A checkpoint can hold a batch, so the field names of the records in `runs/batch_io.py` are a file format.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,37 +19,39 @@ Metrics = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 
 NO_LIMIT = 2**62
-"""Stands for a limit on tokens that is not set, as for a model without a context length."""
+"""Stands for a token limit that is not set, as for a model without a context length."""
 
 ENV_REWARD = "env"
-"""The name of what an environment gave, among an episode's rewards."""
+"""The key of the environment's own reward in `Episode.rewards`."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """One row of an RL dataset: a prompt to answer, with the columns that rewards and environments read."""
+
     id: str
     prompt: Prompt
-    """If it ends with an assistant's message, the model continues that message."""
+    """If it ends with an assistant message, the model continues that message."""
     row: Row
-    """The columns as the file has them."""
+    """The columns, under their names in the file."""
     roles: Row
-    """The same values under the names of their roles, such as `prompt` and `answer`."""
+    """The same values, under the names of their roles, such as `prompt` and `answer`."""
     tools: list[Any] | None = None
-    """The schemas of the tools that the row shows to the model."""
+    """The JSON schemas of the tools that the row shows to the model."""
     template_args: Row = field(default_factory=dict)
     """The row's own variables for the chat template."""
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """A picture within a sequence, ready for the vision tower."""
+    """An image within a token sequence, preprocessed for the vision encoder."""
 
     digest: str
-    """The same for the same `inputs`."""
+    """Equal for images with equal `inputs`."""
     places: Ids
-    """The positions of the tokens whose embeddings the tower supplies, rising."""
+    """The positions of the image's tokens in ascending order. The vision encoder supplies their embeddings."""
     inputs: Mapping[str, NDArray[Any]]
-    """What the model's image processor makes of this picture alone, such as `pixel_values` and `image_grid_thw`."""
+    """The image processor's output for this image alone, such as `pixel_values` and `image_grid_thw`."""
 
     def shifted(self, by: int) -> "Image":
         return replace(self, places=self.places + by)
@@ -54,13 +59,15 @@ class Image:
 
 @dataclass(frozen=True)
 class ModelInput:
+    """A tokenized prompt with its images."""
+
     ids: Ids
     images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How tokens are drawn. A temperature of 0 takes the likeliest."""
+    """The settings with which tokens are sampled. A temperature of 0 is greedy decoding."""
 
     max_new_tokens: int
     temperature: float = 1.0
@@ -72,82 +79,89 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class GenerationRequest:
+    """A request to the sampler for one completion."""
+
     prompt: Ids
     sampling_params: SamplingParams
     rng_key: tuple[int, ...]
-    """With a token's position, all that its random draw depends on."""
+    """Seeds the request's own random numbers, so that they do not depend on what else is in the batch."""
     images: tuple[Image, ...] = ()
     episode: tuple[int, ...] | None = None
-    """Set where another turn may follow. The sampler then keeps the sequence's cache while it has room, and the
-    episode's next request computes only what is new. A request's result never depends on it."""
+    """Identifies the episode if another turn may follow. The sampler then keeps its KV cache while there is room,
+    so that the next turn prefills only the new tokens. The completion never depends on this."""
     episode_tokens: int = 0
     """The length that the episode's sequence may reach."""
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that the sampler generated, with the log-probability and the entropy at each."""
+
     ids: Ids
     logprobs: Floats
-    """After temperature, before top-p, top-k and min-p."""
+    """Taken after temperature, and before top-p, top-k and min-p."""
     entropies: Floats
     finish_reason: FinishReason
 
 
 @dataclass(frozen=True)
 class Reply:
-    """An environment's answer to the model's message, or a tool's to a call."""
+    """An environment's response to a message from the model, or a tool's response to a call."""
 
     content: Any = ""
-    """Text or images. An `Env` may also give chat messages."""
+    """What the model sees next: text or images. An `Env` may also give chat messages."""
     reward: float | None = None
-    """For this turn. An episode's rewards are added up."""
+    """The reward for this turn. The rewards of an episode are added up."""
     done: bool = False
     """Whether the episode is over."""
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One of the model's messages in an episode with an environment."""
+
     message: int
-    """Its place among the episode's messages."""
+    """Its index in `Episode.messages`."""
     tokens: int
-    """How many the model chose."""
+    """The number of tokens that the model generated."""
     reward: float | None = None
 
 
 @dataclass(frozen=True)
 class Episode:
+    """One rollout of a task: a single completion, or a conversation with an environment. Scoring adds its rewards."""
+
     task: Task
     messages: list[Message]
     text: str
-    """What the model wrote last."""
+    """The text of the model's last message."""
     prompt_ids: Ids
     completion: Completion
-    """Over several turns, all that the model chose, end to end."""
+    """The model's tokens from all turns, concatenated."""
     reward: float | None = None
-    """The weighted sum, or None if nothing scored the episode."""
+    """The weighted sum of the rewards, or None if the episode is unscored."""
     rewards: Mapping[str, Any] = field(default_factory=dict)
-    """Each reward's own score under `NAME`, and what else it returned under `NAME/KEY`."""
+    """Each reward's own score under `NAME`, and whatever else it returned under `NAME/KEY`."""
     error: str | None = None
-    """Why the environment could not finish the episode.
-
-    If the episode keeps its `sequences`, the model may be the cause, and every reward counts at its worst. Without
-    them it is unscored.
-    """
+    """Why the environment could not finish the episode. If the model may be the cause, the episode keeps its
+    `sequences` and every reward counts at its worst. Otherwise it has none, and is unscored."""
     images: tuple[Image, ...] = ()
     sequences: "tuple[Sample, ...] | None" = None
-    """In an environment: one, or more where the chat template rewrote a turn. See also `error`."""
+    """With an environment, the sequences to train on. There are several if the chat template rewrote a turn."""
     turns: tuple[Turn, ...] = ()
-    """In an environment."""
+    """Empty without an environment."""
     tool_errors: int = 0
     out_of_turns: bool = False
     failed_rewards: tuple[str, ...] = ()
-    """The rewards that failed on this episode, and count at their worst."""
+    """The rewards that failed on this episode, and so count at their worst."""
     is_all_reasoning: bool = False
-    """Whether the prompt opened a block of reasoning that the completion never closed."""
+    """Whether the prompt opened a reasoning block that the completion never closed."""
 
     @property
     def finish_reason(self) -> str:
-        return "error" if self.error else "max_turns" if self.out_of_turns else self.completion.finish_reason
+        if self.error:
+            return "error"
+        return "max_turns" if self.out_of_turns else self.completion.finish_reason
 
     @property
     def turn_tokens(self) -> list[int]:
@@ -155,7 +169,7 @@ class Episode:
 
     @property
     def tool_calls(self) -> list[Any]:
-        """The model's own, without any in the prompt."""
+        """The calls that the model made, without any that were part of the prompt."""
         return [call for turn in self.turns for call in self.messages[turn.message].get("tool_calls", ())]
 
 
@@ -177,14 +191,14 @@ class TokenValues(Generic[_Array]):
     """The per-token inputs of a loss. Each is None until the rollout or the algorithm sets it."""
 
     rollout_logprobs: _Array | None = None
-    """From the sampler, as it drew the tokens."""
+    """From the sampler, as it generated the tokens."""
     old_logprobs: _Array | None = None
     """From the learner, before the step's first update."""
     reference_logprobs: _Array | None = None
     teacher_logprobs: _Array | None = None
     advantages: _Array | None = None
     loss_weights: _Array | None = None
-    """Each token's share of the whole update's loss."""
+    """Each token's weight in the loss of the whole update. This is what normalizes the loss."""
     returns: _Array | None = None
     old_values: _Array | None = None
     """From the critic, before the step's first update."""
@@ -202,7 +216,7 @@ class TokenValues(Generic[_Array]):
 
 @dataclass(frozen=True)
 class Sample:
-    """One sequence to learn from. Every array is as long as `ids`, and entry i describes the choice of token i."""
+    """One token sequence to train on. Every array is as long as `ids` and is not shifted: entry i is about token i."""
 
     ids: Ids
     loss_mask: NDArray[np.bool_]
@@ -212,15 +226,17 @@ class Sample:
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes of one task, which are each other's baseline."""
+    """The episodes of one task, which serve as each other's baseline. In SFT and DPO it has only samples."""
 
     episodes: Sequence[Episode]
     samples: Sequence[Sample]
-    """Each episode's in turn: its `sequences`, or else one."""
+    """In the order of the episodes. An episode gives its `sequences`, or else one sample."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Everything that one step learns from, with the metrics of collecting it."""
+
     groups: Sequence[Group]
     metrics: Metrics
 
@@ -231,12 +247,12 @@ class UpdateResult:
 
     loss: float
     grad_norm: float
-    """Before clipping. If it is not finite, the weights were left alone."""
+    """The norm before clipping. If it is not finite, the update was skipped."""
     lr: float
     statistics: Mapping[str, Floats]
-    """What the loss reported for each token that it saw."""
+    """The per-token statistics that the loss reported."""
     dtype: str = "float32"
-    """What the forward and backward passes computed in."""
+    """The dtype of the forward and backward passes."""
 
 
 @dataclass(frozen=True)
@@ -245,47 +261,49 @@ class StepReport:
 
     metrics: Metrics
     advantages: Sequence[Sequence[float | None]] = ()
-    """By group and member; None where the episode was left out."""
+    """Indexed by group and then by episode. None marks an episode that was left out of the loss."""
 
 
 @dataclass(frozen=True)
 class EvalResult:
-    """A held-out mean with its 95% confidence interval."""
+    """A held-out score, which is a mean over rows, with its 95% confidence interval."""
 
     mean: float | None
     interval: tuple[float, float] | None
     count: int
+    """The number of rows that have a value."""
     metric: str = "reward"
     is_loss: bool = False
     """Whether lower is better."""
     values: Sequence[float | None] = ()
-    """Of each row, None where it has none. Two scores are compared row by row."""
+    """Each row's value, or None if it has none. Two scores are compared row by row."""
     weights: Sequence[float] = ()
-    """Of each row, where rows do not count alike."""
+    """Each row's weight in the mean. Empty if all rows count equally."""
     others: Mapping[str, "EvalResult"] = field(default_factory=dict)
-    """What else the same evaluation measured."""
+    """The other metrics of the same evaluation."""
     record: Mapping[str, str] = field(default_factory=dict)
-    """Digests of the rows, reward code, settings and model that produced it. Only equal records can be compared."""
+    """Digests of the rows, reward, settings and model behind the score. Scores are comparable if these are equal."""
     on_training_rows: bool = False
     unscored: int = 0
-    """Completions that have no value because a service or an environment failed."""
+    """The number of completions that have no value because a service or an environment failed."""
     unscored_shares: Sequence[float] = ()
-    """If any are unscored, the share of each row's value that they leave unknown."""
+    """The share of each row's value that its unscored completions leave unknown. Empty if there are none."""
     extremes: Sequence[float] = ()
     """The lowest and the highest value of any completion."""
     units: Sequence[int] = ()
-    """If some rows repeat an input, the first row with each row's input. In an interval, such rows are one unit."""
+    """For each row, the first row with the same input. An interval counts such rows as one. Empty if all differ."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerConfig:
-    """What the algorithm needs of a learner."""
+    """The features that an algorithm needs from a learner."""
 
     temperature: float = 1.0
     keep_reference: bool = False
+    """Whether the starting weights are kept as a reference model."""
     entropy: bool = False
-    """Whether the loss gets each token's `entropy`, with its gradient."""
+    """Whether the loss gets each token's entropy, with its gradient."""
     pairs: bool = False
-    """Whether samples come in twos that the loss must see together."""
+    """Whether samples come in pairs that must share a micro-batch, as in DPO."""
     prefix: str = ""
-    """Of its files in a checkpoint."""
+    """The prefix of the learner's file names in a checkpoint."""

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, timed so that they find the weights at a whole step."""
+"""The process's signal handling, background threads and cache folder."""
 
 import _thread
 import os
@@ -9,13 +9,16 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+T = TypeVar("T")
+
 _MAX_DEFER_SECONDS = 20
 
 
 class Interrupts:
-    """Turns either signal into KeyboardInterrupt: at once, unless a step has begun to change the weights.
+    """Turns Ctrl-C and SIGTERM into KeyboardInterrupt, at a moment when the weights can be saved.
 
-    Then the step may finish first. A second signal, or a long wait, ends that, and the step is lost.
+    While `must_defer` returns true, the interrupt waits for `raise_if_deferred`, so that a step that has begun to
+    change the weights can finish. A second signal or a long wait raises it anyway, and that step is lost.
     """
 
     def __init__(self) -> None:
@@ -39,8 +42,8 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _handle(self, *_: object) -> None:
-        if self._timer or not self.must_defer():
-            self._stop_timer()
+        self.raise_if_deferred()
+        if not self.must_defer():
             raise KeyboardInterrupt
         self._timer = threading.Timer(_MAX_DEFER_SECONDS, _thread.interrupt_main)
         self._timer.daemon = True
@@ -52,11 +55,8 @@ class Interrupts:
             self._timer = None
 
 
-T = TypeVar("T")
-
-
 def in_background(function: Callable[..., T], *arguments: object) -> Future[T]:
-    """Runs on a daemon thread: Python would wait at exit for an executor's."""
+    """Run a function on a daemon thread. At exit, Python would wait for an executor's thread, even a hung one."""
     future: Future[T] = Future()
 
     def work() -> None:
@@ -70,4 +70,5 @@ def in_background(function: Callable[..., T], *arguments: object) -> Future[T]:
 
 
 def cache_folder() -> Path:
+    """Return the folder of trimtab's disk caches, which is always safe to delete."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab")

@@ -1,4 +1,4 @@
-"""Numbers and other people's text, made fit to show."""
+"""Formats numbers, and text from users and models, for a terminal."""
 
 import re
 
@@ -6,12 +6,12 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that no text can drive the terminal that shows it."""
-    return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text)
+    """Escape control characters, so that no text can send commands to the terminal that shows it."""
+    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def excerpt(text: str, width: int) -> str:
-    """One printable line of at most `width` characters."""
+    """Return the start of a text as one printable line of at most `width` characters."""
     line = printable(text[: width + 1]).replace("\n", "\\n").replace("\t", " ")
     return line if len(line) <= width else line[: width - 1] + "…"
 
@@ -21,8 +21,9 @@ def format_bytes(count: float) -> str:
 
 
 def format_count(count: int) -> str:
-    size, suffix = next(((size, suffix) for size, suffix in ((1e9, "B"), (1e6, "M")) if count >= size), (1e3, "K"))
-    return f"{count / size:.3g}{suffix}"
+    if count >= 1e9:
+        return f"{count / 1e9:.3g}B"
+    return f"{count / 1e6:.3g}M" if count >= 1e6 else f"{count / 1e3:.3g}K"
 
 
 def format_seconds(seconds: float) -> str:
