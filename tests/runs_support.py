@@ -1,4 +1,4 @@
-"""Making small runs, and reading what they wrote."""
+"""Helpers that make small runs and read what they wrote."""
 
 import json
 from pathlib import Path
@@ -45,7 +45,7 @@ def checkpoints(run="run"):
 
 
 def outcome(run):
-    """All that must not depend on whether the run was ever stopped."""
+    """Return everything that must not depend on whether the run was ever stopped."""
     metrics = [
         {k: v for k, v in line.items() if not k.startswith(("seconds", "machine/"))} for line in lines("metrics", run)
     ]
@@ -65,7 +65,7 @@ def is_dry_run():
 
 
 def on_call(monkeypatch, owner, name, number, action):
-    """Do something just after the so-manieth call of a method."""
+    """Run `action` just after call `number` of a method, counting from 1."""
     original, calls = getattr(owner, name), []
 
     def wrapper(*arguments, **options):

@@ -41,6 +41,15 @@ def test_an_interval_stays_within_the_range_of_a_share_or_a_loss():
     assert summarize([-value for value in low]).interval == t_interval([-value for value in low])
 
 
+def test_the_interval_of_a_change_in_a_share_stays_between_minus_one_and_one():
+    low, high = [0.0, 0.0, 0.0, 0.25], [1.0, 1.0, 1.0, 0.75]
+    half = t_quantile(3) * stdev([1, 1, 1, 0.5]) / 2
+    assert paired_change(summarize(low), summarize(high)).interval == pytest.approx((0.875 - half, 1), abs=1e-4)
+    assert paired_change(summarize(high), summarize(low)).interval == pytest.approx((-1, half - 0.875), abs=1e-4)
+    losses = [summarize(values, is_loss=True) for values in (low, high)]
+    assert paired_change(*losses).interval == t_interval([1, 1, 1, 0.5])
+
+
 def test_one_row_has_no_interval_and_none_has_no_mean():
     assert (summarize([0.5]).interval, summarize([None]).mean) == (None, None)
 

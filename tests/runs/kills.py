@@ -1,4 +1,4 @@
-"""Runs in a child process, and dies at a chosen moment."""
+"""Trains in a child process that kills itself at a chosen moment."""
 
 import itertools
 import os
@@ -9,7 +9,7 @@ import trimtab
 
 
 def train_until(event_number, recipe, folder):
-    """Dies just before the so-manieth time that a file of the run is opened, renamed or removed."""
+    """Count the times that a file of the run is opened, renamed or removed, and die just before `event_number`."""
     os.chdir(folder)
     events = itertools.count()
     watched = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree")

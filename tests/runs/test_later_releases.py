@@ -178,14 +178,8 @@ def older(monkeypatch):
     return folder.path
 
 
-def opened(path):
-    folder = RunFolder(path)
-    folder.inspect()
-    return folder
-
-
 def test_an_older_format_is_migrated_in_memory_and_on_disk_only_when_it_resumes(older):
-    before, folder = snapshot("run"), opened(older)
+    before, folder = snapshot("run"), RunFolder.open(older)
     assert (folder.summary["renamed"], folder.stored_recipe()["sampling"]["top_p"]) == (True, 0.5)
     assert snapshot("run") == before
     folder.begin(0, to_tree(folder.stored_recipe()), {})
@@ -194,7 +188,7 @@ def test_an_older_format_is_migrated_in_memory_and_on_disk_only_when_it_resumes(
 
 @pytest.mark.parametrize("writes", [1, 2, 3])
 def test_a_migration_that_is_cut_short_is_done_again(older, monkeypatch, writes):
-    folder, write, written = opened(older), folder_module.write_atomically, []
+    folder, write, written = RunFolder.open(older), folder_module.write_atomically, []
 
     def write_then_stop(path, text):
         write(path, text)
@@ -205,14 +199,14 @@ def test_a_migration_that_is_cut_short_is_done_again(older, monkeypatch, writes)
     monkeypatch.setattr(folder_module, "write_atomically", write_then_stop)
     with pytest.raises(KeyboardInterrupt):
         folder.begin(0, to_tree(folder.stored_recipe()), {})
-    assert opened(older).stored_recipe()["sampling"]["top_p"] == 0.5
+    assert RunFolder.open(older).stored_recipe()["sampling"]["top_p"] == 0.5
 
 
 def test_an_older_run_with_a_damaged_recipe_can_be_restarted_but_not_resumed(older):
     (older / "recipe.yaml").write_text(dump_yaml(stored_recipe() | {"sampling": 5}))
     with pytest.raises(trimtab.InputError, match="missing or damaged"):
-        opened(older).stored_recipe()
-    opened(older).clear()
+        RunFolder.open(older).stored_recipe()
+    RunFolder.open(older).clear()
     assert summary()["restarting"]
 
 
@@ -222,4 +216,4 @@ def test_an_older_run_with_a_damaged_recipe_can_be_restarted_but_not_resumed(old
 def test_only_a_newer_format_is_called_newer(older, number, words):
     edit_summary(format=number)
     with pytest.raises(trimtab.InputError, match=words):
-        opened(older)
+        RunFolder.open(older)

@@ -13,7 +13,7 @@ import trimtab
 from tests.export.saved_run_support import export, same
 from tests.runs_support import checkpoints, lines, on_call, outcome, raising, snapshot, summary
 from trimtab.learner.learner import LocalLearner
-from trimtab.runs.checksums import CHECKSUMS, find_damage
+from trimtab.runs.checkpoints import CHECKSUMS, find_damage
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.saved_run import open_run
 from trimtab.runs.transactions import complete_publish, complete_restart, publish_model, stage_restart
@@ -51,12 +51,6 @@ def finished_run(name="run"):
     return folder
 
 
-def opened(name):
-    folder = RunFolder(Path(name).absolute())
-    folder.inspect()
-    return folder
-
-
 def flip_a_bit(path):
     content = bytearray(Path(path).read_bytes())
     content[-1] ^= 0x40
@@ -68,7 +62,7 @@ class Killed(BaseException):
 
 
 def is_killed_at(moment, monkeypatch, action, *arguments):
-    """Run `action`, with every change to a folder failing from the so-manieth on, as if the process had died."""
+    """Run `action`, with every change to a folder failing from call number `moment` on, as if the process had died."""
     calls = itertools.count()
 
     def dying(original):
@@ -107,15 +101,15 @@ def test_a_restart_killed_at_any_moment_leaves_one_whole_run(monkeypatch):
         folder = finished_run(name := f"run{moment}")
         if not is_killed_at(moment, monkeypatch, restart, folder):
             break
-        kept = open_run(name)
-        word = kept.checkpoint.read_text()
-        assert (kept.step, kept.folder.summary["word"], kept.warnings) == ({"old": 3, "new": 2}[word], word, ())
+        run = open_run(name)
+        word = run.checkpoint.read_text()
+        assert (run.step, run.folder.summary["word"], run.warnings) == ({"old": 3, "new": 2}[word], word, ())
         complete_restart(Path(name))
-        seen.add(settled := summary(name)["word"])
-        assert settled == "new" or word == "old"
-        assert checkpoints(name) == {"old": [1, 2, 3], "new": [2]}[settled]
-        assert {line["word"] for line in lines("metrics", name)} == {settled}
-        assert Path(name, "model/old.bin").exists() == (settled == "old")
+        seen.add(surviving := summary(name)["word"])
+        assert surviving == "new" or word == "old"
+        assert checkpoints(name) == {"old": [1, 2, 3], "new": [2]}[surviving]
+        assert {line["word"] for line in lines("metrics", name)} == {surviving}
+        assert Path(name, "model/old.bin").exists() == (surviving == "old")
         assert Path(name, "model/mine.gguf").exists()
     assert seen == {"old", "new"}
 
@@ -128,7 +122,7 @@ def test_replacing_the_model_never_leaves_a_mixture_and_keeps_the_users_files(mo
         if not is_killed_at(moment, monkeypatch, publish_model, folder, 4, Weights("new").save):
             break
         assert len({path.read_text() for path in folder.model.glob("weights*")}) <= 1
-        complete_publish(opened(folder.path))
+        complete_publish(RunFolder.open(folder.path))
         seen.add(word := (folder.model / "weights.safetensors").read_text())
         assert {path.name for path in folder.model.glob("*.[bg]*")} == {f"{word}.bin", "mine.gguf"}
         assert find_damage(folder.model) is None
@@ -141,12 +135,12 @@ def test_replacing_the_model_never_leaves_a_mixture_and_keeps_the_users_files(mo
 def test_damaged_weights_are_named_and_the_next_whole_ones_are_read(damage, file):
     finished_run()
     damage(f"run/checkpoints/step-000003/{file}")
-    kept = open_run("run")
-    assert (kept.step, kept.checkpoint) == (3, None)
-    assert f"step-000003 is damaged: {file}" in kept.warnings[0]
+    run = open_run("run")
+    assert (run.step, run.checkpoint) == (3, None)
+    assert f"step-000003 is damaged: {file}" in run.warnings[0]
     damage(f"run/model/{file}")
-    kept = open_run("run")
-    assert (kept.step, kept.model_dir, len(kept.warnings)) == (2, None, 2)
+    run = open_run("run")
+    assert (run.step, run.model_dir, len(run.warnings)) == (2, None, 2)
     with pytest.raises(trimtab.InputError, match="step-000003 is damaged"):
         open_run("run", "3")
 
@@ -298,9 +292,9 @@ def test_a_disk_that_fills_at_any_file_is_explained_and_loses_nothing(recipe, mo
                 break
             except trimtab.TrimtabError as error:
                 assert "No space left" in str(error)
-        kept = open_run("run")
-        assert kept.step in (1, 2)
-        assert kept.warnings == ()
+        run = open_run("run")
+        assert run.step in (1, 2)
+        assert run.warnings == ()
     assert len(tried) > 10
     assert outcome("run")[3] == outcome("unbroken")[3]
 

@@ -36,10 +36,8 @@ def close_to(values):
     return pytest.approx(values, abs=2e-4)
 
 
-def opened(name):
-    folder = RunFolder(Path("runs", name).absolute())
-    folder.inspect()
-    return folder
+def open_folder(name):
+    return RunFolder.open(Path("runs", name).absolute())
 
 
 def exported_logits(name, to="hf"):
@@ -48,7 +46,7 @@ def exported_logits(name, to="hf"):
 
 
 def assert_resumes_as_released(name, overrides):
-    settings = dict(dotted_items(opened(name).stored_recipe()))
+    settings = dict(dotted_items(open_folder(name).stored_recipe()))
     trimtab.train(trimtab.Recipe.load(f"{name}.yaml", overrides))
     assert f"Resuming after step {STORED_STEP}" in Path("runs", name, "train.log").read_text()
     found, expected = results(f"runs/{name}"), EXPECTED[name]
@@ -59,7 +57,7 @@ def assert_resumes_as_released(name, overrides):
     assert ["record" in line for line in of_the_start] == [False, True]  # The stored score is not relied on.
     assert exported_logits(name) == close_to(expected["final_logits"])
     assert summary(f"runs/{name}")["format"] == current_format()
-    now = dict(dotted_items(opened(name).stored_recipe()))
+    now = dict(dotted_items(open_folder(name).stored_recipe()))
     kept = [
         key for key in settings if not key.startswith(("resources.", "run.steps")) and "/" not in str(settings[key])
     ]
@@ -100,7 +98,7 @@ def test_it_exports_the_same_model(name):
 def test_the_migration_finds_the_keys_that_were_given(name):
     """Format 1 did not record them. A key that was given its default value counts as not given."""
     given = {*given_keys(trimtab.Recipe.load(f"{name}.yaml"))}
-    found = set(opened(name).given_keys())
+    found = set(open_folder(name).given_keys())
     assert found - given <= {"tuning.dtype", "trust_remote_code"}
     assert given - found <= {"algorithm.name"}
 

@@ -93,7 +93,7 @@ def test_a_signal_leaves_a_checkpoint_of_the_last_whole_step(
     assert outcome("run") == outcome("unbroken")
 
 
-def outlast_the_patience():
+def interrupt_and_outlast_the_deferral():
     signal.raise_signal(signal.SIGINT)
     for _ in range(3000):
         time.sleep(0.01)
@@ -103,7 +103,7 @@ def test_half_a_step_is_never_saved(recipe, monkeypatch):
     changes = {"algorithm": {"updates_per_step": 2}}
     trimtab.train(recipe(run={"dir": "unbroken", "steps": 4}, **changes))
     monkeypatch.setattr(runtime, "_MAX_DEFER_SECONDS", 0.01)
-    on_call(monkeypatch, LocalLearner, "step", 7, outlast_the_patience)
+    on_call(monkeypatch, LocalLearner, "step", 7, interrupt_and_outlast_the_deferral)
     with pytest.raises(KeyboardInterrupt):
         trimtab.train(recipe(run={"steps": 4, "save_every": 2}, **changes))
     assert checkpoints() == [2]

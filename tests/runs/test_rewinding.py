@@ -18,12 +18,6 @@ def trained(recipe):
     return job
 
 
-def opened(name):
-    folder = RunFolder(Path(name))
-    folder.inspect()
-    return folder
-
-
 def test_going_back_sets_the_later_steps_aside_and_repeats_them_exactly(trained):
     first, before = outcome("run"), snapshot("run")
     for options, message in [({}, "Kept steps: 1, 2, 3"), ({"restart": True}, "only one")]:
@@ -57,12 +51,12 @@ def test_going_back_can_be_cut_short_at_any_rename_and_loses_nothing(trained, mo
             for method in ("rename", "replace"):
                 patch.setattr(Path, method, dying(getattr(Path, method), calls, moment))
             try:
-                rewind(opened(name), 1)
+                rewind(RunFolder.open(Path(name)), 1)
                 break
             except Killed:
                 pass
-        assert step_to_resume(opened(name), None) == 1
-        complete_rewind(opened(name))
+        assert step_to_resume(RunFolder.open(Path(name)), None) == 1
+        complete_rewind(RunFolder.open(Path(name)))
         assert (checkpoints(name), len(lines("metrics", name)), summary(name)["steps"]) == ([1], 1, 1)
         assert (outcome(f"{name}/set-aside/1"), checkpoints(f"{name}/set-aside/1")) == (first, [2, 3])
     assert moment > 6

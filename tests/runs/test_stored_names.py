@@ -104,12 +104,6 @@ def assert_names(found, expected):
     assert set(found) == set(expected.split())
 
 
-def opened(path):
-    folder = RunFolder(path)
-    folder.inspect()
-    return folder
-
-
 def read_json(path):
     return json.loads(Path(path).read_bytes())
 
@@ -240,7 +234,7 @@ def test_a_line_of_evals_jsonl():
 
 
 def test_the_keys_of_a_stage():
-    (stage,) = stages_to_json([stage_of_run(opened(RELEASE / "runs/sft"), 2)])
+    (stage,) = stages_to_json([stage_of_run(RunFolder.open(RELEASE / "runs/sft"), 2)])
     assert_names(
         stage,
         """start commit algorithm tuning step metric score_before score_after on_training_rows train_fingerprint
@@ -297,5 +291,5 @@ def test_the_source_gets_only_keys_that_the_summary_has():
 
 def test_a_summary_key_from_a_later_release_survives_an_update():
     Path("summary.json").write_text(json.dumps({"format": 2, "versions": {"trimtab": "9"}, "later": [1]}))
-    opened(Path()).update_summary(steps=1)
+    RunFolder.open(Path()).update_summary(steps=1)
     assert summary(".") == {"format": 2, "versions": {"trimtab": "9"}, "later": [1], "steps": 1}

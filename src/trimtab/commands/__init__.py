@@ -1,4 +1,4 @@
-"""What each command does, start to end. torch is imported only once the recipe and the rows have passed."""
+"""What each command does, apart from its parsing and display in `cli/`. This file has the two that are public."""
 
 import logging
 import os
@@ -22,24 +22,24 @@ AnyRecipe = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def train(recipe: AnyRecipe, *, restart: bool = False, from_step: int | None = None) -> Result:
-    """Check, plan, evaluate, train and evaluate again, printing a line a step.
+    """Validate the inputs, plan, evaluate, train and evaluate again, printing one line per step.
 
     `recipe` is a `Recipe`, a dict of its keys, the path of a recipe file, or "demo". A run resumes from its
     folder's latest checkpoint; `restart` starts over, and replaces that run once the new one has a checkpoint.
     `from_step` resumes from an earlier checkpoint, and sets what came after it aside.
 
-    Raises `InputError` for bad input, and `TrimtabError` if the run cannot go on. KeyboardInterrupt passes
-    through, after a checkpoint.
+    Raises `InputError` for bad input, and `TrimtabError` if the run cannot continue. After Ctrl-C, it saves a
+    checkpoint and lets the KeyboardInterrupt propagate.
     """
     screen = logging.StreamHandler(sys.stdout)
     return run_training(_as_recipe(recipe), restart=restart, from_step=from_step, screen=screen, progress=Progress())
 
 
 def plan(recipe: AnyRecipe, machine: Machine | str | os.PathLike[str] | None = None) -> Plan:
-    """How a recipe would run, and in how much memory, without loading a weight.
+    """Predict how a recipe would run and how much memory it would need, without loading any weights.
 
-    `machine` is this one by default; or a `Machine`, a name such as "rtx3070", or the path of a saved description.
-    A recipe that does not fit is no error: see `fits` and `suggestions`.
+    `machine` is a `Machine`, a name such as "rtx3070", or the path of a saved description. The default is this machine.
+    A recipe that does not fit raises no error, so check the plan's `fits` and `suggestions`.
     """
     machine = os.fspath(machine) if isinstance(machine, os.PathLike) else machine
     recipe = _as_recipe(recipe)

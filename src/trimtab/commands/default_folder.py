@@ -1,4 +1,4 @@
-"""The run folder of a recipe that names none, which only a call from Python can give."""
+"""Chooses the run folder of a recipe that has no `run.dir`, which only a recipe built in Python can lack."""
 
 import glob
 from collections.abc import Iterator, Mapping
@@ -30,25 +30,23 @@ def default_run_dir(recipe: Recipe, digest: str) -> str:
     """Return the first of `runs/MODEL`, `runs/MODEL-2` and so on that holds this job, or else the first free one."""
     stem = resolve_path(f"runs/{Path(recipe.model).name}")
     first = Path(expand_variables(stem, "run.dir"))
-    endings = [path.name.removeprefix(first.name) for path in first.parent.glob(f"{glob.escape(first.name)}-*")]
+    suffixes = [path.name.removeprefix(first.name) for path in first.parent.glob(f"{glob.escape(first.name)}-*")]
     taken = set()
-    for ending in ["", *sorted(ending for ending in endings if ending[1:].isdecimal())]:
-        folder = RunFolder(first.with_name(first.name + ending))
-        if holds_run(folder.path):
-            folder.inspect()
-        if folder.has_progress():
+    for suffix in ["", *sorted(suffix for suffix in suffixes if suffix[1:].isdecimal())]:
+        path = first.with_name(first.name + suffix)
+        if holds_run(path) and (folder := RunFolder.open(path)).has_progress():
             if _is_same_job(folder, digest):
-                return stem + ending
-            taken.add(ending)
+                return stem + suffix
+            taken.add(suffix)
     free = (f"-{number}" if number > 1 else "" for number in count(1))
-    return stem + next(ending for ending in free if ending not in taken)
+    return stem + next(suffix for suffix in free if suffix not in taken)
 
 
 def _is_same_job(folder: RunFolder, digest: str) -> bool:
-    """Other differences between the two recipes are refused by name when the run resumes."""
+    """Whether a run has the same Python values. Any other difference between the recipes is refused on resume."""
     if (stored := folder.summary.get("python_values")) is not None:
         return bool(stored == digest)
-    # Nothing was recorded. An unfinished run may go on, since it is scored again, but its result is never handed out.
+    # An older run has no digest. It may be resumed, which scores it again, but its finished result is never reused.
     return not digest or folder.summary.get("status") != "finished"
 
 

@@ -1,4 +1,4 @@
-"""`eval`, up to the point where torch is needed."""
+"""`trimtab eval`, up to the point where it needs torch. `eval_run.py` does the scoring."""
 
 import logging
 from functools import partial
@@ -19,53 +19,48 @@ from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
 
 
 def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: Progress) -> EvalResult:
+    """Score a step of the run that `name` leads to, or the starting model of a recipe that has not been trained."""
     path, _ = find_run(name)
     names_folder = path.is_dir() and Path(name).is_dir() and path.samefile(name)
     reopen = None
-    if names_folder or _is_trained(path):
+    if names_folder or (holds_run(path) and RunFolder.open(path).has_progress()):
         reopen = partial(open_run, name, None if step == "0" else step)
         recipe = _stored_recipe(reopen(verify=False), None if names_folder else name)
     elif step in (None, "0"):
         recipe = Recipe.load(name)
     else:
-        raise InputError(f"--step {step}: {name} has not been trained. Leave it out to score the starting model.")
+        remedy = "Leave out --step to score the starting model."
+        raise InputError(f"{name} has not been trained.", key="--step", remedy=remedy)
     if recipe.data.eval is None:
         raise InputError(
-            f"{name}: nothing is held out, so there is nothing to score. Set data.eval in a recipe that is not trained "
-            "yet. To score a trained model, give its model/ folder as that recipe's model."
+            f"{name}: nothing is held out, so there is nothing to score.",
+            remedy="Write a new recipe that sets data.eval. To score a trained model, use its model/ folder as that "
+            "recipe's model.",
         )
-    with run_log_for(recipe, screen), Interrupts(), open_inputs(recipe, path if names_folder else None) as inputs:
-        try:
-            progress.set_activity("Loading the model")
-            from trimtab.commands.eval_run import rescore
+    with (
+        run_log_for(recipe, screen),
+        Interrupts(),
+        open_inputs(recipe, path if names_folder else None) as inputs,
+        progress.showing("Loading the model"),
+    ):
+        from trimtab.commands.eval_run import score_run
 
-            # Those imports take seconds, in which a run that is going on may have replaced its checkpoints.
-            return rescore(inputs, reopen() if reopen else None, trained=step != "0", progress=progress)
-        finally:
-            progress.set_activity(None)
-
-
-def _is_trained(path: Path) -> bool:
-    folder = RunFolder(path)
-    if holds_run(path):
-        folder.inspect()
-    return folder.has_progress()
+        # That import takes seconds, in which a run that is still training may have replaced its checkpoints.
+        return score_run(inputs, reopen() if reopen else None, trained=step != "0", progress=progress)
 
 
 def _stored_recipe(run: SavedRun, named_recipe: str | None) -> Recipe:
-    """`named_recipe` is the file that the user gave, if not the folder. It has the credentials, and gives consent."""
+    """Return the run's recipe. If the user named a recipe file, that supplies credentials and allows code to run."""
     credentials = {}
     if named_recipe and lacks_credentials(run.tree):
         credentials = credentials_in(to_tree(Recipe.load(named_recipe)))
     with run.hiding_secrets():
-        recipe = Recipe(
-            **with_credentials(relocate_paths(run.tree, run.relocate_path), credentials)
-            | {"trust_remote_code": run.trust_remote_code}
-        )
-    if named_recipe is None and (deed := next(needing_consent(recipe, run.folder.path), None)):
+        tree = with_credentials(relocate_paths(run.tree, run.relocate_path), credentials)
+        recipe = Recipe(**tree | {"trust_remote_code": run.trust_remote_code})
+    if named_recipe is None and (untrusted := next(needing_consent(recipe, run.folder.path), None)):
         raise InputError(
-            f"{run.secrets.hide(deed)} came with the run folder, and opening a run folder runs none of its code, "
-            "calls none of its servers and reads none of your variables. If you trust it, name your own recipe or "
-            f"{run.folder.path / 'recipe.yaml'} in place of the folder."
+            f"{run.secrets.hide(untrusted)} came with the run folder. When you name a folder, trimtab runs none of its "
+            "code, calls none of its servers and reads none of your environment variables.",
+            remedy=f"If you trust it, name your own recipe or {run.folder.path / 'recipe.yaml'} instead.",
         )
     return recipe

@@ -37,7 +37,7 @@ def run_training(
     recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
 
     with run_log_for(recipe, screen) as run_log, Interrupts() as interrupts, explain_file_errors(resumable=False):
-        folder = _inspect_folder(run_dir, recipe)
+        folder = _open_folder(run_dir, recipe)
         with lock_folder(folder.path):
             _finish_interrupted_writes(folder)
             step_to_resume(folder, from_step)  # This refuses a step that has no checkpoint.
@@ -53,9 +53,10 @@ def run_training(
                     return Trainer(inputs, start, interrupts, progress).train()
 
 
-def _inspect_folder(run_dir: str, recipe: Recipe) -> RunFolder:
-    """Refuse a folder that holds one of the recipe's models, or files that are not a run's."""
-    folder, algorithm = RunFolder(Path(resolve_path(expand_variables(run_dir, "run.dir")))), recipe.algorithm
+def _open_folder(run_dir: str, recipe: Recipe) -> RunFolder:
+    """Open the run folder, but refuse one that holds one of the recipe's models, or files that are not a run's."""
+    folder = RunFolder(Path(resolve_path(expand_variables(run_dir, "run.dir"))))
+    algorithm = recipe.algorithm
     models = [recipe.model, algorithm.teacher, algorithm.critic.model if algorithm.critic else None]
     folder.refuse_models(Path(expand_variables(name, "model")) for name in models if name)
     folder.inspect()

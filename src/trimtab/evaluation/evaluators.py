@@ -1,10 +1,9 @@
-"""The held-out score."""
+"""Measures the held-out score: the reward of sampled completions, or a loss for the algorithms without a reward."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from statistics import fmean
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.protocols import Learner, Placement, Teacher
 from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
-from trimtab.evaluation.stats import pass_at_k, summarize, units_of
+from trimtab.evaluation.stats import pass_at_k, summarize
 from trimtab.preprocess.dataset import Example, Examples
 from trimtab.recipe.schema import EvalConfig
 from trimtab.rewards.scorer import ScoreRanges
@@ -22,194 +21,181 @@ from trimtab.rollout.batches import episode_metric, episode_samples
 from trimtab.rollout.limits import EVAL_EPISODES_PER_CHUNK
 from trimtab.rollout.runner import RolloutRunner
 
-_PASS_MARK = 1 - 1e-9  # Weights such as 0.7, 0.2 and 0.1 add up to a little less than 1.
+_PASS_MARK = 1 - 1e-9  # Reward weights such as 0.7, 0.2 and 0.1 add up to a little less than 1.
+
+RowLoss = tuple[float, float]
+"""A row's loss per token, and its number of tokens."""
 
 
-class Evaluator(Protocol):
+@dataclass(kw_only=True)
+class Evaluator:
+    """Scores the current weights on the first `rows` held-out rows. The other fields are those of `EvalResult`."""
+
     rows: int
+    record: Mapping[str, str]
+    units: Sequence[int]
+    on_training_rows: bool
 
-    def __call__(self, step: int) -> EvalResult:
-        """Of the weights as they are now, which are those of `step`."""
+    def evaluate(self, step: int) -> EvalResult:
+        """Score the weights as they are now, which must be those of `step`."""
+        return replace(self._measure(step), record=self.record, on_training_rows=self.on_training_rows)
 
+    def _measure(self, step: int) -> EvalResult:
+        raise NotImplementedError
 
-class RecordedEvaluator:
-    """Gives each score of another evaluator the record of what produced it, and what is known of its rows."""
-
-    def __init__(
-        self, evaluator: Evaluator, record: Mapping[str, str], inputs: Sequence[int], *, on_training_rows: bool
-    ) -> None:
-        """`inputs` holds a hash of each held-out row's input."""
-        self._units = units_of(inputs[: evaluator.rows])
-        self._evaluator = evaluator
-        self.rows = evaluator.rows
-        self.record = record
-        self.on_training_rows = on_training_rows
-
-    def __call__(self, step: int) -> EvalResult:
-        score = self._evaluator(step)
-        if self._units:
-            others = {name: self._with_units(other) for name, other in score.others.items()}
-            score = replace(self._with_units(score), others=others)
-        return replace(score, record=self.record, on_training_rows=self.on_training_rows)
-
-    def _with_units(self, score: EvalResult) -> EvalResult:
-        interval = summarize(score.values, score.weights, is_loss=score.is_loss, units=self._units).interval
-        return replace(score, interval=interval, units=self._units)
+    def _mean_loss(self, losses: Sequence[RowLoss]) -> EvalResult:
+        values, tokens = [loss for loss, _ in losses], [count for _, count in losses]
+        return summarize(values, tokens, metric="loss", is_loss=True, units=self.units)
 
 
-class RolloutEvaluator:
-    """Every evaluation draws the same noise, so a change in score comes from the weights."""
+@dataclass(kw_only=True)
+class RolloutEvaluator(Evaluator):
+    """Samples and scores completions. Every evaluation uses the same random numbers, so only the weights differ."""
 
-    def __init__(
-        self,
-        rollouts: RolloutRunner,
-        placement: Placement,
-        tasks: Tasks,
-        settings: EvalConfig,
-        sampling_params: SamplingParams,
-        teacher: Teacher | None = None,
-    ) -> None:
-        """With a `teacher`, the score is the divergence from it."""
-        self._rollouts, self._tasks, self._decoding, self._teacher = rollouts, tasks, sampling_params, teacher
-        self._placement = placement
-        self._samples = samples = settings.samples
-        self._metric = f"pass@{settings.pass_k}" if settings.pass_k else settings.metric or "reward"
-        # By name, with the k of those that are pass@k.
-        self._measured = {self._metric: settings.pass_k, "reward": None}
-        self._measured |= {f"pass@{samples}": samples} if samples > 1 else {}
-        self.rows = min(len(tasks), settings.limit or len(tasks))
+    tasks: Tasks
+    settings: EvalConfig
+    sampling_params: SamplingParams
+    rollouts: RolloutRunner
+    placement: Placement
+    teacher: Teacher | None
+    """If set, the score is the KL divergence from it, and not a reward."""
 
-    def __call__(self, step: int) -> EvalResult:
-        if self._teacher:
-            parts = (teacher_losses(part, self._teacher, self._decoding.temperature) for part in self._played(step))
-            return _mean_loss([loss for part in parts for loss in part])
-        values: dict[str, list[float | None]] = {name: [None] * self.rows for name in self._measured}
+    def _measure(self, step: int) -> EvalResult:
+        if not self.teacher:
+            return self._measure_rewards(step)
+        temperature = self.sampling_params.temperature
+        losses = (teacher_losses(groups, self.teacher, temperature) for groups in self._scored_chunks(step))
+        return self._mean_loss(list(chain.from_iterable(losses)))
+
+    def _measure_rewards(self, step: int) -> EvalResult:
+        samples, pass_k = self.settings.samples, self.settings.pass_k
+        source = "reward" if pass_k else self.settings.metric or "reward"
+        metric = f"pass@{pass_k}" if pass_k else source
+        k_by_metric = {metric: pass_k, "reward": None}  # None stands for a mean.
+        if samples > 1:
+            k_by_metric[f"pass@{samples}"] = samples
+
+        values: dict[str, list[float | None]] = {name: [None] * self.rows for name in k_by_metric}
         unscored = [0] * self.rows
-        given: set[str] = set()
-        measures: set[float] = set()
-        source = "reward" if self._measured[self._metric] else self._metric
-        for row, group in self._settled(step):
-            for name, k in self._measured.items():
-                values[name][row] = _passing(group, k) if k else _mean(group, name)
+        numeric_keys: set[str] = set()
+        seen_values: set[float] = set()
+        for row, group in self._scored_rows(step):
+            for name, k in k_by_metric.items():
+                values[name][row] = _group_pass_at_k(group, k) if k else _group_mean(group, name)
             unscored[row] = sum(_is_unscored(episode, source) for episode in group)
-            measures |= {value for episode in group if (value := episode_metric(episode, source)) is not None}
-            given |= {
-                name for episode in group for name in episode.rewards if episode_metric(episode, name) is not None
-            }
-        others = {name: summarize(each, metric=name) for name, each in values.items()}
-        score = others.pop(self._metric)
-        # A reward's keys are known only once it has run.
-        if step == 0 and score.count == 0 and given and "/" in self._metric:
-            raise InputError(
-                f"eval.metric: no held-out completion got a number for {self._metric}. "
-                f"{did_you_mean(self._metric, sorted(given))}"
-            )
-        if self._measured[self._metric]:  # One unscored completion might have been the one that passes.
+            seen_values.update(_group_values(group, source))
+            for episode in group:
+                numeric_keys.update(key for key in episode.rewards if episode_metric(episode, key) is not None)
+
+        others = {name: summarize(column, metric=name, units=self.units) for name, column in values.items()}
+        score = others.pop(metric)
+        if step == 0 and score.count == 0 and numeric_keys and "/" in metric:  # Keys are known once a reward has run.
+            remedy = did_you_mean(metric, sorted(numeric_keys))
+            raise InputError(f"no held-out completion got a number for {metric}.", key="eval.metric", remedy=remedy)
+        if pass_k:  # One unscored completion might have been the one that passes.
             shares = [float(count > 0 and value != 1) for count, value in zip(unscored, score.values, strict=True)]
-            measures = {0.0, 1.0}
+            seen_values = {0.0, 1.0}
         else:
-            shares = [count / self._samples for count in unscored]
+            shares = [count / samples for count in unscored]
         return replace(
             score,
             others=others,
             unscored=sum(unscored),
             unscored_shares=shares if any(unscored) else (),
-            extremes=(min(measures), max(measures)) if measures else (),
+            extremes=(min(seen_values), max(seen_values)) if seen_values else (),
         )
 
-    def _settled(self, step: int) -> Iterator[tuple[int, list[Episode]]]:
-        """Yield each row's number and episodes. Failed rewards come last, at the worst of the whole evaluation."""
+    def _scored_rows(self, step: int) -> Iterator[tuple[int, list[Episode]]]:
+        """Yield each row's number and episodes. Rows with a failed reward come last, once its worst value is known."""
         ranges = ScoreRanges()
         with_failures = {}
-        for row, group in enumerate(chain.from_iterable(self._rollouts.penalize_failures_across(self._played(step)))):
+        chunks = self.rollouts.penalize_failures_across(self._scored_chunks(step))
+        for row, group in enumerate(chain.from_iterable(chunks)):
             ranges.observe(group)
             if any(episode.failed_rewards for episode in group):
                 with_failures[row] = group
             else:
                 yield row, group
         for row, group in with_failures.items():
-            yield row, self._rollouts.scorer.penalize_failures(group, ranges)
+            yield row, self.rollouts.scorer.penalize_failures(group, ranges)
 
-    def _played(self, step: int) -> Iterator[list[list[Episode]]]:
-        stride = max(1, EVAL_EPISODES_PER_CHUNK // self._samples)
-        # A run's first stretch is short, so that a broken reward shows at once.
-        second = max(1, stride // 8) if step == 0 else stride
-        for first, end in pairwise([0, *range(second, self.rows, stride), self.rows]):
-            tasks = {number: self._tasks[number] for number in range(first, end)}
-            with self._placement.sampling() as sampler:
-                self._placement.sync_weights()
-                sampled = self._rollouts.sample(sampler, tasks, self._samples, self._decoding, stream=0)
-            yield self._rollouts.score(sampled, steps_done=step)[0]
+    def _scored_chunks(self, step: int) -> Iterator[list[list[Episode]]]:
+        """Sample and score the rows a chunk at a time. A run's first is small, so that a broken reward shows soon."""
+        chunk_rows = max(1, EVAL_EPISODES_PER_CHUNK // self.settings.samples)
+        first_chunk_rows = max(1, chunk_rows // 8) if step == 0 else chunk_rows
+        for start, end in pairwise([0, *range(first_chunk_rows, self.rows, chunk_rows), self.rows]):
+            tasks = {row: self.tasks[row] for row in range(start, end)}
+            with self.placement.sampling() as sampler:
+                self.placement.sync_weights()
+                sampled = self.rollouts.sample(sampler, tasks, self.settings.samples, self.sampling_params, stream=0)
+            yield self.rollouts.score(sampled, steps_done=step)[0]
 
 
-class LossEvaluator:
-    def __init__(self, examples: Examples, settings: EvalConfig, learner: Learner, beta: float | None) -> None:
-        """With DPO's `beta`, the examples are pairs."""
-        self._examples, self._learner, self._beta = examples, learner, beta
-        self.rows = min(len(examples), settings.limit or len(examples))
+@dataclass(kw_only=True)
+class LossEvaluator(Evaluator):
+    """Computes the loss of SFT or DPO on the held-out examples."""
 
-    def __call__(self, step: int) -> EvalResult:
-        ends = pairwise([*range(0, self.rows, EVAL_EPISODES_PER_CHUNK), self.rows])
-        parts = ([self._examples[number] for number in range(first, end)] for first, end in ends)
-        if self._beta is None:
-            return _mean_loss([loss for part in parts for loss in likelihood_losses(part, self._learner)])
-        margins = [margin for part in parts for margin in preference_margins(part, self._learner, self._beta)]
+    examples: Examples
+    learner: Learner
+    dpo_beta: float | None
+
+    def _measure(self, step: int) -> EvalResult:
+        bounds = pairwise([*range(0, self.rows, EVAL_EPISODES_PER_CHUNK), self.rows])
+        chunks = ([self.examples[row] for row in range(start, end)] for start, end in bounds)
+        if self.dpo_beta is None:
+            return self._mean_loss([loss for chunk in chunks for loss in _sft_losses(chunk, self.learner)])
+        margins = [margin for chunk in chunks for margin in _dpo_margins(chunk, self.learner, self.dpo_beta)]
         losses = dpo_loss(torch.tensor(margins, dtype=torch.float64)).tolist()
-        # A tie, as every pair is before training, counts half.
-        accuracy = summarize([0.5 if margin == 0 else float(margin > 0) for margin in margins], metric="accuracy")
-        return replace(summarize(losses, metric="loss", is_loss=True), others={"accuracy": accuracy})
+        wins = [0.5 if margin == 0 else float(margin > 0) for margin in margins]  # Before training, every pair ties.
+        accuracy = summarize(wins, metric="accuracy", units=self.units)
+        return replace(summarize(losses, metric="loss", is_loss=True, units=self.units), others={"accuracy": accuracy})
 
 
-def _mean_loss(losses: Sequence[tuple[float, float]]) -> EvalResult:
-    return summarize([loss for loss, _ in losses], [tokens for _, tokens in losses], metric="loss", is_loss=True)
+def teacher_losses(groups: Sequence[Sequence[Episode]], teacher: Teacher, temperature: float) -> list[RowLoss]:
+    """Estimate each group's per-token KL divergence from the teacher, from the tokens sampled at `temperature`."""
+    samples_by_group = [episode_samples(group) for group in groups]
+    # A greedy sampler reports its log-probabilities at temperature 1.
+    scores = iter(teacher.score(list(chain.from_iterable(samples_by_group)), temperature=temperature or 1.0))
+    losses: list[RowLoss] = []
+    for samples in samples_by_group:
+        tokens = sum(int(sample.loss_mask.sum()) for sample in samples)
+        total = sum(float(sample.values.require("rollout_logprobs").sum() - next(scores).sum()) for sample in samples)
+        losses.append((total / max(1, tokens), tokens))
+    return losses
+
+
+def _sft_losses(examples: Sequence[Example], learner: Learner) -> Iterator[RowLoss]:
+    scores = iter(learner.score([sample for example in examples for sample in example.samples]))
+    for example in examples:
+        tokens = sum(int(sample.loss_mask.sum()) for sample in example.samples)
+        logprob = sum(float(score.sum(dtype=np.float64)) for score in islice(scores, len(example.samples)))
+        yield -logprob / tokens, tokens
+
+
+def _dpo_margins(examples: Sequence[Example], learner: Learner, beta: float) -> list[float]:
+    """Return each pair's margin: β times the chosen answer's log-ratio to the reference, minus the rejected one's."""
+    samples = [sample for example in examples for sample in example.samples]
+    policy = np.array([score.sum(dtype=np.float64) for score in learner.score(samples)])
+    reference = np.array([score.sum(dtype=np.float64) for score in learner.score(samples, reference=True)])
+    log_ratios = policy - reference
+    return (beta * (log_ratios[::2] - log_ratios[1::2])).tolist()
 
 
 def _is_unscored(episode: Episode, metric: str) -> bool:
-    """Whether a failure left the episode without a value. A reward that returns None only does not apply."""
+    """Whether a failure left the episode without a value. A reward that returns None has not failed."""
     has_failed = episode.error is not None or any(name.endswith("/error") for name in episode.rewards)
     return has_failed and episode_metric(episode, metric) is None
 
 
-def _mean(group: Sequence[Episode], metric: str) -> float | None:
-    values = [value for episode in group if (value := episode_metric(episode, metric)) is not None]
+def _group_values(group: Sequence[Episode], metric: str) -> list[float]:
+    return [value for episode in group if (value := episode_metric(episode, metric)) is not None]
+
+
+def _group_mean(group: Sequence[Episode], metric: str) -> float | None:
+    values = _group_values(group, metric)
     return fmean(values) if values else None
 
 
-def _passing(group: Sequence[Episode], k: int) -> float | None:
+def _group_pass_at_k(group: Sequence[Episode], k: int) -> float | None:
     rewards = [episode.reward for episode in group if episode.reward is not None]
     return pass_at_k(k, len(group), sum(reward >= _PASS_MARK for reward in rewards)) if rewards else None
-
-
-def likelihood_losses(examples: Sequence[Example], learner: Learner) -> list[tuple[float, float]]:
-    """For each example: its loss a token, and how many tokens that is the mean of."""
-    scores = iter(learner.score([sample for example in examples for sample in example.samples]))
-    counts = [sum(int(sample.loss_mask.sum()) for sample in example.samples) for example in examples]
-    totals = [sum(float(score.sum(dtype=np.float64)) for score in islice(scores, len(e.samples))) for e in examples]
-    return [(-total / count, count) for total, count in zip(totals, counts, strict=True)]
-
-
-def preference_margins(examples: Sequence[Example], learner: Learner, beta: float) -> list[float]:
-    """For each pair: how much more than at the start the chosen answer is preferred, times β."""
-    samples = [sample for example in examples for sample in example.samples]
-    now, start = (
-        np.array([score.sum(dtype=np.float64) for score in learner.score(samples, reference=reference)])
-        for reference in (False, True)
-    )
-    return (beta * ((now - start)[::2] - (now - start)[1::2])).tolist()
-
-
-def teacher_losses(
-    groups: Sequence[Sequence[Episode]], teacher: Teacher, temperature: float
-) -> list[tuple[float, float]]:
-    """For each row: the KL divergence from the teacher per token, estimated from the tokens drawn, and their number.
-
-    `temperature` is the one that they were drawn at. A greedy sampler reports log-probabilities at temperature 1.
-    """
-    samples = [episode_samples(group) for group in groups]
-    scores = iter(teacher.score([sample for own in samples for sample in own], temperature=temperature or 1.0))
-    losses: list[tuple[float, float]] = []
-    for own in samples:
-        count = sum(int(sample.loss_mask.sum()) for sample in own)
-        total = sum(float(sample.values.require("rollout_logprobs").sum() - next(scores).sum()) for sample in own)
-        losses.append((total / max(1, count), count))
-    return losses

@@ -1,4 +1,4 @@
-"""Records in a checkpoint, as JSON with the arrays beside it. Reading them runs no code."""
+"""Stores batches in a checkpoint as JSON, with their arrays in a safetensors file. Loading them runs no code."""
 
 import json
 from collections.abc import Mapping
@@ -31,63 +31,62 @@ _ROLLOUT_LOGPROBS_KEY = "sampled"
 
 
 def write_records(stem: Path, value: Any) -> None:
-    """What is neither a record nor plain data, such as a date in a row, is kept as its text."""
+    """Write `STEM.json` and `STEM.safetensors`. A value of any other type, such as a date in a row, becomes text."""
     arrays: dict[str, Any] = {}
-    seen: dict[int, tuple[Any, Any]] = {}
-    """With the item itself, whose id could otherwise pass to another."""
+    encoded: dict[int, tuple[Any, Any]] = {}  # Each item is kept beside its encoding, so that its id is not reused.
 
-    def stored(array: Any) -> str:
-        arrays[name := str(len(arrays))] = np.ascontiguousarray(array)
+    def add_array(array: Any) -> str:
+        name = str(len(arrays))
+        arrays[name] = np.ascontiguousarray(array)
         return name
 
-    def plain(item: Any) -> Any:
-        """An array is stored once, however many of a group's episodes hold it."""
-        if id(item) not in seen:
-            seen[id(item)] = item, converted(item)
-        return seen[id(item)][1]
+    def encode_once(item: Any) -> Any:
+        """An array that the episodes of a group share is stored only once."""
+        if id(item) not in encoded:
+            encoded[id(item)] = item, encode(item)
+        return encoded[id(item)][1]
 
-    def converted(item: Any) -> Any:
+    def encode(item: Any) -> Any:
         if tag := _TAGS.get(type(item)):
-            return {tag: {field.name: plain(getattr(item, field.name)) for field in fields(item)}}
+            return {tag: {field.name: encode_once(getattr(item, field.name)) for field in fields(item)}}
         if isinstance(item, TokenValues):
-            return converted(_with_key_renamed(item.present(), "rollout_logprobs", _ROLLOUT_LOGPROBS_KEY))
+            return encode(_rename_key(item.present(), "rollout_logprobs", _ROLLOUT_LOGPROBS_KEY))
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-            return {"array": stored(item)}
+            return {"array": add_array(item)}
         if isinstance(item, bytes):
-            return {"bytes": stored(np.frombuffer(item, np.uint8))}
+            return {"bytes": add_array(np.frombuffer(item, np.uint8))}
         if isinstance(item, Mapping):
-            return {"dict": {str(key): plain(each) for key, each in item.items()}}
+            return {"dict": {str(key): encode_once(child) for key, child in item.items()}}
         if isinstance(item, list | tuple):
-            return {"list" if isinstance(item, list) else "tuple": list(map(plain, item))}
+            return {"list" if isinstance(item, list) else "tuple": list(map(encode_once, item))}
         return item if item is None or isinstance(item, str | int | float) else str(item)
 
-    stem.with_suffix(".json").write_text(json.dumps(plain(value)))
+    stem.with_suffix(".json").write_text(json.dumps(encode(value)))
     stem.with_suffix(".safetensors").write_bytes(save(arrays))
 
 
 def read_records(stem: Path) -> Any:
+    """Read what `write_records` wrote. A damaged file raises ValueError."""
     try:
         arrays = load(stem.with_suffix(".safetensors").read_bytes())
     except SafetensorError as error:
         raise ValueError(str(error)) from None
 
-    def restored(item: Any) -> Any:
+    def decode(item: Any) -> Any:
         if not isinstance(item, dict):
             return item
-        ((kind, content),) = item.items()
-        if kind in ("array", "bytes"):
-            return arrays[content] if kind == "array" else arrays[content].tobytes()
-        if kind in ("list", "tuple"):
-            return (list if kind == "list" else tuple)(map(restored, content))
-        named = {key: restored(each) for key, each in dict(content).items()}
-        if kind == "Sample":
-            named["values"] = TokenValues(
-                **_with_key_renamed(named["values"], _ROLLOUT_LOGPROBS_KEY, "rollout_logprobs")
-            )
-        return named if kind == "dict" else RECORD_TYPES[kind](**named)
+        ((tag, content),) = item.items()
+        if tag in ("array", "bytes"):
+            return arrays[content] if tag == "array" else arrays[content].tobytes()
+        if tag in ("list", "tuple"):
+            return list(map(decode, content)) if tag == "list" else tuple(map(decode, content))
+        values = {key: decode(child) for key, child in dict(content).items()}
+        if tag == "Sample":
+            values["values"] = TokenValues(**_rename_key(values["values"], _ROLLOUT_LOGPROBS_KEY, "rollout_logprobs"))
+        return values if tag == "dict" else RECORD_TYPES[tag](**values)
 
-    return restored(json.loads(stem.with_suffix(".json").read_bytes()))
+    return decode(json.loads(stem.with_suffix(".json").read_bytes()))
 
 
-def _with_key_renamed(values: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+def _rename_key(values: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     return {new if key == old else key: value for key, value in values.items()}

@@ -1,4 +1,7 @@
-"""A held-out score as a line of `evals.jsonl`."""
+"""Reads and writes `evals.jsonl`, and tells from their records whether two scores can be compared.
+
+A score's record has a digest of each thing that produced it. `training/evaluator.py` computes them.
+"""
 
 import json
 import zlib
@@ -10,19 +13,30 @@ from trimtab.core.records import EvalResult
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.summary import ScoreSummary
 
+_RECORD_PARTS = {
+    "rows": "the rows",
+    "reward": "the reward",
+    "environment": "the environment",
+    "settings": "the settings",
+    "model": "the starting model",
+    "seed": "the seed",
+    "platform": "the device or trimtab's version",
+}
+
 
 class EvalLog:
-    """The scores of a run that have one record. Lines with another record, or with none, are never read as scores."""
+    """The scores in a run's `evals.jsonl` that have a given record. Lines with another record, or none, are ignored."""
 
     def __init__(self, folder: RunFolder, record: Mapping[str, str]) -> None:
-        self._folder, self.record = folder, dict(record)
+        self._folder = folder
+        self.record = dict(record)
         self.digest = f"{zlib.crc32(json.dumps(self.record, sort_keys=True).encode()):08x}"
 
     def read(self) -> dict[int, EvalResult]:
-        return {line["step"]: _score(line) for line in self._lines() if line.get("record") == self.record}
+        return {line["step"]: _parse_score(line) for line in self._lines() if line.get("record") == self.record}
 
     def latest_record(self) -> Mapping[str, str] | None:
-        """The record of the last line. It is empty if that line has none, and None if there is no line."""
+        """Return the record of the last line. It is empty if that line has none, and None if there are no lines."""
         lines = self._lines()
         return lines[-1].get("record", {}) if lines else None
 
@@ -47,49 +61,36 @@ class EvalLog:
         self._folder.evals.append([line])
 
     def _lines(self) -> list[dict[str, Any]]:
-        evals = self._folder.evals
-        return [line for line in evals.read() if "values" in line] if evals.path.is_file() else []
+        return [line for line in self._folder.evals.read() if "values" in line]
 
 
 def score_summary(score: EvalResult) -> ScoreSummary:
     return {"score": score.mean, "interval": score.interval, "count": score.count}
 
 
-def _score(line: Mapping[str, Any]) -> EvalResult:
-    same_names = ("values", "weights", "record", "on_training_rows", "unscored", "unscored_shares", "extremes")
-    return replace(
-        _from_brief(line, line["metric"]),
-        is_loss=line["lower_is_better"],
-        others={name: _from_brief(other, name) for name, other in line["others"].items()},
-        **{name: line[name] for name in same_names},
-        units=line.get("units", ()),
-    )
-
-
-def _from_brief(brief: Mapping[str, Any], metric: str) -> EvalResult:
-    return EvalResult(brief["score"], brief["interval"] and tuple(brief["interval"]), brief["count"], metric)
-
-
-_NAMES = {
-    "rows": "the rows",
-    "reward": "the reward",
-    "environment": "the environment",
-    "settings": "the settings",
-    "model": "the starting model",
-    "seed": "the seed",
-    "platform": "the device or trimtab's version",
-}
-_BETWEEN_RUNS = ("rows", "reward", "environment", "settings")
-
-
 def differences_within_run(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     """Name what differs between the records of two scores of one run. They can be compared if nothing does."""
-    return [name for part, name in _NAMES.items() if one.get(part) != other.get(part)]
+    return [name for part, name in _RECORD_PARTS.items() if one.get(part) != other.get(part)]
 
 
 def differences_between_runs(one: Mapping[str, str], other: Mapping[str, str], *, is_loss: bool) -> list[str]:
-    """As `differences`, for two runs. Their starting models may differ, unless the score is a loss."""
-    parts = (*_BETWEEN_RUNS, "model") if is_loss else _BETWEEN_RUNS
-    return differences_within_run(
-        {part: one.get(part, "") for part in parts}, {part: other.get(part, "") for part in parts}
+    """Name what keeps the scores of two runs from being compared. The starting model matters only for a loss."""
+    parts = ["rows", "reward", "environment", "settings"]
+    if is_loss:
+        parts.append("model")
+    return [_RECORD_PARTS[part] for part in parts if one.get(part, "") != other.get(part, "")]
+
+
+def _parse_score(line: Mapping[str, Any]) -> EvalResult:
+    same_names = ("values", "weights", "record", "on_training_rows", "unscored", "unscored_shares", "extremes")
+    return replace(
+        _parse_summary(line, line["metric"]),
+        is_loss=line["lower_is_better"],
+        others={name: _parse_summary(other, name) for name, other in line["others"].items()},
+        units=line.get("units", ()),
+        **{name: line[name] for name in same_names},
     )
+
+
+def _parse_summary(summary: Mapping[str, Any], metric: str) -> EvalResult:
+    return EvalResult(summary["score"], summary["interval"] and tuple(summary["interval"]), summary["count"], metric)

@@ -1,4 +1,4 @@
-"""Writing so that a kill or a power cut at any moment leaves the old content or the new."""
+"""Writes files so that a kill or a power cut at any moment leaves either the old content or the new."""
 
 import hashlib
 import json
@@ -12,19 +12,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+_IMAGE_GLOB = "[0-9a-f]" * 64 + ".png"
+
 
 def partial_path(path: Path) -> Path:
+    """Return the hidden name under which a file or folder is written, before it is renamed to `path`."""
     return path.with_name(f".{path.name}.partial")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = partial_path(path)
-    partial.write_text(text, encoding="utf-8", newline="\n")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
     fsync(partial)
     partial.replace(path)
 
 
 def fsync(path: Path) -> None:
+    """Flush a file, or a folder's list of files, to disk."""
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -35,20 +39,14 @@ def fsync(path: Path) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, which every language can read: a number that is not finite becomes null."""
-    return json.dumps(_finite(value), indent=indent, default=str) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """Return strict JSON, which every language can read: inf and NaN become null."""
+    return json.dumps(_without_non_finite(value), indent=indent, default=str) + "\n"
 
 
 @dataclass(frozen=True)
 class StepLog:
+    """A JSON Lines file in which every line has a `step`, such as `metrics.jsonl`. Damaged lines are skipped."""
+
     path: Path
 
     def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
@@ -56,63 +54,69 @@ class StepLog:
             file.write("".join(map(to_json, lines)).encode())
 
     def read(self) -> Iterator[dict[str, Any]]:
-        with self.path.open("rb") as file:
-            yield from filter(None, map(_parse, file))
+        if self.path.is_file():
+            with self.path.open("rb") as file:
+                yield from filter(None, map(_parse_line, file))
 
-    def drop_after(self, step: int) -> None:
-        """As `cut_after`, for a file whose steps may be out of order."""
-        self.cut_after(step)
-        if any(record["step"] > step for record in self.read()):
-            write_atomically(self.path, "".join(to_json(record) for record in self.read() if record["step"] <= step))
-
-    def cut_after(self, step: int) -> None:
-        """Drop later steps, which are about to be run again, and any half-written line. Only the tail is read."""
+    def truncate_after(self, step: int) -> None:
+        """Remove the later steps and any half-written line from the end of the file. Only that end is read."""
         self.path.touch()
+        if not self.path.stat().st_size:
+            return
         with self.path.open("r+b") as file:
-            if not self.path.stat().st_size:
-                return
             with mmap.mmap(file.fileno(), 0) as content:
                 end = content.rfind(b"\n") + 1
                 while end:
                     start = content.rfind(b"\n", 0, end - 1) + 1
-                    if (record := _parse(content[start:end])) and record["step"] <= step:
+                    if (line := _parse_line(content[start:end])) and line["step"] <= step:
                         break
                     end = start
             file.truncate(end)
 
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError):
-        if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
-            return record
-    return None
-
-
-_NAME = "[0-9a-f]" * 64 + ".png"
+    def drop_after(self, step: int) -> None:
+        """Remove the later steps from a file whose lines may be out of order."""
+        self.truncate_after(step)
+        if any(line["step"] > step for line in self.read()):
+            write_atomically(self.path, "".join(to_json(line) for line in self.read() if line["step"] <= step))
 
 
 @dataclass(frozen=True)
 class ImageStore:
+    """The images that `samples.jsonl` refers to. Each is stored once, under the hash of its content."""
+
     folder: Path
 
-    def keep(self, content: bytes, as_png: Callable[[bytes], bytes]) -> str:
-        """Gives the path from the run folder."""
+    def add(self, content: bytes, to_png: Callable[[bytes], bytes]) -> str:
+        """Store an image, and return its path relative to the run folder."""
         path = self.folder / f"{hashlib.sha256(content).hexdigest()}.png"
         if not path.exists():
             self.folder.mkdir(exist_ok=True)
-            (partial := partial_path(path)).write_bytes(as_png(content))
-            fsync(partial)
-            partial.replace(path)
+            write_atomically(path, to_png(content))
         return f"{self.folder.name}/{path.name}"
 
-    def copy_to(self, run: Path) -> None:
-        for path in self.folder.glob(_NAME):
-            (run / self.folder.name).mkdir(exist_ok=True)
-            shutil.copyfile(path, run / self.folder.name / path.name)
+    def copy_to(self, run_dir: Path) -> None:
+        for path in self.folder.glob(_IMAGE_GLOB):
+            (run_dir / self.folder.name).mkdir(exist_ok=True)
+            shutil.copyfile(path, run_dir / self.folder.name / path.name)
 
-    def remove(self) -> None:
-        """Anything that a user has put there stays."""
-        for path in [*self.folder.glob(_NAME), *self.folder.glob(partial_path(Path(_NAME)).name)]:
+    def clear(self) -> None:
+        """Remove the stored images. Files that the user has put in the folder stay."""
+        for path in [*self.folder.glob(_IMAGE_GLOB), *self.folder.glob(partial_path(Path(_IMAGE_GLOB)).name)]:
             path.unlink()
         with suppress(OSError):
             self.folder.rmdir()
+
+
+def _without_non_finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _parse_line(text: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+            return line
+    return None

@@ -92,7 +92,7 @@ def _to_format_2(summary: Tree, recipe: Tree) -> None:
 
 
 def _keep_reading_of_format_1(source: Tree) -> None:
-    """A folder had no splits, and every quote in a TSV file was taken to enclose a cell."""
+    """In format 1, a data folder had no splits, and a quote in a TSV file always enclosed a cell."""
     path = source["path"]
     suffix = PurePath(path).suffix.lower()
     is_local = PurePath(path).is_absolute() or "${" in path
@@ -103,7 +103,7 @@ def _keep_reading_of_format_1(source: Tree) -> None:
 
 
 def _defaults_of_format_1(recipe: Tree) -> Tree:
-    """By dotted key, with the defaults that depended on other keys of this recipe."""
+    """Return the defaults by dotted key, including those that depended on other keys of this recipe."""
     algorithm, tuning = recipe["algorithm"]["name"], recipe["tuning"]
     defaults = dict(dotted_items(_DEFAULTS | {"reward": [_REWARD_DEFAULTS for _ in recipe.get("reward", ())]}))
     defaults.update(dotted_items(_PRESETS.get(algorithm, {}), "algorithm."))
@@ -122,7 +122,7 @@ MIGRATIONS: list[Callable[[Tree, Tree], None]] = [_to_format_2]
 
 
 def current_format() -> int:
-    """The format that this release writes."""
+    """Return the format that this release writes."""
     return len(MIGRATIONS) + 1
 
 

@@ -1,4 +1,4 @@
-"""Where a command's messages go: the screen at once, and `train.log` once there is a run to keep them with."""
+"""Sends a command's log messages to the screen, and to `train.log` once the run has a folder. Secrets are hidden."""
 
 import logging
 from collections.abc import Iterator
@@ -12,13 +12,16 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.variables import Secrets
 
+# Values for a log call's `extra`. A live display replaces a routine line with its own view, and emphasizes a headline.
 ROUTINE = {"routine": True}
-"""Marks a line that a live view shows in its own way."""
+HEADLINE = {"headline": True}
 FILE_ONLY = {"file_only": True}
+
+_FILE_FORMAT = logging.Formatter("%(asctime)s %(message)s\n", "%Y-%m-%d %H:%M:%S")
 
 
 class RunLog(logging.Handler):
-    """The screen shows what its own level lets through, INFO if it has none. The file always has INFO at least."""
+    """Takes over the `trimtab` logger in a block. The screen has its own level, and the file gets at least INFO."""
 
     def __init__(self, screen: logging.Handler, secrets: Secrets) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class RunLog(logging.Handler):
         self._path: Path | None = None
 
     def __enter__(self) -> Self:
-        self._before = self._logger.level, self._logger.propagate
+        self._old_level, self._old_propagate = self._logger.level, self._logger.propagate
         self._logger.setLevel(min(self._screen.level or logging.INFO, logging.INFO))
         self._logger.propagate = False
         self._logger.addHandler(self)
@@ -36,21 +39,22 @@ class RunLog(logging.Handler):
 
     def __exit__(self, *_: object) -> None:
         self._logger.removeHandler(self)
-        self._logger.setLevel(self._before[0])
-        self._logger.propagate = self._before[1]
+        self._logger.setLevel(self._old_level)
+        self._logger.propagate = self._old_propagate
 
     def write_to(self, path: Path) -> None:
+        """Append to `path` from the next message on, starting with all the messages so far."""
         self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(self._secrets.hide(record.getMessage()))
-        record.msg, record.args = f"Warning: {text}" if record.levelno == logging.WARNING else text, None
+        record.msg = f"Warning: {text}" if record.levelno == logging.WARNING else text
+        record.args = None
         if record.levelno >= self._screen.level and not hasattr(record, "file_only"):
             self._screen.handle(record)
-        self._unwritten.append(logging.Formatter("%(asctime)s %(message)s\n", "%Y-%m-%d %H:%M:%S").format(record))
-        # On a full disk the lines wait, and the next save reports the trouble.
-        with suppress(OSError):
-            if self._path:
+        self._unwritten.append(_FILE_FORMAT.format(record))
+        if self._path:
+            with suppress(OSError):  # On a full disk the lines wait, and the next checkpoint reports the error.
                 with self._path.open("a", encoding="utf-8") as file:
                     file.writelines(self._unwritten)
                 self._unwritten.clear()
@@ -60,9 +64,14 @@ class RunLog(logging.Handler):
 def run_log_for(recipe: Recipe, screen: logging.Handler) -> Iterator[RunLog]:
     """Log to `screen` in the block. Neither the log nor an error that leaves the block shows the recipe's secrets."""
     secrets = secrets_of(recipe)
-    with RunLog(screen, secrets) as run_log:
-        try:
-            yield run_log
-        except TrimtabError as error:
-            error.redact(secrets.hide)
-            raise
+    with RunLog(screen, secrets) as run_log, redact_errors(secrets):
+        yield run_log
+
+
+@contextmanager
+def redact_errors(secrets: Secrets) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError as error:
+        error.redact(secrets.hide)
+        raise

@@ -1,25 +1,27 @@
-"""A run opened to be read: what it started from, and the trained weights of one of its steps."""
+"""Opens a run read-only for `eval`, `chat` and `export`, and finds the trained weights of one of its steps."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.errors import InputError
 from trimtab.recipe import fields as f
 from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.schema import ChatConfig, SamplingConfig
 from trimtab.recipe.variables import Secrets
 from trimtab.recipe.yaml_io import read_recipe_tree
 from trimtab.runs.folder import FormatError, RunFolder
+from trimtab.runs.log import redact_errors
 from trimtab.runs.transactions import readable_run
 
 
 class StoredTuning(BaseModel):
+    """The `tuning` section of a stored recipe, in which the method and the dtype are always set."""
+
     method: Literal["lora", "qlora", "full"]
     dtype: Literal["float32", "bfloat16", "float16"]
     rank: f.Count | None = None
@@ -29,7 +31,7 @@ class StoredTuning(BaseModel):
 
 
 class StoredSettings(BaseModel):
-    """The part of a stored recipe that describes the result. Its rows and rewards may be long gone."""
+    """The part of a stored recipe that describes the trained model. The rows and rewards may no longer exist."""
 
     model: f.NonEmptyStr
     chat: ChatConfig = ChatConfig.model_construct()
@@ -37,48 +39,46 @@ class StoredSettings(BaseModel):
     tuning: StoredTuning
 
 
-class _Whereabouts(BaseModel):
+class _RunLocation(BaseModel):
     dir: f.Folder = Field(alias="run.dir")
     trust_remote_code: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavedRun:
+    """A run at one of its saved steps: its settings, and the files that hold that step's weights."""
+
     folder: RunFolder
     tree: dict[str, Any]
-    """The whole stored recipe, unchecked."""
+    """The whole stored recipe, not validated."""
     settings: StoredSettings
     step: int
     checkpoint: Path | None
-    """The step's trainable parameters, in float32. None if only `saved` still holds them."""
+    """The file with the step's trainable weights in float32, or None if only `model_dir` still has them."""
     model_dir: Path | None
-    """`model/`, if the run has ever finished. Its weights may be those of another step."""
+    """`model/`, if the run has ever finished. It may hold the weights of another step."""
     trust_remote_code: bool
-    """Never taken from a run folder, which may be someone else's: only from a recipe that the user names."""
+    """Taken only from a recipe that the user names, and never from a run folder, which may be someone else's."""
     warnings: tuple[str, ...] = ()
-    """What was found damaged, and what is used in its place."""
+    """Which files are damaged, and what is used instead."""
 
     @property
     def secrets(self) -> Secrets:
         return Secrets.of(self.tree)
 
-    @contextmanager
-    def hiding_secrets(self) -> Iterator[None]:
-        """No error from inside shows the value of a `${VARIABLE}`."""
-        try:
-            yield
-        except TrimtabError as error:
-            error.redact(self.secrets.hide)
-            raise
+    def hiding_secrets(self) -> AbstractContextManager[None]:
+        """Keep the recipe's secrets out of any error that leaves the block."""
+        return redact_errors(self.secrets)
 
     def untrusted_code_error(self, model: str) -> InputError:
         return InputError(
-            f"{model} comes with its own code, and opening a run folder runs none. If you trust it, name a "
-            f"recipe that sets trust_remote_code: true in place of the folder, such as {self.folder.path}/recipe.yaml."
+            f"{model} comes with its own code, which trimtab does not run when you name a run folder.",
+            remedy="If you trust it, name a recipe that sets trust_remote_code: true instead, such as "
+            f"{self.folder.path}/recipe.yaml.",
         )
 
     def relocate_path(self, name: str) -> str:
-        """A path from the stored recipe, followed to its new place if the whole project has been moved."""
+        """Return a path of the stored recipe, at its new location if the whole project has been moved."""
         origin = str(self.tree["run"]["dir"])
         if not Path(name).is_absolute() or Path(name).exists() or Path(name).drive != Path(origin).drive:
             return name
@@ -89,26 +89,26 @@ class SavedRun:
 def open_run(name: str, step: str | None = None, *, verify: bool = True) -> SavedRun:
     """Open a run without writing to it. `name` is its folder or recipe; `step` a number, `best`, or None for the last.
 
-    Damaged weights are passed over, unless `verify` is off because the caller reads only the settings.
+    Damaged weights are skipped, unless `verify` is off because the caller reads only the settings.
     """
-    path, trusted = find_run(name)
-    folder = _inspected(path)
+    path, trust_remote_code = find_run(name)
+    folder = _open_folder(path)
     try:
         tree = folder.stored_recipe()
         settings = StoredSettings.model_validate(tree)
     except InputError:
-        raise InputError(f"{path / 'recipe.yaml'} is missing or damaged. Restore it.") from None
+        raise InputError(f"{path / 'recipe.yaml'} is missing or damaged.", remedy="Restore it.") from None
     except ValidationError as error:
-        raise InputError(f"{path / 'recipe.yaml'}: {_first_problem(error)}. Restore the file.") from None
+        raise InputError(f"{path / 'recipe.yaml'}: {_first_problem(error)}.", remedy="Restore the file.") from None
     problems = []
-    saved = folder.model if folder.has_model() else None
-    if saved and verify and (problem := folder.find_model_damage()):
+    model_dir = folder.model if folder.has_model() else None
+    if model_dir and verify and (problem := folder.find_model_damage()):
         problems.append(problem)
-        saved = None
-    sources = _weights_by_step(folder, with_model=saved is not None)
-    number, checkpoint = _first_whole(folder, step, sources, problems, verify=verify)
-    used = f"Step {number} is read from {checkpoint.parent if checkpoint else folder.model}."
-    warnings = [f"{problem} {used}" for problem in problems]
+        model_dir = None
+    model_step = folder.summary.get("model_step") if model_dir else None
+    number, checkpoint = _find_weights(folder, step, model_step, problems, verify=verify)
+    source = checkpoint.parent if checkpoint else folder.model
+    warnings = [f"{problem} Step {number} is read from {source}." for problem in problems]
     if folder.summary_problem:
         warnings.append(folder.summary_problem)
     return SavedRun(
@@ -117,98 +117,89 @@ def open_run(name: str, step: str | None = None, *, verify: bool = True) -> Save
         settings=settings,
         step=number,
         checkpoint=checkpoint,
-        model_dir=saved,
-        trust_remote_code=trusted,
+        model_dir=model_dir,
+        trust_remote_code=trust_remote_code,
         warnings=tuple(warnings),
     )
 
 
 def find_run(name: str) -> tuple[Path, bool]:
-    """The run folder, which may not exist yet, and whether the user trusts the code of its model."""
+    """Return the run folder that `name` leads to, which may not exist yet, and whether its model's code is trusted."""
     path = Path(os.path.abspath(name))  # noqa: PTH100 (Path.absolute keeps "..")
     if os.path.isdir(path) and (name != "demo" or (path / "recipe.yaml").is_file()):  # noqa: PTH112 (never raises)
         return path, False
     if name != "demo" and not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        raise InputError(f"{name}: no such folder or file. Name a run folder, or the recipe that made it.")
+        raise InputError(f"{name}: no such folder or file.", remedy="Name a run folder, or the recipe that made it.")
     tree = read_recipe_tree(name, ())
     try:
-        folder = tree["run"].get("dir") if isinstance(tree["run"], dict) else None
+        run_dir = tree["run"].get("dir") if isinstance(tree["run"], dict) else None
         trust = infer_types(tree.get("trust_remote_code")) or False
-        given = _Whereabouts.model_validate({"run.dir": folder, "trust_remote_code": trust})
+        location = _RunLocation.model_validate({"run.dir": run_dir, "trust_remote_code": trust})
     except ValidationError as error:
-        raise InputError(f"{name}: {_first_problem(error)}. Mend the recipe, or name the run folder.") from None
-    is_stored = path.name == "recipe.yaml" and holds_run(path.parent)
-    return path.parent if is_stored else Path(given.dir), given.trust_remote_code
+        remedy = "Fix the recipe, or name the run folder."
+        raise InputError(f"{name}: {_first_problem(error)}.", remedy=remedy) from None
+    is_stored_recipe = path.name == "recipe.yaml" and holds_run(path.parent)
+    return path.parent if is_stored_recipe else Path(location.dir), location.trust_remote_code
 
 
 def holds_run(path: Path) -> bool:
     """Whether a folder is a run's, even if its `summary.json` is lost."""
-    folder = RunFolder(path)
     try:
-        folder.inspect()
+        return bool(RunFolder.open(path).summary)
     except FormatError:
         raise
     except (InputError, OSError):
         return False
-    return bool(folder.summary)
 
 
-def _weights_by_step(folder: RunFolder, *, with_model: bool) -> dict[int, list[Path | None]]:
-    """The places that hold each step's weights, the preferred one first. None stands for `model/`."""
-    sources: dict[int, list[Path | None]] = {
-        number: [folder.checkpoints.folder / f"step-{number:06}" / "weights.safetensors"]
-        for number in folder.checkpoints.steps()
-    }
-    if with_model and isinstance(number := folder.summary.get("model_step"), int):
-        sources.setdefault(number, []).append(None)
-    return sources
-
-
-def _first_whole(
-    folder: RunFolder, step: str | None, sources: dict[int, list[Path | None]], problems: list[str], *, verify: bool
-) -> tuple[int, Path | None]:
-    """Choose the step and its source, and add those passed over to `problems`. Only the last step may be replaced."""
-    try:
-        chosen = _choose(step, sorted(sources), folder)
-    except InputError as error:
-        raise InputError(" ".join([*problems, str(error)])) from None
-    for number in sorted(sources, reverse=True) if step is None else [chosen]:
-        for file in sources[number]:
-            if file is None or not verify:
-                return number, file
-            problem = folder.checkpoints.find_damage(number, "weights")
-            if not problem and file.is_file():
-                return number, file
-            problems.append(problem or f"The checkpoint {file.parent} is damaged: {file.name} is missing.")
-    raise InputError(f"{' '.join(problems)} Restore it{' or choose another --step' if step else ''}.")
-
-
-def _inspected(path: Path) -> RunFolder:
+def _open_folder(path: Path) -> RunFolder:
     if holds_run(path):
-        folder = RunFolder(path)
-        folder.inspect()
-        return readable_run(folder)
+        return readable_run(RunFolder.open(path))
     if (path.parent / "summary.json").is_file():
-        raise InputError(f"{path} is not a run folder. Did you mean {path.parent}?")
-    raise InputError(f"{path} holds no summary.json of a trimtab run. Train first, or name the run's folder.")
+        raise InputError(f"{path} is not a run folder.", remedy=f"Did you mean {path.parent}?")
+    raise InputError(f"{path} holds no summary.json of a trimtab run.", remedy="Train first, or name the run's folder.")
 
 
-def _choose(step: str | None, kept: list[int], folder: RunFolder) -> int:
+def _find_weights(
+    folder: RunFolder, step: str | None, model_step: int | None, problems: list[str], *, verify: bool
+) -> tuple[int, Path | None]:
+    """Return the step's number and its checkpoint's weights file, or None for `model/`, which holds `model_step`.
+
+    Damaged checkpoints are added to `problems`. Only if no step was asked for may an earlier one be used instead.
+    """
+    checkpoints = folder.checkpoints.steps()
+    kept = sorted({*checkpoints, model_step}) if isinstance(model_step, int) else checkpoints
+    try:
+        chosen = _parse_step(step, kept, folder)
+    except InputError as error:
+        raise InputError(" ".join([*problems, error.problem]), key=error.key, remedy=error.remedy) from None
+    for number in reversed(kept) if step is None else [chosen]:
+        if number in checkpoints:
+            file = folder.checkpoints.path(number) / "weights.safetensors"
+            if not verify or (not (damage := folder.checkpoints.find_damage(number, "weights")) and file.is_file()):
+                return number, file
+            problems.append(damage or f"The checkpoint {file.parent} is damaged: {file.name} is missing.")
+        if number == model_step:
+            return number, None
+    raise InputError(" ".join(problems), remedy="Restore it or choose another --step." if step else "Restore it.")
+
+
+def _parse_step(step: str | None, kept: list[int], folder: RunFolder) -> int:
     if not kept or folder.summary.get("restarting"):
-        raise InputError(f"{folder.path} has no checkpoint and no finished model. Train until it has saved one.")
+        problem = f"{folder.path} has no checkpoint and no finished model."
+        raise InputError(problem, remedy="Train until it has saved one.")
     choices = f"Kept steps: {', '.join(map(str, kept))}."
     if step is None:
         return kept[-1]
     if step == "best":
-        number = folder.summary.get("best_step")
-        if number is None:
-            raise InputError(f"--step best: this run kept no best step, which needs run.keep_best. {choices}")
+        if (number := folder.summary.get("best_step")) is None:
+            raise InputError("this run kept no best step, which needs run.keep_best.", key="--step", remedy=choices)
     elif step.isascii() and step.isdecimal() and len(step) < 20:
         number = int(step)
     else:
-        raise InputError(f"--step: give a number or best, not {step!r}. {choices}")
+        raise InputError(f"give a number or best, not {step!r}.", key="--step", remedy=choices)
     if number not in kept:
-        raise InputError(f"--step {step}: {folder.path} has no checkpoint of step {number}. {choices}")
+        raise InputError(f"{folder.path} has no checkpoint of step {number}.", key="--step", remedy=choices)
     return int(number)
 
 

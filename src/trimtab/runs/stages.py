@@ -1,4 +1,4 @@
-"""The runs that made a model, each with its own scores, as when GRPO starts from the result of SFT."""
+"""A model's training history: the runs that made it, as when GRPO starts from the result of SFT."""
 
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
@@ -10,14 +10,14 @@ from trimtab.core.errors import InputError
 from trimtab.runs.folder import RunFolder
 
 STAGES_FILE = "trimtab_stages.json"
-"""In an export, so that a run that starts from it knows its history."""
+"""An export has this file, so that a run that starts from the export knows its history."""
 
-_METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
-_MOST_STAGES = 100
+_METHOD_NAMES = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
+_MAX_STAGES = 100
 
 
 class Stage(BaseModel):
-    """One run's part in a model. It names no path of the machine that it ran on."""
+    """One run in a model's history. It names no local path, and its field names are a file format."""
 
     start: str
     """The hub id of the model that it started from, or the name of that model's folder."""
@@ -30,7 +30,7 @@ class Stage(BaseModel):
     score_after: float | None
     on_training_rows: bool = False
     train_fingerprint: str | None = None
-    """Of the rows of its `data.train`, including any that it held out."""
+    """The digest of the rows of its `data.train`, including any that it held out."""
     held_out_share: tuple[float, str] | None = None
     """Its `data.eval` and `data.hold_out`, if it held out a share of those rows."""
 
@@ -47,7 +47,7 @@ def stage_of_run(folder: RunFolder, step: int | None) -> Stage:
     recipe, commit = folder.stored_recipe(), folder.summary.get("revision")
     tuning, model = recipe["tuning"], str(recipe["model"])
     is_on_hub = commit and not Path(model).is_absolute() and "${" not in model
-    lines = list(folder.evals.read()) if folder.evals.path.is_file() else []
+    lines = list(folder.evals.read())
     scores = {line["step"]: line.get("score") for line in lines if line.get("settings") == lines[-1].get("settings")}
     data = recipe.get("data", {})
     rank = f" of rank {tuning['rank']}" if tuning.get("rank") else ""
@@ -55,7 +55,7 @@ def stage_of_run(folder: RunFolder, step: int | None) -> Stage:
         start=model if is_on_hub else PureWindowsPath(model).name,  # It splits at either kind of slash.
         commit=commit if is_on_hub else None,
         algorithm=recipe.get("algorithm", {}).get("name"),
-        tuning=f"{_METHODS[tuning['method']]}{rank}, in {tuning['dtype']}",
+        tuning=f"{_METHOD_NAMES[tuning['method']]}{rank}, in {tuning['dtype']}",
         step=step,
         metric=lines[-1].get("metric") if lines else None,
         score_before=scores.get(0),
@@ -67,19 +67,19 @@ def stage_of_run(folder: RunFolder, step: int | None) -> Stage:
 
 
 def earlier_stages(folder: RunFolder, start: Path | None, depth: int = 0) -> list[Stage]:
-    """The stages before this run: as it recorded them when it began, or else as its starting model tells them now."""
+    """Return the stages before a run. If the run has not recorded them, they are read from its starting model."""
     with suppress(KeyError, ValueError):
         return _STAGES.validate_python(folder.summary["earlier_stages"])
     return stages_of_model(start, depth) if start else []
 
 
 def stages_of_model(model: Path, depth: int = 0) -> list[Stage]:
-    """The stages that made an export or a run's `model/`. Any other folder has none, nor has a damaged record."""
+    """Return the stages that made an export or a run's `model/`. There are none for any other or damaged folder."""
     with suppress(OSError, ValueError, KeyError, TypeError, InputError):
         if (model / STAGES_FILE).is_file():
-            return _STAGES.validate_json((model / STAGES_FILE).read_bytes())[-_MOST_STAGES:]
+            return _STAGES.validate_json((model / STAGES_FILE).read_bytes())[-_MAX_STAGES:]
         folder = RunFolder(model.resolve().parent)
-        if folder.model == model.resolve() and depth < _MOST_STAGES:
+        if folder.model == model.resolve() and depth < _MAX_STAGES:
             folder.inspect()
             start = Path(folder.summary["model"])
             earlier = earlier_stages(folder, start if start.is_absolute() else None, depth + 1)

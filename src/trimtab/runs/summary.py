@@ -106,7 +106,7 @@ class RunSummary(FailureCounts, total=False):
     eval_caveat: str | None
     """Why there is no verdict."""
     eval_record: Mapping[str, str]
-    """Digests of what produced the scores. See `score_records.py`."""
+    """Digests of what produced the scores. See `eval_log.py`."""
     eval_on_training_rows: bool
     """Whether the model was trained on the rows that were scored."""
 

@@ -4,7 +4,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trimtab.evaluation.evaluators import Evaluator, LossEvaluator, RecordedEvaluator, RolloutEvaluator
+from trimtab.evaluation.evaluators import Evaluator, LossEvaluator, RolloutEvaluator
+from trimtab.evaluation.stats import units_of
 from trimtab.job.job import RunnableJob
 from trimtab.preprocess.dataset import ExampleDataset
 from trimtab.recipe.env import EnvConfig, ToolConfig
@@ -17,20 +18,35 @@ from trimtab.training.placement import LoadedModels
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 
 
-def build_evaluator(job: RunnableJob, models: LoadedModels) -> RecordedEvaluator | None:
+def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
     """Return the evaluator of the held-out rows, or None if there are none."""
     recipe, dataset, learners = job.recipe, job.dataset, models.placement.learners
-    evaluator: Evaluator
     if dataset.held_out is None:
         return None
+    rows = _rows_to_score(job)
+    common: dict[str, Any] = {
+        "rows": rows,
+        "record": _score_record(job),
+        "units": units_of(dataset.held_out_inputs[:rows]),
+        "on_training_rows": dataset.held_out_is_trained_on or _was_learned_by_an_earlier_stage(job),
+    }
     if isinstance(dataset, ExampleDataset):
-        evaluator = LossEvaluator(dataset.held_out, recipe.eval, learners.policy, recipe.algorithm.preference_beta)
-    else:
-        params = sampling_params(recipe.sampling, recipe.eval.sampling)
-        teacher = None if recipe.reward else learners.teacher
-        evaluator = RolloutEvaluator(models.rollouts, models.placement, dataset.held_out, recipe.eval, params, teacher)
-    is_trained_on = dataset.held_out_is_trained_on or _was_learned_by_an_earlier_stage(job)
-    return RecordedEvaluator(evaluator, _score_record(job), dataset.held_out_inputs, on_training_rows=is_trained_on)
+        beta = recipe.algorithm.preference_beta
+        return LossEvaluator(examples=dataset.held_out, learner=learners.policy, dpo_beta=beta, **common)
+    return RolloutEvaluator(
+        tasks=dataset.held_out,
+        settings=recipe.eval,
+        sampling_params=sampling_params(recipe.sampling, recipe.eval.sampling),
+        rollouts=models.rollouts,
+        placement=models.placement,
+        teacher=None if recipe.reward else learners.teacher,
+        **common,
+    )
+
+
+def _rows_to_score(job: RunnableJob) -> int:
+    held_out = job.dataset.counts()["eval"]
+    return min(held_out, job.recipe.eval.limit or held_out)
 
 
 def _was_learned_by_an_earlier_stage(job: RunnableJob) -> bool:
@@ -42,14 +58,14 @@ def _was_learned_by_an_earlier_stage(job: RunnableJob) -> bool:
 
 
 def _score_record(job: RunnableJob) -> dict[str, str]:
-    """Return a digest for each part that `runs/score_records.py` names. None depends on where the project lies."""
+    """Return a digest for each part that `runs/eval_log.py` names. None of them depends on the project's location."""
     recipe = job.recipe
     teacher = job.other_models.get("teacher") if not recipe.reward else None
     parts = {
-        "rows": _rows(job),
+        "rows": _rows_part(job),
         "reward": [job.inputs.scorer.fingerprint, teacher and teacher.fingerprint()],
-        "environment": recipe.env and _environment(recipe.env),
-        "settings": _settings(recipe),
+        "environment": recipe.env and _environment_part(recipe.env),
+        "settings": _settings_part(recipe),
         "model": [job.files.fingerprint(), job.tokenizer.fingerprint(), recipe.tuning.dtype],
         "seed": recipe.run.seed,
         "platform": [job.budget.kind, job.budget.name, recipe.resources.fast_path, version("trimtab")],
@@ -57,26 +73,18 @@ def _score_record(job: RunnableJob) -> dict[str, str]:
     return {name: fingerprint(part) for name, part in parts.items()}
 
 
-def _rows(job: RunnableJob) -> list[Any]:
-    data, tasks = job.recipe.data, job.dataset
-    count = tasks.counts()["eval"]
-    count = min(count, job.recipe.eval.limit or count)
+def _rows_part(job: RunnableJob) -> list[Any]:
+    data, fingerprints, count = job.recipe.data, job.dataset.fingerprints, _rows_to_score(job)
     reading = [data.columns, data.ignore, data.reader_version]
     if isinstance(data.eval, float):
-        return [tasks.fingerprints["data.train"], data.eval, data.hold_out, reading, count]
-    return [tasks.fingerprints["data.eval"], reading, count]
+        return [fingerprints["data.train"], data.eval, data.hold_out, reading, count]
+    return [fingerprints["data.eval"], reading, count]
 
 
-def _settings(recipe: Recipe) -> list[Any]:
-    chat = recipe.chat.model_dump(exclude={"template"}, exclude_defaults=True)
-    if not recipe.algorithm.uses_rollouts:
-        return [
-            chat,
-            recipe.algorithm.spec.kind,
-            recipe.algorithm.preference_beta,
-            recipe.data.train_on,
-            recipe.data.max_tokens,
-        ]
+def _settings_part(recipe: Recipe) -> list[Any]:
+    chat, algorithm = recipe.chat.model_dump(exclude={"template"}, exclude_defaults=True), recipe.algorithm
+    if not algorithm.uses_rollouts:
+        return [chat, algorithm.spec.kind, algorithm.preference_beta, recipe.data.train_on, recipe.data.max_tokens]
     metric = recipe.eval.metric or "reward"
     names = [reward.name for reward in recipe.reward] if metric != "reward" else None
     time_limits = [reward.timeout_seconds for reward in recipe.reward]  # A timeout counts as a failure.
@@ -84,13 +92,13 @@ def _settings(recipe: Recipe) -> list[Any]:
     return [chat, recipe.eval.samples, metric, names, time_limits, sampling, recipe.sampling.engine]
 
 
-def _environment(env: EnvConfig) -> list[Any]:
+def _environment_part(env: EnvConfig) -> list[Any]:
     settings = env.model_dump(exclude={"use", "args", "tools"})
-    return [env.use and code_fingerprint(env.use, "env.use"), dict(env.args), settings, [*map(_tool, env.tools)]]
+    return [env.use and code_fingerprint(env.use, "env.use"), dict(env.args), settings, [*map(_tool_part, env.tools)]]
 
 
-def _tool(tool: ToolConfig) -> Any:
-    """A function counts with its code, and a server with its address or with the scripts that its command names."""
+def _tool_part(tool: ToolConfig) -> Any:
+    """Identify a function by its code, and a server by its URL or by the scripts that its command names."""
     if tool.use:
         return code_fingerprint(tool.use, "env.tools")
     if tool.url:

@@ -10,9 +10,10 @@ from trimtab.evaluation.comparison import ScoreComparison, best_step, compare_sc
 from trimtab.evaluation.format import describe_comparison, describe_score, describe_with_others
 from trimtab.job.job import RunnableJob
 from trimtab.runs.eval_log import score_summary
+from trimtab.runs.log import HEADLINE
 from trimtab.runs.transactions import publish_model
 from trimtab.training.results import Result
-from trimtab.training.save_model import complete_model, loading_lines
+from trimtab.training.save_model import code_to_load, write_model_extras
 from trimtab.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -23,25 +24,25 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
 
     def write_model(path: Path) -> None:
         state.learners.policy.export(path)
-        complete_model(job, path)
+        write_model_extras(job, path)
 
     state.save()
     state.interrupts.raise_if_deferred()
     if not _is_saved_model_current(state):
         state.progress.set_activity("Saving the model")
-        publish_model(state.folder, state.done, write_model)
+        publish_model(state.folder, state.steps_done, write_model)
     state.evaluate()
-    before, after = (state.evals.by_step[step] if state.evals else None for step in (0, state.done))
+    before, after = state.scores.get(0), state.scores.get(state.steps_done)
     comparison = compare_scores(before, after) if before and after else ScoreComparison(None)
     result = Result(
         dir=state.folder.path,
         model_dir=state.folder.model,
-        steps=state.done,
+        steps=state.steps_done,
         eval_before=before.mean if before else None,
         eval_after=after.mean if after else None,
         warnings=tuple(state.logger.health.current_warnings().values()),
     )
-    is_finished = state.done == state.steps
+    is_finished = state.steps_done == state.steps
     peak_bytes = state.logger.peak_bytes()
     state.folder.update_summary(
         status="finished" if is_finished else "stopped",
@@ -56,33 +57,35 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
 
     state.progress.set_activity(None)
     log.info("")
-    log.info(
-        "%s in %s. Peak memory %s (predicted %s).",
-        f"Finished {plural(state.done, 'step')}" if is_finished else f"Reached step {state.done:,} of {state.steps:,}",
-        format_seconds(time.perf_counter() - state.began),
-        format_bytes(peak_bytes),
-        format_bytes(state.folder.summary["predicted_peak_bytes"]),
-    )
+    _log_time_and_memory(state, peak_bytes)
     if before and after:
         _log_change(before, after, comparison)
-    if state.evals and state.best:
-        _log_best_step(state.best, state.done, state.evals.by_step)
+    if state.best_step:
+        _log_best_step(state.best_step, state.steps_done, state.scores)
     for warning in result.warnings:
         log.warning("%s", warning)
     if not is_finished:
-        log.info("The time of run.max_hours is up. To go on, run %s.", resume_command, extra={"headline": True})
+        log.info("The run has reached run.max_hours. To continue it, run %s.", resume_command, extra=HEADLINE)
     log.info("")
-    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in loading_lines(job, result.model_dir)))
+    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in code_to_load(job, result.model_dir)))
     return result
 
 
 def _is_saved_model_current(state: TrainState) -> bool:
     """Whether `model/` already holds this step undamaged, so that a start that trained nothing can leave it alone."""
-    if state.has_trained or state.folder.summary.get("model_step") != state.done or not state.folder.has_model():
+    if state.has_trained or state.folder.summary.get("model_step") != state.steps_done or not state.folder.has_model():
         return False
     if damage := state.folder.find_model_damage():
         log.warning("%s It is written again from the checkpoint.", damage)
     return damage is None
+
+
+def _log_time_and_memory(state: TrainState, peak_bytes: int) -> None:
+    done, total = state.steps_done, state.steps
+    outcome = f"Finished {plural(done, 'step')}" if done == total else f"Reached step {done:,} of {total:,}"
+    duration = format_seconds(time.perf_counter() - state.began)
+    predicted = format_bytes(state.folder.summary["predicted_peak_bytes"])
+    log.info("%s in %s. Peak memory %s (predicted %s).", outcome, duration, format_bytes(peak_bytes), predicted)
 
 
 def _log_change(before: EvalResult, after: EvalResult, comparison: ScoreComparison) -> None:
@@ -92,12 +95,12 @@ def _log_change(before: EvalResult, after: EvalResult, comparison: ScoreComparis
     log.info("  After   %s", describe_with_others(after))
     if comparison.change:
         log.info("  Change  %s", describe_score(comparison.change, "+.3f"))
-    log.info("%s", describe_comparison(comparison), extra={"headline": True})
+    log.info("%s", describe_comparison(comparison), extra=HEADLINE)
 
 
 def _log_best_step(best: int, last: int, scores: dict[int, EvalResult]) -> None:
     message = f"The best step is {best}, with {scores[best].metric} {scores[best].mean:.3f}"
-    message += ", which is no better than the start." if best_step(scores, (0, best)) == 0 else "."
+    message += ", which is no better than the starting model." if best_step(scores, (0, best)) == 0 else "."
     if best != last:
-        message += f" model/ holds step {last}: for the best, give --step best to trimtab eval, chat or export."
+        message += f" model/ holds step {last}. To use the best step, pass --step best to trimtab eval, chat or export."
     log.info("%s", message)

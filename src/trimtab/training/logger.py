@@ -1,4 +1,4 @@
-"""Where a step's outcome goes: the run folder, the screen and the trackers."""
+"""Logs each step's metrics and sample completions to the run folder, the screen and the experiment trackers."""
 
 import logging
 import time
@@ -24,12 +24,14 @@ from trimtab.training.step_format import StepFormat
 
 log = logging.getLogger(__name__)
 
-_GROUPS_RECORDED = 4
-_STEPS_DRAWN = 240
+_LOGGED_GROUPS_PER_STEP = 4
+_CURVE_STEPS = 240
 
 
 @dataclass(kw_only=True)
 class MetricsLogger:
+    """A run's logger. `write` stores what a step's checkpoint relies on, and `show` then reports the step."""
+
     folder: RunFolder
     steps: int
     step_format: StepFormat
@@ -39,42 +41,52 @@ class MetricsLogger:
     secrets: Secrets
     memory: MemoryMonitor
     device: Device | None
-    _outside_torch: int = 0
+    _bytes_outside_torch: int = 0
 
-    def catch_up(self, done: int, scores: dict[int, EvalResult]) -> None:
-        """Go through the records of earlier starts."""
+    def replay(self, steps_done: int, scores: dict[int, EvalResult]) -> None:
+        """Bring the warnings and the display up to date with the steps from before the run was resumed."""
         for line in self.folder.metrics.read():
             self.health.trends.observe(line)
         self.health.observe_scores(scores)
-        self._show_position(done)
+        self._show_position(steps_done)
 
     def open_trackers(self, scores: dict[int, EvalResult]) -> None:
-        """Give the trackers the records so far. Those hold no time of day, so steps are laid end to end."""
+        """Open the trackers and replay the steps so far, with wall times reconstructed from their durations."""
         self.trackers.open(self.folder.summary["tracking_id"])
         if not self.trackers:
             return
-        moment = time.time() - sum(line.get("seconds", 0) for line in self.folder.metrics.read())
+        wall_time = time.time() - sum(line.get("seconds", 0) for line in self.folder.metrics.read())
         if 0 in scores:
-            self.trackers.write(0, _tracked(scores[0]), moment)
+            self.trackers.write(0, _eval_metrics(scores[0]), wall_time)
         for line in self.folder.metrics.read():
-            step, moment = line["step"], moment + line.get("seconds", 0)
-            self.trackers.write(step, line | (_tracked(scores[step]) if step in scores else {}), moment)
+            step = line["step"]
+            wall_time += line.get("seconds", 0)
+            self.trackers.write(step, line | (_eval_metrics(scores[step]) if step in scores else {}), wall_time)
 
     def write(self, step: int, batch: Batch, report: StepReport, seconds: float) -> tuple[Metrics, StepView]:
-        """All that a checkpoint of the step relies on."""
-        learning = seconds - sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
-        learning = report.metrics.get("seconds/learn", learning)  # Where it overlaps with sampling, it is timed.
-        shares = self.health.signal.observe(batch) if self.health.signal else {}
-        metrics = {"step": step, **report.metrics, **shares, **batch.metrics}
-        metrics |= {"seconds/learn": learning, "seconds": seconds} | read_machine_metrics(self.device)
-        metrics, self._outside_torch = self.secrets.hide(metrics), _outside_torch(metrics)
+        """Append a step to `metrics.jsonl` and `samples.jsonl`, and return the arguments for `show`."""
+        rollout_seconds = sum(value for key, value in batch.metrics.items() if key.startswith("seconds/"))
+        metrics = {
+            "step": step,
+            **report.metrics,
+            **(self.health.signal.observe(batch) if self.health.signal else {}),
+            **batch.metrics,
+            # An update that overlaps with sampling has timed itself.
+            "seconds/learn": report.metrics.get("seconds/learn", seconds - rollout_seconds),
+            "seconds": seconds,
+            **read_machine_metrics(self.device),
+        }
+        self._bytes_outside_torch = _bytes_outside_torch(metrics)
+        metrics = self.secrets.hide(metrics)
         samples = self.secrets.hide(list(_sample_lines(step, batch, report, self.folder.images)))
         self.folder.samples.append(samples)
         self.folder.metrics.append([metrics])
-        sample = (samples[0]["completion"], samples[0]["reward"]) if samples else (None, None)
-        return metrics, StepView(seconds, self.step_format.figures(metrics), *sample)
+        first = samples[0] if samples else {}
+        view = StepView(seconds, self.step_format.figures(metrics), first.get("completion"), first.get("reward"))
+        return metrics, view
 
     def show(self, metrics: Metrics, view: StepView) -> None:
+        """Report a step on the screen, to the trackers and in the summary, with any new warnings."""
         step = metrics["step"]
         log.info("%s", self.step_format.line(metrics, self.steps), extra=ROUTINE)
         self.health.trends.observe(metrics)
@@ -85,46 +97,46 @@ class MetricsLogger:
         self.folder.update_summary(steps=step, peak_bytes=self.peak_bytes(), warnings=warnings, **failures)
 
     def show_score(self, step: int, scores: dict[int, EvalResult]) -> None:
-        self.trackers.write(step, _tracked(scores[step]), time.time())
+        self.trackers.write(step, _eval_metrics(scores[step]), time.time())
         self.health.observe_scores(scores)
-        if step < self.steps:  # The closing words have the warnings of the last.
+        if step < self.steps:  # After the last step, the closing summary has the warnings.
             self.folder.update_summary(warnings=self.health.log_new_warnings(step))
 
     def peak_bytes(self) -> int:
-        return max(self.memory.peak_bytes + self._outside_torch, self.folder.summary.get("peak_bytes") or 0)
+        """Return the run's peak memory, including that from before it was resumed."""
+        return max(self.memory.peak_bytes + self._bytes_outside_torch, self.folder.summary.get("peak_bytes") or 0)
 
     def _show_position(self, step: int) -> None:
-        self.progress.set_position(
-            step, self.steps, self.step_format.main_metric_label, self.health.trends.main_curve(_STEPS_DRAWN)
-        )
+        curve = self.health.trends.main_curve(_CURVE_STEPS)
+        self.progress.set_position(step, self.steps, self.step_format.main_metric_label, curve)
 
 
-def _tracked(score: EvalResult) -> Metrics:
-    return {f"eval/{each.metric}": each.mean for each in (score, *score.others.values())}
+def _eval_metrics(score: EvalResult) -> Metrics:
+    return {f"eval/{result.metric}": result.mean for result in (score, *score.others.values())}
 
 
-def _outside_torch(metrics: Metrics) -> int:
-    """A GPU's context and kernels, where the driver says what this process holds."""
-    held, reserved = metrics.get("machine/process_bytes"), metrics.get("machine/reserved_bytes")
-    return max(0, held - reserved) if held and reserved else 0
+def _bytes_outside_torch(metrics: Metrics) -> int:
+    """Return the memory of a GPU's context and kernels, if the driver reports this process's total."""
+    total, reserved = metrics.get("machine/process_bytes"), metrics.get("machine/reserved_bytes")
+    return max(0, total - reserved) if total and reserved else 0
 
 
 def _sample_lines(step: int, batch: Batch, report: StepReport, images: ImageStore) -> Iterator[dict[str, Any]]:
-    def stored(part: ContentPart) -> ContentPart:
+    def store_image(part: ContentPart) -> ContentPart:
         try:
-            return {"type": "image", "path": images.keep(part["image"], preview_png)}
-        except RowError as error:  # It has already cost its episode.
+            return {"type": "image", "path": images.add(part["image"], preview_png)}
+        except RowError as error:  # The image has failed its episode already, and must not also stop the run.
             return {"type": "text", "text": f"[{error}]"}
 
-    for number, group in enumerate(batch.groups[:_GROUPS_RECORDED] if report.advantages else ()):
+    for number, group in enumerate(batch.groups[:_LOGGED_GROUPS_PER_STEP] if report.advantages else ()):
         for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
             yield {
                 "step": step,
                 "task_id": episode.task.id,
                 "group": number,
-                "prompt": map_image_parts(episode.task.prompt, stored),
+                "prompt": map_image_parts(episode.task.prompt, store_image),
                 "completion": episode.text,
-                "messages": map_image_parts(episode.messages, stored),
+                "messages": map_image_parts(episode.messages, store_image),
                 "reward": episode.reward,
                 "rewards": episode.rewards,
                 "advantage": advantage,

@@ -1,21 +1,21 @@
-"""Making a job's learners and sampler, in this process or in a Ray worker."""
+"""Loads a job's models and builds its learners and sampler, in this process or in a Ray worker."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeVar
 
-from transformers.utils import logging as transformers_output
+from transformers.utils import logging as transformers_logging
 
 from trimtab.cluster.weight_sync import SamplerReplica
 from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import SelfCheckVerdict
 from trimtab.core.protocols import Learners, Sampler
-from trimtab.core.settings import ExecutionSettings, LearnerSettings
+from trimtab.core.settings import ExecutionSettings
 from trimtab.hardware.machine import Device, Machine
 from trimtab.job.job import ModelRole
 from trimtab.learner.learner import LocalLearner
@@ -35,10 +35,12 @@ from trimtab.sampler.vllm.sampler import VllmSampler
 from trimtab.selfcheck.verdicts import SelfCheck
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
+_Model = TypeVar("_Model")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFactory:
-    """It travels to the workers, so it holds none of the user's code or rows."""
+    """Builds learners and samplers. It is pickled for the Ray workers, so it holds none of the user's code or rows."""
 
     roles: Mapping[str, ModelRole]
     algorithm: AlgorithmConfig
@@ -47,139 +49,136 @@ class ModelFactory:
     end_ids: frozenset[int]
     seed: int
     steps: int
-    longest: int
-    """The most tokens in a sequence, of training or of evaluation."""
+    max_sequence_tokens: int
+    """The length of the longest sequence in training or evaluation."""
     rotary_length: int
-    """The length that picks LongRoPE's table."""
+    """The sequence length that selects a LongRoPE model's rotary table."""
     offloads_to_disk: bool
-    scratch: Path | None
-    timeout: timedelta
+    scratch_dir: Path | None
+    collective_timeout: timedelta
     self_check: SelfCheck
 
     def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> SelfCheckVerdict:
+        """Run the self-check of the accelerated paths on a device, on which torch may allocate `cap` bytes."""
         return self.self_check.run(self._on_this_node().roles, machine, device, cap)
 
-    def here(self, tokenizer: ChatTokenizer, site: DeviceContext) -> tuple[Learners, Sampler]:
-        learners, policy = self._whole_learners(site)
-        return learners, self._sampler(site, policy, StopCriteria(self.end_ids, tokenizer.decode))
-
-    def build_standalone_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
-        is_whole = not self.settings.dims.sharding and self.settings.dims.tensor_parallel == 1
-        if not post.engine_devices or (post.rank is not None and is_whole and not self.uses_vllm):
-            return None
-        local = self._on_this_node()
-        with without_progress_bars():
-            own = None if self.uses_vllm else site.watch_memory(local._load("policy", site))
-        sampler = local._sampler(site, own, local._endings())
-        return SamplerReplica(own, sampler) if own and post.rank is not None else sampler
-
-    def build_distributed_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
-        local = self._on_this_node()
-        site.stack.enter_context(without_progress_bars())
-        learners, policy = local._group_learners(site)
-        return learners, local._sampler(site, policy, local._endings()) if samples else None
-
-    def _whole_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
+    def build_local(self, tokenizer: ChatTokenizer, context: DeviceContext) -> tuple[Learners, Sampler]:
+        """Build the learners and the sampler of a run in one process. The built-in sampler shares the policy."""
+        load = partial(self._load, load_policy, device=context.device)
         teacher = critic = None
         if "teacher" in self.roles:
-            teacher = LocalTeacher(self._load("teacher", site), self.settings.learner, **self._teaching())
-        policy = self._load("policy", site)
+            teacher = self._build_teacher(LocalTeacher, context.watch_memory(load("teacher")))
+        policy = load("policy")
         if "weights" in self.settings.learner.offload and not self.offloads_to_disk:
             offload_embedding_table(policy)
         if self.algorithm.critic:
-            model = self._load("critic", site) if self.algorithm.critic.model else critic_from_policy(policy)
-            critic = LocalLearner(site.watch_memory(model), *self._learning("critic"))
-        return Learners(LocalLearner(policy, *self._learning("policy")), critic, teacher), site.watch_memory(policy)
+            model = load("critic") if self.algorithm.critic.model else critic_from_policy(policy)
+            critic = self._build_learner(LocalLearner, context.watch_memory(model), "critic")
+        learners = Learners(self._build_learner(LocalLearner, policy, "policy"), critic, teacher)
+        return learners, self._build_sampler(context.watch_memory(policy), context, tokenizer)
 
-    def _group_learners(self, site: DeviceContext) -> tuple[Learners, Policy]:
+    def build_distributed_learners(self, context: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
+        """Build one rank's learners. With `samples`, also build a sampler on the policy's own weights."""
         # FSDP2 and DTensor take a second and tens of megabytes to import.
         from trimtab.learner.distributed import DistributedLearner, DistributedTeacher
         from trimtab.parallel.loading import load_sharded_model
         from trimtab.parallel.mesh import Mesh
-        from trimtab.parallel.sharded_model import ShardedModel, parallelize
+        from trimtab.parallel.sharded_model import parallelize
 
+        factory = self._on_this_node()
+        context.stack.enter_context(without_progress_bars())
         offload_weights = "weights" in self.settings.learner.offload
-        mesh = Mesh(self.settings.dims, site.device, self.timeout, offload_weights=offload_weights)
+        mesh = Mesh(self.settings.dims, context.device, self.collective_timeout, offload_weights=offload_weights)
+        load = partial(factory._load, load_sharded_model, mesh=mesh)
         teacher = critic = None
-
-        def load(role: str) -> ShardedModel:
-            files, spec, tuning, options = self._model(role)
-            return load_sharded_model(files, spec, tuning, mesh, **options)
-
         if "teacher" in self.roles:
-            teacher = DistributedTeacher(part := load("teacher"), self.settings.learner, **self._teaching())
-            site.watch_memory(part.policy)
-        own = load("policy")
+            teacher_model = load("teacher")
+            teacher = self._build_teacher(DistributedTeacher, teacher_model)
+            context.watch_memory(teacher_model.policy)
+        model = load("policy")
         if self.algorithm.critic:
-            is_twin = mesh.holds_whole_model and not self.algorithm.critic.model
-            part = parallelize(critic_from_policy(own.policy), mesh) if is_twin else load("critic")
-            critic = DistributedLearner(part, *self._learning("critic"))
-            site.watch_memory(part.policy)
-        return Learners(DistributedLearner(own, *self._learning("policy")), critic, teacher), site.watch_memory(
-            own.policy
-        )
+            shares_weights = mesh.holds_whole_model and not self.algorithm.critic.model
+            critic_model = parallelize(critic_from_policy(model.policy), mesh) if shares_weights else load("critic")
+            critic = self._build_learner(DistributedLearner, critic_model, "critic")
+            context.watch_memory(critic_model.policy)
+        learners = Learners(self._build_learner(DistributedLearner, model, "policy"), critic, teacher)
+        context.watch_memory(model.policy)
+        return learners, factory._build_sampler(model.policy, context) if samples else None
 
-    def _endings(self) -> StopCriteria:
-        files, spec, *_ = self._model("policy")
-        return StopCriteria(self.end_ids, ChatTokenizer(files, spec, ChatConfig()).decode)
+    def build_standalone_sampler(self, worker: WorkerRole, context: DeviceContext) -> Sampler | None:
+        """Build a sampler with its own weights, unless the worker has no sampler or can share its learner's weights."""
+        is_learner = worker.rank is not None
+        learner_has_whole_model = not self.settings.dims.sharding and self.settings.dims.tensor_parallel == 1
+        if not worker.engine_devices or (is_learner and learner_has_whole_model and not self.uses_vllm):
+            return None
+        factory = self._on_this_node()
+        if self.uses_vllm:
+            return factory._build_sampler(None, context)
+        with without_progress_bars():
+            policy = context.watch_memory(factory._load(load_policy, "policy", device=context.device))
+        sampler = factory._build_sampler(policy, context)
+        return SamplerReplica(policy, sampler) if is_learner else sampler
 
-    def _sampler(self, site: DeviceContext, policy: Policy | None, endings: StopCriteria) -> Sampler:
-        if not self.uses_vllm:
-            assert policy
-            return BuiltinSampler(policy, endings, self.settings.sampler)
-        files, spec, tuning, _ = self._model("policy")
-        longest = min(self.longest, spec.context_length or self.longest)
-        devices = [device.uuid or str(device.index) for device in site.engine_devices if device]
-        sampler = VllmSampler(files, spec, tuning, endings, self.settings.sampler, longest=longest, devices=devices)
-        return site.stack.enter_context(closing(sampler))
-
-    def _load(self, role: str, site: DeviceContext) -> Policy:
-        files, spec, tuning, options = self._model(role)
-        model = load_policy(files, spec, tuning, device=site.device, **options)
-        return site.watch_memory(model) if role == "teacher" else model
-
-    def _model(self, role: str) -> tuple[ModelFiles, ModelSpec, Any, dict[str, Any]]:
-        subject = self.roles[role]
-        spec = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
+    def _load(self, loader: Callable[..., _Model], role: str, **options: object) -> _Model:
+        model, spec = self.roles[role], self._read_spec(role)
         longest = min(self.rotary_length, spec.context_length or self.rotary_length)
-        return subject.files, spec, subject.tuning, {"seed": self.seed, "longest": longest, "role": role}
+        return loader(model.files, spec, model.tuning, seed=self.seed, longest=longest, role=role, **options)
 
-    def _learning(self, role: str) -> tuple[LRSchedule, LearnerSettings, Any, OffloadStoreFactory]:
-        algorithm, subject = self.algorithm, self.roles[role]
-        idle = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
-        schedule = LRSchedule(subject.optimizer, self.steps - idle, algorithm.updates_per_step * algorithm.passes)
-        return schedule, self.settings.learner, subject.learner_config, self._shelves()
+    def _build_learner(self, learner_class: Callable[..., LocalLearner], model: object, role: str) -> LocalLearner:
+        algorithm, model_role = self.algorithm, self.roles[role]
+        idle_steps = algorithm.critic.warmup_steps if algorithm.critic and role == "policy" else 0
+        updates_per_step = algorithm.updates_per_step * algorithm.passes
+        schedule = LRSchedule(model_role.optimizer, self.steps - idle_steps, updates_per_step)
+        return learner_class(model, schedule, self.settings.learner, model_role.learner_config, self._store_factory())
 
-    def _teaching(self) -> dict[str, Any]:
-        return {"temperature": self.roles["teacher"].learner_config.temperature, "make_store": self._shelves()}
+    def _build_teacher(self, teacher_class: Callable[..., LocalTeacher], model: object) -> LocalTeacher:
+        temperature = self.roles["teacher"].learner_config.temperature
+        return teacher_class(model, self.settings.learner, temperature=temperature, make_store=self._store_factory())
 
-    def _shelves(self) -> OffloadStoreFactory:
-        return partial(make_disk_store, self.scratch) if self.offloads_to_disk else make_host_store
+    def _build_sampler(
+        self, policy: Policy | None, context: DeviceContext, tokenizer: ChatTokenizer | None = None
+    ) -> Sampler:
+        """Build the built-in sampler on `policy`, or vLLM, which loads the model itself."""
+        model = self.roles["policy"]
+        tokenizer = tokenizer or ChatTokenizer(model.files, self._read_spec("policy"), ChatConfig())
+        stop = StopCriteria(self.end_ids, tokenizer.decode)
+        if policy and not self.uses_vllm:
+            return BuiltinSampler(policy, stop, self.settings.sampler)
+        spec, settings = self._read_spec("policy"), self.settings.sampler
+        longest = min(self.max_sequence_tokens, spec.context_length or self.max_sequence_tokens)
+        devices = [device.uuid or str(device.index) for device in context.engine_devices if device]
+        sampler = VllmSampler(model.files, spec, model.tuning, stop, settings, longest=longest, devices=devices)
+        return context.stack.enter_context(closing(sampler))
+
+    def _read_spec(self, role: str) -> ModelSpec:
+        model = self.roles[role]
+        return read_model_spec(model.files, model.trust_remote_code, model.paths_off)
+
+    def _store_factory(self) -> OffloadStoreFactory:
+        return partial(make_disk_store, self.scratch_dir) if self.offloads_to_disk else make_host_store
 
     def _on_this_node(self) -> Self:
-        subjects = {role: replace(each, files=_found_again(each.files)) for role, each in self.roles.items()}
-        return replace(self, roles=subjects)
+        roles = {role: replace(model, files=_locate_on_this_node(model.files)) for role, model in self.roles.items()}
+        return replace(self, roles=roles)
 
 
-def _found_again(files: ModelFiles) -> ModelFiles:
-    """A node that lacks the driver's copy of a hub model gets the same commit for itself."""
+def _locate_on_this_node(files: ModelFiles) -> ModelFiles:
+    """Return a model's files on a worker's node, which downloads the same hub commit if it lacks the driver's copy."""
     if files.folder.is_dir():
-        return replace(files, base=files.base and _found_again(files.base))
+        return replace(files, base=files.base and _locate_on_this_node(files.base))
     if not files.commit:
-        raise InputError(
-            f"model: a worker's node has no folder {files.folder}. Put the model where every node has it at the same "
-            "path, or give a hub id."
-        )
+        remedy = "Put the model where every node has it at the same path, or give a hub id."
+        raise InputError(f"a worker's node has no folder {files.folder}.", key="model", remedy=remedy)
     return locate_model(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
 
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """The bars for loading and saving would only break up our own display."""
-    were_on = transformers_output.is_progress_bar_enabled()
-    transformers_output.disable_progress_bar()
+    """Turn off transformers' progress bars for loading and saving, which would break up trimtab's own display."""
+    were_enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
     try:
         yield
     finally:
-        if were_on:
-            transformers_output.enable_progress_bar()
+        if were_enabled:
+            transformers_logging.enable_progress_bar()

@@ -61,7 +61,7 @@ class LocalPlacement:
 
 @dataclass(frozen=True)
 class LoadedModels:
-    """A job's learners and samplers on their devices, with the runner of its rollouts and the meter of its memory."""
+    """A job's learners and samplers on their devices, with its rollout runner and its memory monitor."""
 
     placement: Placement
     rollouts: RolloutRunner
@@ -86,11 +86,11 @@ def load_models(job: RunnableJob, execution: ExecutionPlan, run_dir: Path | None
         end_ids=job.tokenizer.end_ids,
         seed=recipe.run.seed,
         steps=job.steps,
-        longest=execution.longest,
+        max_sequence_tokens=execution.longest,
         rotary_length=rotary_length(job, execution.longest),
         offloads_to_disk=job.budget.shares_host_memory,
-        scratch=run_dir,
-        timeout=collective_timeout(recipe.resources),
+        scratch_dir=run_dir,
+        collective_timeout=collective_timeout(recipe.resources),
         self_check=SelfCheck.of(job),
     )
     place = _place_on_ray if execution.uses_ray else _place_locally
@@ -139,18 +139,15 @@ def _place_locally(
 ) -> Iterator[tuple[Placement, MemoryMonitor]]:
     budget, resources = job.budget, job.recipe.resources
     gpu_limit = _torch_memory_limit(resources, execution)
-    with MemoryMonitor(
-        "cpu", memory_ceiling(execution.plan)
-    ):  # It returns freed memory to the system, as during the run.
+    ceiling = memory_ceiling(execution.plan)
+    with MemoryMonitor("cpu", ceiling):  # It returns freed memory to the system, as during the run.
         require_agreement([factory.check_paths(job.machine, budget.device, gpu_limit)])
     with (
         use_device(budget.device, gpu_limit) as device,
-        MemoryMonitor(
-            budget.kind, memory_ceiling(execution.plan), resources.memory_limit or budget.host.memory_bytes
-        ) as memory,
+        MemoryMonitor(budget.kind, ceiling, resources.memory_limit or budget.host.memory_bytes) as memory,
         ExitStack() as stack,
     ):
-        learners, sampler = factory.here(job.tokenizer, DeviceContext(device, memory, stack, [budget.device]))
+        learners, sampler = factory.build_local(job.tokenizer, DeviceContext(device, memory, stack, [budget.device]))
         with closing(LocalPlacement(learners, sampler)) as placement:
             yield placement, memory
 
@@ -181,10 +178,10 @@ def _place_on_ray(
         address=address,
         dims=execution.settings.dims,
         resources=[worker_resources(number) for number in range(execution.settings.dims.devices)],
-        transport=choose_transport(budget.kind, resources.collective_backend, factory.timeout),
+        transport=choose_transport(budget.kind, resources.collective_backend, factory.collective_timeout),
         roles=list(factory.roles),
         samples=job.recipe.algorithm.uses_rollouts,
-        folder=factory.scratch,
+        folder=factory.scratch_dir,
     )
     return launch_workers(launch, factory)
 
@@ -192,9 +189,9 @@ def _place_on_ray(
 def _build_agent_loop(job: RunnableJob, execution: ExecutionPlan) -> AgentLoop | None:
     if (limits := job.episode_limits) is None:
         return None
-    longest = limits.max_episode_tokens(max(job.row_stats.prompts), job.spec.context_length)
-    at_once = limits.max_concurrent(execution.settings.sampler.parallel_episodes * execution.settings.dims.samplers)
-    return AgentLoop(job.inputs.environments, job.tokenizer, max_tokens=longest, max_concurrent=at_once)
+    max_tokens = limits.max_episode_tokens(max(job.row_stats.prompts), job.spec.context_length)
+    concurrent = limits.max_concurrent(execution.settings.sampler.parallel_episodes * execution.settings.dims.samplers)
+    return AgentLoop(job.inputs.environments, job.tokenizer, max_tokens=max_tokens, max_concurrent=concurrent)
 
 
 def _ray_address(resources: ResourcesConfig) -> str | None:

@@ -46,7 +46,8 @@ def replan_without_failed_paths(
     try:
         execution = plan(job)
     except TrimtabError as error:
-        raise type(error)(f"{failure}\n{error}") from None
+        error.problem = f"{error.problem}\n{failure}"
+        raise error from None
     path = "" if execution.plan.fast_path else " by the slow path"
     size = format_bytes(execution.plan.peak_bytes)
     log.warning("%s The run goes on%s, with a new plan of %s.", failure, path, size)

@@ -125,17 +125,17 @@ def locate_other_models(
 ) -> dict[str, ModelFiles]:
     """Find the files of a teacher, or of a critic that has its own model. `commits` are those of a resumed run."""
     names = {"critic": algorithm.critic.model if algorithm.critic else None, "teacher": algorithm.teacher}
-    found = {}
+    files = {}
     for role, name in names.items():
         if name:
             key, commit = MODEL_KEYS[role], commits.get(role)
             location = model_location(name, key)
             try:
-                found[role] = locate_model(location, commit, to_plan=to_plan, refresh=not (commit or to_plan))
+                files[role] = locate_model(location, commit, to_plan=to_plan, refresh=not (commit or to_plan))
             except InputError as error:
                 error.key = key
                 raise
-    return found
+    return files
 
 
 def _with_steps(recipe: Recipe, training_rows: int) -> Recipe:

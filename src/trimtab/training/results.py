@@ -1,4 +1,4 @@
-"""What the commands give back."""
+"""The result of `trimtab.train`. It has a module of its own so that importing it does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A run that has finished, or has used up `run.max_hours`."""
+    """The outcome of a run that has finished, or has reached `run.max_hours`."""
 
     dir: Path
+    """The run folder."""
     model_dir: Path
-    """The trained model or adapter with its tokenizer, as transformers or peft loads it."""
+    """The trained model or adapter with its tokenizer, which transformers or peft can load."""
     steps: int
     eval_before: float | None
-    """The held-out mean reward, loss or `eval.metric`; None if nothing was held out."""
+    """The held-out score before training: the mean reward, the loss or `eval.metric`. None if nothing was held out."""
     eval_after: float | None
     warnings: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The sequence length from which a LongRoPE model's rotary table is chosen, once for the whole run."""
+"""Chooses the sequence length that selects a LongRoPE model's rotary table, once for the whole run."""
 
 from collections.abc import Iterator
 
@@ -8,42 +8,44 @@ from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.preprocess.dataset import ExampleDataset
 
 
-def rotary_length(job: RunnableJob, longest: int) -> int:
-    """A length that picks the same tables as training's longest sequence. Evaluation has no say in it.
+def rotary_length(job: RunnableJob, planned_length: int) -> int:
+    """Return a length that selects the same tables as the longest training sequence, whatever evaluation needs.
 
-    `longest` is the plan's bound, which covers evaluation too, and may be far above any real sequence.
+    `planned_length` is the plan's upper bound, which covers evaluation too, and may be far above any real sequence.
     """
-    partners = [read_model_spec(files, job.recipe.trust_remote_code) for files in job.other_models.values()]
-    limits = [limit for each in (job.spec, *partners) if (limit := _short_context(each)) and limit < longest]
+    other_specs = [read_model_spec(files, job.recipe.trust_remote_code) for files in job.other_models.values()]
+    limits = [limit for limit in map(_short_table_limit, (job.spec, *other_specs)) if limit and limit < planned_length]
     if not limits:
-        return longest
-    trained = 0
+        return planned_length
+    longest = 0
     for length in _training_lengths(job):
-        if (trained := max(trained, length)) > max(limits):
+        longest = max(longest, length)
+        if longest > max(limits):
             break
-    own = _short_context(job.spec)
-    if job.recipe.uses_vllm and own and trained <= own < longest:
+    policy_limit = _short_table_limit(job.spec)
+    if job.recipe.uses_vllm and policy_limit and longest <= policy_limit < planned_length:
         raise InputError(
-            f"eval: a held-out sequence may have {longest:,} tokens. Above {own:,}, vLLM would use this model's long "
-            "rotary table for training's samples too. Lower eval.sampling.max_new_tokens or data.max_prompt_tokens, "
-            "or set sampling.engine to builtin."
+            f"a held-out sequence may have {planned_length:,} tokens. Above {policy_limit:,}, vLLM would use this "
+            "model's long rotary table for training's samples too.",
+            key="eval",
+            remedy="Lower eval.sampling.max_new_tokens or data.max_prompt_tokens, or set sampling.engine to builtin.",
         )
-    return min(trained, longest)
+    return min(longest, planned_length)
 
 
-def _short_context(spec: ModelSpec) -> int | None:
-    """The most tokens for which a LongRoPE model uses its short table. None for any other model."""
+def _short_table_limit(spec: ModelSpec) -> int | None:
+    """Return the most tokens for which a LongRoPE model uses its short table, or None for any other model."""
     rope = getattr(spec.text_config, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _training_lengths(job: RunnableJob) -> Iterator[int]:
-    """The most tokens that each training row can come to."""
-    tasks, acting = job.dataset, job.episode_limits
-    for number in range(len(tasks.train)):
-        if isinstance(tasks, ExampleDataset):
-            yield from (len(sample.ids) for sample in tasks.train.without_pixels(number).samples)
+    """Yield the length that each training sequence can reach."""
+    dataset, limits = job.dataset, job.episode_limits
+    for row in range(len(dataset.train)):
+        if isinstance(dataset, ExampleDataset):
+            yield from (len(sample.ids) for sample in dataset.train.without_pixels(row).samples)
         else:
-            prompt = tasks.train[number].prompt
+            prompt = dataset.train[row].prompt
             tokens = len(job.tokenizer.encode(prompt)) if prompt else 1
-            yield acting.max_episode_tokens(tokens, None) if acting else tokens + job.recipe.sampling.max_new_tokens
+            yield limits.max_episode_tokens(tokens, None) if limits else tokens + job.recipe.sampling.max_new_tokens

@@ -48,9 +48,9 @@ class RunStart:
         self.checkpoint = latest_intact_step(folder, step, is_chosen=self.is_rewinding) if step else 0
         self.has_begun = False
         """Whether the folder is this run's. Under `--restart` it is the earlier run's until the first checkpoint."""
-        flag = "--restart" if restart else "--from-step" if self.is_rewinding else None
-        self.resume_command = f"{SAME_COMMAND} without {flag}" if flag else SAME_COMMAND
-        """What to run to go on. Given again, either flag would undo this start's work."""
+        flag = "--restart" if restart else "--from-step"
+        self.resume_command = f"{SAME_COMMAND} without {flag}" if restart or self.is_rewinding else SAME_COMMAND
+        """What to run to resume. Given again, either flag would undo this start's work."""
 
     def disk_needed(self, job: Job, execution: ExecutionPlan) -> int:
         """Return the bytes that the new checkpoints, the saved model and any offloaded tensors will take."""

@@ -1,4 +1,4 @@
-"""What `model/` needs beside the trained weights, so that stock libraries load the model that was trained."""
+"""Writes what `model/` needs beside the trained weights, so that stock libraries load exactly what was trained."""
 
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from trimtab.models.files import read_json, write_json
 from trimtab.models.loading import tuned_skeleton
 
 
-def complete_model(job: RunnableJob, folder: Path) -> None:
-    """Add to a folder that the learner has written its weights to."""
+def write_model_extras(job: RunnableJob, folder: Path) -> None:
+    """Add the tokenizer, the generation config and any other extras to the folder with the learner's weights."""
     files, tuning = job.files, job.recipe.tuning
     job.tokenizer.save(folder)
     _write_generation_config(job, folder)
@@ -26,15 +26,15 @@ def complete_model(job: RunnableJob, folder: Path) -> None:
         save_file(tensors | {key: read() for key, read in embeddings.items()}, path, {"format": "pt"})
 
 
-def loading_lines(job: RunnableJob, folder: Path) -> list[str]:
-    """The Python code that loads the result from `folder`."""
+def code_to_load(job: RunnableJob, folder: Path) -> list[str]:
+    """Return the lines of Python that load the trained model from `folder`."""
     recipe, base, spec = job.recipe, job.files.root, job.spec
     is_adapter = recipe.tuning.method != "full"
     trust = ", trust_remote_code=True" if recipe.trust_remote_code else ""
     options = f"{trust}, dtype={recipe.tuning.dtype!r}{attention_argument(spec) if is_adapter else ''}"
-    sees = job.tokenizer.vision is not None
-    loader, reader = ("AutoModelForImageTextToText", "processor") if sees else ("AutoModelForCausalLM", "tokenizer")
-    imports = [f"from transformers import {loader}, Auto{reader.title()}"]
+    loader = "AutoModelForCausalLM" if job.tokenizer.vision is None else "AutoModelForImageTextToText"
+    processor = "tokenizer" if job.tokenizer.vision is None else "processor"
+    imports = [f"from transformers import {loader}, Auto{processor.title()}"]
     lines = [f"model = {loader}.from_pretrained(path{options})"]
     if is_adapter and (size := resized_vocabulary(base, spec)):
         imports.insert(0, "from peft import PeftModel")
@@ -46,16 +46,12 @@ def loading_lines(job: RunnableJob, folder: Path) -> list[str]:
     if is_adapter and base_lacks_end_tokens(base, spec, job.tokenizer):
         imports[-1] += ", GenerationConfig"
         lines.append("model.generation_config = GenerationConfig.from_pretrained(path)")
-    return [
-        *imports,
-        f"path = {str(folder)!r}",
-        *lines,
-        f"{reader} = Auto{reader.title()}.from_pretrained(path{trust})",
-    ]
+    lines.append(f"{processor} = Auto{processor.title()}.from_pretrained(path{trust})")
+    return [*imports, f"path = {str(folder)!r}", *lines]
 
 
 def _write_generation_config(job: RunnableJob, folder: Path) -> None:
-    """The base model's settings, with the tokens at which training ended an answer."""
+    """Write the base model's generation config, with the end tokens that training used."""
     original = job.files.root.folder / "generation_config.json"
     settings = read_json(original) if original.is_file() else {}
     settings.pop("_from_model_config", None)  # With it, transformers may take the end tokens from config.json again.

@@ -1,4 +1,4 @@
-"""Where a run stands, and when it saves, evaluates and stops."""
+"""The state of a training run, and when it saves, evaluates and stops."""
 
 import logging
 import time
@@ -22,48 +22,57 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class TrainState:
+    """Counts a run's steps, and does the checkpointing and evaluation between them for `TrainingLoop`."""
+
     folder: RunFolder
     settings: RunConfig
     steps: int
+    """The total number of steps."""
     learners: Learners
     other_state: Sequence[Resumable]
-    """Whatever else has state to save."""
+    """The parts of the loop, beside the learners, that a checkpoint saves."""
     evals: EvalHistory | None
     logger: MetricsLogger
     progress: Progress
     interrupts: Interrupts
     began: float
-    """When the command did, by `time.perf_counter`."""
+    """The `time.perf_counter` at which the command began."""
     replace_earlier_run: Callable[[], None] | None = None
-    """Under `--restart`, what to call once the first checkpoint is whole. It is None after that."""
-    done: int = 0
+    """Under `--restart`, the function to call once the first checkpoint is complete. It is None after that."""
+    steps_done: int = 0
     has_trained: bool = False
-    """Whether this start has trained a step."""
-    best: int | None = None
-    _saved: int = 0
-    _updates_at_done: int = 0
-    _saving: bool = False
-    _writing: Future[None] | None = None
+    """Whether a step has been trained since the run was started or resumed."""
+    best_step: int | None = None
+    _saved_step: int = 0
+    _updates_at_last_step: int = 0
+    _is_saving: bool = False
+    _pending_save: Future[None] | None = None
     """A checkpoint that the workers are still writing."""
     _step_began: float = 0.0
 
+    @property
+    def scores(self) -> dict[int, EvalResult]:
+        """The held-out scores by step."""
+        return self.evals.by_step if self.evals else {}
+
     def start(self, checkpoint: int) -> None:
+        """Score the starting model, and then load the checkpoint of step `checkpoint`, unless that is 0."""
         if self.evals:
             self._score_earlier_steps(self.evals)
         if checkpoint:
-            self.folder.checkpoints.load(checkpoint, self._everything())
-            self.done = self._saved = checkpoint
+            self.folder.checkpoints.load(checkpoint, self._resumable_parts())
+            self.steps_done = self._saved_step = checkpoint
             log.info("Resuming after step %d.", checkpoint)
-        self.interrupts.must_defer = lambda: self._saving or not self._is_whole()
-        self.logger.catch_up(self.done, self._scores_by_step())
+        self.interrupts.must_defer = lambda: self._is_saving or self._is_mid_step()
+        self.logger.replay(self.steps_done, self.scores)
         if not self.replace_earlier_run:  # Until it is replaced, the trackers' files are the earlier run's.
-            self.logger.open_trackers(self._scores_by_step())
-        self._rotate()
+            self.logger.open_trackers(self.scores)
+        self._prune_checkpoints()
         self.evaluate_if_due()
 
     def remaining_steps(self) -> Iterator[int]:
-        """At least one, however short the time, so that every start gets further."""
-        for step in range(self.done + 1, self.steps + 1):
+        """Yield the steps to train until `run.max_hours` is up, but at least one, so that every start gets further."""
+        for step in range(self.steps_done + 1, self.steps + 1):
             self.progress.set_activity("Training")
             self._step_began = time.perf_counter()
             yield step
@@ -71,105 +80,109 @@ class TrainState:
                 return
 
     def record(self, step: int, batch: Batch, report: StepReport) -> None:
+        """Log a step and count it as done. From here on it can be saved, so a deferred interrupt is raised."""
         metrics, view = self.logger.write(step, batch, report, time.perf_counter() - self._step_began)
-        self.done, self._updates_at_done = step, self._updates()
+        self.steps_done, self._updates_at_last_step = step, self._count_updates()
         self.has_trained = True
         self.interrupts.raise_if_deferred()
         self.logger.show(metrics, view)
 
     def save_if_due(self) -> None:
-        may_be_best = self.settings.keep_best and self.evals and self.evals.is_due(self.done)
-        if self.done % self.settings.save_every == 0 or may_be_best:
+        may_be_best = self.settings.keep_best and self.evals and self.evals.is_due(self.steps_done)
+        if self.steps_done % self.settings.save_every == 0 or may_be_best:
             self._begin_saving()
-        if self._writing and self._writing.done():
+        if self._pending_save and self._pending_save.done():
             self.finish_saving()
         self.interrupts.raise_if_deferred()
 
     def evaluate_if_due(self) -> None:
-        if self.evals and self.evals.is_due(self.done):
+        if self.evals and self.evals.is_due(self.steps_done):
             self.evaluate()
 
     def save(self) -> None:
-        """Saves nothing new between two updates of one step: half a step is never saved."""
+        """Save a checkpoint and wait for it. In the middle of a step, nothing new is saved."""
         self._begin_saving()
         self.finish_saving()
 
     def finish_saving(self) -> None:
         """Wait for a checkpoint that is being written in the background."""
-        if self._writing:
-            self._rotate()
+        if self._pending_save:
+            self._prune_checkpoints()
 
     def evaluate(self) -> None:
-        if self.evals and self.done not in self.evals.by_step:
-            self.evals.measure(self.done)
-            self.logger.show_score(self.done, self.evals.by_step)
-            self._rotate()
+        """Score the current step, unless it has a score already."""
+        if self.evals and self.steps_done not in self.scores:
+            self.evals.evaluate(self.steps_done)
+            self.logger.show_score(self.steps_done, self.scores)
+            self._prune_checkpoints()
 
     def _begin_saving(self) -> None:
-        if self.done > self._saved and self._is_whole():
-            self.progress.set_activity("Saving")
-            self.finish_saving()
-            self._saving = True
-            try:
-                self.folder.sync_records()
-                if self.folder.summary.get("retention") != self._retention():
-                    self.folder.update_summary(retention=self._retention())
-                writing = self.folder.checkpoints.save(self.done, self._everything())
-                self._saved, self._writing = self.done, in_background(writing) if writing else None
-                if not writing:
-                    self._rotate()
-            finally:
-                self._saving = False
+        if self.steps_done <= self._saved_step or self._is_mid_step():
+            return
+        self.progress.set_activity("Saving")
+        self.finish_saving()
+        self._is_saving = True
+        try:
+            self.folder.fsync_logs()
+            if self.folder.summary.get("retention") != self._retention():
+                self.folder.update_summary(retention=self._retention())
+            complete = self.folder.checkpoints.save(self.steps_done, self._resumable_parts())
+            self._saved_step, self._pending_save = self.steps_done, in_background(complete) if complete else None
+            if not complete:
+                self._prune_checkpoints()
+        finally:
+            self._is_saving = False
 
-    def _score_earlier_steps(self, scores: EvalHistory) -> None:
-        """The starting weights, while they are still loaded; and the best step, if its score has another record."""
-        scores.recall()
-        before = scores.by_step.get(0) or scores.measure(0)
+    def _score_earlier_steps(self, evals: EvalHistory) -> None:
+        """Score the starting weights while they are loaded, and the best step, unless they have comparable scores."""
+        evals.load()
+        before = self.scores.get(0) or evals.evaluate(0)
         self.folder.update_summary(
             eval_before=before.mean,
             eval_metric=before.metric,
             eval_record=dict(before.record),
             eval_on_training_rows=before.on_training_rows,
         )
-        if (best := self.folder.summary.get("best_step")) and best not in scores.by_step:
+        if (best := self.folder.summary.get("best_step")) and best not in self.scores:
             if problem := self.folder.checkpoints.find_damage(best, "weights"):
                 log.warning("%s It was the best step, and cannot be scored again.", problem)
                 return
             self.folder.checkpoints.load(best, [self.learners.policy])
-            scores.measure(best)
+            evals.evaluate(best)
 
-    def _rotate(self) -> None:
-        """The best step follows from the records and the checkpoints, so a kill at any point here changes nothing."""
-        if self._writing:
-            self._writing.exception()  # An interrupt of this wait leaves it to be waited for again.
-            writing, self._writing = self._writing, None
-            writing.result()
-        if self.replace_earlier_run and self._saved:
+    def _prune_checkpoints(self) -> None:
+        """Wait for any pending checkpoint, and then remove what it replaces: an earlier run, and older checkpoints.
+
+        The best step follows from the scores and the checkpoints on disk, so a kill at any point here is harmless.
+        """
+        if self._pending_save:
+            self._pending_save.exception()  # If this wait is interrupted, the save can be waited for again.
+            finished, self._pending_save = self._pending_save, None
+            finished.result()
+        if self.replace_earlier_run and self._saved_step:
             self.replace_earlier_run()
             self.replace_earlier_run = None
-            self.logger.open_trackers(self._scores_by_step())
+            self.logger.open_trackers(self.scores)
         if self.settings.keep_best and self.evals:
-            self.best = best_step(self.evals.by_step, self.folder.checkpoints.steps())
-            if self.best and self.best != self.folder.summary.get("best_step"):
-                self.folder.sync_records()
-                self.folder.update_summary(best_step=self.best)
+            self.best_step = best_step(self.scores, self.folder.checkpoints.steps())
+            if self.best_step and self.best_step != self.folder.summary.get("best_step"):
+                self.folder.fsync_logs()
+                self.folder.update_summary(best_step=self.best_step)
+        # New retention settings delete nothing until a checkpoint has been saved under them.
         if self.folder.summary.get("retention") == self._retention():
-            self.folder.checkpoints.rotate(self.settings.keep, self.folder.summary.get("best_step"))
+            self.folder.checkpoints.prune(self.settings.keep, self.folder.summary.get("best_step"))
 
     def _retention(self) -> Retention:
-        """What decides which checkpoints stay. It is recorded with each save, and deletes nothing before that."""
-        best_by = self.evals.digest if self.evals and self.settings.keep_best else None
+        best_by = self.evals.eval_log.digest if self.evals and self.settings.keep_best else None
         return {"keep": self.settings.keep, "best_by": best_by}
 
-    def _scores_by_step(self) -> dict[int, EvalResult]:
-        return self.evals.by_step if self.evals else {}
+    def _is_mid_step(self) -> bool:
+        """Whether an optimizer update has begun since the last step was recorded."""
+        return self._count_updates() != self._updates_at_last_step
 
-    def _is_whole(self) -> bool:
-        return self._updates() == self._updates_at_done
-
-    def _updates(self) -> int:
+    def _count_updates(self) -> int:
         return sum(learner.updates for learner in self.learners.trained)
 
-    def _everything(self) -> list[Resumable]:
+    def _resumable_parts(self) -> list[Resumable]:
         signal = self.logger.health.signal
         return [*self.learners.trained, *([signal] if signal else []), *self.other_state]

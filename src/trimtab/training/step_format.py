@@ -1,4 +1,4 @@
-"""What is shown of a step, for each kind of algorithm."""
+"""Formats the line that is printed for each step."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from trimtab.core.records import Metrics
 from trimtab.core.text import format_number
 from trimtab.recipe.algorithm_specs import AlgorithmSpec, RowFormat
 
-_FIGURES = {
+_LABELS_AND_FORMATS = {
     "reward": ("reward", ".3f"),
     "loss": ("loss", ".3f"),
     "teacher_kl": ("teacher KL", ".3f"),
@@ -34,17 +34,18 @@ class StepFormat:
 
     @property
     def main_metric_label(self) -> str:
-        return _FIGURES[self.spec.main_metric][0]
+        return _LABELS_AND_FORMATS[self.spec.main_metric][0]
 
     def figures(self, metrics: Metrics) -> list[str]:
-        """All but the goal."""
-        samples = self.spec.rows == RowFormat.PROMPTS
-        tokens, unit = ("completion_tokens", "tokens/s") if samples else ("trained_tokens", "trained tokens/s")
+        """Return every figure but the main metric, ending with the throughput."""
+        has_rollouts = self.spec.rows == RowFormat.PROMPTS
+        tokens, unit = ("completion_tokens", "tokens/s") if has_rollouts else ("trained_tokens", "trained tokens/s")
         speed = f"{metrics[tokens] / metrics['seconds']:,.0f} {unit}"
         shown = [key for key in self.spec.shown_metrics if metrics.get(key) is not None]
-        # Distillation needs no reward, so a completion without one is not worth a word there.
+        # Distillation needs no reward, so unscored completions are not reported there.
         counts = ("reward_errors", "unscored") if self.spec.learns_from_rewards else ("reward_errors",)
-        return [*(_figure(key, metrics) for key in (*shown, *filter(metrics.get, counts))), speed]
+        shown += [key for key in counts if metrics.get(key)]
+        return [*(_figure(key, metrics) for key in shown), speed]
 
     def line(self, metrics: Metrics, steps: int) -> str:
         position, seconds = f"step {metrics['step']}/{steps}", f"{metrics['seconds']:.1f} s"
@@ -52,5 +53,5 @@ class StepFormat:
 
 
 def _figure(key: str, metrics: Metrics) -> str:
-    name, spec = _FIGURES[key]
-    return f"{name} {format_number(metrics[key], spec)}"
+    label, spec = _LABELS_AND_FORMATS[key]
+    return f"{label} {format_number(metrics[key], spec)}"

@@ -33,7 +33,6 @@ from trimtab.recipe.schema import sampling_params
 from trimtab.recipe.stored import secrets_of, to_tree
 from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.runs.checkpoints import SaveError
-from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.trackers import Trackers
 from trimtab.training.evaluator import build_evaluator
 from trimtab.training.finish import finish_run
@@ -140,8 +139,7 @@ class Trainer:
 
         evals = None
         if evaluator := build_evaluator(job, models):
-            eval_log = EvalLog(folder, evaluator.record)
-            evals = EvalHistory(evaluator, evaluation_interval(recipe), eval_log, self._progress)
+            evals = EvalHistory(evaluator, evaluation_interval(recipe), folder, self._progress)
 
         secrets = secrets_of(recipe)
         logger = MetricsLogger(
@@ -183,7 +181,7 @@ class Trainer:
         return job_to_resume(inputs, start.folder, start.checkpoint, is_chosen=start.is_rewinding)
 
     def _save_after_failure(self, state: TrainState, error: BaseException) -> None:
-        """Save every whole step. A `--restart` that fails before its first checkpoint keeps the earlier run instead."""
+        """Save the last completed step, unless that would let a failed `--restart` replace the earlier run."""
         has_failed = not isinstance(error, KeyboardInterrupt) and not is_retryable(error)
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
@@ -232,6 +230,7 @@ class Trainer:
                 self._job, self._oom_retries = self._resolve_job(self._job.inputs), RetryCounter()
                 execution = plan_to_run(self._job, is_resuming=self._start.is_resuming)
         except InputError as error:
-            raise DoesNotFitError(f"What is left of the cluster cannot hold the run. {error}") from None
+            problem = f"{error.problem} What is left of the cluster cannot hold the run."
+            raise DoesNotFitError(problem, key=error.key, remedy=error.remedy) from None
         announce(self._job, execution.plan)
         return execution

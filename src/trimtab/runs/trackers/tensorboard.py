@@ -1,4 +1,4 @@
-"""TensorBoard. Each start writes one event file in place of the last, so no step is there twice."""
+"""The TensorBoard tracker."""
 
 import time
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from trimtab.runs.trackers import TrackedRun
 
 
 class TensorBoard:
+    """Writes a run's metrics to an event file. Each start replaces that file, so that no step appears twice."""
+
     def __init__(self, run: TrackedRun) -> None:
         from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
@@ -16,13 +18,13 @@ class TensorBoard:
         self.remove_files(run.folder)
         path = run.folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.trimtab"
         path.parent.mkdir(exist_ok=True)
-        # Its EventFileWriter writes from a thread, where a full disk could not be caught.
-        self._event, self._records = Event, RecordWriter(path.open("wb"))
+        # EventFileWriter is not used: it writes from a thread, where the error of a full disk cannot be caught.
+        self._event_type, self._records = Event, RecordWriter(path.open("wb"))
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
-    def write(self, step: int, values: Mapping[str, float], moment: float) -> None:
+    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         summary = {"value": [{"tag": name, "simple_value": value} for name, value in values.items()]}
-        self._records.write(self._event(wall_time=moment, step=step, summary=summary).SerializeToString())
+        self._records.write(self._event_type(wall_time=wall_time, step=step, summary=summary).SerializeToString())
         self._records.flush()
 
     def close(self, *, failed: bool) -> None:

@@ -1,8 +1,8 @@
-"""Weights & Biases. Its own variables, such as WANDB_MODE and WANDB_PROJECT, choose where a run goes.
+"""The Weights & Biases tracker. Its own variables, such as WANDB_MODE and WANDB_PROJECT, choose where a run goes.
 
 W&B cannot take a step back. After a kill it may hold steps that were then trained again, or a step without its
-evaluation. So what is sent is also noted in the run folder, and a later start compares its records with those notes.
-If they differ, it writes all of them to a new W&B run, and tags the old one as superseded.
+evaluation. So a log of what was sent is kept in the run folder, and a later start compares its metrics with that log.
+If they differ, it writes all the metrics to a new W&B run, and tags the old one as superseded.
 """
 
 import json
@@ -27,11 +27,11 @@ class WeightsAndBiases:
     def __init__(self, run: TrackedRun) -> None:
         self._tracked = run
         # Offline, wandb cannot resume, so the whole run is written again under the same id.
-        _remove(run.folder, f"offline-run-*-trimtab-{run.id}*")
-        notes = (run.folder / "wandb").glob(f"sent-trimtab-{run.id}-*.jsonl")
-        self._open(max((int(path.stem.rpartition("-")[2]) for path in notes), default=1))
+        _remove_local_runs(run.folder, f"offline-run-*-trimtab-{run.id}*")
+        sent_logs = (run.folder / "wandb").glob(f"sent-trimtab-{run.id}-*.jsonl")
+        self._open(max((int(path.stem.rpartition("-")[2]) for path in sent_logs), default=1))
 
-    def write(self, step: int, values: Mapping[str, float], moment: float) -> None:
+    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         if step < self._first_missing:
             self._replayed.setdefault(step, {}).update(values)
         else:
@@ -40,7 +40,7 @@ class WeightsAndBiases:
 
     def close(self, *, failed: bool) -> None:
         try:
-            if not failed:  # A run that was interrupted may have been so before it had gone through its records.
+            if not failed:  # A run that failed may not have replayed all its metrics.
                 self._replace_if_stale()
         finally:
             self._run.finish(exit_code=int(failed))
@@ -49,29 +49,30 @@ class WeightsAndBiases:
     def remove_files(folder: Path) -> None:
         for path in folder.glob("wandb/sent-trimtab-*.jsonl"):
             path.unlink()
-        _remove(folder, "*run-*-trimtab-*")
+        _remove_local_runs(folder, "*run-*-trimtab-*")
 
     def _open(self, attempt: int) -> None:
         self._attempt = attempt
-        self._run = _start(self._tracked, f"trimtab-{self._tracked.id}" + (f"-{attempt}" if attempt > 1 else ""))
+        self._run = _init_run(self._tracked, f"trimtab-{self._tracked.id}" + (f"-{attempt}" if attempt > 1 else ""))
         self._first_missing = self._run.step
-        self._notes = self._tracked.folder / "wandb" / f"sent-trimtab-{self._tracked.id}-{attempt}.jsonl"
-        self._held = {step: row for step, row in _read_notes(self._notes).items() if step < self._first_missing}
+        self._sent_log = self._tracked.folder / "wandb" / f"sent-trimtab-{self._tracked.id}-{attempt}.jsonl"
+        sent = _read_sent_log(self._sent_log)
+        self._on_server = {step: row for step, row in sent.items() if step < self._first_missing}
         self._replayed: History = {}
-        self._notes.parent.mkdir(exist_ok=True)
-        self._notes.write_text("".join(json.dumps(pair) + "\n" for pair in self._held.items()), encoding="utf-8")
+        self._sent_log.parent.mkdir(exist_ok=True)
+        self._sent_log.write_text("".join(f"{json.dumps(pair)}\n" for pair in self._on_server.items()), "utf-8")
         if not self._run.offline:
             log.info("Curves   %s", self._run.url)
 
     def _send(self, step: int, values: Mapping[str, float]) -> None:
-        with self._notes.open("a", encoding="utf-8") as notes:
-            notes.write(json.dumps([step, values]) + "\n")
+        with self._sent_log.open("a", encoding="utf-8") as file:
+            file.write(json.dumps([step, values]) + "\n")
         self._run.log(dict(values), step=step)
 
     def _replace_if_stale(self) -> None:
-        held, replayed = self._held, self._replayed
-        self._held, self._replayed = {}, {}
-        if held != replayed:
+        on_server, replayed = self._on_server, self._replayed
+        self._on_server, self._replayed = {}, {}
+        if on_server != replayed:
             log.info("W&B holds other values than metrics.jsonl, so the curves go to a new run there.")
             self._run.tags = (*(self._run.tags or ()), "superseded")
             self._run.finish()
@@ -80,11 +81,11 @@ class WeightsAndBiases:
                 self._send(step, values)
 
 
-def _start(run: TrackedRun, run_id: str) -> Any:
+def _init_run(run: TrackedRun, run_id: str) -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    # Only the recipe and the metrics leave. The rest could hold secrets, and its statistics can probe the network.
+    # Only the recipe and the metrics are sent. The rest could hold secrets, and system statistics probe the network.
     settings = wandb.Settings(
         console="off",
         silent=True,
@@ -109,15 +110,15 @@ def _start(run: TrackedRun, run_id: str) -> Any:
     )
 
 
-def _read_notes(path: Path) -> History:
+def _read_sent_log(path: Path) -> History:
     history: History = {}
-    with suppress(OSError, ValueError), path.open(encoding="utf-8") as notes:  # A kill may cut the last line short.
-        for step, values in map(json.loads, notes):
+    with suppress(OSError, ValueError), path.open(encoding="utf-8") as file:  # A kill may cut the last line short.
+        for step, values in map(json.loads, file):
             history.setdefault(step, {}).update(values)
     return history
 
 
-def _remove(folder: Path, pattern: str) -> None:
+def _remove_local_runs(folder: Path, pattern: str) -> None:
     for path in (folder / "wandb").glob(pattern):
         shutil.rmtree(path)
     with suppress(OSError):
