@@ -1,4 +1,4 @@
-"""The command line. Each function here is one command, and its docstring is that command's `--help`.
+"""The command line. The docstring of each `*_command` function is that command's `--help`.
 
 The work is done in `trimtab.commands`. Each command imports what it needs only when it runs, and loads the recipe
 first, so that `--help` and a mistake in a recipe are answered at once.
@@ -6,7 +6,6 @@ first, so that `--help` and a mistake in a recipe are answered at once.
 
 import io
 import sys
-from collections.abc import Callable
 from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -18,7 +17,7 @@ Flag = Annotated[bool, Parameter(negative="")]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
-def init(
+def init_command(
     file: str = "recipe.yaml",
     /,
     *,
@@ -52,7 +51,7 @@ def init(
     Interview(asks=not yes and sys.stdin.isatty() and sys.stdout.isatty()).run(file, model, data, preset, machine)
 
 
-def train(
+def train_command(
     recipe: str, /, *overrides: str, restart: Flag = False, from_step: int | None = None, log_level: LogLevel = "info"
 ) -> None:
     """Train a model from a recipe, or resume its run from the latest checkpoint.
@@ -84,7 +83,7 @@ def train(
     run_training(loaded, restart=restart, from_step=from_step, screen=screen, progress=progress)
 
 
-def check(recipe: str, /, *overrides: str) -> None:
+def check_command(recipe: str, /, *overrides: str) -> None:
     """Try a recipe without training, to see whether there is anything to learn from.
 
     It shows a row as the model sees it, token lengths and, for RL, some scored samples. It writes no run folder.
@@ -109,7 +108,7 @@ def check(recipe: str, /, *overrides: str) -> None:
     show_check_report(run_check(loaded, screen=screen, progress=progress), secrets_of(loaded))
 
 
-def plan(recipe: str, /, *overrides: str, machine: str | None = None, json: Flag = False) -> None:
+def plan_command(recipe: str, /, *overrides: str, machine: str | None = None, json: Flag = False) -> None:
     """Show how a recipe would run and how much memory it needs, without loading weights.
 
     The exit status is 3 if it does not fit.
@@ -146,7 +145,7 @@ def plan(recipe: str, /, *overrides: str, machine: str | None = None, json: Flag
         sys.exit(DoesNotFitError.exit_status)
 
 
-def doctor(
+def doctor_command(
     *,
     full: Flag = False,
     json: Flag = False,
@@ -193,7 +192,7 @@ def doctor(
         show_checkup(machine, full=full, as_json=json)
 
 
-def evaluate(run_or_recipe: str, /, *, step: str | None = None) -> None:
+def eval_command(run_or_recipe: str, /, *, step: str | None = None) -> None:
     """Score a model on the held-out rows, with a confidence interval.
 
     It writes nothing, so it is safe to use while the run is training.
@@ -212,7 +211,7 @@ def evaluate(run_or_recipe: str, /, *, step: str | None = None) -> None:
     run_eval(run_or_recipe, step, screen=screen, progress=progress)
 
 
-def chat(run: str, /, *, step: str | None = None, compare: Flag = False) -> None:
+def chat_command(run: str, /, *, step: str | None = None, compare: Flag = False) -> None:
     """Chat with a trained model, using the chat template and sampling settings of its run.
 
     With a vision model, the line /image PATH attaches an image to the next message.
@@ -241,7 +240,7 @@ def chat(run: str, /, *, step: str | None = None, compare: Flag = False) -> None
     run_chat(saved, sessions)
 
 
-def export(
+def export_command(
     run_or_recipe: str,
     /,
     *overrides: str,
@@ -290,7 +289,7 @@ def export(
         console.print(Text(printable(f"Warning: {warning}"), style="yellow"), soft_wrap=not console.is_terminal)
 
 
-def studio(recipe: str | None = None, /, *, port: int | None = None, runs: str = "runs") -> None:
+def studio_command(recipe: str | None = None, /, *, port: int | None = None, runs: str = "runs") -> None:
     """Edit recipes, start and watch runs, read samples and export, all in a browser.
 
     Runs keep training after the studio is closed.
@@ -322,9 +321,15 @@ def main(arguments: list[str] | None = None) -> None:
         version=_version,
         result_action="return_value",
     )
-    commands: list[Callable[..., None]] = [init, check, plan, train, evaluate, chat, export, doctor, studio]
-    for order, function in enumerate(commands):
-        app.command(function, name="eval" if function is evaluate else None, sort_key=order)
+    app.command(init_command, name="init", sort_key=1)
+    app.command(check_command, name="check", sort_key=2)
+    app.command(plan_command, name="plan", sort_key=3)
+    app.command(train_command, name="train", sort_key=4)
+    app.command(eval_command, name="eval", sort_key=5)
+    app.command(chat_command, name="chat", sort_key=6)
+    app.command(export_command, name="export", sort_key=7)
+    app.command(doctor_command, name="doctor", sort_key=8)
+    app.command(studio_command, name="studio", sort_key=9)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         command(*bound.args, **bound.kwargs)
