@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.core.records import Message, Prompt, Row
 from trimtab.data import columns as c
-from trimtab.data import unread_columns
+from trimtab.data import unmapped_columns
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageLoader
 from trimtab.data.message_formats import MessageRules, is_blank, is_empty, read_flag, without_reasoning
@@ -109,7 +109,7 @@ class Cells:
         opening = read[:-1] if isinstance(read, list) else as_messages(read or "", "system")
         if messages[0]["role"] != "system":
             return opening + messages
-        if self.is_strict and not unread_columns.is_within([m["content"] for m in opening], messages[:1]):
+        if self.is_strict and not unmapped_columns.is_within([m["content"] for m in opening], messages[:1]):
             column = self.layout["system"]
             raise RowError(
                 f'the row has a system message, and another in the column "{column}". '

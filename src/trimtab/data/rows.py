@@ -12,7 +12,7 @@ from typing import Any
 
 from trimtab.core.records import Message, Prompt, Row, Task
 from trimtab.data import columns as c
-from trimtab.data import unread_columns
+from trimtab.data import unmapped_columns
 from trimtab.data.cells import Cells, is_chat_column
 from trimtab.data.column_roles import column_hints, find_layout
 from trimtab.data.errors import RowError
@@ -94,11 +94,11 @@ class RowReader:
         item = read(name, Cells(row, layout, cells, image_loader, self._rules, self._is_strict))
         if unread and isinstance(item, Document):
             for column in unread:
-                unread_columns.check_flag(column, row[column])
+                unmapped_columns.check_flag(column, row[column])
         elif unread and not isinstance(item, str):
             messages = [message for side in conversations_of(item) for message in side.messages]
             for column in unread:
-                unread_columns.check_unread(column, row[column], messages)
+                unmapped_columns.check_unread(column, row[column], messages)
         return item
 
     def input_hashes(self, item: ParsedRow) -> list[Turn]:
@@ -133,7 +133,7 @@ class RowReader:
         is_for_environment = self._row_format == RowFormat.PROMPTS and (not self._needs_prompt or "mcp_config" in row)
         if not is_for_environment and len(self.unused_columns) < _MOST_LAYOUTS:
             self.unused_columns |= dict.fromkeys(name for name in others if name != "path")
-        unread = [name for name in others if unread_columns.matters(name, self._row_format)]
+        unread = [name for name in others if unmapped_columns.matters(name, self._row_format)]
         if self._row_format == RowFormat.PROMPTS and "mcp_config" in row:
             unread = [name for name in unread if name != "system_prompt"]
         if "prompt" in self._data.columns:  # The user has chosen it over any conversation.
@@ -217,7 +217,7 @@ class RowReader:
                         f'data.columns.messages: {column} to let the model write that turn, or give it "prefix": true.'
                     )
                 return False
-            if is_blank(answer) or not says_something(last) or unread_columns.is_within(answer, [last]):
+            if is_blank(answer) or not says_something(last) or unmapped_columns.is_within(answer, [last]):
                 return True
         elif is_chat_column(column):
             return True
@@ -261,7 +261,7 @@ class RowReader:
         """Whether the completion continues the last of the messages. An answer column only sums that turn up."""
         is_completion = cells.layout["completion"].strip().lower() == "completion" or "completion" in self._data.columns
         return (
-            self._is_strict and is_completion and not unread_columns.is_within(cells.get("completion"), messages[-1:])
+            self._is_strict and is_completion and not unmapped_columns.is_within(cells.get("completion"), messages[-1:])
         )
 
     def _is_marked_bad(self, cells: Cells) -> bool:
@@ -303,7 +303,7 @@ class RowReader:
         """A prompt column beside two whole conversations must say nothing that they do not."""
         if self._is_strict and "prompt" in cells.layout and not is_chat_column(column := cells.layout["prompt"]):
             texts = [text_of(message["content"]) for message in as_messages(cells.prompt() or [], "user")]
-            if "prompt_suffix" not in cells.layout and not unread_columns.is_within(texts, shared):
+            if "prompt_suffix" not in cells.layout and not unmapped_columns.is_within(texts, shared):
                 raise RowError(
                     f'chosen and rejected are whole conversations, which lack the text of the column "{column}". '
                     f"Add it to both, or set data.ignore: [{column}]."
@@ -382,7 +382,7 @@ def _is_ordinary_text(value: Any) -> bool:
 def _check_bare_text(cells: Cells, text: str) -> None:
     """Plain text goes through no chat template, so a system prompt or tools beside it would be lost."""
     for role in ("system", "history", "tools"):
-        if not is_empty(value := cells.get(role)) and not unread_columns.is_within(value, as_messages(text, "user")):
+        if not is_empty(value := cells.get(role)) and not unmapped_columns.is_within(value, as_messages(text, "user")):
             column = cells.layout[role]
             raise RowError(
                 f'the row is plain text, to which the column "{column}" cannot be added. '
@@ -424,7 +424,7 @@ def _continued(opening: Message, rest: Message) -> Message:
 
 
 def _with_reasoning(answer: Message, reasoning: str, column: str) -> Message:
-    if unread_columns.is_within(reasoning, [answer]):
+    if unmapped_columns.is_within(reasoning, [answer]):
         return answer
     if answer["role"] != "assistant" or "reasoning_content" in answer:
         raise RowError(

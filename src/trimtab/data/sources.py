@@ -10,8 +10,8 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.text import excerpt
+from trimtab.data.folders import data_files, is_dataset, text_files
 from trimtab.data.readers.base import ReadOptions, SequenceTable, Table
-from trimtab.data.readers.folder_rows import data_files, is_dataset, text_files
 from trimtab.data.readers.hub import ArrowDataset, hub_table, is_saved_dataset, saved_table
 from trimtab.data.readers.text import TEXT_SUFFIXES, TextFiles
 from trimtab.recipe.data import SourceConfig
