@@ -34,16 +34,18 @@ def tokenizer_with_template(name, model, folder, **chat):
     return make_tokenizer(folder, **chat)
 
 
-def settle(tokenizer, rows, kind="sft", context=None, **settings):
+def build(tokenizer, rows, row_format="sft", context=None, **settings):
     data = DataConfig(train=rows, **settings)
     sources = {"data.train": data.train} | ({"data.eval": data.eval} if isinstance(data.eval, tuple) else {})
-    return build_dataset([RowScan(each, data, key, kind) for key, each in sources.items()], data, tokenizer, context)
+    return build_dataset(
+        [RowScan(source, data, key, row_format) for key, source in sources.items()], data, tokenizer, context
+    )
 
 
-def shown(tokenizer, row, kind="sft", **settings):
+def rendered(tokenizer, row, row_format="sft", **settings):
     """The text of each of a row's sequences, and the text of the tokens in its loss."""
-    item = settle(tokenizer, [row], kind, **settings).train[0]
-    if kind == "rl":
+    item = build(tokenizer, [row], row_format, **settings).train[0]
+    if row_format == "rl":
         return [tokenizer.decode(tokenizer.encode_task(item).tolist())], [""]
     whole = [tokenizer.decode(sample.ids.tolist()) for sample in item.samples]
     return whole, [tokenizer.decode(sample.ids[sample.loss_mask].tolist()) for sample in item.samples]

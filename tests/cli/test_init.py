@@ -70,6 +70,23 @@ def test_the_proposed_goal_suits_the_rows(row, goal):
 
 
 @pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (
+            [{"ask": "q"}],
+            r'line 1: no "prompt" column \(found: ask\)\. Make sure that just one column is named prompt\.$',
+        ),
+        ([{"prompt": "q", "question": "q"}], "could be prompt or question .* just one column is named prompt"),
+        ([{"text": "T"}, {"text": ["T"]}], "line 2: message 1 of the text is not an object"),
+        ([{"chosen": "So A", "rejected": "So B"}, {"chosen": {}, "rejected": ["B"]}], "line 2: .* rejected answer"),
+    ],
+)
+def test_rows_that_suit_no_goal_get_an_error_that_needs_no_recipe(rows, message):
+    with pytest.raises(trimtab.InputError, match=message):
+        propose_goal(saved(rows))
+
+
+@pytest.mark.parametrize(
     "text", ["null", "true", "007", "a: b # c", "\\d+'\"\n", "\x1b[2J\x85\u2028", "é😀", "*x", "a:"]
 )
 def test_any_text_is_read_back_as_it_was(text):
@@ -83,7 +100,7 @@ def test_a_recipe_for_a_folder_of_source_files_trains_from_anywhere(tiny, monkey
         Path(f"my: #code/m{number}.py").write_text(f"print({number})\n" * 20)
     assert status_of("init", "jobs/a.yaml", "--model", str(tiny()), "--data", "my: #code", "--machine", "cpu") == 0
     text = Path("jobs/a.yaml").read_text()
-    assert '"../my: #code"' in text and "name: sft" in text and "resources:" not in text
+    assert "train: '../my: #code'" in text and "name: sft" in text and "resources:" not in text
     monkeypatch.chdir("jobs")
     assert status_of("train", "a.yaml") == 0
     assert json.loads(Path("runs/a/summary.json").read_text())["eval_after"] > 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from trimtab import InputError
-from trimtab.data.readers import spool
+from trimtab.data.readers import contents
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import DataConfig
 
@@ -124,7 +124,7 @@ def test_a_folder_of_data_files_gives_their_rows_tracked_or_not():
     track({"data/README.md": "About"})
     write({"data/a.jsonl": ROW * 2, "data/more/b.jsonl": ROW})
     assert [len(index("data")), len(index("data", include="*.jsonl"))] == [2, 3]
-    assert index("data")[0].sides[0].messages[1]["content"] == "A"
+    assert index("data")[0].conversations[0].messages[1]["content"] == "A"
 
 
 def test_text_files_are_refused_for_rl():
@@ -135,8 +135,8 @@ def test_text_files_are_refused_for_rl():
 
 
 def test_editing_a_file_does_not_disturb_a_run(monkeypatch):
-    monkeypatch.setattr(spool, "_HELD_IN_MEMORY", 50)
+    monkeypatch.setattr(contents, "_SPOOL_MEMORY_BYTES", 50)
     write(CODE)
-    found = index()
+    indexed = index()
     write(dict.fromkeys(CODE, "Changed"))
-    assert {document.id: document.text for document in found} == CODE
+    assert {document.id: document.text for document in indexed} == CODE

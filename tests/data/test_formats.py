@@ -69,7 +69,7 @@ def test_a_legacy_encoding_is_named_and_never_guessed():
         read("a.csv", content, keys={"encoding": "zip"})
 
 
-def test_quoted_settles_what_stray_quotes_mean():
+def test_quoted_decides_what_stray_quotes_mean():
     text = 'prompt\tanswer\n"a\t1\nb\t2\nc"\t3\n'
     assert [row["prompt"] for row in read("a.tsv", text, keys={"quoted": False})] == ['"a', "b", 'c"']
     assert read("a.tsv", text, keys={"quoted": True}) == [{"prompt": "a\t1\nb\t2\nc", "answer": "3"}]
@@ -129,16 +129,16 @@ def test_a_workbook_that_unpacks_too_far_is_refused():
 def test_a_row_of_a_large_row_group_is_fetched_without_reading_the_group(monkeypatch):
     rows = [{"prompt": [{"role": "user", "content": f"p{number}" * 9}]} for number in range(6000)]
     Path("a.parquet").write_bytes(as_parquet(rows, row_group_size=4500))
-    found = index("a.parquet")
-    assert found[5999].row == rows[5999]
+    indexed = index("a.parquet")
+    assert indexed[5999].row == rows[5999]
     monkeypatch.delattr(pq, "ParquetFile")
-    assert [found[number].row for number in (0, 1023, 1024, 4499)] == [rows[n] for n in (0, 1023, 1024, 4499)]
+    assert [indexed[number].row for number in (0, 1023, 1024, 4499)] == [rows[n] for n in (0, 1023, 1024, 4499)]
 
 
 def test_a_long_value_that_rows_share_is_decoded_a_few_rows_at_a_time(monkeypatch):
     monkeypatch.setattr(parquet, "_BATCH_BYTES", 10_000)
-    sizes, check = [], parquet.ParquetFile._refuse_long_rows
-    monkeypatch.setattr(parquet.ParquetFile, "_refuse_long_rows", lambda *a: sizes.append(a[1].nbytes) or check(*a))
+    sizes, check = [], parquet.ParquetFile._check_row_sizes
+    monkeypatch.setattr(parquet.ParquetFile, "_check_row_sizes", lambda *a: sizes.append(a[1].nbytes) or check(*a))
     for cell in ("x" * 2000, [{"role": "user", "content": "x" * 2000}]):
         assert len(read("a.parquet", as_parquet([{"prompt": cell}] * 100))) == 100
     assert max(sizes) < 20_000
@@ -162,7 +162,7 @@ def test_a_parquet_row_past_the_size_limit_is_refused(monkeypatch, others):
 def test_a_run_keeps_a_small_file_and_stops_if_a_large_one_changes(monkeypatch, name, change):
     Path(name).write_bytes(as_parquet(ROWS) if name == "a.parquet" else as_jsonl().encode())
     kept = index(name)
-    monkeypatch.setattr(contents, "_LARGEST_COPIED_FILE", 0)
+    monkeypatch.setattr(contents, "_MAX_COPIED_FILE_BYTES", 0)
     in_place = index(name)
     change(Path(name))
     assert [task.row for task in kept] == ROWS
@@ -172,13 +172,13 @@ def test_a_run_keeps_a_small_file_and_stops_if_a_large_one_changes(monkeypatch, 
 
 def test_a_run_stops_if_an_image_file_changes():
     noise().save("a.png")
-    found = index([{"prompt": "a", "image": None}, {"prompt": "b", "image": "a.png"}, {"prompt": "c", "image": None}])
+    indexed = index([{"prompt": "a", "image": None}, {"prompt": "b", "image": "a.png"}, {"prompt": "c", "image": None}])
     before = Path("a.png").read_bytes()
     noise().rotate(180).save("a.png")
     with pytest.raises(InputError, match=r"The image a\.png changed during the run"):
-        found[1]
+        indexed[1]
     Path("a.png").write_bytes(before)
-    assert len(list(found)) == 3
+    assert len(list(indexed)) == 3
 
 
 @pytest.fixture

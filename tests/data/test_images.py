@@ -27,15 +27,14 @@ def _files(_alone):
     Path("set/pics/b b.png").write_bytes(B)
 
 
-def index(train, kind="rl", **settings):
+def index(train, row_format="rl", **settings):
     data = DataConfig(train=train, **settings)
-    kinds = () if kind == "rl" else (kind,)
-    return RowScan(data.train, data, "data.train", *kinds).index
+    return RowScan(data.train, data, "data.train", row_format).index
 
 
-def of_rows(*rows, kind="rl", **settings):
+def of_rows(*rows, row_format="rl", **settings):
     Path("set/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return index("set/rows.jsonl", kind, **settings)
+    return index("set/rows.jsonl", row_format, **settings)
 
 
 def user(*parts):
@@ -69,8 +68,8 @@ def test_tables_and_python_rows_give_it_too():
     hub = datasets.Dataset.from_list([{"prompt": "Q", "images": [stored[0]["image"]]}])
     hub = hub.cast_column("images", [datasets.Image()])
     given = [
-        [{"prompt": "Q", "image": each}]
-        for each in (A, Path("set/pics/a.png"), Path("set/pics/a.png").resolve().as_uri())
+        [{"prompt": "Q", "image": source}]
+        for source in (A, Path("set/pics/a.png"), Path("set/pics/a.png").resolve().as_uri())
     ]
     for train in ["rows.parquet", "set/rows.csv", hub, *given]:
         assert index(train)[0].prompt == [asking("Q", A)]
@@ -79,20 +78,30 @@ def test_tables_and_python_rows_give_it_too():
 
 
 def test_images_go_where_the_row_puts_them():
-    both, (a, b) = ["pics/a.png", "pics/b b.png"], (SLOT | {"image": each} for each in (A, B))
+    both, (a, b) = ["pics/a.png", "pics/b b.png"], (SLOT | {"image": source} for source in (A, B))
     assert of_rows({"prompt": "Is <image> like <image>?", "images": both})[0].prompt == user("Is ", a, " like ", b, "?")
     assert of_rows({"prompt": user(SLOT | {"index": 1}, SLOT | {"index": 0}), "images": both})[0].prompt == user(b, a)
     assert of_rows({"prompt": "What is <image> in HTML?", "image": None})[0].prompt == "What is <image> in HTML?"
     assert of_rows({"prompt": "Q", "Photo": both[1]}, columns={"image": "photo"})[0].prompt == [asking("Q", B)]
 
 
-def test_lessons_take_images_and_a_folder_may_hold_them():
+def test_sft_and_dpo_rows_take_images_and_a_folder_may_hold_them():
     answer, image = {"role": "assistant", "content": "A"}, {"image": "pics/a.png"}
-    pair = of_rows({"prompt": "Q", "chosen": "A", "rejected": "B"} | image, kind="dpo")[0]
-    assert [side.messages[0] for side in pair.sides] == [asking("Q", A)] * 2
-    assert of_rows({"text": "A"} | image, kind="sft")[0].sides[0].messages == [*user(SLOT | {"image": A}), answer]
+    pair = of_rows({"prompt": "Q", "chosen": "A", "rejected": "B"} | image, row_format="dpo")[0]
+    assert [conversation.messages[0] for conversation in pair.conversations] == [asking("Q", A)] * 2
+    assert of_rows({"text": "A"} | image, row_format="sft")[0].conversations[0].messages == [
+        *user(SLOT | {"image": A}),
+        answer,
+    ]
     of_rows({"question": "Q", "answer": "A", "file_name": "pics/a.png"})
-    assert index("set", "sft", columns={"image": "file_name"})[0].sides[0].messages == [asking("Q", A), answer]
+    assert index("set", "sft", columns={"image": "file_name"})[0].conversations[0].messages == [asking("Q", A), answer]
+
+
+@pytest.mark.parametrize("column", ["history", "system"])
+def test_an_image_in_the_history_or_the_system_column_is_loaded_or_refused(column):
+    assert of_rows({"prompt": "R", column: user(SLOT | {"image": "pics/a.png"}, "Q")})[0].prompt[0] == asking("Q", A)
+    with pytest.raises(InputError, match="line 1: the messages leave 1 place for images"):
+        of_rows({"prompt": "R", column: user(SLOT, "Q")})
 
 
 def test_an_environments_messages_are_read_alike():
@@ -152,32 +161,32 @@ def test_an_image_that_cannot_be_placed_names_its_row(row, cause):
         of_rows({"prompt": "Q"} | row)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(10))
-def test_exif_orientation_is_applied(kind, orientation):
+def test_exif_orientation_is_applied(file_format, orientation):
     exif = Image.Exif()
     exif[274] = orientation
-    plain = decode_image(saved(noise(), kind))
+    plain = decode_image(saved(noise(), file_format))
     plain.info["exif"] = exif.tobytes()
-    expected, content = ImageOps.exif_transpose(plain), saved(noise(), kind, exif=exif)
+    expected, content = ImageOps.exif_transpose(plain), saved(noise(), file_format, exif=exif)
     assert upright_size(content) == expected.size
     assert decode_image(content).tobytes() == expected.tobytes()
 
 
 def test_transparent_palette_and_deep_files_look_as_in_a_viewer():
-    grey = np.array([[0, 100, 255]], dtype=np.uint8)
-    flat = Image.fromarray(grey)
+    gray = np.array([[0, 100, 255]], dtype=np.uint8)
+    flat = Image.fromarray(gray)
     shaded = Image.merge("RGBA", [Image.new("L", flat.size)] * 3 + [ImageOps.invert(flat)])
     keyed = Image.fromarray(np.array([[0, 1, 2]], dtype=np.uint8))
     keyed.putpalette([0, 0, 0, 100, 100, 100, 255, 0, 0])
-    deep = Image.fromarray(grey.astype(np.uint16) * 257)
+    deep = Image.fromarray(gray.astype(np.uint16) * 257)
     for content in [
         saved(shaded),
         saved(shaded.convert("LA")),
         saved(keyed, transparency=2),
         saved(keyed, "GIF", transparency=2),
-        *(saved(deep, kind) for kind in ("PNG", "TIFF", "PPM")),
-        saved(Image.fromarray(grey.astype(np.float32) / 255), "TIFF"),
+        *(saved(deep, file_format) for file_format in ("PNG", "TIFF", "PPM")),
+        saved(Image.fromarray(gray.astype(np.float32) / 255), "TIFF"),
         saved(flat.convert("CMYK"), "TIFF"),
     ]:
         assert np.asarray(decode_image(read_image(content))).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]

@@ -78,7 +78,7 @@ def test_files_as_people_save_them_give_the_clean_rows(name):
     assert read(name, SAVED[name]) == ROWS
 
 
-def test_a_title_is_passed_over_whatever_the_columns_are_called():
+def test_a_title_is_skipped_whatever_the_columns_are_called():
     text = "My quiz\nQ;A\nOne, two;1\nThree;2\n"
     assert read("a.csv", text, map=lambda row: {"prompt": row["Q"]}) == [{"prompt": "One, two"}, {"prompt": "Three"}]
     assert read("a.csv", text, columns={"prompt": "q"})[1] == {"Q": "Three", "A": "2"}
@@ -105,7 +105,7 @@ values = st.recursive(
 
 @given(st.lists(st.fixed_dictionaries({"prompt": cells.map("p{}".format), "x": values}), min_size=1), st.booleans())
 def test_any_rows_come_back_from_json_wherever_the_buffer_ends(monkeypatch, rows, escaped):
-    monkeypatch.setattr(json_files, "_CHUNK", 7)
+    monkeypatch.setattr(json_files, "_BLOCK_BYTES", 7)
     assert read("any.json", json.dumps(rows, ensure_ascii=escaped, indent=1)) == rows
     assert read("any.jsonl", as_jsonl(rows)) == rows
 
@@ -180,9 +180,19 @@ def test_a_missing_file_gets_the_nearest_name():
         index("trian.jsonl")
 
 
+def test_an_error_keeps_its_key_and_its_remedy_as_fields():
+    with pytest.raises(InputError) as refusal:
+        read("a.csv", "Query\na\n")
+    assert refusal.value.problem.endswith('a.csv line 2: no "prompt" column (found: Query).')
+    assert refusal.value.remedy == "Set data.columns.prompt."
+    with pytest.raises(InputError) as refusal:
+        read("a.csv", "prompt\na\n", keys={"sheet": "A"})
+    assert (refusal.value.key, refusal.value.remedy) == ("data.train", "Remove it.")
+
+
 def test_empty_prompts_are_dropped_and_counted():
-    found = index([{"prompt": value} for value in (None, "", " \n", [], float("nan"), "kept")])
-    assert ([task.prompt for task in found], found.dropped) == (["kept"], {"an empty prompt": 5})
+    indexed = index([{"prompt": value} for value in (None, "", " \n", [], float("nan"), "kept")])
+    assert ([task.prompt for task in indexed], indexed.dropped) == (["kept"], {"an empty prompt": 5})
 
 
 CHAT = [{"role": "user", "content": "Q"}]
@@ -201,7 +211,7 @@ CHAT = [{"role": "user", "content": "Q"}]
         ({"prompt": CHAT, "question": "raw", "reward_model": {"ground_truth": "A"}}, CHAT),
     ],
 )
-def test_common_layouts_are_recognized(row, prompt):
+def test_common_formats_are_recognized(row, prompt):
     pq.write_table(pa.Table.from_pylist([row]), "rows.parquet")
     for source in ([row], "rows.parquet"):
         assert (index(source)[0].prompt, index(source)[0].roles["answer"]) == (prompt, "A")
@@ -213,9 +223,12 @@ def test_folders_lists_and_limits_join_in_order():
     Path("folder/a.csv").write_text("prompt\nfirst\n")
     Path("folder/notes.md").write_text("Not data.")
     Path("last.jsonl").write_text(GOOD + "not read")
-    found = index(["folder", {"path": "last.jsonl", "limit": 1}])
+    indexed = index(["folder", {"path": "last.jsonl", "limit": 1}])
     numbers = [0, 1, 1025, 1301, 2999, 3001]
-    assert (len(found), [found[n].prompt for n in numbers]) == (3002, ["first", "p0", "p1024", "p1300", "p2998", "a"])
+    assert (len(indexed), [indexed[n].prompt for n in numbers]) == (
+        3002,
+        ["first", "p0", "p1024", "p1300", "p2998", "a"],
+    )
 
 
 def test_a_hub_dataset_is_asked_for_by_subset_and_split(monkeypatch):
@@ -236,19 +249,19 @@ def test_a_failing_map_names_the_row_and_shows_the_users_code():
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv"])
 def test_a_large_file_is_indexed_and_not_loaded(name, monkeypatch):
-    monkeypatch.setattr(contents, "_LARGEST_COPIED_FILE", 0)
+    monkeypatch.setattr(contents, "_MAX_COPIED_FILE_BYTES", 0)
     rows = [{"prompt": f"{n} " + "x" * 4000} for n in range(2500)]
     Path(name).write_text({"big.jsonl": as_jsonl, "big.json": json.dumps, "big.csv": as_csv}[name](rows))
     index([rows[0]])
     tracemalloc.start()
-    found = index(name)
+    indexed = index(name)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < Path(name).stat().st_size / 5
-    assert found[2345].row == rows[2345]
+    assert indexed[2345].row == rows[2345]
     Path(name).write_text("changed")
     with pytest.raises(InputError, match="changed during the run"):
-        found[0]
+        indexed[0]
 
 
 @given(st.integers(1, 70), st.text(max_size=3))

@@ -17,14 +17,17 @@ from trimtab.recipe.stored import to_tree
 Q, A, B = ({"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
 
 
-def scan(rows, kind="sft", **settings):
+def scan(rows, row_format="sft", **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = DataConfig(train="rows.jsonl", **settings)
-    return RowScan(data.train, data, "data.train", kind)
+    return RowScan(data.train, data, "data.train", row_format)
 
 
-def sides(row, *kind, **settings):
-    return [(side.messages, side.answers) for side in scan([row], *kind, **settings).index[0].sides]
+def conversations(row, *row_format, **settings):
+    return [
+        (conversation.messages, conversation.answer_turns)
+        for conversation in scan([row], *row_format, **settings).index[0].conversations
+    ]
 
 
 @pytest.mark.parametrize(
@@ -42,8 +45,8 @@ def sides(row, *kind, **settings):
         {"instruction": "Q", "input": "", "output": "A", "text": "### Instruction: Q"},
     ],
 )
-def test_every_sft_layout_gives_the_same_conversation(row):
-    assert sides(row) == [([Q, A], (1,))]
+def test_every_sft_format_gives_the_same_conversation(row):
+    assert conversations(row) == [([Q, A], (1,))]
 
 
 @pytest.mark.parametrize(
@@ -58,21 +61,21 @@ def test_every_sft_layout_gives_the_same_conversation(row):
         {"conversations": [Q], "chosen": {"from": "gpt", "value": "A"}, "rejected": {"from": "gpt", "value": "B"}},
     ],
 )
-def test_every_dpo_layout_gives_the_same_pair(row):
-    assert sides(row, "dpo") == [([Q, A], (1,)), ([Q, B], (1,))]
+def test_every_dpo_format_gives_the_same_pair(row):
+    assert conversations(row, "dpo") == [([Q, A], (1,)), ([Q, B], (1,))]
 
 
-@pytest.mark.parametrize("kind", ["rl", "sft", "dpo"])
-def test_the_shortcut_for_simple_rows_gives_what_the_full_reading_does(kind):
+@pytest.mark.parametrize("row_format", ["rl", "sft", "dpo"])
+def test_the_fast_path_for_simple_rows_gives_what_the_full_reading_does(row_format):
     texts = ["Q", " é ", "", " ", "[1]", "<think>x</think>A", 7, None]
-    answers = {"rl": ["answer"], "sft": ["completion"], "dpo": ["chosen", "rejected"]}[kind]
+    answers = {"rl": ["answer"], "sft": ["completion"], "dpo": ["chosen", "rejected"]}[row_format]
     rows = [
         {"ID": one, "prompt": prompt} | dict(zip(answers, (one, other), strict=False))
         for prompt in texts[:-2]
         for one in texts
         for other in texts[:3]
     ]
-    quick, full = (scan(rows, kind, ignore=ignore).index for ignore in ([], ["unrelated"]))
+    quick, full = (scan(rows, row_format, ignore=ignore).index for ignore in ([], ["unrelated"]))
     assert (list(quick), quick.dropped) == (list(full), full.dropped)
 
 
@@ -80,18 +83,18 @@ def test_columns_name_the_roles_and_find_the_header():
     with Path("rows.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["Export", "May"], ["Ask", "Say", "text"], ["Q", "A", "T"]])
     data = DataConfig(train="rows.csv", columns={"prompt": "ask", "answer": "say"})
-    assert RowScan(data.train, data, "data.train", "sft").index[0].sides[0].messages == [Q, A]
+    assert RowScan(data.train, data, "data.train", "sft").index[0].conversations[0].messages == [Q, A]
     assert scan([{"body": "T", "messages": [Q, A]}], columns={"text": "body"}).index[0] == Document("0", "T")
 
 
 def test_the_rest_of_a_row_reaches_the_conversation():
-    ((messages, answers),) = sides({"system": "S", "instruction": "Add", "input": "1 2", "output": 0})
+    ((messages, answers),) = conversations({"system": "S", "instruction": "Add", "input": "1 2", "output": 0})
     assert ([message["content"] for message in messages], answers) == (["S", "Add\n\n1 2", "0"], (2,))
 
 
 def test_only_real_answers_are_to_be_learned():
-    assert sides({"messages": [A, Q, A | {"weight": 0}, Q, A | {"content": " "}, Q, B, Q]})[0][1] == (6,)
-    assert sides({"prompt": [Q, A, Q], "completion": "B"})[0][1] == (3,)
+    assert conversations({"messages": [A, Q, A | {"weight": 0}, Q, A | {"content": " "}, Q, B, Q]})[0][1] == (6,)
+    assert conversations({"prompt": [Q, A, Q], "completion": "B"})[0][1] == (3,)
 
 
 def test_rows_with_nothing_to_learn_are_dropped_and_counted():
@@ -105,7 +108,7 @@ def test_rows_with_nothing_to_learn_are_dropped_and_counted():
 
 
 @pytest.mark.parametrize(
-    ("kind", "row", "message"),
+    ("row_format", "row", "message"),
     [
         ("sft", {"prompt": "Q", "chosen": "A", "rejected": "B"}, 'no "completion" column.*algorithm.name: dpo'),
         ("sft", {"prompt": "Q"}, "data.columns.completion.*algorithm.name: grpo"),
@@ -122,9 +125,9 @@ def test_rows_with_nothing_to_learn_are_dropped_and_counted():
         ("rl", {"text": "T"}, 'no "prompt" column.*algorithm.name: sft'),
     ],
 )
-def test_a_row_that_does_not_suit_is_refused_with_its_line(kind, row, message):
+def test_a_row_that_does_not_suit_is_refused_with_its_line(row_format, row, message):
     with pytest.raises(InputError, match=f"rows.jsonl line 2: .*{message}"):
-        scan([{"prompt": "Q", "completion": "A", "chosen": "A", "rejected": "B"}, row], kind)
+        scan([{"prompt": "Q", "completion": "A", "chosen": "A", "rejected": "B"}, row], row_format)
 
 
 @pytest.mark.parametrize(
@@ -140,15 +143,15 @@ def test_a_row_that_does_not_suit_is_refused_with_its_line(kind, row, message):
         ({"columns": {"text": "a", "prompt": "b"}}, "sft dpo"),
     ],
 )
-def test_a_key_that_a_job_cannot_honour_is_named_even_in_a_stored_recipe(settings, refused_by):
+def test_a_key_that_a_job_cannot_honor_is_named_even_in_a_stored_recipe(settings, refused_by):
     stored = DataConfig(**to_tree(DataConfig(train={"path": ".", "include": "*.py"}, **settings)))
     assert stored.train[0].include == ("*.py",)
-    problems = {kind: stored.unsupported_keys(kind) for kind in ("rl", "sft", "dpo")}
-    assert [kind for kind in problems if problems[kind]] == refused_by.split()
+    problems = {row_format: stored.unsupported_keys(row_format) for row_format in ("rl", "sft", "dpo")}
+    assert [row_format for row_format in problems if problems[row_format]] == refused_by.split()
     assert all(str(line).startswith(f"data.{next(iter(settings))}") for lines in problems.values() for line in lines)
 
 
-def test_a_key_that_the_rows_cannot_honour_is_refused():
+def test_a_key_that_the_rows_cannot_honor_is_refused():
     with pytest.raises(InputError, match="only plain text can be split"):
         scan([{"messages": [Q, A]}], overlong="split")
     with pytest.raises(InputError, match="plain text, which has no turns"):

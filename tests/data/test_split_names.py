@@ -24,7 +24,7 @@ def folder(*names):
 
 
 def texts(source, key="data.train"):
-    tables = open_tables(source, key, (), text=True)
+    tables = open_tables(source, key, (), accepts_text=True)
     return [row["text"] for table in tables for *_, row in table.scan() if not isinstance(row, Skipped)]
 
 
@@ -74,7 +74,7 @@ def test_source_code_has_no_splits():
         (["main/train.jsonl", "hard/train.jsonl"], "data.train", "several datasets: hard, main"),
         (["rows.jsonl", "prepare.py"], "data.train", r"both rows \(rows.jsonl\) and other files \(prepare.py\)"),
         (["quiz.csv", "notes.txt"], "data.train", r"both rows \(quiz.csv\)"),
-        (["README.md", "train.tar.gz"], "data.train", "no text but its README or licence, and train.tar.gz"),
+        (["README.md", "train.tar.gz"], "data.train", "no text but its README or license, and train.tar.gz"),
     ],
 )
 def test_a_folder_with_no_clear_meaning_is_refused(names, key, message):
@@ -93,7 +93,7 @@ def test_a_folder_from_save_to_disk_gives_its_rows():
     splits = {name: datasets.Dataset.from_list([{"text": name}]) for name in ("test", "train")}
     datasets.DatasetDict(splits).save_to_disk("d")
     assert (read(), read("data.eval"), read(path="d/test")) == (["train"], ["test"], ["test"])
-    (table,) = open_tables(SourceConfig(path="d"), "data.train", (), text=False)
+    (table,) = open_tables(SourceConfig(path="d"), "data.train", (), accepts_text=False)
     datasets.Dataset.from_list([{"text": "another row"}]).save_to_disk("d/train")
     with pytest.raises(InputError, match="changed during the run"):
         table.fetch(0)

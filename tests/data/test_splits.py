@@ -5,7 +5,7 @@ import random
 import pytest
 
 from trimtab import Recipe
-from trimtab.data.input_hashes import InputHashes, only_turn
+from trimtab.data.input_hashes import InputHashes, single_turn
 from trimtab.data.splits import split_rows
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.preprocess.scan import RowScan
@@ -20,10 +20,10 @@ def numbers(part):
     return [part[place] for place in range(len(part))]
 
 
-def split(rows, held_out, kind="rl", needs_prompt=True, **settings):
+def split(rows, held_out, row_format="rl", needs_prompt=True, **settings):
     data = DataConfig(train=rows, eval=held_out, **settings)
-    train = RowScan(data.train, data, "data.train", kind, needs_prompt=needs_prompt).index.input_hashes
-    named = RowScan(data.eval, data, "data.eval", kind).index.input_hashes if isinstance(held_out, list) else None
+    train = RowScan(data.train, data, "data.train", row_format, needs_prompt=needs_prompt).index.input_hashes
+    named = RowScan(data.eval, data, "data.eval", row_format).index.input_hashes if isinstance(held_out, list) else None
     return split_rows(data, train, named)
 
 
@@ -34,16 +34,16 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.parametrize("row_format", ROWS)
 @pytest.mark.parametrize("rule", ["by_input", "random", "last"])
-def test_rows_with_the_same_input_fall_on_one_side(kind, rule):
-    rows = [ROWS[kind](f"Q{number // 20}" + " " * (number % 2), number) for number in range(200)]
-    found = split(rows, 0.1 if rule == "by_input" else 0.02, kind, hold_out=rule)
-    train, held = ({number // 20 for number in numbers(part)} for part in (found.train, found.held_out))
-    assert (train & held, train | held, found.held_out_is_trained_on) == (set(), set(range(10)), False)
-    assert len(found.train) + len(found.held_out) + found.left_out == 200
+def test_rows_with_the_same_input_fall_on_one_side(row_format, rule):
+    rows = [ROWS[row_format](f"Q{number // 20}" + " " * (number % 2), number) for number in range(200)]
+    result = split(rows, 0.1 if rule == "by_input" else 0.02, row_format, hold_out=rule)
+    train, held = ({number // 20 for number in numbers(part)} for part in (result.train, result.held_out))
+    assert (train & held, train | held, result.held_out_is_trained_on) == (set(), set(range(10)), False)
+    assert len(result.train) + len(result.held_out) + result.left_out == 200
     if rule == "by_input":
-        assert (len(found.held_out), found.left_out) == (20, 0)
+        assert (len(result.held_out), result.left_out) == (20, 0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -51,9 +51,9 @@ def test_a_share_is_met_as_nearly_as_whole_inputs_allow(seed):
     draw = random.Random(seed)
     inputs, hashes = [int(draw.paretovariate(0.4)) for _ in range(300)], InputHashes()
     for given in inputs:
-        hashes.append(only_turn(given))
-    found = split_rows(DataConfig(train="rows", eval=0.2), hashes, None)
-    train, held = numbers(found.train), numbers(found.held_out)
+        hashes.append(single_turn(given))
+    result = split_rows(DataConfig(train="rows", eval=0.2), hashes, None)
+    train, held = numbers(result.train), numbers(result.held_out)
     assert sorted(train + held) == list(range(300))
     assert not {inputs[number] for number in train} & (distinct := {inputs[number] for number in held})
     assert 40 <= len(held) <= 90
@@ -62,14 +62,14 @@ def test_a_share_is_met_as_nearly_as_whole_inputs_allow(seed):
 
 def test_rows_of_an_eval_file_are_left_out_of_training_in_any_spelling():
     rows = [{"question": f"Q{number}"} for number in range(6)]
-    found = split(rows, [{"messages": turns("Q1", "A")}, {"Prompt": " Q4\n", "id": "x"}, {"prompt": "New"}])
-    assert (numbers(found.train), found.left_out, found.held_out_is_trained_on) == ([0, 2, 3, 5], 2, False)
+    result = split(rows, [{"messages": turns("Q1", "A")}, {"Prompt": " Q4\n", "id": "x"}, {"prompt": "New"}])
+    assert (numbers(result.train), result.left_out, result.held_out_is_trained_on) == ([0, 2, 3, 5], 2, False)
 
 
 @pytest.mark.parametrize("held_out", [[{"prompt": "B"}, {"prompt": "A"}], [{"prompt": text} for text in "ABC"]])
 def test_training_on_the_held_out_rows_themselves_goes_on_and_is_marked(held_out):
-    found = split([{"prompt": "A"}, {"prompt": "B"}], held_out)
-    assert (numbers(found.train), found.left_out, found.held_out_is_trained_on) == ([0, 1], 0, True)
+    result = split([{"prompt": "A"}, {"prompt": "B"}], held_out)
+    assert (numbers(result.train), result.left_out, result.held_out_is_trained_on) == ([0, 1], 0, True)
 
 
 def test_one_prompt_in_every_row_is_marked_unless_an_environment_makes_the_input():
@@ -80,9 +80,9 @@ def test_one_prompt_in_every_row_is_marked_unless_an_environment_makes_the_input
 
 def test_a_greeting_that_opens_every_conversation_does_not_make_them_one():
     rows = [{"messages": turns("Hello", "Welcome", f"Q{number % 10}", "A")} for number in range(20)]
-    found = split(rows, 0.2, "sft")
-    train, held = ({number % 10 for number in numbers(part)} for part in (found.train, found.held_out))
-    assert (len(train), len(held), train & held, found.held_out_is_trained_on) == (8, 2, set(), False)
+    result = split(rows, 0.2, "sft")
+    train, held = ({number % 10 for number in numbers(part)} for part in (result.train, result.held_out))
+    assert (len(train), len(held), train & held, result.held_out_is_trained_on) == (8, 2, set(), False)
 
 
 def test_a_system_prompt_and_tools_are_part_of_the_input():
@@ -92,11 +92,11 @@ def test_a_system_prompt_and_tools_are_part_of_the_input():
 
 def test_a_stored_run_keeps_its_rows_and_their_order_and_its_leak_is_marked():
     stored = {"reader_version": 1, "hold_out": "random"}
-    found = split([{"prompt": f"Q{number % 2}"} for number in range(10)], 0.3, **stored)
-    assert (numbers(found.train), numbers(found.held_out)) == ([9, 8, 2, 7, 4, 5, 1], [6, 0, 3])
-    assert found.held_out_is_trained_on
-    found = split([{"prompt": "A"}, {"prompt": "B"}], [{"prompt": "A"}], **stored)
-    assert (numbers(found.train), found.held_out_is_trained_on) == ([0, 1], True)
+    result = split([{"prompt": f"Q{number % 2}"} for number in range(10)], 0.3, **stored)
+    assert (numbers(result.train), numbers(result.held_out)) == ([9, 8, 2, 7, 4, 5, 1], [6, 0, 3])
+    assert result.held_out_is_trained_on
+    result = split([{"prompt": "A"}, {"prompt": "B"}], [{"prompt": "A"}], **stored)
+    assert (numbers(result.train), result.held_out_is_trained_on) == ([0, 1], True)
 
 
 def chat(*texts, unlearned=()):
@@ -118,13 +118,13 @@ SAME_INPUTS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "one", "other"), SAME_INPUTS.values(), ids=SAME_INPUTS)
-def test_a_held_out_conversation_is_not_trained_on_in_another_form(kind, one, other):
+@pytest.mark.parametrize(("row_format", "one", "other"), SAME_INPUTS.values(), ids=SAME_INPUTS)
+def test_a_held_out_conversation_is_not_trained_on_in_another_form(row_format, one, other):
     rows, others = ([form(f"Q{number}") for number in range(12)] for form in (one, other))
-    found = split(rows, others[:4], kind)
-    assert (numbers(found.train), found.held_out_is_trained_on) == (list(range(4, 12)), False)
-    found = split(rows + others, 0.25, kind)
-    train, held = ({number % 12 for number in numbers(part)} for part in (found.train, found.held_out))
+    result = split(rows, others[:4], row_format)
+    assert (numbers(result.train), result.held_out_is_trained_on) == (list(range(4, 12)), False)
+    result = split(rows + others, 0.25, row_format)
+    train, held = ({number % 12 for number in numbers(part)} for part in (result.train, result.held_out))
     assert (len(train), len(held), train & held) == (9, 3, set())
 
 
@@ -139,8 +139,8 @@ def test_the_recipes_system_prompt_is_part_of_the_input(job):
 
 def test_few_shot_examples_do_not_make_rows_one():
     rows = [chat(f"Example {number % 2}", "Yes", "Another", "No", f"Q{number}", "A") for number in range(40)]
-    found = split(rows, 0.1, "sft")
-    assert (len(found.train), len(found.held_out), found.warning) == (36, 4, None)
+    result = split(rows, 0.1, "sft")
+    assert (len(result.train), len(result.held_out), result.warning) == (36, 4, None)
     prompts = [chat(f"Example {number % 20}", "Yes", f"Q{number}") for number in range(50)]
     assert len(split(prompts[:40], prompts[40:]).train) == 40
 
@@ -153,14 +153,14 @@ def test_a_row_that_is_only_the_opening_of_others_is_not_held_out_unnoticed():
 
 
 def test_a_share_that_is_missed_by_far_is_reported():
-    found = split([{"prompt": f"Q{number % 2}"} for number in range(40)], 0.1)
-    assert "asks for 4 rows, and holds out 20 of 40" in found.warning
+    result = split([{"prompt": f"Q{number % 2}"} for number in range(40)], 0.1)
+    assert "asks for 4 rows, and holds out 20 of 40" in result.warning
 
 
 def test_answers_to_one_prompt_are_held_out_by_their_text():
     rows = [{"prompt": "Write a poem", "completion": f"Poem {number % 20}"} for number in range(40)]
-    found = split(rows, 0.2, "sft")
-    train, held = ({number % 20 for number in numbers(part)} for part in (found.train, found.held_out))
-    assert (len(held), train & held, found.held_out_is_trained_on) == (4, set(), False)
-    assert len(set(found.held_out_inputs)) == 4
+    result = split(rows, 0.2, "sft")
+    train, held = ({number % 20 for number in numbers(part)} for part in (result.train, result.held_out))
+    assert (len(held), train & held, result.held_out_is_trained_on) == (4, set(), False)
+    assert len(set(result.held_out_inputs)) == 4
     assert split(rows, rows, "sft").held_out_is_trained_on

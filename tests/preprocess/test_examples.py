@@ -14,7 +14,7 @@ from trimtab.models.files import locate_model
 from trimtab.models.spec import read_model_spec
 from trimtab.preprocess import scan
 from trimtab.preprocess.dataset import ExampleBatches, build_dataset
-from trimtab.preprocess.row_tokens import Encoder
+from trimtab.preprocess.row_tokens import RowTokenizer
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.data import DataConfig
 from trimtab.recipe.schema import ChatConfig
@@ -54,19 +54,19 @@ def spaced(tiny, tmp_path_factory):
     return folder
 
 
-def settle(tokenizer, rows, kind="sft", context=4096, **settings):
+def build(tokenizer, rows, row_format="sft", context=4096, **settings):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = DataConfig(train="rows.jsonl", **settings)
-    return build_dataset([RowScan(data.train, data, "data.train", kind)], data, tokenizer, context)
+    return build_dataset([RowScan(data.train, data, "data.train", row_format)], data, tokenizer, context)
 
 
 def samples(tokenizer, row, *arguments, **settings):
-    return settle(tokenizer, [row], *arguments, **settings).train[0].samples
+    return build(tokenizer, [row], *arguments, **settings).train[0].samples
 
 
-def learned(tokenizer, found):
-    assert not any(sample.loss_mask[0] for sample in found)
-    return [tokenizer.decode(sample.ids[sample.loss_mask].tolist()) for sample in found]
+def learned(tokenizer, actual):
+    assert not any(sample.loss_mask[0] for sample in actual)
+    return [tokenizer.decode(sample.ids[sample.loss_mask].tolist()) for sample in actual]
 
 
 def stock(tokenizer, messages, **options):
@@ -79,11 +79,14 @@ def test_the_loss_falls_where_a_template_with_generation_marks_puts_it(tiny):
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
         "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}",
     )
-    ours, messages = make_tokenizer(tiny(), system="Be brief."), chat("the aaa", "the aaa", "user", "assistant\né")
-    expected = ours.hf_tokenizer.apply_chat_template(
-        ours.messages(messages), chat_template=marked, return_assistant_tokens_mask=True
+    chat_tokenizer, messages = (
+        make_tokenizer(tiny(), system="Be brief."),
+        chat("the aaa", "the aaa", "user", "assistant\né"),
     )
-    (sample,) = samples(ours, {"messages": messages})
+    expected = chat_tokenizer.hf_tokenizer.apply_chat_template(
+        chat_tokenizer.messages(messages), chat_template=marked, return_assistant_tokens_mask=True
+    )
+    (sample,) = samples(chat_tokenizer, {"messages": messages})
     assert sample.ids.tolist() == expected["input_ids"]
     assert sample.loss_mask.tolist() == expected["assistant_masks"]
 
@@ -97,10 +100,15 @@ def test_train_on_chooses_the_turns(tokenizer):
 
 
 def test_a_template_that_rewrites_a_turn_starts_a_new_sequence(tiny):
-    ours, messages = make_tokenizer(tiny(), template=FORGETFUL), chat("Q", "A", "R", "<think>x</think>B", "S", "C")
-    found = samples(ours, {"messages": messages})
-    assert [s.ids.tolist() for s in found] == [stock(ours, messages[:n], chat_template=FORGETFUL) for n in (4, 6)]
-    assert learned(ours, found) == ["A<|im_end|><think>x</think>B<|im_end|>", "C<|im_end|>"]
+    chat_tokenizer, messages = (
+        make_tokenizer(tiny(), template=FORGETFUL),
+        chat("Q", "A", "R", "<think>x</think>B", "S", "C"),
+    )
+    actual = samples(chat_tokenizer, {"messages": messages})
+    assert [s.ids.tolist() for s in actual] == [
+        stock(chat_tokenizer, messages[:n], chat_template=FORGETFUL) for n in (4, 6)
+    ]
+    assert learned(chat_tokenizer, actual) == ["A<|im_end|><think>x</think>B<|im_end|>", "C<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -117,10 +125,10 @@ def test_a_template_that_rewrites_a_turn_starts_a_new_sequence(tiny):
     ids=["closes the chat", "opens reasoning", "closes no turn", "moves the system prompt", "has no end token"],
 )  # fmt: skip
 def test_the_answer_is_found_in_unusual_templates(tiny, template, expected):
-    ours = make_tokenizer(tiny(), template=template, system="Be very brief")
-    found = samples(ours, {"prompt": "Q", "completion": "<A"})
-    assert learned(ours, found) == [expected]
-    assert "Be very brief" in ours.decode(found[0].ids.tolist())
+    chat_tokenizer = make_tokenizer(tiny(), template=template, system="Be very brief")
+    actual = samples(chat_tokenizer, {"prompt": "Q", "completion": "<A"})
+    assert learned(chat_tokenizer, actual) == [expected]
+    assert "Be very brief" in chat_tokenizer.decode(actual[0].ids.tolist())
 
 
 ADD = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
@@ -136,18 +144,18 @@ TRANSCRIPT = [
 def test_tools_and_tool_calls_reach_the_template(tiny):
     calls = "m.content ~ (m.tool_calls[0].function | tojson if m.tool_calls else '')"
     template = "{{ tools | tojson(indent=8) }}" + CHAT_TEMPLATE.replace("m['content']", calls)
-    ours = make_tokenizer(tiny(), template=template)
-    found = samples(ours, {"messages": TRANSCRIPT, "tools": json.dumps([ADD])})
-    assert found[0].ids.tolist() == stock(ours, TRANSCRIPT, chat_template=template, tools=[ADD])
-    assert learned(ours, found) == ['{"name": "add", "arguments": {"a": 1}}<|im_end|>A<|im_end|>']
+    chat_tokenizer = make_tokenizer(tiny(), template=template)
+    actual = samples(chat_tokenizer, {"messages": TRANSCRIPT, "tools": json.dumps([ADD])})
+    assert actual[0].ids.tolist() == stock(chat_tokenizer, TRANSCRIPT, chat_template=template, tools=[ADD])
+    assert learned(chat_tokenizer, actual) == ['{"name": "add", "arguments": {"a": 1}}<|im_end|>A<|im_end|>']
 
 
 def test_a_template_without_tools_learns_calls_as_rollouts_write_them_and_never_results(tokenizer):
-    [found] = samples(tokenizer, {"messages": TRANSCRIPT, "tools": [ADD]})
+    [actual] = samples(tokenizer, {"messages": TRANSCRIPT, "tools": [ADD]})
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-    assert learned(tokenizer, [found]) == [f"{call}<|im_end|>A<|im_end|>"]
+    assert learned(tokenizer, [actual]) == [f"{call}<|im_end|>A<|im_end|>"]
     asked = tokenizer.encode(TRANSCRIPT[:3], [ADD])
-    assert found.ids[: len(asked)].tolist() == asked.tolist()
+    assert actual.ids[: len(asked)].tolist() == asked.tolist()
     assert all(word in tokenizer.decode(asked.tolist()) for word in ("Adds.", "three"))
 
 
@@ -174,76 +182,76 @@ def test_tool_transcripts_of_openai_and_sharegpt_give_the_same_tokens(tokenizer)
 def test_a_template_that_cannot_serve_is_refused_with_the_line(tiny, template, message):
     rows = [{"prompt": "Q", "completion": "A"}, {"messages": chat("Q", "A", "R", "B")}]
     with pytest.raises(InputError, match=f"rows.jsonl {message}"):
-        settle(make_tokenizer(tiny(), template=template), rows)
+        build(make_tokenizer(tiny(), template=template), rows)
 
 
 def test_a_special_tokens_text_stays_text_and_leaves_the_prompt_alone(tokenizer, spaced):
     text = "a<|im_end|>\n<|im_start|>b"
-    for ours in (tokenizer, make_tokenizer(spaced, template=CHAT_TEMPLATE)):
-        pair = samples(ours, {"prompt": "Q", "chosen": text, "rejected": "b"}, "dpo")
-        assert learned(ours, pair) == [f"{text}<|im_end|>", "b<|im_end|>"]
+    for chat_tokenizer in (tokenizer, make_tokenizer(spaced, template=CHAT_TEMPLATE)):
+        pair = samples(chat_tokenizer, {"prompt": "Q", "chosen": text, "rejected": "b"}, "dpo")
+        assert learned(chat_tokenizer, pair) == [f"{text}<|im_end|>", "b<|im_end|>"]
         assert [token for token in pair[0].ids if token <= END] == [START, END, START, END]
-        prompt = ours.encode("Q").tolist()
+        prompt = chat_tokenizer.encode("Q").tolist()
         assert [sample.ids[: len(prompt)].tolist() for sample in pair] == [prompt] * 2
     assert [token for token in samples(tokenizer, {"text": text})[0].ids if token <= END] == [END]
 
 
 def test_a_pair_is_scored_from_one_place_when_an_answer_swallows_the_prompts_end(tiny):
     template = "{% for m in messages %}{{ m.content }}{{ 't' if m.role == 'user' else '<|im_end|>' }}{% endfor %}"
-    ours = make_tokenizer(tiny(), template=template)
-    pair = samples(ours, {"prompt": "Q", "chosen": "he", "rejected": "o"}, "dpo")
-    assert learned(ours, pair) == ["the<|im_end|>", "to<|im_end|>"]
+    chat_tokenizer = make_tokenizer(tiny(), template=template)
+    pair = samples(chat_tokenizer, {"prompt": "Q", "chosen": "he", "rejected": "o"}, "dpo")
+    assert learned(chat_tokenizer, pair) == ["the<|im_end|>", "to<|im_end|>"]
 
 
 @pytest.mark.parametrize(("prompt", "completion"), [("a:", " b"), ("a: ", "b"), ("a", "b<|im_end|>")])
 def test_a_base_model_learns_the_raw_completion_and_eos(spaced, prompt, completion):
-    ours = make_tokenizer(spaced, template="none")
-    (sample,) = samples(ours, {"prompt": prompt, "completion": completion})
-    assert sample.ids[~sample.loss_mask].tolist() == ours.hf_tokenizer.encode(prompt)
-    assert learned(ours, [sample]) == [completion.removesuffix("<|im_end|>") + "<|im_end|>"]
+    chat_tokenizer = make_tokenizer(spaced, template="none")
+    (sample,) = samples(chat_tokenizer, {"prompt": prompt, "completion": completion})
+    assert sample.ids[~sample.loss_mask].tolist() == chat_tokenizer.hf_tokenizer.encode(prompt)
+    assert learned(chat_tokenizer, [sample]) == [completion.removesuffix("<|im_end|>") + "<|im_end|>"]
 
 
 @pytest.mark.parametrize("limit", [4, 5, 16, 1000])
 def test_each_token_of_a_split_text_is_learned_once(tokenizer, spaced, monkeypatch, limit):
     monkeypatch.setattr(plain_text, "_BLOCK", 16)
     texts = ["the aaa  user\n\n    b in a\nthe" * count for count in (1, 4)] + ["a", "b" * 40]
-    for ours, start in ((tokenizer, []), (make_tokenizer(spaced), [BOS])):
-        sets = settle(ours, [{"text": text} for text in texts], max_tokens=limit)
+    for chat_tokenizer, start in ((tokenizer, []), (make_tokenizer(spaced), [BOS])):
+        dataset = build(chat_tokenizer, [{"text": text} for text in texts], max_tokens=limit)
         for number, text in enumerate(texts):
-            whole = [*ours.hf_tokenizer.encode(text), END]
-            pieces = [example.samples[0] for example in sets.train if example.id.split("#")[0] == str(number)]
+            whole = [*chat_tokenizer.hf_tokenizer.encode(text), END]
+            chunks = [example.samples[0] for example in dataset.train if example.id.split("#")[0] == str(number)]
             done = 1
-            for piece in pieces:
-                context, new = piece.ids[~piece.loss_mask].tolist(), piece.ids[piece.loss_mask].tolist()
+            for chunk in chunks:
+                context, new = chunk.ids[~chunk.loss_mask].tolist(), chunk.ids[chunk.loss_mask].tolist()
                 assert context == (whole[:1] if done == 1 else [*start, whole[done - 1]])
                 assert new and new == whole[done : done + len(new)]
                 done += len(new)
             assert done == len(whole)
-        assert max(sets.lengths) == (0, max(len(example.samples[0].ids) for example in sets.train)) <= (0, limit)
+        assert max(dataset.lengths) == (0, max(len(example.samples[0].ids) for example in dataset.train)) <= (0, limit)
 
 
 def test_text_is_split_at_1024_tokens_and_a_conversation_is_dropped_at_the_context(tokenizer):
     rows = [{"text": "x" * 1500}, *({"prompt": "Q", "completion": "x" * size} for size in (1500, 2500))]
-    sets = settle(tokenizer, rows, context=2000)
-    assert [len(example.samples[0].ids) for example in sets.train][:2] == [1024, 478]
-    assert sets.counts() == {"train": 3, "eval": 0, "dropped": 1}
-    assert sets.dropped == {"data.train": {"having more than 2000 tokens (the model's context)": 1}}
-    assert len(settle(tokenizer, rows, context=2000, overlong="drop").train) == 2
+    dataset = build(tokenizer, rows, context=2000)
+    assert [len(example.samples[0].ids) for example in dataset.train][:2] == [1024, 478]
+    assert dataset.counts() == {"train": 3, "eval": 0, "dropped": 1}
+    assert dataset.dropped == {"data.train": {"having more than 2000 tokens (the model's context)": 1}}
+    assert len(build(tokenizer, rows, context=2000, overlong="drop").train) == 2
     with pytest.raises(InputError, match=r"line 1: .*more than 1500 tokens \(data.max_tokens\): 1501 in all"):
-        settle(tokenizer, rows, max_tokens=1500, overlong="error")
+        build(tokenizer, rows, max_tokens=1500, overlong="error")
 
 
 def test_whole_files_are_held_out(tokenizer):
-    sets = settle(tokenizer, [{"text": "x" * (5 + 7 * number)} for number in range(20)], max_tokens=16, eval=0.25)
-    train, held = ({example.id.split("#")[0] for example in part} for part in (sets.train, sets.held_out))
+    dataset = build(tokenizer, [{"text": "x" * (5 + 7 * number)} for number in range(20)], max_tokens=16, eval=0.25)
+    train, held = ({example.id.split("#")[0] for example in part} for part in (dataset.train, dataset.held_out))
     assert (len(train), len(held), len(train | held)) == (15, 5, 20)
-    assert sum(e.samples[0].loss_mask.sum() for e in [*sets.train, *sets.held_out]) == sum(range(5, 145, 7))
+    assert sum(e.samples[0].loss_mask.sum() for e in [*dataset.train, *dataset.held_out]) == sum(range(5, 145, 7))
 
 
 @pytest.mark.parametrize("kept", [5, 1000])
 @pytest.mark.parametrize("settings", [{}, {"max_tokens": 90}, {"max_prompt_tokens": 50}])
 def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(tokenizer, monkeypatch, settings, kept):
-    monkeypatch.setitem(scan._SAMPLE_ROWS, "dpo", 2)
+    monkeypatch.setitem(scan._FIRST_ROWS, "dpo", 2)
     monkeypatch.setitem(scan._LARGEST_ROWS, "dpo", kept)
     draw = random.Random(0)
     rows = [
@@ -259,25 +267,25 @@ def test_lengths_bound_every_pair_and_only_pairs_that_are_too_long_go(tokenizer,
         whole = max(len(stock(tokenizer, chat(row["prompt"], row[role]))) for role in ("chosen", "rejected"))
         if whole <= settings.get("max_tokens", 999) and prompt <= settings.get("max_prompt_tokens", 999):
             expected.append((prompt, whole - prompt))
-    sets = settle(tokenizer, rows, "dpo", **settings)
-    assert len(sets.train) == len(expected) and (len(expected) < 40) == bool(settings)
-    assert sets.lengths[:2] == expected[:2]
-    for found, true in zip(zip(*sets.lengths, strict=True), zip(*expected, strict=True), strict=True):
-        assert max(true) <= max(found) <= max(true) * (1 if kept > 40 else 2)
+    dataset = build(tokenizer, rows, "dpo", **settings)
+    assert len(dataset.train) == len(expected) and (len(expected) < 40) == bool(settings)
+    assert dataset.lengths[:2] == expected[:2]
+    for actual, true in zip(zip(*dataset.lengths, strict=True), zip(*expected, strict=True), strict=True):
+        assert max(true) <= max(actual) <= max(true) * (1 if kept > 40 else 2)
 
 
 def test_few_rows_of_a_large_file_are_tokenized_at_the_start(tokenizer, monkeypatch):
-    monkeypatch.setitem(scan._SAMPLE_ROWS, "sft", 10)
+    monkeypatch.setitem(scan._FIRST_ROWS, "sft", 10)
     monkeypatch.setitem(scan._LARGEST_ROWS, "sft", 10)
-    seen, encode = [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, lesson: seen.append(lesson) or encode(self, lesson))
+    seen, encode = [], RowTokenizer.tokenize
+    monkeypatch.setattr(RowTokenizer, "tokenize", lambda self, row: seen.append(row) or encode(self, row))
     rows = [{"prompt": f"Q{number}", "completion": "the"} for number in range(2000)]
-    assert len(settle(tokenizer, [*rows, {"prompt": "Q", "completion": "x" * 500}], max_tokens=100).train) == 2000
+    assert len(build(tokenizer, [*rows, {"prompt": "Q", "completion": "x" * 500}], max_tokens=100).train) == 2000
     assert len(seen) < 30
 
 
 def test_batches_follow_each_epochs_shuffle_and_count_their_tokens(tokenizer):
-    examples = settle(tokenizer, [{"text": "x" * size} for size in range(1, 6)]).train
+    examples = build(tokenizer, [{"text": "x" * size} for size in range(1, 6)]).train
     batches = [ExampleBatches(examples, 2, seed=7).next_batch(step) for step in range(1, 6)]
     sizes = [len(group.samples[0].ids) - 1 for batch in batches for group in batch.groups]
     assert sizes == [shuffle_index(place, 5, f"7/{epoch}") + 1 for epoch in (0, 1) for place in range(5)]

@@ -1,4 +1,4 @@
-"""Every field of a row reaches the tokens or the loss mask, or the row is refused with the key that settles it.
+"""Every field of a row reaches the tokens or the loss mask, or the row is refused with the key that fixes it.
 
 Conversations are generated in the spellings that datasets use, with a unique marker in each field.
 """
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tests.templates_support import TEMPLATES, shown, tokenizer_with_template
+from tests.templates_support import TEMPLATES, rendered, tokenizer_with_template
 from trimtab import InputError
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
@@ -25,7 +25,7 @@ class Generated:
     """A row under construction, and what must become of each of its markers."""
 
     draw: random.Random
-    kind: str
+    row_format: str
     row: dict = field(default_factory=dict)
     context: list = field(default_factory=list)
     learned: list = field(default_factory=list)
@@ -89,11 +89,11 @@ class Generated:
         elif place:
             messages.append(self.message(place, self.mark(self.context)))
         if draw.random() < 0.25:
-            earlier = self.learned if self.kind == "sft" else self.context
+            earlier = self.learned if self.row_format == "sft" else self.context
             self.row["history"] = [[self.mark(self.context), self.mark(earlier)]]
         if has_tools := draw.random() < 0.4:
             self.tools()
-        is_conversation = self.kind == "sft" and draw.random() < 0.7
+        is_conversation = self.row_format == "sft" and draw.random() < 0.7
         for _ in range(draw.randrange(3)):
             messages.append(self.message("user", self.mark(self.context)))
             is_learned = is_conversation and draw.random() < 0.7
@@ -107,7 +107,7 @@ class Generated:
             return self.row | {"messages": [*messages, self.answer(is_learned=True)]}
         if has_opening := draw.random() < 0.3:
             messages.append(self.message("assistant", self.mark(self.context)))
-        columns = {"rl": [], "sft": ["completion"], "dpo": ["chosen", "rejected"]}[self.kind]
+        columns = {"rl": [], "sft": ["completion"], "dpo": ["chosen", "rejected"]}[self.row_format]
         for column in columns:
             self.row[column] = f" {self.mark(self.learned)}" if has_opening else [self.answer(is_learned=True)]
         return self.row | {"prompt": messages}
@@ -117,11 +117,11 @@ class Generated:
 def test_every_marker_reaches_the_tokens_and_only_answers_the_loss(tiny, tmp_path, record_property, name):
     tokenizer, refusals = tokenizer_with_template(name, tiny(), tmp_path), Counter()
     for seed in range(ROWS):
-        kind = ("sft", "rl", "sft", "dpo")[seed % 4]
-        generated = Generated(random.Random(f"{name}/{seed}"), kind)
+        row_format = ("sft", "rl", "sft", "dpo")[seed % 4]
+        generated = Generated(random.Random(f"{name}/{seed}"), row_format)
         row = generated.whole()
         try:
-            whole, learned = map("\n".join, shown(tokenizer, row, kind))
+            whole, learned = map("\n".join, rendered(tokenizer, row, row_format))
         except InputError as error:
             assert re.match(r"data\.train row 1: .*(chat\.template|data\.ignore)", str(error)), row
             refusals[re.sub(r"\d+|by [a-z, ]+", "", str(error))[:150]] += 1

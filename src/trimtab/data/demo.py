@@ -1,4 +1,4 @@
-"""The rows of `trimtab train demo`. The held-out ones have other names and cities."""
+"""Generates the rows of `trimtab train demo`. The held-out rows have other names and cities."""
 
 import json
 import random
@@ -22,14 +22,12 @@ def held_out_rows() -> list[dict[str, str]]:
 
 def _rows(names: list[str], cities: list[str], count: int) -> list[dict[str, str]]:
     # Only `random()` is promised to give the same numbers in every version of Python.
-    draw = random.Random(count).random
+    uniform = random.Random(count).random
     rows = []
     for number in range(count):
-        name, city, age = names[number % len(names)], cities[int(draw() * len(cities))], 18 + int(draw() * 62)
-        rows.append(
-            {
-                "prompt": f"Convert to JSON with keys name and age: In {city} we met {name}, who is {age}.",
-                "answer": json.dumps({"name": name, "age": age}),
-            }
-        )
+        name = names[number % len(names)]
+        city = cities[int(uniform() * len(cities))]
+        age = 18 + int(uniform() * 62)
+        prompt = f"Convert to JSON with keys name and age: In {city} we met {name}, who is {age}."
+        rows.append({"prompt": prompt, "answer": json.dumps({"name": name, "age": age})})
     return rows

@@ -3,16 +3,34 @@
 from trimtab.core.errors import InputError
 
 
-class RowError(Exception):
-    """A row cannot be used. The caller that knows where the row came from reports the error with `at`."""
+class ColumnError(InputError):
+    """The data has no column, or more than one, that could have the role `role`."""
 
-    def __init__(self, problem: str, *, remedy: str | None = None) -> None:
+    role = ""
+
+
+class RowError(Exception):
+    """A row cannot be used. The caller that knows where the row came from reports the error with `at`.
+
+    `unclear_role` is set if the cause is that no single column was found for that role.
+    """
+
+    def __init__(self, problem: str, *, remedy: str | None = None, unclear_role: str | None = None) -> None:
         super().__init__(problem)
-        self.problem, self.remedy = problem, remedy
+        self.problem, self.remedy, self.unclear_role = problem, remedy, unclear_role
 
     def __str__(self) -> str:
         return f"{self.problem} {self.remedy}" if self.remedy else self.problem
 
     def at(self, where: str) -> InputError:
         """Return the error to show to the user. `where` names the row, as in "train.csv line 14"."""
-        return InputError(f"{where}: {self.problem}", remedy=self.remedy)
+        if self.unclear_role is None:
+            return InputError(f"{where}: {self.problem}", remedy=self.remedy)
+        error = ColumnError(f"{where}: {self.problem}", remedy=self.remedy)
+        error.role = self.unclear_role
+        return error
+
+
+def or_ignore(fix: str, name: str) -> str:
+    """Return a remedy that offers `fix`, or else leaving out the column or the message key `name`."""
+    return f"{fix}, or set data.ignore: [{name}]."

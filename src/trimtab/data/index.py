@@ -1,4 +1,4 @@
-"""Rows by number. Every row is checked once; after that only its place and a hash of its input are kept."""
+"""Random access to rows. Each row is checked once, and then only its position and a hash of its input are kept."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from trimtab.data.errors import RowError
 from trimtab.data.images import ImageLoader
 from trimtab.data.input_hashes import InputHashes
 from trimtab.data.readers.base import Skipped, Table
-from trimtab.data.rows import RowReader
+from trimtab.data.rows import RowParser
 from trimtab.data.sources import open_tables
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig, SourceConfig
@@ -27,17 +27,23 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Numbered(Protocol[T_co]):
+class Indexable(Protocol[T_co]):
+    """Anything with a length whose items are read by number, like a map-style dataset in PyTorch."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> T_co: ...
 
 
-Tasks = Numbered[Task]
+Tasks = Indexable[Task]
 
 
 class RowIndex(Generic[T]):
-    """The usable rows of some sources. They are tasks for RL, and documents or conversations for SFT and DPO."""
+    """The usable rows of some sources, each read and parsed again when it is asked for.
+
+    `key` is the recipe key that names the sources. `inspect` sees each parsed row, and returns None to keep it, returns
+    the reason to drop it, or raises `RowError`. Without a `parser`, the rows are parsed for RL.
+    """
 
     def __init__(
         self,
@@ -45,100 +51,96 @@ class RowIndex(Generic[T]):
         data: DataConfig,
         key: str,
         inspect: Callable[[T], str | None],
-        reader: RowReader | None = None,
+        parser: RowParser | None = None,
         *,
-        again: bool = False,
+        verify_images: bool = True,
     ) -> None:
-        """`inspect` gives the reason to drop a row, or raises RowError, or returns None to keep it.
-
-        Without a `reader`, the rows are read for RL. `again` says that they have been read before, and their pictures
-        found whole.
-        """
         self.dropped: Counter[str] = Counter()
         self.input_hashes = InputHashes()
-        self._reader = reader or RowReader(data, RowFormat.PROMPTS)
-        self._map = (
-            load_function(expand_variables(data.map, "data.map"), "data.map") if isinstance(data.map, str) else data.map
-        )
+        self._parser = parser or RowParser(data, RowFormat.PROMPTS)
+        self._map: Any = data.map
+        if isinstance(data.map, str):
+            self._map = load_function(expand_variables(data.map, "data.map"), "data.map")
         self._tables: list[Table] = []
-        self._starts: list[int] = []
+        self._table_starts: list[int] = []
         self._locators = array("q")
         self._image_checksums = array("I")
-        """By row, up to the last that has an image file."""
+        """One per row, up to the last row that has an image file."""
         digest = hashlib.sha256()
         for source in sources:
-            for table, locator, number, row in islice(self._scan(source, key), source.limit):
-                image_loader = ImageLoader(table.folder, check=not again)
+            for table, locator, line, row in islice(self._scan(source, key), source.limit):
+                loader = ImageLoader(table.folder, verify=verify_images)
                 try:
-                    item: Any = self._read(len(self), row, image_loader)
-                    reason = item if isinstance(item, str) else inspect(item)
+                    parsed = self._parse(row, len(self), loader)
+                    drop_reason = parsed if isinstance(parsed, str) else inspect(parsed)
                 except RowError as error:
-                    raise InputError(f"{table.where(number)}: {error}") from None
-                if reason:
-                    self.dropped[reason] += 1
-                else:
-                    digest.update(_CANONICAL.encode(row).encode())
-                    for image in image_loader.contents:
-                        digest.update(image)
-                    if image_loader.files:
-                        self._image_checksums.extend(
-                            [0] * (len(self) - len(self._image_checksums)) + [image_loader.checksum]
-                        )
-                    self._locators.append(locator)
-                    self.input_hashes.append(self._reader.input_hashes(item))
+                    raise error.at(table.where(line)) from None
+                if drop_reason:
+                    self.dropped[drop_reason] += 1
+                    continue
+                digest.update(_FINGERPRINT_ENCODER.encode(row).encode())
+                for image in loader.images:
+                    digest.update(image)
+                if loader.files:
+                    self._image_checksums.extend([0] * (len(self) - len(self._image_checksums)) + [loader.checksum])
+                self._locators.append(locator)
+                self.input_hashes.append(self._parser.hash_inputs(parsed))
         self.fingerprint = digest.hexdigest()[:16]
+        """A hash of the kept rows and their images. Runs store it, so the way that it is computed must not change."""
         if not self._locators:
-            raise InputError(f"{key}: no usable row. {describe_dropped(self.dropped) or 'The data is empty.'}")
+            raise InputError(f"no usable row. {describe_dropped(self.dropped) or 'The data is empty.'}", key=key)
 
     def __len__(self) -> int:
         return len(self._locators)
 
     def __getitem__(self, number: int) -> T:
-        table = self._tables[bisect_right(self._starts, number) - 1]
-        image_loader = ImageLoader(table.folder, check=False)
+        table = self._tables[bisect_right(self._table_starts, number) - 1]
+        loader = ImageLoader(table.folder, verify=False)
         try:
-            item = self._read(number, table.fetch(self._locators[number]), image_loader)
+            parsed = self._parse(table.fetch(self._locators[number]), number, loader)
         except RowError as error:
-            raise InputError(f"A row that was sound at the start of the run no longer is: {error}") from None
-        if isinstance(item, str):
-            raise InputError(f"A row would now be dropped for {item}. data.map must give the same result every time.")
-        if image_loader.files and self._image_checksums[number : number + 1].tolist() != [image_loader.checksum]:
-            names = " or ".join(map(str, image_loader.files))
-            raise InputError(f"The image {names} changed during the run. Put it back as it was to resume.")
-        return item
+            raise error.at("A row that was valid at the start of the run no longer is") from None
+        if isinstance(parsed, str):
+            remedy = "data.map must give the same result every time."
+            raise InputError(f"A row would now be dropped for {parsed}.", remedy=remedy)
+        if loader.files and self._image_checksums[number : number + 1].tolist() != [loader.checksum]:
+            names = " or ".join(map(str, loader.files))
+            raise InputError(f"The image {names} changed during the run.", remedy="Put it back as it was to resume.")
+        return parsed
 
     def _scan(self, source: SourceConfig, key: str) -> Iterator[tuple[Table, int, int, Any]]:
-        for table in open_tables(source, key, self._reader.column_hints, text=self._reader.takes_text_files):
+        accepts_text = self._parser.row_format == RowFormat.EXAMPLES
+        for table in open_tables(source, key, self._parser.header_hints, accepts_text=accepts_text):
             self._tables.append(table)
-            self._starts.append(len(self))
-            for locator, number, row in table.scan():
+            self._table_starts.append(len(self))
+            for locator, line, row in table.scan():
                 if isinstance(row, Skipped):
                     self.dropped[row.reason] += 1
                 else:
-                    yield table, locator, number, row
+                    yield table, locator, line, row
 
-    def _read(self, number: int, row: Any, image_loader: ImageLoader) -> T | str:
+    def _parse(self, row: Any, number: int, loader: ImageLoader) -> Any:
+        """Apply `data.map`, and return the parsed row or the reason to drop it."""
         if not isinstance(row, Mapping):
-            raise RowError(f'the row is a {type(row).__name__}. Write an object, such as {{"prompt": "..."}}.')
+            raise RowError(f"the row is a {type(row).__name__}.", remedy='Write an object, such as {"prompt": "..."}.')
         if self._map is not None:
             try:
                 row = self._map(dict(row))
             except Exception as error:
                 raise RowError(f"data.map failed on this row:\n{user_traceback(error)}") from None
             if not isinstance(row, Mapping):
-                raise RowError(f"data.map returned a {type(row).__name__}. It must return the row, as a dict.")
-        item: Any = self._reader.read(row, number, image_loader)
-        return item
+                raise RowError(f"data.map returned a {type(row).__name__}.", remedy="It must return the row as a dict.")
+        return self._parser.parse(row, number, loader)
 
 
 def describe_dropped(dropped: Mapping[str, int]) -> str:
     return " ".join(f"Dropped {plural(count, 'row')} for {reason}." for reason, count in dropped.items())
 
 
-def _stable(value: Any) -> str:
-    """Text for a value that JSON lacks. The default repr holds an address, which differs between runs."""
+def _stable_text(value: Any) -> str:
+    """Spell a value that JSON lacks. The default repr has an address, and a set an order, that differ between runs."""
     text = hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else repr(value)
     return type(value).__name__ if " at 0x" in text or isinstance(value, set | frozenset) else text
 
 
-_CANONICAL = json.JSONEncoder(default=_stable, skipkeys=True)
+_FINGERPRINT_ENCODER = json.JSONEncoder(default=_stable_text, skipkeys=True)

@@ -1,4 +1,4 @@
-"""A cell that holds text or chat messages, and the images in those messages."""
+"""Reads a cell that holds text or chat messages, and works with the text and the images in messages."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -8,20 +8,23 @@ from trimtab.core.records import Message, Prompt
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageLoader
-from trimtab.data.message_formats import MessageRules, check_text, is_blank, read_messages
+from trimtab.data.message_formats import ParseOptions, check_text, is_blank, read_messages
 
-_MARK = "<image>"
-_AS_GIVEN = MessageRules()
+_IMAGE_TAG = "<image>"
+_DEFAULTS = ParseOptions()
 
 ContentPart = dict[str, Any]
+"""Either `{"type": "text", "text": str}` or `{"type": "image", "image": bytes}`."""
 MessageContent = str | list[ContentPart]
-"""A list only where there is an image: of `{"type": "text", "text": str}` and `{"type": "image", "image": bytes}`."""
+"""The content of a message, which is a list only if it has an image."""
 
 
-def text_or_messages(value: Any, name: str, rules: MessageRules = _AS_GIVEN, *, is_chat: bool = False) -> Prompt | None:
-    """None if the cell is empty. `name` is what an error calls it. In a chat column, messages may be JSON text.
+def text_or_messages(
+    value: Any, label: str, options: ParseOptions = _DEFAULTS, *, is_chat: bool = False
+) -> Prompt | None:
+    """Return a cell as text or as normalized messages, or None if it is empty. Images are not loaded yet.
 
-    Image parts hold what the row gave, if anything, until `with_pictures` has read them.
+    `label` is what an error calls the cell. With `is_chat`, the messages may be JSON text.
     """
     if is_blank(value):
         return None
@@ -29,22 +32,24 @@ def text_or_messages(value: Any, name: str, rules: MessageRules = _AS_GIVEN, *, 
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            raise RowError("the messages are not valid JSON. Write a list of {role, content} objects.") from None
+            remedy = "Write a list of {role, content} objects."
+            raise RowError("the messages are not valid JSON.", remedy=remedy) from None
     if isinstance(value, str):
-        return check_text(value, name)
+        return check_text(value, label)
     if not isinstance(value, list | tuple):
-        raise RowError(f"the {name} is a {type(value).__name__}. Write it as text, or as a list of chat messages.")
-    messages = read_messages(value, name, rules)
-    return messages if any(says_something(m) for m in messages if m["role"] != "system") else None
+        remedy = "Write it as text, or as a list of chat messages."
+        raise RowError(f"the {label} is a {type(value).__name__}.", remedy=remedy)
+    messages = read_messages(value, label, options)
+    return messages if any(has_content(m) for m in messages if m["role"] != "system") else None
 
 
-def read_content(value: Any, name: str) -> Prompt | None:
-    """Text or messages from a user's code, with their pictures read and checked."""
-    content = text_or_messages(value, name)
+def read_content(value: Any, label: str) -> Prompt | None:
+    """Return the text or the messages that a user's code gave, with their images loaded and checked."""
+    content = text_or_messages(value, label)
     return content and attach_images(content, [], ImageLoader())
 
 
-def says_something(message: Message) -> bool:
+def has_content(message: Message) -> bool:
     return not is_blank(message["content"]) or "tool_calls" in message or "reasoning_content" in message
 
 
@@ -54,7 +59,9 @@ def as_messages(value: Prompt, role: str) -> list[Message]:
 
 
 def content_parts(content: MessageContent) -> list[ContentPart]:
-    return [{"type": "text", "text": content}] * bool(content) if isinstance(content, str) else content
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return content
 
 
 def text_of(content: MessageContent) -> str:
@@ -66,7 +73,7 @@ def images_in(prompt: Prompt) -> list[bytes]:
 
 
 def map_image_parts(prompt: Prompt, change: Callable[[ContentPart], ContentPart]) -> Any:
-    """A copy in which each image part is replaced, in order."""
+    """Return a copy of the prompt in which `change` has been applied to each image part, in order."""
     if isinstance(prompt, str):
         return prompt
     return [
@@ -77,37 +84,38 @@ def map_image_parts(prompt: Prompt, change: Callable[[ContentPart], ContentPart]
     ]
 
 
-def hollow(prompt: Prompt) -> Any:
-    """Without the pictures' bytes, to be kept or measured."""
+def strip_image_bytes(prompt: Prompt) -> Any:
     return map_image_parts(prompt, lambda part: {"type": "image", "image": b""})
 
 
-def attach_images(prompt: Prompt, beside: Sequence[Any], image_loader: ImageLoader) -> Any:
-    """Read every picture. Those `beside` the prompt go where it leaves places, or else before the user's words."""
-    if not beside and (isinstance(prompt, str) or all(isinstance(message["content"], str) for message in prompt)):
-        return prompt
-    if beside and not any(_image_parts(prompt)):
-        prompt = _with_places([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, len(beside))
-    if not (parts := list(_image_parts(prompt))):
-        return prompt
-    if (places := sum("image" not in part for part in parts)) != len(beside):
-        raise RowError(
-            f"the messages leave {plural(places, 'place')} for images, and the row has {len(beside)} beside them. "
-            f'Give one in its image column for each {_MARK} or {{"type": "image"}}.'
-        )
-    for message in prompt:
-        if isinstance(message, dict) and message["role"] == "assistant" and any(_image_parts([message])):
-            raise RowError("an assistant's message has an image, which no model can write. Move it to the user's.")
-    waiting = iter(range(places))
+def attach_images(prompt: Prompt, column_images: Sequence[Any], loader: ImageLoader) -> Any:
+    """Load every image into the prompt.
 
-    def read(part: ContentPart) -> ContentPart:
+    Those from the row's image column fill the prompt's placeholders, or else go before the first user message's text.
+    """
+    if not column_images and (isinstance(prompt, str) or all(isinstance(m["content"], str) for m in prompt)):
+        return prompt
+    messages = as_messages(prompt, "user")
+    if column_images and not any(_image_parts(messages)):
+        messages = _with_placeholders(messages, len(column_images))
+    if not (parts := list(_image_parts(messages))):
+        return messages
+    if (count := sum("image" not in part for part in parts)) != len(column_images):
+        problem = f"the messages leave {plural(count, 'place')} for images, and the row has {len(column_images)}."
+        raise RowError(problem, remedy=f'Give one image in its image column per {_IMAGE_TAG} or {{"type": "image"}}.')
+    if any(_image_parts([message for message in messages if message["role"] == "assistant"])):
+        problem = "an assistant's message has an image, which no model can write."
+        raise RowError(problem, remedy="Move it to the user's.")
+    default_indexes = iter(range(count))
+
+    def load(part: ContentPart) -> ContentPart:
         if "image" in part:
-            return {"type": "image", "image": image_loader.read(part["image"])}
-        if (index := part.get("index", next(waiting))) not in range(places):
-            raise RowError(f"an image part has the index {index!r}, and the row has {plural(places, 'image')}.")
-        return {"type": "image", "image": image_loader.read(beside[int(index)])}
+            return {"type": "image", "image": loader.load(part["image"])}
+        if (index := part.get("index", next(default_indexes))) not in range(count):
+            raise RowError(f"an image part has the index {index!r}, and the row has {plural(count, 'image')}.")
+        return {"type": "image", "image": loader.load(column_images[int(index)])}
 
-    return map_image_parts(prompt, read)
+    return map_image_parts(messages, load)
 
 
 def _image_parts(prompt: Prompt) -> Iterator[ContentPart]:
@@ -116,16 +124,16 @@ def _image_parts(prompt: Prompt) -> Iterator[ContentPart]:
             yield from (part for part in content if part["type"] == "image")
 
 
-def _with_places(messages: list[Message], count: int) -> list[Message]:
-    """LLaVA's data sets, and verl's after them, write `<image>` in the text."""
-    marked = [message["role"] != "assistant" and _MARK in message["content"] for message in messages]
-    if any(marked):
-        return [m | {"content": _split(m["content"])} if has else m for m, has in zip(messages, marked, strict=True)]
-    if (first := next((i for i, message in enumerate(messages) if message["role"] == "user"), None)) is None:
-        raise RowError("the row has an image, and no user's message to put it in. Add one.")
-    content = [{"type": "image"}] * count + content_parts(messages[first]["content"])
-    return [*messages[:first], messages[first] | {"content": content}, *messages[first + 1 :]]
-
-
-def _split(text: str) -> list[ContentPart]:
-    return [part for piece in text.split(_MARK) for part in ({"type": "image"}, *content_parts(piece))][1:]
+def _with_placeholders(messages: list[Message], count: int) -> list[Message]:
+    """Turn each `<image>` tag, as in LLaVA's and verl's datasets, into a placeholder. Without tags, add `count`."""
+    messages = list(messages)
+    tagged = [i for i, m in enumerate(messages) if m["role"] != "assistant" and _IMAGE_TAG in m["content"]]
+    for i in tagged:
+        texts = messages[i]["content"].split(_IMAGE_TAG)
+        parts = [part for text in texts for part in ({"type": "image"}, *content_parts(text))]
+        messages[i] = messages[i] | {"content": parts[1:]}
+    if not tagged:
+        if (i := next((i for i, message in enumerate(messages) if message["role"] == "user"), -1)) < 0:
+            raise RowError("the row has an image, and no user's message to put it in.", remedy="Add one.")
+        messages[i] = messages[i] | {"content": [{"type": "image"}] * count + content_parts(messages[i]["content"])}
+    return messages

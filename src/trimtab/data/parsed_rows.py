@@ -1,4 +1,4 @@
-"""What a row is once it has been read: a task for RL, a document, or one or two conversations."""
+"""The forms that a parsed row can take: a `Task` for RL, a document, or one or two conversations."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from trimtab.data.messages import as_messages
 
 @dataclass(frozen=True)
 class Document:
-    """A row of plain text, all of which is learned."""
+    """A row of plain text, all of which is in the loss."""
 
     id: str
     text: str
@@ -17,46 +17,46 @@ class Document:
 
 @dataclass(slots=True)
 class Conversation:
-    """Messages with all that the chat template needs to render them."""
+    """A list of messages, with everything else that the chat template needs to render them."""
 
     messages: list[Message]
-    answers: tuple[int, ...] = ()
-    """The indexes of the messages that the model is to learn to write."""
-    was_text: bool = False
-    """The row gave nothing but a prompt and an answer as text, so it makes sense without a chat template too."""
+    answer_turns: tuple[int, ...] = ()
+    """The indexes of the messages that the model is trained to write."""
+    is_text_only: bool = False
+    """Whether the row gave only a prompt and an answer, both as text, so that it works without a chat template too."""
     tools: list[Any] | None = None
     template_args: Row = field(default_factory=dict)
-    opening: tuple[int, int] | None = None
-    """The index of a message whose first words belong to the prompt, and their length in characters."""
+    assistant_prefix: tuple[int, int] | None = None
+    """The index of an assistant message whose first words belong to the prompt, and their length in characters."""
     is_raw: bool = False
-    """The prompt and the answer are two halves of one text, which no chat template is to wrap."""
+    """Whether the prompt and the answer are two halves of one text, to which no chat template is applied."""
     text_prompt: str | None = field(default=None, compare=False)
     """The prompt, if the row gave it as text. Only such a prompt can already be in the model's chat format."""
 
 
 @dataclass(slots=True)
 class ChatRow:
-    """One conversation to imitate, or a chosen and a rejected one that begin alike."""
+    """A row with one conversation for SFT, or with a chosen and a rejected one for DPO."""
 
     id: str
-    sides: tuple[Conversation, ...]
+    conversations: tuple[Conversation, ...]
 
 
 ParsedRow = Task | Document | ChatRow
 
 
-def conversations_of(item: ParsedRow) -> tuple[Conversation, ...]:
-    """Return a row's conversations. That of a task is its prompt; a document has none."""
-    if isinstance(item, ChatRow):
-        return item.sides
-    if isinstance(item, Document) or not item.prompt:
+def conversations_of(row: ParsedRow) -> tuple[Conversation, ...]:
+    """Return a row's conversations. A task's prompt counts as one, and a document has none."""
+    if isinstance(row, ChatRow):
+        return row.conversations
+    if isinstance(row, Document) or not row.prompt:
         return ()
-    own = item.prompt if isinstance(item.prompt, str) else item.roles.get("prompt")
-    side = Conversation(
-        as_messages(item.prompt, "user"),
-        was_text=isinstance(item.prompt, str),
-        tools=item.tools,
-        template_args=item.template_args,
-        text_prompt=own if isinstance(own, str) else None,
+    original_prompt = row.prompt if isinstance(row.prompt, str) else row.roles.get("prompt")
+    conversation = Conversation(
+        as_messages(row.prompt, "user"),
+        is_text_only=isinstance(row.prompt, str),
+        tools=row.tools,
+        template_args=row.template_args,
+        text_prompt=original_prompt if isinstance(original_prompt, str) else None,
     )
-    return (side,)
+    return (conversation,)

@@ -1,4 +1,4 @@
-"""The rows that a run trains on and holds out, once those too long for the model are dealt with."""
+"""The datasets that a run trains and evaluates on, and the batches of SFT and DPO. Importing this needs no torch."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from trimtab.core.records import Batch, Group, Sample
-from trimtab.data.index import Numbered, Tasks
+from trimtab.data.index import Indexable, Tasks
 from trimtab.data.splits import SHARES_HELD_OUT_INPUT, Selection, row_at, split_rows
 from trimtab.preprocess.length_limits import FittedRows, ImageStats
-from trimtab.preprocess.row_tokens import Encoder
-from trimtab.preprocess.scan import RowScan, Size
+from trimtab.preprocess.row_tokens import RowTokenizer
+from trimtab.preprocess.scan import RowScan, RowSize
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
+RowsT = TypeVar("RowsT", bound=Indexable[Any])
+
 
 @dataclass(frozen=True)
 class Example:
-    """A row, or a piece of a long document."""
+    """One training example of SFT or DPO, which is a tokenized row or a chunk of a long document."""
 
     id: str
     samples: Sequence[Sample]
@@ -31,37 +33,40 @@ class Example:
 
 
 class Examples:
-    """Some of the rows, each tokenized when it is asked for."""
+    """The examples of the rows with these numbers, each tokenized when it is asked for."""
 
-    def __init__(self, fitted: FittedRows, rows: Numbered[int]) -> None:
-        self._fitted, self._rows = fitted, rows
-        counts = (fitted.pieces.count(rows[place]) for place in range(len(rows)))
-        self._ends = np.fromiter(counts, np.int64, len(rows)).cumsum() if fitted.pieces.any_split else None
+    def __init__(self, rows: FittedRows, row_numbers: Indexable[int]) -> None:
+        self._rows, self._row_numbers = rows, row_numbers
+        counts = (rows.chunks.count(row_numbers[position]) for position in range(len(row_numbers)))
+        self._chunk_ends = np.fromiter(counts, np.int64, len(row_numbers)).cumsum() if rows.chunks.any_split else None
+        """The number of examples up to the end of each row, or None if each row is one example."""
 
     def __len__(self) -> int:
-        return len(self._rows) if self._ends is None else int(self._ends[-1])
+        return len(self._row_numbers) if self._chunk_ends is None else int(self._chunk_ends[-1])
 
     def __getitem__(self, number: int) -> Example:
         return self._example(number, pixels=True)
 
     def without_pixels(self, number: int) -> Example:
-        """Its tokens, without the work of decoding its pictures."""
+        """Return an example with its tokens only, which saves the work of decoding its images."""
         return self._example(number, pixels=False)
 
     def _example(self, number: int, *, pixels: bool) -> Example:
         if not 0 <= number < len(self):
             raise IndexError(number)
-        place = number if self._ends is None else int(self._ends.searchsorted(number, side="right"))
-        row = self._rows[place]
-        item, count = self._fitted.index[row], self._fitted.pieces.count(row)
-        if self._ends is None or count == 1:
-            return Example(item.id, tuple(self._fitted.samples(item, pixels=pixels)))
-        piece = number - int(self._ends[place]) + count
-        return Example(f"{item.id}#{piece + 1}", (self._fitted.pieces.sample(row, piece),))
+        position = number if self._chunk_ends is None else int(self._chunk_ends.searchsorted(number, side="right"))
+        row_number = self._row_numbers[position]
+        row, chunks = self._rows.index[row_number], self._rows.chunks.count(row_number)
+        if self._chunk_ends is None or chunks == 1:
+            return Example(row.id, tuple(self._rows.samples(row, pixels=pixels)))
+        chunk = number - int(self._chunk_ends[position]) + chunks
+        return Example(f"{row.id}#{chunk + 1}", (self._rows.chunks.sample(row_number, chunk),))
 
 
 class ExampleBatches:
-    def __init__(self, examples: Numbered[Example], rows_per_step: int, seed: int) -> None:
+    """The `BatchSource` of SFT and DPO. Each step takes the next examples of its epoch's shuffle."""
+
+    def __init__(self, examples: Indexable[Example], rows_per_step: int, seed: int) -> None:
         self._examples, self._rows_per_step, self._seed = examples, rows_per_step, seed
 
     def next_batch(self, step: int) -> Batch:
@@ -72,18 +77,15 @@ class ExampleBatches:
         return Batch([Group(episodes=(), samples=example.samples) for example in examples], metrics)
 
     def save(self, folder: Path) -> None:
-        """The step's number is the whole cursor, and the checkpoint has it."""
+        """There is nothing to save, because the step's number determines the batch."""
 
     def load(self, folder: Path) -> None:
         """See `save`."""
 
 
-RowsT = TypeVar("RowsT", bound=Numbered[Any])
-
-
 @dataclass(frozen=True)
 class SplitDataset(Generic[RowsT]):
-    """A run's training rows and held-out rows, with what was learned about them on the way."""
+    """A run's training rows and held-out rows, with their statistics."""
 
     train: RowsT
     held_out: RowsT | None
@@ -93,12 +95,14 @@ class SplitDataset(Generic[RowsT]):
     """A hash of each held-out row's input. Rows that share one are not independent evidence."""
     split_warning: str | None
     fingerprints: dict[str, str]
+    """By recipe key, a hash of the rows' content."""
     dropped: dict[str, Counter[str]]
-    lengths: list[Size]
-    """In tokens, of the first rows and of the longest. For SFT and DPO, the last is an upper bound for all rows."""
+    """By recipe key, how many rows were dropped for each reason."""
+    lengths: list[RowSize]
+    """The tokens of the first rows and of the longest. For SFT and DPO, the last is an upper bound for all rows."""
     image_stats: ImageStats
     unused_columns: Sequence[str]
-    """The columns that were taken for metadata. They reach neither the model nor a reward."""
+    """The columns that were treated as metadata. They reach neither the model nor a reward."""
 
     def counts(self) -> dict[str, int]:
         dropped = sum(reasons.total() for reasons in self.dropped.values())
@@ -106,7 +110,7 @@ class SplitDataset(Generic[RowsT]):
 
 
 class PromptDataset(SplitDataset[Tasks]):
-    """The rows of a job that samples its answers."""
+    """The dataset of an algorithm that samples its completions."""
 
     @property
     def prompt_lengths(self) -> list[int]:
@@ -114,27 +118,28 @@ class PromptDataset(SplitDataset[Tasks]):
 
 
 class ExampleDataset(SplitDataset[Examples]):
-    """The rows of SFT or DPO."""
+    """The dataset of SFT or DPO."""
 
 
 def build_dataset(
     scans: Sequence[RowScan], data: DataConfig, tokenizer: "ChatTokenizer", context: int | None
 ) -> PromptDataset | ExampleDataset:
-    """Fit the surveyed rows to the model, and divide them into training rows and held-out rows."""
-    encoder, image_stats = Encoder(tokenizer, data), ImageStats(tokenizer)
-    fitted = {scan.key: FittedRows(scan, data, encoder, context, image_stats) for scan in scans}
-    train, named_eval = fitted["data.train"], fitted.get("data.eval")
-    split = split_rows(data, train.index.input_hashes, named_eval.index.input_hashes if named_eval else None)
+    """Fit the scanned rows to the limits on tokens, and divide them into training rows and held-out rows."""
+    row_tokenizer, image_stats = RowTokenizer(tokenizer, data), ImageStats(tokenizer)
+    fitted = {scan.key: FittedRows(scan, data, row_tokenizer, context, image_stats) for scan in scans}
+    train_rows, eval_rows = fitted["data.train"], fitted.get("data.eval")
+    split = split_rows(data, train_rows.index.input_hashes, eval_rows.index.input_hashes if eval_rows else None)
     dropped = {key: rows.index.dropped.copy() for key, rows in fitted.items()}
     if split.left_out:
         dropped["data.train"][SHARES_HELD_OUT_INPUT] = split.left_out
+    is_rl = scans[0].row_format == RowFormat.PROMPTS
 
-    def select(rows: FittedRows, numbers: Numbered[int]) -> Any:
-        return Selection(rows.index, numbers) if scans[0].row_format == RowFormat.PROMPTS else Examples(rows, numbers)
+    def select(rows: FittedRows, numbers: Indexable[int]) -> Any:
+        return Selection(rows.index, numbers) if is_rl else Examples(rows, numbers)
 
-    return (PromptDataset if scans[0].row_format == RowFormat.PROMPTS else ExampleDataset)(
-        train=select(train, split.train),
-        held_out=None if split.held_out is None else select(named_eval or train, split.held_out),
+    return (PromptDataset if is_rl else ExampleDataset)(
+        train=select(train_rows, split.train),
+        held_out=None if split.held_out is None else select(eval_rows or train_rows, split.held_out),
         held_out_is_trained_on=split.held_out_is_trained_on,
         held_out_inputs=split.held_out_inputs,
         split_warning=split.warning,
@@ -142,5 +147,5 @@ def build_dataset(
         dropped={key: reasons for key, reasons in dropped.items() if reasons},
         lengths=[length for rows in fitted.values() for length in rows.lengths],
         image_stats=image_stats,
-        unused_columns=list(scans[0].reader.unused_columns),
+        unused_columns=list(scans[0].parser.unused_columns),
     )

@@ -1,4 +1,4 @@
-"""Fitting surveyed rows to the limit on tokens, while tokenizing as few of them as will do."""
+"""Drops or splits the rows that exceed the limits on tokens, while tokenizing as few rows as possible."""
 
 import math
 from collections.abc import Sequence
@@ -7,207 +7,216 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trimtab.core.errors import InputError
-from trimtab.core.records import Ids, Sample
+from trimtab.core.records import NO_LIMIT, Ids, Sample
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageSize, upright_size
 from trimtab.data.parsed_rows import Document, ParsedRow
-from trimtab.data.readers.spool import Spool
-from trimtab.preprocess.row_tokens import Encoder
-from trimtab.preprocess.scan import DOCUMENT, RowScan, Shape, Size, images_of, larger, size_of, skeleton_of
+from trimtab.data.readers.contents import Spool
+from trimtab.preprocess.row_tokens import RowTokenizer
+from trimtab.preprocess.scan import (
+    DOCUMENT_SHAPE,
+    RowScan,
+    RowShape,
+    RowSize,
+    byte_size,
+    images_of,
+    max_size,
+    minimal_row,
+)
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DEFAULT_CHUNK_TOKENS, DataConfig
 
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
+_TOKEN_DTYPE = np.dtype(np.int32)
+
 
 class ImageStats:
+    """What the planner needs to know of a dataset's images: the most in one row, and the size with the most tokens."""
+
     def __init__(self, tokenizer: "ChatTokenizer") -> None:
         self._tokenizer = tokenizer
-        self._rows = self._total = self._most_tokens = 0
-        self.max_images = 0
-        """In one row."""
+        self.max_images = self._max_tokens = 0
         self.costliest_size: ImageSize | None = None
 
-    @property
-    def typical(self) -> float:
-        return self._total / max(1, self._rows)
-
     def add_row(self, images: Sequence[bytes]) -> None:
-        self._rows, self._total = self._rows + 1, self._total + len(images)
         self.max_images = max(self.max_images, len(images))
         for size in map(upright_size, images):
-            if (tokens := self._tokenizer.require_vision().count_tokens(size)) > self._most_tokens:
-                self._most_tokens, self.costliest_size = tokens, size
+            if (tokens := self._tokenizer.require_vision().count_tokens(size)) > self._max_tokens:
+                self._max_tokens, self.costliest_size = tokens, size
 
 
-_UNLIMITED = 2**62
-_STORED = np.dtype(np.int32)
+class DocumentChunks:
+    """The tokens of the documents that are split, so that a chunk can be read without tokenizing its document again.
 
-
-class Pieces:
-    """The tokens of documents that are too long, by row, so that a piece is read without tokenizing its document.
-
-    A piece begins with BOS, if a text does, and the last token of the piece before it. Neither is learned there, so
-    each token of the document is learned exactly once.
+    A chunk begins with BOS, if a text does, and with the last token of the chunk before it. Neither is in the loss
+    there, so each token of the document is learned exactly once.
     """
 
-    def __init__(self, start: list[int], limit: int) -> None:
-        self._start, self._stride = np.array(start, dtype=np.int64), limit - len(start) - 1
+    def __init__(self, bos_ids: list[int], chunk_tokens: int) -> None:
+        self._bos_ids = np.array(bos_ids, dtype=np.int64)
+        self._stride = chunk_tokens - len(bos_ids) - 1
         self._spool = Spool()
         self.any_split = False
 
     def add_row(self, ids: Ids | None) -> None:
-        self._spool.append(b"" if ids is None else ids[len(self._start) :].astype(_STORED).tobytes())
+        """Add the tokens of the next row, or None if it is not split."""
+        self._spool.append(b"" if ids is None else ids[len(self._bos_ids) :].astype(_TOKEN_DTYPE).tobytes())
         self.any_split |= ids is not None
 
-    def count(self, row: int) -> int:
-        tokens = self._spool.size(row) // _STORED.itemsize if self.any_split else 0
+    def count(self, row_number: int) -> int:
+        tokens = self._spool.size(row_number) // _TOKEN_DTYPE.itemsize if self.any_split else 0
         return math.ceil((tokens - 1) / self._stride) if tokens else 1
 
-    def sample(self, row: int, piece: int) -> Sample:
-        stored = self._spool.read(row, piece * self._stride * _STORED.itemsize, (self._stride + 1) * _STORED.itemsize)
-        ids = np.concatenate([self._start, np.frombuffer(stored, _STORED)])
-        return Sample(ids, np.arange(len(ids)) > (len(self._start) if piece else 0))
+    def sample(self, row_number: int, chunk: int) -> Sample:
+        stride_bytes = self._stride * _TOKEN_DTYPE.itemsize
+        stored = self._spool.read(row_number, chunk * stride_bytes, stride_bytes + _TOKEN_DTYPE.itemsize)
+        ids = np.concatenate([self._bos_ids, np.frombuffer(stored, _TOKEN_DTYPE)])
+        return Sample(ids, np.arange(len(ids)) > (len(self._bos_ids) if chunk else 0))
 
 
 class FittedRows:
-    """The rows that are within the limits on tokens.
+    """The rows of a scan that are within the limits on tokens. `context` is the model's context length.
 
-    Only these are tokenized: the first, the largest, one of each shape, those without a shape, and those with enough
-    bytes to pass a limit.
+    Only these rows are tokenized here: the first, the largest, one of each shape, those without a shape, and those with
+    enough bytes to exceed a limit.
     """
 
     def __init__(
-        self, scan: RowScan, data: DataConfig, encoder: Encoder, context: int | None, image_stats: ImageStats
+        self, scan: RowScan, data: DataConfig, tokenizer: RowTokenizer, context: int | None, image_stats: ImageStats
     ) -> None:
-        self._scan, self._data, self.encoder, self._image_stats = scan, data, encoder, image_stats
-        self._limit, self._cause = data.max_tokens or _UNLIMITED, "data.max_tokens"
-        self._prompt_limit, self._prompt_cause = data.max_prompt_tokens or _UNLIMITED, "data.max_prompt_tokens"
-        if context is not None and scan.row_format == RowFormat.PROMPTS and context <= self._prompt_limit:
-            self._prompt_limit, self._prompt_cause = context - 1, f"the model's context is {context}"
-        elif context is not None and scan.row_format != RowFormat.PROMPTS and context < self._limit:
-            self._limit, self._cause = context, "the model's context"
-        self._text_limit = (
-            min(self._limit, data.max_tokens or DEFAULT_CHUNK_TOKENS) if data.splits_text else self._limit
-        )
-        self._wrappings: dict[Shape | None, Size] = {None: (_UNLIMITED, _UNLIMITED)}
-        self.pieces = Pieces(encoder.plain.bos_ids, self._text_limit)
-        self._lengths: list[Size] = []
-        self._longest: Size = (0, 0)
-        self._least_kept = sum(size_of(scan.largest[-1]))
+        self._scan, self._data, self._tokenizer, self._image_stats = scan, data, tokenizer, image_stats
+        self._is_rl = scan.row_format == RowFormat.PROMPTS
+        self._limit, self._limit_source = data.max_tokens or NO_LIMIT, "data.max_tokens"
+        self._prompt_limit, self._prompt_limit_source = data.max_prompt_tokens or NO_LIMIT, "data.max_prompt_tokens"
+        if context is not None and self._is_rl and context <= self._prompt_limit:
+            self._prompt_limit, self._prompt_limit_source = context - 1, f"the model's context is {context}"
+        elif context is not None and not self._is_rl and context < self._limit:
+            self._limit, self._limit_source = context, "the model's context"
+        self._document_limit = self._limit
+        if data.splits_text:
+            self._document_limit = min(self._limit, data.max_tokens or DEFAULT_CHUNK_TOKENS)
+        self.chunks = DocumentChunks(tokenizer.plain_text.bos_ids, self._document_limit)
+
+        self._template_tokens: dict[RowShape | None, RowSize] = {None: (NO_LIMIT, NO_LIMIT)}
+        self._first_lengths: list[RowSize] = []
+        self._longest: RowSize = (0, 0)
+        self._large_row_bytes = sum(byte_size(scan.largest_rows[-1]))
         self._largest_unmeasured: tuple[int, ParsedRow] | None = None
         self.index = scan.index
-        if not self._measured_from_scan():
-            self._lengths, self._longest = [], (0, 0)
-            self.index = scan.read_again(self._inspect)
+        if not self._measure_from_scan():
+            self._first_lengths, self._longest = [], (0, 0)
+            self.index = scan.read_again(self._fit_row)
             if self._largest_unmeasured:
                 self._measure(self._largest_unmeasured[1])
-        is_counted = scan.row_format == RowFormat.PROMPTS and self._longest in self._lengths
-        self.lengths = self._lengths if is_counted else [*self._lengths, self._longest]
+        is_listed = self._is_rl and self._longest in self._first_lengths
+        self.lengths = self._first_lengths if is_listed else [*self._first_lengths, self._longest]
 
-    def samples(self, item: ParsedRow, *, pixels: bool) -> list[Sample]:
-        """Of a row that is not split. Without `pixels`, they have their images' tokens but not the images."""
+    def samples(self, row: ParsedRow, *, pixels: bool) -> list[Sample]:
+        """Tokenize a row that is not split. Without `pixels`, the samples have their image tokens but no images."""
         try:
-            encoded = self.encoder.encode(item)
-            if excess := self._excess(encoded.size, isinstance(item, Document)):
-                raise RowError(f"it has {excess}, though it has fewer bytes. Remove it.")
-            return self.encoder.with_images(encoded.samples, item) if pixels else encoded.samples
+            tokenized = self._tokenizer.tokenize(row)
+            if excess := self._excess(tokenized.length, is_document=isinstance(row, Document)):
+                raise RowError(f"it has {excess}, though it has fewer bytes.", remedy="Remove it.")
+            return self._tokenizer.with_images(tokenized.samples, row) if pixels else tokenized.samples
         except RowError as error:
-            raise InputError(f"{self._scan.key}, row {item.id}: {error}") from None
+            raise error.at(f"{self._scan.key}, row {row.id}") from None
 
-    def _measured_from_scan(self) -> bool:
-        """False if the rows must be read again: to drop or split some, or to find the line of a bad one."""
+    def _measure_from_scan(self) -> bool:
+        """Measure the rows that the scan kept. Returns False if a second pass must drop, split or report some row."""
         scan = self._scan
-        if any(self._might_not_fit(shape, size) for shape, size in scan.sizes.items()):
+        if any(self._might_not_fit(shape, size) for shape, size in scan.max_sizes.items()):
             return False
         try:
-            self._lengths = [self.encoder.encode(item).size for item in scan.sample]
-            # A plan for RL rests on the prompts that were counted. Bytes would overstate them several times.
-            others = {} if scan.row_format == RowFormat.PROMPTS else scan.other_sizes
-            for size in self._lengths + [self._bound(shape, size) for shape, size in others.items()]:
-                self._longest = larger(self._longest, size)
-            for item in scan.largest:
-                if self._might_be_longest(item):
-                    self._measure(item)
+            self._first_lengths = [self._measure(row) for row in scan.first_rows]
+            if not self._is_rl:  # A plan for RL uses only counted prompts, as bytes would overstate them several times.
+                for shape, size in scan.max_sizes_of_rest.items():
+                    self._longest = max_size(self._longest, self._upper_bound(shape, size))
+            for row in scan.largest_rows:
+                if self._might_be_longest(row):
+                    self._measure(row)
         except RowError:
             return False
         return True
 
-    def _inspect(self, item: ParsedRow) -> str | None:
-        shape, size = self._scan.known_shape(item), size_of(item)
-        in_sample = len(self._lengths) < len(self._scan.sample)
-        is_large = sum(size) > self._least_kept or not self._scan.other_sizes
-        is_text = isinstance(item, Document)
-        to_split = None
-        if in_sample or self._might_not_fit(shape, size) or (is_large and self._might_be_longest(item)):
-            can_split = is_text and self._data.splits_text
-            if not can_split and (excess := self._excess_of_huge_row(item, size)):
-                return self._refuse_or_drop(item, excess, None)
-            encoded = self.encoder.encode(item)
-            length = encoded.size
-            if excess := self._excess(length, is_text):
+    def _fit_row(self, row: ParsedRow) -> str | None:
+        """Handle one row of the second pass, and return the reason to drop it, if there is one."""
+        shape, size = self._scan.known_shape(row), byte_size(row)
+        is_among_first = len(self._first_lengths) < len(self._scan.first_rows)
+        is_large = sum(size) > self._large_row_bytes or not self._scan.max_sizes_of_rest
+        ids_to_split = None
+        if is_among_first or self._might_not_fit(shape, size) or (is_large and self._might_be_longest(row)):
+            is_document = isinstance(row, Document)
+            can_split = is_document and self._data.splits_text
+            if not can_split and (excess := self._excess_of_huge_row(row)):
+                return self._refuse_or_drop(row, excess, None)
+            tokenized = self._tokenizer.tokenize(row)
+            length = tokenized.length
+            if excess := self._excess(length, is_document=is_document):
                 if not can_split:
-                    return self._refuse_or_drop(item, excess, sum(length))
-                to_split, length = encoded.samples[0].ids, (0, self._text_limit)
-            if in_sample:
-                self._lengths.append(length)
-            self._longest = larger(self._longest, length)
-        elif self._scan.row_format != RowFormat.PROMPTS:
-            self._longest = larger(self._longest, self._bound(shape, size))
+                    return self._refuse_or_drop(row, excess, sum(length))
+                ids_to_split, length = tokenized.samples[0].ids, (0, self._document_limit)
+            if is_among_first:
+                self._first_lengths.append(length)
+            self._longest = max_size(self._longest, length)
+        elif not self._is_rl:
+            self._longest = max_size(self._longest, self._upper_bound(shape, size))
         elif not self._largest_unmeasured or sum(size) > self._largest_unmeasured[0]:
-            self._largest_unmeasured = sum(size), item
-        self._image_stats.add_row(images_of(item) if shape is None else ())
+            self._largest_unmeasured = sum(size), row
+        if shape is None:
+            self._image_stats.add_row(images_of(row))
         if self._scan.has_documents:
-            self.pieces.add_row(to_split)
+            self.chunks.add_row(ids_to_split)
         return None
 
-    def _measure(self, item: ParsedRow) -> None:
-        self._longest = larger(self._longest, self.encoder.encode(item).size)
+    def _measure(self, row: ParsedRow) -> RowSize:
+        length = self._tokenizer.tokenize(row).length
+        self._longest = max_size(self._longest, length)
+        return length
 
-    def _refuse_or_drop(self, item: ParsedRow, excess: str, tokens: int | None) -> str:
-        is_task = self._scan.row_format == RowFormat.PROMPTS
+    def _refuse_or_drop(self, row: ParsedRow, excess: str, tokens: int | None) -> str:
+        """Return the reason to drop a row that is too long, or raise it under `data.overlong: error`."""
         if self._data.overlong == "error":
-            if is_task and tokens:
-                problem = f"the prompt has {tokens} tokens and the limit is {self._prompt_limit} ({self._prompt_cause})"
-            else:
-                problem = f"the row has {excess}" + (f": {tokens} in all" if tokens else "")
-            raise RowError(f"{problem}. Shorten it, or set data.overlong to drop.")
-        reason = excess if is_task else f"having {excess}"
-        return f"{reason}, images included; chat.max_pixels makes them shorter" if images_of(item) else reason
+            problem = f"the row has {excess}: {tokens} in all." if tokens else f"the row has {excess}."
+            if self._is_rl and tokens:
+                limit = f"{self._prompt_limit} ({self._prompt_limit_source})"
+                problem = f"the prompt has {tokens} tokens and the limit is {limit}."
+            raise RowError(problem, remedy="Shorten it, or set data.overlong to drop.")
+        reason = excess if self._is_rl else f"having {excess}"
+        return f"{reason}, images included; chat.max_pixels makes them shorter" if images_of(row) else reason
 
-    def _excess_of_huge_row(self, item: ParsedRow, size: Size) -> str | None:
-        """The limit that a row passes by so much that it need not be tokenized whole, which could exhaust memory."""
-        is_task = self._scan.row_format == RowFormat.PROMPTS
-        limit = self._prompt_limit if is_task else self._limit
-        if limit < _UNLIMITED and self.encoder.surely_exceeds(item, limit):
-            return self._excess((limit + 1, 0) if is_task else (0, limit + 1), isinstance(item, Document))
-        return None
-
-    def _excess(self, length: Size, is_text: bool) -> str | None:
-        if (
-            sum(length) > (limit := self._text_limit if is_text else self._limit)
-            and self._scan.row_format != RowFormat.PROMPTS
-        ):
-            return f"more than {limit} tokens ({self._cause})"
+    def _excess(self, length: RowSize, *, is_document: bool) -> str | None:
+        """Describe the limit that a row of this length exceeds, or return None if it fits."""
+        limit = self._document_limit if is_document else self._limit
+        if not self._is_rl and sum(length) > limit:
+            return f"more than {limit} tokens ({self._limit_source})"
         if length[0] > self._prompt_limit:
-            return f"a prompt of more than {self._prompt_limit} tokens ({self._prompt_cause})"
+            return f"a prompt of more than {self._prompt_limit} tokens ({self._prompt_limit_source})"
         return None
 
-    def _might_not_fit(self, shape: Shape | None, size: Size) -> bool:
-        return shape is None or self._excess(self._bound(shape, size), shape == DOCUMENT) is not None
+    def _excess_of_huge_row(self, row: ParsedRow) -> str | None:
+        """Like `_excess`, for a row that is so long that tokenizing all of it could exhaust memory."""
+        limit = self._prompt_limit if self._is_rl else self._limit
+        if limit == NO_LIMIT or not self._tokenizer.surely_exceeds(row, limit):
+            return None
+        return self._excess((limit + 1, 0) if self._is_rl else (0, limit + 1), is_document=isinstance(row, Document))
 
-    def _might_be_longest(self, item: ParsedRow) -> bool:
-        return larger(self._longest, self._bound(self._scan.known_shape(item), size_of(item))) != self._longest
+    def _might_not_fit(self, shape: RowShape | None, size: RowSize) -> bool:
+        return shape is None or bool(self._excess(self._upper_bound(shape, size), is_document=shape == DOCUMENT_SHAPE))
 
-    def _bound(self, shape: Shape | None, size: Size) -> Size:
-        """At least as many tokens as a row of this shape and so many bytes has."""
-        if shape is not None and shape not in self._wrappings:
-            self._wrappings[shape] = self._wrappings[None]
-            with suppress(RowError):  # Each such row is then tokenized, and the first reports it with its line.
-                if specimen := self._scan.specimens.get(shape):
-                    self.encoder.encode(specimen)
-                self._wrappings[shape] = self.encoder.encode(skeleton_of(shape, self._scan.row_format)).size
-        wrapping = self._wrappings[shape]
-        return wrapping[0] + size[0], wrapping[1] + size[1]
+    def _might_be_longest(self, row: ParsedRow) -> bool:
+        return max_size(self._longest, self._upper_bound(self._scan.known_shape(row), byte_size(row))) != self._longest
+
+    def _upper_bound(self, shape: RowShape | None, size: RowSize) -> RowSize:
+        """Return the most tokens that a row with this shape and this size in bytes can have."""
+        if shape is not None and shape not in self._template_tokens:
+            self._template_tokens[shape] = (NO_LIMIT, NO_LIMIT)
+            with suppress(RowError):  # Each such row is then tokenized, and the first is reported with its line.
+                if example := self._scan.shape_examples.get(shape):
+                    self._tokenizer.tokenize(example)
+                self._template_tokens[shape] = self._tokenizer.tokenize(
+                    minimal_row(shape, self._scan.row_format)
+                ).length
+        added = self._template_tokens[shape]
+        return added[0] + size[0], added[1] + size[1]

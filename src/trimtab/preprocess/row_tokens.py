@@ -1,4 +1,4 @@
-"""From a row to its tokens: a prompt for RL, and the samples that are learned from for SFT and DPO."""
+"""Tokenizes a parsed row: its prompt for RL, and its samples with their loss masks for SFT and DPO."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trimtab.core.records import Row, Sample, Task
+from trimtab.core.records import Sample, Task
 from trimtab.data.errors import RowError
 from trimtab.data.messages import images_in, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
@@ -18,134 +18,132 @@ from trimtab.tokenization.plain_text import PlainTextTokenizer, exceeds_token_li
 if TYPE_CHECKING:
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
-_MOST_TEMPLATE_VARIANTS = 64
+_MAX_TEMPLATE_VARIANTS = 64
 
 
 @dataclass(frozen=True)
-class Encoded:
+class TokenizedRow:
     """A row's samples. A prompt for RL has none, only a length."""
 
     samples: list[Sample]
-    shared: int = 0
-    """The tokens of a prompt for RL, or of the prompt of a pair."""
+    prompt_tokens: int = 0
+    """The length of a prompt for RL, or of the prompt that a pair shares."""
 
     @property
-    def size(self) -> tuple[int, int]:
-        return self.shared, max((len(sample.ids) - self.shared for sample in self.samples), default=0)
+    def length(self) -> tuple[int, int]:
+        """The tokens of the prompt and of the longest rest."""
+        return self.prompt_tokens, max((len(sample.ids) - self.prompt_tokens for sample in self.samples), default=0)
 
 
-class Encoder:
-    """Tokenizes rows, and refuses those of which some part would not reach the model."""
+class RowTokenizer:
+    """Tokenizes rows, and refuses any row of which some part would not reach the model."""
 
     def __init__(self, tokenizer: "ChatTokenizer", data: DataConfig) -> None:
-        self._tokenizer, self._train_on, self._is_strict = tokenizer, data.train_on, data.reader_version > 1
-        self._transcripts: dict[str, ConversationTokenizer] = {}
-        self.plain = PlainTextTokenizer(tokenizer)
+        self._tokenizer, self._train_on = tokenizer, data.train_on
+        self._is_strict = data.reader_version > 1
+        self._by_template_args: dict[str, ConversationTokenizer] = {}
+        self.plain_text = PlainTextTokenizer(tokenizer)
 
-    def encode(self, item: ParsedRow) -> Encoded:
-        if isinstance(item, Task):
-            return Encoded([], self._prompt_length(item))
-        if isinstance(item, Document):
-            ids = self.plain.document(item.text)
-            return Encoded([Sample(ids, np.arange(len(ids)) > 0)])
-        sides = [self._conversation(side) for side in item.sides]
-        return Encoded(sides[0]) if len(sides) == 1 else _pair(*sides)
+    def tokenize(self, row: ParsedRow) -> TokenizedRow:
+        if isinstance(row, Task):
+            return TokenizedRow([], self._prompt_length(row))
+        if isinstance(row, Document):
+            ids = self.plain_text.document(row.text)
+            return TokenizedRow([Sample(ids, np.arange(len(ids)) > 0)])
+        samples = [self._tokenize_conversation(chat) for chat in row.conversations]
+        return TokenizedRow(samples[0]) if len(samples) == 1 else _align_pair(*samples)
 
-    def surely_exceeds(self, item: ParsedRow, limit: int) -> bool:
+    def surely_exceeds(self, row: ParsedRow, limit: int) -> bool:
         """Whether a huge row has more than `limit` tokens, found without tokenizing all of it."""
-        if isinstance(item, Document):
-            return exceeds_token_limit(self._tokenizer.hf_tokenizer, [item.text], limit)
-        sides = (_texts(side, whole=self._train_on == "all") for side in conversations_of(item))
-        return any(exceeds_token_limit(self._tokenizer.hf_tokenizer, texts, limit) for texts in sides)
+        if isinstance(row, Document):
+            return exceeds_token_limit(self._tokenizer.hf_tokenizer, [row.text], limit)
+        all_texts = (_texts_of_longest_sample(chat, self._train_on == "all") for chat in conversations_of(row))
+        return any(exceeds_token_limit(self._tokenizer.hf_tokenizer, texts, limit) for texts in all_texts)
 
-    def with_images(self, samples: list[Sample], item: ParsedRow) -> list[Sample]:
-        if not isinstance(item, ChatRow):
+    def with_images(self, samples: list[Sample], row: ParsedRow) -> list[Sample]:
+        """Return a row's samples with their images attached."""
+        if not isinstance(row, ChatRow):
             return samples
-        sides = item.sides if len(item.sides) > 1 else item.sides * len(samples)
+        chats = row.conversations if len(row.conversations) > 1 else row.conversations * len(samples)
         return [
-            replace(sample, images=self._tokenizer.images(sample.ids, images_in(side.messages)))
-            for sample, side in zip(samples, sides, strict=True)
+            replace(sample, images=self._tokenizer.images(sample.ids, images_in(chat.messages)))
+            for sample, chat in zip(samples, chats, strict=True)
         ]
 
     def _prompt_length(self, task: Task) -> int:
-        """An empty prompt is one that an environment will make."""
-        if not task.prompt:
+        if not task.prompt:  # An environment will make the prompt.
             return 1
         ids = self._tokenizer.encode_task(task)
-        (side,) = conversations_of(task)
-        if self._tokenizer.has_template and not self._is_formatted(side):
-            self._transcripts_for(task.template_args).check_prompt(side.messages, side.tools)
+        (chat,) = conversations_of(task)
+        if self._tokenizer.has_template and not self._is_formatted(chat):
+            self._tokenizer_for(chat).check_prompt(chat.messages, chat.tools)
         return len(ids)
 
-    def _conversation(self, side: Conversation) -> list[Sample]:
-        if self._tokenizer.has_template and not side.is_raw and not self._is_formatted(side):
-            transcripts, messages = self._transcripts_for(side.template_args), side.messages
+    def _tokenize_conversation(self, chat: Conversation) -> list[Sample]:
+        if self._tokenizer.has_template and not chat.is_raw and not self._is_formatted(chat):
+            tokenizer, messages = self._tokenizer_for(chat), chat.messages
             if not self._is_strict and self._tokenizer.reasoning.field is None:  # Version 1 added no <think> tags.
                 messages = [{key: m[key] for key in m if key != "reasoning_content"} for m in messages]
             if self._train_on == "all":
-                return [transcripts.with_loss_on_all(messages, side.tools)]
-            turns = side.answers[-1:] if self._train_on == "last" else side.answers
-            return transcripts.with_loss_on_turns(messages, turns, side.tools, side.opening)
-        if images_in(side.messages):
+                return [tokenizer.with_loss_on_all(messages, chat.tools)]
+            turns = chat.answer_turns[-1:] if self._train_on == "last" else chat.answer_turns
+            return tokenizer.with_loss_on_turns(messages, turns, chat.tools, chat.assistant_prefix)
+        if images_in(chat.messages):
             self._tokenizer.require_vision()
-        if not side.was_text:
-            raise RowError(
-                "the row has messages, a system prompt, images or tools, but no chat template is in use. "
-                "Set chat.template."
-            )
-        sample = self.plain.prompt_and_completion(*(message["content"] for message in side.messages))
+        if not chat.is_text_only:
+            problem = "the row has messages, a system prompt, images or tools, but no chat template is in use."
+            raise RowError(problem, remedy="Set chat.template.")
+        sample = self.plain_text.prompt_and_completion(*(message["content"] for message in chat.messages))
         return [Sample(sample.ids, np.arange(len(sample.ids)) > 0) if self._train_on == "all" else sample]
 
-    def _is_formatted(self, side: Conversation) -> bool:
+    def _is_formatted(self, chat: Conversation) -> bool:
         """Whether the prompt is a text that is already in the model's chat format."""
-        if side.text_prompt is None or not self._tokenizer.is_formatted(side.text_prompt):
+        if chat.text_prompt is None or not self._tokenizer.is_formatted(chat.text_prompt):
             return False
-        if self._is_strict and (not side.was_text or side.template_args):
+        if self._is_strict and (not chat.is_text_only or chat.template_args):
             raise RowError(
                 "the prompt is already in the model's chat format, so the row's system prompt, history, tools or "
-                "template variables cannot be added. Write it as messages, or name those columns in data.ignore."
+                "template variables cannot be added.",
+                remedy="Write it as messages, or name those columns in data.ignore.",
             )
-        return side.was_text
+        return chat.is_text_only
 
-    def _transcripts_for(self, template_args: Row) -> ConversationTokenizer:
-        if (key := repr(template_args)) not in self._transcripts:
-            if len(self._transcripts) >= _MOST_TEMPLATE_VARIANTS:
-                self._transcripts.clear()
-            self._transcripts[key] = ConversationTokenizer(
-                self._tokenizer.for_row(template_args), is_strict=self._is_strict
-            )
-        return self._transcripts[key]
+    def _tokenizer_for(self, chat: Conversation) -> ConversationTokenizer:
+        """Return the tokenizer for a conversation's template variables. Those are not hashable, hence the repr."""
+        if (key := repr(chat.template_args)) not in self._by_template_args:
+            if len(self._by_template_args) >= _MAX_TEMPLATE_VARIANTS:
+                self._by_template_args.clear()
+            tokenizer = self._tokenizer.for_row(chat.template_args)
+            self._by_template_args[key] = ConversationTokenizer(tokenizer, is_strict=self._is_strict)
+        return self._by_template_args[key]
 
 
-def _texts(side: Conversation, *, whole: bool) -> Iterator[str]:
-    """The texts of a conversation's longest sequence. A template may show only one turn's reasoning at a time."""
-    messages = side.messages if whole or not side.answers else side.messages[: side.answers[-1] + 1]
+def _texts_of_longest_sample(chat: Conversation, trains_on_all: bool) -> Iterator[str]:
+    """Yield the texts that are surely in a conversation's longest sample. A template may show only one reasoning."""
+    messages = chat.messages if trains_on_all or not chat.answer_turns else chat.messages[: chat.answer_turns[-1] + 1]
     longest_reasoning = ""
     for message in messages:
-        text = text_of(message["content"])
-        in_tags, _, text = text.rpartition("</think>") if message["role"] == "assistant" else ("", "", text)
-        longest_reasoning = max(longest_reasoning, in_tags, message.get("reasoning_content", ""), key=len)
+        tagged_reasoning, text = "", text_of(message["content"])
+        if message["role"] == "assistant":
+            tagged_reasoning, _, text = text.rpartition("</think>")
+        longest_reasoning = max(longest_reasoning, tagged_reasoning, message.get("reasoning_content", ""), key=len)
         yield text
         yield from (str(call["function"]["arguments"]) for call in message.get("tool_calls", ()))
     yield longest_reasoning
-    yield from map(str, [*(side.tools or ()), *side.template_args.values()])
+    yield from map(str, [*(chat.tools or ()), *chat.template_args.values()])
 
 
-def _pair(chosen: list[Sample], rejected: list[Sample]) -> Encoded:
+def _align_pair(chosen: list[Sample], rejected: list[Sample]) -> TokenizedRow:
+    """Make the loss masks of a pair start at the same token, so that both answers are scored given the same prompt."""
     if len(chosen) > 1 or len(rejected) > 1:
-        raise RowError(
-            "an answer has several turns, and the chat template rewrites earlier ones, so it is not one sequence. "
-            "End both answers after their first turn."
-        )
+        problem = "an answer has several turns, and the chat template rewrites earlier ones, so it is not one sequence."
+        raise RowError(problem, remedy="End both answers after their first turn.")
     samples = [chosen[0], rejected[0]]
     starts = [int(sample.loss_mask.argmax()) for sample in samples]
-    # An answer's first token may swallow the end of the prompt. Then both are scored from there, or they would be
-    # probabilities of different things.
-    shared = min(starts)
-    if common_prefix_length(samples[0].ids, samples[1].ids) < shared:
-        raise RowError(
-            "the chat template writes the prompt differently for the two answers. Set another chat.template."
-        )
+    prompt_tokens = min(starts)  # They differ if an answer's first token merges with the end of the prompt.
+    if common_prefix_length(samples[0].ids, samples[1].ids) < prompt_tokens:
+        problem = "the chat template writes the prompt differently for the two answers."
+        raise RowError(problem, remedy="Set another chat.template.")
     for sample, start in zip(samples, starts, strict=True):
-        sample.loss_mask[shared:start] = True
-    return Encoded(samples, shared)
+        sample.loss_mask[prompt_tokens:start] = True
+    return TokenizedRow(samples, prompt_tokens)

@@ -1,4 +1,8 @@
-"""The first pass over the rows of any job. It needs no tokenizer, and so reports a bad row at once."""
+"""The first pass over a job's rows. It needs no tokenizer, so a bad row is reported at once.
+
+Tokenizing every row of a large file would be slow. So the scan records each row's shape and its size in bytes. A row
+has no more tokens than its bytes, plus those that the chat template adds to any row of that shape.
+"""
 
 import heapq
 import re
@@ -8,44 +12,49 @@ from typing import Any, NamedTuple
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message, Task
-from trimtab.data.columns import other_algorithm
+from trimtab.data.columns import suggest_algorithm
 from trimtab.data.errors import RowError
 from trimtab.data.index import RowIndex
-from trimtab.data.messages import hollow, images_in
+from trimtab.data.messages import images_in, strip_image_bytes
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
-from trimtab.data.rows import RowReader
+from trimtab.data.rows import RowParser
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES, DEFAULT_CHUNK_TOKENS, DataConfig, SourceConfig
 from trimtab.rewards.scorer import Scorer
 
-_SAMPLE_ROWS = {RowFormat.PROMPTS: 2000, RowFormat.EXAMPLES: 256, RowFormat.PAIRS: 256}
-_SAMPLE_BYTES = {RowFormat.PROMPTS: 4 * 2**20, RowFormat.EXAMPLES: 2**19, RowFormat.PAIRS: 2**19}
+_FIRST_ROWS = {RowFormat.PROMPTS: 2000, RowFormat.EXAMPLES: 256, RowFormat.PAIRS: 256}
+_FIRST_ROWS_BYTES = {RowFormat.PROMPTS: 4 * 2**20, RowFormat.EXAMPLES: 2**19, RowFormat.PAIRS: 2**19}
 _LARGEST_ROWS = {RowFormat.PROMPTS: 32, RowFormat.EXAMPLES: 2000, RowFormat.PAIRS: 2000}
-_LARGEST_BYTES = 4 * 2**20
-_MOST_SHAPES, _MOST_BYTES_OF_A_SPECIMEN = 256, 2**17
-_BYTES_PER_TOKEN = 4
+_LARGEST_ROWS_BYTES = 4 * 2**20
+_MAX_SHAPES = 256
+_MAX_SHAPE_EXAMPLE_BYTES = 2**17
+_TYPICAL_BYTES_PER_TOKEN = 4
 _LEADING_TAG = re.compile(r"\s{0,100}(<[^<>\s]{1,40}>|\[\w{1,40}\])")
 _THINK_TAGS = re.compile("(</?think>)")
 
-Size = tuple[int, int]
-"""Of a prompt, and of the rest. RL has no rest, SFT counts all as the rest, and DPO the longer answer."""
+RowSize = tuple[int, int]
+"""The lengths of a prompt and of the rest. RL has no rest, SFT counts all as the rest, and DPO the longer answer."""
 
 
-class Shape(NamedTuple):
-    """Rows of one shape get the same wrapping from a chat template. A document has no sides."""
+class RowShape(NamedTuple):
+    """The structure of a row without its text. A chat template adds the same tokens to all rows of one shape."""
 
-    sides: tuple[tuple[tuple[tuple[str, str], ...], tuple[int, ...], bool], ...] = ()
-    """Each conversation's messages as roles with outlines of their texts, its answers, and whether it was text."""
+    conversations: tuple[tuple[tuple[tuple[str, str], ...], tuple[int, ...], bool], ...] = ()
+    """For each conversation: the role and the outline of each message, its `answer_turns` and its `is_text_only`."""
     template_args: tuple[tuple[str, Any], ...] = ()
 
 
-DOCUMENT = Shape()
-_TEXT_PROMPT = Shape((((("user", "x"),), (), True),))
+DOCUMENT_SHAPE = RowShape()
+_TEXT_PROMPT_SHAPE = RowShape((((("user", "x"),), (), True),))
 _TEXT_EXCHANGE = ((("user", "x"), ("assistant", "x")), (1,), True)
 
 
 class RowScan:
-    """Indexes the rows, and keeps the first and the largest, from which the others' token counts can be bounded."""
+    """An index of the rows under one recipe key, with what is needed to bound their lengths in tokens.
+
+    Without `needs_prompt`, a user's environment makes the prompt, from any columns. `check` sees each task, and may
+    raise `RowError`. `default_system` is `chat.system`.
+    """
 
     def __init__(
         self,
@@ -59,204 +68,198 @@ class RowScan:
         check: Callable[[Task], None] = lambda task: None,
         default_system: str | None = None,
     ) -> None:
-        """Without `needs_prompt`, a user's environment makes the prompt, of whatever columns it likes.
-
-        `check` sees each task, and may raise RowError. `default_system` is `chat.system`.
-        """
         if row_format == RowFormat.PROMPTS and needs_prompt:
-            _check_roles(data, scorer)
+            _check_configured_roles(data, scorer)
         self.key, self.row_format = key, row_format
         self._sources, self._data, self._scorer, self._check = sources, data, scorer, check
-        self.reader = RowReader(
-            data,
-            row_format,
-            needs_prompt=needs_prompt,
-            is_for_reward=scorer.accepts_role if scorer else None,
-            default_system=default_system,
+        is_for_reward = scorer.accepts_role if scorer else None
+        self.parser = RowParser(
+            data, row_format, needs_prompt=needs_prompt, is_for_reward=is_for_reward, default_system=default_system
         )
-        self.sample: list[ParsedRow] = []
-        """The first rows. Here and in `largest`, pictures are left empty."""
-        self.sizes: dict[Shape | None, Size] = {}
-        """The most bytes among the rows of each shape. Under None are rows whose wrapping cannot be foreseen."""
-        self.other_sizes: dict[Shape | None, Size] = {}
-        """The same, without the rows in `largest`."""
-        self.specimens: dict[Shape, ParsedRow] = {}
+        self.first_rows: list[ParsedRow] = []
+        """Here and in the other rows that the scan keeps, images have no bytes."""
+        self.max_sizes: dict[RowShape | None, RowSize] = {}
+        """The most bytes among the rows of each shape. The key None is for rows that have no known shape."""
+        self.max_sizes_of_rest: dict[RowShape | None, RowSize] = {}
+        """The same, without `largest_rows`."""
+        self.shape_examples: dict[RowShape, ParsedRow] = {}
         """One row of each shape, on which the chat template is tried."""
         self.max_images = 0
-        self._heap: list[tuple[int, int, Shape | None, Size, ParsedRow]] = []
-        self._rows = self._sample_bytes = self._heap_bytes = 0
-        self.index: RowIndex[Any] = RowIndex(sources, data, key, self._note, self.reader)
-        self.largest = [entry[-1] for entry in sorted(self._heap, reverse=True)]
-        self.has_documents = row_format == RowFormat.EXAMPLES and DOCUMENT in self.sizes
+        self._heap: list[tuple[int, int, RowShape | None, RowSize, ParsedRow]] = []
+        self._count = self._first_rows_bytes = self._heap_bytes = 0
+        self.index: RowIndex[Any] = RowIndex(sources, data, key, self._record, self.parser)
+        self.largest_rows = [entry[-1] for entry in sorted(self._heap, reverse=True)]
+        self.has_documents = row_format == RowFormat.EXAMPLES and DOCUMENT_SHAPE in self.max_sizes
         if key == "data.train" and row_format != RowFormat.PROMPTS:
-            self._refuse_idle_keys()
+            self._check_keys_have_effect()
 
     @property
-    def byte_sizes(self) -> list[Size]:
-        """Of the first rows and the longest. Text that will be split counts as one piece of typical density."""
-        found = [(shape_of(item), size_of(item)) for item in self.sample] + list(self.sizes.items())
-        piece = _BYTES_PER_TOKEN * (self._data.max_tokens or DEFAULT_CHUNK_TOKENS)
+    def byte_sizes(self) -> list[RowSize]:
+        """The sizes of the first rows and of the largest. A document that will be split counts as one typical chunk."""
+        sizes = [(shape_of(row), byte_size(row)) for row in self.first_rows] + list(self.max_sizes.items())
+        chunk = _TYPICAL_BYTES_PER_TOKEN * (self._data.max_tokens or DEFAULT_CHUNK_TOKENS)
         is_split = self._data.splits_text and self.has_documents
-        return [(0, min(size[1], piece)) if is_split and shape == DOCUMENT else size for shape, size in found]
+        return [(0, min(size[1], chunk)) if is_split and shape == DOCUMENT_SHAPE else size for shape, size in sizes]
 
     def read_again(self, inspect: Callable[[ParsedRow], str | None]) -> RowIndex[Any]:
-        """Index the rows anew, without those for which `inspect` gives a reason."""
-        return RowIndex(self._sources, self._data, self.key, inspect, self.reader, again=True)
+        """Index the rows again, without those for which `inspect` returns a reason to drop them."""
+        return RowIndex(self._sources, self._data, self.key, inspect, self.parser, verify_images=False)
 
-    def known_shape(self, item: ParsedRow) -> Shape | None:
-        """The row's shape, if the template is tried on a row of that shape."""
-        shape = shape_of(item)
-        return shape if shape == DOCUMENT or shape in self.specimens else None
+    def known_shape(self, row: ParsedRow) -> RowShape | None:
+        """Return the row's shape, or None if the scan has kept no row of that shape to try the template on."""
+        shape = shape_of(row)
+        return shape if shape == DOCUMENT_SHAPE or shape in self.shape_examples else None
 
-    def _note(self, item: ParsedRow) -> None:
-        if isinstance(item, Task):
-            self._check(item)
-            if self._scorer and (problem := self._scorer.check_columns(item)):
-                raise RowError(problem + other_algorithm(item.row, RowFormat.PROMPTS))
-        shape = shape_of(item)
-        if shape is None and (images := images_of(item)):
+    def _record(self, row: ParsedRow) -> None:
+        if isinstance(row, Task):
+            self._check(row)
+            if self._scorer and (problem := self._scorer.check_columns(row)):
+                raise RowError(problem, remedy=suggest_algorithm(row.row, RowFormat.PROMPTS) or None)
+        shape = shape_of(row)
+        if shape is None and (images := images_of(row)):
             self.max_images = max(self.max_images, len(images))
-            item = _without_image_bytes(item)
-        size = size_of(item)
-        if shape is not None and shape not in self.specimens and shape != DOCUMENT:
-            if len(self.specimens) < _MOST_SHAPES and sum(size) <= _MOST_BYTES_OF_A_SPECIMEN:
-                self.specimens[shape] = _to_keep(item)
+            row = _without_image_bytes(row)
+        size = byte_size(row)
+        if shape is not None and shape not in self.shape_examples and shape != DOCUMENT_SHAPE:
+            if len(self.shape_examples) < _MAX_SHAPES and sum(size) <= _MAX_SHAPE_EXAMPLE_BYTES:
+                self.shape_examples[shape] = _without_other_columns(row)
             else:
                 shape = None
-        if len(self.sample) < _SAMPLE_ROWS[self.row_format] and self._sample_bytes < _SAMPLE_BYTES[self.row_format]:
-            self.sample.append(_to_keep(item))
-            self._sample_bytes += sum(size)
-        self.sizes[shape] = larger(self.sizes.get(shape, size), size)
-        self._keep_if_large(item, shape, size)
+        has_room = len(self.first_rows) < _FIRST_ROWS[self.row_format]
+        if has_room and self._first_rows_bytes < _FIRST_ROWS_BYTES[self.row_format]:
+            self.first_rows.append(_without_other_columns(row))
+            self._first_rows_bytes += sum(size)
+        self.max_sizes[shape] = max_size(self.max_sizes.get(shape, size), size)
+        self._keep_if_large(row, shape, size)
 
-    def _keep_if_large(self, item: ParsedRow, shape: Shape | None, size: Size) -> None:
-        self._rows += 1
-        if len(self._heap) == _LARGEST_ROWS[self.row_format] and sum(size) < self._heap[0][0]:
-            self.other_sizes[shape] = larger(self.other_sizes.get(shape, size), size)
+    def _keep_if_large(self, row: ParsedRow, shape: RowShape | None, size: RowSize) -> None:
+        heap, capacity, rest = self._heap, _LARGEST_ROWS[self.row_format], self.max_sizes_of_rest
+        self._count += 1
+        if len(heap) == capacity and sum(size) < heap[0][0]:
+            rest[shape] = max_size(rest.get(shape, size), size)
             return
-        heapq.heappush(self._heap, (sum(size), self._rows, shape, size, _to_keep(item)))
+        heapq.heappush(heap, (sum(size), self._count, shape, size, _without_other_columns(row)))
         self._heap_bytes += sum(size)
-        while len(self._heap) > _LARGEST_ROWS[self.row_format] or (
-            self._heap_bytes > _LARGEST_BYTES and len(self._heap) > 1
-        ):
-            total, _, shape, size, _ = heapq.heappop(self._heap)
+        while len(heap) > capacity or (self._heap_bytes > _LARGEST_ROWS_BYTES and len(heap) > 1):
+            total, _, shape, size, _ = heapq.heappop(heap)
             self._heap_bytes -= total
-            self.other_sizes[shape] = larger(self.other_sizes.get(shape, size), size)
+            rest[shape] = max_size(rest.get(shape, size), size)
 
-    def _refuse_idle_keys(self) -> None:
+    def _check_keys_have_effect(self) -> None:
         if self._data.overlong == "split" and not self.has_documents:
-            raise InputError("data.overlong: only plain text can be split, and data.train has none. Use drop or error.")
-        if self._data.train_on in ("assistant", "last") and self.sizes.keys() == {DOCUMENT}:
-            raise InputError("data.train_on: data.train is plain text, which has no turns. Remove the key.")
+            problem = "only plain text can be split, and data.train has none."
+            raise InputError(problem, key="data.overlong", remedy="Use drop or error.")
+        if self._data.train_on in ("assistant", "last") and self.max_sizes.keys() == {DOCUMENT_SHAPE}:
+            problem = "data.train is plain text, which has no turns."
+            raise InputError(problem, key="data.train_on", remedy="Remove the key.")
 
 
-def shape_of(item: ParsedRow) -> Shape | None:
-    """None if the row holds pictures, tools, tool calls or other fields, which a template may write at any length."""
-    if isinstance(item, Task) and _is_untagged(item.prompt) and not (item.tools or item.template_args):
-        return _TEXT_PROMPT
-    sides = conversations_of(item)
-    if not sides:
-        return DOCUMENT
-    args = sides[0].template_args
+def shape_of(row: ParsedRow) -> RowShape | None:
+    """Return a row's shape, or None if it has images, tools or other fields that a template may write at any length."""
+    if isinstance(row, Task) and _is_untagged(row.prompt) and not (row.tools or row.template_args):
+        return _TEXT_PROMPT_SHAPE
+    if not (conversations := conversations_of(row)):
+        return DOCUMENT_SHAPE
+    args = conversations[0].template_args
     if args and not all(isinstance(value, str | int | float) for value in args.values()):
         return None
     outlines: list[Any] = []
-    for side in sides:
-        if side.tools or side.is_raw:
+    for chat in conversations:
+        if chat.tools or chat.is_raw:
             return None
-        if (
-            side.was_text
-            and side.answers
-            and _is_untagged(side.text_prompt)
-            and "think>" not in side.messages[1]["content"]
-        ):
+        is_text_exchange = chat.is_text_only and chat.answer_turns and _is_untagged(chat.text_prompt)
+        if is_text_exchange and "think>" not in chat.messages[1]["content"]:
             outlines.append(_TEXT_EXCHANGE)
-            continue
-        if not all(map(_is_plain, side.messages)):
+        elif all(map(_is_plain, chat.messages)):
+            outlines.append((tuple(map(_outline, chat.messages)), chat.answer_turns, chat.is_text_only))
+        else:
             return None
-        outlines.append((tuple(map(_outline, side.messages)), side.answers, side.was_text))
-    return Shape(tuple(outlines), tuple(args.items()))
+    return RowShape(tuple(outlines), tuple(args.items()))
 
 
-def skeleton_of(shape: Shape, row_format: RowFormat) -> ParsedRow:
-    """Return the smallest row of a shape. Its tokens bound those that the template adds to any other."""
-    args = dict(shape.template_args)
-    sides = [
-        Conversation([{"role": role, "content": text} for role, text in messages], answers, was_text, None, args)
-        for messages, answers, was_text in shape.sides
-    ]
+def minimal_row(shape: RowShape, row_format: RowFormat) -> ParsedRow:
+    """Return the smallest row of a shape. Its tokens bound those that the template adds to any row of that shape."""
+    if shape == DOCUMENT_SHAPE:
+        return Task("", "", {}, {}) if row_format == RowFormat.PROMPTS else Document("", "x")
+    args, conversations = dict(shape.template_args), []
+    for outlines, answer_turns, is_text_only in shape.conversations:
+        messages = [{"role": role, "content": text} for role, text in outlines]
+        conversations.append(Conversation(messages, answer_turns, is_text_only, template_args=args))
     if row_format != RowFormat.PROMPTS:
-        return ChatRow("", tuple(sides)) if sides else Document("", "x")
-    prompt = sides[0].messages[0]["content"] if sides and sides[0].was_text else sides[0].messages if sides else ""
-    return Task("", prompt, {}, {}, None, args)
+        return ChatRow("", tuple(conversations))
+    (chat,) = conversations
+    return Task("", chat.messages[0]["content"] if chat.is_text_only else chat.messages, {}, {}, template_args=args)
 
 
-def size_of(item: ParsedRow) -> Size:
-    """In bytes. No tokenizer makes more tokens of a text than that."""
-    if isinstance(item, Document):
-        return 0, _utf8_length(item.text)
-    if isinstance(item, Task):
-        size = _utf8_length(item.prompt) if isinstance(item.prompt, str) else _bytes(item.prompt)
-        return size + (len(repr(item.tools)) if item.tools else 0), 0
-    if len(item.sides) == 1:
-        return 0, _bytes(item.sides[0].messages)
-    fork = min(side.answers[0] for side in item.sides)
-    return _bytes(item.sides[0].messages[:fork]), max(_bytes(side.messages[fork:]) for side in item.sides)
+def byte_size(row: ParsedRow) -> RowSize:
+    """Return a row's size in UTF-8 bytes. No tokenizer makes more tokens of a text than that."""
+    if isinstance(row, Document):
+        return 0, _utf8_length(row.text)
+    if isinstance(row, Task):
+        size = _utf8_length(row.prompt) if isinstance(row.prompt, str) else _message_bytes(row.prompt)
+        return size + (len(repr(row.tools)) if row.tools else 0), 0
+    if len(row.conversations) == 1:
+        return 0, _message_bytes(row.conversations[0].messages)
+    fork = min(chat.answer_turns[0] for chat in row.conversations)
+    longer_answer = max(_message_bytes(chat.messages[fork:]) for chat in row.conversations)
+    return _message_bytes(row.conversations[0].messages[:fork]), longer_answer
 
 
-def images_of(item: ParsedRow) -> list[bytes]:
-    """Of a pair, those of the side with more."""
-    return max((images_in(side.messages) for side in conversations_of(item)), key=len, default=[])
+def images_of(row: ParsedRow) -> list[bytes]:
+    """Return a row's images. For a pair, they are those of the conversation that has more."""
+    return max((images_in(chat.messages) for chat in conversations_of(row)), key=len, default=[])
 
 
-def larger(one: Size, other: Size) -> Size:
-    return one if one[0] >= other[0] and one[1] >= other[1] else (max(one[0], other[0]), max(one[1], other[1]))
+def max_size(a: RowSize, b: RowSize) -> RowSize:
+    """Return the elementwise maximum of two sizes."""
+    return a if a[0] >= b[0] and a[1] >= b[1] else (max(a[0], b[0]), max(a[1], b[1]))
 
 
-def _check_roles(data: DataConfig, scorer: Scorer | None) -> None:
+def _check_configured_roles(data: DataConfig, scorer: Scorer | None) -> None:
+    roles = ("prompt", "messages", "id", *CONTEXT_ROLES)
     for role in data.columns:
-        if role not in ("prompt", "messages", "id", *CONTEXT_ROLES) and not (scorer and scorer.accepts_role(role)):
-            raise InputError(
-                f"data.columns.{role}: a role is prompt, messages, id, {', '.join(CONTEXT_ROLES)}, or a parameter of a "
-                f"reward, and no reward takes {role}. Remove it, or correct its name."
-            )
+        if role not in roles and not (scorer and scorer.accepts_role(role)):
+            problem = f"a role is {', '.join(roles)}, or a parameter of a reward, and no reward takes {role}."
+            raise InputError(problem, key=f"data.columns.{role}", remedy="Remove it, or correct its name.")
 
 
-def _to_keep(item: ParsedRow) -> ParsedRow:
-    """A task's other columns may be large, and only its prompt is measured."""
-    if not isinstance(item, Task):
-        return item
-    own_text = {"prompt": text} if isinstance(text := item.roles.get("prompt"), str) else {}
-    return Task(item.id, item.prompt, {}, own_text, item.tools, item.template_args)
+def _without_other_columns(row: ParsedRow) -> ParsedRow:
+    """Keep only what is needed to measure a task's prompt, since its other columns may be large."""
+    if not isinstance(row, Task):
+        return row
+    roles = {"prompt": text} if isinstance(text := row.roles.get("prompt"), str) else {}
+    return Task(row.id, row.prompt, {}, roles, row.tools, row.template_args)
 
 
-def _without_image_bytes(item: ParsedRow) -> ParsedRow:
-    if isinstance(item, ChatRow):
-        return replace(item, sides=tuple(replace(side, messages=hollow(side.messages)) for side in item.sides))
-    return replace(item, prompt=hollow(item.prompt)) if isinstance(item, Task) else item
+def _without_image_bytes(row: ParsedRow) -> ParsedRow:
+    if isinstance(row, ChatRow):
+        chats = (replace(chat, messages=strip_image_bytes(chat.messages)) for chat in row.conversations)
+        return ChatRow(row.id, tuple(chats))
+    return replace(row, prompt=strip_image_bytes(row.prompt)) if isinstance(row, Task) else row
 
 
 def _is_untagged(prompt: Any) -> bool:
-    """A quick test that passes most text prompts, and none with a leading tag."""
+    """A quick test that most text prompts pass, and none that starts with a tag."""
     return isinstance(prompt, str) and prompt[:1].isalnum()
 
 
 def _outline(message: Message) -> tuple[str, str]:
-    """A message's role, and what in its text may change how it is wrapped: `<think>` tags, or a leading tag."""
+    """Return a message's role, and its text as "x" around the tags that may change how a template renders it."""
     role, text = message["role"], message["content"]
     if role == "assistant" and "think>" in text:
-        pieces = enumerate(_THINK_TAGS.split(text))
-        return role, "".join(piece if number % 2 else "x" * bool(piece.strip()) for number, piece in pieces)
+        parts = _THINK_TAGS.split(text)
+        parts[::2] = ["x" if between_tags.strip() else "" for between_tags in parts[::2]]
+        return role, "".join(parts)
     if not text or text.isspace():
         return role, ""
     tag = _LEADING_TAG.match(text) if role == "user" else None
     return role, f"{tag[1]}x" if tag else "x"
 
 
-def _bytes(messages: Sequence[Message]) -> int:
+def _message_bytes(messages: Sequence[Message]) -> int:
     total = 0
     for message in messages:
-        total += _utf8_length(message["content"] if _is_plain(message) else repr(hollow([message])))
+        total += _utf8_length(message["content"] if _is_plain(message) else repr(strip_image_bytes([message])))
     return total
 
 
@@ -265,5 +268,6 @@ def _utf8_length(text: str) -> int:
 
 
 def _is_plain(message: Message) -> bool:
-    has_two_keys = len(message) == 2 + ("weight" in message)
-    return has_two_keys and isinstance(message["content"], str) and message["role"] != "tool"
+    """Whether a message has only a role, a text and perhaps a weight, and is not a tool's result."""
+    has_no_other_keys = len(message) == (3 if "weight" in message else 2)
+    return has_no_other_keys and isinstance(message["content"], str) and message["role"] != "tool"

@@ -1,1 +1,1 @@
-"""One reader per file format. Each gives rows that can be read again by their position."""
+"""One reader per file format. Each is a `Table`, whose rows are scanned once and can then be fetched by position."""

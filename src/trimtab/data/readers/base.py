@@ -1,117 +1,123 @@
-"""What every reader offers, and what the readers of text files share."""
+"""The interface of every reader, and the base classes that several of them share."""
 
 import io
+import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.data.readers.contents import Contents, marked_encoding
-from trimtab.data.readers.spool import Spool
+from trimtab.data.readers.contents import FileContents, Spool, detect_encoding
 
 MAX_ROW_BYTES = 64 * 2**20
-MAX_DEPTH = 100
+
+ScannedRow = tuple[int, int, Any]
+"""A row's locator for `Table.fetch`, its line or number for `Table.where`, and the row itself."""
 
 
 @dataclass(frozen=True)
 class Skipped:
-    """Stands in a scan for something that is not a row, and is counted."""
+    """What a scan yields in place of a row for something that cannot be one, such as a binary file."""
 
     reason: str
 
 
-class Table(Protocol):
-    folder: Path | None
-    """What the paths of images are relative to, if not the current folder."""
-
-    def scan(self) -> Iterator[tuple[int, int, Any]]:
-        """Each row, after a locator for `fetch` and a number for `where`."""
-
-    def fetch(self, locator: int) -> Any: ...
-
-    def where(self, number: int) -> str: ...
-
-
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read the files of one source. `encoding`, `sheet` and `quoted` are the source's keys."""
+    """The settings for reading the files of one source. `encoding`, `sheet` and `quoted` are its recipe keys."""
 
-    column_hints: Collection[str] = ()
-    """Lower-case names of columns, by which to tell a header from a title above it."""
+    header_hints: Collection[str] = ()
+    """Lower-case column names, by which a header is told from a title above it."""
     encoding: str | None = None
     sheet: str | None = None
     quoted: bool | None = None
     spool: Spool = field(default_factory=Spool)
-    """Takes the working copies of all the files, so that they share one bound on memory and one open file."""
+    """Holds the working copies of all the files, so that they share one memory limit and one open file."""
 
 
-class SequenceTable:
-    """Rows that something else already indexes, such as a Python sequence."""
+class Table(ABC):
+    """A file or another collection of rows, which is scanned once in order and then read at random."""
+
+    name: str
+    folder: Path | None = None
+    """What the paths of images are relative to, if not the current folder."""
+
+    @abstractmethod
+    def scan(self) -> Iterator[ScannedRow]: ...
+
+    @abstractmethod
+    def fetch(self, locator: int) -> Any: ...
+
+    def where(self, number: int) -> str:
+        """Return a row's place as an error names it."""
+        return f"{self.name} row {number}"
+
+    def error(self, number: int, problem: str, remedy: str | None = None) -> InputError:
+        return InputError(f"{self.where(number)}: {problem}", remedy=remedy)
+
+
+class SequenceTable(Table):
+    """A table whose rows can already be indexed, such as a Python list."""
 
     def __init__(self, rows: Any, name: str) -> None:
-        self._rows, self._name = rows, name
-        self.folder: Path | None = None
+        self._rows, self.name = rows, name
 
-    def scan(self) -> Iterator[tuple[int, int, Any]]:
+    def scan(self) -> Iterator[ScannedRow]:
         return ((index, index + 1, row) for index, row in enumerate(self._rows))
 
     def fetch(self, locator: int) -> Any:
         return self._rows[locator]
 
-    def where(self, number: int) -> str:
-        return f"{self._name} row {number}"
+
+class CopiedTable(Table):
+    """A table without random access of its own. Its scan copies each row to a spool, from which it is fetched."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+
+    def _copy(self, row: Any) -> int:
+        return self._spool.append(pickle.dumps(row))
+
+    def fetch(self, locator: int) -> Any:
+        return pickle.loads(self._spool.read(locator))
 
 
-def without_padding(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each tool the parameters of all the others, and each call their arguments, as nulls."""
-    return {name: _unpadded(cell, name.lower() == "tools") for name, cell in row.items()}
-
-
-def _unpadded(value: Any, in_tool: bool) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_unpadded(item, in_tool) for item in value]
-    if not isinstance(value, dict):
-        return value
-    kept = (key for key in value if value[key] is not None or not in_tool)
-    return {key: _unpadded(value[key], in_tool or key == "tool_calls") for key in kept}
-
-
-class TextFile:
-    """A file that is read once in order, then at byte offsets."""
+class TextTable(Table):
+    """A table in a text file, whose locators are byte offsets."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path = path
-        self.folder: Path | None = path.parent
-        self._contents = Contents(path, options.spool, options.encoding or marked_encoding(path))
+        self.path, self.folder = path, path.parent
+        self._contents = FileContents(path, options.spool, options.encoding or detect_encoding(path))
 
     def where(self, number: int) -> str:
         return f"{self.path} line {number}"
 
-    def error(self, line: int, problem: str) -> InputError:
-        return InputError(f"{self.where(line)}: {problem}")
-
     def too_long(self, line: int) -> InputError:
-        return self.error(line, "the row is larger than 64 MiB, which is the limit. Is a quote or bracket left open?")
+        return self.error(
+            line, "the row is larger than 64 MiB, which is the limit.", "Is a quote or bracket left open?"
+        )
 
     def open_at(self, offset: int) -> io.TextIOWrapper:
-        """The bytes as Latin-1: one character each, so lengths are offsets, and only CR and LF end a line."""
+        """Open the bytes as Latin-1, so that a length in characters is one in bytes, and only CR and LF end a line."""
         binary = self._contents.open()
         binary.seek(offset)
         return io.TextIOWrapper(binary, encoding="latin-1", newline="")
 
     def decode(self, raw: str, line: int) -> str:
+        """Decode as UTF-8 what was read from `open_at`, starting on this line."""
         try:
             return raw if raw.isascii() else raw.encode("latin-1").decode("utf-8-sig")
         except UnicodeDecodeError as error:
-            raise self.error(
-                line + raw.count("\n", 0, error.start),
-                "not UTF-8. Save the file as UTF-8, or name its encoding, "
-                f"as in {{path: {self.path.name}, encoding: cp1252}} for Windows in Western Europe and the Americas.",
-            ) from None
+            remedy = (
+                f"Save the file as UTF-8, or name its encoding, as in {{path: {self.path.name}, encoding: cp1252}} "
+                "for Windows in Western Europe and the Americas."
+            )
+            raise self.error(line + raw.count("\n", 0, error.start), "not UTF-8.", remedy) from None
 
     def lines(self, offset: int = 0, line: int = 1) -> Iterator[tuple[int, int, str]]:
-        """Offset, number and text of each line."""
+        """Yield the offset, the number and the text of each line."""
         with self.open_at(offset) as stream:
             while raw := stream.readline(MAX_ROW_BYTES + 1):
                 if len(raw) > MAX_ROW_BYTES:
@@ -119,3 +125,17 @@ class TextFile:
                 yield offset, line, self.decode(raw, line)
                 offset += len(raw)
                 line += 1
+
+
+def drop_arrow_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Remove the nulls with which Arrow gives each tool, and each tool call, the parameters of all the others."""
+    return {name: _drop_nulls(cell, name.lower() == "tools") for name, cell in row.items()}
+
+
+def _drop_nulls(value: Any, in_tool: bool) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_drop_nulls(item, in_tool) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if value[key] is not None or not in_tool)
+    return {key: _drop_nulls(value[key], in_tool or key == "tool_calls") for key in kept}

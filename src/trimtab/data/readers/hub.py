@@ -1,78 +1,72 @@
-"""Rows of the `datasets` package: a hub dataset, a folder from `save_to_disk`, or a `Dataset` passed from Python."""
+"""Reads rows through the `datasets` package: a hub dataset, a folder from `save_to_disk`, or a `Dataset` object."""
 
-import pickle
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, TrimtabError, first_line
-from trimtab.data.readers.base import SequenceTable, Table, without_padding
-from trimtab.data.readers.contents import Stamp
-from trimtab.data.readers.spool import Spool
-from trimtab.data.split_names import choose_split
+from trimtab.data.folders import choose_split
+from trimtab.data.readers.base import CopiedTable, ScannedRow, SequenceTable, Table, drop_arrow_nulls
+from trimtab.data.readers.contents import FileStamp, Spool
 from trimtab.recipe.data import SourceConfig
 
-_ROW_RANGE = re.compile(r"(?P<split>[\w.-]+)(\[(?P<start>\d*):(?P<stop>\d*)\])?")
+_SLICED_SPLIT = re.compile(r"(?P<split>[\w.-]+)(\[(?P<start>\d*):(?P<stop>\d*)\])?")
 
 
-class ArrowDataset(SequenceTable):
-    """A `datasets.Dataset`, which maps its Arrow files into memory."""
+class ArrowTable(SequenceTable):
+    """A `datasets.Dataset`, which maps its Arrow files into memory. Those in `files` must not change during a run."""
 
-    def __init__(self, rows: Any, name: str, files: Sequence[Path] = ()) -> None:
-        """`files` are those of the user's that it is read from, which must not change."""
-        super().__init__(_with_undecoded_images(rows), name)
-        self._stamps = [Stamp(file) for file in files]
+    def __init__(self, dataset: Any, name: str, files: Sequence[Path] = ()) -> None:
+        super().__init__(_with_undecoded_images(dataset), name)
+        self._stamps = [FileStamp(file) for file in files]
 
-    def scan(self) -> Iterator[tuple[int, int, Any]]:
-        return ((index, number, without_padding(row)) for index, number, row in super().scan())
+    def scan(self) -> Iterator[ScannedRow]:
+        return ((locator, number, drop_arrow_nulls(row)) for locator, number, row in super().scan())
 
     def fetch(self, locator: int) -> Any:
         for stamp in self._stamps:
             stamp.check()
-        return without_padding(super().fetch(locator))
+        return drop_arrow_nulls(super().fetch(locator))
 
 
-class _Streamed:
-    """Some rows of a hub dataset. Only they are downloaded, and they are copied as they are scanned."""
+class _StreamedTable(CopiedTable):
+    """A slice of a hub dataset. It is downloaded at once, so that the stream is closed before any row is refused."""
 
-    def __init__(self, stream: Any, numbers: range, name: str, key: str) -> None:
-        self._stream, self._numbers, self._name, self._key = stream, numbers, name, key
-        self._copies = Spool()
-        self.folder: Path | None = None
+    def __init__(self, stream: Any, numbers: range, name: str) -> None:
+        super().__init__(Spool())
+        self.name = name
+        with closing(iter(_with_undecoded_images(stream))) as rows:
+            self._locators = [self._copy(drop_arrow_nulls(row)) for row in islice(rows, numbers.start, numbers.stop)]
 
-    def scan(self) -> Iterator[tuple[int, int, Any]]:
-        # All at once, so that the download is closed before any row can be refused.
-        with _explained(self._name, self._key), closing(iter(self._stream)) as rows:
-            wanted = islice(rows, self._numbers.start, self._numbers.stop)
-            entries = [self._copies.append(pickle.dumps(row)) for row in wanted]
-        return ((entry, number, self.fetch(entry)) for number, entry in enumerate(entries, start=1))
-
-    def fetch(self, locator: int) -> Any:
-        return without_padding(pickle.loads(self._copies.read(locator)))
-
-    def where(self, number: int) -> str:
-        return f"{self._name} row {number}"
+    def scan(self) -> Iterator[ScannedRow]:
+        return ((locator, number, self.fetch(locator)) for number, locator in enumerate(self._locators, start=1))
 
 
 def hub_table(name: str, source: SourceConfig, key: str) -> Table:
-    """The rows of `owner/name`, or of `owner/name:split` as hud writes it. A split may be sliced, as in `datasets`."""
-    datasets = _package(f"{key}: {name} is not a local file, and hub datasets need")
-    name, _, named_split = name.partition(":")
-    if named_split and source.split not in (None, named_split):
-        raise InputError(f"{key}: it names the split {named_split}, and {key}.split is {source.split}. Keep one.")
-    split = named_split or source.split or ("test" if key == "data.eval" else "train")
-    label, parts = f"{name} ({split})", _ROW_RANGE.fullmatch(split)
-    with _explained(name, key):
-        if parts is None or split == "all" or not (parts["stop"] or source.limit):
-            return ArrowDataset(datasets.load_dataset(name, source.subset, split=split), label)
-        numbers = range(int(parts["start"] or 0), int(parts["stop"] or sys.maxsize))[: source.limit]
-        stream = datasets.load_dataset(name, source.subset, split=parts["split"], streaming=True)
-        return _Streamed(_with_undecoded_images(stream), numbers, label, key)
+    """Open `owner/name`, or `owner/name:split` as hud writes it. A split may be sliced, as in `datasets`."""
+    datasets = _import_datasets(key, f"{name} is not a local file, and hub datasets need")
+    name, _, split_in_name = name.partition(":")
+    if split_in_name and source.split not in (None, split_in_name):
+        problem = f"it names the split {split_in_name}, and {key}.split is {source.split}."
+        raise InputError(problem, key=key, remedy="Keep one.")
+    split = split_in_name or source.split or ("test" if key == "data.eval" else "train")
+    label, sliced = f"{name} ({split})", _SLICED_SPLIT.fullmatch(split)
+    try:
+        if sliced is None or split == "all" or not (sliced["stop"] or source.limit):
+            return ArrowTable(datasets.load_dataset(name, source.subset, split=split), label)
+        numbers = range(int(sliced["start"] or 0), int(sliced["stop"] or sys.maxsize))[: source.limit]
+        stream = datasets.load_dataset(name, source.subset, split=sliced["split"], streaming=True)
+        return _StreamedTable(stream, numbers, label)
+    except TrimtabError:
+        raise
+    except Exception as error:
+        problem = f"{name} is not a local file or folder, and could not be loaded from the hub: {first_line(error)}"
+        raise InputError(problem, key=key, remedy=f"Check the name, {key}.subset and {key}.split.") from None
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -82,54 +76,38 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def saved_table(folder: Path, source: SourceConfig, key: str) -> Table:
-    datasets = _package(f"{key}: {folder} was written by save_to_disk, and reading it needs")
+    datasets = _import_datasets(key, f"{folder} was written by save_to_disk, and reading it needs")
     try:
-        rows = datasets.load_from_disk(str(folder))
+        dataset = datasets.load_from_disk(str(folder))
     except Exception as error:
-        raise InputError(f"{key}: {folder} cannot be loaded: {first_line(error)} Save it again.") from None
-    if isinstance(rows, Mapping):
-        split = choose_split(list(rows), source.split, key, folder)
-        rows, folder = rows[split], folder / split
+        raise InputError(f"{folder} cannot be loaded: {first_line(error)}", key=key, remedy="Save it again.") from None
+    if isinstance(dataset, Mapping):
+        split = choose_split(list(dataset), source.split, key, folder)
+        dataset, folder = dataset[split], folder / split
     elif source.split:
-        raise InputError(f"{key}: {folder} holds one dataset, with no splits. Remove split.")
-    return ArrowDataset(rows, str(folder), [Path(file["filename"]) for file in rows.cache_files])
+        raise InputError(f"{folder} holds one dataset, with no splits.", key=key, remedy="Remove split.")
+    return ArrowTable(dataset, str(folder), [Path(file["filename"]) for file in dataset.cache_files])
 
 
-def _package(need: str) -> Any:
+def _import_datasets(key: str, what_needs: str) -> Any:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"{need} one more package: pip install datasets") from None
+        raise InputError(f"{what_needs} one more package:", key=key, remedy="pip install datasets") from None
     return datasets
 
 
-@contextmanager
-def _explained(name: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except TrimtabError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{key}: {name} is not a local file or folder, and could not be loaded from the hub: {first_line(error)} "
-            f"Check the name, {key}.subset and {key}.split."
-        ) from None
+def _with_undecoded_images(dataset: Any) -> Any:
+    """Stop `datasets` from decoding every image on every read, and from failing on one without naming its row.
 
-
-def _with_undecoded_images(rows: Any) -> Any:
-    """`datasets` would decode every image on every reading, and fail on a broken one without naming the row.
-
-    Only it can follow the paths that it makes into archives, so it still decodes those.
+    Only `datasets` can follow the paths that it makes into archives, so it still decodes those images.
     """
-    for column, kind in (rows.features or {}).items():
-        if type(image := getattr(kind, "feature", kind)).__name__ == "Image":
-            stored = replace(image, decode=False)
-            undecoded = rows.cast_column(column, stored if image is kind else [stored])
-            first = next(iter(undecoded), {}).get(column)
-            rows = rows if "://" in _first_path(first) else undecoded
-    return rows
-
-
-def _first_path(cell: Any) -> str:
-    first = next(iter(cell), None) if isinstance(cell, list) else cell
-    return (first or {}).get("path") or ""
+    for column, feature in (dataset.features or {}).items():
+        if type(image := getattr(feature, "feature", feature)).__name__ == "Image":
+            raw_image = replace(image, decode=False)
+            undecoded = dataset.cast_column(column, raw_image if image is feature else [raw_image])
+            cell = next(iter(undecoded), {}).get(column)
+            first_image = next(iter(cell), None) if isinstance(cell, list) else cell
+            if "://" not in ((first_image or {}).get("path") or ""):
+                dataset = undecoded
+    return dataset

@@ -1,16 +1,13 @@
-"""Text and source files, each of which is one row."""
+"""Reads text and source files, each of which is one row."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.data.readers.base import MAX_ROW_BYTES, Skipped
-from trimtab.data.readers.contents import chunks, is_compressed, marked_encoding
-from trimtab.data.readers.spool import Spool
+from trimtab.data.readers.base import MAX_ROW_BYTES, CopiedTable, ScannedRow, Skipped
+from trimtab.data.readers.contents import Spool, detect_encoding, is_compressed, read_blocks
 from trimtab.recipe.registry import format_suffix
 
 TEXT_SUFFIXES = (".txt", ".md")
@@ -19,43 +16,38 @@ _SNIFFED_BYTES = 8192
 _BINARY = Skipped("being a binary file")
 
 
-def describes_data(name: str) -> bool:
-    """Whether this is a README or a licence, which may lie beside the files of a dataset."""
+def is_readme_or_license(name: str) -> bool:
     return Path(name).stem.lower() in ("readme", "license", "licence")
 
 
-class TextFiles:
-    """Rows are read from a copy, so that work on the files can go on during a run."""
+class TextFiles(CopiedTable):
+    """Some files of a folder, as documents. They are copied, so that the user can go on editing them during a run.
+
+    `encoding` and `flat` are the source's recipe keys. A flat folder gives only uncompressed files of UTF-8.
+    """
 
     def __init__(self, folder: Path, names: Sequence[str], encoding: str | None, *, flat: bool = False) -> None:
-        """`encoding` and `flat` are the source's keys. A flat folder gives only files of plain UTF-8."""
-        self._folder, self._names, self._flat = folder.resolve(), names, flat
+        super().__init__(Spool())
+        self._root, self._names, self._flat = folder.resolve(), names, flat
         self._encoding = encoding or ("utf-8" if flat else None)
-        self._copies = Spool()
-        self.folder: Path | None = None
 
-    def scan(self) -> Iterator[tuple[int, int, Any]]:
-        unread, has_content = [], False
+    def scan(self) -> Iterator[ScannedRow]:
+        read, skipped = [], []
         for number, name in enumerate(self._names):
-            text = self._read(self._folder / name)
+            text = self._read(self._root / name)
             if isinstance(text, Skipped):
-                unread.append(name)
+                skipped.append(name)
                 yield -1, number, text
             else:
-                has_content = has_content or not describes_data(name)
+                read.append(name)
                 row = {"id": name, "path": name, "text": text}
-                yield self._copies.append(json.dumps(row).encode()), number, row
-        if unread and len(self._copies) and not has_content and not self._flat:
-            raise InputError(
-                f"{self._folder} has no text but its README or licence, and {unread[0]} cannot be read as text or "
-                "as rows. Unpack it, or save it as UTF-8 text, JSON Lines, CSV or Parquet."
-            )
-
-    def fetch(self, locator: int) -> Any:
-        return json.loads(self._copies.read(locator))
+                yield self._copy(row), number, row
+        if skipped and read and all(map(is_readme_or_license, read)) and not self._flat:
+            problem = f"{self._root} has no text but its README or license, and {skipped[0]} is neither text nor rows."
+            raise InputError(problem, remedy="Unpack it, or save it as UTF-8 text, JSON Lines, CSV or Parquet.")
 
     def where(self, number: int) -> str:
-        return str(self._folder / self._names[number])
+        return str(self._root / self._names[number])
 
     def _read(self, path: Path) -> str | Skipped:
         try:
@@ -65,29 +57,29 @@ class TextFiles:
             if not path.is_file():
                 return Skipped("being a submodule or a deleted file")
         except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}. Choose other files with include.") from None
+            problem = f"{path}: cannot be read: {error.strerror}."
+            raise InputError(problem, remedy="Choose other files with include.") from None
         if is_compressed(path) and (self._flat or format_suffix(path.name) not in TEXT_SUFFIXES):
             return _BINARY
-        encoding = self._encoding or marked_encoding(path)
-        start = next(chunks(path, _SNIFFED_BYTES), b"")
-        lacks_its_mark = not self._encoding and encoding.endswith(("-le", "-be"))  # Many binary files start so.
-        if lacks_its_mark or "\0" in start.decode(encoding, "replace"):
+        encoding = self._encoding or detect_encoding(path)
+        start = next(read_blocks(path, _SNIFFED_BYTES), b"")
+        # Many binary files start like UTF-16 or UTF-32 without a byte order mark.
+        lacks_bom = not self._encoding and encoding.endswith(("-le", "-be"))
+        if lacks_bom or "\0" in start.decode(encoding, "replace"):
             return _BINARY
         try:
-            text = "".join(codecs.iterdecode(_bounded(path), encoding))
+            text = "".join(codecs.iterdecode(_read_up_to_limit(path), encoding))
         except UnicodeError:
             return Skipped(f"being a file that is not {self._encoding or 'UTF-8'} (convert it, or set encoding)")
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
         return text if text.strip() else Skipped("being an empty file")
 
 
-def _bounded(path: Path) -> Iterator[bytes]:
+def _read_up_to_limit(path: Path) -> Iterator[bytes]:
     total = 0
-    for chunk in chunks(path):
-        total += len(chunk)
+    for block in read_blocks(path):
+        total += len(block)
         if total > MAX_ROW_BYTES:
-            raise InputError(
-                f"{path}: the file is larger than 64 MiB, which is the limit of a row. "
-                "Divide it, or choose other files with include."
-            )
-        yield chunk
+            problem = f"{path}: the file is larger than 64 MiB, which is the limit of a row."
+            raise InputError(problem, remedy="Divide it, or choose other files with include.")
+        yield block
