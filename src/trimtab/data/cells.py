@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from trimtab.core.records import Message, Prompt, Row
 from trimtab.data.columns import IMAGE_NAMES, ColumnMap, is_chat_column
@@ -131,7 +131,7 @@ class Cells:
         return as_messages(text_or_messages(messages, "history", self.options) or [], "user")
 
 
-def _is_openai_request(prompt: Any) -> bool:
+def _is_openai_request(prompt: Any) -> TypeGuard[dict[str, Any]]:
     """OpenAI's preference format holds the messages and the tools in one object."""
     return isinstance(prompt, dict) and "messages" in prompt
 
