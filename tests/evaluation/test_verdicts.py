@@ -33,10 +33,10 @@ def log_of_training():
 
 
 def log_of_eval():
-    said, screen = [], logging.Handler()
-    screen.emit = lambda record: said.append(record.getMessage())
+    messages, screen = [], logging.Handler()
+    screen.emit = lambda record: messages.append(record.getMessage())
     run_eval("run", None, screen=screen, progress=Progress())
-    return "\n".join(said)
+    return "\n".join(messages)
 
 
 @pytest.mark.parametrize("part", ["rows", "reward", "environment", "settings", "model"])

@@ -24,7 +24,7 @@ from trimtab.runs.formats import current_format
 RELEASE = Path(__file__).with_name("released") / "fb1cf46"
 EXPECTED = json.loads((RELEASE / "expected.json").read_bytes())
 ONE_PROCESS = ["resources.workers=null", "resources.sharding=null"]
-each_run = pytest.mark.parametrize("name", RECIPES)
+for_every_run = pytest.mark.parametrize("name", RECIPES)
 
 
 @pytest.fixture(autouse=True)
@@ -49,10 +49,10 @@ def assert_resumes_as_released(name, overrides):
     settings = dict(dotted_items(open_folder(name).stored_recipe()))
     trimtab.train(trimtab.Recipe.load(f"{name}.yaml", overrides))
     assert f"Resuming after step {STORED_STEP}" in Path("runs", name, "train.log").read_text()
-    found, expected = results(f"runs/{name}"), EXPECTED[name]
-    assert found["samples"] == expected["samples"]
-    assert found["metrics"] == [close_to(line) for line in expected["metrics"]]
-    assert found["evals"] == [close_to(values) for values in expected["evals"]]
+    actual, expected = results(f"runs/{name}"), EXPECTED[name]
+    assert actual["samples"] == expected["samples"]
+    assert actual["metrics"] == [close_to(line) for line in expected["metrics"]]
+    assert actual["evals"] == [close_to(values) for values in expected["evals"]]
     of_the_start = [line for line in lines("evals", f"runs/{name}") if line["step"] == 0]
     assert ["record" in line for line in of_the_start] == [False, True]  # The stored score is not relied on.
     assert exported_logits(name) == close_to(expected["final_logits"])
@@ -87,20 +87,20 @@ def test_it_scores_the_same_held_out_rows_the_same(name):
     assert snapshot("runs") == before
 
 
-@each_run
+@for_every_run
 def test_it_exports_the_same_model(name):
     before = snapshot("runs")
     assert exported_logits(name) == close_to(EXPECTED[name]["stored_logits"])
     assert snapshot("runs") == before
 
 
-@each_run
+@for_every_run
 def test_the_migration_finds_the_keys_that_were_given(name):
     """Format 1 did not record them. A key that was given its default value counts as not given."""
     given = {*given_keys(trimtab.Recipe.load(f"{name}.yaml"))}
-    found = set(open_folder(name).given_keys())
-    assert found - given <= {"tuning.dtype", "trust_remote_code"}
-    assert given - found <= {"algorithm.name"}
+    actual = set(open_folder(name).given_keys())
+    assert actual - given <= {"tuning.dtype", "trust_remote_code"}
+    assert given - actual <= {"algorithm.name"}
 
 
 def test_a_key_deleted_from_its_recipe_is_still_refused():

@@ -100,8 +100,8 @@ def project(tmp_path):
     Path("own.py").write_bytes(CODE)
 
 
-def assert_names(found, expected):
-    assert set(found) == set(expected.split())
+def assert_names(actual, expected):
+    assert set(actual) == set(expected.split())
 
 
 def read_json(path):

@@ -123,7 +123,7 @@ def test_rl_stores_each_image_once_and_restart_removes_only_those(tiny, monkeypa
     decodings, decoded = [], image_tokens.decoded
     monkeypatch.setattr(image_tokens, "decoded", lambda content: decodings.append(content) or decoded(content))
     trimtab.train(recipe)
-    assert len(decodings) <= 2  # The tower's output is kept, so pixels are made once for each picture.
+    assert len(decodings) <= 2  # The vision encoder's output is kept, so each image is decoded once.
     assert max(line["logprob_gap"] for line in lines("metrics")) < 1e-3
     for line in lines("samples"):
         part = line["messages"][0]["content"][0]
@@ -201,7 +201,7 @@ def test_init_leaves_room_for_the_images(tiny, monkeypatch):
     write_rows("seen.jsonl", [{"prompt": "Q", "completion": "A", "image": "a.png"}] * 4)
     assert status_of("init", "--model", str(tiny("idefics3")), "--data", "seen.jsonl", "--machine", "cpu") == 0
     assert trimtab.Recipe.load("recipe.yaml").chat.max_pixels == 896**2
-    assert status_of("check", "recipe.yaml") == 0  # A picture alone has more than 64 tokens.
+    assert status_of("check", "recipe.yaml") == 0  # An image alone has more than 64 tokens.
 
 
 @pytest.fixture

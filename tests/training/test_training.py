@@ -34,11 +34,11 @@ def test_the_held_out_reward_rises(tiny, recipe, family, tuning):
 
 def test_the_run_folder_holds_what_the_contract_says(recipe):
     result = trimtab.train(recipe(data={"eval": 0.2}, eval={"every": 2}, run={"steps": 5, "save_every": 2}))
-    found = summary()
-    assert (found["format"], found["status"], found["steps"]) == (2, "finished", 5)
-    assert (found["eval_before"], found["eval_after"]) == (result.eval_before, result.eval_after)
-    assert found["peak_bytes"] > 2**27
-    assert found["versions"]["torch"] == version("torch")
+    written = summary()
+    assert (written["format"], written["status"], written["steps"]) == (2, "finished", 5)
+    assert (written["eval_before"], written["eval_after"]) == (result.eval_before, result.eval_after)
+    assert written["peak_bytes"] > 2**27
+    assert written["versions"]["torch"] == version("torch")
     plan = json.loads(Path("run/plan.json").read_text())
     assert plan["fits"]
     assert plan["peak_bytes"] == summary()["predicted_peak_bytes"]
@@ -68,11 +68,11 @@ def test_at_the_first_step_sampler_and_learner_agree_and_kl_is_zero(recipe):
 def test_the_learner_gets_the_sampled_ids_and_learns_the_end_token(recipe, monkeypatch):
     seen, step = [], LocalLearner.step
 
-    def noting(self, samples, *others, **options):
+    def recording_step(self, samples, *others, **options):
         seen.extend([] if is_dry_run() else samples)
         return step(self, samples, *others, **options)
 
-    monkeypatch.setattr(LocalLearner, "step", noting)
+    monkeypatch.setattr(LocalLearner, "step", recording_step)
     trimtab.train(recipe(algorithm={"group_size": 16}, sampling={"max_new_tokens": 100}, run={"steps": 1}))
     text, completions = tiny_tokenizer(), [sample.ids[sample.loss_mask].tolist() for sample in seen]
     assert any(text.encode(text.decode(ids)) != ids for ids in completions)
@@ -120,8 +120,10 @@ def test_resources_change_neither_samples_nor_gradients(recipe):
     trimtab.train(recipe(resources=tight, run={"dir": "tight"}))
     assert json.loads(Path("tight/plan.json").read_text())["resources"].items() >= tight.items()
     assert lines("samples", "tight") == lines("samples")
-    for ours, theirs in zip(lines("metrics", "tight"), lines("metrics"), strict=True):
-        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), abs=1e-5)
+    for constrained, unconstrained in zip(lines("metrics", "tight"), lines("metrics"), strict=True):
+        assert (constrained["loss"], constrained["grad_norm"]) == pytest.approx(
+            (unconstrained["loss"], unconstrained["grad_norm"]), abs=1e-5
+        )
 
 
 def test_the_seed_decides_the_run(recipe):
