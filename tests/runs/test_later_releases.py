@@ -145,7 +145,7 @@ def test_the_rules_for_holding_out_never_change():
 
     assert split("random") == split("by_input") == [[9, 8, 2, 7, 4, 5, 1], [6, 0, 3]]
     assert split("last") == [[0, 1, 2, 3, 4, 5, 6], [7, 8, 9]]
-    with pytest.raises(trimtab.InputError, match="hold_out: has no use unless data.eval is a fraction"):
+    with pytest.raises(trimtab.InputError, match=r"hold_out: has no use unless data\.eval is a fraction"):
         load(data={"train": "org/rows", "hold_out": "last"})
 
 
