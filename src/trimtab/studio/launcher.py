@@ -74,7 +74,7 @@ class Launcher:
     def stop(self, holder: LockHolder) -> None:
         """Ask a run to save its last completed step and exit. It is asked once, as a second signal would lose that."""
         if not holder.process:
-            raise InputError(f"This studio cannot reach {holder.name}, which runs it.", remedy="Stop it there.")
+            raise InputError(f"The run belongs to {holder.name}, which is out of reach.", remedy="Stop it there.")
         if not self.is_stopping(holder):
             self._stopped.add(holder.process)
             with suppress(psutil.NoSuchProcess):

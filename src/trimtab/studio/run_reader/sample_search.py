@@ -12,7 +12,7 @@ from trimtab.studio.run_reader.tail import parse_line
 
 _BLOCK_BYTES = 2**18
 _MAX_BYTES_PER_CALL = 2**23
-_MAX_GROUP = 1024
+_MAX_GROUP_SIZE = 1024
 
 
 class SampleLine(BaseModel):
@@ -83,9 +83,8 @@ def search_samples(path: Path, conditions: SampleFilter, count: int, before: int
             elif sample.step < (conditions.first_step or 0):
                 break
             else:
-                if group and (
-                    (sample.step, sample.group) != (group[0].step, group[0].group) or len(group) == _MAX_GROUP
-                ):
+                starts_a_group = group and (sample.step, sample.group) != (group[0].step, group[0].group)
+                if starts_a_group or len(group) == _MAX_GROUP_SIZE:
                     _finish_group(group, conditions, page)
                     if len(page.groups) == count or end - start > _MAX_BYTES_PER_CALL:
                         page.next_offset = start + len(line)
