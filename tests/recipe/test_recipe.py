@@ -119,7 +119,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("run: {steps: 1, epochs: 1}", "steps and epochs are both set"),
         ("run: 5", "run: must be a mapping"),
         ("version: 2", "version: cannot be 2"),
-        ("tuning: {method: full, rank: 8}", "line 4: tuning.rank: method: full has no use for it"),
+        ("tuning: {method: full, rank: 8}", "line 4: tuning.rank: full fine-tuning has no use for it"),
         ("eval: {limit: 5}", "nothing is held out"),
         ("algorithm: {rows_per_step: 2, updates_per_step: 3}", "cannot exceed rows_per_step"),
     ],

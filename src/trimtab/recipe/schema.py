@@ -122,7 +122,7 @@ class TuningConfig(f.Section):
     def _check_lora_keys(self) -> Self:
         if self.method == "full":
             given = [name for name in ("rank", "alpha", "targets") if getattr(self, name) is not None]
-            refuse(unused_key(name, "method: full has no use for it.", section="tuning") for name in given)
+            refuse(unused_key(name, "full fine-tuning has no use for it.", section="tuning") for name in given)
         return self
 
 
