@@ -41,23 +41,27 @@ def make_batch(stock, rewards=REWARDS, *, temperature=1.0, noise=0.6, holes=Fals
     return Batch(groups, {})
 
 
-def rows_of(batch, stock, start, temperature=1.0):
+def records_of(batch, stock, start, temperature=1.0):
     """A dict for each scored episode, with its log-probabilities under the present and the starting weights."""
-    rows = [
+    records = [
         {"group": number, "episode": episode, "sample": sample}
         for number, group in enumerate(batch.groups)
         for episode, sample in zip(group.episodes, group.samples, strict=True)
         if episode.reward is not None
     ]
     with torch.no_grad():
-        old, reference = (padded_pass(m, [row["sample"] for row in rows], temperature)[0] for m in (stock, start))
-    return [row | {"old": o, "reference": r} for row, o, r in zip(rows, old, reference, strict=True)]
+        old, reference = (
+            padded_pass(m, [record["sample"] for record in records], temperature)[0] for m in (stock, start)
+        )
+    return [record | {"old": o, "reference": r} for record, o, r in zip(records, old, reference, strict=True)]
 
 
-def mini_batches(rows, updates_per_step=1, passes=1, mask_truncated=False, **_):
-    rows = [row for row in rows if not (mask_truncated and row["episode"].completion.finish_reason == "length")]
+def mini_batches(records, updates_per_step=1, passes=1, mask_truncated=False, **_):
+    records = [
+        record for record in records if not (mask_truncated and record["episode"].completion.finish_reason == "length")
+    ]
     parts = {1: [(0, 1, 2)], 2: [(0, 1), (2,)], 3: [(0,), (1,), (2,)]}[updates_per_step]
-    return [[row for row in rows if row["group"] in part] for part in parts] * passes
+    return [[record for record in records if record["group"] in part] for part in parts] * passes
 
 
 def average(terms, kind):
@@ -66,20 +70,20 @@ def average(terms, kind):
     return torch.stack([each.mean() if kind == "sequence" else each.sum() / LIMIT for each in terms]).mean()
 
 
-def assert_policy_updates(updates, metrics, stock, rows, temperature=1.0, **s):
+def assert_policy_updates(updates, metrics, stock, records, temperature=1.0, **s):
     """Each recorded update has the objective's gradient at the weights that it began with. No pass is skipped here."""
     losses, kls, clips = [], [], []
-    for (weights, found), part in zip(updates, mini_batches(rows, **s), strict=True):
+    for (weights, found), part in zip(updates, mini_batches(records, **s), strict=True):
         set_weights(stock, weights)
-        logprobs, entropies, _ = padded_pass(stock, [row["sample"] for row in part], temperature)
+        logprobs, entropies, _ = padded_pass(stock, [record["sample"] for record in part], temperature)
         terms = []
-        for row, new, entropy in zip(part, logprobs, entropies, strict=True):
-            change = new - row["old"]
+        for record, new, entropy in zip(part, logprobs, entropies, strict=True):
+            change = new - record["old"]
             ratio = (change.mean().expand_as(new) if s.get("ratio") == "sequence" else change).exp()
             near = ratio.clamp(1 - s.get("clip_low", 0.2), 1 + s.get("clip_high", 0.2))
-            free, clipped = ratio * row["advantage"], near * row["advantage"]
-            correction = (row["old"] - torch.from_numpy(row["episode"].completion.logprobs)).exp()
-            kls.append(ESTIMATORS[s.get("kl_estimator", "k3")](new, row["reference"]))
+            free, clipped = ratio * record["advantage"], near * record["advantage"]
+            correction = (record["old"] - torch.from_numpy(record["episode"].completion.logprobs)).exp()
+            kls.append(ESTIMATORS[s.get("kl_estimator", "k3")](new, record["reference"]))
             clips.append(clipped < free)
             surrogate = -torch.min(free, clipped) * correction.clamp(max=s.get("importance_cap", 2))
             terms.append(surrogate + s.get("kl_coef", 0) * kls[-1] - s.get("entropy_coef", 0) * entropy)

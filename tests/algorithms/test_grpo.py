@@ -4,12 +4,12 @@ from itertools import cycle
 import pytest
 import torch
 
-from tests.algorithms.reference import ESTIMATORS, LIMIT, assert_policy_updates, leave_the_start, make_batch, rows_of
+from tests.algorithms.reference import ESTIMATORS, LIMIT, assert_policy_updates, leave_the_start, make_batch, records_of
 from tests.model_support import make_learner, make_policy, recorded, set_weights, stock_twin
 from trimtab import TrimtabError
 from trimtab.algorithms.advantages import group_advantages
 from trimtab.algorithms.grpo import Grpo
-from trimtab.algorithms.kl import KlController
+from trimtab.algorithms.kl import adapt_coef
 from trimtab.core.protocols import Learners
 from trimtab.core.records import LearnerConfig
 from trimtab.recipe.algorithm import AlgorithmConfig, KlInRewardConfig
@@ -32,21 +32,21 @@ def test_an_unscored_completion_is_left_out_of_the_baseline():
     assert group_advantages([None, 5.0]) == [None, 0.0]
 
 
-def add_advantages(rows, s):
-    for row in rows:
-        too_long = {LIMIT: 1, LIMIT - 1: 0.5}.get(len(row["episode"].completion.ids), 0)  # Over the last fifth.
-        kl = ESTIMATORS[s.get("kl_estimator", "k3")](row["old"], row["reference"]).sum().item()
+def add_advantages(records, s):
+    for record in records:
+        too_long = {LIMIT: 1, LIMIT - 1: 0.5}.get(len(record["episode"].completion.ids), 0)  # Over the last fifth.
+        kl = ESTIMATORS[s.get("kl_estimator", "k3")](record["old"], record["reference"]).sum().item()
         penalty = s.get("overlong_penalty", 0) * too_long + s.get("kl_in_reward", {}).get("coef", 0) * kl
-        row["reward"] = row["episode"].reward - penalty
-    for row in rows:
-        others = [other["reward"] for other in rows if other["group"] == row["group"] and other is not row]
-        group = [row["reward"], *others]
-        row["advantage"] = {
-            "standardized": (row["reward"] - statistics.mean(group)) / (statistics.stdev(group) + 1e-6),
-            "centered": row["reward"] - statistics.mean(group),
-            "leave_one_out": row["reward"] - statistics.mean(others),
+        record["reward"] = record["episode"].reward - penalty
+    for record in records:
+        others = [other["reward"] for other in records if other["group"] == record["group"] and other is not record]
+        group = [record["reward"], *others]
+        record["advantage"] = {
+            "standardized": (record["reward"] - statistics.mean(group)) / (statistics.stdev(group) + 1e-6),
+            "centered": record["reward"] - statistics.mean(group),
+            "leave_one_out": record["reward"] - statistics.mean(others),
         }[s.get("advantage", "standardized")]
-    return rows
+    return records
 
 
 def prepared(folder, budget=50, **duties):
@@ -56,7 +56,7 @@ def prepared(folder, budget=50, **duties):
     learner = leave_the_start(make_learner(policy, budget, duties=duties, lr=3e-3, max_grad_norm=0))
     set_weights(stock, learner.weights())
     batch = make_batch(stock, temperature=0.7)
-    return learner, stock, batch, rows_of(batch, stock, start, 0.7)
+    return learner, stock, batch, records_of(batch, stock, start, 0.7)
 
 
 SPLITS = [("llama", 4096), ("llama", 1), ("cohere", 60), ("qwen2", 50)]
@@ -78,13 +78,13 @@ CASES = [
 @pytest.mark.parametrize(("keys", "split"), [*zip(CASES, cycle(SPLITS)), (CASES[5], SPLITS[0])], ids=str)
 def test_a_step_equals_the_objective_written_out(tiny, keys, split):
     family, budget = split
-    learner, stock, batch, rows = prepared(tiny(family), budget, entropy="entropy_coef" in keys)
+    learner, stock, batch, records = prepared(tiny(family), budget, entropy="entropy_coef" in keys)
     updates, expected = recorded(learner), PAPERS[keys.get("name", "grpo")] | keys
     report = Grpo(AlgorithmConfig(rows_per_step=3, **keys), LIMIT).update(batch, Learners(learner))
-    assert_policy_updates(updates, report.metrics, stock, add_advantages(rows, expected), 0.7, **expected)
+    assert_policy_updates(updates, report.metrics, stock, add_advantages(records, expected), 0.7, **expected)
     advantages = [advantage for group in report.advantages for advantage in group]
     assert advantages.pop(2) is None
-    assert advantages == pytest.approx([row["advantage"] for row in rows], abs=1e-4)
+    assert advantages == pytest.approx([record["advantage"] for record in records], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -97,22 +97,20 @@ def test_a_step_equals_the_objective_written_out(tiny, keys, split):
         ({"target": 0.1, "horizon": 1}, 0.0, 0.8),
     ],
 )
-def test_the_controller_moves_the_weight_towards_its_target(settings, kl, factor):
-    controller = KlController(KlInRewardConfig(**settings), 0.5)
-    controller.observe(kl, completions=50)
-    assert controller.coef == pytest.approx(0.5 * factor, rel=1e-9)
+def test_the_kl_coefficient_adapts_toward_its_target(settings, kl, factor):
+    assert adapt_coef(0.5, kl, 50, KlInRewardConfig(**settings)) == pytest.approx(0.5 * factor, rel=1e-9)
 
 
 def test_the_next_step_is_penalized_with_the_adapted_weight(tiny):
-    learner, _, batch, rows = prepared(tiny())
+    learner, _, batch, records = prepared(tiny())
     learner.optimizer.step = lambda rate: None
-    kl = statistics.mean(ESTIMATORS["k3"](row["old"], row["reference"]).mean().item() for row in rows)
+    kl = statistics.mean(ESTIMATORS["k3"](record["old"], record["reference"]).mean().item() for record in records)
     keys = {"advantage": "centered", "kl_in_reward": {"coef": 0.5, "target": kl / 1.1, "horizon": 22}}
     algorithm = Grpo(AlgorithmConfig(**keys), LIMIT)
     first, second = (algorithm.update(batch, Learners(learner)) for _ in range(2))
     assert (first.metrics["kl_in_reward_coef"], first.metrics["kl"]) == pytest.approx((0.5, kl), rel=1e-3)
     assert second.metrics["kl_in_reward_coef"] == pytest.approx(0.525, rel=1e-3)
-    expected = [row["advantage"] for row in add_advantages(rows, keys | {"kl_in_reward": {"coef": 0.525}})]
+    expected = [record["advantage"] for record in add_advantages(records, keys | {"kl_in_reward": {"coef": 0.525}})]
     assert second.advantages[2] == pytest.approx(expected[-4:], abs=1e-3)
 
 

@@ -27,25 +27,25 @@ def learners_for(policy, budget=50):
     return Learners(*(make_learner(model, budget, lr=3e-3, max_grad_norm=0) for model in (policy, critic)))
 
 
-def stock_values(stock, weights, rows):
+def stock_values(stock, weights, records):
     """And the head, so that its gradient can be read."""
     head = {name: weights[name].detach().clone().requires_grad_() for name in ("value_weight", "value_bias")}
     set_weights(stock, {name: weight for name, weight in weights.items() if name not in head})
-    states = padded_pass(stock, [row["sample"] for row in rows])[2]
+    states = padded_pass(stock, [record["sample"] for record in records])[2]
     return [each @ head["value_weight"][0] + head["value_bias"] for each in states], head
 
 
-def add_advantages(rows, values, gamma, lam, kl_coef):
+def add_advantages(records, values, gamma, lam, kl_coef):
     """GAE as its defining sum, over the tokens that the model chose."""
-    for row, value in zip(rows, values, strict=True):
-        rewards = -kl_coef * w.ESTIMATORS["k3"](row["old"], row["reference"])
-        rewards[-1] += row["episode"].reward
+    for record, value in zip(records, values, strict=True):
+        rewards = -kl_coef * w.ESTIMATORS["k3"](record["old"], record["reference"])
+        rewards[-1] += record["episode"].reward
         errors = [r + gamma * after - now for r, now, after in zip(rewards, value, [*value[1:], 0], strict=True)]
         raw = [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
-        row |= {"value": value.detach(), "raw": torch.stack(raw).detach()}
-    every = torch.cat([row["raw"] for row in rows])
-    for row in rows:
-        row |= {"advantage": (row["raw"] - every.mean()) / every.std(), "return": row["raw"] + row["value"]}
+        record |= {"value": value.detach(), "raw": torch.stack(raw).detach()}
+    every = torch.cat([record["raw"] for record in records])
+    for record in records:
+        record |= {"advantage": (record["raw"] - every.mean()) / every.std(), "return": record["raw"] + record["value"]}
 
 
 @pytest.mark.parametrize(
@@ -68,22 +68,22 @@ def test_a_step_equals_ppo_written_out_with_masked_tokens_in_the_middle(tiny, fa
     learners = learners_for(policy, budget)
     set_weights(stock, w.leave_the_start(learners.policy).weights())
     batch = w.make_batch(stock, holes=True)
-    rows = w.rows_of(batch, stock, start)
-    values, _ = stock_values(backbone, learners.critic.weights(), rows)
+    records = w.records_of(batch, stock, start)
+    values, _ = stock_values(backbone, learners.critic.weights(), records)
     add_advantages(
-        rows, values, critic.get("gamma", 1), critic.get("lam", 1), keys.get("kl_in_reward", {}).get("coef", 0)
+        records, values, critic.get("gamma", 1), critic.get("lam", 1), keys.get("kl_in_reward", {}).get("coef", 0)
     )
     policy_updates, critic_updates = map(recorded, learners.trained)
 
     metrics = Ppo(AlgorithmConfig(name="ppo", rows_per_step=3, **keys), w.LIMIT).update(batch, learners).metrics
 
-    w.assert_policy_updates(policy_updates, metrics, stock, rows, **keys)
+    w.assert_policy_updates(policy_updates, metrics, stock, records, **keys)
     losses, clip, was_clipped = [], critic.get("value_clip", 0.5), False
-    for (weights, found), part in zip(critic_updates, w.mini_batches(rows, **keys), strict=True):
+    for (weights, found), part in zip(critic_updates, w.mini_batches(records, **keys), strict=True):
         (values, head), terms = stock_values(backbone, weights, part), []
-        for row, value in zip(part, values, strict=True):
-            near = row["value"] + (value - row["value"]).clamp(-clip, clip)
-            free, clipped = (value - row["return"]) ** 2, (near - row["return"]) ** 2
+        for record, value in zip(part, values, strict=True):
+            near = record["value"] + (value - record["value"]).clamp(-clip, clip)
+            free, clipped = (value - record["return"]) ** 2, (near - record["return"]) ** 2
             terms.append(torch.max(free, clipped) / 2)
             was_clipped |= bool((clipped > free + 1e-3).any())
         losses.append(w.average(terms, keys.get("loss_average", "token")))
@@ -91,7 +91,7 @@ def test_a_step_equals_ppo_written_out_with_masked_tokens_in_the_middle(tiny, fa
         assert_same_gradients(found, gradients(backbone) | {name: weight.grad for name, weight in head.items()})
     assert was_clipped == ("value_clip" in critic)
     assert metrics["value_loss"] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
-    errors, returns = (torch.cat([row[name] for row in rows]) for name in ("raw", "return"))
+    errors, returns = (torch.cat([record[name] for record in records]) for name in ("raw", "return"))
     assert metrics["value_explained"] == pytest.approx(1 - (errors.var() / returns.var()).item(), abs=1e-3)
 
 

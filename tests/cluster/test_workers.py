@@ -1,4 +1,4 @@
-"""Whole runs on real Ray workers and real collectives, beside the same runs in one process."""
+"""Whole runs on real Ray workers and real collectives, compared with the same runs in one process."""
 
 import os
 import signal
@@ -29,43 +29,45 @@ GENTLE = {"optimizer": {"lr": 1e-3}}
 
 
 @pytest.fixture(scope="module")
-def crew():
+def actors():
     """One Ray, whose workers serve run after run, since each takes seconds to import torch."""
     from trimtab.cluster.actor import WorkerActor
     from trimtab.cluster.connection import start_local_ray
     from trimtab.cluster.rpc import WorkerHandle, call_all
-    from trimtab.cluster.worker import Worker
+    from trimtab.cluster.worker import ClusterWorker
 
     def small_buckets(_):
         from trimtab.parallel import mesh
 
         mesh.BUCKET_BYTES = 2**14
 
-    class Crew(list):
+    class ActorPool(list):
         def fresh(self, count):
             while len(self) < count:
                 self.append(WorkerHandle(ray.remote(num_cpus=0)(WorkerActor).remote(), "here", "127.0.0.1"))
                 self[-1].actor.call.remote(cloudpickle.dumps(small_buckets))
-            return [replace(member, usable=True, told=set()) for member in self[:count]]
+            return [replace(worker, usable=True, seen_logs=set()) for worker in self[:count]]
 
-        def ask(self, number, call):
+        def run_on(self, number, call):
             return call_all(self.fresh(number + 1)[number:], call)[0]
 
         @contextmanager
-        def hired(self, count, each):
-            members = self.fresh(count)
+        def start_actors(self, count, bundle):
+            workers = self.fresh(count)
             try:
-                yield members
+                yield workers
             finally:
-                leaving = [m.actor.call.remote(cloudpickle.dumps(Worker.leave)) for m in members if not m.usable]
+                leaving = [
+                    m.actor.call.remote(cloudpickle.dumps(ClusterWorker.shutdown)) for m in workers if not m.usable
+                ]
                 for reference in leaving:
                     with suppress(ray.exceptions.RayError):
                         ray.get(reference, timeout=60)
-                self[:count] = [kept for kept, member in zip(self, members, strict=False) if not member.fate]
+                self[:count] = [kept for kept, worker in zip(self, workers, strict=False) if not worker.failure]
 
     with start_local_ray(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trimtab.cluster.launch.start_actors", (workers := Crew()).hired)
-        yield workers
+        patch.setattr("trimtab.cluster.launch.start_actors", (pool := ActorPool()).start_actors)
+        yield pool
 
 
 def weights_of(run):
@@ -74,20 +76,20 @@ def weights_of(run):
 
 def assert_alike(run, other):
     """The very same samples, and numbers that agree to rounding."""
-    for ours, theirs in zip(lines("samples", run), lines("samples", other), strict=True):
-        assert ours | {"advantage": 0} == theirs | {"advantage": 0}
-    for ours, theirs in zip(lines("metrics", run), lines("metrics", other), strict=True):
-        assert ours["grad_norm"] > 0
-        for name in filter(theirs.get, ("loss", "grad_norm", "value_loss", "kl", "entropy")):
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name
-    ours, theirs = weights_of(run), weights_of(other)
-    assert ours.keys() == theirs.keys()
+    for actual, expected in zip(lines("samples", run), lines("samples", other), strict=True):
+        assert actual | {"advantage": 0} == expected | {"advantage": 0}
+    for actual, expected in zip(lines("metrics", run), lines("metrics", other), strict=True):
+        assert actual["grad_norm"] > 0
+        for name in filter(expected.get, ("loss", "grad_norm", "value_loss", "kl", "entropy")):
+            assert actual[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
+    actual, expected = weights_of(run), weights_of(other)
+    assert actual.keys() == expected.keys()
     # Adam turns the rounding of a gradient that is next to nothing into a whole step, here and there.
-    assert np.mean(np.concatenate([np.abs(ours[name] - theirs[name]).ravel() for name in ours]) < 1e-5) > 0.99
+    assert np.mean(np.concatenate([np.abs(actual[name] - expected[name]).ravel() for name in actual]) < 1e-5) > 0.99
     assert (summary(run)["eval_after"] or 0) == pytest.approx(summary(other)["eval_after"] or 0, rel=1e-4)
 
 
-def beside_one_process(recipe, resources, **changes):
+def assert_matches_one_process(recipe, resources, **changes):
     run = changes.pop("run", {})
     trimtab.train(recipe(run=run | {"dir": "alone"}, **changes))
     trimtab.train(recipe(run=run, resources=resources, **changes))
@@ -106,20 +108,20 @@ def beside_one_process(recipe, resources, **changes):
     ],
     ids=str,
 )
-def test_each_layout_draws_the_samples_of_one_process_and_learns_the_same(crew, recipe, resources, tuning):
+def test_each_layout_draws_the_samples_of_one_process_and_learns_the_same(actors, recipe, resources, tuning):
     algorithm = {"rows_per_step": 3, "kl_coef": 0.05}
-    beside_one_process(recipe, resources, tuning={"method": tuning}, algorithm=algorithm, **SCORED, **GENTLE)
+    assert_matches_one_process(recipe, resources, tuning={"method": tuning}, algorithm=algorithm, **SCORED, **GENTLE)
     assert all(line["logprob_gap"] < 1e-4 for line in lines("metrics"))
 
 
 @pytest.mark.parametrize(("name", "resources"), [("ppo", TWO), ("ppo", SHARDED), ("distill", SHARDED)], ids=str)
-def test_a_critic_and_a_teacher_work_there(crew, recipe, tiny, name, resources):
+def test_a_critic_and_a_teacher_work_on_ray(actors, recipe, tiny, name, resources):
     teacher = {"teacher": str(tiny(seed=1))} if name == "distill" else {}
-    beside_one_process(recipe, resources, algorithm={"name": name} | teacher, **GENTLE)
+    assert_matches_one_process(recipe, resources, algorithm={"name": name} | teacher, **GENTLE)
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
-def test_rows_are_learned_there(crew, tiny, name):
+def test_sft_and_dpo_work_on_ray(actors, tiny, name):
     keys = ["completion"] if name == "sft" else ["chosen", "rejected"]
     rows = [{"prompt": f"Row {n}"} | {key: key[: n % 5 + 1] * 2 for key in keys} for n in range(10)]
 
@@ -133,10 +135,10 @@ def test_rows_are_learned_there(crew, tiny, name):
             "resources": {"device": "cpu"} | (resources or {}),
         }
 
-    beside_one_process(recipe, SHARDED)
+    assert_matches_one_process(recipe, SHARDED)
 
 
-def test_an_environment_takes_its_turns_there(crew, recipe):
+def test_an_environment_takes_its_turns_on_ray(actors, recipe):
     class Letters(Env):
         turns = 0
 
@@ -147,13 +149,13 @@ def test_an_environment_takes_its_turns_there(crew, recipe):
             self.turns += 1
             return Reply("More", sum("a" <= c <= "z" for c in message["content"]) / 8, done=self.turns == 3)
 
-    beside_one_process(recipe, TWO, reward=None, env={"use": Letters, "max_tokens": 150})
+    assert_matches_one_process(recipe, TWO, reward=None, env={"use": Letters, "max_tokens": 150})
     assert all(line["turns"] == 3 for line in lines("metrics"))
 
 
-def test_sampling_while_learning_gives_the_run_of_one_process_and_resumes_exactly(crew, recipe, monkeypatch):
+def test_sampling_while_learning_gives_the_run_of_one_process_and_resumes_exactly(actors, recipe, monkeypatch):
     stale = {"algorithm": {"staleness": 1, "kl_coef": 0.05}, "data": {"eval": 0.4}, "eval": {"every": 2}}
-    beside_one_process(recipe, SPLIT, run={"steps": 4}, **stale)
+    assert_matches_one_process(recipe, SPLIT, run={"steps": 4}, **stale)
     broken = recipe(resources=SPLIT, run={"steps": 4, "dir": "broken"}, **stale)
     on_call(monkeypatch, MetricsLogger, "show", 2, raising(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
@@ -163,7 +165,7 @@ def test_sampling_while_learning_gives_the_run_of_one_process_and_resumes_exactl
     assert outcome("broken") == outcome("run")
 
 
-def test_a_reward_that_breaks_while_the_learners_work_loses_no_step(crew, recipe):
+def test_a_reward_that_breaks_while_the_learners_work_loses_no_step(actors, recipe):
     calls = []
 
     def breaking(completion):
@@ -176,7 +178,7 @@ def test_a_reward_that_breaks_while_the_learners_work_loses_no_step(crew, recipe
     assert checkpoints() == [2]
 
 
-def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(crew, recipe, capsys):
+def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(actors, recipe, capsys):
     full = {"tuning": {"method": "full"}, "data": {"eval": 0.4}, "eval": {"every": 1}} | GENTLE
     trimtab.train(recipe(run={"dir": "alone", "steps": 3}, **full))
     trimtab.train(recipe(resources=SHARDED, run={"save_every": 1}, **full))
@@ -188,33 +190,33 @@ def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(crew, recipe
 
 
 def fail_in_update(number, action):
-    """For a worker to run. The fault comes once, between the forward and the backward pass."""
+    """Return a call that makes a worker fail once, between the forward and the backward pass."""
 
     def install(_):
         from trimtab.learner.distributed import DistributedLearner
 
-        def values(learner, samples):
+        def loss_inputs(learner, *arguments):
             if learner.updates == number - 1:
-                del DistributedLearner._values
+                del DistributedLearner._loss_inputs
                 action()
-            return super(DistributedLearner, learner)._values(samples)
+            return super(DistributedLearner, learner)._loss_inputs(*arguments)
 
-        DistributedLearner._values = values
+        DistributedLearner._loss_inputs = loss_inputs
 
     return install
 
 
-def test_a_workers_exception_reaches_the_user_with_its_traceback(crew, recipe):
+def test_a_workers_exception_reaches_the_user_with_its_traceback(actors, recipe):
     def divide_by_zero():
         return 1 / 0
 
-    crew.ask(1, fail_in_update(1, divide_by_zero))
+    actors.run_on(1, fail_in_update(1, divide_by_zero))
     with pytest.raises(TrimtabError, match=r"(?s)worker 1 failed.\nTraceback.*in divide_by_zero.*ZeroDivisionError"):
         trimtab.train(recipe(resources=SHARDED))
     assert summary()["status"] == "failed"
 
 
-def test_a_workers_full_disk_leaves_the_checkpoint_before_whole(crew, recipe):
+def test_a_workers_full_disk_leaves_the_checkpoint_before_whole(actors, recipe):
     def install(_):
         from trimtab.learner.checkpoint import LearnerCheckpoint
 
@@ -226,16 +228,16 @@ def test_a_workers_full_disk_leaves_the_checkpoint_before_whole(crew, recipe):
 
         original, LearnerCheckpoint.write = LearnerCheckpoint.write, write
 
-    crew.ask(1, install)
+    actors.run_on(1, install)
     with pytest.raises(TrimtabError, match=r"Step 2 could not be saved.*No space left on device, in worker 1"):
         trimtab.train(recipe(resources=SHARDED, run={"save_every": 1, "keep": 1}))
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001"]
 
 
-def test_a_worker_killed_in_mid_step_costs_no_record(crew, recipe):
+def test_a_worker_killed_in_mid_step_costs_no_record(actors, recipe):
     run = {"steps": 5, "save_every": 2}
     trimtab.train(recipe(resources=SHARDED, run=run | {"dir": "unbroken"}, data={"eval": 0.4}))
-    crew.ask(1, fail_in_update(4, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    actors.run_on(1, fail_in_update(4, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     trimtab.train(recipe(resources=SHARDED, run=run, data={"eval": 0.4}))
     assert "Restarting from step 3 (1 of 3): worker 1 has died." in Path("run/train.log").read_text()
     assert outcome("run") == outcome("unbroken")

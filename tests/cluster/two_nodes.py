@@ -75,12 +75,12 @@ def main():
         found["wrong token"] = refusal(recipe)
     show = MetricsLogger.show
 
-    def show_and_cut(journal, metrics, view):
-        show(journal, metrics, view)
+    def show_and_cut(logger, metrics, view):
+        show(logger, metrics, view)
         if metrics["step"] == 3 and "before" not in found:
             while not Path("run/checkpoints/step-000002").exists():
                 time.sleep(0.1)
-            found["before"] = list(journal.memory.worker_peak_bytes)
+            found["before"] = list(logger.memory.worker_peak_bytes)
             subprocess.run(CUT, check=True)
             start_node(HEAD, f"--address={ADDRESS}")  # As an autoscaler would.
 

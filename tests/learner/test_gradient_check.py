@@ -134,7 +134,7 @@ def test_a_trained_vision_encoder_needs_a_gradient_only_where_there_is_an_image(
         learner.step([seen_sample("idefics3")], likelihood)
 
 
-def test_an_output_layer_inside_a_larger_head_is_not_taken_for_a_cut():
+def test_an_lm_head_inside_a_larger_head_is_not_taken_for_a_cut():
     config = BertConfig(vocab_size=272, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, is_decoder=True)
     policy = Policy(add_adapter(BertLMHeadModel(config), TuningConfig(rank=2, alpha=2)), capabilities=Capabilities())
     assert make_learner(policy).step(few_samples(), likelihood).grad_norm > 0

@@ -11,17 +11,17 @@ from trimtab.learner.offload import make_disk_store, make_host_store
 PARTS = ("activations", "optimizer", "weights")
 
 
-def trained(folder, tuning, options, offload=(), make_shelf=None):
+def trained(folder, tuning, options, offload=(), make_store=None):
     """The weights and the reference's scores after two updates with a checkpoint between, and what was moved."""
     moved, samples = [], group_samples(completions=(12, 5))
 
-    def shelves():
-        shelf = make_shelf()
-        return lambda tensor: moved.append(tensor.nbytes) or shelf(tensor)
+    def make_counting_store():
+        store = make_store()
+        return lambda tensor: moved.append(tensor.nbytes) or store(tensor)
 
     for resumed in (False, True):
         policy, duties = make_policy(folder, **tuning), LearnerConfig(keep_reference=True)
-        learner = make_learner(policy, 25, offload=offload, make_store=shelves, duties=duties, **options)
+        learner = make_learner(policy, 25, offload=offload, make_store=make_counting_store, duties=duties, **options)
         if resumed:
             learner.load(Path())
         learner.step(samples, lambda logprobs, _: (-logprobs.sum() / 60, {}))
@@ -44,8 +44,8 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
     weights, scores, moved = trained(tiny(family), tuning, options)
     assert not moved
     for offload in choices:
-        for make_shelf in (make_host_store, lambda: make_disk_store(tmp_path)):
-            found, reference, moved = trained(tiny(family), tuning, options, offload, make_shelf)
+        for make_store in (make_host_store, lambda: make_disk_store(tmp_path)):
+            found, reference, moved = trained(tiny(family), tuning, options, offload, make_store)
             assert moved
             torch.testing.assert_close(found, weights, atol=0, rtol=0)
             np.testing.assert_array_equal(reference, scores)
@@ -54,5 +54,5 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
 def test_a_tensor_comes_back_with_its_strides(tmp_path):
     """CUDA's memory-efficient attention takes those of its saved output for granted."""
     output = torch.randn(1, 5, 3, 8).transpose(1, 2)
-    for shelf in (make_host_store(), make_disk_store(tmp_path)):
-        torch.testing.assert_close(shelf(output).get(), output, atol=0, rtol=0, check_stride=True)
+    for store in (make_host_store(), make_disk_store(tmp_path)):
+        torch.testing.assert_close(store(output).get(), output, atol=0, rtol=0, check_stride=True)

@@ -16,7 +16,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.learner import learner as local
 from trimtab.learner.optimizer import STATE_KINDS, MixedPrecisionAdamW
-from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.algorithm import AlgorithmConfig, OptimizerConfig
 
 
 def stepped(folder, dtype, factor):
@@ -33,7 +33,7 @@ def stepped(folder, dtype, factor):
 def test_float16_keeps_gradients_that_it_would_lose_without_a_loss_scale(tiny, monkeypatch):
     expected = stepped(tiny(), "float32", 1e-6)[-1]
     assert_same_gradients(stepped(tiny(), "float16", 1e-6)[-1], expected, 0.02)
-    monkeypatch.setattr(local, "_FIRST_LOSS_SCALE", 1.0)
+    monkeypatch.setattr(local, "_INITIAL_LOSS_SCALE", 1.0)
     with pytest.raises(AssertionError):
         assert_same_gradients(stepped(tiny(), "float16", 1e-6)[-1], expected, 0.3)
 
@@ -52,7 +52,7 @@ def test_an_overflow_costs_another_pass_and_no_update_and_is_remembered(tiny, tm
 
 def test_the_loss_scale_grows_back_but_not_without_end(tiny, monkeypatch):
     """Steps without signal never overflow, however large it gets."""
-    monkeypatch.setattr(local, "_UPDATES_TO_DOUBLE", 1)
+    monkeypatch.setattr(local, "_LOSS_SCALE_GROWTH_INTERVAL", 1)
     learner, scales = make_learner(make_policy(tiny(), dtype="float16")), []
     for _ in range(12):
         learner.step([], None)
@@ -87,7 +87,7 @@ def test_eight_bit_adamw_tracks_torchs_with_a_quarter_of_the_state():
 
 
 def test_eight_bit_adamw_throws_no_weight_far_when_a_small_gradient_is_followed_by_none(monkeypatch):
-    """The CPU kernel never rounds to 0. A stand-in takes the nearest level, as the format allows."""
+    """The CPU kernel never rounds to 0. This fake one takes the nearest level, as the format allows."""
     pytest.importorskip("bitsandbytes")
 
     def nearest(tensor, levels, block):
@@ -117,7 +117,7 @@ def test_an_overflow_of_float16_is_blamed_on_it_in_sampling_and_in_learning(tiny
     assert generate(make_sampler(overflowing(tiny(family), "float32")), asked)
     with pytest.raises(TrimtabError, match=blame) as sampling:
         generate(make_sampler(overflowing(tiny(family), "float16")), asked)
-    learner, algorithm = make_learner(overflowing(tiny(family), "float16")), BaseAlgorithm()
+    learner, algorithm = make_learner(overflowing(tiny(family), "float16")), BaseAlgorithm(AlgorithmConfig())
     with pytest.raises(TrimtabError, match=blame) as learning:
         for _ in range(3):
             algorithm.step(learner, group_samples(prompts=(2,)), lambda logprobs, _: (-logprobs.mean(), {}))

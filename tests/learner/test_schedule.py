@@ -20,7 +20,7 @@ from trimtab.recipe.algorithm import OptimizerConfig
 )
 def test_the_rate_of_each_step_is_shared_by_its_updates(settings, rates):
     schedule = LRSchedule(OptimizerConfig(lr=1, **settings), steps=len(rates), updates_per_step=2)
-    assert [schedule.rate(update) for update in range(2 * len(rates))] == pytest.approx(
+    assert [schedule.lr(update) for update in range(2 * len(rates))] == pytest.approx(
         [rate for rate in rates for _ in range(2)]
     )
 

@@ -28,7 +28,7 @@ from trimtab.parallel.mesh import Mesh
 from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.schema import TuningConfig
 
-PATIENCE = timedelta(seconds=120)
+TIMEOUT = timedelta(seconds=120)
 _IMPORTED_LATE = ("pytest", "bitsandbytes", "transformers.models.llama.modeling_llama")
 
 
@@ -45,10 +45,10 @@ class Job:
     folder: object
     tuning: dict = field(default_factory=dict)
     role: str = "policy"
-    duties: LearnerConfig = field(default_factory=lambda: LearnerConfig(temperature=0.8, keep_reference=True))
+    config: LearnerConfig = field(default_factory=lambda: LearnerConfig(temperature=0.8, keep_reference=True))
     optimizer: dict = field(default_factory=dict)
 
-    def subject(self):
+    def model_arguments(self):
         files = locate_model(str(self.folder), None)
         tuning = resolve_lora_config(TuningConfig(**{"dtype": "float32"} | self.tuning), files)
         return files, read_model_spec(files, False), tuning
@@ -57,15 +57,15 @@ class Job:
         """`ALONE` gets the learner that knows nothing of ranks."""
         options = {"seed": 0, "longest": 256, "role": self.role}
         if settings is ALONE:
-            model, kinds = load_policy(*self.subject(), device="cpu", **options), (LocalLearner, LocalTeacher)
+            model, kinds = load_policy(*self.model_arguments(), device="cpu", **options), (LocalLearner, LocalTeacher)
         else:
-            mesh = Mesh(settings.dims, "cpu", PATIENCE, offload_weights="weights" in settings.learner.offload)
-            model = load_sharded_model(*self.subject(), mesh, **options)
+            mesh = Mesh(settings.dims, "cpu", TIMEOUT, offload_weights="weights" in settings.learner.offload)
+            model = load_sharded_model(*self.model_arguments(), mesh, **options)
             kinds = DistributedLearner, DistributedTeacher
         if self.role == "teacher":
-            return kinds[1](model, settings.learner, temperature=self.duties.temperature)
+            return kinds[1](model, settings.learner, temperature=self.config.temperature)
         return kinds[0](
-            model, LRSchedule(OptimizerConfig(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.duties
+            model, LRSchedule(OptimizerConfig(**{"lr": 1e-2} | self.optimizer)), settings.learner, self.config
         )
 
     def but(self, **changes):
@@ -73,28 +73,28 @@ class Job:
 
 
 def whole_weights(learner):
-    buckets = learner.whole_weights() if isinstance(learner, DistributedLearner) else [learner.weights()]
+    buckets = learner.gather_weights() if isinstance(learner, DistributedLearner) else [learner.weights()]
     return {name: weight.detach().clone() for bucket in buckets for name, weight in bucket.items()}
 
 
 class Pool:
-    """They are forked from one that has done the imports."""
+    """Four rank processes, forked from one that has done the imports."""
 
     def __init__(self, folder):
-        self._folder, self._calls, self._members = folder, 0, []
+        self._folder, self._calls, self._processes = folder, 0, []
 
     def run(self, settings, function, *arguments):
         """What `function(settings, *arguments)` gives on each rank."""
         if settings is ALONE:
             return [function(settings, *arguments)]
-        self._members = self._members or self._start()
+        self._processes = self._processes or self._start()
         self._calls += 1
-        pipes, results = [pipe for _, pipe in self._members[: settings.dims.workers]], {}
+        pipes, results = [pipe for _, pipe in self._processes[: settings.dims.workers]], {}
         for rank, pipe in enumerate(pipes):
             pipe.send_bytes(cloudpickle.dumps((self._folder / str(self._calls), rank, settings, function, arguments)))
         try:
             while waiting := [pipe for pipe in pipes if pipe not in results]:
-                ready = wait(waiting, 2 * PATIENCE.total_seconds())
+                ready = wait(waiting, 2 * TIMEOUT.total_seconds())
                 assert ready, "The ranks hang."
                 for pipe in ready:
                     results[pipe], error = cloudpickle.loads(pipe.recv_bytes())
@@ -105,20 +105,20 @@ class Pool:
         return [results[pipe] for pipe in pipes]
 
     def close(self):
-        for process, _ in self._members:
+        for process, _ in self._processes:
             process.kill()
             process.join()
-        self._members = []
+        self._processes = []
 
     def _start(self):
-        context, members = multiprocessing.get_context("forkserver"), []
+        context, processes = multiprocessing.get_context("forkserver"), []
         context.set_forkserver_preload([__name__, "tests.model_support", *_IMPORTED_LATE])
         for _ in range(4):
-            ours, theirs = context.Pipe()
-            members.append((context.Process(target=_serve, args=(theirs,), daemon=True), ours))
-            members[-1][0].start()
-            theirs.close()
-        return members
+            parent_end, child_end = context.Pipe()
+            processes.append((context.Process(target=_serve, args=(child_end,), daemon=True), parent_end))
+            processes[-1][0].start()
+            child_end.close()
+        return processes
 
 
 def _serve(pipe):
@@ -130,7 +130,7 @@ def _serve(pipe):
         try:
             file, rank, settings, function, arguments = cloudpickle.loads(call)
             store = dist.FileStore(str(file), settings.dims.workers)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=settings.dims.workers, timeout=PATIENCE)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=settings.dims.workers, timeout=TIMEOUT)
             answer = cloudpickle.dumps((function(settings, *arguments), None))
             dist.barrier()
             dist.destroy_process_group()

@@ -95,7 +95,7 @@ def test_eight_bit_moments_resume_exactly_under_their_layout_and_closely_under_a
         ("llama", layout(2), {"rank": 2}),
     ],
 )
-def test_an_export_from_pieces_is_that_of_one_process(pool, tiny, tmp_path, family, settings, tuning):
+def test_an_export_from_slices_is_that_of_one_process(pool, tiny, tmp_path, family, settings, tuning):
     def export(settings, folder):
         learner = job.build(settings)
         learner.load(tmp_path)
@@ -116,7 +116,7 @@ def test_an_export_from_pieces_is_that_of_one_process(pool, tiny, tmp_path, fami
 def test_one_ranks_infinite_gradient_is_skipped_by_all(pool, tiny):
     def attempt(settings, job):
         learner = job.build(settings)
-        before, factor = whole_weights(learner), math.inf if learner.part.mesh.rank == 1 else 1
+        before, factor = whole_weights(learner), math.inf if learner.model.mesh.rank == 1 else 1
         update = learner.step(group_samples(), lambda logprobs, _: (logprobs.sum() * factor, {}))
         torch.testing.assert_close(whole_weights(learner), before, atol=0, rtol=0)
         return update.grad_norm

@@ -62,7 +62,7 @@ def learn(settings, job, batches, loss):
     def record(rate):
         own = learner.optimizer.gradients
         is_split = isinstance(learner, DistributedLearner)
-        buckets = learner.part.gathered(start, own.__getitem__, torch.float32) if is_split else [own]
+        buckets = learner.model.gather(start, own.__getitem__, torch.float32) if is_split else [own]
         found[-1]["gradients"] = {name: tensor.clone() for bucket in buckets for name, tensor in bucket.items()}
         step(rate)
 
@@ -79,10 +79,10 @@ def assert_as_one_process(pool, settings, job, batches=None, loss=curved, tolera
     arguments = job, batches or uneven_then_one(), loss
     expected = learn(ALONE, *arguments)
     for rank in pool.run(settings, learn, *arguments):
-        for ours, theirs in zip(rank, expected, strict=True):
-            assert_same_gradients(ours["gradients"], theirs["gradients"], tolerance)
-            torch.testing.assert_close(ours["scores"], theirs["scores"], atol=2 * tolerance, rtol=tolerance)
-            first, second = ours["update"], theirs["update"]
+        for actual, reference in zip(rank, expected, strict=True):
+            assert_same_gradients(actual["gradients"], reference["gradients"], tolerance)
+            torch.testing.assert_close(actual["scores"], reference["scores"], atol=2 * tolerance, rtol=tolerance)
+            first, second = actual["update"], reference["update"]
             assert (first.loss, first.grad_norm) == pytest.approx((second.loss, second.grad_norm), rel=tolerance)
             outputs = [np.sort(update.statistics["outputs"]) for update in (first, second)]
             np.testing.assert_allclose(*outputs, atol=2 * tolerance, rtol=tolerance)
@@ -101,7 +101,7 @@ def test_each_family_of_the_fast_path_can_have_its_matrices_split(pool, tiny, fa
 
 
 @pytest.mark.parametrize("family", PLAIN)
-def test_models_of_the_plain_path_can_be_sharded(pool, tiny, family):
+def test_models_of_the_slow_path_can_be_sharded(pool, tiny, family):
     assert_as_one_process(pool, layout(2, sharding=True, budget=64), Job(tiny(family), FULL))
 
 
@@ -129,15 +129,15 @@ def test_a_critic_learns_as_in_one_process(pool, tiny, name, tuning):
     assert_as_one_process(pool, LAYOUTS[name], Job(tiny("qwen2"), tuning, "critic"))
 
 
-def test_a_pair_is_never_parted(pool, tiny):
+def test_a_pair_is_never_split(pool, tiny):
     samples, job = group_samples(prompts=(14, 9, 3), completions=(12, 5)), Job(tiny(), LORA)
-    job = job.but(duties=replace(job.duties, pairs=True))
+    job = job.but(config=replace(job.config, pairs=True))
     assert_as_one_process(pool, LAYOUTS["sharded"], job, [samples, samples[:2]], preferred)
 
 
 def test_entropy_and_whole_modules_beside_an_adapter_get_their_gradients(pool, tiny):
     tuning = LORA | {"train_modules": ["lm_head", "norm", "o_proj"]}
-    job = Job(tiny("qwen2"), tuning, duties=LearnerConfig(entropy=True, keep_reference=True))
+    job = Job(tiny("qwen2"), tuning, config=LearnerConfig(entropy=True, keep_reference=True))
     assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1])
 
 
@@ -186,7 +186,7 @@ def test_a_teacher_scores_as_in_one_process(pool, tiny, name):
 
 def error_of_a_cut_graph(settings, job):
     learner = job.build(settings)
-    layers = learner.part.policy.model.model.layers
+    layers = learner.model.policy.model.model.layers
     layers[0].self_attn.q_norm.forward = torch.no_grad()(layers[0].self_attn.q_norm.forward)
     with pytest.raises(TrimtabError) as caught:
         learner.step(uneven_then_one()[1], curved)

@@ -8,7 +8,7 @@ from trimtab.parallel.validate import check_parallel_dims
 
 
 def reason(settings, folder, **tuning):
-    files, spec, tuning = Job(folder, tuning).subject()
+    files, spec, tuning = Job(folder, tuning).model_arguments()
     try:
         check_parallel_dims(settings.dims, spec, tuning, files)
     except InputError as error:

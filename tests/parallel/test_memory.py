@@ -18,8 +18,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 def live_storages():
     """Of every tensor in the process, so that a copy which something forgot counts too."""
     gc.collect()
-    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter, DTensor))
-    return {(each._local_tensor if type(each) is DTensor else each).untyped_storage() for each in tensors}
+    tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter, DTensor))
+    return {(item._local_tensor if type(item) is DTensor else item).untyped_storage() for item in tensors}
 
 
 def held_between_steps(settings, job):
@@ -48,7 +48,7 @@ def test_a_learner_that_is_dropped_frees_its_model(pool, tiny):
     def is_freed(settings, job):
         learner = job.build(settings)
         learner.step(group_samples(prompts=(3,), completions=(2,)), lambda logprobs, _: (logprobs.sum(), {}))
-        weights = [weakref.ref(weight) for weight in learner.part.policy.parameters()]
+        weights = [weakref.ref(weight) for weight in learner.model.policy.parameters()]
         del learner
         gc.collect()
         return not any(weight() is not None for weight in weights)
@@ -71,7 +71,7 @@ def growth_while_loading(settings, small, large):
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the kernel's record of peak memory.")
 def test_no_rank_holds_the_whole_model_while_it_loads(pool, tiny):
     folder = tiny(hidden_size=256, intermediate_size=2048, num_hidden_layers=16)
-    jobs = [Job(each, {"rank": 1}) for each in (tiny(), folder)]
+    jobs = [Job(item, {"rank": 1}) for item in (tiny(), folder)]
     size = (folder / "model.safetensors").stat().st_size
     shares = [grown / size for grown in pool.run(layout(4, sharding=True), growth_while_loading, *jobs)]
     assert max(shares) < 0.6

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from tests.model_support import generate, make_policy, make_sampler
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.hardware.devices import has_float64
-from trimtab.sampler import sampling as drawing
+from trimtab.sampler import sampling
 from trimtab.sampler.model_runner import ModelRunner
 from trimtab.sampler.sampling import sample_tokens, uniforms_for
 
@@ -65,7 +65,7 @@ def test_decoding_has_few_shapes_no_float64_and_no_scan_of_the_cache(tiny, monke
         return drawn
 
     monkeypatch.setattr(ModelRunner, "_run_decode", watched)
-    monkeypatch.setattr(drawing, "has_float64", lambda _: has_float64(MPS))
+    monkeypatch.setattr(sampling, "has_float64", lambda _: has_float64(MPS))
     found = generate(make_sampler(policy, end_ids=ends, graphs=True, copy=False), asked)
     assert [each.ids.tolist() for each in found] == [each.ids.tolist() for each in expected]
     assert len({len(each.ids) for each in found}) > 1 and len(set(counts)) == 1

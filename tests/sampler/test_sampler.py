@@ -42,7 +42,7 @@ def tokens(completions):
 def test_logprobs_are_the_stock_ones_after_temperature_and_before_truncation(tiny, family):
     policy, asked = make_policy(tiny(family)), requests(SamplingParams(16, 0.6, top_k=100, top_p=0.9))
     completions = generate(make_sampler(policy, rows=5, end_ids=ENDS), asked)
-    assert len({len(completion.ids) for completion in completions}) > 1, "Rows must come and go."
+    assert len({len(completion.ids) for completion in completions}) > 1, "Sequences must come and go."
     assert_stock_agrees(stock_twin(tiny(family), policy), asked, completions)
 
 
@@ -55,7 +55,7 @@ def test_samples_do_not_depend_on_batching(tiny, family, plan):
     assert len(set(map(tuple, expected))) == len(expected)
 
 
-def test_a_shared_prefix_is_computed_once_and_a_finished_row_no_more(tiny):
+def test_a_shared_prefix_is_computed_once_and_a_finished_sequence_no_more(tiny):
     policy, seen = make_policy(tiny()), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
     lead = np.arange(30, 60)
@@ -70,7 +70,7 @@ def test_a_shared_prefix_is_computed_once_and_a_finished_row_no_more(tiny):
     assert sum(seen[1:]) == sum(len(completion.ids) for completion in completions)
 
 
-def test_a_waiting_row_takes_a_finished_ones_place_at_once(tiny):
+def test_a_waiting_sequence_takes_a_finished_ones_place_at_once(tiny):
     policy, seen = make_policy(tiny()), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
     asked = [GenerationRequest(np.array([9]), SamplingParams(length), (0, n)) for n, length in enumerate([6, 2, 2, 2])]

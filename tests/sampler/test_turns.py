@@ -71,13 +71,13 @@ def windowed(tiny):
     plan=st.fixed_dictionaries(
         {"rows": st.sampled_from([2, 64]), "cache": st.sampled_from([None, 30, 120]), "graphs": st.booleans()}
     ),
-    patience=st.sampled_from([0, 60]),
+    evict_after=st.sampled_from([0, 60]),
 )
-def test_any_episodes_under_any_plan_give_the_stock_numbers(windowed, episodes, plan, patience):
+def test_any_episodes_under_any_plan_give_the_stock_numbers(windowed, episodes, plan, evict_after):
     policy, stock = windowed
     sampler = make_sampler(policy, end_ids=ENDS, budget=20, copy=False, **plan)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduler, "EVICT_AFTER_SECONDS", patience)
+        patch.setattr(scheduler, "EVICT_AFTER_SECONDS", evict_after)
         played = play_all(
             *(
                 play(sampler, n, text(0, first), [text([n, size], size) for size in replies], pause, rewrite)

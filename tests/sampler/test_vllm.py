@@ -49,14 +49,14 @@ def wide(tiny, family="llama"):
     return tiny(family, head_dim=32, use_sliding_window=False, layer_types=None)
 
 
-def make_vllm(folder, method, spread):
+def make_vllm(folder, method, tp_size):
     files = locate_model(str(folder), None)
-    tuning, endings = (
+    tuning, stop_criteria = (
         resolve_lora_config(TuningConfig(method=method, dtype=DTYPE), files),
         StopCriteria(ENDS, tiny_tokenizer().decode),
     )
     spec, settings = read_model_spec(files, False), SamplerSettings(micro_batch_tokens=64, parallel_episodes=5)
-    return VllmSampler(files, spec, tuning, endings, settings, longest=90, devices=list(map(str, range(spread))))
+    return VllmSampler(files, spec, tuning, stop_criteria, settings, longest=90, devices=list(map(str, range(tp_size))))
 
 
 def requests(sampling_params):
@@ -91,7 +91,7 @@ def trained(policy):
 
 
 @pytest.mark.parametrize(
-    ("family", "method", "spread"),
+    ("family", "method", "tp_size"),
     [
         ("llama", "full", 1),
         pytest.param("llama", "lora", 1, marks=only_real),
@@ -99,8 +99,8 @@ def trained(policy):
         pytest.param("qwen3", "full", 2, marks=only_real),
     ],
 )
-def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, family, method, spread):
-    if 0 < GPUS < spread:
+def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, family, method, tp_size):
+    if 0 < GPUS < tp_size:
         pytest.skip("too few GPUs")
     monkeypatch.setattr("trimtab.sampler.vllm.weight_sync.BUCKET_BYTES", 20_000)
     folder = shutil.copytree(wide(tiny, family), tmp_path / "model")
@@ -116,7 +116,7 @@ def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, fami
         SamplingParams(12, 0.0),
         SamplingParams(12, 0.005),
     ]
-    with closing(make_vllm(folder, method, spread)) as sampler:
+    with closing(make_vllm(folder, method, tp_size)) as sampler:
         sampler.wake()
         sampler.load_weights(policy.trainable())
         stock = stock_twin(folder, policy)

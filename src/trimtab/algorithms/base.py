@@ -1,4 +1,4 @@
-"""What every algorithm does with a learner: give it values for its loss, step it, and watch for divergence."""
+"""The base class of the algorithms, with helpers that set token values and summarize updates."""
 
 import json
 import logging
@@ -14,17 +14,20 @@ import numpy as np
 from trimtab.core.errors import TrimtabError, not_finite_advice
 from trimtab.core.protocols import Learner, Loss
 from trimtab.core.records import Floats, Metrics, Sample, TokenValueName, UpdateResult
+from trimtab.recipe.algorithm import AlgorithmConfig
 
 log = logging.getLogger(__name__)
 
-_SKIPS_ALLOWED = 3
+_MAX_CONSECUTIVE_SKIPS = 3
 
 
 class BaseAlgorithm:
-    """The base of the algorithms. `state` goes into each checkpoint."""
+    """The base of every algorithm. It checkpoints `state`, and stops a run whose gradients stay infinite or NaN."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: AlgorithmConfig) -> None:
+        self.settings = settings
         self.state: dict[str, Any] = {"skips_in_a_row": {}}
+        """The contents of algorithm.json, so its keys are a file format."""
 
     def save(self, folder: Path) -> None:
         (folder / "algorithm.json").write_text(json.dumps(self.state))
@@ -33,35 +36,41 @@ class BaseAlgorithm:
         self.state = json.loads((folder / "algorithm.json").read_bytes())
 
     def step(self, learner: Learner, samples: Sequence[Sample], loss: Loss, role: str = "policy") -> UpdateResult:
-        update, skips = learner.step(samples, loss), self.state["skips_in_a_row"]
+        """Do one optimizer update of the policy or the critic, and count it if the learner had to skip it."""
+        update = learner.step(samples, loss)
+        skips = self.state["skips_in_a_row"]
         skips[role] = 0 if math.isfinite(update.grad_norm) else skips.get(role, 0) + 1
         gradient = "gradient" if role == "policy" else f"{role}'s gradient"
-        if skips[role] >= _SKIPS_ALLOWED:
+        if skips[role] >= _MAX_CONSECUTIVE_SKIPS:
             raise TrimtabError(
-                f"The {gradient} was not finite in {_SKIPS_ALLOWED} updates in a row, so the run has stopped. "
-                f"Its last checkpoint is kept. {not_finite_advice(update.dtype)}"
+                f"The {gradient} was not finite in {_MAX_CONSECUTIVE_SKIPS} updates in a row, so the run has stopped. "
+                "Its last checkpoint is kept.",
+                remedy=not_finite_advice(update.dtype),
             )
         if skips[role]:
             log.warning("The %s was not finite, so this update was skipped.", gradient)
         return update
 
 
-def summary(updates: Sequence[UpdateResult]) -> Metrics:
-    """No update at all, as while a critic warms up, counts as one that changed nothing."""
-    means = {name: fmean([getattr(u, name) for u in updates] or [0]) for name in ("loss", "grad_norm", "lr")}
+def summarize_updates(updates: Sequence[UpdateResult]) -> Metrics:
+    """Average the metrics of a step's updates. They are 0 if there was none, as while a critic warms up."""
+    means = {name: fmean([getattr(update, name) for update in updates] or [0]) for name in ("loss", "grad_norm", "lr")}
     return means | {"skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates)}
 
 
-def collected(updates: Sequence[UpdateResult], name: str) -> Floats:
-    return np.concatenate([np.zeros(0, np.float32), *(u.statistics[name] for u in updates if name in u.statistics)])
+def concat_statistic(updates: Sequence[UpdateResult], name: str) -> Floats:
+    """Return one of the loss's per-token statistics over all the updates, as [tokens]."""
+    arrays = [update.statistics[name] for update in updates if name in update.statistics]
+    return np.concatenate([np.zeros(0, np.float32), *arrays])
 
 
-def with_values(sample: Sample, name: TokenValueName, value: Floats | float) -> Sample:
-    """`value` is one number for all the tokens under the loss mask, or one for each of them."""
-    spread = np.zeros(len(sample.ids), dtype=np.float32)
-    spread[sample.loss_mask] = value
-    return replace(sample, values=replace(sample.values, **{name: spread}))
+def with_masked_values(sample: Sample, name: TokenValueName, value: Floats | float) -> Sample:
+    """Return a copy of the sample with `value` under its loss mask: one number for all those tokens, or one each."""
+    values = np.zeros(len(sample.ids), dtype=np.float32)
+    values[sample.loss_mask] = value
+    return replace(sample, values=replace(sample.values, **{name: values}))
 
 
 def with_scores(samples: Sequence[Sample], name: TokenValueName, scores: Sequence[Floats]) -> list[Sample]:
+    """Return copies of the samples that hold the result of a learner's or a teacher's `score` under `name`."""
     return [replace(s, values=replace(s.values, **{name: score})) for s, score in zip(samples, scores, strict=True)]

@@ -1,24 +1,23 @@
-"""On-policy distillation (Agarwal et al., 2024): a token is good if the teacher finds it likelier than the student."""
+"""On-policy distillation (Agarwal et al., 2024)."""
 
 from collections.abc import Sequence
 
-from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory, keep_scores, samples_of
+from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory, samples_of, set_scores
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Metrics
 
 
 class Distillation(OnPolicyAlgorithm):
-    """The gradient is that of each token's reverse KL, estimated from the token that was drawn."""
-
-    needs_reward = False
+    """Minimizes the per-token reverse KL to a teacher. A token's advantage is log p_teacher − log p_student."""
 
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
         assert learners.teacher
-        total, tokens = 0.0, 0
-        keep_scores(trajectories, "teacher_logprobs", learners.teacher.score(samples_of(trajectories)))
-        for each in trajectories:
-            advantages = each.masked_values("teacher_logprobs") - each.masked_values("rollout_logprobs")
-            each.advantage = float(advantages.mean())
-            each.set_token_values("advantages", advantages)
-            total, tokens = total - float(advantages.sum()), tokens + len(advantages)
-        return {"teacher_kl": total / tokens if tokens else None}
+        set_scores(trajectories, "teacher_logprobs", learners.teacher.score(samples_of(trajectories)))
+        total_kl, num_tokens = 0.0, 0
+        for trajectory in trajectories:
+            advantages = trajectory.masked_values("teacher_logprobs") - trajectory.masked_values("rollout_logprobs")
+            trajectory.advantage = float(advantages.mean())
+            trajectory.set_token_values("advantages", advantages)
+            total_kl -= float(advantages.sum())
+            num_tokens += len(advantages)
+        return {"teacher_kl": total_kl / num_tokens if num_tokens else None}

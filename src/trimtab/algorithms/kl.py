@@ -1,29 +1,27 @@
-"""The KL divergence from the starting policy: its estimators, and the weight of its penalty in the reward."""
-
-from dataclasses import dataclass
+"""The KL divergence from the reference policy: its estimators, and the coefficient of its penalty in the reward."""
 
 from torch import Tensor
 
 from trimtab.recipe.algorithm import KlInRewardConfig
 
-LARGEST_LOG_RATIO = 20.0
-_HORIZON = 10_000
+MAX_LOG_RATIO = 20.0
+_DEFAULT_HORIZON = 10_000
 
 
 def estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
-    """KL(p‖q) from tokens drawn from p, with d = log p − log q (Schulman, 2020). All are [tokens].
+    """Estimate KL(p‖q) from tokens sampled from p, with d = log p − log q (Schulman, 2020). All are [tokens].
 
     k1 = d, abs = |d|, k2 = d² / 2, and k3 = exp(−d) + d − 1, which is unbiased and never negative.
     """
     difference = logprobs - reference
     if estimator == "k3":
-        difference = difference.clamp(min=-LARGEST_LOG_RATIO)
+        difference = difference.clamp(min=-MAX_LOG_RATIO)
         return (-difference).expm1() + difference
     return {"k1": difference, "abs": difference.abs(), "k2": difference.square() / 2}[estimator]
 
 
 def loss_term(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
-    """The estimate as a term of the loss, whose gradient pulls the policy towards the reference. All are [tokens].
+    """Return the estimate as a loss term, whose gradient pulls the policy toward the reference. All are [tokens].
 
     The gradient of k1 itself is ∇log p, whose expectation is 0 wherever the reference is. So k1 keeps its value and
     takes the KL's score-function gradient, d · ∇log p, which is also that of k2.
@@ -34,15 +32,10 @@ def loss_term(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     return difference + difference * (logprobs - logprobs.detach())
 
 
-@dataclass
-class KlController:
-    """Fixed without a target, and otherwise adaptive (Ziegler et al., 2019)."""
-
-    settings: KlInRewardConfig
-    coef: float
-
-    def observe(self, kl: float, completions: int) -> None:
-        if target := self.settings.target:
-            error = min(0.2, max(-0.2, kl / target - 1))
-            # A batch beyond the horizon would overshoot, and in the end turn the weight negative.
-            self.coef *= 1 + error * min(1, completions / (self.settings.horizon or _HORIZON))
+def adapt_coef(coef: float, kl: float, completions: int, settings: KlInRewardConfig) -> float:
+    """Return the next step's coefficient: fixed without a target, and otherwise adaptive (Ziegler et al., 2019)."""
+    if not settings.target:
+        return coef
+    error = min(0.2, max(-0.2, kl / settings.target - 1))
+    # A batch larger than the horizon would overshoot, and in the end turn the coefficient negative.
+    return coef * (1 + error * min(1, completions / (settings.horizon or _DEFAULT_HORIZON)))

@@ -1,6 +1,8 @@
-"""Losses of what a model gives for each learned token. Every tensor is [tokens].
+"""The losses, and how they are normalized. Every tensor is [tokens], and holds only tokens under the loss mask.
 
-Each token comes with its share of the update's loss, `loss_weights`, so micro-batches only have to be added up.
+The loss is normalized once per mini-batch, before that is split. `loss_normalization_weights` gives each token a
+weight, and each loss here returns Σ weight · per-token loss. Micro-batches and ranks are then only added up, so neither
+gradient accumulation nor the parallel layout can change the gradient.
 """
 
 from collections.abc import Sequence
@@ -14,96 +16,115 @@ from trimtab.algorithms import kl
 from trimtab.core.protocols import LossInputs
 from trimtab.recipe.algorithm import AlgorithmConfig
 
-Statistics = dict[str, Tensor]
+LossOutput = tuple[Tensor, dict[str, Tensor]]
+"""A micro-batch's share of the loss, and per-token statistics by name."""
 
 
-def loss_normalization_weights(lengths: Sequence[int], average: str, longest: int | None = None) -> list[float]:
-    """The share of one token of each sequence of an update. `constant` is that of Dr. GRPO (Liu et al., 2025)."""
+def loss_normalization_weights(lengths: Sequence[int], average: str, max_new_tokens: int | None = None) -> list[float]:
+    """Return the weights that normalize the loss: for each of a mini-batch's N sequences, that of each of its tokens.
+
+    token: 1 / Σ lengths, as in DAPO (Yu et al., 2025).
+    sequence: 1 / (N · length), as in GRPO (Shao et al., 2024).
+    constant: 1 / (N · max_new_tokens), as in Dr. GRPO (Liu et al., 2025).
+    """
     if average == "token":
-        return [1 / sum(lengths)] * len(lengths) if lengths else []
-    return [1 / (len(lengths) * (longest if average == "constant" and longest else length)) for length in lengths]
+        total = sum(lengths)
+        return [1 / total for _ in lengths]
+    if average == "constant" and max_new_tokens:
+        return [1 / (len(lengths) * max_new_tokens) for _ in lengths]
+    return [1 / (len(lengths) * length) for length in lengths]
 
 
-def sum_within(values: Tensor, groups: Tensor) -> Tensor:
-    """For each token, the sum over the tokens with the same number in `groups`."""
-    return torch.zeros_like(values).index_add(0, groups, values).index_select(0, groups)
+def segment_sum(values: Tensor, segment_ids: Tensor) -> Tensor:
+    """Give each token the sum of `values` over all tokens with its segment id."""
+    return torch.zeros_like(values).index_add(0, segment_ids, values).index_select(0, segment_ids)
 
 
-def sequence_log_ratio(log_ratio: Tensor, sequences: Tensor) -> Tensor:
-    """The mean over each sequence, as in GSPO (Zheng et al., 2025)."""
-    return sum_within(log_ratio, sequences) / sum_within(torch.ones_like(log_ratio), sequences)
+def sequence_log_ratio(log_ratio: Tensor, sequence_ids: Tensor) -> Tensor:
+    """Give each token the mean log-ratio of its sequence, as in GSPO (Zheng et al., 2025)."""
+    return segment_sum(log_ratio, sequence_ids) / segment_sum(torch.ones_like(log_ratio), sequence_ids)
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """−min(r·A, clip(r)·A) of PPO (Schulman et al., 2017), and where the clip took effect."""
-    ratio = log_ratio.clamp(max=kl.LARGEST_LOG_RATIO).exp()
-    free, clipped = -ratio * advantages, -ratio.clamp(1 - low, 1 + high) * advantages
-    return torch.where(clipped > free, clipped, free), clipped > free
+    """Return −min(r·A, clip(r, 1 − low, 1 + high)·A) of PPO (Schulman et al., 2017), and where the clip took effect."""
+    ratio = log_ratio.clamp(max=kl.MAX_LOG_RATIO).exp()
+    unclipped = -ratio * advantages
+    clipped = -ratio.clamp(1 - low, 1 + high) * advantages
+    is_clipped = clipped > unclipped
+    return torch.where(is_clipped, clipped, unclipped), is_clipped
 
 
-def importance_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
-    """Truncated importance sampling (Ionides, 2008): the tokens came from the sampler, not quite from the learner."""
-    return (old - sampled).exp().clamp(max=cap)
+def importance_weights(old_logprobs: Tensor, rollout_logprobs: Tensor, cap: float) -> Tensor:
+    """Return min(π_old / π_rollout, cap), which is truncated importance sampling (Ionides, 2008).
+
+    It corrects for the mismatch between the sampler, which drew the tokens, and the learner.
+    """
+    return (old_logprobs - rollout_logprobs).exp().clamp(max=cap)
 
 
 @dataclass(frozen=True)
 class PolicyLoss:
+    """The policy-gradient loss: importance weight · clipped surrogate + kl_coef · KL − entropy_coef · entropy."""
+
     settings: AlgorithmConfig
 
-    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
-        assert inputs.rollout_logprobs is not None and inputs.advantages is not None and inputs.loss_weights is not None
-        settings = self.settings
-        old = outputs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
-        log_ratio = (
-            sequence_log_ratio(outputs - old, inputs.sequence_ids) if settings.ratio == "sequence" else outputs - old
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> LossOutput:
+        settings, logprobs = self.settings, outputs
+        old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
+        rollout_logprobs = inputs.require("rollout_logprobs")
+        log_ratio = logprobs - old_logprobs
+        if settings.ratio == "sequence":
+            log_ratio = sequence_log_ratio(log_ratio, inputs.sequence_ids)
+        loss, clipped = clipped_surrogate(
+            log_ratio, inputs.require("advantages"), settings.clip_low, settings.clip_high
         )
-        loss, clipped = clipped_surrogate(log_ratio, inputs.advantages, settings.clip_low, settings.clip_high)
-        loss = loss * importance_weights(old, inputs.rollout_logprobs, settings.importance_cap)
-        statistics = {"clipped": clipped, "gap": (old - inputs.rollout_logprobs).abs()}
+        loss = loss * importance_weights(old_logprobs, rollout_logprobs, settings.importance_cap)
+        statistics = {"clipped": clipped, "gap": (old_logprobs - rollout_logprobs).abs()}
         if settings.kl_coef:
-            assert inputs.reference_logprobs is not None
-            statistics["kl"] = kl.loss_term(outputs, inputs.reference_logprobs, settings.kl_estimator)
+            statistics["kl"] = kl.loss_term(logprobs, inputs.require("reference_logprobs"), settings.kl_estimator)
             loss = loss + settings.kl_coef * statistics["kl"]
         if settings.entropy_coef:
             assert inputs.entropy is not None
             loss = loss - settings.entropy_coef * inputs.entropy
-        return (loss * inputs.loss_weights).sum(), statistics
+        return (loss * inputs.require("loss_weights")).sum(), statistics
 
 
 @dataclass(frozen=True)
 class ValueLoss:
-    """Half the squared error, of the value or of the clipped value, whichever is worse (Schulman et al., 2017)."""
+    """PPO's loss for the critic: ½ max((V − R)², (clip(V, V_old ± clip) − R)²) (Schulman et al., 2017)."""
 
     clip: float
 
-    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
-        assert inputs.old_values is not None and inputs.returns is not None and inputs.loss_weights is not None
-        near = outputs.clamp(inputs.old_values - self.clip, inputs.old_values + self.clip)
-        free, clipped = (outputs - inputs.returns).square(), (near - inputs.returns).square()
-        loss = torch.where(clipped > free, clipped, free) / 2
-        return (loss * inputs.loss_weights).sum(), {"clipped": clipped > free}
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> LossOutput:
+        values, old_values, returns = outputs, inputs.require("old_values"), inputs.require("returns")
+        clipped_values = values.clamp(old_values - self.clip, old_values + self.clip)
+        unclipped = (values - returns).square()
+        clipped = (clipped_values - returns).square()
+        is_clipped = clipped > unclipped
+        loss = torch.where(is_clipped, clipped, unclipped) / 2
+        return (loss * inputs.require("loss_weights")).sum(), {"clipped": is_clipped}
 
 
-def sft_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
-    assert inputs.loss_weights is not None
-    return -(outputs * inputs.loss_weights).sum(), {}
+def sft_loss(outputs: Tensor, inputs: LossInputs) -> LossOutput:
+    """Return the cross-entropy, −log p."""
+    return -(outputs * inputs.require("loss_weights")).sum(), {}
 
 
 def dpo_loss(margins: Tensor) -> Tensor:
-    """DPO (Rafailov et al., 2023). A margin is β · (log π/π_ref of the chosen − that of the rejected)."""
+    """Return DPO's loss (Rafailov et al., 2023). A margin is β · (log π/π_ref of chosen − that of rejected)."""
     return -logsigmoid(margins)
 
 
 @dataclass(frozen=True)
 class DpoLoss:
-    """Samples come in pairs: chosen, then rejected."""
+    """DPO's loss over samples that alternate: chosen, then rejected. Each token carries the loss of its pair."""
 
     beta: float
 
-    def __call__(self, outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, Statistics]:
-        assert inputs.reference_logprobs is not None and inputs.loss_weights is not None
+    def __call__(self, outputs: Tensor, inputs: LossInputs) -> LossOutput:
         signs = 1 - 2 * (inputs.sequence_ids % 2)
-        margins = self.beta * sum_within(signs * (outputs - inputs.reference_logprobs), inputs.sequence_ids // 2)
-        weights = inputs.loss_weights
+        log_ratio = outputs - inputs.require("reference_logprobs")
+        margins = self.beta * segment_sum(signs * log_ratio, inputs.sequence_ids // 2)
+        weights = inputs.require("loss_weights")
         statistics = {"margin": margins * weights, "accuracy": (margins > 0) * weights}
         return (dpo_loss(margins) * weights).sum(), statistics

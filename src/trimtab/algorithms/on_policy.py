@@ -1,4 +1,4 @@
-"""Learning from the model's own completions. GRPO, PPO and distillation differ only in their advantages."""
+"""The update that all algorithms with rollouts share. GRPO, PPO and distillation differ in their advantages."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trimtab.algorithms import kl
-from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
+from trimtab.algorithms.base import BaseAlgorithm, concat_statistic, summarize_updates, with_masked_values, with_scores
 from trimtab.algorithms.losses import PolicyLoss, loss_normalization_weights
 from trimtab.core.protocols import Learner, Learners
 from trimtab.core.records import Batch, Episode, Floats, Metrics, Sample, StepReport, TokenValueName
@@ -19,141 +19,150 @@ from trimtab.rewards.builtin import default_overlong_buffer, overlong_penalty
 
 @dataclass
 class Trajectory:
-    """An episode on its way through a step."""
+    """An episode with its samples, which gain token values during a step. Most episodes are one sample."""
 
     group: int
     member: int
+    """The episode's index in its group."""
     episode: Episode
     samples: list[Sample]
     advantage: float | None = None
-    """For the record. Where tokens differ, their mean."""
+    """The advantage to log. If it differs from token to token, this is the mean."""
 
     @property
-    def tokens(self) -> int:
+    def num_tokens(self) -> int:
+        """The number of tokens under the loss masks, which are those that the model sampled."""
         return sum(int(sample.loss_mask.sum()) for sample in self.samples)
 
     def masked_values(self, name: TokenValueName) -> Floats:
-        """A value of each token that the model chose, in the order in which it chose them."""
+        """Return a value of each sampled token, in order, as [num_tokens]."""
         return np.concatenate([sample.values.require(name)[sample.loss_mask] for sample in self.samples])
 
     def set_token_values(self, name: TokenValueName, value: Floats | float) -> None:
-        """One number for all those tokens, or one for each."""
+        """Set a value of each sampled token, from one number or from [num_tokens]."""
         ends = np.cumsum([sample.loss_mask.sum() for sample in self.samples])
         parts = np.split(np.broadcast_to(value, ends[-1]), ends[:-1])
-        self.samples = [with_values(s, name, part) for s, part in zip(self.samples, parts, strict=True)]
+        self.samples = [with_masked_values(s, name, part) for s, part in zip(self.samples, parts, strict=True)]
 
 
 def samples_of(trajectories: Sequence[Trajectory]) -> list[Sample]:
-    return [sample for each in trajectories for sample in each.samples]
+    return [sample for trajectory in trajectories for sample in trajectory.samples]
 
 
-def keep_scores(trajectories: Sequence[Trajectory], name: TokenValueName, scores: Sequence[Floats]) -> None:
-    """`scores` are those of `samples_of(trajectories)`."""
+def set_scores(trajectories: Sequence[Trajectory], name: TokenValueName, scores: Sequence[Floats]) -> None:
+    """Store the scores of `samples_of(trajectories)` in those samples, under `name`."""
     scored = iter(with_scores(samples_of(trajectories), name, scores))
-    for each in trajectories:
-        each.samples = list(islice(scored, len(each.samples)))
+    for trajectory in trajectories:
+        trajectory.samples = list(islice(scored, len(trajectory.samples)))
 
 
 class OnPolicyAlgorithm(BaseAlgorithm):
-    needs_reward = True
+    """A policy-gradient algorithm. A subclass implements `assign_advantages`."""
 
     def __init__(self, settings: AlgorithmConfig, max_new_tokens: int) -> None:
-        super().__init__()
-        self.settings, self._max_new_tokens = settings, max_new_tokens
+        super().__init__(settings)
+        self._max_new_tokens = max_new_tokens
         if settings.kl_in_reward:
             self.state["kl_coef"] = settings.kl_in_reward.coef
 
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
-        """Give each its `advantage`, and its samples the value `advantages`."""
+        """Set each trajectory's `advantage`, and its token values named `advantages`."""
         raise NotImplementedError
 
     def update(self, batch: Batch, learners: Learners) -> StepReport:
-        trajectories = [t for t in _trajectories(batch) if t.episode.reward is not None or not self.needs_reward]
+        """Compute the advantages, split the batch into mini-batches, and update the policy on each."""
+        trajectories = list(_trajectories(batch))
+        if self.settings.spec.learns_from_rewards:
+            trajectories = [t for t in trajectories if t.episode.reward is not None]
         if self.settings.kl_in_reward:
-            self._score(trajectories, learners.policy, "old_logprobs", "reference_logprobs")
+            _score_once(trajectories, learners.policy, "old_logprobs")
+            _score_once(trajectories, learners.policy, "reference_logprobs")
         metrics = self.assign_advantages(trajectories, learners)
         metrics |= self.learn(self._mini_batches(trajectories, len(batch.groups)), learners)
-        metrics |= self._adapt_kl(trajectories)
+        metrics |= self._adapt_kl_coef(trajectories)
         advantages: list[list[float | None]] = [[None] * len(group.episodes) for group in batch.groups]
-        for each in trajectories:
-            advantages[each.group][each.member] = each.advantage
+        for trajectory in trajectories:
+            advantages[trajectory.group][trajectory.member] = trajectory.advantage
         return StepReport(metrics, advantages)
 
     def learn(self, mini_batches: Sequence[Sequence[Trajectory]], learners: Learners) -> Metrics:
+        """Do one optimizer update per mini-batch, `passes` times over."""
         settings = self.settings
-        tokens = max(1, settings.passes * sum(t.tokens for part in mini_batches for t in part))
-        # A pass that would add nothing to the gradient is skipped. Its tokens have been counted in the weights.
-        has_terms = settings.kl_coef or settings.entropy_coef
-        parts = [[t for t in part if has_terms or t.masked_values("advantages").any()] for part in mini_batches]
-        trained = [t for part in parts for t in part]
-        # With one update a step, the learner's own forward pass is the old policy.
+        num_tokens = max(1, settings.passes * sum(t.num_tokens for batch in mini_batches for t in batch))
+        if not (settings.kl_coef or settings.entropy_coef):
+            # These would add nothing to the gradient. Their tokens have already counted in normalizing the loss.
+            mini_batches = [[t for t in batch if t.masked_values("advantages").any()] for batch in mini_batches]
+        trajectories = [t for batch in mini_batches for t in batch]
+        # With one update per step, the update's own forward pass gives the old log-probabilities.
         if settings.updates_per_step * settings.passes > 1:
-            self._score(trained, learners.policy, "old_logprobs")
+            _score_once(trajectories, learners.policy, "old_logprobs")
         if settings.kl_coef > 0:
-            self._score(trained, learners.policy, "reference_logprobs")
+            _score_once(trajectories, learners.policy, "reference_logprobs")
         loss = PolicyLoss(settings)
-        updates = [self.step(learners.policy, samples_of(part), loss) for part in parts * settings.passes]
-        gaps = collected(updates, "gap")
-        return summary(updates) | {
+        updates = [
+            self.step(learners.policy, samples_of(b), loss) for _ in range(settings.passes) for b in mini_batches
+        ]
+        gaps = concat_statistic(updates, "gap")
+        return summarize_updates(updates) | {
             "logprob_gap": float(gaps.max()) if len(gaps) else None,
-            "kl": float(collected(updates, "kl").sum()) / tokens if settings.kl_coef else None,
-            "clipped_share": float(collected(updates, "clipped").sum()) / tokens,
+            "kl": float(concat_statistic(updates, "kl").sum()) / num_tokens if settings.kl_coef else None,
+            "clipped_share": float(concat_statistic(updates, "clipped").sum()) / num_tokens,
         }
 
     def shaped_reward(self, trajectory: Trajectory) -> float:
-        """The reward with the length penalty, which no reported score includes."""
-        length, limit = max(trajectory.episode.turn_tokens), self._max_new_tokens
-        overlong = (self.settings.overlong_penalty or 0) * overlong_penalty(
-            length, limit, default_overlong_buffer(limit)
-        )
-        return (trajectory.episode.reward or 0) + overlong
+        """Return the reward plus DAPO's overlong penalty (Yu et al., 2025), which no reported score includes."""
+        limit = self._max_new_tokens
+        penalty = overlong_penalty(max(trajectory.episode.turn_tokens), limit, default_overlong_buffer(limit))
+        return (trajectory.episode.reward or 0) + (self.settings.overlong_penalty or 0) * penalty
 
     def kl_penalties(self, trajectory: Trajectory) -> Floats:
-        """What comes off the reward, for each learned token."""
+        """Return what `kl_in_reward` subtracts from the reward at each sampled token, as [num_tokens]."""
         if not self.settings.kl_in_reward:
-            return np.zeros(trajectory.tokens, dtype=np.float32)
+            return np.zeros(trajectory.num_tokens, dtype=np.float32)
         return self.state["kl_coef"] * self._kl(trajectory)
 
-    def _mini_batches(self, trajectories: Sequence[Trajectory], groups: int) -> list[list[Trajectory]]:
+    def _mini_batches(self, trajectories: Sequence[Trajectory], num_groups: int) -> list[list[Trajectory]]:
+        """Split the groups into `updates_per_step` mini-batches, and set the weights that normalize each one's loss."""
         settings = self.settings
-        kept = [
-            t for t in trajectories if not (settings.mask_truncated and t.episode.completion.finish_reason == "length")
-        ]
-        parts = [[t for t in kept if t.group in numbers] for numbers in _shares(groups, settings.updates_per_step)]
-        for part in parts:
-            weights = loss_normalization_weights([t.tokens for t in part], settings.loss_average, self._max_new_tokens)
-            for each, weight in zip(part, weights, strict=True):
-                each.set_token_values("loss_weights", weight)
-        return parts
-
-    def _score(self, trajectories: Sequence[Trajectory], learner: Learner, *names: TokenValueName) -> None:
-        for name in names:
-            if lacking := [t for t in trajectories if getattr(t.samples[0].values, name) is None]:
-                keep_scores(lacking, name, learner.score(samples_of(lacking), reference=name == "reference_logprobs"))
+        if settings.mask_truncated:
+            trajectories = [t for t in trajectories if t.episode.completion.finish_reason != "length"]
+        mini_batches = []
+        for indices in np.array_split(np.arange(num_groups), settings.updates_per_step):
+            groups = set(indices.tolist())
+            batch = [t for t in trajectories if t.group in groups]
+            lengths = [t.num_tokens for t in batch]
+            weights = loss_normalization_weights(lengths, settings.loss_average, self._max_new_tokens)
+            for trajectory, weight in zip(batch, weights, strict=True):
+                trajectory.set_token_values("loss_weights", weight)
+            mini_batches.append(batch)
+        return mini_batches
 
     def _kl(self, trajectory: Trajectory) -> Floats:
         old = torch.from_numpy(trajectory.masked_values("old_logprobs"))
         reference = torch.from_numpy(trajectory.masked_values("reference_logprobs"))
         return kl.estimate(old, reference, self.settings.kl_estimator).numpy()
 
-    def _adapt_kl(self, trajectories: Sequence[Trajectory]) -> Metrics:
+    def _adapt_kl_coef(self, trajectories: Sequence[Trajectory]) -> Metrics:
         if not self.settings.kl_in_reward:
             return {}
-        controller = kl.KlController(self.settings.kl_in_reward, used := self.state["kl_coef"])
-        mean = fmean(float(self._kl(t).mean()) for t in trajectories) if trajectories else None
-        if mean is not None:
-            controller.observe(mean, len(trajectories))
-        self.state["kl_coef"] = controller.coef
-        return {"kl_in_reward_coef": used} | ({} if self.settings.kl_coef else {"kl": mean})
+        coef, mean_kl = self.state["kl_coef"], None
+        if trajectories:
+            mean_kl = fmean(float(self._kl(t).mean()) for t in trajectories)
+            self.state["kl_coef"] = kl.adapt_coef(coef, mean_kl, len(trajectories), self.settings.kl_in_reward)
+        # With a KL term in the loss too, `learn` has reported that one.
+        return {"kl_in_reward_coef": coef} if self.settings.kl_coef else {"kl_in_reward_coef": coef, "kl": mean_kl}
 
 
 def _trajectories(batch: Batch) -> Iterator[Trajectory]:
-    for number, group in enumerate(batch.groups):
-        samples = iter(group.samples)
+    """Match each episode with its samples. An episode that failed and has none is left out."""
+    for index, group in enumerate(batch.groups):
+        remaining = iter(group.samples)
         for member, episode in enumerate(group.episodes):
-            if own := list(islice(samples, 1 if episode.sequences is None else len(episode.sequences))):
-                yield Trajectory(number, member, episode, own)
+            if samples := list(islice(remaining, 1 if episode.sequences is None else len(episode.sequences))):
+                yield Trajectory(index, member, episode, samples)
 
 
-def _shares(total: int, parts: int) -> list[set[int]]:
-    return [set(share.tolist()) for share in np.array_split(np.arange(total), parts)]
+def _score_once(trajectories: Sequence[Trajectory], learner: Learner, name: TokenValueName) -> None:
+    """Compute the old or the reference log-probabilities of the trajectories that do not have them yet."""
+    if unscored := [t for t in trajectories if getattr(t.samples[0].values, name) is None]:
+        set_scores(unscored, name, learner.score(samples_of(unscored), reference=name == "reference_logprobs"))

@@ -1,49 +1,56 @@
-"""PPO: a token is measured against what a critic expected."""
+"""PPO (Schulman et al., 2017)."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from trimtab.algorithms.advantages import gae, whitened
-from trimtab.algorithms.base import summary
+from trimtab.algorithms.advantages import gae, whiten
+from trimtab.algorithms.base import summarize_updates
 from trimtab.algorithms.losses import ValueLoss
-from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory, keep_scores, samples_of
+from trimtab.algorithms.on_policy import OnPolicyAlgorithm, Trajectory, samples_of, set_scores
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Floats, Metrics
 
 
 class Ppo(OnPolicyAlgorithm):
+    """Gives each token its own advantage by GAE, with a critic as the baseline, and trains that critic too."""
+
     def assign_advantages(self, trajectories: Sequence[Trajectory], learners: Learners) -> Metrics:
-        assert learners.critic and self.settings.critic
-        settings, raw = self.settings.critic, []
-        keep_scores(trajectories, "old_values", learners.critic.score(samples_of(trajectories)))
-        for each in trajectories:
-            values = each.masked_values("old_values")
-            raw.append(gae(self._token_rewards(each), values, settings.gamma, settings.lam))
-            each.set_token_values("returns", raw[-1] + values)
-        for each, advantages in zip(trajectories, whitened(raw), strict=True):
-            each.advantage = float(advantages.mean())
-            each.set_token_values("advantages", advantages)
+        critic = self.settings.critic
+        assert critic and learners.critic
+        set_scores(trajectories, "old_values", learners.critic.score(samples_of(trajectories)))
+        raw_advantages = []
+        for trajectory in trajectories:
+            values = trajectory.masked_values("old_values")
+            raw_advantages.append(gae(self._token_rewards(trajectory), values, critic.gamma, critic.lam))
+            trajectory.set_token_values("returns", raw_advantages[-1] + values)
+        for trajectory, advantages in zip(trajectories, whiten(raw_advantages), strict=True):
+            trajectory.advantage = float(advantages.mean())
+            trajectory.set_token_values("advantages", advantages)
         return {"value_explained": _explained_variance(trajectories)}
 
     def learn(self, mini_batches: Sequence[Sequence[Trajectory]], learners: Learners) -> Metrics:
-        assert learners.critic and self.settings.critic
-        loss, parts = ValueLoss(self.settings.critic.value_clip), list(mini_batches) * self.settings.passes
-        critic = summary([self.step(learners.critic, samples_of(part), loss, "critic") for part in parts])
+        """Update the critic, and then the policy unless the critic is still warming up."""
+        critic = self.settings.critic
+        assert critic and learners.critic
+        loss = ValueLoss(critic.value_clip)
+        batches = list(mini_batches) * self.settings.passes
+        critic_metrics = summarize_updates([self.step(learners.critic, samples_of(b), loss, "critic") for b in batches])
         self.state["steps"] = self.state.get("steps", 0) + 1
-        metrics = super().learn(
-            mini_batches if self.state["steps"] > self.settings.critic.warmup_steps else [], learners
-        )
-        metrics["skipped_updates"] += critic["skipped_updates"]
-        return metrics | {"value_loss": critic["loss"], "value_grad_norm": critic["grad_norm"]}
+        metrics = super().learn(mini_batches if self.state["steps"] > critic.warmup_steps else [], learners)
+        metrics["skipped_updates"] += critic_metrics["skipped_updates"]
+        return metrics | {"value_loss": critic_metrics["loss"], "value_grad_norm": critic_metrics["grad_norm"]}
 
     def _token_rewards(self, trajectory: Trajectory) -> Floats:
-        """A turn's reward falls on its last token, and the rest on the episode's."""
-        rewards, rest, end = -self.kl_penalties(trajectory), self.shaped_reward(trajectory), 0
+        """Return [num_tokens]. A turn's reward goes to its last token, and the rest to the episode's last token."""
+        rewards = -self.kl_penalties(trajectory)
+        remainder = self.shaped_reward(trajectory)
+        end = 0
         for turn in trajectory.episode.turns:
-            end, rest = end + turn.tokens, rest - (turn.reward or 0)
+            end += turn.tokens
             rewards[end - 1] += turn.reward or 0
-        rewards[-1] += rest
+            remainder -= turn.reward or 0
+        rewards[-1] += remainder
         return rewards
 
 

@@ -1,39 +1,32 @@
-"""Learning from rows as they are: SFT and DPO."""
+"""SFT and DPO, which learn from the dataset's rows without rollouts. Each row is one group of the batch."""
 
-from trimtab.algorithms.base import BaseAlgorithm, collected, summary, with_scores, with_values
+from trimtab.algorithms.base import BaseAlgorithm, concat_statistic, summarize_updates, with_masked_values, with_scores
 from trimtab.algorithms.losses import DpoLoss, loss_normalization_weights, sft_loss
 from trimtab.core.protocols import Learners
 from trimtab.core.records import Batch, Sample, StepReport
-from trimtab.recipe.algorithm import AlgorithmConfig
 
 
-def _weighted_samples(batch: Batch, weights: list[float]) -> list[Sample]:
-    groups = zip(batch.groups, weights, strict=True)
-    return [with_values(sample, "loss_weights", weight) for group, weight in groups for sample in group.samples]
+class Sft(BaseAlgorithm):
+    """Supervised fine-tuning, with one update per step."""
 
-
-class _FromRows(BaseAlgorithm):
-    def __init__(self, settings: AlgorithmConfig) -> None:
-        super().__init__()
-        self.settings = settings
-
-
-class Sft(_FromRows):
     def update(self, batch: Batch, learners: Learners) -> StepReport:
-        """A conversation that takes several sequences is still one, where sequences are averaged."""
-        lengths = [sum(int(sample.loss_mask.sum()) for sample in group.samples) for group in batch.groups]
-        weights = loss_normalization_weights(lengths, self.settings.loss_average)
-        samples = _weighted_samples(batch, weights)
-        return StepReport(summary([self.step(learners.policy, samples, sft_loss)]))
+        samples = _with_loss_weights(batch, self.settings.loss_average)
+        return StepReport(summarize_updates([self.step(learners.policy, samples, sft_loss)]))
 
 
-class Dpo(_FromRows):
+class Dpo(BaseAlgorithm):
+    """Direct preference optimization (Rafailov et al., 2023), with one update per step."""
+
     def update(self, batch: Batch, learners: Learners) -> StepReport:
-        lengths = [sum(int(sample.loss_mask.sum()) for sample in pair.samples) for pair in batch.groups]
-        weights = loss_normalization_weights(lengths, "sequence")  # A pair's loss is spread evenly over its tokens.
-        samples = _weighted_samples(batch, weights)
+        samples = _with_loss_weights(batch, "sequence")  # Each pair counts the same, spread evenly over its tokens.
         samples = with_scores(samples, "reference_logprobs", learners.policy.score(samples, reference=True))
-        update = self.step(learners.policy, samples, DpoLoss(self.settings.beta))
-        return StepReport(
-            summary([update]) | {name: float(collected([update], name).sum()) for name in ("accuracy", "margin")}
-        )
+        updates = [self.step(learners.policy, samples, DpoLoss(self.settings.beta))]
+        means = {name: float(concat_statistic(updates, name).sum()) for name in ("accuracy", "margin")}
+        return StepReport(summarize_updates(updates) | means)
+
+
+def _with_loss_weights(batch: Batch, average: str) -> list[Sample]:
+    """Return the samples with the weights that normalize the loss. A row of several samples counts as one sequence."""
+    lengths = [sum(int(sample.loss_mask.sum()) for sample in group.samples) for group in batch.groups]
+    groups = zip(batch.groups, loss_normalization_weights(lengths, average), strict=True)
+    return [with_masked_values(sample, "loss_weights", weight) for group, weight in groups for sample in group.samples]

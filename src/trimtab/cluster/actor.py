@@ -1,4 +1,4 @@
-"""The Ray actor. It runs the driver's calls one at a time, on its process's main thread."""
+"""The Ray actor of one worker. It runs the driver's calls one at a time, on its process's main thread."""
 
 import logging
 import pickle
@@ -10,42 +10,46 @@ from typing import TYPE_CHECKING, Any
 from trimtab.cluster.remote_errors import RemoteError
 
 if TYPE_CHECKING:
-    from trimtab.cluster.worker import Worker
+    from trimtab.cluster.worker import ClusterWorker
 
 
 @dataclass(frozen=True)
 class RpcResponse:
+    """The result or the error of one call, with the worker's peak memory and what it logged meanwhile."""
+
     value: Any
-    fault: RemoteError | None
+    error: RemoteError | None
     peak_bytes: int
-    logged: list[tuple[int, str]]
-    """Level and text."""
+    logs: list[tuple[int, str]]
+    """The level and the text of each message."""
 
 
 class WorkerActor:
-    """Calls and answers travel as bytes: Ray would hand over read-only arrays, which torch does not support."""
+    """Holds a `ClusterWorker`. Calls travel as pickled bytes, since Ray would hand torch read-only arrays."""
 
     def __init__(self) -> None:
-        self._worker: Worker | None = None
-        self._logged = _Collected()
+        self._worker: ClusterWorker | None = None
+        self._log_buffer = _LogBuffer()
         logger = logging.getLogger("trimtab")
         logger.setLevel(logging.INFO)
-        logger.addHandler(self._logged)
+        logger.addHandler(self._log_buffer)
 
     def call(self, function: bytes) -> bytes:
-        value = fault = None
+        """Call a pickled function on the worker, and return the pickled `RpcResponse`."""
+        value = remote_error = None
         try:
-            from trimtab.cluster.worker import Worker  # Here, so that a broken installation is reported as any fault.
+            # It is imported here so that a broken installation is reported like any other error.
+            from trimtab.cluster.worker import ClusterWorker
 
-            self._worker = self._worker or Worker()
+            self._worker = self._worker or ClusterWorker()
             value = pickle.loads(function)(self._worker)
         except Exception as error:
-            fault = RemoteError.of(error)
-        logged, self._logged.lines = self._logged.lines, []
-        return pickle.dumps(RpcResponse(value, fault, self._worker.peak_bytes if self._worker else 0, logged))
+            remote_error = RemoteError.of(error)
+        logs, self._log_buffer.records = self._log_buffer.records, []
+        return pickle.dumps(RpcResponse(value, remote_error, self._worker.peak_bytes if self._worker else 0, logs))
 
-    def shares(self, file: Path, content: bytes) -> bool:
-        """Whether this node sees the driver's own file, and may write beside it. It needs no torch, so it is quick."""
+    def shares_file(self, file: Path, content: bytes) -> bool:
+        """Return whether this node sees the driver's file and can write beside it. It imports no torch."""
         try:
             tempfile.TemporaryFile(dir=file.parent).close()
             return file.read_bytes() == content
@@ -53,10 +57,10 @@ class WorkerActor:
             return False
 
 
-class _Collected(logging.Handler):
+class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.lines: list[tuple[int, str]] = []
+        self.records: list[tuple[int, str]] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append((record.levelno, record.getMessage()))
+        self.records.append((record.levelno, record.getMessage()))

@@ -1,4 +1,4 @@
-"""Binding a worker's process to its device, and to the processors nearest to it."""
+"""Finds the GPU that Ray gave a worker, and pins the worker to the CPUs of that GPU's NUMA node."""
 
 import logging
 import os
@@ -18,40 +18,42 @@ log = logging.getLogger(__name__)
 _NUMA_NODES = Path("/sys/devices/system/node")
 
 
-def assigned_device(machine: Machine, assigned: str) -> Device:
-    """Ray names a GPU by its entry in the node's mask, or by its number where there is no mask."""
-    position = _position(machine.masks, assigned)
+def assigned_device(machine: Machine, gpu_id: str) -> Device:
+    """Return the GPU that Ray means: an entry of a mask such as CUDA_VISIBLE_DEVICES, or an index if none is set."""
+    position = _position(machine.masks, gpu_id)
     for device in select_gpus(machine, None, None):
         if device.position == position:
             return device
     raise DoesNotFitError(
-        f"Ray gave a worker the GPU {assigned}, which its node does not have. Check --num-gpus of `ray start`, and "
-        "run trimtab doctor there."
+        f"Ray gave a worker the GPU {gpu_id}, which its node does not have.",
+        remedy="Check --num-gpus of `ray start`, and run trimtab doctor there.",
     )
 
 
-def pin_near(device: Device) -> None:
-    """By the device's own place on the bus, which no mask changes. Copies to the host are faster from there."""
-    listed = read_kernel_file(_NUMA_NODES / f"node{device.numa_node}" / "cpulist")
-    near = _processors(listed) & os.sched_getaffinity(0) if listed else set()
-    if not near:
+def pin_to_numa_node(device: Device) -> None:
+    """Run this process on the CPUs nearest to the GPU, from which copies between host and device are faster."""
+    cpulist = read_kernel_file(_NUMA_NODES / f"node{device.numa_node}" / "cpulist")
+    cpus = _parse_cpulist(cpulist) & os.sched_getaffinity(0) if cpulist else set()
+    if not cpus:
         log.debug("The processors nearest to GPU %d are not known, so its worker is not pinned.", device.index)
         return
-    for thread in psutil.Process().threads():  # Affinity is a thread's own, and Ray has started dozens.
+    for thread in psutil.Process().threads():  # Each thread has its own affinity, and Ray has started dozens.
         with suppress(OSError):
-            os.sched_setaffinity(thread.id, near)
+            os.sched_setaffinity(thread.id, cpus)
 
 
-def _position(masks: Mapping[str, str], assigned: str) -> int | None:
-    # Ray does not read ROCr's mask: it counts among the devices that are left.
+def _position(masks: Mapping[str, str], gpu_id: str) -> int | None:
     for name, mask in masks.items():
-        if name != "ROCR_VISIBLE_DEVICES" and assigned.strip() in (entries := [e.strip() for e in mask.split(",")]):
-            # Level Zero's mask is a filter, which keeps the cards' order.
-            return (sorted(entries, key=float) if name == "ZE_AFFINITY_MASK" else entries).index(assigned.strip())
-    return int(assigned) if assigned.isdecimal() else None
+        entries = [entry.strip() for entry in mask.split(",")]
+        # Ray does not read ROCr's mask. It counts among the devices that this mask leaves.
+        if name != "ROCR_VISIBLE_DEVICES" and gpu_id.strip() in entries:
+            if name == "ZE_AFFINITY_MASK":  # Level Zero's mask only filters the devices, and does not reorder them.
+                entries.sort(key=float)
+            return entries.index(gpu_id.strip())
+    return int(gpu_id) if gpu_id.isdecimal() else None
 
 
-def _processors(listed: str) -> set[int]:
-    """From the kernel's form, such as 0-15,64-79."""
-    spans = [span.split("-") for span in listed.split(",")]
-    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
+def _parse_cpulist(cpulist: str) -> set[int]:
+    """Parse the kernel's format, such as 0-15,64-79."""
+    spans = [span.split("-") for span in cpulist.split(",")]
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}

@@ -1,4 +1,4 @@
-"""The driver's connection to Ray: one of its own that nothing outside this machine hears of, or a user's cluster."""
+"""The driver's connection to Ray: a private one that contacts nothing outside this machine, or a user's cluster."""
 
 import logging
 import os
@@ -7,27 +7,29 @@ import signal
 import site
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
-from trimtab.cluster.reaper import janitor
+from trimtab.cluster.reaper import reap_if_killed
 from trimtab.core.errors import InputError, TrimtabError, first_line, require_package
+from trimtab.core.patching import replaced_attribute
 
-_PRIVATE = {
+_PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray then listens on loopback, and does not look for its own address by way of a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
-    "RAY_worker_niceness": "0",  # Not 15, at which any other busy program would all but stop the run.
+    "RAY_worker_niceness": "0",  # At the default of 15, any other busy program would all but stop the run.
 }
-_STORE_BYTES = 2**28
-"""Only batches pass through Ray's store, and what does not fit there goes by way of the disk."""
+_DISABLED_CONSTANTS = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+"""Ray reads these from the environment when it is imported. Under `uv run`, the second uploads the working folder."""
+_OBJECT_STORE_BYTES = 2**28
+"""Only batches pass through Ray's object store, and what does not fit there spills to disk."""
 
 
 def require_ray(address: str | None) -> None:
@@ -36,7 +38,7 @@ def require_ray(address: str | None) -> None:
 
 @contextmanager
 def start_local_ray() -> Iterator[None]:
-    """A Ray on this machine, whose processes end with the block or with this process. Or the caller's own."""
+    """Start a private Ray, whose processes end with the block or with this process. A running Ray is used instead."""
     require_ray(None)
     import ray
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -47,21 +49,24 @@ def start_local_ray() -> Iterator[None]:
     with TemporaryDirectory(prefix="trimtab-") as home:
         # Without this file in its home, Ray asks the metadata addresses of three clouds which one it runs on.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        paths = {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        homes = {"HOME": home, "USERPROFILE": home}
-        # The machine's other users can reach loopback too.
-        token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        earlier = set(psutil.Process().children(recursive=True))
+        environment = _PRIVATE_ENVIRONMENT | {
+            "HOME": home,
+            "USERPROFILE": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),  # The machine's other users can reach loopback too.
+        }
+        # The driver assigns the devices itself. Given a number of TPUs, Ray does not ask Google's metadata for it.
+        resources = {"num_cpus": 0, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": _OBJECT_STORE_BYTES}
+        other_children = set(psutil.Process().children(recursive=True))
         try:
-            with patch.dict(os.environ, _PRIVATE | paths | homes | token):
+            with _temporary_environment(environment):
                 AuthenticationTokenLoader.instance().reset_cache()
-                # Devices are given to the workers by name. With a number of TPUs, Ray does not ask Google for it.
-                options = {"num_cpus": 0, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": _STORE_BYTES}
                 try:
-                    _init("local", include_dashboard=False, **options)
+                    _init_ray("local", include_dashboard=False, **resources)
                 except Exception as error:
                     raise TrimtabError(f"Ray could not start: {first_line(error)}") from None
-            with janitor(home, set(psutil.Process().children(recursive=True)) - earlier):
+            with reap_if_killed(home, set(psutil.Process().children(recursive=True)) - other_children):
                 yield
         finally:
             ray.shutdown(wait_for_processes=True)
@@ -70,7 +75,7 @@ def start_local_ray() -> Iterator[None]:
 
 @contextmanager
 def connect_to_cluster(address: str) -> Iterator[None]:
-    """`survey` has shown that the address answers. A connection that the caller has made is used, and left open."""
+    """Join a cluster that `inspect_cluster` has reached. An existing connection is used instead, and left open."""
     require_ray(address)
     import ray
 
@@ -79,31 +84,48 @@ def connect_to_cluster(address: str) -> Iterator[None]:
         return
     try:
         try:
-            _init(address)
+            _init_ray(address)
         except Exception as error:
-            raise unreachable(address, first_line(error)) from None
+            raise unreachable_error(address, first_line(error)) from None
         yield
     finally:
         ray.shutdown()
 
 
-def unreachable(address: str, cause: str) -> InputError:
+def unreachable_error(address: str, cause: str) -> InputError:
     return InputError(
-        f"resources.ray_address: could not join a Ray cluster at {address} ({cause.rstrip('.')}). Run trimtab on one "
-        "of the cluster's nodes, with the address that `ray start --head` printed, or auto. Without the key, trimtab "
-        "uses this machine alone."
+        f"could not join a Ray cluster at {address} ({cause.rstrip('.')}).",
+        key="resources.ray_address",
+        remedy="Run trimtab on one of the cluster's nodes, with the address that `ray start --head` printed, or auto. "
+        "Without the key, trimtab uses this machine alone.",
     )
 
 
-def _init(address: str, **options: Any) -> None:
+def _init_ray(address: str, **options: Any) -> None:
     import ray
+    from ray._private import ray_constants
 
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    # Both were read from the environment when Ray was imported. Under `uv run`, the second uploads the working folder.
-    constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     try:
-        with patch.multiple("ray._private.ray_constants", **constants):  # type: ignore[call-overload]
+        with ExitStack() as stack:
+            for name in _DISABLED_CONSTANTS:
+                if not hasattr(ray_constants, name):  # Such a release must not start with the feature left on.
+                    raise AttributeError(f"this release of Ray has no {name} to turn off")
+                stack.enter_context(replaced_attribute(ray_constants, name, False))
             ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
     finally:
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler exits without a checkpoint.
+        if sigterm_handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, sigterm_handler)  # Ray's own handler exits without a checkpoint.
+
+
+@contextmanager
+def _temporary_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables inside the block. Afterwards undo every change, including Ray's own."""
+    original = dict(os.environ)
+    try:
+        os.environ.update(variables)
+        yield
+    finally:
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)

@@ -1,4 +1,4 @@
-"""From a layout to workers that are ready: reserved, seated, introduced to each other, and with their models."""
+"""Launches the workers: reserves their devices, starts the actors, forms process groups, and builds the models."""
 
 import os
 import time
@@ -18,7 +18,7 @@ from trimtab.cluster.connection import connect_to_cluster, start_local_ray
 from trimtab.cluster.placement import RayPlacement
 from trimtab.cluster.process_groups import Transport
 from trimtab.cluster.rpc import WorkerHandle, call_all, call_each
-from trimtab.cluster.worker import Worker
+from trimtab.cluster.worker import ClusterWorker
 from trimtab.cluster.worker_spec import ModelBuilder, WorkerResources, WorkerRole
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import require_agreement
@@ -28,171 +28,111 @@ from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.runs.lock import LOCK_FILES
 
-
-@dataclass(frozen=True, kw_only=True)
-class LaunchSpec:
-    address: str | None
-    """Of the cluster to join. None is this machine."""
-    dims: ParallelDims
-    resources: Sequence[WorkerResources]
-    """The learners' first."""
-    transport: Transport
-    roles: Sequence[str]
-    samples: bool
-    folder: Path | None
-    """Where the learners will write."""
-
-
-class ClusterMemoryWatch(MemoryMonitor):
-    """The fullest GPU. On CPUs, the fullest node's workers, or here all the run's processes if that is more."""
-
-    def __init__(self, kind: str, members: Sequence[WorkerHandle]) -> None:
-        super().__init__("cpu")
-        self._kind, self._workers = kind, members
-
-    @property
-    def peak_bytes(self) -> int:
-        if self._kind != "cpu":
-            return max(member.peak_bytes for member in self._workers)
-        nodes: Counter[str] = Counter()
-        for member in self._workers:
-            nodes[member.node] += member.peak_bytes
-        return max(super().peak_bytes, *nodes.values())
-
-    @property
-    def worker_peak_bytes(self) -> dict[str, int]:
-        return {member.name: member.peak_bytes for member in self._workers}
-
-
-@contextmanager
-def launch_workers(order: LaunchSpec, builder: ModelBuilder) -> Iterator[tuple[RayPlacement, MemoryMonitor]]:
-    seat = order.resources[0]
-    with (
-        connect_to_cluster(order.address) if order.address else start_local_ray(),
-        start_actors(
-            len(order.resources), worker_bundle(seat.kind, seat.threads) if order.address else None
-        ) as members,
-        ClusterMemoryWatch(seat.kind, members) as memory,
-    ):
-        _name(members, order)
-        if order.address and order.folder:
-            _check_shared(order.folder, members[: order.dims.workers])
-        seats = zip(members, order.resources, strict=True)
-        seated = call_each({member: partial(Worker.sit, seat=seat, builder=builder) for member, seat in seats})
-        devices, verdicts = zip(*seated, strict=True)
-        require_agreement(verdicts)
-        posts = assign_roles(members, devices, order.dims, samples=order.samples)
-        placement, has_failed = RayPlacement(posts, order.roles, order.transport.timeout), True
-        try:
-            _introduce(posts, order.transport)
-            call_all(members, partial(Worker.build_sampler, builder=builder))
-            call_all(members[: order.dims.workers], partial(Worker.build_learners, builder=builder))
-            yield placement, memory
-            has_failed = False
-        finally:
-            placement.close(hurried=has_failed)
-
-
-def _name(members: Sequence[WorkerHandle], order: LaunchSpec) -> None:
-    learners = order.dims.workers
-    for number, member in enumerate(members):
-        member.name = f"worker {number}" if number < learners else f"sampler {number - learners}"
-        member.name += f" on {member.address}" if order.address else ""
-
-
-def assign_roles(
-    members: Sequence[WorkerHandle], devices: Sequence[Device | None], dims: ParallelDims, *, samples: bool
-) -> dict[WorkerHandle, WorkerRole]:
-    """The first of each engine's workers runs it. The others only keep their devices for it."""
-    size = dims.sampler_parallel
-    hosts = range(dims.workers if dims.sampler_devices else 0, len(members) * samples, size)
-    if any(members[host].node != members[host + size - 1].node for host in hosts):
-        raise InputError(
-            f"resources.sampler_parallel: the cluster's free devices do not come in groups of {size} on one node. "
-            "Lower it, or wait for the cluster's other jobs."
-        )
-    linked = [0, *hosts] if dims.sampler_devices else []
-    return {
-        member: WorkerRole(
-            rank=number if number < dims.workers else None,
-            learners=dims.workers,
-            link_rank=linked.index(number) if number in linked else None,
-            linked=len(linked),
-            engine_devices=devices[number : number + size] if number in hosts else (),
-        )
-        for number, member in enumerate(members)
-    }
-
-
-def _check_shared(folder: Path, learners: Sequence[WorkerHandle]) -> None:
-    owner = folder / LOCK_FILES[1]  # It names this very process.
-    of_nodes = {member.node: member for member in learners}.values()
-    if blind := [member.address for member in of_nodes if not member.shares(owner)]:
-        raise InputError(
-            f"run.dir: {folder} is not shared with {', '.join(blind)}, or cannot be written there. Each worker writes "
-            "its part of a checkpoint, so choose a folder that every node has at the same path, such as an NFS mount "
-            "or a ReadWriteMany volume."
-        )
-
-
-def _introduce(posts: Mapping[WorkerHandle, WorkerRole], transport: Transport) -> None:
-    first, one_node = next(iter(posts)), len({member.node for member in posts}) == 1
-    (rendezvous,) = call_all([first], partial(Worker.host_rendezvous, address=first.address, one_node=one_node))
-    join = partial(Worker.join, rendezvous=rendezvous, transport=transport)
-    call_each({member: partial(join, post=post, address=member.address) for member, post in posts.items()})
-
-
-_RESERVING_SECONDS = 10
-# NCCL reaches a neighbour directly only if the process can see it, so a worker picks from the node's own mask.
-_MASKS_KEPT = {
+_RESERVE_SECONDS = 10
+# NCCL reaches a neighboring GPU directly only if the process can see it, so Ray must not narrow the node's masks.
+_KEEP_DEVICE_MASKS = {
     f"RAY_EXPERIMENTAL_NOSET_{mask}": "1"
     for mask in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class LaunchSpec:
+    """The workers that a run needs, and where to start them."""
+
+    address: str | None
+    """The cluster to join, or None for this machine."""
+    dims: ParallelDims
+    resources: Sequence[WorkerResources]
+    """One entry per worker: the learners first, and then the samplers that have devices of their own."""
+    transport: Transport
+    roles: Sequence[str]
+    """The models that the learners hold: the policy, and perhaps a critic or a teacher."""
+    samples: bool
+    """Whether the run needs samplers at all."""
+    folder: Path | None
+    """The folder that the learners will write to."""
+
+
 @contextmanager
-def start_actors(count: int, each: dict[str, float] | None) -> Iterator[list[WorkerHandle]]:
-    """Node by node. `each` is what one reserves; with None they run here, and the driver gives out devices."""
-    environment = dict(_MASKS_KEPT)
-    if each is None:
-        each = {f"node:{ray.util.get_node_ip_address()}": 0.001}
-        # Ray's own processes have another home, and the user's holds the models.
+def launch_workers(spec: LaunchSpec, builder: ModelBuilder) -> Iterator[tuple[RayPlacement, MemoryMonitor]]:
+    """Start the workers with their models loaded, and end them after the block."""
+    device_kind, threads = spec.resources[0].kind, spec.resources[0].threads
+    with (
+        connect_to_cluster(spec.address) if spec.address else start_local_ray(),
+        start_actors(len(spec.resources), worker_bundle(device_kind, threads) if spec.address else None) as workers,
+        _ClusterMemoryMonitor(device_kind, workers) as memory,
+    ):
+        learners = workers[: spec.dims.workers]
+        _name_workers(workers, spec)
+        if spec.address and spec.folder:
+            _check_shared_folder(spec.folder, learners)
+        bind = partial(ClusterWorker.bind_device, builder=builder)
+        bound = call_each({w: partial(bind, resources=own) for w, own in zip(workers, spec.resources, strict=True)})
+        devices, verdicts = zip(*bound, strict=True)
+        require_agreement(verdicts)
+        roles = assign_roles(workers, devices, spec.dims, samples=spec.samples)
+        placement = RayPlacement(roles, spec.roles, spec.transport.timeout)
+        has_failed = True
+        try:
+            _init_process_groups(roles, spec.transport)
+            call_all(workers, partial(ClusterWorker.build_sampler, builder=builder))
+            call_all(learners, partial(ClusterWorker.build_learners, builder=builder))
+            yield placement, memory
+            has_failed = False
+        finally:
+            placement.close(after_failure=has_failed)
+
+
+@contextmanager
+def start_actors(count: int, bundle: dict[str, float] | None) -> Iterator[list[WorkerHandle]]:
+    """Start actors in a placement group, ordered by node, and kill them after the block.
+
+    Each reserves `bundle`. With None they all run on this node, and the driver assigns the devices.
+    """
+    environment = dict(_KEEP_DEVICE_MASKS)
+    if bundle is None:
+        bundle = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+        # Ray's own processes have a temporary home, but the model cache is in the user's.
         environment |= {name: os.environ.get(name, os.path.expanduser("~")) for name in ("HOME", "USERPROFILE")}  # noqa: PTH111
-    ((resource, amount),) = each.items()
+    ((resource, amount),) = bundle.items()
     needs = f"The run needs {plural(int(count * amount), resource)} for {plural(count, 'worker')}"
     if (total := ray.cluster_resources().get(resource, 0)) < count * amount:
-        raise InputError(
-            f"{needs}, and the cluster has {total:g}. Lower resources.workers or sampler_devices, or add nodes."
-        )
-    told: set[str] = set()
+        remedy = "Lower resources.workers or sampler_devices, or add nodes."
+        raise InputError(f"{needs}, and the cluster has {total:g}.", remedy=remedy)
     with ExitStack() as stack:
-        group = ray.util.placement_group([each] * count, strategy="PACK")
+        group = ray.util.placement_group([bundle] * count, strategy="PACK")
         stack.callback(ray.util.remove_placement_group, group)
-        if not group.wait(_RESERVING_SECONDS):
+        if not group.wait(_RESERVE_SECONDS):
+            free = ray.available_resources().get(resource, 0)
             raise DoesNotFitError(
-                f"{needs}, and could not reserve them in {_RESERVING_SECONDS} s: {_free(resource):g} of the cluster's "
-                f"{total:g} are free. Lower resources.workers, or wait for the cluster's other jobs."
+                f"{needs}, and could not reserve them in {_RESERVE_SECONDS} s: {free:g} of the cluster's {total:g} "
+                "are free.",
+                remedy="Lower resources.workers, or wait for the cluster's other jobs.",
             )
-        members, addresses = [], {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-        for bundle, node in _node_by_node(ray.util.placement_group_table(group)["bundles_to_node_id"]):
-            options: dict[str, Any] = {"num_cpus": each.get("CPU", 0), "num_gpus": each.get("GPU", 0)}
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        seen_logs: set[str] = set()
+        workers = []
+        for index, node in _sort_by_node(ray.util.placement_group_table(group)["bundles_to_node_id"]):
+            options: dict[str, Any] = {"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0)}
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, index)
             actor: Any = ray.remote(runtime_env={"env_vars": environment}, **options)(WorkerActor).remote()
             stack.callback(ray.kill, actor)
-            members.append(WorkerHandle(actor, node, addresses[node], told=told))
-        yield members
+            workers.append(WorkerHandle(actor, node, addresses[node], seen_logs=seen_logs))
+        yield workers
 
 
-def worker_bundle(kind: str, threads: int) -> dict[str, float]:
-    """What one worker reserves of a joined cluster."""
-    return {"CPU": threads} if kind == "cpu" else {"GPU": 1}
+def worker_bundle(device_kind: str, threads: int) -> dict[str, float]:
+    """Return the resources that one worker reserves in a joined cluster."""
+    return {"CPU": threads} if device_kind == "cpu" else {"GPU": 1}
 
 
-def wait_for_bundles(count: int, each: dict[str, float], seconds: float) -> bool:
-    """It asks for the room in earnest, which also tells an autoscaler what is wanted."""
-    group, deadline = ray.util.placement_group([each] * count, strategy="PACK"), time.monotonic() + seconds
+def wait_for_bundles(count: int, bundle: dict[str, float], seconds: float) -> bool:
+    """Return whether the bundles can be reserved in time. The request also tells an autoscaler what is wanted."""
+    group = ray.util.placement_group([bundle] * count, strategy="PACK")
+    deadline = time.monotonic() + seconds
     try:
-        while not group.wait(1):  # Ray does not hear Ctrl-C while it waits.
+        while not group.wait(1):  # Ray ignores Ctrl-C while it waits, so each wait is short.
             if time.monotonic() > deadline:
                 return False
         return True
@@ -200,11 +140,80 @@ def wait_for_bundles(count: int, each: dict[str, float], seconds: float) -> bool
         ray.util.remove_placement_group(group)
 
 
-def _node_by_node(nodes: dict[int, str]) -> list[tuple[int, str]]:
-    """The fullest first, so that the ranks which share a layer's matrices share a node too."""
-    sizes = Counter(nodes.values())
-    return sorted(nodes.items(), key=lambda pair: (-sizes[pair[1]], pair[1], pair[0]))
+def assign_roles(
+    workers: Sequence[WorkerHandle], devices: Sequence[Device | None], dims: ParallelDims, *, samples: bool
+) -> dict[WorkerHandle, WorkerRole]:
+    """Give each worker its ranks. An engine over several devices runs in the first of their workers."""
+    engine_size = dims.sampler_parallel
+    first_sampler = dims.workers if dims.sampler_devices else 0
+    engine_hosts = range(first_sampler, len(workers), engine_size) if samples else range(0)
+    if any(workers[host].node != workers[host + engine_size - 1].node for host in engine_hosts):
+        raise InputError(
+            f"the cluster's free devices do not come in groups of {engine_size} on one node.",
+            key="resources.sampler_parallel",
+            remedy="Lower it, or wait for the cluster's other jobs.",
+        )
+    sync_group = [0, *engine_hosts] if dims.sampler_devices else []
+    return {
+        worker: WorkerRole(
+            rank=index if index < dims.workers else None,
+            world_size=dims.workers,
+            sync_rank=sync_group.index(index) if index in sync_group else None,
+            sync_world_size=len(sync_group),
+            engine_devices=devices[index : index + engine_size] if index in engine_hosts else (),
+        )
+        for index, worker in enumerate(workers)
+    }
 
 
-def _free(resource: str) -> float:
-    return ray.available_resources().get(resource, 0)
+class _ClusterMemoryMonitor(MemoryMonitor):
+    """Reports the peak of the fullest GPU. On CPUs, that of the fullest node's workers or of this node's processes."""
+
+    def __init__(self, device_kind: str, workers: Sequence[WorkerHandle]) -> None:
+        super().__init__("cpu")
+        self._device_kind, self._workers = device_kind, workers
+
+    @property
+    def peak_bytes(self) -> int:
+        if self._device_kind != "cpu":
+            return max(worker.peak_bytes for worker in self._workers)
+        by_node: Counter[str] = Counter()
+        for worker in self._workers:
+            by_node[worker.node] += worker.peak_bytes
+        return max(super().peak_bytes, *by_node.values())
+
+    @property
+    def worker_peak_bytes(self) -> dict[str, int]:
+        return {worker.name: worker.peak_bytes for worker in self._workers}
+
+
+def _sort_by_node(node_of_bundle: dict[int, str]) -> list[tuple[int, str]]:
+    """Order the bundles by node, the fullest first, so that each tensor-parallel group tends to be on one node."""
+    sizes = Counter(node_of_bundle.values())
+    return sorted(node_of_bundle.items(), key=lambda pair: (-sizes[pair[1]], pair[1], pair[0]))
+
+
+def _name_workers(workers: Sequence[WorkerHandle], spec: LaunchSpec) -> None:
+    for index, worker in enumerate(workers):
+        name = f"worker {index}" if index < spec.dims.workers else f"sampler {index - spec.dims.workers}"
+        worker.name = f"{name} on {worker.address}" if spec.address else name
+
+
+def _check_shared_folder(folder: Path, learners: Sequence[WorkerHandle]) -> None:
+    owner_file = folder / LOCK_FILES[1]  # It names this very process, so no other folder has the same file.
+    one_per_node = {worker.node: worker for worker in learners}.values()
+    if addresses := [worker.address for worker in one_per_node if not worker.shares_file(owner_file)]:
+        raise InputError(
+            f"{folder} is not shared with {', '.join(addresses)}, or cannot be written there.",
+            key="run.dir",
+            remedy="Each worker writes its part of a checkpoint, so choose a folder that every node has at the same "
+            "path, such as an NFS mount or a ReadWriteMany volume.",
+        )
+
+
+def _init_process_groups(roles: Mapping[WorkerHandle, WorkerRole], transport: Transport) -> None:
+    first = next(iter(roles))
+    one_node = len({worker.node for worker in roles}) == 1
+    (rendezvous,) = call_all([first], partial(ClusterWorker.host_rendezvous, address=first.address, one_node=one_node))
+    init = partial(ClusterWorker.init_process_groups, rendezvous=rendezvous, transport=transport)
+    call_each({worker: partial(init, role=role, address=worker.address) for worker, role in roles.items()})

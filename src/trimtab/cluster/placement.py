@@ -1,57 +1,59 @@
-"""Learners and samplers as Ray workers: taking turns on the same devices, or each on its own."""
+"""The placement on Ray. Samplers are colocated with the learners and take turns, or split onto devices of their own."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from trimtab.cluster.remote import RemoteLearner, RemoteSampler, RemoteTeacher
-from trimtab.cluster.rpc import WorkerHandle, call_all, retire
-from trimtab.cluster.worker import Worker
+from trimtab.cluster.rpc import WorkerHandle, call_all, mark_unusable
+from trimtab.cluster.worker import ClusterWorker
 from trimtab.cluster.worker_spec import WorkerRole
 from trimtab.core.errors import TrimtabError
 from trimtab.core.protocols import Learners, Sampler
 
-_LEAVING_SECONDS = 25
-_HURRIED_SECONDS = 3
+_SHUTDOWN_SECONDS = 25
+_SHUTDOWN_SECONDS_AFTER_FAILURE = 3
 
 
 class RayPlacement:
-    def __init__(self, posts: Mapping[WorkerHandle, WorkerRole], roles: Collection[str], patience: timedelta) -> None:
-        """`roles` are those of `Learners` that the workers hold."""
-        self._everyone, self._patience = list(posts), patience
-        self._learning = [member for member, post in posts.items() if post.rank is not None]
-        self._sampling = [member for member, post in posts.items() if post.engine_devices]
-        self._is_split = len(self._learning) < len(self._everyone)
-        self._policy = RemoteLearner(self._learning, "policy")
+    """Tells the workers when to sample, learn and sync weights. It implements `core.protocols.Placement`."""
+
+    def __init__(self, roles: Mapping[WorkerHandle, WorkerRole], models: Collection[str], timeout: timedelta) -> None:
+        """`models` names the fields of `Learners` that the workers hold."""
+        self._workers, self._timeout = list(roles), timeout
+        self._learner_workers = [worker for worker, role in roles.items() if role.rank is not None]
+        self._sampler_workers = [worker for worker, role in roles.items() if role.engine_devices]
+        self._is_split = len(self._learner_workers) < len(self._workers)
+        self._policy = RemoteLearner(self._learner_workers, "policy")
         self.learners = Learners(
             self._policy,
-            RemoteLearner(self._learning, "critic") if "critic" in roles else None,
-            RemoteTeacher(self._learning, "teacher") if "teacher" in roles else None,
+            RemoteLearner(self._learner_workers, "critic") if "critic" in models else None,
+            RemoteTeacher(self._learner_workers, "teacher") if "teacher" in models else None,
         )
-        self._passed: int | None = None
+        self._synced_version: int | None = None
         """The version of the weights that split samplers have."""
-        self._overlaps = False
+        self._is_overlapping = False
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
         if not self._is_split:
-            call_all(self._learning, Worker.start_sampling)
-        busy = self._sampling if self._is_split else self._learning
+            call_all(self._learner_workers, ClusterWorker.start_sampling)
+        involved = self._sampler_workers if self._is_split else self._learner_workers
         try:
-            yield RemoteSampler(self._sampling, self._patience)
+            yield RemoteSampler(self._sampler_workers, self._timeout)
         except BaseException:
             with suppress(TrimtabError):  # The first failure is the one to report.
-                call_all(busy, Worker.stop_sampling)
+                call_all(involved, ClusterWorker.stop_sampling)
             raise
-        call_all(busy, Worker.stop_sampling)
+        call_all(involved, ClusterWorker.stop_sampling)
 
     def sync_weights(self) -> None:
-        """Samplers with devices of their own get a broadcast, and only if the weights have changed."""
+        """Do the weight sync: inside each worker if colocated, and if split by a broadcast when they have changed."""
         if not self._is_split:
-            call_all(self._learning, Worker.sync_weights_locally)
-        elif not self._overlaps and self._passed != self._policy.version:
-            call_all([*self._learning, *self._sampling], Worker.broadcast_weights)
-            self._passed = self._policy.version
+            call_all(self._learner_workers, ClusterWorker.sync_weights_locally)
+        elif not self._is_overlapping and self._synced_version != self._policy.version:
+            call_all([*self._learner_workers, *self._sampler_workers], ClusterWorker.broadcast_weights)
+            self._synced_version = self._policy.version
 
     @contextmanager
     def overlapping(self) -> Iterator[bool]:
@@ -59,18 +61,19 @@ class RayPlacement:
             yield False
             return
         self.sync_weights()
-        # Another thread is about to step the learners, so from here on there is no whole step to save.
+        # Another thread is about to update the learners, so from here on there is no whole step to save.
         self._policy.updates += 1
-        self._overlaps = True
+        self._is_overlapping = True
         try:
             yield True
         except BaseException:
-            retire(self._everyone)  # That ends the other thread's wait.
+            mark_unusable(self._workers)  # This ends the other thread's wait.
             raise
         finally:
-            self._overlaps = False
+            self._is_overlapping = False
 
-    def close(self, *, hurried: bool = False) -> None:
-        """Workers that do not leave are killed afterwards. After a failure they may be busy with a long call."""
+    def close(self, *, after_failure: bool = False) -> None:
+        """Ask the workers to shut down before they are killed. After a failure they may be stuck in a long call."""
+        seconds = _SHUTDOWN_SECONDS_AFTER_FAILURE if after_failure else _SHUTDOWN_SECONDS
         with suppress(TrimtabError):
-            call_all(self._everyone, Worker.leave, _HURRIED_SECONDS if hurried else _LEAVING_SECONDS)
+            call_all(self._workers, ClusterWorker.shutdown, seconds)

@@ -1,4 +1,4 @@
-"""How workers find each other, and what they then speak."""
+"""The workers' rendezvous, and their two process groups: one for the learners, and one for the weight sync."""
 
 import os
 from contextlib import ExitStack
@@ -14,12 +14,14 @@ from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[a
 
 from trimtab.core.errors import InputError
 
-BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
-"""By torch's kind of device. AMD's RCCL goes by NCCL's name."""
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
+"""The backend for each of torch's device types. AMD's RCCL goes by NCCL's name."""
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Where the workers find torch.distributed's store: in a file on one node, and otherwise at a TCP port."""
+
     address: str
     port: int = 0
     file: str | None = None
@@ -27,21 +29,25 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Transport:
+    """The device type, backend and timeout of a run's collectives."""
+
     device: str
     backend: str
     timeout: timedelta
 
 
 def choose_transport(device: str, backend: str | None, timeout: timedelta) -> Transport:
-    if device not in BACKENDS:
-        raise InputError(f"resources.device: {device} runs in one process only. Remove the keys that ask for more.")
-    if backend not in (None, "gloo", BACKENDS[device]):
-        raise InputError(f"resources.collective_backend: {backend} cannot serve a {device} device. Remove the key.")
-    return Transport(device, backend or BACKENDS[device], timeout)
+    if device not in _BACKENDS:
+        remedy = "Remove the keys that ask for more."
+        raise InputError(f"{device} runs in one process only.", key="resources.device", remedy=remedy)
+    if backend not in (None, "gloo", _BACKENDS[device]):
+        problem = f"{backend} cannot serve a {device} device."
+        raise InputError(problem, key="resources.collective_backend", remedy="Remove the key.")
+    return Transport(device, backend or _BACKENDS[device], timeout)
 
 
 def host_rendezvous(address: str, stack: ExitStack, *, one_node: bool) -> Rendezvous:
-    """On the first worker. On one node it is a file, which opens no port and asks no name server."""
+    """Host the store until `stack` closes. On one node it is a file, which opens no port and asks no name server."""
     if one_node:
         folder = stack.enter_context(TemporaryDirectory(prefix="trimtab-", ignore_cleanup_errors=True))
         return Rendezvous(address, file=str(Path(folder, "rendezvous")))
@@ -50,10 +56,10 @@ def host_rendezvous(address: str, stack: ExitStack, *, one_node: bool) -> Rendez
     return Rendezvous(address, server.port)
 
 
-def meet(rendezvous: Rendezvous, address: str, transport: Transport) -> Any:
-    """The store that the groups are made through. `address` is this node's."""
+def connect_to_store(rendezvous: Rendezvous, own_address: str, transport: Transport) -> Any:
+    """Return the store through which process groups are made, and choose the network interface for them."""
     # Left to itself, gloo listens wherever the host's name points, which is often nowhere that a peer can reach.
-    if interface := _interface("127.0.0.1" if rendezvous.file else address):
+    if interface := _interface_of("127.0.0.1" if rendezvous.file else own_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if rendezvous.file:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -62,24 +68,24 @@ def meet(rendezvous: Rendezvous, address: str, transport: Transport) -> Any:
     return TCPStore(rendezvous.address, rendezvous.port, timeout=transport.timeout)
 
 
-def join_learners(store: Any, rank: int, size: int, transport: Transport) -> None:
-    """torch's default group. Tensors on the host go by gloo, as those that FSDP has offloaded do."""
-    backend = transport.backend
-    backend = backend if backend == "gloo" else f"cpu:gloo,{transport.device}:{backend}"
+def init_learner_group(store: Any, rank: int, world_size: int, transport: Transport) -> None:
+    """Make the learners torch's default group. CPU tensors, such as those that FSDP2 has offloaded, go by gloo."""
+    backend = "gloo" if transport.backend == "gloo" else f"cpu:gloo,{transport.device}:{transport.backend}"
     store = PrefixStore("learners", store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=transport.timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=transport.timeout)
 
 
-def join_link(store: Any, rank: int, size: int, transport: Transport) -> Any:
-    """The first learner and the samplers. It stands apart from the default group, which the samplers are not in."""
-    store = PrefixStore("link", store)
+def new_weight_sync_group(store: Any, rank: int, world_size: int, transport: Transport) -> Any:
+    """Return the group of the first learner and the split samplers. It stands alone, outside the default group."""
+    store = PrefixStore("weight_sync", store)
     if transport.backend == "gloo":
-        return dist.ProcessGroupGloo(store, rank, size, transport.timeout)
-    kind = getattr(dist, f"ProcessGroup{transport.backend.upper()}")
-    options = kind.Options()
+        return dist.ProcessGroupGloo(store, rank, world_size, transport.timeout)
+    group_class = getattr(dist, f"ProcessGroup{transport.backend.upper()}")
+    options = group_class.Options()
     options._timeout = transport.timeout
-    return kind(store, rank, size, options)
+    return group_class(store, rank, world_size, options)
 
 
-def _interface(address: str) -> str | None:
-    return next((name for name, own in psutil.net_if_addrs().items() if any(a.address == address for a in own)), None)
+def _interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)

@@ -1,4 +1,4 @@
-"""The driver's side of sampling: requests are dealt evenly to the workers, and travel in bursts."""
+"""The driver's proxies for the learners, the teacher and the samplers that live in the workers."""
 
 import asyncio
 import math
@@ -8,185 +8,190 @@ from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import ray
+from torch import Tensor
 
 from trimtab.cluster.rpc import WorkerHandle, call_all
 from trimtab.core.protocols import Loss, PendingWrite
 from trimtab.core.records import Completion, Floats, GenerationRequest, Sample, UpdateResult
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 
 
-class _ClusterModel:
-    """One model of a run, as all of its workers hold it."""
+class _RemoteModel:
+    """One model on all of its workers. Each worker gets the whole call, and takes its own share of the samples."""
 
-    def __init__(self, members: Sequence[WorkerHandle], role: str) -> None:
-        self._workers, self._role = members, role
+    def __init__(self, workers: Sequence[WorkerHandle], role: str) -> None:
+        self._workers, self._role = workers, role
 
-    def _all(self, call: Callable[[Any], T]) -> T:
-        role = self._role
-        return call_all(self._workers, lambda worker: worker.as_learner(role, call))[0]
+    def _call(self, function: Callable[[Any], T]) -> T:
+        role = self._role  # The lambda is pickled, so it must not refer to `self`.
+        return call_all(self._workers, lambda worker: worker.call_model(role, function))[0]
 
 
-class RemoteTeacher(_ClusterModel):
+class RemoteTeacher(_RemoteModel):
+    """The proxy for the workers' `DistributedTeacher`s."""
+
     def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
-        return self._all(lambda teacher: teacher.score(samples, temperature=temperature))
+        return self._call(lambda teacher: teacher.score(samples, temperature=temperature))
 
 
-class RemoteLearner(_ClusterModel):
-    def __init__(self, members: Sequence[WorkerHandle], role: str) -> None:
-        super().__init__(members, role)
+class RemoteLearner(_RemoteModel):
+    """The proxy for the workers' `DistributedLearner`s of the policy or of the critic."""
+
+    def __init__(self, workers: Sequence[WorkerHandle], role: str) -> None:
+        super().__init__(workers, role)
         self.updates = 0
         self.version = 0
-        """Rises whenever the weights may have changed."""
+        """It goes up whenever the weights may have changed."""
 
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
-        return self._all(lambda learner: learner.score(samples, reference=reference))
+        return self._call(lambda learner: learner.score(samples, reference=reference))
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
-        self.updates += 1  # The driver cannot tell when the workers go from the gradient on to the weights.
+        self.updates += 1  # It counts from now, since the driver cannot tell when the workers change their weights.
         self.version += 1
-        return self._all(lambda learner: learner.step(samples, loss))
+        return self._call(lambda learner: learner.step(samples, loss))
 
-    def set_weights(self, weights: Mapping[str, Callable[[], "Tensor"]]) -> None:
-        """By way of Ray's store, so that no process holds them all."""
-        stored = {name: ray.put(read()) for name, read in weights.items()}
-        self._restore(
-            lambda learner: learner.set_weights({name: partial(ray.get, each) for name, each in stored.items()})
-        )
+    def set_weights(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
+        """Pass the weights through Ray's object store, so that no process holds them all."""
+        refs = {name: ray.put(read()) for name, read in weights.items()}
+        self._restore(lambda learner: learner.set_weights({name: partial(ray.get, ref) for name, ref in refs.items()}))
 
     def save(self, folder: Path) -> PendingWrite:
         role = self._role
-        call_all(self._workers, lambda worker: worker.begin_saving(role, folder))
-        return self._wait_until_written
+        call_all(self._workers, lambda worker: worker.begin_save(role, folder))
+        return self._wait_until_saved
 
     def load(self, folder: Path) -> None:
         self._restore(lambda learner: learner.load(folder))
 
     def export(self, folder: Path) -> None:
-        self._all(lambda learner: learner.export(folder))
+        self._call(lambda learner: learner.export(folder))
 
     def sleep(self) -> None:
-        if all(member.usable for member in self._workers):  # Others are about to be ended, which frees more.
-            self._all(lambda learner: learner.sleep())
+        if all(worker.usable for worker in self._workers):  # Otherwise they are about to be killed, which frees more.
+            self._call(lambda learner: learner.sleep())
 
     def wake(self) -> None:
-        self._all(lambda learner: learner.wake())
+        self._call(lambda learner: learner.wake())
 
-    def _restore(self, call: Callable[[Any], None]) -> None:
+    def _restore(self, function: Callable[[Any], None]) -> None:
         role = self._role
         self.version += 1
-        call_all(self._workers, lambda worker: worker.restore(role, call))
+        call_all(self._workers, lambda worker: worker.restore(role, function))
 
-    def _wait_until_written(self) -> None:
-        """It asks and asks again, because a call that waited would hold up the next step's."""
+    def _wait_until_saved(self) -> None:
+        """Poll the workers, since a call that waited would hold up the calls of the next step."""
         role = self._role
-        while None in (failures := call_all(self._workers, lambda worker: worker.saving_failure(role))):
+        while True:
+            statuses = call_all(self._workers, lambda worker: worker.save_status(role))
+            if all(is_done for is_done, _ in statuses):
+                break
             time.sleep(_POLL_SECONDS)
-        for member, failure in zip(self._workers, failures, strict=True):
-            if failure:
-                raise OSError(f"{failure}, in {member.name}")
-
-
-_Promise = asyncio.Future[Completion]
+        for worker, (_, error) in zip(self._workers, statuses, strict=True):
+            if error:
+                raise OSError(f"{error}, in {worker.name}")
 
 
 class RemoteSampler:
-    """For one stretch of sampling. The placement moves the weights, and wakes the workers' own samplers."""
+    """Balances requests over the workers' samplers, for one `RayPlacement.sampling` block."""
 
-    def __init__(self, members: Sequence[WorkerHandle], patience: timedelta) -> None:
-        self._lines = [_Line(member, patience.total_seconds()) for member in members]
-        self._burst: list[tuple[GenerationRequest, _Promise]] = []
-        self._of_group: dict[tuple[int, ...], _Line] = {}
-        self._of_episode: dict[tuple[int, ...], _Line] = {}
+    def __init__(self, workers: Sequence[WorkerHandle], timeout: timedelta) -> None:
+        self._channels = [_Channel(worker, timeout.total_seconds()) for worker in workers]
+        self._unrouted: list[tuple[GenerationRequest, asyncio.Future[Completion]]] = []
+        self._channel_of_group: dict[tuple[int, ...], _Channel] = {}
+        self._channel_of_episode: dict[tuple[int, ...], _Channel] = {}
 
     async def generate(self, request: GenerationRequest) -> Completion:
         loop = asyncio.get_running_loop()
-        if not self._burst:
-            loop.call_soon(self._deal)  # After the tasks that are ready now, which bring the rest of the burst.
-        self._burst.append((request, promise := loop.create_future()))
-        return await promise
+        if not self._unrouted:
+            loop.call_soon(self._route)  # By then the other tasks that are ready have made their requests too.
+        future: asyncio.Future[Completion] = loop.create_future()
+        self._unrouted.append((request, future))
+        return await future
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
-        if line := self._of_episode.pop(episode, None):
-            line.episodes.discard(episode)
-            line.over.append(episode)
+        if channel := self._channel_of_episode.pop(episode, None):
+            channel.end_episode(episode)
 
-    def load_weights(self, weights: Mapping[str, "Tensor"]) -> None:
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         raise TypeError("Weights go from worker to worker, and never through the driver.")
 
     def sleep(self) -> None:
-        """See the class."""
+        """Do nothing, since `RayPlacement` puts the workers' samplers to sleep."""
 
     def wake(self) -> None:
-        """See the class."""
+        """Do nothing, since a worker's sampler wakes when it gets weights."""
 
-    def _deal(self) -> None:
-        """An episode stays with its cache. A group shares its prompt's, so it is parted only to even out the load."""
-        burst, self._burst = self._burst, []
-        new = sum(request.episode not in self._of_episode for request, _ in burst)
-        fair = math.ceil((new + sum(line.load for line in self._lines)) / len(self._lines))
-        for request, promise in burst:
-            group, line = request.rng_key[:3], self._of_episode.get(request.episode or ())
-            if line is None:
-                line = self._of_group.get(group)
-                if line is None or line.load >= fair:
-                    line = self._of_group[group] = min(self._lines, key=lambda each: each.load)
+    def _route(self) -> None:
+        """Keep an episode with its KV cache. A group shares its prompt's, so split it only to even out the load."""
+        unrouted, self._unrouted = self._unrouted, []
+        num_new = sum(request.episode not in self._channel_of_episode for request, _ in unrouted)
+        fair_load = math.ceil((num_new + sum(channel.load for channel in self._channels)) / len(self._channels))
+        for request, future in unrouted:
+            channel = self._channel_of_episode.get(request.episode or ())
+            if channel is None:
+                group = request.rng_key[:3]
+                channel = self._channel_of_group.get(group)
+                if channel is None or channel.load >= fair_load:
+                    channel = self._channel_of_group[group] = min(self._channels, key=lambda other: other.load)
             if request.episode is not None:
-                self._of_episode[request.episode] = line
-            line.send(request, promise)
+                self._channel_of_episode[request.episode] = channel
+            channel.send(request, future)
 
 
-class _Line:
-    """To one worker."""
+class _Channel:
+    """The requests to one worker. Each call carries all the new ones there, and the finished completions back."""
 
-    def __init__(self, member: WorkerHandle, patience: float) -> None:
-        self._member, self._patience, self._numbers = member, patience, count()
+    def __init__(self, worker: WorkerHandle, timeout_seconds: float) -> None:
+        self._worker, self._timeout_seconds = worker, timeout_seconds
+        self._request_ids = count()
         self._unsent: dict[int, GenerationRequest] = {}
-        self._carrier: asyncio.Task[None] | None = None
-        self._promised: dict[int, _Promise] = {}
-        self._single: set[int] = set()
-        """The promised requests that no turn follows."""
-        self.episodes: set[tuple[int, ...]] = set()
-        self.over: list[tuple[int, ...]] = []
+        self._futures: dict[int, asyncio.Future[Completion]] = {}
+        self._single_turn_ids: set[int] = set()
+        self._episodes: set[tuple[int, ...]] = set()
+        self._ended_episodes: list[tuple[int, ...]] = []
+        self._task: asyncio.Task[None] | None = None
 
     @property
     def load(self) -> int:
-        return len(self._single) + len(self.episodes)
+        return len(self._single_turn_ids) + len(self._episodes)
 
-    def send(self, request: GenerationRequest, promise: _Promise) -> None:
-        number = next(self._numbers)
-        self._unsent[number], self._promised[number] = request, promise
+    def send(self, request: GenerationRequest, future: asyncio.Future[Completion]) -> None:
+        request_id = next(self._request_ids)
+        self._unsent[request_id] = request
+        self._futures[request_id] = future
         if request.episode is None:
-            self._single.add(number)
+            self._single_turn_ids.add(request_id)
         else:
-            self.episodes.add(request.episode)
-        if self._carrier is None or self._carrier.done():
-            self._carrier = asyncio.create_task(self._carry())
+            self._episodes.add(request.episode)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
 
-    async def _carry(self) -> None:
+    def end_episode(self, episode: tuple[int, ...]) -> None:
+        self._episodes.discard(episode)
+        self._ended_episodes.append(episode)
+
+    async def _run(self) -> None:
         try:
-            while not all(promise.done() for promise in self._promised.values()):
-                for number, completion in (await self._exchange()).items():
-                    self._single.discard(number)
-                    if not (promise := self._promised.pop(number)).done():
-                        promise.set_result(completion)
+            while not all(future.done() for future in self._futures.values()):
+                for request_id, completion in (await self._exchange()).items():
+                    self._single_turn_ids.discard(request_id)
+                    if not (future := self._futures.pop(request_id)).done():
+                        future.set_result(completion)
         except Exception as error:
-            for promise in self._promised.values():
-                if not promise.done():
-                    promise.set_exception(error)
+            for future in self._futures.values():
+                if not future.done():
+                    future.set_exception(error)
 
     async def _exchange(self) -> dict[int, Completion]:
-        new, over, has_turns = self._unsent, self.over, bool(self.episodes)
-        self._unsent, self.over = {}, []
-        return await self._member.ask_alone(
-            lambda worker: worker.serving.exchange(new, over, more_to_come=has_turns), self._patience
+        requests, ended, multi_turn = self._unsent, self._ended_episodes, bool(self._episodes)
+        self._unsent, self._ended_episodes = {}, []
+        return await self._worker.call_async(
+            lambda worker: worker.sample(requests, ended, multi_turn=multi_turn), self._timeout_seconds
         )

@@ -1,55 +1,51 @@
-"""What went wrong in a worker, told so that the driver can act on it."""
+"""Carries a worker's exception to the driver, as a type that the driver can act on."""
 
 import traceback
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from safetensors import SafetensorError
 
-from trimtab.core.errors import (
-    DoesNotFitError,
-    InputError,
-    TrimtabError,
-    WorkerLostError,
-    first_line,
-    is_out_of_memory,
-)
+from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, WorkerLostError, first_line, is_out_of_memory
 
-_OF_TRANSPORT = ("gloo/transport", "Gloo connectFullMesh", "NCCL error", "NCCL communicator was aborted")
+_COLLECTIVE_ERROR_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
+_COLLECTIVE_ERROR_TEXTS = ("gloo/transport", "Gloo connectFullMesh", "NCCL error", "NCCL communicator was aborted")
 
 
-class DamagedError(ValueError):
-    """Stored weights or state are not what the model needs."""
+class DamagedStateError(ValueError):
+    """Stored weights or optimizer state are not what the model needs."""
 
 
 @dataclass(frozen=True)
 class RemoteError:
-    """Text, since not every exception survives pickling."""
+    """An exception as plain data, since not every exception survives pickling."""
 
-    kind: Literal["explained", "memory", "file", "transport", "unexpected"]
+    error_type: type[Exception]
     text: str
-    raised: type[Exception] = TrimtabError
+    template: str = "{text}"
+    """The message to raise on the driver, which may name the `{worker}`."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The keyword arguments of a `TrimtabError`."""
 
     @classmethod
-    def of(cls, error: Exception) -> "RemoteError":
-        for known in (InputError, DoesNotFitError, TrimtabError, DamagedError):
-            if isinstance(error, known):
-                return cls("explained", str(error), known)
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, TrimtabError):
+            error_type = next(
+                known for known in (InputError, DoesNotFitError, TrimtabError) if isinstance(error, known)
+            )
+            fields = {"key": error.key, "remedy": error.remedy, "resumable": error.resumable}
+            return cls(error_type, error.problem, fields=fields)
+        if isinstance(error, DamagedStateError):
+            return cls(DamagedStateError, str(error))
         if is_out_of_memory(error):
-            return cls("memory", first_line(error), MemoryError)
+            return cls(MemoryError, first_line(error), "{worker}: {text}")
         if isinstance(error, OSError | SafetensorError):
-            return cls("file", first_line(error), OSError)
-        by_type = type(error).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
-        if by_type or any(sign in str(error) for sign in _OF_TRANSPORT):
-            return cls("transport", first_line(error)[:300], WorkerLostError)
-        return cls("unexpected", "".join(traceback.format_exception(error)).rstrip())
+            return cls(OSError, first_line(error), "{text}, in {worker}")
+        if type(error).__name__ in _COLLECTIVE_ERROR_TYPES or any(
+            text in str(error) for text in _COLLECTIVE_ERROR_TEXTS
+        ):
+            return cls(WorkerLostError, first_line(error)[:300], "{worker} lost touch with the others: {text}")
+        return cls(TrimtabError, "".join(traceback.format_exception(error)).rstrip(), "{worker} failed.\n{text}")
 
-    def raised_in(self, worker: str) -> Exception:
-        sentences = {
-            "explained": self.text,
-            "memory": f"{worker}: {self.text}",
-            "file": f"{self.text}, in {worker}",
-            "transport": f"{worker} lost touch with the others: {self.text}",
-            "unexpected": f"{worker} failed.\n{self.text}",
-        }
-        return self.raised(sentences[self.kind])
+    def to_exception(self, worker: str) -> Exception:
+        return self.error_type(self.template.format(worker=worker, text=self.text), **self.fields)

@@ -1,4 +1,4 @@
-"""What a worker is told of its place in the run, and what it builds its models with. It needs no Ray."""
+"""What the driver tells a worker: its resources, its ranks, and how to build its models. It imports no Ray."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,55 +18,62 @@ class WorkerResources:
     """A worker's share of its machine."""
 
     kind: str
-    """torch's name for the kind of device."""
+    """torch's device type, such as cuda."""
     device: Device | None
-    """None on a CPU, and where Ray gives out the GPUs."""
+    """It is None on a CPU, and where Ray assigns the GPUs."""
     threads: int
     cap: int | None
-    """Bytes that torch may take of a GPU."""
+    """The bytes that torch may allocate on a GPU."""
     ceiling: int | None
     limit: int | None
-    """These two are `MemoryMonitor`'s."""
+    """`ceiling` and `limit` are passed to `MemoryMonitor`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerRole:
-    """A worker's duties."""
+    """A worker's ranks in the two process groups, and the devices that it samples on."""
 
     rank: int | None
-    """Among the learners. None if it only samples."""
-    learners: int
-    link_rank: int | None
-    """Among the first learner and the samplers on devices of their own."""
-    linked: int
+    """Its rank among the learners, or None if it only samples."""
+    world_size: int
+    sync_rank: int | None
+    """Its rank in the weight sync group, which holds the first learner and the split samplers."""
+    sync_world_size: int
     engine_devices: Sequence[Device | None]
-    """What its sampler runs on. Empty if it has none."""
+    """The devices of its sampler. It is empty if the worker has none."""
 
 
 @dataclass(frozen=True)
 class DeviceContext:
+    """The device that a process builds its models on, with the monitor of its memory."""
+
     device: str
     memory: MemoryMonitor
     stack: ExitStack
-    """Closed when the run is over."""
+    """It is closed when the run is over."""
     engine_devices: Sequence[Device | None]
 
     def watch_memory(self, model: Policy) -> Policy:
-        """On a CPU nothing else would stop a pass that goes over the limit."""
-        for layer in (transformer_layers(model.model) or [model.model]) if self.device == "cpu" else ():
-            layer.register_forward_pre_hook(self.memory.check)
+        """On a CPU, check the memory limit before each layer, since no allocator would stop a pass that exceeds it."""
+        if self.device == "cpu":
+            for layer in transformer_layers(model.model) or [model.model]:
+                layer.register_forward_pre_hook(self.memory.check)
         return model
 
 
 class ModelBuilder(Protocol):
+    """Builds a worker's models. `training/model_factory.py` implements it."""
+
     @property
     def uses_vllm(self) -> bool: ...
 
-    def check_paths(self, machine: Machine, device: Device | None, cap: int | None) -> SelfCheckVerdict:
-        """Run the self-check on this device, of which torch may take `cap` bytes."""
+    def check_paths(self, machine: Machine, device: Device | None, cap: int | None, /) -> SelfCheckVerdict:
+        """Run the self-check on this device, on which torch may allocate `cap` bytes."""
 
-    def build_standalone_sampler(self, post: WorkerRole, site: DeviceContext) -> Sampler | None:
-        """One with weights of its own, if the post needs that. Beside a learner it starts asleep."""
+    def build_standalone_sampler(self, role: WorkerRole, context: DeviceContext, /) -> Sampler | None:
+        """Build a sampler with weights of its own, if the role needs one. Beside a learner it starts asleep."""
 
-    def build_distributed_learners(self, site: DeviceContext, *, samples: bool) -> tuple[Learners, Sampler | None]:
-        """With `samples`, also a sampler on the policy's own weights."""
+    def build_distributed_learners(
+        self, context: DeviceContext, /, *, samples: bool
+    ) -> tuple[Learners, Sampler | None]:
+        """Build this rank's learners, and with `samples` also a sampler that shares the policy's weights."""

@@ -1,4 +1,9 @@
-"""Splitting a mini-batch so that each forward pass fits."""
+"""Splits a mini-batch into micro-batches, and balances its tokens over data-parallel ranks.
+
+Results are lists of indices into the samples. With `packed`, a micro-batch is one prefix tree, in which a shared prefix
+counts once. With `pairs`, samples 2i and 2i + 1 stay together and in order. Without it, samples that have no
+loss are dropped.
+"""
 
 import heapq
 from bisect import bisect_left
@@ -9,137 +14,139 @@ from trimtab.core.records import Ids, Sample
 from trimtab.core.settings import LearnerSettings
 from trimtab.models.packing import build_prefix_tree, split_by_token_budget, with_image_hashes
 
+Batches = list[list[int]]
+
 
 def split_micro_batches(
     samples: Sequence[Sample], settings: LearnerSettings, *, packed: bool, pairs: bool = False
-) -> list[list[int]]:
-    """The numbers of the samples that have a loss, by micro-batch. One longer than the budget goes alone."""
+) -> Batches:
+    """Split samples into micro-batches of at most `micro_batch_tokens`. A longer sample gets one to itself."""
     if pairs:
-        return _pair_cuts([_inputs(sample) for sample in samples], settings, packed=packed)
-    numbers = [number for number, sample in enumerate(samples) if sample.loss_mask.any()]
-    inputs = [_inputs(samples[number]) for number in numbers]
-    budget = settings.micro_batch_tokens
-    parts = split_by_token_budget(inputs, budget, settings.attended_tokens) if packed else _padded_cuts(inputs, budget)
-    return [[numbers[i] for i in part] for part in parts]
-
-
-def _inputs(sample: Sample) -> Ids:
-    return with_image_hashes(sample.ids[:-1], sample.images)
-
-
-def _pair_cuts(sequences: Sequence[Ids], settings: LearnerSettings, *, packed: bool) -> list[list[int]]:
-    """Neighbours stay together, and in their order."""
-
-    def fits(numbers: list[int]) -> bool:
-        chosen = [sequences[number] for number in numbers]
-        if not packed:
-            return len(chosen) * max(map(len, chosen)) <= settings.micro_batch_tokens
-        unpacked = sum(map(len, chosen))
-        return len(build_prefix_tree(chosen).ids) <= settings.micro_batch_tokens and unpacked <= (
-            settings.attended_tokens or unpacked
-        )
-
-    parts: list[list[int]] = []
-    for first in sorted(range(0, len(sequences), 2), key=lambda n: -max(len(sequences[n]), len(sequences[n + 1]))):
-        if parts and fits([*parts[-1], first, first + 1]):
-            parts[-1] += first, first + 1
-        else:
-            parts.append([first, first + 1])
-    return parts
-
-
-def _padded_cuts(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
-    """Longest first, so that rows of like length share their padding."""
-    order = sorted(range(len(sequences)), key=lambda number: -len(sequences[number]))
-    parts, start = [], 0
-    while start < len(order):
-        parts.append(order[start : start + max(1, budget // len(sequences[order[start]]))])
-        start += len(parts[-1])
-    return parts
+        return _split_pairs([_input_ids(sample) for sample in samples], settings, packed=packed)
+    indices = [index for index, sample in enumerate(samples) if sample.loss_mask.any()]
+    inputs = [_input_ids(samples[index]) for index in indices]
+    if packed:
+        batches = split_by_token_budget(inputs, settings.micro_batch_tokens, settings.attended_tokens)
+    else:
+        batches = _split_padded(inputs, settings.micro_batch_tokens)
+    return [[indices[i] for i in batch] for batch in batches]
 
 
 def micro_batches_for_rank(
     samples: Sequence[Sample],
     settings: LearnerSettings,
-    hands: int,
-    own: int,
+    dp_size: int,
+    dp_rank: int,
     *,
     packed: bool,
     pairs: bool,
     sharding: bool,
-) -> list[list[int]]:
-    """The micro-batches of hand `own`. With sharding every hand has as many, so some may be empty."""
+) -> Batches:
+    """Return one data-parallel rank's micro-batches. With sharding, empty ones pad all ranks to the same count."""
 
-    def cut(hand: list[int]) -> list[list[int]]:
-        parts = split_micro_batches([samples[number] for number in hand], settings, packed=packed, pairs=pairs)
-        return [[hand[i] for i in part] for part in parts]
+    def split(indices: list[int]) -> Batches:
+        batches = split_micro_batches([samples[index] for index in indices], settings, packed=packed, pairs=pairs)
+        return [[indices[i] for i in batch] for batch in batches]
 
-    dealt = partition(samples, hands, packed=packed, pairs=pairs)
+    indices_by_rank = partition(samples, dp_size, packed=packed, pairs=pairs)
     if not sharding:
-        return cut(dealt[own])
-    # The workers wait for each other at every layer, so large micro-batches should meet large ones.
-    parts = [cut(hand) for hand in dealt]
-    ordered = sorted(parts[own], key=lambda part: -_tokens([_keys(samples[n]) for n in part], packed=packed))
-    return ordered + [[] for _ in range(max(map(len, parts)) - len(ordered))]
+        return split(indices_by_rank[dp_rank])
+    batches_by_rank = [split(indices) for indices in indices_by_rank]
+    # FSDP2's ranks wait for each other at every layer, so they all run their largest micro-batches first.
+    own = sorted(
+        batches_by_rank[dp_rank], key=lambda batch: -_num_tokens([_input_ids(samples[i]) for i in batch], packed=packed)
+    )
+    return own + [[] for _ in range(max(map(len, batches_by_rank)) - len(own))]
 
 
-def partition(samples: Sequence[Sample], hands: int, *, packed: bool, pairs: bool) -> list[list[int]]:
-    """The numbers of the samples that have a loss, by hand. A pair stays together.
+def partition(samples: Sequence[Sample], dp_size: int, *, packed: bool, pairs: bool) -> Batches:
+    """Assign samples to data-parallel ranks so that the busiest rank has as few tokens as possible.
 
-    Runs of the sorted samples keep shared prefixes together. Longest first is more even where little is shared. The
-    one with the lighter fullest hand wins.
+    It takes the better of two heuristics. Contiguous runs of the sorted samples keep shared prefixes on one rank, and
+    longest-first is more even where little is shared.
     """
-    keys = [_keys(sample) for sample in samples]
+    inputs = [_input_ids(sample) for sample in samples]
     if pairs:
-        units = [[number, number + 1] for number in range(0, len(samples), 2)]
+        units = [[index, index + 1] for index in range(0, len(samples), 2)]
     else:
-        units = [[number] for number, sample in enumerate(samples) if sample.loss_mask.any()]
+        units = [[index] for index, sample in enumerate(samples) if sample.loss_mask.any()]
 
-    def tokens(numbers: Sequence[int]) -> int:
-        return _tokens([keys[number] for number in numbers], packed=packed)
+    def num_tokens(indices: Sequence[int]) -> int:
+        return _num_tokens([inputs[index] for index in indices], packed=packed)
 
-    units.sort(key=lambda unit: keys[unit[0]].tobytes())
-    alone = [tokens(unit) for unit in units]
-    added = [0, *(tokens(before + unit) - size for (before, unit), size in zip(pairwise(units), alone, strict=False))]
-    choices = [
-        [sorted(number for place in hand for number in units[place]) for hand in choice]
-        for choice in (_runs(alone, added, hands), _longest_first(alone, hands))
+    units.sort(key=lambda unit: inputs[unit[0]].tobytes())
+    sizes = [num_tokens(unit) for unit in units]
+    increments = [0] + [num_tokens(before + unit) - sizes[i] for i, (before, unit) in enumerate(pairwise(units))]
+    candidates = [
+        [sorted(index for i in rank_units for index in units[i]) for rank_units in units_by_rank]
+        for units_by_rank in (_contiguous_runs(sizes, increments, dp_size), _longest_first(sizes, dp_size))
     ]
-    return min(choices, key=lambda choice: max(map(tokens, choice)))
+    return min(candidates, key=lambda candidate: max(map(num_tokens, candidate)))
 
 
-def _runs(alone: Sequence[int], added: Sequence[int], hands: int) -> list[list[int]]:
-    """A unit costs `added` after its neighbour, and `alone` at the start of a run."""
+def _split_pairs(inputs: Sequence[Ids], settings: LearnerSettings, *, packed: bool) -> Batches:
+    def fits(indices: list[int]) -> bool:
+        sequences = [inputs[index] for index in indices]
+        if not packed:
+            return len(sequences) * max(map(len, sequences)) <= settings.micro_batch_tokens
+        if settings.attended_tokens and sum(map(len, sequences)) > settings.attended_tokens:
+            return False
+        return _num_tokens(sequences, packed=True) <= settings.micro_batch_tokens
 
-    def within(limit: int) -> list[list[int]]:
-        runs: list[list[int]] = []
-        held = 0
-        for place, size in enumerate(alone):
-            if runs and held + added[place] <= limit:
-                runs[-1].append(place)
-                held += added[place]
+    batches: Batches = []
+    for first in sorted(range(0, len(inputs), 2), key=lambda i: -max(len(inputs[i]), len(inputs[i + 1]))):
+        pair = [first, first + 1]
+        if batches and fits(batches[-1] + pair):
+            batches[-1] += pair
+        else:
+            batches.append(pair)
+    return batches
+
+
+def _split_padded(inputs: Sequence[Ids], max_tokens: int) -> Batches:
+    """Batch the sequences from the longest down, so that little of each batch is padding."""
+    remaining = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
+    batches = []
+    while remaining:
+        batch_size = max(1, max_tokens // len(inputs[remaining[0]]))
+        batches.append(remaining[:batch_size])
+        del remaining[:batch_size]
+    return batches
+
+
+def _contiguous_runs(sizes: Sequence[int], increments: Sequence[int], dp_size: int) -> Batches:
+    """Cut the units into runs. Unit i costs `sizes[i]` at the start of a run, and `increments[i]` after unit i − 1."""
+
+    def runs_within(limit: int) -> Batches:
+        runs: Batches = []
+        load = 0
+        for i, size in enumerate(sizes):
+            if runs and load + increments[i] <= limit:
+                runs[-1].append(i)
+                load += increments[i]
             else:
-                runs.append([place])
-                held = size
+                runs.append([i])
+                load = size
         return runs
 
-    runs = within(bisect_left(range(sum(alone) + 1), True, key=lambda limit: len(within(limit)) <= hands))
-    return runs + [[] for _ in range(hands - len(runs))]
+    lowest_limit = bisect_left(range(sum(sizes) + 1), True, key=lambda limit: len(runs_within(limit)) <= dp_size)
+    runs = runs_within(lowest_limit)
+    return runs + [[] for _ in range(dp_size - len(runs))]
 
 
-def _longest_first(sizes: Sequence[int], hands: int) -> list[list[int]]:
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [(0, hand) for hand in range(hands)]
-    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        load, hand = loads[0]
-        dealt[hand].append(place)
-        heapq.heapreplace(loads, (load + sizes[place], hand))
-    return dealt
+def _longest_first(sizes: Sequence[int], dp_size: int) -> Batches:
+    units_by_rank: Batches = [[] for _ in range(dp_size)]
+    loads = [(0, rank) for rank in range(dp_size)]
+    for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        load, rank = loads[0]
+        units_by_rank[rank].append(i)
+        heapq.heapreplace(loads, (load + sizes[i], rank))
+    return units_by_rank
 
 
-def _keys(sample: Sample) -> Ids:
+def _input_ids(sample: Sample) -> Ids:
     return with_image_hashes(sample.ids[:-1], sample.images)
 
 
-def _tokens(sequences: Sequence[Ids], *, packed: bool) -> int:
+def _num_tokens(sequences: Sequence[Ids], *, packed: bool) -> int:
     return len(build_prefix_tree(sequences).ids) if packed and sequences else sum(map(len, sequences))

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -32,14 +33,14 @@ _REMEDY = (
 
 
 class GradientCheck:
-    """Checks one policy's updates. A suspect is the name of a weight without a gradient, or of a layer that cut it."""
+    """Checks one policy's updates. A suspect is a weight without a gradient, or a layer that cut the graph."""
 
     def __init__(self, policy: Policy, on_any_rank: Callable[[list[bool]], list[bool]] = list) -> None:
         """With several ranks, `on_any_rank` takes each rank's flags and returns their logical or on all of them."""
         self._on_any_rank = on_any_rank
-        weights, vision_encoder = policy.trainable(), vision_encoder_weights(policy.model)
+        weights, vision_weights = policy.trainable(), vision_encoder_weights(policy.model)
         self._weights = list(weights)
-        self._vision_encoder = {name for name, weight in weights.items() if weight in vision_encoder}
+        self._vision_weights = {name for name, weight in weights.items() if weight in vision_weights}
         self._is_traced = any(map(is_fake, weights.values()))  # The planner's tensors have no values to test.
         self._layers = _layers_to_watch(policy)
         self._cutting: set[str] = set()
@@ -47,8 +48,8 @@ class GradientCheck:
         self._watched_text = self._watched_images = False
 
     @contextmanager
-    def watching(self, samples: Sequence[Sample]) -> Iterator[None]:
-        """Note the layers whose input has a gradient and whose output has none.
+    def watch(self, samples: Sequence[Sample]) -> Iterator[None]:
+        """Record the layers whose input requires a gradient and whose output does not.
 
         Hooks take time, so they are set only for the first update, and for the first one with images.
         """
@@ -57,7 +58,7 @@ class GradientCheck:
         with ExitStack() as hooks:
             if (is_first or is_first_with_images) and not self._is_traced:
                 for name, layer in self._layers.items():
-                    hooks.enter_context(layer.register_forward_hook(partial(self._note, name), with_kwargs=True))
+                    hooks.enter_context(layer.register_forward_hook(partial(self._record_cut, name), with_kwargs=True))
             yield
         self._watched_text |= is_first
         self._watched_images |= is_first_with_images
@@ -67,10 +68,10 @@ class GradientCheck:
         if self._is_traced or not _has_loss(samples):
             return []
         flags = [name in with_gradient for name in self._weights] + [name in self._cutting for name in self._layers]
-        flags, count = self._on_any_rank(flags), len(self._weights)
-        idle = set() if _has_images(samples) else self._vision_encoder
-        missing = [name for name, got in zip(self._weights, flags, strict=False) if not got and name not in idle]
-        cutting = [name for name, cuts in zip(self._layers, flags[count:], strict=True) if cuts]
+        flags = self._on_any_rank(flags)
+        idle = set() if _has_images(samples) else self._vision_weights
+        missing = [name for name, flag in zip(self._weights, flags, strict=False) if not flag and name not in idle]
+        cutting = list(compress(self._layers, flags[len(self._weights) :]))
         return [name for name in missing + cutting if name not in self._cleared]
 
     def verify(self, suspects: list[str], output_is_nan: Callable[[Collection[str]], bool]) -> None:
@@ -96,12 +97,12 @@ class GradientCheck:
         if layer := _first_culprit(layers, reaches_output_from_layers):
             findings.append(f"No gradient flows back through {layer} ({type(self._layers[layer]).__name__}).")
         if findings:
-            raise TrimtabError(f"{' '.join(findings)} The update would be wrong, so the run has stopped. {_REMEDY}")
-        if len(weights) == len(self._weights):
             raise TrimtabError(
-                f"tuning: the model's output depends on none of the trainable weights, such as {weights[0]}. "
-                "Name other layers in tuning.targets."
+                f"{' '.join(findings)} The update would be wrong, so the run has stopped.", remedy=_REMEDY
             )
+        if len(weights) == len(self._weights):
+            problem = f"the model's output depends on none of the trainable weights, such as {weights[0]}."
+            raise TrimtabError(problem, key="tuning", remedy="Name other layers in tuning.targets.")
         if unused := [name for name in weights if "expert" not in name]:
             count = plural(len(unused), "trainable weight")
             log.warning(
@@ -109,7 +110,7 @@ class GradientCheck:
             )
         self._cleared.update(suspects)
 
-    def _note(self, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _record_cut(self, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         inputs, outputs = _floating((args, kwargs)), _floating(output)
         wants_gradient = torch.is_grad_enabled() and bool(inputs) and inputs[0].requires_grad
         if wants_gradient and outputs and not any(tensor.requires_grad for tensor in outputs):
@@ -120,7 +121,7 @@ def _layers_to_watch(policy: Policy) -> dict[str, nn.Module]:
     """Return every module but two kinds, whose outputs rightly have no gradient.
 
     A rotary embedding takes the hidden states only for their dtype. And on the slow path the policy detaches the
-    output layer's input on purpose, to compute the logits in chunks, which cuts off the modules around that layer.
+    LM head's input on purpose, to compute the logits in chunks, which cuts off the modules around the head.
     """
     head = policy.model.get_output_embeddings()
     return {
@@ -141,7 +142,7 @@ def _first_culprit(names: list[str], reach_output: Callable[[Collection[str]], b
 
 
 def _nan_input(_: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A forward pre-hook that fills a layer's first floating-point input with NaN."""
+    """Fill a layer's first floating-point input with NaN, as a forward pre-hook."""
     first = _floating((args, kwargs))[0]
     return tree_map(lambda leaf: torch.full_like(first, torch.nan) if leaf is first else leaf, (args, kwargs))
 

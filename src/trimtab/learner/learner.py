@@ -1,4 +1,4 @@
-"""The learner in this process."""
+"""The learner on one device: gradient accumulation over micro-batches, then one optimizer update."""
 
 import math
 from collections import defaultdict
@@ -18,209 +18,219 @@ from trimtab.core.protocols import Loss, LossInputs
 from trimtab.core.records import Floats, LearnerConfig, Sample, UpdateResult
 from trimtab.core.settings import LearnerSettings
 from trimtab.hardware.devices import dtype_name, release_cached_memory
-from trimtab.learner.batching import split_micro_batches
+from trimtab.learner.batching import Batches, split_micro_batches
 from trimtab.learner.checkpoint import LearnerCheckpoint
 from trimtab.learner.gradient_check import GradientCheck
-from trimtab.learner.offload import (
-    OffloadedTensor,
-    OffloadStoreFactory,
-    OnDevice,
-    make_host_store,
-    offloaded_activations,
-)
+from trimtab.learner.offload import OffloadedTensor, OffloadStoreFactory, OnDevice, make_host_store, offload_activations
 from trimtab.learner.optimizer import STATE_KINDS, MixedPrecisionAdamW
 from trimtab.learner.schedule import LRSchedule
-from trimtab.learner.scoring import score, swapped_in
+from trimtab.learner.scoring import score_micro_batches, swap_weights
 from trimtab.models.policy import Policy
 from trimtab.models.tensor_slice import TensorSlice
 
-Statistics = dict[str, list[Tensor]]
+MicroBatchStatistics = dict[str, list[Tensor]]
+"""The loss's per-token statistics by name, with one tensor per micro-batch."""
 
-_FIRST_LOSS_SCALE = 2.0**14
-_LARGEST_LOSS_SCALE = 2.0**24
-_UPDATES_TO_DOUBLE = 200
+_INITIAL_LOSS_SCALE = 2.0**14
+_MAX_LOSS_SCALE = 2.0**24
+_LOSS_SCALE_GROWTH_INTERVAL = 200
 
 
 @dataclass
 class _Counters:
+    """The learner's state in optimizer.json. The field names are that file's keys."""
+
     attempts: int = 0
-    """Updates, skipped ones too."""
+    """The number of updates, including skipped ones."""
     loss_scale: float = 1.0
 
 
 class LocalLearner:
+    """Trains a policy or a critic that is whole in this process. It implements `core.protocols.Learner`."""
+
     def __init__(
         self,
         policy: Policy,
         schedule: LRSchedule,
         settings: LearnerSettings,
-        duties: LearnerConfig,
+        config: LearnerConfig,
         make_store: OffloadStoreFactory = make_host_store,
     ) -> None:
-        """`shelves` is where `settings.offload` puts things."""
-        self._policy, self._schedule, self._settings = policy, schedule, settings
-        self._duties, self._shelves = duties, make_store
-        self._forward: Callable[..., Tensor] = policy
-        self._device, self._parameters = policy.device, self._trainable()
+        """`make_store` makes a store for each thing that `settings.offload` names."""
+        self._policy, self._device = policy, policy.device
+        self._schedule, self._settings, self._config = schedule, settings, config
+        self._make_store = make_store
+        self._parameters = self._trainable()
         if not self._parameters:
-            raise InputError("tuning: no weight is trainable. Check tuning.targets.")
-        shelf = make_store() if "optimizer" in settings.offload else None
-        self.optimizer = MixedPrecisionAdamW(self._parameters, schedule.settings, policy.model.dtype, shelf)
-        # Only what training changes is copied: with LoRA, the starting adapter.
-        keep = make_store() if "weights" in settings.offload else OnDevice
-        self.reference = {
-            name: keep(p.detach().clone()) for name, p in self._parameters.items() if duties.keep_reference
-        }
+            raise InputError("no weight is trainable.", key="tuning", remedy="Check tuning.targets.")
+        optimizer_store = make_store() if "optimizer" in settings.offload else None
+        self.optimizer = MixedPrecisionAdamW(self._parameters, schedule.settings, policy.model.dtype, optimizer_store)
+        self.reference: dict[str, OffloadedTensor] = {}
+        """The reference policy, as a copy of the starting trainable weights. With LoRA, that is only the adapter."""
+        if config.keep_reference:
+            store = make_store() if "weights" in settings.offload else OnDevice
+            self.reference = {name: store(weight.detach().clone()) for name, weight in self._parameters.items()}
         self._scales_loss = policy.model.dtype == torch.float16
-        self._counters = _Counters(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
-        whole = {name: TensorSlice.whole(parameter.shape) for name, parameter in self._parameters.items()}
-        self._files = LearnerCheckpoint(duties.prefix, whole, whole)
+        self._counters = _Counters(loss_scale=_INITIAL_LOSS_SCALE if self._scales_loss else 1.0)
+        slices = {name: TensorSlice.whole(weight.shape) for name, weight in self._parameters.items()}
+        self._checkpoint = LearnerCheckpoint(config.prefix, slices, owned=slices)
         self._gradient_check = GradientCheck(policy)
         self.updates = 0
 
-    def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
-        """An offloaded reference comes back whole, into the room that the gradients take later."""
-        assert self.reference or not reference, "No reference is kept."
-        with self._with_weights(self.reference if reference else {}):
-            return self._score(samples)
-
     def step(self, samples: Sequence[Sample], loss: Loss) -> UpdateResult:
-        counters, scale = self._counters, self._counters.loss_scale
+        """Do one optimizer update, or skip it if the gradient is not finite."""
+        counters = self._counters
+        scale = counters.loss_scale
         while True:
-            with self._gradient_check.watching(samples):
-                total, statistics = self._backward(samples, loss, scale)
+            with self._gradient_check.watch(samples):
+                total_loss, statistics = self._backward(samples, loss, scale)
             suspects = self._gradient_check.suspects(samples, self._weights_with_gradient())
-            if suspects and math.isfinite(total.item()):
+            if suspects and math.isfinite(total_loss.item()):
                 self._gradient_check.verify(suspects, partial(self._output_is_nan, samples))
-            norm = self.optimizer.clip_gradients(scale).item()  # The first computed value that a usual step reads.
-            if math.isfinite(norm) or scale <= 1 or not math.isfinite(total.item()):
+            grad_norm = self.optimizer.clip_gradients(scale).item()  # A usual update first waits for the device here.
+            if math.isfinite(grad_norm) or scale <= 1 or not math.isfinite(total_loss.item()):
                 break
-            scale /= 4  # The scale overflowed float16, so the same update is computed again.
-        rate = self._schedule.rate(counters.attempts)
+            scale /= 4  # The loss scale overflowed float16, so the same update is computed again.
+        lr = self._schedule.lr(counters.attempts)
         self.updates += 1
         counters.attempts += 1
-        if math.isfinite(norm):
-            self.optimizer.step(rate)
-            doubles = self._scales_loss and counters.attempts % _UPDATES_TO_DOUBLE == 0
-            counters.loss_scale = min(2 * scale, _LARGEST_LOSS_SCALE) if doubles else scale
+        if math.isfinite(grad_norm):
+            self.optimizer.step(lr)
+            if self._scales_loss and counters.attempts % _LOSS_SCALE_GROWTH_INTERVAL == 0:
+                scale = min(2 * scale, _MAX_LOSS_SCALE)
+            counters.loss_scale = scale
         self.optimizer.zero_grad()
-        return UpdateResult(total.item(), norm, rate, self._reported(statistics), dtype_name(self._policy.model.dtype))
+        dtype = dtype_name(self._policy.model.dtype)
+        return UpdateResult(total_loss.item(), grad_norm, lr, self._concat_statistics(statistics), dtype)
+
+    def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[Floats]:
+        """Score without gradients. An offloaded reference returns whole, to the memory that gradients take later."""
+        if reference and not self.reference:
+            raise RuntimeError("This learner keeps no reference policy.")
+        with self._use_weights(self.reference if reference else {}):
+            return self._score(samples)
 
     def weights(self) -> Mapping[str, Tensor]:
+        """Return the trainable weights, which a weight sync passes to the sampler."""
         return self._parameters
 
     def set_weights(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
-        """From whole tensors. Raises ValueError with the name of one that is missing or has another shape."""
-        for name, piece in self._files.held.items():
-            if name not in weights or (tensor := weights[name]()).shape != piece.whole_shape:
+        """Load whole tensors. Raises `ValueError` with the name of one that is missing or has another shape."""
+        for name, own_slice in self._checkpoint.slices.items():
+            if name not in weights or (tensor := weights[name]()).shape != own_slice.whole_shape:
                 raise ValueError(name)
-            self.optimizer.restore("weights", name, tensor if piece.is_whole else piece.extract(tensor))
+            self.optimizer.restore("weights", name, tensor if own_slice.is_whole else own_slice.extract(tensor))
 
     def save(self, folder: Path) -> None:
-        """A file at a time, each the size of the gradients, whose room is free by now."""
+        """Write one file at a time. Each takes as much memory as the gradients, which are freed by now."""
         for kind in STATE_KINDS:
-            self._files.write(folder, kind, self._files.fetch(self.optimizer, kind, copy=False))
-        self._files.write_counters(folder, self._counted())
+            self._checkpoint.write(folder, kind, self._checkpoint.owned_state(self.optimizer, kind, copy=False))
+        self._checkpoint.write_counters(folder, self._counters_json())
 
     def snapshot(self) -> Callable[[Path], None]:
-        """A `save` of the present state, from a copy in the host's memory. It may run on a thread, once."""
-        files, counters = self._files, self._counted()
-        state = {kind: files.fetch(self.optimizer, kind, copy=True) for kind in STATE_KINDS}
+        """Copy the state to host memory, and return a function that saves the copy. Call it once, on any thread."""
+        checkpoint, counters = self._checkpoint, self._counters_json()
+        state = {kind: checkpoint.owned_state(self.optimizer, kind, copy=True) for kind in STATE_KINDS}
 
-        def write(folder: Path) -> None:
+        def save(folder: Path) -> None:
             for kind in STATE_KINDS:
-                files.write(folder, kind, state.pop(kind))
-            files.write_counters(folder, counters)
+                checkpoint.write(folder, kind, state.pop(kind))
+            checkpoint.write_counters(folder, counters)
 
-        return write
+        return save
 
     def load(self, folder: Path) -> None:
         try:
-            counters = self._files.read(folder, self.optimizer)
+            counters = self._checkpoint.read(folder, self.optimizer)
         except SafetensorError as error:
             raise ValueError(str(error)) from None
-        self.optimizer.steps, self._counters = counters.pop("steps"), _Counters(**counters)
+        self.optimizer.steps = counters.pop("steps")
+        self._counters = _Counters(**counters)
 
     def export(self, folder: Path) -> None:
         if self._policy.has_adapter:
-            self._write_adapter(folder, self._files.fetch(self.optimizer, "weights", copy=False))
+            self._write_adapter(folder, self._checkpoint.owned_state(self.optimizer, "weights", copy=False))
         else:
             self._policy.model.save_pretrained(folder)
 
     def sleep(self) -> None:
+        """Free the gradients and the allocator's cache for the sampler. The weights stay on the device."""
         self.optimizer.zero_grad()
         release_cached_memory(self._device.type)
 
     def wake(self) -> None:
-        """The weights never left the device, and gradients are made by the next step."""
+        """Do nothing, since the next update allocates its own gradients."""
 
-    def micro_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return split_micro_batches(
-            samples, self._settings, packed=self._policy.capabilities.prefix_tree, pairs=self._duties.pairs
-        )
+    def micro_batches(self, samples: Sequence[Sample]) -> Batches:
+        """Split a mini-batch. Scoring uses the same split as an update, so that the two passes round alike."""
+        packed = self._policy.capabilities.prefix_tree
+        return split_micro_batches(samples, self._settings, packed=packed, pairs=self._config.pairs)
 
-    def _trainable(self) -> dict[str, nn.Parameter]:
-        return self._policy.trainable()
-
-    def _score(self, samples: Sequence[Sample]) -> list[Floats]:
-        return score(self._policy, samples, self._settings, self._duties.temperature, pairs=self._duties.pairs)
-
-    def _with_weights(self, others: Mapping[str, OffloadedTensor]) -> AbstractContextManager[None]:
-        return swapped_in(self._parameters, others)
-
-    def _weights_with_gradient(self) -> Collection[str]:
-        return self.optimizer.gradients
-
-    def _output_is_nan(self, samples: Sequence[Sample], nan_weights: Collection[str]) -> bool:
-        """The stand-ins take the room of the gradients that those weights lack."""
-        held = {name: weight for name, weight in self._parameters.items() if name in nan_weights}
-        with self._with_weights({name: OnDevice(torch.full_like(weight, torch.nan)) for name, weight in held.items()}):
-            return any(np.isnan(scores).any() for scores in self._score(samples))
-
-    def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, Statistics]:
+    def _backward(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, MicroBatchStatistics]:
+        """Accumulate the gradient. The micro-batches just add up, since the loss is normalized over them all."""
         self.optimizer.zero_grad()
-        total = torch.zeros((), device=self._device)
-        statistics: Statistics = defaultdict(list)
-        for numbers in self.micro_batches(samples):
+        total_loss = torch.zeros((), device=self._device)
+        statistics: MicroBatchStatistics = defaultdict(list)
+        for batch in self.micro_batches(samples):
             with torch.enable_grad():
-                share, reported = self._learn_from([samples[number] for number in numbers], loss, scale)
-            total += share.detach()
-            for name, each in reported.items():
-                statistics[name].append(each.detach().float())
-        return total, statistics
+                batch_loss, batch_statistics = self._backward_micro_batch([samples[i] for i in batch], loss, scale)
+            total_loss += batch_loss.detach()
+            for name, values in batch_statistics.items():
+                statistics[name].append(values.detach().float())
+        return total_loss, statistics
 
-    def _learn_from(self, samples: Sequence[Sample], loss: Loss, scale: float) -> tuple[Tensor, dict[str, Tensor]]:
-        duties = self._duties
-        with self._saving_activations():
-            outputs = self._forward(
-                samples, duties.temperature, checkpointing=self._settings.checkpointing, entropy=duties.entropy
+    def _backward_micro_batch(
+        self, samples: Sequence[Sample], loss: Loss, scale: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        config = self._config
+        with self._offload_activations():
+            outputs = self._policy(
+                samples, config.temperature, checkpointing=self._settings.checkpointing, entropy=config.entropy
             )
-        outputs, entropy = outputs.unbind(-1) if duties.entropy else (outputs, None)
-        share, reported = loss(outputs, self._loss_inputs(samples, entropy))
-        if share.requires_grad:  # It has no graph if only a vision tower is trained, and these samples have no image.
-            (share if scale == 1 else share * scale).backward()
-        return share, reported
-
-    def _reported(self, statistics: Statistics) -> dict[str, Floats]:
-        return {name: torch.cat(parts).cpu().numpy() for name, parts in statistics.items()}
+        outputs, entropy = outputs.unbind(-1) if config.entropy else (outputs, None)
+        batch_loss, statistics = loss(outputs, self._loss_inputs(samples, entropy))
+        if batch_loss.requires_grad:  # It has no graph if only a vision encoder is trained, and there is no image.
+            (batch_loss if scale == 1 else batch_loss * scale).backward()
+        return batch_loss, statistics
 
     def _loss_inputs(self, samples: Sequence[Sample], entropy: Tensor | None) -> LossInputs:
-        """Only tokens under the mask reach the loss, so nothing outside it can overflow."""
+        """Concatenate the token values under the loss masks. No other token reaches the loss, so none can overflow."""
         names = samples[0].values.present()
         arrays = {name: np.concatenate([getattr(s.values, name)[s.loss_mask] for s in samples]) for name in names}
         arrays["sequence_ids"] = np.repeat(np.arange(len(samples)), [sample.loss_mask.sum() for sample in samples])
         tensors = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
         return LossInputs(entropy=entropy, **tensors)
 
-    def _counted(self) -> dict[str, float]:
+    def _offload_activations(self) -> AbstractContextManager[object]:
+        if "activations" not in self._settings.offload:
+            return nullcontext()
+        return offload_activations(self._make_store(), [*self._policy.parameters(), *self._policy.buffers()])
+
+    def _output_is_nan(self, samples: Sequence[Sample], names: Collection[str]) -> bool:
+        """Run forward with the named weights set to NaN, which takes the memory of the gradients that they lack."""
+        weights = {name: weight for name, weight in self._parameters.items() if name in names}
+        with self._use_weights({name: OnDevice(torch.full_like(weights[name], torch.nan)) for name in weights}):
+            return any(np.isnan(scores).any() for scores in self._score(samples))
+
+    def _counters_json(self) -> dict[str, float]:
         return asdict(self._counters) | {"steps": self.optimizer.steps}
 
     def _write_adapter(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         state = self._policy.tuned.state_dict() | weights
         self._policy.tuned.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's form, with every field left blank.
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card has every field left blank.
 
-    def _saving_activations(self) -> AbstractContextManager[object]:
-        if "activations" not in self._settings.offload:
-            return nullcontext()
-        return offloaded_activations(self._shelves(), [*self._policy.parameters(), *self._policy.buffers()])
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return self._policy.trainable()
+
+    def _score(self, samples: Sequence[Sample]) -> list[Floats]:
+        return score_micro_batches(self._policy, samples, self.micro_batches(samples), self._config.temperature)
+
+    def _use_weights(self, weights: Mapping[str, OffloadedTensor]) -> AbstractContextManager[None]:
+        return swap_weights(self._parameters, weights)
+
+    def _weights_with_gradient(self) -> Collection[str]:
+        return self.optimizer.gradients
+
+    def _concat_statistics(self, statistics: MicroBatchStatistics) -> dict[str, Floats]:
+        return {name: torch.cat(tensors).cpu().numpy() for name, tensors in statistics.items()}

@@ -1,32 +1,36 @@
-"""Where a tensor waits while it is not needed: on its device, in the host's memory, or on disk."""
+"""Offloads tensors to host memory or to disk while they are not needed."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-_SMALLEST_MOVED_BYTES = 2**12
+_MIN_OFFLOADED_BYTES = 2**12
 
 
 class OffloadedTensor(Protocol):
+    """A handle to a tensor that may be off its device."""
+
     def get(self) -> Tensor:
-        """The values, on the device. A change to them lasts only if it is given to `set`."""
+        """Return the values on the device. A change to them lasts only if it is passed to `set`."""
 
     def set(self, tensor: Tensor) -> None: ...
 
 
 OffloadStore = Callable[[Tensor], OffloadedTensor]
-"""Takes a tensor over."""
+"""Takes over a tensor, and returns the handle to it."""
 OffloadStoreFactory = Callable[[], OffloadStore]
-"""Makes a shelf, whose space is given back when nothing on it is in use any more."""
+"""Makes a store, whose space is freed once the store and all its handles are gone."""
 
 
 class OnDevice:
+    """A tensor that is not offloaded, behind the same interface."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
@@ -38,11 +42,12 @@ class OnDevice:
             self._tensor.copy_(tensor)
 
 
-class InHostMemory:
-    """Not pinned: torch rounds a pinned block up to a power of two, which could double the memory."""
+class _InHostMemory:
+    """A tensor in pageable memory. torch rounds pinned blocks up to a power of two, which could double their size."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._device, self._copy = tensor.device, tensor.detach().to("cpu", copy=True)
+        self._device = tensor.device
+        self._copy = tensor.detach().to("cpu", copy=True)
 
     def get(self) -> Tensor:
         return self._copy.to(self._device, copy=True)
@@ -51,62 +56,63 @@ class InHostMemory:
         self._copy.copy_(tensor)
 
 
-class OnDisk:
-    """Read and written rather than mapped, since mapped pages count as resident memory."""
+class _DiskStore:
+    """A temporary file of tensors. It has no name, so the system removes it however the process ends."""
 
-    def __init__(self, file: IO[bytes], tensor: Tensor) -> None:
-        self._file, self._offset = file, file.seek(0, 2)
+    def __init__(self, folder: Path | None) -> None:
+        self.file: Any = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def __call__(self, tensor: Tensor) -> OffloadedTensor:
+        return _OnDisk(self, tensor)
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()
+
+
+class _OnDisk:
+    """A tensor in a `_DiskStore`. It is not memory-mapped, since mapped pages count as resident memory."""
+
+    def __init__(self, store: _DiskStore, tensor: Tensor) -> None:
+        self._store, self._offset = store, store.file.seek(0, os.SEEK_END)
         self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
-        # The layout is kept: the backward pass of CUDA's memory-efficient attention assumes that of its output.
-        self._order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        # The strides are kept, since the backward pass of CUDA's memory-efficient attention assumes its output's.
+        self._dim_order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         self.set(tensor)
 
     def get(self) -> Tensor:
-        tensor = torch.empty_permuted(self._shape, self._order, dtype=self._dtype)
-        self._file.seek(self._offset)
-        self._file.readinto(_bytes_of(tensor.permute(self._order)))  # type: ignore[attr-defined]
+        tensor = torch.empty_permuted(self._shape, self._dim_order, dtype=self._dtype)
+        self._store.file.seek(self._offset)
+        self._store.file.readinto(_as_bytes(tensor.permute(self._dim_order)))
         return tensor.to(self._device)
 
     def set(self, tensor: Tensor) -> None:
-        self._file.seek(self._offset)
-        self._file.write(_bytes_of(tensor.detach().to("cpu", self._dtype).permute(self._order).contiguous()))
+        self._store.file.seek(self._offset)
+        self._store.file.write(_as_bytes(tensor.detach().to("cpu", self._dtype).permute(self._dim_order).contiguous()))
 
 
 def make_host_store() -> OffloadStore:
-    return InHostMemory
+    return _InHostMemory
 
 
 def make_disk_store(folder: Path | None) -> OffloadStore:
-    """The file has no name, so the system removes it however the process ends."""
-    return partial(OnDisk, _Scratch(folder))  # type: ignore[arg-type]
+    return _DiskStore(folder)
 
 
-def offloaded_activations(shelf: OffloadStore, staying: Iterable[Tensor]) -> AbstractContextManager[Any]:
-    """What autograd saves for the backward pass goes on the shelf, apart from `staying` and views of them."""
-    storages = {tensor.untyped_storage() for tensor in staying}
+def offload_activations(store: OffloadStore, resident: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """Offload what autograd saves for the backward pass, except for the `resident` tensors and views of them."""
+    storages = {tensor.untyped_storage() for tensor in resident}
 
-    def put(tensor: Tensor) -> OffloadedTensor:
+    def pack(tensor: Tensor) -> OffloadedTensor:
         is_expanded = 0 in tensor.stride()
-        # A sharded weight gets its storage only when its layer runs.
+        # A sharded weight is not among the storages, since it gets its own only when its layer runs.
         is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-        if tensor.nbytes < _SMALLEST_MOVED_BYTES or is_expanded or is_weight or tensor.untyped_storage() in storages:
+        if tensor.nbytes < _MIN_OFFLOADED_BYTES or is_expanded or is_weight or tensor.untyped_storage() in storages:
             return OnDevice(tensor.detach())
-        return shelf(tensor)
+        return store(tensor)
 
-    return torch.autograd.graph.saved_tensors_hooks(put, lambda kept: kept.get())
-
-
-class _Scratch:
-    """A temporary file that closes with its last user."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.seek, self.write, self.readinto = self._file.seek, self._file.write, self._file.readinto
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda handle: handle.get())
 
 
-def _bytes_of(tensor: Tensor) -> Any:
+def _as_bytes(tensor: Tensor) -> Any:
     return tensor.view(-1).view(torch.uint8).numpy().data

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,106 +13,115 @@ from trimtab.learner.offload import OffloadedTensor, OffloadStore, OnDevice
 from trimtab.recipe.algorithm import OptimizerConfig
 
 STATE_KINDS = ("weights", "first_moments", "second_moments")
+"""The master weights and Adam's two moments. These are also the names of a checkpoint's files."""
 
 
 class MixedPrecisionAdamW:
+    """AdamW that accumulates gradients in float32, and can offload its state or keep its moments in 8 bits."""
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
         settings: OptimizerConfig,
         dtype: torch.dtype,
-        shelf: OffloadStore | None = None,
+        store: OffloadStore | None = None,
     ) -> None:
-        """An adapter comes in float32, and from here on computes in `dtype`. A float32 weight is its own master.
-
-        With a `shelf` the state waits there. Then, and in 8 bits, an update fetches that of one weight at a time.
-        """
+        """LoRA weights arrive in float32, and are cast to `dtype` here. A float32 weight is its own master weight."""
         self._parameters, self._settings = parameters, settings
         self._devices = {parameter.device for parameter in parameters.values()}
-        self._one_at_a_time = shelf is not None or settings.name == "adamw_8bit" or len(self._devices) > 1
+        is_8bit = settings.name == "adamw_8bit"
+        # Offloaded or quantized state is brought back for one weight at a time.
+        self._one_at_a_time = store is not None or is_8bit or len(self._devices) > 1
         self.total_norm: Callable[[Mapping[str, Tensor]], Tensor] = _total_norm
-        """Where other workers hold a part of each gradient, this adds the parts up first."""
-        self._gradients: dict[str, Tensor] = {}
-        self.accumulate = partial(_accumulate, self._gradients)
-        """Takes a name and a gradient that autograd left elsewhere. A method would keep the model alive in a hook."""
+        """Returns the gradient's norm. A distributed learner sets one that first all-reduces the gradients."""
+        self.gradients: dict[str, Tensor] = {}
+        self.accumulate = partial(_accumulate, self.gradients)
+        """Adds a micro-batch's gradient by name. It is no method, since in a hook that would keep the model alive."""
         self.state: dict[str, dict[str, OffloadedTensor]] = {kind: {} for kind in STATE_KINDS}
         self.steps = 0
-        keep = shelf or OnDevice
+        store = store or OnDevice
         for name, parameter in parameters.items():
-            if (working := dtype if "lora_" in name else parameter.dtype) == torch.float32:
+            compute_dtype = dtype if "lora_" in name else parameter.dtype
+            if compute_dtype == torch.float32:
                 self.state["weights"][name] = OnDevice(parameter.detach())
             else:
-                self.state["weights"][name] = keep(parameter.detach().to(torch.float32, copy=True))
-                parameter.data = parameter.data.to(working)
-            for moments in (self.state[kind] for kind in STATE_KINDS[1:]):
-                if settings.name == "adamw_8bit" and parameter.numel() >= adam8bit.SMALLEST:
-                    moments[name], moments[f"{name}/scales"] = map(keep, adam8bit.zeros_like(parameter))
+                self.state["weights"][name] = store(parameter.detach().to(torch.float32, copy=True))
+                parameter.data = parameter.data.to(compute_dtype)
+            for moments in (self.state["first_moments"], self.state["second_moments"]):
+                if is_8bit and parameter.numel() >= adam8bit.MIN_NUMEL:
+                    moments[name], moments[f"{name}/scales"] = map(store, adam8bit.zeros_like(parameter))
                 else:
-                    moments[name] = keep(torch.zeros_like(parameter, dtype=torch.float32))
-            parameter.register_post_accumulate_grad_hook(partial(_take, self._gradients, name))
-
-    @property
-    def gradients(self) -> Mapping[str, Tensor]:
-        return self._gradients
+                    moments[name] = store(torch.zeros_like(parameter, dtype=torch.float32))
+            parameter.register_post_accumulate_grad_hook(partial(_take_gradient, self.gradients, name))
 
     def zero_grad(self) -> None:
-        self._gradients.clear()
+        self.gradients.clear()
         for parameter in self._parameters.values():
             parameter.grad = None
 
     def clip_gradients(self, loss_scale: float = 1.0) -> Tensor:
-        """Clip the gradient, and return its norm before clipping.
+        """Unscale and clip the gradients, and return their norm before clipping.
 
         A weight without a gradient gets zeros. The learner's `GradientCheck` has made sure that this is right.
         """
         for name, parameter in self._parameters.items():
-            if name not in self._gradients:
-                self._gradients[name] = torch.zeros_like(parameter, dtype=torch.float32)
-        gradients = {name: self._gradients[name] for name in self._parameters}
+            if name not in self.gradients:
+                self.gradients[name] = torch.zeros_like(parameter, dtype=torch.float32)
+        gradients = {name: self.gradients[name] for name in self._parameters}
         if loss_scale != 1:
             torch._foreach_mul_(list(gradients.values()), 1 / loss_scale)
         norm = self.total_norm(gradients)
-        if limit := self._settings.max_grad_norm:
-            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+        if max_norm := self._settings.max_grad_norm:
+            factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
             for device in self._devices:
                 torch._foreach_mul_([g for g in gradients.values() if g.device == device], factor.to(device))
         return norm
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        for is_matrix in (True, False):
+    def step(self, lr: float) -> None:
+        """Update the weights. Weight decay applies to matrices, and not to biases and norms."""
+        for is_matrix, weight_decay in ((True, self._settings.weight_decay), (False, 0.0)):
             names = [name for name, parameter in self._parameters.items() if (parameter.ndim > 1) == is_matrix]
-            for part in [[name] for name in names] if self._one_at_a_time else filter(None, [names]):
-                self._update(part, rate, self._settings.weight_decay if is_matrix else 0.0)
+            if self._one_at_a_time:
+                for name in names:
+                    self._update([name], lr, weight_decay)
+            elif names:
+                self._update(names, lr, weight_decay)
         self.steps += 1
 
     @torch.no_grad()
     def restore(self, kind: str, name: str, tensor: Tensor) -> None:
+        """Set one tensor of the state. A master weight is copied into the model too."""
         self._set(kind, name, tensor.to(self._parameters[name].device, torch.float32))
         if kind == "weights":
             self._parameters[name].copy_(tensor)
 
-    def _update(self, names: Sequence[str], rate: float, decay: float) -> None:
-        weights, firsts, seconds = fetched = [[self._get(kind, name) for name in names] for kind in STATE_KINDS]
-        counts = list(torch.full((len(names),), float(self.steps), device=weights[0].device).unbind())
+    def _update(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
+        state = [[self._get(kind, name) for name in names] for kind in STATE_KINDS]
+        masters, exp_avgs, exp_avg_sqs = state
+        gradients = [self.gradients[name] for name in names]
+        steps = list(torch.full((len(names),), float(self.steps), device=masters[0].device).unbind())
         beta1, beta2 = self._settings.betas
-        options = {"lr": rate, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": 1e-8}
-        gradients = [self._gradients[name] for name in names]
-        adamw(weights, gradients, firsts, seconds, [], counts, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
-        for kind, tensors in zip(STATE_KINDS, fetched, strict=True):
+        options: dict[str, Any] = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay, "eps": 1e-8}
+        adamw(
+            masters, gradients, exp_avgs, exp_avg_sqs, [], steps, fused=True, amsgrad=False, maximize=False, **options
+        )
+        for kind, tensors in zip(STATE_KINDS, state, strict=True):
             for name, tensor in zip(names, tensors, strict=True):
                 self._set(kind, name, tensor)
-        for name, master in zip(names, weights, strict=True):
+        for name, master in zip(names, masters, strict=True):
             if self._parameters[name].dtype != torch.float32:
                 self._parameters[name].copy_(master)
 
     def _get(self, kind: str, name: str) -> Tensor:
-        tensor, scales = self.state[kind][name].get(), self.state[kind].get(f"{name}/scales")
-        return adam8bit.restored(tensor, scales.get(), signed=kind == "first_moments") if scales else tensor
+        tensor = self.state[kind][name].get()
+        if scales := self.state[kind].get(f"{name}/scales"):
+            return adam8bit.dequantize(tensor, scales.get(), signed=kind == "first_moments")
+        return tensor
 
     def _set(self, kind: str, name: str, tensor: Tensor) -> None:
         if scales := self.state[kind].get(f"{name}/scales"):
-            tensor, new_scales = adam8bit.quantized(tensor, signed=kind == "first_moments")
+            tensor, new_scales = adam8bit.quantize(tensor, signed=kind == "first_moments")
             scales.set(new_scales)
         self.state[kind][name].set(tensor)
 
@@ -120,12 +130,10 @@ def _total_norm(gradients: Mapping[str, Tensor]) -> Tensor:
     return nn.utils.get_total_norm(gradients.values())
 
 
-def _take(gradients: dict[str, Tensor], name: str, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+def _take_gradient(gradients: dict[str, Tensor], name: str, parameter: Any) -> None:
     _accumulate(gradients, name, parameter.grad)
     parameter.grad = None
 
 
 def _accumulate(gradients: dict[str, Tensor], name: str, gradient: Tensor) -> None:
-    """Micro-batches add up in float32."""
     gradients[name] = gradients[name].add_(gradient) if name in gradients else gradient.float()

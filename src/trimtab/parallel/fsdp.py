@@ -1,4 +1,4 @@
-"""FSDP2. Each decoder layer is a unit, and the rest of the policy is one more."""
+"""Sharding with FSDP2. Each decoder layer is one FSDP unit, and the rest of the policy is the root unit."""
 
 from functools import partial
 from typing import Any
@@ -12,28 +12,30 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trimtab.parallel.mesh import Mesh, RankGroup
 
-TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
-"""Whether a weight may be used on some ranks only, as a vision tower's is. torch 2.11 cannot shard such a one."""
+SUPPORTS_UNUSED_PARAMS = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+"""Whether torch can shard a weight that only some ranks use, such as a vision encoder's. torch 2.11 cannot."""
 
 
-def shard(unit: nn.Module, ranks: RankGroup, mesh: Mesh, *, unsharded: set[nn.Parameter], is_root: bool) -> None:
+def apply_fsdp(unit: nn.Module, ranks: RankGroup, mesh: Mesh, *, ignored: set[nn.Parameter], is_root: bool) -> None:
+    """Shard a module's weights over `ranks`, except for the `ignored` ones."""
+    pin_memory = mesh.device.type == "cuda"
     sharded: Any = fully_shard(
         unit,
         mesh=DeviceMesh.from_group(ranks.group, mesh.device.type),
-        # The backward pass begins with the output layer, right where the forward pass ends.
+        # The backward pass begins with the root's LM head, right where the forward pass ends.
         reshard_after_forward=not is_root,
         mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32),
-        offload_policy=CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if mesh.on_host else OffloadPolicy(),
-        ignored_params=unsharded,
+        offload_policy=CPUOffloadPolicy(pin_memory=pin_memory) if mesh.cpu_offload else OffloadPolicy(),
+        ignored_params=ignored,
     )
-    # The loss has divided by the whole update's size already.
+    # Gradients are summed and not averaged, since the loss is already normalized over the whole mini-batch.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
-    if TAKES_UNUSED:
+    if SUPPORTS_UNUSED_PARAMS:
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
 
 
-class GradientArrivals:
+class GradientTracker:
     """Records which weights of a sharded policy got a gradient from autograd on this rank.
 
     The shards' gradients cannot tell, since FSDP2 gives zeros to a weight that got none. So the hooks go on the
@@ -42,7 +44,7 @@ class GradientArrivals:
 
     def __init__(self, policy: nn.Module) -> None:
         self.names: set[str] = set()
-        """As in `Policy.trainable`."""
+        """The names are those of `Policy.trainable`."""
         self._hooked = WeakIdKeyDictionary()
         units: dict[str, Any] = {name: unit for name, unit in policy.named_modules() if isinstance(unit, FSDPModule)}
         for prefix, unit in units.items():
@@ -51,8 +53,8 @@ class GradientArrivals:
     def _hook_gathered_weights(self, prefix: str, unit: nn.Module, _inputs: Any) -> None:
         for name, weight in unit.named_parameters(prefix):
             if weight.requires_grad and not isinstance(weight, DTensor) and weight not in self._hooked:
-                self._hooked[weight] = weight.register_hook(partial(_arrive, self.names, name.removeprefix("tuned.")))
+                self._hooked[weight] = weight.register_hook(partial(_record, self.names, name.removeprefix("tuned.")))
 
 
-def _arrive(names: set[str], name: str, _gradient: torch.Tensor) -> None:
+def _record(names: set[str], name: str, _gradient: torch.Tensor) -> None:
     names.add(name)

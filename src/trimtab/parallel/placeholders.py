@@ -1,4 +1,4 @@
-"""Weights with a shape and no size, which stand in for matrices while a rank loads only its pieces of them."""
+"""Placeholder weights, which have a matrix's shape but take no memory, while a rank loads only its slice of it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,34 +10,39 @@ from trimtab.models.tensor_slice import TensorSlice
 
 
 class PlaceholderWeights:
-    def __init__(self, *, on_host: bool = False) -> None:
-        self._on_host = on_host
-        # By storage, because a 4-bit layer wraps its weight in a new parameter.
-        self._kept: dict[torch.UntypedStorage, tuple[TensorSlice, Tensor]] = {}
+    """Holds this rank's slice of each weight that has been replaced by a placeholder."""
+
+    def __init__(self, *, cpu_offload: bool = False) -> None:
+        self._cpu_offload = cpu_offload
+        # The key is the placeholder's storage, because a 4-bit layer wraps its weight in a new parameter.
+        self._slices: dict[torch.UntypedStorage, tuple[TensorSlice, Tensor]] = {}
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self._slices)
 
-    def hollow(self, weight: Tensor, piece: TensorSlice) -> None:
-        """Keep only the piece."""
-        kept = piece.extract(weight.data)
+    def replace(self, weight: Tensor, own_slice: TensorSlice) -> None:
+        """Keep one slice of the weight, and turn the weight into a placeholder."""
+        values = own_slice.extract(weight.data)
         weight.data = weight.data.new_zeros(()).expand(weight.shape)
-        self._kept[weight.untyped_storage()] = piece, kept.cpu() if self._on_host else kept
+        self._slices[weight.untyped_storage()] = own_slice, values.cpu() if self._cpu_offload else values
 
-    def fill(self, weight: Tensor, block: TensorSlice) -> TensorSlice | None:
-        """Make a stand-in that block of its matrix, with zeros around the kept piece. None for any other weight."""
-        if not self._kept or weight.untyped_storage() not in self._kept:
+    def materialize(self, weight: Tensor, region: TensorSlice) -> TensorSlice | None:
+        """Turn a placeholder into `region` of its matrix, with zeros around the kept slice, and return that slice.
+
+        For a weight that is no placeholder, do nothing and return None.
+        """
+        if not self._slices or weight.untyped_storage() not in self._slices:
             return None
-        piece, kept = self._kept.pop(weight.untyped_storage())
-        weight.data = weight.data.new_zeros(block.shape)
-        block.copy_overlap(weight.data, piece, kept)
-        return piece
+        own_slice, values = self._slices.pop(weight.untyped_storage())
+        weight.data = weight.data.new_zeros(region.shape)
+        region.copy_overlap(weight.data, own_slice, values)
+        return own_slice
 
     @contextmanager
-    def filled(self, module: nn.Module) -> Iterator[None]:
-        """The module has ordinary weights for a while. What happens to the rank's pieces of them lasts."""
-        pieces = [(weight, self.fill(weight, TensorSlice.whole(weight.shape))) for weight in module.parameters()]
+    def materialize_module(self, module: nn.Module) -> Iterator[None]:
+        """Give a module weights of full size inside the block. Changes to this rank's slices of them are kept."""
+        slices = [(weight, self.materialize(weight, TensorSlice.whole(weight.shape))) for weight in module.parameters()]
         yield
-        for weight, piece in pieces:
-            if piece:
-                self.hollow(weight, piece)
+        for weight, own_slice in slices:
+            if own_slice:
+                self.replace(weight, own_slice)

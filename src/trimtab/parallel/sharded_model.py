@@ -1,200 +1,197 @@
-"""One rank's part of a policy."""
+"""Applies a mesh's parallelism to a policy, and tracks which slice of each weight this rank holds."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from trimtab.core.records import Sample
 from trimtab.hardware.memory import trim_heap
 from trimtab.models.policy import Policy
 from trimtab.models.submodules import get_decoder, transformer_layers, vision_encoder_weights
 from trimtab.models.tensor_slice import TensorSlice
-from trimtab.parallel import fsdp, tensor_parallel
-from trimtab.parallel.mesh import Mesh, RankGroup, buckets
+from trimtab.parallel.fsdp import SUPPORTS_UNUSED_PARAMS, apply_fsdp
+from trimtab.parallel.mesh import Mesh, RankGroup, split_into_buckets
 from trimtab.parallel.placeholders import PlaceholderWeights
-from trimtab.parallel.ulysses import SharedOutputLayer, run_slice
+from trimtab.parallel.tensor_parallel import apply_tensor_parallel, tensor_parallel_slice
+from trimtab.parallel.ulysses import TokenParallelLMHead, apply_sequence_parallel
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    piece: TensorSlice
+    """The slice of one weight that this rank holds."""
+
+    slice: TensorSlice
     holders: RankGroup
-    """All that hold this very piece. Each has a part of its gradient, and the first speaks for it."""
+    """The ranks that hold this same slice. Each has a part of its gradient, and the first is its owner."""
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class ShardedModel:
+    """One rank's part of a policy. Its forward pass gives the whole result on each rank of the model-parallel group."""
+
     policy: Policy
     mesh: Mesh
-    holdings: Mapping[str, ShardSpec]
-    """Of every weight, named as in `Policy.trainable`."""
-    masters: dict[str, Tensor]
-    """An adapter's pieces in float32, where sharding had to round them before an optimizer could take them."""
+    shard_specs: dict[str, ShardSpec] = field(default_factory=dict)
+    """The spec of every weight, under the names of `Policy.trainable`."""
+    master_weights: dict[str, Tensor] = field(default_factory=dict)
+    """Float32 slices of the LoRA weights that had to be cast for FSDP2 before the optimizer could take them."""
 
-    def __call__(self, samples: Sequence[Sample], temperature: float, **options: bool) -> Tensor:
-        """`Policy.forward`, with the whole result on each rank of the row. Between calls a sampler may use it."""
-        policy, mesh = self.policy, self.mesh
-        with ExitStack() as changes:
-            if mesh.sequence.size > 1:
-                sliced = partial(run_slice, policy.run_packed, mesh.sequence)
-                changes.enter_context(patch.object(policy, "run_packed", sliced))
-            if mesh.row.size > 1 and policy.lm_head:
-                shared = SharedOutputLayer(policy.lm_head, mesh.row)
-                changes.enter_context(patch.object(policy, "lm_head", shared))
-            return policy(samples, temperature, **options)
-
-    def rest(self) -> None:
-        """After passes without a backward one, which would have freed what they gathered."""
+    def reshard(self) -> None:
+        """Free the gathered weights after forward passes that no backward pass follows."""
         if self.mesh.sharding:
             self.policy.reshard()  # type: ignore[operator]
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """This rank's pieces as ordinary parameters, on the policy's own storage. Empty pieces are left out."""
+        """Return this rank's non-empty slices as ordinary parameters, which share the policy's storage."""
         return {
-            name: nn.Parameter(local(weight)) if isinstance(weight, DTensor) else weight
+            name: nn.Parameter(to_local(weight)) if isinstance(weight, DTensor) else weight
             for name, weight in self.policy.trainable().items()
-            if self.holdings[name].piece.size
+            if self.shard_specs[name].slice.size
         }
 
-    def on_gradients(self, take: Callable[[str, Tensor], None]) -> None:
-        """`take` is given each micro-batch's gradient of a shard, once the ranks have added it up.
+    def register_gradient_hook(self, hook: Callable[[str, Tensor], None]) -> None:
+        """Pass `hook` the name and the gradient of each FSDP2 shard, after each micro-batch's reduce-scatter.
 
-        It must not refer to the policy: the garbage collector does not see a cycle through a tensor's hook.
+        `hook` must not refer to the policy: the garbage collector does not see a cycle through a tensor's hook.
         """
-        crosses_to_host = self.mesh.on_host and self.mesh.device.type != "cpu"
+        is_copied_to_host = self.mesh.cpu_offload and self.mesh.device.type != "cpu"
 
-        def hand_over(name: str, weight: Any) -> None:
-            if crosses_to_host:
+        def take_gradient(name: str, weight: Any) -> None:
+            if is_copied_to_host:
                 # Not every release of torch waits for the copy to the host before it calls this.
                 torch.accelerator.current_stream().synchronize()
-            gradient, weight.grad = local(weight.grad), None
+            gradient = to_local(weight.grad)
+            weight.grad = None
             if gradient.numel():
-                take(name, gradient)
+                hook(name, gradient)
 
         for name, weight in self.policy.trainable().items():
             if isinstance(weight, DTensor):
-                weight.register_post_accumulate_grad_hook(partial(hand_over, name))
+                weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
 
-    def add_up(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """Complete each piece's gradient in place, and give the whole gradient's norm, the same on every rank."""
+    def reduce_gradients(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        """All-reduce each slice's gradient over its holders in place, and return the whole gradient's norm."""
         mesh = self.mesh
-        for ranks in dict.fromkeys((mesh.tensor, mesh.replicas, mesh.everyone)):
-            ranks.add_up((g for name, g in gradients.items() if self.holdings[name].holders is ranks), mesh.device)
-        own = [gradient for name, gradient in gradients.items() if self.speaks_for(name)]
-        square = nn.utils.get_total_norm(own).to(mesh.device).square()
-        mesh.everyone.add_up([square], mesh.device)
-        return square.sqrt()
+        for ranks in dict.fromkeys((mesh.tensor, mesh.replicas, mesh.world)):
+            shared = [gradient for name, gradient in gradients.items() if self.shard_specs[name].holders is ranks]
+            ranks.all_reduce_(shared, mesh.device)
+        owned = [gradient for name, gradient in gradients.items() if self.is_owner(name)]
+        squared_norm = nn.utils.get_total_norm(owned).to(mesh.device).square()
+        mesh.world.all_reduce_([squared_norm], mesh.device)
+        return squared_norm.sqrt()
 
-    def speaks_for(self, name: str) -> bool:
-        return self.holdings[name].holders.rank == 0 and self.holdings[name].piece.size > 0
+    def is_owner(self, name: str) -> bool:
+        """Return whether this rank is the one that counts its slice in norms, gathers and checkpoints."""
+        spec = self.shard_specs[name]
+        return spec.holders.rank == 0 and spec.slice.size > 0
 
-    def gathered(
-        self, names: Iterable[str], read: Callable[[str], Tensor], dtype: torch.dtype | None = None
+    def gather(
+        self, names: Iterable[str], read_slice: Callable[[str], Tensor], dtype: torch.dtype | None = None
     ) -> Iterator[dict[str, Tensor]]:
-        """Whole tensors on every rank, a bucket at a time. `read` gives this rank's piece."""
-        holdings, device = {name: self.holdings[name] for name in names}, self.mesh.device
-        sizes = {name: (math.prod(h.piece.whole_shape), dtype or h.dtype) for name, h in holdings.items()}
-        for bucket in buckets(sizes):
+        """Yield whole tensors on every rank, a bucket at a time. `read_slice` returns this rank's slice of one."""
+        specs = {name: self.shard_specs[name] for name in names}
+        sizes = {name: (math.prod(spec.slice.whole_shape), dtype or spec.dtype) for name, spec in specs.items()}
+        for bucket in split_into_buckets(sizes):
             if self.mesh.holds_whole_model:
-                yield {name: read(name).detach() for name in bucket}
+                yield {name: read_slice(name).detach() for name in bucket}
                 continue
-            # Each piece is added to zeros exactly once, which is exact, and the same under every layout.
-            wholes = {}
+            # The all-reduce adds each slice to zeros exactly once, which is exact and works for every layout.
+            tensors = {}
             for name in bucket:
-                piece = holdings[name].piece
-                wholes[name] = torch.zeros(piece.whole_shape, dtype=sizes[name][1], device=device)
-                if self.speaks_for(name):
-                    TensorSlice.whole(piece.whole_shape).copy_overlap(wholes[name], piece, read(name).detach())
-            self.mesh.everyone.add_up(wholes.values(), device)
-            yield wholes
+                own_slice, shape = specs[name].slice, specs[name].slice.whole_shape
+                tensors[name] = torch.zeros(shape, dtype=dtype or specs[name].dtype, device=self.mesh.device)
+                if self.is_owner(name):
+                    TensorSlice.whole(shape).copy_overlap(tensors[name], own_slice, read_slice(name).detach())
+            self.mesh.world.all_reduce_(tensors.values(), self.mesh.device)
+            yield tensors
 
 
-def local(tensor: Tensor) -> Tensor:
+def parallelize(policy: Policy, mesh: Mesh, placeholders: PlaceholderWeights | None = None) -> ShardedModel:
+    """Apply tensor parallelism, FSDP2 and sequence parallelism to a policy in place, a layer at a time."""
+    model = ShardedModel(policy, mesh)
+    slicer = _WeightSlicer(model, placeholders)
+    if any(weight.requires_grad for weight in vision_encoder_weights(policy.model)):
+        # On a rank without an image, the backward pass must still reach the embeddings and join every collective.
+        policy.model.get_input_embeddings().register_forward_hook(_require_grad)
+        if not SUPPORTS_UNUSED_PARAMS:
+            slicer.unsharded.update(weight for weight in vision_encoder_weights(policy.model) if weight.requires_grad)
+    layers = set(decoder_layers(policy.model))
+    for prefix, layer in [(name, module) for name, module in policy.tuned.named_modules() if module in layers]:
+        slicer.slice_weights(layer.named_parameters(prefix), in_layer=True)
+        if mesh.tensor.size > 1:
+            apply_tensor_parallel(layer, mesh.tensor)
+        if mesh.sharding:
+            apply_fsdp(layer, mesh.replicas, mesh, ignored=slicer.unsharded, is_root=False)
+        if placeholders:  # Otherwise the heap would keep the memory of each slice that has moved into its layer.
+            trim_heap()
+    slicer.slice_weights(((name.removeprefix("tuned."), w) for name, w in policy.named_parameters()), in_layer=False)
+    if mesh.sharding:
+        apply_fsdp(policy, mesh.world, mesh, ignored=slicer.unsharded, is_root=True)
+    if mesh.sequence.size > 1:
+        apply_sequence_parallel(policy, mesh.sequence)
+    if mesh.model_parallel.size > 1 and policy.lm_head:
+        policy.lm_head = TokenParallelLMHead(**vars(policy.lm_head), ranks=mesh.model_parallel)
+    return model
+
+
+def to_local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
-    """Not those of a vision tower, which runs a different number of times on each rank."""
-    inside = set(get_decoder(model).modules())
-    return [layer for layer in transformer_layers(model) if layer in inside]
+    """Return the layers to split. A vision encoder's are left out, since ranks run it different numbers of times."""
+    in_decoder = set(get_decoder(model).modules())
+    return [layer for layer in transformer_layers(model) if layer in in_decoder]
 
 
-def parallelize(policy: Policy, mesh: Mesh, stand_ins: PlaceholderWeights | None = None) -> ShardedModel:
-    """Cut a policy down to this rank's part, in place, a layer at a time."""
-    return _Spreading(policy, mesh, PlaceholderWeights() if stand_ins is None else stand_ins).part()
+class _WeightSlicer:
+    """Cuts each weight down to its tensor-parallel slice, and records its `ShardSpec` in the model."""
 
+    def __init__(self, model: ShardedModel, placeholders: PlaceholderWeights | None) -> None:
+        self._model, self._placeholders = model, placeholders
+        self._dtype = model.policy.model.dtype
+        self._text_config = model.policy.model.config.get_text_config()
+        self.unsharded: set[nn.Parameter] = set()
+        """The weights that FSDP2 must leave whole."""
 
-class _Spreading:
-    def __init__(self, policy: Policy, mesh: Mesh, stand_ins: PlaceholderWeights) -> None:
-        self._policy, self._mesh, self._stand_ins = policy, mesh, stand_ins
-        self._dtype, self._text = policy.model.dtype, policy.model.config.get_text_config()
-        self._holdings: dict[str, ShardSpec] = {}
-        self._masters: dict[str, Tensor] = {}
-        self._unsharded: set[nn.Parameter] = set()
-
-    def part(self) -> ShardedModel:
-        policy, mesh = self._policy, self._mesh
-        if trained := {weight for weight in vision_encoder_weights(policy.model) if weight.requires_grad}:
-            # The backward pass must reach as far, collectives and all, on a rank that has no image.
-            policy.model.get_input_embeddings().register_forward_hook(_wanting_gradient)
-            self._unsharded |= set() if fsdp.TAKES_UNUSED else trained
-        del trained
-        layers = set(decoder_layers(policy.model))
-        for prefix, layer in [(name, module) for name, module in policy.tuned.named_modules() if module in layers]:
-            self._cut_all(layer.named_parameters(prefix), in_layer=True)
-            if mesh.tensor.size > 1:
-                tensor_parallel.connect(layer, mesh.tensor)
-            if mesh.sharding:
-                fsdp.shard(layer, mesh.replicas, mesh, unsharded=self._unsharded, is_root=False)
-            if self._stand_ins:  # The heap would keep the room of each piece that has moved into its layer.
-                trim_heap()
-        self._cut_all(((n.removeprefix("tuned."), w) for n, w in policy.named_parameters()), in_layer=False)
-        if mesh.sharding:
-            fsdp.shard(policy, mesh.everyone, mesh, unsharded=self._unsharded, is_root=True)
-        return ShardedModel(policy, mesh, self._holdings, self._masters)
-
-    def _cut_all(self, weights: Iterable[tuple[str, nn.Parameter]], *, in_layer: bool) -> None:
+    def slice_weights(self, weights: Iterable[tuple[str, nn.Parameter]], *, in_layer: bool) -> None:
         for name, weight in weights:
-            if name not in self._holdings:
-                self._cut(name, weight, in_layer=in_layer)
+            if name not in self._model.shard_specs:
+                self._slice_weight(name, weight, in_layer=in_layer)
 
-    def _cut(self, name: str, weight: nn.Parameter, *, in_layer: bool) -> None:
-        """Leaves the weight as the rank computes with it. Of that, FSDP2 reads and keeps only the rank's own rows."""
-        mesh = self._mesh
+    def _slice_weight(self, name: str, weight: nn.Parameter, *, in_layer: bool) -> None:
+        """Leave the weight as this rank computes with it. Of that, FSDP2 reads and keeps only this rank's shard."""
+        mesh = self._model.mesh
         dtype = self._dtype if "lora_" in name and weight.requires_grad else weight.dtype
-        block = tensor_parallel.block_of(name, weight.shape, self._text, mesh.tensor if in_layer else mesh.alone)
-        # A unit's trainable weights must be of one type. The few others, such as a value head, stay whole.
+        tp_slice = tensor_parallel_slice(name, weight.shape, self._text_config, mesh.tensor if in_layer else mesh.alone)
+        # The trainable weights of an FSDP unit must have one dtype. The few others, such as a value head, stay whole.
         if weight.ndim == 0 or (weight.requires_grad and dtype != self._dtype):
-            self._unsharded.add(weight)
-        is_sharded = mesh.sharding and weight not in self._unsharded
+            self.unsharded.add(weight)
+        is_sharded = mesh.sharding and weight not in self.unsharded
         if is_sharded:
-            over = mesh.replicas if in_layer else mesh.everyone
-            piece, holders = (
-                block.chunk(over.rank, over.size),
-                mesh.tensor if in_layer and block.is_whole else mesh.alone,
-            )
+            fsdp_group = mesh.replicas if in_layer else mesh.world
+            own_slice = tp_slice.chunk(fsdp_group.rank, fsdp_group.size)
+            holders = mesh.tensor if in_layer and tp_slice.is_whole else mesh.alone
         else:
-            piece, holders = block, mesh.everyone if block.is_whole else mesh.replicas
-        self._holdings[name] = ShardSpec(piece, holders, dtype)
+            own_slice = tp_slice
+            holders = mesh.world if tp_slice.is_whole else mesh.replicas
+        self._model.shard_specs[name] = ShardSpec(own_slice, holders, dtype)
         if is_sharded and dtype != weight.dtype:
-            self._masters[name] = piece.extract(weight)
+            self._model.master_weights[name] = own_slice.extract(weight)
             weight.data = weight.data.to(dtype)
-        if self._stand_ins.fill(weight, block):
+        if self._placeholders and self._placeholders.materialize(weight, tp_slice):
             return
-        if not block.is_whole:
-            weight.data = block.extract(weight)
+        if not tp_slice.is_whole:
+            weight.data = tp_slice.extract(weight)
         elif is_sharded:
             weight.data = weight.data.contiguous()
 
 
-def _wanting_gradient(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+def _require_grad(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
     return output.requires_grad_() if torch.is_grad_enabled() and not output.requires_grad else output

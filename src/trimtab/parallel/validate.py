@@ -1,7 +1,4 @@
-"""Which layouts a model can take. Its configuration is enough to tell."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Checks that a model supports a parallel layout, from its configuration alone."""
 
 from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
@@ -11,63 +8,53 @@ from trimtab.recipe.schema import TuningConfig
 
 
 def check_parallel_dims(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> None:
-    if reason := _refusal(dims, spec, tuning, files):
-        raise InputError(reason)
+    """Raise `InputError` if the model cannot be split as `dims` asks."""
+    dims.check()
+    if dims.sharding or dims.tensor_parallel > 1:
+        _check_adapter(dims, tuning, files)
+    if dims.model_parallel_size > 1:
+        _check_attention(dims, spec, files)
+    if dims.tensor_parallel > 1:
+        _check_matrices(spec, tuning, files)
 
 
-def _refusal(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> str | None:
-    """Why the model cannot be laid out so, or None if it can."""
-    sequence, tensor = dims.sequence_parallel, dims.tensor_parallel
-    if dims.workers % (sequence * tensor):
-        return (
-            f"resources.workers: {dims.workers} is not a multiple of sequence_parallel × tensor_parallel, which is "
-            f"{sequence * tensor}. Change one of the three."
-        )
-    if (dims.sharding or tensor > 1) and (what := _needing_whole_matrices(files.adapter_config or {}, tuning)):
-        return (
-            f"resources.{'sharding' if dims.sharding else 'tensor_parallel'}: {files.name} is {what}, which needs "
-            "whole weights. Merge it first, with `trimtab export --to hf` or with peft, and name the result."
-        )
-    if sequence * tensor == 1:
-        return None
-    lacks_tensor = tensor > 1 and not spec.capabilities.tensor_parallel
-    lacks_sequence = sequence > 1 and not spec.capabilities.sequence_parallel
-    if lacks_tensor or lacks_sequence:
-        return (
-            f"resources.{'tensor' if lacks_tensor else 'sequence'}_parallel: {files.name} "
-            f"({spec.config.model_type}) runs with its stock attention, whose heads trimtab cannot split. "
-            "Remove this key. resources.sharding works for any model."
-        )
-    return _about_heads(sequence, tensor, spec, files) or _about_matrices(tensor, spec, tuning, files)
-
-
-def _needing_whole_matrices(adapter: Mapping[str, Any], tuning: TuningConfig) -> str | None:
-    start = adapter.get("init_lora_weights")
-    if rewrites_its_base(start):
-        return f"an adapter that rewrites its base as it loads ({start})"
-    return "a DoRA adapter to be merged" if adapter.get("use_dora") and tuning.method == "full" else None
-
-
-def _about_heads(sequence: int, tensor: int, spec: ModelSpec, files: ModelFiles) -> str | None:
-    heads, key_heads = spec.text_config.num_attention_heads, kv_cache_dims(spec.text_config)[1]
-    if key_heads % tensor:
-        return (
-            f"resources.tensor_parallel: {tensor} does not divide the {key_heads} key-value heads of {files.name}. "
-            f"Choose from: {_divisors(key_heads)}."
-        )
-    if heads // tensor % sequence:
-        left = f" that tensor_parallel leaves each worker, of the {heads}" if tensor > 1 else ""
-        return (
-            f"resources.sequence_parallel: {sequence} does not divide the {heads // tensor} attention heads{left} of "
-            f"{files.name}. Choose from: {_divisors(heads // tensor)}."
-        )
-    return None
-
-
-def _about_matrices(tensor: int, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> str | None:
+def _check_adapter(dims: ParallelDims, tuning: TuningConfig, files: ModelFiles) -> None:
     adapter = files.adapter_config or {}
-    if tensor == 1:
-        return None
+    if rewrites_its_base(init := adapter.get("init_lora_weights")):
+        what = f"an adapter that rewrites its base as it loads ({init})"
+    elif adapter.get("use_dora") and tuning.method == "full":
+        what = "a DoRA adapter to be merged"
+    else:
+        return
+    raise InputError(
+        f"{files.name} is {what}, which needs whole weights.",
+        key="resources.sharding" if dims.sharding else "resources.tensor_parallel",
+        remedy="Merge it first, with `trimtab export --to hf` or with peft, and name the result.",
+    )
+
+
+def _check_attention(dims: ParallelDims, spec: ModelSpec, files: ModelFiles) -> None:
+    sp_size, tp_size = dims.sequence_parallel, dims.tensor_parallel
+    lacks_tp = tp_size > 1 and not spec.capabilities.tensor_parallel
+    lacks_sp = sp_size > 1 and not spec.capabilities.sequence_parallel
+    if lacks_tp or lacks_sp:
+        raise InputError(
+            f"{files.name} ({spec.config.model_type}) runs with its stock attention, whose heads trimtab cannot split.",
+            key="resources.tensor_parallel" if lacks_tp else "resources.sequence_parallel",
+            remedy="Remove this key. resources.sharding works for any model.",
+        )
+    num_heads, num_kv_heads = spec.text_config.num_attention_heads, kv_cache_dims(spec.text_config)[1]
+    if num_kv_heads % tp_size:
+        problem = f"{tp_size} does not divide the {num_kv_heads} key-value heads of {files.name}."
+        raise InputError(problem, key="resources.tensor_parallel", remedy=_suggest_divisors(num_kv_heads))
+    if (heads_per_rank := num_heads // tp_size) % sp_size:
+        after_tp = f" that tensor_parallel leaves each worker, of the {num_heads}" if tp_size > 1 else ""
+        problem = f"{sp_size} does not divide the {heads_per_rank} attention heads{after_tp} of {files.name}."
+        raise InputError(problem, key="resources.sequence_parallel", remedy=_suggest_divisors(heads_per_rank))
+
+
+def _check_matrices(spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> None:
+    adapter = files.adapter_config or {}
     if tuning.method == "qlora":
         what = "the 4-bit weights of tuning.method: qlora"
     elif getattr(spec.config, "quantization_config", None):
@@ -75,9 +62,10 @@ def _about_matrices(tensor: int, spec: ModelSpec, tuning: TuningConfig, files: M
     elif adapter.get("use_dora") or adapter.get("lora_bias"):
         what = "an adapter with DoRA or with biases"
     else:
-        return None
-    return f"resources.tensor_parallel cannot split {what}. Remove this key, and use resources.sharding."
+        return
+    remedy = "Remove this key, and use resources.sharding."
+    raise InputError(f"it cannot split {what}.", key="resources.tensor_parallel", remedy=remedy)
 
 
-def _divisors(number: int) -> str:
-    return ", ".join(str(each) for each in range(1, number + 1) if number % each == 0)
+def _suggest_divisors(number: int) -> str:
+    return f"Choose from: {', '.join(str(n) for n in range(1, number + 1) if number % n == 0)}."

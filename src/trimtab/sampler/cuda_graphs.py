@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs. A step is hundreds of small kernels, and launching them is most of its time.
+"""Decode steps as CUDA graphs. A step is hundreds of small kernels, and launching them takes most of its time.
 
 Other devices use the same rounded shapes without a capture. MPS needs them, since it compiles and keeps a program for
 each new shape.
@@ -12,34 +12,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.sampler.cache_shape import CacheShape, power_of_two
-
-Step = Callable[[CacheShape, Tensor, Tensor], Tensor]
+from trimtab.core.records import SamplingParams
+from trimtab.sampler.cache_shape import CacheShape, next_power_of_two
 
 _MIN_BATCH_SIZE = 8
-_FEWEST_TOKENS = 128
+_MIN_SEQUENCE_TOKENS = 128
 
 
 class CudaGraphRunner:
-    """A graph has fixed shapes, so extents are rounded up to a few sizes, each captured when it first comes."""
+    """Captures and replays decode steps. Shapes are rounded up to a few sizes, each captured on its first use."""
 
-    def __init__(self, capacity: CacheShape, device: torch.device) -> None:
-        self._capacity, self._device = capacity, device
+    def __init__(self, capacity: CacheShape, sampling_params: SamplingParams, device: torch.device) -> None:
+        self._capacity, self._sampling_params, self._device = capacity, sampling_params, device
         self._captured: dict[CacheShape, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
         self._pool: Any = None
 
-    def round_up(self, needed: CacheShape) -> CacheShape:
-        rows = min(self._capacity.sequences, power_of_two(max(needed.sequences, _MIN_BATCH_SIZE)))
-        tokens = min(self._capacity.sequence_tokens, power_of_two(max(needed.sequence_tokens, _FEWEST_TOKENS)))
-        prefixes = min(self._capacity.prefixes, max(rows, power_of_two(needed.prefixes)))
-        return replace(self._capacity, sequences=rows, sequence_tokens=tokens, prefixes=prefixes)
+    def is_valid_for(self, capacity: CacheShape, sampling_params: SamplingParams) -> bool:
+        """A graph holds the sampling parameters and the KV cache's addresses, which any resize can change."""
+        return capacity is self._capacity and sampling_params == self._sampling_params
 
-    def run(self, step: Step, extent: CacheShape, inputs: Tensor, uniforms: Tensor) -> Tensor:
-        """The result is valid until the next call."""
-        if extent not in self._captured:
+    def round_up(self, needed: CacheShape) -> CacheShape:
+        capacity = self._capacity
+        sequences = min(capacity.sequences, next_power_of_two(max(needed.sequences, _MIN_BATCH_SIZE)))
+        tokens = min(capacity.sequence_tokens, next_power_of_two(max(needed.sequence_tokens, _MIN_SEQUENCE_TOKENS)))
+        prefixes = min(capacity.prefixes, max(sequences, next_power_of_two(needed.prefixes)))
+        return replace(capacity, sequences=sequences, sequence_tokens=tokens, prefixes=prefixes)
+
+    def run(
+        self, step: Callable[[CacheShape, Tensor, Tensor], Tensor], shape: CacheShape, inputs: Tensor, uniforms: Tensor
+    ) -> Tensor:
+        """Return `step(shape, inputs, uniforms)`. The next call overwrites the result."""
+        if shape not in self._captured:
             buffers = inputs.to(self._device, copy=True), uniforms.to(self._device, copy=True)
-            self._captured[extent] = *buffers, self._capture(lambda: step(extent, *buffers))
-        input_buffer, uniform_buffer, replay = self._captured[extent]
+            self._captured[shape] = *buffers, self._capture(lambda: step(shape, *buffers))
+        input_buffer, uniform_buffer, replay = self._captured[shape]
         input_buffer.copy_(inputs)
         uniform_buffer.copy_(uniforms)
         return replay()
@@ -47,15 +53,15 @@ class CudaGraphRunner:
     def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self._device.type != "cuda":
             return step
-        # Libraries set themselves up on a first call, which may not happen during capture. The step writes the
-        # same cache entries each time, so running it twice is harmless.
-        side = _side_stream(self._device)
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        # Warm up first, since libraries may not initialize themselves during a capture. The step writes the same
+        # entries of the KV cache each time, so running it twice is harmless.
+        stream = _side_stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
             step()
-        torch.cuda.current_stream().wait_stream(side)
+        torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
             output = step()
         self._pool = graph.pool()
 
@@ -68,5 +74,5 @@ class CudaGraphRunner:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good, since cuBLAS keeps a workspace for each stream that it has run on."""
+    """Return the same stream every time, since cuBLAS keeps a workspace for each stream that it has run on."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""The built-in sampler: callers await one completion each, and an engine batches whatever is waiting."""
+"""The built-in sampler. Each caller awaits one completion, and an engine batches all the requests that are waiting."""
 
 import asyncio
 from collections import deque
@@ -17,121 +17,135 @@ from trimtab.sampler import cpu_fused
 from trimtab.sampler.hf_engine import HFEngine
 from trimtab.sampler.model_runner import ModelRunner, SamplingModel
 from trimtab.sampler.scheduler import Scheduler
-from trimtab.sampler.sequence import Engine, SequenceState, StopCriteria
+from trimtab.sampler.sequence import SequenceState, StopCriteria
 
-_ROUNDS_FOR_TOOLS = 16
-"""A call to a tool takes many rounds of the event loop, and each would otherwise wait for a decoding step."""
+_YIELDS_PER_STEP_WITH_TOOLS = 16
+"""A tool call takes many iterations of the event loop, and each would otherwise wait for a decode step."""
 _STALLED_SECONDS = 0.005
 
 
 class BuiltinSampler:
+    """The async front of an engine that runs in this process. It implements `core.protocols.Sampler`."""
+
     def __init__(
-        self, policy: Policy, endings: StopCriteria, settings: SamplerSettings, *, graphs: bool | None = None
+        self, policy: Policy, stop_criteria: StopCriteria, settings: SamplerSettings, *, graphs: bool | None = None
     ) -> None:
-        self._policy, self._endings, self._device = policy, endings, policy.device.type
-        graphs = policy.kernels.use_graphs if graphs is None else graphs
-        self._engine: Engine = (
-            ContinuousBatchingEngine(policy, settings, graphs=graphs)
-            if policy.capabilities.kv_cache
-            else HFEngine(policy, settings)
-        )
+        self._policy, self._device = policy, policy.device
+        self._stop_criteria = stop_criteria
+        self._engine: ContinuousBatchingEngine | HFEngine
+        if policy.capabilities.kv_cache:
+            graphs = policy.kernels.use_graphs if graphs is None else graphs
+            self._engine = ContinuousBatchingEngine(policy, settings, graphs=graphs)
+        else:
+            self._engine = HFEngine(policy, settings)
         self._waiting: deque[SequenceState] = deque()
-        self._promised: dict[SequenceState, asyncio.Future[Completion]] = {}
-        self._driver: asyncio.Task[None] | None = None
-        self._current = False
-        self._rounds = 1
+        self._futures: dict[SequenceState, asyncio.Future[Completion]] = {}
+        self._engine_task: asyncio.Task[None] | None = None
+        self._needs_refresh = True
+        self._yields_per_step = 1
 
     async def generate(self, request: GenerationRequest) -> Completion:
-        generation = SequenceState(request, self._endings)
-        promise = self._promised[generation] = asyncio.get_running_loop().create_future()
-        self._waiting.append(generation)
+        sequence = SequenceState(request, self._stop_criteria)
+        future = self._futures[sequence] = asyncio.get_running_loop().create_future()
+        self._waiting.append(sequence)
         if request.episode is not None:
-            self._rounds = _ROUNDS_FOR_TOOLS
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
-        return await promise
+            self._yields_per_step = _YIELDS_PER_STEP_WITH_TOOLS
+        if self._engine_task is None or self._engine_task.done():
+            self._engine_task = asyncio.create_task(self._run_engine())
+        return await future
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
         self._engine.end_episode(episode)
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """All that training changes, or one bucket of it."""
-        own = self._policy.trainable()
+        """Receive a weight sync: all the trainable weights, or one bucket of them.
+
+        A sampler that shares the learner's policy gets its own tensors back, and copies nothing.
+        """
+        parameters = self._policy.trainable()
         for name, weight in weights.items():
-            if weight is not own[name]:
-                own[name].copy_(weight)
-        self._current = False
+            if weight is not parameters[name]:
+                parameters[name].copy_(weight)
+        self._needs_refresh = True
 
     def sleep(self) -> None:
+        """Drop all requests, and free the KV cache and the sampling copy."""
         self._waiting.clear()
-        self._promised.clear()
+        self._futures.clear()
         self._engine.release()
-        self._current = False
-        release_cached_memory(self._device)
+        self._needs_refresh = True
+        release_cached_memory(self._device.type)
 
     def wake(self) -> None:
-        """The sampling copy and the cache are made at the first request, from the weights of that moment."""
+        """Do nothing. The first request makes the sampling copy and the KV cache, from the weights of that moment."""
 
-    async def _drive(self) -> None:
+    async def _run_engine(self) -> None:
+        device_index = None if self._device.type == "mps" else self._device.index
         try:
-            if not self._current:
+            if self._needs_refresh:
                 self._engine.refresh()
-                self._current = True
-            while self._promised:
-                # In a notebook this is another thread, and the current device is a thread's own.
-                with torch.accelerator.device_index(None if self._device == "mps" else self._policy.device.index):
+                self._needs_refresh = False
+            while self._futures:
+                # In a notebook this runs on another thread, and each thread has its own current device.
+                with torch.accelerator.device_index(device_index):
                     finished = self._engine.step(self._waiting)
-                for generation in finished:
-                    if not (promise := self._promised.pop(generation)).cancelled():
-                        promise.set_result(generation.completion())
-                if not (finished or self._engine.is_running):  # The cache is full of episodes that await tools.
+                for sequence in finished:
+                    if not (future := self._futures.pop(sequence)).cancelled():
+                        future.set_result(sequence.completion())
+                if not (finished or self._engine.is_running):  # The KV cache is full of episodes that await tools.
                     await asyncio.sleep(_STALLED_SECONDS)
-                for _ in range(self._rounds):
+                for _ in range(self._yields_per_step):
                     await asyncio.sleep(0)
         except Exception as error:
-            for promise in self._promised.values():
-                if not promise.done():
-                    promise.set_exception(error)
+            for future in self._futures.values():
+                if not future.done():
+                    future.set_exception(error)
             self.sleep()
 
 
 class ContinuousBatchingEngine:
+    """The fast path, with shared prefixes and a KV cache that lasts between an episode's turns."""
+
     def __init__(self, policy: Policy, settings: SamplerSettings, *, graphs: bool) -> None:
         self._policy, self._settings, self._use_graphs = policy, settings, graphs
-        self._weights: SamplingModel | None = None
-        self._wave: ModelRunner | None = None
-
-    def refresh(self) -> None:
-        self.release()
-        assert self._policy.lm_head is not None
-        decoder, output = get_decoder(self._policy.model), self._policy.lm_head
-        if self._settings.sampling_copy and self._policy.can_make_sampling_copy:
-            rows, kernels = self._settings.parallel_episodes, self._policy.kernels
-            decoder = cpu_fused.make_sampling_copy(decoder, rows, kernels)
-            output = replace(output, head=cpu_fused.make_sampling_copy(output.head, rows, kernels))
-        self._weights = SamplingModel(decoder, output)
-
-    def release(self) -> None:
-        self._weights = self._wave = None
+        self._model: SamplingModel | None = None
+        self._runner: ModelRunner | None = None
 
     @property
     def is_running(self) -> bool:
-        return bool(self._wave and self._wave.scheduler.slots.running)
+        """Whether any sequence has begun and not finished."""
+        return bool(self._runner and self._runner.scheduler.slots.num_running)
+
+    def refresh(self) -> None:
+        """Start over with the policy's current weights."""
+        self.release()
+        decoder, lm_head = get_decoder(self._policy.model), self._policy.lm_head
+        assert lm_head is not None
+        if self._settings.sampling_copy and self._policy.can_make_sampling_copy:
+            batch_size, kernels = self._settings.parallel_episodes, self._policy.kernels
+            decoder = cpu_fused.make_sampling_copy(decoder, batch_size, kernels)
+            lm_head = replace(lm_head, head=cpu_fused.make_sampling_copy(lm_head.head, batch_size, kernels))
+        self._model = SamplingModel(decoder, lm_head)
+
+    def release(self) -> None:
+        """Drop the work in progress, the KV cache and the sampling copy."""
+        self._model = self._runner = None
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
-        if self._wave:
-            self._wave.scheduler.end_episode(episode)
+        if self._runner:
+            self._runner.scheduler.end_episode(episode)
 
     @torch.inference_mode()
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
-        assert self._weights is not None, "The sampler is asleep."
-        if self._wave is None:
+        """Prefill the waiting sequences that fit, decode one token for all that run, and return those that finished."""
+        assert self._model is not None, "The sampler is asleep."
+        if self._runner is None:
             scheduler = Scheduler(waiting, self._settings.parallel_episodes, self._settings.cache_tokens)
-            self._wave = ModelRunner(self._policy, self._weights, scheduler, graphs=self._use_graphs)
-        wave = self._wave
-        wave.prefill(wave.scheduler.admit(waiting), self._settings.micro_batch_tokens)
-        finished = wave.decode() if self.is_running else []
-        if not wave.scheduler.slots.lines and not (finished and waiting):
-            self._wave = None
+            self._runner = ModelRunner(self._policy, self._model, scheduler, graphs=self._use_graphs)
+        runner = self._runner
+        runner.prefill(runner.scheduler.admit(waiting), self._settings.micro_batch_tokens)
+        finished = runner.decode() if self.is_running else []
+        if not runner.scheduler.slots.sequences and not (finished and waiting):
+            self._runner = None  # This frees the KV cache. The next one is sized for the requests that wait then.
         return finished

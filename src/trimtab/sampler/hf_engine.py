@@ -1,4 +1,4 @@
-"""Sampling for any model: transformers' own `generate` runs the model, and our draw picks the tokens."""
+"""The slow path, for any model: transformers' `generate` runs the model, and `sample_tokens` picks the tokens."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from trimtab.core.patching import replaced_attribute
 from trimtab.core.records import GenerationRequest, ModelInput
 from trimtab.core.settings import SamplerSettings
 from trimtab.hardware.devices import dtype_name
@@ -21,6 +22,8 @@ from trimtab.sampler.sequence import SequenceState
 
 
 class HFEngine:
+    """An engine that generates one padded batch to its end per step, in a KV cache that transformers allocates."""
+
     is_running = False
 
     def __init__(self, policy: Policy, settings: SamplerSettings) -> None:
@@ -28,54 +31,55 @@ class HFEngine:
         pin_experts_kernel(self._model)
 
     def refresh(self) -> None:
-        """It runs the policy's own weights."""
+        """Do nothing, since the engine runs the policy's own weights."""
 
     def release(self) -> None:
-        """It holds nothing between batches."""
+        """Do nothing, since the engine holds nothing between batches."""
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
-        """Each turn computes its whole history."""
+        """Do nothing, since each turn computes its whole history."""
 
     @torch.no_grad()
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
-        longest = max(len(g.request.prompt) + g.request.sampling_params.max_new_tokens for g in waiting)
-        rows = max_padded_batch_size(longest, self._settings.parallel_episodes, self._settings.cache_tokens)
-        batch = [waiting.popleft()]
-        sampling_params = batch[0].request.sampling_params
-        while waiting and len(batch) < rows and _can_share_batch(batch[0].request, waiting[0].request):
-            batch.append(waiting.popleft())
+        batch = self._take_batch(waiting)
+        params = batch[0].request.sampling_params
 
-        def choose(_: Tensor, logits: Tensor) -> Tensor:
-            uniforms = torch.tensor([generation.uniform for generation in batch], dtype=torch.float64)
-            for generation, outcome in zip(
-                batch, sample_tokens(logits.float(), uniforms, sampling_params).tolist(), strict=True
-            ):
-                if not generation.finish_reason:
-                    generation.append_token(*outcome, dtype=dtype_name(self._model.dtype))
-            tokens = torch.tensor([[generation.last_token] for generation in batch], device=logits.device)
+        def force_sampled_tokens(_: Tensor, logits: Tensor) -> Tensor:
+            uniforms = torch.tensor([sequence.uniform for sequence in batch], dtype=torch.float64)
+            for sequence, sampled in zip(batch, sample_tokens(logits.float(), uniforms, params).tolist(), strict=True):
+                if not sequence.finish_reason:
+                    sequence.append_token(*sampled, dtype=dtype_name(self._model.dtype))
+            tokens = torch.tensor([[sequence.last_token] for sequence in batch], device=logits.device)
             return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
 
-        def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
-            return torch.tensor([generation.finish_reason is not None for generation in batch], device=ids.device)
+        def is_finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+            return torch.tensor([sequence.finish_reason is not None for sequence in batch], device=ids.device)
 
-        # The model's own settings, such as a repetition penalty, would fill in whatever is not passed.
-        own_settings, self._model.generation_config = self._model.generation_config, GenerationConfig()
-        try:
-            with self._inputs([generation.request for generation in batch]) as inputs:
-                self._model.generate(
-                    **inputs,
-                    max_new_tokens=sampling_params.max_new_tokens,
-                    use_cache=True,
-                    logits_processor=LogitsProcessorList([choose]),
-                    stopping_criteria=StoppingCriteriaList([finished]),
-                    **GENERATE_OPTIONS,
-                )
-        finally:
-            self._model.generation_config = own_settings
+        with (
+            # The model's own settings, such as a repetition penalty, would fill in whatever is not passed.
+            replaced_attribute(self._model, "generation_config", GenerationConfig()),
+            self._inputs([sequence.request for sequence in batch]) as inputs,
+        ):
+            self._model.generate(
+                **inputs,
+                max_new_tokens=params.max_new_tokens,
+                use_cache=True,
+                logits_processor=LogitsProcessorList([force_sampled_tokens]),
+                stopping_criteria=StoppingCriteriaList([is_finished]),
+                **GENERATE_OPTIONS,
+            )
+        return batch
+
+    def _take_batch(self, waiting: deque[SequenceState]) -> list[SequenceState]:
+        max_len = max(len(s.request.prompt) + s.request.sampling_params.max_new_tokens for s in waiting)
+        batch_size = max_padded_batch_size(max_len, self._settings.parallel_episodes, self._settings.cache_tokens)
+        batch = [waiting.popleft()]
+        while waiting and len(batch) < batch_size and _can_share_batch(batch[0].request, waiting[0].request):
+            batch.append(waiting.popleft())
         return batch
 
     def _inputs(self, requests: Sequence[GenerationRequest]) -> AbstractContextManager[dict[str, Tensor]]:
-        """The prompts, padded on the left. A prompt with images is alone in its batch."""
+        """Pad the prompts on the left. A prompt with images is alone in its batch."""
         if images := requests[0].images:
             return stock_inputs(self._model, ModelInput(requests[0].prompt, images))
         prompts = [request.prompt for request in requests]
@@ -87,5 +91,5 @@ class HFEngine:
 
 
 def _can_share_batch(first: GenerationRequest, other: GenerationRequest) -> bool:
-    """The stock model would encode the images of every row at once, in memory that no plan counts."""
+    # The stock model would encode the images of a whole batch at once, in memory that no plan counts.
     return first.sampling_params == other.sampling_params and not (first.images or other.images)

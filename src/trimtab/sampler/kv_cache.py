@@ -1,7 +1,8 @@
-"""Keys and values for decoding: one copy for each prompt, and one for each sequence's own tokens."""
+"""The built-in sampler's KV cache, and the attention backends that write and read it in prefill and decode."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,173 +17,210 @@ from trimtab.sampler.cache_shape import CacheShape
 
 
 class KVCache:
-    """Each store is [2, slots, heads, tokens, width]. There is one a layer, so that resizing needs little room."""
+    """The KV cache, in two parts: one slot per prompt, which a group shares, and one per sequence for its own tokens.
 
-    def __init__(
-        self, shape: tuple[int, int, int], extent: CacheShape, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        layers, self.heads, self._width = shape
+    Each part is a tensor of [2, slots, kv_heads, tokens, head_dim] per layer, so resizing needs little spare memory.
+    """
+
+    def __init__(self, dims: tuple[int, int, int], shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
+        num_layers, self.num_kv_heads, self._head_dim = dims
         self._dtype, self.device = dtype, device
-        self.prefixes = [self._allocate(extent.prefixes, extent.prefix_tokens) for _ in range(layers)]
-        self.rows = [self._allocate(extent.sequences, extent.sequence_tokens) for _ in range(layers)]
+        self.prefixes = [self._allocate(shape.prefixes, shape.prefix_tokens) for _ in range(num_layers)]
+        self.sequences = [self._allocate(shape.sequences, shape.sequence_tokens) for _ in range(num_layers)]
 
     def move_prefix(self, source: int, target: int, tokens: int) -> None:
-        for store in self.prefixes:
-            store[:, target, :, :tokens] = store[:, source, :, :tokens]
+        for kv in self.prefixes:
+            kv[:, target, :, :tokens] = kv[:, source, :, :tokens]
 
     def move_sequence(self, source: int, target: int, tokens: int) -> None:
-        for store in self.rows:
-            store[:, target, :, :tokens] = store[:, source, :, :tokens]
+        for kv in self.sequences:
+            kv[:, target, :, :tokens] = kv[:, source, :, :tokens]
 
-    def swap_rows(self, first: int, second: int, tokens: int) -> None:
-        for store in self.rows:
-            held = store[:, first, :, :tokens].clone()
-            store[:, first, :, :tokens] = store[:, second, :, :tokens]
-            store[:, second, :, :tokens] = held
+    def swap_sequences(self, first: int, second: int, tokens: int) -> None:
+        for kv in self.sequences:
+            saved = kv[:, first, :, :tokens].clone()
+            kv[:, first, :, :tokens] = kv[:, second, :, :tokens]
+            kv[:, second, :, :tokens] = saved
 
-    def resize(self, extent: CacheShape) -> None:
-        sizes = (
-            (self.prefixes, extent.prefixes, extent.prefix_tokens),
-            (self.rows, extent.sequences, extent.sequence_tokens),
-        )
-        for layer in range(len(self.rows)):
-            for stores, slots, tokens in sizes:
-                if (stores[layer].shape[1], stores[layer].shape[3]) != (slots, tokens):
-                    kept, stores[layer] = stores[layer][:, :slots, :, :tokens], self._allocate(slots, tokens)
-                    stores[layer][:, : kept.shape[1], :, : kept.shape[3]] = kept
+    def resize(self, shape: CacheShape) -> None:
+        for layer in range(len(self.sequences)):
+            self.prefixes[layer] = self._resized(self.prefixes[layer], shape.prefixes, shape.prefix_tokens)
+            self.sequences[layer] = self._resized(self.sequences[layer], shape.sequences, shape.sequence_tokens)
+
+    def _resized(self, kv: Tensor, slots: int, tokens: int) -> Tensor:
+        if (kv.shape[1], kv.shape[3]) == (slots, tokens):
+            return kv
+        resized = self._allocate(slots, tokens)
+        resized[:, : kv.shape[1], :, : kv.shape[3]] = kv[:, :slots, :, :tokens]
+        return resized
 
     def _allocate(self, slots: int, tokens: int) -> Tensor:
-        # Zeros, because masked entries are still multiplied, and 0 × NaN is NaN.
-        return torch.zeros(2, slots, self.heads, tokens, self._width, dtype=self._dtype, device=self.device)
+        # It must start as zeros, because masked entries are still multiplied, and 0 × NaN is NaN.
+        return torch.zeros(2, slots, self.num_kv_heads, tokens, self._head_dim, dtype=self._dtype, device=self.device)
 
 
 class PrefillAttention(TreeAttention):
-    """Tree attention over new prompts, which also files each prompt's keys and values under its slot."""
+    """Tree attention over new prompts, which also writes each prompt's keys and values to its prefix slot."""
 
     def __init__(
-        self, tree: PrefixTree, slots: list[int], cache: KVCache, kernels: KernelConfig, ahead: Ids | None
+        self, tree: PrefixTree, slots: list[int], cache: KVCache, kernels: KernelConfig, lookahead: Ids | None
     ) -> None:
-        super().__init__(tree.branches, cache.device, kernels, ahead)
-        self._stores = cache.prefixes
+        super().__init__(tree.branches, cache.device, kernels, lookahead)
+        self._cache = cache
         self._sources = torch.from_numpy(np.concatenate(tree.paths)).to(cache.device)
-        self._at = _entries([(slot, 0, len(path)) for slot, path in zip(slots, tree.paths, strict=True)], cache.device)
+        ranges = [(slot, 0, len(path)) for slot, path in zip(slots, tree.paths, strict=True)]
+        self._targets = _cache_index(ranges, cache.device)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        for store, new in zip(self._stores[layer.index], (key, value), strict=True):
-            store[self._at] = new[self._sources]
+        for cached, new in zip(self._cache.prefixes[layer.index], (key, value), strict=True):
+            cached[self._targets] = new[self._sources]
         return super().attend(layer, query, key, value)
 
 
+class ResumeSpan(NamedTuple):
+    """Where a resumed sequence is in the KV cache. Its new tokens go from `start` to `end` of its own slot."""
+
+    prefix_slot: int
+    prefix_length: int
+    slot: int
+    start: int
+    end: int
+
+
 class ResumeAttention(TreeAttention):
-    """What came between two turns, such as a tool's output. It is filed after its line's tokens, and attends to all."""
+    """Prefill of the tokens between two turns, such as a tool's output. They attend to all that their sequence has."""
 
     def __init__(
-        self, spans: Sequence[tuple[int, int, int, int, int]], cache: KVCache, kernels: KernelConfig, ahead: Ids | None
+        self, spans: Sequence[ResumeSpan], cache: KVCache, kernels: KernelConfig, lookahead: Ids | None
     ) -> None:
-        """A span is a prefix's slot and length, then a line's slot and where its new tokens start and end."""
-        shared = {slot: length for slot, length, *_ in spans}
-        prefix_starts = dict(zip(shared, accumulate(shared.values(), initial=0), strict=False))
-        branches, own_start = [], sum(shared.values())
-        for prefix, length, _, start, end in spans:
-            path = np.concatenate([prefix_starts[prefix] + np.arange(length), own_start + np.arange(end)])
-            branches.append(Branch(end - start, path))
-            own_start += end
-        super().__init__(branches, cache.device, kernels, ahead)
+        # `attend` gathers the keys and values of each prefix once, and after those each sequence's own.
+        prefix_lengths = {span.prefix_slot: span.prefix_length for span in spans}
+        prefix_starts = dict(zip(prefix_lengths, accumulate(prefix_lengths.values(), initial=0), strict=False))
+        own_start = sum(prefix_lengths.values())
+        branches = []
+        for span in spans:
+            in_prefix = prefix_starts[span.prefix_slot] + np.arange(span.prefix_length)
+            branches.append(Branch(span.end - span.start, np.concatenate([in_prefix, own_start + np.arange(span.end)])))
+            own_start += span.end
+        super().__init__(branches, cache.device, kernels, lookahead)
         self._cache = cache
-        self._shared = _entries([(slot, 0, length) for slot, length in shared.items()], cache.device)
-        self._own = _entries([(slot, 0, end) for _, _, slot, _, end in spans], cache.device)
-        self._new = _entries([span[2:] for span in spans], cache.device)
+        self._prefix_index = _cache_index([(slot, 0, length) for slot, length in prefix_lengths.items()], cache.device)
+        self._own_index = _cache_index([(span.slot, 0, span.end) for span in spans], cache.device)
+        self._new_index = _cache_index([(span.slot, span.start, span.end) for span in spans], cache.device)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        held = []
-        stores = zip(self._cache.prefixes[layer.index], self._cache.rows[layer.index], (key, value), strict=True)
-        for prefixes, rows, new in stores:
-            rows[self._new] = new
-            held.append(torch.cat([prefixes[self._shared], rows[self._own]]))
-        return super().attend(layer, query, *held)
+        cache, gathered = self._cache, []
+        for shared, own, new in zip(
+            cache.prefixes[layer.index], cache.sequences[layer.index], (key, value), strict=True
+        ):
+            own[self._new_index] = new
+            gathered.append(torch.cat([shared[self._prefix_index], own[self._own_index]]))
+        return super().attend(layer, query, *gathered)
 
 
-def _entries(runs: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, slice, Tensor]:
-    """An index that takes [tokens, heads, width] from half a store. A run is a slot, a start and an end."""
-    slots = np.concatenate([np.full(end - start, slot) for slot, start, end in runs])
-    places = np.concatenate([np.arange(start, end) for _, start, end in runs])
-    return torch.from_numpy(slots).to(device), slice(None), torch.from_numpy(places).to(device)
+class DecodeInputs(NamedTuple):
+    """The inputs of a decode step, as `SlotManager.decode_inputs` lays them out. All but the last are [batch].
 
+    To attend to their prompts together, the sequences have places in a grid of [prefixes, max_seqs_per_prefix].
+    """
 
-class CompiledDecodeAttention:
-    """`DecodeAttention` in one call a layer, which reads only what each row holds."""
+    tokens: Tensor
+    prefix_lengths: Tensor
+    num_cached_tokens: Tensor
+    grid_indices: Tensor
+    """Each sequence's place in the flattened grid."""
+    position_offsets: Tensor
+    grid: Tensor
+    """The sequence at each place of the flattened grid."""
 
-    def __init__(self, cache: KVCache, extent: CacheShape, prefix_lengths: Tensor, ages: Tensor, seats: Tensor) -> None:
-        self._cache, self._places = cache, torch.stack([seats // extent.max_seqs_per_prefix, prefix_lengths, ages])
-
-    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend_cached(
-            query, key, value, kv_cache_arguments(*self.of_layer(layer.index), layer.window, layer.scale)
-        )
-
-    def of_layer(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        return self._cache.prefixes[index], self._cache.rows[index], self._places
+    def positions(self) -> Tensor:
+        return self.prefix_lengths + self.num_cached_tokens + self.position_offsets
 
 
 class DecodeAttention:
-    """One new token a row. The rows of a prompt attend to it together, in one matrix product.
+    """Attention for one new token per sequence. The sequences of a prompt attend to it in one matrix multiplication.
 
-    For that product the rows sit in a grid of [prefixes, seats]. Shapes depend on `extent` alone and no value is
-    read back, so a step can be captured as a CUDA graph.
+    All shapes depend on `shape` alone and no value is read back, so a step can be captured as a CUDA graph.
     """
 
-    def __init__(
-        self, cache: KVCache, extent: CacheShape, prefix_lengths: Tensor, ages: Tensor, seats: Tensor, occupants: Tensor
-    ) -> None:
-        """`ages` [rows] counts each row's cached tokens. `seats` [rows] and `occupants` [grid] are inverses."""
-        device, heads = ages.device, cache.heads
-        self._cache, self._extent = cache, extent
-        self._sizes = [extent.prefix_tokens, extent.sequence_tokens]
-        self._write_at = torch.arange(extent.sequences * heads, device=device) * cache.rows[0].shape[3]
-        self._write_at += ages[:, None].expand(-1, heads).flatten()
+    def __init__(self, cache: KVCache, shape: CacheShape, inputs: DecodeInputs) -> None:
+        num_cached, prefix_lengths = inputs.num_cached_tokens, inputs.prefix_lengths
+        device, num_heads, grid_width = num_cached.device, cache.num_kv_heads, shape.max_seqs_per_prefix
+        self._cache, self._shape = cache, shape
+        self._sizes = [shape.prefix_tokens, shape.sequence_tokens]
+        self._write_index = torch.arange(shape.sequences * num_heads, device=device) * cache.sequences[0].shape[3]
+        self._write_index += num_cached[:, None].expand(-1, num_heads).flatten()
 
-        head = torch.arange(heads, device=device)
-        self._to_grid = (occupants.view(-1, 1, extent.max_seqs_per_prefix) * heads + head[:, None]).flatten()
-        prefix, seat = seats[:, None] // extent.max_seqs_per_prefix, seats[:, None] % extent.max_seqs_per_prefix
-        self._from_grid = ((prefix * heads + head) * extent.max_seqs_per_prefix + seat).flatten()
+        heads = torch.arange(num_heads, device=device)
+        self._to_grid = (inputs.grid.view(-1, 1, grid_width) * num_heads + heads[:, None]).flatten()
+        prefix, column = inputs.grid_indices[:, None] // grid_width, inputs.grid_indices[:, None] % grid_width
+        self._from_grid = ((prefix * num_heads + heads) * grid_width + column).flatten()
 
-        in_prefix, in_row = (torch.arange(size, device=device) for size in self._sizes)
-        self._distance = torch.cat([(prefix_lengths + ages)[:, None] - in_prefix, ages[:, None] - in_row], dim=1)
-        self._unwritten = torch.cat([in_prefix >= prefix_lengths[:, None], in_row > ages[:, None]], dim=1)
+        in_prefix, in_own = (torch.arange(size, device=device) for size in self._sizes)
+        self._distance = torch.cat(
+            [(prefix_lengths + num_cached)[:, None] - in_prefix, num_cached[:, None] - in_own], 1
+        )
+        self._unwritten = torch.cat([in_prefix >= prefix_lengths[:, None], in_own > num_cached[:, None]], 1)
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, width = key.shape
-        extent, prefixes, own = self._extent, self._cache.prefixes[layer.index], self._cache.rows[layer.index]
-        prefix_keys, prefix_values = prefixes[:, : extent.prefixes, :, : extent.prefix_tokens].flatten(1, 2).unbind()
-        own_keys, own_values = own[:, :rows, :, : extent.sequence_tokens].flatten(1, 2).unbind()
-        for store, new in zip(own.view(2, -1, width).unbind(), (key, value), strict=True):
-            # Not index_copy_, which on MPS goes through the whole store before torch 2.13.
-            store.index_put_((self._write_at,), new.reshape(-1, width))
+        batch_size, num_heads, head_dim = key.shape
+        shape, prefixes, own = self._shape, self._cache.prefixes[layer.index], self._cache.sequences[layer.index]
+        prefix_keys, prefix_values = prefixes[:, : shape.prefixes, :, : shape.prefix_tokens].flatten(1, 2).unbind()
+        own_keys, own_values = own[:, :batch_size, :, : shape.sequence_tokens].flatten(1, 2).unbind()
+        for cached, new in zip(own.view(2, -1, head_dim).unbind(), (key, value), strict=True):
+            # On MPS before torch 2.13, index_copy_ would go through the whole cache.
+            cached.index_put_((self._write_index,), new.reshape(-1, head_dim))
 
-        queries = query.reshape(rows * heads, -1, width)
-        parts = self._shared(_scores, queries, prefix_keys.mT), _scores(queries, own_keys.mT)
+        queries = query.reshape(batch_size * num_heads, -1, head_dim)
+        parts = self._bmm_with_prefix(_float32_bmm, queries, prefix_keys.mT), _float32_bmm(queries, own_keys.mT)
         scores = soft_cap(torch.cat(parts, dim=-1).mul_(layer.scale), layer.softcap)
-        weights = scores.add_(self._mask(layer.window, heads, scores.dtype)).softmax(-1).to(value.dtype)
+        weights = scores.add_(self._mask(layer.window, num_heads, scores.dtype)).softmax(-1).to(value.dtype)
         on_prefix, on_own = weights.split_with_sizes(self._sizes, -1)
-        return self._shared(torch.bmm, on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)
+        return self._bmm_with_prefix(torch.bmm, on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)
 
-    def _shared(self, times: Callable[[Tensor, Tensor], Tensor], of_rows: Tensor, of_prefixes: Tensor) -> Tensor:
-        """[rows × heads, queries, a] times each row's own [prefixes × heads, a, b]."""
-        grid = of_rows.index_select(0, self._to_grid).view(of_prefixes.shape[0], -1, of_rows.shape[-1])
-        product = times(grid, of_prefixes).view(-1, of_rows.shape[1], of_prefixes.shape[-1])
+    def _bmm_with_prefix(self, bmm: Callable[[Tensor, Tensor], Tensor], left: Tensor, by_prefix: Tensor) -> Tensor:
+        """Multiply [batch × kv_heads, queries, a] by each sequence's entry of [prefixes × kv_heads, a, b]."""
+        grid = left.index_select(0, self._to_grid).view(by_prefix.shape[0], -1, left.shape[-1])
+        product = bmm(grid, by_prefix).view(-1, left.shape[1], by_prefix.shape[-1])
         return product.index_select(0, self._from_grid)
 
-    def _mask(self, window: int | None, heads: int, dtype: torch.dtype) -> Tensor:
+    def _mask(self, window: int | None, num_heads: int, dtype: torch.dtype) -> Tensor:
+        """Return [batch × kv_heads, 1, keys] to add to the scores. Layers with the same sliding window share it."""
         if window not in self._masks:
-            hidden = self._unwritten if window is None else self._unwritten | (self._distance >= window)
-            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._masks[window] = mask[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
+            masked = self._unwritten if window is None else self._unwritten | (self._distance >= window)
+            mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
+            self._masks[window] = mask[:, None].expand(-1, num_heads, -1).flatten(0, 1)[:, None]
         return self._masks[window]
 
 
-def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """In float32, as the learner's kernels hold them. Qwen2's are too large for 16 bits to tell apart, or to hold."""
+class CompiledDecodeAttention:
+    """`DecodeAttention` as one call of a C kernel per layer, which reads only the tokens that each sequence has."""
+
+    def __init__(self, cache: KVCache, shape: CacheShape, inputs: DecodeInputs) -> None:
+        self._cache = cache
+        prefix_slots = inputs.grid_indices // shape.max_seqs_per_prefix
+        self._metadata = torch.stack([prefix_slots, inputs.prefix_lengths, inputs.num_cached_tokens])
+
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attend_cached(query, key, value, self.kernel_arguments(layer.index, layer.window, layer.scale))
+
+    def kernel_arguments(self, index: int, window: int | None, scale: float) -> Any:
+        """Describe one layer's KV cache to a C kernel."""
+        return kv_cache_arguments(
+            self._cache.prefixes[index], self._cache.sequences[index], self._metadata, window, scale
+        )
+
+
+def _cache_index(ranges: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, slice, Tensor]:
+    """Return the index that takes ranges of (slot, start, end) from keys or values, as [tokens, kv_heads, head_dim]."""
+    slots = np.concatenate([np.full(end - start, slot) for slot, start, end in ranges])
+    tokens = np.concatenate([np.arange(start, end) for _, start, end in ranges])
+    return torch.from_numpy(slots).to(device), slice(None), torch.from_numpy(tokens).to(device)
+
+
+def _float32_bmm(queries: Tensor, keys: Tensor) -> Tensor:
+    """Compute attention scores in float32, as the learner's kernels do. Qwen2's are too large for 16 bits."""
     if queries.is_cuda and torch.version.cuda and queries.dtype != torch.float32:
         return torch.bmm(queries, keys, torch.float32)
     return torch.bmm(queries.float(), keys.float())

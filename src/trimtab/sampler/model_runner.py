@@ -1,4 +1,4 @@
-"""The work done in one cache, from an idle engine to an idle engine."""
+"""Allocates the KV cache, and runs the model's prefill and decode steps over it."""
 
 from dataclasses import dataclass
 
@@ -6,31 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.records import ModelInput, SamplingParams
+from trimtab.core.records import ModelInput
 from trimtab.cpu_kernels.attention import supports_attention
 from trimtab.hardware.devices import dtype_name
+from trimtab.models import packing
 from trimtab.models.attention import AttentionBackend
 from trimtab.models.lm_head import LMHead
-from trimtab.models.packing import (
-    PackedSequence,
-    concatenate_packed,
-    image_lookahead,
-    pack_sequences,
-    position_offset,
-    split_by_token_budget,
-    to_packed,
-)
 from trimtab.models.policy import Policy, run_decoder, run_packed
 from trimtab.models.spec import kv_cache_dims
+from trimtab.sampler import kv_cache
 from trimtab.sampler.cache_shape import CacheShape
 from trimtab.sampler.cuda_graphs import CudaGraphRunner
-from trimtab.sampler.kv_cache import (
-    CompiledDecodeAttention,
-    DecodeAttention,
-    KVCache,
-    PrefillAttention,
-    ResumeAttention,
-)
 from trimtab.sampler.sampling import sample_tokens, uniforms_for
 from trimtab.sampler.scheduler import Admission, Scheduler
 from trimtab.sampler.sequence import SequenceState
@@ -39,106 +25,108 @@ from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot
 
 @dataclass(frozen=True)
 class SamplingModel:
+    """The modules that the sampler runs: the policy's own, or their sampling copy."""
+
     decoder: nn.Module
-    output: LMHead
+    lm_head: LMHead
 
 
 class ModelRunner:
-    def __init__(self, policy: Policy, weights: SamplingModel, scheduler: Scheduler, *, graphs: bool) -> None:
-        self.scheduler, self._policy, self._weights = scheduler, policy, weights
-        self._device, self._rules = policy.device, policy.image_rules
-        self._dtype = dtype_name(policy.model.dtype)
-        config = policy.model.config.get_text_config()
-        shape = kv_cache_dims(config)
-        self.cache = KVCache(shape, scheduler.capacity, policy.model.dtype, self._device)
-        one_query = self.cache.rows[0].new_empty(1, config.num_attention_heads, shape[2])
-        is_capped = getattr(config, "attn_logit_softcapping", None) is not None
-        self._compiled = policy.kernels.use_cpu_kernels and supports_attention(one_query) and not (is_capped or graphs)
-        self._use_graphs = graphs
-        self._graphs: tuple[CacheShape, SamplingParams, CudaGraphRunner] | None = None
+    """Runs prefill and decode steps for the scheduler's sequences over one KV cache, until the engine is idle."""
 
-    def prefill(self, admitted: Admission, budget: int) -> None:
-        self._rearrange()
-        for line in admitted.lines:
-            line.shift = position_offset(line.generation.request.images, self._rules)
-        self._begin([prefix for prefix in admitted.prefixes if len(prefix)], budget)
-        part: list[tuple[SequenceSlot, int]] = []
-        for line, held in admitted.resumed:
-            if _unheld(line, held):
-                if part and sum(_unheld(*other) for other in part) + _unheld(line, held) > budget:
-                    self._resume(part)
-                    part = []
-                part.append((line, held))
-        if part:
-            self._resume(part)
+    def __init__(self, policy: Policy, model: SamplingModel, scheduler: Scheduler, *, graphs: bool) -> None:
+        self._policy, self._model, self.scheduler = policy, model, scheduler
+        self._device, self._dtype = policy.device, dtype_name(policy.model.dtype)
+        config = policy.model.config.get_text_config()
+        dims = kv_cache_dims(config)
+        self.cache = kv_cache.KVCache(dims, scheduler.capacity, policy.model.dtype, self._device)
+        example_query = self.cache.sequences[0].new_empty(1, config.num_attention_heads, dims[2])
+        has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
+        self._use_cpu_kernels = (
+            policy.kernels.use_cpu_kernels and supports_attention(example_query) and not (has_softcap or graphs)
+        )
+        self._use_graphs = graphs
+        self._graph_runner: CudaGraphRunner | None = None
+
+    def prefill(self, admission: Admission, max_tokens: int) -> None:
+        """Fill the KV cache for the sequences that were just admitted, in passes of at most `max_tokens`."""
+        for operation in self.scheduler.slots.pending_cache_ops:
+            operation(self.cache)
+        self.scheduler.slots.pending_cache_ops.clear()
+        for slot in admission.slots:
+            slot.position_offset = packing.position_offset(slot.sequence.request.images, self._policy.image_rules)
+        self._prefill_prompts([prefix for prefix in admission.prefixes if len(prefix)], max_tokens)
+        batch: list[tuple[SequenceSlot, int]] = []
+        batch_tokens = 0
+        for slot, num_reused in admission.resumed:
+            if num_new := slot.sequence.num_prefill_tokens - num_reused:
+                if batch and batch_tokens + num_new > max_tokens:
+                    self._prefill_resumed(batch)
+                    batch, batch_tokens = [], 0
+                batch.append((slot, num_reused))
+                batch_tokens += num_new
+        if batch:
+            self._prefill_resumed(batch)
 
     def decode(self) -> list[SequenceState]:
-        slots, graphs = self.scheduler.slots, self._current_graphs()
-        rows, extent = self.scheduler.running, graphs.round_up(slots.extent()) if graphs else slots.extent()
-        inputs = torch.from_numpy(slots.inputs(extent))
-        uniforms = torch.tensor(
-            [row.uniform for row in rows] + [0.0] * (extent.sequences - len(rows)), dtype=torch.float64
-        )
-        uniforms = uniforms_for(self._device, uniforms)
+        """Sample one token for each running sequence, and return the sequences that have finished."""
+        running, slots = self.scheduler.running, self.scheduler.slots
+        graphs = self._current_graph_runner()
+        shape = graphs.round_up(slots.running_shape()) if graphs else slots.running_shape()
+        inputs = torch.from_numpy(slots.decode_inputs(shape))
+        padded_uniforms = [sequence.uniform for sequence in running] + [0.0] * (shape.sequences - len(running))
+        uniforms = uniforms_for(self._device, torch.tensor(padded_uniforms, dtype=torch.float64))
         if graphs:
-            drawn = graphs.run(self._run_decode, extent, inputs, uniforms)
+            outputs = graphs.run(self._run_decode, shape, inputs, uniforms)
         else:
-            drawn = self._run_decode(extent, inputs.to(self._device), uniforms)
-        for generation, outcome in zip(rows, drawn.tolist(), strict=False):
-            generation.append_token(*outcome, dtype=self._dtype)
-        self.scheduler.retire()
-        return [generation for generation in rows if generation.finish_reason]
+            outputs = self._run_decode(shape, inputs.to(self._device), uniforms)
+        for sequence, sampled in zip(running, outputs.tolist(), strict=False):
+            sequence.append_token(*sampled, dtype=self._dtype)
+        self.scheduler.retire_finished()
+        return [sequence for sequence in running if sequence.finish_reason]
 
-    def _rearrange(self) -> None:
-        changes = self.scheduler.slots.changes
-        for change in changes:
-            change(self.cache)
-        changes.clear()
+    def _prefill_prompts(self, prefixes: list[PrefixSlot], max_tokens: int) -> None:
+        """Prefill new prompts as prefix trees, so that a common start such as a system prompt is computed once."""
+        rules = self._policy.image_rules
+        prompts = [packing.to_packed(prefix.tokens, rules) for prefix in prefixes]
+        for batch in packing.split_by_token_budget([prompt.ids for prompt in prompts], max_tokens):
+            tree, packed = packing.pack_sequences([prompts[i] for i in batch])
+            slots = [prefixes[i].index for i in batch]
+            lookahead = packing.image_lookahead(packed, rules)
+            self._run_prefill(
+                packed, kv_cache.PrefillAttention(tree, slots, self.cache, self._policy.kernels, lookahead)
+            )
 
-    def _current_graphs(self) -> CudaGraphRunner | None:
-        """A graph holds the cache's addresses and the way of drawing."""
-        capacity, sampling_params = self.scheduler.capacity, self.scheduler.sampling_params
-        if self._use_graphs and not (
-            self._graphs and self._graphs[0] is capacity and self._graphs[1] == sampling_params
-        ):
-            self._graphs = capacity, sampling_params, CudaGraphRunner(capacity, self._device)
-        return self._graphs[2] if self._graphs else None
+    def _prefill_resumed(self, batch: list[tuple[SequenceSlot, int]]) -> None:
+        """Prefill what each episode's prompt has gained since its last turn."""
+        rules = self._policy.image_rules
+        new_tokens, spans = [], []
+        for slot, num_reused in batch:
+            request, prefix = slot.sequence.request, slot.prefix
+            prompt = packing.to_packed(ModelInput(request.prompt, request.images), rules)
+            new_tokens.append(prompt.take(np.arange(num_reused, len(prompt) - 1)))
+            index = self.scheduler.slots.sequences.index(slot)
+            start, end = num_reused - len(prefix), slot.num_cached_tokens
+            spans.append(kv_cache.ResumeSpan(prefix.index, len(prefix), index, start, end))
+        packed = packing.concatenate_packed(new_tokens)
+        lookahead = packing.image_lookahead(packed, rules)
+        self._run_prefill(packed, kv_cache.ResumeAttention(spans, self.cache, self._policy.kernels, lookahead))
 
-    def _begin(self, new: list[PrefixSlot], budget: int) -> None:
-        """Prompts that begin alike, as with a system prompt or worked examples, share that part too."""
-        rows = [to_packed(prefix.tokens, self._rules) for prefix in new]
-        for part in split_by_token_budget([row.ids for row in rows], budget):
-            tree, row = pack_sequences([rows[i] for i in part])
-            slots, ahead = [new[i].slot for i in part], image_lookahead(row, self._rules)
-            self._run_prefill(row, PrefillAttention(tree, slots, self.cache, self._policy.kernels, ahead))
+    def _run_prefill(self, packed: packing.PackedSequence, attention: AttentionBackend) -> None:
+        run_packed(self._model.decoder, self._policy.vision_encoder, packed, attention, self._device)
 
-    def _resume(self, resumed: list[tuple[SequenceSlot, int]]) -> None:
-        rows, spans = [], []
-        for line, held in resumed:
-            request, prefix = line.generation.request, line.prefix
-            whole = to_packed(ModelInput(request.prompt, request.images), self._rules)
-            rows.append(whole.take(np.arange(held, len(whole) - 1)))
-            slot = self.scheduler.slots.lines.index(line)
-            spans.append((prefix.slot, len(prefix), slot, held - len(prefix), line.age))
-        row = concatenate_packed(rows)
-        self._run_prefill(
-            row, ResumeAttention(spans, self.cache, self._policy.kernels, image_lookahead(row, self._rules))
-        )
+    def _run_decode(self, shape: CacheShape, flat_inputs: Tensor, uniforms: Tensor) -> Tensor:
+        """Run the part of a decode step that a CUDA graph captures, and return the result of `sample_tokens`."""
+        grid_start = 5 * shape.sequences
+        inputs = kv_cache.DecodeInputs._make((*flat_inputs[:grid_start].view(5, -1), flat_inputs[grid_start:]))
+        backend = kv_cache.CompiledDecodeAttention if self._use_cpu_kernels else kv_cache.DecodeAttention
+        attention = backend(self.cache, shape, inputs)
+        hidden = run_decoder(self._model.decoder, inputs.positions(), attention, input_ids=inputs.tokens)
+        params = self.scheduler.sampling_params
+        return sample_tokens(self._model.lm_head.logits(hidden), uniforms, params, compiled=self._use_cpu_kernels)
 
-    def _run_prefill(self, row: PackedSequence, layout: AttentionBackend) -> None:
-        run_packed(self._weights.decoder, self._policy.vision_encoder, row, layout, self._device)
-
-    def _run_decode(self, extent: CacheShape, inputs: Tensor, uniforms: Tensor) -> Tensor:
-        tokens, prefix_lengths, ages, seats, shifts = inputs[: 5 * extent.sequences].view(5, -1)
-        rows = self.cache, extent, prefix_lengths, ages, seats
-        layout = (
-            CompiledDecodeAttention(*rows) if self._compiled else DecodeAttention(*rows, inputs[5 * extent.sequences :])
-        )
-        hidden = run_decoder(self._weights.decoder, prefix_lengths + ages + shifts, layout, input_ids=tokens)
-        return sample_tokens(
-            self._weights.output.logits(hidden), uniforms, self.scheduler.sampling_params, compiled=self._compiled
-        )
-
-
-def _unheld(line: SequenceSlot, held: int) -> int:
-    return len(line.generation.keys) - 1 - held
+    def _current_graph_runner(self) -> CudaGraphRunner | None:
+        capacity, params = self.scheduler.capacity, self.scheduler.sampling_params
+        if self._use_graphs and not (self._graph_runner and self._graph_runner.is_valid_for(capacity, params)):
+            self._graph_runner = CudaGraphRunner(capacity, params, self._device)
+        return self._graph_runner

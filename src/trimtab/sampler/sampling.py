@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""Picks the next token from the logits, with temperature, top-k, top-p and min-p, by inverse transform sampling."""
 
 import math
 
@@ -9,33 +9,29 @@ from trimtab.core.records import SamplingParams
 from trimtab.cpu_kernels.ops import sample_from_logits
 from trimtab.hardware.devices import has_float64
 
-# On a device without float64, running sums are in fixed point. Integers add up exactly, in whatever order.
+# On a device without float64, cumulative sums are in fixed point. Integers add up exactly, in whatever order.
 _PROBABILITY_BITS = 60
 _FRACTION_BITS = 31
 
 
-def sample_tokens(
-    logits: Tensor, uniforms: Tensor, sampling_params: SamplingParams, *, compiled: bool = False
-) -> Tensor:
-    """logits [rows, vocabulary], uniforms [rows] → [rows, 3]: token, log-probability, entropy.
+def sample_tokens(logits: Tensor, uniforms: Tensor, params: SamplingParams, *, compiled: bool = False) -> Tensor:
+    """Map logits [batch, vocabulary] and uniforms [batch] to [batch, 3]: the token, its log-probability, the entropy.
 
-    A row's uniform number is its only source of chance, so the draw does not depend on what else is in the batch.
+    A sequence's uniform number is its only source of randomness, so its token does not depend on the rest of the batch.
     """
-    if compiled and sampling_params.temperature and not _truncates(sampling_params):
-        return sample_from_logits(logits, uniforms, sampling_params.temperature)
+    if compiled and params.temperature and not _truncates(params):
+        return sample_from_logits(logits, uniforms, params.temperature)
     uniforms = uniforms_for(logits.device, uniforms).to(logits.device)
     fixed_point = not uniforms.is_floating_point()
-    logprobs = (logits if sampling_params.temperature in (0, 1) else logits / sampling_params.temperature).log_softmax(
-        -1
-    )
+    logprobs = (logits if params.temperature in (0, 1) else logits / params.temperature).log_softmax(-1)
     probabilities = logprobs.exp()
     entropies = -(probabilities * logprobs).nansum(-1, keepdim=True)
-    if sampling_params.temperature == 0:
+    if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        running = _running_sums(_truncated(probabilities, sampling_params, fixed_point), fixed_point)
-        thresholds = _fraction_of(running[:, -1:], uniforms[:, None])
-        tokens = torch.searchsorted(running, thresholds, right=True).clamp_(max=logits.shape[-1] - 1)
+        cumulative = _cumsum(_truncate(probabilities, params, fixed_point), fixed_point)
+        thresholds = _fraction_of(cumulative[:, -1:], uniforms[:, None])
+        tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=logits.shape[-1] - 1)
     dtype = torch.float32 if fixed_point else torch.float64  # float32 holds token ids up to 16 million.
     return torch.cat([column.to(dtype) for column in (tokens, logprobs.gather(-1, tokens), entropies)], dim=-1)
 
@@ -47,14 +43,14 @@ def uniforms_for(device: torch.device, uniforms: Tensor) -> Tensor:
     return uniforms
 
 
-def _running_sums(probabilities: Tensor, fixed_point: bool) -> Tensor:
-    """A float32 sum would round differently from batch to batch, and flip many draws."""
+def _cumsum(probabilities: Tensor, fixed_point: bool) -> Tensor:
+    # A float32 sum would round differently from batch to batch, and change many tokens.
     if fixed_point:
-        return _in_fixed_point(probabilities).cumsum(-1)
+        return _to_fixed_point(probabilities).cumsum(-1)
     return probabilities.cumsum(-1, dtype=torch.float64)
 
 
-def _in_fixed_point(probabilities: Tensor) -> Tensor:
+def _to_fixed_point(probabilities: Tensor) -> Tensor:
     return (probabilities * 2.0**_PROBABILITY_BITS).long()
 
 
@@ -63,26 +59,26 @@ def _fraction_of(totals: Tensor, fractions: Tensor | float) -> Tensor:
         return totals * fractions
     if not isinstance(fractions, Tensor):
         fractions = math.ceil(fractions * 2**_FRACTION_BITS)
-    # In two halves, since the whole product has more than 63 bits.
+    # Multiply in two halves, since the whole product has more than 63 bits.
     high, low = totals >> _FRACTION_BITS, totals & (2**_FRACTION_BITS - 1)
     return high * fractions + ((low * fractions) >> _FRACTION_BITS)
 
 
-def _truncates(sampling_params: SamplingParams) -> bool:
-    return bool(sampling_params.top_k or sampling_params.top_p < 1 or sampling_params.min_p)
+def _truncates(params: SamplingParams) -> bool:
+    return bool(params.top_k or params.top_p < 1 or params.min_p)
 
 
-def _truncated(probabilities: Tensor, sampling_params: SamplingParams, fixed_point: bool) -> Tensor:
-    """Zero what top-k, then top-p, then min-p rule out, in the order of transformers."""
-    if not _truncates(sampling_params):
+def _truncate(probabilities: Tensor, params: SamplingParams, fixed_point: bool) -> Tensor:
+    """Zero the probabilities that top-k, then top-p, then min-p rule out, in the order of transformers."""
+    if not _truncates(params):
         return probabilities
-    floor = probabilities.amax(-1, keepdim=True) * sampling_params.min_p
-    if sampling_params.top_k or sampling_params.top_p < 1:
-        size = probabilities.shape[-1]
-        top = probabilities.topk(min(sampling_params.top_k or size, size)).values
-        if sampling_params.top_p < 1:
-            running = _running_sums(top, fixed_point)
-            before = running - (_in_fixed_point(top) if fixed_point else top)
-            top = top.masked_fill(before >= _fraction_of(running[:, -1:], sampling_params.top_p), 1.0)
-        floor = torch.maximum(floor, top.amin(-1, keepdim=True))
-    return probabilities * (probabilities >= floor)
+    cutoff = probabilities.amax(-1, keepdim=True) * params.min_p
+    if params.top_k or params.top_p < 1:
+        vocab_size = probabilities.shape[-1]
+        top = probabilities.topk(min(params.top_k or vocab_size, vocab_size)).values
+        if params.top_p < 1:
+            cumulative = _cumsum(top, fixed_point)
+            before = cumulative - (_to_fixed_point(top) if fixed_point else top)
+            top = top.masked_fill(before >= _fraction_of(cumulative[:, -1:], params.top_p), 1.0)
+        cutoff = torch.maximum(cutoff, top.amin(-1, keepdim=True))
+    return probabilities * (probabilities >= cutoff)

@@ -1,156 +1,180 @@
-"""Continuous batching: which generations run now, and how large the cache is for them."""
+"""Continuous batching: which sequences run now, and how large the KV cache is for them."""
 
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from operator import methodcaller
 
 from trimtab.core.records import SamplingParams
-from trimtab.sampler.cache_shape import CacheShape, grown, initial_capacity
+from trimtab.sampler.cache_shape import CacheShape, grow_capacity, initial_capacity
 from trimtab.sampler.sequence import SequenceState
 from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot, SlotManager
 
 EVICT_AFTER_SECONDS = 2.0
-"""How long an episode may be with its tools before it loses its cache to one that has not begun."""
+"""How long an episode may wait for its tools before it loses its KV cache to one that has not begun."""
 
 
 @dataclass
 class Admission:
-    lines: list[SequenceSlot] = field(default_factory=list)
+    """The sequences that the scheduler has just started or resumed, and what must be prefilled for them."""
+
+    slots: list[SequenceSlot] = field(default_factory=list)
     prefixes: list[PrefixSlot] = field(default_factory=list)
-    """Those that need computing."""
+    """The prompts that are not in the KV cache yet."""
     resumed: list[tuple[SequenceSlot, int]] = field(default_factory=list)
-    """Each with the number of its prompt's tokens that the cache holds already."""
+    """The later turns of episodes, each with the number of its prompt's tokens that are cached already."""
 
 
 class Scheduler:
-    def __init__(self, waiting: deque[SequenceState], most_rows: int, most_tokens: int | None = None) -> None:
-        """Sized for what is waiting now.
+    """Admits waiting sequences into the slots of one KV cache, which is sized for the requests that wait at first.
 
-        For episodes of several turns the cache grows within the limits. Any other request that needs more waits
-        until these are done.
-        """
-        self.sampling_params = _drawing(waiting[0])
-        self._most_rows, self._most_tokens = most_rows, most_tokens
-        alike = [generation for generation in waiting if _drawing(generation) == self.sampling_params]
-        smallest_group = min(Counter(generation.prefix_key for generation in alike).values())
+    For multi-turn episodes the cache grows within the limits. Any other request that needs a larger cache, or has other
+    sampling parameters, waits until the running ones are done.
+    """
+
+    def __init__(self, waiting: deque[SequenceState], max_seqs: int, max_tokens: int | None = None) -> None:
+        self.sampling_params = _batch_params(waiting[0])
+        self._max_seqs, self._max_tokens = max_seqs, max_tokens
         self.slots = SlotManager()
-        self.capacity = initial_capacity(self._needed(alike), smallest_group, most_rows, most_tokens)
+        compatible = [sequence for sequence in waiting if _batch_params(sequence) == self.sampling_params]
+        smallest_group = min(Counter(sequence.prefix_key for sequence in compatible).values())
+        self.capacity = initial_capacity(self._shape_with(compatible), smallest_group, max_seqs, max_tokens)
 
     @property
     def running(self) -> list[SequenceState]:
-        return [line.generation for line in self.slots.lines[: self.slots.running]]
+        return [slot.sequence for slot in self.slots.running]
 
     def admit(self, waiting: deque[SequenceState]) -> Admission:
-        """Start generations while there is room: later turns first, which would otherwise lose their cache."""
-        admitted, slots = Admission(), self.slots
-        if slots.parked and not self._resume_all(waiting, admitted):
-            return admitted
+        """Start sequences while there is room. Later turns go first, since they could otherwise lose their KV cache."""
+        admission = Admission()
+        if self.slots.parked and not self._resume_all(waiting, admission):
+            return admission
         while waiting and self._make_room(waiting[0], waiting):
-            line = slots.start(waiting.popleft())
-            admitted.lines.append(line)
-            if line.prefix.lines == 1:
-                admitted.prefixes.append(line.prefix)
-        return admitted
+            slot = self.slots.start(waiting.popleft())
+            admission.slots.append(slot)
+            if slot.prefix.ref_count == 1:
+                admission.prefixes.append(slot.prefix)
+        return admission
 
-    def retire(self) -> None:
-        for line in reversed(self.slots.lines[: self.slots.running]):
-            if line.generation.finish_reason:
-                goes_on = line.episode is not None and line.episode not in self.slots.parked
-                (self.slots.park if goes_on else self.slots.remove)(line)
+    def retire_finished(self) -> None:
+        """Free the slots of finished sequences, or park them if their episode may have another turn."""
+        for slot in reversed(self.slots.running):
+            if not slot.sequence.finish_reason:
+                continue
+            if slot.episode is not None and slot.episode not in self.slots.parked:
+                self.slots.park(slot)
+            else:
+                self.slots.free(slot)
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
-        if line := self.slots.parked.get(episode):
-            self.slots.remove(line)
-        for line in self.slots.lines:
-            if line.episode == episode:
-                line.episode = None
+        if slot := self.slots.parked.get(episode):
+            self.slots.free(slot)
+        for slot in self.slots.sequences:
+            if slot.episode == episode:
+                slot.episode = None
 
-    def _resume_all(self, waiting: deque[SequenceState], admitted: Admission) -> bool:
-        """Whether none is left waiting."""
-        for generation in list(waiting):
-            if not (line := self.slots.parked.get(generation.request.episode)):
+    def _resume_all(self, waiting: deque[SequenceState], admission: Admission) -> bool:
+        """Resume the waiting sequences whose episodes are parked, and return whether all of those were handled."""
+        for sequence in list(waiting):
+            if not (slot := self.slots.parked.get(sequence.request.episode)):
                 continue
-            held = line.reusable_by(generation)
-            if held < len(line.prefix):  # The template has rewritten the first prompt.
-                self.slots.remove(line)
-            elif self._make_room(generation, waiting):
-                waiting.remove(generation)
-                self.slots.resume(line, generation)
-                admitted.lines.append(line)
-                admitted.resumed.append((line, held))
-        return not any(generation.request.episode in self.slots.parked for generation in waiting)
+            num_reused = slot.num_reusable_tokens(sequence)
+            if num_reused < len(slot.prefix):  # The chat template has rewritten the first prompt.
+                self.slots.free(slot)
+            elif self._make_room(sequence, waiting):
+                waiting.remove(sequence)
+                self.slots.resume(slot, sequence)
+                admission.slots.append(slot)
+                admission.resumed.append((slot, num_reused))
+        return not any(sequence.request.episode in self.slots.parked for sequence in waiting)
 
-    def _make_room(self, generation: SequenceState, waiting: deque[SequenceState]) -> bool:
+    def _make_room(self, sequence: SequenceState, waiting: deque[SequenceState]) -> bool:
+        """Return whether the sequence can run now, after growing the cache or evicting parked episodes if need be."""
         slots = self.slots
-        if slots.parked and not slots.running:
-            self.sampling_params = _drawing(generation)
-        if _drawing(generation) != self.sampling_params:
+        if slots.parked and not slots.num_running:
+            self.sampling_params = _batch_params(sequence)
+        if _batch_params(sequence) != self.sampling_params:
             return False
-        if generation.request.episode is None and not slots.parked:
-            return self._fits(generation)
-        while not self._fits(generation) and not self._grow(generation, waiting):
-            if not (victim := self._victim(generation, waiting)):
+        if sequence.request.episode is None and not slots.parked:
+            return self._fits(sequence)
+        while not self._fits(sequence) and not self._grow(sequence, waiting):
+            if not (victim := self._choose_victim(sequence, waiting)):
                 return False
-            slots.remove(victim)
+            slots.free(victim)
         return True
 
-    def _fits(self, generation: SequenceState) -> bool:
+    def _fits(self, sequence: SequenceState) -> bool:
         slots, capacity = self.slots, self.capacity
-        if line := slots.parked.get(generation.request.episode):
-            return _row_tokens(generation, len(line.prefix)) <= capacity.sequence_tokens
-        length = len(generation.keys) - 1
-        if len(slots.lines) == capacity.sequences or _row_tokens(generation, length) > capacity.sequence_tokens:
+        if slot := slots.parked.get(sequence.request.episode):
+            return _slot_tokens(sequence, len(slot.prefix)) <= capacity.sequence_tokens
+        prefix_length = sequence.num_prefill_tokens
+        if (
+            len(slots.sequences) == capacity.sequences
+            or _slot_tokens(sequence, prefix_length) > capacity.sequence_tokens
+        ):
             return False
-        if (prefix := slots.prefixes.get(generation.prefix_key)) is not None:
-            return prefix.lines < capacity.max_seqs_per_prefix
-        return length <= capacity.prefix_tokens and len(slots.prefixes) < capacity.prefixes
+        if (prefix := slots.prefixes.get(sequence.prefix_key)) is not None:
+            return prefix.ref_count < capacity.max_seqs_per_prefix
+        return prefix_length <= capacity.prefix_tokens and len(slots.prefixes) < capacity.prefixes
 
-    def _grow(self, generation: SequenceState, waiting: deque[SequenceState]) -> bool:
-        if generation.request.episode not in self.slots.parked and len(self.slots.lines) == self._most_rows:
+    def _grow(self, sequence: SequenceState, waiting: deque[SequenceState]) -> bool:
+        """Grow the KV cache to hold the sequence, and return whether the limits allowed that."""
+        if sequence.request.episode not in self.slots.parked and len(self.slots.sequences) == self._max_seqs:
             return False
-        needed = self._needed([generation])
-        if needed.sequences > 1 and needed.tokens > (self._most_tokens or needed.tokens):
+        needed = self._shape_with([sequence])
+        if needed.sequences > 1 and self._max_tokens and needed.tokens > self._max_tokens:
             return False
-        wanted = self._needed(list(waiting))
-        limits = self._most_rows, self._most_tokens, generation.request.episode_tokens
-        self.capacity = grown(self.capacity, needed, wanted, *limits)
-        self.slots.changes.append(methodcaller("resize", self.capacity))
+        self.capacity = grow_capacity(
+            self.capacity,
+            needed,
+            wanted=self._shape_with(waiting),
+            max_seqs=self._max_seqs,
+            max_tokens=self._max_tokens,
+            max_len=sequence.request.episode_tokens,
+        )
+        self.slots.pending_cache_ops.append(methodcaller("resize", self.capacity))
         return True
 
-    def _victim(self, generation: SequenceState, waiting: deque[SequenceState]) -> SequenceSlot | None:
-        """A parked line to drop, so that the generation can run. Its episode's next turn computes it again."""
-        parked, episode = self.slots.parked, generation.request.episode
+    def _choose_victim(self, sequence: SequenceState, waiting: deque[SequenceState]) -> SequenceSlot | None:
+        """Choose a parked episode to evict so that the sequence can run. Its next turn then recomputes its history."""
+        parked, episode = self.slots.parked, sequence.request.episode
         if episode not in parked:
-            line = next(iter(parked.values()), None)
-            return line if line and time.monotonic() - line.parked_at > EVICT_AFTER_SECONDS else None
-        if self.slots.running:
+            oldest = next(iter(parked.values()), None)
+            return oldest if oldest and time.monotonic() - oldest.parked_at > EVICT_AFTER_SECONDS else None
+        if self.slots.num_running:
             return None
-        back = {other.request.episode for other in waiting}
-        return min((line for key, line in parked.items() if key != episode), key=lambda line: line.episode in back)
+        ready = {other.request.episode for other in waiting}  # Those that still wait for their tools are evicted first.
+        return min((slot for key, slot in parked.items() if key != episode), key=lambda slot: slot.episode in ready)
 
-    def _needed(self, generations: list[SequenceState]) -> CacheShape:
-        """The least that holds the present lines and these too."""
+    def _shape_with(self, sequences: Iterable[SequenceState]) -> CacheShape:
+        """Return the smallest KV cache that holds the current slots and these sequences too."""
         slots = self.slots
-        sharing = Counter({key: prefix.lines for key, prefix in slots.prefixes.items()})
-        prefixes = [len(prefix) for prefix in slots.prefixes.values()]
-        rows = [_row_tokens(line.generation, len(line.prefix)) for line in slots.lines]
-        for generation in generations:
-            line = slots.parked.get(generation.request.episode)
-            prefixes.append(len(line.prefix) if line else len(generation.keys) - 1)
-            rows.append(_row_tokens(generation, prefixes[-1]))
-            sharing.update(() if line else [generation.prefix_key])
-        return CacheShape(len(sharing), max(1, *prefixes), sharing.total(), max(rows), max(sharing.values()))
+        ref_counts = Counter({key: prefix.ref_count for key, prefix in slots.prefixes.items()})
+        prefix_lengths = [len(prefix) for prefix in slots.prefixes.values()]
+        slot_lengths = [_slot_tokens(slot.sequence, len(slot.prefix)) for slot in slots.sequences]
+        for sequence in sequences:
+            if slot := slots.parked.get(sequence.request.episode):
+                prefix_lengths.append(len(slot.prefix))
+            else:
+                prefix_lengths.append(sequence.num_prefill_tokens)
+                ref_counts[sequence.prefix_key] += 1
+            slot_lengths.append(_slot_tokens(sequence, prefix_lengths[-1]))
+        return CacheShape(
+            prefixes=len(ref_counts),
+            prefix_tokens=max(1, *prefix_lengths),
+            sequences=ref_counts.total(),
+            sequence_tokens=max(slot_lengths),
+            max_seqs_per_prefix=max(ref_counts.values()),
+        )
 
 
-def _row_tokens(generation: SequenceState, prefix_tokens: int) -> int:
-    """A line that may be parked has one to spare, which padding writes to."""
-    request = generation.request
-    return (
-        len(request.prompt) - 1 - prefix_tokens + request.sampling_params.max_new_tokens + (request.episode is not None)
-    )
+def _slot_tokens(sequence: SequenceState, prefix_length: int) -> int:
+    """Return how many tokens the sequence's own slot must hold. If it may be parked, padding writes to a spare one."""
+    spare = 0 if sequence.request.episode is None else 1
+    return sequence.num_prefill_tokens - prefix_length + sequence.request.sampling_params.max_new_tokens + spare
 
 
-def _drawing(generation: SequenceState) -> SamplingParams:
-    """The settings that rows of one batch must share."""
-    return replace(generation.request.sampling_params, max_new_tokens=0, stop=())
+def _batch_params(sequence: SequenceState) -> SamplingParams:
+    """Return the sampling parameters that all the sequences of a batch must share."""
+    return replace(sequence.request.sampling_params, max_new_tokens=0, stop=())

@@ -1,10 +1,8 @@
-"""One request on its way to a completion."""
+"""The state of one generation request: its tokens so far, its random numbers, and when it stops."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -15,39 +13,45 @@ from trimtab.models.packing import with_image_hashes
 
 @dataclass(frozen=True)
 class StopCriteria:
+    """What a sampler needs from the tokenizer to tell that a completion has ended."""
+
     end_ids: Collection[int]
     decode: Callable[[Sequence[int]], str]
-    """For finding stop strings. What it gives is never encoded again."""
+    """It is used only to find stop strings. Its text is never tokenized again."""
 
 
 class SequenceState:
-    def __init__(self, request: GenerationRequest, endings: StopCriteria) -> None:
-        self.request, self._endings = request, endings
-        self.keys = with_image_hashes(request.prompt, request.images)
-        self.prefix_key = self.keys[:-1].tobytes()
+    """A request with the tokens that have been sampled for it."""
+
+    def __init__(self, request: GenerationRequest, stop_criteria: StopCriteria) -> None:
+        self.request, self._stop_criteria = request, stop_criteria
+        self.hashed_prompt = with_image_hashes(request.prompt, request.images)
+        self.num_prefill_tokens = len(request.prompt) - 1
+        """The prompt's last token is not prefilled. It is the input of the first decode step."""
+        self.prefix_key = self.hashed_prompt[:-1].tobytes()
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
-        self._noise = np.random.default_rng(np.random.SeedSequence(request.rng_key[0], spawn_key=request.rng_key[1:]))
-        self.uniform = self._noise.random()
-        """Decides the next token."""
+        self.seed = np.random.SeedSequence(request.rng_key[0], spawn_key=request.rng_key[1:])
+        self._rng = np.random.default_rng(self.seed)
+        self.uniform = self._rng.random()
+        """The random number that decides the next token."""
 
     @property
     def last_token(self) -> int:
         return self.ids[-1] if self.ids else int(self.request.prompt[-1])
 
     def append_token(self, token: float, logprob: float, entropy: float, *, dtype: str) -> None:
-        """Take one row of `draw`. `dtype` is what the model computes in."""
+        """Add one result of `sample_tokens`. `dtype` is what the model computes in, for the advice in an error."""
         if math.isnan(logprob):
-            raise TrimtabError(
-                f"The model's output is not a number, so nothing can be sampled. {not_finite_advice(dtype)}"
-            )
+            problem = "The model's output is not a number, so nothing can be sampled."
+            raise TrimtabError(problem, remedy=not_finite_advice(dtype))
         self.ids.append(int(token))
         self._logprobs.append(logprob)
         self._entropies.append(entropy)
-        self.uniform = self._noise.random()
-        if self.ids[-1] in self._endings.end_ids or self._has_stop_string():
+        self.uniform = self._rng.random()
+        if self.ids[-1] in self._stop_criteria.end_ids or self._has_stop_string():
             self.finish_reason = "stop"
         elif len(self.ids) == self.request.sampling_params.max_new_tokens:
             self.finish_reason = "length"
@@ -60,23 +64,6 @@ class SequenceState:
     def _has_stop_string(self) -> bool:
         if not (stop := self.request.sampling_params.stop):
             return False
-        # A token is a byte at least. One more guards the first, whose leading space a decoder may strip.
-        tail = self._endings.decode(self.ids[-max(len(string.encode()) for string in stop) - 1 :])
+        # Each token is at least one byte. One more token goes in front, since decoding may strip a leading space.
+        tail = self._stop_criteria.decode(self.ids[-max(len(string.encode()) for string in stop) - 1 :])
         return any(string in tail for string in stop)
-
-
-class Engine(Protocol):
-    def refresh(self) -> None:
-        """Take up the policy's present weights."""
-
-    def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
-        """Admit what fits, make some progress, and give what has finished."""
-
-    @property
-    def is_running(self) -> bool:
-        """Whether any generation has begun and not finished."""
-
-    def end_episode(self, episode: tuple[int, ...]) -> None: ...
-
-    def release(self) -> None:
-        """Forget all work in progress, and free the memory."""

@@ -1,7 +1,7 @@
-"""Where in the cache each sequence sits.
+"""Assigns the slots of the KV cache to prompts and sequences. It plays the part of vLLM's block manager.
 
-Running lines fill the first slots without gaps, so a step computes nothing for finished ones. Lines that are
-parked between an episode's turns follow them.
+Running sequences fill the first slots without gaps, so a decode step computes nothing for finished ones. After them
+come the parked sequences, whose episodes wait for a tool between two turns.
 """
 
 import time
@@ -21,12 +21,12 @@ from trimtab.sampler.sequence import SequenceState
 
 @dataclass(eq=False)
 class PrefixSlot:
-    """A first prompt without its last token, which each line feeds in as its own first."""
+    """The slot of a first turn's prompt, without its last token. `ref_count` sequences share it."""
 
     key: bytes
     tokens: ModelInput
-    slot: int
-    lines: int = 0
+    index: int
+    ref_count: int = 0
 
     def __len__(self) -> int:
         return len(self.tokens.ids)
@@ -34,112 +34,131 @@ class PrefixSlot:
 
 @dataclass(eq=False)
 class SequenceSlot:
-    """All of a sequence that follows its prefix."""
+    """The slot of everything that follows a prefix in one sequence, later turns included."""
 
-    generation: SequenceState
+    sequence: SequenceState
     prefix: PrefixSlot
     episode: tuple[int, ...] | None
-    shift: int = 0
-    """A token's position less its index. Images make the two differ in some models."""
+    position_offset: int = 0
+    """A new token's position id minus its index. Images make the two differ in some models."""
     parked_at: float = 0.0
 
     @property
-    def age(self) -> int:
-        """How many of its tokens the cache holds."""
-        return len(self.generation.keys) - 1 - len(self.prefix) + len(self.generation.ids)
+    def num_cached_tokens(self) -> int:
+        """The number of tokens in this slot, which does not count the prefix."""
+        return self.sequence.num_prefill_tokens - len(self.prefix) + len(self.sequence.ids)
 
-    def reusable_by(self, later: SequenceState) -> int:
-        """How many of the first tokens of a later prompt need no computing."""
-        held = np.concatenate([self.generation.keys, self.generation.ids])[:-1]
-        return common_prefix_length(held, later.keys[:-1])
+    def num_reusable_tokens(self, next_turn: SequenceState) -> int:
+        """Return how many leading tokens of the next turn's prompt are cached already, the prefix included."""
+        cached = np.concatenate([self.sequence.hashed_prompt, self.sequence.ids])[:-1]
+        return common_prefix_length(cached, next_turn.hashed_prompt[:-1])
 
 
 class SlotManager:
+    """Tracks the slots in use. It touches no tensor, and queues the copies that keep the KV cache without gaps."""
+
     def __init__(self) -> None:
-        self.lines: list[SequenceSlot] = []
-        self.running = 0
+        self.sequences: list[SequenceSlot] = []
+        """The running slots and then the parked ones. A slot's index here is its index in the KV cache."""
+        self.num_running = 0
         self.prefixes: dict[bytes, PrefixSlot] = {}
         self.parked: dict[tuple[int, ...] | None, SequenceSlot] = {}
-        """By episode, the longest parked first."""
-        self.changes: list[Callable[[Any], None]] = []
-        """Calls that the cache has yet to be given, in order."""
+        """The parked slots by episode, from the oldest to the newest."""
+        self.pending_cache_ops: list[Callable[[Any], None]] = []
+        """Calls of `KVCache` methods, which the model runner makes in order before its next step."""
 
-    def start(self, generation: SequenceState) -> SequenceSlot:
-        key, request = generation.prefix_key, generation.request
+    @property
+    def running(self) -> list[SequenceSlot]:
+        return self.sequences[: self.num_running]
+
+    def start(self, sequence: SequenceState) -> SequenceSlot:
+        key, request = sequence.prefix_key, sequence.request
         if key not in self.prefixes:
             self.prefixes[key] = PrefixSlot(key, ModelInput(request.prompt[:-1], request.images), len(self.prefixes))
-        line = SequenceSlot(generation, self.prefixes[key], request.episode)
-        line.prefix.lines += 1
-        self.lines.append(line)
-        self._move(self.running, len(self.lines) - 1)
-        self.lines[self.running] = line
-        self.running += 1
-        return line
+        slot = SequenceSlot(sequence, self.prefixes[key], request.episode)
+        slot.prefix.ref_count += 1
+        self.sequences.append(slot)
+        self._move(self.num_running, len(self.sequences) - 1)  # The first parked slot makes way.
+        self.sequences[self.num_running] = slot
+        self.num_running += 1
+        return slot
 
-    def park(self, line: SequenceSlot) -> None:
-        self.running -= 1
-        self._swap(self.lines.index(line), self.running)
-        self.parked[line.episode], line.parked_at = line, time.monotonic()
+    def park(self, slot: SequenceSlot) -> None:
+        self.num_running -= 1
+        self._swap(self.sequences.index(slot), self.num_running)
+        self.parked[slot.episode] = slot
+        slot.parked_at = time.monotonic()
 
-    def resume(self, line: SequenceSlot, generation: SequenceState) -> None:
-        del self.parked[line.episode]
-        self._swap(self.lines.index(line), self.running)
-        self.running += 1
-        line.generation = generation
+    def resume(self, slot: SequenceSlot, next_turn: SequenceState) -> None:
+        del self.parked[slot.episode]
+        self._swap(self.sequences.index(slot), self.num_running)
+        self.num_running += 1
+        slot.sequence = next_turn
 
-    def remove(self, line: SequenceSlot) -> None:
-        slot = self.lines.index(line)
-        if slot < self.running:
-            self.running -= 1
-            self._move(self.running, slot)
-            slot = self.running
+    def free(self, slot: SequenceSlot) -> None:
+        """Free a running or parked slot, and its prefix if no other sequence shares it."""
+        gap = self.sequences.index(slot)
+        if gap < self.num_running:
+            self.num_running -= 1
+            self._move(self.num_running, gap)
+            gap = self.num_running
         else:
-            del self.parked[line.episode]
-        self._move(len(self.lines) - 1, slot)
-        self.lines.pop()
-        line.prefix.lines -= 1
-        if not line.prefix.lines:
-            highest = max(self.prefixes.values(), key=lambda other: other.slot)
-            del self.prefixes[line.prefix.key]
-            if highest is not line.prefix:
-                self.changes.append(methodcaller("move_prefix", highest.slot, line.prefix.slot, len(highest)))
-                highest.slot = line.prefix.slot
+            del self.parked[slot.episode]
+        self._move(len(self.sequences) - 1, gap)
+        self.sequences.pop()
+        prefix = slot.prefix
+        prefix.ref_count -= 1
+        if not prefix.ref_count:
+            last = max(self.prefixes.values(), key=lambda other: other.index)
+            del self.prefixes[prefix.key]
+            if last is not prefix:
+                self.pending_cache_ops.append(methodcaller("move_prefix", last.index, prefix.index, len(last)))
+                last.index = prefix.index
 
-    def extent(self) -> CacheShape:
-        """The least that covers the running lines."""
-        lines = self.lines[: self.running]
+    def running_shape(self) -> CacheShape:
+        """Return the smallest part of the KV cache that covers the running sequences and their next tokens."""
+        running = self.running
         return CacheShape(
-            prefixes=max(line.prefix.slot for line in lines) + 1,
-            prefix_tokens=max(1, *(len(line.prefix) for line in lines)),
-            sequences=len(lines),
-            sequence_tokens=max(line.age for line in lines) + 1,
-            max_seqs_per_prefix=max(Counter(line.prefix for line in lines).values()),
+            prefixes=max(slot.prefix.index for slot in running) + 1,
+            prefix_tokens=max(1, *(len(slot.prefix) for slot in running)),
+            sequences=len(running),
+            sequence_tokens=max(slot.num_cached_tokens for slot in running) + 1,
+            max_seqs_per_prefix=max(Counter(slot.prefix for slot in running).values()),
         )
 
-    def inputs(self, extent: CacheShape) -> Ids:
-        """One array, to be copied to the device at once: tokens, prefix lengths, ages, seats, shifts, occupants.
+    def decode_inputs(self, shape: CacheShape) -> Ids:
+        """Return the fields of `kv_cache.DecodeInputs` end to end, so that they reach the device in one copy.
 
-        Rows beyond the running ones are padding. They write where nothing is held, and their output is not read.
+        Entries beyond the running sequences are padding. They write where nothing is cached, and nothing reads them.
         """
-        by_row = np.zeros((5, extent.sequences), dtype=np.int64)
-        occupants = np.zeros(extent.prefixes * extent.max_seqs_per_prefix, dtype=np.int64)
-        taken: Counter[PrefixSlot] = Counter()
-        for slot, line in enumerate(self.lines[: self.running]):
-            seat = line.prefix.slot * extent.max_seqs_per_prefix + taken[line.prefix]
-            taken[line.prefix] += 1
-            by_row[:, slot] = line.generation.last_token, len(line.prefix), line.age, seat, line.shift
-            occupants[seat] = slot
-        for slot, line in enumerate(self.lines[self.running : extent.sequences], self.running):
-            by_row[2, slot], by_row[4, slot] = line.age, -line.age
-        return np.concatenate([by_row.ravel(), occupants])
+        fields = np.zeros((5, shape.sequences), dtype=np.int64)
+        grid = np.zeros(shape.prefixes * shape.max_seqs_per_prefix, dtype=np.int64)
+        num_placed: Counter[PrefixSlot] = Counter()
+        for index, slot in enumerate(self.running):
+            prefix = slot.prefix
+            place = prefix.index * shape.max_seqs_per_prefix + num_placed[prefix]
+            num_placed[prefix] += 1
+            fields[:, index] = (
+                slot.sequence.last_token,
+                len(prefix),
+                slot.num_cached_tokens,
+                place,
+                slot.position_offset,
+            )
+            grid[place] = index
+        for index, slot in enumerate(self.sequences[self.num_running : shape.sequences], self.num_running):
+            # In a parked slot, padding writes after the cached tokens, with position id 0.
+            fields[:, index] = 0, 0, slot.num_cached_tokens, 0, -slot.num_cached_tokens
+        return np.concatenate([fields.ravel(), grid])
 
     def _move(self, source: int, target: int) -> None:
         if source != target:
-            self.lines[target] = self.lines[source]
-            self.changes.append(methodcaller("move_sequence", source, target, self.lines[target].age))
+            slot = self.sequences[target] = self.sequences[source]
+            self.pending_cache_ops.append(methodcaller("move_sequence", source, target, slot.num_cached_tokens))
 
     def _swap(self, first: int, second: int) -> None:
         if first != second:
-            one, other = self.lines[first], self.lines[second]
-            self.lines[first], self.lines[second] = other, one
-            self.changes.append(methodcaller("swap_rows", first, second, max(one.age, other.age)))
+            slots = self.sequences
+            slots[first], slots[second] = slots[second], slots[first]
+            tokens = max(slots[first].num_cached_tokens, slots[second].num_cached_tokens)
+            self.pending_cache_ops.append(methodcaller("swap_sequences", first, second, tokens))

@@ -1,7 +1,8 @@
-"""The trainer's side of vLLM's process.
+"""Starts vLLM in a process of its own, and sends it calls and requests.
 
 vLLM sets up torch.distributed, an allocator and logging for its whole process, and reads its settings from the
-environment, so the trainer never imports it. multiprocessing would import the user's main script again.
+environment, so the trainer never imports it. It is a subprocess, since multiprocessing would import the user's main
+script again.
 """
 
 import asyncio
@@ -35,72 +36,75 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
-_LEARNERS_OWN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-"""The trainer's choice of growing segments is not for the memory pools that vLLM sleeps with."""
-_CLOSING_SECONDS = 10
-_SHOWN_LINES = 25
-_GONE = object()
+_NOT_INHERITED = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),  # These describe the learners' process group.
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),  # Expandable segments do not work with vLLM's sleep mode.
+)
+_SHUTDOWN_SECONDS = 10
+_LOG_TAIL_LINES = 25
+_PROCESS_ENDED = object()
 
 
 class VllmClient:
-    """Sends (number, method, arguments) to `vllm_engine.Engine`, and hears (number, answer)."""
+    """The trainer's end of the pipe to `VllmServer`. It sends (call id, method, args), and gets (call id, result)."""
 
-    def __init__(self, options: dict[str, Any], devices: Sequence[str]) -> None:
+    def __init__(self, engine_args: dict[str, Any], devices: Sequence[str]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="trimtab-vllm-"))
+        """A temporary folder for vLLM's log and the files of a weight sync."""
         self.is_alive = True
-        self._numbers = itertools.count()
-        self._listeners: dict[int, Callable[[Any], object]] = {}
-        self._sending = threading.Lock()
-        self._line, theirs = Pipe()
-        with theirs, (self.folder / "vllm.log").open("wb") as log:
+        self._call_ids = itertools.count()
+        self._callbacks: dict[int, Callable[[Any], object]] = {}
+        self._send_lock = threading.Lock()
+        self._pipe, child_end = Pipe()
+        with child_end, (self.folder / "vllm.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trimtab.sampler.vllm.server", str(theirs.fileno()), str(self.folder)],
+                [sys.executable, "-P", "-m", "trimtab.sampler.vllm.server", str(child_end.fileno()), str(self.folder)],
                 env=_environment(devices),
-                # vLLM ends when this pipe does, however the trainer went.
-                stdin=subprocess.PIPE,
+                stdin=subprocess.PIPE,  # vLLM ends when this pipe closes, however the trainer ended.
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,  # The trainer decides what Ctrl-C means.
             )
-        threading.Thread(target=self._listen, name="vllm", daemon=True).start()
+        threading.Thread(target=self._receive, name="vllm", daemon=True).start()
         try:
-            self.call("start", options)
+            self.call("start", engine_args)
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: str, *arguments: Any) -> None:
-        number, answers = next(self._numbers), SimpleQueue[Any]()
-        self._listeners[number] = answers.put
+    def call(self, method: str, *args: Any) -> None:
+        """Call a method of `VllmServer`, and wait until it returns."""
+        call_id, results = next(self._call_ids), SimpleQueue[Any]()
+        self._callbacks[call_id] = results.put
         try:
-            self._send(number, method, *arguments)
-            if not self.is_alive or answers.get() is _GONE:
-                raise self._failure()
+            self._send(call_id, method, *args)
+            if not self.is_alive or results.get() is _PROCESS_ENDED:
+                raise self._error_from_log()
         finally:
-            del self._listeners[number]
+            del self._callbacks[call_id]
 
-    async def stream(self, prompt: list[int], settings: dict[str, Any]) -> AsyncGenerator[tuple[int, float], None]:
-        """Tokens with their log-probabilities. Closing the stream drops the request."""
-        number, answers, ended = next(self._numbers), asyncio.Queue[Any](), False
+    async def stream(self, prompt: list[int], params: dict[str, Any]) -> AsyncGenerator[tuple[int, float], None]:
+        """Yield a completion's tokens with their log-probabilities. Closing the stream aborts the request."""
+        call_id, results = next(self._call_ids), asyncio.Queue[Any]()
         loop = asyncio.get_running_loop()
-        self._listeners[number] = lambda answer: loop.call_soon_threadsafe(answers.put_nowait, answer)
+        self._callbacks[call_id] = lambda result: loop.call_soon_threadsafe(results.put_nowait, result)
+        finished = False
         try:
-            self._send(number, "add", prompt, settings)
-            while not ended:
-                if not self.is_alive or (answer := await answers.get()) is _GONE:
-                    raise self._failure()
-                tokens, ended = answer
+            self._send(call_id, "add_request", prompt, params)
+            while not finished:
+                if not self.is_alive or (result := await results.get()) is _PROCESS_ENDED:
+                    raise self._error_from_log()
+                tokens, finished = result
                 for token in tokens:
                     yield token
         finally:
-            del self._listeners[number]
-            if not ended:
-                self._send(number, "drop")
+            del self._callbacks[call_id]
+            if not finished:
+                self._send(call_id, "abort_request")
 
     def close(self) -> None:
-        """Returns once the devices are free."""
+        """End vLLM, and return once its devices are free."""
         self.is_alive = False
         if self._process.returncode is not None:
             return
@@ -109,49 +113,42 @@ class VllmClient:
         assert self._process.stdin
         self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLOSING_SECONDS)
-        psutil.wait_procs(ranks, _CLOSING_SECONDS)
+            self._process.wait(_SHUTDOWN_SECONDS)
+        psutil.wait_procs(ranks, _SHUTDOWN_SECONDS)
         with suppress(ProcessLookupError):
             os.killpg(leader.pid, signal.SIGKILL)
         self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _send(self, number: int, method: str, *arguments: Any) -> None:
-        with self._sending, suppress(OSError):  # `_listen` reports the end of the process.
-            self._line.send((number, method, arguments))
+    def _send(self, call_id: int, method: str, *args: Any) -> None:
+        with self._send_lock, suppress(OSError):  # `_receive` reports the end of the process.
+            self._pipe.send((call_id, method, args))
 
-    def _listen(self) -> None:
+    def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._tell(*self._line.recv())
+                self._deliver(*self._pipe.recv())
         self.is_alive = False
-        for number in list(self._listeners):
-            self._tell(number, _GONE)
+        for call_id in list(self._callbacks):
+            self._deliver(call_id, _PROCESS_ENDED)
 
-    def _tell(self, number: int, answer: Any) -> None:
-        if listener := self._listeners.get(number):
-            with suppress(RuntimeError):  # Its event loop has closed.
-                listener(answer)
+    def _deliver(self, call_id: int, result: Any) -> None:
+        if callback := self._callbacks.get(call_id):
+            with suppress(RuntimeError):  # The caller's event loop has closed.
+                callback(result)
 
-    def _failure(self) -> Exception:
+    def _error_from_log(self) -> Exception:
         path = self.folder / "vllm.log"
         lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-        if shortage := next((line for line in lines if "OutOfMemoryError" in line or "Error: out of mem" in line), ""):
-            return MemoryError(f"vLLM: {shortage}")
-        # Where a rank fails, the cause is far above the end, among that rank's lines.
-        causes = [line for line in lines[:-_SHOWN_LINES] if "Error: " in line and " ERROR " in line][:3]
-        return TrimtabError(
-            "\n".join(
-                [
-                    "vLLM has stopped. Mend what its log shows, or set sampling.engine to builtin.",
-                    *causes,
-                    *lines[-_SHOWN_LINES:],
-                ]
-            )
-        )
+        if oom := next((line for line in lines if "OutOfMemoryError" in line or "Error: out of mem" in line), ""):
+            return MemoryError(f"vLLM: {oom}")
+        # When a rank fails, the cause is far above the end of the log, among that rank's lines.
+        causes = [line for line in lines[:-_LOG_TAIL_LINES] if "Error: " in line and " ERROR " in line][:3]
+        problem = "\n".join(["vLLM has stopped.", *causes, *lines[-_LOG_TAIL_LINES:]])
+        return TrimtabError(problem, remedy="Fix what its log shows, or set sampling.engine to builtin.")
 
 
 def _environment(devices: Sequence[str]) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in _LEARNERS_OWN + _ALLOCATOR}
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     mask = {"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {}
     return inherited | _ENVIRONMENT | mask | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -1,4 +1,4 @@
-"""vLLM's process: it does what the trainer asks between the engine's steps. Any failure ends it."""
+"""The main module of vLLM's process. It serves `VllmClient` between the engine's steps, and any failure ends it."""
 
 import os
 import shutil
@@ -10,150 +10,150 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-_OPTIONS = {
+_ENGINE_ARGS = {
     "skip_tokenizer_init": True,
     "language_model_only": True,
-    "generation_config": "vllm",  # Not the model's own temperature, top-k or penalties.
+    "generation_config": "vllm",  # This ignores the model's own temperature, top-k and penalties.
     "enable_prefix_caching": True,
-    # After `Tempering`, the logit of a token that top-p, top-k and min-p let through is its log-probability.
-    "logits_processors": ["trimtab.sampler.vllm.worker_extension:Tempering"],
+    # After this processor, the logit of a token that top-p, top-k and min-p let through is its log-probability.
+    "logits_processors": ["trimtab.sampler.vllm.worker_extension:TemperatureProcessor"],
     "logprobs_mode": "processed_logits",
-    "worker_extension_cls": "trimtab.sampler.vllm.worker_extension.Extension",
-    # The cache's size is given, so this only says how much of the device must be free. A learner may be on it.
+    "worker_extension_cls": "trimtab.sampler.vllm.worker_extension.WeightSyncExtension",
+    # The KV cache's size is given, so this only says how much of the device must be free. A learner may be on it.
     "gpu_memory_utilization": 0.01,
     "disable_log_stats": True,
     "use_tqdm_on_load": False,
 }
-_TOKENS_A_MESSAGE = 8
+_TOKENS_PER_MESSAGE = 8
 
 
 class VllmServer:
-    def __init__(self, options: dict[str, Any]) -> None:
-        if not options.get("enable_lora"):
-            os.environ["VLLM_RELOAD_MODE"] = "direct"  # In place, and an error if any weight is left out.
+    """Wraps vLLM's `LLMEngine` in the methods that `VllmClient` calls by name."""
+
+    def __init__(self, engine_args: dict[str, Any]) -> None:
+        if not engine_args.get("enable_lora"):
+            os.environ["VLLM_RELOAD_MODE"] = "direct"  # Weights load in place, and a missing one is an error.
         from vllm import EngineArgs, LLMEngine
         from vllm.platforms import current_platform
 
-        arguments = EngineArgs(
-            **_OPTIONS,
-            **options,
+        args = EngineArgs(
+            **_ENGINE_ARGS,
+            **engine_args,
             enable_sleep_mode=current_platform.is_sleep_mode_available(),
-            distributed_executor_backend="mp" if options["tensor_parallel_size"] > 1 else "uni",  # Never Ray.
+            distributed_executor_backend="mp" if engine_args["tensor_parallel_size"] > 1 else "uni",  # Never Ray.
         )
-        self._vllm = LLMEngine.from_engine_args(arguments)
-        self._asleep: set[str] = set()
-        self._running: set[str] = set()
-        self._version = 0
-        self._adapter: Any = None
+        self._engine = LLMEngine.from_engine_args(args)
+        self._sleeping_tags: set[str] = set()
+        self.running: set[str] = set()
+        self._weights_version = 0
+        self._lora_request: Any = None
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._running)
-
-    def add(self, number: int, prompt: list[int], settings: dict[str, Any]) -> None:
+    def add_request(self, call_id: int, prompt: list[int], params: dict[str, Any]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        parameters = SamplingParams(
-            **settings,
-            ignore_eos=True,  # The trainer names every end itself.
+        sampling_params = SamplingParams(
+            **params,
+            ignore_eos=True,  # The trainer lists every stop token itself.
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            stream_interval=_TOKENS_A_MESSAGE,
+            stream_interval=_TOKENS_PER_MESSAGE,
         )
         # The salt keeps a prefix that was cached under earlier weights from being found.
-        inputs = {"type": "token", "prompt_token_ids": prompt, "cache_salt": str(self._version)}
-        self._vllm.add_request(str(number), inputs, parameters, lora_request=self._adapter)
-        self._running.add(str(number))
+        inputs = {"type": "token", "prompt_token_ids": prompt, "cache_salt": str(self._weights_version)}
+        self._engine.add_request(str(call_id), inputs, sampling_params, lora_request=self._lora_request)
+        self.running.add(str(call_id))
 
-    def drop(self, number: int) -> None:
-        self._vllm.abort_request([str(number)])
-        self._running.discard(str(number))
+    def abort_request(self, call_id: int) -> None:
+        self._engine.abort_request([str(call_id)])
+        self.running.discard(str(call_id))
 
     def step(self) -> list[tuple[int, Any]]:
-        answers = []
-        for output in self._vllm.step():
-            drawn = output.outputs[0]
-            rows = zip(drawn.token_ids, drawn.logprobs or (), strict=True)
-            answers.append((int(output.request_id), ([(t, row[t].logprob) for t, row in rows], output.finished)))
+        """Run one step of the engine, and return (call id, (new tokens with log-probabilities, finished)) for each."""
+        results = []
+        for output in self._engine.step():
+            delta = output.outputs[0]
+            pairs = zip(delta.token_ids, delta.logprobs or (), strict=True)
+            tokens = [(token, logprobs[token].logprob) for token, logprobs in pairs]
+            results.append((int(output.request_id), (tokens, output.finished)))
             if output.finished:
-                self._running.discard(output.request_id)
-        return answers
+                self.running.discard(output.request_id)
+        return results
 
     def sleep(self, level: int) -> None:
-        self._vllm.abort_request(list(self._running))
-        self._running.clear()
-        if self._asleep == {"kv_cache"}:  # vLLM sleeps only from fully awake.
+        self._engine.abort_request(list(self.running))
+        self.running.clear()
+        if self._sleeping_tags == {"kv_cache"}:  # vLLM can sleep only when it is fully awake.
             self.wake("kv_cache")
-        self._vllm.sleep(level)
-        self._asleep = {"weights", "kv_cache"}
+        self._engine.sleep(level)
+        self._sleeping_tags = {"weights", "kv_cache"}
 
-    def wake(self, part: str) -> None:
-        if part in self._asleep:
-            self._vllm.wake_up([part])
-            self._asleep.remove(part)
+    def wake(self, tag: str) -> None:
+        if tag in self._sleeping_tags:
+            self._engine.wake_up([tag])
+            self._sleeping_tags.remove(tag)
 
     def load_adapter(self, folder: str) -> None:
         from vllm.lora.request import LoRARequest
 
-        if self._adapter:
-            self._vllm.remove_lora(self._version)
-        self._version += 1
-        self._adapter = LoRARequest(f"policy-{self._version}", self._version, folder)
-        self._vllm.add_lora(self._adapter)
-        self._vllm.collective_rpc("check_adapter", args=(self._version,))
+        if self._lora_request:
+            self._engine.remove_lora(self._weights_version)
+        self._weights_version += 1
+        self._lora_request = LoRARequest(f"policy-{self._weights_version}", self._weights_version, folder)
+        self._engine.add_lora(self._lora_request)
+        self._engine.collective_rpc("check_adapter", args=(self._weights_version,))
 
     def begin_weights(self) -> None:
-        self._version += 1
-        self._vllm.collective_rpc("begin_weights")
+        self._weights_version += 1
+        self._engine.collective_rpc("begin_weights")
 
     def load_bucket(self, path: str) -> None:
-        self._vllm.collective_rpc("load_bucket", args=(path,))
+        self._engine.collective_rpc("load_bucket", args=(path,))
 
     def end_weights(self) -> None:
-        self._vllm.collective_rpc("end_weights")
+        self._engine.collective_rpc("end_weights")
 
 
-def _serve(line: Connection) -> None:
+def _serve(pipe: Connection) -> None:
     inbox = SimpleQueue[Any]()
-    threading.Thread(target=_receive, args=(line, inbox), daemon=True).start()
-    number, _, (options,) = inbox.get()
-    engine = VllmServer(options)
-    line.send((number, None))
+    threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
+    call_id, _, (engine_args,) = inbox.get()
+    server = VllmServer(engine_args)
+    pipe.send((call_id, None))
     while True:
-        if engine.is_busy and inbox.empty():
-            for answer in engine.step():
-                line.send(answer)
+        if server.running and inbox.empty():
+            for result in server.step():
+                pipe.send(result)
             continue
-        number, method, arguments = inbox.get()
-        if method in ("add", "drop"):
-            getattr(engine, method)(number, *arguments)
+        call_id, method, args = inbox.get()
+        if method in ("add_request", "abort_request"):  # A request's results come from `step`.
+            getattr(server, method)(call_id, *args)
         else:
-            line.send((number, getattr(engine, method)(*arguments)))
+            pipe.send((call_id, getattr(server, method)(*args)))
 
 
-def _receive(line: Connection, inbox: SimpleQueue[Any]) -> None:
-    """In a thread, so that the trainer never waits for a step to end."""
+def _receive(pipe: Connection, inbox: SimpleQueue[Any]) -> None:
+    """Read calls on a thread, so that the trainer never has to wait for a step before it can send."""
     while True:
-        inbox.put(line.recv())
+        inbox.put(pipe.recv())
 
 
-def _end_with_trainer(folder: str) -> None:
-    os.read(0, 1)
+def _exit_with_trainer(folder: str) -> None:
+    os.read(0, 1)  # This returns when the trainer closes standard input, or dies.
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGTERM)
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_trainer, args=(sys.argv[2],), daemon=True).start()
-    line = Connection(int(sys.argv[1]))
-    os.set_inheritable(line.fileno(), False)
+    threading.Thread(target=_exit_with_trainer, args=(sys.argv[2],), daemon=True).start()
+    pipe = Connection(int(sys.argv[1]))
+    os.set_inheritable(pipe.fileno(), False)
     try:
-        _serve(line)
+        _serve(pipe)
     except BaseException:
         sys.stdout.flush()
         traceback.print_exc()
-    os.killpg(0, signal.SIGTERM)  # The ranks too. A normal exit would wait for them.
+    os.killpg(0, signal.SIGTERM)  # This ends vLLM's ranks too. A normal exit would wait for them.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The learner's weights on their way into vLLM: an adapter as peft's folder, or a whole model in buckets."""
+"""The weight sync from the learner to vLLM, through files: an adapter as a peft folder, or a whole model in buckets.
+
+`add` takes the learner's weights in any number of calls, and `finish` makes vLLM use them.
+"""
 
 import shutil
 from collections.abc import Iterable, Mapping
@@ -10,36 +13,37 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import open_tensors
-from trimtab.sampler.vllm.checks import RANKS, largest_rank
+from trimtab.sampler.vllm.checks import LORA_RANKS, largest_lora_rank
 from trimtab.sampler.vllm.client import VllmClient
 
 BUCKET_BYTES = 512 << 20
 
 
 class AdapterSync:
-    """vLLM keeps the adapter apart from the base. Merged in 16 bits, most of it would be rounded away."""
+    """Sends a LoRA adapter, which vLLM keeps apart from the base. Merging it in 16 bits would round most of it away."""
 
     sleep_level = 1
-    """The base never changes, so it waits in host memory."""
+    """vLLM moves the base weights to host memory while it sleeps, since they never change."""
 
     def __init__(self, skeleton: Any) -> None:
-        self._config = config = skeleton.peft_config["default"]
-        self._names = _trained(skeleton)
+        self._config = skeleton.peft_config["default"]
+        self._expected = _trainable_names(skeleton)
         self._tensors: dict[str, Tensor] = {}
-        rank = largest_rank(config.r, config.rank_pattern)
-        self.options: dict[str, Any] = {"enable_lora": True, "max_lora_rank": min(r for r in RANKS if r >= rank)}
+        rank = largest_lora_rank(self._config.r, self._config.rank_pattern)
+        max_lora_rank = min(allowed for allowed in LORA_RANKS if allowed >= rank)
+        self.engine_args: dict[str, Any] = {"enable_lora": True, "max_lora_rank": max_lora_rank}
 
-    def add(self, weights: Mapping[str, Tensor], engine: VllmClient) -> None:
-        self._tensors |= {name: _copy(tensor) for name, tensor in weights.items()}
+    def add(self, weights: Mapping[str, Tensor], client: VllmClient) -> None:
+        self._tensors |= {name: _copy_to_cpu(tensor) for name, tensor in weights.items()}
 
-    def finish(self, engine: VllmClient) -> None:
-        _assert_complete(self._names, self._tensors)
-        folder = engine.folder / "adapter"
+    def finish(self, client: VllmClient) -> None:
+        _check_complete(self._expected, self._tensors)
+        folder = client.folder / "adapter"
         shutil.rmtree(folder, ignore_errors=True)
         self._config.save_pretrained(folder)
         tensors = {name.replace(".default.", "."): tensor for name, tensor in self._tensors.items()}
         save_file(tensors, folder / "adapter_model.safetensors")
-        engine.call("load_adapter", str(folder))
+        client.call("load_adapter", str(folder))
         self.reset()
 
     def reset(self) -> None:
@@ -47,72 +51,76 @@ class AdapterSync:
 
 
 class FullSync:
-    """Each bucket is a file that every rank of the engine maps, so that it reads only its own slices."""
+    """Sends all the weights. Each bucket is a file that every rank of vLLM maps, to read only its own slices."""
 
     sleep_level = 2
-    """The weights are dropped: they would be out of date on waking."""
-    _family: str
+    """vLLM drops the weights while it sleeps, since they would be out of date when it wakes."""
 
     def __init__(self, skeleton: Any, files: ModelFiles) -> None:
-        self._skeleton, self._stored = skeleton, open_tensors(files.weight_files())
-        self._names = _trained(skeleton)
-        self.options: dict[str, Any] = {}
+        self._skeleton = skeleton
+        self._stored = open_tensors(files.weight_files())
+        self._expected = _trainable_names(skeleton)
+        self.engine_args: dict[str, Any] = {}
+        self._last_parent = ""
         self.reset()
 
-    def add(self, weights: Mapping[str, Tensor], engine: VllmClient) -> None:
-        if not self._seen:
-            engine.call("begin_weights")
+    def add(self, weights: Mapping[str, Tensor], client: VllmClient) -> None:
+        if not self._received:
+            client.call("begin_weights")
         for name, tensor in weights.items():
-            # Siblings stay together, since a checkpoint may store them as one tensor.
-            family = name.rsplit(".", 2)[0]
-            if self._bytes >= BUCKET_BYTES and family != self._family:
-                self._send(self._taken(), engine)
-            self._bucket[name], self._family = _copy(tensor), family
-            self._bytes += tensor.nbytes
-            self._seen.add(name)
+            # Sibling layers stay in one bucket, since a checkpoint may store them as one tensor.
+            parent = name.rsplit(".", 2)[0]
+            if self._bucket_bytes >= BUCKET_BYTES and parent != self._last_parent:
+                _send_bucket(self._take_bucket(), client)
+            self._last_parent = parent
+            self._bucket[name] = _copy_to_cpu(tensor)
+            self._bucket_bytes += tensor.nbytes
+            self._received.add(name)
 
-    def finish(self, engine: VllmClient) -> None:
-        _assert_complete(self._names, self._seen)
-        self._send(self._taken() | self._buffers(), engine)
-        engine.call("end_weights")
+    def finish(self, client: VllmClient) -> None:
+        _check_complete(self._expected, self._received)
+        _send_bucket(self._take_bucket() | self._buffers(), client)
+        client.call("end_weights")
         self.reset()
 
     def reset(self) -> None:
-        self._seen: set[str] = set()
+        self._received: set[str] = set()
         self._bucket: dict[str, Tensor] = {}
-        self._bytes, self._family = 0, ""
+        self._bucket_bytes = 0
 
-    def _taken(self) -> dict[str, Tensor]:
-        """The bucket as a checkpoint would hold it, which is what vLLM loads. Experts, for one, are split again."""
-        bucket, self._bucket, self._bytes = self._bucket, {}, 0
+    def _take_bucket(self) -> dict[str, Tensor]:
+        """Return the bucket in a checkpoint's format, which is what vLLM loads. That splits fused experts, for one."""
+        bucket = self._bucket
+        self._bucket, self._bucket_bytes = {}, 0
         return revert_weight_conversion(self._skeleton, bucket)
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Training leaves them alone, but vLLM holds some as parameters, such as a router's bias, and drops those."""
+        """Read the stored buffers. vLLM holds some as parameters, such as a router's bias, and drops those in sleep."""
         keys = revert_weight_conversion(self._skeleton, dict(self._skeleton.named_buffers()))
         return {key: self._stored[key]() for key in keys if key in self._stored}
 
-    def _send(self, tensors: dict[str, Tensor], engine: VllmClient) -> None:
-        path = engine.folder / "bucket.safetensors"
-        save_file({key: _alone(tensor) for key, tensor in tensors.items()}, path)
-        engine.call("load_bucket", str(path))
-        path.unlink()
+
+def _send_bucket(tensors: Mapping[str, Tensor], client: VllmClient) -> None:
+    path = client.folder / "bucket.safetensors"
+    save_file({key: _with_own_storage(tensor) for key, tensor in tensors.items()}, path)
+    client.call("load_bucket", str(path))
+    path.unlink()
 
 
-def _trained(skeleton: Any) -> set[str]:
+def _trainable_names(skeleton: Any) -> set[str]:
     return {name for name, parameter in skeleton.named_parameters() if parameter.requires_grad}
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """The caller may reuse its buffer, and the learner changes its weights in place."""
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    """Always copy, since the caller may reuse its buffer, and the learner changes its weights in place."""
     return tensor.detach().to("cpu", copy=True).contiguous()
 
 
-def _alone(tensor: Tensor) -> Tensor:
-    """safetensors refuses views of one storage."""
+def _with_own_storage(tensor: Tensor) -> Tensor:
+    """Clone a view, since safetensors refuses tensors that share a storage."""
     return (tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()).contiguous()
 
 
-def _assert_complete(wanted: set[str], given: Iterable[str]) -> None:
-    missing = wanted.difference(given)
-    assert not missing, f"The sampler was not given {len(missing)} of its weights, such as {min(missing)}."
+def _check_complete(expected: set[str], received: Iterable[str]) -> None:
+    if missing := expected.difference(received):
+        raise RuntimeError(f"The sampler was not given {len(missing)} of its weights, such as {min(missing)}.")

@@ -1,4 +1,4 @@
-"""What runs inside each rank of vLLM. Only vLLM imports this."""
+"""The code that runs inside each rank of vLLM. Only vLLM imports it, by the names that server.py gives."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 
-class Tempering(LogitsProcessor):  # type: ignore[misc]
-    """Turns logits into log-probabilities at each request's temperature, which leaves the draw as it was.
+class TemperatureProcessor(LogitsProcessor):  # type: ignore[misc]
+    """Turns logits into log-probabilities at each request's temperature, which does not change what is sampled.
 
     vLLM's own log-probabilities are from before temperature, or else from after top-p, top-k and min-p as well.
     """
@@ -20,7 +20,8 @@ class Tempering(LogitsProcessor):  # type: ignore[misc]
         self._temperatures = torch.ones(req_states.max_num_reqs, dtype=torch.float32, device=req_states.device)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._temperatures[req_idx].fill_((sampling_params.extra_args or {}).get("temperature", 1.0))  # Or a warm-up.
+        extra_args = sampling_params.extra_args or {}  # vLLM's own warm-up requests have none.
+        self._temperatures[req_idx].fill_(extra_args.get("temperature", 1.0))
         return True
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
@@ -28,17 +29,17 @@ class Tempering(LogitsProcessor):  # type: ignore[misc]
         return logits.log_softmax(-1)
 
 
-class Extension:
-    """vLLM makes this a base class of its worker."""
+class WeightSyncExtension:
+    """The receiving end of a weight sync. vLLM makes it a base class of its worker."""
 
     model_runner: Any
     vllm_config: Any
     device: torch.device
 
-    def check_adapter(self, number: int) -> None:
-        """vLLM passes over the parts of an adapter that match none of its modules, and would sample without them."""
+    def check_adapter(self, lora_id: int) -> None:
+        """Fail if a part of the adapter matches none of vLLM's modules. vLLM would silently sample without it."""
         manager = self.model_runner.get_model().lora_manager
-        adapter = manager.get_adapter(number)
+        adapter = manager.get_adapter(lora_id)
         used = {id(manager._get_lora_layer_weights(adapter, module)) for module in manager.modules}
         if unused := [name for name, weights in adapter.loras.items() if id(weights) not in used]:
             raise RuntimeError(f"vLLM has no place for the adapter on {unused[0]}. Leave it out of tuning.targets.")
