@@ -40,9 +40,9 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setitem(sys.modules, "torch", imported and SimpleNamespace(get_num_threads=lambda: imported))
-    target = available_budget(ResourcesConfig(), Machine(host=host()))
-    assert target.name.removesuffix("s") == f"CPU, {expected} thread"
-    assert target.taking(3).name == f"CPU, {3 * min(2, expected)} threads"
+    budget = available_budget(ResourcesConfig(), Machine(host=host()))
+    assert budget.name.removesuffix("s") == f"CPU, {expected} thread"
+    assert budget.using(3).name == f"CPU, {3 * min(2, expected)} threads"
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,9 @@ def test_a_plan_for_an_unchecked_device_says_so_once(recipe):
 
 def dtype_on(machine, recipe, earlier=None):
     recipe = trimtab.Recipe(**recipe | {"resources": {}})
-    target = device_budget(load_machine(machine), recipe.resources, is_here=False)
+    budget = device_budget(load_machine(machine), recipe.resources, is_here=False)
     others = locate_other_models(recipe.algorithm, {}).values()
-    return fill_defaults(recipe, locate_model(recipe.model, None), target, others, earlier).tuning.dtype
+    return fill_defaults(recipe, locate_model(recipe.model, None), budget, others, earlier).tuning.dtype
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import trimtab
 from benchmarks.random_models import FAST
 from tests.images_support import noise, saved
 from tests.model_support import make_policy
-from tests.planner.test_tracing import allocator_peak, rehearsal
+from tests.planner.test_tracing import allocator_peak, dry_run
 from tests.runs_support import write_rows
 from trimtab.models.dummy_images import dummy_image, embeddings_shape
 from trimtab.planner.plan import make_plan
@@ -72,7 +72,7 @@ def test_a_vision_encoders_trace_gives_the_real_allocators_peak(tiny, family):
     with torch.no_grad():
         real = allocator_peak(lambda: found.append(policy.vision_encoder.embeddings(image, policy.device)))
     assert found[0].shape == embeddings_shape(config, tokens)
-    assert rehearsal(folder).seeing(q.Seeing(tokens, False, False)).peak == pytest.approx(real, rel=0.1)
+    assert dry_run(folder).vision_memory(q.VisionQuery(tokens)).peak == pytest.approx(real, rel=0.1)
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_images_cost_what_max_pixels_allows_with_or_without_a_tokenizer(recipe, 
 
     for model in (whole, "bare"):
         small, large = plan(model, 16), plan(model, 64)
-        assert "Each picture is counted at 64 tokens" in " ".join(large.reasons)
+        assert "Each image is counted at 64 tokens" in " ".join(large.reasons)
         assert not large.rough
         assert large.resources["cache_tokens"] == small.resources["cache_tokens"] + 2 * 48
         lines = [each.phases["learn"]["overheads"]["pictures' embeddings"] for each in (small, large)]
@@ -102,4 +102,30 @@ def test_one_question_about_different_images_is_shared_only_up_to_the_image(reci
     found = job_to_plan(
         trimtab.Recipe(**recipe(model=str(tiny("idefics3")), data={"train": rows})), "cpu-16gb"
     ).row_stats
-    assert 0 < found.common <= min(found.prompts) - found.image_tokens
+    assert 0 < found.shared_prefix <= min(found.prompts) - found.image_tokens
+
+
+def test_a_large_image_is_traced_in_a_deep_vision_encoder(tiny):
+    folder = tiny("qwen3_vl", vision_config=FAST["qwen3_vl"]["vision_config"] | {"depth": 4})
+    memory = dry_run(folder).vision_memory(q.VisionQuery(4096))
+    assert memory.peak > memory.pixels > 4 * MIB
+
+
+@pytest.mark.parametrize(
+    ("key", "name"), [("algorithm.teacher", "distill"), ("algorithm.critic.model", "ppo")], ids=["teacher", "critic"]
+)
+def test_a_plan_refuses_images_for_a_second_model_that_takes_none(recipe, tiny, key, name):
+    Path("a.png").write_bytes(saved(noise(64, 64)))
+    rows = write_rows("seen.jsonl", [{"prompt": "What?", "image": "a.png", "answer": "1"}] * 4)
+    other = str(tiny("qwen3"))
+    algorithm = {"name": name} | ({"teacher": other} if name == "distill" else {"critic": {"model": other}})
+    with pytest.raises(trimtab.InputError, match="the rows have images") as caught:
+        trimtab.plan(recipe(model=str(tiny("qwen3_vl")), data={"train": rows}, algorithm=algorithm))
+    assert caught.value.key == key
+
+
+@pytest.mark.slow
+def test_a_teacher_that_takes_no_images_is_traced_on_text_when_only_tools_could_return_one(recipe, tiny):
+    algorithm = {"name": "distill", "teacher": str(tiny("qwen3"))}
+    env = {"tools": [add], "max_tokens": 200}
+    assert not trimtab.plan(recipe(model=str(tiny("qwen3_vl")), algorithm=algorithm, env=env)).rough

@@ -14,8 +14,8 @@ from trimtab.cli import main
 from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import load_machine
-from trimtab.planner import explain_layout
-from trimtab.planner.layout_search import Spreading
+from trimtab.planner.explain import explain_layout
+from trimtab.planner.layout_search import LayoutSearch
 from trimtab.planner.plan import make_plan, parse_stored_settings
 from trimtab.planner.prediction import Predictor
 from trimtab.training.resolve import job_to_plan
@@ -38,10 +38,10 @@ def large():
 
 def chosen(recipe, machine):
     """By the formula alone, which is quick: the layout, whether it fits, and why it was chosen."""
-    predictor = Predictor.of(job_to_plan(recipe, machine)).sketched()
-    settings = (spreading := Spreading(predictor)).best()
+    predictor = Predictor.of(job_to_plan(recipe, machine)).optimistic()
+    settings = (search := LayoutSearch(predictor)).best()
     predictor = predictor.on(settings.dims)
-    return predictor.layout, predictor.fits(settings), " ".join(explain_layout.reasons(predictor, spreading))
+    return predictor.dims, predictor.fits(settings), " ".join(explain_layout(predictor, search))
 
 
 def with_free(machine, gibs):
@@ -73,7 +73,7 @@ def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(la
     layout, fits, why = chosen(large(VLLM), "8xh100")
     assert (fits, layout.sampler_parallel > 1, layout.sampler_devices, "turns" in why) == (True, True, 0, True)
     layout, fits, why = chosen(large(VLLM, "algorithm={staleness: 1, rows_per_step: 16}"), "8xh100")
-    assert (fits, layout.sampler_devices > 0, "draw" in why) == (True, True, True)
+    assert (fits, layout.sampler_devices > 0, "next batch" in why) == (True, True, True)
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkey
 
     planned = make_plan(job(workers=4))
     assert (planned.plan.capacity_bytes, planned.threads, planned.uses_ray) == (5 * GIB, 2, True)
-    assert 2 < planned.plan.peak_bytes / planned.process_bytes["learner"] < 4.5  # Two, the driver and Ray.
+    assert 2 < planned.plan.peak_bytes / planned.plan.process_bytes["learner"] < 4.5  # Two, the driver and Ray.
     with pytest.raises(trimtab.InputError, match="9 workers need 9 CPUs, and the cluster has 8"):
         make_plan(job(workers=9))
 

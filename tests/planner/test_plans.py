@@ -14,10 +14,12 @@ from tests.runs_support import write_rows
 from trimtab.cli import main
 from trimtab.hardware.machine import Host
 from trimtab.hardware.machine_spec import load_machine
+from trimtab.job import disk_cache
 from trimtab.job.device_budget import device_budget
 from trimtab.models.files import locate_model
 from trimtab.models.policy import Policy
 from trimtab.models.spec import read_model_spec
+from trimtab.planner.trace.queries import SamplerMemory
 
 CONFIGS = Path(__file__).parents[3] / "shared/data/models"
 GIB = 2**30
@@ -96,7 +98,7 @@ def test_the_emptiest_allowed_gpu_is_taken_and_the_plan_says_so(job):
     )
     plan = trimtab.plan(job(), machine)
     assert (plan.resources["devices"], plan.capacity_bytes) == ([1], 70 * GIB)
-    assert "One GPU of 4" in plan.reasons[0]
+    assert "1 GPU of 4" in plan.reasons[0]
     assert trimtab.plan(job("resources.devices=[3, 2]"), machine).resources["devices"] == [2]
     with pytest.raises(trimtab.InputError, match="Valid ids: 0, 1, 2, 3"):
         trimtab.plan(job("resources.devices=4"), machine)
@@ -127,6 +129,24 @@ def test_a_plan_from_the_cache_is_the_same_and_imports_no_torch(recipe):
     code = "import sys; sys.modules['torch'] = None; from trimtab.cli import main; main()"
     again = subprocess.check_output([sys.executable, "-c", code, "plan", "job.json", "--machine", "rtx3070", "--json"])
     assert json.loads(again) == plan
+
+
+@pytest.mark.parametrize("content", ["{}", "[[1]]", "null", '{"cache": "some", "activations": 1}', '{"cache'])
+def test_a_cache_file_of_the_wrong_shape_is_computed_again(monkeypatch, tmp_path, content):
+    monkeypatch.setattr(disk_cache, "versioned_folder", lambda: tmp_path / "cache")
+    disk_cache.disk_cached("key", SamplerMemory, lambda: SamplerMemory(1, 2))
+    assert disk_cache.disk_cached("key", SamplerMemory, lambda: SamplerMemory(3, 4)) == SamplerMemory(1, 2)
+    (file,) = (tmp_path / "cache").iterdir()
+    file.write_text(content)
+    assert disk_cache.disk_cached("key", SamplerMemory, lambda: SamplerMemory(3, 4)) == SamplerMemory(3, 4)
+
+
+def test_a_plan_is_the_same_after_every_cache_file_was_emptied(recipe, monkeypatch, tmp_path):
+    monkeypatch.setattr(disk_cache, "versioned_folder", lambda: tmp_path / "cache")
+    plan = trimtab.plan(recipe(), "cpu-16gb")
+    for file in (tmp_path / "cache").iterdir():
+        file.write_text("{}")
+    assert trimtab.plan(recipe(), "cpu-16gb") == plan
 
 
 def test_an_adapter_is_planned_on_its_base(recipe):
@@ -205,7 +225,7 @@ def test_a_card_is_preferred_to_a_gpu_that_shares_the_hosts_memory(job):
 
 
 @pytest.mark.slow
-def test_a_host_too_small_to_save_from_is_a_shortfall_that_a_limit_cannot_mend(job):
+def test_a_host_too_small_to_save_from_is_a_shortfall_that_a_limit_cannot_fix(job):
     machine = replace(load_machine("h100"), host=Host(memory_bytes=4 * GIB, free_bytes=4 * GIB))
     overrides = ["tuning.method=full", "sampling.max_new_tokens=16", "algorithm={rows_per_step: 1, group_size: 2}"]
     plan = trimtab.plan(job(*overrides), machine)

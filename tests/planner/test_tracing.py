@@ -9,7 +9,7 @@ from trimtab.core.records import LearnerConfig, Sample
 from trimtab.job.job import ModelRole
 from trimtab.models.files import locate_model
 from trimtab.planner.trace import queries as q
-from trimtab.planner.trace.dry_run import Rehearsal
+from trimtab.planner.trace.dry_run import DryRun
 from trimtab.planner.trace.tracer import MemoryTracer
 from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.schema import TuningConfig
@@ -18,10 +18,10 @@ DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "v
 SHAPE = q.MicroBatch(40, ((60, 60, 60),))
 
 
-def rehearsal(folder, method="lora", device="cpu", dtype="float32"):
+def dry_run(folder, method="lora", device="cpu", dtype="float32"):
     tuning = TuningConfig(method=method, dtype=dtype, **({} if method == "full" else {"rank": 16, "alpha": 32}))
     files = locate_model(str(folder), None, to_plan=True)
-    return Rehearsal(
+    return DryRun(
         ModelRole("policy", files, tuning, OptimizerConfig(lr=1), LearnerConfig(), False, device, device == "cuda")
     )
 
@@ -40,7 +40,9 @@ def allocator_peak(work):
 )
 def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, method, checkpointing):
     folder = tiny(family, **DEEP)
-    traced = rehearsal(folder, method).learning(q.Learning(SHAPE, True, checkpointing, True, ()))
+    traced = dry_run(folder, method).learner_memory(
+        q.LearnerQuery(SHAPE, accumulates=True, checkpointing=checkpointing)
+    )
     policy = make_policy(folder, method=method)
     learner = make_learner(
         policy, 220 if policy.capabilities.prefix_tree else 300, checkpointing, duties=LearnerConfig()
@@ -59,23 +61,23 @@ def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, me
 def test_layers_of_two_kinds_extrapolate_to_the_whole_model(tmp_path, method):
     mixed = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0, 1, 2]}
     AutoConfig.for_model("qwen3_moe", **DEEP | {"num_hidden_layers": 7, "head_dim": 8} | mixed).save_pretrained("moe")
-    few, whole = (rehearsal(tmp_path / "moe", method) for _ in range(2))
-    whole._few = whole._all
-    question = q.Learning(SHAPE, True, False, True, ())
-    answers = few.learning(question), whole.learning(question)
+    few, whole = (dry_run(tmp_path / "moe", method) for _ in range(2))
+    del whole._extrapolators[0]
+    query = q.LearnerQuery(SHAPE, accumulates=True)
+    results = few.learner_memory(query), whole.learner_memory(query)
     for part in ("resting", "learn", "optimizer"):
-        found, expected = (sum(getattr(answer, part).values()) for answer in answers)
-        assert found == pytest.approx(expected, rel=0.001)
+        extrapolated, expected = (sum(getattr(result, part).values()) for result in results)
+        assert extrapolated == pytest.approx(expected, rel=0.001)
 
 
 def test_each_setting_lowers_the_traced_memory_that_it_should(tiny):
-    model = rehearsal(tiny(**DEEP), "full", "cuda", "bfloat16")
+    model = dry_run(tiny(**DEEP), "full", "cuda", "bfloat16")
     plain, recomputed, moved = (
-        model.learning(q.Learning(SHAPE, True, checkpointing, True, offload))
+        model.learner_memory(q.LearnerQuery(SHAPE, accumulates=True, checkpointing=checkpointing, offload=offload))
         for checkpointing, offload in [(False, ()), (True, ()), (False, ("activations", "optimizer"))]
     )
     assert max(recomputed.learn["activations"], moved.learn["activations"]) < plain.learn["activations"]
-    assert (plain.resting["optimizer"], moved.resting.get("optimizer", 0)) == (12 * model.stats().trainable, 0)
+    assert (plain.resting["optimizer"], moved.resting.get("optimizer", 0)) == (12 * model.stats.trainable, 0)
     assert (plain.offloaded_bytes, moved.offloaded_bytes > plain.resting["optimizer"]) == (0, True)
 
 
@@ -93,7 +95,7 @@ def test_any_function_can_be_traced_and_takes_no_memory():
     assert tracer.live.total() == 0
 
 
-def test_a_question_about_a_value_that_depends_on_weights_is_not_answered():
+def test_reading_a_value_that_depends_on_weights_raises():
     with MemoryTracer() as tracer:
         weight, counts = tracer.fake(torch.empty(4, device="meta")), torch.zeros(4)
         assert torch.arange(4).sum().item() == 6

@@ -69,9 +69,10 @@ def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, 
         "sampling": {"max_new_tokens": NEW},
     }
     job = job_to_plan(trimtab.Recipe(**recipe(model=str(folder), tuning={"method": method}, **sections)), "cpu")
-    job = replace(job, row_stats=replace(job.row_stats, prompts=[PROMPT], common=0))
+    job = replace(job, row_stats=replace(job.row_stats, prompts=[PROMPT], shared_prefix=0))
     settings = layout(budget=PROMPT + GROUP * NEW, **split)
-    learned = Predictor.of(job).on(settings.dims).learned(settings)
-    counted = max(sum(learned.learn.values()), sum(learned.optimizer.values())) - sum(learned.resting.values())
+    predictor = Predictor.of(job).on(settings.dims)
+    memory = predictor.models.memory(predictor.work, settings)
+    counted = max(sum(memory.learn.values()), sum(memory.optimizer.values())) - sum(memory.resting.values())
     measured = max(pool.run(settings, growth_in_a_step, Job(folder, {"method": method}, duties=LearnerConfig())))
     assert 0.95 < counted / measured < 1.15  # FSDP2's buffers are added to the fullest moment, wherever that is.

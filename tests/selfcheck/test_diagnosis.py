@@ -16,10 +16,9 @@ from trimtab.models.files import locate_model
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.spec import read_model_spec
 from trimtab.selfcheck import comparison, trials
-from trimtab.selfcheck.case import Usage, why_unused
-from trimtab.selfcheck.diagnosis import find_failures
+from trimtab.selfcheck.case import ModelUsage, why_unused
 from trimtab.selfcheck.small_model import case_for
-from trimtab.selfcheck.trials import Trials
+from trimtab.selfcheck.trials import Trials, find_failures
 
 CONFIGS = Path(__file__).parents[3] / "shared/data/models"
 slow = pytest.mark.slow
@@ -27,7 +26,7 @@ slow = pytest.mark.slow
 
 def case_of(folder, dtype="float32", method="lora"):
     spec = read_model_spec(locate_model(str(folder), None, to_plan=True), False)
-    usage = Usage(dtype=dtype, method=method, samples=True, images=spec.takes_images)
+    usage = ModelUsage(dtype=dtype, method=method, samples=True, images=spec.takes_images)
     return case_for(spec, usage)
 
 

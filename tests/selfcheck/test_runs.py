@@ -18,7 +18,7 @@ from trimtab.cli import main
 from trimtab.core.fast_paths import PATHS
 from trimtab.models import attention, lm_head, lora
 from trimtab.selfcheck import comparison, trials, verdicts
-from trimtab.selfcheck.stock_code import is_patched
+from trimtab.selfcheck.verdicts import is_patched
 
 slow = pytest.mark.slow
 

@@ -13,6 +13,9 @@ from trimtab.core.errors import TrimtabError
 
 log = logging.getLogger(__name__)
 
+SELF_CHECK_LAYERS, SELF_CHECK_HIDDEN_SIZE = 6, 512
+"""The size of the self-check's small model. Six layers cover a model that treats every fourth or sixth differently."""
+
 
 @dataclass(frozen=True)
 class FastPath:
@@ -39,12 +42,12 @@ PATHS = {
 
 
 def with_dependents(names: Iterable[str]) -> tuple[str, ...]:
-    """These paths and all that need one of them, in the order of `PATHS`."""
-    found = set(names)
+    """Return these paths and all that need one of them, in the order of `PATHS`."""
+    included = set(names)
     for name, path in PATHS.items():
-        if found.intersection(path.needs):
-            found.add(name)
-    return tuple(name for name in PATHS if name in found)
+        if included.intersection(path.needs):
+            included.add(name)
+    return tuple(name for name in PATHS if name in included)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class PathResult:
     device: str
     status: Literal["passed", "failed", "does not apply"]
     dtypes: tuple[str, ...] = ()
-    """Those in which it passed, or else those in which it failed."""
+    """The dtypes in which it passed, or else those in which it failed."""
     reason: str | None = None
 
 
@@ -75,7 +78,7 @@ class SelfCheckVerdict:
     """What the self-check found on one device."""
 
     faults: tuple[PathFault, ...]
-    """Only those of paths that the plan still uses."""
+    """The faults among the paths that the plan still uses."""
     seconds: float
     cached: bool
     checked: bool
@@ -94,7 +97,7 @@ def require_agreement(verdicts: Sequence[SelfCheckVerdict]) -> None:
 
 
 def describe_faults(faults: Iterable[PathFault]) -> str:
-    """One sentence that names each path and its reason."""
+    """Return one sentence that names each path and its reason."""
     titles_by_cause: dict[tuple[str, str], list[str]] = {}
     for fault in faults:
         titles_by_cause.setdefault((fault.model, fault.reason), []).append(PATHS[fault.path].title)

@@ -1,4 +1,4 @@
-"""What the planner found."""
+"""The planner's result, as `trimtab.plan` returns it and plan.json stores it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class PhaseMemory(TypedDict):
     activations: int
     cache: int
     overheads: Mapping[str, int]
-    """Everything else, by name."""
+    """The memory that is not in tensors, by name."""
 
 
 class TurnedOffPath(TypedDict):
@@ -28,7 +28,7 @@ class TurnedOffPath(TypedDict):
 
 
 class Suggestion(TypedDict):
-    """Recipe overrides with which the run would fit, and the least peak memory with them."""
+    """Recipe overrides with which the run would fit, and the lowest peak memory that it then needs."""
 
     overrides: list[str]
     peak_bytes: int
@@ -41,7 +41,7 @@ class MoreGpus(Suggestion):
 
 
 class ScalingPoint(TypedDict):
-    """The least peak memory per GPU on a number of GPUs, without offloading."""
+    """The lowest peak memory per GPU on a given number of GPUs, without offloading."""
 
     peak_bytes: int
     layout: Mapping[str, int | bool]
@@ -53,20 +53,20 @@ class ScalingPoint(TypedDict):
 class Plan:
     """How a recipe would run on a machine. The fields are the keys of `plan.json`.
 
-    If nothing fits, it describes the tightest plan.
+    If nothing fits, it describes the plan that needs the least memory.
     """
 
     fits: bool
     parameters: int
-    """The base model's, with any vision tower."""
+    """The base model's parameters, including any vision encoder."""
     peak_bytes: int
-    """Of the fullest phase on the fullest device, with overheads. On a CPU, of all the run's processes on a node."""
+    """The highest memory use of any phase on any device. On a CPU, it covers all the run's processes on one node."""
     capacity_bytes: int
     phases: Mapping[str, PhaseMemory]
     process_bytes: Mapping[str, int]
     """The peak of one `learner`, and of one `sampler` if those have devices of their own."""
     resources: Mapping[str, Any]
-    """Under the recipe's key names."""
+    """The pinned and the chosen settings, under the names of the recipe's `resources` keys."""
     device_name: str
     dtype: str
     fast_path: bool
@@ -76,18 +76,18 @@ class Plan:
     """Whether memory comes from a cautious formula, because the model could not be traced."""
     offloaded_bytes: int
     step_seconds: float
-    """Rough, and for completions that all run to their limit."""
+    """A rough estimate, which assumes that every completion reaches its token limit."""
     run_seconds: float
     serving_bytes: Mapping[str, int]
-    """To run the result on one sequence, by `16bit` and `4bit`."""
+    """The memory for inference with the trained model on one sequence, with `16bit` and with `4bit` weights."""
     reasons: Sequence[str]
     notes: Sequence[str]
     suggestions: Sequence[Suggestion]
-    """If nothing fits, the changes with which something would."""
+    """If nothing fits, the overrides with which the run would."""
     more_gpus: MoreGpus | None
     """If nothing fits, how many GPUs would do."""
     scaling: Sequence[ScalingPoint]
-    """From `plan`, for a machine of several GPUs: the memory on 1 to 1,024 of them."""
+    """The memory on 1 to 1,024 GPUs. Only `trimtab.plan` fills it in, and only for a machine with several."""
 
 
 def bytes_by_part(phase: PhaseMemory) -> dict[str, int]:

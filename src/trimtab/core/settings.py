@@ -15,7 +15,7 @@ class LearnerSettings:
 
     micro_batch_tokens: int
     attended_tokens: int | None = None
-    """The most that a micro-batch's samples may come to unpacked. Attention keeps keys and values for each."""
+    """The limit on a micro-batch's tokens when shared prefixes count once per sample, as they do in attention."""
     checkpointing: bool = False
     offload: tuple[str, ...] = ()
 
@@ -36,14 +36,14 @@ class ParallelDims:
     """How a run is spread over devices."""
 
     workers: int = 1
-    """Learner processes, each with a device. They are data parallel × `sequence_parallel` × `tensor_parallel`."""
+    """The learner ranks, each with one device: `data_parallel_size` × `sequence_parallel` × `tensor_parallel`."""
     sharding: bool = False
     sequence_parallel: int = 1
     tensor_parallel: int = 1
     sampler_devices: int = 0
-    """Beside the workers'. With none, every worker samples too."""
+    """The devices that only sample. With none, every worker also samples."""
     sampler_parallel: int = 1
-    """Devices that share the matrices of one vLLM engine."""
+    """The tensor-parallel size of one vLLM engine."""
 
     @property
     def devices(self) -> int:
@@ -51,12 +51,11 @@ class ParallelDims:
 
     @property
     def model_parallel_size(self) -> int:
-        """Workers that compute one micro-batch together."""
+        """The number of workers that compute one micro-batch together."""
         return self.sequence_parallel * self.tensor_parallel
 
     @property
     def data_parallel_size(self) -> int:
-        """Teams, each with its own part of the batch."""
         return self.workers // self.model_parallel_size
 
     @property
@@ -78,14 +77,15 @@ class ParallelDims:
             problem = f"{self.workers} is not a multiple of sequence_parallel × tensor_parallel, which is {size}."
             raise InputError(problem, key="resources.workers", remedy="Change one of the three.")
 
-    def per_rank(self, outer: int, whole: int) -> int:
-        """A worker's part of something that is as large as the weights, of which `outer` is outside the layers."""
-        return whole // self.workers if self.is_sharded else outer + (whole - outer) // self.tensor_parallel
+    def per_rank(self, non_layer: int, total: int) -> int:
+        """Return one rank's part of a model's bytes or parameters. Tensor parallelism splits only the layers."""
+        return total // self.workers if self.is_sharded else non_layer + (total - non_layer) // self.tensor_parallel
 
 
 _KEYS_BY_PART = {
     part: tuple(field.name for field in fields(part)) for part in (LearnerSettings, SamplerSettings, ParallelDims)
 }
+BATCH_KEYS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
 PARALLEL_KEYS = _KEYS_BY_PART[ParallelDims]
 FLAT_KEYS = frozenset({"device"}.union(*_KEYS_BY_PART.values()))
 
@@ -101,8 +101,9 @@ class ExecutionSettings:
 
     @classmethod
     def from_flat(cls, device: str, **keys: Any) -> Self:
-        """Give each key to every part that has a field of that name."""
-        assert keys.keys() <= FLAT_KEYS, f"Unknown settings: {keys.keys() - FLAT_KEYS}"
+        """Make settings from flat keys. Each goes to every part that has a field of that name."""
+        if unknown := keys.keys() - FLAT_KEYS:
+            raise TypeError(f"Unknown settings: {unknown}")
         parts: list[Any] = [part(**{k: keys[k] for k in names if k in keys}) for part, names in _KEYS_BY_PART.items()]
         return cls(device, *parts)
 

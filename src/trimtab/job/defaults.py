@@ -49,8 +49,8 @@ def resolve_dtype(
 ) -> str:
     """Return the dtype to compute in. `auto` is a resumed run's, or else the device's best that suits every model."""
     if tuning.dtype != "auto":
-        return budget.settle_dtype(tuning.dtype)
-    dtype = budget.settle_dtype(resumed_dtype or "auto")
+        return budget.choose_dtype(tuning.dtype)
+    dtype = budget.choose_dtype(resumed_dtype or "auto")
     if dtype == "float16" and not resumed_dtype and any(map(overflows_float16, models)):
         return "float32"
     return dtype
@@ -99,10 +99,10 @@ def _with_default_lr(optimizer: OptimizerConfig, default: float) -> OptimizerCon
 def _continue_adapter(tuning: TuningConfig, adapter: dict[str, Any]) -> TuningConfig:
     if tuning.method == "qlora" and adapter.get("use_dora"):
         raise InputError("a DoRA adapter cannot be trained on a 4-bit base.", key="tuning.method", remedy="Use lora.")
-    for ours, theirs in _PEFT_NAMES.items():
-        wanted, actual = getattr(tuning, ours), adapter.get(theirs)
+    for key, peft_key in _PEFT_NAMES.items():
+        wanted, actual = getattr(tuning, key), adapter.get(peft_key)
         agrees = set(wanted) == set(actual or ()) if isinstance(wanted, tuple) else wanted in (None, actual)
         if not agrees:
             problem = f"the run continues the adapter in `model`, which has {actual}."
-            raise InputError(problem, key=f"tuning.{ours}", remedy="Remove this key.")
+            raise InputError(problem, key=f"tuning.{key}", remedy="Remove this key.")
     return tuning.model_copy(update={"rank": adapter["r"], "alpha": float(adapter["lora_alpha"])})

@@ -1,34 +1,48 @@
-"""Results that are slow to work out, kept in the user's cache folder. It is always safe to delete."""
+"""Keeps results that are slow to compute in the user's cache folder, which is always safe to delete."""
 
 import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
 
 from trimtab.core.runtime import cache_folder
 from trimtab.cpu_kernels.build import library_path
 
+_Result = TypeVar("_Result")
+_validator_for = cache(TypeAdapter)
 
-def disk_cached(key: object, compute: Callable[[], Any]) -> Any:
-    """`key` is told from others by its repr. The result must be JSON."""
-    folder = versioned_folder()
-    path = folder / f"{digest(key)}.json"
-    with suppress(OSError, ValueError):  # One that is damaged or half written is worked out again.
-        return json.loads(path.read_bytes())
+
+def disk_cached(key: object, result_type: Any, compute: Callable[[], _Result]) -> _Result:
+    """Return the result that is stored under the `repr` of `key`, or compute it and store it as JSON.
+
+    A file that is damaged, half written or not a valid `result_type` counts as missing.
+    """
+    path = versioned_folder() / f"{digest(key)}.json"
+    with suppress(OSError, ValueError, RecursionError):
+        stored: _Result = _validator_for(result_type).validate_python(json.loads(path.read_bytes()))
+        return stored
     result = compute()
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(result))
+    write_cache_file(path, result)
     return result
 
 
+def write_cache_file(path: Path, value: object) -> None:
+    """Write a value as JSON. A cache that cannot be written is not an error."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(value, default=asdict))
+
+
 def versioned_folder() -> Path:
-    """The part of the cache for this source code and these versions of torch, transformers and peft."""
-    return cache_folder() / f"{_code()}-{'compiled' if library_path() else 'stock'}"
+    """Return the cache folder for this source code and these versions of torch, transformers and peft."""
+    return cache_folder() / f"{_code_digest()}-{'compiled' if library_path() else 'stock'}"
 
 
 def digest(*values: object) -> str:
@@ -36,7 +50,7 @@ def digest(*values: object) -> str:
 
 
 @cache
-def _code() -> str:
-    """A trace is of the code that made it."""
+def _code_digest() -> str:
+    """Hash the whole trimtab package, since a change anywhere in it can change a trace."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     return digest(hashlib.sha256(b"".join(sources)).digest(), *map(version, ("torch", "transformers", "peft")))[:12]

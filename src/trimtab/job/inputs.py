@@ -82,13 +82,11 @@ def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = 
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
     scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
     if not recipe.algorithm.uses_rollouts:
-        return [scan(each, key=key) for key, each in sources.items()]
+        return [scan(sources[key], key=key) for key in sources]
     environments = environments or environments_for(recipe)
     check = partial(environments.register_task, needs_reward=spec.learns_from_rewards and not recipe.reward)
     needs_prompt = environments.settings.use is None
-    scans = [
-        scan(each, key=key, scorer=scorer, needs_prompt=needs_prompt, check=check) for key, each in sources.items()
-    ]
+    scans = [scan(sources[key], key=key, scorer=scorer, needs_prompt=needs_prompt, check=check) for key in sources]
     has_env = environments.is_used
     if recipe.env and not has_env:
         remedy = "Set env.tools or env.use, or remove the section."
@@ -121,8 +119,8 @@ def _sources_by_key(data: DataConfig) -> dict[str, tuple[SourceConfig, ...]]:
 
 
 def _check_packages(recipe: Recipe) -> None:
-    optimizers = [recipe.optimizer, *([recipe.algorithm.critic.optimizer] if recipe.algorithm.critic else [])]
+    critic = recipe.algorithm.critic
     if recipe.tuning.method == "qlora":
         require_package("bitsandbytes", "quantized", "tuning.method: qlora")
-    if any(optimizer.name == "adamw_8bit" for optimizer in optimizers):
+    if recipe.optimizer.name == "adamw_8bit" or (critic and critic.optimizer.name == "adamw_8bit"):
         require_package("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")

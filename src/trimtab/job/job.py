@@ -39,7 +39,7 @@ class RowStats:
     held_out: int
     completions: Sequence[int] = ()
     """For SFT and DPO, the tokens of the same rows after the prompt. SFT counts the whole row here."""
-    common: int = 0
+    shared_prefix: int = 0
     """The length of the prefix that all rows share, such as a system prompt or few-shot examples."""
     can_split: bool = False
     """Whether some rows are plain text, which a lower token limit splits. Any other row would be dropped."""
@@ -64,7 +64,7 @@ class ModelRole:
     learner_config: LearnerConfig
     trust_remote_code: bool
     device: str
-    flash: bool
+    has_flash_attention: bool
     paths_off: tuple[str, ...] = ()
     """The accelerated paths that it must not use."""
 
@@ -113,12 +113,6 @@ class Job:
         """Whether offloading `weights` means FSDP2's CPU offload, which moves each shard and its update to the host."""
         return dims.is_sharded and not self.budget.shares_host_memory
 
-    def offloadable(self, dims: ParallelDims) -> tuple[str, ...]:
-        """Return the values that `resources.offload` can take for this job."""
-        if self.has_idle_weights or self.offloads_shards(dims):
-            return ("activations", "optimizer", "weights")
-        return ("activations", "optimizer")
-
     def paths_off(self, role: str = "policy") -> tuple[str, ...]:
         """Return the accelerated paths that a model must not use. A critic made from the policy follows the policy."""
         if self.recipe.resources.fast_path is False:
@@ -148,7 +142,8 @@ class Job:
             tuning = TuningConfig(method="lora" if keeps_adapter else "full", dtype=recipe.tuning.dtype)
             config = LearnerConfig(temperature=recipe.sampling.temperature)
             models["teacher"] = teacher, resolve_lora_config(tuning, teacher), recipe.optimizer, config
-        shared = recipe.trust_remote_code, self.budget.kind, self.budget.flash
+        has_flash_attention = self.budget.device is not None and self.budget.device.has_flash_attention
+        shared = recipe.trust_remote_code, self.budget.kind, has_flash_attention
         return {role: ModelRole(role, *own, *shared, self.paths_off(role)) for role, own in models.items()}
 
 

@@ -1,4 +1,4 @@
-"""What a run's models could not learn, hold or ship. Each is found before any weight is loaded."""
+"""Checks that a job's models can be loaded, trained and exported, before any weight is loaded."""
 
 from collections.abc import Iterable
 from copy import deepcopy
@@ -22,7 +22,7 @@ _ROWS_INSPECTED = 32
 
 
 def check_models(job: RunnableJob) -> None:
-    """Refuse what the models' configurations rule out."""
+    """Raise `InputError` if the models' configurations or tokenizers rule the job out."""
     recipe, spec = job.recipe, job.spec
     _check_quantization("model", job.files, spec, job, is_trained=True)
     for role, files in job.other_models.items():
@@ -34,26 +34,24 @@ def check_models(job: RunnableJob) -> None:
             refuse_full_tuning_of_quantized(key, files, recipe.tuning.method)
         _check_quantization(key, files, other_spec, job, is_trained=role == "critic")
         _check_context(key, files, other_spec.context_length, job)
-    if job.recipe.uses_vllm and job.files.base and recipe.tuning.method != "full":
+    if recipe.uses_vllm and job.files.base and recipe.tuning.method != "full":
         tuned = tuned_skeleton(job.files, spec, recipe.tuning)
         if frozen_embeddings(job.files, tuned) or tuned.peft_config["default"].trainable_token_indices:
-            raise InputError(
-                f"model: vLLM would sample without the embeddings that the adapter {job.files.name} brings. "
-                "Merge it into its base, or set sampling.engine to builtin."
-            )
+            problem = f"vLLM would sample without the embeddings that the adapter {job.files.name} brings."
+            raise InputError(problem, key="model", remedy="Merge it into its base, or set sampling.engine to builtin.")
 
 
 def _check_reads_policy_tokens(key: str, files: ModelFiles, spec: ModelSpec, job: RunnableJob) -> None:
     """A teacher or a critic reads the policy's token ids and image inputs, so they must mean the same to it."""
     other = ChatTokenizer(files, spec, ChatConfig())
-    ours, theirs = (each.hf_tokenizer.get_vocab() for each in (job.tokenizer, other))
-    differing = sum(theirs.get(token) != number for token, number in ours.items())
+    vocab, other_vocab = job.tokenizer.hf_tokenizer.get_vocab(), other.hf_tokenizer.get_vocab()
+    differing = sum(other_vocab.get(token) != token_id for token, token_id in vocab.items())
     if differing or spec.text_config.vocab_size < job.spec.text_config.vocab_size:
-        detail = f"{differing:,} of the model's {len(ours):,} tokens differ" if differing else "it has fewer embeddings"
-        problem = f"{files.name} has another vocabulary ({detail})."
+        detail = f"{differing:,} of the model's {len(vocab):,} tokens differ"
+        problem = f"{files.name} has another vocabulary ({detail if differing else 'it has fewer embeddings'})."
         raise InputError(problem, key=key, remedy="Choose one of the same family.")
     if job.dataset.image_stats.max_images and not job.tokenizer.require_vision().is_compatible_with(other.vision):
-        problem = f"the rows have images, and {files.name} cannot take them as they are cut up for the model."
+        problem = f"the rows have images, and {files.name} cannot read them in the form that the policy does."
         remedy = "Choose a vision model of the same family, with tiles and patches of the same size."
         raise InputError(problem, key=key, remedy=remedy)
 
@@ -62,21 +60,19 @@ def _check_context(key: str, files: ModelFiles, context: int | None, job: Runnab
     """A teacher or a critic must be able to read the longest sequence that the policy can write."""
     if context is None:
         return
-    fact, prompt = f"the context of {files.name} is {context:,} tokens", max(job.row_stats.prompts)
+    fact = f"the context of {files.name} is {context:,} tokens"
+    prompt, limits = max(job.row_stats.prompts), job.episode_limits
     new_tokens = max(job.recipe.sampling.max_new_tokens, job.recipe.eval.sampling.max_new_tokens or 0)
     if (longest := min(prompt + new_tokens, job.spec.context_length or NO_LIMIT)) > context:
         remedy = "Lower sampling.max_new_tokens or data.max_prompt_tokens."
         raise InputError(f"{fact}, and a sequence may have {longest:,}.", key=key, remedy=remedy)
-    if (
-        job.episode_limits
-        and (longest := job.episode_limits.max_episode_tokens(prompt, job.spec.context_length)) > context
-    ):
+    if limits and (longest := limits.max_episode_tokens(prompt, job.spec.context_length)) > context:
         remedy = f"Set env.max_tokens to {context} or less."
         raise InputError(f"{fact}, and an episode may have {longest:,} over all its turns.", key=key, remedy=remedy)
 
 
 def why_unmergeable(job: Job) -> str | None:
-    """Why the run's adapter will not be merged into its base, as a clause. None if it can be."""
+    """Return a clause that says why the run's adapter cannot be merged into its base, or None if it can."""
     files = job.files
     if job.recipe.tuning.method == "full":
         return None
@@ -105,8 +101,8 @@ def check_tokens_can_be_learned(job: RunnableJob) -> None:
         return  # Loading the model says what is wrong with its files.
     if untrained and teacher:
         teacher.fetch_weights()
-        theirs = untrained_tokens(teacher, read_model_spec(teacher, recipe.trust_remote_code), untrained, added)
-        untrained = [token for token in untrained if token not in theirs]
+        in_teacher = untrained_tokens(teacher, read_model_spec(teacher, recipe.trust_remote_code), untrained, added)
+        untrained = [token for token in untrained if token not in in_teacher]
     if not untrained:
         return
     model = tuned_skeleton(files, spec, recipe.tuning).get_base_model()
@@ -114,13 +110,15 @@ def check_tokens_can_be_learned(job: RunnableJob) -> None:
     if any(weight.requires_grad for weight in head.parameters()):
         return
     name = next(path for path, module in model.named_modules() if module is head).rpartition(".")[2]
-    remedy = f"Set tuning.train_modules: [{', '.join([*(recipe.tuning.train_modules or ()), name])}], or"
+    modules = ", ".join([*(recipe.tuning.train_modules or ()), name])
+    train_head = "" if files.base else f"tuning.train_modules: [{modules}], or "
     ends = [token for token in untrained if token in tokenizer.end_ids]
     token = excerpt(tokenizer.decode((ends or untrained)[:1]), 60)
     raise InputError(
-        f"model: {files.root.name} was never trained to write {token}, and LoRA leaves the LM head frozen, "
-        f"so it could not learn {'to end its answers' if ends else 'that token'}. "
-        f"{'Set' if files.base else remedy} tuning.method: full, or start from an instruction-tuned model."
+        f"{files.root.name} was never trained to write {token}, and LoRA leaves the LM head frozen, "
+        f"so it could not learn {'to end its answers' if ends else 'that token'}.",
+        key="model",
+        remedy=f"Set {train_head}tuning.method: full, or start from an instruction-tuned model.",
     )
 
 
@@ -132,23 +130,20 @@ def _learned_tokens(examples: Examples) -> Iterable[int]:
 
 def _check_quantization(key: str, files: ModelFiles, spec: ModelSpec, job: Job, *, is_trained: bool) -> None:
     """Ask transformers whether it can load a model that is stored quantized, and pass gradients through it."""
-    config = spec.config
-    if not (
-        stored := getattr(config, "quantization_config", None) or getattr(spec.text_config, "quantization_config", None)
-    ):
+    stored = getattr(spec.config, "quantization_config", None) or getattr(spec.text_config, "quantization_config", None)
+    if not stored:
         return
     from transformers.quantizers import AutoHfQuantizer
 
-    start = f"{key}: {files.root.name} is stored quantized ({stored.get('quant_method', 'bitsandbytes')})"
+    fact = f"{files.root.name} is stored quantized ({stored.get('quant_method', 'bitsandbytes')})"
     import_bitsandbytes()
     try:
         quantizer = AutoHfQuantizer.from_config(deepcopy(stored), pre_quantized=True)
         if not job.joins_cluster:  # A cluster's workers may have other devices and packages.
             quantizer.validate_environment(device_map={"": job.budget.kind}, weights_only=True)
     except Exception as error:
-        raise InputError(
-            f"{start}, and transformers cannot load it here: {first_line(error)[:200].rstrip('.')}. "
-            "Name the unquantized model."
-        ) from None
+        problem = f"{fact}, and transformers cannot load it here: {first_line(error)[:200].rstrip('.')}."
+        raise InputError(problem, key=key, remedy="Name the unquantized model.") from None
     if is_trained and not (quantizer.is_trainable or getattr(quantizer.quantization_config, "dequantize", False)):
-        raise InputError(f"{start}, which passes no gradients. Name the unquantized model, with tuning.method: qlora.")
+        remedy = "Name the unquantized model, with tuning.method: qlora."
+        raise InputError(f"{fact}, which passes no gradients.", key=key, remedy=remedy)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from trimtab.core.errors import InputError
@@ -26,11 +26,11 @@ def row_stats_to_plan(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan
 
 
 def _count_with_cache(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> RowStats:
-    def count() -> dict[str, object]:
+    def count() -> RowStats:
         from trimtab.job.tokenize import measure_rows, tokenize_rows
 
         _, tokenizer, dataset = tokenize_rows(recipe, files, scans)
-        return asdict(measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, scans)))
+        return measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, scans))
 
     template = recipe.chat.template
     paths = [*files.tokenizer_folder.iterdir(), files.root.folder / "config.json"]
@@ -38,7 +38,7 @@ def _count_with_cache(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan
     stamps = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
     settings = recipe.data.model_dump(exclude={"train", "eval", "map"}), recipe.chat, recipe.algorithm.spec.rows
     share = recipe.data.eval if isinstance(recipe.data.eval, float) else None
-    return RowStats(**disk_cached([stamps, settings, share, [scan.index.fingerprint for scan in scans]], count))
+    return disk_cached([stamps, settings, share, [scan.index.fingerprint for scan in scans]], RowStats, count)
 
 
 def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> RowStats:
@@ -75,4 +75,4 @@ def _estimate_image_tokens(recipe: Recipe, files: ModelFiles) -> int:
         spec = read_model_spec(files, recipe.trust_remote_code)
         return estimate_image_tokens(spec.config, max_pixels) if spec.takes_images else 0
 
-    return disk_cached(["image", config, max_pixels], estimate) if "vision_config" in config else 0
+    return disk_cached(["image", config, max_pixels], int, estimate) if "vision_config" in config else 0

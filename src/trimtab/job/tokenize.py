@@ -43,13 +43,15 @@ def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokeniz
     if isinstance(dataset, PromptDataset):
         tasks = [dataset.train[number] for number in compared]
         prompts = [tokenizer.encode_task(task) for task in tasks if task.prompt]
-        common = _shared_prefix_length(prompts, tokenizer) if len(prompts) == len(tasks) else 0
-        stats = RowStats(dataset.prompt_lengths, *counts, common=common)
+        shared_prefix = _shared_prefix_length(prompts, tokenizer) if len(prompts) == len(tasks) else 0
+        stats = RowStats(dataset.prompt_lengths, *counts, shared_prefix=shared_prefix)
     else:
         samples = [dataset.train.without_pixels(number).samples[0] for number in compared]
-        common = _shared_prefix_length([sample.ids[: sample.loss_mask.argmax()] for sample in samples], tokenizer)
+        shared_prefix = _shared_prefix_length(
+            [sample.ids[: sample.loss_mask.argmax()] for sample in samples], tokenizer
+        )
         prompt_lengths, completion_lengths = map(list, zip(*dataset.lengths, strict=True))
-        stats = RowStats(prompt_lengths, *counts, completion_lengths, common, can_split)
+        stats = RowStats(prompt_lengths, *counts, completion_lengths, shared_prefix, can_split)
     if (vision := tokenizer.vision) is None:
         return stats
     images = dataset.image_stats

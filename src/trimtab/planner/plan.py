@@ -1,6 +1,5 @@
-"""From a problem to its plan."""
+"""Makes the plan for a job."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -9,101 +8,51 @@ from trimtab.core.plan import PhaseMemory, Plan
 from trimtab.core.settings import FLAT_KEYS, ExecutionSettings
 from trimtab.hardware.machine import Device
 from trimtab.job.job import Job
-from trimtab.planner import candidates, explain, explain_layout
-from trimtab.planner.batch_search import BatchSearch
-from trimtab.planner.layout_search import Spreading
+from trimtab.planner.explain import explain_layout, explain_settings, plan_notes
+from trimtab.planner.layout_search import LayoutSearch, can_run
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.scaling import least_memory
-from trimtab.planner.suggestions import more_gpus, remedies
+from trimtab.planner.suggestions import memory_by_gpu_count, suggest_changes
 from trimtab.planner.trace.queries import UntraceableError
 from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.schema import Recipe
 
-_NF4_BYTES = 0.516
-"""A weight's four bits, and its share of the scales."""
+_NF4_BYTES_PER_PARAMETER = 0.516
+"""This is four bits, plus the parameter's share of the scales."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExecutionPlan:
+    """The `Plan` that users see, together with what the trainer needs to carry it out."""
+
     plan: Plan
     settings: ExecutionSettings
     trainable_parameters: int
-    """Weights, those of a critic too."""
+    """The count includes a critic's."""
     longest: int
-    """The most tokens that a sequence of the run can have."""
+    """The most tokens that any sequence of the run can have."""
     devices: tuple[Device, ...]
-    """The workers', and then the samplers'. Empty on a CPU, or where a cluster gives them out."""
+    """The workers' GPUs, and then the samplers'. It is empty on a CPU, and on a cluster, which assigns them itself."""
     threads: int
-    """Of each worker and sampler."""
+    """The CPU threads of each worker and sampler."""
     uses_ray: bool
-
-    @property
-    def process_bytes(self) -> Mapping[str, int]:
-        return self.plan.process_bytes
 
 
 def make_plan(
     job: Job, settings: ExecutionSettings | None = None, *, suggest: bool = True, scale: bool = False
 ) -> ExecutionPlan:
-    """Search for the settings, unless they are given. With `scale`, a machine of several GPUs gets `Plan.scaling`."""
+    """Return the plan with the given settings, or else with the fastest that fit. A plan may not fit: see `Plan.fits`.
+
+    With `suggest`, a plan that does not fit gets suggestions. With `scale`, one for several GPUs gets `Plan.scaling`.
+    """
     job.check_sampler()
     try:
-        return _planned(Predictor.of(job), settings, None, suggest=suggest, scale=scale)
+        return _make_plan(job, settings, None, suggest=suggest, scale=scale)
     except UntraceableError as error:
-        return _planned(Predictor.of(job, rough=True), settings, str(error), suggest=suggest, scale=scale)
-
-
-def _planned(
-    alone: Predictor, given: ExecutionSettings | None, untraceable: str | None, *, suggest: bool, scale: bool
-) -> ExecutionPlan:
-    job, rough = alone.job, bool(untraceable)
-    if job.recipe.resources.sampling_copy and not (alone.can_copy or job.faults):
-        raise InputError(
-            "resources.sampling_copy: needs float32, the fast path and the built-in sampler, on an x86 CPU. Remove it."
-        )
-    spreading = Spreading(alone)
-    if given is None or candidates.refusal(alone, given.dims):  # A stored plan's devices may be gone.
-        given = spreading.best()
-    predictor = alone.on(given.dims)
-    settings, target, footprint = predictor.completed(given), predictor.target, predictor.footprint
-    size = _rounded_up(predictor.peak_bytes(settings)) if rough else predictor.peak_bytes(settings)
-    host_lacks, uses_ray = footprint.host_lacks(settings), job.uses_ray(predictor.layout)
-    fits = size <= target.capacity and not host_lacks
-    devices = () if job.joins_cluster else target.gpus
-    suggestions = remedies(job, size, rough=rough) if suggest and not fits else []
-    plan = Plan(
-        fits=fits,
-        parameters=predictor.stats.parameters,
-        peak_bytes=size,
-        capacity_bytes=target.capacity,
-        phases={
-            name: cast(PhaseMemory, {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads})
-            for name, phase in footprint.phases(settings).items()
-        },
-        process_bytes=footprint.process_bytes(settings) if uses_ray else {"learner": size},
-        resources=_as_resources(job, settings, devices),
-        device_name=target.name,
-        dtype=job.recipe.tuning.dtype,
-        fast_path=predictor.stats.capabilities.custom_attention,
-        turned_off=[{"path": fault.path, "reason": fault.reason, "model": fault.model} for fault in job.faults],
-        rough=rough,
-        offloaded_bytes=predictor.learned(settings).offloaded_bytes,
-        step_seconds=float(f"{predictor.step_seconds(settings):.2g}"),
-        run_seconds=float(f"{predictor.run_seconds(settings):.2g}"),
-        serving_bytes=_serving_bytes(predictor),
-        reasons=(explain_layout.reasons(predictor, spreading) if fits else [])
-        + explain.reasons(predictor, settings, BatchSearch(predictor).fastest(), fits=fits),
-        notes=explain.notes(predictor, untraceable, host_lacks, fits=fits),
-        suggestions=suggestions,
-        more_gpus=more_gpus(job, suggestions, rough=rough) if suggest and not fits else None,
-        scaling=least_memory(alone) if scale and target.device and target.count > 1 else [],
-    )
-    longest = max([predictor.work.longest, *(draws.prompt + draws.new for draws in predictor.work.draws().values())])
-    trainable = alone.models.trainable(alone.layout)
-    return ExecutionPlan(plan, settings, trainable, longest, devices, target.threads, uses_ray)
+        return _make_plan(job, settings, str(error), suggest=suggest, scale=scale)
 
 
 def parse_stored_settings(resources: dict[str, object]) -> ExecutionSettings | None:
-    """Those of a stored plan, if it has them all."""
+    """Return the settings in the `resources` of a stored plan, or None if they are invalid or incomplete."""
     try:
         checked = ResourcesConfig.model_validate(resources)
     except ValueError:
@@ -114,26 +63,83 @@ def parse_stored_settings(resources: dict[str, object]) -> ExecutionSettings | N
     return ExecutionSettings.from_flat(**{key: keys[key] for key in FLAT_KEYS if keys.get(key) is not None})
 
 
-def _as_resources(job: Job, settings: ExecutionSettings, devices: tuple[Device, ...]) -> dict[str, object]:
-    keys = dict(job.recipe.resources) | settings.to_flat()
-    keys |= {"offload": list(settings.learner.offload), "devices": [gpu.index for gpu in devices] or None}
-    unused = job.recipe.unused_keys()
-    return {
-        key: keys[key]
-        for key in ResourcesConfig.model_fields
-        if keys.get(key) is not None and f"resources.{key}" not in unused
-    }
+def _make_plan(
+    job: Job, settings: ExecutionSettings | None, untraceable: str | None, *, suggest: bool, scale: bool
+) -> ExecutionPlan:
+    rough = untraceable is not None
+    one_device = Predictor.of(job, rough=rough)
+    if job.recipe.resources.sampling_copy and not (one_device.can_use_sampling_copy or job.faults):
+        problem = "it needs float32, the fast path and the built-in sampler, on an x86 CPU."
+        raise InputError(problem, key="resources.sampling_copy", remedy="Remove this key.")
+    search = LayoutSearch(one_device)
+    if settings is None or not can_run(one_device, settings.dims):  # A stored plan's devices may be gone.
+        settings = search.best()
+    predictor = one_device.on(settings.dims)
+    settings = predictor.finalize(settings)
+
+    budget, work, uses_ray = predictor.budget, predictor.work, job.uses_ray(settings.dims)
+    peak = _round_up(predictor.peak_bytes(settings)) if rough else predictor.peak_bytes(settings)
+    host_shortfall = predictor.memory.host_shortfall(settings)
+    fits = peak <= budget.capacity and not host_shortfall
+    devices = () if job.joins_cluster else budget.gpus
+    suggestions, more_gpus = suggest_changes(job, peak, rough=rough) if suggest and not fits else ([], None)
+    layout_reasons = explain_layout(predictor, search) if fits else ()
+    plan = Plan(
+        fits=fits,
+        parameters=predictor.stats.parameters,
+        peak_bytes=peak,
+        capacity_bytes=budget.capacity,
+        phases={
+            name: cast(PhaseMemory, {"peak_bytes": phase.total, **phase.tensors, "overheads": phase.overheads})
+            for name, phase in predictor.memory.phases(settings).items()
+        },
+        process_bytes=predictor.memory.process_bytes(settings) if uses_ray else {"learner": peak},
+        resources=_as_resources(job.recipe, settings, devices),
+        device_name=budget.name,
+        dtype=job.recipe.tuning.dtype,
+        fast_path=predictor.stats.capabilities.custom_attention,
+        turned_off=[{"path": fault.path, "reason": fault.reason, "model": fault.model} for fault in job.faults],
+        rough=rough,
+        offloaded_bytes=predictor.offloaded_bytes(settings),
+        step_seconds=float(f"{predictor.step_seconds(settings):.2g}"),
+        run_seconds=float(f"{predictor.run_seconds(settings):.2g}"),
+        serving_bytes=_serving_bytes(predictor),
+        reasons=[*layout_reasons, *explain_settings(predictor, settings, fits=fits)],
+        notes=list(plan_notes(predictor, untraceable, host_shortfall, fits=fits)),
+        suggestions=suggestions,
+        more_gpus=more_gpus,
+        scaling=memory_by_gpu_count(one_device) if scale and budget.device and budget.count > 1 else [],
+    )
+    return ExecutionPlan(
+        plan=plan,
+        settings=settings,
+        trainable_parameters=one_device.models.trainable(one_device.dims),
+        longest=max([work.longest, *(call.longest for call in work.sampling_calls().values())]),
+        devices=devices,
+        threads=budget.threads,
+        uses_ray=uses_ray,
+    )
+
+
+def _as_resources(recipe: Recipe, settings: ExecutionSettings, devices: tuple[Device, ...]) -> dict[str, object]:
+    """Return the recipe's `resources` with the chosen settings written in, without the keys that it has no use for."""
+    values = dict(recipe.resources) | settings.to_flat()
+    values |= {"offload": list(settings.learner.offload), "devices": [gpu.index for gpu in devices] or None}
+    unused = recipe.unused_keys()
+    keys = [key for key in ResourcesConfig.model_fields if f"resources.{key}" not in unused]
+    return {key: values[key] for key in keys if values[key] is not None}
 
 
 def _serving_bytes(predictor: Predictor) -> dict[str, int]:
-    """The weights, and one sequence's cache in 16 bits."""
-    facts = predictor.stats
-    others = 2 * (facts.parameters - facts.in_linear_layers)
-    others += predictor.work.longest * facts.cache_bytes * 2 // predictor.rates.item
-    return {"16bit": others + 2 * facts.in_linear_layers, "4bit": others + round(_NF4_BYTES * facts.in_linear_layers)}
+    """Return the memory for inference: the weights, and a 16-bit KV cache for one sequence."""
+    stats = predictor.stats
+    cache = predictor.work.longest * stats.kv_bytes_per_token * 2 // stats.dtype_bytes
+    quantized = round(_NF4_BYTES_PER_PARAMETER * stats.linear_parameters)
+    unquantized = 2 * (stats.parameters - stats.linear_parameters)
+    return {"16bit": cache + 2 * stats.parameters, "4bit": cache + unquantized + quantized}
 
 
-def _rounded_up(size: int) -> int:
-    """To a figure that does not look exact."""
+def _round_up(size: int) -> int:
+    """Round a rough size up to a figure that does not look exact."""
     unit = 1 << max(28, size.bit_length() - 4)
     return -(-size // unit) * unit

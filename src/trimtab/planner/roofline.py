@@ -1,184 +1,176 @@
-"""Rough times, from a device's arithmetic rate and memory bandwidth. Nothing is measured, so a plan is repeatable."""
+"""Estimates times from a device's FLOPS and memory bandwidth. Nothing is timed, so a plan is repeatable."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
 
-from trimtab.core.settings import ExecutionSettings, ParallelDims
+from trimtab.core.settings import LearnerSettings, ParallelDims
 from trimtab.hardware.catalog import peak_speed
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.planner.trace.queries import ModelStats
-from trimtab.planner.workload import Draws, Workload
+from trimtab.planner.workload import SamplingCall, Workload
 from trimtab.recipe.schema import TuningConfig
 
-_UNLISTED_BANDWIDTH = 500e9
-_FLOPS_A_BYTE = 100
-"""For a card whose rate is not listed."""
-_COPY_GAIN = 0.72
-_WAITING = 0.08
-"""What a pass loses by stopping for each copy of an activation, beyond the copy's own time."""
+_UNLISTED_BANDWIDTH, _UNLISTED_FLOPS_PER_BYTE = 500e9, 100
+"""These are assumed for a GPU that the catalog lacks."""
 _LINKS = {"NVLink": (200e9, 50e9), "PCIe": (12e9, 3e9), "CPU": (1e9, 0.3e9)}
-"""Bytes a second between workers, within a node and between nodes. No tool reports them, so they are assumed."""
-_NVLINK_BANDWIDTH = 2e12
-_COLLECTIVE_SECONDS = 20e-6
-_CPU_COLLECTIVE_SECONDS = 500e-6
+"""Bytes per second between ranks, within a node and between nodes. No tool reports them, so they are assumed."""
+_NVLINK_MIN_BANDWIDTH = 2e12
 _HOST_BANDWIDTH = 10e9
-"""For each worker that updates its shards on the host."""
-_RAY_SECONDS = 0.3
-"""The calls of one step."""
+"""The memory bandwidth of each worker that updates its shards on the host."""
+_RAY_SECONDS_PER_STEP = 0.3
+_SAMPLING_COPY_FACTOR = 0.72
+_STALL_SHARE = 0.08
+"""The time that a pass loses by stopping for each transfer, beyond that of the transfer itself."""
 
 
-@dataclass(frozen=True)
-class Rates:
-    """What a run reaches, which is well below the peak."""
+class Roofline:
+    """A model of the speed that a run reaches on one kind of device, which is well below the device's peak."""
 
-    flops: float
-    bandwidth: float
-    offload_bandwidth: float
-    layer_seconds: float
-    """Python's time for one pass through a layer."""
-    is_asynchronous: bool
-    """Whether Python runs ahead of the device."""
-    item: int
-    unpacks: bool
-    links: tuple[float, float]
-    per_node: int
+    def __init__(self, budget: DeviceBudget, tuning: TuningConfig, dims: ParallelDims) -> None:
+        self._dims, self._per_node = dims, budget.per_node
+        self._is_gpu = budget.device is not None
+        self._dequantizes = tuning.method == "qlora"
+        self._offload_bandwidth = 1e9 if budget.shares_host_memory else 8e9
+        if budget.device is None:
+            threads = min(budget.threads, (budget.host.threads or 4) / budget.per_node)
+            instructions = set(budget.host.instructions)
+            self._flops = threads**0.9 * (80e9 if "avx512f" in instructions else 50e9)
+            if tuning.dtype != "float32":
+                is_native = tuning.dtype == "bfloat16" and instructions & {"avx512_bf16", "amx_bf16"}
+                self._flops *= 2 if is_native else 1 / 16
+            self._bandwidth = min(7e9 * threads, 50e9 / budget.per_node)
+            self._links = _LINKS["CPU"]
+        else:
+            speed = peak_speed(budget.device)
+            bandwidth = speed.bytes_per_second if speed else _UNLISTED_BANDWIDTH
+            flops = (speed and speed.flops) or bandwidth * _UNLISTED_FLOPS_PER_BYTE
+            if tuning.dtype == "float32" and budget.kind != "mps":
+                flops /= 8
+            self._flops, self._bandwidth = 0.4 * flops, 0.7 * bandwidth
+            has_nvlink = "SXM" in budget.name or (bandwidth >= _NVLINK_MIN_BANDWIDTH and "PCIe" not in budget.name)
+            self._links = _LINKS["NVLink" if has_nvlink else "PCIe"]
 
-    @classmethod
-    def of(cls, target: DeviceBudget, tuning: TuningConfig) -> Self:
-        dtype, unpacks = tuning.dtype, tuning.method == "qlora"
-        item, link = 4 if dtype == "float32" else 2, 1e9 if target.shares_host_memory else 8e9
-        if target.device is None:
-            threads, instructions = (
-                min(target.threads, (target.host.threads or 4) / target.per_node),
-                set(target.host.instructions),
-            )
-            rate = threads**0.9 * (80e9 if "avx512f" in instructions else 50e9)
-            if item == 2:
-                rate *= 2 if dtype == "bfloat16" and instructions & {"avx512_bf16", "amx_bf16"} else 1 / 16
-            bandwidth = min(7e9 * threads, 50e9 / target.per_node)
-            return cls(rate, bandwidth, link, 1.3e-3, False, item, unpacks, _LINKS["CPU"], target.per_node)
-        speed = peak_speed(target.device)
-        bandwidth = speed.bytes_per_second if speed else _UNLISTED_BANDWIDTH
-        peak = (speed and speed.flops) or bandwidth * _FLOPS_A_BYTE
-        peak /= 1 if item == 2 or target.kind == "mps" else 8
-        is_linked = "SXM" in target.name or (bandwidth >= _NVLINK_BANDWIDTH and "PCIe" not in target.name)
-        links = _LINKS["NVLink" if is_linked else "PCIe"]
-        return cls(0.4 * peak, 0.7 * bandwidth, link, 0.8e-3, True, item, unpacks, links, target.per_node)
+    def learning_seconds(
+        self, work: Workload, stats: ModelStats, settings: LearnerSettings, scoring_passes: float, *, trains: bool
+    ) -> float:
+        """Return one model's time per step on a data-parallel rank, with `scoring_passes` that need no gradient."""
+        dims, prompt, completion = self._dims, work.typical_prompt, work.typical_completion
+        micro_batches, tokens = _split_update(work, settings.micro_batch_tokens, packed=stats.capabilities.prefix_tree)
+        weights, trained = stats.weight_bytes_per_rank(dims), stats.trainable_per_rank(dims)
 
-    def talking(self, size: float, calls: float, *, among: int, span: int | None = None) -> float:
-        """To move so many bytes around a ring of workers, which lie within `span` neighbouring ranks."""
-        link = self.links[(span or among) > self.per_node]
-        wait = _COLLECTIVE_SECONDS if self.is_asynchronous else _CPU_COLLECTIVE_SECONDS
-        return size * (1 - 1 / among) / link + calls * wait * math.log2(among)
+        # Work is counted in forward passes. The gradients of activations cost one, and those of all weights another.
+        trains_all = trains and stats.trainable > stats.parameters / 2
+        passes = 2 * trains + trains_all + scoring_passes
+        layer_passes = passes + (trains and settings.checkpointing)
+        head = stats.vocab_size * stats.hidden_size
+        attention = stats.layers * stats.hidden_size * (2 * prompt + completion)
+        flops = layer_passes * (2 * tokens * (stats.active_parameters - head + attention))
+        flops += (passes + trains_all) * (2 * work.groups * work.group_size * completion * head)
+        traffic = layer_passes * self._weight_traffic(stats) / dims.tensor_parallel + (12 * trained if trains else 0)
+        layer_calls = layer_passes * stats.layers * (1.5 if dims.is_sharded else 1)
+        micro_batch = self._compute_seconds(flops / micro_batches / dims.model_parallel_size, traffic, layer_calls)
+        micro_batch += layer_passes * self._model_parallel_seconds(tokens / micro_batches, stats)
 
-    def of_pass(self, flops: float, traffic: float, layers: float) -> float:
-        parts = flops / self.flops + traffic / self.bandwidth, layers * self.layer_seconds
-        return max(parts) if self.is_asynchronous else sum(parts)
+        shards_on_host = dims.is_sharded and "weights" in settings.offload and self._is_gpu
+        if dims.is_sharded:  # FSDP2 all-gathers the weights for each pass, and on a GPU that overlaps with compute.
+            gathers = 2 * trains + scoring_passes
+            gradient_bytes = 4 if trains else 0
+            gathered = (gathers * stats.weight_bytes + gradient_bytes * stats.trainable) / dims.tensor_parallel
+            fsdp = self._collective_seconds(gathered, gathers * stats.layers, ranks=dims.workers)
+            if shards_on_host:
+                fsdp += (gathers * weights + gradient_bytes * trained) / self._offload_bandwidth
+            micro_batch = max(micro_batch, fsdp) + min(micro_batch, fsdp) * (_STALL_SHARE if self._is_gpu else 1)
+        seconds = micro_batches * micro_batch
+        if not trains:
+            return seconds + (weights / self._offload_bandwidth if "weights" in settings.offload else 0)
 
+        hidden_states = tokens * stats.layers * stats.hidden_size * stats.dtype_bytes
+        transfers = {
+            "activations": 2 * hidden_states * (1 if settings.checkpointing else 25) / dims.sequence_parallel,
+            "optimizer": 0 if shards_on_host else 20 * trained,
+            "weights": stats.dtype_bytes * trained,
+        }
+        if "activations" in settings.offload:
+            seconds *= 1 + _STALL_SHARE
+        if not dims.is_sharded:  # The gradients are all-reduced.
+            replicas = dims.workers // dims.tensor_parallel
+            seconds += self._collective_seconds(8 * trained, 2, ranks=replicas, span=dims.workers)
+        offloading = sum(transfers[part] for part in settings.offload) / self._offload_bandwidth
+        optimizer_step = 40 * trained / (_HOST_BANDWIDTH if shards_on_host else self._bandwidth)
+        return work.updates_per_step * (seconds + offloading + optimizer_step)
 
-def learning_seconds(
-    work: Workload, facts: ModelStats, rates: Rates, settings: ExecutionSettings, scorings: float, *, trains: bool
-) -> float:
-    """Of one model in one step, on the team whose share `work` is. `scorings` counts its passes without a gradient."""
-    prompt, new, size = work.typical_prompt, work.typical_completion, work.group_size
-    learner, layout = settings.learner, settings.dims
-    budget = max(learner.micro_batch_tokens, prompt + new)
-    if not facts.capabilities.prefix_tree:
-        parts, tokens = work.groups * size / (budget // (prompt + new)), work.groups * size * (prompt + new)
-    elif (whole := (budget - work.common) // (prompt - work.common + size * new)) >= 1:
-        parts = math.ceil(work.groups / whole)
-        tokens = parts * work.common + work.groups * (prompt - work.common + size * new)
-    else:
-        cuts = math.ceil(size / ((budget - prompt) // new))
-        parts, tokens = work.groups * cuts, work.groups * (cuts * prompt + size * new)
-    parts = math.ceil(parts)
-    head = facts.vocabulary * facts.width
-    in_layers = 2 * tokens * (facts.active - head + facts.layers * facts.width * (2 * prompt + new))
-    in_head = 2 * work.groups * size * new * head
-    trains_all = trains and facts.trainable > facts.parameters / 2
-    passes = 2 * trains + trains_all + scorings
-    through_layers = passes + (trains and learner.checkpointing)
-    flops = through_layers * in_layers + (passes + trains_all) * in_head
-    weights, trained = (
-        layout.per_rank(facts.outer_bytes, facts.weight_bytes),
-        layout.per_rank(facts.outer_trainable, facts.trainable),
-    )
-    traffic = through_layers * _weight_traffic(facts, rates) / layout.tensor_parallel + 12 * trained * trains
-    one = rates.of_pass(
-        flops / parts / layout.model_parallel_size, traffic, through_layers * facts.layers * (1 + layout.is_sharded / 2)
-    )
-    one += through_layers * _team_seconds(tokens / parts, facts, rates, layout)
-    is_away = layout.is_sharded and "weights" in learner.offload and rates.is_asynchronous
-    if layout.is_sharded:
-        gathers = 2 * trains + scorings
-        gathered = (gathers * facts.weight_bytes + 4 * facts.trainable * trains) / layout.tensor_parallel
-        gathering = rates.talking(gathered, gathers * facts.layers, among=layout.workers)
-        gathering += is_away * (gathers * weights + 4 * trained * trains) / rates.offload_bandwidth
-        one = max(one, gathering) + min(one, gathering) * (_WAITING if rates.is_asynchronous else 1)
-    if not trains:
-        return parts * one + weights * ("weights" in learner.offload) / rates.offload_bandwidth
-    saved = (
-        tokens
-        * facts.layers
-        * facts.width
-        * rates.item
-        * (1 if learner.checkpointing else 25)
-        / layout.sequence_parallel
-    )
-    moved = {"activations": 2 * saved, "optimizer": 20 * trained * (not is_away), "weights": rates.item * trained}
-    offloading = sum(moved[part] for part in learner.offload) / rates.offload_bandwidth
-    seconds = parts * one * (1 + _WAITING * ("activations" in learner.offload))
-    if not layout.is_sharded:
-        seconds += rates.talking(8 * trained, 2, among=layout.workers // layout.tensor_parallel, span=layout.workers)
-    return work.updates * (seconds + offloading + 40 * trained / (_HOST_BANDWIDTH if is_away else rates.bandwidth))
+    def sampling_seconds(
+        self, call: SamplingCall, batch_size: int, stats: ModelStats, *, graphs: bool, sampling_copy: bool
+    ) -> float:
+        """Return the time of a call in which every completion reaches its limit, `batch_size` of them at a time."""
+        devices, has_kv_cache = self._dims.sampler_parallel, stats.capabilities.kv_cache
+        own_prompt = call.typical_prompt / (min(batch_size, call.group_size) if has_kv_cache else 1)
+        prefilled = own_prompt + call.new_tokens - call.sampled_tokens
+        prefill = 2 * stats.active_parameters * prefilled * call.sequences / self._flops / devices
+        # With a CUDA graph, only the kernels' own small launch cost remains.
+        layer_calls = stats.layers * (0.15 if graphs and has_kv_cache else 1)
 
+        def decode(size: int) -> float:
+            weights: float = stats.sampling_copy_bytes if sampling_copy else self._weight_traffic(stats)
+            weights *= min(1, size * stats.active_parameters / stats.parameters)  # Not every expert is read.
+            cache = size * stats.kv_bytes_per_token * (own_prompt + call.new_tokens / 2) * (1 if has_kv_cache else 3)
+            traffic = (weights + cache) / devices + 40 * size * stats.vocab_size
+            compute = self._compute_seconds(2 * stats.active_parameters * size / devices, traffic, layer_calls)
+            all_reduced = 4 * size * stats.layers * stats.hidden_size * stats.dtype_bytes
+            all_reduce = self._collective_seconds(all_reduced, stats.layers / 2, ranks=devices)
+            return call.sampled_tokens * (compute + all_reduce)
 
-def _team_seconds(tokens: float, facts: ModelStats, rates: Rates, layout: ParallelDims) -> float:
-    """Of one pass. In each layer, tensor parallelism adds the states up twice, and Ulysses trades them twice."""
-    states, calls = facts.layers * tokens * facts.width * rates.item / layout.sequence_parallel, 2 * facts.layers
-    trading = rates.talking(
-        3 * states / layout.tensor_parallel, calls, among=layout.sequence_parallel, span=layout.model_parallel_size
-    )
-    return trading + rates.talking(4 * states, calls, among=layout.tensor_parallel)
+        batches, rest = divmod(call.sequences, batch_size)
+        seconds = prefill + batches * decode(batch_size) + (decode(rest) if rest else 0)
+        if sampling_copy:  # It decodes faster, but must be packed again for each step.
+            return seconds * _SAMPLING_COPY_FACTOR + 8 * stats.sampling_copy_bytes / self._bandwidth
+        return seconds
 
+    def coordination_seconds(self, stats: ModelStats, *, syncs_weights: bool) -> float:
+        """Return the time per step for Ray's calls, the weight sync, and waking a sampler that shares a GPU."""
+        dims = self._dims
+        seconds = _RAY_SECONDS_PER_STEP if dims.devices > 1 else 0.0
+        if syncs_weights:
+            seconds += self._collective_seconds(2 * stats.dtype_bytes * stats.trainable, 1, ranks=dims.devices)
+            if self._is_gpu and not dims.sampler_devices:
+                seconds += stats.frozen_bytes / dims.sampler_parallel / self._offload_bandwidth
+        return seconds
 
-def handover_seconds(facts: ModelStats, rates: Rates, layout: ParallelDims, *, has_own_weights: bool) -> float:
-    """Each step, to wake a sampler that has weights of its own, and to bring it up to date."""
-    seconds = _RAY_SECONDS * (layout.devices > 1)
-    if has_own_weights:
-        seconds += rates.talking(2 * rates.item * facts.trainable, 1, among=layout.devices)
-        if rates.is_asynchronous and not layout.sampler_devices:
-            seconds += facts.frozen_bytes / layout.sampler_parallel / rates.offload_bandwidth
-    return seconds
+    def _compute_seconds(self, flops: float, traffic: float, layer_calls: float) -> float:
+        """Python runs ahead of a GPU, so there its time per layer overlaps with the kernels'."""
+        kernels = flops / self._flops + traffic / self._bandwidth
+        return max(kernels, layer_calls * 0.8e-3) if self._is_gpu else kernels + layer_calls * 1.3e-3
 
+    def _collective_seconds(self, size: float, calls: float, *, ranks: int, span: int | None = None) -> float:
+        """Return the time to send `size` bytes around a ring of `ranks`, which lie within `span` consecutive ranks."""
+        within_node, between_nodes = self._links
+        bandwidth = between_nodes if (span or ranks) > self._per_node else within_node
+        latency = 20e-6 if self._is_gpu else 500e-6
+        return size * (1 - 1 / ranks) / bandwidth + calls * latency * math.log2(ranks)
 
-def _weight_traffic(facts: ModelStats, rates: Rates) -> float:
-    """A weight in 4 bits is unpacked for each product: written, and read again."""
-    return facts.weight_bytes + 2 * rates.item * facts.in_linear_layers * rates.unpacks
+    def _model_parallel_seconds(self, tokens: float, stats: ModelStats) -> float:
+        """Return one pass's time in collectives. Per layer, Ulysses has two all-to-alls, and TP two all-reduces."""
+        dims, calls = self._dims, 2 * stats.layers
+        states = stats.layers * tokens * stats.hidden_size * stats.dtype_bytes / dims.sequence_parallel
+        all_to_all = self._collective_seconds(
+            3 * states / dims.tensor_parallel, calls, ranks=dims.sequence_parallel, span=dims.model_parallel_size
+        )
+        return all_to_all + self._collective_seconds(4 * states, calls, ranks=dims.tensor_parallel)
+
+    def _weight_traffic(self, stats: ModelStats) -> int:
+        """Return the bytes moved to read the weights. A 4-bit weight is dequantized, written and read again."""
+        return stats.weight_bytes + (2 * stats.dtype_bytes * stats.linear_parameters if self._dequantizes else 0)
 
 
-def sampling_seconds(
-    draws: Draws, rows: int, facts: ModelStats, rates: Rates, settings: ExecutionSettings, *, graphs: bool
-) -> float:
-    """If every completion runs to its limit, `rows` of them at a time."""
-    episodes = draws.groups * draws.group_size
-    has_kv_cache = facts.capabilities.kv_cache
-    sharing = min(rows, draws.group_size) if has_kv_cache else 1
-    size, given = settings.dims.sampler_parallel, draws.typical_prompt / sharing + draws.new - draws.drawn
-    prefill = 2 * facts.active * given * episodes / rates.flops / size
-    # A CUDA graph leaves only the kernels' own small fixed cost.
-    layers = facts.layers * (0.15 if graphs and settings.device == "cuda" and has_kv_cache else 1)
-
-    def decoding(count: int) -> float:
-        weights = facts.copy_bytes if settings.sampler.sampling_copy else _weight_traffic(facts, rates)
-        weights *= min(1, count * facts.active / facts.parameters)  # Not every expert is read.
-        cache = count * facts.cache_bytes * (draws.typical_prompt / sharing + draws.new / 2)
-        cache *= 1 if has_kv_cache else 3
-        traffic = (weights + cache) / size + 40 * count * facts.vocabulary
-        talking = rates.talking(4 * count * facts.layers * facts.width * rates.item, facts.layers / 2, among=size)
-        return draws.drawn * (rates.of_pass(2 * facts.active * count / size, traffic, layers) + talking)
-
-    waves, rest = divmod(episodes, rows)
-    seconds = prefill + waves * decoding(rows) + (decoding(rest) if rest else 0)
-    return seconds * _COPY_GAIN + 8 * facts.copy_bytes / rates.bandwidth if settings.sampler.sampling_copy else seconds
+def _split_update(work: Workload, max_tokens: int, *, packed: bool) -> tuple[int, int]:
+    """Return the number of micro-batches in a typical update, and their total tokens."""
+    prompt, completion, shared = work.typical_prompt, work.typical_completion, work.shared_prefix
+    max_tokens = max(max_tokens, prompt + completion)
+    if not packed:
+        samples = work.groups * work.group_size
+        return math.ceil(samples / (max_tokens // (prompt + completion))), samples * (prompt + completion)
+    group_tokens = prompt - shared + work.group_size * completion
+    if groups_per_batch := (max_tokens - shared) // group_tokens:
+        batches = math.ceil(work.groups / groups_per_batch)
+        return batches, batches * shared + work.groups * group_tokens
+    batches_per_group = math.ceil(work.group_size / ((max_tokens - prompt) // completion))
+    return work.groups * batches_per_group, work.groups * (batches_per_group * prompt + work.group_size * completion)

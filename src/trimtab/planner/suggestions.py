@@ -1,167 +1,192 @@
-"""When nothing fits: the smallest changes to the recipe that would, each checked by planning it."""
+"""Finds what would make a run fit: small changes to the recipe, or more GPUs. Each is verified by planning it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import accumulate, chain, islice
 from operator import add, or_
 from statistics import median, quantiles
 from typing import Any
 
 from trimtab.core.errors import InputError
-from trimtab.core.plan import MoreGpus, Suggestion
-from trimtab.core.settings import PARALLEL_KEYS
+from trimtab.core.plan import MoreGpus, ScalingPoint, Suggestion
+from trimtab.core.settings import BATCH_KEYS, PARALLEL_KEYS
 from trimtab.job.defaults import resolve_lora_config
 from trimtab.job.job import Job
 from trimtab.planner.batch_search import BatchSearch
-from trimtab.planner.layout_search import Spreading
+from trimtab.planner.layout_search import LayoutSearch
 from trimtab.planner.prediction import Predictor
-from trimtab.planner.scaling import COUNTS, on_gpus
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.fields import replace_key
 
-Changes = dict[str, Any]
-_FEWEST_TOKENS = 16
-_PINS = ("micro_batch_tokens", "checkpointing", "offload", "parallel_episodes", "cache_tokens", "sampling_copy")
-_QLORA = {"tuning.method": "qlora"}
+_Changes = dict[str, Any]
+"""New values by dotted recipe key."""
+_LORA, _QLORA = {"tuning.method": "lora"}, {"tuning.method": "qlora"}
 _VLLM = {"sampling.engine": "vllm"}
-_MARGIN = 1.04
+_GPU_COUNTS = tuple(2**power for power in range(11))
+_MIN_TOKENS = 16
+_LIMIT_MARGIN = 1.04
 
 
-def remedies(job: Job, least: int, *, rough: bool) -> list[Suggestion]:
-    """`least` is the peak of the tightest plan."""
+def suggest_changes(job: Job, tightest_bytes: int, *, rough: bool) -> tuple[list[Suggestion], MoreGpus | None]:
+    """Return the overrides with which a job would fit, and a number of GPUs that would do.
 
-    def need(changes: Changes) -> int | None:
-        return _need(job, changes, rough=rough)
-
-    singles = list(_simple_changes(job))
-    found = [changes for changes in singles if need(changes)]
-    found = [c for c in found if not (c == _QLORA and {"tuning.method": "lora"} in found)]
-    found += filter(None, [_shorter(job, {}, need)])
-    # vLLM cannot sample from 4 bits, so a line has one of the two at most.
-    chains = [list(accumulate((c for c in singles if c != other), or_)) for other in (_QLORA, _VLLM)]
-    if not found:
-        found += islice(filter(need, chain(*chains)), 1)
-    if not found:
-        found += islice(filter(None, (_shorter(job, each[-1], need) for each in chains if each)), 1)
-    listed = [Suggestion(overrides=_as_overrides(each, job), peak_bytes=size) for each in found if (size := need(each))]
-    enough = -(-int(least * _MARGIN) // 2**26) * 64
-    if job.budget.capacity < least and enough * 2**20 <= (job.budget.free or 0):
-        listed.insert(0, {"overrides": [f"resources.memory_limit={enough}MiB"], "peak_bytes": least})
-    return listed
-
-
-def more_gpus(job: Job, suggestions: list[Suggestion], *, rough: bool) -> MoreGpus | None:
-    """The first power of two beyond the GPUs in use that would do, with vLLM only if none does without.
-
-    None if a suggestion makes room on these without changing what is learned.
+    More GPUs are suggested only if every other suggestion changes what the model learns.
     """
-    target, pinned = job.budget, job.recipe.resources
-    if target.kind not in ("cuda", "xpu") or any(all(map(_keeps_the_job, each["overrides"])) for each in suggestions):
+    peak_with = partial(_peak_if_it_fits, job, rough=rough)
+    singles = list(_single_changes(job))
+    fitting = [changes for changes in singles if peak_with(changes)]
+    if _LORA in fitting and _QLORA in fitting:
+        fitting.remove(_QLORA)
+    if shorter := _shorten(job, {}, peak_with):
+        fitting.append(shorter)
+    # Otherwise, combine more and more changes. vLLM cannot sample from 4-bit weights, so one of the two is left out.
+    combined = [list(accumulate((c for c in singles if c != left_out), or_)) for left_out in (_QLORA, _VLLM)]
+    if not fitting:
+        fitting += islice(filter(peak_with, chain(*combined)), 1)
+    if not fitting:
+        fitting += islice(filter(None, (_shorten(job, series[-1], peak_with) for series in combined if series)), 1)
+
+    options = [(changes, peak) for changes in fitting if (peak := peak_with(changes))]
+    limit_mib = -(-int(tightest_bytes * _LIMIT_MARGIN) // 2**26) * 64
+    if job.budget.capacity < tightest_bytes and limit_mib * 2**20 <= (job.budget.free or 0):
+        options.insert(0, ({"resources.memory_limit": f"{limit_mib}MiB"}, tightest_bytes))
+    suggestions = [Suggestion(overrides=_as_overrides(changes, job), peak_bytes=peak) for changes, peak in options]
+    if any(all(key.startswith("resources.") or key in _VLLM for key in changes) for changes, _ in options):
+        return suggestions, None
+    return suggestions, _more_gpus(job, rough=rough)
+
+
+def memory_by_gpu_count(predictor: Predictor) -> list[ScalingPoint]:
+    """Return the least memory per GPU on 1 to 1,024 GPUs. Offloading is off, as it only moves the need to the host."""
+    unpinned = dict.fromkeys(("micro_batch_tokens", "checkpointing", "parallel_episodes", "cache_tokens"))
+    points: list[ScalingPoint] = []
+    for count in sorted({*_GPU_COUNTS, predictor.job.budget.count}):
+        job = _on_gpus(predictor.job, count, **unpinned, offload=False)
+        tightest = LayoutSearch(Predictor(job, predictor.models, predictor.total_work)).tightest(count)
+        peak = tightest.peak_bytes(BatchSearch(tightest).tightest())
+        if points and points[-1]["peak_bytes"] < peak:  # It is better to leave some GPUs idle.
+            points.append(points[-1] | {"gpus": count})
+        else:
+            points.append(ScalingPoint(peak_bytes=peak, layout=asdict(tightest.dims), gpus=count))
+    return points
+
+
+def _more_gpus(job: Job, *, rough: bool) -> MoreGpus | None:
+    """Return the smallest larger power of two of GPUs that would do, with vLLM only if no number does without."""
+    counts = [count for count in _GPU_COUNTS if count > job.budget.usable_count]
+    if job.budget.kind not in ("cuda", "xpu") or not counts:
         return None
-    counts = [count for count in COUNTS if count > (target.count if target.may_spread else 1)]
-    unpinned = {f"resources.{key}": None for key in (*PARALLEL_KEYS, "devices") if getattr(pinned, key) is not None}
-    for changes in [{}, *[_VLLM] * _might_use_vllm(job)] if counts else ():
-        if _need(on_gpus(job, counts[-1]), changes, rough=rough, sketched=True):
+    for changes in [{}, _VLLM] if _could_use_vllm(job) else [{}]:
+        if _peak_if_it_fits(_on_gpus(job, counts[-1]), changes, rough=rough, trace=False):
             for count in counts:
-                if size := _need(on_gpus(job, count), changes, rough=rough):
-                    return {"gpus": count, "overrides": _as_overrides(unpinned | changes, job), "peak_bytes": size}
+                if peak := _peak_if_it_fits(_on_gpus(job, count), changes, rough=rough):
+                    overrides = _as_overrides(_unpin(job, (*PARALLEL_KEYS, "devices")) | changes, job)
+                    return {"gpus": count, "overrides": overrides, "peak_bytes": peak}
     return None
 
 
-def _keeps_the_job(override: str) -> bool:
-    return override.startswith(("resources.", "sampling.engine"))
+def _on_gpus(job: Job, count: int, **pins: Any) -> Job:
+    """Return the job on `count` GPUs of the same kind, with its layout left to the planner."""
+    resources = job.recipe.resources.model_copy(update=dict.fromkeys(PARALLEL_KEYS) | pins)
+    return replace(job, recipe=replace_key(job.recipe, "resources", resources), budget=job.budget.scaled_to(count))
 
 
-def _need(job: Job, changes: Changes, *, rough: bool, sketched: bool = False) -> int | None:
-    """The peak of the tightest plan, if it fits."""
+def _peak_if_it_fits(job: Job, changes: _Changes, *, rough: bool, trace: bool = True) -> int | None:
+    """Return the peak of the changed job's tightest plan, or None if it does not fit or cannot run."""
     try:
-        changed = _changed(job, changes)
-        changed.check_sampler()
-        predictor = Spreading(Predictor.of(changed, rough=rough)).tightest()
+        job = _apply(job, changes)
+        job.check_sampler()
+        predictor = LayoutSearch(Predictor.of(job, rough=rough)).tightest()
     except InputError:
         return None
-    if changed.recipe.resources.sampling_copy and not predictor.can_copy:
+    if job.recipe.resources.sampling_copy and not predictor.can_use_sampling_copy:
         return None
-    if changed.recipe.tuning.method == "qlora" and predictor.stats.stored_quantized:
+    if job.recipe.tuning.method == "qlora" and predictor.stats.stored_quantized:
         return None
-    tightest, capacity = BatchSearch(predictor).tightest(), predictor.target.capacity
-    for each in [predictor.sketched(), predictor][: 2 - sketched]:
-        if (size := each.peak_bytes(tightest)) > capacity:
-            return None
-    return size if not each.footprint.host_lacks(tightest) or each.fits(BatchSearch(each).best()) else None
+    tightest, optimistic = BatchSearch(predictor).tightest(), predictor.optimistic()
+    if not trace:
+        predictor = optimistic
+    capacity = predictor.budget.capacity
+    if optimistic.peak_bytes(tightest) > capacity or (peak := predictor.peak_bytes(tightest)) > capacity:
+        return None
+    # The tightest plan offloads everything. If the host lacks the memory for that, another plan may still fit.
+    if predictor.memory.host_shortfall(tightest) and not predictor.fits(BatchSearch(predictor).best()):
+        return None
+    return peak
 
 
-def _might_use_vllm(job: Job) -> bool:
-    """It helps by splitting the sampler's weights over GPUs."""
+def _could_use_vllm(job: Job) -> bool:
+    """vLLM can help, because it splits the sampler's weights over GPUs."""
     return job.recipe.algorithm.uses_rollouts and not job.recipe.uses_vllm and job.budget.backend == "cuda"
 
 
-def _simple_changes(job: Job) -> Iterator[Changes]:
-    """Those that change the result least come first."""
+def _unpin(job: Job, keys: tuple[str, ...]) -> _Changes:
+    return {f"resources.{key}": None for key in keys if getattr(job.recipe.resources, key) is not None}
+
+
+def _single_changes(job: Job) -> Iterator[_Changes]:
+    """Yield the changes that save memory, first those that affect the result least."""
     recipe, prompts = job.recipe, job.row_stats.prompts
-    for names in (_PINS, PARALLEL_KEYS):
-        if pins := {f"resources.{name}": None for name in names if getattr(recipe.resources, name) is not None}:
-            yield pins
-    if _might_use_vllm(job) and job.budget.count > 1:
+    yield from filter(None, [_unpin(job, BATCH_KEYS), _unpin(job, PARALLEL_KEYS)])
+    if _could_use_vllm(job) and job.budget.count > 1:
         yield _VLLM
-    if (
-        recipe.algorithm.spec.rows != RowFormat.EXAMPLES
-        and len(prompts) > 1
-        and (most := int(quantiles(prompts, n=20, method="inclusive")[-1])) < 0.8 * max(prompts)
-    ):
-        yield {"data.max_prompt_tokens": most}
+    if recipe.algorithm.spec.rows != RowFormat.EXAMPLES and len(prompts) > 1:
+        percentile_95 = int(quantiles(prompts, n=20, method="inclusive")[-1])
+        if percentile_95 < 0.8 * max(prompts):
+            yield {"data.max_prompt_tokens": percentile_95}
     if recipe.tuning.dtype == "float32":
         yield {"tuning.dtype": "bfloat16"}
     if recipe.tuning.method == "full":
-        yield {"tuning.method": "lora"}
+        yield _LORA
     if recipe.tuning.method != "qlora":
         yield _QLORA
 
 
-def _shorter(job: Job, others: Changes, need: Callable[[Changes], int | None]) -> Changes | None:
-    """The longest completions or rows that fit, by halves."""
-    recipe = job.recipe
-    limits = {"data.max_tokens": max(job.row_stats.prompts) + max(job.row_stats.completions, default=0)}
-    if recipe.algorithm.uses_rollouts:
+def _shorten(job: Job, others: _Changes, peak_with: Callable[[_Changes], int | None]) -> _Changes | None:
+    """Return `others` with the limit on episodes, completions or rows halved as often as it takes to fit."""
+    recipe, rows, shortest = job.recipe, job.row_stats, _MIN_TOKENS
+    if job.episode_limits:
+        limits = {"env.max_tokens": job.episode_limits.max_episode_tokens(max(rows.prompts), None)}
+        shortest += max(rows.prompts) + recipe.sampling.max_new_tokens
+    elif recipe.algorithm.uses_rollouts:
         limits = {"sampling.max_new_tokens": recipe.sampling.max_new_tokens}
         limits["eval.sampling.max_new_tokens"] = recipe.eval.sampling.max_new_tokens or 0
-    if job.episode_limits:
-        limits = {"env.max_tokens": job.episode_limits.max_episode_tokens(max(job.row_stats.prompts), None)}
-    present = max(limits.values())
+    else:
+        limits = {"data.max_tokens": max(rows.prompts) + max(rows.completions, default=0)}
+        if not rows.can_split:  # Longer rows are dropped, and at least half should remain.
+            shortest = max(shortest, int(median(map(add, rows.prompts, rows.completions))))
 
-    def with_length(length: int) -> Changes:
-        return {**others, **{key: length for key, old in limits.items() if old > length}}
+    def with_length(length: int) -> _Changes:
+        return others | {key: length for key, limit in limits.items() if limit > length}
 
-    rows, fewest = job.row_stats, _FEWEST_TOKENS
-    if not recipe.algorithm.uses_rollouts and not rows.can_split:  # Most of the rows must be left.
-        fewest = max(fewest, int(median(map(add, rows.prompts, rows.completions))))
-    if job.episode_limits:
-        fewest += max(rows.prompts) + recipe.sampling.max_new_tokens
-    halves = (max(fewest, present >> shift) for shift in range(1, present.bit_length()))
-    lengths = [length for length in dict.fromkeys(halves) if length < present]
-    if not lengths or not need(with_length(lengths[-1])):
+    current = max(limits.values())
+    halves = (max(shortest, current >> shift) for shift in range(1, current.bit_length()))
+    options = [with_length(length) for length in dict.fromkeys(halves) if length < current]
+    if not options or not peak_with(options[-1]):
         return None
-    return with_length(lengths[bisect_left(lengths, True, key=lambda length: bool(need(with_length(length))))])
+    return options[bisect_left(options, True, key=lambda changes: bool(peak_with(changes)))]
 
 
-def _changed(job: Job, changes: Changes) -> Job:
-    recipe, acting = job.recipe, job.episode_limits
-    if acting and "env.max_tokens" in changes:
-        acting = replace(acting, max_tokens=changes["env.max_tokens"])
+def _apply(job: Job, changes: _Changes) -> Job:
+    """Return the job with a changed recipe, and with its rows cut to the new limits instead of being read again."""
+    recipe, limits = job.recipe, job.episode_limits
     for key, value in changes.items():
-        recipe = recipe if key.startswith("env.") else replace_key(recipe, key, value)
-    job.budget.settle_dtype(recipe.tuning.dtype)
+        if limits and key == "env.max_tokens":  # The recipe may have no `env` section to set it in.
+            limits = replace(limits, max_tokens=value)
+        else:
+            recipe = replace_key(recipe, key, value)
+    job.budget.choose_dtype(recipe.tuning.dtype)  # It raises if the device lacks the dtype.
     recipe = replace_key(recipe, "tuning", resolve_lora_config(recipe.tuning, job.files))
-    limit = recipe.data.max_prompt_tokens or max(job.row_stats.prompts)
-    rows = replace(job.row_stats, prompts=[min(length, limit) for length in job.row_stats.prompts])
-    if whole := recipe.data.max_tokens:
-        prompts, rests = ([min(length, whole) for length in part] for part in (rows.prompts, rows.completions))
-        rows = replace(rows, prompts=prompts, completions=rests)
-    return replace(job, recipe=recipe, row_stats=rows, episode_limits=acting)
+    data, rows = recipe.data, job.row_stats
+    prompts = [min(length, data.max_prompt_tokens or length, data.max_tokens or length) for length in rows.prompts]
+    completions = [min(length, data.max_tokens or length) for length in rows.completions]
+    rows = replace(rows, prompts=prompts, completions=completions)
+    return replace(job, recipe=recipe, row_stats=rows, episode_limits=limits)
 
 
-def _as_overrides(changes: Changes, job: Job) -> list[str]:
+def _as_overrides(changes: _Changes, job: Job) -> list[str]:
     if job.recipe.data.overlong == "error" and any(key.startswith("data.max_") for key in changes):
-        changes = {**changes, "data.overlong": None}
+        changes = changes | {"data.overlong": None}
     return [f"{key}={'null' if value is None else value}" for key, value in changes.items()]

@@ -1,4 +1,4 @@
-"""What the self-check is asked about, and which accelerated paths apply to it. This module imports no torch."""
+"""Describes what the self-check checks, and which accelerated paths apply to it. This module imports no torch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,11 @@ from trimtab.models.families import Capabilities
 
 
 @dataclass(frozen=True, kw_only=True)
-class Usage:
-    """How a run uses a model: all that decides, beside the config and the device, which code runs."""
+class ModelUsage:
+    """How a run uses a model. Together with the config and the device, this decides which code runs."""
 
     dtype: str
     method: str
-    """lora, qlora or full."""
     rank: int | None = None
     trains_base: bool = False
     """Whether any of the model's own weights is trained."""
@@ -28,13 +27,13 @@ class Case:
     """A small model, and the way in which it is run."""
 
     config: Any
-    usage: Usage
+    usage: ModelUsage
     capabilities: Capabilities
-    """Those of the model that it stands for."""
+    """The capabilities of the real model that it represents."""
 
 
 def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str | None:
-    """Why a run would not use this path, as a clause. None if it would. A `device` of None is the CPU."""
+    """Return a clause that says why a run would not use a path, or None if it would. No `device` means the CPU."""
     usage, is_float32 = case.usage, case.usage.dtype == "float32"
     unsupported = "the model's family has no fast path"
     attention = {unsupported: case.capabilities.custom_attention}

@@ -1,4 +1,4 @@
-"""Comparing trimtab's learner and sampler with the stock forward and backward of transformers and peft.
+"""Compares trimtab's learner and sampler with the stock forward and backward of transformers and peft.
 
 The reference is the stock model in float32 on the CPU. The stock model also runs on the run's device and in its dtype,
 and its distance from the reference measures the rounding there. A path agrees if it is within a few times that
@@ -25,20 +25,20 @@ from trimtab.models.vision_encoder import stock_inputs
 from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.engine import ContinuousBatchingEngine
 from trimtab.sampler.sequence import SequenceState, StopCriteria
-from trimtab.selfcheck import inputs, small_model
+from trimtab.selfcheck import small_model
 from trimtab.selfcheck.case import Case
 
 _TEMPERATURE = 0.8
 _ROUNDING_FACTOR = 5
 """How many times the stock model's own rounding error a path may be off by."""
-_LEAST_TOLERANCE = 2e-4
-"""For float32, where the order of a sum is all that differs."""
-_LARGEST_RANK = 64
-_MOST_DECODING_STEPS = 200
+_MIN_TOLERANCE = 2e-4
+"""This is the tolerance in float32, where only the order of summation differs."""
+_MAX_LORA_RANK = 64
+_MAX_DECODING_STEPS = 200
 
 
 @dataclass(frozen=True)
-class _Learned:
+class _PassResult:
     """The result of one forward and backward pass, on the CPU."""
 
     outputs: Tensor
@@ -50,31 +50,31 @@ class Comparison:
     """Holds the stock results for one case on one device, and compares any set of paths with them."""
 
     def __init__(self, case: Case, device: str) -> None:
-        """Raises whatever the stock model raises."""
+        """Run the stock model, and raise whatever it raises."""
         self._case, self._device, self._dtype = case, device, getattr(torch, case.usage.dtype)
         self._weights = small_model.random_weights(case.config, self._dtype)
-        self._samples = inputs.training_samples(case)
+        self._samples = small_model.training_samples(case)
         self._reference = self._stock_model("cpu", torch.float32)
         is_reference = device == "cpu" and self._dtype == torch.float32
         self._stock = self._reference if is_reference else self._stock_model(device, self._dtype)
         self._expected = self._learn_stock(self._reference)
         self._rounded = self._expected if is_reference else self._learn_stock(self._stock)
-        if not all(tensor.isfinite().all() for each in self._rounded for tensor in each.gradients.values()):
+        if not all(tensor.isfinite().all() for result in self._rounded for tensor in result.gradients.values()):
             raise FloatingPointError(f"the stock model's gradients are not finite in {case.usage.dtype}")
         self._rounding = _largest_difference(self._rounded[1].outputs, self._expected[1].outputs)
 
     def disagreement(self, paths_off: tuple[str, ...]) -> str | None:
-        """With every other path on: the first difference from the stock model, as a clause. None if there is none."""
+        """Return a clause about the first difference from the stock model with all other paths on, if there is one."""
         policy = self._policy(paths_off)
         if "chunked_lm_head" not in paths_off and policy.lm_head is None:
             return "this model class changes its logits in a way that the chunked LM head does not"
-        differences = [self._compare_learning(policy)]
-        if self._case.usage.samples and policy.capabilities.kv_cache:
-            differences.append(self._compare_sampling(policy))
-        return next((difference for each in differences for difference in each), None)
+        difference = next(self._compare_learning(policy), None)
+        if difference is None and self._case.usage.samples and policy.capabilities.kv_cache:
+            return next(self._compare_sampling(policy), None)
+        return difference
 
     def _compare_learning(self, policy: Policy) -> Iterator[str]:
-        """Three passes take the code's three routes: scoring alone, learning, and checkpointing with the entropy."""
+        """Compare the learner's three code paths: scoring, training, and training with checkpointing and entropy."""
         with torch.no_grad():
             scored = policy(self._samples, _TEMPERATURE).cpu()
         error = _largest_difference(scored[:, None], self._expected[0].outputs)
@@ -83,38 +83,37 @@ class Comparison:
         for is_second, expected, rounded in zip((False, True), self._expected, self._rounded, strict=True):
             outputs = policy(self._samples, _TEMPERATURE, checkpointing=is_second, entropy=is_second)
             outputs = outputs.view(len(outputs), -1)
-            found = _Learned(outputs.detach().cpu(), _gradients(policy.tuned, _loss(outputs, 0)))
-            error = _largest_difference(found.outputs, expected.outputs)
+            actual = _PassResult(outputs.detach().cpu(), _gradients(policy.tuned, _loss(outputs, 0)))
+            error = _largest_difference(actual.outputs, expected.outputs)
             if not _within_rounding(error, self._rounding):
                 yield f"the learner's log-probabilities differ from transformers' by {error:.2g}"
-            error = _gradient_error(found, expected)
+            error = _gradient_error(actual, expected)
             if not _within_rounding(error, _gradient_error(rounded, expected)):
                 yield f"a gradient differs from transformers' by {error:.1%}"
 
     def _compare_sampling(self, policy: Policy) -> Iterator[str]:
         """The plan may drop the sampling copy after an OOM, so the sampler is checked without it too."""
         for sampling_copy in (False, True) if policy.can_make_sampling_copy else (False,):
-            for generation in _sample(policy, inputs.prompts(self._case), sampling_copy=sampling_copy):
-                yield from self._compare_completion(generation)
+            for sequence in _sample(policy, small_model.sample_prompts(self._case), sampling_copy=sampling_copy):
+                yield from self._compare_completion(sequence)
 
     @torch.no_grad()
-    def _compare_completion(self, generation: SequenceState) -> Iterator[str]:
-        request, completion = generation.request, generation.completion()
-        sequence = ModelInput(np.concatenate([request.prompt, completion.ids]), request.images)
-        logprobs = _distributions(self._reference, sequence)[len(request.prompt) - 1 :]
+    def _compare_completion(self, sequence: SequenceState) -> Iterator[str]:
+        request, completion = sequence.request, sequence.completion()
+        whole = ModelInput(np.concatenate([request.prompt, completion.ids]), request.images)
+        logprobs = _distributions(self._reference, whole)[len(request.prompt) - 1 :]
         drawn = torch.from_numpy(completion.ids)
-        found = torch.from_numpy(np.stack([completion.logprobs, completion.entropies], axis=-1))
-        error = _largest_difference(found, _logprobs_and_entropies(logprobs, drawn))
+        actual = torch.from_numpy(np.stack([completion.logprobs, completion.entropies], axis=-1))
+        error = _largest_difference(actual, _logprobs_and_entropies(logprobs, drawn))
         if not _within_rounding(error, self._rounding):
             yield f"the sampler's log-probabilities differ from transformers' by {error:.2g}"
         # The rounding of a cumulative probability is far less than that of one token's log-probability.
-        if request.sampling_params.top_p == 1 and not _within_rounding(
-            _draw_error(generation, logprobs), self._rounding / 4
-        ):
+        is_unfiltered = request.sampling_params.top_p == 1
+        if is_unfiltered and not _within_rounding(_draw_error(sequence, logprobs), self._rounding / 4):
             yield "the sampler draws other tokens than the model's distribution gives"
 
-    def _learn_stock(self, tuned: Any) -> tuple[_Learned, _Learned]:
-        """One sample at a time, with no packing or padding. First without the entropy in the loss, then with it."""
+    def _learn_stock(self, tuned: Any) -> tuple[_PassResult, _PassResult]:
+        """Return the stock results without and with the entropy in the loss, computed one unpadded sample at a time."""
         outputs: list[Tensor] = []
         totals: tuple[dict[str, Tensor], ...] = ({}, {})
         for sample in self._samples:
@@ -125,26 +124,20 @@ class Comparison:
                     total[name] = total.get(name, 0) + gradient
             outputs.append(own.detach().cpu())
         joined = torch.cat(outputs)
-        return _Learned(joined[:, :1], totals[0]), _Learned(joined, totals[1])
+        return _PassResult(joined[:, :1], totals[0]), _PassResult(joined, totals[1])
 
     def _stock_model(self, device: str, dtype: torch.dtype) -> Any:
-        def dequantize(model: Any) -> None:
-            """The 4-bit weights are the run's own, held in stock linear layers."""
+        model = small_model.build_model(self._case.config, dtype, "eager", self._weights).to(device)
+        if self._case.usage.method == "qlora":  # The stock linear layers get the values of the run's 4-bit weights.
             for name, layer in self._base_model("eager").named_modules():
                 if isinstance(layer, quantization.FourBitLinear):
-                    stock = model.get_submodule(name)
-                    stock.weight.data.copy_(
-                        layer.dequantize() if type(stock) is torch.nn.Linear else layer.dequantize().T
-                    )
-
-        model = small_model.build(self._case.config, dtype, "eager", self._weights).to(device)
-        if self._case.usage.method == "qlora":
-            dequantize(model)
+                    stock, weight = model.get_submodule(name), layer.dequantize()
+                    stock.weight.data.copy_(weight if type(stock) is torch.nn.Linear else weight.T)
         fix_rotary_tables(model, small_model.CONTEXT)
         return self._tune(model, dtype)
 
     def _base_model(self, attention: Any) -> Any:
-        model = small_model.build(self._case.config, self._dtype, attention, self._weights).to(self._device)
+        model = small_model.build_model(self._case.config, self._dtype, attention, self._weights).to(self._device)
         if self._case.usage.method == "qlora":
             quantization.quantize_in_place(model, self._dtype)
         return model
@@ -161,7 +154,7 @@ class Comparison:
         usage = self._case.usage
         if usage.method == "full":
             return model.requires_grad_()
-        rank = min(usage.rank or 16, _LARGEST_RANK)
+        rank = min(usage.rank or 16, _MAX_LORA_RANK)
         with torch.random.fork_rng(devices=[]):
             tuned = add_adapter(model, TuningConfig(rank=rank, alpha=2.0 * rank))
         generator = torch.Generator().manual_seed(1)
@@ -181,12 +174,12 @@ def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: boo
     engine.refresh()
 
     def complete(requests: Sequence[GenerationRequest]) -> list[SequenceState]:
-        generations = [SequenceState(request, StopCriteria((), str)) for request in requests]
-        waiting = deque(generations)
-        for _ in range(_MOST_DECODING_STEPS):
+        sequences = [SequenceState(request, StopCriteria((), str)) for request in requests]
+        waiting = deque(sequences)
+        for _ in range(_MAX_DECODING_STEPS):
             engine.step(waiting)
-            if all(generation.finish_reason for generation in generations):
-                return generations
+            if all(sequence.finish_reason for sequence in sequences):
+                return sequences
         raise RuntimeError("the sampler did not finish")
 
     def request(number: int, prompt: ModelInput, sampling_params: SamplingParams) -> GenerationRequest:
@@ -199,9 +192,9 @@ def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: boo
         [request(n, prompts[p], SamplingParams(length, _TEMPERATURE)) for n, (p, length) in enumerate(rows)]
     )
     second = []
-    for number, generation in enumerate(first[:2]):
-        so_far = ModelInput(np.concatenate([generation.request.prompt, generation.ids]), generation.request.images)
-        prompt = inputs.append_text(so_far, 7, seed=number)
+    for number, sequence in enumerate(first[:2]):
+        so_far = ModelInput(np.concatenate([sequence.request.prompt, sequence.ids]), sequence.request.images)
+        prompt = small_model.append_text(so_far, 7, seed=number)
         second.append(request(number, prompt, SamplingParams(3, _TEMPERATURE, top_p=0.9)))
     return first + complete(second)
 
@@ -225,44 +218,44 @@ def _logprobs_and_entropies(logprobs: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _loss(outputs: Tensor, first_token: int) -> Tensor:
-    """A sum in which each token has a weight of its own, so that gradients cannot be swapped unnoticed."""
+    """Return a sum in which each token has a weight of its own, so that gradients cannot be swapped unnoticed."""
     places = torch.arange(first_token, first_token + len(outputs), device=outputs.device)
     return (outputs * places.float().cos()[:, None]).sum()
 
 
 def _gradients(tuned: Any, loss: Tensor, *, retain_graph: bool = False) -> dict[str, Tensor]:
-    """Of every trainable weight, in float32 on the CPU. A weight that the loss does not reach gets zeros."""
+    """Return every trainable weight's gradient in float32 on the CPU, with zeros where the loss does not reach."""
     weights = {name: weight for name, weight in tuned.named_parameters() if weight.requires_grad}
-    found = torch.autograd.grad(loss, list(weights.values()), retain_graph=retain_graph, materialize_grads=True)
-    return {name: gradient.float().cpu() for name, gradient in zip(weights, found, strict=True)}
+    gradients = torch.autograd.grad(loss, list(weights.values()), retain_graph=retain_graph, materialize_grads=True)
+    return {name: gradient.float().cpu() for name, gradient in zip(weights, gradients, strict=True)}
 
 
-def _gradient_error(found: _Learned, expected: _Learned) -> float:
-    """The largest relative error of any one weight's gradient.
+def _gradient_error(actual: _PassResult, expected: _PassResult) -> float:
+    """Return the largest relative error of any one weight's gradient.
 
-    Some gradients are zero but for rounding, such as that of a key's bias, so none counts as far less than the median.
+    Some gradients, such as a key bias's, are zero apart from rounding. So each norm counts as at least median / 10.
     """
     norms = torch.stack([gradient.norm() for gradient in expected.gradients.values()])
-    errors = torch.stack([(found.gradients[name] - gradient).norm() for name, gradient in expected.gradients.items()])
+    errors = torch.stack([(actual.gradients[name] - gradient).norm() for name, gradient in expected.gradients.items()])
     return (errors / norms.clamp(min=norms[norms > 0].median() / 10)).max().item()
 
 
-def _draw_error(generation: SequenceState, logprobs: Tensor) -> float:
-    """How far a draw's uniform number lies outside its token's stretch of the cumulative distribution, at most."""
-    replay, uniforms = SequenceState(generation.request, StopCriteria((), str)), []
-    for token in generation.ids:
+def _draw_error(sequence: SequenceState, logprobs: Tensor) -> float:
+    """Return the furthest that a draw's uniform number lies outside its token's interval of the CDF."""
+    replay, uniforms = SequenceState(sequence.request, StopCriteria((), str)), []
+    for token in sequence.ids:
         uniforms.append(replay.uniform)
         replay.append_token(token, 0.0, 0.0, dtype="float32")
-    tokens, probabilities = torch.tensor(generation.ids)[:, None], logprobs.exp()
+    tokens, probabilities = torch.tensor(sequence.ids)[:, None], logprobs.exp()
     upper = probabilities.cumsum(-1).gather(-1, tokens)[:, 0]
     lower = upper - probabilities.gather(-1, tokens)[:, 0]
     return torch.maximum(lower - torch.tensor(uniforms), torch.tensor(uniforms) - upper).max().item()
 
 
-def _largest_difference(found: Tensor, expected: Tensor) -> float:
-    return (found - expected).abs().max().item()
+def _largest_difference(actual: Tensor, expected: Tensor) -> float:
+    return (actual - expected).abs().max().item()
 
 
 def _within_rounding(error: float, stock_error: float) -> bool:
-    """An error that is not a number is not."""
-    return error <= _LEAST_TOLERANCE + _ROUNDING_FACTOR * stock_error
+    """Return whether an error is small enough to be rounding. NaN is not."""
+    return error <= _MIN_TOLERANCE + _ROUNDING_FACTOR * stock_error

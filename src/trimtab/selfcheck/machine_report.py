@@ -1,4 +1,4 @@
-"""`trimtab doctor --full`: every accelerated path on this machine, on small random models of each text family."""
+"""Checks every accelerated path on small random models of each text family, for `trimtab doctor --full`."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,13 @@ from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.versions import version_of
 from trimtab.models.families import FAMILIES
-from trimtab.selfcheck.case import Case, Usage, why_unused
-from trimtab.selfcheck.diagnosis import find_failures
+from trimtab.selfcheck.case import Case, ModelUsage, why_unused
 from trimtab.selfcheck.small_model import small_config
-from trimtab.selfcheck.trials import Failure, Trials
+from trimtab.selfcheck.trials import Failure, Trials, find_failures
 
 
 def check_device(device: Device | None, host: Host) -> list[PathResult]:
-    """A result for each path, over all the dtypes that the device has. None is the CPU. No verdict is cached."""
+    """Return each path's result over all the dtypes of a GPU, or of the CPU for None. Nothing is cached."""
     dtypes = (device.precisions or ("float32", "bfloat16")) if device else ("float32", "bfloat16")
     failures: dict[str, dict[str, Failure]] = {}
     unused: dict[str, dict[str, str | None]] = {}
@@ -39,12 +38,12 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
 
 
 def _cases(dtype: str) -> Sequence[Case]:
-    """Each family under LoRA, and then Llama under the other methods. The first uses every path that any does."""
+    """Return each family with LoRA, and Llama with the other methods. The first uses every path that any does."""
     names = [name for name, family in FAMILIES.items() if family.capabilities.custom_attention and not family.images]
     runs = [(name, "lora") for name in names] + [("llama", "full")]
     if version_of("bitsandbytes"):
         runs.append(("llama", "qlora"))
     return [
-        Case(small_config(name), Usage(dtype=dtype, method=method, samples=True), FAMILIES[name].capabilities)
+        Case(small_config(name), ModelUsage(dtype=dtype, method=method, samples=True), FAMILIES[name].capabilities)
         for name, method in runs
     ]

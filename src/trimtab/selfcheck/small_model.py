@@ -1,4 +1,4 @@
-"""A small model with random weights that has another model's class and settings.
+"""Builds a small random model with another model's class and settings, and the fixed sequences that it is run on.
 
 The check must fit in the run's memory and take seconds, so it cannot hold the real model twice. The small one keeps
 what decides which code runs: the class, the head size, grouped KV heads, each type of layer, RoPE, biases, scales and
@@ -7,34 +7,37 @@ activations.
 
 import math
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.core.fast_paths import SELF_CHECK_HIDDEN_SIZE, SELF_CHECK_LAYERS
+from trimtab.core.records import ModelInput, Sample
+from trimtab.models.dummy_images import dummy_image
 from trimtab.models.families import family_of
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.spec import ModelSpec, auto_model_class
-from trimtab.selfcheck.case import Case, Usage
+from trimtab.selfcheck.case import Case, ModelUsage
 
 CONTEXT = 256
 TEXT_TOKENS = 250
 """The ids below this one are ordinary text. Special tokens, such as an image's, are given the ids after it."""
 
-_LAYERS = 6
-"""Enough for a model that treats every fourth or sixth layer differently."""
+_IMAGE_TOKENS = 18
 _KV_HEADS = 2
-_WIDTH = 512
 _WINDOW = 23
-"""Shorter than the check's sequences, so that a window which is ignored or off by one shows."""
+"""This is shorter than the check's sequences, so that a window which is ignored or off by one shows."""
 _SOFTCAP = 3.0
-"""Low enough to change the scores of random weights."""
+"""This is low enough to change the scores of random weights."""
 
 
-def case_for(spec: ModelSpec, usage: Usage) -> Case:
-    """The case that stands for a run of this model.
+def case_for(spec: ModelSpec, usage: ModelUsage) -> Case:
+    """Return the case that represents a run of this model.
 
     A family without tree attention runs its own layers. Its accelerated paths, LoRA and the LM head, do not depend on
     the class, so they are checked on a Llama. What the real class does to its logits is probed when it is loaded.
@@ -44,17 +47,17 @@ def case_for(spec: ModelSpec, usage: Usage) -> Case:
 
 
 def small_config(model_type: str) -> Any:
-    """The config of a small model of a family, for a check that has no run to take one from."""
+    """Return the config of a small model of a family, for a check that has no run to take one from."""
     return _shrink(AutoConfig.for_model(model_type, **family_of(model_type).small_shape), layers=2)
 
 
 def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Weights, rounded to `dtype`, under which every layer has a clear effect on the output.
+    """Return weights, rounded to `dtype`, under which every layer has a clear effect on the output.
 
     Under transformers' own initialization attention is nearly uniform, and a wrong position would go unnoticed.
     """
     generator = torch.Generator().manual_seed(0)
-    model = build(config, torch.float32)
+    model = build_model(config, torch.float32)
     weights: dict[str, Tensor] = {}
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
@@ -68,8 +71,10 @@ def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     return weights
 
 
-def build(config: Any, dtype: torch.dtype, attention: Any = "eager", weights: dict[str, Tensor] | None = None) -> Any:
-    """The stock model on the CPU. It draws nothing from torch's global generator."""
+def build_model(
+    config: Any, dtype: torch.dtype, attention: Any = "eager", weights: dict[str, Tensor] | None = None
+) -> Any:
+    """Build the stock model on the CPU, without changing the state of torch's global generator."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         config = without_hub_kernels(deepcopy(config))
@@ -80,7 +85,7 @@ def build(config: Any, dtype: torch.dtype, attention: Any = "eager", weights: di
     return model.eval()
 
 
-def _shrink(original: Any, layers: int = _LAYERS) -> Any:
+def _shrink(original: Any, layers: int = SELF_CHECK_LAYERS) -> Any:
     config = deepcopy(original)
     text = config.get_text_config()
     _shrink_decoder(text, layers)
@@ -105,7 +110,7 @@ def _shrink_decoder(text: Any, layers: int) -> None:
     heads = text.num_attention_heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
     width_per_head, kept_kv_heads = text.hidden_size // heads, min(kv_heads, _KV_HEADS)
-    group_size = min(heads // kv_heads, max(2, _WIDTH // (kept_kv_heads * width_per_head)))
+    group_size = min(heads // kv_heads, max(2, SELF_CHECK_HIDDEN_SIZE // (kept_kv_heads * width_per_head)))
     text.num_attention_heads = kept_kv_heads * group_size
     text.hidden_size = text.num_attention_heads * width_per_head
     _set_if_present(text, "num_key_value_heads", kept_kv_heads)
@@ -141,3 +146,42 @@ def _shrink_vision_encoder(config: Any, text_width: int) -> None:
 def _set_if_present(config: Any, name: str, value: Any) -> None:
     if getattr(config, name, None) is not None:
         setattr(config, name, value)
+
+
+def sample_prompts(case: Case) -> list[ModelInput]:
+    """Return two prompts that share a prefix, each with an image if the run has any, and a prompt of one token."""
+    opening = append_text(ModelInput(np.empty(0, dtype=np.int64)), 11, seed=0)
+    openings = [_append_image(opening, case, seed) if case.usage.images else opening for seed in (1, 2)]
+    return [append_text(openings[0], 59, seed=1), append_text(openings[1], 18, seed=2), ModelInput(opening.ids[-1:])]
+
+
+def training_samples(case: Case) -> list[Sample]:
+    """Return samples that branch at three depths, with enough tokens in the loss for two chunks of the LM head."""
+    long, short, single = sample_prompts(case)
+    trunk = append_text(long, 13, seed=3)
+    branches = [
+        (long, append_text(trunk, 54, seed=4)),
+        (long, append_text(trunk, 5, seed=5)),
+        (long, append_text(long, 1, seed=6)),
+        (short, append_text(short, 37, seed=7)),
+        (single, append_text(single, 9, seed=8)),
+    ]
+    return [
+        Sample(whole.ids, np.arange(len(whole.ids)) >= len(prompt.ids), images=whole.images)
+        for prompt, whole in branches
+    ]
+
+
+def append_text(tokens: ModelInput, count: int, *, seed: int) -> ModelInput:
+    """Return the sequence with `count` random tokens appended."""
+    ids = np.random.default_rng(seed).integers(0, TEXT_TOKENS, count)
+    return replace(tokens, ids=np.concatenate([tokens.ids, ids]))
+
+
+def _append_image(tokens: ModelInput, case: Case, seed: int) -> ModelInput:
+    count = getattr(case.config, "mm_tokens_per_image", _IMAGE_TOKENS)
+    image = dummy_image(case.config, count, name=str(seed), start=len(tokens.ids))
+    pixels = np.random.default_rng(seed).standard_normal(image.inputs["pixel_values"].shape, dtype=np.float32)
+    image = replace(image, inputs={**image.inputs, "pixel_values": pixels})
+    ids = np.concatenate([tokens.ids, np.full(count, case.config.image_token_id)])
+    return ModelInput(ids, (*tokens.images, image))

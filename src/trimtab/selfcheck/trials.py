@@ -1,4 +1,4 @@
-"""Running one comparison, in this process on a CPU and in a child process on a GPU.
+"""Finds the accelerated paths at fault by trials, each of which compares one set of paths with the stock model.
 
 A faulty GPU kernel can hang, or leave the CUDA context unusable for the rest of its process. The run could then not go
 on without that kernel, so each trial on a GPU has a process of its own. This module is also that process's program.
@@ -9,7 +9,7 @@ import pickle
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +17,8 @@ from typing import Literal
 
 import torch
 
-from trimtab.core.errors import first_line, is_out_of_memory
+from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
+from trimtab.core.fast_paths import PATHS, with_dependents
 from trimtab.core.text import excerpt
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.devices import use_device
@@ -26,7 +27,7 @@ from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.comparison import Comparison
 
 TIME_LIMIT_SECONDS = 180.0
-"""It includes importing torch, perhaps from a cold network disk."""
+"""The limit includes importing torch, perhaps from a cold network disk."""
 _PROGRAM = (sys.executable, "-P", "-m", "trimtab.selfcheck.trials")
 
 
@@ -46,17 +47,17 @@ class Trials:
 
     cases: Sequence[Case]
     device: Device | None
-    """None is the CPU."""
+    """The GPU, or None for the CPU."""
     memory_cap: int | None = None
     """The bytes that torch may take of a GPU."""
     in_this_process: bool = False
-    """Whether trials on a GPU do without a child process too."""
+    """Whether to run in this process even on a GPU."""
 
     def __post_init__(self) -> None:
         self._comparisons: dict[int, Comparison] = {}
 
     def run(self, paths_off: tuple[str, ...]) -> Failure | None:
-        """None if every case agrees with the stock model while all other paths are on."""
+        """Return the first failure with all other paths on, or None if every case agrees with the stock model."""
         return self.run_in_child(paths_off) if self.device and not self.in_this_process else self.run_here(paths_off)
 
     def run_here(self, paths_off: tuple[str, ...]) -> Failure | None:
@@ -105,8 +106,39 @@ class Trials:
 
 
 def _without_onednn() -> AbstractContextManager[None]:
-    """oneDNN keeps code for each shape of 16-bit product for good. The check's would cost the run about 90 MiB."""
+    """oneDNN never frees the code for a shape of 16-bit matmul, so the check would cost the run about 90 MiB."""
     return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
+
+
+def find_failures(trials: Trials, paths: Sequence[str]) -> dict[str, Failure]:
+    """Return the failures among `paths`. A path that needs a failed one is neither tried nor listed.
+
+    All the paths are tried together first, which is one trial on a healthy machine. If that fails, they are turned on
+    one at a time, and each that makes the trial fail is left off.
+    """
+
+    def try_with(on: Collection[str]) -> Failure | None:
+        failure = trials.run(with_dependents(name for name in PATHS if name not in on))
+        if failure and failure.kind == "out_of_memory":
+            raise DoesNotFitError(
+                f"The self-check ran out of memory before any weight was loaded ({failure.reason[:160]}).",
+                remedy="Free some memory (see trimtab doctor), or raise resources.memory_limit.",
+            )
+        return failure
+
+    if not paths or not (together := try_with(paths)):
+        return {}
+    passed: list[str] = []
+    failures: dict[str, Failure] = {}
+    for name in paths:
+        if name in with_dependents(failures):
+            continue
+        failure = together if together.kind == "no_reference" else try_with([*passed, name])
+        if failure:
+            failures[name] = failure
+        else:
+            passed.append(name)
+    return failures
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Formulas in place of a trace: one for a model that cannot be traced, and one to tell which layouts are worth it."""
+"""Closed-form memory estimates, for a model that cannot be traced and for ranking layouts without tracing them."""
 
 from dataclasses import dataclass
 
@@ -7,80 +7,84 @@ from trimtab.job.job import ModelRole
 from trimtab.planner.trace import queries as q
 from trimtab.sampler.cache_shape import max_padded_batch_size
 
-_WIDTHS_A_LAYER = 64
-"""Numbers that a layer keeps for a token, in widths of the model. Llama keeps about 25."""
-_UNSPLIT_WIDTHS = 6
+_SAVED_HIDDEN_STATES = 64
+"""The activations that a layer saves per token, in multiples of the hidden size. Llama saves about 25."""
+_UNSPLIT_HIDDEN_STATES = 6
+"""The part of a layer's activations that tensor parallelism does not divide, in the same unit."""
 
 
 @dataclass(frozen=True)
-class Formula:
-    """It errs on the large side."""
+class ConservativeFormula:
+    """A `MemoryEstimator` that errs on the large side. It makes the rough plan of a model that cannot be traced."""
 
-    subject: ModelRole
-    counted: q.ModelStats
+    model: ModelRole
+    stats: q.ModelStats
 
-    def stats(self) -> q.ModelStats:
-        return self.counted
+    def learner_memory(self, query: q.LearnerQuery) -> q.LearnerMemory:
+        dims = ParallelDims(tensor_parallel=query.tensor_parallel)
+        trainable = 0 if self.model.role == "teacher" else self.stats.trainable_per_rank(dims)
+        reference = trainable * self.stats.dtype_bytes if self.model.learner_config.keep_reference else 0
+        state = {"optimizer": trainable * self._optimizer_bytes_per_parameter(), "weights": reference}
+        offloaded = sum(size for kind, size in state.items() if kind in query.offload)
+        resting = {kind: 0 if kind in query.offload else size for kind, size in state.items()}
+        resting["weights"] += self.stats.weight_bytes_per_rank(dims)
+        optimizer = resting | {"gradients": 4 * trainable, "activations": self._fetched_bytes(query)}
+        learn = optimizer | {"activations": self._activation_bytes(query, trainable)}
+        return q.LearnerMemory(resting, learn, optimizer, offloaded, offloaded)
 
-    def learning(self, question: q.Learning) -> q.Learned:
-        facts, layout = self.counted, ParallelDims(tensor_parallel=question.tensor)
-        trainable = layout.per_rank(facts.outer_trainable, facts.trainable) * (self.subject.role != "teacher")
-        state = {"optimizer": trainable * self._state_bytes()}
-        state["weights"] = trainable * facts.item * self.subject.learner_config.keep_reference
-        kept = {kind: 0 if kind in question.offload else size for kind, size in state.items()}
-        weights = layout.per_rank(facts.outer_bytes, facts.weight_bytes)
-        resting = {"weights": weights + kept["weights"], "optimizer": kept["optimizer"]}
-        update = resting | {"gradients": 4 * trainable, "activations": self._fetched(question)}
-        learn = update | {"activations": self._activations(question, trainable)}
-        offloaded = sum(state.values()) - sum(kept.values())
-        return q.Learned(resting, learn, update, offloaded, offloaded)
+    def sampler_memory(self, query: q.SamplerQuery) -> q.SamplerMemory:
+        stats, longest = self.stats, query.prompt + query.new_tokens
+        limit = max_padded_batch_size(longest, query.max_sequences, query.cache_tokens)
+        sequences = min(limit, query.groups * query.group_size)
+        activations = 4 * (query.prompt * _SAVED_HIDDEN_STATES * stats.hidden_size + 16 * stats.vocab_size)
+        return q.SamplerMemory(2 * sequences * longest * stats.kv_bytes_per_token, sequences * activations)
 
-    def sampling(self, question: q.Sampling) -> q.Usage:
-        facts, longest = self.counted, question.prompt + question.new
-        rows = max_padded_batch_size(longest, question.most_rows, question.most_tokens)
-        rows = min(rows, question.groups * question.group_size)
-        activations = 4 * (question.prompt * _WIDTHS_A_LAYER * facts.width + 16 * facts.vocabulary)
-        return {"cache": 2 * rows * longest * facts.cache_bytes, "activations": rows * activations}
+    def vision_memory(self, query: q.VisionQuery) -> q.VisionMemory:
+        """Assume that an image token stands for at most 32 × 32 pixels, and for 16 tokens inside the encoder."""
+        hidden_states = query.tokens * self.stats.hidden_size * self.stats.dtype_bytes
+        layer = 16 * _SAVED_HIDDEN_STATES * hidden_states // 4
+        saved = layer * self.stats.layers if query.backward else 0
+        return q.VisionMemory(layer + saved, saved, pixels=12 * 64**2 * query.tokens, embeddings=4 * hidden_states)
 
-    def seeing(self, question: q.Seeing) -> q.Seen:
-        """A token is at most 32 pixels square, and 16 of the tower's own."""
-        facts = self.counted
-        layer = 16 * question.tokens * _WIDTHS_A_LAYER * facts.width * facts.item // 4
-        kept = layer * facts.layers * question.backward
-        return q.Seen(layer + kept, kept, 12 * 64**2 * question.tokens, 4 * facts.item * facts.width * question.tokens)
+    def _optimizer_bytes_per_parameter(self) -> int:
+        return self.stats.optimizer_bytes_per_parameter
 
-    def _state_bytes(self) -> int:
-        return 8 if self.counted.item == 4 else 12
+    def _fetched_bytes(self, query: q.LearnerQuery) -> int:
+        """Return the offloaded state that the optimizer step has on the device at one time."""
+        return 6 * self.stats.largest_weight_bytes if query.offload else 0
 
-    def _fetched(self, question: q.Learning) -> int:
-        return 6 * self.counted.largest_bytes * bool(question.offload)
-
-    def _activations(self, question: q.Learning, trainable: int) -> int:
-        facts, keeps_all = self.counted, question.backward and not question.checkpointing
-        widths = facts.layers * _WIDTHS_A_LAYER if keeps_all else facts.layers + 2 * _WIDTHS_A_LAYER
-        a_token = widths * facts.width * facts.item + 16 * facts.vocabulary
-        return question.micro_batch.attended * a_token + 2 * min(facts.largest_bytes, 4 * trainable)
+    def _activation_bytes(self, query: q.LearnerQuery, trainable: int) -> int:
+        stats, saves_all = self.stats, query.backward and not query.checkpointing
+        hidden_states = stats.layers * _SAVED_HIDDEN_STATES if saves_all else stats.layers + 2 * _SAVED_HIDDEN_STATES
+        per_token = hidden_states * stats.hidden_size * stats.dtype_bytes + 16 * stats.vocab_size
+        return query.micro_batch.attended_tokens * per_token + 2 * min(stats.largest_weight_bytes, 4 * trainable)
 
 
-class Sketch(Formula):
-    """It errs on the small side, so that no layout which would fit is passed over."""
+class OptimisticFormula(ConservativeFormula):
+    """A `MemoryEstimator` that errs on the small side, so that the search skips no layout that would fit."""
 
-    def sampling(self, question: q.Sampling) -> q.Usage:
-        logits = 8 * question.most_rows * self.counted.vocabulary
-        return {"cache": (question.most_tokens or 0) * self.counted.cache_bytes, "activations": logits}
+    def sampler_memory(self, query: q.SamplerQuery) -> q.SamplerMemory:
+        logits = 8 * query.max_sequences * self.stats.vocab_size
+        return q.SamplerMemory((query.cache_tokens or 0) * self.stats.kv_bytes_per_token, logits)
 
-    def seeing(self, question: q.Seeing) -> q.Seen:
-        return q.Seen(0, 0, 0, 0)
+    def vision_memory(self, query: q.VisionQuery) -> q.VisionMemory:
+        return q.VisionMemory(0, 0, 0, 0)
 
-    def _state_bytes(self) -> int:
-        return super()._state_bytes() - 6 * (self.subject.optimizer.name == "adamw_8bit")
+    def _optimizer_bytes_per_parameter(self) -> int:
+        return self.stats.optimizer_bytes_per_parameter - (6 if self.model.optimizer.name == "adamw_8bit" else 0)
 
-    def _fetched(self, question: q.Learning) -> int:
+    def _fetched_bytes(self, query: q.LearnerQuery) -> int:
         return 0
 
-    def _activations(self, question: q.Learning, trainable: int) -> int:
-        facts = self.counted
-        layer = _UNSPLIT_WIDTHS * facts.width + facts.products // question.tensor
-        kept = facts.width if question.checkpointing else layer
-        kept *= facts.layers * (question.backward and "activations" not in question.offload)
-        return question.micro_batch.packed * facts.item * ((kept + layer) // question.sequence + facts.width)
+    def _activation_bytes(self, query: q.LearnerQuery, trainable: int) -> int:
+        stats = self.stats
+        values = layer_activations(stats, query.tensor_parallel)
+        if query.backward and "activations" not in query.offload:
+            values += stats.layers * (stats.hidden_size if query.checkpointing else values)
+        per_token = values // query.sequence_parallel + stats.hidden_size
+        return query.micro_batch.packed_tokens * stats.dtype_bytes * per_token
+
+
+def layer_activations(stats: q.ModelStats, tensor_parallel: int) -> int:
+    """Return roughly how many values one rank computes per token in one layer."""
+    return _UNSPLIT_HIDDEN_STATES * stats.hidden_size + stats.matmul_outputs // tensor_parallel

@@ -1,25 +1,28 @@
-"""The memory of each phase: of one process, and of the fullest device."""
+"""Adds up tensors and overheads into the memory of each phase of a run, from loading to saving."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trimtab.core.records import NO_LIMIT
 from trimtab.core.settings import ExecutionSettings
 from trimtab.job.job import Job
 from trimtab.planner.memory import overheads
-from trimtab.planner.memory.learner_tensors import HeldModels, added
-from trimtab.planner.memory.sampler_tensors import HeldSampler
-from trimtab.planner.trace import queries as q
+from trimtab.planner.memory.learner_tensors import LearnerTensors, add_bytes
+from trimtab.planner.memory.sampler_tensors import SamplerTensors
+from trimtab.planner.trace.queries import TensorBytes, VisionQuery
 from trimtab.planner.workload import Workload
 
-KINDS = ("weights", "gradients", "optimizer", "activations", "cache")
+_KINDS = ("weights", "gradients", "optimizer", "activations", "cache")
 _PHASES = ("load", "sample", "learn", "optimizer", "evaluate", "save")
 _SNAPSHOT = "checkpoint being written"
 _PIXEL_COPIES = 3
-"""With the image processor's temporaries."""
+"""The copies of an image's pixels that exist at once, including the image processor's temporaries."""
 
 
 @dataclass(frozen=True)
 class Phase:
+    """The bytes at the peak of one phase: tensors by kind, and overheads by name."""
+
     tensors: Mapping[str, int]
     overheads: Mapping[str, int]
 
@@ -28,190 +31,205 @@ class Phase:
         return sum(self.tensors.values()) + sum(self.overheads.values())
 
 
-def peak(phases: Mapping[str, Phase]) -> int:
+Phases = dict[str, Phase]
+
+
+def peak_of(phases: Phases) -> int:
     return max((phase.total for phase in phases.values()), default=0)
 
 
-class Footprint:
-    """A card holds one process. Memory that is the host's holds all those of a node."""
+class MemoryModel:
+    """Predicts the memory of each phase in one layout.
 
-    def __init__(self, job: Job, models: HeldModels, sampler: HeldSampler, work: Workload) -> None:
+    A GPU holds one process. On a CPU, or a GPU that shares host memory, a device holds all the processes of a node.
+    """
+
+    def __init__(self, job: Job, models: LearnerTensors, sampler: SamplerTensors, work: Workload) -> None:
         self._job, self._models, self._sampler, self._work = job, models, sampler, work
-        self._layout, self._facts = sampler.layout, models.policy.stats
-        self._target, self._on_ray = job.budget.taking(self._layout.devices), job.uses_ray(self._layout)
-        self._counts = {"learner": self._layout.workers, "sampler": self._layout.sampler_devices}
+        self._dims = sampler.dims
+        self._stats = models.policy.stats
+        self._budget = job.budget.using(self._dims.devices)
+        self._on_ray = job.uses_ray(self._dims)
+        self._process_counts = {"learner": self._dims.workers, "sampler": self._dims.sampler_devices}
+        self._has_colocated_sampler = work.sample is not None and not self._dims.sampler_devices
 
-    def phases(self, settings: ExecutionSettings) -> dict[str, Phase]:
-        by_role = [self._on_device(role, phases, settings) for role, phases in self._processes(settings).items()]
-        each = {name: [phases[name] for phases in by_role if name in phases] for name in _PHASES}
-        return {name: max(phases, key=lambda phase: phase.total) for name, phases in each.items() if phases}
+    def phases(self, settings: ExecutionSettings) -> Phases:
+        """Return each phase on the device that is fullest in that phase."""
+        devices = [self._on_device(role, phases, settings) for role, phases in self._processes(settings).items()]
+        by_name = {name: [phases[name] for phases in devices if name in phases] for name in _PHASES}
+        return {name: max(phases, key=lambda phase: phase.total) for name, phases in by_name.items() if phases}
 
-    def learning_phases(self, settings: ExecutionSettings) -> dict[str, Phase]:
-        return self._on_device("learner", self._learning(settings), settings)
+    def learning_peak(self, settings: ExecutionSettings) -> int:
+        return peak_of(self._on_device("learner", self._learning_phases(settings), settings))
 
     def process_bytes(self, settings: ExecutionSettings) -> dict[str, int]:
-        if not self._on_ray:
-            return {"learner": peak(self.phases(settings))}
-        return {role: peak(phases) for role, phases in self._processes(settings).items()}
+        """Return the peak of one Ray worker of each role."""
+        return {role: peak_of(phases) for role, phases in self._processes(settings).items()}
 
-    def host_lacks(self, settings: ExecutionSettings) -> int:
-        """Beside cards, the host holds what is offloaded or asleep, and a checkpoint while it is written."""
-        target, free = self._target, self._target.host.free_bytes
-        if target.shares_host_memory or free is None:
+    def host_shortfall(self, settings: ExecutionSettings) -> int:
+        """Return the bytes that a GPU's host lacks for offloaded tensors, a sleeping sampler and a checkpoint."""
+        budget, free = self._budget, self._budget.host.free_bytes
+        if budget.shares_host_memory or free is None:
             return 0
-        each = self._models.learned(self._work, settings).offloaded_bytes + self._sampler.parked_bytes
-        # Without Ray, a checkpoint is written a file at a time.
-        saving = self._snapshot_bytes() * self._writers() if self._on_ray else 4 * self._facts.trainable
-        processes = sum(self._own_host_lines().values()) + overheads.VLLM_PROCESS * self._sampler.is_vllm
-        needed = self._on_node("learner") * each + saving + target.per_node * processes
-        return max(0, needed + sum(self._host_lines("sample", settings).values()) - free - target.resident_bytes)
+        offloaded = self._models.memory(self._work, settings).offloaded_bytes + self._sampler.asleep_bytes
+        # Without Ray, a checkpoint is written one file at a time.
+        saving = self._snapshot_bytes() * self._writers() if self._on_ray else 4 * self._stats.trainable
+        process = sum(self._worker_overheads().values()) + (overheads.VLLM_HOST_BYTES if self._sampler.is_vllm else 0)
+        node = sum(self._node_overheads("sample", settings).values())
+        needed = self._per_node("learner") * offloaded + saving + budget.per_node * process + node
+        return max(0, needed - free - budget.resident_bytes)
 
-    def floor(self, offload: tuple[str, ...]) -> int:
-        """Less than any step can take. It needs no trace."""
-        layout, policy = self._layout, self._models.policy
-        stays = not ("weights" in offload and self._job.offloads_shards(layout))
-        weights = policy.weight_bytes(layout) * stays - self._models.table_on_host(layout, offload)
-        state = policy.trainable(layout) * (4 if "optimizer" in offload else 6) * stays
-        sampling = (self._sampler.weight_bytes + weights * (not layout.sampler_devices)) * bool(self._work.sample)
-        learners = self._on_node("learner") if self._target.shares_host_memory else 1
-        return max(learners * self._process("optimizer", {"weights": weights, "optimizer": state}).total, sampling)
+    def lower_bound(self, offload: tuple[str, ...]) -> int:
+        """Return a peak that no settings with this offloading can stay below. It needs no trace."""
+        dims = self._dims
+        weights = state = 0
+        if not self._models.offloads_shards(dims, offload):
+            weights = self._stats.weight_bytes_per_rank(dims) - self._models.offloaded_table_bytes(dims, offload)
+            state = self._stats.trainable_per_rank(dims) * (4 if "optimizer" in offload else 6)
+        learners = self._per_node("learner") if self._budget.shares_host_memory else 1
+        learning = learners * self._phase("optimizer", {"weights": weights, "optimizer": state}).total
+        if self._work.sample is None:
+            return learning
+        return max(learning, self._sampler.weight_bytes + (weights if self._has_colocated_sampler else 0))
 
-    def _processes(self, settings: ExecutionSettings) -> dict[str, dict[str, Phase]]:
-        if self._layout.sampler_devices:
-            return {"learner": self._of_learner(settings), "sampler": self._of_sampler(settings)}
-        return {"learner": self._of_learner(settings)}
+    def _processes(self, settings: ExecutionSettings) -> dict[str, Phases]:
+        roles = [role for role, count in self._process_counts.items() if count]
+        return {role: self._process(role, settings) for role in roles}
 
-    def _of_learner(self, settings: ExecutionSettings) -> dict[str, Phase]:
-        models, layout, samples = self._models, self._layout, self._work.sample is not None
-        resting, takes_turns = models.learned(self._work, settings).resting, samples and not layout.sampler_devices
+    def _process(self, role: str, settings: ExecutionSettings) -> Phases:
+        """Return the phases of one learner, or of one sampler that has a device of its own."""
+        if role == "sampler":
+            loading = self._phase("load", {"weights": self._sampler.weight_bytes}, has_sampler=True)
+            return {"load": loading} | self._sampling_phases(settings, {})
         offload = settings.learner.offload
-        loading = self._beside_sampler("load", {"weights": models.loaded_bytes(layout, offload)}, settings)
-        phases = {"load": loading} | self._learning(settings)
-        if takes_turns:
-            phases |= self._sampling(settings, resting)
-        if not samples and self._job.row_stats.held_out:
-            phases["evaluate"] = self._beside_sampler(
-                "evaluate", models.learned(self._work, settings, backward=False).learn, settings
-            )
-        is_pooled = self._target.shares_host_memory
-        # Without Ray, a checkpoint's files are written, and read, one at a time.
-        fetched = 4 * self._facts.trainable * ("optimizer" in offload and is_pooled and not self._on_ray)
-        saving = added(resting, {"optimizer": fetched})
-        phases["save"] = self._beside_sampler("save", saving, settings)
-        return phases
+        resting = self._models.memory(self._work, settings).resting
+        loaded = {"weights": self._models.loading_bytes(self._dims, offload)}
+        phases = {"load": self._learner_phase("load", loaded, settings)} | self._learning_phases(settings)
+        if self._has_colocated_sampler:
+            phases |= self._sampling_phases(settings, resting)
+        if self._work.sample is None and self._job.row_stats.held_out:
+            scoring = self._models.memory(self._work, settings, backward=False).learn
+            phases["evaluate"] = self._learner_phase("evaluate", scoring, settings)
+        # Without Ray, optimizer state that is offloaded to disk is fetched for a checkpoint one file at a time.
+        fetches = "optimizer" in offload and self._budget.shares_host_memory and not self._on_ray
+        saving = add_bytes(resting, {"optimizer": 4 * self._stats.trainable if fetches else 0})
+        return phases | {"save": self._learner_phase("save", saving, settings)}
 
-    def _of_sampler(self, settings: ExecutionSettings) -> dict[str, Phase]:
-        loading = self._process("load", {"weights": self._sampler.weight_bytes}, samples=True)
-        return {"load": loading} | self._sampling(settings, {})
-
-    def _learning(self, settings: ExecutionSettings) -> dict[str, Phase]:
-        learned = self._models.learned(self._work, settings)
-        adding_up = {
-            overheads.COLLECTIVES: min(overheads.BUCKET, learned.optimizer.get("gradients", 0))
-            * (self._layout.workers > 1)
-        }
+    def _learning_phases(self, settings: ExecutionSettings) -> Phases:
+        memory = self._models.memory(self._work, settings)
+        all_reduce = min(overheads.BUCKET_BYTES, memory.optimizer.get("gradients", 0)) if self._dims.workers > 1 else 0
+        extra = {overheads.COLLECTIVES: all_reduce}
         return {
-            "learn": self._beside_sampler("learn", learned.learn, settings),
-            "optimizer": self._beside_sampler("optimizer", learned.optimizer, settings, adding_up),
+            "learn": self._learner_phase("learn", memory.learn, settings),
+            "optimizer": self._learner_phase("optimizer", memory.optimizer, settings, extra),
         }
 
-    def _sampling(self, settings: ExecutionSettings, resting: q.Usage) -> dict[str, Phase]:
-        facts = self._facts
-        arriving = min(facts.item * facts.trainable, max(overheads.BUCKET, facts.largest_bytes))
-        graphs = not self._models.table_on_host(self._layout, settings.learner.offload)
+    def _sampling_phases(self, settings: ExecutionSettings, resting: TensorBytes) -> Phases:
+        stats = self._stats
+        bucket = min(stats.dtype_bytes * stats.trainable, max(overheads.BUCKET_BYTES, stats.largest_weight_bytes))
+        weight_sync = 2 * bucket if self._sampler.has_own_weights else 0
+        graphs = not self._models.offloaded_table_bytes(self._dims, settings.learner.offload)
         phases = {}
-        for name, draws in self._work.draws().items():
-            usage = added(resting, self._sampler.awake(draws, settings.sampler))
-            # The weights arrive before the cache is made.
-            beyond = max(0, 2 * arriving * self._sampler.has_own_weights - usage["cache"] - usage["activations"])
-            phases[name] = self._process(name, usage, {overheads.COLLECTIVES: beyond}, samples=True, graphs=graphs)
+        for name, call in self._work.sampling_calls().items():
+            usage = add_bytes(resting, self._sampler.memory(call, settings.sampler))
+            # The weight sync ends before the KV cache is allocated, so only the larger of the two counts.
+            extra = {overheads.COLLECTIVES: max(0, weight_sync - usage["cache"] - usage["activations"])}
+            phases[name] = self._phase(name, usage, extra, has_sampler=True, graphs=graphs)
         return phases
 
-    def _beside_sampler(
-        self, name: str, usage: q.Usage, settings: ExecutionSettings, lines: q.Usage | None = None
+    def _learner_phase(
+        self, name: str, usage: TensorBytes, settings: ExecutionSettings, extra: Mapping[str, int] = {}
     ) -> Phase:
-        """With what a sampler that sleeps on the same device leaves there. On a CPU, vLLM cannot sleep."""
-        draws, sampler = self._work.sample, self._sampler
-        if draws is None or self._layout.sampler_devices:
-            return self._process(name, usage, lines)
-        asleep = sampler.parked_bytes * self._target.shares_host_memory
-        if sampler.is_vllm and self._target.device is None:
-            asleep = sum(sampler.awake(draws, settings.sampler).values())
-        return self._process(name, usage, added(lines or {}, {"sampler, asleep": asleep}), samples=True)
+        """Return a learner's phase, including what a sampler that sleeps on the same device leaves there."""
+        call, sampler = self._work.sample, self._sampler
+        if call is None or not self._has_colocated_sampler:
+            return self._phase(name, usage, extra)
+        asleep = sampler.asleep_bytes if self._budget.shares_host_memory else 0
+        if sampler.is_vllm and self._budget.device is None:  # On a CPU, vLLM cannot sleep.
+            asleep = sum(sampler.memory(call, settings.sampler).values())
+        return self._phase(name, usage, add_bytes(extra, {"sampler, asleep": asleep}), has_sampler=True)
 
-    def _process(
-        self, name: str, usage: q.Usage, lines: q.Usage | None = None, *, samples: bool = False, graphs: bool = True
+    def _phase(
+        self,
+        name: str,
+        usage: TensorBytes,
+        extra: Mapping[str, int] = {},
+        *,
+        has_sampler: bool = False,
+        graphs: bool = True,
     ) -> Phase:
-        target, is_vllm, tensors = self._target, self._sampler.is_vllm, {kind: usage.get(kind, 0) for kind in KINDS}
-        # While loading, it is the largest weight that counts.
-        models = [model.stats for model in self._models.by_role.values()] if name == "load" else [self._facts]
-        facts = max(models, key=lambda each: overheads.staging_bytes(each, target))
-        named = added(
-            self._own_host_lines() if target.shares_host_memory else {},
-            overheads.of_phase(name, tensors, target, facts, graphs=graphs and not is_vllm),
-            overheads.of_collectives(target, self._layout),
-            overheads.of_vllm(target, self._layout) if is_vllm and samples else {},
-            {_SNAPSHOT: self._snapshot_bytes()} if target.shares_host_memory and self._is_saving_in(name) else {},
-            lines or {},
+        """Return one process's phase, from its tensors and any `extra` overheads."""
+        budget, stats, is_vllm = self._budget, self._stats, self._sampler.is_vllm
+        if name == "load":  # The models load one after another, so the one with the largest temporaries counts.
+            all_stats = (model.stats for model in self._models.by_role.values())
+            stats = max(all_stats, key=lambda stats: overheads.staging_bytes(stats, budget))
+        tensors = {kind: usage.get(kind, 0) for kind in _KINDS}
+        all_overheads = add_bytes(
+            self._worker_overheads() if budget.shares_host_memory else {},
+            overheads.of_phase(name, tensors, budget, stats, graphs=graphs and not is_vllm),
+            overheads.of_collectives(budget, self._dims),
+            overheads.of_vllm(budget, self._dims) if is_vllm and has_sampler else {},
+            {_SNAPSHOT: self._snapshot_bytes()} if budget.shares_host_memory and self._is_saving_in(name) else {},
+            extra,
         )
-        return Phase(tensors, dict(named))
+        return Phase(tensors, dict(all_overheads))
 
-    def _on_device(self, role: str, phases: dict[str, Phase], settings: ExecutionSettings) -> dict[str, Phase]:
-        if not self._target.shares_host_memory:
+    def _on_device(self, role: str, phases: Phases, settings: ExecutionSettings) -> Phases:
+        """Return the phases of a device, given those of one process on it."""
+        if not self._budget.shares_host_memory:
             return phases
-        count, other = self._on_node(role), "sampler" if role == "learner" else "learner"
-        beside = {}
-        # A process gives memory back only near its own peak, so those of the other role count in full.
-        if others := min(self._counts[other], self._target.per_node - count):
-            beside[f"{other}s"] = others * peak(
-                (self._of_sampler if other == "sampler" else self._of_learner)(settings)
-            )
-
-        def pooled(name: str, own: Phase) -> Phase:
-            lines = {
-                key: size * (self._writers() if key == _SNAPSHOT else count) for key, size in own.overheads.items()
+        count = self._per_node(role)
+        other_role = "sampler" if role == "learner" else "learner"
+        others = {}
+        # A process returns freed memory only near its own peak, so those of the other role count at their peak.
+        if other_count := min(self._process_counts[other_role], self._budget.per_node - count):
+            others[f"{other_role}s"] = other_count * peak_of(self._process(other_role, settings))
+        on_node = {}
+        for name, phase in phases.items():
+            tensors = {kind: count * size for kind, size in phase.tensors.items()}
+            own = {
+                key: size * (self._writers() if key == _SNAPSHOT else count) for key, size in phase.overheads.items()
             }
-            tensors = {kind: count * size for kind, size in own.tensors.items()}
-            return Phase(tensors, dict(added(self._host_lines(name, settings), lines, beside)))
+            on_node[name] = Phase(tensors, dict(add_bytes(self._node_overheads(name, settings), own, others)))
+        return on_node
 
-        return {name: pooled(name, phase) for name, phase in phases.items()}
-
-    def _host_lines(self, name: str, settings: ExecutionSettings) -> q.Usage:
-        """What a node has once."""
-        job, work, samplers = self._job, self._work, self._layout.samplers
-        lines = overheads.of_driver(job, self._facts, on_ray=self._on_ray)
-        if name == "load":
-            return lines
-        episodes = samplers * max((draws.extent.sequences for draws in work.draws().values()), default=0)
+    def _node_overheads(self, phase: str, settings: ExecutionSettings) -> dict[str, int]:
+        """Return the host memory that a node needs beside that of its learners and samplers."""
+        job, work, calls = self._job, self._work, self._work.sampling_calls()
+        node = overheads.of_driver(job, self._stats, on_ray=self._on_ray)
+        if phase == "load":
+            return node
         if job.episode_limits:
-            at_once = min(episodes, samplers * settings.sampler.parallel_episodes)
-            lines |= overheads.of_episodes(job.episode_limits, at_once, under_way=name in work.draws())
+            per_sampler = min(max(call.sequences for call in calls.values()), settings.sampler.parallel_episodes)
+            episodes = self._dims.samplers * per_sampler
+            node |= overheads.of_tools(job.episode_limits, episodes, are_running=phase in calls)
         if work.max_images:
-            seen = self._models.policy.seeing(q.Seeing(work.image_tokens, backward=False, checkpointing=False))
-            lines["a picture's pixels"] = self._target.per_node * _PIXEL_COPIES * seen.pixel_bytes
-            # A tool may show any number of different pictures.
-            distinct = 2**40 if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.max_images
-            kept = sum(
-                min(m.stats.kept_embedding_bytes, distinct * seen.embedding_bytes)
-                for m in self._models.by_role.values()
+            image = self._models.policy.vision_memory(VisionQuery(work.image_tokens))
+            # Tools can return any number of different images.
+            images = (
+                NO_LIMIT if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.max_images
             )
-            lines["pictures' embeddings"] = self._target.per_node * kept
-        return lines
+            caches = (model.stats.image_cache_bytes for model in self._models.by_role.values())
+            cached = sum(min(limit, images * image.embeddings) for limit in caches)
+            node["a picture's pixels"] = self._budget.per_node * _PIXEL_COPIES * image.pixels
+            node["pictures' embeddings"] = self._budget.per_node * cached
+        return node
 
-    def _own_host_lines(self) -> q.Usage:
-        return overheads.of_ray_worker(self._job.recipe, self._facts, self._layout) if self._on_ray else {}
+    def _worker_overheads(self) -> dict[str, int]:
+        return overheads.of_ray_worker(self._job.recipe, self._stats, self._dims) if self._on_ray else {}
 
-    def _on_node(self, role: str) -> int:
-        return min(self._counts[role], self._target.per_node)
+    def _per_node(self, role: str) -> int:
+        return min(self._process_counts[role], self._budget.per_node)
 
     def _snapshot_bytes(self) -> int:
-        """On Ray a checkpoint is written in the background, from a copy of the weights and both moments."""
-        return 12 * self._models.trainable(self._layout) * self._on_ray
+        """On Ray, a checkpoint is written in the background from a float32 copy of the weights and both moments."""
+        return 12 * self._models.trainable(self._dims) if self._on_ray else 0
 
     def _is_saving_in(self, phase: str) -> bool:
-        """The next step begins meanwhile, unless only the last one is saved."""
-        first = "sample" if self._work.sample and not self._layout.sampler_devices else "learn"
+        """A checkpoint is still being written when the next step begins, unless only the last step is saved."""
+        first = "sample" if self._has_colocated_sampler else "learn"
         return phase == "save" or (phase == first and self._work.steps > self._job.recipe.run.save_every)
 
     def _writers(self) -> int:
-        return self._on_node("learner") if self._layout.is_sharded else self._layout.tensor_parallel
+        """Return how many of a node's learners write a part of the checkpoint."""
+        return self._per_node("learner") if self._dims.is_sharded else self._dims.tensor_parallel

@@ -1,77 +1,98 @@
-"""A sampler's tensors on one of its devices."""
+"""The tensors of a sampler on one of its devices. The built-in sampler is traced, and vLLM is calculated."""
 
 from dataclasses import dataclass, replace
 
 from trimtab.core.settings import ParallelDims, SamplerSettings
-from trimtab.planner.memory import vllm
-from trimtab.planner.memory.learner_tensors import Model, added
+from trimtab.planner.memory.analytic import layer_activations
+from trimtab.planner.memory.learner_tensors import ModelEstimator
 from trimtab.planner.trace import queries as q
-from trimtab.planner.workload import Draws
+from trimtab.planner.workload import SamplingCall
 from trimtab.sampler.cache_shape import initial_capacity, max_padded_batch_size
+
+_VLLM_LOGIT_COPIES = 3
 
 
 @dataclass(frozen=True)
-class HeldSampler:
-    policy: Model
-    layout: ParallelDims
+class SamplerTensors:
+    """The weights, KV cache and activations of a sampler in one layout."""
+
+    policy: ModelEstimator
+    dims: ParallelDims
     is_vllm: bool
     image_tokens: int
 
     @property
     def has_own_weights(self) -> bool:
-        return self.is_vllm or self.layout.sampler_devices > 0 or not self.layout.is_replicated
+        """Whether the sampler needs a copy of the weights, because it cannot share a learner's."""
+        return self.is_vllm or self.dims.sampler_devices > 0 or not self.dims.is_replicated
 
     @property
     def weight_bytes(self) -> int:
-        return self.policy.stats.weight_bytes * self.has_own_weights // self.layout.sampler_parallel
+        return self.policy.stats.weight_bytes // self.dims.sampler_parallel if self.has_own_weights else 0
 
     @property
-    def parked_bytes(self) -> int:
-        """Asleep, it keeps its frozen weights in the host's memory."""
-        sleeps = self.has_own_weights and not self.layout.sampler_devices
-        return self.policy.stats.frozen_bytes * sleeps // self.layout.sampler_parallel
+    def asleep_bytes(self) -> int:
+        """The frozen weights that a sampler moves to host memory while the learner has its device."""
+        sleeps = self.has_own_weights and not self.dims.sampler_devices
+        return self.policy.stats.frozen_bytes // self.dims.sampler_parallel if sleeps else 0
 
-    def in_use(self, draws: Draws, settings: SamplerSettings) -> tuple[int, int]:
-        """The rows that would run at once at their longest, and the tokens of their cache."""
-        if self.is_vllm:
-            return vllm.extent(draws, settings.parallel_episodes, settings.cache_tokens)
+    def capacity(self, call: SamplingCall, settings: SamplerSettings) -> tuple[int, int]:
+        """Return how many sequences of full length run at once, and the tokens in their KV cache."""
+        max_sequences, max_tokens = settings.parallel_episodes, settings.cache_tokens
+        if self.is_vllm:  # Its paged cache holds a group's prompt once.
+            for sequences in range(min(max_sequences, call.sequences), 0, -1):
+                tokens = -(-sequences // call.group_size) * call.prompt + sequences * call.new_tokens
+                if tokens <= (max_tokens or tokens):
+                    break
+            return sequences, max(tokens, max_tokens or 0)
         if self.policy.stats.capabilities.kv_cache:
-            extent = initial_capacity(draws.extent, draws.group_size, settings.parallel_episodes, settings.cache_tokens)
-            # For episodes the cache grows as they do, up to its limit.
-            return extent.sequences, max(extent.tokens, (settings.cache_tokens or 0) * bool(draws.turns))
-        longest = draws.prompt + draws.new
-        rows = min(
-            draws.extent.sequences, max_padded_batch_size(longest, settings.parallel_episodes, settings.cache_tokens)
-        )
-        return rows, rows * longest
+            shape = initial_capacity(call.cache_shape, call.group_size, max_sequences, max_tokens)
+            # With several turns, the cache grows with the episodes, up to its limit.
+            return shape.sequences, max(shape.tokens, max_tokens or 0) if call.max_turns else shape.tokens
+        sequences = min(call.sequences, max_padded_batch_size(call.longest, max_sequences, max_tokens))
+        return sequences, sequences * call.longest
 
-    def awake(self, draws: Draws, settings: SamplerSettings) -> q.Usage:
-        facts, (rows, tokens), budget = self.policy.stats, self.in_use(draws, settings), settings.micro_batch_tokens
+    def memory(self, call: SamplingCall, settings: SamplerSettings) -> q.TensorBytes:
+        """Return the sampler's tensors at their peak during a call."""
+        sequences, cache_tokens = self.capacity(call, settings)
         if self.is_vllm:
-            size, rows = self.layout.sampler_parallel, settings.parallel_episodes
-            return vllm.usage(facts, size, rows=rows, cache_tokens=tokens, prefill_tokens=budget)
-        shape = draws.prompt, draws.new, min(draws.groups, rows), draws.group_size, draws.sorts
-        question = q.Sampling(*shape, rows, tokens, budget)
-        usage = self._of_episodes(question, draws, settings) if draws.turns else self.policy.sampling(question)
-        if self.image_tokens:
-            vision_encoder = self.policy.seeing(q.Seeing(self.image_tokens, backward=False, checkpointing=False))
-            usage = usage | {"activations": max(usage["activations"], vision_encoder.peak)}
-        return dict(added(usage, {"weights": self.weight_bytes + facts.copy_bytes * settings.sampling_copy}))
-
-    def _of_episodes(self, question: q.Sampling, draws: Draws, settings: SamplerSettings) -> q.Usage:
-        """The fuller of two moments: the longest episodes being read anew, and all episodes drawing at once."""
-        facts, tokens, turn = self.policy.stats, question.most_tokens or 0, min(draws.turn_tokens, draws.new)
-        history, rows = draws.prompt + draws.new - turn, min(settings.parallel_episodes, draws.extent.sequences)
-        if not facts.capabilities.kv_cache:
-            return self.policy.sampling(replace(question, prompt=history, new=turn, groups=rows, group_size=1))
-        reread = max(1, min(tokens, question.prefill_tokens) // history)
-        moments = (
-            replace(question, prompt=history, new=1, groups=reread, group_size=1, most_rows=reread, most_tokens=None),
-            replace(question, prompt=2, new=max(1, tokens // rows - 1), groups=rows, group_size=1, most_rows=rows),
+            return self._vllm_memory(settings, cache_tokens)
+        query = q.SamplerQuery(
+            prompt=call.prompt,
+            new_tokens=call.new_tokens,
+            groups=min(call.groups, sequences),
+            group_size=call.group_size,
+            sorts_logits=call.sorts_logits,
+            max_sequences=sequences,
+            cache_tokens=cache_tokens,
+            prefill_tokens=settings.micro_batch_tokens,
         )
-        activations = max(self.policy.sampling(moment)["activations"] for moment in moments)
-        # The cache grows a layer at a time, and that layer is held twice.
-        return {
-            "cache": tokens * facts.cache_bytes,
-            "activations": activations + tokens * facts.cache_bytes // facts.layers,
-        }
+        memory = self._multi_turn(query, call, settings) if call.max_turns else self.policy.sampler_memory(query)
+        encoding = self.policy.vision_memory(q.VisionQuery(self.image_tokens)).peak if self.image_tokens else 0
+        weights = self.weight_bytes + (self.policy.stats.sampling_copy_bytes if settings.sampling_copy else 0)
+        return {"weights": weights, "cache": memory.cache, "activations": max(memory.activations, encoding)}
+
+    def _multi_turn(self, query: q.SamplerQuery, call: SamplingCall, settings: SamplerSettings) -> q.SamplerMemory:
+        """Return the larger of two peaks: prefilling the longest histories again, and decoding all episodes at once."""
+        stats, tokens = self.policy.stats, query.cache_tokens or 0
+        turn = min(call.turn_tokens, call.new_tokens)
+        history = call.longest - turn
+        episodes = min(settings.parallel_episodes, call.sequences)
+        query = replace(query, prompt=history, new_tokens=turn, groups=episodes, group_size=1)
+        if not stats.capabilities.kv_cache:
+            return self.policy.sampler_memory(query)
+        histories = max(1, min(tokens, query.prefill_tokens) // history)
+        prefill = replace(query, new_tokens=1, groups=histories, max_sequences=histories, cache_tokens=None)
+        decode = replace(query, prompt=2, new_tokens=max(1, tokens // episodes - 1), max_sequences=episodes)
+        activations = max(self.policy.sampler_memory(moment).activations for moment in (prefill, decode))
+        cache = tokens * stats.kv_bytes_per_token
+        # The cache grows one layer at a time, and meanwhile that layer is held twice.
+        return q.SamplerMemory(cache, activations + cache // stats.layers)
+
+    def _vllm_memory(self, settings: SamplerSettings, cache_tokens: int) -> q.TensorBytes:
+        stats, devices = self.policy.stats, self.dims.sampler_parallel
+        prefill = settings.micro_batch_tokens * stats.dtype_bytes * layer_activations(stats, devices)
+        logits = _VLLM_LOGIT_COPIES * 4 * settings.parallel_episodes * stats.vocab_size
+        # With fewer KV heads than devices, each head is replicated.
+        cache = cache_tokens * stats.kv_bytes_per_token // min(devices, stats.kv_heads)
+        return {"weights": self.weight_bytes, "cache": cache, "activations": prefill + logits}

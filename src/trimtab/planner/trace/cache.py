@@ -1,65 +1,80 @@
-"""Answers about a model, from disk if they were traced before. Only a new question imports torch."""
+"""Keeps the results of dry runs on disk, so that a repeated plan does not import torch."""
 
 from collections.abc import Callable
-from dataclasses import asdict
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, TypeVar
 
+from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
 from trimtab.job.disk_cache import digest, disk_cached
 from trimtab.job.job import ModelRole
-from trimtab.models.families import Capabilities
 from trimtab.planner.trace import queries as q
 
 if TYPE_CHECKING:
-    from trimtab.planner.trace.dry_run import Rehearsal
+    from trimtab.planner.trace.dry_run import DryRun
+
+_Result = TypeVar("_Result")
+_ErrorFields = tuple[str, str | None, str | None]
 
 
-class Answers:
-    def __init__(self, subject: ModelRole) -> None:
-        self._subject = subject
-        files = subject.files
-        described = [*files.root.folder.glob("config.json"), *sorted(files.root.folder.glob("*.py"))]
+class CachedDryRun:
+    """A `MemoryEstimator` that starts a `DryRun` only for a query whose result is not in the disk cache."""
+
+    def __init__(self, model: ModelRole) -> None:
+        self._model = model
+        folder = model.files.root.folder
         self._key = digest(
-            [path.read_bytes() for path in described],
-            files.adapter_config,
-            subject.tuning,
-            subject.optimizer.name,
-            (subject.learner_config.keep_reference, subject.learner_config.entropy),
-            (subject.role, subject.trust_remote_code, subject.device, subject.flash, subject.paths_off),
+            [path.read_bytes() for path in (*folder.glob("config.json"), *sorted(folder.glob("*.py")))],
+            model.files.adapter_config,
+            model.tuning,
+            model.optimizer.name,
+            (model.learner_config.keep_reference, model.learner_config.entropy),
+            (model.role, model.trust_remote_code, model.device, model.has_flash_attention, model.paths_off),
         )
-        stats = disk_cached([self._key, "facts"], lambda: asdict(self._rehearsal.stats()))
-        self._facts = q.ModelStats(**stats | {"capabilities": Capabilities(**stats["capabilities"])})
+        self._layout_error = cache(self._find_layout_error)
+        self.stats: q.ModelStats = disk_cached([self._key, "stats"], q.ModelStats, lambda: self._dry_run.stats)
 
-    def stats(self) -> q.ModelStats:
-        return self._facts
+    def learner_memory(self, query: q.LearnerQuery) -> q.LearnerMemory:
+        return self._traced(query, q.LearnerMemory, lambda: self._dry_run.learner_memory(query))
 
-    def learning(self, question: q.Learning) -> q.Learned:
-        return q.Learned(**self._ask(question, lambda: asdict(self._rehearsal.learning(question))))
+    def sampler_memory(self, query: q.SamplerQuery) -> q.SamplerMemory:
+        return self._traced(query, q.SamplerMemory, lambda: self._dry_run.sampler_memory(query))
 
-    def sampling(self, question: q.Sampling) -> q.Usage:
-        return self._ask(question, lambda: self._rehearsal.sampling(question))
+    def vision_memory(self, query: q.VisionQuery) -> q.VisionMemory:
+        return self._traced(query, q.VisionMemory, lambda: self._dry_run.vision_memory(query))
 
-    def seeing(self, question: q.Seeing) -> q.Seen:
-        return q.Seen(**self._ask(question, lambda: asdict(self._rehearsal.seeing(question))))
+    def check_layout(self, dims: ParallelDims) -> None:
+        """Raise `InputError` if the model cannot be split in this way."""
+        if fields := self._layout_error(dims):
+            problem, key, remedy = fields
+            raise InputError(problem, key=key, remedy=remedy)
 
-    def refusal(self, layout: ParallelDims) -> str | None:
-        """Why the model cannot be split so."""
-        return disk_cached([self._key, self._subject.files.name, layout], lambda: self._rehearsal.refusal(layout))
+    def _find_layout_error(self, dims: ParallelDims) -> _ErrorFields | None:
+        def check() -> _ErrorFields | None:
+            try:
+                self._dry_run.check_layout(dims)
+            except InputError as error:
+                return error.problem, error.key, error.remedy
+            return None
 
-    def _ask(self, question: object, trace: Callable[[], Any]) -> Any:
-        def attempt() -> Any:
+        return disk_cached([self._key, self._model.files.name, dims], _ErrorFields | None, check)
+
+    def _traced(self, query: object, result_type: type[_Result], trace: Callable[[], _Result]) -> _Result:
+        """Return a trace's result. If it fails, the reason is cached in its place, and raised each time."""
+
+        def attempt() -> _Result | str:
             try:
                 return trace()
             except q.UntraceableError as error:
                 return str(error)
 
-        if isinstance(answer := disk_cached([self._key, question], attempt), str):
-            raise q.UntraceableError(answer)
-        return answer
+        result = disk_cached([self._key, query], result_type | str, attempt)
+        if isinstance(result, str):
+            raise q.UntraceableError(result)
+        return result
 
     @cached_property
-    def _rehearsal(self) -> "Rehearsal":
-        from trimtab.planner.trace.dry_run import Rehearsal
+    def _dry_run(self) -> "DryRun":
+        from trimtab.planner.trace.dry_run import DryRun
 
-        return Rehearsal(self._subject)
+        return DryRun(self._model)

@@ -1,25 +1,27 @@
-"""The real learner and the real sampler, run on a model without storage."""
+"""The dry run: the real learner, sampler and vision encoder run on fake tensors, and their memory is traced."""
 
-import itertools
 import logging
 import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, count, pairwise
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trimtab.core.errors import InputError, first_line, require_package
+from trimtab.core.errors import first_line, require_package
+from trimtab.core.patching import replaced_attribute
 from trimtab.core.protocols import LossInputs
-from trimtab.core.records import GenerationRequest, Image, Sample, SamplingParams
+from trimtab.core.records import NO_LIMIT, GenerationRequest, Ids, Image, Sample, SamplingParams
 from trimtab.core.settings import LearnerSettings, ParallelDims
 from trimtab.job.job import ModelRole
 from trimtab.learner.distributed import DistributedLearner, DistributedTeacher
@@ -32,11 +34,12 @@ from trimtab.models.loading import make_policy, tuned_skeleton
 from trimtab.models.policy import Policy, gradient_checkpointing
 from trimtab.models.spec import kv_cache_dims, read_model_spec
 from trimtab.models.submodules import get_decoder, unwrap_peft
+from trimtab.models.vision_encoder import VisionEncoder
+from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.sharded_model import parallelize
 from trimtab.parallel.validate import check_parallel_dims
 from trimtab.planner.trace import queries as q
-from trimtab.planner.trace.extrapolate import DepthExtrapolator, highest
-from trimtab.planner.trace.fake_process_group import lone_mesh
+from trimtab.planner.trace.extrapolate import DepthExtrapolator, Peaks, TracedFunction, peak_in_layers
 from trimtab.planner.trace.model_stats import compute_model_stats
 from trimtab.planner.trace.tracer import MemoryTracer
 from trimtab.sampler.cache_shape import max_padded_batch_size
@@ -48,216 +51,179 @@ from trimtab.sampler.sequence import SequenceState, StopCriteria
 log = logging.getLogger(__name__)
 
 
-class Rehearsal:
-    def __init__(self, subject: ModelRole) -> None:
-        if subject.optimizer.name == "adamw_8bit":
+class DryRun:
+    """A `MemoryEstimator` that traces each query on a model without weights, or raises `UntraceableError`."""
+
+    def __init__(self, model: ModelRole) -> None:
+        if model.optimizer.name == "adamw_8bit":
             require_package("bitsandbytes", "quantized", "optimizer.name: adamw_8bit")
-        self._subject = subject
-        self._architecture = read_model_spec(subject.files, subject.trust_remote_code, subject.paths_off)
-        self._capabilities = self._architecture.capabilities
-        self._tuned = tuned_skeleton(subject.files, self._architecture, subject.tuning)
-        model = unwrap_peft(self._tuned)
-        depth = kv_cache_dims(self._architecture.text_config)[0]
-        lists = (m for m in get_decoder(model).modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
-        layers = next(lists, nn.ModuleList())
-        kinds = (
-            None
-            if self._capabilities.custom_attention
-            else getattr(self._architecture.text_config, "layer_types", None)
+        self._model = model
+        self._spec = spec = read_model_spec(model.files, model.trust_remote_code, model.paths_off)
+        self._tuned = tuned_skeleton(model.files, spec, model.tuning)
+        self.stats = compute_model_stats(spec, self._tuned, model.tuning)
+        lists = (m for m in get_decoder(unwrap_peft(self._tuned)).modules() if isinstance(m, nn.ModuleList))
+        layers = next((modules for modules in lists if len(modules) == self.stats.layers), nn.ModuleList())
+        kinds = None if spec.capabilities.custom_attention else getattr(spec.text_config, "layer_types", None)
+        # If layers read each other's keys and values, none can be left out, and the second one traces them all.
+        self._extrapolators = [
+            DepthExtrapolator(self._tuned, layers, kinds),
+            DepthExtrapolator(self._tuned, layers, list(range(len(layers)))),
+        ]
+
+    def learner_memory(self, query: q.LearnerQuery) -> q.LearnerMemory:
+        peaks = self._trace(partial(self._run_learner, query), self._extrapolators)
+        return q.LearnerMemory(
+            resting=dict(peaks["resting"]),
+            learn=dict(peak_in_layers(peaks)),
+            optimizer=dict(peaks["optimizer"]),
+            offloaded_bytes=peaks["offloaded"]["total"],
+            offloaded_state=peaks["offloaded"]["state"],
         )
-        self._few = DepthExtrapolator(self._tuned, layers, kinds)
-        # Layers that read each other's keys and values cannot be left out.
-        self._all = DepthExtrapolator(self._tuned, layers, list(range(len(layers))))
-        self._facts = compute_model_stats(self._architecture, self._tuned, subject.tuning)
 
-    def stats(self) -> q.ModelStats:
-        return self._facts
-
-    def learning(self, question: q.Learning) -> q.Learned:
-        peaks = self._traced(DepthExtrapolator.extrapolate, partial(self._learn, question))
-        resting, update = highest(peaks, "resting"), highest(peaks, "optimizer")
-        shelved = peaks["offloaded"]
-        return q.Learned(dict(resting), dict(highest(peaks)), dict(update), shelved["bytes"], shelved["state"])
-
-    def sampling(self, question: q.Sampling) -> q.Usage:
-        if self._capabilities.kv_cache:  # Its cache is made for the whole depth at once.
-            peaks = self._traced(DepthExtrapolator.shallow, partial(self._sample_fast, question))
+    def sampler_memory(self, query: q.SamplerQuery) -> q.SamplerMemory:
+        if self._spec.capabilities.kv_cache:  # The built-in KV cache is allocated for all layers at once.
+            peaks = self._trace(partial(self._run_sampler, query), self._extrapolators, shallow=True)
         else:
-            peaks = self._traced(DepthExtrapolator.extrapolate, partial(self._sample_plain, question))
-        return {kind: size for kind, size in highest(peaks).items() if kind != "weights"}
+            peaks = self._trace(partial(self._run_generate, query), self._extrapolators)
+        peak = peak_in_layers(peaks)
+        return q.SamplerMemory(peak["cache"], peak["activations"])
 
-    def seeing(self, question: q.Seeing) -> q.Seen:
-        config, vision_encoder = (
-            self._architecture.config,
-            DepthExtrapolator(self._tuned, dummy_images.vision_encoder_layers(unwrap_peft(self._tuned))),
-        )
-        image = dummy_images.dummy_image(config, question.tokens, "")
-
-        def run(tracer: MemoryTracer, tuned: Any) -> None:
-            model, pixels = unwrap_peft(tuned), torch.empty(image.inputs["pixel_values"].shape, device="meta")
-            with (
-                torch.set_grad_enabled(question.backward),
-                gradient_checkpointing(model if question.checkpointing else nn.Identity()),
-            ):
-                found = dummy_images.encode(model, image, tracer.fake(pixels))
-            tracer.mark("kept")
-            tracer.mark(None)
-            if question.backward:
-                found.sum().backward()
-
-        peaks = self._traced(DepthExtrapolator.extrapolate, run, [vision_encoder])
+    def vision_memory(self, query: q.VisionQuery) -> q.VisionMemory:
+        image = dummy_images.dummy_image(self._spec.config, query.tokens, "")
+        layers = dummy_images.vision_encoder_layers(unwrap_peft(self._tuned))
+        peaks = self._trace(partial(_run_vision_encoder, query, image), [DepthExtrapolator(self._tuned, layers)])
         peak = max(usage["activations"] for usage in peaks.values())
-        if not self._capabilities.vision_encoder:  # The stock forward encodes all the tiles of an image at once.
+        if not self._spec.capabilities.vision_encoder:  # The stock forward encodes all the tiles of an image at once.
             peak *= dummy_images.encoder_passes(image)
-        embeddings = math.prod(dummy_images.embeddings_shape(config, question.tokens)) * self._facts.item
-        return q.Seen(
-            peak, peaks["kept"]["activations"] * question.backward, image.inputs["pixel_values"].nbytes, embeddings
-        )
+        saved = peaks["saved"]["activations"] if query.backward else 0
+        embeddings = math.prod(dummy_images.embeddings_shape(self._spec.config, query.tokens)) * self.stats.dtype_bytes
+        return q.VisionMemory(peak, saved, image.inputs["pixel_values"].nbytes, embeddings)
 
-    def refusal(self, layout: ParallelDims) -> str | None:
-        subject = self._subject
-        try:
-            check_parallel_dims(layout, self._architecture, subject.tuning, subject.files)
-        except InputError as error:
-            return str(error)
-        return None
+    def check_layout(self, dims: ParallelDims) -> None:
+        check_parallel_dims(dims, self._spec, self._model.tuning, self._model.files)
 
-    def _traced(self, method: Any, run: Any, choices: Sequence[DepthExtrapolator] = ()) -> Any:
-        with self._like_the_device():
-            for layers in choices or (self._few, self._all):
+    def _trace(
+        self, run: TracedFunction, extrapolators: Sequence[DepthExtrapolator], *, shallow: bool = False
+    ) -> Peaks:
+        """Return the peaks from the first extrapolator that works, with the attention kernel of the planned device."""
+        attention = nullcontext() if self._has_fused_attention() else sdpa_kernel(SDPBackend.MATH)
+        quiet = replaced_attribute(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+        with attention, quiet, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            for extrapolator in extrapolators:
                 try:
-                    return method(layers, run)
+                    return extrapolator.shallow(run) if shallow else extrapolator.extrapolate(run)
                 except TimeoutError as error:
                     raise q.UntraceableError(str(error)) from None
-                except MemoryError:  # It says nothing about the model, so it must not be remembered.
+                except MemoryError:  # It says nothing about the model, so it must not be cached.
                     raise
                 except Exception as error:
                     log.debug("Tracing failed.", exc_info=True)
-                    reason = _reason(error)
+                    reason = _describe_failure(error)
         raise q.UntraceableError(reason)
 
-    @contextmanager
-    def _like_the_device(self) -> Iterator[None]:
-        attention = nullcontext() if self._has_fused_attention() else sdpa_kernel(SDPBackend.MATH)
-        quiet = patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
-        with attention, quiet, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            yield
-
     def _has_fused_attention(self) -> bool:
-        """Without it torch falls back on the formula, whose memory is quadratic."""
-        subject, text = self._subject, self._architecture.text_config
-        if subject.device != "cuda" or self._capabilities.custom_attention:
-            return subject.device in ("cpu", "cuda")
-        # transformers passes grouped heads as they are, which on CUDA only FlashAttention takes.
-        is_grouped = kv_cache_dims(text)[1] < getattr(text, "num_attention_heads", 1)
-        return not is_grouped or (subject.flash and subject.tuning.dtype != "float32")
+        """Without a fused kernel, torch falls back on plain attention, whose memory is quadratic in the length."""
+        model, config = self._model, self._spec.text_config
+        if model.device != "cuda" or self._spec.capabilities.custom_attention:
+            return model.device in ("cpu", "cuda")
+        # transformers passes grouped KV heads unexpanded, which on CUDA only FlashAttention accepts.
+        is_grouped = kv_cache_dims(config)[1] < getattr(config, "num_attention_heads", 1)
+        return not is_grouped or (model.has_flash_attention and model.tuning.dtype != "float32")
 
-    def _policy(self, tuned: Any, longest: int) -> Policy:
-        return make_policy(
-            tuned,
-            self._architecture,
-            longest,
-            self._subject.role,
-            KernelConfig(self._subject.device, self._subject.flash),
-        )
+    def _make_policy(self, tuned: Any, longest: int) -> Policy:
+        kernels = KernelConfig(self._model.device, self._model.has_flash_attention)
+        return make_policy(tuned, self._spec, longest, self._model.role, kernels)
 
-    def _learn(self, question: q.Learning, tracer: MemoryTracer, tuned: Any) -> None:
-        subject, shelf, config = self._subject, _Nowhere(), self._architecture.config
-        # The stock forward cannot be traced with images. It holds as much for their tokens as for text.
-        shape = (
-            question.micro_batch if self._capabilities.prefix_tree else replace(question.micro_batch, image_lengths=())
-        )
-        samples = list(_samples(shape, config))
-        team = ParallelDims(question.sequence * question.tensor, False, question.sequence, question.tensor)
-        settings = LearnerSettings(
-            micro_batch_tokens=2**62, checkpointing=question.checkpointing, offload=question.offload
-        )
-        policy = self._policy(tuned, max(len(sample.ids) for sample in samples))
-        with ExitStack() as stack:
-            if policy.vision_encoder:  # It is traced by itself, with few of its own layers.
-                stack.enter_context(
-                    patch.object(policy.vision_encoder, "embeddings", partial(_embeddings, policy, config))
-                )
-            scorer = self._scorer(policy, settings, team, shelf, tracer, stack)
-            state = shelf.bytes
+    def _run_learner(self, query: q.LearnerQuery, tracer: MemoryTracer, tuned: Any) -> None:
+        shape = query.micro_batch
+        if not self._spec.capabilities.prefix_tree:
+            # The stock forward cannot be traced with images, but their tokens take as much memory as text.
+            shape = replace(shape, image_lengths=())
+        samples = list(_dummy_samples(shape, self._spec.config))
+        policy = self._make_policy(tuned, max(len(sample.ids) for sample in samples))
+        if policy.vision_encoder:
+            policy.vision_encoder = _SkippedVisionEncoder(policy.model)
+        # A teacher offloads nothing but its weights, so whatever it fetches counts as weights.
+        store = _CountingStore(partial(tracer.allocating, "weights") if self._model.role == "teacher" else nullcontext)
+        with _fake_mesh(query.sequence_parallel, query.tensor_parallel) as mesh:
+            learner = self._make_learner(policy, mesh, query, store, tracer)
+            offloaded_state = store.bytes
             tracer.mark("resting")
-            tracer.mark("optimizer")
+            tracer.mark("optimizer")  # Without an optimizer step, this segment stays at the resting memory.
             tracer.mark(None)
-            if isinstance(scorer, LocalTeacher):
-                with patch.object(_Absent, "get", tracer.allocating("weights")(_Absent.get)):
-                    scorer.score(samples)
-            elif question.backward:
-                _step(scorer, samples, tracer, several=question.several)
+            if isinstance(learner, LocalTeacher):
+                learner.score(samples)
+            elif query.backward:
+                _run_update(learner, samples, tracer, accumulates=query.accumulates)
             else:
-                scorer.score(samples, reference=subject.learner_config.keep_reference)
-        tracer.peaks["offloaded"] = Counter(bytes=shelf.bytes, state=state)
+                learner.score(samples, reference=self._model.learner_config.keep_reference)
+        tracer.peaks["offloaded"] = Counter(total=store.bytes, state=offloaded_state)
 
-    def _scorer(
-        self,
-        policy: Policy,
-        settings: LearnerSettings,
-        team: ParallelDims,
-        shelf: "_Nowhere",
-        tracer: MemoryTracer,
-        stack: ExitStack,
+    def _make_learner(
+        self, policy: Policy, mesh: Mesh | None, query: q.LearnerQuery, store: "_CountingStore", tracer: MemoryTracer
     ) -> LocalTeacher | LocalLearner:
-        subject, is_team = self._subject, team.workers > 1
+        settings = LearnerSettings(
+            micro_batch_tokens=NO_LIMIT, checkpointing=query.checkpointing, offload=query.offload
+        )
         with tracer.allocating("weights"):
-            held: Any = parallelize(policy, stack.enter_context(lone_mesh(team))) if is_team else policy
+            model: Any = parallelize(policy, mesh) if mesh else policy
         with tracer.allocating("optimizer"):
-            if subject.role == "teacher":
-                return (DistributedTeacher if is_team else LocalTeacher)(
-                    held, settings, temperature=1.0, make_store=lambda: shelf
-                )
-            duties, kind = replace(subject.learner_config, pairs=False), DistributedLearner if is_team else LocalLearner
-            learner = kind(held, LRSchedule(subject.optimizer), settings, duties, lambda: shelf)
-            tracer.label([*policy.parameters(), *(kept.get() for kept in learner.reference.values())], "weights")
+            if self._model.role == "teacher":
+                teacher_class = DistributedTeacher if mesh else LocalTeacher
+                return teacher_class(model, settings, temperature=1.0, make_store=lambda: store)
+            learner_class = DistributedLearner if mesh else LocalLearner
+            config = replace(self._model.learner_config, pairs=False)
+            learner = learner_class(model, LRSchedule(self._model.optimizer), settings, config, lambda: store)
+            tracer.label([*policy.parameters(), *(weight.get() for weight in learner.reference.values())], "weights")
             return learner
 
     @torch.no_grad()
-    def _sample_fast(self, question: q.Sampling, tracer: MemoryTracer, tuned: Any) -> None:
-        policy, waiting = self._policy(tuned, question.prompt + question.new), _generations(question)
+    def _run_sampler(self, query: q.SamplerQuery, tracer: MemoryTracer, tuned: Any) -> None:
+        """Run the built-in sampler's largest prefill, and its last decoding step, which is the largest."""
+        policy = self._make_policy(tuned, query.prompt + query.new_tokens)
         assert policy.lm_head is not None
-        scheduler = Scheduler(waiting, question.most_rows, question.most_tokens)
+        waiting: deque[SequenceState] = deque()
+        for group in range(query.groups):
+            request = GenerationRequest(_distinct_ids(group, query.prompt), _sampling_params(query), (0,))
+            waiting.extend(_EndlessSequence(request, StopCriteria((), str)) for _ in range(query.group_size))
+        scheduler = Scheduler(waiting, query.max_sequences, query.cache_tokens)
+        model = SamplingModel(get_decoder(policy.model), policy.lm_head)
         with tracer.allocating("cache"):
-            wave = ModelRunner(
-                policy, SamplingModel(get_decoder(policy.model), policy.lm_head), scheduler, graphs=False
-            )
+            runner = ModelRunner(policy, model, scheduler, graphs=False)
         admitted = scheduler.admit(waiting)
-        del admitted.prefixes[max(1, question.prefill_tokens // question.prompt) :]
-        wave.prefill(admitted, question.prefill_tokens)
-        for generation in scheduler.running:
-            generation.ids += [0] * (question.new - 1)
-        with patch.object(SequenceState, "append_token"):  # The last step is the largest, and no row need finish.
-            wave.decode()
+        del admitted.prefixes[max(1, query.prefill_tokens // query.prompt) :]
+        runner.prefill(admitted, query.prefill_tokens)
+        for sequence in scheduler.running:
+            sequence.ids += [0] * (query.new_tokens - 1)
+        runner.decode()
 
     @torch.no_grad()
-    def _sample_plain(self, question: q.Sampling, tracer: MemoryTracer, tuned: Any) -> None:
-        """The first and the last pass of `generate`, whose own loop reads the tokens that it draws."""
-        longest = question.prompt + question.new
-        model = self._policy(tuned, longest).model
-        rows = min(
-            question.groups * question.group_size,
-            max_padded_batch_size(longest, question.most_rows, question.most_tokens),
-        )
+    def _run_generate(self, query: q.SamplerQuery, tracer: MemoryTracer, tuned: Any) -> None:
+        """Run the first and last pass of transformers' `generate`. Its loop reads tokens, so it cannot be traced."""
+        longest = query.prompt + query.new_tokens
+        model = self._make_policy(tuned, longest).model
+        limit = max_padded_batch_size(longest, query.max_sequences, query.cache_tokens)
+        rows = min(query.groups * query.group_size, limit)
 
         def forward(new: int, cached: int = 0, **cache: Any) -> Any:
             mask = torch.ones(rows, cached + new, dtype=torch.long)
-            mask[1:, 0] = 0  # A batch with padding needs a whole mask.
+            mask[1:, 0] = 0  # With any padding, transformers builds a full attention mask.
             last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
             return model(torch.zeros(rows, new, dtype=torch.long), attention_mask=mask, use_cache=True, **last, **cache)
 
-        forward(question.prompt)
-        wanted = dict(tracer.peaks)
+        forward(query.prompt)
+        prefill_peaks = dict(tracer.peaks)
+        # This pass only fills the cache for the last step. `generate` never makes it, so its peaks are left out.
         cache = {name: value for name, value in forward(longest - 1).items() if name != "logits"}
-        unwanted = tracer.peaks.keys() - wanted.keys()
+        left_out = tracer.peaks.keys() - prefill_peaks.keys()
         tracer.relabel("activations", "cache")
         logits = forward(1, longest - 1, **cache).logits[:, -1].to(torch.float32, copy=True)
-        sample_tokens(logits, torch.zeros(rows, dtype=torch.float64), _decoding(question))
-        tracer.peaks = {key: usage for key, usage in tracer.peaks.items() if key not in unwanted} | wanted
+        sample_tokens(logits, torch.zeros(rows, dtype=torch.float64), _sampling_params(query))
+        tracer.peaks = {key: usage for key, usage in tracer.peaks.items() if key not in left_out} | prefill_peaks
 
 
-def _step(learner: LocalLearner, samples: list[Sample], tracer: MemoryTracer, *, several: bool) -> None:
+def _run_update(learner: LocalLearner, samples: list[Sample], tracer: MemoryTracer, *, accumulates: bool) -> None:
+    """Run one update, and begin the segment `optimizer` where the gradients are clipped."""
     optimizer, real_clip = learner.optimizer, learner.optimizer.clip_gradients
     for weight in learner.weights().values():
         weight.register_post_accumulate_grad_hook(lambda _: tracer.label(optimizer.gradients.values(), "gradients"))
@@ -267,79 +233,127 @@ def _step(learner: LocalLearner, samples: list[Sample], tracer: MemoryTracer, *,
         with tracer.allocating("gradients"):
             return real_clip(scale)
 
-    if several:  # As in any micro-batch but the first, the gradients exist already.
+    if accumulates:  # Clipping allocates all the gradients, as an earlier micro-batch would have.
         clip()
         tracer.mark(None)
-    with patch.multiple(optimizer, clip_gradients=clip, zero_grad=lambda: None):
-        learner.step(samples, _any_loss)
+    keep_gradients = replaced_attribute(optimizer, "zero_grad", lambda: None)
+    with replaced_attribute(optimizer, "clip_gradients", clip), keep_gradients:
+        learner.step(samples, _dummy_loss)
 
 
-class _Nowhere:
-    """A shelf that only adds up sizes."""
+def _run_vision_encoder(query: q.VisionQuery, image: Image, tracer: MemoryTracer, tuned: Any) -> None:
+    model = unwrap_peft(tuned)
+    pixels = torch.empty(image.inputs["pixel_values"].shape, device="meta")
+    checkpointing = gradient_checkpointing(model) if query.checkpointing else nullcontext()
+    with torch.set_grad_enabled(query.backward), checkpointing:
+        embeddings = dummy_images.encode(model, image, tracer.fake(pixels))
+    tracer.mark("saved")
+    tracer.mark(None)
+    if query.backward:
+        embeddings.sum().backward()
 
-    def __init__(self) -> None:
-        self.bytes = 0
 
-    def __call__(self, tensor: Tensor) -> "_Absent":
+@contextmanager
+def _fake_mesh(sequence_parallel: int, tensor_parallel: int) -> Iterator[Mesh | None]:
+    """Yield the mesh of rank 0 in a model-parallel group whose collectives do nothing, or None for a single rank.
+
+    Collectives fill buffers that their caller allocated, so the memory is the same without them. torch's own fake
+    process group is not used, because it would replace any group that the user's program has.
+    """
+    size = sequence_parallel * tensor_parallel
+    if size == 1:
+        yield None
+        return
+    replacements = {
+        "get_world_size": lambda *_: size,
+        "get_rank": lambda *_: 0,
+        "new_subgroups_by_enumeration": lambda *_, **__: (None, None),
+        "group": SimpleNamespace(WORLD=None),
+        **dict.fromkeys(("all_reduce", "all_to_all_single", "all_gather_object"), lambda *_, **__: None),
+    }
+    with ExitStack() as stack:
+        for name, replacement in replacements.items():
+            stack.enter_context(replaced_attribute(dist, name, replacement))
+        yield Mesh(ParallelDims(size, sequence_parallel=sequence_parallel, tensor_parallel=tensor_parallel), "cpu")
+
+
+@dataclass(eq=False)
+class _CountingStore:
+    """An offload store that keeps only the total size of its tensors. They are fetched inside `fetching()`."""
+
+    fetching: Callable[[], AbstractContextManager[None]]
+    bytes: int = 0
+
+    def __call__(self, tensor: Tensor) -> "_DiscardedTensor":
         self.bytes += tensor.nbytes
-        return _Absent(tensor)
+        return _DiscardedTensor(self, tensor.shape, tensor.new_empty(0))
 
 
-class _Absent:
-    def __init__(self, tensor: Tensor) -> None:
-        self._shape, self._nothing = tensor.shape, tensor.new_empty(0)
+@dataclass(eq=False)
+class _DiscardedTensor:
+    store: _CountingStore
+    shape: torch.Size
+    empty: Tensor
 
     def get(self) -> Tensor:
-        return self._nothing.new_empty(self._shape)
+        with self.store.fetching():
+            return self.empty.new_empty(self.shape)
 
     def set(self, tensor: Tensor) -> None:
         pass
 
 
-def _embeddings(policy: Policy, config: Any, image: Image, _: torch.device) -> Tensor:
-    like = policy.model.get_input_embeddings().weight
-    return like.new_empty(dummy_images.embeddings_shape(config, len(image.places)))
+class _SkippedVisionEncoder(VisionEncoder):
+    """Allocates an image's embeddings without computing them. The real encoder is traced separately."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._whole_model = model
+
+    def embeddings(self, image: Image, device: torch.device) -> Tensor:
+        shape = dummy_images.embeddings_shape(self._whole_model.config, len(image.places))
+        return self._whole_model.get_input_embeddings().weight.new_empty(shape)
 
 
-def _samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
-    numbers = itertools.count()
+class _EndlessSequence(SequenceState):
+    """A sequence that ignores its sampled tokens, which are fake."""
+
+    def append_token(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+def _dummy_samples(shape: q.MicroBatch, config: Any) -> Iterator[Sample]:
+    numbers = count()
+    shared_prefix = _distinct_ids(0, shape.shared_prefix)
     for group, lengths in enumerate(shape.completions):
-        prompt = np.concatenate([_spelt(0, shape.common), _spelt(group, shape.prompt - shape.common)])
-        for length in lengths:
-            ids = np.concatenate([prompt, _spelt(number := next(numbers), length)])
-            # They are as early as the sample has room for. Those beyond the prompt are its own.
-            start = max(0, min(shape.common, shape.prompt + max(lengths) - 2 - sum(shape.image_lengths)))
-            images = tuple(
-                dummy_images.dummy_image(config, end - begin, f"{group} {begin} {number * (end > shape.prompt)}", begin)
-                for begin, end in itertools.pairwise(itertools.accumulate(shape.image_lengths, initial=start))
-                if end < len(ids)
-            )
-            yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt), images=images)
+        prompt = np.concatenate([shared_prefix, _distinct_ids(group, shape.prompt - shape.shared_prefix)])
+        # Images follow the shared prefix, or start earlier if they would not fit in the sample.
+        first = max(0, min(shape.shared_prefix, shape.prompt + max(lengths) - 2 - sum(shape.image_lengths)))
+        for length, number in zip(lengths, numbers, strict=False):
+            ids = np.concatenate([prompt, _distinct_ids(number, length)])
+            images = []
+            for start, end in pairwise(accumulate(shape.image_lengths, initial=first)):
+                owner = number if end > shape.prompt else 0  # An image beyond the prompt is the sample's own.
+                if end < len(ids):
+                    images.append(dummy_images.dummy_image(config, end - start, f"{group} {start} {owner}", start))
+            yield Sample(ids, np.arange(len(ids)) >= max(1, shape.prompt), images=tuple(images))
 
 
-def _spelt(number: int, length: int) -> Any:
-    """Tokens that begin unlike those of any other number."""
+def _distinct_ids(number: int, length: int) -> Ids:
+    """Return token ids that begin differently for each `number`, so that packing does not merge them."""
     return np.resize(np.array([number % 100, number // 100], dtype=np.int64), length)
 
 
-def _generations(question: q.Sampling) -> deque[SequenceState]:
-    prompts = [_spelt(group, question.prompt) for group in range(question.groups)]
-    requests = [
-        GenerationRequest(prompt, _decoding(question), (0,)) for prompt in prompts for _ in range(question.group_size)
-    ]
-    return deque(SequenceState(request, StopCriteria((), str)) for request in requests)
+def _sampling_params(query: q.SamplerQuery) -> SamplingParams:
+    return SamplingParams(query.new_tokens, temperature=0.9, top_p=0.9 if query.sorts_logits else 1.0)
 
 
-def _decoding(question: q.Sampling) -> SamplingParams:
-    return SamplingParams(question.new, temperature=0.9, top_p=0.9 if question.sorts else 1.0)
-
-
-def _any_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-    """A loss holds a few numbers a token, which is nothing beside the model's."""
+def _dummy_loss(outputs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+    """Any loss will do, because a loss holds only a few values per token."""
     return (outputs + (0 if inputs.entropy is None else inputs.entropy)).sum(), {}
 
 
-def _reason(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     if type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException"):
-        return f"what its code does depends on computed values ({first_line(error)})"
+        return f"its control flow depends on computed values ({first_line(error)})"
     return f"its code fails without real weights ({first_line(error)[:160]})"

@@ -1,6 +1,6 @@
-"""A deep model's memory from shallow copies of it.
+"""Extrapolates a deep model's memory from traces of shallow copies.
 
-Each stretch of the step is extrapolated by itself. The overall peak cannot be, since it moves as layers are added.
+Each segment of the step is extrapolated separately. The overall peak cannot be, because it moves as layers are added.
 """
 
 import copy
@@ -15,93 +15,100 @@ from torch.utils._pytree import tree_leaves
 from trimtab.planner.trace.tracer import MemoryTracer
 
 Peaks = Mapping[Hashable, Counter[str]]
+TracedFunction = Callable[[MemoryTracer, Any], None]
+"""The code to trace. It gets the tracer, and a copy of the model with fake weights."""
 
 
 class DepthExtrapolator:
+    """Traces a model on the meta device with only a few of its `layers`.
+
+    Layers of one class with weights of the same shapes count as one kind, unless `kinds` tells them apart.
+    """
+
     def __init__(self, model: nn.Module, layers: nn.ModuleList, kinds: list[Hashable] | None = None) -> None:
-        """`model` is on the meta device. `kinds` tells apart layers that have the same weights, and yet differ."""
         self._model, self._layers = model, layers
         by_kind = defaultdict(list)
-        for number, layer in enumerate(layers):
+        for index, layer in enumerate(layers):
             weights = tuple((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
-            by_kind[type(layer), weights, kinds and kinds[number]].append(number)
-        # The first and the last of a kind bound the memory of those between.
-        self._base = {0, *(numbers[-1] for numbers in by_kind.values())} if len(layers) else set()
-        others = ([number for number in numbers if number not in self._base] for numbers in by_kind.values())
-        self._others = [numbers for numbers in others if numbers]
+            by_kind[type(layer), weights, kinds and kinds[index]].append(index)
+        # The first layer and the last one of each kind bound the memory of those in between.
+        self._base = {0, *(indices[-1] for indices in by_kind.values())} if len(layers) else set()
+        left_out = ([index for index in indices if index not in self._base] for indices in by_kind.values())
+        self._left_out = [indices for indices in left_out if indices]
 
-    def extrapolate(self, run: Callable[[MemoryTracer, Any], None]) -> Peaks:
-        """The peaks that `run` would reach on the whole model. It gets a tracer, and a copy with fake weights."""
+    def extrapolate(self, run: TracedFunction) -> Peaks:
+        """Return the peaks that `run` would reach on the whole model."""
         base = self.shallow(run)
-        peaks = {stretch: usage.copy() for stretch, usage in base.items()}
-        for numbers in self._others:
-            deeper = self._trace(run, {*self._base, numbers[0]})
-            for stretch, usage in peaks.items():
-                for kind in base[stretch].keys() | deeper[stretch].keys():
-                    usage[kind] += len(numbers) * (deeper[stretch][kind] - base[stretch][kind])
+        peaks = {segment: usage.copy() for segment, usage in base.items()}
+        for indices in self._left_out:
+            deeper = self._trace(run, {*self._base, indices[0]})
+            for segment, usage in peaks.items():
+                for kind in base[segment].keys() | deeper[segment].keys():
+                    usage[kind] += len(indices) * (deeper[segment][kind] - base[segment][kind])
         return peaks
 
-    def shallow(self, run: Callable[[MemoryTracer, Any], None]) -> Peaks:
-        """For what does not grow with depth."""
+    def shallow(self, run: TracedFunction) -> Peaks:
+        """Return the peaks on the shallowest copy, which is enough for memory that does not grow with depth."""
         return self._trace(run, self._base)
 
-    def _trace(self, run: Callable[[MemoryTracer, Any], None], kept: Collection[int]) -> Peaks:
+    def _trace(self, run: TracedFunction, kept: Collection[int]) -> Peaks:
         tracer = MemoryTracer()
-        watch = _Watch(tracer, self._base, len(self._layers) - 1)
-        swaps: dict[int, Any] = {id(x): _Skipped(x, watch) for n, x in enumerate(self._layers) if n not in kept}
-        for tensor in _tensors(self._model, swaps):
-            if id(tensor) not in swaps:  # Tied weights stay tied.
+        hooks = _LayerHooks(tracer, self._base, len(self._layers) - 1)
+        copies: dict[int, Any] = {  # deepcopy's memo, which is filled in advance with what takes each object's place.
+            id(layer): _SkippedLayer(layer, hooks) for index, layer in enumerate(self._layers) if index not in kept
+        }
+        for tensor in _tensors(self._model, copies):
+            if id(tensor) not in copies:  # Tied weights stay tied.
                 fake = tracer.fake(tensor)
-                is_weight = isinstance(tensor, nn.Parameter)
-                swaps[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_weight else fake
-        twin = copy.deepcopy(self._model, swaps)
-        for number in kept:
-            layer = swaps[id(self._layers[number])]
-            layer.register_forward_pre_hook(partial(watch.entering, number))
-            layer.register_forward_hook(partial(watch.leaving, number))
+                is_parameter = isinstance(tensor, nn.Parameter)
+                copies[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+        model = copy.deepcopy(self._model, copies)
+        for index in kept:
+            layer = copies[id(self._layers[index])]
+            layer.register_forward_pre_hook(partial(hooks.before_forward, index))
+            layer.register_forward_hook(partial(hooks.after_forward, index))
         with tracer:
-            run(tracer, twin)
-        return {stretch: usage for stretch, usage in tracer.peaks.items() if stretch is not None}
+            run(tracer, model)
+        return {segment: usage for segment, usage in tracer.peaks.items() if segment is not None}
 
 
-def highest(peaks: Peaks, name: str | None = None) -> Counter[str]:
-    """Of the stretch with this name; by default, of the passes through the model."""
-    chosen = [usage for key, usage in peaks.items() if (key == name if name else isinstance(key, tuple))]
-    return max(chosen, key=Counter.total)
+def peak_in_layers(peaks: Peaks) -> Counter[str]:
+    """Return the highest peak among the segments that the forward and backward passes through the layers make."""
+    return max((usage for segment, usage in peaks.items() if isinstance(segment, tuple)), key=Counter.total)
 
 
-class _Watch:
-    """Marks a stretch wherever a pass enters or leaves a layer."""
+class _LayerHooks:
+    """Begins a segment wherever a forward or backward pass enters or leaves a layer."""
 
     def __init__(self, tracer: MemoryTracer, base: Collection[int], last: int) -> None:
         self._tracer, self._base, self._last = tracer, base, last
-        self._seen: Counter[Hashable] = Counter()
+        self._passes: Counter[Hashable] = Counter()
         self.output: Any = None
 
-    def entering(self, number: int, *_: Any) -> None:
+    def before_forward(self, index: int, *_: Any) -> None:
         self.output = None
-        self._mark(number, "forward")
+        self._mark(index, "forward")
 
-    def leaving(self, number: int, layer: nn.Module, arguments: Any, output: Any) -> None:
-        self.output = None if number == self._last else output
-        self._mark(number, "after")
+    def after_forward(self, index: int, layer: nn.Module, arguments: Any, output: Any) -> None:
+        self.output = None if index == self._last else output
+        self._mark(index, "after")
         if (hidden := tree_leaves(output)[0]).requires_grad:
-            hidden.register_hook(lambda _: self._mark(number, "backward"))
+            hidden.register_hook(lambda _: self._mark(index, "backward"))
 
-    def _mark(self, number: int, event: str) -> None:
-        self._seen[number, event] += 1
-        self._tracer.mark((number, event, self._seen[number, event]) if number in self._base else None)
+    def _mark(self, index: int, event: str) -> None:
+        self._passes[index, event] += 1
+        self._tracer.mark((index, event, self._passes[index, event]) if index in self._base else None)
 
 
-class _Skipped(nn.Module):
-    """Holds a layer's place, since models look up masks and caches by a layer's number."""
+class _SkippedLayer(nn.Module):
+    """Repeats the previous layer's output. It must stay in the list, as models look up masks and caches by index."""
 
-    def __init__(self, layer: nn.Module, watch: _Watch) -> None:
+    def __init__(self, layer: nn.Module, hooks: _LayerHooks) -> None:
         super().__init__()
-        vars(self).update({k: v for k, v in vars(layer).items() if not k.startswith("_")}, _watch=watch)
+        vars(self).update({k: v for k, v in vars(layer).items() if not k.startswith("_")}, _hooks=hooks)
 
     def forward(self, *_: Any, **__: Any) -> Any:
-        return self._watch.output  # type: ignore[union-attr]
+        return self._hooks.output  # type: ignore[union-attr]
 
 
 def _tensors(module: nn.Module, skipped: Collection[int]) -> list[Tensor]:

@@ -1,12 +1,13 @@
-"""What the planner asks about a model, and the form of the answers. None of it needs torch."""
+"""The queries that the planner makes about a model's memory, and their results. This module imports no torch."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
+from trimtab.core.settings import ParallelDims
 from trimtab.models.families import Capabilities
 
-Usage = dict[str, int]
-"""Bytes by kind: weights, gradients, optimizer, activations and cache."""
+TensorBytes = dict[str, int]
+"""Bytes by kind of tensor: weights, gradients, optimizer, activations and cache."""
 
 
 class UntraceableError(Exception):
@@ -15,134 +16,157 @@ class UntraceableError(Exception):
 
 @dataclass(frozen=True)
 class ModelStats:
+    """A model's shape and the sizes of its weights, which are counted without a trace."""
+
     capabilities: Capabilities
     unsupported: str | None
     """Why tree attention cannot run the model, whatever the recipe and the self-check say."""
+    takes_images: bool
+    trains_vision_encoder: bool
+    stored_quantized: bool
     context: int | None
-    parameters: int
-    """Of the base model, with any vision tower."""
-    active: int
-    """Weights that multiply each token."""
-    in_linear_layers: int
-    """Weights that 4 bits would hold."""
-    trainable: int
     layers: int
-    width: int
-    vocabulary: int
-    cache_bytes: int
-    """Of one token's keys and values."""
+    hidden_size: int
+    vocab_size: int
+    heads: int
+    kv_heads: int
+    dtype_bytes: int
+    kv_bytes_per_token: int
+    parameters: int
+    """The base model's parameters, including any vision encoder."""
+    active_parameters: int
+    """The parameters that multiply each token, which leaves out the experts that it is not routed to."""
+    linear_parameters: int
+    """The parameters of the decoder's matrices, which are those that 4-bit quantization applies to."""
+    trainable: int
     weight_bytes: int
     frozen_bytes: int
-    staging_bytes: int
-    """What loading holds beside the weights while it joins experts or dequantizes a weight."""
-    largest_quantized: int
-    """The elements of the largest weight that loading quantizes to 4 bits."""
-    largest_bytes: int
-    movable_table_bytes: int
-    """Of the embedding table, if it can stay in the host's memory. Otherwise zero."""
-    copy_bytes: int
-    """Of a sampling copy."""
-    stored_quantized: bool
-    item: int
-    """The bytes of a number."""
-    heads: int
-    key_heads: int
-    outer_bytes: int
-    """Of the weights outside the decoder's layers."""
-    outer_trainable: int
+    largest_weight_bytes: int
     layer_bytes: int
-    """Of the largest layer."""
+    """The size of the largest decoder layer."""
     layer_trainable: int
-    kept_embedding_bytes: int
-    """The most that a frozen vision tower keeps of its outputs."""
-    trains_vision_encoder: bool
+    non_layer_bytes: int
+    """The size of the weights outside the decoder layers, such as the embeddings and the LM head."""
+    non_layer_trainable: int
+    staging_bytes: int
+    """The temporary memory that loading needs to join experts or to dequantize a weight."""
+    largest_quantized: int
+    """The number of elements in the largest weight that loading quantizes to 4 bits."""
+    movable_table_bytes: int
+    """The size of the embedding table if it can be offloaded to host memory, and otherwise zero."""
+    sampling_copy_bytes: int
+    image_cache_bytes: int
+    """The limit on a frozen vision encoder's cache of image embeddings."""
 
     @property
-    def products(self) -> int:
-        """About how many numbers a layer's matrices make of one token."""
-        return self.active // (self.layers * self.width)
+    def matmul_outputs(self) -> int:
+        """Roughly how many values the matrices of one layer produce per token."""
+        return self.active_parameters // (self.layers * self.hidden_size)
+
+    @property
+    def optimizer_bytes_per_parameter(self) -> int:
+        """Adam has two float32 moments, and in 16 bits a float32 master weight too."""
+        return 8 if self.dtype_bytes == 4 else 12
+
+    def weight_bytes_per_rank(self, dims: ParallelDims) -> int:
+        return dims.per_rank(self.non_layer_bytes, self.weight_bytes)
+
+    def trainable_per_rank(self, dims: ParallelDims) -> int:
+        return dims.per_rank(self.non_layer_trainable, self.trainable)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Samples in groups that each share a prompt."""
+    """The shape of a micro-batch in tokens. Each tuple of `completions` is a group that shares one prompt."""
 
     prompt: int
     completions: tuple[tuple[int, ...], ...]
-    common: int = 0
-    """Of the prompt, what all groups share."""
+    shared_prefix: int = 0
+    """The part of the prompt that all groups share."""
     image_lengths: tuple[int, ...] = ()
-    """The tokens of those in each sample."""
+    """The images of one sample. Every sample has the same."""
 
     @property
-    def packed(self) -> int:
-        return self.common + sum(self.prompt - self.common + sum(group) for group in self.completions)
+    def packed_tokens(self) -> int:
+        return self.shared_prefix + sum(self.prompt - self.shared_prefix + sum(group) for group in self.completions)
 
     @property
-    def attended(self) -> int:
+    def attended_tokens(self) -> int:
         return sum(self.prompt + length for group in self.completions for length in group)
 
 
 @dataclass(frozen=True)
-class Learning:
+class LearnerQuery:
+    """A query for the memory of one rank of a model-parallel group while it processes a micro-batch."""
+
     micro_batch: MicroBatch
-    several: bool
-    """Whether an update can have more than one, so that gradients wait during a forward pass."""
-    checkpointing: bool
-    backward: bool
-    offload: tuple[str, ...]
-    sequence: int = 1
-    tensor: int = 1
-    """The parallel sizes of the workers that compute it. The answer is for one of them."""
+    backward: bool = True
+    accumulates: bool = False
+    """Whether an update can have several micro-batches, so that gradients already exist in a forward pass."""
+    checkpointing: bool = False
+    offload: tuple[str, ...] = ()
+    sequence_parallel: int = 1
+    tensor_parallel: int = 1
 
 
 @dataclass(frozen=True)
-class Learned:
-    resting: Usage
-    learn: Usage
-    optimizer: Usage
+class LearnerMemory:
+    """A learner's tensors between steps, at the peak of the forward and backward pass, and in the optimizer step."""
+
+    resting: TensorBytes
+    learn: TensorBytes
+    optimizer: TensorBytes
     offloaded_bytes: int
     offloaded_state: int
-    """Of those, what is not activations."""
+    """The part of `offloaded_bytes` that is not activations."""
 
 
-@dataclass(frozen=True)
-class Seeing:
-    """One picture's way through the vision tower."""
+@dataclass(frozen=True, kw_only=True)
+class SamplerQuery:
+    """A query for the sampler's memory while it completes `groups` prompts, `group_size` times each."""
 
-    tokens: int
-    backward: bool
-    checkpointing: bool
-
-
-@dataclass(frozen=True)
-class Seen:
-    peak: int
-    kept: int
-    """For the backward pass."""
-    pixel_bytes: int
-    embedding_bytes: int
-
-
-@dataclass(frozen=True)
-class Sampling:
     prompt: int
-    new: int
+    new_tokens: int
     groups: int
     group_size: int
-    sorts: bool
-    """Whether top-p or top-k is on."""
-    most_rows: int
-    most_tokens: int | None
+    sorts_logits: bool
+    max_sequences: int
+    cache_tokens: int | None
     prefill_tokens: int
 
 
-class Oracle(Protocol):
-    def stats(self) -> ModelStats: ...
+@dataclass(frozen=True)
+class SamplerMemory:
+    """The bytes that sampling needs in addition to the weights."""
 
-    def learning(self, question: Learning) -> Learned: ...
+    cache: int
+    activations: int
 
-    def sampling(self, question: Sampling) -> Usage:
-        """The cache and the activations, beyond what rests on the device."""
 
-    def seeing(self, question: Seeing) -> Seen: ...
+@dataclass(frozen=True)
+class VisionQuery:
+    """A query for the memory that the vision encoder needs for one image."""
+
+    tokens: int
+    backward: bool = False
+    checkpointing: bool = False
+
+
+@dataclass(frozen=True)
+class VisionMemory:
+    """The bytes that one image needs in the vision encoder, and those of its input and output."""
+
+    peak: int
+    saved_for_backward: int
+    pixels: int
+    embeddings: int
+
+
+class MemoryEstimator(Protocol):
+    """An estimator answers queries about one model, either by a dry run or by a formula."""
+
+    def learner_memory(self, query: LearnerQuery) -> LearnerMemory: ...
+
+    def sampler_memory(self, query: SamplerQuery) -> SamplerMemory: ...
+
+    def vision_memory(self, query: VisionQuery) -> VisionMemory: ...

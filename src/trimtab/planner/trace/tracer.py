@@ -1,64 +1,81 @@
-"""Runs any torch code on tensors that have no storage, and counts the bytes that they would hold."""
+"""Runs any torch code on fake tensors, which have a shape but no storage, and counts the bytes they would take."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
-from unittest.mock import patch
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from trimtab.planner.trace.fake_tensors import FakeTensors
+from trimtab.core.patching import replaced_attribute
 
-_MOST_CALLS = 300_000
-"""About half a minute. A count rather than a time, so that a busy machine makes the same plan."""
+aten = torch.ops.aten
+
+_MAX_CALLS = 300_000
+"""This is about half a minute of tracing. Calls are counted, not timed, so that a busy machine makes the same plan."""
+_MAX_REAL_ELEMENTS = 2**20
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_PLAIN_VIEWS = {
+    *(aten.detach.default, aten.t.default, aten.transpose.int, aten.view.default, aten.expand.default),
+    *(aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default),
+}
+_known_results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
 
 class MemoryTracer(TorchDispatchMode):
-    """`peaks` has, for each stretch between two calls of `mark`, the live bytes by kind at its fullest moment."""
+    """A dispatch mode that tracks the bytes of live tensors by kind, such as weights or activations.
+
+    `mark` divides a trace into segments, and `peaks` holds the live bytes at the fullest moment of each.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.live: Counter[str] = Counter()
         self.peaks: dict[Hashable, Counter[str]] = {}
-        self._fakes = FakeTensors()
+        self._fakes = _FakeOperators()
         self._storages: dict[int, tuple[str, int]] = {}
-        self._kind, self._total, self._highest = "activations", 0, 0
-        self._stretch: Hashable = None
-        self._calls = 0
+        self._kind = "activations"
+        self._segment: Hashable = None
+        self._total = self._segment_peak = self._calls = 0
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
-        # What a step reports to its caller is all zeros.
-        self._exits.enter_context(patch.object(FakeTensor, "numpy", lambda t: np.zeros(t.shape, np.float32)))
-        self._exits.enter_context(patch.object(FakeTensor, "tolist", lambda t: np.zeros(t.shape).tolist()))
+        # A step copies its metrics out of tensors, so reading a fake tensor must give zeros instead of failing.
+        self._exits.enter_context(replaced_attribute(FakeTensor, "numpy", lambda t: np.zeros(t.shape, np.float32)))
+        self._exits.enter_context(replaced_attribute(FakeTensor, "tolist", lambda t: np.zeros(t.shape).tolist()))
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)
         self._exits.close()
 
-    def fake(self, like: Tensor, kind: str = "weights") -> Tensor:
-        """A stand-in for a meta tensor, which counts from now on."""
-        tensor = self._fakes.like(like)
+    def fake(self, like: Tensor) -> Tensor:
+        """Return a fake tensor with the shape and dtype of a meta tensor, and count it among the weights."""
+        tensor = self._fakes.wrap(torch.empty(like.shape, dtype=like.dtype, device=_META))
         self._count(tensor)
-        self.label([tensor], kind)
+        self.label([tensor], "weights")
         return tensor
 
-    def mark(self, stretch: Hashable) -> None:
-        self._stretch, self._highest = stretch, self._total
-        self.peaks[stretch] = self.live.copy()
+    def mark(self, segment: Hashable) -> None:
+        """Begin a new segment. Use None for one whose peak is of no interest."""
+        self._segment, self._segment_peak = segment, self._total
+        self.peaks[segment] = self.live.copy()
 
     def label(self, tensors: Iterable[Tensor], kind: str) -> None:
+        """Count these live tensors as `kind` from now on."""
         for tensor in tensors:
-            if entry := self._storages.get(key := id(tensor.untyped_storage())):
-                self.live[entry[0]] -= entry[1]
-                self.live[kind] += entry[1]
-                self._storages[key] = kind, entry[1]
+            if (key := id(tensor.untyped_storage())) in self._storages:
+                old_kind, size = self._storages[key]
+                self.live[old_kind] -= size
+                self.live[kind] += size
+                self._storages[key] = kind, size
 
     def relabel(self, old: str, new: str) -> None:
         self._storages = {key: (new if kind == old else kind, size) for key, (kind, size) in self._storages.items()}
@@ -66,32 +83,34 @@ class MemoryTracer(TorchDispatchMode):
 
     @contextmanager
     def allocating(self, kind: str) -> Iterator[None]:
-        before, self._kind = self._kind, kind
+        """Count the tensors that are made in the block as `kind`. Any others count as activations."""
+        previous, self._kind = self._kind, kind
         try:
             yield
         finally:
-            self._kind = before
+            self._kind = previous
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "prim":
             return operator(*args, **kwargs or {})
         self._calls += 1
-        if self._calls > _MOST_CALLS:
-            raise TimeoutError(f"one step makes more than {_MOST_CALLS:,} calls")
+        if self._calls > _MAX_CALLS:
+            raise TimeoutError(f"one step makes more than {_MAX_CALLS:,} calls")
         result = self._fakes.call(operator, args, kwargs or {})
         if not (operator.is_view or operator._schema.is_mutable):
             for output in result if isinstance(result, list | tuple) else [result]:
                 if isinstance(output, Tensor):
                     self._count(output)
-        workspace = _WORKSPACES[name](*args) if (name := operator._schema.name) in _WORKSPACES else 0
-        if self._total + workspace > self._highest:
-            self._highest = self._total + workspace
-            self.peaks[self._stretch] = self.live + Counter(activations=workspace)
+        is_flash_backward = operator._schema.name == "torch_attn::_varlen_attn_backward"
+        workspace = _flash_workspace_bytes(*args) if is_flash_backward else 0
+        if self._total + workspace > self._segment_peak:
+            self._segment_peak = self._total + workspace
+            self.peaks[self._segment] = self.live + Counter(activations=workspace)
         return result
 
     def _count(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        if id(storage) not in self._storages and tensor.device.type != "meta":
+        if id(storage) not in self._storages and tensor.device != _META:
             self._storages[id(storage)] = self._kind, storage.nbytes()
             self.live[self._kind] += storage.nbytes()
             self._total += storage.nbytes()
@@ -103,10 +122,74 @@ class MemoryTracer(TorchDispatchMode):
         self._total -= size
 
 
-def _flash_workspace(_: Tensor, query: Tensor, key: Tensor, *__: Any) -> int:
-    """FlashAttention's backward pass sums the queries' gradient in float32, and gives each head its own keys'."""
+class _FakeOperators:
+    """Runs torch's operators on fake tensors.
+
+    They claim to be on the CPU, because fake CUDA tensors abort a CPU build of torch, and meta tensors overcount
+    attention. Small tensors that depend on no weight, such as token ids and positions, stay real and can be read.
+    """
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._overwritten: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def wrap(self, meta: Tensor) -> Tensor:
+        return FakeTensor(self._mode, meta, _CPU)
+
+    def call(self, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        if operator.is_view and isinstance(args[0], FakeTensor) and operator in _PLAIN_VIEWS:
+            with in_kernel_invocation_manager(self._mode):
+                return self.wrap(operator(*args, **kwargs))
+        tensors: list[Tensor] = []
+        key = operator, _signature(args, tensors), _signature(list(kwargs.items()), tensors)
+        if any(isinstance(t, FakeTensor) or t.untyped_storage() in self._overwritten for t in tensors):
+            return self._fake(operator, args, kwargs, key, tensors[0])
+        allocates_nothing = operator.is_view or operator._schema.is_mutable or kwargs.get("device") == _META
+        if allocates_nothing or _READS_VALUES & set(operator.tags):
+            return operator(*args, **kwargs)
+        fake = self._fake(operator, args, kwargs, key, None)
+        is_large = any(isinstance(t, Tensor) and t.numel() > _MAX_REAL_ELEMENTS for t in tree_leaves(fake))
+        return fake if is_large else operator(*args, **kwargs)
+
+    def _fake(self, operator: Any, args: Any, kwargs: Mapping[str, Any], key: Hashable, first: Tensor | None) -> Any:
+        """Return an operator's fake result. Its shape is memoized, since a step repeats few distinct calls."""
+        if key in _known_results:
+            shape, stride, dtype = _known_results[key]
+            return self.wrap(torch.empty_strided(shape, stride, dtype=dtype, device=_META))
+        if operator is aten._local_scalar_dense.default and args[0].is_floating_point():
+            return 1.0  # This passes the check for a finite gradient. Reading any other fake value raises.
+        if operator._schema.is_mutable and first is not None and not isinstance(first, FakeTensor):
+            self._overwritten.add(first.untyped_storage())
+        function: Callable[..., Any] = _fake_grouped_mm if operator is aten._grouped_mm.default else operator
+        with self._mode:
+            result = function(*args, **kwargs)
+        if isinstance(result, FakeTensor) and _has_own_storage(result, args) and not operator._schema.is_mutable:
+            _known_results[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _signature(values: Any, tensors: list[Tensor]) -> Any:
+    """Return all that the shape of a result can depend on, and append the tensors among the values to `tensors`."""
+    if isinstance(values, Tensor):
+        tensors.append(values)
+        return values.shape, values.stride(), values.dtype
+    if isinstance(values, list | tuple):
+        return tuple(_signature(value, tensors) for value in values)
+    return type(values), values
+
+
+def _has_own_storage(result: Tensor, args: Any) -> bool:
+    inputs = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+    return all(isinstance(t, FakeTensor) and t.untyped_storage() is not result.untyped_storage() for t in inputs)
+
+
+def _fake_grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """Return the result's shape for any dtype. torch's own rule accepts only bfloat16."""
+    groups = [len(offs)] if offs is not None and left.ndim == right.ndim else []
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+def _flash_workspace_bytes(_: Tensor, query: Tensor, key: Tensor, *__: Any) -> int:
+    """FlashAttention's backward pass sums the query gradient in float32, and expands grouped K and V gradients."""
     expanded = 2 * key.nbytes * query.shape[1] // key.shape[1] if key.shape[1] < query.shape[1] else 0
     return 4 * query.numel() + expanded
-
-
-_WORKSPACES: dict[str, Callable[..., int]] = {"torch_attn::_varlen_attn_backward": _flash_workspace}
