@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trimtab
-from benchmarks.random_models import FAST
+from benchmarks.random_models import FAST, save_tiny
 from tests.images_support import noise, saved
 from tests.model_support import make_policy
 from tests.planner.test_tracing import allocator_peak, dry_run
@@ -105,8 +105,8 @@ def test_one_question_about_different_images_is_shared_only_up_to_the_image(reci
     assert 0 < found.shared_prefix <= min(found.prompts) - found.image_tokens
 
 
-def test_a_large_image_is_traced_in_a_deep_vision_encoder(tiny):
-    folder = tiny("qwen3_vl", vision_config=FAST["qwen3_vl"]["vision_config"] | {"depth": 4})
+def test_a_large_image_is_traced_in_a_deep_vision_encoder(tmp_path):
+    folder = save_tiny(tmp_path / "deep", "qwen3_vl", vision_config=FAST["qwen3_vl"]["vision_config"] | {"depth": 4})
     memory = dry_run(folder).vision_memory(q.VisionQuery(4096))
     assert memory.peak > memory.pixels > 4 * MIB
 

@@ -160,12 +160,12 @@ def test_an_adapter_is_planned_on_its_base(recipe):
 
 def test_a_model_that_cannot_be_traced_gets_a_larger_plan_marked_rough(tiny, recipe, monkeypatch):
     exact = trimtab.plan(recipe())
-    states = Policy.states
+    run = Policy._run
 
     def reading_values(self, *arguments, **options):
-        return (found := states(self, *arguments, **options))[:, (found[0] != 0).nonzero()[:, 0]]
+        return (states := run(self, *arguments, **options))[:, (states[0] != 0).nonzero()[:, 0]]
 
-    monkeypatch.setattr(Policy, "states", reading_values)
+    monkeypatch.setattr(Policy, "_run", reading_values)
     changed = recipe(model=tiny(rms_norm_eps=2e-6))  # Not in the cache.
     plan = trimtab.plan(changed)
     assert (plan.rough, plan.fits, plan.peak_bytes % 2**28) == (True, True, 0)

@@ -47,9 +47,8 @@ def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokeniz
         stats = RowStats(dataset.prompt_lengths, *counts, shared_prefix=shared_prefix)
     else:
         samples = [dataset.train.without_pixels(number).samples[0] for number in compared]
-        shared_prefix = _shared_prefix_length(
-            [sample.ids[: sample.loss_mask.argmax()] for sample in samples], tokenizer
-        )
+        prompts = [sample.ids[: sample.loss_mask.argmax()] for sample in samples]
+        shared_prefix = _shared_prefix_length(prompts, tokenizer)
         prompt_lengths, completion_lengths = map(list, zip(*dataset.lengths, strict=True))
         stats = RowStats(prompt_lengths, *counts, completion_lengths, shared_prefix, can_split)
     if (vision := tokenizer.vision) is None:

@@ -168,10 +168,10 @@ def _describe_samplers(predictor: Predictor) -> str:
             return f"{start} The next batch is sampled while the workers learn from this one."
         return f"{start} It waits while the workers learn; algorithm.staleness=1 would overlap the two."
     copy = " and a second copy of the weights" if predictor.sampler.has_own_weights else ""
-    stale = (
-        " algorithm.staleness saves time only if sampling has its own devices." if recipe.algorithm.staleness else ""
-    )
-    return f"Sampling and learning take turns on each device, with {samplers}{copy}.{stale}"
+    sentence = f"Sampling and learning take turns on each device, with {samplers}{copy}."
+    if recipe.algorithm.staleness:
+        sentence += " algorithm.staleness saves time only if sampling has its own devices."
+    return sentence
 
 
 def _savings(predictor: Predictor, settings: ExecutionSettings, fastest: ExecutionSettings) -> Iterator[str]:

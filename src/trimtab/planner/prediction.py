@@ -93,9 +93,8 @@ class Predictor:
         batch_sizes = {self.sampler.capacity(call, settings.sampler)[0]}
         if call.max_turns:  # While episodes are still short, the cache holds all that are running.
             batch_sizes.add(min(settings.sampler.parallel_episodes, call.sequences))
-        graphs = settings.device == "cuda" and not self.models.offloaded_table_bytes(
-            self.dims, settings.learner.offload
-        )
+        is_table_offloaded = self.models.offloaded_table_bytes(self.dims, settings.learner.offload)
+        graphs = settings.device == "cuda" and not is_table_offloaded
         copy = settings.sampler.sampling_copy
         return fmean(
             self._roofline.sampling_seconds(call, size, self.stats, graphs=graphs, sampling_copy=copy)

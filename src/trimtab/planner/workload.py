@@ -147,9 +147,8 @@ def workload_for(job: Job, context: int | None) -> Workload:
         work = _supervised_workload(recipe.algorithm, rows, context or NO_LIMIT)
     evaluations = 1 + math.ceil(job.steps / (evaluation_interval(recipe) or job.steps))
     evaluated = evaluations * held_out * recipe.eval.samples
-    work = replace(
-        work, steps=job.steps, evaluated=evaluated, shared_prefix=min(rows.shared_prefix, work.typical_prompt)
-    )
+    shared_prefix = min(rows.shared_prefix, work.typical_prompt)
+    work = replace(work, steps=job.steps, evaluated=evaluated, shared_prefix=shared_prefix)
 
     images, image_tokens = rows.max_images, rows.image_tokens
     if job.episode_limits and rows.largest_image_tokens:  # Each turn may bring the largest image that still fits.

@@ -205,10 +205,8 @@ class MemoryModel:
             node |= overheads.of_tools(job.episode_limits, episodes, are_running=phase in calls)
         if work.max_images:
             image = self._models.policy.vision_memory(VisionQuery(work.image_tokens))
-            # Tools can return any number of different images.
-            images = (
-                NO_LIMIT if job.episode_limits else (job.row_stats.train + job.row_stats.held_out) * work.max_images
-            )
+            rows = job.row_stats.train + job.row_stats.held_out
+            images = NO_LIMIT if job.episode_limits else rows * work.max_images  # Tools can return any number.
             caches = (model.stats.image_cache_bytes for model in self._models.by_role.values())
             cached = sum(min(limit, images * image.embeddings) for limit in caches)
             node["a picture's pixels"] = self._budget.per_node * _PIXEL_COPIES * image.pixels
