@@ -37,11 +37,11 @@ def make_policy(folder, longest=256, trained=True, **tuning):
 
 
 def make_learner(
-    policy, budget=4096, checkpointing=False, offload=(), make_store=make_host_store, duties=None, **optimizer
+    policy, budget=4096, checkpointing=False, offload=(), make_store=make_host_store, config=None, **optimizer
 ):
     settings = LearnerSettings(micro_batch_tokens=budget, checkpointing=checkpointing, offload=offload)
     schedule = LRSchedule(OptimizerConfig(**{"lr": 1e-2} | optimizer))
-    return LocalLearner(policy, schedule, settings, duties or LearnerConfig(keep_reference=True), make_store)
+    return LocalLearner(policy, schedule, settings, config or LearnerConfig(keep_reference=True), make_store)
 
 
 def make_sampler(policy, rows=64, budget=4096, end_ids=(2,), decode=str, graphs=False, cache=None, copy=True):

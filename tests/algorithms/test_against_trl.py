@@ -27,12 +27,12 @@ QUIET = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "none
 TEXTS = [("What is it? ", "A thing.", "No"), ("Why? ", "So", "Not at all, sir"), ("And then ", "nothing", "all of it")]
 
 
-def both_sides(tiny, texts, **duties):
+def both_sides(tiny, texts, **config):
     """Our learner, and what a trainer needs. The policy is one update away from its reference."""
     folder = tiny(attention_dropout=0.0)
     policy = make_policy(folder)
     stock = stock_twin(folder, policy)
-    learner = make_learner(policy, 30, duties=LearnerConfig(keep_reference=True, **duties), lr=3e-3, max_grad_norm=0)
+    learner = make_learner(policy, 30, config=LearnerConfig(keep_reference=True, **config), lr=3e-3, max_grad_norm=0)
     return learner, {
         "model": stock,
         "processing_class": tiny_tokenizer(),

@@ -20,7 +20,7 @@ def test_a_token_is_pushed_by_how_much_likelier_the_teacher_finds_it(tiny, famil
     )
     for record in records:
         record["advantage"] = record["reference"] - record["old"]
-    learner = make_learner(policy, budget, duties=LearnerConfig(temperature=0.7), max_grad_norm=0)
+    learner = make_learner(policy, budget, config=LearnerConfig(temperature=0.7), max_grad_norm=0)
     teacher = LocalTeacher(other, LearnerSettings(micro_batch_tokens=budget, offload=offload), temperature=0.7)
     updates, unscored = recorded(learner), make_batch(stock, [[None] * 4] * 3, temperature=0.7, noise=0)
     algorithm = Distillation(AlgorithmConfig(name="distill", teacher="some/teacher"), LIMIT)

@@ -49,11 +49,11 @@ def add_advantages(records, s):
     return records
 
 
-def prepared(folder, budget=50, **duties):
+def prepared(folder, budget=50, **config):
     policy = make_policy(folder)
     stock, start = stock_twin(folder, policy), stock_twin(folder, policy)
-    duties = LearnerConfig(temperature=0.7, keep_reference=True, **duties)
-    learner = leave_the_start(make_learner(policy, budget, duties=duties, lr=3e-3, max_grad_norm=0))
+    config = LearnerConfig(temperature=0.7, keep_reference=True, **config)
+    learner = leave_the_start(make_learner(policy, budget, config=config, lr=3e-3, max_grad_norm=0))
     set_weights(stock, learner.weights())
     batch = make_batch(stock, temperature=0.7)
     return learner, stock, batch, records_of(batch, stock, start, 0.7)

@@ -67,7 +67,7 @@ def test_sft_packs_its_rows_into_one_without_padding(tiny):
 def test_dpo_equals_its_formula(tiny, family, budget):
     policy, (samples, batch) = make_policy(tiny(family)), pairs()
     stock, start = (stock_twin(tiny(family), policy) for _ in range(2))
-    learner = leave_the_start(make_learner(policy, budget, duties=PAIRS, max_grad_norm=0))
+    learner = leave_the_start(make_learner(policy, budget, config=PAIRS, max_grad_norm=0))
     set_weights(stock, learner.weights())
     updates = recorded(learner)
     metrics = Dpo(AlgorithmConfig(name="dpo", beta=0.3)).update(batch, Learners(learner)).metrics
@@ -83,7 +83,7 @@ def test_dpo_equals_its_formula(tiny, family, budget):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_from_a_trained_adapter_dpo_starts_at_ln_2_with_no_margin(tiny, dtype):
-    learner = make_learner(make_policy(tiny(), dtype=dtype), 50, duties=PAIRS)
+    learner = make_learner(make_policy(tiny(), dtype=dtype), 50, config=PAIRS)
     first, second = (Dpo(AlgorithmConfig(name="dpo")).update(pairs()[1], Learners(learner)).metrics for _ in range(2))
     assert (first["loss"], first["margin"], first["accuracy"]) == (pytest.approx(math.log(2)), 0, 0)
     assert second["loss"] < 0.6
@@ -93,6 +93,6 @@ def test_however_small_the_micro_batch_a_pair_computes_its_prompt_once(tiny):
     policy, samples = make_policy(tiny()), group_samples(prompts=(14,), completions=(12, 5))
     shapes = tokens_seen(policy)
     Dpo(AlgorithmConfig(name="dpo")).update(
-        Batch([Group((), samples)], {}), Learners(make_learner(policy, 1, duties=PAIRS))
+        Batch([Group((), samples)], {}), Learners(make_learner(policy, 1, config=PAIRS))
     )
     assert shapes == [(1, 18 + 11 + 4)] * 2  # For the reference, and for the policy.

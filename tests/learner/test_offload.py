@@ -20,8 +20,8 @@ def trained(folder, tuning, options, offload=(), make_store=None):
         return lambda tensor: moved.append(tensor.nbytes) or store(tensor)
 
     for resumed in (False, True):
-        policy, duties = make_policy(folder, **tuning), LearnerConfig(keep_reference=True)
-        learner = make_learner(policy, 25, offload=offload, make_store=make_counting_store, duties=duties, **options)
+        policy, config = make_policy(folder, **tuning), LearnerConfig(keep_reference=True)
+        learner = make_learner(policy, 25, offload=offload, make_store=make_counting_store, config=config, **options)
         if resumed:
             learner.load(Path())
         learner.step(samples, lambda logprobs, _: (-logprobs.sum() / 60, {}))

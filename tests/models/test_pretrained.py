@@ -22,7 +22,7 @@ from trimtab.models.pretrained import load_pretrained
 
 def load(folder, dtype=torch.float32, trust_remote_code=False):
     files = locate_model(str(folder), None)
-    return load_pretrained(files, dtype=dtype, device="cpu", in_four_bits=False, trust_remote_code=trust_remote_code)
+    return load_pretrained(files, dtype=dtype, device="cpu", load_in_4bit=False, trust_remote_code=trust_remote_code)
 
 
 def with_settings(source, folder, name="config.json", **settings):

@@ -83,7 +83,7 @@ def test_the_planners_skeleton_has_the_tensors_that_loading_gives(tiny, family):
 def test_quantizing_in_memory_gives_the_layers_that_loading_gives(tiny, family, dtype):
     files = locate_model(str(wide(tiny, family)), None)
     loaded, converted = (
-        load_pretrained(files, dtype=dtype, device="cpu", in_four_bits=in_four_bits, trust_remote_code=False)
+        load_pretrained(files, dtype=dtype, device="cpu", load_in_4bit=in_four_bits, trust_remote_code=False)
         for in_four_bits in (True, False)
     )
     quantize_in_place(converted, dtype)

@@ -45,7 +45,7 @@ def test_a_trace_of_a_few_layers_gives_the_real_allocators_peak(tiny, family, me
     )
     policy = make_policy(folder, method=method)
     learner = make_learner(
-        policy, 220 if policy.capabilities.prefix_tree else 300, checkpointing, duties=LearnerConfig()
+        policy, 220 if policy.capabilities.prefix_tree else 300, checkpointing, config=LearnerConfig()
     )
     prompts = np.random.default_rng(0).integers(3, 260, (2, 40))
     rows = [np.concatenate([prompt, np.full(60, member)]) for prompt in prompts for member in range(3)]

@@ -74,5 +74,5 @@ def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, 
     predictor = Predictor.of(job).on(settings.dims)
     memory = predictor.models.memory(predictor.work, settings)
     counted = max(sum(memory.learn.values()), sum(memory.optimizer.values())) - sum(memory.resting.values())
-    measured = max(pool.run(settings, growth_in_a_step, Job(folder, {"method": method}, duties=LearnerConfig())))
+    measured = max(pool.run(settings, growth_in_a_step, Job(folder, {"method": method}, config=LearnerConfig())))
     assert 0.95 < counted / measured < 1.15  # FSDP2's buffers are added to the fullest moment, wherever that is.

@@ -89,7 +89,7 @@ def test_opening_words_are_continued_and_not_learned(under, name, row_format):
     tokenizer, prompt = under(name), [Q, message("assistant", "It is:")]
     whole, learned = rendered(tokenizer, {"prompt": prompt} | ENDINGS[row_format], row_format)
     assert whole[0].startswith(stock(tokenizer, prompt, continue_final_message=True) + learned[0])
-    assert learned[0] == ("" if row_format == "rl" else "A" + tokenizer.decode([tokenizer.end_of_answer()]))
+    assert learned[0] == ("" if row_format == "rl" else "A" + tokenizer.decode([tokenizer.end_of_turn()]))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
@@ -178,7 +178,7 @@ def test_a_special_think_token_is_one_token_in_an_answer_and_visible_to_a_reward
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma3", "glm4moe", "deepseek_r1_distill", "mistral"])
 def test_text_in_the_chat_format_gets_the_models_own_tokens_once(under, name):
     tokenizer = under(name)
-    prompt, end = stock(tokenizer, [Q], add_generation_prompt=True), tokenizer.decode([tokenizer.end_of_answer()])
+    prompt, end = stock(tokenizer, [Q], add_generation_prompt=True), tokenizer.decode([tokenizer.end_of_turn()])
     ids = functools.partial(tokenizer.hf_tokenizer.encode, add_special_tokens=False)
     assert tokenizer.encode_task(build(tokenizer, [{"prompt": prompt}], "rl").train[0]).tolist() == ids(prompt)
     rows = [{"text": f"{prompt}A{end}"}, *({"prompt": prompt, "completion": text} for text in ("A", f"A{end}\n"))]

@@ -267,7 +267,7 @@ def export_command(
     step
         The step of a kept checkpoint, or best. The default is the last step.
     dtype
-        The dtype of merged weights. The default is the one used in training.
+        The dtype of merged weights. The default is the narrowest that keeps 90% of the update.
     machine
         Lay out a job for another machine, such as 8xh100. It is named as for trimtab plan.
     force

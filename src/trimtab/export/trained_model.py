@@ -126,7 +126,7 @@ class TrainedModel:
             files,
             dtype=getattr(torch, self.tuning.dtype),
             device=device,
-            in_four_bits=in_four_bits,
+            load_in_4bit=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
         )
         resize_vocabulary(model, self.spec.text_config.vocab_size)

@@ -8,7 +8,7 @@ To add a model family to the fast path:
    the model is built like Llama. Read the other fields to see where yours differs.
 2. Add a tiny configuration to `FAST` in `benchmarks/random_models.py`, with whatever sets the family apart turned on.
    trimtab's attention function is given no mask, so a sliding window that exists only in the mask would be ignored
-   silently. Make the window shorter than the tests' sequences. A family that takes images also goes in `SEEING`.
+   silently. Make the window shorter than the tests' sequences. A family that takes images also goes in `VISION`.
 3. Run `pytest tests/models tests/sampler tests/cpu_kernels tests/parallel tests/selfcheck -k <model_type>`, which
    compares it with the stock model.
 

@@ -85,7 +85,7 @@ def _load_base(files: ModelFiles, spec: ModelSpec, tuning: TuningConfig, device:
         files.root,
         dtype=getattr(torch, tuning.dtype),
         device=device,
-        in_four_bits=tuning.method == "qlora",
+        load_in_4bit=tuning.method == "qlora",
         trust_remote_code=spec.trust_remote_code,
         attn_implementation=spec.attn_implementation,
     )

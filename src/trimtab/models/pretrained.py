@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import core_model_loading, modeling_utils
 
 from trimtab.core.errors import InputError, is_out_of_memory
+from trimtab.core.patching import replaced_attribute
 from trimtab.hardware.memory import trim_heap
 from trimtab.models import quantization
 from trimtab.models.adapter_embeddings import adapter_vocab_size, embedding_keys, resize_vocabulary
@@ -32,10 +33,10 @@ _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.floa
 
 
 def load_pretrained(
-    files: ModelFiles, *, dtype: torch.dtype, device: str, in_four_bits: bool, trust_remote_code: bool, **options: Any
+    files: ModelFiles, *, dtype: torch.dtype, device: str, load_in_4bit: bool, trust_remote_code: bool, **options: Any
 ) -> Any:
     """Load a base model whose weights have been fetched. `options` go to `from_pretrained`."""
-    if in_four_bits:
+    if load_in_4bit:
         options["quantization_config"] = quantization.nf4_config(dtype)
     with explain_load_errors(files), _reading_one_weight_at_a_time():
         config = read_config(files, trust_remote_code)
@@ -57,7 +58,7 @@ def load_pretrained(
         raise InputError(problem, key="model", remedy="Name a complete causal language model.")
     # A trusted folder's custom_generate/generate.py replaces `generate`, and the sampler relies on the stock one.
     vars(model).pop("generate", None)
-    if in_four_bits:
+    if load_in_4bit:
         quantization.replace_bitsandbytes_layers(model, dtype)
     elif getattr(model, "is_loaded_in_4bit", False):
         quantization.disable_repacking(model)
@@ -115,21 +116,6 @@ def read_adapter_config(folder: Path) -> Any:
     return config
 
 
-@contextmanager
-def temporary_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a module, a class or an instance for the duration of the block."""
-    was_set = name in vars(owner)
-    previous = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if was_set:
-            setattr(owner, name, previous)
-        else:
-            delattr(owner, name)
-
-
 def _adapter_mismatch(files: ModelFiles, detail: str) -> InputError:
     return InputError(
         f"the weights of the adapter {files.name} do not match its adapter_config.json and its base, "
@@ -144,9 +130,9 @@ def _reading_one_weight_at_a_time() -> Iterator[None]:
     """Limit the memory that `from_pretrained` needs beyond the weights. It has no arguments for these changes."""
     with ExitStack() as changes:
         # The warm-up reserves one block of the whole model's size, even for a rank that keeps only a shard.
-        changes.enter_context(temporary_attribute(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None))
-        changes.enter_context(temporary_attribute(modeling_utils, "safe_open", _WeightFile))
-        changes.enter_context(temporary_attribute(core_model_loading, "_materialize_copy", _read_weight))
+        changes.enter_context(replaced_attribute(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None))
+        changes.enter_context(replaced_attribute(modeling_utils, "safe_open", _WeightFile))
+        changes.enter_context(replaced_attribute(core_model_loading, "_materialize_copy", _read_weight))
         # Its loader threads would read ahead without a limit.
         if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"

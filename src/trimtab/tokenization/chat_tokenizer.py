@@ -290,7 +290,7 @@ class ChatTokenizer:
             raise InputError("it has no token that ends a text.", key="model", remedy=remedy)
         return min(self.end_ids) if eos is None else eos
 
-    def end_of_answer(self) -> int:
+    def end_of_turn(self) -> int:
         """Return the token that ends an assistant's turn in the chat format."""
         return self._end_of_turn_ids[0] if self._end_of_turn_ids else self.end_of_text()
 

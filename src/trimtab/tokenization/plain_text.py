@@ -38,7 +38,7 @@ class PlainTextTokenizer:
         tokenizer = self._tokenizer
         parts: Iterable[list[int]]
         if tokenizer.is_formatted(text):
-            end = [] if self._has_ended(text) else [[tokenizer.end_of_answer()]]
+            end = [] if self._has_ended(text) else [[tokenizer.end_of_turn()]]
             parts = chain(map(tokenizer.encode_formatted, _split_blocks(tokenizer.markup.with_bos(text))), end)
         else:
             first, *later = _split_blocks(text)
@@ -70,7 +70,7 @@ class PlainTextTokenizer:
         if self._has_ended(completion):
             completion = completion.rstrip()
         else:
-            completion += tokenizer.decode([tokenizer.end_of_answer()])
+            completion += tokenizer.decode([tokenizer.end_of_turn()])
         joined = tokenizer.encode_formatted(tokenizer.markup.as_prompt(prompt) + completion)
         if joined[: len(prompt_ids)] == prompt_ids:
             return prompt_ids, joined[len(prompt_ids) :]
