@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from trimtab.core.runtime import cache_folder
 from trimtab.cpu_kernels.build import library_path
 
+_PACKAGE = Path(__file__).parents[1]
 _Result = TypeVar("_Result")
 _validator_for = cache(TypeAdapter)
 
@@ -42,7 +43,7 @@ def write_cache_file(path: Path, value: object) -> None:
 
 def versioned_folder() -> Path:
     """Return the cache folder for this source code and these versions of torch, transformers and peft."""
-    return cache_folder() / f"{_code_digest()}-{'compiled' if library_path() else 'stock'}"
+    return cache_folder() / f"{_code_digest(_PACKAGE)}-{'compiled' if library_path() else 'stock'}"
 
 
 def digest(*values: object) -> str:
@@ -50,7 +51,7 @@ def digest(*values: object) -> str:
 
 
 @cache
-def _code_digest() -> str:
-    """Hash the whole trimtab package, since a change anywhere in it can change a trace."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+def _code_digest(package: Path) -> str:
+    """Hash all the Python and C sources, since a change to any can change a trace or the self-check's verdict."""
+    sources = [path.read_bytes() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".c", ".h")]
     return digest(hashlib.sha256(b"".join(sources)).digest(), *map(version, ("torch", "transformers", "peft")))[:12]
