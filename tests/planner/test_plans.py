@@ -141,6 +141,17 @@ def test_a_cache_file_of_the_wrong_shape_is_computed_again(monkeypatch, tmp_path
     assert disk_cache.disk_cached("key", SamplerMemory, lambda: SamplerMemory(3, 4)) == SamplerMemory(3, 4)
 
 
+@pytest.mark.parametrize("source", ["loading.py", "cpu_kernels/matmul.c", "cpu_kernels/vectors.h"])
+def test_a_change_to_any_source_file_leads_to_another_cache_folder(monkeypatch, tmp_path, source):
+    folders = []
+    for name, content in (("old", "1"), ("same", "1"), ("changed", "2")):
+        (tmp_path / name / "cpu_kernels").mkdir(parents=True)
+        (tmp_path / name / source).write_text(content)
+        monkeypatch.setattr(disk_cache, "_PACKAGE", tmp_path / name)
+        folders.append(disk_cache.versioned_folder())
+    assert folders[0] == folders[1] != folders[2]
+
+
 def test_a_plan_is_the_same_after_every_cache_file_was_emptied(recipe, monkeypatch, tmp_path):
     monkeypatch.setattr(disk_cache, "versioned_folder", lambda: tmp_path / "cache")
     plan = trimtab.plan(recipe(), "cpu-16gb")
@@ -156,6 +167,15 @@ def test_an_adapter_is_planned_on_its_base(recipe):
         direct.parameters,
         direct.phases["learn"]["gradients"],
     )
+
+
+def test_an_adapter_that_replicates_layers_is_refused(recipe, tmp_path):
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj"]}
+    config |= {"base_model_name_or_path": str(recipe()["model"]), "layer_replication": [[0, 2], [1, 2]]}
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(trimtab.InputError, match=r"adds layers to its base \(layer_replication\).*Merge it"):
+        trimtab.plan(recipe(model=str(tmp_path / "adapter")))
 
 
 def test_a_model_that_cannot_be_traced_gets_a_larger_plan_marked_rough(tiny, recipe, monkeypatch):

@@ -101,6 +101,9 @@ def locate_model(
         config = read_json(config_path)
         if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
             raise _model_error(f"{name} is not a LoRA adapter that names its base model.", "Merge it into its base.")
+        if config.get("layer_replication"):
+            problem = f"the adapter {name} adds layers to its base (layer_replication), which trimtab does not support."
+            raise _model_error(problem, "Merge it into its base with peft, and name the result.")
         try:
             base_name = resolve_path_or_hub_id(config["base_model_name_or_path"])
             commit = None if Path(base_name).is_absolute() else base_revision or config.get("revision")
