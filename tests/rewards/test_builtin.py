@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import latex2sympy2_extended
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from benchmarks.math_reward import FOLDER, errors, read_pairs
 from trimtab import Recipe
 from trimtab.data.index import RowIndex
+from trimtab.rewards import math_equivalence
 from trimtab.rewards.builtin import contains, exact, length, regex, valid_json
 from trimtab.rewards.math_answer import math_answer
 
@@ -83,6 +85,38 @@ def test_math_accepts_no_wrong_answer_and_rejects_at_most_one_right_answer_in_a_
 @pytest.mark.parametrize("text", ["0." + "12" * 4000, "(" * 3000 + "7" + ")" * 3000, "answer " + "* " * 8000], ids=len)
 def test_a_model_that_repeats_itself_is_simply_wrong(text):
     assert math_answer(text, "7") == 0
+
+
+@pytest.mark.parametrize("answer", ["15", "x + 1", "x < 3", "(1, 2)"])
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "A friendly mix of filled out fun! Here's the step-by-step",
+        "Here's-the-step-by-step!",
+        "OK so it is up to us",
+        "LET'S GO!",
+        "The answer is somewhere in the text above",
+        r"\boxed{\text{I can't tell from what's given!}}",
+        "The total is $price * count + what's left$.",
+        "x = what's left > what's spent",
+        "Я не знаю ответа",
+    ],
+)
+def test_prose_never_reaches_the_algebra_parser(prose, answer, monkeypatch):
+    parsed, parse = [], latex2sympy2_extended.latex2sympy
+    monkeypatch.setattr(latex2sympy2_extended, "latex2sympy", lambda text, **k: parsed.append(text) or parse(text, **k))
+    math_equivalence._expression.cache_clear()
+    math_equivalence._number.cache_clear()
+    assert math_answer(prose, answer) == 0
+    assert set(parsed) <= {answer}
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer"),
+    [("2xyz", "2zyx"), ("xye^x", "e^x yx"), ("2xy zw", "2wxyz"), ("2ace + 1", "1 + 2ace"), ("2v_{max}", "v_{max} 2")],
+)
+def test_a_product_of_letters_is_not_prose(completion, answer):
+    assert math_answer(rf"\boxed{{{completion}}}", answer) == 1
 
 
 def test_a_list_of_answers_is_needed_whole_by_math():

@@ -47,6 +47,7 @@ _UNIT = re.compile(
 _CHANGES_THE_VALUE = re.compile(rf"\b(?:{FUNCTIONS}|{CHANGES_THE_NUMBER}|dozen|not|wrong|incorrect|infinity)\b")
 _CHOICE_WITH_VALUE = re.compile(r"\( ?([A-E]) ?\)(?!.*\b[A-E]\b).+")
 _RELATION = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])|\\[lg]t\b")
+_COMMAND_OR_SUBSCRIPT = re.compile(r"\\(?:begin|end)\{\w+\*?\}|\\[a-zA-Z]+|_\{[^{}]*\}")
 
 
 @dataclass(frozen=True)
@@ -303,12 +304,23 @@ def _is_product(letters: str) -> bool:
     return list(letters) == sorted(letters)
 
 
+def _has_words(formula: str) -> bool:
+    """Whether a text has words, and not only variables, products such as `2xy`, and LaTeX's commands."""
+    bare = _COMMAND_OR_SUBSCRIPT.sub("_", formula)
+    if re.search(r"(?:[^\W\d_]{2,} ){2}[^\W\d_]{2}|[^\W\d_]{8}", bare):  # Three runs of letters, or a long one.
+        return True
+    runs = re.findall(r"[a-zA-Z]{3,}+(?![(^_])", bare)
+    return any(re.search("[aeiou]", run[1:].lower()) and not _is_product(run) for run in runs)
+
+
 @lru_cache(maxsize=1024)
 def _expression(formula: str) -> Any:
     """Parse all of a formula, with its decimals as exact fractions. Return None if that cannot be done."""
     import sympy
     from latex2sympy2_extended import latex2sympy
 
+    if _has_words(formula):  # The parser would take seconds to read each letter as a variable.
+        return None
     if re.search(r"\d +\d", formula):  # The parser would add or multiply them.
         return None
     exact = re.sub(r"(\d*)\.(\d+)", lambda d: rf"(\frac{{{int(d[1] + d[2])}}}{{{10 ** len(d[2])}}})", formula)
