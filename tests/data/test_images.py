@@ -104,6 +104,31 @@ def test_an_image_in_the_history_or_the_system_column_is_loaded_or_refused(colum
         of_rows({"prompt": "R", column: user(SLOT, "Q")})
 
 
+def showing(role, path=None):
+    return [{"role": role, "content": [SLOT | {"image": path} if path else SLOT]}]
+
+
+SHOWS_B = {"prompt": showing("user", "b.pbm")}
+ANSWER, PAIR, BOTH = {"completion": "A"}, {"chosen": "A", "rejected": "B"}, {"images": ["a.pbm", "b.pbm"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "stored"),
+    [
+        (SHOWS_B | ANSWER | {"system": showing("user", "a.pbm")}, "504222e52e28e02f"),
+        (SHOWS_B | ANSWER | {"system": showing("system", "a.pbm")}, "3f01a1929b69377b"),
+        (SHOWS_B | ANSWER | {"history": showing("user", "a.pbm")}, "4c45dd30f05d84ad"),
+        ({"system": showing("user"), "prompt": showing("user")} | ANSWER | BOTH, "ffde1eb34bbbf190"),
+        ({"system": "<image>", "prompt": "<image>"} | ANSWER | BOTH, "17f6f8029b548989"),
+        ({"system": showing("user", "a.pbm")} | SHOWS_B | PAIR, "54787dca78e0e012"),
+    ],
+)
+def test_rows_with_images_in_their_context_keep_the_fingerprint_that_the_first_release_stored(row, stored):
+    Path("a.pbm").write_bytes(b"P1 1 1 0\n")
+    Path("b.pbm").write_bytes(b"P1 1 1 1\n")
+    assert index([row], "dpo" if "chosen" in row else "sft", reader_version=1).fingerprint == stored
+
+
 def test_an_environments_messages_are_read_alike():
     given = [{"role": "tool", "content": [SLOT | {"image": "set/pics/a.png"}, {"type": "text", "text": "Q"}]}]
     assert read_content(given, "reply") == [asking("Q", A) | {"role": "tool"}]

@@ -10,7 +10,15 @@ from trimtab.core.records import Message, Prompt, Row
 from trimtab.data.columns import IMAGE_NAMES, ColumnMap, is_chat_column
 from trimtab.data.errors import RowError, or_ignore
 from trimtab.data.images import ImageLoader
-from trimtab.data.message_formats import ParseOptions, drop_reasoning, is_blank, is_empty, read_flag, read_tools
+from trimtab.data.message_formats import (
+    ParseOptions,
+    drop_reasoning,
+    is_blank,
+    is_empty,
+    read_flag,
+    read_messages,
+    read_tools,
+)
 from trimtab.data.messages import as_messages, attach_images, text_or_messages
 from trimtab.data.unmapped_columns import appears_in
 
@@ -98,19 +106,23 @@ class Cells:
             value = drop_reasoning(value)
         return text_or_messages(value, label, self.options, is_chat=is_chat)
 
-    def with_context(self, messages: list[Message]) -> list[Message]:
+    def with_context(self, messages: list[Message], *, load_images: bool = True) -> list[Message]:
         """Put the row's system prompt and history before the messages. Returns the same list if it has neither."""
+
+        def loaded(context: list[Message]) -> list[Message]:
+            return attach_images(context, [], self.image_loader) if load_images else context
+
         if not is_empty(self.values.get("history")) and (history := self._history()):
             start = 1 if messages[0]["role"] == "system" else 0
-            messages = messages[:start] + attach_images(history, [], self.image_loader) + messages[start:]
+            messages = messages[:start] + loaded(history) + messages[start:]
         if is_empty(system := self.values.get("system")) or "system_messages" in self.options.ignored:
             return messages
-        if isinstance(system, list | tuple):  # Without a user message, the list would count as an empty conversation.
-            system = [*system, {"role": "user", "content": "."}]
-        parsed = text_or_messages(system, "system prompt", self.options)
-        system_messages = parsed[:-1] if isinstance(parsed, list) else as_messages(parsed or "", "system")
+        if isinstance(system, list | tuple) and self.options.is_strict:
+            system_messages = read_messages(system, "system prompt", self.options)
+        else:  # Version 1 takes a list of only system messages for an empty conversation.
+            system_messages = as_messages(text_or_messages(system, "system prompt", self.options) or [], "system")
         if messages[0]["role"] != "system":
-            return attach_images(system_messages, [], self.image_loader) + messages
+            return loaded(system_messages) + messages
         if self.options.is_strict and not appears_in([m["content"] for m in system_messages], messages[:1]):
             column = self.columns["system"]
             problem = f'the row has a system message, and another in the column "{column}".'

@@ -168,7 +168,10 @@ def _conversation(cells: Cells, prompt: Prompt, answer: Prompt) -> Conversation:
     if not is_blank(reasoning := cells.get("reasoning")) and "reasoning" not in cells.options.ignored:
         after = [*after[:-1], _with_reasoning(after[-1], str(reasoning), cells.columns["reasoning"])]
     own_messages, images = before + after, cells.images()
-    messages = cells.with_context(attach_images(own_messages, images, cells.image_loader))
+    if cells.options.is_strict:
+        messages = cells.with_context(attach_images(own_messages, images, cells.image_loader))
+    else:  # A stored run's fingerprint has the system column's images first, and its image column may supply them.
+        messages = attach_images(cells.with_context(own_messages, load_images=False), images, cells.image_loader)
 
     answer_start = len(messages) - len(after)
     candidates = list(range(answer_start, len(messages)))
