@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from rich.console import Console
 from tests.runs_support import checkpoints, summary
 from trimtab.cli import main
 from trimtab.cli.display import LiveView, sparkline
+from trimtab.commands.check_rollouts import showing_priority
 from trimtab.core.progress import StepView
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
@@ -65,6 +67,14 @@ def test_off_a_terminal_train_prints_plain_lines_and_code_that_loads_the_result(
     names = {}
     exec("\n".join(line.strip() for line in output.partition("Load the result:")[2].splitlines()), names)
     assert any("lora_B" in name and weight.any() for name, weight in names["model"].named_parameters())
+
+
+def test_among_episodes_of_equal_reward_check_shows_one_with_a_single_sequence():
+    def episode(reward, sequences, calls):
+        return SimpleNamespace(reward=reward, sequences=[None] * sequences, tool_calls=[None] * calls)
+
+    best_first = [episode(2, 3, 0), episode(1, 1, 2), episode(1, 1, 1), episode(1, 2, 5), episode(None, 1, 9)]
+    assert sorted(best_first, key=showing_priority) == best_first[::-1]
 
 
 def test_check_shows_the_row_and_the_verdict_and_writes_nothing(job, capsys, monkeypatch):

@@ -341,6 +341,23 @@ def test_a_run_folders_code_runs_only_if_its_recipe_is_named(tiny):
     assert Path("ran").exists()
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": "org/${PRIVATE}"},
+        {"data": {"train": "${PRIVATE}"}},
+        {"reward": {"use": "regex", "args": {"pattern": "${PRIVATE}"}}},
+    ],
+)
+def test_a_run_folder_reads_no_variable(tiny, monkeypatch, changes):
+    monkeypatch.setenv("PRIVATE", "abc")  # It is too short to be hidden in an error.
+    monkeypatch.setattr("trimtab.commands.export_job._resolve", lambda *_, **__: pytest.fail("It was not refused."))
+    Path("theirs").mkdir()
+    Path("theirs/recipe.yaml").write_text(json.dumps(small_recipe(tiny(), reward="exact") | changes))
+    with pytest.raises(InputError, match=r"\$\{PRIVATE\} in .* came with the run folder"):
+        run_export("theirs", to="trl", out="job")
+
+
 def test_an_adapter_is_only_trained_on_where_it_would_also_be_the_reference(tiny):
     Path("adapter").mkdir()
     settings = {"peft_type": "LORA", "base_model_name_or_path": str(tiny()), "r": 4, "lora_alpha": 8}

@@ -183,3 +183,16 @@ def test_the_reference_page_matches_the_schema():
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("examples/*.yaml")))
 def test_the_examples_are_valid(path):
     assert Path(Recipe.load(path).run.dir).name == path.stem
+
+
+@pytest.mark.slow
+def test_mypy_accepts_a_recipe_that_is_built_from_dicts(monkeypatch):
+    mypy = pytest.importorskip("mypy.api")
+    monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[2] / "src"))
+    Path("mypy.ini").write_text(  # Following the other imports would take a minute, because they lead to torch.
+        "[mypy]\nfollow_imports = skip\n[mypy-trimtab,trimtab.recipe.*,pydantic.*]\nfollow_imports = silent\n"
+    )
+    code = "import trimtab\nreveal_type(trimtab.Recipe(model='a', data={'train': 'b'}, reward='exact').run.seed)"
+    report, _, status = mypy.run(["-c", code])
+    assert status == 0, report
+    assert 'int"' in report

@@ -95,3 +95,9 @@ def test_code_is_found_in_a_tree_that_is_not_a_valid_recipe():
 def test_a_ray_cluster_any_function_name_and_a_variable_in_a_key_are_found(sections, named):
     Recipe(**MINIMAL | sections)
     assert code_and_servers(MINIMAL | sections) == [named]
+
+
+@pytest.mark.parametrize("reward", ["judge", ["exact", "judge"], {"use": "judge", "args": {"base_url": "HTTP://host"}}])
+def test_the_studio_asks_about_every_judge_as_the_commands_do(reward):
+    assert "The judge" in consent_for(reward=reward)[0]
+    assert code_and_servers(MINIMAL | {"reward": reward}) == ["the judge reward"]

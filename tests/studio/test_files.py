@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,18 @@ def test_an_error_from_planning_reaches_the_form_with_its_key():
     (mistake,) = draft.plan_mistakes
     assert (mistake.path, "absent.py" in mistake.problem) == (("reward",), True)
     assert mistake.remedy == "A path in a recipe is relative to the recipe."
+
+
+def test_a_start_that_crashes_shows_its_exit_status_and_its_output(monkeypatch):
+    monkeypatch.setattr("trimtab.studio.launcher._TRIMTAB", [sys.executable, "-S", "-c", "raise KeyError('lost')"])
+    runs = RunIndex("runs")
+    runs.launcher.train("a", Path("a.yaml"), runs.folder("a"))
+    while runs.launcher.holder("a"):
+        time.sleep(0.01)
+    overview = runs.overview("a")
+    assert overview.state == "failed"
+    assert overview.problem.startswith("The process exited with status 1.")
+    assert overview.problem.endswith("KeyError: 'lost'")
 
 
 def test_bad_arguments_are_refused_by_name(capsys):

@@ -12,7 +12,7 @@ from rich.text import Text
 from trimtab.commands.init import PresetOffer, RecipeBuilder
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural, printable
-from trimtab.planner.explain import describe_shortfall
+from trimtab.planner.explain import describe_shortfall, describe_ways_to_fit
 
 GOAL_DESCRIPTIONS = {
     "math": "Reach the row's answer, a number or a formula",
@@ -94,14 +94,13 @@ def show_next_steps(console: Console, builder: RecipeBuilder, offer: PresetOffer
 def describe_no_fit(smallest: PresetOffer, plan: Plan, *, is_only_preset: bool) -> str:
     """Explain that no preset fits. With `is_only_preset`, the user asked for this one, so no other was tried."""
     verdict = f"The {smallest.name} preset does not fit" if is_only_preset else "No preset fits"
-    shortfall, *advice = describe_shortfall(plan)
     lines = [
         f"{verdict} on {_device(plan)}. Nothing was written.",
         f"LoRA and QLoRA were tried, down to {smallest.fitted.size.tokens:,} tokens. With LoRA at that length:",
-        shortfall,
+        describe_shortfall(plan),
     ]
     if not plan.suggestions:
-        return "\n".join(lines + advice)
+        return "\n".join(lines + describe_ways_to_fit(plan))
     lines.append("A recipe of that length would fit with any one of these lines as overrides:")
     return "\n".join(lines + [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions])
 

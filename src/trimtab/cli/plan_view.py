@@ -11,7 +11,7 @@ from rich.text import Text
 from trimtab.core.plan import Plan, bytes_by_part
 from trimtab.core.settings import BATCH_KEYS, ParallelDims
 from trimtab.core.text import format_bytes, format_count, format_seconds, printable
-from trimtab.planner.explain import describe_devices, describe_shortfall
+from trimtab.planner.explain import describe_devices, describe_peak, describe_shortfall, describe_ways_to_fit
 from trimtab.recipe.schema import Recipe
 
 # Each part has its own shading as well as a color, so that the bars can be read without color.
@@ -40,12 +40,10 @@ def show_plan(plan: Plan, recipe: Recipe) -> None:
     for note in plan.notes:
         console.print(Text(printable(note), style="yellow"))
     if plan.fits:
-        peak = ("roughly " if plan.rough else "") + format_bytes(plan.peak_bytes)
-        console.print(Text(f"It fits: {peak} of {format_bytes(plan.capacity_bytes)}.", style="bold green"))
+        console.print(Text(f"It fits: {describe_peak(plan)} of {format_bytes(plan.capacity_bytes)}.", "bold green"))
     else:
-        verdict, *advice = describe_shortfall(plan)
-        console.print(Text(verdict, style="bold red"))
-        console.print(Text("\n".join(advice)), soft_wrap=True)
+        console.print(Text(describe_shortfall(plan), style="bold red"))
+        console.print(Text("\n".join(describe_ways_to_fit(plan))), soft_wrap=True)
 
 
 def _summary(plan: Plan, recipe: Recipe) -> dict[str, str]:

@@ -59,7 +59,7 @@ def check_rollouts(job: RunnableJob, data: PromptDataset, execution: ExecutionPl
 def _with_turns(report: CheckReport, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> CheckReport:
     """Adapt the report to multi-turn episodes. Its row is the best episode, which shows most of the environment."""
     usable = [(episode, episode.sequences) for episode in episodes if episode.sequences]
-    _, best = max(usable, key=lambda pair: (pair[0].reward or 0, len(pair[0].tool_calls)))
+    _, best = max(usable, key=lambda pair: showing_priority(pair[0]))
     lengths = {
         "Prompts": [len(episode.prompt_ids) for episode, _ in usable],
         "Turns": [tokens for episode, _ in usable for tokens in episode.turn_tokens],
@@ -73,6 +73,11 @@ def _with_turns(report: CheckReport, job: RunnableJob, episodes: Sequence[Episod
     )
     row = row_text(best, job.tokenizer, job.inputs.environments.secrets.hide)
     return replace(report, row=row, lengths=lengths, lengths_note=note)
+
+
+def showing_priority(episode: Episode) -> tuple[float, bool, int]:
+    """Rank episodes by reward. Among equals, a single sequence is easier to read, and more tool calls show more."""
+    return episode.reward or 0, len(episode.sequences or ()) == 1, len(episode.tool_calls)
 
 
 def _sample_batch(

@@ -12,7 +12,7 @@ from trimtab.job.inputs import open_inputs
 from trimtab.recipe.credentials import credentials_in, lacks_credentials, with_credentials
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
-from trimtab.recipe.trust import needing_consent, relocate_paths
+from trimtab.recipe.trust import refuse_untrusted, relocate_paths
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import run_log_for
 from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
@@ -57,10 +57,6 @@ def _stored_recipe(run: SavedRun, named_recipe: str | None) -> Recipe:
     with run.hiding_secrets():
         tree = with_credentials(relocate_paths(run.tree, run.relocate_path), credentials)
         recipe = Recipe(**tree | {"trust_remote_code": run.trust_remote_code})
-    if named_recipe is None and (untrusted := next(needing_consent(recipe, run.folder.path), None)):
-        raise InputError(
-            f"{run.secrets.hide(untrusted)} came with the run folder. When you name a folder, trimtab runs none of its "
-            "code, calls none of its servers and reads none of your environment variables.",
-            remedy=f"If you trust it, name your own recipe or {run.folder.path / 'recipe.yaml'} instead.",
-        )
+    if named_recipe is None:
+        refuse_untrusted(recipe, run.folder.path)
     return recipe

@@ -34,7 +34,7 @@ from trimtab.recipe.fields import replace_key
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
-from trimtab.recipe.trust import user_code
+from trimtab.recipe.trust import refuse_untrusted, user_code
 from trimtab.rewards.reward import RewardFunction
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import run_log_for
@@ -67,7 +67,7 @@ def export_job(
 
 
 def _load_recipe(name: str, overrides: Sequence[str]) -> Recipe:
-    """Load a recipe file, or a run's stored recipe. A run folder may be someone else's, so its code is not run."""
+    """Load a recipe file, or a run's stored recipe. A run folder may be someone else's, so it is not trusted."""
     if not os.path.isfile(stored := Path(name, "recipe.yaml")):  # noqa: PTH113 (never raises)
         return Recipe.load(name, overrides)
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
@@ -76,6 +76,7 @@ def _load_recipe(name: str, overrides: Sequence[str]) -> Recipe:
             f"{name}: exporting it would run the files that it names in {', '.join(keys)}.",
             remedy=f"If you trust them, name {stored}.",
         )
+    refuse_untrusted(recipe, stored.parent)
     if holds_run(stored.parent):  # An older run's recipe may lack keys that decide its split.
         folder = RunFolder(stored.parent)
         folder.inspect()

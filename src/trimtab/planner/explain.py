@@ -24,19 +24,27 @@ def describe_devices(plan: Plan) -> str:
     return f"{plan.device_name}, {count:,} processes" if is_cpu else f"{count:,} × {plan.device_name}"
 
 
-def describe_shortfall(plan: Plan) -> list[str]:
-    """Return lines that say how far a plan is from fitting, and what would make it fit."""
-    peak = ("roughly " if plan.rough else "") + format_bytes(plan.peak_bytes)
-    excess = format_bytes(max(2**20, plan.peak_bytes - plan.capacity_bytes))
-    lines = [f"It does not fit. Even the smallest plan needs {peak}, which is {excess} too much."]
+def describe_peak(plan: Plan) -> str:
+    return ("roughly " if plan.rough else "") + format_bytes(plan.peak_bytes)
+
+
+def describe_shortfall(plan: Plan) -> str:
+    """Say how far a plan is from fitting."""
     if plan.peak_bytes <= plan.capacity_bytes:
-        lines = ["It does not fit. The host has too little memory for offloading and for saving checkpoints."]
-    if plan.suggestions:
-        lines.append("It would fit if you added any one of these lines to the command:")
-        lines += [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions]
-    else:
+        return "It does not fit. The host has too little memory for offloading and for saving checkpoints."
+    excess = format_bytes(max(2**20, plan.peak_bytes - plan.capacity_bytes))
+    return f"It does not fit. Even the smallest plan needs {describe_peak(plan)}, which is {excess} too much."
+
+
+def describe_ways_to_fit(plan: Plan, *, list_suggestions: bool = True) -> list[str]:
+    """Return lines that say what would make a plan fit. A caller may show `plan.suggestions` itself instead."""
+    lines = []
+    if not plan.suggestions:
         advice = "" if plan.more_gpus else " Choose a smaller model or a larger device."
         lines.append(f"No change to the lengths, the dtype or the tuning method is enough.{advice}")
+    elif list_suggestions:
+        lines.append("It would fit if you added any one of these lines to the command:")
+        lines += [f"  {' '.join(suggestion['overrides'])}" for suggestion in plan.suggestions]
     if more := plan.more_gpus:
         also = "also " if plan.suggestions else ""
         overrides = f", with {' '.join(more['overrides'])}" if more["overrides"] else ""

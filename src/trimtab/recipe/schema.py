@@ -7,7 +7,7 @@ or on the machine are None here, and `job/defaults.py` fills them in.
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
 
@@ -235,6 +235,10 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
     export: ExportConfig = key(
         ExportConfig.model_construct(), "Settings that apply only to a job exported to [another trainer](trainers.md)."
     )
+
+    if TYPE_CHECKING:  # A type checker cannot see through the metaclass, and the sections are passed as dicts.
+
+        def __init__(self, **sections: Any) -> None: ...
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:

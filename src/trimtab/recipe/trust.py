@@ -11,10 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.errors import InputError
 from trimtab.recipe.fields import Mark, as_list, schema_keys, type_parts
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import dotted_items, to_tree
+from trimtab.recipe.stored import dotted_items, secrets_of, to_tree
 
 _VARIABLE_OR_URL = re.compile(r"\$\{\w+\}|^https?://\S+$")
 _CODE_VARIABLE_OR_URL = re.compile(r"\.py:\S+$|\$\{\w+\}|^https?://")
@@ -37,8 +38,18 @@ def user_code(recipe: Recipe) -> dict[str, list[str]]:
     return references
 
 
+def refuse_untrusted(recipe: Recipe, run_folder: Path) -> None:
+    """Refuse the recipe of a run that the user named by its folder, if anything in it needs their consent."""
+    if untrusted := next(needing_consent(recipe, run_folder), None):
+        raise InputError(
+            f"{secrets_of(recipe).hide(untrusted)} came with the run folder. When you name a folder, trimtab runs none "
+            "of its code, calls none of its servers and reads none of your environment variables.",
+            remedy=f"If you trust it, name your own recipe or {run_folder / 'recipe.yaml'} instead.",
+        )
+
+
 def needing_consent(recipe: Recipe, run_folder: Path) -> Iterator[str]:
-    """Describe each thing that evaluating a stored recipe would run, call or read only because the folder says so."""
+    """Describe each thing that using a stored recipe would run, call or read only because the folder says so."""
     for references in user_code(recipe).values():
         files = [Path(reference.rpartition(":")[0]) for reference in references]
         yield from (str(file) for file in files if file.resolve().is_relative_to(run_folder.resolve()))
@@ -56,6 +67,8 @@ def code_and_servers(node: Any, key: str = "") -> list[str]:
     """Return the code, servers and variables that a tree names. The tree need not be a valid recipe."""
     if isinstance(node, list):
         return [named for item in node for named in code_and_servers(item, key)]
+    if node == "judge" and key in ("reward", "reward.use"):  # It calls a server, however its address is written.
+        return ["the judge reward"]
     if not isinstance(node, Mapping):
         is_server = node is not None and key in marked_keys(Mark.SERVER) and (key, node) not in _LOCAL_RAY
         return [str(node)] if is_server or _CODE_VARIABLE_OR_URL.search(str(node)) else []

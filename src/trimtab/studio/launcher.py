@@ -93,7 +93,7 @@ class Launcher:
         return [name for name, (child, _) in list(self._started.items()) if child.poll() not in _CLEAN_EXITS]
 
     def start_error(self, name: str, folder: Path) -> str | None:
-        """Return the error of a run that was started here, and that failed before it could write it to its summary."""
+        """Return the exit status and output of a run that was started here, and failed before it wrote its summary."""
         if name not in self.running_or_failed() or self.holder(name):
             return None
         child, holder = self._started[name]
@@ -103,7 +103,7 @@ class Launcher:
         text = ""
         with suppress(OSError):
             text = self.output_file(name).read_text(encoding="utf-8", errors="replace")[-_MAX_ERROR_LENGTH:]
-        return f"\n{text}".partition("\nError: ")[2].strip() or f"The process exited with status {child.poll()}."
+        return f"The process exited with status {child.poll()}.\n{text}".strip()
 
     def output_file(self, name: str) -> Path:
         return self._folder / f"{zlib.crc32(name.encode(errors='replace')):08x}.log"

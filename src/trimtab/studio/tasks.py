@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
-from trimtab.planner.explain import describe_devices, describe_shortfall
+from trimtab.planner.explain import describe_devices, describe_peak, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.yaml_io import parse_yaml
@@ -31,17 +31,14 @@ def check_machine() -> "Checkup":
 
 
 def plan_draft(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
-    """Return the plan for a recipe's text, and a sentence that says whether it fits."""
+    """Return the plan for a recipe's text, and whether it fits in words. The page draws the suggestions itself."""
     recipe = _recipe(text, folder)
     with run_log_for(recipe, logging.NullHandler()):
         plan = make_plan(job_to_plan(recipe, machine)).plan
     if plan.fits:
-        memory = f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.capacity_bytes)}"
-        return plan, f"It fits: {'roughly ' if plan.rough else ''}{memory} on {describe_devices(plan)}."
-    first, *rest = describe_shortfall(plan)
-    if plan.suggestions:  # The page draws these itself, so their heading and their lines are dropped.
-        rest = rest[1 + len(plan.suggestions) :]
-    return plan, " ".join([first, *rest])
+        capacity = format_bytes(plan.capacity_bytes)
+        return plan, f"It fits: {describe_peak(plan)} of {capacity} on {describe_devices(plan)}."
+    return plan, " ".join([describe_shortfall(plan), *describe_ways_to_fit(plan, list_suggestions=False)])
 
 
 def preset_for_draft(text: str, folder: Path, machine: str | None, name: str) -> list[str]:

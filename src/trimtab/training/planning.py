@@ -14,7 +14,7 @@ from trimtab.data.index import describe_dropped
 from trimtab.job.job import Job, RunnableJob
 from trimtab.job.model_checks import why_unmergeable
 from trimtab.learner.schedule import describe_schedule_change
-from trimtab.planner.explain import describe_devices, describe_shortfall
+from trimtab.planner.explain import describe_devices, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import ExecutionPlan, make_plan
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def plan_to_run(job: Job, stored: ExecutionSettings | None = None, *, is_resumin
     # A rough prediction errs on the large side, so it stops a run only if the weights alone are too large.
     might_fit = plan.rough and plan.phases["load"]["peak_bytes"] <= plan.capacity_bytes
     if not (plan.fits or might_fit):
-        lines = describe_shortfall(plan)
+        lines = [describe_shortfall(plan), *describe_ways_to_fit(plan)]
         if is_resuming:
             lines.append("This run has begun, so any change outside resources needs a new run.dir.")
         raise DoesNotFitError("\n".join([*lines, *plan.notes]))

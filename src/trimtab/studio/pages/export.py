@@ -103,10 +103,9 @@ def _draw_export_button(
             flags.append("--force")
         succeeded, output = await run_command("export", *given, *flags, env=studio.runs.launcher.environment(".export"))
         start.enable()
-        first, _, rest = output.removeprefix("Error: ").partition("\n")
         with result.clear():
-            notice("Exported." if succeeded else first, "good" if succeeded else "error")
-            text(output if succeeded else rest, "code").set_visibility(bool(succeeded or rest))
+            notice("Exported." if succeeded else "The export failed.", "good" if succeeded else "error")
+            text(output, "code").set_visibility(bool(output))
 
     with labeled("Folder"):
         out = text_input("Folder", placeholder=default_folder())
