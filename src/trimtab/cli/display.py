@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -51,7 +50,7 @@ class LiveView(Progress):
         self._step = self._steps = 0
         self._name = ""
         self._curve: Sequence[float] = ()
-        self._seconds: deque[float] = deque(maxlen=10)
+        self._seconds: list[float] = []
         self._stepped_at = 0.0
         self._latest: StepView | None = None
         self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
@@ -70,8 +69,8 @@ class LiveView(Progress):
         self._name = name[0].upper() + name[1:]
 
     def show_step(self, view: StepView) -> None:
-        # The deque is replaced and not changed, because rich reads it on another thread.
-        self._seconds = deque([*self._seconds, view.seconds], maxlen=10)
+        # The list is replaced and not changed, because rich reads it on another thread.
+        self._seconds = [*self._seconds, view.seconds][-10:]
         self._stepped_at = time.monotonic()
         self._latest = view
 

@@ -134,15 +134,11 @@ def _host_rows(host: Host) -> Iterator[tuple[str, str]]:
 
 
 def _software_rows(machine: Machine) -> Iterator[tuple[str, str]]:
-    def named(titles: dict[str, str]) -> str:
-        return _join(
-            *(f"{title} {machine.versions[key]}" for key, title in titles.items() if machine.versions.get(key))
-        )
-
-    yield "Software", named(_SOFTWARE)
-    yield "Runtime", named(_GPU_SOFTWARE)
-    newest = machine.versions.get("driver_cuda")
-    yield "Driver", _join(machine.versions.get("driver"), newest and f"up to CUDA {newest}")
+    versions = machine.versions
+    for label, titles in {"Software": _SOFTWARE, "Runtime": _GPU_SOFTWARE}.items():
+        yield label, ", ".join(f"{title} {versions[key]}" for key, title in titles.items() if versions.get(key))
+    newest = versions.get("driver_cuda")
+    yield "Driver", _join(versions.get("driver"), newest and f"up to CUDA {newest}")
 
 
 def _gpu_rows(machine: Machine) -> Iterator[tuple[str, str]]:
@@ -153,10 +149,8 @@ def _gpu_rows(machine: Machine) -> Iterator[tuple[str, str]]:
         yield "GPU", f"{sum(_describe_model(gpu) == model for gpu in machine.devices)} × {model}"
     if machine.masks:
         visible = len({gpu.index for gpu in machine.devices})
-        yield (
-            "Mask",
-            f"{describe_masks(machine)} leaves {visible} of {plural(visible + len(machine.hidden_devices), 'GPU')}",
-        )
+        total = visible + len(machine.hidden_devices)
+        yield "Mask", f"{describe_masks(machine)} leaves {visible} of {plural(total, 'GPU')}"
 
 
 def _describe_model(gpu: Device) -> str:
@@ -277,7 +271,6 @@ def _ask(count: int) -> bool:
         answer = input(f"Stop your {'process' if count == 1 else f'{count} processes'}? Unsaved work is lost. [y/N] ")
     except EOFError:
         print()
-        raise InputError(
-            "--free got no answer, so nothing was stopped.", remedy="Add --yes to skip the question."
-        ) from None
+        remedy = "Add --yes to skip the question."
+        raise InputError("--free got no answer, so nothing was stopped.", remedy=remedy) from None
     return answer.strip().lower() in ("y", "yes")

@@ -41,9 +41,8 @@ def run_export(
             remedy = "Export that step --to hf, and name it there."
             raise InputError("a job starts from the recipe's model.", key="--step", remedy=remedy)
         if dtype is not None:
-            raise InputError(
-                "it is for merged weights.", key="--dtype", remedy=f"For a job, write tuning.dtype={dtype}."
-            )
+            remedy = f"For a job, write tuning.dtype={dtype}."
+            raise InputError("it is for merged weights.", key="--dtype", remedy=remedy)
         from trimtab.commands.export_job import export_job
 
         with Interrupts(), _explain_write_errors(destination):
@@ -53,9 +52,8 @@ def run_export(
     if machine is not None:
         raise InputError("exported weights are the same for every machine.", key="--machine", remedy="Leave it out.")
     if overrides:
-        raise InputError(
-            f"{overrides[0]}: weights are exported as they were trained.", remedy="Leave the override out."
-        )
+        problem = f"{overrides[0]}: weights are exported as they were trained."
+        raise InputError(problem, remedy="Leave the override out.")
     return _export_weights(open_run(name, step), to, dtype, destination)
 
 

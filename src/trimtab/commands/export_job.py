@@ -72,10 +72,8 @@ def _load_recipe(name: str, overrides: Sequence[str]) -> Recipe:
         return Recipe.load(name, overrides)
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
     if keys := list(user_code(recipe)):
-        raise InputError(
-            f"{name}: exporting it would run the files that it names in {', '.join(keys)}.",
-            remedy=f"If you trust them, name {stored}.",
-        )
+        problem = f"{name}: exporting it would run the files that it names in {', '.join(keys)}."
+        raise InputError(problem, remedy=f"If you trust them, name {stored}.")
     refuse_untrusted(recipe, stored.parent)
     if holds_run(stored.parent):  # An older run's recipe may lack keys that decide its split.
         folder = RunFolder(stored.parent)
@@ -138,13 +136,12 @@ def _check_algorithm(recipe: Recipe, trainer: ExternalTrainer) -> None:
 def _scan_rows(recipe: Recipe) -> list[RowScan]:
     environments = environments_for(recipe)
     scans = scan_rows(recipe, scorer_for(recipe), environments)
+    remedy = "Use trimtab train."
     if environments.is_used:
-        raise InputError(
-            "tasks that bring their own tools cannot be exported.", key="data", remedy="Use trimtab train."
-        )
+        raise InputError("tasks that bring their own tools cannot be exported.", key="data", remedy=remedy)
     for scan in scans:
         if scan.max_images:
-            raise InputError("rows with images cannot be exported.", key=scan.key, remedy="Use trimtab train.")
+            raise InputError("rows with images cannot be exported.", key=scan.key, remedy=remedy)
     return scans
 
 

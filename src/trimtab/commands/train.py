@@ -10,6 +10,7 @@ from trimtab.core.runtime import Interrupts
 from trimtab.hardware.process import restore_allocator_options
 from trimtab.job.inputs import open_inputs
 from trimtab.recipe.changes import RETENTION_KEYS, changed_defaults, inherit_stored_values
+from trimtab.recipe.fields import replace_key
 from trimtab.recipe.scalars import resolve_path
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand_variables
@@ -34,7 +35,7 @@ def run_training(
     if run_dir is None:
         python_values = python_values_digest(recipe)
         run_dir = default_run_dir(recipe, python_values)
-    recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": run_dir})})
+    recipe = replace_key(recipe, "run.dir", run_dir)
 
     with run_log_for(recipe, screen) as run_log, Interrupts() as interrupts, explain_file_errors(resumable=False):
         folder = _open_folder(run_dir, recipe)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Final, TypedDict
+
+_TENSOR_PARTS: Final = ("weights", "gradients", "optimizer", "activations", "cache")
 
 
 class PhaseMemory(TypedDict):
@@ -92,11 +94,5 @@ class Plan:
 
 def bytes_by_part(phase: PhaseMemory) -> dict[str, int]:
     """Return the parts of a phase's peak, with its overheads added up as one."""
-    return {
-        "weights": phase["weights"],
-        "gradients": phase["gradients"],
-        "optimizer": phase["optimizer"],
-        "activations": phase["activations"],
-        "cache": phase["cache"],
-        "overheads": sum(phase["overheads"].values()),
-    }
+    tensors: dict[str, int] = {part: phase[part] for part in _TENSOR_PARTS}
+    return tensors | {"overheads": sum(phase["overheads"].values())}

@@ -9,7 +9,7 @@ from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_specs import ALGORITHMS, AlgorithmSpec, RowFormat
 from trimtab.recipe.fields import key
-from trimtab.recipe.validation_errors import Mistake, invalid, refuse, unused_key
+from trimtab.recipe.validation_errors import Mistake, invalid, unused_key
 
 _VERL_KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _KlEstimator = Annotated[
@@ -35,11 +35,9 @@ class OptimizerConfig(f.Section):
     betas: tuple[_Beta, _Beta] = key((0.9, 0.999), "Adam's β₁ and β₂, the decay rates of its two moments.")
     max_grad_norm: float = key(1.0, "The gradient's norm is clipped to this value. 0 turns clipping off.", ge=0)
 
-    @model_validator(mode="after")
-    def _check_warmup(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         if self.warmup > 1 and self.warmup % 1:
-            raise invalid(f"must be a whole number of steps, or a fraction below 1, not {self.warmup}.", key="warmup")
-        return self
+            yield Mistake("warmup", f"must be a whole number of steps, or a fraction below 1, not {self.warmup}.")
 
 
 class KlInRewardConfig(f.Section):
@@ -51,11 +49,9 @@ class KlInRewardConfig(f.Section):
         None, "How slowly the coefficient adapts to `target`, as a number of completions. The default is 10,000."
     )
 
-    @model_validator(mode="after")
-    def _check_horizon(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         if self.horizon and not self.target:
-            raise invalid("has no use without target.", "Set target, or remove horizon.", key="horizon")
-        return self
+            yield Mistake("horizon", "has no use without target.", "Set target, or remove horizon.")
 
 
 class ResampleConfig(f.Section):
@@ -186,11 +182,6 @@ class AlgorithmConfig(f.Section):
         if name not in ALGORITHMS:
             raise invalid(f"no algorithm is named {name}.", did_you_mean(name, ALGORITHMS))
         return name
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        refuse(self._mistakes())
-        return self
 
     def _mistakes(self) -> Iterator[Mistake]:
         for name in self.unused_keys():

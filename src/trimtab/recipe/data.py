@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, TypeAdapter, field_validator, model_validator
+from pydantic import BeforeValidator, TypeAdapter, field_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe import fields as f
@@ -129,21 +129,19 @@ class DataConfig(f.Section):
     def splits_text(self) -> bool:
         return self.overlong in (None, "split")
 
-    def unsupported_keys(self, rows: RowFormat) -> list[Mistake]:
-        """Return a mistake for each key that is set, but that does not work with this format of rows."""
-        mistakes = []
+    def unsupported_keys(self, rows: RowFormat) -> Iterator[Mistake]:
+        """Yield a mistake for each key that is set, but that does not work with this format of rows."""
         if rows == RowFormat.PROMPTS and self.max_tokens is not None:
             remedy = "Set data.max_prompt_tokens or sampling.max_new_tokens."
-            mistakes.append(Mistake("data.max_tokens", "only sft and dpo use it.", remedy))
+            yield Mistake("data.max_tokens", "only sft and dpo use it.", remedy)
         if rows == RowFormat.EXAMPLES and self.max_prompt_tokens is not None:
-            mistakes.append(Mistake("data.max_prompt_tokens", "sft limits the whole row.", "Set data.max_tokens."))
+            yield Mistake("data.max_prompt_tokens", "sft limits the whole row.", "Set data.max_tokens.")
         if rows != RowFormat.EXAMPLES and self.train_on is not None:
-            mistakes.append(Mistake("data.train_on", "only sft uses it.", "Remove it.", removable=True))
+            yield Mistake("data.train_on", "only sft uses it.", "Remove it.", removable=True)
         if rows != RowFormat.EXAMPLES and self.overlong == "split":
-            mistakes.append(Mistake("data.overlong", "only sft can split a row.", "Use drop or error."))
+            yield Mistake("data.overlong", "only sft can split a row.", "Use drop or error.")
         if rows != RowFormat.PROMPTS:
-            mistakes += self._role_mistakes(rows)
-        return mistakes
+            yield from self._role_mistakes(rows)
 
     def _role_mistakes(self, rows: RowFormat) -> Iterator[Mistake]:
         valid = _PAIR_ROLES if rows == RowFormat.PAIRS else _EXAMPLE_ROLES
@@ -157,13 +155,11 @@ class DataConfig(f.Section):
             if pair <= set(given):
                 yield Mistake("data.columns", f"{' and '.join(sorted(pair))} are two ways to read a row.", "Keep one.")
 
-    @model_validator(mode="after")
-    def _check_hold_out(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         # Only `last` is refused: a stored recipe spells out its default rule, and has to load with another `eval`.
         if self.hold_out == "last" and not isinstance(self.eval, float):
             problem = "has no use unless data.eval is a fraction, such as 0.05."
-            raise invalid(problem, "Set one, or remove hold_out.", key="hold_out")
-        return self
+            yield Mistake("hold_out", problem, "Set one, or remove hold_out.")
 
     @field_validator("eval", mode="plain")
     @classmethod

@@ -1,14 +1,14 @@
 """The recipe's `env` section."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, model_validator
 
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
 from trimtab.recipe.scalars import resolve_path
-from trimtab.recipe.validation_errors import invalid
+from trimtab.recipe.validation_errors import Mistake
 
 DEFAULT_TOKENS_AFTER_PROMPT = 4096
 """How many tokens an episode may add to the longest prompt. A model's whole context would take too much memory."""
@@ -35,17 +35,16 @@ class ToolConfig(f.Section):
             return {**given, "cwd": resolve_path(".", given["command"])}
         return given
 
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         kinds = [kind for kind in _KEYS_BY_TOOL_KIND if getattr(self, kind) is not None]
         if len(kinds) != 1:
-            raise invalid("a tool needs exactly one of use (a function), command or url (an MCP server).")
+            yield Mistake("", "a tool needs exactly one of use (a function), command or url (an MCP server).")
+            return
         for kind, names in _KEYS_BY_TOOL_KIND.items():
             if kind not in kinds and (unused := [name for name in names if getattr(self, name)]):
-                raise invalid(f"goes with {kind}, not with {kinds[0]}.", "Remove it.", key=unused[0])
+                yield Mistake(unused[0], f"goes with {kind}, not with {kinds[0]}.", "Remove it.")
         if self.url and not self.url.startswith((*URL_SCHEMES, "${")):
-            raise invalid("must start with http:// or https://.", key="url")
-        return self
+            yield Mistake("url", "must start with http:// or https://.")
 
 
 def _as_tools(value: Any) -> Any:
@@ -81,8 +80,6 @@ class EnvConfig(f.Section):
         "auto", "With `auto`, the model decides whether to call a tool. `required` starts every turn with a tool call."
     )
 
-    @model_validator(mode="after")
-    def _check_args(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         if self.args and self.use is None:
-            raise invalid("are for the class in env.use, which is not set.", "Set it, or remove them.", key="args")
-        return self
+            yield Mistake("args", "are for the class in env.use, which is not set.", "Set it, or remove them.")

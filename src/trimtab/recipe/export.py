@@ -1,13 +1,13 @@
 """The recipe's `export` section. Whatever depends on the model or the number of GPUs is checked at export."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator
 
 from trimtab.recipe import fields as f
 from trimtab.recipe.fields import key
-from trimtab.recipe.validation_errors import Mistake, refuse
+from trimtab.recipe.validation_errors import Mistake
 
 _Module = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
 _NEEDED_GRANULARITY = {"recompute_modules": "selective", "recompute_method": "full", "recompute_num_layers": "full"}
@@ -47,11 +47,6 @@ class MegatronConfig(f.Section):
         "With `full`: `uniform` (the default) recomputes all layers in groups, and `block` each stage's first ones.",
     )
     recompute_num_layers: f.Count | None = key(None, "With `full`: the layers per group or block. The default is 1.")
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        refuse(self._mistakes())
-        return self
 
     def _mistakes(self) -> Iterator[Mistake]:
         for name, needed in _NEEDED_GRANULARITY.items():

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.fields import FieldInfo
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from trimtab.core.errors import did_you_mean
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.scalars import infer_types, resolve_path, resolve_path_or_hub_id
-from trimtab.recipe.validation_errors import invalid
+from trimtab.recipe.validation_errors import Mistake, MistakesError, invalid
 
 IN_MEMORY = "<python"
 """The start of the placeholder that a stored recipe has for rows or a function that were passed from Python."""
@@ -44,6 +44,16 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise invalid(f"cannot be {str(value).lower()}.")
         return value
+
+    @model_validator(mode="after")
+    def _refuse_mistakes(self) -> Self:
+        if mistakes := tuple(self._mistakes()):
+            raise MistakesError(*mistakes)
+        return self
+
+    def _mistakes(self) -> Iterator[Mistake]:
+        """Yield what is wrong with the section, once each key is valid by itself. A section overrides this."""
+        return iter(())
 
 
 def key(default: Any, description: str, **constraints: Any) -> Any:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, ValidationError, field_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import SamplingParams
@@ -22,7 +22,7 @@ from trimtab.recipe.fields import key
 from trimtab.recipe.registry import TRACKERS
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.scalars import infer_types
-from trimtab.recipe.validation_errors import Mistake, as_error, invalid, list_mistakes, refuse, unused_key
+from trimtab.recipe.validation_errors import Mistake, as_error, invalid, list_mistakes, unused_key
 from trimtab.recipe.yaml_io import read_recipe_tree
 
 _ROLLOUT_KEYS = (
@@ -118,12 +118,10 @@ class TuningConfig(f.Section):
         "older GPU if that is safe for the model, and otherwise `float32`.",
     )
 
-    @model_validator(mode="after")
-    def _check_lora_keys(self) -> Self:
-        if self.method == "full":
-            given = [name for name in ("rank", "alpha", "targets") if getattr(self, name) is not None]
-            refuse(unused_key(name, "full fine-tuning has no use for it.", section="tuning") for name in given)
-        return self
+    def _mistakes(self) -> Iterator[Mistake]:
+        for name in ("rank", "alpha", "targets"):
+            if self.method == "full" and getattr(self, name) is not None:
+                yield unused_key(name, "full fine-tuning has no use for it.", section="tuning")
 
 
 class EvalConfig(f.Section):
@@ -150,14 +148,12 @@ class EvalConfig(f.Section):
             return None
         return self.samples if match[1] == "k" else int(match[1])
 
-    @model_validator(mode="after")
-    def _check_pass_k(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         if (self.metric or "").startswith("pass@") and not self.pass_k:
-            raise invalid(f"cannot be {self.metric}.", "Give a whole number from 1, as in pass@4.", key="metric")
+            yield Mistake("metric", f"cannot be {self.metric}.", "Give a whole number from 1, as in pass@4.")
         if self.pass_k and self.pass_k > self.samples:
             problem = f"{self.metric} needs {self.pass_k} completions of each row, and samples is {self.samples}."
-            raise invalid(problem, f"Set eval.samples to {self.pass_k} or more.", key="metric")
-        return self
+            yield Mistake("metric", problem, f"Set eval.samples to {self.pass_k} or more.")
 
 
 class RunConfig(f.Section):
@@ -187,11 +183,9 @@ class RunConfig(f.Section):
                 raise invalid(f"no tracker is named {name}.", did_you_mean(name, TRACKERS))
         return tuple(dict.fromkeys(names))
 
-    @model_validator(mode="after")
-    def _check_length(self) -> Self:
+    def _mistakes(self) -> Iterator[Mistake]:
         if self.steps is not None and self.epochs is not None:
-            raise invalid("steps and epochs are both set.", "Keep one.", key="steps")
-        return self
+            yield Mistake("steps", "steps and epochs are both set.", "Keep one.")
 
 
 class _RaisesRecipeError(type(f.Section)):  # type: ignore[misc]
@@ -257,13 +251,7 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
             unused.append("data.hold_out")
         return unused
 
-    @model_validator(mode="after")
-    def _check_across_sections(self) -> Self:
-        data_mistakes = self.data.unsupported_keys(self.algorithm.spec.rows)
-        refuse([*self._eval_mistakes(), *data_mistakes, *self._rollout_mistakes()])
-        return self
-
-    def _eval_mistakes(self) -> Iterator[Mistake]:
+    def _mistakes(self) -> Iterator[Mistake]:
         algorithm = self.algorithm
         if self.data.eval is None and self.eval.model_dump(exclude_defaults=True):
             yield Mistake("eval", "nothing is held out.", "Set data.eval, or remove the eval section.")
@@ -271,12 +259,11 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
             yield Mistake("run.keep_best", "nothing is held out, so no step is best.", "Set data.eval, or remove it.")
         if self.eval.metric and not self.reward and not algorithm.spec.learns_from_rewards:
             yield unused_key("eval.metric", f"with no reward, the score of {algorithm.name} is its held-out loss.")
-
-    def _rollout_mistakes(self) -> Iterator[Mistake]:
-        for dotted in () if self.algorithm.uses_rollouts else _ROLLOUT_KEYS:
+        yield from self.data.unsupported_keys(algorithm.spec.rows)
+        for dotted in () if algorithm.uses_rollouts else _ROLLOUT_KEYS:
             section, _, name = dotted.rpartition(".")
             if name in (getattr(self, section) if section else self).model_fields_set:
-                yield unused_key(dotted, f"{self.algorithm.name} samples nothing, so it has no use for this key.")
+                yield unused_key(dotted, f"{algorithm.name} samples nothing, so it has no use for this key.")
 
 
 def recipe_mistakes(error: ValidationError, given: Mapping[str, Any]) -> list[Mistake]:

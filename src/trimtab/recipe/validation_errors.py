@@ -1,7 +1,7 @@
 """What is wrong with a recipe, as typed problems. Each has its key, the place where it was written, and a remedy."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
@@ -63,21 +63,15 @@ class MistakesError(ValueError):
         self.mistakes = mistakes
 
 
-def invalid(problem: str, remedy: str = "", *, key: str = "") -> MistakesError:
-    """Return the error for a validator that has found one mistake."""
-    return MistakesError(Mistake(key, problem, remedy))
+def invalid(problem: str, remedy: str = "") -> MistakesError:
+    """Return the error for the validator of a key whose value is wrong."""
+    return MistakesError(Mistake("", problem, remedy))
 
 
 def unused_key(key: str, problem: str, *, section: str = "") -> Mistake:
     """Return the mistake of setting a key that has no effect. `section` is where the key stands in a recipe."""
     dotted = f"{section}.{key}" if section else key
     return Mistake(key, problem, f"Remove it, or override it: {dotted}=null.", removable=True)
-
-
-def refuse(mistakes: Iterable[Mistake]) -> None:
-    """Raise the mistakes that a validator has found, if there are any."""
-    if mistakes := tuple(mistakes):
-        raise MistakesError(*mistakes)
 
 
 def as_error(mistakes: Sequence[Mistake]) -> RecipeError:

@@ -197,17 +197,15 @@ class _TreeBuilder:
         ]
         nonempty = [(event, tree) for event, tree in documents if tree is not None]
         if len(nonempty) > 1:
-            raise self._error(
-                nonempty[1][0], "a second document starts here.", "A recipe is one document: remove the ---."
-            )
+            second, _ = nonempty[1]
+            raise self._error(second, "a second document starts here.", "A recipe is one document: remove the ---.")
         return nonempty[0][1] if nonempty else None
 
     def _node(self, event: Any, key: str, depth: int) -> Any:
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._error(
-                    event, f"the alias *{event.anchor} is undefined or forms a cycle.", "Write the value."
-                )
+                problem = f"the alias *{event.anchor} is undefined or forms a cycle."
+                raise self._error(event, problem, "Write the value.")
             anchor = self._anchors[event.anchor]
             self._count(event, anchor.nodes, anchor.characters + anchor.nodes * len(key), depth + anchor.height)
             return anchor.value

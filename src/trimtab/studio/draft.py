@@ -6,18 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, TrimtabError
+from trimtab.recipe import yaml_io
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.validation_errors import KeyPath, Mistake, RecipeError
-from trimtab.recipe.yaml_io import (
-    DEMO,
-    apply_override,
-    decode_recipe,
-    dump_yaml,
-    parse_yaml,
-    read_recipe_text,
-    require_mapping,
-)
 from trimtab.runs.files import write_atomically
 from trimtab.studio.editor.form_model import validate_leniently, validate_tree, with_value, without_defaults
 from trimtab.studio.editor.yaml_edit import edit_yaml
@@ -41,20 +33,20 @@ class RecipeDraft:
         self.open_demo()
 
     def open_demo(self) -> None:
-        self._open(read_recipe_text(DEMO, "demo"), Path("demo.yaml"))
+        self._open(yaml_io.read_recipe_text(yaml_io.DEMO, "demo"), Path("demo.yaml"))
 
     def open_file(self, file: Path) -> None:
-        self._open(read_recipe_text(file, str(file)), file)
+        self._open(yaml_io.read_recipe_text(file, str(file)), file)
         self._text_on_disk = self.text
 
     def open_upload(self, name: str, content: bytes) -> None:
         """Open a file from the browser, which hides its folder. Its paths are relative to the working directory."""
-        self._open(decode_recipe(content, name), Path(Path(name).name))
+        self._open(yaml_io.decode_recipe(content, name), Path(Path(name).name))
 
     def open_stored(self, name: str, tree: dict[str, Any], untrusted: list[str]) -> None:
         """Open a run's stored recipe, without its defaults, as the start of a new run."""
         brief = without_defaults(with_value(tree, ("run", "dir"), None))
-        self._open(dump_yaml(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
+        self._open(yaml_io.dump_yaml(to_tree(brief)), Path(f"{Path(name).name}.yaml"))
         self.untrusted = untrusted
 
     @property
@@ -81,7 +73,8 @@ class RecipeDraft:
         self.recipe = None
         self.set_plan_error(None)
         try:
-            self.tree = require_mapping(parse_yaml(text, self.file.name, self.folder) or {}, self.file.name)
+            parsed = yaml_io.parse_yaml(text, self.file.name, self.folder)
+            self.tree = yaml_io.require_mapping(parsed or {}, self.file.name)
         except RecipeError as error:
             self.is_yaml = False
             self.mistakes = [Mistake(error.key or "", error.problem, error.remedy or "", place=error.place)]
@@ -102,7 +95,7 @@ class RecipeDraft:
         self._set_tree(with_value(self.tree, path, value))
 
     def apply_overrides(self, overrides: list[str]) -> None:
-        self._set_tree(reduce(apply_override, overrides, self.tree))
+        self._set_tree(reduce(yaml_io.apply_override, overrides, self.tree))
 
     def trust(self) -> None:
         self.untrusted = []
@@ -119,7 +112,7 @@ class RecipeDraft:
         """Whether saving to `file` would overwrite something other than what was opened here."""
         if file != self.file or self._text_on_disk is None:
             return os.path.lexists(file)
-        return file.exists() and _normalize_newlines(read_recipe_text(file, file.name)) != self._text_on_disk
+        return file.exists() and _normalize_newlines(yaml_io.read_recipe_text(file, file.name)) != self._text_on_disk
 
     def save(self, file: Path) -> None:
         try:

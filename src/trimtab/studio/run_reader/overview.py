@@ -125,8 +125,6 @@ def comparison_warnings(summaries: Mapping[str, SummaryView]) -> list[str]:
     names = list(recorded)
     for name in names[1:]:
         is_loss = scored[name].eval_metric == "loss"
-        if changed := differences_between_runs(recorded[names[0]], recorded[name], is_loss=is_loss):
-            reasons.append(
-                f"The scores of {names[0]} and {name} cannot be compared: they differ in {' and '.join(changed)}."
-            )
+        if changed := " and ".join(differences_between_runs(recorded[names[0]], recorded[name], is_loss=is_loss)):
+            reasons.append(f"The scores of {names[0]} and {name} cannot be compared: they differ in {changed}.")
     return reasons

@@ -145,11 +145,8 @@ class MetricsTail(JsonlTail):
         self._columns: dict[str, list[Column]] = {}
 
     def _add_lines(self, lines: list[bytes]) -> None:
-        if (
-            len(lines) >= _MIN_LINES_FOR_ARROW
-            and self._columns
-            and (columns := _parse_with_arrow(lines, self._columns))
-        ):
+        suits_arrow = len(lines) >= _MIN_LINES_FOR_ARROW and self._columns
+        if suits_arrow and (columns := _parse_with_arrow(lines, self._columns)):
             for name, values in columns.items():
                 self._add_column(name, columns["step"], values)
         else:
