@@ -51,29 +51,20 @@ def choose_template(hf_tokenizer: Any, chat: ChatConfig) -> str | None:
     return source
 
 
+@dataclass
 class ChatTemplate:
-    """A Jinja chat template with the values of its variables. `source` is None if no template is in use.
+    """A Jinja chat template with the values of its variables. `source` is None if no template is in use."""
 
-    `require_vision` is called for each message that has an image, and raises `RowError` if the model takes none.
-    """
+    hf_tokenizer: Any
+    source: str | None
+    variables: dict[str, Any]
+    special_tokens: SpecialTokens
+    require_vision: Callable[[], object]
+    """Called for each message that has an image. It raises `RowError` if the model takes none."""
 
-    def __init__(
-        self,
-        hf_tokenizer: Any,
-        source: str | None,
-        *,
-        variables: Row,
-        special_tokens: SpecialTokens,
-        require_vision: Callable[[], object],
-    ) -> None:
-        self.source = source
-        self._hf_tokenizer = hf_tokenizer
-        self._variables = dict(variables)
-        self._special_tokens = special_tokens
-        self._require_vision = require_vision
-        self._needs_parts = (
-            bool(source) and not self._shows(QUESTION_TEXT) and self._shows(content_parts(QUESTION_TEXT))
-        )
+    def __post_init__(self) -> None:
+        rejects_text = self.source and not self._shows(QUESTION_TEXT)
+        self._needs_parts = rejects_text and self._shows(content_parts(QUESTION_TEXT))
 
     def with_variables(self, variables: Row) -> Self:
         """Return a copy in which a row's own variables override those of `chat.template_args`."""
@@ -84,7 +75,7 @@ class ChatTemplate:
                     remedy="Set chat.template, or name the row's column in data.ignore, as in [chat_template_kwargs].",
                 )
         template = copy(self)
-        template._variables = self._variables | self._special_tokens.escape(dict(variables))
+        template.variables = self.variables | self.special_tokens.escape(dict(variables))
         return template
 
     def reads_key(self, key: str) -> bool:
@@ -115,7 +106,7 @@ class ChatTemplate:
         """Return the source, after Jinja that supplies the variables and the system prompt if a caller gives none."""
         lines = [
             f"{{%- if {name} is not defined %}}{{%- set {name} = {_jinja_literal(value)} %}}{{%- endif %}}\n"
-            for name, value in self._variables.items()
+            for name, value in self.variables.items()
         ]
         if system is not None:
             content = content_parts(system) if self._needs_parts else system
@@ -128,7 +119,7 @@ class ChatTemplate:
     def _convert_content(self, content: Any) -> Any:
         """Some templates take only a string, and some only a list of parts. None of them needs an image's bytes."""
         if any(part["type"] == "image" for part in content_parts(content)):
-            self._require_vision()
+            self.require_vision()
             return [{"type": "image"} if part["type"] == "image" else part for part in content]
         return [{"type": "text", "text": text_of(content)}] if self._needs_parts else text_of(content)
 
@@ -139,15 +130,15 @@ class ChatTemplate:
             return False
 
     def _apply(self, messages: list[Message], tools: Tools, add_generation_prompt: bool) -> str:
-        escape = self._special_tokens.escape
+        escape = self.special_tokens.escape
         options = {"chat_template": self.source, "add_generation_prompt": add_generation_prompt, "tokenize": False}
-        options |= self._variables | ({"tools": escape(tools)} if tools else {})
+        options |= self.variables | ({"tools": escape(tools)} if tools else {})
         escaped = [
             {key: value if key == "role" else escape(value, m["role"] == "assistant") for key, value in m.items()}
             for m in messages
         ]
         try:
-            return self._hf_tokenizer.apply_chat_template(escaped, **options)
+            return self.hf_tokenizer.apply_chat_template(escaped, **options)
         except Exception as error:
             roles = ", ".join(message["role"] for message in messages)
             problem = f"the chat template fails on messages by {roles}: {first_line(error)}."

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from trimtab.core.errors import InputError
 from trimtab.core.records import Ids, Image, Message, ModelInput, Prompt, Row, Task
 from trimtab.data.errors import RowError
-from trimtab.data.messages import images_in, text_of
+from trimtab.data.messages import as_messages, images_in, text_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, explain_load_errors
 from trimtab.recipe.schema import ChatConfig
@@ -30,10 +30,8 @@ from trimtab.tokenization.chat_template import (
 )
 from trimtab.tokenization.image_tokens import VisionProcessor, load_vision_processor, no_vision_reason
 from trimtab.tokenization.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningFormat, continue_prompt
-from trimtab.tokenization.special_tokens import ESCAPE, SpecialTokens, unescape
+from trimtab.tokenization.special_tokens import END_OF_PREFILL, ESCAPE, SpecialTokens, unescape
 from trimtab.tokenization.tool_calls import PROBE_TOOL_USE, ToolFormat
-
-_END_OF_PREFILL = "\ufdd3"  # A Unicode non-character, which is set aside for a program's internal use.
 
 
 class ChatTokenizer:
@@ -41,9 +39,8 @@ class ChatTokenizer:
 
     def __init__(self, files: ModelFiles, spec: ModelSpec, chat: ChatConfig) -> None:
         with explain_load_errors(files):
-            hf_tokenizer = AutoTokenizer.from_pretrained(
-                files.tokenizer_folder, trust_remote_code=spec.trust_remote_code
-            )
+            folder = files.tokenizer_folder
+            hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
         self.hf_tokenizer = hf_tokenizer
         self._chat = chat
         self._vocab_size = spec.text_config.vocab_size
@@ -54,7 +51,7 @@ class ChatTokenizer:
             reason, remedy = self._no_vision_reason
             remedy += " If there are no images, remove it."
             raise InputError(f"it limits images, and {reason}", key="chat.max_pixels", remedy=remedy)
-        if self.vision and (legacy := files.tokenizer_folder / "chat_template.json").is_file():
+        if self.vision and (legacy := folder / "chat_template.json").is_file():
             hf_tokenizer.chat_template = read_json(legacy).get("chat_template")  # The processor's own comes first.
 
         source = choose_template(hf_tokenizer, chat)
@@ -67,13 +64,7 @@ class ChatTokenizer:
         self._special = SpecialTokens(special, reserved, source or "")
         self._skipped_ids = {i for i, token in added.items() if token not in self._special.in_answers}
 
-        self.template = ChatTemplate(
-            hf_tokenizer,
-            source,
-            variables=chat.template_args,
-            special_tokens=self._special,
-            require_vision=self.require_vision,
-        )
+        self.template = ChatTemplate(hf_tokenizer, source, dict(chat.template_args), self._special, self.require_vision)
         self.answer_prefix = self.template.answer_prefix() if self.has_template else ""
         self.reasoning = ReasoningFormat(self.template)
         self.tool_format = ToolFormat(self.template, self.end_texts)
@@ -123,7 +114,7 @@ class ChatTokenizer:
 
     def messages(self, prompt: Prompt) -> list[Message]:
         """Return a prompt as messages, which begin with `chat.system` unless they have their own system prompt."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages = list(as_messages(prompt, "user"))
         if self._chat.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._chat.system})
         return messages
@@ -183,8 +174,8 @@ class ChatTokenizer:
         if "reasoning_content" not in last and (not prefill or is_mid_reasoning):
             prompt = self.render(history, tools, add_generation_prompt=True)
             return continue_prompt(prompt, self._special.escape(prefill, is_answer=True))
-        unfinished = self.reasoning.from_tags(last | {"content": prefill + _END_OF_PREFILL})
-        return self.render([*history, unfinished], tools, add_generation_prompt=False).rpartition(_END_OF_PREFILL)[0]
+        unfinished = self.reasoning.from_tags(last | {"content": prefill + END_OF_PREFILL})
+        return self.render([*history, unfinished], tools, add_generation_prompt=False).rpartition(END_OF_PREFILL)[0]
 
     def tokenize(self, rendered: str, image_files: Sequence[bytes] = ()) -> Ids:
         """Tokenize what `render` gave, or a part of it, with the images that have placeholders in that text."""

@@ -76,10 +76,9 @@ class VisionProcessor(ABC):
     def expand_placeholders(self, rendered: str, images: Sequence[bytes]) -> str:
         first, *rest = rendered.split(self.placeholder)
         if len(rest) != len(images):
-            raise RowError(
-                f"the chat template writes {self.placeholder} for {len(rest)} of {len(images)} images.",
-                remedy="Move the images to a user's message, or set a chat.template that shows them.",
-            )
+            problem = f"the chat template writes {self.placeholder} for {len(rest)} of {len(images)} images."
+            remedy = "Move the images to a user's message, or set a chat.template that shows them."
+            raise RowError(problem, remedy=remedy)
         return first + "".join(self.text(upright_size(file)) + after for file, after in zip(images, rest, strict=True))
 
     def prepare_images(self, ids: Ids, images: Sequence[bytes]) -> tuple[Image, ...]:
@@ -176,9 +175,8 @@ class _TileProcessor(VisionProcessor):
         long = math.ceil(max(width, height) / tile)
         short = math.ceil(int(long * tile / ratio if width >= height else long * tile * ratio) / tile)
         if not short:
-            raise RowError(
-                f"an image of {size[0]:,} × {size[1]:,} pixels is too thin for this model.", remedy="Pad it."
-            )
+            problem = f"an image of {size[0]:,} × {size[1]:,} pixels is too thin for this model."
+            raise RowError(problem, remedy="Pad it.")
         return (long, short) if width >= height else (short, long)
 
 
@@ -253,15 +251,13 @@ def load_vision_processor(
     try:
         processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     except Exception as error:
-        raise InputError(
-            f"the image processor in {folder} cannot be loaded: {first_line(error)}", key="model"
-        ) from None
+        problem = f"the image processor in {folder} cannot be loaded: {first_line(error)}"
+        raise InputError(problem, key="model") from None
     vision = _PROCESSORS[image_support(spec.config).layout](folder, spec.config, tokenizer, processor)
     min_pixels = vision.set_max_pixels(max_pixels)
     if max_pixels is not None and max_pixels < min_pixels:
-        log.warning(
-            "chat.max_pixels: this model takes no fewer than %s pixels, so that is the limit.", f"{min_pixels:,}"
-        )
+        warning = "chat.max_pixels: this model takes no fewer than %s pixels, so that is the limit."
+        log.warning(warning, f"{min_pixels:,}")
     return vision
 
 

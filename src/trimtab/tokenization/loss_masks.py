@@ -18,13 +18,14 @@ from trimtab.models.packing import common_prefix_length
 from trimtab.tokenization.chat_template import Tools, shared_prefix
 from trimtab.tokenization.omissions import MarkedConversation, check_message_keys, structure_key
 from trimtab.tokenization.reasoning import THINK_CLOSE, THINK_OPEN, continue_prompt
+from trimtab.tokenization.special_tokens import END_OF_PREFILL
 
 if TYPE_CHECKING:  # It imports torch.
     from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 # These are Unicode non-characters, which are set aside for a program's internal use.
 _OTHER_ANSWER = {"role": "assistant", "content": "\ufdd2"}
-_END_OF_PREFILL, _HIDDEN_THINK_CLOSE = "\ufdd3", "\ufdd4"
+_HIDDEN_THINK_CLOSE = "\ufdd4"
 _MAX_CACHED_STRUCTURES = 512
 
 
@@ -89,9 +90,8 @@ class ConversationTokenizer:
         for count, turn in enumerate(turns):
             prefilled = prefill[1] if prefill and prefill[0] == turn else 0
             earlier_turns = [earlier + offset for earlier in turns[:count]]
-            ids, start, end = self._tokenize_last_turn(
-                with_system[: turn + offset + 1], tools, earlier_turns, prefilled
-            )
+            up_to_turn = with_system[: turn + offset + 1]
+            ids, start, end = self._tokenize_last_turn(up_to_turn, tools, earlier_turns, prefilled)
             mask = np.zeros(len(ids), dtype=np.bool_)
             if samples and common_prefix_length(samples[-1].ids, ids) >= previous_end:
                 mask[:previous_end] = samples.pop().loss_mask[:previous_end]
@@ -111,8 +111,8 @@ class ConversationTokenizer:
             text, prompt = render(messages, tools)
         if prefilled:
             content = messages[-1]["content"]
-            marked = messages[-1] | {"content": content[:prefilled] + _END_OF_PREFILL + content[prefilled:]}
-            prompt = render([*messages[:-1], marked], tools)[0].rpartition(_END_OF_PREFILL)[0]
+            marked = messages[-1] | {"content": content[:prefilled] + END_OF_PREFILL + content[prefilled:]}
+            prompt = render([*messages[:-1], marked], tools)[0].rpartition(END_OF_PREFILL)[0]
         image_files = images_in(messages)
         ids = self._tokenizer.tokenize(text, image_files)
         start = max(1, common_prefix_length(ids, self._tokenizer.tokenize(prompt, image_files)) if prompt else 0)

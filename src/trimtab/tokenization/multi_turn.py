@@ -78,11 +78,8 @@ class MultiTurnBuffer:
             message, error = tokenizer.tool_format.parse(self._forced_text + text, self._tools, self._num_calls)
         self.last_text = self._forced_text + tokenizer.completion_text(ids, stop)
         message = message or {"role": "assistant", "content": self.last_text.removeprefix(tokenizer.answer_prefix)}
-        if (
-            tokenizer.has_template
-            and self.messages[-1]["role"] == "assistant"
-            and "tool_calls" not in self.messages[-1]
-        ):
+        previous = self.messages[-1]
+        if tokenizer.has_template and previous["role"] == "assistant" and "tool_calls" not in previous:
             prefill = self.messages.pop()  # The model has continued this message.
             rest = message["content"] if "tool_calls" in message else self.last_text
             message = prefill | message | {"content": text_of(prefill["content"]) + rest}

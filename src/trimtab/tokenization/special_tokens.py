@@ -11,6 +11,8 @@ from typing import Any
 
 # An escape is the text in hex, between two Unicode non-characters, which are set aside for a program's internal use.
 ESCAPE = re.compile("\ufdd0([0-9a-f]+)\ufdd1")
+END_OF_PREFILL = "\ufdd3"
+"""Another non-character, which shows where the given start of an answer ends in a template's text."""
 
 _TAG_PAIRS = ((r"<(\w+)>", r"</\1>"), (r"\[(\w+)\]", r"[/\1]"), (r"<\|(\w+)_start\|>", r"<|\1_end|>"))
 _WRITTEN_BY_MODEL = re.compile("think|thought|reason|tool_call", re.IGNORECASE)

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from trimtab.core.records import Message
+from trimtab.data.messages import content_parts
 from trimtab.tokenization.chat_template import ANSWER_TEXT, PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, Tools
 from trimtab.tokenization.reasoning import THINK_CLOSE, THINK_OPEN
 from trimtab.tokenization.tool_parsers import HERMES, TOOL_PARSERS, MalformedCallError, ToolParser
@@ -174,8 +175,8 @@ def _concatenate(*contents: Any) -> Any:
     if all(isinstance(content, str) for content in contents):
         return "".join(contents)
     parts: list[Any] = []
-    for content in filter(None, contents):
-        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+    for content in contents:
+        for part in content_parts(content):
             if part["type"] == "text" and parts and parts[-1]["type"] == "text":
                 part = {"type": "text", "text": parts.pop()["text"] + part["text"]}
             parts.append(part)
