@@ -43,10 +43,9 @@ def text_or_messages(
     return messages if any(has_content(m) for m in messages if m["role"] != "system") else None
 
 
-def read_content(value: Any, label: str) -> Prompt | None:
-    """Return the text or the messages that a user's code gave, with their images loaded and checked."""
-    content = text_or_messages(value, label)
-    return content and attach_images(content, [], ImageLoader())
+def read_content(messages: Sequence[Any], label: str) -> list[Message]:
+    """Normalize the messages that a user's code gave, and load their images. Unlike a row's, they may all be empty."""
+    return attach_images(read_messages(messages, label, _DEFAULTS), [], ImageLoader())
 
 
 def has_content(message: Message) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Message, Prompt, Reply, Task
@@ -46,43 +46,40 @@ def sum_rewards(rewards: Sequence[float | None]) -> float | None:
     return sum(present) if present else None
 
 
+@dataclass
 class EpisodeEnv:
     """The environment of one episode. The agent loop calls `reset`, `step` for each turn, `evaluate` and `close`."""
 
-    def __init__(
-        self,
-        function_tools: Sequence[EnvTool],
-        sessions: Sequence[McpSession],
-        hud: HudTask,
-        user_env: UserEnv | None,
-        warn_once: Callable[[str, str], None],
-    ) -> None:
-        """`sessions` has the recipe's servers and then the hud task's. `warn_once` takes a key and a message."""
-        self._function_tools, self._sessions, self._hud, self._user_env = function_tools, sessions, hud, user_env
-        self._warn_once = warn_once
-        self._tools: dict[str, EnvTool] = {}
-        self._hud_tools: dict[str, tuple[McpSession, str]] = {}
-        """Every tool of the hud task's servers, including hidden ones, with its session and its name there."""
-        self._response_tool: str | None = None
-        """The hud tool that is sent the model's final answer."""
+    function_tools: Sequence[EnvTool]
+    sessions: Sequence[McpSession]
+    """The recipe's servers, and then the hud task's."""
+    hud: HudTask
+    user_env: UserEnv | None
+    warn_once: Callable[[str, str], None]
+    """It takes a key and a message."""
+    _tools: dict[str, EnvTool] = field(default_factory=dict)
+    _hud_tools: dict[str, tuple[McpSession, str]] = field(default_factory=dict)
+    """Every tool of the hud task's servers, including hidden ones, with its session and its name there."""
+    _response_tool: str | None = None
+    """The hud tool that is sent the model's final answer."""
 
     async def reset(self, task: Task) -> tuple[Prompt, list[dict[str, Any]]]:
         """Return the first prompt, and the schemas of the tools that the model may call."""
-        tools = [*self._function_tools, *await self._open_sessions()]
-        setup_results = await self._call_hud_tools("setup_tool", self._hud.setup)
+        tools = [*self.function_tools, *await self._open_sessions()]
+        setup_results = await self._call_hud_tools("setup_tool", self.hud.setup)
         prompt = task.prompt
-        if self._user_env:
-            prompt = await self._user_env.reset({**task.row, **task.roles})
-            tools += self._user_env.tools
+        if self.user_env:
+            prompt = await self.user_env.reset({**task.row, **task.roles})
+            tools += self.user_env.tools
         for tool in tools:
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise EpisodeError(f"Two tools are named {tool.name}. Rename one.")
-        if setup_results and self._hud.append_setup_output:
+        if setup_results and self.hud.append_setup_output:
             from trimtab.envs.mcp_session import from_mcp_result
 
             content = from_mcp_result(setup_results[0]).content
-            prompt = _append_content(prompt, content if self._hud.initial_screenshot else _text_only(content))
-        if system := self._hud.system_prompt:
+            prompt = _append_content(prompt, content if self.hud.initial_screenshot else _text_only(content))
+        if system := self.hud.system_prompt:
             prompt = [{"role": "system", "content": system}, *as_messages(prompt, "user")]
         return prompt if isinstance(prompt, str) else _validate(prompt), [tool.schema for tool in self._tools.values()]
 
@@ -95,7 +92,7 @@ class EpisodeEnv:
             if not result.done:
                 await self._run_tool_call(message, call, result)
         if "tool_calls" not in message:
-            reply = await self._user_env.step(message) if self._user_env else Reply(done=True)
+            reply = await self.user_env.step(message) if self.user_env else Reply(done=True)
             result.add_reward(reply.reward, reply.done)
             if reply.content or not reply.done:
                 result.messages += as_messages(reply.content, "user")
@@ -107,7 +104,7 @@ class EpisodeEnv:
 
     async def evaluate(self) -> float | None:
         """Return the reward from the hud task's `evaluate_tool`, if it has one."""
-        results = await self._call_hud_tools("evaluate_tool", self._hud.evaluate)
+        results = await self._call_hud_tools("evaluate_tool", self.hud.evaluate)
         try:
             return parse_reward(results) if results else None
         except TypeError as error:
@@ -115,20 +112,20 @@ class EpisodeEnv:
 
     async def close(self) -> None:
         try:
-            if self._user_env:
-                await self._user_env.close()
+            if self.user_env:
+                await self.user_env.close()
         except EpisodeError as error:
-            self._warn_once("close", str(error))
+            self.warn_once("close", str(error))
         finally:
-            await asyncio.gather(*(session.close() for session in self._sessions))
+            await asyncio.gather(*(session.close() for session in self.sessions))
 
     async def _open_sessions(self) -> list[EnvTool]:
         """Open the MCP sessions, and return those of their tools that the model may see."""
-        listings = await asyncio.gather(*(session.open() for session in self._sessions), return_exceptions=True)
-        hud = self._hud
-        recipe_servers = len(self._sessions) - len(hud.servers)
+        listings = await asyncio.gather(*(session.open() for session in self.sessions), return_exceptions=True)
+        hud = self.hud
+        recipe_servers = len(self.sessions) - len(hud.servers)
         visible: list[tuple[int, EnvTool]] = []
-        for index, (session, tools) in enumerate(zip(self._sessions, listings, strict=True)):
+        for index, (session, tools) in enumerate(zip(self.sessions, listings, strict=True)):
             if isinstance(tools, BaseException):
                 raise tools
             if index < recipe_servers:
@@ -149,8 +146,8 @@ class EpisodeEnv:
 
     def _with_unique_names(self, tools: Sequence[tuple[int, EnvTool]]) -> list[EnvTool]:
         """Prefix each name that occurs twice with the name of its server. Each tool comes with its session's index."""
-        uses = Counter(tool.name for tool in [*self._function_tools, *(tool for _, tool in tools)])
-        titles = [re.sub(r"[^A-Za-z0-9]+", "_", session.title).strip("_") for session in self._sessions]
+        uses = Counter(tool.name for tool in [*self.function_tools, *(tool for _, tool in tools)])
+        titles = [re.sub(r"[^A-Za-z0-9]+", "_", session.title).strip("_") for session in self.sessions]
         labels = [title if title and titles.count(title) == 1 else f"server{n}" for n, title in enumerate(titles, 1)]
         return [replace(tool, name=f"{labels[i]}_{tool.name}") if uses[tool.name] > 1 else tool for i, tool in tools]
 
@@ -178,15 +175,15 @@ class EpisodeEnv:
         elif tool.call:
             result = await tool.call(call["function"]["arguments"])
         else:
-            assert self._user_env  # Only the user's Env has tools that are bare schemas.
-            reply = await self._user_env.step(message | {"tool_calls": [call]})
+            assert self.user_env  # Only the user's Env has tools that are bare schemas.
+            reply = await self.user_env.step(message | {"tool_calls": [call]})
             first, *others = as_messages(reply.content or "", "user")
             step.messages += [first | header, *others]
             step.add_reward(reply.reward, reply.done)
             return
         if result.warning:
             summary = f"The tool {name} failed, and the model was told so. Later failures are only counted."
-            self._warn_once(name, f"{summary}\n{result.warning}")
+            self.warn_once(name, f"{summary}\n{result.warning}")
         step.messages.append(header | {"content": result.content})
         step.tool_errors += result.failed
         step.reward_failed |= result.reward_failed
@@ -209,9 +206,7 @@ def _append_content(prompt: Prompt, content: ToolContent) -> Prompt:
 
 
 def _validate(messages: list[Message]) -> list[Message]:
-    """Check messages and load their images, as for a row. Unlike a row's, they may all be empty."""
     try:
-        checked = read_content([*messages, {"role": "user", "content": "."}], "reply")
+        return read_content(messages, "reply")
     except RowError as error:
         raise EpisodeError(f"The environment's reply cannot be shown to the model: {error}") from None
-    return cast(list[Message], checked)[:-1]

@@ -81,15 +81,7 @@ class McpSession:
                 listed += page.tools
                 if not (cursor := page.next_cursor):
                     break
-        return [
-            EnvTool(
-                self._server.prefix + tool.name,
-                (tool.description or "").strip(),
-                tool.input_schema,
-                partial(self._call, tool.name),
-            )
-            for tool in listed
-        ]
+        return [self._to_tool(tool) for tool in listed]
 
     async def request(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         """Call a tool. A rejected call returns a result with `is_error`. Other errors end the episode."""
@@ -114,6 +106,10 @@ class McpSession:
         if stderr := "".join(self._stderr.copy()).rstrip():
             problem += f"\nIts error output:\n{stderr}"
         return error_type(f"The MCP server {self._label} {problem}")
+
+    def _to_tool(self, tool: types.Tool) -> EnvTool:
+        name, description = self._server.prefix + tool.name, (tool.description or "").strip()
+        return EnvTool(name, description, tool.input_schema, partial(self._call, tool.name))
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         try:
@@ -175,9 +171,8 @@ class McpSession:
                 body = json.loads(await response.aread())
                 code = body["error"]["code"] if body["jsonrpc"] else None
         is_tool_error = code is not None and (status == 500 or code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS))
-        self._outage_status = (
-            status if status >= 300 and status not in _BAD_REQUEST_STATUSES and not is_tool_error else None
-        )
+        is_outage = status >= 300 and status not in _BAD_REQUEST_STATUSES and not is_tool_error
+        self._outage_status = status if is_outage else None
 
     async def _spawn(self, stack: AsyncExitStack) -> Any:
         server = self._server

@@ -73,9 +73,8 @@ def to_content(value: Any) -> ToolContent:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not any(map(_is_image, items)):
         return truncate_content(_to_text(value))
-    return truncate_content(
-        [_image_part(item) if _is_image(item) else {"type": "text", "text": _to_text(item)} for item in items]
-    )
+    parts = [_image_part(item) if _is_image(item) else {"type": "text", "text": _to_text(item)} for item in items]
+    return truncate_content(parts)
 
 
 def truncate_content(content: ToolContent) -> ToolContent:
