@@ -145,10 +145,8 @@ class SourceFolder:
         if other_splits := [name for name in names if name not in chosen and splits[name]]:
             log.info("%s leaves out the files of other splits: %s.", self._key, excerpt(", ".join(other_splits), 300))
         if left_out := [name for name in unnamed if name not in chosen]:
-            warning = (
-                "%s leaves out %s, since other files in %s are named after the split. To read those too, list them."
-            )
-            log.warning(warning, self._key, excerpt(", ".join(left_out), 300), self._path)
+            text = "%s leaves out %s, since other files in %s are named after the split. To read those too, list them."
+            log.warning(text, self._key, excerpt(", ".join(left_out), 300), self._path)
         return [name for name in names if name in chosen]
 
     def _visible_files(self) -> Iterator[str]:

@@ -38,9 +38,8 @@ def open_tables(source: SourceConfig, key: str, hints: Collection[str], *, accep
         raise InputError(problem, key=key, remedy="Remove it.")
     if name is None:
         _check_options(source, key)
-        return [
-            ArrowTable(source.path, key) if hasattr(source.path, "cast_column") else SequenceTable(source.path, key)
-        ]
+        table_class = ArrowTable if hasattr(source.path, "cast_column") else SequenceTable
+        return [table_class(source.path, key)]
     if name in GENERATED_ROWS:
         _check_options(source, key)
         return [SequenceTable(pkgutil.resolve_name(GENERATED_ROWS[name])(), name)]

@@ -215,8 +215,7 @@ class FittedRows:
             with suppress(RowError):  # Each such row is then tokenized, and the first is reported with its line.
                 if example := self._scan.shape_examples.get(shape):
                     self._tokenizer.tokenize(example)
-                self._template_tokens[shape] = self._tokenizer.tokenize(
-                    minimal_row(shape, self._scan.row_format)
-                ).length
+                smallest = minimal_row(shape, self._scan.row_format)
+                self._template_tokens[shape] = self._tokenizer.tokenize(smallest).length
         added = self._template_tokens[shape]
         return added[0] + size[0], added[1] + size[1]

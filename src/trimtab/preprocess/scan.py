@@ -257,10 +257,8 @@ def _outline(message: Message) -> tuple[str, str]:
 
 
 def _message_bytes(messages: Sequence[Message]) -> int:
-    total = 0
-    for message in messages:
-        total += _utf8_length(message["content"] if _is_plain(message) else repr(strip_image_bytes([message])))
-    return total
+    texts = (message["content"] if _is_plain(message) else repr(strip_image_bytes([message])) for message in messages)
+    return sum(map(_utf8_length, texts))
 
 
 def _utf8_length(text: str) -> int:

@@ -86,9 +86,9 @@ def valid_json(completion: str, answer: Any = _NO_ANSWER) -> float | None:
             value = json.loads(text, parse_constant=_reject_constant, object_pairs_hook=_reject_duplicate_keys)
         except (ValueError, RecursionError):
             continue
-        return float(
-            isinstance(value, dict | list) if answer is _NO_ANSWER else _json_equal(value, answer, may_be_padded)
-        )
+        if answer is _NO_ANSWER:
+            return float(isinstance(value, dict | list))
+        return float(_json_equal(value, answer, may_be_padded))
     return 0.0
 
 

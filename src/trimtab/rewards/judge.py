@@ -122,9 +122,8 @@ class Judge:
             self._sampling = {}  # Reasoning models refuse any temperature but their own.
             return await self._request_reply(content)
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise ServiceError(
-                f"{self._base_url} did not answer with a chat completion. Check args.base_url."
-            ) from None
+            problem = f"{self._base_url} did not answer with a chat completion. Check args.base_url."
+            raise ServiceError(problem) from None
         if choice.finish_reason == "length":
             raise RewardError("The judge's reply was cut off before its score. Raise the server's token limit.")
         return reply

@@ -17,15 +17,9 @@ from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.schema import RewardConfig
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand_variables
+from trimtab.rewards import conventions
 from trimtab.rewards.builtin import BuiltinConfig, check_builtin_args
 from trimtab.rewards.calls import RewardCall, RewardResult
-from trimtab.rewards.conventions import (
-    FinalAnswerConvention,
-    LazyReward,
-    build_reward,
-    detect_convention,
-    is_reward_factory,
-)
 from trimtab.rewards.worker_pool import InProcessRunner, WorkerPool
 
 log = logging.getLogger(__name__)
@@ -66,12 +60,12 @@ class RewardFunction:
             self._close = getattr(function, "close", None)
         elif builtin:
             check_builtin_args(builtin, args)
-        elif is_reward_factory(function):
-            use = LazyReward(use, args, key)
-            function, args = build_reward(function, args, key), {}
-        self.convention = detect_convention(function, args, key)
+        elif conventions.is_reward_factory(function):
+            use = conventions.LazyReward(use, args, key)
+            function, args = conventions.build_reward(function, args, key), {}
+        self.convention = conventions.detect_convention(function, args, key)
         if builtin in _FINAL_ANSWER_REWARDS and not getattr(function, "sees_reasoning", False):
-            self.convention = FinalAnswerConvention(inspect.signature(function), args, key)
+            self.convention = conventions.FinalAnswerConvention(inspect.signature(function), args, key)
 
         self.runner: InProcessRunner | WorkerPool
         if is_async(function) or not config.isolate:

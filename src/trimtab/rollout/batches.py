@@ -37,7 +37,8 @@ class RolloutBatches:
     def next_tasks(self, step: int, groups: Sequence[Sequence[Episode]]) -> dict[int, Task]:
         """Return the tasks of the step's next round by their slot in the step, or none if `groups` are enough."""
         rows, resample = self._settings.rows_per_step, self._settings.resample
-        if groups and not (resample and len(groups) < rows * resample.max_rounds and self._needs_more_signal(groups)):
+        can_resample = resample and len(groups) < rows * resample.max_rounds
+        if groups and not (can_resample and sum(map(self._has_signal, groups)) < rows):
             return {}
         cursor = self._cursors[step]
         slots = range(len(groups), len(groups) + rows)
@@ -92,38 +93,29 @@ class RolloutBatches:
                 metric,
             )
 
-    def _needs_more_signal(self, groups: Sequence[Sequence[Episode]]) -> bool:
-        return sum(map(self._has_signal, groups)) < self._settings.rows_per_step
-
     def _has_signal(self, group: Sequence[Episode]) -> bool:
         assert self._settings.resample
         return has_signal([episode_metric(episode, self._settings.resample.metric) for episode in group])
 
 
 class PendingBatches:
-    """The batches that `algorithm.staleness: 1` has sampled ahead, by step. They are part of a checkpoint."""
+    """The batches that `algorithm.staleness: 1` has sampled ahead. They are part of a checkpoint."""
 
     def __init__(self) -> None:
-        self._batches: dict[int, Batch] = {}
+        self.by_step: dict[int, Batch] = {}
         self.failure: BaseException | None = None
         """What stopped the sampling of the next batch. It is raised when that batch is asked for."""
 
     def get(self, step: int) -> Batch | None:
         if self.failure:
             raise self.failure
-        return self._batches.get(step)
-
-    def put(self, step: int, batch: Batch) -> None:
-        self._batches[step] = batch
-
-    def remove(self, step: int) -> None:
-        del self._batches[step]
+        return self.by_step.get(step)
 
     def save(self, folder: Path) -> None:
-        write_records(folder / "ahead", list(self._batches.items()))
+        write_records(folder / "ahead", list(self.by_step.items()))
 
     def load(self, folder: Path) -> None:
-        self._batches = dict(read_records(folder / "ahead"))
+        self.by_step = dict(read_records(folder / "ahead"))
 
 
 def episode_metric(episode: Episode, metric: str) -> float | None:

@@ -60,14 +60,14 @@ class TrainingLoop:
 
         def sample_next() -> None:
             if step < self.state.steps:
-                pending.put(step + 1, self._get_batch(step + 1))
+                pending.by_step[step + 1] = self._get_batch(step + 1)
 
         def update() -> StepReport:
             began = time.perf_counter()
             report = self.algorithm.update(batch, self.placement.learners)
             return replace(report, metrics=report.metrics | {"seconds/learn": time.perf_counter() - began})
 
-        pending.put(step, batch)  # A checkpoint that is saved before the update ends must still hold it.
+        pending.by_step[step] = batch  # A checkpoint that is saved before the update ends must still hold it.
         updating: Future[StepReport] | None = None
         try:
             with self.placement.overlapping() as can_overlap:
@@ -85,7 +85,7 @@ class TrainingLoop:
                     report = updating.result()
         finally:
             wait([updating] if updating else [], _UPDATE_THREAD_GRACE_SECONDS)
-        pending.remove(step)
+        del pending.by_step[step]
         return report
 
 

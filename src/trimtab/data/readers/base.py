@@ -95,9 +95,8 @@ class TextTable(Table):
         return f"{self.path} line {number}"
 
     def too_long(self, line: int) -> InputError:
-        return self.error(
-            line, "the row is larger than 64 MiB, which is the limit.", "Is a quote or bracket left open?"
-        )
+        problem = "the row is larger than 64 MiB, which is the limit."
+        return self.error(line, problem, "Is a quote or bracket left open?")
 
     def open_at(self, offset: int) -> io.TextIOWrapper:
         """Open the bytes as Latin-1, so that a length in characters is one in bytes, and only CR and LF end a line."""
