@@ -21,10 +21,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import gpu_numbers, gpu_runs, gpu_workloads
-from benchmarks.gpu_worker import Check, Worker
+from benchmarks.gpu_worker import Check, Worker, best_device
 from benchmarks.random_models import FAST
 from trimtab import detect
-from trimtab.hardware.devices import best_device
 from trimtab.hardware.process import set_allocator_options
 
 _TOTAL_SECONDS = 540

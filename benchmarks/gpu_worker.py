@@ -8,13 +8,20 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
+import torch
 from transformers.utils.logging import disable_progress_bar
 
-from trimtab.hardware.devices import best_device, release_all_memory
+from trimtab.hardware.devices import release_all_memory
 from trimtab.hardware.library_defaults import torch_settings
 
 Check = Callable[[], dict[str, Any]]
 """A function that can be pickled, and whose result has the key `passed`."""
+
+
+def best_device() -> str:
+    """Return the type of torch's accelerator, or else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
 
 
 class Worker:

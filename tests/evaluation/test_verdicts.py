@@ -171,7 +171,7 @@ def test_a_failed_reward_counts_at_the_worst_of_the_whole_evaluation(recipe, mon
     def penalty(answer):
         return -1 / {"0": 0, "7": 1}.get(answer, 4)
 
-    monkeypatch.setattr(evaluators, "EPISODES_AT_A_TIME", 4)
+    monkeypatch.setattr(evaluators, "EVAL_EPISODES_PER_CHUNK", 4)
     held_out = [{"prompt": f"Other {n}", "answer": str(n)} for n in (1, 2, 0, 3, 4, 5, 6, 7)]
     train = [{"prompt": f"Row {n}", "answer": "1"} for n in range(4)]
     trimtab.train(recipe(reward=[{"use": penalty, "isolate": False}], data={"train": train, "eval": held_out}))

@@ -20,9 +20,13 @@ log = logging.getLogger(__name__)
 def check_gpus(
     machine: Machine, device: str | None = None, ids: Sequence[int] | None = None, *, is_here: bool = True
 ) -> tuple[Device, ...]:
-    """Call `require_healthy`, and warn about each GPU that is left out. A command calls this once."""
+    """Call `require_healthy`, and warn about each GPU that is left out unasked. A command calls this once."""
     gpus = require_healthy(machine, device, ids, is_here=is_here)
-    _warn_of_unused_gpus(machine, device)
+    if device != "cpu" and not any(asks_for_cpu(gpu.backend, os.environ) for gpu in machine.hidden_devices):
+        for fault in machine.faults:
+            log.warning("%s Meanwhile the other GPUs are used.", describe_fault(fault))
+        for problem in (*problems.wrong_torch_build(machine, machine.devices), *problems.unusable_gpus(machine)):
+            log.warning(str(problem))
     return gpus
 
 
@@ -43,16 +47,6 @@ def require_healthy(
     if is_here and usable and machine.versions.get("cuda"):
         _require_cuda(machine, usable)
     return usable
-
-
-def _warn_of_unused_gpus(machine: Machine, device: str | None) -> None:
-    """Say why a GPU is left out, in the cases that `require_healthy` lets pass and the user did not ask for."""
-    if device == "cpu" or any(asks_for_cpu(gpu.backend, os.environ) for gpu in machine.hidden_devices):
-        return
-    for fault in machine.faults:
-        log.warning("%s Meanwhile the other GPUs are used.", describe_fault(fault))
-    for problem in (*problems.wrong_torch_build(machine, machine.devices), *problems.unusable_gpus(machine)):
-        log.warning(str(problem))
 
 
 def _require_cuda(machine: Machine, gpus: Sequence[Device]) -> None:

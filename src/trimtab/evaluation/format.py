@@ -29,10 +29,6 @@ def describe_with_others(score: EvalResult, *, with_rows: bool = True) -> str:
     return ", ".join([describe_score(score, with_rows=with_rows), *others])
 
 
-def describe_step_score(step: int, score: EvalResult) -> str:
-    return f"{score_label(score, score.metric)} at step {step}: {describe_with_others(score, with_rows=False)}"
-
-
 def describe_comparison(comparison: ScoreComparison) -> str:
     """Return the verdict as a sentence, or the reason why there is none."""
     if comparison.verdict and comparison.change:

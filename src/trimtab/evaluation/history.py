@@ -7,7 +7,7 @@ from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.comparison import compare_scores
 from trimtab.evaluation.evaluators import Evaluator
-from trimtab.evaluation.format import describe_step_score
+from trimtab.evaluation.format import describe_with_others, score_label
 from trimtab.runs.eval_log import EvalLog, differences_within_run
 from trimtab.runs.folder import RunFolder
 
@@ -47,7 +47,8 @@ class EvalHistory:
         score = self._evaluator.evaluate(step)
         self.eval_log.append(step, score, compare_scores(self.by_step[0], score).change if step else None)
         self.by_step[step] = score
-        log.info("%s", describe_step_score(step, score))
+        label = score_label(score, score.metric)
+        log.info("%s at step %d: %s", label, step, describe_with_others(score, with_rows=False))
         if score.count < rows:
             reason = "had no finite loss" if score.is_loss else "got no reward"
             log.warning("This score leaves out %s that %s.", plural(rows - score.count, "row"), reason)

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trimtab.core.errors import InputError
+from trimtab.runs.checkpoints import list_files
 from trimtab.runs.files import fsync, partial_path, to_json, write_atomically
 
 MANIFEST = "trimtab_export.json"
@@ -36,7 +37,7 @@ class Destination:
             raise self._unwritable(error) from None
         # Only names that exist in the folder count, so that someone else's manifest cannot point outside it.
         listed = self._read_manifest()
-        earlier = _files_in(self.path) & listed if listed else set()
+        earlier = listed.intersection(list_files(self.path)) if listed else set()
         if present and not earlier:
             problem = f"{self.path} holds other files ({', '.join(sorted(present)[:3])}), and no trimtab export."
             raise InputError(problem, key="--out", remedy="Choose a new or empty folder.")
@@ -50,7 +51,7 @@ class Destination:
         with self._staging_folder() as staging:
             new = staging / "new"
             yield new
-            names = sorted(_files_in(new))
+            names = list_files(new)
             write_atomically(new / MANIFEST, to_json({"format": 1, **manifest, "files": names}, indent=2))
             for name in names:
                 shutil.copymode(new / MANIFEST, new / name)  # safetensors lets only the owner read its files.
@@ -95,7 +96,7 @@ class Destination:
         earlier = self.check() - {MANIFEST}
         taken = {name for name in names if os.path.lexists(self.path / name)}
         folders = {str(folder) for name in names for folder in Path(name).parents}
-        if clashes := (taken | _files_in(self.path) & folders) - earlier:
+        if clashes := (taken | folders.intersection(list_files(self.path))) - earlier:
             problem = f"{self.path / min(clashes)} is not from the earlier export."
             raise InputError(problem, key="--out", remedy="Move it away.")
         manifest = self.path / MANIFEST
@@ -121,9 +122,8 @@ class Destination:
                 write_atomically(manifest, old_manifest)
             raise
         finally:
-            for folder in sorted(
-                {part for name in (*earlier, *names) for part in Path(name).parents[:-1]}, reverse=True
-            ):
+            subfolders = {folder for name in (*earlier, *names) for folder in Path(name).parents[:-1]}
+            for folder in sorted(subfolders, reverse=True):
                 with suppress(OSError):  # This removes only the folders that are now empty.
                     (self.path / folder).rmdir()
         fsync(self.path)
@@ -134,11 +134,5 @@ class Destination:
         return set()
 
     def _unwritable(self, error: OSError) -> InputError:
-        return InputError(
-            f"cannot write in {self.path}: {error.strerror}.", key="--out", remedy="Choose another folder."
-        )
-
-
-def _files_in(folder: Path) -> set[str]:
-    """Return the relative paths of all files, at any depth. A link counts as a file, and is not followed."""
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()}
+        problem = f"cannot write in {self.path}: {error.strerror}."
+        return InputError(problem, key="--out", remedy="Choose another folder.")

@@ -39,9 +39,8 @@ def write_hf(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExp
 
 def write_adapter(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExport:
     if not trained.has_adapter:
-        raise InputError(
-            "this run tuned every weight, so it has no adapter.", key="--to adapter", remedy="Use --to hf."
-        )
+        problem = "this run tuned every weight, so it has no adapter."
+        raise InputError(problem, key="--to adapter", remedy="Use --to hf.")
     if dtype not in (None, "float32"):
         problem = "applies to merged weights, and an adapter stays in float32."
         raise InputError(problem, key="--dtype", remedy="Leave it out.")

@@ -38,10 +38,6 @@ class _Card(NamedTuple):
     teraflops: float | None = None
     capability: str | None = None
 
-    @property
-    def memory_bytes(self) -> int:
-        return self.mebibytes * MIB if self.mebibytes else self.gigabytes * GIB
-
 
 # A model's first row is what its bare name means. For Apple's chips that is the least memory that they were sold with.
 _CARDS = (
@@ -135,14 +131,15 @@ def _closest_card(device: Device) -> _Card | None:
 
 
 def _device(card: _Card) -> Device:
+    memory = card.mebibytes * MIB if card.mebibytes else card.gigabytes * GIB
     device = Device(
         backend=card.backend,
         index=0,
         position=0,
         name=card.name,
-        memory_bytes=card.memory_bytes,
+        memory_bytes=memory,
         used_bytes=0,
-        free_bytes=card.memory_bytes,
+        free_bytes=memory,
         shared_memory=card.backend == "mps" or card.model == "gb10",
         compute_capability=card.capability,
     )

@@ -11,12 +11,6 @@ from trimtab.hardware.machine import Device
 from trimtab.hardware.process import torch_index
 
 
-def best_device() -> str:
-    """Return the device for work that needs no plan: torch's accelerator, or else the CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator.type if accelerator else "cpu"
-
-
 def has_float64(device: torch.device) -> bool:
     """Whether a device supports float64. Apple's GPUs and Intel's Arc A series do not."""
     return torch.xpu.get_device_properties(device).has_fp64 if device.type == "xpu" else device.type != "mps"

@@ -79,9 +79,8 @@ def torch_index(device: Device) -> int:
     if not matches and (uuid_may_differ or device.backend == "rocm"):
         addresses = [_pci_address(gpu) for gpu in gpus]
         if device.pci_address and all(addresses):
-            matches = [
-                index for index, address in enumerate(addresses) if address == device.pci_address.partition(".")[0]
-            ]
+            wanted = device.pci_address.partition(".")[0]
+            matches = [index for index, address in enumerate(addresses) if address == wanted]
         elif uuid_may_differ and device.position is not None and device.position < len(gpus):
             matches = [device.position]
     if not matches:

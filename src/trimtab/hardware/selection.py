@@ -115,9 +115,8 @@ def names_uuids(mask: str) -> bool:
 def apply_masks(devices: Sequence[Device], masks: Mapping[str, str]) -> tuple[Device, ...]:
     """Return the visible GPUs, given all of them in their runtime's order. A named MIG instance replaces its GPU."""
     for name, mask in masks.items():
-        devices = (
-            _apply_level_zero_mask(devices, mask) if name == "ZE_AFFINITY_MASK" else _apply_list_mask(devices, mask)
-        )
+        apply = _apply_level_zero_mask if name == "ZE_AFFINITY_MASK" else _apply_list_mask
+        devices = apply(devices, mask)
     return tuple(replace(device, position=position) for position, device in enumerate(devices))
 
 

@@ -116,7 +116,7 @@ class Checkpoints:
 
 
 def list_files(folder: Path) -> list[str]:
-    """Return the relative paths of the files and links in a folder, at any depth."""
+    """Return the relative paths of all files, at any depth. A link counts as a file, and is not followed."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 

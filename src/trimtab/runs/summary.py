@@ -68,7 +68,6 @@ class RunSummary(FailureCounts, total=False):
     warnings: Sequence[str]
     """The warnings that still hold."""
     error: str | None
-    """The error that ended the run."""
     tracking_id: str
     """The run's id in experiment trackers."""
 
@@ -108,13 +107,10 @@ class RunSummary(FailureCounts, total=False):
     eval_record: Mapping[str, str]
     """Digests of what produced the scores. See `eval_log.py`."""
     eval_on_training_rows: bool
-    """Whether the model was trained on the rows that were scored."""
 
     # Memory.
     machine: MachineSummary
-    """The device that the plan was made for."""
     predicted_peak_bytes: int
-    """The plan's peak memory."""
     peak_bytes: int | None
     """The measured peak memory, over all starts."""
     worker_peak_bytes: Mapping[str, int] | None

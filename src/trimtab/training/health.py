@@ -194,9 +194,8 @@ class Trends:
         keys = "sampling.max_new_tokens"
         if step in self._curves["turns"]:
             keys += " or env.max_tokens"
-        return (
-            f"{share:.0%} of recent completions were cut off at the token limit. If they need more room, raise {keys}."
-        )
+        advice = f"If they need more room, raise {keys}."
+        return f"{share:.0%} of recent completions were cut off at the token limit. {advice}"
 
     def collapse(self, lowest: float, highest: float) -> str | None:
         """Low entropy is fine if the reward is high or still rising, within its range from `lowest` to `highest`."""

@@ -97,6 +97,5 @@ def announce_new_length(job: Job, steps_done: int, old_steps: int) -> None:
     for name, (optimizer, idle_steps) in optimizers.items():
         if change := describe_schedule_change(optimizer, steps_done, old_steps, job.steps, idle_steps):
             length = f"The run now has {plural(job.steps, 'step')}, not {old_steps:,}"
-            log.warning(
-                "%s, and its %s schedule is spread over them. The %s %s.", length, optimizer.schedule, name, change
-            )
+            schedule = optimizer.schedule
+            log.warning("%s, and its %s schedule is spread over them. The %s %s.", length, schedule, name, change)

@@ -18,6 +18,7 @@ from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
 from trimtab.job.row_stats import row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.recipe.algorithm import AlgorithmConfig
+from trimtab.recipe.fields import replace_key
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
@@ -144,6 +145,4 @@ def _with_steps(recipe: Recipe, training_rows: int) -> Recipe:
     if critic and critic.warmup_steps >= steps:
         problem = f"the run has {plural(steps, 'step')}, so the policy would never learn."
         raise InputError(problem, key="algorithm.critic.warmup_steps", remedy="Lower it, or raise run.steps.")
-    if recipe.run.epochs:
-        return recipe
-    return recipe.model_copy(update={"run": recipe.run.model_copy(update={"steps": steps})})
+    return recipe if recipe.run.epochs else replace_key(recipe, "run.steps", steps)

@@ -17,17 +17,10 @@ from trimtab.planner.plan import ExecutionPlan
 from trimtab.recipe.changes import given_after_resume, given_keys
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.variables import Secrets
+from trimtab.runs import transactions
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
 from trimtab.runs.stages import earlier_stages, stages_to_json
-from trimtab.runs.transactions import (
-    complete_restart,
-    complete_rewind,
-    latest_intact_step,
-    rewind,
-    stage_restart,
-    step_to_resume,
-)
 from trimtab.training.resume import fingerprints, machine_summary
 
 log = logging.getLogger(__name__)
@@ -42,10 +35,10 @@ class RunStart:
         """`python_values` tells this job from others that share its default folder. It is None with `run.dir`."""
         self.folder, self._home = folder, folder.path
         self._run_log, self._python_values = run_log, python_values
-        step = None if restart else step_to_resume(folder, from_step)
+        step = None if restart else transactions.step_to_resume(folder, from_step)
         self.is_resuming = step is not None
         self.is_rewinding = from_step is not None
-        self.checkpoint = latest_intact_step(folder, step, is_chosen=self.is_rewinding) if step else 0
+        self.checkpoint = transactions.latest_intact_step(folder, step, is_chosen=self.is_rewinding) if step else 0
         self.has_begun = False
         """Whether the folder is this run's. Under `--restart` it is the earlier run's until the first checkpoint."""
         flag = "--restart" if restart else "--from-step"
@@ -69,14 +62,14 @@ class RunStart:
         earlier run, to be called once the new one has a checkpoint.
         """
         folder = self.folder
-        set_aside = [complete_rewind(folder)]
+        set_aside = [transactions.complete_rewind(folder)]
         if self.is_resuming and (self.is_rewinding or folder.checkpoints.latest() > self.checkpoint):
-            set_aside.append(rewind(folder, self.checkpoint, keep_model=not self.is_rewinding))
+            set_aside.append(transactions.rewind(folder, self.checkpoint, keep_model=not self.is_rewinding))
         for path in filter(None, set_aside):
             log.info("The later steps are set aside in %s.", path)
         is_staged = not self.is_resuming and folder.has_progress()
         if is_staged:
-            stage_restart(folder)
+            transactions.stage_restart(folder)
             log.info("The earlier run stays in place until this one has a checkpoint.")
         elif not self.is_resuming:
             folder.clear()
@@ -128,7 +121,7 @@ class RunStart:
         self._begin()
 
     def _leave_staging(self) -> None:
-        complete_restart(self._home)
+        transactions.complete_restart(self._home)
         self.folder.point_at(self._home)
         self.folder.inspect()
 

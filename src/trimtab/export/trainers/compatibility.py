@@ -77,11 +77,9 @@ def check_common_limits(report: CompatibilityReport) -> None:
     report.note("eval.metric", "reports the mean reward instead", recipe.eval.metric not in (None, "reward"))
     report.note("optimizer.warmup", "starts its warm-up at a rate of 0, one step behind", recipe.optimizer.warmup)
     # A built-in reward of positive weight is 0 at its worst, in any trainer.
-    report.note(
-        "reward.on_error",
-        "scores a step in several calls, so worst is the lowest that the reward has given so far in that process",
-        any(entry.on_error == "worst" and (entry.use not in REWARDS or entry.weight < 0) for entry in recipe.reward),
-    )
+    unbounded = [entry for entry in recipe.reward if entry.use not in REWARDS or entry.weight < 0]
+    fact = "scores a step in several calls, so worst is the lowest that the reward has given so far in that process"
+    report.note("reward.on_error", fact, any(entry.on_error == "worst" for entry in unbounded))
     if pinned := [name for name in _ONLY_FOR_TRIMTAB if getattr(recipe.resources, name) is not None]:
         report.note("resources", f"is not given {', '.join(pinned)}, which only trimtab's own runs use")
 

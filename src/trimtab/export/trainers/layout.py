@@ -109,9 +109,8 @@ def lay_out(
         sizes = _megatron_from_plan(machine, shape, workers, checkpointing)
     ulysses = 1 if sizes or not backends.ulysses else planned.sequence_parallel or 1
     if shape.heads % ulysses:
-        raise InputError(
-            f"{ulysses} does not divide the model's {shape.heads} heads.", key="resources.sequence_parallel"
-        )
+        problem = f"{ulysses} does not divide the model's {shape.heads} heads."
+        raise InputError(problem, key="resources.sequence_parallel")
     _note_unused_sizes(report, backends, sizes)
 
     batch = algorithm.rows_per_step // algorithm.updates_per_step

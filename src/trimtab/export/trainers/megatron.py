@@ -75,9 +75,8 @@ def check_sizes_fit_model(sizes: MegatronConfig, shape: ModelShape) -> None:
     if not shape.experts and sizes.expert_tensor_parallel_size:
         errors.append(("expert_tensor_parallel_size", "the model has no experts.", "Remove it."))
     if shape.experts and tensor > 1 and not sizes.sequence_parallel:
-        errors.append(
-            ("sequence_parallel", "Megatron needs it for experts under tensor parallelism.", "Set it to true.")
-        )
+        problem = "Megatron needs it for experts under tensor parallelism."
+        errors.append(("sequence_parallel", problem, "Set it to true."))
     if not shape.experts and (expert_modules := [name for name in modules if name in _EXPERT_MODULES]):
         errors.append(("recompute_modules", "the model has no experts.", f"Remove {', '.join(expert_modules)}."))
     if "mla_up_proj" in modules and not shape.config.get("kv_lora_rank"):

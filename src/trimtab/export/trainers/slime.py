@@ -1,7 +1,6 @@
 """Writes a job for slime, as flags for its train.py. It ignores unknown flags, so the tests run its own parser."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,23 +21,8 @@ _VARIABLES = (
     'export PYTHONPATH="$PYTHONPATH:$MEGATRON" CUDA_DEVICE_MAX_CONNECTIONS=1',
 )
 _COMMAND = 'exec python3 "$SLIME/train.py" "${ARGUMENTS[@]}" "$@"'
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Attention:
-    """What Megatron must be told about a family's attention, which its config.json does not say."""
-
-    qkv_bias: bool = False
-    qk_norm: bool = False
-
-
-_KNOWN_ATTENTION = {
-    "llama": _Attention(),
-    "qwen2": _Attention(qkv_bias=True),
-    "qwen3": _Attention(qk_norm=True),
-    "qwen3_moe": _Attention(qk_norm=True),
-}
-"""The model types whose flags trimtab writes."""
+_ATTENTION_FLAGS = {"llama": [], "qwen2": ["add-qkv-bias"], "qwen3": ["qk-layernorm"], "qwen3_moe": ["qk-layernorm"]}
+"""The model types whose flags trimtab writes, with those flags of their attention that config.json does not imply."""
 _SCRIPTED_TYPES = (
     *("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "mimo"),
     *("minimax_m2", "qwen2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
@@ -75,8 +59,8 @@ def _check_model(report: CompatibilityReport, shape: ModelShape) -> None:
     if kind in _SCRIPTED_TYPES:
         report.note("model", f"has the flags for {kind} in scripts/models. Set SLIME_MODEL to the script's name")
         return
-    if kind not in _KNOWN_ATTENTION:
-        known = ", ".join((*_KNOWN_ATTENTION, *_SCRIPTED_TYPES))
+    if kind not in _ATTENTION_FLAGS:
+        known = ", ".join((*_ATTENTION_FLAGS, *_SCRIPTED_TYPES))
         problem = f"slime cannot load {kind} models, only {known}."
         raise InputError(problem, key="model", remedy="Export it to verl or trl.")
     needed = ["hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers", "num_attention_heads"]
@@ -86,7 +70,7 @@ def _check_model(report: CompatibilityReport, shape: ModelShape) -> None:
         raise InputError(f"its config.json lacks {missing[0]}, which slime needs.", key="model", remedy="Add it.")
     rope = _rope(shape)
     lacking = [name for name in ("mlp_bias", "use_sliding_window") if config.get(name)]
-    if config.get("attention_bias") and not _KNOWN_ATTENTION[kind].qkv_bias:
+    if config.get("attention_bias") and "add-qkv-bias" not in _ATTENTION_FLAGS[kind]:
         lacking.append("attention_bias")
     if rope["rope_type"] not in ("default", "llama3"):
         lacking.append(f"{rope['rope_type']} rotary scaling")
@@ -113,7 +97,7 @@ def _write(job: RolloutJob, folder: Path) -> None:
     flags = _rollout(job) | _algorithm(job) | _optimizer(job, recipe.optimizer) | _parallelism(job) | _run(job)
     if not is_rendered:
         flags |= {"apply-chat-template": True, "apply-chat-template-kwargs": json.dumps(recipe.chat.template_args)}
-    if job.shape.config["model_type"] in _KNOWN_ATTENTION:
+    if job.shape.config["model_type"] in _ATTENTION_FLAGS:
         setup, words = [], _flag_lines(_architecture(job.shape) | flags)
     else:
         setup = ['source "$SLIME/scripts/models/${SLIME_MODEL:?name a script of scripts/models, without .sh}.sh"']
@@ -283,7 +267,7 @@ def _rope(shape: ModelShape) -> dict[str, Any]:
 
 def _architecture(shape: ModelShape) -> dict[str, Any]:
     """Describe the model in Megatron's flags, since slime does not read them from config.json."""
-    config, rope, attention = shape.config, _rope(shape), _KNOWN_ATTENTION[shape.config["model_type"]]
+    config, rope = shape.config, _rope(shape)
     flags = {
         "num-layers": shape.layers,
         "hidden-size": config["hidden_size"],
@@ -295,8 +279,7 @@ def _architecture(shape: ModelShape) -> dict[str, Any]:
         "vocab-size": config["vocab_size"],
         "swiglu": True,
         "disable-bias-linear": True,
-        "add-qkv-bias": attention.qkv_bias,
-        "qk-layernorm": attention.qk_norm,
+        **dict.fromkeys(_ATTENTION_FLAGS[config["model_type"]], True),
         "normalization": "RMSNorm",
         "norm-epsilon": config.get("rms_norm_eps", 1e-6),
         "position-embedding-type": "rope",

@@ -78,9 +78,8 @@ def _write(job: ExportedJob[Any], folder: Path) -> None:
     write_json(folder / "config.json", config)
     copy_wrapper("trl_train.py", folder / "train.py")
     multi_node = f'--nnodes {layout.nodes} --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
-    runner = (
-        f"torchrun {multi_node if layout.nodes > 1 else '--standalone'} --nproc-per-node {layout.learners_per_node}"
-    )
+    rendezvous = multi_node if layout.nodes > 1 else "--standalone"
+    runner = f"torchrun {rendezvous} --nproc-per-node {layout.learners_per_node}"
     launch.write_script(folder, [f"exec {runner if layout.workers > 1 else 'python3'} train.py"])
 
 
@@ -89,9 +88,8 @@ def _training_arguments(job: ExportedJob[Any]) -> dict[str, Any]:
     updates = algorithm.updates_per_step * algorithm.passes  # TRL counts optimizer updates as its steps.
     per_gpu = job.rows_per_update * (algorithm.group_size if algorithm.uses_rollouts else 1) // layout.workers
     # TRL pads, and does not share a group's prompt, so a micro-batch is counted in whole sequences.
-    most = max(
-        1, layout.micro_batch_tokens // (job.rows.max_tokens * (2 if algorithm.spec.rows == RowFormat.PAIRS else 1))
-    )
+    row_tokens = job.rows.max_tokens * (2 if algorithm.spec.rows == RowFormat.PAIRS else 1)
+    most = max(1, layout.micro_batch_tokens // row_tokens)
     micro_batch = max(size for size in range(1, min(most, per_gpu) + 1) if per_gpu % size == 0)
     settings: dict[str, Any] = {
         "output_dir": "output",

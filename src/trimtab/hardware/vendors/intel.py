@@ -8,17 +8,7 @@ from typing import Any
 from trimtab.core.runtime import in_background
 from trimtab.hardware.gpu_processes import identify_holders
 from trimtab.hardware.machine import Device, GpuProcess, Machine
-from trimtab.hardware.parsing import (
-    MIB,
-    as_bytes,
-    as_int,
-    as_number,
-    as_pci_address,
-    as_text,
-    coalesce,
-    find_json,
-    remainder,
-)
+from trimtab.hardware.parsing import MIB, as_bytes, as_int, as_number, as_pci_address, as_text, coalesce, find_json
 from trimtab.hardware.vendor_tools import ToolError, is_installed, query_tool
 
 
@@ -69,7 +59,6 @@ def _device(entry: dict[str, Any]) -> Device:
         name=as_text(entry.get("device_name")),
         uuid=as_text(entry.get("uuid")),
         memory_bytes=total or None,
-        used_bytes=remainder(total or None, free),
         free_bytes=free if total else None,
         shared_memory=total == 0,
         pci_address=as_pci_address(entry.get("pci_bdf_address")),
@@ -89,7 +78,7 @@ def _with_usage(gpu: Device, report: dict[str, Any]) -> Device:
     load, power, used = values("GPU_UTILIZATION"), values("POWER"), values("MEMORY_USED")
     return replace(
         gpu,
-        used_bytes=round(sum(used) * MIB) if used else gpu.used_bytes,
+        used_bytes=round(sum(used) * MIB) if used else None,
         free_bytes=None if used else gpu.free_bytes,
         load_percent=fmean(load) if load else None,
         temperature_celsius=max(values("GPU_CORE_TEMPERATURE"), default=None),

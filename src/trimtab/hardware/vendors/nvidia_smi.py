@@ -77,9 +77,8 @@ def _mig_ids(element: Element) -> tuple[str | None, str | None]:
 
 
 def _with_xml_memory(device: Device, element: Element, processes: list[Element]) -> Device:
-    total, used, free = (
-        as_bytes(element.findtext(f"fb_memory_usage/{key}"), "mib") for key in ("total", "used", "free")
-    )
+    sizes = (element.findtext(f"fb_memory_usage/{key}") for key in ("total", "used", "free"))
+    total, used, free = (as_bytes(size, "mib") for size in sizes)
     holders = tuple(
         GpuProcess(
             pid=pid,
@@ -100,9 +99,8 @@ def _parse_csv(output: str) -> Machine | None:
         return None
     lines = output[header.start() :].splitlines()
     delimiter = max(",;\t", key=lines[0].count)
-    titles, *rows = (
-        [cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    )
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    titles, *rows = ([cell.strip() for cell in row] for row in reader)
     keys = [title.partition("[")[0].strip().lower() for title in titles]
     needed = max(number for number, key in enumerate(keys, start=1) if key)
     cards: dict[int, Device] = {}

@@ -14,10 +14,8 @@ REWARDS = ExportedRewards(HERE)
 
 async def reward(args: Any, sample: Any, **_: Any) -> float:
     is_cut_off = sample.status.name == "TRUNCATED"
-    answer = ExternalCompletion(
-        sample.response, sample.tokens[len(sample.tokens) - sample.response_length :], is_cut_off
-    )
-    (score,) = await REWARDS.score(sample.metadata["task"], [answer])
+    ids = sample.tokens[len(sample.tokens) - sample.response_length :]
+    (score,) = await REWARDS.score(sample.metadata["task"], [ExternalCompletion(sample.response, ids, is_cut_off)])
     sample.remove_sample = score.total is None or (is_cut_off and args.mask_truncated)
     sample.metadata = sample.metadata | {"rewards": score.parts}
     return score.total or 0.0

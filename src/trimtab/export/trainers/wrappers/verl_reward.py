@@ -15,9 +15,8 @@ REWARDS = ExportedRewards(HERE)
 async def compute_score(
     data_source: str, solution_str: str, ground_truth: str, extra_info: dict[str, Any], **_: Any
 ) -> dict[str, float]:
-    (score,) = await REWARDS.score(
-        extra_info["task"], [ExternalCompletion(solution_str, extra_info.get("completion_ids", ()))]
-    )
+    answer = ExternalCompletion(solution_str, extra_info.get("completion_ids", ()))
+    (score,) = await REWARDS.score(extra_info["task"], [answer])
     return score.parts | {"score": score.total or 0.0}
 
 
