@@ -6,7 +6,7 @@ import torch
 
 from tests.model_support import group_samples, make_learner, make_policy
 from trimtab.core.records import LearnerConfig
-from trimtab.learner.offload import make_disk_store, make_host_store
+from trimtab.learner.offload import DiskStore, make_host_store
 
 PARTS = ("activations", "optimizer", "weights")
 
@@ -44,7 +44,7 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
     weights, scores, moved = trained(tiny(family), tuning, options)
     assert not moved
     for offload in choices:
-        for make_store in (make_host_store, lambda: make_disk_store(tmp_path)):
+        for make_store in (make_host_store, lambda: DiskStore(tmp_path)):
             found, reference, moved = trained(tiny(family), tuning, options, offload, make_store)
             assert moved
             torch.testing.assert_close(found, weights, atol=0, rtol=0)
@@ -54,5 +54,5 @@ def test_offloading_changes_no_bit(tiny, tmp_path, family, tuning, options, choi
 def test_a_tensor_comes_back_with_its_strides(tmp_path):
     """CUDA's memory-efficient attention takes those of its saved output for granted."""
     output = torch.randn(1, 5, 3, 8).transpose(1, 2)
-    for store in (make_host_store(), make_disk_store(tmp_path)):
+    for store in (make_host_store(), DiskStore(tmp_path)):
         torch.testing.assert_close(store(output).get(), output, atol=0, rtol=0, check_stride=True)

@@ -75,9 +75,8 @@ class PolicyLoss:
         log_ratio = logprobs - old_logprobs
         if settings.ratio == "sequence":
             log_ratio = sequence_log_ratio(log_ratio, inputs.sequence_ids)
-        loss, clipped = clipped_surrogate(
-            log_ratio, inputs.require("advantages"), settings.clip_low, settings.clip_high
-        )
+        advantages = inputs.require("advantages")
+        loss, clipped = clipped_surrogate(log_ratio, advantages, settings.clip_low, settings.clip_high)
         loss = loss * importance_weights(old_logprobs, rollout_logprobs, settings.importance_cap)
         statistics = {"clipped": clipped, "gap": (old_logprobs - rollout_logprobs).abs()}
         if settings.kl_coef:

@@ -99,9 +99,7 @@ class OnPolicyAlgorithm(BaseAlgorithm):
         if settings.kl_coef > 0:
             _score_once(trajectories, learners.policy, "reference_logprobs")
         loss = PolicyLoss(settings)
-        updates = [
-            self.step(learners.policy, samples_of(b), loss) for _ in range(settings.passes) for b in mini_batches
-        ]
+        updates = [self.step(learners.policy, samples_of(b), loss) for b in list(mini_batches) * settings.passes]
         gaps = concat_statistic(updates, "gap")
         return summarize_updates(updates) | {
             "logprob_gap": float(gaps.max()) if len(gaps) else None,

@@ -24,10 +24,8 @@ def assigned_device(machine: Machine, gpu_id: str) -> Device:
     for device in select_gpus(machine, None, None):
         if device.position == position:
             return device
-    raise DoesNotFitError(
-        f"Ray gave a worker the GPU {gpu_id}, which its node does not have.",
-        remedy="Check --num-gpus of `ray start`, and run trimtab doctor there.",
-    )
+    problem = f"Ray gave a worker the GPU {gpu_id}, which its node does not have."
+    raise DoesNotFitError(problem, remedy="Check --num-gpus of `ray start`, and run trimtab doctor there.")
 
 
 def pin_to_numa_node(device: Device) -> None:

@@ -148,11 +148,9 @@ def assign_roles(
     first_sampler = dims.workers if dims.sampler_devices else 0
     engine_hosts = range(first_sampler, len(workers), engine_size) if samples else range(0)
     if any(workers[host].node != workers[host + engine_size - 1].node for host in engine_hosts):
-        raise InputError(
-            f"the cluster's free devices do not come in groups of {engine_size} on one node.",
-            key="resources.sampler_parallel",
-            remedy="Lower it, or wait for the cluster's other jobs.",
-        )
+        problem = f"the cluster's free devices do not come in groups of {engine_size} on one node."
+        remedy = "Lower it, or wait for the cluster's other jobs."
+        raise InputError(problem, key="resources.sampler_parallel", remedy=remedy)
     sync_group = [0, *engine_hosts] if dims.sampler_devices else []
     return {
         worker: WorkerRole(

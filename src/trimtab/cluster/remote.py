@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import count
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ import ray
 from torch import Tensor
 
 from trimtab.cluster.rpc import WorkerHandle, call_all
+from trimtab.cluster.worker import ClusterWorker
 from trimtab.core.protocols import Loss, PendingWrite
 from trimtab.core.records import Completion, Floats, GenerationRequest, Sample, UpdateResult
 
@@ -29,8 +31,8 @@ class _RemoteModel:
         self._workers, self._role = workers, role
 
     def _call(self, function: Callable[[Any], T]) -> T:
-        role = self._role  # The lambda is pickled, so it must not refer to `self`.
-        return call_all(self._workers, lambda worker: worker.call_model(role, function))[0]
+        """`function` is pickled, so it must not refer to `self`."""
+        return call_all(self._workers, partial(ClusterWorker.call_model, role=self._role, function=function))[0]
 
 
 class RemoteTeacher(_RemoteModel):
@@ -63,8 +65,7 @@ class RemoteLearner(_RemoteModel):
         self._restore(lambda learner: learner.set_weights({name: partial(ray.get, ref) for name, ref in refs.items()}))
 
     def save(self, folder: Path) -> PendingWrite:
-        role = self._role
-        call_all(self._workers, lambda worker: worker.begin_save(role, folder))
+        call_all(self._workers, partial(ClusterWorker.begin_save, role=self._role, folder=folder))
         return self._wait_until_saved
 
     def load(self, folder: Path) -> None:
@@ -81,15 +82,13 @@ class RemoteLearner(_RemoteModel):
         self._call(lambda learner: learner.wake())
 
     def _restore(self, function: Callable[[Any], None]) -> None:
-        role = self._role
         self.version += 1
-        call_all(self._workers, lambda worker: worker.restore(role, function))
+        call_all(self._workers, partial(ClusterWorker.restore, role=self._role, function=function))
 
     def _wait_until_saved(self) -> None:
         """Poll the workers, since a call that waited would hold up the calls of the next step."""
-        role = self._role
         while True:
-            statuses = call_all(self._workers, lambda worker: worker.save_status(role))
+            statuses = call_all(self._workers, partial(ClusterWorker.save_status, role=self._role))
             if all(is_done for is_done, _ in statuses):
                 break
             time.sleep(_POLL_SECONDS)
@@ -192,6 +191,5 @@ class _Channel:
     async def _exchange(self) -> dict[int, Completion]:
         requests, ended, multi_turn = self._unsent, self._ended_episodes, bool(self._episodes)
         self._unsent, self._ended_episodes = {}, []
-        return await self._worker.call_async(
-            lambda worker: worker.sample(requests, ended, multi_turn=multi_turn), self._timeout_seconds
-        )
+        sample = methodcaller("sample", requests, ended, multi_turn=multi_turn)
+        return await self._worker.call_async(sample, self._timeout_seconds)

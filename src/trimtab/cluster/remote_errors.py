@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 
 from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError, WorkerLostError, first_line, is_out_of_memory
 
+_OWN_ERROR_TYPES = (InputError, DoesNotFitError, TrimtabError)
 _COLLECTIVE_ERROR_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _COLLECTIVE_ERROR_TEXTS = ("gloo/transport", "Gloo connectFullMesh", "NCCL error", "NCCL communicator was aborted")
 
@@ -30,9 +31,7 @@ class RemoteError:
     @classmethod
     def of(cls, error: Exception) -> Self:
         if isinstance(error, TrimtabError):
-            error_type = next(
-                known for known in (InputError, DoesNotFitError, TrimtabError) if isinstance(error, known)
-            )
+            error_type = next(known for known in _OWN_ERROR_TYPES if isinstance(error, known))
             fields = {"key": error.key, "remedy": error.remedy, "resumable": error.resumable}
             return cls(error_type, error.problem, fields=fields)
         if isinstance(error, DamagedStateError):
@@ -41,9 +40,8 @@ class RemoteError:
             return cls(MemoryError, first_line(error), "{worker}: {text}")
         if isinstance(error, OSError | SafetensorError):
             return cls(OSError, first_line(error), "{text}, in {worker}")
-        if type(error).__name__ in _COLLECTIVE_ERROR_TYPES or any(
-            text in str(error) for text in _COLLECTIVE_ERROR_TEXTS
-        ):
+        names_collective = any(text in str(error) for text in _COLLECTIVE_ERROR_TEXTS)
+        if names_collective or type(error).__name__ in _COLLECTIVE_ERROR_TYPES:
             return cls(WorkerLostError, first_line(error)[:300], "{worker} lost touch with the others: {text}")
         return cls(TrimtabError, "".join(traceback.format_exception(error)).rstrip(), "{worker} failed.\n{text}")
 

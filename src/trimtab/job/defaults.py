@@ -8,7 +8,7 @@ from typing import Any
 from trimtab.core.errors import InputError
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.models.families import family_of
-from trimtab.models.files import ModelFiles, read_json, refuse_full_tuning_of_quantized
+from trimtab.models.files import ModelFiles, model_types, refuse_full_tuning_of_quantized
 from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import Recipe, TuningConfig
@@ -85,11 +85,7 @@ def collective_timeout(resources: ResourcesConfig) -> timedelta:
 
 def overflows_float16(files: ModelFiles) -> bool:
     """Return whether the model, or the decoder inside it, is of a family that is known to overflow in float16."""
-    config = read_json(files.root.folder / "config.json")
-    model_types = [
-        str(part.get("model_type")) for part in (config, config.get("text_config")) if isinstance(part, dict)
-    ]
-    return any(family_of(model_type).overflows_float16 for model_type in model_types)
+    return any(family_of(name).overflows_float16 for name in model_types(files.read_config()))
 
 
 def _with_default_lr(optimizer: OptimizerConfig, default: float) -> OptimizerConfig:

@@ -11,7 +11,7 @@ from trimtab.core.records import NO_LIMIT
 from trimtab.job.disk_cache import disk_cached
 from trimtab.job.inputs import can_split
 from trimtab.job.job import RowStats
-from trimtab.models.files import ModelFiles, read_json
+from trimtab.models.files import ModelFiles
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.schema import Recipe
 
@@ -66,7 +66,7 @@ def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> Ro
 
 def _estimate_image_tokens(recipe: Recipe, files: ModelFiles) -> int:
     """Return the most tokens that one image can take, or 0 if the model takes no images."""
-    config, max_pixels = read_json(files.root.folder / "config.json"), recipe.chat.max_pixels
+    config, max_pixels = files.read_config(), recipe.chat.max_pixels
 
     def estimate() -> int:
         from trimtab.models.dummy_images import estimate_image_tokens

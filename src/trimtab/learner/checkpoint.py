@@ -32,7 +32,8 @@ class LearnerCheckpoint:
     def owned_state(self, optimizer: MixedPrecisionAdamW, kind: str, *, copy: bool) -> dict[str, Tensor]:
         """Return this rank's part of one kind of state, on the CPU."""
         state = optimizer.state[kind]
-        return {name: state[name].get().to("cpu", copy=copy) for name in state if self._owns(name)}
+        owned = [name for name in state if name.removesuffix("/scales") in self.owned]
+        return {name: state[name].get().to("cpu", copy=copy) for name in owned}
 
     def write(self, folder: Path, kind: str, tensors: Mapping[str, Tensor]) -> None:
         if self.rank < self.num_writers:
@@ -55,9 +56,6 @@ class LearnerCheckpoint:
                 else:
                     optimizer.restore(kind, name, read_slice(own_slice, files[name], partial(_read_dequantized, kind)))
         return json.loads((folder / f"{self.prefix}optimizer.json").read_bytes())
-
-    def _owns(self, name: str) -> bool:
-        return name.removesuffix("/scales") in self.owned
 
     def _path(self, folder: Path, kind: str) -> Path:
         return folder / f"{self.prefix}{kind}.safetensors"

@@ -23,7 +23,7 @@ from trimtab.learner.gradient_check import GradientCheck
 from trimtab.learner.learner import LocalLearner, MicroBatchStatistics
 from trimtab.learner.offload import OffloadedTensor, OffloadStoreFactory, make_host_store
 from trimtab.learner.schedule import LRSchedule
-from trimtab.learner.scoring import LocalTeacher, overwrite_weights, scatter_scores, swap_weights
+from trimtab.learner.scoring import LocalTeacher, scatter_scores, swap_weights
 from trimtab.parallel.fsdp import GradientTracker
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.save import save_sharded_model
@@ -88,8 +88,7 @@ class DistributedLearner(LocalLearner):
         return _score_and_gather(self.model, samples, self.micro_batches(samples), self._config.temperature)
 
     def _use_weights(self, weights: Mapping[str, OffloadedTensor]) -> AbstractContextManager[None]:
-        use = overwrite_weights if self._mesh.sharding else swap_weights
-        return use(self._parameters, weights)
+        return swap_weights(self._parameters, weights, in_place=self._mesh.sharding)
 
     def _weights_with_gradient(self) -> Collection[str]:
         return self._gradient_tracker.names if self._gradient_tracker else super()._weights_with_gradient()

@@ -97,9 +97,8 @@ class GradientCheck:
         if layer := _first_culprit(layers, reaches_output_from_layers):
             findings.append(f"No gradient flows back through {layer} ({type(self._layers[layer]).__name__}).")
         if findings:
-            raise TrimtabError(
-                f"{' '.join(findings)} The update would be wrong, so the run has stopped.", remedy=_REMEDY
-            )
+            problem = f"{' '.join(findings)} The update would be wrong, so the run has stopped."
+            raise TrimtabError(problem, remedy=_REMEDY)
         if len(weights) == len(self._weights):
             problem = f"the model's output depends on none of the trainable weights, such as {weights[0]}."
             raise TrimtabError(problem, key="tuning", remedy="Name other layers in tuning.targets.")

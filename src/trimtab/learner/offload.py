@@ -56,7 +56,7 @@ class _InHostMemory:
         self._copy.copy_(tensor)
 
 
-class _DiskStore:
+class DiskStore:
     """A temporary file of tensors. It has no name, so the system removes it however the process ends."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -71,9 +71,9 @@ class _DiskStore:
 
 
 class _OnDisk:
-    """A tensor in a `_DiskStore`. It is not memory-mapped, since mapped pages count as resident memory."""
+    """A tensor in a `DiskStore`. It is not memory-mapped, since mapped pages count as resident memory."""
 
-    def __init__(self, store: _DiskStore, tensor: Tensor) -> None:
+    def __init__(self, store: DiskStore, tensor: Tensor) -> None:
         self._store, self._offset = store, store.file.seek(0, os.SEEK_END)
         self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
         # The strides are kept, since the backward pass of CUDA's memory-efficient attention assumes its output's.
@@ -93,10 +93,6 @@ class _OnDisk:
 
 def make_host_store() -> OffloadStore:
     return _InHostMemory
-
-
-def make_disk_store(folder: Path | None) -> OffloadStore:
-    return _DiskStore(folder)
 
 
 def offload_activations(store: OffloadStore, resident: Iterable[Tensor]) -> AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
 from trimtab.learner import adam8bit
@@ -32,7 +33,7 @@ class MixedPrecisionAdamW:
         is_8bit = settings.name == "adamw_8bit"
         # Offloaded or quantized state is brought back for one weight at a time.
         self._one_at_a_time = store is not None or is_8bit or len(self._devices) > 1
-        self.total_norm: Callable[[Mapping[str, Tensor]], Tensor] = _total_norm
+        self.total_norm: Callable[[Mapping[str, Tensor]], Tensor] = lambda named: get_total_norm(named.values())
         """Returns the gradient's norm. A distributed learner sets one that first all-reduces the gradients."""
         self.gradients: dict[str, Tensor] = {}
         self.accumulate = partial(_accumulate, self.gradients)
@@ -124,10 +125,6 @@ class MixedPrecisionAdamW:
             tensor, new_scales = adam8bit.quantize(tensor, signed=kind == "first_moments")
             scales.set(new_scales)
         self.state[kind][name].set(tensor)
-
-
-def _total_norm(gradients: Mapping[str, Tensor]) -> Tensor:
-    return nn.utils.get_total_norm(gradients.values())
 
 
 def _take_gradient(gradients: dict[str, Tensor], name: str, parameter: Any) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trimtab.core.records import Floats, Sample
 from trimtab.core.settings import LearnerSettings
@@ -63,26 +63,22 @@ def scatter_scores(samples: Sequence[Sample], outputs: Iterable[tuple[list[int],
 
 
 @contextmanager
-def swap_weights(parameters: Mapping[str, nn.Parameter], weights: Mapping[str, OffloadedTensor]) -> Iterator[None]:
-    """Point the parameters at other weights inside the block."""
-    originals = {name: parameters[name].data for name in weights}
+def swap_weights(
+    parameters: Mapping[str, nn.Parameter], weights: Mapping[str, OffloadedTensor], *, in_place: bool = False
+) -> Iterator[None]:
+    """Give the parameters other weights inside the block. Copy them `in_place` if FSDP2 holds on to the storage."""
+
+    def assign(name: str, values: Tensor) -> None:
+        if in_place:
+            parameters[name].data.copy_(values)
+        else:
+            parameters[name].data = values
+
+    originals = {name: parameters[name].data.clone() if in_place else parameters[name].data for name in weights}
     try:
         for name, handle in weights.items():
-            parameters[name].data = handle.get()
+            assign(name, handle.get())
         yield
     finally:
-        for name, data in originals.items():
-            parameters[name].data = data
-
-
-@contextmanager
-def overwrite_weights(parameters: Mapping[str, nn.Parameter], weights: Mapping[str, OffloadedTensor]) -> Iterator[None]:
-    """Do what `swap_weights` does by copying in place, for parameters whose storage FSDP2 holds on to."""
-    originals = {name: parameters[name].data.clone() for name in weights}
-    try:
-        for name, handle in weights.items():
-            parameters[name].data.copy_(handle.get())
-        yield
-    finally:
-        for name, data in originals.items():
-            parameters[name].data.copy_(data)
+        for name, values in originals.items():
+            assign(name, values)

@@ -53,6 +53,10 @@ class ModelFiles:
     def has_tokenizer(self) -> bool:
         return _has_tokenizer(self.tokenizer_folder)
 
+    def read_config(self) -> dict[str, Any]:
+        """Return the model's config.json, or that of an adapter's base."""
+        return read_json(self.root.folder / "config.json")
+
     def weight_files(self) -> list[Path]:
         """Return the files with this model's or adapter's own weights, or an empty list if any of them is missing."""
         formats = ([self.folder / shard for shard in _shard_names(self.folder, name)] for name in self._weight_names())
@@ -135,8 +139,13 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def stored_quantization(files: ModelFiles) -> dict[str, Any] | None:
     """Return the `quantization_config` of a model that is stored quantized, or of an adapter's base that is."""
-    config = read_json(files.root.folder / "config.json")
+    config = files.read_config()
     return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+
+
+def model_types(config: dict[str, Any]) -> list[str]:
+    """Return the `model_type` in a config.json, and that of the decoder inside a vision-language model."""
+    return [str(part.get("model_type")) for part in (config, config.get("text_config")) if isinstance(part, dict)]
 
 
 def rewrites_its_base(init_lora_weights: object) -> bool:
@@ -203,10 +212,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except hub.errors.GatedRepoError:
         raise _model_error(f"{name} is gated.", "Accept its terms on huggingface.co, and run: hf auth login") from None
     except Exception as error:
-        raise _model_error(
-            f"{name} is not a local folder, and could not be downloaded from the hub.",
-            f"Check the name, the revision and the network. ({first_line(error)})",
-        ) from None
+        problem = f"{name} is not a local folder, and could not be downloaded from the hub."
+        raise _model_error(problem, f"Check the name, the revision and the network. ({first_line(error)})") from None
     return Path(path)
 
 

@@ -22,11 +22,9 @@ def enable_full_tuning(model: Any, tuning: TuningConfig) -> Any:
     names = _find_modules(model, tuning.train_modules or (), "tuning.train_modules")
     named_weights = {weight for name in names for weight in model.get_submodule(name).parameters()}
     if names and not named_weights & vision_encoder_weights(model):
-        raise InputError(
-            "method: full trains these already. It needs the key only for a vision encoder.",
-            key="tuning.train_modules",
-            remedy="Remove it, or override it: tuning.train_modules=null",
-        )
+        problem = "method: full trains these already. It needs the key only for a vision encoder."
+        remedy = "Remove it, or override it: tuning.train_modules=null"
+        raise InputError(problem, key="tuning.train_modules", remedy=remedy)
     for weight in model.parameters():
         weight.requires_grad = weight.is_floating_point()  # A teacher, which is frozen later, may be quantized.
     for weight in vision_encoder_weights(model) - named_weights:
@@ -39,11 +37,9 @@ def add_adapter(model: Any, tuning: TuningConfig) -> Any:
     trained = _find_modules(model, tuning.train_modules or (), "tuning.train_modules")
     for name in trained:
         if any(isinstance(layer, FourBitLinear) for layer in model.get_submodule(name).modules()):
-            raise InputError(
-                f"qlora keeps {name} in 4 bits, which cannot be trained.",
-                key="tuning.train_modules",
-                remedy="Name only embeddings, norms or the LM head, or set tuning.method to lora.",
-            )
+            problem = f"qlora keeps {name} in 4 bits, which cannot be trained."
+            remedy = "Name only embeddings, norms or the LM head, or set tuning.method to lora."
+            raise InputError(problem, key="tuning.train_modules", remedy=remedy)
     targets = _find_modules(model, tuning.targets, "tuning.targets") if tuning.targets else _default_targets(model)
     targets = [name for name in targets if not any(f"{name}.".startswith(f"{parent}.") for parent in trained)]
     config = peft.LoraConfig(
@@ -61,11 +57,9 @@ def add_adapter(model: Any, tuning: TuningConfig) -> Any:
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")
             return peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
-        raise InputError(
-            f"LoRA cannot be applied there ({first_line(error)[:200]}).",
-            key="tuning.targets",
-            remedy="Name linear layers, or set tuning.method to full.",
-        ) from None
+        problem = f"LoRA cannot be applied there ({first_line(error)[:200]})."
+        remedy = "Name linear layers, or set tuning.method to full."
+        raise InputError(problem, key="tuning.targets", remedy=remedy) from None
 
 
 def _default_targets(model: Any) -> list[str]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trimtab.core.errors import InputError
+from trimtab.core.patching import replaced_attribute
 from trimtab.core.records import Ids, ModelInput, Sample
 from trimtab.models.attention import AttentionBackend, TreeAttention
 from trimtab.models.compiled_layers import use_compiled_layers
@@ -174,14 +175,11 @@ def critic_from_policy(policy: Policy) -> CriticModel:
 @contextmanager
 def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
     """Recompute each layer in the backward pass. transformers' own switch needs train mode, which enables dropout."""
-    layers = transformer_layers(model)
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
-    try:
+    with ExitStack() as stack:
+        for layer in transformer_layers(model):
+            forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+            stack.enter_context(replaced_attribute(layer, "forward", forward))
         yield
-    finally:
-        for layer in layers:
-            del layer.forward
 
 
 def run_decoder(decoder: nn.Module, positions: Tensor, attention: AttentionBackend, **inputs: Tensor) -> Tensor:

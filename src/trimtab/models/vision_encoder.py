@@ -5,7 +5,7 @@ builds the arguments with which transformers does that itself.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,11 +63,7 @@ def _encode_square(body: Any, inputs: Mapping[str, Tensor]) -> Tensor:
     return body.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output.flatten(0, 1)[None]
 
 
-_ENCODERS: dict[ImageLayout, Callable[[Any, Mapping[str, Tensor]], Tensor]] = {
-    ImageLayout.TILES: _encode_tiles,
-    ImageLayout.PATCHES: _encode_patches,
-    ImageLayout.SQUARE: _encode_square,
-}
+_ENCODERS = {ImageLayout.TILES: _encode_tiles, ImageLayout.PATCHES: _encode_patches, ImageLayout.SQUARE: _encode_square}
 
 
 def image_support(config: Any) -> ImageSupport:

@@ -1,7 +1,7 @@
 """The learners' ranks as a data × sequence × tensor mesh, and the collectives over its groups."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -28,14 +28,14 @@ class RankGroup:
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """Send entry i of [size, ...] to rank i. Entry i of the result came from rank i."""
-        return _AllToAll.apply(tensor, self.group)
+        return _SelfAdjoint.apply(tensor, self._all_to_all)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Concatenate each rank's [n, ...] into [size × n, ...]."""
         return self.all_to_all(tensor.expand(self.size, *tensor.shape)).flatten(0, 1)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        return _AllReduce.apply(tensor, self.group)
+        return _SelfAdjoint.apply(tensor, self._all_reduce)
 
     def all_reduce_(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         """Sum the tensors over the ranks in place, in buckets. Those in host memory travel by way of `device`."""
@@ -57,6 +57,16 @@ class RankGroup:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def _all_to_all(self, tensor: Tensor) -> Tensor:
+        result = tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(result, tensor.contiguous(), group=self.group)
+        return result
+
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        result = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(result, group=self.group)
+        return result
 
 
 class Mesh:
@@ -115,31 +125,14 @@ def split_into_buckets(sizes: Mapping[T, tuple[int, torch.dtype]]) -> Iterator[l
         yield bucket
 
 
-class _AllToAll(torch.autograd.Function):
-    """An all-to-all, which is its own adjoint."""
+class _SelfAdjoint(torch.autograd.Function):
+    """Makes a collective differentiable that is its own adjoint, as all-to-all and all-reduce both are."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        result = tensor.new_empty(tensor.shape)
-        dist.all_to_all_single(result, tensor.contiguous(), group=group)
-        return result
+    def forward(ctx: Any, tensor: Tensor, collective: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.collective = collective
+        return collective(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(gradient, ctx.group), None
-
-
-class _AllReduce(torch.autograd.Function):
-    """An all-reduce, which is its own adjoint too."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        result = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(result, group=group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllReduce.apply(gradient, ctx.group), None
+        return _SelfAdjoint.apply(gradient, ctx.collective), None

@@ -123,14 +123,16 @@ def parallelize(policy: Policy, mesh: Mesh, placeholders: PlaceholderWeights | N
             slicer.unsharded.update(weight for weight in vision_encoder_weights(policy.model) if weight.requires_grad)
     layers = set(decoder_layers(policy.model))
     for prefix, layer in [(name, module) for name, module in policy.tuned.named_modules() if module in layers]:
-        slicer.slice_weights(layer.named_parameters(prefix), in_layer=True)
+        for name, weight in layer.named_parameters(prefix):
+            slicer.slice_weight(name, weight, in_layer=True)
         if mesh.tensor.size > 1:
             apply_tensor_parallel(layer, mesh.tensor)
         if mesh.sharding:
             apply_fsdp(layer, mesh.replicas, mesh, ignored=slicer.unsharded, is_root=False)
         if placeholders:  # Otherwise the heap would keep the memory of each slice that has moved into its layer.
             trim_heap()
-    slicer.slice_weights(((name.removeprefix("tuned."), w) for name, w in policy.named_parameters()), in_layer=False)
+    for name, weight in policy.named_parameters():
+        slicer.slice_weight(name.removeprefix("tuned."), weight, in_layer=False)
     if mesh.sharding:
         apply_fsdp(policy, mesh.world, mesh, ignored=slicer.unsharded, is_root=True)
     if mesh.sequence.size > 1:
@@ -160,13 +162,10 @@ class _WeightSlicer:
         self.unsharded: set[nn.Parameter] = set()
         """The weights that FSDP2 must leave whole."""
 
-    def slice_weights(self, weights: Iterable[tuple[str, nn.Parameter]], *, in_layer: bool) -> None:
-        for name, weight in weights:
-            if name not in self._model.shard_specs:
-                self._slice_weight(name, weight, in_layer=in_layer)
-
-    def _slice_weight(self, name: str, weight: nn.Parameter, *, in_layer: bool) -> None:
+    def slice_weight(self, name: str, weight: nn.Parameter, *, in_layer: bool) -> None:
         """Leave the weight as this rank computes with it. Of that, FSDP2 reads and keeps only this rank's shard."""
+        if name in self._model.shard_specs:
+            return
         mesh = self._model.mesh
         dtype = self._dtype if "lora_" in name and weight.requires_grad else weight.dtype
         tp_slice = tensor_parallel_slice(name, weight.shape, self._text_config, mesh.tensor if in_layer else mesh.alone)

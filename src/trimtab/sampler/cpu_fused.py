@@ -89,7 +89,7 @@ class FusedDecoderLayer(nn.Module):
         attention = layer.self_attn
         qkv, out, gate_up, down = linears
         input_norm, mlp_norm, q_norm, k_norm = (None if n is None else n.weight.detach() for n in _norms(layer))
-        # In the order of `Weights` in cpu_kernels/layer.c. The kernel gets their addresses, so they must stay alive.
+        # In the order of `Weights` in decode_layer.c. The kernel gets their addresses, so they must stay alive.
         self._weights = (
             *(input_norm, qkv.packed.panels, qkv.bias, q_norm, k_norm, out.packed.panels),
             *(mlp_norm, gate_up.packed.panels, down.packed.panels),

@@ -109,10 +109,9 @@ class ResumeAttention(TreeAttention):
         self._new_index = _cache_index([(span.slot, span.start, span.end) for span in spans], cache.device)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        cache, gathered = self._cache, []
-        for shared, own, new in zip(
-            cache.prefixes[layer.index], cache.sequences[layer.index], (key, value), strict=True
-        ):
+        prefixes, sequences = self._cache.prefixes[layer.index], self._cache.sequences[layer.index]
+        gathered = []
+        for shared, own, new in zip(prefixes, sequences, (key, value), strict=True):
             own[self._new_index] = new
             gathered.append(torch.cat([shared[self._prefix_index], own[self._own_index]]))
         return super().attend(layer, query, *gathered)
@@ -157,9 +156,8 @@ class DecodeAttention:
         self._from_grid = ((prefix * num_heads + heads) * grid_width + column).flatten()
 
         in_prefix, in_own = (torch.arange(size, device=device) for size in self._sizes)
-        self._distance = torch.cat(
-            [(prefix_lengths + num_cached)[:, None] - in_prefix, num_cached[:, None] - in_own], 1
-        )
+        lengths = prefix_lengths + num_cached
+        self._distance = torch.cat([lengths[:, None] - in_prefix, num_cached[:, None] - in_own], 1)
         self._unwritten = torch.cat([in_prefix >= prefix_lengths[:, None], in_own > num_cached[:, None]], 1)
         self._masks: dict[int | None, Tensor] = {}
 
@@ -207,9 +205,8 @@ class CompiledDecodeAttention:
 
     def kernel_arguments(self, index: int, window: int | None, scale: float) -> Any:
         """Describe one layer's KV cache to a C kernel."""
-        return kv_cache_arguments(
-            self._cache.prefixes[index], self._cache.sequences[index], self._metadata, window, scale
-        )
+        cache = self._cache
+        return kv_cache_arguments(cache.prefixes[index], cache.sequences[index], self._metadata, window, scale)
 
 
 def _cache_index(ranges: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, slice, Tensor]:

@@ -93,9 +93,8 @@ class ModelRunner:
             tree, packed = packing.pack_sequences([prompts[i] for i in batch])
             slots = [prefixes[i].index for i in batch]
             lookahead = packing.image_lookahead(packed, rules)
-            self._run_prefill(
-                packed, kv_cache.PrefillAttention(tree, slots, self.cache, self._policy.kernels, lookahead)
-            )
+            attention = kv_cache.PrefillAttention(tree, slots, self.cache, self._policy.kernels, lookahead)
+            self._run_prefill(packed, attention)
 
     def _prefill_resumed(self, batch: list[tuple[SequenceSlot, int]]) -> None:
         """Prefill what each episode's prompt has gained since its last turn."""

@@ -109,10 +109,8 @@ class Scheduler:
         if slot := slots.parked.get(sequence.request.episode):
             return _slot_tokens(sequence, len(slot.prefix)) <= capacity.sequence_tokens
         prefix_length = sequence.num_prefill_tokens
-        if (
-            len(slots.sequences) == capacity.sequences
-            or _slot_tokens(sequence, prefix_length) > capacity.sequence_tokens
-        ):
+        is_full = len(slots.sequences) == capacity.sequences
+        if is_full or _slot_tokens(sequence, prefix_length) > capacity.sequence_tokens:
             return False
         if (prefix := slots.prefixes.get(sequence.prefix_key)) is not None:
             return prefix.ref_count < capacity.max_seqs_per_prefix

@@ -138,13 +138,8 @@ class SlotManager:
             prefix = slot.prefix
             place = prefix.index * shape.max_seqs_per_prefix + num_placed[prefix]
             num_placed[prefix] += 1
-            fields[:, index] = (
-                slot.sequence.last_token,
-                len(prefix),
-                slot.num_cached_tokens,
-                place,
-                slot.position_offset,
-            )
+            token = slot.sequence.last_token
+            fields[:, index] = token, len(prefix), slot.num_cached_tokens, place, slot.position_offset
             grid[place] = index
         for index, slot in enumerate(self.sequences[self.num_running : shape.sequences], self.num_running):
             # In a parked slot, padding writes after the cached tokens, with position id 0.

@@ -77,16 +77,12 @@ class Comparison:
         """Compare the learner's three code paths: scoring, training, and training with checkpointing and entropy."""
         with torch.no_grad():
             scored = policy(self._samples, _TEMPERATURE).cpu()
-        error = _largest_difference(scored[:, None], self._expected[0].outputs)
-        if not _within_rounding(error, self._rounding):
-            yield f"the learner's log-probabilities differ from transformers' by {error:.2g}"
+        yield from self._compare_logprobs("learner", scored[:, None], self._expected[0].outputs)
         for is_second, expected, rounded in zip((False, True), self._expected, self._rounded, strict=True):
             outputs = policy(self._samples, _TEMPERATURE, checkpointing=is_second, entropy=is_second)
             outputs = outputs.view(len(outputs), -1)
             actual = _PassResult(outputs.detach().cpu(), _gradients(policy.tuned, _loss(outputs, 0)))
-            error = _largest_difference(actual.outputs, expected.outputs)
-            if not _within_rounding(error, self._rounding):
-                yield f"the learner's log-probabilities differ from transformers' by {error:.2g}"
+            yield from self._compare_logprobs("learner", actual.outputs, expected.outputs)
             error = _gradient_error(actual, expected)
             if not _within_rounding(error, _gradient_error(rounded, expected)):
                 yield f"a gradient differs from transformers' by {error:.1%}"
@@ -104,13 +100,15 @@ class Comparison:
         logprobs = _distributions(self._reference, whole)[len(request.prompt) - 1 :]
         drawn = torch.from_numpy(completion.ids)
         actual = torch.from_numpy(np.stack([completion.logprobs, completion.entropies], axis=-1))
-        error = _largest_difference(actual, _logprobs_and_entropies(logprobs, drawn))
-        if not _within_rounding(error, self._rounding):
-            yield f"the sampler's log-probabilities differ from transformers' by {error:.2g}"
+        yield from self._compare_logprobs("sampler", actual, _logprobs_and_entropies(logprobs, drawn))
         # The rounding of a cumulative probability is far less than that of one token's log-probability.
         is_unfiltered = request.sampling_params.top_p == 1
         if is_unfiltered and not _within_rounding(_draw_error(sequence, logprobs), self._rounding / 4):
             yield "the sampler draws other tokens than the model's distribution gives"
+
+    def _compare_logprobs(self, source: str, actual: Tensor, expected: Tensor) -> Iterator[str]:
+        if not _within_rounding(error := _largest_difference(actual, expected), self._rounding):
+            yield f"the {source}'s log-probabilities differ from transformers' by {error:.2g}"
 
     def _learn_stock(self, tuned: Any) -> tuple[_PassResult, _PassResult]:
         """Return the stock results without and with the entropy in the loss, computed one unpadded sample at a time."""

@@ -11,7 +11,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -52,9 +52,7 @@ class Trials:
     """The bytes that torch may take of a GPU."""
     in_this_process: bool = False
     """Whether to run in this process even on a GPU."""
-
-    def __post_init__(self) -> None:
-        self._comparisons: dict[int, Comparison] = {}
+    _comparisons: dict[int, Comparison] = field(default_factory=dict, init=False)
 
     def run(self, paths_off: tuple[str, ...]) -> Failure | None:
         """Return the first failure with all other paths on, or None if every case agrees with the stock model."""
@@ -120,10 +118,9 @@ def find_failures(trials: Trials, paths: Sequence[str]) -> dict[str, Failure]:
     def try_with(on: Collection[str]) -> Failure | None:
         failure = trials.run(with_dependents(name for name in PATHS if name not in on))
         if failure and failure.kind == "out_of_memory":
-            raise DoesNotFitError(
-                f"The self-check ran out of memory before any weight was loaded ({failure.reason[:160]}).",
-                remedy="Free some memory (see trimtab doctor), or raise resources.memory_limit.",
-            )
+            problem = f"The self-check ran out of memory before any weight was loaded ({failure.reason[:160]})."
+            remedy = "Free some memory (see trimtab doctor), or raise resources.memory_limit."
+            raise DoesNotFitError(problem, remedy=remedy)
         return failure
 
     if not paths or not (together := try_with(paths)):

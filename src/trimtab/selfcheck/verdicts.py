@@ -18,7 +18,7 @@ from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.versions import version_of
 from trimtab.job.disk_cache import digest, versioned_folder, write_cache_file
 from trimtab.job.job import Job, ModelRole
-from trimtab.models.files import read_json
+from trimtab.models.files import model_types
 from trimtab.selfcheck.case import ModelUsage, why_unused
 
 JobT = TypeVar("JobT", bound=Job)
@@ -117,7 +117,7 @@ def _read(file: Path | None) -> dict[str, str] | None:
 
 def _cache_file(model: ModelRole, usage: ModelUsage, machine: Machine, device: Device | None) -> Path | None:
     """Return the verdict's file, or None if this process has patched the model's code, which no other would share."""
-    config = read_json(model.files.root.folder / "config.json")
+    config = model.files.read_config()
     if is_patched(config):
         return None
     hardware = (device.backend, device.name, device.compute_capability) if device else None
@@ -131,24 +131,23 @@ def _cache_file(model: ModelRole, usage: ModelUsage, machine: Machine, device: D
     return versioned_folder() / f"self-check-{key}.json"
 
 
-def _modeling_sources(config: Mapping[str, Any]) -> list[bytes]:
+def _modeling_sources(config: dict[str, Any]) -> list[bytes]:
     """Return the model class's source. In an installation from git, it can change while the version does not."""
     spec = find_spec("transformers")
     models = Path(spec.origin).parent / "models" if spec and spec.origin else Path()
     return [file.read_bytes() for name in _families(config) for file in models.glob(f"{name}/modeling_{name}.py")]
 
 
-def is_patched(config: Mapping[str, Any]) -> bool:
+def is_patched(config: dict[str, Any]) -> bool:
     """Whether a notebook, or a library such as Liger, has replaced a function or a layer of this model or of LoRA."""
     names = [_LORA_MODULE, *(f"transformers.models.{name}.modeling_{name}" for name in _families(config))]
     modules = [sys.modules[name] for name in names if name in sys.modules]
     return any(_package_of(function) not in _STOCK_PACKAGES for module in modules for function in _functions(module))
 
 
-def _families(config: Mapping[str, Any]) -> list[str]:
+def _families(config: dict[str, Any]) -> list[str]:
     """Return transformers' names for the model and for its decoder."""
-    types = [str(part.get("model_type")) for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
-    return [name.removesuffix("_text") for name in types if name.isidentifier()]
+    return [name.removesuffix("_text") for name in model_types(config) if name.isidentifier()]
 
 
 def _functions(module: Any) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from trimtab.core.settings import ExecutionSettings
 from trimtab.hardware.machine import Device, Machine
 from trimtab.job.job import ModelRole
 from trimtab.learner.learner import LocalLearner
-from trimtab.learner.offload import OffloadStoreFactory, make_disk_store, make_host_store
+from trimtab.learner.offload import DiskStore, OffloadStoreFactory, make_host_store
 from trimtab.learner.schedule import LRSchedule
 from trimtab.learner.scoring import LocalTeacher
 from trimtab.models.files import ModelFiles, locate_model
@@ -155,7 +155,7 @@ class ModelFactory:
         return read_model_spec(model.files, model.trust_remote_code, model.paths_off)
 
     def _store_factory(self) -> OffloadStoreFactory:
-        return partial(make_disk_store, self.scratch_dir) if self.offloads_to_disk else make_host_store
+        return partial(DiskStore, self.scratch_dir) if self.offloads_to_disk else make_host_store
 
     def _on_this_node(self) -> Self:
         roles = {role: replace(model, files=_locate_on_this_node(model.files)) for role, model in self.roles.items()}

@@ -87,4 +87,5 @@ class OptimisticFormula(ConservativeFormula):
 
 def layer_activations(stats: q.ModelStats, tensor_parallel: int) -> int:
     """Return roughly how many values one rank computes per token in one layer."""
-    return _UNSPLIT_HIDDEN_STATES * stats.hidden_size + stats.matmul_outputs // tensor_parallel
+    matmul_outputs = stats.active_parameters // (stats.layers * stats.hidden_size)
+    return _UNSPLIT_HIDDEN_STATES * stats.hidden_size + matmul_outputs // tensor_parallel

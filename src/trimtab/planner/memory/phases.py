@@ -93,8 +93,7 @@ class MemoryModel:
         return max(learning, self._sampler.weight_bytes + (weights if self._has_colocated_sampler else 0))
 
     def _processes(self, settings: ExecutionSettings) -> dict[str, Phases]:
-        roles = [role for role, count in self._process_counts.items() if count]
-        return {role: self._process(role, settings) for role in roles}
+        return {role: self._process(role, settings) for role, count in self._process_counts.items() if count}
 
     def _process(self, role: str, settings: ExecutionSettings) -> Phases:
         """Return the phases of one learner, or of one sampler that has a device of its own."""

@@ -59,11 +59,6 @@ class ModelStats:
     """The limit on a frozen vision encoder's cache of image embeddings."""
 
     @property
-    def matmul_outputs(self) -> int:
-        """Roughly how many values the matrices of one layer produce per token."""
-        return self.active_parameters // (self.layers * self.hidden_size)
-
-    @property
     def optimizer_bytes_per_parameter(self) -> int:
         """Adam has two float32 moments, and in 16 bits a float32 master weight too."""
         return 8 if self.dtype_bytes == 4 else 12

@@ -2,8 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -81,14 +81,9 @@ class MemoryTracer(TorchDispatchMode):
         self._storages = {key: (new if kind == old else kind, size) for key, (kind, size) in self._storages.items()}
         self.live[new] += self.live.pop(old, 0)
 
-    @contextmanager
-    def allocating(self, kind: str) -> Iterator[None]:
+    def allocating(self, kind: str) -> AbstractContextManager[None]:
         """Count the tensors that are made in the block as `kind`. Any others count as activations."""
-        previous, self._kind = self._kind, kind
-        try:
-            yield
-        finally:
-            self._kind = previous
+        return replaced_attribute(self, "_kind", kind)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "prim":
