@@ -21,6 +21,7 @@ nav:
       - shipping.md
       - cluster.md
       - trainers.md
+      - guides/extending.md
   - Reference:
       - Describing a job:
           - recipe.md
@@ -78,7 +79,4 @@ markdown_extensions:
       # GitHub's rule for anchors, so that one link works both on the site and in the plain Markdown.
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
   - pymdownx.highlight
-  - pymdownx.superfences:
-      # The theme fetches Mermaid from unpkg.com, but only on a page that has a diagram.
-      custom_fences:
-        - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format ''}
+  - pymdownx.superfences
