@@ -10,6 +10,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from tests.export.saved_run_support import export, make_run, same
 from tests.runs_support import snapshot
+from trimtab.export import trained_model
+from trimtab.models.files import locate_model
 
 
 def edit(path, **changes):
@@ -41,6 +43,20 @@ def test_no_variables_value_is_exported(tiny, monkeypatch, capsys, to):
     assert export(to) == 0
     assert [path for path, content in snapshot("out").items() if b"hush-hush" in content] == []
     assert "hush-hush" not in capsys.readouterr().out
+
+
+def test_a_run_folder_cannot_send_a_variable_to_the_hub(tiny, monkeypatch, capsys):
+    make_run(tiny(), recipe={"model": "stranger/${PRIVATE}"})
+    monkeypatch.setenv("PRIVATE", "hush-hush")
+    asked = []
+    monkeypatch.setattr(
+        trained_model, "locate_model", lambda name, *_: asked.append(name) or locate_model(str(tiny()), None)
+    )
+    assert export("hf") == 2
+    assert "came with the run folder" in " ".join(capsys.readouterr().err.split())
+    assert asked == []
+    assert export("hf", run="run/recipe.yaml") == 0
+    assert asked == ["stranger/hush-hush"]
 
 
 @pytest.mark.parametrize(

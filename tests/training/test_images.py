@@ -120,8 +120,8 @@ def test_training_changes_only_the_part_of_the_vision_encoder_that_is_named(tiny
 def test_rl_stores_each_image_once_and_restart_removes_only_those(tiny, monkeypatch):
     write_rows("seen.jsonl", [{"prompt": f"Q{n}", "image": ("a.png", "b b.png")[n % 2]} for n in range(40)])
     recipe = small_recipe(tiny("qwen3_vl"), data={"train": "seen.jsonl"}, chat={"max_pixels": 256})
-    decodings, decoded = [], image_tokens.decoded
-    monkeypatch.setattr(image_tokens, "decoded", lambda content: decodings.append(content) or decoded(content))
+    decodings, decode = [], image_tokens.decode_image
+    monkeypatch.setattr(image_tokens, "decode_image", lambda content: decodings.append(content) or decode(content))
     trimtab.train(recipe)
     assert len(decodings) <= 2  # The vision encoder's output is kept, so each image is decoded once.
     assert max(line["logprob_gap"] for line in lines("metrics")) < 1e-3

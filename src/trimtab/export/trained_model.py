@@ -163,6 +163,12 @@ def _locate_start(run: SavedRun) -> ModelFiles:
     is_local = Path(name).is_absolute()
     if is_local and not Path(name).is_dir():
         raise InputError(f"The run started from {name}, which is gone.", remedy="Put it back there.")
+    if not is_local and run.named_by_folder and name != run.settings.model:  # The Hub would see the variable's value.
+        raise InputError(
+            f"The model {run.settings.model} came with the run folder. When you name a folder, trimtab sends none of "
+            "your environment variables to the Hugging Face Hub.",
+            remedy=f"If you trust it, name your own recipe or {run.folder.path / 'recipe.yaml'} instead.",
+        )
     files = locate_model(name, None if is_local else summary.get("revision"), summary.get("base_revision"))
     if summary.get("fingerprints", {}).get("model") not in (None, files.fingerprint()):
         raise InputError(f"The weights in {name} are not those that the run started from.", remedy="Restore them.")

@@ -57,8 +57,10 @@ class SavedRun:
     """The file with the step's trainable weights in float32, or None if only `model_dir` still has them."""
     model_dir: Path | None
     """`model/`, if the run has ever finished. It may hold the weights of another step."""
+    named_by_folder: bool
+    """Whether the user named the run's folder, which may be someone else's, and not a recipe."""
     trust_remote_code: bool
-    """Taken only from a recipe that the user names, and never from a run folder, which may be someone else's."""
+    """Taken only from a recipe that the user names, and never from a run folder."""
     warnings: tuple[str, ...] = ()
     """Which files are damaged, and what is used instead."""
 
@@ -118,6 +120,7 @@ def open_run(name: str, step: str | None = None, *, verify: bool = True) -> Save
         step=number,
         checkpoint=checkpoint,
         model_dir=model_dir,
+        named_by_folder=os.path.isdir(name) and path.samefile(name),  # noqa: PTH112 (never raises)
         trust_remote_code=trust_remote_code,
         warnings=tuple(warnings),
     )
