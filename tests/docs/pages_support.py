@@ -37,6 +37,7 @@ SHOWN_FOLDER = "/path/to/project"
 _BLOCK = re.compile(
     r"^(?:<!-- (?P<note>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<body>.*?)^```\n", re.MULTILINE | re.DOTALL
 )
+_ONLY_ON_FIRST_USE = "Downloading the weights of"
 _FILE_NAME = re.compile(r"# ([\w-]+\.(?:py|yaml))\n")
 
 
@@ -102,6 +103,7 @@ def _run(script, folder, expected_status):
         "CUDA_VISIBLE_DEVICES": "-1",  # The pages show runs on a CPU.
         "OMP_NUM_THREADS": "1",  # The recorded run and the tested run then round alike, on one kind of CPU.
         "COLUMNS": "100",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUNBUFFERED": "1",  # This keeps standard output and standard error in order.
     }
     process = subprocess.run(
@@ -116,4 +118,5 @@ def _run(script, folder, expected_status):
     if process.returncode != expected_status:
         raise RuntimeError(f"{script}exited with status {process.returncode}, not {expected_status}:\n{process.stdout}")
     printed = process.stdout.replace(str(folder.resolve()), SHOWN_FOLDER)
-    return "".join(line.rstrip() + "\n" for line in printed.splitlines())
+    lines = (line for line in printed.splitlines() if not line.startswith(_ONLY_ON_FIRST_USE))
+    return "".join(line.rstrip() + "\n" for line in lines)
