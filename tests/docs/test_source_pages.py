@@ -79,7 +79,7 @@ def test_the_guides_family_takes_the_fast_path_and_passes_the_self_check(recipe,
     ((name, family),) = entry("ModelFamily(", families).items()
     assert name not in families.FAMILIES, "The guide needs a family that is not listed yet."
     monkeypatch.setitem(families.FAMILIES, name, family)
-    monkeypatch.setitem(random_models.FAST, name, entry(f'"{name}": {{', random_models)[name])
+    monkeypatch.setitem(random_models.FAST, name, entry(f'"{name}": _TINY', random_models)[name])
     trimtab.train(recipe(model=str(tiny(name)), run={"steps": 1}))
     assert '"fast_path": true' in Path("run/plan.json").read_text()
     assert '"turned_off": []' in Path("run/plan.json").read_text()

@@ -21,7 +21,7 @@ LossOutput = tuple[Tensor, dict[str, Tensor]]
 
 
 def loss_normalization_weights(lengths: Sequence[int], average: str, max_new_tokens: int | None = None) -> list[float]:
-    """Return the weights that normalize the loss: for each of a mini-batch's N sequences, that of each of its tokens.
+    """Return one weight for each of a mini-batch's N sequences. The loss of each of its tokens is multiplied by it.
 
     token: 1 / Σ lengths, as in DAPO (Yu et al., 2025).
     sequence: 1 / (N · length), as in GRPO (Shao et al., 2024).

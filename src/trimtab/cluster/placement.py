@@ -48,7 +48,7 @@ class RayPlacement:
         call_all(involved, ClusterWorker.stop_sampling)
 
     def sync_weights(self) -> None:
-        """Do the weight sync: inside each worker if colocated, and if split by a broadcast when they have changed."""
+        """Colocated workers sync their weights locally. Split ones broadcast them, if they have changed."""
         if not self._is_split:
             call_all(self._learner_workers, ClusterWorker.sync_weights_locally)
         elif not self._is_overlapping and self._synced_version != self._policy.version:

@@ -158,7 +158,8 @@ class ClusterWorker:
             return
         policy: Any = self._learners.policy
         if self._sync_group is None:  # The other learners only take part in the gathers.
-            self._load_into_sampler(policy.gather_weights())
+            for _ in policy.gather_weights():
+                pass
         else:
             send_weights(self._sync_group, policy.gather_weights(), self._device)
 

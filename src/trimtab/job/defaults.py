@@ -1,4 +1,8 @@
-"""Every default that depends on other keys, on the model or on the machine. Constant defaults are in the schema."""
+"""The defaults that depend on other keys, on the model or on the machine.
+
+Constant defaults are in the schema, and each algorithm's in `recipe/algorithm_specs.py`. Batch sizes, checkpointing
+and offloading are chosen in `planner/batch_search.py`.
+"""
 
 import math
 from collections.abc import Iterable

@@ -11,6 +11,7 @@ To add a model family to the fast path:
    silently. Make the window shorter than the tests' sequences. A family that takes images also goes in `VISION`.
 3. Run `pytest tests/models tests/sampler tests/cpu_kernels tests/parallel tests/selfcheck -k <model_type>`, which
    compares it with the stock model.
+4. Add its row to docs/models.md.
 
 This module imports no torch, because cached plans and exported jobs read it. It names classes by their `__name__`.
 """

@@ -47,7 +47,7 @@ class LocalPlacement:
             self._policy.wake()
 
     def sync_weights(self) -> None:
-        """The built-in sampler shares the learner's tensors, so only vLLM makes a copy of these."""
+        """vLLM copies these. The built-in sampler shares them, and only marks its sampling copy as out of date."""
         self._sampler.load_weights(self._policy.weights())
 
     def overlapping(self) -> AbstractContextManager[bool]:

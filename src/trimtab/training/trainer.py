@@ -191,7 +191,7 @@ class Trainer:
             if has_failed and state.replace_earlier_run:
                 state.finish_saving()
             elif not isinstance(error, SaveError):
-                state.save()
+                state.save()  # It does nothing once the failed step has begun to change the weights.
         except WorkerLostError:
             pass  # The last checkpoint is all that there is.
         except (TrimtabError, OSError, RuntimeError, MemoryError) as second_error:
