@@ -49,6 +49,23 @@ _GRID_ENCODER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_he
 _GRID_ENCODER |= {"patch_size": 4, "initializer_range": 0.15}
 _GRID_IDS = {"image_token_id": 266, "vision_start_token_id": 267, "vision_end_token_id": 268, "video_token_id": 269}
 
+_TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LFM2 = _TINY | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
+_LINEAR_THEN_FULL = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA_NET = _TINY | _LINEAR_THEN_FULL | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+_DELTA_MOE = _TOP_2 | {"num_experts": 4, "shared_expert_intermediate_size": 24}
+_PARTIAL_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+_QWEN3_5 = _DELTA_NET | {"rope_parameters": _PARTIAL_MROPE}
+_LATENT = _TINY | _TOP_2 | {"num_key_value_heads": 4, "n_routed_experts": 4, "kv_lora_rank": 12}
+_LATENT |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+_GEMMA4 = _TINY | _MIXED | {"num_hidden_layers": 4, "layer_types": 2 * _MIXED["layer_types"], "num_kv_shared_layers": 2}
+_GEMMA4 |= {"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+_GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 2.0}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+_SCALED_QUERIES = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 8}
+_SCALED_QUERIES |= {"llama_4_scaling_beta": 0.3}
+
 FAST = {
     "llama": _TINY | {"tie_word_embeddings": True},
     "qwen2": _TINY | _MIXED | {"use_sliding_window": True},
@@ -81,6 +98,29 @@ FAST = {
     "granite": _TINY | {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
     "gpt2": {key: _TINY[key] for key in ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id")}
     | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+    "olmo3": _TINY | _MIXED,
+    "smollm3": _TINY | _MIXED | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
+    "ministral3": _TINY | {"head_dim": 8, "sliding_window": WINDOW, "rope_parameters": _SCALED_QUERIES},
+    "qwen3_moe": _TINY | _TOP_2 | {"num_experts": 4, "use_sliding_window": True, "sliding_window": WINDOW},
+    "gpt_oss": _TINY | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "lfm2": _LFM2 | {"block_auto_adjust_ff_dim": False},
+    "lfm2_moe": _LFM2 | _TOP_2 | {"num_experts": 4, "num_dense_layers": 1},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _DELTA_MOE,
+    "qwen3_next": _DELTA_NET | _DELTA_MOE,
+    "nemotron_h": _TINY
+    | _TOP_2
+    | {"num_hidden_layers": 4, "hybrid_override_pattern": "ME*-", "head_dim": 8, "n_routed_experts": 4}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 6, "n_groups": 2, "chunk_size": 8}
+    | {"moe_shared_expert_intermediate_size": 24},
+    "granitemoehybrid": _TINY
+    | _LINEAR_THEN_FULL
+    | {"mamba_n_heads": 4, "mamba_d_state": 6, "mamba_chunk_size": 8, "num_local_experts": 4}
+    | {"shared_intermediate_size": 24, "logits_scaling": 3.0, "attention_multiplier": 0.2},
+    "gemma4_text": _GEMMA4,
+    "deepseek_v3": _LATENT
+    | {"q_lora_rank": 16, "v_head_dim": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "v_head_dim": 16},
 }
 """Every family of the fast path, with whatever sets it apart turned on."""
 
@@ -166,6 +206,9 @@ def save_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes: Any
             # Biases, norms and Gemma's projection start at 0 or 1, where leaving them out would go unnoticed.
             if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # As initialized, a state fades too fast for a wrong one to show.
+                parameter.uniform_(-3, -1)
     model.save_pretrained(folder)
     tiny_tokenizer(family).save_pretrained(folder)
     if vision := VISION.get(family):

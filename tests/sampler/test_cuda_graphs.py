@@ -72,8 +72,11 @@ def requests(first, **sampling_params):
 
 
 @pytest.mark.parametrize("family", FAST)
-def test_every_family_can_be_captured(tiny, captured, family):
+def test_every_family_without_experts_can_be_captured(tiny, captured, family):
     policy = make_policy(tiny(family))
+    if not policy.capabilities.cuda_graphs:
+        assert any(weight.ndim == 3 for name, weight in policy.named_parameters() if "experts" in name)
+        return
     first = prompt_with_images(family, 0) if family in VISION else text(0, 9)
     asked = requests(first, temperature=0.8, top_k=50, top_p=0.9, min_p=0.01)
     completions = generate(graphed(policy, end_ids=range(260, 320)), asked)

@@ -66,12 +66,12 @@ def window_is_one_too_long(patch):
         patch,
         attention,
         "AttentionParams",
-        lambda real, n, scale, window, cap: real(n, scale, window and window + 1, cap),
+        lambda real, n, scale, window, *rest: real(n, scale, window and window + 1, *rest),
     )
 
 
 def soft_cap_is_ignored(patch):
-    wrap(patch, attention, "AttentionParams", lambda real, n, scale, window, _cap: real(n, scale, window, None))
+    wrap(patch, attention, "AttentionParams", lambda real, n, scale, window, *_: real(n, scale, window, None))
 
 
 def tree_attention_raises(patch):

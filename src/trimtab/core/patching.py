@@ -1,7 +1,8 @@
-"""Replaces an attribute of another library for the length of a block."""
+"""Changes the objects of other libraries: an attribute for the length of a block, or an instance's class."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 @contextmanager
@@ -17,3 +18,9 @@ def replaced_attribute(owner: object, name: str, value: object) -> Iterator[None
             setattr(owner, name, original)
         else:  # It was inherited.
             delattr(owner, name)
+
+
+@cache
+def with_mixin(mixin: type, stock: type) -> type:
+    """Return a subclass of `stock` in which the mixin's methods come first."""
+    return type(f"{mixin.__name__}Of{stock.__name__}", (mixin, stock), {})

@@ -34,38 +34,55 @@ class TreeIndices:
 
 
 def attend_tree(
-    query: Tensor, key: Tensor, value: Tensor, tree: TreeIndices, window: int | None, scale: float
+    query: Tensor, key: Tensor, value: Tensor, tree: TreeIndices, window: int | None, scale: float, sinks: Tensor | None
 ) -> Tensor:
     assert tree.paths.dtype is torch.long and tree.starts.dtype is tree.path_starts.dtype is torch.int32
     settings = len(tree.starts) - 1, tree.starts, tree.path_starts, tree.paths, tree.lookahead, window or _NO_WINDOW
-    return _TreeAttentionFunction.apply(query, key, value, tree.paths, (*settings, float(scale)))
+    return _TreeAttentionFunction.apply(query, key, value, sinks, tree.paths, (*settings, float(scale)))
 
 
 class _TreeAttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, paths: Tensor, settings: Any) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, paths: Tensor, settings: Any
+    ) -> Tensor:
         output, logsumexp = query.new_empty(query.shape), query.new_empty(query.shape[:2])
         call_kernel("attend_tree", output, logsumexp, *_qkv_arguments(query, key, value), *settings)
+        if sinks is not None:  # The backward kernel needs no change, given these two with the sink included.
+            _include_sinks(output, logsumexp, sinks)
         ctx.paths, ctx.settings = paths, settings
-        ctx.save_for_backward(query, key, value, output, logsumexp)
+        ctx.save_for_backward(query, key, value, output, logsumexp, sinks)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp = ctx.saved_tensors
+        query, key, value, output, logsumexp, sinks = ctx.saved_tensors
         grad_query = query.new_empty(query.shape)
         path_grads = key.new_zeros(2, len(ctx.paths), *key.shape[1:])  # Those of keys and values, per entry of `paths`.
         saved = output.contiguous(), logsumexp.contiguous(), *_qkv_arguments(query, key, value)
         call_kernel("attend_tree_backward", grad_query, *path_grads, grad_output.contiguous(), *saved, *ctx.settings)
         grad_key, grad_value = (key.new_zeros(key.shape).index_add_(0, ctx.paths, grad) for grad in path_grads)
-        return grad_query, grad_key, grad_value, None, None
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks - logsumexp).exp() * (grad_output * output).sum(-1)).sum(0)
+        return grad_query, grad_key, grad_value, grad_sinks, None, None
 
 
-def attend_cached(query: Tensor, key: Tensor, value: Tensor, cache: tuple[Argument, ...]) -> Tensor:
+def attend_cached(
+    query: Tensor, key: Tensor, value: Tensor, cache: tuple[Argument, ...], sinks: Tensor | None
+) -> Tensor:
     """Attend with one new token per sequence, and append its key and value to the KV cache."""
     output, logsumexp = query.new_empty(query.shape), query.new_empty(query.shape[:2])
     call_kernel("attend_cached", output, logsumexp, *_qkv_arguments(query, key, value), *cache)
+    if sinks is not None:
+        _include_sinks(output, logsumexp, sinks)
     return output
+
+
+def _include_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> None:
+    """Add exp(sinks) [heads] to each softmax's denominator, in place."""
+    output.mul_((logsumexp - sinks).sigmoid().unsqueeze(-1))
+    logsumexp.copy_(logsumexp.logaddexp(sinks))
 
 
 def kv_cache_arguments(

@@ -3,4 +3,6 @@
 `files.py` finds a model, `spec.py` reads its config, and `loading.py` builds the `Policy` of `policy.py`. On the fast
 path, a policy packs its samples into a prefix tree (`packing.py`), runs tree attention over it (`attention.py`) and
 applies the LM head in chunks (`lm_head.py`). `families.py` says which models can take that path, and how to add one.
+
+Some families need more: `recurrent_layers.py` for convolutions and linear attention, and `latent_attention.py`.
 """

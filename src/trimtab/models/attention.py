@@ -6,8 +6,8 @@ Each forward pass is given an `AttentionBackend`, which knows which tokens atten
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import varlen
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from trimtab.core.records import Ids
 from trimtab.cpu_kernels import attention as cpu_attention
 from trimtab.models.kernels import KernelConfig
+from trimtab.models.latent_attention import LatentAttention
 from trimtab.models.packing import Branch
 
 _MASK_ALIGNMENT = 16
@@ -37,6 +38,10 @@ class AttentionParams:
     window: int | None
     """With a sliding window, a token attends to itself and the `window - 1` tokens before it."""
     softcap: float | None
+    sinks: Tensor | None = None
+    """[heads]: the score of an attention sink, which takes part in each softmax and has a value of zero."""
+    latent: LatentAttention | None = None
+    """With latent attention, the layer that can expand the compressed vectors, which are given as key and value."""
 
 
 class AttentionBackend(Protocol):
@@ -63,9 +68,11 @@ def _attention_forward(
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer = AttentionParams(module.layer_idx, scaling, sliding_window, softcap)  # type: ignore[arg-type]
+    latent = module if isinstance(module, LatentAttention) else None
+    layer = AttentionParams(module.layer_idx, scaling, sliding_window, softcap, s_aux, latent)  # type: ignore[arg-type]
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return trimtab_attention.attend(layer, query, key, value).unsqueeze(0), None
 
@@ -101,9 +108,15 @@ class TreeAttention:
             self._cpu_tree = cpu_attention.TreeIndices(self._cu_seqlens_q, self._cu_seqlens_k, self._paths, counts)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        use_varlen = layer.softcap is None and not self._lookahead and self._kernels.has_varlen(query)
+        if layer.latent:
+            return layer.latent.attend_expanded(partial(self._attend, replace(layer, latent=None)), query, key)
+        return self._attend(layer, query, key, value)
+
+    def _attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        is_plain = layer.softcap is None and layer.sinks is None and not self._lookahead
+        use_varlen = is_plain and self._kernels.has_varlen(query)
         if self._cpu_tree and not use_varlen and layer.softcap is None and cpu_attention.supports_attention(query):
-            return cpu_attention.attend_tree(query, key, value, self._cpu_tree, layer.window, layer.scale)
+            return cpu_attention.attend_tree(query, key, value, self._cpu_tree, layer.window, layer.scale, layer.sinks)
         key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
         if use_varlen:
             return self._attend_varlen(layer, query, key, value)
@@ -131,8 +144,12 @@ class TreeAttention:
         """Compute one branch with SDPA, or with eager attention if the scores are soft-capped."""
         window = layer.window if layer.window is not None and layer.window < len(key) else None
         is_capped = layer.softcap is not None
-        is_causal = len(query) == len(key) and window is None and not is_capped and branch not in self._lookahead
-        mask = None if is_causal else self._mask(branch, query, len(key), window)
+        has_sinks, head_dim = layer.sinks is not None, query.shape[-1]
+        needs_mask = window is not None or is_capped or has_sinks or branch in self._lookahead
+        is_causal = len(query) == len(key) and not needs_mask
+        mask = None if is_causal else self._mask(branch, query, len(key), window, has_sinks=has_sinks)
+        if layer.sinks is not None:
+            query, key, value = _append_sink(layer.sinks / layer.scale, query, key, value)
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
         on_cpu = self._kernels.device == "cpu"
         if is_capped or not on_cpu:
@@ -145,19 +162,35 @@ class TreeAttention:
             output = scaled_dot_product_attention(
                 query, key, value, mask, is_causal=is_causal, scale=layer.scale, enable_gqa=on_cpu
             )
-        return output.squeeze(0).transpose(0, 1)
+        output = output.squeeze(0).transpose(0, 1)
+        return output[..., :head_dim] if has_sinks else output
 
-    def _mask(self, branch: int, query: Tensor, num_keys: int, window: int | None) -> Tensor:
+    def _mask(self, branch: int, query: Tensor, num_keys: int, window: int | None, *, has_sinks: bool) -> Tensor:
         """Return a branch's additive mask [queries, keys]. It is cached, so that all the layers share it."""
-        cache_key = len(query), num_keys, window, branch if branch in self._lookahead else None
+        cache_key = len(query), num_keys, window, has_sinks, branch if branch in self._lookahead else None
         if cache_key not in self._masks:
             positions = torch.arange(num_keys, device=query.device)
             distance = positions[num_keys - len(query) :, None] - positions
             min_distance = -self._lookahead[branch][:, None] if branch in self._lookahead else 0
             is_masked = (distance < min_distance) | (distance >= (window or num_keys))
-            aligned = query.new_zeros(len(query), num_keys + -num_keys % _MASK_ALIGNMENT)
-            self._masks[cache_key] = aligned[:, :num_keys].masked_fill_(is_masked, -torch.inf)
+            width = num_keys + has_sinks  # The sink is one more key, which every token sees.
+            aligned = query.new_zeros(len(query), width + -width % _MASK_ALIGNMENT)
+            aligned[:, :num_keys].masked_fill_(is_masked, -torch.inf)
+            self._masks[cache_key] = aligned[:, :width]
         return self._masks[cache_key]
+
+
+def _append_sink(scores: Tensor, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Express attention sinks as one more key, so that SDPA's fused kernels compute them and their gradients.
+
+    The queries get their head's entry of `scores` as an extra feature, which only the new key has. Seven more features
+    of zero keep the head size a multiple of 8.
+    """
+    head_dim = query.shape[-1]
+    query = torch.cat([query, pad(scores.to(query.dtype)[:, None], (0, 7)).expand(len(query), -1, -1)], dim=-1)
+    key, value = (pad(tensor, (0, 8, 0, 0, 0, 1)) for tensor in (key, value))
+    key[-1, :, head_dim] = 1
+    return query, key, value
 
 
 @cache

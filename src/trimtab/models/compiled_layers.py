@@ -3,12 +3,12 @@
 Each layer only changes its class. It keeps its weights and its name, so checkpoints and adapters are unaffected.
 """
 
-from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
+from trimtab.core.patching import with_mixin
 from trimtab.cpu_kernels.ops import LinearFunction, RMSNormFunction, SwiGLUFunction, is_cpu_float32
 from trimtab.models.families import FAMILIES
 
@@ -62,11 +62,6 @@ def use_compiled_layers(model: Any) -> None:
         elif stock.__name__ in _NORM_OFFSETS:
             offset = _NORM_OFFSETS[stock.__name__]
             module.constants = offset, float(module.eps if offset else module.variance_epsilon)
-            module.__class__ = _with_mixin(CompiledNorm, stock)
+            module.__class__ = with_mixin(CompiledNorm, stock)
         elif stock.__name__ in _GATED_MLPS and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
-            module.__class__ = _with_mixin(CompiledMLP, stock)
-
-
-@cache
-def _with_mixin(mixin: type, stock: type) -> type:
-    return type(f"Compiled{stock.__name__}", (mixin, stock), {})
+            module.__class__ = with_mixin(CompiledMLP, stock)

@@ -16,9 +16,10 @@ To add a model family to the fast path:
 This module imports no torch, because cached plans and exported jobs read it. It names classes by their `__name__`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class Capabilities:
     prefix_tree: bool = False
     """The learner packs a micro-batch into one prefix tree. Otherwise it pads the sequences into a batch."""
     kv_cache: bool = False
-    """The sampler decodes with trimtab's KV cache, and so can use CUDA graphs or a packed copy of the weights."""
+    """The sampler decodes with trimtab's KV cache, and so can use a packed copy of the weights."""
     sequence_parallel: bool = False
     """Ranks can split the tokens of a micro-batch, and exchange them for heads around attention."""
     tensor_parallel: bool = False
@@ -44,6 +45,18 @@ class Capabilities:
     """The embedding table can stay in host memory, because the model reads it only by calling its module."""
     vision_encoder: bool = False
     """trimtab calls the vision encoder, and caches its outputs. It follows from `images`, so entries leave it out."""
+    cuda_graphs: bool = False
+    """A decode step can be a CUDA graph. It follows from the config: experts may make the host wait for the GPU."""
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """What a recurrent layer keeps for each sequence."""
+
+    window: tuple[int, int]
+    """The earlier inputs that its convolution needs, as tokens and channels."""
+    scan: tuple[int, int, int] | None = None
+    """The matrix of each head, if a scan follows the convolution."""
 
 
 class ImageLayout(Enum):
@@ -78,6 +91,8 @@ class ImageSupport:
 class ModelFamily:
     """What trimtab knows about the models of one `model_type`. The defaults describe a family that is not listed."""
 
+    title: str = ""
+    """The models of this family, for the table in docs/models.md."""
     capabilities: Capabilities = field(default_factory=Capabilities)
     images: ImageSupport | None = None
     """None if trimtab trains the family on text alone."""
@@ -85,6 +100,14 @@ class ModelFamily:
     """For a family that can wrap any decoder, the `model_type`s of the decoders that the capabilities hold for."""
     overflows_float16: bool = False
     """Whether its activations outgrow float16, so that `tuning.dtype: auto` must not choose it."""
+
+    # The layers, where they are not ordinary attention.
+    state_shape: Callable[[Any], StateShape] | None = None
+    """For a hybrid of attention and recurrent layers, the state of a recurrent one, from the decoder's config."""
+    latent_attention: bool = False
+    """Whether keys and values are expanded from a compressed vector, as in DeepSeek V3."""
+    borrows_kv: bool = False
+    """Whether the last `num_kv_shared_layers` layers use the keys and values of the last other layer of their type."""
 
     # The LM head.
     divides_logits: bool = False
@@ -112,11 +135,37 @@ class ModelFamily:
     transposed_weights: bool = False
     """Whether the projections store their weights as [inputs, outputs], as transformers' `Conv1D` does."""
 
-    small_shape: Mapping[str, int] = field(
-        default_factory=lambda: {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    )
-    """The config's arguments for the small model on which `trimtab doctor --full` checks a family of text models."""
+    small_shape: Mapping[str, Any] | None = field(default_factory=lambda: _SMALL)
+    """The config's arguments for the small model on which `trimtab doctor --full` checks a family of text models.
 
+    It is None for a family that runs none of trimtab's code beyond what the others do, which keeps that command quick.
+    """
+
+
+def _short_convolution(config: Any) -> StateShape:
+    return StateShape(window=(config.conv_L_cache - 1, config.hidden_size))
+
+
+def _gated_delta_net(config: Any) -> StateShape:
+    key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
+    channels = 2 * config.linear_num_key_heads * key_size + config.linear_num_value_heads * value_size
+    window = config.linear_conv_kernel_dim - 1, channels
+    return StateShape(window, scan=(config.linear_num_value_heads, key_size, value_size))
+
+
+def _mamba2(heads: int, head_dim: int, state_size: int, groups: int, conv_width: int) -> StateShape:
+    return StateShape((conv_width - 1, heads * head_dim + 2 * groups * state_size), (heads, head_dim, state_size))
+
+
+def _nemotron_mamba2(c: Any) -> StateShape:
+    return _mamba2(c.mamba_num_heads, c.mamba_head_dim, c.ssm_state_size, c.n_groups, c.conv_kernel)
+
+
+def _granite_mamba2(c: Any) -> StateShape:
+    return _mamba2(c.mamba_n_heads, c.mamba_d_head, c.mamba_d_state, c.mamba_n_groups, c.mamba_d_conv)
+
+
+_SMALL = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 
 _DENSE_DECODER = Capabilities(
     custom_attention=True,
@@ -128,9 +177,17 @@ _DENSE_DECODER = Capabilities(
     host_embedding=True,
 )
 """The capabilities of a decoder in which every layer is ordinary attention and one MLP."""
+_WHOLE_MATRICES = replace(_DENSE_DECODER, tensor_parallel=False)
+"""Those of a decoder whose matrices trimtab cannot split: it has experts, or a norm across all its heads."""
+_HYBRID = replace(_WHOLE_MATRICES, sequence_parallel=False)
+"""Those of a decoder with recurrent layers, which need all of a sequence's tokens on one rank."""
 
+_LFM2 = ModelFamily(capabilities=_HYBRID, state_shape=_short_convolution, small_shape=None)
+_DELTA_NET = ModelFamily(capabilities=_HYBRID, state_shape=_gated_delta_net, norm_offset=1.0, small_shape=None)
+_LATENT = ModelFamily(capabilities=_WHOLE_MATRICES, latent_attention=True, small_shape=None)
 _GEMMA = ModelFamily(capabilities=_DENSE_DECODER, overflows_float16=True, caps_logits=True, norm_offset=1.0)
 _SMOLVLM = ModelFamily(
+    title="SmolVLM, Idefics3",
     capabilities=_DENSE_DECODER,
     images=ImageSupport(title="SmolVLM", layout=ImageLayout.TILES),
     decoder_types=("llama", "qwen2"),
@@ -138,59 +195,142 @@ _SMOLVLM = ModelFamily(
 
 FAMILIES = {
     "llama": ModelFamily(
+        title="Llama, SmolLM2",
         capabilities=_DENSE_DECODER,
         norm_class="LlamaRMSNorm",
         mlp_class="LlamaMLP",
         decoder_layer_class="LlamaDecoderLayer",
     ),
     "qwen2": ModelFamily(
+        title="Qwen2, Qwen2.5",
         capabilities=_DENSE_DECODER,
         norm_class="Qwen2RMSNorm",
         mlp_class="Qwen2MLP",
         decoder_layer_class="Qwen2DecoderLayer",
     ),
     "qwen3": ModelFamily(
+        title="Qwen3",
         capabilities=_DENSE_DECODER,
         norm_class="Qwen3RMSNorm",
         mlp_class="Qwen3MLP",
         decoder_layer_class="Qwen3DecoderLayer",
     ),
     "mistral": ModelFamily(
+        title="Mistral",
         capabilities=_DENSE_DECODER,
         norm_class="MistralRMSNorm",
         mlp_class="MistralMLP",
         decoder_layer_class="MistralDecoderLayer",
         window_in_config=True,
     ),
-    "gemma2": replace(_GEMMA, norm_class="Gemma2RMSNorm"),
-    "gemma3_text": replace(_GEMMA, norm_class="Gemma3RMSNorm"),
+    "gemma2": replace(_GEMMA, title="Gemma 2", norm_class="Gemma2RMSNorm"),
+    "gemma3_text": replace(_GEMMA, title="Gemma 3, text only", norm_class="Gemma3RMSNorm"),
     "phi3": ModelFamily(
+        title="Phi-3",
         capabilities=_DENSE_DECODER,
         norm_class="Phi3RMSNorm",
         column_parallel=("qkv_proj", "gate_up_proj"),
     ),
     "granite": ModelFamily(
+        title="Granite 3",
         capabilities=_DENSE_DECODER,
         divides_logits=True,
         norm_class="GraniteRMSNorm",
         mlp_class="GraniteMLP",
     ),
     "gpt2": ModelFamily(
+        title="GPT-2",
         capabilities=_DENSE_DECODER,
         column_parallel=("c_attn", "c_fc"),
         row_parallel=("c_proj",),
         transposed_weights=True,
         small_shape={"n_embd": 256, "n_head": 4},
     ),
+    "olmo3": ModelFamily(
+        title="Olmo 3", capabilities=_WHOLE_MATRICES, norm_class="Olmo3RMSNorm", mlp_class="Olmo3MLP", small_shape=None
+    ),
+    "smollm3": ModelFamily(
+        title="SmolLM3",
+        capabilities=_DENSE_DECODER,
+        norm_class="SmolLM3RMSNorm",
+        mlp_class="SmolLM3MLP",
+        small_shape=None,
+    ),
+    "ministral3": ModelFamily(
+        title="Ministral 3, text only",
+        capabilities=_DENSE_DECODER,
+        norm_class="Ministral3RMSNorm",
+        mlp_class="Ministral3MLP",
+        small_shape=None,
+    ),
+    "qwen3_moe": ModelFamily(
+        title="Qwen3 MoE",
+        capabilities=_WHOLE_MATRICES,
+        norm_class="Qwen3MoeRMSNorm",
+        mlp_class="Qwen3MoeMLP",
+        small_shape=None,
+    ),
+    "gpt_oss": ModelFamily(
+        title="gpt-oss", capabilities=_WHOLE_MATRICES, overflows_float16=True, norm_class="GptOssRMSNorm"
+    ),
+    "lfm2": replace(_LFM2, title="LFM2", norm_class="Lfm2RMSNorm"),
+    "lfm2_moe": replace(_LFM2, title="LFM2 MoE", norm_class="Lfm2MoeRMSNorm"),
+    "qwen3_5_text": replace(
+        _DELTA_NET, title="Qwen3.5, text only", norm_class="Qwen3_5RMSNorm", mlp_class="Qwen3_5MLP"
+    ),
+    "qwen3_5_moe_text": replace(
+        _DELTA_NET, title="Qwen3.5 MoE, text only", norm_class="Qwen3_5MoeRMSNorm", mlp_class="Qwen3_5MoeMLP"
+    ),
+    "qwen3_next": replace(
+        _DELTA_NET, title="Qwen3-Next", norm_class="Qwen3NextRMSNorm", mlp_class="Qwen3NextMLP", small_shape=_SMALL
+    ),
+    "nemotron_h": ModelFamily(
+        title="Nemotron-H, Nemotron 3",
+        capabilities=_HYBRID,
+        state_shape=_nemotron_mamba2,
+        norm_class="NemotronHRMSNorm",
+    ),
+    "granitemoehybrid": ModelFamily(
+        title="Granite 4",
+        capabilities=_HYBRID,
+        state_shape=_granite_mamba2,
+        divides_logits=True,
+        norm_class="GraniteMoeHybridRMSNorm",
+        small_shape=None,
+    ),
+    "gemma4_text": ModelFamily(
+        title="Gemma 4, text only",
+        capabilities=_WHOLE_MATRICES,
+        overflows_float16=True,
+        borrows_kv=True,
+        caps_logits=True,
+        small_shape=_SMALL | {"global_head_dim": 128, "num_kv_shared_layers": 6},
+    ),
+    "deepseek_v3": replace(
+        _LATENT,
+        title="DeepSeek V3",
+        norm_class="DeepseekV3RMSNorm",
+        mlp_class="DeepseekV3MLP",
+        small_shape=_SMALL | {"num_key_value_heads": 4},
+    ),
+    "glm4_moe_lite": replace(
+        _LATENT,
+        title="GLM-4.7-Flash",
+        overflows_float16=True,
+        norm_class="Glm4MoeLiteRMSNorm",
+        mlp_class="Glm4MoeLiteMLP",
+    ),
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,
     "qwen2_5_vl": ModelFamily(
+        title="Qwen2.5-VL",
         capabilities=_DENSE_DECODER,
         images=ImageSupport(title="Qwen2.5-VL", layout=ImageLayout.PATCHES, token_types_name="mm_token_type_ids"),
         norm_class="Qwen2_5_VLRMSNorm",
         mlp_class="Qwen2MLP",
     ),
     "qwen3_vl": ModelFamily(
+        title="Qwen3-VL",
         capabilities=_DENSE_DECODER,
         images=ImageSupport(title="Qwen3-VL", layout=ImageLayout.PATCHES, token_types_name="mm_token_type_ids"),
         norm_class="Qwen3VLTextRMSNorm",
@@ -199,6 +339,7 @@ FAMILIES = {
     ),
     "gemma3": replace(
         _GEMMA,
+        title="Gemma 3",
         images=ImageSupport(
             title="Gemma 3", layout=ImageLayout.SQUARE, bidirectional=True, token_types_name="token_type_ids"
         ),

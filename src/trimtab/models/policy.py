@@ -16,12 +16,16 @@ from trimtab.core.errors import InputError
 from trimtab.core.patching import replaced_attribute
 from trimtab.core.records import Ids, ModelInput, Sample
 from trimtab.models.attention import AttentionBackend, TreeAttention
+from trimtab.models.cache_layout import CacheLayout, read_cache_layout
 from trimtab.models.compiled_layers import use_compiled_layers
 from trimtab.models.families import Capabilities
 from trimtab.models.kernels import KernelConfig
+from trimtab.models.latent_attention import keep_kv_compressed
 from trimtab.models.lm_head import find_lm_head, target_logprobs
 from trimtab.models.packing import PackedSequence, image_lookahead, pack_sequences, to_packed
+from trimtab.models.recurrent_layers import RecurrenceBackend, redirect_recurrent_layers
 from trimtab.models.submodules import get_decoder, transformer_layers, unwrap_peft
+from trimtab.models.tree_recurrence import TreeRecurrence
 from trimtab.models.vision_encoder import VisionEncoder, image_rules, stock_inputs
 
 
@@ -38,6 +42,12 @@ class Policy(nn.Module):
         self.kernels = kernels or KernelConfig.of(self.device)
         if capabilities.compiled_layers and self.kernels.use_cpu_kernels and self.kernels.allows("fused_layers"):
             use_compiled_layers(self.model)
+        self.has_recurrence = capabilities.custom_attention and bool(self.cache_layout.states)
+        """Whether some layers are recurrent, and need a `RecurrenceBackend`."""
+        if self.has_recurrence:
+            redirect_recurrent_layers(get_decoder(self.model))
+        if capabilities.custom_attention:
+            keep_kv_compressed(self.model)
         self.lm_head = find_lm_head(self.model, capabilities) if self.kernels.allows("chunked_lm_head") else None
         """The chunked LM head. If it is None, the model computes the logits of a whole micro-batch at once."""
         self.image_rules = image_rules(self.model.config)
@@ -55,6 +65,14 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        return read_cache_layout(self.model.config.get_text_config())
+
+    @property
+    def use_graphs(self) -> bool:
+        return self.kernels.use_graphs and self.capabilities.cuda_graphs
 
     @property
     def can_make_sampling_copy(self) -> bool:
@@ -83,9 +101,11 @@ class Policy(nn.Module):
             return target_logprobs(outputs.float(), targets, temperature, entropy=entropy)
         return self.lm_head.logprobs(outputs, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
 
-    def run_packed(self, packed: PackedSequence, attention: AttentionBackend) -> Tensor:
+    def run_packed(
+        self, packed: PackedSequence, attention: AttentionBackend, recurrence: RecurrenceBackend | None
+    ) -> Tensor:
         """Return the hidden states [tokens, hidden] of a packed sequence. Sequence parallelism wraps this method."""
-        return run_packed(get_decoder(self.model), self.vision_encoder, packed, attention, self.device)
+        return run_packed(get_decoder(self.model), self.vision_encoder, packed, attention, recurrence, self.device)
 
     def _run(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
         """Return the hidden state that predicts each loss token, or, on the slow path with `logits`, its logits."""
@@ -100,7 +120,8 @@ class Policy(nn.Module):
         """Run the fast path. Return the outputs [tokens, hidden], and the indices of each input's tokens in them."""
         tree, packed = pack_sequences([to_packed(sequence, self.image_rules) for sequence in inputs])
         attention = TreeAttention(tree.branches, self.device, self.kernels, image_lookahead(packed, self.image_rules))
-        return self.run_packed(packed, attention), tree.paths
+        recurrence = TreeRecurrence(tree.branches, self.device, self.kernels) if self.has_recurrence else None
+        return self.run_packed(packed, attention, recurrence), tree.paths
 
     def _run_padded(self, inputs: Sequence[ModelInput], *, logits: bool) -> tuple[Tensor, list[Ids]]:
         """Like `_run_tree`, on the slow path: as one padded batch, or one input at a time if there are images."""
@@ -182,10 +203,17 @@ def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def run_decoder(decoder: nn.Module, positions: Tensor, attention: AttentionBackend, **inputs: Tensor) -> Tensor:
+def run_decoder(
+    decoder: nn.Module,
+    positions: Tensor,
+    attention: AttentionBackend,
+    recurrence: RecurrenceBackend | None,
+    **inputs: Tensor,
+) -> Tensor:
     """Return the hidden states [tokens, hidden] for `input_ids` [tokens] or `inputs_embeds` [tokens, hidden]."""
     batch = {name: tensor[None] for name, tensor in inputs.items()}
-    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, trimtab_attention=attention)
+    backends = {"trimtab_attention": attention, "trimtab_recurrence": recurrence}
+    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, **backends)
     return output.last_hidden_state.squeeze(0)
 
 
@@ -194,12 +222,13 @@ def run_packed(
     vision_encoder: VisionEncoder | None,
     packed: PackedSequence,
     attention: AttentionBackend,
+    recurrence: RecurrenceBackend | None,
     device: torch.device,
 ) -> Tensor:
     """Return the hidden states [tokens, hidden] of a packed sequence, whose images are encoded first."""
     ids, positions = (torch.from_numpy(array).to(device) for array in (packed.ids.clip(0), packed.positions))
     if not packed.images:
-        return run_decoder(decoder, positions, attention, input_ids=ids)
+        return run_decoder(decoder, positions, attention, recurrence, input_ids=ids)
     assert vision_encoder is not None, "Data with images is refused for a model that takes none."
     encoded = [vision_encoder.embeddings(image, device) for image in packed.images.values()]
     starts = dict(zip(packed.images, accumulate((image.shape[1] for image in encoded), initial=0), strict=False))
@@ -212,7 +241,7 @@ def run_packed(
         # Qwen3-VL's own code adds these through a boolean mask, which syncs with the host and cannot be traced.
         for layer, features in zip(decoder.layers, deepstack, strict=False):
             hooks.enter_context(layer.register_forward_hook(partial(_add_features, indices, features)))
-        return run_decoder(decoder, positions, attention, inputs_embeds=text.index_put((indices,), images))
+        return run_decoder(decoder, positions, attention, recurrence, inputs_embeds=text.index_put((indices,), images))
 
 
 def _add_features(indices: Tensor, features: Tensor, _layer: nn.Module, _inputs: Any, hidden: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ from trimtab.models.attention import register_attention
 from trimtab.models.families import Capabilities, ModelFamily, family_of
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
+from trimtab.models.recurrent_layers import can_redirect
+from trimtab.models.submodules import get_decoder
+
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class ModelSpec:
         """What a run may use: the family's capabilities, unless the config or a path that is off rules them out."""
         if self.unsupported or "tree_attention" in self.paths_off:
             return Capabilities()
-        return replace(self.family.capabilities, vision_encoder=self.takes_images)
+        graphs = self.family.capabilities.kv_cache and not num_experts(self.text_config)
+        return replace(self.family.capabilities, vision_encoder=self.takes_images, cuda_graphs=graphs)
 
     @property
     def text_config(self) -> Any:
@@ -63,7 +68,7 @@ class ModelSpec:
         if not self.capabilities.custom_attention:
             return self.stock_attention
         name = register_attention()
-        return {"": name, "text_config": name, "vision_config": "sdpa"}
+        return {"": name, "text_config": name, "vision_config": "sdpa", "audio_config": "sdpa"}
 
     @property
     def stock_attention(self) -> str | None:
@@ -125,14 +130,13 @@ def auto_model_class(config: Any) -> Any:
     return AutoModelForImageTextToText if has_no_text_class else AutoModelForCausalLM
 
 
-def kv_cache_dims(text_config: Any) -> tuple[int, int, int]:
-    """Return the number of layers, the number of KV heads and head_dim. Where layers differ, the last one counts."""
-    layers = text_config.num_hidden_layers
-    is_heterogeneous = getattr(text_config, "is_heterogeneous", False)
-    config = text_config.per_layer_config[layers - 1] if is_heterogeneous else text_config
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return layers, getattr(config, "num_key_value_heads", None) or heads, head_dim
+def num_experts(text_config: Any) -> int:
+    """Return the number of routed experts in each of a decoder's mixtures, or zero if it has none."""
+    layer_types = getattr(text_config, "layer_types", None) or ()
+    if "mlp" in layer_types and "moe" not in layer_types:  # Nemotron-H's config has a number either way.
+        return 0
+    counts = (getattr(text_config, name, None) for name in EXPERT_COUNT_KEYS)
+    return next((count for count in counts if isinstance(count, int)), 0)
 
 
 def _unsupported_reason(config: Any, model: Any) -> str | None:
@@ -142,10 +146,12 @@ def _unsupported_reason(config: Any, model: Any) -> str | None:
         return "it comes with its own modeling code"
     if not family.capabilities.custom_attention:
         return f"trimtab has no tree attention for {config.model_type} models"
-    if getattr(text, "use_bidirectional_attention", False):
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         return "its attention is bidirectional"
     if family.decoder_types and text.model_type not in family.decoder_types:
         return f"trimtab has no tree attention for {config.model_type} with a {text.model_type} decoder"
+    if family.state_shape and not can_redirect(get_decoder(model)):
+        return "this release of transformers computes its recurrent layers in a way that trimtab does not know"
     return None
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.models.cache_layout import kv_shape
 from trimtab.models.families import FAMILIES, family_of
-from trimtab.models.spec import kv_cache_dims
 from trimtab.models.tensor_slice import TensorSlice
 from trimtab.parallel.mesh import RankGroup
 
@@ -67,7 +67,7 @@ def apply_tensor_parallel(layer: nn.Module, ranks: RankGroup) -> None:
 def _fused_proportions(path: set[str], text_config: Any) -> tuple[int, ...]:
     """Return the relative sizes of the projections that are fused in one matrix."""
     if path & {"qkv_proj", "c_attn"}:
-        num_kv_heads = kv_cache_dims(text_config)[1]
+        num_kv_heads = kv_shape(text_config).heads
         return text_config.num_attention_heads, num_kv_heads, num_kv_heads
     return (1, 1) if "gate_up_proj" in path else (1,)
 

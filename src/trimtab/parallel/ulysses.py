@@ -5,7 +5,8 @@ few heads, so the attention backend never learns that the sequence was split.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,10 @@ def apply_sequence_parallel(policy: Policy, ranks: RankGroup) -> None:
     """Split the policy's forward pass over `ranks`. A sampler that shares the policy runs the decoder by itself."""
     run_packed = policy.run_packed
 
-    def run_own_tokens(packed: PackedSequence, attention: AttentionBackend) -> Tensor:
+    def run_own_tokens(packed: PackedSequence, attention: AttentionBackend, recurrence: object) -> Tensor:
+        assert recurrence is None, "A model with recurrent layers is refused."
         own_tokens = packed.take(_own_indices(len(packed), ranks))
-        hidden = run_packed(own_tokens, _UlyssesAttention(attention, ranks, len(packed)))
+        hidden = run_packed(own_tokens, _UlyssesAttention(attention, ranks, len(packed)), None)
         return ranks.all_gather(hidden)[: len(packed)]
 
     policy.run_packed = run_own_tokens  # type: ignore[method-assign]
@@ -57,7 +59,11 @@ class _UlyssesAttention:
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Go from [own tokens, heads, head_dim] to [all tokens, own heads, head_dim], attend, and go back."""
+        if layer.latent:  # Its weights are for all the heads, so it expands the keys before they are exchanged.
+            return layer.latent.attend_expanded(partial(self.attend, replace(layer, latent=None)), query, key)
         sp_size, num_own = self.ranks.size, len(query)
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks.chunk(sp_size)[self.ranks.rank])
         if (repeats := sp_size // math.gcd(sp_size, key.shape[1])) > 1:  # Each rank needs whole KV heads.
             key, value = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key, value))
         by_rank = [tensor.unflatten(1, (sp_size, -1)).transpose(0, 1) for tensor in (query, key, value)]

@@ -2,8 +2,9 @@
 
 from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
+from trimtab.models.cache_layout import kv_shape
 from trimtab.models.files import ModelFiles, rewrites_its_base
-from trimtab.models.spec import ModelSpec, kv_cache_dims
+from trimtab.models.spec import ModelSpec
 from trimtab.recipe.schema import TuningConfig
 
 
@@ -38,12 +39,18 @@ def _check_attention(dims: ParallelDims, spec: ModelSpec, files: ModelFiles) -> 
     lacks_tp = tp_size > 1 and not spec.capabilities.tensor_parallel
     lacks_sp = sp_size > 1 and not spec.capabilities.sequence_parallel
     if lacks_tp or lacks_sp:
-        raise InputError(
-            f"{files.name} ({spec.config.model_type}) runs with its stock attention, whose heads trimtab cannot split.",
-            key="resources.tensor_parallel" if lacks_tp else "resources.sequence_parallel",
-            remedy="Remove this key. resources.sharding works for any model.",
-        )
-    num_heads, num_kv_heads = spec.text_config.num_attention_heads, kv_cache_dims(spec.text_config)[1]
+        remedy = "Remove this key. resources.sharding works for any model."
+        if not spec.capabilities.custom_attention:
+            reason = "runs with its stock attention, whose heads trimtab cannot split"
+        elif spec.family.state_shape:
+            reason = "has recurrent layers, which trimtab cannot split across workers"
+            remedy += " For long sequences, use resources.checkpointing and resources.offload."
+        else:
+            reason = "has layers whose matrices trimtab cannot split"
+            remedy += " For long sequences, use resources.sequence_parallel."
+        key = "resources.tensor_parallel" if lacks_tp else "resources.sequence_parallel"
+        raise InputError(f"{files.name} ({spec.config.model_type}) {reason}.", key=key, remedy=remedy)
+    num_heads, num_kv_heads = spec.text_config.num_attention_heads, kv_shape(spec.text_config).heads
     if num_kv_heads % tp_size:
         problem = f"{tp_size} does not divide the {num_kv_heads} key-value heads of {files.name}."
         raise InputError(problem, key="resources.tensor_parallel", remedy=_suggest_divisors(num_kv_heads))

@@ -94,7 +94,8 @@ class Predictor:
         if call.max_turns:  # While episodes are still short, the cache holds all that are running.
             batch_sizes.add(min(settings.sampler.parallel_episodes, call.sequences))
         is_table_offloaded = self.models.offloaded_table_bytes(self.dims, settings.learner.offload)
-        graphs = settings.device == "cuda" and not is_table_offloaded
+        can_capture = self.stats.capabilities.cuda_graphs or self.job.recipe.uses_vllm
+        graphs = settings.device == "cuda" and can_capture and not is_table_offloaded
         copy = settings.sampler.sampling_copy
         return fmean(
             self._roofline.sampling_seconds(call, size, self.stats, graphs=graphs, sampling_copy=copy)

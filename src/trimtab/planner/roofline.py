@@ -113,6 +113,7 @@ class Roofline:
             weights: float = stats.sampling_copy_bytes if sampling_copy else self._weight_traffic(stats)
             weights *= min(1, size * stats.active_parameters / stats.parameters)  # Not every expert is read.
             cache = size * stats.kv_bytes_per_token * (own_prompt + call.new_tokens / 2) * (1 if has_kv_cache else 3)
+            cache += 5 * size * stats.state_bytes_per_sequence  # A step reads a state three times, and writes it twice.
             traffic = (weights + cache) / devices + 40 * size * stats.vocab_size
             compute = self._compute_seconds(2 * stats.active_parameters * size / devices, traffic, layer_calls)
             all_reduced = 4 * size * stats.layers * stats.hidden_size * stats.dtype_bytes

@@ -14,6 +14,7 @@ from trimtab.cpu_kernels.ops import PackedMatrix, call_kernel
 from trimtab.models.compiled_layers import CompiledLinear, CompiledMLP, CompiledNorm
 from trimtab.models.families import FAMILIES
 from trimtab.models.kernels import KernelConfig
+from trimtab.models.latent_attention import LatentAttention
 from trimtab.models.lora import FusedLoraLinear
 from trimtab.models.quantization import FourBitLinear
 from trimtab.sampler.kv_cache import CompiledDecodeAttention
@@ -41,7 +42,8 @@ def make_sampling_copy(module: Any, batch_size: int, kernels: KernelConfig) -> A
                 del clone._modules[name]
                 setattr(clone, name, partial(_FusedProjections.output, projections, index))
     for name, child in clone._modules.items():
-        clone._modules[name] = make_sampling_copy(child, batch_size, kernels)
+        if not (isinstance(module, LatentAttention) and child is module.kv_b_proj):  # A decode step reads its matrix.
+            clone._modules[name] = make_sampling_copy(child, batch_size, kernels)
         vars(clone)[name] = clone._modules[name]  # This skips the slow `Module.__getattr__`.
     return _fuse_layer(clone) if kernels.allows("fused_decode_layer") and _is_llama_like(module) else clone
 

@@ -41,9 +41,13 @@ class CudaGraphRunner:
     def run(
         self, step: Callable[[CacheShape, Tensor, Tensor], Tensor], shape: CacheShape, inputs: Tensor, uniforms: Tensor
     ) -> Tensor:
-        """Return `step(shape, inputs, uniforms)`. The next call overwrites the result."""
+        """Return `step(shape, inputs, uniforms)`. The next call overwrites the result.
+
+        The last of `inputs` is the number of running sequences.
+        """
         if shape not in self._captured:
             buffers = inputs.to(self._device, copy=True), uniforms.to(self._device, copy=True)
+            buffers[0][-1] = 0  # With none running, the warm-up advances no recurrent state.
             self._captured[shape] = *buffers, self._capture(lambda: step(shape, *buffers))
         input_buffer, uniform_buffer, replay = self._captured[shape]
         input_buffer.copy_(inputs)

@@ -34,7 +34,7 @@ class BuiltinSampler:
         self._stop_criteria = stop_criteria
         self._engine: ContinuousBatchingEngine | HFEngine
         if policy.capabilities.kv_cache:
-            graphs = policy.kernels.use_graphs if graphs is None else graphs
+            graphs = policy.use_graphs if graphs is None else graphs
             self._engine = ContinuousBatchingEngine(policy, settings, graphs=graphs)
         else:
             self._engine = HFEngine(policy, settings)
@@ -141,7 +141,8 @@ class ContinuousBatchingEngine:
         """Prefill the waiting sequences that fit, decode one token for all that run, and return those that finished."""
         assert self._model is not None, "The sampler is asleep."
         if self._runner is None:
-            scheduler = Scheduler(waiting, self._settings.parallel_episodes, self._settings.cache_tokens)
+            limits = self._settings.parallel_episodes, self._settings.cache_tokens
+            scheduler = Scheduler(waiting, *limits, can_rewind=not self._policy.has_recurrence)
             self._runner = ModelRunner(self._policy, self._model, scheduler, graphs=self._use_graphs)
         runner = self._runner
         runner.prefill(runner.scheduler.admit(waiting), self._settings.micro_batch_tokens)

@@ -1,6 +1,7 @@
 """The built-in sampler's KV cache, and the attention backends that write and read it in prefill and decode."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,52 +12,65 @@ from torch import Tensor
 from trimtab.core.records import Ids
 from trimtab.cpu_kernels.attention import attend_cached, kv_cache_arguments
 from trimtab.models.attention import AttentionParams, TreeAttention, soft_cap
+from trimtab.models.cache_layout import CacheLayout, KVShape
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import Branch, PrefixTree
 from trimtab.sampler.cache_shape import CacheShape
+from trimtab.sampler.state_cache import StateCache
 
 
 class KVCache:
     """The KV cache, in two parts: one slot per prompt, which a group shares, and one per sequence for its own tokens.
 
     Each part is a tensor of [2, slots, kv_heads, tokens, head_dim] per layer, so resizing needs little spare memory.
+    With latent attention, the first size is 1. The states of any recurrent layers move with the slots.
     """
 
-    def __init__(self, dims: tuple[int, int, int], shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
-        num_layers, self.num_kv_heads, self._head_dim = dims
-        self._dtype, self.device = dtype, device
-        self.prefixes = [self._allocate(shape.prefixes, shape.prefix_tokens) for _ in range(num_layers)]
-        self.sequences = [self._allocate(shape.sequences, shape.sequence_tokens) for _ in range(num_layers)]
+    def __init__(self, layout: CacheLayout, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
+        self._layout, self._dtype, self.device, self.shape = layout, dtype, device, shape
+        layers = layout.kv.items()
+        self._prefixes = {index: self._allocate(kv, shape.prefixes, shape.prefix_tokens) for index, kv in layers}
+        self._sequences = {index: self._allocate(kv, shape.sequences, shape.sequence_tokens) for index, kv in layers}
+        self.states = StateCache(layout.states, shape, dtype, device)
+
+    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+        """Return a layer's two parts. A layer that borrows another's writes the same keys and values there again."""
+        index = self._layout.borrowed.get(index, index)
+        return self._prefixes[index], self._sequences[index]
 
     def move_prefix(self, source: int, target: int, tokens: int) -> None:
-        for kv in self.prefixes:
+        for kv in self._prefixes.values():
             kv[:, target, :, :tokens] = kv[:, source, :, :tokens]
+        self.states.move_prefix(source, target)
 
     def move_sequence(self, source: int, target: int, tokens: int) -> None:
-        for kv in self.sequences:
+        for kv in self._sequences.values():
             kv[:, target, :, :tokens] = kv[:, source, :, :tokens]
+        self.states.move_sequence(source, target)
 
     def swap_sequences(self, first: int, second: int, tokens: int) -> None:
-        for kv in self.sequences:
+        for kv in self._sequences.values():
             saved = kv[:, first, :, :tokens].clone()
             kv[:, first, :, :tokens] = kv[:, second, :, :tokens]
             kv[:, second, :, :tokens] = saved
+        self.states.swap_sequences(first, second)
 
     def resize(self, shape: CacheShape) -> None:
-        for layer in range(len(self.sequences)):
-            self.prefixes[layer] = self._resized(self.prefixes[layer], shape.prefixes, shape.prefix_tokens)
-            self.sequences[layer] = self._resized(self.sequences[layer], shape.sequences, shape.sequence_tokens)
+        self.shape = shape
+        for index in self._layout.kv:
+            self._resize_layer(self._prefixes, index, shape.prefixes, shape.prefix_tokens)
+            self._resize_layer(self._sequences, index, shape.sequences, shape.sequence_tokens)
+        self.states.resize(shape)
 
-    def _resized(self, kv: Tensor, slots: int, tokens: int) -> Tensor:
-        if (kv.shape[1], kv.shape[3]) == (slots, tokens):
-            return kv
-        resized = self._allocate(slots, tokens)
-        resized[:, : kv.shape[1], :, : kv.shape[3]] = kv[:, :slots, :, :tokens]
-        return resized
+    def _resize_layer(self, part: dict[int, Tensor], index: int, slots: int, tokens: int) -> None:
+        old = part[index]
+        if (old.shape[1], old.shape[3]) != (slots, tokens):
+            part[index] = self._allocate(self._layout.kv[index], slots, tokens)
+            part[index][:, : old.shape[1], :, : old.shape[3]] = old[:, :slots, :, :tokens]
 
-    def _allocate(self, slots: int, tokens: int) -> Tensor:
+    def _allocate(self, kv: KVShape, slots: int, tokens: int) -> Tensor:
         # It must start as zeros, because masked entries are still multiplied, and 0 × NaN is NaN.
-        return torch.zeros(2, slots, self.num_kv_heads, tokens, self._head_dim, dtype=self._dtype, device=self.device)
+        return torch.zeros(kv.tensors, slots, kv.heads, tokens, kv.head_dim, dtype=self._dtype, device=self.device)
 
 
 class PrefillAttention(TreeAttention):
@@ -72,7 +86,7 @@ class PrefillAttention(TreeAttention):
         self._targets = _cache_index(ranges, cache.device)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        for cached, new in zip(self._cache.prefixes[layer.index], (key, value), strict=True):
+        for cached, new in zip(self._cache.layer(layer.index)[0], (key, value), strict=False):
             cached[self._targets] = new[self._sources]
         return super().attend(layer, query, key, value)
 
@@ -109,16 +123,16 @@ class ResumeAttention(TreeAttention):
         self._new_index = _cache_index([(span.slot, span.start, span.end) for span in spans], cache.device)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        prefixes, sequences = self._cache.prefixes[layer.index], self._cache.sequences[layer.index]
+        prefixes, sequences = self._cache.layer(layer.index)
         gathered = []
-        for shared, own, new in zip(prefixes, sequences, (key, value), strict=True):
+        for shared, own, new in zip(prefixes, sequences, (key, value), strict=False):
             own[self._new_index] = new
             gathered.append(torch.cat([shared[self._prefix_index], own[self._own_index]]))
-        return super().attend(layer, query, *gathered)
+        return super().attend(layer, query, gathered[0], gathered[-1])
 
 
 class DecodeInputs(NamedTuple):
-    """The inputs of a decode step, as `SlotManager.decode_inputs` lays them out. All but the last are [batch].
+    """The inputs of a decode step, as `SlotManager.decode_inputs` lays them out. All but the last two are [batch].
 
     To attend to their prompts together, the sequences have places in a grid of [prefixes, max_seqs_per_prefix].
     """
@@ -131,6 +145,13 @@ class DecodeInputs(NamedTuple):
     position_offsets: Tensor
     grid: Tensor
     """The sequence at each place of the flattened grid."""
+    num_running: Tensor
+    """[1]: the number of sequences in the batch that are not padding."""
+
+    @classmethod
+    def unflatten(cls, flat: Tensor, batch_size: int) -> "DecodeInputs":
+        grid_start = 5 * batch_size
+        return cls._make((*flat[:grid_start].view(5, -1), flat[grid_start:-1], flat[-1:]))
 
     def positions(self) -> Tensor:
         return self.prefix_lengths + self.num_cached_tokens + self.position_offsets
@@ -143,11 +164,25 @@ class DecodeAttention:
     """
 
     def __init__(self, cache: KVCache, shape: CacheShape, inputs: DecodeInputs) -> None:
+        self._arguments = cache, shape, inputs
+        self._by_kv_heads: dict[int, _GroupedDecode] = {}
+
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if (num_heads := key.shape[1]) not in self._by_kv_heads:
+            self._by_kv_heads[num_heads] = _GroupedDecode(*self._arguments, num_heads)
+        attend = partial(self._by_kv_heads[num_heads].attend, layer)
+        return layer.latent.attend_absorbed(attend, query, key) if layer.latent else attend(query, key, value)
+
+
+class _GroupedDecode:
+    """`DecodeAttention` for the layers with one number of KV heads, which share these indices and masks."""
+
+    def __init__(self, cache: KVCache, shape: CacheShape, inputs: DecodeInputs, num_heads: int) -> None:
         num_cached, prefix_lengths = inputs.num_cached_tokens, inputs.prefix_lengths
-        device, num_heads, grid_width = num_cached.device, cache.num_kv_heads, shape.max_seqs_per_prefix
+        device, grid_width = num_cached.device, shape.max_seqs_per_prefix
         self._cache, self._shape = cache, shape
         self._sizes = [shape.prefix_tokens, shape.sequence_tokens]
-        self._write_index = torch.arange(shape.sequences * num_heads, device=device) * cache.sequences[0].shape[3]
+        self._write_index = torch.arange(shape.sequences * num_heads, device=device) * cache.shape.sequence_tokens
         self._write_index += num_cached[:, None].expand(-1, num_heads).flatten()
 
         heads = torch.arange(num_heads, device=device)
@@ -163,18 +198,21 @@ class DecodeAttention:
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         batch_size, num_heads, head_dim = key.shape
-        shape, prefixes, own = self._shape, self._cache.prefixes[layer.index], self._cache.sequences[layer.index]
-        prefix_keys, prefix_values = prefixes[:, : shape.prefixes, :, : shape.prefix_tokens].flatten(1, 2).unbind()
-        own_keys, own_values = own[:, :batch_size, :, : shape.sequence_tokens].flatten(1, 2).unbind()
-        for cached, new in zip(own.view(2, -1, head_dim).unbind(), (key, value), strict=True):
+        shape, (prefixes, own) = self._shape, self._cache.layer(layer.index)
+        in_prefix = prefixes[:, : shape.prefixes, :, : shape.prefix_tokens].flatten(1, 2)
+        in_own = own[:, :batch_size, :, : shape.sequence_tokens].flatten(1, 2)
+        prefix_keys, prefix_values, own_keys, own_values = in_prefix[0], in_prefix[-1], in_own[0], in_own[-1]
+        for cached, new in zip(own.view(len(own), -1, head_dim).unbind(), (key, value), strict=False):
             # On MPS before torch 2.13, index_copy_ would go through the whole cache.
             cached.index_put_((self._write_index,), new.reshape(-1, head_dim))
 
         queries = query.reshape(batch_size * num_heads, -1, head_dim)
         parts = self._bmm_with_prefix(_float32_bmm, queries, prefix_keys.mT), _float32_bmm(queries, own_keys.mT)
         scores = soft_cap(torch.cat(parts, dim=-1).mul_(layer.scale), layer.softcap)
-        weights = scores.add_(self._mask(layer.window, num_heads, scores.dtype)).softmax(-1).to(value.dtype)
-        on_prefix, on_own = weights.split_with_sizes(self._sizes, -1)
+        scores.add_(self._mask(layer.window, num_heads, scores.dtype))
+        if layer.sinks is not None:
+            scores = torch.cat([scores, layer.sinks.view(num_heads, -1, 1).repeat(batch_size, 1, 1)], dim=-1)
+        on_prefix, on_own, _ = scores.softmax(-1).to(value.dtype).tensor_split(list(accumulate(self._sizes)), -1)
         return self._bmm_with_prefix(torch.bmm, on_prefix, prefix_values).baddbmm_(on_own, own_values).view(query.shape)
 
     def _bmm_with_prefix(self, bmm: Callable[[Tensor, Tensor], Tensor], left: Tensor, by_prefix: Tensor) -> Tensor:
@@ -201,12 +239,13 @@ class CompiledDecodeAttention:
         self._metadata = torch.stack([prefix_slots, inputs.prefix_lengths, inputs.num_cached_tokens])
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend_cached(query, key, value, self.kernel_arguments(layer.index, layer.window, layer.scale))
+        return attend_cached(
+            query, key, value, self.kernel_arguments(layer.index, layer.window, layer.scale), layer.sinks
+        )
 
     def kernel_arguments(self, index: int, window: int | None, scale: float) -> Any:
         """Describe one layer's KV cache to a C kernel."""
-        cache = self._cache
-        return kv_cache_arguments(cache.prefixes[index], cache.sequences[index], self._metadata, window, scale)
+        return kv_cache_arguments(*self._cache.layer(index), self._metadata, window, scale)
 
 
 def _cache_index(ranges: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, slice, Tensor]:

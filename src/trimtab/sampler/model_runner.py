@@ -13,7 +13,6 @@ from trimtab.models import packing
 from trimtab.models.attention import AttentionBackend
 from trimtab.models.lm_head import LMHead
 from trimtab.models.policy import Policy, run_decoder, run_packed
-from trimtab.models.spec import kv_cache_dims
 from trimtab.sampler import kv_cache
 from trimtab.sampler.cache_shape import CacheShape
 from trimtab.sampler.cuda_graphs import CudaGraphRunner
@@ -21,6 +20,7 @@ from trimtab.sampler.sampling import sample_tokens, uniforms_for
 from trimtab.sampler.scheduler import Admission, Scheduler
 from trimtab.sampler.sequence import SequenceState
 from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot
+from trimtab.sampler.state_cache import DecodeRecurrence, PrefillRecurrence
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,14 @@ class ModelRunner:
         self._policy, self._model, self.scheduler = policy, model, scheduler
         self._device, self._dtype = policy.device, dtype_name(policy.model.dtype)
         config = policy.model.config.get_text_config()
-        dims = kv_cache_dims(config)
-        self.cache = kv_cache.KVCache(dims, scheduler.capacity, policy.model.dtype, self._device)
-        example_query = self.cache.sequences[0].new_empty(1, config.num_attention_heads, dims[2])
+        layout, dtype = policy.cache_layout, policy.model.dtype
+        self.cache = kv_cache.KVCache(layout, scheduler.capacity, dtype, self._device)
+        head_dim = max((kv.head_dim for kv in layout.kv.values()), default=1)
+        example_query = torch.empty(1, config.num_attention_heads, head_dim, dtype=dtype, device=self._device)
         has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
-        self._use_cpu_kernels = (
-            policy.kernels.use_cpu_kernels and supports_attention(example_query) and not (has_softcap or graphs)
-        )
+        is_latent = any(kv.tensors == 1 for kv in layout.kv.values())
+        is_supported = supports_attention(example_query) and not (has_softcap or is_latent or graphs)
+        self._use_cpu_kernels = policy.kernels.use_cpu_kernels and is_supported
         self._use_graphs = graphs
         self._graph_runner: CudaGraphRunner | None = None
 
@@ -56,6 +57,8 @@ class ModelRunner:
         for slot in admission.slots:
             slot.position_offset = packing.position_offset(slot.sequence.request.images, self._policy.image_rules)
         self._prefill_prompts([prefix for prefix in admission.prefixes if len(prefix)], max_tokens)
+        if self.cache.states:
+            self._start_states(admission)
         batch: list[tuple[SequenceSlot, int]] = []
         batch_tokens = 0
         for slot, num_reused in admission.resumed:
@@ -94,7 +97,18 @@ class ModelRunner:
             slots = [prefixes[i].index for i in batch]
             lookahead = packing.image_lookahead(packed, rules)
             attention = kv_cache.PrefillAttention(tree, slots, self.cache, self._policy.kernels, lookahead)
-            self._run_prefill(packed, attention)
+            recurrence = None
+            if self.cache.states:
+                recurrence = PrefillRecurrence.of_prompts(tree, slots, self.cache.states, self._policy.kernels)
+            self._run_prefill(packed, attention, recurrence)
+
+    def _start_states(self, admission: Admission) -> None:
+        """Copy its prompt's recurrent state to each sequence that is new, or that reuses only its first prompt."""
+        continuing = {slot for slot, num_reused in admission.resumed if num_reused > len(slot.prefix)}
+        for slot in admission.slots:
+            if slot not in continuing:
+                index = self.scheduler.slots.sequences.index(slot)
+                self.cache.states.start_sequence(index, slot.prefix.index if len(slot.prefix) else None)
 
     def _prefill_resumed(self, batch: list[tuple[SequenceSlot, int]]) -> None:
         """Prefill what each episode's prompt has gained since its last turn."""
@@ -109,18 +123,25 @@ class ModelRunner:
             spans.append(kv_cache.ResumeSpan(prefix.index, len(prefix), index, start, end))
         packed = packing.concatenate_packed(new_tokens)
         lookahead = packing.image_lookahead(packed, rules)
-        self._run_prefill(packed, kv_cache.ResumeAttention(spans, self.cache, self._policy.kernels, lookahead))
+        attention = kv_cache.ResumeAttention(spans, self.cache, self._policy.kernels, lookahead)
+        recurrence = None
+        if self.cache.states:
+            lengths, slots = [len(tokens) for tokens in new_tokens], [span.slot for span in spans]
+            recurrence = PrefillRecurrence.of_turns(lengths, slots, self.cache.states, self._policy.kernels)
+        self._run_prefill(packed, attention, recurrence)
 
-    def _run_prefill(self, packed: packing.PackedSequence, attention: AttentionBackend) -> None:
-        run_packed(self._model.decoder, self._policy.vision_encoder, packed, attention, self._device)
+    def _run_prefill(
+        self, packed: packing.PackedSequence, attention: AttentionBackend, recurrence: PrefillRecurrence | None
+    ) -> None:
+        run_packed(self._model.decoder, self._policy.vision_encoder, packed, attention, recurrence, self._device)
 
     def _run_decode(self, shape: CacheShape, flat_inputs: Tensor, uniforms: Tensor) -> Tensor:
         """Run the part of a decode step that a CUDA graph captures, and return the result of `sample_tokens`."""
-        grid_start = 5 * shape.sequences
-        inputs = kv_cache.DecodeInputs._make((*flat_inputs[:grid_start].view(5, -1), flat_inputs[grid_start:]))
+        inputs, states = kv_cache.DecodeInputs.unflatten(flat_inputs, shape.sequences), self.cache.states
         backend = kv_cache.CompiledDecodeAttention if self._use_cpu_kernels else kv_cache.DecodeAttention
         attention = backend(self.cache, shape, inputs)
-        hidden = run_decoder(self._model.decoder, inputs.positions(), attention, input_ids=inputs.tokens)
+        recurrence = DecodeRecurrence(states, shape.sequences, inputs.num_running) if states else None
+        hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=inputs.tokens)
         params = self.scheduler.sampling_params
         return sample_tokens(self._model.lm_head.logits(hidden), uniforms, params, compiled=self._use_cpu_kernels)
 

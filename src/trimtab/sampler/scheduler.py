@@ -33,7 +33,11 @@ class Scheduler:
     sampling parameters, waits until the running ones are done.
     """
 
-    def __init__(self, waiting: deque[SequenceState], max_seqs: int, max_tokens: int | None = None) -> None:
+    def __init__(
+        self, waiting: deque[SequenceState], max_seqs: int, max_tokens: int | None = None, *, can_rewind: bool = True
+    ) -> None:
+        """Without `can_rewind`, a turn reuses either all of its episode's cached tokens or only the first prompt."""
+        self._can_rewind = can_rewind
         self.sampling_params = _batch_params(waiting[0])
         self._max_seqs, self._max_tokens = max_seqs, max_tokens
         self.slots = SlotManager()
@@ -83,6 +87,8 @@ class Scheduler:
             if num_reused < len(slot.prefix):  # The chat template has rewritten the first prompt.
                 self.slots.free(slot)
             elif self._make_room(sequence, waiting):
+                if not self._can_rewind and num_reused < len(slot.prefix) + slot.num_cached_tokens:
+                    num_reused = len(slot.prefix)
                 waiting.remove(sequence)
                 self.slots.resume(slot, sequence)
                 admission.slots.append(slot)

@@ -144,7 +144,7 @@ class SlotManager:
         for index, slot in enumerate(self.sequences[self.num_running : shape.sequences], self.num_running):
             # In a parked slot, padding writes after the cached tokens, with position id 0.
             fields[:, index] = 0, 0, slot.num_cached_tokens, 0, -slot.num_cached_tokens
-        return np.concatenate([fields.ravel(), grid])
+        return np.concatenate([fields.ravel(), grid, [self.num_running]])
 
     def _move(self, source: int, target: int) -> None:
         if source != target:

@@ -55,6 +55,8 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
         "fused_layers": {unsupported: case.capabilities.compiled_layers} | compiled,
         "sampling_copy": sampler | on_x86,
         "fused_decode_layer": sampler | compiled,
-        "graphed_decoding": sampler | {"it needs an NVIDIA, AMD or Apple GPU": device and device.backend != "xpu"},
+        "graphed_decoding": sampler
+        | {"it needs an NVIDIA, AMD or Apple GPU": device and device.backend != "xpu"}
+        | {"the model is a mixture of experts": case.capabilities.cuda_graphs},
     }
     return next((reason for reason, holds in conditions[path].items() if not holds), None)

@@ -27,6 +27,7 @@ from trimtab.sampler.engine import ContinuousBatchingEngine
 from trimtab.sampler.sequence import SequenceState, StopCriteria
 from trimtab.selfcheck import small_model
 from trimtab.selfcheck.case import Case
+from trimtab.selfcheck.small_config import CONTEXT
 
 _TEMPERATURE = 0.8
 _ROUNDING_FACTOR = 5
@@ -131,7 +132,7 @@ class Comparison:
                 if isinstance(layer, quantization.FourBitLinear):
                     stock, weight = model.get_submodule(name), layer.dequantize()
                     stock.weight.data.copy_(weight if type(stock) is torch.nn.Linear else weight.T)
-        fix_rotary_tables(model, small_model.CONTEXT)
+        fix_rotary_tables(model, CONTEXT)
         return self._tune(model, dtype)
 
     def _base_model(self, attention: Any) -> Any:
@@ -143,7 +144,7 @@ class Comparison:
     def _policy(self, paths_off: tuple[str, ...]) -> Policy:
         spec = ModelSpec(self._case.config, trust_remote_code=False, parameters=0, paths_off=paths_off)
         tuned = self._tune(self._base_model(spec.attn_implementation), self._dtype)
-        policy = make_policy(tuned, spec, small_model.CONTEXT, "policy")
+        policy = make_policy(tuned, spec, CONTEXT, "policy")
         policy.kernels = replace(policy.kernels, max_chunk_logits=1)  # The smallest chunks, so that there are several.
         return policy
 
@@ -168,7 +169,7 @@ class Comparison:
 def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[SequenceState]:
     """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
     settings = SamplerSettings(micro_batch_tokens=128, parallel_episodes=9, sampling_copy=sampling_copy)
-    engine = ContinuousBatchingEngine(policy, settings, graphs=policy.kernels.use_graphs)
+    engine = ContinuousBatchingEngine(policy, settings, graphs=policy.use_graphs)
     engine.refresh()
 
     def complete(requests: Sequence[GenerationRequest]) -> list[SequenceState]:
@@ -182,7 +183,7 @@ def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: boo
 
     def request(number: int, prompt: ModelInput, sampling_params: SamplingParams) -> GenerationRequest:
         episode = (number,) if number < 2 else None
-        return GenerationRequest(prompt.ids, sampling_params, (0, number), prompt.images, episode, small_model.CONTEXT)
+        return GenerationRequest(prompt.ids, sampling_params, (0, number), prompt.images, episode, CONTEXT)
 
     # Most rows take the shortest prompt, because the stock model computes each row's prompt again.
     rows = zip((0, 1, 0, 1, 2, 2, 2, 2, 2, 2), (6, 3, 2, 5, 27, 1, 2, 3, 4, 3), strict=True)

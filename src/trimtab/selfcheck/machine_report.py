@@ -6,8 +6,9 @@ from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.versions import version_of
 from trimtab.models.families import FAMILIES
+from trimtab.models.spec import ModelSpec
 from trimtab.selfcheck.case import Case, ModelUsage, why_unused
-from trimtab.selfcheck.small_model import small_config
+from trimtab.selfcheck.small_config import small_config
 from trimtab.selfcheck.trials import Failure, Trials, find_failures
 
 
@@ -39,11 +40,12 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
 
 def _cases(dtype: str) -> Sequence[Case]:
     """Return each family with LoRA, and Llama with the other methods. The first uses every path that any does."""
-    names = [name for name, family in FAMILIES.items() if family.capabilities.custom_attention and not family.images]
-    runs = [(name, "lora") for name in names] + [("llama", "full")]
+    runs = [(name, "lora") for name, family in FAMILIES.items() if family.small_shape and not family.images]
+    runs.append(("llama", "full"))
     if version_of("bitsandbytes"):
         runs.append(("llama", "qlora"))
-    return [
-        Case(small_config(name), ModelUsage(dtype=dtype, method=method, samples=True), FAMILIES[name].capabilities)
-        for name, method in runs
-    ]
+    cases = []
+    for name, method in runs:
+        spec = ModelSpec(small_config(name, dtype), trust_remote_code=False, parameters=0)
+        cases.append(Case(spec.config, ModelUsage(dtype=dtype, method=method, samples=True), spec.capabilities))
+    return cases

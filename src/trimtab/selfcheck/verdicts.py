@@ -152,7 +152,8 @@ def _families(config: dict[str, Any]) -> list[str]:
 
 def _functions(module: Any) -> Iterator[Any]:
     """Yield the module's functions, and the `forward` of each of its classes."""
-    for value in list(vars(module).values()):
+    for attribute in list(vars(module).values()):
+        value = vars(attribute).get("trimtab_wrapped", attribute) if inspect.isfunction(attribute) else attribute
         if inspect.isfunction(value):
             yield value
         elif inspect.isclass(value) and "forward" in vars(value):

@@ -56,7 +56,7 @@ def of_phase(
     else:
         overheads[GPU_CONTEXT] = 0 if budget.kind == "mps" else _GPU_CONTEXT
         overheads[SLACK] = 128 * _MIB + temporary // 10
-        if graphs and budget.kind == "cuda" and stats.capabilities.kv_cache and usage.get("cache"):
+        if graphs and budget.kind == "cuda" and stats.capabilities.cuda_graphs and usage.get("cache"):
             overheads["CUDA graphs"] = _CUDA_GRAPHS + usage["activations"] // 2
     return overheads
 

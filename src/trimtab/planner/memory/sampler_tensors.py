@@ -7,7 +7,7 @@ from trimtab.planner.memory.analytic import layer_activations
 from trimtab.planner.memory.learner_tensors import ModelEstimator
 from trimtab.planner.trace import queries as q
 from trimtab.planner.workload import SamplingCall
-from trimtab.sampler.cache_shape import initial_capacity, max_padded_batch_size
+from trimtab.sampler.cache_shape import initial_capacity, max_padded_batch_size, next_power_of_two
 
 _VLLM_LOGIT_COPIES = 3
 
@@ -85,7 +85,9 @@ class SamplerTensors:
         prefill = replace(query, new_tokens=1, groups=histories, max_sequences=histories, cache_tokens=None)
         decode = replace(query, prompt=2, new_tokens=max(1, tokens // episodes - 1), max_sequences=episodes)
         activations = max(self.policy.sampler_memory(moment).activations for moment in (prefill, decode))
-        cache = tokens * stats.kv_bytes_per_token
+        # Episodes that begin at different times may each have a prompt of their own.
+        states = (episodes + min(episodes, next_power_of_two(call.groups))) * stats.state_bytes_per_sequence
+        cache = tokens * stats.kv_bytes_per_token + states
         # The cache grows one layer at a time, and meanwhile that layer is held twice.
         return q.SamplerMemory(cache, activations + cache // stats.layers)
 
@@ -95,4 +97,5 @@ class SamplerTensors:
         logits = _VLLM_LOGIT_COPIES * 4 * settings.parallel_episodes * stats.vocab_size
         # With fewer KV heads than devices, each head is replicated.
         cache = cache_tokens * stats.kv_bytes_per_token // min(devices, stats.kv_heads)
+        cache += 2 * settings.parallel_episodes * stats.state_bytes_per_sequence // devices
         return {"weights": self.weight_bytes, "cache": cache, "activations": prefill + logits}

@@ -29,10 +29,11 @@ from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import LRSchedule
 from trimtab.learner.scoring import LocalTeacher
 from trimtab.models import dummy_images
+from trimtab.models.cache_layout import kv_shape
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.loading import make_policy, tuned_skeleton
 from trimtab.models.policy import Policy, gradient_checkpointing
-from trimtab.models.spec import kv_cache_dims, read_model_spec
+from trimtab.models.spec import read_model_spec
 from trimtab.models.submodules import get_decoder, unwrap_peft
 from trimtab.models.vision_encoder import VisionEncoder
 from trimtab.parallel.mesh import Mesh
@@ -127,7 +128,7 @@ class DryRun:
         if model.device != "cuda" or self._spec.capabilities.custom_attention:
             return model.device in ("cpu", "cuda")
         # transformers passes grouped KV heads unexpanded, which on CUDA only FlashAttention accepts.
-        is_grouped = kv_cache_dims(config)[1] < getattr(config, "num_attention_heads", 1)
+        is_grouped = kv_shape(config).heads < getattr(config, "num_attention_heads", 1)
         return not is_grouped or (model.has_flash_attention and model.tuning.dtype != "float32")
 
     def _make_policy(self, tuned: Any, longest: int) -> Policy:

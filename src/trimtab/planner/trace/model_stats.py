@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trimtab.models.cache_layout import read_cache_layout
 from trimtab.models.host_embedding import movable_table_bytes
 from trimtab.models.quantization import quantized_layer_names
-from trimtab.models.spec import ModelSpec, kv_cache_dims
+from trimtab.models.spec import ModelSpec, num_experts
 from trimtab.models.submodules import get_decoder, unwrap_peft, vision_encoder_weights
 from trimtab.models.vision_encoder import EMBEDDING_CACHE_BYTES
 from trimtab.parallel.sharded_model import decoder_layers
@@ -19,7 +20,8 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
     """Return the stats of `tuned`, which is the model on the meta device with the run's adapter and quantization."""
     config, dtype = spec.text_config, getattr(torch, tuning.dtype)
     base, model = spec.skeleton(), unwrap_peft(tuned)
-    layers, kv_heads, head_size = kv_cache_dims(config)
+    layout = read_cache_layout(config)
+    layers, kv_heads = config.num_hidden_layers, layout.kv_heads
     embeddings = {id(module.weight) for module in base.modules() if isinstance(module, nn.Embedding)}
     matrices = {n: p.numel() for n, p in get_decoder(base).named_parameters() if p.ndim > 1 and id(p) not in embeddings}
     in_layers, in_head = sum(matrices.values()), config.vocab_size * config.hidden_size
@@ -43,7 +45,8 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
         heads=getattr(config, "num_attention_heads", None) or kv_heads,
         kv_heads=kv_heads,
         dtype_bytes=dtype.itemsize,
-        kv_bytes_per_token=layers * 2 * kv_heads * head_size * dtype.itemsize,
+        kv_bytes_per_token=layout.bytes_per_token(dtype.itemsize),
+        state_bytes_per_sequence=layout.bytes_per_sequence(dtype.itemsize),
         parameters=spec.parameters,
         active_parameters=in_layers - round(in_experts * (1 - _active_expert_share(config))) + in_head,
         linear_parameters=in_layers,
@@ -84,7 +87,6 @@ def _trainable(module: nn.Module) -> int:
 
 
 def _active_expert_share(config: Any) -> float:
-    names = ("num_local_experts", "num_experts", "n_routed_experts")
-    experts = next(filter(None, (getattr(config, name, None) for name in names)), None)
-    per_token = getattr(config, "num_experts_per_tok", None)
-    return per_token / experts if isinstance(experts, int) and isinstance(per_token, int) else 1.0
+    experts = num_experts(config)
+    per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    return per_token / experts if experts and isinstance(per_token, int) else 1.0

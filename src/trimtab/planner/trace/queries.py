@@ -32,6 +32,8 @@ class ModelStats:
     kv_heads: int
     dtype_bytes: int
     kv_bytes_per_token: int
+    state_bytes_per_sequence: int
+    """The states of recurrent layers, which a sampler keeps for each sequence and each shared prompt."""
     parameters: int
     """The base model's parameters, including any vision encoder."""
     active_parameters: int

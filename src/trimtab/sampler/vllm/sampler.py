@@ -10,9 +10,10 @@ from torch import Tensor
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Completion, GenerationRequest
 from trimtab.core.settings import SamplerSettings
+from trimtab.models.cache_layout import read_cache_layout
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
-from trimtab.models.spec import ModelSpec, kv_cache_dims
+from trimtab.models.spec import ModelSpec
 from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.sequence import SequenceState, StopCriteria
 from trimtab.sampler.vllm.checks import images_error
@@ -52,7 +53,9 @@ class VllmSampler:
             "max_model_len": longest,
             "max_num_seqs": settings.parallel_episodes,
             "max_num_batched_tokens": max(settings.micro_batch_tokens, settings.parallel_episodes),
-            "kv_cache_memory_bytes": cache_tokens * _kv_bytes_per_token(spec, tuning.dtype, tp_size),
+            "kv_cache_memory_bytes": _cache_bytes(
+                spec, tuning.dtype, tp_size, cache_tokens, settings.parallel_episodes
+            ),
         }
         self._client = VllmClient(engine_args, devices)
         self._is_asleep = self._is_synced = False
@@ -114,7 +117,9 @@ class VllmSampler:
         }
 
 
-def _kv_bytes_per_token(spec: ModelSpec, dtype: str, tp_size: int) -> int:
-    """Return the KV cache's bytes per token on one device, which holds at least one whole KV head."""
-    num_layers, num_kv_heads, head_dim = kv_cache_dims(spec.text_config)
-    return num_layers * 2 * max(1, num_kv_heads // tp_size) * head_dim * (4 if dtype == "float32" else 2)
+def _cache_bytes(spec: ModelSpec, dtype: str, tp_size: int, tokens: int, sequences: int) -> int:
+    """Return the size of the cache on each device. With fewer KV heads than devices, each head is replicated."""
+    layout, itemsize = read_cache_layout(spec.text_config), 4 if dtype == "float32" else 2
+    # In a hybrid model a block of keys and values is as large as a recurrent state, and may be nearly empty.
+    states = 2 * sequences * layout.bytes_per_sequence(itemsize) // tp_size
+    return states + tokens * layout.bytes_per_token(itemsize) // min(tp_size, layout.kv_heads)
