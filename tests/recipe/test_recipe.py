@@ -196,3 +196,28 @@ def test_mypy_accepts_a_recipe_that_is_built_from_dicts(monkeypatch):
     report, _, status = mypy.run(["-c", code])
     assert status == 0, report
     assert 'int"' in report
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("optimizer.betas=0.9", "a list of two numbers"),
+        ("optimizer.betas=[0.9]", "a list of two numbers"),
+        ("optimizer.betas=[0.9,0.9,0.9]", "a list of two numbers"),
+        ("algorithm.beta=0.04", "algorithm.kl_coef"),
+        ("resources.device=gpu", "cuda"),
+    ],
+)
+def test_a_habit_from_another_trainer_gets_the_right_remedy(override, words):
+    assert words in refusal(MINIMAL, override)
+
+
+def test_one_override_needs_no_list():
+    Path("job.yaml").write_text(MINIMAL)
+    assert Recipe.load("job.yaml", "run.steps=2").run.steps == 2
+
+
+def test_a_dataframe_is_told_how_to_become_rows():
+    frame = pytest.importorskip("pandas").DataFrame({"prompt": ["Hi"]})
+    with pytest.raises(InputError, match="to_dict"):
+        Recipe(model="some/model", data={"train": frame})

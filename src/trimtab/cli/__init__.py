@@ -42,7 +42,7 @@ def init_command(
     preset
         How much to train. The default is balanced.
     machine
-        Size the recipe for another machine. It is named as for trimtab plan.
+        Size the recipe for another machine, such as rtx3070, or one saved by doctor --json.
     yes
         Accept every proposed answer without asking. An existing file is never overwritten.
     """
@@ -171,7 +171,7 @@ def doctor_command(
     yes
         With --free, skip the confirmation.
     machine
-        Show another machine. It is named as for trimtab plan.
+        Show another machine, such as rtx3070, or one saved by doctor --json.
     """
     modes = {"--watch": watch, "--free": free is not None, "--json": json, "--machine": machine is not None}
     flags = [flag for flag, is_given in (modes | {"--full": full}).items() if is_given]
@@ -202,7 +202,7 @@ def eval_command(run_or_recipe: str, /, *, step: str | None = None) -> None:
     run_or_recipe
         A run folder or its recipe. If the recipe has never been trained, the starting model is scored.
     step
-        The step of a kept checkpoint, best, or 0 for the starting model. The default is the last step.
+        The step of a kept checkpoint, the word "best", or 0 for the starting model. The default is the last step.
     """
     from trimtab.cli.display import open_display
     from trimtab.commands.eval import run_eval
@@ -221,7 +221,7 @@ def chat_command(run: str, /, *, step: str | None = None, compare: Flag = False)
     run
         A run folder.
     step
-        The step of a kept checkpoint, or best. The default is the last step.
+        The step of a kept checkpoint, or the word "best". The default is the last step.
     compare
         Also show the base model's answers.
     """
@@ -265,11 +265,11 @@ def export_command(
     out
         A new or empty folder to write to.
     step
-        The step of a kept checkpoint, or best. The default is the last step.
+        The step of a kept checkpoint, or the word "best". The default is the last step.
     dtype
         The dtype of merged weights. The default is the narrowest that keeps 90% of the update.
     machine
-        Lay out a job for another machine, such as 8xh100. It is named as for trimtab plan.
+        Lay out a job for another machine, such as 8xh100, or one saved by doctor --json.
     force
         Overwrite an earlier export. Also write a job even if the other trainer would learn something different.
     """

@@ -80,7 +80,7 @@ def _with_defaults_of_run(folder: RunFolder, recipe: Recipe) -> Recipe:
     kept = changed_defaults(recipe, inherited)
     retention = [override for override in kept if override.partition("=")[0] in RETENTION_KEYS]
     if retention:
-        log.info("The run keeps its checkpoints as before, until these are set again: %s.", ", ".join(retention))
+        log.info("The run keeps its earlier %s. To change that, set it in the recipe.", ", ".join(retention))
     if defaults := [override for override in kept if override not in retention]:
         log.info("Defaults have changed since this run began. It keeps its own: %s.", ", ".join(defaults))
     return inherited

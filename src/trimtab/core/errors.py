@@ -23,11 +23,14 @@ class TrimtabError(Exception):
     ) -> None:
         super().__init__(problem)
         self.problem, self.key, self.remedy, self.resumable = str(problem), key, remedy, resumable
-        self.resume_command = SAME_COMMAND
+        self.resume_command: str | None = None
+        """It is set when the error ends a training run. Other commands have nothing to resume."""
 
     def __str__(self) -> str:
-        resume = f"Then run {self.resume_command} to resume." if self.resumable else None
-        advice = " ".join(filter(None, (self.remedy, resume)))
+        again = (
+            f"Then run {self.resume_command} to resume." if self.resume_command else f"Then run {SAME_COMMAND} again."
+        )
+        advice = " ".join(filter(None, (self.remedy, self.resumable and again)))
         separator = "\n" if "\n" in self.problem else " "  # After a traceback or a list, advice gets its own line.
         text = f"{self.problem}{separator}{advice}" if advice else self.problem
         return f"{self.key}: {text}" if self.key else text

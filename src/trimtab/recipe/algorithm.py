@@ -18,6 +18,12 @@ _KlEstimator = Annotated[
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _two_numbers(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise invalid("must be a list of two numbers, such as [0.9, 0.999].")
+    return value
+
+
 class OptimizerConfig(f.Section):
     """The `optimizer` section. PPO's critic has one of its own."""
 
@@ -32,7 +38,9 @@ class OptimizerConfig(f.Section):
     )
     warmup: float = key(0, "The number of learning-rate warm-up steps. A value below 1 is a fraction of the run.", ge=0)
     weight_decay: float = key(0.0, "AdamW's weight decay. It applies to matrices, not to biases or norms.", ge=0)
-    betas: tuple[_Beta, _Beta] = key((0.9, 0.999), "Adam's β₁ and β₂, the decay rates of its two moments.")
+    betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(_two_numbers)] = key(
+        (0.9, 0.999), "Adam's β₁ and β₂, the decay rates of its two moments."
+    )
     max_grad_norm: float = key(1.0, "The gradient's norm is clipped to this value. 0 turns clipping off.", ge=0)
 
     def _mistakes(self) -> Iterator[Mistake]:
@@ -186,7 +194,9 @@ class AlgorithmConfig(f.Section):
     def _mistakes(self) -> Iterator[Mistake]:
         for name in self.unused_keys():
             if name in self.model_fields_set:
-                yield unused_key(name, f"{self.name} has no use for it.", section="algorithm")
+                is_trl_name = name == "beta" and "kl_coef" not in self.unused_keys()
+                hint = " The weight of the KL penalty is algorithm.kl_coef." if is_trl_name else ""
+                yield unused_key(name, f"{self.name} has no use for it.{hint}", section="algorithm")
         if self.updates_per_step > self.rows_per_step:
             yield Mistake("updates_per_step", f"cannot exceed rows_per_step ({self.rows_per_step}).")
         if self.spec.compares_within_groups and self.group_size < 2:

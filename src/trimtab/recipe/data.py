@@ -41,6 +41,8 @@ def _is_source(entry: Mapping[str, Any]) -> bool:
 
 
 def _rows_or_path(value: Any) -> Any:
+    if hasattr(value, "to_dict") and hasattr(value, "columns"):
+        raise invalid("a DataFrame is not a sequence of rows.", 'Pass its to_dict("records").')
     return value if _are_rows(value) else resolve_path_or_hub_id(f.name_or_path(value))
 
 

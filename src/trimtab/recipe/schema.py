@@ -237,7 +237,7 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read a YAML or JSON file, or `demo`, and apply overrides such as `run.steps=20`."""
-        return cls(**read_recipe_tree(os.fspath(path), overrides))
+        return cls(**read_recipe_tree(os.fspath(path), [overrides] if isinstance(overrides, str) else overrides))
 
     @property
     def uses_vllm(self) -> bool:

@@ -117,7 +117,11 @@ def _translate(detail: Any, keys: Sequence[str]) -> Sequence[Mistake]:
             return [Mistake("", "missing.", f"Add it, as in `{_EXAMPLES[key]}`." if key in _EXAMPLES else "Add it.")]
         case "literal_error":
             choices = re.split(", | or ", detail["ctx"]["expected"].replace("'", ""))
-            return [Mistake("", f"cannot be {_shown(detail)}.", did_you_mean(str(detail["input"]), choices))]
+            # A short word such as `gpu` is close to the wrong choice, `xpu`, so it gets the whole list.
+            given = str(detail["input"])
+            is_short = len(given) <= 3 and given.lower() not in choices
+            remedy = f"Choose from: {', '.join(choices)}." if is_short else did_you_mean(given, choices)
+            return [Mistake("", f"cannot be {_shown(detail)}.", remedy)]
         case "model_type":
             remedy = f"Its keys: {', '.join(_children(key, keys))}."
             return [Mistake("", f"must be a mapping, not {_shown(detail)}.", remedy)]
