@@ -14,6 +14,7 @@ from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import LearnerConfig, Sample
 from trimtab.learner.distributed import DistributedLearner
+from trimtab.models.families import FAMILIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -94,10 +95,22 @@ def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name):
         assert_as_one_process(pool, LAYOUTS[name], Job(tiny(intermediate_size=49), tuning))
 
 
-@pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *VISION)])
+@pytest.mark.parametrize(
+    "family", [f for f in FAST if f not in ("llama", *VISION) and FAMILIES[f].capabilities.tensor_parallel]
+)
 def test_each_family_of_the_fast_path_can_have_its_matrices_split(pool, tiny, family):
     for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "qwen2") else (FULL,):
         assert_as_one_process(pool, layout(tensor=2, budget=64), Job(tiny(family), tuning), uneven_then_one()[:1])
+
+
+@pytest.mark.parametrize("family", ["olmo3", "qwen3_moe", "gpt_oss", "gemma4_text", "deepseek_v3", "glm4_moe_lite"])
+def test_sinks_experts_and_latent_attention_can_have_their_tokens_split(pool, tiny, family):
+    assert_as_one_process(pool, layout(sequence=2, budget=64), Job(tiny(family), FULL), uneven_then_one()[:1])
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "qwen3_next", "nemotron_h", "gpt_oss", "gemma4_text", "deepseek_v3"])
+def test_hybrids_and_mixtures_can_be_sharded(pool, tiny, family):
+    assert_as_one_process(pool, layout(2, sharding=True, budget=64), Job(tiny(family), FULL))
 
 
 @pytest.mark.parametrize("family", PLAIN)

@@ -91,11 +91,12 @@ def test_rotary_tables_that_depend_on_length_can_be_captured(tmp_path, captured)
     assert captured
 
 
-def test_graphs_follow_a_cache_that_grows(tiny, captured):
-    policy = make_policy(tiny("qwen2"))
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
+def test_graphs_follow_a_cache_that_grows(tiny, captured, family):
+    policy = make_policy(tiny(family))
     sampler = graphed(policy, end_ids=ENDS)
     played = play_all(*(play(sampler, n, text(0, 8), [text(n, 15)] * 2, pause=20 * n) for n in range(3)))
-    assert_stock_agrees(stock_twin(tiny("qwen2"), policy), *played)
+    assert_stock_agrees(stock_twin(tiny(family), policy), *played)
     assert len(captured) > 1
 
 
