@@ -65,6 +65,9 @@ _GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_inp
 _GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 _SCALED_QUERIES = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 8}
 _SCALED_QUERIES |= {"llama_4_scaling_beta": 0.3}
+_MINISTRAL3 = _TINY | {"head_dim": 8, "sliding_window": WINDOW, "rope_parameters": _SCALED_QUERIES}
+_INTERPOLATED_ENCODER = _GRID_ENCODER | {"num_position_embeddings": 16}
+_DEEPSTACK_ENCODER = _INTERPOLATED_ENCODER | {"deepstack_visual_indexes": [0, 1]}
 
 FAST = {
     "llama": _TINY | {"tie_word_embeddings": True},
@@ -89,18 +92,14 @@ FAST = {
         "text_config": _GRID_TEXT | _MIXED | {"use_sliding_window": True},
         "vision_config": _GRID_ENCODER | {"window_size": 16, "fullatt_block_indexes": [1]},
     },
-    "qwen3_vl": _GRID_IDS
-    | {
-        "text_config": _GRID_TEXT,
-        "vision_config": _GRID_ENCODER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
-    },
+    "qwen3_vl": _GRID_IDS | {"text_config": _GRID_TEXT, "vision_config": _DEEPSTACK_ENCODER},
     "phi3": _TINY | {"sliding_window": WINDOW, "resid_pdrop": 0.1},
     "granite": _TINY | {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
     "gpt2": {key: _TINY[key] for key in ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id")}
     | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
     "olmo3": _TINY | _MIXED,
     "smollm3": _TINY | _MIXED | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
-    "ministral3": _TINY | {"head_dim": 8, "sliding_window": WINDOW, "rope_parameters": _SCALED_QUERIES},
+    "ministral3": _MINISTRAL3,
     "qwen3_moe": _TINY | _TOP_2 | {"num_experts": 4, "use_sliding_window": True, "sliding_window": WINDOW},
     "gpt_oss": _TINY | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
     "lfm2": _LFM2 | {"block_auto_adjust_ff_dim": False},
@@ -121,6 +120,31 @@ FAST = {
     "deepseek_v3": _LATENT
     | {"q_lora_rank": 16, "v_head_dim": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
     "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "v_head_dim": 16},
+    "qwen3_vl_moe": _GRID_IDS
+    | {"text_config": _GRID_TEXT | _TOP_2 | {"num_experts": 4, "moe_intermediate_size": 24}}
+    | {"vision_config": _DEEPSTACK_ENCODER},
+    "qwen3_5": _GRID_IDS | {"text_config": _QWEN3_5, "vision_config": _INTERPOLATED_ENCODER},
+    "qwen3_5_moe": _GRID_IDS | {"text_config": _QWEN3_5 | _DELTA_MOE, "vision_config": _INTERPOLATED_ENCODER},
+    "gemma4": {
+        "text_config": _GEMMA4
+        | {"vocab_size": 320, "vocab_size_per_layer_input": 320, "pad_token_id": 5}
+        | {"use_bidirectional_attention": "vision"},
+        "vision_config": _ENCODER
+        | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2, "standardize": True}
+        | {"position_embedding_size": 160, "initializer_range": 0.15},
+        "audio_config": _ENCODER | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 16},
+        "initializer_range": 0.15,
+        "image_token_id": 266,
+        "boi_token_id": 267,
+        "eoi_token_id": 268,
+        "video_token_id": 269,
+        "audio_token_id": 270,
+    },
+    "mistral3": {
+        "text_config": _MINISTRAL3 | {"model_type": "ministral3"},
+        "vision_config": _ENCODER | {"model_type": "pixtral", "image_size": 16, "patch_size": 4},
+        "image_token_index": 266,
+    },
 }
 """Every family of the fast path, with whatever sets it apart turned on."""
 
@@ -157,6 +181,17 @@ VISION: dict[str, dict[str, Any]] = {
     "smolvlm": _TILES | {"classes": ("SmolVLMProcessor", "SmolVLMImageProcessor")},
     "qwen2_5_vl": _GRIDS | {"classes": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor")},
     "qwen3_vl": _GRIDS | {"classes": ("Qwen3VLProcessor", "Qwen2VLImageProcessor")},
+    **dict.fromkeys(
+        ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _GRIDS | {"classes": ("Qwen3VLProcessor", "Qwen2VLImageProcessor")}
+    ),
+    "gemma4": {
+        "tokens": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+        | {"video_token": "<|video|>", "audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
+        "mark": "<|image|>",
+        "processor": {},
+        "images": {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70},
+        "classes": ("Gemma4Processor", "Gemma4ImageProcessor"),
+    },
     "gemma3": {
         "tokens": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
         "mark": "<start_of_image>",

@@ -19,6 +19,9 @@ def prompt_with_images(family: str, *image_seeds: int) -> ModelInput:
             inputs, runs = {"pixel_values": noise(size=(24, 96)), "image_grid_thw": np.array([[1, 4, 6]])}, [6]
         elif family == "gemma3":
             inputs, runs = {"pixel_values": noise(size=(1, 3, 16, 16))}, [4]
+        elif family == "gemma4":
+            positions = [(x, y) for y in range(4) for x in range(8)] + 8 * [(-1, -1)]
+            inputs, runs = {"pixel_values": noise(size=(1, 40, 48)), "image_position_ids": np.array([positions])}, [8]
         else:
             inputs, runs = {"pixel_values": noise(size=(1, 3, 3, 16, 16))}, [4, 4, 4]
         start = len(ids)
@@ -39,7 +42,7 @@ def stock_distributions(model: Any, ids: Ids, temperature: float = 1.0, images: 
         kinds[0, np.concatenate([image.places for image in images])] = 1
         # The stock forward would look for an image wherever the model has drawn the image token itself.
         assert (inputs["input_ids"][kinds == 0] != model.config.image_token_id).all()
-        if "qwen" in model.config.model_type or model.config.model_type == "gemma3":
+        if "qwen" in model.config.model_type or "gemma" in model.config.model_type:
             inputs["token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"] = kinds
     logits = model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}).logits
     return (logits[0, :-1].float() / temperature).log_softmax(-1)

@@ -47,7 +47,8 @@ def stock_processor(folder):
         patch.object(kind, "check_argument_for_proper_class"),
         patch("transformers.models.smolvlm.processing_smolvlm.num2words", str),
     ):
-        return kind(images, tokenizer, None, chat_template=tokenizer.chat_template, **settings)
+        parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": images, "tokenizer": tokenizer}
+        return kind(*parts.values(), chat_template=tokenizer.chat_template, **settings)
 
 
 def stock_inputs(folder, messages, *, add_generation_prompt=True):

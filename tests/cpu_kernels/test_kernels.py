@@ -13,7 +13,7 @@ from trimtab.core.records import SamplingParams
 from trimtab.cpu_kernels import build, ops
 from trimtab.models.attention import AttentionParams, TreeAttention
 from trimtab.models.kernels import KernelConfig
-from trimtab.models.packing import build_prefix_tree
+from trimtab.models.packing import Lookahead, build_prefix_tree
 from trimtab.sampler.sampling import sample_tokens
 
 pytestmark = pytest.mark.skipif(
@@ -106,7 +106,7 @@ def test_tree_attention_over_many_blocks_is_that_of_sdpa(heads, key_heads, width
     tree = build_prefix_tree(
         [np.concatenate([np.zeros(size, int), tail]) for size, tail in zip([200, 200, 7], tails, strict=True)]
     )
-    counts = np.where(np.arange(len(tree.ids)) < 150, lookahead, 0) if lookahead else None
+    counts = Lookahead(np.where(np.arange(len(tree.ids)) < 150, lookahead, 0)) if lookahead else None
     attention, layer = (
         TreeAttention(tree.branches, "cpu", KernelConfig("cpu"), counts),
         AttentionParams(0, width**-0.5, window, None),

@@ -135,14 +135,16 @@ class TrainedModel:
 
 def open_trained_model(run: SavedRun) -> TrainedModel:
     """Find a run's model, and read its configuration and its tokenizer."""
+    trained_files = [run.checkpoint] if run.checkpoint else list(run.folder.model.glob("adapter_model.safetensors"))
     try:
-        start = _locate_start(run)
+        start = _locate_start(run).as_trained_in(trained_files)
     except InputError:
         if _needs_start(run):
             raise
         start = None
     is_whole = run.settings.tuning.method == "full" and run.checkpoint is None
     source = locate_model(str(run.model_dir), None) if start is None or is_whole else start
+    source = source.as_trained_in(trained_files)
     frozen = source.root
     try:
         spec = read_model_spec(source, run.trust_remote_code)

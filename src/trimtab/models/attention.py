@@ -19,11 +19,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from trimtab.core.records import Ids
 from trimtab.cpu_kernels import attention as cpu_attention
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.latent_attention import LatentAttention
-from trimtab.models.packing import Branch
+from trimtab.models.packing import Branch, Lookahead
 
 _MASK_ALIGNMENT = 16
 """Memory-efficient SDPA pads a mask whose stride is not aligned, and each layer then saves its own padded copy."""
@@ -85,18 +84,24 @@ def soft_cap(scores: Tensor, softcap: float | None) -> Tensor:
 class TreeAttention:
     """Attention over a prefix tree: each branch attends causally to the keys and values on its path from the root.
 
-    A branch is the end of its path, so the causal mask is aligned at the bottom right. `lookahead` [tokens] is the
-    number of later tokens in its branch that each token also attends to, for bidirectional attention in an image.
+    A branch is the end of its path, so the causal mask is aligned at the bottom right. With `lookahead`, an image's
+    tokens also attend to the rest of that image.
     """
 
     def __init__(
-        self, branches: Sequence[Branch], device: torch.device, kernels: KernelConfig, lookahead: Ids | None = None
+        self,
+        branches: Sequence[Branch],
+        device: torch.device,
+        kernels: KernelConfig,
+        lookahead: Lookahead | None = None,
     ) -> None:
         self._kernels = kernels
         self._query_lengths = [branch.length for branch in branches]
         self._key_lengths = [len(branch.path) for branch in branches]
         self._paths = torch.from_numpy(np.concatenate([branch.path for branch in branches])).to(device)
-        by_branch = [] if lookahead is None else np.split(lookahead, np.cumsum(self._query_lengths)[:-1])
+        is_mixed = lookahead is not None and lookahead.only_in_windows
+        self._causal = TreeAttention(branches, device, kernels) if is_mixed else None
+        by_branch = [] if lookahead is None else np.split(lookahead.counts, np.cumsum(self._query_lengths)[:-1])
         self._lookahead = {i: torch.from_numpy(part).to(device) for i, part in enumerate(by_branch) if part.any()}
         # Two tensors, even where they are equal: given one tensor twice, varlen_attn may choose cuDNN.
         self._cu_seqlens_q = torch.tensor([0, *accumulate(self._query_lengths)], dtype=torch.int32, device=device)
@@ -104,12 +109,14 @@ class TreeAttention:
         self._masks: dict[tuple[int | None, ...], Tensor] = {}
         self._cpu_tree = None
         if kernels.use_cpu_kernels:
-            counts = None if lookahead is None else torch.from_numpy(lookahead).to(device, torch.long)
+            counts = None if lookahead is None else torch.from_numpy(lookahead.counts).to(device, torch.long)
             self._cpu_tree = cpu_attention.TreeIndices(self._cu_seqlens_q, self._cu_seqlens_k, self._paths, counts)
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer.latent:
             return layer.latent.attend_expanded(partial(self._attend, replace(layer, latent=None)), query, key)
+        if self._causal and layer.window is None:
+            return self._causal.attend(layer, query, key, value)
         return self._attend(layer, query, key, value)
 
     def _attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

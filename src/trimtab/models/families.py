@@ -72,6 +72,19 @@ class ImageLayout(Enum):
     """The image keeps its shape. Each square of patches is a token, with a position in time, height and width."""
     SQUARE = auto()
     """The image is scaled to one square, with a fixed number of tokens."""
+    POOLED = auto()
+    """The image keeps its shape, and is scaled to fill a budget of tokens. Each is the mean of a square of patches."""
+
+
+class ImageAttention(Enum):
+    """Where the tokens of one image also attend to its later tokens."""
+
+    CAUSAL = auto()
+    """Nowhere."""
+    BIDIRECTIONAL = auto()
+    """In every layer."""
+    BIDIRECTIONAL_IN_WINDOWS = auto()
+    """In the layers with a sliding window, if the decoder's config sets `use_bidirectional_attention` to "vision"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +94,7 @@ class ImageSupport:
     title: str
     """The family's name in the message that suggests models for data with images."""
     layout: ImageLayout
-    bidirectional: bool = False
-    """Whether the tokens of one image all attend to each other."""
+    attention: ImageAttention = ImageAttention.CAUSAL
     token_types_name: str | None = None
     """The argument of the stock forward pass that says which tokens are an image's."""
 
@@ -98,6 +110,10 @@ class ModelFamily:
     """None if trimtab trains the family on text alone."""
     decoder_types: tuple[str, ...] | None = None
     """For a family that can wrap any decoder, the `model_type`s of the decoders that the capabilities hold for."""
+    has_text_class: bool = False
+    """Whether `AutoModelForCausalLM` would load only the text half of its checkpoints. See `ModelFiles.text_only`."""
+    padded_tokens: tuple[str, ...] = ()
+    """The config's keys of the placeholder tokens that the model reads as the pad token, even if it sampled them."""
     overflows_float16: bool = False
     """Whether its activations outgrow float16, so that `tuning.dtype: auto` must not choose it."""
 
@@ -113,7 +129,7 @@ class ModelFamily:
     divides_logits: bool = False
     """Whether the logits are divided by the config's `logits_scaling`."""
     caps_logits: bool = False
-    """Whether the logits are soft-capped at the config's `final_logit_softcapping`."""
+    """Whether the logits are soft-capped at the `final_logit_softcapping` in the decoder's config."""
 
     # The classes that compiled CPU kernels replace. A class that no entry names runs its stock code.
     norm_class: str | None = None
@@ -186,6 +202,9 @@ _LFM2 = ModelFamily(capabilities=_HYBRID, state_shape=_short_convolution, small_
 _DELTA_NET = ModelFamily(capabilities=_HYBRID, state_shape=_gated_delta_net, norm_offset=1.0, small_shape=None)
 _LATENT = ModelFamily(capabilities=_WHOLE_MATRICES, latent_attention=True, small_shape=None)
 _GEMMA = ModelFamily(capabilities=_DENSE_DECODER, overflows_float16=True, caps_logits=True, norm_offset=1.0)
+_GEMMA4 = ModelFamily(capabilities=_WHOLE_MATRICES, overflows_float16=True, borrows_kv=True, caps_logits=True)
+_QWEN_IMAGES = ImageSupport(title="Qwen3-VL", layout=ImageLayout.PATCHES, token_types_name="mm_token_type_ids")
+_QWEN3_5 = replace(_DELTA_NET, images=replace(_QWEN_IMAGES, title="Qwen3.5"), has_text_class=True)
 _SMOLVLM = ModelFamily(
     title="SmolVLM, Idefics3",
     capabilities=_DENSE_DECODER,
@@ -298,12 +317,9 @@ FAMILIES = {
         norm_class="GraniteMoeHybridRMSNorm",
         small_shape=None,
     ),
-    "gemma4_text": ModelFamily(
+    "gemma4_text": replace(
+        _GEMMA4,
         title="Gemma 4, text only",
-        capabilities=_WHOLE_MATRICES,
-        overflows_float16=True,
-        borrows_kv=True,
-        caps_logits=True,
         small_shape=_SMALL | {"global_head_dim": 128, "num_kv_shared_layers": 6},
     ),
     "deepseek_v3": replace(
@@ -325,25 +341,56 @@ FAMILIES = {
     "qwen2_5_vl": ModelFamily(
         title="Qwen2.5-VL",
         capabilities=_DENSE_DECODER,
-        images=ImageSupport(title="Qwen2.5-VL", layout=ImageLayout.PATCHES, token_types_name="mm_token_type_ids"),
+        images=replace(_QWEN_IMAGES, title="Qwen2.5-VL"),
         norm_class="Qwen2_5_VLRMSNorm",
         mlp_class="Qwen2MLP",
     ),
     "qwen3_vl": ModelFamily(
         title="Qwen3-VL",
         capabilities=_DENSE_DECODER,
-        images=ImageSupport(title="Qwen3-VL", layout=ImageLayout.PATCHES, token_types_name="mm_token_type_ids"),
+        images=_QWEN_IMAGES,
         norm_class="Qwen3VLTextRMSNorm",
         mlp_class="Qwen3VLTextMLP",
         decoder_layer_class="Qwen3VLTextDecoderLayer",
     ),
+    "qwen3_vl_moe": ModelFamily(
+        title="Qwen3-VL MoE",
+        capabilities=_WHOLE_MATRICES,
+        images=_QWEN_IMAGES,
+        norm_class="Qwen3VLMoeTextRMSNorm",
+        mlp_class="Qwen3VLMoeTextMLP",
+    ),
+    "qwen3_5": replace(_QWEN3_5, title="Qwen3.5"),
+    "qwen3_5_moe": replace(_QWEN3_5, title="Qwen3.5 MoE"),
     "gemma3": replace(
         _GEMMA,
         title="Gemma 3",
+        caps_logits=False,
         images=ImageSupport(
-            title="Gemma 3", layout=ImageLayout.SQUARE, bidirectional=True, token_types_name="token_type_ids"
+            title="Gemma 3",
+            layout=ImageLayout.SQUARE,
+            attention=ImageAttention.BIDIRECTIONAL,
+            token_types_name="token_type_ids",
         ),
         norm_class="Gemma3RMSNorm",
+    ),
+    "gemma4": replace(
+        _GEMMA4,
+        title="Gemma 4",
+        images=ImageSupport(
+            title="Gemma 4",
+            layout=ImageLayout.POOLED,
+            attention=ImageAttention.BIDIRECTIONAL_IN_WINDOWS,
+            token_types_name="mm_token_type_ids",
+        ),
+        padded_tokens=("image_token_id", "video_token_id", "audio_token_id"),
+        small_shape=None,
+    ),
+    "mistral3": ModelFamily(
+        title="Ministral 3, Mistral Small 3",
+        capabilities=_DENSE_DECODER,
+        decoder_types=("ministral3", "mistral"),
+        small_shape=None,
     ),
 }
 

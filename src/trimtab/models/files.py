@@ -4,13 +4,18 @@ import fnmatch
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from safetensors import SafetensorError, safe_open
 
 from trimtab.core.errors import InputError, first_line
+from trimtab.models.families import family_of
 from trimtab.recipe.scalars import resolve_path_or_hub_id
 
 log = logging.getLogger(__name__)
@@ -20,6 +25,8 @@ _HUB_TIMEOUT_SECONDS = 3
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_TEXT_CLASS_NAME = re.compile(r"(^|\.)model\.(layers|embed_tokens|norm)(\.|$)")
+"""Matches a decoder's weight under `AutoModelForCausalLM`. The whole model has it in `model.language_model`."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,12 @@ class ModelFiles:
     adapter_config: dict[str, Any] | None = None
     base: "ModelFiles | None" = None
     """For an adapter, its base model."""
+    text_only: bool = False
+    """Whether a vision-language model is loaded as its decoder alone, as `AutoModelForCausalLM` loads Qwen3.5.
+
+    Its weights have other names then. It is set for an adapter or a run that was trained under those names, and for a
+    model whose files lack the vision encoder.
+    """
 
     @property
     def root(self) -> "ModelFiles":
@@ -54,8 +67,25 @@ class ModelFiles:
         return _has_tokenizer(self.tokenizer_folder)
 
     def read_config(self) -> dict[str, Any]:
-        """Return the model's config.json, or that of an adapter's base."""
-        return read_json(self.root.folder / "config.json")
+        """Return the model's config.json, or that of an adapter's base. With `text_only`, it is the decoder's part."""
+        config = read_json(self.root.folder / "config.json")
+        if not self.text_only:
+            return config
+        return config.get("text_config", {}) | {key: config[key] for key in ("quantization_config",) if key in config}
+
+    def as_trained_in(self, paths: Iterable[Path]) -> "ModelFiles":
+        """Return these files, set to load the class whose weights have the names that these weight files use."""
+        return self._as_named(_stored_names(paths))
+
+    def _as_named(self, names: Iterable[str]) -> "ModelFiles":
+        is_text_only = self._has_text_class() and any(map(_TEXT_CLASS_NAME.search, names))
+        return self._as_text_only() if is_text_only else self
+
+    def _as_text_only(self) -> "ModelFiles":
+        return replace(self, base=self.base and self.base._as_text_only(), text_only=True)
+
+    def _has_text_class(self) -> bool:
+        return family_of(str(self.read_config().get("model_type"))).has_text_class
 
     def weight_files(self) -> list[Path]:
         """Return the files with this model's or adapter's own weights, or an empty list if any of them is missing."""
@@ -122,7 +152,7 @@ def locate_model(
         raise _model_error(f"{files.root.name} has no config.json.", "Name a folder made by save_pretrained.")
     if not (files.has_tokenizer or to_plan):
         raise _model_error(f"{name} has no tokenizer.", "Add one with the tokenizer's save_pretrained.")
-    return files
+    return _with_fitting_class(files)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -171,6 +201,35 @@ def _locate_one(name: str, revision: str | None, to_plan: bool, refresh: bool) -
     if folder is None or (refresh and _is_outdated(name, revision, folder)):
         folder = _download(name, revision, _SMALL_FILES)
     return ModelFiles(name, folder, commit=folder.name)
+
+
+def _with_fitting_class(files: ModelFiles) -> ModelFiles:
+    """Set `text_only` if the model lacks its vision encoder, or if the adapter was made for the decoder alone."""
+    if not files._has_text_class():
+        return files
+    index = files.root.folder / f"{_WEIGHTS[0]}.index.json"
+    names = list(
+        read_json(index).get("weight_map", ()) if index.is_file() else _stored_names(files.root.weight_files())
+    )
+    if names and not any("visual" in name.split(".") for name in names):
+        return files._as_text_only()
+    if files.adapter_config is None:
+        return files
+    targets = files.adapter_config.get("target_modules")  # A plan does not download the adapter's weights.
+    return files._as_named(targets if isinstance(targets, list) else ()).as_trained_in(files.weight_files())
+
+
+def _stored_names(paths: Iterable[Path]) -> Iterator[str]:
+    """Yield the names of the tensors in weight files. A damaged file has none here, and is reported when it is read."""
+    for path in paths:
+        with suppress(OSError, SafetensorError, InputError):
+            if path.suffix == ".safetensors":
+                with safe_open(path, "numpy") as file:
+                    yield from file.keys()
+            else:
+                from trimtab.models.safetensors_io import stored_shapes  # It imports torch.
+
+                yield from stored_shapes([path])
 
 
 def _is_outdated(name: str, revision: str | None, folder: Path) -> bool:

@@ -89,12 +89,11 @@ def find_lm_head(model: Any, capabilities: Capabilities) -> LMHead | None:
     """Return the model's `LMHead`, or None if the model does something to its logits that `LMHead` cannot."""
     if (head := model.get_output_embeddings()) is None:
         return None
-    config = model.config
+    config, family = model.config, family_of(model.config.model_type)
     vocab_size = config.get_text_config().vocab_size
-    softcap = getattr(config, "final_logit_softcapping", None)
+    softcap = getattr(config.get_text_config() if family.caps_logits else config, "final_logit_softcapping", None)
     divisor = getattr(config, "logits_scaling", None) or 1.0
     if capabilities.custom_attention:  # The stock forward cannot be probed, so the family's entry says what it does.
-        family = family_of(config.model_type)
         scale = 1 / divisor if family.divides_logits else 1.0
         return LMHead(head, vocab_size, scale, softcap if family.caps_logits else None)
     lm_head = LMHead(head, vocab_size, (getattr(config, "logit_scale", None) or 1.0) / divisor, softcap)

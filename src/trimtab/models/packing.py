@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -123,6 +124,27 @@ class ImageRules:
     """For Qwen-VL's multimodal RoPE (M-RoPE), the number of patches that a token covers in each direction."""
     bidirectional: bool = False
     """Whether the tokens of one image all attend to each other, as in Gemma 3."""
+    only_in_windows: bool = False
+    """Whether they do so only in the layers that have a sliding window, as in Gemma 4."""
+    padded_ids: tuple[int, ...] = ()
+    """The placeholders for images, video and audio, if the model reads them as `pad_id` wherever they are text."""
+    pad_id: int = 0
+
+    def pad_placeholders(self, ids: Any) -> Any:
+        """Return an array or a tensor of token ids as the decoder must get them."""
+        for placeholder in self.padded_ids:
+            ids = ids + (ids == placeholder) * (self.pad_id - placeholder)
+        return ids
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Bidirectional attention within the images of a packed sequence."""
+
+    counts: Ids
+    """[tokens]: the number of later tokens in its branch that each token attends to."""
+    only_in_windows: bool = False
+    """Whether the layers without a sliding window stay causal."""
 
 
 def with_image_hashes(ids: Ids, images: Sequence[Image]) -> Ids:
@@ -143,7 +165,8 @@ def to_packed(sequence: ModelInput, rules: ImageRules) -> PackedSequence:
     merge = rules.spatial_merge_size
     positions = np.arange(len(offsets)) if merge is None else _mrope_positions(sequence, merge)
     images = {_image_hash(image): image for image in sequence.images}
-    return PackedSequence(with_image_hashes(sequence.ids, sequence.images), positions, offsets, images)
+    ids = with_image_hashes(rules.pad_placeholders(sequence.ids), sequence.images)
+    return PackedSequence(ids, positions, offsets, images)
 
 
 def concatenate_packed(sequences: Sequence[PackedSequence]) -> PackedSequence:
@@ -170,15 +193,15 @@ def position_offset(images: Sequence[Image], rules: ImageRules) -> int:
     return sum(int(_token_grid(image, rules.spatial_merge_size).max()) - len(image.places) for image in images)
 
 
-def image_lookahead(packed: PackedSequence, rules: ImageRules) -> Ids | None:
-    """Return [tokens]: the number of later tokens that each token attends to. None means that attention is causal."""
+def image_lookahead(packed: PackedSequence, rules: ImageRules) -> Lookahead | None:
+    """Return which later tokens each token attends to. None means that attention is causal."""
     if not (rules.bidirectional and packed.images):
         return None
-    lookahead = np.zeros_like(packed.image_offsets)
+    counts = np.zeros_like(packed.image_offsets)
     for image_hash, image in packed.images.items():
         in_image = packed.ids == image_hash
-        lookahead[in_image] = len(image.places) - 1 - packed.image_offsets[in_image]
-    return lookahead
+        counts[in_image] = len(image.places) - 1 - packed.image_offsets[in_image]
+    return Lookahead(counts, rules.only_in_windows)
 
 
 def _image_hash(image: Image) -> int:

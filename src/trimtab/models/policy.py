@@ -237,11 +237,14 @@ def run_packed(
     indices = torch.from_numpy(in_image).to(device)
     text = decoder.get_input_embeddings()(ids)
     images, *deepstack = torch.cat(encoded, dim=1).index_select(1, torch.from_numpy(sources).to(device)).to(text.dtype)
+    inputs = {"inputs_embeds": text.index_put((indices,), images)}
+    if getattr(decoder, "hidden_size_per_layer_input", 0):  # Gemma 4 gives an image those of the pad token.
+        inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(ids.index_fill(0, indices, decoder.padding_idx), None)
     with ExitStack() as hooks:
         # Qwen3-VL's own code adds these through a boolean mask, which syncs with the host and cannot be traced.
         for layer, features in zip(decoder.layers, deepstack, strict=False):
             hooks.enter_context(layer.register_forward_hook(partial(_add_features, indices, features)))
-        return run_decoder(decoder, positions, attention, recurrence, inputs_embeds=text.index_put((indices,), images))
+        return run_decoder(decoder, positions, attention, recurrence, **inputs)
 
 
 def _add_features(indices: Tensor, features: Tensor, _layer: nn.Module, _inputs: Any, hidden: Tensor) -> Tensor:

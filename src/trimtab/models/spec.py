@@ -13,7 +13,7 @@ from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAG
 from trimtab.core.errors import InputError, UntrustedCodeError, first_line, is_out_of_memory
 from trimtab.models.adapter_embeddings import adapter_vocab_size
 from trimtab.models.attention import register_attention
-from trimtab.models.families import Capabilities, ModelFamily, family_of
+from trimtab.models.families import Capabilities, ImageSupport, ModelFamily, family_of
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.recurrent_layers import can_redirect
@@ -60,15 +60,15 @@ class ModelSpec:
     @property
     def takes_images(self) -> bool:
         """Whether trimtab can give the model images. Other vision-language models are trained on text alone."""
-        return self.unsupported is None and self.family.images is not None
+        return self.unsupported is None and find_image_support(self.config) is not None
 
     @property
     def attn_implementation(self) -> dict[str, str] | str | None:
-        """The `attn_implementation` to load the model with. A vision encoder keeps its stock attention."""
+        """The `attn_implementation` to load the model with. The encoders keep their stock attention."""
         if not self.capabilities.custom_attention:
             return self.stock_attention
         name = register_attention()
-        return {"": name, "text_config": name, "vision_config": "sdpa", "audio_config": "sdpa"}
+        return {"": name, "text_config": name, "vision_config": "sdpa", "audio_config": "eager"}
 
     @property
     def stock_attention(self) -> str | None:
@@ -99,7 +99,18 @@ def read_model_spec(files: ModelFiles, trust_remote_code: bool, paths_off: tuple
 
 
 def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
-    return without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+    """Return the config to load these files with, which is the decoder's alone if they are `text_only`."""
+    config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    if files.text_only:
+        quantization, config = getattr(config, "quantization_config", None), config.get_text_config()
+        if quantization:
+            config.quantization_config = quantization
+    return without_hub_kernels(config)
+
+
+def find_image_support(config: Any) -> ImageSupport | None:
+    """Return how a model takes images, or None if its family takes none or its config has no vision encoder."""
+    return family_of(config.model_type).images if getattr(config, "vision_config", None) else None
 
 
 @contextmanager
@@ -126,6 +137,9 @@ def stock_attention(config: Any) -> str | None:
 
 
 def auto_model_class(config: Any) -> Any:
+    """Return the class that loads a model. A listed family is loaded whole, as TRL and vLLM load it."""
+    if family_of(config.model_type).has_text_class:
+        return AutoModelForImageTextToText
     has_no_text_class = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _is_vision_language(config)
     return AutoModelForImageTextToText if has_no_text_class else AutoModelForCausalLM
 

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.core.records import Ids
 from trimtab.cpu_kernels.attention import attend_cached, kv_cache_arguments
 from trimtab.models.attention import AttentionParams, TreeAttention, soft_cap
 from trimtab.models.cache_layout import CacheLayout, KVShape
 from trimtab.models.kernels import KernelConfig
-from trimtab.models.packing import Branch, PrefixTree
+from trimtab.models.packing import Branch, Lookahead, PrefixTree
 from trimtab.sampler.cache_shape import CacheShape
 from trimtab.sampler.state_cache import StateCache
 
@@ -77,7 +76,7 @@ class PrefillAttention(TreeAttention):
     """Tree attention over new prompts, which also writes each prompt's keys and values to its prefix slot."""
 
     def __init__(
-        self, tree: PrefixTree, slots: list[int], cache: KVCache, kernels: KernelConfig, lookahead: Ids | None
+        self, tree: PrefixTree, slots: list[int], cache: KVCache, kernels: KernelConfig, lookahead: Lookahead | None
     ) -> None:
         super().__init__(tree.branches, cache.device, kernels, lookahead)
         self._cache = cache
@@ -105,7 +104,7 @@ class ResumeAttention(TreeAttention):
     """Prefill of the tokens between two turns, such as a tool's output. They attend to all that their sequence has."""
 
     def __init__(
-        self, spans: Sequence[ResumeSpan], cache: KVCache, kernels: KernelConfig, lookahead: Ids | None
+        self, spans: Sequence[ResumeSpan], cache: KVCache, kernels: KernelConfig, lookahead: Lookahead | None
     ) -> None:
         # `attend` gathers the keys and values of each prefix once, and after those each sequence's own.
         prefix_lengths = {span.prefix_slot: span.prefix_length for span in spans}

@@ -141,7 +141,8 @@ class ModelRunner:
         backend = kv_cache.CompiledDecodeAttention if self._use_cpu_kernels else kv_cache.DecodeAttention
         attention = backend(self.cache, shape, inputs)
         recurrence = DecodeRecurrence(states, shape.sequences, inputs.num_running) if states else None
-        hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=inputs.tokens)
+        ids = self._policy.image_rules.pad_placeholders(inputs.tokens)
+        hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=ids)
         params = self.scheduler.sampling_params
         return sample_tokens(self._model.lm_head.logits(hidden), uniforms, params, compiled=self._use_cpu_kernels)
 

@@ -6,6 +6,7 @@ activations.
 """
 
 from copy import deepcopy
+from itertools import count
 from typing import Any
 
 from transformers import AutoConfig
@@ -57,12 +58,15 @@ def shrink_config(original: Any, dtype: str, layers: int = SELF_CHECK_LAYERS) ->
         text.per_layer_config = overrides
     if getattr(config, "vision_config", None):
         _shrink_vision_encoder(config, text.hidden_size)
+    if getattr(config, "audio_config", None):  # No run gives the model audio.
+        config.audio_config = None
+    special_ids = count(TEXT_TOKENS + 1)
     for part in (config, text):
         vars(part).pop("quantization_config", None)
         special = [name for name in vars(part) if name.endswith(("_token_id", "_token_index"))]
-        for number, name in enumerate(special):
+        for name in special:
             if getattr(part, name) is not None:
-                setattr(part, name, TEXT_TOKENS + 1 + number)
+                setattr(part, name, next(special_ids))
     return config
 
 
@@ -149,6 +153,7 @@ def _shrink_vision_encoder(config: Any, text_width: int) -> None:
     tokens_across = 3
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_heads": 2}
     sizes |= {"num_hidden_layers": 2, "depth": 2, "out_hidden_size": text_width, "num_position_embeddings": 16}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64}
     sizes["image_size"] = vision.patch_size * getattr(config, "scale_factor", 2) * tokens_across
     for name, size in sizes.items():
         _set_if_present(vision, name, size)

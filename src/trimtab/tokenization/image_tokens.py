@@ -1,6 +1,6 @@
 """Turns an image into its tokens in the prompt, and into the vision encoder's inputs.
 
-The stock processors of Qwen-VL and SmolVLM need torchvision, for video. So only the image processor is stock, and each
+The stock processors of most families need torchvision, for video. So only the image processor is stock, and each
 family's text is written here. That text follows from an image's size, so lengths are known without decoding it.
 """
 
@@ -21,10 +21,10 @@ from trimtab.core.errors import InputError, first_line
 from trimtab.core.records import Ids, Image
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageSize, check_png_data, decode_image, upright_size
-from trimtab.models.families import FAMILIES, ImageLayout, family_of
+from trimtab.models.families import FAMILIES, ImageLayout
 from trimtab.models.files import ModelFiles, read_json, write_json
-from trimtab.models.spec import ModelSpec
-from trimtab.models.vision_encoder import image_support, tokens_per_tile
+from trimtab.models.spec import ModelSpec, find_image_support
+from trimtab.models.vision_encoder import image_support, patch_positions, pooled_token_budget, tokens_per_tile
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class VisionProcessor(ABC):
             shutil.copyfile(source, folder / source.name)
 
     def _geometry(self) -> list[Any]:
-        encoder_keys = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size")
+        encoder_keys = ("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size", "pooling_kernel_size")
         return [
             *(getattr(self._config.vision_config, name, None) for name in encoder_keys),
             *(getattr(self._config, name, None) for name in ("image_token_id", "scale_factor", "mm_tokens_per_image")),
@@ -233,10 +233,45 @@ class _SquareProcessor(VisionProcessor):
         return math.prod(self.largest_size)
 
 
+class _PooledProcessor(VisionProcessor):
+    """Gemma 4 keeps an image's aspect ratio, and scales it up or down to fill a budget of tokens of 48 × 48 pixels."""
+
+    def text(self, size: ImageSize) -> str:
+        tokens = self.token * (math.prod(self._grid(size)) // self._processor.pooling_kernel_size**2)
+        return f"{self._token_text(self._config.boi_token_id)}{tokens}{self._token_text(self._config.eoi_token_id)}"
+
+    def set_max_pixels(self, max_pixels: int | None) -> int:
+        processor = self._processor
+        side = processor.patch_size * processor.pooling_kernel_size
+        processor.do_resize = True  # Without it, only sides that are whole numbers of tokens would do.
+        if max_pixels is not None:
+            processor.max_soft_tokens = pooled_token_budget(max_pixels, side)
+        self.largest_size = processor.max_soft_tokens * side, side
+        return int(pooled_token_budget(0, side) * side**2)
+
+    @property
+    def _max_patches(self) -> int:
+        return int(self._processor.max_soft_tokens * self._processor.pooling_kernel_size**2)
+
+    def _other_inputs(self, size: ImageSize) -> dict[str, NDArray[Any]]:
+        positions = patch_positions(*self._grid(size))
+        padding = (0, self._max_patches - len(positions)), (0, 0)
+        return {"image_position_ids": np.pad(positions, padding, constant_values=-1)[None]}
+
+    def _grid(self, size: ImageSize) -> ImageSize:
+        """Return the number of columns and rows of patches."""
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        patch, pool = self._processor.patch_size, self._processor.pooling_kernel_size
+        height, width = get_aspect_ratio_preserving_size(size[1], size[0], patch, self._max_patches, pool)
+        return width // patch, height // patch
+
+
 _PROCESSORS: dict[ImageLayout, type[VisionProcessor]] = {
     ImageLayout.TILES: _TileProcessor,
     ImageLayout.PATCHES: _PatchProcessor,
     ImageLayout.SQUARE: _SquareProcessor,
+    ImageLayout.POOLED: _PooledProcessor,
 }
 
 
@@ -263,8 +298,11 @@ def load_vision_processor(
 
 def no_vision_reason(files: ModelFiles, config: Any) -> tuple[str, str]:
     """Return why `load_vision_processor` would find no processor for this model, and what a user can do about it."""
-    if family_of(config.model_type).images and files.processor_folder is None:
+    if files.text_only:
+        problem = f"{files.name} is loaded without a vision encoder, because it was trained or saved without one."
+        return problem, "Start a new run from a model that has one. `trimtab export --to hf` keeps a base model's."
+    if find_image_support(config) and files.processor_folder is None:
         return f"{files.name} has no preprocessor_config.json.", "Add it with its processor's save_pretrained."
-    fact = "gets none in trimtab" if hasattr(config, "vision_config") else "takes none"
+    fact = "gets none in trimtab" if getattr(config, "vision_config", None) else "takes none"
     *titles, last = dict.fromkeys(family.images.title for family in FAMILIES.values() if family.images)
     return f"{files.name} ({config.model_type}) {fact}.", f"Choose {', '.join(titles)} or {last}."

@@ -1,6 +1,6 @@
 """Resolves a recipe into a job: finds its models, measures its rows, picks its devices and fills in its defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -36,6 +36,8 @@ class ResumePins:
     base_revision: str | None = None
     other_revisions: Mapping[str, str | None] = field(default_factory=dict)
     """By role, the commits of a teacher or a critic."""
+    weight_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    """By role, the files with the run's trained weights, whose names say which class the model was loaded as."""
 
 
 def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
@@ -51,9 +53,11 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     name = model_location(recipe.model)
     revision = recipe.revision if Path(name).is_absolute() else pins.revision or recipe.revision
     files = locate_model(name, revision, pins.base_revision, refresh=not (pins.revision or pins.base_revision))
+    files = files.as_trained_in(pins.weight_files.get("policy", ()))
     spec, tokenizer, dataset = tokenize_rows(recipe, files, inputs.scans)
     row_stats = measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
     other_models = locate_other_models(recipe.algorithm, pins.other_revisions)
+    other_models = {role: other.as_trained_in(pins.weight_files.get(role, ())) for role, other in other_models.items()}
 
     resident_bytes, machine = resident_memory(), detect()
     limit_threads(machine.host)
