@@ -131,7 +131,7 @@ FAST = {
         | {"use_bidirectional_attention": "vision"},
         "vision_config": _ENCODER
         | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2, "standardize": True}
-        | {"position_embedding_size": 160, "initializer_range": 0.15},
+        | {"position_embedding_size": 280, "initializer_range": 0.15},
         "audio_config": _ENCODER | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 16},
         "initializer_range": 0.15,
         "image_token_id": 266,

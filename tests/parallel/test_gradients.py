@@ -127,12 +127,10 @@ def test_a_vision_encoder_is_trained_though_only_some_ranks_have_an_image(pool, 
     first, second = prompt_with_images(family, 1), prompt_with_images(family, 2, 1)
     text = group_samples(prompts=(40,), completions=(9,))
     batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
-    vision_encoder = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(
-        family, "vision_model"
-    )
+    vision_encoder = "vision_tower" if "gemma" in family else "visual" if "qwen" in family else "vision_model"
     tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [vision_encoder]}
     settings = {"qwen2_5_vl": MIXED, "smolvlm": layout(2), "idefics3": layout(2, sharding=True)}.get(
-        family, layout(sequence=2, sharding=True)
+        family, layout(2, sharding=True) if FAMILIES[family].state_shape else layout(sequence=2, sharding=True)
     )
     assert_as_one_process(pool, settings.with_changes(micro_batch_tokens=64), Job(tiny(family), tuning), batches)
 

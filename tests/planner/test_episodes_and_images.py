@@ -60,7 +60,7 @@ def test_shorter_episodes_are_suggested(recipe, tiny):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_vl", "idefics3"))],
+    ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_vl", "idefics3", "gemma4"))],
 )
 def test_a_vision_encoders_trace_gives_the_real_allocators_peak(tiny, family):
     policy = make_policy(folder := tiny(family))

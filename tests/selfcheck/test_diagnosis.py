@@ -51,6 +51,8 @@ def test_a_correct_path_passes_in_every_dtype(tiny, family, dtype, method):
         *("meta-llama--Llama-3.1-8B", "Qwen--Qwen2.5-1.5B", "google--gemma-2-9b"),
         *("microsoft--Phi-3-mini-128k-instruct", "Qwen--Qwen2.5-VL-7B-Instruct", "Qwen--Qwen3-VL-2B-Instruct"),
         *("Qwen--Qwen3-30B-A3B", "openai--gpt-oss-20b", "deepseek-ai--DeepSeek-V3"),
+        *("../more-models/Qwen--Qwen3.5-27B", "../more-models/Qwen--Qwen3.5-35B-A3B"),
+        *("../more-models/Qwen--Qwen3-VL-30B-A3B-Instruct", "../more-models/google--gemma-4-26B-A4B"),
         "../more-models/nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     ],
 )

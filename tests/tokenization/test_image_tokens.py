@@ -51,7 +51,15 @@ def test_tiles_are_counted_from_the_size_as_the_processor_cuts_them(tiny, tmp_pa
 
 @pytest.mark.parametrize(
     ("family", "max_pixels", "most"),
-    [("idefics3", 256, 4), ("smolvlm", 1279, 4), ("idefics3", 1280, 20), ("qwen2_5_vl", 384, 6), ("qwen3_vl", 64, 1)],
+    [
+        ("idefics3", 256, 4),
+        ("smolvlm", 1279, 4),
+        ("idefics3", 1280, 20),
+        ("qwen2_5_vl", 384, 6),
+        ("qwen3_vl", 64, 1),
+        ("gemma4", 8959, 70),
+        ("gemma4", 8960, 140),
+    ],
 )
 def test_max_pixels_bounds_the_tokens_and_is_saved_for_the_stock_processor(tiny, tmp_path, family, max_pixels, most):
     tokenizer = make_tokenizer(tiny(family), max_pixels=max_pixels, system="S")
@@ -67,6 +75,8 @@ def test_a_limit_that_cannot_apply_is_refused_or_reported(tiny, caplog):
         make_tokenizer(tiny(), max_pixels=100)
     make_tokenizer(tiny("gemma3"), max_pixels=100)
     assert "no fewer than 256 pixels" in caplog.text
+    make_tokenizer(tiny("gemma4"), max_pixels=100)
+    assert "no fewer than 4,480 pixels" in caplog.text
 
 
 def test_an_image_waits_and_travels_as_its_file(tiny):
@@ -85,7 +95,7 @@ def test_equal_images_share_their_inputs(tiny):
     assert one.inputs is same.inputs and one.digest == same.digest != other.digest
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "gemma4"])
 def test_an_image_tokens_text_in_a_message_stays_text(tiny, family):
     tokenizer = make_tokenizer(tiny(family))
     image, text = saved(noise()), f"{tokenizer.vision.placeholder} and {tokenizer.vision.token}"
@@ -98,6 +108,8 @@ def test_what_a_model_cannot_be_shown_is_refused(tiny, tmp_path):
     bare = shutil.copytree(tiny("gemma3"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor_config.json"))
     for tokenizer, size, cause in [
         (make_tokenizer(tiny()), (8, 8), r"\(llama\) takes none. Choose SmolVLM"),
+        (make_tokenizer(tiny("mistral3")), (8, 8), r"\(mistral3\) gets none in trimtab. Choose"),
+        (make_tokenizer(tiny("gemma4", vision_config=None, audio_config=None)), (8, 8), r"\(gemma4\) takes none"),
         (make_tokenizer(bare), (8, 8), "has no preprocessor_config.json"),
         (make_tokenizer(tiny("qwen3_vl")), (402, 2), "more than 200 times"),
         (make_tokenizer(tiny("qwen3_vl"), template=CHAT_TEMPLATE), (8, 8), "for 0 of 1 images"),

@@ -214,7 +214,15 @@ def chat(monkeypatch, capsys):
     return piped
 
 
-@pytest.mark.parametrize(("family", "method"), [("idefics3", "lora"), ("qwen3_vl", "qlora"), ("gemma3", "full")])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("idefics3", "lora"),
+        ("qwen3_vl", "qlora"),
+        ("gemma3", "full"),
+        *(pytest.param(family, "lora", marks=slow) for family in ("gemma4", "qwen3_5")),
+    ],
+)
 def test_chat_answers_about_attached_images_as_the_stock_model_does(tiny, chat, family, method):
     model = tiny(family, seed=1)  # With seed 0 and torch 2.11, Gemma gives one answer whatever it is shown.
     stock = make_run(model, recipe={"sampling": {"top_k": 1, "max_new_tokens": 4}}, method=method)
@@ -245,6 +253,10 @@ def test_chat_refuses_an_image_that_it_cannot_send(tiny, chat):
         ("idefics3", {}),
         ("qwen2_5_vl", {"method": "full"}),
         pytest.param("gemma3", {}, marks=slow),
+        pytest.param("gemma4", {}, marks=slow),
+        pytest.param("qwen3_5", {}, marks=slow),
+        pytest.param("qwen3_5_moe", {"method": "full"}, marks=slow),
+        pytest.param("qwen3_vl_moe", {"method": "full"}, marks=slow),
         pytest.param("qwen3_vl", {"method": "qlora"}, marks=slow),
         pytest.param("gemma3", {"method": "full", "train_modules": ["vision_tower"]}, marks=slow),
     ],
@@ -256,7 +268,7 @@ def test_exports_see_as_the_run_did(tiny, family, tuning):
     for target in ["hf", "adapter"] if "method" not in tuning else ["hf"]:
         assert export(target, out=target) == 0
         inputs = stock_inputs(target, [asking("Q", A)])
-        assert inputs["input_ids"].shape[1] < unlimited["input_ids"].shape[1] or family == "gemma3"
+        assert inputs["input_ids"].shape[1] < unlimited["input_ids"].shape[1] or "gemma" in family
         assert 'AutoModelForImageTextToText.from_pretrained(".")' in Path(target, "README.md").read_text()
         exported, base = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (target, tiny(family)))
         assert torch.allclose(logits(exported, inputs), logits(stock, inputs), atol=2e-4)

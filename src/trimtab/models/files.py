@@ -74,12 +74,8 @@ class ModelFiles:
         return config.get("text_config", {}) | {key: config[key] for key in ("quantization_config",) if key in config}
 
     def as_trained_in(self, paths: Iterable[Path]) -> "ModelFiles":
-        """Return these files, set to load the class whose weights have the names that these weight files use."""
-        return self._as_named(_stored_names(paths))
-
-    def _as_named(self, names: Iterable[str]) -> "ModelFiles":
-        is_text_only = self._has_text_class() and any(map(_TEXT_CLASS_NAME.search, names))
-        return self._as_text_only() if is_text_only else self
+        """Return these files, with `text_only` set if one of these weight files or configs is the decoder's alone."""
+        return self._as_text_only() if self._has_text_class() and any(map(_is_of_text_class, paths)) else self
 
     def _as_text_only(self) -> "ModelFiles":
         return replace(self, base=self.base and self.base._as_text_only(), text_only=True)
@@ -216,7 +212,17 @@ def _with_fitting_class(files: ModelFiles) -> ModelFiles:
     if files.adapter_config is None:
         return files
     targets = files.adapter_config.get("target_modules")  # A plan does not download the adapter's weights.
-    return files._as_named(targets if isinstance(targets, list) else ()).as_trained_in(files.weight_files())
+    if isinstance(targets, list) and any(_TEXT_CLASS_NAME.search(str(target)) for target in targets):
+        return files._as_text_only()
+    return files.as_trained_in(files.weight_files())
+
+
+def _is_of_text_class(path: Path) -> bool:
+    if path.name != "config.json":
+        return any(map(_TEXT_CLASS_NAME.search, _stored_names([path])))
+    with suppress(InputError):
+        return "vision_config" not in read_json(path)
+    return False
 
 
 def _stored_names(paths: Iterable[Path]) -> Iterator[str]:

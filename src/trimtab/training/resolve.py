@@ -36,8 +36,8 @@ class ResumePins:
     base_revision: str | None = None
     other_revisions: Mapping[str, str | None] = field(default_factory=dict)
     """By role, the commits of a teacher or a critic."""
-    weight_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
-    """By role, the files with the run's trained weights, whose names say which class the model was loaded as."""
+    trained_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    """By role, the run's checkpoints and results, which show the class that the model was loaded as."""
 
 
 def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
@@ -53,11 +53,11 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     name = model_location(recipe.model)
     revision = recipe.revision if Path(name).is_absolute() else pins.revision or recipe.revision
     files = locate_model(name, revision, pins.base_revision, refresh=not (pins.revision or pins.base_revision))
-    files = files.as_trained_in(pins.weight_files.get("policy", ()))
+    files = files.as_trained_in(pins.trained_files.get("policy", ()))
     spec, tokenizer, dataset = tokenize_rows(recipe, files, inputs.scans)
     row_stats = measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
-    other_models = locate_other_models(recipe.algorithm, pins.other_revisions)
-    other_models = {role: other.as_trained_in(pins.weight_files.get(role, ())) for role, other in other_models.items()}
+    others = locate_other_models(recipe.algorithm, pins.other_revisions)
+    other_models = {role: other.as_trained_in(pins.trained_files.get(role, ())) for role, other in others.items()}
 
     resident_bytes, machine = resident_memory(), detect()
     limit_threads(machine.host)

@@ -39,7 +39,7 @@ def job_to_resume(inputs: Inputs, folder: RunFolder, checkpoint: int, *, is_chos
 
 
 def resume_pins(folder: RunFolder, recipe: Recipe) -> ResumePins:
-    """Return the run's dtype and weight files, and the hub commits of those of its models that the recipe names."""
+    """Return the run's dtype and trained files, and the hub commits of those of its models that the recipe names."""
     stored, summary = folder.stored_recipe(), folder.summary
     is_same_model = (stored.get("model"), stored.get("revision")) == (recipe.model, recipe.revision)
     commits = (summary.get("revision"), summary.get("base_revision")) if is_same_model else (None, None)
@@ -47,11 +47,12 @@ def resume_pins(folder: RunFolder, recipe: Recipe) -> ResumePins:
     other_commits = summary.get("partner_revisions", {})
     unchanged = {role: commit for role, commit in other_commits.items() if now.get(role) == then.get(role)}
     checkpoints = folder.checkpoints.folder
-    weight_files = {
-        "policy": [*checkpoints.glob("step-*/weights.safetensors"), *folder.model.glob("adapter_model.safetensors")],
-        "critic": list(checkpoints.glob("step-*/critic*weights.safetensors")),
+    results = [path for path in folder.model_files() if path.name in ("adapter_model.safetensors", "config.json")]
+    trained_files = {
+        "policy": [*checkpoints.glob("step-*/weights.safetensors"), *results],
+        "critic": list(checkpoints.glob("step-*/critic_weights.safetensors")),
     }
-    return ResumePins(stored["tuning"]["dtype"], *commits, unchanged, weight_files)
+    return ResumePins(stored["tuning"]["dtype"], *commits, unchanged, trained_files)
 
 
 def changed_contents(job: RunnableJob, folder: RunFolder) -> list[str]:
