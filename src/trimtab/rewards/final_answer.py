@@ -2,15 +2,18 @@
 
 import re
 
-_TAG = r"think|thinking|thought|reasoning|seed:think"
-_OPENING = re.compile(rf"<(?:{_TAG})>|\[THINK\]|<\|begin_of_thought\|>|<start_working_out>", re.IGNORECASE)
-_CLOSING = re.compile(rf"</(?:{_TAG})>|\[/THINK\]|<\|end_of_thought\|>|<end_working_out>", re.IGNORECASE)
-_REASONING_TAG = re.compile(f"({_OPENING.pattern})|{_CLOSING.pattern}", re.IGNORECASE)
+from trimtab.core.reasoning_tags import REASONING_CLOSING, REASONING_OPENING, from_any_channels
+
+_REASONING_TAG = re.compile(f"({REASONING_OPENING.pattern})|{REASONING_CLOSING.pattern}", re.IGNORECASE)
 _ANSWER = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.IGNORECASE | re.DOTALL)
 
 
 def strip_reasoning(completion: str) -> str:
-    """Return the text outside `<think>` blocks and similar tags. A block that is never closed runs to the end."""
+    """Return the text outside `<think>` blocks, similar tags and reasoning channels.
+
+    A block that is never closed runs to the end.
+    """
+    completion = from_any_channels(completion)
     kept: list[str] = []
     start = 0
     is_reasoning = False
@@ -33,11 +36,7 @@ def final_answer(completion: str) -> str:
     return " or ".join(filter(None, tagged)) if tagged else text.strip()
 
 
-def ends_in_reasoning(prompt: str) -> bool:
-    """Whether a prompt ends by opening a block of reasoning, as many reasoning models' templates do."""
-    tags = list(_OPENING.finditer(prompt))
-    return bool(tags) and not prompt[tags[-1].end() :].strip()
-
-
-def closes_reasoning(completion: str) -> bool:
-    return _CLOSING.search(completion) is not None
+def is_all_reasoning(prompt: str, completion: str) -> bool:
+    """Whether a prompt ends by opening a block of reasoning, as many templates do, that the completion never closes."""
+    tags = list(REASONING_OPENING.finditer(prompt))
+    return bool(tags) and not prompt[tags[-1].end() :].strip() and not REASONING_CLOSING.search(completion)

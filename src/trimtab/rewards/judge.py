@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from trimtab.core.errors import InputError, ServiceError, first_line
+from trimtab.core.reasoning_tags import THINK_CLOSE, THINK_OPEN, from_any_channels
 from trimtab.core.records import Message, Prompt
 from trimtab.core.text import excerpt
 from trimtab.rewards.builtin import BuiltinConfig
@@ -248,8 +249,8 @@ class JudgePrompt:
 
     def parse_score(self, reply: str) -> float | None:
         """Return the score, scaled to lie from 0 to 1, or None if the reply has no score on the scale."""
-        _, closed, answer = reply.rpartition("</think>")
-        if not closed and answer.lstrip().startswith("<think>"):
+        _, closed, answer = from_any_channels(reply).rpartition(THINK_CLOSE)
+        if not closed and answer.lstrip().startswith(THINK_OPEN):
             return None
         if tagged := re.findall(rf"score-{self._tag}{_BETWEEN}{_NUMBER}", answer, re.IGNORECASE):
             return _to_fraction(*tagged[-1])

@@ -78,6 +78,7 @@ class _EpisodeState:
             tool_errors=self.tool_errors,
             out_of_turns=self.out_of_turns,
             failed_rewards=(ENV_REWARD,) if self.reward_failed and not error else (),
+            is_all_reasoning=self.buffer is not None and self.buffer.is_all_reasoning,
         )
 
 

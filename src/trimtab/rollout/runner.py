@@ -11,15 +11,11 @@ from trimtab.core.protocols import Sampler
 from trimtab.core.records import Episode, GenerationRequest, SamplingParams, Task
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
-from trimtab.rewards.final_answer import closes_reasoning, ends_in_reasoning
 from trimtab.rewards.scorer import Scorer, ScoreRanges
 from trimtab.rollout.agent_loop import AgentLoop
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)
-
-_TAG_TOKENS = 24
-"""This many tokens hold any tag that opens reasoning, even if each of its characters is a token."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +85,5 @@ class RolloutRunner:
         completion = await sampler.generate(GenerationRequest(prompt.ids, params, (*key, 0), prompt.images))
         text = tokenizer.completion_text(completion.ids, params.stop)
         messages = [*tokenizer.messages(task.prompt), {"role": "assistant", "content": text}]
-        starts_in_reasoning = ends_in_reasoning(tokenizer.decode(prompt.ids[-_TAG_TOKENS:].tolist()))
-        unclosed = starts_in_reasoning and not closes_reasoning(tokenizer.decode(completion.ids.tolist()))
+        unclosed = tokenizer.stays_in_reasoning(prompt.ids, completion.ids)
         return Episode(task, messages, text, prompt.ids, completion, images=prompt.images, is_all_reasoning=unclosed)

@@ -13,12 +13,14 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from trimtab.core.errors import InputError
+from trimtab.core.reasoning_tags import HARMONY_CALL
 from trimtab.core.records import Ids, Image, Message, ModelInput, Prompt, Row, Task
 from trimtab.data.errors import RowError
 from trimtab.data.messages import as_messages, images_in, text_of
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec, explain_load_errors
 from trimtab.recipe.schema import ChatConfig
+from trimtab.rewards.final_answer import is_all_reasoning
 from trimtab.tokenization.chat_template import (
     ANSWER_TEXT,
     PROBE_ANSWER,
@@ -29,15 +31,22 @@ from trimtab.tokenization.chat_template import (
     choose_template,
 )
 from trimtab.tokenization.image_tokens import VisionProcessor, load_vision_processor, no_vision_reason
-from trimtab.tokenization.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningFormat, continue_prompt
+from trimtab.tokenization.reasoning import ReasoningFormat
 from trimtab.tokenization.special_tokens import END_OF_PREFILL, ESCAPE, SpecialTokens, unescape
 from trimtab.tokenization.tool_calls import PROBE_TOOL_USE, ToolFormat
 
+_TAG_TOKENS = 24
+"""This many tokens hold any tag that opens reasoning, even if each of its characters is a token."""
+
 
 class ChatTokenizer:
-    """A model's tokenizer, together with its chat template, its image processor and the recipe's `chat` settings."""
+    """A model's tokenizer, together with its chat template, its image processor and the recipe's `chat` settings.
 
-    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: ChatConfig) -> None:
+    `format_version` 1 reads and writes reasoning and tool calls as the first release did, so that its runs resume.
+    """
+
+    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: ChatConfig, *, format_version: int = 2) -> None:
+        self.format_version = format_version
         with explain_load_errors(files):
             folder = files.tokenizer_folder
             hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
@@ -62,15 +71,19 @@ class ChatTokenizer:
             special |= {self.vision.placeholder, self.vision.token}
         reserved = {hf_tokenizer.bos_token, *hf_tokenizer.convert_ids_to_tokens(eos_ids)}
         self._special = SpecialTokens(special, reserved, source or "")
-        self._skipped_ids = {i for i, token in added.items() if token not in self._special.in_answers}
 
         self.template = ChatTemplate(hf_tokenizer, source, dict(chat.template_args), self._special, self.require_vision)
         self.answer_prefix = self.template.answer_prefix() if self.has_template else ""
-        self.reasoning = ReasoningFormat(self.template)
-        self.tool_format = ToolFormat(self.template, self.end_texts)
+        self.reasoning = ReasoningFormat(self.template, format_version)
+        self._kept_tokens = self._special.in_answers | set(self.reasoning.markup.channel_tokens)
+        self._skipped_ids = {i for i, token in added.items() if token not in self._kept_tokens}
+        self.tool_format = ToolFormat(self.template, self.reasoning, self.end_texts, format_version)
         self._opening_tokens: dict[str, int | None] = {}
         self._end_of_turn_ids = self._find_end_of_turn_ids() if self.has_template else []
-        self.end_ids = frozenset(eos_ids + self._end_of_turn_ids)
+        end_of_call = self.tool_format.end_of_call_token()
+        self.end_of_call_ids = [i for i, token in added.items() if token == end_of_call]
+        """The token that ends a turn with tool calls, if the format has its own."""
+        self.end_ids = frozenset(eos_ids + self._end_of_turn_ids + self.end_of_call_ids)
         """The tokens that end a completion."""
 
     @property
@@ -91,7 +104,7 @@ class ChatTokenizer:
             return self
         tokenizer = copy(self)
         tokenizer.template = self.template.with_variables(template_args)
-        tokenizer.reasoning = ReasoningFormat(tokenizer.template)
+        tokenizer.reasoning = ReasoningFormat(tokenizer.template, self.format_version)
         return tokenizer
 
     def require_vision(self) -> VisionProcessor:
@@ -170,10 +183,9 @@ class ChatTokenizer:
         if last["role"] != "assistant" or "tool_calls" in last or not history:
             return self.render(messages, tools, add_generation_prompt=True)
         prefill = text_of(last["content"])
-        is_mid_reasoning = THINK_OPEN in prefill and THINK_CLOSE not in prefill
-        if "reasoning_content" not in last and (not prefill or is_mid_reasoning):
+        if "reasoning_content" not in last and (not prefill or self.reasoning.is_unfinished(last)):
             prompt = self.render(history, tools, add_generation_prompt=True)
-            return continue_prompt(prompt, self._special.escape(prefill, is_answer=True))
+            return self.reasoning.continue_prompt(prompt, self._special.escape(prefill, is_answer=True))
         unfinished = self.reasoning.from_tags(last | {"content": prefill + END_OF_PREFILL})
         return self.render([*history, unfinished], tools, add_generation_prompt=False).rpartition(END_OF_PREFILL)[0]
 
@@ -259,13 +271,25 @@ class ChatTokenizer:
         return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{len(run[0]) // len(token)}", text)
 
     def completion_text(self, ids: Ids, stop: Sequence[str]) -> str:
-        """Return what a reward sees: no special tokens but those like `<think>`, and nothing after a stop string."""
+        """Return what a reward sees: no special tokens but those like `<think>`, and nothing after a stop string.
+
+        A reasoning channel is shown in `<think>` tags.
+        """
         kept = (ids[:-1] if ids[-1] in self.end_ids else ids).tolist()
-        if self._special.in_answers:
-            text = self.decode([token for token in kept if token not in self._skipped_ids])
+        if self._kept_tokens:
+            text = self.reasoning.readable(self.decode([token for token in kept if token not in self._skipped_ids]))
+            if self.reasoning.is_channel:
+                text = text.replace(HARMONY_CALL, "to=").replace("<|message|>", " ")
         else:
             text = self.hf_tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text[: min((text.index(string) + len(string) for string in stop if string in text), default=len(text))]
+
+    def stays_in_reasoning(self, prompt: Ids, completion: Ids) -> bool:
+        """Whether the prompt opens a block of reasoning that the completion never closes."""
+        ending, text = self.decode(prompt[-_TAG_TOKENS:].tolist()), self.decode(completion.tolist())
+        if self.reasoning.is_channel:
+            return self.reasoning.is_opened_by(ending) and self.reasoning.markup.closing not in text
+        return is_all_reasoning(ending, text)
 
     # The tokens that end a document or a turn.
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trimtab.core.reasoning_tags import THINK_CLOSE, THINK_OPEN
 from trimtab.core.records import Ids, Message, Sample
 from trimtab.data.errors import RowError
 from trimtab.data.messages import images_in
 from trimtab.models.packing import common_prefix_length
 from trimtab.tokenization.chat_template import Tools, shared_prefix
 from trimtab.tokenization.omissions import MarkedConversation, check_message_keys, structure_key
-from trimtab.tokenization.reasoning import THINK_CLOSE, THINK_OPEN, continue_prompt
 from trimtab.tokenization.special_tokens import END_OF_PREFILL
 
 if TYPE_CHECKING:  # It imports torch.
@@ -117,7 +117,11 @@ class ConversationTokenizer:
         ids = self._tokenizer.tokenize(text, image_files)
         start = max(1, common_prefix_length(ids, self._tokenizer.tokenize(prompt, image_files)) if prompt else 0)
         if len(ends := np.flatnonzero(np.isin(ids[start:], self._end_ids))):
-            return ids, start, start + int(ends[0]) + 1
+            end = start + int(ends[0])
+            is_eos = ids[end] == self._tokenizer.hf_tokenizer.eos_token_id
+            if is_eos and "tool_calls" in messages[-1] and self._tokenizer.end_of_call_ids:
+                ids[end] = self._tokenizer.end_of_call_ids[0]  # Olmo 3's template ends any last turn with EOS.
+            return ids, start, end + 1
         # Some templates close no turn. The model then stops by writing the token that opens the next one.
         opening = self._tokenizer.opening_token("tool" if "tool_calls" in messages[-1] else "user")
         ids = np.append(ids, opening if opening in self._end_ids else self._tokenizer.end_of_text())
@@ -151,11 +155,34 @@ class ConversationTokenizer:
         prompt = self._render(history, tools, add_generation_prompt=True)
         if text.startswith(prompt):
             return text, prompt
+        if self._tokenizer.reasoning.is_channel and (turn := self._turn_in_channels(messages, tools, text, prompt)):
+            return prompt + turn, prompt
         # The prompt is not a prefix of the finished text: it opens a reasoning block, or the system prompt has moved.
         before_content = shared_prefix(text, other)
         matching = shared_prefix(prompt, before_content)
         history_text = shared_prefix(prompt, self._render(history, tools))
         return text, matching if len(matching) > len(history_text) else before_content
+
+    def _turn_in_channels(self, messages: list[Message], tools: Tools, text: str, prompt: str) -> str | None:
+        """Return the last turn of `text` as it continues `prompt`, which has reasoning channels that `text` lacks.
+
+        Gemma 4's prompt may end with an open or an empty channel. gpt-oss's has the reasoning before each tool call,
+        which its template drops once there is a final answer.
+        """
+        reasoning = self._tokenizer.reasoning
+        head = reasoning.before_opening(prompt.removesuffix(reasoning.markup.closing))
+        if text.startswith(head):
+            turn = text[len(head) :]
+            return None if turn.startswith(reasoning.markup.opening) else reasoning.without_reasoning(prompt, turn)
+        history = [
+            {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+            if "tool_calls" in message
+            else message
+            for message in messages[:-1]
+        ]
+        head = self._render(history, tools, add_generation_prompt=True)
+        shows_only_calls = self._render([*history, messages[-1]], tools) == text
+        return text[len(head) :] if shows_only_calls and text.startswith(head) else None
 
     def _render_as_served(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
         """Return the prompt with which the model is served, followed by the last turn; and that prompt alone.
@@ -177,7 +204,7 @@ class ConversationTokenizer:
         if contradicts_prompt or _header_ending(prompt) != _header_ending(header):
             return "", ""
         space = " " if header.endswith(" ") and not prompt[-1].isspace() else ""
-        return continue_prompt(prompt, space + turn), prompt
+        return self._tokenizer.reasoning.continue_prompt(prompt, space + turn), prompt
 
     def _render(self, messages: list[Message], tools: Tools, *, add_generation_prompt: bool = False) -> str:
         if self._is_strict:

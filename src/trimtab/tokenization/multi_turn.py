@@ -1,10 +1,11 @@
 """Builds an episode's token sequences, turn after turn.
 
 The model sees what the chat template renders. Where that text begins with an earlier turn as it was sampled, the
-sampled ids are kept, and only the rest is encoded. Where the template has rewritten a turn, a new sequence starts.
+sampled ids are kept, and only the rest is encoded. They are also kept where the template only spells a tool call
+differently. Where it has rewritten a turn in another way, as by dropping its reasoning, a new sequence starts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,15 @@ class _TurnEnd:
     images: int
 
 
+@dataclass(frozen=True)
+class _SampledCall:
+    """What the template must write of a turn with tool calls, for the turn to keep its sampled ids."""
+
+    before: str
+    reasoning: str
+    end_token: str
+
+
 class MultiTurnBuffer:
     """An episode's messages and tokens. The agent loop calls `next_prompt` and `add_completion` once per turn.
 
@@ -41,10 +51,16 @@ class MultiTurnBuffer:
         self.sequences: list[Sample] = []
         self.last_text = ""
         """The text of the model's latest turn, including its tool calls."""
+        self.is_all_reasoning = False
+        """Whether the latest prompt opened a reasoning block that the model's turn never closed."""
         self._tokenizer, self._prompt, self._tools = tokenizer, prompt, tools
         self._call_prefix = tokenizer.tool_format.forced_call_prefix(tools) if forces_calls else ""
-        self._forced_text = tokenizer.decode(tokenizer.tokenize(self._call_prefix).tolist()) if forces_calls else ""
+        self._forced = ""
+        """The rendered text that follows the latest prompt to force a call."""
         self._prompt_text = self._sequence_text = ""
+        self._latest_call: _SampledCall | None = None
+        self._without_text: set[int] = set()
+        """The indices of sampled messages whose text the template cannot put before their calls."""
         self._turn_ends: list[_TurnEnd] = []
         self._num_calls = 0
 
@@ -53,7 +69,11 @@ class MultiTurnBuffer:
         tokenizer = self._tokenizer
         if not tokenizer.has_template:
             return self._next_raw_prompt()
-        text = self._prompt_text = tokenizer.render_prompt(self.messages, self._tools or None) + self._call_prefix
+        self._prompt_text = tokenizer.render_prompt(self._messages_to_render(), self._tools or None)
+        if self._call_prefix:
+            self._forced = tokenizer.reasoning.without_reasoning(self._prompt_text, self._call_prefix)
+        text = self._prompt_text + self._forced
+        self._accept_respelled_call(text)
         image_files = images_in(self.messages)
         while self._turn_ends and not text.startswith(self._sequence_text[: self._turn_ends[-1].characters]):
             self._turn_ends.pop()
@@ -69,14 +89,16 @@ class MultiTurnBuffer:
         """Record the model's turn. Return its message, and the error to send it if a tool call is malformed."""
         tokenizer, ids = self._tokenizer, completion.ids
         self._add_sample(prompt, completion)
-        self._sequence_text = self._prompt_text + self._decode_after(prompt.ids, ids)
+        self._sequence_text = self._prompt_text + self._forced + self._decode_after(prompt.ids, ids)
         num_images = len(images_in(self.messages))
         self._turn_ends.append(_TurnEnd(len(self._sequence_text), len(prompt.ids) + len(ids), num_images))
-        message, error = None, None
-        if self._tools:
-            text = self._decode_after(prompt.ids, ids[:-1] if ids[-1] in tokenizer.end_ids else ids)
-            message, error = tokenizer.tool_format.parse(self._forced_text + text, self._tools, self._num_calls)
-        self.last_text = self._forced_text + tokenizer.completion_text(ids, stop)
+        forced_ids = tokenizer.tokenize(self._forced) if self._forced else ids[:0]
+        message, error = self._parse_calls(prompt.ids, forced_ids, ids) if self._tools else (None, None)
+        if tokenizer.reasoning.is_channel:
+            self.last_text = tokenizer.completion_text(np.concatenate([forced_ids, ids]), stop)
+        else:
+            self.last_text = tokenizer.decode(forced_ids.tolist()) + tokenizer.completion_text(ids, stop)
+        self.is_all_reasoning = tokenizer.format_version > 1 and tokenizer.stays_in_reasoning(prompt.ids, ids)
         message = message or {"role": "assistant", "content": self.last_text.removeprefix(tokenizer.answer_prefix)}
         previous = self.messages[-1]
         if tokenizer.has_template and previous["role"] == "assistant" and "tool_calls" not in previous:
@@ -84,8 +106,44 @@ class MultiTurnBuffer:
             rest = message["content"] if "tool_calls" in message else self.last_text
             message = prefill | message | {"content": text_of(prefill["content"]) + rest}
         self._num_calls += len(message.get("tool_calls", ()))
+        if "tool_calls" in message and not tokenizer.tool_format.select_parser().takes_text:
+            self._without_text.add(len(self.messages))
         self.messages.append(message)
         return message, error
+
+    def _parse_calls(self, prompt_ids: Ids, forced_ids: Ids, ids: Ids) -> tuple[Message | None, str | None]:
+        tokenizer, reasoning = self._tokenizer, self._tokenizer.reasoning
+        has_ended = ids[-1] in tokenizer.end_ids
+        sampled = self._decode_after(prompt_ids, ids[:-1] if has_ended else ids)
+        text = reasoning.readable(tokenizer.decode(forced_ids.tolist()) + sampled)
+        is_opened = reasoning.is_opened_by(self._prompt_text) or reasoning.is_unfinished(self.messages[-1])
+        message, error = tokenizer.tool_format.parse(text, self._tools, self._num_calls, starts_in_reasoning=is_opened)
+        if message and has_ended and tokenizer.format_version > 1:
+            self._latest_call = _SampledCall(
+                before=reasoning.before_opening(self._prompt_text),
+                reasoning=reasoning.text_inside(reasoning.split(text, is_opened=is_opened)[0]),
+                end_token=tokenizer.decode([int(ids[-1])]),
+            )
+        return message, error
+
+    def _messages_to_render(self) -> list[Message]:
+        messages = list(self.messages)
+        for index in self._without_text:
+            messages[index] = self._tokenizer.reasoning.from_completion(messages[index]) | {"content": ""}
+        return messages
+
+    def _accept_respelled_call(self, text: str) -> None:
+        """Let the sampled ids of the latest turn stand for its place in `text`, if only the calls' spelling differs.
+
+        A template has its own white space, quotes and order of arguments, and gpt-oss's has its own form of header.
+        """
+        call, self._latest_call = self._latest_call, None
+        if call is None or text.startswith(self._sequence_text) or not text.startswith(call.before):
+            return
+        turn, end_token, _ = text[len(call.before) :].partition(call.end_token)
+        if end_token and call.reasoning in turn and not any(end in turn for end in self._tokenizer.end_texts()):
+            self._sequence_text = call.before + turn + end_token
+            self._turn_ends[-1] = replace(self._turn_ends[-1], characters=len(self._sequence_text))
 
     def _extend(self, num_kept: int, text: str, image_files: list[bytes]) -> ModelInput:
         """Return the first `num_kept` tokens of the latest sequence, followed by those of `text`."""

@@ -9,10 +9,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from trimtab.core.reasoning_tags import THINK_CLOSE, THINK_OPEN
 from trimtab.core.records import Message
 from trimtab.data.errors import RowError
 from trimtab.tokenization.chat_template import ChatTemplate, Tools
-from trimtab.tokenization.reasoning import THINK_CLOSE, THINK_OPEN
 
 _READ_KEYS = ("role", "content", "tool_calls", "reasoning_content", "weight", "prefix")
 _METADATA_KEYS = (
