@@ -124,7 +124,9 @@ class ConversationTokenizer:
             return ids, start, end + 1
         # Some templates close no turn. The model then stops by writing the token that opens the next one.
         opening = self._tokenizer.opening_token("tool" if "tool_calls" in messages[-1] else "user")
-        ids = np.append(ids, opening if opening in self._end_ids else self._tokenizer.end_of_text())
+        if opening is None or opening not in self._end_ids:
+            opening = self._tokenizer.end_of_text()
+        ids = np.append(ids, opening)
         return ids, start, len(ids)
 
     def _needs_served_form(self, messages: list[Message], tools: Tools, earlier_turns: Collection[int]) -> bool:
