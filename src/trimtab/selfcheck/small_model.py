@@ -43,6 +43,8 @@ def random_weights(config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 1:  # Norms start at 1 and biases at 0, where leaving them out would change nothing.
             values = weight.detach() + 0.2 * noise
+            if name.endswith(".q_norm.weight") and model.get_submodule(name.rsplit(".", 2)[0]).scaling == 1:
+                values /= math.sqrt(len(values))  # Gemma 4 does not scale its scores, which would magnify rounding.
         else:
             is_transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
             fan_in = weight.shape[0] if is_transposed else weight[0].numel()
