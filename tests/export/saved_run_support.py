@@ -31,6 +31,8 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
         stock = loader.from_pretrained(files.root.folder, quantization_config=nf4, device_map="cpu")
         for layer in stock.modules():
             layer.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16, and takes only some shapes.
+            if state := getattr(getattr(layer, "weight", None), "quant_state", None):
+                _dequantize_as_one_row(layer, state)
     else:
         stock = stock.float()
     if method == "full":
@@ -52,7 +54,7 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
         "model": files.name,
         "data": {"train": [{"path": "<python rows>"}]},
         "algorithm": {"name": "sft"},
-        "tuning": {"method": method, "dtype": dtype, **tuning},
+        "tuning": {"method": method, "dtype": dtype, **tuning} | ({} if method == "full" else {"layers_version": 2}),
         "run": {"dir": str(Path(folder).absolute())},
     }
     Path(folder, "recipe.yaml").write_text(json.dumps(stored | (recipe or {})))
@@ -60,6 +62,16 @@ def make_run(model, folder="run", steps=(2,), summary=None, size=0.05, recipe=No
     facts["fingerprints"] = {"model": files.fingerprint()}
     Path(folder, "summary.json").write_text(json.dumps(facts | (summary or {})))
     return stock.eval()
+
+
+def _dequantize_as_one_row(layer, state):
+    """With AVX-512, bitsandbytes dequantizes wrongly if a row is not of whole blocks, as in these tiny models."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    shape, state.shape = state.shape, (1, state.shape.numel())
+    weight = dequantize_4bit(layer.weight.data, state).reshape(shape)
+    state.shape = shape
+    layer.forward = lambda inputs: torch.nn.functional.linear(inputs, weight, layer.bias)
 
 
 def logits(model):

@@ -34,7 +34,9 @@ def stock_four_bits(folder):
 
 
 def wide(tiny, family):
-    return tiny(family, **{"n_embd": 64} if family == "gpt2" else {"hidden_size": 64, "intermediate_size": 128})
+    """Every row is of whole blocks, without which stock bitsandbytes is wrong on a processor with AVX-512."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+    return tiny(family, **{"n_embd": 64} if family == "gpt2" else sizes)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "cohere"])
@@ -90,6 +92,14 @@ def test_quantizing_in_memory_gives_the_layers_that_loading_gives(tiny, family, 
     assert any(type(layer) is FourBitLinear for layer in converted.modules())
     actual, expected = (dict((*model.named_parameters(), *model.named_buffers())) for model in (converted, loaded))
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+def test_a_layer_whose_rows_are_not_whole_blocks_is_as_close_to_its_weight_as_any(tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny("qwen2"))
+    weight = model.model.layers[0].mlp.down_proj.weight.detach()
+    quantize_in_place(model, torch.float32)
+    assert weight.shape[1] % 64
+    assert (model.model.layers[0].mlp.down_proj.dequantize() - weight).norm() < 0.1 * weight.norm()
 
 
 @pytest.mark.slow

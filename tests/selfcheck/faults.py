@@ -8,7 +8,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from trimtab.cpu_kernels import attention as compiled_attention
 from trimtab.cpu_kernels import ops
-from trimtab.models import attention, lm_head, lora, policy
+from trimtab.models import attention, experts, lm_head, lora, policy
 from trimtab.sampler import cpu_fused, cuda_graphs, kv_cache, sampling
 
 
@@ -29,6 +29,10 @@ def fail(*_, **__):
 
 def lora_has_no_backward(patch):
     wrap(patch, lora.FusedLoraLinear, "factors", lambda real, layer: (real(layer)[0].detach(), *real(layer)[1:]))
+
+
+def experts_swap_their_adapters(patch):
+    wrap(patch, experts.ExpertsLora, "factors", lambda real, layer: real(layer)._replace(a=real(layer).a.flip(0)))
 
 
 def head_ignores_the_temperature(patch):

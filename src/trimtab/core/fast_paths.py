@@ -29,6 +29,7 @@ class FastPath:
 
 PATHS = {
     "fused_lora": FastPath("the fused LoRA layer"),
+    "routed_experts": FastPath("the experts' grouped matmuls"),
     "chunked_lm_head": FastPath("the chunked LM head"),
     "tree_attention": FastPath("tree attention", needs=("chunked_lm_head",)),
     "flash_attention": FastPath("FlashAttention", needs=("tree_attention",)),

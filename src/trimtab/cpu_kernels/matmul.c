@@ -6,15 +6,15 @@
 
 #include <unistd.h>
 
-#include "kernels.h"
+#include "matmul.h"
 
-enum { MAX_DEPTH = 640, BLOCK_FLOATS = 128 * 1024, MIN_PARALLEL_WORK = 1 << 18 };
+enum { BLOCK_FLOATS = 128 * 1024 };
 
 static _Thread_local float block[BLOCK_FLOATS] ALIGNED, strip[TILE_ROWS * MAX_DEPTH] ALIGNED;
 
 INLINE long even_depth(long k) { return round_up(ceil_div(k, ceil_div(k, MAX_DEPTH)), LANES); }
 
-static long block_panels(long depth) {
+long block_panels(long depth) {
     static long cache_bytes;
     if (!cache_bytes) cache_bytes = max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 * 1024);
     return max(1, min(BLOCK_FLOATS, cache_bytes / 2 / sizeof(float)) / (depth * PANEL));
@@ -43,11 +43,6 @@ static void copy_strip(float *to, Matrix a, long m, long k) {
         for (long i = 0; i < m; i++) to[i * MAX_DEPTH + j] = *from(a, i, j).data;
 }
 
-typedef struct {
-    Matrix left, right;
-    long depth;
-} Term;
-
 /* Return the part of a product that covers at most `depth` of its inner dimension, from `start`. */
 INLINE Term slice(Term term, long start, long depth) {
     long first = max(0, start), count = max(0, min(term.depth, start + depth) - first);
@@ -55,7 +50,7 @@ INLINE Term slice(Term term, long start, long depth) {
 }
 
 /* The two products are computed as one, of [main.left, extra.left] and [main.right; extra.right]. */
-static void multiply_block(long m, long n, Term main, Term extra, const float *packed, float *c, long c_row, bool add) {
+void multiply_block(long m, long n, Term main, Term extra, const float *packed, float *c, long c_row, bool add) {
     long k = main.depth + extra.depth, step = even_depth(k);
     for (long start = 0; start < k; start += step) {
         Term first = slice(main, start, step), second = slice(extra, start - main.depth, step);

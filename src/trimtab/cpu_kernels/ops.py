@@ -65,6 +65,29 @@ def matmul(
     return out
 
 
+def grouped_matmul(
+    ends: Tensor, a: Tensor, b: Tensor, x: Tensor | None = None, y: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """Like `matmul`, with b [groups, k, n] and y [groups, r, n]. The rows of group g end before row `ends[g]`."""
+    (m, k), n = a.shape, b.shape[2]
+    out = a.new_empty(m, n) if out is None else out
+    assert b.shape[:2] == (len(ends), k) and ends.dtype is torch.int64 and out.shape == (m, n) and out.is_contiguous()
+    second: tuple[Argument, ...] = 0, None, None, 0, 0, 1
+    if x is not None and y is not None:
+        assert len(x) == m and y.shape == (len(ends), x.shape[1], n) and x.dtype is torch.float32
+        second = x.shape[1], x.contiguous(), *_matrix_arguments(y)
+    call_kernel("grouped_matmul", out, ends, len(ends), n, k, a.contiguous(), *_matrix_arguments(b), *second)
+    return out
+
+
+def grouped_outer(ends: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Return a [rows, m].T @ b [rows, n] over the rows of each group, as [groups, m, n]."""
+    assert len(a) == len(b) and a.dtype is b.dtype is torch.float32 and ends.dtype is torch.int64
+    out = a.new_empty(len(ends), a.shape[1], b.shape[1])
+    call_kernel("grouped_outer", out, ends, *out.shape, a.contiguous(), b.contiguous())
+    return out
+
+
 class PackedMatrix:
     """A matrix b [k, n] that is packed once, for the many small matmuls of decoding. A call returns `inputs @ b`."""
 
@@ -107,7 +130,7 @@ class LinearFunction(torch.autograd.Function):
 
 def _matrix_arguments(tensor: Tensor) -> tuple[Argument, ...]:
     assert tensor.dtype is torch.float32 and tensor.is_cpu
-    tensor = tensor if 1 in tensor.stride() else tensor.clone(memory_format=torch.contiguous_format)
+    tensor = tensor if 1 in tensor.stride()[-2:] else tensor.clone(memory_format=torch.contiguous_format)
     return tensor, *tensor.stride()
 
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,11 +31,13 @@ from trimtab.core.errors import InputError, first_line, require_package
 from trimtab.export.trained_model import TrainedModel
 from trimtab.job.defaults import overflows_float16
 from trimtab.models.adapter_embeddings import frozen_embeddings
+from trimtab.models.experts import find_experts, stack_names
 from trimtab.models.files import ModelFiles, rewrites_its_base, stored_quantization
 from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.quantization import quantized_layer_names
 from trimtab.models.safetensors_io import TensorReaders, open_tensors
 from trimtab.models.spec import ModelSpec
+from trimtab.models.stored_experts import MXFP4_SUFFIXES, is_mxfp4, read_mxfp4_stack
 from trimtab.models.submodules import embedding_paths
 
 MAX_ROUNDING_LOSS = 0.1
@@ -89,8 +92,12 @@ class BaseWeights:
         converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         groups: dict[str, TensorGroup] = {}
+        readers = open_tensors(files.weight_files())
+        if is_mxfp4(stored_quantization(files)):
+            for stack in [name for name in state if all(name + suffix in readers for suffix in MXFP4_SUFFIXES)]:
+                readers[stack] = partial(read_mxfp4_stack, *(readers.pop(stack + suffix) for suffix in MXFP4_SUFFIXES))
         # This follows `from_pretrained`. The keys are sorted in the order in which experts are stacked.
-        for key, read in sorted(open_tensors(files.weight_files()).items(), key=lambda item: dot_natural_key(item[0])):
+        for key, read in sorted(readers.items(), key=lambda item: dot_natural_key(item[0])):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             if name not in state and key in state:
                 name, pattern = key, None
@@ -108,7 +115,18 @@ class WeightUpdate:
 
     def __init__(self, trained: TrainedModel) -> None:
         model = trained.spec.skeleton()
-        self._quantized = _quantized_weights(model) if trained.tuning.method == "qlora" else {}
+        self.stacks = {
+            f"{path}.{name}": experts.is_transposed
+            for path, experts in find_experts(model).items()
+            for name in stack_names(experts)
+        }
+        """For each stack of routed experts, whether an expert's matrix is laid out as [inputs, outputs]."""
+        self._quantized: dict[str, bool] = {}
+        if trained.tuning.method == "qlora":
+            first_layers = trained.lora_tuning.has_first_layers
+            self._quantized = _quantized_weights(model, first_layers=first_layers)
+            if not (first_layers or is_mxfp4(stored_quantization(trained.frozen))):
+                self._quantized |= self.stacks
         self._resizable = _embedding_parameters(model) if trained.adapter else set()
         self._vocab_size = trained.spec.text_config.vocab_size
         tuned = trained.apply_tuning(model)
@@ -160,6 +178,20 @@ class WeightUpdate:
             tokens, read = self.token_rows[name]
             weight = weight.index_copy(0, torch.tensor(tokens), read().float())
         return self._merge_lora(name, weight) if name in self._lora_layers else weight
+
+    def by_expert(self, name: str, stack: Tensor, cast: Callable[[Tensor], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield `before` and `after` for one expert at a time, since a whole stack in float32 can take gigabytes."""
+        replaced = self._replaced[name]() if name in self._replaced else None
+        if layer := self._lora_layers.get(name):
+            a, b = (self._readers[id(factor["default"].weight)]().float() for factor in (layer.lora_A, layer.lora_B))
+            a, b = a.unflatten(0, (len(stack), -1)), b.unflatten(1, (-1, len(stack)))
+        for expert, weight in enumerate(stack):
+            before = self.before(name, cast(weight))
+            after = before if replaced is None else replaced[expert].float()
+            if layer:
+                update = layer.scaling["default"] * b[..., expert] @ a[expert]
+                after = after + (update.T if self.stacks[name] else update)
+            yield before, after
 
     @torch.no_grad()
     def _merge_lora(self, name: str, weight: Tensor) -> Tensor:
@@ -231,7 +263,7 @@ class MergedWeights:
     """Iterates over the merged tensors in `dtype`, with their keys, and counts each trained one in the `losses`."""
 
     def __init__(self, trained: TrainedModel, dtype: str, losses: Sequence[RoundingLoss]) -> None:
-        if stored_quantization(trained.frozen):
+        if (stored := stored_quantization(trained.frozen)) and not is_mxfp4(stored):
             problem = f"{trained.frozen.name} is stored quantized, so nothing can be merged into it."
             raise InputError(problem, remedy="Use --to adapter.")
         self._dtype, self._training_dtype, self._losses = dtype, trained.tuning.dtype, losses
@@ -273,7 +305,18 @@ class MergedWeights:
         tensors = group.read()
         return group.as_stored({name: self._merge(name, tensors.pop(name)) for name in list(tensors)})
 
+    def _merge_stack(self, name: str, stored: Tensor) -> Tensor:
+        merged = torch.empty(stored.shape, dtype=getattr(torch, self._dtype))
+        experts = self._update.by_expert(name, stored, lambda weight: self._cast(name, weight, self._training_dtype))
+        for expert, (before, after) in enumerate(experts):
+            for loss in self._losses if name in self._update.trained else ():
+                loss.add(before, after)
+            merged[expert] = self._to_export_dtype(name, after)
+        return merged
+
     def _merge(self, name: str, stored: Tensor) -> Tensor:
+        if name in self._update.stacks:
+            return self._merge_stack(name, stored)
         before = self._update.before(name, self._cast(name, self._update.as_loaded(name, stored), self._training_dtype))
         after = self._update.after(name, before)
         if name in self._update.trained and (self.unties or name == self._first_stored_name(name)):
@@ -338,17 +381,19 @@ def _lora_parameters(layer: Any) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in parameters if not name.startswith("base_layer.")}
 
 
-def _quantized_weights(model: Any) -> dict[str, bool]:
+def _quantized_weights(model: Any, *, first_layers: bool) -> dict[str, bool]:
     """Map each weight that QLoRA quantizes to whether it is stored as [inputs, outputs], and so is transposed first."""
     require_package("bitsandbytes", "quantized", "A QLoRA run")
-    return {f"{path}.weight": isinstance(model.get_submodule(path), Conv1D) for path in quantized_layer_names(model)}
+    paths = quantized_layer_names(model, first_layers=first_layers)
+    return {f"{path}.weight": isinstance(model.get_submodule(path), Conv1D) for path in paths}
 
 
 def _round_to_nf4(weight: Tensor) -> Tensor:
+    """Return the values that QLoRA computes with. The weight is one row, as `FourBitLinear.dequantize` explains."""
     import_bitsandbytes()
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    packed, state = quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")
+    packed, state = quantize_4bit(weight.reshape(1, -1), blocksize=64, compress_statistics=True, quant_type="nf4")
     return dequantize_4bit(packed, state).reshape(weight.shape)
 
 

@@ -9,13 +9,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 
 from trimtab.core.errors import InputError, UntrustedCodeError, require_package
+from trimtab.job.defaults import stored_layers_version
 from trimtab.models.adapter_embeddings import frozen_embeddings, resize_vocabulary
+from trimtab.models.experts import use_routed_experts
 from trimtab.models.files import ModelFiles, locate_model, read_json
-from trimtab.models.lora import add_adapter, enable_full_tuning
+from trimtab.models.kernels import KernelConfig
+from trimtab.models.lora import add_adapter, enable_full_tuning, wrap_with_peft
 from trimtab.models.pretrained import adapter_state, load_pretrained, read_adapter_config
 from trimtab.models.safetensors_io import TensorReaders, open_tensors, stored_shapes
 from trimtab.models.spec import ModelSpec, read_model_spec
@@ -45,6 +47,13 @@ class TrainedModel:
     @property
     def tuning(self) -> StoredTuning:
         return self.run.settings.tuning
+
+    @cached_property
+    def lora_tuning(self) -> TuningConfig:
+        """The stored settings that decide which layers have an adapter, and which are in 4 bits."""
+        stored = self.run.folder.stored_recipe()["tuning"]
+        of_experts = {"expert_rank": stored.get("expert_rank"), "layers_version": stored_layers_version(stored)}
+        return TuningConfig(**self.tuning.model_dump(exclude={"method", "dtype"}), **of_experts)
 
     @property
     def has_adapter(self) -> bool:
@@ -79,8 +88,8 @@ class TrainedModel:
         config_folder = self.run.model_dir or (self.start.folder if self.start and self.start.base else None)
         with warnings.catch_warnings(action="ignore"):  # peft's advice on tied weights is meant for training.
             if config_folder is None:
-                return add_adapter(model, TuningConfig(**self.tuning.model_dump(exclude={"method", "dtype"})))
-            return peft.get_peft_model(model, read_adapter_config(config_folder))
+                return add_adapter(model, self.lora_tuning)
+            return wrap_with_peft(model, read_adapter_config(config_folder))
 
     def trained_weights(self, tuned: Any) -> TensorReaders:
         """Return a reader for each trainable parameter of `tuned`, or none if `frozen` is the trained model itself."""
@@ -110,11 +119,12 @@ class TrainedModel:
         return {name: partial(read, name) for name in trainable}
 
     def load(self, device: str) -> Any:
-        """Load the trained model with stock transformers and peft."""
+        """Load the trained model with stock transformers and peft, apart from the forward pass of routed experts."""
         tuned = self.apply_tuning(self.load_untuned(self.frozen, device))
         with torch.no_grad():
             for name, read in (frozen_embeddings(self.adapter, tuned) | self.trained_weights(tuned)).items():
                 tuned.get_parameter(name).copy_(read())
+        use_routed_experts(tuned, KernelConfig.of(tuned.device))
         return tuned.eval()
 
     def load_untuned(self, files: ModelFiles, device: str) -> Any:
@@ -128,7 +138,9 @@ class TrainedModel:
             device=device,
             load_in_4bit=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
+            first_layers=self.lora_tuning.has_first_layers,
         )
+        use_routed_experts(model, KernelConfig.of(model.device))
         resize_vocabulary(model, self.spec.text_config.vocab_size)
         return model
 

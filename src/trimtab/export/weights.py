@@ -86,6 +86,7 @@ def write_merged(
     config = _make_portable(read_json(trained.frozen.folder / "config.json"), trained.run.trust_remote_code)
     _set_dtype(config, dtype)
     config["dtype"] = dtype
+    config.pop("quantization_config", None)  # Experts that were stored in MXFP4 are written in `dtype` too.
     if trained.adapter:
         config.get("text_config", config)["vocab_size"] = trained.spec.text_config.vocab_size
     if attention := trained.spec.stock_attention:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from trimtab.models.experts import use_routed_experts
 from trimtab.models.files import ModelFiles
 from trimtab.models.kernels import KernelConfig
-from trimtab.models.lora import add_adapter, enable_full_tuning, fuse_lora_layers
+from trimtab.models.lora import add_adapter, enable_full_tuning, fuse_lora_layers, wrap_with_peft
 from trimtab.models.policy import CriticModel, Policy
 from trimtab.models.pretrained import load_adapter, load_pretrained, read_adapter_config
 from trimtab.models.quantization import quantize_skeleton
@@ -43,14 +43,14 @@ def tuned_skeleton(files: ModelFiles, spec: ModelSpec, tuning: TuningConfig) -> 
     dtype = getattr(torch, tuning.dtype)
     model = spec.skeleton(dtype=dtype, attn_implementation=spec.attn_implementation)
     if tuning.method == "qlora":
-        quantize_skeleton(model, dtype)
+        quantize_skeleton(model, dtype, first_layers=tuning.has_first_layers)
     with torch.device("meta"):
         if files.base:
             config = read_adapter_config(files.folder)
             config.init_lora_weights = True
             config.base_model_name_or_path = None
             with explain_load_errors(files):
-                model = peft.get_peft_model(model, config)
+                model = wrap_with_peft(model, config)
         return _apply_tuning(model, files, tuning)
 
 
@@ -61,6 +61,7 @@ def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: K
     kernels = replace(kernels or KernelConfig.of(tuned.device), paths_off=spec.paths_off)
     if kernels.allows("fused_lora"):
         fuse_lora_layers(tuned)
+    use_routed_experts(tuned, kernels)
     policy_class = CriticModel if role == "critic" else Policy
     policy = policy_class(tuned, capabilities=spec.capabilities, kernels=kernels)
     fix_rotary_tables(policy.model, longest)
@@ -87,6 +88,7 @@ def _load_base(files: ModelFiles, spec: ModelSpec, tuning: TuningConfig, device:
         device=device,
         load_in_4bit=tuning.method == "qlora",
         trust_remote_code=spec.trust_remote_code,
+        first_layers=tuning.has_first_layers,
         attn_implementation=spec.attn_implementation,
     )
     model.name_or_path = model.config.name_or_path = files.root.name

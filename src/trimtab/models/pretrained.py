@@ -5,10 +5,12 @@ way everywhere: from local files alone, with stock PyTorch layers, and with litt
 """
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,10 @@ from trimtab.models import quantization
 from trimtab.models.adapter_embeddings import adapter_vocab_size, embedding_keys, resize_vocabulary
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import import_bitsandbytes
+from trimtab.models.lora import wrap_with_peft
 from trimtab.models.safetensors_io import open_unmapped, stored_shapes
-from trimtab.models.spec import auto_model_class, explain_load_errors, read_config, stock_attention
+from trimtab.models.spec import ModelSpec, auto_model_class, explain_load_errors, read_config, stock_attention
+from trimtab.models.stored_experts import is_mxfp4, loading_experts_in_4bit
 
 CHUNK_BYTES = 8 * 2**20
 _LARGE_WEIGHT_BYTES = 2**20
@@ -33,13 +37,29 @@ _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.floa
 
 
 def load_pretrained(
-    files: ModelFiles, *, dtype: torch.dtype, device: str, load_in_4bit: bool, trust_remote_code: bool, **options: Any
+    files: ModelFiles,
+    *,
+    dtype: torch.dtype,
+    device: str,
+    load_in_4bit: bool,
+    trust_remote_code: bool,
+    first_layers: bool = False,
+    **options: Any,
 ) -> Any:
-    """Load a base model whose weights have been fetched. `options` go to `from_pretrained`."""
-    if load_in_4bit:
-        options["quantization_config"] = quantization.nf4_config(dtype)
-    with explain_load_errors(files), _reading_one_weight_at_a_time():
+    """Load a base model whose weights have been fetched. `options` go to `from_pretrained`.
+
+    With `first_layers`, the layers in 4 bits are those that the first release chose.
+    """
+    with explain_load_errors(files), _reading_one_weight_at_a_time(), ExitStack() as quantizing:
         config = read_config(files, trust_remote_code)
+        if load_in_4bit:
+            skeleton = None
+            if not first_layers:
+                if is_mxfp4(getattr(config, "quantization_config", None)):
+                    del config.quantization_config  # transformers would dequantize the experts.
+                skeleton = ModelSpec(config, trust_remote_code, parameters=0).skeleton()
+                quantizing.enter_context(loading_experts_in_4bit(dtype, torch.device(device)))
+            options["quantization_config"] = quantization.nf4_config(dtype, skeleton)
         if getattr(config, "quantization_config", None):
             import_bitsandbytes()
         options.setdefault("attn_implementation", stock_attention(config))
@@ -76,7 +96,7 @@ def load_adapter(model: Any, files: ModelFiles, device: str) -> Any:
         config.base_model_name_or_path = None
         key_mapping = getattr(model, "_checkpoint_conversion_mapping", {})
         try:
-            tuned = peft.get_peft_model(model, config)
+            tuned = wrap_with_peft(model, config)
             report = tuned.load_adapter(
                 str(files.folder),
                 "default",
@@ -181,7 +201,14 @@ class _StoredWeight:
         return self.file.header[self.name]["dtype"]
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.read(None, None)[index]
+        dtype, shape = _FLOAT_DTYPES.get(self.get_dtype()), self.get_shape()
+        if dtype is None or not isinstance(index, slice) or index.step:
+            return self.read(None, None)[index]
+        first, last, _ = index.indices(shape[0])  # One expert of a stack is read without the others.
+        rows = torch.empty(last - first, *shape[1:], device="cpu", dtype=dtype)
+        with self._open_at(first * math.prod(shape[1:]) * dtype.itemsize) as file:
+            self._read_into(rows.view(-1), file)
+        return rows
 
     def read(self, device: Any, dtype: torch.dtype | None) -> Tensor:
         stored_dtype = _FLOAT_DTYPES.get(self.get_dtype())
@@ -192,14 +219,21 @@ class _StoredWeight:
             return self.file.opened.get_tensor(self.name).to(device=device, dtype=dtype)
         weight = torch.empty(self.get_shape(), device=device, dtype=dtype or stored_dtype)
         buffer = torch.empty(CHUNK_BYTES // stored_dtype.itemsize, device="cpu", dtype=stored_dtype)
-        with self.file.path.open("rb") as file:
-            file.seek(self.file.data_start + begin)
+        with self._open_at(0) as file:
             for destination in weight.view(-1).split(len(buffer)):
                 chunk = buffer[: len(destination)]
-                if file.readinto(chunk.view(torch.uint8).numpy().data) != chunk.nbytes:
-                    raise OSError(f"{self.file.path} ends in the middle of {self.name}.")
+                self._read_into(chunk, file)
                 destination.copy_(chunk)
         return weight
+
+    def _open_at(self, offset: int) -> BufferedReader:
+        file = self.file.path.open("rb")
+        file.seek(self.file.data_start + self.file.header[self.name]["data_offsets"][0] + offset)
+        return file
+
+    def _read_into(self, values: Tensor, file: BufferedReader) -> None:
+        if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+            raise OSError(f"{self.file.path} ends in the middle of {self.name}.")
 
 
 def _read_weight(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,4 +1,8 @@
-"""QLoRA's frozen layers: NF4 with double quantization (Dettmers et al., 2023), through bitsandbytes."""
+"""QLoRA's frozen layers: NF4 with double quantization (Dettmers et al., 2023), through bitsandbytes.
+
+A mixture's routed experts are quantized too, and its routers are not. It is the other way around with `first_layers`,
+which is `TuningConfig.has_first_layers`.
+"""
 
 import math
 from typing import Any
@@ -7,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
 
+from trimtab.models.experts import find_routers
 from trimtab.models.hub_kernels import import_bitsandbytes
+from trimtab.models.quantized_experts import NF4_BLOCK_SIZE, NF4_NESTED_BLOCK_SIZE, Mxfp4Stack, Nf4Stack
+from trimtab.models.stored_experts import is_mxfp4, quantize_experts
 
 _NF4_SETTINGS: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-_BLOCK_SIZE = 64
-_NESTED_BLOCK_SIZE = 256
 
 
 class FourBitLinear(nn.Linear):
@@ -39,8 +45,10 @@ class FourBitLinear(nn.Linear):
         """Return the weight [out, in] in the compute dtype."""
         ops = torch.ops.bitsandbytes
         shape = self.out_features, self.in_features
-        absmax = ops.dequantize_blockwise(self.codes, self.scales, self.levels, _NESTED_BLOCK_SIZE, torch.float32)
-        weight = ops.dequantize_4bit(self.weight, absmax + self.offset, _BLOCK_SIZE, "nf4", shape, self._dtype)
+        absmax = ops.dequantize_blockwise(self.codes, self.scales, self.levels, NF4_NESTED_BLOCK_SIZE, torch.float32)
+        # With AVX-512, bitsandbytes takes the wrong scales unless each row is of whole blocks, or there is only one.
+        rows = shape if self.in_features % NF4_BLOCK_SIZE == 0 else (1, math.prod(shape))
+        weight = ops.dequantize_4bit(self.weight, absmax + self.offset, NF4_BLOCK_SIZE, "nf4", rows, self._dtype)
         return weight.view(shape)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -70,15 +78,20 @@ class _FourBitMatmul(torch.autograd.Function):
         return grad_output @ ctx.layer.dequantize(), None
 
 
-def nf4_config(dtype: torch.dtype) -> Any:
-    """Return the `quantization_config` with which transformers quantizes each weight as it loads it."""
+def nf4_config(dtype: torch.dtype, skeleton: Any = None) -> Any:
+    """Return the `quantization_config` with which transformers quantizes each linear layer as it loads it.
+
+    The routers of `skeleton`, which is the model on the meta device, are left as they are.
+    """
     import_bitsandbytes()
-    return BitsAndBytesConfig(**_NF4_SETTINGS, bnb_4bit_compute_dtype=dtype)
+    routers = [] if skeleton is None else find_routers(skeleton)
+    skipped = [*get_keys_to_not_convert(skeleton), *routers] if routers else None
+    return BitsAndBytesConfig(**_NF4_SETTINGS, bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skipped)
 
 
 def supports_qlora(config: Any) -> bool:
-    """Whether a model is unquantized, or stored in QLoRA's own format. Any other format would load as it is stored."""
-    if not (stored := getattr(config, "quantization_config", None)):
+    """Whether a model is unquantized, or stored in NF4 or MXFP4. Any other format would load as it is stored."""
+    if not (stored := getattr(config, "quantization_config", None)) or is_mxfp4(stored):
         return True
     return _NF4_SETTINGS.items() <= stored.items() and stored.get("bnb_4bit_quant_storage") in (None, "uint8")
 
@@ -109,27 +122,33 @@ def quantize_in_place(model: Any, dtype: torch.dtype) -> None:
     for name in quantized_layer_names(model):
         layer = model.get_submodule(name)
         weight = _linear_weight(layer).to(dtype).contiguous()
-        packed, state = quantize_4bit(weight, blocksize=_BLOCK_SIZE, compress_statistics=True, quant_type="nf4")
+        packed, state = quantize_4bit(weight, blocksize=NF4_BLOCK_SIZE, compress_statistics=True, quant_type="nf4")
         model.set_submodule(name, _from_quant_state(packed, state, layer.bias, dtype))
+    quantize_experts(model, dtype)
 
 
-def quantize_skeleton(model: Any, dtype: torch.dtype) -> None:
+def quantize_skeleton(model: Any, dtype: torch.dtype, *, first_layers: bool = False) -> None:
     """Give a model on the meta device the 4-bit layers that loading would."""
-    for name in quantized_layer_names(model):
+    if not first_layers:
+        stored = getattr(model.config, "quantization_config", None)
+        quantize_experts(model, dtype, Mxfp4Stack if is_mxfp4(stored) else Nf4Stack)
+    for name in quantized_layer_names(model, first_layers=first_layers):
         layer = model.get_submodule(name)
         shape = _linear_weight(layer).shape
-        blocks = math.ceil(shape.numel() / _BLOCK_SIZE)
+        blocks = math.ceil(shape.numel() / NF4_BLOCK_SIZE)
         with torch.device("meta"):
             packed = torch.empty(math.ceil(shape.numel() / 2), 1, dtype=torch.uint8)
             state = {"codes": torch.empty(blocks, dtype=torch.uint8), "levels": torch.empty(256)}
-            state |= {"scales": torch.empty(math.ceil(blocks / _NESTED_BLOCK_SIZE)), "offset": torch.empty(())}
+            state |= {"scales": torch.empty(math.ceil(blocks / NF4_NESTED_BLOCK_SIZE)), "offset": torch.empty(())}
         model.set_submodule(name, _SkeletonFourBitLinear(shape, dtype, packed, layer.bias, **state))
 
 
-def quantized_layer_names(model: Any) -> list[str]:
-    """Return the layers of an unquantized model that QLoRA keeps in 4 bits: every linear layer but the LM head."""
+def quantized_layer_names(model: Any, *, first_layers: bool = False) -> list[str]:
+    """Return the linear layers of an unquantized model that QLoRA keeps in 4 bits: all but the LM head and routers."""
     head = model.get_output_embeddings()
-    return [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D) and layer is not head]
+    routers = () if first_layers else tuple(f"{name}." for name in find_routers(model))
+    linear = (name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D) and layer is not head)
+    return [name for name in linear if not f"{name}.".startswith(routers)]
 
 
 def _linear_weight(layer: Any) -> Any:

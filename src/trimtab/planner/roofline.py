@@ -65,7 +65,8 @@ class Roofline:
         attention = stats.layers * stats.hidden_size * (2 * prompt + completion)
         flops = layer_passes * (2 * tokens * (stats.active_parameters - head + attention))
         flops += (passes + trains_all) * (2 * work.groups * work.group_size * completion * head)
-        traffic = layer_passes * self._weight_traffic(stats) / dims.tensor_parallel + (12 * trained if trains else 0)
+        traffic = layer_passes * self._weight_traffic(stats, tokens / micro_batches) / dims.tensor_parallel
+        traffic += 12 * trained if trains else 0
         layer_calls = layer_passes * stats.layers * (1.5 if dims.is_sharded else 1)
         micro_batch = self._compute_seconds(flops / micro_batches / dims.model_parallel_size, traffic, layer_calls)
         micro_batch += layer_passes * self._model_parallel_seconds(tokens / micro_batches, stats)
@@ -110,8 +111,9 @@ class Roofline:
         layer_calls = stats.layers * (0.15 if graphs and has_kv_cache else 1)
 
         def decode(size: int) -> float:
-            weights: float = stats.sampling_copy_bytes if sampling_copy else self._weight_traffic(stats)
-            weights *= min(1, size * stats.active_parameters / stats.parameters)  # Not every expert is read.
+            weights = self._weight_traffic(stats, size)
+            if sampling_copy:
+                weights = stats.sampling_copy_bytes + _expert_traffic(stats) * _share_of_experts_read(stats, size)
             cache = size * stats.kv_bytes_per_token * (own_prompt + call.new_tokens / 2) * (1 if has_kv_cache else 3)
             cache += 5 * size * stats.state_bytes_per_sequence  # A step reads a state three times, and writes it twice.
             traffic = (weights + cache) / devices + 40 * size * stats.vocab_size
@@ -157,9 +159,21 @@ class Roofline:
         )
         return all_to_all + self._collective_seconds(4 * states, calls, ranks=dims.tensor_parallel)
 
-    def _weight_traffic(self, stats: ModelStats) -> int:
-        """Return the bytes moved to read the weights. A 4-bit weight is dequantized, written and read again."""
-        return stats.weight_bytes + (2 * stats.dtype_bytes * stats.linear_parameters if self._dequantizes else 0)
+    def _weight_traffic(self, stats: ModelStats, tokens: float) -> float:
+        """Return the bytes moved to read the weights once. A 4-bit weight is dequantized, written and read again."""
+        dequantized = stats.linear_parameters - (0 if stats.quantizes_experts else stats.expert_parameters)
+        everything = stats.weight_bytes + (2 * stats.dtype_bytes * dequantized if self._dequantizes else 0)
+        return everything - _expert_traffic(stats) * (1 - _share_of_experts_read(stats, tokens))
+
+
+def _expert_traffic(stats: ModelStats) -> float:
+    """Return the bytes moved to read every routed expert."""
+    return stats.expert_parameters * (0.5 + 2 * stats.dtype_bytes if stats.quantizes_experts else stats.dtype_bytes)
+
+
+def _share_of_experts_read(stats: ModelStats, tokens: float) -> float:
+    """Return the fraction of the experts that get at least one of these tokens, if routing is even."""
+    return 1 - (1 - stats.active_expert_share) ** tokens
 
 
 def _split_update(work: Workload, max_tokens: int, *, packed: bool) -> tuple[int, int]:

@@ -105,7 +105,16 @@ class TuningConfig(f.Section):
     rank: f.Count | None = key(None, "The LoRA rank. The default is 16, or the rank of the adapter that `model` names.")
     alpha: float | None = key(None, "LoRA's α, which scales the adapter by α / rank. The default is 2 × rank.", gt=0)
     targets: f.StrList | None = key(
-        None, "The layers that get an adapter, such as `q_proj`. The default is every linear layer except the LM head."
+        None,
+        "The layers that get an adapter, such as `q_proj`. The default is every linear layer and a mixture's routed "
+        "experts, but not the LM head or a router. `experts` names the routed experts. `gate_proj`, `up_proj` and "
+        "`down_proj` include theirs, where the first two are one matrix.",
+    )
+    expert_rank: int | None = key(
+        None,
+        "The LoRA rank of each routed expert of a mixture. 0 leaves them out. The default is `rank` divided by the "
+        "number of experts per token, and at least 1. With vLLM it is 0.",
+        ge=0,
     )
     train_modules: f.StrList | None = key(
         None,
@@ -117,9 +126,21 @@ class TuningConfig(f.Section):
         "The precision that the model computes in. `auto` is `bfloat16` on a GPU that supports it, `float16` on an "
         "older GPU if that is safe for the model, and otherwise `float32`.",
     )
+    layers_version: int | None = key(
+        None,
+        "The version of the rules for which layers are adapted and quantized. You need not set it: new runs have 2, "
+        "and runs from the first release have 1, under which routed experts are neither.",
+        ge=1,
+        le=2,
+    )
+
+    @property
+    def has_first_layers(self) -> bool:
+        """Whether the layers to adapt and to quantize are those that the first release chose."""
+        return self.layers_version == 1
 
     def _mistakes(self) -> Iterator[Mistake]:
-        for name in ("rank", "alpha", "targets"):
+        for name in ("rank", "alpha", "targets", "expert_rank", "layers_version"):
             if self.method == "full" and getattr(self, name) is not None:
                 yield unused_key(name, "full fine-tuning has no use for it.", section="tuning")
 

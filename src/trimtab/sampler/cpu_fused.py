@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.cpu_kernels.ops import PackedMatrix, call_kernel
 from trimtab.models.compiled_layers import CompiledLinear, CompiledMLP, CompiledNorm
+from trimtab.models.experts import ExpertsLora
 from trimtab.models.families import FAMILIES
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.latent_attention import LatentAttention
@@ -30,6 +31,11 @@ def make_sampling_copy(module: Any, batch_size: int, kernels: KernelConfig) -> A
     """Return a copy of `module` that shares everything with it but the linear layers. `module` is not changed."""
     if type(module) in _LINEAR_TYPES:
         return FusedLinear([module], batch_size, kernels)
+    if isinstance(module, ExpertsLora):  # Experts are too large to copy, and each gets too few rows to gain by it.
+        adapter = copy.copy(module)
+        adapter._modules = module._modules | {"base_layer": make_sampling_copy(module.base_layer, batch_size, kernels)}
+        adapter.fixed_factors = module.factors()
+        return adapter
     if module is None or isinstance(module, BaseTunerLayer):
         return module
     clone = copy.copy(module)

@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.cpu_kernels.build import library_path
 from trimtab.hardware.machine import Device, Host
+from trimtab.models.expert_settings import is_mixture
 from trimtab.models.families import Capabilities
 
 
@@ -31,6 +32,10 @@ class Case:
     capabilities: Capabilities
     """The capabilities of the real model that it represents."""
 
+    @property
+    def has_experts(self) -> bool:
+        return is_mixture(self.config.to_dict())
+
 
 def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str | None:
     """Return a clause that says why a run would not use a path, or None if it would. No `device` means the CPU."""
@@ -46,6 +51,7 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
     compiled = on_x86 | {"it needs Linux and gcc, and TRIMTAB_NO_COMPILE unset": device or library_path()}
     conditions: dict[str, dict[str, Any]] = {
         "fused_lora": {"the run has no adapter": usage.method != "full"},
+        "routed_experts": {"the model has no routed experts": case.has_experts},
         "chunked_lm_head": {},
         "tree_attention": attention,
         "flash_attention": attention

@@ -17,6 +17,7 @@ from torch import Tensor
 from trimtab.core.records import GenerationRequest, ModelInput, Sample, SamplingParams
 from trimtab.core.settings import SamplerSettings
 from trimtab.models import quantization
+from trimtab.models.experts import find_experts, stack_names
 from trimtab.models.loading import fix_rotary_tables, make_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
@@ -128,7 +129,12 @@ class Comparison:
     def _stock_model(self, device: str, dtype: torch.dtype) -> Any:
         model = small_model.build_model(self._case.config, dtype, "eager", self._weights).to(device)
         if self._case.usage.method == "qlora":  # The stock linear layers get the values of the run's 4-bit weights.
-            for name, layer in self._base_model("eager").named_modules():
+            quantized = self._base_model("eager")
+            for path, experts in find_experts(quantized).items():
+                for name in stack_names(experts):
+                    stack = getattr(experts, f"{name}_format").dequantize(getattr(experts, name), slice(None))
+                    model.get_parameter(f"{path}.{name}").data.copy_(stack.mT if experts.is_transposed else stack)
+            for name, layer in quantized.named_modules():
                 if isinstance(layer, quantization.FourBitLinear):
                     stock, weight = model.get_submodule(name), layer.dequantize()
                     stock.weight.data.copy_(weight if type(stock) is torch.nn.Linear else weight.T)

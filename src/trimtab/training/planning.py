@@ -9,11 +9,15 @@ from trimtab.core.errors import DoesNotFitError, TrimtabError
 from trimtab.core.fast_paths import PathsFailedError
 from trimtab.core.plan import Plan
 from trimtab.core.settings import ExecutionSettings
-from trimtab.core.text import format_bytes, format_count, plural
+from trimtab.core.text import format_bytes, format_count, plural, printable
 from trimtab.data.index import describe_dropped
 from trimtab.job.job import Job, RunnableJob
 from trimtab.job.model_checks import why_unmergeable
 from trimtab.learner.schedule import describe_schedule_change
+from trimtab.models.files import stored_quantization
+from trimtab.models.loading import tuned_skeleton
+from trimtab.models.lora_targets import describe_adapter
+from trimtab.models.stored_experts import is_mxfp4
 from trimtab.planner.explain import describe_devices, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import ExecutionPlan, make_plan
 
@@ -59,6 +63,8 @@ def announce(job: RunnableJob, plan: Plan) -> None:
     recipe, tuning, algorithm, dataset = job.recipe, job.recipe.tuning, job.recipe.algorithm, job.dataset
     method = {"full": "full tuning", "lora": f"LoRA rank {tuning.rank}", "qlora": f"QLoRA rank {tuning.rank}"}
     log.info("Model    %s (%s parameters), %s", recipe.model, format_count(job.spec.parameters), method[tuning.method])
+    if tuning.method != "full":
+        log.info("Adapter  %s", printable(describe_adapter(tuned_skeleton(job.files, job.spec, tuning))))
     log.info("Device   %s, %s", describe_devices(plan), tuning.dtype)
     predicted = ("roughly " if plan.rough else "") + format_bytes(plan.peak_bytes)
     log.info("Memory   %s predicted, of %s", predicted, format_bytes(plan.capacity_bytes))
@@ -74,7 +80,7 @@ def announce(job: RunnableJob, plan: Plan) -> None:
         log.info("The model learns from its teacher alone. The reward only scores it.")
     if not job.tokenizer.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
-    if obstacle := why_unmergeable(job):
+    if not is_mxfp4(stored_quantization(job.files)) and (obstacle := why_unmergeable(job)):
         log.warning("%s, so the result can be exported only --to adapter, and not as one merged model.", obstacle)
     for note in plan.notes:
         log.warning("%s", note)

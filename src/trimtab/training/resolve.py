@@ -38,6 +38,7 @@ class ResumePins:
     """By role, the commits of a teacher or a critic."""
     trained_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     """By role, the run's checkpoints and results, which show the class that the model was loaded as."""
+    layers_version: int | None = None
 
 
 def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
@@ -65,6 +66,8 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     if recipe.uses_vllm:
         vllm_checks.check_build(budget.kind)
 
+    if recipe.tuning.method != "full" and not recipe.tuning.layers_version:
+        recipe = replace_key(recipe, "tuning.layers_version", pins.layers_version)
     recipe = fill_defaults(recipe, files, budget, other_models.values(), pins.dtype)
     job = RunnableJob(
         recipe=_with_steps(recipe, row_stats.train),

@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.settings import ExecutionSettings
+from trimtab.job.defaults import stored_layers_version
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import MODEL_KEYS, RunnableJob
@@ -52,7 +53,8 @@ def resume_pins(folder: RunFolder, recipe: Recipe) -> ResumePins:
         "policy": [*checkpoints.glob("step-*/weights.safetensors"), *results],
         "critic": list(checkpoints.glob("step-*/critic_weights.safetensors")),
     }
-    return ResumePins(stored["tuning"]["dtype"], *commits, unchanged, trained_files)
+    tuning = stored["tuning"]
+    return ResumePins(tuning["dtype"], *commits, unchanged, trained_files, stored_layers_version(tuning))
 
 
 def changed_contents(job: RunnableJob, folder: RunFolder) -> list[str]:

@@ -5,6 +5,8 @@ from functools import reduce
 from typing import Any
 
 from trimtab.core.errors import InputError
+from trimtab.export.trainers.megatron import ModelShape
+from trimtab.models.expert_settings import is_mixture, may_name_experts
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.fields import replace_key
 from trimtab.recipe.registry import REWARDS
@@ -82,6 +84,20 @@ def check_common_limits(report: CompatibilityReport) -> None:
     report.note("reward.on_error", fact, any(entry.on_error == "worst" for entry in unbounded))
     if pinned := [name for name in _ONLY_FOR_TRIMTAB if getattr(recipe.resources, name) is not None]:
         report.note("resources", f"is not given {', '.join(pinned)}, which only trimtab's own runs use")
+
+
+def check_experts(report: CompatibilityReport, shape: ModelShape) -> None:
+    """Record that no trainer is told to treat a mixture's routed experts as trimtab does."""
+    tuning = report.recipe.tuning
+    if tuning.method == "full" or not is_mixture(shape.config):
+        return
+    if may_name_experts(tuning.targets):
+        fact = "decides for itself whether routed experts and routers get an adapter, and of what rank"
+        report.change("tuning.targets", f"{fact}, unless this names only other layers, such as q_proj and v_proj")
+        if any("experts" in target.split(".") for target in tuning.targets or ()):
+            report.set("tuning.targets", None)
+    if tuning.method == "qlora":
+        report.change("tuning.method", "does not keep routed experts in 4 bits")
 
 
 def check_ray_trainer_limits(report: CompatibilityReport) -> None:

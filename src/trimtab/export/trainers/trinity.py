@@ -26,6 +26,7 @@ def _check_recipe(report: CompatibilityReport, shape: ModelShape) -> None:
     compatibility.check_ray_trainer_limits(report)
     verl.check_fsdp_optimizers(report)
     recipe, algorithm = report.recipe, report.recipe.algorithm
+    compatibility.check_experts(report, shape)
     report.restrict("tuning.dtype", ["bfloat16"], "learns in bfloat16", "bfloat16")
     if resamples(algorithm):
         report.disable("algorithm.resample", "cannot replace groups that have no signal within a step")

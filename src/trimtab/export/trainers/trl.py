@@ -20,6 +20,7 @@ _SCHEDULES = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": 
 def _check_recipe(report: CompatibilityReport, shape: ModelShape) -> None:
     recipe, algorithm = report.recipe, report.recipe.algorithm
     report.note("export.megatron", "has no Megatron, and leaves this section unused", recipe.export.megatron)
+    compatibility.check_experts(report, shape)
     if recipe.tuning.method == "full":
         report.disable("tuning.train_modules", "is not told to train a vision tower")
     if algorithm.spec.rows == RowFormat.EXAMPLES:

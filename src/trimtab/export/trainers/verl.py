@@ -28,6 +28,7 @@ def _check_recipe(report: CompatibilityReport, shape: ModelShape) -> None:
     report.disable("algorithm.mask_truncated", "cannot mask completions that were cut off", False)
     if recipe.export.megatron:
         report.disable("tuning.targets", "gives Megatron's joined layers other names")
+    compatibility.check_experts(report, shape)
     compatibility.check_unlimited_resampling(report)
     report.note("algorithm.kl_estimator", "caps k3 at 10", algorithm.needs_reference and algorithm.kl_estimator == "k3")
     report.note("algorithm.importance_cap", "is told not to correct, under top-p or top-k", truncates(recipe.sampling))

@@ -3,12 +3,17 @@
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import nn
 
 from trimtab.models.cache_layout import read_cache_layout
+from trimtab.models.expert_settings import active_expert_share
+from trimtab.models.experts import find_experts, stack_names
 from trimtab.models.host_embedding import movable_table_bytes
 from trimtab.models.quantization import quantized_layer_names
-from trimtab.models.spec import ModelSpec, num_experts
+from trimtab.models.quantized_experts import Nf4Stack, StackFormat
+from trimtab.models.spec import ModelSpec
+from trimtab.models.stored_experts import is_mxfp4
 from trimtab.models.submodules import get_decoder, unwrap_peft, vision_encoder_weights
 from trimtab.models.vision_encoder import EMBEDDING_CACHE_BYTES
 from trimtab.parallel.sharded_model import decoder_layers
@@ -26,8 +31,19 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
     matrices = {n: p.numel() for n, p in get_decoder(base).named_parameters() if p.ndim > 1 and id(p) not in embeddings}
     in_layers, in_head = sum(matrices.values()), config.vocab_size * config.hidden_size
     in_experts = sum(size for name, size in matrices.items() if ".experts." in name)
-    stored_quantized = bool(getattr(spec.config, "quantization_config", None))
+    active_share = active_expert_share(config.to_dict())
+    stacks = [getattr(experts, name) for experts in find_experts(base).values() for name in stack_names(experts)]
+    in_stacks = sum(stack.numel() for stack in stacks)
+    packed_stacks = [module for module in model.modules() if isinstance(module, StackFormat)]
+    stored = getattr(spec.config, "quantization_config", None)
+    stored_quantized = bool(stored) and not (packed_stacks and is_mxfp4(stored))  # QLoRA keeps MXFP4 as it is.
     quantized = quantized_layer_names(base) if tuning.method == "qlora" and not stored_quantized else []
+    quantized_sizes = [base.get_submodule(name).weight.numel() for name in quantized]
+    quantized_sizes += [stack.expert_size for stack in packed_stacks if isinstance(stack, Nf4Stack)]
+    dequantizes = stored_quantized and tuning.method != "qlora"
+    # The sampling copy shares the experts' weights, and has only their LoRA's B in another layout.
+    in_factors = sum(layer.lora_B["default"].weight.numel() for layer in model.modules() if type(layer) is ParamWrapper)
+    in_sampling_copy = in_layers - in_stacks + in_factors + in_head
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     layer_bytes = [_bytes(layer) for layer in decoder_layers(model)]
     layer_trainable = [_trainable(layer) for layer in decoder_layers(model)]
@@ -48,8 +64,11 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
         kv_bytes_per_token=layout.bytes_per_token(dtype.itemsize),
         state_bytes_per_sequence=layout.bytes_per_sequence(dtype.itemsize),
         parameters=spec.parameters,
-        active_parameters=in_layers - round(in_experts * (1 - _active_expert_share(config))) + in_head,
+        active_parameters=in_layers - round(in_experts * (1 - active_share)) + in_head,
         linear_parameters=in_layers,
+        expert_parameters=in_stacks,
+        active_expert_share=active_share,
+        quantizes_experts=bool(packed_stacks),
         trainable=_trainable(tuned),
         weight_bytes=_bytes(tuned),
         frozen_bytes=sum(tensor.nbytes for tensor in frozen),
@@ -58,10 +77,10 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
         layer_trainable=max(layer_trainable, default=0),
         non_layer_bytes=_bytes(tuned) - sum(layer_bytes),
         non_layer_trainable=_trainable(tuned) - sum(layer_trainable),
-        staging_bytes=_staging_bytes(base, dtype, dequantizes=stored_quantized and tuning.method != "qlora"),
-        largest_quantized=max((base.get_submodule(name).weight.numel() for name in quantized), default=0),
+        staging_bytes=0 if packed_stacks else _staging_bytes(base, dtype, dequantizes=dequantizes),
+        largest_quantized=max(quantized_sizes, default=0),
         movable_table_bytes=movable_table_bytes(model, spec.capabilities),
-        sampling_copy_bytes=4 * (in_layers + in_head) if spec.capabilities.kv_cache else 0,
+        sampling_copy_bytes=4 * in_sampling_copy if spec.capabilities.kv_cache else 0,
         image_cache_bytes=0 if trains_vision_encoder else EMBEDDING_CACHE_BYTES,
     )
 
@@ -84,9 +103,3 @@ def _bytes(module: nn.Module) -> int:
 
 def _trainable(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if p.requires_grad)
-
-
-def _active_expert_share(config: Any) -> float:
-    experts = num_experts(config)
-    per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
-    return per_token / experts if experts and isinstance(per_token, int) else 1.0

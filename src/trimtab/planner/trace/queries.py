@@ -40,6 +40,11 @@ class ModelStats:
     """The parameters that multiply each token, which leaves out the experts that it is not routed to."""
     linear_parameters: int
     """The parameters of the decoder's matrices, which are those that 4-bit quantization applies to."""
+    expert_parameters: int
+    """The part of `linear_parameters` that is in stacks of routed experts."""
+    active_expert_share: float
+    """The fraction of a layer's routed experts that each token uses."""
+    quantizes_experts: bool
     trainable: int
     weight_bytes: int
     frozen_bytes: int

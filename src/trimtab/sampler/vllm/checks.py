@@ -71,6 +71,10 @@ def _problems(tuning: TuningConfig, adapter: Mapping[str, Any], backend: str) ->
         yield "tuning.train_modules", "vLLM takes no whole modules with an adapter.", "Set tuning.method to full"
     if adapter.get("use_dora") or adapter.get("bias", "none") != "none":
         yield "model", "vLLM takes no adapter with DoRA or trained biases.", "Set tuning.method to full"
+    if tuning.expert_rank:
+        yield "tuning.expert_rank", "trimtab does not send vLLM an adapter on routed experts.", "Set it to 0"
+    if adapter.get("target_parameters"):
+        yield "model", "trimtab does not send vLLM an adapter on routed experts.", "Merge it into its base"
     if largest_lora_rank(tuning.rank or 1, adapter.get("rank_pattern")) > LORA_RANKS[-1]:
         yield "tuning.rank", f"vLLM takes adapters up to rank {LORA_RANKS[-1]}.", "Lower it"
     targets = tuning.targets or adapter.get("target_modules") or ()

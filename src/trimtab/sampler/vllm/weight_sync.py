@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from trimtab.core.errors import InputError
 from trimtab.models.files import ModelFiles
 from trimtab.models.safetensors_io import open_tensors
 from trimtab.sampler.vllm.checks import LORA_RANKS, largest_lora_rank
@@ -27,6 +28,11 @@ class AdapterSync:
 
     def __init__(self, skeleton: Any) -> None:
         self._config = skeleton.peft_config["default"]
+        if self._config.target_parameters:  # `check_tuning` cannot see this in every config.json.
+            problem = "trimtab does not send vLLM an adapter on routed experts."
+            raise InputError(
+                problem, key="tuning.expert_rank", remedy="Set it to 0, or set sampling.engine to builtin."
+            )
         self._expected = _trainable_names(skeleton)
         self._tensors: dict[str, Tensor] = {}
         rank = largest_lora_rank(self._config.r, self._config.rank_pattern)
