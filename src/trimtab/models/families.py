@@ -181,7 +181,7 @@ def _granite_mamba2(c: Any) -> StateShape:
     return _mamba2(c.mamba_n_heads, c.mamba_d_head, c.mamba_d_state, c.mamba_n_groups, c.mamba_d_conv)
 
 
-_SMALL = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+_SMALL: dict[str, Any] = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 
 _DENSE_DECODER = Capabilities(
     custom_attention=True,
