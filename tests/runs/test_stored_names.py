@@ -183,9 +183,9 @@ def test_the_tags_and_fields_of_a_pending_batch():
         "Episode": "task messages text prompt_ids completion reward rewards error images sequences turns tool_errors "
         "out_of_turns failed_rewards is_all_reasoning",
         "Task": "id prompt row roles tools template_args",
-        "Completion": "ids logprobs entropies finish_reason",
+        "Completion": "ids logprobs entropies finish_reason experts",
         "Turn": "message tokens reward",
-        "Sample": "ids loss_mask values images",
+        "Sample": "ids loss_mask values images experts",
         "Image": "digest places inputs",
         "Reply": "content reward done",
     }

@@ -55,7 +55,20 @@ class BaseAlgorithm:
 def summarize_updates(updates: Sequence[UpdateResult]) -> Metrics:
     """Average the metrics of a step's updates. They are 0 if there was none, as while a critic warms up."""
     means = {name: fmean([getattr(update, name) for update in updates] or [0]) for name in ("loss", "grad_norm", "lr")}
-    return means | {"skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates)}
+    skipped = sum(not math.isfinite(update.grad_norm) for update in updates)
+    return means | {"skipped_updates": skipped} | _expert_balance(updates)
+
+
+def _expert_balance(updates: Sequence[UpdateResult]) -> Metrics:
+    """Say how evenly a mixture's experts were used. Another model gets no such metrics."""
+    counts = [update.statistics["expert_tokens"] for update in updates if "expert_tokens" in update.statistics]
+    if not counts:
+        return {}
+    tokens = np.concatenate(counts).sum(0)
+    return {
+        "expert_imbalance": float((tokens.max(1) / tokens.mean(1)).mean()),
+        "idle_expert_share": float((tokens == 0).mean()),
+    }
 
 
 def concat_statistic(updates: Sequence[UpdateResult], name: str) -> Floats:

@@ -15,6 +15,8 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
+ExpertChoices = NDArray[np.int16]
+"""[tokens, mixture layers, top_k]: the experts that computed each token's logits."""
 Metrics = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 
@@ -102,6 +104,8 @@ class Completion:
     """Taken after temperature, and before top-p, top-k and min-p."""
     entropies: Floats
     finish_reason: FinishReason
+    experts: ExpertChoices | None = None
+    """Recorded for a mixture of experts in 16 bits, so that the learner can route as the sampler did."""
 
 
 @dataclass(frozen=True)
@@ -216,12 +220,14 @@ class TokenValues(Generic[_Array]):
 
 @dataclass(frozen=True)
 class Sample:
-    """One token sequence to train on. Every array is as long as `ids` and is not shifted: entry i is about token i."""
+    """One token sequence to train on. The mask and the values are not shifted: entry i is about token i."""
 
     ids: Ids
     loss_mask: NDArray[np.bool_]
     values: TokenValues[Floats] = field(default_factory=TokenValues)
     images: tuple[Image, ...] = ()
+    experts: ExpertChoices | None = None
+    """The sampler's routing, only for the tokens under the loss mask."""
 
 
 @dataclass(frozen=True)
@@ -250,7 +256,7 @@ class UpdateResult:
     """The norm before clipping. If it is not finite, the update was skipped."""
     lr: float
     statistics: Mapping[str, Floats]
-    """The per-token statistics that the loss reported."""
+    """The per-token statistics that the loss reported, and a mixture's `expert_tokens` [passes, layers, experts]."""
     dtype: str = "float32"
     """The dtype of the forward and backward passes."""
 

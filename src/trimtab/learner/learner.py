@@ -26,6 +26,7 @@ from trimtab.learner.optimizer import STATE_KINDS, MixedPrecisionAdamW
 from trimtab.learner.schedule import LRSchedule
 from trimtab.learner.scoring import score_micro_batches, swap_weights
 from trimtab.models.policy import Policy
+from trimtab.models.routing import without_routing
 from trimtab.models.tensor_slice import TensorSlice
 
 MicroBatchStatistics = dict[str, list[Tensor]]
@@ -108,7 +109,7 @@ class LocalLearner:
         if reference and not self.reference:
             raise RuntimeError("This learner keeps no reference policy.")
         with self._use_weights(self.reference if reference else {}):
-            return self._score(samples)
+            return self._score(without_routing(samples) if reference else samples)
 
     def weights(self) -> Mapping[str, Tensor]:
         """Return the trainable weights, which a weight sync passes to the sampler."""
@@ -182,13 +183,16 @@ class LocalLearner:
     def _backward_micro_batch(
         self, samples: Sequence[Sample], loss: Loss, scale: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        config = self._config
-        with self._offload_activations():
+        config, routing = self._config, self._policy.routing
+        with self._offload_activations(), routing.recording() if routing else nullcontext([]) as choices:
             outputs = self._policy(
                 samples, config.temperature, checkpointing=self._settings.checkpointing, entropy=config.entropy
             )
         outputs, entropy = outputs.unbind(-1) if config.entropy else (outputs, None)
         batch_loss, statistics = loss(outputs, self._loss_inputs(samples, entropy))
+        if routing and choices:
+            statistics = statistics | {"expert_tokens": routing.count_tokens(choices)[None]}
+            choices.clear()
         if batch_loss.requires_grad:  # It has no graph if only a vision encoder is trained, and there is no image.
             (batch_loss if scale == 1 else batch_loss * scale).backward()
         return batch_loss, statistics

@@ -12,6 +12,7 @@ from trimtab.core.settings import LearnerSettings
 from trimtab.learner.batching import Batches, split_micro_batches
 from trimtab.learner.offload import OffloadedTensor, OffloadStoreFactory, make_host_store
 from trimtab.models.policy import Policy
+from trimtab.models.routing import without_routing
 
 
 class LocalTeacher:
@@ -36,7 +37,7 @@ class LocalTeacher:
 
     def score(self, samples: Sequence[Sample], *, temperature: float | None = None) -> list[Floats]:
         with swap_weights(self._parameters, self._offloaded):
-            return self._score(samples, temperature or self._temperature)
+            return self._score(without_routing(samples), temperature or self._temperature)
 
     def _score(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         batches = split_micro_batches(samples, self._settings, packed=self._policy.capabilities.prefix_tree)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.records import Ids, Image, ModelInput
+from trimtab.core.records import ExpertChoices, Ids, Image, ModelInput, Sample
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class PackedSequence:
     """[tokens]: for an image's token, the index of its embedding among that image's."""
     images: Mapping[int, Image]
     """The images by their hashes."""
+    experts: ExpertChoices | None = None
+    """The experts to route each token to, or −1 where the router decides."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -113,7 +115,8 @@ class PackedSequence:
         """Return the tokens at these indices, with only the images that they belong to."""
         ids = self.ids[index]
         images = {image_hash: image for image_hash, image in self.images.items() if image_hash in ids}
-        return PackedSequence(ids, self.positions[..., index], self.image_offsets[index], images)
+        experts = None if self.experts is None else self.experts[index]
+        return PackedSequence(ids, self.positions[..., index], self.image_offsets[index], images, experts)
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,17 @@ def pack_sequences(sequences: Sequence[PackedSequence]) -> tuple[PrefixTree, Pac
     sources = np.empty_like(tree.ids)
     sources[np.concatenate(tree.paths)] = np.arange(sum(map(len, sequences)))
     return tree, concatenate_packed(sequences).take(sources)
+
+
+def pack_experts(samples: Sequence[Sample], tree: PrefixTree) -> ExpertChoices | None:
+    """Return the samples' recorded routing for the tokens of their tree, or None if they have none."""
+    packed = None
+    for sample, path in zip(samples, tree.paths, strict=True):
+        if sample.experts is not None:
+            if packed is None:
+                packed = np.full((len(tree.ids), *sample.experts.shape[1:]), -1, dtype=np.int16)
+            packed[path[sample.loss_mask[1:]]] = sample.experts
+    return packed
 
 
 def position_offset(images: Sequence[Image], rules: ImageRules) -> int:

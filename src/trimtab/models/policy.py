@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -22,8 +23,10 @@ from trimtab.models.families import Capabilities
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.latent_attention import keep_kv_compressed
 from trimtab.models.lm_head import find_lm_head, target_logprobs
-from trimtab.models.packing import PackedSequence, image_lookahead, pack_sequences, to_packed
+from trimtab.models.packing import PackedSequence, image_lookahead, pack_experts, pack_sequences, to_packed
 from trimtab.models.recurrent_layers import RecurrenceBackend, redirect_recurrent_layers
+from trimtab.models.routing import Routing, without_routing
+from trimtab.models.spec import num_experts
 from trimtab.models.submodules import get_decoder, transformer_layers, unwrap_peft
 from trimtab.models.tree_recurrence import TreeRecurrence
 from trimtab.models.vision_encoder import VisionEncoder, image_rules, stock_inputs
@@ -50,6 +53,10 @@ class Policy(nn.Module):
             keep_kv_compressed(self.model)
         self.lm_head = find_lm_head(self.model, capabilities) if self.kernels.allows("chunked_lm_head") else None
         """The chunked LM head. If it is None, the model computes the logits of a whole micro-batch at once."""
+        self.routing: Routing | None = None
+        if experts := num_experts(self.model.config.get_text_config()):
+            replays = capabilities.kv_cache and self.model.dtype != torch.float32
+            self.routing = Routing(get_decoder(self.model), experts, replays=replays)
         self.image_rules = image_rules(self.model.config)
         self.vision_encoder = VisionEncoder(self.model) if capabilities.vision_encoder else None
 
@@ -105,6 +112,8 @@ class Policy(nn.Module):
         self, packed: PackedSequence, attention: AttentionBackend, recurrence: RecurrenceBackend | None
     ) -> Tensor:
         """Return the hidden states [tokens, hidden] of a packed sequence. Sequence parallelism wraps this method."""
+        if self.routing:
+            self.routing.replayed = None if packed.experts is None else self._to_device(packed.experts).long()
         return run_packed(get_decoder(self.model), self.vision_encoder, packed, attention, recurrence, self.device)
 
     def _run(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
@@ -112,16 +121,16 @@ class Policy(nn.Module):
         inputs = [ModelInput(sample.ids[:-1], sample.images) for sample in samples]
         with gradient_checkpointing(self.model) if checkpointing and torch.is_grad_enabled() else nullcontext():
             is_packed = self.capabilities.prefix_tree
-            outputs, paths = self._run_tree(inputs) if is_packed else self._run_padded(inputs, logits=logits)
+            outputs, paths = self._run_tree(inputs, samples) if is_packed else self._run_padded(inputs, logits=logits)
         indices = np.concatenate([path[sample.loss_mask[1:]] for path, sample in zip(paths, samples, strict=True)])
         return outputs.index_select(0, self._to_device(indices))
 
-    def _run_tree(self, inputs: Sequence[ModelInput]) -> tuple[Tensor, list[Ids]]:
+    def _run_tree(self, inputs: Sequence[ModelInput], samples: Sequence[Sample]) -> tuple[Tensor, list[Ids]]:
         """Run the fast path. Return the outputs [tokens, hidden], and the indices of each input's tokens in them."""
         tree, packed = pack_sequences([to_packed(sequence, self.image_rules) for sequence in inputs])
         attention = TreeAttention(tree.branches, self.device, self.kernels, image_lookahead(packed, self.image_rules))
         recurrence = TreeRecurrence(tree.branches, self.device, self.kernels) if self.has_recurrence else None
-        return self.run_packed(packed, attention, recurrence), tree.paths
+        return self.run_packed(replace(packed, experts=pack_experts(samples, tree)), attention, recurrence), tree.paths
 
     def _run_padded(self, inputs: Sequence[ModelInput], *, logits: bool) -> tuple[Tensor, list[Ids]]:
         """Like `_run_tree`, on the slow path: as one padded batch, or one input at a time if there are images."""
@@ -153,7 +162,7 @@ class Policy(nn.Module):
             self.model(**arguments, use_cache=False)
         return head_inputs[0].flatten(0, 1)
 
-    def _to_device(self, array: Ids) -> Tensor:
+    def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
 
@@ -179,7 +188,7 @@ class CriticModel(Policy):
     def forward(
         self, samples: Sequence[Sample], temperature: float, *, checkpointing: bool = False, entropy: bool = False
     ) -> Tensor:
-        hidden = self._run(samples, checkpointing=checkpointing).float()
+        hidden = self._run(without_routing(samples), checkpointing=checkpointing).float()
         return nn.functional.linear(hidden, self.value_weight, self.value_bias).squeeze(-1)
 
 

@@ -133,7 +133,7 @@ def to_sample(episode: Episode) -> Sample:
     ids = np.concatenate([episode.prompt_ids, episode.completion.ids])
     loss_mask = np.arange(len(ids)) >= len(episode.prompt_ids)
     values = TokenValues(rollout_logprobs=np.pad(episode.completion.logprobs, (len(episode.prompt_ids), 0)))
-    return Sample(ids, loss_mask, values, episode.images)
+    return Sample(ids, loss_mask, values, episode.images, episode.completion.experts)
 
 
 def _rollout_metrics(episodes: Sequence[Episode]) -> Metrics:

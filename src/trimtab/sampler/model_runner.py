@@ -1,5 +1,7 @@
 """Allocates the KV cache, and runs the model's prefill and decode steps over it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +53,8 @@ class ModelRunner:
 
     def prefill(self, admission: Admission, max_tokens: int) -> None:
         """Fill the KV cache for the sequences that were just admitted, in passes of at most `max_tokens`."""
+        if self._policy.routing:  # A learner that shares the policy may have left its last micro-batch's.
+            self._policy.routing.replayed = None
         for operation in self.scheduler.slots.pending_cache_ops:
             operation(self.cache)
         self.scheduler.slots.pending_cache_ops.clear()
@@ -82,11 +86,26 @@ class ModelRunner:
         if graphs:
             outputs = graphs.run(self._run_decode, shape, inputs, uniforms)
         else:
-            outputs = self._run_decode(shape, inputs.to(self._device), uniforms)
+            with self._recording_experts(running):
+                outputs = self._run_decode(shape, inputs.to(self._device), uniforms)
         for sequence, sampled in zip(running, outputs.tolist(), strict=False):
             sequence.append_token(*sampled, dtype=self._dtype)
         self.scheduler.retire_finished()
         return [sequence for sequence in running if sequence.finish_reason]
+
+    @contextmanager
+    def _recording_experts(self, running: list[SequenceState]) -> Iterator[None]:
+        """Give each sequence the experts that the decode step in the block chose, if the learner will replay them."""
+        routing = self._policy.routing
+        if not (routing and routing.replays):
+            yield
+            return
+        with routing.recording() as choices:
+            yield
+        if choices:
+            by_sequence = torch.stack(choices, dim=1).to("cpu", torch.int16).numpy()
+            for sequence, experts in zip(running, by_sequence, strict=True):
+                sequence.experts.append(experts)
 
     def _prefill_prompts(self, prefixes: list[PrefixSlot], max_tokens: int) -> None:
         """Prefill new prompts as prefix trees, so that a common start such as a system prompt is computed once."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
-from trimtab.core.records import Completion, FinishReason, GenerationRequest
+from trimtab.core.records import Completion, ExpertChoices, FinishReason, GenerationRequest
 from trimtab.models.packing import with_image_hashes
 
 
@@ -33,6 +33,8 @@ class SequenceState:
         self.finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
+        self.experts: list[ExpertChoices] = []
+        """For each sampled token, [layers, top_k]. It stays empty unless the learner will replay the routing."""
         self.seed = np.random.SeedSequence(request.rng_key[0], spawn_key=request.rng_key[1:])
         self._rng = np.random.default_rng(self.seed)
         self.uniform = self._rng.random()
@@ -59,7 +61,8 @@ class SequenceState:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         logprobs, entropies = (np.array(values, dtype=np.float32) for values in (self._logprobs, self._entropies))
-        return Completion(np.array(self.ids, dtype=np.int64), logprobs, entropies, self.finish_reason)
+        experts = np.stack(self.experts) if self.experts else None
+        return Completion(np.array(self.ids, dtype=np.int64), logprobs, entropies, self.finish_reason, experts)
 
     def _has_stop_string(self) -> bool:
         if not (stop := self.request.sampling_params.stop):

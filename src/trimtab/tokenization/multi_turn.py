@@ -164,11 +164,14 @@ class MultiTurnBuffer:
         ids = np.concatenate([prompt.ids, completion.ids])
         loss_mask = np.arange(len(ids)) >= len(prompt.ids)
         logprobs = np.pad(completion.logprobs, (len(prompt.ids), 0))
+        experts = completion.experts
         if self.sequences and np.array_equal(self.sequences[-1].ids, prompt.ids[: len(self.sequences[-1].ids)]):
             earlier = self.sequences.pop()
             loss_mask[: len(earlier.ids)] = earlier.loss_mask
             logprobs[: len(earlier.ids)] = earlier.values.require("rollout_logprobs")
-        self.sequences.append(Sample(ids, loss_mask, TokenValues(rollout_logprobs=logprobs), prompt.images))
+            if experts is not None and earlier.experts is not None:
+                experts = np.concatenate([earlier.experts, experts])
+        self.sequences.append(Sample(ids, loss_mask, TokenValues(rollout_logprobs=logprobs), prompt.images, experts))
 
     def _decode_after(self, before: Ids, ids: Ids) -> str:
         """Decode `ids` as the continuation of `before`. Alone, they would lose a leading space in some tokenizers."""
