@@ -159,8 +159,9 @@ def family_tokenizer(family, model, folder, format_version=2):
         json.dumps(config | {"vocab_size": len(words), "eos_token_id": words.eos_token_id})
     )
     shutil.copy(model / "model.safetensors", folder)
-    files, chat = locate_model(str(folder), None), ChatConfig(template_args=family.template_args)
-    return ChatTokenizer(files, read_model_spec(files, False), chat, format_version=format_version)
+    files = locate_model(str(folder), None)
+    chat = ChatConfig(template_args=family.template_args, format_version=format_version)
+    return ChatTokenizer(files, read_model_spec(files, False), chat)
 
 
 def sampled(tokenizer, text):

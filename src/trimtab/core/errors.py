@@ -30,7 +30,7 @@ class TrimtabError(Exception):
         again = (
             f"Then run {self.resume_command} to resume." if self.resume_command else f"Then run {SAME_COMMAND} again."
         )
-        advice = " ".join(filter(None, (self.remedy, self.resumable and again)))
+        advice = " ".join(filter(None, (self.remedy, again if self.resumable else None)))
         separator = "\n" if "\n" in self.problem else " "  # After a traceback or a list, advice gets its own line.
         text = f"{self.problem}{separator}{advice}" if advice else self.problem
         return f"{self.key}: {text}" if self.key else text

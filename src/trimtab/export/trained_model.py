@@ -201,7 +201,8 @@ def _needs_start(run: SavedRun) -> bool:
 
 def _load_tokenizer(run: SavedRun, start: ModelFiles, frozen: ModelFiles, spec: ModelSpec) -> ChatTokenizer:
     if run.model_dir:  # The template in `model/` has the recipe's `chat` settings as its defaults.
-        return ChatTokenizer(replace(frozen, folder=run.model_dir, base=frozen), spec, ChatConfig())
+        chat = ChatConfig(format_version=run.settings.chat.format_version)
+        return ChatTokenizer(replace(frozen, folder=run.model_dir, base=frozen), spec, chat)
     chat = run.settings.chat
     if chat.template and not is_jinja(chat.template):
         chat = chat.model_copy(update={"template": run.relocate_path(chat.template)})

@@ -41,6 +41,13 @@ class ChatConfig(f.Section):
     )
     template_args: f.Arguments = key({}, "Variables for the chat template, such as `{enable_thinking: false}`.")
     max_pixels: f.Count | None = key(None, "Larger images are scaled down to this many pixels, to limit their tokens.")
+    format_version: int = key(
+        2,
+        "The version of the rules for reasoning and tool calls. You need not set it: runs from the first release have "
+        "1, so that they resume with the same tokens.",
+        ge=1,
+        le=2,
+    )
 
 
 class RewardConfig(f.Section):

@@ -80,12 +80,13 @@ _FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "distill": 1e-5}
 
 
 def _to_format_2(summary: Tree, recipe: Tree) -> None:
-    """Format 2 records which keys the user gave, and how the rows were read and held out."""
+    """Format 2 records which keys the user gave, and how the rows were read, tokenized and held out."""
     defaults = _defaults_of_format_1(recipe)
     summary.setdefault("given_keys", [key for key, value in dotted_items(recipe) if value != defaults.get(key)])
     if isinstance(recipe["data"].get("eval"), float):
         recipe["data"].setdefault("hold_out", "random")
     recipe["data"].setdefault("reader_version", 1)
+    recipe.setdefault("chat", {}).setdefault("format_version", 1)
     for sources in (recipe["data"].get("train"), recipe["data"].get("eval")):
         for source in sources if isinstance(sources, list) else ():
             _keep_reading_of_format_1(source)

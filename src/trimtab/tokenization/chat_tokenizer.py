@@ -40,13 +40,10 @@ _TAG_TOKENS = 24
 
 
 class ChatTokenizer:
-    """A model's tokenizer, together with its chat template, its image processor and the recipe's `chat` settings.
+    """A model's tokenizer, together with its chat template, its image processor and the recipe's `chat` settings."""
 
-    `format_version` 1 reads and writes reasoning and tool calls as the first release did, so that its runs resume.
-    """
-
-    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: ChatConfig, *, format_version: int = 2) -> None:
-        self.format_version = format_version
+    def __init__(self, files: ModelFiles, spec: ModelSpec, chat: ChatConfig) -> None:
+        self.format_version = format_version = chat.format_version
         with explain_load_errors(files):
             folder = files.tokenizer_folder
             hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
@@ -117,7 +114,7 @@ class ChatTokenizer:
     def save(self, folder: Path) -> None:
         """Write the tokenizer and the image processor, with the recipe's `chat` settings as their defaults."""
         hf_tokenizer = deepcopy(self.hf_tokenizer)
-        if not self.has_template or self._chat != ChatConfig():
+        if not self.has_template or self._chat != ChatConfig(format_version=self.format_version):
             hf_tokenizer.chat_template = self.template.source_with_defaults(self._chat.system)
         hf_tokenizer.save_pretrained(folder)
         if self.vision:
