@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -11,15 +12,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import trimtab
-from tests.export.saved_run_support import IDS, export, logits, same
+from tests.export.saved_run_support import IDS, export, logits, make_run, run_lines, same
 from tests.images_support import noise
 from tests.model_support import make_policy
 from tests.runs_support import lines, outcome, small_recipe, write_rows
 from trimtab.commands.eval import run_eval
 from trimtab.core.progress import Progress
-from trimtab.core.records import Sample
+from trimtab.core.records import LearnerConfig, Sample
 from trimtab.export.trained_model import open_trained_model
+from trimtab.job.job import ModelRole
 from trimtab.models import files
+from trimtab.planner.trace.cache import CachedDryRun
+from trimtab.recipe.algorithm import OptimizerConfig
+from trimtab.recipe.schema import TuningConfig
 from trimtab.runs.saved_run import open_run
 
 slow = pytest.mark.slow
@@ -66,6 +71,29 @@ def test_images_are_refused_for_an_adapter_for_the_text_half(tiny):
 
 
 @slow
+def test_the_plans_of_the_two_classes_are_cached_apart(tiny):
+    role = ModelRole(
+        "policy",
+        files.locate_model(str(tiny("qwen3_5")), None),
+        TuningConfig(method="full", dtype="float32"),
+        OptimizerConfig(lr=1),
+        LearnerConfig(),
+        False,
+        "cpu",
+        False,
+    )
+    assert CachedDryRun(role).stats.takes_images
+    assert not CachedDryRun(replace(role, files=role.files.as_text_only())).stats.takes_images
+
+
+@slow
+def test_the_model_card_names_a_class_that_loads_a_vision_model_without_image_support(tiny):
+    stock = make_run(tiny("mistral3"))
+    assert export("adapter") == 0
+    assert same(run_lines(Path("out/README.md").read_text(), "model = ", "out"), stock)
+
+
+@slow
 @pytest.mark.parametrize(("method", "algorithm"), [("lora", "ppo"), ("full", "grpo")])
 def test_a_run_on_the_text_half_resumes_is_scored_and_exports(tiny, monkeypatch, method, algorithm):
     critic = {"critic": {"model": str(tiny("qwen3_5", seed=1))}} if algorithm == "ppo" else {}
@@ -75,7 +103,7 @@ def test_a_run_on_the_text_half_resumes_is_scored_and_exports(tiny, monkeypatch,
         trimtab.train(small_recipe(tiny("qwen3_5"), **settings, run={"dir": folder, "steps": steps}))
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "_with_fitting_class", files.ModelFiles._as_text_only)
+        patch.setattr(files, "_with_fitting_class", files.ModelFiles.as_text_only)
         train("unbroken", 2)
         train("run", 1)
     train("run", 2)

@@ -32,7 +32,7 @@ def base_model_name(trained: TrainedModel) -> str:
 def usage_lines(trained: TrainedModel, *, is_adapter: bool) -> tuple[str, ...]:
     """Return the Python code that loads an export from its own folder."""
     spec = trained.spec
-    loader = "transformers." + ("AutoModelForImageTextToText" if spec.takes_images else "AutoModelForCausalLM")
+    loader = f"transformers.{spec.loader_name}"
     attention = attention_argument(spec)
     if not is_adapter:
         lines = [f'model = {loader}.from_pretrained(".")']
@@ -44,7 +44,7 @@ def usage_lines(trained: TrainedModel, *, is_adapter: bool) -> tuple[str, ...]:
             'model = peft.PeftModel.from_pretrained(model, ".")',
         ]
     else:  # transformers' class for vision models can load an adapter's folder too.
-        adapter_loader = loader if spec.takes_images else "peft.AutoPeftModelForCausalLM"
+        adapter_loader = "peft.AutoPeftModelForCausalLM" if spec.loader_name == "AutoModelForCausalLM" else loader
         lines = [f'model = {adapter_loader}.from_pretrained("."{attention})']
     if is_adapter and base_lacks_end_tokens(trained.frozen, spec, trained.tokenizer):
         lines.append('model.generation_config = transformers.GenerationConfig.from_pretrained(".")')

@@ -27,6 +27,8 @@ _IMPORTED = {
     "gemma3": ("default", "linear"),
 }
 """The model types that Ollama imports from safetensors, with the kinds of RoPE scaling that it then gets right."""
+_CONVERTED_AS_TEXT = ("qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "gemma4")
+"""The vision models that are mostly trained on text. They go through llama.cpp's converter without their encoders."""
 _TIED_HEAD_ONLY = {"gemma2": "Gemma 2"}
 """The model types that Ollama runs only with tied embeddings, with their names for the message."""
 _CONVERTER = "convert_hf_to_gguf.py"
@@ -36,7 +38,7 @@ _GGUF_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 def write_ollama(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExport:
     model_type, tokenizer = trained.spec.config.model_type, trained.tokenizer
-    if trained.spec.takes_images and model_type not in _IMPORTED:
+    if trained.spec.takes_images and model_type not in (*_IMPORTED, *_CONVERTED_AS_TEXT):
         problem = f"trimtab cannot give Ollama the vision encoder of a {model_type} model, so it could not see images."
         raise InputError(problem, key="--to ollama", remedy="Use --to hf.")
     merged = folder / "merged"

@@ -75,10 +75,10 @@ class ModelFiles:
 
     def as_trained_in(self, paths: Iterable[Path]) -> "ModelFiles":
         """Return these files, with `text_only` set if one of these weight files or configs is the decoder's alone."""
-        return self._as_text_only() if self._has_text_class() and any(map(_is_of_text_class, paths)) else self
+        return self.as_text_only() if self._has_text_class() and any(map(_is_of_text_class, paths)) else self
 
-    def _as_text_only(self) -> "ModelFiles":
-        return replace(self, base=self.base and self.base._as_text_only(), text_only=True)
+    def as_text_only(self) -> "ModelFiles":
+        return replace(self, base=self.base and self.base.as_text_only(), text_only=True)
 
     def _has_text_class(self) -> bool:
         return family_of(str(self.read_config().get("model_type"))).has_text_class
@@ -208,12 +208,12 @@ def _with_fitting_class(files: ModelFiles) -> ModelFiles:
         read_json(index).get("weight_map", ()) if index.is_file() else _stored_names(files.root.weight_files())
     )
     if names and not any("visual" in name.split(".") for name in names):
-        return files._as_text_only()
+        return files.as_text_only()
     if files.adapter_config is None:
         return files
     targets = files.adapter_config.get("target_modules")  # A plan does not download the adapter's weights.
     if isinstance(targets, list) and any(_TEXT_CLASS_NAME.search(str(target)) for target in targets):
-        return files._as_text_only()
+        return files.as_text_only()
     return files.as_trained_in(files.weight_files())
 
 

@@ -63,6 +63,11 @@ class ModelSpec:
         return self.unsupported is None and find_image_support(self.config) is not None
 
     @property
+    def loader_name(self) -> str:
+        """The auto class with which a user's code loads the result, under the names that training gave its weights."""
+        return str((AutoModelForImageTextToText if self.takes_images else auto_model_class(self.config)).__name__)
+
+    @property
     def attn_implementation(self) -> dict[str, str] | str | None:
         """The `attn_implementation` to load the model with. The encoders keep their stock attention."""
         if not self.capabilities.custom_attention:

@@ -23,7 +23,15 @@ from trimtab.selfcheck.case import ModelUsage, why_unused
 
 JobT = TypeVar("JobT", bound=Job)
 _LORA_MODULE = "peft.tuners.lora.layer"
-_STOCK_PACKAGES = {"transformers", "peft", "torch", "kernels", "huggingface_hub", *sys.stdlib_module_names}
+_STOCK_PACKAGES = {
+    "transformers",
+    "peft",
+    "torch",
+    "accelerate",
+    "kernels",
+    "huggingface_hub",
+    *sys.stdlib_module_names,
+}
 
 
 @dataclass(frozen=True)

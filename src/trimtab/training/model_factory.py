@@ -169,7 +169,8 @@ def _locate_on_this_node(files: ModelFiles) -> ModelFiles:
     if not files.commit:
         remedy = "Put the model where every node has it at the same path, or give a hub id."
         raise InputError(f"a worker's node has no folder {files.folder}.", key="model", remedy=remedy)
-    return locate_model(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
+    located = locate_model(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
+    return located.as_text_only() if files.text_only else located
 
 
 @contextmanager

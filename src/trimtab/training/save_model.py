@@ -32,7 +32,7 @@ def code_to_load(job: RunnableJob, folder: Path) -> list[str]:
     is_adapter = recipe.tuning.method != "full"
     trust = ", trust_remote_code=True" if recipe.trust_remote_code else ""
     options = f"{trust}, dtype={recipe.tuning.dtype!r}{attention_argument(spec) if is_adapter else ''}"
-    loader = "AutoModelForCausalLM" if job.tokenizer.vision is None else "AutoModelForImageTextToText"
+    loader = spec.loader_name
     processor = "tokenizer" if job.tokenizer.vision is None else "processor"
     imports = [f"from transformers import {loader}, Auto{processor.title()}"]
     lines = [f"model = {loader}.from_pretrained(path{options})"]

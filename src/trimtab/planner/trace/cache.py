@@ -25,7 +25,7 @@ class CachedDryRun:
         folder = model.files.root.folder
         self._key = digest(
             [path.read_bytes() for path in (*folder.glob("config.json"), *sorted(folder.glob("*.py")))],
-            model.files.adapter_config,
+            (model.files.adapter_config, model.files.text_only),
             model.tuning,
             model.optimizer.name,
             (model.learner_config.keep_reference, model.learner_config.entropy),

@@ -54,13 +54,16 @@ def load_model(job: dict[str, Any], name: str, arguments: Any) -> Any:
             bnb_4bit_compute_dtype=options["dtype"],
             bnb_4bit_quant_storage=options["dtype"] if arguments.fsdp else torch.uint8,
         )
+    adapter = peft.load_peft_weights(name, device="cpu", revision=job["revision"]) if base else {}
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vision_config")
+    if any(".language_model." in key for key in adapter):  # AutoModelForCausalLM may load only the text half.
+        is_causal = False
     loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     # On a GPU, transformers would otherwise download kernels, and may pick ones without a backward pass.
     model = loader.from_pretrained(base or name, use_kernels=False, **source, **options)
     if not base:
         return model
-    for key, tensor in peft.load_peft_weights(name, device="cpu", revision=job["revision"]).items():
+    for key, tensor in adapter.items():
         if re.search(r"\.(embed_tokens|wte|lm_head)\.(base_layer\.)?weight$", key):  # It may have added tokens.
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
     return peft.PeftModel.from_pretrained(model, name, revision=job["revision"], is_trainable=True)
