@@ -18,8 +18,10 @@ GPT2 = "openai-community/gpt2"
 RANDOM = {
     "qwen3": {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4},
     "olmo2": {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8},
+    "qwen3_moe": {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+    | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384},
 }
-"""Random weights, 12 layers, and SmolLM2's tokenizer. OLMo 2 takes the slow path."""
+"""Random weights, 12 layers, and SmolLM2's tokenizer. OLMo 2 takes the slow path. The mixture has 286M parameters."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ CASES = [
     Case("qwen3", "full", "short", 1900),
     Case("olmo2", "lora", "short"),
     Case("olmo2", "full", "long", 2400),
+    Case("qwen3_moe", "lora", "short"),
+    Case("qwen3_moe", "qlora", "short", new_tokens=32),
+    Case("qwen3_moe", "qlora", "long", 1100, new_tokens=16),
 ]
 
 

@@ -8,7 +8,8 @@ Only the classes of the modules change, so checkpoints and adapters are those of
 through the experts' own module, where a hook sees `top_k_index` as the second argument.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from trimtab.models.quantized_experts import StackFormat
 
 # The number of 4-bit weights that are dequantized at a time. A CPU wants them in its cache, and a GPU wants few calls.
 _CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**20, 2**25
+_MAX_ACTIVATION_PARTS = 4
 
 
 class ExpertFactors(NamedTuple):
@@ -73,13 +75,15 @@ class RoutedExperts(nn.Module):
         return _WeightedSum.apply(rows, top_k_weights, order, rows_of_token).to(hidden_states.dtype)
 
     def _activate(self: Any, projected: Tensor) -> Tensor:
-        if not self.has_gate:
-            return self.act_fn(projected)
-        is_default = self._apply_gate.__name__ == "_default_apply_gate"
-        is_swiglu = is_default and isinstance(self.act_fn, nn.SiLU | SiLUActivation)
+        activation = self._apply_gate if self.has_gate else self.act_fn
+        is_default_gate = self.has_gate and activation.__name__ == "_default_apply_gate"
+        is_swiglu = is_default_gate and isinstance(self.act_fn, nn.SiLU | SiLUActivation)
         if is_swiglu and is_cpu_float32(projected) and self.kernels.use_cpu_kernels:
             return SwiGLUFunction.apply(*projected.chunk(2, dim=-1))
-        return self._apply_gate(projected)
+        # A vector among the weights may be the activation's own, which would need a gradient too.
+        if not projected.requires_grad or any(weight.ndim < 2 for weight in self.parameters()):
+            return activation(projected)
+        return _RecomputedActivation.apply(projected, activation)
 
 
 class ExpertsLora(ParamWrapper):  # type: ignore[misc]
@@ -231,6 +235,34 @@ class _ExpertLinear(torch.autograd.Function):
                 grad_inputs = _sum_per_token(grad_inputs, rows_of_token, None)
         grad_b = groups.outer(low_rank, grad_output) if needs_b else None
         return grad_inputs, grad_weight, grad_a, grad_b, None, None, None, None
+
+
+class _RecomputedActivation(torch.autograd.Function):
+    """An activation that keeps only its input. gpt-oss's would keep three times as much, for each expert of a token.
+
+    Both passes take a part of the rows at a time, which bounds the temporary tensors too.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(projected)
+        return torch.cat([activation(part) for part in projected.chunk(_activation_parts(projected))])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        (projected,) = ctx.saved_tensors
+        grad_projected, parts = torch.empty_like(projected), _activation_parts(projected)
+        tensors = projected.detach(), grad_output, grad_projected
+        for part, grad_part, destination in zip(*(tensor.chunk(parts) for tensor in tensors), strict=True):
+            with torch.enable_grad():
+                output = ctx.activation(part.requires_grad_())
+            destination.copy_(torch.autograd.grad(output, part, grad_part)[0])
+        return grad_projected, None
+
+
+def _activation_parts(projected: Tensor) -> int:
+    return min(_MAX_ACTIVATION_PARTS, math.ceil(projected.numel() / _GPU_CHUNK_ELEMENTS))
 
 
 class _WeightedSum(torch.autograd.Function):

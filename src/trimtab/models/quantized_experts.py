@@ -29,6 +29,11 @@ class StackFormat(nn.Module):
         for name, tensor in self._empty_state(device):
             self.register_buffer(name, tensor, persistent=False)
 
+    @property
+    def traffic_per_weight(self) -> float:
+        """The bytes that are moved to use one weight: it is read, written dequantized, and read again."""
+        return 0.5 + 2 * self.dtype.itemsize
+
     def empty_packed(self, device: torch.device) -> Tensor:
         """Return room for the packed weights."""
         return torch.empty(self.shape[0], self.expert_size // 2, dtype=torch.uint8, device=device)
@@ -95,6 +100,11 @@ class Mxfp4Stack(StackFormat):
 
     exponents: Tensor
     byte_values: Tensor
+
+    @property
+    def traffic_per_weight(self) -> float:
+        """Without a fused kernel, each byte also becomes an index of 32 bits, and scaling is a pass of its own."""
+        return super().traffic_per_weight + 4 + 2 * self.dtype.itemsize
 
     def dequantize(self, packed: Tensor, experts: slice) -> Tensor:
         weights = dequantize_mxfp4(packed[experts], self.exponents[experts], self.byte_values)

@@ -113,7 +113,7 @@ class Roofline:
         def decode(size: int) -> float:
             weights = self._weight_traffic(stats, size)
             if sampling_copy:
-                weights = stats.sampling_copy_bytes + _expert_traffic(stats) * _share_of_experts_read(stats, size)
+                weights = stats.sampling_copy_bytes + _expert_traffic(stats, size)
             cache = size * stats.kv_bytes_per_token * (own_prompt + call.new_tokens / 2) * (1 if has_kv_cache else 3)
             cache += 5 * size * stats.state_bytes_per_sequence  # A step reads a state three times, and writes it twice.
             traffic = (weights + cache) / devices + 40 * size * stats.vocab_size
@@ -161,19 +161,15 @@ class Roofline:
 
     def _weight_traffic(self, stats: ModelStats, tokens: float) -> float:
         """Return the bytes moved to read the weights once. A 4-bit weight is dequantized, written and read again."""
-        dequantized = stats.linear_parameters - (0 if stats.quantizes_experts else stats.expert_parameters)
-        everything = stats.weight_bytes + (2 * stats.dtype_bytes * dequantized if self._dequantizes else 0)
-        return everything - _expert_traffic(stats) * (1 - _share_of_experts_read(stats, tokens))
+        others = stats.weight_bytes - stats.expert_bytes
+        if self._dequantizes:
+            others += 2 * stats.dtype_bytes * (stats.linear_parameters - stats.expert_parameters)
+        return others + _expert_traffic(stats, tokens)
 
 
-def _expert_traffic(stats: ModelStats) -> float:
-    """Return the bytes moved to read every routed expert."""
-    return stats.expert_parameters * (0.5 + 2 * stats.dtype_bytes if stats.quantizes_experts else stats.dtype_bytes)
-
-
-def _share_of_experts_read(stats: ModelStats, tokens: float) -> float:
-    """Return the fraction of the experts that get at least one of these tokens, if routing is even."""
-    return 1 - (1 - stats.active_expert_share) ** tokens
+def _expert_traffic(stats: ModelStats, tokens: float) -> float:
+    """Return the bytes moved to read the routed experts that get at least one of these tokens, if routing is even."""
+    return stats.expert_traffic_bytes * (1 - (1 - stats.active_expert_share) ** tokens)
 
 
 def _split_update(work: Workload, max_tokens: int, *, packed: bool) -> tuple[int, int]:

@@ -35,6 +35,7 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
     stacks = [getattr(experts, name) for experts in find_experts(base).values() for name in stack_names(experts)]
     in_stacks = sum(stack.numel() for stack in stacks)
     packed_stacks = [module for module in model.modules() if isinstance(module, StackFormat)]
+    traffic_per_expert_weight = packed_stacks[0].traffic_per_weight if packed_stacks else dtype.itemsize
     stored = getattr(spec.config, "quantization_config", None)
     stored_quantized = bool(stored) and not (packed_stacks and is_mxfp4(stored))  # QLoRA keeps MXFP4 as it is.
     quantized = quantized_layer_names(base) if tuning.method == "qlora" and not stored_quantized else []
@@ -68,7 +69,8 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
         linear_parameters=in_layers,
         expert_parameters=in_stacks,
         active_expert_share=active_share,
-        quantizes_experts=bool(packed_stacks),
+        expert_traffic_bytes=round(in_stacks * traffic_per_expert_weight),
+        expert_bytes=round(in_stacks * (0.5 if packed_stacks else dtype.itemsize)),
         trainable=_trainable(tuned),
         weight_bytes=_bytes(tuned),
         frozen_bytes=sum(tensor.nbytes for tensor in frozen),

@@ -44,7 +44,9 @@ class ModelStats:
     """The part of `linear_parameters` that is in stacks of routed experts."""
     active_expert_share: float
     """The fraction of a layer's routed experts that each token uses."""
-    quantizes_experts: bool
+    expert_traffic_bytes: int
+    """The bytes that are moved to use every routed expert once, including any dequantizing."""
+    expert_bytes: int
     trainable: int
     weight_bytes: int
     frozen_bytes: int
