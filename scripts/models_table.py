@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from trimtab.export.ollama import _IMPORTED as IMPORTED_MODEL_TYPES
+from trimtab.export.ollama import _CONVERTED_AS_TEXT, _IMPORTED
 from trimtab.models.families import FAMILIES, ModelFamily
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "models.md"
@@ -27,7 +27,9 @@ def page_with_table() -> str:
 def _cells(model_type: str, family: ModelFamily) -> list[str]:
     can = family.capabilities
     flags = can.prefix_tree and can.kv_cache, family.images, can.sequence_parallel, can.tensor_parallel
-    ollama = "Direct" if model_type in IMPORTED_MODEL_TYPES else "No" if family.images else "Through GGUF"
+    ollama = "No" if family.images else "Through GGUF"
+    if model_type in _IMPORTED or model_type in _CONVERTED_AS_TEXT:
+        ollama = "Direct" if model_type in _IMPORTED else "Through GGUF, text only"
     return [*("Yes" if flag else "No" for flag in flags), ollama]
 
 

@@ -14,7 +14,6 @@ from trimtab.core.settings import ParallelDims
 from trimtab.models import recurrent_layers
 from trimtab.models.families import FAMILIES
 from trimtab.models.files import locate_model
-from trimtab.models.kernels import KernelConfig
 from trimtab.models.spec import read_model_spec
 from trimtab.parallel.validate import check_parallel_dims
 from trimtab.recipe.schema import TuningConfig
@@ -36,11 +35,19 @@ def test_random_trees_give_the_stock_numbers(tiny, family, samples):
 
 @pytest.mark.parametrize("family", RECURRENT)
 def test_a_state_passes_through_long_branches_and_forks_at_any_depth(tiny, family, monkeypatch):
-    monkeypatch.setattr(KernelConfig, "scan_segment_tokens", 70)
+    monkeypatch.setattr("trimtab.models.tree_recurrence._MAX_SEGMENT", 70)
     trunk = np.random.default_rng(0).integers(3, 260, 150)
     forks = [np.append(trunk[:depth], [260, *trunk[:length]]) for depth, length in ((0, 3), (1, 20), (70, 80), (71, 1))]
     samples = [Sample(ids, np.arange(len(ids)) > 0) for ids in (trunk, *forks)]
     assert_matches_stock(*pair(tiny(family)), samples)
+
+
+def test_the_call_for_flash_linear_attention_gives_the_stock_numbers(tiny, monkeypatch):
+    """Its kernel cannot run here, so the call goes to the function of transformers that has the same arguments."""
+    asked = []
+    monkeypatch.setattr("trimtab.models.scan_rules.uses_flash_linear_attention", lambda query: not asked.append(query))
+    assert_matches_stock(*pair(tiny("qwen3_5_text")), group_samples())
+    assert asked
 
 
 @pytest.mark.parametrize("family", RECURRENT)

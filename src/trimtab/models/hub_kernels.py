@@ -52,6 +52,8 @@ def without_hub_kernels(config: Any) -> Any:
 @cache
 def _guard_downloads() -> None:
     """Guard `get_kernel` where bitsandbytes imports it from, and where transformers has already bound it."""
+    # transformers advises installing GPU kernels even on a CPU, and for the self-check's reference model.
+    hub_kernels.logger.addFilter(lambda record: "falling back to its reference PyTorch" not in record.getMessage())
     if find_spec("kernels"):
         kernels: Any = import_module("kernels")
         kernels.get_kernel = hub_kernels.get_kernel_hub = _guarded(kernels.get_kernel)

@@ -49,11 +49,6 @@ class KernelConfig:
     def chunk_logits(self) -> int:
         return self.max_chunk_logits or _CHUNK_LOGITS[self.device]
 
-    @property
-    def scan_segment_tokens(self) -> int:
-        """The longest run of tokens that a recurrent layer scans in one call. PyTorch's backward is quadratic in it."""
-        return 256 if self.device == "cpu" else 1024
-
     def has_varlen(self, query: torch.Tensor) -> bool:
         """Whether FlashAttention takes this query: it needs 16 bits, and a head_dim up to 256 that 8 divides."""
         is_supported = query.dtype != torch.float32 and query.shape[-1] in range(8, 257, 8)

@@ -129,7 +129,7 @@ class Policy(nn.Module):
         """Run the fast path. Return the outputs [tokens, hidden], and the indices of each input's tokens in them."""
         tree, packed = pack_sequences([to_packed(sequence, self.image_rules) for sequence in inputs])
         attention = TreeAttention(tree.branches, self.device, self.kernels, image_lookahead(packed, self.image_rules))
-        recurrence = TreeRecurrence(tree.branches, self.device, self.kernels) if self.has_recurrence else None
+        recurrence = TreeRecurrence(tree.branches, self.device) if self.has_recurrence else None
         return self.run_packed(replace(packed, experts=pack_experts(samples, tree)), attention, recurrence), tree.paths
 
     def _run_padded(self, inputs: Sequence[ModelInput], *, logits: bool) -> tuple[Tensor, list[Ids]]:

@@ -1,15 +1,18 @@
 """The recurrences of linear attention layers: the gated delta rule, and Mamba-2's state space model.
 
-Each has a chunked form for many tokens, and a single step for decoding. The chunked form is transformers' own function,
-which on a GPU calls flash-linear-attention's or mamba-ssm's kernel if that package is installed.
+Each has a chunked form for many tokens, and a single step for decoding. On a GPU, the chunked form is the kernel of
+flash-linear-attention or mamba-ssm if that package is installed, which transformers' own function calls.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _CHUNK_TOKENS, _MIN_CHUNK_TOKENS = 64, 16
 
@@ -35,16 +38,15 @@ class GatedDeltaRule:
 
     def scan(self, state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, log_decay, beta = inputs
-        options = {"chunk_size": _chunk_size(query)} if query.is_cpu else {}  # The GPU kernel has one chunk size.
-        options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        if not uses_flash_linear_attention(query):
+            return _chunked_delta_rule(state, *inputs)
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
         return self.chunked(query, key, value, g=log_decay, beta=beta, initial_state=state, **options)
 
     def step(self, state: Tensor, *inputs: Tensor) -> Tensor:
         """state = decay · state + key ⊗ beta · (value − key @ decay · state), and the output is query @ state."""
         query, key, value, log_decay, beta = inputs
-        pair = torch.stack([query, key], dim=2).float()
-        pair = pair * (pair.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        pair = pair.repeat_interleave(value.shape[1] // key.shape[1], dim=1)
+        pair = _unit_length(torch.stack([query, key], dim=2)).repeat_interleave(value.shape[1] // key.shape[1], dim=1)
         decay = log_decay.float().exp()[..., None, None]
         # The state is large, so one multiplication reads it for both the query and the key.
         from_query, from_key = (pair @ state * decay).unbind(2)
@@ -80,6 +82,56 @@ class Mamba2Rule:
         state.mul_((step_size * self.decay_rate).exp()[..., None, None])
         state.addcmul_((x * step_size[..., None])[..., None], write[..., None, :])
         return (state @ read[..., None]).squeeze(-1) + x * self.skip[:, None]
+
+
+def uses_flash_linear_attention(query: Tensor) -> bool:
+    return query.is_cuda and query.dtype != torch.float32 and _is_installed("fla")
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
+def _chunked_delta_rule(state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute `GatedDeltaRule.scan` in PyTorch, with three operators per chunk and all the others batched over chunks.
+
+    transformers' version indexes into whole tensors in its loop, which makes its backward pass quadratic in length.
+    """
+    query, key, value, log_decay, beta = inputs
+    (batch, tokens, heads, _), size, dtype = value.shape, _chunk_size(value), value.dtype
+
+    def in_chunks(tensor: Tensor) -> Tensor:
+        """[batch, tokens, heads or fewer, width] → float32 [chunks, batch × heads, chunk size, width]."""
+        padded = pad(tensor.float(), (0, 0, 0, 0, 0, -tokens % size)).unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+        return padded.unsqueeze(3).expand(-1, -1, -1, heads // tensor.shape[2], -1, -1).flatten(1, 3)
+
+    query, key, value = in_chunks(_unit_length(query)), in_chunks(_unit_length(key)), in_chunks(value)
+    beta, log_kept = in_chunks(beta[..., None]), in_chunks(log_decay[..., None]).cumsum(-2)
+    is_later = torch.ones(size, size, dtype=torch.bool, device=key.device).triu(1)
+    kept_between = (log_kept - log_kept.mT).masked_fill(is_later, -torch.inf).exp()
+    kept_from_start, kept_to_end = log_kept.exp(), (log_kept[:, :, -1:] - log_kept).exp()
+
+    # What a token writes depends on what the earlier tokens of its chunk wrote, which is a triangular system.
+    overlaps = key @ key.mT * kept_between * beta
+    mixing = torch.linalg.solve_triangular(overlaps, beta[..., 0].diag_embed(), upper=False, unitriangular=True)
+    chunks = mixing @ value, mixing * kept_from_start.mT @ key, (key * kept_to_end).mT, kept_from_start[:, :, -1:]
+
+    state = key.new_zeros(batch * heads, key.shape[-1], value.shape[-1]) if state is None else state.flatten(0, 1)
+    states, writes = [], []
+    for from_values, readers, writers, kept in zip(*(tensor.unbind() for tensor in chunks), strict=True):
+        states.append(state)
+        writes.append(torch.baddbmm(from_values, readers, state, alpha=-1))
+        state = torch.baddbmm(state * kept, writers, writes[-1])
+
+    output = query @ torch.stack(states) * kept_from_start + query @ key.mT * kept_between @ torch.stack(writes)
+    output = (output * key.shape[-1] ** -0.5).to(dtype).unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4)
+    return output.flatten(1, 2)[:, :tokens], state.unflatten(0, (batch, heads))
+
+
+def _unit_length(vectors: Tensor) -> Tensor:
+    vectors = vectors.float()
+    return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 def _chunk_size(batch: Tensor) -> int:

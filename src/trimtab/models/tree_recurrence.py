@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trimtab.core.records import Ids
-from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import Branch
 from trimtab.models.scan_rules import ScanRule
 
+_MAX_SEGMENT = 1024
+"""Longer runs of tokens are cut, which limits padding. Mamba-2 in PyTorch is also quadratic in its chunks."""
 _SHORT_SEGMENT = 16
 """Segments of up to this many tokens share a batch. Longer ones do if their lengths are within a factor of two."""
 
@@ -52,7 +53,6 @@ class TreeRecurrence:
         self,
         branches: Sequence[Branch],
         device: torch.device,
-        kernels: KernelConfig,
         *,
         roots: Sequence[int] | None = None,
         paths: Sequence[tuple[int, Ids]] = (),
@@ -61,7 +61,6 @@ class TreeRecurrence:
         self._branches, self._device, self._paths = branches, device, paths
         self._roots = roots or [0] * len(branches)
         self._num_tokens = sum(branch.length for branch in branches)
-        self._max_segment = kernels.scan_segment_tokens
         self._conv_indices: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def convolve(self, layer: int, conv: nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -139,7 +138,7 @@ class TreeRecurrence:
             for end in (*forks.tolist(), start + branch.length):
                 while start < end:
                     depth = 0 if parent is None else by_last_token[parent].depth + 1
-                    segment = _Segment(start, min(end - start, self._max_segment), parent, root, depth)
+                    segment = _Segment(start, min(end - start, _MAX_SEGMENT), parent, root, depth)
                     by_last_token[segment.last] = segment
                     start, parent = segment.last + 1, segment.last
         return list(by_last_token.values())

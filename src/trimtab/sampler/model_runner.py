@@ -118,16 +118,18 @@ class ModelRunner:
             attention = kv_cache.PrefillAttention(tree, slots, self.cache, self._policy.kernels, lookahead)
             recurrence = None
             if self.cache.states:
-                recurrence = PrefillRecurrence.of_prompts(tree, slots, self.cache.states, self._policy.kernels)
+                recurrence = PrefillRecurrence.of_prompts(tree, slots, self.cache.states)
             self._run_prefill(packed, attention, recurrence)
 
     def _start_states(self, admission: Admission) -> None:
         """Copy its prompt's recurrent state to each sequence that is new, or that reuses only its first prompt."""
         continuing = {slot for slot, num_reused in admission.resumed if num_reused > len(slot.prefix)}
-        for slot in admission.slots:
-            if slot not in continuing:
-                index = self.scheduler.slots.sequences.index(slot)
-                self.cache.states.start_sequence(index, slot.prefix.index if len(slot.prefix) else None)
+        if starting := [slot for slot in admission.slots if slot not in continuing]:
+            self.cache.states.start_sequences(
+                [self.scheduler.slots.sequences.index(slot) for slot in starting],
+                [slot.prefix.index for slot in starting],
+                empty=[prefix.index for prefix in admission.prefixes if not len(prefix)],
+            )
 
     def _prefill_resumed(self, batch: list[tuple[SequenceSlot, int]]) -> None:
         """Prefill what each episode's prompt has gained since its last turn."""
@@ -146,7 +148,7 @@ class ModelRunner:
         recurrence = None
         if self.cache.states:
             lengths, slots = [len(tokens) for tokens in new_tokens], [span.slot for span in spans]
-            recurrence = PrefillRecurrence.of_turns(lengths, slots, self.cache.states, self._policy.kernels)
+            recurrence = PrefillRecurrence.of_turns(lengths, slots, self.cache.states)
         self._run_prefill(packed, attention, recurrence)
 
     def _run_prefill(

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.models.families import StateShape
-from trimtab.models.kernels import KernelConfig
 from trimtab.models.packing import Branch, PrefixTree
 from trimtab.models.scan_rules import ScanRule
 from trimtab.models.tree_recurrence import TreeRecurrence
@@ -50,10 +49,13 @@ class StateCache:
     def __bool__(self) -> bool:
         return bool(self.sequences.windows)
 
-    def start_sequence(self, slot: int, prefix_slot: int | None) -> None:
-        """Give a sequence the state after its prefix, or zeros if the prefix is empty."""
+    def start_sequences(self, slots: Sequence[int], prefix_slots: Sequence[int], empty: Sequence[int]) -> None:
+        """Give each sequence the state after its prefix. The prefix slots in `empty` hold no tokens, and get zeros."""
+        targets, sources = torch.tensor([slots, prefix_slots], dtype=torch.long, device=self.device)
         for prefixes, sequences in zip(self.prefixes.tensors(), self.sequences.tensors(), strict=True):
-            sequences[slot] = 0 if prefix_slot is None else prefixes[prefix_slot]
+            for slot in empty:
+                prefixes[slot] = 0
+            sequences[targets] = prefixes[sources]
 
     def move_prefix(self, source: int, target: int) -> None:
         for states in self.prefixes.tensors():
@@ -83,21 +85,17 @@ class PrefillRecurrence:
         self._tree, self._states, self._slots, self._resumes = tree, states, list(slots), resumes
 
     @classmethod
-    def of_prompts(
-        cls, tree: PrefixTree, slots: Sequence[int], cache: StateCache, kernels: KernelConfig
-    ) -> "PrefillRecurrence":
+    def of_prompts(cls, tree: PrefixTree, slots: Sequence[int], cache: StateCache) -> "PrefillRecurrence":
         """Return the backend for new prompts, which start from zeros and end in their prefix slots."""
-        recurrence = TreeRecurrence(tree.branches, cache.device, kernels, paths=[(0, path) for path in tree.paths])
+        recurrence = TreeRecurrence(tree.branches, cache.device, paths=[(0, path) for path in tree.paths])
         return cls(recurrence, cache.prefixes, slots, resumes=False)
 
     @classmethod
-    def of_turns(
-        cls, lengths: Sequence[int], slots: Sequence[int], cache: StateCache, kernels: KernelConfig
-    ) -> "PrefillRecurrence":
+    def of_turns(cls, lengths: Sequence[int], slots: Sequence[int], cache: StateCache) -> "PrefillRecurrence":
         """Return the backend for the tokens between two turns, which continue from their sequences' slots."""
         paths = [np.arange(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
         branches, roots = [Branch(len(path), path) for path in paths], range(len(paths))
-        recurrence = TreeRecurrence(branches, cache.device, kernels, roots=roots, paths=list(enumerate(paths)))
+        recurrence = TreeRecurrence(branches, cache.device, roots=roots, paths=list(enumerate(paths)))
         return cls(recurrence, cache.sequences, slots, resumes=True)
 
     def convolve(self, layer: int, conv: nn.Conv1d, inputs: Tensor) -> Tensor:

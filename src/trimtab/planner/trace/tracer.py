@@ -25,8 +25,10 @@ _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 _PLAIN_VIEWS = {
     *(aten.detach.default, aten.t.default, aten.transpose.int, aten.view.default, aten.expand.default),
     *(aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default),
+    *(aten.permute.default, aten.squeeze.dims),
 }
 _known_results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+_known_in_place: set[Hashable] = set()
 
 
 class MemoryTracer(TorchDispatchMode):
@@ -155,11 +157,15 @@ class _FakeOperators:
             return 1.0  # This passes the check for a finite gradient. Reading any other fake value raises.
         if operator._schema.is_mutable and first is not None and not isinstance(first, FakeTensor):
             self._overwritten.add(first.untyped_storage())
+        elif key in _known_in_place and isinstance(first, FakeTensor):
+            return first
         function: Callable[..., Any] = _fake_grouped_mm if operator is aten._grouped_mm.default else operator
         with self._mode:
             result = function(*args, **kwargs)
         if isinstance(result, FakeTensor) and _has_own_storage(result, args) and not operator._schema.is_mutable:
             _known_results[key] = result.shape, result.stride(), result.dtype
+        elif operator._schema.is_mutable and result is first and torch.Tag.inplace_view not in operator.tags:
+            _known_in_place.add(key)
         return result
 
 
