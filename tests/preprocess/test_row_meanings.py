@@ -311,10 +311,12 @@ def test_a_run_samples_from_all_of_a_row_and_keeps_held_out_rows_out(recipe):
         assert all(isinstance(text, str) for text in prompts + completions)
         return [float(len(text)) for text in completions]
 
-    asked, encode = [], ChatTokenizer.prompt
+    asked, encode = [], ChatTokenizer.encode_with_images
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            ChatTokenizer, "prompt", lambda self, *a: asked.append(self.decode(self.encode(*a))) or encode(self, *a)
+            ChatTokenizer,
+            "encode_with_images",
+            lambda self, *a: asked.append(self.decode(self.encode(*a))) or encode(self, *a),
         )
         settings = recipe(
             data={"train": rows, "eval": rows[:2]},

@@ -108,7 +108,8 @@ def _chunked_delta_rule(state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, 
 
     query, key, value = in_chunks(_unit_length(query)), in_chunks(_unit_length(key)), in_chunks(value)
     beta, log_kept = in_chunks(beta[..., None]), in_chunks(log_decay[..., None]).cumsum(-2)
-    is_later = torch.ones(size, size, dtype=torch.bool, device=key.device).triu(1)
+    positions = torch.arange(size, device=key.device)
+    is_later = positions > positions[:, None]
     kept_between = (log_kept - log_kept.mT).masked_fill(is_later, -torch.inf).exp()
     kept_from_start, kept_to_end = log_kept.exp(), (log_kept[:, :, -1:] - log_kept).exp()
 

@@ -25,7 +25,8 @@ _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 _PLAIN_VIEWS = {
     *(aten.detach.default, aten.t.default, aten.transpose.int, aten.view.default, aten.expand.default),
     *(aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default),
-    *(aten.permute.default, aten.squeeze.dims),
+    *(aten.permute.default, aten.squeeze.dims, aten._unsafe_view.default),
+    *(aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default),
 }
 _known_results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 _known_in_place: set[Hashable] = set()
@@ -134,9 +135,10 @@ class _FakeOperators:
         return FakeTensor(self._mode, meta, _CPU)
 
     def call(self, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        if operator.is_view and isinstance(args[0], FakeTensor) and operator in _PLAIN_VIEWS:
+        if operator in _PLAIN_VIEWS and isinstance(args[0], FakeTensor):
             with in_kernel_invocation_manager(self._mode):
-                return self.wrap(operator(*args, **kwargs))
+                views = operator(*args, **kwargs)
+                return self.wrap(views) if isinstance(views, Tensor) else [self.wrap(view) for view in views]
         tensors: list[Tensor] = []
         key = operator, _signature(args, tensors), _signature(list(kwargs.items()), tensors)
         if any(isinstance(t, FakeTensor) or t.untyped_storage() in self._overwritten for t in tensors):
