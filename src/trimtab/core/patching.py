@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+
+_MIXED: dict[tuple[type, type], type] = {}
 
 
 @contextmanager
@@ -20,7 +21,8 @@ def replaced_attribute(owner: object, name: str, value: object) -> Iterator[None
             delattr(owner, name)
 
 
-@cache
 def with_mixin(mixin: type, stock: type) -> type:
-    """Return a subclass of `stock` in which the mixin's methods come first."""
-    return type(f"{mixin.__name__}Of{stock.__name__}", (mixin, stock), {})
+    """Return a subclass of `stock` in which the mixin's methods come first. It is made once for each pair."""
+    if (mixin, stock) not in _MIXED:
+        _MIXED[mixin, stock] = type(f"{mixin.__name__}Of{stock.__name__}", (mixin, stock), {})
+    return _MIXED[mixin, stock]

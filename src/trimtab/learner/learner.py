@@ -184,7 +184,8 @@ class LocalLearner:
         self, samples: Sequence[Sample], loss: Loss, scale: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
         config, routing = self._config, self._policy.routing
-        with self._offload_activations(), routing.recording() if routing else nullcontext([]) as choices:
+        recording: AbstractContextManager[list[Tensor]] = routing.recording() if routing else nullcontext([])
+        with self._offload_activations(), recording as choices:
             outputs = self._policy(
                 samples, config.temperature, checkpointing=self._settings.checkpointing, entropy=config.entropy
             )

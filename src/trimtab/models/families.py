@@ -4,14 +4,14 @@ A model that is not listed still trains, on the slow path: transformers' own for
 
 To add a model family to the fast path:
 
-1. Add a `ModelFamily` to `FAMILIES`, under the `model_type` in its config.json. Only `capabilities` is needed if
-   the model is built like Llama. Read the other fields to see where yours differs.
+1. Add a `ModelFamily` to `FAMILIES`, under the `model_type` in its config.json. Only `title` and `capabilities`
+   are needed if the model is built like Llama. Read the other fields to see where yours differs.
 2. Add a tiny configuration to `FAST` in `benchmarks/random_models.py`, with whatever sets the family apart turned on.
    trimtab's attention function is given no mask, so a sliding window that exists only in the mask would be ignored
    silently. Make the window shorter than the tests' sequences. A family that takes images also goes in `VISION`.
 3. Run `pytest tests/models tests/sampler tests/cpu_kernels tests/parallel tests/selfcheck -k <model_type>`, which
    compares it with the stock model.
-4. Add its row to docs/models.md.
+4. Run `scripts/models_table.py`, which writes its row in docs/models.md.
 
 This module imports no torch, because cached plans and exported jobs read it. It names classes by their `__name__`.
 """

@@ -96,10 +96,11 @@ class TreeRecurrence:
         state_after: dict[int | None, Tensor] = {}
         outputs = []
         for batch, *parts in zip(self._batches, *split_inputs, strict=True):
+            initial = None
             if batch[0].depth:
                 initial = torch.stack([state_after[segment.parent] for segment in batch])
-            else:
-                initial = None if states is None else torch.stack([states[segment.root] for segment in batch])
+            elif states is not None:
+                initial = torch.stack([states[segment.root] for segment in batch])
             output, final = rule.scan(initial, *(part.unflatten(0, (len(batch), -1)) for part in parts))
             outputs.append(output.flatten(0, 1))
             state_after.update(zip((segment.last for segment in batch), final.unbind(), strict=True))
