@@ -74,12 +74,13 @@ CHANGES = {
     "optimizer": {"name": "adamw_8bit", "lr": 0.5, "schedule": "linear", "warmup": 1, "weight_decay": 0.1}
     | {"betas": [0.5, 0.5], "max_grad_norm": 2},
     "tuning": {"method": "qlora", "rank": 2, "alpha": 5, "targets": "q_proj", "train_modules": "norm"}
-    | {"dtype": "float16"},
+    | {"dtype": "float16", "layers_version": 1},
     "eval": {"every": 1, "samples": 2, "limit": 1, "sampling": {"temperature": 0}, "metric": "letters"},
     "run": {"steps": 3, "seed": 1, "save_every": 3, "keep": 5, "keep_best": True, "max_hours": 1, "trackers": "wandb"},
 }
 SAME = {
-    "slime": {"tuning.method", "tuning.rank", "tuning.alpha", "tuning.targets", "tuning.train_modules", "run.keep"},
+    "slime": {"tuning.method", "tuning.rank", "tuning.alpha", "tuning.targets", "tuning.train_modules", "run.keep"}
+    | {"tuning.layers_version"},
     "trinity": {"algorithm.importance_cap"},
 }
 """These keys are listed as differences whatever their values are."""
@@ -109,7 +110,7 @@ def test_no_key_is_ignored(tiny, to):
         if key.startswith(tuple(f"{s}." for s in CHANGES))
     }
     elsewhere = {"algorithm.name", "algorithm.critic", "algorithm.beta", "algorithm.teacher", "sampling.engine"}
-    assert keys - set(tried) == elsewhere | {"run.dir", "run.epochs"}
+    assert keys - set(tried) == elsewhere | {"run.dir", "run.epochs", "tuning.expert_rank"}
 
 
 @pytest.mark.parametrize(
@@ -367,3 +368,11 @@ def test_an_adapter_is_only_trained_on_where_it_would_also_be_the_reference(tiny
             export("adapter", to, force=True, tuning={"method": method})
     export("adapter", "trl", tuning={"method": "lora"})
     assert (config()["adapter_base"], config()["lora"]) == (str(tiny()), None)
+
+
+@pytest.mark.parametrize("to", ["trl", "verl", "trinity"])
+def test_lora_on_a_mixture_is_refused_unless_it_names_no_experts(tiny, to):
+    with pytest.raises(InputError, match="whether routed experts and routers get an adapter"):
+        export(tiny("qwen3_moe"), to, tuning={"method": "lora"})
+    export(tiny("qwen3_moe"), to, tuning={"targets": ["q_proj"]})
+    assert Path("job/launch.sh").is_file()

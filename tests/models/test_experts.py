@@ -1,11 +1,13 @@
 """LoRA and QLoRA on routed experts, compared with stock transformers and peft."""
 
 import json
+import shutil
 import warnings
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from tests.experts_support import rounded_to_nf4, save_in_mxfp4, save_unlisted
@@ -25,7 +27,10 @@ from trimtab.models.kernels import KernelConfig
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.lora import add_adapter
 from trimtab.models.lora_targets import describe_adapter
+from trimtab.models.pretrained import load_pretrained
+from trimtab.models.quantization import quantize_in_place
 from trimtab.models.spec import read_model_spec
+from trimtab.planner.trace.model_stats import compute_model_stats
 from trimtab.recipe.schema import TuningConfig
 
 SAMPLES = group_samples(completions=(7, 2))
@@ -133,7 +138,8 @@ def test_gpt_oss_loads_from_mxfp4_with_the_values_that_transformers_reads(tiny, 
     ],
     ids=["compiled", "loop", "grouped_mm"],
 )
-def test_each_kernel_gives_the_stock_gradients_of_the_weights_the_adapter_and_the_router(tiny, family, kernels, dtype):
+def test_each_kernel_gives_the_stock_gradients_of_weights_adapter_and_router(tiny, monkeypatch, family, kernels, dtype):
+    monkeypatch.setattr(experts_module, "_ACTIVATION_PART_ELEMENTS", 150)  # Several parts, of unequal sizes.
     torch.manual_seed(0)
     tuned = add_adapter(stock_model(tiny(family)), TuningConfig(rank=6, alpha=9)).requires_grad_()
     layer = tuned.get_base_model().model.layers[0].mlp.experts
@@ -203,6 +209,49 @@ def test_what_cannot_be_adapted_is_refused(tiny, family, tuning, message):
 )
 def test_the_default_adapts_the_output_projection_of_a_recurrent_layer(tiny, family, projection):
     assert projection in adapted(skeleton(tiny(family)))
+
+
+def test_a_run_that_continues_an_adapter_may_repeat_its_targets_or_merge_it(tiny, tmp_path):
+    policy = make_policy(tiny("qwen3_moe"), targets=["q_proj", "experts"])
+    make_learner(policy).export(tmp_path)
+    expected = policy(SAMPLES, 1.0)
+    for tuning in ({"targets": ["q_proj", "experts"]}, {"method": "full"}):
+        torch.testing.assert_close(make_policy(tmp_path, trained=False, **tuning)(SAMPLES, 1.0), expected)
+    with pytest.raises(InputError, match="continues the adapter"):
+        make_policy(tmp_path, targets=["q_proj"])
+
+
+def test_the_planner_counts_only_active_experts_and_none_in_the_sampling_copy(tiny):
+    files, tuning = locate_model(str(tiny("qwen3_moe")), None), TuningConfig(rank=8, alpha=16, dtype="float32")
+    spec = read_model_spec(files, False)
+    stats = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning)
+    in_experts, in_head, in_lora_b = 2 * 4 * 3 * 16 * 32, 272 * 32, 2 * 4 * 4 * (32 + 32)
+    assert stats.expert_parameters == in_experts
+    assert stats.active_parameters == stats.linear_parameters - in_experts // 2 + in_head
+    assert stats.sampling_copy_bytes == 4 * (stats.linear_parameters - in_experts + in_head + in_lora_b)
+
+
+def test_a_stack_that_is_stored_transposed_is_read_one_expert_at_a_time(tiny):
+    """Qwen3-VL MoE's converter tells from a stack's shape whether to transpose it."""
+    pytest.importorskip("bitsandbytes")
+    files = locate_model(str(tiny("qwen3_vl_moe")), None)
+    loaded, converted = (
+        load_pretrained(files, dtype=torch.float32, device="cpu", load_in_4bit=in_4bit, trust_remote_code=False)
+        for in_4bit in (True, False)
+    )
+    quantize_in_place(converted, torch.float32)
+    actual, expected = (dict((*model.named_parameters(), *model.named_buffers())) for model in (loaded, converted))
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+def test_a_checkpoint_that_lacks_an_expert_is_refused(tiny, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    folder = shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")
+    tensors = load_file(tiny("qwen3_moe") / "model.safetensors")
+    del tensors["model.layers.1.mlp.experts.2.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match="has 4 experts, and 3 are stored"):
+        make_policy(folder, method="qlora")
 
 
 def test_a_router_gets_no_adapter_and_is_not_quantized(tiny):

@@ -90,6 +90,7 @@ def test_eight_bit_moments_resume_exactly_under_their_layout_and_closely_under_a
     [
         ("llama", MIXED, {"method": "full"}),
         ("phimoe", SHARDED, {"method": "full"}),
+        ("qwen3_moe", SHARDED, {"rank": 2, "dtype": "bfloat16"}),
         ("gemma3", layout(tensor=2), {"method": "full", "dtype": "bfloat16"}),
         ("qwen2", MIXED, {"rank": 2, "dtype": "bfloat16", "train_modules": ["lm_head"]}),
         ("llama", layout(2), {"rank": 2}),

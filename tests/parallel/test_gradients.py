@@ -152,6 +152,12 @@ def test_entropy_and_whole_modules_beside_an_adapter_get_their_gradients(pool, t
     assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1])
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "phimoe"])
+def test_four_bit_experts_can_be_sharded(pool, tiny, family):
+    pytest.importorskip("bitsandbytes")
+    assert_as_one_process(pool, layout(2, sharding=True), Job(tiny(family), LORA | {"method": "qlora"}))
+
+
 def test_a_four_bit_base_can_be_sharded(pool, tiny):
     pytest.importorskip("bitsandbytes")
     folder = tiny(hidden_size=64, intermediate_size=64)

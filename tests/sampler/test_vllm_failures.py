@@ -12,6 +12,7 @@ from trimtab.core.errors import InputError, TrimtabError
 from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.vllm import checks
 from trimtab.sampler.vllm.client import VllmClient
+from trimtab.training.resolve import job_to_plan
 
 LORA = {"rank": 16, "dtype": "bfloat16"}
 
@@ -26,6 +27,8 @@ LORA = {"rank": 16, "dtype": "bfloat16"}
         ({"targets": ["q_proj", "lm_head"]}, None, "cuda", "adapter on lm_head"),
         ({}, {"use_dora": True}, "cuda", "DoRA"),
         ({}, {"rank_pattern": {"q_proj": 600}}, "cuda", "tuning.rank"),
+        ({"expert_rank": 2}, None, "cuda", "tuning.expert_rank"),
+        ({}, {"target_parameters": ["experts.down_proj"]}, "cuda", "routed experts"),
         ({}, None, "rocm", "not on rocm"),
     ],
 )
@@ -33,6 +36,13 @@ def test_what_vllm_would_sample_wrongly_is_refused(tuning, adapter, backend, cau
     checks.check_tuning(TuningConfig(**LORA), None, "cuda")
     with pytest.raises(InputError, match=f"{cause}.*sampling.engine to builtin"):
         checks.check_tuning(TuningConfig(**LORA | tuning), adapter, backend)
+
+
+def test_the_default_adapter_leaves_out_the_experts_that_vllm_is_not_sent(recipe, tiny):
+    settings = recipe(model=str(tiny("qwen3_moe")), sampling={"engine": "vllm"})
+    job = job_to_plan(trimtab.Recipe(**settings), None)
+    assert job.recipe.tuning.expert_rank == 0
+    job.check_sampler()
 
 
 @pytest.mark.parametrize(

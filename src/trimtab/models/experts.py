@@ -5,7 +5,7 @@ update to a copy of all of it in each forward pass, which takes gigabytes, and i
 Here the tokens are sorted by expert, and each expert's LoRA is applied to its own tokens as two low-rank products.
 
 Only the classes of the modules change, so checkpoints and adapters are those of transformers and peft. Every call goes
-through the experts' own module, where a hook sees `top_k_index` as the second argument.
+through the experts' own module and its wrappers, where a hook sees `top_k_index` as the second argument.
 """
 
 import math
@@ -27,7 +27,7 @@ from trimtab.models.quantized_experts import StackFormat
 
 # The number of 4-bit weights that are dequantized at a time. A CPU wants them in its cache, and a GPU wants few calls.
 _CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**20, 2**25
-_MAX_ACTIVATION_PARTS = 4
+_ACTIVATION_PART_ELEMENTS, _MAX_ACTIVATION_PARTS = 2**23, 12
 
 
 class ExpertFactors(NamedTuple):
@@ -140,16 +140,15 @@ def stack_format(experts: Any, name: str) -> StackFormat | None:
     return experts._modules.get(f"{name}_format")
 
 
-def use_routed_experts(model: nn.Module, kernels: KernelConfig) -> None:
+def use_routed_experts(model: Any, kernels: KernelConfig) -> None:
     """Give the model's experts trimtab's forward pass. If that path is off, only 4-bit ones get it, having no other."""
     for experts in find_experts(model).values():
         if kernels.allows("routed_experts") or stack_format(experts, "down_proj") is not None:
             experts.kernels = kernels
             if not isinstance(experts, RoutedExperts):
-                experts.__class__ = with_mixin(RoutedExperts, type(experts))
+                experts.__class__ = with_mixin(RoutedExperts, experts.__class__)
     for layer in model.modules():
-        is_on_experts = type(layer) is ParamWrapper and isinstance(layer.get_base_layer(), RoutedExperts)
-        if is_on_experts:
+        if type(layer) is ParamWrapper and isinstance(layer.get_base_layer(), RoutedExperts):
             _check_is_stack(layer)
             layer.__class__ = ExpertsLora
 
@@ -262,7 +261,7 @@ class _RecomputedActivation(torch.autograd.Function):
 
 
 def _activation_parts(projected: Tensor) -> int:
-    return min(_MAX_ACTIVATION_PARTS, math.ceil(projected.numel() / _GPU_CHUNK_ELEMENTS))
+    return min(_MAX_ACTIVATION_PARTS, math.ceil(projected.numel() / _ACTIVATION_PART_ELEMENTS))
 
 
 class _WeightedSum(torch.autograd.Function):

@@ -89,6 +89,7 @@ def check_common_limits(report: CompatibilityReport) -> None:
 def check_experts(report: CompatibilityReport, shape: ModelShape) -> None:
     """Record that no trainer is told to treat a mixture's routed experts as trimtab does."""
     tuning = report.recipe.tuning
+    report.note("tuning.layers_version", "chooses the default layers by its own rules", tuning.has_first_layers)
     if tuning.method == "full" or not is_mixture(shape.config):
         return
     if may_name_experts(tuning.targets):
