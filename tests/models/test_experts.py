@@ -161,6 +161,26 @@ def test_each_kernel_gives_the_stock_gradients_of_weights_adapter_and_router(tin
         assert (actual - stock).norm() <= (1e-5 if dtype == torch.float32 else 3e-2) * stock.norm()
 
 
+@pytest.mark.parametrize("experts_at_a_time", [3, 8])
+def test_4_bit_experts_give_the_same_with_grouped_mm_as_with_a_loop(tiny, monkeypatch, experts_at_a_time):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(experts_module, "_GPU_CHUNK_ELEMENTS", experts_at_a_time * 32 * 32)
+    policy = make_policy(tiny("qwen3_moe", num_experts=16), method="qlora", dtype="bfloat16", expert_rank=3)
+    layer = policy.model.model.layers[0].mlp.experts
+    torch.manual_seed(0)
+    hidden = torch.randn(20, 32, dtype=torch.bfloat16, requires_grad=True)
+    weights, index = torch.rand(20, 16).topk(2)
+
+    def results(kernels):
+        use_routed_experts(policy.tuned, kernels)
+        output = layer(hidden, index, weights)
+        trained = [weight for weight in layer.parameters() if weight.requires_grad]
+        return output, *torch.autograd.grad(output.square().sum(), [hidden, *trained])
+
+    for actual, expected in zip(results(KernelConfig("cuda", flash=True)), results(KernelConfig("cpu")), strict=True):
+        assert (actual - expected).norm() <= 2e-2 * expected.norm()
+
+
 def test_4_bit_experts_are_dequantized_a_few_at_a_time_and_never_kept(tiny, monkeypatch):
     pytest.importorskip("bitsandbytes")
     policy, counts = make_policy(tiny("qwen3_moe"), method="qlora"), []

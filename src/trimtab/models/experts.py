@@ -27,7 +27,7 @@ from trimtab.models.quantized_experts import StackFormat
 
 # The number of 4-bit weights that are dequantized at a time. A CPU wants them in its cache, and a GPU wants few calls.
 _CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**20, 2**25
-_ACTIVATION_PART_ELEMENTS, _MAX_ACTIVATION_PARTS = 2**23, 12
+_ACTIVATION_PART_ELEMENTS, _MAX_ACTIVATION_PARTS = 2**23, 16
 
 
 class ExpertFactors(NamedTuple):
@@ -176,12 +176,13 @@ class _Stack:
             return groups.matmul(rows, weight if is_forward == self.is_transposed else weight.mT, *second)
         elements = _CPU_CHUNK_ELEMENTS if self.kernels.device == "cpu" else _GPU_CHUNK_ELEMENTS
         output = rows.new_empty(len(rows), self.quantized.shape[1 if is_forward else 2])
+        x, y = second
         for experts, span, chunk in groups.split(max(1, elements // self.quantized.expert_size)):
             matrices = self.quantized.dequantize(weight, experts)
-            chunk.matmul(rows[span], matrices.mT if is_forward else matrices, out=output[span])
+            own_second = () if x is None or y is None else (x[span], y[experts])
+            chunk.matmul(rows[span], matrices.mT if is_forward else matrices, *own_second, out=output[span])
             del matrices
-        x, y = second
-        return output if x is None or y is None else output.add_(groups.matmul(x, y))
+        return output
 
 
 class _ExpertLinear(torch.autograd.Function):

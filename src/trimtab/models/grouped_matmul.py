@@ -4,7 +4,7 @@ They run on the compiled CPU kernels, on torch's `grouped_mm`, or else as one ma
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -17,6 +17,8 @@ from trimtab.models.kernels import KernelConfig
 
 GROUPED_MM_ALIGNMENT = 8
 """`grouped_mm` needs rows of a multiple of 16 bytes, which is this many bfloat16 numbers."""
+_FEW_GROUPS = 4
+"""Up to this many, one matmul per group makes no more calls than `grouped_mm`, and needs no temporary result."""
 
 
 def has_grouped_mm(kernels: KernelConfig, dtype: torch.dtype) -> bool:
@@ -32,6 +34,8 @@ class RowGroups:
     """[groups]: the row after each group's last."""
     num_rows: int
     kernels: KernelConfig
+    known_ends: list[int] | None = None
+    """`ends` on the host, if they have been read already. Reading them waits for a GPU."""
 
     def matmul(
         self, a: Tensor, b: Tensor, x: Tensor | None = None, y: Tensor | None = None, *, out: Tensor | None = None
@@ -41,12 +45,14 @@ class RowGroups:
             return ops.grouped_matmul(self.ends, a, b, x, y, out=out)
         if self._fits_grouped_mm(a, b):
             product = torch.nn.functional.grouped_mm(a.contiguous(), b, offs=self.ends.int())
-            out = product if out is None else out.copy_(product)
-        else:
-            out = a.new_empty(len(a), b.shape[-1]) if out is None else out
-            for groups, rows in self._spans(1):
-                torch.mm(a[rows], b[groups.start], out=out[rows])
-        return out if x is None or y is None else out.add_(self.matmul(x, y))
+            product = product if out is None else out.copy_(product)
+            return product if x is None or y is None else product.add_(self.matmul(x, y))
+        out = a.new_empty(len(a), b.shape[-1]) if out is None else out
+        for groups, rows in self._spans(1):
+            torch.mm(a[rows], b[groups.start], out=out[rows])
+            if x is not None and y is not None:
+                out[rows].addmm_(x[rows], y[groups.start])
+        return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
         """Return a [rows, m].T @ b [rows, n] over the rows of each group, as [groups, m, n]."""
@@ -63,12 +69,19 @@ class RowGroups:
 
     def split(self, size: int) -> Iterator[tuple[slice, slice, "RowGroups"]]:
         """Yield `size` groups at a time: their numbers, their rows and themselves. Those without rows are skipped."""
-        for groups, rows in self._spans(size):
-            yield groups, rows, RowGroups(self.ends[groups] - rows.start, rows.stop - rows.start, self.kernels)
+        ends = self._read_ends()
+        for groups, rows in replace(self, known_ends=ends)._spans(size):
+            own_ends = [end - rows.start for end in ends[groups]]
+            yield groups, rows, RowGroups(self.ends[groups] - rows.start, own_ends[-1], self.kernels, own_ends)
+
+    def _read_ends(self) -> list[int]:
+        """The planner's tensors have no values. It gives the first group all the rows, which takes the most memory."""
+        if self.known_ends is not None:
+            return self.known_ends
+        return [self.num_rows] * len(self.ends) if isinstance(self.ends, FakeTensor) else self.ends.tolist()
 
     def _spans(self, size: int) -> Iterator[tuple[slice, slice]]:
-        """The planner's tensors have no values. It traces one span with all the rows, which takes the most memory."""
-        ends = [self.num_rows] * len(self.ends) if isinstance(self.ends, FakeTensor) else self.ends.tolist()
+        ends = self._read_ends()
         starts = [0, *ends]
         for first, last in pairwise([*range(0, len(ends), size), len(ends)]):
             if starts[last] > starts[first]:
@@ -81,4 +94,5 @@ class RowGroups:
 
     def _fits_grouped_mm(self, a: Tensor, b: Tensor) -> bool:
         is_aligned = a.shape[-1] % GROUPED_MM_ALIGNMENT == b.shape[-1] % GROUPED_MM_ALIGNMENT == 0
-        return is_aligned and has_grouped_mm(self.kernels, a.dtype)
+        is_short_loop = self.known_ends is not None and len(self.known_ends) <= _FEW_GROUPS
+        return is_aligned and not is_short_loop and has_grouped_mm(self.kernels, a.dtype)
