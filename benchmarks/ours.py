@@ -21,7 +21,8 @@ def run(job: w.Job, memory_limit: int) -> w.Steps:
     recipe = trimtab.Recipe(
         model=job.model,
         data={"train": [rows[number] for number in range(count)], "overlong": "error"},
-        tuning={"rank": w.RANK, "alpha": w.ALPHA, "dtype": job.dtype},
+        tuning={"rank": w.RANK, "alpha": w.ALPHA, "dtype": job.dtype}
+        | ({} if job.adapts_experts else {"expert_rank": 0}),
         optimizer={"lr": w.LEARNING_RATE},
         run={"dir": job.folder, "epochs": 1},
         resources={"device": "cpu", "memory_limit": memory_limit},

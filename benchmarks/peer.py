@@ -6,7 +6,7 @@ from typing import Any
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoConfig, TrainerCallback
 
 from benchmarks import workloads as w
 
@@ -34,12 +34,27 @@ def run(job: w.Job, micro_batch: int) -> w.Steps:
     common = {
         "model": job.model,
         "train_dataset": Dataset.from_list(rows),
-        "peft_config": LoraConfig(r=w.RANK, lora_alpha=w.ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
+        "peft_config": _lora_config(job),
         "callbacks": [clock],
     }
     make = _grpo_trainer if job.workload.algorithm == "grpo" else _sft_or_dpo_trainer
     make(job, micro_batch, clock, common).train()
     return clock.steps
+
+
+def _lora_config(job: w.Job) -> LoraConfig:
+    """Return trimtab's default adapter. A mixture is taken to be like Qwen3 MoE, with experts in every layer."""
+    common = {"r": w.RANK, "lora_alpha": w.ALPHA, "task_type": "CAUSAL_LM"}
+    if not (top_k := getattr(AutoConfig.from_pretrained(job.model), "num_experts_per_tok", None)):
+        return LoraConfig(target_modules="all-linear", **common)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"] if job.adapts_experts else []
+    return LoraConfig(
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=stacks,
+        rank_pattern=dict.fromkeys(stacks, w.RANK // top_k),
+        alpha_pattern=dict.fromkeys(stacks, w.ALPHA // top_k),
+        **common,
+    )
 
 
 def _grpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dict[str, Any]) -> Any:

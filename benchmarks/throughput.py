@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="the first is dropped as warm-up")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--peer-micro-batch", type=int, help="sequences in one of TRL's forward passes")
+    parser.add_argument("--frozen-experts", action="store_true", help="give a mixture's experts no LoRA")
     parser.add_argument("--side", choices=["trimtab", "trl"], help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--memory-limit", type=int, help=argparse.SUPPRESS)
@@ -76,7 +77,7 @@ def check_same_rows(workload: w.Workload, ours: w.Steps, trl: w.Steps) -> None:
 def run_side(options: argparse.Namespace) -> None:
     workload = w.WORKLOADS[options.workloads[0]]
     rows = w.rows(workload, options.data, options.steps)
-    job = w.Job(workload, options.model, options.dtype, rows, options.folder / "run")
+    job = w.Job(workload, options.model, options.dtype, rows, options.folder / "run", not options.frozen_experts)
     if options.side == "trl":
         from benchmarks import peer
 

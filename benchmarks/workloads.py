@@ -47,6 +47,7 @@ class Job:
     dtype: str
     rows: list[Row]
     folder: Path
+    adapts_experts: bool = True
 
 
 def rows(workload: Workload, data: Path, steps: int) -> list[Row]:
