@@ -50,7 +50,7 @@ def drop_a_weight(model):
     ("damage", "message"),
     [
         (lambda model: (model / "config.json").unlink(), "has no config.json"),
-        (lambda model: (model / "config.json").write_text("{"), "cannot load"),
+        (lambda model: (model / "config.json").write_text("{"), "config.json is not readable"),
         (lambda model: (model / "config.json").write_text('{"model_type": "t5"}'), "causal language model"),
         (lambda model: [path.unlink() for path in model.glob("tokenizer*")], "has no tokenizer"),
         (lambda model: (model / "model.safetensors").write_bytes(b"version https://git-lfs"), "cannot load"),

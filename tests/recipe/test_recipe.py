@@ -150,7 +150,7 @@ def test_a_single_mistake_is_an_error_with_fields_that_survive_pickling():
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.place, error.key) == ("project/job.yaml line 6", "algorithm.beta")
     assert (error.problem, error.remedy) == (
-        "ppo has no use for it.",
+        "ppo has no use for it. The weight of the KL penalty is algorithm.kl_coef.",
         "Remove it, or override it: algorithm.beta=null.",
     )
     assert str(error) == f"{error.place}: {error.key}: {error.problem} {error.remedy}"

@@ -22,6 +22,7 @@ from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.rewards.scorer import Scorer
 from trimtab.rollout.batches import RolloutBatches
 from trimtab.rollout.runner import RolloutRunner
+from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.training.health import HealthMonitor
 from trimtab.training.step_format import StepFormat
 
@@ -164,6 +165,8 @@ def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_ans
         messages=lambda *_: [],
         decode=lambda ids: bytes(ids).decode(),
         completion_text=lambda *_: text,
+        reasoning=SimpleNamespace(is_channel=False),
+        stays_in_reasoning=lambda *ids: ChatTokenizer.stays_in_reasoning(tokenizer, *ids),
     )
     scorer = scorer_of({"use": "contains", "isolate": False})
     rollouts = runner_of(tokenizer, scorer)

@@ -68,6 +68,7 @@ def test_a_published_config_passes_on_a_small_model(name):
     [
         (faults.lora_has_no_backward, "llama", "fused_lora"),
         (faults.experts_swap_their_adapters, "qwen3_moe", "routed_experts"),
+        (faults.experts_swap_their_adapters, "phimoe", "routed_experts"),
         (faults.head_ignores_the_temperature, "llama", "chunked_lm_head"),
         (faults.head_misplaces_later_chunks, "mamba", "chunked_lm_head"),
         (faults.head_is_wrong_without_gradients, "llama", "chunked_lm_head"),

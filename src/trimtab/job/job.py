@@ -133,7 +133,7 @@ class Job:
         if algorithm.critic:
             files, tuning = self.other_models.get("critic", self.files), recipe.tuning
             if "critic" in self.other_models and files.base:  # An adapter brings its own rank and targets.
-                tuning = TuningConfig(method=tuning.method, dtype=tuning.dtype)
+                tuning = TuningConfig(method=tuning.method, dtype=tuning.dtype, layers_version=tuning.layers_version)
             tuning = resolve_lora_config(tuning, files)
             models["critic"] = files, tuning, algorithm.critic.optimizer, LearnerConfig(prefix="critic_")
         if teacher := self.other_models.get("teacher"):

@@ -13,6 +13,7 @@ from trimtab.models.files import ModelFiles, refuse_full_tuning_of_quantized, re
 from trimtab.models.hub_kernels import import_bitsandbytes
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.models.stored_experts import is_mxfp4
 from trimtab.models.untrained_tokens import untrained_tokens
 from trimtab.preprocess.dataset import Examples
 from trimtab.recipe.schema import ChatConfig
@@ -76,7 +77,7 @@ def why_unmergeable(job: Job) -> str | None:
     files = job.files
     if job.recipe.tuning.method == "full":
         return None
-    if stored_quantization(files):
+    if (stored := stored_quantization(files)) and not is_mxfp4(stored):
         return f"{files.root.name} is stored quantized"
     if rewrites_its_base(start := (files.adapter_config or {}).get("init_lora_weights")):
         return f"The adapter's start, {start}, rewrites its base"

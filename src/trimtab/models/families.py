@@ -287,7 +287,6 @@ FAMILIES = {
         capabilities=_WHOLE_MATRICES,
         norm_class="Qwen3MoeRMSNorm",
         mlp_class="Qwen3MoeMLP",
-        small_shape=None,
     ),
     "gpt_oss": ModelFamily(
         title="gpt-oss", capabilities=_WHOLE_MATRICES, overflows_float16=True, norm_class="GptOssRMSNorm"

@@ -19,7 +19,7 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
     unused: dict[str, dict[str, str | None]] = {}
     for dtype in dtypes:
         cases = _cases(dtype)
-        unused[dtype] = {path: why_unused(path, cases[0], device, host) for path in PATHS}
+        unused[dtype] = {path: _why_no_case_uses(path, cases, device, host) for path in PATHS}
         failures[dtype] = find_failures(Trials(cases, device), [path for path in PATHS if not unused[dtype][path]])
 
     name = f"GPU {device.index}" if device else "CPU"
@@ -38,8 +38,13 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
     return results
 
 
+def _why_no_case_uses(path: str, cases: Sequence[Case], device: Device | None, host: Host) -> str | None:
+    reasons = [why_unused(path, case, device, host) for case in cases]
+    return reasons[0] if all(reasons) else None
+
+
 def _cases(dtype: str) -> Sequence[Case]:
-    """Return each family with LoRA, and Llama with the other methods. The first uses every path that any does."""
+    """Return each family with LoRA, and Llama with the other methods."""
     runs = [(name, "lora") for name, family in FAMILIES.items() if family.small_shape and not family.images]
     runs.append(("llama", "full"))
     if version_of("bitsandbytes"):

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trimtab.core.records import ModelInput, Sample
 from trimtab.models.dummy_images import dummy_image
+from trimtab.models.expert_settings import is_mixture
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.spec import ModelSpec, auto_model_class
 from trimtab.selfcheck.case import Case, ModelUsage
@@ -23,11 +24,12 @@ _IMAGE_TOKENS = 18
 def case_for(spec: ModelSpec, usage: ModelUsage) -> Case:
     """Return the case that represents a run of this model.
 
-    A family without tree attention runs its own layers. Its accelerated paths, LoRA and the LM head, do not depend on
-    the class, so they are checked on a Llama. What the real class does to its logits is probed when it is loaded.
+    A family without tree attention runs its own layers. Its accelerated paths do not depend on the class, so they are
+    checked on a Llama, or on a Qwen3 MoE if it has experts. What the real class does to its logits is probed later.
     """
+    stand_in = "qwen3_moe" if is_mixture(spec.config.to_dict()) else "llama"
     has_fast_path = spec.capabilities.custom_attention
-    config = shrink_config(spec.config, usage.dtype) if has_fast_path else small_config("llama", usage.dtype)
+    config = shrink_config(spec.config, usage.dtype) if has_fast_path else small_config(stand_in, usage.dtype)
     return Case(config, usage, spec.capabilities)
 
 

@@ -14,10 +14,8 @@ from trimtab.data.index import describe_dropped
 from trimtab.job.job import Job, RunnableJob
 from trimtab.job.model_checks import why_unmergeable
 from trimtab.learner.schedule import describe_schedule_change
-from trimtab.models.files import stored_quantization
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.lora_targets import describe_adapter
-from trimtab.models.stored_experts import is_mxfp4
 from trimtab.planner.explain import describe_devices, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import ExecutionPlan, make_plan
 
@@ -80,7 +78,7 @@ def announce(job: RunnableJob, plan: Plan) -> None:
         log.info("The model learns from its teacher alone. The reward only scores it.")
     if not job.tokenizer.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
-    if not is_mxfp4(stored_quantization(job.files)) and (obstacle := why_unmergeable(job)):
+    if obstacle := why_unmergeable(job):
         log.warning("%s, so the result can be exported only --to adapter, and not as one merged model.", obstacle)
     for note in plan.notes:
         log.warning("%s", note)
