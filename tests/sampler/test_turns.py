@@ -123,7 +123,7 @@ def test_images_in_prompts_and_replies_give_the_stock_numbers(tiny, family):
     sampler = make_sampler(policy, end_ids=(*ENDS, *range(260, 320)))
     first, replies = [prompt_with_images(family, n // 2) for n in range(3)], [prompt_with_images(family, 2), text(0, 3)]
     turns = zip(*play_all(*(play(sampler, n, first[n], replies) for n in range(3))), strict=True)
-    # The stock model cannot run a prompt in which an earlier turn has sampled the image token.
-    turns = [(r, c) for r, c in turns if (r.prompt == 266).sum() == sum(len(image.places) for image in r.images)]
+    # The stock model cannot run a sequence in which the image token was sampled.
+    turns = [(r, c) for r, c in turns if [*r.prompt, *c.ids].count(266) == sum(len(i.places) for i in r.images)]
     assert len(turns) >= 6
     assert_stock_agrees(stock_twin(tiny(family), policy), *zip(*turns, strict=True))
