@@ -14,6 +14,7 @@ from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import LearnerConfig, Sample
 from trimtab.learner.distributed import DistributedLearner
+from trimtab.models.families import FAMILIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -94,10 +95,22 @@ def test_a_layout_gives_the_gradient_of_one_process(pool, tiny, name):
         assert_as_one_process(pool, LAYOUTS[name], Job(tiny(intermediate_size=49), tuning))
 
 
-@pytest.mark.parametrize("family", [family for family in FAST if family not in ("llama", *VISION)])
+@pytest.mark.parametrize(
+    "family", [f for f in FAST if f not in ("llama", *VISION) and FAMILIES[f].capabilities.tensor_parallel]
+)
 def test_each_family_of_the_fast_path_can_have_its_matrices_split(pool, tiny, family):
     for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "qwen2") else (FULL,):
         assert_as_one_process(pool, layout(tensor=2, budget=64), Job(tiny(family), tuning), uneven_then_one()[:1])
+
+
+@pytest.mark.parametrize("family", ["olmo3", "qwen3_moe", "gpt_oss", "gemma4_text", "deepseek_v3", "glm4_moe_lite"])
+def test_sinks_experts_and_latent_attention_can_have_their_tokens_split(pool, tiny, family):
+    assert_as_one_process(pool, layout(sequence=2, budget=64), Job(tiny(family), FULL), uneven_then_one()[:1])
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "qwen3_next", "nemotron_h", "gpt_oss", "gemma4_text", "deepseek_v3"])
+def test_hybrids_and_mixtures_can_be_sharded(pool, tiny, family):
+    assert_as_one_process(pool, layout(2, sharding=True, budget=64), Job(tiny(family), FULL))
 
 
 @pytest.mark.parametrize("family", PLAIN)
@@ -114,12 +127,10 @@ def test_a_vision_encoder_is_trained_though_only_some_ranks_have_an_image(pool, 
     first, second = prompt_with_images(family, 1), prompt_with_images(family, 2, 1)
     text = group_samples(prompts=(40,), completions=(9,))
     batches = [[sample(first, 7, 8), sample(first, 9), sample(second, 7), *text], [sample(first, 7, 8)]]
-    vision_encoder = {"gemma3": "vision_tower", "qwen2_5_vl": "visual", "qwen3_vl": "visual"}.get(
-        family, "vision_model"
-    )
+    vision_encoder = "vision_tower" if "gemma" in family else "visual" if "qwen" in family else "vision_model"
     tuning = (LORA if family in ("smolvlm", "qwen3_vl") else FULL) | {"train_modules": [vision_encoder]}
     settings = {"qwen2_5_vl": MIXED, "smolvlm": layout(2), "idefics3": layout(2, sharding=True)}.get(
-        family, layout(sequence=2, sharding=True)
+        family, layout(2, sharding=True) if FAMILIES[family].state_shape else layout(sequence=2, sharding=True)
     )
     assert_as_one_process(pool, settings.with_changes(micro_batch_tokens=64), Job(tiny(family), tuning), batches)
 
@@ -139,6 +150,12 @@ def test_entropy_and_whole_modules_beside_an_adapter_get_their_gradients(pool, t
     tuning = LORA | {"train_modules": ["lm_head", "norm", "o_proj"]}
     job = Job(tiny("qwen2"), tuning, config=LearnerConfig(entropy=True, keep_reference=True))
     assert_as_one_process(pool, MIXED, job, uneven_then_one()[:1])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "phimoe"])
+def test_four_bit_experts_can_be_sharded(pool, tiny, family):
+    pytest.importorskip("bitsandbytes")
+    assert_as_one_process(pool, layout(2, sharding=True), Job(tiny(family), LORA | {"method": "qlora"}))
 
 
 def test_a_four_bit_base_can_be_sharded(pool, tiny):

@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from trimtab.core.records import Ids, Image, ModelInput
+from trimtab.core.records import ExpertChoices, Ids, Image, ModelInput, Sample
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,8 @@ class PackedSequence:
     """[tokens]: for an image's token, the index of its embedding among that image's."""
     images: Mapping[int, Image]
     """The images by their hashes."""
+    experts: ExpertChoices | None = None
+    """The experts to route each token to, or −1 where the router decides."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -112,7 +115,8 @@ class PackedSequence:
         """Return the tokens at these indices, with only the images that they belong to."""
         ids = self.ids[index]
         images = {image_hash: image for image_hash, image in self.images.items() if image_hash in ids}
-        return PackedSequence(ids, self.positions[..., index], self.image_offsets[index], images)
+        experts = None if self.experts is None else self.experts[index]
+        return PackedSequence(ids, self.positions[..., index], self.image_offsets[index], images, experts)
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,27 @@ class ImageRules:
     """For Qwen-VL's multimodal RoPE (M-RoPE), the number of patches that a token covers in each direction."""
     bidirectional: bool = False
     """Whether the tokens of one image all attend to each other, as in Gemma 3."""
+    only_in_windows: bool = False
+    """Whether they do so only in the layers that have a sliding window, as in Gemma 4."""
+    padded_ids: tuple[int, ...] = ()
+    """The placeholders for images, video and audio, if the model reads them as `pad_id` wherever they are text."""
+    pad_id: int = 0
+
+    def pad_placeholders(self, ids: Any) -> Any:
+        """Return an array or a tensor of token ids as the decoder must get them."""
+        for placeholder in self.padded_ids:
+            ids = ids + (ids == placeholder) * (self.pad_id - placeholder)
+        return ids
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Bidirectional attention within the images of a packed sequence."""
+
+    counts: Ids
+    """[tokens]: the number of later tokens in its branch that each token attends to."""
+    only_in_windows: bool = False
+    """Whether the layers without a sliding window stay causal."""
 
 
 def with_image_hashes(ids: Ids, images: Sequence[Image]) -> Ids:
@@ -143,7 +168,8 @@ def to_packed(sequence: ModelInput, rules: ImageRules) -> PackedSequence:
     merge = rules.spatial_merge_size
     positions = np.arange(len(offsets)) if merge is None else _mrope_positions(sequence, merge)
     images = {_image_hash(image): image for image in sequence.images}
-    return PackedSequence(with_image_hashes(sequence.ids, sequence.images), positions, offsets, images)
+    ids = with_image_hashes(rules.pad_placeholders(sequence.ids), sequence.images)
+    return PackedSequence(ids, positions, offsets, images)
 
 
 def concatenate_packed(sequences: Sequence[PackedSequence]) -> PackedSequence:
@@ -163,6 +189,17 @@ def pack_sequences(sequences: Sequence[PackedSequence]) -> tuple[PrefixTree, Pac
     return tree, concatenate_packed(sequences).take(sources)
 
 
+def pack_experts(samples: Sequence[Sample], tree: PrefixTree) -> ExpertChoices | None:
+    """Return the samples' recorded routing for the tokens of their tree, or None if they have none."""
+    packed = None
+    for sample, path in zip(samples, tree.paths, strict=True):
+        if sample.experts is not None:
+            if packed is None:
+                packed = np.full((len(tree.ids), *sample.experts.shape[1:]), -1, dtype=np.int16)
+            packed[path[sample.loss_mask[1:]]] = sample.experts
+    return packed
+
+
 def position_offset(images: Sequence[Image], rules: ImageRules) -> int:
     """Return the position of a token that follows these images, minus its index. Without M-RoPE, that is zero."""
     if rules.spatial_merge_size is None:
@@ -170,15 +207,15 @@ def position_offset(images: Sequence[Image], rules: ImageRules) -> int:
     return sum(int(_token_grid(image, rules.spatial_merge_size).max()) - len(image.places) for image in images)
 
 
-def image_lookahead(packed: PackedSequence, rules: ImageRules) -> Ids | None:
-    """Return [tokens]: the number of later tokens that each token attends to. None means that attention is causal."""
+def image_lookahead(packed: PackedSequence, rules: ImageRules) -> Lookahead | None:
+    """Return which later tokens each token attends to. None means that attention is causal."""
     if not (rules.bidirectional and packed.images):
         return None
-    lookahead = np.zeros_like(packed.image_offsets)
+    counts = np.zeros_like(packed.image_offsets)
     for image_hash, image in packed.images.items():
         in_image = packed.ids == image_hash
-        lookahead[in_image] = len(image.places) - 1 - packed.image_offsets[in_image]
-    return lookahead
+        counts[in_image] = len(image.places) - 1 - packed.image_offsets[in_image]
+    return Lookahead(counts, rules.only_in_windows)
 
 
 def _image_hash(image: Image) -> int:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -16,12 +17,18 @@ from trimtab.core.errors import InputError
 from trimtab.core.patching import replaced_attribute
 from trimtab.core.records import Ids, ModelInput, Sample
 from trimtab.models.attention import AttentionBackend, TreeAttention
+from trimtab.models.cache_layout import CacheLayout, read_cache_layout
 from trimtab.models.compiled_layers import use_compiled_layers
 from trimtab.models.families import Capabilities
 from trimtab.models.kernels import KernelConfig
+from trimtab.models.latent_attention import keep_kv_compressed
 from trimtab.models.lm_head import find_lm_head, target_logprobs
-from trimtab.models.packing import PackedSequence, image_lookahead, pack_sequences, to_packed
+from trimtab.models.packing import PackedSequence, image_lookahead, pack_experts, pack_sequences, to_packed
+from trimtab.models.recurrent_layers import RecurrenceBackend, redirect_recurrent_layers
+from trimtab.models.routing import Routing, without_routing
+from trimtab.models.spec import num_experts
 from trimtab.models.submodules import get_decoder, transformer_layers, unwrap_peft
+from trimtab.models.tree_recurrence import TreeRecurrence
 from trimtab.models.vision_encoder import VisionEncoder, image_rules, stock_inputs
 
 
@@ -38,8 +45,18 @@ class Policy(nn.Module):
         self.kernels = kernels or KernelConfig.of(self.device)
         if capabilities.compiled_layers and self.kernels.use_cpu_kernels and self.kernels.allows("fused_layers"):
             use_compiled_layers(self.model)
+        self.has_recurrence = capabilities.custom_attention and bool(self.cache_layout.states)
+        """Whether some layers are recurrent, and need a `RecurrenceBackend`."""
+        if self.has_recurrence:
+            redirect_recurrent_layers(get_decoder(self.model))
+        if capabilities.custom_attention:
+            keep_kv_compressed(self.model)
         self.lm_head = find_lm_head(self.model, capabilities) if self.kernels.allows("chunked_lm_head") else None
         """The chunked LM head. If it is None, the model computes the logits of a whole micro-batch at once."""
+        self.routing: Routing | None = None
+        if experts := num_experts(self.model.config.get_text_config()):
+            replays = capabilities.kv_cache and self.model.dtype != torch.float32
+            self.routing = Routing(get_decoder(self.model), experts, replays=replays)
         self.image_rules = image_rules(self.model.config)
         self.vision_encoder = VisionEncoder(self.model) if capabilities.vision_encoder else None
 
@@ -55,6 +72,14 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        return read_cache_layout(self.model.config.get_text_config())
+
+    @property
+    def use_graphs(self) -> bool:
+        return self.kernels.use_graphs and self.capabilities.cuda_graphs
 
     @property
     def can_make_sampling_copy(self) -> bool:
@@ -83,24 +108,29 @@ class Policy(nn.Module):
             return target_logprobs(outputs.float(), targets, temperature, entropy=entropy)
         return self.lm_head.logprobs(outputs, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
 
-    def run_packed(self, packed: PackedSequence, attention: AttentionBackend) -> Tensor:
+    def run_packed(
+        self, packed: PackedSequence, attention: AttentionBackend, recurrence: RecurrenceBackend | None
+    ) -> Tensor:
         """Return the hidden states [tokens, hidden] of a packed sequence. Sequence parallelism wraps this method."""
-        return run_packed(get_decoder(self.model), self.vision_encoder, packed, attention, self.device)
+        if self.routing:
+            self.routing.replayed = None if packed.experts is None else self._to_device(packed.experts).long()
+        return run_packed(get_decoder(self.model), self.vision_encoder, packed, attention, recurrence, self.device)
 
     def _run(self, samples: Sequence[Sample], *, checkpointing: bool, logits: bool = False) -> Tensor:
         """Return the hidden state that predicts each loss token, or, on the slow path with `logits`, its logits."""
         inputs = [ModelInput(sample.ids[:-1], sample.images) for sample in samples]
         with gradient_checkpointing(self.model) if checkpointing and torch.is_grad_enabled() else nullcontext():
             is_packed = self.capabilities.prefix_tree
-            outputs, paths = self._run_tree(inputs) if is_packed else self._run_padded(inputs, logits=logits)
+            outputs, paths = self._run_tree(inputs, samples) if is_packed else self._run_padded(inputs, logits=logits)
         indices = np.concatenate([path[sample.loss_mask[1:]] for path, sample in zip(paths, samples, strict=True)])
         return outputs.index_select(0, self._to_device(indices))
 
-    def _run_tree(self, inputs: Sequence[ModelInput]) -> tuple[Tensor, list[Ids]]:
+    def _run_tree(self, inputs: Sequence[ModelInput], samples: Sequence[Sample]) -> tuple[Tensor, list[Ids]]:
         """Run the fast path. Return the outputs [tokens, hidden], and the indices of each input's tokens in them."""
         tree, packed = pack_sequences([to_packed(sequence, self.image_rules) for sequence in inputs])
         attention = TreeAttention(tree.branches, self.device, self.kernels, image_lookahead(packed, self.image_rules))
-        return self.run_packed(packed, attention), tree.paths
+        recurrence = TreeRecurrence(tree.branches, self.device) if self.has_recurrence else None
+        return self.run_packed(replace(packed, experts=pack_experts(samples, tree)), attention, recurrence), tree.paths
 
     def _run_padded(self, inputs: Sequence[ModelInput], *, logits: bool) -> tuple[Tensor, list[Ids]]:
         """Like `_run_tree`, on the slow path: as one padded batch, or one input at a time if there are images."""
@@ -132,7 +162,7 @@ class Policy(nn.Module):
             self.model(**arguments, use_cache=False)
         return head_inputs[0].flatten(0, 1)
 
-    def _to_device(self, array: Ids) -> Tensor:
+    def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
 
@@ -158,7 +188,7 @@ class CriticModel(Policy):
     def forward(
         self, samples: Sequence[Sample], temperature: float, *, checkpointing: bool = False, entropy: bool = False
     ) -> Tensor:
-        hidden = self._run(samples, checkpointing=checkpointing).float()
+        hidden = self._run(without_routing(samples), checkpointing=checkpointing).float()
         return nn.functional.linear(hidden, self.value_weight, self.value_bias).squeeze(-1)
 
 
@@ -182,10 +212,17 @@ def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def run_decoder(decoder: nn.Module, positions: Tensor, attention: AttentionBackend, **inputs: Tensor) -> Tensor:
+def run_decoder(
+    decoder: nn.Module,
+    positions: Tensor,
+    attention: AttentionBackend,
+    recurrence: RecurrenceBackend | None,
+    **inputs: Tensor,
+) -> Tensor:
     """Return the hidden states [tokens, hidden] for `input_ids` [tokens] or `inputs_embeds` [tokens, hidden]."""
     batch = {name: tensor[None] for name, tensor in inputs.items()}
-    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, trimtab_attention=attention)
+    backends = {"trimtab_attention": attention, "trimtab_recurrence": recurrence}
+    output = decoder(**batch, position_ids=positions.unsqueeze(-2), use_cache=False, **backends)
     return output.last_hidden_state.squeeze(0)
 
 
@@ -194,12 +231,13 @@ def run_packed(
     vision_encoder: VisionEncoder | None,
     packed: PackedSequence,
     attention: AttentionBackend,
+    recurrence: RecurrenceBackend | None,
     device: torch.device,
 ) -> Tensor:
     """Return the hidden states [tokens, hidden] of a packed sequence, whose images are encoded first."""
     ids, positions = (torch.from_numpy(array).to(device) for array in (packed.ids.clip(0), packed.positions))
     if not packed.images:
-        return run_decoder(decoder, positions, attention, input_ids=ids)
+        return run_decoder(decoder, positions, attention, recurrence, input_ids=ids)
     assert vision_encoder is not None, "Data with images is refused for a model that takes none."
     encoded = [vision_encoder.embeddings(image, device) for image in packed.images.values()]
     starts = dict(zip(packed.images, accumulate((image.shape[1] for image in encoded), initial=0), strict=False))
@@ -208,11 +246,14 @@ def run_packed(
     indices = torch.from_numpy(in_image).to(device)
     text = decoder.get_input_embeddings()(ids)
     images, *deepstack = torch.cat(encoded, dim=1).index_select(1, torch.from_numpy(sources).to(device)).to(text.dtype)
+    inputs = {"inputs_embeds": text.index_put((indices,), images)}
+    if getattr(decoder, "hidden_size_per_layer_input", 0):  # Gemma 4 gives an image those of the pad token.
+        inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(ids.index_fill(0, indices, decoder.padding_idx), None)
     with ExitStack() as hooks:
         # Qwen3-VL's own code adds these through a boolean mask, which syncs with the host and cannot be traced.
         for layer, features in zip(decoder.layers, deepstack, strict=False):
             hooks.enter_context(layer.register_forward_hook(partial(_add_features, indices, features)))
-        return run_decoder(decoder, positions, attention, inputs_embeds=text.index_put((indices,), images))
+        return run_decoder(decoder, positions, attention, recurrence, **inputs)
 
 
 def _add_features(indices: Tensor, features: Tensor, _layer: nn.Module, _inputs: Any, hidden: Tensor) -> Tensor:

@@ -13,9 +13,13 @@ from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAG
 from trimtab.core.errors import InputError, UntrustedCodeError, first_line, is_out_of_memory
 from trimtab.models.adapter_embeddings import adapter_vocab_size
 from trimtab.models.attention import register_attention
-from trimtab.models.families import Capabilities, ModelFamily, family_of
+from trimtab.models.families import Capabilities, ImageSupport, ModelFamily, family_of
 from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
+from trimtab.models.recurrent_layers import can_redirect
+from trimtab.models.submodules import get_decoder
+
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class ModelSpec:
         """What a run may use: the family's capabilities, unless the config or a path that is off rules them out."""
         if self.unsupported or "tree_attention" in self.paths_off:
             return Capabilities()
-        return replace(self.family.capabilities, vision_encoder=self.takes_images)
+        graphs = self.family.capabilities.kv_cache and not num_experts(self.text_config)
+        return replace(self.family.capabilities, vision_encoder=self.takes_images, cuda_graphs=graphs)
 
     @property
     def text_config(self) -> Any:
@@ -55,15 +60,20 @@ class ModelSpec:
     @property
     def takes_images(self) -> bool:
         """Whether trimtab can give the model images. Other vision-language models are trained on text alone."""
-        return self.unsupported is None and self.family.images is not None
+        return self.unsupported is None and find_image_support(self.config) is not None
+
+    @property
+    def loader_name(self) -> str:
+        """The auto class with which a user's code loads the result, under the names that training gave its weights."""
+        return str((AutoModelForImageTextToText if self.takes_images else auto_model_class(self.config)).__name__)
 
     @property
     def attn_implementation(self) -> dict[str, str] | str | None:
-        """The `attn_implementation` to load the model with. A vision encoder keeps its stock attention."""
+        """The `attn_implementation` to load the model with. The encoders keep their stock attention."""
         if not self.capabilities.custom_attention:
             return self.stock_attention
         name = register_attention()
-        return {"": name, "text_config": name, "vision_config": "sdpa"}
+        return {"": name, "text_config": name, "vision_config": "sdpa", "audio_config": "eager"}
 
     @property
     def stock_attention(self) -> str | None:
@@ -94,7 +104,18 @@ def read_model_spec(files: ModelFiles, trust_remote_code: bool, paths_off: tuple
 
 
 def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
-    return without_hub_kernels(AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+    """Return the config to load these files with, which is the decoder's alone if they are `text_only`."""
+    config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    if files.text_only:
+        quantization, config = getattr(config, "quantization_config", None), config.get_text_config()
+        if quantization:
+            config.quantization_config = quantization
+    return without_hub_kernels(config)
+
+
+def find_image_support(config: Any) -> ImageSupport | None:
+    """Return how a model takes images, or None if its family takes none or its config has no vision encoder."""
+    return family_of(config.model_type).images if getattr(config, "vision_config", None) else None
 
 
 @contextmanager
@@ -121,18 +142,20 @@ def stock_attention(config: Any) -> str | None:
 
 
 def auto_model_class(config: Any) -> Any:
+    """Return the class that loads a model. A listed family is loaded whole, as TRL and vLLM load it."""
+    if family_of(config.model_type).has_text_class:
+        return AutoModelForImageTextToText
     has_no_text_class = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and _is_vision_language(config)
     return AutoModelForImageTextToText if has_no_text_class else AutoModelForCausalLM
 
 
-def kv_cache_dims(text_config: Any) -> tuple[int, int, int]:
-    """Return the number of layers, the number of KV heads and head_dim. Where layers differ, the last one counts."""
-    layers = text_config.num_hidden_layers
-    is_heterogeneous = getattr(text_config, "is_heterogeneous", False)
-    config = text_config.per_layer_config[layers - 1] if is_heterogeneous else text_config
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return layers, getattr(config, "num_key_value_heads", None) or heads, head_dim
+def num_experts(text_config: Any) -> int:
+    """Return the number of routed experts in each of a decoder's mixtures, or zero if it has none."""
+    layer_types = getattr(text_config, "layer_types", None) or ()
+    if "mlp" in layer_types and "moe" not in layer_types:  # Nemotron-H's config has a number either way.
+        return 0
+    counts = (getattr(text_config, name, None) for name in EXPERT_COUNT_KEYS)
+    return next((count for count in counts if isinstance(count, int)), 0)
 
 
 def _unsupported_reason(config: Any, model: Any) -> str | None:
@@ -142,10 +165,12 @@ def _unsupported_reason(config: Any, model: Any) -> str | None:
         return "it comes with its own modeling code"
     if not family.capabilities.custom_attention:
         return f"trimtab has no tree attention for {config.model_type} models"
-    if getattr(text, "use_bidirectional_attention", False):
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         return "its attention is bidirectional"
     if family.decoder_types and text.model_type not in family.decoder_types:
         return f"trimtab has no tree attention for {config.model_type} with a {text.model_type} decoder"
+    if family.state_shape and not can_redirect(get_decoder(model)):
+        return "this release of transformers computes its recurrent layers in a way that trimtab does not know"
     return None
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from trimtab.core.records import GenerationRequest, ModelInput, Sample, SamplingParams
 from trimtab.core.settings import SamplerSettings
 from trimtab.models import quantization
+from trimtab.models.experts import find_experts, stack_names
 from trimtab.models.loading import fix_rotary_tables, make_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
@@ -27,6 +28,7 @@ from trimtab.sampler.engine import ContinuousBatchingEngine
 from trimtab.sampler.sequence import SequenceState, StopCriteria
 from trimtab.selfcheck import small_model
 from trimtab.selfcheck.case import Case
+from trimtab.selfcheck.small_config import CONTEXT
 
 _TEMPERATURE = 0.8
 _ROUNDING_FACTOR = 5
@@ -127,11 +129,16 @@ class Comparison:
     def _stock_model(self, device: str, dtype: torch.dtype) -> Any:
         model = small_model.build_model(self._case.config, dtype, "eager", self._weights).to(device)
         if self._case.usage.method == "qlora":  # The stock linear layers get the values of the run's 4-bit weights.
-            for name, layer in self._base_model("eager").named_modules():
+            quantized = self._base_model("eager")
+            for path, experts in find_experts(quantized).items():
+                for name in stack_names(experts):
+                    stack = getattr(experts, f"{name}_format").dequantize(getattr(experts, name), slice(None))
+                    model.get_parameter(f"{path}.{name}").data.copy_(stack.mT if experts.is_transposed else stack)
+            for name, layer in quantized.named_modules():
                 if isinstance(layer, quantization.FourBitLinear):
                     stock, weight = model.get_submodule(name), layer.dequantize()
                     stock.weight.data.copy_(weight if type(stock) is torch.nn.Linear else weight.T)
-        fix_rotary_tables(model, small_model.CONTEXT)
+        fix_rotary_tables(model, CONTEXT)
         return self._tune(model, dtype)
 
     def _base_model(self, attention: Any) -> Any:
@@ -143,7 +150,7 @@ class Comparison:
     def _policy(self, paths_off: tuple[str, ...]) -> Policy:
         spec = ModelSpec(self._case.config, trust_remote_code=False, parameters=0, paths_off=paths_off)
         tuned = self._tune(self._base_model(spec.attn_implementation), self._dtype)
-        policy = make_policy(tuned, spec, small_model.CONTEXT, "policy")
+        policy = make_policy(tuned, spec, CONTEXT, "policy")
         policy.kernels = replace(policy.kernels, max_chunk_logits=1)  # The smallest chunks, so that there are several.
         return policy
 
@@ -168,7 +175,7 @@ class Comparison:
 def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: bool) -> list[SequenceState]:
     """Sample more completions than run at once, of unequal lengths, and then a second turn of two of them."""
     settings = SamplerSettings(micro_batch_tokens=128, parallel_episodes=9, sampling_copy=sampling_copy)
-    engine = ContinuousBatchingEngine(policy, settings, graphs=policy.kernels.use_graphs)
+    engine = ContinuousBatchingEngine(policy, settings, graphs=policy.use_graphs)
     engine.refresh()
 
     def complete(requests: Sequence[GenerationRequest]) -> list[SequenceState]:
@@ -182,7 +189,7 @@ def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: boo
 
     def request(number: int, prompt: ModelInput, sampling_params: SamplingParams) -> GenerationRequest:
         episode = (number,) if number < 2 else None
-        return GenerationRequest(prompt.ids, sampling_params, (0, number), prompt.images, episode, small_model.CONTEXT)
+        return GenerationRequest(prompt.ids, sampling_params, (0, number), prompt.images, episode, CONTEXT)
 
     # Most rows take the shortest prompt, because the stock model computes each row's prompt again.
     rows = zip((0, 1, 0, 1, 2, 2, 2, 2, 2, 2), (6, 3, 2, 5, 27, 1, 2, 3, 4, 3), strict=True)

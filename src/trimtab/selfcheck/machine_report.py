@@ -6,8 +6,9 @@ from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
 from trimtab.hardware.machine import Device, Host
 from trimtab.hardware.versions import version_of
 from trimtab.models.families import FAMILIES
+from trimtab.models.spec import ModelSpec
 from trimtab.selfcheck.case import Case, ModelUsage, why_unused
-from trimtab.selfcheck.small_model import small_config
+from trimtab.selfcheck.small_config import small_config
 from trimtab.selfcheck.trials import Failure, Trials, find_failures
 
 
@@ -18,7 +19,7 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
     unused: dict[str, dict[str, str | None]] = {}
     for dtype in dtypes:
         cases = _cases(dtype)
-        unused[dtype] = {path: why_unused(path, cases[0], device, host) for path in PATHS}
+        unused[dtype] = {path: _why_no_case_uses(path, cases, device, host) for path in PATHS}
         failures[dtype] = find_failures(Trials(cases, device), [path for path in PATHS if not unused[dtype][path]])
 
     name = f"GPU {device.index}" if device else "CPU"
@@ -37,13 +38,19 @@ def check_device(device: Device | None, host: Host) -> list[PathResult]:
     return results
 
 
+def _why_no_case_uses(path: str, cases: Sequence[Case], device: Device | None, host: Host) -> str | None:
+    reasons = [why_unused(path, case, device, host) for case in cases]
+    return reasons[0] if all(reasons) else None
+
+
 def _cases(dtype: str) -> Sequence[Case]:
-    """Return each family with LoRA, and Llama with the other methods. The first uses every path that any does."""
-    names = [name for name, family in FAMILIES.items() if family.capabilities.custom_attention and not family.images]
-    runs = [(name, "lora") for name in names] + [("llama", "full")]
+    """Return each family with LoRA, and Llama with the other methods."""
+    runs = [(name, "lora") for name, family in FAMILIES.items() if family.small_shape and not family.images]
+    runs.append(("llama", "full"))
     if version_of("bitsandbytes"):
         runs.append(("llama", "qlora"))
-    return [
-        Case(small_config(name), ModelUsage(dtype=dtype, method=method, samples=True), FAMILIES[name].capabilities)
-        for name, method in runs
-    ]
+    cases = []
+    for name, method in runs:
+        spec = ModelSpec(small_config(name, dtype), trust_remote_code=False, parameters=0)
+        cases.append(Case(spec.config, ModelUsage(dtype=dtype, method=method, samples=True), spec.capabilities))
+    return cases

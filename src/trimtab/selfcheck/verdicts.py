@@ -23,7 +23,15 @@ from trimtab.selfcheck.case import ModelUsage, why_unused
 
 JobT = TypeVar("JobT", bound=Job)
 _LORA_MODULE = "peft.tuners.lora.layer"
-_STOCK_PACKAGES = {"transformers", "peft", "torch", "kernels", "huggingface_hub", *sys.stdlib_module_names}
+_STOCK_PACKAGES = {
+    "transformers",
+    "peft",
+    "torch",
+    "accelerate",
+    "kernels",
+    "huggingface_hub",
+    *sys.stdlib_module_names,
+}
 
 
 @dataclass(frozen=True)
@@ -152,7 +160,8 @@ def _families(config: dict[str, Any]) -> list[str]:
 
 def _functions(module: Any) -> Iterator[Any]:
     """Yield the module's functions, and the `forward` of each of its classes."""
-    for value in list(vars(module).values()):
+    for attribute in list(vars(module).values()):
+        value = vars(attribute).get("trimtab_wrapped", attribute) if inspect.isfunction(attribute) else attribute
         if inspect.isfunction(value):
             yield value
         elif inspect.isclass(value) and "forward" in vars(value):

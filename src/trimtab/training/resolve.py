@@ -1,6 +1,6 @@
 """Resolves a recipe into a job: finds its models, measures its rows, picks its devices and fills in its defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -36,6 +36,9 @@ class ResumePins:
     base_revision: str | None = None
     other_revisions: Mapping[str, str | None] = field(default_factory=dict)
     """By role, the commits of a teacher or a critic."""
+    trained_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    """By role, the run's checkpoints and results, which show the class that the model was loaded as."""
+    layers_version: int | None = None
 
 
 def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
@@ -51,9 +54,11 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     name = model_location(recipe.model)
     revision = recipe.revision if Path(name).is_absolute() else pins.revision or recipe.revision
     files = locate_model(name, revision, pins.base_revision, refresh=not (pins.revision or pins.base_revision))
+    files = files.as_trained_in(pins.trained_files.get("policy", ()))
     spec, tokenizer, dataset = tokenize_rows(recipe, files, inputs.scans)
     row_stats = measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
-    other_models = locate_other_models(recipe.algorithm, pins.other_revisions)
+    others = locate_other_models(recipe.algorithm, pins.other_revisions)
+    other_models = {role: other.as_trained_in(pins.trained_files.get(role, ())) for role, other in others.items()}
 
     resident_bytes, machine = resident_memory(), detect()
     limit_threads(machine.host)
@@ -61,6 +66,8 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     if recipe.uses_vllm:
         vllm_checks.check_build(budget.kind)
 
+    if recipe.tuning.method != "full" and not recipe.tuning.layers_version:
+        recipe = replace_key(recipe, "tuning.layers_version", pins.layers_version)
     recipe = fill_defaults(recipe, files, budget, other_models.values(), pins.dtype)
     job = RunnableJob(
         recipe=_with_steps(recipe, row_stats.train),

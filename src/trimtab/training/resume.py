@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.settings import ExecutionSettings
+from trimtab.job.defaults import stored_layers_version
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import MODEL_KEYS, RunnableJob
@@ -39,14 +40,21 @@ def job_to_resume(inputs: Inputs, folder: RunFolder, checkpoint: int, *, is_chos
 
 
 def resume_pins(folder: RunFolder, recipe: Recipe) -> ResumePins:
-    """Return the run's dtype, and the hub commits of those of its models that the recipe still names."""
+    """Return the run's dtype and trained files, and the hub commits of those of its models that the recipe names."""
     stored, summary = folder.stored_recipe(), folder.summary
     is_same_model = (stored.get("model"), stored.get("revision")) == (recipe.model, recipe.revision)
     commits = (summary.get("revision"), summary.get("base_revision")) if is_same_model else (None, None)
     now, then = _other_model_names(to_tree(recipe)), _other_model_names(stored)
     other_commits = summary.get("partner_revisions", {})
     unchanged = {role: commit for role, commit in other_commits.items() if now.get(role) == then.get(role)}
-    return ResumePins(stored["tuning"]["dtype"], *commits, unchanged)
+    checkpoints = folder.checkpoints.folder
+    results = [path for path in folder.model_files() if path.name in ("adapter_model.safetensors", "config.json")]
+    trained_files = {
+        "policy": [*checkpoints.glob("step-*/weights.safetensors"), *results],
+        "critic": list(checkpoints.glob("step-*/critic_weights.safetensors")),
+    }
+    tuning = stored["tuning"]
+    return ResumePins(tuning["dtype"], *commits, unchanged, trained_files, stored_layers_version(tuning))
 
 
 def changed_contents(job: RunnableJob, folder: RunFolder) -> list[str]:

@@ -32,12 +32,21 @@ class ModelStats:
     kv_heads: int
     dtype_bytes: int
     kv_bytes_per_token: int
+    state_bytes_per_sequence: int
+    """The states of recurrent layers, which a sampler keeps for each sequence and each shared prompt."""
     parameters: int
     """The base model's parameters, including any vision encoder."""
     active_parameters: int
     """The parameters that multiply each token, which leaves out the experts that it is not routed to."""
     linear_parameters: int
     """The parameters of the decoder's matrices, which are those that 4-bit quantization applies to."""
+    expert_parameters: int
+    """The part of `linear_parameters` that is in stacks of routed experts."""
+    active_expert_share: float
+    """The fraction of a layer's routed experts that each token uses."""
+    expert_traffic_bytes: int
+    """The bytes that are moved to use every routed expert once, including any dequantizing."""
+    expert_bytes: int
     trainable: int
     weight_bytes: int
     frozen_bytes: int
