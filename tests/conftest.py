@@ -9,6 +9,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which torch may do.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spend their time waiting for each other.
     os.environ["OMP_NUM_THREADS"] = "1"
 

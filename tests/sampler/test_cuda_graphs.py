@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.random_models import FAST, VISION, save_tiny
@@ -11,6 +11,7 @@ from tests.model_support import assert_stock_agrees, generate, make_policy, make
 from tests.sampler.test_turns import ENDS, play, play_all, text
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.sampler.cuda_graphs import CudaGraphRunner
+from trimtab.sampler.sequence import SequenceState
 
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 aten = torch.ops.aten
@@ -34,6 +35,15 @@ class Recording(TorchDispatchMode):
         if not operation.is_view:
             self.calls.append((operation, arguments, options, result))
         return result
+
+    @staticmethod
+    def launch(kernel):
+        """Run a Triton kernel, which is one operation of any recording."""
+        recording = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            kernel()
+        if isinstance(recording, Recording):
+            recording.calls.append((lambda: kernel() or (), (), {}, ()))
 
     def replay(self):
         for operation, arguments, options, result in self.calls:
@@ -110,3 +120,27 @@ def test_graphs_follow_weights_that_have_moved_and_another_temperature(tiny, cap
     after = generate(sampler, asked)
     assert_stock_agrees(stock_twin(tiny(), policy), asked, after)
     assert not np.array_equal(before[0].logprobs, after[0].logprobs)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "lfm2"])
+def test_launching_a_step_ahead_changes_no_completion(tiny, captured, monkeypatch, family):
+    """Sequences end at random, at a stop string and at their limits, while others wait for a slot."""
+    policy, in_flight = make_policy(tiny(family)), []
+    asked = [
+        GenerationRequest(text(n // 3, 4 + n // 3).ids, SamplingParams(2 + 3 * (n % 5), stop=("77",)), (0, n))
+        for n in range(11)
+    ]
+    plan = {"rows": 5, "end_ids": range(30)}
+    expected = generate(make_sampler(policy, copy=False, **plan), asked)
+    append = SequenceState.append_token
+
+    def watch(sequence, *sampled, **options):
+        in_flight.append(sequence.num_in_flight)
+        append(sequence, *sampled, **options)
+
+    monkeypatch.setattr(SequenceState, "append_token", watch)
+    for actual, eager in zip(generate(graphed(policy, **plan), asked), expected, strict=True):
+        assert (actual.ids.tolist(), actual.finish_reason) == (eager.ids.tolist(), eager.finish_reason)
+        np.testing.assert_allclose(actual.logprobs, eager.logprobs, atol=1e-4)
+    assert {completion.finish_reason for completion in expected} == {"stop", "length"}
+    assert in_flight.count(2) > in_flight.count(1)

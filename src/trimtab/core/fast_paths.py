@@ -1,7 +1,8 @@
 """The accelerated paths: the places where trimtab's code replaces the stock code of transformers or peft.
 
 To add one, give it an entry in `PATHS`, run it only where its name is not in `KernelConfig.paths_off`, and say in
-`selfcheck/case.py` when it applies. The self-check and `trimtab doctor --full` then cover it.
+`selfcheck/case.py` when it applies. The self-check and `trimtab doctor --full` then cover it. A GPU kernel also gets
+an entry in `selfcheck/timing.py`.
 """
 
 import logging
@@ -25,6 +26,9 @@ class FastPath:
     """Its name in a sentence."""
     needs: tuple[str, ...] = ()
     """The paths without which it cannot run."""
+    is_triton: bool = False
+    is_timed: bool = False
+    """Whether the self-check also times it on a GPU, as it does every Triton kernel."""
 
 
 PATHS = {
@@ -32,11 +36,19 @@ PATHS = {
     "routed_experts": FastPath("the experts' grouped matmuls"),
     "chunked_lm_head": FastPath("the chunked LM head"),
     "tree_attention": FastPath("tree attention", needs=("chunked_lm_head",)),
-    "flash_attention": FastPath("FlashAttention", needs=("tree_attention",)),
+    "flash_attention": FastPath("FlashAttention", needs=("tree_attention",), is_timed=True),
     "cpu_kernels": FastPath("the compiled CPU kernels", needs=("tree_attention",)),
     "fused_layers": FastPath("the fused linear, RMSNorm and SwiGLU layers", needs=("cpu_kernels",)),
     "sampling_copy": FastPath("the packed sampling copy", needs=("tree_attention",)),
     "fused_decode_layer": FastPath("the fused decoding layer", needs=("sampling_copy", "fused_layers")),
+    "joined_projections": FastPath("the joined projections", needs=("fused_lora", "tree_attention"), is_timed=True),
+    "fused_4bit_matmul": FastPath("the fused 4-bit matmul", needs=("tree_attention",), is_timed=True),
+    "triton_lm_head": FastPath("the log-probability kernel", needs=("chunked_lm_head",), is_triton=True),
+    "triton_norms": FastPath("the RMSNorm kernel", needs=("tree_attention",), is_triton=True),
+    "triton_rope": FastPath("the RoPE kernel", needs=("tree_attention",), is_triton=True),
+    "triton_activations": FastPath("the gated activation kernel", needs=("tree_attention",), is_triton=True),
+    "triton_decoding": FastPath("the decoding attention kernel", needs=("tree_attention",), is_triton=True),
+    "triton_sampling": FastPath("the sampling kernel", needs=("tree_attention",), is_triton=True),
     "graphed_decoding": FastPath("graphed decoding", needs=("tree_attention",)),
 }
 """Each comes after the paths that it needs."""

@@ -85,6 +85,8 @@ class Job:
     """None if there is no environment, so that each episode is one completion."""
     faults: tuple[PathFault, ...] = ()
     """The accelerated paths that the self-check has turned off."""
+    keeps_kernels: bool = False
+    """Whether it resumes a run on the same machine. No kernel is then turned off for its speed, which is noisy."""
 
     @property
     def steps(self) -> int:

@@ -196,6 +196,7 @@ class LocalLearner:
             choices.clear()
         if batch_loss.requires_grad:  # It has no graph if only a vision encoder is trained, and there is no image.
             (batch_loss if scale == 1 else batch_loss * scale).backward()
+            self.optimizer.end_backward()
         return batch_loss, statistics
 
     def _loss_inputs(self, samples: Sequence[Sample], entropy: Tensor | None) -> LossInputs:

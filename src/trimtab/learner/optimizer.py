@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from trimtab.recipe.algorithm import OptimizerConfig
 
 STATE_KINDS = ("weights", "first_moments", "second_moments")
 """The master weights and Adam's two moments. These are also the names of a checkpoint's files."""
+_SMALL_NUMEL, _MAX_WAITING = 2**18, 64
+"""So many small 16-bit gradients, such as LoRA's, are accumulated together. One call each would be a fifth of all."""
 
 
 class MixedPrecisionAdamW:
@@ -36,6 +39,7 @@ class MixedPrecisionAdamW:
         self.total_norm: Callable[[Mapping[str, Tensor]], Tensor] = lambda named: get_total_norm(named.values())
         """Returns the gradient's norm. A distributed learner sets one that first all-reduces the gradients."""
         self.gradients: dict[str, Tensor] = {}
+        self._waiting: dict[str, Tensor] = {}
         self.accumulate = partial(_accumulate, self.gradients)
         """Adds a micro-batch's gradient by name. It is no method, since in a hook that would keep the model alive."""
         self.state: dict[str, dict[str, OffloadedTensor]] = {kind: {} for kind in STATE_KINDS}
@@ -53,12 +57,17 @@ class MixedPrecisionAdamW:
                     moments[name], moments[f"{name}/scales"] = map(store, adam8bit.zeros_like(parameter))
                 else:
                     moments[name] = store(torch.zeros_like(parameter, dtype=torch.float32))
-            parameter.register_post_accumulate_grad_hook(partial(_take_gradient, self.gradients, name))
+            parameter.register_post_accumulate_grad_hook(partial(_take_gradient, self.gradients, self._waiting, name))
 
     def zero_grad(self) -> None:
         self.gradients.clear()
+        self._waiting.clear()
         for parameter in self._parameters.values():
             parameter.grad = None
+
+    def end_backward(self) -> None:
+        """Complete `gradients` after a backward pass."""
+        _accumulate_waiting(self.gradients, self._waiting)
 
     def clip_gradients(self, loss_scale: float = 1.0) -> Tensor:
         """Unscale and clip the gradients, and return their norm before clipping.
@@ -110,9 +119,9 @@ class MixedPrecisionAdamW:
         for kind, tensors in zip(STATE_KINDS, state, strict=True):
             for name, tensor in zip(names, tensors, strict=True):
                 self._set(kind, name, tensor)
-        for name, master in zip(names, masters, strict=True):
-            if self._parameters[name].dtype != torch.float32:
-                self._parameters[name].copy_(master)
+        parameters = [self._parameters[name] for name in names]
+        if rounded := [pair for pair in zip(parameters, masters, strict=True) if pair[0].dtype != torch.float32]:
+            torch._foreach_copy_(*zip(*rounded, strict=True))
 
     def _get(self, kind: str, name: str) -> Tensor:
         tensor = self.state[kind][name].get()
@@ -127,9 +136,26 @@ class MixedPrecisionAdamW:
         self.state[kind][name].set(tensor)
 
 
-def _take_gradient(gradients: dict[str, Tensor], name: str, parameter: Any) -> None:
-    _accumulate(gradients, name, parameter.grad)
-    parameter.grad = None
+def _take_gradient(gradients: dict[str, Tensor], waiting: dict[str, Tensor], name: str, parameter: Any) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    is_small = gradient.dtype != torch.float32 and gradient.numel() <= _SMALL_NUMEL
+    if not is_small or name in waiting or any(other.device != gradient.device for other in islice(waiting.values(), 1)):
+        _accumulate(gradients, name, gradient)
+        return
+    waiting[name] = gradient
+    if len(waiting) == _MAX_WAITING:
+        _accumulate_waiting(gradients, waiting)
+
+
+def _accumulate_waiting(gradients: dict[str, Tensor], waiting: dict[str, Tensor]) -> None:
+    if not waiting:
+        return
+    widened = {name: torch.empty_like(gradient, dtype=torch.float32) for name, gradient in waiting.items()}
+    torch._foreach_copy_(list(widened.values()), list(waiting.values()))
+    if earlier := [name for name in waiting if name in gradients]:
+        torch._foreach_add_([gradients[name] for name in earlier], [widened.pop(name) for name in earlier])
+    gradients |= widened
+    waiting.clear()
 
 
 def _accumulate(gradients: dict[str, Tensor], name: str, gradient: Tensor) -> None:

@@ -124,7 +124,7 @@ class TreeAttention:
         use_varlen = is_plain and self._kernels.has_varlen(query)
         if self._cpu_tree and not use_varlen and layer.softcap is None and cpu_attention.supports_attention(query):
             return cpu_attention.attend_tree(query, key, value, self._cpu_tree, layer.window, layer.scale, layer.sinks)
-        key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
+        key, value = _GatherPaths.apply(key, value, self._paths)
         if use_varlen:
             return self._attend_varlen(layer, query, key, value)
         branches = zip(
@@ -185,6 +185,20 @@ class TreeAttention:
             aligned[:, :num_keys].masked_fill_(is_masked, -torch.inf)
             self._masks[cache_key] = aligned[:, :width]
         return self._masks[cache_key]
+
+
+class _GatherPaths(torch.autograd.Function):
+    """Gathers the keys and values on each branch's path. Their gradients share one buffer, which saves a call."""
+
+    @staticmethod
+    def forward(ctx: Any, key: Tensor, value: Tensor, paths: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.paths, ctx.shape = paths, key.shape
+        return key.index_select(0, paths), value.index_select(0, paths)
+
+    @staticmethod
+    def backward(ctx: Any, grad_key: Tensor, grad_value: Tensor) -> tuple[Tensor, Tensor, None]:
+        of_key, of_value = grad_key.new_zeros(2, *ctx.shape)
+        return of_key.index_add_(0, ctx.paths, grad_key), of_value.index_add_(0, ctx.paths, grad_value), None
 
 
 def _append_sink(scores: Tensor, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,7 +6,7 @@ Each layer only changes its class. It keeps its weights and its name, so checkpo
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
+from transformers.activations import GELUTanh, SiLUActivation
 
 from trimtab.core.patching import with_mixin
 from trimtab.cpu_kernels.ops import LinearFunction, RMSNormFunction, SwiGLUFunction, is_cpu_float32
@@ -14,7 +14,7 @@ from trimtab.models.families import FAMILIES
 
 # The classes of every family, because a vision-language model may hold another family's decoder.
 _NORM_OFFSETS = {family.norm_class: family.norm_offset for family in FAMILIES.values() if family.norm_class}
-_GATED_MLPS = {family.mlp_class for family in FAMILIES.values() if family.mlp_class}
+GATED_MLPS = {family.mlp_class for family in FAMILIES.values() if family.mlp_class}
 
 
 class CompiledLinear(nn.Linear):
@@ -59,9 +59,24 @@ def use_compiled_layers(model: Any) -> None:
         stock: Any = type(module)
         if stock is nn.Linear:
             module.__class__ = CompiledLinear
-        elif stock.__name__ in _NORM_OFFSETS:
-            offset = _NORM_OFFSETS[stock.__name__]
-            module.constants = offset, float(module.eps if offset else module.variance_epsilon)
+        elif (constants := norm_constants(module)) and hasattr(module, "weight"):
+            module.constants = constants
             module.__class__ = with_mixin(CompiledNorm, stock)
-        elif stock.__name__ in _GATED_MLPS and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
+        elif stock.__name__ in GATED_MLPS and is_silu(module.act_fn):
             module.__class__ = with_mixin(CompiledMLP, stock)
+
+
+def norm_constants(module: Any) -> tuple[float, float] | None:
+    """Return the offset that a stock RMSNorm adds to its weight, and its epsilon. Any other module gives None."""
+    if (offset := _NORM_OFFSETS.get(type(module).__name__)) is None:
+        return None
+    return offset, float(module.eps if hasattr(module, "eps") else module.variance_epsilon)
+
+
+def is_silu(activation: Any) -> bool:
+    return isinstance(activation, nn.SiLU | SiLUActivation)
+
+
+def is_gelu(activation: Any) -> bool:
+    """Whether an activation is GELU's tanh form."""
+    return isinstance(activation, GELUTanh)

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
 from trimtab.core.errors import InputError
 from trimtab.core.patching import with_mixin
 from trimtab.cpu_kernels.ops import SwiGLUFunction, is_cpu_float32
+from trimtab.gpu_kernels.layers import TritonGateFunction
+from trimtab.models.compiled_layers import is_gelu, is_silu
 from trimtab.models.grouped_matmul import GROUPED_MM_ALIGNMENT, RowGroups, has_grouped_mm
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.quantized_experts import StackFormat
@@ -77,7 +78,10 @@ class RoutedExperts(nn.Module):
     def _activate(self: Any, projected: Tensor) -> Tensor:
         activation = self._apply_gate if self.has_gate else self.act_fn
         is_default_gate = self.has_gate and activation.__name__ == "_default_apply_gate"
-        is_swiglu = is_default_gate and isinstance(self.act_fn, nn.SiLU | SiLUActivation)
+        is_swiglu = is_default_gate and is_silu(self.act_fn)
+        is_geglu = is_default_gate and is_gelu(self.act_fn)
+        if (is_swiglu or is_geglu) and self.kernels.uses_triton("triton_activations"):
+            return TritonGateFunction.apply(projected, None, is_geglu)
         if is_swiglu and is_cpu_float32(projected) and self.kernels.use_cpu_kernels:
             return SwiGLUFunction.apply(*projected.chunk(2, dim=-1))
         # A vector among the weights may be the activation's own, which would need a gradient too.

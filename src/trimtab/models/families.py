@@ -40,7 +40,7 @@ class Capabilities:
     tensor_parallel: bool = False
     """Ranks can split the attention heads and the MLP's matrices."""
     compiled_layers: bool = False
-    """On a CPU, linear layers, norms and MLPs can run on the compiled kernels."""
+    """Linear layers, norms, MLPs and RoPE can run on the compiled CPU kernels and on the Triton kernels."""
     host_embedding: bool = False
     """The embedding table can stay in host memory, because the model reads it only by calling its module."""
     vision_encoder: bool = False
@@ -131,13 +131,15 @@ class ModelFamily:
     caps_logits: bool = False
     """Whether the logits are soft-capped at the `final_logit_softcapping` in the decoder's config."""
 
-    # The classes that compiled CPU kernels replace. A class that no entry names runs its stock code.
+    # The classes that CPU and GPU kernels replace. A class that no entry names runs its stock code.
     norm_class: str | None = None
     """Its RMSNorm."""
     norm_offset: float = 0.0
     """What that norm adds to its weight before it multiplies by it."""
     mlp_class: str | None = None
     """Its MLP, if that computes down_proj(act_fn(gate_proj(x)) * up_proj(x))."""
+    repeats_rotary_tables: bool = True
+    """Whether its rotary tables hold each angle twice, once for each member of a pair of features."""
     decoder_layer_class: str | None = None
     """Its decoder layer, if that computes what Llama's does, with at most QKV biases, QK norms and a window added."""
     window_in_config: bool = False
@@ -242,8 +244,8 @@ FAMILIES = {
         decoder_layer_class="MistralDecoderLayer",
         window_in_config=True,
     ),
-    "gemma2": replace(_GEMMA, title="Gemma 2", norm_class="Gemma2RMSNorm"),
-    "gemma3_text": replace(_GEMMA, title="Gemma 3, text only", norm_class="Gemma3RMSNorm"),
+    "gemma2": replace(_GEMMA, title="Gemma 2", norm_class="Gemma2RMSNorm", mlp_class="Gemma2MLP"),
+    "gemma3_text": replace(_GEMMA, title="Gemma 3, text only", norm_class="Gemma3RMSNorm", mlp_class="Gemma3MLP"),
     "phi3": ModelFamily(
         title="Phi-3",
         capabilities=_DENSE_DECODER,
@@ -289,7 +291,11 @@ FAMILIES = {
         mlp_class="Qwen3MoeMLP",
     ),
     "gpt_oss": ModelFamily(
-        title="gpt-oss", capabilities=_WHOLE_MATRICES, overflows_float16=True, norm_class="GptOssRMSNorm"
+        title="gpt-oss",
+        capabilities=_WHOLE_MATRICES,
+        overflows_float16=True,
+        norm_class="GptOssRMSNorm",
+        repeats_rotary_tables=False,
     ),
     "lfm2": replace(_LFM2, title="LFM2", norm_class="Lfm2RMSNorm"),
     "lfm2_moe": replace(_LFM2, title="LFM2 MoE", norm_class="Lfm2MoeRMSNorm"),
@@ -319,6 +325,8 @@ FAMILIES = {
     "gemma4_text": replace(
         _GEMMA4,
         title="Gemma 4, text only",
+        norm_class="Gemma4RMSNorm",
+        mlp_class="Gemma4TextMLP",
         small_shape=_SMALL | {"global_head_dim": 128, "num_kv_shared_layers": 6},
     ),
     "deepseek_v3": replace(

@@ -18,6 +18,8 @@ class KernelConfig:
     device: str
     flash: bool = False
     """Whether the device runs FlashAttention, which needs an NVIDIA GPU of the Ampere generation or later."""
+    triton: bool = False
+    """Whether the device runs Triton kernels, as NVIDIA's and AMD's GPUs do."""
     paths_off: tuple[str, ...] = ()
     """The accelerated paths that must not be used, by their names in `core/fast_paths.py`."""
     max_chunk_logits: int | None = None
@@ -31,10 +33,13 @@ class KernelConfig:
             and torch.backends.cuda.is_flash_attention_available()
             and torch.cuda.get_device_capability(device) >= (8, 0)
         )
-        return cls(device.type, flash)
+        return cls(device.type, flash, triton=device.type == "cuda")
 
     def allows(self, path: str) -> bool:
         return path not in self.paths_off
+
+    def uses_triton(self, path: str) -> bool:
+        return self.triton and self.allows(path)
 
     @property
     def use_cpu_kernels(self) -> bool:

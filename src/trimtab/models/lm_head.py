@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trimtab.cpu_kernels.ops import is_cpu_float32, matmul
+from trimtab.gpu_kernels.logits import LogitTransform, TritonLogprobsFunction
 from trimtab.models.attention import soft_cap
 from trimtab.models.compiled_layers import CompiledLinear
 from trimtab.models.families import Capabilities, family_of
+from trimtab.models.kernels import KernelConfig
 
 _MIN_CHUNK_TOKENS = 128
 
@@ -26,32 +28,53 @@ class LMHead:
     softcap: float | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Return float32 logits [tokens, vocab] for `hidden` [tokens, hidden]."""
-        return self.scale_and_cap(self.head(hidden)).float()
+        """Return logits [tokens, vocab] in the model's dtype, for `hidden` [tokens, hidden]."""
+        return self.scale_and_cap(self.head(hidden))
 
     def scale_and_cap(self, raw: Tensor) -> Tensor:
         return soft_cap(raw if self.scale == 1 else raw * self.scale, self.softcap)
 
     def logprobs(
-        self, hidden: Tensor, targets: Tensor, temperature: float, chunk_logits: int, *, entropy: bool = False
+        self, hidden: Tensor, targets: Tensor, temperature: float, kernels: KernelConfig, *, entropy: bool = False
     ) -> Tensor:
-        """Return `target_logprobs` for `hidden` [tokens, hidden], computing about `chunk_logits` logits at a time."""
+        """Return `target_logprobs` for `hidden` [tokens, hidden], computing only some of the logits at a time."""
+        fused = kernels.uses_triton("triton_lm_head")
+        chunk_logits = kernels.chunk_logits * (2 if fused else 1)  # The kernel makes no float32 copies.
         chunk_tokens = max(_MIN_CHUNK_TOKENS, chunk_logits // self.vocab_size)
         chunks = list(zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True))
         trains_head = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.head.parameters())
-        if entropy or trains_head or self.softcap is not None or type(self.head) not in (nn.Linear, CompiledLinear):
-            checkpointed = partial(checkpoint, self._chunk, use_reentrant=False, preserve_rng_state=False)
+        is_linear = type(self.head) in (nn.Linear, CompiledLinear) and (fused or self.softcap is None)
+        if entropy or trains_head or not is_linear:
+            function = self._fused_chunk if fused else self._chunk
+            checkpointed = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
             return torch.cat([checkpointed(*chunk, temperature, entropy) for chunk in chunks])
         # With a frozen head, a log-probability depends on one hidden state alone. Its gradient is therefore computed
         # now, while the logits exist. The last line adds a term that is zero, and has that gradient.
         buffer = hidden.new_empty(len(chunks[0][0]), self.head.out_features)
-        logprobs, gradients = zip(*(self._linear_chunk(*chunk, temperature, buffer) for chunk in chunks), strict=True)
+        linear_chunk = self._fused_linear_chunk if fused else self._linear_chunk
+        logprobs, gradients = zip(*(linear_chunk(*chunk, temperature, buffer) for chunk in chunks), strict=True)
         if not hidden.requires_grad:
             return torch.cat(logprobs)
         return torch.cat(logprobs) + ((hidden - hidden.detach()) * torch.cat(gradients)).sum(-1, dtype=torch.float32)
 
     def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
-        return target_logprobs(self.logits(hidden), targets, temperature, entropy=entropy)
+        return target_logprobs(self.logits(hidden).float(), targets, temperature, entropy=entropy)
+
+    def _fused_chunk(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+        transform = LogitTransform(self.scale, self.softcap, temperature)
+        outputs = TritonLogprobsFunction.apply(self.head(hidden).contiguous(), targets, transform)
+        return outputs if entropy else outputs[:, 0]
+
+    @torch.no_grad()
+    def _fused_linear_chunk(
+        self, hidden: Tensor, targets: Tensor, temperature: float, buffer: Tensor
+    ) -> tuple[Tensor, Any]:
+        """Do what `_linear_chunk` does, with Triton kernels between the two matmuls."""
+        raw, transform = self._project(hidden, buffer), LogitTransform(self.scale, self.softcap, temperature)
+        statistics = transform.statistics(raw, targets)
+        if not hidden.requires_grad:
+            return statistics[:, 0], None
+        return statistics[:, 0], transform.gradient(raw, targets, statistics, out=raw) @ self.head.weight
 
     @torch.no_grad()
     def _linear_chunk(self, hidden: Tensor, targets: Tensor, temperature: float, buffer: Tensor) -> tuple[Tensor, Any]:
@@ -59,11 +82,7 @@ class LMHead:
 
         The gradient is (one_hot(target) - p) @ weight · scale / temperature. `buffer` takes the logits.
         """
-        head: Any = self.head
-        mm: Any = matmul if type(head) is CompiledLinear and is_cpu_float32(hidden) else torch.mm
-        raw = mm(hidden, head.weight.T, out=buffer[: len(hidden)])
-        if head.bias is not None:
-            raw += head.bias
+        raw = self._project(hidden, buffer)
         factor = self.scale / temperature
         logits = raw.float() if factor == 1 else raw.float().mul_(factor)
         target_logits = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, targets[:, None])
@@ -72,7 +91,14 @@ class LMHead:
         if not hidden.requires_grad:
             return logprobs, None
         logits.scatter_add_(-1, targets[:, None], -sum_exp).mul_(-factor / sum_exp)
-        return logprobs, mm(logits.to(raw.dtype), head.weight)
+        return logprobs, self._matmul(hidden)(logits.to(raw.dtype), self.head.weight)
+
+    def _project(self, hidden: Tensor, buffer: Tensor) -> Tensor:
+        raw = self._matmul(hidden)(hidden, self.head.weight.T, out=buffer[: len(hidden)])
+        return raw if self.head.bias is None else raw.add_(self.head.bias)
+
+    def _matmul(self, hidden: Tensor) -> Any:
+        return matmul if type(self.head) is CompiledLinear and is_cpu_float32(hidden) else torch.mm
 
 
 def target_logprobs(logits: Tensor, targets: Tensor, temperature: float, *, entropy: bool = False) -> Tensor:

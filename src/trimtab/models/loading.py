@@ -9,12 +9,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.models.experts import use_routed_experts
 from trimtab.models.files import ModelFiles
+from trimtab.models.joined_projections import join_projections
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.lora import add_adapter, enable_full_tuning, fuse_lora_layers, wrap_with_peft
 from trimtab.models.policy import CriticModel, Policy
 from trimtab.models.pretrained import load_adapter, load_pretrained, read_adapter_config
-from trimtab.models.quantization import quantize_skeleton
+from trimtab.models.quantization import quantize_skeleton, use_fused_4bit_matmul
 from trimtab.models.spec import ModelSpec, explain_load_errors
+from trimtab.models.submodules import get_decoder
 from trimtab.recipe.schema import TuningConfig
 
 
@@ -65,6 +67,12 @@ def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: K
     policy_class = CriticModel if role == "critic" else Policy
     policy = policy_class(tuned, capabilities=spec.capabilities, kernels=kernels)
     fix_rotary_tables(policy.model, longest)
+    if spec.capabilities.compiled_layers:
+        is_cpu_float32 = kernels.device == "cpu" and policy.model.dtype == torch.float32  # It has kernels of its own.
+        if kernels.allows("joined_projections") and not is_cpu_float32:
+            join_projections(get_decoder(policy.model))
+        if kernels.allows("fused_4bit_matmul") and kernels.device == "cuda":
+            use_fused_4bit_matmul(get_decoder(policy.model))
     return policy
 
 

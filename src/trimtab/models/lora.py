@@ -119,11 +119,16 @@ class FusedLoraLinear(lora.Linear):  # type: ignore[misc]
     reused, which cost a quarter of a step's peak memory.
     """
 
+    joined: Any = None
+    """The `JoinedProjections` that computes this layer together with the others that read its input."""
+
     def factors(self) -> tuple[Tensor, Tensor, float]:
         """Return B [out, rank], A [rank, in] and the scale. The update to the weight is scale · B @ A."""
         return self.lora_B["default"].weight, self.lora_A["default"].weight, self.scaling["default"]
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.joined and self.joined.is_joined:
+            return self.joined.output(self, inputs)
         lora_b, lora_a, scale = self.factors()
         flat = inputs.flatten(0, -2)
         base = self.base_layer

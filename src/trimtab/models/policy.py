@@ -29,6 +29,7 @@ from trimtab.models.routing import Routing, without_routing
 from trimtab.models.spec import num_experts
 from trimtab.models.submodules import get_decoder, transformer_layers, unwrap_peft
 from trimtab.models.tree_recurrence import TreeRecurrence
+from trimtab.models.triton_layers import use_triton_layers
 from trimtab.models.vision_encoder import VisionEncoder, image_rules, stock_inputs
 
 
@@ -45,6 +46,8 @@ class Policy(nn.Module):
         self.kernels = kernels or KernelConfig.of(self.device)
         if capabilities.compiled_layers and self.kernels.use_cpu_kernels and self.kernels.allows("fused_layers"):
             use_compiled_layers(self.model)
+        if capabilities.compiled_layers and self.kernels.triton:
+            use_triton_layers(get_decoder(self.model), self.kernels)
         self.has_recurrence = capabilities.custom_attention and bool(self.cache_layout.states)
         """Whether some layers are recurrent, and need a `RecurrenceBackend`."""
         if self.has_recurrence:
@@ -106,7 +109,7 @@ class Policy(nn.Module):
         outputs = self._run(samples, checkpointing=checkpointing, logits=self.lm_head is None)
         if self.lm_head is None:
             return target_logprobs(outputs.float(), targets, temperature, entropy=entropy)
-        return self.lm_head.logprobs(outputs, targets, temperature, self.kernels.chunk_logits, entropy=entropy)
+        return self.lm_head.logprobs(outputs, targets, temperature, self.kernels, entropy=entropy)
 
     def run_packed(
         self, packed: PackedSequence, attention: AttentionBackend, recurrence: RecurrenceBackend | None

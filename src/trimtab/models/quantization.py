@@ -32,6 +32,8 @@ class FourBitLinear(nn.Linear):
     scales: Tensor
     levels: Tensor
     offset: Tensor
+    samples_fused: bool = False
+    """Whether the sampler may use bitsandbytes' `gemm_4bit`, which multiplies a few rows without dequantizing."""
 
     def __init__(self, shape: tuple[int, int], dtype: torch.dtype, packed: Tensor, bias: Any, **state: Tensor) -> None:
         super().__init__(shape[1], shape[0], bias=False, device="meta")
@@ -52,6 +54,10 @@ class FourBitLinear(nn.Linear):
         return weight.view(shape)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.samples_fused and torch.is_inference_mode_enabled():
+            shape = self.out_features, self.in_features
+            arguments = self.scales, NF4_BLOCK_SIZE, "nf4", self.bias, self.codes, self.levels, self.offset
+            return torch.ops.bitsandbytes.gemm_4bit(inputs, self.weight, shape, *arguments)
         output = _FourBitMatmul.apply(inputs.flatten(0, -2), self)
         if self.bias is not None:
             output = output + self.bias
@@ -76,6 +82,13 @@ class _FourBitMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         return grad_output @ ctx.layer.dequantize(), None
+
+
+def use_fused_4bit_matmul(decoder: Any) -> None:
+    """Let the sampler use `gemm_4bit` in each 4-bit layer whose rows are of whole blocks, as that kernel needs."""
+    for layer in decoder.modules():
+        if type(layer) is FourBitLinear and layer.in_features % NF4_BLOCK_SIZE == 0:
+            layer.samples_fused = True
 
 
 def nf4_config(dtype: torch.dtype, skeleton: Any = None) -> Any:
@@ -116,15 +129,18 @@ def disable_repacking(model: Any) -> None:
 
 def quantize_in_place(model: Any, dtype: torch.dtype) -> None:
     """Give a model that is already in memory the 4-bit layers that loading would, each on its weight's device."""
+    for name in quantized_layer_names(model):
+        model.set_submodule(name, quantize_linear(model.get_submodule(name), dtype))
+    quantize_experts(model, dtype)
+
+
+def quantize_linear(layer: Any, dtype: torch.dtype) -> FourBitLinear:
     import_bitsandbytes()
     from bitsandbytes.functional import quantize_4bit
 
-    for name in quantized_layer_names(model):
-        layer = model.get_submodule(name)
-        weight = _linear_weight(layer).to(dtype).contiguous()
-        packed, state = quantize_4bit(weight, blocksize=NF4_BLOCK_SIZE, compress_statistics=True, quant_type="nf4")
-        model.set_submodule(name, _from_quant_state(packed, state, layer.bias, dtype))
-    quantize_experts(model, dtype)
+    weight = _linear_weight(layer).to(dtype).contiguous()
+    packed, state = quantize_4bit(weight, blocksize=NF4_BLOCK_SIZE, compress_statistics=True, quant_type="nf4")
+    return _from_quant_state(packed, state, layer.bias, dtype)
 
 
 def quantize_skeleton(model: Any, dtype: torch.dtype, *, first_layers: bool = False) -> None:

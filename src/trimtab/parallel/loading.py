@@ -7,6 +7,7 @@ start from the same random numbers.
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial, partialmethod
 from typing import Any
 
@@ -43,6 +44,8 @@ def load_sharded_model(
     placeholders = PlaceholderWeights(cpu_offload=mesh.cpu_offload)
     dtype = getattr(torch, tuning.dtype)
     modules_to_save = (files.adapter_config or {}).get("modules_to_save") or tuning.train_modules or ()
+    if not mesh.holds_whole_model:  # Joining would allocate whole weights.
+        spec = replace(spec, paths_off=(*spec.paths_off, "joined_projections"))
     with nullcontext() if mesh.holds_whole_model else _load_slices_only(mesh, dtype, modules_to_save, placeholders):
         policy = load_policy(files, spec, tuning, device=str(mesh.device), seed=seed, longest=longest, role=role)
     model = parallelize(policy, mesh, placeholders)

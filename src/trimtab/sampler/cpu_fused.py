@@ -14,6 +14,7 @@ from trimtab.cpu_kernels.ops import PackedMatrix, call_kernel
 from trimtab.models.compiled_layers import CompiledLinear, CompiledMLP, CompiledNorm
 from trimtab.models.experts import ExpertsLora
 from trimtab.models.families import FAMILIES
+from trimtab.models.joined_projections import SAME_INPUT
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.latent_attention import LatentAttention
 from trimtab.models.lora import FusedLoraLinear
@@ -21,7 +22,6 @@ from trimtab.models.quantization import FourBitLinear
 from trimtab.sampler.kv_cache import CompiledDecodeAttention
 
 _LINEAR_TYPES = (nn.Linear, CompiledLinear, Conv1D, FourBitLinear, FusedLoraLinear)
-_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _FAMILY_OF_LAYER = {family.decoder_layer_class: family for family in FAMILIES.values() if family.decoder_layer_class}
 """The families that `FusedDecoderLayer` can run, by layer class name. Each is tested against the stock layer."""
 
@@ -40,7 +40,7 @@ def make_sampling_copy(module: Any, batch_size: int, kernels: KernelConfig) -> A
         return module
     clone = copy.copy(module)
     clone._modules = dict(module._modules)
-    for names in _SAME_INPUT:
+    for names in SAME_INPUT:
         layers = [clone._modules.get(name) for name in names]
         if all(type(layer) in _LINEAR_TYPES for layer in layers):
             projections = _FusedProjections(FusedLinear(layers, batch_size, kernels))

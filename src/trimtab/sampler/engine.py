@@ -11,9 +11,11 @@ from torch import Tensor
 from trimtab.core.records import Completion, GenerationRequest
 from trimtab.core.settings import SamplerSettings
 from trimtab.hardware.devices import release_cached_memory
+from trimtab.models.joined_projections import find_joined
 from trimtab.models.policy import Policy
 from trimtab.models.submodules import get_decoder
 from trimtab.sampler import cpu_fused
+from trimtab.sampler.cuda_graphs import CudaGraphRunner
 from trimtab.sampler.hf_engine import HFEngine
 from trimtab.sampler.model_runner import ModelRunner, SamplingModel
 from trimtab.sampler.scheduler import Scheduler
@@ -111,6 +113,9 @@ class ContinuousBatchingEngine:
         self._policy, self._settings, self._use_graphs = policy, settings, graphs
         self._model: SamplingModel | None = None
         self._runner: ModelRunner | None = None
+        self._joined = find_joined(get_decoder(policy.model))
+        self._graphs: tuple[list[int], CudaGraphRunner] | None = None
+        """The graphs that last from batch to batch, with the addresses that the weights had when they began."""
 
     @property
     def is_running(self) -> bool:
@@ -126,11 +131,23 @@ class ContinuousBatchingEngine:
             batch_size, kernels = self._settings.parallel_episodes, self._policy.kernels
             decoder = cpu_fused.make_sampling_copy(decoder, batch_size, kernels)
             lm_head = replace(lm_head, head=cpu_fused.make_sampling_copy(lm_head.head, batch_size, kernels))
-        self._model = SamplingModel(decoder, lm_head)
+            self._model = SamplingModel(decoder, lm_head)
+            return
+        for joined in self._joined:
+            joined.begin_sampling()
+        self._model = SamplingModel(decoder, lm_head, self._lasting_graphs() if self._use_graphs else None)
+
+    def _lasting_graphs(self) -> CudaGraphRunner:
+        addresses = [tensor.data_ptr() for tensor in (*self._policy.parameters(), *self._policy.buffers())]
+        if self._graphs is None or self._graphs[0] != addresses:
+            self._graphs = addresses, CudaGraphRunner(self._policy.device)
+        return self._graphs[1]
 
     def release(self) -> None:
         """Drop the work in progress, the KV cache and the sampling copy."""
         self._model = self._runner = None
+        for joined in self._joined:
+            joined.end_sampling()
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
         if self._runner:

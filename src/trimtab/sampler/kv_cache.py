@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
+from trimtab.core.records import Ids
 from trimtab.cpu_kernels.attention import attend_cached, kv_cache_arguments
+from trimtab.gpu_kernels.attention import DecodeBatch, attend_decoding
 from trimtab.models.attention import AttentionParams, TreeAttention, soft_cap
 from trimtab.models.cache_layout import CacheLayout, KVShape
 from trimtab.models.kernels import KernelConfig
@@ -31,6 +34,8 @@ class KVCache:
         self._prefixes = {index: self._allocate(kv, shape.prefixes, shape.prefix_tokens) for index, kv in layers}
         self._sequences = {index: self._allocate(kv, shape.sequences, shape.sequence_tokens) for index, kv in layers}
         self.states = StateCache(layout.states, shape, dtype, device)
+        self.stores = self._describe_stores()
+        """[layers, 2, 3]: the address, the slots and the tokens per slot of each layer's two parts."""
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:
         """Return a layer's two parts. A layer that borrows another's writes the same keys and values there again."""
@@ -60,6 +65,15 @@ class KVCache:
             self._resize_layer(self._prefixes, index, shape.prefixes, shape.prefix_tokens)
             self._resize_layer(self._sequences, index, shape.sequences, shape.sequence_tokens)
         self.states.resize(shape)
+        self.stores = self._describe_stores()
+
+    def _describe_stores(self) -> Ids:
+        layers = [*self._layout.kv, *self._layout.borrowed]
+        stores = np.zeros((max(layers, default=-1) + 1, 2, 3), dtype=np.int64)
+        for index in layers:
+            for row, part in zip(stores[index], self.layer(index), strict=True):
+                row[:] = 0 if isinstance(part, FakeTensor) else part.data_ptr(), part.shape[1], part.shape[3]
+        return stores
 
     def _resize_layer(self, part: dict[int, Tensor], index: int, slots: int, tokens: int) -> None:
         old = part[index]
@@ -245,6 +259,24 @@ class CompiledDecodeAttention:
     def kernel_arguments(self, index: int, window: int | None, scale: float) -> Any:
         """Describe one layer's KV cache to a C kernel."""
         return kv_cache_arguments(*self._cache.layer(index), self._metadata, window, scale)
+
+
+class TritonDecodeAttention:
+    """`DecodeAttention` on Triton kernels. They find the KV cache through `stores`, a copy of `KVCache.stores`."""
+
+    def __init__(self, stores: Tensor, shape: CacheShape, inputs: DecodeInputs) -> None:
+        self._stores = stores.view(-1, 2, 3)
+        grid = inputs.grid.view(shape.prefixes, shape.max_seqs_per_prefix)
+        lengths = inputs.prefix_lengths, inputs.num_cached_tokens
+        self._batch = DecodeBatch(grid, inputs.grid_indices, *lengths, inputs.num_running)
+
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        options: dict[str, Any] = {name: getattr(layer, name) for name in ("scale", "window", "softcap", "sinks")}
+        attend = partial(attend_decoding, stores=self._stores[layer.index], batch=self._batch, **options)
+        if not layer.latent:
+            return attend(query, key, value)
+        rank = layer.latent.kv_lora_rank
+        return layer.latent.attend_absorbed(lambda q, k, v: attend(q, k, v[..., :rank]), query, key)
 
 
 def _cache_index(ranges: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, slice, Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trimtab.core.records import ModelInput
 from trimtab.cpu_kernels.attention import supports_attention
+from trimtab.gpu_kernels.logits import sample_with_triton
 from trimtab.hardware.devices import dtype_name
 from trimtab.models import packing
 from trimtab.models.attention import AttentionBackend
@@ -17,7 +18,7 @@ from trimtab.models.lm_head import LMHead
 from trimtab.models.policy import Policy, run_decoder, run_packed
 from trimtab.sampler import kv_cache
 from trimtab.sampler.cache_shape import CacheShape
-from trimtab.sampler.cuda_graphs import CudaGraphRunner
+from trimtab.sampler.cuda_graphs import CudaGraphRunner, round_up_shape
 from trimtab.sampler.sampling import sample_tokens, uniforms_for
 from trimtab.sampler.scheduler import Admission, Scheduler
 from trimtab.sampler.sequence import SequenceState
@@ -31,6 +32,22 @@ class SamplingModel:
 
     decoder: nn.Module
     lm_head: LMHead
+    graphs: CudaGraphRunner | None = None
+    """The graphs that outlast a KV cache, because they hold only the addresses of these modules' weights."""
+
+
+class _LaunchedStep:
+    """A decode step that the device may still be working on. Its result is copied to the host as soon as it ends."""
+
+    def __init__(self, sequences: list[SequenceState], samples: Tensor) -> None:
+        self.sequences, self.samples = sequences, samples
+        self._on_host = samples.to("cpu", non_blocking=samples.is_cuda, copy=True)
+        self._copied = torch.cuda.current_stream().record_event() if samples.is_cuda else None
+
+    def read(self) -> list[list[float]]:
+        if self._copied:
+            self._copied.synchronize()
+        return self._on_host.tolist()
 
 
 class ModelRunner:
@@ -49,7 +66,9 @@ class ModelRunner:
         is_supported = supports_attention(example_query) and not (has_softcap or is_latent or graphs)
         self._use_cpu_kernels = policy.kernels.use_cpu_kernels and is_supported
         self._use_graphs = graphs
-        self._graph_runner: CudaGraphRunner | None = None
+        self._use_triton = policy.kernels.uses_triton("triton_decoding")
+        self._own_graphs: tuple[CacheShape, CudaGraphRunner] | None = None
+        self._ahead: _LaunchedStep | None = None
 
     def prefill(self, admission: Admission, max_tokens: int) -> None:
         """Fill the KV cache for the sequences that were just admitted, in passes of at most `max_tokens`."""
@@ -76,22 +95,72 @@ class ModelRunner:
             self._prefill_resumed(batch)
 
     def decode(self) -> list[SequenceState]:
-        """Sample one token for each running sequence, and return the sequences that have finished."""
+        """Read one decode step's tokens, and return the sequences that have finished.
+
+        With graphs the next step is launched first, so that the device does not wait for the host. A sequence that
+        turns out to have finished has then taken one step too many, whose token is dropped.
+        """
+        step = self._ahead or self._launch(None)
+        self._ahead = self._launch(step) if self._can_launch_ahead() else None
+        finished = []
+        for sequence, sampled in zip(step.sequences, step.read(), strict=False):
+            if not sequence.finish_reason:
+                sequence.append_token(*sampled, dtype=self._dtype)
+                finished += [sequence] if sequence.finish_reason else []
+        self.scheduler.retire_finished()
+        return finished
+
+    def _can_launch_ahead(self) -> bool:
+        """A step too many must fit in the KV cache, and must not advance a state that a later turn continues from."""
+        requests = ((sequence.num_launched, sequence.request) for sequence in self.scheduler.running)
+        return self._use_graphs and all(
+            launched < request.sampling_params.max_new_tokens and not (self.cache.states and request.episode)
+            for launched, request in requests
+        )
+
+    def _launch(self, previous: _LaunchedStep | None) -> _LaunchedStep:
+        """Start a decode step. The sequences of a `previous` step take their tokens from it, on the device."""
         running, slots = self.scheduler.running, self.scheduler.slots
-        graphs = self._current_graph_runner()
-        shape = graphs.round_up(slots.running_shape()) if graphs else slots.running_shape()
-        inputs = torch.from_numpy(slots.decode_inputs(shape))
+        shape = slots.running_shape()
+        if self._use_graphs:
+            shape = round_up_shape(shape, self.scheduler.capacity)
+        inputs = torch.from_numpy(np.concatenate([self.cache.stores.ravel(), slots.decode_inputs(shape)]))
         padded_uniforms = [sequence.uniform for sequence in running] + [0.0] * (shape.sequences - len(running))
         uniforms = uniforms_for(self._device, torch.tensor(padded_uniforms, dtype=torch.float64))
-        if graphs:
-            outputs = graphs.run(self._run_decode, shape, inputs, uniforms)
+        if self._use_graphs:
+            samples = self._replay(shape, inputs, uniforms, previous)
         else:
             with self._recording_experts(running):
-                outputs = self._run_decode(shape, inputs.to(self._device), uniforms)
-        for sequence, sampled in zip(running, outputs.tolist(), strict=False):
-            sequence.append_token(*sampled, dtype=self._dtype)
-        self.scheduler.retire_finished()
-        return [sequence for sequence in running if sequence.finish_reason]
+                samples = self._run_decode(shape, inputs.to(self._device), uniforms)
+        for sequence in running:
+            sequence.num_in_flight += 1
+        return _LaunchedStep(running, samples)
+
+    def _replay(self, shape: CacheShape, inputs: Tensor, uniforms: Tensor, previous: _LaunchedStep | None) -> Tensor:
+        graphs, key = self._graphs_for(shape)
+        rows = {sequence: row for row, sequence in enumerate(previous.sequences)} if previous else {}
+        # The sequences that go on come before any new ones. Their rows in `previous` are sent ahead of the inputs.
+        sources = [rows[sequence] for sequence in self.scheduler.running if sequence in rows]
+        padded_sources = torch.tensor(sources + [0] * (shape.sequences - len(sources)))
+        graph = graphs.load(
+            (key, self.scheduler.sampling_params),
+            lambda on_device, uniforms: self._run_decode(shape, on_device[shape.sequences :], uniforms),
+            torch.cat([padded_sources, inputs]),
+            uniforms,
+        )
+        if previous and sources:
+            tokens = graph.inputs[shape.sequences + self.cache.stores.size :][: len(sources)]
+            tokens.copy_(previous.samples[:, 0].index_select(0, graph.inputs[: len(sources)]))
+        return graph.replay()
+
+    def _graphs_for(self, shape: CacheShape) -> tuple[CudaGraphRunner, CacheShape]:
+        """Return the graphs to use, and the part of the shape that a graph depends on."""
+        if self._model.graphs and self._use_triton and not self.cache.states:
+            return self._model.graphs, replace(shape, prefix_tokens=0, sequence_tokens=0)
+        capacity = self.scheduler.capacity  # These graphs hold the cache's addresses, which a resize changes.
+        if not self._own_graphs or self._own_graphs[0] is not capacity:
+            self._own_graphs = capacity, CudaGraphRunner(self._device)
+        return self._own_graphs[1], shape
 
     @contextmanager
     def _recording_experts(self, running: list[SequenceState]) -> Iterator[None]:
@@ -158,17 +227,18 @@ class ModelRunner:
 
     def _run_decode(self, shape: CacheShape, flat_inputs: Tensor, uniforms: Tensor) -> Tensor:
         """Run the part of a decode step that a CUDA graph captures, and return the result of `sample_tokens`."""
+        stores, flat_inputs = flat_inputs.tensor_split([self.cache.stores.size])
         inputs, states = kv_cache.DecodeInputs.unflatten(flat_inputs, shape.sequences), self.cache.states
-        backend = kv_cache.CompiledDecodeAttention if self._use_cpu_kernels else kv_cache.DecodeAttention
-        attention = backend(self.cache, shape, inputs)
+        attention: AttentionBackend
+        if self._use_triton:
+            attention = kv_cache.TritonDecodeAttention(stores, shape, inputs)
+        else:
+            backend = kv_cache.CompiledDecodeAttention if self._use_cpu_kernels else kv_cache.DecodeAttention
+            attention = backend(self.cache, shape, inputs)
         recurrence = DecodeRecurrence(states, shape.sequences, inputs.num_running) if states else None
         ids = self._policy.image_rules.pad_placeholders(inputs.tokens)
         hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=ids)
-        params = self.scheduler.sampling_params
-        return sample_tokens(self._model.lm_head.logits(hidden), uniforms, params, compiled=self._use_cpu_kernels)
-
-    def _current_graph_runner(self) -> CudaGraphRunner | None:
-        capacity, params = self.scheduler.capacity, self.scheduler.sampling_params
-        if self._use_graphs and not (self._graph_runner and self._graph_runner.is_valid_for(capacity, params)):
-            self._graph_runner = CudaGraphRunner(capacity, params, self._device)
-        return self._graph_runner
+        logits, params = self._model.lm_head.logits(hidden), self.scheduler.sampling_params
+        if self._policy.kernels.uses_triton("triton_sampling"):
+            return sample_with_triton(logits, uniforms.to(logits.device), params)
+        return sample_tokens(logits, uniforms, params, compiled=self._use_cpu_kernels)

@@ -19,6 +19,7 @@ def sample_tokens(logits: Tensor, uniforms: Tensor, params: SamplingParams, *, c
 
     A sequence's uniform number is its only source of randomness, so its token does not depend on the rest of the batch.
     """
+    logits = logits.float()
     if compiled and params.temperature and not _truncates(params):
         return sample_from_logits(logits, uniforms, params.temperature)
     uniforms = uniforms_for(logits.device, uniforms).to(logits.device)

@@ -37,8 +37,20 @@ class SequenceState:
         """For each sampled token, [layers, top_k]. It stays empty unless the learner will replay the routing."""
         self.seed = np.random.SeedSequence(request.rng_key[0], spawn_key=request.rng_key[1:])
         self._rng = np.random.default_rng(self.seed)
-        self.uniform = self._rng.random()
-        """The random number that decides the next token."""
+        self._uniforms: list[float] = []
+        self.num_in_flight = 0
+        """The tokens that the device has been asked to sample, and that have not been read back."""
+
+    @property
+    def num_launched(self) -> int:
+        return len(self.ids) + self.num_in_flight
+
+    @property
+    def uniform(self) -> float:
+        """The random number that decides the token after those that have been launched."""
+        while len(self._uniforms) <= self.num_launched:
+            self._uniforms += self._rng.random(64).tolist()
+        return self._uniforms[self.num_launched]
 
     @property
     def last_token(self) -> int:
@@ -52,11 +64,11 @@ class SequenceState:
         self.ids.append(int(token))
         self._logprobs.append(logprob)
         self._entropies.append(entropy)
-        self.uniform = self._rng.random()
         if self.ids[-1] in self._stop_criteria.end_ids or self._has_stop_string():
             self.finish_reason = "stop"
         elif len(self.ids) == self.request.sampling_params.max_new_tokens:
             self.finish_reason = "length"
+        self.num_in_flight = 0 if self.finish_reason else max(0, self.num_in_flight - 1)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

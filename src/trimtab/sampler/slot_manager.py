@@ -46,7 +46,7 @@ class SequenceSlot:
     @property
     def num_cached_tokens(self) -> int:
         """The number of tokens in this slot, which does not count the prefix."""
-        return self.sequence.num_prefill_tokens - len(self.prefix) + len(self.sequence.ids)
+        return self.sequence.num_prefill_tokens - len(self.prefix) + self.sequence.num_launched
 
     def num_reusable_tokens(self, next_turn: SequenceState) -> int:
         """Return how many leading tokens of the next turn's prompt are cached already, the prefix included."""

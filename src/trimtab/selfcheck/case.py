@@ -49,6 +49,8 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
         "it needs an x86 CPU with AVX2": host.has_avx2,
     }
     compiled = on_x86 | {"it needs Linux and gcc, and TRIMTAB_NO_COMPILE unset": device or library_path()}
+    layers = {unsupported: case.capabilities.compiled_layers}
+    on_cuda = {"it needs an NVIDIA or AMD GPU": device and device.torch_type == "cuda"}
     conditions: dict[str, dict[str, Any]] = {
         "fused_lora": {"the run has no adapter": usage.method != "full"},
         "routed_experts": {"the model has no routed experts": case.has_experts},
@@ -58,9 +60,19 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
         | {"it needs an NVIDIA GPU, Ampere or later": device and device.has_flash_attention}
         | {"it needs 16 bits": not is_float32},
         "cpu_kernels": attention | compiled,
-        "fused_layers": {unsupported: case.capabilities.compiled_layers} | compiled,
+        "fused_layers": layers | compiled,
         "sampling_copy": sampler | on_x86,
         "fused_decode_layer": sampler | compiled,
+        "joined_projections": layers
+        | {"it needs LoRA on unquantized weights": usage.method == "lora"}
+        | {"it needs a GPU or 16 bits": device or not is_float32},
+        "fused_4bit_matmul": sampler | on_cuda | {"it needs QLoRA": usage.method == "qlora"},
+        "triton_lm_head": on_cuda,
+        "triton_norms": layers | on_cuda,
+        "triton_rope": layers | on_cuda,
+        "triton_activations": on_cuda | {unsupported: case.capabilities.compiled_layers or case.has_experts},
+        "triton_decoding": sampler | on_cuda,
+        "triton_sampling": sampler | on_cuda,
         "graphed_decoding": sampler
         | {"it needs an NVIDIA, AMD or Apple GPU": device and device.backend != "xpu"}
         | {"the model is a mixture of experts": case.capabilities.cuda_graphs},

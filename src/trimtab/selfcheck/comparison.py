@@ -197,9 +197,10 @@ def _sample(policy: Policy, prompts: Sequence[ModelInput], *, sampling_copy: boo
         [request(n, prompts[p], SamplingParams(length, _TEMPERATURE)) for n, (p, length) in enumerate(rows)]
     )
     second = []
+    reply_tokens = 130 if policy.kernels.triton else 7  # The decoding kernel cuts more than 128 keys into parts.
     for number, sequence in enumerate(first[:2]):
         so_far = ModelInput(np.concatenate([sequence.request.prompt, sequence.ids]), sequence.request.images)
-        prompt = small_model.append_text(so_far, 7, seed=number)
+        prompt = small_model.append_text(so_far, reply_tokens, seed=number)
         second.append(request(number, prompt, SamplingParams(3, _TEMPERATURE, top_p=0.9)))
     return first + complete(second)
 

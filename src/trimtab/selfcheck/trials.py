@@ -4,27 +4,31 @@ A faulty GPU kernel can hang, or leave the CUDA context unusable for the rest of
 on without that kernel, so each trial on a GPU has a process of its own. This module is also that process's program.
 """
 
-import json
+import logging
 import pickle
 import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from trimtab.core.errors import DoesNotFitError, first_line, is_out_of_memory
 from trimtab.core.fast_paths import PATHS, with_dependents
 from trimtab.core.text import excerpt
+from trimtab.gpu_kernels.launch import why_triton_cannot_run
 from trimtab.hardware import vendor_tools
 from trimtab.hardware.devices import use_device
 from trimtab.hardware.machine import Device
 from trimtab.selfcheck.case import Case
 from trimtab.selfcheck.comparison import Comparison
+from trimtab.selfcheck.timing import TOLERATED_SLOWDOWN, KernelTimer, TimingSizes
+
+log = logging.getLogger(__name__)
 
 TIME_LIMIT_SECONDS = 180.0
 """The limit includes importing torch, perhaps from a cold network disk."""
@@ -36,7 +40,7 @@ class Failure:
     """Why a trial did not pass."""
 
     kind: Literal["wrong", "crashed", "no_reference", "out_of_memory"]
-    """wrong: a path disagreed or raised. crashed: the child process died or hung, or the system refused a call.
+    """wrong: a path disagreed or raised. crashed: the child died or hung, or the system lacks or refuses something.
     no_reference: the stock model did not run, so there is nothing to compare with."""
     reason: str
 
@@ -88,9 +92,33 @@ class Trials:
         return Failure("wrong", reason) if reason else None
 
     def run_in_child(self, paths_off: tuple[str, ...]) -> Failure | None:
+        return self._call_in_child("run_here", paths_off)
+
+    def find_slower(self, paths: Sequence[str], sizes: TimingSizes) -> dict[str, str] | None:
+        """Return a reason for each path that loses to the stock operators, or None if they could not be timed."""
+        answer = self._call_in_child("time_here", paths, sizes)
+        return None if isinstance(answer, Failure) else answer
+
+    def time_here(self, paths: Sequence[str], sizes: TimingSizes) -> dict[str, str]:
+        """A path that cannot be timed, perhaps for lack of memory, stays on. Its results have been checked."""
+        reasons = {}
+        with use_device(self.device, self.memory_cap) as device, torch.inference_mode(False), torch.enable_grad():
+            timer = KernelTimer(sizes, getattr(torch, self.cases[0].usage.dtype), torch.device(device))
+            for path in paths:
+                try:
+                    slowdown = timer.slowdown(path)
+                except RuntimeError:
+                    log.debug("%s could not be timed.", path, exc_info=True)
+                    continue
+                if slowdown > TOLERATED_SLOWDOWN:
+                    reasons[path] = f"it takes {slowdown:.1f} times as long as the stock operators on this GPU"
+        return reasons
+
+    def _call_in_child(self, method: str, *arguments: Any) -> Any:
+        """Return the result of one of these methods in a new process, or the `Failure` of that process."""
         with tempfile.TemporaryDirectory() as folder:
-            request, answer = Path(folder, "trial.pickle"), Path(folder, "failure.json")
-            request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), paths_off)))
+            request, answer = Path(folder, "request.pickle"), Path(folder, "answer.pickle")
+            request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), method, arguments)))
             try:
                 vendor_tools.run_tool([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
             except vendor_tools.ToolHungError:
@@ -99,8 +127,7 @@ class Trials:
                 return Failure("crashed", f"its check crashed ({str(error).rstrip('.')})")
             if not answer.exists():
                 return Failure("crashed", "its check ended without an answer")
-            fields = json.loads(answer.read_bytes())
-        return Failure(**fields) if fields else None
+            return pickle.loads(answer.read_bytes())
 
 
 def _without_onednn() -> AbstractContextManager[None]:
@@ -123,10 +150,13 @@ def find_failures(trials: Trials, paths: Sequence[str]) -> dict[str, Failure]:
             raise DoesNotFitError(problem, remedy=remedy)
         return failure
 
-    if not paths or not (together := try_with(paths)):
-        return {}
-    passed: list[str] = []
     failures: dict[str, Failure] = {}
+    if (triton_paths := [name for name in paths if PATHS[name].is_triton]) and (lacking := why_triton_cannot_run()):
+        failures = dict.fromkeys(triton_paths, Failure("crashed", lacking))
+        paths = [name for name in paths if name not in failures]
+    if not paths or not (together := try_with(paths)):
+        return failures
+    passed: list[str] = []
     for name in paths:
         if name in with_dependents(failures):
             continue
@@ -139,6 +169,5 @@ def find_failures(trials: Trials, paths: Sequence[str]) -> dict[str, Failure]:
 
 
 if __name__ == "__main__":
-    trials, off = pickle.loads(Path(sys.argv[1]).read_bytes())
-    failure = trials.run_here(off)
-    Path(sys.argv[2]).write_text(json.dumps(failure and asdict(failure)), encoding="utf-8")
+    trials, method, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
+    Path(sys.argv[2]).write_bytes(pickle.dumps(getattr(trials, method)(*arguments)))

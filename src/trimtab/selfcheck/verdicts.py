@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trimtab.core.errors import first_line
-from trimtab.core.fast_paths import PATHS, PathFault, SelfCheckVerdict
+from trimtab.core.fast_paths import PATHS, PathFault, SelfCheckVerdict, with_dependents
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.versions import version_of
 from trimtab.job.disk_cache import digest, versioned_folder, write_cache_file
 from trimtab.job.job import Job, ModelRole
 from trimtab.models.files import model_types
-from trimtab.selfcheck.case import ModelUsage, why_unused
+from trimtab.selfcheck.case import Case, ModelUsage, why_unused
 
 JobT = TypeVar("JobT", bound=Job)
 _LORA_MODULE = "peft.tuners.lora.layer"
@@ -40,6 +40,8 @@ class SelfCheck:
 
     usages: Mapping[str, ModelUsage]
     """The usage of each model that is checked, by role."""
+    times_kernels: bool = True
+    """Whether a GPU kernel is also turned off for being slower than the stock operators."""
 
     @classmethod
     def of(cls, job: Job) -> "SelfCheck":
@@ -57,7 +59,7 @@ class SelfCheck:
                     samples=role == "policy" and recipe.algorithm.uses_rollouts and not recipe.uses_vllm,
                     images=bool(job.row_stats.max_images),
                 )
-        return cls(usages)
+        return cls(usages, times_kernels=not job.keeps_kernels)
 
     def run(
         self, models: Mapping[str, ModelRole], machine: Machine, device: Device | None, cap: int | None
@@ -70,6 +72,10 @@ class SelfCheck:
             file = _cache_file(model, usage, machine, device)
             if (reasons := _read(file)) is None:
                 reasons, cached = _check(model, usage, machine, device, cap, file), False
+            if device and device.torch_type == "cuda" and self.times_kernels:
+                if (slower := _read(_timing_file(file))) is None:
+                    slower, cached = _time(model, usage, machine, device, cap, file, reasons), False
+                reasons = slower | reasons
             faults += [PathFault(path, why, role) for path, why in reasons.items() if path not in model.paths_off]
         checked = any(len(models[role].paths_off) < len(PATHS) for role in self.usages)
         return SelfCheckVerdict(tuple(faults), time.perf_counter() - began, cached, checked)
@@ -79,12 +85,12 @@ def with_known_faults(job: JobT, machine: Machine) -> JobT:
     """Return the job without the paths that an earlier check turned off on this machine. This runs no check."""
     if job.joins_cluster:
         return job
-    models = job.roles()
-    faults = [
-        PathFault(path, reason, role)
-        for role, usage in SelfCheck.of(job).usages.items()
-        for path, reason in (_read(_cache_file(models[role], usage, machine, job.budget.device)) or {}).items()
-    ]
+    models, faults = job.roles(), list(job.faults)
+    for role, usage in SelfCheck.of(job).usages.items():
+        file = _cache_file(models[role], usage, machine, job.budget.device)
+        slower = None if job.keeps_kernels else _read(_timing_file(file))
+        reasons = (slower or {}) | (_read(file) or {})
+        faults += [PathFault(path, why, role) for path, why in reasons.items() if path not in models[role].paths_off]
     return replace(job, faults=tuple(faults))
 
 
@@ -112,6 +118,37 @@ def _check(
     if file and not model.paths_off and all(failure.kind == "wrong" for failure in failures.values()):
         write_cache_file(file, reasons)
     return reasons
+
+
+def _time(
+    model: ModelRole,
+    usage: ModelUsage,
+    machine: Machine,
+    device: Device,
+    cap: int | None,
+    file: Path | None,
+    failed: Collection[str],
+) -> dict[str, str]:
+    """Return the reason for each GPU kernel that is right, but slower than the stock operators."""
+    from trimtab.models.spec import read_model_spec
+    from trimtab.selfcheck.timing import TimingSizes
+    from trimtab.selfcheck.trials import Trials
+
+    paths_off = with_dependents([*model.paths_off, *failed])
+    spec = read_model_spec(model.files, model.trust_remote_code, paths_off)
+    case = Case(spec.config, usage, spec.capabilities)
+    timed = [name for name, path in PATHS.items() if (path.is_timed or path.is_triton) and name not in paths_off]
+    if not (paths := [name for name in timed if not why_unused(name, case, device, machine.host)]):
+        return {}
+    trials = Trials([replace(case, config=None)], device, cap)  # The child need not unpickle a model's own code.
+    reasons = trials.find_slower(paths, TimingSizes.of(spec.text_config))
+    if reasons is not None and (timing_file := _timing_file(file)):
+        write_cache_file(timing_file, reasons)
+    return reasons or {}
+
+
+def _timing_file(file: Path | None) -> Path | None:
+    return file and file.with_suffix(".timing.json")
 
 
 def _read(file: Path | None) -> dict[str, str] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trimtab.core.errors import InputError
+from trimtab.core.fast_paths import PathFault
 from trimtab.core.text import plural
 from trimtab.doctor.preflight import check_gpus
 from trimtab.hardware.detection import detect
@@ -23,6 +24,7 @@ from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.variables import expand_variables
+from trimtab.runs.summary import MachineSummary
 from trimtab.sampler.vllm import checks as vllm_checks
 from trimtab.selfcheck.verdicts import with_known_faults
 
@@ -39,6 +41,9 @@ class ResumePins:
     trained_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     """By role, the run's checkpoints and results, which show the class that the model was loaded as."""
     layers_version: int | None = None
+    machine: MachineSummary | None = None
+    faults: tuple[PathFault, ...] = ()
+    """The accelerated paths that the run has gone without on that machine."""
 
 
 def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
@@ -83,6 +88,8 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
         dataset=dataset,
     )
     check_models(job)
+    if pins.machine == machine_summary(budget):  # Other kernels would round differently.
+        job = replace(job, faults=pins.faults, keeps_kernels=True)
     return with_known_faults(job, machine)
 
 
@@ -144,6 +151,11 @@ def locate_other_models(
                 error.key = key
                 raise
     return files
+
+
+def machine_summary(budget: DeviceBudget) -> MachineSummary:
+    """Return what `summary.json` records of the device, to tell on resume whether it is the same one."""
+    return {"device": budget.kind, "name": budget.name, "memory_bytes": (budget.device or budget.host).memory_bytes}
 
 
 def _with_steps(recipe: Recipe, training_rows: int) -> Recipe:

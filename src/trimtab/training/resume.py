@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.core.errors import InputError
+from trimtab.core.fast_paths import PATHS, PathFault
 from trimtab.core.settings import ExecutionSettings
 from trimtab.job.defaults import stored_layers_version
-from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import MODEL_KEYS, RunnableJob
 from trimtab.planner.plan import parse_stored_settings
@@ -14,8 +14,7 @@ from trimtab.recipe.changes import added_keys, given_keys, refused_changes
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
 from trimtab.runs.folder import RunFolder
-from trimtab.runs.summary import MachineSummary
-from trimtab.training.resolve import ResumePins, job_to_run
+from trimtab.training.resolve import ResumePins, job_to_run, machine_summary
 
 
 def job_to_resume(inputs: Inputs, folder: RunFolder, checkpoint: int, *, is_chosen: bool = False) -> RunnableJob:
@@ -54,7 +53,10 @@ def resume_pins(folder: RunFolder, recipe: Recipe) -> ResumePins:
         "critic": list(checkpoints.glob("step-*/critic_weights.safetensors")),
     }
     tuning = stored["tuning"]
-    return ResumePins(tuning["dtype"], *commits, unchanged, trained_files, stored_layers_version(tuning))
+    turned_off = [entry for entry in folder.stored_plan().get("turned_off") or () if entry["path"] in PATHS]
+    faults = tuple(PathFault(entry["path"], entry["reason"], entry["model"]) for entry in turned_off)
+    layers_version, machine = stored_layers_version(tuning), summary.get("machine")
+    return ResumePins(tuning["dtype"], *commits, unchanged, trained_files, layers_version, machine, faults)
 
 
 def changed_contents(job: RunnableJob, folder: RunFolder) -> list[str]:
@@ -85,11 +87,6 @@ def fingerprints(job: RunnableJob) -> dict[str, str]:
         **{MODEL_KEYS[role]: files.fingerprint() for role, files in job.other_models.items()},
         **job.dataset.fingerprints,
     }
-
-
-def machine_summary(budget: DeviceBudget) -> MachineSummary:
-    """Return what `summary.json` records of the device, to tell on resume whether it is the same one."""
-    return {"device": budget.kind, "name": budget.name, "memory_bytes": (budget.device or budget.host).memory_bytes}
 
 
 def _other_model_names(tree: Mapping[str, Any]) -> dict[str, str | None]:

@@ -21,7 +21,8 @@ from trimtab.runs import transactions
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import FILE_ONLY, RunLog
 from trimtab.runs.stages import earlier_stages, stages_to_json
-from trimtab.training.resume import fingerprints, machine_summary
+from trimtab.training.resolve import machine_summary
+from trimtab.training.resume import fingerprints
 
 log = logging.getLogger(__name__)
 

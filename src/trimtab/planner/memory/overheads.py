@@ -16,6 +16,7 @@ from trimtab.rollout.limits import EpisodeLimits
 
 SLACK = "allocator slack"
 GPU_CONTEXT = "GPU context and kernels"
+GRAPHS = "CUDA graphs"
 COLLECTIVES = "communication buffers"
 
 _MIB = 2**20
@@ -57,8 +58,15 @@ def of_phase(
         overheads[GPU_CONTEXT] = 0 if budget.kind == "mps" else _GPU_CONTEXT
         overheads[SLACK] = 128 * _MIB + temporary // 10
         if graphs and budget.kind == "cuda" and stats.capabilities.cuda_graphs and usage.get("cache"):
-            overheads["CUDA graphs"] = _CUDA_GRAPHS + usage["activations"] // 2
+            overheads[GRAPHS] = _CUDA_GRAPHS + usage["activations"] // 2
     return overheads
+
+
+def of_lasting_graphs(budget: DeviceBudget, stats: ModelStats, batch_size: int) -> dict[str, int]:
+    """Return what the built-in sampler's graphs hold while it sleeps, which is mostly a decode step's logits."""
+    if budget.kind != "cuda" or not stats.capabilities.cuda_graphs or stats.state_bytes_per_sequence:
+        return {}
+    return {GRAPHS: _CUDA_GRAPHS + 2 * batch_size * stats.vocab_size * stats.dtype_bytes}
 
 
 def of_driver(job: Job, stats: ModelStats, *, on_ray: bool) -> dict[str, int]:

@@ -146,6 +146,10 @@ class MemoryModel:
         asleep = sampler.asleep_bytes if self._budget.shares_host_memory else 0
         if sampler.is_vllm and self._budget.device is None:  # On a CPU, vLLM cannot sleep.
             asleep = sum(sampler.memory(call, settings.sampler).values())
+        is_table_offloaded = self._models.offloaded_table_bytes(self._dims, settings.learner.offload)
+        if name != "load" and not (sampler.is_vllm or is_table_offloaded):
+            batch_size = min(call.sequences, settings.sampler.parallel_episodes)
+            extra = add_bytes(extra, overheads.of_lasting_graphs(self._budget, self._stats, batch_size))
         return self._phase(name, usage, add_bytes(extra, {"sampler, asleep": asleep}), has_sampler=True)
 
     def _phase(

@@ -132,7 +132,7 @@ class DryRun:
         return not is_grouped or (model.has_flash_attention and model.tuning.dtype != "float32")
 
     def _make_policy(self, tuned: Any, longest: int) -> Policy:
-        kernels = KernelConfig(self._model.device, self._model.has_flash_attention)
+        kernels = KernelConfig(self._model.device, self._model.has_flash_attention, self._model.device == "cuda")
         return make_policy(tuned, self._spec, longest, self._model.role, kernels)
 
     def _run_learner(self, query: q.LearnerQuery, tracer: MemoryTracer, tuned: Any) -> None:
@@ -141,7 +141,8 @@ class DryRun:
             # The stock forward cannot be traced with images, but their tokens take as much memory as text.
             shape = replace(shape, image_lengths=())
         samples = list(_dummy_samples(shape, self._spec.config))
-        policy = self._make_policy(tuned, max(len(sample.ids) for sample in samples))
+        with tracer.allocating("weights"):
+            policy = self._make_policy(tuned, max(len(sample.ids) for sample in samples))
         if policy.vision_encoder:
             policy.vision_encoder = _SkippedVisionEncoder(policy.model)
         # A teacher offloads nothing but its weights, so whatever it fetches counts as weights.
@@ -181,7 +182,8 @@ class DryRun:
     @torch.no_grad()
     def _run_sampler(self, query: q.SamplerQuery, tracer: MemoryTracer, tuned: Any) -> None:
         """Run the built-in sampler's largest prefill, and its last decoding step, which is the largest."""
-        policy = self._make_policy(tuned, query.prompt + query.new_tokens)
+        with tracer.allocating("weights"):
+            policy = self._make_policy(tuned, query.prompt + query.new_tokens)
         assert policy.lm_head is not None
         waiting: deque[SequenceState] = deque()
         for group in range(query.groups):

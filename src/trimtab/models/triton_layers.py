@@ -1,0 +1,93 @@
+"""Runs a decoder's norms, gated MLPs and RoPE on the Triton kernels. It is the GPU's `compiled_layers.py`.
+
+A norm or an MLP only changes its class. RoPE is a function of the model's module, which is wrapped here. The wrapper
+takes the kernel only for rotary tables that a hook has marked, so other models of the same class are unaffected.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from torch import Tensor, nn
+
+from trimtab.core.patching import with_mixin
+from trimtab.gpu_kernels.layers import TritonGateFunction, TritonRMSNormFunction, TritonRopeFunction, gate_with_lora
+from trimtab.models.compiled_layers import GATED_MLPS, is_gelu, is_silu, norm_constants
+from trimtab.models.families import family_of
+from trimtab.models.kernels import KernelConfig
+
+
+class TritonNorm(nn.Module):
+    """A mixin that gives a family's RMSNorm class the Triton kernel."""
+
+    constants: tuple[float, float]
+    """The offset that is added to the weight, and epsilon."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight = getattr(self, "weight", None)
+        if inputs.ndim < 2 or not inputs.numel() or (weight is not None and weight.dtype != inputs.dtype):
+            return super().forward(inputs)
+        return TritonRMSNormFunction.apply(inputs, weight, *self.constants)
+
+
+class TritonMLP(nn.Module):
+    """A mixin that gives a family's gated MLP class the Triton kernel."""
+
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        flat, gelu = inputs.flatten(0, -2), is_gelu(self.act_fn)
+        joined = getattr(self.gate_proj, "joined", None)
+        if joined is None or not joined.is_joined:
+            activated = TritonGateFunction.apply(self.gate_proj(flat), self.up_proj(flat), gelu)
+        elif joined.is_sampling:
+            activated = gate_with_lora(*joined.project_without_lora_b(flat), is_gelu=gelu)
+        else:
+            activated = TritonGateFunction.apply(joined.project(flat), None, gelu)
+        return self.down_proj(activated).unflatten(0, inputs.shape[:-1])
+
+
+def use_triton_layers(decoder: Any, kernels: KernelConfig) -> None:
+    """Put each kind of the decoder's layers on its Triton kernel, unless that path is off."""
+    for module in decoder.modules():
+        stock: Any = type(module)
+        if kernels.uses_triton("triton_norms") and (constants := norm_constants(module)):
+            module.constants = constants
+            module.__class__ = with_mixin(TritonNorm, stock)
+        is_gated = stock.__name__ in GATED_MLPS and (is_silu(module.act_fn) or is_gelu(module.act_fn))
+        if kernels.uses_triton("triton_activations") and is_gated:
+            module.__class__ = with_mixin(TritonMLP, stock)
+    if kernels.uses_triton("triton_rope"):
+        _redirect_rope(decoder)
+
+
+def _redirect_rope(decoder: Any) -> None:
+    modeling: Any = sys.modules[type(decoder).__module__]
+    stock, tables = getattr(modeling, "apply_rotary_pos_emb", None), getattr(decoder, "rotary_emb", None)
+    if stock is None or tables is None:
+        return
+    if not hasattr(stock, "trimtab_wrapped"):
+        modeling.apply_rotary_pos_emb = _with_triton_rope(stock)
+    tables.register_forward_hook(partial(_mark_tables, family_of(decoder.config.model_type).repeats_rotary_tables))
+
+
+def _mark_tables(is_repeated: bool, _module: nn.Module, _inputs: Any, tables: tuple[Any, Any]) -> None:
+    cos = tables[0]
+    cos.trimtab_pairs = cos.shape[-1] // 2 if is_repeated else cos.shape[-1]
+
+
+def _with_triton_rope(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function of (query, key, cos, sin), or Gemma 4's of (x, cos, sin). Heads are at `unsqueeze_dim`."""
+
+    @wraps(stock, updated=())
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) < 3 or not hasattr(arguments[-2], "trimtab_pairs"):
+            return stock(*arguments, **options)
+        *tensors, cos, sin = arguments
+        heads_dim = options.get("unsqueeze_dim", 1)
+        query, key, *_ = *(tensor.transpose(heads_dim, 2).squeeze(0) for tensor in tensors), None
+        rotated = TritonRopeFunction.apply(query, key, *(table[0, :, : cos.trimtab_pairs] for table in (cos, sin)))
+        outputs = tuple(tensor.unsqueeze(0).transpose(heads_dim, 2) for tensor in rotated[: len(tensors)])
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    dispatch.trimtab_wrapped = stock  # type: ignore[attr-defined]
+    return dispatch
