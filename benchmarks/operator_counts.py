@@ -11,6 +11,7 @@ import argparse
 import copy
 import math
 import tempfile
+import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
@@ -52,6 +54,7 @@ from trimtab.planner.trace.tracer import MemoryTracer
 from trimtab.recipe.algorithm import AlgorithmConfig, OptimizerConfig
 from trimtab.recipe.schema import TuningConfig
 from trimtab.rollout.batches import to_sample
+from trimtab.sampler import kv_cache
 from trimtab.sampler.engine import ContinuousBatchingEngine
 from trimtab.sampler.sequence import SequenceState, StopCriteria
 
@@ -82,12 +85,19 @@ class CountingTracer(MemoryTracer):
     """Runs operators on fake tensors, and adds each to `counts`."""
 
     counts: Counts | None = None
+    cached_tokens = 0
+    """The tokens that each sequence has in the KV cache, after its prompt."""
 
     @contextmanager
     def counting(self) -> Iterator[Counts]:
         with ExitStack() as stack:
             for module in (attention, layers, logits):
                 stack.enter_context(replaced_attribute(module, "launch_kernel", self._count_kernel))
+            # These two take a shorter way on a GPU than on the fake tensors, which claim to be on the CPU.
+            stack.enter_context(
+                replaced_attribute(kv_cache, "_float32_bmm", lambda *pair: torch.bmm(*pair, torch.float32))
+            )
+            stack.enter_context(replaced_attribute(clip_grad, "_has_foreach_support", lambda *_: True))
             stack.enter_context(replaced_attribute(self, "counts", counts := Counts()))
             yield counts
 
@@ -100,12 +110,14 @@ class CountingTracer(MemoryTracer):
 
     def _count_kernel(self, name: str, _grid: Any, *arguments: Any, **constants: Any) -> None:
         assert self.counts
-        is_attention = name.startswith("attention.")
-        self.counts.add(name, _attention_bytes(name, arguments, constants) if is_attention else _bytes(arguments))
+        size = _bytes(arguments)
+        if name.startswith("attention."):
+            size = _attention_bytes(name, arguments, constants, self.cached_tokens)
+        self.counts.add(name, size)
 
 
 def count_steps(shape: dict[str, Any], paths_off: tuple[str, ...] = ()) -> tuple[Counts, Counts]:
-    """Return the counts of the decoding step in the middle of the completions, and those of a learning step."""
+    """Return the counts of a decoding step, averaged over the completions' length, and those of a learning step."""
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model("qwen2", **shape).save_pretrained(folder)
         files = locate_model(folder, None, to_plan=True)
@@ -115,7 +127,7 @@ def count_steps(shape: dict[str, Any], paths_off: tuple[str, ...] = ()) -> tuple
     fakes: dict[int, Any] = {id(buffer): tracer.fake(buffer) for buffer in skeleton.buffers()}
     fakes |= {id(p): nn.Parameter(tracer.fake(p), p.requires_grad) for p in skeleton.parameters()}
     tuned = copy.deepcopy(skeleton, fakes)
-    with tracer:
+    with tracer, warnings.catch_warnings(action="ignore"):
         kernels = KernelConfig("cuda", flash=True, triton=True)
         policy = make_policy(tuned, spec, PROMPT_TOKENS + NEW_TOKENS, "policy", kernels)
         settings = LearnerSettings(micro_batch_tokens=MICRO_BATCH_TOKENS)
@@ -134,12 +146,14 @@ def _count_decoding(tracer: CountingTracer, policy: Policy) -> Counts:
     step = ContinuousBatchingEngine.step.__wrapped__  # type: ignore[attr-defined]
     with replaced_attribute(torch, "is_inference_mode_enabled", lambda: True):
         step(engine, deque(sequences))
-        for sequence in sequences:
-            sequence.ids = [0] * (NEW_TOKENS // 2 - 1)
-        with tracer.counting() as counts:
-            step(engine, deque())
+        positions = range(NEW_TOKENS // 32, NEW_TOKENS, NEW_TOKENS // 16)
+        with tracer.counting() as totals:
+            for tracer.cached_tokens in positions:
+                for sequence in sequences:
+                    sequence.ids = [0] * (tracer.cached_tokens - sequence.num_in_flight)
+                step(engine, deque())
     engine.release()
-    return counts
+    return Counts(*(Counter({name: n // len(positions) for name, n in by.items()}) for by in vars(totals).values()))
 
 
 def _count_learning(tracer: CountingTracer, learner: LocalLearner) -> Counts:
@@ -173,7 +187,7 @@ def _operator_bytes(name: str, args: Any, kwargs: dict[str, Any], result: Any) -
     return _bytes(reads) + _bytes(written)
 
 
-def _attention_bytes(name: str, arguments: Any, constants: dict[str, Any]) -> int:
+def _attention_bytes(name: str, arguments: Any, constants: dict[str, Any], own: int) -> int:
     """These kernels get the KV cache by its address, and touch as much as the lengths say."""
     step, key_bytes = constants["STEP"], 2 * 2 * constants["KV_HEADS"] * constants["WIDTH"]
     part_bytes = _bytes(arguments[1:3] if name.endswith("merge_parts") else arguments[:2]) // constants["PARTS"]
@@ -181,7 +195,7 @@ def _attention_bytes(name: str, arguments: Any, constants: dict[str, Any]) -> in
     def num_parts(length: int, splits: int) -> int:
         return math.ceil(length / (math.ceil(length / (splits * step)) * step))
 
-    prefix, own, sequences = PROMPT_TOKENS - 1, NEW_TOKENS // 2, PROMPTS * GROUP_SIZE
+    prefix, sequences = PROMPT_TOKENS - 1, PROMPTS * GROUP_SIZE
     if name.endswith("merge_parts"):
         splits = constants["PREFIX_SPLITS"]
         parts = num_parts(prefix, splits) + num_parts(own, constants["PARTS"] - splits)

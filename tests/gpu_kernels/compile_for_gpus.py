@@ -40,7 +40,9 @@ def launch_all(dtype):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
 
-    layers.TritonRMSNormFunction.apply(empty(4, 1536), empty(1536), 1.0, 1e-6).sum().backward()
+    sum(
+        layers.TritonResidualNormFunction.apply(empty(4, 1536), empty(1536), empty(4, 1536), 1.0, 1e-6)
+    ).sum().backward()
     layers.TritonRopeFunction.apply(empty(4, 12, 128), empty(4, 2, 128), empty(4, 64).detach(), empty(4, 64).detach())
     layers.TritonGateFunction.apply(empty(4, 2 * 8960), None, True).sum().backward()
     layers.gate_with_lora(empty(4, 2 * 8960 + 32), empty(2 * 8960, 32), is_gelu=False)

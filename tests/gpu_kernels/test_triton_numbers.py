@@ -54,6 +54,19 @@ def test_rms_norm(dtype, shape):
 
 
 @each_dtype
+def test_rms_norm_with_a_residual(dtype):
+    def ours(x, weight, residual=None):
+        return torch.cat(layers.TritonResidualNormFunction.apply(x, weight, residual, 0.0, 0.01))
+
+    def stock(x, weight, residual=0):
+        return torch.cat([torch.rms_norm(x + residual, [70], weight, 0.01), x + residual])
+
+    x, weight, residual = random(dtype, 1, 5, 70), random(dtype, 70).contiguous(), random(dtype, 2, 5, 70)[1:]
+    assert_like_float64(ours, stock, x, weight, residual)
+    assert_like_float64(ours, stock, x, weight)
+
+
+@each_dtype
 @pytest.mark.parametrize(("heads", "head_dim", "half"), [(3, 8, 4), (40, 96, 48), (2, 20, 3)])
 def test_rope(dtype, heads, head_dim, half):
     cos, sin = random(dtype, 2, 4, half)

@@ -24,18 +24,55 @@ class TritonRMSNormFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, offset: float, epsilon: float) -> Tensor:
         ctx.constants = offset, epsilon
         ctx.save_for_backward(x, weight)
-        return _rms_norm(x, weight, None, offset, epsilon)
+        return _rms_norm(x, weight, offset, epsilon)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad_weight = ctx.saved_tensors, None
-        if ctx.needs_input_grad[1]:
-            normalized = _rms_norm(x, None, None, *ctx.constants)
-            grad_weight = normalized.mul_(grad_output).flatten(0, -2).sum(0)
-        return _rms_norm(x, weight, grad_output.contiguous(), *ctx.constants), grad_weight, None, None
+        return *_rms_norm_gradients(ctx, grad_output, None), None, None
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, grad_output: Tensor | None, offset: float, epsilon: float) -> Tensor:
+class TritonResidualNormFunction(torch.autograd.Function):
+    """Returns RMSNorm of x + residual, and that sum. Without a `residual`, the sum is x itself.
+
+    A pre-norm layer uses both results, and the kernel also adds up their two gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, residual: Tensor | None, offset: float, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        if residual is None:
+            normalized, total = _rms_norm(x, weight, offset, epsilon), x
+        else:
+            total = x.new_empty(x.shape)
+            normalized = _rms_norm(x, weight, offset, epsilon, addend=residual.contiguous(), sums=total)
+        ctx.constants = offset, epsilon
+        ctx.save_for_backward(total, weight)
+        return normalized, total
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_weight = _rms_norm_gradients(ctx, grad_output, grad_total.contiguous())
+        return grad_x, grad_weight, grad_x if ctx.needs_input_grad[2] else None, None, None
+
+
+def _rms_norm_gradients(ctx: Any, grad_output: Tensor, addend: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    (x, weight), grad_weight = ctx.saved_tensors, None
+    if ctx.needs_input_grad[1]:
+        grad_weight = _rms_norm(x, None, *ctx.constants).mul_(grad_output).flatten(0, -2).sum(0)
+    offset, epsilon = ctx.constants
+    return _rms_norm(x, weight, offset, epsilon, grad_output.contiguous(), addend), grad_weight
+
+
+def _rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    offset: float,
+    epsilon: float,
+    grad_output: Tensor | None = None,
+    addend: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> Tensor:
     inner, width = x.shape[-2:]
     rows, out = with_unit_stride(x.reshape(-1, inner, width)), x.new_empty(x.shape)
     num_rows, block_width = len(rows) * inner, block_size(width)
@@ -43,7 +80,7 @@ def _rms_norm(x: Tensor, weight: Tensor | None, grad_output: Tensor | None, offs
     launch_kernel(
         "layers.rms_norm",
         (num_blocks(num_rows, block_rows),),
-        *(out, rows, weight, grad_output, num_rows, inner, *rows.stride()[:2], offset, epsilon),
+        *(out, rows, weight, grad_output, addend, sums, num_rows, inner, *rows.stride()[:2], offset, epsilon),
         WIDTH=width,
         BLOCK_ROWS=block_rows,
         BLOCK_WIDTH=block_width,

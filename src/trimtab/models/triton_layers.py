@@ -1,6 +1,6 @@
 """Runs a decoder's norms, gated MLPs and RoPE on the Triton kernels. It is the GPU's `compiled_layers.py`.
 
-A norm or an MLP only changes its class. RoPE is a function of the model's module, which is wrapped here. The wrapper
+A norm, an MLP or a layer only changes its class. RoPE is a function of the model's module, which is wrapped here. The wrapper
 takes the kernel only for rotary tables that a hook has marked, so other models of the same class are unaffected.
 """
 
@@ -12,10 +12,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from trimtab.core.patching import with_mixin
-from trimtab.gpu_kernels.layers import TritonGateFunction, TritonRMSNormFunction, TritonRopeFunction, gate_with_lora
+from trimtab.gpu_kernels.layers import (
+    TritonGateFunction,
+    TritonResidualNormFunction,
+    TritonRMSNormFunction,
+    TritonRopeFunction,
+    gate_with_lora,
+)
 from trimtab.models.compiled_layers import GATED_MLPS, is_gelu, is_silu, norm_constants
-from trimtab.models.families import family_of
+from trimtab.models.families import FAMILIES, family_of
 from trimtab.models.kernels import KernelConfig
+
+_LLAMA_LIKE = {family.decoder_layer_class for family in FAMILIES.values()}
 
 
 class TritonNorm(nn.Module):
@@ -29,6 +37,17 @@ class TritonNorm(nn.Module):
         if inputs.ndim < 2 or not inputs.numel() or (weight is not None and weight.dtype != inputs.dtype):
             return super().forward(inputs)
         return TritonRMSNormFunction.apply(inputs, weight, *self.constants)
+
+
+class TritonDecoderLayer(nn.Module):
+    """A mixin for a Llama-like decoder layer, whose residual additions become part of its norms' kernels."""
+
+    def forward(self: Any, hidden_states: Tensor, **options: Any) -> Tensor:
+        first, second = self.input_layernorm, self.post_attention_layernorm
+        normalized, residual = TritonResidualNormFunction.apply(hidden_states, first.weight, None, *first.constants)
+        attended, _ = self.self_attn(hidden_states=normalized, **options)
+        normalized, residual = TritonResidualNormFunction.apply(attended, second.weight, residual, *second.constants)
+        return residual + self.mlp(normalized)
 
 
 class TritonMLP(nn.Module):
@@ -56,6 +75,12 @@ def use_triton_layers(decoder: Any, kernels: KernelConfig) -> None:
         is_gated = stock.__name__ in GATED_MLPS and (is_silu(module.act_fn) or is_gelu(module.act_fn))
         if kernels.uses_triton("triton_activations") and is_gated:
             module.__class__ = with_mixin(TritonMLP, stock)
+    for layer in getattr(decoder, "layers", ()):
+        # A norm that peft has wrapped, to train it, is not a `TritonNorm`.
+        if type(layer).__name__ in _LLAMA_LIKE and all(
+            isinstance(norm, TritonNorm) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
+        ):
+            layer.__class__ = with_mixin(TritonDecoderLayer, type(layer))
     if kernels.uses_triton("triton_rope"):
         _redirect_rope(decoder)
 

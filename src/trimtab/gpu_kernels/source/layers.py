@@ -10,6 +10,8 @@ def rms_norm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     grad_output: tl.tensor,
+    addend: tl.tensor,
+    sums: tl.tensor,
     num_rows: tl.tensor,
     inner: tl.tensor,
     outer_stride: tl.tensor,
@@ -20,12 +22,19 @@ def rms_norm_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    """Write the norm of x [outer, inner, WIDTH], or the gradient of x if there is a `grad_output`."""
+    """Write the norm of x [outer, inner, WIDTH], or the gradient of x if there is a `grad_output`.
+
+    An `addend` is added to x before the norm, and the sum goes to `sums`. Going backward it is added to the result.
+    """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = tl.arange(0, BLOCK_WIDTH)[None, :]
     mask = (rows < num_rows) & (columns < WIDTH)
     row_starts = rows // inner * outer_stride + rows % inner * inner_stride
     values = tl.load(x + row_starts + columns, mask, other=0.0).to(tl.float32)
+    if sums is not None:
+        rounded = (values + tl.load(addend + rows * WIDTH + columns, mask, other=0.0)).to(sums.dtype.element_ty)
+        tl.store(sums + rows * WIDTH + columns, rounded, mask)
+        values = rounded.to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
     normalized = values * inverse_rms
     gain = tl.full((1, BLOCK_WIDTH), 1.0, tl.float32)
@@ -36,6 +45,8 @@ def rms_norm_kernel(
     else:
         weighted = tl.load(grad_output + rows * WIDTH + columns, mask, other=0.0).to(tl.float32) * gain
         result = (weighted - normalized * (tl.sum(weighted * normalized, 1) / WIDTH)[:, None]) * inverse_rms
+        if addend is not None:
+            result += tl.load(addend + rows * WIDTH + columns, mask, other=0.0)
     tl.store(out + rows * WIDTH + columns, result, mask)
 
 
