@@ -286,3 +286,22 @@ def test_the_description_says_what_is_adapted_and_what_is_left_out(tiny):
     assert "up_proj, down_proj at rank 4 (" in line
     assert line.endswith("Left out: out_proj, which peft refuses in this family")
     assert describe_adapter(skeleton(tiny("qwen3_moe"), expert_rank=0)).endswith("Left out: the routed experts")
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "message"),
+    [("qwen3_moe", "self_attn", r"a block.*\(q_proj, k_proj"), ("nemotron_h", "out_proj", "tuning.train_modules")],
+)
+def test_a_target_that_peft_would_refuse_gets_a_remedy(tiny, family, target, message):
+    with pytest.raises(InputError, match=message):
+        make_policy(tiny(family), targets=[target])
+
+
+def test_experts_that_are_trained_in_full_are_described_so_and_refused_under_qlora(tiny, tmp_path):
+    policy = make_policy(tiny("qwen3_moe"), train_modules=["experts"])
+    assert "experts in full" in describe_adapter(policy.tuned)
+    assert "Left out" not in describe_adapter(policy.tuned)
+    assert "layers.1 in full" in describe_adapter(make_policy(tiny("qwen3_moe"), train_modules=["layers.1"]).tuned)
+    policy.tuned.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match="in full, and qlora would keep that in 4 bits"):
+        make_policy(tmp_path / "adapter", method="qlora")

@@ -105,3 +105,10 @@ def test_an_agents_turns_keep_their_routing(tiny, monkeypatch):
     trimtab.train(small_recipe(model, tuning={"dtype": "bfloat16"}, env=env, run={"steps": 1}))
     assert lines("metrics")[0]["turns"] > 1
     assert any(mode is not None for mode in replayed)
+
+
+@pytest.mark.parametrize("trained", ["mlp", "layers.1", "experts", "gate"])
+def test_routing_is_replayed_in_modules_that_are_trained_in_full(tiny, trained):
+    policy, sample = replaying(tiny("qwen3_moe"), train_modules=[trained]), group_samples()[0]
+    other = replace(sample, experts=(choices_for(policy, sample) + 2) % 4)
+    assert (choices_for(policy, other) == other.experts).all()

@@ -1,6 +1,7 @@
 """The self-check finds the path that is broken, and blames no path that is right."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -168,3 +169,10 @@ def test_a_child_process_survives_what_would_end_the_run(tiny, monkeypatch, acti
     failure = on_cpu.run_in_child(())
     assert failure.kind == "crashed"
     assert reason in failure.reason
+
+
+@slow
+@pytest.mark.parametrize("family", ["gemma3", "nemotron_h"])
+def test_4_bit_layers_without_an_adapter_stay_frozen_when_other_modules_are_trained(tiny, family):
+    case = case_of(tiny(family), method="qlora")
+    assert failures_of(replace(case, usage=replace(case.usage, trains_base=True, images=False))) == {}

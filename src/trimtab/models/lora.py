@@ -43,11 +43,10 @@ def enable_full_tuning(model: Any, tuning: TuningConfig) -> Any:
 def add_adapter(model: Any, tuning: TuningConfig) -> Any:
     """Return the model in peft's wrapper, with a new LoRA adapter. The modules in `train_modules` are fully trained."""
     trained = find_modules(model, tuning.train_modules or (), "tuning.train_modules")
-    for name in trained:
-        if any(isinstance(layer, FourBitLinear | StackFormat) for layer in model.get_submodule(name).modules()):
-            problem = f"qlora keeps {name} in 4 bits, which cannot be trained."
-            remedy = "Name only embeddings, norms or the LM head, or set tuning.method to lora."
-            raise InputError(problem, key="tuning.train_modules", remedy=remedy)
+    if name := _first_in_4_bits(model, trained):
+        problem = f"qlora keeps {name} in 4 bits, which cannot be trained."
+        remedy = "Name only embeddings, norms or the LM head, or set tuning.method to lora."
+        raise InputError(problem, key="tuning.train_modules", remedy=remedy)
     targets = choose_targets(model, tuning, trained)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -83,6 +82,11 @@ def wrap_with_peft(model: Any, config: Any) -> Any:
     mixture, it takes them to mean the routed experts too, as they did before transformers 5. So a mixture's config is
     given full names. One without `target_parameters` may really be from that time, and is left for peft to convert.
     """
+    suffixes = tuple(f".{name}" for name in config.modules_to_save or ())
+    saved = (name for name, _ in model.named_modules() if f".{name}".endswith(suffixes))
+    if name := _first_in_4_bits(model, saved):
+        problem = f"the adapter trains {name} in full, and qlora would keep that in 4 bits."
+        raise InputError(problem, key="tuning.method", remedy="Set it to lora.")
     if not (experts := find_experts(model)):
         return peft.get_peft_model(model, config)
     if config.target_parameters is not None and not isinstance(config.target_modules, str | None):
@@ -95,6 +99,13 @@ def wrap_with_peft(model: Any, config: Any) -> Any:
     config.target_modules = set(tuned.base_model.targeted_module_names)
     config.target_parameters = sorted(config.target_parameters or ())
     return tuned
+
+
+def _first_in_4_bits(model: Any, names: Iterable[str]) -> str | None:
+    for name in names:
+        if any(isinstance(layer, FourBitLinear | StackFormat) for layer in model.get_submodule(name).modules()):
+            return name
+    return None
 
 
 @contextmanager

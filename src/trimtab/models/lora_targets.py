@@ -80,7 +80,7 @@ def describe_adapter(tuned: Any) -> str:
     left_out = []
     frozen = (name for name, weight in model.named_parameters() if not weight.requires_grad and weight.ndim > 1)
     wrapped = [name for name, layer in layers.items() if isinstance(layer, ParamWrapper) or ".experts." in name]
-    if not wrapped and any(".experts." in name for name in frozen):
+    if not wrapped and any(".experts." in name and ".original_module." not in name for name in frozen):
         left_out.append("the routed experts")
     if refused := _last_names(name for name in _projections(model) if _peft_refuses(model, name)):
         left_out.append(f"{refused}, which peft refuses in this family")
@@ -103,12 +103,24 @@ def _named_targets(model: Any, suffixes: tuple[str, ...], stacks: list[str]) -> 
         if modules and not allowed:
             problem = f"{suffix} is a router, and LoRA on it would change which experts run."
             raise InputError(problem, key="tuning.targets", remedy="To train it, name it in tuning.train_modules.")
+        _check_adaptable(model, suffix, allowed)
         if not (allowed or stacks):
             problem = f"{suffix} names only routed experts, and tuning.expert_rank is 0."
             raise InputError(problem, key="tuning.targets", remedy="Remove one of the two.")
         targets.modules.extend(allowed)
         targets.stacks.extend(stack for stack in named_stacks if stack in stacks and stack not in targets.stacks)
     return targets
+
+
+def _check_adaptable(model: Any, suffix: str, names: list[str]) -> None:
+    projections = _projections(model)
+    for name in names:
+        if inner := _last_names(layer for layer in projections if layer.startswith(f"{name}.")):
+            remedy = f"Name the layers in it ({inner}), or train it in full with tuning.train_modules."
+            raise InputError(f"{suffix} is a block, and not one layer.", key="tuning.targets", remedy=remedy)
+        if _peft_refuses(model, name):
+            problem = f"peft does not allow LoRA on {suffix} in this model family."
+            raise InputError(problem, key="tuning.targets", remedy="To train it, name it in tuning.train_modules.")
 
 
 def _decoder_stacks(model: Any) -> list[str]:
@@ -156,4 +168,6 @@ def _ends_with(name: str, suffix: str) -> bool:
 
 
 def _last_names(names: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    """Return each distinct last part of the names. A layer's number keeps the part before it."""
+    paths = (name.split(".") for name in names)
+    return ", ".join(dict.fromkeys(".".join(path[-2:] if path[-1].isdigit() else path[-1:]) for path in paths))

@@ -33,7 +33,9 @@ class Routing:
         Checkpointed layers route again in the backward pass, so this stays set until the next forward pass sets it.
         """
         self._recorded: list[Tensor] | None = None
-        blocks = [module for module in decoder.modules() if "experts" in module._modules]
+        # peft keeps an unused `original_module` beside each module that it trains in full.
+        in_use = (module for name, module in decoder.named_modules() if "original_module" not in name.split("."))
+        blocks = [module for module in in_use if "experts" in module._modules]
         for layer, block in enumerate(blocks):
             block.get_submodule("experts").register_forward_pre_hook(self._record)
             if replays:

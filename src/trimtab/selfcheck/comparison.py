@@ -160,6 +160,8 @@ class Comparison:
         if usage.method == "full":
             return model.requires_grad_()
         rank = min(usage.rank or 16, _MAX_LORA_RANK)
+        in_4_bits = quantization.quantized_layer_names(model) if usage.method == "qlora" else []
+        frozen = {model.get_submodule(name).weight for name in in_4_bits}  # The stock model has these as floats.
         with torch.random.fork_rng(devices=[]):
             tuned = add_adapter(model, TuningConfig(rank=rank, alpha=2.0 * rank))
         generator = torch.Generator().manual_seed(1)
@@ -168,7 +170,7 @@ class Comparison:
                 values = 0.5 * torch.randn(weight.shape, generator=generator) / weight.shape[1] ** 0.5
                 weight.data = values.to(self._dtype).to(weight.device, dtype)
             elif usage.trains_base and not (usage.method == "qlora" and "base_layer" in name):
-                weight.requires_grad = weight.is_floating_point()
+                weight.requires_grad = weight.is_floating_point() and weight not in frozen
         return tuned.eval()
 
 
