@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +66,8 @@ def rollouts_of(tokenizer, rows=({"prompt": "Go"},), longest=2**22, at_once=64, 
     recipe = Recipe(model="a/b", data={"train": rows}, **sections)
     scorer, environments = scorer_for(recipe), environments_for(recipe)
     (scan,) = scan_rows(recipe, scorer, environments)
-    with closing(EventLoop()) as loop, closing(environments):
+    with closing(EventLoop()) as loop, closing(environments), ExitStack() as stack:
+        stack.callback(lambda: loop.run(scorer.close()))
         environments.start()
         agent_loop = AgentLoop(environments, tokenizer, max_tokens=longest, max_concurrent=at_once)
         yield (
@@ -87,10 +88,10 @@ def run_episodes(tokenizer, *scripts, **sections):
     """Run and score an episode for each script and row."""
     with rollouts_of(tokenizer, **sections) as (rollouts, tasks):
         chosen = {number: tasks[number] for number in range(len(tasks))}
-        sampled = rollouts.sample(
-            ScriptedSampler(tokenizer, scripts), chosen, len(scripts), SamplingParams(500), stream=1
-        )
-        groups, _ = rollouts.score(sampled, steps_done=0)
+        sampler = ScriptedSampler(tokenizer, scripts)
+        with rollouts.early_calls(len(scripts), steps_done=0, is_local=True) as calls:
+            sampled = rollouts.sample(sampler, chosen, len(scripts), SamplingParams(500), stream=1, on_end=calls.add)
+            groups, _ = rollouts.score(sampled, calls)
     return [episode for group in groups for episode in group]
 
 

@@ -9,4 +9,9 @@ from trimtab.training.loop import collect_rollouts
 def next_batch(batches, step, sample, score):
     """`sample` and `score` stand in for the methods of a `RolloutRunner`."""
     placement = SimpleNamespace(sampling=nullcontext, sync_weights=lambda: None)
-    return collect_rollouts(step, batches, SimpleNamespace(sample=sample, score=score), placement)
+    rollouts = SimpleNamespace(
+        early_calls=lambda *_, **__: nullcontext(SimpleNamespace(add=None)),
+        sample=lambda *arguments, stream, on_end: sample(*arguments, stream=stream),
+        score=lambda groups, calls: score(groups),
+    )
+    return collect_rollouts(step, batches, rollouts, placement)

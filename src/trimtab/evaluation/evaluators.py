@@ -57,6 +57,8 @@ class RolloutEvaluator(Evaluator):
     sampling_params: SamplingParams
     rollouts: RolloutRunner
     placement: Placement
+    is_local: bool
+    """Whether the placement is in this process, and not on Ray workers."""
     teacher: Teacher | None
     """If set, the score is the KL divergence from it, and not a reward."""
 
@@ -121,14 +123,17 @@ class RolloutEvaluator(Evaluator):
 
     def _scored_chunks(self, step: int) -> Iterator[list[list[Episode]]]:
         """Sample and score the rows a chunk at a time. A run's first is small, so that a broken reward shows soon."""
-        chunk_rows = max(1, EVAL_EPISODES_PER_CHUNK // self.settings.samples)
+        rollouts, samples, params = self.rollouts, self.settings.samples, self.sampling_params
+        chunk_rows = max(1, EVAL_EPISODES_PER_CHUNK // samples)
         first_chunk_rows = max(1, chunk_rows // 8) if step == 0 else chunk_rows
         for start, end in pairwise([0, *range(first_chunk_rows, self.rows, chunk_rows), self.rows]):
             tasks = {row: self.tasks[row] for row in range(start, end)}
-            with self.placement.sampling() as sampler:
-                self.placement.sync_weights()
-                sampled = self.rollouts.sample(sampler, tasks, self.settings.samples, self.sampling_params, stream=0)
-            yield self.rollouts.score(sampled, steps_done=step)[0]
+            with rollouts.early_calls(samples, steps_done=step, is_local=self.is_local) as calls:
+                with self.placement.sampling() as sampler:
+                    self.placement.sync_weights()
+                    sampled = rollouts.sample(sampler, tasks, samples, params, stream=0, on_end=calls.add)
+                scored, _ = rollouts.score(sampled, calls)
+            yield scored
 
 
 @dataclass(kw_only=True)

@@ -5,9 +5,12 @@ import inspect
 import logging
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Episode
@@ -20,9 +23,12 @@ from trimtab.recipe.variables import expand_variables
 from trimtab.rewards import conventions
 from trimtab.rewards.builtin import BuiltinConfig, check_builtin_args
 from trimtab.rewards.calls import RewardCall, RewardResult
+from trimtab.rewards.loop_thread import LoopThread
 from trimtab.rewards.worker_pool import InProcessRunner, WorkerPool
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _BUILTIN_REVISION = 2
 """Increase it when a built-in reward starts to score differently, so that old scores are not compared with new ones."""
@@ -67,25 +73,52 @@ class RewardFunction:
         if builtin in _FINAL_ANSWER_REWARDS and not getattr(function, "sees_reasoning", False):
             self.convention = conventions.FinalAnswerConvention(inspect.signature(function), args, key)
 
-        self.runner: InProcessRunner | WorkerPool
+        self._runner: InProcessRunner | WorkerPool
         if is_async(function) or not config.isolate:
             # The judge enforces its own limit, because only it knows whether the time was lost to a failing service.
             grace = _JUDGE_GRACE_SECONDS if builtin == "judge" else 0
-            self.runner = InProcessRunner(function, self._time_limit + grace)
+            self._runner = InProcessRunner(function, self._time_limit + grace)
         else:
-            self.runner = WorkerPool(function if builtin else use, self._time_limit, key, _WORKER_REMEDY)
-        self._concurrency = asyncio.Semaphore(config.concurrency or (32 if is_async(function) else 1))
+            self._runner = WorkerPool(function if builtin else use, self._time_limit, key, _WORKER_REMEDY)
+        concurrency = config.concurrency or (32 if is_async(function) else 1)
+        self._concurrency = asyncio.Semaphore(concurrency)
+
+        self.starts_early = isinstance(self._runner, WorkerPool) or builtin == "judge"
+        """Whether it may be called during sampling. A user's code in this process may not, because it could use the
+        device's memory, torch's random numbers or signals, which need the main thread."""
+        self.may_keep_state = self.starts_early and not builtin and concurrency == 1
+        """Whether one worker runs a user's code for all the calls, so that their order could decide the scores."""
+        self._thread = LoopThread()
+        self._turn = asyncio.Lock()
+
         self._timeout_scores_zero = builtin == "math"  # An answer that is too large to check in time is wrong.
         self._calls_per_batch = calls_per_batch
         self._has_worked = False
         self._failed_batches = 0
         self._reported: set[tuple[bool, bool]] = set()
 
-    async def score(self, groups: Sequence[Sequence[Episode]], step: int, steps: int) -> list[RewardResult]:
-        """Return a result for each episode, group after group. The `Scorer` gives failures their worst score."""
-        calls = groups if self.convention.takes_groups else [[episode] for group in groups for episode in group]
-        by_call = await asyncio.gather(*(self._call_isolating_failures(episodes, step, steps) for episodes in calls))
-        results = [result for call in by_call for result in call]
+    async def start(self) -> None:
+        await self._on_own_loop(self._runner.start)
+
+    def start_call(self, episodes: Sequence[Episode], step: int, steps: int) -> Future[list[RewardResult]]:
+        """Start scoring one episode, or one group if the reward takes groups. It needs `starts_early`."""
+        return self._thread.submit(partial(self._call_in_turn, episodes, step, steps))
+
+    def cancel_calls(self) -> None:
+        self._thread.cancel()
+
+    async def score(
+        self, groups: Sequence[Sequence[Episode]], step: int, steps: int, started: Sequence[Future[list[RewardResult]]]
+    ) -> list[RewardResult]:
+        """Return a result for each episode, group after group. The `Scorer` gives failures their worst score.
+
+        `started` is either empty, or holds all the calls for these groups from `start_call`.
+        """
+        pending: list[Awaitable[list[RewardResult]]] = [asyncio.wrap_future(call) for call in started]
+        if not started:
+            calls = groups if self.convention.takes_groups else [[episode] for group in groups for episode in group]
+            pending = [self._on_own_loop(partial(self._call_in_turn, episodes, step, steps)) for episodes in calls]
+        results = [result for call in await asyncio.gather(*pending) for result in call]
         self._stop_if_broken(results)
         self._warn_of_first_failures(results)
         if self.on_error == "zero":
@@ -93,9 +126,22 @@ class RewardFunction:
         return results
 
     async def close(self) -> None:
-        await self.runner.close()
-        if self._close:
-            await self._close()
+        self.cancel_calls()
+        try:
+            await self._on_own_loop(self._runner.close)
+            if self._close:
+                await self._on_own_loop(self._close)
+        finally:
+            self._thread.stop()
+
+    async def _on_own_loop(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` on the one event loop that this reward uses, since pipes and connections are bound to it."""
+        return await (asyncio.wrap_future(self._thread.submit(work)) if self.starts_early else work())
+
+    async def _call_in_turn(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
+        # Without the lock, timing would decide whether the retries of a failed group come before the next group.
+        async with self._turn if self.may_keep_state else nullcontext():
+            return await self._call_isolating_failures(episodes, step, steps)
 
     async def _call_isolating_failures(self, episodes: Sequence[Episode], step: int, steps: int) -> list[RewardResult]:
         """If a call for a whole group fails, find the completions that make it fail, and score the rest without them.
@@ -119,7 +165,7 @@ class RewardFunction:
         call = RewardCall(self.convention.arguments(episodes, step, steps), group_size, self.convention.nan_is_none)
         async with self._concurrency:
             try:
-                results = await self.runner.run(call)
+                results = await self._runner.run(call)
             except TimeoutError:
                 error = f"It was stopped at its limit of {self._time_limit:g} s, which its timeout_seconds sets."
                 if self._timeout_scores_zero:

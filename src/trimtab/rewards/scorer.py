@@ -18,6 +18,7 @@ from trimtab.core.text import excerpt
 from trimtab.recipe.fingerprints import fingerprint
 from trimtab.recipe.schema import RewardConfig
 from trimtab.rewards.calls import MAX_REWARD, RewardResult
+from trimtab.rewards.early_calls import EarlyCalls
 from trimtab.rewards.reward import RewardFunction
 
 _MAX_ERROR_LENGTH = 1000
@@ -98,21 +99,34 @@ class Scorer:
 
     async def start(self) -> None:
         for reward in self._rewards:
-            await reward.runner.start()
+            await reward.start()
 
     async def close(self) -> None:
         for reward in self._rewards:
             await reward.close()
 
+    def early_calls(self, *, group_size: int, step: int, steps: int, ends_in_fixed_order: bool) -> EarlyCalls:
+        """Return the object that takes a batch's episodes as they end. Pass it to `score` once it has them all."""
+        return EarlyCalls(
+            self._rewards, group_size=group_size, step=step, steps=steps, ends_in_fixed_order=ends_in_fixed_order
+        )
+
     async def score(
-        self, groups: Sequence[Sequence[Episode]], step: int, steps: int, ranges: ScoreRanges | None = None
+        self,
+        groups: Sequence[Sequence[Episode]],
+        step: int,
+        steps: int,
+        ranges: ScoreRanges | None = None,
+        early: EarlyCalls | None = None,
     ) -> tuple[list[list[Episode]], int]:
         """Return the episodes with their rewards, and the number of reward results that were failures.
 
         `step` is the number of finished steps. `ranges` holds the scores from earlier calls for the same step.
         """
         finished = [episodes for group in groups if (episodes := [e for e in group if not e.error])]
-        by_reward = await asyncio.gather(*(reward.score(finished, step, steps) for reward in self._rewards if finished))
+        rewards = self._rewards if finished else []
+        scoring = (reward.score(finished, step, steps, early.started(reward) if early else ()) for reward in rewards)
+        by_reward = await asyncio.gather(*scoring)
         by_episode = zip(*by_reward, strict=True)
         scored = [
             [self._with_env_failure(e) if e.error else self._with_results(e, next(by_episode, ())) for e in group]

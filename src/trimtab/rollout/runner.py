@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from trimtab.core.errors import InputError
@@ -11,6 +11,7 @@ from trimtab.core.protocols import Sampler
 from trimtab.core.records import Episode, GenerationRequest, SamplingParams, Task
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
+from trimtab.rewards.early_calls import EarlyCalls
 from trimtab.rewards.scorer import Scorer, ScoreRanges
 from trimtab.rollout.agent_loop import AgentLoop
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -31,24 +32,50 @@ class RolloutRunner:
     seed: int
     steps: int
 
+    def early_calls(self, group_size: int, *, steps_done: int, is_local: bool) -> EarlyCalls:
+        """Return the reward calls of one batch. Give its `add` to `sample`, and then give it to `score`.
+
+        Unless the sampler `is_local` and there is no environment, timing decides the order in which episodes end.
+        """
+        is_fixed = is_local and not self.agent_loop
+        return self.scorer.early_calls(
+            group_size=group_size, step=steps_done, steps=self.steps, ends_in_fixed_order=is_fixed
+        )
+
     def sample(
-        self, sampler: Sampler, tasks: Mapping[int, Task], group_size: int, params: SamplingParams, *, stream: int
+        self,
+        sampler: Sampler,
+        tasks: Mapping[int, Task],
+        group_size: int,
+        params: SamplingParams,
+        *,
+        stream: int,
+        on_end: Callable[[int, Episode], None] | None = None,
     ) -> list[list[Episode]]:
-        """Sample a group for each task. The random draws depend on the seed, `stream` and the task's key in `tasks`."""
+        """Sample a group for each task. The random draws depend on the seed, `stream` and the task's key in `tasks`.
+
+        `on_end` gets each episode as soon as it ends, after its position in the batch.
+        """
         run_episode = self.agent_loop.run_episode if self.agent_loop else self._single_turn
         keys = [(self.seed, stream, slot, member) for slot in tasks for member in range(group_size)]
 
+        async def sample_one(position: int, key: tuple[int, ...]) -> Episode:
+            episode = await run_episode(sampler, tasks[key[2]], params, key)
+            if on_end:
+                on_end(position, episode)
+            return episode
+
         async def sample_all() -> list[Episode]:
-            return await asyncio.gather(*(run_episode(sampler, tasks[key[2]], params, key) for key in keys))
+            return await asyncio.gather(*(sample_one(position, key) for position, key in enumerate(keys)))
 
         episodes = self.event_loop.run(sample_all())
         return [episodes[first : first + group_size] for first in range(0, len(episodes), group_size)]
 
-    def score(self, groups: list[list[Episode]], *, steps_done: int) -> tuple[list[list[Episode]], int]:
-        """Return the groups with their rewards, and the number of reward calls that failed."""
+    def score(self, groups: list[list[Episode]], calls: EarlyCalls) -> tuple[list[list[Episode]], int]:
+        """Wait for `calls` and call the other rewards. Return the scored groups, and the number of failed calls."""
         if self.agent_loop:
             self.agent_loop.check_failures([episode for group in groups for episode in group])
-        groups, errors = self.event_loop.run(self.scorer.score(groups, steps_done, self.steps))
+        groups, errors = self.event_loop.run(self.scorer.score(groups, calls.step, self.steps, early=calls))
         if self.agent_loop:
             groups = [list(map(self.agent_loop.redact, group)) for group in groups]
         return groups, errors

@@ -13,7 +13,7 @@ from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.recipe.stored import to_tree
 from trimtab.runs.stages import stages_of_model
-from trimtab.training.placement import LoadedModels
+from trimtab.training.placement import LoadedModels, LocalPlacement
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 
@@ -39,6 +39,7 @@ def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
         sampling_params=sampling_params(recipe.sampling, recipe.eval.sampling),
         rollouts=models.rollouts,
         placement=models.placement,
+        is_local=isinstance(models.placement, LocalPlacement),
         teacher=None if recipe.reward else learners.teacher,
         **common,
     )

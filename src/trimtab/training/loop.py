@@ -16,6 +16,7 @@ from trimtab.core.runtime import in_background
 from trimtab.preprocess.dataset import ExampleBatches
 from trimtab.rollout.batches import PendingBatches, RolloutBatches
 from trimtab.rollout.runner import RolloutRunner
+from trimtab.training.placement import LocalPlacement
 from trimtab.training.state import TrainState
 
 _UPDATE_THREAD_GRACE_SECONDS = 5
@@ -92,17 +93,21 @@ class TrainingLoop:
 def collect_rollouts(step: int, batches: RolloutBatches, rollouts: RolloutRunner, placement: Placement) -> Batch:
     """Sync the weights, sample a group of episodes for each of the step's tasks, and score them.
 
+    Most rewards start as each episode ends, so `seconds/reward` is only the wait for them after sampling.
     There is one round of this, unless `algorithm.resample` asks for more to replace groups that have no signal.
     """
     groups: list[list[Episode]] = []
     totals: Counter[str] = Counter()
+    group_size, params = batches.group_size, batches.sampling_params
+    is_local = isinstance(placement, LocalPlacement)
     while tasks := batches.next_tasks(step, groups):
         began = time.perf_counter()
-        with placement.sampling() as sampler:
-            placement.sync_weights()
-            sampled = rollouts.sample(sampler, tasks, batches.group_size, batches.sampling_params, stream=step)
-        sampled_at = time.perf_counter()
-        scored, reward_errors = rollouts.score(sampled, steps_done=step - 1)
+        with rollouts.early_calls(group_size, steps_done=step - 1, is_local=is_local) as calls:
+            with placement.sampling() as sampler:
+                placement.sync_weights()
+                sampled = rollouts.sample(sampler, tasks, group_size, params, stream=step, on_end=calls.add)
+            sampled_at = time.perf_counter()
+            scored, reward_errors = rollouts.score(sampled, calls)
         seconds = {"seconds/sample": sampled_at - began, "seconds/reward": time.perf_counter() - sampled_at}
         totals.update({"reward_errors": reward_errors, **seconds})
         groups = batches.join_rounds(groups, scored)
