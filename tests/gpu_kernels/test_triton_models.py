@@ -120,7 +120,7 @@ def test_graphs_follow_a_cache_that_grows(tiny, captured, family):  # noqa: F811
 
 @slow
 def test_the_self_check_passes_the_kernels(tiny, launched):
-    case = case_of(tiny("qwen2", num_hidden_layers=1, layer_types=["full_attention"]))
+    case = case_of(tiny(num_hidden_layers=1))
     assert failures_of(case, also=[*TRITON_PATHS, "joined_projections"]) == {}
     assert len(launched) == 9
 

@@ -38,7 +38,7 @@ PATHS = {
     "tree_attention": FastPath("tree attention", needs=("chunked_lm_head",)),
     "flash_attention": FastPath("FlashAttention", needs=("tree_attention",), is_timed=True),
     "cpu_kernels": FastPath("the compiled CPU kernels", needs=("tree_attention",)),
-    "fused_layers": FastPath("the fused linear, RMSNorm and SwiGLU layers", needs=("cpu_kernels",)),
+    "fused_layers": FastPath("the fused linear, RMSNorm, RoPE and SwiGLU layers", needs=("cpu_kernels",)),
     "sampling_copy": FastPath("the packed sampling copy", needs=("tree_attention",)),
     "fused_decode_layer": FastPath("the fused decoding layer", needs=("sampling_copy", "fused_layers")),
     "joined_projections": FastPath("the joined projections", needs=("fused_lora", "tree_attention"), is_timed=True),

@@ -1,1 +1,1 @@
-"""float32 kernels for x86 CPUs, written in C and compiled on first use. Without gcc, torch's operators are used."""
+"""Kernels for x86 and Arm CPUs, written in C and compiled on first use. Without them, torch's operators are used."""

@@ -16,18 +16,19 @@ typedef struct {
 
 INLINE const float *at(Heads heads, long token, long head) { return heads.data + token * heads.token + head * heads.head; }
 
-/* One head's keys and values. */
+/* One head's keys and values. If they are `narrow`, they are rows of bfloat16 without gaps. */
 typedef struct {
     const float *key, *value;
     long key_row, value_row;
     const long *path;
+    bool narrow;
 } Keys;
 
 /* A thread's queries. Each attends to the keys from `first` up to `end`, and is at `index` in [tokens × heads].
  * `peak` is its highest score so far, `total` its sum of exponentials, and `sums` its unnormalized output. */
 typedef struct {
     long count, width, row, first[BLOCK_Q], end[BLOCK_Q], index[BLOCK_Q];
-    float peak[BLOCK_Q], total[BLOCK_Q];
+    float softcap, peak[BLOCK_Q], total[BLOCK_Q];
     float queries[BLOCK_Q * MAX_HEAD_DIM] ALIGNED, sums[BLOCK_Q * MAX_HEAD_DIM], grad_out[BLOCK_Q * MAX_HEAD_DIM];
     float key_columns[MAX_HEAD_DIM * BLOCK_K], value_columns[MAX_HEAD_DIM * BLOCK_K], rows[BLOCK_K * MAX_HEAD_DIM];
     float weights[BLOCK_Q * BLOCK_K], dscores[BLOCK_Q * BLOCK_K];
@@ -35,8 +36,8 @@ typedef struct {
 
 static _Thread_local Work own;
 
-static Work *begin(long width) {
-    own.count = 0, own.width = width, own.row = round_up(width, LANES);
+static Work *begin(long width, float softcap) {
+    own.count = 0, own.softcap = softcap, own.width = width, own.row = round_up(width, LANES);
     return &own;
 }
 
@@ -69,11 +70,27 @@ INLINE ints is_seen(const Work *w, long i, long start) {
     return ((ints)IOTA >= (int)(w->first[i] - start)) & ((ints)IOTA < (int)(w->end[i] - start));
 }
 
+/* A soft cap of 0 means that there is none. */
+INLINE vec capped(vec scores, float softcap) {
+    if (!softcap) return scores;
+    return softcap * vec_tanh(scores * (1 / softcap));
+}
+
+static const float *widen(float *to, const float *narrow, long start, long count) {
+    const uint16_t *source = (const uint16_t *)narrow + start;
+#pragma omp simd
+    for (long i = 0; i < count; i++) {
+        uint32_t bits = (uint32_t)source[i] << 16;
+        memcpy(to + i, &bits, sizeof bits);
+    }
+    return to;
+}
+
 /* One step of the online softmax: turn scores into weights, and rescale the sums to the new highest score. */
 INLINE void softmax_step(Work *w, long i, float *scores, long start, long n) {
     vec highest = splat(w->peak[i]), total = {};
     for (long j = 0; j < n; j += LANES) {
-        *(vec *)(scores + j) = blend(is_seen(w, i, start + j), *(vec *)(scores + j), splat(-INFINITY));
+        *(vec *)(scores + j) = blend(is_seen(w, i, start + j), capped(*(vec *)(scores + j), w->softcap), splat(-INFINITY));
         highest = vec_max(highest, *(vec *)(scores + j));
     }
     float peak = reduce_max(highest), level = peak == -INFINITY ? 0 : peak;
@@ -87,8 +104,15 @@ static void attend_keys(Work *w, Keys keys) {
     Span all = seen_by(w, 0, w->count);
     for (long start = all.first; start < all.end; start += BLOCK_K) {
         long count = min(BLOCK_K, all.end - start), row = w->row;
-        gather(copy_as_columns, w->key_columns, BLOCK_K, keys.key, keys.key_row, keys.path, start, count, w->width);
-        gather(copy_rows, w->rows, row, keys.value, keys.value_row, keys.path, start, count, w->width);
+        const float *key = keys.key, *value = keys.value, *values = w->rows;
+        long first = start, value_row = row;
+        if (keys.narrow) { /* Only the backward pass needs these two buffers otherwise. */
+            key = widen(w->grad_out, key, start * w->width, count * w->width);
+            value = widen(w->value_columns, value, start * w->width, count * w->width), first = 0;
+        }
+        gather(copy_as_columns, w->key_columns, BLOCK_K, key, keys.key_row, keys.path, first, count, w->width);
+        if (!keys.path && row == w->width) values = value + first * keys.value_row, value_row = keys.value_row;
+        else gather(copy_rows, w->rows, row, value, keys.value_row, keys.path, first, count, w->width);
         for (long i = 0; i < w->count; i += TILE_ROWS) {
             long m = min(TILE_ROWS, w->count - i);
             Span span = seen_by(w, i, m);
@@ -98,7 +122,7 @@ static void attend_keys(Work *w, Keys keys) {
             multiply(m, round_up(n, LANES), w->width, queries, w->key_columns, BLOCK_K, w->weights, BLOCK_K, false,
                      (Prefetch){});
             for (long r = 0; r < m; r++) softmax_step(w, i + r, w->weights + r * BLOCK_K, start, n);
-            multiply(m, row, n, weights, w->rows, row, w->sums + i * row, row, true, (Prefetch){});
+            multiply(m, row, n, weights, values, value_row, w->sums + i * row, row, true, (Prefetch){});
         }
     }
 }
@@ -118,19 +142,20 @@ static void finish(const Work *w, float *output, float *lse) {
 /* `starts` and `path_starts` [branches + 1] split the queries and `paths` by branch. `lookahead` [queries] may be null. */
 #define TREE                                                                                                           \
     HEADS(query), HEADS(key), HEADS(value), long heads, long kv_heads, long width, long branches, const int *starts,   \
-        const int *path_starts, const long *paths, const long *lookahead, long window, double scale, long threads
+        const int *path_starts, const long *paths, const long *lookahead, long window, double scale, double softcap,   \
+        long threads
 
 #define KEYS_OF(branch, head)                                                                                          \
     (Keys){at(OF(key), 0, head), at(OF(value), 0, head), key_token, value_token, paths + path_starts[branch]}
 
 /* Load the queries of a branch's tokens from `first` on, as many as a block holds. */
 #define LOAD_BLOCK(branch, head, first)                                                                                \
-    load_block(OF(query), heads, heads / kv_heads, head, width, scale, first, starts[branch + 1],                      \
+    load_block(OF(query), heads, heads / kv_heads, head, width, scale, softcap, first, starts[branch + 1],             \
              path_starts[branch + 1] - path_starts[branch], lookahead, window)
 
-static Work *load_block(Heads query, long heads, long group, long key_head, long width, float scale, long first, long end,
-                      long path_length, const long *lookahead, long window) {
-    Work *w = begin(width);
+static Work *load_block(Heads query, long heads, long group, long key_head, long width, float scale, float softcap,
+                        long first, long end, long path_length, const long *lookahead, long window) {
+    Work *w = begin(width, softcap);
     for (long token = first; token < min(end, first + BLOCK_Q / group); token++)
         for (long head = key_head * group; head < (key_head + 1) * group; head++) {
             long own_end = path_length - (end - 1 - token);
@@ -174,8 +199,10 @@ static void attend_keys_backward(Work *w, Keys keys, float *grad_k, float *grad_
                 for (long j = 0; j < count; j += LANES) {
                     vec *weight = (vec *)(weights + r * BLOCK_K + j), *dscore = (vec *)(dscores + r * BLOCK_K + j);
                     ints seen = is_seen(w, i + r, start + j);
-                    *weight = vec_exp(blend(seen, *weight - w->peak[i + r], splat(-INFINITY)));
-                    *dscore = *weight * blend(seen, *dscore - w->total[i + r], (vec){});
+                    vec score = capped(*weight, w->softcap), grad = *dscore - w->total[i + r];
+                    if (w->softcap) grad *= 1 - score * score * (1 / (w->softcap * w->softcap));
+                    *weight = vec_exp(blend(seen, score - w->peak[i + r], splat(-INFINITY)));
+                    *dscore = *weight * blend(seen, grad, (vec){});
                 }
             multiply(m, row, n, (Matrix){dscores, BLOCK_K, 1}, w->rows, row, w->sums + i * row, row, true, (Prefetch){});
         }
@@ -208,9 +235,21 @@ EXPORTED void attend_tree_backward(float *grad_q, float *grad_k, float *grad_v, 
         }
 }
 
-INLINE Keys cached_keys(const float *store, long slots, long kv_heads, long tokens, long width, long slot, long head) {
-    const float *key = store + (slot * kv_heads + head) * tokens * width;
-    return (Keys){key, key + slots * kv_heads * tokens * width, width, width, NULL};
+INLINE Keys cached_keys(const float *store, bool narrow, long slots, long kv_heads, long tokens, long width, long slot,
+                        long head) {
+    long head_bytes = tokens * width * (narrow ? 2 : 4);
+    const char *key = (const char *)store + (slot * kv_heads + head) * head_bytes;
+    return (Keys){(const float *)key, (const float *)(key + slots * kv_heads * head_bytes), width, width, NULL, narrow};
+}
+
+/* A row for a narrow cache was widened from bfloat16, so cutting its lower bits rounds nothing. */
+static void append_row(const float *rows, bool narrow, long index, const float *row, long width) {
+    if (!narrow) memcpy((float *)rows + index * width, row, width * sizeof(float));
+    for (long j = 0; narrow && j < width; j++) {
+        uint32_t bits;
+        memcpy(&bits, row + j, sizeof bits);
+        ((uint16_t *)rows)[index * width + j] = bits >> 16;
+    }
 }
 
 /* One decoding step. Sequences that share a prefix attend to it together, and then each attends to its own tokens. */
@@ -224,22 +263,23 @@ EXPORTED void attend_cached(float *output, float *lse, HEADS(query), HEADS(key),
         for (long slot = 0; slot < prefix_slots; slot++)
             for (long head = 0; head < kv_heads; head++)
                 for (long seq = 0; seq < batch;) {
-                    Work *w = begin(width);
+                    Work *w = begin(width, softcap);
                     for (; seq < batch && w->count + group <= BLOCK_Q; seq++)
                         for (long h = head * group; prefix_of[seq] == slot && h < (head + 1) * group; h++) {
                             long length = prefix_lengths[seq], first = length + cached[seq] + 1 - window;
                             add_query(w, at(OF(query), seq, h), scale, seq * heads + h, first, length);
                         }
-                    if (w->count) attend_keys(w, cached_keys(prefixes, prefix_slots, kv_heads, prefix_tokens, width, slot, head));
+                    if (!w->count) continue;
+                    attend_keys(w, cached_keys(prefixes, is_narrow, prefix_slots, kv_heads, prefix_tokens, width, slot, head));
                     finish(w, output, lse);
                 }
 #pragma omp for collapse(2) schedule(dynamic)
         for (long seq = 0; seq < batch; seq++)
             for (long head = 0; head < kv_heads; head++) {
-                Keys keys = cached_keys(seqs, seq_slots, kv_heads, seq_tokens, width, seq, head);
-                memcpy((float *)keys.key + cached[seq] * width, at(OF(key), seq, head), width * sizeof(float));
-                memcpy((float *)keys.value + cached[seq] * width, at(OF(value), seq, head), width * sizeof(float));
-                Work *w = begin(width);
+                Keys keys = cached_keys(seqs, is_narrow, seq_slots, kv_heads, seq_tokens, width, seq, head);
+                append_row(keys.key, is_narrow, cached[seq], at(OF(key), seq, head), width);
+                append_row(keys.value, is_narrow, cached[seq], at(OF(value), seq, head), width);
+                Work *w = begin(width, softcap);
                 for (long h = head * group, i = 0; i < group; h++, i++) {
                     add_query(w, at(OF(query), seq, h), scale, seq * heads + h, cached[seq] + 1 - window, cached[seq] + 1);
                     w->peak[i] = lse[w->index[i]], w->total[i] = 1;

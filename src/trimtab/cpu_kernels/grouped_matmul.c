@@ -6,7 +6,7 @@
 
 #include "matmul.h"
 
-enum { DOT_ROWS = TILE_ROWS / 2, DOT_COLUMNS = 4, FEW_ROWS = 3 * TILE_ROWS, STREAM_DEPTH = 16 };
+enum { DOT_ROWS = TILE_ROWS / 2, DOT_COLUMNS = 4, FEW_ROWS = 3 * TILE_ROWS };
 
 /* Dot products of rows of a with columns of b, which are both contiguous. `rows` is a constant. */
 INLINE void dot_tile(const int rows, long n, long k, Matrix a, Matrix b, float *c, long c_row, bool add, long ahead) {
@@ -42,17 +42,6 @@ static void multiply_by_dots(long m, long n, Term term, float *c, long c_row, bo
         }
 }
 
-/* The right operand's rows are contiguous, and are read a few at a time. */
-static void multiply_by_rows(long m, long n, Term term, float *c, long c_row, bool add) {
-    for (long start = 0; start < term.depth; start += STREAM_DEPTH)
-        for (long j = 0; j < n; j += PANEL) {
-            Matrix b = from(term.right, start, j);
-            Prefetch ahead = {(const char *)from(b, STREAM_DEPTH, 0).data, m > TILE_ROWS ? 0 : b.row * sizeof(float)};
-            long depth = min(STREAM_DEPTH, term.depth - start);
-            multiply(m, min(PANEL, n - j), depth, from(term.left, 0, start), b.data, b.row, c + j, c_row, add || start, ahead);
-        }
-}
-
 /* c [m, n] = main + extra, or with `add`, +=. */
 static void multiply_group(long m, long n, Term main, Term extra, float *c, long c_row, bool add) {
     if (main.left.column == 1 && main.right.row == 1 && (m <= FEW_ROWS || n <= LANES))
@@ -60,7 +49,7 @@ static void multiply_group(long m, long n, Term main, Term extra, float *c, long
     else if (main.right.column == 1 && m <= TILE_ROWS && n % LANES == 0)
         multiply_by_rows(m, n, main, c, c_row, add);
     else
-        return multiply_block(m, n, main, extra, NULL, c, c_row, add);
+        return multiply_block(m, n, main, extra, c, c_row, add);
     if (extra.depth) multiply_group(m, n, extra, (Term){extra.left, extra.right, 0}, c, c_row, true);
 }
 

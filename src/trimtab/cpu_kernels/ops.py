@@ -1,4 +1,4 @@
-"""Calls the compiled kernels, and wraps those for matmul, RMSNorm, SwiGLU and sampling as functions of tensors.
+"""Calls the compiled kernels, and wraps those for matmul, the layers and sampling as functions of tensors.
 
 torch allocates every result, so the planner counts them as it counts any other tensor. The C code checks nothing, so
 each wrapper asserts the shapes and dtypes that it relies on.
@@ -15,8 +15,25 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from trimtab.cpu_kernels.build import library_path
 
-Argument = Tensor | int | float | None
 
+class KernelStruct:
+    """A C struct of longs and pointers, which a kernel takes by address. It keeps the tensors alive."""
+
+    def __init__(self, *fields: Tensor | int | None) -> None:
+        self.fields = fields
+        self._words = (ctypes.c_int64 * len(fields))(*(_as_word(field) for field in fields))
+
+    def data_ptr(self) -> int:
+        return ctypes.addressof(self._words)
+
+
+def _as_word(field: Tensor | int | None) -> int:
+    return field.data_ptr() if isinstance(field, Tensor) else field or 0
+
+
+Argument = Tensor | KernelStruct | int | float | None
+
+_BY_ADDRESS = (Tensor, KernelStruct)
 _NO_SECOND_PRODUCT: tuple[Argument, ...] = (0, None, 0, 1, None, 0, 1)
 
 
@@ -28,7 +45,9 @@ def is_cpu_float32(tensor: Tensor) -> bool:
 def call_kernel(name: str, *arguments: Argument) -> None:
     """Call a C function. A tensor passes as a pointer, an int as a long and a float as a double; then come threads."""
     if function := _bind(name, tuple(map(type, arguments))):
-        function(*[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in arguments], torch.get_num_threads())
+        function(
+            *[arg.data_ptr() if isinstance(arg, _BY_ADDRESS) else arg for arg in arguments], torch.get_num_threads()
+        )
 
 
 def with_unit_stride(tensor: Tensor) -> Tensor:
@@ -88,20 +107,41 @@ def grouped_outer(ends: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-class PackedMatrix:
-    """A matrix b [k, n] that is packed once, for the many small matmuls of decoding. A call returns `inputs @ b`."""
+class PackedLinear:
+    """A matrix b [k, n] that is packed once, for the many small matmuls of decoding. A call returns `inputs @ b`.
 
-    def __init__(self, b: Tensor) -> None:
-        self._k, self._n = b.shape
-        self.panels = b.new_empty(self._k * (self._n + -self._n % library().panel_width()))
-        call_kernel("pack_panels", self.panels, *b.shape, *_matrix_arguments(b))
+    With `lora`, which is a pair [k, rank] and [rank, n], their product is added to b. With `narrow`, b is packed in
+    bfloat16, for which `fits_bfloat16` must hold.
+    """
+
+    def __init__(self, b: Tensor, lora: tuple[Tensor, Tensor] | None = None, *, narrow: bool = False) -> None:
+        (self._k, self._n), self.rank = b.shape, len(lora[1]) if lora else 0
+        assert lora is None or (len(lora[0]), lora[0].shape[1], lora[1].shape[1]) == (self._k, self.rank, self._n)
+        factors = map(_pack, lora) if lora else (None, None)
+        self.struct = KernelStruct(self._k, self._n, self.rank, int(narrow), _pack(b, narrow), *factors)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *leading, k = inputs.shape
         assert k == self._k and inputs.dtype is torch.float32
-        out = inputs.new_empty(*leading, self._n)
-        call_kernel("packed_matmul", out, inputs.numel() // k, self._n, k, inputs.contiguous(), self.panels)
+        out, rows = inputs.new_empty(*leading, self._n), inputs.numel() // k
+        call_kernel("packed_linear", out, inputs.new_empty(rows, self.rank), rows, inputs.contiguous(), self.struct)
         return out
+
+
+def fits_bfloat16(weight: Tensor) -> bool:
+    """Whether a weight [outputs, inputs] can be packed in bfloat16, as two inputs to a word, without any rounding."""
+    assert weight.dtype is torch.float32
+    result = torch.zeros(1, dtype=torch.int64)
+    in_memory_order = weight.T if weight.T.is_contiguous() else weight.contiguous()
+    call_kernel("fits_bfloat16", result, in_memory_order, weight.numel())
+    return weight.shape[1] % 2 == 0 and bool(result)
+
+
+def _pack(b: Tensor, narrow: bool = False) -> Tensor:
+    k, n = b.shape
+    panels = b.new_empty(k * (n + -n % library().panel_width()) // (2 if narrow else 1))
+    call_kernel("pack_panels", panels, k, n, *_matrix_arguments(b), int(narrow))
+    return panels
 
 
 class LinearFunction(torch.autograd.Function):
@@ -166,6 +206,33 @@ def _norm_arguments(x: Tensor, weight: Tensor) -> tuple[Argument, ...]:
     width = x.shape[-1]
     assert weight.shape == (width,) and weight.dtype is x.dtype
     return x, weight.contiguous(), x.numel() // width, width
+
+
+class RopeFunction(torch.autograd.Function):
+    """Applies RoPE to x [tokens, heads, head_dim], with `cos` and `sin` of [tokens, half].
+
+    Feature i is paired with feature i + half, and those from 2 · half on are kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad_output, cos, sin, -1.0), None, None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    half = cos.shape[1]
+    assert cos.shape == sin.shape == (len(x), half) and 2 * half <= x.shape[2] and x.dtype is cos.dtype is sin.dtype
+    if cos.stride() != sin.stride() or cos.stride(1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    x, output = with_unit_stride(x), x.new_empty(x.shape)
+    call_kernel("rope", output, x, *x.stride()[:2], cos, sin, cos.stride(0), *x.shape, half, direction)
+    return output
 
 
 class SwiGLUFunction(torch.autograd.Function):

@@ -1,4 +1,4 @@
-/* RMSNorm, SwiGLU and sampling. Each handles a row of a matrix in one pass, where torch makes several. */
+/* RMSNorm, RoPE, SwiGLU and sampling. Each handles a row of a matrix in one pass, where torch makes several. */
 
 #include "kernels.h"
 
@@ -35,6 +35,25 @@ EXPORTED void rms_norm_backward(float *grad_x, const float *grad_out, const floa
         float share = reduce_sum(dot) * inverse * inverse / width;
         ALONG(width) store(grad_x + at + j, left, (load(grad_x + at + j, left, 0) - load(x + at + j, left, 0) * share) * inverse);
     }
+}
+
+/* Apply RoPE (Su et al., 2021) to the first 2 · half features, or with a `direction` of -1 its transpose. y may be x. */
+EXPORTED void rope(float *y, HEADS(x), const float *cosines, const float *sines, long table_row, long tokens, long heads,
+                   long width, long half, double direction, long threads) {
+#pragma omp parallel for num_threads(tokens * heads * width < 16384 ? 1 : threads)
+    for (long token = 0; token < tokens; token++)
+        for (long head = 0; head < heads; head++) {
+            const float *source = x + token * x_token + head * x_head;
+            float *to = y + (token * heads + head) * width;
+            ALONG(half) {
+                vec cos = load(cosines + token * table_row + j, left, 0), first = load(source + j, left, 0);
+                vec sin = load(sines + token * table_row + j, left, 0) * (float)direction;
+                vec second = load(source + half + j, left, 0);
+                store(to + j, left, first * cos - second * sin);
+                store(to + half + j, left, second * cos + first * sin);
+            }
+            for (long j = 2 * half; j < width; j++) to[j] = source[j];
+        }
 }
 
 INLINE vec sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }

@@ -3,22 +3,31 @@
 #include "vectors.h"
 
 /* With constant `rows` and `vectors`, the sums stay in registers. */
-INLINE void tile(const int rows, const int vectors, long n, long k, Matrix a, const float *b, long b_row, float *c,
-                 long c_row, bool add, Prefetch ahead) {
+INLINE void tile(const int rows, const int vectors, const bool narrow, long n, long k, Matrix a, const float *b,
+                 long b_row, float *c, long c_row, bool add, Prefetch ahead) {
     vec sums[TILE_ROWS][3];
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++) {
         sums[i][v] = (vec){};
         __builtin_prefetch(c + i * c_row + v * LANES, 1);
     }
-    for (; k; k--, a.data += a.column, b += b_row, ahead.next += ahead.step) {
+    for (; k; k -= 1 + narrow, b += b_row, ahead.next += ahead.step) {
         /* The fewer the rows, the more of the time is spent waiting for memory. */
-        UNROLLED for (int line = 0; line < vectors * LANES / 16 + (LANES == 8); line++)
+        UNROLLED for (int line = 0; line < vectors * LANES / 16 + (LANES < 16); line++)
             __builtin_prefetch(ahead.next + 64 * line, 0, 2);
-        vec terms[3];
-        UNROLLED for (int v = 0; v < vectors; v++) terms[v] = *(const vec *)(b + v * LANES);
-        UNROLLED for (int i = 0; i < rows; i++) {
-            vec factor = splat(a.data[i * a.row]);
-            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += factor * terms[v];
+        UNROLLED for (int half = 0; half <= narrow; half++, a.data += a.column) {
+            vec terms[3];
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                words loaded = *(const words *)(b + v * LANES);
+                if (narrow && half) loaded &= 0xFFFF0000;
+                if (narrow && !half) loaded <<= 16;
+                terms[v] = (vec)loaded;
+            }
+            UNROLLED for (int i = 0; i < rows; i++) {
+                vec factor = splat(a.data[i * a.row]);
+                UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += factor * terms[v];
+            }
+            /* Without this, the compiler holds both halves in registers, and spills the sums. */
+            if (narrow) __asm__("" : "+r"(b));
         }
     }
     if (n == vectors * LANES) {
@@ -38,15 +47,15 @@ INLINE void tile(const int rows, const int vectors, long n, long k, Matrix a, co
 
 typedef void Tile(long n, long k, const Matrix *a, const float *b, long b_row, float *c, long c_row, bool add, Prefetch);
 
-#define DEFINE(rows, vectors)                                                                                          \
-    static void tile_##rows##_##vectors(long n, long k, const Matrix *a, const float *b, long b_row, float *c,         \
-                                        long c_row, bool add, Prefetch ahead) {                                        \
-        tile(rows, vectors, n, k, *a, b, b_row, c, c_row, add, ahead);                                                 \
+#define DEFINE(rows, vectors, narrow)                                                                                  \
+    static void tile_##rows##_##vectors##_##narrow(long n, long k, const Matrix *a, const float *b, long b_row,        \
+                                                   float *c, long c_row, bool add, Prefetch ahead) {                   \
+        tile(rows, vectors, narrow, n, k, *a, b, b_row, c, c_row, add, ahead);                                         \
     }
-#define NAME(rows, vectors) tile_##rows##_##vectors,
-#define WIDTHS(each, rows) each(rows, 1) each(rows, 2) each(rows, 3)
+#define NAME(rows, vectors, narrow) tile_##rows##_##vectors##_##narrow,
+#define WIDTHS(each, rows) each(rows, 1, 0) each(rows, 2, 0) each(rows, 3, 0) each(rows, 3, 1)
 #define UP_TO_4(each) WIDTHS(each, 1) WIDTHS(each, 2) WIDTHS(each, 3) WIDTHS(each, 4)
-#ifdef __AVX512F__
+#if defined(__AVX512F__) || defined(__aarch64__)
 #define SHAPES(each) UP_TO_4(each) WIDTHS(each, 5) WIDTHS(each, 6) WIDTHS(each, 7) WIDTHS(each, 8)
 #else
 #define SHAPES UP_TO_4
@@ -55,15 +64,25 @@ typedef void Tile(long n, long k, const Matrix *a, const float *b, long b_row, f
 SHAPES(DEFINE)
 static Tile *const TILES[] = {SHAPES(NAME)};
 
-void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Prefetch ahead) {
+INLINE void multiply_tiles(const bool narrow, long m, long n, long k, Matrix a, const float *b, long b_row, float *c,
+                           long c_row, bool add, Prefetch ahead) {
     if (!ahead.step) ahead.next = (const char *)b; /* Prefetching a null address is slow. */
     for (long i = 0; i < m; i += TILE_ROWS)
-        for (long j = 0; j < n; j += PANEL, ahead.next += k * ahead.step) {
+        for (long j = 0; j < n; j += PANEL, ahead.next += (k >> narrow) * ahead.step) {
             long rows = min(TILE_ROWS, m - i), columns = min(PANEL, n - j);
             Matrix left = from(a, i, 0);
-            Tile *shaped = TILES[3 * (rows - 1) + ceil_div(columns, LANES) - 1];
+            Tile *shaped = TILES[4 * (rows - 1) + (narrow ? 3 : ceil_div(columns, LANES) - 1)];
             shaped(columns, k, &left, b + j, b_row, c + i * c_row + j, c_row, add, ahead);
         }
+}
+
+void multiply(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add, Prefetch ahead) {
+    multiply_tiles(false, m, n, k, a, b, b_row, c, c_row, add, ahead);
+}
+
+void multiply_narrow(long m, long n, long k, Matrix a, const float *b, long b_row, float *c, long c_row, bool add,
+                     Prefetch ahead) {
+    multiply_tiles(true, m, n, k, a, b, b_row, c, c_row, add, ahead);
 }
 
 void copy_rows(float *to, long to_row, const float *source, long row, const long *indices, long count, long width) {
@@ -79,8 +98,8 @@ INLINE void transpose(vec square[LANES]) {
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         vec mixed[LANES];
         UNROLLED for (int i = 0; i < LANES / 2; i++) {
-            mixed[2 * i] = __builtin_shuffle(square[i], square[i + LANES / 2], low);
-            mixed[2 * i + 1] = __builtin_shuffle(square[i], square[i + LANES / 2], high);
+            mixed[2 * i] = shuffle(square[i], square[i + LANES / 2], low);
+            mixed[2 * i + 1] = shuffle(square[i], square[i + LANES / 2], high);
         }
         UNROLLED for (int i = 0; i < LANES; i++) square[i] = mixed[i];
     }

@@ -87,6 +87,11 @@ class Host:
     def has_avx2(self) -> bool:
         return any(name.startswith("avx2") for name in self.instructions)
 
+    @property
+    def has_wide_vectors(self) -> bool:
+        """Whether the compiled CPU kernels are written for this processor."""
+        return self.has_avx2 or "neon" in self.instructions
+
 
 @dataclass(frozen=True, kw_only=True)
 class DriverFault:

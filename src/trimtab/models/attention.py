@@ -42,6 +42,10 @@ class AttentionParams:
     latent: LatentAttention | None = None
     """With latent attention, the layer that can expand the compressed vectors, which are given as key and value."""
 
+    @property
+    def score_rule(self) -> cpu_attention.ScoreRule:
+        return cpu_attention.ScoreRule(self.window, self.scale, self.softcap)
+
 
 class AttentionBackend(Protocol):
     """Computes attention for every layer of one forward pass."""
@@ -122,8 +126,8 @@ class TreeAttention:
     def _attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         is_plain = layer.softcap is None and layer.sinks is None and not self._lookahead
         use_varlen = is_plain and self._kernels.has_varlen(query)
-        if self._cpu_tree and not use_varlen and layer.softcap is None and cpu_attention.supports_attention(query):
-            return cpu_attention.attend_tree(query, key, value, self._cpu_tree, layer.window, layer.scale, layer.sinks)
+        if self._cpu_tree and not use_varlen and cpu_attention.supports_attention(query):
+            return cpu_attention.attend_tree(query, key, value, self._cpu_tree, layer.score_rule, layer.sinks)
         key, value = _GatherPaths.apply(key, value, self._paths)
         if use_varlen:
             return self._attend_varlen(layer, query, key, value)

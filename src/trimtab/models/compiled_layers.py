@@ -1,4 +1,4 @@
-"""Runs a model's linear layers, norms and MLPs on the compiled CPU kernels.
+"""Runs a model's linear layers, norms, RoPE and MLPs on the compiled CPU kernels.
 
 Each layer only changes its class. It keeps its weights and its name, so checkpoints and adapters are unaffected.
 """
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh, SiLUActivation
 
 from trimtab.core.patching import with_mixin
-from trimtab.cpu_kernels.ops import LinearFunction, RMSNormFunction, SwiGLUFunction, is_cpu_float32
+from trimtab.cpu_kernels.ops import LinearFunction, RMSNormFunction, RopeFunction, SwiGLUFunction, is_cpu_float32
 from trimtab.models.families import FAMILIES
+from trimtab.models.rope import redirect_rope
+from trimtab.models.submodules import get_decoder
 
 # The classes of every family, because a vision-language model may hold another family's decoder.
 _NORM_OFFSETS = {family.norm_class: family.norm_offset for family in FAMILIES.values() if family.norm_class}
@@ -64,6 +66,11 @@ def use_compiled_layers(model: Any) -> None:
             module.__class__ = with_mixin(CompiledNorm, stock)
         elif stock.__name__ in GATED_MLPS and is_silu(module.act_fn):
             module.__class__ = with_mixin(CompiledMLP, stock)
+    redirect_rope(get_decoder(model), _compiled_rope)
+
+
+def _compiled_rope(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Any]:
+    return RopeFunction.apply(query, cos, sin), None if key is None else RopeFunction.apply(key, cos, sin)
 
 
 def norm_constants(module: Any) -> tuple[float, float] | None:

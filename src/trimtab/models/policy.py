@@ -44,7 +44,8 @@ class Policy(nn.Module):
         self.tuned = tuned.eval()
         self.capabilities = capabilities
         self.kernels = kernels or KernelConfig.of(self.device)
-        if capabilities.compiled_layers and self.kernels.use_cpu_kernels and self.kernels.allows("fused_layers"):
+        has_cpu_layers = self.kernels.use_cpu_kernels and self.model.dtype == torch.float32
+        if capabilities.compiled_layers and has_cpu_layers and self.kernels.allows("fused_layers"):
             use_compiled_layers(self.model)
         if capabilities.compiled_layers and self.kernels.triton:
             use_triton_layers(get_decoder(self.model), self.kernels)
@@ -87,13 +88,9 @@ class Policy(nn.Module):
     @property
     def can_make_sampling_copy(self) -> bool:
         """Whether the sampler may make a packed copy. In 16 bits, merging LoRA into it would round most of it away."""
-        return (
-            self.kernels.allows("sampling_copy")
-            and self.device.type == "cpu"
-            and self.model.dtype == torch.float32
-            and torch.backends.mkldnn.is_available()
-            and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        )
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        is_cpu_float32 = self.kernels.device == "cpu" and self.model.dtype == torch.float32
+        return self.kernels.allows("sampling_copy") and is_cpu_float32 and (self.kernels.use_cpu_kernels or has_onednn)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.tuned.named_parameters() if parameter.requires_grad}

@@ -1,12 +1,8 @@
 """Runs a decoder's norms, gated MLPs and RoPE on the Triton kernels. It is the GPU's `compiled_layers.py`.
 
-A norm, an MLP or a layer only changes its class. RoPE is a function of the model's module, which is wrapped here. The wrapper
-takes the kernel only for rotary tables that a hook has marked, so other models of the same class are unaffected.
+Each only changes its class. It keeps its weights and its name, so checkpoints and adapters are unaffected.
 """
 
-import sys
-from collections.abc import Callable
-from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,8 +16,9 @@ from trimtab.gpu_kernels.layers import (
     gate_with_lora,
 )
 from trimtab.models.compiled_layers import GATED_MLPS, is_gelu, is_silu, norm_constants
-from trimtab.models.families import FAMILIES, family_of
+from trimtab.models.families import FAMILIES
 from trimtab.models.kernels import KernelConfig
+from trimtab.models.rope import redirect_rope
 
 _LLAMA_LIKE = {family.decoder_layer_class for family in FAMILIES.values()}
 
@@ -82,37 +79,4 @@ def use_triton_layers(decoder: Any, kernels: KernelConfig) -> None:
         ):
             layer.__class__ = with_mixin(TritonDecoderLayer, type(layer))
     if kernels.uses_triton("triton_rope"):
-        _redirect_rope(decoder)
-
-
-def _redirect_rope(decoder: Any) -> None:
-    modeling: Any = sys.modules[type(decoder).__module__]
-    stock, tables = getattr(modeling, "apply_rotary_pos_emb", None), getattr(decoder, "rotary_emb", None)
-    if stock is None or tables is None:
-        return
-    if not hasattr(stock, "trimtab_wrapped"):
-        modeling.apply_rotary_pos_emb = _with_triton_rope(stock)
-    tables.register_forward_hook(partial(_mark_tables, family_of(decoder.config.model_type).repeats_rotary_tables))
-
-
-def _mark_tables(is_repeated: bool, _module: nn.Module, _inputs: Any, tables: tuple[Any, Any]) -> None:
-    cos = tables[0]
-    cos.trimtab_pairs = cos.shape[-1] // 2 if is_repeated else cos.shape[-1]
-
-
-def _with_triton_rope(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function of (query, key, cos, sin), or Gemma 4's of (x, cos, sin). Heads are at `unsqueeze_dim`."""
-
-    @wraps(stock, updated=())
-    def dispatch(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) < 3 or not hasattr(arguments[-2], "trimtab_pairs"):
-            return stock(*arguments, **options)
-        *tensors, cos, sin = arguments
-        heads_dim = options.get("unsqueeze_dim", 1)
-        query, key, *_ = *(tensor.transpose(heads_dim, 2).squeeze(0) for tensor in tensors), None
-        rotated = TritonRopeFunction.apply(query, key, *(table[0, :, : cos.trimtab_pairs] for table in (cos, sin)))
-        outputs = tuple(tensor.unsqueeze(0).transpose(heads_dim, 2) for tensor in rotated[: len(tensors)])
-        return outputs if len(outputs) > 1 else outputs[0]
-
-    dispatch.trimtab_wrapped = stock  # type: ignore[attr-defined]
-    return dispatch
+        redirect_rope(decoder, TritonRopeFunction.apply)

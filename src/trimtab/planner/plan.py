@@ -69,7 +69,7 @@ def _make_plan(
     rough = untraceable is not None
     one_device = Predictor.of(job, rough=rough)
     if job.recipe.resources.sampling_copy and not (one_device.can_use_sampling_copy or job.faults):
-        problem = "it needs float32, the fast path and the built-in sampler, on an x86 CPU."
+        problem = "it needs float32, the fast path and the built-in sampler, on a CPU with AVX2 or Arm's Neon."
         raise InputError(problem, key="resources.sampling_copy", remedy="Remove this key.")
     search = LayoutSearch(one_device)
     if settings is None or not can_run(one_device, settings.dims):  # A stored plan's devices may be gone.

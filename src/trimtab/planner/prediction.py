@@ -58,7 +58,7 @@ class Predictor:
     @property
     def can_use_sampling_copy(self) -> bool:
         is_allowed = self.stats.capabilities.kv_cache and "sampling_copy" not in self.job.paths_off()
-        is_supported = self.budget.device is None and self.budget.host.has_avx2 and self.stats.dtype_bytes == 4
+        is_supported = self.budget.device is None and self.budget.host.has_wide_vectors and self.stats.dtype_bytes == 4
         return is_allowed and is_supported and not self.job.recipe.uses_vllm
 
     def finalize(self, settings: ExecutionSettings) -> ExecutionSettings:

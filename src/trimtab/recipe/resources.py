@@ -58,7 +58,7 @@ class ResourcesConfig(f.Section):
     )
     cache_tokens: f.Count | None = key(None, "The size of the KV cache, in tokens. A longer sequence is sampled alone.")
     sampling_copy: bool | None = key(
-        None, "Sample from a second copy of the weights, packed for speed. It needs float32 and an x86 CPU."
+        None, "Sample from a second copy of the weights, packed for speed. It needs float32 and a CPU."
     )
     fast_path: bool | None = key(
         None,

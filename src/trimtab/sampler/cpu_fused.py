@@ -1,4 +1,7 @@
-"""The sampling copy of a model on a CPU: LoRA merged in, projections fused, and weights packed for small batches."""
+"""The sampling copy of a model on a CPU: projections fused, and weights packed for small batches.
+
+Frozen weights that are exact in bfloat16 are packed in it, with LoRA beside them. Into others, LoRA is merged.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,7 +13,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.cpu_kernels.ops import PackedMatrix, call_kernel
+from trimtab.cpu_kernels.attention import ScoreRule
+from trimtab.cpu_kernels.ops import KernelStruct, PackedLinear, call_kernel, fits_bfloat16
 from trimtab.models.compiled_layers import CompiledLinear, CompiledMLP, CompiledNorm
 from trimtab.models.experts import ExpertsLora
 from trimtab.models.families import FAMILIES
@@ -59,11 +63,18 @@ class FusedLinear(nn.Module):
 
     def __init__(self, layers: Sequence[Any], batch_size: int, kernels: KernelConfig) -> None:
         super().__init__()
-        weights, biases = zip(*map(_merged_weight, layers), strict=True)
+        bases = [layer.base_layer if isinstance(layer, FusedLoraLinear) else layer for layer in layers]
+        is_narrow = kernels.use_cpu_kernels and all(map(_is_narrow, bases))
+        weights, biases = zip(*map(_merged_weight, bases if is_narrow else layers), strict=True)
         self.output_sizes = [len(weight) for weight in weights]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self.bias = None if biases[0] is None else torch.cat(biases)
-        self.packed: Any = PackedMatrix(weight.T) if kernels.use_cpu_kernels else _pack_for_onednn(weight, batch_size)
+        self.packed: Any
+        if kernels.use_cpu_kernels:
+            lora = _joined_lora(layers, self.output_sizes) if is_narrow else None
+            self.packed = PackedLinear(weight.T, lora, narrow=is_narrow)
+        else:
+            self.packed = _pack_for_onednn(weight, batch_size)
 
     def forward(self, inputs: Tensor) -> Tensor:
         output = self.packed(inputs)
@@ -95,23 +106,17 @@ class FusedDecoderLayer(nn.Module):
         super().__init__()
         self._layer = layer
         attention = layer.self_attn
-        qkv, out, gate_up, down = linears
+        qkv = linears[0]
         input_norm, mlp_norm, q_norm, k_norm = (None if n is None else n.weight.detach() for n in _norms(layer))
-        # In the order of `Weights` in decode_layer.c. The kernel gets their addresses, so they must stay alive.
-        self._weights = (
-            *(input_norm, qkv.packed.panels, qkv.bias, q_norm, k_norm, out.packed.panels),
-            *(mlp_norm, gate_up.packed.panels, down.packed.panels),
-        )
-        addresses = torch.tensor([0 if weight is None else weight.data_ptr() for weight in self._weights])
+        packed = [field for linear in linears for field in linear.packed.struct.fields]
+        self._weights = KernelStruct(input_norm, qkv.bias, q_norm, k_norm, mlp_norm, *packed)  # See decode_layer.c.
         self._index, self._head_dim = attention.layer_idx, attention.head_dim
         self._num_heads, num_kv_heads = (size // self._head_dim for size in qkv.output_sizes[:2])
-        self._max_output_size = max(sum(linear.output_sizes) for linear in linears)
-        hidden_size, intermediate_size = len(layer.input_layernorm.weight), gate_up.output_sizes[0]
-        sizes = hidden_size, intermediate_size, self._num_heads, num_kv_heads, self._head_dim
+        self._max_output_size = max(max(sum(linear.output_sizes), linear.packed.rank) for linear in linears)
         epsilon = layer.input_layernorm.constants[1]
-        self._arguments = addresses, *sizes, epsilon
+        self._arguments = self._weights, self._num_heads, num_kv_heads, self._head_dim, epsilon
         window_owner = attention.config if _FAMILY_OF_LAYER[type(layer).__name__].window_in_config else attention
-        self._window, self._scale = getattr(window_owner, "sliding_window", None), attention.scaling
+        self._rule = ScoreRule(getattr(window_owner, "sliding_window", None), attention.scaling, None)
 
     def forward(self, hidden: Tensor, **inputs: Any) -> Tensor:
         attention = inputs["trimtab_attention"]
@@ -123,10 +128,10 @@ class FusedDecoderLayer(nn.Module):
         if not cos.shape == sin.shape == (1, batch_size, self._head_dim):
             raise ValueError(f"The fused decoder layer cannot use rotary tables of shape {tuple(cos.shape)}.")
         scratch = (
-            *hidden.new_empty(2, batch_size * self._max_output_size),
+            *hidden.new_empty(3, batch_size * self._max_output_size),
             hidden.new_empty(batch_size, self._num_heads),
         )
-        cache = attention.kernel_arguments(self._index, self._window, self._scale)
+        cache = attention.kernel_arguments(self._index, self._rule)
         call_kernel("decode_layer", hidden, *scratch, *self._arguments, cos.contiguous(), sin.contiguous(), *cache)
         return hidden
 
@@ -154,6 +159,25 @@ def _is_llama_like(layer: Any) -> bool:
 def _norms(layer: Any) -> list[Any]:
     qk_norms = [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
     return [layer.input_layernorm, layer.post_attention_layernorm, *qk_norms]
+
+
+def _is_narrow(layer: Any) -> bool:
+    if isinstance(layer, FourBitLinear) or layer.weight.requires_grad:
+        return False
+    return fits_bfloat16(_merged_weight(layer)[0])
+
+
+def _joined_lora(layers: Sequence[Any], output_sizes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+    """Return the layers' A as [inputs, ranks], and their scaled B as a block-diagonal [ranks, outputs]."""
+    all_a, all_b = [], []
+    for layer, size in zip(layers, output_sizes, strict=True):
+        if isinstance(layer, FusedLoraLinear):
+            lora_b, lora_a, scale = layer.factors()
+            all_a.append(lora_a)
+            all_b.append(scale * lora_b)
+        else:
+            all_b.append(torch.empty(size, 0))
+    return (torch.cat(all_a).T, torch.block_diag(*all_b).T) if all_a else None
 
 
 def _merged_weight(layer: Any) -> tuple[Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from trimtab.core.records import Ids
-from trimtab.cpu_kernels.attention import attend_cached, kv_cache_arguments
+from trimtab.cpu_kernels.attention import ScoreRule, attend_cached, kv_cache_arguments
 from trimtab.gpu_kernels.attention import DecodeBatch, attend_decoding
 from trimtab.models.attention import AttentionParams, TreeAttention, soft_cap
 from trimtab.models.cache_layout import CacheLayout, KVShape
@@ -252,13 +252,11 @@ class CompiledDecodeAttention:
         self._metadata = torch.stack([prefix_slots, inputs.prefix_lengths, inputs.num_cached_tokens])
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend_cached(
-            query, key, value, self.kernel_arguments(layer.index, layer.window, layer.scale), layer.sinks
-        )
+        return attend_cached(query, key, value, self.kernel_arguments(layer.index, layer.score_rule), layer.sinks)
 
-    def kernel_arguments(self, index: int, window: int | None, scale: float) -> Any:
+    def kernel_arguments(self, index: int, rule: ScoreRule) -> Any:
         """Describe one layer's KV cache to a C kernel."""
-        return kv_cache_arguments(*self._cache.layer(index), self._metadata, window, scale)
+        return kv_cache_arguments(*self._cache.layer(index), self._metadata, rule)
 
 
 class TritonDecodeAttention:

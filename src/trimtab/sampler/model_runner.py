@@ -61,9 +61,8 @@ class ModelRunner:
         self.cache = kv_cache.KVCache(layout, scheduler.capacity, dtype, self._device)
         head_dim = max((kv.head_dim for kv in layout.kv.values()), default=1)
         example_query = torch.empty(1, config.num_attention_heads, head_dim, dtype=dtype, device=self._device)
-        has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
         is_latent = any(kv.tensors == 1 for kv in layout.kv.values())
-        is_supported = supports_attention(example_query) and not (has_softcap or is_latent or graphs)
+        is_supported = supports_attention(example_query) and not (is_latent or graphs)
         self._use_cpu_kernels = policy.kernels.use_cpu_kernels and is_supported
         self._use_graphs = graphs
         self._use_triton = policy.kernels.uses_triton("triton_decoding")

@@ -43,12 +43,10 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
     unsupported = "the model's family has no fast path"
     attention = {unsupported: case.capabilities.custom_attention}
     sampler = {unsupported: case.capabilities.kv_cache, "the run does not use the built-in sampler": usage.samples}
-    on_x86 = {
-        "it is for CPUs": device is None,
-        "it needs float32": is_float32,
-        "it needs an x86 CPU with AVX2": host.has_avx2,
-    }
-    compiled = on_x86 | {"it needs Linux and gcc, and TRIMTAB_NO_COMPILE unset": device or library_path()}
+    on_cpu = {"it is for CPUs": device is None, "it needs AVX2 or 64-bit Arm": host.has_wide_vectors}
+    has_library = device or library_path()
+    compiled = on_cpu | {"it needs gcc on Linux or clang on a Mac, and TRIMTAB_NO_COMPILE unset": has_library}
+    in_float32 = {"it needs float32": is_float32}
     layers = {unsupported: case.capabilities.compiled_layers}
     on_cuda = {"it needs an NVIDIA or AMD GPU": device and device.torch_type == "cuda"}
     conditions: dict[str, dict[str, Any]] = {
@@ -59,10 +57,10 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
         "flash_attention": attention
         | {"it needs an NVIDIA GPU, Ampere or later": device and device.has_flash_attention}
         | {"it needs 16 bits": not is_float32},
-        "cpu_kernels": attention | compiled,
-        "fused_layers": layers | compiled,
-        "sampling_copy": sampler | on_x86,
-        "fused_decode_layer": sampler | compiled,
+        "cpu_kernels": attention | compiled | {"it needs float32 or bfloat16": usage.dtype != "float16"},
+        "fused_layers": layers | compiled | in_float32,
+        "sampling_copy": sampler | (on_cpu if host.has_avx2 else compiled) | in_float32,
+        "fused_decode_layer": sampler | compiled | in_float32,
         "joined_projections": layers
         | {"it needs LoRA on unquantized weights": usage.method == "lora"}
         | {"it needs a GPU or 16 bits": device or not is_float32},

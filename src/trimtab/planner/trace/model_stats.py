@@ -6,6 +6,7 @@ import torch
 from peft.tuners.lora import ParamWrapper
 from torch import nn
 
+from trimtab.cpu_kernels.build import library_path
 from trimtab.models.cache_layout import read_cache_layout
 from trimtab.models.expert_settings import active_expert_share
 from trimtab.models.experts import find_experts, stack_names
@@ -44,7 +45,10 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
     dequantizes = stored_quantized and tuning.method != "qlora"
     # The sampling copy shares the experts' weights, and has only their LoRA's B in another layout.
     in_factors = sum(layer.lora_B["default"].weight.numel() for layer in model.modules() if type(layer) is ParamWrapper)
-    in_sampling_copy = in_layers - in_stacks + in_factors + in_head
+    sampling_copy_bytes = 4 * (in_layers - in_stacks + in_factors + in_head)
+    if _packs_in_bfloat16(spec, tuning):
+        # LoRA is then copied too, and the zeros beside each B about double it.
+        sampling_copy_bytes += 8 * (_trainable(tuned) - _on_experts(model)) - 2 * (in_layers - in_stacks + in_head)
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
     layer_bytes = [_bytes(layer) for layer in decoder_layers(model)]
     layer_trainable = [_trainable(layer) for layer in decoder_layers(model)]
@@ -82,9 +86,21 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
         staging_bytes=0 if packed_stacks else _staging_bytes(base, dtype, dequantizes=dequantizes),
         largest_quantized=max(quantized_sizes, default=0),
         movable_table_bytes=movable_table_bytes(model, spec.capabilities),
-        sampling_copy_bytes=4 * in_sampling_copy if spec.capabilities.kv_cache else 0,
+        sampling_copy_bytes=sampling_copy_bytes if spec.capabilities.kv_cache else 0,
         image_cache_bytes=0 if trains_vision_encoder else EMBEDDING_CACHE_BYTES,
     )
+
+
+def _packs_in_bfloat16(spec: ModelSpec, tuning: TuningConfig) -> bool:
+    """Whether the sampling copy will find that all the weights are frozen, and exact in bfloat16."""
+    is_stored_so = spec.config.dtype == torch.bfloat16 and not getattr(spec.config, "quantization_config", None)
+    has_kernels = "cpu_kernels" not in spec.paths_off and library_path() is not None
+    return tuning.method == "lora" and not tuning.train_modules and is_stored_so and has_kernels
+
+
+def _on_experts(model: nn.Module) -> int:
+    wrappers = (layer for layer in model.modules() if type(layer) is ParamWrapper)
+    return sum(_trainable(layer.lora_A) + _trainable(layer.lora_B) for layer in wrappers)
 
 
 def _staging_bytes(model: Any, dtype: torch.dtype, *, dequantizes: bool) -> int:
