@@ -4,6 +4,8 @@ The work is done in `trimtab.commands`. Each command imports what it needs only 
 first, so that `--help` and a mistake in a recipe are answered at once.
 """
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated, Literal, NoReturn
@@ -134,6 +136,7 @@ def plan_command(recipe: str, /, *overrides: str, machine: str | None = None, js
     from trimtab import commands
     from trimtab.runs.files import to_json
 
+    atexit.register(gc.freeze)  # At exit, Python would otherwise spend a second collecting the libraries' objects.
     result = commands.plan(loaded, machine)
     if json:
         print(to_json(asdict(result), indent=2), end="")

@@ -9,6 +9,7 @@ from typing import Any
 from trimtab.commands.train import run_training
 from trimtab.core.plan import Plan
 from trimtab.core.progress import Progress
+from trimtab.core.runtime import infrequent_gc
 from trimtab.hardware.machine import Machine
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
@@ -43,7 +44,7 @@ def plan(recipe: AnyRecipe, machine: Machine | str | os.PathLike[str] | None = N
     """
     machine = os.fspath(machine) if isinstance(machine, os.PathLike) else machine
     recipe = _as_recipe(recipe)
-    with run_log_for(recipe, logging.StreamHandler(sys.stderr)):
+    with run_log_for(recipe, logging.StreamHandler(sys.stderr)), infrequent_gc():
         return make_plan(job_to_plan(recipe, machine), scale=True).plan
 
 

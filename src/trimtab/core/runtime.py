@@ -1,17 +1,20 @@
-"""The process's signal handling, background threads and cache folder."""
+"""The process's signal handling, background threads, garbage collection and cache folder."""
 
 import _thread
+import gc
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
 _MAX_DEFER_SECONDS = 20
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Interrupts:
@@ -67,6 +70,22 @@ def in_background(function: Callable[..., T], *arguments: object) -> Future[T]:
 
     threading.Thread(target=work, daemon=True).start()
     return future
+
+
+@contextmanager
+def infrequent_gc() -> Iterator[None]:
+    """Make Python's cyclic garbage collector run seldom inside the block, and restore its thresholds afterwards.
+
+    Importing torch and transformers makes about a million objects that stay alive, and by default the collector scans
+    them again and again. Do not use this around real tensors, which a reference cycle would keep for longer.
+    """
+    before = gc.get_threshold()
+    if 0 < before[0] < _OBJECTS_PER_COLLECTION:  # Zero means that the program has turned collection off.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def cache_folder() -> Path:

@@ -40,7 +40,11 @@ class BatchSearch:
         """Return the fastest settings that fit, or the tightest if none do."""
         predictor, fastest = self._predictor, self.fastest()
         limit = int(predictor.budget.capacity * _USABLE_SHARE)
-        if predictor.memory.lower_bound(fastest.learner.offload) <= limit and predictor.peak_bytes(fastest) <= limit:
+        if (  # Each test needs more traces than the one before.
+            predictor.memory.lower_bound(fastest.learner.offload) <= limit
+            and predictor.memory.learning_peak(fastest) <= limit
+            and predictor.peak_bytes(fastest) <= limit
+        ):
             return fastest
         tightest = self.tightest()
         if predictor.peak_bytes(tightest) > limit:

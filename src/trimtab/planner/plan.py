@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from trimtab.core.errors import InputError
 from trimtab.core.plan import PhaseMemory, Plan
+from trimtab.core.runtime import infrequent_gc
 from trimtab.core.settings import FLAT_KEYS, ExecutionSettings
 from trimtab.hardware.machine import Device
 from trimtab.job.job import Job
@@ -37,6 +38,7 @@ class ExecutionPlan:
     uses_ray: bool
 
 
+@infrequent_gc()
 def make_plan(
     job: Job, settings: ExecutionSettings | None = None, *, suggest: bool = True, scale: bool = False
 ) -> ExecutionPlan:

@@ -4,12 +4,12 @@ Each segment of the step is extrapolated separately. The overall peak cannot be,
 """
 
 import copy
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from trimtab.planner.trace.tracer import MemoryTracer
@@ -57,11 +57,16 @@ class DepthExtrapolator:
         copies: dict[int, Any] = {  # deepcopy's memo, which is filled in advance with what takes each object's place.
             id(layer): _SkippedLayer(layer, hooks) for index, layer in enumerate(self._layers) if index not in kept
         }
-        for tensor in _tensors(self._model, copies):
-            if id(tensor) not in copies:  # Tied weights stay tied.
-                fake = tracer.fake(tensor)
-                is_parameter = isinstance(tensor, nn.Parameter)
-                copies[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+        with tracer:  # Making a parameter calls an operator, which is much slower on a fake tensor without the tracer.
+            for module in _modules(self._model, copies):
+                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                    if id(tensor) not in copies:  # Tied weights stay tied.
+                        fake = tracer.fake(tensor)
+                        is_parameter = isinstance(tensor, nn.Parameter)
+                        copies[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+                # deepcopy would spend most of its time on each module's empty tables of hooks.
+                empty = (value for value in vars(module).values() if type(value) in (OrderedDict, set) and not value)
+                copies |= {id(value): type(value)() for value in empty}
         model = copy.deepcopy(self._model, copies)
         for index in kept:
             layer = copies[id(self._layers[index])]
@@ -111,6 +116,5 @@ class _SkippedLayer(nn.Module):
         return self._hooks.output  # type: ignore[union-attr]
 
 
-def _tensors(module: nn.Module, skipped: Collection[int]) -> list[Tensor]:
-    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    return own + [t for child in module.children() if id(child) not in skipped for t in _tensors(child, skipped)]
+def _modules(module: nn.Module, skipped: Collection[int]) -> list[nn.Module]:
+    return [module, *(m for child in module.children() if id(child) not in skipped for m in _modules(child, skipped))]

@@ -21,6 +21,7 @@ _MAX_CALLS = 300_000
 """This is about half a minute of tracing. Calls are counted, not timed, so that a busy machine makes the same plan."""
 _MAX_REAL_ELEMENTS = 2**20
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_GET_DEVICE = torch.ops.prim.device.default
 _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _PLAIN_VIEWS = {
     *(aten.detach.default, aten.t.default, aten.transpose.int, aten.view.default, aten.expand.default),
@@ -89,6 +90,8 @@ class MemoryTracer(TorchDispatchMode):
         return replaced_attribute(self, "_kind", kind)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is _GET_DEVICE and isinstance(args[0], FakeTensor):  # Most calls are this one.
+            return args[0].fake_device
         if operator.namespace == "prim":
             return operator(*args, **kwargs or {})
         self._calls += 1
@@ -129,10 +132,15 @@ class _FakeOperators:
 
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._mode.cache_enabled = False  # `_known_results` already answers the calls that repeat.
         self._overwritten: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._attributes = dict(vars(FakeTensor(self._mode, torch.empty(0, device=_META), _CPU)))
 
     def wrap(self, meta: Tensor) -> Tensor:
-        return FakeTensor(self._mode, meta, _CPU)
+        """Return `FakeTensor(mode, meta, cpu)`. That constructor would take a sixth of a trace, so it is run once."""
+        fake = Tensor._make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=_CPU)
+        vars(fake).update(self._attributes)
+        return fake
 
     def call(self, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if operator in _PLAIN_VIEWS and isinstance(args[0], FakeTensor):
@@ -153,8 +161,7 @@ class _FakeOperators:
     def _fake(self, operator: Any, args: Any, kwargs: Mapping[str, Any], key: Hashable, first: Tensor | None) -> Any:
         """Return an operator's fake result. Its shape is memoized, since a step repeats few distinct calls."""
         if key in _known_results:
-            shape, stride, dtype = _known_results[key]
-            return self.wrap(torch.empty_strided(shape, stride, dtype=dtype, device=_META))
+            return self._empty(*_known_results[key])
         if operator is aten._local_scalar_dense.default and args[0].is_floating_point():
             return 1.0  # This passes the check for a finite gradient. Reading any other fake value raises.
         if operator._schema.is_mutable and first is not None and not isinstance(first, FakeTensor):
@@ -162,13 +169,25 @@ class _FakeOperators:
         elif key in _known_in_place and isinstance(first, FakeTensor):
             return first
         function: Callable[..., Any] = _fake_grouped_mm if operator is aten._grouped_mm.default else operator
+        fake_args = args if operator.is_view else [self._fake_argument(value) for value in args]
         with self._mode:
-            result = function(*args, **kwargs)
-        if isinstance(result, FakeTensor) and _has_own_storage(result, args) and not operator._schema.is_mutable:
+            result = function(*fake_args, **kwargs)
+        if isinstance(result, FakeTensor) and _has_own_storage(result, fake_args) and not operator._schema.is_mutable:
             _known_results[key] = result.shape, result.stride(), result.dtype
         elif operator._schema.is_mutable and result is first and torch.Tag.inplace_view not in operator.tags:
             _known_in_place.add(key)
         return result
+
+    def _fake_argument(self, value: Any) -> Any:
+        """Replace the real tensors in an argument with fake ones. torch's own conversion is far slower."""
+        if isinstance(value, list):
+            return [self._fake_argument(item) for item in value]
+        if isinstance(value, Tensor) and not isinstance(value, FakeTensor) and value.device == _CPU:
+            return self._empty(value.shape, value.stride(), value.dtype)
+        return value
+
+    def _empty(self, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.wrap(torch.empty_strided(shape, stride, dtype=dtype, device=_META))
 
 
 def _signature(values: Any, tensors: list[Tensor]) -> Any:
