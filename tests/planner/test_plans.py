@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import subprocess
@@ -121,6 +122,17 @@ def test_a_critic_a_teacher_and_four_bits_are_planned(job):
     assert weights(*distill) == pytest.approx(4, rel=0.02)
     assert weights(*distill, "resources.offload=weights") == pytest.approx(2, rel=0.02)
     assert weights("tuning.method=qlora") == pytest.approx(0.76, rel=0.02)
+
+
+@pytest.mark.parametrize("thresholds", [(500, 7, 3), (0, 7, 3)])
+def test_a_plan_leaves_the_callers_garbage_collector_as_it_was(job, request, thresholds):
+    before = gc.get_threshold()
+    request.addfinalizer(lambda: gc.set_threshold(*before))
+    gc.set_threshold(*thresholds)
+    trimtab.plan(job(), "h100")
+    with pytest.raises(trimtab.InputError):
+        trimtab.plan(job(), "no-such-card")
+    assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()) == (thresholds, True, 0)
 
 
 def test_a_plan_from_the_cache_is_the_same_and_imports_no_torch(recipe):

@@ -102,3 +102,15 @@ def test_reading_a_value_that_depends_on_weights_raises():
         counts.add_(weight)
         with pytest.raises(RuntimeError):
             counts.nonzero()
+
+
+def test_a_view_of_a_real_tensor_takes_no_memory_and_a_product_with_one_does():
+    real = torch.ones(8, 4)
+    with MemoryTracer() as tracer:
+        weight = tracer.fake(torch.empty(4, 8, device="meta"))
+        results = [(real.T, real.T * weight, torch.cat([real, weight.T])) for _ in range(2)]  # The second is memoized.
+        assert results[1][0].sum().item() == 32
+    assert [(result.shape, result.stride()) for result in results[1]] == [
+        (result.shape, result.stride()) for result in (real.T, real.T * torch.ones(4, 8), torch.cat([real, real]))
+    ]
+    assert tracer.live["activations"] == 2 * 3 * real.nbytes

@@ -136,7 +136,7 @@ def plan_command(recipe: str, /, *overrides: str, machine: str | None = None, js
     from trimtab import commands
     from trimtab.runs.files import to_json
 
-    atexit.register(gc.freeze)  # At exit, Python would otherwise spend a second collecting the libraries' objects.
+    atexit.register(gc.freeze)  # Otherwise Python scans every object of torch and transformers before it exits.
     result = commands.plan(loaded, machine)
     if json:
         print(to_json(asdict(result), indent=2), end="")

@@ -76,7 +76,7 @@ def in_background(function: Callable[..., T], *arguments: object) -> Future[T]:
 def infrequent_gc() -> Iterator[None]:
     """Make Python's cyclic garbage collector run seldom inside the block, and restore its thresholds afterwards.
 
-    Importing torch and transformers makes about a million objects that stay alive, and by default the collector scans
+    Importing torch and transformers makes a great many objects that stay alive, and by default the collector scans
     them again and again. Do not use this around real tensors, which a reference cycle would keep for longer.
     """
     before = gc.get_threshold()
