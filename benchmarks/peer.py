@@ -1,6 +1,7 @@
 """The TRL side of `throughput.py`: it runs one workload with the matching TRL trainer."""
 
-import time
+import json
+from pathlib import Path
 from typing import Any
 
 import trl
@@ -11,22 +12,23 @@ from transformers import AutoConfig, TrainerCallback
 from benchmarks import workloads as w
 
 
-class _Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.steps: w.Steps = []
-        self.tokens = 0
+class _StepLog(TrainerCallback):
+    """Writes each step's tokens to `metrics.jsonl`, under the names that trimtab uses."""
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._start = time.perf_counter()
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "metrics.jsonl"
+        self.tokens = 0
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.steps.append((self.tokens, time.perf_counter() - self._start))
+        self._path.parent.mkdir(exist_ok=True)
+        with self._path.open("a") as file:
+            print(json.dumps({"completion_tokens": self.tokens, "trained_tokens": self.tokens}), file=file)
         self.tokens = 0
 
 
-def run(job: w.Job, micro_batch: int) -> w.Steps:
-    """Train, and return the timed steps. `micro_batch` counts sequences, so a DPO pair counts as two."""
-    clock = _Clock()
+def run(job: w.Job, micro_batch: int, *, continuous_batching: bool = False) -> None:
+    """Train. `micro_batch` counts sequences, so a DPO pair counts as two."""
+    log = _StepLog(job.folder)
     rows = [
         {column: [{"role": "user" if column == "prompt" else "assistant", "content": text}] for column, text in row}
         for row in map(dict.items, job.rows)
@@ -35,11 +37,12 @@ def run(job: w.Job, micro_batch: int) -> w.Steps:
         "model": job.model,
         "train_dataset": Dataset.from_list(rows),
         "peft_config": _lora_config(job),
-        "callbacks": [clock],
+        "callbacks": [log],
     }
-    make = _grpo_trainer if job.workload.algorithm == "grpo" else _sft_or_dpo_trainer
-    make(job, micro_batch, clock, common).train()
-    return clock.steps
+    if job.workload.algorithm == "grpo":
+        _grpo_trainer(job, micro_batch, log, common, continuous_batching).train()
+    else:
+        _sft_or_dpo_trainer(job, micro_batch, log, common).train()
 
 
 def _lora_config(job: w.Job) -> LoraConfig:
@@ -57,9 +60,11 @@ def _lora_config(job: w.Job) -> LoraConfig:
     )
 
 
-def _grpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dict[str, Any]) -> Any:
+def _grpo_trainer(
+    job: w.Job, micro_batch: int, log: _StepLog, common: dict[str, Any], continuous_batching: bool
+) -> Any:
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        clock.tokens += sum(map(len, completion_ids))
+        log.tokens += sum(map(len, completion_ids))
         return [w.hash_reward(messages[0]["content"]) for messages in completions]
 
     config = trl.GRPOConfig(
@@ -69,11 +74,12 @@ def _grpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dict[str,
         temperature=1.0,
         beta=0.0,
         shuffle_dataset=False,
+        use_transformers_continuous_batching=continuous_batching,
     )
     return trl.GRPOTrainer(reward_funcs=reward, args=config, **common)
 
 
-def _sft_or_dpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dict[str, Any]) -> Any:
+def _sft_or_dpo_trainer(job: w.Job, micro_batch: int, log: _StepLog, common: dict[str, Any]) -> Any:
     """DPO's reference pass runs within the step, as in trimtab. Precomputing it would only hide it from the clock."""
     pairs = job.workload.algorithm == "dpo"
     make_config, make_trainer = (trl.DPOConfig, trl.DPOTrainer) if pairs else (trl.SFTConfig, trl.SFTTrainer)
@@ -84,7 +90,7 @@ def _sft_or_dpo_trainer(job: w.Job, micro_batch: int, clock: _Clock, common: dic
     training_step = trainer.training_step
 
     def counted(model: Any, inputs: dict[str, Any], *others: Any) -> Any:
-        clock.tokens += int((inputs["completion_mask"] if pairs else inputs["labels"] != -100).sum())
+        log.tokens += int((inputs["completion_mask"] if pairs else inputs["labels"] != -100).sum())
         return training_step(model, inputs, *others)
 
     trainer.training_step = counted

@@ -13,8 +13,6 @@ ALPHA = 32
 LEARNING_RATE = 1e-6  # Small, so that completion lengths do not drift while the clock runs.
 
 Row = dict[str, str]
-Steps = list[tuple[int, float]]
-"""For each step, the number of tokens in the loss and the seconds that it took."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trimtab.cpu_kernels.allocation import new_result
 from trimtab.cpu_kernels.ops import Argument, call_kernel, with_unit_stride
 
 _MAX_HEADS, _MAX_HEAD_DIM = 192, 256  # BLOCK_Q and MAX_HEAD_DIM in attention.c.
@@ -69,11 +70,11 @@ class _TreeAttentionFunction(torch.autograd.Function):
         """Sinks need no change in the kernel, since the saved output and logsumexp include them."""
         *tensors, sinks = ctx.saved_tensors
         grad_output, query, key, value, output, logsumexp = (tensor.float() for tensor in (grad_output, *tensors))
-        grad_query = query.new_empty(query.shape)
-        path_grads = key.new_zeros(2, len(ctx.paths), *key.shape[1:])  # Those of keys and values, per entry of `paths`.
+        grad_query = new_result(query, query.shape)
+        path_grads = new_result(key, (2, len(ctx.paths), *key.shape[1:])).zero_()  # Per entry of `paths`.
         saved = output.contiguous(), logsumexp.contiguous(), *_qkv_arguments(query, key, value)
         call_kernel("attend_tree_backward", grad_query, *path_grads, grad_output.contiguous(), *saved, *ctx.settings)
-        grad_key, grad_value = (key.new_zeros(key.shape).index_add_(0, ctx.paths, grad) for grad in path_grads)
+        grad_key, grad_value = (new_result(key, key.shape).zero_().index_add_(0, ctx.paths, grad) for grad in path_grads)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             grad_sinks = -((sinks - logsumexp).exp() * (grad_output * output).sum(-1)).sum(0)
@@ -91,7 +92,7 @@ def _attend(
     kernel: str, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, others: tuple[Argument, ...]
 ) -> tuple[Tensor, Tensor]:
     """Return the output in the query's dtype, and each softmax's logsumexp [tokens, heads]."""
-    output, logsumexp = (query.new_empty(shape, dtype=torch.float32) for shape in (query.shape, query.shape[:2]))
+    output, logsumexp = (new_result(query, shape) for shape in (query.shape, query.shape[:2]))
     call_kernel(kernel, output, logsumexp, *_qkv_arguments(query.float(), key.float(), value.float()), *others)
     if sinks is not None:
         _include_sinks(output, logsumexp, sinks.float())

@@ -1,7 +1,7 @@
 """Calls the compiled kernels, and wraps those for matmul, the layers and sampling as functions of tensors.
 
-torch allocates every result, so the planner counts them as it counts any other tensor. The C code checks nothing, so
-each wrapper asserts the shapes and dtypes that it relies on.
+Every result is allocated here and not in C, so the planner counts it like any other tensor. The C code checks nothing,
+so each wrapper asserts the shapes and dtypes that it relies on.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from trimtab.cpu_kernels.allocation import new_result
 from trimtab.cpu_kernels.build import library_path
 
 
@@ -74,7 +75,7 @@ def matmul(
 ) -> Tensor:
     """Return a [m, k] @ b [k, n], plus x [m, r] @ y [r, n] if they are given. Both products take one pass."""
     (m, k), n = a.shape, b.shape[1]
-    out = a.new_empty(m, n) if out is None else out
+    out = new_result(a, (m, n)) if out is None else out
     assert len(b) == k and out.shape == (m, n) and out.is_contiguous()
     second = _NO_SECOND_PRODUCT
     if x is not None and y is not None:
@@ -89,7 +90,7 @@ def grouped_matmul(
 ) -> Tensor:
     """Like `matmul`, with b [groups, k, n] and y [groups, r, n]. The rows of group g end before row `ends[g]`."""
     (m, k), n = a.shape, b.shape[2]
-    out = a.new_empty(m, n) if out is None else out
+    out = new_result(a, (m, n)) if out is None else out
     assert b.shape[:2] == (len(ends), k) and ends.dtype is torch.int64 and out.shape == (m, n) and out.is_contiguous()
     second: tuple[Argument, ...] = 0, None, None, 0, 0, 1
     if x is not None and y is not None:
@@ -102,7 +103,7 @@ def grouped_matmul(
 def grouped_outer(ends: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Return a [rows, m].T @ b [rows, n] over the rows of each group, as [groups, m, n]."""
     assert len(a) == len(b) and a.dtype is b.dtype is torch.float32 and ends.dtype is torch.int64
-    out = a.new_empty(len(ends), a.shape[1], b.shape[1])
+    out = new_result(a, (len(ends), a.shape[1], b.shape[1]))
     call_kernel("grouped_outer", out, ends, *out.shape, a.contiguous(), b.contiguous())
     return out
 
@@ -123,7 +124,7 @@ class PackedLinear:
     def __call__(self, inputs: Tensor) -> Tensor:
         *leading, k = inputs.shape
         assert k == self._k and inputs.dtype is torch.float32
-        out, rows = inputs.new_empty(*leading, self._n), inputs.numel() // k
+        out, rows = new_result(inputs, (*leading, self._n)), inputs.numel() // k
         call_kernel("packed_linear", out, inputs.new_empty(rows, self.rank), rows, inputs.contiguous(), self.struct)
         return out
 
@@ -139,7 +140,7 @@ def fits_bfloat16(weight: Tensor) -> bool:
 
 def _pack(b: Tensor, narrow: bool = False) -> Tensor:
     k, n = b.shape
-    panels = b.new_empty(k * (n + -n % library().panel_width()) // (2 if narrow else 1))
+    panels = new_result(b, [k * (n + -n % library().panel_width()) // (2 if narrow else 1)])
     call_kernel("pack_panels", panels, k, n, *_matrix_arguments(b), int(narrow))
     return panels
 
@@ -177,7 +178,7 @@ def _matrix_arguments(tensor: Tensor) -> tuple[Argument, ...]:
 def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
     """Return x / sqrt(mean(x²) + epsilon) · (offset + weight), for x [..., width] and weight [width]."""
     x = x.contiguous()
-    output = torch.empty_like(x)
+    output = new_result(x, x.shape)
     call_kernel("rms_norm", output, *_norm_arguments(x, weight), offset, epsilon)
     return output
 
@@ -194,7 +195,7 @@ class RMSNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, grad_weight = x.new_empty(x.shape), None
+        grad_x, grad_weight = new_result(x, x.shape), None
         arguments = _norm_arguments(x.contiguous(), weight)
         call_kernel("rms_norm_backward", grad_x, grad_output.contiguous(), *arguments, ctx.offset, ctx.epsilon)
         if ctx.needs_input_grad[1]:
@@ -230,7 +231,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
     assert cos.shape == sin.shape == (len(x), half) and 2 * half <= x.shape[2] and x.dtype is cos.dtype is sin.dtype
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
-    x, output = with_unit_stride(x), x.new_empty(x.shape)
+    x, output = with_unit_stride(x), new_result(x, x.shape)
     call_kernel("rope", output, x, *x.stride()[:2], cos, sin, cos.stride(0), *x.shape, half, direction)
     return output
 
@@ -241,13 +242,13 @@ class SwiGLUFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        output = gate.new_empty(gate.shape)
+        output = new_result(gate, gate.shape)
         call_kernel("swiglu", output, *_swiglu_arguments(gate, up))
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
-        grad_gate, grad_up = grad_output.new_empty(grad_output.shape), grad_output.new_empty(grad_output.shape)
+        grad_gate, grad_up = new_result(grad_output, grad_output.shape), new_result(grad_output, grad_output.shape)
         arguments = _swiglu_arguments(*ctx.saved_tensors)
         call_kernel("swiglu_backward", grad_gate, grad_up, grad_output.contiguous(), *arguments)
         return grad_gate, grad_up

@@ -18,6 +18,9 @@ _MEASURE_CHILDREN_EVERY = 12
 _MIN_TRIM_BYTES = 8 * 2**20
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MAX_MMAP_THRESHOLD = 32 * 2**20
+"""glibc raises its own threshold to this as a program frees large blocks, and trims at twice as much."""
 
 
 class MemoryMonitor:
@@ -37,10 +40,14 @@ class MemoryMonitor:
             torch.get_device_module(self._device).reset_peak_memory_stats()
         else:
             threading.Thread(target=self._poll, daemon=True).start()
+        if self._device == "cpu" and self._ceiling:  # glibc would return what the next micro-batch needs again.
+            _set_trim_threshold(2**31 - 1)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
+        if self._device == "cpu" and self._ceiling:
+            _set_trim_threshold(2 * _MAX_MMAP_THRESHOLD)
 
     @property
     def peak_bytes(self) -> int:
@@ -85,6 +92,14 @@ def trim_heap() -> None:
     """Return glibc's free memory to the system. Elsewhere this does nothing."""
     if _malloc_trim:
         _malloc_trim(0)
+
+
+def _set_trim_threshold(size: int) -> None:
+    """Setting one of these thresholds stops glibc from adapting either, so both are set."""
+    if _malloc_trim:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)
+        mallopt(_M_TRIM_THRESHOLD, size)
 
 
 def resident_memory() -> int:

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from trimtab.core.runtime import cache_folder
-from trimtab.cpu_kernels.build import library_path
 
 _PACKAGE = Path(__file__).parents[1]
 _Result = TypeVar("_Result")
@@ -43,7 +42,7 @@ def write_cache_file(path: Path, value: object) -> None:
 
 def versioned_folder() -> Path:
     """Return the cache folder for this source code and these versions of torch, transformers and peft."""
-    return cache_folder() / f"{_code_digest(_PACKAGE)}-{'compiled' if library_path() else 'stock'}"
+    return cache_folder() / _code_digest(_PACKAGE)
 
 
 def digest(*values: object) -> str:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from trimtab.core.errors import first_line
 from trimtab.core.fast_paths import PATHS, PathFault, SelfCheckVerdict, with_dependents
+from trimtab.cpu_kernels.build import library_path
 from trimtab.hardware.machine import Device, Machine
 from trimtab.hardware.versions import version_of
 from trimtab.job.disk_cache import digest, versioned_folder, write_cache_file
@@ -172,6 +173,7 @@ def _cache_file(model: ModelRole, usage: ModelUsage, machine: Machine, device: D
         (hardware, machine.host.processor, machine.host.instructions),
         (sorted(machine.versions.items()), version_of("bitsandbytes"), version_of("triton")),
         _modeling_sources(config),
+        device is None and library_path() is not None,
     )
     return versioned_folder() / f"self-check-{key}.json"
 

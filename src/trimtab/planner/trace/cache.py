@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
+from trimtab.cpu_kernels.build import library_path
 from trimtab.job.disk_cache import digest, disk_cached
 from trimtab.job.job import ModelRole
 from trimtab.planner.trace import queries as q
@@ -30,6 +31,7 @@ class CachedDryRun:
             model.optimizer.name,
             (model.learner_config.keep_reference, model.learner_config.entropy),
             (model.role, model.trust_remote_code, model.device, model.has_flash_attention, model.paths_off),
+            model.device == "cpu" and library_path() is not None,  # A plan for a GPU does not wait for the compiler.
         )
         self._layout_error = cache(self._find_layout_error)
         self.stats: q.ModelStats = disk_cached([self._key, "stats"], q.ModelStats, lambda: self._dry_run.stats)
