@@ -39,7 +39,7 @@ class Side:
                     self._process = psutil.Popen(self._command, stdout=output, stderr=output, env=self._env)
             for process in self._processes():
                 process.resume()
-            while len(self.metrics()) <= len(self.seconds):
+            while self._metrics_text().count(b"\n") <= len(self.seconds):
                 if self._process.poll() is not None:
                     sys.exit(f"{' '.join(self._command)} ended early:\n{(self.folder / 'output.txt').read_text()}")
                 time.sleep(_POLL_SECONDS)
@@ -54,8 +54,7 @@ class Side:
         self.peak_bytes = sum(map(_peak_resident_bytes, self._processes()))
 
     def metrics(self) -> list[dict]:
-        path = self.folder / "run/metrics.jsonl"
-        return list(map(json.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []
+        return list(map(json.loads, self._metrics_text().split(b"\n")[:-1]))
 
     def close(self) -> None:
         for process in self._processes():
@@ -63,6 +62,10 @@ class Side:
                 process.kill()
         if self._process:
             self._process.wait()
+
+    def _metrics_text(self) -> bytes:
+        path = self.folder / "run/metrics.jsonl"
+        return path.read_bytes() if path.exists() else b""
 
     def _processes(self) -> list[psutil.Process]:
         if self._process is None or self._process.poll() is not None:

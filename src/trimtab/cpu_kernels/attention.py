@@ -74,7 +74,9 @@ class _TreeAttentionFunction(torch.autograd.Function):
         path_grads = new_result(key, (2, len(ctx.paths), *key.shape[1:])).zero_()  # Per entry of `paths`.
         saved = output.contiguous(), logsumexp.contiguous(), *_qkv_arguments(query, key, value)
         call_kernel("attend_tree_backward", grad_query, *path_grads, grad_output.contiguous(), *saved, *ctx.settings)
-        grad_key, grad_value = (new_result(key, key.shape).zero_().index_add_(0, ctx.paths, grad) for grad in path_grads)
+        grad_key, grad_value = (
+            new_result(key, key.shape).zero_().index_add_(0, ctx.paths, grad) for grad in path_grads
+        )
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             grad_sinks = -((sinks - logsumexp).exp() * (grad_output * output).sum(-1)).sum(0)

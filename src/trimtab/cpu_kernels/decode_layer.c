@@ -15,7 +15,7 @@ static void add_rows(float *to, const float *terms, long term_row, long rows, lo
             store(to + i * width + j, left, load(to + i * width + j, left, 0) + load(terms + i * term_row + j, left, 0));
 }
 
-/* `hidden` [batch, size] is updated in place. The next three are scratch, each large enough for any activation. */
+/* `hidden` [batch, size] is updated in place. The next four are scratch, each large enough for any activation. */
 EXPORTED void decode_layer(float *hidden, float *spare, float *other, float *low_rank, float *lse, const Weights *w,
                            long heads, long kv_heads, long width, double epsilon, const float *cosines,
                            const float *sines, CACHE) {

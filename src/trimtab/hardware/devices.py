@@ -2,10 +2,11 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
+from trimtab.hardware.contention import SpinLimiter
 from trimtab.hardware.library_defaults import torch_settings
 from trimtab.hardware.machine import Device
 from trimtab.hardware.process import torch_index
@@ -27,8 +28,14 @@ def use_device(device: Device | None, cap: int | None) -> Iterator[str]:
 
     `torch_settings` also apply until the block ends.
     """
-    with torch_settings(), _current_gpu(device, cap) if device else nullcontext("cpu") as name:
+    with torch_settings(), _current_gpu(device, cap) if device else _cpu() as name:
         yield name
+
+
+@contextmanager
+def _cpu() -> Iterator[str]:
+    with SpinLimiter():
+        yield "cpu"
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import ctypes
 import sys
 import threading
+import time
 from contextlib import suppress
-from itertools import count
 from typing import Self
 
 import psutil
@@ -12,9 +12,10 @@ import torch
 
 from trimtab.core.text import format_bytes
 
-_INTERVAL_SECONDS = 0.008
-_LIST_CHILDREN_EVERY = 250
-_MEASURE_CHILDREN_EVERY = 12
+_MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS = 0.008, 0.05
+_MAX_GROWTH_PER_SECOND = 2 * 2**30
+"""Each reading interrupts a computing thread. So the next one waits until memory could have reached the ceiling."""
+_LIST_CHILDREN_SECONDS, _MEASURE_CHILDREN_SECONDS = 2.0, 0.1
 _MIN_TRIM_BYTES = 8 * 2**20
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -26,7 +27,7 @@ _MAX_MMAP_THRESHOLD = 32 * 2**20
 class MemoryMonitor:
     """Tracks peak memory: on a GPU what torch has reserved, and on a CPU the RSS of this process and its children.
 
-    glibc seldom reuses the gaps that aligned temporaries leave, so RSS would exceed the live tensors by 40–100% of the
+    glibc seldom reuses the gaps that torch's temporaries leave, so RSS could exceed the live tensors by 40–100% of the
     activations, unpredictably. The heap is therefore trimmed whenever RSS passes `ceiling`.
     """
 
@@ -69,14 +70,16 @@ class MemoryMonitor:
     def _poll(self) -> None:
         process, children = psutil.Process(), []
         children_rss = lowest = 0
-        for reading in count():
+        listed_at = measured_at = -_LIST_CHILDREN_SECONDS
+        while True:
+            now, interval = time.monotonic(), _MIN_INTERVAL_SECONDS
             if self._device == "mps":
                 self._peak = max(self._peak, torch.mps.driver_allocated_memory())
             else:
-                if reading % _LIST_CHILDREN_EVERY == 0:
-                    children = process.children(recursive=True)
-                if reading % _MEASURE_CHILDREN_EVERY == 0:
-                    children_rss = sum(map(_rss, children))
+                if now - listed_at >= _LIST_CHILDREN_SECONDS:
+                    children, listed_at = process.children(recursive=True), now
+                if now - measured_at >= _MEASURE_CHILDREN_SECONDS:
+                    children_rss, measured_at = sum(map(_rss, children)), now
                 used = children_rss + _rss(process)
                 self._peak, lowest = max(self._peak, used), min(lowest, used)
                 if used > max(self._ceiling or used, lowest + _MIN_TRIM_BYTES):
@@ -84,7 +87,9 @@ class MemoryMonitor:
                     used = lowest = children_rss + _rss(process)
                 if used > (self._limit or used):
                     self._excess = used
-            if self._done.wait(_INTERVAL_SECONDS):
+                headroom = min(self._ceiling or used, self._limit or sys.maxsize) - used
+                interval = min(max(interval, headroom / _MAX_GROWTH_PER_SECOND), _MAX_INTERVAL_SECONDS)
+            if self._done.wait(interval):
                 return
 
 

@@ -39,11 +39,11 @@ class LMHead:
     ) -> Tensor:
         """Return `target_logprobs` for `hidden` [tokens, hidden], computing only some of the logits at a time."""
         fused = kernels.uses_triton("triton_lm_head")
+        trains_head = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.head.parameters())
+        is_linear = type(self.head) in (nn.Linear, CompiledLinear) and (fused or self.softcap is None)
         chunk_logits = kernels.chunk_logits * (2 if fused else 1)  # The kernel makes no float32 copies.
         chunk_tokens = max(_MIN_CHUNK_TOKENS, chunk_logits // self.vocab_size)
         chunks = list(zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True))
-        trains_head = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.head.parameters())
-        is_linear = type(self.head) in (nn.Linear, CompiledLinear) and (fused or self.softcap is None)
         if entropy or trains_head or not is_linear:
             function = self._fused_chunk if fused else self._chunk
             checkpointed = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)

@@ -6,7 +6,7 @@ Frozen weights that are exact in bfloat16 are packed in it, with LoRA beside the
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -112,7 +112,7 @@ class FusedDecoderLayer(nn.Module):
         self._weights = KernelStruct(input_norm, qkv.bias, q_norm, k_norm, mlp_norm, *packed)  # See decode_layer.c.
         self._index, self._head_dim = attention.layer_idx, attention.head_dim
         self._num_heads, num_kv_heads = (size // self._head_dim for size in qkv.output_sizes[:2])
-        self._max_output_size = max(max(sum(linear.output_sizes), linear.packed.rank) for linear in linears)
+        self._scratch_width = max(max(sum(linear.output_sizes), linear.packed.rank) for linear in linears)
         epsilon = layer.input_layernorm.constants[1]
         self._arguments = self._weights, self._num_heads, num_kv_heads, self._head_dim, epsilon
         window_owner = attention.config if _FAMILY_OF_LAYER[type(layer).__name__].window_in_config else attention
@@ -122,18 +122,29 @@ class FusedDecoderLayer(nn.Module):
         attention = inputs["trimtab_attention"]
         if not isinstance(attention, CompiledDecodeAttention):
             return self._layer(hidden, **inputs)
+        step = attention.fused_step
+        if step is None or len(step.scratch[0]) < hidden.shape[1] * self._scratch_width:  # LoRA's rank may differ.
+            step = attention.fused_step = self._begin_step(hidden, *inputs["position_embeddings"])
+        if hidden is not step.hidden:
+            step.hidden.copy_(hidden)
+        cache = attention.kernel_arguments(self._index, self._rule)
+        call_kernel("decode_layer", step.hidden, *step.scratch, *self._arguments, *step.tables, *cache)
+        return step.hidden
+
+    def _begin_step(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> "_FusedStep":
         batch_size = hidden.shape[1]
-        hidden = hidden.clone(memory_format=torch.contiguous_format)  # The kernel updates it in place.
-        cos, sin = inputs["position_embeddings"]
         if not cos.shape == sin.shape == (1, batch_size, self._head_dim):
             raise ValueError(f"The fused decoder layer cannot use rotary tables of shape {tuple(cos.shape)}.")
-        scratch = (
-            *hidden.new_empty(3, batch_size * self._max_output_size),
-            hidden.new_empty(batch_size, self._num_heads),
-        )
-        cache = attention.kernel_arguments(self._index, self._rule)
-        call_kernel("decode_layer", hidden, *scratch, *self._arguments, cos.contiguous(), sin.contiguous(), *cache)
-        return hidden
+        scratch = hidden.new_empty(4, batch_size * self._scratch_width).unbind()
+        return _FusedStep(hidden.new_empty(hidden.shape), scratch, (cos.contiguous(), sin.contiguous()))
+
+
+class _FusedStep(NamedTuple):
+    """What the fused layers of one decode step share. They update `hidden` in place."""
+
+    hidden: Tensor
+    scratch: tuple[Tensor, ...]
+    tables: tuple[Tensor, Tensor]
 
 
 def _fuse_layer(layer: Any) -> nn.Module:

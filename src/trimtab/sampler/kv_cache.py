@@ -250,6 +250,8 @@ class CompiledDecodeAttention:
         self._cache = cache
         prefix_slots = inputs.grid_indices // shape.max_seqs_per_prefix
         self._metadata = torch.stack([prefix_slots, inputs.prefix_lengths, inputs.num_cached_tokens])
+        self.fused_step: Any = None
+        """The buffers that the step's fused decoder layers share."""
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return attend_cached(query, key, value, self.kernel_arguments(layer.index, layer.score_rule), layer.sinks)
