@@ -44,23 +44,28 @@ def test_both_ways_give_the_same_samples_and_gradients(tiny, family, monkeypatch
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "qwen3_vl"])
-def test_a_layer_in_one_call_is_the_stock_layer(tiny, family, monkeypatch):
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_layer_in_one_call_is_the_stock_layer(tiny, family, method, monkeypatch):
+    """The weights are exact in bfloat16, and are packed so if they are frozen."""
     if not build.library_path():
-        pytest.skip("needs gcc and AVX2")
-    policy, calls, call = make_policy(tiny(family), method="full"), [], cpu_fused.call_kernel
+        pytest.skip("needs the compiled kernels")
+    policy, calls, call = make_policy(tiny(family), method=method), [], cpu_fused.call_kernel
     with torch.no_grad():  # Norms start as ones and biases as zeros, which would hide their order.
         for weight in policy.parameters():
-            weight.add_(torch.randn_like(weight) * 0.2 * (weight.ndim == 1))
+            weight.copy_((weight + torch.randn_like(weight) * 0.2 * (weight.ndim == 1)).bfloat16())
+    query = policy.model.get_submodule(next(name for name, _ in policy.model.named_modules() if "q_proj" in name))
+    is_narrow = cpu_fused.FusedLinear([query], 4, policy.kernels).packed.struct.fields[3]
+    assert is_narrow == (method == "lora")
     monkeypatch.setattr(cpu_fused, "call_kernel", lambda *arguments: calls.append(call(*arguments)))
     completions = generate(make_sampler(policy, rows=4), requests())
     assert calls
     assert_stock_agrees(stock_twin(tiny(family), policy), requests(), completions)
 
 
-@pytest.mark.parametrize("gcc", [None, "exit 1", "echo '#define __aarch64__ 1'"])
-def test_without_a_compiler_for_avx2_there_is_no_library(gcc, tmp_path, monkeypatch):
+@pytest.mark.parametrize("gcc", [None, "exit 1", "echo '#define __riscv 1'"])
+def test_without_a_compiler_for_avx2_or_arm_there_is_no_library(gcc, tmp_path, monkeypatch):
     if gcc:
         (tmp_path / "gcc").write_text(f"#!/bin/sh\n{gcc}\n")
         (tmp_path / "gcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert build.compile_library.__wrapped__("native") is None
+    assert build.compile_library.__wrapped__(("gcc",)) is None

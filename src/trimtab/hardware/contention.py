@@ -29,7 +29,6 @@ class SpinLimiter:
 
     def __init__(self) -> None:
         self._done = threading.Event()
-        self.is_limiting = False
 
     def __enter__(self) -> Self:
         if torch.get_num_threads() > 1 and (libgomp := _loaded_libgomp()):
@@ -47,10 +46,8 @@ class SpinLimiter:
 
     def _keep_idle_team(self, libgomp: Any) -> None:
         """The team's threads sleep after their one trivial call, and end with the thread that started them."""
-        self.is_limiting = True
         libgomp.GOMP_parallel(libgomp.omp_get_thread_num, None, len(os.sched_getaffinity(0)) + 1, 0)
         self._wait_for(contended=False)
-        self.is_limiting = False
 
     def _wait_for(self, *, contended: bool) -> bool:
         """Return True once the cores are in that state, or False at the end of the block."""
