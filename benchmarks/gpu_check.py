@@ -52,6 +52,7 @@ def checks(device: str, dtypes: list[str], folder: Path, *, toy: bool) -> dict[s
     ordered["learning and resuming"] = partial(gpu_runs.learns_and_resumes, device, folder)
     ordered |= numbers(usual)
     ordered["workload reasoning"] = partial(measure, workloads.pop("reasoning"))
+    ordered["kernel timings"] = partial(gpu_workloads.time_kernels, device, usual)
     ordered["new lengths, fast path"] = partial(new_lengths, many_lengths)
     ordered["new lengths, slow path"] = partial(new_lengths, replace(many_lengths, fast_path=False))
     ordered["gradients, LoRA"] = partial(adapter, method="lora")

@@ -30,6 +30,7 @@ from trimtab.core.records import (
     SamplingParams,
     Task,
 )
+from trimtab.gpu_kernels.launch import why_triton_cannot_run
 from trimtab.hardware.devices import release_all_memory, use_device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.job.defaults import fill_defaults
@@ -38,6 +39,7 @@ from trimtab.job.job import Job, RowStats
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import LRSchedule
 from trimtab.models.files import ModelFiles, locate_model
+from trimtab.models.kernels import KernelConfig
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.memory.overheads import GPU_CONTEXT
@@ -46,6 +48,7 @@ from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.rollout.batches import to_sample
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
+from trimtab.selfcheck.timing import TOLERATED_SLOWDOWN, KernelTimer, TimingSizes
 from trimtab.training.placement import LocalPlacement
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -100,6 +103,8 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
     if not plan.fits and not workload.cap_gib:
         return _TOO_SMALL
     with _load(job, execution, workload) as (placement, memory):
+        if workload.fast_path:  # A run captures its graphs and compiles its kernels only in the first step.
+            _sample(placement, workload)
         episodes, sampling = _sample(placement, workload)
         metrics, learning = _learn(placement, workload, episodes)
         peaks = {"peak_bytes": memory.peak_bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(execution)}
@@ -125,6 +130,19 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
         "skipped_updates": metrics["skipped_updates"],
         **peaks,
     }
+
+
+def time_kernels(device: str, dtype: str) -> dict[str, Any]:
+    """Time each GPU kernel as the self-check does, at Qwen2.5-1.5B's widths. A kernel that loses fails this check."""
+    if reason := why_triton_cannot_run() if device == "cuda" else "The kernels need an NVIDIA or AMD GPU":
+        return {"passed": True, "skipped": f"{reason}."}
+    sizes = TimingSizes.of(AutoConfig.for_model("qwen2", **QWEN25_1_5B))
+    timer = KernelTimer(sizes, getattr(torch, dtype), torch.device(device))
+    paths = [name for name, path in PATHS.items() if path.is_timed or path.is_triton]
+    if not KernelConfig.of(torch.device(device)).flash:
+        paths.remove("flash_attention")
+    slowdowns = {path: timer.slowdown(path) for path in paths}
+    return {"passed": max(slowdowns.values()) <= TOLERATED_SLOWDOWN, "time_over_stock_time": slowdowns}
 
 
 def cost_of_new_lengths(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:

@@ -24,9 +24,9 @@ from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
 
 
-def make_policy(folder, longest=256, trained=True, **tuning):
+def make_policy(folder, longest=256, trained=True, paths_off=(), **tuning):
     files = locate_model(str(folder), None)
-    spec = read_model_spec(files, False)
+    spec = read_model_spec(files, False, paths_off)
     tuning = resolve_lora_config(TuningConfig(**{"dtype": "float32"} | tuning), files)
     policy = load_policy(files, spec, tuning, device="cpu", seed=0, longest=longest)
     generator = torch.Generator().manual_seed(1)

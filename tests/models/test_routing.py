@@ -62,7 +62,8 @@ def test_the_reference_chooses_its_own_experts(tiny):
 
 
 def test_in_16_bits_the_learner_routes_as_the_sampler_did(tiny):
-    policy = make_policy(tiny("qwen3_moe"), dtype="bfloat16")
+    # With the compiled attention, a model this small rounds alike in the sampler and in the learner.
+    policy = make_policy(tiny("qwen3_moe", num_experts=16), paths_off=("cpu_kernels",), dtype="bfloat16")
     rollouts = benchmark.sample(policy)
     own, replayed = (benchmark.compare(policy, rollouts, replay=replay) for replay in (False, True))
     assert own[0] > replayed[0] == 0

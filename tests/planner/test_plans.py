@@ -42,7 +42,7 @@ def test_a_plan_needs_only_the_config_and_its_parts_add_up(job):
     for phase in plan.phases.values():
         parts = [phase[kind] for kind in ("weights", "gradients", "optimizer", "activations", "cache")]
         assert sum(parts) + sum(phase["overheads"].values()) == phase["peak_bytes"] <= plan.peak_bytes
-        assert phase["weights"] == pytest.approx(2 * plan.parameters, rel=0.03)
+        assert 1 < phase["weights"] / (2 * plan.parameters) < 1.035  # LoRA, and the sampler's copy of it, add 3%.
     assert plan.phases["sample"]["cache"] == plan.resources["cache_tokens"] * 28 * 2 * 2 * 128 * 2
     assert plan.serving_bytes["16bit"] == pytest.approx(2 * plan.parameters, rel=0.01)
     assert plan.serving_bytes["4bit"] == pytest.approx(1.15e9, rel=0.02)

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -27,8 +29,11 @@ def dry_run(folder, method="lora", device="cpu", dtype="float32"):
 
 
 def allocator_peak(work):
-    """The most that torch's CPU allocator had out, above what it had before."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+    """The most that torch's CPU allocator had out, above what it had before. It allocates the kernels' results too."""
+    with (
+        patch("trimtab.cpu_kernels.allocation._MIN_NUMEL", 2**62),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run,
+    ):
         work()
     events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()

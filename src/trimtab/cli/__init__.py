@@ -4,8 +4,6 @@ The work is done in `trimtab.commands`. Each command imports what it needs only 
 first, so that `--help` and a mistake in a recipe are answered at once.
 """
 
-import atexit
-import gc
 import io
 import sys
 from typing import Annotated, Literal, NoReturn
@@ -136,7 +134,6 @@ def plan_command(recipe: str, /, *overrides: str, machine: str | None = None, js
     from trimtab import commands
     from trimtab.runs.files import to_json
 
-    atexit.register(gc.freeze)  # Otherwise Python scans every object of torch and transformers before it exits.
     result = commands.plan(loaded, machine)
     if json:
         print(to_json(asdict(result), indent=2), end="")

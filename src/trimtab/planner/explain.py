@@ -87,7 +87,9 @@ def plan_notes(predictor: Predictor, untraceable: str | None, host_shortfall: in
     job, budget, dims = predictor.job, predictor.budget, predictor.dims
     if not fits:
         yield from _assumptions(predictor)
-    if job.faults:
+    if job.faults and job.keeps_kernels:
+        yield f"{describe_faults(job.faults)} A run that resumes on the same machine keeps these choices."
+    elif job.faults:
         yield f"{describe_faults(job.faults)} To check again, delete {cache_folder()}."
     yield from _slow_paths(predictor)
     if untraceable:

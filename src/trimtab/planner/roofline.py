@@ -29,6 +29,7 @@ class Roofline:
         self._dims, self._per_node = dims, budget.per_node
         self._is_gpu = budget.device is not None
         self._dequantizes = tuning.method == "qlora"
+        self._fuses_decoding = budget.kind == "cuda"
         self._offload_bandwidth = 1e9 if budget.shares_host_memory else 8e9
         if budget.device is None:
             threads = min(budget.threads, (budget.host.threads or 4) / budget.per_node)
@@ -111,12 +112,13 @@ class Roofline:
         layer_calls = stats.layers * (0.15 if graphs and has_kv_cache else 1)
 
         def decode(size: int) -> float:
-            weights = self._weight_traffic(stats, size)
+            is_fused = self._fuses_decoding and has_kv_cache
+            weights = self._weight_traffic(stats, size, fused=is_fused)
             if sampling_copy:
                 weights = stats.sampling_copy_bytes + _expert_traffic(stats, size)
             cache = size * stats.kv_bytes_per_token * (own_prompt + call.new_tokens / 2) * (1 if has_kv_cache else 3)
             cache += 5 * size * stats.state_bytes_per_sequence  # A step reads a state three times, and writes it twice.
-            traffic = (weights + cache) / devices + 40 * size * stats.vocab_size
+            traffic = (weights + cache) / devices + (8 if is_fused else 40) * size * stats.vocab_size
             compute = self._compute_seconds(2 * stats.active_parameters * size / devices, traffic, layer_calls)
             all_reduced = 4 * size * stats.layers * stats.hidden_size * stats.dtype_bytes
             all_reduce = self._collective_seconds(all_reduced, stats.layers / 2, ranks=devices)
@@ -159,10 +161,10 @@ class Roofline:
         )
         return all_to_all + self._collective_seconds(4 * states, calls, ranks=dims.tensor_parallel)
 
-    def _weight_traffic(self, stats: ModelStats, tokens: float) -> float:
-        """Return the bytes moved to read the weights once. A 4-bit weight is dequantized, written and read again."""
+    def _weight_traffic(self, stats: ModelStats, tokens: float, *, fused: bool = False) -> float:
+        """Return the bytes moved to read the weights once. Unless `fused`, a 4-bit weight is first dequantized."""
         others = stats.weight_bytes - stats.expert_bytes
-        if self._dequantizes:
+        if self._dequantizes and not fused:
             others += 2 * stats.dtype_bytes * (stats.linear_parameters - stats.expert_parameters)
         return others + _expert_traffic(stats, tokens)
 
