@@ -19,8 +19,9 @@ def report():
 def test_the_gpu_check_passes_at_toy_size():
     status = gpu_check.main(["--toy", "--out", "report.json", "--seconds", "3600"])
     checks = report()
-    assert {name: check for name, check in checks.items() if not check["passed"] or "skipped" in check} == {}
-    assert (status, len(checks), next(iter(checks))) == (0, 27, "doctor --full")
+    not_passed = {name: check for name, check in checks.items() if not check["passed"] or "skipped" in check}
+    assert not_passed.keys() <= {"kernel timings"}, not_passed  # It needs a GPU.
+    assert (status, len(checks), next(iter(checks))) == (0, 28, "doctor --full")
     assert checks["workload reasoning"]["tokens_per_second"].keys() == {"sample", "learn", "step"}
     assert checks["new lengths, slow path"]["distinct_lengths"] > 3
 

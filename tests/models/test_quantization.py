@@ -18,7 +18,7 @@ from tests.model_support import (
 from trimtab.models.files import locate_model
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.pretrained import load_pretrained
-from trimtab.models.quantization import FourBitLinear, quantize_in_place
+from trimtab.models.quantization import FourBitLinear, quantize_in_place, quantize_linear, use_fused_4bit_matmul
 from trimtab.models.spec import read_model_spec
 from trimtab.recipe.schema import TuningConfig
 
@@ -56,6 +56,19 @@ def test_a_saved_adapter_gives_the_same_numbers_under_stock_bitsandbytes_and_pef
     assert not torch.allclose(unquantized, actual, atol=0.01)
     torch.testing.assert_close(make_policy(tmp_path, trained=False)(samples, 1.0), unquantized, atol=1e-4, rtol=0)
     assert torch.equal(make_policy(tmp_path, trained=False, method="qlora")(samples, 1.0), actual)
+
+
+@pytest.mark.parametrize(("inputs", "is_fused"), [(128, True), (96, False)])
+def test_the_sampler_alone_uses_the_fused_product_and_only_on_whole_blocks(monkeypatch, inputs, is_fused):
+    layer, x = quantize_linear(torch.nn.Linear(inputs, 64), torch.float32), torch.randn(1, 5, inputs)
+    expected = torch.nn.functional.linear(x, layer.dequantize(), layer.bias)
+    use_fused_4bit_matmul(layer)
+    assert layer(x.requires_grad_()).requires_grad
+    dequantized = []
+    monkeypatch.setattr(layer, "dequantize", lambda stock=layer.dequantize: dequantized.append(True) or stock())
+    with torch.inference_mode():
+        torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=0)
+    assert bool(dequantized) != is_fused
 
 
 def test_a_model_stored_in_nf4_equals_one_quantized_as_it_loads(tiny, tmp_path):
