@@ -100,10 +100,10 @@ def prefill_counts(model: str, folder: Path, turns: int) -> Counter[str]:
     counts, cached = Counter[str](), dict[Any, int]()
     run, generate = ModelRunner._run_prefill, BuiltinSampler.generate
 
-    def counted_run(self: ModelRunner, row: Any, layout: Any) -> None:
+    def counted_run(self: ModelRunner, packed: Any, *others: Any) -> None:
         if counts["new"]:  # Before the first request, it is the planner's trace.
-            counts["computed"] += len(row)
-        run(self, row, layout)
+            counts["computed"] += len(packed)
+        run(self, packed, *others)
 
     async def counted_generate(self: BuiltinSampler, request: Any) -> Any:
         counts.update(histories=len(request.prompt), new=len(request.prompt) - cached.get(request.episode, 0))

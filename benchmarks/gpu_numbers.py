@@ -143,8 +143,9 @@ def _round_to_four_bits(model: Any, dtype: torch.dtype) -> None:
 
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
-            packed, state = quantize_4bit(layer.weight.to(dtype), compress_statistics=True, quant_type="nf4")
-            layer.weight.copy_(dequantize_4bit(packed, state))
+            blocks = layer.weight.to(dtype).view(-1, 64)  # With AVX-512, bitsandbytes is wrong on other row lengths.
+            packed, state = quantize_4bit(blocks, compress_statistics=True, quant_type="nf4")
+            layer.weight.copy_(dequantize_4bit(packed, state).view_as(layer.weight))
 
 
 def _with_gradient(model: Any, logprobs: torch.Tensor, names: Collection[str]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,8 +14,12 @@ from trimtab.cpu_kernels import attention, build, ops
 from trimtab.sampler import cpu_fused
 
 CROSS_GCC = "aarch64-linux-gnu-gcc"
-COMPILERS = {"gcc": (CROSS_GCC, "-fopenmp"), "clang": ("clang", "--target=aarch64-linux-gnu")}
-"""A Mac has clang. Debian has no OpenMP runtime for it to link to, so here that build runs on one thread."""
+COMPILERS = {"gcc": (CROSS_GCC, "-fopenmp"), "clang": ("clang", "--target=aarch64-linux-gnu", "-femulated-tls")}
+"""A Mac has clang. Debian has no OpenMP runtime for it to link to, so here that build runs on one thread.
+
+As on a Mac, it reaches thread-local storage by a plain call. Across a call to one of Linux's TLS descriptors, clang 14
+wrongly expects the condition flags to survive.
+"""
 
 pytestmark = [
     pytest.mark.slow,

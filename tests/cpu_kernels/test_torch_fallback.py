@@ -1,9 +1,12 @@
 """Every other test takes the compiled kernels where it can. These take torch's operators, and compare the two."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
+import trimtab
 from benchmarks.random_models import FAST
 from tests.model_support import (
     assert_same_gradients,
@@ -69,3 +72,11 @@ def test_without_a_compiler_for_avx2_or_arm_there_is_no_library(gcc, tmp_path, m
         (tmp_path / "gcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert build.compile_library.__wrapped__(("gcc",)) is None
+
+
+@pytest.mark.parametrize("is_turned_off", [False, True])
+def test_a_run_says_that_the_compiler_failed_unless_compiling_is_off(recipe, monkeypatch, is_turned_off):
+    monkeypatch.setattr(build, "_native_compiler", lambda: ("false",))
+    monkeypatch.setenv("TRIMTAB_NO_COMPILE", "1" * is_turned_off)
+    trimtab.train(recipe(run={"steps": 1}))
+    assert ("could not be compiled" in Path("run/train.log").read_text()) != is_turned_off

@@ -18,6 +18,7 @@ from trimtab import Recipe
 SAMPLED = [
     r"(?s)^(Sequence \d+:\n)?  <\|im_start\|>.*<\|im_(start|end)\|>[^\n]*",  # A row or an episode in `check`.
     r"^ +\d\.\d\d  .*",  # A completion in `check`, after its reward.
+    r"^The held-out reward rose by .*",  # Whether it may be chance depends on a few completions.
 ]
 # Each pattern is replaced by its placeholder, in this order.
 MASKS = {

@@ -1,6 +1,8 @@
 """torch's switches are the same in every part of a run, and the caller gets its own back."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -88,3 +90,19 @@ def test_generate_neither_compiles_nor_copies_experts_on_a_gpu(tiny, monkeypatch
     generate(make_sampler(policy), [GenerationRequest(np.arange(3, 9), SamplingParams(2), (0,))])
     assert configs and all(config.disable_compile for config in configs)
     assert policy.model.config._experts_implementation == "grouped_mm"
+
+
+MANY_SHAPES = """
+import psutil, torch
+from trimtab.hardware.library_defaults import torch_settings
+
+inputs, weight = torch.ones(500, 128, dtype=torch.bfloat16), torch.ones(384, 128, dtype=torch.bfloat16)
+with torch_settings():
+    readings = [(inputs[:rows] @ weight.T, psutil.Process().memory_info().rss)[1] for rows in range(1, 500)]
+print(readings[-1] - readings[150])
+"""
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_new_shapes_in_16_bits():
+    assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES])) < 32 * 2**20

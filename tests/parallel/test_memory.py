@@ -41,7 +41,8 @@ def test_each_of_two_sharded_learners_holds_at_most_55_percent(pool, tiny, tunin
     job = Job(tiny(hidden_size=128, intermediate_size=256), tuning)
     whole = held_between_steps(ALONE, job)
     shares = [held / whole for held in pool.run(layout(2, sharding=True), held_between_steps, job)]
-    assert all(0.45 <= share <= 0.55 for share in shares), shares
+    # A single process also has the sampler's copy of LoRA, beside its joined projections.
+    assert all(0.42 <= share <= 0.55 for share in shares), shares
 
 
 def test_a_learner_that_is_dropped_frees_its_model(pool, tiny):

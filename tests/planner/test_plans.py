@@ -117,10 +117,12 @@ def test_a_critic_a_teacher_and_four_bits_are_planned(job):
     def weights(*overrides):
         return trimtab.plan(job("algorithm.rows_per_step=1", *overrides), "h100").phases["sample"]["weights"] / 1.5437e9
 
-    assert weights("algorithm.name=ppo") == pytest.approx(2, rel=0.04)  # The critic shares the frozen base.
+    alone = weights()
+    assert alone == pytest.approx(2, rel=0.04)
+    assert alone < weights("algorithm.name=ppo") < alone + 0.07  # The critic shares the frozen base.
     distill = ["algorithm.name=distill", "algorithm.teacher=model"]
-    assert weights(*distill) == pytest.approx(4, rel=0.02)
-    assert weights(*distill, "resources.offload=weights") == pytest.approx(2, rel=0.02)
+    assert weights(*distill) == pytest.approx(alone + 2, rel=0.01)
+    assert weights(*distill, "resources.offload=weights") == pytest.approx(alone, rel=0.01)
     assert weights("tuning.method=qlora") == pytest.approx(0.76, rel=0.02)
 
 

@@ -154,3 +154,11 @@ def test_a_job_for_trl_loads_an_adapter_with_added_tokens(tiny):
     start = make_adapter(tiny("qwen2"), 280)
     job = {"adapter_base": str(tiny("qwen2")), "revision": None, "dtype": "float32", "method": "lora"}
     assert agree(trl_train.load_model(job, "start", SimpleNamespace(trust_remote_code=False)).eval(), start)
+
+
+def test_the_printed_code_loads_a_dora_adapter_with_its_magnitudes(tiny, recipe, capsys):
+    make_adapter(tiny(), use_dora=True)
+    result, names = trimtab.train(recipe(model="start", run={"steps": 1})), {}
+    printed = capsys.readouterr().out.partition("Load the result:")[2]
+    exec("\n".join(map(str.strip, printed.splitlines())), names)
+    assert agree(names["model"].eval(), peft.AutoPeftModelForCausalLM.from_pretrained(result.model_dir).eval())

@@ -27,6 +27,12 @@ def library_path() -> Path | None:
     return compile_library(compiler)
 
 
+def has_compiler_failed() -> bool:
+    """Whether there is no library, although this system is supported and the user has not turned compiling off."""
+    is_supported = sys.platform == "linux" or (sys.platform, platform.machine()) == ("darwin", "arm64")
+    return is_supported and not os.environ.get("TRIMTAB_NO_COMPILE") and library_path() is None
+
+
 @cache
 def _native_compiler() -> tuple[str, ...] | None:
     """Return the command for this processor. It links the OpenMP runtime that torch uses, to share its threads."""

@@ -36,11 +36,11 @@ def usage_lines(trained: TrainedModel, *, is_adapter: bool) -> tuple[str, ...]:
     attention = attention_argument(spec)
     if not is_adapter:
         lines = [f'model = {loader}.from_pretrained(".")']
-    elif size := resized_vocabulary(trained.frozen, spec):
+    elif (size := resized_vocabulary(trained.frozen, spec)) or is_dora(trained.adapter):
         lines = [
             'config = peft.PeftConfig.from_pretrained(".")',
             f"model = {loader}.from_pretrained(config.base_model_name_or_path, revision=config.revision{attention})",
-            f"model.resize_token_embeddings({size})",
+            *([f"model.resize_token_embeddings({size})"] if size else []),
             'model = peft.PeftModel.from_pretrained(model, ".")',
         ]
     else:  # transformers' class for vision models can load an adapter's folder too.
@@ -50,6 +50,11 @@ def usage_lines(trained: TrainedModel, *, is_adapter: bool) -> tuple[str, ...]:
         lines.append('model.generation_config = transformers.GenerationConfig.from_pretrained(".")')
     name = "processor" if trained.tokenizer.vision else "tokenizer"
     return *lines, f'{name} = transformers.Auto{name.title()}.from_pretrained(".")'
+
+
+def is_dora(start: ModelFiles | None) -> bool:
+    """Whether a run began from a DoRA adapter. transformers loads one without its magnitudes, so peft must."""
+    return bool(start and (start.adapter_config or {}).get("use_dora"))
 
 
 def attention_argument(spec: ModelSpec) -> str:

@@ -3,6 +3,7 @@
 docs/hardware.md lists these, and the ones that are left alone. The options for loading a model are in `models`.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from torch import backends
 
 GENERATE_OPTIONS = {"disable_compile": True}
 """On a GPU, `generate` compiles a model whose cache allows it. That needs a C compiler, and repeats per new shape."""
+_ONEDNN_CACHED_SHAPES = "64"
+"""A layer's forward and backward passes have about 40 shapes of matmul."""
 
 
 def pin_experts_kernel(model: Any) -> None:
@@ -73,7 +76,21 @@ def _settings() -> list[_Setting]:
         _reduced_precision_reduction("allow_bf16_reduced_precision_reduction"),
         _attribute(cuda.matmul, "allow_fp16_accumulation", False),
         _Setting(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, False),
+        # On a CPU, oneDNN generates code for each shape of a 16-bit matmul, which takes most of a MiB. It and torch
+        # each keep 1,024 of those, and lengths keep changing. Both read their variable at their first use.
+        _variable_unless_set("ONEDNN_PRIMITIVE_CACHE_CAPACITY", _ONEDNN_CACHED_SHAPES),
+        _variable_unless_set("LRU_CACHE_CAPACITY", _ONEDNN_CACHED_SHAPES),
     ]
+
+
+def _variable_unless_set(name: str, wanted: str) -> _Setting:
+    def write(value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+    return _Setting(partial(os.environ.get, name), write, os.environ.get(name, wanted))
 
 
 def _attribute(owner: Any, name: str, wanted: Any) -> _Setting:

@@ -33,11 +33,12 @@ class Routing:
         Checkpointed layers route again in the backward pass, so this stays set until the next forward pass sets it.
         """
         self._recorded: list[Tensor] | None = None
+        self._recorded_layers: list[int] = []
         # peft keeps an unused `original_module` beside each module that it trains in full.
         in_use = (module for name, module in decoder.named_modules() if "original_module" not in name.split("."))
         blocks = [module for module in in_use if "experts" in module._modules]
         for layer, block in enumerate(blocks):
-            block.get_submodule("experts").register_forward_pre_hook(self._record)
+            block.get_submodule("experts").register_forward_pre_hook(partial(self._record, layer))
             if replays:
                 router = next(block.get_submodule(name) for name in _ROUTER_NAMES if name in block._modules)
                 if not isinstance(router, _ReplayingRouter):
@@ -47,22 +48,26 @@ class Routing:
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
         """Yield a list to which each mixture layer that runs in the block adds its choice, as [tokens, top_k]."""
-        self._recorded = []
+        self._recorded, self._recorded_layers = [], []
         try:
             yield self._recorded
         finally:
             self._recorded = None
 
     def count_tokens(self, choices: list[Tensor]) -> Tensor:
-        """Return [layers, experts]: how many tokens each expert got."""
-        chosen = torch.stack([choice.flatten() for choice in choices]).clamp(max=self.num_experts - 1)
+        """Return [layers, experts]: how many tokens each expert got in the last recording, over all of its passes."""
+        by_layer: dict[int, list[Tensor]] = {}
+        for layer, choice in zip(self._recorded_layers, choices, strict=True):
+            by_layer.setdefault(layer, []).append(choice.flatten())
+        chosen = torch.stack([torch.cat(passes) for passes in by_layer.values()]).clamp(max=self.num_experts - 1)
         counts = chosen.new_zeros(len(chosen), self.num_experts)
         return counts.scatter_add_(1, chosen, torch.ones_like(chosen))
 
-    def _record(self, _experts: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def _record(self, layer: int, _experts: nn.Module, arguments: tuple[Any, ...]) -> None:
         """transformers calls its experts with the hidden states, the chosen experts and the weights of those."""
         if self._recorded is not None and len(arguments) == 3 and arguments[1].dtype == torch.long:
             self._recorded.append(arguments[1])
+            self._recorded_layers.append(layer)
 
     def _replayed_in(self, layer: int) -> "_ReplayedTopK | None":
         return None if self.replayed is None else _ReplayedTopK(self.replayed[:, layer], self.num_experts)

@@ -7,6 +7,7 @@ from trimtab.core.plan import Plan
 from trimtab.core.runtime import cache_folder
 from trimtab.core.settings import BATCH_KEYS, PARALLEL_KEYS, ExecutionSettings
 from trimtab.core.text import format_bytes, plural
+from trimtab.cpu_kernels.build import has_compiler_failed
 from trimtab.job.row_stats import BYTES_PER_TOKEN
 from trimtab.planner.batch_search import BatchSearch
 from trimtab.planner.layout_search import SPEEDUP_TO_DOUBLE, LayoutSearch
@@ -92,6 +93,9 @@ def plan_notes(predictor: Predictor, untraceable: str | None, host_shortfall: in
     elif job.faults:
         yield f"{describe_faults(job.faults)} To check again, delete {cache_folder()}."
     yield from _slow_paths(predictor)
+    if _lacks_compiler(predictor):
+        remedy = "Run xcode-select --install" if budget.host.system == "Darwin" else "Install gcc with OpenMP"
+        yield f"The CPU kernels could not be compiled, so torch's slower operators are used. {remedy} to get them."
     if untraceable:
         yield f"This plan is a rough and cautious estimate. The model cannot be traced, because {untraceable}."
     if job.row_stats.estimated:
@@ -209,6 +213,14 @@ def _assumptions(predictor: Predictor) -> Iterator[str]:
         yield f"Each episode is counted at {call.longest:,} tokens. Set env.max_tokens to lower that."
     if tokens := predictor.work.image_tokens:
         yield f"Each image is counted at {tokens:,} tokens. Set chat.max_pixels to lower that."
+
+
+def _lacks_compiler(predictor: Predictor) -> bool:
+    """Whether this process would use the CPU kernels, if only they had been compiled."""
+    job, budget = predictor.job, predictor.budget
+    is_this_cpu = budget.device is None and budget.torch_threads is not None
+    is_wanted = predictor.stats.capabilities.custom_attention and job.recipe.tuning.dtype != "float16"
+    return is_this_cpu and is_wanted and budget.host.has_wide_vectors and has_compiler_failed()
 
 
 def _slow_paths(predictor: Predictor) -> Iterator[str]:

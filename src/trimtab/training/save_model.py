@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from trimtab.export.generation import token_settings
-from trimtab.export.model_card import attention_argument, base_lacks_end_tokens, resized_vocabulary
+from trimtab.export.model_card import attention_argument, base_lacks_end_tokens, is_dora, resized_vocabulary
 from trimtab.job.job import RunnableJob
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json
@@ -36,11 +36,12 @@ def code_to_load(job: RunnableJob, folder: Path) -> list[str]:
     processor = "tokenizer" if job.tokenizer.vision is None else "processor"
     imports = [f"from transformers import {loader}, Auto{processor.title()}"]
     lines = [f"model = {loader}.from_pretrained(path{options})"]
-    if is_adapter and (size := resized_vocabulary(base, spec)):
+    size = resized_vocabulary(base, spec) if is_adapter else None
+    if size or (is_adapter and is_dora(job.files)):
         imports.insert(0, "from peft import PeftModel")
         lines = [
             f"model = {loader}.from_pretrained({str(base.folder)!r}{options})",
-            f"model.resize_token_embeddings({size})",
+            *([f"model.resize_token_embeddings({size})"] if size else []),
             "model = PeftModel.from_pretrained(model, path)",
         ]
     if is_adapter and base_lacks_end_tokens(base, spec, job.tokenizer):

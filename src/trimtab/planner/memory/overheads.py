@@ -24,12 +24,13 @@ VLLM_HOST_BYTES = 1500 * _MIB
 BUCKET_BYTES = 32 * _MIB
 """Weights and gradients are sent between ranks in buckets of this size."""
 _LIBRARIES = 385 * _MIB
-_BITSANDBYTES = 45 * _MIB
+_BITSANDBYTES, _TRITON = 45 * _MIB, 70 * _MIB
 _TOKENIZER_BYTES_PER_TOKEN = 900
 _REWARD_WORKER, _MATH_REWARD_WORKER = 22 * _MIB, 60 * _MIB
 _TOOL_WORKER, _MCP_SERVER = 30 * _MIB, 80 * _MIB
 _RAY_CLIENT, _RAY_WORKER, _RAY_PROCESSES = 60 * _MIB, 70 * _MIB, 530 * _MIB
 _FSDP = 40 * _MIB
+_ONEDNN_CACHE = 48 * _MIB
 _GPU_CONTEXT = 600 * _MIB
 _CUDA_GRAPHS, _VLLM_CUDA_GRAPHS = 64 * _MIB, 512 * _MIB
 _PROCESS_GROUP = 400 * _MIB
@@ -52,6 +53,8 @@ def of_phase(
             overheads["self-check"] = max(0, _self_check_bytes(stats) - usage["weights"])
         else:
             overheads["compute kernels"] = 14 * _MIB + min(stats.weight_bytes // 10, (36 + 8 * budget.threads) * _MIB)
+            if stats.dtype_bytes == 2 and "avx512f" in budget.host.instructions:
+                overheads["compute kernels"] += _ONEDNN_CACHE
         # This is an allowance, not a forecast: the run returns freed memory to the system before it exceeds it.
         overheads[SLACK] = 12 * _MIB + min(sum(usage.values()) // 16, 36 * _MIB) + min(temporary // 12, 512 * _MIB)
     else:
@@ -129,10 +132,11 @@ def memory_ceiling(plan: Plan, role: str = "learner") -> int:
 
 
 def _of_interpreter(recipe: Recipe, stats: ModelStats) -> dict[str, int]:
-    # peft imports bitsandbytes for any adapter, wherever it is installed.
+    # Wherever they are installed, peft imports bitsandbytes for any adapter, and torch imports Triton even on a CPU.
     may_import = recipe.tuning.method != "full" or recipe.optimizer.name == "adamw_8bit"
+    bitsandbytes = _BITSANDBYTES if may_import and find_spec("bitsandbytes") else 0
     return {
-        "Python and libraries": _LIBRARIES + (_BITSANDBYTES if may_import and find_spec("bitsandbytes") else 0),
+        "Python and libraries": _LIBRARIES + bitsandbytes + (_TRITON if find_spec("triton") else 0),
         "tokenizer": stats.vocab_size * _TOKENIZER_BYTES_PER_TOKEN,
     }
 
