@@ -2,9 +2,9 @@
 
 python -m benchmarks.llama_cpp
 
-llama.cpp's `llama-batched-bench` must be on the PATH. Each side prefills one prompt, and decodes a batch of sequences
-that share it. llama.cpp only computes the logits. trimtab's time also includes LoRA, drawing the tokens, and making the
-sampling copy.
+llama.cpp's `llama-batched-bench` must be on the PATH, compiled for this processor: a generic build has no AVX code, and
+is several times slower. Each side prefills one prompt, and decodes a batch of sequences that share it. llama.cpp only
+computes the logits. trimtab's time also includes LoRA, drawing the tokens, and making the sampling copy.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def compare(policy: Policy, path: Path, batch_size: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 16, 64])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 16])
     options = parser.parse_args()
     if not shutil.which(PROGRAM):
         parser.error(f"{PROGRAM} is not on the PATH. Install llama.cpp.")
