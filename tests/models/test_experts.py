@@ -244,7 +244,7 @@ def test_a_run_that_continues_an_adapter_may_repeat_its_targets_or_merge_it(tiny
 def test_the_planner_counts_only_active_experts_and_none_in_the_sampling_copy(tiny):
     files, tuning = locate_model(str(tiny("qwen3_moe")), None), TuningConfig(rank=8, alpha=16, dtype="float32")
     spec = read_model_spec(files, False)
-    stats = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning)
+    stats = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning, "cpu")
     in_experts, in_head, in_lora_b = 2 * 4 * 3 * 16 * 32, 272 * 32, 2 * 4 * 4 * (32 + 32)
     assert stats.expert_parameters == in_experts
     assert stats.active_parameters == stats.linear_parameters - in_experts // 2 + in_head

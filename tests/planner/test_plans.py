@@ -137,6 +137,14 @@ def test_a_plan_leaves_the_callers_garbage_collector_as_it_was(job, request, thr
     assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()) == (thresholds, True, 0)
 
 
+@pytest.mark.slow
+def test_a_plan_for_a_gpu_does_not_compile_the_cpu_kernels(job, monkeypatch, tmp_path):
+    AutoConfig.for_model("qwen2", **QWEN25_1_5B, dtype="bfloat16").save_pretrained("model")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    subprocess.run([sys.executable, "-m", "trimtab", "plan", "job.yaml", "--machine", "h100"], check=True)
+    assert "kernels" not in [path.name for path in (tmp_path / "cache/trimtab").iterdir()]
+
+
 def test_a_plan_from_the_cache_is_the_same_and_imports_no_torch(recipe):
     Path("job.json").write_text(json.dumps(recipe(resources={"device": None})))
     plan = json.loads(json.dumps(asdict(trimtab.plan("job.json", "rtx3070"))))

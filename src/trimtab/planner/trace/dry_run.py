@@ -61,7 +61,7 @@ class DryRun:
         self._model = model
         self._spec = spec = read_model_spec(model.files, model.trust_remote_code, model.paths_off)
         self._tuned = tuned_skeleton(model.files, spec, model.tuning)
-        self.stats = compute_model_stats(spec, self._tuned, model.tuning)
+        self.stats = compute_model_stats(spec, self._tuned, model.tuning, model.device)
         lists = (m for m in get_decoder(unwrap_peft(self._tuned)).modules() if isinstance(m, nn.ModuleList))
         layers = next((modules for modules in lists if len(modules) == self.stats.layers), nn.ModuleList())
         kinds = None if spec.capabilities.custom_attention else getattr(spec.text_config, "layer_types", None)

@@ -22,7 +22,7 @@ from trimtab.planner.trace.queries import ModelStats
 from trimtab.recipe.schema import TuningConfig
 
 
-def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> ModelStats:
+def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig, device: str) -> ModelStats:
     """Return the stats of `tuned`, which is the model on the meta device with the run's adapter and quantization."""
     config, dtype = spec.text_config, getattr(torch, tuning.dtype)
     base, model = spec.skeleton(), unwrap_peft(tuned)
@@ -46,7 +46,7 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig) -> Mo
     # The sampling copy shares the experts' weights, and has only their LoRA's B in another layout.
     in_factors = sum(layer.lora_B["default"].weight.numel() for layer in model.modules() if type(layer) is ParamWrapper)
     sampling_copy_bytes = 4 * (in_layers - in_stacks + in_factors + in_head)
-    if _packs_in_bfloat16(spec, tuning):
+    if device == "cpu" and _packs_in_bfloat16(spec, tuning):
         # LoRA is then copied too, and the zeros beside each B about double it.
         sampling_copy_bytes += 8 * (_trainable(tuned) - _on_experts(model)) - 2 * (in_layers - in_stacks + in_head)
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
