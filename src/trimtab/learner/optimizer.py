@@ -121,7 +121,7 @@ class MixedPrecisionAdamW:
                 self._set(kind, name, tensor)
         parameters = [self._parameters[name] for name in names]
         if rounded := [pair for pair in zip(parameters, masters, strict=True) if pair[0].dtype != torch.float32]:
-            torch._foreach_copy_(*zip(*rounded, strict=True))
+            torch._foreach_copy_([parameter for parameter, _ in rounded], [master for _, master in rounded])
 
     def _get(self, kind: str, name: str) -> Tensor:
         tensor = self.state[kind][name].get()

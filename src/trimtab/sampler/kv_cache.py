@@ -272,7 +272,10 @@ class TritonDecodeAttention:
 
     def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         options: dict[str, Any] = {name: getattr(layer, name) for name in ("scale", "window", "softcap", "sinks")}
-        attend = partial(attend_decoding, stores=self._stores[layer.index], batch=self._batch, **options)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return attend_decoding(query, key, value, self._stores[layer.index], self._batch, **options)
+
         if not layer.latent:
             return attend(query, key, value)
         rank = layer.latent.kv_lora_rank

@@ -101,7 +101,7 @@ class ModelRunner:
         """
         step = self._ahead or self._launch(None)
         self._ahead = self._launch(step) if self._can_launch_ahead() else None
-        finished = []
+        finished: list[SequenceState] = []
         for sequence, sampled in zip(step.sequences, step.read(), strict=False):
             if not sequence.finish_reason:
                 sequence.append_token(*sampled, dtype=self._dtype)

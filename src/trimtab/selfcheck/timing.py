@@ -119,7 +119,8 @@ class KernelTimer:
         lengths = torch.full_like(rows, shape.prefix_tokens), torch.full_like(rows, shape.sequence_tokens * 3 // 4)
         inputs = DecodeInputs(rows, *lengths, rows, rows, rows, rows[-1:] + 1)
         ours = TritonDecodeAttention(torch.from_numpy(cache.stores).to(self._device), shape, inputs)
-        arguments = AttentionParams(0, 0.1, None, None), *self._qkv(batch_size)
+        query, key, value = self._qkv(batch_size)
+        arguments = AttentionParams(0, 0.1, None, None), query, key, value
         stock = DecodeAttention(cache, shape, inputs)  # It also keeps the cache alive.
         return self._graphed(partial(ours.attend, *arguments), partial(stock.attend, *arguments))
 

@@ -99,7 +99,7 @@ def _packs_in_bfloat16(spec: ModelSpec, tuning: TuningConfig) -> bool:
 
 
 def _on_experts(model: nn.Module) -> int:
-    wrappers = (layer for layer in model.modules() if type(layer) is ParamWrapper)
+    wrappers: list[Any] = [layer for layer in model.modules() if type(layer) is ParamWrapper]
     return sum(_trainable(layer.lora_A) + _trainable(layer.lora_B) for layer in wrappers)
 
 
