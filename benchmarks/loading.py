@@ -61,7 +61,7 @@ def _load(folder: Path, method: str, dtype: str) -> Load:
     files = locate_model(str(folder), None, to_plan=True)
     spec = read_model_spec(files, False)
     tuning = TuningConfig(method=method, dtype=dtype, rank=16, alpha=32)
-    stats = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning)
+    stats = compute_model_stats(spec, tuned_skeleton(files, spec, tuning), tuning, "cpu")
     budget = device_budget(detect(), ResourcesConfig(device="cpu"), is_here=True)
     lines = overheads.of_phase("load", {"weights": stats.weight_bytes}, budget, stats)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the kernel's record of the peak.
