@@ -13,7 +13,7 @@ from benchmarks.random_models import save_tiny
 VARIANTS: dict[str, dict[str, Any]] = {
     "float16": {"tuning": {"dtype": "float16"}},
     "QLoRA": {"tuning": {"method": "qlora"}},
-    "8-bit Adam": {"tuning": {"method": "full"}, "optimizer": {"name": "adamw_8bit", "lr": 0.005}},
+    "8-bit Adam": {"tuning": {"method": "full"}, "optimizer": {"name": "adamw_8bit"}},
 }
 """What each run changes in the recipe."""
 _STEPS = 40
@@ -60,7 +60,7 @@ def _write_job(folder: Path, device: str, changes: dict[str, Any]) -> Path:
         "data": {"train": "rows.jsonl", "eval": 0.5},
         "reward": "letters.py:share",
         "sampling": {"max_new_tokens": 8},
-        "optimizer": {"lr": 0.02},
+        "optimizer": {"lr": 0.005},  # At higher rates, about one seed in eight stalls.
         "run": {"dir": "run", "steps": _STEPS},
         "resources": {"device": device},
     }

@@ -174,10 +174,10 @@ def test_bad_input_writes_nothing(tiny, capsys, arguments, words):
     assert [path.read_text() for path in Path().iterdir()] == [before]
 
 
-def init_large(machine):
-    """For a model of 4B parameters."""
+def init_large(machine, layers=8):
+    """For a model of 4B parameters, with 0.47B in each layer."""
     saved(
-        [{"model_type": "llama", "num_hidden_layers": 8, "intermediate_size": 2**15, "dtype": "bfloat16"}],
+        [{"model_type": "llama", "num_hidden_layers": layers, "intermediate_size": 2**15, "dtype": "bfloat16"}],
         "large/config.json",
     )
     return status_of("init", "--model", "large", "--data", saved([{"text": "a"}] * 2), "--machine", machine)
@@ -190,5 +190,5 @@ def test_a_model_too_large_for_lora_gets_four_bits():
 
 @pytest.mark.slow
 def test_when_no_preset_fits_the_planners_suggestions_are_shown(capsys):
-    assert init_large("cpu-5gb") == 3
+    assert init_large("cpu-5gb", layers=6) == 3
     assert "  tuning.dtype=bfloat16" in capsys.readouterr().err and not Path("recipe.yaml").exists()
