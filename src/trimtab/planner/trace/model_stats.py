@@ -6,11 +6,11 @@ import torch
 from peft.tuners.lora import ParamWrapper
 from torch import nn
 
-from trimtab.cpu_kernels.build import library_path
 from trimtab.models.cache_layout import read_cache_layout
 from trimtab.models.expert_settings import active_expert_share
 from trimtab.models.experts import find_experts, stack_names
 from trimtab.models.host_embedding import movable_table_bytes
+from trimtab.models.kernels import KernelConfig
 from trimtab.models.quantization import quantized_layer_names
 from trimtab.models.quantized_experts import Nf4Stack, StackFormat
 from trimtab.models.spec import ModelSpec
@@ -46,7 +46,7 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig, devic
     # The sampling copy shares the experts' weights, and has only their LoRA's B in another layout.
     in_factors = sum(layer.lora_B["default"].weight.numel() for layer in model.modules() if type(layer) is ParamWrapper)
     sampling_copy_bytes = 4 * (in_layers - in_stacks + in_factors + in_head)
-    if device == "cpu" and _packs_in_bfloat16(spec, tuning):
+    if _packs_in_bfloat16(spec, tuning, device):
         # LoRA is then copied too, and the zeros beside each B about double it.
         sampling_copy_bytes += 8 * (_trainable(tuned) - _on_experts(model)) - 2 * (in_layers - in_stacks + in_head)
     frozen = [*(p for p in tuned.parameters() if not p.requires_grad), *tuned.buffers()]
@@ -91,10 +91,10 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig, devic
     )
 
 
-def _packs_in_bfloat16(spec: ModelSpec, tuning: TuningConfig) -> bool:
+def _packs_in_bfloat16(spec: ModelSpec, tuning: TuningConfig, device: str) -> bool:
     """Whether the sampling copy will find that all the weights are frozen, and exact in bfloat16."""
     is_stored_so = spec.config.dtype == torch.bfloat16 and not getattr(spec.config, "quantization_config", None)
-    has_kernels = "cpu_kernels" not in spec.paths_off and library_path() is not None
+    has_kernels = KernelConfig(device, paths_off=spec.paths_off).use_cpu_kernels
     return tuning.method == "lora" and not tuning.train_modules and is_stored_so and has_kernels
 
 
