@@ -1,0 +1,1 @@
+"""Loads any model for generation alone, on the sampler that training uses."""
