@@ -98,7 +98,7 @@ def open_chat(run: SavedRun, *, compare: bool) -> list[ChatSession]:
             return [session]
         if trained.has_adapter:
             return [ChatSession("base", trained, session.model, session.model.disable_adapter), session]
-        return [ChatSession("base", trained, trained.load_untuned(trained.base, device)), session]
+        return [ChatSession("base", trained, trained.load_base(trained.base, device)), session]
 
 
 def _device_for(run: SavedRun) -> str:

@@ -120,27 +120,32 @@ class TrainedModel:
 
     def load(self, device: str) -> Any:
         """Load the trained model with stock transformers and peft, apart from the forward pass of routed experts."""
-        tuned = self.apply_tuning(self.load_untuned(self.frozen, device))
+        tuned = self.tune(self.load_base(self.frozen, device))
+        use_routed_experts(tuned, KernelConfig.of(tuned.device))
+        return tuned
+
+    def tune(self, model: Any) -> Any:
+        """Give the model that was loaded from `frozen` the weights that the run trained."""
+        tuned = self.apply_tuning(model)
         with torch.no_grad():
             for name, read in (frozen_embeddings(self.adapter, tuned) | self.trained_weights(tuned)).items():
                 tuned.get_parameter(name).copy_(read())
-        use_routed_experts(tuned, KernelConfig.of(tuned.device))
         return tuned.eval()
 
-    def load_untuned(self, files: ModelFiles, device: str) -> Any:
-        """Load a base model in the run's precision."""
+    def load_base(self, files: ModelFiles, device: str, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        """Load a base model, by default in the run's precision. `options` go to `from_pretrained`."""
         if in_four_bits := self.tuning.method == "qlora":
             require_package("bitsandbytes", "quantized", "A QLoRA run")
         files.fetch_weights()
         model = load_pretrained(
             files,
-            dtype=getattr(torch, self.tuning.dtype),
+            dtype=dtype or getattr(torch, self.tuning.dtype),
             device=device,
             load_in_4bit=in_four_bits,
             trust_remote_code=self.run.trust_remote_code,
             first_layers=self.lora_tuning.has_first_layers,
+            **options,
         )
-        use_routed_experts(model, KernelConfig.of(model.device))
         resize_vocabulary(model, self.spec.text_config.vocab_size)
         return model
 

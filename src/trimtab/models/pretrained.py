@@ -18,6 +18,7 @@ import peft
 import torch
 from torch import Tensor
 from transformers import core_model_loading, modeling_utils
+from transformers.utils import logging as transformers_logging
 
 from trimtab.core.errors import InputError, is_out_of_memory
 from trimtab.core.patching import replaced_attribute
@@ -143,6 +144,18 @@ def _adapter_mismatch(files: ModelFiles, detail: str) -> InputError:
         key="model",
         remedy="Check that file's base_model_name_or_path and target_modules.",
     )
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Turn off transformers' progress bars for loading and saving, which would break up trimtab's own display."""
+    were_enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_enabled:
+            transformers_logging.enable_progress_bar()
 
 
 @contextmanager

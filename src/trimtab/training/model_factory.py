@@ -1,14 +1,12 @@
 """Loads a job's models and builds its learners and sampler, in this process or in a Ray worker."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
-
-from transformers.utils import logging as transformers_logging
 
 from trimtab.cluster.weight_sync import SamplerReplica
 from trimtab.cluster.worker_spec import DeviceContext, WorkerRole
@@ -26,6 +24,7 @@ from trimtab.models.files import ModelFiles, locate_model
 from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.loading import load_policy
 from trimtab.models.policy import Policy, critic_from_policy
+from trimtab.models.pretrained import without_progress_bars
 from trimtab.models.spec import ModelSpec, read_model_spec
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.schema import ChatConfig
@@ -171,15 +170,3 @@ def _locate_on_this_node(files: ModelFiles) -> ModelFiles:
         raise InputError(f"a worker's node has no folder {files.folder}.", key="model", remedy=remedy)
     located = locate_model(files.name, files.commit, files.base.commit if files.base else None, to_plan=True)
     return located.as_text_only() if files.text_only else located
-
-
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
-    """Turn off transformers' progress bars for loading and saving, which would break up trimtab's own display."""
-    were_enabled = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if were_enabled:
-            transformers_logging.enable_progress_bar()

@@ -16,6 +16,7 @@ from trimtab.hardware.memory import MemoryMonitor
 from trimtab.job.defaults import collective_timeout
 from trimtab.job.job import Job, RunnableJob
 from trimtab.learner.learner import LocalLearner
+from trimtab.models.pretrained import without_progress_bars
 from trimtab.planner.memory.overheads import GPU_CONTEXT, memory_ceiling
 from trimtab.planner.plan import ExecutionPlan
 from trimtab.recipe.resources import ResourcesConfig
@@ -23,7 +24,7 @@ from trimtab.recipe.variables import expand_variables
 from trimtab.rollout.agent_loop import AgentLoop
 from trimtab.rollout.runner import RolloutRunner
 from trimtab.selfcheck.verdicts import SelfCheck
-from trimtab.training.model_factory import ModelFactory, without_progress_bars
+from trimtab.training.model_factory import ModelFactory
 from trimtab.training.planning import replan_without_failed_paths
 from trimtab.training.rotary_length import rotary_length
 

@@ -1,0 +1,177 @@
+"""Finds the run or the model that a name leads to, and its settings with the overrides applied. It imports no torch."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trimtab.core.errors import InputError
+from trimtab.hardware.parsing import get_nested
+from trimtab.recipe import fields as f
+from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
+from trimtab.recipe.data import DataConfig, Sources
+from trimtab.recipe.resources import ResourcesConfig
+from trimtab.recipe.scalars import resolve_path_or_hub_id
+from trimtab.recipe.schema import ChatConfig, EvalSamplingConfig, RunConfig, TuningConfig
+from trimtab.recipe.trust import relocate_paths
+from trimtab.recipe.validation_errors import RecipeError, as_error, list_mistakes
+from trimtab.recipe.variables import Secrets
+from trimtab.recipe.yaml_io import apply_override
+from trimtab.runs.saved_run import SavedRun, holds_run, open_run
+
+ROW_KEYS = ("data.columns", "data.ignore", "data.map")
+"""The keys that say how a row becomes a prompt. A command that reads no rows refuses them."""
+_SAMPLING_KEYS = tuple(f"sampling.{name}" for name in EvalSamplingConfig.model_fields)
+_RESOURCE_KEYS = ("device", "devices", "memory_limit", "parallel_episodes", "cache_tokens", "micro_batch_tokens")
+_KEYS = (
+    *_SAMPLING_KEYS,
+    *("chat.system", "chat.template", "chat.template_args", "chat.max_pixels"),
+    *ROW_KEYS,
+    *(f"resources.{name}" for name in (*_RESOURCE_KEYS, "sampling_copy", "fast_path")),
+    *("data.max_prompt_tokens", "tuning.dtype", "run.seed", "revision", "trust_remote_code"),
+)
+"""The keys of a recipe that mean something outside training."""
+
+
+class RowsConfig(DataConfig):
+    """The `data` section, without any rows to train on."""
+
+    train: Sources = ()
+
+
+class InferenceConfig(f.Section):
+    """The part of a recipe that applies outside training."""
+
+    revision: f.NonEmptyStr | None = None
+    trust_remote_code: bool = False
+    data: RowsConfig = RowsConfig.model_construct()
+    chat: ChatConfig = ChatConfig.model_construct()
+    sampling: EvalSamplingConfig = EvalSamplingConfig.model_construct()
+    """Only the overrides. `InferenceModel.sampling` has the model's defaults too."""
+    tuning: TuningConfig = TuningConfig.model_construct()
+    run: RunConfig = RunConfig.model_construct()
+    resources: ResourcesConfig = ResourcesConfig.model_construct()
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The model that a user has named, with its settings. None of the model's files has been read."""
+
+    name: str
+    """The name as it was given."""
+    run: SavedRun | None
+    """None for a model folder, an adapter folder or a hub id."""
+    config: InferenceConfig
+    overridden: tuple[str, ...] = ()
+    """The keys that overrides have set."""
+
+    @property
+    def row_format(self) -> RowFormat | None:
+        """The kind of row that the run was trained on."""
+        spec = self.run and ALGORITHMS.get(str(get_nested(self.run.tree, "algorithm", "name")))
+        return spec.rows if spec else None
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets.of(self.run.tree if self.run else {})
+
+    def overrides(self, *keys: str) -> list[str]:
+        """Return the overridden keys that are among `keys`, or inside one of them."""
+        return [given for given in self.overridden if _is_within(given, keys)]
+
+    def refuse_row_keys(self, command: str) -> None:
+        """Refuse the overrides that a command without rows would ignore."""
+        for key in self.overrides(*ROW_KEYS):
+            raise RecipeError(f"{command} reads no rows.", place="override", key=key, remedy="Remove it.")
+
+
+def choose_model(name: str, overrides: Iterable[str] = (), step: str | None = None) -> ModelChoice:
+    """Find what `name` leads to: a run's folder or recipe, a model folder, an adapter folder or a hub id."""
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    run = _find_run(name, step)
+    tree = _stored_keys(run) if run else {}
+    overridden: list[str] = []
+    for override in overrides:
+        given = apply_override({}, override)
+        overridden += _checked_keys(given)
+        tree = apply_override(tree, override)
+    if run and "revision" in overridden:
+        problem = "a run keeps the revision that it was trained from."
+        raise RecipeError(problem, place="override", key="revision", remedy="Remove it.")
+    try:
+        config = InferenceConfig.model_validate(tree)
+    except ValidationError as error:
+        raise as_error(list_mistakes(error, tree, _KEYS)) from None
+    if run:
+        run = replace(run, trust_remote_code=config.trust_remote_code)
+    return ModelChoice(name, run, config, tuple(overridden))
+
+
+def _find_run(name: str, step: str | None) -> SavedRun | None:
+    """Open the run that `name` leads to, or return None if it names a model or an adapter."""
+    location = resolve_path_or_hub_id(name) if name.strip() and "\0" not in name else ""
+    path = Path(location)
+    if name == "demo" or os.path.isfile(location):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return open_run(name, step)
+    if not location or (path.is_absolute() and not os.path.isdir(path)) or _is_missing_child(location):  # noqa: PTH112
+        raise InputError(f"{name}: no such folder or file.", remedy="Name a run, a model folder or a hub id.")
+    if path.is_absolute():
+        if not any((path / file).is_file() for file in ("config.json", "adapter_config.json")) or holds_run(path):
+            return open_run(location, step)
+        if step is None and path.name == "model" and holds_run(path.parent):
+            # A run's own model/ is used with its run, which knows the columns and the length of an answer.
+            try:
+                run = open_run(str(path.parent), verify=False)
+                return open_run(str(path.parent), str(run.folder.summary["model_step"]))
+            except (InputError, KeyError):
+                return None
+    if step is not None:
+        raise InputError(f"{name} is not a run, so it has no steps.", key="--step", remedy="Leave it out.")
+    return None
+
+
+def _is_missing_child(location: str) -> bool:
+    """Whether a name such as `runs/typo` is a mistyped path, although it has the form of a hub id."""
+    return not Path(location).is_absolute() and location.partition("/")[0] == "runs"
+
+
+def _stored_keys(run: SavedRun) -> dict[str, Any]:
+    """Return the keys of a run's recipe that still apply. Its other resources were chosen for training."""
+    tree = relocate_paths(run.tree, run.relocate_path)
+
+    def section(name: str, *keys: str) -> dict[str, Any]:
+        return {key: value for key in keys if (value := get_nested(tree, name, key)) is not None}
+
+    resources = section("resources", "fast_path")
+    if get_nested(tree, "resources", "device") == "cpu":
+        resources["device"] = "cpu"
+    data = section("data", "columns", "ignore", "map", "reader_version")
+    if str(data.get("map")).startswith(f.IN_MEMORY):  # `PromptFormat` asks for it, if there are rows to read.
+        del data["map"]
+    return {
+        "trust_remote_code": run.trust_remote_code,
+        "data": data,
+        "chat": section("chat", *ChatConfig.model_fields),
+        "run": section("run", "seed"),
+        "resources": resources,
+    }
+
+
+def _checked_keys(node: Any, key: str = "") -> list[str]:
+    """Return the dotted keys that one override sets, and refuse any that means nothing outside training."""
+    if _is_within(key, _KEYS):
+        return [key]
+    if isinstance(node, Mapping) and node:
+        return [inner for name, item in node.items() for inner in _checked_keys(item, f"{key}.{name}".lstrip("."))]
+    same_name = [known for known in _KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    near = same_name or get_close_matches(key, _KEYS, n=1, cutoff=0.85)
+    remedy = f"Did you mean {near[0]}?" if near else f"The keys that apply are: {', '.join(_KEYS)}."
+    raise RecipeError("this key does not apply to generating text.", place="override", key=key, remedy=remedy)
+
+
+def _is_within(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
