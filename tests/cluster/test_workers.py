@@ -120,8 +120,10 @@ def test_a_critic_and_a_teacher_work_on_ray(actors, recipe, tiny, name, resource
     assert_matches_one_process(recipe, resources, algorithm={"name": name} | teacher, **GENTLE)
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo"])
-def test_sft_and_dpo_work_on_ray(actors, tiny, name):
+@pytest.mark.parametrize(
+    ("name", "is_scored", "layout"), [("sft", True, SHARDED), ("dpo", False, SHARDED), ("dpo", True, SPLIT)], ids=str
+)
+def test_sft_and_dpo_work_on_ray(actors, tiny, name, is_scored, layout):
     keys = ["completion"] if name == "sft" else ["chosen", "rejected"]
     rows = [{"prompt": f"Row {n}"} | {key: key[: n % 5 + 1] * 2 for key in keys} for n in range(10)]
 
@@ -130,12 +132,14 @@ def test_sft_and_dpo_work_on_ray(actors, tiny, name):
             "model": str(tiny()),
             "data": {"train": write_rows("rows.jsonl", rows), "eval": 0.2},
             "algorithm": {"name": name, "rows_per_step": 3},
+            "reward": [{"use": lambda completion: sum(map(ord, completion)), "isolate": False}] if is_scored else None,
             "optimizer": {"lr": 0.01},
             "run": {"dir": "run", "steps": 2} | run,
             "resources": {"device": "cpu"} | (resources or {}),
         }
 
-    assert_matches_one_process(recipe, SHARDED)
+    assert_matches_one_process(recipe, layout)
+    assert summary()["eval_after"] != summary()["eval_before"]
 
 
 def test_an_environment_takes_its_turns_on_ray(actors, recipe):

@@ -46,6 +46,13 @@ def show_check_report(report: CheckReport, secrets: Secrets) -> None:
         for episode, score in best_and_worst:
             show(f"  {format_number(score, '.2f'):>6}  {excerpt(secrets.hide(_answer(episode)), width - 10)}")
 
+    if report.answers:
+        show("\nThe starting model's answers to held-out rows, with their rewards", "bold")
+    for episode in report.answers:
+        show(f"  {excerpt(secrets.hide(_question([episode])), width - 2)}", "dim")
+        show(f"  {'wanted':>6}  {excerpt(secrets.hide(str(episode.task.roles['answer'])), width - 10)}")
+        show(f"  {format_number(episode.reward, '.2f'):>6}  {excerpt(secrets.hide(episode.text), width - 10)}")
+
     show("")
     verdicts = [(f"There is something to learn from: {report.signal}.", "bold green")] if report.signal else []
     for text, style in verdicts + [(f"Warning: {warning}", "yellow") for warning in report.warnings]:

@@ -33,6 +33,7 @@ class DataPreview:
 
 def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) -> CheckReport:
     with run_log_for(recipe, screen), Interrupts(), open_inputs(recipe) as inputs:
+        from trimtab.commands.check_answers import with_scored_answers
         from trimtab.commands.check_rollouts import check_rollouts
         from trimtab.job.model_checks import check_tokens_can_be_learned
         from trimtab.preprocess.dataset import ExampleDataset
@@ -40,12 +41,16 @@ def run_check(recipe: Recipe, *, screen: logging.Handler, progress: Progress) ->
 
         job = job_to_run(inputs)
         execution = plan_to_run(job)
-        if recipe.algorithm.uses_rollouts or job.files.root.weight_files():  # For SFT and DPO, nothing is downloaded.
+        if recipe.generates or job.files.root.weight_files():  # Otherwise the check needs no weights.
             check_tokens_can_be_learned(job)
         announce(job, execution.plan)
         preflight(job.machine, execution.devices)
         if isinstance(job.dataset, ExampleDataset):
-            return check_examples(job.dataset.train, job.tokenizer, pairs=recipe.algorithm.spec.rows == RowFormat.PAIRS)
+            pairs = recipe.algorithm.spec.rows == RowFormat.PAIRS
+            report = check_examples(job.dataset.train, job.tokenizer, pairs=pairs)
+            if recipe.scores_answers and job.dataset.held_out:
+                return with_scored_answers(report, job, job.dataset.held_out, execution, progress)
+            return report
         return check_rollouts(job, job.dataset, execution, progress)
 
 

@@ -36,6 +36,8 @@ class CheckReport:
     groups: Sequence[Sequence[tuple[Episode, float | None]]] = ()
     """The sampled groups. Each episode comes with its score, and the best comes first."""
     score_name: str = "rewards"
+    answers: Sequence[Episode] = ()
+    """For SFT and DPO with a reward, the starting model's scored answers to some held-out rows."""
     signal: str | None
     """A description of what there is to learn from, or None if there is nothing."""
     warnings: Sequence[str] = ()

@@ -5,11 +5,11 @@ from dataclasses import replace
 from statistics import fmean
 
 from trimtab.commands.check_report import CheckReport, row_text
-from trimtab.core.errors import explain_out_of_memory
+from trimtab.core.errors import InputError, explain_out_of_memory
 from trimtab.core.progress import Progress
 from trimtab.core.records import Batch, Episode, Metrics
 from trimtab.core.text import plural
-from trimtab.evaluation.evaluators import teacher_losses
+from trimtab.evaluation.evaluators import check_metric_key, numeric_reward_keys, teacher_losses
 from trimtab.job.job import RunnableJob
 from trimtab.planner.plan import ExecutionPlan
 from trimtab.preprocess.dataset import PromptDataset
@@ -32,7 +32,7 @@ def check_rollouts(job: RunnableJob, data: PromptDataset, execution: ExecutionPl
     health.trends.observe({"step": 1, **batch.metrics})
     if health.signal:
         health.signal.observe(batch)
-    warnings = list(health.current_warnings().values())
+    warnings = [*health.current_warnings().values(), *metric_warnings(job.recipe.eval.metric, episodes)]
     if health.signal:
         signal = _describe_signal(health.signal)
     elif max(map(abs, teacher_kls)) > _SAME_MODEL_KL:
@@ -54,6 +54,15 @@ def check_rollouts(job: RunnableJob, data: PromptDataset, execution: ExecutionPl
         warnings=warnings,
     )
     return _with_turns(report, job, episodes, batch.metrics) if job.episode_limits else report
+
+
+def metric_warnings(metric: str | None, episodes: Sequence[Episode]) -> list[str]:
+    """Warn of an `eval.metric` that none of the episodes has. A reward may give a key only for some completions."""
+    try:
+        check_metric_key(metric or "reward", set().union(*map(numeric_reward_keys, episodes)))
+    except InputError as error:
+        return [f"eval.metric: none of these completions got a number for {metric}. {error.remedy}"]
+    return []
 
 
 def _with_turns(report: CheckReport, job: RunnableJob, episodes: Sequence[Episode], metrics: Metrics) -> CheckReport:

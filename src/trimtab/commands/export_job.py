@@ -14,7 +14,7 @@ from trimtab.data.index import describe_dropped
 from trimtab.export import TRAINERS
 from trimtab.export.destination import Destination
 from trimtab.export.trainers import megatron
-from trimtab.export.trainers.compatibility import CompatibilityReport, check_common_limits
+from trimtab.export.trainers.compatibility import CompatibilityReport, check_common_limits, leave_out_answer_scoring
 from trimtab.export.trainers.files import USAGE, write_readme, write_requirements
 from trimtab.export.trainers.job import ExportedJob, ExternalTrainer
 from trimtab.export.trainers.layout import TargetMachine, lay_out
@@ -87,6 +87,7 @@ def _resolve(
 ) -> ExportedJob[Any]:
     """Adapt the recipe to the trainer, prepare its rows, and lay it out on the machine."""
     _check_algorithm(report.recipe, trainer)
+    leave_out_answer_scoring(report)
     budget = _budget(report, trainer, machine)
     recipe = report.recipe
     scans = _scan_rows(recipe)

@@ -1,6 +1,6 @@
 """Measures the held-out score: the reward of sampled completions, or a loss for the algorithms without a reward."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from statistics import fmean
@@ -61,6 +61,7 @@ class RolloutEvaluator(Evaluator):
     """Whether the placement is in this process, and not on Ray workers."""
     teacher: Teacher | None
     """If set, the score is the KL divergence from it, and not a reward."""
+    _has_measured: bool = False
 
     def _measure(self, step: int) -> EvalResult:
         if not self.teacher:
@@ -87,13 +88,13 @@ class RolloutEvaluator(Evaluator):
             unscored[row] = sum(_is_unscored(episode, source) for episode in group)
             seen_values.update(_group_values(group, source))
             for episode in group:
-                numeric_keys.update(key for key in episode.rewards if episode_metric(episode, key) is not None)
+                numeric_keys.update(numeric_reward_keys(episode))
 
         others = {name: summarize(column, metric=name, units=self.units) for name, column in values.items()}
         score = others.pop(metric)
-        if step == 0 and score.count == 0 and numeric_keys and "/" in metric:  # Keys are known once a reward has run.
-            remedy = did_you_mean(metric, sorted(numeric_keys))
-            raise InputError(f"no held-out completion got a number for {metric}.", key="eval.metric", remedy=remedy)
+        if not self._has_measured:
+            check_metric_key(metric, numeric_keys)
+        self._has_measured = True
         if pass_k:  # One unscored completion might have been the one that passes.
             shares = [float(count > 0 and value != 1) for count, value in zip(unscored, score.values, strict=True)]
             seen_values = {0.0, 1.0}
@@ -154,6 +155,32 @@ class LossEvaluator(Evaluator):
         wins = [0.5 if margin == 0 else float(margin > 0) for margin in margins]  # Before training, every pair ties.
         accuracy = summarize(wins, metric="accuracy", units=self.units)
         return replace(summarize(losses, metric="loss", is_loss=True, units=self.units), others={"accuracy": accuracy})
+
+
+@dataclass(kw_only=True)
+class AnswerEvaluator(Evaluator):
+    """Scores SFT or DPO by the reward of the answers that it generates, and reports the loss beside that."""
+
+    answers: RolloutEvaluator
+    loss: LossEvaluator
+    is_loss_the_score: bool
+
+    def _measure(self, step: int) -> EvalResult:
+        scores = [self.answers.evaluate(step), self.loss.evaluate(step)]
+        main, other = reversed(scores) if self.is_loss_the_score else scores
+        others = {**main.others, other.metric: replace(other, others={}), **other.others}
+        return replace(main, others={name: score for name, score in others.items() if name != main.metric})
+
+
+def numeric_reward_keys(episode: Episode) -> set[str]:
+    return {key for key in episode.rewards if episode_metric(episode, key) is not None}
+
+
+def check_metric_key(metric: str, numeric_keys: Collection[str]) -> None:
+    """Refuse an `eval.metric` of the form `NAME/KEY` that no completion got. Keys are known once a reward has run."""
+    if numeric_keys and "/" in metric and metric.removeprefix("reward/") not in numeric_keys:
+        remedy = did_you_mean(metric, sorted(numeric_keys))
+        raise InputError(f"no held-out completion got a number for {metric}.", key="eval.metric", remedy=remedy)
 
 
 def teacher_losses(groups: Sequence[Sequence[Episode]], teacher: Teacher, temperature: float) -> list[RowLoss]:

@@ -23,6 +23,8 @@ _LORA_RANK = 16
 _LAYERS_VERSION = 2
 _CRITIC_ADAPTER_LR, _CRITIC_FULL_LR = 2e-4, 1e-5
 _COLLECTIVE_TIMEOUT_MINUTES = 10
+_MIN_ANSWER_TOKENS = 32
+_ROOM_PER_ANSWER_TOKEN = 1.5
 _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules", "train_modules": "modules_to_save"}
 
 
@@ -48,6 +50,16 @@ def fill_defaults(
         is_a_reward = any(reward.use == "overlong" for reward in recipe.reward)
         algorithm = algorithm.model_copy(update={"overlong_penalty": 0.0 if is_a_reward else spec.overlong_penalty})
     return recipe.model_copy(update={"tuning": tuning, "optimizer": optimizer, "algorithm": algorithm})
+
+
+def with_answer_sampling(recipe: Recipe, longest_answer: int) -> Recipe:
+    """Fill in how SFT or DPO generates its held-out answers: greedily, and with room for the rows' longest."""
+    if not recipe.scores_answers:
+        return recipe
+    limit = max(_MIN_ANSWER_TOKENS, math.ceil(_ROOM_PER_ANSWER_TOKEN * longest_answer))
+    defaults = {"temperature": 0.0, "max_new_tokens": limit}
+    unset = {name: value for name, value in defaults.items() if name not in recipe.sampling.model_fields_set}
+    return recipe.model_copy(update={"sampling": recipe.sampling.model_copy(update=unset)})
 
 
 def resolve_dtype(

@@ -59,7 +59,9 @@ def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None) -> Iterato
 
 
 def scorer_for(recipe: Recipe) -> Scorer:
-    return Scorer(recipe.reward, recipe.sampling.max_new_tokens)
+    """The default limit on tokens of SFT and DPO is not known until the rows are tokenized, so no reward gets it."""
+    knows_limit = recipe.algorithm.uses_rollouts or "max_new_tokens" in recipe.sampling.model_fields_set
+    return Scorer(recipe.reward, recipe.sampling.max_new_tokens if knows_limit else None)
 
 
 def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> EnvFactory:
@@ -82,7 +84,9 @@ def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = 
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
     scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
     if not recipe.algorithm.uses_rollouts:
-        return [scan(sources[key], key=key) for key in sources]
+        if recipe.eval.metric != "loss":
+            _check_eval_metric(recipe, scorer, with_env=False)
+        return [scan(sources[key], key=key, scorer=scorer if recipe.reward else None) for key in sources]
     environments = environments or environments_for(recipe)
     check = partial(environments.register_task, needs_reward=spec.learns_from_rewards and not recipe.reward)
     needs_prompt = environments.settings.use is None
@@ -93,8 +97,7 @@ def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = 
         raise InputError("the model has no tools and no environment.", key="env", remedy=remedy)
     if recipe.algorithm.resample:
         scorer.check_metric(recipe.algorithm.resample.metric, "algorithm.resample.metric", with_env=has_env)
-    if recipe.eval.metric and not recipe.eval.pass_k:
-        scorer.check_metric(recipe.eval.metric, "eval.metric", with_env=has_env)
+    _check_eval_metric(recipe, scorer, with_env=has_env)
     return scans
 
 
@@ -111,6 +114,11 @@ def episode_limits(recipe: Recipe, environments: EnvFactory) -> EpisodeLimits | 
 def can_split(data: DataConfig, scans: Sequence[RowScan]) -> bool:
     """Whether the training rows are documents, which are split at the limit on tokens instead of being dropped."""
     return data.splits_text and scans[0].has_documents
+
+
+def _check_eval_metric(recipe: Recipe, scorer: Scorer, *, with_env: bool) -> None:
+    if recipe.eval.metric and not recipe.eval.pass_k:
+        scorer.check_metric(recipe.eval.metric, "eval.metric", with_env=with_env)
 
 
 def _sources_by_key(data: DataConfig) -> dict[str, tuple[SourceConfig, ...]]:

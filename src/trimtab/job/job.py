@@ -51,6 +51,10 @@ class RowStats:
     """The tokens of the largest image in the rows."""
     largest_image_tokens: int = 0
     """The tokens of the largest image that a tool could return, or 0 if the model takes no images."""
+    scored_prompts: Sequence[int] = ()
+    """For SFT and DPO with a reward, the prompt lengths of the held-out rows that are scored."""
+    longest_answer: int = 0
+    """The tokens of the longest answer that those rows come with."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ class Job:
         """Return the job's models by role, the policy first."""
         recipe, algorithm = self.recipe, self.recipe.algorithm
         policy_config = LearnerConfig(
-            temperature=recipe.sampling.temperature,
+            temperature=recipe.sampling.temperature if algorithm.uses_rollouts else 1.0,
             keep_reference=algorithm.needs_reference,
             entropy=algorithm.entropy_coef > 0,
             pairs=algorithm.spec.rows == RowFormat.PAIRS,

@@ -30,7 +30,7 @@ def _count_with_cache(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan
         from trimtab.job.tokenize import measure_rows, tokenize_rows
 
         _, tokenizer, dataset = tokenize_rows(recipe, files, scans)
-        return measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, scans))
+        return measure_rows(recipe, dataset, tokenizer, can_split=can_split(recipe.data, scans))
 
     template = recipe.chat.template
     paths = [*files.tokenizer_folder.iterdir(), files.root.folder / "config.json"]
@@ -38,7 +38,8 @@ def _count_with_cache(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan
     stamps = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
     settings = recipe.data.model_dump(exclude={"train", "eval", "map"}), recipe.chat, recipe.algorithm.spec.rows
     share = recipe.data.eval if isinstance(recipe.data.eval, float) else None
-    return disk_cached([stamps, settings, share, [scan.index.fingerprint for scan in scans]], RowStats, count)
+    scored = recipe.scores_answers, recipe.eval.limit
+    return disk_cached([stamps, settings, share, scored, [scan.index.fingerprint for scan in scans]], RowStats, count)
 
 
 def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> RowStats:
@@ -61,6 +62,9 @@ def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> Ro
     rests = [tokens(rest, data.max_tokens, 0 if size else images) for size, rest in sizes]
     completions = [] if recipe.algorithm.uses_rollouts else rests
     stats = RowStats(prompts, train, held_out, completions, can_split=can_split(data, scans), estimated=True)
+    if recipe.scores_answers:  # The scan does not tell a row's prompt from its answer, so either may be all of it.
+        rows = [prompt + rest for prompt, rest in zip(prompts, rests, strict=True)]
+        stats = replace(stats, scored_prompts=rows, longest_answer=max(rests))
     return replace(stats, max_images=images, image_tokens=images and image_tokens, largest_image_tokens=image_tokens)
 
 

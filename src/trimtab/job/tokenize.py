@@ -5,13 +5,15 @@ from dataclasses import replace
 from itertools import takewhile
 
 from trimtab.core.errors import InputError
-from trimtab.core.records import Ids
+from trimtab.core.records import NO_LIMIT, Ids
+from trimtab.data.errors import RowError
 from trimtab.job.job import RowStats
 from trimtab.models.files import ModelFiles
 from trimtab.models.quantization import supports_qlora
 from trimtab.models.spec import ModelSpec, read_model_spec
-from trimtab.preprocess.dataset import ExampleDataset, PromptDataset, build_dataset
+from trimtab.preprocess.dataset import ExampleDataset, Examples, PromptDataset, build_dataset
 from trimtab.preprocess.scan import RowScan
+from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.schema import Recipe
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
@@ -36,7 +38,9 @@ def check_qlora_base(key: str, files: ModelFiles, spec: ModelSpec) -> None:
         raise InputError(problem, key=key, remedy="Name the unquantized model.")
 
 
-def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokenizer, *, can_split: bool) -> RowStats:
+def measure_rows(
+    recipe: Recipe, dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokenizer, *, can_split: bool
+) -> RowStats:
     """Return the statistics of tokenized rows. The shared prefix is measured on a few rows spread over the data."""
     counts = len(dataset.train), len(dataset.held_out or ())
     compared = range(0, counts[0], -(-counts[0] // _ROWS_COMPARED))
@@ -51,6 +55,9 @@ def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokeniz
         shared_prefix = _shared_prefix_length(prompts, tokenizer)
         prompt_lengths, completion_lengths = map(list, zip(*dataset.lengths, strict=True))
         stats = RowStats(prompt_lengths, *counts, completion_lengths, shared_prefix, can_split)
+        if recipe.scores_answers and dataset.held_out:
+            scored_prompts, answers = _prompt_and_answer_lengths(dataset.held_out, recipe, tokenizer)
+            stats = replace(stats, scored_prompts=scored_prompts, longest_answer=max(answers))
     if (vision := tokenizer.vision) is None:
         return stats
     images = dataset.image_stats
@@ -60,6 +67,22 @@ def measure_rows(dataset: PromptDataset | ExampleDataset, tokenizer: ChatTokeniz
         image_tokens=vision.count_tokens(images.costliest_size) if images.costliest_size else 0,
         largest_image_tokens=vision.count_tokens(vision.largest_size),
     )
+
+
+def _prompt_and_answer_lengths(
+    examples: Examples, recipe: Recipe, tokenizer: ChatTokenizer
+) -> tuple[list[int], list[int]]:
+    """Return the tokens of each scored row's prompt, and of its last answer or its chosen one."""
+    answered = 0 if recipe.algorithm.spec.rows == RowFormat.PAIRS else -1
+    prompts, answers = [], []
+    for number in range(min(len(examples), recipe.eval.limit or NO_LIMIT)):
+        task = examples.task(number)
+        try:
+            prompts.append(len(tokenizer.encode_task(task)))
+        except RowError as error:
+            raise error.at(f"The held-out row {task.id}") from None
+        answers.append(len(examples.without_pixels(number).samples[answered].ids) - prompts[-1])
+    return prompts, answers
 
 
 def _shared_prefix_length(prompts: Sequence[Ids], tokenizer: ChatTokenizer) -> int:

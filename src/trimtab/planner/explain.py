@@ -60,7 +60,7 @@ def explain_layout(predictor: Predictor, search: LayoutSearch) -> Iterator[str]:
         yield " ".join([_describe_device_choice(predictor), *_compare_device_counts(predictor, search)])
     if dims.workers > 1:
         yield _describe_learners(predictor)
-    if predictor.work.sample and (dims.devices > 1 or predictor.job.recipe.uses_vllm):
+    if predictor.work.sampling_calls() and (dims.devices > 1 or predictor.job.recipe.uses_vllm):
         yield _describe_samplers(predictor)
 
 
@@ -178,6 +178,8 @@ def _describe_samplers(predictor: Predictor) -> str:
         samplers += f" over {dims.sampler_parallel} devices{' each' if dims.samplers > 1 else ''}"
     if dims.sampler_devices:
         start = f"Sampling has its own devices, with {samplers}."
+        if not predictor.work.sample:
+            return f"{start} They are used only for evaluation."
         if recipe.algorithm.staleness:
             return f"{start} The next batch is sampled while the workers learn from this one."
         return f"{start} It waits while the workers learn; algorithm.staleness=1 would overlap the two."

@@ -114,12 +114,13 @@ class Predictor:
 
     def run_seconds(self, settings: ExecutionSettings) -> float:
         work, total = self.work, self.total_work
+        evaluating = 0.0
         if total.evaluate:
-            evaluating = work.evaluated / total.evaluate.sequences * self.sampling_seconds(work.evaluate, settings)
-        else:
+            evaluating += work.evaluated / total.evaluate.sequences * self.sampling_seconds(work.evaluate, settings)
+        if total.computes_loss:
             passes = 1 + work.scoring_passes
             batch = self._roofline.learning_seconds(work, self.stats, settings.learner, passes, trains=False)
-            evaluating = work.evaluated / total.groups * batch
+            evaluating += work.evaluated / total.groups * batch
         return work.steps * self.step_seconds(settings) + evaluating
 
     @cached_property

@@ -119,7 +119,7 @@ def _peak_if_it_fits(job: Job, changes: _Changes, *, rough: bool, trace: bool = 
 
 def _could_use_vllm(job: Job) -> bool:
     """vLLM can help, because it splits the sampler's weights over GPUs."""
-    return job.recipe.algorithm.uses_rollouts and not job.recipe.uses_vllm and job.budget.backend == "cuda"
+    return job.recipe.generates and not job.recipe.uses_vllm and job.budget.backend == "cuda"
 
 
 def _unpin(job: Job, keys: tuple[str, ...]) -> _Changes:

@@ -1,6 +1,7 @@
 """The shape of a run's work: how long its sequences are, and how many of them are processed together."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self
@@ -76,6 +77,8 @@ class Workload:
     steps: int = 0
     sample: SamplingCall | None = None
     evaluate: SamplingCall | None = None
+    computes_loss: bool = False
+    """Whether evaluation runs the learner's forward pass."""
     evaluated: int = 0
     """The episodes or rows in all of the run's evaluations together."""
     max_images: int = 0
@@ -145,6 +148,8 @@ def workload_for(job: Job, context: int | None) -> Workload:
         work = _rollout_workload(job, context or NO_LIMIT, held_out)
     else:
         work = _supervised_workload(recipe.algorithm, rows, context or NO_LIMIT)
+        if recipe.scores_answers:
+            work = replace(work, evaluate=_evaluation_call(job, rows.scored_prompts, context or NO_LIMIT, held_out))
     evaluations = 1 + math.ceil(job.steps / (evaluation_interval(recipe) or job.steps))
     evaluated = evaluations * held_out * recipe.eval.samples
     shared_prefix = min(rows.shared_prefix, work.typical_prompt)
@@ -164,19 +169,8 @@ def _rollout_workload(job: Job, context: int, held_out: int) -> Workload:
     recipe, algorithm, limits = job.recipe, job.recipe.algorithm, job.episode_limits
     if limits:
         context = max(2, limits.max_episode_tokens(max(job.row_stats.prompts), context))
-    prompts = [min(length, context - 1) for length in job.row_stats.prompts]
-
-    def sampling_call(params: SamplingParams, groups: int, group_size: int) -> SamplingCall:
-        new_tokens = min(params.max_new_tokens, context - min(prompts))
-        sorts_logits = bool(params.top_k or params.top_p < 1)
-        call = SamplingCall(max(prompts), round(fmean(prompts)), new_tokens, groups, group_size, sorts_logits)
-        if limits:
-            return replace(call, new_tokens=context - call.prompt, max_turns=limits.max_turns, turn_tokens=new_tokens)
-        return call
-
-    sample = sampling_call(sampling_params(recipe.sampling), algorithm.rows_per_step, algorithm.group_size)
-    eval_rows = min(held_out, max(1, EVAL_EPISODES_PER_CHUNK // recipe.eval.samples))
-    evaluate = sampling_call(sampling_params(recipe.sampling, recipe.eval.sampling), eval_rows, recipe.eval.samples)
+    prompts, params = job.row_stats.prompts, sampling_params(recipe.sampling)
+    sample = _sampling_call(job, prompts, context, params, algorithm.rows_per_step, algorithm.group_size)
     updates = algorithm.updates_per_step * algorithm.passes
     needs_old_logprobs = updates > 1 or bool(algorithm.kl_in_reward)
     return Workload(
@@ -189,8 +183,27 @@ def _rollout_workload(job: Job, context: int, held_out: int) -> Workload:
         updates_per_step=updates,
         scoring_passes=(algorithm.needs_reference + needs_old_logprobs) / algorithm.passes,
         sample=sample,
-        evaluate=evaluate if held_out else None,
+        evaluate=_evaluation_call(job, prompts, context, held_out) if held_out else None,
     )
+
+
+def _evaluation_call(job: Job, prompts: Sequence[int], context: int, held_out: int) -> SamplingCall:
+    settings = job.recipe.eval
+    rows = min(held_out, max(1, EVAL_EPISODES_PER_CHUNK // settings.samples))
+    params = sampling_params(job.recipe.sampling, settings.sampling)
+    return _sampling_call(job, prompts, context, params, rows, settings.samples)
+
+
+def _sampling_call(
+    job: Job, prompts: Sequence[int], context: int, params: SamplingParams, groups: int, group_size: int
+) -> SamplingCall:
+    prompts = [min(length, context - 1) for length in prompts]
+    new_tokens = min(params.max_new_tokens, context - min(prompts))
+    sorts_logits = bool(params.top_k or params.top_p < 1)
+    call = SamplingCall(max(prompts), round(fmean(prompts)), new_tokens, groups, group_size, sorts_logits)
+    if limits := job.episode_limits:
+        return replace(call, new_tokens=context - call.prompt, max_turns=limits.max_turns, turn_tokens=new_tokens)
+    return call
 
 
 def _supervised_workload(algorithm: AlgorithmConfig, rows: RowStats, context: int) -> Workload:
@@ -210,6 +223,7 @@ def _supervised_workload(algorithm: AlgorithmConfig, rows: RowStats, context: in
         group_size=2 if is_pair else 1,
         min_samples=2 if is_pair else 1,
         scoring_passes=1 if is_pair else 0,
+        computes_loss=rows.held_out > 0,
     )
 
 

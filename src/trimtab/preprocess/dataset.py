@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from trimtab.core.records import Batch, Group, Sample
+from trimtab.core.records import Batch, Group, Sample, Task
 from trimtab.data.index import Indexable, Tasks
 from trimtab.data.splits import SHARES_HELD_OUT_INPUT, Selection, row_at, split_rows
 from trimtab.preprocess.length_limits import FittedRows, ImageStats
 from trimtab.preprocess.row_tokens import RowTokenizer
 from trimtab.preprocess.scan import RowScan, RowSize
+from trimtab.preprocess.scored_rows import ScoredRow
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig
 
@@ -51,6 +52,12 @@ class Examples:
         """Return an example with its tokens only, which saves the work of decoding its images."""
         return self._example(number, pixels=False)
 
+    def task(self, number: int) -> Task:
+        """Return the task of writing an example's answer. The rows must have been read with a reward."""
+        row = self._rows.index[self._row_numbers[number]]
+        assert isinstance(row, ScoredRow)
+        return row.task
+
     def _example(self, number: int, *, pixels: bool) -> Example:
         if not 0 <= number < len(self):
             raise IndexError(number)
@@ -61,6 +68,19 @@ class Examples:
             return Example(row.id, tuple(self._rows.samples(row, pixels=pixels)))
         chunk = number - int(self._chunk_ends[position]) + chunks
         return Example(f"{row.id}#{chunk + 1}", (self._rows.chunks.sample(row_number, chunk),))
+
+
+@dataclass(frozen=True)
+class ExampleTasks:
+    """A view of examples as the tasks of writing their answers."""
+
+    examples: Examples
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, number: int) -> Task:
+        return self.examples.task(number)
 
 
 class ExampleBatches:

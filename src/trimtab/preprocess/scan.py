@@ -6,7 +6,7 @@ has no more tokens than its bytes, plus those that the chat template adds to any
 
 import heapq
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from trimtab.data.index import RowIndex
 from trimtab.data.messages import images_in, strip_image_bytes
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.rows import RowParser
+from trimtab.preprocess.scored_rows import ScoredRow, ScoredRowParser
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES, DEFAULT_CHUNK_TOKENS, DataConfig, SourceConfig
 from trimtab.rewards.scorer import Scorer
@@ -53,7 +54,7 @@ class RowScan:
     """An index of the rows under one recipe key, with what is needed to bound their lengths in tokens.
 
     Without `needs_prompt`, a user's environment makes the prompt, from any columns. `check` sees each task, and may
-    raise `RowError`. `default_system` is `chat.system`.
+    raise `RowError`. `default_system` is `chat.system`. SFT and DPO give a `scorer` only if they have a reward.
     """
 
     def __init__(
@@ -72,10 +73,18 @@ class RowScan:
             _check_configured_roles(data, scorer)
         self.key, self.row_format = key, row_format
         self._sources, self._data, self._scorer, self._check = sources, data, scorer, check
-        is_for_reward = scorer.accepts_role if scorer else None
-        self.parser = RowParser(
-            data, row_format, needs_prompt=needs_prompt, is_for_reward=is_for_reward, default_system=default_system
-        )
+        self.parser: RowParser
+        if scorer and row_format != RowFormat.PROMPTS:
+            _check_reward_roles(data.reward_columns(row_format), row_format, scorer)
+            may_be_held_out = key == "data.eval" or isinstance(data.eval, float)
+            self.parser = ScoredRowParser(
+                data, row_format, default_system=default_system, may_be_held_out=may_be_held_out
+            )
+        else:
+            is_for_reward = scorer.accepts_role if scorer else None
+            self.parser = RowParser(
+                data, row_format, needs_prompt=needs_prompt, is_for_reward=is_for_reward, default_system=default_system
+            )
         self.first_rows: list[ParsedRow] = []
         """Here and in the other rows that the scan keeps, images have no bytes."""
         self.max_sizes: dict[RowShape | None, RowSize] = {}
@@ -115,6 +124,10 @@ class RowScan:
             self._check(row)
             if self._scorer and (problem := self._scorer.check_columns(row)):
                 raise RowError(problem, remedy=suggest_algorithm(row.row, RowFormat.PROMPTS) or None)
+        elif isinstance(row, ScoredRow):
+            if self._scorer and (problem := self._scorer.check_columns(row.task)):
+                raise RowError(problem)
+            row = ChatRow(row.id, row.conversations)  # The task has the row's other columns, which may be large.
         shape = shape_of(row)
         if shape is None and (images := images_of(row)):
             self.max_images = max(self.max_images, len(images))
@@ -220,6 +233,13 @@ def _check_configured_roles(data: DataConfig, scorer: Scorer | None) -> None:
     for role in data.columns:
         if role not in roles and not (scorer and scorer.accepts_role(role)):
             problem = f"a role is {', '.join(roles)}, or a parameter of a reward, and no reward takes {role}."
+            raise InputError(problem, key=f"data.columns.{role}", remedy="Remove it, or correct its name.")
+
+
+def _check_reward_roles(roles: Iterable[str], row_format: RowFormat, scorer: Scorer) -> None:
+    for role in roles:
+        if not scorer.accepts_role(role):
+            problem = f"{row_format} has no such role, and no reward takes {role}."
             raise InputError(problem, key=f"data.columns.{role}", remedy="Remove it, or correct its name.")
 
 

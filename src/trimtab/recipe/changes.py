@@ -26,6 +26,8 @@ _MAY_CHANGE = re.compile(
     r"|run\.(dir|steps|epochs|save_every|keep|keep_best|max_hours|trackers)"
     r"|reward\.\d+\.(name|timeout_seconds|concurrency|isolate)"
 )
+_SCORING_KEYS = re.compile(r"(reward|sampling)\..*")
+"""SFT and DPO do not train on these, so they may change too."""
 
 # A run folder may be someone else's. So a recipe inherits only numbers and plain words, which cannot name code or a
 # server, and none of the keys that grant trust or describe the machine. `tuning.dtype` depends on the device.
@@ -47,8 +49,8 @@ def given_after_resume(given_before: Collection[str], recipe: Recipe) -> list[st
     A key that cannot change keeps the record of the first start. Resuming from the stored recipe, which spells out
     every default, must not make those defaults look like the user's choices.
     """
-    fixed = [key for key in given_before if not _MAY_CHANGE.fullmatch(key)]
-    return fixed + [key for key in given_keys(recipe) if _MAY_CHANGE.fullmatch(key)]
+    fixed = [key for key in given_before if not _may_change(key, recipe)]
+    return fixed + [key for key in given_keys(recipe) if _may_change(key, recipe)]
 
 
 def inherit_stored_values(recipe: Recipe, stored: Mapping[str, Any], given_before: Collection[str]) -> Recipe:
@@ -56,6 +58,8 @@ def inherit_stored_values(recipe: Recipe, stored: Mapping[str, Any], given_befor
     excluded = {*given_before} - {*RETENTION_KEYS} | {*given_keys(recipe), *recipe.unused_keys()}
     if recipe.run.epochs is not None:
         excluded.add("run.steps")
+    if not recipe.algorithm.uses_rollouts:  # Their defaults follow from the rows.
+        excluded |= {"sampling.max_new_tokens", "sampling.temperature"}
     values = {
         key: value
         for key, value in dotted_items(stored)
@@ -81,7 +85,7 @@ def refused_changes(stored: Mapping[str, Any], recipe: Recipe, given: Collection
         if old.get(key) != new.get(key)
         and key not in added
         and not differ_only_in_credentials(old.get(key), new.get(key))
-        and not _MAY_CHANGE.fullmatch(key)
+        and not _may_change(key, recipe)
         and _relative_to_run(old.get(key), old["run.dir"]) != _relative_to_run(new.get(key), new["run.dir"])
     ]
 
@@ -100,6 +104,10 @@ def added_keys(stored: Mapping[str, Any], recipe: Recipe, given: Collection[str]
         if is_default and key not in old and _had_section(old, key.rpartition(".")[0]):
             added.add(key)
     return added
+
+
+def _may_change(key: str, recipe: Recipe) -> bool:
+    return bool(_MAY_CHANGE.fullmatch(key) or (not recipe.algorithm.uses_rollouts and _SCORING_KEYS.fullmatch(key)))
 
 
 def _had_section(old: Mapping[str, Any], section: str) -> bool:

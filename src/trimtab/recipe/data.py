@@ -131,7 +131,14 @@ class DataConfig(f.Section):
     def splits_text(self) -> bool:
         return self.overlong in (None, "split")
 
-    def unsupported_keys(self, rows: RowFormat) -> Iterator[Mistake]:
+    def reward_columns(self, rows: RowFormat) -> dict[str, str]:
+        """Return the entries of `columns` that SFT or DPO does not train on, and that only a reward can use."""
+        trained = {*(_PAIR_ROLES if rows == RowFormat.PAIRS else _EXAMPLE_ROLES)}
+        if "completion" in self.columns:  # Otherwise `answer` is another name for it.
+            trained.discard("answer")
+        return {role: column for role, column in self.columns.items() if role not in trained}
+
+    def unsupported_keys(self, rows: RowFormat, *, has_reward: bool) -> Iterator[Mistake]:
         """Yield a mistake for each key that is set, but that does not work with this format of rows."""
         if rows == RowFormat.PROMPTS and self.max_tokens is not None:
             remedy = "Set data.max_prompt_tokens or sampling.max_new_tokens."
@@ -143,14 +150,15 @@ class DataConfig(f.Section):
         if rows != RowFormat.EXAMPLES and self.overlong == "split":
             yield Mistake("data.overlong", "only sft can split a row.", "Use drop or error.")
         if rows != RowFormat.PROMPTS:
-            yield from self._role_mistakes(rows)
+            for_rewards = self.reward_columns(rows) if has_reward else {}
+            yield from self._role_mistakes(rows, [role for role in self.columns if role not in for_rewards])
 
-    def _role_mistakes(self, rows: RowFormat) -> Iterator[Mistake]:
+    def _role_mistakes(self, rows: RowFormat, roles: Sequence[str]) -> Iterator[Mistake]:
         valid = _PAIR_ROLES if rows == RowFormat.PAIRS else _EXAMPLE_ROLES
-        for role in self.columns:
+        for role in roles:
             if role not in valid:
                 yield Mistake(f"data.columns.{role}", f"{rows} has no such role.", did_you_mean(role, valid))
-        given = [role for role in self.columns if role in valid]
+        given = [role for role in roles if role in valid]
         exclusive = [{"completion", "answer"}, {"messages", "prompt"}, {"image", "images"}]
         exclusive += [{"text", role} for role in given if role not in ("text", "image", "images", "id", "label")]
         for pair in exclusive:

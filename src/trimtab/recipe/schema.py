@@ -25,11 +25,11 @@ from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.validation_errors import Mistake, as_error, invalid, list_mistakes, unused_key
 from trimtab.recipe.yaml_io import read_recipe_tree
 
-_ROLLOUT_KEYS = (
-    *("reward", "env", "sampling", "eval.samples", "eval.sampling", "resources.parallel_episodes"),
+_SAMPLER_KEYS = (
+    *("sampling", "eval.samples", "eval.sampling", "resources.parallel_episodes"),
     *("resources.cache_tokens", "resources.sampling_copy", "resources.sampler_devices", "resources.sampler_parallel"),
 )
-"""The keys that only an algorithm with rollouts uses."""
+"""The keys that only a run that generates completions uses."""
 
 
 class ChatConfig(f.Section):
@@ -72,10 +72,19 @@ class RewardConfig(f.Section):
 
 
 class SamplingConfig(f.Section):
-    """The `sampling` section: how completions are generated in training."""
+    """The `sampling` section: how completions are generated. SFT and DPO generate them only to evaluate."""
 
-    max_new_tokens: f.Count = key(256, "The maximum length of a completion. The model's context also limits it.")
-    temperature: float = key(1.0, "The sampling temperature. Higher values give more varied completions.", gt=0)
+    max_new_tokens: f.Count = key(
+        256,
+        "The maximum length of a completion. The model's context also limits it. For SFT and DPO, the default is 1.5 "
+        "times the longest held-out answer, and at least 32.",
+    )
+    temperature: float = key(
+        1.0,
+        "The sampling temperature. Higher values give more varied completions. For SFT and DPO, the default is 0, "
+        "which is greedy decoding.",
+        ge=0,
+    )
     top_p: float = key(1.0, "Sample from the most likely tokens whose probabilities add up to this.", gt=0, le=1)
     top_k: int = key(0, "Sample from this many of the most likely tokens. 0 means no limit.", ge=0)
     min_p: float = key(0.0, "Exclude tokens whose probability is below this fraction of the highest one.", ge=0, le=1)
@@ -165,7 +174,7 @@ class EvalConfig(f.Section):
     metric: f.NonEmptyStr | None = key(
         None,
         "What [the held-out score](evaluation.md) measures: `reward` (the default), one reward's `NAME` or `NAME/KEY`, "
-        "or pass@k, as in `pass@4`.",
+        "or pass@k, as in `pass@4`. SFT and DPO also take `loss`.",
     )
 
     @property
@@ -241,7 +250,8 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
     reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(lambda value: f.as_sections(value, "use"))] = key(
         (),
         "The [reward](rewards.md) that scores each completion: a built-in name, `file.py:function`, a mapping of keys, "
-        "or a list of these. RL needs one, unless an [environment](agents.md) gives the rewards.",
+        "or a list of these. RL needs one, unless an [environment](agents.md) gives the rewards. SFT and DPO do not "
+        "train on it, but use it to [score their answers](evaluation.md#scoring-the-answers-of-sft-and-dpo).",
     )
     env: EnvConfig | None = key(None, "[Tools or an environment](agents.md), for episodes of several turns.")
     sampling: SamplingConfig = key(SamplingConfig.model_construct(), "How completions are generated.")
@@ -268,12 +278,24 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
         return cls(**read_recipe_tree(os.fspath(path), [overrides] if isinstance(overrides, str) else overrides))
 
     @property
+    def scores_answers(self) -> bool:
+        """Whether this is SFT or DPO with a reward, which generates answers only to score them."""
+        return bool(self.reward) and not self.algorithm.uses_rollouts
+
+    @property
+    def generates(self) -> bool:
+        """Whether the run needs a sampler, for training or only for evaluation."""
+        return self.algorithm.uses_rollouts or self.scores_answers
+
+    @property
     def uses_vllm(self) -> bool:
-        return self.algorithm.uses_rollouts and self.sampling.engine == "vllm"
+        return self.generates and self.sampling.engine == "vllm"
 
     def unused_keys(self) -> list[str]:
         """Return the keys that this recipe's algorithm and data do not use. A stored recipe leaves them out."""
-        unused = [] if self.algorithm.uses_rollouts else list(_ROLLOUT_KEYS)
+        unused = [] if self.generates else list(_SAMPLER_KEYS)
+        if not self.algorithm.uses_rollouts:
+            unused.append("env")
         unused += [f"algorithm.{name}" for name in self.algorithm.unused_keys()]
         if not isinstance(self.data.eval, float):
             unused.append("data.hold_out")
@@ -287,11 +309,41 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
             yield Mistake("run.keep_best", "nothing is held out, so no step is best.", "Set data.eval, or remove it.")
         if self.eval.metric and not self.reward and not algorithm.spec.learns_from_rewards:
             yield unused_key("eval.metric", f"with no reward, the score of {algorithm.name} is its held-out loss.")
-        yield from self.data.unsupported_keys(algorithm.spec.rows)
-        for dotted in () if algorithm.uses_rollouts else _ROLLOUT_KEYS:
+        yield from self.data.unsupported_keys(algorithm.spec.rows, has_reward=bool(self.reward))
+        yield from self._sampling_mistakes()
+
+    def _sampling_mistakes(self) -> Iterator[Mistake]:
+        algorithm = self.algorithm
+        if algorithm.uses_rollouts and self.sampling.temperature == 0:
+            problem = f"must be greater than 0, because {algorithm.name} learns from varied completions."
+            yield Mistake("sampling.temperature", problem, "To evaluate greedily, set eval.sampling.temperature to 0.")
+        if self.env is not None and not algorithm.uses_rollouts:
+            yield unused_key("env", f"{algorithm.name} learns from its rows, so it has no use for an environment.")
+        if self.scores_answers and self.data.eval is None:
+            problem = f"{algorithm.name} uses a reward only to score held-out rows, and nothing is held out."
+            yield Mistake("reward", problem, "Set data.eval, or remove the reward.", removable=True)
+        if self.scores_answers and self._decodes_greedily_by_default():
+            yield from self._keys_that_need_a_temperature()
+        for dotted in () if self.generates else _SAMPLER_KEYS:
             section, _, name = dotted.rpartition(".")
             if name in (getattr(self, section) if section else self).model_fields_set:
-                yield unused_key(dotted, f"{algorithm.name} samples nothing, so it has no use for this key.")
+                problem = f"without a reward, {algorithm.name} samples nothing, so it has no use for this key."
+                yield unused_key(dotted, problem)
+
+    def _decodes_greedily_by_default(self) -> bool:
+        return "temperature" not in self.sampling.model_fields_set and self.eval.sampling.temperature is None
+
+    def _keys_that_need_a_temperature(self) -> Iterator[Mistake]:
+        params = sampling_params(self.sampling, self.eval.sampling)
+        are_set = {
+            "eval.samples": self.eval.samples > 1,
+            "sampling.top_p": params.top_p < 1,
+            "sampling.top_k": params.top_k > 0,
+            "sampling.min_p": params.min_p > 0,
+        }
+        for dotted in filter(are_set.get, are_set):
+            problem = f"has no effect, because {self.algorithm.name} decodes greedily by default."
+            yield Mistake(dotted, problem, "Set sampling.temperature, or remove it.")
 
 
 def recipe_mistakes(error: ValidationError, given: Mapping[str, Any]) -> list[Mistake]:

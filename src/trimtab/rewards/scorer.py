@@ -69,6 +69,10 @@ class Scorer:
         self._weights = {ENV_REWARD: 1.0} | {reward.name: reward.weight for reward in self._rewards}
 
     @property
+    def names(self) -> list[str]:
+        return [reward.name for reward in self._rewards]
+
+    @property
     def fingerprint(self) -> str:
         """A digest of everything that decides the scores: each reward's code, arguments, weight and `on_error`.
 
@@ -89,7 +93,7 @@ class Scorer:
 
     def check_metric(self, metric: str, key: str, *, with_env: bool = False) -> None:
         """Refuse a metric that is neither `reward` nor a reward's `NAME` or `NAME/KEY`."""
-        names = [reward.name for reward in self._rewards] + ([ENV_REWARD] if with_env else [])
+        names = self.names + ([ENV_REWARD] if with_env else [])
         if metric != "reward" and not any(f"{metric.removeprefix('reward/')}/".startswith(f"{n}/") for n in names):
             raise InputError(f"no reward is named {metric}.", key=key, remedy=did_you_mean(metric, ["reward", *names]))
 

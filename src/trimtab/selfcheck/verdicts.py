@@ -57,7 +57,7 @@ class SelfCheck:
                     method=tuning.method,
                     rank=tuning.rank,
                     trains_base=tuning.method == "full" or bool(trains_modules),
-                    samples=role == "policy" and recipe.algorithm.uses_rollouts and not recipe.uses_vllm,
+                    samples=role == "policy" and recipe.generates and not recipe.uses_vllm,
                     images=bool(job.row_stats.max_images),
                 )
         return cls(usages, times_kernels=not job.keeps_kernels)

@@ -1,14 +1,16 @@
 """Builds a job's evaluator, with the record of everything that its scores depend on."""
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trimtab.evaluation.evaluators import Evaluator, LossEvaluator, RolloutEvaluator
+from trimtab.evaluation.evaluators import AnswerEvaluator, Evaluator, LossEvaluator, RolloutEvaluator
 from trimtab.evaluation.stats import units_of
 from trimtab.job.job import RunnableJob
-from trimtab.preprocess.dataset import ExampleDataset
+from trimtab.preprocess.dataset import ExampleDataset, ExampleTasks
 from trimtab.recipe.env import EnvConfig, ToolConfig
+from trimtab.recipe.fields import replace_key
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.recipe.stored import to_tree
@@ -30,12 +32,8 @@ def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
         "units": units_of(dataset.held_out_inputs[:rows]),
         "on_training_rows": dataset.held_out_is_trained_on or _was_learned_by_an_earlier_stage(job),
     }
-    if isinstance(dataset, ExampleDataset):
-        beta = recipe.algorithm.preference_beta
-        return LossEvaluator(examples=dataset.held_out, learner=learners.policy, dpo_beta=beta, **common)
-    return RolloutEvaluator(
-        tasks=dataset.held_out,
-        settings=recipe.eval,
+    rollout_evaluator = partial(
+        RolloutEvaluator,
         sampling_params=sampling_params(recipe.sampling, recipe.eval.sampling),
         rollouts=models.rollouts,
         placement=models.placement,
@@ -43,6 +41,16 @@ def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
         teacher=None if recipe.reward else learners.teacher,
         **common,
     )
+    if not isinstance(dataset, ExampleDataset):
+        return rollout_evaluator(tasks=dataset.held_out, settings=recipe.eval)
+    beta = recipe.algorithm.preference_beta
+    loss = LossEvaluator(examples=dataset.held_out, learner=learners.policy, dpo_beta=beta, **common)
+    if not recipe.scores_answers:
+        return loss
+    is_loss_the_score = recipe.eval.metric == "loss"
+    settings = replace_key(recipe.eval, "metric", None) if is_loss_the_score else recipe.eval
+    answers = rollout_evaluator(tasks=ExampleTasks(dataset.held_out), settings=settings)
+    return AnswerEvaluator(answers=answers, loss=loss, is_loss_the_score=is_loss_the_score, **common)
 
 
 def _rows_to_score(job: RunnableJob) -> int:
@@ -84,13 +92,15 @@ def _rows_part(job: RunnableJob) -> list[Any]:
 
 def _settings_part(recipe: Recipe) -> list[Any]:
     chat, algorithm = recipe.chat.model_dump(exclude={"template"}, exclude_defaults=True), recipe.algorithm
-    if not algorithm.uses_rollouts:
-        return [chat, algorithm.spec.kind, algorithm.preference_beta, recipe.data.train_on, recipe.data.max_tokens]
+    loss = [algorithm.spec.kind, algorithm.preference_beta, recipe.data.train_on, recipe.data.max_tokens]
+    if not recipe.generates:
+        return [chat, *loss]
     metric = recipe.eval.metric or "reward"
     names = [reward.name for reward in recipe.reward] if metric != "reward" else None
     time_limits = [reward.timeout_seconds for reward in recipe.reward]  # A timeout counts as a failure.
     sampling = to_tree(vars(sampling_params(recipe.sampling, recipe.eval.sampling)))
-    return [chat, recipe.eval.samples, metric, names, time_limits, sampling, recipe.sampling.engine]
+    settings = [chat, recipe.eval.samples, metric, names, time_limits, sampling, recipe.sampling.engine]
+    return [*settings, *loss] if recipe.scores_answers else settings
 
 
 def _environment_part(env: EnvConfig) -> list[Any]:

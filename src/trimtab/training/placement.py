@@ -181,7 +181,7 @@ def _place_on_ray(
         resources=[worker_resources(number) for number in range(execution.settings.dims.devices)],
         transport=choose_transport(budget.kind, resources.collective_backend, factory.collective_timeout),
         roles=list(factory.roles),
-        samples=job.recipe.algorithm.uses_rollouts,
+        samples=job.recipe.generates,
         folder=factory.scratch_dir,
     )
     return launch_workers(launch, factory)

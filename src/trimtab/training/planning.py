@@ -18,6 +18,7 @@ from trimtab.models.loading import tuned_skeleton
 from trimtab.models.lora_targets import describe_adapter
 from trimtab.planner.explain import describe_devices, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import ExecutionPlan, make_plan
+from trimtab.recipe.schema import sampling_params
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,8 @@ def announce(job: RunnableJob, plan: Plan) -> None:
 
     if algorithm.teacher and recipe.reward:
         log.info("The model learns from its teacher alone. The reward only scores it.")
+    if recipe.scores_answers:
+        log.info("Score    %s", _describe_answer_scoring(job))
     if not job.tokenizer.has_template:
         log.info("No chat template is in use, so prompts reach the model as raw text.")
     if obstacle := why_unmergeable(job):
@@ -90,6 +93,13 @@ def announce(job: RunnableJob, plan: Plan) -> None:
         log.warning("%s", dataset.split_warning)
     if dataset.held_out is None:
         log.warning("Nothing is held out, so the run will report no score. Set data.eval to a file, or to 0.05.")
+
+
+def _describe_answer_scoring(job: RunnableJob) -> str:
+    params = sampling_params(job.recipe.sampling, job.recipe.eval.sampling)
+    decoding = f"at temperature {params.temperature:g}" if params.temperature else "greedily"
+    rewards = ", ".join(job.inputs.scorer.names)
+    return f"{rewards}, on held-out answers of up to {params.max_new_tokens:,} tokens, generated {decoding}"
 
 
 def announce_new_length(job: Job, steps_done: int, old_steps: int) -> None:

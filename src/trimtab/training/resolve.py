@@ -12,7 +12,7 @@ from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.hardware.process import limit_threads, threads_for_run
-from trimtab.job.defaults import fill_defaults, total_steps
+from trimtab.job.defaults import fill_defaults, total_steps, with_answer_sampling
 from trimtab.job.device_budget import DeviceBudget, device_budget
 from trimtab.job.inputs import Inputs, can_split, environments_for, episode_limits, scan_rows, scorer_for
 from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
@@ -61,7 +61,7 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     files = locate_model(name, revision, pins.base_revision, refresh=not (pins.revision or pins.base_revision))
     files = files.as_trained_in(pins.trained_files.get("policy", ()))
     spec, tokenizer, dataset = tokenize_rows(recipe, files, inputs.scans)
-    row_stats = measure_rows(dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
+    row_stats = measure_rows(recipe, dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
     others = locate_other_models(recipe.algorithm, pins.other_revisions)
     other_models = {role: other.as_trained_in(pins.trained_files.get(role, ())) for role, other in others.items()}
 
@@ -74,6 +74,7 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     if recipe.tuning.method != "full" and not recipe.tuning.layers_version:
         recipe = replace_key(recipe, "tuning.layers_version", pins.layers_version)
     recipe = fill_defaults(recipe, files, budget, other_models.values(), pins.dtype)
+    recipe = with_answer_sampling(recipe, row_stats.longest_answer)
     job = RunnableJob(
         recipe=_with_steps(recipe, row_stats.train),
         files=files,
@@ -103,6 +104,7 @@ def job_to_plan(recipe: Recipe, machine: Machine | str | None) -> Job:
     row_stats = row_stats_to_plan(recipe, files, scans)
     other_models = locate_other_models(recipe.algorithm, {}, to_plan=True)
     recipe = fill_defaults(recipe, files, budget, other_models.values())
+    recipe = with_answer_sampling(recipe, row_stats.longest_answer)
     job = Job(recipe, files, row_stats, budget, other_models, episode_limits(recipe, environments))
     return with_known_faults(job, here) if here else job
 

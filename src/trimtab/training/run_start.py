@@ -129,7 +129,8 @@ class RunStart:
     def _write_opening_files(self, job: RunnableJob, execution: ExecutionPlan) -> None:
         folder, given_recipe = self.folder, job.inputs.recipe
         best, reward = folder.summary.get("best_step"), job.inputs.scorer.fingerprint
-        if self.checkpoint and folder.summary.get("reward_fingerprint", reward) != reward:
+        has_new_reward = folder.summary.get("reward_fingerprint", reward) != reward
+        if self.checkpoint and has_new_reward and job.recipe.algorithm.uses_rollouts:
             log.warning(
                 "The reward has changed, and steps 1 to %d were trained with the earlier one. "
                 "To train with this one from the start, use --restart or another run.dir.",

@@ -10,7 +10,7 @@ from trimtab.models.expert_settings import is_mixture, may_name_experts
 from trimtab.recipe.algorithm import AlgorithmConfig
 from trimtab.recipe.fields import replace_key
 from trimtab.recipe.registry import REWARDS
-from trimtab.recipe.schema import Recipe, TuningConfig
+from trimtab.recipe.schema import EvalConfig, Recipe, SamplingConfig, TuningConfig
 
 _ONLY_FOR_TRIMTAB = (
     *("devices", "parallel_episodes", "cache_tokens", "sampling_copy", "fast_path"),
@@ -65,6 +65,22 @@ class CompatibilityReport:
             heading = f"{self.trainer} cannot express all of this recipe, and would learn something else:"
             remedy = "Change the recipe, or add --force to export it with these changes."
             raise InputError("\n  ".join([heading, *self.changes]), remedy=remedy)
+
+
+def leave_out_answer_scoring(report: CompatibilityReport) -> None:
+    """Remove the reward of SFT or DPO and the keys that depend on it. No trainer generates their held-out answers."""
+    recipe = report.recipe
+    if not recipe.scores_answers:
+        return
+    report.note("reward", f"generates no answers in {recipe.algorithm.name}, so it reports only the held-out loss")
+    for_rewards = recipe.data.reward_columns(recipe.algorithm.spec.rows)
+    report.set("data.columns", {role: name for role, name in recipe.data.columns.items() if role not in for_rewards})
+    report.set("reward", ())
+    report.set("sampling", SamplingConfig())
+    report.set("eval", EvalConfig(**recipe.eval.model_dump(exclude={"samples", "sampling", "metric"})))
+    for key in report.recipe.unused_keys():
+        if key.startswith("resources."):
+            report.set(key, None)
 
 
 def check_common_limits(report: CompatibilityReport) -> None:

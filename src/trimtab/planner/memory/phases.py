@@ -51,7 +51,7 @@ class MemoryModel:
         self._budget = job.budget.using(self._dims.devices)
         self._on_ray = job.uses_ray(self._dims)
         self._process_counts = {"learner": self._dims.workers, "sampler": self._dims.sampler_devices}
-        self._has_colocated_sampler = work.sample is not None and not self._dims.sampler_devices
+        self._has_colocated_sampler = bool(work.sampling_calls()) and not self._dims.sampler_devices
 
     def phases(self, settings: ExecutionSettings) -> Phases:
         """Return each phase on the device that is fullest in that phase."""
@@ -88,7 +88,7 @@ class MemoryModel:
             state = self._stats.trainable_per_rank(dims) * (4 if "optimizer" in offload else 6)
         learners = self._per_node("learner") if self._budget.shares_host_memory else 1
         learning = learners * self._phase("optimizer", {"weights": weights, "optimizer": state}).total
-        if self._work.sample is None:
+        if not self._work.sampling_calls():
             return learning
         return max(learning, self._sampler.weight_bytes + (weights if self._has_colocated_sampler else 0))
 
@@ -106,13 +106,17 @@ class MemoryModel:
         phases = {"load": self._learner_phase("load", loaded, settings)} | self._learning_phases(settings)
         if self._has_colocated_sampler:
             phases |= self._sampling_phases(settings, resting)
-        if self._work.sample is None and self._job.row_stats.held_out:
-            scoring = self._models.memory(self._work, settings, backward=False).learn
-            phases["evaluate"] = self._learner_phase("evaluate", scoring, settings)
+        if self._work.computes_loss:  # The KV cache is freed before the loss is computed.
+            scoring = self._scoring_phase(settings)
+            phases["evaluate"] = max(phases.get("evaluate", scoring), scoring, key=lambda phase: phase.total)
         # Without Ray, optimizer state that is offloaded to disk is fetched for a checkpoint one file at a time.
         fetches = "optimizer" in offload and self._budget.shares_host_memory and not self._on_ray
         saving = add_bytes(resting, {"optimizer": 4 * self._stats.trainable if fetches else 0})
         return phases | {"save": self._learner_phase("save", saving, settings)}
+
+    def _scoring_phase(self, settings: ExecutionSettings) -> Phase:
+        usage = self._models.memory(self._work, settings, backward=False).learn
+        return self._learner_phase("evaluate", usage, settings)
 
     def _learning_phases(self, settings: ExecutionSettings) -> Phases:
         memory = self._models.memory(self._work, settings)
@@ -140,7 +144,7 @@ class MemoryModel:
         self, name: str, usage: TensorBytes, settings: ExecutionSettings, extra: Mapping[str, int] = {}
     ) -> Phase:
         """Return a learner's phase, including what a sampler that sleeps on the same device leaves there."""
-        call, sampler = self._work.sample, self._sampler
+        call, sampler = self._work.sample or self._work.evaluate, self._sampler
         if call is None or not self._has_colocated_sampler:
             return self._phase(name, usage, extra)
         asleep = sampler.asleep_bytes if self._budget.shares_host_memory else 0
@@ -228,7 +232,7 @@ class MemoryModel:
 
     def _is_saving_in(self, phase: str) -> bool:
         """A checkpoint is still being written when the next step begins, unless only the last step is saved."""
-        first = "sample" if self._has_colocated_sampler else "learn"
+        first = "sample" if self._has_colocated_sampler and self._work.sample else "learn"
         return phase == "save" or (phase == first and self._work.steps > self._job.recipe.run.save_every)
 
     def _writers(self) -> int:
