@@ -215,9 +215,3 @@ def test_a_habit_from_another_trainer_gets_the_right_remedy(override, words):
 def test_one_override_needs_no_list():
     Path("job.yaml").write_text(MINIMAL)
     assert Recipe.load("job.yaml", "run.steps=2").run.steps == 2
-
-
-def test_a_dataframe_is_told_how_to_become_rows():
-    frame = pytest.importorskip("pandas").DataFrame({"prompt": ["Hi"]})
-    with pytest.raises(InputError, match="to_dict"):
-        Recipe(model="some/model", data={"train": frame})

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trimtab.core.errors import InputError, did_you_mean
+from trimtab.core.frames import FrameRows
 from trimtab.core.text import excerpt
 from trimtab.data.folders import SourceFolder, is_hidden
-from trimtab.data.readers.base import ReadOptions, SequenceTable, Table
+from trimtab.data.readers.base import ReadOptions, SequenceTable, Table, drop_arrow_nulls
 from trimtab.data.readers.hub import ArrowTable, hub_table, is_saved_dataset, saved_table
 from trimtab.data.readers.text import TEXT_SUFFIXES, TextFiles
 from trimtab.recipe.data import SourceConfig
@@ -38,6 +39,8 @@ def open_tables(source: SourceConfig, key: str, hints: Collection[str], *, accep
         raise InputError(problem, key=key, remedy="Remove it.")
     if name is None:
         _check_options(source, key)
+        if isinstance(source.path, FrameRows):  # A frame that was read from Parquet has its padding.
+            return [SequenceTable([drop_arrow_nulls(row) for row in source.path], key)]
         table_class = ArrowTable if hasattr(source.path, "cast_column") else SequenceTable
         return [table_class(source.path, key)]
     if name in GENERATED_ROWS:

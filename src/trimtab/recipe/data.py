@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator
 
-from trimtab.core.errors import did_you_mean
+from trimtab.core.errors import InputError, did_you_mean
+from trimtab.core.frames import plain_rows
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.fields import key
@@ -37,20 +38,37 @@ def _are_rows(value: Any) -> bool:
 
 def _is_source(entry: Mapping[str, Any]) -> bool:
     is_from_a_file = any(isinstance(name, RawScalar) for name in entry)
-    return is_from_a_file or ("path" in entry and entry.keys() <= SourceConfig.model_fields.keys())
+    has_keys_of_source = "path" in entry and entry.keys() <= SourceConfig.model_fields.keys()
+    return is_from_a_file or has_keys_of_source or _is_dataset_dict(entry)
 
 
 def _rows_or_path(value: Any) -> Any:
-    if hasattr(value, "to_dict") and hasattr(value, "columns"):
-        raise invalid("a DataFrame is not a sequence of rows.", 'Pass its to_dict("records").')
-    return value if _are_rows(value) else resolve_path_or_hub_id(f.name_or_path(value))
+    try:
+        rows = plain_rows(value)
+    except InputError as error:
+        raise invalid(error.problem, error.remedy or "") from None
+    if _is_dataset_dict(rows):
+        splits = ", ".join(map(str, rows))
+        raise invalid(f"a DatasetDict holds splits ({splits}), not rows.", f'Pass one, as in ["{next(iter(rows))}"].')
+    if hasattr(rows, "columns"):  # Such as a table of Polars or Arrow, which is indexed by column.
+        raise invalid(f"this {type(rows).__name__} is not a sequence of rows.", "Pass its to_pandas().")
+    return rows if rows is not value or _are_rows(rows) else resolve_path_or_hub_id(f.name_or_path(value))
+
+
+def _is_dataset_dict(value: Any) -> bool:
+    return type(value).__name__ in ("DatasetDict", "IterableDatasetDict") and len(value) > 0
+
+
+def _as_sources(value: Any) -> Any:
+    entries = [value] if _are_rows(value) else f.as_list(value)
+    return f.as_sections([{"path": entry} if _is_dataset_dict(entry) else entry for entry in entries], "path")
 
 
 class SourceConfig(f.Section):
     """One source of rows, under `data.train` or `data.eval`."""
 
     path: Annotated[Any, BeforeValidator(_rows_or_path), f.Mark.PATH] = key(
-        ..., "A file, a folder of files, or the id of a Hub dataset. In Python, also a sequence of dicts."
+        ..., "A file, a folder of files, or the id of a Hub dataset. In Python, also a DataFrame or a list of dicts."
     )
     subset: f.NonEmptyStr | None = key(None, "The subset (configuration) of a Hub dataset.")
     split: f.NonEmptyStr | None = key(
@@ -73,10 +91,7 @@ class SourceConfig(f.Section):
         return name
 
 
-Sources = Annotated[
-    tuple[SourceConfig, ...],
-    BeforeValidator(lambda value: f.as_sections([value] if _are_rows(value) else value, "path")),
-]
+Sources = Annotated[tuple[SourceConfig, ...], BeforeValidator(_as_sources)]
 
 
 class DataConfig(f.Section):
