@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trimtab.commands import Result, plan, train
+    from trimtab.commands import Result, load, plan, train
     from trimtab.core.errors import InputError, ServiceError, TrimtabError
     from trimtab.core.plan import Plan
     from trimtab.core.protocols import Env
@@ -24,13 +24,14 @@ __all__ = [
     "ServiceError",
     "TrimtabError",
     "detect",
+    "load",
     "plan",
     "train",
 ]
 
 # Each name is imported on first use, because `--help` and every reward worker import this package and must start fast.
 _NAMES_BY_MODULE = {
-    "commands": ("Result", "plan", "train"),
+    "commands": ("Result", "load", "plan", "train"),
     "core.errors": ("InputError", "ServiceError", "TrimtabError"),
     "core.plan": ("Plan",),
     "core.protocols": ("Env",),

@@ -23,7 +23,7 @@ def parameters(function):
 def fields(annotation):
     """The fields of a dataclass or TypedDict, and of all those that it contains."""
     if dataclasses.is_dataclass(annotation) or typing.is_typeddict(annotation):
-        own = annotation.__annotations__
+        own = {name: kind for name, kind in annotation.__annotations__.items() if not name.startswith("_")}
         return set(own).union(*map(fields, own.values()))
     return set().union(*map(fields, typing.get_args(annotation)))
 
@@ -32,11 +32,15 @@ def members(public):
     if inspect.isfunction(public):
         return set(inspect.signature(public).parameters)
     if dataclasses.is_dataclass(public):
-        return fields(public)
+        return fields(public) | (public_attributes(public) if public is trimtab.Result else set())
     if public is trimtab.Recipe:
         return set(public.model_fields)
     if issubclass(public, Exception):  # An error's fields are the parameters of its own constructor, if it has one.
         return members(public.__init__) - {"self"} if "__init__" in vars(public) else set()
+    return public_attributes(public)
+
+
+def public_attributes(public):
     return {name for name in vars(public) if not name.startswith("_")}
 
 
@@ -51,7 +55,7 @@ def test_each_section_names_every_parameter_and_field_and_has_an_example(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["train", "plan", "detect", "Reply", "Recipe.load", "Env.reset", "Env.step", "Env.close"]
+    "name", ["train", "load", "plan", "detect", "Reply", "Recipe.load", "Env.reset", "Env.step", "Env.close"]
 )
 def test_each_signature_is_the_real_one(name):
     owner, _, method = name.partition(".")
@@ -61,7 +65,7 @@ def test_each_signature_is_the_real_one(name):
 
 def test_the_examples_that_need_no_model_run(capsys):
     examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    without_a_model = [code for code in examples if not re.search(r"trimtab\.(train|plan)\(", code)]
+    without_a_model = [code for code in examples if not re.search(r"trimtab\.(train|load|plan)\(", code)]
     for code in without_a_model:
         exec(code, {"trimtab": trimtab})
     assert "Did you mean data.train?" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""What each command does, apart from its parsing and display in `cli/`. This file has the two that are public."""
+"""What each command does, apart from its parsing and display in `cli/`. This file has the three that are public."""
 
 import logging
 import os
@@ -6,24 +6,24 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from trimtab.commands.notebook import python_display
+from trimtab.commands.result import Result, open_result
 from trimtab.commands.train import run_training
 from trimtab.core.plan import Plan
-from trimtab.core.progress import Progress
 from trimtab.core.runtime import infrequent_gc
 from trimtab.hardware.machine import Machine
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
 from trimtab.runs.log import run_log_for
 from trimtab.training.resolve import job_to_plan
-from trimtab.training.results import Result
 
-__all__ = ["Result", "plan", "train"]
+__all__ = ["Result", "load", "plan", "train"]
 
 AnyRecipe = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def train(recipe: AnyRecipe, *, restart: bool = False, from_step: int | None = None) -> Result:
-    """Validate the inputs, plan, evaluate, train and evaluate again, printing one line per step.
+    """Validate the inputs, plan, evaluate, train and evaluate again, with a line per step or a notebook's live view.
 
     `recipe` is a `Recipe`, a dict of its keys, the path of a recipe file, or "demo". A run resumes from its
     folder's latest checkpoint; `restart` starts over, and replaces that run once the new one has a checkpoint.
@@ -32,8 +32,19 @@ def train(recipe: AnyRecipe, *, restart: bool = False, from_step: int | None = N
     Raises `InputError` for bad input, and `TrimtabError` if the run cannot continue. After Ctrl-C, it saves a
     checkpoint and lets the KeyboardInterrupt propagate.
     """
-    screen = logging.StreamHandler(sys.stdout)
-    return run_training(_as_recipe(recipe), restart=restart, from_step=from_step, screen=screen, progress=Progress())
+    recipe = _as_recipe(recipe)
+    with python_display() as (screen, progress):
+        folder = run_training(recipe, restart=restart, from_step=from_step, screen=screen, progress=progress)
+    return open_result(str(folder / "recipe.yaml"), recipe)
+
+
+def load(folder: str | os.PathLike[str]) -> Result:
+    """Open a run, finished or not, without writing to it and without loading any weights.
+
+    `folder` is the run's folder, or its recipe file. As with the commands, only naming a recipe allows the code and the
+    servers that came with the run to be used.
+    """
+    return open_result(os.fspath(folder))
 
 
 def plan(recipe: AnyRecipe, machine: Machine | str | os.PathLike[str] | None = None) -> Plan:

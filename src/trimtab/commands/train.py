@@ -18,15 +18,14 @@ from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import lock_folder
 from trimtab.runs.log import run_log_for
 from trimtab.runs.transactions import complete_publish, complete_restart, step_to_resume
-from trimtab.training.results import Result
 
 log = logging.getLogger(__name__)
 
 
 def run_training(
     recipe: Recipe, *, restart: bool, from_step: int | None = None, screen: logging.Handler, progress: Progress
-) -> Result:
-    """Lock the run folder, open the recipe's rewards and rows, and hand them to the `Trainer`."""
+) -> Path:
+    """Lock the run folder, open the recipe's rewards and rows, and hand them to the `Trainer`. Return the folder."""
     if restart and from_step is not None:
         raise InputError("--restart discards the checkpoint that --from-step needs.", remedy="Give only one of them.")
     for name in recipe.run.trackers:
@@ -51,7 +50,8 @@ def run_training(
 
                 with torch_settings():
                     start = RunStart(folder, run_log, restart=restart, from_step=from_step, python_values=python_values)
-                    return Trainer(inputs, start, interrupts, progress).train()
+                    Trainer(inputs, start, interrupts, progress).train()
+    return folder.path
 
 
 def _open_folder(run_dir: str, recipe: Recipe) -> RunFolder:

@@ -12,14 +12,13 @@ from trimtab.job.job import RunnableJob
 from trimtab.runs.eval_log import score_summary
 from trimtab.runs.log import HEADLINE
 from trimtab.runs.transactions import publish_model
-from trimtab.training.results import Result
 from trimtab.training.save_model import code_to_load, write_model_extras
 from trimtab.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
 
-def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Result:
+def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> None:
     """Save, evaluate and report a run that has done its last step or has used up `run.max_hours`."""
 
     def write_model(path: Path) -> None:
@@ -34,25 +33,18 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
     state.evaluate()
     before, after = state.scores.get(0), state.scores.get(state.steps_done)
     comparison = compare_scores(before, after) if before and after else ScoreComparison(None)
-    result = Result(
-        dir=state.folder.path,
-        model_dir=state.folder.model,
-        steps=state.steps_done,
-        eval_before=before.mean if before else None,
-        eval_after=after.mean if after else None,
-        warnings=tuple(state.logger.health.current_warnings().values()),
-    )
+    warnings = list(state.logger.health.current_warnings().values())
     is_finished = state.steps_done == state.steps
     peak_bytes = state.logger.peak_bytes()
     state.folder.update_summary(
         status="finished" if is_finished else "stopped",
-        eval_after=result.eval_after,
+        eval_after=after.mean if after else None,
         eval_change=score_summary(comparison.change) if comparison.change else None,
         eval_verdict=comparison.verdict,
         eval_caveat=comparison.caveat,
         peak_bytes=peak_bytes,
         worker_peak_bytes=state.logger.memory.worker_peak_bytes or None,
-        warnings=result.warnings,
+        warnings=warnings,
     )
 
     state.progress.set_activity(None)
@@ -62,13 +54,12 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> Resu
         _log_change(before, after, comparison)
     if state.best_step:
         _log_best_step(state.best_step, state.steps_done, state.scores)
-    for warning in result.warnings:
+    for warning in warnings:
         log.warning("%s", warning)
     if not is_finished:
         log.info("The run has reached run.max_hours. To continue it, run %s.", resume_command, extra=HEADLINE)
     log.info("")
-    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in code_to_load(job, result.model_dir)))
-    return result
+    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in code_to_load(job, state.folder.model)))
 
 
 def _is_saved_model_current(state: TrainState) -> bool:

@@ -42,7 +42,6 @@ from trimtab.training.loop import TrainingLoop
 from trimtab.training.placement import LoadedModels, load_models, wait_for_workers
 from trimtab.training.planning import announce, announce_new_length, plan_to_run, replan_without_failed_paths
 from trimtab.training.resolve import job_to_run
-from trimtab.training.results import Result
 from trimtab.training.resume import job_to_resume, stored_settings
 from trimtab.training.retry import RetryCounter, count_restart, plan_after_oom
 from trimtab.training.run_start import RunStart
@@ -64,7 +63,7 @@ class Trainer:
         self._job = self._resolve_job(inputs)
         start.folder.refuse_models(model.files.root.folder for model in self._job.roles().values())
 
-    def train(self) -> Result:
+    def train(self) -> None:
         """Plan the run, check that it can start, and train it. After a failure that allows it, try again."""
         job, start = self._job, self._start
         try:
@@ -77,7 +76,7 @@ class Trainer:
             announce_new_length(job, start.checkpoint, start.folder.summary.get("total_steps") or job.steps)
             log.info("Folder   %s", start.folder.path)
             preflight(job.machine, execution.devices, start.folder.path, start.disk_needed(job, execution))
-            return self._train_with_retries(execution)
+            self._train_with_retries(execution)
         except TrimtabError as error:
             start.set_resume_command(error)
             raise
@@ -85,10 +84,11 @@ class Trainer:
             if job.spec.parameters > _TINY_MODEL_PARAMETERS:  # A later run in this process is planned on what is free.
                 release_all_memory(job.budget.kind)
 
-    def _train_with_retries(self, execution: ExecutionPlan) -> Result:
+    def _train_with_retries(self, execution: ExecutionPlan) -> None:
         while True:
             try:
-                return self._load_and_train(execution)
+                self._load_and_train(execution)
+                return
             except PathsFailedError as failure:
                 plan = partial(plan_to_run, is_resuming=self._start.is_resuming)
                 self._job, execution = replan_without_failed_paths(self._job, failure, plan)
@@ -101,7 +101,7 @@ class Trainer:
             # This is outside the `except` block, because the error's traceback keeps the models alive.
             execution = self._recover(execution, cause, lost_a_worker=lost_a_worker)
 
-    def _load_and_train(self, execution: ExecutionPlan) -> Result:
+    def _load_and_train(self, execution: ExecutionPlan) -> None:
         """Load the models, build the parts of the loop, and train from the checkpoint to the last step."""
         job, start = self._job, self._start
         with load_models(job, execution, start.folder.path) as models, explain_file_errors(resumable=True):
@@ -111,7 +111,7 @@ class Trainer:
                 state.replace_earlier_run = start.open_folder(job, execution)
                 state.start(start.checkpoint)
                 loop.run()
-                return finish_run(state, job, start.resume_command)
+                finish_run(state, job, start.resume_command)
             except BaseException as error:
                 self._save_after_failure(state, error)
                 raise

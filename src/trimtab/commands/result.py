@@ -1,0 +1,150 @@
+"""`Result`, through which Python reads and uses a run. Opening one imports no torch."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trimtab.commands import charts
+from trimtab.core.errors import InputError
+from trimtab.core.text import plural, printable
+from trimtab.recipe.algorithm_specs import ALGORITHMS
+from trimtab.recipe.schema import Recipe
+from trimtab.runs.folder import RunFolder
+from trimtab.runs.lock import find_lock_holder
+from trimtab.runs.saved_run import find_run, holds_run
+from trimtab.runs.transactions import readable_run
+
+LogLine = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Origin:
+    """How a `Result` was opened, and what it needs beside its public fields."""
+
+    name: str
+    """The run as the commands take it. A recipe's name gives the consent to run its code, and a folder's does not."""
+    recipe: Recipe | None
+    """The recipe that was trained in this process, with the functions and rows that the folder cannot store."""
+    summary: Mapping[str, Any]
+    main_metric: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A run's scores, logs and model, as they were when `train` or `load` returned."""
+
+    dir: Path
+    """The run folder."""
+    model_dir: Path
+    """The trained model or adapter with its tokenizer, which transformers or peft can load once the run has ended."""
+    status: str
+    """`finished`, `stopped`, `running`, `interrupted`, `failed` or `killed`."""
+    steps: int
+    eval_before: float | None
+    """The held-out score before training: the mean reward, the loss or `eval.metric`. None if nothing was held out."""
+    eval_after: float | None
+    warnings: tuple[str, ...]
+    metrics: Sequence[LogLine] = field(repr=False, compare=False)
+    """The lines of `metrics.jsonl`, one per step."""
+    evals: Sequence[LogLine] = field(repr=False, compare=False)
+    """The lines of `evals.jsonl` that can be compared with its latest, one per evaluated step."""
+    _origin: _Origin = field(repr=False, compare=False)
+
+    @cached_property
+    def samples(self) -> Sequence[LogLine]:
+        """The lines of `samples.jsonl`: some of each RL step's completions. The file is read on first use."""
+        return [line for line in self._folder().samples.read() if line["step"] <= self.steps]
+
+    def export(self, to: str, out: str | os.PathLike[str], *, step: int | str | None = None, **options: Any) -> Path:
+        """Export the run as `trimtab export` does, and return the path that was written."""
+        from trimtab.commands.export import run_export
+
+        self._folder()
+        report = run_export(self._origin.name, to=to, out=os.fspath(out), step=_step_name(step), **options)
+        print(printable("\n".join([*report.lines, *(f"Warning: {warning}" for warning in report.warnings)])))
+        return Path(out).expanduser().resolve()
+
+    def _folder(self) -> RunFolder:
+        """Open the run's folder, but refuse it if this result no longer describes what it holds."""
+        folder, before = _open_folder(self.dir), self._origin.summary
+        is_same_run = folder.summary.get("tracking_id") == before.get("tracking_id")
+        if not is_same_run or (self.status != "running" and folder.summary.get("steps") != before.get("steps")):
+            problem = f"{self.dir} has been trained again since this result was made."
+            raise InputError(problem, remedy="Use the newer result, or call trimtab.load on the folder.")
+        return folder
+
+    def _repr_html_(self) -> str:
+        summary, metric = self._origin.summary, self._origin.main_metric
+        eval_metric = f"Held-out {summary.get('eval_metric') or 'score'}"
+        if summary.get("eval_on_training_rows"):
+            eval_metric += " (on training rows)"
+        title = f"<b>{charts.html_text(self.dir.name)}</b> · "
+        title += charts.html_text(f"{self.status}, {plural(self.steps, 'step')}")
+        training, held_out = charts.curve_of(self.metrics, metric), charts.curve_of(self.evals, "score")
+        return charts.html_block(
+            *(f"<div>{line}</div>" for line in (title, *map(charts.html_text, self._score_lines(eval_metric)))),
+            charts.line_chart(f"Training {metric.replace('_', ' ')}", training, self.steps, charts.TRAINING_COLOR),
+            charts.line_chart(f"{eval_metric}, with 95% intervals", held_out, self.steps, charts.HELD_OUT_COLOR),
+            charts.html_warnings(filter(None, [*self.warnings, summary.get("error")])),
+        )
+
+    def _score_lines(self, label: str) -> Iterator[str]:
+        scores = [f"{score:.3f}" for score in (self.eval_before, self.eval_after) if score is not None]
+        verdict = self._origin.summary.get("eval_verdict")
+        if scores:
+            yield f"{label}: {' → '.join(scores)}" + (f" ({verdict})" if verdict else "")
+        if caveat := self._origin.summary.get("eval_caveat"):
+            yield caveat
+
+
+def open_result(name: str, recipe: Recipe | None = None) -> Result:
+    """Read a run that is named by its folder or its recipe. `recipe` is given if this process has just trained it."""
+    path = find_run(name)[0]
+    is_live = find_lock_holder(path) is not None  # Read first: a run writes its last summary before it unlocks.
+    folder = _open_folder(path)
+    summary: Mapping[str, Any] = folder.summary
+    metrics, scores = list(folder.metrics.read()), list(folder.evals.read())
+    evals = {line["step"]: line for line in scores if line.get("settings") == scores[-1].get("settings")}
+    status, steps, warnings = summary.get("status", "running"), summary.get("steps"), summary.get("warnings")
+    if folder.summary_problem or not isinstance(steps, int):  # The summary's backup does not follow the steps.
+        steps = max((line["step"] for line in metrics), default=0)
+    warnings = [*(warnings if isinstance(warnings, list) else ()), *filter(None, [folder.summary_problem])]
+    # The name is made absolute, since the working directory may change.
+    origin_name = str(path if path.samefile(name) else Path(name).absolute()) if Path(name).exists() else name
+    return Result(
+        dir=path,
+        model_dir=path / folder.model.name,
+        status="killed" if status == "running" and not is_live else status,
+        steps=steps,
+        eval_before=_score(summary.get("eval_before")),
+        eval_after=_score(summary.get("eval_after")),
+        warnings=tuple(warnings),
+        metrics=metrics,
+        evals=[evals[step] for step in sorted(evals)],
+        _origin=_Origin(name=origin_name, recipe=recipe, summary=summary, main_metric=_main_metric(folder)),
+    )
+
+
+def _open_folder(path: Path) -> RunFolder:
+    if not holds_run(path):
+        remedy = f"Did you mean {path.parent}?" if holds_run(path.parent) else "Train first, or name the run's folder."
+        raise InputError(f"{path} holds no trimtab run.", remedy=remedy)
+    return readable_run(RunFolder.open(path))
+
+
+def _main_metric(folder: RunFolder) -> str:
+    try:
+        return ALGORITHMS[folder.stored_recipe()["algorithm"]["name"]].main_metric
+    except (InputError, KeyError, TypeError):  # The logs are still worth reading.
+        return "loss"
+
+
+def _score(value: Any) -> float | None:
+    return value if isinstance(value, int | float) else None
+
+
+def _step_name(step: int | str | None) -> str | None:
+    return None if step is None else str(step)

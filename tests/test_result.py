@@ -1,0 +1,107 @@
+"""`trimtab.load` and the `Result` that it shares with `trimtab.train`."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trimtab
+from tests.runs_support import lines, on_call, raising, snapshot, summary
+from trimtab.runs.lock import lock_folder
+from trimtab.training.logger import MetricsLogger
+
+RELEASE = Path(__file__).parent / "runs" / "released" / "fb1cf46"
+
+
+@pytest.fixture
+def released(tmp_path):
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+
+
+def edit_summary(run, **changes):
+    Path(run, "summary.json").write_text(json.dumps(summary(run) | changes))
+
+
+def test_load_gives_what_train_gave(recipe, capsys):
+    trained = trimtab.train(recipe(data={"eval": 0.2}))
+    before = snapshot("run")
+    for result in (
+        trained,
+        trimtab.load("run"),
+        trimtab.load(Path("run/recipe.yaml")),
+        pickle.loads(pickle.dumps(trained)),
+    ):
+        assert result == trained and (result.status, result.steps) == ("finished", 2)
+        assert result.model_dir == Path("run/model").absolute()
+        assert (result.metrics, result.evals, result.samples) == (lines("metrics"), lines("evals"), lines("samples"))
+        assert [result.eval_before, result.eval_after] == [line["score"] for line in lines("evals")]
+    assert snapshot("run") == before and "step 2/2" in capsys.readouterr().out
+    frame = pytest.importorskip("pandas").DataFrame
+    assert list(frame(trained.metrics).step) == [1, 2] and frame(trained.samples).reward.mean() > 0
+
+
+def test_an_unfinished_run_opens_and_its_result_is_refused_once_the_run_has_moved_on(recipe, monkeypatch):
+    on_call(monkeypatch, MetricsLogger, "show", 1, raising(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt):
+        trimtab.train(recipe(data={"eval": 0.2}))
+    early = trimtab.load("run")
+    assert (early.status, early.steps, early.eval_after) == ("interrupted", 1, None) and early.eval_before > 0
+    assert (early.export("adapter", "early") / "adapter_config.json").is_file()
+    finished = trimtab.train(recipe(data={"eval": 0.2}))
+    trimtab.train(recipe(data={"eval": 0.2}), restart=True)
+    assert (len(early.metrics), len(finished.metrics)) == (1, 2)
+    for stale in (early, finished):
+        with pytest.raises(trimtab.InputError, match="trained again"):
+            stale.export("adapter", "out")
+
+
+@pytest.mark.usefixtures("released")
+@pytest.mark.parametrize("name", ["grpo", "ppo", "sft", "sharded"])
+def test_a_released_run_opens(name):
+    result, stored = trimtab.load(f"runs/{name}"), summary(f"runs/{name}")
+    assert (result.steps, result.eval_before, result.eval_after) == (2, stored["eval_before"], stored["eval_after"])
+    assert result.metrics == lines("metrics", f"runs/{name}") and result.evals == lines("evals", f"runs/{name}")
+
+
+@pytest.mark.usefixtures("released")
+def test_a_run_that_says_it_is_running_is_so_only_while_it_is_locked():
+    edit_summary("runs/sft", status="running")
+    assert trimtab.load("runs/sft").status == "killed"
+    with lock_folder(Path("runs/sft")):
+        assert trimtab.load("runs/sft").status == "running"
+
+
+@pytest.mark.usefixtures("released")
+def test_damaged_lines_and_scores_with_other_settings_are_left_out():
+    first, last = lines("evals", "runs/sft")
+    again = first | {"settings": "other", "score": 1.0}
+    with Path("runs/sft/evals.jsonl").open("a") as evals, Path("runs/sft/metrics.jsonl").open("a") as metrics:
+        evals.write(json.dumps(again) + "\n")
+        metrics.write('{"step": 3, "lo')
+    Path("runs/sft/summary.json").write_text("{")
+    result = trimtab.load("runs/sft")
+    assert result.evals == [again] != [last] and result.steps == len(result.metrics) == 2
+    assert "summary.json is missing or damaged" in result.warnings[0]
+
+
+@pytest.mark.usefixtures("released")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("runs/nothing", "no such folder"), ("runs", "holds no trimtab run"), ("runs/sft/model", "Did you mean .*sft")],
+)
+def test_what_is_not_a_run_is_refused(name, message):
+    with pytest.raises(trimtab.InputError, match=message):
+        trimtab.load(name)
+
+
+@pytest.mark.usefixtures("released")
+def test_reading_a_run_imports_neither_torch_nor_pandas():
+    code = "import sys, trimtab; r = trimtab.load('runs/grpo'); r.samples, r._repr_html_(); print(*sys.modules)"
+    environment = os.environ | {"PYTHONPATH": str(Path(trimtab.__file__).parents[1])}
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment).split()
+    assert "trimtab.commands.result" in modules and not {"torch", "pandas", "IPython"} & set(modules)
