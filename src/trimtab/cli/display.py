@@ -21,10 +21,16 @@ _GRAPH_WIDTH = 30
 
 
 def open_display() -> tuple[logging.Handler, Progress]:
+    screen, console = open_screen()
+    return screen, LiveView(console) if console else Progress()
+
+
+def open_screen() -> tuple[logging.Handler, Console | None]:
+    """Return the handler that prints the log, and the terminal for a live view, if the output goes to one."""
     console = Console()
     if not (sys.stdout.isatty() and console.is_interactive):
-        return logging.StreamHandler(sys.stdout), Progress()
-    return _ConsoleHandler(console), LiveView(console)
+        return logging.StreamHandler(sys.stdout), None
+    return _ConsoleHandler(console), console
 
 
 class _ConsoleHandler(logging.Handler):

@@ -34,7 +34,7 @@ _FLAG_TO_SKIP = re.compile(
 def must_be_checked(column: str, row_format: RowFormat) -> bool:
     """Whether a column with this name and no role must not be left out silently."""
     name = column.strip().lower()
-    if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or _value_that_skips(name) is not None:
+    if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or value_that_skips(name) is not None:
         return True
     if row_format == RowFormat.PROMPTS:
         return name in CHAT_NAMES
@@ -44,7 +44,7 @@ def must_be_checked(column: str, row_format: RowFormat) -> bool:
 def check_unmapped(column: str, value: Any, messages: Sequence[Message]) -> None:
     """Refuse a column that `must_be_checked`, unless it is empty or the row's messages already hold what it says."""
     name = column.strip().lower()
-    if _value_that_skips(name) is not None:
+    if value_that_skips(name) is not None:
         check_skip_flag(column, value)
         return
     if is_empty(value) or (name in _WEIGHTS and read_flag(value)):
@@ -70,7 +70,7 @@ def check_unmapped(column: str, value: Any, messages: Sequence[Message]) -> None
 def check_skip_flag(column: str, value: Any) -> None:
     """Refuse a row with a flag that may mean that it should not be trained on."""
     name = column.strip().lower()
-    skips = False if name in _WEIGHTS else _value_that_skips(name)
+    skips = False if name in _WEIGHTS else value_that_skips(name)
     if skips is not None and read_flag(value) is skips:
         problem = f'the column "{column}" is {value}, which may say not to learn the row.'
         raise RowError(problem, remedy=f"Remove such rows, or set data.ignore: [{column}] to learn them.")
@@ -82,7 +82,7 @@ def appears_in(value: Any, messages: Sequence[Message]) -> bool:
     return all(text.strip() in whole for text in _texts_in(value))
 
 
-def _value_that_skips(name: str) -> bool | None:
+def value_that_skips(name: str) -> bool | None:
     """Return the value with which a flag of this name keeps its row out of training, or None if it is no flag."""
     name = re.sub("[ -]", "_", name)
     if _FLAG_TO_SKIP.fullmatch(name):

@@ -1,5 +1,6 @@
 """Opens any model for generating text, and loads its weights into the built-in sampler."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +27,7 @@ from trimtab.inference.settings import InferenceConfig, ModelChoice, choose_mode
 from trimtab.job.defaults import resolve_dtype
 from trimtab.job.device_budget import DeviceBudget, device_budget
 from trimtab.job.job import ModelRole
-from trimtab.models.files import ModelFiles, locate_model, read_json, stored_quantization
+from trimtab.models.files import ModelFiles, locate_model, read_json, sample_blocks, stored_quantization
 from trimtab.models.loading import make_policy
 from trimtab.models.policy import Policy
 from trimtab.models.pretrained import load_adapter, load_pretrained, without_progress_bars
@@ -93,6 +94,20 @@ class InferenceModel:
         else:
             longest = (run and get_nested(run.folder.summary, "rotary_length")) or 0
         return self.spec.context_length if longest > short else short
+
+    @property
+    def label(self) -> str:
+        """The name, with the step of a run."""
+        return f"{self.name} at step {self.choice.run.step}" if self.choice.run else self.name
+
+    def fingerprint(self) -> str:
+        """Return a hash that identifies the weights, wherever their files are."""
+        self.files.fetch_weights()
+        digest = hashlib.sha256(self.files.fingerprint().encode())
+        if run := self.choice.run:
+            for path in [run.checkpoint] if run.checkpoint else sorted(run.folder.model.glob("*.safetensors")):
+                digest.update(sample_blocks(path))
+        return digest.hexdigest()[:16]
 
     def refuse_unused_cutoffs(self) -> None:
         """Refuse an override of top-p, top-k or min-p that greedy decoding would ignore."""

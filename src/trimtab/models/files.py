@@ -107,11 +107,7 @@ class ModelFiles:
         digest = hashlib.sha256((self.base.fingerprint() if self.base else "").encode())
         digest.update((self.commit or "").encode())
         for path in [] if self.commit else self.weight_files():
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(4096, size // 512)):
-                    file.seek(offset)
-                    digest.update(file.read(4096))
+            digest.update(sample_blocks(path))
         return digest.hexdigest()[:16]
 
     def _weight_names(self) -> tuple[str, ...]:
@@ -149,6 +145,16 @@ def locate_model(
     if not (files.has_tokenizer or to_plan):
         raise _model_error(f"{name} has no tokenizer.", "Add one with the tokenizer's save_pretrained.")
     return _with_fitting_class(files)
+
+
+def sample_blocks(path: Path) -> bytes:
+    """Return blocks from all over a file of weights, which identify it without reading gigabytes."""
+    size, blocks = path.stat().st_size, []
+    with path.open("rb") as file:
+        for offset in range(0, size, max(4096, size // 512)):
+            file.seek(offset)
+            blocks.append(file.read(4096))
+    return b"".join(blocks)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def fsync(path: Path) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Return strict JSON, which every language can read: inf and NaN become null."""
-    return json.dumps(_without_non_finite(value), indent=indent, default=str) + "\n"
+    return json.dumps(without_non_finite(value), indent=indent, default=str) + "\n"
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,11 @@ class ImageStore:
             self.folder.rmdir()
 
 
-def _without_non_finite(value: Any) -> Any:
+def without_non_finite(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _without_non_finite(item) for key, item in value.items()}
+        return {key: without_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_non_finite(item) for item in value]
+        return [without_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -24,6 +24,13 @@ class Skipped:
     reason: str
 
 
+@dataclass(frozen=True)
+class Malformed:
+    """What a scan yields in place of a row that cannot be read, if the table `goes_on` after one."""
+
+    error: InputError
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """The settings for reading the files of one source. `encoding`, `sheet` and `quoted` are its recipe keys."""
@@ -43,6 +50,8 @@ class Table(ABC):
     name: str
     folder: Path | None = None
     """What the paths of images are relative to, if not the current folder."""
+    goes_on = False
+    """Whether a scan goes on after a malformed row, where it is clear at which line the next row starts."""
 
     @abstractmethod
     def scan(self) -> Iterator[ScannedRow]: ...
@@ -56,6 +65,11 @@ class Table(ABC):
 
     def error(self, number: int, problem: str, remedy: str | None = None) -> InputError:
         return InputError(f"{self.where(number)}: {problem}", remedy=remedy)
+
+    def malformed(self, error: InputError) -> Malformed:
+        if not self.goes_on:
+            raise error
+        return Malformed(error)
 
 
 class SequenceTable(Table):

@@ -72,8 +72,9 @@ class CsvFile(TextTable):
             if any(cell.strip() for cell in record.cells[len(self._names) :]):
                 problem = f"{len(record.cells)} cells under a header of {plural(len(self._names), 'column')}."
                 remedy = f"Put double quotes around a cell that holds {self._separator!r}."
-                raise self.error(record.line, problem, remedy)
-            yield record.offset, record.line, record.to_row(self._names)
+                yield record.offset, record.line, self.malformed(self.error(record.line, problem, remedy))
+            else:
+                yield record.offset, record.line, record.to_row(self._names)
 
     def fetch(self, locator: int) -> Any:
         return next(self._records(locator, 1)).to_row(self._names)

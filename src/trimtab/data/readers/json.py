@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.errors import InputError
 from trimtab.data.errors import RowError
-from trimtab.data.readers.base import MAX_ROW_BYTES, ReadOptions, ScannedRow, TextTable
+from trimtab.data.readers.base import MAX_ROW_BYTES, Malformed, ReadOptions, ScannedRow, TextTable
 
 _BOM = "\xef\xbb\xbf"
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -39,13 +40,21 @@ class JsonFile(TextTable):
     def _scan_lines(self) -> Iterator[ScannedRow]:
         for offset, line, text in self.lines():
             if text.lstrip().startswith("["):  # hud's task files may have several rows on a line.
-                self._parse(text.rstrip(), line)
+                if isinstance(broken := self._parse_line(text, line), Malformed):
+                    yield offset, line, broken
+                    continue
                 with self.open_at(offset) as stream:
                     cursor = _Cursor(self, stream, offset, line)
                     cursor.peek()
                     yield from ((~start, line, row) for start, _, row in self._scan_array(cursor))
             elif text.strip():
-                yield offset, line, self._parse(text.rstrip(), line)
+                yield offset, line, self._parse_line(text, line)
+
+    def _parse_line(self, text: str, line: int) -> Any:
+        try:
+            return self._parse(text.rstrip(), line)
+        except InputError as error:
+            return self.malformed(error)
 
     def _scan_values(self) -> Iterator[ScannedRow]:
         with self.open_at(0) as stream:

@@ -1,0 +1,116 @@
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.export.saved_run_support import make_run
+from tests.inference.greedy_support import greedy_answers
+from trimtab.core.errors import InputError
+from trimtab.data.errors import RowError
+from trimtab.inference.answers import generate_texts
+from trimtab.inference.model import open_model
+from trimtab.inference.prompts import PromptFormat
+
+USER, SYSTEM = {"role": "user", "content": "Why?"}, {"role": "system", "content": "Be brief."}
+SECRET = {"role": "assistant", "content": "Secret"}
+OPENING = {"role": "assistant", "content": "Because"}
+
+
+@pytest.fixture
+def prompt_of(tiny):
+    """The text that a row becomes, for a run of this algorithm with this `data` section."""
+    make_run(tiny())
+    stored = json.loads(Path("run/recipe.yaml").read_text())
+
+    def text(row, algorithm="sft", overrides=(), name="run", **data):
+        Path("run/recipe.yaml").write_text(
+            json.dumps(stored | {"algorithm": {"name": algorithm}, "data": {"reader_version": 2} | data})
+        )
+        model = open_model(name, overrides)
+        return model.tokenizer.decode(PromptFormat(model).encode_row(row).ids.tolist())
+
+    text.rendered = lambda *messages: open_model("run").tokenizer.render_prompt(list(messages))
+    return text
+
+
+def test_a_row_gives_the_prompt_of_training_with_or_without_its_answer(prompt_of):
+    plain, mapped = prompt_of.rendered(USER), {"prompt": "Review", "completion": "Mood"}
+    for row in (
+        {"question": "Why?", "answer": "Secret"},
+        {"prompt": "Why?", "completion": "Secret", "label": False, "exclude": True},
+        {"input": "Why?", "output": "Secret"},
+        {"input": "Why?"},
+        {"query": "Why?"},
+        {"messages": [USER, SECRET], "answer": "Other", "output": "Other"},
+        {"messages": json.dumps([USER, SECRET])},
+        {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "Secret"}]},
+    ):
+        assert prompt_of(row) == plain, row
+    for row in ({"Review": "Why?", "Mood": "Secret"}, {" review": "Why?"}, {"prompt": "Why?"}):
+        assert prompt_of(row, columns=mapped) == plain, row
+    assert prompt_of({"instruction": "Why?", "input": "Secret"}, columns={"completion": "input"}) == plain
+    assert prompt_of({"Q": "Why?"}, overrides=["data.columns.prompt=Q"], columns={"messages": "chat"}) == plain
+    assert prompt_of({"prompt": "Why?", "choices": "Secret"}, "grpo", columns={"target": "gone"}) == plain
+
+
+def test_the_rest_of_a_prompt_reaches_the_model(prompt_of):
+    with_system = prompt_of.rendered(SYSTEM, USER)
+    assert prompt_of({"prompt": "Why?", "system": "Be brief."}) == with_system
+    assert prompt_of({"prompt": "Why?", "system": "Be brief."}, reader_version=1) == with_system
+    assert prompt_of({"prompt": "Why?"}, overrides=["chat.system=Be brief."]) == with_system
+    assert "Why?\n\nNow" in prompt_of({"instruction": "Why?", "input": "Now"})
+    assert prompt_of({"messages": [USER, OPENING, USER, SECRET]}) == prompt_of.rendered(USER, OPENING, USER)
+    assert prompt_of({"messages": [USER, OPENING | {"prefix": True}]}) == prompt_of.rendered(USER) + "Because"
+    assert prompt_of({"body": "Once upon"}, columns={"text": "body"}) == "Once upon"
+
+
+def test_a_pair_gives_what_comes_before_its_answers(prompt_of):
+    pair = {"prompt": "Why?", "chosen": [SYSTEM, USER, SECRET], "rejected": [SYSTEM, USER, OPENING]}
+    assert prompt_of(pair, "dpo") == prompt_of.rendered(SYSTEM, USER)
+    for row in ({"prompt": "Why?"}, {"prompt": "Why?", "chosen": "Secret", "rejected": "Secret"}):
+        assert prompt_of(row, "dpo") == prompt_of.rendered(USER)
+    assert prompt_of({"chosen": "Q: Why? A: Secret", "rejected": "Q: Why? A: No"}, "dpo") == "Q: Why? A:"
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": " "}, "empty prompt"),
+        ({"prompt": "b" * 300}, "context"),
+        ({"text": "Why?"}, "Set data.columns.prompt. Or set data.columns.text"),
+        ({"prompt": "Why?", "context": "Needed"}, "would not reach the model"),
+        ({"prompt": [USER, SECRET], "completion": "Secret"}, "gives the answer away"),
+        ("Why?", "the row is a str"),
+    ],
+)
+def test_a_row_without_a_sound_prompt_is_refused(prompt_of, row, words):
+    with pytest.raises(RowError, match=words):
+        prompt_of(row)
+
+
+def test_data_map_may_read_an_answer_that_the_row_lacks(prompt_of):
+    code = "def f(row):\n    return {'prompt': row['q'] + '?', 'completion': ['no', 'yes'][int(row['y'])]}\n"
+    for file in ("mine.py", "run/theirs.py"):
+        Path(file).write_text(code)
+    mine, theirs = (f"{Path(file).absolute()}:f" for file in ("mine.py", "run/theirs.py"))
+    assert prompt_of({"q": "Why"}, map=mine) == prompt_of.rendered(USER)
+    with pytest.raises(RowError, match='no "q" column'):
+        prompt_of({"y": 1}, map=mine)
+    with pytest.raises(InputError, match="came with the run folder"):
+        prompt_of({"q": "Why"}, map=theirs)
+    assert prompt_of({"q": "Why"}, name="run/recipe.yaml", map=theirs) == prompt_of.rendered(USER)
+    with pytest.raises(InputError, match="passed from Python"):
+        prompt_of({"q": "Why"}, map="<python f>")
+
+
+def test_texts_messages_and_rows_are_answered_inside_a_running_event_loop(tiny):
+    stock = make_run(tiny(), recipe={"data": {"columns": {"prompt": "Q"}}}, size=0.2)
+    prompts = ["One", [{"role": "user", "content": "Two"}, SECRET], {"Q": "Three"}]
+
+    async def cell():
+        return generate_texts("run", prompts, ["sampling.max_new_tokens=6"])
+
+    assert asyncio.run(cell()) == greedy_answers(stock, tiny(), ["One", "Two", "Three"])
+    with pytest.raises(InputError, match=r"prompts\[1\]: .*empty"):
+        generate_texts("run", ["One", ""])
