@@ -78,6 +78,10 @@ class SamplingParams:
     min_p: float = 0.0
     stop: tuple[str, ...] = ()
 
+    def without_limits(self) -> "SamplingParams":
+        """Return only what decides how a token is drawn, and not when the completion ends."""
+        return replace(self, max_new_tokens=0, stop=())
+
 
 @dataclass(frozen=True)
 class GenerationRequest:
@@ -106,6 +110,15 @@ class Completion:
     finish_reason: FinishReason
     experts: ExpertChoices | None = None
     """Recorded for a mixture of experts in 16 bits, so that the learner can route as the sampler did."""
+
+
+@dataclass(frozen=True)
+class SampledToken:
+    """One token of a completion that is being streamed. Only the last has a `finish_reason`."""
+
+    id: int
+    logprob: float
+    finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class CacheShape:
     def tokens(self) -> int:
         return self.prefixes * self.prefix_tokens + self.sequences * self.sequence_tokens
 
+    def covers(self, other: "CacheShape") -> bool:
+        return all(size >= getattr(other, name) for name, size in vars(self).items())
+
 
 def initial_capacity(wanted: CacheShape, smallest_group: int, max_seqs: int, max_tokens: int | None) -> CacheShape:
     """Return as much of `wanted` as the limits allow, and at least room for one sequence."""

@@ -1,7 +1,7 @@
 """The slow path, for any model: transformers' `generate` runs the model, and `sample_tokens` picks the tokens."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -17,7 +17,7 @@ from trimtab.hardware.library_defaults import GENERATE_OPTIONS, pin_experts_kern
 from trimtab.models.policy import Policy
 from trimtab.models.vision_encoder import stock_inputs
 from trimtab.sampler.cache_shape import max_padded_batch_size
-from trimtab.sampler.sampling import sample_tokens
+from trimtab.sampler.sampling import sample_mixed
 from trimtab.sampler.sequence import SequenceState
 
 
@@ -39,36 +39,41 @@ class HFEngine:
     def end_episode(self, episode: tuple[int, ...]) -> None:
         """Do nothing, since each turn computes its whole history."""
 
-    @torch.no_grad()
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         batch = self._take_batch(waiting)
-        params = batch[0].request.sampling_params
+        self._generate(batch, batch[0].request.sampling_params.max_new_tokens)
+        return batch
+
+    @torch.no_grad()
+    def _generate(self, batch: list[SequenceState], max_steps: int, pause: Callable[[], bool] = lambda: False) -> None:
+        """Add up to `max_steps` tokens to each sequence. `pause` is called after each step, and can end the batch."""
+        params = [sequence.request.sampling_params for sequence in batch]
 
         def force_sampled_tokens(_: Tensor, logits: Tensor) -> Tensor:
             uniforms = torch.tensor([sequence.uniform for sequence in batch], dtype=torch.float64)
-            for sequence, sampled in zip(batch, sample_tokens(logits.float(), uniforms, params).tolist(), strict=True):
+            for sequence, sampled in zip(batch, sample_mixed(logits.float(), uniforms, params).tolist(), strict=True):
                 if not sequence.finish_reason:
                     sequence.append_token(*sampled, dtype=dtype_name(self._model.dtype))
             tokens = torch.tensor([[sequence.last_token] for sequence in batch], device=logits.device)
             return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
 
         def is_finished(ids: Tensor, *_: object, **__: object) -> Tensor:
-            return torch.tensor([sequence.finish_reason is not None for sequence in batch], device=ids.device)
+            is_paused = pause()
+            return torch.tensor([is_paused or bool(sequence.finish_reason) for sequence in batch], device=ids.device)
 
         with (
             # The model's own settings, such as a repetition penalty, would fill in whatever is not passed.
             replaced_attribute(self._model, "generation_config", GenerationConfig()),
-            self._inputs([sequence.request for sequence in batch]) as inputs,
+            self._inputs(batch) as inputs,
         ):
             self._model.generate(
                 **inputs,
-                max_new_tokens=params.max_new_tokens,
+                max_new_tokens=max_steps,
                 use_cache=True,
                 logits_processor=LogitsProcessorList([force_sampled_tokens]),
                 stopping_criteria=StoppingCriteriaList([is_finished]),
                 **GENERATE_OPTIONS,
             )
-        return batch
 
     def _take_batch(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         max_len = max(len(s.request.prompt) + s.request.sampling_params.max_new_tokens for s in waiting)
@@ -78,11 +83,11 @@ class HFEngine:
             batch.append(waiting.popleft())
         return batch
 
-    def _inputs(self, requests: Sequence[GenerationRequest]) -> AbstractContextManager[dict[str, Tensor]]:
+    def _inputs(self, batch: Sequence[SequenceState]) -> AbstractContextManager[dict[str, Tensor]]:
         """Pad the prompts on the left. A prompt with images is alone in its batch."""
-        if images := requests[0].images:
-            return stock_inputs(self._model, ModelInput(requests[0].prompt, images))
-        prompts = [request.prompt for request in requests]
+        if images := batch[0].request.images:
+            return stock_inputs(self._model, ModelInput(batch[0].prompt, images))
+        prompts = [sequence.prompt for sequence in batch]
         width = max(map(len, prompts))
         ids = np.stack([np.pad(prompt, (width - len(prompt), 0), mode="edge") for prompt in prompts])
         mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts])

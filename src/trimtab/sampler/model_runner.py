@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.records import ModelInput
+from trimtab.core.records import ModelInput, SamplingParams
 from trimtab.cpu_kernels.attention import supports_attention
 from trimtab.gpu_kernels.logits import sample_with_triton
 from trimtab.hardware.devices import dtype_name
@@ -19,8 +19,8 @@ from trimtab.models.policy import Policy, run_decoder, run_packed
 from trimtab.sampler import kv_cache
 from trimtab.sampler.cache_shape import CacheShape
 from trimtab.sampler.cuda_graphs import CudaGraphRunner, round_up_shape
-from trimtab.sampler.sampling import sample_tokens, uniforms_for
-from trimtab.sampler.scheduler import Admission, Scheduler
+from trimtab.sampler.sampling import sample_mixed, sample_tokens, uniforms_for
+from trimtab.sampler.scheduler import Admission, BaseScheduler
 from trimtab.sampler.sequence import SequenceState
 from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot
 from trimtab.sampler.state_cache import DecodeRecurrence, PrefillRecurrence
@@ -53,7 +53,7 @@ class _LaunchedStep:
 class ModelRunner:
     """Runs prefill and decode steps for the scheduler's sequences over one KV cache, until the engine is idle."""
 
-    def __init__(self, policy: Policy, model: SamplingModel, scheduler: Scheduler, *, graphs: bool) -> None:
+    def __init__(self, policy: Policy, model: SamplingModel, scheduler: BaseScheduler, *, graphs: bool) -> None:
         self._policy, self._model, self.scheduler = policy, model, scheduler
         self._device, self._dtype = policy.device, dtype_name(policy.model.dtype)
         config = policy.model.config.get_text_config()
@@ -111,10 +111,11 @@ class ModelRunner:
 
     def _can_launch_ahead(self) -> bool:
         """A step too many must fit in the KV cache, and must not advance a state that a later turn continues from."""
-        requests = ((sequence.num_launched, sequence.request) for sequence in self.scheduler.running)
-        return self._use_graphs and all(
-            launched < request.sampling_params.max_new_tokens and not (self.cache.states and request.episode)
-            for launched, request in requests
+        if not (self._use_graphs and self.scheduler.has_room_for_step()):
+            return False
+        return all(
+            sequence.tokens_left > 0 and not (self.cache.states and sequence.request.episode)
+            for sequence in self.scheduler.running
         )
 
     def _launch(self, previous: _LaunchedStep | None) -> _LaunchedStep:
@@ -127,15 +128,25 @@ class ModelRunner:
         padded_uniforms = [sequence.uniform for sequence in running] + [0.0] * (shape.sequences - len(running))
         uniforms = uniforms_for(self._device, torch.tensor(padded_uniforms, dtype=torch.float64))
         if self._use_graphs:
-            samples = self._replay(shape, inputs, uniforms, previous)
+            output, uniforms = self._replay(shape, inputs, uniforms, previous)
         else:
             with self._recording_experts(running):
-                samples = self._run_decode(shape, inputs.to(self._device), uniforms)
+                output = self._run_decode(shape, inputs.to(self._device), uniforms)
+        samples = output if self.scheduler.sampling_params else self._sample_each(running, output, uniforms)
         for sequence in running:
             sequence.num_in_flight += 1
         return _LaunchedStep(running, samples)
 
-    def _replay(self, shape: CacheShape, inputs: Tensor, uniforms: Tensor, previous: _LaunchedStep | None) -> Tensor:
+    def _sample_each(self, running: list[SequenceState], hidden: Tensor, uniforms: Tensor) -> Tensor:
+        """Sample with each sequence's own parameters. This is outside the graph, so new ones need no capture."""
+        logits = self._model.lm_head.logits(hidden[: len(running)])
+        params = [sequence.request.sampling_params for sequence in running]
+        return sample_mixed(logits, uniforms[: len(running)], params, self._sample)
+
+    def _replay(
+        self, shape: CacheShape, inputs: Tensor, uniforms: Tensor, previous: _LaunchedStep | None
+    ) -> tuple[Tensor, Tensor]:
+        """Launch `_run_decode` as a graph. Return its result, and the uniforms on the device."""
         graphs, key = self._graphs_for(shape)
         rows = {sequence: row for row, sequence in enumerate(previous.sequences)} if previous else {}
         # The sequences that go on come before any new ones. Their rows in `previous` are sent ahead of the inputs.
@@ -150,7 +161,7 @@ class ModelRunner:
         if previous and sources:
             tokens = graph.inputs[shape.sequences + self.cache.stores.size :][: len(sources)]
             tokens.copy_(previous.samples[:, 0].index_select(0, graph.inputs[: len(sources)]))
-        return graph.replay()
+        return graph.replay(), graph.uniforms
 
     def _graphs_for(self, shape: CacheShape) -> tuple[CudaGraphRunner, CacheShape]:
         """Return the graphs to use, and the part of the shape that a graph depends on."""
@@ -225,7 +236,10 @@ class ModelRunner:
         run_packed(self._model.decoder, self._policy.vision_encoder, packed, attention, recurrence, self._device)
 
     def _run_decode(self, shape: CacheShape, flat_inputs: Tensor, uniforms: Tensor) -> Tensor:
-        """Run the part of a decode step that a CUDA graph captures, and return the result of `sample_tokens`."""
+        """Run the part of a decode step that a CUDA graph captures, and return the result of `sample_tokens`.
+
+        If the sequences need not share their sampling parameters, it ends earlier, with the last hidden states.
+        """
         stores, flat_inputs = flat_inputs.tensor_split([self.cache.stores.size])
         inputs, states = kv_cache.DecodeInputs.unflatten(flat_inputs, shape.sequences), self.cache.states
         attention: AttentionBackend
@@ -237,7 +251,10 @@ class ModelRunner:
         recurrence = DecodeRecurrence(states, shape.sequences, inputs.num_running) if states else None
         ids = self._policy.image_rules.pad_placeholders(inputs.tokens)
         hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=ids)
-        logits, params = self._model.lm_head.logits(hidden), self.scheduler.sampling_params
+        params = self.scheduler.sampling_params
+        return self._sample(self._model.lm_head.logits(hidden), uniforms, params) if params else hidden
+
+    def _sample(self, logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Tensor:
         if self._policy.kernels.uses_triton("triton_sampling"):
             return sample_with_triton(logits, uniforms.to(logits.device), params)
         return sample_tokens(logits, uniforms, params, compiled=self._use_cpu_kernels)

@@ -1,6 +1,7 @@
 """Picks the next token from the logits, with temperature, top-k, top-p and min-p, by inverse transform sampling."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -35,6 +36,29 @@ def sample_tokens(logits: Tensor, uniforms: Tensor, params: SamplingParams, *, c
         tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=logits.shape[-1] - 1)
     dtype = torch.float32 if fixed_point else torch.float64  # float32 holds token ids up to 16 million.
     return torch.cat([column.to(dtype) for column in (tokens, logprobs.gather(-1, tokens), entropies)], dim=-1)
+
+
+def sample_mixed(
+    logits: Tensor,
+    uniforms: Tensor,
+    params: Sequence[SamplingParams],
+    sample: Callable[[Tensor, Tensor, SamplingParams], Tensor] = sample_tokens,
+) -> Tensor:
+    """Sample each row with its own parameters, in one call of `sample` per distinct set. The host does not wait."""
+    groups: dict[SamplingParams, list[int]] = {}
+    for row, row_params in enumerate(params):
+        groups.setdefault(row_params.without_limits(), []).append(row)
+    if len(groups) == 1:
+        return sample(logits, uniforms, params[0])
+    order = torch.tensor([row for rows in groups.values() for row in rows], pin_memory=logits.is_cuda)
+    order = order.to(logits.device, non_blocking=logits.is_cuda)
+    uniforms = uniforms_for(logits.device, uniforms).to(logits.device)
+    samples = [
+        sample(logits.index_select(0, rows), uniforms.index_select(0, rows), group_params)
+        for group_params, rows in zip(groups, order.split([len(rows) for rows in groups.values()]), strict=True)
+    ]
+    grouped = torch.cat(samples)
+    return torch.empty_like(grouped).index_copy_(0, order, grouped)
 
 
 def uniforms_for(device: torch.device, uniforms: Tensor) -> Tensor:

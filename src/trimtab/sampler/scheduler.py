@@ -1,9 +1,10 @@
 """Continuous batching: which sequences run now, and how large the KV cache is for them."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import methodcaller
 
 from trimtab.core.records import SamplingParams
@@ -26,40 +27,28 @@ class Admission:
     """The later turns of episodes, each with the number of its prompt's tokens that are cached already."""
 
 
-class Scheduler:
-    """Admits waiting sequences into the slots of one KV cache, which is sized for the requests that wait at first.
+class BaseScheduler(ABC):
+    """Decides which sequences have the slots of one KV cache. A `ModelRunner` carries out what it decides."""
 
-    For multi-turn episodes the cache grows within the limits. Any other request that needs a larger cache, or has other
-    sampling parameters, waits until the running ones are done.
-    """
+    capacity: CacheShape
+    sampling_params: SamplingParams | None = None
+    """The parameters that all the running sequences share, or None if each may have its own."""
 
-    def __init__(
-        self, waiting: deque[SequenceState], max_seqs: int, max_tokens: int | None = None, *, can_rewind: bool = True
-    ) -> None:
-        """Without `can_rewind`, a turn reuses either all of its episode's cached tokens or only the first prompt."""
-        self._can_rewind = can_rewind
-        self.sampling_params = _batch_params(waiting[0])
+    def __init__(self, max_seqs: int, max_tokens: int | None) -> None:
         self._max_seqs, self._max_tokens = max_seqs, max_tokens
         self.slots = SlotManager()
-        compatible = [sequence for sequence in waiting if _batch_params(sequence) == self.sampling_params]
-        smallest_group = min(Counter(sequence.prefix_key for sequence in compatible).values())
-        self.capacity = initial_capacity(self._shape_with(compatible), smallest_group, max_seqs, max_tokens)
 
     @property
     def running(self) -> list[SequenceState]:
         return [slot.sequence for slot in self.slots.running]
 
+    @abstractmethod
     def admit(self, waiting: deque[SequenceState]) -> Admission:
-        """Start sequences while there is room. Later turns go first, since they could otherwise lose their KV cache."""
-        admission = Admission()
-        if self.slots.parked and not self._resume_all(waiting, admission):
-            return admission
-        while waiting and self._make_room(waiting[0], waiting):
-            slot = self.slots.start(waiting.popleft())
-            admission.slots.append(slot)
-            if slot.prefix.ref_count == 1:
-                admission.prefixes.append(slot.prefix)
-        return admission
+        """Start the waiting sequences for which there is room. This is called before each decode step."""
+
+    def has_room_for_step(self) -> bool:
+        """Whether the KV cache can take one more token of each running sequence."""
+        return True
 
     def retire_finished(self) -> None:
         """Free the slots of finished sequences, or park them if their episode may have another turn."""
@@ -77,6 +66,40 @@ class Scheduler:
         for slot in self.slots.sequences:
             if slot.episode == episode:
                 slot.episode = None
+
+    def _start(self, sequence: SequenceState, admission: Admission) -> None:
+        slot = self.slots.start(sequence)
+        admission.slots.append(slot)
+        if slot.prefix.ref_count == 1:
+            admission.prefixes.append(slot.prefix)
+
+
+class Scheduler(BaseScheduler):
+    """Admits waiting sequences into the slots of one KV cache, which is sized for the requests that wait at first.
+
+    For multi-turn episodes the cache grows within the limits. Any other request that needs a larger cache, or has other
+    sampling parameters, waits until the running ones are done.
+    """
+
+    def __init__(
+        self, waiting: deque[SequenceState], max_seqs: int, max_tokens: int | None = None, *, can_rewind: bool = True
+    ) -> None:
+        """Without `can_rewind`, a turn reuses either all of its episode's cached tokens or only the first prompt."""
+        super().__init__(max_seqs, max_tokens)
+        self._can_rewind = can_rewind
+        self.sampling_params = _batch_params(waiting[0])
+        compatible = [sequence for sequence in waiting if _batch_params(sequence) == self.sampling_params]
+        smallest_group = min(Counter(sequence.prefix_key for sequence in compatible).values())
+        self.capacity = initial_capacity(self._shape_with(compatible), smallest_group, max_seqs, max_tokens)
+
+    def admit(self, waiting: deque[SequenceState]) -> Admission:
+        """Start sequences while there is room. Later turns go first, since they could otherwise lose their KV cache."""
+        admission = Admission()
+        if self.slots.parked and not self._resume_all(waiting, admission):
+            return admission
+        while waiting and self._make_room(waiting[0], waiting):
+            self._start(waiting.popleft(), admission)
+        return admission
 
     def _resume_all(self, waiting: deque[SequenceState], admission: Admission) -> bool:
         """Resume the waiting sequences whose episodes are parked, and return whether all of those were handled."""
@@ -181,4 +204,4 @@ def _slot_tokens(sequence: SequenceState, prefix_length: int) -> int:
 
 def _batch_params(sequence: SequenceState) -> SamplingParams:
     """Return the sampling parameters that all the sequences of a batch must share."""
-    return replace(sequence.request.sampling_params, max_new_tokens=0, stop=())
+    return sequence.request.sampling_params.without_limits()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trimtab.core.errors import TrimtabError, not_finite_advice
-from trimtab.core.records import Completion, ExpertChoices, FinishReason, GenerationRequest
+from trimtab.core.records import Completion, ExpertChoices, FinishReason, GenerationRequest, Ids, SampledToken
 from trimtab.models.packing import with_image_hashes
 
 
@@ -25,10 +25,7 @@ class SequenceState:
 
     def __init__(self, request: GenerationRequest, stop_criteria: StopCriteria) -> None:
         self.request, self._stop_criteria = request, stop_criteria
-        self.hashed_prompt = with_image_hashes(request.prompt, request.images)
-        self.num_prefill_tokens = len(request.prompt) - 1
-        """The prompt's last token is not prefilled. It is the input of the first decode step."""
-        self.prefix_key = self.hashed_prompt[:-1].tobytes()
+        self._set_prompt(request.prompt)
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []
@@ -41,9 +38,31 @@ class SequenceState:
         self.num_in_flight = 0
         """The tokens that the device has been asked to sample, and that have not been read back."""
 
+    def _set_prompt(self, prompt: Ids) -> None:
+        self.prompt = prompt
+        """The request's prompt, and after a preemption also the tokens that had been sampled by then."""
+        self.hashed_prompt = with_image_hashes(prompt, self.request.images)
+        self.num_prefill_tokens = len(prompt) - 1
+        """The prompt's last token is not prefilled. It is the input of the first decode step."""
+        self.prefix_key = self.hashed_prompt[:-1].tobytes()
+
+    def preempt(self) -> None:
+        """Prepare to go on without the KV cache. The next prefill recomputes the tokens that have been sampled."""
+        self._set_prompt(np.concatenate([self.request.prompt, np.array(self.ids, dtype=np.int64)]))
+        self.num_in_flight = 0
+
+    def abort(self) -> None:
+        """End the sequence where it is. A token that is in flight will be dropped."""
+        self.finish_reason, self.num_in_flight = "stop", 0
+
     @property
     def num_launched(self) -> int:
         return len(self.ids) + self.num_in_flight
+
+    @property
+    def tokens_left(self) -> int:
+        """The most tokens that may still be launched."""
+        return self.request.sampling_params.max_new_tokens - self.num_launched
 
     @property
     def uniform(self) -> float:
@@ -69,6 +88,13 @@ class SequenceState:
         elif len(self.ids) == self.request.sampling_params.max_new_tokens:
             self.finish_reason = "length"
         self.num_in_flight = 0 if self.finish_reason else max(0, self.num_in_flight - 1)
+
+    def tokens_from(self, start: int) -> list[SampledToken]:
+        last = len(self.ids) - 1
+        return [
+            SampledToken(self.ids[index], self._logprobs[index], self.finish_reason if index == last else None)
+            for index in range(start, len(self.ids))
+        ]
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

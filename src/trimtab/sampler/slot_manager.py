@@ -46,7 +46,7 @@ class SequenceSlot:
     @property
     def num_cached_tokens(self) -> int:
         """The number of tokens in this slot, which does not count the prefix."""
-        return self.sequence.num_prefill_tokens - len(self.prefix) + self.sequence.num_launched
+        return len(self.sequence.request.prompt) - 1 + self.sequence.num_launched - len(self.prefix)
 
     def num_reusable_tokens(self, next_turn: SequenceState) -> int:
         """Return how many leading tokens of the next turn's prompt are cached already, the prefix included."""
@@ -74,7 +74,7 @@ class SlotManager:
     def start(self, sequence: SequenceState) -> SequenceSlot:
         key, request = sequence.prefix_key, sequence.request
         if key not in self.prefixes:
-            self.prefixes[key] = PrefixSlot(key, ModelInput(request.prompt[:-1], request.images), len(self.prefixes))
+            self.prefixes[key] = PrefixSlot(key, ModelInput(sequence.prompt[:-1], request.images), len(self.prefixes))
         slot = SequenceSlot(sequence, self.prefixes[key], request.episode)
         slot.prefix.ref_count += 1
         self.sequences.append(slot)

@@ -1,0 +1,162 @@
+"""The engines for requests that come at any time, each with its own length and sampling parameters.
+
+Training knows its requests ahead, and reserves each one's `max_new_tokens`. A server's clients often allow the whole
+context and use little of it. So here the KV cache follows the tokens that exist. When it reaches its limit, the newest
+sequence is preempted: it waits at the head of the queue, and is prefilled again with the tokens that it has.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+from operator import methodcaller
+
+from trimtab.core.settings import SamplerSettings
+from trimtab.models.policy import Policy
+from trimtab.sampler.cache_shape import CacheShape, max_padded_batch_size, next_power_of_two
+from trimtab.sampler.engine import ContinuousBatchingEngine
+from trimtab.sampler.hf_engine import HFEngine
+from trimtab.sampler.scheduler import Admission, BaseScheduler
+from trimtab.sampler.sequence import SequenceState
+
+_MIN_SLOT_TOKENS = 64
+_HEADROOM_TOKENS = 128
+"""A sequence is admitted only if all that run could then grow by this much, so that it is not preempted at once."""
+_MAX_OVERSIZE = 8
+"""The KV cache shrinks when it is this many times as large as a new one would be."""
+_HF_MIN_STEPS, _HF_MAX_STEPS = 16, 512
+
+
+class OnlineScheduler(BaseScheduler):
+    """Admits sequences first come, first served, and resizes the KV cache as they come, grow and go."""
+
+    def __init__(self, max_seqs: int, max_tokens: int | None) -> None:
+        super().__init__(max_seqs, max_tokens)
+        self.capacity = CacheShape(1, 1, 1, 1, 1)
+        self._by_age: list[SequenceState] = []
+
+    def admit(self, waiting: deque[SequenceState]) -> Admission:
+        self.retire_finished()  # These were aborted since the last step.
+        self._by_age = [sequence for sequence in self._by_age if not sequence.finish_reason]
+        admission = Admission()
+        while len(self._by_age) > 1 and not self._is_allowed(self._shape()):
+            if any(sequence.num_in_flight for sequence in self._by_age):
+                return admission  # That step is read first. For lack of room, no other is launched ahead.
+            waiting.appendleft(self._preempt_newest())
+        while waiting and self._has_room_for(waiting[0]):
+            self._by_age.append(waiting[0])
+            self._start(waiting.popleft(), admission)
+        if self._by_age:
+            self._fit_capacity()
+        return admission
+
+    def has_room_for_step(self) -> bool:
+        return all(slot.num_cached_tokens < self.capacity.sequence_tokens for slot in self.slots.running)
+
+    def _has_room_for(self, sequence: SequenceState) -> bool:
+        if len(self._by_age) >= self._max_seqs:
+            return False
+        return not self._by_age or self._is_allowed(self._shape([sequence], _HEADROOM_TOKENS))
+
+    def _is_allowed(self, shape: CacheShape) -> bool:
+        return self._max_tokens is None or shape.tokens <= self._max_tokens
+
+    def _preempt_newest(self) -> SequenceState:
+        sequence = self._by_age.pop()
+        self.slots.free(next(slot for slot in self.slots.running if slot.sequence is sequence))
+        sequence.preempt()
+        return sequence
+
+    def _shape(self, joining: Sequence[SequenceState] = (), steps: int = 1) -> CacheShape:
+        """Return the smallest KV cache in which the running and the joining sequences can take so many steps."""
+        lengths = [(slot.sequence, slot.num_cached_tokens) for slot in self.slots.running]
+        lengths += [(sequence, 0) for sequence in joining]
+        sharing = Counter(sequence.prefix_key for sequence, _ in lengths)
+        return CacheShape(
+            prefixes=len(sharing),
+            prefix_tokens=max(1, *(sequence.num_prefill_tokens for sequence, _ in lengths)),
+            sequences=len(lengths),
+            sequence_tokens=max(cached + min(steps, sequence.tokens_left) for sequence, cached in lengths),
+            max_seqs_per_prefix=max(sharing.values()),
+        )
+
+    def _fit_capacity(self) -> None:
+        """Resize the KV cache if need be. That copies it, so the new one has room to spare where the limit allows."""
+        needed = self._shape()
+        sequences = min(self._max_seqs, next_power_of_two(needed.sequences))
+        rounded = CacheShape(
+            prefixes=min(sequences, next_power_of_two(needed.prefixes)),
+            prefix_tokens=_round_up_tokens(needed.prefix_tokens),
+            sequences=sequences,
+            sequence_tokens=_round_up_tokens(needed.sequence_tokens),
+            max_seqs_per_prefix=min(sequences, next_power_of_two(needed.max_seqs_per_prefix)),
+        )
+        if self.capacity.covers(needed) and self.capacity.tokens < _MAX_OVERSIZE * rounded.tokens:
+            return
+        if not self._is_allowed(rounded):
+            assert self._max_tokens is not None
+            spare = (self._max_tokens - needed.tokens) // needed.sequences
+            # A sequence that is over the limit by itself still runs, alone.
+            tokens = rounded.sequence_tokens if spare < 0 else needed.sequence_tokens + spare
+            rounded = replace(needed, sequence_tokens=min(tokens, rounded.sequence_tokens))
+        self.capacity = rounded
+        self.slots.pending_cache_ops.append(methodcaller("resize", rounded))
+
+
+def _round_up_tokens(tokens: int) -> int:
+    """Round up by at most a quarter, or to the smallest slot."""
+    step = max(_MIN_SLOT_TOKENS, next_power_of_two(tokens) // 8)
+    return -(-tokens // step) * step
+
+
+class OnlineEngine(ContinuousBatchingEngine):
+    """The fast path under an `OnlineScheduler`."""
+
+    def _new_scheduler(self, waiting: deque[SequenceState]) -> BaseScheduler:
+        return OnlineScheduler(self._settings.parallel_episodes, self._settings.cache_tokens)
+
+    def drop_cache(self) -> None:
+        """Forget the running sequences, whose KV cache a failed step may have left half written."""
+        self._runner = None
+
+
+class OnlineHFEngine(HFEngine):
+    """The slow path. Nothing can join a batch of `generate`, so the batch is ended and prefilled again with them.
+
+    `after_token` is called after each decode step, and may change the queue.
+    """
+
+    def __init__(self, policy: Policy, settings: SamplerSettings, after_token: Callable[[], None]) -> None:
+        super().__init__(policy, settings)
+        self._after_token = after_token
+
+    def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
+        batch = [waiting.popleft()]
+        while waiting and self._can_join(batch, waiting[0]):
+            batch.append(waiting.popleft())
+        steps = count(1)
+
+        def pause() -> bool:
+            self._after_token()
+            running = [sequence for sequence in batch if not sequence.finish_reason]
+            is_due = next(steps) >= _HF_MIN_STEPS
+            return is_due and bool(waiting) and self._can_join(running, waiting[0])
+
+        # Every row takes each step, so none may go past the end of the longest request, which is within the context.
+        longest = max(len(sequence.prompt) for sequence in batch)
+        steps_left = max(len(sequence.prompt) + sequence.tokens_left for sequence in batch) - longest
+        self._generate(batch, min(_HF_MAX_STEPS, steps_left), pause)
+        for sequence in reversed(batch):
+            if not sequence.finish_reason:
+                sequence.preempt()
+                waiting.appendleft(sequence)
+        return [sequence for sequence in batch if sequence.finish_reason]
+
+    def drop_cache(self) -> None:
+        """Do nothing, since the engine holds nothing between batches."""
+
+    def _can_join(self, batch: list[SequenceState], sequence: SequenceState) -> bool:
+        joined = [*batch, sequence]
+        length = max(len(each.prompt) for each in joined) + min(_HF_MAX_STEPS, max(each.tokens_left for each in joined))
+        limit = max_padded_batch_size(length, self._settings.parallel_episodes, self._settings.cache_tokens)
+        return len(joined) <= limit and not any(each.request.images for each in joined)

@@ -1,0 +1,217 @@
+"""The sampler of a server. The reference is the training sampler, given one request at a time."""
+
+import asyncio
+import threading
+from contextlib import aclosing, contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+from tests.model_support import generate, make_policy, make_sampler, prompt_with_images
+from tests.sampler.test_cuda_graphs import captured as captured
+from trimtab.core.errors import DoesNotFitError, TrimtabError
+from trimtab.core.records import GenerationRequest, SamplingParams
+from trimtab.core.settings import SamplerSettings
+from trimtab.sampler.kv_cache import KVCache
+from trimtab.sampler.online import OnlineSampler, SamplerStoppedError
+from trimtab.sampler.sequence import SequenceState, StopCriteria
+
+MIXED = [
+    {"temperature": 0.0},
+    {},
+    {"temperature": 0.6, "top_p": 0.8},
+    {"top_k": 20},
+    {"temperature": 1.5, "min_p": 0.1},
+]
+
+
+def request(number, prompt_tokens, new_tokens, **params):
+    prompt = np.random.default_rng(prompt_tokens).integers(10, 260, prompt_tokens)
+    return GenerationRequest(prompt, SamplingParams(new_tokens, **params), (number,))
+
+
+def unlike_requests(new_tokens=12):
+    return [request(n, size, new_tokens + 3 * n, **MIXED[n % 5]) for n, size in enumerate([5, 1, 30, 30, 70, 9, 30])]
+
+
+def online(policy, rows=64, cache=None, graphs=False, end_ids=()):
+    settings = SamplerSettings(
+        micro_batch_tokens=64, parallel_episodes=rows, cache_tokens=cache, sampling_copy=not graphs
+    )
+    return OnlineSampler(policy, StopCriteria(end_ids, str), settings, graphs=graphs)
+
+
+@contextmanager
+def running(sampler):
+    thread = threading.Thread(target=sampler.run)
+    thread.start()
+    try:
+        yield
+    finally:
+        sampler.stop()
+        thread.join()
+
+
+def answer(sampler, asked, *, staggered=False):
+    """Each request's tokens, or its error. If `staggered`, one is sent when the one before it has two tokens."""
+
+    async def one(request, go, next_go):
+        await go.wait()
+        tokens = []
+        async for token in sampler.stream(request):
+            tokens.append(token)
+            if len(tokens) == 2 or token.finish_reason:
+                next_go.set()
+        return tokens
+
+    async def everything():
+        events = [asyncio.Event() for _ in range(len(asked) + 1)]
+        for event in events[: 1 if staggered else None]:
+            event.set()
+        answers = asyncio.gather(*map(one, asked, events, events[1:]), return_exceptions=True)
+        await asyncio.sleep(0)  # Those that are not staggered are all there at the first step.
+        with running(sampler):
+            return await asyncio.wait_for(answers, 100)
+
+    return asyncio.run(everything())
+
+
+def assert_as_alone(policy, asked, answers, end_ids=()):
+    alone = make_sampler(policy, rows=1, end_ids=end_ids)
+    for tokens, expected in zip(answers, generate(alone, asked), strict=True):
+        assert [token.id for token in tokens] == expected.ids.tolist()
+        assert [token.finish_reason for token in tokens] == [None] * (len(tokens) - 1) + [expected.finish_reason]
+        np.testing.assert_allclose([token.logprob for token in tokens], expected.logprobs, atol=3e-4)
+
+
+def watch_inputs(policy, action):
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: action(ids[0]))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "lfm2", "cohere"])
+def test_requests_that_come_late_and_differ_get_what_they_would_get_alone(tiny, family):
+    policy, asked, ends = make_policy(tiny(family)), unlike_requests(), range(2, 8)
+    assert_as_alone(policy, asked, answer(online(policy, 4, end_ids=ends), asked, staggered=True), ends)
+
+
+@pytest.mark.parametrize("family", ["llama", "cohere"])
+def test_requests_with_other_parameters_share_every_step(tiny, family):
+    policy, asked, steps = make_policy(tiny(family)), [request(n, 1, 9, **p) for n, p in enumerate(MIXED)], []
+    watch_inputs(policy, lambda ids: steps.append(ids.numel()))
+    answer(online(policy), asked)
+    assert steps == [5] * 9
+
+
+@pytest.mark.parametrize("family", ["llama", "cohere"])
+def test_a_short_request_does_not_wait_for_a_long_one_that_began_before(tiny, family):
+    sampler = online(make_policy(tiny(family)))
+
+    async def overtake():
+        async with aclosing(sampler.stream(request(0, 3, 10**6))) as endless:
+            await anext(endless)
+            return [token async for token in sampler.stream(request(1, 80, 3, temperature=0.3))]
+
+    with running(sampler):
+        assert len(asyncio.run(asyncio.wait_for(overtake(), 60))) == 3
+
+
+@pytest.mark.parametrize(("family", "graphs"), [("llama", False), ("llama", True), ("lfm2", True)])
+def test_a_full_cache_preempts_the_newest_and_changes_no_token(tiny, monkeypatch, family, graphs):
+    monkeypatch.setattr("trimtab.sampler.online_engines._HEADROOM_TOKENS", 2)
+    policy, asked = make_policy(tiny(family)), [request(n, 4 + n, 40, **MIXED[n]) for n in range(4)]
+    sizes, preempted, resize, preempt = [], [], KVCache.resize, SequenceState.preempt
+    monkeypatch.setattr(KVCache, "resize", lambda cache, shape: sizes.append(shape.tokens) or resize(cache, shape))
+    monkeypatch.setattr(SequenceState, "preempt", lambda s: preempted.append(s.request.rng_key) or preempt(s))
+    answers = answer(online(policy, cache=90, graphs=graphs), asked)
+    assert max(sizes) <= 90
+    assert preempted[0] == (3,) and (0,) not in preempted
+    assert_as_alone(policy, asked, answers)
+
+
+def test_a_preempted_sequence_keeps_its_images(tiny, monkeypatch):
+    monkeypatch.setattr("trimtab.sampler.online_engines._HEADROOM_TOKENS", 2)
+    policy, prompts = make_policy(tiny("qwen2_5_vl")), [prompt_with_images("qwen2_5_vl", n) for n in range(2)]
+    asked = [GenerationRequest(p.ids, SamplingParams(20), (n,), p.images) for n, p in enumerate(prompts)]
+    preempted, preempt = [], SequenceState.preempt
+    monkeypatch.setattr(SequenceState, "preempt", lambda sequence: preempted.append(sequence) or preempt(sequence))
+    answers = answer(online(policy, cache=2 * max(len(p.ids) for p in prompts) + 10), asked)
+    assert preempted
+    assert_as_alone(policy, asked, answers)
+
+
+def test_the_cache_grows_with_the_tokens_and_not_with_their_limit(tiny, monkeypatch):
+    policy, asked, sizes, resize = make_policy(tiny()), [request(n, 5, 10**9) for n in range(2)], [], KVCache.resize
+    monkeypatch.setattr(KVCache, "resize", lambda cache, shape: sizes.append(shape.tokens) or resize(cache, shape))
+    answers = answer(online(policy, end_ids=range(2, 6)), asked)
+    assert max(sizes) <= 3 * (max(map(len, answers)) + 128)
+
+
+def test_graphs_are_launched_ahead_and_new_parameters_need_no_capture(tiny, captured, monkeypatch):
+    policy, in_flight, append = make_policy(tiny("qwen2")), [], SequenceState.append_token
+    asked = [request(n, 3 + n, 4 + n % 3, temperature=0.5 + n / 10, top_p=1 - n / 20) for n in range(8)]
+
+    def watch(sequence, *sampled, **options):
+        in_flight.append(sequence.num_in_flight)
+        append(sequence, *sampled, **options)
+
+    monkeypatch.setattr(SequenceState, "append_token", watch)
+    answers = answer(online(policy, rows=2, graphs=True), asked)
+    assert len(captured) <= 2
+    assert in_flight.count(2) > in_flight.count(1)
+    assert_as_alone(policy, asked, answers)
+
+
+@pytest.mark.parametrize(("family", "graphs"), [("llama", False), ("llama", True), ("cohere", False)])
+def test_a_closed_stream_frees_its_place_whether_it_runs_or_waits(tiny, family, graphs):
+    policy = make_policy(tiny(family))
+    sampler, later = online(policy, rows=1, graphs=graphs), request(2, 7, 5)
+
+    async def give_up():
+        async with aclosing(sampler.stream(request(0, 3, 10**6))) as endless:
+            await anext(endless)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(sampler.stream(request(1, 3, 10**6))), 0.02)
+        return [token async for token in sampler.stream(later)]
+
+    with running(sampler):
+        tokens = asyncio.run(asyncio.wait_for(give_up(), 60))
+    assert_as_alone(policy, [later], [tokens])
+
+
+@pytest.mark.parametrize("family", ["llama", "cohere"])
+def test_after_an_oom_the_batch_is_halved_and_only_what_cannot_fit_alone_fails(tiny, family):
+    policy, asked = make_policy(tiny(family)), [request(n, 1, 6) for n in range(6)]
+    limited = [True]
+
+    def run_out(ids):
+        if limited and ids.numel() > 40:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    watch_inputs(policy, run_out)
+    answers = answer(online(policy), [*asked[:3], request(9, 60, 6), *asked[3:]])
+    assert isinstance(answers.pop(3), DoesNotFitError)
+    limited.clear()
+    assert_as_alone(policy, asked, answers)
+
+
+def test_a_request_whose_output_is_nan_fails_alone(tiny):
+    policy, asked = make_policy(tiny(tie_word_embeddings=False)), [request(n, 4 + n, 6, top_k=3) for n in range(3)]
+    policy.model.get_input_embeddings().weight.data[1] = torch.nan
+    poisoned = GenerationRequest(np.array([20, 1, 30]), SamplingParams(6), (7,))
+    first, error, *others = answer(online(policy), [asked[0], poisoned, *asked[1:]])
+    assert isinstance(error, TrimtabError) and "not a number" in str(error)
+    assert_as_alone(policy, asked, [first, *others])
+
+
+def test_stopping_ends_the_open_streams_and_refuses_new_ones(tiny):
+    sampler = online(make_policy(tiny()))
+
+    async def outlast():
+        async for _ in sampler.stream(request(0, 3, 10**6)):
+            sampler.stop()
+
+    with running(sampler), pytest.raises(SamplerStoppedError):
+        asyncio.run(outlast())
+    with pytest.raises(SamplerStoppedError):
+        asyncio.run(outlast())
