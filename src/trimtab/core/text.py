@@ -1,6 +1,7 @@
 """Formats numbers, and text from users and models, for a terminal."""
 
 import re
+from collections.abc import Iterable
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -14,6 +15,16 @@ def excerpt(text: str, width: int) -> str:
     """Return the start of a text as one printable line of at most `width` characters."""
     line = printable(text[: width + 1]).replace("\n", "\\n").replace("\t", " ")
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def find_partial(text: str, needles: Iterable[str]) -> int:
+    """Return the first index at which a needle stands, or would if the text went on. If none, return its length."""
+    first = len(text)
+    for needle in needles:
+        starts = range(max(0, len(text) - len(needle) + 1), len(text))
+        found = text.find(needle)
+        first = min(first, found if found >= 0 else next((i for i in starts if needle.startswith(text[i:])), first))
+    return first
 
 
 def format_bytes(count: float) -> str:

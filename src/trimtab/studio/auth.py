@@ -1,6 +1,5 @@
 """Access control. Anyone who reaches the studio can run code as its user, so every request and WebSocket is checked."""
 
-import re
 import secrets
 
 from starlette.datastructures import MutableHeaders
@@ -9,8 +8,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?")
-"""Any port is allowed, because an SSH tunnel may use a different one."""
+from trimtab.core.listening import LOOPBACK_HOST
+
 _WITHOUT_TOKEN = "This is trimtab studio. To use it, open the link that `trimtab studio` printed in its terminal.\n"
 _HEADERS = {
     # Vue compiles its templates in the page, which needs the two unsafe sources.
@@ -48,7 +47,7 @@ class AuthMiddleware:
 
     def _refusal(self, request: HTTPConnection, has_token_in_url: bool) -> PlainTextResponse | None:
         host = request.headers.get("host", "")
-        if not _LOOPBACK.fullmatch(host):
+        if not LOOPBACK_HOST.fullmatch(host):
             return PlainTextResponse("trimtab studio answers only at 127.0.0.1 and localhost.\n", 403)
         if request.headers.get("origin") not in (None, f"http://{host}"):
             return PlainTextResponse("trimtab studio answers only its own pages.\n", 403)

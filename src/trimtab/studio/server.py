@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trimtab.core.errors import InputError
+from trimtab.core.listening import listen
 from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.state import Studio
@@ -46,13 +47,7 @@ def _listen(port: int | None) -> socket.socket:
     if port is None:
         with suppress(InputError):
             return _listen(_DEFAULT_PORT)
-    if not 0 <= (port or 0) < 2**16:
-        raise InputError(f"{port} is not a valid port.", key="--port", remedy="Give a number up to 65535.")
-    try:
-        return socket.create_server(("127.0.0.1", port or 0))
-    except OSError as error:
-        reason = str(error.strerror).partition(" (")[0]
-        raise InputError(f"cannot listen on {port}: {reason}.", key="--port", remedy="Choose another.") from None
+    return listen("127.0.0.1", port or 0)
 
 
 def _open_browser(link: str) -> None:

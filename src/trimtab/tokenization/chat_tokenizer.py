@@ -281,6 +281,12 @@ class ChatTokenizer:
             text = self.hf_tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text[: min((text.index(string) + len(string) for string in stop if string in text), default=len(text))]
 
+    def hidden_ids(self, *, with_calls: bool) -> set[int]:
+        """Return the special tokens that are no part of an answer's text, or of its tool calls."""
+        if not with_calls:
+            return self._skipped_ids
+        return {token for token in self._skipped_ids if not self.tool_format.is_call_token(self.decode([token]))}
+
     def stays_in_reasoning(self, prompt: Ids, completion: Ids) -> bool:
         """Whether the prompt opens a block of reasoning that the completion never closes."""
         ending, text = self.decode(prompt[-_TAG_TOKENS:].tolist()), self.decode(completion.tolist())

@@ -60,6 +60,8 @@ class ReasoningFormat:
         self._tags = _THINK_TAGS if self.is_channel else self.markup
         """The tags in a message's content, and in the text that `readable` returns."""
         self.opening_tag = self._tags.opening
+        self.tag_pairs = {tags.opening: tags.closing for tags in (self._tags, _THINK_TAGS)}
+        """The closing tag of each opening tag that a readable text may have."""
 
     @cached_property
     def field(self) -> str | None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from trimtab.core.reasoning_tags import THINK_CLOSE, THINK_OPEN
 from trimtab.core.records import Message
+from trimtab.core.text import find_partial
 from trimtab.data.messages import content_parts
 from trimtab.tokenization.chat_template import ANSWER_TEXT, PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, Tools
 from trimtab.tokenization.reasoning import ReasoningFormat
@@ -118,6 +119,20 @@ class ToolFormat:
         if len(tools) > 1 or not re.fullmatch(r"[\w.-]+", name):
             return before_name
         return before_name + name + re.sub(r'\s*(\{"|<parameter=|<arg_key>)\Z', "", after_name.partition(_KEY)[0])
+
+    def is_call_token(self, token: str) -> bool:
+        """Whether a special token is part of how calls are written, so that `parse` must see it."""
+        return token in self._example_call or token in self.select_parser().example
+
+    def call_start(self, text: str, *, is_whole: bool) -> int:
+        """Return where a call begins in a part of an answer, or may turn out to begin. If none can, return its length.
+
+        `is_whole` says that nothing but white space came before the text.
+        """
+        opening = self.select_parser().opening
+        if opening.pattern.startswith(r"\A"):  # The call is the whole answer, and only its end tells it from JSON.
+            return 0 if is_whole and text.lstrip().startswith(("{", "<|python_tag|>")) else len(text)
+        return find_partial(text, [opening.pattern.replace("\\", "")])
 
     def parse(
         self, text: str, tools: list[Any], calls_so_far: int, *, starts_in_reasoning: bool

@@ -27,7 +27,10 @@ class MalformedCallError(Exception):
 
 @dataclass(frozen=True)
 class ToolParser:
-    """One format of tool calls. `opening` matches the start of a call, and `example` is shown to the model."""
+    """One format of tool calls. `opening` matches the start of a call, and `example` is shown to the model.
+
+    Unless `opening` is anchored at the start of the answer, it is a literal, since a stream looks for its beginnings.
+    """
 
     opening: re.Pattern[str]
     read: Callable[[str, int, Schemas], tuple[Sequence[Call], int]]
