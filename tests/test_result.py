@@ -105,3 +105,47 @@ def test_reading_a_run_imports_neither_torch_nor_pandas():
     environment = os.environ | {"PYTHONPATH": str(Path(trimtab.__file__).parents[1])}
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment).split()
     assert "trimtab.commands.result" in modules and not {"torch", "pandas", "IPython"} & set(modules)
+
+
+def greedy_by_transformers(folder, texts):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    for text in texts:
+        inputs = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
+        ids = model.generate(**inputs.convert_to_tensors("pt", True), max_new_tokens=4, do_sample=False)[0]
+        yield tokenizer.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def classifier(tiny, frame, **sections):
+    data = {"train": frame, "eval": 0.25, "columns": {"prompt": "Body", "answer": "Team"}} | sections.pop("data", {})
+    settings = {"algorithm": {"name": "sft", "rows_per_step": 8}, "optimizer": {"lr": 0.02}, "run": {"steps": 25}}
+    return trimtab.train({"model": str(tiny()), "data": data, "resources": {"device": "cpu"}} | settings | sections)
+
+
+@pytest.fixture
+def frame():
+    rows = [{"Body": f"{n} {'xy'[n % 2] * 12}", "Team": "AB"[n % 2]} for n in range(16)]
+    return pytest.importorskip("pandas").DataFrame(rows, index=range(16, 0, -1))
+
+
+@pytest.mark.slow
+def test_generate_takes_texts_messages_rows_and_frames(tiny, frame, monkeypatch):
+    result, texts = classifier(tiny, frame), list(frame.Body)
+    expected = list(greedy_by_transformers(result.model_dir, texts))
+    assert set(expected) == {"A", "B"}
+    loaded = trimtab.load(os.path.relpath(result.dir))
+    monkeypatch.chdir("runs")
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    for prompts in (texts, chats, frame, frame.Body, frame.Body.to_numpy(), frame[["Body"]].to_dict("records")):
+        assert loaded.generate(prompts) == expected
+    assert result.generate(texts, ["sampling.temperature=50", "sampling.max_new_tokens=2"]) != expected
+    for prompts, message in [
+        ("one", "Pass a list"),
+        ([{"Text": "a"}], r'prompts\[0\]: no "Body"'),
+        (["a", None], r"\[1\]"),
+        ([7], r"\[0\]"),
+    ]:
+        with pytest.raises(trimtab.InputError, match=message):
+            result.generate(prompts)

@@ -8,6 +8,7 @@ import pytest
 import trimtab
 from tests.cli.test_commands import status_of
 from trimtab.commands.init import Goal, propose_goal, recipe_text
+from trimtab.commands.init_columns import ColumnChoice, read_sample
 from trimtab.planner.presets import Preset
 from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.yaml_io import parse_yaml
@@ -22,17 +23,30 @@ def saved(rows, name="rows.jsonl"):
     return name
 
 
+def tickets(header="Ticket body,Team", row="{text},{team}", count=12):
+    """A CSV file that is sorted by its label."""
+    teams = ["Billing", "Tech support", "Sales"]
+    cells = ({"n": n, "text": f"Please help me with order {n}", "k": 3 * n // count} for n in range(count))
+    Path("t.csv").write_text("\n".join([header, *(row.format(**c, team=teams[c["k"]]) for c in cells)]))
+    return "t.csv"
+
+
+def proposal(path):
+    sample = read_sample(path)
+    return propose_goal(sample, sample.guess())[0]
+
+
 @pytest.fixture(autouse=True)
 def _small_presets(monkeypatch):
     """All alike, so that one set of traces serves the three."""
-    small = Preset(600, (2, 2), epochs=1, eval_rows=2, rl=(2, 8), supervised=(2, 64))
+    small = Preset(600, (2, 2), epochs=1, eval_rows=2, rl=(2, 8), supervised=(2, 256))
     for name in ("quick", "balanced", "thorough"):
         monkeypatch.setitem(trimtab.planner.presets.PRESETS, name, small)
 
 
 @pytest.fixture
 def typing(monkeypatch):
-    """A terminal at which these answers are typed. An exception is raised in its turn."""
+    """A dumb terminal at which these answers are typed. An exception is raised in its turn."""
 
     def type_(*answers):
         waiting = list(answers)
@@ -42,6 +56,7 @@ def typing(monkeypatch):
                 raise answer
             return answer
 
+        monkeypatch.setenv("TERM", "dumb")
         monkeypatch.setattr("builtins.input", next_answer)
         monkeypatch.setattr("sys.stdin.isatty", lambda: True)
         monkeypatch.setattr("sys.stdout.isatty", lambda: True)
@@ -55,18 +70,92 @@ def typing(monkeypatch):
     [
         ({"question": "q", "answer": "So 3 + 4.\n#### 7"}, Goal("grpo", "math")),
         ({"problem": "q", "solution": r"It is \boxed{x^2}, as the steps above show."}, Goal("grpo", "math")),
-        ({"prompt": "q", "answer": '{"a": 1}'}, Goal("grpo", "json")),
-        ({"prompt": "q", "answer": "Paris"}, Goal("grpo", "exact")),
+        ({"prompt": "q", "answer": '{"a": N}'}, Goal("grpo", "json")),
+        ({"prompt": "q", "answer": "Paris"}, Goal("sft", "exact")),
         ({"prompt": "q", "answer": "A whole sentence, which no reward could compare."}, Goal("sft")),
-        ({"prompt": "q", "completion": "7"}, Goal("sft")),
-        ({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}]}, Goal("sft")),
+        ({"prompt": "q", "completion": "N"}, Goal("sft", "math")),
+        (
+            {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "no"}]},
+            Goal("sft", "exact"),
+        ),
+        ({"prompt": "q", "answer": ["Paris", "Lutetia"]}, Goal("grpo", "exact")),
+        ({"prompt": "q", "answer": "City N"}, Goal("sft", "exact")),
+        ({"prompt": "q", "answer": "4"}, Goal("grpo", "math")),
         ({"text": "Once upon a time"}, Goal("sft")),
+        ({"text": "Once upon a time", "source": "books"}, Goal("sft")),
+        ({"text": "Once upon a time", "label": 0}, Goal("sft", "exact")),
+        ({"text": "Once upon a time", "label": False}, Goal("sft", "exact")),
+        (PAIRS[0] | {"category": "chat"}, Goal("dpo")),
+        ({"prompt": "q", "source": "web"}, None),
         (PAIRS[0], Goal("dpo")),
         ({"prompt": "q"}, None),
     ],
 )
 def test_the_proposed_goal_suits_the_rows(row, goal):
-    assert propose_goal(saved([row] * 3))[0] == goal
+    assert proposal(saved([json.loads(json.dumps(row).replace("N", str(n))) for n in range(3)])) == goal
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "prompt", "answer"),
+    [
+        ("text,label", "{text},{k}", "text", "label"),
+        ("Ticket body,Team", "{text},{team}", "Ticket body", "Team"),
+        ("Team;Ticket body", "{team};{text}", "Ticket body", "Team"),
+        (",Number,Body,Team", "{n},T-{n},{text},{team}", "Body", "Team"),
+        ("Body,Kind", "{text},Question", "Body", "Kind"),
+        ("Question,Class,Country", "{text},{team},UK", "Question", "Class"),
+        ("Body,Team,Country", "{text},{team},UK", None, None),
+        ("English,French", "{text},{text}", None, None),
+        ("question,answer,label", "{text},{n},{team}", None, None),
+    ],
+)
+def test_a_classifiers_columns_are_guessed_only_where_that_is_clear(header, row, prompt, answer):
+    assert read_sample(tickets(header, row)).guess() == ColumnChoice((prompt,) if prompt else (), answer)
+
+
+def test_a_csv_of_labels_becomes_a_classifier_in_one_command(tiny, capsys):
+    assert status_of("init", "--model", str(tiny()), "--data", tickets(count=330), "--machine", "cpu", "--yes") == 0
+    shown, recipe = capsys.readouterr().out, trimtab.Recipe.load("recipe.yaml")
+    assert recipe.data.columns == {"prompt": "Ticket body", "answer": "Team"}
+    assert recipe.chat.system.endswith("one of: Billing, Sales, Tech support")  # Sales is not in the first rows.
+    assert re.search(r"Tech support.*Please help me with order 0.*«Billing", shown, re.DOTALL)
+    assert status_of("train", "recipe.yaml") == 0
+    assert [(line["metric"], line["count"]) for line in trimtab.load("recipe.yaml").evals] == [("reward", 2)] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "algorithm", "reward", "answer"),
+    [
+        (["--answer", "team"], "sft", ["exact"], {"answer": "Team"}),
+        (["--answer", "Team", "--reward", "none"], "sft", [], {"answer": "Team"}),
+        (["--answer", "Team", "--algorithm", "grpo"], "grpo", ["exact"], {"answer": "Team"}),
+        (["--answer", "Team", "--reward", "score.py:short"], "grpo", ["short"], {}),
+    ],
+)
+def test_options_choose_the_columns_and_the_goal(tiny, capsys, flags, algorithm, reward, answer):
+    Path("score.py").write_text("def short(completion): return -len(completion)")
+    Path("bare").mkdir()
+    shutil.copy(tiny() / "config.json", "bare")
+    data = tickets("[1],null: #a,Team,label,context", "Order {n},\x1b[2J[red]{n},{team},false,x")
+    options = "--model", "bare", "--data", data, "--preset", "quick", "--machine", "rtx3070", "--system", "Route it."
+    assert status_of("init", *options, "--prompt", "[1]", "--prompt", "null: #a", *flags) == 0
+    recipe, shown = trimtab.Recipe.load("recipe.yaml"), capsys.readouterr().out
+    assert recipe.data.columns == {"prompt": "[1]", "prompt_suffix": "null: #a", **answer}
+    assert (recipe.algorithm.name, [each.use.rpartition(":")[2] for each in recipe.reward]) == (algorithm, reward)
+    assert recipe.data.ignore == ("label", "context") and "does not see these columns: label, context" in shown
+    assert re.search(r"system: Route it.\s+user: Order 0\s+\\x1b\[2J\[red]0", shown) and "\x1b" not in shown
+
+
+def test_a_model_that_takes_no_system_prompt_gets_no_list_of_labels(tiny):
+    shutil.copytree(tiny(), "base", ignore=shutil.ignore_patterns("*.jinja"))
+    assert status_of("init", "--model", "base", "--data", tickets(), "--preset", "quick", "--machine", "rtx3070") == 0
+    assert trimtab.Recipe.load("recipe.yaml").chat.system is None
+
+
+def test_a_row_that_is_not_right_leads_back_to_the_columns(tiny, typing):
+    waiting = typing(*(tickets(), "team", "1", "", "", "n"), *("", "", "", "", "", "y", "y"))
+    assert status_of("init", "--model", str(tiny()), "--preset", "quick", "--machine", "rtx3070") == 0
+    assert not waiting and trimtab.Recipe.load("recipe.yaml").data.columns["answer"] == "Team"
 
 
 @pytest.mark.parametrize(
@@ -74,16 +163,16 @@ def test_the_proposed_goal_suits_the_rows(row, goal):
     [
         (
             [{"ask": "q"}],
-            r'line 1: no "prompt" column \(found: ask\)\. Make sure that just one column is named prompt\.$',
+            r'line 1: no "prompt" column \(found: ask\)\. Choose the columns with --prompt and --answer\.$',
         ),
-        ([{"prompt": "q", "question": "q"}], "could be prompt or question .* just one column is named prompt"),
+        ([{"prompt": "q", "question": "q"}], "could be prompt or question .* --prompt"),
         ([{"text": "T"}, {"text": ["T"]}], "line 2: message 1 of the text is not an object"),
         ([{"chosen": "So A", "rejected": "So B"}, {"chosen": {}, "rejected": ["B"]}], "line 2: .* rejected answer"),
     ],
 )
 def test_rows_that_suit_no_goal_get_an_error_that_needs_no_recipe(rows, message):
     with pytest.raises(trimtab.InputError, match=message):
-        propose_goal(saved(rows))
+        proposal(saved(rows))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +209,9 @@ def test_wrong_answers_are_explained_and_asked_again(tiny, typing, capsys):
     Path("recipe.yaml").write_text("mine")
     waiting = typing(
         *("maybe", "n", "new.yaml", "./\x1b[2J[red]", str(tiny()), "row.jsonl", saved(SUMS)),
-        *("dpo", "maths", "regex", "(", "regex", r"\d: #", "4", "", ""),
+        *("", "", "dpo", "none"),
+        *("", "", "", "grpo", "maths", "regex", "("),
+        *("", "", "", "grpo", "regex", r"\d: #", "", "4", "", ""),
     )
     assert status_of("init", "--machine", "rtx3070") == 0
     shown = "".join(re.sub("\x1b\\[[0-9;]*m", "", capsys.readouterr().out).split())  # A long path wraps anywhere.
@@ -141,7 +232,7 @@ def test_wrong_answers_are_explained_and_asked_again(tiny, typing, capsys):
 def test_the_users_function_is_found_from_the_recipe_which_replaces_another_if_agreed(tiny, typing):
     Path("score.py").write_text("def short(completion): return -len(completion)")
     saved([], "jobs/a.yaml")
-    typing("y", "function", "score.py:short", "y")
+    typing("y", "", "", "", "function", "score.py:short", "y", "y")
     options = "--model", str(tiny()), "--data", saved(SUMS), "--preset", "quick", "--machine", "rtx3070"
     assert status_of("init", "jobs/a.yaml", *options) == 0
     assert "reward: ../score.py:short\n" in Path("jobs/a.yaml").read_text()
@@ -150,7 +241,7 @@ def test_the_users_function_is_found_from_the_recipe_which_replaces_another_if_a
 @pytest.mark.parametrize(("last", "status"), [(KeyboardInterrupt, 130), (EOFError, 130), ("no", 0)])
 def test_leaving_at_the_review_keeps_the_old_file(tiny, typing, last, status):
     Path("recipe.yaml").write_text("mine")
-    typing("yes", "", "", last)
+    typing("yes", *[""] * 6, last)
     assert status_of("init", "--model", str(tiny()), "--data", saved(SUMS), "--machine", "rtx3070") == status
     assert Path("recipe.yaml").read_text() == "mine"
 
@@ -164,7 +255,12 @@ def test_leaving_at_the_review_keeps_the_old_file(tiny, typing, last, status):
         (["--preset", "fast"], "balanced"),
         (["--machine", "rtx3071"], "rtx3070"),
         (["--data", ""], "--data is empty"),
-        (["--data", "rows.jsonl"], "Add an answer column"),
+        (["--data", "rows.jsonl"], "Name an answer column with --answer"),
+        (["--data", "rows.jsonl", "--prompt", "promt"], 'no column "promt". Did you mean prompt?'),
+        (["--data", "rows.jsonl", "--prompt", "prompt", "--answer", "Prompt"], "chosen twice"),
+        (["--data", "rows.jsonl", *["--prompt", "prompt"] * 3], "one or two columns"),
+        (["--data", "rows.jsonl", "--reward", "exakt"], "Did you mean exact?"),
+        (["--algorithm", "grpo", "--reward", "none"], "GRPO needs a reward"),
     ],
 )
 def test_bad_input_writes_nothing(tiny, capsys, arguments, words):

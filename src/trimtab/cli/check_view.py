@@ -7,7 +7,7 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.commands.check_report import CheckReport, Span
+from trimtab.commands.check_report import CheckReport, RowText, Span
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
 from trimtab.data.messages import MessageContent, content_parts
@@ -25,13 +25,7 @@ def show_check_report(report: CheckReport, secrets: Secrets) -> None:
     def show(text: str, style: str = "") -> None:
         console.print(Text(printable(secrets.hide(text)), style=style), soft_wrap=True)
 
-    has_marks = any(learned for spans in report.row.values() for _, learned in spans)
-    show("\nA row as the model sees it" + (", with the «learned tokens» marked" if has_marks else ""), "bold")
-    for name, spans in report.row.items():
-        if name:
-            show(f"{name}:", "dim")
-        for line in _mark_learned(spans, secrets).split():
-            console.print(Text("  ") + line, soft_wrap=True)
+    show_row(console, report.row, secrets)
 
     show("\nTokens", "bold")
     for name, lengths in report.lengths.items():
@@ -57,6 +51,17 @@ def show_check_report(report: CheckReport, secrets: Secrets) -> None:
     verdicts = [(f"There is something to learn from: {report.signal}.", "bold green")] if report.signal else []
     for text, style in verdicts + [(f"Warning: {warning}", "yellow") for warning in report.warnings]:
         console.print(Text(text, style=style), soft_wrap=not console.is_terminal)
+
+
+def show_row(console: Console, row: RowText, secrets: Secrets) -> None:
+    has_marks = any(learned for spans in row.values() for _, learned in spans)
+    title = "\nA row as the model sees it" + (", with the «learned tokens» marked" if has_marks else "")
+    console.print(Text(title, style="bold"), soft_wrap=True)
+    for name, spans in row.items():
+        if name:
+            console.print(Text(f"{name}:", style="dim"))
+        for line in _mark_learned(spans, secrets).split():
+            console.print(Text("  ") + line, soft_wrap=True)
 
 
 def _question(group: Sequence[Episode]) -> str:

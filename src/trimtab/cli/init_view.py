@@ -1,4 +1,4 @@
-"""The menus, the review and the closing advice that `trimtab init` prints."""
+"""The descriptions, the review and the closing advice that `trimtab init` prints."""
 
 import shlex
 from collections.abc import Sequence
@@ -10,59 +10,62 @@ from rich.table import Table
 from rich.text import Text
 
 from trimtab.commands.init import PresetOffer, RecipeBuilder
+from trimtab.commands.init_columns import ColumnChoice
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural, printable
 from trimtab.planner.explain import describe_shortfall, describe_ways_to_fit
 
-GOAL_DESCRIPTIONS = {
-    "math": "Reach the row's answer, a number or a formula",
-    "exact": "Reply with the row's answer and nothing else",
-    "contains": "Include the row's answer in the reply",
-    "json": "Reply with JSON: the row's answer, if it has one",
-    "regex": "Match a regular expression",
-    "length": "Reply at a given length",
-    "judge": "Be rated well by a model at an OpenAI-compatible endpoint",
-    "function": "Score well by a Python function of your own",
+ALGORITHM_DESCRIPTIONS = {
     "sft": "Imitate the rows' answers, or their text",
+    "grpo": "Learn by trial from a reward",
     "dpo": "Prefer each row's chosen answer to its rejected one",
+}
+REWARD_DESCRIPTIONS = {
+    "exact": "The reply is the row's answer and nothing else (accuracy)",
+    "contains": "The reply includes the row's answer",
+    "math": "The reply reaches the row's answer, a number or a formula",
+    "json": "The reply is JSON: the row's answer, if it has one",
+    "regex": "The reply matches a regular expression",
+    "length": "The reply has a given length",
+    "judge": "A model at an OpenAI-compatible endpoint rates the reply",
+    "function": "A Python function of your own scores the reply",
 }
 _METHOD_NAMES = {"lora": "LoRA", "qlora": "QLoRA"}
 
 
-def show_goals(console: Console, reason: str, default: str) -> None:
-    console.print(Text(f"\n{reason} What should the model learn?"))
-    table = Table.grid(padding=(0, 2))
-    for number, (name, description) in enumerate(GOAL_DESCRIPTIONS.items(), 1):
-        table.add_row(_menu_label(number, name, default, 2), description, style="bold cyan" if name == default else "")
-    console.print(table)
+def describe_columns(columns: ColumnChoice) -> str:
+    prompt = " and ".join(f'"{name}"' for name in columns.prompt)
+    parts = [f"the prompt is {prompt}" if prompt else "", f'the answer is "{columns.answer}"' if columns.answer else ""]
+    return ", and ".join(filter(None, parts))
 
 
 def show_presets(console: Console, offers: Sequence[PresetOffer], default: str) -> None:
     console.print(Text(printable(f"\nPredicted for {_device(offers[0].fitted.plan)}:")))
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
-    table.add_column("    Preset", no_wrap=True)
+    table.add_column("Preset", no_wrap=True)
     table.add_column("Method")
     for heading in ("Tokens", "Batch", "Steps", "Memory", "Steps/hour", "Time"):
         table.add_column(heading, justify="right")
-    for number, offer in enumerate(offers, 1):
+    for offer in offers:
         size, plan, algorithm = offer.fitted.size, offer.fitted.plan, offer.fitted.job.recipe.algorithm
         batch = f"{size.rows_per_step}×{algorithm.group_size}" if algorithm.uses_rollouts else str(size.rows_per_step)
         speed = (_steps_per_hour(plan), format_seconds(max(1, plan.run_seconds))) if plan.fits else ("no room", "")
         figures = (f"{size.tokens:,}", batch, f"{size.steps:,}", format_bytes(plan.peak_bytes), *speed)
         style = "bold cyan" if offer.name == default else "" if plan.fits else "dim"
-        table.add_row(_menu_label(number, offer.name, default, 1), _METHOD_NAMES[size.method], *figures, style=style)
+        table.add_row(offer.name, _METHOD_NAMES[size.method], *figures, style=style)
     console.print(table)
 
 
 def show_review(console: Console, builder: RecipeBuilder, offer: PresetOffer) -> None:
-    size, plan, goal = offer.fitted.size, offer.fitted.plan, builder.goal
+    size, plan = offer.fitted.size, offer.fitted.plan
     recipe, rows = offer.fitted.job.recipe, offer.fitted.job.row_stats
-    arguments = "".join(f", {key} {value}" for key, value in goal.args.items())
-    batch = plural(size.rows_per_step, "row") + (f" × {recipe.algorithm.group_size} completions" if goal.reward else "")
+    batch = plural(size.rows_per_step, "row")
+    if recipe.algorithm.uses_rollouts:
+        batch += f" × {recipe.algorithm.group_size} completions"
     lines = {
         "Model": f"{builder.model} ({format_count(plan.parameters)} parameters)",
         "Data": f"{builder.data}: {rows.train:,} to train on, {rows.held_out:,} held out",
-        "Goal": goal.algorithm.upper() + (f" with the reward {goal.reward}{arguments}" if goal.reward else ""),
+        "Goal": str(builder.goal),
         "Tuning": f"{_METHOD_NAMES[size.method]} of rank {recipe.tuning.rank}, learning rate {recipe.optimizer.lr:g}",
         "Steps": f"{size.steps:,}, each of {batch} of up to {size.tokens:,} tokens",
         "Memory": f"{'Roughly ' if plan.rough else ''}{format_bytes(plan.peak_bytes)} on {_device(plan)}",
@@ -114,10 +117,6 @@ def _warnings(builder: RecipeBuilder, offer: PresetOffer) -> list[str]:
     if not builder.files.has_tokenizer or not (builder.files.commit or builder.files.weight_files()):
         warnings.append("To train, the model's folder needs its weights and its tokenizer.")
     return warnings
-
-
-def _menu_label(number: int, name: str, default: str, digits: int) -> str:
-    return f"{'>' if name == default else ' '} {number:>{digits}} {name}"
 
 
 def _device(plan: Plan) -> str:

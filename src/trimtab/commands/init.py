@@ -1,6 +1,7 @@
 """`trimtab init`: proposes a goal for the user's data, and writes a recipe that fits the machine.
 
-Each preset is planned from the same YAML text that is then written. `cli/init_interview.py` asks the questions.
+Each preset is planned from the same YAML text that is then written. `init_columns.py` chooses the columns,
+and `cli/init_interview.py` asks the questions.
 """
 
 import json
@@ -14,10 +15,15 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
+from trimtab.commands.check import run_preview
+from trimtab.commands.check_report import RowText
+from trimtab.commands.init_columns import ROWS_TO_PROPOSE_FROM, ColumnChoice, DataSample, are_labels, is_short
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.data.columns import CHAT_NAMES, columns_named
 from trimtab.data.errors import ColumnError
+from trimtab.data.messages import text_of
+from trimtab.data.parsed_rows import Document, ParsedRow, conversations_of
 from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.inputs import scan_rows, scorer_for
@@ -26,7 +32,7 @@ from trimtab.job.row_stats import BYTES_PER_TOKEN, row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.planner.presets import PRESETS, FittedPreset, RunSize, fit_preset
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.algorithm_specs import RowFormat
+from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
 from trimtab.recipe.data import DataConfig
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.scalars import resolve_path, resolve_path_or_hub_id
@@ -36,11 +42,13 @@ from trimtab.runs.log import run_log_for
 from trimtab.training.resolve import job_to_plan, model_location
 
 DEMO_DATA = "demo:train"
-_ROWS_TO_PROPOSE_FROM = 200
+ANSWER_REWARDS = ("exact", "contains", "json", "math")
+"""The built-in rewards that compare a completion with its row's answer."""
 _ANSWERS_TO_MEASURE = 2000
 _MIN_SHARE_OF_ANSWERS = 0.9
-_SHORT_ANSWER_WORDS = 5
+_MAX_LISTED_LABELS = 30
 _SFT_COLUMNS = (*CHAT_NAMES, "completion", "response", "output")
+_SOLUTION_COLUMNS = ("answer", "solution", "ground_truth")
 _NUMBER = re.compile(r"[-+$]?\.?\d[\d,./]*%?")
 _GROUP_SIZE = 8
 _MAX_PIXELS, _MAX_IMAGE_TOKENS = 896**2, 1032
@@ -54,6 +62,8 @@ _COMMENTS = {
     "model": "A hub id, a model folder or an adapter folder.",
     "data.train": "Paths are relative to this file.",
     "data.eval": "Held-out rows, or a share of train. Scored before and after training.",
+    "data.columns": "Which column has each role. A prompt_suffix follows the prompt, after a blank line.",
+    "data.ignore": "These columns are left out on purpose.",
     "data.max_tokens": "Longer text is split, and longer rows are dropped.",
     "chat.system": "The system prompt of every row that has none of its own.",
     "chat.max_pixels": "Larger images are scaled down, which bounds their tokens.",
@@ -68,16 +78,28 @@ _COMMENTS = {
     "eval.limit": "At most this many held-out rows are scored.",
     "run.steps": "Raise it later to extend the run.",
 }
+_HELD_OUT_REWARD_COMMENT = "Scores the answers to the held-out rows, and is not trained on."
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What a new recipe trains for: an algorithm, and for RL a reward with its arguments."""
+    """What a new recipe trains for: an algorithm, and a reward, which under SFT and DPO only scores held-out rows."""
 
     algorithm: str
     reward: str | None = None
     """A built-in name, or `file.py:function`."""
     args: Mapping[str, str | int] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> RowFormat:
+        return ALGORITHMS[self.algorithm].rows
+
+    def __str__(self) -> str:
+        if not self.reward:
+            return self.algorithm.upper()
+        link = " with" if self.rows == RowFormat.PROMPTS else ", scored by"
+        arguments = "".join(f", {key} {value}" for key, value in self.args.items())
+        return f"{self.algorithm.upper()}{link} the reward {self.reward}{arguments}"
 
 
 @dataclass(frozen=True)
@@ -91,51 +113,71 @@ class PresetOffer:
     """How many rows its limit on tokens drops."""
 
 
-def propose_goal(path: str) -> tuple[Goal | None, str]:
+def propose_goal(sample: DataSample, columns: ColumnChoice) -> tuple[Goal | None, str]:
     """Return the goal that the first rows suggest, and a sentence that says why.
 
     The goal is None for prompts without answers, since only the user can name a reward for those.
     """
-    data = DataConfig.model_validate({"train": {"path": path, "limit": _ROWS_TO_PROPOSE_FROM}})
     errors: dict[RowFormat, InputError] = {}
 
-    def try_scan(row_format: RowFormat) -> RowScan | None:
+    def try_rows(row_format: RowFormat) -> list[Any]:
+        source = {"path": sample.path, "limit": ROWS_TO_PROPOSE_FROM}
+        roles = columns.roles()
+        if row_format != RowFormat.EXAMPLES:  # Under RL it is a reward's parameter, and there is no reward yet.
+            roles.pop("answer", None)
+        ignored = sample.to_ignore(columns, row_format)
+        data = DataConfig.model_validate({"train": source, "columns": roles, "ignore": ignored})
         try:
-            return RowScan(data.train, data, "data.train", row_format)
+            index = RowScan(data.train, data, "data.train", row_format).index
         except InputError as error:
             errors[row_format] = error
-            return None
+            return []
+        return [index[number] for number in range(len(index))]
 
-    examples = try_scan(RowFormat.EXAMPLES)
-    if examples and examples.has_documents:
+    examples = try_rows(RowFormat.EXAMPLES)
+    if any(isinstance(row, Document) for row in examples):
         return Goal("sft"), "The data is plain text."
-    if try_scan(RowFormat.PAIRS):
+    if not columns.answer and try_rows(RowFormat.PAIRS):
         return Goal("dpo"), "The rows have a chosen and a rejected answer."
-    if prompts := try_scan(RowFormat.PROMPTS):
-        tasks = [prompts.index[number] for number in range(len(prompts.index))]
-        is_for_sft = examples and columns_named(tasks[0].row, _SFT_COLUMNS)
-        if not is_for_sft and (proposal := _propose_reward(tasks)):
-            return proposal
+    tasks: list[Task] = try_rows(RowFormat.PROMPTS)
+    answers = sample.values(columns.answer) if columns.answer else [task.roles.get("answer") for task in tasks]
+    answers = [answer for answer in answers if answer not in (None, "")] or list(filter(None, map(_answer, examples)))
+    names = [columns.answer] if columns.answer else sample.columns
+    reward, description = _propose_reward(answers)
+    # Few different numbers are a classifier's labels, unless their column says that they are solutions.
+    if examples and are_labels(answers) and not (reward == "math" and columns_named(names, _SOLUTION_COLUMNS)):
+        return Goal("sft", "json" if reward == "json" else "exact"), "The rows' answers are labels."
+    if reward and (examples or tasks):
+        reason = f"The rows have answers that are {description}."
+        if tasks and not (examples and (reward == "exact" or columns_named(names, _SFT_COLUMNS))):
+            return Goal("grpo", reward), reason
+        return Goal("sft", reward if len(examples) > 1 else None), reason  # One row leaves none to score.
     if examples:
         return Goal("sft"), "The rows have answers written out."
-    if prompts:
+    if tasks and not columns.answer:
         return None, "The rows have prompts, and no answers that a built-in reward can check."
 
     # A format whose columns were found has the error that matters, such as a broken line.
-    error = min((errors[row_format] for row_format in RowFormat), key=lambda error: isinstance(error, ColumnError))
+    found = (errors[row_format] for row_format in RowFormat if row_format in errors)
+    error = min(found, key=lambda error: isinstance(error, ColumnError))
     if isinstance(error, ColumnError):  # There is no recipe yet in which to set data.columns.
-        error.remedy = f"Make sure that just one column is named {error.role}."
+        error.remedy = "Choose the columns with --prompt and --answer."
     raise error
 
 
-def _propose_reward(tasks: list[Task]) -> tuple[Goal, str] | None:
-    """Return the first built-in reward that can check nearly all of the answers."""
-    answers = [answer for task in tasks if (answer := task.roles.get("answer")) not in (None, "")]
-    rewards = {"json": (_is_json, "JSON"), "math": (_is_math, "numbers or formulas"), "exact": (_is_short, "short")}
+def _answer(row: ParsedRow) -> str:
+    """Return the text of the last turn that a row teaches."""
+    chats = [chat for chat in conversations_of(row) if chat.answer_turns]
+    return text_of(chats[0].messages[chats[0].answer_turns[-1]]["content"]).strip() if chats else ""
+
+
+def _propose_reward(answers: list[Any]) -> tuple[str | None, str]:
+    """Return the first built-in reward that can check nearly all of the answers, and what those answers are."""
+    rewards = {"json": (_is_json, "JSON"), "math": (_is_math, "numbers or formulas"), "exact": (is_short, "short")}
     for reward, (can_check, description) in rewards.items():
         if answers and sum(map(can_check, answers)) >= math.ceil(_MIN_SHARE_OF_ANSWERS * len(answers)):
-            return Goal("grpo", reward), f"The rows have answers that are {description}."
-    return None
+            return reward, description
+    return None, ""
 
 
 def _is_json(answer: Any) -> bool:
@@ -150,10 +192,6 @@ def _is_math(answer: Any) -> bool:
     return bool(_NUMBER.fullmatch(text.rpartition("####")[2].strip()) or re.search(r"\\(boxed|d?frac|sqrt)", text))
 
 
-def _is_short(answer: Any) -> bool:
-    return isinstance(answer, list) or len(str(answer).split()) <= _SHORT_ANSWER_WORDS
-
-
 def check_model(model: str) -> None:
     """Raise `InputError` if the model cannot be found or its configuration cannot be read."""
     files = _model_files(model)
@@ -164,21 +202,65 @@ def check_model(model: str) -> None:
 
 
 class RecipeBuilder:
-    """Makes recipes for one model, dataset and goal. Creating it reads all rows, and checks that they suit the goal."""
+    """Makes recipes for one model, dataset and goal. Creating it reads all rows, and checks that they suit the goal.
 
-    def __init__(self, file: Path, model: str, data: str, goal: Goal) -> None:
-        self.file, self.model, self.data, self.goal = file, model, data, goal
-        self._folder = file.absolute().parent
-        self._is_rl = goal.reward is not None
-        self._held_out: str | float | None = "demo:eval" if data == DEMO_DATA else None
-        self._max_images = 0
-        first_recipe = self._recipe(PRESETS["quick"].full_size(samples=self._is_rl))
-        self._scans = scan_rows(first_recipe, scorer_for(first_recipe))
-        self._max_images = self._scans[0].max_images
-        if self._held_out is None and (count := len(self._scans[0].index)) > 1:
-            self._held_out = 0.1 if count < 3000 else 0.05 if count < 30_000 else 0.01
+    `system` is the system prompt. If it is None, a classifier gets one that lists its labels.
+    """
+
+    def __init__(
+        self, file: Path, model: str, sample: DataSample, columns: ColumnChoice, goal: Goal, system: str | None = None
+    ) -> None:
+        self.file, self.model, self.data, self.columns, self.goal = file, model, sample.path, columns, goal
+        if columns.answer and goal.rows == RowFormat.PAIRS:
+            raise InputError("DPO reads the columns chosen and rejected, and no answer.", remedy="Choose none.")
+        self.ignored = sample.to_ignore(columns, goal.rows)
         self.files = _model_files(model)
+        self._folder = file.absolute().parent
+        self._is_rl = goal.rows == RowFormat.PROMPTS
+        self._held_out: str | float | None = "demo:eval" if self.data == DEMO_DATA else None
+        self._max_images = 0
+        self._system = system
+        if system is None and self.data == DEMO_DATA:  # Without it, the demo's model gets no reward to learn from.
+            self._system = Recipe.load("demo").chat.system
+        self._roles = columns.roles()
+        self._first_size = PRESETS["quick"].full_size(samples=self._is_rl)
+        if self._held_out is None and goal.reward and not self._is_rl:  # Such a reward scores only held-out rows.
+            self._held_out = 0.1
+        scorer = scorer_for(self._recipe(self._first_size))
+        if self._is_rl and not scorer.accepts_role("answer"):
+            self._roles.pop("answer", None)
+        self._scans = scan_rows(self._recipe(self._first_size), scorer)
+        self._max_images = self._scans[0].max_images
+        if self.data != DEMO_DATA and (count := len(self._scans[0].index)) > 1:
+            self._held_out = 0.1 if count < 3000 else 0.05 if count < 30_000 else 0.01
+        if self._system is None and goal.reward == "exact" and (columns.answer or sample.recognized().answer):
+            self._add_label_prompt()
         self._row_stats_by_limit: dict[int | None, RowStats] = {}
+
+    @property
+    def unused_columns(self) -> list[str]:
+        """The columns that neither the model nor a reward is given."""
+        return [*self.ignored, *self._scans[0].parser.unused_columns]
+
+    def first_row(self) -> RowText:
+        """Return the first row as the model will see it. Without a tokenizer, it is shown without the chat template."""
+        if self.files.has_tokenizer:
+            tree = self._tree(self._first_size)
+            tree["data"]["train"] = {"path": tree["data"]["train"], "limit": ROWS_TO_PROPOSE_FROM}
+            for key in ("eval", "max_tokens"):
+                tree["data"].pop(key, None)
+            for key in ("eval",) if self._is_rl else ("eval", "reward"):
+                tree.pop(key, None)
+            return run_preview(self._parse(tree)).rows[0]
+        if isinstance(row := self._scans[0].index[0], Document):
+            return {"": [(row.text, True)]}
+        chat = conversations_of(row)[0]
+        has_default = self._system and chat.messages[0]["role"] != "system"
+        spans = [(f"system: {self._system}\n", False)] if has_default else []
+        for turn, message in enumerate(chat.messages):
+            text = (text_of(message["content"]), turn in chat.answer_turns)
+            spans += [(f"{message['role']}: ", False), text, ("\n", False)]
+        return {"": spans}
 
     def offer(self, name: str, budget: DeviceBudget) -> PresetOffer:
         """Size the preset with this name for a machine."""
@@ -203,6 +285,26 @@ class RecipeBuilder:
         except OSError as error:
             raise InputError(f"{self.file} cannot be written: {error.strerror}.", remedy="Name another file.") from None
 
+    def _add_label_prompt(self) -> None:
+        """List a classifier's labels in the system prompt. A model that has not seen them could get none right."""
+        labels: set[str] = set()
+
+        def collect(row: ParsedRow) -> None:
+            if len(labels) <= _MAX_LISTED_LABELS:
+                answer = row.roles.get("answer") if isinstance(row, Task) else _answer(row)
+                labels.add(answer.strip() if isinstance(answer, str) else json.dumps(answer, default=str))
+
+        count = len(self._scans[0].read_again(collect))  # A file may be sorted by label, so all of it is read.
+        labels -= {"", "null"}
+        if not (2 <= len(labels) <= min(_MAX_LISTED_LABELS, count / 2) and all(map(is_short, labels))):
+            return
+        separator = "; " if any("," in label for label in labels) else ", "
+        self._system = f"Reply with only the label, which is one of: {separator.join(sorted(labels))}"
+        try:
+            self.first_row()
+        except InputError:  # The model has no chat template, or one that takes no system prompt.
+            self._system = None
+
     def _token_limit(self, default: int) -> int:
         """Return the limit on an RL completion, or else on a row: the preset's, unless the rows need another."""
         scan = self._scans[0]
@@ -210,7 +312,8 @@ class RecipeBuilder:
             return default
         if not self._is_rl:  # Longer rows are dropped, so nine in ten should be within the limit.
             sizes = sorted(map(sum, scan.byte_sizes))
-            return max(default, _next_power_of_two(sizes[len(sizes) * 9 // 10] / BYTES_PER_TOKEN))
+            size = sizes[len(sizes) * 9 // 10] + len((self._system or "").encode())
+            return max(default, _next_power_of_two(size / BYTES_PER_TOKEN))
         if self.goal.reward in ("exact", "json"):  # The whole completion is the answer.
             answers = [scan.index[n].roles.get("answer") for n in range(min(len(scan.index), _ANSWERS_TO_MEASURE))]
             texts = [a if isinstance(a, str) else json.dumps(a, default=str) for a in answers if a is not None]
@@ -227,13 +330,17 @@ class RecipeBuilder:
         return self._row_stats_by_limit[limit]
 
     def _recipe(self, size: RunSize) -> Recipe:
-        return Recipe(**parse_yaml(recipe_text(self._tree(size)), "the new recipe", self._folder))
+        return self._parse(self._tree(size))
+
+    def _parse(self, tree: Mapping[str, Any]) -> Recipe:
+        return Recipe(**parse_yaml(recipe_text(tree), "the new recipe", self._folder))
 
     def _tree(self, size: RunSize) -> dict[str, Any]:
+        chat = {"system": self._system, "max_pixels": self._max_images and _MAX_PIXELS}
         tree: dict[str, Any] = {
             "model": self._relative(resolve_path_or_hub_id(self.model)),
             "data": {"train": self._relative(resolve_path_or_hub_id(self.data))},
-            "chat": {"max_pixels": _MAX_PIXELS} if self._max_images else None,
+            "chat": {key: value for key, value in chat.items() if value} or None,
             "reward": self._reward(),
             "algorithm": {"name": self.goal.algorithm, "rows_per_step": size.rows_per_step},
             "sampling": {"max_new_tokens": size.tokens} if self._is_rl else None,
@@ -244,13 +351,16 @@ class RecipeBuilder:
         }
         if self._held_out:
             tree["data"]["eval"] = self._held_out
+        if self._roles:
+            tree["data"]["columns"] = self._roles
+        if self.ignored:
+            tree["data"]["ignore"] = self.ignored
         if self._is_rl:
             tree["algorithm"]["group_size"] = _GROUP_SIZE
         else:
             tree["data"]["max_tokens"] = size.tokens + self._max_images * _MAX_IMAGE_TOKENS
-        if self.data == DEMO_DATA:  # Without the demo's system prompt, its model gets no reward to learn from.
-            demo = Recipe.load("demo")
-            tree |= {"chat": {"system": demo.chat.system}, "optimizer": {"lr": demo.optimizer.lr}}
+        if self.data == DEMO_DATA:
+            tree["optimizer"]["lr"] = Recipe.load("demo").optimizer.lr
         return {name: section for name, section in tree.items() if section is not None}
 
     def _reward(self) -> Any:
@@ -293,7 +403,8 @@ def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> li
 
 def recipe_text(tree: Mapping[str, Any]) -> str:
     """Write a new recipe as YAML, with a comment above each key."""
-    return _HEADER + "".join(f"\n{dump_yaml({name: value}, _COMMENTS)}" for name, value in tree.items())
+    comments = _COMMENTS if "sampling" in tree else _COMMENTS | {"reward": _HELD_OUT_REWARD_COMMENT}
+    return _HEADER + "".join(f"\n{dump_yaml({name: value}, comments)}" for name, value in tree.items())
 
 
 def _model_files(model: str) -> ModelFiles:

@@ -1,19 +1,23 @@
 """`Result`, through which Python reads and uses a run. Opening one imports no torch."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trimtab.commands import charts
+from trimtab.commands.notebook import python_display
 from trimtab.core.errors import InputError
+from trimtab.core.frames import plain_rows
 from trimtab.core.text import plural, printable
 from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.variables import Secrets
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import find_lock_holder
+from trimtab.runs.log import RunLog, redact_errors
 from trimtab.runs.saved_run import find_run, holds_run
 from trimtab.runs.transactions import readable_run
 
@@ -57,6 +61,24 @@ class Result:
     def samples(self) -> Sequence[LogLine]:
         """The lines of `samples.jsonl`: some of each RL step's completions. The file is read on first use."""
         return [line for line in self._folder().samples.read() if line["step"] <= self.steps]
+
+    def generate(self, prompts: Any, overrides: Iterable[str] = (), *, step: int | str | None = None) -> list[str]:
+        """Return the model's answer to each prompt, in order. It is greedy, unless an override sets a temperature.
+
+        A prompt is a text, a list of messages or a row with the run's columns. `prompts` may also be a DataFrame.
+        """
+        rows, recipe = plain_rows(prompts), self._origin.recipe
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+            remedy = "Pass a list, even of one prompt, or a DataFrame."
+            raise InputError(f"a {type(rows).__name__} is not a list of prompts.", key="prompts", remedy=remedy)
+        secrets = Secrets.of(self._folder().stored_recipe())
+
+        from trimtab.inference.answers import generate_texts
+
+        row_map = recipe.data.map if recipe and callable(recipe.data.map) else None
+        with python_display(prints_log=False) as (screen, progress), RunLog(screen, secrets), redact_errors(secrets):
+            progress.set_activity("Generating")
+            return generate_texts(self._origin.name, rows, overrides, _step_name(step), row_map)
 
     def export(self, to: str, out: str | os.PathLike[str], *, step: int | str | None = None, **options: Any) -> Path:
         """Export the run as `trimtab export` does, and return the path that was written."""

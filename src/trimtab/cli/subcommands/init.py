@@ -1,7 +1,9 @@
 """The arguments of `trimtab init`."""
 
 import sys
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 from trimtab.cli.subcommands import Flag
 
@@ -12,6 +14,11 @@ def init_command(
     *,
     model: str | None = None,
     data: str | None = None,
+    prompt: Annotated[tuple[str, ...], Parameter(negative="", json_list=False)] = (),
+    answer: str | None = None,
+    algorithm: Literal["sft", "grpo", "dpo"] | None = None,
+    reward: str | None = None,
+    system: str | None = None,
     preset: Literal["quick", "balanced", "thorough"] | None = None,
     machine: str | None = None,
     yes: Flag = False,
@@ -28,6 +35,17 @@ def init_command(
         The model to train: a Hugging Face hub id, a model folder or an adapter folder.
     data
         The training data: a file of rows, a folder of text or source files, or a hub dataset id.
+    prompt
+        The column with the prompt. Give the option twice to join two columns.
+    answer
+        The column with the answer, such as a classifier's labels.
+    algorithm
+        How the model learns. The default suits the rows.
+    reward
+        A built-in reward such as exact, or file.py:function. Under sft and dpo it scores the held-out rows, and none
+        scores them by their loss.
+    system
+        The system prompt, or "" for none. The default for a classifier lists its labels.
     preset
         How much to train. The default is balanced.
     machine
@@ -35,6 +53,18 @@ def init_command(
     yes
         Accept every proposed answer without asking. An existing file is never overwritten.
     """
-    from trimtab.cli.init_interview import Interview
+    from trimtab.cli.init_interview import GivenAnswers, Interview
 
-    Interview(asks=not yes and sys.stdin.isatty() and sys.stdout.isatty()).run(file, model, data, preset, machine)
+    given = GivenAnswers(
+        file=file,
+        model=model,
+        data=data,
+        prompt=prompt,
+        answer=answer,
+        algorithm=algorithm,
+        reward=reward,
+        system=system,
+        preset=preset,
+        machine=machine,
+    )
+    Interview(given, asks=not yes and sys.stdin.isatty() and sys.stdout.isatty()).run()

@@ -145,8 +145,14 @@ def find_header(records: Sequence[Record], hints: Collection[str]) -> tuple[int,
         index = next((i for i in hinted if len(records[i].filled) > 1), hinted[0])
         return index, (1, len(records[index].filled))
     usual_width, count = Counter(len(record.filled) for record in records[::-1]).most_common(1)[0]
-    index = next(i for i, record in enumerate(records) if len(record.filled) >= usual_width)
+    index = next(i for i, record in enumerate(records) if _header_width(record, records[-1]) >= usual_width)
     return index, (0, usual_width > 1, count, usual_width)
+
+
+def _header_width(record: Record, row: Record) -> int:
+    """Count the names in a record that may be the header of `row`. pandas and R give their index column no name."""
+    has_index = len(record.filled) > 1 and not record.cells[0].strip() and bool(row.cells[0].strip())
+    return len(record.filled) + has_index
 
 
 def column_names(header: Record, table: Table) -> list[str]:
