@@ -18,10 +18,11 @@ from trimtab.models.files import locate_model
 from trimtab.models.loading import load_policy
 from trimtab.models.lora import add_adapter
 from trimtab.models.policy import Policy
-from trimtab.models.spec import auto_model_class, read_model_spec
+from trimtab.models.spec import auto_model_class, num_experts, read_model_spec
 from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.engine import BuiltinSampler
 from trimtab.sampler.sequence import StopCriteria
+from trimtab.selfcheck.small_config import route_to_experts
 
 _LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
 
@@ -96,9 +97,18 @@ def turns_against_learner(device: str, dtype: str, families: list[str], folder: 
 
 
 def _policy(folder: Path, family: str, device: str, dtype: str, method: str = "full") -> Policy:
-    files = locate_model(str(save_tiny(folder / family, family)), None)
+    files = locate_model(str(_save_model(folder / family, family, dtype)), None)
     tuning = _tuning(files.folder, method, dtype)
     return load_policy(files, read_model_spec(files, False), tuning, device=device, seed=0, longest=256)
+
+
+def _save_model(folder: Path, family: str, dtype: str) -> Path:
+    """In 16 bits every token gets all the experts. Rounding would change its choice, which looks like a fault."""
+    config = AutoConfig.from_pretrained(save_tiny(folder, family))
+    if dtype != "float32" and num_experts(text := config.get_text_config()):
+        route_to_experts(text, num_experts(text))
+        config.save_pretrained(folder)
+    return folder
 
 
 def _tuning(model_folder: Path, method: str, dtype: str) -> TuningConfig:

@@ -1,6 +1,7 @@
 """Runs the GPU checks in a child process, so that a hang, a crash or a broken CUDA context costs only one check."""
 
 import multiprocessing
+import os
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,11 +28,13 @@ def best_device() -> str:
 class Worker:
     """A child process that runs one check after another, since importing torch is slow. Any error replaces it."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None = None) -> None:
+        """`threads` limits the CPU threads of the child, and of the processes that it starts."""
+        self._threads = threads
         self._child: tuple[multiprocessing.process.BaseProcess, Connection] | None = None
 
     def run(self, check: Check, *, seconds: float) -> dict[str, Any]:
-        process, connection = self._child = self._child or _start()
+        process, connection = self._child = self._child or _start(self._threads)
         try:
             connection.send(check)
             if connection.poll(seconds):
@@ -59,16 +62,19 @@ class Worker:
         connection.close()
 
 
-def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
+def _start(threads: int | None) -> tuple[multiprocessing.process.BaseProcess, Connection]:
     context = multiprocessing.get_context("spawn")
     parent_end, child_end = context.Pipe()
-    process = context.Process(target=_serve, args=(child_end,))
+    process = context.Process(target=_serve, args=(child_end, threads))
     process.start()
     child_end.close()
     return process, parent_end
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, threads: int | None) -> None:
+    if threads:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        torch.set_num_threads(threads)
     disable_progress_bar()
     while True:
         check = connection.recv()

@@ -55,6 +55,12 @@ _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention
 _QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768}
 QWEN25_1_5B = _QWEN | dict(zip(_KEYS, (1536, 8960, 28, 12, 2), strict=True)) | {"tie_word_embeddings": True}
 QWEN3_8B = _QWEN | dict(zip(_KEYS, (4096, 12288, 36, 32, 8), strict=True)) | {"head_dim": 128}
+QWEN3_5_2B = {"vocab_size": 248320, "max_position_embeddings": 32768, "tie_word_embeddings": True, "head_dim": 256}
+QWEN3_5_2B |= dict(zip(_KEYS, (2048, 6144, 24, 8, 2), strict=True))
+QWEN3_5_2B |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+QWEN3_30B_A3B_PART = _QWEN | dict(zip(_KEYS, (2048, 6144, 8, 32, 4), strict=True)) | {"head_dim": 128}
+QWEN3_30B_A3B_PART |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+"""It has 8 of the real model's 48 layers, so that writing its weights takes seconds."""
 GROUP_SIZE = 8
 
 
@@ -81,6 +87,7 @@ class Workload:
 
 _REASONING = Workload("qwen2", QWEN25_1_5B, 128, 1024)
 _CONTEXT = Workload("qwen2", QWEN25_1_5B, 4096, 256)
+_MIXTURE = Workload("qwen3_moe", QWEN3_30B_A3B_PART, 128, 512)
 MANY_LENGTHS = Workload("qwen2", QWEN25_1_5B, 128, 128)
 WORKLOADS = {
     "reasoning": _REASONING,
@@ -90,6 +97,9 @@ WORKLOADS = {
     "8-bit Adam": replace(MANY_LENGTHS, method="full", optimizer="adamw_8bit"),
     "context": _CONTEXT,
     "large": Workload("qwen3", QWEN3_8B, 512, 512),
+    "hybrid": Workload("qwen3_5_text", QWEN3_5_2B, 128, 512),
+    "mixture": _MIXTURE,
+    "mixture, QLoRA": replace(_MIXTURE, method="qlora"),
     "reasoning, slow path": replace(_REASONING, fast_path=False),
     "context, slow path": replace(_CONTEXT, fast_path=False),
 }

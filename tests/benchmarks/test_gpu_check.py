@@ -21,7 +21,7 @@ def test_the_gpu_check_passes_at_toy_size():
     checks = report()
     not_passed = {name: check for name, check in checks.items() if not check["passed"] or "skipped" in check}
     assert not_passed.keys() <= {"kernel timings"}, not_passed  # It needs a GPU.
-    assert (status, len(checks), next(iter(checks))) == (0, 28, "doctor --full")
+    assert (status, len(checks), next(iter(checks))) == (0, 31, "doctor --full")
     assert checks["workload reasoning"]["tokens_per_second"].keys() == {"sample", "learn", "step"}
     assert checks["new lengths, slow path"]["distinct_lengths"] > 3
 
@@ -29,12 +29,12 @@ def test_the_gpu_check_passes_at_toy_size():
 @pytest.mark.slow
 def test_a_check_that_crashes_costs_only_itself_and_one_that_hangs_is_stopped():
     chosen = {"crashes": partial(os._exit, 7), "passes": partial(dict, passed=True)}
-    assert not gpu_check.run_checks(chosen, {}, Path("report.json"), total_seconds=600, seconds_per_check=300)
+    assert not gpu_check.run_checks([(chosen, 2)], {}, Path("report.json"), total_seconds=600, seconds_per_check=300)
     assert "exit code 7" in report()["crashes"]["error"]
     assert report()["passes"]["passed"]
 
     chosen = {"hangs": partial(time.sleep, 600), "late": partial(dict, passed=True)}
-    assert not gpu_check.run_checks(chosen, {}, Path("report.json"), total_seconds=1, seconds_per_check=300)
+    assert not gpu_check.run_checks([(chosen, 1)], {}, Path("report.json"), total_seconds=1, seconds_per_check=300)
     assert "stopped after 1 s" in report()["hangs"]["error"]
     assert "No time was left" in report()["late"]["error"]
 

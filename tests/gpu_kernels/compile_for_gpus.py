@@ -12,8 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 from trimtab.core.records import SamplingParams
-from trimtab.gpu_kernels import attention, layers, logits
+from trimtab.gpu_kernels import attention, experts, layers, logits, recurrence
 from trimtab.gpu_kernels.launch import find_kernel
+from trimtab.models.quantized_experts import Mxfp4Stack, Nf4Stack
 
 CAPABILITY = int(sys.argv[1])
 shared_bytes = {}
@@ -24,8 +25,8 @@ def compile_kernel(name, _grid, *arguments, **constants):
     options = {key: constants.pop(key) for key in ("num_warps", "num_stages") if key in constants}
     signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
     for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
-        if value is None:
-            constants[parameter.name] = None
+        if value is None or (type(value) is int and value == 1):
+            constants[parameter.name] = value
             continue
         signature[parameter.name] = mangle_type(value)
         if not parameter.do_not_specialize and (torch.is_tensor(value) or (type(value) is int and value % 16 == 0)):
@@ -51,6 +52,21 @@ def launch_all(dtype):
     for params in (SamplingParams(1, top_k=20, top_p=0.9), SamplingParams(1, 0)):
         logits.sample_with_triton(empty(4, 151936), empty(4, dtype=torch.float64), params)
     attend(dtype, 12, 2, 128, 128)
+    for rows in (8, 512):
+        project(dtype, rows, None)
+    project(dtype, 512, Nf4Stack((4, 1536, 2048), dtype, torch.device("cpu")))
+    project(dtype, 8, Mxfp4Stack((4, 1536, 2048), dtype, torch.device("cpu")))
+    heads, states = empty(4, 16, 128), empty(4, 16, 128, 128, dtype=torch.float32)
+    recurrence.convolve_step(empty(4, 3, 8192), empty(4, 8192), empty(8192, 1, 4), None, targets)
+    recurrence.delta_rule_step(states, targets, heads, heads, heads, empty(4, 16), empty(4, 16))
+    recurrence.mamba2_step(states, targets, empty(16), empty(16), heads, empty(4, 16), heads, heads)
+
+
+def project(dtype, rows, stack):
+    weight = stack.empty_packed("cpu") if stack else torch.empty(4, 1536, 2048, dtype=dtype)
+    lora = experts.ExpertFactors(torch.empty(4, 16, 2048, dtype=dtype), torch.empty(4, 16, 1536, dtype=dtype), 2.0)
+    indices, inputs = torch.empty(rows, dtype=torch.long), torch.empty(rows, 2048, dtype=dtype)
+    experts.expert_linear(inputs, indices, indices[:4], weight, tables=stack and stack.tables(), lora=lora)
 
 
 def attend(dtype, heads, kv_heads, width, value_width, **options):
@@ -61,7 +77,7 @@ def attend(dtype, heads, kv_heads, width, value_width, **options):
     attention.attend_decoding(*tensors, indices[:6].view(2, 3), batch, scale=0.1, **options)
 
 
-for module in (attention, layers, logits):
+for module in (attention, experts, layers, logits, recurrence):
     module.launch_kernel = compile_kernel
 usual = torch.bfloat16 if CAPABILITY >= 80 else torch.float16
 launch_all(usual)

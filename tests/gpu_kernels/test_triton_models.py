@@ -25,8 +25,9 @@ from tests.selfcheck import faults
 from tests.selfcheck.test_diagnosis import case_of, failures_of
 from trimtab.core.fast_paths import PATHS
 from trimtab.core.records import GenerationRequest, SamplingParams
-from trimtab.gpu_kernels import attention, layers, logits
+from trimtab.gpu_kernels import attention, experts, layers, logits, recurrence
 from trimtab.models.cache_layout import KVShape
+from trimtab.models.experts import find_experts
 from trimtab.models.kernels import KernelConfig
 from trimtab.selfcheck import trials
 from trimtab.selfcheck.timing import KernelTimer, TimingSizes
@@ -36,6 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 slow = pytest.mark.slow
 
 TRITON_PATHS = [name for name, path in PATHS.items() if path.is_triton]
+MIXTURES = ["qwen3_moe", "gpt_oss", "lfm2_moe", "qwen3_next", "nemotron_h", "granitemoehybrid", "deepseek_v3"]
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +51,7 @@ def launched(monkeypatch):
         names.add(name.partition(".")[2])
         Recording.launch(lambda: real(name, *arguments, **constants))
 
-    for module in (attention, layers, logits):
+    for module in (attention, experts, layers, logits, recurrence):
         faults.wrap(monkeypatch, module, "launch_kernel", launch)
     return names
 
@@ -116,6 +118,26 @@ def test_graphs_follow_a_cache_that_grows(tiny, captured, family):  # noqa: F811
     sampler = make_sampler(policy, graphs=True, copy=False, end_ids=ENDS)
     played = play_all(*(play(sampler, n, text(0, 4), [text(n, 3)], pause=3 * n) for n in range(2)))
     assert_stock_agrees(stock_twin(tiny(family), policy), *played)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [*((family, "lora") for family in MIXTURES), ("qwen3_moe", "qlora")],
+)
+def test_a_mixture_is_captured_with_the_experts_that_it_chose(tiny, captured, launched, family, method):  # noqa: F811
+    policy, asked = make_policy(tiny(family), method=method), requests(text(0, 5))
+    policy.routing.replays = True
+    completions = generate(make_sampler(policy, graphs=True, copy=False, end_ids=()), asked)
+    assert len(captured) == 1 and "expert_linear" in launched
+
+    for module in find_experts(policy).values():
+        module.has_sampling_kernel = False
+    for actual, eager in zip(completions, generate(make_sampler(policy, copy=False, end_ids=()), asked), strict=True):
+        np.testing.assert_array_equal(actual.ids, eager.ids)
+        np.testing.assert_array_equal(actual.experts, eager.experts)
+        np.testing.assert_allclose(actual.logprobs, eager.logprobs, atol=1e-4)
+        assert len(actual.experts) == len(actual.ids)
 
 
 @slow

@@ -84,7 +84,7 @@ def requests(first, **sampling_params):
 @pytest.mark.parametrize("family", FAST)
 def test_every_family_without_experts_can_be_captured(tiny, captured, family):
     policy = make_policy(tiny(family))
-    if not policy.capabilities.cuda_graphs:
+    if policy.routing:  # A mixture needs a Triton kernel, so `tests/gpu_kernels` captures it.
         assert any(weight.ndim == 3 for name, weight in policy.named_parameters() if "experts" in name)
         return
     first = prompt_with_images(family, 0) if family in VISION else text(0, 9)

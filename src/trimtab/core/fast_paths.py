@@ -48,6 +48,10 @@ PATHS = {
     "triton_rope": FastPath("the RoPE kernel", needs=("tree_attention",), is_triton=True),
     "triton_activations": FastPath("the gated activation kernel", needs=("tree_attention",), is_triton=True),
     "triton_decoding": FastPath("the decoding attention kernel", needs=("tree_attention",), is_triton=True),
+    "triton_experts": FastPath(
+        "the experts' sampling kernel", needs=("routed_experts", "tree_attention"), is_triton=True
+    ),
+    "triton_recurrence": FastPath("the recurrent layers' decoding kernels", needs=("tree_attention",), is_triton=True),
     "triton_sampling": FastPath("the sampling kernel", needs=("tree_attention",), is_triton=True),
     "graphed_decoding": FastPath("graphed decoding", needs=("tree_attention",)),
 }

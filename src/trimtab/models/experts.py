@@ -11,7 +11,7 @@ through the experts' own module and its wrappers, where a hook sees `top_k_index
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from trimtab.core.errors import InputError
 from trimtab.core.patching import with_mixin
 from trimtab.cpu_kernels.ops import SwiGLUFunction, is_cpu_float32
+from trimtab.gpu_kernels.experts import ExpertFactors, expert_linear
 from trimtab.gpu_kernels.layers import TritonGateFunction
 from trimtab.models.compiled_layers import is_gelu, is_silu
 from trimtab.models.grouped_matmul import GROUPED_MM_ALIGNMENT, RowGroups, has_grouped_mm
@@ -31,20 +32,16 @@ _CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**20, 2**25
 _ACTIVATION_PART_ELEMENTS, _MAX_ACTIVATION_PARTS = 2**23, 16
 
 
-class ExpertFactors(NamedTuple):
-    """The LoRA of one stack. Expert e's update to its weight [out, in] is scale · b[e].T @ a[e]."""
-
-    a: Tensor
-    """[experts, rank, in]"""
-    b: Tensor
-    """[experts, rank, out]"""
-    scale: float
-
-
 class RoutedExperts(nn.Module):
     """A mixin that gives trimtab's forward pass to an experts class of transformers' `ExpertsInterface`."""
 
     kernels: KernelConfig
+    has_sampling_kernel = False
+    """Whether the sampler runs them on the Triton kernel, which never makes the host wait."""
+
+    @property
+    def is_sampling_with_triton(self) -> bool:
+        return self.has_sampling_kernel and torch.is_inference_mode_enabled()
 
     def forward(
         self: Any,
@@ -62,6 +59,8 @@ class RoutedExperts(nn.Module):
         ends = torch.searchsorted(experts, torch.arange(len(self.down_proj), device=order.device), right=True)
 
         def project(name: str, inputs: Tensor, *gather: Tensor | None) -> Tensor:
+            if self.is_sampling_with_triton:
+                return _project_with_triton(self, name, inputs, gather[0], ends, adapters.get(name))
             a, b, scale = adapters.get(name, (None, None, 1.0))
             stack = _Stack(self.kernels, self.is_transposed, stack_format(self, name), scale)
             output = _ExpertLinear.apply(inputs, getattr(self, name), a, b, ends, *gather, stack)
@@ -103,6 +102,8 @@ class ExpertsLora(ParamWrapper):  # type: ignore[misc]
         dtype = (self.get_param() if quantized is None else quantized).dtype
         a = self.lora_A["default"].weight.unflatten(0, (self.num_experts, -1)).to(dtype)
         b = self.lora_B["default"].weight.unflatten(1, (-1, self.num_experts)).to(dtype).permute(2, 1, 0)
+        if experts.is_sampling_with_triton:
+            return ExpertFactors(a, b, self.scaling["default"])
         if has_grouped_mm(experts.kernels, dtype) and (padding := -a.shape[1] % GROUPED_MM_ALIGNMENT):
             a, b = (nn.functional.pad(factor, (0, 0, 0, padding)) for factor in (a, b))
         return ExpertFactors(a, b.contiguous(), self.scaling["default"])
@@ -155,6 +156,26 @@ def use_routed_experts(model: Any, kernels: KernelConfig) -> None:
         if type(layer) is ParamWrapper and isinstance(layer.get_base_layer(), RoutedExperts):
             _check_is_stack(layer)
             layer.__class__ = ExpertsLora
+
+
+def use_expert_sampling_kernel(model: nn.Module) -> None:
+    for experts in find_experts(model).values():
+        experts.has_sampling_kernel = True
+
+
+def _project_with_triton(
+    experts: Any, name: str, inputs: Tensor, token_of_row: Tensor | None, ends: Tensor, lora: ExpertFactors | None
+) -> Tensor:
+    weight, quantized = getattr(experts, name), stack_format(experts, name)
+    return expert_linear(
+        inputs.to((weight if quantized is None else quantized).dtype),
+        token_of_row,
+        ends,
+        weight.mT if experts.is_transposed and quantized is None else weight,
+        tables=None if quantized is None else quantized.tables(),
+        bias=getattr(experts, f"{name}_bias") if experts.has_bias else None,
+        lora=lora,
+    )
 
 
 def _check_is_stack(layer: Any) -> None:

@@ -46,7 +46,7 @@ class Capabilities:
     vision_encoder: bool = False
     """trimtab calls the vision encoder, and caches its outputs. It follows from `images`, so entries leave it out."""
     cuda_graphs: bool = False
-    """A decode step can be a CUDA graph. It follows from the config: experts may make the host wait for the GPU."""
+    """A decode step can be a CUDA graph. Entries leave it out: a mixture has it only with `triton_experts` on."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from trimtab.models.experts import use_routed_experts
+from trimtab.models.experts import use_expert_sampling_kernel, use_routed_experts
 from trimtab.models.files import ModelFiles
 from trimtab.models.joined_projections import join_projections
 from trimtab.models.kernels import KernelConfig
@@ -64,6 +64,8 @@ def make_policy(tuned: Any, spec: ModelSpec, longest: int, role: str, kernels: K
     if kernels.allows("fused_lora"):
         fuse_lora_layers(tuned)
     use_routed_experts(tuned, kernels)
+    if spec.capabilities.kv_cache and kernels.uses_triton("triton_experts"):
+        use_expert_sampling_kernel(tuned)
     policy_class = CriticModel if role == "critic" else Policy
     policy = policy_class(tuned, capabilities=spec.capabilities, kernels=kernels)
     fix_rotary_tables(policy.model, longest)

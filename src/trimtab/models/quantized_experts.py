@@ -10,16 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
+from trimtab.gpu_kernels.experts import FourBitTables
 from trimtab.models.hub_kernels import import_bitsandbytes
 
 NF4_BLOCK_SIZE, NF4_NESTED_BLOCK_SIZE = 64, 256
 MXFP4_BLOCK_SIZE = 32
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1_VALUES = (*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES))
 _E8M0_BIAS = 127
+_NF4_VALUES = (
+    *(-1.0, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.184773430, -0.0910500363, 0.0),
+    *(0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004, 0.722956836, 1.0),
+)
+"""The quantiles of a normal distribution that NF4 rounds to (Dettmers et al., 2023, appendix E)."""
 
 
 class StackFormat(nn.Module):
     """Holds the scales of one quantized stack. The packed weights stay a parameter of the experts' module."""
+
+    values: Tensor
+    """[16]: the number that each four bits stand for."""
 
     def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
         """`shape` is [experts, out, in], and `dtype` is the one to compute in."""
@@ -40,6 +50,10 @@ class StackFormat(nn.Module):
 
     def dequantize(self, packed: Tensor, experts: slice) -> Tensor:
         """Return some experts of the whole `packed` stack, as [experts, out, in]."""
+        raise NotImplementedError
+
+    def tables(self) -> FourBitTables:
+        """Return what the GPU's kernel needs to dequantize while it multiplies."""
         raise NotImplementedError
 
     def _empty_state(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -87,7 +101,13 @@ class Nf4Stack(StackFormat):
         weights = ops.dequantize_4bit(packed.view(-1, 1), absmax, NF4_BLOCK_SIZE, "nf4", shape, self.dtype)
         return weights.view(len(packed), -1)[:, : self.expert_size].unflatten(1, self.shape[1:])
 
+    def tables(self) -> FourBitTables:
+        return FourBitTables(
+            self.shape, self.values, NF4_BLOCK_SIZE, self.codes, self.levels, self.scales, self.offsets
+        )
+
     def _empty_state(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        yield "values", torch.tensor(_NF4_VALUES, dtype=torch.float32, device=device)
         experts, nested_blocks = self.shape[0], math.ceil(self._blocks / NF4_NESTED_BLOCK_SIZE)
         yield "codes", torch.zeros(experts, nested_blocks * NF4_NESTED_BLOCK_SIZE, dtype=torch.uint8, device=device)
         yield "scales", torch.empty(experts, nested_blocks, dtype=torch.float32, device=device)
@@ -110,7 +130,11 @@ class Mxfp4Stack(StackFormat):
         weights = dequantize_mxfp4(packed[experts], self.exponents[experts], self.byte_values)
         return weights.view(-1, *self.shape[1:])
 
+    def tables(self) -> FourBitTables:
+        return FourBitTables(self.shape, self.values, MXFP4_BLOCK_SIZE, self.exponents)
+
     def _empty_state(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        yield "values", torch.tensor(_E2M1_VALUES, dtype=torch.float32, device=device)
         blocks = self.expert_size // MXFP4_BLOCK_SIZE
         yield "exponents", torch.empty(self.shape[0], blocks, dtype=torch.uint8, device=device)
         yield "byte_values", mxfp4_byte_values(self.dtype, device)
@@ -118,8 +142,7 @@ class Mxfp4Stack(StackFormat):
 
 def mxfp4_byte_values(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return [256, 2]: the two numbers that each byte stands for, of which the first is in its low four bits."""
-    values = [*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES)]
-    return torch.tensor([(low, high) for high in values for low in values], dtype=dtype, device=device)
+    return torch.tensor([(low, high) for high in _E2M1_VALUES for low in _E2M1_VALUES], dtype=dtype, device=device)
 
 
 def dequantize_mxfp4(packed: Tensor, exponents: Tensor, byte_values: Tensor) -> Tensor:

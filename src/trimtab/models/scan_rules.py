@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from trimtab.gpu_kernels.recurrence import delta_rule_step, mamba2_step
+
 _CHUNK_TOKENS, _MIN_CHUNK_TOKENS = 64, 16
 
 
@@ -25,6 +27,9 @@ class ScanRule(Protocol):
 
     def step(self, state: Tensor, *inputs: Tensor) -> Tensor:
         """Return the output for inputs of [batch, ...], and advance `state` in place."""
+
+    def step_with_triton(self, state: Tensor, num_running: Tensor, *inputs: Tensor) -> Tensor:
+        """Do the same in one GPU kernel, which leaves alone the states after the first `num_running`."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class GatedDeltaRule:
         output = from_query + (query * key).sum(-1, keepdim=True) * written
         return (output * query.shape[-1] ** -0.5).to(value.dtype)
 
+    def step_with_triton(self, state: Tensor, num_running: Tensor, *inputs: Tensor) -> Tensor:
+        return delta_rule_step(state, num_running, *inputs)
+
 
 @dataclass(frozen=True)
 class Mamba2Rule:
@@ -82,6 +90,9 @@ class Mamba2Rule:
         state.mul_((step_size * self.decay_rate).exp()[..., None, None])
         state.addcmul_((x * step_size[..., None])[..., None], write[..., None, :])
         return (state @ read[..., None]).squeeze(-1) + x * self.skip[:, None]
+
+    def step_with_triton(self, state: Tensor, num_running: Tensor, *inputs: Tensor) -> Tensor:
+        return mamba2_step(state, num_running, self.decay_rate, self.skip, *inputs)
 
 
 def uses_flash_linear_attention(query: Tensor) -> bool:

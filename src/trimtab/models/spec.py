@@ -44,7 +44,8 @@ class ModelSpec:
         """What a run may use: the family's capabilities, unless the config or a path that is off rules them out."""
         if self.unsupported or "tree_attention" in self.paths_off:
             return Capabilities()
-        graphs = self.family.capabilities.kv_cache and not num_experts(self.text_config)
+        host_waits = num_experts(self.text_config) and "triton_experts" in self.paths_off
+        graphs = self.family.capabilities.kv_cache and not host_waits
         return replace(self.family.capabilities, vision_encoder=self.takes_images, cuda_graphs=graphs)
 
     @property

@@ -166,12 +166,13 @@ class Roofline:
         others = stats.weight_bytes - stats.expert_bytes
         if self._dequantizes and not fused:
             others += 2 * stats.dtype_bytes * (stats.linear_parameters - stats.expert_parameters)
-        return others + _expert_traffic(stats, tokens)
+        return others + _expert_traffic(stats, tokens, fused=fused)
 
 
-def _expert_traffic(stats: ModelStats, tokens: float) -> float:
+def _expert_traffic(stats: ModelStats, tokens: float, *, fused: bool = False) -> float:
     """Return the bytes moved to read the routed experts that get at least one of these tokens, if routing is even."""
-    return stats.expert_traffic_bytes * (1 - (1 - stats.active_expert_share) ** tokens)
+    traffic = stats.expert_bytes if fused else stats.expert_traffic_bytes
+    return traffic * (1 - (1 - stats.active_expert_share) ** tokens)
 
 
 def _split_update(work: Workload, max_tokens: int, *, packed: bool) -> tuple[int, int]:

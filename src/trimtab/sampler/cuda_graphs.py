@@ -24,7 +24,7 @@ class GraphedStep(NamedTuple):
 
     inputs: Tensor
     uniforms: Tensor
-    replay: Callable[[], Tensor]
+    replay: Callable[[], Any]
     """Launches the step. The next replay of any graph may overwrite the result."""
 
 
@@ -37,7 +37,7 @@ class CudaGraphRunner:
         self._pool: Any = None
 
     def load(
-        self, key: Hashable, step: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, uniforms: Tensor
+        self, key: Hashable, step: Callable[[Tensor, Tensor], Any], inputs: Tensor, uniforms: Tensor
     ) -> GraphedStep:
         """Return the graph of `step(inputs, uniforms)`, with these two in its buffers. This waits for no earlier step.
 
@@ -54,7 +54,7 @@ class CudaGraphRunner:
             buffer.copy_(values.pin_memory() if is_cuda else values, non_blocking=is_cuda)
         return graph
 
-    def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def _capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """The step writes the same entries of the KV cache each time, so that its warm-up is harmless."""
         replay, self._pool = capture_graph(step, self._device, self._pool)
         return replay

@@ -1,14 +1,14 @@
 """Allocates the KV cache, and runs the model's prefill and decode steps over it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.core.records import ModelInput, SamplingParams
+from trimtab.core.records import ExpertChoices, ModelInput, SamplingParams
 from trimtab.cpu_kernels.attention import supports_attention
 from trimtab.gpu_kernels.logits import sample_with_triton
 from trimtab.hardware.devices import dtype_name
@@ -23,7 +23,7 @@ from trimtab.sampler.sampling import sample_mixed, sample_tokens, uniforms_for
 from trimtab.sampler.scheduler import Admission, BaseScheduler
 from trimtab.sampler.sequence import SequenceState
 from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot
-from trimtab.sampler.state_cache import DecodeRecurrence, PrefillRecurrence
+from trimtab.sampler.state_cache import DecodeRecurrence, PrefillRecurrence, TritonDecodeRecurrence
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,29 @@ class SamplingModel:
     """The graphs that outlast a KV cache, because they hold only the addresses of these modules' weights."""
 
 
+class _StepOutput(NamedTuple):
+    """What the part of a decode step that a CUDA graph captures leaves on the device."""
+
+    result: Tensor
+    """That of `sample_tokens`, or the last hidden states if the sequences need not share their sampling parameters."""
+    experts: Tensor | None
+    """[batch, layers, top_k]: the experts that a mixture chose, if the learner will replay them."""
+
+
 class _LaunchedStep:
     """A decode step that the device may still be working on. Its result is copied to the host as soon as it ends."""
 
-    def __init__(self, sequences: list[SequenceState], samples: Tensor) -> None:
+    def __init__(self, sequences: list[SequenceState], samples: Tensor, experts: Tensor | None) -> None:
         self.sequences, self.samples = sequences, samples
         self._on_host = samples.to("cpu", non_blocking=samples.is_cuda, copy=True)
+        self._experts = None if experts is None else experts.to("cpu", non_blocking=experts.is_cuda, copy=True)
         self._copied = torch.cuda.current_stream().record_event() if samples.is_cuda else None
 
-    def read(self) -> list[list[float]]:
+    def read(self) -> tuple[list[list[float]], ExpertChoices | None]:
         if self._copied:
             self._copied.synchronize()
-        return self._on_host.tolist()
+        # The array is copied, since the sequences would otherwise keep a block of pinned memory for each step.
+        return self._on_host.tolist(), None if self._experts is None else self._experts.numpy().copy()
 
 
 class ModelRunner:
@@ -102,9 +113,12 @@ class ModelRunner:
         step = self._ahead or self._launch(None)
         self._ahead = self._launch(step) if self._can_launch_ahead() else None
         finished: list[SequenceState] = []
-        for sequence, sampled in zip(step.sequences, step.read(), strict=False):
+        samples, experts = step.read()
+        for row, sequence in enumerate(step.sequences):
             if not sequence.finish_reason:
-                sequence.append_token(*sampled, dtype=self._dtype)
+                if experts is not None:
+                    sequence.experts.append(experts[row])
+                sequence.append_token(*samples[row], dtype=self._dtype)
                 finished += [sequence] if sequence.finish_reason else []
         self.scheduler.retire_finished()
         return finished
@@ -130,12 +144,12 @@ class ModelRunner:
         if self._use_graphs:
             output, uniforms = self._replay(shape, inputs, uniforms, previous)
         else:
-            with self._recording_experts(running):
-                output = self._run_decode(shape, inputs.to(self._device), uniforms)
-        samples = output if self.scheduler.sampling_params else self._sample_each(running, output, uniforms)
+            output = self._run_decode(shape, inputs.to(self._device), uniforms)
+        is_sampled = self.scheduler.sampling_params is not None
+        samples = output.result if is_sampled else self._sample_each(running, output.result, uniforms)
         for sequence in running:
             sequence.num_in_flight += 1
-        return _LaunchedStep(running, samples)
+        return _LaunchedStep(running, samples, output.experts)
 
     def _sample_each(self, running: list[SequenceState], hidden: Tensor, uniforms: Tensor) -> Tensor:
         """Sample with each sequence's own parameters. This is outside the graph, so new ones need no capture."""
@@ -145,7 +159,7 @@ class ModelRunner:
 
     def _replay(
         self, shape: CacheShape, inputs: Tensor, uniforms: Tensor, previous: _LaunchedStep | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[_StepOutput, Tensor]:
         """Launch `_run_decode` as a graph. Return its result, and the uniforms on the device."""
         graphs, key = self._graphs_for(shape)
         rows = {sequence: row for row, sequence in enumerate(previous.sequences)} if previous else {}
@@ -165,26 +179,13 @@ class ModelRunner:
 
     def _graphs_for(self, shape: CacheShape) -> tuple[CudaGraphRunner, CacheShape]:
         """Return the graphs to use, and the part of the shape that a graph depends on."""
+        key = replace(shape, prefix_tokens=0, sequence_tokens=0) if self._use_triton else shape
         if self._model.graphs and self._use_triton and not self.cache.states:
-            return self._model.graphs, replace(shape, prefix_tokens=0, sequence_tokens=0)
+            return self._model.graphs, key
         capacity = self.scheduler.capacity  # These graphs hold the cache's addresses, which a resize changes.
         if not self._own_graphs or self._own_graphs[0] is not capacity:
             self._own_graphs = capacity, CudaGraphRunner(self._device)
-        return self._own_graphs[1], shape
-
-    @contextmanager
-    def _recording_experts(self, running: list[SequenceState]) -> Iterator[None]:
-        """Give each sequence the experts that the decode step in the block chose, if the learner will replay them."""
-        routing = self._policy.routing
-        if not (routing and routing.replays):
-            yield
-            return
-        with routing.recording() as choices:
-            yield
-        if choices:
-            by_sequence = torch.stack(choices, dim=1).to("cpu", torch.int16).numpy()
-            for sequence, experts in zip(running, by_sequence, strict=True):
-                sequence.experts.append(experts)
+        return self._own_graphs[1], key
 
     def _prefill_prompts(self, prefixes: list[PrefixSlot], max_tokens: int) -> None:
         """Prefill new prompts as prefix trees, so that a common start such as a system prompt is computed once."""
@@ -235,11 +236,8 @@ class ModelRunner:
     ) -> None:
         run_packed(self._model.decoder, self._policy.vision_encoder, packed, attention, recurrence, self._device)
 
-    def _run_decode(self, shape: CacheShape, flat_inputs: Tensor, uniforms: Tensor) -> Tensor:
-        """Run the part of a decode step that a CUDA graph captures, and return the result of `sample_tokens`.
-
-        If the sequences need not share their sampling parameters, it ends earlier, with the last hidden states.
-        """
+    def _run_decode(self, shape: CacheShape, flat_inputs: Tensor, uniforms: Tensor) -> _StepOutput:
+        """Run the part of a decode step that a CUDA graph captures."""
         stores, flat_inputs = flat_inputs.tensor_split([self.cache.stores.size])
         inputs, states = kv_cache.DecodeInputs.unflatten(flat_inputs, shape.sequences), self.cache.states
         attention: AttentionBackend
@@ -248,11 +246,17 @@ class ModelRunner:
         else:
             backend = kv_cache.CompiledDecodeAttention if self._use_cpu_kernels else kv_cache.DecodeAttention
             attention = backend(self.cache, shape, inputs)
-        recurrence = DecodeRecurrence(states, shape.sequences, inputs.num_running) if states else None
-        ids = self._policy.image_rules.pad_placeholders(inputs.tokens)
-        hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=ids)
+        uses_triton = self._policy.kernels.uses_triton("triton_recurrence")
+        recurrence_class = TritonDecodeRecurrence if uses_triton else DecodeRecurrence
+        recurrence = recurrence_class(states, shape.sequences, inputs.num_running) if states else None
+        ids, routing = self._policy.image_rules.pad_placeholders(inputs.tokens), self._policy.routing
+        with routing.recording() if routing and routing.replays else nullcontext([]) as choices:
+            hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=ids)
         params = self.scheduler.sampling_params
-        return self._sample(self._model.lm_head.logits(hidden), uniforms, params) if params else hidden
+        return _StepOutput(
+            result=self._sample(self._model.lm_head.logits(hidden), uniforms, params) if params else hidden,
+            experts=torch.stack(choices, dim=1).to(torch.int16) if choices else None,
+        )
 
     def _sample(self, logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Tensor:
         if self._policy.kernels.uses_triton("triton_sampling"):

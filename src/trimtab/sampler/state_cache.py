@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trimtab.gpu_kernels.recurrence import convolve_step
 from trimtab.models.families import StateShape
 from trimtab.models.packing import Branch, PrefixTree
 from trimtab.models.scan_rules import ScanRule
@@ -132,3 +133,17 @@ class DecodeRecurrence:
     def scan(self, layer: int, rule: ScanRule, inputs: Sequence[Tensor]) -> Tensor:
         inputs = [tensor.masked_fill(self._is_padding.view(-1, *[1] * (tensor.ndim - 1)), 0) for tensor in inputs]
         return rule.step(self._states.scans[layer][: len(self._is_padding)], *inputs)
+
+
+class TritonDecodeRecurrence:
+    """Does what `DecodeRecurrence` does, with one GPU kernel for each convolution and each scan."""
+
+    def __init__(self, cache: StateCache, batch_size: int, num_running: Tensor) -> None:
+        self._states, self._batch_size, self._num_running = cache.sequences, batch_size, num_running
+
+    def convolve(self, layer: int, conv: nn.Conv1d, inputs: Tensor) -> Tensor:
+        windows = self._states.windows[layer][: self._batch_size]
+        return convolve_step(windows, inputs, conv.weight, conv.bias, self._num_running)
+
+    def scan(self, layer: int, rule: ScanRule, inputs: Sequence[Tensor]) -> Tensor:
+        return rule.step_with_triton(self._states.scans[layer][: self._batch_size], self._num_running, *inputs)

@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.cpu_kernels.build import library_path
 from trimtab.hardware.machine import Device, Host
+from trimtab.models.cache_layout import read_cache_layout
 from trimtab.models.expert_settings import is_mixture
 from trimtab.models.families import Capabilities
 
@@ -35,6 +36,10 @@ class Case:
     @property
     def has_experts(self) -> bool:
         return is_mixture(self.config.to_dict())
+
+    @property
+    def has_recurrence(self) -> bool:
+        return self.capabilities.custom_attention and bool(read_cache_layout(self.config.get_text_config()).states)
 
 
 def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str | None:
@@ -70,9 +75,11 @@ def why_unused(path: str, case: Case, device: Device | None, host: Host) -> str 
         "triton_rope": layers | on_cuda,
         "triton_activations": on_cuda | {unsupported: case.capabilities.compiled_layers or case.has_experts},
         "triton_decoding": sampler | on_cuda,
+        "triton_experts": sampler | on_cuda | {"the model has no routed experts": case.has_experts},
+        "triton_recurrence": sampler | on_cuda | {"the model has no recurrent layers": case.has_recurrence},
         "triton_sampling": sampler | on_cuda,
         "graphed_decoding": sampler
         | {"it needs an NVIDIA, AMD or Apple GPU": device and device.backend != "xpu"}
-        | {"the model is a mixture of experts": case.capabilities.cuda_graphs},
+        | {"a mixture needs the experts' sampling kernel": case.capabilities.cuda_graphs},
     }
     return next((reason for reason, holds in conditions[path].items() if not holds), None)

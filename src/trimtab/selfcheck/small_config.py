@@ -141,8 +141,13 @@ def _shrink_experts(text: Any, dtype: str) -> None:
     text.hidden_size += -text.hidden_size % 8  # `grouped_mm` needs rows of a multiple of 16 bytes.
     for name in EXPERT_COUNT_KEYS:
         _set_if_present(text, name, _EXPERTS)
+    route_to_experts(text, 2 if dtype == "float32" else _EXPERTS)
+
+
+def route_to_experts(text: Any, top_k: int) -> None:
+    """Make a decoder's config send each token to `top_k` experts, chosen from all of them."""
     for name in ("num_experts_per_tok", "top_k_experts"):
-        _set_if_present(text, name, 2 if dtype == "float32" else _EXPERTS)
+        _set_if_present(text, name, top_k)
     for name in ("n_group", "topk_group"):
         _set_if_present(text, name, 1)
 

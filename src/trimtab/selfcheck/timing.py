@@ -1,13 +1,12 @@
 """Times each GPU kernel against the operators that it replaces, on random tensors of the real model's widths.
 
-The kernels' block sizes have not been tuned for every GPU, and on some a kernel may lose. It is then turned off.
+The kernels' block sizes are tuned on an H100, and on another GPU a kernel may lose. It is then turned off.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,19 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from trimtab.core.records import SamplingParams
+from trimtab.gpu_kernels.experts import expert_linear
 from trimtab.gpu_kernels.layers import TritonGateFunction, TritonRMSNormFunction, TritonRopeFunction
 from trimtab.gpu_kernels.logits import LogitTransform, TritonLogprobsFunction, sample_with_triton
 from trimtab.models.attention import AttentionParams, TreeAttention
 from trimtab.models.cache_layout import CacheLayout, KVShape, kv_shape
+from trimtab.models.grouped_matmul import RowGroups
 from trimtab.models.joined_projections import find_joined, join_projections
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.lm_head import target_logprobs
 from trimtab.models.lora import fuse_lora_layers
 from trimtab.models.packing import build_prefix_tree
 from trimtab.models.quantization import quantize_linear
+from trimtab.models.scan_rules import GatedDeltaRule
 from trimtab.sampler.cache_shape import CacheShape
 from trimtab.sampler.cuda_graphs import capture_graph
 from trimtab.sampler.kv_cache import DecodeAttention, DecodeInputs, KVCache, TritonDecodeAttention
@@ -34,8 +36,10 @@ from trimtab.sampler.sampling import sample_tokens
 
 TOLERATED_SLOWDOWN = 1.1
 """Timings are noisy, so a kernel that is about as fast as the stock operators stays on."""
-_ROUNDS, _CALLS_PER_ROUND = 5, 4
+_ROUNDS, _CALLS_PER_ROUND = 10, 4
 _GROUP_SIZE = 8
+_EXPERTS, _MAX_EXPERT_WIDTH = 8, 1024
+_MAX_STATE_WIDTH = 128
 
 _Call = Callable[[], Any]
 
@@ -68,10 +72,14 @@ class KernelTimer:
         self._sizes, self._dtype, self._device = sizes, dtype, device
 
     def slowdown(self, path: str) -> float:
-        """Return the kernel's time as a multiple of the stock operators'. The two take turns, after a warm-up."""
+        """Return the kernel's time as a multiple of the stock operators'. The two take turns, after a warm-up.
+
+        Each counts with its best round, because another process on the GPU can only add time.
+        """
         calls = getattr(self, path)()
         rounds = [[self._seconds(call) for call in calls] for _ in range(1 + _ROUNDS)]
-        return median(ours / stock for ours, stock in rounds[1:])
+        ours, stock = map(min, zip(*rounds[1:], strict=True))
+        return ours / stock
 
     def triton_norms(self) -> tuple[_Call, _Call]:
         x = self._random(self._sizes.tokens, self._sizes.hidden_size)
@@ -124,6 +132,25 @@ class KernelTimer:
         stock = DecodeAttention(cache, shape, inputs)  # It also keeps the cache alive.
         return self._graphed(partial(ours.attend, *arguments), partial(stock.attend, *arguments))
 
+    def triton_experts(self) -> tuple[_Call, _Call]:
+        """Without the kernel a mixture has no graphs, so the stock call is not captured."""
+        sizes = self._sizes
+        weight = self._random(_EXPERTS, min(sizes.mlp_width, _MAX_EXPERT_WIDTH), sizes.hidden_size)
+        rows = self._random(sizes.batch_size, sizes.hidden_size)
+        ends = torch.arange(1, _EXPERTS + 1, device=self._device) * len(rows) // _EXPERTS
+        stock = RowGroups(ends, len(rows), KernelConfig.of(self._device))
+        return self._capture(partial(expert_linear, rows, None, ends, weight)), partial(stock.matmul, rows, weight.mT)
+
+    def triton_recurrence(self) -> tuple[_Call, _Call]:
+        batch_size, heads = self._sizes.batch_size, self._sizes.heads
+        width = min(self._sizes.kv.head_dim, _MAX_STATE_WIDTH)
+        state = torch.zeros(batch_size, heads, width, width, device=self._device)
+        gates = self._random(batch_size, heads).sigmoid()
+        inputs = *self._random(3, batch_size, heads, width), gates.log(), gates
+        rule, num_running = GatedDeltaRule(NotImplemented), torch.tensor([batch_size], device=self._device)
+        ours = partial(rule.step_with_triton, state, num_running, *inputs)
+        return self._graphed(ours, partial(rule.step, state, *inputs))
+
     def triton_sampling(self) -> tuple[_Call, _Call]:
         logits = self._random(self._sizes.batch_size, self._sizes.vocab_size)
         uniforms = torch.linspace(0, 0.9, len(logits), dtype=torch.float64, device=self._device)
@@ -149,10 +176,11 @@ class KernelTimer:
         return self._graphed(lambda: [ours[name](x) for name in heads], lambda: [stock[name](x) for name in heads])
 
     def fused_4bit_matmul(self) -> tuple[_Call, _Call]:
+        """bitsandbytes fuses only where that pays, which is for wide layers and for the few rows that end a batch."""
         x = self._random(self._sizes.batch_size, self._sizes.hidden_size)
-        ours, stock = (quantize_linear(self._linear(self._sizes.hidden_size), self._dtype) for _ in range(2))
+        ours, stock = (quantize_linear(self._linear(self._sizes.mlp_width), self._dtype) for _ in range(2))
         ours.samples_fused = True
-        return self._graphed(partial(ours, x), partial(stock, x))
+        return self._graphed(lambda: (ours(x), ours(x[:_GROUP_SIZE])), lambda: (stock(x), stock(x[:_GROUP_SIZE])))
 
     def _training(self, ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Tensor) -> tuple[_Call, _Call]:
         """Return calls of a forward and a backward pass, as graphs: in training the host runs ahead of the GPU."""
