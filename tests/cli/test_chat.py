@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.export.saved_run_support import make_run, status_of
 from trimtab.commands.chat import open_chat
 from trimtab.core.text import printable
-from trimtab.runs.saved_run import open_run
+from trimtab.inference.settings import choose_model
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 GREEDY = {"top_k": 1, "max_new_tokens": 6}
@@ -18,10 +18,10 @@ GREEDY = {"top_k": 1, "max_new_tokens": 6}
 
 @pytest.fixture
 def chat(monkeypatch, capsys):
-    def piped(text, *options):
+    def piped(text, *options, model="run"):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogateescape"))))
         capsys.readouterr()
-        return status_of("chat", "run", *options), *capsys.readouterr()
+        return status_of("chat", model, *options), *capsys.readouterr()
 
     return piped
 
@@ -65,6 +65,23 @@ def test_compare_gives_the_base_model_its_own_conversation(tiny, chat, tuning):
     assert chat("One\nTwo\n", "--compare")[:2] == (0, printable(expected))
 
 
+def test_sft_is_greedy_unless_an_override_sets_a_temperature(tiny, chat):
+    stock = make_run(tiny())
+    short, hot = "sampling.max_new_tokens=6", "sampling.temperature=3"
+    expected = printable(greedy(stock, tiny(), ["One"])[0] + "\n")
+    assert chat("One\n", short)[:2] == (0, expected)
+    assert expected != chat("One\n", short, hot, "run.seed=1")[1] == chat("One\n", short, hot, "run.seed=1")[1]
+    assert [chat("", override)[0] for override in ("sampling.top_k=5", "data.columns.prompt=a")] == [2, 2]
+
+
+def test_an_adapter_folder_is_compared_with_its_base_and_a_whole_model_has_none(tiny, chat):
+    (stock := make_run(tiny(), size=0.2)).save_pretrained("adapter")
+    (old,), (new,) = (greedy(each, tiny(), ["One"]) for each in (AutoModelForCausalLM.from_pretrained(tiny()), stock))
+    out = chat("One\n", "--compare", "sampling.max_new_tokens=6", model="adapter")[1]
+    assert out == printable(f"base: {old}\ntuned: {new}\n")
+    assert "has no base model" in chat("One\n", "--compare", model=tiny())[2]
+
+
 def test_without_a_template_each_line_is_continued_up_to_a_stop_string(tiny, chat):
     stock = make_run(tiny("qwen2"), "first")
     continued = ((line, *greedy(stock, tiny("qwen2"), [line], raw=True)) for line in "ABCDEFGH")
@@ -84,8 +101,8 @@ def test_model_text_stays_text(tiny, chat, monkeypatch):
 
 def test_a_full_context_forgets_the_oldest_exchanges(tiny):
     make_run(tiny(), recipe={"sampling": GREEDY})
-    (session,) = open_chat(open_run("run"), compare=False)
-    remarks = [session.answer(letter * 70, lambda _: None) for letter in "bcd"]
+    with open_chat(choose_model("run"), compare=False) as [session]:
+        remarks = [session.answer(letter * 70, lambda _: None) for letter in "bcd"]
     assert [message["content"][0] for message in session.history[::2]] == ["c", "d"]
     assert "forgot the oldest 1 exchange." in remarks[2][0]
 

@@ -15,7 +15,7 @@ from trimtab.commands.chat import open_chat
 from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.hardware.devices import use_device
 from trimtab.hardware.library_defaults import torch_settings
-from trimtab.runs.saved_run import open_run
+from trimtab.inference.settings import choose_model
 
 IN_A_RUN = {"cudnn sdpa": False, "benchmark": False, "float32": {"ieee"}, "16-bit sums": (False, False, False)}
 
@@ -77,8 +77,9 @@ def test_training_and_chat_run_under_the_settings_and_leave_none_behind(recipe, 
         trimtab.train(trimtab.Recipe(**recipe(run={"steps": 1}, sampling={"max_new_tokens": 2})))
         assert (switches(), torch.get_num_threads()) == (callers, 2)
         assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
-        [speaker], while_training = open_chat(open_run("run", None), compare=False), len(seen)
-        speaker.answer("Hello", lambda _: None)
+        with open_chat(choose_model("run"), compare=False) as [speaker]:
+            while_training = len(seen)
+            speaker.answer("Hello", lambda _: None)
     assert 0 < while_training < len(seen) and all(each == IN_A_RUN for each in seen)
     assert switches() == callers
 

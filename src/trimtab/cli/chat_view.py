@@ -11,19 +11,19 @@ from rich.text import Text
 from trimtab.commands.chat import ChatSession
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural, printable
-from trimtab.runs.saved_run import SavedRun
 
 _IMAGE_COMMAND = re.compile(r"\s*/image(?:\s+(.*?))?\s*")
 
 
-def run_chat(run: SavedRun, sessions: list[ChatSession]) -> None:
+def run_chat(sessions: list[ChatSession]) -> None:
     """Answer each line of standard input. At a terminal, an error or Ctrl-C loses only that exchange."""
     interactive = sys.stdin.isatty()
+    model = sessions[-1].model
     if interactive:
-        _print_note(f"Step {run.step} of {run.folder.path}. Ctrl-C stops an answer, and Ctrl-D exits.")
-        if sessions[0].trained.tokenizer.vision:
+        _print_note(f"{model.label}. Ctrl-C stops an answer, and Ctrl-D exits.")
+        if model.tokenizer.vision:
             _print_note("A line such as /image photo.jpg attaches an image to your next message.")
-    if not sessions[0].trained.tokenizer.has_template:
+    if not model.tokenizer.has_template:
         _print_note("No chat template is in use, so the model continues each line as raw text, with no history.")
     images: list[bytes] = []
     for line in _typed_lines() if interactive else _piped_lines():

@@ -73,6 +73,8 @@ class InferenceModel:
     tokenizer: ChatTokenizer
     sampling: SamplingParams
     """The defaults, with the overrides applied."""
+    is_untuned: bool = False
+    """Whether `files` are a run's base model, which is loaded without the weights that the run trained."""
 
     @property
     def name(self) -> str:
@@ -100,6 +102,10 @@ class InferenceModel:
         """The name, with the step of a run."""
         return f"{self.name} at step {self.choice.run.step}" if self.choice.run else self.name
 
+    @property
+    def stop_criteria(self) -> StopCriteria:
+        return StopCriteria(self.tokenizer.end_ids, self.tokenizer.decode)
+
     def fingerprint(self) -> str:
         """Return a hash that identifies the weights, wherever their files are."""
         self.files.fetch_weights()
@@ -117,8 +123,11 @@ class InferenceModel:
                 raise RecipeError("greedy decoding has no use for it.", place="override", key=key, remedy=remedy)
 
     @contextmanager
-    def load(self) -> Iterator[LoadedModel]:
-        """Choose a device, run the self-check and load the weights. They are freed when the block ends."""
+    def load(self, paths_off: Iterable[str] = ()) -> Iterator[LoadedModel]:
+        """Choose a device, run the self-check and load the weights. They are freed when the block ends.
+
+        `paths_off` are accelerated paths to go without, whatever the self-check says.
+        """
         resources, machine = self.config.resources, detect()
         with restore_allocator_options(), redact_errors(self.choice.secrets):
             check_gpus(machine, resources.device, resources.devices)
@@ -129,7 +138,9 @@ class InferenceModel:
             dtype = self._choose_dtype(budget)
             spare_bytes(budget, self._least_weight_bytes(dtype), self.name)
             self.files.fetch_weights()
-            spec = replace(self.spec, paths_off=self._paths_off(machine, budget, dtype))
+            spec = replace(
+                self.spec, paths_off=with_dependents([*paths_off, *self._faulty_paths(machine, budget, dtype)])
+            )
             with use_device(budget.device, resources.memory_limit) as device, explain_out_of_memory(OOM_REMEDY):
                 with without_progress_bars():
                     weights = self._load_weights(spec, dtype, device)
@@ -137,7 +148,7 @@ class InferenceModel:
                 if policy.routing:  # No learner will replay the routing.
                     policy.routing.replays = False
                 settings = sampler_settings(policy, budget, resources, self.name)
-                sampler = BuiltinSampler(policy, StopCriteria(self.tokenizer.end_ids, self.tokenizer.decode), settings)
+                sampler = BuiltinSampler(policy, self.stop_criteria, settings)
                 try:
                     yield LoadedModel(sampler, policy, settings, budget.name)
                 finally:
@@ -164,8 +175,8 @@ class InferenceModel:
             return self.spec.parameters // 2
         return self.spec.parameters * int(getattr(torch, dtype).itemsize)
 
-    def _paths_off(self, machine: Machine, budget: DeviceBudget, dtype: str) -> tuple[str, ...]:
-        """Return the accelerated paths that are off. A whole model is checked as the frozen base of an adapter."""
+    def _faulty_paths(self, machine: Machine, budget: DeviceBudget, dtype: str) -> tuple[str, ...]:
+        """Return the accelerated paths not to use. A whole model is checked as the frozen base of an adapter."""
         resources = self.config.resources
         if resources.fast_path is False:
             return tuple(PATHS)
@@ -187,12 +198,13 @@ class InferenceModel:
         verdict = SelfCheck({"policy": usage}).run({"policy": role}, machine, budget.device, resources.memory_limit)
         if verdict.faults:
             log.warning("%s", describe_faults(verdict.faults))
-        return with_dependents(fault.path for fault in verdict.faults)
+        return tuple(fault.path for fault in verdict.faults)
 
     def _load_weights(self, spec: ModelSpec, dtype: str, device: str) -> Any:
         options: dict[str, Any] = {"dtype": getattr(torch, dtype), "attn_implementation": spec.attn_implementation}
         if self.trained:
-            return self.trained.tune(self.trained.load_base(self.files, device, **options))
+            base = self.trained.load_base(self.files, device, **options)
+            return base if self.is_untuned else self.trained.tune(base)
         trust = spec.trust_remote_code
         model = load_pretrained(self.files.root, device=device, load_in_4bit=False, trust_remote_code=trust, **options)
         return load_adapter(model, self.files, device) if self.files.base else model

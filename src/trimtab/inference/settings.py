@@ -83,9 +83,9 @@ class ModelChoice:
         """Return the overridden keys that are among `keys`, or inside one of them."""
         return [given for given in self.overridden if _is_within(given, keys)]
 
-    def refuse_row_keys(self, command: str) -> None:
-        """Refuse the overrides that a command without rows would ignore."""
-        for key in self.overrides(*ROW_KEYS):
+    def refuse_row_keys(self, command: str, *others: str) -> None:
+        """Refuse the overrides that a command without rows would ignore, and those of any `others` among the keys."""
+        for key in self.overrides(*ROW_KEYS, *others):
             raise RecipeError(f"{command} reads no rows.", place="override", key=key, remedy="Remove it.")
 
 

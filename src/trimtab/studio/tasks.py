@@ -4,24 +4,28 @@ import functools
 import logging
 from base64 import b64encode
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
+from trimtab.inference.settings import ModelChoice, choose_model
 from trimtab.planner.explain import describe_devices, describe_peak, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.yaml_io import parse_yaml
-from trimtab.runs.log import run_log_for
-from trimtab.runs.saved_run import SavedRun, open_run
+from trimtab.runs.log import redact_errors, run_log_for
 from trimtab.training.resolve import job_to_plan
 
 if TYPE_CHECKING:
     from trimtab.commands.chat import ChatSession
     from trimtab.commands.check import DataPreview
     from trimtab.doctor.checkup import Checkup
+
+_OPEN_CHATS = ExitStack()
+"""Keeps the models loaded until the process ends."""
 
 
 def check_machine() -> "Checkup":
@@ -65,12 +69,12 @@ def answer_chat(
 
     Return each side's new history and remarks. The page keeps the histories, because this process may be killed.
     """
-    saved_run, sessions = _open_chat(run, step)
+    choice, sessions = _open_chat(run, step)
     image_files = [sessions[-1].read_image(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
     results = []
     for side, (session, history) in enumerate(zip(sessions, histories, strict=True)):
         session.history = history
-        with saved_run.hiding_secrets():
+        with redact_errors(choice.secrets):
             remarks = session.answer(text, functools.partial(_send_for_side, send_chunk, side), image_files)
         results.append((session.history, remarks))
     return results
@@ -81,12 +85,12 @@ def _send_for_side(send_chunk: Callable[[tuple[int, str]], None], side: int, chu
 
 
 @functools.cache
-def _open_chat(run: str, step: str) -> "tuple[SavedRun, list[ChatSession]]":
+def _open_chat(run: str, step: str) -> "tuple[ModelChoice, list[ChatSession]]":
     from trimtab.commands.chat import open_chat
 
-    saved_run = open_run(run, step)
-    with saved_run.hiding_secrets():
-        return saved_run, open_chat(saved_run, compare=True)
+    choice = choose_model(run, (), step)
+    with redact_errors(choice.secrets):
+        return choice, _OPEN_CHATS.enter_context(open_chat(choice, compare=True))
 
 
 def _recipe(text: str, folder: Path) -> Recipe:

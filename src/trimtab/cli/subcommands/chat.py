@@ -1,20 +1,22 @@
 """The arguments of `trimtab chat`."""
 
-import sys
+import logging
+from contextlib import ExitStack
 
 from trimtab.cli.subcommands import Flag
-from trimtab.core.text import printable
 
 
-def chat_command(run: str, /, *, step: str | None = None, compare: Flag = False) -> None:
-    """Chat with a trained model, using the chat template and sampling settings of its run.
+def chat_command(model: str, /, *overrides: str, step: str | None = None, compare: Flag = False) -> None:
+    """Chat with a model, using the chat template and sampling settings of its training.
 
     With a vision model, the line /image PATH attaches an image to the next message.
 
     Parameters
     ----------
-    run
-        A run folder.
+    model
+        A run folder or its recipe, a model folder, an adapter folder or a hub id.
+    overrides
+        Settings as key=value, such as sampling.temperature=0.7 or chat.system="Be brief."
     step
         The step of a kept checkpoint, or the word "best". The default is the last step.
     compare
@@ -22,14 +24,15 @@ def chat_command(run: str, /, *, step: str | None = None, compare: Flag = False)
     """
     from rich.console import Console
 
-    from trimtab.runs.saved_run import open_run
+    from trimtab.inference.settings import choose_model
+    from trimtab.runs.log import RunLog, redact_errors
 
-    saved = open_run(run, step)
-    for warning in saved.secrets.hide(list(saved.warnings)):
-        print(printable(f"Warning: {warning}"), file=sys.stderr)
-    with saved.hiding_secrets(), Console(stderr=True).status("Loading the model"):
-        from trimtab.cli.chat_view import run_chat
-        from trimtab.commands.chat import open_chat
+    choice = choose_model(model, overrides, step)
+    choice.refuse_row_keys("chat", "data.max_prompt_tokens")
+    with redact_errors(choice.secrets), ExitStack() as stack:
+        with Console(stderr=True).status("Loading the model"), RunLog(logging.StreamHandler(), choice.secrets):
+            from trimtab.cli.chat_view import run_chat
+            from trimtab.commands.chat import open_chat
 
-        sessions = open_chat(saved, compare=compare)
-    run_chat(saved, sessions)
+            sessions = stack.enter_context(open_chat(choice, compare=compare))
+        run_chat(sessions)
