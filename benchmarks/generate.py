@@ -27,7 +27,7 @@ from benchmarks.random_models import save_tiny
 from benchmarks.watching import run_watched
 from benchmarks.workloads import MODEL
 from trimtab.commands.generate import RowProgress, run_generate
-from trimtab.inference.writers import write_rows
+from trimtab.inference.writers import write_row_file
 
 
 @dataclass
@@ -141,7 +141,7 @@ def overrides(options: argparse.Namespace, new_tokens: int) -> list[str]:
 def write_problems(data: Path, count: int, folder: Path) -> Path:
     """Write the first problems, which start again if there are too few."""
     lines = islice(cycle(data.read_text(encoding="utf-8").splitlines()), count)
-    write_rows(path := folder / f"rows-{count}.jsonl", [json.loads(line) for line in lines])
+    write_row_file(path := folder / f"rows-{count}.jsonl", [json.loads(line) for line in lines])
     return path
 
 

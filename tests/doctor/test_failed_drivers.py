@@ -299,7 +299,7 @@ def trained(recipe):
 @pytest.mark.slow
 def test_every_command_exits_3_until_the_user_asks_for_the_cpu(command, trained, install, monkeypatch):
     install("nvidia-smi", MISMATCH)
-    monkeypatch.setattr("trimtab.cli.chat_view.run_chat", lambda run, speakers: None)
+    monkeypatch.setattr("trimtab.cli.chat_view.run_chat", lambda sessions: None)
     takes_recipe = [("plan", "recipe.yaml"), ("check", "recipe.yaml"), ("train", "recipe.yaml", "run.steps=2")]
     init = ("init", "new.yaml", "--yes", "--model", trained["model"], "--data", "rows.jsonl")
     others = [("eval", "run"), ("chat", "run"), init]

@@ -18,6 +18,7 @@ from trimtab.doctor.preflight import check_gpus, preflight
 from trimtab.export.trained_model import TrainedModel, open_trained_model
 from trimtab.hardware.detection import detect
 from trimtab.hardware.devices import release_all_memory, use_device
+from trimtab.hardware.library_defaults import torch_settings
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.memory import resident_memory
 from trimtab.hardware.parsing import get_nested
@@ -129,7 +130,7 @@ class InferenceModel:
         `paths_off` are accelerated paths to go without, whatever the self-check says.
         """
         resources, machine = self.config.resources, detect()
-        with restore_allocator_options(), redact_errors(self.choice.secrets):
+        with restore_allocator_options(), torch_settings(), redact_errors(self.choice.secrets):
             check_gpus(machine, resources.device, resources.devices)
             set_allocator_options(machine)
             limit_threads(machine.host)

@@ -59,7 +59,7 @@ class LineEncoder:
         return line.getvalue().encode(errors="backslashreplace")
 
 
-def write_rows(path: Path, rows: Sequence[Row]) -> None:
+def write_row_file(path: Path, rows: Sequence[Row]) -> None:
     """Replace a file with these rows, in the format that its name gives."""
     if is_parquet(path):
         write_parquet(path, rows, parquet_schema(rows, path))
