@@ -39,7 +39,7 @@ def job(recipe, tiny):
 
 
 def score(name, step=None):
-    return run_eval(name, step, screen=logging.NullHandler(), progress=Progress()).values
+    return run_eval(name, step, screen=logging.NullHandler(), progress=Progress()).score.values
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_eval_takes_neither_trust_nor_code_from_a_run_folder(job, monkeypatch):
     trimtab.train(job("grpo", trust_remote_code=True))
     trusted = []
 
-    def noting(recipe, *_):
+    def noting(recipe, *_, **__):
         trusted.append(recipe.trust_remote_code)
         raise trimtab.InputError("Far enough")
 

@@ -110,7 +110,7 @@ def test_a_run_on_the_text_half_resumes_is_scored_and_exports(tiny, monkeypatch,
     assert outcome("run")[-1] == outcome("unbroken")[-1]
     assert not same("run/model", tiny("qwen3_5"))
     for out in ("from_checkpoint", "from_model"):
-        score = run_eval("run", None, screen=logging.NullHandler(), progress=Progress())
+        score = run_eval("run", None, screen=logging.NullHandler(), progress=Progress()).score
         assert list(score.values) == lines("evals")[-1]["values"]
         assert same(open_trained_model(open_run("run")).load("cpu"), "run/model")
         assert export("hf", out=out) == 0

@@ -86,7 +86,7 @@ def test_a_variable_is_hidden_however_it_is_printed(monkeypatch, value, form):
 
 
 def evaluate(name):
-    return run_eval(name, None, screen=logging.NullHandler(), progress=Progress())
+    return run_eval(name, None, screen=logging.NullHandler(), progress=Progress()).score
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_a_sharded_checkpoint_resumes_on_sharded_workers():
 @pytest.mark.parametrize("name", ["grpo", "ppo", "sft", pytest.param("sharded", marks=pytest.mark.slow)])
 def test_it_scores_the_same_held_out_rows_the_same(name):
     before = snapshot("runs")
-    score = run_eval(f"runs/{name}", None, screen=logging.NullHandler(), progress=Progress())
+    score = run_eval(f"runs/{name}", None, screen=logging.NullHandler(), progress=Progress()).score
     _, at_stored_step, _ = EXPECTED[name]["evals"]
     assert list(score.values) == close_to(at_stored_step)
     assert snapshot("runs") == before

@@ -46,7 +46,7 @@ def test_it_resumes_twice_to_the_result_that_its_release_gave(name):
 
 def test_it_scores_exports_and_chats_as_it_was_trained(name):
     expected = EXPECTED[name]
-    score = run_eval(f"runs/{name}", None, screen=logging.NullHandler(), progress=Progress())
+    score = run_eval(f"runs/{name}", None, screen=logging.NullHandler(), progress=Progress()).score
     assert list(score.values) == close_to(expected["evals"][1])
     main(["export", f"runs/{name}", "--to", "hf", "--out", "out"])
     assert fingerprint("out") == close_to(expected["stored_logits"])

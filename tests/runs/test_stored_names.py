@@ -119,7 +119,7 @@ def test_the_files_and_keys_of_a_run_folder():
         model revision base_revision partner_revisions earlier_stages given_keys fingerprints reward_fingerprint
         python_values eval_before eval_after eval_metric eval_change eval_verdict eval_caveat eval_record
         eval_on_training_rows machine predicted_peak_bytes peak_bytes worker_peak_bytes out_of_memory
-        best_step retention model_files model_step""",
+        best_step retention model_files model_step stopped_early longest_prompt rotary_length""",
     )
     assert_names(RunSummary.__optional_keys__ - set(written), "restarting rewinding")
     assert_names(written["rows"], "train eval dropped")
@@ -146,7 +146,8 @@ def test_the_files_and_keys_of_a_run_folder():
         (path.name for path in checkpoint.iterdir()),
         """weights.safetensors first_moments.safetensors second_moments.safetensors optimizer.json
         critic_weights.safetensors critic_first_moments.safetensors critic_second_moments.safetensors
-        critic_optimizer.json ahead.json ahead.safetensors algorithm.json signal.json source.json checksums.json""",
+        critic_optimizer.json ahead.json ahead.safetensors algorithm.json signal.json source.json checksums.json
+        eval_samples.jsonl""",
     )
     assert_names(read_json(checkpoint / "optimizer.json"), "attempts loss_scale steps")
     assert_names(read_json(checkpoint / "algorithm.json"), "skips_in_a_row kl_coef steps")

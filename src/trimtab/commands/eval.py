@@ -1,62 +1,92 @@
 """`trimtab eval`, up to the point where it needs torch. `eval_run.py` does the scoring."""
 
 import logging
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from trimtab.core.errors import InputError
+from trimtab.commands.eval_models import Candidate, find_candidate
+from trimtab.commands.eval_recipes import Overrides, ScoringRecipes
+from trimtab.commands.eval_results import CompletionsFile, Evaluation
 from trimtab.core.progress import Progress
-from trimtab.core.records import EvalResult
 from trimtab.core.runtime import Interrupts
-from trimtab.job.inputs import open_inputs
-from trimtab.recipe.credentials import credentials_in, lacks_credentials, with_credentials
-from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import to_tree
-from trimtab.recipe.trust import refuse_untrusted, relocate_paths
-from trimtab.runs.folder import RunFolder
-from trimtab.runs.log import run_log_for
-from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
+from trimtab.core.text import plural
+from trimtab.evaluation.format import describe_comparison, describe_score, score_label
+from trimtab.hardware.process import restore_allocator_options
+from trimtab.job.inputs import Inputs, open_inputs
+from trimtab.recipe.scalars import resolve_path
+from trimtab.runs.log import HEADLINE, run_log_for
+
+log = logging.getLogger(__name__)
 
 
-def run_eval(name: str, step: str | None, *, screen: logging.Handler, progress: Progress) -> EvalResult:
-    """Score a step of the run that `name` leads to, or the starting model of a recipe that has not been trained."""
-    path, _ = find_run(name)
-    names_folder = path.is_dir() and Path(name).is_dir() and path.samefile(name)
-    reopen = None
-    if names_folder or (holds_run(path) and RunFolder.open(path).has_progress()):
-        reopen = partial(open_run, name, None if step == "0" else step)
-        recipe = _stored_recipe(reopen(verify=False), None if names_folder else name)
-    elif step in (None, "0"):
-        recipe = Recipe.load(name)
-    else:
-        remedy = "Leave out --step to score the starting model."
-        raise InputError(f"{name} has not been trained.", key="--step", remedy=remedy)
-    if recipe.data.eval is None:
-        raise InputError(
-            f"{name}: nothing is held out, so there is nothing to score.",
-            remedy="Write a new recipe that sets data.eval. To score a trained model, use its model/ folder as that "
-            "recipe's model.",
+def run_eval(
+    name: str,
+    step: str | None = None,
+    *,
+    overrides: Iterable[str] = (),
+    values: Mapping[str, Any] = {},
+    trusted: bool = False,
+    out: str | None = None,
+    force: bool = False,
+    screen: logging.Handler,
+    progress: Progress,
+) -> Evaluation:
+    """Score a step of the run that `name` leads to, the starting model of an untrained recipe, or any other model.
+
+    `overrides` are `key=value` texts, and `values` gives dotted keys Python objects, such as rows or a reward function.
+    If the run folder `name` is `trusted`, its code may run, as if the user had named its recipe.
+    """
+    changes = Overrides.parse(overrides, values)
+    run_dir, model = changes.get("run.dir"), changes.get("model")
+    source = str(Path(name, "recipe.yaml")) if trusted else name
+    base = find_candidate(source, None if model else step, run_dir=run_dir and resolve_path(run_dir))
+    base = replace(base, name=name)
+    candidate = find_candidate(str(model), step) if model else base
+    recipes = ScoringRecipes(base, [candidate], changes)
+    recipe = recipes.for_model(candidate)
+    file = CompletionsFile(out, recipe, [base, candidate], force=force) if out is not None else None
+    with scoring_inputs(recipes, candidate, screen, progress) as inputs:
+        from trimtab.commands.eval_run import evaluate_model
+
+        evaluation = evaluate_model(inputs, recipes, candidate, progress)
+        progress.set_activity(None)
+        _report(evaluation, candidate)
+        if file:
+            file.write(evaluation.samples)
+            log.info("Wrote %s to %s.", plural(len(evaluation.samples), "completion"), file.path)
+    return evaluation
+
+
+@contextmanager
+def scoring_inputs(
+    recipes: ScoringRecipes, first: Candidate, screen: logging.Handler, progress: Progress
+) -> Iterator[Inputs]:
+    """Open the log, the rewards and the rows of a command that only scores, and then set torch up."""
+    recipe = recipes.for_model(recipes.reader_of_rows(first))
+    with run_log_for(recipe, screen), Interrupts(), restore_allocator_options():
+        recipes.warn_of_edits()
+        with open_inputs(recipe, recipes.base.untrusted_folder, trains=False) as inputs, progress.showing("Planning"):
+            from trimtab.hardware.library_defaults import torch_settings
+
+            with torch_settings():
+                yield inputs
+
+
+def _report(evaluation: Evaluation, candidate: Candidate) -> None:
+    score, comparison = evaluation.score, evaluation.since_start
+    when = f"at step {evaluation.step}" if evaluation.step else "of the starting model"
+    for result in (score, *score.others.values()):
+        label = score_label(score, result.metric)
+        log.info("%s %s: %s", label, when if candidate.has_recipe else f"of {candidate.name}", describe_score(result))
+    if evaluation.cut_off:
+        completions = plural(len(evaluation.samples), "completion")
+        log.info(
+            "%s of %s were cut off. sampling.max_new_tokens raises the limit.", f"{evaluation.cut_off:,}", completions
         )
-    with (
-        run_log_for(recipe, screen),
-        Interrupts(),
-        open_inputs(recipe, path if names_folder else None) as inputs,
-        progress.showing("Loading the model"),
-    ):
-        from trimtab.commands.eval_run import score_run
-
-        # That import takes seconds, in which a run that is still training may have replaced its checkpoints.
-        return score_run(inputs, reopen() if reopen else None, trained=step != "0", progress=progress)
-
-
-def _stored_recipe(run: SavedRun, named_recipe: str | None) -> Recipe:
-    """Return the run's recipe. If the user named a recipe file, that supplies credentials and allows code to run."""
-    credentials = {}
-    if named_recipe and lacks_credentials(run.tree):
-        credentials = credentials_in(to_tree(Recipe.load(named_recipe)))
-    with run.hiding_secrets():
-        tree = with_credentials(relocate_paths(run.tree, run.relocate_path), credentials)
-        recipe = Recipe(**tree | {"trust_remote_code": run.trust_remote_code})
-    if named_recipe is None:
-        refuse_untrusted(recipe, run.folder.path)
-    return recipe
+    if comparison:
+        if comparison.change:
+            log.info("Change since the start: %s", describe_score(comparison.change, "+.3f"))
+        log.info("%s", describe_comparison(comparison), extra=HEADLINE)

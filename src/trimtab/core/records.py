@@ -318,6 +318,8 @@ class LearnerConfig:
     """The features that an algorithm needs from a learner."""
 
     temperature: float = 1.0
+    trains: bool = True
+    """If not, the learner only scores. It then has no optimizer state and no master weights."""
     keep_reference: bool = False
     """Whether the starting weights are kept as a reference model."""
     entropy: bool = False

@@ -1,18 +1,21 @@
 """Measures the held-out score: the reward of sampled completions, or a loss for the algorithms without a reward."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from statistics import fmean
+from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from trimtab.algorithms.losses import dpo_loss
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.protocols import Learner, Placement, Teacher
 from trimtab.core.records import Episode, EvalResult, SamplingParams
 from trimtab.data.index import Tasks
+from trimtab.evaluation.samples import SampleLine, held_out_line
 from trimtab.evaluation.stats import pass_at_k, summarize
 from trimtab.preprocess.dataset import Example, Examples
 from trimtab.recipe.schema import EvalConfig
@@ -25,6 +28,7 @@ _PASS_MARK = 1 - 1e-9  # Reward weights such as 0.7, 0.2 and 0.1 add up to a lit
 
 RowLoss = tuple[float, float]
 """A row's loss per token, and its number of tokens."""
+OnSample = Callable[[SampleLine], None]
 
 
 @dataclass(kw_only=True)
@@ -35,12 +39,17 @@ class Evaluator:
     record: Mapping[str, str]
     units: Sequence[int]
     on_training_rows: bool
+    generates: ClassVar[bool] = True
+    """Whether it has completions to show."""
 
-    def evaluate(self, step: int) -> EvalResult:
-        """Score the weights as they are now, which must be those of `step`."""
-        return replace(self._measure(step), record=self.record, on_training_rows=self.on_training_rows)
+    def evaluate(self, step: int, on_sample: OnSample = lambda line: None) -> EvalResult:
+        """Score the weights as they are now, which must be those of `step`. `on_sample` gets each completion."""
+        return replace(self._measure(step, on_sample), record=self.record, on_training_rows=self.on_training_rows)
 
-    def _measure(self, step: int) -> EvalResult:
+    def use_weights_as_reference(self) -> None:
+        """Take the current weights as DPO's reference, for a learner that keeps no reference model."""
+
+    def _measure(self, step: int, on_sample: OnSample) -> EvalResult:
         raise NotImplementedError
 
     def _mean_loss(self, losses: Sequence[RowLoss]) -> EvalResult:
@@ -63,14 +72,18 @@ class RolloutEvaluator(Evaluator):
     """If set, the score is the KL divergence from it, and not a reward."""
     _has_measured: bool = False
 
-    def _measure(self, step: int) -> EvalResult:
+    def _measure(self, step: int, on_sample: OnSample) -> EvalResult:
         if not self.teacher:
-            return self._measure_rewards(step)
-        temperature = self.sampling_params.temperature
-        losses = (teacher_losses(groups, self.teacher, temperature) for groups in self._scored_chunks(step))
-        return self._mean_loss(list(chain.from_iterable(losses)))
+            return self._measure_rewards(step, on_sample)
+        losses: list[RowLoss] = []
+        for groups in self._scored_chunks(step):
+            for row, group in enumerate(groups, start=len(losses)):
+                for episode in group:
+                    on_sample(held_out_line(step, row, episode))
+            losses += teacher_losses(groups, self.teacher, self.sampling_params.temperature)
+        return self._mean_loss(losses)
 
-    def _measure_rewards(self, step: int) -> EvalResult:
+    def _measure_rewards(self, step: int, on_sample: OnSample) -> EvalResult:
         samples, pass_k = self.settings.samples, self.settings.pass_k
         source = "reward" if pass_k else self.settings.metric or "reward"
         metric = f"pass@{pass_k}" if pass_k else source
@@ -89,6 +102,7 @@ class RolloutEvaluator(Evaluator):
             seen_values.update(_group_values(group, source))
             for episode in group:
                 numeric_keys.update(numeric_reward_keys(episode))
+                on_sample(held_out_line(step, row, episode))
 
         others = {name: summarize(column, metric=name, units=self.units) for name, column in values.items()}
         score = others.pop(metric)
@@ -144,17 +158,38 @@ class LossEvaluator(Evaluator):
     examples: Examples
     learner: Learner
     dpo_beta: float | None
+    generates: ClassVar[bool] = False
+    _reference_logprobs: NDArray[np.float64] | None = None
 
-    def _measure(self, step: int) -> EvalResult:
-        bounds = pairwise([*range(0, self.rows, EVAL_EPISODES_PER_CHUNK), self.rows])
-        chunks = ([self.examples[row] for row in range(start, end)] for start, end in bounds)
+    def use_weights_as_reference(self) -> None:
+        if self.dpo_beta is not None:
+            self._reference_logprobs = self._answer_logprobs()
+
+    def _measure(self, step: int, on_sample: OnSample) -> EvalResult:
         if self.dpo_beta is None:
-            return self._mean_loss([loss for chunk in chunks for loss in _sft_losses(chunk, self.learner)])
-        margins = [margin for chunk in chunks for margin in _dpo_margins(chunk, self.learner, self.dpo_beta)]
+            return self._mean_loss([loss for chunk in self._chunks() for loss in _sft_losses(chunk, self.learner)])
+        margins = self._dpo_margins(self.dpo_beta)
         losses = dpo_loss(torch.tensor(margins, dtype=torch.float64)).tolist()
         wins = [0.5 if margin == 0 else float(margin > 0) for margin in margins]  # Before training, every pair ties.
         accuracy = summarize(wins, metric="accuracy", units=self.units)
         return replace(summarize(losses, metric="loss", is_loss=True, units=self.units), others={"accuracy": accuracy})
+
+    def _chunks(self) -> Iterator[list[Example]]:
+        for start, end in pairwise([*range(0, self.rows, EVAL_EPISODES_PER_CHUNK), self.rows]):
+            yield [self.examples[row] for row in range(start, end)]
+
+    def _dpo_margins(self, beta: float) -> list[float]:
+        """Return each pair's margin: β times the chosen answer's log-ratio to the reference, minus the other's."""
+        reference = self._reference_logprobs
+        log_ratios = self._answer_logprobs() - (
+            self._answer_logprobs(reference=True) if reference is None else reference
+        )
+        return (beta * (log_ratios[::2] - log_ratios[1::2])).tolist()
+
+    def _answer_logprobs(self, *, reference: bool = False) -> NDArray[np.float64]:
+        batches = ([sample for example in chunk for sample in example.samples] for chunk in self._chunks())
+        scores = (score for samples in batches for score in self.learner.score(samples, reference=reference))
+        return np.array([score.sum(dtype=np.float64) for score in scores])
 
 
 @dataclass(kw_only=True)
@@ -165,8 +200,11 @@ class AnswerEvaluator(Evaluator):
     loss: LossEvaluator
     is_loss_the_score: bool
 
-    def _measure(self, step: int) -> EvalResult:
-        scores = [self.answers.evaluate(step), self.loss.evaluate(step)]
+    def use_weights_as_reference(self) -> None:
+        self.loss.use_weights_as_reference()
+
+    def _measure(self, step: int, on_sample: OnSample) -> EvalResult:
+        scores = [self.answers.evaluate(step, on_sample), self.loss.evaluate(step)]
         main, other = reversed(scores) if self.is_loss_the_score else scores
         others = {**main.others, other.metric: replace(other, others={}), **other.others}
         return replace(main, others={name: score for name, score in others.items() if name != main.metric})
@@ -202,15 +240,6 @@ def _sft_losses(examples: Sequence[Example], learner: Learner) -> Iterator[RowLo
         tokens = sum(int(sample.loss_mask.sum()) for sample in example.samples)
         logprob = sum(float(score.sum(dtype=np.float64)) for score in islice(scores, len(example.samples)))
         yield -logprob / tokens, tokens
-
-
-def _dpo_margins(examples: Sequence[Example], learner: Learner, beta: float) -> list[float]:
-    """Return each pair's margin: β times the chosen answer's log-ratio to the reference, minus the rejected one's."""
-    samples = [sample for example in examples for sample in example.samples]
-    policy = np.array([score.sum(dtype=np.float64) for score in learner.score(samples)])
-    reference = np.array([score.sum(dtype=np.float64) for score in learner.score(samples, reference=True)])
-    log_ratios = policy - reference
-    return (beta * (log_ratios[::2] - log_ratios[1::2])).tolist()
 
 
 def _is_unscored(episode: Episode, metric: str) -> bool:

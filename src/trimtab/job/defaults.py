@@ -34,11 +34,13 @@ def fill_defaults(
     budget: DeviceBudget,
     other_models: Iterable[ModelFiles] = (),
     resumed_dtype: str | None = None,
+    *,
+    trains: bool = True,
 ) -> Recipe:
     """Return the recipe with its dtype, LoRA shape, learning rates and overlong penalty written in."""
     algorithm, spec = recipe.algorithm, recipe.algorithm.spec
     is_full = recipe.tuning.method == "full"
-    if resumed_dtype is None:  # A run that has begun goes on.
+    if trains and resumed_dtype is None:  # A run that has begun goes on.
         refuse_full_tuning_of_quantized("model", files, recipe.tuning.method)
     dtype = resolve_dtype(recipe.tuning, [files, *other_models], budget, resumed_dtype)
     tuning = resolve_lora_config(_with_expert_choice(recipe, files), files).model_copy(update={"dtype": dtype})
@@ -101,7 +103,7 @@ def total_steps(recipe: Recipe, training_rows: int) -> int:
 
 def evaluation_interval(recipe: Recipe) -> int | None:
     """Return the steps between evaluations during the run. `run.keep_best` needs a score at every checkpoint."""
-    return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best else None)
+    return recipe.eval.every or (recipe.run.save_every if recipe.run.keep_best or recipe.eval.patience else None)
 
 
 def collective_timeout(resources: ResourcesConfig) -> timedelta:

@@ -125,6 +125,10 @@ class DeviceBudget:
     def shares_host_memory(self) -> bool:
         return self.device is None or self.device.shared_memory
 
+    def supports(self, dtype: str | None) -> bool:
+        """Whether `choose_dtype` accepts it. GPUs before Ampere (T4, V100) only emulate bfloat16."""
+        return dtype != "bfloat16" or self.device is None or self.kind == "mps" or _supports(self.device, dtype)
+
     def choose_dtype(self, wanted: str) -> str:
         """Return the dtype that `tuning.dtype` means on this device, whatever the model."""
         device = self.device
@@ -132,7 +136,7 @@ class DeviceBudget:
             # On a Mac, bfloat16 also needs macOS 14, but so does every version of torch that trimtab supports.
             has_bfloat16 = device and "bfloat16" in (device.precisions or ())
             best = "bfloat16" if has_bfloat16 else "float32"
-        elif wanted == "bfloat16" and not _supports(device, wanted):  # GPUs before Ampere (T4, V100) only emulate it.
+        elif not self.supports(wanted):
             remedy = "Use auto, float16 or float32."
             raise InputError(f"the {self.name} has no bfloat16.", key="tuning.dtype", remedy=remedy)
         else:

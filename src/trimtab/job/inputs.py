@@ -34,10 +34,12 @@ class Inputs:
     scans: list[RowScan]
     """The first pass over `data.train`, and over `data.eval` if that names rows of its own."""
     event_loop: EventLoop
+    trains: bool = True
+    """If not, the job only scores. `data.train` is then read only if the held-out rows are a share of it."""
 
 
 @contextmanager
-def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None) -> Iterator[Inputs]:
+def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None, *, trains: bool = True) -> Iterator[Inputs]:
     """Check the devices, packages, rewards and rows, and keep the workers of rewards and tools running in the block.
 
     Task files under `untrusted_folder` may not start servers.
@@ -48,12 +50,12 @@ def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None) -> Iterato
     set_allocator_options(machine)
     _check_packages(recipe)
     scorer, environments = scorer_for(recipe), environments_for(recipe, untrusted_folder)
-    scans = scan_rows(recipe, scorer, environments)
+    scans = scan_rows(recipe, scorer, environments, trains=trains)
     with closing(EventLoop()) as event_loop, closing(environments):
         try:
             environments.start()
             event_loop.run(scorer.start())
-            yield Inputs(recipe, scorer, environments, scans, event_loop)
+            yield Inputs(recipe, scorer, environments, scans, event_loop, trains)
         finally:
             event_loop.run(scorer.close())
 
@@ -79,9 +81,13 @@ def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> En
     return EnvFactory(recipe.env, folders, distrust)
 
 
-def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = None) -> list[RowScan]:
+def scan_rows(
+    recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = None, *, trains: bool = True
+) -> list[RowScan]:
     """Read and check every row once. `environments` is told of any servers that the rows name."""
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
+    if not trains and "data.eval" in sources:
+        del sources["data.train"]
     scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
     if not recipe.algorithm.uses_rollouts:
         if recipe.eval.metric != "loss":
@@ -95,7 +101,7 @@ def scan_rows(recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = 
     if recipe.env and not has_env:
         remedy = "Set env.tools or env.use, or remove the section."
         raise InputError("the model has no tools and no environment.", key="env", remedy=remedy)
-    if recipe.algorithm.resample:
+    if trains and recipe.algorithm.resample:
         scorer.check_metric(recipe.algorithm.resample.metric, "algorithm.resample.metric", with_env=has_env)
     _check_eval_metric(recipe, scorer, with_env=has_env)
     return scans

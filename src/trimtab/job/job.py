@@ -91,6 +91,8 @@ class Job:
     """The accelerated paths that the self-check has turned off."""
     keeps_kernels: bool = False
     """Whether it resumes a run on the same machine. No kernel is then turned off for its speed, which is noisy."""
+    trains: bool = True
+    """If not, the job only scores its held-out rows, and has no optimizer state, reference model or critic."""
 
     @property
     def steps(self) -> int:
@@ -113,7 +115,7 @@ class Job:
     @property
     def has_idle_weights(self) -> bool:
         """Whether the job holds a reference model or a teacher, whose weights are needed for only part of a step."""
-        return self.recipe.algorithm.needs_reference or "teacher" in self.other_models
+        return (self.trains and self.recipe.algorithm.needs_reference) or "teacher" in self.other_models
 
     def offloads_shards(self, dims: ParallelDims) -> bool:
         """Whether offloading `weights` means FSDP2's CPU offload, which moves each shard and its update to the host."""
@@ -131,12 +133,13 @@ class Job:
         recipe, algorithm = self.recipe, self.recipe.algorithm
         policy_config = LearnerConfig(
             temperature=recipe.sampling.temperature if algorithm.uses_rollouts else 1.0,
-            keep_reference=algorithm.needs_reference,
+            trains=self.trains,
+            keep_reference=self.trains and algorithm.needs_reference,
             entropy=algorithm.entropy_coef > 0,
             pairs=algorithm.spec.rows == RowFormat.PAIRS,
         )
         models = {"policy": (self.files, recipe.tuning, recipe.optimizer, policy_config)}
-        if algorithm.critic:
+        if algorithm.critic and self.trains:
             files, tuning = self.other_models.get("critic", self.files), recipe.tuning
             if "critic" in self.other_models and files.base:  # An adapter brings its own rank and targets.
                 tuning = TuningConfig(method=tuning.method, dtype=tuning.dtype, layers_version=tuning.layers_version)
@@ -165,3 +168,5 @@ class RunnableJob(Job):
     spec: ModelSpec
     tokenizer: ChatTokenizer
     dataset: PromptDataset | ExampleDataset
+    trained_rotary_length: int | None = None
+    """For a job that only scores a run, the length that chose that run's rotary table."""

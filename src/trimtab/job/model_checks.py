@@ -25,7 +25,7 @@ _ROWS_INSPECTED = 32
 def check_models(job: RunnableJob) -> None:
     """Raise `InputError` if the models' configurations or tokenizers rule the job out."""
     recipe, spec = job.recipe, job.spec
-    _check_quantization("model", job.files, spec, job, is_trained=True)
+    _check_quantization("model", job.files, spec, job, is_trained=job.trains)
     for role, files in job.other_models.items():
         key, other_spec = MODEL_KEYS[role], read_model_spec(files, recipe.trust_remote_code)
         if role == "critic" and recipe.tuning.method == "qlora":

@@ -64,8 +64,10 @@ class LocalLearner:
         self._parameters = self._trainable()
         if not self._parameters:
             raise InputError("no weight is trainable.", key="tuning", remedy="Check tuning.targets.")
-        optimizer_store = make_store() if "optimizer" in settings.offload else None
-        self.optimizer = MixedPrecisionAdamW(self._parameters, schedule.settings, policy.model.dtype, optimizer_store)
+        optimizer_store = make_store() if config.trains and "optimizer" in settings.offload else None
+        self.optimizer = MixedPrecisionAdamW(
+            self._parameters, schedule.settings, policy.model.dtype, optimizer_store, keeps_state=config.trains
+        )
         self.reference: dict[str, OffloadedTensor] = {}
         """The reference policy, as a copy of the starting trainable weights. With LoRA, that is only the adapter."""
         if config.keep_reference:

@@ -29,9 +29,14 @@ class MixedPrecisionAdamW:
         settings: OptimizerConfig,
         dtype: torch.dtype,
         store: OffloadStore | None = None,
+        *,
+        keeps_state: bool = True,
     ) -> None:
-        """LoRA weights arrive in float32, and are cast to `dtype` here. A float32 weight is its own master weight."""
-        self._parameters, self._settings = parameters, settings
+        """LoRA weights arrive in float32, and are cast to `dtype` here. A float32 weight is its own master weight.
+
+        Unless it `keeps_state`, it allocates nothing, and can only restore weights.
+        """
+        self._parameters, self._settings, self._keeps_state = parameters, settings, keeps_state
         self._devices = {parameter.device for parameter in parameters.values()}
         is_8bit = settings.name == "adamw_8bit"
         # Offloaded or quantized state is brought back for one weight at a time.
@@ -47,6 +52,9 @@ class MixedPrecisionAdamW:
         store = store or OnDevice
         for name, parameter in parameters.items():
             compute_dtype = dtype if "lora_" in name else parameter.dtype
+            if not keeps_state:
+                parameter.data = parameter.data.to(compute_dtype)
+                continue
             if compute_dtype == torch.float32:
                 self.state["weights"][name] = OnDevice(parameter.detach())
             else:
@@ -102,7 +110,8 @@ class MixedPrecisionAdamW:
     @torch.no_grad()
     def restore(self, kind: str, name: str, tensor: Tensor) -> None:
         """Set one tensor of the state. A master weight is copied into the model too."""
-        self._set(kind, name, tensor.to(self._parameters[name].device, torch.float32))
+        if self._keeps_state:
+            self._set(kind, name, tensor.to(self._parameters[name].device, torch.float32))
         if kind == "weights":
             self._parameters[name].copy_(tensor)
 

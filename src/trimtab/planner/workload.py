@@ -150,6 +150,8 @@ def workload_for(job: Job, context: int | None) -> Workload:
         work = _supervised_workload(recipe.algorithm, rows, context or NO_LIMIT)
         if recipe.scores_answers:
             work = replace(work, evaluate=_evaluation_call(job, rows.scored_prompts, context or NO_LIMIT, held_out))
+    if not job.trains:
+        work = replace(work, sample=None, computes_loss=work.computes_loss or "teacher" in job.other_models)
     evaluations = 1 + math.ceil(job.steps / (evaluation_interval(recipe) or job.steps))
     evaluated = evaluations * held_out * recipe.eval.samples
     shared_prefix = min(rows.shared_prefix, work.typical_prompt)

@@ -1,7 +1,7 @@
 """The datasets that a run trains and evaluates on, and the batches of SFT and DPO. Importing this needs no torch."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -10,6 +10,8 @@ import numpy as np
 
 from trimtab.core.records import Batch, Group, Sample, Task
 from trimtab.data.index import Indexable, Tasks
+from trimtab.data.input_hashes import InputHashes
+from trimtab.data.parsed_rows import ParsedRow
 from trimtab.data.splits import SHARES_HELD_OUT_INPUT, Selection, row_at, split_rows
 from trimtab.preprocess.length_limits import FittedRows, ImageStats
 from trimtab.preprocess.row_tokens import RowTokenizer
@@ -113,6 +115,10 @@ class SplitDataset(Generic[RowsT]):
     """Whether some held-out row's input is also trained on, so that a score says nothing about unseen rows."""
     held_out_inputs: Sequence[int]
     """A hash of each held-out row's input. Rows that share one are not independent evidence."""
+    held_out_rows: Indexable[ParsedRow]
+    """The held-out rows before they are tokenized, and before any is split into chunks."""
+    training_hashes: Callable[[], InputHashes]
+    """Returns the hashes of the inputs of the rows in `train`."""
     split_warning: str | None
     fingerprints: dict[str, str]
     """By recipe key, a hash of the rows' content."""
@@ -144,10 +150,15 @@ class ExampleDataset(SplitDataset[Examples]):
 def build_dataset(
     scans: Sequence[RowScan], data: DataConfig, tokenizer: "ChatTokenizer", context: int | None
 ) -> PromptDataset | ExampleDataset:
-    """Fit the scanned rows to the limits on tokens, and divide them into training rows and held-out rows."""
+    """Fit the scanned rows to the limits on tokens, and divide them into training rows and held-out rows.
+
+    A job that only scores may have no scan of `data.train`. Its held-out rows then stand in for the training rows.
+    """
     row_tokenizer, image_stats = RowTokenizer(tokenizer, data), ImageStats(tokenizer)
     fitted = {scan.key: FittedRows(scan, data, row_tokenizer, context, image_stats) for scan in scans}
-    train_rows, eval_rows = fitted["data.train"], fitted.get("data.eval")
+    train_rows, eval_rows = fitted[scans[0].key], fitted.get("data.eval")
+    if train_rows is eval_rows:  # They may be a share that has been split off already.
+        data = data.model_copy(update={"eval": None})
     split = split_rows(data, train_rows.index.input_hashes, eval_rows.index.input_hashes if eval_rows else None)
     dropped = {key: rows.index.dropped.copy() for key, rows in fitted.items()}
     if split.left_out:
@@ -160,8 +171,10 @@ def build_dataset(
     return (PromptDataset if is_rl else ExampleDataset)(
         train=select(train_rows, split.train),
         held_out=None if split.held_out is None else select(eval_rows or train_rows, split.held_out),
-        held_out_is_trained_on=split.held_out_is_trained_on,
+        held_out_is_trained_on=split.held_out_is_trained_on and train_rows is not eval_rows,
         held_out_inputs=split.held_out_inputs,
+        held_out_rows=Selection((eval_rows or train_rows).index, split.held_out or ()),
+        training_hashes=lambda: train_rows.index.input_hashes.select([split.train[n] for n in range(len(split.train))]),
         split_warning=split.warning,
         fingerprints={key: rows.index.fingerprint for key, rows in fitted.items()},
         dropped={key: reasons for key, reasons in dropped.items() if reasons},

@@ -7,8 +7,9 @@ has no more tokens than its bytes, plus those that the chat template adds to any
 import heapq
 import re
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import Message, Task
@@ -18,6 +19,7 @@ from trimtab.data.index import RowIndex
 from trimtab.data.messages import images_in, strip_image_bytes
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.rows import RowParser
+from trimtab.preprocess.chosen_rows import ChosenRowIndex, ChosenRows
 from trimtab.preprocess.scored_rows import ScoredRow, ScoredRowParser
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES, DEFAULT_CHUNK_TOKENS, DataConfig, SourceConfig
@@ -85,6 +87,19 @@ class RowScan:
             self.parser = RowParser(
                 data, row_format, needs_prompt=needs_prompt, is_for_reward=is_for_reward, default_system=default_system
             )
+        self._chosen: ChosenRows | None = None
+        self._read()
+        if key == "data.train" and row_format != RowFormat.PROMPTS:
+            self._check_keys_have_effect()
+
+    def of_held_out(self, chosen: ChosenRows) -> Self:
+        """Return the scan of some of these rows, as if `data.eval` had named only them."""
+        scan = copy(self)
+        scan.key, scan._chosen = "data.eval", chosen
+        scan._read()
+        return scan
+
+    def _read(self) -> None:
         self.first_rows: list[ParsedRow] = []
         """Here and in the other rows that the scan keeps, images have no bytes."""
         self.max_sizes: dict[RowShape | None, RowSize] = {}
@@ -96,11 +111,9 @@ class RowScan:
         self.max_images = 0
         self._heap: list[tuple[int, int, RowShape | None, RowSize, ParsedRow]] = []
         self._count = self._first_rows_bytes = self._heap_bytes = 0
-        self.index: RowIndex[Any] = RowIndex(sources, data, key, self._record, self.parser)
+        self.index: RowIndex[Any] = self._open_index(self._record, verify_images=True)
         self.largest_rows = [entry[-1] for entry in sorted(self._heap, reverse=True)]
-        self.has_documents = row_format == RowFormat.EXAMPLES and DOCUMENT_SHAPE in self.max_sizes
-        if key == "data.train" and row_format != RowFormat.PROMPTS:
-            self._check_keys_have_effect()
+        self.has_documents = self.row_format == RowFormat.EXAMPLES and DOCUMENT_SHAPE in self.max_sizes
 
     @property
     def byte_sizes(self) -> list[RowSize]:
@@ -112,12 +125,17 @@ class RowScan:
 
     def read_again(self, inspect: Callable[[ParsedRow], str | None]) -> RowIndex[Any]:
         """Index the rows again, without those for which `inspect` returns a reason to drop them."""
-        return RowIndex(self._sources, self._data, self.key, inspect, self.parser, verify_images=False)
+        return self._open_index(inspect, verify_images=False)
 
     def known_shape(self, row: ParsedRow) -> RowShape | None:
         """Return the row's shape, or None if the scan has kept no row of that shape to try the template on."""
         shape = shape_of(row)
         return shape if shape == DOCUMENT_SHAPE or shape in self.shape_examples else None
+
+    def _open_index(self, inspect: Callable[[ParsedRow], str | None], *, verify_images: bool) -> RowIndex[Any]:
+        if self._chosen:
+            return ChosenRowIndex(self._chosen, self.key, inspect, self.parser)
+        return RowIndex(self._sources, self._data, self.key, inspect, self.parser, verify_images=verify_images)
 
     def _record(self, row: ParsedRow) -> None:
         if isinstance(row, Task):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, field_validator
+from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import SamplingParams
@@ -25,7 +25,7 @@ from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.validation_errors import Mistake, as_error, invalid, list_mistakes, unused_key
 from trimtab.recipe.yaml_io import read_recipe_tree
 
-_SAMPLER_KEYS = (
+SAMPLER_KEYS = (
     *("sampling", "eval.samples", "eval.sampling", "resources.parallel_episodes"),
     *("resources.cache_tokens", "resources.sampling_copy", "resources.sampler_devices", "resources.sampler_parallel"),
 )
@@ -165,6 +165,11 @@ class EvalConfig(f.Section):
     """The `eval` section: when and how the held-out rows are scored."""
 
     every: f.Count | None = key(None, "Also evaluate every this many steps, and not only before and after training.")
+    patience: f.Count | None = key(
+        None,
+        "[End the run](evaluation.md#stopping-early) after this many evaluations in a row without a better score. It "
+        "turns on `run.keep_best`, unless you set that.",
+    )
     samples: f.Count = key(1, "The number of completions to sample for each held-out row.")
     limit: f.Count | None = key(None, "Score at most this many held-out rows, starting from the first.")
     sampling: EvalSamplingConfig = key(
@@ -272,6 +277,17 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
 
         def __init__(self, **sections: Any) -> None: ...
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_best_with_patience(cls, given: Any) -> Any:
+        """A run that stops early ends some evaluations after its best step, which is the one that it is run for."""
+        if not isinstance(given, Mapping) or not isinstance(settings := given.get("eval"), Mapping):
+            return given
+        run = given.get("run") or {}
+        if settings.get("patience") is None or not isinstance(run, Mapping) or run.get("keep_best") is not None:
+            return given
+        return {**given, "run": {**run, "keep_best": True}}
+
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read a YAML or JSON file, or `demo`, and apply overrides such as `run.steps=20`."""
@@ -293,7 +309,7 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
 
     def unused_keys(self) -> list[str]:
         """Return the keys that this recipe's algorithm and data do not use. A stored recipe leaves them out."""
-        unused = [] if self.generates else list(_SAMPLER_KEYS)
+        unused = [] if self.generates else list(SAMPLER_KEYS)
         if not self.algorithm.uses_rollouts:
             unused.append("env")
         unused += [f"algorithm.{name}" for name in self.algorithm.unused_keys()]
@@ -305,7 +321,7 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
         algorithm = self.algorithm
         if self.data.eval is None and self.eval.model_dump(exclude_defaults=True):
             yield Mistake("eval", "nothing is held out.", "Set data.eval, or remove the eval section.")
-        if self.data.eval is None and self.run.keep_best:
+        if self.data.eval is None and self.run.keep_best and not self.eval.patience:
             yield Mistake("run.keep_best", "nothing is held out, so no step is best.", "Set data.eval, or remove it.")
         if self.eval.metric and not self.reward and not algorithm.spec.learns_from_rewards:
             yield unused_key("eval.metric", f"with no reward, the score of {algorithm.name} is its held-out loss.")
@@ -324,7 +340,7 @@ class Recipe(f.Section, metaclass=_RaisesRecipeError):
             yield Mistake("reward", problem, "Set data.eval, or remove the reward.", removable=True)
         if self.scores_answers and self._decodes_greedily_by_default():
             yield from self._keys_that_need_a_temperature()
-        for dotted in () if self.generates else _SAMPLER_KEYS:
+        for dotted in () if self.generates else SAMPLER_KEYS:
             section, _, name = dotted.rpartition(".")
             if name in (getattr(self, section) if section else self).model_fields_set:
                 problem = f"without a reward, {algorithm.name} samples nothing, so it has no use for this key."

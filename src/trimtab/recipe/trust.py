@@ -6,7 +6,7 @@ read from the schema, a new key with one of the marked types in `fields.py` is c
 
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,9 +38,9 @@ def user_code(recipe: Recipe) -> dict[str, list[str]]:
     return references
 
 
-def refuse_untrusted(recipe: Recipe, run_folder: Path) -> None:
+def refuse_untrusted(recipe: Recipe, run_folder: Path, own_keys: Collection[str] = ()) -> None:
     """Refuse the recipe of a run that the user named by its folder, if anything in it needs their consent."""
-    if untrusted := next(needing_consent(recipe, run_folder), None):
+    if untrusted := next(needing_consent(recipe, run_folder, own_keys), None):
         raise InputError(
             f"{secrets_of(recipe).hide(untrusted)} came with the run folder. When you name a folder, trimtab runs none "
             "of its code, calls none of its servers and reads none of your environment variables.",
@@ -48,19 +48,31 @@ def refuse_untrusted(recipe: Recipe, run_folder: Path) -> None:
         )
 
 
-def needing_consent(recipe: Recipe, run_folder: Path) -> Iterator[str]:
-    """Describe each thing that using a stored recipe would run, call or read only because the folder says so."""
-    for references in user_code(recipe).values():
+def needing_consent(recipe: Recipe, run_folder: Path, own_keys: Collection[str] = ()) -> Iterator[str]:
+    """Describe each thing that using a stored recipe would run, call or read only because the folder says so.
+
+    `own_keys` are the keys whose values the user has replaced. One without an index stands for a list's only entry.
+    """
+    prefixes = tuple(f"{key}." for key in own_keys)
+    for key, description in _code_servers_and_variables(recipe, run_folder):
+        if not any(spelling.startswith(prefixes) for spelling in (f"{key}.", f"{key}.".replace(".0.", ".", 1))):
+            yield description
+
+
+def _code_servers_and_variables(recipe: Recipe, run_folder: Path) -> Iterator[tuple[str, str]]:
+    for key, references in user_code(recipe).items():
         files = [Path(reference.rpartition(":")[0]) for reference in references]
-        yield from (str(file) for file in files if file.resolve().is_relative_to(run_folder.resolve()))
+        yield from ((key, str(file)) for file in files if file.resolve().is_relative_to(run_folder.resolve()))
     for key, server in _marked_values(recipe, Mark.SERVER):
         if (key, server) not in _LOCAL_RAY:
-            yield f"The server {server} in {key}"
-    yield from (f"The judge at {reward.args.get('base_url')}" for reward in recipe.reward if reward.use == "judge")
+            yield key, f"The server {server} in {key}"
+    for number, reward in enumerate(recipe.reward):
+        if reward.use == "judge":
+            yield f"reward.{number}.args.base_url", f"The judge at {reward.args.get('base_url')}"
     for key, value in dotted_items(to_tree(recipe)):
         match = _VARIABLE_OR_URL.search(str(value)) or _VARIABLE_OR_URL.search(key)
         if match and not key.startswith(_NEVER_EXPANDED):
-            yield f"{match[0]} in {key}"
+            yield key, f"{match[0]} in {key}"
 
 
 def code_and_servers(node: Any, key: str = "") -> list[str]:

@@ -82,11 +82,20 @@ def require_mapping(tree: Any, name: str) -> dict[str, Any]:
 
 def apply_override(tree: dict[str, Any], override: str) -> dict[str, Any]:
     """Return a copy of `tree` with one `key=value` applied. `run.steps` and `run.epochs` replace each other."""
+    return with_value(tree, *parse_override(override))
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    """Return the dotted key and the value of a `key=value`."""
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not all(key.split(".")):
         raise RecipeError("an override is written key=value, such as run.steps=20.", place=override)
-    value = parse_override_value(text)
+    return key, parse_override_value(text)
+
+
+def with_value(tree: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """Return a copy of `tree` in which a dotted key has this value."""
     if key in _REPLACED_KEYS and value is not None:
         tree = _with_value(tree, "", _REPLACED_KEYS[key].split("."), None)
     return _with_value(tree, "", key.split("."), value)

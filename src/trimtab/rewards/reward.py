@@ -59,6 +59,7 @@ class RewardFunction:
         limit = max_new_tokens if builtin == "overlong" else None
         self.fingerprint = fingerprint([code, _without_secrets(config.args, key), limit, self.weight, self.on_error])
 
+        self.gives_one_number = builtin not in (None, "judge")
         self._time_limit = config.timeout_seconds or _TIME_LIMITS.get(builtin, 30)
         self._close = None
         if builtin and isinstance(function, type):

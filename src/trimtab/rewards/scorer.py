@@ -96,6 +96,11 @@ class Scorer:
         names = self.names + ([ENV_REWARD] if with_env else [])
         if metric != "reward" and not any(f"{metric.removeprefix('reward/')}/".startswith(f"{n}/") for n in names):
             raise InputError(f"no reward is named {metric}.", key=key, remedy=did_you_mean(metric, ["reward", *names]))
+        name, _, detail = metric.removeprefix("reward/").partition("/")
+        if detail and any(reward.name == name and reward.gives_one_number for reward in self._rewards):
+            raise InputError(
+                f"the reward {name} gives one number, and has no {detail}.", key=key, remedy=f"Write {name}."
+            )
 
     def accepts_role(self, role: str) -> bool:
         """Whether some reward could receive this role of `data.columns`."""

@@ -30,7 +30,7 @@ class EvalLog:
     def __init__(self, folder: RunFolder, record: Mapping[str, str]) -> None:
         self._folder = folder
         self.record = dict(record)
-        self.digest = f"{zlib.crc32(json.dumps(self.record, sort_keys=True).encode()):08x}"
+        self.digest = _digest(self.record)
 
     def read(self) -> dict[int, EvalResult]:
         return {line["step"]: _parse_score(line) for line in self._lines() if line.get("record") == self.record}
@@ -41,27 +41,31 @@ class EvalLog:
         return lines[-1].get("record", {}) if lines else None
 
     def append(self, step: int, score: EvalResult, change: EvalResult | None) -> None:
-        line = {
-            "step": step,
-            **score_summary(score),
-            "metric": score.metric,
-            "lower_is_better": score.is_loss,
-            "on_training_rows": score.on_training_rows,
-            "unscored": score.unscored,
-            "change": score_summary(change) if change else None,
-            "others": {name: score_summary(other) for name, other in score.others.items()},
-            "record": self.record,
-            "settings": self.digest,
-            "values": score.values,
-            "weights": score.weights,
-            "unscored_shares": score.unscored_shares,
-            "extremes": score.extremes,
-            "units": score.units,
-        }
-        self._folder.evals.append([line])
+        self._folder.evals.append([eval_line(step, replace(score, record=self.record), change)])
 
     def _lines(self) -> list[dict[str, Any]]:
         return [line for line in self._folder.evals.read() if "values" in line]
+
+
+def eval_line(step: int, score: EvalResult, change: EvalResult | None) -> dict[str, Any]:
+    """Return a line of `evals.jsonl`. `change` is the paired change since step 0."""
+    return {
+        "step": step,
+        **score_summary(score),
+        "metric": score.metric,
+        "lower_is_better": score.is_loss,
+        "on_training_rows": score.on_training_rows,
+        "unscored": score.unscored,
+        "change": score_summary(change) if change else None,
+        "others": {name: score_summary(other) for name, other in score.others.items()},
+        "record": dict(score.record),
+        "settings": _digest(score.record),
+        "values": score.values,
+        "weights": score.weights,
+        "unscored_shares": score.unscored_shares,
+        "extremes": score.extremes,
+        "units": score.units,
+    }
 
 
 def score_summary(score: EvalResult) -> ScoreSummary:
@@ -79,6 +83,10 @@ def differences_between_runs(one: Mapping[str, str], other: Mapping[str, str], *
     if is_loss:
         parts.append("model")
     return [_RECORD_PARTS[part] for part in parts if one.get(part, "") != other.get(part, "")]
+
+
+def _digest(record: Mapping[str, str]) -> str:
+    return f"{zlib.crc32(json.dumps(dict(record), sort_keys=True).encode()):08x}"
 
 
 def _parse_score(line: Mapping[str, Any]) -> EvalResult:

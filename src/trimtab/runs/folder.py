@@ -51,6 +51,7 @@ class RunFolder:
         self.metrics = StepLog(path / "metrics.jsonl")
         self.evals = StepLog(path / "evals.jsonl")
         self.samples = StepLog(path / "samples.jsonl")
+        self.eval_samples = StepLog(path / "eval_samples.jsonl")
         self.summary: RunSummary = {}
         self.summary_problem: str | None = None
         """The warning to show if `summary.json` was lost, and the summary had to be recovered."""
@@ -166,9 +167,11 @@ class RunFolder:
         self.metrics.truncate_after(step)
         self.samples.truncate_after(step)
         self.evals.drop_after(step)  # New `eval` settings score earlier steps again, so its lines may be out of order.
+        if self.eval_samples.path.exists():
+            self.eval_samples.drop_after(step)
 
     def fsync_logs(self) -> None:
-        for path in self._step_log_paths():
+        for path in filter(Path.is_file, self._step_log_paths()):
             fsync(path)
 
     def copy_logs(self, to: Path) -> None:
@@ -178,7 +181,7 @@ class RunFolder:
         self.images.copy_to(to)
 
     def _step_log_paths(self) -> list[Path]:
-        return [self.metrics.path, self.evals.path, self.samples.path]
+        return [self.metrics.path, self.evals.path, self.samples.path, self.eval_samples.path]
 
     def _recover_summary(self) -> RunSummary:
         """Return the backup of a lost summary, or else just enough to open the checkpoints. Empty if this is no run."""

@@ -63,6 +63,8 @@ class RunSummary(FailureCounts, total=False):
     """The number of steps completed."""
     total_steps: int
     """The number of steps requested."""
+    stopped_early: str | None
+    """Why a finished run has done fewer steps than that."""
     rows: Mapping[str, int]
     """The number of rows under `train`, `eval` and `dropped`."""
     warnings: Sequence[str]
@@ -90,6 +92,10 @@ class RunSummary(FailureCounts, total=False):
     """A digest of the rewards' code and settings."""
     python_values: str | None
     """Without `run.dir`, a digest of the recipe's Python objects, which tells jobs with one default folder apart."""
+    longest_prompt: int
+    """The tokens of the longest prompt, which set the default limit on an episode."""
+    rotary_length: int
+    """The sequence length that chose a LongRoPE model's rotary table."""
 
     # Held-out scores.
     eval_before: float | None

@@ -1,5 +1,6 @@
 """Builds a job's evaluator, with the record of everything that its scores depend on."""
 
+from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,14 +15,14 @@ from trimtab.recipe.fields import replace_key
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint
 from trimtab.recipe.schema import Recipe, sampling_params
 from trimtab.recipe.stored import to_tree
-from trimtab.runs.stages import stages_of_model
+from trimtab.runs.stages import Stage, stages_of_model
 from trimtab.training.placement import LoadedModels, LocalPlacement
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 
 
-def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
-    """Return the evaluator of the held-out rows, or None if there are none."""
+def build_evaluator(job: RunnableJob, models: LoadedModels, *, with_loss: bool = True) -> Evaluator | None:
+    """Return the evaluator of the held-out rows, if there are any. `with_loss` reports the loss beside a reward."""
     recipe, dataset, learners = job.recipe, job.dataset, models.placement.learners
     if dataset.held_out is None:
         return None
@@ -30,7 +31,7 @@ def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
         "rows": rows,
         "record": _score_record(job),
         "units": units_of(dataset.held_out_inputs[:rows]),
-        "on_training_rows": dataset.held_out_is_trained_on or _was_learned_by_an_earlier_stage(job),
+        "on_training_rows": dataset.held_out_is_trained_on or may_have_learned(stages_of_model(job.files.folder), job),
     }
     rollout_evaluator = partial(
         RolloutEvaluator,
@@ -50,6 +51,8 @@ def build_evaluator(job: RunnableJob, models: LoadedModels) -> Evaluator | None:
     is_loss_the_score = recipe.eval.metric == "loss"
     settings = replace_key(recipe.eval, "metric", None) if is_loss_the_score else recipe.eval
     answers = rollout_evaluator(tasks=ExampleTasks(dataset.held_out), settings=settings)
+    if not with_loss:
+        return answers
     return AnswerEvaluator(answers=answers, loss=loss, is_loss_the_score=is_loss_the_score, **common)
 
 
@@ -58,12 +61,12 @@ def _rows_to_score(job: RunnableJob) -> int:
     return min(held_out, job.recipe.eval.limit or held_out)
 
 
-def _was_learned_by_an_earlier_stage(job: RunnableJob) -> bool:
-    """Whether the held-out rows come from the training data of a run that made the starting model."""
-    data = job.recipe.data
-    share = (data.eval, data.hold_out) if isinstance(data.eval, float) else None
-    source = job.dataset.fingerprints["data.train" if share else "data.eval"]
-    return any(stage.has_learned(source, share) for stage in stages_of_model(job.files.folder))
+def may_have_learned(stages: Iterable[Stage], job: RunnableJob) -> bool:
+    """Whether the job's held-out rows come from the training data of one of these runs, by the data's digest."""
+    data, fingerprints = job.recipe.data, job.dataset.fingerprints
+    if isinstance(data.eval, float) and "data.eval" not in fingerprints:
+        return any(stage.has_learned(fingerprints["data.train"], (data.eval, data.hold_out)) for stage in stages)
+    return any(stage.has_learned(fingerprints["data.eval"], None) for stage in stages)
 
 
 def _score_record(job: RunnableJob) -> dict[str, str]:
@@ -85,7 +88,7 @@ def _score_record(job: RunnableJob) -> dict[str, str]:
 def _rows_part(job: RunnableJob) -> list[Any]:
     data, fingerprints, count = job.recipe.data, job.dataset.fingerprints, _rows_to_score(job)
     reading = [data.columns, data.ignore, data.reader_version]
-    if isinstance(data.eval, float):
+    if "data.eval" not in fingerprints:
         return [fingerprints["data.train"], data.eval, data.hold_out, reading, count]
     return [fingerprints["data.eval"], reading, count]
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> None:
-    """Save, evaluate and report a run that has done its last step or has used up `run.max_hours`."""
+    """Save, evaluate and report a run that has done its last step or used up `eval.patience` or `run.max_hours`."""
 
     def write_model(path: Path) -> None:
         state.learners.policy.export(path)
@@ -34,10 +34,12 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> None
     before, after = state.scores.get(0), state.scores.get(state.steps_done)
     comparison = compare_scores(before, after) if before and after else ScoreComparison(None)
     warnings = list(state.logger.health.current_warnings().values())
-    is_finished = state.steps_done == state.steps
+    stopped_early = state.why_stopped_early()
+    is_finished = state.steps_done == state.steps or stopped_early is not None
     peak_bytes = state.logger.peak_bytes()
     state.folder.update_summary(
         status="finished" if is_finished else "stopped",
+        stopped_early=stopped_early,
         eval_after=after.mean if after else None,
         eval_change=score_summary(comparison.change) if comparison.change else None,
         eval_verdict=comparison.verdict,
@@ -50,6 +52,8 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> None
     state.progress.set_activity(None)
     log.info("")
     _log_time_and_memory(state, peak_bytes)
+    if stopped_early:
+        log.info("%s To train further, raise that key.", stopped_early)
     if before and after:
         _log_change(before, after, comparison)
     if state.best_step:
@@ -74,6 +78,8 @@ def _is_saved_model_current(state: TrainState) -> bool:
 def _log_time_and_memory(state: TrainState, peak_bytes: int) -> None:
     done, total = state.steps_done, state.steps
     outcome = f"Finished {plural(done, 'step')}" if done == total else f"Reached step {done:,} of {total:,}"
+    if state.why_stopped_early():
+        outcome = f"Finished early, after {done:,} of {plural(total, 'step')},"
     duration = format_seconds(time.perf_counter() - state.began)
     predicted = format_bytes(state.folder.summary["predicted_peak_bytes"])
     log.info("%s in %s. Peak memory %s (predicted %s).", outcome, duration, format_bytes(peak_bytes), predicted)

@@ -8,9 +8,7 @@ from typing import Any
 
 from trimtab.core.progress import Progress, StepView
 from trimtab.core.records import Batch, EvalResult, Metrics, StepReport
-from trimtab.data.errors import RowError
-from trimtab.data.images import preview_png
-from trimtab.data.messages import ContentPart, map_image_parts
+from trimtab.evaluation.samples import sample_line, with_stored_images
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.hardware.metrics import read_machine_metrics
@@ -122,24 +120,6 @@ def _bytes_outside_torch(metrics: Metrics) -> int:
 
 
 def _sample_lines(step: int, batch: Batch, report: StepReport, images: ImageStore) -> Iterator[dict[str, Any]]:
-    def store_image(part: ContentPart) -> ContentPart:
-        try:
-            return {"type": "image", "path": images.add(part["image"], preview_png)}
-        except RowError as error:  # The image has failed its episode already, and must not also stop the run.
-            return {"type": "text", "text": f"[{error}]"}
-
     for number, group in enumerate(batch.groups[:_LOGGED_GROUPS_PER_STEP] if report.advantages else ()):
         for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
-            yield {
-                "step": step,
-                "task_id": episode.task.id,
-                "group": number,
-                "prompt": map_image_parts(episode.task.prompt, store_image),
-                "completion": episode.text,
-                "messages": map_image_parts(episode.messages, store_image),
-                "reward": episode.reward,
-                "rewards": episode.rewards,
-                "advantage": advantage,
-                "finish_reason": episode.finish_reason,
-                **({"error": episode.error} if episode.error else {}),
-            }
+            yield with_stored_images(sample_line(step, number, episode, advantage), images)

@@ -70,7 +70,7 @@ class ModelFactory:
         policy = load("policy")
         if "weights" in self.settings.learner.offload and not self.offloads_to_disk:
             offload_embedding_table(policy)
-        if self.algorithm.critic:
+        if self.algorithm.critic and "critic" in self.roles:
             model = load("critic") if self.algorithm.critic.model else critic_from_policy(policy)
             critic = self._build_learner(LocalLearner, context.watch_memory(model), "critic")
         learners = Learners(self._build_learner(LocalLearner, policy, "policy"), critic, teacher)
@@ -95,7 +95,7 @@ class ModelFactory:
             teacher = self._build_teacher(DistributedTeacher, teacher_model)
             context.watch_memory(teacher_model.policy)
         model = load("policy")
-        if self.algorithm.critic:
+        if self.algorithm.critic and "critic" in self.roles:
             shares_weights = mesh.holds_whole_model and not self.algorithm.critic.model
             critic_model = parallelize(critic_from_policy(model.policy), mesh) if shares_weights else load("critic")
             critic = self._build_learner(DistributedLearner, critic_model, "critic")

@@ -44,6 +44,9 @@ class ResumePins:
     machine: MachineSummary | None = None
     faults: tuple[PathFault, ...] = ()
     """The accelerated paths that the run has gone without on that machine."""
+    rotary_length: int | None = None
+    longest_prompt: int = 0
+    """These two follow from the training rows, so a job that only scores takes them from the run."""
 
 
 def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
@@ -62,7 +65,10 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     files = files.as_trained_in(pins.trained_files.get("policy", ()))
     spec, tokenizer, dataset = tokenize_rows(recipe, files, inputs.scans)
     row_stats = measure_rows(recipe, dataset, tokenizer, can_split=can_split(recipe.data, inputs.scans))
-    others = locate_other_models(recipe.algorithm, pins.other_revisions)
+    limits = episode_limits(recipe, inputs.environments)
+    if limits and not inputs.trains:  # The longest prompt decides the default limit on an episode's tokens.
+        row_stats = replace(row_stats, prompts=[*row_stats.prompts, max(1, pins.longest_prompt)])
+    others = locate_other_models(_algorithm_in_use(inputs), pins.other_revisions)
     other_models = {role: other.as_trained_in(pins.trained_files.get(role, ())) for role, other in others.items()}
 
     resident_bytes, machine = resident_memory(), detect()
@@ -73,15 +79,18 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
 
     if recipe.tuning.method != "full" and not recipe.tuning.layers_version:
         recipe = replace_key(recipe, "tuning.layers_version", pins.layers_version)
-    recipe = fill_defaults(recipe, files, budget, other_models.values(), pins.dtype)
+    dtype = pins.dtype if inputs.trains or budget.supports(pins.dtype) else None
+    recipe = fill_defaults(recipe, files, budget, other_models.values(), dtype, trains=inputs.trains)
     recipe = with_answer_sampling(recipe, row_stats.longest_answer)
     job = RunnableJob(
-        recipe=_with_steps(recipe, row_stats.train),
+        recipe=_with_steps(recipe, row_stats.train) if inputs.trains else recipe,
         files=files,
         row_stats=row_stats,
         budget=budget,
         other_models=other_models,
-        episode_limits=episode_limits(recipe, inputs.environments),
+        episode_limits=limits,
+        trains=inputs.trains,
+        trained_rotary_length=None if inputs.trains else pins.rotary_length,
         inputs=inputs,
         machine=machine,
         spec=spec,
@@ -158,6 +167,14 @@ def locate_other_models(
 def machine_summary(budget: DeviceBudget) -> MachineSummary:
     """Return what `summary.json` records of the device, to tell on resume whether it is the same one."""
     return {"device": budget.kind, "name": budget.name, "memory_bytes": (budget.device or budget.host).memory_bytes}
+
+
+def _algorithm_in_use(inputs: Inputs) -> AlgorithmConfig:
+    """Scoring needs no critic, and a teacher only if there is no reward."""
+    algorithm = inputs.recipe.algorithm
+    if inputs.trains:
+        return algorithm
+    return algorithm.model_copy(update={"critic": None, "teacher": None if inputs.recipe.reward else algorithm.teacher})
 
 
 def _with_steps(recipe: Recipe, training_rows: int) -> Recipe:

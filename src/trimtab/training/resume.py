@@ -56,7 +56,8 @@ def resume_pins(folder: RunFolder, recipe: Recipe) -> ResumePins:
     turned_off = [entry for entry in folder.stored_plan().get("turned_off") or () if entry["path"] in PATHS]
     faults = tuple(PathFault(entry["path"], entry["reason"], entry["model"]) for entry in turned_off)
     layers_version, machine = stored_layers_version(tuning), summary.get("machine")
-    return ResumePins(tuning["dtype"], *commits, unchanged, trained_files, layers_version, machine, faults)
+    lengths = summary.get("rotary_length"), summary.get("longest_prompt", 0)
+    return ResumePins(tuning["dtype"], *commits, unchanged, trained_files, layers_version, machine, faults, *lengths)
 
 
 def changed_contents(job: RunnableJob, folder: RunFolder) -> list[str]:

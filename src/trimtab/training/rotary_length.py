@@ -13,6 +13,8 @@ def rotary_length(job: RunnableJob, planned_length: int) -> int:
 
     `planned_length` is the plan's upper bound, which covers evaluation too, and may be far above any real sequence.
     """
+    if job.trained_rotary_length:
+        return job.trained_rotary_length
     other_specs = [read_model_spec(files, job.recipe.trust_remote_code) for files in job.other_models.values()]
     limits = [limit for limit in map(_short_table_limit, (job.spec, *other_specs)) if limit and limit < planned_length]
     if not limits:

@@ -23,6 +23,7 @@ from trimtab.runs.log import FILE_ONLY, RunLog
 from trimtab.runs.stages import earlier_stages, stages_to_json
 from trimtab.training.resolve import machine_summary
 from trimtab.training.resume import fingerprints
+from trimtab.training.rotary_length import rotary_length
 
 log = logging.getLogger(__name__)
 
@@ -157,6 +158,7 @@ class RunStart:
             peak_bytes=folder.summary.get("peak_bytes"),
             warnings=[],
             error=None,
+            stopped_early=None,
             out_of_memory=False,
             model=job.recipe.model,
             revision=job.files.commit,
@@ -166,6 +168,8 @@ class RunStart:
             rows=job.dataset.counts(),
             fingerprints=fingerprints(job),
             reward_fingerprint=reward,
+            longest_prompt=max(job.row_stats.prompts),
+            rotary_length=rotary_length(job, execution.longest),
             machine=machine_summary(job.budget),
             versions={name: version(name) for name in ("trimtab", "torch", "transformers", "peft")},
         )

@@ -63,6 +63,8 @@ class TrainState:
             self.folder.checkpoints.load(checkpoint, self._resumable_parts())
             self.steps_done = self._saved_step = checkpoint
             log.info("Resuming after step %d.", checkpoint)
+        if self.evals:
+            self.evals.restore_samples(checkpoint)
         self.interrupts.must_defer = lambda: self._is_saving or self._is_mid_step()
         self.logger.replay(self.steps_done, self.scores)
         if not self.replace_earlier_run:  # Until it is replaced, the trackers' files are the earlier run's.
@@ -71,13 +73,22 @@ class TrainState:
         self.evaluate_if_due()
 
     def remaining_steps(self) -> Iterator[int]:
-        """Yield the steps to train until `run.max_hours` is up, but at least one, so that every start gets further."""
+        """Yield the steps to train until `eval.patience` or `run.max_hours` runs out.
+
+        The time limit allows at least one step, so that every start gets further.
+        """
         for step in range(self.steps_done + 1, self.steps + 1):
+            if self.why_stopped_early():
+                return
             self.progress.set_activity("Training")
             self._step_began = time.perf_counter()
             yield step
             if self.settings.max_hours and time.perf_counter() - self.began >= 3600 * self.settings.max_hours:
                 return
+
+    def why_stopped_early(self) -> str | None:
+        """Return the reason why the run is over before its last step, if it is."""
+        return self.evals.why_to_stop() if self.evals and self.steps_done < self.steps else None
 
     def record(self, step: int, batch: Batch, report: StepReport) -> None:
         """Log a step and count it as done. From here on it can be saved, so a deferred interrupt is raised."""
@@ -137,6 +148,7 @@ class TrainState:
         """Score the starting weights while they are loaded, and the best step, unless they have comparable scores."""
         evals.load()
         before = self.scores.get(0) or evals.evaluate(0)
+        evals.restore_samples(0)
         self.folder.update_summary(
             eval_before=before.mean,
             eval_metric=before.metric,
@@ -184,5 +196,5 @@ class TrainState:
         return sum(learner.updates for learner in self.learners.trained)
 
     def _resumable_parts(self) -> list[Resumable]:
-        signal = self.logger.health.signal
-        return [*self.learners.trained, *([signal] if signal else []), *self.other_state]
+        signal, samples = self.logger.health.signal, [self.evals.samples] if self.evals else []
+        return [*self.learners.trained, *([signal] if signal else []), *self.other_state, *samples]

@@ -107,6 +107,7 @@ class Trainer:
         with load_models(job, execution, start.folder.path) as models, explain_file_errors(resumable=True):
             loop = self._build_loop(models)
             state = loop.state
+            self._check_metric_key(state.evals)
             try:
                 state.replace_earlier_run = start.open_folder(job, execution)
                 state.start(start.checkpoint)
@@ -137,11 +138,12 @@ class Trainer:
             batches = RolloutBatches(job.dataset.train, settings, params, job.inputs.scorer, recipe.run.seed)
         pending = PendingBatches() if settings.staleness else None
 
+        secrets = secrets_of(recipe)
         evals = None
         if evaluator := build_evaluator(job, models):
-            evals = EvalHistory(evaluator, evaluation_interval(recipe), folder, self._progress)
+            every, patience = evaluation_interval(recipe), recipe.eval.patience
+            evals = EvalHistory(evaluator, folder, self._progress, secrets, every=every, patience=patience)
 
-        secrets = secrets_of(recipe)
         logger = MetricsLogger(
             folder=folder,
             steps=job.steps,
@@ -173,6 +175,13 @@ class Trainer:
             batches=batches,
             pending=pending,
         )
+
+    def _check_metric_key(self, evals: EvalHistory | None) -> None:
+        """Only a reward's results show if it has the key in `eval.metric`, so score before the folder is written."""
+        names_a_key = "/" in (self._job.recipe.eval.metric or "")
+        if evals and names_a_key and not (self._start.is_resuming and 0 in evals.eval_log.read()):
+            with self._progress.showing("Scoring"):
+                evals.measure_start()
 
     def _resolve_job(self, inputs: Inputs) -> RunnableJob:
         start = self._start

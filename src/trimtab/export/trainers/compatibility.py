@@ -91,6 +91,8 @@ def check_common_limits(report: CompatibilityReport) -> None:
     report.restrict("algorithm.updates_per_step", even, f"splits a step's {rows} rows only evenly", even[-1])
     report.note("algorithm.staleness", "is set to sample each batch with the latest weights", algorithm.staleness)
     report.note("run.max_hours", "has no time limit, and runs every step", recipe.run.max_hours)
+    if recipe.eval.patience:
+        report.change("eval.patience", "is not told to stop early, so it trains every step")
     report.note("run.keep_best", "is not told to keep the best checkpoint", recipe.run.keep_best)
     report.note("eval.metric", "reports the mean reward instead", recipe.eval.metric not in (None, "reward"))
     report.note("optimizer.warmup", "starts its warm-up at a rate of 0, one step behind", recipe.optimizer.warmup)

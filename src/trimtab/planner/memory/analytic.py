@@ -22,7 +22,8 @@ class ConservativeFormula:
 
     def learner_memory(self, query: q.LearnerQuery) -> q.LearnerMemory:
         dims = ParallelDims(tensor_parallel=query.tensor_parallel)
-        trainable = 0 if self.model.role == "teacher" else self.stats.trainable_per_rank(dims)
+        is_trained = self.model.role != "teacher" and self.model.learner_config.trains
+        trainable = self.stats.trainable_per_rank(dims) if is_trained else 0
         reference = trainable * self.stats.dtype_bytes if self.model.learner_config.keep_reference else 0
         state = {"optimizer": trainable * self._optimizer_bytes_per_parameter(), "weights": reference}
         offloaded = sum(size for kind, size in state.items() if kind in query.offload)

@@ -70,6 +70,7 @@ class LearnerTensors:
 
     def memory(self, work: Workload, settings: ExecutionSettings, *, backward: bool = True) -> q.LearnerMemory:
         """Return the memory of all the models. They take turns, so only one at a time is above its resting memory."""
+        backward = backward and self._job.trains
         models = [self._model_memory(m, work, settings, backward and m.is_trained) for m in self.by_role.values()]
         table = self.offloaded_table_bytes(settings.dims, settings.learner.offload)
         resting = add_bytes(*(model.resting for model in models))

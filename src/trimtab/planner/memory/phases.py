@@ -74,6 +74,7 @@ class MemoryModel:
         offloaded = self._models.memory(self._work, settings).offloaded_bytes + self._sampler.asleep_bytes
         # Without Ray, a checkpoint is written one file at a time.
         saving = self._snapshot_bytes() * self._writers() if self._on_ray else 4 * self._stats.trainable
+        saving = saving if self._job.trains else 0
         process = sum(self._worker_overheads().values()) + (overheads.VLLM_HOST_BYTES if self._sampler.is_vllm else 0)
         node = sum(self._node_overheads("sample", settings).values())
         needed = self._per_node("learner") * offloaded + saving + budget.per_node * process + node
@@ -85,7 +86,8 @@ class MemoryModel:
         weights = state = 0
         if not self._models.offloads_shards(dims, offload):
             weights = self._stats.weight_bytes_per_rank(dims) - self._models.offloaded_table_bytes(dims, offload)
-            state = self._stats.trainable_per_rank(dims) * (4 if "optimizer" in offload else 6)
+            if self._job.trains:
+                state = self._stats.trainable_per_rank(dims) * (4 if "optimizer" in offload else 6)
         learners = self._per_node("learner") if self._budget.shares_host_memory else 1
         learning = learners * self._phase("optimizer", {"weights": weights, "optimizer": state}).total
         if not self._work.sampling_calls():
@@ -109,6 +111,8 @@ class MemoryModel:
         if self._work.computes_loss:  # The KV cache is freed before the loss is computed.
             scoring = self._scoring_phase(settings)
             phases["evaluate"] = max(phases.get("evaluate", scoring), scoring, key=lambda phase: phase.total)
+        if not self._job.trains:
+            return phases
         # Without Ray, optimizer state that is offloaded to disk is fetched for a checkpoint one file at a time.
         fetches = "optimizer" in offload and self._budget.shares_host_memory and not self._on_ray
         saving = add_bytes(resting, {"optimizer": 4 * self._stats.trainable if fetches else 0})
@@ -119,6 +123,9 @@ class MemoryModel:
         return self._learner_phase("evaluate", usage, settings)
 
     def _learning_phases(self, settings: ExecutionSettings) -> Phases:
+        """Return the phases whose memory depends on the size of a micro-batch."""
+        if not self._job.trains:
+            return {"evaluate": self._scoring_phase(settings)} if self._work.computes_loss else {}
         memory = self._models.memory(self._work, settings)
         all_reduce = min(overheads.BUCKET_BYTES, memory.optimizer.get("gradients", 0)) if self._dims.workers > 1 else 0
         extra = {overheads.COLLECTIVES: all_reduce}
@@ -228,7 +235,7 @@ class MemoryModel:
 
     def _snapshot_bytes(self) -> int:
         """On Ray, a checkpoint is written in the background from a float32 copy of the weights and both moments."""
-        return 12 * self._models.trainable(self._dims) if self._on_ray else 0
+        return 12 * self._models.trainable(self._dims) if self._on_ray and self._job.trains else 0
 
     def _is_saving_in(self, phase: str) -> bool:
         """A checkpoint is still being written when the next step begins, unless only the last step is saved."""

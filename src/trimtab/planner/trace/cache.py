@@ -29,7 +29,7 @@ class CachedDryRun:
             (model.files.adapter_config, model.files.text_only),
             model.tuning,
             model.optimizer.name,
-            (model.learner_config.keep_reference, model.learner_config.entropy),
+            (model.learner_config.keep_reference, model.learner_config.entropy, model.learner_config.trains),
             (model.role, model.trust_remote_code, model.device, model.has_flash_attention, model.paths_off),
             model.device == "cpu" and library_path() is not None,  # A plan for a GPU does not wait for the compiler.
         )

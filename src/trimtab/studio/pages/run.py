@@ -140,7 +140,7 @@ def _draw_stats(overview: RunOverview, metric: str, values: list[float], seconds
         speed = f"{step_seconds:.3g} s per step"
         if overview.is_live:
             speed += f", about {format_seconds(step_seconds * ((summary.total_steps or 0) - summary.steps))} left"
-    stat("Steps", summary.format_steps(), speed, summary.fraction_done)
+    stat("Steps", summary.format_steps(), summary.stopped_early or speed, summary.fraction_done)
     title = f"Training {metric.replace('_kl', ' KL') or 'curve'}"
     if values:
         stat(title, format_number(sum(values) / len(values)), f"mean of the last {len(values)} steps")

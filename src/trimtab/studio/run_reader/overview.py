@@ -44,6 +44,7 @@ class SummaryView(BaseModel):
     peak_bytes: _Count | None = None
     warnings: tuple[str, ...] = ()
     error: str | None = None
+    stopped_early: str | None = None
 
     @property
     def model_name(self) -> str:
@@ -51,9 +52,13 @@ class SummaryView(BaseModel):
 
     @property
     def fraction_done(self) -> float:
+        if self.stopped_early:
+            return 1
         return self.steps / self.total_steps if self.total_steps else 0
 
     def format_steps(self) -> str:
+        if self.stopped_early:
+            return f"{self.steps:,} (stopped early)"
         return f"{self.steps:,} / {self.total_steps:,}" if self.total_steps else "–"
 
     def format_scores(self) -> str:

@@ -87,14 +87,17 @@ def ask_to_resume(studio: Studio, name: str) -> None:
         if not (typed.isdecimal() and len(typed) < 19 and int(typed) >= minimum):
             raise InputError(f"Give a whole number of steps, {minimum:,} or more.")
         overrides = [] if typed == str(total) else [f"run.steps={typed}"]
+        overrides += ["eval.patience=null"] if summary.stopped_early else []
         studio.planner.kill()
         runs.launcher.train(name, runs.folder(name) / "recipe.yaml", runs.folder(name), *overrides)
         window.close()
 
     with dialog(f"{'Extend' if is_finished else 'Resume'} {name}") as window:
         text(f"It continues from step {saved[0]:,}." if saved else "It has no checkpoint, so it starts over.")
+        if summary.stopped_early:
+            text("It stopped early, and continues without eval.patience.")
         with labeled("Total steps"):
-            steps = text_input("Total steps", str(2 * total if is_finished else total))
+            steps = text_input("Total steps", str(2 * total if is_finished and not summary.stopped_early else total))
         if code:
             notice("\n".join([_UNTRUSTED, *code]), "warning")
         with box("line end"):

@@ -1,0 +1,101 @@
+"""Prints the result of `trimtab compare`: a table of scores, and the rows that each model mended and broke."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.commands.compare import ChangedRow, ComparedModel
+from trimtab.core.records import EvalResult
+from trimtab.core.text import excerpt, format_number, plural, printable
+
+_VERDICTS = {"better": ("better", "green"), "worse": ("worse", "red"), "inconclusive": ("may be chance", "")}
+
+
+def show_comparison(models: Sequence[ComparedModel], shown_rows: int) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+    score = models[0].evaluation.score
+    rows = plural(len(score.values), "row")
+    order = ", where lower is better" if score.is_loss else ""
+    console.print(Text(printable(f"\nThe {score.metric} on {rows}{order}, with 95% intervals"), style="bold"))
+    console.print(_score_table(models))
+    for note in _notes(models):
+        console.print(Text(printable(note)))
+    for model in models[1:]:
+        if model.comparison and model.comparison.change:
+            _show_changed_rows(console, models[0], model, shown_rows)
+
+
+def _score_table(models: Sequence[ComparedModel]) -> Table:
+    metric = models[0].evaluation.score.metric
+    others = list(dict.fromkeys(name for model in models for name in model.evaluation.score.others))
+    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
+    for title in ("Model", metric, "Change", "Verdict", *others):
+        table.add_column(Text(printable(title[0].upper() + title[1:])), overflow="fold", no_wrap=title != "Model")
+    for model in models:
+        score, comparison = model.evaluation.score, model.comparison
+        change = _with_interval(comparison.change, "+.3f") if comparison and comparison.change else ""
+        verdict = (
+            Text(*_VERDICTS[comparison.verdict])
+            if comparison and comparison.verdict
+            else Text("none" if comparison else "")
+        )
+        cells = []
+        for name in others:
+            mark = "*" if name == "loss" and not model.has_comparable_loss else ""
+            cells.append(format_number(score.others[name].mean) + mark if name in score.others else "")
+        table.add_row(Text(printable(model.name)), _with_interval(score, ".3f"), change, verdict, *cells)
+    return table
+
+
+def _with_interval(score: EvalResult, spec: str) -> Text:
+    interval = f" ({score.interval[0]:{spec}} to {score.interval[1]:{spec}})" if score.interval else ""
+    return Text.assemble(format_number(score.mean, spec), (interval, "dim"))
+
+
+def _notes(models: Sequence[ComparedModel]) -> list[str]:
+    notes = []
+    if any("loss" in model.evaluation.score.others and not model.has_comparable_loss for model in models):
+        notes.append(
+            "* This loss is over other tokens or against another model, so it cannot be compared with the first."
+        )
+    for model in models:
+        evaluation = model.evaluation
+        if model.comparison and model.comparison.caveat:
+            notes.append(f"There is no verdict on {model.name}: {model.comparison.caveat}.")
+        if unscored := evaluation.score.unscored:
+            notes.append(f"{model.name} has {plural(unscored, 'unscored completion')}.")
+        if evaluation.cut_off:
+            completions = plural(len(evaluation.samples), "completion")
+            notes.append(f"{model.name} reached sampling.max_new_tokens in {evaluation.cut_off:,} of {completions}.")
+    return notes
+
+
+def _show_changed_rows(console: Console, first: ComparedModel, model: ComparedModel, shown_rows: int) -> None:
+    values = {*first.evaluation.score.values, *model.evaluation.score.values}
+    words = ("mended", "broke") if values <= {0.0, 1.0, None} else ("did better on", "worse on")
+    summary = f"{words[0]} {plural(len(model.mended), 'row')} and {words[1]} {len(model.broken):,}"
+    if model.mended or model.broken:
+        console.print(Text(printable(f"\nCompared with {first.name}, {model.name} {summary}"), style="bold"))
+    labels = ("Mended", "Broken") if words[0] == "mended" else ("Better", "Worse")
+    for label, style, rows in zip(labels, ("green", "red"), (model.mended, model.broken), strict=True):
+        for row in rows[:shown_rows]:
+            _show_row(console, Text(f"{label:<7}", style=style), row)
+        if shown_rows and len(rows) > shown_rows:
+            console.print(Text(f"  and {len(rows) - shown_rows:,} more {label.lower()}; see --rows", style="dim"))
+
+
+def _show_row(console: Console, label: Text, row: ChangedRow) -> None:
+    width = max(40, console.width)
+    console.print(Text.assemble("  ", label, " ", excerpt(row.prompt, width - 10)), soft_wrap=True)
+    if row.answer is not None:
+        console.print(
+            Text.assemble((f"{'wanted':>16}{'':8}", "dim"), excerpt(str(row.answer), width - 24)), soft_wrap=True
+        )
+    sides = ("before", row.score_before, row.completion_before), ("after", row.score_after, row.completion_after)
+    for name, value, completion in sides:
+        text = excerpt(completion or "", width - 24)
+        console.print(Text.assemble((f"{'':10}{name:<6}{value:>6.2f}  ", "dim"), text), soft_wrap=True)

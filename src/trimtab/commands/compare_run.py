@@ -1,0 +1,162 @@
+"""Scores the models of `trimtab compare` one after another on the same rows, and pairs each with the first."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+from trimtab.commands.compare import ChangedRow, ComparedModel
+from trimtab.commands.eval_models import Candidate
+from trimtab.commands.eval_recipes import ScoringRecipes
+from trimtab.commands.eval_results import Evaluation
+from trimtab.commands.eval_run import ReadyModel, held_out_scan, ready_on_same_rows, resolve_rows, score
+from trimtab.core.progress import Progress
+from trimtab.core.records import Task
+from trimtab.core.text import plural
+from trimtab.data.messages import MessageContent, as_messages, content_parts
+from trimtab.data.parsed_rows import ChatRow, Document, ParsedRow
+from trimtab.evaluation.comparison import ScoreComparison, compare_scores
+from trimtab.evaluation.samples import SampleLine
+from trimtab.job.inputs import Inputs
+from trimtab.preprocess.dataset import ExampleDataset
+from trimtab.recipe.stored import secrets_of
+
+log = logging.getLogger(__name__)
+
+_MIN_UNSEEN_ROWS = 4
+_ROUNDING = 1e-5
+
+
+def compare_models(
+    inputs: Inputs, recipes: ScoringRecipes, candidates: Sequence[Candidate], progress: Progress
+) -> list[ComparedModel]:
+    """Check every model, and then load and score one at a time."""
+    rows = resolve_rows(inputs, recipes, candidates[0])
+    learned = [rows.trained.of(candidate) for candidate in candidates]
+    left_out = _rows_to_leave_out(candidates, learned, rows.trained.count)
+    models = ready_on_same_rows(rows.job, held_out_scan(rows.job, left_out), recipes, candidates)
+    evaluations = [
+        score(model, progress, on_training_rows=bool(seen - left_out), with_change=False)
+        for model, seen in zip(models, learned, strict=True)
+    ]
+    first = ComparedModel(name=candidates[0].name, evaluation=evaluations[0], comparison=None, has_comparable_loss=True)
+    others = zip(models[1:], evaluations[1:], strict=True)
+    return [first, *(_pair(models[0], evaluations[0], model, evaluation) for model, evaluation in others)]
+
+
+def _rows_to_leave_out(candidates: Sequence[Candidate], learned: Sequence[set[int]], count: int) -> set[int]:
+    """Return the rows that any model has learned, which would favor it, unless too few others would be left."""
+    seen = set(chain.from_iterable(learned))
+    if not seen:
+        return seen
+    names = " or ".join(dict.fromkeys(c.name for c, rows in zip(candidates, learned, strict=True) if rows))
+    fact = f"{names} was trained on {'all' if len(seen) == count else f'{len(seen):,}'} of these {plural(count, 'row')}"
+    if count - len(seen) < _MIN_UNSEEN_ROWS:
+        log.warning("%s. For a fair comparison, give new rows with data.eval=FILE.", fact)
+        return set()
+    log.warning("%s, so every model is scored on the other %s.", fact, f"{count - len(seen):,}")
+    return seen
+
+
+def _pair(first: ReadyModel, before: Evaluation, model: ReadyModel, after: Evaluation) -> ComparedModel:
+    obstacle = _why_losses_differ(first, model)
+    if obstacle and after.score.is_loss:
+        comparison = ScoreComparison(None, caveat=f"{obstacle}. Add a reward, such as reward=exact, to compare answers")
+    else:  # The records differ in the model and its chat settings, which is what is being compared.
+        comparison = compare_scores(replace(before.score, record={}), replace(after.score, record={}))
+    mended, broken = _changed_rows(model, before, after) if comparison.change else ([], [])
+    return ComparedModel(
+        name=model.candidate.name,
+        evaluation=after,
+        comparison=comparison,
+        has_comparable_loss=obstacle is None,
+        mended=mended,
+        broken=broken,
+    )
+
+
+def _why_losses_differ(first: ReadyModel, other: ReadyModel) -> str | None:
+    """Return a clause that says why the two models' losses measure different things, or None if they do not."""
+    jobs = first.job, other.job
+    if not isinstance(first.job.dataset, ExampleDataset):  # A teacher has been checked against each model.
+        return None
+    if first.job.recipe.algorithm.preference_beta:
+        is_same = first.has_reference and other.has_reference and len({job.files.fingerprint() for job in jobs}) == 1
+        return None if is_same else "DPO's loss is measured against each model's own starting model, and those differ"
+    if jobs[0].tokenizer.hf_tokenizer.get_vocab() != jobs[1].tokenizer.hf_tokenizer.get_vocab():
+        return "the tokenizers differ, so a loss per token does not measure the same thing"
+    if _loss_tokens(first) != _loss_tokens(other):
+        return "the chat templates put different tokens in the loss"
+    return None
+
+
+def _loss_tokens(model: ReadyModel) -> list[int]:
+    """Return a hash of the tokens in the loss for each held-out example."""
+    dataset = model.job.dataset
+    assert isinstance(dataset, ExampleDataset)
+    examples = dataset.held_out or dataset.train
+    rows = (examples.without_pixels(number).samples for number in range(len(examples)))
+    return [hash(tuple(sample.ids[sample.loss_mask].tobytes() for sample in samples)) for samples in rows]
+
+
+def _changed_rows(
+    model: ReadyModel, before: Evaluation, after: Evaluation
+) -> tuple[list[ChangedRow], list[ChangedRow]]:
+    """Return the rows that got better and those that got worse. The chunks of long documents are not listed."""
+    rows, hide = model.job.dataset.held_out_rows, secrets_of(model.job.recipe).hide
+    if len(model.job.dataset.held_out or ()) != len(rows):
+        return [], []
+    sign = -1 if after.score.is_loss else 1
+    old_samples, new_samples = _by_row(before.samples), _by_row(after.samples)
+    pairs = enumerate(zip(before.score.values, after.score.values, strict=True))
+    scored = [(number, old, new) for number, (old, new) in pairs if old is not None and new is not None]
+    mended: list[ChangedRow] = []
+    broken: list[ChangedRow] = []
+    for number, old, new in sorted(scored, key=lambda row: -abs(row[2] - row[1])):
+        if abs(new - old) <= _ROUNDING * max(abs(old), abs(new)):
+            continue
+        is_mended = sign * (new - old) > 0
+        prompt, answer = _prompt_and_answer(row := rows[number])
+        changed = ChangedRow(
+            task_id=hide(row.id),
+            prompt=hide(prompt),
+            answer=new_samples[number][0]["answer"] if new_samples[number] else hide(answer),
+            score_before=old,
+            score_after=new,
+            completion_before=_telling_completion(old_samples[number], best=not is_mended),
+            completion_after=_telling_completion(new_samples[number], best=is_mended),
+        )
+        (mended if is_mended else broken).append(changed)
+    return mended, broken
+
+
+def _by_row(samples: Sequence[SampleLine]) -> dict[int, list[SampleLine]]:
+    by_row = defaultdict(list)
+    for sample in samples:
+        by_row[sample["group"]].append(sample)
+    return by_row
+
+
+def _telling_completion(samples: Sequence[SampleLine], *, best: bool) -> str | None:
+    """Of a row's completions, return the best or the worst, whichever shows the change."""
+    pick = max if best else min
+    return pick(samples, key=lambda sample: sample["reward"] or 0.0)["completion"] if samples else None
+
+
+def _prompt_and_answer(row: ParsedRow) -> tuple[str, str | None]:
+    if isinstance(row, Document):
+        return row.text, None
+    if isinstance(row, Task):
+        messages, answer = as_messages(row.prompt or f"Task {row.id}", "user"), None
+    else:
+        assert isinstance(row, ChatRow)
+        chat = row.conversations[0]
+        turn = chat.answer_turns[-1]
+        messages, answer = chat.messages[:turn], _text(chat.messages[turn]["content"])
+    question = next((message for message in reversed(messages) if message["role"] != "assistant"), messages[-1])
+    return _text(question["content"]), answer
+
+
+def _text(content: MessageContent) -> str:
+    return " ".join(part.get("text", "[image]") for part in content_parts(content))

@@ -1,0 +1,235 @@
+"""Makes the recipe by which `eval` or `compare` scores a model. It imports no torch.
+
+The rows, the reward and the sampling settings come from one run or recipe, the `base`. The model, its chat settings and
+its tuning come from each candidate. The user's overrides apply over both.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Self
+
+from trimtab.commands.eval_models import Candidate
+from trimtab.core.errors import InputError, did_you_mean
+from trimtab.hardware.parsing import get_nested
+from trimtab.job.inputs import scan_rows, scorer_for
+from trimtab.models.files import locate_model
+from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
+from trimtab.recipe.changes import given_keys
+from trimtab.recipe.fields import schema_keys
+from trimtab.recipe.schema import SAMPLER_KEYS, EvalSamplingConfig, Recipe
+from trimtab.recipe.stored import dotted_items, to_tree
+from trimtab.recipe.trust import refuse_untrusted
+from trimtab.recipe.validation_errors import RecipeError
+from trimtab.recipe.yaml_io import parse_override, with_value
+from trimtab.sampler.vllm import checks as vllm_checks
+from trimtab.training.resolve import model_location
+
+log = logging.getLogger(__name__)
+
+Tree = dict[str, Any]
+
+_MODEL_KEYS = ("model", "revision", "trust_remote_code", "chat", "tuning")
+_UNTRAINED_KEYS = ("revision", "tuning.method")
+"""The keys that can change only for a model that has no trained weights."""
+_SCORING_KEYS = (
+    *("model", "trust_remote_code", "data", "chat", "reward", "env", "sampling", "resources", "tuning.dtype"),
+    *("eval.samples", "eval.limit", "eval.sampling", "eval.metric", "run.seed", "run.dir"),
+    *("algorithm.name", "algorithm.beta", "algorithm.teacher", *_UNTRAINED_KEYS),
+)
+_TRAINING_KEYS = ("optimizer", "export", "eval.every", "eval.patience", "run.keep_best", "run.trackers")
+_DEVICE_KEYS = ("device", "devices", "memory_limit", "ray_address", "collective_backend", "collective_timeout_minutes")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The user's changes to the recipe, as dotted keys with their values."""
+
+    items: Sequence[tuple[str, Any]]
+
+    @classmethod
+    def parse(cls, texts: Iterable[str], values: Mapping[str, Any] = {}) -> Self:
+        """Read each `key=value` and the Python `values`, and refuse any key that has no effect on a score."""
+        items = []
+        for key, value in [*map(parse_override, texts), *values.items()]:
+            is_split = isinstance(value, Mapping) and key in ("algorithm", "eval", "run", "sampling", "tuning")
+            items += [(f"{key}.{name}", item) for name, item in value.items()] if is_split else [(key, value)]
+        for key, _ in items:
+            _check_applies(key)
+        # A run's own `eval.sampling` would take precedence over these.
+        for_evaluation = [f"sampling.{name}" for name in EvalSamplingConfig.model_fields]
+        return cls([(f"eval.{key}" if key in for_evaluation else key, value) for key, value in items])
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for key, _ in self.items]
+
+    def get(self, key: str) -> Any:
+        return dict(self.items).get(key)
+
+    def within(self, *sections: str) -> list[str]:
+        """Return the keys that are among `sections`, or inside one of them."""
+        return [key for key in self.keys if _is_within(key, sections)]
+
+    def apply(self, tree: Tree, *, without: Sequence[str] = ()) -> Tree:
+        items = (item for item in self.items if item[0] not in without)
+        return reduce(lambda changed, item: with_value(changed, *item), items, tree)
+
+
+class ScoringRecipes:
+    """The recipes that score candidates on the rows of `base`, with its reward and its settings."""
+
+    def __init__(self, base: Candidate, candidates: Sequence[Candidate], overrides: Overrides) -> None:
+        self.base, self.overrides = base, overrides
+        for key in overrides.within(*_UNTRAINED_KEYS):
+            if all(candidate.run for candidate in candidates):
+                raise _refusal(key, "a run is scored with the model and the tuning that it was trained with.")
+        self._candidates = candidates
+        self._tree = self._tree_of_base() if base.has_recipe else self._tree_for_bare_rows()
+
+    def for_model(self, candidate: Candidate) -> Recipe:
+        """Return the recipe that scores a candidate, or that finds the held-out rows of `base`."""
+        is_scored = any(candidate is other for other in self._candidates)
+        skipped = ("model", "run.dir", *(_UNTRAINED_KEYS if candidate.run or not is_scored else ()))
+        tree = {key: value for key, value in self._tree.items() if key not in _MODEL_KEYS} | self._model_keys(candidate)
+        with self.base.run.hiding_secrets() if self.base.run else nullcontext():
+            recipe = Recipe(**self._without_unused_keys(self.overrides.apply(tree, without=skipped)))
+        own_keys = [key for key in self.overrides.keys if key not in skipped]
+        own_keys += ["data.train"] if "data.eval" in own_keys and not isinstance(recipe.data.eval, float) else []
+        if folder := self.base.untrusted_folder:
+            refuse_untrusted(recipe, folder, own_keys if candidate is self.base else [*own_keys, *_MODEL_KEYS])
+        if folder := candidate.untrusted_folder:
+            refuse_untrusted(recipe, folder, [*own_keys, *(Recipe.model_fields.keys() - {*_MODEL_KEYS})])
+        return recipe
+
+    def reader_of_rows(self, first: Candidate) -> Candidate:
+        """Return the model whose tokenizer decides which rows are too long. A share is split off as `base` did it."""
+        return self.base if isinstance(self.for_model(first).data.eval, float) else first
+
+    def warn_of_edits(self) -> None:
+        """Say so if the recipe file by which a run was named would score it in another way than the run did."""
+        if not self.base.named_recipe:
+            return
+        with suppress(InputError):
+            named = Recipe(**self.base.named_recipe)
+            now, then = dict(dotted_items(to_tree(named))), dict(dotted_items(self.base.tree))
+            sections = ("reward", "data.eval", "sampling", "eval.samples", "eval.limit", "eval.sampling", "eval.metric")
+            keys = [key for key in given_keys(named) if _is_within(key, sections) and now.get(key) != then.get(key)]
+            edited = [section for section in sections if any(_is_within(key, [section]) for key in keys)]
+            if edited := [key for key in edited if not self.overrides.within(key, f"eval.{key}")]:
+                log.warning(
+                    "%s differs from its run in %s. The run's own settings are used, unless you give an override.",
+                    self.base.name,
+                    " and ".join(edited),
+                )
+
+    def _tree_of_base(self) -> Tree:
+        base, overrides = self.base, self.overrides
+        tree = _without(dict(base.tree), *_TRAINING_KEYS)
+        tree["resources"] = _resources_for_scoring(base)
+        if base.run and not _uses_rollouts(tree):  # Its defaults suited its own held-out rows.
+            defaults = {"sampling.max_new_tokens", "sampling.temperature"} - {*base.run.folder.given_keys()}
+            tree = _without(tree, *defaults)
+        if get_nested(tree, "sampling", "engine") == "vllm":
+            try:
+                vllm_checks.check_installed()
+            except InputError:
+                tree = _without(tree, "sampling.engine")
+        metric = str(get_nested(tree, "eval", "metric"))
+        if "reward" in overrides.keys and (not overrides.get("reward") or not metric.startswith(("pass@", "loss"))):
+            tree = _without(tree, "eval.metric")
+        if "algorithm.name" in overrides.keys:
+            tree = _without(tree, "algorithm")
+        if "data.eval" in overrides.keys and not _is_share(overrides.get("data.eval")):
+            tree = _without(tree, "data.hold_out")
+        return tree
+
+    def _tree_for_bare_rows(self) -> Tree:
+        """Without a recipe, rows are read as prompts if the reward allows that, and otherwise as SFT reads them."""
+        if not self.overrides.within("data"):
+            remedy = "Give data.eval=FILE and reward=NAME, or name a run or a recipe that has them."
+            raise InputError(f"{self.base.name} is not a run, so there are no rows to score it on.", remedy=remedy)
+        as_examples: Tree = {"algorithm": {"name": "sft"}}
+        if not self.overrides.within("reward", "env") and "algorithm.name" not in self.overrides.keys:
+            return as_examples
+        as_prompts: Tree = {"eval": {"sampling": {"temperature": 0}}}
+        errors = []
+        for self._tree in (as_prompts, as_examples):
+            try:
+                recipe = self.for_model(self.base)
+                scan_rows(recipe, scorer_for(recipe), trains=False)
+                return self._tree
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _model_keys(self, candidate: Candidate) -> Tree:
+        if candidate.has_recipe:
+            keys = {key: candidate.tree.get(key) for key in _MODEL_KEYS}
+            return _without(keys, "tuning.dtype") if candidate.run else keys  # `auto` then prefers the run's dtype.
+        model, base = candidate.tree["model"], self.base.tree
+        revision = self.overrides.get("revision") or candidate.tree["revision"]
+        is_adapter = locate_model(model_location(model), revision and str(revision), to_plan=True).base is not None
+        chat = dict(base.get("chat") or {})
+        if model != str(base.get("model")):  # The system prompt is part of the task, but a template is the model's.
+            chat = _without(chat, "template", "format_version")
+        dtype = None if self.base.run else get_nested(base, "tuning", "dtype")
+        tuning = {"method": "lora" if is_adapter else "full", "dtype": dtype}
+        return {**candidate.tree, "trust_remote_code": base.get("trust_remote_code"), "chat": chat, "tuning": tuning}
+
+    def _without_unused_keys(self, tree: Tree) -> Tree:
+        """Remove what the overrides have made unnecessary, and refuse a recipe that leaves nothing to score."""
+        held_out = get_nested(tree, "data", "eval")
+        if held_out is None:
+            remedy = "Give the rows to score, as in data.eval=test.csv."
+            raise InputError(f"{self.base.name}: nothing is held out, so there is nothing to score.", remedy=remedy)
+        if not _is_share(held_out):
+            for key in self.overrides.within("data.train"):
+                raise _refusal(key, "only the rows of data.eval are scored.", "Give them as data.eval.")
+            tree = with_value(tree, "data.train", held_out)  # The training rows are not read, and may be gone.
+        if not tree.get("reward") and not _uses_rollouts(tree):
+            tree = _without(tree, *(key for key in SAMPLER_KEYS if not self.overrides.within(key)))
+        return tree
+
+
+def _resources_for_scoring(base: Candidate) -> Tree:
+    """Leave out what was chosen for training. The devices are those of the user's recipe file, if there is one."""
+    kept = {"fast_path": get_nested(base.tree, "resources", "fast_path")}
+    if get_nested(base.tree, "resources", "device") == "cpu":
+        kept["device"] = "cpu"
+    own_recipe = base.named_recipe if base.run else base.tree
+    return {key: get_nested(own_recipe, "resources", key) for key in _DEVICE_KEYS} | kept
+
+
+def _check_applies(key: str) -> None:
+    if _is_within(key, _SCORING_KEYS) and key != "resources.checkpointing":
+        return
+    known = [dotted for dotted, _ in schema_keys(Recipe)]
+    if key in known:
+        raise _refusal(key, "this key has no effect on a score.")
+    raise _refusal(key, "there is no such key.", did_you_mean(key, [k for k in known if _is_within(k, _SCORING_KEYS)]))
+
+
+def _refusal(key: str, problem: str, remedy: str = "Remove it.") -> RecipeError:
+    return RecipeError(problem, place="override", key=key, remedy=remedy)
+
+
+def _uses_rollouts(tree: Tree) -> bool:
+    spec = ALGORITHMS.get(str(get_nested(tree, "algorithm", "name")))
+    return spec is None or spec.rows == RowFormat.PROMPTS
+
+
+def _is_share(held_out: Any) -> bool:
+    """Whether a value of `data.eval` is a fraction of `data.train`, and does not name rows."""
+    return isinstance(held_out, float) or (isinstance(held_out, str) and not held_out.strip("0123456789.,%e- "))
+
+
+def _is_within(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def _without(tree: Tree, *keys: str) -> Tree:
+    present = (key for key in keys if get_nested(tree, *key.split(".")) is not None)
+    return reduce(lambda changed, key: with_value(changed, key, None), present, tree)

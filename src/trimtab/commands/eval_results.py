@@ -1,0 +1,111 @@
+"""What `eval` and `compare` find of one model, and the file that `--out` writes of it."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trimtab.commands.eval_models import Candidate
+from trimtab.core.errors import InputError, explain_file_errors
+from trimtab.core.records import EvalResult
+from trimtab.evaluation.comparison import ScoreComparison
+from trimtab.evaluation.samples import SampleLine
+from trimtab.inference.writers import check_suffix, write_rows
+from trimtab.recipe.scalars import resolve_path
+from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import dotted_items, to_tree
+from trimtab.runs.eval_log import eval_line
+from trimtab.runs.saved_run import holds_run
+
+_RUN_FILES = ("metrics.jsonl", "evals.jsonl", "samples.jsonl", "eval_samples.jsonl")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One model's score, with the completions behind it."""
+
+    step: int
+    """0 for a model that is not a run's."""
+    score: EvalResult
+    since_start: ScoreComparison | None
+    """For a run, the change since its starting model."""
+    samples: Sequence[SampleLine]
+    """In the order of the rows. There are none if the score is the loss of SFT or DPO alone."""
+
+    @property
+    def line(self) -> dict[str, Any]:
+        """The score as a line of `evals.jsonl`."""
+        return eval_line(self.step, self.score, self.since_start.change if self.since_start else None)
+
+    @property
+    def cut_off(self) -> int:
+        return sum(sample["finish_reason"] == "length" for sample in self.samples)
+
+
+class CompletionsFile:
+    """The file of `--out`. It is checked before any model loads, and replaces another file only with `force`."""
+
+    def __init__(self, name: str, recipe: Recipe, candidates: Iterable[Candidate], *, force: bool) -> None:
+        self.path, self._force = Path(os.path.abspath(os.path.expanduser(name))), force  # noqa: PTH100, PTH111
+        if not recipe.generates:
+            problem = f"without a reward, the score of {recipe.algorithm.name} is a loss, and there are no completions."
+            raise InputError(problem, key="--out", remedy="Add a reward, as in reward=exact.")
+        check_suffix(self.path, "--out")
+        with explain_file_errors(resumable=False):
+            self._refuse_inputs([to_tree(recipe), *(candidate.tree for candidate in candidates)])
+            self._refuse_existing()
+            parent = next(folder for folder in self.path.parents if folder.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise InputError(f"{parent} is not a folder that you can write to.", key="--out", remedy="Choose another.")
+
+    def write(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Write JSON Lines in the form of `samples.jsonl`, and any other format as a table."""
+        is_table = self.path.suffix.lower() not in (".jsonl", ".ndjson")
+        with explain_file_errors(resumable=False):
+            self._refuse_existing()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_rows(self.path, [_table_row(sample) for sample in samples] if is_table else samples)
+
+    def _refuse_existing(self) -> None:
+        if self.path.is_dir():
+            raise InputError(f"{self.path} is a folder.", key="--out", remedy="Name a file.")
+        if os.path.lexists(self.path) and not self._force:
+            raise InputError(f"{self.path} exists.", key="--out", remedy="Choose another name, or add --force.")
+
+    def _refuse_inputs(self, trees: Iterable[Mapping[str, Any]]) -> None:
+        target, remedy = self.path.resolve(), "Choose another name."
+        if target.name in _RUN_FILES and holds_run(target.parent):
+            raise InputError(f"{self.path} belongs to a run.", key="--out", remedy=remedy)
+        for key, source in _data_paths(trees):
+            if target.is_relative_to(source.resolve()) or (target.exists() and target.samefile(source)):
+                place = "is in the folder that holds" if source.is_dir() else "holds"
+                raise InputError(f"{self.path} {place} the rows of {key}.", key="--out", remedy=remedy)
+
+
+def _data_paths(trees: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Path]]:
+    for tree in trees:
+        for name in ("eval", "train"):
+            for _, value in dotted_items((tree.get("data") or {}).get(name)):
+                for text in value if isinstance(value, list) else [value]:
+                    if isinstance(text, str) and os.path.exists(path := resolve_path(os.path.expandvars(text), text)):  # noqa: PTH110
+                        yield f"data.{name}", Path(path)
+
+
+def _table_row(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the columns that are useful in a spreadsheet. `messages` is one only if there were several turns."""
+    texts = {
+        key: _as_text(sample[key]) for key in ("model", "task_id", "prompt", "answer", "completion") if key in sample
+    }
+    row = texts | {"reward": sample["reward"], "finish_reason": sample["finish_reason"]}
+    if len(sample["rewards"]) > 1:
+        row |= {f"reward/{name}": value for name, value in sample["rewards"].items()}
+    prompt_length = 1 if isinstance(sample["prompt"], str) else len(sample["prompt"])
+    if len(sample["messages"]) > prompt_length + 2:
+        row["messages"] = _as_text(sample["messages"])
+    return row | ({"error": sample["error"]} if "error" in sample else {})
+
+
+def _as_text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
