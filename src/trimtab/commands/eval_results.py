@@ -12,7 +12,7 @@ from trimtab.core.errors import InputError, explain_file_errors
 from trimtab.core.records import EvalResult
 from trimtab.evaluation.comparison import ScoreComparison
 from trimtab.evaluation.samples import SampleLine
-from trimtab.inference.writers import check_suffix, write_rows
+from trimtab.inference.writers import check_suffix, write_row_file
 from trimtab.recipe.scalars import resolve_path
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
@@ -66,7 +66,7 @@ class CompletionsFile:
         with explain_file_errors(resumable=False):
             self._refuse_existing()
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_rows(self.path, [_table_row(sample) for sample in samples] if is_table else samples)
+            write_row_file(self.path, [_table_row(sample) for sample in samples] if is_table else samples)
 
     def _refuse_existing(self) -> None:
         if self.path.is_dir():
