@@ -3,15 +3,16 @@
 import re
 from pathlib import Path
 
-from trimtab.export.ollama import _CONVERTED_AS_TEXT, _IMPORTED
+from trimtab.export.gguf.architectures import ARCHITECTURES
+from trimtab.export.ollama import CONVERTED_AS_TEXT
 from trimtab.models.families import FAMILIES, ModelFamily
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "models.md"
 _HEADER = """\
-| Family | `model_type` | Fast path | Images | Sequence parallelism | Tensor parallelism | Export to Ollama |
+| Family | `model_type` | Fast path | Images | Sequence parallelism | Tensor parallelism | GGUF and Ollama |
 |---|---|:-:|:-:|:-:|:-:|---|
 """
-_OTHERS = "| [Any other causal model](#other-models) | | No | No | No | No | Through GGUF |\n"
+_OTHERS = "| [Any other causal model](#other-models) | | No | No | No | No | Converter |\n"
 
 
 def page_with_table() -> str:
@@ -27,9 +28,9 @@ def page_with_table() -> str:
 def _cells(model_type: str, family: ModelFamily) -> list[str]:
     can = family.capabilities
     flags = can.prefix_tree and can.kv_cache, family.images, can.sequence_parallel, can.tensor_parallel
-    ollama = "No" if family.images else "Through GGUF"
-    if model_type in _IMPORTED or model_type in _CONVERTED_AS_TEXT:
-        ollama = "Direct" if model_type in _IMPORTED else "Through GGUF, text only"
+    ollama = "No" if family.images else "Converter"
+    if model_type in ARCHITECTURES or model_type in CONVERTED_AS_TEXT:
+        ollama = "Yes" if model_type in ARCHITECTURES else "Converter, text only"
     return [*("Yes" if flag else "No" for flag in flags), ollama]
 
 

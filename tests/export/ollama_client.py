@@ -1,4 +1,4 @@
-"""Run inside a fresh network namespace: serve, create a model from each folder, and answer the chats on stdin."""
+"""Run inside a fresh network namespace: serve, create a model from each folder, and answer the requests on stdin."""
 
 import json
 import socket
@@ -6,6 +6,13 @@ import subprocess
 import sys
 import time
 from urllib.request import urlopen
+
+
+def ask(request):
+    route = "chat" if "messages" in request else "generate"
+    body = json.dumps(request | {"stream": False}).encode()
+    return json.load(urlopen(f"http://127.0.0.1:11434/api/{route}", body))
+
 
 if __name__ == "__main__":
     assert not subprocess.check_output(["ip", "-oneline", "link", "show", "up"]), "this is not a fresh namespace"
@@ -19,7 +26,6 @@ if __name__ == "__main__":
                 time.sleep(0.1)
             for folder in sys.argv[1:]:
                 subprocess.run(["ollama", "create", folder], cwd=folder, stdout=sys.stderr, check=True)
-            bodies = [json.dumps(request | {"stream": False}).encode() for request in json.load(sys.stdin)]
-            print(json.dumps([json.load(urlopen("http://127.0.0.1:11434/api/chat", body)) for body in bodies]))
+            print(json.dumps([ask(request) for request in json.load(sys.stdin)]))
         finally:
             server.terminate()

@@ -35,7 +35,7 @@ def test_the_tokenizer_template_and_stop_tokens_are_those_of_training(tiny):
     assert snapshot("run") == before
 
 
-@pytest.mark.parametrize("to", ["adapter", "hf", "ollama"])
+@pytest.mark.parametrize("to", ["adapter", "hf", "gguf", "ollama"])
 def test_no_variables_value_is_exported(tiny, monkeypatch, capsys, to):
     shutil.copytree(tiny(), "hush-hush/base")
     monkeypatch.setenv("MODELS", str(Path("hush-hush").absolute()))
@@ -62,13 +62,17 @@ def test_a_run_folder_cannot_send_a_variable_to_the_hub(tiny, monkeypatch, capsy
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["onnx"], "cannot export to onnx. Choose from: adapter, hf, ollama, verl"),
+        (["onnx"], "cannot export to onnx. Choose from: adapter, hf, gguf, ollama, verl"),
         (["hf", "run.steps=3"], "run.steps=3: weights are exported as they were trained"),
         (["hf", "--machine", "8xh100"], "--machine"),
         (["hf", "--step", "3"], "no checkpoint of step 3. Kept steps: 2, 4."),
         (["hf", "--step", "best"], "run.keep_best"),
         (["hf", "--step", "last"], "a number or best"),
         (["hf", "--dtype", "int8"], "bfloat16"),
+        (["hf", "--quantize", "q8_0"], "--to hf writes none"),
+        (["verl", "--quantize", "q8_0"], "--to verl writes none"),
+        (["gguf", "--quantize", "q5_k_m"], "Choose from: f32, f16, bf16, q8_0, q4_k_m"),
+        (["ollama", "--quantize", "f16", "--dtype", "float32"], "Keep one"),
         (["adapter"], "has no adapter. Use --to hf"),
     ],
 )

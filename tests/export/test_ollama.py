@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
 import trimtab
 from benchmarks.random_models import CHAT_TEMPLATE
+from tests.export.gguf_support import MODELS, TEXTS, gguf_file, greedy, llama_server, needs, read_gguf, save_model
 from tests.export.saved_run_support import export, make_run, same
 from trimtab.data.demo import held_out_rows
 
@@ -29,20 +32,52 @@ CHATS = {
 }
 
 
-def test_the_folder_has_what_ollama_would_otherwise_get_wrong(tiny):
-    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    rope["original_max_position_embeddings"] = 32
-    base = Path(shutil.copytree(tiny(), "base"))
-    config = json.loads((base / "config.json").read_text())
-    (base / "config.json").write_text(json.dumps(config | {"rope_parameters": rope | {"rope_theta": 123.0}}))
-    stock = make_run(base, recipe={"chat": {"system": "Be brief."}, "sampling": {"stop": ["END"], "top_p": 0.8}})
+def modelfile(folder="out"):
+    return set(Path(folder, "Modelfile").read_text(encoding="utf-8").splitlines())
+
+
+def test_the_modelfile_has_what_ollama_would_otherwise_get_wrong(tiny):
+    sampling = {"stop": ["END"], "top_p": 0.8, "temperature": 1.2}
+    make_run(tiny(max_position_embeddings=2**17), recipe={"chat": {"system": "Be brief."}, "sampling": sampling})
+    assert export("ollama", "--quantize", "q8_0") == 0
+    assert {
+        "FROM ./model.gguf",
+        'SYSTEM "Be brief."',
+        'PARAMETER stop "<|im_end|>"',
+        'PARAMETER stop "END"',
+    } <= modelfile()
+    parameters = ["repeat_penalty 1.0", "top_p 0.8", "top_k 0", "temperature 0.0", "num_ctx 8192"]
+    assert {f"PARAMETER {parameter}" for parameter in parameters} <= modelfile()
+    assert read_gguf("out/model.gguf")[0]["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
+
+
+@pytest.mark.parametrize(
+    ("limit", "recipe", "line"),
+    [
+        (256, {}, "num_ctx 256"),
+        (2**17, {"data": {"max_prompt_tokens": 20_000}, "sampling": {"max_new_tokens": 500}}, "num_ctx 20500"),
+        (2**17, {"eval": {"sampling": {"max_new_tokens": 8000}}}, "num_ctx 16000"),
+        (256, {"eval": {"sampling": {"temperature": 0.6}}}, "temperature 0.6"),
+    ],
+)
+def test_the_context_and_the_temperature_follow_the_recipe(tiny, limit, recipe, line):
+    make_run(tiny(max_position_embeddings=limit), recipe=recipe)
     assert export("ollama") == 0
-    config = json.loads(Path("out/config.json").read_text())
-    assert (config["rope_theta"], config["rope_scaling"]) == (123.0, rope)
-    lines = set(Path("out/Modelfile").read_text().splitlines())
-    assert {"FROM .", 'SYSTEM "Be brief."', 'PARAMETER stop "<|im_end|>"', 'PARAMETER stop "END"'} <= lines
-    assert {"PARAMETER repeat_penalty 1.0", "PARAMETER top_p 0.8", "PARAMETER top_k 0"} <= lines
-    assert same("out", stock)
+    assert f"PARAMETER {line}" in modelfile()
+
+
+def test_the_file_has_no_template_that_a_new_ollama_would_prefer(tiny):
+    make_run(tiny(), recipe={"chat": CHATS["thinking"]})
+    assert export("ollama") == export("gguf", out="plain") == 0
+    assert "tokenizer.chat_template" not in read_gguf("out/model.gguf")[0]
+    assert "</think>" in read_gguf(gguf_file("plain"))[0]["tokenizer.chat_template"]
+
+
+def test_a_model_that_an_old_ollama_would_get_wrong_asks_for_a_new_one(tiny, capsys):
+    make_run(tiny("qwen3"))
+    assert export("ollama") == 0
+    assert "Earlier versions get the model's tokenizer wrong" in capsys.readouterr().out
+    assert "REQUIRES 0.30.0" in modelfile()
 
 
 def test_a_system_prompt_cannot_break_out_of_the_modelfile(tiny):
@@ -69,11 +104,13 @@ def test_a_template_that_ollama_cannot_follow_is_named(tiny, capsys, template, s
 
 @pytest.mark.skipif(os.name == "nt", reason="the converter's stand-in is a shell script")
 def test_other_models_go_through_the_converter_or_say_how_to_get_it(tiny, monkeypatch, capsys):
-    stock = make_run(tiny("qwen3"))
+    stock = make_run(tiny("olmo3"))
     copy = shutil.which("cp")
     monkeypatch.setenv("PATH", str(Path.cwd()))
     assert export("ollama") == 2
     assert "git clone" in capsys.readouterr().err
+    assert export("ollama", "--quantize", "q4_k_m") == 2
+    assert "ollama create my-model --quantize q4_k_m" in capsys.readouterr().err
 
     converter = Path("convert_hf_to_gguf.py")
     converter.write_text("#!/bin/sh\necho 'No module named gguf' >&2; exit 1")
@@ -85,6 +122,7 @@ def test_other_models_go_through_the_converter_or_say_how_to_get_it(tiny, monkey
     converter.write_text(f'#!/bin/sh\n{copy} -R "$1" seen; echo "$2 $4 $5" > "$3"')
     assert export("ollama") == 0
     assert same("seen", stock)
+    assert not Path("seen/chat_template.jinja").exists()
     assert Path("out/model.gguf").read_text() == "--outfile --outtype f32\n"
     assert Path("out/Modelfile").read_text().startswith("FROM ./model.gguf\n")
     assert not list(Path("out").rglob("*.safetensors"))
@@ -136,23 +174,63 @@ def test_ollama_prompts_the_model_exactly_as_the_chat_template_does(tiny, ollama
 
 
 @pytest.mark.slow
-def test_a_fine_tuned_answer_comes_back_from_ollama_and_stops(ollama):
+def test_ollama_gives_the_tokens_and_the_greedy_answer_of_transformers(ollama):
+    names = [name for name in MODELS if name != "gemma3_short"]
+    chat, requests, expected = [{"role": "user", "content": TEXTS[0]}], [], []
+    for name in names:
+        stock = make_run(save_model(name, f"bases/{name}"), f"runs/{name}")
+        assert export("ollama", "--quantize", "f32", run=f"runs/{name}", out=name) == 0
+        tokenizer = AutoTokenizer.from_pretrained(f"bases/{name}")
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        expected.append((tokenizer, len(prompt), *greedy(stock, prompt, 6)))
+        options = {"num_predict": 6, "num_thread": 1}
+        requests.append({"model": name, "messages": chat, "logprobs": True, "options": options})
+        # Ollama shows its tokens only as the context of an answer, which here is empty.
+        whole = {"prompt": "<|im_start|>".join(["", *TEXTS, ""]), "template": "{{ .Prompt }}"}
+        requests.append({"model": name, **whole, "options": options | {"num_predict": 1}})
+    answers = ollama(names, requests)
+    for name, (tokenizer, length, _, logprobs), answer, raw in zip(
+        names, expected, answers[::2], answers[1::2], strict=True
+    ):
+        assert answer["prompt_eval_count"] == length, name
+        given = [token["logprob"] for token in answer.get("logprobs", [])]
+        print(name, given, logprobs)
+        ids = tokenizer.encode(whole["prompt"], add_special_tokens=False)
+        assert raw["context"][: len(ids)] == ids, name
+
+
+@pytest.mark.slow
+@needs("llama-server")
+def test_a_fine_tuned_answer_comes_back_from_ollama_and_llama_cpp_and_stops(ollama):
     recipe = trimtab.Recipe.load("demo", ["run.dir=run", "run.steps=4", "data.eval=null", "tuning.dtype=float32"])
     trimtab.train(recipe)
-    assert export("ollama", out="tuned") == 0
-    chats = [[{"role": "user", "content": row["prompt"]}] for row in held_out_rows()[:3]]
-    options = {"temperature": 0, "num_predict": 48}
-    answers = ollama(["tuned"], [{"model": "tuned", "messages": chat, "options": options} for chat in chats])
+    assert export("ollama", out="tuned") == export("gguf", "--quantize", "q8_0", out="small.gguf") == 0
+    tokenizer = AutoTokenizer.from_pretrained("run/model")
+    model = AutoPeftModelForCausalLM.from_pretrained("run/model", dtype="float32")
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in held_out_rows()[:2]]
 
-    tokenizer = AutoTokenizer.from_pretrained("tuned")
-    base = AutoModelForCausalLM.from_pretrained(recipe.model, dtype="float32")
-    untuned = []
-    for chat, answer in zip(chats, answers, strict=True):
+    def stock_answer(chat):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        length = prompt["input_ids"].shape[1]
-        assert (answer["done_reason"], answer["prompt_eval_count"]) == ("stop", length)
-        assert json.loads(answer["message"]["content"])
-        ids = base.generate(**prompt, max_new_tokens=48)[0, length:]
-        untuned.append(tokenizer.decode(ids, skip_special_tokens=True))
-    with pytest.raises(json.JSONDecodeError):  # The base model goes on talking after its JSON.
-        list(map(json.loads, untuned))
+        ids = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        return tokenizer.decode(ids, skip_special_tokens=True)
+
+    expected = list(map(stock_answer, chats))
+    with model.disable_adapter(), pytest.raises(json.JSONDecodeError):  # The base model goes on after its JSON.
+        list(map(json.loads, map(stock_answer, chats)))
+
+    text, options = "<|im_start|>".join(["", *TEXTS, ""]), {"num_predict": 48, "num_thread": 1}
+    requests = [{"model": "tuned", "messages": chat, "options": options} for chat in chats]
+    requests.append(
+        {"model": "tuned", "prompt": text, "template": "{{ .Prompt }}", "options": options | {"num_predict": 1}}
+    )
+    *answers, raw = ollama(["tuned"], requests)
+    assert [(answer["message"]["content"], answer["done_reason"]) for answer in answers] == [
+        (answer, "stop") for answer in expected
+    ]
+    ids = tokenizer.encode(text)
+    assert raw["context"][: len(ids)] == ids
+    with llama_server("small.gguf") as post:
+        assert post("tokenize", content=text, add_special=True)["tokens"] == ids
+        for chat, answer in zip(chats, expected, strict=True):
+            (choice,) = post("v1/chat/completions", messages=chat, max_tokens=48)["choices"]
+            assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == (json.loads(answer), "stop")

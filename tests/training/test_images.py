@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 import trimtab
 from benchmarks.random_models import FAST, save_tiny, tiny_tokenizer
+from tests.export.gguf_support import read_gguf
 from tests.export.saved_run_support import export, make_run, status_of
 from tests.images_support import asking, claiming, noise, saved, stock_inputs
 from tests.runs_support import lines, small_recipe, summary, write_rows
@@ -287,4 +287,4 @@ def test_ollama_gets_gemma_with_its_vision_encoder_and_a_warning(tiny, capsys):
     make_run(tiny("gemma3"))
     assert export("ollama") == 0
     assert "not as in training" in " ".join("".join(capsys.readouterr()).split())
-    assert any("vision_tower" in name for path in Path("out").glob("*.safetensors") for name in load_file(path))
+    assert {"v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"} <= read_gguf("out/model.gguf")[1].keys()

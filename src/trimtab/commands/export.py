@@ -2,7 +2,8 @@
 
 import os
 import pkgutil
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,8 @@ from pathlib import Path
 from trimtab.core.errors import InputError, did_you_mean, explain_file_errors
 from trimtab.core.runtime import Interrupts
 from trimtab.core.text import format_bytes
-from trimtab.export import TARGETS, TRAINERS
-from trimtab.export.destination import Destination
+from trimtab.export import GGUF_TARGETS, GGUF_TYPE_OF_DTYPE, GGUF_TYPES, TARGETS, TRAINERS, ExportOptions
+from trimtab.export.destination import Destination, GgufDestination
 from trimtab.runs.saved_run import SavedRun, open_run
 
 
@@ -21,21 +22,28 @@ class ExportReport:
 
     lines: list[str]
     warnings: list[str]
+    path: Path
+    """The folder that was written, or the file if `out` named a GGUF file."""
 
 
 def run_export(
     name: str,
     *,
     to: str,
-    out: str,
+    out: str | None = None,
     step: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     force: bool = False,
     machine: str | None = None,
     overrides: Sequence[str] = (),
+    on_progress: Callable[[float], None] = lambda _: None,
 ) -> ExportReport:
     """Export a run's weights or a job for another trainer, whichever `to` names."""
-    destination = Destination(Path(os.path.realpath(os.path.expanduser(out))), force=force)  # noqa: PTH111
+    if to not in TARGETS and to not in TRAINERS:
+        raise InputError(f"cannot export to {to}.", key="--to", remedy=did_you_mean(to, [*TARGETS, *TRAINERS]))
+    quantize = _gguf_type(to, quantize, dtype)
+    destination = _destination(name, to, out, force=force)
     if to in TRAINERS:
         if step is not None:
             remedy = "Export that step --to hf, and name it there."
@@ -46,18 +54,45 @@ def run_export(
         from trimtab.commands.export_job import export_job
 
         with Interrupts(), _explain_write_errors(destination):
-            return ExportReport(*export_job(name, overrides, to, machine, destination))
-    if to not in TARGETS:
-        raise InputError(f"cannot export to {to}.", key="--to", remedy=did_you_mean(to, [*TARGETS, *TRAINERS]))
+            return ExportReport(*export_job(name, overrides, to, machine, destination), destination.path)
     if machine is not None:
         raise InputError("exported weights are the same for every machine.", key="--machine", remedy="Leave it out.")
     if overrides:
         problem = f"{overrides[0]}: weights are exported as they were trained."
         raise InputError(problem, remedy="Leave the override out.")
-    return _export_weights(open_run(name, step), to, dtype, destination)
+    file_name = destination.path.name if isinstance(destination, GgufDestination) else None
+    options = ExportOptions(dtype=dtype, quantize=quantize, file_name=file_name, on_progress=on_progress)
+    return _export_weights(open_run(name, step), to, options, destination)
 
 
-def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Destination) -> ExportReport:
+def _gguf_type(to: str, quantize: str | None, dtype: str | None) -> str | None:
+    """Return the GGUF type that `--quantize` or `--dtype` asks for, in lower case."""
+    if dtype is not None and dtype not in GGUF_TYPE_OF_DTYPE:
+        raise InputError(f"it cannot be {dtype}.", key="--dtype", remedy=did_you_mean(dtype, GGUF_TYPE_OF_DTYPE))
+    if quantize is None:
+        return GGUF_TYPE_OF_DTYPE[dtype] if dtype else None
+    if to not in GGUF_TARGETS:
+        remedy = "Use --to gguf or --to ollama, or leave it out."
+        raise InputError(f"it is for a GGUF file, and --to {to} writes none.", key="--quantize", remedy=remedy)
+    if dtype is not None:
+        raise InputError("it sets the weights' type, and so does --dtype.", key="--quantize", remedy="Keep one.")
+    if quantize.lower() not in GGUF_TYPES:
+        remedy = f"Choose from: {', '.join(GGUF_TYPES)}. llama-quantize makes other types from an f32 file."
+        raise InputError(f"trimtab does not write {quantize}.", key="--quantize", remedy=remedy)
+    return quantize.lower()
+
+
+def _destination(name: str, to: str, out: str | None, *, force: bool) -> Destination:
+    if out is None:
+        source = Path(os.path.realpath(name))
+        stem = source.parent.name if source.name == "recipe.yaml" else re.sub(r"\.(ya?ml|json)$", "", source.name)
+        out = f"exports/{stem}-{to}"
+    path = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111
+    names_a_file = to == "gguf" and path.suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112
+    return (GgufDestination if names_a_file else Destination)(path, force=force)
+
+
+def _export_weights(run: SavedRun, to: str, options: ExportOptions, destination: Destination) -> ExportReport:
     destination.check()
 
     from trimtab.export.model_card import write_model_card
@@ -69,12 +104,14 @@ def _export_weights(run: SavedRun, to: str, dtype: str | None, destination: Dest
             problem = f"the run started from {destination.path}, and needs it."
             raise InputError(problem, key="--out", remedy="Choose another folder.")
         with destination.stage(target=to, step=run.step) as folder:
-            export = pkgutil.resolve_name(TARGETS[to])(trained, folder, dtype)
-            write_model_card(trained, export, folder)
+            export = pkgutil.resolve_name(TARGETS[to])(trained, folder, options)
+            if options.file_name is None:
+                write_model_card(trained, export, folder)
             size = sum(path.stat().st_size for path in folder.iterdir())
     lines = [f"Exported step {run.step} to {destination.path}: {export.description}, {format_bytes(size)}."]
-    lines += [*export.facts, "To use it, from that folder:", *(f"  {line}" for line in export.usage)]
-    return ExportReport(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *export.warnings]))
+    where = "its" if options.file_name else "that"
+    lines += [*export.facts, f"To use it, from {where} folder:", *(f"  {line}" for line in export.usage)]
+    return ExportReport(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *export.warnings]), destination.path)
 
 
 def _explain_write_errors(destination: Destination) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Writes an export to its `--out` folder completely or not at all, without touching anyone else's files."""
+"""Writes an export to its `--out` folder or file completely or not at all, without touching anyone else's files."""
 
 import json
 import os
@@ -12,10 +12,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trimtab.core.errors import InputError
+from trimtab.export.gguf import GGUF_NAME
 from trimtab.runs.checkpoints import list_files
 from trimtab.runs.files import fsync, partial_path, to_json, write_atomically
 
 MANIFEST = "trimtab_export.json"
+_GGUF_HEADER_BYTES = 256
 _STAGING = ".trimtab_export.partial"
 _IGNORED_NAMES = {_STAGING, partial_path(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
 
@@ -66,7 +68,7 @@ class Destination:
     @contextmanager
     def _staging_folder(self) -> Iterator[Path]:
         """Lock a staging folder on the destination's own disk, and clear what a killed export left in it."""
-        if self.path.exists():
+        if self.path.is_dir():
             staging = self.path / _STAGING
         else:
             staging = partial_path(self.path.with_name(self.path.name + ".export"))
@@ -136,3 +138,31 @@ class Destination:
     def _unwritable(self, error: OSError) -> InputError:
         problem = f"cannot write in {self.path}: {error.strerror}."
         return InputError(problem, key="--out", remedy="Choose another folder.")
+
+
+class GgufDestination(Destination):
+    """An `--out` that names one GGUF file. `--force` replaces it only if trimtab wrote it."""
+
+    def check(self) -> set[str]:
+        try:
+            with self.path.open("rb") as file:
+                start = file.read(_GGUF_HEADER_BYTES)
+        except FileNotFoundError:
+            return set()
+        except OSError as error:
+            raise self._unwritable(error) from None
+        if not (start.startswith(b"GGUF") and GGUF_NAME.encode() in start):
+            raise InputError(f"{self.path} exists, and is no trimtab export.", key="--out", remedy="Choose a new name.")
+        if not self.force:
+            raise InputError(f"{self.path} is an earlier export.", key="--out", remedy="Add --force to replace it.")
+        return {self.path.name}
+
+    @contextmanager
+    def stage(self, **_: Any) -> Iterator[Path]:
+        """Yield an empty folder, and move the file of the destination's name out of it if the block succeeds."""
+        with self._staging_folder() as staging:
+            yield staging / "new"
+            fsync(staging / "new" / self.path.name)
+            self.check()
+            (staging / "new" / self.path.name).replace(self.path)
+            fsync(self.path.parent)

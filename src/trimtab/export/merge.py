@@ -42,6 +42,7 @@ from trimtab.models.submodules import embedding_paths
 
 MAX_ROUNDING_LOSS = 0.1
 """The fraction of the update that a default export may lose. A chosen dtype that loses more gets a warning."""
+NOT_MEASURED = "What rounding lost is not measured: that needs the base model and the step's checkpoint."
 _CHUNK_ELEMENTS = 2**20
 _PEFT_WRAPPERS = re.compile(
     r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.|$)|\.modules_to_save\.default(?=\.)"
@@ -216,7 +217,10 @@ class WeightUpdate:
 
 @dataclass
 class RoundingLoss:
-    """Measures how much of the weight update is lost when the trained tensors are saved in `dtype`."""
+    """Measures how much of the weight update is lost when the trained tensors are saved in `dtype`.
+
+    That is the name of a torch dtype, or of a GGUF type if the caller does the rounding.
+    """
 
     dtype: str
     squared_update: float = 0.0
@@ -230,11 +234,16 @@ class RoundingLoss:
         dtype = getattr(torch, self.dtype)
         chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in (before, after))
         for old, new in zip(*chunks, strict=True):
-            rounded, changed = new.to(dtype), new != old
-            self.squared_update += (new - old).double().square().sum().item()
-            self.squared_error += ((rounded.float() - new) * changed).double().square().sum().item()
-            self.num_changed += int(changed.sum())
-            self.num_reverted += int((changed & (rounded == old.to(dtype))).sum())
+            rounded = new.to(dtype)
+            self.add_rounded(old, new, rounded.float())
+            self.num_reverted += int(((new != old) & (rounded == old.to(dtype))).sum())
+
+    def add_rounded(self, before: Tensor, after: Tensor, rounded: Tensor) -> None:
+        """Count some trained weights, given the values that were saved for them, all in float32."""
+        changed = after != before
+        self.squared_update += (after - before).double().square().sum().item()
+        self.squared_error += ((rounded - after) * changed).double().square().sum().item()
+        self.num_changed += int(changed.sum())
 
     @property
     def fraction(self) -> float:
@@ -246,10 +255,13 @@ class RoundingLoss:
             return ()
         if not self.squared_error:
             return (f"Rounding to {self.dtype} lost none of the update.",)
-        return (
-            f"Rounding to {self.dtype} lost {self.fraction:.1%} of the update (the error's norm over the update's), "
-            f"and left {self.num_reverted / self.num_changed:.1%} of the changed weights at the base model's value.",
-        )
+        if self.fraction >= 1.05:
+            return (f"Rounding to {self.dtype} adds an error {self.fraction:,.1f} times as large as the update.",)
+        fact = f"Rounding to {self.dtype} lost {self.fraction:.1%} of the update (the error's norm over the update's)"
+        if self.num_reverted:
+            share = self.num_reverted / self.num_changed
+            fact += f", and left {share:.1%} of the changed weights at the base model's value"
+        return (fact + ".",)
 
     def warnings(self, remedy: str) -> tuple[str, ...]:
         if not self.num_changed:
@@ -294,6 +306,39 @@ class MergedWeights:
                 if self.unties and name not in self._stored:
                     self._stored.add(name)
                     yield self._base.key_for(name), self._merge(name, group.read()[group.name])
+
+    def parameter_shapes(self) -> dict[str, torch.Size]:
+        """Return the merged model's parameters as they are loaded. Those that stay tied have only their first name."""
+        parameters = self._base.model.named_parameters(remove_duplicate=not self.unties)
+        return {name: parameter.shape for name, parameter in parameters}
+
+    def parameters(self) -> Iterator[tuple[str, Tensor | None, Tensor]]:
+        """Yield each of `parameter_shapes` before training (None if it was not trained) and after, without rounding.
+
+        A stack of experts comes as one matrix at a time, in order.
+        """
+        waiting = set(self.parameter_shapes())
+        for group in self._base.groups:
+            if waiting.isdisjoint(tied for name in group.names for tied in self._tied.get(name, ())):
+                continue
+            for stored_name, stored in group.read().items():
+                for name in self._tied.get(stored_name, ()):
+                    has_own_tensor = self.unties and name != stored_name and name in self._stored
+                    if name in waiting and not has_own_tensor:
+                        waiting.remove(name)
+                        for before, after in self._before_and_after(name, stored):
+                            yield name, before if name in self._update.trained else None, after
+
+    def _before_and_after(self, name: str, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        cast = partial(self._cast, name, dtype=self._training_dtype)
+        if name in self._update.stacks:
+            yield from self._update.by_expert(name, stored, cast)
+        elif name in self._update.changed:
+            before = self._update.before(name, cast(self._update.as_loaded(name, stored)))
+            yield before, self._update.after(name, before)
+        else:  # As in `_copy`, the largest tensors stay out of float32.
+            weight = stored if self._training_dtype == "float32" else cast(stored)
+            yield weight, weight
 
     def _copy(self, key: str, stored: Tensor) -> Tensor:
         """Convert an untrained tensor. Going through float32 would change nothing, and double the largest tensor."""

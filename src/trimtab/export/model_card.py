@@ -1,10 +1,12 @@
 """Writes an export's model card, with the code that loads the model. The card names no path of this machine."""
 
-import json
 from pathlib import Path, PureWindowsPath
+
+import yaml
 
 from trimtab.core.text import excerpt
 from trimtab.export import ModelExport
+from trimtab.export.card_metadata import card_metadata
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec
@@ -101,18 +103,16 @@ def _card_text(trained: TrainedModel, export: ModelExport, stages: list[Stage]) 
         "Stop tokens": ", ".join(_code(tokenizer.decode([token])) for token in sorted(tokenizer.end_ids)),
         "Stop strings": ", ".join(map(_code, settings.sampling.stop)),
     }
+    metadata = card_metadata(trained, export, stages, hub_base=name if is_on_hub else None)
     lines = [
-        "---",
-        *([f"base_model: {json.dumps(name)}"] if is_on_hub else []),
-        f"library_name: {export.library}",
-        f"pipeline_tag: {'image-text-to-text' if tokenizer.vision else 'text-generation'}",
-        "tags: [trimtab]\n---\n",
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n",
         f"# {_code(name.rpartition('/')[2])}, post-trained\n",
         f"This is {export.description}, trained with trimtab. The base model's licence applies to it.\n",
         "| | |\n|---|---|",
         *(f"| {label} | {value} |" for label, value in rows.items() if value),
         "",
         *([] if is_only_stage else _stage_table(stages)),
+        *([] if export.is_as_scored or not scores else ["The score is that of the weights before this export.\n"]),
         *(f"{fact}\n" for fact in export.facts),
         "To use it, from this folder:\n\n```",
         *export.usage,

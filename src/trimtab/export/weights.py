@@ -8,9 +8,16 @@ import torch
 from safetensors.torch import save_file
 
 from trimtab.core.errors import InputError
-from trimtab.export import ModelExport
+from trimtab.export import ExportOptions, ModelExport
 from trimtab.export.generation import generation_settings
-from trimtab.export.merge import BaseWeights, MergedWeights, RoundingLoss, by_parameter_id, narrowest_dtype
+from trimtab.export.merge import (
+    NOT_MEASURED,
+    BaseWeights,
+    MergedWeights,
+    RoundingLoss,
+    by_parameter_id,
+    narrowest_dtype,
+)
 from trimtab.export.model_card import base_model_name, usage_lines
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
@@ -20,8 +27,8 @@ from trimtab.models.safetensors_io import write_shards
 from trimtab.recipe.schema import sampling_params
 
 
-def write_hf(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExport:
-    dtype = dtype or narrowest_dtype(trained)
+def write_hf(trained: TrainedModel, folder: Path, options: ExportOptions) -> ModelExport:
+    dtype = options.dtype or narrowest_dtype(trained)
     write_tokenizer_files(trained, folder)
     facts, warnings = write_merged(trained, folder, dtype, RoundingLoss(dtype), "--dtype float32 keeps all of it.")
     training_dtype = trained.tuning.dtype
@@ -32,16 +39,18 @@ def write_hf(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExp
         description=f"a whole model in {dtype}",
         library="transformers",
         usage=usage_lines(trained, is_adapter=False),
+        takes_images=bool(trained.tokenizer.vision),
+        is_as_scored=not warnings,
         facts=facts,
         warnings=warnings,
     )
 
 
-def write_adapter(trained: TrainedModel, folder: Path, dtype: str | None) -> ModelExport:
+def write_adapter(trained: TrainedModel, folder: Path, options: ExportOptions) -> ModelExport:
     if not trained.has_adapter:
         problem = "this run tuned every weight, so it has no adapter."
         raise InputError(problem, key="--to adapter", remedy="Use --to hf.")
-    if dtype not in (None, "float32"):
+    if options.dtype not in (None, "float32"):
         problem = "applies to merged weights, and an adapter stays in float32."
         raise InputError(problem, key="--dtype", remedy="Leave it out.")
     tuned = trained.apply_tuning(trained.spec.skeleton())
@@ -63,14 +72,16 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: str | None) -> Mod
 
     is_portable = config.revision and "${" not in config.base_model_name_or_path
     local_base = (
-        "adapter_config.json names the base model as this machine knows it. Elsewhere, load the base first and "
-        "use peft.PeftModel.from_pretrained, or export --to hf."
+        "adapter_config.json names the base model as this machine knows it, which an upload would show. Elsewhere, "
+        "load the base first and use peft.PeftModel.from_pretrained, or export --to hf."
     )
     quantized = "It was trained on a base in 4 bits (NF4, double quantization), and does best on one."
     return ModelExport(
         description=f"a LoRA adapter of rank {config.r}",
         library="peft",
         usage=usage_lines(trained, is_adapter=True),
+        tags=("lora",),
+        takes_images=bool(trained.tokenizer.vision),
         facts=(quantized,) if trained.tuning.method == "qlora" else (),
         warnings=() if is_portable else (local_base,),
     )
@@ -101,7 +112,7 @@ def write_merged(
         _copy_files(trained.frozen.folder, folder, "*.py")
 
     if trained.is_whole_model:
-        return ("What rounding lost is not measured: that needs the base model and the step's checkpoint.",), ()
+        return (NOT_MEASURED,), ()
     facts = loss.facts()
     if merged.unties:
         facts += ("The output layer is no longer tied to the embeddings, since training changed them apart.",)
@@ -115,7 +126,7 @@ def write_tokenizer_files(trained: TrainedModel, folder: Path) -> None:
         shutil.rmtree(unused_templates)
     path = folder / "tokenizer_config.json"
     write_json(path, _make_portable(read_json(path), trained.run.trust_remote_code))
-    # transformers no longer saves SentencePiece's own file, from which Ollama and llama.cpp read such a vocabulary.
+    # transformers no longer saves SentencePiece's own file, from which llama.cpp's converter reads a vocabulary.
     source = (trained.start or trained.frozen).root.folder
     if (source / "tokenizer.model").is_file():
         _copy_files(source, folder, "tokenizer.model", "added_tokens.json")

@@ -11,9 +11,10 @@ def export_command(
     /,
     *overrides: str,
     to: str,
-    out: str,
+    out: str | None = None,
     step: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    quantize: str | None = None,
     machine: str | None = None,
     force: Flag = False,
 ) -> None:
@@ -26,14 +27,16 @@ def export_command(
     overrides
         For a job, changes to the recipe as key=value, such as tuning.method=full.
     to
-        For weights: adapter (for peft), hf (merged, for transformers and vLLM) or ollama (merged, with a Modelfile).
-        For a job: verl, trl, slime or trinity.
+        For weights: adapter (for peft), hf (merged, for transformers and vLLM), gguf (for llama.cpp) or ollama
+        (GGUF with a Modelfile). For a job: verl, trl, slime or trinity.
     out
-        A new or empty folder to write to.
+        A new or empty folder to write to, or for gguf also a file such as model.gguf. The default is exports/NAME-TO.
     step
         The step of a kept checkpoint, or the word "best". The default is the last step.
     dtype
         The dtype of merged weights. The default is the narrowest that keeps 90% of the update.
+    quantize
+        The type of a GGUF file: f32, f16, bf16, q8_0 or q4_k_m. The default is chosen as for dtype.
     machine
         Lay out a job for another machine, such as 8xh100, or one saved by doctor --json.
     force
@@ -44,9 +47,18 @@ def export_command(
 
     from trimtab.commands.export import run_export
 
-    with Console(stderr=True).status("Exporting"):
+    with Console(stderr=True).status("Exporting") as status:
         report = run_export(
-            run_or_recipe, to=to, out=out, step=step, dtype=dtype, force=force, machine=machine, overrides=overrides
+            run_or_recipe,
+            to=to,
+            out=out,
+            step=step,
+            dtype=dtype,
+            quantize=quantize,
+            force=force,
+            machine=machine,
+            overrides=overrides,
+            on_progress=lambda fraction: status.update(f"Exporting: {fraction:.0%} written"),
         )
     console = Console()
     for index, line in enumerate(report.lines):

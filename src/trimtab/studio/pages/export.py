@@ -7,6 +7,7 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import printable
+from trimtab.export import GGUF_TARGETS, GGUF_TYPES
 from trimtab.studio.editor.form_model import key_named, value_at
 from trimtab.studio.launcher import run_command
 from trimtab.studio.state import Studio
@@ -19,10 +20,12 @@ from trimtab.studio.views.plan_panel import machine_picker
 _WEIGHT_FORMATS = {
     "adapter": "Adapter, for peft",
     "hf": "Merged, for transformers and vLLM",
-    "ollama": "Merged, with a Modelfile for Ollama",
+    "gguf": "GGUF, for llama.cpp and LM Studio",
+    "ollama": "GGUF, with a Modelfile for Ollama",
 }
 _TRAINERS = {"verl": "verl", "trl": "TRL", "slime": "slime", "trinity": "Trinity-RFT"}
 _DTYPES = {"": "as trained", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
+_GGUF_TYPES = {"": "as trained"} | {name: name for name in GGUF_TYPES}
 
 
 def show_export(studio: Studio, requested: str) -> None:
@@ -52,10 +55,16 @@ def _draw_weights(studio: Studio, requested: str) -> None:
             target = dropdown("Format", formats, "hf")
         with labeled("Precision"):
             dtype = dropdown("Precision", _DTYPES, "")
-    target.on_value_change(lambda: dtype.set_enabled(target.value != "adapter"))
+
+    def offer_precisions() -> None:
+        dtype.set_options(_GGUF_TYPES if target.value in GGUF_TARGETS else _DTYPES, value="")
+        dtype.set_enabled(target.value != "adapter")
+
+    target.on_value_change(offer_precisions)
 
     async def arguments() -> list[str]:
-        precision = [f"--dtype={dtype.value}"] if dtype.value and dtype.enabled else []
+        flag = "--quantize" if target.value in GGUF_TARGETS else "--dtype"
+        precision = [f"{flag}={dtype.value}"] if dtype.value else []
         return [str(runs.folder(name)), f"--step={step.value}", *precision]
 
     _draw_export_button(studio, Path(name).name, target, arguments, "Replace an earlier export")
