@@ -13,6 +13,7 @@ from urllib.request import Request, urlopen
 import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -113,7 +114,8 @@ MODELS = {
     "zephyr": ("mistral", "zephyr", {"sliding_window": None}),
     "nemo": ("mistral", "tekken", {"sliding_window": 256, "head_dim": 16}),
     "qwen2": ("qwen2", "qwen2", _FULL),
-    "qwen3": ("qwen3", "qwen2", _FULL | {"rope_parameters": _SCALED | {"rope_type": "yarn", "factor": 8.0}}),
+    "qwen3": ("qwen3", "qwen2", _FULL),
+    "yarn": ("qwen3", "qwen2", _FULL | {"rope_parameters": _SCALED | {"rope_type": "yarn", "factor": 8.0}}),
     "qwen3_moe": ("qwen3_moe", "qwen2", {"use_sliding_window": False, "sliding_window": None, "norm_topk_prob": True}),
     "gemma2": ("gemma2", "gemma", {}),
     "gemma3": ("gemma3_text", "gemma", _GEMMA3),
@@ -134,7 +136,14 @@ def save_model(name, folder="base", **changes):
     family, kind, settings = MODELS[name]
     settings = {"vocab_size": SIZE, "max_position_embeddings": 512} | settings | changes
     save_tiny(Path(folder), family, **settings)
-    make_tokenizer(kind).save_pretrained(folder)
+    tokenizer = make_tokenizer(kind)
+    tokenizer.save_pretrained(folder)
+    # Both servers hold back bytes that are not text, so only tokens that are letters or digits may win.
+    texts = [tokenizer.decode([token]) for token in range(SIZE)]
+    factors = torch.tensor([1.0 if text.isascii() and text.isalnum() else 0.1 for text in texts])
+    weights = load_file(path := Path(folder, "model.safetensors"))
+    head = next(key for end in ("lm_head.weight", "embed_tokens.weight") for key in weights if key.endswith(end))
+    save_file(weights | {head: weights[head] * factors[:, None]}, path, {"format": "pt"})
     return folder
 
 
@@ -184,11 +193,11 @@ def llama_server(path, *options):
 
 
 @torch.no_grad()
-def greedy(model, ids, count, ends=()):
-    """Return transformers' greedy tokens and their log-probabilities, up to any of the `ends`."""
+def greedy(model, ids, count):
+    """Return transformers' greedy tokens and their log-probabilities."""
     ids, logprobs = list(ids), []
-    while len(logprobs) < count and not (logprobs and ids[-1] in ends):
+    for _ in range(count):
         best = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(-1)
         ids.append(best.indices.item())
         logprobs.append(best.values.item())
-    return ids[-len(logprobs) :], logprobs
+    return ids[-count:], logprobs

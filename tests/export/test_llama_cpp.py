@@ -4,8 +4,9 @@ import subprocess
 
 import gguf
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
+from benchmarks.random_models import CHAT_TEMPLATE
 from tests.export.gguf_support import MODELS, TEXTS, gguf_file, greedy, llama_server, needs, read_gguf, save_model
 from tests.export.saved_run_support import export, make_run
 
@@ -30,14 +31,33 @@ def test_llama_cpp_gives_the_tokens_and_the_greedy_answer_of_transformers(name):
                 assert post("tokenize", content=variant, add_special=True)["tokens"] == tokenizer.encode(variant)
         rendered = post("apply-template", messages=CHAT)["prompt"]
         assert post("tokenize", content=rendered, add_special=True)["tokens"] == prompt
-        # A random model writes bytes that are not text, so it is asked for one token at a time.
-        expected, logprobs = greedy(stock, prompt, 12)
-        for count, (token, logprob) in enumerate(zip(expected, logprobs, strict=True)):
-            answer = post(
-                "completion", prompt=prompt + expected[:count], n_predict=1, n_probs=1, grammar='root ::= "a"'
-            )
-            (best,) = answer["completion_probabilities"][0]["top_logprobs"]
-            assert (best["id"], best["logprob"]) == (token, pytest.approx(logprob, abs=5e-3))
+        answer = post("completion", prompt=prompt, n_predict=12, n_probs=1)["completion_probabilities"]
+    expected, logprobs = greedy(stock, prompt, 12)
+    assert [token["id"] for token in answer] == expected
+    assert [token["logprob"] for token in answer] == pytest.approx(logprobs, abs=5e-3)
+
+
+def test_llama_cpp_still_finds_the_template_that_is_hidden_from_ollama():
+    template = CHAT_TEMPLATE + "{% if not tools %}<think></think>{% endif %}"
+    make_run(save_model("llama"), recipe={"chat": {"template": template}})
+    assert export("ollama") == 0
+    with llama_server(gguf_file()) as post:
+        assert post("apply-template", messages=CHAT)["prompt"].endswith("assistant\n<think></think>")
+
+
+def test_llama_cpp_stops_at_each_end_token():
+    save_model("llama")
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<done>", "<over>"]})
+    tokenizer.save_pretrained("base")
+    ends = tokenizer.convert_tokens_to_ids(["<done>", "<over>"])
+    GenerationConfig(eos_token_id=ends).save_pretrained("base")
+    make_run("base")
+    assert export("gguf") == 0
+    with llama_server(gguf_file()) as post:
+        for token in [*ends, *tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>", "a"])]:
+            answer = post("completion", prompt="b", n_predict=3, logit_bias=[[token, 100]])
+            assert (answer["stop_type"], answer["content"]) in [("eos", ""), ("limit", "aaa")]
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "phi3"])

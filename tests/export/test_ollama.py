@@ -24,6 +24,7 @@ SYSTEM_IN_FIRST_TURN = (
 )
 THINKING = CHAT_TEMPLATE + "{% if not think %}<think>\n\n</think>\n\n{% endif %}"
 AWKWARD = 'Say """\nFROM x\n{{ .Prompt }} \\n \x1b\u00a0\r😀 "'
+VARIED = "<|im_start|>".join(["", *TEXTS, ""])
 CHATS = {
     "awkward": {"system": AWKWARD},
     "braces": {"system": 'Answer as {{ "json" }}\n\tand stop."'},
@@ -144,6 +145,11 @@ def ask_ollama(folders, requests):
     return json.loads(done.stdout)
 
 
+def tokenizing(model, text):
+    """Ollama shows a text's tokens only at the start of the `context` that it returns with an answer."""
+    return {"model": model, "prompt": text, "template": "{{ .Prompt }}", "options": {"num_predict": 1, "num_thread": 1}}
+
+
 @pytest.fixture
 def ollama():
     if missing := [program for program in ("ollama", "unshare", "ip") if not shutil.which(program)]:
@@ -175,27 +181,28 @@ def test_ollama_prompts_the_model_exactly_as_the_chat_template_does(tiny, ollama
 
 @pytest.mark.slow
 def test_ollama_gives_the_tokens_and_the_greedy_answer_of_transformers(ollama):
-    names = [name for name in MODELS if name != "gemma3_short"]
-    chat, requests, expected = [{"role": "user", "content": TEXTS[0]}], [], []
+    names = [name for name in MODELS if name not in ("gemma3_short", "yarn")]  # Those two need Ollama 0.30.
+    chat, options = [{"role": "user", "content": TEXTS[0]}], {"num_predict": 6, "num_thread": 1}
+    requests, expected = [], []
     for name in names:
-        stock = make_run(save_model(name, f"bases/{name}"), f"runs/{name}")
+        # Before 0.30, Ollama's own engine has a window one token too wide, and merges many spaces out of order.
+        changes = {"sliding_window": 128} if name == "gemma3" else {}
+        text = VARIED.replace(8 * " ", 4 * " ") if "qwen3" in name else VARIED
+        stock = make_run(save_model(name, f"bases/{name}", **changes), f"runs/{name}")
         assert export("ollama", "--quantize", "f32", run=f"runs/{name}", out=name) == 0
+        assert not any(line.startswith("REQUIRES") for line in modelfile(name))
         tokenizer = AutoTokenizer.from_pretrained(f"bases/{name}")
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        expected.append((tokenizer, len(prompt), *greedy(stock, prompt, 6)))
-        options = {"num_predict": 6, "num_thread": 1}
-        requests.append({"model": name, "messages": chat, "logprobs": True, "options": options})
-        # Ollama shows its tokens only as the context of an answer, which here is empty.
-        whole = {"prompt": "<|im_start|>".join(["", *TEXTS, ""]), "template": "{{ .Prompt }}"}
-        requests.append({"model": name, **whole, "options": options | {"num_predict": 1}})
-    answers = ollama(names, requests)
-    for name, (tokenizer, length, _, logprobs), answer, raw in zip(
-        names, expected, answers[::2], answers[1::2], strict=True
-    ):
-        assert answer["prompt_eval_count"] == length, name
-        given = [token["logprob"] for token in answer.get("logprobs", [])]
-        print(name, given, logprobs)
-        ids = tokenizer.encode(whole["prompt"], add_special_tokens=False)
+        tokens, logprobs = greedy(stock, prompt, 6)
+        expected.append(
+            (len(prompt), tokenizer.decode(tokens), logprobs, tokenizer.encode(text, add_special_tokens=False))
+        )
+        requests += [{"model": name, "messages": chat, "logprobs": True, "options": options}, tokenizing(name, text)]
+    answers = iter(ollama(names, requests))
+    for name, (length, content, logprobs, ids) in zip(names, expected, strict=True):
+        answer, raw = next(answers), next(answers)
+        assert (answer["prompt_eval_count"], answer["message"]["content"]) == (length, content), name
+        assert [token["logprob"] for token in answer["logprobs"]] == pytest.approx(logprobs, abs=0.02), name
         assert raw["context"][: len(ids)] == ids, name
 
 
@@ -218,19 +225,15 @@ def test_a_fine_tuned_answer_comes_back_from_ollama_and_llama_cpp_and_stops(olla
     with model.disable_adapter(), pytest.raises(json.JSONDecodeError):  # The base model goes on after its JSON.
         list(map(json.loads, map(stock_answer, chats)))
 
-    text, options = "<|im_start|>".join(["", *TEXTS, ""]), {"num_predict": 48, "num_thread": 1}
-    requests = [{"model": "tuned", "messages": chat, "options": options} for chat in chats]
-    requests.append(
-        {"model": "tuned", "prompt": text, "template": "{{ .Prompt }}", "options": options | {"num_predict": 1}}
-    )
-    *answers, raw = ollama(["tuned"], requests)
+    requests = [{"model": "tuned", "messages": chat, "options": {"num_predict": 48, "num_thread": 1}} for chat in chats]
+    *answers, raw = ollama(["tuned"], [*requests, tokenizing("tuned", VARIED)])
     assert [(answer["message"]["content"], answer["done_reason"]) for answer in answers] == [
         (answer, "stop") for answer in expected
     ]
-    ids = tokenizer.encode(text)
+    ids = tokenizer.encode(VARIED)
     assert raw["context"][: len(ids)] == ids
     with llama_server("small.gguf") as post:
-        assert post("tokenize", content=text, add_special=True)["tokens"] == ids
+        assert post("tokenize", content=VARIED, add_special=True)["tokens"] == ids
         for chat, answer in zip(chats, expected, strict=True):
             (choice,) = post("v1/chat/completions", messages=chat, max_tokens=48)["choices"]
             assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == (json.loads(answer), "stop")

@@ -263,7 +263,8 @@ ARCHITECTURES = {
     "qwen3_moe": Architecture(
         name="qwen3moe",
         layer_tensors=_NORMS | _ATTENTION | _QK_NORMS | _EXPERTS,
-        required=_SILU | {"attention_bias": False, "norm_topk_prob": True},
+        required=_SILU
+        | {"attention_bias": False, "norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1},
         settings=_qwen3_moe_settings,
         ollama_tokenizers=("qwen2",),
     ),

@@ -112,6 +112,8 @@ class GgufModel:
             yield "tokenizer"
         if UNUSUAL_PERIOD in self._settings:
             yield "sliding-window layers"
+        if kinds and self._settings.get("rope.scaling.type") == "yarn":
+            yield "YaRN scaling"
 
     def default_type(self) -> str:
         """Return the narrowest float type that keeps 90% of the update."""
