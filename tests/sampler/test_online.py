@@ -2,12 +2,16 @@
 
 import asyncio
 import threading
+from collections import deque
 from contextlib import aclosing, contextmanager
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from benchmarks.random_models import FAST
 from tests.model_support import generate, make_policy, make_sampler, prompt_with_images
 from tests.sampler.test_cuda_graphs import captured as captured
 from trimtab.core.errors import DoesNotFitError, TrimtabError
@@ -15,6 +19,7 @@ from trimtab.core.records import GenerationRequest, SamplingParams
 from trimtab.core.settings import SamplerSettings
 from trimtab.sampler.kv_cache import KVCache
 from trimtab.sampler.online import OnlineSampler, SamplerStoppedError
+from trimtab.sampler.online_engines import OnlineEngine
 from trimtab.sampler.sequence import SequenceState, StopCriteria
 
 MIXED = [
@@ -35,11 +40,11 @@ def unlike_requests(new_tokens=12):
     return [request(n, size, new_tokens + 3 * n, **MIXED[n % 5]) for n, size in enumerate([5, 1, 30, 30, 70, 9, 30])]
 
 
-def online(policy, rows=64, cache=None, graphs=False, end_ids=()):
-    settings = SamplerSettings(
-        micro_batch_tokens=64, parallel_episodes=rows, cache_tokens=cache, sampling_copy=not graphs
+def online(policy, rows=64, cache=None, graphs=False, end_ids=(), prefill=64):
+    limits = SamplerSettings(
+        micro_batch_tokens=prefill, parallel_episodes=rows, cache_tokens=cache, sampling_copy=not graphs
     )
-    return OnlineSampler(policy, StopCriteria(end_ids, str), settings, graphs=graphs)
+    return OnlineSampler(policy, StopCriteria(end_ids, str), limits, graphs=graphs)
 
 
 @contextmanager
@@ -129,6 +134,64 @@ def test_a_full_cache_preempts_the_newest_and_changes_no_token(tiny, monkeypatch
     assert_as_alone(policy, asked, answers)
 
 
+def test_a_long_prompt_is_prefilled_in_chunks_between_the_steps_of_others(tiny):
+    policy, asked, passes = make_policy(tiny()), [request(0, 1, 9), request(1, 41, 2), request(2, 41, 2)], []
+    watch_inputs(policy, lambda ids: passes.append(ids.numel()))
+    answer(online(policy), asked)
+    assert passes[:7] == [16, 1, 16, 1, 8, 3, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAST)
+def test_every_family_can_be_prefilled_in_chunks(tiny, family):
+    policy, asked = make_policy(tiny(family)), [request(n, 28 - n, 3, **MIXED[n]) for n in range(3)]
+    assert_as_alone(policy, asked, answer(online(policy, rows=2, prefill=9), asked))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tiny):
+    return make_policy(tiny("lfm2"))
+
+
+@pytest.mark.slow
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(
+    plans=st.lists(
+        st.tuples(st.sampled_from([1, 4, 20, 45]), st.integers(1, 30), st.integers(0, 20), st.integers(1, 80)),
+        min_size=2,
+        max_size=6,
+    ),
+    rows=st.integers(1, 4),
+    cache=st.sampled_from([None, 40, 90, 150]),
+    graphs=st.booleans(),
+)
+def test_any_arrivals_and_aborts_under_any_limits_change_no_token(hybrid, plans, rows, cache, graphs):
+    """A plan has a prompt's length, its limit, the step at which it comes, and the steps after which it is aborted."""
+    asked = [request(n, size, limit, **MIXED[n % 5]) for n, (size, limit, _, _) in enumerate(plans)]
+    sequences, waiting = [SequenceState(each, StopCriteria(range(2, 6), str)) for each in asked], deque()
+    limits = SamplerSettings(micro_batch_tokens=24, parallel_episodes=rows, cache_tokens=cache)
+    engine = OnlineEngine(hybrid, limits, graphs=graphs)
+    engine.refresh()
+    aborted = set()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trimtab.sampler.online_engines._HEADROOM_TOKENS", 2)
+        for step in range(101):
+            for sequence, (_, _, arrival, patience) in zip(sequences, plans, strict=True):
+                if step == arrival:
+                    waiting.append(sequence)
+                if step == arrival + patience and not sequence.finish_reason:
+                    sequence.abort()
+                    aborted.add(sequence)
+            waiting = deque(sequence for sequence in waiting if sequence not in aborted)
+            if waiting or engine.is_running:
+                engine.step(waiting)
+    for sequence, alone in zip(sequences, generate(make_sampler(hybrid, end_ids=range(2, 6)), asked), strict=True):
+        assert sequence.ids == alone.ids.tolist()[: len(sequence.ids) if sequence in aborted else None]
+        np.testing.assert_allclose(
+            [t.logprob for t in sequence.tokens_from(0)], alone.logprobs[: len(sequence.ids)], atol=3e-4
+        )
+
+
 def test_a_preempted_sequence_keeps_its_images(tiny, monkeypatch):
     monkeypatch.setattr("trimtab.sampler.online_engines._HEADROOM_TOKENS", 2)
     policy, prompts = make_policy(tiny("qwen2_5_vl")), [prompt_with_images("qwen2_5_vl", n) for n in range(2)]
@@ -179,18 +242,18 @@ def test_a_closed_stream_frees_its_place_whether_it_runs_or_waits(tiny, family, 
     assert_as_alone(policy, [later], [tokens])
 
 
-@pytest.mark.parametrize("family", ["llama", "cohere"])
-def test_after_an_oom_the_batch_is_halved_and_only_what_cannot_fit_alone_fails(tiny, family):
-    policy, asked = make_policy(tiny(family)), [request(n, 1, 6) for n in range(6)]
+@pytest.mark.parametrize(("family", "others"), [("llama", 1), ("llama", 6), ("cohere", 6)])
+def test_after_an_oom_the_batch_is_halved_and_only_what_cannot_fit_alone_fails(tiny, family, others):
+    policy, asked = make_policy(tiny(family)), [request(n, 1, 6) for n in range(others)]
     limited = [True]
 
     def run_out(ids):
-        if limited and ids.numel() > 40:
+        if limited and ids.numel() > 3:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     watch_inputs(policy, run_out)
-    answers = answer(online(policy), [*asked[:3], request(9, 60, 6), *asked[3:]])
-    assert isinstance(answers.pop(3), DoesNotFitError)
+    answers = answer(online(policy), [asked[0], request(9, 60, 6), *asked[1:]])
+    assert isinstance(answers.pop(1), DoesNotFitError)
     limited.clear()
     assert_as_alone(policy, asked, answers)
 

@@ -22,7 +22,8 @@ def serving(*arguments, key="none"):
     command = [sys.executable, "-m", "trimtab", "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert (url := re.search(r"http://\S+", process.stdout.readline())), process.stderr.read()
+            url = re.search(r"http://\S+", process.stdout.readline())
+            assert url, process.stderr.read()
             with openai.OpenAI(base_url=url[0], api_key=key, max_retries=0) as client:
                 yield process, client
         finally:

@@ -18,7 +18,7 @@ from trimtab.sampler import cpu_fused
 from trimtab.sampler.cuda_graphs import CudaGraphRunner
 from trimtab.sampler.hf_engine import HFEngine
 from trimtab.sampler.model_runner import ModelRunner, SamplingModel
-from trimtab.sampler.scheduler import BaseScheduler, Scheduler
+from trimtab.sampler.scheduler import Scheduler
 from trimtab.sampler.sequence import SequenceState, StopCriteria
 
 _YIELDS_PER_STEP_WITH_TOOLS = 16
@@ -158,14 +158,15 @@ class ContinuousBatchingEngine:
         """Prefill the waiting sequences that fit, decode one token for all that run, and return those that finished."""
         assert self._model is not None, "The sampler is asleep."
         if self._runner is None:
-            self._runner = ModelRunner(self._policy, self._model, self._new_scheduler(waiting), graphs=self._use_graphs)
+            self._runner = self._new_runner(self._model, waiting)
         runner = self._runner
         runner.prefill(runner.scheduler.admit(waiting), self._settings.micro_batch_tokens)
         finished = runner.decode() if self.is_running else []
-        if not runner.scheduler.slots.sequences and not (finished and waiting):
+        if not runner.scheduler.slots.prefixes and not (finished and waiting):
             self._runner = None  # This frees the KV cache. The next one is sized for the requests that wait then.
         return finished
 
-    def _new_scheduler(self, waiting: deque[SequenceState]) -> BaseScheduler:
+    def _new_runner(self, model: SamplingModel, waiting: deque[SequenceState]) -> ModelRunner:
         limits = self._settings.parallel_episodes, self._settings.cache_tokens
-        return Scheduler(waiting, *limits, can_rewind=not self._policy.has_recurrence)
+        scheduler = Scheduler(waiting, *limits, can_rewind=not self._policy.has_recurrence)
+        return ModelRunner(self._policy, model, scheduler, graphs=self._use_graphs)

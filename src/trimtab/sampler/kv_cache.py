@@ -144,6 +144,23 @@ class ResumeAttention(TreeAttention):
         return super().attend(layer, query, gathered[0], gathered[-1])
 
 
+class ChunkAttention(TreeAttention):
+    """Prefill of the tokens from `start` to `end` of one prompt, whose earlier tokens are in its prefix slot."""
+
+    def __init__(self, slot: int, start: int, end: int, cache: KVCache, kernels: KernelConfig) -> None:
+        super().__init__([Branch(end - start, np.arange(end))], cache.device, kernels, None)
+        self._cache = cache
+        self._new_index = _cache_index([(slot, start, end)], cache.device)
+        self._index = _cache_index([(slot, 0, end)], cache.device)
+
+    def attend(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        gathered = []
+        for cached, new in zip(self._cache.layer(layer.index)[0], (key, value), strict=False):
+            cached[self._new_index] = new
+            gathered.append(cached[self._index])
+        return super().attend(layer, query, gathered[0], gathered[-1])
+
+
 class DecodeInputs(NamedTuple):
     """The inputs of a decode step, as `SlotManager.decode_inputs` lays them out. All but the last two are [batch].
 

@@ -3,60 +3,113 @@
 Training knows its requests ahead, and reserves each one's `max_new_tokens`. A server's clients often allow the whole
 context and use little of it. So here the KV cache follows the tokens that exist. When it reaches its limit, the newest
 sequence is preempted: it waits at the head of the queue, and is prefilled again with the tokens that it has.
+
+A long prompt is prefilled one chunk per step, which bounds the memory of a prefill and lets the others go on decoding.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from operator import methodcaller
 
+import numpy as np
+
 from trimtab.core.settings import SamplerSettings
+from trimtab.models.packing import to_packed
 from trimtab.models.policy import Policy
 from trimtab.sampler.cache_shape import CacheShape, max_padded_batch_size, next_power_of_two
 from trimtab.sampler.engine import ContinuousBatchingEngine
 from trimtab.sampler.hf_engine import HFEngine
+from trimtab.sampler.kv_cache import ChunkAttention
+from trimtab.sampler.model_runner import ModelRunner, SamplingModel
 from trimtab.sampler.scheduler import Admission, BaseScheduler
 from trimtab.sampler.sequence import SequenceState
+from trimtab.sampler.slot_manager import PrefixSlot
+from trimtab.sampler.state_cache import PrefillRecurrence
 
 _MIN_SLOT_TOKENS = 64
 _HEADROOM_TOKENS = 128
 """A sequence is admitted only if all that run could then grow by this much, so that it is not preempted at once."""
 _MAX_OVERSIZE = 8
 """The KV cache shrinks when it is this many times as large as a new one would be."""
+_BUSY_CHUNK_DIVISOR = 4
+"""While other sequences wait for their next token, a chunk is this much smaller than the largest prefill."""
 _HF_MIN_STEPS, _HF_MAX_STEPS = 16, 512
+
+
+@dataclass
+class _ChunkedPrefill:
+    """The prefill of a long prompt. Its sequence stays at the head of the queue until that is done."""
+
+    sequence: SequenceState
+    prefix: PrefixSlot
+    num_done: int = 0
 
 
 class OnlineScheduler(BaseScheduler):
     """Admits sequences first come, first served, and resizes the KV cache as they come, grow and go."""
 
-    def __init__(self, max_seqs: int, max_tokens: int | None) -> None:
+    def __init__(self, max_seqs: int, max_tokens: int | None, max_prefill_tokens: int) -> None:
         super().__init__(max_seqs, max_tokens)
+        self._max_prefill_tokens = max_prefill_tokens
+        self._chunked: _ChunkedPrefill | None = None
         self.capacity = CacheShape(1, 1, 1, 1, 1)
         self._by_age: list[SequenceState] = []
 
     def admit(self, waiting: deque[SequenceState]) -> Admission:
         self.retire_finished()  # These were aborted since the last step.
         self._by_age = [sequence for sequence in self._by_age if not sequence.finish_reason]
+        if self._chunked and not (
+            waiting and waiting[0] is self._chunked.sequence and self._has_room_for(waiting[0], 1)
+        ):
+            self._end_chunked()
         admission = Admission()
         while len(self._by_age) > 1 and not self._is_allowed(self._shape()):
             if any(sequence.num_in_flight for sequence in self._by_age):
                 return admission  # That step is read first. For lack of room, no other is launched ahead.
             waiting.appendleft(self._preempt_newest())
-        while waiting and self._has_room_for(waiting[0]):
+        while waiting and (self._chunked or self._has_room_for(waiting[0], _HEADROOM_TOKENS)):
+            if self._needs_chunks(waiting[0]) and not self._add_chunk(waiting[0], admission):
+                break
             self._by_age.append(waiting[0])
             self._start(waiting.popleft(), admission)
-        if self._by_age:
+            self._end_chunked()
+        if self.slots.prefixes:
             self._fit_capacity()
         return admission
 
     def has_room_for_step(self) -> bool:
         return all(slot.num_cached_tokens < self.capacity.sequence_tokens for slot in self.slots.running)
 
-    def _has_room_for(self, sequence: SequenceState) -> bool:
+    @property
+    def _chunk_tokens(self) -> int:
+        return max(1, self._max_prefill_tokens // (_BUSY_CHUNK_DIVISOR if self._by_age else 1))
+
+    def _needs_chunks(self, sequence: SequenceState) -> bool:
+        """A prompt with images is prefilled whole, since an image's tokens may attend to one another."""
+        is_cached = sequence.prefix_key in self.slots.prefixes
+        is_long = sequence.num_prefill_tokens > self._chunk_tokens
+        return bool(self._chunked) or (is_long and not is_cached and not sequence.request.images)
+
+    def _add_chunk(self, sequence: SequenceState, admission: Admission) -> bool:
+        """Add the prompt's next chunk, unless this step has one already. Return whether that completes the prompt."""
+        if admission.chunk:
+            return False
+        chunked = self._chunked = self._chunked or _ChunkedPrefill(sequence, self.slots.hold_prefix(sequence))
+        start, chunked.num_done = chunked.num_done, min(len(chunked.prefix), chunked.num_done + self._chunk_tokens)
+        admission.chunk = chunked.prefix, start, chunked.num_done
+        return chunked.num_done == len(chunked.prefix)
+
+    def _end_chunked(self) -> None:
+        if self._chunked:
+            self.slots.release_prefix(self._chunked.prefix)
+            self._chunked = None
+
+    def _has_room_for(self, sequence: SequenceState, steps: int) -> bool:
         if len(self._by_age) >= self._max_seqs:
             return False
-        return not self._by_age or self._is_allowed(self._shape([sequence], _HEADROOM_TOKENS))
+        return not self._by_age or self._is_allowed(self._shape([sequence], steps))
 
     def _is_allowed(self, shape: CacheShape) -> bool:
         return self._max_tokens is None or shape.tokens <= self._max_tokens
@@ -82,7 +135,7 @@ class OnlineScheduler(BaseScheduler):
 
     def _fit_capacity(self) -> None:
         """Resize the KV cache if need be. That copies it, so the new one has room to spare where the limit allows."""
-        needed = self._shape()
+        needed = self._shape([self._chunked.sequence] if self._chunked else [])
         sequences = min(self._max_seqs, next_power_of_two(needed.sequences))
         rounded = CacheShape(
             prefixes=min(sequences, next_power_of_two(needed.prefixes)),
@@ -109,11 +162,34 @@ def _round_up_tokens(tokens: int) -> int:
     return -(-tokens // step) * step
 
 
+class OnlineRunner(ModelRunner):
+    """A `ModelRunner` that also prefills a chunk of a long prompt."""
+
+    def prefill(self, admission: Admission, max_tokens: int) -> None:
+        if admission.chunk:
+            super().prefill(Admission(), max_tokens)  # This moves the slots and resizes the KV cache.
+            prefix, start, end = admission.chunk
+            packed = to_packed(prefix.tokens, self._policy.image_rules).take(np.arange(start, end))
+            attention = ChunkAttention(prefix.index, start, end, self.cache, self._policy.kernels)
+            states = self.cache.states
+            recurrence = PrefillRecurrence.of_chunk(prefix.index, start, end, states) if states else None
+            self._run_prefill(packed, attention, recurrence)
+        super().prefill(admission, max_tokens)
+
+
 class OnlineEngine(ContinuousBatchingEngine):
     """The fast path under an `OnlineScheduler`."""
 
-    def _new_scheduler(self, waiting: deque[SequenceState]) -> BaseScheduler:
-        return OnlineScheduler(self._settings.parallel_episodes, self._settings.cache_tokens)
+    def _new_runner(self, model: SamplingModel, waiting: deque[SequenceState]) -> ModelRunner:
+        settings = self._settings
+        scheduler = OnlineScheduler(settings.parallel_episodes, settings.cache_tokens, settings.micro_batch_tokens)
+        return OnlineRunner(self._policy, model, scheduler, graphs=self._use_graphs)
+
+    @property
+    def is_in_long_prompt(self) -> bool:
+        """Whether the sequence at the head of the queue is partly prefilled, and so takes part in the steps."""
+        slots = self._runner.scheduler.slots if self._runner else None
+        return slots is not None and len(slots.prefixes) > len({slot.prefix for slot in slots.sequences})
 
     def drop_cache(self) -> None:
         """Forget the running sequences, whose KV cache a failed step may have left half written."""
@@ -125,6 +201,8 @@ class OnlineHFEngine(HFEngine):
 
     `after_token` is called after each decode step, and may change the queue.
     """
+
+    is_in_long_prompt = False
 
     def __init__(self, policy: Policy, settings: SamplerSettings, after_token: Callable[[], None]) -> None:
         super().__init__(policy, settings)

@@ -25,6 +25,8 @@ class Admission:
     """The prompts that are not in the KV cache yet."""
     resumed: list[tuple[SequenceSlot, int]] = field(default_factory=list)
     """The later turns of episodes, each with the number of its prompt's tokens that are cached already."""
+    chunk: tuple[PrefixSlot, int, int] | None = None
+    """A long prompt that is prefilled over several steps, with the start and the end of this step's part."""
 
 
 class BaseScheduler(ABC):

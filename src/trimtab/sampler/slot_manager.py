@@ -71,12 +71,16 @@ class SlotManager:
     def running(self) -> list[SequenceSlot]:
         return self.sequences[: self.num_running]
 
-    def start(self, sequence: SequenceState) -> SequenceSlot:
+    def hold_prefix(self, sequence: SequenceState) -> PrefixSlot:
+        """Return the slot of the sequence's prompt, which stays in use until `release_prefix`."""
         key, request = sequence.prefix_key, sequence.request
         if key not in self.prefixes:
             self.prefixes[key] = PrefixSlot(key, ModelInput(sequence.prompt[:-1], request.images), len(self.prefixes))
-        slot = SequenceSlot(sequence, self.prefixes[key], request.episode)
-        slot.prefix.ref_count += 1
+        self.prefixes[key].ref_count += 1
+        return self.prefixes[key]
+
+    def start(self, sequence: SequenceState) -> SequenceSlot:
+        slot = SequenceSlot(sequence, self.hold_prefix(sequence), sequence.request.episode)
         self.sequences.append(slot)
         self._move(self.num_running, len(self.sequences) - 1)  # The first parked slot makes way.
         self.sequences[self.num_running] = slot
@@ -106,7 +110,9 @@ class SlotManager:
             del self.parked[slot.episode]
         self._move(len(self.sequences) - 1, gap)
         self.sequences.pop()
-        prefix = slot.prefix
+        self.release_prefix(slot.prefix)
+
+    def release_prefix(self, prefix: PrefixSlot) -> None:
         prefix.ref_count -= 1
         if not prefix.ref_count:
             last = max(self.prefixes.values(), key=lambda other: other.index)

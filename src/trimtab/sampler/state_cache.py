@@ -94,10 +94,24 @@ class PrefillRecurrence:
     @classmethod
     def of_turns(cls, lengths: Sequence[int], slots: Sequence[int], cache: StateCache) -> "PrefillRecurrence":
         """Return the backend for the tokens between two turns, which continue from their sequences' slots."""
+        return cls._continuing(lengths, slots, cache.sequences, cache.device)
+
+    @classmethod
+    def of_chunk(cls, slot: int, start: int, end: int, cache: StateCache) -> "PrefillRecurrence":
+        """Return the backend for a part of one prompt, which continues from its prefix slot unless it is the first."""
+        if not start:
+            for states in cache.prefixes.tensors():
+                states[slot] = 0
+        return cls._continuing([end - start], [slot], cache.prefixes, cache.device)
+
+    @classmethod
+    def _continuing(
+        cls, lengths: Sequence[int], slots: Sequence[int], states: LayerStates, device: torch.device
+    ) -> "PrefillRecurrence":
         paths = [np.arange(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
         branches, roots = [Branch(len(path), path) for path in paths], range(len(paths))
-        recurrence = TreeRecurrence(branches, cache.device, roots=roots, paths=list(enumerate(paths)))
-        return cls(recurrence, cache.sequences, slots, resumes=True)
+        recurrence = TreeRecurrence(branches, device, roots=roots, paths=list(enumerate(paths)))
+        return cls(recurrence, states, slots, resumes=True)
 
     def convolve(self, layer: int, conv: nn.Conv1d, inputs: Tensor) -> Tensor:
         windows = self._states.windows[layer]

@@ -78,9 +78,7 @@ class _AccessControl:
             message = "This server answers only at 127.0.0.1 and localhost, and the Host header names another."
             raise ApiError(message, status=403, code="invalid_host")
         if request.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
-            raise ApiError(
-                "This server does not answer web pages of another origin.", status=403, code="invalid_origin"
-            )
+            raise ApiError("This server answers no web page of another origin.", status=403, code="invalid_origin")
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if (backend := self._find_backend(key.strip() if scheme.lower() == "bearer" else None)) is None:
             message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
@@ -177,10 +175,8 @@ class _ChatEndpoint:
 
 
 async def _read_body(request: Request) -> bytes:
-    limit = format_bytes(MAX_BODY_BYTES)
-    too_large = ApiError(
-        f"The request is larger than {limit}, which is the limit.", status=413, code="request_too_large"
-    )
+    message = f"The request is larger than {format_bytes(MAX_BODY_BYTES)}, which is the limit."
+    too_large = ApiError(message, status=413, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
@@ -217,7 +213,6 @@ def _logged(error: Exception) -> ApiError:
     if not isinstance(error, ApiError):
         log.error("A request failed.", exc_info=error)
         return ApiError(f"The server failed with {type(error).__name__}. Its log has the details.", status=500)
-    log.log(
-        logging.WARNING if error.status == 500 else logging.INFO, "%d: %s", error.status, excerpt(error.message, 300)
-    )
+    level = logging.WARNING if error.status == 500 else logging.INFO
+    log.log(level, "%d: %s", error.status, excerpt(error.message, 300))
     return error
