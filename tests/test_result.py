@@ -149,3 +149,57 @@ def test_generate_takes_texts_messages_rows_and_frames(tiny, frame, monkeypatch)
     ]:
         with pytest.raises(trimtab.InputError, match=message):
             result.generate(prompts)
+
+
+@pytest.mark.slow
+def test_evaluate_scores_new_rows_and_keeps_what_came_from_python(tiny, frame):
+    def right(completion, answer):
+        return {"score": float(completion == answer), "half": 0.5 * (completion == answer)}
+
+    def strip(row):
+        return row | {"Body": row["Body"].strip("#")}
+
+    reward = {"use": right, "isolate": False}
+    result = classifier(tiny, frame, data={"map": strip}, reward=reward, eval={"metric": "right/half"})
+    before = snapshot(result.dir)
+    assert result.evaluate()["score"] == result.eval_after == 0.5
+    assert result.evaluate(step=0)["score"] == result.eval_before == 0
+    assert {line["step"] for line in result.eval_samples} == {0, 25}
+    all_a = frame.assign(Team="A", Body=frame.Body + "#" * 30)
+    evaluation = result.evaluate(all_a, "exact")
+    assert (evaluation["score"], evaluation["count"]) == (0.5, 16)
+    assert [sample["completion"] for sample in evaluation["samples"]] == result.generate(all_a) == list(frame.Team)
+    assert result.evaluate(frame, overrides=["reward=exact", "eval.limit=3"])["count"] == 3
+    with pytest.raises(trimtab.InputError, match="replaced whole"):
+        result.evaluate(overrides=["reward.0.weight=2"])
+
+    loaded = trimtab.load(result.dir)
+    with pytest.raises(trimtab.InputError, match="passed from Python"):
+        loaded.evaluate()
+    assert loaded.evaluate(frame, lambda completion: len(completion), ["data.map=null"])["score"] == 1
+    assert snapshot(result.dir) == before
+
+
+def test_code_that_came_with_a_folder_runs_only_if_its_recipe_is_named(recipe):
+    result = trimtab.train(recipe(data={"eval": 0.2}, run={"steps": 1}))
+    Path("run/theirs.py").write_text(f"open('ran', 'w').close()\n{Path('score.py').read_text()}")
+    stored = Path("run/recipe.yaml")
+    stored.write_text(stored.read_text().replace("score.py:", "run/theirs.py:"))
+    with pytest.raises(trimtab.InputError, match="came with the run folder"):
+        trimtab.load("run").evaluate()
+    assert not Path("ran").exists()
+    assert trimtab.load(stored).evaluate()["score"] == result.eval_after and Path("ran").exists()
+
+
+def test_export_passes_its_options_on(recipe, capsys):
+    from safetensors.numpy import load_file
+
+    result = trimtab.train(recipe(run={"save_every": 1}))
+    merged = result.export("hf", Path("merged"), step=1, dtype="float16")
+    assert {str(array.dtype) for array in load_file(merged / "model.safetensors").values()} == {"float16"}
+    assert merged == Path("merged").absolute() and "Exported step 1" in capsys.readouterr().out
+    with pytest.raises(trimtab.InputError, match="quantize"):
+        result.export("hf", "other", quantize="q8_0")
+    with pytest.raises(trimtab.InputError, match="force"):
+        result.export("hf", "merged")
+    assert result.export("hf", "merged", force=True) == merged

@@ -55,7 +55,21 @@ def test_each_section_names_every_parameter_and_field_and_has_an_example(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["train", "load", "plan", "detect", "Reply", "Recipe.load", "Env.reset", "Env.step", "Env.close"]
+    "name",
+    [
+        "train",
+        "load",
+        "plan",
+        "detect",
+        "Reply",
+        "Recipe.load",
+        "Env.reset",
+        "Env.step",
+        "Env.close",
+        "Result.generate",
+        "Result.evaluate",
+        "Result.export",
+    ],
 )
 def test_each_signature_is_the_real_one(name):
     owner, _, method = name.partition(".")

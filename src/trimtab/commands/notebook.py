@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ def python_display(*, prints_log: bool = True) -> Iterator[tuple[logging.Handler
         screen.setLevel(logging.NOTSET if prints_log else logging.WARNING)
         yield screen, Progress()
         return
+    # tqdm warns of missing widgets as soon as transformers imports it, although none is used.
+    warnings.filterwarnings("ignore", "IProgress not found")
     view = NotebookView(ipython.display.DisplayHandle(), keeps_log=prints_log)
     try:
         yield _ViewHandler(view), view

@@ -1,7 +1,9 @@
 """`Result`, through which Python reads and uses a run. Opening one imports no torch."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +15,18 @@ from trimtab.core.errors import InputError
 from trimtab.core.frames import plain_rows
 from trimtab.core.text import plural, printable
 from trimtab.recipe.algorithm_specs import ALGORITHMS
+from trimtab.recipe.fields import IN_MEMORY
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import to_tree
 from trimtab.recipe.variables import Secrets
+from trimtab.recipe.yaml_io import parse_override
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.lock import find_lock_holder
 from trimtab.runs.log import RunLog, redact_errors
 from trimtab.runs.saved_run import find_run, holds_run
 from trimtab.runs.transactions import readable_run
+
+log = logging.getLogger(__name__)
 
 LogLine = dict[str, Any]
 
@@ -62,32 +69,87 @@ class Result:
         """The lines of `samples.jsonl`: some of each RL step's completions. The file is read on first use."""
         return [line for line in self._folder().samples.read() if line["step"] <= self.steps]
 
+    @cached_property
+    def eval_samples(self) -> Sequence[LogLine]:
+        """The lines of `eval_samples.jsonl`: the held-out completions of the first, best and latest evaluation."""
+        return [line for line in self._folder().eval_samples.read() if line["step"] <= self.steps]
+
     def generate(self, prompts: Any, overrides: Iterable[str] = (), *, step: int | str | None = None) -> list[str]:
         """Return the model's answer to each prompt, in order. It is greedy, unless an override sets a temperature.
 
         A prompt is a text, a list of messages or a row with the run's columns. `prompts` may also be a DataFrame.
         """
-        rows, recipe = plain_rows(prompts), self._origin.recipe
+        rows = plain_rows(prompts)
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
             remedy = "Pass a list, even of one prompt, or a DataFrame."
             raise InputError(f"a {type(rows).__name__} is not a list of prompts.", key="prompts", remedy=remedy)
-        secrets = Secrets.of(self._folder().stored_recipe())
-
-        from trimtab.inference.answers import generate_texts
-
+        recipe = self._origin.recipe
         row_map = recipe.data.map if recipe and callable(recipe.data.map) else None
-        with python_display(prints_log=False) as (screen, progress), RunLog(screen, secrets), redact_errors(secrets):
-            progress.set_activity("Generating")
+        with self._working("Generating"):
+            from trimtab.inference.answers import generate_texts
+
             return generate_texts(self._origin.name, rows, overrides, _step_name(step), row_map)
 
-    def export(self, to: str, out: str | os.PathLike[str], *, step: int | str | None = None, **options: Any) -> Path:
-        """Export the run as `trimtab export` does, and return the path that was written."""
-        from trimtab.commands.export import run_export
+    def evaluate(
+        self, rows: Any = None, reward: Any = None, overrides: Iterable[str] = (), *, step: int | str | None = None
+    ) -> LogLine:
+        """Score the model on `rows` by `reward`, which default to the run's own.
 
+        Returns a line like those of `evals`, with each completion and its reward under `samples`.
+        """
+        from trimtab.commands.eval import run_eval
+
+        overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+        values = {key: value for key, value in (("data.eval", rows), ("reward", reward)) if value is not None}
+        if self._origin.recipe:
+            values = _unstored_values(self._origin.recipe, values, overrides) | values
         self._folder()
-        report = run_export(self._origin.name, to=to, out=os.fspath(out), step=_step_name(step), **options)
-        print(printable("\n".join([*report.lines, *(f"Warning: {warning}" for warning in report.warnings)])))
-        return Path(out).expanduser().resolve()
+        with python_display(prints_log=False) as (screen, progress):
+            evaluation = run_eval(
+                self._origin.name,
+                _step_name(step),
+                overrides=overrides,
+                values=values,
+                screen=screen,
+                progress=progress,
+            )
+        return {**evaluation.line, "samples": evaluation.samples}
+
+    def export(
+        self,
+        to: str,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        step: int | str | None = None,
+        dtype: str | None = None,
+        quantize: str | None = None,
+        force: bool = False,
+    ) -> Path:
+        """Export the model as `trimtab export` does, print how to use it, and return the path that was written."""
+        with self._working("Exporting"):
+            from trimtab.commands.export import run_export
+
+            report = run_export(
+                self._origin.name,
+                to=to,
+                out=None if out is None else os.fspath(out),
+                step=_step_name(step),
+                dtype=dtype,
+                quantize=quantize,
+                force=force,
+            )
+            for warning in report.warnings:
+                log.warning("%s", warning)
+        print(printable("\n".join(report.lines)))
+        return report.path
+
+    @contextmanager
+    def _working(self, activity: str) -> Iterator[None]:
+        """Check that the folder still holds this run, and show an activity and its warnings, without secrets."""
+        secrets = Secrets.of(self._folder().stored_recipe())
+        with python_display(prints_log=False) as (screen, progress), RunLog(screen, secrets), redact_errors(secrets):
+            progress.set_activity(activity)
+            yield
 
     def _folder(self) -> RunFolder:
         """Open the run's folder, but refuse it if this result no longer describes what it holds."""
@@ -115,7 +177,7 @@ class Result:
 
     def _score_lines(self, label: str) -> Iterator[str]:
         scores = [f"{score:.3f}" for score in (self.eval_before, self.eval_after) if score is not None]
-        verdict = self._origin.summary.get("eval_verdict")
+        verdict = "before training" if self.eval_after is None else self._origin.summary.get("eval_verdict")
         if scores:
             yield f"{label}: {' → '.join(scores)}" + (f" ({verdict})" if verdict else "")
         if caveat := self._origin.summary.get("eval_caveat"):
@@ -148,6 +210,23 @@ def open_result(name: str, recipe: Recipe | None = None) -> Result:
         evals=[evals[step] for step in sorted(evals)],
         _origin=_Origin(name=origin_name, recipe=recipe, summary=summary, main_metric=_main_metric(folder)),
     )
+
+
+def _unstored_values(recipe: Recipe, values: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the rows and functions that scoring needs and a run folder lacks, unless the caller has replaced them."""
+    given = dict(map(parse_override, overrides)) | dict(values)
+    data = recipe.data
+    needed = {"data.eval": data.eval, "data.map": data.map, "reward": recipe.reward, "env": recipe.env}
+    if isinstance(given.get("data.eval", data.eval), float):
+        needed["data.train"] = data.train
+    unstored = {key: value for key, value in needed.items() if key not in given and IN_MEMORY in str(to_tree(value))}
+    for key in given:
+        if (section := next((name for name in unstored if key.startswith(f"{name}.")), None)) is not None:
+            problem = f"{section} was passed from Python, so it can only be replaced whole."
+            raise InputError(problem, key=key, remedy="Remove the override.")
+    if "reward" in unstored and recipe.eval.metric and "eval.metric" not in given:  # A new reward would reset it.
+        unstored["eval.metric"] = recipe.eval.metric
+    return unstored
 
 
 def _open_folder(path: Path) -> RunFolder:
