@@ -107,14 +107,14 @@ _TOO_SMALL = {"passed": True, "skipped": "The planner finds this device too smal
 
 
 def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[str, Any]:
-    """Measure the speed and memory of one whole step, after a short one as warm-up."""
+    """Measure the speed and memory of one whole step, after a warm-up."""
     job, execution = _plan(device, dtype, folder, workload)
     plan = execution.plan
     if not plan.fits and not workload.cap_gib:
         return _TOO_SMALL
     with _load(job, execution, workload) as (placement, memory):
         if workload.fast_path:  # A run captures its graphs and compiles its kernels only in the first step.
-            _sample(placement, workload)
+            _learn(placement, workload, _sample(placement, workload)[0])
         episodes, sampling = _sample(placement, workload)
         metrics, learning = _learn(placement, workload, episodes)
         peaks = {"peak_bytes": memory.peak_bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(execution)}
@@ -131,6 +131,8 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
         "fits": plan.fits,
         "plan": plan.resources,
         "tokens": tokens,
+        "decode_steps": max(len(episode.completion.ids) for episode in episodes),
+        "step_seconds": {"sample": sampling, "learn": learning, "predicted": plan.step_seconds},
         "tokens_per_second": {
             "sample": tokens / sampling,
             "learn": tokens / learning,

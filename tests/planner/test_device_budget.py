@@ -51,12 +51,14 @@ def test_the_cpu_is_named_with_the_threads_that_torch_will_use(monkeypatch, vari
         (Machine(host=host()), None),
         (Machine(host=host("Windows")), "CPU"),
         (Machine(host=host(instructions=("neon",))), "CPU"),
+        (load_machine("h100"), None),
+        (load_machine("a100"), "NVIDIA"),
         (load_machine("mi300x"), "AMD"),
         (load_machine("arc-a770"), "Intel"),
         (load_machine("m4"), "Apple"),
     ],
 )
-def test_only_predictions_for_linux_on_x86_were_checked(machine, kind):
+def test_only_predictions_for_linux_on_x86_and_for_an_h100_were_checked(machine, kind):
     found = device_budget(machine, ResourcesConfig(), is_here=False).unchecked_kind
     assert found is None if kind is None else kind in found
 
@@ -64,7 +66,7 @@ def test_only_predictions_for_linux_on_x86_were_checked(machine, kind):
 def test_a_plan_for_an_unchecked_device_says_so_once(recipe):
     notes = trimtab.plan(trimtab.Recipe(**recipe() | {"resources": {}}), "t4").notes
     assert [note for note in notes if "checked" in note] == [
-        "No prediction of memory or speed has yet been checked against a run on an NVIDIA GPU."
+        "No prediction of memory or speed has yet been checked against a run on an NVIDIA GPU other than a single H100."
     ]
 
 

@@ -12,12 +12,18 @@ from trimtab.cpu_kernels.ops import with_unit_stride
 from trimtab.gpu_kernels.launch import block_size, launch_kernel, num_blocks
 
 _FEW_ROWS_PER_EXPERT = 12
-_TILES = {
-    "few": (16, 64, 256, 4, 3),
-    "many": (64, 64, 128, 4, 3),
-    "few4": (16, 64, 256, 4, 1),
-    "many4": (64, 64, 128, 4, 1),
-}
+
+
+class _Tile(NamedTuple):
+    """What a program multiplies at a time, and how many steps ahead it loads. These were the fastest on an H100."""
+
+    rows: int
+    outputs: int
+    input_bytes: int
+    stages: int
+
+
+_FEW_ROWS, _MANY_ROWS, _FOUR_BITS = _Tile(16, 64, 256, 3), _Tile(64, 128, 128, 3), _Tile(64, 128, 128, 1)
 
 
 class ExpertFactors(NamedTuple):
@@ -64,8 +70,7 @@ def expert_linear(
     experts, width, in_width = tables.shape if tables else weight.shape
     rows = len(inputs if token_of_row is None else token_of_row)
     assert not (tables and in_width % 2), "Two weights share a byte, so a row must have an even number."
-    kind = ("few" if rows <= _FEW_ROWS_PER_EXPERT * experts else "many") + ("4" if tables else "")
-    block_rows, block_out, in_bytes, warps, stages = _TILES[kind]
+    tile = _FOUR_BITS if tables else _FEW_ROWS if rows <= _FEW_ROWS_PER_EXPERT * experts else _MANY_ROWS
     rank = lora.a.shape[1] if lora else 0
 
     of_weight = (weight, weight.stride(0), 0, 0) if tables else (weight, *weight.stride())
@@ -74,17 +79,16 @@ def expert_linear(
     out = inputs.new_empty(rows, width)
     launch_kernel(
         "experts.expert_linear",
-        (num_blocks(width, block_out), num_blocks(rows, block_rows * experts), experts),
+        (num_blocks(width, tile.outputs), num_blocks(rows, tile.rows * experts), experts),
         *(out, inputs, inputs.stride(0), token_of_row, ends, bias, *of_weight, *of_tables, *of_lora),
         OUT=width,
         IN=in_width,
         RANK=rank,
         SCALE_BLOCK=tables and tables.block,
-        BLOCK_ROWS=block_rows,
-        BLOCK_OUT=block_out,
-        BLOCK_IN=max(64, in_bytes // inputs.element_size()),
+        BLOCK_ROWS=tile.rows,
+        BLOCK_OUT=tile.outputs,
+        BLOCK_IN=max(tables.block if tables else 1, tile.input_bytes // inputs.element_size()),
         BLOCK_RANK=block_size(max(rank, 1), smallest=16),
-        num_warps=warps,
-        num_stages=stages,
+        num_stages=tile.stages,
     )
     return out

@@ -14,7 +14,12 @@ from trimtab.recipe.resources import ResourcesConfig
 _METAL_SHARE = 0.75
 """This is roughly the share of a Mac's memory that Metal lets one process use."""
 _TYPICAL_GPUS_PER_NODE = 8
-_GPU_KINDS = {"cuda": "an NVIDIA GPU", "rocm": "an AMD GPU", "xpu": "an Intel GPU", "mps": "an Apple GPU"}
+_GPU_KINDS = {
+    "cuda": "an NVIDIA GPU other than a single H100",
+    "rocm": "an AMD GPU",
+    "xpu": "an Intel GPU",
+    "mps": "an Apple GPU",
+}
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,8 @@ class DeviceBudget:
     def unchecked_kind(self) -> str | None:
         """A phrase for this kind of device, if no prediction has ever been compared with a run on one."""
         if self.device:
-            return _GPU_KINDS[self.device.backend]
+            is_one_h100 = "H100" in (self.device.name or "") and self.in_use == 1
+            return None if is_one_h100 else _GPU_KINDS[self.device.backend]
         is_x86 = any(name.startswith("avx") for name in self.host.instructions)
         return None if self.host.system == "Linux" and is_x86 else "a CPU other than x86 under Linux"
 

@@ -52,7 +52,8 @@ class RoutedExperts(nn.Module):
     ) -> Tensor:
         """hidden_states [tokens, hidden], top_k_index and top_k_weights [tokens, top_k] → [tokens, hidden]."""
         first, second = stack_names(self)
-        experts, order = top_k_index.flatten().long().sort(stable=True)
+        experts, order = top_k_index.flatten().short().sort(stable=True)  # A GPU's radix sort is faster on few bits.
+        experts = experts.long()
         positions = torch.arange(len(order), device=order.device)
         token_of_row = order // top_k_index.shape[1]
         rows_of_token = torch.empty_like(order).scatter_(0, order, positions).view(top_k_index.shape)

@@ -21,7 +21,7 @@ _AS_FAST = 1.05
 _USABLE_SHARE = 0.97
 _WORTH_OFFLOADING = 0.05
 """If offloading everything frees less than this share of the memory, it is tried only as a last resort."""
-_MAX_MICRO_BATCH_TOKENS = 16384
+_MAX_MICRO_BATCH_TOKENS = 20480
 _MAX_SEQUENCES = 512
 _STEPS_PER_EVALUATION = 10
 """This is fixed, so that the plan does not depend on the run's length."""

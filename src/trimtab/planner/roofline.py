@@ -20,6 +20,13 @@ _RAY_SECONDS_PER_STEP = 0.3
 _SAMPLING_COPY_FACTOR = 0.72
 _STALL_SHARE = 0.08
 """The time that a pass loses by stopping for each transfer, beyond that of the transfer itself."""
+_CPU_LAYER_SECONDS = 1.3e-3
+_LAUNCH_LAYER_SECONDS, _GRAPH_LAYER_SECONDS = 2.4e-3, 0.11e-3
+"""The least time that a layer takes on a GPU, when Python launches its kernels and in a CUDA graph."""
+_UNHIDDEN_SHARE = 0.25
+"""Python runs ahead of a GPU, but waits for it at each micro-batch. This much of the shorter time is not hidden."""
+_FOUR_BIT_WEIGHTS_PER_SECOND = 0.8e12
+"""A decode step dequantizes no faster than this, which limits a GPU with fast memory."""
 
 
 class Roofline:
@@ -108,8 +115,7 @@ class Roofline:
         own_prompt = call.typical_prompt / (min(batch_size, call.group_size) if has_kv_cache else 1)
         prefilled = own_prompt + call.new_tokens - call.sampled_tokens
         prefill = 2 * stats.active_parameters * prefilled * call.sequences / self._flops / devices
-        # With a CUDA graph, only the kernels' own small launch cost remains.
-        layer_calls = stats.layers * (0.15 if graphs and has_kv_cache else 1)
+        has_graphs = graphs and has_kv_cache
 
         def decode(size: int) -> float:
             is_fused = self._fuses_decoding and has_kv_cache
@@ -119,7 +125,11 @@ class Roofline:
             cache = size * stats.kv_bytes_per_token * (own_prompt + call.new_tokens / 2) * (1 if has_kv_cache else 3)
             cache += 5 * size * stats.state_bytes_per_sequence  # A step reads a state three times, and writes it twice.
             traffic = (weights + cache) / devices + (8 if is_fused else 40) * size * stats.vocab_size
-            compute = self._compute_seconds(2 * stats.active_parameters * size / devices, traffic, layer_calls)
+            flops = 2 * stats.active_parameters * size / devices
+            compute = self._compute_seconds(flops, traffic, stats.layers, graphs=has_graphs)
+            if is_fused and self._dequantizes:
+                unused_experts = stats.expert_parameters * (1 - stats.active_expert_share) ** size
+                compute = max(compute, (stats.linear_parameters - unused_experts) / _FOUR_BIT_WEIGHTS_PER_SECOND)
             all_reduced = 4 * size * stats.layers * stats.hidden_size * stats.dtype_bytes
             all_reduce = self._collective_seconds(all_reduced, stats.layers / 2, ranks=devices)
             return call.sampled_tokens * (compute + all_reduce)
@@ -140,10 +150,14 @@ class Roofline:
                 seconds += stats.frozen_bytes / dims.sampler_parallel / self._offload_bandwidth
         return seconds
 
-    def _compute_seconds(self, flops: float, traffic: float, layer_calls: float) -> float:
-        """Python runs ahead of a GPU, so there its time per layer overlaps with the kernels'."""
+    def _compute_seconds(self, flops: float, traffic: float, layer_calls: float, *, graphs: bool = False) -> float:
         kernels = flops / self._flops + traffic / self._bandwidth
-        return max(kernels, layer_calls * 0.8e-3) if self._is_gpu else kernels + layer_calls * 1.3e-3
+        if not self._is_gpu:
+            return kernels + layer_calls * _CPU_LAYER_SECONDS
+        if graphs:
+            return max(kernels, layer_calls * _GRAPH_LAYER_SECONDS)
+        launches = layer_calls * _LAUNCH_LAYER_SECONDS
+        return max(kernels, launches) + _UNHIDDEN_SHARE * min(kernels, launches)
 
     def _collective_seconds(self, size: float, calls: float, *, ranks: int, span: int | None = None) -> float:
         """Return the time to send `size` bytes around a ring of `ranks`, which lie within `span` consecutive ranks."""

@@ -1,6 +1,7 @@
 """The memory that is not in tensors, by name. The names are keys in plan.json.
 
-The host's figures were measured on Linux with a CPU build of torch. The GPU's are typical values, and not measured.
+The host's figures were measured on Linux with a CPU build of torch. Those of a Hopper GPU were measured on an
+H100, and other GPUs have typical values.
 """
 
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 from trimtab.core.fast_paths import SELF_CHECK_HIDDEN_SIZE, SELF_CHECK_LAYERS
 from trimtab.core.plan import Plan
 from trimtab.core.settings import ParallelDims
+from trimtab.hardware.machine import Device
 from trimtab.job.device_budget import DeviceBudget
 from trimtab.job.job import Job
 from trimtab.planner.trace.queries import ModelStats, TensorBytes
@@ -31,7 +33,9 @@ _TOOL_WORKER, _MCP_SERVER = 30 * _MIB, 80 * _MIB
 _RAY_CLIENT, _RAY_WORKER, _RAY_PROCESSES = 60 * _MIB, 70 * _MIB, 530 * _MIB
 _FSDP = 40 * _MIB
 _ONEDNN_CACHE = 48 * _MIB
-_GPU_CONTEXT = 600 * _MIB
+_GPU_CONTEXT, _HOPPER_CONTEXT = 600 * _MIB, 850 * _MIB
+_HOPPER_WORKSPACES = 160 * _MIB
+"""On Hopper and on Blackwell's data-center GPUs, cuBLAS takes 32 MiB for each thread and stream that calls it."""
 _CUDA_GRAPHS, _VLLM_CUDA_GRAPHS = 64 * _MIB, 512 * _MIB
 _PROCESS_GROUP = 400 * _MIB
 _READ_BUFFER = 16 * _MIB
@@ -58,7 +62,9 @@ def of_phase(
         # This is an allowance, not a forecast: the run returns freed memory to the system before it exceeds it.
         overheads[SLACK] = 12 * _MIB + min(sum(usage.values()) // 16, 36 * _MIB) + min(temporary // 12, 512 * _MIB)
     else:
-        overheads[GPU_CONTEXT] = 0 if budget.kind == "mps" else _GPU_CONTEXT
+        overheads[GPU_CONTEXT] = _context_bytes(budget.device)
+        if _is_hopper_class(budget.device):
+            overheads["cuBLAS workspaces"] = _HOPPER_WORKSPACES
         overheads[SLACK] = 128 * _MIB + temporary // 10
         if graphs and budget.kind == "cuda" and stats.capabilities.cuda_graphs and usage.get("cache"):
             overheads[GRAPHS] = _CUDA_GRAPHS + usage["activations"] // 2
@@ -112,7 +118,7 @@ def of_vllm(budget: DeviceBudget, dims: ParallelDims) -> dict[str, int]:
     """Return what vLLM's process takes from the device's memory beside its tensors, even while it sleeps."""
     size = VLLM_HOST_BYTES if budget.shares_host_memory else 0
     if budget.device:
-        size += _GPU_CONTEXT + _VLLM_CUDA_GRAPHS + (_PROCESS_GROUP if dims.sampler_parallel > 1 else 0)
+        size += _context_bytes(budget.device) + _VLLM_CUDA_GRAPHS + (_PROCESS_GROUP if dims.sampler_parallel > 1 else 0)
     return {"vLLM's process": size}
 
 
@@ -129,6 +135,16 @@ def memory_ceiling(plan: Plan, role: str = "learner") -> int:
     own = plan.process_bytes[role]
     slack = max(phase["overheads"][SLACK] for phase in plan.phases.values()) * own // plan.peak_bytes
     return min(own, plan.capacity_bytes) - min(40 * _MIB, slack // 2)
+
+
+def _context_bytes(device: Device) -> int:
+    if device.backend == "mps":
+        return 0
+    return _HOPPER_CONTEXT if _is_hopper_class(device) else _GPU_CONTEXT
+
+
+def _is_hopper_class(device: Device) -> bool:
+    return device.backend == "cuda" and (device.compute_capability or "").startswith(("9.", "10."))
 
 
 def _of_interpreter(recipe: Recipe, stats: ModelStats) -> dict[str, int]:
