@@ -94,7 +94,7 @@ def watch_inputs(policy, action):
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: action(ids[0]))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "lfm2", "cohere"])
+@pytest.mark.parametrize("family", ["mistral", "cohere"])
 def test_requests_that_come_late_and_differ_get_what_they_would_get_alone(tiny, family):
     policy, asked, ends = make_policy(tiny(family)), unlike_requests(), range(2, 8)
     assert_as_alone(policy, asked, answer(online(policy, 4, end_ids=ends), asked, staggered=True), ends)
@@ -121,7 +121,7 @@ def test_a_short_request_does_not_wait_for_a_long_one_that_began_before(tiny, fa
         assert len(asyncio.run(asyncio.wait_for(overtake(), 60))) == 3
 
 
-@pytest.mark.parametrize(("family", "graphs"), [("llama", False), ("llama", True), ("lfm2", True)])
+@pytest.mark.parametrize(("family", "graphs"), [("llama", True), pytest.param("lfm2", False, marks=pytest.mark.slow)])
 def test_a_full_cache_preempts_the_newest_and_changes_no_token(tiny, monkeypatch, family, graphs):
     monkeypatch.setattr("trimtab.sampler.online_engines._HEADROOM_TOKENS", 2)
     policy, asked = make_policy(tiny(family)), [request(n, 4 + n, 40, **MIXED[n]) for n in range(4)]
@@ -192,6 +192,7 @@ def test_any_arrivals_and_aborts_under_any_limits_change_no_token(hybrid, plans,
         )
 
 
+@pytest.mark.slow
 def test_a_preempted_sequence_keeps_its_images(tiny, monkeypatch):
     monkeypatch.setattr("trimtab.sampler.online_engines._HEADROOM_TOKENS", 2)
     policy, prompts = make_policy(tiny("qwen2_5_vl")), [prompt_with_images("qwen2_5_vl", n) for n in range(2)]

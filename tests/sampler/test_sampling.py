@@ -41,3 +41,10 @@ def test_temperature_zero_takes_the_likeliest():
     assert set(sample_tokens(LOGITS.expand(50, -1), GRID[::400], SamplingParams(1, 0.0))[:, 0].tolist()) == {
         LOGITS.argmax().item()
     }
+
+
+def test_top_p_gives_the_same_bits_when_numpy_sorts():
+    generator, params = torch.Generator().manual_seed(0), SamplingParams(1, 0.7, top_p=0.9)
+    logits = (3 * torch.randn(64, 5000, generator=generator)).round(decimals=1)  # Many are tied.
+    uniforms = torch.rand(64, dtype=torch.float64, generator=generator)
+    assert torch.equal(sample_tokens(logits, uniforms, params, compiled=True), sample_tokens(logits, uniforms, params))

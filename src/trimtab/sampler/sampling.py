@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from trimtab.core.records import SamplingParams
 from trimtab.cpu_kernels.ops import sample_from_logits
@@ -31,7 +33,7 @@ def sample_tokens(logits: Tensor, uniforms: Tensor, params: SamplingParams, *, c
     if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        cumulative = _cumsum(_truncate(probabilities, params, fixed_point), fixed_point)
+        cumulative = _cumsum(_truncate(probabilities, params, fixed_point, compiled), fixed_point)
         thresholds = _fraction_of(cumulative[:, -1:], uniforms[:, None])
         tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=logits.shape[-1] - 1)
     dtype = torch.float32 if fixed_point else torch.float64  # float32 holds token ids up to 16 million.
@@ -93,14 +95,18 @@ def _truncates(params: SamplingParams) -> bool:
     return bool(params.top_k or params.top_p < 1 or params.min_p)
 
 
-def _truncate(probabilities: Tensor, params: SamplingParams, fixed_point: bool) -> Tensor:
+def _truncate(probabilities: Tensor, params: SamplingParams, fixed_point: bool, on_host: bool) -> Tensor:
     """Zero the probabilities that top-k, then top-p, then min-p rule out, in the order of transformers."""
     if not _truncates(params):
         return probabilities
     cutoff = probabilities.amax(-1, keepdim=True) * params.min_p
     if params.top_k or params.top_p < 1:
         vocab_size = probabilities.shape[-1]
-        top = probabilities.topk(min(params.top_k or vocab_size, vocab_size)).values
+        if on_host and not params.top_k and not isinstance(probabilities, FakeTensor):
+            # numpy sorts with SIMD instructions, and gives the same values many times sooner.
+            top = torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)
+        else:
+            top = probabilities.topk(min(params.top_k or vocab_size, vocab_size)).values
         if params.top_p < 1:
             cumulative = _cumsum(top, fixed_point)
             before = cumulative - (_to_fixed_point(top) if fixed_point else top)
