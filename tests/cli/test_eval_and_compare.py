@@ -130,13 +130,27 @@ def test_any_model_is_scored_on_the_runs_rows_and_a_model_needs_no_run(run, tiny
     assert loss == pytest.approx(lines("evals", "lora")[-1]["others"]["loss"]["score"])
 
 
-def test_rows_that_were_trained_on_are_counted_and_get_no_verdict(run):
+def test_rows_that_were_trained_on_are_counted_and_left_out_of_the_verdict(run):
     held_out = [line["prompt"] for line in lines("eval_samples", "yes")]
     learned = [row for row in rows(range(20)) if row["prompt"] not in held_out][:2]
     write_rows("mixed.jsonl", [*learned, {"prompt": held_out[0], "completion": "yes"}, *rows([100, 101])])
     shown = run("eval", "yes/model", "data.eval=mixed.jsonl")
     assert "yes/model was trained on 2 of these 5 rows" in shown
     assert "There is no verdict" in shown
+    write_rows("mixed.jsonl", [*learned, *rows(range(100, 104), "no")])
+    line = run("eval", "yes", "data.eval=mixed.jsonl", "--json")
+    assert (line["score"], line["on_training_rows"], line["change"]["count"]) == (2 / 6, True, 4)
+    assert "The reward on the rows that it was not trained on: 0.000" in run.err
+
+
+def test_a_fully_tuned_run_is_scored_without_its_starting_model_or_its_checkpoints(run, tiny):
+    own = lines("evals", "yes")[-1]
+    shutil.rmtree("yes/checkpoints")
+    assert run("eval", "yes", "--json") == own
+    stored = Path("yes/recipe.yaml")
+    stored.write_text(stored.read_text().replace(str(tiny()), str(Path("gone").absolute())))
+    line = run("eval", "yes", "--json")
+    assert (line["step"], line["others"], line["change"]) == (25, own["others"], None)
 
 
 @pytest.mark.parametrize(

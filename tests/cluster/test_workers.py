@@ -187,8 +187,9 @@ def test_shards_of_two_workers_are_scored_and_resumed_by_any_layout(actors, reci
     trimtab.train(recipe(run={"dir": "alone", "steps": 3}, **full))
     trimtab.train(recipe(resources=SHARDED, run={"save_every": 1}, **full))
     capsys.readouterr()
-    main(["eval", "run", "--step", "1"])
-    assert f"at step 1: {lines('evals')[1]['score']:.3f}" in capsys.readouterr().out
+    for layout in ([], ["resources.workers=2", "resources.sharding=true"]):
+        main(["eval", "run", "--step", "1", *layout])
+        assert f"at step 1: {lines('evals')[1]['score']:.3f}" in capsys.readouterr().out
     trimtab.train(recipe(run={"steps": 3}, **full))
     assert_alike("run", "alone")
 

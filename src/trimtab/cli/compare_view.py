@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from trimtab.commands.compare import ChangedRow, ComparedModel
 from trimtab.core.records import EvalResult
 from trimtab.core.text import excerpt, format_number, plural, printable
 
-_VERDICTS = {"better": ("better", "green"), "worse": ("worse", "red"), "inconclusive": ("may be chance", "")}
+_VERDICTS = {
+    "better": ("better", "green"),
+    "worse": ("worse", "red"),
+    "inconclusive": ("may be chance", ""),
+    None: ("none", ""),
+}
 
 
 def show_comparison(models: Sequence[ComparedModel], shown_rows: int) -> None:
@@ -21,7 +25,7 @@ def show_comparison(models: Sequence[ComparedModel], shown_rows: int) -> None:
     rows = plural(len(score.values), "row")
     order = ", where lower is better" if score.is_loss else ""
     console.print(Text(printable(f"\nThe {score.metric} on {rows}{order}, with 95% intervals"), style="bold"))
-    console.print(_score_table(models))
+    _show_scores(console, models)
     for note in _notes(models):
         console.print(Text(printable(note)))
     for model in models[1:]:
@@ -29,26 +33,38 @@ def show_comparison(models: Sequence[ComparedModel], shown_rows: int) -> None:
             _show_changed_rows(console, models[0], model, shown_rows)
 
 
-def _score_table(models: Sequence[ComparedModel]) -> Table:
-    metric = models[0].evaluation.score.metric
+def _show_scores(console: Console, models: Sequence[ComparedModel]) -> None:
+    """Print a table with a line per model. If that is too wide, each model's name gets a line of its own."""
     others = list(dict.fromkeys(name for model in models for name in model.evaluation.score.others))
-    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
-    for title in ("Model", metric, "Change", "Verdict", *others):
-        table.add_column(Text(printable(title[0].upper() + title[1:])), overflow="fold", no_wrap=title != "Model")
-    for model in models:
-        score, comparison = model.evaluation.score, model.comparison
-        change = _with_interval(comparison.change, "+.3f") if comparison and comparison.change else ""
-        verdict = (
-            Text(*_VERDICTS[comparison.verdict])
-            if comparison and comparison.verdict
-            else Text("none" if comparison else "")
-        )
-        cells = []
-        for name in others:
-            mark = "*" if name == "loss" and not model.has_comparable_loss else ""
-            cells.append(format_number(score.others[name].mean) + mark if name in score.others else "")
-        table.add_row(Text(printable(model.name)), _with_interval(score, ".3f"), change, verdict, *cells)
-    return table
+    titles = (models[0].evaluation.score.metric, "Change", "Verdict", *others)
+    header = [Text(printable(title[0].upper() + title[1:]), style="dim") for title in titles]
+    rows = [header, *(_cells(model, others) for model in models)]
+    for column in zip(*rows, strict=True):
+        width = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.align("left", width)
+    lines = [Text("  ").join(row) for row in rows]
+    names = [Text("Model", style="dim"), *(Text(printable(model.name)) for model in models)]
+    name_width = max(name.cell_len for name in names)
+    is_narrow = name_width + 2 + lines[0].cell_len > console.width
+    for number, (name, line) in enumerate(zip(names, lines, strict=True)):
+        if not is_narrow:
+            name.align("left", name_width)
+        elif number:
+            name.append("\n")
+        line.rstrip()
+        console.print(Text.assemble("" if is_narrow and not number else name, "  ", line), soft_wrap=True)
+
+
+def _cells(model: ComparedModel, others: Sequence[str]) -> list[Text]:
+    score, comparison = model.evaluation.score, model.comparison
+    change = _with_interval(comparison.change, "+.3f") if comparison and comparison.change else Text()
+    verdict = _VERDICTS[comparison.verdict] if comparison else ("", "")
+    cells = [_with_interval(score, ".3f"), change, Text(verdict[0], style=verdict[1])]
+    for name in others:
+        mark = "*" if name == "loss" and not model.has_comparable_loss else ""
+        cells.append(Text(format_number(score.others[name].mean) + mark if name in score.others else ""))
+    return cells
 
 
 def _with_interval(score: EvalResult, spec: str) -> Text:

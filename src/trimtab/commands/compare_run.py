@@ -11,12 +11,13 @@ from trimtab.commands.eval_models import Candidate
 from trimtab.commands.eval_recipes import ScoringRecipes
 from trimtab.commands.eval_results import Evaluation
 from trimtab.commands.eval_run import ReadyModel, held_out_scan, ready_on_same_rows, resolve_rows, score
+from trimtab.commands.trained_rows import TrainedRows
 from trimtab.core.progress import Progress
 from trimtab.core.records import Task
-from trimtab.core.text import plural
 from trimtab.data.messages import MessageContent, as_messages, content_parts
 from trimtab.data.parsed_rows import ChatRow, Document, ParsedRow
-from trimtab.evaluation.comparison import ScoreComparison, compare_scores
+from trimtab.evaluation.comparison import MIN_DISTINCT_INPUTS, ScoreComparison, compare_scores
+from trimtab.evaluation.format import describe_with_others
 from trimtab.evaluation.samples import SampleLine
 from trimtab.job.inputs import Inputs
 from trimtab.preprocess.dataset import ExampleDataset
@@ -24,7 +25,6 @@ from trimtab.recipe.stored import secrets_of
 
 log = logging.getLogger(__name__)
 
-_MIN_UNSEEN_ROWS = 4
 _ROUNDING = 1e-5
 
 
@@ -34,25 +34,26 @@ def compare_models(
     """Check every model, and then load and score one at a time."""
     rows = resolve_rows(inputs, recipes, candidates[0])
     learned = [rows.trained.of(candidate) for candidate in candidates]
-    left_out = _rows_to_leave_out(candidates, learned, rows.trained.count)
+    left_out = _rows_to_leave_out(candidates, learned, rows.trained)
     models = ready_on_same_rows(rows.job, held_out_scan(rows.job, left_out), recipes, candidates)
-    evaluations = [
-        score(model, progress, on_training_rows=bool(seen - left_out), with_change=False)
-        for model, seen in zip(models, learned, strict=True)
-    ]
+    evaluations = []
+    for model, seen in zip(models, learned, strict=True):
+        evaluations.append(score(model, progress, learned=seen - left_out, with_change=False))
+        log.info("Scored   %s: %s", model.candidate.name, describe_with_others(evaluations[-1].score, with_rows=False))
     first = ComparedModel(name=candidates[0].name, evaluation=evaluations[0], comparison=None, has_comparable_loss=True)
     others = zip(models[1:], evaluations[1:], strict=True)
     return [first, *(_pair(models[0], evaluations[0], model, evaluation) for model, evaluation in others)]
 
 
-def _rows_to_leave_out(candidates: Sequence[Candidate], learned: Sequence[set[int]], count: int) -> set[int]:
+def _rows_to_leave_out(candidates: Sequence[Candidate], learned: Sequence[set[int]], trained: TrainedRows) -> set[int]:
     """Return the rows that any model has learned, which would favor it, unless too few others would be left."""
     seen = set(chain.from_iterable(learned))
     if not seen:
         return seen
     names = " or ".join(dict.fromkeys(c.name for c, rows in zip(candidates, learned, strict=True) if rows))
-    fact = f"{names} was trained on {'all' if len(seen) == count else f'{len(seen):,}'} of these {plural(count, 'row')}"
-    if count - len(seen) < _MIN_UNSEEN_ROWS:
+    fact = f"{names} was trained on {trained.describe(seen)}"
+    count = trained.count
+    if count - len(seen) < MIN_DISTINCT_INPUTS:
         log.warning("%s. For a fair comparison, give new rows with data.eval=FILE.", fact)
         return set()
     log.warning("%s, so every model is scored on the other %s.", fact, f"{count - len(seen):,}")

@@ -81,6 +81,8 @@ def _report(evaluation: Evaluation, candidate: Candidate) -> None:
     for result in (score, *score.others.values()):
         label = score_label(score, result.metric)
         log.info("%s %s: %s", label, when if candidate.has_recipe else f"of {candidate.name}", describe_score(result))
+    if unseen := evaluation.unseen:
+        log.info("The %s on the rows that it was not trained on: %s", unseen.metric, describe_score(unseen))
     if evaluation.cut_off:
         completions = plural(len(evaluation.samples), "completion")
         log.info(

@@ -14,7 +14,7 @@ from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.trust import relocate_paths
-from trimtab.recipe.yaml_io import read_recipe_tree
+from trimtab.recipe.yaml_io import read_recipe_tree, with_value
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
 
@@ -33,6 +33,8 @@ class Candidate:
     run: SavedRun | None = None
     step: str | None = None
     """The step that was asked for, if any."""
+    is_whole_model: bool = False
+    """Whether `tree` names the run's own `model/`, because the model that it was fully tuned from is not here."""
     named_recipe: Mapping[str, Any] = field(default_factory=dict)
     """The user's own recipe file, if that is how the run was named."""
 
@@ -51,12 +53,12 @@ class Candidate:
 
     def reopened(self) -> Self:
         """Find the step's files again and verify them. A run that is still training may have replaced them."""
-        if (run := self.run) is None:
+        if (run := self.run) is None or self.is_whole_model:
             return self
         step = self.step if self.is_trained else None
         again = open_run(str(run.folder.path), step, verify=self.is_trained)
-        trust = {"named_by_folder": run.named_by_folder, "trust_remote_code": run.trust_remote_code}
-        return replace(self, run=replace(again, **trust))  # type: ignore[arg-type]
+        again = replace(again, named_by_folder=run.named_by_folder, trust_remote_code=run.trust_remote_code)
+        return replace(self, run=again)
 
 
 def find_candidate(name: str, step: str | None = None, *, run_dir: str | None = None) -> Candidate:
@@ -129,5 +131,12 @@ def _of_recipe(name: str, file: str, step: str | None, run_dir: str | None) -> C
 def _of_run(name: str, run: SavedRun, step: str | None) -> Candidate:
     candidate = Candidate(name=name, tree=stored_tree(run), run=run, step=None if step == "last" else step)
     if candidate.is_trained and candidate.step:
-        open_run(str(run.folder.path), candidate.step, verify=False)  # This refuses a step that was not kept.
+        run = open_run(str(run.folder.path), candidate.step, verify=False)  # This refuses a step that was not kept.
+    start = Path(candidate.tree["model"])
+    is_published = candidate.is_trained and run.model_dir and run.step == run.folder.summary.get("model_step")
+    if is_published and run.settings.tuning.method == "full" and start.is_absolute() and not start.exists():
+        if damage := run.folder.find_model_damage():
+            raise InputError(f"{damage} The model that it was tuned from, {start}, is gone.", remedy="Restore either.")
+        tree = with_value(dict(candidate.tree), "chat.template", None)  # It has been saved with the model.
+        return replace(candidate, tree=tree | {"model": str(run.model_dir), "revision": None}, is_whole_model=True)
     return candidate

@@ -56,8 +56,10 @@ class Overrides:
         for key, value in [*map(parse_override, texts), *values.items()]:
             is_split = isinstance(value, Mapping) and key in ("algorithm", "eval", "run", "sampling", "tuning")
             items += [(f"{key}.{name}", item) for name, item in value.items()] if is_split else [(key, value)]
-        for key, _ in items:
+        for key, value in items:
             _check_applies(key)
+            if key in ("model", "run.dir") and not isinstance(value, str):
+                raise _refusal(key, "must be a name or a path.", "Give one, or remove it.")
         # A run's own `eval.sampling` would take precedence over these.
         for_evaluation = [f"sampling.{name}" for name in EvalSamplingConfig.model_fields]
         return cls([(f"eval.{key}" if key in for_evaluation else key, value) for key, value in items])

@@ -29,8 +29,10 @@ class Evaluation:
     step: int
     """0 for a model that is not a run's."""
     score: EvalResult
+    unseen: EvalResult | None
+    """If the model was trained on some of the rows, the score on the others, if there are enough."""
     since_start: ScoreComparison | None
-    """For a run, the change since its starting model."""
+    """For a run, the change since its starting model. With an `unseen` score, it covers only those rows."""
     samples: Sequence[SampleLine]
     """In the order of the rows. There are none if the score is the loss of SFT or DPO alone."""
 

@@ -19,7 +19,7 @@ from trimtab.core.text import format_bytes, plural
 from trimtab.data.index import describe_dropped
 from trimtab.data.splits import Selection
 from trimtab.doctor.preflight import preflight
-from trimtab.evaluation.comparison import compare_scores
+from trimtab.evaluation.comparison import MIN_DISTINCT_INPUTS, compare_scores, without_rows
 from trimtab.evaluation.evaluators import Evaluator
 from trimtab.evaluation.samples import SampleLine, with_stored_images
 from trimtab.export.trained_model import open_trained_model
@@ -76,12 +76,10 @@ def evaluate_model(inputs: Inputs, recipes: ScoringRecipes, candidate: Candidate
         model = _make_ready(rows.job, candidate, recipes)
     else:
         (model,) = ready_on_same_rows(rows.job, held_out_scan(rows.job), recipes, [candidate])
-    if learned := len(rows.trained.of(candidate)):
-        share = (
-            f"{'all' if learned == rows.trained.count else f'{learned:,}'} of these {plural(rows.trained.count, 'row')}"
-        )
+    if learned := rows.trained.of(candidate):
+        share = rows.trained.describe(learned)
         log.warning("%s was trained on %s, so its score may not hold for new ones.", candidate.name, share)
-    return score(model, progress, on_training_rows=learned > 0, with_change=not rows.are_edited)
+    return score(model, progress, learned=learned, with_change=not rows.are_edited)
 
 
 def resolve_rows(inputs: Inputs, recipes: ScoringRecipes, first: Candidate) -> RowsToScore:
@@ -109,7 +107,7 @@ def _resolve_job(inputs: Inputs, candidate: Candidate, overrides: Overrides) -> 
         job = job_to_run(inputs, resume_pins(run.folder, inputs.recipe))
     except UntrustedCodeError:
         raise run.untrusted_code_error(inputs.recipe.model) from None
-    for key in _changed_keys(job, run):
+    for key in () if candidate.is_whole_model else _changed_keys(job, run):
         if key == "model" or (key == "chat.template" and not overrides.within("chat")):
             problem = f"The content of {key} has changed since {run.folder.path} was trained."
             raise InputError(problem, remedy="Restore it.")
@@ -149,10 +147,11 @@ def _make_ready(job: RunnableJob, candidate: Candidate, recipes: ScoringRecipes)
     run, recipe = candidate.run, job.recipe
     for warning in run.warnings if run else ():
         log.warning("%s", warning)
-    has_reference = candidate.has_recipe or (recipes.base.has_recipe and recipe.model == recipes.base.tree["model"])
+    is_start_of_base = recipes.base.has_recipe and recipe.model == recipes.base.tree["model"]
+    has_reference = (candidate.has_recipe or is_start_of_base) and not candidate.is_whole_model
     if recipe.algorithm.preference_beta and not has_reference and (not recipe.reward or recipe.eval.metric == "loss"):
         raise InputError(
-            f"DPO's loss measures a run against its own starting model, and {candidate.name} is not a run.",
+            f"DPO's loss measures a run against its own starting model, and {candidate.name} has none here.",
             remedy="Score its answers instead, with an override such as reward=exact.",
         )
     is_as_trained = run and candidate.tree is recipes.base.tree and not recipes.overrides.items
@@ -160,23 +159,26 @@ def _make_ready(job: RunnableJob, candidate: Candidate, recipes: ScoringRecipes)
     preflight(job.machine, execution.devices)
     for model in () if job.joins_cluster else job.roles().values():
         model.files.fetch_weights()
-    weights = _open_weights(run) if run and candidate.is_trained else None
+    weights = _open_weights(run) if run and candidate.is_trained and not candidate.is_whole_model else None
     return ReadyModel(candidate=candidate, job=job, execution=execution, weights=weights, has_reference=has_reference)
 
 
-def score(model: ReadyModel, progress: Progress, *, on_training_rows: bool, with_change: bool) -> Evaluation:
-    """Load a model, score it, and free its memory. `with_change` pairs a run's score with its starting model's."""
+def score(model: ReadyModel, progress: Progress, *, learned: Collection[int], with_change: bool) -> Evaluation:
+    """Load a model, score it, and free its memory.
+
+    `learned` are the rows that it was trained on. `with_change` pairs a run's score with its starting model's.
+    """
     progress.set_activity(f"Loading {model.candidate.name}")
     try:
-        return _load_and_score(model, progress, on_training_rows, with_change)
+        return _load_and_score(model, progress, learned, with_change)
     finally:
         if model.job.spec.parameters > _TINY_MODEL_PARAMETERS:
             release_all_memory(model.job.budget.kind)
 
 
-def _load_and_score(model: ReadyModel, progress: Progress, on_training_rows: bool, with_change: bool) -> Evaluation:
+def _load_and_score(model: ReadyModel, progress: Progress, learned: Collection[int], with_change: bool) -> Evaluation:
     job, run, before = model.job, model.candidate.run, None
-    step = run.step if run and model.weights is not None else 0
+    step = run.step if run and model.candidate.is_trained else 0
     samples: list[SampleLine] = []
     plan = partial(_plan, stored=None)
     with explain_out_of_memory(_FREE_MEMORY), load_models_or_replan(job, model.execution, plan) as models:
@@ -184,7 +186,7 @@ def _load_and_score(model: ReadyModel, progress: Progress, on_training_rows: boo
             job, models, with_loss=model.has_reference or not job.recipe.algorithm.preference_beta
         )
         assert evaluator  # A recipe without held-out rows has been refused.
-        evaluator.on_training_rows = on_training_rows
+        evaluator.on_training_rows = bool(learned)
         progress.set_activity(f"Scoring {model.candidate.name} on {plural(evaluator.rows, 'row')}")
         evaluator.use_weights_as_reference()
         if run and model.weights is not None:
@@ -192,8 +194,12 @@ def _load_and_score(model: ReadyModel, progress: Progress, on_training_rows: boo
             _set_weights(models.placement.learners.policy, model.weights, run)
         result = evaluator.evaluate(step, lambda line: samples.append(with_stored_images(line, None)))
     samples.sort(key=lambda line: line["group"])
-    comparison = compare_scores(before, result) if before else None
-    return Evaluation(step, result, comparison, secrets_of(job.recipe).hide(samples))
+    unseen = None
+    has_a_value_per_row = len(job.dataset.held_out_rows) == len(job.dataset.held_out or ())  # No document is split.
+    if learned and has_a_value_per_row and len(result.values) - len(learned) >= MIN_DISTINCT_INPUTS:
+        unseen, before = without_rows(result, learned), before and without_rows(before, learned)
+    comparison = compare_scores(before, unseen or result) if before else None
+    return Evaluation(step, result, unseen, comparison, secrets_of(job.recipe).hide(samples))
 
 
 @contextmanager
@@ -238,8 +244,10 @@ def _plan(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
         needed = plan.phases["load"]["peak_bytes"] if plan.rough else plan.peak_bytes
         if needed <= plan.capacity_bytes:
             return execution
-    problem = f"Scoring needs {format_bytes(needed)}, but only {format_bytes(plan.capacity_bytes)} is available."
-    in_16_bits = " tuning.dtype=bfloat16 would halve the weights." if plan.dtype == "float32" else ""
+    available = f"{format_bytes(plan.capacity_bytes)} is available ({job.budget.capacity_source})"
+    problem = f"Scoring needs {format_bytes(needed)}, but only {available}."
+    would_fit = plan.dtype == "float32" and needed - plan.phases["load"]["weights"] // 2 <= plan.capacity_bytes
+    in_16_bits = " It may fit with tuning.dtype=bfloat16." if would_fit else ""
     raise DoesNotFitError(problem, remedy=f"{_FREE_MEMORY}{in_16_bits}")
 
 

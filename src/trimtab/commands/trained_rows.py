@@ -4,7 +4,7 @@ A run stores no list of its rows. So its training data is read and split again, 
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from trimtab.commands.eval_models import Candidate, stored_tree
 from trimtab.core.errors import InputError
+from trimtab.core.text import plural
 from trimtab.export.trained_model import open_trained_model
 from trimtab.hardware.parsing import get_nested
 from trimtab.inference.settings import choose_model
@@ -58,6 +59,11 @@ class TrainedRows:
             stages = stages_of_model(start) if start.is_absolute() else []
         return set(np.flatnonzero(is_learned | may_have_learned(stages, self._job)).tolist())
 
+    def describe(self, rows: Collection[int]) -> str:
+        """Return a phrase such as "3 of these 40 rows"."""
+        share = "all" if len(rows) == self.count else f"{len(rows):,}"
+        return f"{share} of these {plural(self.count, 'row')}"
+
     def _learned_by(self, run: SavedRun) -> NDArray[np.bool_]:
         if (path := run.folder.path) not in self._by_run:
             self._by_run[path] = self._check(run)
@@ -68,8 +74,10 @@ class TrainedRows:
         own_finding = run.folder.summary.get("eval_on_training_rows") if are_its_own else None
         if own_finding is False:
             return np.full(self.count, False)
-        with suppress(InputError):
-            return np.isin(self._inputs, _learned_inputs(run))
+        # The check is no reason to run a folder's `data.map`, unless these rows have been read with it anyway.
+        if not run.named_by_folder or get_nested(stored_tree(run), "data", "map") in (None, self._job.recipe.data.map):
+            with suppress(InputError):
+                return np.isin(self._inputs, _learned_inputs(run))
         if own_finding or may_have_learned([stage_of_run(run.folder, run.step)], self._job):
             return np.full(self.count, True)
         log.info(

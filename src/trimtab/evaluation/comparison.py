@@ -4,8 +4,8 @@ Two scores are compared only if they cover the same unseen rows, under the same 
 completions are unscored, a verdict is given only if it would hold whatever they had scored.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trimtab.core.records import EvalResult
@@ -15,7 +15,7 @@ from trimtab.runs.eval_log import differences_within_run
 
 ScoreVerdict = Literal["better", "worse", "inconclusive"]
 _VERDICTS: dict[int, ScoreVerdict] = {1: "better", -1: "worse", 0: "inconclusive"}
-_MIN_DISTINCT_INPUTS = 4
+MIN_DISTINCT_INPUTS = 4
 """With fewer, all rows could change by the same amount by chance, which would give an interval of zero width."""
 _FLOAT32_RESOLUTION = 1e-6
 
@@ -43,8 +43,8 @@ def compare_scores(before: EvalResult, after: EvalResult) -> ScoreComparison:
     rows = _applicable_rows([before, after])
     if any(_has_gaps(score, rows) for score in (before, after)) and _could_be_overturned(before, after, change):
         return ScoreComparison(change, caveat=f"{_describe_gaps(before, after, rows)}, which could change the result")
-    if direction(change) and len({after.units[row] if after.units else row for row in rows}) < _MIN_DISTINCT_INPUTS:
-        return ScoreComparison(change, caveat=f"fewer than {_MIN_DISTINCT_INPUTS} held-out rows have different inputs")
+    if direction(change) and len({after.units[row] if after.units else row for row in rows}) < MIN_DISTINCT_INPUTS:
+        return ScoreComparison(change, caveat=f"fewer than {MIN_DISTINCT_INPUTS} held-out rows have different inputs")
     if direction(change) and after.is_loss and abs(change.mean) < _FLOAT32_RESOLUTION * abs(before.mean or 0.0):
         return ScoreComparison(change, caveat="the change is within rounding error")
     return ScoreComparison(change, _VERDICTS[direction(change)])
@@ -60,6 +60,15 @@ def best_step(scores: Mapping[int, EvalResult], among: Iterable[int]) -> int | N
             candidates[step] = _fill_gaps(score, rows, high if score.is_loss else low)
     costs = [((score.mean or 0.0) * (1 if score.is_loss else -1), step) for step, score in candidates.items()]
     return min(costs)[1] if costs else None
+
+
+def without_rows(score: EvalResult, rows: Collection[int]) -> EvalResult:
+    """Return the score over its other rows, for leaving out those that the model was trained on."""
+    values = [None if row in rows else value for row, value in enumerate(score.values)]
+    shares = [0.0 if row in rows else share for row, share in enumerate(score.unscored_shares)]
+    rest = summarize(values, score.weights, metric=score.metric, is_loss=score.is_loss, units=score.units)
+    unscored = score.unscored if any(shares) else 0
+    return replace(rest, record=score.record, unscored=unscored, unscored_shares=shares, extremes=score.extremes)
 
 
 def _could_be_overturned(before: EvalResult, after: EvalResult, change: EvalResult) -> bool:
