@@ -234,7 +234,7 @@ def _stored_settings(job: RunnableJob, run: SavedRun) -> ExecutionSettings | Non
 
 def _plan(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
     """Return the first plan that fits: the run's `stored` one, a new one for one device, or one for several."""
-    attempts = [(job, stored)] if stored else []
+    attempts: list[tuple[Job, ExecutionSettings | None]] = [(job, stored)] if stored else []
     if all(getattr(job.recipe.resources, key) is None for key in PARALLEL_KEYS) and job.budget.count > 1:
         one_device = replace_key(replace_key(job.recipe, "resources.workers", 1), "resources.sampler_devices", 0)
         attempts.append((replace(job, recipe=one_device), None))
