@@ -78,7 +78,9 @@ def test_the_live_view_keeps_the_whole_curve_and_shows_a_models_text_as_text(mon
     assert [len(curve) for curve in curves(output.html)] == [4] and "<img" not in output.html
     for words in ("Step 4 of 9", "about 10 s left", "reward 4.000, cut off 5%", rf"c{MARKUP}\x1b", f"w{MARKUP}"):
         assert words in text_of(output.html)
-    view.close()
+    view.add_message(logging.makeLogRecord({"msg": "Stopped.", "levelno": logging.INFO}))
+    view.close(shows_log=True)
+    assert "Stopped." in "".join(parsed(output.html).find("details[@open]").itertext())
     assert "left" not in text_of(output.html) and f"w{MARKUP}" in text_of(output.html)
 
 

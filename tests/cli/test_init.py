@@ -7,6 +7,7 @@ import pytest
 
 import trimtab
 from tests.cli.test_commands import status_of
+from tests.runs_support import summary
 from trimtab.commands.init import Goal, propose_goal, recipe_text
 from trimtab.commands.init_columns import ColumnChoice, read_sample
 from trimtab.planner.presets import Preset
@@ -150,6 +151,18 @@ def test_a_model_that_takes_no_system_prompt_gets_no_list_of_labels(tiny):
     shutil.copytree(tiny(), "base", ignore=shutil.ignore_patterns("*.jinja"))
     assert status_of("init", "--model", "base", "--data", tickets(), "--preset", "quick", "--machine", "rtx3070") == 0
     assert trimtab.Recipe.load("recipe.yaml").chat.system is None
+
+
+@pytest.mark.slow
+def test_a_text_column_and_a_label_that_is_false_are_only_a_prompt_and_an_answer(tiny):
+    rows = [{"text": f"Mail {n}", "label": n % 2 == 0} for n in range(20)]
+    assert (
+        status_of("init", "--model", str(tiny()), "--data", saved(rows), "--preset", "quick", "--machine", "cpu") == 0
+    )
+    result = trimtab.train("recipe.yaml")
+    assert trimtab.Recipe.load("recipe.yaml").chat.system.endswith("one of: false, true")
+    assert summary(result.dir)["rows"] == {"train": 18, "eval": 2, "dropped": 0}
+    assert result.generate(rows[:2]) == result.generate(["Mail 0", "Mail 1"])
 
 
 def test_a_row_that_is_not_right_leads_back_to_the_columns(tiny, typing):

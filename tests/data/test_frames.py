@@ -84,6 +84,7 @@ def test_the_fingerprints_depend_only_on_the_values():
     assert set(digests(frame)).isdisjoint(digests(changed))
 
 
+@pytest.mark.slow
 def test_a_run_on_frames_resumes_as_the_run_on_the_same_dicts(recipe):
     rows = [{"prompt": f"Row {n}", "answer": n} for n in range(8)]
     frame = pd.DataFrame(rows, index=range(8, 0, -1))

@@ -37,8 +37,10 @@ def python_display(*, prints_log: bool = True) -> Iterator[tuple[logging.Handler
     view = NotebookView(ipython.display.DisplayHandle(), keeps_log=prints_log)
     try:
         yield _ViewHandler(view), view
-    finally:
-        view.close()
+    except BaseException:
+        view.close(shows_log=True)  # Its last line says how to resume.
+        raise
+    view.close(shows_log=False)
 
 
 class NotebookView(Progress):
@@ -47,7 +49,7 @@ class NotebookView(Progress):
     def __init__(self, handle: Any, *, keeps_log: bool = True) -> None:
         self._handle, self._keeps_log = handle, keeps_log
         self._activity = "Starting"
-        self._is_closed = False
+        self._is_closed = self._shows_log = False
         self._step = self._steps = 0
         self._name = ""
         self._curve: dict[int, float] = {}
@@ -88,8 +90,9 @@ class NotebookView(Progress):
             self._headline = text
         self._draw()
 
-    def close(self) -> None:
-        self._is_closed = True
+    def close(self, *, shows_log: bool) -> None:
+        """Draw the final state. Without `shows_log`, the log is folded."""
+        self._is_closed, self._shows_log = True, shows_log
         self._draw()
 
     def _draw(self) -> None:
@@ -132,7 +135,8 @@ class NotebookView(Progress):
             yield _PRE.format(html_text("\n".join(list(self._log)[-_LIVE_LOG_LINES:])))
         elif self._log:
             log = _PRE.format(html_text("\n".join(self._log)))
-            yield f'<details><summary style="cursor:pointer">Log</summary>{log}</details>'
+            state = ' open=""' if self._shows_log else ""
+            yield f'<details{state}><summary style="cursor:pointer">Log</summary>{log}</details>'
 
 
 class _ViewHandler(logging.Handler):

@@ -14,7 +14,7 @@ def init_command(
     *,
     model: str | None = None,
     data: str | None = None,
-    prompt: Annotated[tuple[str, ...], Parameter(negative="", json_list=False)] = (),
+    prompt: Annotated[tuple[str, ...], Parameter(negative="", json_list=False, show_default=False)] = (),
     answer: str | None = None,
     algorithm: Literal["sft", "grpo", "dpo"] | None = None,
     reward: str | None = None,
@@ -42,8 +42,8 @@ def init_command(
     algorithm
         How the model learns. The default suits the rows.
     reward
-        A built-in reward such as exact, or file.py:function. Under sft and dpo it scores the held-out rows, and none
-        scores them by their loss.
+        A built-in reward such as exact, or file.py:function. Under sft and dpo it only scores the held-out rows. Give
+        "none" to score those by their loss.
     system
         The system prompt, or "" for none. The default for a classifier lists its labels.
     preset
