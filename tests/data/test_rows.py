@@ -146,7 +146,9 @@ def test_a_row_that_does_not_suit_is_refused_with_its_line(row_format, row, mess
 def test_a_key_that_a_job_cannot_honor_is_named_even_in_a_stored_recipe(settings, refused_by):
     stored = DataConfig(**to_tree(DataConfig(train={"path": ".", "include": "*.py"}, **settings)))
     assert stored.train[0].include == ("*.py",)
-    problems = {row_format: list(stored.unsupported_keys(row_format)) for row_format in ("rl", "sft", "dpo")}
+    problems = {
+        row_format: list(stored.unsupported_keys(row_format, has_reward=False)) for row_format in ("rl", "sft", "dpo")
+    }
     assert [row_format for row_format in problems if problems[row_format]] == refused_by.split()
     assert all(str(line).startswith(f"data.{next(iter(settings))}") for lines in problems.values() for line in lines)
 
