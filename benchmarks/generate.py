@@ -139,9 +139,10 @@ def overrides(options: argparse.Namespace, new_tokens: int) -> list[str]:
 
 
 def write_problems(data: Path, count: int, folder: Path) -> Path:
-    """Write the first problems, which start again if there are too few."""
-    lines = islice(cycle(data.read_text(encoding="utf-8").splitlines()), count)
-    write_row_file(path := folder / f"rows-{count}.jsonl", [json.loads(line) for line in lines])
+    """Write the first problems, which start again if there are too few. Their numbers keep them distinct."""
+    problems = islice(cycle(map(json.loads, data.read_text(encoding="utf-8").splitlines())), count)
+    rows = [row | {"question": f"{number}. {row['question']}"} for number, row in enumerate(problems, start=1)]
+    write_row_file(path := folder / f"rows-{count}.jsonl", rows)
     return path
 
 

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 _BAR_WIDTH = 24
 _SECONDS_PER_LINE = 10
+_SECONDS_TO_ESTIMATE = 8
+"""At first a whole batch is under way and few rows are done, so the speed would look far too low."""
 
 
 class RowLines(RowProgress):
@@ -44,7 +46,7 @@ class RowLines(RowProgress):
         assert self._start is not None
         began, done_before = self._start
         text, seconds = f"{self._done:,}/{self._total:,} rows", time.monotonic() - began
-        if not self._tokens or seconds < 1:
+        if not self._tokens or seconds < _SECONDS_TO_ESTIMATE:
             return text
         left = seconds * (self._total - self._done) / (self._done - done_before)
         return f"{text}, {self._tokens / seconds:,.0f} tokens/s, about {format_seconds(left)} left"

@@ -38,19 +38,23 @@ def answer_prompts(
     A prompt's random numbers depend only on the seed and on its number.
     """
 
-    async def answer(number: int, prompt: ModelInput) -> tuple[int, Answer]:
+    async def answer(prompt: ModelInput, numbers: list[int]) -> tuple[list[int], Answer]:
         params = model.sampling
         if context := model.context_length:
             params = replace(params, max_new_tokens=min(params.max_new_tokens, context - len(prompt.ids)))
-        request = GenerationRequest(prompt.ids, params, (model.config.run.seed, number), prompt.images)
+        request = GenerationRequest(prompt.ids, params, (model.config.run.seed, numbers[0]), prompt.images)
         completion = await loaded.sampler.generate(request)
         text = model.tokenizer.completion_text(completion.ids, params.stop)
-        return number, Answer(text, completion.finish_reason, len(completion.ids))
+        return numbers, Answer(text, completion.finish_reason, len(completion.ids))
 
     async def answer_together(group: list[NumberedPrompt]) -> None:
+        distinct = _distinct(group) if model.sampling.temperature == 0 else [(prompt, [n]) for n, prompt in group]
         # One task delivers them all, so that none is delivered after an interrupt has cut `deliver` short.
-        for finished in asyncio.as_completed([asyncio.create_task(answer(*entry)) for entry in group]):
-            deliver(*await finished)
+        for finished in asyncio.as_completed([asyncio.create_task(answer(*entry)) for entry in distinct]):
+            (first, *repeats), result = await finished
+            deliver(first, result)
+            for number in repeats:
+                deliver(number, replace(result, tokens=0))
 
     with closing(EventLoop()) as event_loop:
         for window in _windows(prompts, _WINDOW_BATCHES * loaded.settings.parallel_episodes, deliver):
@@ -120,6 +124,15 @@ def _windows(
             window.clear()
             count = held_bytes = 0
     yield window
+
+
+def _distinct(group: list[NumberedPrompt]) -> list[tuple[ModelInput, list[int]]]:
+    """Return each distinct prompt with the numbers of its rows. Greedy decoding gives those the same answer."""
+    distinct: dict[tuple[bytes | str, ...], tuple[ModelInput, list[int]]] = {}
+    for number, prompt in group:
+        key = (prompt.ids.tobytes(), *(image.digest for image in prompt.images))
+        distinct.setdefault(key, (prompt, []))[1].append(number)
+    return list(distinct.values())
 
 
 def _by_length(window: list[NumberedPrompt], new_tokens: int) -> list[list[NumberedPrompt]]:

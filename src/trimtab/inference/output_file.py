@@ -36,6 +36,7 @@ class Answer:
     completion: str | None
     finish_reason: str
     tokens: int = 0
+    """The tokens that were generated for it, which are none if it repeats the answer to an equal prompt."""
     error: str | None = None
 
 
