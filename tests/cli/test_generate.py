@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from tests.runs_support import write_rows
 from trimtab.inference import answers
 from trimtab.inference.model import InferenceModel
 from trimtab.inference.output_file import OutputFile, claim_output
+from trimtab.sampler.engine import BuiltinSampler
 
 PROMPTS = ["One", "A much longer second prompt", "Three", "One", "Five?"]
 ROWS = [{"n": number, "Review": text} for number, text in enumerate(PROMPTS)]
@@ -76,6 +78,15 @@ def test_rows_keep_their_order_and_columns_and_get_the_greedy_answer(tiny, stock
     assert generate() == (0, "out.jsonl is complete already, with 5 rows.\n")
 
 
+def test_equal_prompts_are_sampled_once_under_greedy_decoding(generate, monkeypatch):
+    sample, requests = BuiltinSampler.generate, []
+    monkeypatch.setattr(BuiltinSampler, "generate", lambda *both: requests.append(both[1]) or sample(*both))
+    generate()
+    before = len(requests)
+    generate(out="again.jsonl")  # The self-check, which samples too, is cached by now.
+    assert (len(requests) - before, len(read())) == (4, 5)
+
+
 def test_a_row_that_fails_is_reported_in_its_place_and_no_column_is_lost(generate):
     good = {"Review": "One", "completion": "label", "input_completion": 1, "error": "theirs"}
     lines = [json.dumps(good), '{"Review": "Two', json.dumps({"Review": "b" * 300}), '{"Review": ""}', "{}", "7"]
@@ -104,6 +115,7 @@ def test_csv_text_stays_text_in_a_spreadsheet(generate, monkeypatch):
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
 
 
+@pytest.mark.slow
 def test_parquet_keeps_its_types_and_a_column_without_one_is_refused_before_any_work(generate, monkeypatch):
     rows = [{"Review": "One", "day": date(2020, 1, 2), "raw": b"\xff", "list": [1.5]}]
     pq.write_table(pa.Table.from_pylist(rows), "in.parquet")
@@ -120,7 +132,9 @@ def test_parquet_keeps_its_types_and_a_column_without_one_is_refused_before_any_
     assert 'the column "n"' in text
 
 
-@pytest.mark.parametrize("out", ["out.jsonl", "out.csv", "out.parquet"])
+@pytest.mark.parametrize(
+    "out", ["out.jsonl", *(pytest.param(n, marks=pytest.mark.slow) for n in ("out.csv", "out.parquet"))]
+)
 def test_a_resumed_job_samples_only_the_missing_rows_and_writes_the_same_bytes(generate, monkeypatch, out):
     options = ["sampling.temperature=1"]
     generate(*options, out=f"whole-{out}")
@@ -203,6 +217,16 @@ def test_a_vision_model_answers_by_each_rows_image_on_both_paths(tiny, generate)
     assert read("false.jsonl") == [first, second, third]
     assert first["completion"] != second["completion"]
     assert "gone.png" in third["error"]
+
+
+@pytest.mark.slow
+def test_the_runs_of_a_release_answer_by_folder_and_by_recipe(generate):
+    shutil.copytree(Path(__file__).parents[1] / "runs/released/fb1cf46", ".", dirs_exist_ok=True)
+    write_rows("in.jsonl", [{"prompt": "One"}])
+    for number, name in enumerate(["runs/grpo", "grpo.yaml", "runs/sft", "runs/sharded"]):
+        status, text = generate("sampling.max_new_tokens=4", model=name, out=f"{number}.jsonl")
+        assert status == 0, text
+    assert read("0.jsonl") == read("1.jsonl")
 
 
 @pytest.mark.slow

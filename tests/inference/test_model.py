@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.random_models import save_tiny
 from tests.export.saved_run_support import make_run
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import PathFault, SelfCheckVerdict
@@ -45,6 +46,7 @@ def test_a_run_samples_as_its_stock_model(tiny, family, method):
     assert agrees_with(make_run(tiny(family), method=method), "run")
 
 
+@slow
 def test_a_kept_step_a_model_folder_and_an_adapter_folder_load(tiny):
     first, last = make_run(tiny(), "short", steps=(1,)), make_run(tiny(), steps=(1, 2), summary={"best_step": 1})
     assert agrees_with(first, "run", step="best")
@@ -54,6 +56,7 @@ def test_a_kept_step_a_model_folder_and_an_adapter_folder_load(tiny):
     assert agrees_with(AutoModelForCausalLM.from_pretrained(tiny()), tiny())
 
 
+@slow
 def test_the_recipe_and_the_self_check_turn_paths_off(tiny, monkeypatch, caplog):
     stock = make_run(tiny())
     with open_model("run", ["resources.fast_path=false"]).load() as loaded:
@@ -67,6 +70,7 @@ def test_the_recipe_and_the_self_check_turn_paths_off(tiny, monkeypatch, caplog)
     assert "it is wrong" in caplog.text
 
 
+@slow
 def test_the_cache_follows_the_free_memory_and_nothing_is_kept_for_training(tiny, monkeypatch):
     make_run(tiny())
     monkeypatch.setattr("trimtab.inference.model.resident_memory", lambda: 10**6)
@@ -84,6 +88,18 @@ def test_the_cache_follows_the_free_memory_and_nothing_is_kept_for_training(tiny
     assert settings("resources.parallel_episodes=3")[0].parallel_episodes == 3
     with pytest.raises(DoesNotFitError, match="memory_limit"):
         settings("resources.memory_limit=1MB")
+
+
+@slow
+def test_a_longrope_model_keeps_the_rotary_table_of_training():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    folder = save_tiny(Path("phi3").absolute(), "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    stock = make_run(folder, "short", summary={"rotary_length": 30})
+    make_run(folder, "long", summary={"rotary_length": 40})
+    assert agrees_with(stock, "short")
+    assert not agrees_with(stock, "long")
+    raised = open_model("short", ["data.max_prompt_tokens=100"])
+    assert [model.context_length for model in (open_model("short"), open_model("long"), raised)] == [32, 256, 256]
 
 
 def test_sampling_defaults_come_from_training_or_from_the_model(tiny):

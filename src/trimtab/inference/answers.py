@@ -130,7 +130,7 @@ def _distinct(group: list[NumberedPrompt]) -> list[tuple[ModelInput, list[int]]]
     """Return each distinct prompt with the numbers of its rows. Greedy decoding gives those the same answer."""
     distinct: dict[tuple[bytes | str, ...], tuple[ModelInput, list[int]]] = {}
     for number, prompt in group:
-        key = (prompt.ids.tobytes(), *(image.digest for image in prompt.images))
+        key: tuple[bytes | str, ...] = (prompt.ids.tobytes(), *(image.digest for image in prompt.images))
         distinct.setdefault(key, (prompt, []))[1].append(number)
     return list(distinct.values())
 

@@ -92,10 +92,9 @@ class InferenceModel:
         if rope.get("rope_type") != "longrope":
             return self.spec.context_length
         short, run = int(rope["original_max_position_embeddings"]), self.choice.run
+        longest = (run and run.folder.summary.get("rotary_length")) or 0
         if prompt_tokens := self.config.data.max_prompt_tokens:
-            longest = prompt_tokens + self.sampling.max_new_tokens
-        else:
-            longest = (run and get_nested(run.folder.summary, "rotary_length")) or 0
+            longest = max(longest, prompt_tokens + self.sampling.max_new_tokens)
         return self.spec.context_length if longest > short else short
 
     @property
@@ -181,7 +180,7 @@ class InferenceModel:
         resources = self.config.resources
         if resources.fast_path is False:
             return tuple(PATHS)
-        tuning = TuningConfig(method="qlora" if self._in_four_bits else "lora", dtype=dtype)
+        tuning = TuningConfig(method="qlora" if self._in_four_bits else "lora").model_copy(update={"dtype": dtype})
         rank = self.trained.tuning.rank if self.trained else (self.files.adapter_config or {}).get("r")
         usage = ModelUsage(
             dtype=dtype, method=tuning.method, rank=rank or _CHECKED_RANK, samples=True, images=self.spec.takes_images

@@ -54,7 +54,7 @@ class LineEncoder:
     def _record(self, values: Iterable[Any]) -> bytes:
         cells, line = [_cell(value) for value in values], io.StringIO()
         # In a locale that splits at semicolons, an unquoted cell could hide a formula after one.
-        quoting = csv.QUOTE_ALL if any(re.search(r"[;\t]", cell) for cell in cells) else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_ALL if any(re.search(r"[;\t]", cell) for cell in cells) else csv.QUOTE_MINIMAL
         csv.writer(line, delimiter=self._separator or ",", quoting=quoting).writerow(cells)
         return line.getvalue().encode(errors="backslashreplace")
 
