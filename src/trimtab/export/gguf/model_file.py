@@ -156,7 +156,8 @@ class GgufModel:
         """Return the GGUF tensors for a parameter, or for one expert of it."""
         if gemma3_vision.is_vision_parameter(parameter):
             name = gemma3_vision.vision_tensor_name(parameter)
-            return {name: gemma3_vision.adjust_vision_tensor(name, tensor)} if self.takes_images else {}
+            is_used = self.takes_images and not name.startswith("v.head.")  # Gemma does not run SigLIP's pooling head.
+            return {name: gemma3_vision.adjust_vision_tensor(name, tensor)} if is_used else {}
         names = self._architecture.tensor_names(parameter)
         parts = tensor.chunk(len(names), dim=-2) if len(names) > 1 else [tensor]
         named = zip(names, parts, strict=True)
