@@ -13,7 +13,12 @@ from trimtab.export import trained_model
 from trimtab.models.files import ModelFiles
 
 HUB_DATA = {
-    "train": [{"path": "owner/sums:train[:100]"}, {"path": "/home/someone/private.csv"}, {"path": "demo:train"}],
+    "train": [
+        {"path": "owner/sums:train[:100]"},
+        {"path": "/home/someone/private.csv"},
+        {"path": "demo:train"},
+        {"path": "C:/someone/rows"},
+    ],
     "eval": [{"path": "owner/sums", "subset": "main"}],
 }
 

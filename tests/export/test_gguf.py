@@ -9,11 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from transformers import AutoModelForCausalLM
 
 from tests.export.gguf_support import BYTE_LEVEL, MODELS, gguf_file, read_gguf, save_model
 from tests.export.saved_run_support import export, make_run, status_of
 from tests.runs_support import snapshot
-from trimtab.export.gguf.quantize import TensorType, decode, encode
+from trimtab.export.gguf.quantize import TensorType, decode_rows, encode_rows
 from trimtab.export.merge import MergedWeights
 
 
@@ -28,9 +29,9 @@ def edit_tokenizer(**changes):
 def test_k_quants_are_close_to_the_weights_whatever_their_spread(kind, most):
     weights = torch.randn(32, 512, generator=torch.Generator().manual_seed(0))
     weights *= torch.logspace(-2, 2, 32)[:, None]
-    assert ((decode(encode(weights, kind), kind) - weights) / weights.std(1, keepdim=True)).std() < most
+    assert ((decode_rows(encode_rows(weights, kind), kind) - weights) / weights.std(1, keepdim=True)).std() < most
     awkward = torch.stack([torch.zeros(256), torch.ones(256), -torch.ones(256), torch.eye(256)[7], torch.rand(256) + 1])
-    assert (decode(encode(awkward, kind), kind) - awkward).abs().max() < 0.1
+    assert (decode_rows(encode_rows(awkward, kind), kind) - awkward).abs().max() < 0.1
 
 
 @pytest.mark.parametrize("kind", BYTE_LEVEL)
@@ -39,6 +40,30 @@ def test_the_pre_tokenizer_is_named_from_what_it_does(kind, monkeypatch):
     make_run(save_model("own"))
     assert export("gguf") == 0
     assert read_gguf(gguf_file())[0]["tokenizer.ggml.pre"] == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "tuning"),
+    [
+        ("llama", {"train_modules": ["embed_tokens"]}),
+        ("llama", {"method": "full"}),
+        ("llama3", {"dtype": "bfloat16", "targets": ["lm_head", "q_proj"]}),
+        ("qwen3_moe", {"method": "qlora"}),
+        ("qwen3_moe", {"method": "full"}),
+    ],
+)
+def test_the_weights_are_those_of_the_hf_export(name, tuning):
+    make_run(save_model(name), **tuning)
+    assert export("gguf", "--quantize", "f32") == export("hf", "--dtype", "float32", out="merged") == 0
+    tensors = read_gguf(gguf_file())[1]
+    tensors.pop("rope_freqs.weight", None)
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    values = [
+        torch.cat([t.flatten() for t in group]).sort().values for group in (tensors.values(), merged.parameters())
+    ]
+    assert torch.equal(*values)
+    assert torch.equal(tensors["token_embd.weight"], merged.get_input_embeddings().weight)
+    assert torch.equal(tensors.get("output.weight", tensors["token_embd.weight"]), merged.lm_head.weight)
 
 
 @pytest.mark.parametrize("quantize", ["f16", "q4_k_m"])

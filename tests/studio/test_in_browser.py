@@ -122,6 +122,10 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     page.locator(".weights-export").get_by_role("button", name="Export").click()
     expect_text(page, ".weights-export", f"Exported step {done + 2}")
     assert Path("exports/first-adapter/adapter_model.safetensors").is_file()
+    choose(page, "Format", "GGUF, for llama.cpp")
+    choose(page, "Precision", "q8_0")
+    page.locator(".weights-export").get_by_role("button", name="Export").click()
+    expect_text(page, ".weights-export", "a GGUF file in q8_0")
 
     page.goto("/run?run=first")
     page.wait_for_function("window.did_handshake")

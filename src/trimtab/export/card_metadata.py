@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-import yaml
+from ruamel.yaml import YAML, YAMLError
 
 from trimtab.export import ModelExport
 from trimtab.export.trained_model import TrainedModel
@@ -14,8 +14,8 @@ from trimtab.models.files import ModelFiles
 from trimtab.recipe.registry import GENERATED_ROWS
 from trimtab.runs.stages import Stage
 
-_HUB_TIMEOUT_SECONDS = 3
-_DATASET = re.compile(r"(?P<id>\w[\w.-]*(/[\w.-]+)?)(:(?P<split>.+))?")
+_TIMEOUT_SECONDS = 3
+_DATASET = re.compile(r"(?P<id>\w[\w.-]*(/[\w.-]+)?)(:(?P<split>[\w.\[\]:%+-]+))?")
 _FRONT_MATTER = re.compile(r"\s*---\s*?\n(.*?)\n---", re.DOTALL)
 _LICENSE_FORMS = {"license": r"[a-z0-9.-]+", "license_name": r"[a-z0-9.-]+", "license_link": r"https://\S+"}
 """The Hub refuses a card with other values. A link to a file in the base model's repository would lead nowhere."""
@@ -46,11 +46,10 @@ def _license(base: ModelFiles) -> dict[str, str]:
     path = base.folder / "README.md"
     if base.commit and not path.is_file():
         with suppress(Exception):  # Offline, or the model has no card.
-            options = {"revision": base.commit, "etag_timeout": _HUB_TIMEOUT_SECONDS}
-            path = Path(hub.hf_hub_download(base.name, "README.md", **options))
-    with suppress(OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
+            path = Path(hub.hf_hub_download(base.name, path.name, revision=base.commit, etag_timeout=_TIMEOUT_SECONDS))
+    with suppress(OSError, ValueError, TypeError, AttributeError, YAMLError):
         if match := _FRONT_MATTER.match(path.read_text(encoding="utf-8-sig")):
-            card = yaml.safe_load(match[1])
+            card = YAML(typ="safe", pure=True).load(match[1])
             values = {key: value for key in _LICENSE_FORMS if isinstance(value := card.get(key), str)}
             values |= {key: values[key].lower() for key in ("license", "license_name") if key in values}
             return {key: value for key, value in values.items() if re.fullmatch(_LICENSE_FORMS[key], value)}
@@ -71,7 +70,7 @@ def _hub_datasets(sources: Any, default_split: str) -> list[dict[str, str]]:
 
 def _model_index(stage: Stage, recipe: dict[str, Any]) -> list[dict[str, Any]] | None:
     """Return the held-out score, if it is of a whole split of one Hub dataset, so that a reader can repeat it."""
-    sources = (recipe.get("data") or {}).get("eval")
+    sources: Any = (recipe.get("data") or {}).get("eval")
     datasets = _hub_datasets(sources, "test")
     if stage.score_after is None or stage.on_training_rows or not datasets or len(sources) != 1:
         return None

@@ -2,14 +2,13 @@
 
 from pathlib import Path, PureWindowsPath
 
-import yaml
-
 from trimtab.core.text import excerpt
 from trimtab.export import ModelExport
 from trimtab.export.card_metadata import card_metadata
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.files import ModelFiles, read_json
 from trimtab.models.spec import ModelSpec
+from trimtab.recipe.yaml_io import dump_yaml
 from trimtab.runs.files import to_json, write_atomically
 from trimtab.runs.stages import STAGES_FILE, Stage, earlier_stages, stage_of_run, stages_to_json
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -105,7 +104,7 @@ def _card_text(trained: TrainedModel, export: ModelExport, stages: list[Stage]) 
     }
     metadata = card_metadata(trained, export, stages, hub_base=name if is_on_hub else None)
     lines = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n",
+        f"---\n{dump_yaml(metadata)}---\n",
         f"# {_code(name.rpartition('/')[2])}, post-trained\n",
         f"This is {export.description}, trained with trimtab. The base model's licence applies to it.\n",
         "| | |\n|---|---|",

@@ -119,7 +119,7 @@ class Architecture:
         if kind == "longrope":
             settings["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config)[1])
         if kind == "yarn":
-            usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+            usual: Settings = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
             usual |= dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim"), None)
             if unusual := [key for key, value in usual.items() if rope.get(key) not in (None, value)]:
                 raise NoGgufError(f"llama.cpp and Ollama would not apply the {unusual[0]} of its YaRN scaling")

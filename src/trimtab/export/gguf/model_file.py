@@ -19,7 +19,7 @@ from trimtab.core.errors import InputError
 from trimtab.export import GGUF_TYPE_OF_DTYPE, ExportOptions, ModelExport
 from trimtab.export.gguf import GGUF_NAME, NoGgufError, gemma3_vision
 from trimtab.export.gguf.architectures import ARCHITECTURES, UNUSUAL_PERIOD, rope_tensors
-from trimtab.export.gguf.quantize import decode, encode, tensor_type
+from trimtab.export.gguf.quantize import decode_rows, encode_rows, tensor_type
 from trimtab.export.gguf.serving import serving_context, serving_params, short_table_length
 from trimtab.export.gguf.vocabulary import read_vocabulary
 from trimtab.export.merge import NOT_MEASURED, MergedWeights, RoundingLoss, narrowest_dtype
@@ -34,6 +34,7 @@ _FILE_TYPES = {
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
     "q4_k_m": gguf.LlamaFileType.MOSTLY_Q4_K_M,
 }
+_VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
 _PREFERRED_BY_OLLAMA = re.compile("tools|tool_call|</think>")
 """From version 0.30, Ollama uses a file's chat template instead of the Modelfile's if it has one of these."""
 
@@ -181,8 +182,7 @@ class GgufModel:
         writer.add_sampling_top_p(sampling.top_p)
         writer.add_sampling_min_p(sampling.min_p)
         for key, value in self._settings.items():
-            add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
-            add(f"{self._architecture.name}.{key}", value)
+            writer.add_key_value(f"{self._architecture.name}.{key}", value, _VALUE_TYPES[type(value)])
         self.vocabulary.write(writer)
         if template := self.chat_template:
             # Ollama does not read the template for tool use, and llama.cpp falls back on it if there is no other.
@@ -224,8 +224,8 @@ def _write_rows(
     file.seek(start)
     for first in range(0, len(rows), step):
         exact = rows[first : first + step].float()
-        data = encode(exact, slot.kind)
-        saved = decode(data, slot.kind)
+        data = encode_rows(exact, slot.kind)
+        saved = decode_rows(data, slot.kind)
         if not saved.isfinite().all():
             if not exact.isfinite().all():
                 raise InputError(f"{name} has values that are not finite.", remedy="Export an earlier --step.")

@@ -42,7 +42,7 @@ def _q4_k_m_type(name: str, num_layers: int, *, is_head: bool) -> TensorType:
     return TensorType.Q4_K
 
 
-def encode(rows: Tensor, kind: TensorType) -> np.ndarray:
+def encode_rows(rows: Tensor, kind: TensorType) -> np.ndarray:
     """Return the bytes of float32 `rows` of [rows, columns], as [rows, bytes per row]."""
     if kind in _FLOAT_DTYPES:
         return rows.to(_FLOAT_DTYPES[kind]).contiguous().view(torch.uint8).numpy()
@@ -54,8 +54,8 @@ def encode(rows: Tensor, kind: TensorType) -> np.ndarray:
         return gguf.quantize(rows.contiguous().numpy(), kind)
 
 
-def decode(data: np.ndarray, kind: TensorType) -> Tensor:
-    """Return the float32 values that llama.cpp reads from the bytes that `encode` gave."""
+def decode_rows(data: np.ndarray, kind: TensorType) -> Tensor:
+    """Return the float32 values that llama.cpp reads from the bytes that `encode_rows` gave."""
     if kind in _FLOAT_DTYPES:
         return torch.from_numpy(data).view(_FLOAT_DTYPES[kind]).float()
     with np.errstate(all="ignore"):

@@ -135,6 +135,8 @@ def read_vocabulary(tokenizer: ChatTokenizer, size: int) -> Vocabulary:
     model = description["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise NoGgufError(f"its {model['type']} tokenizer is neither byte-level BPE nor SentencePiece's BPE")
+    if not model["merges"]:
+        raise NoGgufError("its tokenizer has no merges, which llama.cpp needs")
     kind = SENTENCEPIECE if model["byte_fallback"] else _identify_pre_tokenizer(backend, model)
     tokens, types = _list_tokens(tokenizer, description, kind, size)
     prompts = list(_prompts(tokenizer))
