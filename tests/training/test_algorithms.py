@@ -144,7 +144,7 @@ BAD = {
     "algorithm.critic: rloo has no use for it": lambda _: sampled("rloo", critic={"lam": 0.9}),
     "algorithm.advantage: ppo has no use for it": lambda _: sampled("ppo", advantage="centered"),
     "algorithm.kl_coef: sft has no use for it": lambda _: from_rows("sft", CHATS, kl_coef=0.1),
-    "reward: dpo samples nothing": lambda _: from_rows("dpo", PAIRS) | {"reward": "exact"},
+    "without a reward, dpo samples nothing": lambda _: from_rows("dpo", PAIRS) | {"sampling": {"top_k": 2}},
     "kl_estimator: has no use": lambda _: sampled("grpo", kl_estimator="k2"),
     "horizon: has no use": lambda _: sampled("grpo", kl_in_reward={"horizon": 10}),
     "would never learn": lambda _: sampled("ppo", critic={"warmup_steps": 2}),

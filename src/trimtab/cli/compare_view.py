@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.commands.compare import ChangedRow, ComparedModel
+from trimtab.commands.eval_results import ChangedRow, ComparedModel
 from trimtab.core.records import EvalResult
 from trimtab.core.text import excerpt, format_number, plural, printable
 
@@ -17,7 +17,7 @@ _VERDICTS = {
 }
 
 
-def show_comparison(models: Sequence[ComparedModel], shown_rows: int) -> None:
+def show_compared_models(models: Sequence[ComparedModel], shown_rows: int) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 160

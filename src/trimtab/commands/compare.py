@@ -2,61 +2,16 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
 
 from trimtab.commands.eval import scoring_inputs
 from trimtab.commands.eval_models import find_candidate, recipe_candidate
 from trimtab.commands.eval_recipes import Overrides, ScoringRecipes
-from trimtab.commands.eval_results import CompletionsFile, Evaluation
+from trimtab.commands.eval_results import ComparedModel, CompletionsFile
 from trimtab.core.errors import InputError
 from trimtab.core.progress import Progress
 from trimtab.core.text import plural
-from trimtab.evaluation.comparison import ScoreComparison
-from trimtab.runs.eval_log import score_summary
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChangedRow:
-    """A row on which a model did better or worse than the first model."""
-
-    task_id: str
-    prompt: str
-    """The text of the last message before the answer, or of a document."""
-    answer: Any
-    score_before: float
-    score_after: float
-    completion_before: str | None
-    completion_after: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ComparedModel:
-    """One model's score, paired with that of the first model."""
-
-    name: str
-    evaluation: Evaluation
-    comparison: ScoreComparison | None
-    """None for the first model."""
-    has_comparable_loss: bool
-    mended: Sequence[ChangedRow] = ()
-    broken: Sequence[ChangedRow] = ()
-    """Both start with the largest change."""
-
-    def to_json(self) -> dict[str, Any]:
-        line, comparison = self.evaluation.line, self.comparison or ScoreComparison(None)
-        same_keys = ("step", "score", "interval", "count", "metric", "lower_is_better", "on_training_rows", "unscored")
-        return {
-            "model": self.name,
-            **{key: line[key] for key in (*same_keys, "others")},
-            "change": score_summary(comparison.change) if comparison.change else None,
-            "verdict": comparison.verdict,
-            "caveat": comparison.caveat,
-            "mended": [asdict(row) for row in self.mended],
-            "broken": [asdict(row) for row in self.broken],
-        }
 
 
 def run_compare(

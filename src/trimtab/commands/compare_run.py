@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from trimtab.commands.compare import ChangedRow, ComparedModel
 from trimtab.commands.eval_models import Candidate
 from trimtab.commands.eval_recipes import ScoringRecipes
-from trimtab.commands.eval_results import Evaluation
+from trimtab.commands.eval_results import ChangedRow, ComparedModel, Evaluation
 from trimtab.commands.eval_run import ReadyModel, held_out_scan, ready_on_same_rows, resolve_rows, score
 from trimtab.commands.trained_rows import TrainedRows
 from trimtab.core.progress import Progress

@@ -14,7 +14,7 @@ from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import to_tree
 from trimtab.recipe.trust import relocate_paths
-from trimtab.recipe.yaml_io import read_recipe_tree, with_value
+from trimtab.recipe.yaml_io import read_recipe_tree, with_tree_value
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
 
@@ -137,6 +137,6 @@ def _of_run(name: str, run: SavedRun, step: str | None) -> Candidate:
     if is_published and run.settings.tuning.method == "full" and start.is_absolute() and not start.exists():
         if damage := run.folder.find_model_damage():
             raise InputError(f"{damage} The model that it was tuned from, {start}, is gone.", remedy="Restore either.")
-        tree = with_value(dict(candidate.tree), "chat.template", None)  # It has been saved with the model.
+        tree = with_tree_value(dict(candidate.tree), "chat.template", None)  # It has been saved with the model.
         return replace(candidate, tree=tree | {"model": str(run.model_dir), "revision": None}, is_whole_model=True)
     return candidate

@@ -23,7 +23,7 @@ from trimtab.recipe.schema import SAMPLER_KEYS, EvalSamplingConfig, Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
 from trimtab.recipe.trust import refuse_untrusted
 from trimtab.recipe.validation_errors import RecipeError
-from trimtab.recipe.yaml_io import parse_override, with_value
+from trimtab.recipe.yaml_io import parse_override, with_tree_value
 from trimtab.sampler.vllm import checks as vllm_checks
 from trimtab.training.resolve import model_location
 
@@ -77,7 +77,7 @@ class Overrides:
 
     def apply(self, tree: Tree, *, without: Sequence[str] = ()) -> Tree:
         items = (item for item in self.items if item[0] not in without)
-        return reduce(lambda changed, item: with_value(changed, *item), items, tree)
+        return reduce(lambda changed, item: with_tree_value(changed, *item), items, tree)
 
 
 class ScoringRecipes:
@@ -190,7 +190,7 @@ class ScoringRecipes:
         if not _is_share(held_out):
             for key in self.overrides.within("data.train"):
                 raise _refusal(key, "only the rows of data.eval are scored.", "Give them as data.eval.")
-            tree = with_value(tree, "data.train", held_out)  # The training rows are not read, and may be gone.
+            tree = with_tree_value(tree, "data.train", held_out)  # The training rows are not read, and may be gone.
         if not tree.get("reward") and not _uses_rollouts(tree):
             tree = _without(tree, *(key for key in SAMPLER_KEYS if not self.overrides.within(key)))
         return tree
@@ -234,4 +234,4 @@ def _is_within(key: str, sections: Iterable[str]) -> bool:
 
 def _without(tree: Tree, *keys: str) -> Tree:
     present = (key for key in keys if get_nested(tree, *key.split(".")) is not None)
-    return reduce(lambda changed, key: with_value(changed, key, None), present, tree)
+    return reduce(lambda changed, key: with_tree_value(changed, key, None), present, tree)

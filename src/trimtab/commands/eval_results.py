@@ -1,9 +1,9 @@
-"""What `eval` and `compare` find of one model, and the file that `--out` writes of it."""
+"""What `eval` and `compare` find of each model, and the file that `--out` writes."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from trimtab.inference.writers import check_suffix, write_row_file
 from trimtab.recipe.scalars import resolve_path
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
-from trimtab.runs.eval_log import eval_line
+from trimtab.runs.eval_log import eval_line, score_summary
 from trimtab.runs.saved_run import holds_run
 
 _RUN_FILES = ("metrics.jsonl", "evals.jsonl", "samples.jsonl", "eval_samples.jsonl")
@@ -44,6 +44,47 @@ class Evaluation:
     @property
     def cut_off(self) -> int:
         return sum(sample["finish_reason"] == "length" for sample in self.samples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangedRow:
+    """A row on which a model did better or worse than the first model."""
+
+    task_id: str
+    prompt: str
+    """The text of the last message before the answer, or of a document."""
+    answer: Any
+    score_before: float
+    score_after: float
+    completion_before: str | None
+    completion_after: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedModel:
+    """One model's score, paired with that of the first model."""
+
+    name: str
+    evaluation: Evaluation
+    comparison: ScoreComparison | None
+    """None for the first model."""
+    has_comparable_loss: bool
+    mended: Sequence[ChangedRow] = ()
+    broken: Sequence[ChangedRow] = ()
+    """Both start with the largest change."""
+
+    def to_json(self) -> dict[str, Any]:
+        line, comparison = self.evaluation.line, self.comparison or ScoreComparison(None)
+        same_keys = ("step", "score", "interval", "count", "metric", "lower_is_better", "on_training_rows", "unscored")
+        return {
+            "model": self.name,
+            **{key: line[key] for key in (*same_keys, "others")},
+            "change": score_summary(comparison.change) if comparison.change else None,
+            "verdict": comparison.verdict,
+            "caveat": comparison.caveat,
+            "mended": [asdict(row) for row in self.mended],
+            "broken": [asdict(row) for row in self.broken],
+        }
 
 
 class CompletionsFile:

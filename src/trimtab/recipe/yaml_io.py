@@ -82,7 +82,7 @@ def require_mapping(tree: Any, name: str) -> dict[str, Any]:
 
 def apply_override(tree: dict[str, Any], override: str) -> dict[str, Any]:
     """Return a copy of `tree` with one `key=value` applied. `run.steps` and `run.epochs` replace each other."""
-    return with_value(tree, *parse_override(override))
+    return with_tree_value(tree, *parse_override(override))
 
 
 def parse_override(override: str) -> tuple[str, Any]:
@@ -94,7 +94,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     return key, parse_override_value(text)
 
 
-def with_value(tree: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+def with_tree_value(tree: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     """Return a copy of `tree` in which a dotted key has this value."""
     if key in _REPLACED_KEYS and value is not None:
         tree = _with_value(tree, "", _REPLACED_KEYS[key].split("."), None)

@@ -53,6 +53,6 @@ def compare_command(
     if json:
         print(to_json([model.to_json() for model in compared], indent=2), end="")
     else:
-        from trimtab.cli.compare_view import show_comparison
+        from trimtab.cli.compare_view import show_compared_models
 
-        show_comparison(compared, rows)
+        show_compared_models(compared, rows)
