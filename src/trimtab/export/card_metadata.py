@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from trimtab.export import ModelExport
 from trimtab.export.trained_model import TrainedModel
