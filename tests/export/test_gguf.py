@@ -135,6 +135,13 @@ def test_a_window_that_llama_cpp_ignores_limits_the_context(tiny, capsys):
     assert "--ctx-size 100" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("longest", "context"), [(100, 256), (300, 300)])
+def test_the_printed_context_selects_the_longrope_table_of_training(capsys, longest, context):
+    make_run(save_model("longrope"), summary={"rotary_length": longest}, recipe={"data": {"max_tokens": 500}})
+    assert export("gguf") == 0
+    assert f"--ctx-size {context}" in capsys.readouterr().out
+
+
 def test_out_may_name_the_file_and_force_replaces_only_an_export(tiny):
     make_run(tiny())
     Path("mine.gguf").write_bytes(b"GGUF of my own")

@@ -203,7 +203,7 @@ class GgufModel:
         if length := short_table_length(self._config):
             yield (
                 f"With a context of over {length:,} tokens, llama.cpp uses LongRoPE's long table even for short "
-                "prompts. Choose such a context only if training's sequences were that long."
+                f"prompts. A context of {self.serving_context:,} gives the table that training used."
             )
 
 

@@ -27,14 +27,15 @@ def serving_params(run: SavedRun) -> SamplingParams:
 
 
 def serving_context(run: SavedRun, config: Any, limit: int | None) -> int:
-    """Return a context length that holds the longest sequence that the recipe allows for, up to the model's `limit`."""
+    """Return a context length that holds the run's longest sequence, up to the model's `limit`."""
     data, env = (run.tree.get(section) or {} for section in ("data", "env"))
     new_tokens = max(run.settings.sampling.max_new_tokens, serving_params(run).max_new_tokens)
     lengths = [_count(data, "max_prompt_tokens") + new_tokens, _count(data, "max_tokens"), _count(env, "max_tokens")]
-    usual = max(_USUAL_CONTEXT, 2 * new_tokens)
-    if (short_table := short_table_length(config)) is not None:
-        usual = short_table
-    wanted = max(usual, *lengths)
+    longest = _count(run.folder.summary, "rotary_length")
+    if (short_table := short_table_length(config)) is None:
+        wanted = max(_USUAL_CONTEXT, 2 * new_tokens, longest, *lengths)
+    else:  # The context chooses the rotary table, which must be the one that training used.
+        wanted = max(short_table, longest or max(lengths))
     return min(limit or wanted, wanted)
 
 
