@@ -256,7 +256,11 @@ def test_losses_under_another_tokenizer_are_shown_and_not_compared(run, tiny):
     _, same, other = run("compare", tiny(), "yes", "other", "--recipe", "yes.yaml", "reward=null", "--json")
     assert (same["verdict"], same["change"]["count"]) == ("better", 8)
     assert (other["change"], other["verdict"], "tokenizers differ" in other["caveat"]) == (None, None, True)
-    assert "* This loss" in run("compare", "yes", "other")
+    name = "other" * 30  # Too long for the table, so it gets a line of its own.
+    Path("other").rename(name)
+    shown = run("compare", "yes", name)
+    assert f"\n{name}\n  0.000 (" in shown
+    assert "* This loss" in shown
 
 
 def test_compare_checks_every_model_before_it_loads_the_first(run, capsys, loads, tiny):

@@ -246,9 +246,12 @@ def _plan(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
             return execution
     available = f"{format_bytes(plan.capacity_bytes)} is available ({job.budget.capacity_source})"
     problem = f"Scoring needs {format_bytes(needed)}, but only {available}."
-    would_fit = plan.dtype == "float32" and needed - plan.phases["load"]["weights"] // 2 <= plan.capacity_bytes
-    in_16_bits = " It may fit with tuning.dtype=bfloat16." if would_fit else ""
-    raise DoesNotFitError(problem, remedy=f"{_FREE_MEMORY}{in_16_bits}")
+    remedy = _FREE_MEMORY
+    if plan.dtype == "float32" and needed - plan.phases["load"]["weights"] // 2 <= plan.capacity_bytes:
+        remedy += " It may fit with tuning.dtype=bfloat16."
+    if job.recipe.generates and not job.recipe.uses_vllm and job.budget.backend == "cuda" and job.budget.count > 1:
+        remedy += " With sampling.engine=vllm, the sampler can split the model over the GPUs."
+    raise DoesNotFitError(problem, remedy=remedy)
 
 
 def _open_weights(run: SavedRun) -> TensorReaders:
