@@ -92,6 +92,7 @@ def time_transformers(
     name: str, questions: list[str], batch: int, new_tokens: int, options: argparse.Namespace
 ) -> Timing:
     transformers.logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # On Hopper it builds a plan for each token, which would slow the peer.
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype).to(options.device)

@@ -1,9 +1,11 @@
 """The part of the GPU check that uses trimtab as a user does: the doctor, and whole training runs of a tiny model."""
 
+import io
 import json
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ def doctor_full() -> dict[str, Any]:
 
 
 def learns(device: str, folder: Path, variant: str) -> dict[str, Any]:
-    return _assess(trimtab.train(_write_job(folder / f"learning {variant}", device, VARIANTS[variant])))
+    return _assess(_train(_write_job(folder / f"learning {variant}", device, VARIANTS[variant])))
 
 
 def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
@@ -43,8 +45,14 @@ def learns_and_resumes(device: str, folder: Path) -> dict[str, Any]:
             return {"passed": False, "error": f"The run ended by itself, with exit code {process.returncode}."}
         process.kill()
     killed_at = json.loads((run / "summary.json").read_bytes())["steps"]
-    result = _assess(trimtab.train(recipe))
+    result = _assess(_train(recipe))
     return result | {"passed": result["passed"] and 0 < killed_at < _STEPS, "killed_at": killed_at}
+
+
+def _train(recipe: Path) -> trimtab.Result:
+    """Train without printing each step among the checks' verdicts."""
+    with redirect_stdout(io.StringIO()):
+        return trimtab.train(recipe)
 
 
 def _write_job(folder: Path, device: str, changes: dict[str, Any]) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 import torch
-from transformers.utils.logging import disable_progress_bar
+from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
 from trimtab.hardware.devices import release_all_memory
 from trimtab.hardware.library_defaults import torch_settings
@@ -76,6 +76,7 @@ def _serve(connection: Connection, threads: int | None) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
     disable_progress_bar()
+    set_verbosity_error()
     while True:
         check = connection.recv()
         try:

@@ -115,7 +115,7 @@ def measure(device: str, dtype: str, folder: Path, workload: Workload) -> dict[s
     with _load(job, execution, workload) as (placement, memory):
         if workload.fast_path:  # A run captures its graphs and compiles its kernels only in the first step.
             _learn(placement, workload, _sample(placement, workload)[0])
-        episodes, sampling = _sample(placement, workload)
+        episodes, sampling = _sample(placement, workload, step=1)
         metrics, learning = _learn(placement, workload, episodes)
         peaks = {"peak_bytes": memory.peak_bytes, "predicted_peak_bytes": plan.peak_bytes - _context_bytes(execution)}
         if device == "cuda":  # These three show which of the planner's overheads is off, and by how much.
@@ -252,16 +252,16 @@ def _load(job: Job, execution: ExecutionPlan, workload: Workload) -> Iterator[tu
         yield placement, memory
 
 
-def _sample(placement: LocalPlacement, workload: Workload) -> tuple[list[Episode], float]:
-    """Return the rollouts, with arbitrary rewards, and the seconds that they took."""
-    random = np.random.default_rng(0)
+def _sample(placement: LocalPlacement, workload: Workload, step: int = 0) -> tuple[list[Episode], float]:
+    """Return the rollouts, with arbitrary rewards, and the seconds that they took. Each step has new lengths."""
+    random = np.random.default_rng(step)
     lengths = [
         workload.prompt_tokens,
         *random.integers(workload.prompt_tokens // 2, workload.prompt_tokens, workload.prompts - 1),
     ]
     prompts = [random.integers(0, workload.shape["vocab_size"], length) for length in lengths]
     requests = [
-        GenerationRequest(prompt, SamplingParams(workload.new_tokens), (0, slot, member))
+        GenerationRequest(prompt, SamplingParams(workload.new_tokens), (step, slot, member))
         for slot, prompt in enumerate(prompts)
         for member in range(GROUP_SIZE)
     ]

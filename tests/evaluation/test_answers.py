@@ -38,6 +38,14 @@ def say(role, content, **fields):
     return {"role": role, "content": content, **fields}
 
 
+def test_a_scored_runs_model_generates_with_its_own_settings(sft):
+    result = trimtab.train(sft(tuning={"method": "full"}))
+    for folder in (result.model_dir, result.export("hf", "merged")):
+        model, prompt = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[5, 6, 7]])
+        greedy = model.generate(prompt, max_new_tokens=4, do_sample=False)
+        assert torch.equal(model.generate(prompt, max_new_tokens=4), greedy)
+
+
 def test_the_score_is_the_reward_of_transformers_greedy_answers(sft):
     seen = []
 

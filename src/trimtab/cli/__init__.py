@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError
@@ -21,7 +22,7 @@ from trimtab.cli.subcommands.train import train_command
 from trimtab.core.errors import TrimtabError
 from trimtab.core.text import printable
 
-_COMMANDS = (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     init_command,
     check_command,
     plan_command,

@@ -8,6 +8,8 @@ from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
 def generation_settings(params: SamplingParams, tokenizer: ChatTokenizer) -> dict[str, Any]:
     """Return a generation config that samples and stops as training did. `top_k` would otherwise default to 50."""
+    if params.temperature == 0:
+        return {"do_sample": False} | token_settings(tokenizer)
     settings = {"do_sample": True, "temperature": params.temperature, "top_p": params.top_p, "top_k": params.top_k}
     if params.min_p:
         settings["min_p"] = params.min_p

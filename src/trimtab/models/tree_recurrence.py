@@ -80,10 +80,8 @@ class TreeRecurrence:
             self._conv_indices[size] = self._index_convolution(size)
         with_ancestors, kept, last = self._conv_indices[size]
         table = torch.cat([inputs, windows.flatten(0, 1)])
-        # As an image of one row with its channels last, the tensor needs no transposing copy.
-        row = table.index_select(0, with_ancestors)[None, None].permute(0, 3, 1, 2)
-        convolved = nn.functional.conv2d(row, conv.weight.unsqueeze(2), conv.bias, groups=inputs.shape[1])
-        return convolved.squeeze((0, 2)).T.index_select(0, kept), table.detach()[last]
+        convolve = _convolve_as_image if inputs.device.type == "cpu" else convolve_by_taps
+        return convolve(table.index_select(0, with_ancestors), conv).index_select(0, kept), table.detach()[last]
 
     def scan_from(self, states: Tensor | None, rule: ScanRule, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Return the outputs, and each path's final state. `states` [roots, ...] are those before the roots."""
@@ -158,3 +156,22 @@ class TreeRecurrence:
 
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def convolve_by_taps(inputs: Tensor, conv: nn.Conv1d) -> Tensor:
+    """inputs [tokens, channels] → [tokens − taps + 1, channels], as a sum of shifted copies in float32.
+
+    cuDNN builds a plan for each new length, which took 0.5 s on an H100, and almost every micro-batch has a new length.
+    """
+    taps = conv.weight.squeeze(1).T.float().contiguous()
+    length = len(inputs) - len(taps) + 1
+    total = inputs[:length] * taps[0]
+    for shift in range(1, len(taps)):
+        total.addcmul_(inputs[shift : shift + length], taps[shift])
+    return (total if conv.bias is None else total.add_(conv.bias)).to(inputs.dtype)
+
+
+def _convolve_as_image(inputs: Tensor, conv: nn.Conv1d) -> Tensor:
+    """Do the same on a CPU. As an image of one row with its channels last, the tensor needs no transposing copy."""
+    row = inputs[None, None].permute(0, 3, 1, 2)
+    return nn.functional.conv2d(row, conv.weight.unsqueeze(2), conv.bias, groups=inputs.shape[1]).squeeze((0, 2)).T

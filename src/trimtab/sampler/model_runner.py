@@ -1,6 +1,6 @@
 """Allocates the KV cache, and runs the model's prefill and decode steps over it."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -250,7 +250,9 @@ class ModelRunner:
         recurrence_class = TritonDecodeRecurrence if uses_triton else DecodeRecurrence
         recurrence = recurrence_class(states, shape.sequences, inputs.num_running) if states else None
         ids, routing = self._policy.image_rules.pad_placeholders(inputs.tokens), self._policy.routing
-        with routing.recording() if routing and routing.replays else nullcontext([]) as choices:
+        recording: AbstractContextManager[list[Tensor]]
+        recording = routing.recording() if routing and routing.replays else nullcontext([])
+        with recording as choices:
             hidden = run_decoder(self._model.decoder, inputs.positions(), attention, recurrence, input_ids=ids)
         params = self.scheduler.sampling_params
         return _StepOutput(

@@ -14,6 +14,7 @@ from trimtab.sampler.slot_manager import PrefixSlot, SequenceSlot, SlotManager
 
 EVICT_AFTER_SECONDS = 2.0
 """How long an episode may wait for its tools before it loses its KV cache to one that has not begun."""
+_PREFILLS_PER_BATCH = 8
 
 
 @dataclass
@@ -99,9 +100,19 @@ class Scheduler(BaseScheduler):
         admission = Admission()
         if self.slots.parked and not self._resume_all(waiting, admission):
             return admission
+        if self._waits_for_more_slots(waiting):
+            return admission
         while waiting and self._make_room(waiting[0], waiting):
             self._start(waiting.popleft(), admission)
         return admission
+
+    def _waits_for_more_slots(self, waiting: deque[SequenceState]) -> bool:
+        """Whether to leave a few slots empty. A prefill pass has no CUDA graph, so it costs many decode steps."""
+        if not waiting or not self.slots.num_running or waiting[0].request.episode is not None:
+            return False
+        needs_prefill = waiting[0].prefix_key not in self.slots.prefixes
+        free = self.capacity.sequences - len(self.slots.sequences)
+        return needs_prefill and free < min(len(waiting), self.capacity.sequences // _PREFILLS_PER_BATCH)
 
     def _resume_all(self, waiting: deque[SequenceState], admission: Admission) -> bool:
         """Resume the waiting sequences whose episodes are parked, and return whether all of those were handled."""

@@ -1,6 +1,7 @@
 """Checks every accelerated path on small random models of each text family, for `trimtab doctor --full`."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from trimtab.core.fast_paths import PATHS, PathResult, with_dependents
 from trimtab.hardware.machine import Device, Host
@@ -11,16 +12,22 @@ from trimtab.selfcheck.case import Case, ModelUsage, why_unused
 from trimtab.selfcheck.small_config import small_config
 from trimtab.selfcheck.trials import Failure, Trials, find_failures
 
+_BYTES_PER_TRIAL = 4 * 2**30
+
 
 def check_device(device: Device | None, host: Host) -> list[PathResult]:
     """Return each path's result over all the dtypes of a GPU, or of the CPU for None. Nothing is cached."""
     dtypes = (device.precisions or ("float32", "bfloat16")) if device else ("float32", "bfloat16")
-    failures: dict[str, dict[str, Failure]] = {}
-    unused: dict[str, dict[str, str | None]] = {}
-    for dtype in dtypes:
-        cases = _cases(dtype)
-        unused[dtype] = {path: _why_no_case_uses(path, cases, device, host) for path in PATHS}
-        failures[dtype] = find_failures(Trials(cases, device), [path for path in PATHS if not unused[dtype][path]])
+    cases = {dtype: _cases(dtype) for dtype in dtypes}
+    unused = {dtype: {path: _why_no_case_uses(path, cases[dtype], device, host) for path in PATHS} for dtype in dtypes}
+
+    def check(dtype: str) -> dict[str, Failure]:
+        return find_failures(Trials(cases[dtype], device), [path for path in PATHS if not unused[dtype][path]])
+
+    # A GPU's trials are child processes that spend most of their time compiling kernels, so they run side by side.
+    processes = min((host.threads or 1) // 2, (host.free_bytes or 0) // _BYTES_PER_TRIAL) if device else 1
+    with ThreadPoolExecutor(max(1, processes)) as pool:
+        failures = dict(zip(dtypes, (pool.map if processes > 1 else map)(check, dtypes), strict=True))
 
     name = f"GPU {device.index}" if device else "CPU"
     results = []

@@ -3,10 +3,10 @@
 The kernels' block sizes are tuned on an H100, and on another GPU a kernel may lose. It is then turned off.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ from trimtab.sampler.sampling import sample_tokens
 
 TOLERATED_SLOWDOWN = 1.1
 """Timings are noisy, so a kernel that is about as fast as the stock operators stays on."""
-_ROUNDS, _CALLS_PER_ROUND = 10, 4
+_ROUNDS, _CALLS_PER_ROUND = 20, 2
 _GROUP_SIZE = 8
 _EXPERTS, _MAX_EXPERT_WIDTH = 8, 1024
 _MAX_STATE_WIDTH = 128
@@ -201,13 +201,17 @@ class KernelTimer:
         return lambda: (replay(), call)  # A graph does not keep the tensors that it reads alive, and `call` does.
 
     def _seconds(self, call: _Call) -> float:
-        synchronize = torch.get_device_module(self._device).synchronize
-        synchronize()
-        began = time.perf_counter()
+        """A GPU's own clock leaves out the wait for its turn, which is long while another process uses it."""
+        if self._device.type != "cuda":
+            return timeit(call, number=_CALLS_PER_ROUND)
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()
+        began.record()
         for _ in range(_CALLS_PER_ROUND):
             call()
-        synchronize()
-        return time.perf_counter() - began
+        ended.record()
+        ended.synchronize()
+        return began.elapsed_time(ended) / 1000
 
     def _qkv(self, tokens: int) -> list[Tensor]:
         sizes = self._sizes

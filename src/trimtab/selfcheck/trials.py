@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 TIME_LIMIT_SECONDS = 180.0
 """The limit includes importing torch, perhaps from a cold network disk."""
+_SECONDS_PER_FURTHER_CASE = 30.0
+"""Each model has kernels of its own to compile."""
 _PROGRAM = (sys.executable, "-P", "-m", "trimtab.selfcheck.trials")
 
 
@@ -119,10 +121,11 @@ class Trials:
         with tempfile.TemporaryDirectory() as folder:
             request, answer = Path(folder, "request.pickle"), Path(folder, "answer.pickle")
             request.write_bytes(pickle.dumps((Trials(self.cases, self.device, self.memory_cap), method, arguments)))
+            limit = TIME_LIMIT_SECONDS + _SECONDS_PER_FURTHER_CASE * (len(self.cases) - 1)
             try:
-                vendor_tools.run_tool([*_PROGRAM, str(request), str(answer)], TIME_LIMIT_SECONDS)
+                vendor_tools.run_tool([*_PROGRAM, str(request), str(answer)], limit)
             except vendor_tools.ToolHungError:
-                return Failure("crashed", f"its check did not finish in {TIME_LIMIT_SECONDS:g} s")
+                return Failure("crashed", f"its check did not finish in {limit:g} s")
             except vendor_tools.ToolError as error:
                 return Failure("crashed", f"its check crashed ({str(error).rstrip('.')})")
             if not answer.exists():
