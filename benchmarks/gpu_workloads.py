@@ -39,6 +39,7 @@ from trimtab.job.job import Job, RowStats
 from trimtab.learner.learner import LocalLearner
 from trimtab.learner.schedule import LRSchedule
 from trimtab.models.files import ModelFiles, locate_model
+from trimtab.models.host_embedding import offload_embedding_table
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.loading import load_policy
 from trimtab.models.spec import read_model_spec
@@ -242,6 +243,8 @@ def _load(job: Job, execution: ExecutionPlan, workload: Workload) -> Iterator[tu
     with use_device(job.budget.device, cap) as device, MemoryMonitor(settings.device) as memory:
         longest = workload.prompt_tokens + workload.new_tokens
         policy = load_policy(files, spec, recipe.tuning, device=device, seed=0, longest=longest)
+        if "weights" in settings.learner.offload and not job.budget.shares_host_memory:
+            offload_embedding_table(policy)
         learner = LocalLearner(policy, LRSchedule(recipe.optimizer), settings.learner, LearnerConfig())
         # Random weights draw tokens about evenly, so with this many end tokens two thirds of the completions end early.
         end_ids = range(workload.shape["vocab_size"] // workload.new_tokens)
