@@ -9,6 +9,7 @@ nav:
       - README: readme.md
       - changelog.md
   - Tutorials:
+      - tutorials/classifier.md
       - tutorials/rl.md
       - tutorials/sft.md
       - tutorials/agent.md
@@ -18,6 +19,8 @@ nav:
       - guides/small-gpu.md
       - init.md
       - studio.md
+      - generate.md
+      - serve.md
       - shipping.md
       - cluster.md
       - trainers.md

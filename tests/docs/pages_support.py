@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT.parent / "shared/data/models"
 PAGES = [
     "README.md",
+    "docs/tutorials/classifier.md",
     "docs/tutorials/rl.md",
     "docs/tutorials/sft.md",
     "docs/tutorials/agent.md",

@@ -3,6 +3,8 @@
 If a message was reworded on purpose, `python scripts/record_tutorials.py` brings the pages up to date.
 """
 
+import csv
+import json
 import re
 from pathlib import Path
 from typing import get_args
@@ -19,6 +21,7 @@ SAMPLED = [
     r"(?s)^(Sequence \d+:\n)?  <\|im_start\|>.*<\|im_(start|end)\|>[^\n]*",  # A row or an episode in `check`.
     r"^ +\d\.\d\d  .*",  # A completion in `check`, after its reward.
     r"^The held-out reward rose by .*",  # Whether it may be chance depends on a few completions.
+    r"^(  Mended|  Broken| {10}(wanted|before|after)|  and \d+ more) .*",  # The rows that `compare` shows.
 ]
 # Each pattern is replaced by its placeholder, in this order.
 MASKS = {
@@ -72,6 +75,17 @@ def test_the_readme_trains_and_exports_its_first_recipe():
     assert run["eval_after"] > run["eval_before"]
     assert Path("mine/Modelfile").is_file()
     assert Path("job/README.md").is_file()
+
+
+@pytest.mark.slow
+def test_the_classifier_tutorial_scores_labels_and_serves():
+    *_, served = follow("docs/tutorials/classifier.md")
+    high, low = summary("runs/high"), summary("runs/low")
+    assert high["eval_after"] > max(0.8, low["eval_after"], high["eval_before"])
+    labeled = list(csv.DictReader(Path("labeled.csv").read_text().splitlines()))
+    assert [row["Id"] for row in labeled] == [str(number) for number in range(101, 107)]
+    assert sum(row["completion"] == row["Team"] for row in labeled) >= 3
+    assert json.loads(served)["choices"][0]["message"]["content"] == "shipping"
 
 
 @pytest.mark.slow
