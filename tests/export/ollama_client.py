@@ -9,9 +9,9 @@ from urllib.request import urlopen
 
 
 def ask(request):
-    route = "chat" if "messages" in request else "generate"
+    route = request.pop("route", "api/chat" if "messages" in request else "api/generate")
     body = json.dumps(request | {"stream": False}).encode()
-    return json.load(urlopen(f"http://127.0.0.1:11434/api/{route}", body))
+    return json.load(urlopen(f"http://127.0.0.1:11434/{route}", body))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ def run_from_hub(tiny, monkeypatch):
         (base / "README.md").write_bytes(card)
         summary = {"revision": "abc123", "fingerprints": {}}
         make_run(base, summary=summary, recipe={"model": "owner/base", "data": HUB_DATA} | recipe)
-        lines = [{"step": step, "score": score, "metric": "reward"} for step, score in ((0, 0.25), (2, 0.75))]
+        lines = [
+            {"step": step, "score": score, "metric": "reward", "count": 40} for step, score in ((0, 0.25), (2, 0.75))
+        ]
         Path("run/evals.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         monkeypatch.setattr(trained_model, "locate_model", lambda name, *_: ModelFiles(name, base, "abc123"))
 
@@ -74,6 +76,13 @@ def test_a_score_that_a_reader_could_not_repeat_is_not_indexed(run_from_hub, opt
     card = ModelCard.load("out/README.md")
     assert (card.data.eval_results, card.data.license) == (None, None)
     assert "0.750 at this step" in card.text
+
+
+def test_the_score_has_its_rewards_and_its_number_of_rows(run_from_hub):
+    run_from_hub(b"", reward=[{"use": "exact"}, {"use": "/home/someone/own.py:polite"}])
+    assert export() == 0
+    row = "| Held-out score | Mean reward (`exact`, `polite`) on 40 rows: 0.250 before training, 0.750 at this step |"
+    assert row in ModelCard.load("out/README.md").text
 
 
 def test_a_local_base_model_is_not_named_as_a_hub_id(tiny):

@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from tests.export.saved_run_support import export, make_run, same
+from tests.export.saved_run_support import export, make_run, run_lines, same
 from tests.runs_support import snapshot
 from trimtab.export import trained_model
 from trimtab.models.files import locate_model
@@ -147,6 +148,47 @@ def test_other_files_are_refused_and_force_replaces_only_an_earlier_export(tiny,
     assert same("out", stock)
 
 
+def test_force_keeps_every_edited_file_and_no_other(tiny, capsys):
+    make_run(tiny(), steps=(2, 4))
+    assert export("ollama", "--step", "2") == export("ollama", "--force") == 0
+    assert not list(Path("out").glob("*.bak*"))
+    for text in ("first", "second"):
+        Path("out/README.md").write_text(text)
+        assert export("ollama", "--force") == 0
+    assert "README.md may hold your edits, so it is kept as README.md.bak2." in capsys.readouterr().out
+    Path("out/Modelfile").write_text("mine")
+    assert export("hf", "--force") == 0
+    kept = {path.name: path.read_text() for path in Path("out").glob("*.bak*")}
+    assert kept == {"README.md.bak": "first", "README.md.bak2": "second", "Modelfile.bak": "mine"}
+    assert "| Step | 4 |" in Path("out/README.md").read_text()
+
+
+def test_without_hashes_force_keeps_whatever_it_would_change(tiny):
+    make_run(tiny())
+    assert export() == 0
+    edit("out/trimtab_export.json", sha256=None)
+    Path("out/README.md").write_text("mine")
+    assert export("hf", "--force") == 0
+    assert {path.name: path.read_text() for path in Path("out").glob("*.bak*")} == {"README.md.bak": "mine"}
+
+
+@pytest.mark.parametrize("to", ["ollama", "hf", "trl"])
+def test_a_folder_is_not_written_under_the_name_of_a_gguf_file(capsys, to):
+    assert export(to, out="x.GGUF") == 2
+    assert "writes a folder" in " ".join(capsys.readouterr().err.split())
+    assert not Path("x.GGUF").exists()
+
+
+def test_the_printed_code_loads_an_adapters_base_in_the_dtype_of_training(tiny):
+    base = shutil.copytree(tiny(), "base")
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    stock = make_run(base, dtype="float32")
+    assert export("adapter") == 0
+    model = run_lines(Path("out/README.md").read_text(), "model = ", "out")
+    assert model.dtype == torch.float32
+    assert same(model, stock)
+
+
 def test_force_does_not_replace_the_model_that_the_run_started_from(tiny):
     make_run(tiny(), "first")
     assert export(run="first") == 0
@@ -161,6 +203,7 @@ def test_force_does_not_replace_the_model_that_the_run_started_from(tiny):
 def test_a_failed_export_leaves_everything_as_it_was(tiny, monkeypatch, error, status, moment):
     make_run(tiny())
     assert export("adapter") == 0
+    Path("out/README.md").write_text("edited")
     before, rename = (snapshot("."), sorted(Path().rglob("*"))), Path.rename
 
     def fail(*_):

@@ -77,10 +77,13 @@ def test_the_report_says_how_much_rounding_changed_the_update(capsys, quantize):
     changed = {key: exact[key] != base[key] for key in exact}
     error, update = (torch.cat([(other[key] - exact[key])[changed[key]] for key in exact]) for other in (saved, base))
     report = capsys.readouterr().out
-    pattern, unit = (r"lost ([\d.]+)% of", 100) if quantize == "f16" else (r"an error ([\d.]+) times", 1)
-    fraction = float(error.norm() / update.norm())
-    assert float(re.search(pattern, report)[1]) == pytest.approx(unit * fraction, abs=0.06)
-    assert ("Warning: The update is small" in report) == (fraction > 0.1)
+    kept = float(1 - error @ update / (update @ update))  # `update` points from the trained weights to the base.
+    noise = float((error - (1 - kept) * update).norm() / update.norm())
+    pattern, unit = (r"noise of ([\d.]+)% of", 100) if quantize == "f16" else (r"noise of ([\d.]+) times", 1)
+    assert float(re.search(pattern, report)[1]) == pytest.approx(unit * noise, abs=0.06)
+    assert float(re.search(r"keeps ([\d.]+)% of", report)[1]) == pytest.approx(100 * min(1, kept), abs=0.06)
+    assert kept > 0.9 and "Warning" not in report
+    assert ("To check it" in report) == (quantize == "q4_k_m")
 
 
 @pytest.mark.parametrize(

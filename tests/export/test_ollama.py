@@ -47,7 +47,7 @@ def test_the_modelfile_has_what_ollama_would_otherwise_get_wrong(tiny):
         'PARAMETER stop "<|im_end|>"',
         'PARAMETER stop "END"',
     } <= modelfile()
-    parameters = ["repeat_penalty 1.0", "top_p 0.8", "top_k 0", "temperature 0.0", "num_ctx 8192"]
+    parameters = ["repeat_penalty 1.0", "top_p 0.8", "top_k 1", "temperature 0.0", "num_ctx 8192"]
     assert {f"PARAMETER {parameter}" for parameter in parameters} <= modelfile()
     assert read_gguf("out/model.gguf")[0]["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
 
@@ -59,6 +59,7 @@ def test_the_modelfile_has_what_ollama_would_otherwise_get_wrong(tiny):
         (2**17, {"data": {"max_prompt_tokens": 20_000}, "sampling": {"max_new_tokens": 500}}, "num_ctx 20500"),
         (2**17, {"eval": {"sampling": {"max_new_tokens": 8000}}}, "num_ctx 16000"),
         (256, {"eval": {"sampling": {"temperature": 0.6}}}, "temperature 0.6"),
+        (256, {"eval": {"sampling": {"temperature": 0.6}}}, "top_k 0"),
     ],
 )
 def test_the_context_and_the_temperature_follow_the_recipe(tiny, limit, recipe, line):
@@ -204,6 +205,20 @@ def test_ollama_gives_the_tokens_and_the_greedy_answer_of_transformers(ollama):
         assert (answer["prompt_eval_count"], answer["message"]["content"]) == (length, content), name
         assert [token["logprob"] for token in answer["logprobs"]] == pytest.approx(logprobs, abs=0.02), name
         assert raw["context"][: len(ids)] == ids, name
+
+
+@pytest.mark.slow
+def test_a_greedy_export_is_greedy_through_ollamas_openai_route_and_can_be_sampled(ollama):
+    stock = make_run(save_model("llama", "base"))
+    assert export("ollama", "--quantize", "f32") == 0
+    chat, tokenizer = [{"role": "user", "content": TEXTS[0]}], AutoTokenizer.from_pretrained("base")
+    tokens, _ = greedy(stock, tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False), 6)
+    asked = [{"model": "out", "messages": chat, "route": "v1/chat/completions", "max_tokens": 6}] * 3
+    options = {"temperature": 1, "top_k": 0, "num_predict": 6}
+    asked += [{"model": "out", "messages": chat, "options": options | {"seed": seed}} for seed in (1, 2, 3)]
+    answers = ollama(["out"], asked)
+    assert [answer["choices"][0]["message"]["content"] for answer in answers[:3]] == [tokenizer.decode(tokens)] * 3
+    assert len({answer["message"]["content"] for answer in answers[3:]}) > 1
 
 
 @pytest.mark.slow

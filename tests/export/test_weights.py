@@ -104,16 +104,19 @@ def test_one_big_file_is_written_as_several(tiny, monkeypatch):
 
 
 def test_rounding_is_reported_as_measured_against_the_exact_merge(tiny, capsys):
-    stock = make_run(tiny(), dtype="bfloat16", size=0.001)
+    stock = make_run(tiny(), dtype="bfloat16", size=0.0003)
     base = {key: tensor.bfloat16().float() for key, tensor in tensors(tiny()).items()}
     exact = stock.merge_and_unload().state_dict()
     assert export("hf", "--dtype", "bfloat16") == 0
     saved, printed = tensors("out"), capsys.readouterr().out
     assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
     assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
-    error = torch.cat([(saved[key].float() - exact[key]).flatten() for key in saved]).norm()
-    update = torch.cat([(exact[key] - base[key]).flatten() for key in saved]).norm()
-    assert float(re.search(r"lost ([\d.]+)%", printed)[1]) == pytest.approx(100 * float(error / update), abs=0.06)
+    moved, update = (torch.cat([(each[key] - base[key]).flatten() for key in saved]) for each in (saved, exact))
+    kept = moved @ update / (update @ update)
+    noise = (moved - kept * update).norm() / update.norm()
+    figures = re.search(r"keeps ([\d.]+)% of the update, and adds noise of ([\d.]+)%", printed).groups()
+    assert list(map(float, figures)) == pytest.approx([100 * float(kept), 100 * float(noise)], abs=0.06)
+    assert kept < 0.9
     assert "--dtype float32 keeps all" in printed
 
 

@@ -141,6 +141,39 @@ def test_a_long_prompt_is_prefilled_in_chunks_between_the_steps_of_others(tiny):
     assert passes[:7] == [16, 1, 16, 1, 8, 3, 3]
 
 
+def stepped(policy, prefill, graphs):
+    limits = SamplerSettings(micro_batch_tokens=prefill, parallel_episodes=8, sampling_copy=not graphs)
+    engine = OnlineEngine(policy, limits, graphs=graphs)
+    engine.refresh()
+    return engine
+
+
+@pytest.mark.parametrize(("family", "graphs"), [("llama", False), pytest.param("lfm2", True, marks=pytest.mark.slow)])
+def test_shorter_prompts_overtake_a_long_one_and_change_no_token(tiny, family, graphs):
+    policy = make_policy(tiny(family))
+    asked = [request(n, size, 2) for n, size in enumerate([200, 200, 190, 40, 5])]
+    sequences = [SequenceState(each, StopCriteria((), str)) for each in asked]
+    engine, waiting = stepped(policy, 16, graphs), deque(sequences[:3])
+    finished = engine.step(waiting)
+    waiting += sequences[3:]
+    while waiting or engine.is_running:
+        finished += engine.step(waiting)
+    order = [sequences.index(sequence) for sequence in finished]
+    assert (order[:2], order[-1]) == ([4, 3], 2)
+    assert_as_alone(policy, asked, [sequence.tokens_from(0) for sequence in sequences])
+
+
+def test_on_a_cpu_a_chunk_is_short_and_a_cancelled_prompt_gets_no_other(tiny):
+    policy, passes = make_policy(tiny()), []
+    long, short = (SequenceState(request(0, size, 1), StopCriteria((), str)) for size in (6000, 5))
+    engine = stepped(policy, 2048, False)
+    watch_inputs(policy, lambda ids: passes.append(ids.numel()))
+    engine.step(deque([long]))
+    long.abort()
+    assert engine.step(deque([short])) == [short]
+    assert passes == [128, 4, 1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAST)
 def test_every_family_can_be_prefilled_in_chunks(tiny, family):
@@ -157,7 +190,7 @@ def hybrid(tiny):
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(
     plans=st.lists(
-        st.tuples(st.sampled_from([1, 4, 20, 45]), st.integers(1, 30), st.integers(0, 20), st.integers(1, 80)),
+        st.tuples(st.sampled_from([1, 4, 12, 20, 45]), st.integers(1, 30), st.integers(0, 20), st.integers(1, 80)),
         min_size=2,
         max_size=6,
     ),

@@ -367,3 +367,27 @@ def test_each_key_can_have_a_backend_of_its_own(serve):
     backends.clear()
     with pytest.raises(openai.AuthenticationError):
         served.chat()
+
+
+def test_a_shutdown_answers_a_half_uploaded_request_and_drops_a_client_that_does_not_read(qwen, caplog, monkeypatch):
+    monkeypatch.setattr("trimtab.server.http_server._SHUTDOWN_SECONDS", 1)
+
+    async def flood(self, send_event):
+        flooding.put(None)
+        while True:
+            await send_event({"padding": "x" * 2**20})
+            await asyncio.sleep(0)
+
+    flooding = queue.Queue()
+    monkeypatch.setattr("trimtab.server.chat_response.ChatResponse.stream", flood)
+    with ExitStack() as stack:
+        server = Served(stack, qwen)
+        uploading = socket.create_connection(server.address, timeout=30)
+        uploading.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{")
+        not_reading = server.raw_request(stream=True)
+        flooding.get(timeout=30)
+    with uploading, not_reading, uploading.makefile("rb") as reply:
+        head, _, body = reply.read().partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 503")
+    assert json.loads(body)["error"]["message"] == "The server is shutting down."
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
 from tests.images_support import noise, saved
@@ -95,3 +95,21 @@ def test_a_vision_model_sees_its_image_and_sigterm_tells_the_open_streams(tiny):
             list(stream)
         assert process.wait(60) == 0
         assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.slow
+def test_a_prompt_limit_gives_a_longrope_model_its_long_context(tiny):
+    config = AutoConfig.from_pretrained(tiny("phi3"))
+    half = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) // 2
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * half, "long_factor": [4.0] * half}
+    folder = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=64, max_position_embeddings=512)
+    with serving(folder, "data.max_prompt_tokens=300", "sampling.max_new_tokens=4") as (_, client):
+        assert [model.max_model_len for model in client.models.list()] == [304]
+        answer = ask(client, "a b " * 30, max_tokens=1, logprobs=True)
+    chat = [{"role": "user", "content": "a b " * 30}]
+    inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    expected = AutoModelForCausalLM.from_pretrained(folder)(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert answer.usage.prompt_tokens > 64
+    assert answer.choices[0].logprobs.content[0].logprob == pytest.approx(expected, abs=1e-3)

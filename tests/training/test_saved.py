@@ -161,9 +161,9 @@ def test_the_card_lists_each_stage_with_its_own_scores(sft, recipe, tiny, way):
     card = Path("out/README.md").read_text()
     one, two = (line for line in card.splitlines() if line.startswith(("| 1 |", "| 2 |")))
     assert "`sft`" in one
-    assert f"`loss` {first.eval_before:.3f} before this stage, `loss` {first.eval_after:.3f} after it" in one
+    assert f"rows: {first.eval_before:.3f} before this stage, {first.eval_after:.3f} after it" in one
     assert "`grpo`" in two
-    assert f"| {second.eval_before:.3f} before this stage, {second.eval_after:.3f} after it" in two
+    assert f"rows: {second.eval_before:.3f} before this stage, {second.eval_after:.3f} after it" in two
     assert f"| Base model | `{tiny().name}` |" in card
     assert "before training" not in card
     assert str(Path.cwd()) not in card + Path("out/trimtab_stages.json").read_text()

@@ -15,6 +15,10 @@ from trimtab.export import GGUF_TARGETS, GGUF_TYPE_OF_DTYPE, GGUF_TYPES, TARGETS
 from trimtab.export.destination import Destination, GgufDestination
 from trimtab.runs.saved_run import SavedRun, open_run
 
+_CHECK_ANSWERS = (
+    "To check it, compare its answers to held-out prompts with those that trimtab generate gives for the run."
+)
+
 
 @dataclass(frozen=True)
 class ExportReport:
@@ -54,7 +58,8 @@ def run_export(
         from trimtab.commands.export_job import export_job
 
         with Interrupts(), _explain_write_errors(destination):
-            return ExportReport(*export_job(name, overrides, to, machine, destination), destination.path)
+            lines, warnings = export_job(name, overrides, to, machine, destination)
+        return ExportReport(lines, [*warnings, *destination.warnings], destination.path)
     if machine is not None:
         raise InputError("exported weights are the same for every machine.", key="--machine", remedy="Leave it out.")
     if overrides:
@@ -88,7 +93,10 @@ def _destination(name: str, to: str, out: str | None, *, force: bool) -> Destina
         stem = source.parent.name if source.name == "recipe.yaml" else re.sub(r"\.(ya?ml|json)$", "", source.name)
         out = f"exports/{stem}-{to}"
     path = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111
-    names_a_file = to == "gguf" and path.suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112
+    names_a_file = path.suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112
+    if names_a_file and to != "gguf":
+        problem = f"{path.name} names a GGUF file, and --to {to} writes a folder."
+        raise InputError(problem, key="--out", remedy="Name a folder, or use --to gguf for the file alone.")
     return (GgufDestination if names_a_file else Destination)(path, force=force)
 
 
@@ -110,8 +118,10 @@ def _export_weights(run: SavedRun, to: str, options: ExportOptions, destination:
             size = sum(path.stat().st_size for path in folder.iterdir())
     lines = [f"Exported step {run.step} to {destination.path}: {export.description}, {format_bytes(size)}."]
     where = "its" if options.file_name else "that"
-    lines += [*export.facts, f"To use it, from {where} folder:", *(f"  {line}" for line in export.usage)]
-    return ExportReport(run.secrets.hide(lines), run.secrets.hide([*run.warnings, *export.warnings]), destination.path)
+    lines += [*export.facts, *([] if export.is_as_scored else [_CHECK_ANSWERS])]
+    lines += [f"To use it, from {where} folder:", *(f"  {line}" for line in export.usage)]
+    warnings = [*run.warnings, *export.warnings, *destination.warnings]
+    return ExportReport(run.secrets.hide(lines), run.secrets.hide(warnings), destination.path)
 
 
 def _explain_write_errors(destination: Destination) -> AbstractContextManager[None]:

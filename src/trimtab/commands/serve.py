@@ -26,10 +26,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "TRIMTAB_API_KEY"
-_UNUSED_KEYS = {
-    "run.seed": "Give a seed in each request.",
-    "data.max_prompt_tokens": "Limit a prompt and its answer together with resources.cache_tokens.",
-}
 
 
 def run_serve(
@@ -52,8 +48,8 @@ def run_serve(
         raise InputError(f"{max_queue} is negative.", key="--max-queue", remedy="Give 0 or more.")
     choice = choose_model(name, overrides, step)
     choice.refuse_row_keys("serve")
-    for key in choice.overrides(*_UNUSED_KEYS):
-        raise RecipeError("serve has no use for it.", place="override", key=key, remedy=_UNUSED_KEYS[key])
+    for key in choice.overrides("run.seed"):
+        raise RecipeError("serve has no use for it.", place="override", key=key, remedy="Give a seed in each request.")
     with listen(host, port) as listener, RunLog(screen, choice.secrets):
         log.info("Loading %s.", name)
 
@@ -76,7 +72,7 @@ def _serve(model: InferenceModel, listener: socket.socket, api_key: str | None, 
         settings = loaded.settings
         with explain_out_of_memory(OOM_REMEDY):
             sampler = OnlineSampler(loaded.policy, StopCriteria(tokenizer.end_ids, tokenizer.decode), settings)
-        context_length = min(model.context_length or NO_LIMIT, settings.cache_tokens or NO_LIMIT)
+        context_length = min(_context_length(model), settings.cache_tokens or NO_LIMIT)
         backend = SamplerBackend(model.name, tokenizer, sampler.stream, defaults, context_length)
         api = create_api(
             single_backend(backend, api_key),
@@ -86,6 +82,8 @@ def _serve(model: InferenceModel, listener: socket.socket, api_key: str | None, 
         batch = plural(settings.parallel_episodes, "completion")
         log.info("%s: %s at once, and a context of %s.", loaded.device_name, batch, plural(context_length, "token"))
         log.info("%s", _describe_defaults(defaults))
+        if model.context_length != model.spec.context_length:
+            log.info("The model uses LongRoPE's short table. For a longer context, set data.max_prompt_tokens.")
         if not tokenizer.has_template:
             log.warning("The model has no chat template, so it only continues the text of a single user message.")
         with serving_http(api, listener):
@@ -109,6 +107,14 @@ def _is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _context_length(model: InferenceModel) -> int:
+    """Return the model's context, or less if an override of `data.max_prompt_tokens` asks for less."""
+    context, prompt_tokens = model.context_length or NO_LIMIT, model.config.data.max_prompt_tokens
+    if prompt_tokens and model.choice.overrides("data.max_prompt_tokens"):
+        return min(context, prompt_tokens + model.sampling.max_new_tokens)
+    return context
 
 
 def _default_sampling(model: InferenceModel) -> SamplingParams:

@@ -53,6 +53,6 @@ class ModelExport:
     """The model card's tags for this format."""
     takes_images: bool = False
     is_as_scored: bool = True
-    """Whether rounding kept enough of the update for the run's held-out score to stand for these weights."""
+    """Whether the export is close enough to the trained model for the run's held-out score to stand for it."""
     facts: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -1,11 +1,13 @@
 """Writes an export to its `--out` folder or file completely or not at all, without touching anyone else's files."""
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +20,23 @@ from trimtab.runs.files import fsync, partial_path, to_json, write_atomically
 
 MANIFEST = "trimtab_export.json"
 _GGUF_HEADER_BYTES = 256
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf")
+"""Weights are not checked for edits, since they are slow to hash and too large to keep twice."""
 _STAGING = ".trimtab_export.partial"
 _IGNORED_NAMES = {_STAGING, partial_path(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
 
 
 @dataclass(frozen=True)
 class Destination:
-    """The `--out` folder. Its manifest lists an export's files, which are the only ones that `--force` replaces."""
+    """The `--out` folder. Its manifest lists an export's files, which are the only ones that `--force` replaces.
+
+    The manifest also has their hashes, so that a file that was edited since is kept under another name.
+    """
 
     path: Path
     force: bool
+    warnings: list[str] = field(default_factory=list, init=False)
+    """What `stage` did with edited files."""
 
     def check(self) -> set[str]:
         """Refuse a folder that must not be written to, and return the files of any earlier export in it."""
@@ -54,7 +63,9 @@ class Destination:
             new = staging / "new"
             yield new
             names = list_files(new)
-            write_atomically(new / MANIFEST, to_json({"format": 1, **manifest, "files": names}, indent=2))
+            hashes = {name: _sha256(new / name) for name in names if not name.endswith(_WEIGHT_SUFFIXES)}
+            manifest = {"format": 1, **manifest, "files": names, "sha256": hashes}
+            write_atomically(new / MANIFEST, to_json(manifest, indent=2))
             for name in names:
                 shutil.copymode(new / MANIFEST, new / name)  # safetensors lets only the owner read its files.
                 fsync(new / name)
@@ -103,7 +114,8 @@ class Destination:
             raise InputError(problem, key="--out", remedy="Move it away.")
         manifest = self.path / MANIFEST
         old_manifest = manifest.read_text(encoding="utf-8") if manifest.exists() else None
-        moves = [(self.path / name, old / name) for name in earlier]
+        backups = self._backups(earlier, new)
+        moves = [(self.path / name, backups.get(name, old / name)) for name in earlier]
         moves += [(new / name, self.path / name) for name in names]
         started = []
         try:
@@ -129,6 +141,21 @@ class Destination:
                 with suppress(OSError):  # This removes only the folders that are now empty.
                     (self.path / folder).rmdir()
         fsync(self.path)
+        for name, backup in backups.items():
+            self.warnings.append(f"{name} may hold your edits, so it is kept as {backup.name}.")
+
+    def _backups(self, earlier: set[str], new: Path) -> dict[str, Path]:
+        """Choose an unused name for each earlier file that is neither as it was exported nor as it will be now."""
+        exported = {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            exported = dict(json.loads((self.path / MANIFEST).read_bytes())["sha256"])
+        backups = {}
+        for name in sorted(name for name in earlier if not name.endswith(_WEIGHT_SUFFIXES)):
+            digest = _sha256(self.path / name)
+            if digest is None or digest not in (exported.get(name), _sha256(new / name)):
+                paths = (self.path / f"{name}.bak{number if number > 1 else ''}" for number in count(1))
+                backups[name] = next(path for path in paths if not os.path.lexists(path))
+        return backups
 
     def _read_manifest(self) -> set[str]:
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -166,3 +193,12 @@ class GgufDestination(Destination):
             self.check()
             (staging / "new" / self.path.name).replace(self.path)
             fsync(self.path.parent)
+
+
+def _sha256(path: Path) -> str | None:
+    """Return a file's hash, or None if it is no regular file that can be read."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

@@ -40,8 +40,10 @@ from trimtab.models.spec import ModelSpec
 from trimtab.models.stored_experts import MXFP4_SUFFIXES, is_mxfp4, read_mxfp4_stack
 from trimtab.models.submodules import embedding_paths
 
-MAX_ROUNDING_LOSS = 0.1
-"""The fraction of the update that a default export may lose. A chosen dtype that loses more gets a warning."""
+MAX_ROUNDING_ERROR = 0.1
+"""The largest rounding error of a default export, as a fraction of the update."""
+MIN_KEPT = 0.9
+"""A chosen type that keeps less of the update gets a warning."""
 NOT_MEASURED = "What rounding lost is not measured: that needs the base model and the step's checkpoint."
 _CHUNK_ELEMENTS = 2**20
 _PEFT_WRAPPERS = re.compile(
@@ -217,57 +219,60 @@ class WeightUpdate:
 
 @dataclass
 class RoundingLoss:
-    """Measures how much of the weight update is lost when the trained tensors are saved in `dtype`.
+    """Measures what happens to the weight update when the trained tensors are saved in `dtype`.
 
-    That is the name of a torch dtype, or of a GGUF type if the caller does the rounding.
+    That is the name of a torch dtype, or of a GGUF type if the caller does the rounding. The rounding error has a part
+    along the update, which undoes training, and a part orthogonal to it, which is noise.
     """
 
     dtype: str
     squared_update: float = 0.0
     squared_error: float = 0.0
-    num_changed: int = 0
-    num_reverted: int = 0
-    """The number of changed weights that round back to the base model's value."""
+    error_dot_update: float = 0.0
 
     def add(self, before: Tensor, after: Tensor) -> None:
         """Count one trained tensor, given in float32."""
         dtype = getattr(torch, self.dtype)
         chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in (before, after))
         for old, new in zip(*chunks, strict=True):
-            rounded = new.to(dtype)
-            self.add_rounded(old, new, rounded.float())
-            self.num_reverted += int(((new != old) & (rounded == old.to(dtype))).sum())
+            self.add_rounded(old, new, new.to(dtype).float())
 
     def add_rounded(self, before: Tensor, after: Tensor, rounded: Tensor) -> None:
         """Count some trained weights, given the values that were saved for them, all in float32."""
-        changed = after != before
-        self.squared_update += (after - before).double().square().sum().item()
-        self.squared_error += ((rounded - after) * changed).double().square().sum().item()
-        self.num_changed += int(changed.sum())
+        update, error = (after - before).double(), ((rounded - after) * (after != before)).double()
+        self.squared_update += update.square().sum().item()
+        self.squared_error += error.square().sum().item()
+        self.error_dot_update += (error * update).sum().item()
 
     @property
-    def fraction(self) -> float:
-        """‖rounded − exact‖ / ‖exact − base‖."""
+    def error(self) -> float:
+        """‖saved − exact‖ / ‖exact − base‖."""
         return math.sqrt(self.squared_error / self.squared_update) if self.squared_update else 0.0
 
+    @property
+    def is_small(self) -> bool:
+        return self.error <= MAX_ROUNDING_ERROR
+
+    @property
+    def kept(self) -> float:
+        """The projection of saved − base onto the update, as a fraction of the update. Noise can take it past 1."""
+        return 1 + self.error_dot_update / self.squared_update if self.squared_update else 1.0
+
     def facts(self) -> tuple[str, ...]:
-        if not self.num_changed:
+        if not self.squared_update:
             return ()
         if not self.squared_error:
             return (f"Rounding to {self.dtype} lost none of the update.",)
-        if self.fraction >= 1.05:
-            return (f"Rounding to {self.dtype} adds an error {self.fraction:,.1f} times as large as the update.",)
-        fact = f"Rounding to {self.dtype} lost {self.fraction:.1%} of the update (the error's norm over the update's)"
-        if self.num_reverted:
-            share = self.num_reverted / self.num_changed
-            fact += f", and left {share:.1%} of the changed weights at the base model's value"
-        return (fact + ".",)
+        noise = math.sqrt(max(0.0, self.error**2 - (1 - self.kept) ** 2))
+        size = f"{noise:.1%} of the update's size" if noise < 1 else f"{noise:,.1f} times the update's size"
+        kept = min(1.0, max(0.0, self.kept))
+        return (f"Rounding to {self.dtype} keeps {kept:.1%} of the update, and adds noise of {size}.",)
 
     def warnings(self, remedy: str) -> tuple[str, ...]:
-        if not self.num_changed:
+        if not self.squared_update:
             return ("Training changed no weight, so this is the base model.",)
-        if self.fraction > MAX_ROUNDING_LOSS:
-            return (f"The update is small compared with the precision of {self.dtype}. {remedy}",)
+        if self.kept < MIN_KEPT:
+            return (f"The update is small for the precision of {self.dtype}, so part of it is rounded away. {remedy}",)
         return ()
 
 
@@ -387,7 +392,7 @@ class MergedWeights:
 
 
 def narrowest_dtype(trained: TrainedModel) -> str:
-    """Return the narrowest dtype that keeps 90% of the update. It is never less precise than the training dtype."""
+    """Return the narrowest dtype whose error is at most 10% of the update, and no coarser than the training dtype."""
     dtype = trained.tuning.dtype
     if dtype == "float32" or trained.is_whole_model:
         return dtype
@@ -397,7 +402,7 @@ def narrowest_dtype(trained: TrainedModel) -> str:
     tensors = (tensor for _, tensor in MergedWeights(trained, "float32", losses) if tensor.numel())
     largest = max(abs(end.item()) for tensor in tensors if tensor.is_floating_point() for end in tensor.aminmax())
     for loss in losses:
-        if loss.fraction <= MAX_ROUNDING_LOSS and largest <= torch.finfo(getattr(torch, loss.dtype)).max:
+        if loss.is_small and largest <= torch.finfo(getattr(torch, loss.dtype)).max:
             return loss.dtype
     return "float32"
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path, PureWindowsPath
 
-from trimtab.core.text import excerpt
+from trimtab.core.text import excerpt, plural
 from trimtab.export import ModelExport
 from trimtab.export.card_metadata import card_metadata
 from trimtab.export.trained_model import TrainedModel
@@ -34,19 +34,19 @@ def usage_lines(trained: TrainedModel, *, is_adapter: bool) -> tuple[str, ...]:
     """Return the Python code that loads an export from its own folder."""
     spec = trained.spec
     loader = f"transformers.{spec.loader_name}"
-    attention = attention_argument(spec)
+    options = f', dtype="{trained.tuning.dtype}"{attention_argument(spec)}'  # The base may be stored in another dtype.
     if not is_adapter:
         lines = [f'model = {loader}.from_pretrained(".")']
     elif (size := resized_vocabulary(trained.frozen, spec)) or is_dora(trained.adapter):
         lines = [
             'config = peft.PeftConfig.from_pretrained(".")',
-            f"model = {loader}.from_pretrained(config.base_model_name_or_path, revision=config.revision{attention})",
+            f"model = {loader}.from_pretrained(config.base_model_name_or_path, revision=config.revision{options})",
             *([f"model.resize_token_embeddings({size})"] if size else []),
             'model = peft.PeftModel.from_pretrained(model, ".")',
         ]
     else:  # transformers' class for vision models can load an adapter's folder too.
         adapter_loader = "peft.AutoPeftModelForCausalLM" if spec.loader_name == "AutoModelForCausalLM" else loader
-        lines = [f'model = {adapter_loader}.from_pretrained("."{attention})']
+        lines = [f'model = {adapter_loader}.from_pretrained("."{options})']
     if is_adapter and base_lacks_end_tokens(trained.frozen, spec, trained.tokenizer):
         lines.append('model.generation_config = transformers.GenerationConfig.from_pretrained(".")')
     name = "processor" if trained.tokenizer.vision else "tokenizer"
@@ -131,10 +131,15 @@ def _stage_table(stages: list[Stage]) -> list[str]:
 
 
 def _scores(stage: Stage, before_label: str, after_label: str) -> str:
-    metric = f"{_code(stage.metric)} " if stage.metric not in (None, "reward") else ""
     scores = {before_label: stage.score_before, after_label: stage.score_after}
-    text = ", ".join(f"{metric}{score:.3f} {label}" for label, score in scores.items() if score is not None)
-    return f"{text} (on training rows, not held-out ones)" if text and stage.on_training_rows else text
+    if not (text := ", ".join(f"{score:.3f} {label}" for label, score in scores.items() if score is not None)):
+        return ""
+    if stage.metric in (None, "reward"):
+        metric = f"Mean reward ({', '.join(map(_code, stage.rewards))})" if stage.rewards else "Mean reward"
+    else:
+        metric = _code(stage.metric)
+    rows = f" on {plural(stage.scored_rows, 'row')}" if stage.scored_rows else ""
+    return f"{metric}{rows}: {text}" + (" (on training rows, not held-out ones)" if stage.on_training_rows else "")
 
 
 def _code(value: object) -> str:

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from trimtab.core.errors import InputError, TrimtabError
-from trimtab.core.records import Message
+from trimtab.core.records import Message, SamplingParams
 from trimtab.export import GGUF_TYPE_OF_DTYPE, ExportOptions, ModelExport
 from trimtab.export.gguf import CONVERTER
 from trimtab.export.gguf.architectures import ARCHITECTURES
@@ -36,14 +36,16 @@ def write_ollama(trained: TrainedModel, folder: Path, options: ExportOptions) ->
             modelfile += "REQUIRES 0.30.0\n"
             warnings.append(f"This needs Ollama 0.30 or later. Earlier versions get the model's {unusual} wrong.")
         quantize = options.quantize or model.default_type()
-        facts, rounding_warnings = model.write(folder / _GGUF_FILE, quantize, options.on_progress)
+        loss = RoundingLoss(quantize)
+        facts, rounding_warnings = model.write(folder / _GGUF_FILE, loss, options.on_progress)
         takes_images = model.takes_images
     else:
         converter = _find_converter(trained, options.quantize)
         context = serving_context(trained.run, trained.spec.text_config, trained.spec.context_length)
         modelfile, warnings = _modelfile(trained, chat_template(trained), context, adds_bos=False)
         quantize = options.quantize or GGUF_TYPE_OF_DTYPE[narrowest_dtype(trained)]
-        facts, rounding_warnings = _convert(converter, trained, folder, quantize)
+        loss = RoundingLoss(_DTYPE_OF_GGUF_TYPE[quantize])
+        facts, rounding_warnings = _convert(converter, trained, folder, loss)
         takes_images = False
     if trained.tokenizer.vision:
         effect = "are prepared by Ollama, not as in training" if takes_images else "are left out of the GGUF file"
@@ -55,8 +57,8 @@ def write_ollama(trained: TrainedModel, folder: Path, options: ExportOptions) ->
         usage=("ollama create my-model", "ollama run my-model"),
         tags=("gguf", "ollama"),
         takes_images=takes_images,
-        is_as_scored=not (warnings or rounding_warnings) and quantize in _DTYPE_OF_GGUF_TYPE,
-        facts=facts,
+        is_as_scored=not warnings and loss.is_small and quantize in _DTYPE_OF_GGUF_TYPE,
+        facts=(*facts, _describe_sampling(serving_params(trained.run))),
         warnings=(*warnings, *rounding_warnings),
     )
 
@@ -89,8 +91,19 @@ def _modelfile(trained: TrainedModel, template: str | None, context: int, *, add
     # Ollama's own defaults would truncate the distribution, penalize repetition, and may cut a long prompt.
     settings = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
     settings |= {"repeat_penalty": 1.0, "num_ctx": context}
+    if sampling.temperature == 0:
+        settings["top_k"] = 1
+        lines.append("# top_k 1 keeps /v1 requests greedy, since they ignore this temperature. To sample, set both.")
     lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
     return "\n".join(lines) + "\n", warnings
+
+
+def _describe_sampling(sampling: SamplingParams) -> str:
+    """Ollama's OpenAI routes replace the Modelfile's temperature and top_p with 1, and keep its top_k."""
+    if sampling.temperature == 0:
+        return "It answers greedily, whatever a request's temperature. To sample, change top_k 1 in the Modelfile."
+    wanted = f"temperature {sampling.temperature:g} and top_p {sampling.top_p:g}"
+    return f"Ollama's /v1 routes ignore the Modelfile's {wanted}, so send those in each request."
 
 
 def _quote(text: str) -> str | None:
@@ -125,18 +138,18 @@ def _find_converter(trained: TrainedModel, quantize: str | None) -> str:
 
 
 def _convert(
-    converter: str, trained: TrainedModel, folder: Path, quantize: str
+    converter: str, trained: TrainedModel, folder: Path, loss: RoundingLoss
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Write the GGUF file with llama.cpp's converter, and return facts and warnings about it."""
-    merged, target, dtype = folder / "merged", folder / _GGUF_FILE, _DTYPE_OF_GGUF_TYPE[quantize]
+    merged, target = folder / "merged", folder / _GGUF_FILE
     merged.mkdir()
     write_tokenizer_files(trained, merged)
     (merged / "chat_template.jinja").unlink(missing_ok=True)  # Ollama could prefer it to the Modelfile's.
     hf_tokenizer, path = trained.tokenizer.hf_tokenizer, merged / "tokenizer_config.json"
     adds_bos = not trained.tokenizer.has_template and hf_tokenizer.encode("a")[0] == hf_tokenizer.bos_token_id
     write_json(path, read_json(path) | {"add_bos_token": adds_bos, "add_eos_token": False})
-    facts, warnings = write_merged(trained, merged, dtype, RoundingLoss(dtype), "--quantize f32 keeps all of it.")
-    command = [converter, str(merged), "--outfile", str(target), "--outtype", quantize]
+    facts, warnings = write_merged(trained, merged, loss.dtype, loss, "--quantize f32 keeps all of it.")
+    command = [converter, str(merged), "--outfile", str(target), "--outtype", GGUF_TYPE_OF_DTYPE[loss.dtype]]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode or not target.is_file():
         last_lines = "".join(f"\n  {line}" for line in result.stderr.strip().splitlines()[-3:])

@@ -30,7 +30,8 @@ from trimtab.recipe.schema import sampling_params
 def write_hf(trained: TrainedModel, folder: Path, options: ExportOptions) -> ModelExport:
     dtype = options.dtype or narrowest_dtype(trained)
     write_tokenizer_files(trained, folder)
-    facts, warnings = write_merged(trained, folder, dtype, RoundingLoss(dtype), "--dtype float32 keeps all of it.")
+    loss = RoundingLoss(dtype)
+    facts, warnings = write_merged(trained, folder, dtype, loss, "--dtype float32 keeps all of it.")
     training_dtype = trained.tuning.dtype
     if dtype not in (training_dtype, "bfloat16") and training_dtype != "float32":
         advice = f"Load it in {dtype} (in vLLM, --dtype {dtype}). Loading it in {training_dtype} would round it again."
@@ -40,7 +41,7 @@ def write_hf(trained: TrainedModel, folder: Path, options: ExportOptions) -> Mod
         library="transformers",
         usage=usage_lines(trained, is_adapter=False),
         takes_images=bool(trained.tokenizer.vision),
-        is_as_scored=not warnings,
+        is_as_scored=loss.is_small,
         facts=facts,
         warnings=warnings,
     )

@@ -28,6 +28,9 @@ class Stage(BaseModel):
     metric: str | None
     score_before: float | None
     score_after: float | None
+    scored_rows: int | None = None
+    rewards: list[str] = []
+    """The names of the rewards that the score adds up, if they are known."""
     on_training_rows: bool = False
     train_fingerprint: str | None = None
     """The digest of the rows of its `data.train`, including any that it held out."""
@@ -60,10 +63,24 @@ def stage_of_run(folder: RunFolder, step: int | None) -> Stage:
         metric=lines[-1].get("metric") if lines else None,
         score_before=scores.get(0),
         score_after=scores.get(step),
+        scored_rows=lines[-1].get("count") if lines else None,
+        rewards=_reward_names(recipe) if lines and _reward_digest(lines[-1]) == _reward_digest(lines[0]) else [],
         on_training_rows=bool(lines and lines[-1].get("on_training_rows")),
         train_fingerprint=folder.summary.get("fingerprints", {}).get("data.train"),
         held_out_share=(data["eval"], data.get("hold_out", "")) if isinstance(data.get("eval"), float) else None,
     )
+
+
+def _reward_names(recipe: dict[str, Any]) -> list[str]:
+    """Name each reward by its `name`, or else by its function without the path of its file."""
+    if recipe.get("env"):  # The score includes the environment's own reward.
+        return []
+    rewards = [reward for reward in recipe.get("reward") or () if isinstance(reward, dict)]
+    return [str(reward.get("name") or reward.get("use")).rpartition(":")[2] for reward in rewards]
+
+
+def _reward_digest(line: dict[str, Any]) -> str | None:
+    return (line.get("record") or {}).get("reward")
 
 
 def earlier_stages(folder: RunFolder, start: Path | None, depth: int = 0) -> list[Stage]:

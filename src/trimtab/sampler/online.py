@@ -122,8 +122,8 @@ class OnlineSampler:
             self._recover(failure)
 
     def _recover(self, failure: Exception) -> None:
-        if self._engine.is_in_long_prompt and self._waiting:
-            self._waiting.popleft()
+        in_chunks = self._engine.partly_prefilled
+        self._waiting = deque(sequence for sequence in self._waiting if sequence not in in_chunks)
         self._engine.drop_cache()
         release_cached_memory(self._device.type)
         unfinished = [stream for stream in self._streams if not stream.finish_reason]

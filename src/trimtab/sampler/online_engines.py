@@ -5,6 +5,7 @@ context and use little of it. So here the KV cache follows the tokens that exist
 sequence is preempted: it waits at the head of the queue, and is prefilled again with the tokens that it has.
 
 A long prompt is prefilled one chunk per step, which bounds the memory of a prefill and lets the others go on decoding.
+Shorter prompts that come later start between its chunks.
 """
 
 from collections import Counter, deque
@@ -35,46 +36,54 @@ _MAX_OVERSIZE = 8
 """The KV cache shrinks when it is this many times as large as a new one would be."""
 _BUSY_CHUNK_DIVISOR = 4
 """While other sequences wait for their next token, a chunk is this much smaller than the largest prefill."""
+_CPU_CHUNK_TOKENS = 128
+"""A chunk delays every other request and every cancellation, and on a CPU a larger one is little more efficient."""
 _HF_MIN_STEPS, _HF_MAX_STEPS = 16, 512
 
 
-@dataclass
+@dataclass(eq=False)
 class _ChunkedPrefill:
-    """The prefill of a long prompt. Its sequence stays at the head of the queue until that is done."""
+    """The prefill of a long prompt. Its sequence stays in the queue until that is done."""
 
     sequence: SequenceState
     prefix: PrefixSlot
     num_done: int = 0
 
+    @property
+    def tokens_left(self) -> int:
+        return len(self.prefix) - self.num_done
+
 
 class OnlineScheduler(BaseScheduler):
-    """Admits sequences first come, first served, and resizes the KV cache as they come, grow and go."""
+    """Admits sequences as they come, and resizes the KV cache as they grow and go.
 
-    def __init__(self, max_seqs: int, max_tokens: int | None, max_prefill_tokens: int) -> None:
+    A sequence that lacks room holds up those behind it. One that only waits for a prefill in chunks does not.
+    """
+
+    def __init__(self, max_seqs: int, max_tokens: int | None, max_prefill_tokens: int, max_chunk_tokens: int) -> None:
         super().__init__(max_seqs, max_tokens)
-        self._max_prefill_tokens = max_prefill_tokens
-        self._chunked: _ChunkedPrefill | None = None
+        self._max_prefill_tokens, self._max_chunk_tokens = max_prefill_tokens, max_chunk_tokens
+        self._chunked: list[_ChunkedPrefill] = []
+        """The prefills that are under way, in the order in which they began."""
+        self._num_chunks = 0
         self.capacity = CacheShape(1, 1, 1, 1, 1)
         self._by_age: list[SequenceState] = []
 
     def admit(self, waiting: deque[SequenceState]) -> Admission:
         self.retire_finished()  # These were aborted since the last step.
         self._by_age = [sequence for sequence in self._by_age if not sequence.finish_reason]
-        if self._chunked and not (
-            waiting and waiting[0] is self._chunked.sequence and self._has_room_for(waiting[0], 1)
-        ):
-            self._end_chunked()
+        for chunked in [each for each in self._chunked if each.sequence not in waiting]:
+            self._end_chunked(chunked)
+        while self._chunked and self._num_admitted > 1 and not self._is_allowed(self._shape()):
+            self._end_chunked(self._chunked[-1])
         admission = Admission()
         while len(self._by_age) > 1 and not self._is_allowed(self._shape()):
             if any(sequence.num_in_flight for sequence in self._by_age):
                 return admission  # That step is read first. For lack of room, no other is launched ahead.
             waiting.appendleft(self._preempt_newest())
-        while waiting and (self._chunked or self._has_room_for(waiting[0], _HEADROOM_TOKENS)):
-            if self._needs_chunks(waiting[0]) and not self._add_chunk(waiting[0], admission):
-                break
-            self._by_age.append(waiting[0])
-            self._start(waiting.popleft(), admission)
-            self._end_chunked()
+        self._admit_waiting(waiting, admission)
+        if self._chunked:
+            self._add_chunk(waiting, admission)
         if self.slots.prefixes:
             self._fit_capacity()
         return admission
@@ -83,33 +92,64 @@ class OnlineScheduler(BaseScheduler):
         return all(slot.num_cached_tokens < self.capacity.sequence_tokens for slot in self.slots.running)
 
     @property
+    def partly_prefilled(self) -> list[SequenceState]:
+        return [chunked.sequence for chunked in self._chunked]
+
+    @property
+    def _num_admitted(self) -> int:
+        return len(self._by_age) + len(self._chunked)
+
+    @property
     def _chunk_tokens(self) -> int:
-        return max(1, self._max_prefill_tokens // (_BUSY_CHUNK_DIVISOR if self._by_age else 1))
+        tokens = self._max_prefill_tokens // (_BUSY_CHUNK_DIVISOR if self._by_age else 1)
+        return max(1, min(tokens, self._max_chunk_tokens))
+
+    def _admit_waiting(self, waiting: deque[SequenceState], admission: Admission) -> None:
+        """Start each sequence that has room, or begin its prefill in chunks."""
+        for sequence in list(waiting):
+            if any(sequence.prefix_key == chunked.prefix.key for chunked in self._chunked):
+                continue
+            needs_chunks = self._needs_chunks(sequence)
+            # Only a much shorter prompt gains by overtaking. This also keeps the half-filled slots few.
+            if needs_chunks and any(2 * sequence.num_prefill_tokens > each.tokens_left for each in self._chunked):
+                continue
+            if not self._has_room_for(sequence):
+                return
+            if needs_chunks:
+                self._chunked.append(_ChunkedPrefill(sequence, self.slots.hold_prefix(sequence)))
+            else:
+                self._start_waiting(sequence, waiting, admission)
+
+    def _start_waiting(self, sequence: SequenceState, waiting: deque[SequenceState], admission: Admission) -> None:
+        waiting.remove(sequence)
+        self._by_age.append(sequence)
+        self._start(sequence, admission)
 
     def _needs_chunks(self, sequence: SequenceState) -> bool:
         """A prompt with images is prefilled whole, since an image's tokens may attend to one another."""
         is_cached = sequence.prefix_key in self.slots.prefixes
-        is_long = sequence.num_prefill_tokens > self._chunk_tokens
-        return bool(self._chunked) or (is_long and not is_cached and not sequence.request.images)
+        return sequence.num_prefill_tokens > self._chunk_tokens and not is_cached and not sequence.request.images
 
-    def _add_chunk(self, sequence: SequenceState, admission: Admission) -> bool:
-        """Add the prompt's next chunk, unless this step has one already. Return whether that completes the prompt."""
-        if admission.chunk:
-            return False
-        chunked = self._chunked = self._chunked or _ChunkedPrefill(sequence, self.slots.hold_prefix(sequence))
-        start, chunked.num_done = chunked.num_done, min(len(chunked.prefix), chunked.num_done + self._chunk_tokens)
+    def _add_chunk(self, waiting: deque[SequenceState], admission: Admission) -> None:
+        """Add this step's chunk. The oldest prefill and the newest take turns, so that the oldest always advances."""
+        chunked = self._chunked[-(self._num_chunks % 2)]
+        self._num_chunks += 1
+        start = chunked.num_done
+        chunked.num_done += min(chunked.tokens_left, self._chunk_tokens)
         admission.chunk = chunked.prefix, start, chunked.num_done
-        return chunked.num_done == len(chunked.prefix)
+        if not chunked.tokens_left:
+            self._start_waiting(chunked.sequence, waiting, admission)
+            self._end_chunked(chunked)
+            self._admit_waiting(waiting, admission)  # Others may have the same prompt.
 
-    def _end_chunked(self) -> None:
-        if self._chunked:
-            self.slots.release_prefix(self._chunked.prefix)
-            self._chunked = None
+    def _end_chunked(self, chunked: _ChunkedPrefill) -> None:
+        self._chunked.remove(chunked)
+        self.slots.release_prefix(chunked.prefix)
 
-    def _has_room_for(self, sequence: SequenceState, steps: int) -> bool:
-        if len(self._by_age) >= self._max_seqs:
+    def _has_room_for(self, sequence: SequenceState) -> bool:
+        if self._num_admitted >= self._max_seqs:
             return False
-        return not self._by_age or self._is_allowed(self._shape([sequence], steps))
+        return not self._num_admitted or self._is_allowed(self._shape([sequence], _HEADROOM_TOKENS))
 
     def _is_allowed(self, shape: CacheShape) -> bool:
         return self._max_tokens is None or shape.tokens <= self._max_tokens
@@ -121,9 +161,9 @@ class OnlineScheduler(BaseScheduler):
         return sequence
 
     def _shape(self, joining: Sequence[SequenceState] = (), steps: int = 1) -> CacheShape:
-        """Return the smallest KV cache in which the running and the joining sequences can take so many steps."""
+        """Return the smallest KV cache in which the admitted and the joining sequences can take so many steps."""
         lengths = [(slot.sequence, slot.num_cached_tokens) for slot in self.slots.running]
-        lengths += [(sequence, 0) for sequence in joining]
+        lengths += [(sequence, 0) for sequence in (*self.partly_prefilled, *joining)]
         sharing = Counter(sequence.prefix_key for sequence, _ in lengths)
         return CacheShape(
             prefixes=len(sharing),
@@ -135,7 +175,7 @@ class OnlineScheduler(BaseScheduler):
 
     def _fit_capacity(self) -> None:
         """Resize the KV cache if need be. That copies it, so the new one has room to spare where the limit allows."""
-        needed = self._shape([self._chunked.sequence] if self._chunked else [])
+        needed = self._shape()
         sequences = min(self._max_seqs, next_power_of_two(needed.sequences))
         rounded = CacheShape(
             prefixes=min(sequences, next_power_of_two(needed.prefixes)),
@@ -182,14 +222,16 @@ class OnlineEngine(ContinuousBatchingEngine):
 
     def _new_runner(self, model: SamplingModel, waiting: deque[SequenceState]) -> ModelRunner:
         settings = self._settings
-        scheduler = OnlineScheduler(settings.parallel_episodes, settings.cache_tokens, settings.micro_batch_tokens)
+        prefill_tokens = settings.micro_batch_tokens
+        chunk_tokens = _CPU_CHUNK_TOKENS if self._policy.device.type == "cpu" else prefill_tokens
+        scheduler = OnlineScheduler(settings.parallel_episodes, settings.cache_tokens, prefill_tokens, chunk_tokens)
         return OnlineRunner(self._policy, model, scheduler, graphs=self._use_graphs)
 
     @property
-    def is_in_long_prompt(self) -> bool:
-        """Whether the sequence at the head of the queue is partly prefilled, and so takes part in the steps."""
-        slots = self._runner.scheduler.slots if self._runner else None
-        return slots is not None and len(slots.prefixes) > len({slot.prefix for slot in slots.sequences})
+    def partly_prefilled(self) -> Sequence[SequenceState]:
+        """The sequences that are still in the queue, and yet take part in the steps."""
+        scheduler = self._runner.scheduler if self._runner else None
+        return scheduler.partly_prefilled if isinstance(scheduler, OnlineScheduler) else ()
 
     def drop_cache(self) -> None:
         """Forget the running sequences, whose KV cache a failed step may have left half written."""
@@ -202,7 +244,7 @@ class OnlineHFEngine(HFEngine):
     `after_token` is called after each decode step, and may change the queue.
     """
 
-    is_in_long_prompt = False
+    partly_prefilled: Sequence[SequenceState] = ()
 
     def __init__(self, policy: Policy, settings: SamplerSettings, after_token: Callable[[], None]) -> None:
         super().__init__(policy, settings)

@@ -12,7 +12,7 @@ from trimtab.core.records import GenerationRequest, SampledToken, SamplingParams
 from trimtab.sampler.online import SamplerStoppedError
 from trimtab.server.chat_prompt import context_error, encode_chat
 from trimtab.server.chat_request import ChatRequest
-from trimtab.server.errors import ApiError
+from trimtab.server.errors import ApiError, shutting_down
 from trimtab.tokenization.answer_stream import AnswerReader
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
@@ -100,7 +100,7 @@ class SamplerBackend:
             async for token in tokens:
                 yield token
         except SamplerStoppedError:
-            raise ApiError("The server is shutting down.", status=503) from None
+            raise shutting_down() from None
         except DoesNotFitError:
             message = "The model ran out of memory on this request alone. Send a shorter prompt or smaller images."
             raise ApiError(message, status=413, param="messages", code="out_of_memory") from None

@@ -22,3 +22,7 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return Response(json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json")
+
+
+def shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", status=503)

@@ -34,13 +34,14 @@ def export_command(
     step
         The step of a kept checkpoint, or the word "best". The default is the last step.
     dtype
-        The dtype of merged weights. The default is the narrowest that keeps 90% of the update.
+        The dtype of merged weights. The default is the narrowest whose rounding error is within 10% of the update.
     quantize
         The type of a GGUF file: f32, f16, bf16, q8_0 or q4_k_m. The default is chosen as for dtype.
     machine
         Lay out a job for another machine, such as 8xh100, or one saved by doctor --json.
     force
-        Overwrite an earlier export. Also write a job even if the other trainer would learn something different.
+        Overwrite an earlier export, keeping any file that you edited as NAME.bak. Also write a job even if the other
+        trainer would learn something different.
     """
     from rich.console import Console
     from rich.text import Text

@@ -43,8 +43,9 @@ def write_gguf(trained: TrainedModel, folder: Path, options: ExportOptions) -> M
     model = GgufModel(trained)
     quantize = options.quantize or model.default_type()
     path = folder / (options.file_name or f"model-{quantize.upper()}.gguf")
-    facts, warnings = model.write(path, quantize, options.on_progress)
-    is_as_scored = not warnings and quantize in GGUF_TYPE_OF_DTYPE.values() and not trained.tokenizer.vision
+    loss = RoundingLoss(quantize)
+    facts, warnings = model.write(path, loss, options.on_progress)
+    is_as_scored = loss.is_small and quantize in GGUF_TYPE_OF_DTYPE.values() and not trained.tokenizer.vision
     if trained.tokenizer.vision:
         warnings += ("The vision encoder is left out, so the file takes no images. For those, use --to hf.",)
     if stop := serving_params(trained.run).stop:
@@ -117,13 +118,14 @@ class GgufModel:
             yield "YaRN scaling"
 
     def default_type(self) -> str:
-        """Return the narrowest float type that keeps 90% of the update."""
+        """Return the narrowest float type whose rounding error is at most 10% of the update."""
         return GGUF_TYPE_OF_DTYPE[narrowest_dtype(self._trained)]
 
     def write(
-        self, path: Path, quantize: str, on_progress: Callable[[float], None]
+        self, path: Path, loss: RoundingLoss, on_progress: Callable[[float], None]
     ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Write the file, and return facts and warnings about it."""
+        """Write the file in the GGUF type of `loss`, which measures the rounding. Return facts and warnings."""
+        quantize = loss.dtype
         constants = rope_tensors(self._config)
         shapes = self._shapes | {name: tuple(tensor.shape) for name, tensor in constants.items()}
         slots = {name: _Slot(shape, self._tensor_type(quantize, name, shape)) for name, shape in shapes.items()}
@@ -132,7 +134,7 @@ class GgufModel:
         for slot in slots.values():
             slot.position = gguf.GGUFWriter.ggml_pad(end, gguf.GGUF_DEFAULT_ALIGNMENT)
             end = slot.position + slot.num_bytes
-        loss, written = RoundingLoss(quantize), 0
+        written = 0
         with path.open("r+b") as file:
             file.truncate(gguf.GGUFWriter.ggml_pad(end, gguf.GGUF_DEFAULT_ALIGNMENT))
             for name, tensor in constants.items():
@@ -143,8 +145,7 @@ class GgufModel:
         facts = (*self._context_facts(), *self.vocabulary.notes)
         if self._trained.is_whole_model:
             return (NOT_MEASURED, *facts), ()
-        remedy = "Check the model's answers. --quantize f32 keeps all of the update."
-        return (*loss.facts(), *facts), loss.warnings(remedy)
+        return (*loss.facts(), *facts), loss.warnings("--quantize f32 keeps all of it.")
 
     def _tensors(self) -> Iterator[tuple[str, Tensor | None, Tensor]]:
         """Yield what `MergedWeights.parameters` does, under GGUF's names and in its layout."""
