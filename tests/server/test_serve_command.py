@@ -1,5 +1,6 @@
 import base64
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -98,11 +99,13 @@ def test_a_vision_model_sees_its_image_and_sigterm_tells_the_open_streams(tiny):
 
 
 @pytest.mark.slow
-def test_a_prompt_limit_gives_a_longrope_model_its_long_context(tiny):
+def test_a_prompt_limit_gives_a_longrope_model_its_long_context(tiny, tmp_path):
     config = AutoConfig.from_pretrained(tiny("phi3"))
     half = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) // 2
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * half, "long_factor": [4.0] * half}
-    folder = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=64, max_position_embeddings=512)
+    config.update({"original_max_position_embeddings": 64, "max_position_embeddings": 512})
+    config.rope_parameters = rope | {"original_max_position_embeddings": 64}
+    config.save_pretrained(folder := shutil.copytree(tiny("phi3"), tmp_path / "long"))
     with serving(folder, "data.max_prompt_tokens=300", "sampling.max_new_tokens=4") as (_, client):
         assert [model.max_model_len for model in client.models.list()] == [304]
         answer = ask(client, "a b " * 30, max_tokens=1, logprobs=True)
