@@ -174,6 +174,15 @@ def test_on_a_cpu_a_chunk_is_short_and_a_cancelled_prompt_gets_no_other(tiny):
     assert passes == [128, 4, 1]
 
 
+def test_prompts_of_a_few_hundred_tokens_compute_their_common_start_once(tiny):
+    policy, passes, start = make_policy(tiny()), [], request(0, 300, 1).prompt
+    asked = [GenerationRequest(np.append(start, [n, n]), SamplingParams(1), (n,)) for n in (20, 21, 22)]
+    engine = stepped(policy, 2048, False)
+    watch_inputs(policy, lambda ids: passes.append(ids.numel()))
+    engine.step(deque(SequenceState(each, StopCriteria((), str)) for each in asked))
+    assert passes == [303, 3]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAST)
 def test_every_family_can_be_prefilled_in_chunks(tiny, family):

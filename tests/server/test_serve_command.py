@@ -104,7 +104,7 @@ def test_a_prompt_limit_gives_a_longrope_model_its_long_context(tiny, tmp_path):
     half = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) // 2
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * half, "long_factor": [4.0] * half}
     config.update({"original_max_position_embeddings": 64, "max_position_embeddings": 512})
-    config.rope_parameters = rope | {"original_max_position_embeddings": 64}
+    config.rope_parameters |= rope | {"original_max_position_embeddings": 64}
     config.save_pretrained(folder := shutil.copytree(tiny("phi3"), tmp_path / "long"))
     with serving(folder, "data.max_prompt_tokens=300", "sampling.max_new_tokens=4") as (_, client):
         assert [model.max_model_len for model in client.models.list()] == [304]

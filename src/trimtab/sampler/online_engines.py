@@ -38,6 +38,8 @@ _BUSY_CHUNK_DIVISOR = 4
 """While other sequences wait for their next token, a chunk is this much smaller than the largest prefill."""
 _CPU_CHUNK_TOKENS = 128
 """A chunk delays every other request and every cancellation, and on a CPU a larger one is little more efficient."""
+_MIN_CHUNKS = 4
+"""A prompt of fewer such chunks is prefilled whole, which computes a start that it shares with others only once."""
 _HF_MIN_STEPS, _HF_MAX_STEPS = 16, 512
 
 
@@ -100,9 +102,8 @@ class OnlineScheduler(BaseScheduler):
         return len(self._by_age) + len(self._chunked)
 
     @property
-    def _chunk_tokens(self) -> int:
-        tokens = self._max_prefill_tokens // (_BUSY_CHUNK_DIVISOR if self._by_age else 1)
-        return max(1, min(tokens, self._max_chunk_tokens))
+    def _pass_tokens(self) -> int:
+        return max(1, self._max_prefill_tokens // (_BUSY_CHUNK_DIVISOR if self._by_age else 1))
 
     def _admit_waiting(self, waiting: deque[SequenceState], admission: Admission) -> None:
         """Start each sequence that has room, or begin its prefill in chunks."""
@@ -128,14 +129,15 @@ class OnlineScheduler(BaseScheduler):
     def _needs_chunks(self, sequence: SequenceState) -> bool:
         """A prompt with images is prefilled whole, since an image's tokens may attend to one another."""
         is_cached = sequence.prefix_key in self.slots.prefixes
-        return sequence.num_prefill_tokens > self._chunk_tokens and not is_cached and not sequence.request.images
+        is_long = sequence.num_prefill_tokens > min(self._pass_tokens, _MIN_CHUNKS * self._max_chunk_tokens)
+        return is_long and not is_cached and not sequence.request.images
 
     def _add_chunk(self, waiting: deque[SequenceState], admission: Admission) -> None:
         """Add this step's chunk. The oldest prefill and the newest take turns, so that the oldest always advances."""
         chunked = self._chunked[-(self._num_chunks % 2)]
         self._num_chunks += 1
         start = chunked.num_done
-        chunked.num_done += min(chunked.tokens_left, self._chunk_tokens)
+        chunked.num_done += min(chunked.tokens_left, self._pass_tokens, self._max_chunk_tokens)
         admission.chunk = chunked.prefix, start, chunked.num_done
         if not chunked.tokens_left:
             self._start_waiting(chunked.sequence, waiting, admission)
