@@ -22,6 +22,7 @@ SAMPLED = [
     r"^ +\d\.\d\d  .*",  # A completion in `check`, after its reward.
     r"^The held-out reward rose by .*",  # Whether it may be chance depends on a few completions.
     r"^(  Mended|  Broken| {10}(wanted|before|after)|  and \d+ more) .*",  # The rows that `compare` shows.
+    r"^\S+ reached sampling.max_new_tokens .*",
 ]
 # Each pattern is replaced by its placeholder, in this order.
 MASKS = {
