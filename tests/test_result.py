@@ -45,6 +45,19 @@ def test_load_gives_what_train_gave(recipe, capsys):
     assert list(frame(trained.metrics).step) == [1, 2] and frame(trained.samples).reward.mean() > 0
 
 
+def test_a_system_column_in_only_the_held_out_rows_gets_a_warning(recipe):
+    trimtab.train(recipe(data={"eval": [{"prompt": "New", "system": "Windows"}]}))
+    assert '"system" is part of the prompt only in data.eval' in Path("run/train.log").read_text()
+
+
+def test_errors_name_the_arguments_of_python(recipe):
+    trimtab.train(recipe(data={"train": [{"prompt": f"Row {n}"} for n in range(10)], "eval": 0.2}))
+    with pytest.raises(trimtab.InputError, match=r"as in evaluate\(rows\)"):
+        trimtab.load("run").evaluate()
+    with pytest.raises(trimtab.InputError, match=r"^step: .*no checkpoint of step 9"):
+        trimtab.load("run").generate(["a"], step=9)
+
+
 def test_an_unfinished_run_opens_and_its_result_is_refused_once_the_run_has_moved_on(recipe, monkeypatch):
     on_call(monkeypatch, MetricsLogger, "show", 1, raising(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt):

@@ -103,6 +103,29 @@ def test_json_is_the_runs_own_line_and_nothing_is_written(run):
     assert snapshot(".") == before
 
 
+def test_a_new_system_column_is_not_scored_as_the_system_prompt(run):
+    Path("rows.jsonl").unlink()
+    strays = [row | {"system": "Windows", "context": "home"} for row in rows(range(100, 103))]
+    write_rows("os.jsonl", strays)
+    result = trimtab.load("yes")
+    assert result.evaluate(strays)["samples"] == result.evaluate(rows(range(100, 103)))["samples"]
+    assert "Windows" in str(result.evaluate(strays, None, ["data.columns.system=system"])["samples"][0]["messages"])
+    run("compare", "yes", "no", "data.eval=os.jsonl", "--out", "both.jsonl")
+    assert (run.out + run.err).count('"system" was not part') == 1 and "Windows" not in Path("both.jsonl").read_text()
+    run("compare", "yes", "no", "data.eval=os.jsonl", "data.columns.system=system")
+    assert "no was trained without it" in run.out + run.err
+
+
+def test_rows_with_a_blank_answer_are_counted_and_training_rows_are_not_called_all(run, tiny):
+    write_rows("blank.jsonl", [{"prompt": f"Q{n}", "answer": "yes" if n else ""} for n in range(3)])
+    assert (
+        run("eval", tiny(), "data.eval=blank.jsonl", "reward=exact", "sampling.max_new_tokens=2", "--json")["count"]
+        == 2
+    )
+    assert "leaves out 1 row with a blank answer." in run.err
+    assert "The reward (includes training rows) at step 25" in run("eval", "yes", "data.eval=rows.jsonl")
+
+
 def test_a_new_file_is_scored_before_and_after_without_the_training_rows(run):
     Path("rows.jsonl").unlink()
     write_rows("test.jsonl", [{"Text": "=1+1", "Label": "yes"}, {"Text": "b", "Label": "x" * 40}])

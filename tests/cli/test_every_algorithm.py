@@ -47,7 +47,11 @@ def score(name, step=None):
     ("name", "checked", "trained"),
     [
         ("sft", ["assistant\n  «4<|im_end|>»", "Learned      shortest 2"], ["trained tokens/s", "held-out loss"]),
-        ("dpo", [r"«yes\x1b[2J<|im_end|>»", "«no<|im_end|>»", "longer in 100%"], ["  accuracy", "), accuracy 1.000"]),
+        (
+            "dpo",
+            [r"«yes\x1b[2J<|im_end|>»", "«no<|im_end|>»", "longer in 100%"],
+            ["  preference accuracy", "), preference accuracy 1.000"],
+        ),
         ("ppo", ["across the batch"], ["  value loss", "held-out reward"]),
         ("distill", ["Group 1: teacher KL", "nats per token"], ["step 2/2  teacher KL", "held-out loss"]),
     ],

@@ -9,6 +9,7 @@ import time
 from datetime import date
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,6 +18,8 @@ from tests.export.saved_run_support import make_run, status_of
 from tests.images_support import noise, saved
 from tests.inference.greedy_support import greedy_answers
 from tests.runs_support import write_rows
+from trimtab.data.readers.base import ReadOptions
+from trimtab.data.readers.csv import CsvFile
 from trimtab.inference import answers
 from trimtab.inference.model import InferenceModel
 from trimtab.inference.output_file import OutputFile, claim_output
@@ -98,6 +101,7 @@ def test_a_row_that_fails_is_reported_in_its_place_and_no_column_is_lost(generat
     assert first == last
     assert (first["input_input_completion"], first["input_completion"], first["error"]) == ("label", 1, "theirs")
     assert {(row["finish_reason"], row["completion"]) for row in failed} == {("error", None)}
+    assert [row.get("raw_line") for row in failed] == ['{"Review": "Two', None, None, None, "7"]
     causes = ["not valid JSON", "context is 256", "empty prompt", 'no "Review" column', "the row is a int"]
     for line, (row, cause) in enumerate(zip(failed, causes, strict=True), start=2):
         assert row["generation_error"].startswith(f"in.jsonl line {line}: ")
@@ -110,9 +114,29 @@ def test_csv_text_stays_text_in_a_spreadsheet(generate, monkeypatch):
     assert generate(data="in.csv", out="out.csv")[0] == 0
     first, second = read("out.csv")
     cells = {"Review": "'@SUM(A1)", "'@b": "-5", "c": "'+x", "completion": "'=1+1\né"}
-    assert first == cells | {"finish_reason": "length", "error": ""}
+    assert first == cells | {"finish_reason": "length", "error": "", "raw_line": ""}
+    assert second["raw_line"] == "Two;1;2;3"
     assert "4 cells under a header of 3" in second["error"]
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+
+
+def test_an_error_in_a_workbook_fails_its_row_only_if_the_prompt_needs_the_cell(generate):
+    book = openpyxl.Workbook()
+    for row in (["Review", "f"], ["One", 1], ["One", "#N/A"], ["#REF!", 2], ["Review", "f"]):
+        book.active.append(row)
+    book.save("in.xlsx")
+    assert generate(data="in.xlsx", out="out.parquet")[0] == 0
+    clean, unused, needed, header = read("out.parquet")
+    assert unused == clean | {"f": "#N/A"} and clean["completion"]
+    assert (needed["Review"], needed["f"], needed["completion"]) == ("#REF!", "2", None)
+    assert "A4 shows the error #REF!" in needed["error"] and "header is repeated" in header["error"]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_a_table_whose_labels_are_all_blank_keeps_its_columns(separator):
+    Path("in.csv").write_text("Subject|Team\nhi|\nyo|\nthere|\n".replace("|", separator))
+    rows = [row for _, _, row in CsvFile(Path("in.csv"), ReadOptions()).scan()]
+    assert rows == [{"Subject": text, "Team": ""} for text in ("hi", "yo", "there")]
 
 
 @pytest.mark.slow

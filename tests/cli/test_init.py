@@ -166,9 +166,29 @@ def test_a_text_column_and_a_label_that_is_false_are_only_a_prompt_and_an_answer
 
 
 def test_a_row_that_is_not_right_leads_back_to_the_columns(tiny, typing):
-    waiting = typing(*(tickets(), "team", "1", "", "", "n"), *("", "", "", "", "", "y", "y"))
+    waiting = typing(*(tickets(), "team", "1", "", "", "n"), *("", "", "", "", "y", "y"))
     assert status_of("init", "--model", str(tiny()), "--preset", "quick", "--machine", "rtx3070") == 0
     assert not waiting and trimtab.Recipe.load("recipe.yaml").data.columns["answer"] == "Team"
+
+
+@pytest.mark.parametrize("typed", ["'my t.csv' ", '"my t.csv"', r"my\ t.csv"])
+def test_enter_takes_the_longest_text_and_the_labels_of_a_dropped_file(tiny, typing, capsys, typed):
+    Path(tickets("Ticket ID,Body,Team,Code", "T{n},{text},{team},{k}")).rename("my t.csv")
+    waiting = typing("typo.csv", "", typed, *[""] * 7)
+    assert status_of("init", "--model", str(tiny()), "--preset", "quick", "--machine", "rtx3070") == 0
+    assert not waiting and trimtab.Recipe.load("recipe.yaml").data.columns == {"prompt": "Body", "answer": "Team"}
+    assert "This needs an answer" in capsys.readouterr().out
+
+
+def test_labels_that_differ_only_in_case_get_a_warning(tiny, capsys):
+    Path(tickets()).write_text(Path("t.csv").read_text() + "\nHelp me,tech Support ")
+    assert status_of("init", "--yes", "--model", str(tiny()), "--data", "t.csv", "--preset", "quick") == 0
+    assert 'spacing: "Tech support" and "tech Support".' in " ".join("".join(capsys.readouterr()).split())
+
+
+@pytest.mark.parametrize(("name", "answer"), [("spam", "spam"), ("exclude", None)])
+def test_a_text_with_one_flag_is_a_classifier(name, answer):
+    assert read_sample(saved([{"text": f"Mail {n}", name: n == 1} for n in range(4)])).guess().answer == answer
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,10 @@ def prompt_of(tiny):
     make_run(tiny())
     stored = json.loads(Path("run/recipe.yaml").read_text())
 
-    def text(row, algorithm="sft", overrides=(), name="run", **data):
+    summary = json.loads(Path("run/summary.json").read_text())
+
+    def text(row, algorithm="sft", overrides=(), name="run", roles=None, **data):
+        Path("run/summary.json").write_text(json.dumps(summary | {"column_roles": roles}))
         Path("run/recipe.yaml").write_text(
             json.dumps(stored | {"algorithm": {"name": algorithm}, "data": {"reader_version": 2} | data})
         )
@@ -63,6 +67,53 @@ def test_the_rest_of_a_prompt_reaches_the_model(prompt_of):
     assert prompt_of({"messages": [USER, OPENING, USER, SECRET]}) == prompt_of.rendered(USER, OPENING, USER)
     assert prompt_of({"messages": [USER, OPENING | {"prefix": True}]}) == prompt_of.rendered(USER) + "Because"
     assert prompt_of({"body": "Once upon"}, columns={"text": "body"}) == "Once upon"
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "grpo"])
+def test_a_column_that_had_no_role_in_training_stays_out_of_the_prompt(prompt_of, caplog, algorithm):
+    strays = {"System": "Windows", "history": "long", "tools": "saw", "image": "a.png", "enable_thinking": "no"}
+    strays |= {"input": "USB", "context": "home", "problem": "crash", "messages": 3}
+    row = {"instruction": "Why?", "chosen": "a", "rejected": "b"} | strays
+    assert prompt_of(row, algorithm, roles={"prompt": ["instruction"]}) == prompt_of.rendered(USER)
+    assert [caplog.text.count(f'The column "{name}" was not part') for name in strays] == [1] * len(strays)
+
+
+def test_a_role_is_kept_if_training_had_it_or_an_override_gives_it(prompt_of, caplog):
+    row, roles = {"prompt": "Why?", "system": "Be brief."}, {"prompt": ["question"]}
+    with_system = prompt_of.rendered(SYSTEM, USER)
+    assert prompt_of(row, roles=roles | {"system": ["system_prompt"]}) == with_system
+    assert prompt_of(row, roles=roles, overrides=["data.columns.system=system"]) == with_system
+    assert "Why?\n\nNow" in prompt_of({"instruction": "Why?", "input": "Now"}, roles=roles)
+    assert "The column" not in caplog.text
+    assert prompt_of(row) == with_system and "may not have had in training" in caplog.text
+    Path("old.csv").write_text("prompt,completion\na,b")
+    assert prompt_of(row, train=[{"path": str(Path("old.csv").absolute())}]) == prompt_of.rendered(USER)
+
+
+def test_one_column_is_not_put_in_the_prompt_twice(prompt_of):
+    row, columns = {"The body": "Why?"}, {"prompt": "Subject", "prompt_suffix": "The body"}
+    with pytest.raises(RowError, match=r"both the prompt and the prompt_suffix.*prompt_suffix=null"):
+        prompt_of(row, overrides=["data.columns.prompt=the body"], columns=columns)
+    with pytest.raises(RowError) as refusal:
+        prompt_of(row, columns=columns)
+    advice = shlex.split(refusal.value.remedy.partition("alone, set ")[2].rstrip("."))
+    assert prompt_of(row, overrides=advice, columns=columns) == prompt_of.rendered(USER)
+
+
+def test_a_failed_lookup_in_data_map_is_not_taken_for_a_missing_column(prompt_of):
+    Path("m.py").write_text("def f(row):\n    return {'prompt': row['q'], 'completion': {'a': 'b'}[row['y']]}\n")
+    for row, words in (({"y": ""}, 'KeyError.*"y" is blank. If it'), ({"y": "c"}, "KeyError: 'c'"), ({}, 'no "y"')):
+        with pytest.raises(RowError, match=f"(?s){words}"):
+            prompt_of({"q": "Why?"} | row, map=f"{Path('m.py').absolute()}:f")
+
+
+def test_step_0_is_the_starting_model_and_a_missing_prompt_is_named(tiny):
+    make_run(tiny(), size=0.2)
+    prompts, short = ["One", "Two"], ["sampling.max_new_tokens=6"]
+    at_start = generate_texts("run", prompts, short, step="0")
+    assert at_start == generate_texts(str(tiny()), prompts, short) != generate_texts("run", prompts, short)
+    with pytest.raises(InputError, match=r"prompts\[1\]: the prompt is missing"):
+        generate_texts("run", ["One", None])
 
 
 def test_a_pair_gives_what_comes_before_its_answers(prompt_of):

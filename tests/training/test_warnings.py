@@ -52,6 +52,8 @@ def test_overfitting_needs_training_that_improves_and_a_score_that_worsens_beyon
 
     improving, worsening = (trends(kind, **{goal: [sign * step for step in range(20)]}) for sign in (better, -better))
     assert "at step 10 to" in improving.overfitting(scores(0, 2, 1))
+    assert "set run.keep_best" in improving.overfitting(scores(0, 2, 1))
+    assert improving.overfitting(scores(0, 2, 1), keeps_best=True).endswith("has kept, with --step best.")
     assert improving.overfitting(scores(0, 1, 2)) is None
     assert improving.overfitting(scores(0, 2, 1, noise=5)) is None
     assert worsening.overfitting(scores(0, 2, 1)) is None

@@ -8,6 +8,7 @@ from rich.text import Text
 from trimtab.commands.eval_results import ChangedRow, ComparedModel
 from trimtab.core.records import EvalResult
 from trimtab.core.text import excerpt, format_number, plural, printable
+from trimtab.evaluation.format import describe_left_out, other_metric_name
 
 _VERDICTS = {
     "better": ("better", "green"),
@@ -36,7 +37,7 @@ def show_compared_models(models: Sequence[ComparedModel], shown_rows: int) -> No
 def _show_scores(console: Console, models: Sequence[ComparedModel]) -> None:
     """Print a table with a line per model. If that is too wide, each model's name gets a line of its own."""
     others = list(dict.fromkeys(name for model in models for name in model.evaluation.score.others))
-    titles = (models[0].evaluation.score.metric, "Change", "Verdict", *others)
+    titles = (models[0].evaluation.score.metric, "Change", "Verdict", *map(other_metric_name, others))
     header = [Text(printable(title[0].upper() + title[1:]), style="dim") for title in titles]
     rows = [header, *(_cells(model, others) for model in models)]
     for column in zip(*rows, strict=True):
@@ -84,6 +85,8 @@ def _notes(models: Sequence[ComparedModel]) -> list[str]:
             notes.append(f"There is no verdict on {model.name}: {model.comparison.caveat}.")
         if unscored := evaluation.score.unscored:
             notes.append(f"{model.name} has {plural(unscored, 'unscored completion')}.")
+        if left_out := describe_left_out(evaluation.score, evaluation.samples):
+            notes.append(f"{model.name}: {left_out}")
         if evaluation.cut_off:
             completions = plural(len(evaluation.samples), "completion")
             notes.append(f"{model.name} reached sampling.max_new_tokens in {evaluation.cut_off:,} of {completions}.")

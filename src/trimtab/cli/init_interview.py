@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -115,9 +117,10 @@ class Interview:
                 return sample, sample.choose(given.prompt, given.answer) if named else None
 
         hint = "The data: a file of rows, a folder of text or source files, or a hub dataset."
-        data = DEMO_DATA
+        data, asks_for_data = DEMO_DATA, True
         while True:
-            sample, columns = self._ask_unless_given(given.data, "Data", hint, data, accept)
+            if asks_for_data:
+                sample, columns = self._ask_unless_given(given.data, "Data", hint, data, accept)
             data, asked_before = sample.path, self._questions.menus_shown
             try:
                 builder = self._builder_for(file, model, sample, columns)
@@ -125,9 +128,11 @@ class Interview:
                 if not self._asks or (given.data and self._questions.menus_shown == asked_before):
                     raise  # There is no other answer to give.
                 self._complain(error)
+                asks_for_data = True
                 continue
             if self._questions.menus_shown == asked_before or self._questions.confirm("Is that right?", default=True):
                 return builder
+            asks_for_data = len(sample.columns) < 2 or sample.path == DEMO_DATA  # There are no columns to choose.
 
     def _builder_for(self, file: Path, model: str, sample: DataSample, columns: ColumnChoice | None) -> RecipeBuilder:
         if columns is None:
@@ -170,9 +175,10 @@ class Interview:
 
         self._say("")
         as_they_are = "Use the rows as they are: as plain text, conversations or pairs" if has_format else None
-        if not (prompt := pick("Which column is the prompt?", next(iter(default.prompt), None), as_they_are)):
+        likely_prompt = next(iter(default.prompt), None if has_format else sample.likely_prompt())
+        if not (prompt := pick("Which column is the prompt?", likely_prompt, as_they_are)):
             return ColumnChoice()
-        likely_answer = default.answer if default or not free else free[-1]
+        likely_answer = default.answer if default else sample.likely_answer(prompt)
         answer = pick("Which column is the answer?", likely_answer, "A reward will score the replies without one")
         suffix = pick("Add a second column to the prompt?", next(iter(default.prompt[1:]), None), "No other column")
         choice = ColumnChoice((prompt, suffix) if suffix else (prompt,), answer)
@@ -250,9 +256,10 @@ class Interview:
             try:
                 if not (answer := self._questions.text(question, default, is_path=is_path).strip() or default):
                     raise InputError("This needs an answer.", remedy="Ctrl-C leaves without writing anything.")
-                return accept(answer)
+                return accept(_unquoted(answer) if is_path else answer)
             except InputError as error:
                 self._complain(error)
+                default = None  # After a mistyped name, Enter must not choose the demo's.
 
     def _select(self, question: str, descriptions: dict[str, str], default: str) -> str:
         items = [MenuItem(*entry) for entry in descriptions.items()]
@@ -266,6 +273,14 @@ class Interview:
 
     def _say(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
+
+
+def _unquoted(path: str) -> str:
+    """Remove the quotes or backslashes with which a terminal writes the path of a file that is dropped on it."""
+    if not os.path.lexists(path) and re.search(r"""^['"]|\\[ ()&']""", path):
+        with suppress(ValueError):
+            (path,) = shlex.split(path)
+    return path
 
 
 def _parse_recipe_path(name: str) -> Path:

@@ -110,6 +110,9 @@ def describe_no_fit(smallest: PresetOffer, plan: Plan, *, is_only_preset: bool) 
 
 def _warnings(builder: RecipeBuilder, offer: PresetOffer) -> list[str]:
     warnings = []
+    if builder.similar_labels:
+        groups = "; ".join(" and ".join(f'"{label}"' for label in group) for group in builder.similar_labels)
+        warnings.append(f"These labels differ only in case or spacing: {groups}. Spell each in one way in the data.")
     if offer.overlong_rows:
         warnings.append(f"{plural(offer.overlong_rows, 'row')} will be dropped as too long.")
     if not offer.fitted.job.row_stats.held_out:

@@ -13,7 +13,7 @@ from trimtab.commands.eval_results import CompletionsFile, Evaluation
 from trimtab.core.progress import Progress
 from trimtab.core.runtime import Interrupts
 from trimtab.core.text import plural
-from trimtab.evaluation.format import describe_comparison, describe_score, score_label
+from trimtab.evaluation.format import describe_comparison, describe_left_out, describe_score, score_label
 from trimtab.hardware.process import restore_allocator_options
 from trimtab.job.inputs import Inputs, open_inputs
 from trimtab.recipe.scalars import resolve_path
@@ -68,7 +68,8 @@ def scoring_inputs(
     recipe = recipes.for_model(recipes.reader_of_rows(first))
     with run_log_for(recipe, screen), Interrupts(), restore_allocator_options():
         recipes.warn_of_edits()
-        with open_inputs(recipe, recipes.base.untrusted_folder, trains=False) as inputs, progress.showing("Planning"):
+        folder, trained = recipes.base.untrusted_folder, recipes.columns_for_new_rows()
+        with open_inputs(recipe, folder, trains=False, trained=trained) as inputs, progress.showing("Planning"):
             from trimtab.hardware.library_defaults import torch_settings
 
             with torch_settings():
@@ -81,6 +82,8 @@ def _report(evaluation: Evaluation, candidate: Candidate) -> None:
     for result in (score, *score.others.values()):
         label = score_label(score, result.metric)
         log.info("%s %s: %s", label, when if candidate.has_recipe else f"of {candidate.name}", describe_score(result))
+    if left_out := describe_left_out(score, evaluation.samples):
+        log.warning("%s", left_out)
     if unseen := evaluation.unseen:
         log.info("The %s on the rows that it was not trained on: %s", unseen.metric, describe_score(unseen))
     if evaluation.cut_off:

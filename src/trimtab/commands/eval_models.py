@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trimtab.core.errors import InputError
-from trimtab.inference.settings import choose_model
+from trimtab.inference.settings import STARTING_STEPS, choose_model
 from trimtab.recipe.credentials import credentials_in, lacks_credentials, with_credentials
 from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
@@ -19,7 +19,6 @@ from trimtab.runs.folder import RunFolder
 from trimtab.runs.saved_run import SavedRun, find_run, holds_run, open_run
 
 _NAME_AND_STEP = re.compile(r"(.+)@([^@/\\]+)")
-_STARTING_STEPS = ("0", "start", "base")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +44,7 @@ class Candidate:
     @property
     def is_trained(self) -> bool:
         """Whether it has a run's weights, and not those that the run started from."""
-        return self.run is not None and self.step not in _STARTING_STEPS
+        return self.run is not None and self.step not in STARTING_STEPS
 
     @property
     def untrusted_folder(self) -> Path | None:
@@ -114,7 +113,7 @@ def _of_recipe(name: str, file: str, step: str | None, run_dir: str | None) -> C
     path = Path(run_dir) if run_dir else path
     tree = read_recipe_tree(file, ())
     if not (holds_run(path) and RunFolder.open(path).has_progress()):
-        if run_dir or (step and step not in _STARTING_STEPS):
+        if run_dir or (step and step not in STARTING_STEPS):
             remedy = "Leave that out to score the starting model."
             raise InputError(
                 f"{file} has not been trained in {path}.", key="run.dir" if run_dir else "--step", remedy=remedy

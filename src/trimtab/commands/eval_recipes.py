@@ -13,7 +13,9 @@ from typing import Any, Self
 
 from trimtab.commands.eval_models import Candidate
 from trimtab.core.errors import InputError, did_you_mean
+from trimtab.data.trained_columns import TrainedColumns
 from trimtab.hardware.parsing import get_nested
+from trimtab.inference.run_columns import trained_columns
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.models.files import locate_model
 from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
@@ -109,6 +111,13 @@ class ScoringRecipes:
     def reader_of_rows(self, first: Candidate) -> Candidate:
         """Return the model whose tokenizer decides which rows are too long. A share is split off as `base` did it."""
         return self.base if isinstance(self.for_model(first).data.eval, float) else first
+
+    def columns_for_new_rows(self) -> TrainedColumns | None:
+        """Return the roles that columns had in the run of `base`, unless the rows to score are its own."""
+        if not self.base.run or not self.overrides.within("data"):
+            return None
+        row_map, stored = self.overrides.get("data.map"), get_nested(self.base.tree, "data", "map")
+        return trained_columns(self.base.run, has_new_map=row_map is not None and to_tree(row_map) != stored)
 
     def warn_of_edits(self) -> None:
         """Say so if the recipe file by which a run was named would score it in another way than the run did."""

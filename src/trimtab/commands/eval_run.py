@@ -24,6 +24,7 @@ from trimtab.evaluation.evaluators import Evaluator
 from trimtab.evaluation.samples import SampleLine, with_stored_images
 from trimtab.export.trained_model import open_trained_model
 from trimtab.hardware.devices import release_all_memory
+from trimtab.inference.run_columns import trained_columns
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import Job, RunnableJob
 from trimtab.models.safetensors_io import TensorReaders, open_tensors
@@ -147,6 +148,11 @@ def _make_ready(job: RunnableJob, candidate: Candidate, recipes: ScoringRecipes)
     run, recipe = candidate.run, job.recipe
     for warning in run.warnings if run else ():
         log.warning("%s", warning)
+    is_other_run = run and not (recipes.base.run and recipes.base.run.folder.path == run.folder.path)
+    for column in trained_columns(run).new_parts(job.inputs.column_roles) if run and is_other_run else ():
+        log.warning(
+            'The column "%s" is part of the prompt here, and %s was trained without it.', column, candidate.name
+        )
     is_start_of_base = recipes.base.has_recipe and recipe.model == recipes.base.tree["model"]
     has_reference = (candidate.has_recipe or is_start_of_base) and not candidate.is_whole_model
     if recipe.algorithm.preference_beta and not has_reference and (not recipe.reward or recipe.eval.metric == "loss"):

@@ -46,7 +46,7 @@ def run_generate(
     progress: RowProgress,
 ) -> None:
     """Answer the rows that have no answer yet. The checks run from the cheapest to the most expensive."""
-    choice, source = choose_model(name, overrides, step), parse_source(data, limit)
+    choice, source = choose_model(name, overrides, step, allows_start=True), parse_source(data, limit)
     with (
         RunLog(screen, choice.secrets),
         redact_errors(choice.secrets),
@@ -123,11 +123,23 @@ def _answer_rows(
 
 def _encode(row: InputRow, prompt_format: PromptFormat) -> ModelInput | InputError:
     if isinstance(row.value, Malformed):
-        return row.value.error
+        return _encode_around_bad_cells(row.value, row.table.folder, prompt_format) or row.value.error
     try:
         return prompt_format.encode_row(row.value, row.table.folder)
     except RowError as error:
         return error.at(row.where)
+
+
+def _encode_around_bad_cells(row: Malformed, folder: Path | None, prompt_format: PromptFormat) -> ModelInput | None:
+    """Return the prompt of a row with cells such as #N/A, if other values in them would give the same prompt."""
+    if not row.bad_columns:
+        return None
+    try:
+        prompt = prompt_format.encode_row(row.cells, folder)
+        other = prompt_format.encode_row({**row.cells, **dict.fromkeys(row.bad_columns, "1")}, folder)
+    except RowError:
+        return None
+    return prompt if prompt.ids.tolist() == other.ids.tolist() else None
 
 
 def _require_a_prompt(rows: InputRows, prompt_format: PromptFormat) -> None:

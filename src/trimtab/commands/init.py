@@ -220,6 +220,8 @@ class RecipeBuilder:
         self._held_out: str | float | None = "demo:eval" if self.data == DEMO_DATA else None
         self._max_images = 0
         self._system = system
+        self.similar_labels: list[list[str]] = []
+        """Each group of labels that differ only in letter case or spacing."""
         if system is None and self.data == DEMO_DATA:  # Without it, the demo's model gets no reward to learn from.
             self._system = Recipe.load("demo").chat.system
         self._roles = columns.roles()
@@ -233,8 +235,11 @@ class RecipeBuilder:
         self._max_images = self._scans[0].max_images
         if self.data != DEMO_DATA and (count := len(self._scans[0].index)) > 1:
             self._held_out = 0.1 if count < 3000 else 0.05 if count < 30_000 else 0.01
-        if self._system is None and goal.reward == "exact" and (columns.answer or sample.recognized().answer):
-            self._add_label_prompt()
+        if goal.reward == "exact" and (columns.answer or sample.recognized().answer):
+            labels = self._labels()
+            self.similar_labels = _similar_labels(labels)
+            if labels and self._system is None:
+                self._add_label_prompt(labels)
         self._row_stats_by_limit: dict[int | None, RowStats] = {}
 
     @property
@@ -285,8 +290,8 @@ class RecipeBuilder:
         except OSError as error:
             raise InputError(f"{self.file} cannot be written: {error.strerror}.", remedy="Name another file.") from None
 
-    def _add_label_prompt(self) -> None:
-        """List a classifier's labels in the system prompt. A model that has not seen them could get none right."""
+    def _labels(self) -> list[str]:
+        """Return a classifier's labels in order, or none if the answers are too many or too long to be labels."""
         labels: set[str] = set()
 
         def collect(row: ParsedRow) -> None:
@@ -297,9 +302,13 @@ class RecipeBuilder:
         count = len(self._scans[0].read_again(collect))  # A file may be sorted by label, so all of it is read.
         labels -= {"", "null"}
         if not (2 <= len(labels) <= min(_MAX_LISTED_LABELS, count / 2) and all(map(is_short, labels))):
-            return
+            return []
+        return sorted(labels)
+
+    def _add_label_prompt(self, labels: list[str]) -> None:
+        """List a classifier's labels in the system prompt. A model that has not seen them could get none right."""
         separator = "; " if any("," in label for label in labels) else ", "
-        self._system = f"Reply with only the label, which is one of: {separator.join(sorted(labels))}"
+        self._system = f"Reply with only the label, which is one of: {separator.join(labels)}"
         try:
             self.first_row()
         except InputError:  # The model has no chat template, or one that takes no system prompt.
@@ -405,6 +414,13 @@ def recipe_text(tree: Mapping[str, Any]) -> str:
     """Write a new recipe as YAML, with a comment above each key."""
     comments = _COMMENTS if "sampling" in tree else _COMMENTS | {"reward": _HELD_OUT_REWARD_COMMENT}
     return _HEADER + "".join(f"\n{dump_yaml({name: value}, comments)}" for name, value in tree.items())
+
+
+def _similar_labels(labels: list[str]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for label in labels:
+        groups.setdefault(" ".join(label.casefold().split()), []).append(label)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _model_files(model: str) -> ModelFiles:

@@ -11,7 +11,7 @@ from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.records import Row
 from trimtab.data.columns import IMAGE_NAMES, columns_named, header_hints, is_chat_column, map_columns
 from trimtab.data.errors import RowError
-from trimtab.data.message_formats import is_blank
+from trimtab.data.message_formats import is_blank, read_flag
 from trimtab.data.readers.text import TextFiles
 from trimtab.data.sources import open_tables
 from trimtab.data.unmapped_columns import must_be_checked, value_that_skips
@@ -100,7 +100,23 @@ class DataSample:
         if usual.answer or not prompts:
             return ColumnChoice()
         answer = self._label_column(prompts, by_name_only=bool(usual) or self.has_own_format())
+        answer = answer or self._only_flag(prompts)
         return ColumnChoice(prompts, answer) if answer else ColumnChoice()
+
+    def likely_prompt(self) -> str | None:
+        """Return the column to offer as the prompt where there is no clear guess."""
+        return next(iter(self._longest_text(None)), None)
+
+    def likely_answer(self, prompt: str) -> str | None:
+        """Return the column to offer as the answer: the likeliest labels, or else the longest other text."""
+        labels = [name for name in self._candidates([prompt]) if are_labels(self.values(name))]
+
+        def rank(name: str) -> tuple[bool, bool, int]:
+            values = {str(value) for value in self.values(name)}
+            return len(values) == 1, not any(char.isalpha() for value in values for char in value), len(values)
+
+        best = min(labels, key=rank) if labels else next(iter(self._longest_text(prompt)), None)
+        return self._label_column([prompt]) or best
 
     def to_ignore(self, choice: ColumnChoice, row_format: RowFormat) -> list[str]:
         """Return the other columns that a run would refuse or act on, although the user has chosen these."""
@@ -133,6 +149,13 @@ class DataSample:
         if not found and not by_name_only:
             found = short if len(self._candidates(prompts)) == 1 else [n for n in short if are_labels(self.values(n))]
         return found[0] if len(found) == 1 else None
+
+    def _only_flag(self, prompts: Sequence[str]) -> str | None:
+        """Return the only column beside the prompt if it holds true and false, as a binary classifier's labels do."""
+        if len(others := self._candidates(prompts)) != 1 or value_that_skips(others[0].strip().lower()) is not None:
+            return None
+        flags = {read_flag(value) for value in self.values(others[0])}
+        return others[0] if flags == {True, False} and others[0].strip().lower() != "enable_thinking" else None
 
     def _candidates(self, taken: Collection[str | None]) -> list[str]:
         never = columns_named(self.columns, ("id", "idx", "index", "column_1", "unnamed: 0", *IMAGE_NAMES))

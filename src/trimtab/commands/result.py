@@ -14,6 +14,7 @@ from trimtab.commands.notebook import python_display
 from trimtab.core.errors import InputError
 from trimtab.core.frames import plain_rows
 from trimtab.core.text import plural, printable
+from trimtab.hardware.parsing import get_nested
 from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.recipe.fields import IN_MEMORY
 from trimtab.recipe.schema import Recipe
@@ -103,8 +104,8 @@ class Result:
         values = {key: value for key, value in (("data.eval", rows), ("reward", reward)) if value is not None}
         if self._origin.recipe:
             values = _unstored_values(self._origin.recipe, values, overrides) | values
-        self._folder()
-        with python_display(prints_log=False) as (screen, progress):
+        _require_unstored(self._folder().stored_recipe(), dict(map(parse_override, overrides)) | values)
+        with python_display(prints_log=False) as (screen, progress), _naming_arguments():
             evaluation = run_eval(
                 self._origin.name,
                 _step_name(step),
@@ -147,7 +148,12 @@ class Result:
     def _working(self, activity: str) -> Iterator[None]:
         """Check that the folder still holds this run, and show an activity and its warnings, without secrets."""
         secrets = Secrets.of(self._folder().stored_recipe())
-        with python_display(prints_log=False) as (screen, progress), RunLog(screen, secrets), redact_errors(secrets):
+        with (
+            python_display(prints_log=False) as (screen, progress),
+            RunLog(screen, secrets),
+            redact_errors(secrets),
+            _naming_arguments(),
+        ):
             progress.set_activity(activity)
             yield
 
@@ -164,7 +170,7 @@ class Result:
         summary, metric = self._origin.summary, self._origin.main_metric
         eval_metric = f"Held-out {summary.get('eval_metric') or 'score'}"
         if summary.get("eval_on_training_rows"):
-            eval_metric += " (on training rows)"
+            eval_metric += " (includes training rows)"
         title = f"<b>{charts.html_text(self.dir.name)}</b> · "
         title += charts.html_text(f"{self.status}, {plural(self.steps, 'step')}")
         training, held_out = charts.curve_of(self.metrics, metric), charts.curve_of(self.evals, "score")
@@ -227,6 +233,28 @@ def _unstored_values(recipe: Recipe, values: Mapping[str, Any], overrides: Seque
     if "reward" in unstored and recipe.eval.metric and "eval.metric" not in given:  # A new reward would reset it.
         unstored["eval.metric"] = recipe.eval.metric
     return unstored
+
+
+def _require_unstored(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Ask for the rows or the reward that came from Python, by the name of the argument that takes them."""
+    held_out = given.get("data.eval", get_nested(stored, "data", "eval"))
+    rows_key = "train" if isinstance(held_out, float) else "eval"
+    if f"data.{rows_key}" not in given and IN_MEMORY in str(get_nested(stored, "data", rows_key)):
+        problem = "The run's rows were passed from Python, and are not stored."
+        raise InputError(problem, remedy="Pass the rows to score, as in evaluate(rows).")
+    if not any(key.partition(".")[0] == "reward" for key in given) and IN_MEMORY in str(stored.get("reward")):
+        problem = "The run's reward was passed from Python, and is not stored."
+        raise InputError(problem, remedy="Pass it again, as in evaluate(reward=function).")
+
+
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """Make an error about a command's option, such as `--step`, name the method's argument."""
+    try:
+        yield
+    except InputError as error:
+        error.key = error.key and error.key.removeprefix("--")
+        raise
 
 
 def _open_folder(path: Path) -> RunFolder:

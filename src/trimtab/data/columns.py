@@ -1,6 +1,8 @@
 """Decides which column of a row has which role, such as `prompt` or `completion`, for RL, SFT and DPO."""
 
+import shlex
 from collections.abc import Collection, Mapping
+from itertools import combinations
 
 from trimtab.data.errors import RowError
 from trimtab.recipe.algorithm_specs import RowFormat
@@ -29,6 +31,11 @@ _OPTIONAL_ROLE_NAMES: dict[str, tuple[str, ...]] = {
 }
 _AMBIGUOUS_PROMPT_NAMES = {"query": ("response", *_REJECTED_NAMES), "input": ("output", *_REJECTED_NAMES)}
 """Each of these names means the prompt only if the row also has one of the columns listed for it."""
+ANY_PROMPT_NAMES = (*_PROMPT_NAMES, *_FALLBACK_PROMPT_NAMES, "conversation")
+CONTEXT_ROLE_BY_NAME = {
+    name: role for role, names in _OPTIONAL_ROLE_NAMES.items() if role not in ("id", "label") for name in names
+} | {name: name for name in IMAGE_NAMES}
+"""The names that alone make a column part of the prompt, and their roles."""
 
 
 def map_columns(
@@ -43,8 +50,9 @@ def map_columns(
     given = {}
     for role, name in configured.items():
         if (column := _find(columns, name)) is None:
-            raise missing_column(columns, role, name=name)
+            raise missing_configured_column(columns, role, configured)
         given[role] = column
+    _refuse_two_prompt_roles(given)
     visible = [column for column in columns if column.strip().lower() not in ignored or column in given.values()]
     mappers = {RowFormat.PROMPTS: _map_for_rl, RowFormat.EXAMPLES: _map_for_sft, RowFormat.PAIRS: _map_for_dpo}
     main = mappers[row_format](visible, given)
@@ -93,6 +101,17 @@ def missing_column(columns: Collection[str], role: str, hint: str = "", *, name:
     return RowError(problem, remedy=f"Set data.columns.{role}. {hint}".rstrip(), unclear_role=role)
 
 
+def missing_configured_column(columns: Collection[str], role: str, configured: Mapping[str, str]) -> RowError:
+    """Return the error for a column that `data.columns` names, and the row lacks."""
+    error = missing_column(columns, role, name=configured[role])
+    if role == "prompt" and (suffix := _find(columns, configured.get("prompt_suffix", ""))):
+        both = f"{shlex.quote(f'data.columns.prompt={suffix}')} data.columns.prompt_suffix=null"
+        error.remedy = f'Add it, or name another in data.columns.prompt. To use "{suffix}" alone, set {both}.'
+    elif role in CONTEXT_ROLES:
+        error.remedy = f"Set data.columns.{role} to another column, or to null to go without it."
+    return error
+
+
 def suggest_algorithm(columns: Collection[str], row_format: RowFormat) -> str:
     """Return a sentence that names the algorithm which these columns suit, or "" if that reads `row_format`."""
     has_prompt = columns_named(columns, (*_PROMPT_NAMES, "instruction"))
@@ -105,6 +124,14 @@ def suggest_algorithm(columns: Collection[str], row_format: RowFormat) -> str:
     else:
         return ""
     return "" if suited == row_format else f"As they are, these rows suit algorithm.name: {algorithm}."
+
+
+def _refuse_two_prompt_roles(given: ColumnMap) -> None:
+    parts = [role for role in ("prompt", "messages", *CONTEXT_ROLES) if role in given]
+    for first, second in combinations(parts, 2):
+        if given[first] == given[second] and second != "messages":
+            problem = f'the column "{given[first]}" is both the {first} and the {second}, so it would be there twice.'
+            raise RowError(problem, remedy=f"Set data.columns.{second}=null, or give each role its own column.")
 
 
 def _map_for_rl(columns: list[str], given: ColumnMap) -> ColumnMap:

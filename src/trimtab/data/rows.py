@@ -26,6 +26,7 @@ from trimtab.data.message_formats import ParseOptions, is_blank, is_empty
 from trimtab.data.messages import as_messages, attach_images, has_content, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.sft_dpo_rows import BAD_ANSWER, parse_dpo_row, parse_sft_row
+from trimtab.data.trained_columns import ColumnRoles, TrainedColumns
 from trimtab.data.unmapped_columns import appears_in, check_skip_flag, check_unmapped, must_be_checked
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig
@@ -58,7 +59,8 @@ class RowParser:
     """Turns rows into what an algorithm with this `row_format` trains on.
 
     Without `needs_prompt`, a user's environment makes the prompt, from any columns. `is_for_reward` tells whether a
-    reward reads a column, which then need not reach the model. `default_system` is `chat.system`.
+    reward reads a column, which then need not reach the model. `default_system` is `chat.system`. `trained` is
+    given if the rows are new to a run, and keeps its prompt to the parts that it had in training.
     """
 
     def __init__(
@@ -69,23 +71,21 @@ class RowParser:
         needs_prompt: bool = True,
         is_for_reward: Callable[[str], bool] | None = None,
         default_system: str | None = None,
+        trained: TrainedColumns | None = None,
     ) -> None:
         self.row_format = row_format
         self.header_hints = header_hints(row_format, data.columns)
         self.unused_columns: dict[str, None] = {}
         """The columns that were treated as metadata, in the order in which they were first seen."""
-        self._data, self._needs_prompt = data, needs_prompt
+        self.column_roles: ColumnRoles = {}
+        self._data, self._needs_prompt, self._trained = data, needs_prompt, trained
         self._is_for_reward, self._default_system = is_for_reward, default_system
         self._options = _parse_options(data, row_format)
         self._schemas: dict[tuple[str, ...], _Schema] = {}
 
     def parse(self, row: Row, number: int, image_loader: ImageLoader) -> ParsedRow | str:
         """Return the parsed row, or the reason to drop it. `number` is the id of a row that has none of its own."""
-        if (names := tuple(row)) not in self._schemas:
-            if len(self._schemas) > _MAX_CACHED_SCHEMAS:
-                self._schemas.clear()
-            self._schemas[names] = self._schema(names)
-        columns, to_check, is_simple = self._schemas[names]
+        columns, to_check, is_simple = self.schema_of(tuple(row))
         values = {role: row[column] for role, column in columns.items()}
         row_id = str(number if "id" not in values or is_blank(values["id"]) else values["id"])
         if is_simple and (simple := self._parse_simple(row_id, row, values)):
@@ -106,6 +106,17 @@ class RowParser:
                 check_unmapped(column, row[column], messages)
         return parsed
 
+    def schema_of(self, names: tuple[str, ...]) -> _Schema:
+        """Return how a row with these columns is read, and note their roles in `column_roles`."""
+        if names not in self._schemas:
+            if len(self._schemas) > _MAX_CACHED_SCHEMAS:
+                self._schemas.clear()
+            self._schemas[names] = self._schema(names)
+            for role, column in self._schemas[names].columns.items():
+                if column not in self.column_roles.setdefault(role, []):
+                    self.column_roles[role].append(column)
+        return self._schemas[names]
+
     def hash_inputs(self, parsed: ParsedRow) -> list[TurnHashes]:
         """Hash what the model is given before each answer, up to the last one that it learns or writes."""
         if isinstance(parsed, Task) and (not self._needs_prompt or not is_blank(parsed.row.get("mcp_config"))):
@@ -116,6 +127,8 @@ class RowParser:
 
     def _schema(self, names: tuple[str, ...]) -> _Schema:
         data, ignored, is_rl = self._data, self._options.ignored, self.row_format == RowFormat.PROMPTS
+        if self._trained and self._needs_prompt and "mcp_config" not in names and all(type(n) is str for n in names):
+            names = self._trained.visible(names, data.columns, ignored)
         columns = map_columns(names, self.row_format, data.columns, ignored)
         if not self._needs_prompt:
             kept_roles = ("id", "prompt", "answer", "reward_model", "chat_template_kwargs", *IMAGE_NAMES, *data.columns)

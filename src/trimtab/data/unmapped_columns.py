@@ -15,7 +15,7 @@ from trimtab.data.message_formats import is_empty, read_flag
 from trimtab.data.messages import text_of
 from trimtab.recipe.algorithm_specs import RowFormat
 
-_PROMPT_PARTS = ("input", "context", "passage", "choices", "options", "documents", "instruction")
+PROMPT_PARTS = ("input", "context", "passage", "choices", "options", "documents", "instruction")
 _SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
 _REASONING = ("reasoning", "thinking", "thought", "cot", "complex_cot", "chain_of_thought", "rationale")
 _WEIGHTS = ("weight", "sample_weight", "loss", "loss_weight", "loss_scale", "loss_mask")
@@ -34,7 +34,7 @@ _FLAG_TO_SKIP = re.compile(
 def must_be_checked(column: str, row_format: RowFormat) -> bool:
     """Whether a column with this name and no role must not be left out silently."""
     name = column.strip().lower()
-    if name in (*_PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or value_that_skips(name) is not None:
+    if name in (*PROMPT_PARTS, *_SYSTEM_PROMPTS, *_MEDIA) or value_that_skips(name) is not None:
         return True
     if row_format == RowFormat.PROMPTS:
         return name in CHAT_NAMES

@@ -1,14 +1,38 @@
 """Words held-out scores and their changes for the log."""
 
+from collections.abc import Iterable
+
 from trimtab.core.records import EvalResult
 from trimtab.core.text import format_number, plural
+from trimtab.data.message_formats import is_blank
 from trimtab.evaluation.comparison import ScoreComparison
+from trimtab.evaluation.samples import SampleLine
 from trimtab.evaluation.stats import direction
 
 
 def score_label(score: EvalResult, metric: str) -> str:
     """Return the label of one of an evaluation's metrics, such as "Held-out reward"."""
-    return f"Score on training rows: {metric}" if score.on_training_rows else f"Held-out {metric}"
+    name = metric if metric == score.metric else other_metric_name(metric)
+    return f"The {name} (includes training rows)" if score.on_training_rows else f"Held-out {name}"
+
+
+def other_metric_name(key: str) -> str:
+    """Return the name of one of a score's `others`. DPO's accuracy is not the share of right answers."""
+    return "preference accuracy" if key == "accuracy" else key
+
+
+def describe_left_out(score: EvalResult, samples: Iterable[SampleLine]) -> str | None:
+    """Return a sentence on the rows that have no value, or None if all have one."""
+    if not (rows := {row for row, value in enumerate(score.values) if value is None}):
+        return None
+    if score.is_loss:
+        return f"This score leaves out {plural(len(rows), 'row')} that had no finite loss."
+    unscored = {row for row, share in enumerate(score.unscored_shares) if share} & rows
+    blank = {line["group"] for line in samples if "answer" in line and is_blank(line["answer"])} & rows - unscored
+    causes = {"with a blank answer": blank, "whose scoring failed": unscored}
+    causes["for which the reward returned None"] = rows - blank - unscored
+    parts = [f"{plural(len(some), 'row')} {cause}" for cause, some in causes.items() if some]
+    return f"This score leaves out {' and '.join(parts)}."
 
 
 def describe_score(score: EvalResult, spec: str = ".3f", *, with_rows: bool = True) -> str:
@@ -25,7 +49,7 @@ def describe_score(score: EvalResult, spec: str = ".3f", *, with_rows: bool = Tr
 
 
 def describe_with_others(score: EvalResult, *, with_rows: bool = True) -> str:
-    others = [f"{name} {format_number(other.mean)}" for name, other in score.others.items()]
+    others = [f"{other_metric_name(name)} {format_number(other.mean)}" for name, other in score.others.items()]
     return ", ".join([describe_score(score, with_rows=with_rows), *others])
 
 

@@ -8,7 +8,7 @@ from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.comparison import best_step, compare_scores
 from trimtab.evaluation.evaluators import Evaluator
-from trimtab.evaluation.format import describe_with_others, score_label
+from trimtab.evaluation.format import describe_left_out, describe_with_others, score_label
 from trimtab.evaluation.samples import SampleLine, with_stored_images
 from trimtab.recipe.variables import Secrets
 from trimtab.runs.eval_log import EvalLog, differences_within_run
@@ -61,17 +61,15 @@ class EvalHistory:
 
     def evaluate(self, step: int) -> EvalResult:
         """Score the current weights, which must be those of `step`, and log the result."""
-        score = self._measure_and_write_samples(
-            step
-        )  # Samples come first, so that a kill leaves no score without them.
+        # Samples come first, so that a kill leaves no score without them.
+        score, lines = self._measure_and_write_samples(step)
         self.eval_log.append(step, score, compare_scores(self.by_step[0], score).change if step else None)
         self.by_step[step] = score
         self._prune_samples()
         label = score_label(score, score.metric)
         log.info("%s at step %d: %s", label, step, describe_with_others(score, with_rows=False))
-        if score.count < self._evaluator.rows:
-            reason = "had no finite loss" if score.is_loss else "got no reward"
-            log.warning("This score leaves out %s that %s.", plural(self._evaluator.rows - score.count, "row"), reason)
+        if left_out := describe_left_out(score, lines):
+            log.warning("%s", left_out)
         return score
 
     def restore_samples(self, step: int) -> None:
@@ -103,7 +101,7 @@ class EvalHistory:
         lines: list[SampleLine] = []
         return self._evaluator.evaluate(step, lambda line: lines.append(prepare(line))), lines
 
-    def _measure_and_write_samples(self, step: int) -> EvalResult:
+    def _measure_and_write_samples(self, step: int) -> tuple[EvalResult, list[SampleLine]]:
         def for_file(line: SampleLine) -> SampleLine:
             return self._secrets.hide(with_stored_images(line, self._folder.images))
 
@@ -114,7 +112,7 @@ class EvalHistory:
             score, lines = self._measure(step, for_file)
         if lines:
             self.samples.add(step, lines)
-        return score
+        return score, lines
 
     def _steps_with_samples(self) -> set[int]:
         best = best_step(self.by_step, self.by_step.keys() - {0})

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -12,10 +12,11 @@ from trimtab.core.event_loop import EventLoop
 from trimtab.core.records import GenerationRequest, ModelInput
 from trimtab.core.text import plural
 from trimtab.data.errors import RowError
+from trimtab.data.message_formats import is_blank
 from trimtab.inference.model import InferenceModel, LoadedModel, open_model
 from trimtab.inference.output_file import Answer
 from trimtab.inference.prompts import PromptFormat, RowMap
-from trimtab.inference.settings import ModelChoice
+from trimtab.inference.settings import ModelChoice, choose_model
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +76,16 @@ def generate_texts(
 
     Decoding is greedy, unless an override sets a temperature. A prompt that cannot be used raises `InputError`.
     """
-    model = open_for_rows(name, overrides, step)
+    model = open_for_rows(choose_model(name, overrides, step, allows_start=True))
     prompt_format, encoded = PromptFormat(model, row_map), []
     for number, prompt in enumerate(prompts):
         is_prompt = isinstance(prompt, str | Sequence)
         try:
+            if not is_prompt and not isinstance(prompt, Mapping):
+                if is_blank(prompt):
+                    raise RowError("the prompt is missing.", remedy="Drop or fill such rows, as with dropna().")
+                remedy = "Pass a text, a list of messages or a row. astype(str) turns a column into text."
+                raise RowError(f"the prompt is of type {type(prompt).__name__}.", remedy=remedy)
             encoded.append(prompt_format.encode_prompt(prompt) if is_prompt else prompt_format.encode_row(prompt))
         except RowError as error:
             raise error.at(f"prompts[{number}]") from None
@@ -92,9 +98,11 @@ def generate_texts(
     return [answers[number].completion or "" for number in range(len(encoded))]
 
 
-def open_for_rows(name: str | ModelChoice, overrides: Iterable[str] = (), step: str | None = None) -> InferenceModel:
+def open_for_rows(choice: ModelChoice) -> InferenceModel:
     """Open a model that will answer each prompt by itself, greedily unless an override says otherwise."""
-    model = open_model(name, overrides, step, greedy=True)
+    model = open_model(choice, greedy=True)
+    if choice.is_start:
+        model = model.starting_model()
     model.refuse_unused_cutoffs()
     if (run := model.choice.run) and run.tree.get("env"):
         log.warning("The run was trained with tools or an environment. Here it answers in one turn, without them.")

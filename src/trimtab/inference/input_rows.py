@@ -34,7 +34,16 @@ class InputRow:
 
     @property
     def columns(self) -> Row:
+        if isinstance(self.value, Malformed):
+            return self.value.cells
         return self.value if isinstance(self.value, Mapping) else {}
+
+    @property
+    def raw_text(self) -> str:
+        """The text of a row that has no columns, such as a line that is not valid JSON. Empty for any other."""
+        if isinstance(self.value, Malformed):
+            return self.value.text
+        return "" if isinstance(self.value, Mapping) else json.dumps(self.value, ensure_ascii=False, default=repr)
 
     @property
     def where(self) -> str:
@@ -57,10 +66,12 @@ class InputRows:
         self.count = 0
         self.columns: dict[str, None] = {}
         """The names of all the columns, in the order in which they first appear."""
+        self.has_raw_text = False
         self.fingerprint = ""
         for row in self:
             self.count += 1
             self.columns |= dict.fromkeys(row.columns)
+            self.has_raw_text |= bool(row.raw_text)
         if not self.count:
             raise InputError(f"{self.name} has no rows.", key="--data")
 
@@ -69,7 +80,7 @@ class InputRows:
         digest = hashlib.sha256()
         scanned = (InputRow(row, table, line) for table in self._tables for _, line, row in table.scan())
         for row in islice((row for row in scanned if not isinstance(row.value, Skipped)), self._limit):
-            digest.update(b"\n" if isinstance(row.value, Malformed) else json.dumps(row.value, default=repr).encode())
+            digest.update(json.dumps(row.raw_text or row.columns, default=repr).encode())
             yield row
         if self.fingerprint not in ("", digest.hexdigest()):
             raise InputError(

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
@@ -100,7 +100,8 @@ class InferenceModel:
     @property
     def label(self) -> str:
         """The name, with the step of a run."""
-        return f"{self.name} at step {self.choice.run.step}" if self.choice.run else self.name
+        run = self.choice.run
+        return f"{self.name} at step {0 if self.choice.is_start else run.step}" if run else self.name
 
     @property
     def stop_criteria(self) -> StopCriteria:
@@ -110,10 +111,18 @@ class InferenceModel:
         """Return a hash that identifies the weights, wherever their files are."""
         self.files.fetch_weights()
         digest = hashlib.sha256(self.files.fingerprint().encode())
-        if run := self.choice.run:
+        if (run := self.choice.run) and not self.choice.is_start:
             for path in [run.checkpoint] if run.checkpoint else sorted(run.folder.model.glob("*.safetensors")):
                 digest.update(sample_blocks(path))
         return digest.hexdigest()[:16]
+
+    def starting_model(self) -> Self:
+        """Return the model that the run started from, with the run's prompt format."""
+        assert self.trained is not None
+        if (start := self.trained.start) is None:
+            problem = f"The run's starting model, {self.trained.run.settings.model}, is gone or has changed."
+            raise InputError(problem, remedy="Restore it, or choose another step.")
+        return replace(self, files=start, is_untuned=True)
 
     def refuse_unused_cutoffs(self) -> None:
         """Refuse an override of top-p, top-k or min-p that greedy decoding would ignore."""
@@ -203,8 +212,10 @@ class InferenceModel:
     def _load_weights(self, spec: ModelSpec, dtype: str, device: str) -> Any:
         options: dict[str, Any] = {"dtype": getattr(torch, dtype), "attn_implementation": spec.attn_implementation}
         if self.trained:
-            base = self.trained.load_base(self.files, device, **options)
-            return base if self.is_untuned else self.trained.tune(base)
+            if not self.is_untuned:
+                return self.trained.tune(self.trained.load_base(self.files, device, **options))
+            base = self.trained.load_base(self.files.root, device, **options)
+            return load_adapter(base, self.files, device) if self.files.base else base
         trust = spec.trust_remote_code
         model = load_pretrained(self.files.root, device=device, load_in_4bit=False, trust_remote_code=trust, **options)
         return load_adapter(model, self.files, device) if self.files.base else model

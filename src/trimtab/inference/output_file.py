@@ -86,6 +86,9 @@ class OutputFile(ExitStack):
         self.error_column = _free_name("error", "generation_", rows)
         columns = [self.renamed.get(name, name) for name in rows.columns]
         self._added = ["completion", "finish_reason", self.error_column]
+        self._raw_column = _free_name("raw_line", "generation_", rows)
+        if rows.has_raw_text:
+            self._added.append(self._raw_column)
         self._encoder = LineEncoder(path, columns + self._added, bom=rows.is_from_excel)
         self.counts: Counter[str] = Counter()
         """How many rows have been answered, by their `finish_reason`."""
@@ -189,7 +192,11 @@ class OutputFile(ExitStack):
     def _joined(self, row: InputRow, answer: Answer) -> Row:
         joined = {self.renamed.get(name, name): value for name, value in row.columns.items()}
         joined |= {"completion": answer.completion, "finish_reason": answer.finish_reason}
-        return joined | {self.error_column: answer.error} if answer.error else joined
+        if answer.error:
+            joined[self.error_column] = answer.error
+        if row.raw_text:
+            joined[self._raw_column] = row.raw_text
+        return joined
 
     def _example_rows(self) -> Iterator[Row]:
         """Yield the rows with a stand-in for each answer, so that a column without a type is found before any work."""

@@ -10,7 +10,14 @@ import numpy as np
 
 from trimtab.core.errors import InputError
 from trimtab.core.records import ModelInput, Prompt, Row, Task
-from trimtab.data.columns import columns_named, header_hints, is_chat_column, map_columns, missing_column
+from trimtab.data.columns import (
+    columns_named,
+    header_hints,
+    is_chat_column,
+    map_columns,
+    missing_column,
+    missing_configured_column,
+)
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageLoader
 from trimtab.data.message_formats import is_blank
@@ -19,6 +26,7 @@ from trimtab.data.parsed_rows import ChatRow, Conversation
 from trimtab.data.rows import RowParser
 from trimtab.data.unmapped_columns import value_that_skips
 from trimtab.hardware.parsing import get_nested
+from trimtab.inference.run_columns import trained_columns
 from trimtab.inference.settings import ModelChoice
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES
@@ -39,6 +47,10 @@ _NEVER_IN_A_PROMPT = ("label", "kto_tag", "answer", "solution", "ground_truth", 
 _NAMES_WITHOUT_THEIR_ANSWER = ("input", "query")
 """Training takes these for the prompt only beside `output` or `response`, which a new file lacks."""
 _MAX_MISSING_COLUMNS = 4
+_IF_IT_IS_THE_ANSWER = (
+    "If it holds the answer, fill it with any valid one, which the model does not see, or set "
+    "data.map=file.py:function to a function that makes only the prompt."
+)
 
 
 class PromptFormat:
@@ -49,6 +61,9 @@ class PromptFormat:
         self._columns = chosen_columns(model.choice)
         self._parser_for = lru_cache(1000)(self._make_parser)
         self._pair_parser = RowParser(self._data, RowFormat.PAIRS)
+        run, has_new_map = model.choice.run, bool(self._data.map and model.choice.overrides("data.map"))
+        self._trained = trained_columns(run, has_new_map=has_new_map) if run else None
+        self._visible = lru_cache(1000)(self._visible_columns)
 
     def map_fingerprint(self) -> str | None:
         """Return a digest of the code of `data.map`, once a row has been read."""
@@ -75,6 +90,8 @@ class PromptFormat:
                 break
             except Exception as error:
                 name = error.args[0] if isinstance(error, KeyError) and error.args else None
+                if missing and name == missing[-1]:  # Adding it did not help, so it is a key of some other dict.
+                    raise _map_error(error, row, missing[:-1]) from None
                 if not isinstance(name, str) or name in (*row, *missing) or len(missing) == _MAX_MISSING_COLUMNS:
                     raise _map_error(error, row, missing) from None
                 missing.append(name)
@@ -96,12 +113,16 @@ class PromptFormat:
             raise RowError("column names must be text.")
         if "text" in self._columns and (found := columns_named(row, [self._columns["text"].strip().lower()])):
             return self._encode_text(row[found[0]])
+        row = {name: row[name] for name in self._visible(tuple(row))}
         if self._model.choice.row_format in (RowFormat.PAIRS, None):
             # A pair may keep its prompt inside its two answers.
             with suppress(RowError):
                 if isinstance(pair := self._pair_parser.parse(row, 0, ImageLoader(folder)), ChatRow):
                     return self._encode_before_answer(pair.conversations[0])
         return self._encode_task(self._parser_for(tuple(row)).parse(row, 0, ImageLoader(folder)))
+
+    def _visible_columns(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return self._trained.visible(names, self._columns, self._data.ignore) if self._trained else names
 
     def _make_parser(self, names: tuple[str, ...]) -> RowParser:
         """Return a parser of prompts for rows with these columns, which cannot see the columns of answers."""
@@ -110,7 +131,7 @@ class PromptFormat:
         main = next((role for role in _MAIN_ROLES if role in self._columns), None)
         if main and not columns_named(names, [self._columns[main].strip().lower()]):
             if self._model.choice.overrides("data.columns") or not columns_named(names, ("prompt", "messages")):
-                raise missing_column(names, main, name=self._columns[main])
+                raise missing_configured_column(names, main, self._columns)
             columns = {}  # The row has a whole prompt instead of the columns that training made one from.
         answers = [name for role, name in self._columns.items() if role in _ANSWER_ROLES]
         ignored = {name.strip().lower() for name in (*self._data.ignore, *answers, *_NEVER_IN_A_PROMPT)}
@@ -215,6 +236,8 @@ def _load_map(model: "InferenceModel") -> RowMap:
 
 def _map_error(error: Exception | None, row: Row, missing: list[str]) -> RowError:
     if error and not missing:
-        return RowError(f"data.map failed on this row:\n{user_traceback(error)}")
+        blanks = [name for name, value in row.items() if is_blank(value)]
+        remedy = f'The column "{blanks[-1]}" is blank. {_IF_IT_IS_THE_ANSWER}' if blanks else None
+        return RowError(f"data.map failed on this row:\n{user_traceback(error)}", remedy=remedy)
     problem = f'no "{missing[0]}" column, which data.map reads (found: {", ".join(map(str, row)) or "none"}).'
-    return RowError(problem, remedy="Add it, or override data.map.")
+    return RowError(problem, remedy=f"Add it. {_IF_IT_IS_THE_ANSWER}" if error else "Add it, or override data.map.")

@@ -23,6 +23,7 @@ from trimtab.recipe.variables import Secrets
 from trimtab.recipe.yaml_io import apply_override
 from trimtab.runs.saved_run import SavedRun, holds_run, open_run
 
+STARTING_STEPS = ("0", "start", "base")
 ROW_KEYS = ("data.columns", "data.ignore", "data.map")
 """The keys that say how a row becomes a prompt. A command that reads no rows refuses them."""
 _SAMPLING_KEYS = tuple(f"sampling.{name}" for name in EvalSamplingConfig.model_fields)
@@ -68,6 +69,8 @@ class ModelChoice:
     config: InferenceConfig
     overridden: tuple[str, ...] = ()
     """The keys that overrides have set."""
+    is_start: bool = False
+    """Whether step 0 was asked for, which is the model that the run started from."""
 
     @property
     def row_format(self) -> RowFormat | None:
@@ -89,10 +92,13 @@ class ModelChoice:
             raise RecipeError(f"{command} reads no rows.", place="override", key=key, remedy="Remove it.")
 
 
-def choose_model(name: str, overrides: Iterable[str] = (), step: str | None = None) -> ModelChoice:
+def choose_model(
+    name: str, overrides: Iterable[str] = (), step: str | None = None, *, allows_start: bool = False
+) -> ModelChoice:
     """Find what `name` leads to: a run's folder or recipe, a model folder, an adapter folder or a hub id."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    run = _find_run(name, step)
+    is_start = allows_start and step in STARTING_STEPS
+    run = (_find_run(name, None) if is_start else None) or _find_run(name, step)
     tree = _stored_keys(run) if run else {}
     overridden: list[str] = []
     for override in overrides:
@@ -108,7 +114,7 @@ def choose_model(name: str, overrides: Iterable[str] = (), step: str | None = No
         raise as_error(list_mistakes(error, tree, _KEYS)) from None
     if run:
         run = replace(run, trust_remote_code=config.trust_remote_code)
-    return ModelChoice(name, run, config, tuple(overridden))
+    return ModelChoice(name, run, config, tuple(overridden), is_start)
 
 
 def _find_run(name: str, step: str | None) -> SavedRun | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trimtab.core.errors import InputError, require_package
 from trimtab.core.event_loop import EventLoop
+from trimtab.data.trained_columns import ColumnRoles, TrainedColumns
 from trimtab.doctor.preflight import require_healthy
 from trimtab.envs.factory import EnvFactory
 from trimtab.hardware.detection import detect
@@ -37,12 +38,23 @@ class Inputs:
     trains: bool = True
     """If not, the job only scores. `data.train` is then read only if the held-out rows are a share of it."""
 
+    @property
+    def column_roles(self) -> ColumnRoles:
+        """The columns that have each role, in any of the rows."""
+        roles: ColumnRoles = {}
+        for scan in self.scans:
+            for role, columns in scan.parser.column_roles.items():
+                roles[role] = list(dict.fromkeys([*roles.get(role, ()), *columns]))
+        return roles
+
 
 @contextmanager
-def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None, *, trains: bool = True) -> Iterator[Inputs]:
+def open_inputs(
+    recipe: Recipe, untrusted_folder: Path | None = None, *, trains: bool = True, trained: TrainedColumns | None = None
+) -> Iterator[Inputs]:
     """Check the devices, packages, rewards and rows, and keep the workers of rewards and tools running in the block.
 
-    Task files under `untrusted_folder` may not start servers.
+    Task files under `untrusted_folder` may not start servers. `trained` is given for rows that are new to a run.
     """
     machine = detect()
     if recipe.resources.ray_address is None:  # A cluster's head may have no GPU.
@@ -50,7 +62,7 @@ def open_inputs(recipe: Recipe, untrusted_folder: Path | None = None, *, trains:
     set_allocator_options(machine)
     _check_packages(recipe)
     scorer, environments = scorer_for(recipe), environments_for(recipe, untrusted_folder)
-    scans = scan_rows(recipe, scorer, environments, trains=trains)
+    scans = scan_rows(recipe, scorer, environments, trains=trains, trained=trained)
     with closing(EventLoop()) as event_loop, closing(environments):
         try:
             environments.start()
@@ -82,13 +94,18 @@ def environments_for(recipe: Recipe, untrusted_folder: Path | None = None) -> En
 
 
 def scan_rows(
-    recipe: Recipe, scorer: Scorer, environments: EnvFactory | None = None, *, trains: bool = True
+    recipe: Recipe,
+    scorer: Scorer,
+    environments: EnvFactory | None = None,
+    *,
+    trains: bool = True,
+    trained: TrainedColumns | None = None,
 ) -> list[RowScan]:
     """Read and check every row once. `environments` is told of any servers that the rows name."""
     sources, spec = _sources_by_key(recipe.data), recipe.algorithm.spec
     if not trains and "data.eval" in sources:
         del sources["data.train"]
-    scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system)
+    scan = partial(RowScan, data=recipe.data, row_format=spec.rows, default_system=recipe.chat.system, trained=trained)
     if not recipe.algorithm.uses_rollouts:
         if recipe.eval.metric != "loss":
             _check_eval_metric(recipe, scorer, with_env=False)

@@ -19,6 +19,7 @@ from trimtab.data.index import RowIndex
 from trimtab.data.messages import images_in, strip_image_bytes
 from trimtab.data.parsed_rows import ChatRow, Conversation, Document, ParsedRow, conversations_of
 from trimtab.data.rows import RowParser
+from trimtab.data.trained_columns import TrainedColumns
 from trimtab.preprocess.chosen_rows import ChosenRowIndex, ChosenRows
 from trimtab.preprocess.scored_rows import ScoredRow, ScoredRowParser
 from trimtab.recipe.algorithm_specs import RowFormat
@@ -70,6 +71,7 @@ class RowScan:
         needs_prompt: bool = True,
         check: Callable[[Task], None] = lambda task: None,
         default_system: str | None = None,
+        trained: TrainedColumns | None = None,
     ) -> None:
         if row_format == RowFormat.PROMPTS and needs_prompt:
             _check_configured_roles(data, scorer)
@@ -80,12 +82,17 @@ class RowScan:
             _check_reward_roles(data.reward_columns(row_format), row_format, scorer)
             may_be_held_out = key == "data.eval" or isinstance(data.eval, float)
             self.parser = ScoredRowParser(
-                data, row_format, default_system=default_system, may_be_held_out=may_be_held_out
+                data, row_format, default_system=default_system, may_be_held_out=may_be_held_out, trained=trained
             )
         else:
             is_for_reward = scorer.accepts_role if scorer else None
             self.parser = RowParser(
-                data, row_format, needs_prompt=needs_prompt, is_for_reward=is_for_reward, default_system=default_system
+                data,
+                row_format,
+                needs_prompt=needs_prompt,
+                is_for_reward=is_for_reward,
+                default_system=default_system,
+                trained=trained,
             )
         self._chosen: ChosenRows | None = None
         self._read()

@@ -11,6 +11,7 @@ from trimtab.data.message_formats import is_blank
 from trimtab.data.messages import text_of
 from trimtab.data.parsed_rows import ChatRow, ParsedRow
 from trimtab.data.rows import RowParser
+from trimtab.data.trained_columns import TrainedColumns
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig
 
@@ -31,11 +32,19 @@ class ScoredRowParser(RowParser):
     """
 
     def __init__(
-        self, data: DataConfig, row_format: RowFormat, *, default_system: str | None, may_be_held_out: bool
+        self,
+        data: DataConfig,
+        row_format: RowFormat,
+        *,
+        default_system: str | None,
+        may_be_held_out: bool,
+        trained: TrainedColumns | None = None,
     ) -> None:
         self._reward_columns = data.reward_columns(row_format)
         others = {role: column for role, column in data.columns.items() if role not in self._reward_columns}
-        super().__init__(data.model_copy(update={"columns": others}), row_format, default_system=default_system)
+        super().__init__(
+            data.model_copy(update={"columns": others}), row_format, default_system=default_system, trained=trained
+        )
         self._may_be_held_out = may_be_held_out
 
     def parse(self, row: Row, number: int, image_loader: ImageLoader) -> ParsedRow | str:
@@ -56,7 +65,7 @@ class ScoredRowParser(RowParser):
 
     def _role_columns(self, row: Row) -> dict[str, str]:
         """Return the columns that rewards get under a role, which include the row's own reference answer."""
-        mapped = self._schemas[tuple(row)].columns
+        mapped = self.schema_of(tuple(row)).columns
         inputs = {column for role, column in mapped.items() if role not in ("completion", "chosen")}
         free = [
             column for column in row if column not in inputs and column.strip().lower() not in self._options.ignored

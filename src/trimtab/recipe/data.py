@@ -186,6 +186,12 @@ class DataConfig(f.Section):
             problem = "has no use unless data.eval is a fraction, such as 0.05."
             yield Mistake("hold_out", problem, "Set one, or remove hold_out.")
 
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _drop_null_roles(cls, given: Any) -> Any:
+        """As with any key, null removes a role, so that an override can."""
+        return {role: name for role, name in given.items() if name is not None} if isinstance(given, Mapping) else given
+
     @field_validator("eval", mode="plain")
     @classmethod
     def _parse_sources_or_fraction(cls, value: Any) -> Any:

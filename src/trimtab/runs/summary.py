@@ -86,6 +86,8 @@ class RunSummary(FailureCounts, total=False):
     """The runs that made the starting model, each with the fields of `stages.Stage`."""
     given_keys: Sequence[str]
     """The keys of `recipe.yaml` that the user set."""
+    column_roles: Mapping[str, Sequence[str]]
+    """The columns that had each role in the rows, after `data.map`."""
     fingerprints: Mapping[str, str]
     """Digests of the models, the chat template and the rows, by recipe key."""
     reward_fingerprint: str

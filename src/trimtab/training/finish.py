@@ -87,7 +87,7 @@ def _log_time_and_memory(state: TrainState, peak_bytes: int) -> None:
 
 def _log_change(before: EvalResult, after: EvalResult, comparison: ScoreComparison) -> None:
     if after.on_training_rows:
-        log.info("These scores are on training rows.")
+        log.info("These scores include training rows.")
     log.info("  Before  %s", describe_with_others(before))
     log.info("  After   %s", describe_with_others(after))
     if comparison.change:

@@ -36,14 +36,15 @@ _STILL_RISING = 0.05
 class HealthMonitor:
     """A run's warnings. Each is logged when its condition first holds, and stays in the summary while it does."""
 
-    def __init__(self, spec: AlgorithmSpec) -> None:
+    def __init__(self, spec: AlgorithmSpec, *, keeps_best: bool = False) -> None:
         self.trends = Trends(spec)
+        self._keeps_best = keeps_best
         self.signal = RewardSignal(across_batch=not spec.compares_within_groups) if spec.learns_from_rewards else None
         self._overfitting: str | None = None
         self._logged_kinds: set[str] = set()
 
     def observe_scores(self, scores: dict[int, EvalResult]) -> None:
-        self._overfitting = self.trends.overfitting(scores)
+        self._overfitting = self.trends.overfitting(scores, keeps_best=self._keeps_best)
 
     def log_new_warnings(self, step: int) -> list[str]:
         """Log the warnings that are new, and return all that hold. There are none until there is enough evidence."""
@@ -214,7 +215,7 @@ class Trends:
             "or with algorithm.entropy_coef or algorithm.kl_coef."
         )
 
-    def overfitting(self, scores: dict[int, EvalResult]) -> str | None:
+    def overfitting(self, scores: dict[int, EvalResult], *, keeps_best: bool = False) -> str | None:
         """The latest score is significantly worse than the best one, although training has improved since."""
         last, best = max(scores, default=0), best_step(scores, scores)
         if best is None or best == last or compare_scores(scores[best], scores[last]).verdict != "worse":
@@ -226,11 +227,14 @@ class Trends:
         if then is None or now is None or not (now > then if is_reward else now < then):
             return None
         cause = "exploiting the reward or memorizing" if is_reward else "memorizing"
+        advice = "set run.keep_best to keep the best step"
+        if keeps_best:
+            advice = "use the step that run.keep_best has kept, with --step best"
         return (
             f"The training {StepFormat(self._spec).main_metric_label} {'rose' if is_reward else 'fell'} from "
             f"{then:.3f} to {now:.3f}, but the held-out {scores[last].metric} got worse, from {scores[best].mean:.3f} "
             f"at step {best} to {scores[last].mean:.3f} at step {last}. The model may be {cause} the training rows. "
-            "Try more rows, fewer steps or a lower optimizer.lr, or set run.keep_best to keep the best step."
+            f"Try more rows, fewer steps or a lower optimizer.lr, or {advice}."
         )
 
     def _mean(self, key: str, last_step: int, width: int = _WINDOW_STEPS) -> float | None:

@@ -11,6 +11,7 @@ from trimtab.core.plan import Plan
 from trimtab.core.settings import ExecutionSettings
 from trimtab.core.text import format_bytes, format_count, plural, printable
 from trimtab.data.index import describe_dropped
+from trimtab.data.trained_columns import TrainedColumns
 from trimtab.job.job import Job, RunnableJob
 from trimtab.job.model_checks import why_unmergeable
 from trimtab.learner.schedule import describe_schedule_change
@@ -85,6 +86,10 @@ def announce(job: RunnableJob, plan: Plan) -> None:
         log.warning("%s, so the result can be exported only --to adapter, and not as one merged model.", obstacle)
     for note in plan.notes:
         log.warning("%s", note)
+    trained = TrainedColumns(job.inputs.scans[0].parser.column_roles)
+    for column in trained.new_parts(job.inputs.column_roles):
+        text = 'The column "%s" is part of the prompt only in data.eval. To leave it out, set data.ignore: [%s].'
+        log.warning(text, column, column)
     if dataset.unused_columns:
         log.info("These columns have no role, so the model does not see them: %s.", ", ".join(dataset.unused_columns))
     for key, dropped in dataset.dropped.items():

@@ -166,6 +166,7 @@ class RunStart:
             partner_revisions={role: files.commit for role, files in job.other_models.items()},
             earlier_stages=stages_to_json(earlier_stages(folder, job.files.folder)),
             rows=job.dataset.counts(),
+            column_roles=job.inputs.column_roles,
             fingerprints=fingerprints(job),
             reward_fingerprint=reward,
             longest_prompt=max(job.row_stats.prompts),

@@ -19,7 +19,7 @@ _LABELS_AND_FORMATS = {
     "unscored": ("unscored", "d"),
     "entropy": ("entropy", ".2f"),
     "value_loss": ("value loss", ".3f"),
-    "accuracy": ("accuracy", ".0%"),
+    "accuracy": ("preference accuracy", ".0%"),
     "margin": ("margin", ".3f"),
     "grad_norm": ("grad norm", ".3g"),
     "lr": ("lr", ".3g"),

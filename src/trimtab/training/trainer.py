@@ -148,7 +148,7 @@ class Trainer:
             folder=folder,
             steps=job.steps,
             step_format=StepFormat(settings.spec),
-            health=HealthMonitor(settings.spec),
+            health=HealthMonitor(settings.spec, keeps_best=job.recipe.run.keep_best),
             trackers=Trackers(recipe.run.trackers, folder.path, to_tree(recipe), secrets),
             progress=self._progress,
             secrets=secrets,

@@ -3,7 +3,7 @@
 import io
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,11 @@ class Malformed:
     """What a scan yields in place of a row that cannot be read, if the table `goes_on` after one."""
 
     error: InputError
+    text: str = ""
+    """The row as it is in the file, if it could not be split into columns."""
+    cells: Mapping[str, Any] = field(default_factory=dict)
+    bad_columns: Collection[str] = ()
+    """If it could, the `cells` that have no usable value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +71,11 @@ class Table(ABC):
     def error(self, number: int, problem: str, remedy: str | None = None) -> InputError:
         return InputError(f"{self.where(number)}: {problem}", remedy=remedy)
 
-    def malformed(self, error: InputError) -> Malformed:
+    def malformed(self, row: Malformed) -> Malformed:
+        """Return the row for a scan to yield, or raise its error unless the table `goes_on`."""
         if not self.goes_on:
-            raise error
-        return Malformed(error)
+            raise row.error
+        return row
 
 
 class SequenceTable(Table):

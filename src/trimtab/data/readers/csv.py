@@ -13,7 +13,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
-from trimtab.data.readers.base import MAX_ROW_BYTES, ReadOptions, ScannedRow, Table, TextTable
+from trimtab.data.readers.base import MAX_ROW_BYTES, Malformed, ReadOptions, ScannedRow, Table, TextTable
 from trimtab.recipe.registry import format_suffix
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ class Record:
     offset: int
     line: int
     cells: list[str]
+    text: str = ""
+    """The lines of a text file that hold it."""
 
     @property
     def filled(self) -> list[str]:
@@ -58,10 +60,6 @@ class CsvFile(TextTable):
         if self._header.line > 1:
             log.info("%s: the header is on line %d; what is above it is not read.", self.path, self._header.line)
         for record in islice(self._records(self._header.offset, self._header.line), 1, None):
-            if record.filled == self._header.filled:
-                raise self.error(record.line, "the header is repeated here.", "Delete this line.")
-            if record.cells == ["```"]:
-                raise self.error(record.line, "a Markdown code fence is not a row.", "Delete the ``` lines.")
             if self._separator == "\t" and self._quoted is None and self._may_span_rows(record):
                 raise self.error(
                     record.line,
@@ -69,15 +67,23 @@ class CsvFile(TextTable):
                     f"If quotes are ordinary characters, write {{path: {self.path.name}, quoted: false}}. "
                     "If this is one cell of several lines, write quoted: true.",
                 )
-            if any(cell.strip() for cell in record.cells[len(self._names) :]):
-                problem = f"{len(record.cells)} cells under a header of {plural(len(self._names), 'column')}."
-                remedy = f"Put double quotes around a cell that holds {self._separator!r}."
-                yield record.offset, record.line, self.malformed(self.error(record.line, problem, remedy))
+            if error := self._why_not_a_row(record):
+                yield record.offset, record.line, self.malformed(Malformed(error, record.text))
             else:
                 yield record.offset, record.line, record.to_row(self._names)
 
     def fetch(self, locator: int) -> Any:
         return next(self._records(locator, 1)).to_row(self._names)
+
+    def _why_not_a_row(self, record: Record) -> InputError | None:
+        if record.filled == self._header.filled:
+            return self.error(record.line, "the header is repeated here.", "Delete this line.")
+        if record.cells == ["```"]:
+            return self.error(record.line, "a Markdown code fence is not a row.", "Delete the ``` lines.")
+        if any(cell.strip() for cell in record.cells[len(self._names) :]):
+            problem = f"{len(record.cells)} cells under a header of {plural(len(self._names), 'column')}."
+            return self.error(record.line, problem, f"Put double quotes around a cell that holds {self._separator!r}.")
+        return None
 
     def _may_span_rows(self, record: Record) -> bool:
         """Whether two stray quotes may have joined several rows into one. Many programs write TSV without quoting."""
@@ -89,6 +95,7 @@ class CsvFile(TextTable):
     def _records(self, offset: int, line: int, separator: str = "", *, strict: bool = True) -> Iterator[Record]:
         """Yield the records that are not blank, from a byte offset on."""
         start: list[int] = []  # The offset and the line of the record that the csv module is reading.
+        texts: list[str] = []
 
         def feed_lines() -> Iterator[str]:
             for line_offset, number, text in self.lines(offset, line):
@@ -96,7 +103,8 @@ class CsvFile(TextTable):
                     start.extend((line_offset, number))
                 if line_offset - start[0] > MAX_ROW_BYTES:
                     raise self.too_long(start[1])
-                yield text.rstrip("\r\n") + "\n"
+                texts.append(text.rstrip("\r\n"))
+                yield texts[-1] + "\n"
 
         reader = csv.reader(
             feed_lines(),
@@ -107,8 +115,9 @@ class CsvFile(TextTable):
         )
         try:
             for cells in reader:
-                record = Record(start[0], start[1], cells)
+                record = Record(start[0], start[1], cells, "\n".join(texts))
                 start.clear()
+                texts.clear()
                 if record.filled:
                     yield record
         except csv.Error as error:
@@ -146,7 +155,10 @@ def find_header(records: Sequence[Record], hints: Collection[str]) -> tuple[int,
         return index, (1, len(records[index].filled))
     usual_width, count = Counter(len(record.filled) for record in records[::-1]).most_common(1)[0]
     index = next(i for i, record in enumerate(records) if _header_width(record, records[-1]) >= usual_width)
-    return index, (0, usual_width > 1, count, usual_width)
+    # Rows may have only one filled cell, as before they are labeled. Their separators then still match the header's.
+    widest_row = max((len(record.cells) for record in records[1:]), default=0)
+    is_table = index == 0 and len(records[0].filled) > 1 and widest_row == len(records[0].cells)
+    return index, (0, is_table, usual_width > 1, count, usual_width)
 
 
 def _header_width(record: Record, row: Record) -> int:

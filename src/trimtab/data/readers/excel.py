@@ -16,7 +16,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line
-from trimtab.data.readers.base import MAX_ROW_BYTES, CopiedTable, ReadOptions, ScannedRow
+from trimtab.data.readers.base import MAX_ROW_BYTES, CopiedTable, Malformed, ReadOptions, ScannedRow
 from trimtab.data.readers.contents import MAX_EXPANSION, FileContents, expansion_error
 from trimtab.data.readers.csv import PREVIEW_RECORDS, Record, column_names, find_header
 
@@ -41,17 +41,23 @@ class ExcelFile(CopiedTable):
             book = openpyxl.load_workbook(self._contents.open(), read_only=True, data_only=True, keep_links=False)
             self._title, header = self._find_sheet(book)
             names = column_names(header, self)
-            records = self._records(book[self._title], header)
+            records = self._rows_below(book[self._title], header)
         while True:
             with self._explain_errors():  # It changes the warning filters, so it must not stay open across a yield.
                 batch = list(islice(records, _BATCH_RECORDS))
             if not batch:
                 return
-            for record in batch:
+            for record, errors in batch:
+                all_names = names + [""] * (len(record.cells) - len(names))
+                row = record.to_row(all_names)
                 if record.filled == header.filled:
-                    raise self.error(record.line, "the header is repeated here.", "Delete this row.")
-                row = record.to_row(names + [""] * (len(record.cells) - len(names)))
-                yield self._copy(row), record.line, row
+                    error = self.error(record.line, "the header is repeated here.", "Delete this row.")
+                    yield 0, record.line, self.malformed(Malformed(error, cells=row))
+                elif errors:
+                    bad = [all_names[index] or f"column_{index + 1}" for index in errors]
+                    yield 0, record.line, self.malformed(Malformed(errors[min(errors)], cells=row, bad_columns=bad))
+                else:
+                    yield self._copy(row), record.line, row
 
     def where(self, number: int) -> str:
         return f"{self._path} sheet {self._title} row {number}"
@@ -87,24 +93,27 @@ class ExcelFile(CopiedTable):
             log.info("%s: reading the sheet %s, below its header in row %d.", self._path, title, headers[title].line)
         return title, headers[title]
 
-    def _records(self, sheet: Any, header: Record | None = None) -> Iterator[Record]:
-        """Yield the records that are not blank. Given a `header`, yield those below it, and check their cells."""
+    def _records(self, sheet: Any) -> Iterator[Record]:
+        """Yield the records that are not blank."""
         for line, cells in enumerate(_iter_cells(sheet), start=1):
-            if header is not None:
-                if line <= header.line:
-                    continue
-                self._check_values(line, cells)
             if (record := Record(0, line, [_cell_text(cell) for cell in cells])).filled:
                 yield record
 
-    def _check_values(self, line: int, cells: Any) -> None:
-        for cell in cells:
-            if cell.data_type == "e":
-                raise self.error(line, f"{cell.coordinate} shows the error {cell.value}.", "Correct it.")
-            is_blank = cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
-            if is_blank and cell.coordinate in self._formula_cells:
-                problem = f"the formula in {cell.coordinate} has never been calculated."
-                raise self.error(line, problem, "Open the workbook in a spreadsheet, and save it.")
+    def _rows_below(self, sheet: Any, header: Record) -> Iterator[tuple[Record, dict[int, InputError]]]:
+        """Yield each record that is not blank, with the errors of its cells by their index."""
+        for line, cells in islice(enumerate(_iter_cells(sheet), start=1), header.line, None):
+            errors = {index: error for index, cell in enumerate(cells) if (error := self._cell_error(line, cell))}
+            if (record := Record(0, line, [_cell_text(cell) for cell in cells])).filled or errors:
+                yield record, errors
+
+    def _cell_error(self, line: int, cell: Any) -> InputError | None:
+        if cell.data_type == "e":
+            return self.error(line, f"{cell.coordinate} shows the error {cell.value}.", "Correct it.")
+        is_blank = cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
+        if is_blank and cell.coordinate in self._formula_cells:
+            problem = f"the formula in {cell.coordinate} has never been calculated."
+            return self.error(line, problem, "Open the workbook in a spreadsheet, and save it.")
+        return None
 
     @cached_property
     def _formula_cells(self) -> set[str]:

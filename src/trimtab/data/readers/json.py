@@ -54,7 +54,7 @@ class JsonFile(TextTable):
         try:
             return self._parse(text.rstrip(), line)
         except InputError as error:
-            return self.malformed(error)
+            return self.malformed(Malformed(error, text.rstrip("\r\n")))
 
     def _scan_values(self) -> Iterator[ScannedRow]:
         with self.open_at(0) as stream:
