@@ -146,7 +146,7 @@ def test_a_score_on_the_training_rows_is_labelled_and_gets_no_verdict(recipe):
     assert result.eval_after < result.eval_before
     assert (summary()["eval_verdict"], summary()["eval_on_training_rows"]) == (None, True)
     for log in (log_of_training(), log_of_eval()):
-        assert "These scores include training rows" in log
+        assert "(includes training rows)" in log
         assert "There is no verdict" in log
         assert "got better" not in log
 
