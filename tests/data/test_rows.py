@@ -183,3 +183,10 @@ def test_parquet_does_not_lend_one_tool_anothers_arguments():
 def test_a_line_may_hold_several_rows():
     index = scan([{"prompt": "A"}, [{"prompt": "B"}, {"prompt": "é"}], [], {"prompt": "D"}], "rl").index
     assert [index[number].prompt for number in range(len(index))] == ["A", "B", "é", "D"]
+
+
+def test_only_a_stored_run_may_give_one_column_two_places_in_the_prompt():
+    row, columns = {"prompt": "Q", "completion": "A"}, {"prompt": "prompt", "system": "prompt"}
+    assert conversations(row, columns=columns, reader_version=1) == [([{"role": "system", "content": "Q"}, Q, A], (2,))]
+    with pytest.raises(InputError, match="both the prompt and the system"):
+        conversations(row, columns=columns)

@@ -52,7 +52,6 @@ def map_columns(
         if (column := _find(columns, name)) is None:
             raise missing_configured_column(columns, role, configured)
         given[role] = column
-    _refuse_two_prompt_roles(given)
     visible = [column for column in columns if column.strip().lower() not in ignored or column in given.values()]
     mappers = {RowFormat.PROMPTS: _map_for_rl, RowFormat.EXAMPLES: _map_for_sft, RowFormat.PAIRS: _map_for_dpo}
     main = mappers[row_format](visible, given)
@@ -126,7 +125,8 @@ def suggest_algorithm(columns: Collection[str], row_format: RowFormat) -> str:
     return "" if suited == row_format else f"As they are, these rows suit algorithm.name: {algorithm}."
 
 
-def _refuse_two_prompt_roles(given: ColumnMap) -> None:
+def refuse_two_prompt_roles(given: ColumnMap) -> None:
+    """Refuse `data.columns` that would put one column in the prompt twice."""
     parts = [role for role in ("prompt", "messages", *CONTEXT_ROLES) if role in given]
     for first, second in combinations(parts, 2):
         if given[first] == given[second] and second != "messages":

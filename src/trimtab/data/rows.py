@@ -17,6 +17,7 @@ from trimtab.data.columns import (
     is_chat_column,
     map_columns,
     missing_column,
+    refuse_two_prompt_roles,
     suggest_algorithm,
 )
 from trimtab.data.errors import RowError
@@ -130,6 +131,8 @@ class RowParser:
         if self._trained and self._needs_prompt and "mcp_config" not in names and all(type(n) is str for n in names):
             names = self._trained.visible(names, data.columns, ignored)
         columns = map_columns(names, self.row_format, data.columns, ignored)
+        if self._options.is_strict:
+            refuse_two_prompt_roles({role: column for role, column in columns.items() if role in data.columns})
         if not self._needs_prompt:
             kept_roles = ("id", "prompt", "answer", "reward_model", "chat_template_kwargs", *IMAGE_NAMES, *data.columns)
             columns = {role: column for role, column in columns.items() if role in kept_roles}

@@ -15,7 +15,8 @@ from trimtab.export.gguf.architectures import ARCHITECTURES
 from trimtab.export.gguf.model_file import GgufModel, chat_template
 from trimtab.export.gguf.serving import serving_context, serving_params
 from trimtab.export.go_template import derive_chat_format
-from trimtab.export.merge import RoundingLoss, narrowest_dtype
+from trimtab.export.merge import narrowest_dtype
+from trimtab.export.rounding import RoundingLoss
 from trimtab.export.trained_model import TrainedModel
 from trimtab.export.weights import write_merged, write_tokenizer_files
 from trimtab.models.files import read_json, write_json

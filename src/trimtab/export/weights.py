@@ -11,14 +11,13 @@ from trimtab.core.errors import InputError
 from trimtab.export import ExportOptions, ModelExport
 from trimtab.export.generation import generation_settings
 from trimtab.export.merge import (
-    NOT_MEASURED,
     BaseWeights,
     MergedWeights,
-    RoundingLoss,
     by_parameter_id,
     narrowest_dtype,
 )
 from trimtab.export.model_card import base_model_name, usage_lines
+from trimtab.export.rounding import NOT_MEASURED, RoundingLoss
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json

@@ -143,6 +143,7 @@ class InferenceModel:
             set_allocator_options(machine)
             limit_threads(machine.host)
             budget = device_budget(machine, resources, is_here=True, resident_bytes=resident_memory())
+            budget = replace(budget, torch_threads=torch.get_num_threads())
             preflight(machine, budget.gpus)
             dtype = self._choose_dtype(budget)
             spare_bytes(budget, self._least_weight_bytes(dtype), self.name)

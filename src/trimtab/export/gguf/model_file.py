@@ -22,7 +22,8 @@ from trimtab.export.gguf.architectures import ARCHITECTURES, UNUSUAL_PERIOD, rop
 from trimtab.export.gguf.quantize import decode_rows, encode_rows, tensor_type
 from trimtab.export.gguf.serving import serving_context, serving_params, short_table_length
 from trimtab.export.gguf.vocabulary import read_vocabulary
-from trimtab.export.merge import NOT_MEASURED, MergedWeights, RoundingLoss, narrowest_dtype
+from trimtab.export.merge import MergedWeights, narrowest_dtype
+from trimtab.export.rounding import NOT_MEASURED, RoundingLoss
 from trimtab.export.trained_model import TrainedModel
 
 _CHUNK_ELEMENTS = 2**18
