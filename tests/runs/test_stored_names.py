@@ -239,7 +239,7 @@ def test_the_keys_of_a_stage():
     assert_names(
         stage,
         """start commit algorithm tuning step metric score_before score_after on_training_rows train_fingerprint
-        held_out_share""",
+        held_out_share scored_rows rewards""",
     )
 
 

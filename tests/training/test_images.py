@@ -269,7 +269,8 @@ def test_exports_see_as_the_run_did(tiny, family, tuning):
         assert export(target, out=target) == 0
         inputs = stock_inputs(target, [asking("Q", A)])
         assert inputs["input_ids"].shape[1] < unlimited["input_ids"].shape[1] or "gemma" in family
-        assert 'AutoModelForImageTextToText.from_pretrained(".")' in Path(target, "README.md").read_text()
+        dtype = ', dtype="float32"' if target == "adapter" else ""
+        assert f'AutoModelForImageTextToText.from_pretrained("."{dtype})' in Path(target, "README.md").read_text()
         exported, base = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (target, tiny(family)))
         assert torch.allclose(logits(exported, inputs), logits(stock, inputs), atol=2e-4)
         assert not torch.allclose(logits(exported, inputs), logits(base, inputs), atol=2e-4)
