@@ -75,7 +75,8 @@ CHANGES = {
     | {"betas": [0.5, 0.5], "max_grad_norm": 2},
     "tuning": {"method": "qlora", "rank": 2, "alpha": 5, "targets": "q_proj", "train_modules": "norm"}
     | {"dtype": "float16", "layers_version": 1},
-    "eval": {"every": 1, "samples": 2, "limit": 1, "sampling": {"temperature": 0}, "metric": "letters"},
+    "eval": {"every": 1, "samples": 2, "limit": 1, "sampling": {"temperature": 0}, "metric": "letters"}
+    | {"patience": 2},
     "run": {"steps": 3, "seed": 1, "save_every": 3, "keep": 5, "keep_best": True, "max_hours": 1, "trackers": "wandb"},
 }
 SAME = {

@@ -51,7 +51,7 @@ def test_shorter_episodes_are_suggested(recipe, tiny):
     def plan(tokens):
         model, env = tiny(max_position_embeddings=2**20), {"tools": [add], "max_tokens": tokens}
         return trimtab.plan(
-            recipe(model=str(model), env=env, resources={"device": None, "memory_limit": "800MiB"}), "h100"
+            recipe(model=str(model), env=env, resources={"device": None, "memory_limit": "1210MiB"}), "h100"
         )
 
     (tokens,) = (int(o[15:]) for each in plan(2**17).suggestions for o in each["overrides"] if o.startswith("env."))
