@@ -1,5 +1,6 @@
 """Prints the result of `trimtab plan`: a memory bar for each phase, the chosen settings, and whether they fit."""
 
+import textwrap
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
@@ -94,14 +95,15 @@ def _show_bars(console: Console, plan: Plan) -> None:
 
     console.print(Text(f"\nAt the peak, in the {fullest} phase:"))
     overheads = plan.phases[fullest]["overheads"]
-    # No-break spaces keep each overhead on one line.
+    # No-break spaces keep each overhead on one line. textwrap respects them, and rich does not.
     items = [f"{name} {format_bytes(size)}".replace(" ", "\u00a0") for name, size in overheads.items() if size >= 2**20]
     for part, size in bytes_by_part(plan.phases[fullest]).items():
         if size:
             row = Table.grid(padding=(0, 1))
             row.add_column(no_wrap=True)
-            detail = Text(", ".join(items) if part == "overheads" else "", "dim")
-            row.add_row(Text.assemble("  ", _CELLS[part], f" {part:<12}{format_bytes(size):>10} "), detail)
+            label = Text.assemble("  ", _CELLS[part], f" {part:<12}{format_bytes(size):>10} ")
+            detail = textwrap.fill(", ".join(items), max(1, console.width - len(label) - 1))
+            row.add_row(label, Text(detail if part == "overheads" else "", "dim"))
             console.print(row)
     console.print()
 
