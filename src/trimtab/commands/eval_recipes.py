@@ -20,7 +20,7 @@ from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.models.files import locate_model
 from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
 from trimtab.recipe.changes import given_keys
-from trimtab.recipe.fields import schema_keys
+from trimtab.recipe.fields import is_within, schema_keys
 from trimtab.recipe.schema import SAMPLER_KEYS, EvalSamplingConfig, Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
 from trimtab.recipe.trust import refuse_untrusted
@@ -75,7 +75,7 @@ class Overrides:
 
     def within(self, *sections: str) -> list[str]:
         """Return the keys that are among `sections`, or inside one of them."""
-        return [key for key in self.keys if _is_within(key, sections)]
+        return [key for key in self.keys if is_within(key, sections)]
 
     def apply(self, tree: Tree, *, without: Sequence[str] = ()) -> Tree:
         items = (item for item in self.items if item[0] not in without)
@@ -127,8 +127,8 @@ class ScoringRecipes:
             named = Recipe(**self.base.named_recipe)
             now, then = dict(dotted_items(to_tree(named))), dict(dotted_items(self.base.tree))
             sections = ("reward", "data.eval", "sampling", "eval.samples", "eval.limit", "eval.sampling", "eval.metric")
-            keys = [key for key in given_keys(named) if _is_within(key, sections) and now.get(key) != then.get(key)]
-            edited = [section for section in sections if any(_is_within(key, [section]) for key in keys)]
+            keys = [key for key in given_keys(named) if is_within(key, sections) and now.get(key) != then.get(key)]
+            edited = [section for section in sections if any(is_within(key, [section]) for key in keys)]
             if edited := [key for key in edited if not self.overrides.within(key, f"eval.{key}")]:
                 log.warning(
                     "%s differs from its run in %s. The run's own settings are used, unless you give an override.",
@@ -215,12 +215,12 @@ def _resources_for_scoring(base: Candidate) -> Tree:
 
 
 def _check_applies(key: str) -> None:
-    if _is_within(key, _SCORING_KEYS) and key != "resources.checkpointing":
+    if is_within(key, _SCORING_KEYS) and key != "resources.checkpointing":
         return
     known = [dotted for dotted, _ in schema_keys(Recipe)]
     if key in known:
         raise _refusal(key, "this key has no effect on a score.")
-    raise _refusal(key, "there is no such key.", did_you_mean(key, [k for k in known if _is_within(k, _SCORING_KEYS)]))
+    raise _refusal(key, "there is no such key.", did_you_mean(key, [k for k in known if is_within(k, _SCORING_KEYS)]))
 
 
 def _refusal(key: str, problem: str, remedy: str = "Remove it.") -> RecipeError:
@@ -235,10 +235,6 @@ def _uses_rollouts(tree: Tree) -> bool:
 def _is_share(held_out: Any) -> bool:
     """Whether a value of `data.eval` is a fraction of `data.train`, and does not name rows."""
     return isinstance(held_out, float) or (isinstance(held_out, str) and not held_out.strip("0123456789.,%e- "))
-
-
-def _is_within(key: str, sections: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def _without(tree: Tree, *keys: str) -> Tree:

@@ -23,7 +23,6 @@ from trimtab.evaluation.comparison import MIN_DISTINCT_INPUTS, compare_scores, w
 from trimtab.evaluation.evaluators import Evaluator
 from trimtab.evaluation.samples import SampleLine, with_stored_images
 from trimtab.export.trained_model import open_trained_model
-from trimtab.hardware.devices import release_all_memory
 from trimtab.inference.run_columns import trained_columns
 from trimtab.job.inputs import Inputs
 from trimtab.job.job import Job, RunnableJob
@@ -37,14 +36,13 @@ from trimtab.recipe.stored import secrets_of
 from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.saved_run import SavedRun
 from trimtab.training.evaluator import build_evaluator
-from trimtab.training.placement import load_models_or_replan
+from trimtab.training.placement import load_models_or_replan, release_memory_after
 from trimtab.training.resolve import job_to_run, machine_summary
 from trimtab.training.resume import changed_contents, resume_pins
 
 log = logging.getLogger(__name__)
 
 _FREE_MEMORY = "Free some memory (see trimtab doctor), or wait for the run to end."
-_TINY_MODEL_PARAMETERS = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,8 +176,7 @@ def score(model: ReadyModel, progress: Progress, *, learned: Collection[int], wi
     try:
         return _load_and_score(model, progress, learned, with_change)
     finally:
-        if model.job.spec.parameters > _TINY_MODEL_PARAMETERS:
-            release_all_memory(model.job.budget.kind)
+        release_memory_after(model.job)
 
 
 def _load_and_score(model: ReadyModel, progress: Progress, learned: Collection[int], with_change: bool) -> Evaluation:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 ColumnRoles = dict[str, list[str]]
 """For each role, the columns that have had it in any row."""
 
-_MAIN_ROLES = ("prompt", "messages", "text")
+MAIN_ROLES = ("prompt", "messages", "text")
 
 
 class TrainedColumns:
@@ -53,8 +53,8 @@ class TrainedColumns:
         name = column.strip().lower()
         if role := CONTEXT_ROLE_BY_NAME.get(name):
             return role if role in configured or not self._had(role) else None
-        is_chosen = columns_named(names, _lower(configured[role] for role in _MAIN_ROLES if role in configured))
-        trained_prompts = _lower(name for role in _MAIN_ROLES for name in (self._roles or {}).get(role, ()))
+        is_chosen = columns_named(names, _lower(configured[role] for role in MAIN_ROLES if role in configured))
+        trained_prompts = _lower(name for role in MAIN_ROLES for name in (self._roles or {}).get(role, ()))
         if not is_chosen and not columns_named(names, trained_prompts):
             return None  # The rows are in another format, such as Alpaca's, whose columns make a whole prompt.
         if name in PROMPT_PARTS:

@@ -24,6 +24,7 @@ from trimtab.data.message_formats import is_blank
 from trimtab.data.messages import as_messages, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation
 from trimtab.data.rows import RowParser
+from trimtab.data.trained_columns import MAIN_ROLES
 from trimtab.data.unmapped_columns import value_that_skips
 from trimtab.hardware.parsing import get_nested
 from trimtab.inference.run_columns import trained_columns
@@ -41,7 +42,6 @@ if TYPE_CHECKING:  # It imports torch.
 
 RowMap = Callable[[dict[str, Any]], Any]
 
-_MAIN_ROLES = ("prompt", "messages", "text")
 _ANSWER_ROLES = ("completion", "answer", "chosen", "rejected", "reasoning", "label")
 _NEVER_IN_A_PROMPT = ("label", "kto_tag", "answer", "solution", "ground_truth", "reward_model")
 _NAMES_WITHOUT_THEIR_ANSWER = ("input", "query")
@@ -128,7 +128,7 @@ class PromptFormat:
         """Return a parser of prompts for rows with these columns, which cannot see the columns of answers."""
         is_rl = self._model.choice.row_format == RowFormat.PROMPTS
         columns = {role: name for role, name in self._columns.items() if role in ("prompt", "messages", *CONTEXT_ROLES)}
-        main = next((role for role in _MAIN_ROLES if role in self._columns), None)
+        main = next((role for role in MAIN_ROLES if role in self._columns), None)
         if main and not columns_named(names, [self._columns[main].strip().lower()]):
             if self._model.choice.overrides("data.columns") or not columns_named(names, ("prompt", "messages")):
                 raise missing_configured_column(names, main, self._columns)
@@ -196,22 +196,22 @@ class PromptFormat:
 
 def prompt_column_names(choice: ModelChoice) -> Collection[str]:
     """Return the lower-case names by which the header of a CSV file or a worksheet is recognized."""
-    named = [name.strip().lower() for role, name in chosen_columns(choice).items() if role in _MAIN_ROLES]
+    named = [name.strip().lower() for role, name in chosen_columns(choice).items() if role in MAIN_ROLES]
     return (*named, "prompt") if named else (*header_hints(RowFormat.PROMPTS, {}), *_NAMES_WITHOUT_THEIR_ANSWER)
 
 
 def chosen_columns(choice: ModelChoice) -> dict[str, str]:
     """Return `data.columns`. An override of the prompt's column replaces the run's, whichever role that had."""
-    columns, valid = dict(choice.config.data.columns), (*_MAIN_ROLES, *CONTEXT_ROLES, *_ANSWER_ROLES)
+    columns, valid = dict(choice.config.data.columns), (*MAIN_ROLES, *CONTEXT_ROLES, *_ANSWER_ROLES)
     stored = (choice.run and get_nested(choice.run.tree, "data", "columns")) or {}
     given = [role for role, name in columns.items() if stored.get(role) != name]
     for role in given:
         if role not in valid:
-            remedy = f"Choose from: {', '.join((*_MAIN_ROLES, *CONTEXT_ROLES))}."
+            remedy = f"Choose from: {', '.join((*MAIN_ROLES, *CONTEXT_ROLES))}."
             raise InputError("a prompt has no such part.", key=f"data.columns.{role}", remedy=remedy)
-    if len(main := [role for role in given if role in _MAIN_ROLES]) > 1:
+    if len(main := [role for role in given if role in MAIN_ROLES]) > 1:
         raise InputError(f"{' and '.join(main)} are two ways to read a row.", key="data.columns", remedy="Keep one.")
-    return {role: name for role, name in columns.items() if not main or role in main or role not in _MAIN_ROLES}
+    return {role: name for role, name in columns.items() if not main or role in main or role not in MAIN_ROLES}
 
 
 def _load_map(model: "InferenceModel") -> RowMap:

@@ -84,7 +84,7 @@ class ModelChoice:
 
     def overrides(self, *keys: str) -> list[str]:
         """Return the overridden keys that are among `keys`, or inside one of them."""
-        return [given for given in self.overridden if _is_within(given, keys)]
+        return [given for given in self.overridden if f.is_within(given, keys)]
 
     def refuse_row_keys(self, command: str, *others: str) -> None:
         """Refuse the overrides that a command without rows would ignore, and those of any `others` among the keys."""
@@ -169,7 +169,7 @@ def _stored_keys(run: SavedRun) -> dict[str, Any]:
 
 def _checked_keys(node: Any, key: str = "") -> list[str]:
     """Return the dotted keys that one override sets, and refuse any that means nothing outside training."""
-    if _is_within(key, _KEYS):
+    if f.is_within(key, _KEYS):
         return [key]
     if isinstance(node, Mapping) and node:
         return [inner for name, item in node.items() for inner in _checked_keys(item, f"{key}.{name}".lstrip("."))]
@@ -177,7 +177,3 @@ def _checked_keys(node: Any, key: str = "") -> list[str]:
     near = same_name or get_close_matches(key, _KEYS, n=1, cutoff=0.85)
     remedy = f"Did you mean {near[0]}?" if near else f"The keys that apply are: {', '.join(_KEYS)}."
     raise RecipeError("this key does not apply to generating text.", place="override", key=key, remedy=remedy)
-
-
-def _is_within(key: str, sections: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)

@@ -1,7 +1,7 @@
 """The building blocks of the schema: the base class of a section, the types that keys take, and ways to walk them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -96,6 +96,11 @@ def replace_key(section: Any, dotted_key: str, value: Any) -> Any:
     """Return a copy of a recipe or a section in which a key such as `tuning.rank` is set. Nothing is validated."""
     name, _, rest = dotted_key.partition(".")
     return section.model_copy(update={name: replace_key(getattr(section, name), rest, value) if rest else value})
+
+
+def is_within(dotted_key: str, sections: Iterable[str]) -> bool:
+    """Whether a key is one of `sections`, or inside one of them."""
+    return any(f"{dotted_key}.".startswith(f"{section}.") for section in sections)
 
 
 def as_list(value: Any) -> Any:

@@ -11,7 +11,7 @@ from trimtab.cluster.connection import connect_to_cluster, require_ray
 from trimtab.cluster.worker_spec import DeviceContext, WorkerResources
 from trimtab.core.fast_paths import PathsFailedError, require_agreement
 from trimtab.core.protocols import Learners, Placement, Sampler
-from trimtab.hardware.devices import use_device
+from trimtab.hardware.devices import release_all_memory, use_device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.job.defaults import collective_timeout
 from trimtab.job.job import Job, RunnableJob
@@ -27,6 +27,8 @@ from trimtab.selfcheck.verdicts import SelfCheck
 from trimtab.training.model_factory import ModelFactory
 from trimtab.training.planning import replan_without_failed_paths
 from trimtab.training.rotary_length import rotary_length
+
+_TINY_MODEL_PARAMETERS = 10**6
 
 
 class LocalPlacement:
@@ -121,6 +123,12 @@ def load_models_or_replan(
             except PathsFailedError as failure:
                 job, execution = replan_without_failed_paths(job, failure, plan)
         yield models
+
+
+def release_memory_after(job: RunnableJob) -> None:
+    """Free what a job's models took, unless they are tiny. A later job in this process is planned on what is free."""
+    if job.spec.parameters > _TINY_MODEL_PARAMETERS:
+        release_all_memory(job.budget.kind)
 
 
 def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:

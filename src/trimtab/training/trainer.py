@@ -39,7 +39,7 @@ from trimtab.training.finish import finish_run
 from trimtab.training.health import HealthMonitor
 from trimtab.training.logger import MetricsLogger
 from trimtab.training.loop import TrainingLoop
-from trimtab.training.placement import LoadedModels, load_models, wait_for_workers
+from trimtab.training.placement import LoadedModels, load_models, release_memory_after, wait_for_workers
 from trimtab.training.planning import announce, announce_new_length, plan_to_run, replan_without_failed_paths
 from trimtab.training.resolve import job_to_run
 from trimtab.training.resume import job_to_resume, stored_settings
@@ -49,8 +49,6 @@ from trimtab.training.state import TrainState
 from trimtab.training.step_format import StepFormat
 
 log = logging.getLogger(__name__)
-
-_TINY_MODEL_PARAMETERS = 10**6
 
 
 class Trainer:
@@ -81,8 +79,7 @@ class Trainer:
             start.set_resume_command(error)
             raise
         finally:
-            if job.spec.parameters > _TINY_MODEL_PARAMETERS:  # A later run in this process is planned on what is free.
-                release_all_memory(job.budget.kind)
+            release_memory_after(job)
 
     def _train_with_retries(self, execution: ExecutionPlan) -> None:
         while True:

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.env import URL_SCHEMES
-from trimtab.recipe.fields import as_list, choices_of, schema_keys, section_of, type_parts
+from trimtab.recipe.fields import as_list, choices_of, is_within, schema_keys, section_of, type_parts
 from trimtab.recipe.registry import REWARDS, TRACKERS
 from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.schema import Recipe, recipe_mistakes
@@ -198,7 +198,7 @@ def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "export.megatron.recompute_method export.megatron.recompute_num_layers": granularity == "full",
     }
     hidden = {*recipe.unused_keys(), *(key for keys, apply in applies.items() if not apply for key in keys.split())}
-    return {key for key, _ in schema_keys(Recipe) if any(f"{key}.".startswith(f"{parent}.") for parent in hidden)}
+    return {key for key, _ in schema_keys(Recipe) if is_within(key, hidden)}
 
 
 def _expand_shorthand(entry: Any, list_path: KeyPath) -> Any:
