@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from tests.parallel.ranks_support import Job, layout
+from tests.parallel.ranks_support import TIMEOUT, Job, layout
 from trimtab.core.errors import InputError
+from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.validate import check_parallel_dims
 
 
@@ -48,3 +49,19 @@ def test_an_adapter_that_needs_whole_matrices_is_refused_only_where_they_are_spl
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     assert word in reason(settings, tmp_path, method=method)
     assert not reason(layout(2, sequence=2), tmp_path, method=method)
+
+
+def ranks_along_each_dimension(settings):
+    mesh = Mesh(settings.dims, "cpu", TIMEOUT)
+    other = mesh.new_device_mesh(outer=2, inner=2)
+    assert other.get_group("inner") is mesh.tensor.group and mesh.device_mesh.get_group("data") is mesh.data.group
+    groups = mesh.data, mesh.sequence, mesh.tensor, mesh.replicas, mesh.model_parallel
+    return mesh.device_mesh.get_coordinate(), [ranks.all_gather_object(mesh.rank) for ranks in groups]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("ranks")
+def test_neighboring_ranks_share_a_tensor_parallel_group(pool):
+    coordinate, groups = pool.run(layout(2, tensor=2), ranks_along_each_dimension)[2]
+    assert list(coordinate) == [1, 0, 0]
+    assert groups == [[0, 2], [2], [2, 3], [0, 2], [2, 3]]

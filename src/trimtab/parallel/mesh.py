@@ -1,15 +1,16 @@
-"""The learners' ranks as a data × sequence × tensor mesh, and the collectives over its groups."""
+"""The learners' ranks as a data × sequence × tensor `DeviceMesh`, and the collectives over its groups."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from trimtab.core.settings import ParallelDims
 
@@ -85,30 +86,46 @@ class Mesh:
         self.cpu_offload = dims.sharding and offload_weights
         """Whether FSDP2 keeps the shards in host memory, where the optimizer then updates them."""
         self._timeout = timeout
-        self._grid = np.arange(dims.workers).reshape(-1, dims.sequence_parallel, dims.tensor_parallel)
         self.world = RankGroup(dims.workers, self.rank, dist.group.WORLD)
-        self.alone = RankGroup()
-        self.data, self.sequence, self.tensor = self._group(0), self._group(1), self._group(2)
-        self.replicas = self._group(0, 1, even_if_alone=dims.sharding)
+        self._groups = {(dims.workers, 1): self.world}
+        """The groups by their size and the distance between their ranks. Meshes share them."""
+        self.alone = self.group(1, 1)
+        sp_size, tp_size = dims.sequence_parallel, dims.tensor_parallel
+        self.data = self.group(dims.data_parallel_size, dims.model_parallel_size)
+        self.sequence = self.group(sp_size, tp_size)
+        self.tensor = self.group(tp_size, 1)
+        self.replicas = self.group(dims.workers // tp_size, tp_size)
         """The ranks that compute with the same tensor-parallel slices. FSDP2 shards the layers over these."""
-        self.model_parallel = self._group(1, 2)
+        self.model_parallel = self.group(dims.model_parallel_size, 1)
         """The ranks that work on the same micro-batch."""
+
+    @cached_property
+    def device_mesh(self) -> DeviceMesh:
+        """The mesh for DTensor. It is made on first use, since the planner's trace has no real process group."""
+        return self.new_device_mesh(data=self.data.size, sequence=self.sequence.size, tensor=self.tensor.size)
 
     @property
     def holds_whole_model(self) -> bool:
         """Whether every rank holds all the weights."""
         return not self.sharding and self.tensor.size == 1
 
-    def _group(self, *axes: int, even_if_alone: bool = False) -> RankGroup:
-        """Make the group of the ranks that differ from this one only along `axes`."""
-        size = math.prod(self._grid.shape[axis] for axis in axes)
-        if size == self.world.size:
-            return self.world
-        if size == 1 and not even_if_alone:
-            return self.alone
-        ranks_by_group = np.moveaxis(self._grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
-        group, _ = dist.new_subgroups_by_enumeration(ranks_by_group, timeout=self._timeout)
-        return RankGroup(size, dist.get_rank(group), group)
+    def new_device_mesh(self, **sizes: int) -> DeviceMesh:
+        """Arrange all the ranks along named dimensions, of which the last holds neighbors. Every rank must call it.
+
+        The groups are made here because those of `init_device_mesh` would not have the run's timeout.
+        """
+        grid = torch.arange(self.world.size, device="cpu").view(*sizes.values())
+        groups = [self.group(size, stride).group for size, stride in zip(grid.shape, grid.stride(), strict=True)]
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=tuple(sizes))
+
+    def group(self, size: int, stride: int) -> RankGroup:
+        """Return this rank's group of `size` ranks that lie `stride` apart. Every rank must call it."""
+        key = (size, stride if size > 1 else 1)
+        if key not in self._groups:
+            ranks_by_group = np.arange(self.world.size).reshape(-1, *key).swapaxes(1, 2).reshape(-1, size).tolist()
+            group, _ = dist.new_subgroups_by_enumeration(ranks_by_group, timeout=self._timeout)
+            self._groups[key] = RankGroup(size, dist.get_rank(group), group)
+        return self._groups[key]
 
 
 def split_into_buckets(sizes: Mapping[T, tuple[int, torch.dtype]]) -> Iterator[list[T]]:
