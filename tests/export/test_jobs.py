@@ -196,6 +196,20 @@ def test_megatron_is_checked_against_the_model_and_the_gpus(tiny, sizes, words):
         export(model, "verl", machine="8xh100", export={"megatron": sizes}, resources={"workers": None})
 
 
+def test_expert_parallel_goes_to_megatron_and_is_refused_without_it(tiny):
+    pinned = {"expert_parallel": 2, "workers": 4, "micro_batch_tokens": 512, "checkpointing": True}
+    changes = {"machine": "8xh100", "force": True, "resources": pinned}
+    export(tiny("qwen3_moe"), "slime", **changes)
+    assert flags(launched("job"))["expert-model-parallel-size"] == "2"
+    export(tiny("qwen3_moe"), "verl", export={"megatron": {"recompute_granularity": "full"}}, **changes)
+    assert overrides(launched("job"))["actor_rollout_ref.actor.megatron.expert_model_parallel_size"] == 2
+    with pytest.raises(InputError, match="it is 2, and export.megatron.expert_model_parallel_size is 4"):
+        export(tiny("qwen3_moe"), "verl", export={"megatron": {"expert_model_parallel_size": 4}}, **changes)
+    for to in ("verl", "trl", "trinity"):
+        with pytest.raises(InputError, match=r"resources\.expert_parallel: .* would use FSDP"):
+            export(tiny("qwen3_moe"), to, **changes)
+
+
 def test_a_dense_model_has_no_experts_to_divide(tiny):
     with pytest.raises(InputError, match="expert_model_parallel_size: the model has no experts"):
         export(tiny(), "slime", machine="8xh100", export={"megatron": {"expert_model_parallel_size": 2}})

@@ -27,6 +27,11 @@ def reason(settings, folder, **tuning):
         (layout(tensor=2), "llama", "qlora", ["tensor_parallel", "qlora", "resources.sharding"]),
         (layout(sequence=2), "cohere", "lora", ["sequence_parallel", "cohere", "resources.sharding"]),
         (layout(tensor=2), "cohere", "lora", ["tensor_parallel", "cohere"]),
+        (layout(3, expert_parallel=3), "qwen3_moe", "lora", ["expert_parallel: 3", "4 experts", "1, 2, 4."]),
+        (layout(3, expert_parallel=2), "qwen3_moe", "lora", ["resources.workers: 3", "expert_parallel, which is 2"]),
+        (layout(2, expert_parallel=2), "llama", "lora", ["expert_parallel", "dense model"]),
+        (layout(2, expert_parallel=2), "phimoe", "lora", ["expert_parallel", "phimoe", "slow path"]),
+        (layout(tensor=2, expert_parallel=2), "qwen3_moe", "full", ["expert_parallel", "with tensor_parallel"]),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_by_name(tiny, settings, family, method, words):

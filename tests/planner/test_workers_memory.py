@@ -19,6 +19,7 @@ from trimtab.training.resolve import job_to_plan
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "vocab_size": 16384}
+MIXTURE = {"family": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 PROMPT, NEW, GROUP = 100, 100, 4
 MMAP_THRESHOLD = -3
 
@@ -60,10 +61,13 @@ def growth_in_a_step(settings, job):
         ("lora", False, {"sequence": 2}),
         ("full", False, {"tensor": 2}),
         ("full", False, {"sequence": 2, "tensor": 2, "sharding": True}),
+        ("full", False, {"data": 2, "expert_parallel": 2}),
+        ("lora", False, {"data": 2, "expert_parallel": 2, "sharding": True, "checkpointing": True}),
     ],
 )
 def test_a_step_takes_what_the_planner_counts(pool, tiny, recipe, method, tied, split):
-    folder = tiny(**SHAPE, tie_word_embeddings=tied, num_attention_heads=4, num_key_value_heads=2)
+    model = MIXTURE if "expert_parallel" in split else {}
+    folder = tiny(**SHAPE, **model, tie_word_embeddings=tied, num_attention_heads=4, num_key_value_heads=2)
     sections = {
         "algorithm": {"rows_per_step": 2 * split.get("data", 1), "group_size": GROUP},
         "sampling": {"max_new_tokens": NEW},

@@ -139,7 +139,7 @@ def test_the_files_and_keys_of_a_run_folder():
     assert_names(
         plan["resources"],
         """device micro_batch_tokens checkpointing offload parallel_episodes cache_tokens sampling_copy workers
-        sharding sequence_parallel tensor_parallel sampler_devices sampler_parallel""",
+        sharding sequence_parallel tensor_parallel expert_parallel sampler_devices sampler_parallel""",
     )
 
     checkpoint = Path("run/checkpoints/step-000001")
@@ -255,7 +255,8 @@ def test_the_header_of_a_sharded_checkpoint():
 
 def test_the_keys_of_a_layout_in_a_plan():
     assert_names(
-        asdict(ParallelDims()), "workers sharding sequence_parallel tensor_parallel sampler_devices sampler_parallel"
+        asdict(ParallelDims()),
+        "workers sharding sequence_parallel tensor_parallel expert_parallel sampler_devices sampler_parallel",
     )
 
 

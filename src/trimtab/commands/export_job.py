@@ -187,7 +187,8 @@ def _plan_target(
     sizes = recipe.export.megatron if trainer.backends.megatron else None
     target = TargetMachine(budget.kind, budget.nodes, len(budget.node_devices), budget.capacity, resources=pinned)
     if trainer.needs_gpus and budget.device is None:
-        if (sizes and megatron.min_gpus(sizes) > 1) or (pinned.workers or 1) + (pinned.sampler_devices or 0) > 1:
+        workers = pinned.workers or pinned.expert_parallel or 1
+        if (sizes and megatron.min_gpus(sizes) > 1) or workers + (pinned.sampler_devices or 0) > 1:
             remedy = "Name a machine that has them, as in --machine 8xh100."
             raise InputError("This job needs several GPUs, and this machine has none.", remedy=remedy)
         report.note("--machine", "needs a GPU and this machine has none, so the job is laid out for one, with no plan")

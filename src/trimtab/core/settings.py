@@ -40,6 +40,8 @@ class ParallelDims:
     sharding: bool = False
     sequence_parallel: int = 1
     tensor_parallel: int = 1
+    expert_parallel: int = 1
+    """How many workers divide the routed experts. It takes no more workers, since each still has its own tokens."""
     sampler_devices: int = 0
     """The devices that only sample. With none, every worker also samples."""
     sampler_parallel: int = 1
@@ -69,17 +71,27 @@ class ParallelDims:
     @property
     def is_replicated(self) -> bool:
         """Whether each worker holds the whole model."""
-        return not self.is_sharded and self.tensor_parallel == 1
+        return not self.is_sharded and self.tensor_parallel == 1 and self.expert_parallel == 1
+
+    def shards_experts(self, *, offloaded: bool) -> bool:
+        """Return whether FSDP2 manages the routed experts. Those that one worker has alone need it only to offload."""
+        return self.sharding and (self.workers > self.expert_parallel or offloaded)
 
     def check(self) -> None:
-        """Raise `InputError` unless the workers divide into whole model-parallel groups."""
+        """Raise `InputError` unless the workers divide into whole model-parallel and expert-parallel groups."""
         if self.workers % (size := self.model_parallel_size):
             problem = f"{self.workers} is not a multiple of sequence_parallel × tensor_parallel, which is {size}."
             raise InputError(problem, key="resources.workers", remedy="Change one of the three.")
+        if self.workers % self.expert_parallel:
+            problem = f"{self.workers} is not a multiple of expert_parallel, which is {self.expert_parallel}."
+            raise InputError(problem, key="resources.workers", remedy="Change one of the two.")
 
-    def per_rank(self, non_layer: int, total: int) -> int:
-        """Return one rank's part of a model's bytes or parameters. Tensor parallelism splits only the layers."""
-        return total // self.workers if self.is_sharded else non_layer + (total - non_layer) // self.tensor_parallel
+    def per_rank(self, non_layer: int, total: int, routed: int) -> int:
+        """Return one rank's part of a model's bytes or parameters. Of `total`, `routed` is in the routed experts."""
+        if self.is_sharded:
+            return total // self.workers
+        in_layers = total - non_layer - routed + routed // self.expert_parallel
+        return non_layer + in_layers // self.tensor_parallel
 
 
 _KEYS_BY_PART = {

@@ -31,7 +31,7 @@ from trimtab.parallel.sharded_model import ShardedModel
 from trimtab.recipe.user_function import UserFunctionError
 
 _DUMMY_SAMPLE = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
-"""What a rank runs for an empty micro-batch, since the other ranks need its shards at every layer."""
+"""What a rank runs for an empty micro-batch, since the other ranks need its shards or experts at every layer."""
 
 
 class DistributedLearner(LocalLearner):
@@ -57,8 +57,8 @@ class DistributedLearner(LocalLearner):
             self.optimizer.restore("weights", name, model.master_weights.pop(name))
         slices = {name: model.shard_specs[name].slice for name in self._parameters}
         owned = {name: slices[name] for name in slices if model.is_owner(name)}
-        writers = mesh.world if mesh.sharding else mesh.tensor
-        self._checkpoint = LearnerCheckpoint(config.prefix, slices, owned, mesh.rank, writers.size)
+        writers = mesh.dims.workers if mesh.sharding else mesh.tensor.size * mesh.expert.size
+        self._checkpoint = LearnerCheckpoint(config.prefix, slices, owned, mesh.rank, writers)
 
     def gather_weights(self) -> Iterator[dict[str, Tensor]]:
         """Yield the whole trainable weights in buckets, for a weight sync. `weights` has only this rank's slices."""
@@ -123,7 +123,8 @@ class DistributedLearner(LocalLearner):
         self, samples: Sequence[Sample], loss: Loss, scale: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
         if not samples:
-            return super()._backward_micro_batch([_DUMMY_SAMPLE], _zero_loss, scale)
+            zero, _ = super()._backward_micro_batch([_DUMMY_SAMPLE], _zero_loss, scale)
+            return zero, {}  # The dummy's token must not count in the experts' statistics.
         return super()._backward_micro_batch(samples, loss, scale)
 
     def _concat_statistics(self, statistics: MicroBatchStatistics) -> dict[str, Floats]:
@@ -163,8 +164,9 @@ def _own_micro_batches(
     model: ShardedModel, samples: Sequence[Sample], settings: LearnerSettings, *, pairs: bool
 ) -> Batches:
     mesh, packed = model.mesh, model.policy.capabilities.prefix_tree
+    in_lockstep = mesh.sharding or mesh.expert.size > 1
     return micro_batches_for_rank(
-        samples, settings, mesh.data.size, mesh.data.rank, packed=packed, pairs=pairs, sharding=mesh.sharding
+        samples, settings, mesh.data.size, mesh.data.rank, packed=packed, pairs=pairs, sharding=in_lockstep
     )
 
 

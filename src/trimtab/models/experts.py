@@ -11,7 +11,7 @@ through the experts' own module and its wrappers, where a hook sees `top_k_index
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -30,6 +30,30 @@ from trimtab.models.quantized_experts import StackFormat
 # The number of 4-bit weights that are dequantized at a time. A CPU wants them in its cache, and a GPU wants few calls.
 _CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**20, 2**25
 _ACTIVATION_PART_ELEMENTS, _MAX_ACTIVATION_PARTS = 2**23, 16
+
+
+@dataclass(frozen=True)
+class SortedRows:
+    """One row for each pair of a token and one of its experts, sorted by expert."""
+
+    experts: Tensor
+    """[rows]: the expert of each row."""
+    order: Tensor
+    """[rows]: each row's place in the flattened `top_k_index`."""
+    token_of_row: Tensor
+    rows_of_token: Tensor
+    """[tokens, top_k]"""
+
+    @classmethod
+    def of(cls, top_k_index: Tensor) -> Self:
+        experts, order = top_k_index.flatten().short().sort(stable=True)  # A GPU's radix sort is faster on few bits.
+        positions = torch.arange(len(order), device=order.device)
+        rows_of_token = torch.empty_like(order).scatter_(0, order, positions).view(top_k_index.shape)
+        return cls(experts.long(), order, order // top_k_index.shape[1], rows_of_token)
+
+    def ends(self, num_experts: int) -> Tensor:
+        """Return [experts]: the row after each expert's last."""
+        return torch.searchsorted(self.experts, torch.arange(num_experts, device=self.order.device), right=True)
 
 
 class RoutedExperts(nn.Module):
@@ -51,13 +75,14 @@ class RoutedExperts(nn.Module):
         adapters: Mapping[str, ExpertFactors] = {},
     ) -> Tensor:
         """hidden_states [tokens, hidden], top_k_index and top_k_weights [tokens, top_k] → [tokens, hidden]."""
+        rows = SortedRows.of(top_k_index)
+        outputs = self.run_rows(hidden_states, rows, adapters)
+        return _WeightedSum.apply(outputs, top_k_weights, rows.order, rows.rows_of_token).to(hidden_states.dtype)
+
+    def run_rows(self: Any, hidden_states: Tensor, rows: SortedRows, adapters: Mapping[str, ExpertFactors]) -> Tensor:
+        """Return [rows, hidden]: the output of each row's expert for its token. Expert parallelism overrides this."""
         first, second = stack_names(self)
-        experts, order = top_k_index.flatten().short().sort(stable=True)  # A GPU's radix sort is faster on few bits.
-        experts = experts.long()
-        positions = torch.arange(len(order), device=order.device)
-        token_of_row = order // top_k_index.shape[1]
-        rows_of_token = torch.empty_like(order).scatter_(0, order, positions).view(top_k_index.shape)
-        ends = torch.searchsorted(experts, torch.arange(len(self.down_proj), device=order.device), right=True)
+        ends = rows.ends(len(self.down_proj))
 
         def project(name: str, inputs: Tensor, *gather: Tensor | None) -> Tensor:
             if self.is_sampling_with_triton:
@@ -66,14 +91,14 @@ class RoutedExperts(nn.Module):
             stack = _Stack(self.kernels, self.is_transposed, stack_format(self, name), scale)
             output = _ExpertLinear.apply(inputs, getattr(self, name), a, b, ends, *gather, stack)
             if self.has_bias:
-                output += getattr(self, f"{name}_bias").index_select(0, experts)
+                output += getattr(self, f"{name}_bias").index_select(0, rows.experts)
             return output
 
-        rows = self._activate(project(first, hidden_states, token_of_row, rows_of_token))
-        rows = project(second, rows, None, None)
+        outputs = self._activate(project(first, hidden_states, rows.token_of_row, rows.rows_of_token))
+        outputs = project(second, outputs, None, None)
         if getattr(self, "has_post_expert_norm", False):
-            rows = self._apply_post_expert_norm(rows, experts)
-        return _WeightedSum.apply(rows, top_k_weights, order, rows_of_token).to(hidden_states.dtype)
+            outputs = self._apply_post_expert_norm(outputs, rows.experts)
+        return outputs
 
     def _activate(self: Any, projected: Tensor) -> Tensor:
         activation = self._apply_gate if self.has_gate else self.act_fn
@@ -258,7 +283,7 @@ class _ExpertLinear(torch.autograd.Function):
         if needs_inputs:
             grad_inputs = stack.multiply(groups, grad_output, weight, grad_low_rank, a, is_forward=False)
             if rows_of_token is not None:
-                grad_inputs = _sum_per_token(grad_inputs, rows_of_token, None)
+                grad_inputs = sum_per_token(grad_inputs, rows_of_token, None)
         grad_b = groups.outer(low_rank, grad_output) if needs_b else None
         return grad_inputs, grad_weight, grad_a, grad_b, None, None, None, None
 
@@ -297,7 +322,7 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, order: Tensor, rows_of_token: Tensor) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights, order, rows_of_token)
-        return _sum_per_token(rows, rows_of_token, weights.to(rows.dtype))
+        return sum_per_token(rows, rows_of_token, weights.to(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -311,7 +336,7 @@ def _gather(inputs: Tensor, token_of_row: Tensor | None) -> Tensor:
     return inputs if token_of_row is None else inputs.index_select(0, token_of_row)
 
 
-def _sum_per_token(rows: Tensor, rows_of_token: Tensor, weights: Tensor | None) -> Tensor:
+def sum_per_token(rows: Tensor, rows_of_token: Tensor, weights: Tensor | None) -> Tensor:
     """rows [tokens · top_k, width], rows_of_token and weights [tokens, top_k] → [tokens, width], summed in float32."""
     if is_cpu_float32(rows):  # This gathers and adds in one pass.
         return nn.functional.embedding_bag(rows_of_token, rows, mode="sum", per_sample_weights=weights)

@@ -30,6 +30,8 @@ class StackFormat(nn.Module):
 
     values: Tensor
     """[16]: the number that each four bits stand for."""
+    _per_expert: tuple[str, ...]
+    """The buffers that have a row for each expert."""
 
     def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
         """`shape` is [experts, out, in], and `dtype` is the one to compute in."""
@@ -47,6 +49,12 @@ class StackFormat(nn.Module):
     def empty_packed(self, device: torch.device) -> Tensor:
         """Return room for the packed weights."""
         return torch.empty(self.shape[0], self.expert_size // 2, dtype=torch.uint8, device=device)
+
+    def keep_experts(self, experts: slice) -> None:
+        """Drop the scales of all the other experts."""
+        self.shape = (experts.stop - experts.start, self.shape[1], self.shape[2])
+        for name in self._per_expert:
+            setattr(self, name, getattr(self, name)[experts].clone())
 
     def dequantize(self, packed: Tensor, experts: slice) -> Tensor:
         """Return some experts of the whole `packed` stack, as [experts, out, in]."""
@@ -67,6 +75,7 @@ class Nf4Stack(StackFormat):
     scales: Tensor
     levels: Tensor
     offsets: Tensor
+    _per_expert = ("codes", "scales", "offsets")
 
     @property
     def _blocks(self) -> int:
@@ -120,6 +129,7 @@ class Mxfp4Stack(StackFormat):
 
     exponents: Tensor
     byte_values: Tensor
+    _per_expert = ("exponents",)
 
     @property
     def traffic_per_weight(self) -> float:

@@ -20,7 +20,8 @@ from trimtab.core.errors import InputError
 from trimtab.core.patching import replaced_attribute
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import load_policy
-from trimtab.models.spec import ModelSpec
+from trimtab.models.spec import ModelSpec, num_experts
+from trimtab.parallel.expert_parallel import expert_slice, is_expert_weight
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.placeholders import PlaceholderWeights
 from trimtab.parallel.sharded_model import ShardedModel, decoder_layers, parallelize
@@ -40,7 +41,7 @@ def load_sharded_model(
     role: str = "policy",
 ) -> ShardedModel:
     """Do what `load_policy` does, for one rank of the mesh."""
-    check_parallel_dims(mesh.dims, spec, tuning, files)
+    check_parallel_dims(mesh.dims, spec, tuning, files, role)
     placeholders = PlaceholderWeights(cpu_offload=mesh.cpu_offload)
     dtype = getattr(torch, tuning.dtype)
     modules_to_save = (files.adapter_config or {}).get("modules_to_save") or tuning.train_modules or ()
@@ -53,7 +54,7 @@ def load_sharded_model(
         raise InputError(
             f"the weights of {files.name} are rewritten after they have been read, so they cannot be read in slices.",
             key="model",
-            remedy="Set resources.sharding to false and resources.tensor_parallel to 1, or name a plain model.",
+            remedy="Set resources.sharding to false, and tensor_parallel and expert_parallel to 1, or name a plain model.",
         )
     return model
 
@@ -87,8 +88,12 @@ def _load_slices_only(
         if weight is None or weight.is_meta or weight.ndim < 2 or weight.dtype not in (dtype, torch.uint8):
             return
         own_slice = tensor_parallel_slice(name, weight.shape, model.config.get_text_config(), mesh.tensor)
+        replicas = mesh.replicas
+        if mesh.expert.size > 1 and is_expert_weight(name):
+            own_slice = expert_slice(name, weight.shape, num_experts(model.config.get_text_config()), mesh.expert)
+            replicas = mesh.expert_replicas
         if mesh.sharding:
-            own_slice = own_slice.chunk(mesh.replicas.rank, mesh.replicas.size)
+            own_slice = own_slice.chunk(replicas.rank, replicas.size)
         placeholders.replace(weight, own_slice)
 
     with patches:

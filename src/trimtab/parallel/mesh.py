@@ -98,6 +98,10 @@ class Mesh:
         """The ranks that compute with the same tensor-parallel slices. FSDP2 shards the layers over these."""
         self.model_parallel = self.group(dims.model_parallel_size, 1)
         """The ranks that work on the same micro-batch."""
+        self.expert = self.group(dims.expert_parallel, 1)
+        """The ranks that divide the routed experts among them."""
+        self.expert_replicas = self.group(dims.workers // dims.expert_parallel, dims.expert_parallel)
+        """The ranks that compute with the same experts. FSDP2 shards the experts over these."""
 
     @cached_property
     def device_mesh(self) -> DeviceMesh:
@@ -107,7 +111,7 @@ class Mesh:
     @property
     def holds_whole_model(self) -> bool:
         """Whether every rank holds all the weights."""
-        return not self.sharding and self.tensor.size == 1
+        return not self.sharding and self.tensor.size == 1 and self.expert.size == 1
 
     def new_device_mesh(self, **sizes: int) -> DeviceMesh:
         """Arrange all the ranks along named dimensions, of which the last holds neighbors. Every rank must call it.

@@ -12,8 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from trimtab.hardware.memory import trim_heap
 from trimtab.models.policy import Policy
+from trimtab.models.spec import num_experts
 from trimtab.models.submodules import get_decoder, transformer_layers, vision_encoder_weights
 from trimtab.models.tensor_slice import TensorSlice
+from trimtab.parallel.expert_parallel import apply_expert_parallel, expert_modules, expert_slice, is_expert_weight
 from trimtab.parallel.fsdp import SUPPORTS_UNUSED_PARAMS, apply_fsdp
 from trimtab.parallel.mesh import Mesh, RankGroup, split_into_buckets
 from trimtab.parallel.placeholders import PlaceholderWeights
@@ -78,7 +80,7 @@ class ShardedModel:
     def reduce_gradients(self, gradients: Mapping[str, Tensor]) -> Tensor:
         """All-reduce each slice's gradient over its holders in place, and return the whole gradient's norm."""
         mesh = self.mesh
-        for ranks in dict.fromkeys((mesh.tensor, mesh.replicas, mesh.world)):
+        for ranks in dict.fromkeys((mesh.tensor, mesh.replicas, mesh.expert_replicas, mesh.world)):
             shared = [gradient for name, gradient in gradients.items() if self.shard_specs[name].holders is ranks]
             ranks.all_reduce_(shared, mesh.device)
         owned = [gradient for name, gradient in gradients.items() if self.is_owner(name)]
@@ -113,7 +115,7 @@ class ShardedModel:
 
 
 def parallelize(policy: Policy, mesh: Mesh, placeholders: PlaceholderWeights | None = None) -> ShardedModel:
-    """Apply tensor parallelism, FSDP2 and sequence parallelism to a policy in place, a layer at a time."""
+    """Apply tensor and expert parallelism, FSDP2 and sequence parallelism to a policy in place, a layer at a time."""
     model = ShardedModel(policy, mesh)
     slicer = _WeightSlicer(model, placeholders)
     if any(weight.requires_grad for weight in vision_encoder_weights(policy.model)):
@@ -127,6 +129,10 @@ def parallelize(policy: Policy, mesh: Mesh, placeholders: PlaceholderWeights | N
             slicer.slice_weight(name, weight, in_layer=True)
         if mesh.tensor.size > 1:
             apply_tensor_parallel(layer, mesh.tensor)
+        if mesh.expert.size > 1 and (all_experts := expert_modules(layer)):
+            apply_expert_parallel(layer, num_experts(policy.model.config.get_text_config()), mesh.expert)
+            for experts in all_experts if mesh.dims.shards_experts(offloaded=mesh.cpu_offload) else ():
+                apply_fsdp(experts, mesh.expert_replicas, mesh, ignored=slicer.unsharded, is_root=False)
         if mesh.sharding:
             apply_fsdp(layer, mesh.replicas, mesh, ignored=slicer.unsharded, is_root=False)
         if placeholders:  # Otherwise the heap would keep the memory of each slice that has moved into its layer.
@@ -169,17 +175,22 @@ class _WeightSlicer:
         mesh = self._model.mesh
         dtype = self._dtype if "lora_" in name and weight.requires_grad else weight.dtype
         tp_slice = tensor_parallel_slice(name, weight.shape, self._text_config, mesh.tensor if in_layer else mesh.alone)
+        if is_divided := in_layer and mesh.expert.size > 1 and is_expert_weight(name):
+            tp_slice = expert_slice(name, weight.shape, num_experts(self._text_config), mesh.expert)
+            if not mesh.dims.shards_experts(offloaded=mesh.cpu_offload):
+                self.unsharded.add(weight)
+        replicas = mesh.expert_replicas if is_divided else mesh.replicas
         # The trainable weights of an FSDP unit must have one dtype. The few others, such as a value head, stay whole.
         if weight.ndim == 0 or (weight.requires_grad and dtype != self._dtype):
             self.unsharded.add(weight)
         is_sharded = mesh.sharding and weight not in self.unsharded
         if is_sharded:
-            fsdp_group = mesh.replicas if in_layer else mesh.world
+            fsdp_group = replicas if in_layer else mesh.world
             own_slice = tp_slice.chunk(fsdp_group.rank, fsdp_group.size)
             holders = mesh.tensor if in_layer and tp_slice.is_whole else mesh.alone
         else:
             own_slice = tp_slice
-            holders = mesh.world if tp_slice.is_whole else mesh.replicas
+            holders = mesh.world if tp_slice.is_whole else replicas
         self._model.shard_specs[name] = ShardSpec(own_slice, holders, dtype)
         if is_sharded and dtype != weight.dtype:
             self._model.master_weights[name] = own_slice.extract(weight)

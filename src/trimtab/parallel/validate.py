@@ -4,14 +4,18 @@ from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
 from trimtab.models.cache_layout import kv_shape
 from trimtab.models.files import ModelFiles, rewrites_its_base
-from trimtab.models.spec import ModelSpec
+from trimtab.models.spec import ModelSpec, num_experts
 from trimtab.recipe.schema import TuningConfig
 
 
-def check_parallel_dims(dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles) -> None:
-    """Raise `InputError` if the model cannot be split as `dims` asks."""
+def check_parallel_dims(
+    dims: ParallelDims, spec: ModelSpec, tuning: TuningConfig, files: ModelFiles, role: str = "policy"
+) -> None:
+    """Raise `InputError` if the model cannot be split as `dims` asks. A critic or a teacher may have no experts."""
     dims.check()
-    if dims.sharding or dims.tensor_parallel > 1:
+    if dims.expert_parallel > 1 and (role == "policy" or num_experts(spec.text_config) > 1):
+        _check_experts(dims, spec, files)
+    if dims.sharding or not dims.is_replicated:
         _check_adapter(dims, tuning, files)
     if dims.model_parallel_size > 1:
         _check_attention(dims, spec, files)
@@ -27,11 +31,31 @@ def _check_adapter(dims: ParallelDims, tuning: TuningConfig, files: ModelFiles) 
         what = "a DoRA adapter to be merged"
     else:
         return
+    key = "sharding" if dims.sharding else "tensor_parallel" if dims.tensor_parallel > 1 else "expert_parallel"
     raise InputError(
         f"{files.name} is {what}, which needs whole weights.",
-        key="resources.sharding" if dims.sharding else "resources.tensor_parallel",
+        key=f"resources.{key}",
         remedy="Merge it first, with `trimtab export --to hf` or with peft, and name the result.",
     )
+
+
+def _check_experts(dims: ParallelDims, spec: ModelSpec, files: ModelFiles) -> None:
+    count, model = num_experts(spec.text_config), f"{files.name} ({spec.config.model_type})"
+    remedy = "Remove this key. resources.sharding works for any model."
+    if count < 2:
+        problem = f"{model} is a dense model, with no experts to divide."
+    elif spec.unsupported:
+        problem = f"{model} runs on the slow path, whose experts trimtab cannot divide."
+    elif "routed_experts" in spec.paths_off:
+        problem = "it needs the path routed_experts, which resources.fast_path or the self-check has turned off."
+    elif dims.tensor_parallel > 1:
+        problem, remedy = "it cannot be combined with tensor_parallel.", "Remove resources.tensor_parallel."
+    elif count % dims.expert_parallel:
+        problem = f"{dims.expert_parallel} does not divide the {count} experts of {files.name}."
+        remedy = _suggest_divisors(count)
+    else:
+        return
+    raise InputError(problem, key="resources.expert_parallel", remedy=remedy)
 
 
 def _check_attention(dims: ParallelDims, spec: ModelSpec, files: ModelFiles) -> None:

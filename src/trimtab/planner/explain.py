@@ -1,5 +1,6 @@
 """Explains a plan in sentences: why it has its layout and settings, and what the user should know about it."""
 
+import math
 from collections.abc import Iterator
 
 from trimtab.core.fast_paths import describe_faults
@@ -60,6 +61,7 @@ def explain_layout(predictor: Predictor, search: LayoutSearch) -> Iterator[str]:
         yield " ".join([_describe_device_choice(predictor), *_compare_device_counts(predictor, search)])
     if dims.workers > 1:
         yield _describe_learners(predictor)
+        yield from _describe_experts(predictor)
     if predictor.work.sampling_calls() and (dims.devices > 1 or predictor.job.recipe.uses_vllm):
         yield _describe_samplers(predictor)
 
@@ -169,6 +171,28 @@ def _describe_learners(predictor: Predictor) -> str:
         clauses.append(f"each worker holds all the {state}, so it need not gather them")
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _describe_experts(predictor: Predictor) -> Iterator[str]:
+    dims, stats = predictor.dims, predictor.stats
+    routed, size = stats.routed, dims.expert_parallel
+    if size == 1:
+        is_chosen = predictor.job.recipe.resources.expert_parallel is None
+        if is_chosen and routed.layers and math.gcd(dims.workers, routed.experts) > 1 and not stats.unsupported:
+            yield "The experts are not divided among the workers. To compare, set resources.expert_parallel."
+        return
+    share = f"{routed.experts // size:,} of each layer's {routed.experts:,} experts"
+    sent = format_bytes(1000 * stats.exchanged_bytes_per_token * (size - 1) // size)
+    sentence = (
+        f"Each worker computes {share} ({format_bytes(routed.bytes // size)} of {format_bytes(routed.bytes)}). "
+        f"Tokens travel to their experts and back, which is {sent} per 1,000 tokens in each pass"
+    )
+    if dims.is_sharded and dims.workers == size:
+        yield f"{sentence}, and no expert's weights are gathered."
+    elif dims.is_sharded:
+        yield f"{sentence}. The {dims.workers // size:,} workers that have the same experts shard them."
+    else:
+        yield f"{sentence}. The other weights are whole on each worker."
 
 
 def _describe_samplers(predictor: Predictor) -> str:

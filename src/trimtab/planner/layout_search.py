@@ -1,4 +1,4 @@
-"""Searches for the layout: the number of workers, FSDP, sequence and tensor parallelism, and the samplers' devices.
+"""Searches for the layout: the number of workers, how they split the model, and the samplers' devices.
 
 There can be thousands of layouts, so they are ranked with an optimistic formula, and only the best are traced.
 """
@@ -21,7 +21,7 @@ from trimtab.planner.workload import even_splits
 SPEEDUP_TO_DOUBLE = 1.5
 """Twice as many devices are used only if a step is then this many times as fast."""
 _SPEEDUP_TO_SPLIT = 1.05
-"""The same holds for each of sharding, sequence parallelism and tensor parallelism."""
+"""The same holds for sharding, and for each of sequence, tensor and expert parallelism."""
 _SPEEDUP_TO_TRACE = 1.1
 """Once a layout fits, another is traced only if it promises this much."""
 _MAX_FITTING_LAYOUTS = 3
@@ -147,14 +147,16 @@ def _cost(dims: ParallelDims, seconds: float) -> float:
 
 
 def _complexity(dims: ParallelDims) -> float:
-    return _SPEEDUP_TO_SPLIT ** sum((dims.sharding, dims.sequence_parallel > 1, dims.tensor_parallel > 1))
+    sizes = dims.sequence_parallel, dims.tensor_parallel, dims.expert_parallel
+    return _SPEEDUP_TO_SPLIT ** (dims.sharding + sum(size > 1 for size in sizes))
 
 
 def _smallest_layout(predictor: Predictor) -> ParallelDims:
     """Return the layout with the fewest devices that the pinned keys allow, or raise `InputError`."""
     pinned = predictor.job.recipe.resources
     dims = ParallelDims(**{key: value for key in PARALLEL_KEYS if (value := getattr(pinned, key)) is not None})
-    workers = pinned.workers or math.lcm(dims.model_parallel_size, 1 if dims.sampler_devices else dims.sampler_parallel)
+    engine_size = 1 if dims.sampler_devices else dims.sampler_parallel
+    workers = pinned.workers or math.lcm(dims.model_parallel_size, dims.expert_parallel, engine_size)
     has_spare_device = predictor.job.budget.usable_count > dims.sampler_devices + 1
     if dims.sharding and workers == 1 and not pinned.workers and has_spare_device:
         workers = 2
@@ -176,11 +178,13 @@ def _parallel_layouts(predictor: Predictor, workers: int, sampler_devices: int) 
 
     # Tensor parallelism all-reduces twice per layer, which is too slow between nodes.
     within_node = math.gcd(workers, per_node) if workers > per_node else workers
+    experts = max(1, predictor.stats.routed.experts)
     is_vllm_on_gpu = job.recipe.uses_vllm and job.budget.device is not None
     choices: dict[str, list[Any]] = {
         "sharding": [False, True],
         "sequence_parallel": divisors(workers, allowed=capabilities.sequence_parallel),
         "tensor_parallel": divisors(within_node, allowed=capabilities.tensor_parallel),
+        "expert_parallel": [size for size in range(1, experts + 1) if experts % size == workers % size == 0],
         "sampler_parallel": divisors(sampler_devices or workers, allowed=is_vllm_on_gpu),
     }
     choices |= {key: [value] for key, value in job.recipe.resources if key in choices and value is not None}

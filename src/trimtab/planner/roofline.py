@@ -27,6 +27,8 @@ _UNHIDDEN_SHARE = 0.25
 """Python runs ahead of a GPU, but waits for it at each micro-batch. This much of the shorter time is not hidden."""
 _FOUR_BIT_WEIGHTS_PER_SECOND = 0.8e12
 """A decode step dequantizes no faster than this, which limits a GPU with fast memory."""
+_EXPERT_WAIT_SHARE = 0.25
+"""Under expert parallelism, every rank waits for the one whose experts got the most tokens: this much longer."""
 
 
 class Roofline:
@@ -73,18 +75,27 @@ class Roofline:
         attention = stats.layers * stats.hidden_size * (2 * prompt + completion)
         flops = layer_passes * (2 * tokens * (stats.active_parameters - head + attention))
         flops += (passes + trains_all) * (2 * work.groups * work.group_size * completion * head)
-        traffic = layer_passes * self._weight_traffic(stats, tokens / micro_batches) / dims.tensor_parallel
+        ep_size = dims.expert_parallel if stats.routed.layers else 1
+        if ep_size > 1:
+            flops += (
+                _EXPERT_WAIT_SHARE * layer_passes * 2 * tokens * stats.expert_parameters * stats.active_expert_share
+            )
+        weight_traffic = self._weight_traffic(stats, tokens / micro_batches, ep_size=ep_size)
+        traffic = layer_passes * weight_traffic / dims.tensor_parallel
         traffic += 12 * trained if trains else 0
-        layer_calls = layer_passes * stats.layers * (1.5 if dims.is_sharded else 1)
+        layer_calls = layer_passes * stats.layers * (1 + 0.5 * dims.is_sharded + 0.25 * (ep_size > 1))
         micro_batch = self._compute_seconds(flops / micro_batches / dims.model_parallel_size, traffic, layer_calls)
         micro_batch += layer_passes * self._model_parallel_seconds(tokens / micro_batches, stats)
+        micro_batch += (layer_passes - trains_all) * self._expert_parallel_seconds(tokens / micro_batches, stats)
 
         shards_on_host = dims.is_sharded and "weights" in settings.offload and self._is_gpu
         if dims.is_sharded:  # FSDP2 all-gathers the weights for each pass, and on a GPU that overlaps with compute.
             gathers = 2 * trains + scoring_passes
             gradient_bytes = 4 if trains else 0
             gathered = (gathers * stats.weight_bytes + gradient_bytes * stats.trainable) / dims.tensor_parallel
-            fsdp = self._collective_seconds(gathered, gathers * stats.layers, ranks=dims.workers)
+            routed = gathers * stats.routed.bytes + gradient_bytes * stats.routed.trainable if ep_size > 1 else 0
+            fsdp = self._collective_seconds(gathered - routed, gathers * stats.layers, ranks=dims.workers)
+            fsdp += self._expert_replica_seconds(routed / ep_size, gathers * stats.routed.layers)
             if shards_on_host:
                 fsdp += (gathers * weights + gradient_bytes * trained) / self._offload_bandwidth
             micro_batch = max(micro_batch, fsdp) + min(micro_batch, fsdp) * (_STALL_SHARE if self._is_gpu else 1)
@@ -102,7 +113,9 @@ class Roofline:
             seconds *= 1 + _STALL_SHARE
         if not dims.is_sharded:  # The gradients are all-reduced.
             replicas = dims.workers // dims.tensor_parallel
-            seconds += self._collective_seconds(8 * trained, 2, ranks=replicas, span=dims.workers)
+            own_experts = stats.routed.trainable // ep_size if ep_size > 1 else 0
+            seconds += self._collective_seconds(8 * (trained - own_experts), 2, ranks=replicas, span=dims.workers)
+            seconds += self._expert_replica_seconds(8 * own_experts, 2)
         offloading = sum(transfers[part] for part in settings.offload) / self._offload_bandwidth
         optimizer_step = 40 * trained / (_HOST_BANDWIDTH if shards_on_host else self._bandwidth)
         return work.updates_per_step * (seconds + offloading + optimizer_step)
@@ -175,12 +188,22 @@ class Roofline:
         )
         return all_to_all + self._collective_seconds(4 * states, calls, ranks=dims.tensor_parallel)
 
-    def _weight_traffic(self, stats: ModelStats, tokens: float, *, fused: bool = False) -> float:
+    def _expert_parallel_seconds(self, tokens: float, stats: ModelStats) -> float:
+        """Return one pass's time in all-to-alls. Per layer, they exchange the counts, the rows and the results."""
+        size = tokens / self._dims.sequence_parallel * stats.exchanged_bytes_per_token
+        return self._collective_seconds(size, 3 * stats.routed.layers, ranks=self._dims.expert_parallel)
+
+    def _expert_replica_seconds(self, size: float, calls: float) -> float:
+        """Return the time to send `size` bytes around the ranks that have the same experts."""
+        workers, ep_size = self._dims.workers, self._dims.expert_parallel
+        return self._collective_seconds(size, calls, ranks=workers // ep_size, span=workers) if size else 0.0
+
+    def _weight_traffic(self, stats: ModelStats, tokens: float, *, fused: bool = False, ep_size: int = 1) -> float:
         """Return the bytes moved to read the weights once. Unless `fused`, a 4-bit weight is first dequantized."""
         others = stats.weight_bytes - stats.expert_bytes
         if self._dequantizes and not fused:
             others += 2 * stats.dtype_bytes * (stats.linear_parameters - stats.expert_parameters)
-        return others + _expert_traffic(stats, tokens, fused=fused)
+        return others + _expert_traffic(stats, tokens * ep_size, fused=fused) / ep_size
 
 
 def _expert_traffic(stats: ModelStats, tokens: float, *, fused: bool = False) -> float:

@@ -77,6 +77,9 @@ class ResourcesConfig(f.Section):
     tensor_parallel: f.Count | None = key(
         None, "The tensor-parallel size: how many workers split each layer's weights."
     )
+    expert_parallel: f.Count | None = key(
+        None, "The expert-parallel size: how many workers divide the routed experts of a mixture among them."
+    )
     sampler_devices: int | None = key(
         None,
         "The number of devices that only sample. With 0, each worker alternates between sampling and learning.",

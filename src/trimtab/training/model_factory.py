@@ -109,7 +109,7 @@ class ModelFactory:
     def build_standalone_sampler(self, worker: WorkerRole, context: DeviceContext) -> Sampler | None:
         """Build a sampler with its own weights, unless the worker has no sampler or can share its learner's weights."""
         is_learner = worker.rank is not None
-        learner_has_whole_model = not self.settings.dims.sharding and self.settings.dims.tensor_parallel == 1
+        learner_has_whole_model = not self.settings.dims.sharding and self.settings.dims.is_replicated
         if not worker.engine_devices or (is_learner and learner_has_whole_model and not self.uses_vllm):
             return None
         factory = self._on_this_node()

@@ -103,10 +103,13 @@ def lay_out(
     """Choose the layout of a job whose longest sequence has `max_tokens`."""
     algorithm, planned = report.recipe.algorithm, machine.resources
     sizes = report.recipe.export.megatron if backends.megatron else None
+    if sizes or backends.fsdp:
+        sizes = _with_expert_parallel(report, backends, sizes, shape)
     workers, samplers, is_dedicated = _count_gpus(report, backends, machine, sizes)
     checkpointing = not machine.fits or planned.checkpointing is not False
     if not (sizes or backends.fsdp):
         sizes = _megatron_from_plan(machine, shape, workers, checkpointing)
+        sizes = _with_expert_parallel(report, backends, sizes, shape)
     ulysses = 1 if sizes or not backends.ulysses else planned.sequence_parallel or 1
     if shape.heads % ulysses:
         problem = f"{ulysses} does not divide the model's {shape.heads} heads."
@@ -125,6 +128,7 @@ def lay_out(
     if samplers and learners + samplers > machine.gpus_per_node:  # The samplers also get the rest of the last node.
         nodes_used = min(machine.nodes, math.ceil((learners + samplers) / machine.gpus_per_node))
         samplers = nodes_used * machine.gpus_per_node - learners
+    splits_weights = max(planned.tensor_parallel or 1, planned.expert_parallel or 1) > 1
     return ExportLayout(
         device=machine.device,
         nodes=nodes,
@@ -135,7 +139,7 @@ def lay_out(
         micro_batch_tokens=max(planned.micro_batch_tokens or 0, max_tokens) if machine.fits else max_tokens,
         checkpointing=checkpointing,
         offload=planned.offloaded_parts() or (),
-        sharding=learners > 1 and bool(planned.sharding or not machine.fits or (planned.tensor_parallel or 1) > 1),
+        sharding=learners > 1 and bool(planned.sharding or not machine.fits or splits_weights),
         sequence_parallel=ulysses,
         megatron=sizes,
     )
@@ -147,7 +151,9 @@ def _count_gpus(
     """Return the most GPUs that may learn, the GPUs that only sample, and whether the trainer needs the latter."""
     pinned, planned, total = report.recipe.resources, machine.resources, machine.gpus
     # Megatron shards only the optimizer by itself, so a job that needed FSDP needs every GPU.
-    takes_all = sizes or not machine.fits or (planned.sharding and not backends.fsdp)
+    takes_all = (
+        sizes or not machine.fits or ((planned.sharding or (planned.expert_parallel or 1) > 1) and not backends.fsdp)
+    )
     samplers = (pinned if sizes else planned).sampler_devices or 0
     workers = pinned.workers or (total - samplers if takes_all else planned.workers or 1)
     if not 0 < workers <= total - samplers and machine.device != "cpu":
@@ -180,6 +186,29 @@ def _megatron_from_plan(machine: TargetMachine, shape: ModelShape, workers: int,
         changes |= {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": 1}
     offloads = not machine.fits or "optimizer" in (planned.offloaded_parts() or ())
     sizes = chosen.model_copy(update=changes | {"optimizer_offload": offloads})
+    megatron.check_sizes_fit_model(sizes, shape)
+    return sizes
+
+
+def _with_expert_parallel(
+    report: CompatibilityReport, backends: TrainerBackends, sizes: MegatronConfig | None, shape: ModelShape
+) -> MegatronConfig | None:
+    """Pass a pinned `resources.expert_parallel` on to Megatron, or refuse it if the job does not use Megatron."""
+    size, key = report.recipe.resources.expert_parallel or 1, "resources.expert_parallel"
+    if size == 1:
+        return sizes
+    if sizes is None:
+        remedy = f"Remove this key{', or set export.megatron.expert_model_parallel_size' if backends.megatron else ''}."
+        raise InputError(f"{report.trainer} would use FSDP, which does not divide the experts.", key=key, remedy=remedy)
+    if sizes.expert_model_parallel_size not in (1, size):
+        problem = f"it is {size}, and export.megatron.expert_model_parallel_size is {sizes.expert_model_parallel_size}."
+        raise InputError(problem, key=key, remedy="Remove one of the two.")
+    # As in trimtab, each GPU has whole experts, unless the recipe says otherwise.
+    changes = {
+        "expert_model_parallel_size": size,
+        "expert_tensor_parallel_size": sizes.expert_tensor_parallel_size or 1,
+    }
+    sizes = sizes.model_copy(update=changes)
     megatron.check_sizes_fit_model(sizes, shape)
     return sizes
 

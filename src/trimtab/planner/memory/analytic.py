@@ -21,7 +21,7 @@ class ConservativeFormula:
     stats: q.ModelStats
 
     def learner_memory(self, query: q.LearnerQuery) -> q.LearnerMemory:
-        dims = ParallelDims(tensor_parallel=query.tensor_parallel)
+        dims = ParallelDims(tensor_parallel=query.tensor_parallel, expert_parallel=query.expert_parallel)
         is_trained = self.model.role != "teacher" and self.model.learner_config.trains
         trainable = self.stats.trainable_per_rank(dims) if is_trained else 0
         reference = trainable * self.stats.dtype_bytes if self.model.learner_config.keep_reference else 0

@@ -1,5 +1,6 @@
 """The tensors of the models on one learner rank: the policy, and any critic or teacher."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -39,8 +40,9 @@ class LearnerTensors:
     def check_layout(self, dims: ParallelDims) -> None:
         """Raise `InputError` if one of the models cannot be split in this way."""
         if dims.workers > 1:
-            # Only the model-parallel group matters, so many layouts share one cached result.
-            group = ParallelDims(dims.model_parallel_size, dims.sharding, dims.sequence_parallel, dims.tensor_parallel)
+            # The number of replicas does not matter, so many layouts share one cached result.
+            workers = math.lcm(dims.model_parallel_size, dims.expert_parallel)
+            group = replace(dims, workers=workers, sampler_devices=0, sampler_parallel=1)
             for model in self.by_role.values():
                 model.check_layout(group)
 
@@ -99,6 +101,7 @@ class LearnerTensors:
             offload=learner.offload,
             sequence_parallel=dims.sequence_parallel,
             tensor_parallel=dims.tensor_parallel,
+            expert_parallel=dims.expert_parallel,
         )
         if not dims.is_sharded:
             return _with_vision_encoder(model, query)
@@ -148,7 +151,7 @@ def _with_fsdp(
     def on_device(usage: q.TensorBytes) -> Counter[str]:
         return Counter() if on_host else shards(usage)
 
-    root, layer = stats.non_layer_bytes, stats.layer_bytes // dims.tensor_parallel
+    root, (layer, layer_trainable) = stats.non_layer_bytes, _largest_unit(stats, dims, on_host=on_host)
     # A unit's gradient is unsharded until it has been reduce-scattered through a float32 buffer.
     per_gradient = stats.dtype_bytes + 4 if query.backward else 0
     early = on_device(unsharded.learn if query.accumulates else unsharded.learn | {"gradients": 0})
@@ -156,7 +159,7 @@ def _with_fsdp(
     at_start = early + Counter(weights=2 * root + 2 * layer)
     in_layer = early + Counter(
         weights=root + 3 * layer,
-        gradients=per_gradient * stats.layer_trainable // dims.tensor_parallel,
+        gradients=per_gradient * layer_trainable,
         activations=unsharded.learn.get("activations", 0),
     )
     at_end = on_device(unsharded.learn) + Counter(weights=root, gradients=per_gradient * stats.non_layer_trainable)
@@ -166,6 +169,17 @@ def _with_fsdp(
     state = round(unsharded.offloaded_state * trained_share) + (shards(unsharded.optimizer).total() if on_host else 0)
     offloaded = unsharded.offloaded_bytes - unsharded.offloaded_state + state
     return q.LearnerMemory(dict(on_device(unsharded.resting)), dict(learn), dict(optimizer), offloaded, state)
+
+
+def _largest_unit(stats: q.ModelStats, dims: ParallelDims, *, on_host: bool) -> tuple[int, int]:
+    """Return the bytes and the trainable parameters that FSDP2 gathers for one layer."""
+    routed = stats.routed
+    if dims.expert_parallel == 1 or not routed.layers:
+        return stats.layer_bytes // dims.tensor_parallel, stats.layer_trainable // dims.tensor_parallel
+    if not dims.shards_experts(offloaded=on_host):
+        return routed.other_layer_bytes, routed.other_layer_trainable
+    parts = routed.layers * dims.expert_parallel
+    return routed.other_layer_bytes + routed.bytes // parts, routed.other_layer_trainable + routed.trainable // parts
 
 
 def add_bytes(*usages: Mapping[str, int]) -> Counter[str]:

@@ -114,6 +114,8 @@ def of_collectives(budget: DeviceBudget, dims: ParallelDims) -> dict[str, int]:
     groups = (dims.workers > 1) + (dims.sampler_devices > 0)
     if dims.model_parallel_size < dims.workers:
         groups += (dims.sequence_parallel > 1) + 2 * (dims.tensor_parallel > 1)
+    if 1 < dims.expert_parallel < dims.workers:
+        groups += 2
     return {COLLECTIVES: groups * _PROCESS_GROUP if budget.device else 0}
 
 

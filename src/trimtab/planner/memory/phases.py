@@ -244,4 +244,5 @@ class MemoryModel:
 
     def _writers(self) -> int:
         """Return how many of a node's learners write a part of the checkpoint."""
-        return self._per_node("learner") if self._dims.is_sharded else self._dims.tensor_parallel
+        dims, learners = self._dims, self._per_node("learner")
+        return learners if dims.is_sharded else min(learners, dims.tensor_parallel * dims.expert_parallel)

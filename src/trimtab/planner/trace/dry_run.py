@@ -101,7 +101,7 @@ class DryRun:
         return q.VisionMemory(peak, saved, image.inputs["pixel_values"].nbytes, embeddings)
 
     def check_layout(self, dims: ParallelDims) -> None:
-        check_parallel_dims(dims, self._spec, self._model.tuning, self._model.files)
+        check_parallel_dims(dims, self._spec, self._model.tuning, self._model.files, self._model.role)
 
     def _trace(
         self, run: TracedFunction, extrapolators: Sequence[DepthExtrapolator], *, shallow: bool = False
@@ -147,7 +147,7 @@ class DryRun:
             policy.vision_encoder = _SkippedVisionEncoder(policy.model)
         # A teacher offloads nothing but its weights, so whatever it fetches counts as weights.
         store = _CountingStore(partial(tracer.allocating, "weights") if self._model.role == "teacher" else nullcontext)
-        with _fake_mesh(query.sequence_parallel, query.tensor_parallel) as mesh:
+        with _fake_mesh(query.sequence_parallel, query.tensor_parallel, query.expert_parallel) as mesh:
             learner = self._make_learner(policy, mesh, query, store, tracer)
             offloaded_state = store.bytes
             tracer.mark("resting")
@@ -257,13 +257,13 @@ def _run_vision_encoder(query: q.VisionQuery, image: Image, tracer: MemoryTracer
 
 
 @contextmanager
-def _fake_mesh(sequence_parallel: int, tensor_parallel: int) -> Iterator[Mesh | None]:
+def _fake_mesh(sequence_parallel: int, tensor_parallel: int, expert_parallel: int) -> Iterator[Mesh | None]:
     """Yield the mesh of rank 0 in a model-parallel group whose collectives do nothing, or None for a single rank.
 
     Collectives fill buffers that their caller allocated, so the memory is the same without them. torch's own fake
     process group is not used, because it would replace any group that the user's program has.
     """
-    size = sequence_parallel * tensor_parallel
+    size = math.lcm(sequence_parallel * tensor_parallel, expert_parallel)
     if size == 1:
         yield None
         return
@@ -277,7 +277,9 @@ def _fake_mesh(sequence_parallel: int, tensor_parallel: int) -> Iterator[Mesh | 
     with ExitStack() as stack:
         for name, replacement in replacements.items():
             stack.enter_context(replaced_attribute(dist, name, replacement))
-        yield Mesh(ParallelDims(size, sequence_parallel=sequence_parallel, tensor_parallel=tensor_parallel), "cpu")
+        mesh = Mesh(ParallelDims(size, False, sequence_parallel, tensor_parallel, expert_parallel), "cpu")
+        mesh.data = mesh.alone  # The traced samples are already this rank's share.
+        yield mesh
 
 
 @dataclass(eq=False)

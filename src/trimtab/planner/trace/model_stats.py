@@ -1,5 +1,6 @@
 """Counts a model's parameters and bytes on the meta device."""
 
+from operator import sub
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from trimtab.models.host_embedding import movable_table_bytes
 from trimtab.models.kernels import KernelConfig
 from trimtab.models.quantization import quantized_layer_names
 from trimtab.models.quantized_experts import Nf4Stack, StackFormat
-from trimtab.models.spec import ModelSpec
+from trimtab.models.spec import ModelSpec, num_experts
 from trimtab.models.stored_experts import is_mxfp4
 from trimtab.models.submodules import get_decoder, unwrap_peft, vision_encoder_weights
 from trimtab.models.vision_encoder import EMBEDDING_CACHE_BYTES
+from trimtab.parallel.expert_parallel import expert_modules
 from trimtab.parallel.sharded_model import decoder_layers
-from trimtab.planner.trace.queries import ModelStats
+from trimtab.planner.trace.queries import ModelStats, RoutedStats
 from trimtab.recipe.schema import TuningConfig
 
 
@@ -75,6 +77,7 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig, devic
         active_expert_share=active_share,
         expert_traffic_bytes=round(in_stacks * traffic_per_expert_weight),
         expert_bytes=round(in_stacks * (0.5 if packed_stacks else dtype.itemsize)),
+        routed=_routed_stats(spec, base, model),
         trainable=_trainable(tuned),
         weight_bytes=_bytes(tuned),
         frozen_bytes=sum(tensor.nbytes for tensor in frozen),
@@ -88,6 +91,22 @@ def compute_model_stats(spec: ModelSpec, tuned: Any, tuning: TuningConfig, devic
         movable_table_bytes=movable_table_bytes(model, spec.capabilities),
         sampling_copy_bytes=sampling_copy_bytes if spec.capabilities.kv_cache else 0,
         image_cache_bytes=0 if trains_vision_encoder else EMBEDDING_CACHE_BYTES,
+    )
+
+
+def _routed_stats(spec: ModelSpec, base: Any, model: Any) -> RoutedStats:
+    layers = decoder_layers(model)
+    in_bytes = [sum(map(_bytes, expert_modules(layer))) for layer in layers]
+    trainable = [sum(map(_trainable, expert_modules(layer))) for layer in layers]
+    stacked = next(iter(find_experts(base).values()), None)
+    return RoutedStats(
+        experts=num_experts(spec.text_config),
+        layers=sum(map(bool, in_bytes)),
+        width=0 if stacked is None else stacked.down_proj.shape[2 if stacked.is_transposed else 1],
+        bytes=sum(in_bytes),
+        trainable=sum(trainable),
+        other_layer_bytes=max(map(sub, map(_bytes, layers), in_bytes), default=0),
+        other_layer_trainable=max(map(sub, map(_trainable, layers), trainable), default=0),
     )
 
 

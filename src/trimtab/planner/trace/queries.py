@@ -15,6 +15,23 @@ class UntraceableError(Exception):
 
 
 @dataclass(frozen=True)
+class RoutedStats:
+    """What expert parallelism divides: the routed experts, with their biases, scales and LoRA."""
+
+    experts: int = 0
+    """The number of experts in one layer."""
+    layers: int = 0
+    """The number of layers that have experts."""
+    width: int = 0
+    """The size of a token's row as an expert takes and returns it."""
+    bytes: int = 0
+    trainable: int = 0
+    other_layer_bytes: int = 0
+    """The size of the largest decoder layer, leaving out its routed experts."""
+    other_layer_trainable: int = 0
+
+
+@dataclass(frozen=True)
 class ModelStats:
     """A model's shape and the sizes of its weights, which are counted without a trace."""
 
@@ -47,6 +64,7 @@ class ModelStats:
     expert_traffic_bytes: int
     """The bytes that are moved to use every routed expert once, including any dequantizing."""
     expert_bytes: int
+    routed: RoutedStats
     trainable: int
     weight_bytes: int
     frozen_bytes: int
@@ -72,11 +90,17 @@ class ModelStats:
         """Adam has two float32 moments, and in 16 bits a float32 master weight too."""
         return 8 if self.dtype_bytes == 4 else 12
 
+    @property
+    def exchanged_bytes_per_token(self) -> int:
+        """What expert parallelism moves in one pass: a row to each of a token's experts and back, in every layer."""
+        routed = self.routed
+        return 2 * routed.layers * round(routed.experts * self.active_expert_share) * routed.width * self.dtype_bytes
+
     def weight_bytes_per_rank(self, dims: ParallelDims) -> int:
-        return dims.per_rank(self.non_layer_bytes, self.weight_bytes)
+        return dims.per_rank(self.non_layer_bytes, self.weight_bytes, self.routed.bytes)
 
     def trainable_per_rank(self, dims: ParallelDims) -> int:
-        return dims.per_rank(self.non_layer_trainable, self.trainable)
+        return dims.per_rank(self.non_layer_trainable, self.trainable, self.routed.trainable)
 
 
 @dataclass(frozen=True)
@@ -111,6 +135,7 @@ class LearnerQuery:
     offload: tuple[str, ...] = ()
     sequence_parallel: int = 1
     tensor_parallel: int = 1
+    expert_parallel: int = 1
 
 
 @dataclass(frozen=True)

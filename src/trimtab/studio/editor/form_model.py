@@ -185,6 +185,7 @@ def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "tuning.rank tuning.alpha tuning.targets tuning.train_modules": recipe.tuning.method != "full",
         "tuning.expert_rank tuning.layers_version": recipe.tuning.method != "full",
         "resources.sharding resources.sequence_parallel resources.tensor_parallel": is_cluster,
+        "resources.expert_parallel": is_cluster,
         "resources.sampler_devices resources.collective_backend resources.collective_timeout_minutes": is_cluster,
         "resources.sampler_parallel": is_cluster and recipe.sampling.engine == "vllm",
         "eval run.keep_best": recipe.data.eval is not None,
