@@ -15,7 +15,9 @@ from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from tests.parallel.test_gradients import EVERYTHING, FULL, assert_as_one_process, curved, learn, uneven_then_one
 from trimtab.core.records import Sample
 from trimtab.models.experts import find_experts
+from trimtab.models.routing import Routing
 from trimtab.models.spec import num_experts
+from trimtab.models.submodules import get_decoder
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -48,7 +50,8 @@ def test_each_mixture_of_the_fast_path_can_have_its_experts_divided(pool, tiny, 
 
 
 def routed_to(samples, experts):
-    """The samples as if a sampler had sent every token to these experts, in both layers."""
+    """The samples as if a sampler had drawn every token but the first, and sent each to these experts."""
+    samples = [replace(s, loss_mask=np.arange(len(s.ids)) > 0) for s in samples if s.loss_mask.any()]
     return [replace(s, experts=np.tile(np.int16(experts), (len(s.ids) - 1, 2, 1))) for s in samples]
 
 
@@ -57,9 +60,6 @@ class Replaying(Job):
     """Routing is replayed only in 16 bits, where nothing agrees to 1e-5."""
 
     def build(self, settings):
-        from trimtab.models.routing import Routing
-        from trimtab.models.submodules import get_decoder
-
         learner = super().build(settings)
         model = learner._policy.model
         learner._policy.routing = Routing(get_decoder(model), num_experts(model.config), replays=True)

@@ -54,7 +54,7 @@ def load_sharded_model(
         raise InputError(
             f"the weights of {files.name} are rewritten after they have been read, so they cannot be read in slices.",
             key="model",
-            remedy="Set resources.sharding to false, and tensor_parallel and expert_parallel to 1, or name a plain model.",
+            remedy="Set sharding to false, and tensor_parallel and expert_parallel to 1, or name a plain model.",
         )
     return model
 
