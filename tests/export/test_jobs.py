@@ -202,7 +202,7 @@ def test_expert_parallel_goes_to_megatron_and_is_refused_without_it(tiny):
     export(tiny("qwen3_moe"), "slime", **changes)
     assert flags(launched("job"))["expert-model-parallel-size"] == "2"
     export(tiny("qwen3_moe"), "verl", export={"megatron": {"recompute_granularity": "full"}}, **changes)
-    assert overrides(launched("job"))["actor_rollout_ref.actor.megatron.expert_model_parallel_size"] == 2
+    assert overrides(launched("job"))["actor_rollout_ref.actor.megatron.expert_model_parallel_size"] == "2"
     with pytest.raises(InputError, match=r"it is 2, and export\.megatron\.expert_model_parallel_size is 4"):
         export(tiny("qwen3_moe"), "verl", export={"megatron": {"expert_model_parallel_size": 4}}, **changes)
     for to in ("verl", "trl", "trinity"):
