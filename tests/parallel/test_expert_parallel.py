@@ -1,19 +1,24 @@
 """Expert parallelism against one process."""
 
+import json
+import shutil
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from benchmarks.random_models import FAST
+from tests.experts_support import save_in_mxfp4
 from tests.model_support import group_samples, prompt_with_images
 from tests.parallel.ranks_support import ALONE, Job, layout, whole_weights
 from tests.parallel.test_gradients import EVERYTHING, FULL, assert_as_one_process, curved, learn, uneven_then_one
 from trimtab.core.records import Sample
+from trimtab.models import pretrained
 from trimtab.models.experts import find_experts
 from trimtab.models.routing import Routing
 from trimtab.models.spec import num_experts
@@ -77,6 +82,11 @@ def test_replayed_routing_can_leave_a_rank_without_any_token(pool, tiny, name, t
         assert second["update"].statistics["expert_tokens"].sum(0).tolist() == [[0, 0, 1, 1]] * 2
 
 
+def test_experts_can_be_trained_in_full_beside_an_adapter(pool, tiny):
+    job = Job(tiny("qwen3_moe"), {"rank": 3, "train_modules": ["mlp"]})
+    assert_as_one_process(pool, LAYOUTS["the rest sharded"], job, uneven_then_one()[:1])
+
+
 def test_only_the_experts_are_trained(pool, tiny):
     """The first layer's input then needs no gradient."""
     assert_as_one_process(
@@ -88,6 +98,50 @@ def test_only_the_experts_are_trained(pool, tiny):
 def test_four_bit_experts_can_be_divided(pool, tiny, family, name):
     pytest.importorskip("bitsandbytes")
     assert_as_one_process(pool, LAYOUTS[name], Job(tiny(family), LORA | {"method": "qlora"}), uneven_then_one()[:1])
+
+
+def save_in_fp8(source, folder):
+    """As DeepSeek V3 is published: each expert's matrices on their own, with a scale for each block."""
+    shutil.copytree(source, folder)
+    weights = load_file(folder / "model.safetensors")
+    for number, name in enumerate([name for name in weights if name.endswith("_proj.weight")]):
+        weights[name] = weights[name].to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = torch.full([size // 16 for size in weights[name].shape], 1 + number / 8)
+    save_file(weights, folder / "model.safetensors")
+    stored = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    config = json.loads((folder / "config.json").read_bytes()) | {"quantization_config": stored}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(("stored", "method"), [("fp8", "lora"), ("mxfp4", "lora"), ("mxfp4", "qlora")])
+def test_experts_that_are_stored_quantized_can_be_divided(pool, tiny, tmp_path, stored, method):
+    pytest.importorskip("bitsandbytes")
+    if stored == "fp8":
+        folder = save_in_fp8(tiny("qwen3_moe", head_dim=16), tmp_path / "model")
+    else:
+        folder = save_in_mxfp4(tiny("gpt_oss", intermediate_size=64), tmp_path / "model")
+    assert_as_one_process(pool, TWO, Job(folder, LORA | {"method": method}), uneven_then_one()[:1])
+
+
+def elements_read(settings, job):
+    sizes, read = [], pretrained._read_weight
+
+    def read_and_count(*arguments):
+        sizes.append((weight := read(*arguments)).numel())
+        return weight
+
+    with patch.object(pretrained, "_read_weight", read_and_count):
+        job.build(settings)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_rank_reads_only_its_own_experts(pool, tiny, family):
+    """The first family stores them one by one, and the second as stacks."""
+    sizes = {name: weight.numel() for name, weight in load_file(tiny(family) / "model.safetensors").items()}
+    expected = sum(size // 2 if ".experts." in name else size for name, size in sizes.items())
+    assert pool.run(TWO, elements_read, Job(tiny(family), FULL)) == [expected] * 2
 
 
 def test_sixteen_bits_agree_to_their_rounding(pool, tiny):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
+from trimtab.core.errors import InputError
 from trimtab.core.patching import with_mixin
 from trimtab.gpu_kernels.experts import ExpertFactors
 from trimtab.models.experts import ExpertsLora, RoutedExperts, SortedRows, find_experts, sum_per_token
@@ -43,7 +44,11 @@ def expert_slice(name: str, shape: Sequence[int], num_experts: int, ranks: RankG
 def apply_expert_parallel(layer: nn.Module, num_experts: int, ranks: RankGroup) -> None:
     """Make a decoder layer whose experts' weights have been sliced give the whole layer's output."""
     own = _own_experts(num_experts, ranks)
-    for experts in find_experts(layer).values():
+    all_experts = find_experts(layer).values()
+    if not all_experts or not all(isinstance(experts, RoutedExperts) for experts in all_experts):
+        problem = "the model's experts were loaded in a quantized format that trimtab cannot divide."
+        raise InputError(problem, key="resources.expert_parallel", remedy="Set it to 1, or name the original model.")
+    for experts in all_experts:
         experts.__class__ = with_mixin(_ParallelExperts, type(experts))
         experts.expert_ranks = ranks
     for module in layer.modules():

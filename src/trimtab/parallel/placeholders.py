@@ -20,10 +20,11 @@ class PlaceholderWeights:
     def __len__(self) -> int:
         return len(self._slices)
 
-    def replace(self, weight: Tensor, own_slice: TensorSlice) -> None:
-        """Keep one slice of the weight, and turn the weight into a placeholder."""
-        values = own_slice.extract(weight.data)
-        weight.data = weight.data.new_zeros(()).expand(weight.shape)
+    def replace(self, weight: Tensor, own_slice: TensorSlice, held: TensorSlice | None = None) -> None:
+        """Keep one slice of the weight, and turn the weight into a placeholder. It may have only the part `held`."""
+        values = weight.data.new_empty(own_slice.shape)
+        own_slice.copy_overlap(values, held or TensorSlice.whole(weight.shape), weight.data)
+        weight.data = weight.data.new_zeros(()).expand(own_slice.whole_shape)
         self._slices[weight.untyped_storage()] = own_slice, values.cpu() if self._cpu_offload else values
 
     def materialize(self, weight: Tensor, region: TensorSlice) -> TensorSlice | None:

@@ -67,7 +67,7 @@ class LearnerTensors:
         if dims.is_replicated:  # A teacher loads first, and if it is offloaded, it is gone before the others load.
             return max(trained, teacher) if "weights" in offload else trained + teacher
         # One layer at a time is read whole before it is split. FSDP2 also reads all the other weights whole.
-        unsplit = max(m.stats.layer_bytes + (m.stats.non_layer_bytes if dims.is_sharded else 0) for m in models)
+        unsplit = max(_layer_at_load(m.stats, dims) + m.stats.non_layer_bytes * dims.is_sharded for m in models)
         return unsplit if self.offloads_shards(dims, offload) else unsplit + trained + teacher
 
     def memory(self, work: Workload, settings: ExecutionSettings, *, backward: bool = True) -> q.LearnerMemory:
@@ -169,6 +169,14 @@ def _with_fsdp(
     state = round(unsharded.offloaded_state * trained_share) + (shards(unsharded.optimizer).total() if on_host else 0)
     offloaded = unsharded.offloaded_bytes - unsharded.offloaded_state + state
     return q.LearnerMemory(dict(on_device(unsharded.resting)), dict(learn), dict(optimizer), offloaded, state)
+
+
+def _layer_at_load(stats: q.ModelStats, dims: ParallelDims) -> int:
+    """Return the bytes of one layer as a rank reads it. Only QLoRA reads the experts of other ranks."""
+    routed = stats.routed
+    if dims.expert_parallel == 1 or not routed.layers or stats.largest_quantized:
+        return stats.layer_bytes
+    return routed.other_layer_bytes + routed.bytes // routed.layers // dims.expert_parallel
 
 
 def _largest_unit(stats: q.ModelStats, dims: ParallelDims, *, on_host: bool) -> tuple[int, int]:

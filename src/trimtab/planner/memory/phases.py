@@ -1,7 +1,7 @@
 """Adds up tensors and overheads into the memory of each phase of a run, from loading to saving."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trimtab.core.records import NO_LIMIT
 from trimtab.core.settings import ExecutionSettings
@@ -177,6 +177,8 @@ class MemoryModel:
         if name == "load":  # The models load one after another, so the one with the largest temporaries counts.
             all_stats = (model.stats for model in self._models.by_role.values())
             stats = max(all_stats, key=lambda stats: overheads.staging_bytes(stats, budget))
+            if not has_sampler:  # A sampler reads all the experts.
+                stats = replace(stats, staging_bytes=stats.staging_bytes_per_rank(self._dims))
         tensors = {kind: usage.get(kind, 0) for kind in _KINDS}
         all_overheads = add_bytes(
             self._worker_overheads() if budget.shares_host_memory else {},

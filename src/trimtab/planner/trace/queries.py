@@ -96,6 +96,11 @@ class ModelStats:
         routed = self.routed
         return 2 * routed.layers * round(routed.experts * self.active_expert_share) * routed.width * self.dtype_bytes
 
+    def staging_bytes_per_rank(self, dims: ParallelDims) -> int:
+        """A rank joins and dequantizes only its own experts. Another weight passes through two float32 copies."""
+        other = 8 * self.routed.other_layer_bytes // self.dtype_bytes if self.stored_quantized else 0
+        return max(self.staging_bytes // dims.expert_parallel, min(self.staging_bytes, other))
+
     def weight_bytes_per_rank(self, dims: ParallelDims) -> int:
         return dims.per_rank(self.non_layer_bytes, self.weight_bytes, self.routed.bytes)
 
