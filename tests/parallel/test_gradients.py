@@ -125,12 +125,16 @@ def test_a_users_loss_on_whole_episodes_has_the_gradient_of_one_process(pool, ti
             assert numbers_of(metrics) == pytest.approx(numbers_of(expected_metrics), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    "family", [f for f in FAST if f not in ("llama", *VISION) and FAMILIES[f].capabilities.tensor_parallel]
-)
+@pytest.mark.parametrize("family", [f for f in FAST if f != "llama" and FAMILIES[f].capabilities.tensor_parallel])
 def test_each_family_of_the_fast_path_can_have_its_matrices_split(pool, tiny, family):
-    for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "qwen2") else (FULL,):
-        assert_as_one_process(pool, layout(tensor=2, budget=64), Job(tiny(family), tuning), uneven_then_one()[:1])
+    """Of the two data-parallel groups, one has nothing to learn in the second update."""
+    for tuning in (FULL, LORA) if family in ("gpt2", "phi3", "olmo3", "qwen3_5_text") else (FULL,):
+        assert_as_one_process(pool, layout(2, tensor=2, budget=64), Job(tiny(family), tuning))
+
+
+def test_gathered_projections_combine_with_the_other_layouts_and_with_whole_modules(pool, tiny):
+    tuning = LORA | {"train_modules": ["mlp", "k_proj"]}
+    assert_as_one_process(pool, MIXED, Job(tiny("olmo3"), tuning), uneven_then_one()[:1])
 
 
 @pytest.mark.parametrize("family", ["olmo3", "qwen3_moe", "gpt_oss", "gemma4_text", "deepseek_v3", "glm4_moe_lite"])

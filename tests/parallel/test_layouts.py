@@ -4,7 +4,8 @@ import pytest
 
 from tests.parallel.ranks_support import TIMEOUT, Job, layout
 from trimtab.core.errors import InputError
-from trimtab.parallel.mesh import Mesh
+from trimtab.parallel.mesh import Mesh, RankGroup
+from trimtab.parallel.tensor_parallel import tensor_parallel_slice
 from trimtab.parallel.validate import check_parallel_dims
 
 
@@ -70,3 +71,29 @@ def test_neighboring_ranks_share_a_tensor_parallel_group(pool):
     coordinate, groups = pool.run(layout(2, tensor=2), ranks_along_each_dimension)[2]
     assert list(coordinate) == [1, 0, 0]
     assert groups == [[0, 2], [2], [2, 3], [0, 2], [2, 3]]
+
+
+def test_the_splits_follow_the_plan_of_transformers(tiny, monkeypatch):
+    config = Job(tiny()).model_arguments()[1].text_config
+
+    def own_shape(projection, weight="weight"):
+        name = f"model.layers.1.{projection}.{weight}"
+        return tensor_parallel_slice(name, (8, 6), config, RankGroup(2, 1)).shape
+
+    assert [own_shape("self_attn.q_proj"), own_shape("mlp.up_proj"), own_shape("mlp.down_proj")] == [
+        (4, 6),
+        (4, 6),
+        (8, 3),
+    ]
+    assert own_shape("mlp.up_proj", "lora_A.default.weight") == (8, 6)
+    attention_only = {path: style for path, style in config.base_model_tp_plan.items() if "self_attn" in path}
+    monkeypatch.setattr(type(config), "base_model_tp_plan", attention_only)
+    assert [own_shape("self_attn.q_proj"), own_shape("mlp.up_proj")] == [(4, 6), (8, 6)]
+
+
+@pytest.mark.parametrize("plan", [None, {"layers.*.mlp.up_proj": "colwise", "layers.*.mlp.down_proj": "a_new_style"}])
+def test_a_plan_that_is_missing_or_has_an_unknown_style_is_refused(tiny, monkeypatch, plan):
+    folder = tiny()
+    monkeypatch.setattr("transformers.LlamaConfig.base_model_tp_plan", plan)
+    assert "no tensor-parallel plan" in reason(layout(tensor=2), folder)
+    assert not reason(layout(sequence=2), folder)

@@ -38,7 +38,7 @@ class Capabilities:
     sequence_parallel: bool = False
     """Ranks can split the tokens of a micro-batch, and exchange them for heads around attention."""
     tensor_parallel: bool = False
-    """Ranks can split the attention heads and the MLP's matrices."""
+    """Ranks can split the layers' matrices, as the model's tensor-parallel plan says."""
     compiled_layers: bool = False
     """Linear layers, norms, MLPs and RoPE can run on the compiled CPU kernels and on the Triton kernels."""
     host_embedding: bool = False
@@ -146,10 +146,8 @@ class ModelFamily:
     """Whether that layer's attention reads `sliding_window` from the config, and not from an attribute of its own."""
 
     # Tensor parallelism.
-    column_parallel: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
-    """The projections that are split by their outputs."""
-    row_parallel: tuple[str, ...] = ("o_proj", "down_proj")
-    """The projections that are split by their inputs."""
+    tp_plan: Mapping[str, str] | None = None
+    """The style of each projection of a layer, if transformers' plan is not to be used. See `tp_plan.py`."""
     transposed_weights: bool = False
     """Whether the projections store their weights as [inputs, outputs], as transformers' `Conv1D` does."""
 
@@ -196,9 +194,10 @@ _DENSE_DECODER = Capabilities(
 )
 """The capabilities of a decoder in which every layer is ordinary attention and one MLP."""
 _WHOLE_MATRICES = replace(_DENSE_DECODER, tensor_parallel=False)
-"""Those of a decoder whose matrices trimtab cannot split: it has experts, or a norm across all its heads."""
+"""Those of a decoder whose matrices trimtab cannot split, such as one with experts."""
 _HYBRID = replace(_WHOLE_MATRICES, sequence_parallel=False)
 """Those of a decoder with recurrent layers, which need all of a sequence's tokens on one rank."""
+_DENSE_HYBRID = replace(_HYBRID, tensor_parallel=True)
 
 _LFM2 = ModelFamily(capabilities=_HYBRID, state_shape=_short_convolution, small_shape=None)
 _DELTA_NET = ModelFamily(capabilities=_HYBRID, state_shape=_gated_delta_net, norm_offset=1.0, small_shape=None)
@@ -250,7 +249,13 @@ FAMILIES = {
         title="Phi-3",
         capabilities=_DENSE_DECODER,
         norm_class="Phi3RMSNorm",
-        column_parallel=("qkv_proj", "gate_up_proj"),
+        # transformers' plan gathers the outputs of the fused matrices, so every rank would compute all the heads.
+        tp_plan={
+            "self_attn.qkv_proj": "qkv_colwise",
+            "self_attn.o_proj": "rowwise",
+            "mlp.gate_up_proj": "packed_colwise",
+            "mlp.down_proj": "rowwise",
+        },
     ),
     "granite": ModelFamily(
         title="Granite 3",
@@ -262,13 +267,18 @@ FAMILIES = {
     "gpt2": ModelFamily(
         title="GPT-2",
         capabilities=_DENSE_DECODER,
-        column_parallel=("c_attn", "c_fc"),
-        row_parallel=("c_proj",),
+        # transformers has no plan for it.
+        tp_plan={
+            "attn.c_attn": "qkv_colwise",
+            "attn.c_proj": "rowwise",
+            "mlp.c_fc": "colwise",
+            "mlp.c_proj": "rowwise",
+        },
         transposed_weights=True,
         small_shape={"n_embd": 256, "n_head": 4},
     ),
     "olmo3": ModelFamily(
-        title="Olmo 3", capabilities=_WHOLE_MATRICES, norm_class="Olmo3RMSNorm", mlp_class="Olmo3MLP", small_shape=None
+        title="Olmo 3", capabilities=_DENSE_DECODER, norm_class="Olmo3RMSNorm", mlp_class="Olmo3MLP", small_shape=None
     ),
     "smollm3": ModelFamily(
         title="SmolLM3",
@@ -297,10 +307,14 @@ FAMILIES = {
         norm_class="GptOssRMSNorm",
         repeats_rotary_tables=False,
     ),
-    "lfm2": replace(_LFM2, title="LFM2", norm_class="Lfm2RMSNorm"),
+    "lfm2": replace(_LFM2, title="LFM2", capabilities=_DENSE_HYBRID, norm_class="Lfm2RMSNorm"),
     "lfm2_moe": replace(_LFM2, title="LFM2 MoE", norm_class="Lfm2MoeRMSNorm"),
     "qwen3_5_text": replace(
-        _DELTA_NET, title="Qwen3.5, text only", norm_class="Qwen3_5RMSNorm", mlp_class="Qwen3_5MLP"
+        _DELTA_NET,
+        title="Qwen3.5, text only",
+        capabilities=_DENSE_HYBRID,
+        norm_class="Qwen3_5RMSNorm",
+        mlp_class="Qwen3_5MLP",
     ),
     "qwen3_5_moe_text": replace(
         _DELTA_NET, title="Qwen3.5 MoE, text only", norm_class="Qwen3_5MoeRMSNorm", mlp_class="Qwen3_5MoeMLP"
@@ -367,7 +381,7 @@ FAMILIES = {
         norm_class="Qwen3VLMoeTextRMSNorm",
         mlp_class="Qwen3VLMoeTextMLP",
     ),
-    "qwen3_5": replace(_QWEN3_5, title="Qwen3.5"),
+    "qwen3_5": replace(_QWEN3_5, title="Qwen3.5", capabilities=_DENSE_HYBRID),
     "qwen3_5_moe": replace(_QWEN3_5, title="Qwen3.5 MoE"),
     "gemma3": replace(
         _GEMMA,

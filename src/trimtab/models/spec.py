@@ -18,6 +18,7 @@ from trimtab.models.files import ModelFiles
 from trimtab.models.hub_kernels import without_hub_kernels
 from trimtab.models.recurrent_layers import can_redirect
 from trimtab.models.submodules import get_decoder
+from trimtab.models.tp_plan import read_tp_plan
 
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
@@ -46,7 +47,10 @@ class ModelSpec:
             return Capabilities()
         host_waits = num_experts(self.text_config) and "triton_experts" in self.paths_off
         graphs = self.family.capabilities.kv_cache and not host_waits
-        return replace(self.family.capabilities, vision_encoder=self.takes_images, cuda_graphs=graphs)
+        splits = self.family.capabilities.tensor_parallel and bool(read_tp_plan(self.text_config))
+        return replace(
+            self.family.capabilities, vision_encoder=self.takes_images, cuda_graphs=graphs, tensor_parallel=splits
+        )
 
     @property
     def text_config(self) -> Any:

@@ -128,7 +128,7 @@ def parallelize(policy: Policy, mesh: Mesh, placeholders: PlaceholderWeights | N
         for name, weight in layer.named_parameters(prefix):
             slicer.slice_weight(name, weight, in_layer=True)
         if mesh.tensor.size > 1:
-            apply_tensor_parallel(layer, mesh.tensor)
+            apply_tensor_parallel(layer, policy.model.config.get_text_config(), mesh.tensor)
         if mesh.expert.size > 1 and (all_experts := expert_modules(layer)):
             apply_expert_parallel(layer, num_experts(policy.model.config.get_text_config()), mesh.expert)
             for experts in all_experts if mesh.dims.shards_experts(offloaded=mesh.cpu_offload) else ():

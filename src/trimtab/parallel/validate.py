@@ -66,6 +66,8 @@ def _check_attention(dims: ParallelDims, spec: ModelSpec, files: ModelFiles) -> 
         remedy = "Remove this key. resources.sharding works for any model."
         if not spec.capabilities.custom_attention:
             reason = "runs with its stock attention, whose heads trimtab cannot split"
+        elif lacks_tp and spec.family.capabilities.tensor_parallel:
+            reason = "has no tensor-parallel plan in this release of transformers that trimtab can apply"
         elif spec.family.state_shape:
             reason = "has recurrent layers, which trimtab cannot split across workers"
             remedy += " For long sequences, use resources.checkpointing and resources.offload."
