@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trimtab.parallel.host_collectives import HostAllGather, HostReduceScatter
 from trimtab.parallel.mesh import Mesh, RankGroup
 
 SUPPORTS_UNUSED_PARAMS = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
@@ -31,6 +32,9 @@ def apply_fsdp(unit: nn.Module, ranks: RankGroup, mesh: Mesh, *, ignored: set[nn
     # Gradients are summed and not averaged, since the loss is already normalized over the whole mini-batch.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
+    if mesh.device.type == "cpu":
+        sharded.set_custom_all_gather(HostAllGather())
+        sharded.set_custom_reduce_scatter(HostReduceScatter())
     if SUPPORTS_UNUSED_PARAMS:
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
 
