@@ -167,6 +167,8 @@ def assign_roles(
 class _ClusterMemoryMonitor(MemoryMonitor):
     """Reports the peak of the fullest GPU. On CPUs, that of the fullest node's workers or of this node's processes."""
 
+    _min_interval = 0.25  # The workers record their own peaks, and on CPUs each reading here takes time from them.
+
     def __init__(self, device_kind: str, workers: Sequence[WorkerHandle]) -> None:
         super().__init__("cpu")
         self._device_kind, self._workers = device_kind, workers

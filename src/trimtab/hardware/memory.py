@@ -33,6 +33,8 @@ class MemoryMonitor:
     activations, unpredictably. The heap is therefore trimmed whenever RSS passes `ceiling`.
     """
 
+    _min_interval = _MIN_INTERVAL_SECONDS
+
     def __init__(self, device: str, ceiling: int | None = None, limit: int | None = None) -> None:
         self._device, self._ceiling, self._limit = device, ceiling, limit
         self._peak = self._excess = 0
@@ -74,7 +76,7 @@ class MemoryMonitor:
         children_rss = lowest = 0
         listed_at = measured_at = -_LIST_CHILDREN_SECONDS
         while True:
-            now, interval = time.monotonic(), _MIN_INTERVAL_SECONDS
+            now, interval = time.monotonic(), self._min_interval
             if self._device == "mps":
                 self._peak = max(self._peak, torch.mps.driver_allocated_memory())
             else:
@@ -90,7 +92,7 @@ class MemoryMonitor:
                 if used > (self._limit or used):
                     self._excess = used
                 headroom = min(self._ceiling or used, self._limit or sys.maxsize) - used
-                interval = min(max(interval, headroom / _MAX_GROWTH_PER_SECOND), _MAX_INTERVAL_SECONDS)
+                interval = max(interval, min(headroom / _MAX_GROWTH_PER_SECOND, _MAX_INTERVAL_SECONDS))
             if self._done.wait(interval):
                 return
 
