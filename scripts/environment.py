@@ -7,6 +7,7 @@
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import venv
@@ -57,6 +58,20 @@ def python_with_packages(name: str, packages: tuple[str, ...]) -> str:
         _install([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages])
         stamp.write_text("\n".join(packages))
     return python
+
+
+def packages_without_dependencies(name: str, packages: tuple[str, ...]) -> Path:
+    """The folder `.NAME`, which has only these packages. They run with the interpreter and the packages of `.venv`."""
+    folder = ROOT / f".{name}"
+    stamp = folder / "installed.txt"
+    if not stamp.exists() or stamp.read_text().split() != list(packages):
+        print(f"Installing {packages[0]} into {folder}.", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        options = ["--quiet", "--no-deps", "--no-compile", "--ignore-requires-python", "--target", str(folder)]
+        _install([sys.executable, "-m", "pip", "install", *options, *packages])
+        (folder / ".gitignore").write_text("*\n")
+        stamp.write_text("\n".join(packages))
+    return folder
 
 
 def lowest_constraints() -> list[str]:

@@ -4,11 +4,7 @@ They cannot go in `.venv`: Hydra needs an older ANTLR than math-verify gets, and
 releases of transformers. Only the processes that check an export have this folder on their path.
 """
 
-import shutil
-import subprocess
-import sys
-
-from environment import ROOT
+from environment import packages_without_dependencies
 
 PACKAGES = (
     *("verl==0.9.1", "trinity-rft==0.6.0"),
@@ -19,12 +15,4 @@ PACKAGES = (
 )
 
 if __name__ == "__main__":
-    folder = ROOT / ".parsers"
-    stamp = folder / "installed.txt"
-    if not stamp.exists() or stamp.read_text().split() != list(PACKAGES):
-        shutil.rmtree(folder, ignore_errors=True)
-        options = ["--quiet", "--no-deps", "--no-compile", "--ignore-requires-python", "--target", str(folder)]
-        if subprocess.call([sys.executable, "-m", "pip", "install", *options, *PACKAGES]):
-            sys.exit("The installation failed: see pip's message above.")
-        (folder / ".gitignore").write_text("*\n")
-        stamp.write_text("\n".join(PACKAGES))
+    packages_without_dependencies("parsers", PACKAGES)

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 import trimtab
 from tests.runs_support import write_rows
 from trimtab.cli import main
+from trimtab.core.errors import InputError
 from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import load_machine
@@ -158,3 +159,28 @@ def test_the_fewest_gpus_that_would_do_are_named(large):
     count = trimtab.plan(recipe, "rtx4090").more_gpus["gpus"]
     machines = [f"{-(-n // 8)}x{min(n, 8)}xrtx4090" for n in (count // 2, count)]
     assert [make_plan(job_to_plan(recipe, each), suggest=False).plan.fits for each in machines] == [False, True]
+
+
+@pytest.mark.slow
+def test_qlora_fits_a_vllm_engine_on_one_card_which_it_cannot_split(large):
+    recipe = large(VLLM, "tuning.method=qlora")
+    layout, fits, _ = chosen(recipe, "2xh100")
+    assert (fits, layout.sampler_parallel) == (True, 1)
+    predictor = Predictor.of(job_to_plan(recipe, "h100")).optimistic()
+    assert 1.05 < predictor.sampler.weight_bytes / predictor.stats.weight_bytes < 1.1
+    with pytest.raises(InputError, match=r"sampler_parallel.*differently from the learner"):
+        chosen(large(VLLM, "tuning.method=qlora", "resources.sampler_parallel=2"), "2xh100")
+
+
+@pytest.mark.slow
+def test_a_weight_sync_to_vllm_is_priced_by_its_route(large):
+    def sync(method, machine, sampler_parallel):
+        dims = ParallelDims(workers=8, sharding=True, sampler_devices=8, sampler_parallel=sampler_parallel)
+        predictor = Predictor.of(job_to_plan(large(VLLM, f"tuning.method={method}"), machine)).optimistic().on(dims)
+        size = predictor.stats.trainable * predictor.stats.dtype_bytes
+        return size / predictor._roofline.vllm_sync_seconds(predictor.stats), predictor.sampler.transfer_bytes
+
+    (one, buffers), (eight, _) = sync("full", "2x8xh100", 1), sync("full", "2x8xh100", 8)
+    through_a_file, no_buffers = sync("lora", "2x8xh100", 8)
+    assert one > eight > 5 * through_a_file
+    assert (buffers, no_buffers) == (3 * 2 * LLAMA_70B["vocab_size"] * LLAMA_70B["hidden_size"], 0)

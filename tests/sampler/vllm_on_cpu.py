@@ -6,17 +6,47 @@ vLLM's CPU worker ignores sleep, so here sleep ruins what a GPU would drop.
 """
 
 import math
+import subprocess
+import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
 
+import pytest
 import torch
 
 from tests.sampler.fake_vllm import declare
 
 ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
 
+PACKAGES = Path(__file__).parents[2] / ".vllm"
+_OFFLINE = """
+import sys
+if {"trimtab.sampler.vllm.server", "tests.sampler.vllm_calls"} & {*sys.orig_argv}:
+    import ctypes, subprocess
+    if ctypes.CDLL(None).unshare(0x40000000) or subprocess.call(["ip", "link", "set", "lo", "up"]):
+        raise SystemExit("vLLM could not get a network namespace.")
+"""
 
-def install(folder):
+
+def use(tmp_path, monkeypatch):
+    """Let the test's processes find the real vLLM, and start its server in a network namespace with no route out."""
+    if not find_spec("vllm"):
+        if not (PACKAGES / "installed.txt").exists():
+            pytest.skip("Run scripts/other_environments.py vllm.")
+        monkeypatch.setattr(sys, "path", [*sys.path, str(PACKAGES)])
+    if subprocess.call("unshare --net ip link set lo up", shell=True, stderr=subprocess.DEVNULL):
+        pytest.skip("This needs iproute2 and the right to make a network namespace.")
+    (folder := tmp_path / "packages").mkdir()
+    (folder / "sitecustomize.py").write_text(_OFFLINE)
+    _install(folder)
+    monkeypatch.syspath_prepend(folder)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+
+
+def _install(folder):
     """With `folder` on the path, vLLM finds `register`, and trimtab a build for CPUs."""
     declare(folder, f"{version('vllm')}+cpu")
     (info := folder / "vllm_on_cpu-0.dist-info").mkdir()
@@ -49,6 +79,7 @@ def register():
     for name, kernel in KERNELS.items():
         assert hasattr(_cpu_ops, name), name
         setattr(_cpu_ops, name, kernel)
+    _use_plain_experts()
     load = CPUWorker.load_model
 
     def load_with_processors(worker, **options):
@@ -64,8 +95,32 @@ def register():
     CPUWorker.load_model, CPUWorker.sleep, CPUWorker.wake_up = load_with_processors, _sleep, _wake
 
 
+def _use_plain_experts():
+    """Replace the kernels for a mixture's experts. These also apply an adapter, as only vLLM's GPU kernels do."""
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+    class PlainExperts(LoRAExpertsMixin, cpu_moe.CPUUnquantizedExperts):
+        def process_weights_after_loading(self, layer):
+            pass
+
+        def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **_):
+            if (lora := self._lora_context) and lora.adapter_enabled[0]:
+                pairs = zip(lora.w13_lora_b_stacked, lora.w13_lora_a_stacked, strict=True)
+                w1 = w1 + torch.cat([b[0] @ a[0] for b, a in pairs], dim=1)
+                w2 = w2 + lora.w2_lora_b_stacked[0][0] @ lora.w2_lora_a_stacked[0][0]
+            gate, up = torch.einsum("th,tkih->tki", hidden_states, w1[topk_ids]).chunk(2, -1)
+            gate = {"silu": torch.nn.functional.silu}[activation.value](gate)
+            output.copy_(torch.einsum("tki,tkhi,tk->th", gate * up, w2[topk_ids], topk_weights))
+
+    chosen = unquantized.UnquantizedMoeBackend.CPU, PlainExperts
+    unquantized.UnquantizedMoEKernelOracle.return_or_raise = lambda *_, **__: chosen
+    unquantized.backend_to_kernel_cls = lambda backend: [PlainExperts]
+
+
 def _sleep(worker, level):
-    parameters = list(worker.get_model().parameters())
+    parameters = [p for p in worker.get_model().parameters() if p.is_floating_point()]
     worker.kept = [(p, p.clone()) for p in parameters if level == 1]
     for tensor in [*parameters, *worker.model_runner.kv_caches]:
         tensor.data.fill_(math.nan)

@@ -7,8 +7,8 @@ Colocated Ray  `ClusterWorker.sync_weights_locally`. If each rank holds the whol
                Otherwise the ranks gather them in buckets, which are copied into a `SamplerReplica`.
 Split Ray      `ClusterWorker.broadcast_weights`. The learners gather the buckets, and the first one broadcasts them to
                the samplers with `send_weights` and `receive_weights`.
-vLLM           Any of the three. Its `load_weights` stages them, and the next `generate` hands them to vLLM through
-               files (sampler/vllm/weight_sync.py).
+vLLM           Any of the three. Its `load_weights` then passes each bucket to vLLM's ranks through CUDA IPC, or an
+               adapter through a folder (sampler/vllm/weight_sync.py).
 """
 
 import json

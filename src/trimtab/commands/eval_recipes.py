@@ -155,7 +155,7 @@ class ScoringRecipes:
             tree = _without(tree, *defaults)
         if get_nested(tree, "sampling", "engine") == "vllm":
             try:
-                vllm_checks.check_installed()
+                vllm_checks.check_installed(qlora=get_nested(tree, "tuning", "method") == "qlora")
             except InputError:
                 tree = _without(tree, "sampling.engine")
         metric = str(get_nested(tree, "eval", "metric"))

@@ -26,6 +26,11 @@ def set_allocator_options(machine: Machine) -> None:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
+def allocator_options() -> str:
+    """Return the options of torch's GPU allocator, such as "expandable_segments:True"."""
+    return next((os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ), "")
+
+
 @contextmanager
 def restore_allocator_options() -> Iterator[None]:
     """Undo `set_allocator_options` at the end, so that the caller's later child processes do not inherit it."""

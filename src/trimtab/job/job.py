@@ -105,7 +105,8 @@ class Job:
     def check_sampler(self) -> None:
         """Raise `InputError` if the job asks for vLLM, and vLLM cannot sample for it."""
         if self.recipe.uses_vllm:
-            vllm_checks.check_tuning(self.recipe.tuning, self.files.adapter_config, self.budget.backend)
+            config = self.files.root.read_config()
+            vllm_checks.check_tuning(self.recipe.tuning, config, self.files.adapter_config, self.budget.backend)
             if self.row_stats.max_images:
                 raise vllm_checks.images_error()
 

@@ -216,6 +216,9 @@ def _check_vllm_engine(predictor: Predictor, dims: ParallelDims) -> None:
     per_node = job.budget.using(dims.devices).per_node
     if not job.recipe.uses_vllm:
         problem, remedy = "needs sampling.engine: vllm", "The built-in sampler has a whole model on each device."
+    elif job.recipe.tuning.method == "qlora":
+        problem = "would quantize each part of a matrix by itself, and so differently from the learner"
+        remedy = "Remove it, or set tuning.method to lora."
     elif stats.heads % size or max(size, stats.kv_heads) % min(size, stats.kv_heads):
         problem = f"does not divide the model's {stats.heads} heads and {stats.kv_heads} key-value heads"
         remedy = "Change it."

@@ -28,7 +28,7 @@ class Predictor:
         self.stats = models.policy.stats
         self.budget = job.budget.using(dims.devices)
         self.total_work, self.work = work, work.per_rank(dims)
-        self.sampler = SamplerTensors(models.policy, dims, job.recipe.uses_vllm, work.image_tokens)
+        self.sampler = SamplerTensors(models.policy, dims, job.recipe.uses_vllm, work.image_tokens, job.recipe.tuning)
         self.memory = MemoryModel(job, models, self.sampler, self.work)
 
     @classmethod
@@ -107,6 +107,8 @@ class Predictor:
         overlap = self.dims.sampler_devices and self.job.recipe.algorithm.staleness
         syncs_weights = self.sampler.has_own_weights and self.work.sample is not None
         fixed = self._roofline.coordination_seconds(self.stats, syncs_weights=syncs_weights)
+        if syncs_weights and self.sampler.is_vllm:
+            fixed += self._roofline.vllm_sync_seconds(self.stats)
         return fixed + (max(sampling, learning) if overlap else sampling + learning)
 
     def step_seconds(self, settings: ExecutionSettings) -> float:

@@ -5,9 +5,11 @@ import math
 from trimtab.core.settings import LearnerSettings, ParallelDims
 from trimtab.hardware.catalog import peak_speed
 from trimtab.job.device_budget import DeviceBudget
+from trimtab.planner.memory.overheads import BUCKET_BYTES
 from trimtab.planner.trace.queries import ModelStats
 from trimtab.planner.workload import SamplingCall, Workload
 from trimtab.recipe.schema import TuningConfig
+from trimtab.sampler.vllm.checks import TRANSFER_BUCKET_BYTES
 
 _UNLISTED_BANDWIDTH, _UNLISTED_FLOPS_PER_BYTE = 500e9, 100
 """These are assumed for a GPU that the catalog lacks."""
@@ -17,6 +19,9 @@ _NVLINK_MIN_BANDWIDTH = 2e12
 _HOST_BANDWIDTH = 10e9
 """The memory bandwidth of each worker that updates its shards on the host."""
 _RAY_SECONDS_PER_STEP = 0.3
+_FILE_BANDWIDTH = 1e9
+_VLLM_BUCKET_SECONDS = 5e-3
+"""The assumed time that a bucket takes in Python, on both sides of vLLM's weight transfer."""
 _SAMPLING_COPY_FACTOR = 0.72
 _STALL_SHARE = 0.08
 """The time that a pass loses by stopping for each transfer, beyond that of the transfer itself."""
@@ -37,6 +42,7 @@ class Roofline:
     def __init__(self, budget: DeviceBudget, tuning: TuningConfig, dims: ParallelDims) -> None:
         self._dims, self._per_node = dims, budget.per_node
         self._is_gpu = budget.device is not None
+        self._trains_adapter = tuning.method != "full"
         self._dequantizes = tuning.method == "qlora"
         self._fuses_decoding = budget.kind == "cuda"
         self._offload_bandwidth = 1e9 if budget.shares_host_memory else 8e9
@@ -161,6 +167,22 @@ class Roofline:
             seconds += self._collective_seconds(2 * stats.dtype_bytes * stats.trainable, 1, ranks=dims.devices)
             if self._is_gpu and not dims.sampler_devices:
                 seconds += stats.frozen_bytes / dims.sampler_parallel / self._offload_bandwidth
+        return seconds
+
+    def vllm_sync_seconds(self, stats: ModelStats) -> float:
+        """Return the time per step to pass the weights from a worker to its vLLM engine, and to put that to sleep."""
+        size, ranks = stats.dtype_bytes * stats.trainable, self._dims.sampler_parallel
+        if self._trains_adapter:  # It goes to the host, into a file, and from there to each rank.
+            seconds = 2 * size * (1 / self._offload_bandwidth + 1 / _FILE_BANDWIDTH)
+        else:  # Three copies on the device: into the shared buffer, out of it, and into the model.
+            seconds = 2 * size * (2 + 1 / ranks) / self._bandwidth
+            if self._is_gpu:  # The buffer is copied to each of the engine's other GPUs.
+                seconds += size * (ranks - 1) / self._links[0]
+            # Under Ray, each of the learners' smaller buckets is passed on as it arrives.
+            bucket = TRANSFER_BUCKET_BYTES if self._dims.devices == 1 else BUCKET_BYTES
+            seconds += _VLLM_BUCKET_SECONDS * size / bucket
+        if self._is_gpu and not self._dims.sampler_devices:  # vLLM copies the frozen weights out at every sleep.
+            seconds += stats.frozen_bytes / ranks / self._offload_bandwidth
         return seconds
 
     def _compute_seconds(self, flops: float, traffic: float, layer_calls: float, *, graphs: bool = False) -> float:

@@ -41,7 +41,7 @@ def suggest_changes(job: Job, tightest_bytes: int, *, rough: bool) -> tuple[list
         fitting.remove(_QLORA)
     if shorter := _shorten(job, {}, peak_with):
         fitting.append(shorter)
-    # Otherwise, combine more and more changes. vLLM cannot sample from 4-bit weights, so one of the two is left out.
+    # Otherwise, combine more and more changes. vLLM cannot split 4-bit weights, so one of the two is left out.
     combined = [list(accumulate((c for c in singles if c != left_out), or_)) for left_out in (_QLORA, _VLLM)]
     if not fitting:
         fitting += islice(filter(peak_with, chain(*combined)), 1)

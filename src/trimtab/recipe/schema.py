@@ -109,7 +109,7 @@ class TuningConfig(f.Section):
     expert_rank: int | None = key(
         None,
         "The LoRA rank of each routed expert of a mixture. 0 leaves them out. The default is `rank` divided by the "
-        "number of experts per token, and at least 1. With vLLM it is 0.",
+        "number of experts per token, and at least 1. With vLLM, the default is 0.",
         ge=0,
     )
     train_modules: f.StrList | None = key(

@@ -146,7 +146,7 @@ class ModelFactory:
             return BuiltinSampler(policy, stop, self.settings.sampler)
         spec, settings = self._read_spec("policy"), self.settings.sampler
         longest = min(self.max_sequence_tokens, spec.context_length or self.max_sequence_tokens)
-        devices = [device.uuid or str(device.index) for device in context.engine_devices if device]
+        devices = context.engine_devices
         sampler = VllmSampler(model.files, spec, model.tuning, stop, settings, longest=longest, devices=devices)
         return context.stack.enter_context(closing(sampler))
 

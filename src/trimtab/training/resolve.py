@@ -67,7 +67,7 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
 
     recipe, pins = inputs.recipe, pins or ResumePins()
     if recipe.uses_vllm:
-        vllm_checks.check_installed()
+        vllm_checks.check_installed(qlora=recipe.tuning.method == "qlora")
 
     name = model_location(recipe.model)
     revision = recipe.revision if Path(name).is_absolute() else pins.revision or recipe.revision

@@ -119,11 +119,13 @@ def of_collectives(budget: DeviceBudget, dims: ParallelDims) -> dict[str, int]:
     return {COLLECTIVES: groups * _PROCESS_GROUP if budget.device else 0}
 
 
-def of_vllm(budget: DeviceBudget, dims: ParallelDims) -> dict[str, int]:
+def of_vllm(budget: DeviceBudget, dims: ParallelDims, *, transfers: bool) -> dict[str, int]:
     """Return what vLLM's process takes from the device's memory beside its tensors, even while it sleeps."""
     size = VLLM_HOST_BYTES if budget.shares_host_memory else 0
     if budget.device:
         size += _context_bytes(budget.device) + _VLLM_CUDA_GRAPHS + (_PROCESS_GROUP if dims.sampler_parallel > 1 else 0)
+        if transfers and dims.sampler_parallel > 1:  # The worker that sends the weights has a context on every GPU.
+            size += _context_bytes(budget.device)
     return {"vLLM's process": size}
 
 

@@ -137,7 +137,7 @@ class MemoryModel:
     def _sampling_phases(self, settings: ExecutionSettings, resting: TensorBytes) -> Phases:
         stats = self._stats
         bucket = min(stats.dtype_bytes * stats.trainable, max(overheads.BUCKET_BYTES, stats.largest_weight_bytes))
-        weight_sync = 2 * bucket if self._sampler.has_own_weights else 0
+        weight_sync = 2 * bucket + self._sampler.transfer_bytes if self._sampler.has_own_weights else 0
         graphs = not self._models.offloaded_table_bytes(self._dims, settings.learner.offload)
         phases = {}
         for name, call in self._work.sampling_calls().items():
@@ -180,11 +180,12 @@ class MemoryModel:
             if not has_sampler:  # A sampler reads all the experts.
                 stats = replace(stats, staging_bytes=stats.staging_bytes_per_rank(self._dims))
         tensors = {kind: usage.get(kind, 0) for kind in _KINDS}
+        transfers = self._sampler.transfer_bytes > 0
         all_overheads = add_bytes(
             self._worker_overheads() if budget.shares_host_memory else {},
             overheads.of_phase(name, tensors, budget, stats, graphs=graphs and not is_vllm),
             overheads.of_collectives(budget, self._dims),
-            overheads.of_vllm(budget, self._dims) if is_vllm and has_sampler else {},
+            overheads.of_vllm(budget, self._dims, transfers=transfers) if is_vllm and has_sampler else {},
             {_SNAPSHOT: self._snapshot_bytes()} if budget.shares_host_memory and self._is_saving_in(name) else {},
             extra,
         )

@@ -7,9 +7,15 @@ from trimtab.planner.memory.analytic import layer_activations
 from trimtab.planner.memory.learner_tensors import ModelEstimator
 from trimtab.planner.trace import queries as q
 from trimtab.planner.workload import SamplingCall
+from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.cache_shape import initial_capacity, max_padded_batch_size, next_power_of_two
+from trimtab.sampler.vllm.checks import TRANSFER_BUCKET_BYTES
 
 _VLLM_LOGIT_COPIES = 3
+_VLLM_TRANSFER_COPIES = 3
+"""A bucket is held in a checkpoint's format, in the shared buffer, and in vLLM's copy of that."""
+_VLLM_SCALE_BYTES_PER_WEIGHT = 3 / 64
+"""vLLM keeps the scale of each 4-bit block in float32, where the learner keeps one byte."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class SamplerTensors:
     dims: ParallelDims
     is_vllm: bool
     image_tokens: int
+    tuning: TuningConfig
 
     @property
     def has_own_weights(self) -> bool:
@@ -28,13 +35,30 @@ class SamplerTensors:
 
     @property
     def weight_bytes(self) -> int:
-        return self.policy.stats.weight_bytes // self.dims.sampler_parallel if self.has_own_weights else 0
+        size = self.policy.stats.weight_bytes + self._vllm_scale_bytes
+        return size // self.dims.sampler_parallel if self.has_own_weights else 0
+
+    @property
+    def transfer_bytes(self) -> int:
+        """The device memory that sending all the weights to vLLM takes. An adapter goes through the host."""
+        if not self.is_vllm or self.tuning.method != "full":
+            return 0
+        stats = self.policy.stats
+        return _VLLM_TRANSFER_COPIES * min(stats.weight_bytes, max(TRANSFER_BUCKET_BYTES, stats.largest_weight_bytes))
+
+    @property
+    def _is_vllm_in_4_bits(self) -> bool:
+        return self.is_vllm and self.tuning.method == "qlora"
+
+    @property
+    def _vllm_scale_bytes(self) -> int:
+        return int(self.policy.stats.linear_parameters * _VLLM_SCALE_BYTES_PER_WEIGHT) if self._is_vllm_in_4_bits else 0
 
     @property
     def asleep_bytes(self) -> int:
         """The frozen weights that a sampler moves to host memory while the learner has its device."""
         sleeps = self.has_own_weights and not self.dims.sampler_devices
-        return self.policy.stats.frozen_bytes // self.dims.sampler_parallel if sleeps else 0
+        return (self.policy.stats.frozen_bytes + self._vllm_scale_bytes) // self.dims.sampler_parallel if sleeps else 0
 
     def capacity(self, call: SamplingCall, settings: SamplerSettings) -> tuple[int, int]:
         """Return how many sequences of full length run at once, and the tokens in their KV cache."""
@@ -94,6 +118,8 @@ class SamplerTensors:
     def _vllm_memory(self, settings: SamplerSettings, cache_tokens: int) -> q.TensorBytes:
         stats, devices = self.policy.stats, self.dims.sampler_parallel
         prefill = settings.micro_batch_tokens * stats.dtype_bytes * layer_activations(stats, devices)
+        if self._is_vllm_in_4_bits:  # Prefill dequantizes one matrix at a time.
+            prefill += stats.largest_quantized * stats.dtype_bytes
         logits = _VLLM_LOGIT_COPIES * 4 * settings.parallel_episodes * stats.vocab_size
         # With fewer KV heads than devices, each head is replicated.
         cache = cache_tokens * stats.kv_bytes_per_token // min(devices, stats.kv_heads)

@@ -50,7 +50,7 @@ class VllmClient:
 
     def __init__(self, engine_args: dict[str, Any], devices: Sequence[str]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="trimtab-vllm-"))
-        """A temporary folder for vLLM's log and the files of a weight sync."""
+        """A temporary folder for vLLM's log and the adapter's files."""
         self.is_alive = True
         self._call_ids = itertools.count()
         self._callbacks: dict[int, Callable[[Any], object]] = {}

@@ -1,21 +1,25 @@
 """The sampler that passes its requests to vLLM."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.records import Completion, GenerationRequest
 from trimtab.core.settings import SamplerSettings
+from trimtab.hardware.machine import Device
+from trimtab.hardware.process import torch_index
 from trimtab.models.cache_layout import read_cache_layout
 from trimtab.models.files import ModelFiles
 from trimtab.models.loading import tuned_skeleton
 from trimtab.models.spec import ModelSpec
 from trimtab.recipe.schema import TuningConfig
 from trimtab.sampler.sequence import SequenceState, StopCriteria
+from trimtab.sampler.vllm.bucket_buffer import BucketBuffer
 from trimtab.sampler.vllm.checks import images_error
 from trimtab.sampler.vllm.client import VllmClient
 from trimtab.sampler.vllm.weight_sync import AdapterSync, FullSync
@@ -36,13 +40,19 @@ class VllmSampler:
         settings: SamplerSettings,
         *,
         longest: int,
-        devices: Sequence[str] = (),
+        devices: Sequence[Device | None] = (),
     ) -> None:
-        """The engine is tensor parallel over `devices`, which are entries of CUDA_VISIBLE_DEVICES."""
+        """The engine is tensor parallel over `devices`, in which None stands for the CPU."""
         files.fetch_weights()
         self._stop_criteria, self._dtype = stop_criteria, tuning.dtype
         skeleton = tuned_skeleton(files, spec, tuning)
-        self._sync = FullSync(skeleton, files.root) if tuning.method == "full" else AdapterSync(skeleton)
+        gpus = [device for device in devices if device]
+        self._sync: FullSync | AdapterSync
+        if tuning.method == "full":
+            buffer = BucketBuffer([torch.device("cuda", torch_index(gpu)) for gpu in gpus])
+            self._sync = FullSync(skeleton, files.root, buffer)
+        else:
+            self._sync = AdapterSync(skeleton)
         tp_size = len(devices) or 1
         cache_tokens = max(settings.cache_tokens or settings.parallel_episodes * longest, longest) + _SPARE_CACHE_TOKENS
         engine_args = self._sync.engine_args | {
@@ -57,7 +67,9 @@ class VllmSampler:
                 spec, tuning.dtype, tp_size, cache_tokens, settings.parallel_episodes
             ),
         }
-        self._client = VllmClient(engine_args, devices)
+        if tuning.method == "qlora":
+            engine_args["quantization"] = "bitsandbytes"
+        self._client = VllmClient(engine_args, [gpu.uuid or str(gpu.index) for gpu in gpus])
         self._is_asleep = self._is_synced = False
         self.sleep()
 
@@ -90,7 +102,9 @@ class VllmSampler:
     def sleep(self) -> None:
         self._is_synced = False
         if not self._is_asleep and self._client.is_alive:
-            self._client.call("sleep", self._sync.sleep_level)
+            # A signal that stops the job may have ended vLLM first, and the learner must still save. `wake` would fail.
+            with suppress(TrimtabError):
+                self._client.call("sleep", self._sync.sleep_level)
         self._sync.reset()
         self._is_asleep = True
 
@@ -101,6 +115,7 @@ class VllmSampler:
 
     def close(self) -> None:
         self._client.close()
+        self._sync.reset()
 
     def _vllm_params(self, sequence: SequenceState) -> dict[str, Any]:
         params = sequence.request.sampling_params

@@ -18,7 +18,7 @@ _ENGINE_ARGS = {
     # After this processor, the logit of a token that top-p, top-k and min-p let through is its log-probability.
     "logits_processors": ["trimtab.sampler.vllm.worker_extension:TemperatureProcessor"],
     "logprobs_mode": "processed_logits",
-    "worker_extension_cls": "trimtab.sampler.vllm.worker_extension.WeightSyncExtension",
+    "worker_extension_cls": "trimtab.sampler.vllm.worker_extension.AdapterCheck",
     # The KV cache's size is given, so this only says how much of the device must be free. A learner may be on it.
     "gpu_memory_utilization": 0.01,
     "disable_log_stats": True,
@@ -31,7 +31,8 @@ class VllmServer:
     """Wraps vLLM's `LLMEngine` in the methods that `VllmClient` calls by name."""
 
     def __init__(self, engine_args: dict[str, Any]) -> None:
-        if not engine_args.get("enable_lora"):
+        transfers_weights = "weight_transfer_config" in engine_args
+        if transfers_weights:
             os.environ["VLLM_RELOAD_MODE"] = "direct"  # Weights load in place, and a missing one is an error.
         from vllm import EngineArgs, LLMEngine
         from vllm.platforms import current_platform
@@ -42,10 +43,17 @@ class VllmServer:
             enable_sleep_mode=current_platform.is_sleep_mode_available(),
             distributed_executor_backend="mp" if engine_args["tensor_parallel_size"] > 1 else "uni",  # Never Ray.
         )
+        if engine_args.get("quantization") == "bitsandbytes":
+            from trimtab.sampler.vllm.four_bit_loader import replace_bitsandbytes_loader
+
+            replace_bitsandbytes_loader()
         self._engine = LLMEngine.from_engine_args(args)
+        if transfers_weights:
+            self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": {"packed": True}})
         self._sleeping_tags: set[str] = set()
         self.running: set[str] = set()
         self._weights_version = 0
+        self._is_updating = False
         self._lora_request: Any = None
 
     def add_request(self, call_id: int, prompt: list[int], params: dict[str, Any]) -> None:
@@ -99,19 +107,25 @@ class VllmServer:
         if self._lora_request:
             self._engine.remove_lora(self._weights_version)
         self._weights_version += 1
-        self._lora_request = LoRARequest(f"policy-{self._weights_version}", self._weights_version, folder)
+        # peft stores one pair of tensors for all the experts of a layer, which vLLM calls the 3D layout.
+        name = f"policy-{self._weights_version}"
+        self._lora_request = LoRARequest(name, self._weights_version, folder, is_3d_lora_weight=True)
         self._engine.add_lora(self._lora_request)
         self._engine.collective_rpc("check_adapter", args=(self._weights_version,))
 
-    def begin_weights(self) -> None:
+    def start_weight_update(self) -> None:
+        """An update that the trainer gave up is still open, since vLLM cannot abort one. This one continues it."""
         self._weights_version += 1
-        self._engine.collective_rpc("begin_weights")
+        if not self._is_updating:
+            self._engine.collective_rpc("start_weight_update")
+        self._is_updating = True
 
-    def load_bucket(self, path: str) -> None:
-        self._engine.collective_rpc("load_bucket", args=(path,))
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._engine.collective_rpc("update_weights", kwargs={"update_info": update_info})
 
-    def end_weights(self) -> None:
-        self._engine.collective_rpc("end_weights")
+    def finish_weight_update(self) -> None:
+        self._engine.collective_rpc("finish_weight_update")
+        self._is_updating = False
 
 
 def _serve(pipe: Connection) -> None:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
+from vllm.distributed.weight_transfer.packed_tensor import _Unpacker
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+
+from trimtab.sampler.vllm.bucket_buffer import SHARED_MEMORY_BACKEND
 
 
 class TemperatureProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -29,12 +31,10 @@ class TemperatureProcessor(LogitsProcessor):  # type: ignore[misc]
         return logits.log_softmax(-1)
 
 
-class WeightSyncExtension:
-    """The receiving end of a weight sync. vLLM makes it a base class of its worker."""
+class AdapterCheck:
+    """A method that vLLM adds to its worker, by making this a base class."""
 
     model_runner: Any
-    vllm_config: Any
-    device: torch.device
 
     def check_adapter(self, lora_id: int) -> None:
         """Fail if a part of the adapter matches none of vLLM's modules. vLLM would silently sample without it."""
@@ -44,16 +44,20 @@ class WeightSyncExtension:
         if unused := [name for name, weights in adapter.loras.items() if id(weights) not in used]:
             raise RuntimeError(f"vLLM has no place for the adapter on {unused[0]}. Leave it out of tuning.targets.")
 
-    def begin_weights(self) -> None:
-        with set_current_vllm_config(self.vllm_config):
-            start_reload(self.model_runner.get_model())
 
-    @torch.no_grad()
-    def load_bucket(self, path: str) -> None:
-        with set_current_vllm_config(self.vllm_config), safe_open(path, "pt") as file:
-            self.model_runner.get_model().load_weights((key, file.get_tensor(key)) for key in file.offset_keys())
+class SharedMemoryTransferEngine(IPCWeightTransferEngine):  # type: ignore[misc]
+    """vLLM's IPC weight transfer for its CPU build. It takes the same buckets, from shared host memory."""
 
-    def end_weights(self) -> None:
-        with set_current_vllm_config(self.vllm_config):
-            finish_reload(self.model_runner.get_model(), self.vllm_config.model_config, self.device)
-        self.model_runner.on_target_weights_replaced()
+    def init_transfer_engine(self, init_info: Any) -> None:
+        """Leave `packed` off, since with it vLLM would look for a GPU."""
+
+    def receive_weights(self, update_info: Any) -> None:
+        (path,), size = update_info.ipc_handles["cpu"], update_info.chunk_capacity
+        dtypes = [getattr(torch, name) for name in update_info.dtype_names]
+        unpacker = _Unpacker(size, views=False)
+        unpacker.feed(update_info.names, zip(update_info.shapes, dtypes, strict=True))
+        buffer = torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+        self.model.load_weights(unpacker.unpack(buffer, unpacker.next_chunk().pieces))
+
+
+WeightTransferEngineFactory.register_engine(SHARED_MEMORY_BACKEND, SharedMemoryTransferEngine)
