@@ -170,7 +170,7 @@ class Roofline:
         return seconds
 
     def vllm_sync_seconds(self, stats: ModelStats) -> float:
-        """Return the time per step to pass the weights from a worker to its vLLM engine, and to put that to sleep."""
+        """Return the time per step to pass the weights from a worker to its vLLM engine."""
         size, ranks = stats.dtype_bytes * stats.trainable, self._dims.sampler_parallel
         if self._trains_adapter:  # It goes to the host, into a file, and from there to each rank.
             seconds = 2 * size * (1 / self._offload_bandwidth + 1 / _FILE_BANDWIDTH)
@@ -181,8 +181,6 @@ class Roofline:
             # Under Ray, each of the learners' smaller buckets is passed on as it arrives.
             bucket = TRANSFER_BUCKET_BYTES if self._dims.devices == 1 else BUCKET_BYTES
             seconds += _VLLM_BUCKET_SECONDS * size / bucket
-        if self._is_gpu and not self._dims.sampler_devices:  # vLLM copies the frozen weights out at every sleep.
-            seconds += stats.frozen_bytes / ranks / self._offload_bandwidth
         return seconds
 
     def _compute_seconds(self, flops: float, traffic: float, layer_calls: float, *, graphs: bool = False) -> float:
