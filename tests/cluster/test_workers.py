@@ -53,7 +53,7 @@ def actors():
             return call_all(self.fresh(number + 1)[number:], call)[0]
 
         @contextmanager
-        def start_actors(self, count, bundle):
+        def start_actors(self, count, bundle, wait_seconds):
             workers = self.fresh(count)
             try:
                 yield workers

@@ -11,7 +11,8 @@ from transformers import AutoConfig
 import trimtab
 from tests.runs_support import write_rows
 from trimtab.cli import main
-from trimtab.core.errors import InputError
+from trimtab.cluster.resources import ClusterState
+from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.settings import ParallelDims
 from trimtab.hardware.machine import Host, Machine
 from trimtab.hardware.machine_spec import load_machine
@@ -118,7 +119,8 @@ def test_on_a_cpu_the_peak_is_that_of_all_the_processes(recipe):
 
 def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkeypatch):
     cluster = Machine(host=Host(memory_bytes=7 * GIB, free_bytes=5 * GIB, threads=4), nodes=2)
-    monkeypatch.setattr("trimtab.cluster.resources.inspect_cluster", {"head:6379": cluster}.__getitem__)
+    state = ClusterState(machine=cluster, gpus=0, cpus=8, has_worker_node=True, has_autoscaler=False)
+    monkeypatch.setattr("trimtab.cluster.waiting.inspect_cluster", {"head:6379": state}.__getitem__)
 
     def job(**resources):
         return job_to_plan(trimtab.Recipe(**recipe(resources={"ray_address": "head:6379"} | resources)), None)
@@ -126,7 +128,7 @@ def test_a_joined_cluster_is_planned_for_in_place_of_this_machine(recipe, monkey
     planned = make_plan(job(workers=4))
     assert (planned.plan.capacity_bytes, planned.threads, planned.uses_ray) == (5 * GIB, 2, True)
     assert 2 < planned.plan.peak_bytes / planned.plan.process_bytes["learner"] < 4.5  # Two, the driver and Ray.
-    with pytest.raises(trimtab.InputError, match="9 workers need 9 CPUs, and the cluster has 8"):
+    with pytest.raises(DoesNotFitError, match=r"needs 9 CPUs, and the cluster has 8 now.*--machine"):
         make_plan(job(workers=9))
 
 

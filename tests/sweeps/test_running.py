@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from io import StringIO
 from pathlib import Path
 
@@ -153,6 +154,15 @@ def test_runs_side_by_side_survive_a_kill_and_ctrl_c_and_end_as_a_single_run_wou
     table, _ = finish(second, 130)
     assert states(table) == {"seed=0": "interrupted", "seed=1": "interrupted"}
     assert checkpoints("runs/job/seed=0") == checkpoints("runs/job/seed=1") == [2]
+    wait_until(lambda: all(map(is_gone, descendants)))
+
+    third = sweep(arguments)  # A scheduler warns the sweep, and then signals every process.
+    descendants = hold_two_runs(third)
+    third.send_signal(signal.SIGUSR1)
+    for process in [third, *descendants]:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert states(finish(third, 130)[0]) == {"seed=0": "interrupted", "seed=1": "interrupted"}
     wait_until(lambda: all(map(is_gone, descendants)))
 
     Path("hold").unlink()

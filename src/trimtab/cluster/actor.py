@@ -2,12 +2,14 @@
 
 import logging
 import pickle
+import signal
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab.cluster.remote_errors import RemoteError
+from trimtab.core.runtime import STOP_SIGNALS
 
 if TYPE_CHECKING:
     from trimtab.cluster.worker import ClusterWorker
@@ -28,6 +30,7 @@ class WorkerActor:
     """Holds a `ClusterWorker`. Calls travel as pickled bytes, since Ray would hand torch read-only arrays."""
 
     def __init__(self) -> None:
+        _ignore_blocked_signals()
         self._worker: ClusterWorker | None = None
         self._log_buffer = _LogBuffer()
         logger = logging.getLogger("trimtab")
@@ -55,6 +58,14 @@ class WorkerActor:
             return file.read_bytes() == content
         except OSError:
             return False
+
+
+def _ignore_blocked_signals() -> None:
+    """If Ray was started with the stop signals blocked, catch them instead. vLLM would inherit a blocked one."""
+    if hasattr(signal, "pthread_sigmask"):
+        for number in signal.pthread_sigmask(signal.SIG_BLOCK, ()).intersection(STOP_SIGNALS):
+            signal.signal(number, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
 
 class _LogBuffer(logging.Handler):

@@ -8,7 +8,7 @@ import site
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,8 +18,9 @@ import psutil
 from trimtab.cluster.reaper import reap_if_killed
 from trimtab.core.errors import InputError, TrimtabError, first_line, require_package
 from trimtab.core.patching import replaced_attribute
+from trimtab.core.runtime import stop_signals_blocked
 
-_PRIVATE_ENVIRONMENT = {
+QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray then listens on loopback, and does not look for its own address by way of a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -28,7 +29,9 @@ _PRIVATE_ENVIRONMENT = {
 }
 _DISABLED_CONSTANTS = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 """Ray reads these from the environment when it is imported. Under `uv run`, the second uploads the working folder."""
-_OBJECT_STORE_BYTES = 2**28
+CLOUD_CONFIG_FILE = "ray_bootstrap_config.yaml"
+"""Without this file in its home, Ray's head asks the metadata addresses of three clouds which one it runs on."""
+OBJECT_STORE_BYTES = 2**28
 """Only batches pass through Ray's object store, and what does not fit there spills to disk."""
 
 
@@ -47,9 +50,8 @@ def start_local_ray() -> Iterator[None]:
         yield
         return
     with TemporaryDirectory(prefix="trimtab-") as home:
-        # Without this file in its home, Ray asks the metadata addresses of three clouds which one it runs on.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = _PRIVATE_ENVIRONMENT | {
+        Path(home, CLOUD_CONFIG_FILE).write_text("{}")
+        environment = QUIET_ENVIRONMENT | {
             "HOME": home,
             "USERPROFILE": home,
             "PYTHONUSERBASE": site.getuserbase(),
@@ -57,19 +59,25 @@ def start_local_ray() -> Iterator[None]:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),  # The machine's other users can reach loopback too.
         }
         # The driver assigns the devices itself. Given a number of TPUs, Ray does not ask Google's metadata for it.
-        resources = {"num_cpus": 0, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": _OBJECT_STORE_BYTES}
+        resources = {"num_cpus": 0, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": OBJECT_STORE_BYTES}
         other_children = set(psutil.Process().children(recursive=True))
+        started: set[psutil.Process] = set()
         try:
-            with _temporary_environment(environment):
+            # Ray must outlive a signal to every process of a job, so that the workers can still save a checkpoint.
+            with _temporary_environment(environment), stop_signals_blocked():
                 AuthenticationTokenLoader.instance().reset_cache()
                 try:
                     _init_ray("local", include_dashboard=False, **resources)
                 except Exception as error:
                     raise TrimtabError(f"Ray could not start: {first_line(error)}") from None
-            with reap_if_killed(home, set(psutil.Process().children(recursive=True)) - other_children):
+            started = set(psutil.Process().children(recursive=True)) - other_children
+            with reap_if_killed(home, started):
                 yield
         finally:
             ray.shutdown(wait_for_processes=True)
+            for process in started:  # Ray had to kill its servers, which could therefore not end its agents.
+                with suppress(psutil.Error):
+                    process.kill()
             AuthenticationTokenLoader.instance().reset_cache()
 
 

@@ -1,7 +1,6 @@
 """Launches the workers: reserves their devices, starts the actors, forms process groups, and builds the models."""
 
 import os
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,21 +13,22 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trimtab.cluster.actor import WorkerActor
+from trimtab.cluster.autoscaler import request_bundles
 from trimtab.cluster.connection import connect_to_cluster, start_local_ray
 from trimtab.cluster.placement import RayPlacement
 from trimtab.cluster.process_groups import Transport
 from trimtab.cluster.rpc import WorkerHandle, call_all, call_each
+from trimtab.cluster.waiting import wait_for_reservation
 from trimtab.cluster.worker import ClusterWorker
 from trimtab.cluster.worker_spec import ModelBuilder, WorkerResources, WorkerRole
-from trimtab.core.errors import DoesNotFitError, InputError
+from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import require_agreement
 from trimtab.core.settings import ParallelDims
-from trimtab.core.text import plural
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.runs.lock import LOCK_FILES
 
-_RESERVE_SECONDS = 10
+_LOCAL_RESERVE_SECONDS = 60
 # NCCL reaches a neighboring GPU directly only if the process can see it, so Ray must not narrow the node's masks.
 _KEEP_DEVICE_MASKS = {
     f"RAY_EXPERIMENTAL_NOSET_{mask}": "1"
@@ -52,15 +52,18 @@ class LaunchSpec:
     """Whether the run needs samplers at all."""
     folder: Path | None
     """The folder that the learners will write to."""
+    wait_seconds: float
+    """How long to wait for a joined cluster's devices."""
 
 
 @contextmanager
 def launch_workers(spec: LaunchSpec, builder: ModelBuilder) -> Iterator[tuple[RayPlacement, MemoryMonitor]]:
     """Start the workers with their models loaded, and end them after the block."""
     device_kind, threads = spec.resources[0].kind, spec.resources[0].threads
+    bundle = worker_bundle(device_kind, threads) if spec.address else None
     with (
         connect_to_cluster(spec.address) if spec.address else start_local_ray(),
-        start_actors(len(spec.resources), worker_bundle(device_kind, threads) if spec.address else None) as workers,
+        start_actors(len(spec.resources), bundle, spec.wait_seconds) as workers,
         _ClusterMemoryMonitor(device_kind, workers) as memory,
     ):
         learners = workers[: spec.dims.workers]
@@ -85,7 +88,7 @@ def launch_workers(spec: LaunchSpec, builder: ModelBuilder) -> Iterator[tuple[Ra
 
 
 @contextmanager
-def start_actors(count: int, bundle: dict[str, float] | None) -> Iterator[list[WorkerHandle]]:
+def start_actors(count: int, bundle: dict[str, float] | None, wait_seconds: float) -> Iterator[list[WorkerHandle]]:
     """Start actors in a placement group, ordered by node, and kill them after the block.
 
     Each reserves `bundle`. With None they all run on this node, and the driver assigns the devices.
@@ -93,23 +96,12 @@ def start_actors(count: int, bundle: dict[str, float] | None) -> Iterator[list[W
     environment = dict(_KEEP_DEVICE_MASKS)
     if bundle is None:
         bundle = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+        wait_seconds = _LOCAL_RESERVE_SECONDS
         # Ray's own processes have a temporary home, but the model cache is in the user's.
         environment |= {name: os.environ.get(name, os.path.expanduser("~")) for name in ("HOME", "USERPROFILE")}  # noqa: PTH111
-    ((resource, amount),) = bundle.items()
-    needs = f"The run needs {plural(int(count * amount), resource)} for {plural(count, 'worker')}"
-    if (total := ray.cluster_resources().get(resource, 0)) < count * amount:
-        remedy = "Lower resources.workers or sampler_devices, or add nodes."
-        raise InputError(f"{needs}, and the cluster has {total:g}.", remedy=remedy)
     with ExitStack() as stack:
-        group = ray.util.placement_group([bundle] * count, strategy="PACK")
-        stack.callback(ray.util.remove_placement_group, group)
-        if not group.wait(_RESERVE_SECONDS):
-            free = ray.available_resources().get(resource, 0)
-            raise DoesNotFitError(
-                f"{needs}, and could not reserve them in {_RESERVE_SECONDS} s: {free:g} of the cluster's {total:g} "
-                "are free.",
-                remedy="Lower resources.workers, or wait for the cluster's other jobs.",
-            )
+        group = stack.enter_context(request_bundles(count, bundle))
+        wait_for_reservation(group, wait_seconds)
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         seen_logs: set[str] = set()
         workers = []
@@ -125,19 +117,6 @@ def start_actors(count: int, bundle: dict[str, float] | None) -> Iterator[list[W
 def worker_bundle(device_kind: str, threads: int) -> dict[str, float]:
     """Return the resources that one worker reserves in a joined cluster."""
     return {"CPU": threads} if device_kind == "cpu" else {"GPU": 1}
-
-
-def wait_for_bundles(count: int, bundle: dict[str, float], seconds: float) -> bool:
-    """Return whether the bundles can be reserved in time. The request also tells an autoscaler what is wanted."""
-    group = ray.util.placement_group([bundle] * count, strategy="PACK")
-    deadline = time.monotonic() + seconds
-    try:
-        while not group.wait(1):  # Ray ignores Ctrl-C while it waits, so each wait is short.
-            if time.monotonic() > deadline:
-                return False
-        return True
-    finally:
-        ray.util.remove_placement_group(group)
 
 
 def assign_roles(

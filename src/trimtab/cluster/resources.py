@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
+from trimtab.cluster.autoscaler import autoscaler_status
 from trimtab.cluster.connection import connect_to_cluster, require_ray, unreachable_error
 from trimtab.core.errors import InputError, first_line
 from trimtab.core.text import plural
@@ -27,12 +28,26 @@ from trimtab.hardware.versions import installed_versions
 _KEY = "resources.ray_address"
 _CONNECT_SECONDS = 5
 _JOIN_SECONDS = 15
-_DETECT_SECONDS = 60
+_DETECT_SECONDS = 120
+"""It is long enough for Ray to declare a node dead that has just been cut off."""
+_HEAD_RESOURCE = "node:__internal_head__"
 _PACKAGES_THAT_MUST_MATCH = ("trimtab", "torch", "transformers")
 
 
-def inspect_cluster(address: str) -> Machine:
-    """Return the `common_machine` of the cluster's nodes with GPUs, or of its nodes with CPUs if it has no GPU."""
+@dataclass(frozen=True, kw_only=True)
+class ClusterState:
+    """What a cluster has at one moment."""
+
+    machine: Machine | None
+    """The `common_machine` of its nodes with GPUs, or else of those with CPUs. None if no node offers either."""
+    gpus: int
+    cpus: int
+    has_worker_node: bool
+    has_autoscaler: bool
+
+
+def inspect_cluster(address: str) -> ClusterState:
+    """Return what the cluster has now."""
     require_ray(address)
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         return _inspect_nodes()
@@ -40,12 +55,17 @@ def inspect_cluster(address: str) -> Machine:
         _check_reachable(address)
     with TemporaryDirectory(prefix="trimtab-") as folder:
         path = Path(folder, "result")
-        command = [sys.executable, "-P", "-m", __name__, address, str(path)]
+        command = [sys.executable, "-P", "-c", f"import {__name__} as module; module._main()", address, str(path)]
         subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         result = pickle.loads(path.read_bytes()) if path.exists() else unreachable_error(address, "Ray gave up")
     if isinstance(result, InputError):
         raise result
     return result
+
+
+def has_worker_node() -> bool:
+    """Whether any node of the connected cluster offers CPUs, apart from its head."""
+    return any(_HEAD_RESOURCE not in node["Resources"] for node in _nodes_with("CPU", _alive_nodes()))
 
 
 def common_machine(nodes: Sequence[tuple[Machine, Mapping[str, float]]]) -> Machine:
@@ -88,15 +108,29 @@ def _check_reachable(address: str) -> None:
         raise unreachable_error(address, getattr(error, "strerror", None) or first_line(error)) from None
 
 
-def _inspect_nodes() -> Machine:
-    """Run hardware detection on each node of the connected cluster."""
+def _inspect_nodes() -> ClusterState:
+    alive = _alive_nodes()
+    described = _describe_nodes(_nodes_with("GPU", alive)) or _describe_nodes(_nodes_with("CPU", _alive_nodes()))
+    return ClusterState(
+        machine=common_machine(described) if described else None,
+        gpus=sum(int(resources.get("GPU", 0)) for _, resources in described),
+        cpus=sum(int(resources.get("CPU", 0)) for _, resources in described),
+        has_worker_node=has_worker_node(),
+        has_autoscaler=autoscaler_status().is_active,
+    )
+
+
+def _alive_nodes() -> list[Mapping[str, Any]]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _describe_nodes(nodes: Sequence[Mapping[str, Any]]) -> list[tuple[Machine, Mapping[str, float]]]:
+    """Run hardware detection on each node, and leave out those that have left the cluster meanwhile."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    alive = [node for node in ray.nodes() if node["Alive"]]
-    nodes = _nodes_with("GPU", alive) or _nodes_with("CPU", alive)
-    if not nodes:
-        raise InputError("no node of the cluster offers a CPU or a GPU.", key=_KEY, remedy="Start a worker node.")
     task = ray.remote(num_cpus=0, max_retries=0)(detect)
     refs = [
         task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote()
@@ -110,6 +144,9 @@ def _inspect_nodes() -> Machine:
         try:
             machine = ray.get(ref, timeout=max(1, deadline - time.monotonic()))
         except ray.exceptions.RayError as error:
+            is_leaving = isinstance(error, ray.exceptions.TaskUnschedulableError | ray.exceptions.NodeDiedError)
+            if is_leaving or all(other["NodeID"] != node["NodeID"] for other in _alive_nodes()):
+                continue
             problem = f"the node {address} could not describe itself ({str(error).strip().splitlines()[-1][:200]})."
             raise InputError(problem, key=_KEY, remedy="Every node needs: pip install 'trimtab[cluster]'") from None
         for name in _PACKAGES_THAT_MUST_MATCH:
@@ -119,7 +156,7 @@ def _inspect_nodes() -> Machine:
                 raise InputError(problem, key=_KEY, remedy="Install the same.")
         faults = tuple(replace(fault, text=f"Node {address}: {fault.text}") for fault in machine.faults)
         machines.append((replace(machine, faults=faults), node["Resources"]))
-    return common_machine(machines)
+    return machines
 
 
 def _nodes_with(resource: str, nodes: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -131,8 +168,10 @@ def _release(version: str | None) -> str:
     return (version or "").partition("+")[0]
 
 
-def _main(address: str, path: Path) -> None:
-    def exit_with(result: Machine | InputError) -> None:
+def _main() -> None:
+    address, path = sys.argv[1], Path(sys.argv[2])
+
+    def exit_with(result: ClusterState | InputError) -> None:
         path.write_bytes(pickle.dumps(result))
         os._exit(0)
 
@@ -142,11 +181,7 @@ def _main(address: str, path: Path) -> None:
     try:
         with connect_to_cluster(address):
             timeout.cancel()
-            machine = _inspect_nodes()
-        exit_with(machine)
+            state = _inspect_nodes()
+        exit_with(state)
     except InputError as error:
         exit_with(error)
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1], Path(sys.argv[2]))

@@ -47,7 +47,10 @@ _TRAINING_KEYS = (
     *("optimizer", "export", "eval.every", "eval.patience"),
     *("run.keep_best", "run.trackers", "run.callbacks"),
 )
-_DEVICE_KEYS = ("device", "devices", "memory_limit", "ray_address", "collective_backend", "collective_timeout_minutes")
+_DEVICE_KEYS = (
+    *("device", "devices", "memory_limit"),
+    *("ray_address", "collective_backend", "collective_timeout_minutes", "node_wait_minutes"),
+)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from trimtab.runs.lock import LOCK_FILES, lock_folder
 from trimtab.runs.log import RunLog, redact_errors
 from trimtab.sweeps.folder import SweepFile, SweepRun, assign_folders, open_sweep, write_sweep
 from trimtab.sweeps.grid import Grid, Values, describe_values, recipe_digest
-from trimtab.sweeps.messages import RunFailure
+from trimtab.sweeps.messages import ClusterWait, RunFailure
 from trimtab.sweeps.process import Inbox, ProcessExit, TaskProcess
 from trimtab.sweeps.table import SweepTable, read_table
 
@@ -154,6 +154,9 @@ def _check(
             while not isinstance(message, ProcessExit):
                 progress.set_activity(f"Checked {checked:,} of {len(runs):,}")
                 _, message = inbox.receive()
+                if isinstance(message, ClusterWait):
+                    log.info("%s", message.text)
+                    continue
                 for run in waiting.pop(0) if waiting else ():
                     checked += 1
                     if isinstance(message, ProcessExit):

@@ -13,6 +13,7 @@ from typing import Any
 
 from trimtab.commands.sweep_tasks import train_run
 from trimtab.core.progress import Progress
+from trimtab.core.runtime import STOP_SIGNALS
 from trimtab.core.text import format_number, format_seconds
 from trimtab.hardware.detection import detect
 from trimtab.recipe.fields import replace_key
@@ -23,7 +24,7 @@ from trimtab.runs.log import ROUTINE
 from trimtab.sweeps.devices import Allotment, DevicePool, RunDemand
 from trimtab.sweeps.folder import SweepFile, SweepRun, output_path, write_sweep
 from trimtab.sweeps.grid import describe_values
-from trimtab.sweeps.messages import CheckedRun, RunFailure, RunWarning, StepsDone
+from trimtab.sweeps.messages import CheckedRun, ClusterWait, RunFailure, RunWarning, StepsDone
 from trimtab.sweeps.process import Inbox, ProcessExit, TaskProcess
 from trimtab.sweeps.table import read_run, what_differs
 
@@ -81,11 +82,11 @@ class RunScheduler:
         self._is_stopping = False
 
     def run(self) -> bool:
-        """Train the waiting runs, and return whether Ctrl-C or SIGTERM cut that short."""
+        """Train the waiting runs, and return whether Ctrl-C or another signal cut that short."""
         self._announce()
         with ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM):  # As messages, they cannot break off the bookkeeping.
-                previous = signal.signal(number, lambda *_: self._inbox.put((None, None)))
+            for number in (signal.SIGINT, *STOP_SIGNALS):  # As messages, they cannot break off the bookkeeping.
+                previous = signal.signal(number, lambda received, _: self._inbox.put((None, received)))
                 stack.callback(signal.signal, number, previous)
             try:
                 while self._waiting or self._running:
@@ -117,9 +118,12 @@ class RunScheduler:
 
     def _handle(self, sender: TaskProcess | None, message: Any) -> None:
         if sender is None:
-            self._stop()
+            if message == signal.SIGINT or not self._is_stopping:  # A scheduler may repeat its signal.
+                self._stop()
         elif isinstance(message, StepsDone):
             self._running[sender].position = message
+        elif isinstance(message, ClusterWait):
+            log.info("%s: %s", self._running[sender].run.label, message.text)
         elif isinstance(message, RunWarning):
             kind = _FIGURE.sub("#", message.text)  # Every run may give the same warning, each with its own figures.
             if kind not in self._warnings:
@@ -132,7 +136,7 @@ class RunScheduler:
             self._finish(self._running.pop(sender), message)
 
     def _stop(self) -> None:
-        """Ask the runs in progress to save and exit. The second time, kill them."""
+        """Ask the runs in progress to save and exit. At a second Ctrl-C, kill them."""
         self._waiting.clear()
         for process in self._running:
             if self._is_stopping:

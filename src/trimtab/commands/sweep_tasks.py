@@ -8,28 +8,35 @@ from pathlib import Path
 from typing import TextIO
 
 from trimtab.commands.train import open_trainer, run_training
-from trimtab.core.errors import TrimtabError, first_line
+from trimtab.core.errors import DevicesMissingError, TrimtabError, first_line
 from trimtab.core.progress import Progress
 from trimtab.core.text import printable
+from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.user_code import UserFile, pin_files
 from trimtab.sweeps.folder import CodeDigests
-from trimtab.sweeps.messages import RunFailure, RunWarning, StepsDone
+from trimtab.sweeps.messages import ClusterWait, RunFailure, RunWarning, StepsDone
 from trimtab.sweeps.process import Send
 
 
 def check_runs(runs: Sequence[tuple[Recipe, CodeDigests]], send: Send, *, restart: bool) -> None:
     """Do all that `train` does before it loads weights. For each run, send a `CheckedRun` or a `RunFailure`."""
+    missing: list[tuple[ResourcesConfig, RunFailure]] = []
     for recipe, earlier_code in runs:
+        if failure := next((failure for resources, failure in missing if resources == recipe.resources), None):
+            send(failure)  # The same devices are not waited for again.
+            continue
         try:
-            with open_trainer(recipe, restart=restart, screen=logging.StreamHandler(), progress=Progress()) as trainer:
+            with open_trainer(recipe, restart=restart, screen=_SentWaits(send), progress=Progress()) as trainer:
                 from trimtab.sweeps.check import check_run
 
                 checked = check_run(trainer.job, trainer.folder, earlier_code, restart=restart)
             send(checked)
         except Exception as error:
-            send(_report(error, recipe))
+            send(failure := _report(error, recipe))
+            if isinstance(error, DevicesMissingError):
+                missing.append((recipe.resources, failure))
 
 
 def train_run(recipe: Recipe, files: Mapping[Path, UserFile], send: Send) -> None:
@@ -43,11 +50,18 @@ def train_run(recipe: Recipe, files: Mapping[Path, UserFile], send: Send) -> Non
         sys.exit(failure.exit_status)
 
 
-class _SentWarnings(logging.StreamHandler[TextIO]):
+class _SentWaits(logging.StreamHandler[TextIO]):
     def __init__(self, send: Send) -> None:
         super().__init__()
         self._send = send
 
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        if hasattr(record, "waiting"):
+            self._send(ClusterWait(record.getMessage()))
+
+
+class _SentWarnings(_SentWaits):
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)
         if record.levelno == logging.WARNING:

@@ -58,6 +58,10 @@ class DoesNotFitError(TrimtabError):
     exit_status = 3
 
 
+class DevicesMissingError(DoesNotFitError):
+    """A cluster lacks the devices that the job needs, and has not gained them in time."""
+
+
 class WorkerLostError(TrimtabError):
     """A Ray worker has died or cannot be reached. The trainer retries with new workers."""
 

@@ -15,47 +15,85 @@ T = TypeVar("T")
 
 _MAX_DEFER_SECONDS = 20
 _OBJECTS_PER_COLLECTION = 200_000
+STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+"""The signals with which a scheduler asks a job to stop. It may send them twice, and to every process of the job."""
 
 
 class Interrupts:
-    """Turns Ctrl-C and SIGTERM into KeyboardInterrupt, at a moment when the weights can be saved.
+    """Turns Ctrl-C, SIGTERM and SIGUSR1 into KeyboardInterrupt, at a moment when the weights can be saved.
 
     While `must_defer` returns true, the interrupt waits for `raise_if_deferred`, so that a step that has begun to
-    change the weights can finish. A second signal or a long wait raises it anyway, and that step is lost.
+    change the weights can finish. A second Ctrl-C or a long wait raises it anyway, and that step is lost. SIGUSR1 is
+    an early warning, so its wait has no limit.
     """
 
     def __init__(self) -> None:
         self.must_defer: Callable[[], bool] = lambda: False
+        self._received: set[int] = set()
+        self._is_deferred = False
         self._timer: threading.Timer | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other thread may handle signals.
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            for number in (signal.SIGINT, *STOP_SIGNALS):
+                # A program that calls trimtab may have its own use for SIGUSR1.
+                if number in (signal.SIGINT, signal.SIGTERM) or not callable(signal.getsignal(number)):
+                    self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_timer()
+        self._stop_deferring()
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @property
+    def was_signaled(self) -> bool:
+        return bool(self._received)
+
+    @property
+    def may_have_hit_children(self) -> bool:
+        """Whether a signal has come that may also have ended the processes of rewards, tools and agents."""
+        return not self._received.isdisjoint(STOP_SIGNALS)
+
     def raise_if_deferred(self) -> None:
-        if self._timer:
-            self._stop_timer()
+        """Raise the interrupt if a signal has come. A user's function may have caught it the first time."""
+        if self._received:
+            self._stop_deferring()
             raise KeyboardInterrupt
 
-    def _handle(self, *_: object) -> None:
-        self.raise_if_deferred()
-        if not self.must_defer():
-            raise KeyboardInterrupt
-        self._timer = threading.Timer(_MAX_DEFER_SECONDS, _thread.interrupt_main)
-        self._timer.daemon = True
-        self._timer.start()
+    def _handle(self, number: int, _: object) -> None:
+        is_first = not self._received
+        self._received.add(number)
+        if number == signal.SIGINT and self._is_deferred:
+            self.raise_if_deferred()
+        if is_first or number == signal.SIGINT:
+            if not self.must_defer():
+                raise KeyboardInterrupt
+            self._is_deferred = True
+        if self._is_deferred and not self._timer and number in (signal.SIGINT, signal.SIGTERM):
+            self._timer = threading.Timer(_MAX_DEFER_SECONDS, _thread.interrupt_main)
+            self._timer.daemon = True
+            self._timer.start()
 
-    def _stop_timer(self) -> None:
+    def _stop_deferring(self) -> None:
+        self._is_deferred = False
         if self._timer:
             self._timer.cancel()
             self._timer = None
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Block `STOP_SIGNALS` in this thread. A process that it starts meanwhile has them blocked for good."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def in_background(function: Callable[..., T], *arguments: object) -> Future[T]:

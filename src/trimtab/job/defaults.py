@@ -111,6 +111,12 @@ def collective_timeout(resources: ResourcesConfig) -> timedelta:
     return timedelta(minutes=resources.collective_timeout_minutes or _COLLECTIVE_TIMEOUT_MINUTES)
 
 
+def node_wait_seconds(resources: ResourcesConfig) -> float:
+    """Return how long a run waits for a cluster's devices."""
+    minutes = resources.node_wait_minutes
+    return collective_timeout(resources).total_seconds() if minutes is None else 60 * minutes
+
+
 def overflows_float16(files: ModelFiles) -> bool:
     """Return whether the model, or the decoder inside it, is of a family that is known to overflow in float16."""
     return any(family_of(name).overflows_float16 for name in model_types(files.read_config()))

@@ -93,6 +93,12 @@ class ResourcesConfig(f.Section):
     collective_timeout_minutes: float | None = key(
         None, "How long a worker waits for the others before the run restarts. The default is 10.", gt=0
     )
+    node_wait_minutes: float | None = key(
+        None,
+        "How long to [wait for a cluster's devices](cluster.md#waiting-for-nodes), at the start and after a node is "
+        "lost. The default is `collective_timeout_minutes`.",
+        ge=0,
+    )
 
     @field_validator("offload", mode="plain")
     @classmethod

@@ -40,6 +40,13 @@ class StepsDone:
 
 
 @dataclass(frozen=True)
+class ClusterWait:
+    """What a run or its check waits for in a cluster."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class RunWarning:
     """A warning that a run has logged."""
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-from trimtab.core.runtime import in_background
+from trimtab.core.runtime import STOP_SIGNALS, in_background
 
 Send = Callable[[object], None]
 
@@ -128,9 +128,9 @@ def serve_task() -> None:
 
 def _obey(commands: IO[bytes], signals: socket.socket) -> None:
     while commands.read(1):
-        # Slurm and systemd signal every process of a job, and a second signal would lose the step that is being saved.
+        # Slurm and systemd signal every process of a job, and a child that is stopping needs no second signal.
         is_readable = select.select([signals], [], [], _SIGNAL_SKEW_SECONDS)[0]
-        if is_readable and {signal.SIGINT, signal.SIGTERM} & set(signals.recv(4096)):
+        if is_readable and {signal.SIGINT, *STOP_SIGNALS} & set(signals.recv(4096)):
             continue
         if sys.platform == "win32":
             _thread.interrupt_main()

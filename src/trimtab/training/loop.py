@@ -80,6 +80,8 @@ class TrainingLoop:
                     updating = in_background(update)  # Rewards and tools keep the main thread.
                     try:
                         sample_next()
+                        if self.state.interrupts.may_have_hit_children:  # Their deaths would count as bad episodes.
+                            pending.by_step.pop(step + 1, None)
                     except (Exception, KeyboardInterrupt) as error:
                         if is_retryable(error) or (isinstance(error, KeyboardInterrupt) and not updating.done()):
                             raise

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import torch
 
+from trimtab.cluster.autoscaler import request_bundles
 from trimtab.cluster.connection import connect_to_cluster, require_ray
+from trimtab.cluster.waiting import wait_for_reservation
 from trimtab.cluster.worker_spec import DeviceContext, WorkerResources
+from trimtab.core.errors import DevicesMissingError
 from trimtab.core.fast_paths import PathsFailedError, require_agreement
 from trimtab.core.protocols import Learners, Placement, Sampler
 from trimtab.hardware.devices import release_all_memory, use_device
 from trimtab.hardware.memory import MemoryMonitor
-from trimtab.job.defaults import collective_timeout
+from trimtab.job.defaults import collective_timeout, node_wait_seconds
 from trimtab.job.job import Job, RunnableJob
 from trimtab.learner.learner import LocalLearner
 from trimtab.models.pretrained import without_progress_bars
@@ -139,14 +142,18 @@ def release_memory_after(job: RunnableJob) -> None:
 
 
 def wait_for_workers(job: Job, execution: ExecutionPlan) -> bool:
-    """Return whether the plan's workers can be reserved again, within the time that they would wait for each other."""
+    """Return whether the plan's workers can be reserved again, within `resources.node_wait_minutes`."""
     if not (address := _ray_address(job.recipe.resources)):
         return True
-    from trimtab.cluster.launch import wait_for_bundles, worker_bundle
+    from trimtab.cluster.launch import worker_bundle
 
     workers, per_worker = execution.settings.dims.devices, worker_bundle(job.budget.kind, execution.threads)
-    with connect_to_cluster(address):
-        return wait_for_bundles(workers, per_worker, collective_timeout(job.recipe.resources).total_seconds())
+    with connect_to_cluster(address), request_bundles(workers, per_worker) as group:
+        try:
+            wait_for_reservation(group, node_wait_seconds(job.recipe.resources))
+        except DevicesMissingError:
+            return False
+    return True
 
 
 @contextmanager
@@ -198,6 +205,7 @@ def _place_on_ray(
         roles=list(factory.roles),
         samples=job.recipe.generates,
         folder=factory.scratch_dir,
+        wait_seconds=node_wait_seconds(resources),
     )
     return launch_workers(launch, factory)
 

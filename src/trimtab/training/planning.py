@@ -37,6 +37,8 @@ def plan_to_run(job: Job, stored: ExecutionSettings | None = None, *, is_resumin
     might_fit = plan.rough and plan.phases["load"]["peak_bytes"] <= plan.capacity_bytes
     if not (plan.fits or might_fit):
         lines = [describe_shortfall(plan), *describe_ways_to_fit(plan)]
+        if job.joins_cluster and plan.more_gpus:
+            lines.append(f"To ask the cluster's autoscaler for them, set resources.workers={plan.more_gpus['gpus']}.")
         if is_resuming:
             lines.append("This run has begun, so any change outside resources needs a new run.dir.")
         raise DoesNotFitError("\n".join([*lines, *plan.notes]))

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trimtab.core.errors import InputError
+from trimtab.cluster.resources import inspect_cluster
+from trimtab.cluster.waiting import DeviceDemand, machine_now, wait_for_machine
+from trimtab.core.errors import DevicesMissingError, InputError
 from trimtab.core.fast_paths import PathFault
 from trimtab.core.text import plural
 from trimtab.doctor.preflight import check_gpus
@@ -12,7 +14,7 @@ from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.hardware.process import limit_threads, threads_for_run
-from trimtab.job.defaults import fill_defaults, total_steps, with_answer_sampling
+from trimtab.job.defaults import fill_defaults, node_wait_seconds, total_steps, with_answer_sampling
 from trimtab.job.device_budget import DeviceBudget, device_budget
 from trimtab.job.inputs import (
     Inputs,
@@ -24,6 +26,7 @@ from trimtab.job.inputs import (
     with_algorithm_functions,
 )
 from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
+from trimtab.job.pinned_layout import smallest_pinned_dims
 from trimtab.job.row_stats import row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
 from trimtab.recipe.algorithm import AlgorithmConfig
@@ -63,6 +66,7 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
     from trimtab.hardware.memory import resident_memory  # These import torch, which `job_to_plan` does without.
     from trimtab.job.model_checks import check_models
     from trimtab.job.tokenize import measure_rows, tokenize_rows
+    from trimtab.parallel.validate import check_parallel_dims
     from trimtab.preprocess.dataset import PromptDataset
 
     recipe, pins = inputs.recipe, pins or ResumePins()
@@ -83,7 +87,12 @@ def job_to_run(inputs: Inputs, pins: ResumePins | None = None) -> RunnableJob:
 
     resident_bytes, machine = resident_memory(), detect()
     limit_threads(machine.host)
-    budget = available_budget(recipe.resources, machine, resident_bytes)
+    if recipe.resources.ray_address is None:
+        budget = available_budget(recipe.resources, machine, resident_bytes)
+    else:
+        if (dims := smallest_pinned_dims(recipe.resources)).workers > 1:  # No node is started for a wrong layout.
+            check_parallel_dims(dims, spec, recipe.tuning, files)
+        budget = _budget_after_waiting(recipe.resources, pins.machine["device"] if pins.machine else None)
     if recipe.uses_vllm:
         vllm_checks.check_build(budget.kind)
 
@@ -144,12 +153,47 @@ def available_budget(resources: ResourcesConfig, here: Machine, resident_bytes: 
         check_gpus(here, resources.device, resources.devices)
         budget = device_budget(here, resources, is_here=True, resident_bytes=resident_bytes)
         return replace(budget, torch_threads=threads_for_run(here.host))
+    return _cluster_budget(machine_now(_cluster_address(resources), _device_demand(resources)), resources)
+
+
+def remaining_budget(job: Job) -> DeviceBudget:
+    """Return what is left of a job's cluster. A run on GPUs never moves to CPUs, nor one on CPUs to GPUs."""
+    resources = job.recipe.resources.model_copy(update={"device": job.budget.kind})
+    cluster = inspect_cluster(_cluster_address(resources))
+    if cluster.machine is None or (job.budget.device and not cluster.gpus):
+        raise DevicesMissingError(f"No node has a {'GPU' if job.budget.device else 'CPU'} to offer.")
+    budget = _cluster_budget(cluster.machine, resources)
+    budget.choose_dtype(job.recipe.tuning.dtype)  # It refuses new GPUs that lack the run's dtype.
+    return budget
+
+
+def _budget_after_waiting(resources: ResourcesConfig, earlier_device: str | None) -> DeviceBudget:
+    demand = _device_demand(resources, earlier_device)
+    cluster = wait_for_machine(_cluster_address(resources), demand, node_wait_seconds(resources))
+    budget = _cluster_budget(cluster, resources)
+    if budget.device is None and cluster.devices and resources.device != "cpu":
+        problem = "torch can use none of the cluster's GPUs."
+        raise DevicesMissingError(problem, remedy="Run trimtab doctor on a GPU node, or set resources.device=cpu.")
+    return budget
+
+
+def _device_demand(resources: ResourcesConfig, earlier_device: str | None = None) -> DeviceDemand:
+    """A run that has begun on GPUs waits for GPUs, even if its recipe names no device."""
+    count = smallest_pinned_dims(resources).devices
+    if resources.device == "cpu":
+        return DeviceDemand(count, "CPU")
+    return DeviceDemand(count, "GPU" if resources.device or earlier_device not in (None, "cpu") else None)
+
+
+def _cluster_address(resources: ResourcesConfig) -> str:
     if resources.devices:
         remedy = "Remove it, and set resources.workers."
         raise InputError("a cluster assigns its GPUs itself.", key="resources.devices", remedy=remedy)
-    from trimtab.cluster.resources import inspect_cluster
+    assert resources.ray_address
+    return expand_variables(resources.ray_address, "resources.ray_address")
 
-    cluster = inspect_cluster(expand_variables(resources.ray_address, "resources.ray_address"))
+
+def _cluster_budget(cluster: Machine, resources: ResourcesConfig) -> DeviceBudget:
     check_gpus(cluster, resources.device, is_here=False)
     return device_budget(cluster, resources, is_here=True)
 

@@ -4,14 +4,17 @@
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from trimtab.core.errors import DoesNotFitError, TrimtabError
+from trimtab.core.errors import DoesNotFitError, InputError, TrimtabError
 from trimtab.core.settings import ExecutionSettings
-from trimtab.job.job import Job
+from trimtab.job.job import Job, RunnableJob
+from trimtab.job.pinned_layout import keys_to_unpin
 from trimtab.planner.plan import ExecutionPlan, make_plan
 from trimtab.planner.prediction import Predictor
+from trimtab.training.planning import plan_to_run
+from trimtab.training.resolve import remaining_budget
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,32 @@ def count_restart(retries: RetryCounter, checkpoint: int, cause: str) -> None:
             resumable=True,
         )
     log.warning("Restarting from step %d (%d of %d): %s.", checkpoint + 1, retries.count, MAX_RETRIES, cause)
+
+
+def plan_for_remaining_nodes(job: RunnableJob) -> tuple[RunnableJob, ExecutionPlan]:
+    """Return the job and its plan on what is left of the cluster, or raise `DoesNotFitError`.
+
+    Pinned keys of the layout give way if they must, since no layout changes the gradient.
+    """
+    pinned = job.recipe.resources
+    try:
+        job = replace(job, budget=remaining_budget(job))
+        for keys in (choices := list(keys_to_unpin(pinned))):
+            resources = pinned.model_copy(update=dict.fromkeys(keys))
+            smaller = replace(job, recipe=job.recipe.model_copy(update={"resources": resources}))
+            try:
+                execution = plan_to_run(smaller, is_resuming=True)
+                break
+            except (InputError, DoesNotFitError):
+                if keys == choices[-1]:
+                    raise
+    except (InputError, DoesNotFitError) as error:
+        problem = f"What is left of the cluster cannot hold the run. {error.problem}"
+        raise DoesNotFitError(problem, remedy="Add nodes.", resumable=True) from None
+    if keys:
+        shown = ", ".join(f"resources.{key}={getattr(pinned, key)}" for key in keys)
+        log.warning("The remaining nodes do not allow %s, so the planner chooses instead.", shown)
+    return smaller, execution
 
 
 def _smaller_settings(job: Job, settings: ExecutionSettings, retry: int) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import logging
 import pkgutil
 import time
 import traceback
+from dataclasses import replace
 from functools import partial
 
 from trimtab.core.errors import (
     DoesNotFitError,
-    InputError,
     TrimtabError,
     WorkerLostError,
     explain_file_errors,
@@ -46,7 +46,7 @@ from trimtab.training.placement import LoadedModels, load_models, release_memory
 from trimtab.training.planning import announce, announce_new_length, plan_to_run, replan_without_failed_paths
 from trimtab.training.resolve import job_to_run
 from trimtab.training.resume import job_to_resume, stored_settings
-from trimtab.training.retry import RetryCounter, count_restart, plan_after_oom
+from trimtab.training.retry import RetryCounter, count_restart, plan_after_oom, plan_for_remaining_nodes
 from trimtab.training.run_start import RunStart
 from trimtab.training.state import TrainState
 from trimtab.training.step_format import StepFormat
@@ -64,6 +64,7 @@ class Trainer:
         self._callbacks = load_callbacks(inputs.recipe)
         try_callbacks(self._callbacks, inputs.recipe)
         self._job = self._resolve_job(inputs)
+        self._pinned_resources = self._job.recipe.resources
         start.folder.refuse_models(model.files.root.folder for model in self._job.roles().values())
 
     @property
@@ -88,8 +89,11 @@ class Trainer:
             log.info("Folder   %s", start.folder.path)
             preflight(job.machine, execution.devices, start.folder.path, start.disk_needed(job, execution))
             self._train_with_retries(execution)
-        except TrimtabError as error:
-            start.set_resume_command(error)
+        except (TrimtabError, KeyboardInterrupt) as error:
+            if isinstance(error, TrimtabError):
+                start.set_resume_command(error)
+            if start.folder.summary.get("status") == "running":  # It has ended between two attempts.
+                start.record_stop(error, secrets_of(job.recipe))
             raise
         finally:
             release_memory_after(job)
@@ -124,6 +128,11 @@ class Trainer:
                 loop.run()
                 finish_run(state, job, start.resume_command)
             except BaseException as error:
+                if isinstance(error, Exception) and self._interrupts.was_signaled and not isinstance(error, SaveError):
+                    # A signal to the whole job also ends workers, rewards and tools, whose errors are only its effect.
+                    log.warning("After the signal to stop: %s", first_line(error))
+                    self._save_after_failure(state, interrupt := KeyboardInterrupt())
+                    raise interrupt from None
                 self._save_after_failure(state, error)
                 raise
             finally:
@@ -230,29 +239,25 @@ class Trainer:
         release_all_memory(self._job.budget.kind)
         start.go_back_to_latest_checkpoint()
         try:
+            self._interrupts.raise_if_deferred()
             if not lost_a_worker:
                 return plan_after_oom(self._job, failed.settings, self._oom_retries, start.checkpoint, cause)
-            self._interrupts.raise_if_deferred()
             count_restart(self._restarts, start.checkpoint, cause)
             return self._plan_after_worker_loss(failed)
-        except (TrimtabError, KeyboardInterrupt) as error:
-            if start.has_begun and isinstance(error, DoesNotFitError):  # The next start must not reuse this plan.
+        except DoesNotFitError:
+            if start.has_begun and not lost_a_worker:  # The next start must not reuse this plan.
                 start.folder.update_summary(out_of_memory=True)
-            start.record_stop(error, secrets_of(self._job.recipe))
             raise
 
     def _plan_after_worker_loss(self, failed: ExecutionPlan) -> ExecutionPlan:
         """Keep the plan if the cluster has room for it again in time, and otherwise plan for the nodes that remain."""
-        try:
-            with self._progress.showing("Waiting for the cluster"):
-                if wait_for_workers(self._job, failed):
-                    return failed
-            log.warning("The cluster has not made up for the loss, so the run is planned for what is left.")
-            with self._progress.showing("Planning"):
-                self._job, self._oom_retries = self._resolve_job(self._job.inputs), RetryCounter()
-                execution = plan_to_run(self._job, is_resuming=self._start.is_resuming)
-        except InputError as error:
-            problem = f"{error.problem} What is left of the cluster cannot hold the run."
-            raise DoesNotFitError(problem, key=error.key, remedy=error.remedy) from None
+        with self._progress.showing("Waiting for the cluster"):
+            if wait_for_workers(self._job, failed):
+                return failed
+        log.warning("The cluster has not made up for the loss, so the run is planned for what is left.")
+        with self._progress.showing("Planning"):
+            recipe = self._job.recipe.model_copy(update={"resources": self._pinned_resources})
+            self._job, execution = plan_for_remaining_nodes(replace(self._job, recipe=recipe))
+        self._oom_retries = RetryCounter()
         announce(self._job, execution.plan)
         return execution

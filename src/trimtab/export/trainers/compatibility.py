@@ -14,7 +14,7 @@ from trimtab.recipe.schema import EvalConfig, Recipe, SamplingConfig, TuningConf
 
 _ONLY_FOR_TRIMTAB = (
     *("devices", "parallel_episodes", "cache_tokens", "sampling_copy", "fast_path"),
-    *("ray_address", "collective_backend", "collective_timeout_minutes"),
+    *("ray_address", "collective_backend", "collective_timeout_minutes", "node_wait_minutes"),
 )
 
 

@@ -187,6 +187,7 @@ def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "resources.sharding resources.sequence_parallel resources.tensor_parallel": is_cluster,
         "resources.expert_parallel": is_cluster,
         "resources.sampler_devices resources.collective_backend resources.collective_timeout_minutes": is_cluster,
+        "resources.node_wait_minutes": resources.ray_address is not None,
         "resources.sampler_parallel": is_cluster and recipe.sampling.engine == "vllm",
         "eval run.keep_best": recipe.data.eval is not None,
         "eval.metric": bool(recipe.has_reward or recipe.env),
