@@ -1,3 +1,4 @@
+import functools
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -6,17 +7,37 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks import browser as driving
+from trimtab.runs.lock import find_lock_holder
 
 TIMEOUT_MS = 120_000
 
 
-@pytest.fixture(scope="module")
+_closing = ExitStack()
+
+
+@functools.cache
+def _chromium():
+    expect.set_options(timeout=TIMEOUT_MS)
+    _closing.callback(_chromium.cache_clear)
+    return _closing.enter_context(driving.chromium())
+
+
+@pytest.fixture
 def browser():
+    """One browser for all the browser tests that run in a row, whatever their file."""
     if not driving.CHROMIUM:
         pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=TIMEOUT_MS)
-    with driving.chromium() as running:
-        yield running
+    return _chromium()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    """Playwright holds this thread's event loop, which would break `asyncio.run` in any other test."""
+    try:
+        return (yield)
+    finally:
+        if "browser" not in getattr(nextitem, "fixturenames", ()):
+            _closing.close()
 
 
 @pytest.fixture
@@ -40,3 +61,11 @@ def visit(browser, monkeypatch):
         yield start
     assert problems == []
     assert "Traceback" not in Path("studio.log").read_text()
+
+
+@pytest.fixture
+def no_run_left():
+    yield
+    for folder in Path("runs").glob("*"):
+        if holder := find_lock_holder(folder):
+            holder.process.kill()

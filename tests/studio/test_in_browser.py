@@ -2,15 +2,13 @@ import json
 import re
 from pathlib import Path
 
-import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
+from tests.browser_support import IN_BROWSER, choose, confirm, expect_text, go, press, type_in
 from tests.runs_support import LETTERS, lines, summary, write_rows
-from tests.studio_support import MARKUP, make_run, sample, write_lines
-from trimtab.runs.lock import find_lock_holder
+from tests.studio_support import MARKUP, make_run, write_lines
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]  # Groups start first, and these take longest.
+pytestmark = IN_BROWSER
 
 RECIPE = """\
 # Write letters.
@@ -23,44 +21,6 @@ optimizer: {{lr: 0.01}}
 resources: {{device: cpu, memory_limit: 10MiB}}
 """
 SLOWLY = "import time\ndef slowly(completion):\n    time.sleep(0.05)\n    return letters(completion)\n"
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).first.click()
-
-
-def confirm(page, name):
-    page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
-
-
-def go(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-    page.wait_for_function("name => document.title.startsWith(name) && window.did_handshake", arg=name)
-
-
-def field(page, key):
-    return page.locator(".field", has=page.get_by_label(key, exact=True))
-
-
-def type_in(page, key, value):
-    page.get_by_label(key, exact=True).fill(value)
-
-
-def choose(page, key, option):
-    page.locator(".q-select", has=page.get_by_label(key, exact=True)).click()
-    page.get_by_role("option", name=option).first.click()
-
-
-def expect_text(page, selector, words):
-    expect(page.locator(selector).filter(has_text=words).first).to_be_visible()
-
-
-@pytest.fixture
-def no_run_left():
-    yield
-    for folder in Path("runs").glob("*"):
-        if holder := find_lock_holder(folder):
-            holder.process.kill()
 
 
 def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_left):
@@ -149,73 +109,8 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     assert all(page.locator(".answer .lines").all_text_contents())
 
 
-def test_form_and_yaml_follow_each_other_and_keep_comments(visit):
-    text = "# Mine.\nmodel: ./absent  # soon\ndata: {train: rows.jsonl}\nreward: exact\n"
-    page, _ = visit()
-    go(page, "Recipe")
-    press(page, "Open")
-    with page.expect_file_chooser() as chooser:
-        page.get_by_text("A file…").click()
-    chooser.value.set_files({"name": "mine.yaml", "mimeType": "text/yaml", "buffer": text.encode()})
-    expect(page.get_by_label("model", exact=True)).to_have_value("./absent")
-    expect(field(page, "data.train")).to_contain_text("rows.jsonl does not exist")
-
-    type_in(page, "optimizer.lr", "-1")
-    expect(field(page, "optimizer.lr")).to_contain_text("must be greater than 0")
-    expect(page.get_by_role("button", name="Start")).to_be_disabled()
-    type_in(page, "optimizer.lr", "")
-    expect(page.locator(".cm-content")).not_to_contain_text("optimizer")
-
-    type_in(page, "Find a key", "gamma")
-    expect(field(page, "model")).to_be_hidden()
-    expect(field(page, "algorithm.critic.gamma")).to_be_hidden()
-    page.locator(".cm-content").click()
-    page.keyboard.press("Control+End")
-    page.keyboard.insert_text("algorithm: {name: ppo, critic: {gamma: 0.5}}\n")
-    expect(page.get_by_label("algorithm.critic.gamma")).to_have_value("0.5")
-    expect(field(page, "algorithm.critic.gamma")).to_be_visible()
-    type_in(page, "Find a key", "")
-    choose(page, "algorithm.name", "dapo")
-    press(page, "Remove algorithm.critic")
-    page.locator(".fold-head", has_text=re.compile("^reward")).click()
-    press(page, "Add to reward")
-    type_in(page, "reward.2.use", "math")
-    expect_text(page, ".cm-content", "use: math")
-
-    press(page, "Save")
-    expect_text(page, ".dialog", "File name")
-    confirm(page, "Save")
-    expect_text(page, ".heading .pill", re.compile("^saved"))
-    rewards = "reward:\n  - exact\n  - {use: math}\nalgorithm: {name: dapo}"
-    assert Path("mine.yaml").read_text() == text.replace("reward: exact", rewards)
-
-    page.get_by_label("Machine", exact=True).fill("3xh100")
-    page.keyboard.press("Enter")
-    type_in(page, "Find a key", "sharding")
-    expect(field(page, "resources.sharding")).to_be_visible()
-    go(page, "Export")
-    page.get_by_role("switch", name="export.megatron").click()
-    type_in(page, "export.megatron.context_parallel_size", "0")
-    expect(field(page, "export.megatron.context_parallel_size")).to_contain_text("greater than or equal to 1")
-
-
 def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
-    good = make_run("runs/good", recipe="optimizer: {lr: 0.1}\nreward: score.py:f\n", warnings=[MARKUP])
-    (good / "images").mkdir()
-    for path in (good / "images/a.png", "outside.png"):
-        Image.new("RGB", (30, 20)).save(path)
-    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "<i>"}}}
-    messages = [
-        {"role": "user", "content": [{"type": "image", "path": "images/a.png"}, {"type": "text", "text": MARKUP}]},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "name": "look", "content": "a cat"},
-    ]
-    odd = sample(4, completion=MARKUP, messages=messages, finish_reason="length", rewards={MARKUP: 1, "b": None})
-    calls = [
-        {"message": 1, "prompt_tokens": 9, "tokens": 2},
-        {"message": 2, "prompt_tokens": 14, "tokens": 3, "parent": 0},
-    ]
-    write_lines(good / "samples.jsonl", [sample(1), sample(2, member=1), odd | {"calls": calls}])
+    make_run("runs/good", recipe="optimizer: {lr: 0.1}\nreward: score.py:f\n", warnings=[MARKUP])
     half = make_run("runs/half <b>&#", recipe="optimizer: {lr: 0.2}\nreward: score.py:f\n")
     write_lines(half / "metrics.jsonl", [{"step": 1, "reward": 1, MARKUP: 2}], '{"step": 2, "rew')
     (half / "plan.json").write_text(json.dumps({"phases": {"learn": {}}}))
@@ -237,27 +132,9 @@ def test_others_runs_show_as_text_and_damage_stays_with_its_run(visit):
         page.goto(f"/{name}?run=newer")
         expect_text(page, ".notice", "newer trimtab")
 
-    page.goto("/samples?run=good")
-    expect(page.locator(".sample")).to_have_count(3)
-    type_in(page, "Reward from", "0.5")
-    expect(page.locator(".completion")).to_have_text(["2/0/1"])
-    type_in(page, "Reward from", "")
-    choose(page, "Finish reason", "length")
-    expect(page.locator(".completion")).to_have_text([MARKUP.replace("\x1b", "\\x1b").replace("\ud800", "\\ud800")])
-    page.locator(".sample").click()
-    expect_text(page, ".call", 'look({"at": "<i>"})')
-    expect_text(page, ".message.tool", "a cat")
-    expect_text(page, ".dialog", "Call 2 continues call 1: 14 prompt and 3 completion tokens")
-    expect(page.locator(".dialog img")).to_have_js_property("naturalWidth", 30)
-    assert page.request.get("/image?run=good&path=../../outside.png").status == 404
-    assert page.evaluate("window.ran") is None
-
     page.goto("/run?run=good")
     expect_text(page, ".notice", "<b>bold</b> {{ 6*7 }} `${1}`")
     assert page.evaluate("window.ran") is None
-    go(page, "Machine")
-    expect_text(page, ".figure", "Memory in use")
-    expect_text(page, ".facts", "torch")
 
 
 def test_a_start_that_is_refused_says_why(visit, no_run_left):
