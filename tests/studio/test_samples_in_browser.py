@@ -38,5 +38,6 @@ def test_samples_are_filtered_and_show_as_text(visit):
     expect_text(page, ".message.tool", "a cat")
     expect_text(page, ".dialog", "Call 2 continues call 1: 14 prompt and 3 completion tokens")
     expect(page.locator(".dialog img")).to_have_js_property("naturalWidth", 30)
-    assert page.request.get("/image?run=good&path=../../outside.png").status == 404
+    outside = "fetch(path_prefix + '/image?run=good&path=../../outside.png').then((answer) => answer.status)"
+    assert page.evaluate(outside) == 404
     assert page.evaluate("window.ran") is None

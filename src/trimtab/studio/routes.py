@@ -8,6 +8,7 @@ from fastapi.responses import FileResponse
 from nicegui import app, ui
 
 from trimtab.core.errors import InputError
+from trimtab.studio.auth import STORE_TOKEN_SCRIPT
 from trimtab.studio.pages.chat import show_chat
 from trimtab.studio.pages.compare import show_comparison
 from trimtab.studio.pages.export import show_export
@@ -27,6 +28,7 @@ def create_app(studio: Studio) -> FastAPI:
     _add_routes(studio)
     app.on_shutdown(kill_task_workers)
     ui.add_css(Path(__file__).with_name("studio.css"), shared=True)
+    ui.add_head_html(STORE_TOKEN_SCRIPT, shared=True)
     outer = FastAPI(openapi_url=None)
     ui.run_with(
         outer,

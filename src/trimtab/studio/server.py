@@ -23,20 +23,20 @@ def serve_studio(recipe: str | None, port: int | None, runs: str) -> None:
     if recipe not in (None, "demo"):
         studio.draft.open_file(Path(str(recipe)))
     listener = _listen(port)
-    token = secrets.token_urlsafe(24)
-    port = listener.getsockname()[1]
-    link = f"http://127.0.0.1:{port}/?token={token}"
+    token, launch_token = secrets.token_urlsafe(24), None
+    link = f"http://127.0.0.1:{listener.getsockname()[1]}/?token="
     # A browser that comes early waits in the socket's queue, so it can start while the rest is imported.
-    print(f"trimtab studio: {link}\nCtrl-C stops the studio. Runs continue without it.", flush=True)
+    print(f"trimtab studio: {link}{token}\nCtrl-C stops the studio. Runs continue without it.", flush=True)
     if sys.stdout.isatty():
-        threading.Thread(target=_open_browser, args=[link], daemon=True).start()
+        launch_token = secrets.token_urlsafe(24)
+        threading.Thread(target=_open_browser, args=[link + launch_token], daemon=True).start()
 
     import uvicorn
 
     from trimtab.studio.auth import AuthMiddleware
     from trimtab.studio.routes import create_app
 
-    app = AuthMiddleware(create_app(studio), token, port)
+    app = AuthMiddleware(create_app(studio), token, launch_token)
     config = uvicorn.Config(app, log_level="warning", ws="wsproto", proxy_headers=False, timeout_graceful_shutdown=2)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM shuts down as cleanly as Ctrl-C.
     with suppress(KeyboardInterrupt):

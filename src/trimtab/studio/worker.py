@@ -84,7 +84,7 @@ def _serve_tasks(pipe: Connection) -> None:
 
 def _run_task(task: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
     try:
-        return "result", pkgutil.resolve_name(f"trimtab.studio.tasks:{task}")(*arguments)
+        return "result", pkgutil.resolve_name(task if ":" in task else f"trimtab.studio.tasks:{task}")(*arguments)
     except TrimtabError as error:  # Unpickling a subclass could import torch into the studio.
         return "error", TrimtabError(error.problem, key=error.key, remedy=error.remedy)
     except Exception as error:

@@ -33,6 +33,7 @@ from trimtab.studio.views.elements import (
     spinner,
     text,
     text_input,
+    with_token,
 )
 from trimtab.studio.views.frame import draw_no_runs, frame, run_picker
 
@@ -235,7 +236,7 @@ def _draw_content(run: str, value: Any, max_length: int) -> None:
         if isinstance(part, Mapping) and part.get("type") == "image" and isinstance(part.get("path"), str):
             source = page_url("/image", run=run, path=part["path"])
             with link("", source, "image").props("target=_blank"):
-                box(tag="img").props.update(src=source, alt="An image in the conversation", loading="lazy")
+                box(tag="img").props.update(src=with_token(source), alt="An image in the conversation", loading="lazy")
         elif isinstance(part, Mapping):
             text(part.get("text", f"[{part.get('type', 'unknown')}]"), "lines", max_length)
         elif part:

@@ -54,6 +54,11 @@ def page_url(page: str, **query: Any) -> str:
     return f"{page}?{urlencode(query, doseq=True, errors='replace')}"
 
 
+def with_token(url: str) -> str:
+    """Return a URL that the browser can load by itself, such as an image's. NiceGUI does this for its own links."""
+    return f"{ui.context.client.request.scope['root_path']}{url}"
+
+
 def link(label: str, target: str, classes: str = "") -> ui.link:
     return ui.link(printable(label), target).classes(classes)
 

@@ -21,16 +21,12 @@ _PAGES = {
     "Export": ("/export", "ios_share"),
     "Chat": ("/chat", "chat_bubble_outline"),
 }
-_FORGET_TOKEN = (
-    "<script>if (/[?&]token=/.test(location.search)) history.replaceState(null, '', location.pathname)</script>"
-)
 
 
 @contextmanager
 def frame(section: str, title: str = "") -> Iterator[ui.element]:
     """Draw the navigation bar and the title, and yield the title's line, to which a page may add its controls."""
     ui.page_title(printable(f"{title or section} · trimtab studio"))
-    ui.add_head_html(_FORGET_TOKEN)
     ui.colors(primary="#0b7f8c", negative="#c0362c", positive="#1a7f4b")
     with box("top", "header"):
         with link("", "/", "brand").props('aria-label="trimtab studio"'):
